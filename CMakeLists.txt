@@ -1,0 +1,19 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(leadline LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(NATIVE src/leadline/native)
+nanobind_add_module(_core NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/bind_data.cpp ${NATIVE}/bind_nn.cpp)
+target_link_libraries(_core PRIVATE Threads::Threads)
+
+# With contraction off, every instruction set rounds alike. Ignoring floating-point traps lets clamps
+# vectorise and, unlike fast-math, leaves NaN and the order of sums alone.
+target_compile_options(_core PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-trapping-math)
+
+install(TARGETS _core LIBRARY DESTINATION leadline/native)

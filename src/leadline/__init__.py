@@ -1,0 +1,39 @@
+"""Order-book price forecasts on one GPU, with a baseline beside every score.
+
+    market = leadline.read("ESH4.mbp-10.dbn.zst")
+    model = leadline.train(market, out="runs/es")
+    table = model.predict(market)
+
+The names below are the public interface. Submodules are private, and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from leadline.api import load, read, train
+    from leadline.data.market import Market
+    from leadline.forecast.forecaster import Forecaster
+    from leadline.runtime.errors import LeadlineError, LeadlineWarning
+
+__all__ = ["Forecaster", "LeadlineError", "LeadlineWarning", "Market", "load", "read", "train"]
+
+# Imported on first use, so that `import leadline` and `leadline --help` stay instant.
+_HOMES = {
+    "Forecaster": "forecast.forecaster",
+    "LeadlineError": "runtime.errors",
+    "LeadlineWarning": "runtime.errors",
+    "Market": "data.market",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,79 @@
+"""The public functions. Reading never imports PyTorch."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from leadline.data.market import Market
+from leadline.data.readers import PathLike, read_market
+from leadline.forecast.config import ForecastConfig
+from leadline.runtime.run_folder import RunFolder
+from leadline.runtime.settings import build, merge
+
+if TYPE_CHECKING:
+    from leadline.forecast.forecaster import Forecaster
+
+
+def read(
+    source: PathLike | Iterable[PathLike],
+    *,
+    symbol: str | None = None,
+    format: str | None = None,
+    tick_size: float | None = None,
+    lot_size: float | None = None,
+    max_events: int | None = None,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Market:
+    """Read one instrument from a file, a glob, a folder or a list of them.
+
+    `config` is a TOML file, and `settings` maps `section.key` to a value. Named arguments win over both.
+
+        market = leadline.read("dbeq-basic-20240703.mbp-10.dbn.zst", symbol="RIOT")
+    """
+    named = {
+        "symbol": symbol,
+        "format": format,
+        "tick_size": tick_size,
+        "lot_size": lot_size,
+        "max_events": max_events,
+    }
+    return read_market(source, build(ForecastConfig, merge(config, settings, {"data": named})).data)
+
+
+def train(
+    market: Market,
+    out: PathLike | None = None,
+    *,
+    horizons: Sequence[int] | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    resume: bool = False,
+    force: bool = False,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> "Forecaster":
+    """Train a forecaster, score it on the test part, and save the run in the folder `out`, if one is given.
+
+    model = leadline.train(market, out="runs/es", horizons=[30, 100], settings={"model.width": 64})
+    print(model.metrics["summary"])
+    """
+    from leadline.forecast.job import configure, train_forecaster
+    from leadline.runtime.device import choose_device
+
+    folder = None if out is None else RunFolder(Path(out).expanduser())
+    given = merge(config, settings, {"train": {"horizons": horizons, "steps": steps, "seed": seed}})
+    chosen = configure(folder, given, resume=resume, force=force)
+    return train_forecaster(market, chosen, choose_device(device), folder, resume=resume)
+
+
+def load(run: PathLike, *, device: str = "auto") -> "Forecaster":
+    """Load a finished run, wherever it was trained.
+
+    model = leadline.load("runs/es", device="cpu")
+    """
+    from leadline.forecast.forecaster import load_forecaster
+    from leadline.runtime.device import choose_device
+
+    return load_forecaster(RunFolder(Path(run).expanduser()), choose_device(device), {})

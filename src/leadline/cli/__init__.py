@@ -1,0 +1,53 @@
+"""The `leadline` command. Commands import what they need when they run, so that `--help` is instant."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import leadline
+from leadline.cli import data, doctor, forecast
+from leadline.runtime.errors import LeadlineError, LeadlineWarning
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (
+    forecast.demo,
+    data.inspect,
+    forecast.train,
+    forecast.evaluate,
+    forecast.predict,
+    forecast.report,
+    doctor.doctor,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"leadline {leadline.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Order-book price forecasts, with a baseline beside every score. Start with: leadline demo"""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", LeadlineWarning)
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="leadline")
+        except LeadlineError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(2)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"Warning: {message}", file=sys.stderr)

@@ -1,0 +1,41 @@
+"""What hardware and libraries Leadline sees."""
+
+import os
+import platform
+from typing import Any
+
+import typer
+
+from leadline.cli.options import Json
+
+
+def doctor(as_json: Json = False) -> None:
+    """Show the hardware and libraries, and check the fast kernels against their references."""
+    import torch
+
+    from leadline.cli.printing import print_json, print_pairs
+    from leadline.native import _core
+    from leadline.nn.check import kernel_problem
+    from leadline.runtime.device import gpu_problem
+    from leadline.runtime.versions import library_versions
+
+    no_gpu = gpu_problem()
+    cards = [] if no_gpu else [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    problems = {name: kernel_problem(torch.device(name)) for name in (["cpu"] if no_gpu else ["cpu", "cuda"])}
+    facts: dict[str, Any] = {
+        "system": platform.platform(),
+        "cpu": f"{os.cpu_count()} cores, {torch.get_num_threads()} threads in use, {_core.instruction_set()}",
+        "gpu": "; ".join(f"{c.name}, {c.total_memory / 1e9:.0f} GB, sm_{c.major}{c.minor}" for c in cards)
+        or f"none: {no_gpu}",
+        "cuda": torch.version.cuda,
+        **{
+            f"{name}_kernels": f"FAILED: {problem}" if problem else "ok" for name, problem in problems.items()
+        },
+        **library_versions(),
+    }
+    if as_json:
+        print_json(facts)
+    else:
+        print_pairs([(name.replace("_", " "), value or "not installed") for name, value in facts.items()])
+    if any(problems.values()):
+        raise typer.Exit(1)

@@ -1,0 +1,182 @@
+"""Commands that train and use the forecaster."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from leadline.cli.options import (
+    Assignments,
+    ConfigFile,
+    Device,
+    Files,
+    Force,
+    Format,
+    Json,
+    LotSize,
+    MaxEvents,
+    Run,
+    Seed,
+    Steps,
+    Symbol,
+    TickSize,
+    given_settings,
+)  # fmt: skip
+from leadline.runtime.errors import LeadlineError
+
+if TYPE_CHECKING:
+    from leadline.data.market import Market
+    from leadline.forecast.forecaster import Forecaster
+
+_DEMO_EVENTS = 200_000
+_DEMO_FILE = "synthetic.mbp-10.dbn.zst"
+
+
+def demo(
+    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The run's folder.")] = Path("runs/demo"),
+    edge: Annotated[float, Option(help="The planted edge, from 0 (a random walk) to 1.")] = 1.0,
+    steps: Steps = None,
+    seed: Seed = None,
+    force: Force = False,
+    device: Device = "auto",
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+) -> None:
+    """Run the whole job on a built-in synthetic market."""
+    given = given_settings(locals())
+    from leadline.data.synthetic import synthetic_market, write_dbn
+    from leadline.forecast.job import configure, train_forecaster
+    from leadline.runtime.device import choose_device
+    from leadline.runtime.run_folder import RunFolder
+
+    folder = RunFolder(out)
+    chosen = configure(folder, given, resume=False, force=force)
+    market = synthetic_market(chosen.data.max_events or _DEMO_EVENTS, edge=edge, seed=chosen.train.seed)
+    model = train_forecaster(market, chosen, choose_device(device), folder, resume=False)
+    write_dbn(market, out / _DEMO_FILE)
+    _print_run(model, folder.report)
+    print(f"Synthetic data, to try the other commands on: {out / _DEMO_FILE}")
+
+
+def train(
+    files: Files,
+    out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The run's folder.")],
+    horizons: Annotated[
+        str | None, Option(metavar="30,100", help="How many events ahead to forecast.")
+    ] = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    resume: Annotated[bool, Option("--resume", help="Continue from the folder's checkpoint.")] = False,
+    force: Force = False,
+    symbol: Symbol = None,
+    format: Format = None,
+    tick_size: TickSize = None,
+    lot_size: LotSize = None,
+    max_events: MaxEvents = None,
+    device: Device = "auto",
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+) -> None:
+    """Train a forecaster, and score it beside the baselines on data that it never saw."""
+    given = given_settings(locals())
+    from leadline.data.readers import read_market
+    from leadline.forecast.job import configure, train_forecaster
+    from leadline.runtime.device import choose_device
+    from leadline.runtime.run_folder import RunFolder
+
+    folder = RunFolder(out)
+    chosen = configure(folder, given, resume=resume, force=force)
+    hardware = choose_device(device)
+    _print_run(
+        train_forecaster(read_market(files, chosen.data), chosen, hardware, folder, resume=resume),
+        folder.report,
+    )
+
+
+def evaluate(
+    run: Run,
+    files: Files,
+    as_json: Json = False,
+    symbol: Symbol = None,
+    format: Format = None,
+    tick_size: TickSize = None,
+    lot_size: LotSize = None,
+    max_events: MaxEvents = None,
+    device: Device = "auto",
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+) -> None:
+    """Score a run on files. Events that it learned from are left out."""
+    model, market = _load_and_read(run, files, device, given_settings(locals()))
+    from leadline.cli.printing import print_json, print_scores
+
+    (print_json if as_json else print_scores)(model.evaluate(market))
+
+
+def predict(
+    run: Run,
+    files: Files,
+    out: Annotated[Path, Option("--out", "-o", metavar="OUT.parquet", help="The file to write.")],
+    symbol: Symbol = None,
+    format: Format = None,
+    tick_size: TickSize = None,
+    lot_size: LotSize = None,
+    max_events: MaxEvents = None,
+    device: Device = "auto",
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+) -> None:
+    """Write a run's forecasts for every event, as Parquet."""
+    given = given_settings(locals())
+    import pyarrow.parquet
+
+    from leadline.runtime.files import replacing
+
+    if out.suffix.lower() not in (".parquet", ".pq") or out.resolve() in [file.resolve() for file in files]:
+        raise LeadlineError(
+            f"{out}: forecasts are written as Parquet. Give a new name that ends in .parquet."
+        )
+    model, market = _load_and_read(run, files, device, given)
+    table = model.predict(market)
+    with replacing(out) as file:
+        pyarrow.parquet.write_table(table, file)
+    print(
+        f"Wrote {len(table):,} forecasts for {'synthetic data' if market.synthetic else market.symbol} to {out}"
+    )
+
+
+def report(
+    run: Run,
+    out: Annotated[
+        Path | None, Option("--out", "-o", metavar="FILE.html", help="By default, the run's report.html.")
+    ] = None,
+) -> None:
+    """Write a run's report again."""
+    from leadline.report.forecast import forecast_report
+    from leadline.runtime.files import write_text
+    from leadline.runtime.run_folder import RunFolder, reading
+
+    folder = RunFolder(run)
+    folder.require_finished()
+    metrics, signals = folder.read_metrics(), folder.read_signals()
+    with reading(folder.metrics):
+        page, summary = forecast_report(metrics, signals), metrics["summary"]
+    write_text(out or folder.report, page)
+    print(f"{summary}\nReport: {out or folder.report}")
+
+
+def _print_run(model: "Forecaster", report: Path) -> None:
+    from leadline.cli.printing import print_scores
+
+    print_scores(model.metrics)
+    print(f"Report: {report}")
+
+
+def _load_and_read(
+    run: Path, files: list[Path], device: str, given: dict[str, Any]
+) -> tuple["Forecaster", "Market"]:
+    from leadline.forecast.reading import load_and_read
+    from leadline.runtime.device import choose_device
+    from leadline.runtime.run_folder import RunFolder
+
+    return load_and_read(RunFolder(run), files, choose_device(device), given)

@@ -1,0 +1,136 @@
+"""One instrument's events, in columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+LEVELS = 10
+BID_PX, BID_SZ, ASK_PX, ASK_SZ = range(4)  # axis 1 of `Market.levels`
+PRICES, SIZES = slice(0, 4, 2), slice(1, 4, 2)  # both sides at once, on the same axis
+DECIMALS = 9  # readers hand over prices and sizes as whole numbers of 1e-9
+NANO = 1_000_000_000
+MISSING = np.iinfo(np.int64).max
+DAY_NS = 86_400 * NANO
+SYNTHETIC_SYMBOL = "SYNTHETIC"
+
+
+@dataclass(frozen=True)
+class Instrument:
+    symbol: str
+    tick_nanos: int
+    lot_nanos: int
+    multiplier: float = 1.0
+    origins: Mapping[str, str] = field(default_factory=dict)  # where each of the three came from
+
+
+@dataclass(frozen=True)
+class Trades:
+    """An event's trades happened before its book."""
+
+    event: Ints
+    price_nanos: Ints  # not ticks: a trade may print off the grid
+    size: Ints  # lots
+    side: NDArray[np.int8]  # the aggressor: +1 bought, -1 sold, 0 unknown or hidden
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    format: str
+    sha256: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Market:
+    """The events of one instrument, as `leadline.read` returns them.
+
+    market = leadline.read("ESH4.mbp-10.dbn.zst")
+    len(market), market.symbol, market.tick_size, market.ts[0], market.mid[0]
+    """
+
+    instrument: Instrument
+    ts: Ints  # UTC nanoseconds at which the event could first be known; never decreasing
+    levels: Ints  # [events, 4, LEVELS] in ticks and lots; an absent level has price and size 0
+    trades: Trades
+    segment_starts: Ints  # the first event of each run without a break, starting with 0
+    dropped: Mapping[str, int] = field(default_factory=dict)
+    counts: Mapping[str, int] = field(default_factory=dict)  # what was read, and what was mended
+    sources: tuple[Source, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.ts)
+
+    def __repr__(self) -> str:
+        return f"<Market {self.symbol}: {len(self):,} events, {iso(self.ts[0])} to {iso(self.ts[-1])}>"
+
+    @property
+    def symbol(self) -> str:
+        return self.instrument.symbol
+
+    @property
+    def tick_size(self) -> float:
+        return self.instrument.tick_nanos / NANO
+
+    @property
+    def lot_size(self) -> float:
+        return self.instrument.lot_nanos / NANO
+
+    @property
+    def synthetic(self) -> bool:
+        return self.symbol == SYNTHETIC_SYMBOL
+
+    @property
+    def mid(self) -> NDArray[np.float64]:
+        """In the instrument's own units."""
+        return self.mid_half_ticks() * float(self.instrument.tick_nanos) / (2 * NANO)
+
+    def mid_half_ticks(self) -> Ints:
+        return self.levels[:, BID_PX, 0] + self.levels[:, ASK_PX, 0]
+
+    def resets(self) -> Mask:
+        """True at each segment's first event."""
+        mask = np.zeros(len(self), dtype=bool)
+        mask[self.segment_starts] = True
+        return mask
+
+    def summary(self) -> dict[str, Any]:
+        """What `leadline inspect --json` prints."""
+        moved = np.diff(self.mid_half_ticks()) != 0
+        return {
+            "symbol": self.symbol,
+            "kind": "book",
+            "synthetic": self.synthetic,
+            "events": len(self),
+            "mid_changes": int(np.count_nonzero(moved & ~self.resets()[1:])),
+            "trades": len(self.trades.event),
+            "start": iso(self.ts[0]),
+            "end": iso(self.ts[-1]),
+            "levels": int(np.count_nonzero(self.levels[:, SIZES].max(axis=(0, 1)))),
+            "tick_size": self.tick_size,
+            "lot_size": self.lot_size,
+            "multiplier": self.instrument.multiplier,
+            "origins": dict(self.instrument.origins),
+            "segments": len(self.segment_starts),
+            "counts": dict(self.counts),
+            "dropped": dict(self.dropped),
+            "files": [vars(source) for source in self.sources],
+        }
+
+
+def iso(ts: int | np.int64) -> str:
+    return f"{np.datetime64(int(ts), 'ns')}Z"
+
+
+def to_nanos(value: Decimal) -> int:
+    return int(value.scaleb(DECIMALS).to_integral_value())
+
+
+def from_nanos(value: int | np.int64) -> str:
+    return f"{Decimal(int(value)).scaleb(-DECIMALS).normalize():f}"

@@ -1,0 +1,82 @@
+"""A seeded, made-up market with a planted edge. `native/synthetic.hpp` holds its rules."""
+
+from pathlib import Path
+
+import databento_dbn
+import numpy as np
+import zstandard
+
+from leadline.data.market import (
+    ASK_PX,
+    ASK_SZ,
+    BID_PX,
+    BID_SZ,
+    DAY_NS,
+    LEVELS,
+    NANO,
+    SYNTHETIC_SYMBOL,
+    Instrument,
+    Market,
+    Trades,
+)  # fmt: skip
+from leadline.data.readers.databento import F_LAST
+from leadline.data.readers.dbn import LAYOUTS, MBP_10
+from leadline.native import _core
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import replacing
+
+_START_NS = 10_959 * DAY_NS  # 2000-01-03
+_TICK_NANOS = NANO // 4
+
+
+def synthetic_market(events: int, *, edge: float = 1.0, seed: int = 0) -> Market:
+    """With `edge` 0 the mid is a fair random walk. At 1 its moves lean as hard as they can."""
+    if not 0 <= edge <= 1:
+        raise LeadlineError(f"The synthetic market's edge must be from 0 to 1, not {edge}.")
+    wait_ns, levels = np.empty(events, np.int64), np.empty((events, 4, LEVELS), np.int64)
+    prints = np.empty((events, 4), np.int64)
+    _core.synthesize(seed, edge, wait_ns, levels, prints)
+
+    event = np.repeat(np.arange(events), prints[:, 0])
+    count, side, price, volume = prints[event].T
+    piece = np.arange(len(event)) - np.searchsorted(event, event)
+    trades = Trades(event, price * _TICK_NANOS, (volume + piece) // count, side.astype(np.int8))
+    instrument = Instrument(SYNTHETIC_SYMBOL, _TICK_NANOS, NANO)
+    return Market(instrument, _START_NS + np.cumsum(wait_ns), levels, trades, np.zeros(1, np.int64))
+
+
+def write_dbn(market: Market, path: Path) -> None:
+    """Save a market of one segment and whole lots as Databento MBP-10 records, compressed with zstd."""
+    trades = market.trades
+    event = np.sort(np.concatenate([trades.event, np.arange(len(market))]))
+    is_trade = np.diff(event, append=len(market)) == 0  # an event's last record carries its book
+
+    records = np.zeros(len(event), LAYOUTS[MBP_10])
+    records["length"], records["rtype"], records["instrument_id"] = records.itemsize // 4, MBP_10, 1
+    records["ts_event"] = records["ts_recv"] = market.ts[event]
+    records["sequence"] = event
+    records["action"] = np.where(is_trade, ord("T"), ord("M"))
+    records["flags"] = np.where(is_trade, 0, F_LAST)
+    records["side"] = ord("N")
+    records["side"][is_trade] = np.frombuffer(b"ANB", np.uint8)[trades.side + 1]
+    records["price"][is_trade], records["size"][is_trade] = trades.price_nanos, trades.size
+    tick = market.instrument.tick_nanos
+    for name, row, unit in (
+        ("bid_px", BID_PX, tick),
+        ("ask_px", ASK_PX, tick),
+        ("bid_sz", BID_SZ, 1),
+        ("ask_sz", ASK_SZ, 1),
+    ):
+        records["levels"][name] = market.levels[event, row] * unit
+
+    metadata = databento_dbn.Metadata(
+        dataset="LEADLINE",
+        start=int(market.ts[0]),
+        stype_in=databento_dbn.SType.RAW_SYMBOL,
+        stype_out=databento_dbn.SType.INSTRUMENT_ID,
+        schema=databento_dbn.Schema.MBP_10,
+        symbols=[market.symbol],
+    )
+    with replacing(path) as file, zstandard.ZstdCompressor().stream_writer(file, closefd=False) as writer:
+        writer.write(metadata.encode())
+        writer.write(records.view(np.uint8).data)

@@ -1,0 +1,69 @@
+"""Settings of the forecaster. docs/settings.md explains each."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from leadline.data.config import DataConfig, SplitConfig
+from leadline.runtime.settings import Duration, Section
+
+DEFAULT_HORIZONS = (30, 100, 300, 1000, 6000)
+
+
+def _as_list(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+
+
+Count = Annotated[int, Field(ge=1, lt=2**40)]
+Rate = Annotated[float, Field(gt=0)]
+Horizons = Annotated[tuple[Count, ...], BeforeValidator(_as_list), Field(min_length=1)]
+Weights = Annotated[tuple[Rate, ...], BeforeValidator(_as_list)]
+
+
+class ModelConfig(Section):
+    width: Count = 128
+    state: Count = 16
+    cell: Count = 128
+    head: Count = 64
+
+
+class TrainConfig(Section):
+    horizons: Horizons | None = None
+    horizon_weights: Weights | None = None
+    seed: int = Field(0, ge=0, lt=2**63)
+    steps: Count | None = None
+    lanes: Count | None = None
+    window: Count | None = None
+    validate_every: Count | None = None
+    patience: int = Field(8, ge=0)
+    learning_rate: Rate = 3e-3
+    ssm_learning_rate: Rate = 1e-3
+    weight_decay: float = Field(0.05, ge=0)
+    precision: Literal["tf32", "float32"] = "tf32"
+
+    @model_validator(mode="after")
+    def _one_weight_a_horizon(self) -> Self:
+        horizons = self.horizons or DEFAULT_HORIZONS
+        if len(set(horizons)) < len(horizons):
+            raise ValueError("a horizon is listed twice")
+        if self.horizon_weights is not None and len(self.horizon_weights) != len(horizons):
+            raise ValueError(f"horizon_weights needs one weight for each of the horizons {list(horizons)}")
+        return self
+
+    def weights(self, horizons: tuple[int, ...]) -> list[float]:
+        """Each horizon's share of the loss."""
+        given = dict(zip(self.horizons or DEFAULT_HORIZONS, self.horizon_weights or (), strict=False))
+        weights = [given.get(horizon, 1.0) for horizon in horizons]
+        return [weight / sum(weights) for weight in weights]
+
+
+class ScoreConfig(Section):
+    latency: Duration = "1ms"
+
+
+class ForecastConfig(Section):
+    data: DataConfig = DataConfig()
+    split: SplitConfig = SplitConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    score: ScoreConfig = ScoreConfig()

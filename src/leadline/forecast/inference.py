@@ -1,0 +1,66 @@
+"""Running a model over a market as live use would: every segment from its first event, in float32."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from leadline.data.market import Mask
+from leadline.forecast.model import Model, State
+from leadline.runtime.device import matmul_precision
+
+Floats = NDArray[np.float32]
+
+_CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits a small card
+_MOST_LANES = {"cpu": 1, "cuda": 256}
+
+
+@torch.no_grad()
+def network_terms(model: Model, features: Floats, resets: Mask, first: int = 0) -> Floats:
+    """The network's term for each event from `first` on: [events, horizons, 2]."""
+    device = model.device
+    starts, stops = _lanes(resets, first, _MOST_LANES[device.type])
+    offsets = np.arange(max(_CHUNK_EVENTS[device.type] // len(starts), 1))
+    out = np.empty((len(features) - first, *model.factors.shape), np.float32)
+    state = model.initial_state(len(starts))
+    with matmul_precision(tf32=False):
+        for done in range(0, int(stops[0] - starts[0]), len(offsets)):
+            running = np.count_nonzero(starts + done < stops)
+            events = starts[:running, None] + done + offsets[: stops[0] - starts[0] - done]
+            wanted = (events >= first) & (events < stops[:running, None])
+            events = np.minimum(events, stops[:running, None] - 1)  # a finished lane idles on its last event
+            inputs = (torch.from_numpy(column[events]).to(device) for column in (features, resets))
+            terms, state = model.network(
+                next(inputs), next(inputs), State(*(part[:running] for part in state))
+            )
+            out[events[wanted] - first] = terms.cpu().numpy()[wanted]
+    return out
+
+
+def _lanes(resets: Mask, first: int, most: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Share whole segments among lanes. Returns where each lane starts and stops, longest lane first."""
+    segments = np.flatnonzero(resets)
+    segments = segments[np.searchsorted(segments, first, "right") - 1 :]
+    even = np.linspace(segments[0], len(resets), most, endpoint=False)
+    starts = np.unique(segments[np.searchsorted(segments, even, "right") - 1])
+    stops = np.append(starts[1:], len(resets))
+    order = np.argsort(starts - stops, kind="stable")
+    return starts[order], stops[order]
+
+
+@torch.no_grad()
+def per_event(function: Callable[..., Tensor], device: torch.device, *columns: Floats) -> Floats:
+    """Apply a function with no state to columns of any length."""
+    out, chunk = None, _CHUNK_EVENTS["cuda"]
+    with matmul_precision(tf32=False):
+        for start in range(0, len(columns[0]), chunk):
+            part = function(
+                *(torch.tensor(column[start : start + chunk], device=device) for column in columns)
+            )
+            if out is None:
+                out = np.empty((len(columns[0]), *part.shape[1:]), np.float32)
+            out[start : start + chunk] = part.cpu().numpy()
+    assert out is not None
+    return out

@@ -1,0 +1,119 @@
+"""Feature scaling and the two baselines. The logistic one is also the forecaster's linear path.
+
+Logits are [..., horizons, 2]: that the mid rises given that it moves, then that it moves.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from leadline.data.features import MIRROR_SIGNS, NAMES
+from leadline.data.labels import DOWN, FLAT, UNKNOWN, UP, Labels
+from leadline.forecast.dataset import Dataset
+from leadline.nn.layers import padded_linear
+
+RISE, MOVE = 0, 1  # the last axis of the logits
+_CLIP = 8.0  # standard deviations
+_MOST_FITTED_EVENTS = 300_000  # evenly spread; more would not move 20 coefficients
+_PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, against the mean loss; validation picks one
+_TOP_IMBALANCE = NAMES.index("imbalance_1")
+
+Matrix = NDArray[np.float64]
+
+
+class LinearPath(nn.Module):
+    """Mirror-symmetric: swapping bids and asks negates the rise logit, and leaves the move logit alone."""
+
+    centre: Tensor
+    inverse_scale: Tensor
+    weight: Tensor
+    bias: Tensor
+    imbalance_weight: Tensor
+    imbalance_bias: Tensor
+
+    def __init__(self, horizons: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(len(NAMES)))
+        self.register_buffer("inverse_scale", torch.ones(len(NAMES)))
+        self.register_buffer("weight", torch.zeros(horizons, 2, len(NAMES)))
+        for name in ("bias", "imbalance_weight", "imbalance_bias"):
+            self.register_buffer(name, torch.zeros(horizons, 2))
+
+    def scale(self, features: Tensor) -> Tensor:
+        return ((features - self.centre) * self.inverse_scale).clamp(-_CLIP, _CLIP)
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits = padded_linear(self.scale(features), self.weight.flatten(0, 1), self.bias.flatten())
+        return logits.view(*features.shape[:-1], *self.bias.shape)
+
+    def imbalance(self, features: Tensor) -> Tensor:
+        """The baseline that sees only the two best queues."""
+        top = features[..., _TOP_IMBALANCE]
+        return torch.stack([top, top.abs()], -1)[..., None, :] * self.imbalance_weight + self.imbalance_bias
+
+    def fit(self, data: Dataset) -> None:
+        """Fit on the training part, on the CPU. Validation chooses the penalty."""
+        rows = [thinned(part, _MOST_FITTED_EVENTS) for part in (data.split.train, data.split.validation)]
+        raw = [data.features[own].astype(np.float64) for own in rows]
+        flips = MIRROR_SIGNS < 0
+        centre = np.where(flips, 0, raw[0].mean(axis=0))  # centring a signed feature would break the mirror
+        spread = np.sqrt(np.square(raw[0] - centre).mean(axis=0))
+        self.centre.copy_(torch.from_numpy(centre))
+        # A feature that never varied in training has taught nothing, so it is switched off.
+        self.inverse_scale.copy_(torch.from_numpy((spread > 1e-6) / np.maximum(spread, 1e-6)))
+
+        scaled = [self.scale(torch.from_numpy(x)).numpy() for x in raw]
+        top = [x[:, [_TOP_IMBALANCE]] for x in raw]
+        for h in range(len(data.horizons)):
+            labels = [data.labels[own, h] for own in rows]
+            for output, used in (RISE, flips), (MOVE, ~flips):
+                weight, bias = _fit([x[:, used] for x in scaled], labels, output, _PENALTIES)
+                self.weight[h, output, torch.from_numpy(used)] = torch.from_numpy(weight).float()
+                self.bias[h, output] = bias
+                weight, bias = _fit(
+                    top if output == RISE else [np.abs(x) for x in top], labels, output, _PENALTIES[-1:]
+                )
+                self.imbalance_weight[h, output], self.imbalance_bias[h, output] = float(weight[0]), bias
+
+
+def thinned(part: slice, most: int) -> slice:
+    return slice(part.start, part.stop, -((part.start - part.stop) // most))
+
+
+def outcomes(labels: Labels, output: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Which events have an outcome for this output, and for those, whether it happened."""
+    known = (labels == UP) | (labels == DOWN) if output == RISE else labels != UNKNOWN
+    return known, labels[known] == UP if output == RISE else labels[known] != FLAT
+
+
+def log_losses(logits: NDArray[np.floating], happened: NDArray[np.bool_]) -> Matrix:
+    losses: Matrix = np.logaddexp(0, np.where(happened, -logits, logits), dtype=np.float64)
+    return losses
+
+
+def _fit(
+    inputs: Sequence[Matrix], labels: Sequence[Labels], output: int, penalties: Sequence[float]
+) -> tuple[Matrix, float]:
+    """Logistic regression. `inputs` and `labels` each hold the training part, then the validation part."""
+    from sklearn.linear_model import LogisticRegression
+
+    (known, y), (check_known, check_y) = (outcomes(own, output) for own in labels)
+    x, check_x = inputs[0][known], inputs[1][check_known]
+    if output == RISE and len(y) > 1:
+        # With no intercept a mirrored sample has the same loss. Mirroring here only supplies both classes.
+        mirrored = y != (np.arange(len(y)) % 2 == 0)
+        x, y = np.where(mirrored[:, None], -x, x), y ^ mirrored
+    if y.all() or not y.any():
+        odds = (y.sum() + 1) / ((~y).sum() + 1)
+        return np.zeros(x.shape[1]), float(np.log(odds)) if output == MOVE else 0.0
+
+    model = LogisticRegression(fit_intercept=output == MOVE, solver="newton-cholesky", warm_start=True)
+    fits = []
+    for penalty in penalties:
+        model.set_params(C=1 / (penalty * len(y))).fit(x, y)
+        weight, bias = model.coef_[0].copy(), float(model.intercept_[0])
+        fits.append((log_losses(check_x @ weight + bias, check_y).sum(), weight, bias))
+    return min(fits, key=lambda fit: fit[0])[1:]

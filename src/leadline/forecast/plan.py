@@ -1,0 +1,67 @@
+"""Sizing a run to its data and to the free memory."""
+
+import math
+import os
+from dataclasses import dataclass
+
+import torch
+
+from leadline.forecast.config import ForecastConfig, ModelConfig
+from leadline.forecast.dataset import Dataset
+from leadline.runtime.console import note
+from leadline.runtime.device import free_gpu_bytes
+from leadline.runtime.errors import LeadlineError
+
+_EPOCHS = 16
+_LEAST_STEPS = 400
+_STEPS_AN_EPOCH = 32  # the batch grows with the data to keep about this many
+_MOST_LANES = {"cpu": 32, "cuda": 1024}
+_GPU_RESERVE_BYTES = 400 << 20  # library workspaces, and the allocator's rounding
+
+
+@dataclass(frozen=True)
+class Plan:
+    lanes: int
+    window: int
+    steps: int
+    validate_every: int
+
+
+def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Plan:
+    given, events = config.train, data.split.train.stop
+    window = given.window or (256 if events >= 1 << 19 else 64)
+    suited = 2 ** round(math.log2(max(events / (_STEPS_AN_EPOCH * window), 1)))
+    lanes = given.lanes or min(max(suited, 16), _MOST_LANES[device.type])
+
+    lane_bytes = window * step_bytes_per_event(config.model, len(data.horizons))
+    room = _room_for_steps(data, config.model, device)
+    if lanes * lane_bytes > room:
+        if given.lanes or lane_bytes > room:
+            raise LeadlineError(
+                f"A step of {lanes:,} lanes by {window:,} events needs about {lanes * lane_bytes / 1e9:,.1f} GB, and "
+                f"{max(room, 0) / 1e9:,.1f} GB are free beside the data and the model. "
+                "Lower train.lanes, train.window, the model's sizes or --max-events."
+            )
+        lanes = 2 ** int(math.log2(room / lane_bytes))
+        note(f"Using {lanes} lanes, to fit the {room / 1e9:.1f} GB that are free.")
+
+    steps_an_epoch = events / (lanes * window)
+    steps = given.steps or max(round(_EPOCHS * steps_an_epoch), _LEAST_STEPS)
+    every = given.validate_every or max(min(round(steps_an_epoch / 2), 1000), 20)
+    return Plan(lanes, window, steps, every)
+
+
+def step_bytes_per_event(model: ModelConfig, horizons: int) -> int:
+    """Activations and their gradients at the peak. The benchmark prints this beside the measured figure."""
+    return 4 * (400 + 14 * model.width + 12 * model.state + 6 * model.cell + horizons * (5 * model.head + 30))
+
+
+def _room_for_steps(data: Dataset, model: ModelConfig, device: torch.device) -> int:
+    wide = max(model.width, model.cell, model.state, model.head)
+    weights = model.width * (model.width + model.cell + 6 * model.state) + model.cell**2
+    weights += len(data.horizons) * model.head * (model.cell + model.head) + 100 * wide
+    model_bytes = 4 * 16 * weights  # with the optimiser's copies
+    if device.type != "cuda":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 - model_bytes
+    data_bytes = len(data.labels) * (data.features[0].nbytes + len(data.horizons) + 1)
+    return free_gpu_bytes(device) - _GPU_RESERVE_BYTES - data_bytes - model_bytes

@@ -1,0 +1,102 @@
+"""Scores per horizon, for the model and in the same way for each baseline."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from leadline.data.labels import Labeller
+from leadline.data.market import NANO, Market, Mask, iso
+from leadline.forecast.blocks import Estimate, auc, auc_estimate, block_of_event
+from leadline.forecast.inference import Floats, per_event
+from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes
+from leadline.forecast.model import Model
+from leadline.forecast.verdict import compare, sentence
+from leadline.runtime.settings import duration_ns
+
+FORMAT_VERSION = 1
+_CALIBRATION_BINS = 10
+
+
+def score(
+    model: Model, market: Market, features: Floats, terms: Floats, first: int, skipped: slice, latency: str
+) -> dict[str, Any]:
+    """Score the events from `first` on, which `terms` covers, except for the range `skipped`."""
+    events = np.r_[first : max(skipped.start, first), max(skipped.stop, first) : len(market)]
+    labeller = Labeller(market, (skipped.start, skipped.stop))
+    predictors = {
+        "model": lambda: per_event(model.combine, model.device, features[first:], terms),
+        "logistic": lambda: per_event(model.linear, model.device, features[first:]),
+        "imbalance": lambda: per_event(model.linear.imbalance, model.device, features[first:]),
+    }
+    keys = [str(horizon) for horizon in model.horizons]
+    labels = [labeller.at(events, horizon) for horizon in model.horizons]
+    late_labels = [labeller.at(events, horizon, duration_ns(latency)) for horizon in model.horizons]
+
+    tables: dict[str, dict[str, dict[str, Any]]] = {}
+    estimates: dict[str, dict[str, Estimate | None]] = defaultdict(dict)
+    for name, predict in predictors.items():
+        logits = predict()
+        tables[name] = defaultdict(dict)
+        for h, (key, horizon) in enumerate(zip(keys, model.horizons, strict=True)):
+            own = logits[events - first, h]
+            estimates[key][name], row = _output_scores(own[:, RISE], *outcomes(labels[h], RISE), horizon)
+            known, happened = outcomes(late_labels[h], RISE)
+            row["auc_late"] = auc(own[known, RISE], happened)
+            move = _output_scores(own[:, MOVE], *outcomes(labels[h], MOVE), horizon)[1]
+            for column, value in (row | {f"move_{column}": value for column, value in move.items()}).items():
+                tables[name][column][key] = value
+        del logits
+
+    durations = [labeller.median_duration_ns(events, horizon) for horizon in model.horizons]
+    comparison = {key: compare(estimates[key], len(keys)) for key in keys}
+    return {
+        "format_version": FORMAT_VERSION,
+        "symbol": market.symbol,
+        "synthetic": market.synthetic,
+        "summary": sentence(comparison, market.synthetic),
+        "events": len(events),
+        "start": iso(market.ts[events[0]]),
+        "end": iso(market.ts[events[-1]]),
+        "horizons": list(model.horizons),
+        "latency": latency,
+        "median_seconds": {
+            key: None if ns is None else ns / NANO for key, ns in zip(keys, durations, strict=True)
+        },
+        "moves": {key: int(outcomes(own, RISE)[0].sum()) for key, own in zip(keys, labels, strict=True)},
+        **tables.pop("model"),
+        "baselines": {name: dict(table) for name, table in tables.items()},
+        "comparison": comparison,
+    }
+
+
+def _output_scores(
+    logits: Floats, known: Mask, happened: Mask, horizon: int
+) -> tuple[Estimate | None, dict[str, Any]]:
+    logits = logits[known]
+    estimate = auc_estimate(logits, happened, block_of_event(known, horizon))
+    interval = estimate.interval() if estimate else None
+    bins = _calibration(logits, happened)
+    misses = [row["events"] * abs(row["forecast"] - row["observed"]) for row in bins]
+    return estimate, {
+        "auc": estimate.value if estimate else None,
+        "auc_interval": np.clip(interval, 0, 1).tolist() if interval else None,
+        "log_loss": float(log_losses(logits, happened).mean()) if bins else None,
+        "calibration_error": sum(misses) / len(logits) if bins else None,
+        "calibration": bins,
+    }
+
+
+def _calibration(logits: Floats, happened: Mask) -> list[dict[str, Any]]:
+    """Mean forecast against the observed share, in bins of about equal size."""
+    from scipy.special import expit
+
+    if not len(logits):
+        return []
+    which = np.searchsorted(np.quantile(logits, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS), logits)
+    totals = zip(*(np.bincount(which, weights) for weights in (None, expit(logits), happened)), strict=True)
+    return [
+        {"events": int(n), "forecast": float(p / n), "observed": float(hits / n)}
+        for n, p, hits in totals
+        if n
+    ]

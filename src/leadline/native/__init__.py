@@ -1,0 +1,1 @@
+"""Per-event loops in C++. The headers hold the logic; `_core` binds them to NumPy arrays."""

@@ -1,0 +1,33 @@
+// The boundary with Python: array types, and the shape check that every binding starts with.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+// Bind every Out with .noconvert(): a converted copy would take the writes and be thrown away.
+template <typename T, int Dims>
+using Out = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
+template <typename T, int Dims>
+using In = Out<const T, Dims>;
+
+template <typename Array>
+void require_shape(const char* name, const Array& array, std::initializer_list<size_t> shape) {
+  size_t axis = 0;
+  for (const size_t size : shape) {
+    if (array.shape(axis) != size) {
+      throw std::invalid_argument(std::string(name) + ": axis " + std::to_string(axis) + " has size " +
+                                  std::to_string(array.shape(axis)) + ", not " + std::to_string(size));
+    }
+    ++axis;
+  }
+}
+
+void bind_data(nb::module_& module);
+void bind_nn(nb::module_& module);

@@ -1,0 +1,82 @@
+// Decimal text to fixed point, with no float in between: nanosecond times and prices stay exact.
+#pragma once
+
+#include <string_view>
+
+#include "levels.hpp"
+
+namespace leadline {
+
+inline std::string_view trim(std::string_view text) {
+  const auto first = text.find_first_not_of(" \t");
+  if (first == text.npos) return {};
+  return text.substr(first, text.find_last_not_of(" \t") - first + 1);
+}
+
+inline bool take_sign(std::string_view& text) {
+  const bool negative = !text.empty() && text.front() == '-';
+  if (negative || (!text.empty() && text.front() == '+')) text.remove_prefix(1);
+  return negative;
+}
+
+inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+inline bool parse_exponent(std::string_view text, int64_t& out) {
+  const bool negative = take_sign(text);
+  if (text.empty() || text.size() > 3) return false;
+  out = 0;
+  for (const char c : text) {
+    if (!is_digit(c)) return false;
+    out = out * 10 + (c - '0');
+  }
+  if (negative) out = -out;
+  return true;
+}
+
+inline bool is_missing(std::string_view text) {
+  return text.empty() || text == "nan" || text == "NaN" || text == "NA" || text == "null" ||
+         text == "9223372036854775807";
+}
+
+// Sets `out` to the number times 10^decimals, rounded half away from zero, or to kUndefined for an empty
+// cell. Returns false for anything that is not a number, or that does not fit.
+inline bool parse_decimal(std::string_view text, int decimals, char point, int64_t& out) {
+  text = trim(text);
+  out = kUndefined;
+  if (is_missing(text)) return true;
+  const bool negative = take_sign(text);
+
+  int64_t digits = 0, whole_digits = -1, exponent = 0;
+  size_t end = 0;
+  for (; end < text.size(); ++end) {
+    if (is_digit(text[end])) {
+      ++digits;
+    } else if (text[end] == point && whole_digits < 0) {
+      whole_digits = digits;
+    } else {
+      if ((text[end] | 0x20) != 'e' || !parse_exponent(text.substr(end + 1), exponent)) return false;
+      break;
+    }
+  }
+  if (digits == 0) return false;
+
+  int64_t wanted = (whole_digits < 0 ? digits : whole_digits) + exponent + decimals, value = 0;
+  const auto push = [&value](int digit) {
+    return !__builtin_mul_overflow(value, 10, &value) && !__builtin_add_overflow(value, digit, &value);
+  };
+  for (size_t i = 0; i < end && wanted >= 0; ++i) {
+    if (text[i] == point) continue;
+    if (wanted-- > 0) {
+      if (!push(text[i] - '0')) return false;
+    } else if (text[i] >= '5' && __builtin_add_overflow(value, 1, &value)) {
+      return false;
+    }
+  }
+  for (; wanted > 0; --wanted) {
+    if (!push(0)) return false;
+  }
+  out = negative ? -value : value;
+  return true;
+}
+
+}  // namespace leadline

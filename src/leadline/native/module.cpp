@@ -1,0 +1,8 @@
+#include "arrays.hpp"
+#include "simd.hpp"
+
+NB_MODULE(_core, module) {
+  module.def("instruction_set", &leadline::instruction_set);
+  bind_data(module);
+  bind_nn(module);
+}

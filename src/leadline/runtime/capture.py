@@ -1,0 +1,49 @@
+"""The one way to turn a learner's step into a CUDA graph."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from leadline.runtime.device import random_state, set_random_state
+
+_WARM_UP_STEPS = 2  # the first builds kernels and library handles, which may not happen during capture
+
+
+def capture(step: Callable[[], None], state: Iterable[Tensor]) -> Callable[[], None]:
+    """Return a function that does what `step` does, as a single graph launch on a GPU.
+
+    `state` must hold every tensor that `step` changes, and `step` must change them in place. Warm-up steps
+    really run, so the state and the random generator are put back: no update is lost or repeated.
+    """
+    tensors = list(state)
+    device = tensors[0].device
+    if device.type != "cuda":
+        return step
+
+    saved = [tensor.clone() for tensor in tensors]
+    generator = random_state(device)
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        for _ in range(_WARM_UP_STEPS):
+            step()
+    stream.synchronize()
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+
+    for tensor, value in zip(tensors, saved, strict=True):
+        tensor.copy_(value)
+    set_random_state(generator, device)
+    return _Replay(graph, step)
+
+
+class _Replay:
+    def __init__(self, graph: torch.cuda.CUDAGraph, step: Callable[[], None]) -> None:
+        self._graph = graph
+        self._step = step  # the graph holds bare addresses; this keeps the tensors behind them alive
+
+    def __call__(self) -> None:
+        self._graph.replay()

@@ -1,0 +1,78 @@
+"""Choosing the device, and the precision of its matrix products."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from leadline.runtime.console import note
+from leadline.runtime.errors import LeadlineError
+
+
+def gpu_problem() -> str | None:
+    """Why the GPU cannot be used, or None if it can."""
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} was built without CUDA"
+    if not torch.cuda.is_available():
+        return "PyTorch finds no CUDA device or driver"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton, which builds the GPU kernels, is not installed"
+    return None
+
+
+def choose_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise LeadlineError(f"Unknown device {name!r}. Use auto, cpu or cuda.")
+    if name == "cpu":
+        return torch.device("cpu")
+    problem = gpu_problem()
+    if problem and name == "cuda":
+        raise LeadlineError(f"Cannot use the device cuda: {problem}. Try `leadline doctor`, or --device cpu.")
+    if name == "auto":
+        note(f"Device: cpu ({problem})" if problem else f"Device: cuda ({torch.cuda.get_device_name()})")
+    return torch.device("cpu") if problem else torch.device("cuda", torch.cuda.current_device())
+
+
+def free_gpu_bytes(device: torch.device) -> int:
+    """What this process may still allocate, within any share of the card that it was limited to."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free, allowed - torch.cuda.memory_reserved(device))
+
+
+def uses_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+@contextmanager
+def matmul_precision(*, tf32: bool) -> Iterator[None]:
+    """Set how the GPU multiplies float32 matrices, in PyTorch and in our kernels alike."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed PyTorch for the block, and give the caller's random state back afterwards."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def set_random_state(state: torch.Tensor, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(state, device)
+    else:
+        torch.set_rng_state(state)

@@ -1,0 +1,104 @@
+"""AdamW over one flat buffer, with its schedule and its guard against non-finite steps on the device.
+
+`torch.optim` keeps its schedule on the host and has no public way to skip a step without a host branch.
+Neither fits in a captured graph.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+_BETA1, _BETA2, _EPSILON = 0.9, 0.99, 1e-8
+
+
+@dataclass(frozen=True)
+class Group:
+    parameters: Sequence[nn.Parameter]
+    rate: float
+    weight_decay: float = 0.0  # on matrices alone: never on biases, norms or time constants
+    clip_norm: float | None = None
+
+
+class AdamW:
+    """Takes over the parameters' storage, so move the model to its device first."""
+
+    def __init__(self, groups: Sequence[Group], *, steps: int, warm_up_steps: int) -> None:
+        self._steps, self._warm_up_steps = steps, max(warm_up_steps, 1)
+        self._parameters = [parameter for group in groups for parameter in group.parameters]
+        # Each parameter starts on a 16-byte boundary, which the fast matrix kernels need.
+        self._padding = [p.new_zeros(-p.numel() % 4) for p in self._parameters]
+        self.weights = self._flatten([parameter.detach() for parameter in self._parameters])
+        self._rates, self._decays = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self._clips: list[tuple[slice, float]] = []
+
+        start = 0
+        for group in groups:
+            group_start = start
+            for parameter in group.parameters:
+                own = slice(start, start + parameter.numel())
+                parameter.data = self.weights[own].view_as(parameter)
+                self._rates[own] = group.rate
+                self._decays[own] = group.weight_decay if parameter.dim() > 1 else 0.0
+                start = own.stop + -own.stop % 4
+            if group.clip_norm is not None:
+                self._clips.append((slice(group_start, start), group.clip_norm))
+
+        self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self.updates, self.skipped, self._streak, self.longest_streak = (
+            torch.zeros((), dtype=torch.int64, device=self.weights.device) for _ in range(4)
+        )
+        self.gradient_norm = self.weights.new_zeros(())
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            "weights": self.weights,
+            "mean": self._mean,
+            "square": self._square,
+            "updates": self.updates,
+            "skipped": self.skipped,
+            "streak": self._streak,
+            "longest_streak": self.longest_streak,
+            "gradient_norm": self.gradient_norm,
+        }
+
+    def schedule(self) -> Tensor:
+        """The share of each group's rate that the next update uses: linear warm-up, then cosine decay."""
+        rise = ((self.updates + 1) / self._warm_up_steps).clamp(max=1)
+        done = (self.updates - self._warm_up_steps) / max(self._steps - self._warm_up_steps, 1)
+        return rise * (1 + torch.cos(math.pi * done.clamp(0, 1))) / 2
+
+    def minimize(self, loss: Tensor) -> Tensor:
+        """Take one step and return whether it was finite. If it was not, only the counters change."""
+        gradient = self._flatten(torch.autograd.grad(loss, self._parameters))
+        with torch.no_grad():
+            norm = gradient.norm()
+            finite = loss.isfinite() & norm.isfinite()
+            for part, limit in self._clips:
+                gradient[part] *= (limit / gradient[part].norm()).clamp(max=1)
+
+            count = self.updates + 1
+            mean = self._mean.lerp(gradient, 1 - _BETA1)
+            square = self._square.lerp(gradient.square(), 1 - _BETA2)
+            direction = mean / (1 - _BETA1**count) / ((square / (1 - _BETA2**count)).sqrt() + _EPSILON)
+            weights = self.weights - self.schedule() * self._rates * (direction + self._decays * self.weights)
+
+            changes = (
+                (self.weights, weights),
+                (self._mean, mean),
+                (self._square, square),
+                (self.gradient_norm, norm),
+            )
+            for old, new in changes:
+                torch.where(finite, new, old, out=old)
+            self.updates += finite
+            self.skipped += ~finite
+            self._streak.add_(1).mul_(~finite)
+            self.longest_streak.clamp_(min=self._streak)
+        return finite
+
+    def _flatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        pairs = zip(tensors, self._padding, strict=True)
+        return torch.cat([piece for tensor, padding in pairs for piece in (tensor.flatten(), padding)])

@@ -1,0 +1,157 @@
+"""A run on disk. docs/runs.md describes the files."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import filelock
+
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import as_json, replacing, write_text
+from leadline.runtime.versions import library_versions
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = path / "metrics.json"  # written last: a run is finished if and only if it is there
+        self.manifest = path / "manifest.json"
+        self.config = path / "config.toml"
+        self.model = path / "model.safetensors"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.signals = path / "signals.jsonl"
+        self.report = path / "report.html"
+
+    def _files(self) -> list[Path]:
+        return [
+            self.metrics,
+            self.report,
+            self.model,
+            self.checkpoint,
+            self.signals,
+            self.config,
+            self.manifest,
+        ]
+
+    def require_free(self, *, resume: bool, force: bool) -> None:
+        """Refuse to train here if that would overwrite what the user did not ask to."""
+        if resume and force:
+            raise LeadlineError("--resume continues a run and --force replaces it. Give only one of them.")
+        if self.path.exists() and not self.path.is_dir():
+            raise LeadlineError(f"{self.path}: this is a file, and a run needs a folder.")
+        if force or (resume and self.manifest.exists()):
+            return
+        if taken := [file.name for file in self._files() if file.exists()]:
+            unfinished = self.manifest.exists() and not self.metrics.exists()
+            raise LeadlineError(
+                f"{self.path} already holds a run ({taken[0]}). Choose another folder, "
+                f"{'continue it with --resume, ' if unfinished else ''}or replace it with --force."
+            )
+
+    def require_finished(self) -> None:
+        if not self.manifest.is_file():
+            raise LeadlineError(f"{self.path}: no run here. Give the folder that `leadline train -o` wrote.")
+        self.read_manifest()
+        if not self.metrics.exists():
+            raise LeadlineError(f"{self.path}: this run is not finished. Continue it with `train --resume`.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder, and keep other processes from training into it."""
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise LeadlineError(f"{self.path}: another process is training into this folder.") from error
+        except OSError as error:
+            raise LeadlineError(f"{self.path}: cannot write there: {error.strerror}.") from error
+        try:
+            for leftover in self.path.glob(".*.partial"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def start(self, manifest: Mapping[str, Any], config_toml: str) -> None:
+        """Begin a run, in place of any earlier one. Other files in the folder stay."""
+        for file in self._files():
+            file.unlink(missing_ok=True)
+        whole = {"format_version": FORMAT_VERSION, **manifest, "libraries": library_versions()}
+        write_text(self.manifest, as_json(whole))
+        write_text(self.config, config_toml)
+
+    def read_manifest(self) -> dict[str, Any]:
+        with reading(self.manifest):
+            manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
+            version = manifest["format_version"]
+        if version != FORMAT_VERSION:
+            raise LeadlineError(
+                f"{self.path}: the run has format version {version}, and this Leadline reads {FORMAT_VERSION}. "
+                "Upgrade Leadline."
+            )
+        return manifest
+
+    def read_metrics(self) -> dict[str, Any]:
+        with reading(self.metrics):
+            return dict(json.loads(self.metrics.read_bytes()))
+
+    def read_signals(self) -> list[dict[str, Any]]:
+        with reading(self.signals):
+            return [json.loads(line) for line in self.signals.read_bytes().splitlines()]
+
+    def write_signals(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        write_text(self.signals, "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report any failure to make sense of a stored file as damage to that file."""
+    try:
+        yield
+    except LeadlineError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise LeadlineError(
+            f"{path}: missing or damaged ({type(error).__name__}: {error}). Restore it, or train again."
+        ) from error
+
+
+def save_tensors(path: Path, tensors: Mapping[str, "Tensor"], facts: Mapping[str, Any]) -> None:
+    import safetensors.torch
+
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    # One metadata key: safetensors orders several at random, and equal runs should be equal files.
+    metadata = {"leadline": json.dumps({"format_version": FORMAT_VERSION, **facts})}
+    with replacing(path) as file:
+        file.write(safetensors.torch.save(copies, metadata))
+
+
+def load_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+    import safetensors
+
+    with reading(path):
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                names = file.keys()
+                return {name: file.get_tensor(name) for name in names}, json.loads(
+                    file.metadata()["leadline"]
+                )
+        except safetensors.SafetensorError as error:
+            raise ValueError(error) from error
+
+
+def restore(path: Path, tensors: Mapping[str, "Tensor"], stored: Mapping[str, "Tensor"]) -> None:
+    """Copy what was stored at `path` into tensors of the same names and shapes."""
+    with reading(path):
+        for name, tensor in tensors.items():
+            if stored[name].shape != tensor.shape:
+                raise ValueError(f"{name} does not have the size that the run's settings give it")
+            tensor.copy_(stored[name])

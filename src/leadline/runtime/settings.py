@@ -1,0 +1,130 @@
+"""Typed settings in sections, layered from TOML files, `--set` and flags."""
+
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from leadline.runtime.errors import LeadlineError
+
+FORMAT_VERSION = 1
+_UNIT_NS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9, "h": 3600 * 10**9}
+
+
+class Section(BaseModel):
+    """A group of settings. Unknown names are refused."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+Config = TypeVar("Config", bound=Section)
+
+
+def duration_ns(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(\w+)\s*", text)
+    if not match or match[2] not in _UNIT_NS:
+        raise ValueError("a duration needs a number and a unit (ns, us, ms, s, min or h), such as 500ms")
+    length = int(Decimal(match[1]) * _UNIT_NS[match[2]])
+    if length > 10**18:
+        raise ValueError("a duration must be under 30 years")
+    return length
+
+
+def _checked_duration(text: str) -> str:
+    duration_ns(text)
+    return text
+
+
+Duration = Annotated[str, AfterValidator(_checked_duration)]
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The file's settings, keyed as `section.key`."""
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise LeadlineError(f"{path}: cannot read the settings: {error.strerror}.") from error
+    except ValueError as error:
+        raise LeadlineError(f"{path}: not valid TOML: {error}.") from error
+    if (version := document.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise LeadlineError(f"{path}: settings format {version} is not known here. Upgrade Leadline.")
+    return _flatten(document)
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read `section.key=value` pairs. Values stay text for their setting to convert, except TOML lists."""
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise LeadlineError(f"--set {assignment}: write it as section.key=value.")
+        try:
+            values[name] = tomllib.loads(f"v = {text}")["v"] if text.startswith(("[", '"', "'")) else text
+        except tomllib.TOMLDecodeError as error:
+            raise LeadlineError(f"--set {assignment}: the list or the quotes are not closed.") from error
+    return values
+
+
+def merge(file: str | os.PathLike[str] | None, *layers: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What the user gave, keyed as `section.key`: a TOML file, then each layer over it. None means not given."""
+    merged = {} if file is None else read_toml(Path(file))
+    for layer in layers:
+        merged |= {name: value for name, value in _flatten(layer or {}).items() if value is not None}
+    return merged
+
+
+def build(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
+    """Make a configuration from `section.key` mappings. Later layers win."""
+    known = _flatten(kind().model_dump())
+    sections: dict[str, dict[str, Any]] = {}
+    for layer in layers:
+        for name, value in layer.items():
+            if name not in known:
+                raise LeadlineError(f"Unknown setting {name!r}. {_suggestion(name, list(known))}")
+            section, key = name.split(".")
+            sections.setdefault(section, {})[key] = value
+    try:
+        return kind.model_validate(sections)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = ".".join(str(part) for part in first["loc"][:2])
+        given = f" = {first['input']!r}" if "." in name else ""
+        raise LeadlineError(
+            f"Setting {name}{given}: {first['msg'].removeprefix('Value error, ')}."
+        ) from error
+
+
+def as_mapping(config: Section) -> dict[str, Any]:
+    return _flatten(config.model_dump(mode="json"))
+
+
+def as_toml(config: Section) -> str:
+    lines = [f"format_version = {FORMAT_VERSION}"]
+    for section, values in config.model_dump(mode="json", exclude_none=True).items():
+        # JSON spells numbers, booleans, strings and lists of them as TOML does.
+        pairs = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+        lines += ["", f"[{section}]", *pairs]
+    return "\n".join(lines) + "\n"
+
+
+def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def _suggestion(name: str, known: list[str]) -> str:
+    same_key = [other for other in known if other.split(".")[1] == name.split(".")[-1]]
+    close = same_key or difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(known)}."
