@@ -31,13 +31,7 @@ def read(
 
         market = leadline.read("dbeq-basic-20240703.mbp-10.dbn.zst", symbol="RIOT")
     """
-    named = {
-        "symbol": symbol,
-        "format": format,
-        "tick_size": tick_size,
-        "lot_size": lot_size,
-        "max_events": max_events,
-    }
+    named = {"symbol": symbol, "format": format, "tick_size": tick_size, "lot_size": lot_size, "max_events": max_events}
     return read_market(source, build(ForecastConfig, merge(config, settings, {"data": named})).data)
 
 

@@ -28,9 +28,7 @@ def doctor(as_json: Json = False) -> None:
         "gpu": "; ".join(f"{c.name}, {c.total_memory / 1e9:.0f} GB, sm_{c.major}{c.minor}" for c in cards)
         or f"none: {no_gpu}",
         "cuda": torch.version.cuda,
-        **{
-            f"{name}_kernels": f"FAILED: {problem}" if problem else "ok" for name, problem in problems.items()
-        },
+        **{f"{name}_kernels": f"FAILED: {problem}" if problem else "ok" for name, problem in problems.items()},
         **library_versions(),
     }
     if as_json:

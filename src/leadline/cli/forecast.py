@@ -61,9 +61,7 @@ def demo(
 def train(
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The run's folder.")],
-    horizons: Annotated[
-        str | None, Option(metavar="30,100", help="How many events ahead to forecast.")
-    ] = None,
+    horizons: Annotated[str | None, Option(metavar="30,100", help="How many events ahead to forecast.")] = None,
     steps: Steps = None,
     seed: Seed = None,
     resume: Annotated[bool, Option("--resume", help="Continue from the folder's checkpoint.")] = False,
@@ -88,8 +86,7 @@ def train(
     chosen = configure(folder, given, resume=resume, force=force)
     hardware = choose_device(device)
     _print_run(
-        train_forecaster(read_market(files, chosen.data), chosen, hardware, folder, resume=resume),
-        folder.report,
+        train_forecaster(read_market(files, chosen.data), chosen, hardware, folder, resume=resume), folder.report
     )
 
 
@@ -133,16 +130,12 @@ def predict(
     from leadline.runtime.files import replacing
 
     if out.suffix.lower() not in (".parquet", ".pq") or out.resolve() in [file.resolve() for file in files]:
-        raise LeadlineError(
-            f"{out}: forecasts are written as Parquet. Give a new name that ends in .parquet."
-        )
+        raise LeadlineError(f"{out}: forecasts are written as Parquet. Give a new name that ends in .parquet.")
     model, market = _load_and_read(run, files, device, given)
     table = model.predict(market)
     with replacing(out) as file:
         pyarrow.parquet.write_table(table, file)
-    print(
-        f"Wrote {len(table):,} forecasts for {'synthetic data' if market.synthetic else market.symbol} to {out}"
-    )
+    print(f"Wrote {len(table):,} forecasts for {'synthetic data' if market.synthetic else market.symbol} to {out}")
 
 
 def report(
@@ -172,9 +165,7 @@ def _print_run(model: "Forecaster", report: Path) -> None:
     print(f"Report: {report}")
 
 
-def _load_and_read(
-    run: Path, files: list[Path], device: str, given: dict[str, Any]
-) -> tuple["Forecaster", "Market"]:
+def _load_and_read(run: Path, files: list[Path], device: str, given: dict[str, Any]) -> tuple["Forecaster", "Market"]:
     from leadline.forecast.reading import load_and_read
     from leadline.runtime.device import choose_device
     from leadline.runtime.run_folder import RunFolder

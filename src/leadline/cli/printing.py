@@ -18,6 +18,10 @@ def print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
         print(f"{name:<{width}}  {value}")
 
 
+def _span(facts: Mapping[str, Any]) -> str:
+    return f"{moment(facts['start'])} to {moment(facts['end'])} UTC"
+
+
 def print_market(summary: Mapping[str, Any]) -> None:
     def counted(counts: Mapping[str, int]) -> str:
         return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()) or "nothing"
@@ -26,7 +30,7 @@ def print_market(summary: Mapping[str, Any]) -> None:
         [
             *(("file", f"{file['name']} ({file['format']})") for file in summary["files"]),
             ("symbol", summary["symbol"] + (" (synthetic data)" if summary["synthetic"] else "")),
-            ("time", f"{moment(summary['start'])} to {moment(summary['end'])} UTC"),
+            ("time", _span(summary)),
             *(
                 (name.replace("_", " "), f"{summary[name]:,}")
                 for name in ("events", "mid_changes", "trades", "segments", "levels")
@@ -43,27 +47,15 @@ def print_market(summary: Mapping[str, Any]) -> None:
 
 def print_scores(metrics: Mapping[str, Any]) -> None:
     print(f"\n{metrics['summary']}\n")
-    print(
-        f"{metrics['symbol']}: {metrics['events']:,} unseen events, {moment(metrics['start'])} to {moment(metrics['end'])} UTC"
-    )
+    print(f"{metrics['symbol']}: {metrics['events']:,} unseen events, {_span(metrics)}")
     rows: list[tuple[str, ...]] = [
-        (
-            "horizon",
-            "forecast",
-            "AUC",
-            "95% interval",
-            f"{metrics['latency']} late",
-            "log loss",
-            "calib. error",
-        )
+        ("horizon", "forecast", "AUC", "95% interval", f"{metrics['latency']} late", "log loss", "calib. error")
     ]
     for key in map(str, metrics["horizons"]):
         for name, scores in {"model": metrics, **metrics["baselines"]}.items():
             horizon = f"{key} ({duration(metrics['median_seconds'][key])})" if name == "model" else ""
             others = (number(scores[column][key]) for column in ("auc_late", "log_loss", "calibration_error"))
-            rows.append(
-                (horizon, name, number(scores["auc"][key]), interval(scores["auc_interval"][key]), *others)
-            )
+            rows.append((horizon, name, number(scores["auc"][key]), interval(scores["auc_interval"][key]), *others))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -17,7 +17,7 @@ class DataConfig(Section):
     format: Literal["dbn", "csv", "lobster"] | None = None
     tick_size: Step | None = None
     lot_size: Step | None = None
-    max_events: int | None = Field(None, ge=1)
+    max_events: int | None = Field(default=None, ge=1)
     max_gap: Duration = "30min"
     date: datetime.date | None = None
     fixed_point: bool | None = None
@@ -25,8 +25,8 @@ class DataConfig(Section):
 
 
 class SplitConfig(Section):
-    validation: float = Field(0.15, gt=0, lt=1)
-    test: float = Field(0.25, gt=0, lt=1)
+    validation: float = Field(default=0.15, gt=0, lt=1)
+    test: float = Field(default=0.25, gt=0, lt=1)
 
     @model_validator(mode="after")
     def _leave_some_to_train_on(self) -> Self:

@@ -18,9 +18,7 @@ from leadline.data.market import ASK_PX, BID_PX, LEVELS, PRICES, SIZES, Ints, Ma
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.settings import duration_ns
 
-_TRADE = np.dtype(
-    [("index", "i8"), ("ts", "i8"), ("breaks", "i8"), ("price", "i8"), ("size", "i8"), ("side", "i1")]
-)
+_TRADE = np.dtype([("index", "i8"), ("ts", "i8"), ("breaks", "i8"), ("price", "i8"), ("size", "i8"), ("side", "i1")])
 
 
 @dataclass(frozen=True)
@@ -111,7 +109,7 @@ class EventBuilder:
         outward = np.diff(prices) * np.array([[-1], [1]]) > 0  # bids fall and asks rise with depth
         faults = {
             **updates.unusable,
-            "one_sided": ~present.any(axis=2).all(axis=1),
+            "one_sided": ~(present[:, 0].any(axis=1) & present[:, 1].any(axis=1)),
             "levels_out_of_order": (present[..., 1:] & ~(present[..., :-1] & outward)).any(axis=(1, 2)),
             "crossed": updates.levels[:, BID_PX, 0] >= updates.levels[:, ASK_PX, 0],
         }
@@ -126,16 +124,8 @@ class EventBuilder:
         own = updates.trades.event
         new = np.empty(len(own), _TRADE)
         # Where the book is from before the trade, the next book is the first to show what the trade did.
-        new["index"], new["ts"], new["breaks"] = (
-            own + updates.book_precedes_trade,
-            updates.ts[own],
-            breaks[own],
-        )
-        new["price"], new["size"], new["side"] = (
-            updates.trades.price_nanos,
-            updates.trades.size,
-            updates.trades.side,
-        )
+        new["index"], new["ts"], new["breaks"] = (own + updates.book_precedes_trade, updates.ts[own], breaks[own])
+        new["price"], new["size"], new["side"] = (updates.trades.price_nanos, updates.trades.size, updates.trades.side)
         trades = np.concatenate([self._waiting, new])
         trades["index"] = np.searchsorted(usable, trades["index"])
 
@@ -151,9 +141,7 @@ class EventBuilder:
     def _append(self, ts: Ints, levels: Ints, broken: Mask, trades: NDArray[Any]) -> None:
         self._grid.observe(ts, levels, trades["size"])
         starts = np.flatnonzero(broken | (np.diff(ts, prepend=self._last_event_ts) > self._gap_ns))
-        for parts, part in zip(
-            self._parts.values(), (ts, levels, self._events + starts, trades), strict=True
-        ):
+        for parts, part in zip(self._parts.values(), (ts, levels, self._events + starts, trades), strict=True):
             parts.append(part)
         self._events += len(ts)
         self._last_event_ts = ts[-1]

@@ -30,11 +30,7 @@ _MIRROR = {
     "spread_change": _STAYS,
     "time_since_event": _STAYS,
     "events_since_move": _STAYS,
-    **{
-        f"{flow}_mean_{n}": _FLIPS
-        for flow in ("mid_change", "order_flow", "signed_volume")
-        for n in (5, 30, 200)
-    },
+    **{f"{flow}_mean_{n}": _FLIPS for flow in ("mid_change", "order_flow", "signed_volume") for n in (5, 30, 200)},
     "volatility_fast": _STAYS,
     "volatility_slow": _STAYS,
     "relative_spread": _STAYS,
@@ -66,7 +62,5 @@ def _traded(market: Market, rows: slice) -> NDArray[np.float64]:
     trades = market.trades
     own = slice(*np.searchsorted(trades.event, [rows.start, rows.stop]))
     event, size, side = trades.event[own] - rows.start, trades.size[own], trades.side[own]
-    sums = [
-        np.bincount(event, w, rows.stop - rows.start) for w in (size * (side > 0), size * (side < 0), None)
-    ]
+    sums = [np.bincount(event, w, rows.stop - rows.start) for w in (size * (side > 0), size * (side < 0), None)]
     return np.stack(sums, axis=1, dtype=np.float64)

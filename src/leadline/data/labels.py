@@ -32,9 +32,7 @@ class Labeller:
 
     def at(self, events: Ints, horizon: int, latency_ns: int = 0) -> Labels:
         """With a latency, the move is measured from the book that an order sent now would meet."""
-        begin = (
-            np.searchsorted(self._ts, self._ts[events] + latency_ns, "right") - 1 if latency_ns else events
-        )
+        begin = np.searchsorted(self._ts, self._ts[events] + latency_ns, "right") - 1 if latency_ns else events
         known = begin + horizon < self._wall(events)
         move = np.sign(self._mid[np.where(known, begin + horizon, begin)] - self._mid[begin])
         return np.where(known, move, UNKNOWN).astype(np.int8)

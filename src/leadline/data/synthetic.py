@@ -72,9 +72,9 @@ def write_dbn(market: Market, path: Path) -> None:
     metadata = databento_dbn.Metadata(
         dataset="LEADLINE",
         start=int(market.ts[0]),
-        stype_in=databento_dbn.SType.RAW_SYMBOL,
-        stype_out=databento_dbn.SType.INSTRUMENT_ID,
-        schema=databento_dbn.Schema.MBP_10,
+        stype_in=databento_dbn.SType("raw_symbol"),
+        stype_out=databento_dbn.SType("instrument_id"),
+        schema=databento_dbn.Schema("mbp-10"),
         symbols=[market.symbol],
     )
     with replacing(path) as file, zstandard.ZstdCompressor().stream_writer(file, closefd=False) as writer:

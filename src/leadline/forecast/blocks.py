@@ -74,13 +74,10 @@ def auc_estimate(scores: NDArray[np.float32], happened: Mask, block: Ints) -> Es
     edges = np.quantile(scores[:: len(scores) // 100_000 + 1], np.arange(1, _SCORE_BINS) / _SCORE_BINS)
     cell = block * _SCORE_BINS + np.searchsorted(edges, scores)
     hits, misses = (
-        np.bincount(cell[own], minlength=count * _SCORE_BINS).reshape(count, -1)
-        for own in (happened, ~happened)
+        np.bincount(cell[own], minlength=count * _SCORE_BINS).reshape(count, -1) for own in (happened, ~happened)
     )
     wins = hits @ (np.cumsum(misses, axis=1) - misses / 2).T
 
-    draws = (
-        np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES).astype(np.float64)
-    )
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES).astype(np.float64)
     pairs = (draws @ hits.sum(axis=1)) * (draws @ misses.sum(axis=1))
     return Estimate(value, ((draws @ wins) * draws).sum(axis=1) / np.where(pairs > 0, pairs, np.nan), count)

@@ -8,6 +8,7 @@ from leadline.data.config import DataConfig, SplitConfig
 from leadline.runtime.settings import Duration, Section
 
 DEFAULT_HORIZONS = (30, 100, 300, 1000, 6000)
+_ENOUGH_OUTCOMES = 4000
 
 
 def _as_list(value: Any) -> Any:
@@ -30,15 +31,18 @@ class ModelConfig(Section):
 class TrainConfig(Section):
     horizons: Horizons | None = None
     horizon_weights: Weights | None = None
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     steps: Count | None = None
     lanes: Count | None = None
     window: Count | None = None
     validate_every: Count | None = None
-    patience: int = Field(8, ge=0)
+    patience: int = Field(default=8, ge=0)
+    min_steps: int = Field(default=400, ge=0)
     learning_rate: Rate = 3e-3
     ssm_learning_rate: Rate = 1e-3
-    weight_decay: float = Field(0.05, ge=0)
+    weight_decay: float = Field(default=0.05, ge=0)
+    saturation_penalty: float = Field(default=3e-3, ge=0)
+    average_steps: Count = 50
     precision: Literal["tf32", "float32"] = "tf32"
 
     @model_validator(mode="after")
@@ -50,10 +54,16 @@ class TrainConfig(Section):
             raise ValueError(f"horizon_weights needs one weight for each of the horizons {list(horizons)}")
         return self
 
-    def weights(self, horizons: tuple[int, ...]) -> list[float]:
-        """Each horizon's share of the loss."""
-        given = dict(zip(self.horizons or DEFAULT_HORIZONS, self.horizon_weights or (), strict=False))
-        weights = [given.get(horizon, 1.0) for horizon in horizons]
+    def weights(self, horizons: tuple[int, ...], train_events: int) -> list[float]:
+        """Each horizon's share of the loss. By default they are equal, once each has outcomes enough.
+
+        With few independent outcomes, a long horizon offers the shared layers only noise to memorise.
+        """
+        if self.horizon_weights is None:
+            weights = [min(train_events / horizon, _ENOUGH_OUTCOMES) for horizon in horizons]
+        else:
+            given = dict(zip(self.horizons or DEFAULT_HORIZONS, self.horizon_weights, strict=True))
+            weights = [given[horizon] for horizon in horizons]
         return [weight / sum(weights) for weight in weights]
 
 

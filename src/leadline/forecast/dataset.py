@@ -30,25 +30,24 @@ class Dataset:
 
 def prepare(market: Market, config: ForecastConfig) -> Dataset:
     split = split_by_time(market.ts, config.split)
-    horizons = _horizons_that_fit(market, split, config)
+    horizons = _learnable_horizons(market, split, config)
     labels = Labeller(market, split.cuts).labels(horizons, slice(0, split.test.start))
 
-    rises, falls = ((labels[split.train] == label).any(axis=0) for label in (UP, DOWN))
-    checked = np.isin(labels[split.validation], (UP, DOWN)).any(axis=0)
-    usable = (rises | falls) & checked
-    for horizon, trained in zip(np.array(horizons)[~usable], (rises | falls)[~usable], strict=True):
-        problem = f"the mid never moves over {horizon} events of one segment in the {'validation' if trained else 'training'} part"
+    moved = (labels == UP) | (labels == DOWN)
+    trained, checked = moved[split.train].any(axis=0), moved[split.validation].any(axis=0)
+    usable = trained & checked
+    for h in np.flatnonzero(~usable):
+        part = "validation" if trained[h] else "training"
+        problem = f"the mid never moves over {horizons[h]} events of one segment in the {part} part"
         if config.train.horizons or not usable.any():
-            raise LeadlineError(
-                f"{market.symbol}: {problem}, so there is nothing to learn. Give more data, or other --horizons."
-            )
-        note(f"Horizon {horizon} is left out: {problem}.")
+            raise LeadlineError(f"{market.symbol}: {problem}. Give more data, or other --horizons.")
+        note(f"Horizon {horizons[h]} is left out: {problem}.")
     kept = tuple(horizon for horizon, keep in zip(horizons, usable, strict=True) if keep)
     labels = labels if usable.all() else np.ascontiguousarray(labels[:, usable])
     return Dataset(split, kept, compute_features(market), market.resets(), labels)
 
 
-def _horizons_that_fit(market: Market, split: Split, config: ForecastConfig) -> tuple[int, ...]:
+def _learnable_horizons(market: Market, split: Split, config: ForecastConfig) -> tuple[int, ...]:
     chosen = config.train.horizons
     horizons, fits = (sorted(chosen), _FITS_CHOSEN) if chosen else (list(DEFAULT_HORIZONS), _FITS_DEFAULT)
     room = split.validation.stop - split.validation.start
@@ -59,6 +58,8 @@ def _horizons_that_fit(market: Market, split: Split, config: ForecastConfig) -> 
             f"{market.symbol}: too few events to train on. There are {len(market):,}, and horizon {deciding} needs "
             f"about {total:,}, at different times. Give more data, or shorter --horizons."
         )
+    if not np.diff(market.mid_half_ticks()).any():
+        raise LeadlineError(f"{market.symbol}: the mid never moves, so there is nothing to learn. Give more data.")
     if too_long := [horizon for horizon in horizons if fits * horizon > room]:
         note(
             f"Horizons left out: {', '.join(map(str, too_long))}. Each must fit {fits} times into the "

@@ -65,13 +65,8 @@ class Forecaster:
         chances = per_event(lambda x, term: model.combine(x, term).sigmoid(), model.device, features, terms)
         columns = {"ts": pa.array(market.ts), "mid": pa.array(market.mid)}
         for name, output in ("p_up", RISE), ("p_move", MOVE):
-            columns |= {
-                f"{name}_{horizon}": pa.array(chances[:, h, output])
-                for h, horizon in enumerate(self.horizons)
-            }
-        return pa.table(
-            columns, metadata={"symbol": market.symbol, "synthetic": str(market.synthetic).lower()}
-        )
+            columns |= {f"{name}_{horizon}": pa.array(chances[:, h, output]) for h, horizon in enumerate(self.horizons)}
+        return pa.table(columns, metadata={"symbol": market.symbol, "synthetic": str(market.synthetic).lower()})
 
     def evaluate(self, market: Market) -> dict[str, Any]:
         """Scores beside the baselines', on every event that the run did not learn from.
@@ -105,27 +100,20 @@ class Forecaster:
     def _features(self, market: Market) -> Floats:
         require_market(market)
         # A short file can show too coarse a tick. For the run's own instrument, trust the run's.
-        inherit = (
-            market.symbol == self._trained_on["symbol"]
-            and market.instrument.origins.get("tick_size") == INFERRED
-        )
+        inherit = market.symbol == self._trained_on["symbol"] and market.instrument.origins.get("tick_size") == INFERRED
         return book_features.compute_features(market, self._trained_on["tick_nanos"] if inherit else None)
 
 
 def require_market(market: object) -> None:
     if not isinstance(market, Market):
-        raise LeadlineError(
-            f"A market is needed, not a {type(market).__name__}. Get one from leadline.read(...)."
-        )
+        raise LeadlineError(f"A market is needed, not a {type(market).__name__}. Get one from leadline.read(...).")
 
 
 def checked_manifest(folder: RunFolder) -> dict[str, Any]:
     manifest = folder.read_manifest()
     with reading(folder.manifest):
         if manifest["kind"] != KIND:
-            raise LeadlineError(
-                f"{folder.path}: this is a run of the kind {manifest['kind']!r}, not a forecaster's."
-            )
+            raise LeadlineError(f"{folder.path}: this is a run of the kind {manifest['kind']!r}, not a forecaster's.")
         if manifest["features"]["fingerprint"] != book_features.FINGERPRINT:
             raise LeadlineError(
                 f"{folder.path}: the run learned from other features (version {manifest['features']['version']}) "

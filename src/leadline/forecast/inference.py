@@ -32,9 +32,7 @@ def network_terms(model: Model, features: Floats, resets: Mask, first: int = 0) 
             wanted = (events >= first) & (events < stops[:running, None])
             events = np.minimum(events, stops[:running, None] - 1)  # a finished lane idles on its last event
             inputs = (torch.from_numpy(column[events]).to(device) for column in (features, resets))
-            terms, state = model.network(
-                next(inputs), next(inputs), State(*(part[:running] for part in state))
-            )
+            terms, state = model.network(next(inputs), next(inputs), State(*(part[:running] for part in state)))
             out[events[wanted] - first] = terms.cpu().numpy()[wanted]
     return out
 
@@ -56,9 +54,7 @@ def per_event(function: Callable[..., Tensor], device: torch.device, *columns: F
     out, chunk = None, _CHUNK_EVENTS["cuda"]
     with matmul_precision(tf32=False):
         for start in range(0, len(columns[0]), chunk):
-            part = function(
-                *(torch.tensor(column[start : start + chunk], device=device) for column in columns)
-            )
+            part = function(*(torch.tensor(column[start : start + chunk], device=device) for column in columns))
             if out is None:
                 out = np.empty((len(columns[0]), *part.shape[1:]), np.float32)
             out[start : start + chunk] = part.cpu().numpy()

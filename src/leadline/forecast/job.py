@@ -29,9 +29,7 @@ from leadline.runtime.files import as_json, write_text
 from leadline.runtime.run_folder import RunFolder, load_tensors, reading, save_tensors
 
 
-def configure(
-    folder: RunFolder | None, given: Mapping[str, Any], *, resume: bool, force: bool
-) -> ForecastConfig:
+def configure(folder: RunFolder | None, given: Mapping[str, Any], *, resume: bool, force: bool) -> ForecastConfig:
     """Check that the folder may be used, and settle the settings. A resumed run keeps its own."""
     if folder is None:
         if resume:
@@ -79,7 +77,8 @@ def train_forecaster(
         plan = make_plan(data, config, device)
     note(
         f"{market.symbol}{' (synthetic data)' if market.synthetic else ''}: {len(market):,} events, horizons "
-        f"{', '.join(map(str, data.horizons))}; up to {plan.steps:,} steps of {plan.lanes} lanes by {plan.window} events."
+        f"{', '.join(map(str, data.horizons))}; up to {plan.steps:,} steps "
+        f"of {plan.lanes} lanes by {plan.window} events."
     )
 
     with folder.locked() if folder else nullcontext(), seeded(config.train.seed, device):
@@ -115,10 +114,7 @@ def _finish(model: Model, market: Market, data: Dataset, config: ForecastConfig)
     """Choose the factors on the validation part. Only then look at the test part."""
     validation, test_start = data.split.validation, data.split.test.start
     terms = network_terms(model, data.features, data.resets, validation.start)
-    validation_terms, test_terms = (
-        terms[: test_start - validation.start],
-        terms[test_start - validation.start :],
-    )
+    validation_terms, test_terms = (terms[: test_start - validation.start], terms[test_start - validation.start :])
     linear = per_event(model.linear, model.device, data.features[validation])
     factors = choose_factors(linear, validation_terms, data.labels[validation], data.horizons)
     model.factors.copy_(torch.from_numpy(factors))
@@ -128,13 +124,9 @@ def _finish(model: Model, market: Market, data: Dataset, config: ForecastConfig)
     gate = per_event(lambda x: model.gate.weights(model.linear.scale(x)), model.device, sample).mean(
         axis=0, dtype=float
     )
-    return score(
-        model, market, data.features, test_terms, test_start, slice(0, test_start), config.score.latency
-    ) | {
+    return score(model, market, data.features, test_terms, test_start, slice(0, test_start), config.score.latency) | {
         "factors": {
-            name: {
-                str(horizon): round(float(factors[h, output]), 2) for h, horizon in enumerate(data.horizons)
-            }
+            name: {str(horizon): round(float(factors[h, output]), 2) for h, horizon in enumerate(data.horizons)}
             for name, output in (("up", RISE), ("move", MOVE))
         },
         "gate": dict(zip(book_features.NAMES, gate.tolist(), strict=True)),

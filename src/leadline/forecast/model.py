@@ -73,10 +73,7 @@ class Model(nn.Module):
         top = [*self.cell.w.parameters(), self.cell.r, *self.heads.parameters()]
         return [
             Group(
-                [p for layer in trunk for p in layer.parameters()],
-                config.ssm_learning_rate,
-                config.weight_decay,
-                1.0,
+                [p for layer in trunk for p in layer.parameters()], config.ssm_learning_rate, config.weight_decay, 1.0
             ),
             Group(top, config.learning_rate, config.weight_decay),
             Group([self.cell.log_tau], config.learning_rate / 10),

@@ -12,10 +12,12 @@ from leadline.runtime.console import note
 from leadline.runtime.device import free_gpu_bytes
 from leadline.runtime.errors import LeadlineError
 
-_EPOCHS = 16
+_EPOCHS = 24
 _LEAST_STEPS = 400
 _STEPS_AN_EPOCH = 32  # the batch grows with the data to keep about this many
-_MOST_LANES = {"cpu": 32, "cuda": 1024}
+_LEAST_LANES = 64  # a window holds about one independent outcome, so fewer lanes make a noisy gradient
+_MOST_LANES = {"cpu": 64, "cuda": 1024}
+_EVENTS_A_WINDOW_STEP = 1800  # the window doubles with the data, from 32 events to 256
 _GPU_RESERVE_BYTES = 400 << 20  # library workspaces, and the allocator's rounding
 
 
@@ -29,9 +31,9 @@ class Plan:
 
 def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Plan:
     given, events = config.train, data.split.train.stop
-    window = given.window or (256 if events >= 1 << 19 else 64)
+    window = given.window or (min(max(2 ** int(math.log2(events / _EVENTS_A_WINDOW_STEP)), 32), 256))
     suited = 2 ** round(math.log2(max(events / (_STEPS_AN_EPOCH * window), 1)))
-    lanes = given.lanes or min(max(suited, 16), _MOST_LANES[device.type])
+    lanes = given.lanes or min(max(suited, _LEAST_LANES), _MOST_LANES[device.type])
 
     lane_bytes = window * step_bytes_per_event(config.model, len(data.horizons))
     room = _room_for_steps(data, config.model, device)
@@ -53,7 +55,7 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
 
 def step_bytes_per_event(model: ModelConfig, horizons: int) -> int:
     """Activations and their gradients at the peak. The benchmark prints this beside the measured figure."""
-    return 4 * (400 + 14 * model.width + 12 * model.state + 6 * model.cell + horizons * (5 * model.head + 30))
+    return 4 * (300 + 12 * model.width + 12 * model.state + 6 * model.cell + horizons * (4 * model.head + 30))
 
 
 def _room_for_steps(data: Dataset, model: ModelConfig, device: torch.device) -> int:
@@ -63,5 +65,5 @@ def _room_for_steps(data: Dataset, model: ModelConfig, device: torch.device) -> 
     model_bytes = 4 * 16 * weights  # with the optimiser's copies
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 - model_bytes
-    data_bytes = len(data.labels) * (data.features[0].nbytes + len(data.horizons) + 1)
+    data_bytes = len(data.labels) * (int(data.features[0].nbytes) + len(data.horizons) + 1)
     return free_gpu_bytes(device) - _GPU_RESERVE_BYTES - data_bytes - model_bytes

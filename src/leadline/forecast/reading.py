@@ -26,9 +26,7 @@ def load_and_read(
     before = settings.as_mapping(settings.build(ForecastConfig, stored))
     for name, value in settings.as_mapping(settings.build(ForecastConfig, stored, given)).items():
         if name.startswith(_FIXED_BY_TRAINING) and value != before[name]:
-            raise LeadlineError(
-                f"The setting {name} was fixed when {folder.path} was trained. Leave it out here."
-            )
+            raise LeadlineError(f"The setting {name} was fixed when {folder.path} was trained. Leave it out here.")
     model = load_forecaster(folder, device, given)
     config = settings.build(ForecastConfig, {"data.max_gap": before["data.max_gap"]}, given)
     return model, read_market(files, config.data, prefer=folder.read_manifest()["data"]["symbol"])

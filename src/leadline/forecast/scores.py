@@ -1,6 +1,7 @@
 """Scores per horizon, for the model and in the same way for each baseline."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from leadline.forecast.blocks import Estimate, auc, auc_estimate, block_of_event
 from leadline.forecast.inference import Floats, per_event
 from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes
 from leadline.forecast.model import Model
-from leadline.forecast.verdict import compare, sentence
+from leadline.forecast.verdict import compare, late_caveat, sentence
 from leadline.runtime.settings import duration_ns
 
 FORMAT_VERSION = 1
@@ -24,7 +25,7 @@ def score(
     """Score the events from `first` on, which `terms` covers, except for the range `skipped`."""
     events = np.r_[first : max(skipped.start, first), max(skipped.stop, first) : len(market)]
     labeller = Labeller(market, (skipped.start, skipped.stop))
-    predictors = {
+    predictors: dict[str, Callable[[], Floats]] = {
         "model": lambda: per_event(model.combine, model.device, features[first:], terms),
         "logistic": lambda: per_event(model.linear, model.device, features[first:]),
         "imbalance": lambda: per_event(model.linear.imbalance, model.device, features[first:]),
@@ -50,19 +51,18 @@ def score(
 
     durations = [labeller.median_duration_ns(events, horizon) for horizon in model.horizons]
     comparison = {key: compare(estimates[key], len(keys)) for key in keys}
+    late = {name: table["auc_late"] for name, table in tables.items()}
     return {
         "format_version": FORMAT_VERSION,
         "symbol": market.symbol,
         "synthetic": market.synthetic,
-        "summary": sentence(comparison, market.synthetic),
+        "summary": sentence(comparison, market.synthetic) + late_caveat(comparison, late, latency),
         "events": len(events),
         "start": iso(market.ts[events[0]]),
         "end": iso(market.ts[events[-1]]),
         "horizons": list(model.horizons),
         "latency": latency,
-        "median_seconds": {
-            key: None if ns is None else ns / NANO for key, ns in zip(keys, durations, strict=True)
-        },
+        "median_seconds": {key: None if ns is None else ns / NANO for key, ns in zip(keys, durations, strict=True)},
         "moves": {key: int(outcomes(own, RISE)[0].sum()) for key, own in zip(keys, labels, strict=True)},
         **tables.pop("model"),
         "baselines": {name: dict(table) for name, table in tables.items()},
@@ -70,9 +70,7 @@ def score(
     }
 
 
-def _output_scores(
-    logits: Floats, known: Mask, happened: Mask, horizon: int
-) -> tuple[Estimate | None, dict[str, Any]]:
+def _output_scores(logits: Floats, known: Mask, happened: Mask, horizon: int) -> tuple[Estimate | None, dict[str, Any]]:
     logits = logits[known]
     estimate = auc_estimate(logits, happened, block_of_event(known, horizon))
     interval = estimate.interval() if estimate else None
@@ -95,8 +93,4 @@ def _calibration(logits: Floats, happened: Mask) -> list[dict[str, Any]]:
         return []
     which = np.searchsorted(np.quantile(logits, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS), logits)
     totals = zip(*(np.bincount(which, weights) for weights in (None, expit(logits), happened)), strict=True)
-    return [
-        {"events": int(n), "forecast": float(p / n), "observed": float(hits / n)}
-        for n, p, hits in totals
-        if n
-    ]
+    return [{"events": int(n), "forecast": float(p / n), "observed": float(hits / n)} for n, p, hits in totals if n]

@@ -35,9 +35,7 @@ class History:
 
 
 class Trainer:
-    def __init__(
-        self, model: Model, data: Dataset, plan: Plan, config: TrainConfig, folder: RunFolder | None
-    ) -> None:
+    def __init__(self, model: Model, data: Dataset, plan: Plan, config: TrainConfig, folder: RunFolder | None) -> None:
         self._model, self._plan, self._config, self._folder = model, plan, config, folder
         on_device = DeviceData.of(data, model.device)
         self._step = TrainStep(model, on_device, plan, config)
@@ -57,7 +55,7 @@ class Trainer:
         history, plan = self._history, self._plan
         step = capture(self._step, self._step.state().values())
         with progress("Training", plan.steps, history.updates) as show:
-            while history.updates < plan.steps and not 0 < self._config.patience <= history.stale_validations:
+            while history.updates < plan.steps and not self._stalled():
                 due = min((history.updates // plan.validate_every + 1) * plan.validate_every, plan.steps)
                 for _ in range(min(due - history.updates, _STEPS_BETWEEN_LOOKS[self._model.device.type])):
                     step()
@@ -75,13 +73,14 @@ class Trainer:
         self._step.optimizer.weights.copy_(self._best_weights)
         return history
 
+    def _stalled(self) -> bool:
+        return 0 < self._config.patience <= self._history.stale_validations
+
     def _look(self) -> None:
         optimizer = self._step.optimizer
         self._history.updates, self._history.skipped = int(optimizer.updates), int(optimizer.skipped)
         if optimizer.longest_streak >= _MOST_BAD_STEPS:
-            raise self._diverged(
-                f"{_MOST_BAD_STEPS} steps in a row had a loss or gradient that was not finite"
-            )
+            raise self._diverged(f"{_MOST_BAD_STEPS} steps in a row had a loss or gradient that was not finite")
 
     def _diverged(self, sign: str) -> LeadlineError:
         return LeadlineError(
@@ -91,10 +90,11 @@ class Trainer:
 
     def _validate(self) -> None:
         history, step = self._history, self._step
+        live_weights = step.optimizer.weights.clone()
+        step.optimizer.weights.copy_(step.averaged_weights)
         sums, linear_sums, counts = self._validation(self._model)
-        loss, linear_loss = (
-            float(weighted_loss(own, counts, step.horizon_weights)) for own in (sums, linear_sums)
-        )
+        step.optimizer.weights.copy_(live_weights)
+        loss, linear_loss = (float(weighted_loss(own, counts, step.horizon_weights)) for own in (sums, linear_sums))
         if not math.isfinite(loss):
             raise self._diverged("the validation loss is not finite")
         since = history.updates - (history.signals[-1]["step"] if history.signals else 0)
@@ -110,10 +110,11 @@ class Trainer:
             }
         )
         step.loss_total.zero_()
-        history.stale_validations += 1
+        # The network often shows nothing for its first few hundred updates, so those do not count.
+        history.stale_validations += history.updates > self._config.min_steps
         if history.best_loss is None or loss < history.best_loss:
             history.best_loss, history.best_update, history.stale_validations = loss, history.updates, 0
-            self._best_weights.copy_(step.optimizer.weights)
+            self._best_weights.copy_(step.averaged_weights)
 
     def _tensors(self) -> dict[str, Tensor]:
         buffers = {f"model.{name}": buffer for name, buffer in self._model.named_buffers()}

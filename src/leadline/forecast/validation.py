@@ -22,13 +22,11 @@ class Validation:
         device = data.features.device
         events = len(data.labels) - data.train_events
         stretches = min(-(-events // _STRETCH_EVENTS), _MOST_STRETCHES[device.type])
-        self._starts = (
-            data.train_events + torch.arange(stretches, device=device)[:, None] * events // stretches
-        )
+        self._starts = data.train_events + torch.arange(stretches, device=device)[:, None] * events // stretches
         length = min(events // stretches, _STRETCH_EVENTS)
         offsets = torch.arange(-min(_RUN_UP_EVENTS, data.train_events), length, device=device)
         # No larger than a training step, which is known to fit.
-        self._pieces = offsets.split(max(plan.lanes * plan.window // stretches, 1))
+        self._pieces = torch.split(offsets, max(plan.lanes * plan.window // stretches, 1))
 
     @torch.no_grad()
     def __call__(self, model: Model) -> tuple[Tensor, Tensor, Tensor]:

@@ -31,41 +31,8 @@ class FeatureState:
     def __init__(self, ticks_per_unit: float) -> None: ...
     def run(self, ts: _Array, levels: _Array, traded: _Array, reset: _Array, out: _Array) -> None: ...
 
-def scan_forward(
-    z: _Array, v: _Array, reset: _Array, initial: _Array, states: _Array, threads: int
-) -> None: ...
-def scan_backward(
-    z: _Array,
-    v: _Array,
-    reset: _Array,
-    initial: _Array,
-    states: _Array,
-    d_states: _Array,
-    d_z: _Array,
-    d_v: _Array,
-    d_initial: _Array,
-    threads: int,
-) -> None: ...
-def cfc_forward(
-    drive: _Array,
-    transposed: _Array,
-    rate: _Array,
-    reset: _Array,
-    initial: _Array,
-    states: _Array,
-    befores: _Array,
-    targets: _Array,
-    threads: int,
-) -> None: ...
-def cfc_backward(
-    recurrent: _Array,
-    rate: _Array,
-    reset: _Array,
-    befores: _Array,
-    targets: _Array,
-    d_states: _Array,
-    d_drive: _Array,
-    d_rate: _Array,
-    d_initial: _Array,
-    threads: int,
-) -> None: ...
+# These take the arrays of their namesakes in scan.hpp and cfc.hpp, each with a lane axis in front.
+def scan_forward(*arrays: _Array, threads: int) -> None: ...
+def scan_backward(*arrays: _Array, threads: int) -> None: ...
+def cfc_forward(*arrays: _Array, threads: int) -> None: ...
+def cfc_backward(*arrays: _Array, threads: int) -> None: ...

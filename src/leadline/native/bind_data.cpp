@@ -8,8 +8,7 @@ using namespace leadline;
 
 namespace {
 
-int64_t parse_decimals(In<int32_t, 1> offsets, In<uint8_t, 1> text, int decimals, char point,
-                       Out<int64_t, 1> out) {
+int64_t parse_decimals(In<int32_t, 1> offsets, In<uint8_t, 1> text, int decimals, char point, Out<int64_t, 1> out) {
   require_shape("offsets", offsets, {out.size() + 1});
   nb::gil_scoped_release release;
   const char* characters = reinterpret_cast<const char*>(text.data());
@@ -23,9 +22,8 @@ int64_t parse_decimals(In<int32_t, 1> offsets, In<uint8_t, 1> text, int decimals
   return -1;
 }
 
-void replay(OrderBook& book, In<uint8_t, 1> action, In<uint8_t, 1> side, In<int64_t, 1> price,
-            In<int64_t, 1> size, In<int64_t, 1> order_id, In<uint8_t, 1> flags, In<bool, 1> wipe,
-            In<bool, 1> emit, Out<int64_t, 3> out) {
+void replay(OrderBook& book, In<uint8_t, 1> action, In<uint8_t, 1> side, In<int64_t, 1> price, In<int64_t, 1> size,
+            In<int64_t, 1> order_id, In<uint8_t, 1> flags, In<bool, 1> wipe, In<bool, 1> emit, Out<int64_t, 3> out) {
   const size_t records = action.size();
   for (const auto* column : {&side, &flags}) require_shape("records", *column, {records});
   for (const auto* column : {&price, &size, &order_id}) require_shape("records", *column, {records});
@@ -55,8 +53,7 @@ void run_features(FeatureState& state, In<int64_t, 1> ts, In<int64_t, 3> levels,
   }
 }
 
-void synthesize(uint64_t seed, double edge, Out<int64_t, 1> wait_ns, Out<int64_t, 3> levels,
-                Out<int64_t, 2> prints) {
+void synthesize(uint64_t seed, double edge, Out<int64_t, 1> wait_ns, Out<int64_t, 3> levels, Out<int64_t, 2> prints) {
   const size_t events = wait_ns.size();
   require_shape("levels", levels, {events, 4, kLevels});
   require_shape("prints", prints, {events, 4});
@@ -70,15 +67,14 @@ void synthesize(uint64_t seed, double edge, Out<int64_t, 1> wait_ns, Out<int64_t
 }  // namespace
 
 void bind_data(nb::module_& module) {
-  module.def("parse_decimals", &parse_decimals, "offsets"_a, "text"_a, "decimals"_a, "point"_a,
-             "out"_a.noconvert());
+  module.def("parse_decimals", &parse_decimals, "offsets"_a, "text"_a, "decimals"_a, "point"_a, "out"_a.noconvert());
   module.def("synthesize", &synthesize, "seed"_a, "edge"_a, "wait_ns"_a.noconvert(), "levels"_a.noconvert(),
              "prints"_a.noconvert());
   nb::class_<OrderBook>(module, "OrderBook")
       .def(nb::init<>())
       .def_prop_ro("unknown_orders", &OrderBook::unknown_orders)
-      .def("replay", &replay, "action"_a, "side"_a, "price"_a, "size"_a, "order_id"_a, "flags"_a, "wipe"_a,
-           "emit"_a, "out"_a.noconvert());
+      .def("replay", &replay, "action"_a, "side"_a, "price"_a, "size"_a, "order_id"_a, "flags"_a, "wipe"_a, "emit"_a,
+           "out"_a.noconvert());
   nb::class_<FeatureState>(module, "FeatureState")
       .def(nb::init<double>(), "ticks_per_unit"_a)
       .def("run", &run_features, "ts"_a, "levels"_a, "traded"_a, "reset"_a, "out"_a.noconvert());

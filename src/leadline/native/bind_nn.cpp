@@ -49,9 +49,8 @@ void scan_forward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initia
   });
 }
 
-void scan_backward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initial, Sequence states,
-                   Sequence d_states, Out<float, 3> d_z, Out<float, 3> d_v, Out<float, 2> d_initial,
-                   int64_t threads) {
+void scan_backward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initial, Sequence states, Sequence d_states,
+                   Out<float, 3> d_z, Out<float, 3> d_v, Out<float, 2> d_initial, int64_t threads) {
   const Batch batch(z, reset);
   batch.require_sequences(v, states, d_states, d_z, d_v);
   batch.require_states(initial, d_initial);
@@ -61,9 +60,8 @@ void scan_backward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initi
   });
 }
 
-void cfc_forward(Sequence drive, In<float, 2> transposed, In<float, 1> rate, In<bool, 2> reset,
-                 In<float, 2> initial, Out<float, 3> states, Out<float, 3> befores, Out<float, 3> targets,
-                 int64_t threads) {
+void cfc_forward(Sequence drive, In<float, 2> transposed, In<float, 1> rate, In<bool, 2> reset, In<float, 2> initial,
+                 Out<float, 3> states, Out<float, 3> befores, Out<float, 3> targets, int64_t threads) {
   const Batch batch(drive, reset);
   batch.require_cell(transposed, rate);
   batch.require_sequences(states, befores, targets);
@@ -74,9 +72,9 @@ void cfc_forward(Sequence drive, In<float, 2> transposed, In<float, 1> rate, In<
   });
 }
 
-void cfc_backward(In<float, 2> recurrent, In<float, 1> rate, In<bool, 2> reset, Sequence befores,
-                  Sequence targets, Sequence d_states, Out<float, 3> d_drive, Out<float, 2> d_rate,
-                  Out<float, 2> d_initial, int64_t threads) {
+void cfc_backward(In<float, 2> recurrent, In<float, 1> rate, In<bool, 2> reset, Sequence befores, Sequence targets,
+                  Sequence d_states, Out<float, 3> d_drive, Out<float, 2> d_rate, Out<float, 2> d_initial,
+                  int64_t threads) {
   const Batch batch(befores, reset);
   batch.require_cell(recurrent, rate);
   batch.require_sequences(targets, d_states, d_drive);
@@ -90,13 +88,11 @@ void cfc_backward(In<float, 2> recurrent, In<float, 1> rate, In<bool, 2> reset, 
 }  // namespace
 
 void bind_nn(nb::module_& module) {
-  module.def("scan_forward", &scan_forward, "z"_a, "v"_a, "reset"_a, "initial"_a, "states"_a.noconvert(),
-             "threads"_a);
+  module.def("scan_forward", &scan_forward, "z"_a, "v"_a, "reset"_a, "initial"_a, "states"_a.noconvert(), "threads"_a);
   module.def("scan_backward", &scan_backward, "z"_a, "v"_a, "reset"_a, "initial"_a, "states"_a, "d_states"_a,
              "d_z"_a.noconvert(), "d_v"_a.noconvert(), "d_initial"_a.noconvert(), "threads"_a);
   module.def("cfc_forward", &cfc_forward, "drive"_a, "transposed"_a, "rate"_a, "reset"_a, "initial"_a,
              "states"_a.noconvert(), "befores"_a.noconvert(), "targets"_a.noconvert(), "threads"_a);
-  module.def("cfc_backward", &cfc_backward, "recurrent"_a, "rate"_a, "reset"_a, "befores"_a, "targets"_a,
-             "d_states"_a, "d_drive"_a.noconvert(), "d_rate"_a.noconvert(), "d_initial"_a.noconvert(),
-             "threads"_a);
+  module.def("cfc_backward", &cfc_backward, "recurrent"_a, "rate"_a, "reset"_a, "befores"_a, "targets"_a, "d_states"_a,
+             "d_drive"_a.noconvert(), "d_rate"_a.noconvert(), "d_initial"_a.noconvert(), "threads"_a);
 }

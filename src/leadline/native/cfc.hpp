@@ -6,10 +6,10 @@
 namespace leadline {
 
 // `transposed` is R with rows by input. `befores` and `targets` keep each step's h and tanh for backward.
-LEADLINE_CLONES inline void cfc_forward(int64_t steps, int64_t width, const float* drive,
-                                        const float* transposed, const float* rate, const bool* reset,
-                                        const float* initial, float* __restrict states,
-                                        float* __restrict befores, float* __restrict targets) {
+LEADLINE_CLONES inline void cfc_forward(int64_t steps, int64_t width, const float* drive, const float* transposed,
+                                        const float* rate, const bool* reset, const float* initial,
+                                        float* __restrict states, float* __restrict befores,
+                                        float* __restrict targets) {
   for (int64_t t = 0; t < steps; ++t) {
     const int64_t row = t * width;
     const float* last = t ? states + row - width : initial;
@@ -26,10 +26,10 @@ LEADLINE_CLONES inline void cfc_forward(int64_t steps, int64_t width, const floa
 }
 
 // `carry` leaves as the gradient of the initial state, and `d_rate` as this lane's share.
-LEADLINE_CLONES inline void cfc_backward(int64_t steps, int64_t width, const float* recurrent,
-                                         const float* rate, const bool* reset, const float* befores,
-                                         const float* targets, const float* d_states, float* __restrict d_drive,
-                                         float* __restrict d_rate, float* __restrict carry) {
+LEADLINE_CLONES inline void cfc_backward(int64_t steps, int64_t width, const float* recurrent, const float* rate,
+                                         const bool* reset, const float* befores, const float* targets,
+                                         const float* d_states, float* __restrict d_drive, float* __restrict d_rate,
+                                         float* __restrict carry) {
   std::fill_n(carry, width, 0.f);
   std::fill_n(d_rate, width, 0.f);
   for (int64_t t = steps - 1; t >= 0; --t) {

@@ -46,9 +46,7 @@ class FeatureState {
   static double squash(double x) { return std::copysign(std::log1p(std::abs(x)), x); }
 
   // A plain mean until `window` events have passed, so that a segment's first values are not biased.
-  void follow(double& mean, double value, double window) const {
-    mean += (value - mean) / std::min(events_, window);
-  }
+  void follow(double& mean, double value, double window) const { mean += (value - mean) / std::min(events_, window); }
 
   double ticks(int64_t a, int64_t b) const { return (double(a) - double(b)) * tick_; }
   double spread(const Levels& book) const { return ticks(book.ask.price[0], book.bid.price[0]); }

@@ -33,8 +33,7 @@ LEADLINE_INLINE float inline_exp(float x) {
   constexpr float kRound = 12582912.f;  // 1.5 * 2^23: adding it leaves a whole number in the low bits
   const float shifted = x * 1.44269504f + kRound, n = shifted - kRound;
   const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // x - n ln 2, with ln 2 in two parts
-  const float series =
-      1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+  const float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
   uint32_t bits;
   std::memcpy(&bits, &shifted, sizeof bits);
   bits = (bits + 127) << 23;

@@ -30,13 +30,12 @@ class SyntheticMarket {
   // Advances by one event, and returns the nanoseconds that it took.
   int64_t step(Levels& book, Prints& traded) {
     traded = {};
-    if (chance(1.0 / kRegimeEvents)) follows_ = !follows_;
-    flow_ -= flow_ / kFlowEvents;
+    pressure_ -= pressure_ / kMemoryEvents;
 
     const double kind = uniform();
     if (kind < kMoveShare) {
       // The only place where the mid changes. With no edge this is a fair coin, whatever the queues hold.
-      const double lean = std::tanh(flow_ / 2) * (follows_ ? 1.0 : -0.6);
+      const double lean = std::tanh(pressure_ / 2);
       move_mid(chance(0.5 + 0.5 * edge_ * lean) ? +1 : -1, traded);
     } else if (kind < kMoveShare + kTradeShare) {
       trade(chance(0.5) ? +1 : -1, traded);
@@ -50,8 +49,8 @@ class SyntheticMarket {
   }
 
  private:
-  static constexpr double kMoveShare = 0.12, kTradeShare = 0.25;
-  static constexpr double kFlowEvents = 40, kRegimeEvents = 1500, kMeanWaitNs = 2e7;
+  static constexpr double kMoveShare = 0.04, kTradeShare = 0.3;
+  static constexpr double kMemoryEvents = 100, kMeanWaitNs = 2e7;
   static constexpr int64_t kMeanQueue = 40;
 
   // SplitMix64: the standard library's distributions differ between platforms.
@@ -70,14 +69,16 @@ class SyntheticMarket {
     queue += size < queue && chance(double(queue) / (queue + kMeanQueue)) ? -size : size;
   }
 
-  // A trade that leaves the price alone. How often it prints in pieces is the only hint of the regime.
+  // A trade that leaves the price alone. One that prints in pieces is informed: the price will follow
+  // it. One that prints whole is noise, and the price will lean against it.
   void trade(int sign, Prints& traded) {
     Side& resting = sign > 0 ? book_.ask : book_.bid;
     const int64_t volume = between(3, 9);
     if (volume >= resting.size[0]) return add_or_cancel(resting.size[0]);
     resting.size[0] -= volume;
-    traded = {chance(follows_ ? 0.7 : 0.3) ? 3 : 1, sign, resting.price[0], volume};
-    flow_ += sign;
+    const bool informed = chance(0.5);
+    traded = {informed ? 3 : 1, sign, resting.price[0], volume};
+    pressure_ += sign * (informed ? 1.0 : -0.6);
   }
 
   // Half a tick: the far queue goes if the spread is one tick, else a new queue steps inside.
@@ -99,8 +100,7 @@ class SyntheticMarket {
   uint64_t state_;
   double edge_;
   Levels book_;
-  double flow_ = 0;      // recent buys less recent sells
-  bool follows_ = true;  // the hidden regime: the price follows that flow, or fades it
+  double pressure_ = 0;  // a running sum of past trades, which no feature holds
 };
 
 }  // namespace leadline

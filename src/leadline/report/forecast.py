@@ -34,8 +34,7 @@ def _auc(predictors: Mapping[str, Table], keys: list[str], seconds: Table) -> Ma
     for place, (name, scores) in enumerate(predictors.items()):
         values, bounds = [scores["auc"][key] for key in keys], [scores["auc_interval"][key] for key in keys]
         reach = [
-            [abs(ends[end] - y) if ends else None for y, ends in zip(values, bounds, strict=True)]
-            for end in (0, 1)
+            [abs(ends[end] - y) if ends else None for y, ends in zip(values, bounds, strict=True)] for end in (0, 1)
         ]
         figure.add_scatter(
             x=[index + 0.12 * (place - 1) for index in range(len(keys))],
@@ -49,11 +48,7 @@ def _auc(predictors: Mapping[str, Table], keys: list[str], seconds: Table) -> Ma
     figure.add_hline(0.5, line=_GUIDE, annotation_text="chance", annotation_position="bottom left")
     ticks = [f"{key} events<br>{duration(seconds[key])}" for key in keys]
     figure.update_xaxes(
-        tickvals=list(range(len(keys))),
-        ticktext=ticks,
-        range=[-0.5, len(keys) - 0.5],
-        showgrid=False,
-        zeroline=False,
+        tickvals=list(range(len(keys))), ticktext=ticks, range=[-0.5, len(keys) - 0.5], showgrid=False, zeroline=False
     )
     return chart("auc", figure.update_yaxes(title="AUC"))
 
@@ -65,9 +60,7 @@ def _calibration(predictors: Mapping[str, Table], keys: list[str]) -> Markup:
     )
     for index, key in enumerate(keys):
         panel = {"row": index // columns + 1, "col": index % columns + 1}
-        figure.add_scatter(
-            x=[0, 1], y=[0, 1], mode="lines", line=_GUIDE, showlegend=False, hoverinfo="skip", **panel
-        )
+        figure.add_scatter(x=[0, 1], y=[0, 1], mode="lines", line=_GUIDE, showlegend=False, hoverinfo="skip", **panel)
         for rank, (name, scores) in reversed(list(enumerate(predictors.items()))):  # the model on top
             bins = scores["calibration"][key]
             figure.add_scatter(
@@ -95,9 +88,7 @@ def _learning(signals: Sequence[Table], best_update: int) -> Markup:
     }
     for column, (name, colour) in curves.items():
         x, y = ([row[key] for row in signals] for key in ("step", column))
-        figure.add_scatter(
-            x=x, y=y, name=name, mode="lines+markers", line={"color": colour}, marker={"size": 4}
-        )
+        figure.add_scatter(x=x, y=y, name=name, mode="lines+markers", line={"color": colour}, marker={"size": 4})
     figure.add_vline(best_update, line=_GUIDE, annotation_text="kept", annotation_position="top left")
     return chart("learning", figure.update_xaxes(title="update").update_yaxes(title="log loss"))
 
@@ -113,6 +104,4 @@ def _gate(weights: Mapping[str, float]) -> Markup:
         marker_color=[BLUE if weights[name] > 1 else GREY for name in names],
         hovertemplate="%{y}: %{x:.2f}<extra></extra>",
     )
-    return chart(
-        "gate", figure.update_xaxes(title="mean weight").update_yaxes(dtick=1), 100 + 18 * len(names)
-    )
+    return chart("gate", figure.update_xaxes(title="mean weight").update_yaxes(dtick=1), 100 + 18 * len(names))

@@ -23,7 +23,7 @@ def capture(step: Callable[[], None], state: Iterable[Tensor]) -> Callable[[], N
 
     saved = [tensor.clone() for tensor in tensors]
     generator = random_state(device)
-    stream = torch.cuda.Stream(device)
+    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         for _ in range(_WARM_UP_STEPS):

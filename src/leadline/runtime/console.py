@@ -28,13 +28,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
         yield log
         return
 
-    columns = (
-        label,
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}"),
-    )
+    columns = (label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=console) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda done, status: bar.update(task, completed=done, description=status)

@@ -75,7 +75,7 @@ class AdamW:
         gradient = self._flatten(torch.autograd.grad(loss, self._parameters))
         with torch.no_grad():
             norm = gradient.norm()
-            finite = loss.isfinite() & norm.isfinite()
+            finite: Tensor = loss.isfinite() & norm.isfinite()
             for part, limit in self._clips:
                 gradient[part] *= (limit / gradient[part].norm()).clamp(max=1)
 
@@ -85,12 +85,7 @@ class AdamW:
             direction = mean / (1 - _BETA1**count) / ((square / (1 - _BETA2**count)).sqrt() + _EPSILON)
             weights = self.weights - self.schedule() * self._rates * (direction + self._decays * self.weights)
 
-            changes = (
-                (self.weights, weights),
-                (self._mean, mean),
-                (self._square, square),
-                (self.gradient_norm, norm),
-            )
+            changes = ((self.weights, weights), (self._mean, mean), (self._square, square), (self.gradient_norm, norm))
             for old, new in changes:
                 torch.where(finite, new, old, out=old)
             self.updates += finite

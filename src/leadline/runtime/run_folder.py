@@ -30,15 +30,7 @@ class RunFolder:
         self.report = path / "report.html"
 
     def _files(self) -> list[Path]:
-        return [
-            self.metrics,
-            self.report,
-            self.model,
-            self.checkpoint,
-            self.signals,
-            self.config,
-            self.manifest,
-        ]
+        return [self.metrics, self.report, self.model, self.checkpoint, self.signals, self.config, self.manifest]
 
     def require_free(self, *, resume: bool, force: bool) -> None:
         """Refuse to train here if that would overwrite what the user did not ask to."""
@@ -141,9 +133,7 @@ def load_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
         try:
             with safetensors.safe_open(path, "pt") as file:
                 names = file.keys()
-                return {name: file.get_tensor(name) for name in names}, json.loads(
-                    file.metadata()["leadline"]
-                )
+                return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["leadline"])
         except safetensors.SafetensorError as error:
             raise ValueError(error) from error
 

@@ -96,9 +96,7 @@ def build(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
         first = error.errors()[0]
         name = ".".join(str(part) for part in first["loc"][:2])
         given = f" = {first['input']!r}" if "." in name else ""
-        raise LeadlineError(
-            f"Setting {name}{given}: {first['msg'].removeprefix('Value error, ')}."
-        ) from error
+        raise LeadlineError(f"Setting {name}{given}: {first['msg'].removeprefix('Value error, ')}.") from error
 
 
 def as_mapping(config: Section) -> dict[str, Any]:

@@ -23,9 +23,7 @@ PathLike = str | os.PathLike[str]
 _SIDE_FILES = {"condition.json", "manifest.json", "metadata.json", "symbology.csv", "symbology.json"}
 
 
-def read_market(
-    source: PathLike | Iterable[PathLike], config: DataConfig, prefer: str | None = None
-) -> Market:
+def read_market(source: PathLike | Iterable[PathLike], config: DataConfig, prefer: str | None = None) -> Market:
     """`prefer` names the instrument to take if there are several and the settings choose none."""
     choice = choose(_open_all(_expand(source), config), config, prefer)
     tally = Tally()
@@ -36,9 +34,7 @@ def read_market(
             builder.add(updates)
             if builder.full:
                 break
-    sources = (
-        Source(path.name, reader.format, _sha256(path)) for reader in choice.readers for path in reader.paths
-    )
+    sources = (Source(path.name, reader.format, _sha256(path)) for reader in choice.readers for path in reader.paths)
     return builder.finish(choice.symbol, tuple(sources))
 
 
@@ -47,18 +43,14 @@ def _expand(source: PathLike | Iterable[PathLike]) -> list[Path]:
     paths: dict[Path, Path] = {}
     for name in names:
         if not isinstance(name, str | os.PathLike):
-            raise LeadlineError(
-                f"Cannot read a {type(name).__name__}. Give a path, a glob, a folder or a list."
-            )
+            raise LeadlineError(f"Cannot read a {type(name).__name__}. Give a path, a glob, a folder or a list.")
         path = Path(name).expanduser()
         if path.is_dir():
             found = [file for file in path.iterdir() if file.name[0] != "." and file.name not in _SIDE_FILES]
         else:
             found = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]  # noqa: PTH207
         if not (found := [file for file in found if file.is_file()]):
-            raise LeadlineError(
-                f"{path}: {'the folder holds no files' if path.is_dir() else 'no such file'}."
-            )
+            raise LeadlineError(f"{path}: {'the folder holds no files' if path.is_dir() else 'no such file'}.")
         paths |= {file.resolve(): file for file in sorted(found)}
     if not paths:
         raise LeadlineError("No files were given.")
@@ -74,9 +66,7 @@ def _open_all(paths: Sequence[Path], config: DataConfig) -> list[Reader]:
             raise LeadlineError(f"{path}: the file is empty.")
         if config.format in (None, "dbn") and dbn.recognises(head):
             readers.append(dbn.DbnReader(path))
-        elif config.format in (None, "csv") and (
-            table := TextFile.open(path, head, databento_csv.is_header, config)
-        ):
+        elif config.format in (None, "csv") and (table := TextFile.open(path, head, databento_csv.is_header, config)):
             readers.append(databento_csv.CsvReader(table, config))
         elif config.format in (None, "lobster") and (half := lobster.open_half(path, head, config)):
             halves.append(half)

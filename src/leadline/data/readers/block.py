@@ -45,9 +45,7 @@ class Block:
         """Each cell times 10^decimals, and MISSING where it is empty."""
         values, bad = self._parse(name, decimals)
         if bad >= 0:
-            raise self.error(
-                name, bad, f"is not a number with the decimal mark {self.point!r}, or is too large"
-            )
+            raise self.error(name, bad, f"is not a number with the decimal mark {self.point!r}, or is too large")
         if required:
             self.refuse(name, values == MISSING, "is empty, and a number is needed")
         return values
@@ -63,9 +61,7 @@ class Block:
         try:
             exact: Ints = self._text(name).cast(pa.uint64()).to_numpy().view(np.int64)
         except pa.ArrowInvalid:
-            rounded = pc.match_substring(self._text(name), "e", ignore_case=True).to_numpy(
-                zero_copy_only=False
-            )
+            rounded = pc.match_substring(self._text(name), "e", ignore_case=True).to_numpy(zero_copy_only=False)
             self.refuse(name, rounded, "has lost digits, as in a spreadsheet. Export the file again")
             return self.numbers(name)
         return exact
@@ -118,9 +114,7 @@ class Block:
         _, offsets, text = cells.buffers()
         bounds = np.frombuffer(offsets, np.int32)[cells.offset : cells.offset + len(cells) + 1]
         values = np.empty(len(cells), np.int64)
-        return values, _core.parse_decimals(
-            bounds, np.frombuffer(text or b"", np.uint8), decimals, self.point, values
-        )
+        return values, _core.parse_decimals(bounds, np.frombuffer(text or b"", np.uint8), decimals, self.point, values)
 
 
 def _first_refused(cells: pa.Array, kind: pa.DataType) -> int:

@@ -50,9 +50,7 @@ def choose(readers: Sequence[Reader], config: DataConfig, prefer: str | None) ->
     return Choice(next(iter(books)).symbol, frozenset(books), ordered, records.total() - sum(books.values()))
 
 
-def _of_one_symbol(
-    records: Mapping[Book, int], wanted: str | None, prefer: str | None, where: str
-) -> dict[Book, int]:
+def _of_one_symbol(records: Mapping[Book, int], wanted: str | None, prefer: str | None, where: str) -> dict[Book, int]:
     by_symbol: Counter[str] = Counter()
     for book, count in records.items():
         by_symbol[book.symbol] += count
@@ -65,11 +63,7 @@ def _of_one_symbol(
         if len(by_symbol) > 1:
             raise LeadlineError(f"{where}: several instruments: {listing}. Choose one with --symbol.")
         return dict(records)
-    for name_of in (
-        lambda book: book.symbol,
-        lambda book: book.symbol.upper(),
-        lambda book: str(book.instrument_id),
-    ):
+    for name_of in (lambda book: book.symbol, lambda book: book.symbol.upper(), lambda book: str(book.instrument_id)):
         for name in (wanted, wanted.upper()):
             found = {book: count for book, count in records.items() if name_of(book) == name}
             if len({book.symbol for book in found}) == 1:
@@ -86,9 +80,7 @@ def _of_one_publisher(records: Mapping[Book, int], wanted: int | None, where: st
     if wanted is None:
         wanted = by_publisher.most_common(1)[0][0]
         if len(by_publisher) > 1:
-            note(
-                f"Publishers: {listing}. Reading the busiest, {wanted}; --set data.publisher=N picks another."
-            )
+            note(f"Publishers: {listing}. Reading the busiest, {wanted}; --set data.publisher=N picks another.")
     elif wanted not in by_publisher:
         raise LeadlineError(f"{where}: no publisher {wanted}. There are: {listing}.")
     return {book: count for book, count in records.items() if book.publisher == wanted}

@@ -27,9 +27,7 @@ class Decompressed:
         except EOFError:
             self.cut_off = True
         except (gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
-            raise LeadlineError(
-                f"{self.path}: the compressed data is corrupt ({error}). Download it again."
-            ) from error
+            raise LeadlineError(f"{self.path}: the compressed data is corrupt ({error}). Download it again.") from error
         except OSError as error:
             raise LeadlineError(f"{self.path}: cannot read it: {error.strerror}.") from error
 
@@ -49,9 +47,7 @@ class Decompressed:
     def head(self) -> bytes:
         head = next(self.blocks(_PIECE_BYTES), b"")
         if self.cut_off and not head:
-            raise LeadlineError(
-                f"{self.path}: the file is cut off before its first record. Download it again."
-            )
+            raise LeadlineError(f"{self.path}: the file is cut off before its first record. Download it again.")
         return head[:_PIECE_BYTES]
 
 

@@ -90,8 +90,7 @@ class Feed:
             snapshot, own_ids = rows["flags"] & F_SNAPSHOT != 0, ids[rows["book"]]
             rows["ts"] = self._clock.advance(reader.paths[0], rows["ts"], snapshot)
             rows["roll"] = (
-                np.diff(own_ids, prepend=own_ids[0] if self._instrument_id is None else self._instrument_id)
-                != 0
+                np.diff(own_ids, prepend=own_ids[0] if self._instrument_id is None else self._instrument_id) != 0
             )
             # A snapshot is the whole book, but older files send no clear before it.
             rows["wipe"] = rows["roll"] | (snapshot & np.diff(snapshot, prepend=in_snapshot))
@@ -101,8 +100,8 @@ class Feed:
     def replay(self, rows: Rows, emit: Mask) -> Ints:
         """Apply MBO records, and return the levels after each one that `emit` marks."""
         levels = np.empty((np.count_nonzero(emit), 4, LEVELS), np.int64)
-        columns = (rows[name] for name in ("action", "side", "price", "size", "order_id", "flags", "wipe"))
-        self._orders.replay(*columns, emit, levels)
+        columns = {name: rows[name] for name in ("action", "side", "price", "size", "order_id", "flags", "wipe")}
+        self._orders.replay(**columns, emit=emit, out=levels)
         self._tally.dropped["unknown_order"] = self._orders.unknown_orders
         return levels
 
@@ -122,9 +121,7 @@ class Feed:
 
         doubtful = any_in_update(rows["flags"] & F_MAYBE_BAD_BOOK != 0, ends)
         breaks = any_in_update(rows["cleared"] | rows["roll"], ends) | doubtful
-        return Updates(
-            rows["ts"][ends], levels, breaks, trades, {"maybe_bad_book": doubtful}, reader.schema == "tbbo"
-        )
+        return Updates(rows["ts"][ends], levels, breaks, trades, {"maybe_bad_book": doubtful}, reader.schema == "tbbo")
 
 
 def _mark(rows: Rows) -> Rows:
@@ -134,8 +131,6 @@ def _mark(rows: Rows) -> Rows:
     snapshot_next = following(snapshot, False)
     ends = last | ((following(rows["ts"], -1) != rows["ts"]) & ~(snapshot & snapshot_next))
     # A trade belongs with the change that it causes, which may come in a later packet.
-    goes_on = (
-        following(rows["sequence"], -1) == rows["sequence"] if "sequence" in rows else np.zeros_like(last)
-    )
+    goes_on = following(rows["sequence"], -1) == rows["sequence"] if "sequence" in rows else np.zeros_like(last)
     ends = np.where((action == _TRADE) | (action == _FILL), last & ~goes_on, ends)
     return {"ends": ends | rows.get("alone", False), "cleared": (action == _CLEAR) & ~snapshot_next}

@@ -41,9 +41,7 @@ class CsvReader(DatabentoReader):
         self._levels = [_level(depth) for depth in range(min(max(depths, default=-1) + 1, LEVELS))]
         for name in (name for level in self._levels for name in level):
             if (count := self._header.count(name)) != 1:
-                raise LeadlineError(
-                    f"{file.path}: the column {name} is {'there twice' if count else 'missing'}."
-                )
+                raise LeadlineError(f"{file.path}: the column {name} is {'there twice' if count else 'missing'}.")
         self._only_trades = len(self._levels) == 1 and "action" in self._header
 
     def survey(self) -> dict[Book, Extent]:
@@ -54,9 +52,7 @@ class CsvReader(DatabentoReader):
 
     def identities(self) -> Iterator[Rows]:
         for block in self._blocks(_IDENTITY, quiet=True):
-            self._only_trades = self._only_trades and bool(
-                (block.codes("action", _ACTIONS) == ord("T")).all()
-            )
+            self._only_trades = self._only_trades and bool((block.codes("action", _ACTIONS) == ord("T")).all())
             yield {"ts": block.times(self._time), "book": self._book_numbers(block), "flags": _flags(block)}
 
     def records(self, wanted: Mask, tally: Tally) -> Iterator[Rows]:
@@ -105,9 +101,7 @@ class CsvReader(DatabentoReader):
         return block.numbers(name, 0 if self._fixed_point else DECIMALS)
 
     def _book_numbers(self, block: Block) -> Ints:
-        symbols, symbol = (
-            block.categories("symbol") if "symbol" in block else ([""], np.zeros(len(block), np.int64))
-        )
+        symbols, symbol = block.categories("symbol") if "symbol" in block else ([""], np.zeros(len(block), np.int64))
         ids, publishers = (
             block.numbers(name) if name in block else np.full(len(block), MISSING)
             for name in ("instrument_id", "publisher_id")
@@ -118,9 +112,7 @@ class CsvReader(DatabentoReader):
         _, firsts, inverse = np.unique(key, return_index=True, return_inverse=True)
         numbers = []
         for first in firsts:
-            instrument_id, publisher = (
-                None if c[first] == MISSING else int(c[first]) for c in (ids, publishers)
-            )
+            instrument_id, publisher = (None if c[first] == MISSING else int(c[first]) for c in (ids, publishers))
             name = symbols[symbol[first]] or (self._unnamed if instrument_id is None else str(instrument_id))
             numbers.append(self.number(Book(name, instrument_id, publisher)))
         return np.array(numbers)[inverse]

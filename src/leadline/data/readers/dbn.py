@@ -23,18 +23,10 @@ _KNOWN_TYPES = {int(rtype) for rtype in databento_dbn.RType.variants()}
 _BLOCK_BYTES = 4 << 20
 _MAX_METADATA_BYTES = 1 << 30
 
-_HEADER = [
-    ("length", "u1"),
-    ("rtype", "u1"),
-    ("publisher_id", "<u2"),
-    ("instrument_id", "<u4"),
-    ("ts_event", "<i8"),
-]
+_HEADER = [("length", "u1"), ("rtype", "u1"), ("publisher_id", "<u2"), ("instrument_id", "<u4"), ("ts_event", "<i8")]
 _ORDER = [("price", "<i8"), ("size", "<u4")]
 _TIMES = [("ts_recv", "<i8"), ("ts_in_delta", "<i4"), ("sequence", "<u4")]
-_LEVEL = np.dtype(
-    [("bid_px", "<i8"), ("ask_px", "<i8"), ("bid_sz", "<u4"), ("ask_sz", "<u4"), ("counts", "<u4", 2)]
-)
+_LEVEL = np.dtype([("bid_px", "<i8"), ("ask_px", "<i8"), ("bid_sz", "<u4"), ("ask_sz", "<u4"), ("counts", "<u4", 2)])
 _MBP = [*_HEADER, *_ORDER, *((name, "u1") for name in ("action", "side", "flags", "depth")), *_TIMES]
 LAYOUTS: dict[int, np.dtype[Any]] = {
     MBP_1: np.dtype([*_MBP, ("levels", _LEVEL, (1,))]),
@@ -90,9 +82,7 @@ class DbnReader(DatabentoReader):
         if self._rtype == MBO:
             rows["order_id"] = records["order_id"].copy()
         else:
-            rows["levels"] = np.stack(
-                [records["levels"][name] for name in ("bid_px", "bid_sz", "ask_px", "ask_sz")], 1
-            )
+            rows["levels"] = np.stack([records["levels"][name] for name in ("bid_px", "bid_sz", "ask_px", "ask_sz")], 1)
             rows["levels"][:, SIZES] *= NANO
         if self.schema == "tbbo":
             rows["alone"] = np.ones(len(records), dtype=bool)
@@ -102,22 +92,13 @@ class DbnReader(DatabentoReader):
         """Instrument ids change meaning from day to day, so a record's day is part of its identity."""
         day = records["ts_recv"] // DAY_NS
         first_day = int(day.min())
-        keys = (
-            (day - first_day) << 48
-            | records["publisher_id"].astype(np.int64) << 32
-            | records["instrument_id"]
-        )
+        keys = (day - first_day) << 48 | records["publisher_id"].astype(np.int64) << 32 | records["instrument_id"]
         _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
         numbers = []
         for first in firsts:
-            instrument_id, publisher = (
-                int(records["instrument_id"][first]),
-                int(records["publisher_id"][first]),
-            )
+            instrument_id, publisher = (int(records["instrument_id"][first]), int(records["publisher_id"][first]))
             numbers.append(
-                self.number(
-                    Book(self._symbols.name(instrument_id, int(day[first])), instrument_id, publisher)
-                )
+                self.number(Book(self._symbols.name(instrument_id, int(day[first])), instrument_id, publisher))
             )
         return np.array(numbers)[inverse]
 
@@ -131,11 +112,7 @@ class DbnReader(DatabentoReader):
             runs = []
             while offset + 2 <= len(data):
                 size, rtype = 4 * data[offset], data[offset + 1]
-                if (
-                    size < 16
-                    or rtype not in _KNOWN_TYPES
-                    or (rtype == self._rtype and size != self._layout.itemsize)
-                ):
+                if size < 16 or rtype not in _KNOWN_TYPES or (rtype == self._rtype and size != self._layout.itemsize):
                     raise self._corrupt(position + offset)
                 if offset + size > len(data):
                     break
@@ -162,9 +139,7 @@ class DbnReader(DatabentoReader):
         return records
 
     def _corrupt(self, position: int) -> LeadlineError:
-        return LeadlineError(
-            f"{self._path}: the record at byte {position:,} is corrupt. Download the file again."
-        )
+        return LeadlineError(f"{self._path}: the record at byte {position:,} is corrupt. Download the file again.")
 
 
 def _read_metadata(path: Path) -> tuple[databento_dbn.Metadata, int]:
@@ -182,9 +157,7 @@ def _read_metadata(path: Path) -> tuple[databento_dbn.Metadata, int]:
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in the decoder is no Exception
-        raise LeadlineError(
-            f"{path}: cannot read the DBN header ({error}). Download the file again."
-        ) from error
+        raise LeadlineError(f"{path}: cannot read the DBN header ({error}). Download the file again.") from error
 
 
 class _Symbols:
@@ -196,13 +169,11 @@ class _Symbols:
         for asked, intervals in metadata.mappings.items():
             for interval in intervals:
                 first, stop = (interval["start_date"] - epoch).days, (interval["end_date"] - epoch).days
-                by_id = metadata.stype_in == databento_dbn.SType.INSTRUMENT_ID
+                by_id = str(metadata.stype_in) == "instrument_id"
                 instrument_id, symbol = (asked, interval["symbol"]) if by_id else (interval["symbol"], asked)
                 self._spans[instrument_id].append((first, stop, symbol))
-        lone = metadata.stype_in == databento_dbn.SType.RAW_SYMBOL and len(metadata.symbols) == 1
-        self._only = (
-            metadata.symbols[0] if lone and not self._spans and metadata.symbols[0] != "ALL_SYMBOLS" else None
-        )
+        lone = str(metadata.stype_in) == "raw_symbol" and len(metadata.symbols) == 1
+        self._only = metadata.symbols[0] if lone and not self._spans and metadata.symbols[0] != "ALL_SYMBOLS" else None
 
     def name(self, instrument_id: int, day: int) -> str:
         spans = self._spans.get(str(instrument_id), [])

@@ -11,19 +11,7 @@ import numpy as np
 
 from leadline.data.config import DataConfig
 from leadline.data.events import Tally, Updates
-from leadline.data.market import (
-    ASK_PX,
-    ASK_SZ,
-    BID_PX,
-    BID_SZ,
-    DAY_NS,
-    DECIMALS,
-    LEVELS,
-    MISSING,
-    NANO,
-    Mask,
-    Trades,
-)
+from leadline.data.market import ASK_PX, ASK_SZ, BID_PX, BID_SZ, DAY_NS, DECIMALS, LEVELS, MISSING, NANO, Mask, Trades
 from leadline.data.readers.block import Block
 from leadline.data.readers.compression import Decompressed
 from leadline.data.readers.reader import (
@@ -43,6 +31,8 @@ from leadline.data.readers.text import TextFile
 from leadline.runtime.errors import LeadlineError, warn
 
 _ADD, _EXECUTION, _HIDDEN, _CROSS, _HALT = 1, 4, 5, 6, 7
+_KINDS = {"message": "orderbook", "orderbook": "message"}  # each with its partner
+_SUFFIXES = r"(\.(csv|txt|gz|zst))*"
 _MESSAGE = "time", "type", "order_id", "size", "price", "direction"
 _PRICE_DECIMALS = DECIMALS - 4  # prices are dollars times 10,000
 _PLACEHOLDER = 9_999_999_999 * 10**_PRICE_DECIMALS  # the price of an empty level, with either sign
@@ -50,9 +40,7 @@ _RESUME = 10**_PRICE_DECIMALS  # a halt message's price: -1 halts, 0 reopens quo
 
 
 def open_half(path: Path, head: bytes, config: DataConfig) -> TextFile | None:
-    return TextFile.open(
-        path, head, lambda cells: _is_message(cells) or _is_book(cells), config, header=False
-    )
+    return TextFile.open(path, head, lambda cells: _is_message(cells) or _is_book(cells), config, header=False)
 
 
 def _is_message(cells: list[str]) -> bool:
@@ -66,31 +54,40 @@ def _is_book(cells: list[str]) -> bool:
 
 
 def pair_up(halves: Sequence[TextFile], config: DataConfig) -> list["LobsterReader"]:
-    """Match halves by name. One of each kind is a pair under any names, and a lone half looks beside itself."""
-    messages = [half for half in halves if _is_message(half.first_row)]
-    books = [half for half in halves if not _is_message(half.first_row)]
-    if len(messages) == len(books) == 1:
-        return [LobsterReader(messages[0], books[0], config)]
-    pairs = {half.path: (half, _partner(half, "message", "orderbook", books, config)) for half in messages}
-    paired = {book.path for _, book in pairs.values()}
-    for half in books:
-        if half.path not in paired:
-            message = _partner(half, "orderbook", "message", messages, config)
-            pairs[message.path] = message, half
-    return [LobsterReader(message, book, config) for message, book in pairs.values()]
+    """Match halves by name, looking beside each for its partner. One left over of each kind makes a pair too."""
+    pairs: dict[Path, list[TextFile]] = {}
+    alone = []
+    for half in halves:
+        if partner := _partner(half, halves, config):
+            pair = sorted([half, partner], key=_kind)
+            pairs[pair[0].path.resolve()] = pair
+        else:
+            alone.append(half)
+    if sorted(map(_kind, alone)) == [*_KINDS]:
+        pairs[alone[0].path] = sorted(alone, key=_kind)
+    elif alone:
+        own = _kind(alone[0])
+        raise LeadlineError(
+            f"{alone[0].path}: this looks like a LOBSTER {own} file, which is half of a pair. "
+            f"Give its {_KINDS[own]} file too."
+        )
+    return [LobsterReader(messages, books, config) for messages, books in pairs.values()]
 
 
-def _partner(half: TextFile, own: str, other: str, given: Sequence[TextFile], config: DataConfig) -> TextFile:
-    stem = re.sub(r"(\.(csv|txt|gz|zst))+$", "", half.path.name.lower())
-    pattern = re.escape(stem.replace(own, other)) + r"(\.(csv|txt|gz|zst))*"
-    for path in [*(file.path for file in given), *sorted(half.path.parent.iterdir())]:
+def _kind(half: TextFile) -> str:
+    return "message" if _is_message(half.first_row) else "orderbook"
+
+
+def _partner(half: TextFile, given: Sequence[TextFile], config: DataConfig) -> TextFile | None:
+    own, stem = _kind(half), re.sub(f"{_SUFFIXES}$", "", half.path.name.lower())
+    pattern = re.escape(stem.replace(own, _KINDS[own])) + _SUFFIXES
+    near_first = sorted((file.path for file in given), key=lambda path: path.parent != half.path.parent)
+    for path in [*near_first, *sorted(half.path.parent.iterdir())]:
         if own in stem and re.fullmatch(pattern, path.name.lower()):
             found = open_half(path, Decompressed(path).head(), config)
-            if found and _is_message(found.first_row) == (other == "message"):
+            if found and _kind(found) != own:
                 return found
-    raise LeadlineError(
-        f"{half.path}: this looks like a LOBSTER {own} file, which is half of a pair. Give its {other} file too."
-    )
+    return None
 
 
 class LobsterReader(Reader):
@@ -132,34 +129,25 @@ class LobsterReader(Reader):
         held: list[Rows] = [{}, {}]
         adds = unexplained = 0
         while True:
-            held = [
-                rows if _length(rows) else next(stream, {})
-                for rows, stream in zip(held, streams, strict=True)
-            ]
+            held = [rows if _length(rows) else next(stream, {}) for rows, stream in zip(held, streams, strict=True)]
             if not (common := min(map(_length, held))):
                 break
             rows = take(held[0], slice(common)) | take(held[1], slice(common))
             held = [take(rows, slice(common, None)) for rows in held]
             shown = _adds_shown(rows)
-            adds, unexplained = adds + len(shown), unexplained + np.count_nonzero(~shown)
+            adds, unexplained = adds + len(shown), unexplained + int(np.count_nonzero(~shown))
             yield rows
 
-        extra = [
-            _length(rows) + sum(map(_length, stream)) for rows, stream in zip(held, streams, strict=True)
-        ]
+        extra = [_length(rows) + sum(map(_length, stream)) for rows, stream in zip(held, streams, strict=True)]
         pair = f"{self.paths[0]} and {self.paths[1].name}"
         if unexplained > adds / 20:
             mismatch = f"{unexplained:,} of {adds:,} new orders do not show in the book beside them"
             if any(extra):
-                raise LeadlineError(
-                    f"{pair} are no pair: their lengths differ by {max(extra):,} rows, and {mismatch}."
-                )
+                raise LeadlineError(f"{pair} are no pair: their lengths differ by {max(extra):,} rows, and {mismatch}.")
             warn(f"{pair} may be no pair: {mismatch}.")
         elif any(extra):
             tally.dropped["unpaired_row"] += max(extra)
-            warn(
-                f"{pair}: one is cut off {max(extra):,} rows before the other. The rows that both have were read."
-            )
+            warn(f"{pair}: one is cut off {max(extra):,} rows before the other. The rows that both have were read.")
 
     def _times(self, block: Block) -> np.typing.NDArray[np.int64]:
         since_midnight = block.numbers("time", DECIMALS, required=True)
@@ -172,20 +160,12 @@ class LobsterReader(Reader):
             block.refuse("type", (kind < _ADD) | (kind > _HALT), "is not a message type from 1 to 7")
             block.refuse("direction", np.abs(direction) > 1, "is not 1 or -1")
             price, size = block.numbers("price", _PRICE_DECIMALS, required=True), block.sizes("size")
-            yield {
-                "ts": self._times(block),
-                "type": kind,
-                "price": price,
-                "size": size,
-                "direction": direction,
-            }
+            yield {"ts": self._times(block), "type": kind, "price": price, "size": size, "direction": direction}
 
     def _book_rows(self) -> Iterator[Rows]:
         depth = min(len(self._books.first_row) // 4, LEVELS)
         order = {"ask price": ASK_PX, "ask size": ASK_SZ, "bid price": BID_PX, "bid size": BID_SZ}
-        columns = {
-            f"{name} {level + 1}": (row, level) for level in range(depth) for name, row in order.items()
-        }
+        columns = {f"{name} {level + 1}": (row, level) for level in range(depth) for name, row in order.items()}
         for block in self._books.blocks(range(len(columns)), list(columns)):
             levels = np.empty((len(block), 4, depth), np.int64)
             for name, (row, level) in columns.items():
@@ -215,9 +195,7 @@ def _midnight_ns(path: Path, config: DataConfig) -> int:
         warn(f"{path}: no date in the name, so 1970-01-01 is used. Give one with --set data.date=YYYY-MM-DD.")
     if not 1970 <= date.year <= 2200:
         raise LeadlineError(f"{path}: the date {date} is outside the years 1970 to 2200.")
-    return (
-        int(datetime.datetime.combine(date, datetime.time(), ZoneInfo("America/New_York")).timestamp()) * NANO
-    )
+    return int(datetime.datetime.combine(date, datetime.time(), ZoneInfo("America/New_York")).timestamp()) * NANO
 
 
 def _adds_shown(rows: Rows) -> Mask:
@@ -249,6 +227,4 @@ def _updates(rows: Rows) -> Updates:
     side = np.where(kind == _EXECUTION, -rows["direction"], 0).astype(np.int8)
     trades = Trades(update_of_row(ends)[traded], rows["price"][traded], rows["size"][traded], side[traded])
     breaks = any_in_update(kind == _HALT, ends)
-    return Updates(
-        rows["ts"][ends], ten_levels(rows["levels"][ends]), breaks, trades, {"halted": rows["halted"][ends]}
-    )
+    return Updates(rows["ts"][ends], ten_levels(rows["levels"][ends]), breaks, trades, {"halted": rows["halted"][ends]})

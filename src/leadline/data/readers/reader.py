@@ -78,9 +78,7 @@ def take(rows: Rows, which: slice | Mask) -> Rows:
 
 
 def join(first: Rows, second: Rows) -> Rows:
-    return (
-        {name: np.concatenate([first[name], column]) for name, column in second.items()} if first else second
-    )
+    return {name: np.concatenate([first[name], column]) for name, column in second.items()} if first else second
 
 
 def following(column: NDArray[Any], last: int) -> NDArray[Any]:

@@ -35,13 +35,7 @@ class TextFile:
 
     @classmethod
     def open(
-        cls,
-        path: Path,
-        head: bytes,
-        is_first: Callable[[list[str]], bool],
-        config: DataConfig,
-        *,
-        header: bool = True,
+        cls, path: Path, head: bytes, is_first: Callable[[list[str]], bool], config: DataConfig, *, header: bool = True
     ) -> Self | None:
         """Look near the top for a row that `is_first` accepts. Return None if there is none."""
         encoding = _encoding(head)
@@ -50,12 +44,8 @@ class TextFile:
             for delimiter in ",;\t|":
                 if is_first(cells := [cell.lower() for cell in _cells(line, delimiter)]):
                     start = number + header
-                    sample = [
-                        cell for line in lines[start:-1] or lines[start:] for cell in _cells(line, delimiter)
-                    ]
-                    return cls(
-                        path, encoding, delimiter, config.decimal or _decimal_mark(path, sample), cells, start
-                    )
+                    sample = [cell for line in lines[start:-1] or lines[start:] for cell in _cells(line, delimiter)]
+                    return cls(path, encoding, delimiter, config.decimal or _decimal_mark(path, sample), cells, start)
         return None
 
     def blocks(self, columns: Sequence[int], names: Sequence[str], *, quiet: bool = False) -> Iterator[Block]:
@@ -107,14 +97,10 @@ class TextFile:
 
     def _looks_cut(self, line: bytes, line_before: bytes) -> bool:
         """Many programs leave the last line end off, so it takes a missing or shortened cell as well."""
-        cells, before = (
-            _cells(text.decode(errors="replace"), self.delimiter) for text in (line, line_before)
-        )
+        cells, before = (_cells(text.decode(errors="replace"), self.delimiter) for text in (line, line_before))
         if len(cells) < len(self.first_row) or line.count(b'"') % 2:
             return True
-        return cells[-1] == "-" or (
-            bool(before) and before[-1] != cells[-1] and before[-1].startswith(cells[-1])
-        )
+        return cells[-1] == "-" or (bool(before) and before[-1] != cells[-1] and before[-1].startswith(cells[-1]))
 
     def _parse(self, text: bytes, columns: Sequence[int], first_line: int) -> pa.Table:
         ragged = []
@@ -133,9 +119,7 @@ class TextFile:
                 pyarrow.csv.ParseOptions(
                     delimiter=self.delimiter, ignore_empty_lines=False, invalid_row_handler=on_ragged_row
                 ),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
-                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted),
             )
         except pa.ArrowInvalid as error:
             if not ragged:

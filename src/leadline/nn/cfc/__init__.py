@@ -25,7 +25,7 @@ def cfc_scan(drive: Tensor, recurrent: Tensor, rate: Tensor, reset: Tensor, init
     require("reset", reset, drive, lanes, steps, dtype=torch.bool)
     require("initial", initial, drive, lanes, width)
     inputs = (tensor.contiguous() for tensor in (drive, recurrent, rate, reset, initial))
-    states: Tensor = _CfC.apply(_backend(drive), *inputs)
+    states: Tensor = _CfC.apply(_backend(drive), *inputs)  # type: ignore[no-untyped-call]
     return states
 
 
@@ -40,13 +40,7 @@ def _backend(like: Tensor) -> ModuleType:
 class _CfC(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        backend: ModuleType,
-        drive: Tensor,
-        recurrent: Tensor,
-        rate: Tensor,
-        reset: Tensor,
-        initial: Tensor,
+        ctx: Any, backend: ModuleType, drive: Tensor, recurrent: Tensor, rate: Tensor, reset: Tensor, initial: Tensor
     ) -> Tensor:
         states, befores, targets = (torch.empty_like(drive) for _ in range(3))
         backend.forward(drive, recurrent.T.contiguous(), rate, reset, initial, states, befores, targets)

@@ -13,6 +13,8 @@ from leadline.runtime.device import uses_tf32
 
 _TILE = 128  # a float32 tile takes 64 kB, which any card since Ampere has in shared memory
 _WIDE_TILE = 64
+# One stage: a pipelined load could run ahead of the store that it depends on.
+LAUNCH = {"num_warps": 8, "num_stages": 1}
 
 
 @triton.jit
@@ -134,9 +136,7 @@ def wide_forward_kernel(
             target = _tanh(tl.load(drive + row + c, inside, 0.0) + mixed)
             before = tl.load(befores + row + c, inside, 0.0)
             tl.store(targets + row + c, target, inside)
-            tl.store(
-                states + row + c, before + tl.load(rates + c, c < width, 0.0) * (target - before), inside
-            )
+            tl.store(states + row + c, before + tl.load(rates + c, c < width, 0.0) * (target - before), inside)
         tl.debug_barrier()
 
 
@@ -185,10 +185,7 @@ def _launch(narrow: triton.JITFunction, wide: triton.JITFunction, like: Tensor, 
     lanes, steps, width = like.shape
     tile = tiling(width, uses_tf32())
     kernel = narrow if width <= _TILE else wide
-    # One stage: a pipelined load could run ahead of the store that it depends on.
-    kernel[(triton.cdiv(lanes, tile["LANES"]),)](
-        *tensors, lanes, steps, width, **tile, num_warps=8, num_stages=1
-    )
+    kernel[(triton.cdiv(lanes, tile["LANES"]),)](*tensors, lanes, steps, width, **tile, **LAUNCH)
 
 
 def forward(drive: Tensor, *others: Tensor) -> None:

@@ -24,7 +24,7 @@ def gated_scan(z: Tensor, v: Tensor, reset: Tensor, initial: Tensor) -> Tensor:
     require("z", z, v, lanes, steps, width)
     require("reset", reset, v, lanes, steps, dtype=torch.bool)
     require("initial", initial, v, lanes, width)
-    states: Tensor = _Scan.apply(_backend(v), z, v, reset.contiguous(), initial.contiguous())
+    states: Tensor = _Scan.apply(_backend(v), z, v, reset.contiguous(), initial.contiguous())  # type: ignore[no-untyped-call]
     return states
 
 
@@ -38,9 +38,7 @@ def _backend(like: Tensor) -> ModuleType:
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, backend: ModuleType, z: Tensor, v: Tensor, reset: Tensor, initial: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, backend: ModuleType, z: Tensor, v: Tensor, reset: Tensor, initial: Tensor) -> Tensor:
         states = v.new_empty(v.shape)
         backend.forward(z, v, reset, initial, states)
         ctx.backend = backend

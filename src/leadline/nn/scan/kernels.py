@@ -34,9 +34,7 @@ def forward_kernel(
         gate = tl.load(z + lane * z_lane + t * z_step + c * z_channel, inside, 0.0)
         value = tl.load(v + lane * v_lane + t * v_step + c * v_channel, inside, 0.0)
         keep = tl.load(reset + lane * steps + t, t < steps, 0) == 0
-        tile, carry = _scan_tile(
-            tl.where(keep, tl.sigmoid(gate), 0.0), tl.sigmoid(-gate) * value, carry, ROWS
-        )
+        tile, carry = _scan_tile(tl.where(keep, tl.sigmoid(gate), 0.0), tl.sigmoid(-gate) * value, carry, ROWS)
         tl.store(states + (lane * steps + t) * width + c, tile, inside)
 
 
@@ -62,9 +60,7 @@ def backward_kernel(
         next_keeps = tl.load(reset + lane * steps + t + 1, has_next, 1) == 0
         next_decay = tl.where(next_keeps, tl.sigmoid(tl.load(gates + z_step, inside & has_next, 0.0)), 0.0)
         # Rows before the start pass the gradient on unchanged, so the carry ends as step 0's.
-        grad, carry = _scan_tile(
-            tl.where(t >= 0, next_decay, 1.0), tl.load(d_states + at, inside, 0.0), carry, ROWS
-        )
+        grad, carry = _scan_tile(tl.where(t >= 0, next_decay, 1.0), tl.load(d_states + at, inside, 0.0), carry, ROWS)
 
         gate = tl.load(gates, inside, 0.0)
         value = tl.load(v + lane * v_lane + t * v_step + c * v_channel, inside, 0.0)

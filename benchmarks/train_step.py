@@ -1,0 +1,106 @@
+"""The whole training step (sample, forward, backward, AdamW) beside plain PyTorch, on synthetic data.
+
+python benchmarks/train_step.py [--lanes 1024] [--window 256] [--device cuda] [--profile]
+"""
+
+import argparse
+import statistics
+import time
+from contextlib import nullcontext
+from unittest import mock
+
+import torch
+
+from leadline.data.synthetic import synthetic_market
+from leadline.forecast.config import ForecastConfig
+from leadline.forecast.dataset import prepare
+from leadline.forecast.model import Model
+from leadline.forecast.plan import Plan, step_bytes_per_event
+from leadline.forecast.step import DeviceData, TrainStep
+from leadline.nn import layers
+from leadline.nn.cfc.reference import cfc_scan
+from leadline.nn.scan.reference import gated_scan
+from leadline.runtime.capture import capture
+from leadline.runtime.device import choose_device, matmul_precision, seeded
+
+# Name: (plain loops, in a graph, TF32)
+VARIANTS = {
+    "Leadline": (False, True, True),
+    "Leadline, float32": (False, True, False),
+    "Leadline, no graph": (False, False, True),
+    "PyTorch loops": (True, False, True),
+    "PyTorch loops in a graph": (True, True, True),
+}
+
+
+def seconds_a_step(step, wait):
+    """The median over seven rounds of about a third of a second each, after warming up."""
+
+    def timed(repeats):
+        wait()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            step()
+        wait()
+        return (time.perf_counter() - start) / repeats
+
+    timed(2)
+    repeats = max(int(0.3 / timed(1)), 1)
+    return statistics.median(timed(repeats) for _ in range(7))
+
+
+def print_profile(step):
+    with torch.profiler.profile() as profile:
+        step()
+        torch.cuda.synchronize()
+    kernels = [row for row in profile.key_averages() if row.device_type == torch.autograd.DeviceType.CUDA]
+    for row in sorted(kernels, key=lambda row: -row.device_time_total)[:32]:
+        print(f"  {row.device_time_total:7.0f} µs {row.count:4}  {row.key.replace('at::native::', '')[:130]}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lanes", type=int, default=1024)
+    parser.add_argument("--window", type=int, default=256)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--profile", action="store_true", help="list the step's longest GPU kernels")
+    args = parser.parse_args()
+
+    device, config = choose_device(args.device), ForecastConfig()
+    on_gpu = device.type == "cuda"
+    data = prepare(synthetic_market(2_000_000), config)  # far larger than the GPU's cache
+    fitted = Model(config.model, data.horizons)
+    fitted.linear.fit(data)
+    held, events = DeviceData.of(data, device), args.lanes * args.window
+    plan = Plan(args.lanes, args.window, steps=10_000, validate_every=10_000)
+    hardware = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{hardware}, torch {torch.__version__}, {args.lanes} x {args.window}, synthetic data")
+
+    rates = {}
+    for name, (plain, graph, tf32) in VARIANTS.items():
+        if not on_gpu and name not in ("Leadline", "PyTorch loops"):
+            continue
+        loops = mock.patch.multiple(layers, gated_scan=gated_scan, cfc_scan=cfc_scan) if plain else nullcontext()
+        with loops, seeded(0, device), matmul_precision(tf32=tf32):
+            model = Model(config.model, data.horizons)
+            model.linear.load_state_dict(fitted.linear.state_dict())
+            step = TrainStep(model.to(device), held, plan, config.train)
+            before = torch.cuda.memory_reserved() if on_gpu else 0
+            run = capture(step, step.state().values()) if graph else step
+            seconds = seconds_a_step(run, torch.cuda.synchronize if on_gpu else lambda: None)
+            assert step.optimizer.updates > 0 and step.optimizer.skipped == 0
+            rates[name] = events / seconds
+            print(f"{name:26} {seconds * 1e3:8.2f} ms {rates[name] / 1e6:8.2f} M events/s")
+            if on_gpu and name == "Leadline":
+                used, planned = (
+                    torch.cuda.memory_reserved() - before,
+                    step_bytes_per_event(config.model, len(data.horizons)),
+                )
+                print(f"  memory: {used / events:,.0f} bytes an event, {planned:,} planned")
+                if args.profile:
+                    print_profile(run)
+    print(f"Leadline runs at {rates['Leadline'] / rates['PyTorch loops']:.1f} times the rate of PyTorch loops.")
+
+
+if __name__ == "__main__":
+    main()

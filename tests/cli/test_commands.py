@@ -1,0 +1,138 @@
+import json
+import re
+import subprocess
+import sys
+
+import pyarrow.parquet
+import pytest
+import torch
+import zstandard
+from made_up import TINY_FLAGS, dbn_bytes, ticking, write
+
+from leadline.cli import main
+
+QUICK = ["--steps", "10", *TINY_FLAGS]
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    run = tmp_path_factory.mktemp("demo")
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["demo", "-o", str(run), "--set", "data.max_events=8000", *QUICK])
+    return run, run / "synthetic.mbp-10.dbn.zst"
+
+
+def test_every_output_on_the_demo_says_synthetic(cli, demo, tmp_path):
+    run, data = demo
+    commands = [
+        ["inspect", data],
+        ["evaluate", run, data],
+        ["predict", run, data, "-o", tmp_path / "p.parquet"],
+        ["report", run],
+    ]
+    for command in [*commands, ["train", data, "-o", tmp_path / "again", *QUICK]]:
+        status, output, _ = cli(*command)
+        assert (status, "synthetic data" in output) == (0, True)
+    assert pyarrow.parquet.read_table(tmp_path / "p.parquet").schema.metadata[b"synthetic"] == b"true"
+    assert "This market is synthetic" in (run / "report.html").read_text()
+
+
+def test_json_output_is_only_json(cli, demo):
+    run, data = demo
+    summary = json.loads(cli("inspect", data, "--json", "--max-events", 500)[1])
+    assert {"symbol", "mid_changes", "tick_size", "segments", "dropped"} < summary.keys()
+    assert (summary["kind"], summary["events"]) == ("book", 500)
+    scores = json.loads(cli("evaluate", run, data, "--json")[1])
+    for own in (scores, scores["baselines"]["logistic"], scores["baselines"]["imbalance"]):
+        assert own["auc_interval"]["30"][0] < own["auc"]["30"] < own["auc_interval"]["30"][1]
+        assert own["log_loss"]["30"] > 0 and own["calibration"]["30"]
+
+
+def test_unpacked_copy_of_a_training_file_is_still_seen(cli, demo, tmp_path):
+    run, data = demo
+    copy = write(tmp_path / "copy", zstandard.ZstdDecompressor().stream_reader(data.read_bytes()).read())
+    assert json.loads(cli("evaluate", run, copy, "--json")[1])["events"] == 2000
+
+
+def test_report_opens_with_the_verdict_and_loads_nothing(cli, demo, tmp_path):
+    assert cli("report", demo[0], "-o", tmp_path / "r.html")[0] == 0
+    page = (tmp_path / "r.html").read_text()
+    assert page == (demo[0] / "report.html").read_text()
+    markup = re.sub(r"(?s)(<script[^>]*>).*?</script>", r"\1", page)
+    assert re.search(r"<body>\s*<h1>On synthetic data, .*baselines", markup)
+    assert not re.search(r'src=|href="(?!data:)|url\(', markup)
+
+
+def test_run_is_replaced_only_with_force_and_only_by_good_input(cli, demo, tmp_path):
+    command = ["train", demo[1], "-o", tmp_path, *QUICK]
+    (tmp_path / "notes.txt").write_text("mine")
+    assert cli(*command)[0] == 0
+    first = (tmp_path / "model.safetensors").read_bytes()
+    assert "--force" in cli(*command, "--seed", 1)[2]
+    assert cli(*command, "--force", "--max-events", 50)[0] == 2
+    assert (tmp_path / "model.safetensors").read_bytes() == first
+    assert cli(*command, "--seed", 1, "--force")[0] == 0
+    assert (tmp_path / "model.safetensors").read_bytes() != first
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+MISTAKES = {
+    "unknown format": (lambda: b"hello\n", [], "unknown format"),
+    "empty": (lambda: b"", [], "is empty"),
+    "corrupt": (lambda: dbn_bytes(ticking(9))[:-368] + b"\0" * 368, [], "corrupt"),
+    "several instruments": (lambda: dbn_bytes(ticking(2) + ticking(2, symbol="X", instrument_id=2)), [], "--symbol"),
+    "misspelt setting": (lambda: dbn_bytes(ticking(9)), ["--set", "train.stpes=3"], "train.steps"),
+    "too few events": (lambda: dbn_bytes(ticking(900)), [], "too few events"),
+    "still mid": (lambda: dbn_bytes(ticking(5000)), [], "mid never moves"),
+    "long horizon": (lambda: dbn_bytes(ticking(5000)), ["--horizons", "30,4000"], "horizon 4000"),
+    "unknown device": (lambda: dbn_bytes(ticking(9)), ["--device", "tpu"], "Unknown device"),
+}
+
+
+@pytest.mark.parametrize("case", MISTAKES)
+def test_mistake_gets_one_message_and_leaves_no_run(cli, tmp_path, case):
+    content, flags, cause = MISTAKES[case]
+    status, output, errors = cli(
+        "train", write(tmp_path / "data", content()), "-o", tmp_path / "run", "--device", "cpu", *flags
+    )
+    assert (status, output) == (2, "")
+    assert re.fullmatch(f"Error: .*{cause}.*\n", errors)
+    assert not (tmp_path / "run").exists()
+
+
+def test_still_mid_is_no_mistake_outside_training(cli, demo, tmp_path):
+    data = write(tmp_path / "data", dbn_bytes(ticking(50))[:-9])
+    for command in (["inspect"], ["evaluate", demo[0]], ["predict", "-o", tmp_path / "p.parquet", demo[0]]):
+        status, _, errors = cli(*command, data)
+        assert (status, errors.count("Warning: "), "cut off" in errors) == (0, 1, True)
+
+
+def test_other_mistakes(cli, demo, tmp_path):
+    run, data = demo
+    assert "no run here" in cli("evaluate", tmp_path, data)[2]
+    assert "was fixed when" in cli("evaluate", run, data, "--set", "model.width=8")[2]
+    assert ".parquet" in cli("predict", run, data, "-o", data)[2]
+    assert "from 0 to 1" in cli("demo", "-o", tmp_path, "--edge", 3)[2]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_cuda_without_a_gpu_is_an_error_and_auto_says_what_it_chose(cli, demo):
+    status, _, errors = cli("evaluate", *demo, "--device", "cuda")
+    assert (status, "Cannot use the device cuda" in errors) == (2, True)
+    assert "Device: cpu" in cli("evaluate", *demo)[2]
+
+
+def test_doctor_checks_the_kernels(cli, device):
+    status, output, _ = cli("doctor", "--json")
+    assert (status, json.loads(output)[f"{device}_kernels"]) == (0, "ok")
+    assert "torch" in cli("doctor")[1]
+
+
+def test_help_and_reading_import_no_heavy_library(demo):
+    def imported(*arguments):
+        command = [sys.executable, "-X", "importtime", "-m", "leadline", *arguments]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        return set(re.findall(r"\| +(\w+)\n", log))
+
+    assert not imported("--help") & {"numpy", "torch", "pyarrow", "pydantic"}
+    assert imported("inspect", demo[1]) & {"numpy", "torch", "sklearn", "plotly"} == {"numpy"}

@@ -1,0 +1,77 @@
+"""Tables as people save them read the same as the vendor's."""
+
+import re
+from decimal import ROUND_HALF_UP, Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up import T0, assert_same_events, csv_text, ticking, write
+
+import leadline
+from leadline import LeadlineError
+from leadline.data.market import MISSING
+from leadline.data.readers.block import Block
+
+CLEAN = csv_text(ticking(20))
+HEADER, BODY = CLEAN.split("\n", 1)
+
+
+def each_cell(change):
+    return "".join(",".join(map(change, line.split(","))) + "\n" for line in CLEAN.splitlines())
+
+
+FORMS = {
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 without a bom": CLEAN.encode("utf-16-be"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons and decimal commas": re.sub(r"(?<=;)(\d+)\.", r"\1,", CLEAN.replace(",", ";")),
+    "quoted": each_cell('"{}"'.format),
+    "padded": each_cell(" {} ".format),
+    "upper case": f"{HEADER.upper()}\n{BODY}",
+    "index column": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+    "title": f"My export\n\n{CLEAN}",
+    "blank rows": CLEAN.replace("\n", "\n\n", 3) + "," * HEADER.count(",") + "\n  \n",
+    "offset times": CLEAN.replace("T14:", " 09:").replace("Z,", "-05:00,"),
+    "times with no zone": CLEAN.replace("Z,", ","),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_saved_form_reads_the_same(tmp_path, form):
+    assert_same_events(leadline.read(write(tmp_path / "a", FORMS[form])), leadline.read(write(tmp_path / "b", CLEAN)))
+
+
+def test_comma_that_may_mark_thousands_is_not_guessed(tmp_path):
+    path = write(tmp_path / "a", f"ts_recv;bid_px_00;ask_px_00;bid_sz_00;ask_sz_00\n{T0};1,250;1,375;1;1\n")
+    with pytest.raises(LeadlineError, match=r"data\.decimal"):
+        leadline.read(path)
+    assert leadline.read(path, settings={"data.decimal": ","}).mid[0] == 1.3125
+
+
+def block(*cells):
+    return Block(pa.table({"x": list(cells)}), "file", np.arange(len(cells)))
+
+
+@pytest.mark.parametrize("cell", ["1709303400.5", "1709303400500", "1709303400500000", "1709303400500000000"])
+def test_epoch_unit_is_told_by_size(cell):
+    assert block(cell).times("x").tolist() == [T0 + 500_000_000]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.decimals(-(10**9), 10**9, places=12), st.sampled_from(["f", "e"]))
+def test_decimals_are_exact(value, style):
+    exact = value.scaleb(9).quantize(Decimal(1), ROUND_HALF_UP)
+    assert block(format(value, style), "").numbers("x", 9).tolist() == [exact, MISSING]
+
+
+@pytest.mark.parametrize("cell", ["1.2.3", "-", "1e", "1 2", "0x10", "inf", "1e30", "9223372037"])
+def test_what_is_no_number_is_refused(cell):
+    with pytest.raises(LeadlineError, match="not a number"):
+        block(cell).numbers("x", 9)

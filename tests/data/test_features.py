@@ -1,0 +1,88 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from made_up import csv_text, cut, mirrored, record, with_other_future, write
+
+import leadline
+from leadline.data import features
+from leadline.data.features import MIRROR_SIGNS, NAMES, compute_features
+from leadline.data.synthetic import synthetic_market
+
+
+@pytest.fixture(scope="module")
+def market():
+    """With uneven gaps and missing levels, which the synthetic market lacks."""
+    market, rng = synthetic_market(3000), np.random.default_rng(0)
+    levels = market.levels.copy()
+    levels[:, ::2, 1:] += rng.integers(3, size=(3000, 2, 9)).cumsum(axis=2) * [[-1], [1]]
+    return replace(market, levels=levels * np.repeat(np.arange(10) < rng.integers(1, 11, (3000, 2, 1)), 2, axis=1))
+
+
+def test_there_are_forty_and_each_is_finite_and_varies(market):
+    values = compute_features(market)
+    assert values.shape == (3000, 40) == (3000, len(NAMES))
+    assert np.isfinite(values).all()
+    assert (values.std(axis=0) > 1e-3).all()
+
+
+def test_worked_example(tmp_path):
+    records = [
+        record(0, bids=((100, 6), (99, 4)), asks=((101, 2), (104, 8))),
+        record(2000, action="T", side="B", price=101, size=2, flags=0),
+        record(2000, bids=((100, 6), (99, 4)), asks=((104, 8),)),
+    ]
+    first, second = (
+        dict(zip(NAMES, row, strict=True))
+        for row in compute_features(leadline.read(write(tmp_path / "a", csv_text(records))))
+    )
+    expected = {
+        "imbalance_1": 0.5,
+        "imbalance_2": 0,
+        "microprice_offset": np.log1p(0.25),
+        "first_gap_skew": np.log(3),
+        "mid_change": 0,
+    }
+    assert {name: first[name] for name in expected} == pytest.approx(expected, abs=1e-6)
+    depth = (4 + 7) / 2
+    expected = {
+        "spread": np.log(4),
+        "order_flow_level_1": np.log1p(2 / depth),
+        "order_flow_level_2": np.log1p(8 / depth),
+        "signed_volume": np.log1p(2 / depth),
+        "mid_change": np.log1p(1.5),
+        "mid_change_mean_5": np.log1p(1.5) / 5,
+        "time_since_event": np.log1p(2),
+        "relative_spread": np.log(4 / 2.5),
+    }
+    assert {name: second[name] for name in expected} == pytest.approx(expected, abs=1e-6)
+
+
+def test_mirroring_the_market_is_a_sign_flip(market):
+    np.testing.assert_array_equal(compute_features(mirrored(market)), compute_features(market) * MIRROR_SIGNS)
+
+
+def test_price_level_and_unit_of_size_do_not_matter(market):
+    levels = market.levels * [[1], [100], [1], [100]] + np.array([[500], [0], [500], [0]]) * (market.levels != 0)
+    scaled = replace(market, levels=levels, trades=replace(market.trades, size=market.trades.size * 100))
+    np.testing.assert_allclose(compute_features(scaled), compute_features(market), atol=1e-6)
+
+
+def test_later_events_change_no_earlier_feature(market):
+    before, after = (
+        compute_features(market),
+        compute_features(with_other_future(market, synthetic_market(3000, seed=5), 1700)),
+    )
+    np.testing.assert_array_equal(before[:1700], after[:1700])
+    assert (before[1700] != after[1700]).any()
+
+
+def test_nothing_crosses_a_segment_start(market):
+    broken = compute_features(replace(market, segment_starts=np.array([0, 1200])))
+    np.testing.assert_array_equal(broken[1200:], compute_features(cut(market, 1200, 3000)))
+
+
+def test_chunked_equals_whole(market, monkeypatch):
+    whole = compute_features(market)
+    monkeypatch.setattr(features, "_CHUNK_EVENTS", 7)
+    np.testing.assert_array_equal(compute_features(market), whole)

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+from made_up import assert_same_events
+
+import leadline
+from leadline.data.synthetic import synthetic_market, write_dbn
+
+
+def test_seed_decides_the_market():
+    assert_same_events(synthetic_market(500, seed=3), synthetic_market(500, seed=3))
+    assert not np.array_equal(synthetic_market(500, seed=3).levels, synthetic_market(500, seed=4).levels)
+
+
+def test_every_event_survives_a_reader_and_still_says_synthetic(tmp_path):
+    market = synthetic_market(20_000)
+    write_dbn(market, tmp_path / "a.dbn.zst")
+    again = leadline.read(tmp_path / "a.dbn.zst")
+    assert_same_events(market, again)
+    assert again.summary()["synthetic"]
+    assert not again.dropped
+
+
+@pytest.mark.parametrize("edge", [0, 0.5, 1])
+def test_moves_lean_by_the_edge_that_was_set(edge):
+    from scipy.signal import lfilter
+
+    market = synthetic_market(400_000, edge=edge)
+    moves, trades = np.diff(market.mid_half_ticks(), prepend=market.mid_half_ticks()[0]), market.trades
+    prints, sides = (np.bincount(trades.event, weights, len(market)) for weights in (None, trades.side))
+    pushes = np.sign(sides) * np.where(prints > 1, 1, -0.6) * (moves == 0)
+    lean = np.tanh(lfilter([1], [1, -0.99], pushes) / 2)[moves != 0]
+    assert set(np.abs(moves)) == {0, 1}
+    assert moves[moves != 0] @ lean / (lean @ lean) == pytest.approx(edge, abs=0.04)

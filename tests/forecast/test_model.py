@@ -1,0 +1,82 @@
+"""The model's contract, with random weights so that every layer shows in the output."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from made_up import cut
+
+from leadline.data.features import compute_features
+from leadline.forecast import inference
+from leadline.forecast.config import ModelConfig
+from leadline.forecast.model import Model
+from leadline.nn import layers
+from leadline.nn.cfc.reference import cfc_scan
+from leadline.nn.scan.reference import gated_scan
+
+SIZES = [ModelConfig(), ModelConfig(width=21, state=3, cell=150, head=5)]
+
+
+@pytest.fixture(params=SIZES, ids=["default", "awkward"])
+def model(request, device):
+    torch.manual_seed(0)
+    model = Model(request.param, (30, 100, 300))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    return model.to(device)
+
+
+@pytest.fixture
+def inputs(device):
+    torch.manual_seed(1)
+    return torch.randn(5, 150, 40).to(device), (torch.rand(5, 150) < 0.01).to(device)
+
+
+def test_default_size():
+    count = sum(parameter.numel() for parameter in Model(ModelConfig(), (30, 100, 300, 1000, 6000)).parameters())
+    assert 130_000 < count < 136_000
+
+
+@pytest.mark.parametrize("cuts", [[1] * 150, [7, 1, 100, 42]], ids=["single events", "uneven"])
+def test_chunked_equals_whole(model, inputs, cuts):
+    whole, last = model(*inputs, model.initial_state(5))
+    state, pieces = model.initial_state(5), []
+    for features, reset in zip(*(x.split(cuts, 1) for x in inputs), strict=True):
+        logits, state = model(features, reset, state)
+        pieces.append(logits)
+    assert whole.std() > 0.1
+    torch.testing.assert_close((torch.cat(pieces, 1), state), (whole, last), atol=2e-5, rtol=1e-4)
+
+
+def test_lane_in_a_batch_equals_that_lane_alone(model, inputs):
+    alone = model(*(x[3:4] for x in inputs), model.initial_state(1))[0]
+    torch.testing.assert_close(model(*inputs, model.initial_state(5))[0][3:4], alone, atol=2e-5, rtol=1e-4)
+
+
+def test_outputs_and_gradients_match_plain_pytorch(model, inputs, monkeypatch):
+    def run():
+        logits = model(*inputs, model.initial_state(5))[0]
+        return logits, *torch.autograd.grad(logits.square().mean(), list(model.parameters()))
+
+    fast = run()
+    monkeypatch.setattr(layers, "gated_scan", gated_scan)
+    monkeypatch.setattr(layers, "cfc_scan", cfc_scan)
+    for got, want in zip(fast, run(), strict=True):
+        assert want.norm() > 0 and (got - want).norm() <= 1e-3 * want.norm()
+
+
+def test_each_segment_is_forecast_as_if_it_stood_alone(model, market, monkeypatch):
+    monkeypatch.setattr(inference, "_CHUNK_EVENTS", {"cpu": 100, "cuda": 100})
+    monkeypatch.setattr(inference, "_MOST_LANES", {"cpu": 3, "cuda": 3})
+    bounds = [0, 1, 130, 700, 760, 1000]
+    broken = replace(cut(market, 0, 1000), segment_starts=np.array(bounds[:-1]))
+
+    def terms(own, first=0):
+        return inference.network_terms(model, compute_features(own), own.resets(), first)
+
+    alone = np.concatenate([terms(cut(market, start, stop)) for start, stop in pairwise(bounds)])
+    np.testing.assert_allclose(terms(broken), alone, atol=1e-4)
+    np.testing.assert_allclose(terms(broken, 400), alone[400:], atol=1e-4)

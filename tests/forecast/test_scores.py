@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+from sklearn.metrics import log_loss, roc_auc_score
+
+import leadline
+from leadline.forecast.blocks import Estimate, auc, auc_estimate, block_of_event
+from leadline.forecast.factors import choose_factors
+from leadline.forecast.verdict import compare, late_caveat, sentence
+
+
+def test_auc_equals_scikit_learns_with_ties():
+    rng = np.random.default_rng(0)
+    scores, happened = rng.integers(9, size=500).astype(np.float32), rng.random(500) < 0.3
+    assert auc(scores, happened) == pytest.approx(roc_auc_score(happened, scores))
+    assert auc(scores, happened & False) is None
+
+
+def test_scores_can_be_recomputed_from_the_forecasts(run, market):
+    model = leadline.load(run, device="cpu")
+    table = model.predict(market).slice(15_000)
+    mid = table["mid"].to_numpy()
+    change = mid[30:] - mid[:-30]
+    up, move = (table[f"p_{name}_30"].to_numpy()[:-30].astype(float) for name in ("up", "move"))
+    rose, up = change[change != 0] > 0, up[change != 0]
+    metrics = model.metrics
+    assert metrics["moves"]["30"] == len(rose) == sum(row["events"] for row in metrics["calibration"]["30"])
+    assert metrics["auc"]["30"] == pytest.approx(roc_auc_score(rose, up), abs=1e-5)
+    assert metrics["log_loss"]["30"] == pytest.approx(log_loss(rose, up), abs=1e-5)
+    assert metrics["move_log_loss"]["30"] == pytest.approx(log_loss(change != 0, move), abs=1e-5)
+
+
+def test_interval_covers_chance_although_labels_overlap():
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(100):
+        walk = rng.normal(size=6050).cumsum()
+        scores = lfilter([1], [1, -0.98], rng.normal(size=6000)).astype(np.float32)
+        low, high = auc_estimate(scores, walk[50:] > walk[:-50], block_of_event(np.ones(6000, bool), 50)).interval()
+        covered += low <= 0.5 <= high
+    assert 88 <= covered < 100
+
+
+def test_too_few_blocks_give_no_interval():
+    happened = np.arange(100) % 2 == 0
+    assert (
+        auc_estimate(np.arange(100, dtype=np.float32), happened, block_of_event(happened | True, 10)).interval() is None
+    )
+
+
+def test_factor_is_zero_for_noise_and_undoes_overconfidence():
+    rng = np.random.default_rng(0)
+    truth, noise = rng.normal(size=(2, 20_000)).astype(np.float32)
+    labels = np.where(rng.random(20_000) < 1 / (1 + np.exp(-truth)), 1, -1).astype(np.int8)
+    terms = np.stack([truth, 2 * truth, noise], 1)[..., None] * np.float32([1, 0])
+    factors = choose_factors(np.zeros_like(terms), terms, np.stack([labels] * 3, 1), (1, 2, 3))
+    assert factors[:, 0].tolist() == [1, 0.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("model", "logistic", "imbalance", "blocks", "result"),
+    [
+        (0.7, 0.6, 0.6, 50, "better"),
+        (0.7, 0.69, 0.6, 50, "no clear difference"),
+        (0.5, 0.4, 0.4, 50, "no clear difference"),
+        (0.7, 0.6, 0.8, 50, "worse"),
+        (0.9, 0.6, 0.6, 3, "too little data"),
+    ],
+)
+def test_verdict(model, logistic, imbalance, blocks, result):
+    rng, values = np.random.default_rng(0), {"model": model, "logistic": logistic, "imbalance": imbalance}
+    assert (
+        compare({name: Estimate(v, rng.normal(v, 0.01, 500), blocks) for name, v in values.items()}, 2)["result"]
+        == result
+    )
+
+
+def test_sentence_gives_losses_like_wins():
+    results = {"30": "better", "100": "no clear difference", "300": "worse", "1000": "worse"}
+    assert sentence({key: {"result": result} for key, result in results.items()}, synthetic=False) == (
+        "The model beats both baselines at horizon 30, but not clearly at horizon 100; "
+        "a baseline beats it at horizons 300 and 1000."
+    )
+
+
+def test_lead_that_latency_removes_is_flagged():
+    wins = {"30": {"result": "better"}, "100": {"result": "better"}}
+    late = {"model": {"30": 0.66, "100": 0.7}, "logistic": {"30": 0.67, "100": 0.6}}
+    assert late_caveat(wins, late, "1ms") == " Acting 1ms late, its lead at horizon 30 is gone."

@@ -1,0 +1,142 @@
+"""Small vendor files and markets, written from plain descriptions."""
+
+import datetime
+import gzip
+from dataclasses import replace
+from types import SimpleNamespace
+
+import databento_dbn as dbn
+import numpy as np
+import zstandard
+
+from leadline.data.market import NANO, Trades
+
+T0 = 1_709_303_400 * NANO  # 2024-03-01 14:30:00 UTC
+LAST, TOB, SNAPSHOT, BAD_BOOK = 128, 64, 32, 4
+TINY = {"model.width": 16, "model.state": 4, "model.cell": 16, "model.head": 8, "train.lanes": 8, "train.window": 32}
+TINY_FLAGS = [flag for name, value in TINY.items() for flag in ("--set", f"{name}={value}")]
+
+
+def record(ts, bids=((100.0, 5),), asks=((100.25, 7),), action="A", side="N", price=None, size=0, flags=LAST, **more):
+    """One Databento record, `ts` nanoseconds after T0."""
+    fields = {"sequence": ts % 2**32, "instrument_id": 1, "publisher_id": 1, "order_id": 0, "symbol": "ABC"} | more
+    return SimpleNamespace(
+        ts=T0 + ts, bids=bids, asks=asks, action=action, side=side, price=price, size=size, flags=flags, **fields
+    )
+
+
+def ticking(count, start=0, **fields):
+    """Records that each change the best bid's size."""
+    return [record(start + i * 1000, bids=((100.0, 1 + i % 97),), **fields) for i in range(count)]
+
+
+def _fixed(price):
+    return dbn.UNDEF_PRICE if price is None else round(price * NANO)
+
+
+def _levels(row, depth):
+    """Bid price, ask price, bid size and ask size of each level."""
+    bids, asks = ([*side, *[(None, 0)] * depth][:depth] for side in (row.bids, row.asks))
+    return [(bid[0], ask[0], bid[1], ask[1]) for bid, ask in zip(bids, asks, strict=True)]
+
+
+def dbn_bytes(records, schema="mbp-10", mappings=None):
+    """Encoded by the vendor's own library. `mappings` lists (symbol, id, first day after T0, days)."""
+    day = datetime.date(2024, 3, 1)
+    spans = {}
+    for symbol, number, first, days in mappings or {(r.symbol, r.instrument_id, 0, 30) for r in records}:
+        start = day + datetime.timedelta(first)
+        spans.setdefault(symbol, []).append(
+            SimpleNamespace(start_date=start, end_date=start + datetime.timedelta(days), symbol=str(number))
+        )
+    parts = [
+        dbn.Metadata(
+            dataset="TEST",
+            start=T0,
+            stype_in=dbn.SType.RAW_SYMBOL,
+            stype_out=dbn.SType.INSTRUMENT_ID,
+            schema=dbn.Schema(schema),
+            symbols=list(spans),
+            mappings=[SimpleNamespace(raw_symbol=symbol, intervals=own) for symbol, own in spans.items()],
+        ).encode()
+    ]
+    for r in records:
+        common = {name: getattr(r, name) for name in ("publisher_id", "instrument_id", "size", "flags", "sequence")}
+        common |= {"ts_event": r.ts - 500, "ts_recv": r.ts, "price": _fixed(r.price)}
+        common |= {"action": dbn.Action(r.action), "side": dbn.Side(r.side)}
+        pairs = [dbn.BidAskPair(_fixed(bid), _fixed(ask), *sizes) for bid, ask, *sizes in _levels(r, 10)]
+        if schema == "mbo":
+            parts.append(bytes(dbn.MBOMsg(order_id=r.order_id, **common)))
+        elif schema == "mbp-10":
+            parts.append(bytes(dbn.MBP10Msg(depth=0, levels=pairs, **common)))
+        else:
+            parts.append(bytes(dbn.MBP1Msg(depth=0, levels=pairs[0], **common)))
+    return b"".join(parts)
+
+
+def csv_text(records, schema="mbp-10", pretty=True):
+    def price(value):
+        return ("" if value is None else f"{value:.9f}") if pretty else _fixed(value)
+
+    def time(ts):
+        return f"{np.datetime64(ts, 'ns')}Z" if pretty else ts
+
+    depth = {"mbp-10": 10, "mbo": 0}.get(schema, 1)
+    plain = ["publisher_id", "instrument_id", "action", "side", "size", "flags", "sequence"] + ["order_id"] * (
+        not depth
+    )
+    levels = [f"{name}_{i:02}" for i in range(depth) for name in ("bid_px", "ask_px", "bid_sz", "ask_sz")]
+    rows = [["ts_recv", "ts_event", "price", *plain, *levels, "symbol"]]
+    for r in records:
+        cells = [cell for bid, ask, *sizes in _levels(r, depth) for cell in (price(bid), price(ask), *sizes)]
+        rows.append(
+            [time(r.ts), time(r.ts - 500), price(r.price), *(getattr(r, name) for name in plain), *cells, r.symbol]
+        )
+    return "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
+def write(path, content):
+    """Compresses by the path's suffix."""
+    content = content.encode() if isinstance(content, str) else content
+    path.write_bytes({".gz": gzip.compress, ".zst": zstandard.compress}.get(path.suffix, bytes)(content))
+    return path
+
+
+def assert_same_events(first, second):
+    assert (first.tick_size, first.lot_size) == (second.tick_size, second.lot_size)
+    for name in ("ts", "levels", "segment_starts"):
+        np.testing.assert_array_equal(getattr(first, name), getattr(second, name))
+    for name, column in vars(first.trades).items():
+        np.testing.assert_array_equal(column, getattr(second.trades, name))
+
+
+def cut(market, start, stop):
+    own = (market.trades.event >= start) & (market.trades.event < stop)
+    trades = Trades(*(column[own] for column in vars(market.trades).values()))
+    starts = market.segment_starts[(market.segment_starts > start) & (market.segment_starts < stop)]
+    return replace(
+        market,
+        ts=market.ts[start:stop],
+        levels=market.levels[start:stop],
+        trades=replace(trades, event=trades.event - start),
+        segment_starts=np.r_[0, starts - start],
+    )
+
+
+def with_other_future(market, other, first):
+    """`market` up to the event `first`, and `other` from there on."""
+    early, late = market.trades.event < first, other.trades.event >= first
+    pairs = zip(vars(market.trades).values(), vars(other.trades).values(), strict=True)
+    return replace(
+        market,
+        ts=np.r_[market.ts[:first], other.ts[first:] - other.ts[first] + market.ts[first]],
+        levels=np.r_[market.levels[:first], other.levels[first:]],
+        trades=Trades(*(np.r_[mine[early], theirs[late]] for mine, theirs in pairs)),
+    )
+
+
+def mirrored(market):
+    """Bids and asks swapped, with prices reflected."""
+    levels = market.levels[:, [2, 3, 0, 1]].copy()
+    levels[:, ::2] = np.where(levels[:, 1::2] > 0, 10**6 - levels[:, ::2], 0)
+    return replace(market, levels=levels, trades=replace(market.trades, side=-market.trades.side))

@@ -1,0 +1,50 @@
+import copy
+
+import pytest
+import torch
+
+from leadline.runtime.capture import capture
+from leadline.runtime.device import seeded
+from leadline.runtime.optimizer import AdamW, Group
+
+
+def test_updates_equal_pytorchs_adamw_with_groups_decay_and_clipping():
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1))
+    theirs, x = copy.deepcopy(ours), torch.randn(7, 3)
+    groups = [Group(list(ours[0].parameters()), 0.01, 0.3, clip_norm=0.05), Group(list(ours[1].parameters()), 0.03)]
+    optimizer = AdamW(groups, steps=20, warm_up_steps=4)
+    rates = 0.01, 0.01, 0.03, 0.03
+    settings = zip(theirs.parameters(), (0.3, 0, 0, 0), strict=True)
+    plain = torch.optim.AdamW([{"params": [p], "weight_decay": decay} for p, decay in settings], betas=(0.9, 0.99))
+    for _ in range(20):
+        for group, rate in zip(plain.param_groups, rates, strict=True):
+            group["lr"] = rate * float(optimizer.schedule())
+        plain.zero_grad()
+        (theirs(x) - 3).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(theirs[0].parameters(), 0.05)
+        plain.step()
+        optimizer.minimize((ours(x) - 3).square().mean())
+    torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
+
+
+def test_rate_warms_up_then_follows_a_cosine():
+    optimizer = AdamW([Group([torch.nn.Parameter(torch.ones(1))], 1)], steps=104, warm_up_steps=4)
+    shares = [float((optimizer.updates.fill_(updates), optimizer.schedule())[1]) for updates in (0, 3, 54, 104)]
+    assert shares == pytest.approx([0.25, 1, 0.5, 0], abs=1e-6)
+
+
+def test_capture_neither_loses_nor_repeats_a_step_or_a_random_draw(device):
+    def total(captured):
+        with seeded(0, torch.device(device)):
+            state = torch.zeros(3, device=device)
+
+            def step():
+                state.mul_(2).add_(torch.rand_like(state))
+
+            run = capture(step, [state]) if captured else step
+            assert not state.any()
+            run(), run()
+            return state
+
+    assert torch.equal(total(True), total(False))
