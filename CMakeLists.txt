@@ -9,11 +9,19 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(NATIVE src/leadline/native)
-nanobind_add_module(_core NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/bind_data.cpp ${NATIVE}/bind_nn.cpp)
+nanobind_add_module(_core NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/bind_books.cpp ${NATIVE}/bind_data.cpp
+                    ${NATIVE}/bind_nn.cpp)
 target_link_libraries(_core PRIVATE Threads::Threads)
 
 # With contraction off, every instruction set rounds alike. Ignoring floating-point traps lets clamps
 # vectorise and, unlike fast-math, leaves NaN and the order of sums alone.
 target_compile_options(_core PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-trapping-math)
+
+option(LEADLINE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+if(LEADLINE_SANITIZE)
+  set(SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(_core PRIVATE ${SANITIZERS} -O1 -g -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  target_link_options(_core PRIVATE ${SANITIZERS})
+endif()
 
 install(TARGETS _core LIBRARY DESTINATION leadline/native)

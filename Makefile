@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := $(wildcard src/leadline/native/*.hpp src/leadline/native/*.cpp)
 READY := .venv/.ready
 
-.PHONY: setup demo test lint format bench
+.PHONY: setup demo test lint format bench sanitize
 
 setup: $(READY)
 
@@ -30,5 +30,19 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(NATIVE)
 
+# A second build of the extension, with ASan and UBSan, under the tests that drive native code.
+sanitize: $(READY)
+	rm -rf build/sanitize
+	$(BIN)/python -m pip install --quiet --no-deps --target build/sanitize . \
+		--config-settings cmake.define.LEADLINE_SANITIZE=ON --config-settings install.strip=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/sanitized.py build/sanitize \
+		tests/data tests/native tests/nn -k "not interpreter and not compile"
+
+# The vendor's client pins an older databento-dbn, so it gets a folder of its own.
 bench: $(READY)
+	mkdir -p build && grep -v databento constraints.txt > build/peer.txt
+	$(BIN)/python -m pip install --quiet --upgrade --constraint build/peer.txt --target build/peer databento
+	PYTHONPATH=build/peer $(BIN)/python benchmarks/read_dbn.py
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/train_step.py

@@ -7,6 +7,7 @@ import argparse
 import statistics
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -16,7 +17,7 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan, step_bytes_per_event
-from leadline.forecast.step import DeviceData, TrainStep
+from leadline.forecast.step import TrainStep
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan
@@ -28,6 +29,7 @@ VARIANTS = {
     "Leadline": (False, True, True),
     "Leadline, float32": (False, True, False),
     "Leadline, no graph": (False, False, True),
+    "Leadline, data in shards": (False, True, True),
     "PyTorch loops": (True, False, True),
     "PyTorch loops in a graph": (True, True, True),
 }
@@ -69,9 +71,9 @@ def main():
     device, config = choose_device(args.device), ForecastConfig()
     on_gpu = device.type == "cuda"
     data = prepare(synthetic_market(2_000_000), config)  # far larger than the GPU's cache
-    fitted = Model(config.model, data.horizons)
+    fitted = Model(config.model, data.feature_set, data.spans)
     fitted.linear.fit(data)
-    held, events = DeviceData.of(data, device), args.lanes * args.window
+    events = args.lanes * args.window
     plan = Plan(args.lanes, args.window, steps=10_000, validate_every=10_000)
     hardware = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     print(f"{hardware}, torch {torch.__version__}, {args.lanes} x {args.window}, synthetic data")
@@ -82,12 +84,15 @@ def main():
             continue
         loops = mock.patch.multiple(layers, gated_scan=gated_scan, cfc_scan=cfc_scan) if plain else nullcontext()
         with loops, seeded(0, device), matmul_precision(tf32=tf32):
-            model = Model(config.model, data.horizons)
+            model = Model(config.model, data.feature_set, data.spans)
             model.linear.load_state_dict(fitted.linear.state_dict())
-            step = TrainStep(model.to(device), held, plan, config.train)
+            step = TrainStep(
+                model.to(device), data, replace(plan, shard_steps=12) if "shards" in name else plan, config.train
+            )
             before = torch.cuda.memory_reserved() if on_gpu else 0
             run = capture(step, step.state().values()) if graph else step
-            seconds = seconds_a_step(run, torch.cuda.synchronize if on_gpu else lambda: None)
+            with step.lanes.feeding(run) as fed:
+                seconds = seconds_a_step(fed, torch.cuda.synchronize if on_gpu else lambda: None)
             assert step.optimizer.updates > 0 and step.optimizer.skipped == 0
             rates[name] = events / seconds
             print(f"{name:26} {seconds * 1e3:8.2f} ms {rates[name] / 1e6:8.2f} M events/s")

@@ -9,10 +9,20 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so set before any import of one
 
 
+def pytest_addoption(parser):
+    parser.addoption("--mangles", type=int, default=100, help="how many damaged copies of each format to read")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["LEADLINE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("LEADLINE_CACHE_SIZE", None)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,15 +1,24 @@
 """Small vendor files and markets, written from plain descriptions."""
 
+import bz2
 import datetime
 import gzip
+import io
+import json
+import lzma
+import zipfile
 from dataclasses import replace
 from types import SimpleNamespace
 
 import databento_dbn as dbn
 import numpy as np
 import zstandard
+from scipy.signal import lfilter
 
+from leadline.data import cache
 from leadline.data.market import NANO, Trades
+from leadline.data.readers import dbn_records
+from leadline.data.readers.inputs import Input
 
 T0 = 1_709_303_400 * NANO  # 2024-03-01 14:30:00 UTC
 LAST, TOB, SNAPSHOT, BAD_BOOK = 128, 64, 32, 4
@@ -95,16 +104,26 @@ def csv_text(records, schema="mbp-10", pretty=True):
     return "".join(",".join(map(str, row)) + "\n" for row in rows)
 
 
+def _zipped(content):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("member", content)
+    return packed.getvalue()
+
+
+PACKERS = {".gz": gzip.compress, ".zst": zstandard.compress, ".xz": lzma.compress, ".zip": _zipped}
+PACKERS[".bz2"] = lambda content: bz2.compress(content, 1)
+
+
 def write(path, content):
     """Compresses by the path's suffix."""
     content = content.encode() if isinstance(content, str) else content
-    path.write_bytes({".gz": gzip.compress, ".zst": zstandard.compress}.get(path.suffix, bytes)(content))
+    path.write_bytes(PACKERS.get(path.suffix, bytes)(content))
     return path
 
 
 def assert_same_events(first, second):
     assert (first.tick_size, first.lot_size) == (second.tick_size, second.lot_size)
-    for name in ("ts", "levels", "segment_starts"):
+    for name in ("ts", "values", "segment_starts"):
         np.testing.assert_array_equal(getattr(first, name), getattr(second, name))
     for name, column in vars(first.trades).items():
         np.testing.assert_array_equal(column, getattr(second.trades, name))
@@ -117,7 +136,7 @@ def cut(market, start, stop):
     return replace(
         market,
         ts=market.ts[start:stop],
-        levels=market.levels[start:stop],
+        values=market.values[start:stop],
         trades=replace(trades, event=trades.event - start),
         segment_starts=np.r_[0, starts - start],
     )
@@ -130,13 +149,69 @@ def with_other_future(market, other, first):
     return replace(
         market,
         ts=np.r_[market.ts[:first], other.ts[first:] - other.ts[first] + market.ts[first]],
-        levels=np.r_[market.levels[:first], other.levels[first:]],
+        values=np.r_[market.values[:first], other.values[first:]],
         trades=Trades(*(np.r_[mine[early], theirs[late]] for mine, theirs in pairs)),
     )
 
 
 def mirrored(market):
     """Bids and asks swapped, with prices reflected."""
-    levels = market.levels[:, [2, 3, 0, 1]].copy()
+    levels = market.values[:, [2, 3, 0, 1]].copy()
     levels[:, ::2] = np.where(levels[:, 1::2] > 0, 10**6 - levels[:, ::2], 0)
-    return replace(market, levels=levels, trades=replace(market.trades, side=-market.trades.side))
+    return replace(market, values=levels, trades=replace(market.trades, side=-market.trades.side))
+
+
+def read_in_small_blocks(monkeypatch, size=977):
+    """Cut every input at awkward places, and bypass what the cache holds."""
+    blocks = Input.blocks
+
+    def small(self, wanted):
+        data = b"".join(blocks(self, wanted))
+        step = wanted if wanted in (1 << 16, 256 << 10) else size  # recognising a file takes its head whole
+        return (data[i : i + step] for i in range(0, len(data), step))
+
+    monkeypatch.setattr(Input, "blocks", small)
+    monkeypatch.setattr(dbn_records, "_BLOCK_BYTES", size)
+    monkeypatch.setattr(cache, "code_fingerprint", lambda: f"blocks of {size}")
+
+
+def binance_line(ms, kind, *ids, bids=(), asks=(), futures=True):
+    """A line received `ms` after T0. A change takes the ids U, u and pu, and a snapshot its one id."""
+    bids, asks = ([[str(cell) for cell in level] for level in side] for side in (bids, asks))
+    common = {"E": T0 // 10**6 + ms - 5, "s": "BTCUSDT"}
+    if kind == "snapshot":
+        message = {"lastUpdateId": ids[0], "bids": bids, "asks": asks}
+    elif kind == "change":
+        data = common | {"e": "depthUpdate", "U": ids[0], "u": ids[1], "b": bids, "a": asks}
+        message = {"stream": "btcusdt@depth", "data": data | ({"pu": ids[2]} if futures else {})}
+    else:
+        price, size = (bids or asks)[0]
+        message = {"stream": f"btcusdt@{kind}", "data": common | {"e": kind, "p": price, "q": size, "m": not bids}}
+    return f"{T0 + ms * 10**6} {json.dumps(message)}\n"
+
+
+def tardis_text(columns, rows):
+    """Each row starts with its microseconds after T0."""
+    lines = [f"x,BTC,{T0 // 1000 + us - 7},{T0 // 1000 + us},{','.join(map(str, cells))}\n" for us, *cells in rows]
+    return f"exchange,symbol,timestamp,local_timestamp,{columns}\n" + "".join(lines)
+
+
+def bars_text(rows, header="time,open,high,low,close,volume"):
+    """Each row starts with its minutes after T0."""
+    lines = [f"{np.datetime64(T0 // NANO + 60 * minute, 's')},{','.join(map(str, cells))}\n" for minute, *cells in rows]
+    return header + "\n" + "".join(lines)
+
+
+def random_bars(count, seed=0, lean=0.0):
+    """Each step of the close repeats `lean` of the one before it."""
+    rng = np.random.default_rng(seed)
+    close = 5000 + np.round(lfilter([1], [1, -lean], rng.normal(0, 4, count))).cumsum()
+    opened = np.r_[5000, close[:-1]]
+    high, low = (
+        np.maximum(opened, close) + rng.integers(3, size=count),
+        np.minimum(opened, close) - rng.integers(3, size=count),
+    )
+    return [
+        (minute, *map(int, bar))
+        for minute, bar in enumerate(zip(opened, high, low, close, rng.integers(1, 99, count), strict=True))
+    ]

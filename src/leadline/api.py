@@ -1,11 +1,13 @@
 """The public functions. Reading never imports PyTorch."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import datetime
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from leadline.data.market import Market
-from leadline.data.readers import PathLike, read_market
+from leadline.data.reading import read_market
 from leadline.forecast.config import ForecastConfig
 from leadline.runtime.run_folder import RunFolder
 from leadline.runtime.settings import build, merge
@@ -13,33 +15,41 @@ from leadline.runtime.settings import build, merge
 if TYPE_CHECKING:
     from leadline.forecast.forecaster import Forecaster
 
+PathLike = str | os.PathLike[str]
+Moment = str | datetime.date
+
 
 def read(
-    source: PathLike | Iterable[PathLike],
+    source: object,
     *,
     symbol: str | None = None,
     format: str | None = None,
     tick_size: float | None = None,
     lot_size: float | None = None,
     max_events: int | None = None,
+    start: Moment | None = None,
+    end: Moment | None = None,
+    hours: str | None = None,
     config: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Market:
-    """Read one instrument from a file, a glob, a folder or a list of them.
+    """Read one instrument from a file, a glob, a folder, a list of them, or a pandas, Polars or Arrow table.
 
     `config` is a TOML file, and `settings` maps `section.key` to a value. Named arguments win over both.
 
         market = leadline.read("dbeq-basic-20240703.mbp-10.dbn.zst", symbol="RIOT")
     """
     named = {"symbol": symbol, "format": format, "tick_size": tick_size, "lot_size": lot_size, "max_events": max_events}
-    return read_market(source, build(ForecastConfig, merge(config, settings, {"data": named})).data)
+    period = {"start": start, "end": end, "hours": hours}
+    return read_market(source, build(ForecastConfig, merge(config, settings, {"data": named}, {"data": period})))
 
 
 def train(
     market: Market,
     out: PathLike | None = None,
     *,
-    horizons: Sequence[int] | None = None,
+    horizons: Sequence[int | str] | None = None,
+    test_from: Moment | None = None,
     steps: int | None = None,
     seed: int | None = None,
     device: str = "auto",
@@ -57,9 +67,11 @@ def train(
     from leadline.runtime.device import choose_device
 
     folder = None if out is None else RunFolder(Path(out).expanduser())
-    given = merge(config, settings, {"train": {"horizons": horizons, "steps": steps, "seed": seed}})
+    given = merge(
+        config, settings, {"train": {"horizons": horizons, "steps": steps, "seed": seed}, "split.test_from": test_from}
+    )
     chosen = configure(folder, given, resume=resume, force=force)
-    return train_forecaster(market, chosen, choose_device(device), folder, resume=resume)
+    return train_forecaster(market, chosen, choose_device(device), folder, resume=resume, force=force)
 
 
 def load(run: PathLike, *, device: str = "auto") -> "Forecaster":

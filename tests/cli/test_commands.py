@@ -7,9 +7,10 @@ import pyarrow.parquet
 import pytest
 import torch
 import zstandard
-from made_up import TINY_FLAGS, dbn_bytes, ticking, write
+from made_up import TINY_FLAGS, dbn_bytes, record, ticking, write
 
 from leadline.cli import main
+from leadline.data.synthetic import synthetic_market
 
 QUICK = ["--steps", "10", *TINY_FLAGS]
 
@@ -112,6 +113,7 @@ def test_other_mistakes(cli, demo, tmp_path):
     assert "no run here" in cli("evaluate", tmp_path, data)[2]
     assert "was fixed when" in cli("evaluate", run, data, "--set", "model.width=8")[2]
     assert ".parquet" in cli("predict", run, data, "-o", data)[2]
+    assert ".html" in cli("report", run, "-o", run / "model.safetensors")[2]
     assert "from 0 to 1" in cli("demo", "-o", tmp_path, "--edge", 3)[2]
 
 
@@ -136,3 +138,29 @@ def test_help_and_reading_import_no_heavy_library(demo):
 
     assert not imported("--help") & {"numpy", "torch", "pyarrow", "pydantic"}
     assert imported("inspect", demo[1]) & {"numpy", "torch", "sklearn", "plotly"} == {"numpy"}
+
+
+def test_period_and_test_part_follow_their_flags(cli, demo, tmp_path):
+    period = ["--start", "2000-01-03T00:00:10", "--end", "2000-01-03T00:02:30", "--hours", "00:00-01:00"]
+    assert (
+        cli("train", demo[1], "-o", tmp_path, *period, "--test-from", "2000-01-03T00:02", "--horizons", "1s", *QUICK)[0]
+        == 0
+    )
+    parts = json.loads((tmp_path / "metrics.json").read_text())["parts"]
+    times = [parts["training"]["start"], parts["test"]["start"], parts["test"]["end"]]
+    assert [time[11:19] for time in times] == ["00:00:10", "00:02:00", "00:02:29"]
+
+
+def test_evaluate_reads_the_runs_own_venue_and_knows_its_file_under_another_date(cli, tmp_path):
+    mids = 400 + synthetic_market(5000).mid_half_ticks() % 1000
+    quotes = [(i * 10**6, ((float(mid), 1 + i % 9),), ((mid + 1.0, 1),)) for i, mid in enumerate(mids)]
+    venues = [record(*quote, publisher_id=1 + n % 3 // 2) for quote in quotes for n in range(3)]
+    data = write(tmp_path / "venues", dbn_bytes(venues, "mbp-1"))
+    assert cli("train", data, "-o", tmp_path / "a", "--set", "data.publisher=2", *QUICK)[0] == 0
+    _, output, notes = cli("evaluate", tmp_path / "a", data, "--json")
+    assert (json.loads(output)["events"], "busiest" in notes) == (1250, False)
+
+    write(tmp_path / "X_orderbook", "".join(f"{mid + 1}00,1,{mid}00,{1 + i % 9}\n" for i, mid in enumerate(mids)))
+    data = write(tmp_path / "X_message", "".join(f"{i},2,1,1,100,1\n" for i in range(5000)))
+    assert cli("train", data, "-o", tmp_path / "b", "--set", "data.date=2012-06-21", *QUICK)[0] == 0
+    assert json.loads(cli("evaluate", tmp_path / "b", data, "--json")[1])["events"] == 1250

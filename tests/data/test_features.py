@@ -6,7 +6,7 @@ from made_up import csv_text, cut, mirrored, record, with_other_future, write
 
 import leadline
 from leadline.data import features
-from leadline.data.features import MIRROR_SIGNS, NAMES, compute_features
+from leadline.data.features import BOOK, compute_features
 from leadline.data.synthetic import synthetic_market
 
 
@@ -14,14 +14,14 @@ from leadline.data.synthetic import synthetic_market
 def market():
     """With uneven gaps and missing levels, which the synthetic market lacks."""
     market, rng = synthetic_market(3000), np.random.default_rng(0)
-    levels = market.levels.copy()
+    levels = market.values.copy()
     levels[:, ::2, 1:] += rng.integers(3, size=(3000, 2, 9)).cumsum(axis=2) * [[-1], [1]]
-    return replace(market, levels=levels * np.repeat(np.arange(10) < rng.integers(1, 11, (3000, 2, 1)), 2, axis=1))
+    return replace(market, values=levels * np.repeat(np.arange(10) < rng.integers(1, 11, (3000, 2, 1)), 2, axis=1))
 
 
 def test_there_are_forty_and_each_is_finite_and_varies(market):
     values = compute_features(market)
-    assert values.shape == (3000, 40) == (3000, len(NAMES))
+    assert values.shape == (3000, 40) == (3000, len(BOOK.names))
     assert np.isfinite(values).all()
     assert (values.std(axis=0) > 1e-3).all()
 
@@ -33,7 +33,7 @@ def test_worked_example(tmp_path):
         record(2000, bids=((100, 6), (99, 4)), asks=((104, 8),)),
     ]
     first, second = (
-        dict(zip(NAMES, row, strict=True))
+        dict(zip(BOOK.names, row, strict=True))
         for row in compute_features(leadline.read(write(tmp_path / "a", csv_text(records))))
     )
     expected = {
@@ -59,12 +59,12 @@ def test_worked_example(tmp_path):
 
 
 def test_mirroring_the_market_is_a_sign_flip(market):
-    np.testing.assert_array_equal(compute_features(mirrored(market)), compute_features(market) * MIRROR_SIGNS)
+    np.testing.assert_array_equal(compute_features(mirrored(market)), compute_features(market) * BOOK.signs)
 
 
 def test_price_level_and_unit_of_size_do_not_matter(market):
-    levels = market.levels * [[1], [100], [1], [100]] + np.array([[500], [0], [500], [0]]) * (market.levels != 0)
-    scaled = replace(market, levels=levels, trades=replace(market.trades, size=market.trades.size * 100))
+    levels = market.values * [[1], [100], [1], [100]] + np.array([[500], [0], [500], [0]]) * (market.values != 0)
+    scaled = replace(market, values=levels, trades=replace(market.trades, size=market.trades.size * 100))
     np.testing.assert_allclose(compute_features(scaled), compute_features(market), atol=1e-6)
 
 

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from leadline import LeadlineError
 from leadline.data.config import SplitConfig
 from leadline.data.labels import DOWN, FLAT, UNKNOWN, UP, Labeller
 from leadline.data.market import DAY_NS
@@ -12,24 +13,39 @@ from leadline.data.synthetic import synthetic_market
 
 def market_of(bids, starts=(0,)):
     market = synthetic_market(len(bids))
-    market.levels[:, 0, 0], market.levels[:, 2, 0] = bids, np.add(bids, 1)
+    market.values[:, 0, 0], market.values[:, 2, 0] = bids, np.add(bids, 1)
     return replace(market, ts=np.arange(len(bids)) * 10, segment_starts=np.array(starts))
 
 
 def test_label_compares_two_mids_and_nothing_between():
-    labels = Labeller(market_of([5, 9, 5, 4, 6])).labels([1, 2], slice(0, 5))
-    assert labels.T.tolist() == [[UP, DOWN, DOWN, UP, UNKNOWN], [FLAT, DOWN, UP, UNKNOWN, UNKNOWN]]
+    labeller = Labeller(market_of([5, 9, 5, 4, 6]))
+    assert labeller.labels(range(5), 1).tolist() == [UP, DOWN, DOWN, UP, UNKNOWN]
+    assert labeller.labels(range(5), 2).tolist() == [FLAT, DOWN, UP, UNKNOWN, UNKNOWN]
 
 
-def test_no_label_reaches_across_a_segment_or_a_cut():
-    labels = Labeller(market_of(np.arange(9), starts=(0, 3)), cuts=[6]).labels([2], slice(0, 9))
-    assert labels[:, 0].tolist() == [UP, UNKNOWN, UNKNOWN] * 3
+@pytest.mark.parametrize("horizon", [2, "20ns", "15ns"])
+def test_no_label_reaches_across_a_segment_or_a_cut(horizon):
+    labels = Labeller(market_of(np.arange(9), starts=(0, 3)), cuts=[6]).labels(range(9), horizon)
+    assert labels.tolist() == [UP, UNKNOWN, UNKNOWN] * 3
+
+
+def test_duration_ends_at_the_last_event_within_it():
+    labeller = Labeller(replace(market_of([5, 6, 4, 9, 9]), ts=np.array([0, 3, 10, 11, 50])))
+    assert labeller.labels(range(5), "10ns").tolist() == [DOWN, UP, UP, FLAT, UNKNOWN]
+    assert labeller.span(range(2), "10ns") == 2
 
 
 def test_late_label_starts_from_the_book_that_an_order_would_meet():
-    labeller, first = Labeller(market_of([5, 6, 4, 4])), np.array([0])
-    assert [labeller.at(first, 1, latency)[0] for latency in (0, 9, 10, 20, 30)] == [UP, UP, DOWN, FLAT, UNKNOWN]
-    assert labeller.median_duration_ns(np.arange(4), 2) == 20
+    labeller = Labeller(market_of([5, 6, 4, 4]))
+    assert [labeller.labels(range(1), 1, latency)[0] for latency in (0, 9, 10, 20, 30)] == [UP, UP, DOWN, FLAT, UNKNOWN]
+    assert labeller.median_duration_ns(range(4), 2) == 20
+
+
+def test_test_part_starts_where_asked():
+    ts = np.arange(100) * DAY_NS
+    assert split_by_time(ts, SplitConfig(test_from="1970-02-20")).cuts == (40, 50)
+    with pytest.raises(LeadlineError, match="not within the data"):
+        split_by_time(ts, SplitConfig(test_from="2020-01-01"))
 
 
 @pytest.mark.parametrize(

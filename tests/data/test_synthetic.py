@@ -8,7 +8,7 @@ from leadline.data.synthetic import synthetic_market, write_dbn
 
 def test_seed_decides_the_market():
     assert_same_events(synthetic_market(500, seed=3), synthetic_market(500, seed=3))
-    assert not np.array_equal(synthetic_market(500, seed=3).levels, synthetic_market(500, seed=4).levels)
+    assert not np.array_equal(synthetic_market(500, seed=3).values, synthetic_market(500, seed=4).values)
 
 
 def test_every_event_survives_a_reader_and_still_says_synthetic(tmp_path):

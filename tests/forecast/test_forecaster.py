@@ -10,6 +10,7 @@ from made_up import TINY, cut
 
 import leadline
 from leadline import LeadlineError
+from leadline.data import cache
 from leadline.data.grid import INFERRED
 from leadline.data.synthetic import synthetic_market
 
@@ -80,7 +81,7 @@ def test_few_events_or_a_still_mid_can_be_predicted_and_scored(model):
 
 
 def test_run_keeps_its_tick_when_a_file_shows_a_coarser_one(model, market):
-    fine = replace(cut(market, 0, 500), levels=market.levels[:500] * [[2], [1], [2], [1]])
+    fine = replace(cut(market, 0, 500), values=market.values[:500] * [[2], [1], [2], [1]])
     instrument = replace(
         market.instrument, tick_nanos=2 * market.instrument.tick_nanos, origins={"tick_size": INFERRED}
     )
@@ -111,3 +112,9 @@ def test_markup_in_a_symbol_stays_text_in_the_report(market, tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "&lt;img src=x&gt;" in page
     assert "<img src=x>" not in page
+
+
+def test_run_outlives_a_refactor_of_the_feature_code(run, market, monkeypatch):
+    before = leadline.load(run, device="cpu").predict(market)
+    monkeypatch.setattr(cache, "code_fingerprint", lambda: "refactored")
+    assert leadline.load(run, device="cpu").predict(market).equals(before)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from made_up import cut
 
-from leadline.data.features import compute_features
+from leadline.data.features import BOOK, compute_features
 from leadline.forecast import inference
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.model import Model
@@ -22,7 +22,7 @@ SIZES = [ModelConfig(), ModelConfig(width=21, state=3, cell=150, head=5)]
 @pytest.fixture(params=SIZES, ids=["default", "awkward"])
 def model(request, device):
     torch.manual_seed(0)
-    model = Model(request.param, (30, 100, 300))
+    model = Model(request.param, BOOK, {30: 30, 100: 100, "1s": 300})
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
@@ -36,7 +36,10 @@ def inputs(device):
 
 
 def test_default_size():
-    count = sum(parameter.numel() for parameter in Model(ModelConfig(), (30, 100, 300, 1000, 6000)).parameters())
+    count = sum(
+        parameter.numel()
+        for parameter in Model(ModelConfig(), BOOK, {h: h for h in (30, 100, 300, 1000, 6000)}).parameters()
+    )
     assert 130_000 < count < 136_000
 
 

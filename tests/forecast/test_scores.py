@@ -83,6 +83,8 @@ def test_sentence_gives_losses_like_wins():
 
 
 def test_lead_that_latency_removes_is_flagged():
-    wins = {"30": {"result": "better"}, "100": {"result": "better"}}
-    late = {"model": {"30": 0.66, "100": 0.7}, "logistic": {"30": 0.67, "100": 0.6}}
-    assert late_caveat(wins, late, "1ms") == " Acting 1ms late, its lead at horizon 30 is gone."
+    wins = {
+        "30": {"result": "better", "result_late": "no clear difference"},
+        "100": {"result": "better", "result_late": "better"},
+    }
+    assert late_caveat(wins, "1ms") == " Acting 1ms late, it has no clear lead at horizon 30."

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -11,16 +12,18 @@ from made_up import TINY, TINY_FLAGS, cut
 
 import leadline
 from leadline import LeadlineError
-from leadline.data.features import MIRROR_SIGNS
+from leadline.data.features import BOOK
+from leadline.data.grid import INFERRED
 from leadline.data.labels import UNKNOWN
 from leadline.data.synthetic import synthetic_market, write_dbn
+from leadline.forecast import job, trainer
 from leadline.forecast import plan as planning
-from leadline.forecast import trainer
 from leadline.forecast.config import ForecastConfig, TrainConfig
 from leadline.forecast.dataset import prepare
+from leadline.forecast.lanes import Lanes
 from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan
-from leadline.forecast.step import DeviceData, Lanes, TrainStep, loss_sums
+from leadline.forecast.step import TrainStep, loss_sums
 from leadline.runtime.capture import capture
 from leadline.runtime.device import matmul_precision, seeded
 
@@ -32,23 +35,48 @@ def data(market):
     return prepare(market, CONFIG)
 
 
-def make_step(data, device, lanes=8, window=32):
+def make_step(data, device, lanes=8, window=32, shard_steps=0):
     with seeded(0, torch.device(device)):
-        model = Model(CONFIG.model, data.horizons)
-        held = DeviceData.of(replace(data, features=data.features.copy()), torch.device(device))
-        return TrainStep(model.to(device), held, Plan(lanes, window, 100, 100), CONFIG.train), model, held
+        model = Model(CONFIG.model, data.feature_set, data.spans).to(device)
+        own = replace(data, features=data.features.copy())
+        return TrainStep(model, own, Plan(lanes, window, 100, 100, shard_steps), CONFIG.train), model
 
 
-def test_lanes_run_through_the_training_part_and_its_mirror_image():
-    labels = torch.tensor([1, -1, 0, UNKNOWN, 1, 1, 1], dtype=torch.int8)[:, None]
-    features = torch.arange(1.0, 8)[:, None].expand(7, 40)
-    lanes = Lanes(DeviceData(features, torch.arange(7) == 0, labels, train_events=5), lanes=2, window=4)
-    assert lanes.cursors[1] == lanes.cursors[0] + 5
-    lanes.cursors[0] = 0
-    seen, resets, outcomes = (torch.cat(parts, 1)[0] for parts in zip(*(lanes.next() for _ in range(3)), strict=True))
-    assert torch.equal(seen, torch.cat([features[:5], features[:5] * torch.from_numpy(MIRROR_SIGNS), features[:2]]))
+@pytest.mark.parametrize("shard_steps", [0, 2])
+def test_lanes_run_through_the_training_part_and_its_mirror_image(data, shard_steps):
+    features = np.arange(1, 8, dtype=np.float32)[:, None].repeat(40, 1)
+    labels = np.int8([1, -1, 0, UNKNOWN, 1, 1, 1])[:, None]
+    own = replace(data, split=replace(data.split, train=slice(0, 5)), features=features, labels=labels)
+    lanes, windows = Lanes(own, Plan(2, 4, 1, 1, shard_steps), CPU), []
+    assert lanes.starts[1] == lanes.starts[0] + 5
+    lanes.starts[0] = 0
+    with lanes.feeding(lambda: windows.append(lanes.next())) as step:
+        step(), step(), step()
+    seen, resets, outcomes = (torch.cat(parts, 1)[0] for parts in zip(*windows, strict=True))
+    np.testing.assert_array_equal(seen, np.r_[features[:5], features[:5] * BOOK.signs, features[:2]])
     assert resets.nonzero().flatten().tolist() == [0, 5, 10]
     assert outcomes.flatten().tolist() == [1, -1, 0, UNKNOWN, 1, -1, 1, 0, UNKNOWN, -1, 1, -1]
+
+
+@pytest.mark.parametrize("memory", ["1B", "150kB"])
+def test_data_in_shards_gives_the_weights_that_data_held_whole_does(market, tmp_path, device, memory, capsys):
+    settings = TINY | {"train.lanes": 7}
+    leadline.train(market, tmp_path / "whole", steps=60, device=device, settings=settings)
+    leadline.train(
+        market, tmp_path / "shards", steps=60, device=device, settings=settings | {"train.data_memory": memory}
+    )
+    assert capsys.readouterr().err.count("in shards") == 1
+    assert (tmp_path / "whole/model.safetensors").read_bytes() == (tmp_path / "shards/model.safetensors").read_bytes()
+
+
+@pytest.mark.gpu
+def test_shards_keep_up_with_full_size_steps_that_run_far_ahead_of_the_host(data):
+    steps = [make_step(data, "cuda", 1024, 256, shard_steps)[0] for shard_steps in (0, 3)]
+    for own in steps:
+        with own.lanes.feeding(capture(own, own.state().values())) as step:
+            for _ in range(20):
+                step()
+    assert torch.equal(steps[0].optimizer.weights, steps[1].optimizer.weights)
 
 
 def test_loss_counts_a_rise_only_where_the_mid_moved():
@@ -59,16 +87,16 @@ def test_loss_counts_a_rise_only_where_the_mid_moved():
 
 
 def test_horizons_weigh_the_same_once_each_has_outcomes_enough():
-    assert TrainConfig().weights((30, 90), 10**9) == [0.5, 0.5]
-    assert TrainConfig().weights((30, 90), 9000) == [0.75, 0.25]
-    assert TrainConfig(horizons=(90, 30), horizon_weights=(4, 1)).weights((30, 90), 9000) == [0.2, 0.8]
+    assert TrainConfig().weights({30: 30, 90: 90}, 10**9) == [0.5, 0.5]
+    assert TrainConfig().weights({30: 30, 90: 90}, 9000) == [0.75, 0.25]
+    assert TrainConfig(horizons=(90, 30), horizon_weights=(4, 1)).weights({30: 30, 90: 90}, 9000) == [0.2, 0.8]
 
 
 def test_state_is_carried_from_step_to_step(data):
-    step, model, held = make_step(data, "cpu")
+    step, model = make_step(data, "cpu")
     step.optimizer._rates.zero_()
-    twin = Lanes(held, 8, 64)
-    twin.cursors.copy_(step.state()["lanes.cursors"])
+    twin = Lanes(data, Plan(8, 64, 1, 1), CPU)
+    twin.starts.copy_(step.lanes.starts)
     step(), step()
     expected = model(*twin.next()[:2], model.initial_state(8))[1]
     torch.testing.assert_close(step.state()["lanes.cell"], expected.cell, atol=1e-5, rtol=1e-4)
@@ -88,14 +116,14 @@ def test_graph_replay_equals_the_eager_step(data, lanes, window, tf32):
 
 
 def test_step_that_is_not_finite_changes_nothing_and_is_counted(data, device):
-    step, _, held = make_step(data, device)
+    step, _ = make_step(data, device)
     run = capture(step, step.state().values())
     run()
     before = {name: tensor.clone() for name, tensor in step.state().items()}
-    held.features[:, 3] = torch.nan
+    step.lanes.held[0][:, 3] = torch.nan
     run()
     changed = {name for name, tensor in step.state().items() if not torch.equal(tensor, before[name])}
-    assert changed == {"optimizer.skipped", "optimizer.streak", "optimizer.longest_streak", "lanes.cursors"}
+    assert changed == {"optimizer.skipped", "optimizer.streak", "optimizer.longest_streak", "lanes.taken"}
 
 
 def test_run_of_bad_steps_stops_training_and_finishes_nothing(market, tmp_path, device):
@@ -129,9 +157,11 @@ def assert_same_run(first, second):
         assert (first / name).read_bytes() == (second / name).read_bytes(), name
 
 
-def test_run_killed_and_resumed_equals_one_left_alone(market, tmp_path, device, cli):
+@pytest.mark.parametrize("memory", ["1GB", "300kB"], ids=["held whole", "in shards"])
+def test_run_killed_and_resumed_equals_one_left_alone(market, tmp_path, device, cli, memory):
     write_dbn(market, tmp_path / "data")
     command = ["train", str(tmp_path / "data"), "--steps", "400", "--device", device, *TINY_FLAGS, "-o"]
+    command[-1:-1] = ["--set", f"train.data_memory={memory}"]
     killed = tmp_path / "killed"
     with subprocess.Popen([sys.executable, "-m", "leadline", *command, killed], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not (killed / "checkpoint.safetensors").exists():
@@ -179,7 +209,7 @@ def test_resume_refuses_other_data_or_settings_and_leaves_a_finished_run_alone(m
 
 def test_batch_shrinks_to_fit_memory_unless_it_was_set(data, monkeypatch, capsys):
     lane_bytes = 32 * planning.step_bytes_per_event(CONFIG.model, len(data.horizons))
-    monkeypatch.setattr(planning, "_room_for_steps", lambda *_: 20 * lane_bytes)
+    monkeypatch.setattr(planning, "_free_bytes", lambda *_: 20 * lane_bytes)
     assert planning.make_plan(data, CONFIG, CPU).lanes == 16
     assert "Using 16 lanes" in capsys.readouterr().err
     with pytest.raises(LeadlineError, match="needs about"):
@@ -191,8 +221,66 @@ def test_large_market_trains_within_four_gigabytes(capsys):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(3.5e9 / torch.cuda.mem_get_info()[1])
     try:
-        metrics = leadline.train(synthetic_market(10_000_000), steps=30, device="cuda").metrics
+        metrics = leadline.train(
+            replace(synthetic_market(16_000_000), segment_starts=np.arange(0, 16_000_000, 100_000)),
+            steps=30,
+            device="cuda",
+        ).metrics
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert metrics["training"]["updates"] == 30
-    assert "lanes, to fit" in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert "lanes, to fit" in notes and "in shards" in notes
+
+
+def test_finished_run_survives_a_forced_one_that_diverges_at_once(market, run, tmp_path):
+    shutil.copytree(run, tmp_path / "run")
+    with pytest.raises(LeadlineError, match="Training stopped"):
+        leadline.train(
+            market, tmp_path / "run", force=True, device="cpu", settings=TINY | {"train.learning_rate": 1e30}
+        )
+    assert_same_run(tmp_path / "run", run)
+
+
+def test_resume_never_replaces_files_that_are_not_a_runs(market, tmp_path):
+    (tmp_path / "manifest.json").write_text('{"job_id": 1}')
+    with pytest.raises(LeadlineError, match=r"manifest\.json"):
+        leadline.train(market, tmp_path, resume=True)
+    assert (tmp_path / "manifest.json").read_text() == '{"job_id": 1}'
+
+
+def test_run_that_another_process_finished_meanwhile_is_not_replaced(market, run, tmp_path, monkeypatch):
+    def slow_prepare(*arguments):
+        shutil.copytree(run, tmp_path / "run")
+        return prepare(*arguments)
+
+    monkeypatch.setattr(job, "prepare", slow_prepare)
+    with pytest.raises(LeadlineError, match="already holds a run"):
+        leadline.train(market, tmp_path / "run", steps=2, seed=1, device="cpu", settings=TINY)
+    assert_same_run(tmp_path / "run", run)
+
+
+def test_callers_no_grad_and_default_type_change_nothing(market, run, tmp_path):
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.no_grad():
+            leadline.train(market, tmp_path, steps=40, device="cpu", settings=TINY)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same_run(tmp_path, run)
+
+
+def test_finer_prices_in_the_test_part_do_not_change_the_features(market):
+    values = market.values * [[2], [1], [2], [1]]
+    values[-1, 2, 9] += 1
+    halved = replace(market.instrument, tick_nanos=market.instrument.tick_nanos // 2, origins={"tick_size": INFERRED})
+    finer = prepare(replace(market, values=values, instrument=halved), CONFIG)
+    np.testing.assert_array_equal(finer.features[:-1], prepare(market, CONFIG).features[:-1])
+
+
+def test_horizons_may_be_durations(market, tmp_path):
+    leadline.train(market, tmp_path, horizons=["2s", 30, "100 ms"], steps=5, device="cpu", settings=TINY)
+    model = leadline.load(tmp_path, device="cpu")
+    assert model.horizons == ("100ms", 30, "2s")
+    assert "p_up_2s" in model.predict(market).column_names
+    assert model.evaluate(market)["median_seconds"]["2s"] == 2

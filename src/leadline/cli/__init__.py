@@ -14,6 +14,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     forecast.demo,
     data.inspect,
+    data.prepare,
+    data.cache,
     forecast.train,
     forecast.evaluate,
     forecast.predict,
@@ -46,6 +48,9 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="leadline")
         except LeadlineError as error:
             print(f"Error: {error}", file=sys.stderr)
+            sys.exit(2)
+        except (OSError, MemoryError) as error:
+            print(f"Error: {'not enough memory. ' if isinstance(error, MemoryError) else ''}{error}", file=sys.stderr)
             sys.exit(2)
 
 

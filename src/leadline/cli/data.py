@@ -1,33 +1,54 @@
-"""Commands that only read data."""
+"""Commands that only read data, or look after its cache."""
 
-from leadline.cli.options import (
-    Assignments,
-    ConfigFile,
-    Files,
-    Format,
-    Json,
-    LotSize,
-    MaxEvents,
-    Symbol,
-    TickSize,
-    given_settings,
-)  # fmt: skip
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument
+
+from leadline.cli.options import READING, Files, Given, Json, with_settings
 
 
-def inspect(
-    files: Files,
-    as_json: Json = False,
-    symbol: Symbol = None,
-    format: Format = None,
-    tick_size: TickSize = None,
-    lot_size: LotSize = None,
-    max_events: MaxEvents = None,
-    config: ConfigFile = None,
-    assignments: Assignments = None,
-) -> None:
+class CacheAction(StrEnum):
+    list = "list"
+    clear = "clear"
+
+
+@with_settings(READING)
+def inspect(given: Given, files: Files, as_json: Json = False) -> None:
     """Show what was read from the files, and what was dropped."""
-    given = given_settings(locals())
     from leadline.api import read
     from leadline.cli.printing import print_json, print_market
 
     (print_json if as_json else print_market)(read(files, settings=given).summary())
+
+
+@with_settings(READING)
+def prepare(given: Given, files: Files, as_json: Json = False) -> None:
+    """Convert files into the cache ahead of time. Every command that reads them then starts at once."""
+    from leadline.cli.printing import print_json, print_market
+    from leadline.data.reading import read_market
+    from leadline.forecast.config import ForecastConfig
+    from leadline.runtime.settings import build
+
+    config = build(ForecastConfig, given, {"cache.enabled": True})
+    (print_json if as_json else print_market)(read_market(files, config, announce=True).summary())
+
+
+@with_settings()
+def cache(
+    given: Given,
+    action: Annotated[CacheAction, Argument(help="Clearing spares entries that are being built.")] = CacheAction.list,
+    as_json: Json = False,
+) -> None:
+    """List or clear the cache of converted files."""
+    from leadline.cli.printing import print_cache, print_json
+    from leadline.data.cache import Cache
+    from leadline.forecast.config import ForecastConfig
+    from leadline.runtime.console import format_bytes, note
+    from leadline.runtime.settings import build
+
+    chosen = Cache(build(ForecastConfig, given).cache)
+    if action == CacheAction.clear:
+        removed = chosen.shrink_to(0)
+        note(f"Entries removed: {len(removed)}, which frees {format_bytes(sum(entry.size for entry in removed))}.")
+    (print_json if as_json else print_cache)(chosen.summary())

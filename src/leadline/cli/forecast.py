@@ -1,27 +1,11 @@
 """Commands that train and use the forecaster."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from leadline.cli.options import (
-    Assignments,
-    ConfigFile,
-    Device,
-    Files,
-    Force,
-    Format,
-    Json,
-    LotSize,
-    MaxEvents,
-    Run,
-    Seed,
-    Steps,
-    Symbol,
-    TickSize,
-    given_settings,
-)  # fmt: skip
+from leadline.cli.options import LEARNING, READING, Device, Files, Force, Given, Json, Run, with_settings
 from leadline.runtime.errors import LeadlineError
 
 if TYPE_CHECKING:
@@ -32,18 +16,15 @@ _DEMO_EVENTS = 200_000
 _DEMO_FILE = "synthetic.mbp-10.dbn.zst"
 
 
+@with_settings(LEARNING)
 def demo(
+    given: Given,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The run's folder.")] = Path("runs/demo"),
     edge: Annotated[float, Option(help="The planted edge, from 0 (a random walk) to 1.")] = 1.0,
-    steps: Steps = None,
-    seed: Seed = None,
     force: Force = False,
     device: Device = "auto",
-    config: ConfigFile = None,
-    assignments: Assignments = None,
 ) -> None:
     """Run the whole job on a built-in synthetic market."""
-    given = given_settings(locals())
     from leadline.data.synthetic import synthetic_market, write_dbn
     from leadline.forecast.job import configure, train_forecaster
     from leadline.runtime.device import choose_device
@@ -52,32 +33,23 @@ def demo(
     folder = RunFolder(out)
     chosen = configure(folder, given, resume=False, force=force)
     market = synthetic_market(chosen.data.max_events or _DEMO_EVENTS, edge=edge, seed=chosen.train.seed)
-    model = train_forecaster(market, chosen, choose_device(device), folder, resume=False)
+    model = train_forecaster(market, chosen, choose_device(device), folder, resume=False, force=force)
     write_dbn(market, out / _DEMO_FILE)
     _print_run(model, folder.report)
     print(f"Synthetic data, to try the other commands on: {out / _DEMO_FILE}")
 
 
+@with_settings(READING, LEARNING)
 def train(
+    given: Given,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The run's folder.")],
-    horizons: Annotated[str | None, Option(metavar="30,100", help="How many events ahead to forecast.")] = None,
-    steps: Steps = None,
-    seed: Seed = None,
     resume: Annotated[bool, Option("--resume", help="Continue from the folder's checkpoint.")] = False,
     force: Force = False,
-    symbol: Symbol = None,
-    format: Format = None,
-    tick_size: TickSize = None,
-    lot_size: LotSize = None,
-    max_events: MaxEvents = None,
     device: Device = "auto",
-    config: ConfigFile = None,
-    assignments: Assignments = None,
 ) -> None:
     """Train a forecaster, and score it beside the baselines on data that it never saw."""
-    given = given_settings(locals())
-    from leadline.data.readers import read_market
+    from leadline.data.reading import read_market
     from leadline.forecast.job import configure, train_forecaster
     from leadline.runtime.device import choose_device
     from leadline.runtime.run_folder import RunFolder
@@ -86,45 +58,29 @@ def train(
     chosen = configure(folder, given, resume=resume, force=force)
     hardware = choose_device(device)
     _print_run(
-        train_forecaster(read_market(files, chosen.data), chosen, hardware, folder, resume=resume), folder.report
+        train_forecaster(read_market(files, chosen), chosen, hardware, folder, resume=resume, force=force),
+        folder.report,
     )
 
 
-def evaluate(
-    run: Run,
-    files: Files,
-    as_json: Json = False,
-    symbol: Symbol = None,
-    format: Format = None,
-    tick_size: TickSize = None,
-    lot_size: LotSize = None,
-    max_events: MaxEvents = None,
-    device: Device = "auto",
-    config: ConfigFile = None,
-    assignments: Assignments = None,
-) -> None:
+@with_settings(READING)
+def evaluate(given: Given, run: Run, files: Files, as_json: Json = False, device: Device = "auto") -> None:
     """Score a run on files. Events that it learned from are left out."""
-    model, market = _load_and_read(run, files, device, given_settings(locals()))
+    model, market = _load_and_read(run, files, device, given)
     from leadline.cli.printing import print_json, print_scores
 
     (print_json if as_json else print_scores)(model.evaluate(market))
 
 
+@with_settings(READING)
 def predict(
+    given: Given,
     run: Run,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="OUT.parquet", help="The file to write.")],
-    symbol: Symbol = None,
-    format: Format = None,
-    tick_size: TickSize = None,
-    lot_size: LotSize = None,
-    max_events: MaxEvents = None,
     device: Device = "auto",
-    config: ConfigFile = None,
-    assignments: Assignments = None,
 ) -> None:
     """Write a run's forecasts for every event, as Parquet."""
-    given = given_settings(locals())
     import pyarrow.parquet
 
     from leadline.runtime.files import replacing
@@ -149,6 +105,8 @@ def report(
     from leadline.runtime.files import write_text
     from leadline.runtime.run_folder import RunFolder, reading
 
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise LeadlineError(f"{out}: give the report a name that ends in .html.")
     folder = RunFolder(run)
     folder.require_finished()
     metrics, signals = folder.read_metrics(), folder.read_signals()
@@ -165,7 +123,7 @@ def _print_run(model: "Forecaster", report: Path) -> None:
     print(f"Report: {report}")
 
 
-def _load_and_read(run: Path, files: list[Path], device: str, given: dict[str, Any]) -> tuple["Forecaster", "Market"]:
+def _load_and_read(run: Path, files: list[Path], device: str, given: Given) -> tuple["Forecaster", "Market"]:
     from leadline.forecast.reading import load_and_read
     from leadline.runtime.device import choose_device
     from leadline.runtime.run_folder import RunFolder

@@ -1,49 +1,69 @@
 """Arguments and flags that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-_READING, _SETTINGS = "Reading", "Settings"
+Command = Callable[..., None]
+Given = dict[str, Any]  # settings, keyed as `section.key`
 
 Files = Annotated[list[Path], Argument(metavar="FILE...", help="Data files, folders or globs.", show_default=False)]
 Run = Annotated[Path, Argument(metavar="RUN", help="The folder that `leadline train` wrote.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Force = Annotated[bool, Option("--force", help="Replace a run that is already in the folder.")]
-Steps = Annotated[int | None, Option(help="The most optimiser updates. By default it follows the data's size.")]
-Seed = Annotated[int | None, Option(help="The random seed, 0 by default.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to compute.")]
 
-Symbol = Annotated[
-    str | None, Option(help="The instrument's name or id, if there are several.", rich_help_panel=_READING)
-]
-Format = Annotated[str | None, Option("--format", help="Insist on one format.", rich_help_panel=_READING)]
-TickSize = Annotated[
-    str | None, Option(metavar="NUMBER", help="The price step. By default it is inferred.", rich_help_panel=_READING)
-]
-LotSize = Annotated[
-    str | None, Option(metavar="NUMBER", help="The size step. By default it is inferred.", rich_help_panel=_READING)
-]
-MaxEvents = Annotated[int | None, Option(help="Stop after this many events.", rich_help_panel=_READING)]
-
-Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to compute.", rich_help_panel=_SETTINGS)]
-ConfigFile = Annotated[
-    Path | None, Option("--config", metavar="FILE.toml", help="A file of settings.", rich_help_panel=_SETTINGS)
-]
-Assignments = Annotated[
-    list[str] | None,
-    Option("--set", metavar="SECTION.KEY=VALUE", help="One setting; may be repeated.", rich_help_panel=_SETTINGS),
-]
-
-_FLAG_SECTIONS = {
-    "data": ("symbol", "format", "tick_size", "lot_size", "max_events"),
-    "train": ("horizons", "steps", "seed"),
+# Flags that stand for a setting. Each is named after its key, and has a placeholder and a help text.
+READING = {
+    "data.symbol": ("NAME", "The instrument's name or id, or a futures root, if there are several."),
+    "data.format": ("NAME", "Insist on one format."),
+    "data.tick_size": ("NUMBER", "The price step. By default it is defined or inferred."),
+    "data.lot_size": ("NUMBER", "The size step. By default it is inferred."),
+    "data.max_events": ("N", "Stop after this many events."),
+    "data.start": ("TIME", "Read from this date or time on, in UTC."),
+    "data.end": ("TIME", "Read up to this date or time, which is itself left out."),
+    "data.hours": ("HOURS", "Keep these hours of each day, as in 09:30-16:00@America/New_York."),
+}
+LEARNING = {
+    "train.horizons": ("30,500ms", "How far ahead to forecast, in events or as durations."),
+    "train.steps": ("N", "The most optimiser updates. By default it follows the data's size."),
+    "train.seed": ("N", "The random seed, 0 by default."),
+    "split.test_from": ("TIME", "Start the test part at this date or time."),
+}
+_ALWAYS = {
+    "config": Annotated[Path | None, Option("--config", metavar="FILE.toml", help="A file of settings.")],
+    "assignments": Annotated[
+        list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting; may be repeated.")
+    ],
 }
 
 
-def given_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """Merge a command's `--config`, then its `--set`s, then its flags. Pass it the command's `locals()`."""
-    from leadline.runtime.settings import merge, parse_assignments
+def with_settings(*groups: dict[str, tuple[str, str]]) -> Callable[[Command], Command]:
+    """Give a command `--config`, `--set` and the flags of `groups`. It gets them merged, as its argument `given`."""
+    flags = {name.split(".")[1]: (name, *texts) for group in groups for name, texts in group.items()}
+    annotations: dict[str, Any] = {
+        key: Annotated[str | None, Option(f"--{key.replace('_', '-')}", metavar=placeholder, help=text)]
+        for key, (_, placeholder, text) in flags.items()
+    }
+    annotations |= _ALWAYS
 
-    named = {section: {key: flags.get(key) for key in keys} for section, keys in _FLAG_SECTIONS.items()}
-    return merge(flags["config"], parse_assignments(flags["assignments"] or ()), named)
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command, assigned=("__name__", "__doc__"))
+        def run(config: Path | None, assignments: list[str] | None, **arguments: Any) -> None:
+            from leadline.runtime.settings import merge, parse_assignments
+
+            named = {name: arguments.pop(key) for key, (name, *_) in flags.items()}
+            command(given=merge(config, parse_assignments(assignments or ()), named), **arguments)
+
+        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "given"]
+        kind = inspect.Parameter.KEYWORD_ONLY
+        own += [inspect.Parameter(name, kind, default=None, annotation=hint) for name, hint in annotations.items()]
+        run.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
+        return run
+
+    return decorate

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from leadline.report.numbers import duration, interval, moment, number
+from leadline.runtime.console import format_bytes
 from leadline.runtime.files import as_json
 
 
@@ -30,10 +31,12 @@ def print_market(summary: Mapping[str, Any]) -> None:
         [
             *(("file", f"{file['name']} ({file['format']})") for file in summary["files"]),
             ("symbol", summary["symbol"] + (" (synthetic data)" if summary["synthetic"] else "")),
+            ("kind", summary["kind"]),
             ("time", _span(summary)),
             *(
                 (name.replace("_", " "), f"{summary[name]:,}")
                 for name in ("events", "mid_changes", "trades", "segments", "levels")
+                if summary["kind"] == "book" or name not in ("trades", "levels")
             ),
             *(
                 (name.replace("_", " "), f"{summary[name]:.10g} ({origin})")
@@ -53,10 +56,27 @@ def print_scores(metrics: Mapping[str, Any]) -> None:
     ]
     for key in map(str, metrics["horizons"]):
         for name, scores in {"model": metrics, **metrics["baselines"]}.items():
-            horizon = f"{key} ({duration(metrics['median_seconds'][key])})" if name == "model" else ""
+            lasts = f" ({duration(metrics['median_seconds'][key])})" if key.isdecimal() else ""
+            horizon = key + lasts if name == "model" else ""
             others = (number(scores[column][key]) for column in ("auc_late", "log_loss", "calibration_error"))
             rows.append((horizon, name, number(scores["auc"][key]), interval(scores["auc_interval"][key]), *others))
+    _print_table(rows)
+    print()
+
+
+def print_cache(summary: Mapping[str, Any]) -> None:
+    print(f"{summary['dir']}: {format_bytes(summary['bytes'])} of {format_bytes(summary['max_bytes'])}")
+    rows: list[tuple[str, ...]] = [("symbol", "events", "size", "last used (UTC)", "files")]
+    for entry in summary["entries"]:
+        files = ", ".join(entry["files"][:2]) + (f" and {len(entry['files']) - 2} more" if entry["files"][2:] else "")
+        rows.append(
+            (entry["symbol"], f"{entry['events']:,}", format_bytes(entry["bytes"]), moment(entry["last_used"]), files)
+        )
+    if summary["entries"]:
+        _print_table(rows)
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    print()

@@ -1,32 +1,99 @@
-"""Settings for reading and splitting data."""
+"""Settings for reading, caching and splitting data. docs/settings.md explains each."""
 
 import datetime
+import re
 from decimal import Decimal
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from leadline.runtime.settings import Duration, Section
+from leadline.data.clock import Hours, moment_ns, time_zone
+from leadline.runtime.settings import Duration, Section, Size, as_list, parsed_by
+
+
+def _as_iso(value: Any) -> Any:
+    return value.isoformat() if isinstance(value, datetime.date) else value
+
+
+def _as_columns(value: Any) -> Any:
+    """`4-13` stands for those column numbers."""
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d{1,4})\s*-\s*(\d{1,4})\s*", value)):
+        first, last = int(match[1]), int(match[2])
+        return list(range(first, last + 1) if first <= last else range(first, last - 1, -1))
+    return as_list(value)
+
 
 Step = Annotated[Decimal, Field(ge=Decimal("1e-9"), le=10**9)]
+Moment = Annotated[str, BeforeValidator(_as_iso), parsed_by(moment_ns)]
+TimeUnit = Literal["s", "ms", "us", "ns"]
+Columns = Annotated[tuple[str, ...], BeforeValidator(_as_columns)]
 
 
 class DataConfig(Section):
     symbol: str | None = None
-    publisher: int | None = None
-    format: Literal["dbn", "csv", "lobster"] | None = None
+    publisher: str | None = None
+    format: Literal["dbn", "csv", "parquet", "tardis", "lobster", "binance", "bybit"] | None = None
     tick_size: Step | None = None
     lot_size: Step | None = None
+    multiplier: float | None = Field(default=None, gt=0)
     max_events: int | None = Field(default=None, ge=1)
-    max_gap: Duration = "30min"
+    start: Moment | None = None
+    end: Moment | None = None
+    hours: Annotated[str, parsed_by(Hours.parse)] | None = None
+    max_gap: Duration | None = None
     date: datetime.date | None = None
     fixed_point: bool | None = None
     decimal: Literal[".", ","] | None = None
+    day_first: bool | None = None
+    time_unit: TimeUnit | None = None
+    timezone: Annotated[str, parsed_by(time_zone)] | None = None
+    bar_stamp: Literal["open", "close"] | None = None
+    bar_interval: Duration | None = None
+    workers: int | None = Field(default=None, ge=1, le=256)
+
+    @model_validator(mode="after")
+    def _start_before_end(self) -> Self:
+        if self.start and self.end and moment_ns(self.start) >= moment_ns(self.end):
+            raise ValueError("start must be before end, which is itself left out")
+        return self
+
+
+class ColumnsConfig(Section):
+    """Where things stand in a table: by name, or by number from 1."""
+
+    time: str | None = None
+    date: str | None = None
+    time_offset: str | None = None
+    time_offset_unit: TimeUnit | None = None
+    symbol: str | None = None
+    bid_price: Columns | None = None
+    bid_size: Columns | None = None
+    ask_price: Columns | None = None
+    ask_size: Columns | None = None
+    open: str | None = None
+    high: str | None = None
+    low: str | None = None
+    close: str | None = None
+    volume: str | None = None
+
+
+class CacheConfig(Section):
+    enabled: bool = True
+    dir: Path | None = None
+    max_size: Size | None = None
+
+
+class ReadConfig(Section):
+    data: DataConfig = DataConfig()
+    columns: ColumnsConfig = ColumnsConfig()
+    cache: CacheConfig = CacheConfig()
 
 
 class SplitConfig(Section):
     validation: float = Field(default=0.15, gt=0, lt=1)
     test: float = Field(default=0.25, gt=0, lt=1)
+    test_from: Moment | None = None
 
     @model_validator(mode="after")
     def _leave_some_to_train_on(self) -> Self:

@@ -1,60 +1,108 @@
-"""The 40 book features. `native/features.hpp` computes them, and docs/data.md defines them."""
+"""The features of books and of bars. Native code computes them, and docs/features.md defines them."""
 
 import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import Market
+from leadline.data.market import Kind, Market
 from leadline.native import _core
 
-# Raise this when any feature's values change: a model only works with the version that it learned from.
-VERSION = 1
+_FLIPS, _STAYS = -1, 1  # in the mirror image, where bids are asks and up is down
+_CHUNK_EVENTS = 8192
 
-_FLIPS, _STAYS = -1, 1  # when bids and asks are swapped
-_MIRROR = {
-    **{f"imbalance_{depth}": _FLIPS for depth in (1, 2, 3, 5, 10)},
-    "log_size_ratio": _FLIPS,
-    "microprice_offset": _FLIPS,
-    "spread": _STAYS,
-    "first_gap_skew": _FLIPS,
-    "first_gap": _STAYS,
-    "mean_gap_skew": _FLIPS,
-    "top_depth": _STAYS,
-    "full_depth": _STAYS,
-    **{f"order_flow_level_{band}": _FLIPS for band in ("1", "2", "3", "4_5", "6_10")},
-    "signed_volume": _FLIPS,
-    "volume": _STAYS,
-    "trade_count": _STAYS,
-    "mid_change": _FLIPS,
-    "spread_change": _STAYS,
-    "time_since_event": _STAYS,
-    "events_since_move": _STAYS,
-    **{f"{flow}_mean_{n}": _FLIPS for flow in ("mid_change", "order_flow", "signed_volume") for n in (5, 30, 200)},
-    "volatility_fast": _STAYS,
-    "volatility_slow": _STAYS,
-    "relative_spread": _STAYS,
-    "event_rate_fast": _STAYS,
-    "event_rate_slow": _STAYS,
-    "trade_intensity": _STAYS,
-}
-NAMES = tuple(_MIRROR)
-MIRROR_SIGNS = np.array(list(_MIRROR.values()), dtype=np.float32)
-FINGERPRINT = hashlib.sha256(repr((VERSION, _MIRROR)).encode()).hexdigest()[:16]
 
-_CHUNK_EVENTS = 1 << 18
+@dataclass(frozen=True)
+class FeatureSet:
+    kind: Kind
+    version: int  # raise it when any value changes: a model only works with the version that it learned from
+    mirror: Mapping[str, int]
+    imbalance: str  # the one feature that the simplest baseline sees
+
+    def __len__(self) -> int:
+        return len(self.mirror)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.mirror)
+
+    @property
+    def signs(self) -> NDArray[np.float32]:
+        return np.array(list(self.mirror.values()), dtype=np.float32)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the definitions, not of the code: a refactor leaves it alone."""
+        return hashlib.sha256(repr((self.version, self.mirror)).encode()).hexdigest()[:16]
+
+
+BOOK = FeatureSet(
+    "book",
+    1,
+    {
+        **{f"imbalance_{depth}": _FLIPS for depth in (1, 2, 3, 5, 10)},
+        "log_size_ratio": _FLIPS,
+        "microprice_offset": _FLIPS,
+        "spread": _STAYS,
+        "first_gap_skew": _FLIPS,
+        "first_gap": _STAYS,
+        "mean_gap_skew": _FLIPS,
+        "top_depth": _STAYS,
+        "full_depth": _STAYS,
+        **{f"order_flow_level_{band}": _FLIPS for band in ("1", "2", "3", "4_5", "6_10")},
+        "signed_volume": _FLIPS,
+        "volume": _STAYS,
+        "trade_count": _STAYS,
+        "mid_change": _FLIPS,
+        "spread_change": _STAYS,
+        "time_since_event": _STAYS,
+        "events_since_move": _STAYS,
+        **{f"{flow}_mean_{n}": _FLIPS for flow in ("mid_change", "order_flow", "signed_volume") for n in (5, 30, 200)},
+        **dict.fromkeys(["volatility_fast", "volatility_slow", "relative_spread"], _STAYS),
+        **dict.fromkeys(["event_rate_fast", "event_rate_slow", "trade_intensity"], _STAYS),
+    },
+    "imbalance_1",
+)
+BARS = FeatureSet(
+    "bars",
+    1,
+    {
+        **{f"return_{lag}": _FLIPS for lag in (1, 2, 3, 5, 10, 20, 60, 240)},
+        **dict.fromkeys(["bar_imbalance", "body", "opening_gap", "wick_skew"], _FLIPS),
+        **{f"vwap_distance_{span}": _FLIPS for span in (20, 200, "day")},
+        **{f"volume_pressure_{n}": _FLIPS for n in (5, 30)},
+        **dict.fromkeys(["range", "atr_ratio", "volume", "volume_trend", "time_since_bar"], _STAYS),
+        **dict.fromkeys(["time_of_day_sin", "time_of_day_cos"], _STAYS),
+    },
+    "bar_imbalance",
+)
+FEATURE_SETS = {own.kind: own for own in (BOOK, BARS)}
 
 
 def compute_features(market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
-    """[events, 40]. Distances are counted in ticks of `tick_nanos`, by default the market's own."""
-    own_tick = market.instrument.tick_nanos
-    state = _core.FeatureState(own_tick / (tick_nanos or own_tick))
-    resets = market.resets()
-    out = np.empty((len(market), len(NAMES)), dtype=np.float32)
+    """[events, features]. A book's distances are counted in ticks of `tick_nanos`, by default its own."""
+    if market.features is not None and (market.kind == "bars" or tick_nanos in (None, market.instrument.tick_nanos)):
+        return market.features
+    out = np.empty((len(market), len(FEATURE_SETS[market.kind])), np.float32)
+    for index, chunk in enumerate(feature_chunks(market, tick_nanos)):
+        out[index * _CHUNK_EVENTS :][: len(chunk)] = chunk
+    return out
+
+
+def feature_chunks(market: Market, tick_nanos: int | None = None) -> Iterator[NDArray[np.float32]]:
+    own_tick, resets = market.instrument.tick_nanos, market.resets()
+    book, bars = _core.FeatureState(own_tick / (tick_nanos or own_tick)), _core.BarFeatureState()
     for start in range(0, len(market), _CHUNK_EVENTS):
         rows = slice(start, min(start + _CHUNK_EVENTS, len(market)))
-        state.run(market.ts[rows], market.levels[rows], _traded(market, rows), resets[rows], out[rows])
-    return out
+        values = market.values[rows].astype(np.int64, copy=False)
+        out = np.empty((len(values), len(FEATURE_SETS[market.kind])), np.float32)
+        if market.kind == "book":
+            book.run(market.ts[rows], values, _traded(market, rows), resets[rows], out)
+        else:
+            bars.run(market.ts[rows], values, resets[rows], out)
+        yield out
 
 
 def _traded(market: Market, rows: slice) -> NDArray[np.float64]:

@@ -1,47 +1,104 @@
-"""Finding an instrument's tick and lot sizes, or checking the ones that the user gave."""
+"""Finding an instrument's tick and lot sizes, or checking the ones that are already known."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from leadline.data.config import DataConfig
-from leadline.data.market import NANO, PRICES, SIZES, Instrument, Ints, from_nanos, iso, to_nanos
+from leadline.data.market import DECIMALS, LEVELS, NANO, Instrument, Ints, Kind, Market, from_nanos, iso
+from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 
-GIVEN, INFERRED = "given", "inferred from the data"
+GIVEN, DEFINED, INFERRED, DEFAULT = "given", "from the definition", "inferred from the data", "default"
+_IS_PRICE = {"book": np.repeat([True, False, True, False], LEVELS), "bars": np.array([True] * 4 + [False])}
+
+
+@dataclass(frozen=True)
+class Known:
+    """What the settings or a definition say of an instrument. A size of 0 is to be inferred."""
+
+    tick_nanos: int = 0
+    tick_origin: str = INFERRED
+    lot_nanos: int = 0
+    multiplier: float = 1.0
+    multiplier_origin: str = DEFAULT
+
+
+def tick_shown(market: Market, events: int) -> int:
+    """The tick in nanos that the first events alone would give, so that later prices have no say in it."""
+    if market.instrument.origins.get("tick_size") != INFERRED:
+        return market.instrument.tick_nanos
+    is_price = _IS_PRICE[market.kind]
+    divisor, largest = np.zeros((2, len(is_price)), np.uint64)
+    for start in range(0, events, 8192):
+        values = market.values[start : min(start + 8192, events)]
+        _core.measure_columns(values.reshape(len(values), -1).astype(np.int64), divisor, largest)
+        if np.gcd.reduce(divisor[is_price]) == 1:
+            break
+    return market.instrument.tick_nanos * (int(np.gcd.reduce(divisor[is_price])) or 1)
 
 
 class Grid:
-    def __init__(self, config: DataConfig) -> None:
-        self._given_tick = to_nanos(config.tick_size) if config.tick_size else None
-        self._given_lot = to_nanos(config.lot_size) if config.lot_size else None
-        self._tick, self._lot = self._given_tick or 0, self._given_lot or NANO
+    """Prices come in units of 1e-9, and sizes in units of 10^-size_decimals."""
 
-    def observe(self, ts: Ints, levels: Ints, trade_sizes: Ints) -> None:
+    def __init__(self, kind: Kind, known: Known, size_decimals: int) -> None:
+        self._is_price, self._known = _IS_PRICE[kind], known
+        self._size_nanos: int = 10 ** (DECIMALS - size_decimals)
+        self._divisor, self._largest = np.zeros((2, len(self._is_price)), np.uint64)
+        self._trade_divisor = 0
+
+    def observe(self, ts: Ints, values: Ints, trade_sizes: Ints) -> None:
         """Trade prices are left out: they may lie between ticks."""
-        prices = levels[:, PRICES]
-        off_grid = prices % self._tick != 0 if self._tick else prices != 0
-        if off_grid.any():
-            if self._given_tick:
-                raise LeadlineError(
-                    f"The price {from_nanos(prices[off_grid][0])} at {iso(ts[off_grid.any(axis=(1, 2))][0])} is "
-                    f"not a multiple of the tick size {from_nanos(self._tick)}. Correct --tick-size or leave it out."
-                )
-            self._tick = math.gcd(self._tick, int(np.gcd.reduce(prices[off_grid])))
-
-        for sizes in (levels[:, SIZES], trade_sizes):
-            while (uneven := sizes % self._lot != 0).any():
-                if self._given_lot:
-                    raise LeadlineError(
-                        f"The size {from_nanos(sizes[uneven][0])} is not a multiple of the lot size "
-                        f"{from_nanos(self._lot)}. Correct --lot-size or leave it out."
-                    )
-                self._lot //= 10
+        values = values.reshape(len(ts), -1)
+        _core.measure_columns(values, self._divisor, self._largest)
+        self._trade_divisor = math.gcd(self._trade_divisor, int(np.gcd.reduce(trade_sizes)))
+        tick, lot = self._known.tick_nanos, self._known.lot_nanos
+        if tick and self._price_divisor % tick:
+            self._require_near_ticks(ts, values[:, self._is_price])
+        if lot and (self._size_divisor % lot or lot % self._size_nanos):
+            raise LeadlineError(
+                f"Not every size is a multiple of the lot size {from_nanos(lot)}: their greatest common divisor is "
+                f"{from_nanos(self._size_divisor)}. Correct --lot-size or leave it out."
+            )
 
     def instrument(self, symbol: str) -> Instrument:
-        origins = {
-            "tick_size": GIVEN if self._given_tick else INFERRED,
-            "lot_size": GIVEN if self._given_lot else INFERRED,
-            "multiplier": "default",
-        }
-        return Instrument(symbol, self._tick, self._lot, origins=origins)
+        known, lot = self._known, self._known.lot_nanos or NANO
+        while self._size_divisor % lot:
+            lot //= 10
+        origins = {"tick_size": known.tick_origin, "lot_size": GIVEN if known.lot_nanos else INFERRED}
+        origins["multiplier"] = known.multiplier_origin
+        return Instrument(symbol, known.tick_nanos or self._price_divisor or NANO, lot, known.multiplier, origins)
+
+    def looks_noisy(self) -> bool:
+        """Whether the inferred tick is finer than any market's at such prices."""
+        tick, highest = self._price_divisor, int(self._largest[self._is_price].max())
+        return not self._known.tick_nanos and (tick == 1 or (tick < 100 and highest > tick * 10**7))
+
+    def lot_units(self, instrument: Instrument) -> int:
+        return instrument.lot_nanos // self._size_nanos
+
+    def units(self, instrument: Instrument) -> NDArray[np.uint64]:
+        """What to divide each column by."""
+        return np.where(self._is_price, instrument.tick_nanos, self.lot_units(instrument)).astype(np.uint64)
+
+    def narrowest_type(self, instrument: Instrument) -> str:
+        return "int32" if (self._largest // self.units(instrument)).max() < 2**30 else "int64"
+
+    @property
+    def _price_divisor(self) -> int:
+        return int(np.gcd.reduce(self._divisor[self._is_price]))
+
+    @property
+    def _size_divisor(self) -> int:
+        return math.gcd(int(np.gcd.reduce(self._divisor[~self._is_price])), self._trade_divisor) * self._size_nanos
+
+    def _require_near_ticks(self, ts: Ints, prices: Ints) -> None:
+        """Allow what a trip through float32 does to a price, and no more."""
+        tick = self._known.tick_nanos
+        miss = np.minimum(prices % tick, -prices % tick)
+        if (off := miss > np.minimum(np.abs(prices) >> 23, tick // 10)).any():
+            raise LeadlineError(
+                f"The price {from_nanos(prices[off][0])} at {iso(ts[off.any(axis=1)][0])} is not a multiple of the "
+                f"tick size {from_nanos(tick)} ({self._known.tick_origin}). Give the right one with --tick-size."
+            )

@@ -1,17 +1,20 @@
-"""What is to be forecast: where the mid stands some events later, against where it stands now."""
+"""What is to be forecast: where the mid stands at a later point, against where it stands now."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import Ints, Market
+from leadline.data.market import Ints, Market, Mask
+from leadline.runtime.settings import duration_ns
 
 DOWN, FLAT, UP = -1, 0, 1
 UNKNOWN = 2  # the horizon reaches past a break, a split or the end
 Labels = NDArray[np.int8]
+Horizon = int | str  # a count of events, or a duration
 
-_CHUNK_EVENTS = 1 << 20
+_CHUNK_EVENTS = 1 << 18
+_SAMPLED_EVENTS = 100_000  # for a horizon's typical length
 
 
 class Labeller:
@@ -21,26 +24,50 @@ class Labeller:
         self._ts, self._mid = market.ts, market.mid_half_ticks()
         self._walls = np.union1d(market.segment_starts, [*cuts, len(market)])
 
-    def labels(self, horizons: Sequence[int], rows: slice) -> Labels:
-        """[events, horizons]."""
-        out = np.empty((rows.stop - rows.start, len(horizons)), dtype=np.int8)
-        for start in range(0, len(out), _CHUNK_EVENTS):
-            events = rows.start + np.arange(start, min(start + _CHUNK_EVENTS, len(out)))
-            for column, horizon in enumerate(horizons):
-                out[start : start + len(events), column] = self.at(events, horizon)
+    @property
+    def mid_moves(self) -> bool:
+        return bool(self._mid.min() < self._mid.max())
+
+    def labels(self, events: Ints | range, horizon: Horizon, latency_ns: int = 0) -> Labels:
+        """With a latency, the move is measured from the book that an order sent now would meet."""
+        out = np.empty(len(events), dtype=np.int8)
+        for start in range(0, len(events), _CHUNK_EVENTS):
+            begin, end, known = self._ends(_as_array(events[start : start + _CHUNK_EVENTS]), horizon, latency_ns)
+            move = np.sign(self._mid[np.where(known, end, begin)] - self._mid[begin])
+            out[start : start + _CHUNK_EVENTS] = np.where(known, move, UNKNOWN)
         return out
 
-    def at(self, events: Ints, horizon: int, latency_ns: int = 0) -> Labels:
-        """With a latency, the move is measured from the book that an order sent now would meet."""
-        begin = np.searchsorted(self._ts, self._ts[events] + latency_ns, "right") - 1 if latency_ns else events
-        known = begin + horizon < self._wall(events)
-        move = np.sign(self._mid[np.where(known, begin + horizon, begin)] - self._mid[begin])
-        return np.where(known, move, UNKNOWN).astype(np.int8)
+    def span(self, events: Ints | range, horizon: Horizon) -> int:
+        """How many events the horizon covers. For a duration this is the mean, which bursts weigh on most."""
+        if isinstance(horizon, int):
+            return horizon
+        begin, end, _ = self._ends(_sample(events), horizon)
+        return max(int(np.ceil((end - begin).mean())), 1)
 
-    def median_duration_ns(self, events: Ints, horizon: int) -> float | None:
-        events = events[events + horizon < self._wall(events)]
-        return float(np.median(self._ts[events + horizon] - self._ts[events])) if len(events) else None
+    def median_duration_ns(self, events: Ints | range, horizon: Horizon) -> float | None:
+        if isinstance(horizon, str):
+            return duration_ns(horizon)
+        begin, end, known = self._ends(_sample(events), horizon)
+        return float(np.median(self._ts[end[known]] - self._ts[begin[known]])) if known.any() else None
 
-    def _wall(self, events: Ints) -> Ints:
-        """For each event, the first one that its label may not see."""
-        return self._walls[np.searchsorted(self._walls, events, "right")]
+    def _ends(self, events: Ints, horizon: Horizon, latency_ns: int = 0) -> tuple[Ints, Ints, Mask]:
+        """The two events whose mids are compared, and whether the second may be seen."""
+        wall = self._walls[np.searchsorted(self._walls, events, "right")]
+        begin = self._latest(self._ts[events] + latency_ns) if latency_ns else events
+        if isinstance(horizon, int):
+            return begin, begin + horizon, begin + horizon < wall
+        until = self._ts[events] + latency_ns + duration_ns(horizon)
+        end = self._latest(until)
+        # The last mid before a wall may have changed unseen, so the segment must last through the horizon.
+        return begin, end, (end < wall) & (self._ts[wall - 1] >= until)
+
+    def _latest(self, ts: Ints) -> Ints:
+        return np.searchsorted(self._ts, ts, "right") - 1
+
+
+def _as_array(events: Ints | range) -> Ints:
+    return np.arange(events.start, events.stop, events.step) if isinstance(events, range) else events
+
+
+def _sample(events: Ints | range) -> Ints:
+    return _as_array(events[:: len(events) // _SAMPLED_EVENTS + 1])

@@ -3,21 +3,24 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Kind = Literal["book", "bars"]
 
 LEVELS = 10
-BID_PX, BID_SZ, ASK_PX, ASK_SZ = range(4)  # axis 1 of `Market.levels`
+BID_PX, BID_SZ, ASK_PX, ASK_SZ = range(4)  # axis 1 of a book market's values
 PRICES, SIZES = slice(0, 4, 2), slice(1, 4, 2)  # both sides at once, on the same axis
-DECIMALS = 9  # readers hand over prices and sizes as whole numbers of 1e-9
+OPEN, HIGH, LOW, CLOSE, VOLUME = range(5)  # axis 1 of a bar market's values
+DECIMALS = 9  # readers hand over prices as whole numbers of 1e-9
 NANO = 1_000_000_000
 MISSING = np.iinfo(np.int64).max
 DAY_NS = 86_400 * NANO
+LATEST_NS = 84_000 * DAY_NS  # about the year 2200, which leaves room to add a horizon
 SYNTHETIC_SYMBOL = "SYNTHETIC"
 
 
@@ -28,6 +31,7 @@ class Instrument:
     lot_nanos: int
     multiplier: float = 1.0
     origins: Mapping[str, str] = field(default_factory=dict)  # where each of the three came from
+    publisher: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,21 @@ class Trades:
     size: Ints  # lots
     side: NDArray[np.int8]  # the aggressor: +1 bought, -1 sold, 0 unknown or hidden
 
+    @classmethod
+    def none(cls) -> "Trades":
+        nothing = np.zeros(0, np.int64)
+        return cls(nothing, nothing, nothing, np.zeros(0, np.int8))
+
+    def where(self, keep: Mask) -> "Trades":
+        return Trades(*(column[keep] for column in vars(self).values()))
+
 
 @dataclass(frozen=True)
 class Source:
     name: str
     format: str
     sha256: str
+    first_ts: int  # of the whole file, which shows how its times were read
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,18 +70,26 @@ class Market:
 
     instrument: Instrument
     ts: Ints  # UTC nanoseconds at which the event could first be known; never decreasing
-    levels: Ints  # [events, 4, LEVELS] in ticks and lots; an absent level has price and size 0
+    # Ticks and lots, as int32 where all fit. A book's are [events, 4, LEVELS], where an absent level has price and
+    # size 0. Bars' are [events, 5].
+    values: NDArray[np.signedinteger]
     trades: Trades
     segment_starts: Ints  # the first event of each run without a break, starting with 0
     dropped: Mapping[str, int] = field(default_factory=dict)
     counts: Mapping[str, int] = field(default_factory=dict)  # what was read, and what was mended
     sources: tuple[Source, ...] = ()
+    # From the cache. Not an argument, so that a changed copy of a market cannot keep the original's.
+    features: NDArray[np.float32] | None = field(default=None, init=False)
 
     def __len__(self) -> int:
         return len(self.ts)
 
     def __repr__(self) -> str:
         return f"<Market {self.symbol}: {len(self):,} events, {iso(self.ts[0])} to {iso(self.ts[-1])}>"
+
+    @property
+    def kind(self) -> Kind:
+        return "book" if self.values.ndim == 3 else "bars"
 
     @property
     def symbol(self) -> str:
@@ -88,11 +109,15 @@ class Market:
 
     @property
     def mid(self) -> NDArray[np.float64]:
-        """In the instrument's own units."""
+        """In the instrument's own units. For bars this is the close."""
         return self.mid_half_ticks() * float(self.instrument.tick_nanos) / (2 * NANO)
 
     def mid_half_ticks(self) -> Ints:
-        return self.levels[:, BID_PX, 0] + self.levels[:, ASK_PX, 0]
+        pair = (
+            [self.values[:, CLOSE]] * 2 if self.kind == "bars" else [self.values[:, row, 0] for row in (BID_PX, ASK_PX)]
+        )
+        mids: Ints = np.add(pair[0], pair[1], dtype=np.int64)
+        return mids
 
     def resets(self) -> Mask:
         """True at each segment's first event."""
@@ -102,17 +127,18 @@ class Market:
 
     def summary(self) -> dict[str, Any]:
         """What `leadline inspect --json` prints."""
-        moved = np.diff(self.mid_half_ticks()) != 0
+        mids = self.mid_half_ticks()
+        moved = mids[1:] != mids[:-1]
         return {
             "symbol": self.symbol,
-            "kind": "book",
+            "kind": self.kind,
             "synthetic": self.synthetic,
             "events": len(self),
             "mid_changes": int(np.count_nonzero(moved & ~self.resets()[1:])),
             "trades": len(self.trades.event),
             "start": iso(self.ts[0]),
             "end": iso(self.ts[-1]),
-            "levels": int(np.count_nonzero(self.levels[:, SIZES].max(axis=(0, 1)))),
+            "levels": int(self.values.max(axis=0)[SIZES].any(axis=0).sum()) if self.kind == "book" else 0,
             "tick_size": self.tick_size,
             "lot_size": self.lot_size,
             "multiplier": self.instrument.multiplier,
@@ -120,7 +146,7 @@ class Market:
             "segments": len(self.segment_starts),
             "counts": dict(self.counts),
             "dropped": dict(self.dropped),
-            "files": [vars(source) for source in self.sources],
+            "files": [{"name": own.name, "format": own.format, "sha256": own.sha256} for own in self.sources],
         }
 
 

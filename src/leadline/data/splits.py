@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from leadline.data.clock import moment_ns
 from leadline.data.config import SplitConfig
-from leadline.data.market import DAY_NS, Ints
+from leadline.data.market import DAY_NS, Ints, iso
+from leadline.runtime.errors import LeadlineError
 
 _ENOUGH_DAYS = 5
 
@@ -25,16 +27,28 @@ class Split:
 
 
 def split_by_time(ts: Ints, config: SplitConfig) -> Split:
+    if config.test_from is None:
+        first, second = _cuts(ts, [1 - config.validation - config.test, config.validation, config.test])
+    else:
+        second = int(np.searchsorted(ts, moment_ns(config.test_from)))
+        if not 0 < second < len(ts):
+            raise LeadlineError(
+                f"--test-from {config.test_from} is not within the data, {iso(ts[0])} to {iso(ts[-1])}."
+            )
+        validation = config.validation / (1 - config.test)
+        (first,) = _cuts(ts[:second], [1 - validation, validation])
+    return Split(slice(0, first), slice(first, second), slice(second, len(ts)))
+
+
+def _cuts(ts: Ints, shares: list[float]) -> list[int]:
     """Cuts fall between UTC days if there are enough, and if that leaves each part half its share or more."""
-    shares = np.array([1 - config.validation - config.test, config.validation, config.test])
-    wanted = np.minimum(np.round(np.cumsum(shares)[:2] * len(ts)).astype(np.int64), len(ts) - 1)
+    wanted = np.minimum(np.round(np.cumsum(shares)[:-1] * len(ts)).astype(np.int64), len(ts) - 1)
     cuts = np.searchsorted(ts, ts[wanted])  # events of one instant stay together
 
     midnights = np.arange(ts[0] // DAY_NS, ts[-1] // DAY_NS + 1) * DAY_NS
     day_starts = np.unique(np.searchsorted(ts, midnights))
     if len(day_starts) >= _ENOUGH_DAYS:
         nearest = day_starts[np.abs(day_starts[:, None] - wanted).argmin(axis=0)]
-        if (np.diff([0, *nearest, len(ts)]) >= shares * len(ts) / 2).all():
+        if (np.diff([0, *nearest, len(ts)]) >= np.array(shares) * len(ts) / 2).all():
             cuts = nearest
-    first, second = map(int, cuts)
-    return Split(slice(0, first), slice(first, second), slice(second, len(ts)))
+    return list(map(int, cuts))

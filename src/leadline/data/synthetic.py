@@ -20,7 +20,7 @@ from leadline.data.market import (
     Trades,
 )  # fmt: skip
 from leadline.data.readers.databento import F_LAST
-from leadline.data.readers.dbn import LAYOUTS, MBP_10
+from leadline.data.readers.dbn_records import MBP_10, SCHEMAS
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import replacing
@@ -51,7 +51,7 @@ def write_dbn(market: Market, path: Path) -> None:
     event = np.sort(np.concatenate([trades.event, np.arange(len(market))]))
     is_trade = np.diff(event, append=len(market)) == 0  # an event's last record carries its book
 
-    records = np.zeros(len(event), LAYOUTS[MBP_10])
+    records = np.zeros(len(event), SCHEMAS["mbp-10"][0])
     records["length"], records["rtype"], records["instrument_id"] = records.itemsize // 4, MBP_10, 1
     records["ts_event"] = records["ts_recv"] = market.ts[event]
     records["sequence"] = event
@@ -67,7 +67,7 @@ def write_dbn(market: Market, path: Path) -> None:
         ("bid_sz", BID_SZ, 1),
         ("ask_sz", ASK_SZ, 1),
     ):
-        records["levels"][name] = market.levels[event, row] * unit
+        records["levels"][name] = market.values[event, row] * np.int64(unit)
 
     metadata = databento_dbn.Metadata(
         dataset="LEADLINE",

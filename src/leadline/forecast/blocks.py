@@ -17,9 +17,9 @@ _RESAMPLES = 1000
 _SCORE_BINS = 2048
 
 
-def block_of_event(known: Mask, horizon: int) -> Ints:
-    """For each known event, its block's number, counting only blocks that hold one."""
-    blocks = min(max(len(known) // (_HORIZONS_A_BLOCK * horizon), 1), _MOST_BLOCKS)
+def block_of_event(known: Mask, span: int) -> Ints:
+    """For each known event, its block's number, counting only blocks that hold one. `span` is the horizon in events."""
+    blocks = min(max(len(known) // (_HORIZONS_A_BLOCK * span), 1), _MOST_BLOCKS)
     raw = np.flatnonzero(known) * blocks // len(known)
     numbers: Ints = (np.cumsum(np.bincount(raw, minlength=1) > 0) - 1)[raw]
     return numbers

@@ -1,24 +1,34 @@
 """Settings of the forecaster. docs/settings.md explains each."""
 
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from leadline.data.config import DataConfig, SplitConfig
-from leadline.runtime.settings import Duration, Section
+from leadline.data.config import ReadConfig, SplitConfig
+from leadline.data.labels import Horizon
+from leadline.runtime.settings import Duration, Section, Size, as_list, duration_ns
 
-DEFAULT_HORIZONS = (30, 100, 300, 1000, 6000)
+DEFAULT_HORIZONS: tuple[Horizon, ...] = (30, 100, 300, 1000, 6000)
 _ENOUGH_OUTCOMES = 4000
 
 
-def _as_list(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+def _as_horizon(value: Any) -> Horizon:
+    text = str(value).replace(" ", "")
+    horizon = int(text) if re.fullmatch(r"-?\d+", text) else text
+    if not (0 < horizon < 2**40 if isinstance(horizon, int) else duration_ns(horizon) > 0):
+        raise ValueError("a horizon is a positive count of events, or a duration such as 500ms")
+    return horizon
 
 
 Count = Annotated[int, Field(ge=1, lt=2**40)]
-Rate = Annotated[float, Field(gt=0)]
-Horizons = Annotated[tuple[Count, ...], BeforeValidator(_as_list), Field(min_length=1)]
-Weights = Annotated[tuple[Rate, ...], BeforeValidator(_as_list)]
+Rate = Annotated[float, Field(gt=0, le=1e30)]
+Strength = Annotated[float, Field(ge=0, le=1e30)]
+Horizons = Annotated[
+    tuple[Annotated[Horizon, BeforeValidator(_as_horizon)], ...], BeforeValidator(as_list), Field(min_length=1)
+]
+Weights = Annotated[tuple[Rate, ...], BeforeValidator(as_list)]
 
 
 class ModelConfig(Section):
@@ -40,9 +50,10 @@ class TrainConfig(Section):
     min_steps: int = Field(default=400, ge=0)
     learning_rate: Rate = 3e-3
     ssm_learning_rate: Rate = 1e-3
-    weight_decay: float = Field(default=0.05, ge=0)
-    saturation_penalty: float = Field(default=3e-3, ge=0)
+    weight_decay: Strength = 0.05
+    saturation_penalty: Strength = 3e-3
     average_steps: Count = 50
+    data_memory: Size | None = None
     precision: Literal["tf32", "float32"] = "tf32"
 
     @model_validator(mode="after")
@@ -54,16 +65,16 @@ class TrainConfig(Section):
             raise ValueError(f"horizon_weights needs one weight for each of the horizons {list(horizons)}")
         return self
 
-    def weights(self, horizons: tuple[int, ...], train_events: int) -> list[float]:
+    def weights(self, spans: Mapping[Horizon, int], train_events: int) -> list[float]:
         """Each horizon's share of the loss. By default they are equal, once each has outcomes enough.
 
         With few independent outcomes, a long horizon offers the shared layers only noise to memorise.
         """
         if self.horizon_weights is None:
-            weights = [min(train_events / horizon, _ENOUGH_OUTCOMES) for horizon in horizons]
+            weights = [min(train_events / span, _ENOUGH_OUTCOMES) for span in spans.values()]
         else:
             given = dict(zip(self.horizons or DEFAULT_HORIZONS, self.horizon_weights, strict=True))
-            weights = [given[horizon] for horizon in horizons]
+            weights = [given[horizon] for horizon in spans]
         return [weight / sum(weights) for weight in weights]
 
 
@@ -71,8 +82,7 @@ class ScoreConfig(Section):
     latency: Duration = "1ms"
 
 
-class ForecastConfig(Section):
-    data: DataConfig = DataConfig()
+class ForecastConfig(ReadConfig):
     split: SplitConfig = SplitConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.features import compute_features
-from leadline.data.labels import DOWN, UP, Labeller, Labels
+from leadline.data.features import FEATURE_SETS, FeatureSet, compute_features
+from leadline.data.grid import tick_shown
+from leadline.data.labels import UP, Horizon, Labeller, Labels
 from leadline.data.market import Market, Mask
 from leadline.data.splits import Split, split_by_time
 from leadline.forecast.config import DEFAULT_HORIZONS, ForecastConfig
@@ -22,47 +23,63 @@ class Dataset:
     """Features and resets cover the whole market. Labels stop where the test part starts."""
 
     split: Split
-    horizons: tuple[int, ...]
+    spans: dict[Horizon, int]  # each horizon's length in events, shortest first
+    feature_set: FeatureSet
+    tick_nanos: int  # that the features count in
     features: NDArray[np.float32]
     resets: Mask
-    labels: Labels
+    labels: Labels  # [events, horizons]
+
+    @property
+    def horizons(self) -> tuple[Horizon, ...]:
+        return tuple(self.spans)
+
+    @property
+    def event_bytes(self) -> int:
+        return 4 * len(self.feature_set) + len(self.spans) + 1
 
 
 def prepare(market: Market, config: ForecastConfig) -> Dataset:
     split = split_by_time(market.ts, config.split)
-    horizons = _learnable_horizons(market, split, config)
-    labels = Labeller(market, split.cuts).labels(horizons, slice(0, split.test.start))
+    labeller = Labeller(market, split.cuts)
+    spans = _spans_that_fit(market, labeller, split, config)
 
-    moved = (labels == UP) | (labels == DOWN)
-    trained, checked = moved[split.train].any(axis=0), moved[split.validation].any(axis=0)
-    usable = trained & checked
-    for h in np.flatnonzero(~usable):
-        part = "validation" if trained[h] else "training"
-        problem = f"the mid never moves over {horizons[h]} events of one segment in the {part} part"
-        if config.train.horizons or not usable.any():
+    columns, problems = {}, {}
+    for horizon in spans:
+        labels = labeller.labels(range(split.test.start), horizon)
+        if still := [name for name, part in list(split.parts().items())[:2] if not (np.abs(labels[part]) == UP).any()]:
+            problems[horizon] = f"the mid never moves over horizon {horizon} within a segment of the {still[0]} part"
+        else:
+            columns[horizon] = labels
+    for horizon, problem in problems.items():
+        if config.train.horizons or not columns:
             raise LeadlineError(f"{market.symbol}: {problem}. Give more data, or other --horizons.")
-        note(f"Horizon {horizons[h]} is left out: {problem}.")
-    kept = tuple(horizon for horizon, keep in zip(horizons, usable, strict=True) if keep)
-    labels = labels if usable.all() else np.ascontiguousarray(labels[:, usable])
-    return Dataset(split, kept, compute_features(market), market.resets(), labels)
+        note(f"Horizon {horizon} is left out: {problem}.")
+
+    tick, kept = tick_shown(market, split.train.stop), {horizon: spans[horizon] for horizon in columns}
+    labels = np.stack(list(columns.values()), axis=1)
+    return Dataset(
+        split, kept, FEATURE_SETS[market.kind], tick, compute_features(market, tick), market.resets(), labels
+    )
 
 
-def _learnable_horizons(market: Market, split: Split, config: ForecastConfig) -> tuple[int, ...]:
+def _spans_that_fit(market: Market, labeller: Labeller, split: Split, config: ForecastConfig) -> dict[Horizon, int]:
     chosen = config.train.horizons
-    horizons, fits = (sorted(chosen), _FITS_CHOSEN) if chosen else (list(DEFAULT_HORIZONS), _FITS_DEFAULT)
-    room = split.validation.stop - split.validation.start
-    deciding = horizons[-1] if chosen else horizons[0]
-    if room < (needed := max(fits * deciding, _LEAST_VALIDATION_EVENTS)):
-        total = int(np.ceil(needed / config.split.validation))
+    fits, room = _FITS_CHOSEN if chosen else _FITS_DEFAULT, split.validation.stop - split.validation.start
+    training = range(max(split.train.stop, 1))
+    lengths = {own: labeller.span(training, own) for own in chosen or DEFAULT_HORIZONS}
+    ordered = sorted(lengths, key=lambda own: (lengths[own], labeller.median_duration_ns(training, own) or 0))
+    deciding = ordered[-1] if chosen else ordered[0]
+    if room < (needed := max(fits * lengths[deciding], _LEAST_VALIDATION_EVENTS)) or not split.train.stop:
         raise LeadlineError(
-            f"{market.symbol}: too few events to train on. There are {len(market):,}, and horizon {deciding} needs "
-            f"about {total:,}, at different times. Give more data, or shorter --horizons."
+            f"{market.symbol}: too few events to train on. Of {len(market):,}, the validation part has {room:,}, and "
+            f"horizon {deciding} needs {needed:,} there. Give more data, or shorter --horizons."
         )
-    if not np.diff(market.mid_half_ticks()).any():
+    if not labeller.mid_moves:
         raise LeadlineError(f"{market.symbol}: the mid never moves, so there is nothing to learn. Give more data.")
-    if too_long := [horizon for horizon in horizons if fits * horizon > room]:
+    if too_long := [horizon for horizon in ordered if fits * lengths[horizon] > room]:
         note(
             f"Horizons left out: {', '.join(map(str, too_long))}. Each must fit {fits} times into the "
             f"{room:,} validation events."
         )
-    return tuple(horizon for horizon in horizons if horizon not in too_long)
+    return {horizon: lengths[horizon] for horizon in ordered if horizon not in too_long}

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from leadline.data import features as book_features
+from leadline.data.features import FEATURE_SETS, compute_features
 from leadline.data.grid import INFERRED
+from leadline.data.labels import Horizon
 from leadline.data.market import Market, iso
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Floats, network_terms, per_event
@@ -19,7 +20,7 @@ from leadline.forecast.scores import score
 from leadline.forecast.seen import seen_events
 from leadline.runtime import settings
 from leadline.runtime.console import note
-from leadline.runtime.device import seeded
+from leadline.runtime.device import float32, seeded
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.run_folder import RunFolder, load_tensors, reading, restore
 
@@ -43,8 +44,8 @@ class Forecaster:
         return f"<Forecaster of {self._trained_on['symbol']} at horizons {list(self.horizons)}>"
 
     @property
-    def horizons(self) -> tuple[int, ...]:
-        """In events, shortest first."""
+    def horizons(self) -> tuple[Horizon, ...]:
+        """Shortest first: counts of events, or durations such as "500ms"."""
         return self._model.horizons
 
     @property
@@ -52,6 +53,7 @@ class Forecaster:
         """The run's `metrics.json`: its scores on the test part."""
         return copy.deepcopy(self._metrics)
 
+    @float32()
     def predict(self, market: Market) -> pa.Table:
         """One row per event: `ts`, `mid`, and `p_up_<h>` and `p_move_<h>` for each horizon.
 
@@ -68,6 +70,7 @@ class Forecaster:
             columns |= {f"{name}_{horizon}": pa.array(chances[:, h, output]) for h, horizon in enumerate(self.horizons)}
         return pa.table(columns, metadata={"symbol": market.symbol, "synthetic": str(market.synthetic).lower()})
 
+    @float32()
     def evaluate(self, market: Market) -> dict[str, Any]:
         """Scores beside the baselines', on every event that the run did not learn from.
 
@@ -99,9 +102,14 @@ class Forecaster:
 
     def _features(self, market: Market) -> Floats:
         require_market(market)
+        if market.kind != self._model.features.kind:
+            raise LeadlineError(
+                f"The run learned from the kind of market {self._model.features.kind!r}, and {market.symbol} is of the "
+                f"kind {market.kind!r}. Each kind has its own features, so train a run on this one."
+            )
         # A short file can show too coarse a tick. For the run's own instrument, trust the run's.
         inherit = market.symbol == self._trained_on["symbol"] and market.instrument.origins.get("tick_size") == INFERRED
-        return book_features.compute_features(market, self._trained_on["tick_nanos"] if inherit else None)
+        return compute_features(market, self._trained_on["tick_nanos"] if inherit else None)
 
 
 def require_market(market: object) -> None:
@@ -114,19 +122,22 @@ def checked_manifest(folder: RunFolder) -> dict[str, Any]:
     with reading(folder.manifest):
         if manifest["kind"] != KIND:
             raise LeadlineError(f"{folder.path}: this is a run of the kind {manifest['kind']!r}, not a forecaster's.")
-        if manifest["features"]["fingerprint"] != book_features.FINGERPRINT:
+        current = FEATURE_SETS[manifest["features"]["kind"]]
+        if manifest["features"]["fingerprint"] != current.fingerprint:
             raise LeadlineError(
                 f"{folder.path}: the run learned from other features (version {manifest['features']['version']}) "
-                f"than this Leadline computes (version {book_features.VERSION}). Upgrade Leadline, or train again."
+                f"than this Leadline computes (version {current.version}). Upgrade Leadline, or train again."
             )
     return manifest
 
 
+@float32()
 def load_forecaster(folder: RunFolder, device: torch.device, overrides: Mapping[str, Any]) -> Forecaster:
     folder.require_finished()
     manifest = checked_manifest(folder)
     config = settings.build(ForecastConfig, settings.read_toml(folder.config), overrides)
     with reading(folder.manifest), seeded(0, torch.device("cpu")):
-        model, trained_on = Model(config.model, tuple(manifest["horizons"])), manifest["data"]
+        spans = dict(zip(manifest["horizons"], manifest["spans"], strict=True))
+        model, trained_on = Model(config.model, FEATURE_SETS[manifest["features"]["kind"]], spans), manifest["data"]
     restore(folder.model, model.state_dict(), load_tensors(folder.model)[0])
     return Forecaster(model.to(device), config, trained_on, folder.read_metrics())

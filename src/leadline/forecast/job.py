@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from leadline.data import features as book_features
 from leadline.data.market import Market, iso
 from leadline.forecast import seen
 from leadline.forecast.config import ForecastConfig
@@ -23,7 +22,7 @@ from leadline.forecast.trainer import History, Trainer
 from leadline.report.forecast import forecast_report
 from leadline.runtime import settings
 from leadline.runtime.console import note
-from leadline.runtime.device import matmul_precision, seeded
+from leadline.runtime.device import float32, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import as_json, write_text
 from leadline.runtime.run_folder import RunFolder, load_tensors, reading, save_tensors
@@ -36,7 +35,7 @@ def configure(folder: RunFolder | None, given: Mapping[str, Any], *, resume: boo
             raise LeadlineError("To resume a run, give its folder as `out`.")
         return settings.build(ForecastConfig, given)
     folder.require_free(resume=resume, force=force)
-    if not (resume and folder.config.exists()):
+    if not (resume and (folder.config.exists() or _has_progress(folder))):
         return settings.build(ForecastConfig, given)
 
     stored = settings.read_toml(folder.config)
@@ -44,7 +43,7 @@ def configure(folder: RunFolder | None, given: Mapping[str, Any], *, resume: boo
     before = settings.as_mapping(settings.build(ForecastConfig, stored))
     for name, value in settings.as_mapping(config).items():
         # Reading is checked by its result, the events.
-        if value != before[name] and not name.startswith("data.") and _has_progress(folder):
+        if value != before[name] and not name.startswith(("data.", "columns.", "cache.")) and _has_progress(folder):
             began = "the default" if before[name] is None else before[name]
             raise LeadlineError(
                 f"{folder.path}: cannot resume with {name} = {value}, since the run began with {began}. "
@@ -53,13 +52,14 @@ def configure(folder: RunFolder | None, given: Mapping[str, Any], *, resume: boo
     return config
 
 
+@float32()
 def train_forecaster(
-    market: Market, config: ForecastConfig, device: torch.device, folder: RunFolder | None, *, resume: bool
+    market: Market, config: ForecastConfig, device: torch.device, folder: RunFolder | None, *, resume: bool, force: bool
 ) -> Forecaster:
     """Nothing is written until the market and the settings have passed every check."""
     require_market(market)
     data = prepare(market, config)
-    trained_on = seen.describe(market, data.split.test.start)
+    trained_on = seen.describe(market, data.split.test.start, data.tick_nanos)
     checkpoint = None
     if folder and resume and _has_progress(folder):
         if checked_manifest(folder)["data"]["events_sha256"] != trained_on["events_sha256"]:
@@ -82,16 +82,20 @@ def train_forecaster(
     )
 
     with folder.locked() if folder else nullcontext(), seeded(config.train.seed, device):
-        model = Model(config.model, data.horizons)
+        if folder:  # another process may have used the folder while the data was being read
+            folder.require_free(resume=resume and _has_progress(folder) == bool(checkpoint), force=force)
+        model = Model(config.model, data.feature_set, data.spans)
         if checkpoint is None:
             model.linear.fit(data)
         trainer = Trainer(model.to(device), data, plan, config.train, folder)
         if folder and checkpoint:
             trainer.resume(folder, *checkpoint)
         elif folder:
-            features = {"version": book_features.VERSION, "fingerprint": book_features.FINGERPRINT}
-            manifest = {"kind": KIND, "horizons": data.horizons, "features": features, "data": trained_on}
-            folder.start(manifest, settings.as_toml(config))
+            features = {name: getattr(data.feature_set, name) for name in ("kind", "version", "fingerprint")}
+            manifest = {"kind": KIND, "horizons": data.horizons, "spans": list(data.spans.values())}
+            folder.start(
+                manifest | {"features": features, "data": trained_on}, settings.as_toml(config, without=["cache"])
+            )
         with matmul_precision(tf32=config.train.precision == "tf32"):
             history = trainer.run()
         del trainer  # frees the data on the device
@@ -116,7 +120,7 @@ def _finish(model: Model, market: Market, data: Dataset, config: ForecastConfig)
     terms = network_terms(model, data.features, data.resets, validation.start)
     validation_terms, test_terms = (terms[: test_start - validation.start], terms[test_start - validation.start :])
     linear = per_event(model.linear, model.device, data.features[validation])
-    factors = choose_factors(linear, validation_terms, data.labels[validation], data.horizons)
+    factors = choose_factors(linear, validation_terms, data.labels[validation], data.spans.values())
     model.factors.copy_(torch.from_numpy(factors))
     del linear
 
@@ -129,7 +133,7 @@ def _finish(model: Model, market: Market, data: Dataset, config: ForecastConfig)
             name: {str(horizon): round(float(factors[h, output]), 2) for h, horizon in enumerate(data.horizons)}
             for name, output in (("up", RISE), ("move", MOVE))
         },
-        "gate": dict(zip(book_features.NAMES, gate.tolist(), strict=True)),
+        "gate": dict(zip(data.feature_set.names, gate.tolist(), strict=True)),
         "parts": {
             name: {
                 "events": part.stop - part.start,

@@ -10,16 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from leadline.data.features import MIRROR_SIGNS, NAMES
+from leadline.data.features import FeatureSet
 from leadline.data.labels import DOWN, FLAT, UNKNOWN, UP, Labels
 from leadline.forecast.dataset import Dataset
 from leadline.nn.layers import padded_linear
 
 RISE, MOVE = 0, 1  # the last axis of the logits
 _CLIP = 8.0  # standard deviations
-_MOST_FITTED_EVENTS = 300_000  # evenly spread; more would not move 20 coefficients
+_MOST_FITTED_EVENTS = 200_000  # evenly spread; more would not move 20 coefficients
 _PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, against the mean loss; validation picks one
-_TOP_IMBALANCE = NAMES.index("imbalance_1")
 
 Matrix = NDArray[np.float64]
 
@@ -34,11 +33,12 @@ class LinearPath(nn.Module):
     imbalance_weight: Tensor
     imbalance_bias: Tensor
 
-    def __init__(self, horizons: int) -> None:
+    def __init__(self, features: FeatureSet, horizons: int) -> None:
         super().__init__()
-        self.register_buffer("centre", torch.zeros(len(NAMES)))
-        self.register_buffer("inverse_scale", torch.ones(len(NAMES)))
-        self.register_buffer("weight", torch.zeros(horizons, 2, len(NAMES)))
+        self._imbalance = features.names.index(features.imbalance)
+        self.register_buffer("centre", torch.zeros(len(features)))
+        self.register_buffer("inverse_scale", torch.ones(len(features)))
+        self.register_buffer("weight", torch.zeros(horizons, 2, len(features)))
         for name in ("bias", "imbalance_weight", "imbalance_bias"):
             self.register_buffer(name, torch.zeros(horizons, 2))
 
@@ -50,15 +50,15 @@ class LinearPath(nn.Module):
         return logits.view(*features.shape[:-1], *self.bias.shape)
 
     def imbalance(self, features: Tensor) -> Tensor:
-        """The baseline that sees only the two best queues."""
-        top = features[..., _TOP_IMBALANCE]
+        """The baseline that sees only the two best queues, or where a bar closed in its range."""
+        top = features[..., self._imbalance]
         return torch.stack([top, top.abs()], -1)[..., None, :] * self.imbalance_weight + self.imbalance_bias
 
     def fit(self, data: Dataset) -> None:
         """Fit on the training part, on the CPU. Validation chooses the penalty."""
         rows = [thinned(part, _MOST_FITTED_EVENTS) for part in (data.split.train, data.split.validation)]
         raw = [data.features[own].astype(np.float64) for own in rows]
-        flips = MIRROR_SIGNS < 0
+        flips = data.feature_set.signs < 0
         centre = np.where(flips, 0, raw[0].mean(axis=0))  # centring a signed feature would break the mirror
         spread = np.sqrt(np.square(raw[0] - centre).mean(axis=0))
         self.centre.copy_(torch.from_numpy(centre))
@@ -66,7 +66,7 @@ class LinearPath(nn.Module):
         self.inverse_scale.copy_(torch.from_numpy((spread > 1e-6) / np.maximum(spread, 1e-6)))
 
         scaled = [self.scale(torch.from_numpy(x)).numpy() for x in raw]
-        top = [x[:, [_TOP_IMBALANCE]] for x in raw]
+        top = [x[:, [self._imbalance]] for x in raw]
         for h in range(len(data.horizons)):
             labels = [data.labels[own, h] for own in rows]
             for output, used in (RISE, flips), (MOVE, ~flips):

@@ -1,11 +1,13 @@
 """The forecaster's network, added to its linear path."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from leadline.data.features import NAMES
+from leadline.data.features import FeatureSet
+from leadline.data.labels import Horizon
 from leadline.forecast.config import ModelConfig, TrainConfig
 from leadline.forecast.linear import LinearPath
 from leadline.nn.layers import AttentionPool, CfC, FeatureGate, GatedHeads, StateSpace
@@ -24,25 +26,30 @@ class State(NamedTuple):
 class Model(nn.Module):
     """`(features, reset, state) -> (logits, state)`. Where a sequence is cut never changes its forecasts.
 
-    `features` is [lanes, steps, 40] and unscaled, `reset` marks each segment's first event, and the logits are
+    `features` is [lanes, steps, features] and unscaled, `reset` marks each segment's first event, and the logits are
     [lanes, steps, horizons, 2].
     """
 
     factors: Tensor  # [horizons, 2]: how much of the network's term is used; 1 until training ends
 
-    def __init__(self, config: ModelConfig, horizons: tuple[int, ...]) -> None:
+    def __init__(self, config: ModelConfig, features: FeatureSet, spans: Mapping[Horizon, int]) -> None:
+        """`spans` gives each horizon's length in events."""
         super().__init__()
-        self.config, self.horizons = config, horizons
-        self.linear = LinearPath(len(horizons))
-        self.gate = FeatureGate(len(NAMES))
-        self.first = StateSpace(len(NAMES), config.width, config.state)
+        self.config, self.features, self.spans = config, features, dict(spans)
+        self.linear = LinearPath(features, len(spans))
+        self.gate = FeatureGate(len(features))
+        self.first = StateSpace(len(features), config.width, config.state)
         self.first_norm = nn.LayerNorm(config.width)
         self.second = StateSpace(config.width, config.width, config.state)
         self.second_norm = nn.LayerNorm(config.width)
         self.pool = AttentionPool(config.width)
-        self.cell = CfC(config.width, config.cell, longest_tau=2 * max(horizons))
-        self.heads = GatedHeads(config.cell, config.head, len(horizons), outputs=2)
-        self.register_buffer("factors", torch.ones(len(horizons), 2))
+        self.cell = CfC(config.width, config.cell, longest_tau=2 * max(spans.values()))
+        self.heads = GatedHeads(config.cell, config.head, len(spans), outputs=2)
+        self.register_buffer("factors", torch.ones(len(spans), 2))
+
+    @property
+    def horizons(self) -> tuple[Horizon, ...]:
+        return tuple(self.spans)
 
     @property
     def device(self) -> torch.device:

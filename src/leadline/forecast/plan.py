@@ -8,9 +8,10 @@ import torch
 
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import Dataset
-from leadline.runtime.console import note
+from leadline.runtime.console import format_bytes, note
 from leadline.runtime.device import free_gpu_bytes
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.settings import size_bytes
 
 _EPOCHS = 24
 _LEAST_STEPS = 400
@@ -18,6 +19,9 @@ _STEPS_AN_EPOCH = 32  # the batch grows with the data to keep about this many
 _LEAST_LANES = 64  # a window holds about one independent outcome, so fewer lanes make a noisy gradient
 _MOST_LANES = {"cpu": 64, "cuda": 1024}
 _EVENTS_A_WINDOW_STEP = 1800  # the window doubles with the data, from 32 events to 256
+RUN_UP_EVENTS, STRETCH_EVENTS = 1024, 7168  # of validation
+_MOST_STRETCHES = {"cpu": 16, "cuda": 256}
+_MOST_SHARD_BYTES = 256 << 20  # as much is pinned on the host
 _GPU_RESERVE_BYTES = 400 << 20  # library workspaces, and the allocator's rounding
 
 
@@ -27,6 +31,7 @@ class Plan:
     window: int
     steps: int
     validate_every: int
+    shard_steps: int = 0  # how many steps a shard lasts, or 0 if the whole training part is on the device
 
 
 def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Plan:
@@ -36,13 +41,18 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
     lanes = given.lanes or min(max(suited, _LEAST_LANES), _MOST_LANES[device.type])
 
     lane_bytes = window * step_bytes_per_event(config.model, len(data.horizons))
-    room = _room_for_steps(data, config.model, device)
+    room = _free_bytes(data, config.model, device)
+    # The data may take half of the GPU. On a CPU it stays in the cache's files, and takes nothing.
+    allowed = size_bytes(given.data_memory) if given.data_memory else room / 2 if device.type == "cuda" else math.inf
+    data_bytes = events * data.event_bytes
+    shard_bytes = int(min(allowed / 2, _MOST_SHARD_BYTES)) if data_bytes > allowed else None
+    room -= 2 * shard_bytes if shard_bytes is not None else data_bytes * (device.type == "cuda")
     if lanes * lane_bytes > room:
         if given.lanes or lane_bytes > room:
             raise LeadlineError(
                 f"A step of {lanes:,} lanes by {window:,} events needs about {lanes * lane_bytes / 1e9:,.1f} GB, and "
                 f"{max(room, 0) / 1e9:,.1f} GB are free beside the data and the model. "
-                "Lower train.lanes, train.window, the model's sizes or --max-events."
+                "Lower train.lanes, train.window, or the model's sizes."
             )
         lanes = 2 ** int(math.log2(room / lane_bytes))
         note(f"Using {lanes} lanes, to fit the {room / 1e9:.1f} GB that are free.")
@@ -50,7 +60,16 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
     steps_an_epoch = events / (lanes * window)
     steps = given.steps or max(round(_EPOCHS * steps_an_epoch), _LEAST_STEPS)
     every = given.validate_every or max(min(round(steps_an_epoch / 2), 1000), 20)
-    return Plan(lanes, window, steps, every)
+    if shard_bytes is None:
+        return Plan(lanes, window, steps, every)
+    note(f"The training data takes {format_bytes(data_bytes)}, so it is brought to the device in shards.")
+    return Plan(lanes, window, steps, every, max(shard_bytes // ((lanes + 1) // 2 * window * data.event_bytes), 1))
+
+
+def stretch_count(data: Dataset, device: torch.device) -> int:
+    """How many stretches of the validation part are run side by side."""
+    events = data.split.validation.stop - data.split.validation.start
+    return min(-(-events // STRETCH_EVENTS), _MOST_STRETCHES[device.type])
 
 
 def step_bytes_per_event(model: ModelConfig, horizons: int) -> int:
@@ -58,12 +77,13 @@ def step_bytes_per_event(model: ModelConfig, horizons: int) -> int:
     return 4 * (300 + 12 * model.width + 12 * model.state + 6 * model.cell + horizons * (4 * model.head + 30))
 
 
-def _room_for_steps(data: Dataset, model: ModelConfig, device: torch.device) -> int:
+def _free_bytes(data: Dataset, model: ModelConfig, device: torch.device) -> int:
+    """For the training data and the steps."""
     wide = max(model.width, model.cell, model.state, model.head)
     weights = model.width * (model.width + model.cell + 6 * model.state) + model.cell**2
     weights += len(data.horizons) * model.head * (model.cell + model.head) + 100 * wide
     model_bytes = 4 * 16 * weights  # with the optimiser's copies
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 - model_bytes
-    data_bytes = len(data.labels) * (int(data.features[0].nbytes) + len(data.horizons) + 1)
-    return free_gpu_bytes(device) - _GPU_RESERVE_BYTES - data_bytes - model_bytes
+    validation_bytes = stretch_count(data, device) * (RUN_UP_EVENTS + STRETCH_EVENTS) * data.event_bytes
+    return free_gpu_bytes(device) - _GPU_RESERVE_BYTES - validation_bytes - model_bytes

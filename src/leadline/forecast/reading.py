@@ -7,20 +7,24 @@ from typing import Any
 import torch
 
 from leadline.data.market import Market
-from leadline.data.readers import read_market
+from leadline.data.readers.reader import Book
+from leadline.data.reading import read_market
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.forecaster import Forecaster, load_forecaster
 from leadline.runtime import settings
+from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.run_folder import RunFolder
 
 _FIXED_BY_TRAINING = "model.", "train.", "split."
+_FORM = "max_gap", "hours", "fixed_point", "decimal", "day_first", "time_unit", "timezone", "bar_stamp", "bar_interval"
+_INHERITED = "columns.", *(f"data.{name}" for name in _FORM)
 
 
 def load_and_read(
     folder: RunFolder, files: Sequence[Path], device: torch.device, given: Mapping[str, Any]
 ) -> tuple[Forecaster, Market]:
-    """Of several instruments the run's own is taken. Its gap setting holds unless another is given."""
+    """Of several instruments the run's own is taken. What it knew of the files' form holds unless overridden."""
     folder.require_finished()
     stored = settings.read_toml(folder.config)
     before = settings.as_mapping(settings.build(ForecastConfig, stored))
@@ -28,5 +32,11 @@ def load_and_read(
         if name.startswith(_FIXED_BY_TRAINING) and value != before[name]:
             raise LeadlineError(f"The setting {name} was fixed when {folder.path} was trained. Leave it out here.")
     model = load_forecaster(folder, device, given)
-    config = settings.build(ForecastConfig, {"data.max_gap": before["data.max_gap"]}, given)
-    return model, read_market(files, config.data, prefer=folder.read_manifest()["data"]["symbol"])
+    inherited = {name: value for name, value in stored.items() if name.startswith(_INHERITED) and name not in given}
+    if any(name.startswith("columns.") for name in given):
+        inherited = {name: value for name, value in inherited.items() if not name.startswith("columns.")}
+    if inherited:
+        note(f"Reading as the run did, with its {', '.join(inherited)}.")
+    trained_on = folder.read_manifest()["data"]
+    prefer = Book(trained_on["symbol"], publisher=trained_on["publisher"])
+    return model, read_market(files, settings.build(ForecastConfig, inherited, given), prefer)

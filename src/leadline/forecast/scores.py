@@ -8,7 +8,7 @@ import numpy as np
 
 from leadline.data.labels import Labeller
 from leadline.data.market import NANO, Market, Mask, iso
-from leadline.forecast.blocks import Estimate, auc, auc_estimate, block_of_event
+from leadline.forecast.blocks import Estimate, auc_estimate, block_of_event
 from leadline.forecast.inference import Floats, per_event
 from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes
 from leadline.forecast.model import Model
@@ -24,6 +24,7 @@ def score(
 ) -> dict[str, Any]:
     """Score the events from `first` on, which `terms` covers, except for the range `skipped`."""
     events = np.r_[first : max(skipped.start, first), max(skipped.stop, first) : len(market)]
+    scored = slice(None) if len(events) == len(terms) else events - first
     labeller = Labeller(market, (skipped.start, skipped.stop))
     predictors: dict[str, Callable[[], Floats]] = {
         "model": lambda: per_event(model.combine, model.device, features[first:], terms),
@@ -31,32 +32,38 @@ def score(
         "imbalance": lambda: per_event(model.linear.imbalance, model.device, features[first:]),
     }
     keys = [str(horizon) for horizon in model.horizons]
-    labels = [labeller.at(events, horizon) for horizon in model.horizons]
-    late_labels = [labeller.at(events, horizon, duration_ns(latency)) for horizon in model.horizons]
+    spans = [labeller.span(events, horizon) for horizon in model.horizons]
+    labels = [labeller.labels(events, horizon) for horizon in model.horizons]
+    late_labels = [labeller.labels(events, horizon, duration_ns(latency)) for horizon in model.horizons]
+    durations = [labeller.median_duration_ns(events, horizon) for horizon in model.horizons]
+    del labeller
 
     tables: dict[str, dict[str, dict[str, Any]]] = {}
     estimates: dict[str, dict[str, Estimate | None]] = defaultdict(dict)
+    late_estimates: dict[str, dict[str, Estimate | None]] = defaultdict(dict)
     for name, predict in predictors.items():
         logits = predict()
         tables[name] = defaultdict(dict)
-        for h, (key, horizon) in enumerate(zip(keys, model.horizons, strict=True)):
-            own = logits[events - first, h]
-            estimates[key][name], row = _output_scores(own[:, RISE], *outcomes(labels[h], RISE), horizon)
+        for h, (key, span) in enumerate(zip(keys, spans, strict=True)):
+            rise, move = (logits[:, h, output][scored] for output in (RISE, MOVE))
+            estimates[key][name], row = _output_scores(rise, *outcomes(labels[h], RISE), span)
             known, happened = outcomes(late_labels[h], RISE)
-            row["auc_late"] = auc(own[known, RISE], happened)
-            move = _output_scores(own[:, MOVE], *outcomes(labels[h], MOVE), horizon)[1]
-            for column, value in (row | {f"move_{column}": value for column, value in move.items()}).items():
+            late = late_estimates[key][name] = auc_estimate(rise[known], happened, block_of_event(known, span))
+            row["auc_late"] = late.value if late else None
+            moves = _output_scores(move, *outcomes(labels[h], MOVE), span)[1]
+            for column, value in (row | {f"move_{column}": value for column, value in moves.items()}).items():
                 tables[name][column][key] = value
         del logits
 
-    durations = [labeller.median_duration_ns(events, horizon) for horizon in model.horizons]
     comparison = {key: compare(estimates[key], len(keys)) for key in keys}
-    late = {name: table["auc_late"] for name, table in tables.items()}
+    for key in keys:
+        comparison[key]["result_late"] = compare(late_estimates[key], len(keys))["result"]
     return {
         "format_version": FORMAT_VERSION,
         "symbol": market.symbol,
+        "kind": market.kind,
         "synthetic": market.synthetic,
-        "summary": sentence(comparison, market.synthetic) + late_caveat(comparison, late, latency),
+        "summary": sentence(comparison, market.synthetic) + late_caveat(comparison, latency),
         "events": len(events),
         "start": iso(market.ts[events[0]]),
         "end": iso(market.ts[events[-1]]),
@@ -70,9 +77,9 @@ def score(
     }
 
 
-def _output_scores(logits: Floats, known: Mask, happened: Mask, horizon: int) -> tuple[Estimate | None, dict[str, Any]]:
+def _output_scores(logits: Floats, known: Mask, happened: Mask, span: int) -> tuple[Estimate | None, dict[str, Any]]:
     logits = logits[known]
-    estimate = auc_estimate(logits, happened, block_of_event(known, horizon))
+    estimate = auc_estimate(logits, happened, block_of_event(known, span))
     interval = estimate.interval() if estimate else None
     bins = _calibration(logits, happened)
     misses = [row["events"] * abs(row["forecast"] - row["observed"]) for row in bins]

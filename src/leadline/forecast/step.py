@@ -1,36 +1,18 @@
 """One training step: sample, forward, backward, update. It never asks the host anything, so it captures."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from leadline.data.features import MIRROR_SIGNS
 from leadline.data.labels import FLAT, UNKNOWN, UP
 from leadline.forecast.config import TrainConfig
 from leadline.forecast.dataset import Dataset
+from leadline.forecast.lanes import Lanes
 from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan
 from leadline.runtime.optimizer import AdamW
 
 _WARM_UP_STEPS = 100
-
-
-@dataclass(frozen=True)
-class DeviceData:
-    """The training and validation parts, held on the device. The test part never gets there."""
-
-    features: Tensor
-    resets: Tensor
-    labels: Tensor
-    train_events: int
-
-    @classmethod
-    def of(cls, data: Dataset, device: torch.device) -> "DeviceData":
-        columns = (column[: len(data.labels)] for column in (data.features, data.resets, data.labels))
-        features, resets, labels = (torch.from_numpy(column).to(device) for column in columns)
-        return cls(features, resets, labels, data.split.train.stop)
 
 
 def loss_sums(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,39 +28,12 @@ def weighted_loss(sums: Tensor, counts: Tensor, horizon_weights: Tensor) -> Tens
     return ((sums / counts.clamp(min=1)).mean(1) * horizon_weights).sum()
 
 
-class Lanes:
-    """Cursors that run round the training part and then round its mirror image, a window at a time."""
-
-    def __init__(self, data: DeviceData, lanes: int, window: int) -> None:
-        device = data.features.device
-        self._data, self._ring = data, 2 * data.train_events
-        self._offsets = torch.arange(window, device=device)
-        self._signs = torch.from_numpy(MIRROR_SIGNS).to(device)
-        # One cursor somewhere in each equal share of the data, and its twin in the mirror image. With both
-        # in one batch, whatever the price happened to drift cancels out of the gradient.
-        pairs = (lanes + 1) // 2
-        starts = ((torch.arange(pairs) + torch.rand(pairs, dtype=torch.float64)) * data.train_events / pairs).long()
-        self.cursors = torch.cat([starts, starts + data.train_events])[:lanes].to(device)
-
-    def next(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The features, resets and labels of each lane's next window."""
-        positions = (self.cursors[:, None] + self._offsets) % self._ring
-        self.cursors.add_(len(self._offsets)).remainder_(self._ring)
-        events, mirrored = (positions % self._data.train_events, (positions >= self._data.train_events)[..., None])
-        features, labels = self._data.features[events], self._data.labels[events]
-        return (
-            torch.where(mirrored, features * self._signs, features),
-            self._data.resets[events],  # event 0 starts a segment, so state never crosses the ring's seams
-            torch.where(mirrored & (labels != UNKNOWN), -labels, labels),
-        )
-
-
 class TrainStep:
-    def __init__(self, model: Model, data: DeviceData, plan: Plan, config: TrainConfig) -> None:
+    def __init__(self, model: Model, data: Dataset, plan: Plan, config: TrainConfig) -> None:
         self._model, self._config = model, config
-        self._lanes = Lanes(data, plan.lanes, plan.window)
+        self.lanes = Lanes(data, plan, model.device)
         self._carried = model.initial_state(plan.lanes)
-        self.horizon_weights = model.factors.new_tensor(config.weights(model.horizons, data.train_events))
+        self.horizon_weights = model.factors.new_tensor(config.weights(data.spans, data.split.train.stop))
         warm_up = min(_WARM_UP_STEPS, plan.steps // 10)
         self.optimizer = AdamW(model.parameter_groups(config), steps=plan.steps, warm_up_steps=warm_up)
         self.averaged_weights = self.optimizer.weights.clone()  # these are validated and kept
@@ -89,13 +44,14 @@ class TrainStep:
         return {
             **{f"optimizer.{name}": tensor for name, tensor in self.optimizer.state().items()},
             **{f"lanes.{name}": tensor for name, tensor in self._carried._asdict().items()},
-            "lanes.cursors": self._lanes.cursors,
+            "lanes.starts": self.lanes.starts,
+            "lanes.taken": self.lanes.taken,
             "averaged_weights": self.averaged_weights,
             "loss_total": self.loss_total,
         }
 
     def __call__(self) -> None:
-        features, resets, labels = self._lanes.next()
+        features, resets, labels = self.lanes.next()
         logits, state = self._model(features, resets, self._carried)
         loss = weighted_loss(*loss_sums(logits, labels), self.horizon_weights)
         # Noisy labels can push every channel of the CfC to ±1, from where no gradient brings it back.

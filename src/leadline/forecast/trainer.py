@@ -11,7 +11,7 @@ from leadline.forecast.config import TrainConfig
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan
-from leadline.forecast.step import DeviceData, TrainStep, weighted_loss
+from leadline.forecast.step import TrainStep, weighted_loss
 from leadline.forecast.validation import Validation
 from leadline.runtime.capture import capture
 from leadline.runtime.console import progress
@@ -37,9 +37,8 @@ class History:
 class Trainer:
     def __init__(self, model: Model, data: Dataset, plan: Plan, config: TrainConfig, folder: RunFolder | None) -> None:
         self._model, self._plan, self._config, self._folder = model, plan, config, folder
-        on_device = DeviceData.of(data, model.device)
-        self._step = TrainStep(model, on_device, plan, config)
-        self._validation = Validation(on_device, plan)
+        self._step = TrainStep(model, data, plan, config)
+        self._validation = Validation(data, plan, model.device)
         self._best_weights = self._step.optimizer.weights.clone()
         self._history = History()
         self._saved_at = time.monotonic()
@@ -53,8 +52,8 @@ class Trainer:
     def run(self) -> History:
         """Train, and leave the model with the weights that did best on validation."""
         history, plan = self._history, self._plan
-        step = capture(self._step, self._step.state().values())
-        with progress("Training", plan.steps, history.updates) as show:
+        captured = capture(self._step, self._step.state().values())
+        with self._step.lanes.feeding(captured) as step, progress("Training", plan.steps, history.updates) as show:
             while history.updates < plan.steps and not self._stalled():
                 due = min((history.updates // plan.validate_every + 1) * plan.validate_every, plan.steps)
                 for _ in range(min(due - history.updates, _STEPS_BETWEEN_LOOKS[self._model.device.type])):
@@ -123,6 +122,7 @@ class Trainer:
     def _save(self) -> None:
         self._saved_at = time.monotonic()
         if self._folder is not None:
+            self._folder.take_over()
             device = self._model.device
             facts = {"plan": asdict(self._plan), "history": asdict(self._history), "device": device.type}
             save_tensors(self._folder.checkpoint, {**self._tensors(), "random": random_state(device)}, facts)

@@ -51,17 +51,10 @@ def sentence(comparison: Mapping[str, Mapping[str, Any]], synthetic: bool) -> st
     return f"On synthetic data, {text}." if synthetic else f"{text[0].upper()}{text[1:]}."
 
 
-def late_caveat(
-    comparison: Mapping[str, Mapping[str, Any]], late_auc: Mapping[str, Mapping[str, float | None]], latency: str
-) -> str:
-    """A second sentence, if a win lies wholly in moves that are over before an order could arrive."""
-    gone = [
-        key
-        for key, row in comparison.items()
-        if row["result"] == BETTER
-        and (late_auc["model"][key] or 0) <= max(own[key] or 0 for name, own in late_auc.items() if name != "model")
-    ]
-    return f" Acting {latency} late, its lead at {_listed(gone)} is gone." if gone else ""
+def late_caveat(comparison: Mapping[str, Mapping[str, Any]], latency: str) -> str:
+    """A second sentence, if a win may lie wholly in moves that are over before an order could arrive."""
+    lost = [key for key, row in comparison.items() if row["result"] == BETTER and row["result_late"] != BETTER]
+    return f" Acting {latency} late, it has no clear lead at {_listed(lost)}." if lost else ""
 
 
 def _listed(keys: list[str]) -> str:

@@ -29,5 +29,11 @@ void require_shape(const char* name, const Array& array, std::initializer_list<s
   }
 }
 
+template <typename... Columns>
+void require_length(size_t length, const Columns&... columns) {
+  (require_shape("column", columns, {length}), ...);
+}
+
+void bind_books(nb::module_& module);
 void bind_data(nb::module_& module);
 void bind_nn(nb::module_& module);

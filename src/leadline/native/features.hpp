@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "levels.hpp"
+#include "running.hpp"
 
 namespace leadline {
 
@@ -20,7 +21,7 @@ struct Traded {
   double count;
 };
 
-class FeatureState {
+class FeatureState : Running {
  public:
   // `ticks_per_unit` converts the books' integer prices to the ticks that the model was trained on.
   explicit FeatureState(double ticks_per_unit = 1) : tick_(ticks_per_unit) {}
@@ -43,11 +44,6 @@ class FeatureState {
   static constexpr double kMemories[3] = {5, 30, 200};  // events
   static constexpr double kFast = 50, kSlow = 1000;
 
-  static double squash(double x) { return std::copysign(std::log1p(std::abs(x)), x); }
-
-  // A plain mean until `window` events have passed, so that a segment's first values are not biased.
-  void follow(double& mean, double value, double window) const { mean += (value - mean) / std::min(events_, window); }
-
   double ticks(int64_t a, int64_t b) const { return (double(a) - double(b)) * tick_; }
   double spread(const Levels& book) const { return ticks(book.ask.price[0], book.bid.price[0]); }
 
@@ -55,7 +51,7 @@ class FeatureState {
   double log_gap(const Side& side, int depth) const {
     int last = depth - 1;
     while (last > 0 && side.size[last] == 0) --last;
-    return last ? std::log(std::abs(ticks(side.price[last], side.price[0])) / last) : 0;
+    return last ? log32(std::abs(ticks(side.price[last], side.price[0])) / last) : 0;
   }
 
   // Size that arrived at a level's rank, less size that left. `sign` is +1 for bids and -1 for asks.
@@ -77,14 +73,14 @@ class FeatureState {
     follow(full_depth_, bid + ask, kSlow);
     const double bid_gap = log_gap(book.bid, 2), ask_gap = log_gap(book.ask, 2);
 
-    *out++ = std::log(best_bid / top_depth_) - std::log(best_ask / top_depth_);
+    *out++ = log32(best_bid / top_depth_) - log32(best_ask / top_depth_);
     *out++ = squash(spread(book) / 2 * (best_bid - best_ask) / top);
-    *out++ = std::log(spread(book));
+    *out++ = log32(spread(book));
     *out++ = ask_gap - bid_gap;
     *out++ = ask_gap + bid_gap;
     *out++ = log_gap(book.ask, kLevels) - log_gap(book.bid, kLevels);
-    *out++ = std::log(top / 2 / top_depth_);
-    *out++ = std::log((bid + ask) / full_depth_);
+    *out++ = log32(top / 2 / top_depth_);
+    *out++ = log32((bid + ask) / full_depth_);
     return out;
   }
 
@@ -106,11 +102,11 @@ class FeatureState {
 
     *out++ = trade_flow;
     *out++ = volume_;
-    *out++ = std::log1p(traded.count);
+    *out++ = log_1p(traded.count);
     *out++ = mid_change_;
     *out++ = squash(spread(book) - spread(previous_));
-    *out++ = std::log1p(wait_us_);
-    *out++ = std::log1p(quiet_events_);
+    *out++ = log_1p(wait_us_);
+    *out++ = log_1p(quiet_events_);
 
     const double flows[3] = {mid_change_, order_flow[0], trade_flow};
     for (int kind = 0; kind < 3; ++kind) {
@@ -128,16 +124,16 @@ class FeatureState {
     follow(mean_volume_, volume_, kMemories[2]);
     *out++ = std::sqrt(fast_variance_);
     *out++ = std::sqrt(slow_variance_);
-    *out++ = std::log(spread(book) / mean_spread_);
-    *out++ = -std::log1p(fast_wait_us_);
-    *out++ = -std::log1p(slow_wait_us_);
+    *out++ = log32(spread(book) / mean_spread_);
+    *out++ = -log_1p(fast_wait_us_);
+    *out++ = -log_1p(slow_wait_us_);
     *out++ = mean_volume_;
   }
 
   double tick_;
   Levels previous_ = {};
   int64_t previous_ts_ = 0;
-  double events_ = 0, quiet_events_ = 0;
+  double quiet_events_ = 0;
   double mid_change_ = 0, volume_ = 0, wait_us_ = 0;  // of the current event
   double top_depth_ = 0, full_depth_ = 0, mean_spread_ = 0, mean_volume_ = 0;
   double fast_variance_ = 0, slow_variance_ = 0, fast_wait_us_ = 0, slow_wait_us_ = 0;

@@ -3,11 +3,10 @@
 
 #include <algorithm>
 #include <iterator>
-#include <map>
 #include <stdexcept>
 #include <unordered_map>
 
-#include "levels.hpp"
+#include "depth.hpp"
 
 namespace leadline {
 
@@ -17,7 +16,7 @@ class OrderBook {
 
   void clear() {
     orders_.clear();
-    for (auto& side : depth_) side.clear();
+    depth_.clear();
   }
 
   // Trades (T), fills (F) and N change nothing: the cancel or modify that follows a fill does.
@@ -47,11 +46,7 @@ class OrderBook {
     }
   }
 
-  void write(Levels& out) const {
-    out = {};
-    write_side(depth_[0].rbegin(), depth_[0].rend(), out.bid);
-    write_side(depth_[1].begin(), depth_[1].end(), out.ask);
-  }
+  void write(Levels& out) const { depth_.write(out); }
 
   int64_t unknown_orders() const { return unknown_orders_; }
 
@@ -63,12 +58,9 @@ class OrderBook {
   };
 
   void change_level(const Order& order, int64_t change) {
-    auto& side = depth_[order.is_ask];
-    const auto level = side.try_emplace(order.price, 0).first;
-    if (__builtin_add_overflow(level->second, change, &level->second)) {
-      throw std::overflow_error("the size at one price is too large to hold");
-    }
-    if (level->second <= 0) side.erase(level);
+    int64_t& size = depth_.at(order.is_ask, order.price).size;
+    if (__builtin_add_overflow(size, change, &size)) throw std::overflow_error("the size at one price is too large");
+    if (size <= 0) depth_.sides[order.is_ask].erase(order.price);
   }
 
   // A top-of-book feed sends the best quote, not orders.
@@ -76,20 +68,12 @@ class OrderBook {
     for (auto it = orders_.begin(); it != orders_.end();) {
       it = it->second.is_ask == quote.is_ask ? orders_.erase(it) : std::next(it);
     }
-    depth_[quote.is_ask].clear();
+    depth_.sides[quote.is_ask].clear();
     if (present && quote.price != kUndefined) change_level(quote, quote.size);
   }
 
-  template <typename Iterator>
-  static void write_side(Iterator level, Iterator end, Side& out) {
-    for (int i = 0; i < kLevels && level != end; ++i, ++level) {
-      out.price[i] = level->first;
-      out.size[i] = level->second;
-    }
-  }
-
   std::unordered_map<int64_t, Order> orders_;
-  std::map<int64_t, int64_t> depth_[2];  // price to size: bids, then asks
+  Depth depth_;
   int64_t unknown_orders_ = 0;
 };
 

@@ -29,6 +29,10 @@ def forecast_report(metrics: Table, signals: Sequence[Table]) -> str:
     return render("forecast.html", m=metrics, predictors=predictors, keys=keys, charts=charts)
 
 
+def _named(horizon: str) -> str:
+    return f"{horizon} events" if horizon.isdecimal() else horizon
+
+
 def _auc(predictors: Mapping[str, Table], keys: list[str], seconds: Table) -> Markup:
     figure = go.Figure()
     for place, (name, scores) in enumerate(predictors.items()):
@@ -46,7 +50,7 @@ def _auc(predictors: Mapping[str, Table], keys: list[str], seconds: Table) -> Ma
             hovertemplate="%{y:.3f}",
         )
     figure.add_hline(0.5, line=_GUIDE, annotation_text="chance", annotation_position="bottom left")
-    ticks = [f"{key} events<br>{duration(seconds[key])}" for key in keys]
+    ticks = [f"{_named(key)}<br>{duration(seconds[key]) if key.isdecimal() else ''}" for key in keys]
     figure.update_xaxes(
         tickvals=list(range(len(keys))), ticktext=ticks, range=[-0.5, len(keys) - 0.5], showgrid=False, zeroline=False
     )
@@ -55,9 +59,7 @@ def _auc(predictors: Mapping[str, Table], keys: list[str], seconds: Table) -> Ma
 
 def _calibration(predictors: Mapping[str, Table], keys: list[str]) -> Markup:
     columns, rows = min(len(keys), _PANELS_A_ROW), -(-len(keys) // _PANELS_A_ROW)
-    figure = make_subplots(
-        rows, columns, subplot_titles=[f"{key} events" for key in keys], vertical_spacing=0.32 / rows
-    )
+    figure = make_subplots(rows, columns, subplot_titles=[_named(key) for key in keys], vertical_spacing=0.32 / rows)
     for index, key in enumerate(keys):
         panel = {"row": index // columns + 1, "col": index % columns + 1}
         figure.add_scatter(x=[0, 1], y=[0, 1], mode="lines", line=_GUIDE, showlegend=False, hoverinfo="skip", **panel)

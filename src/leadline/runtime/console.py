@@ -5,16 +5,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def format_bytes(count: float) -> str:
+    for size, unit in (1e12, "TB"), (1e9, "GB"), (1e6, "MB"):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 1e3:,.0f} kB"
+
+
 @contextmanager
-def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
+def progress(label: str, total: int, done: int = 0, *, quiet: bool = False) -> Iterator[Callable[[int, str], None]]:
     """Yield `show(done, status)`, which draws a bar on a terminal and writes a line per tenth in a log."""
+    if quiet:
+        yield lambda done, status: None
+        return
     console = Console(stderr=True)
     if not (console.is_terminal or console.is_jupyter):
         tenths = 10 * done // total
@@ -23,12 +33,12 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
             nonlocal tenths
             if 10 * done // total > tenths:
                 tenths = 10 * done // total
-                note(f"{label} {done:,}/{total:,}  {status}")
+                note(f"{label} {done / total:4.0%}  {status}")
 
         yield log
         return
 
-    columns = (label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
+    columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=console) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda done, status: bar.update(task, completed=done, description=status)

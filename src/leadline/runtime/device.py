@@ -58,6 +58,18 @@ def matmul_precision(*, tf32: bool) -> Iterator[None]:
 
 
 @contextmanager
+def float32() -> Iterator[None]:
+    """Set aside the caller's default type, autocast and `no_grad`."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed PyTorch for the block, and give the caller's random state back afterwards."""
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):

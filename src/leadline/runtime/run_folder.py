@@ -28,6 +28,7 @@ class RunFolder:
         self.checkpoint = path / "checkpoint.safetensors"
         self.signals = path / "signals.jsonl"
         self.report = path / "report.html"
+        self._beginning: tuple[Mapping[str, Any], str] | None = None
 
     def _files(self) -> list[Path]:
         return [self.metrics, self.report, self.model, self.checkpoint, self.signals, self.config, self.manifest]
@@ -38,10 +39,10 @@ class RunFolder:
             raise LeadlineError("--resume continues a run and --force replaces it. Give only one of them.")
         if self.path.exists() and not self.path.is_dir():
             raise LeadlineError(f"{self.path}: this is a file, and a run needs a folder.")
-        if force or (resume and self.manifest.exists()):
+        if force or (resume and self.manifest.exists() and self.read_manifest()):
             return
         if taken := [file.name for file in self._files() if file.exists()]:
-            unfinished = self.manifest.exists() and not self.metrics.exists()
+            unfinished = self.config.exists() and not self.metrics.exists()
             raise LeadlineError(
                 f"{self.path} already holds a run ({taken[0]}). Choose another folder, "
                 f"{'continue it with --resume, ' if unfinished else ''}or replace it with --force."
@@ -73,7 +74,16 @@ class RunFolder:
             lock.release()
 
     def start(self, manifest: Mapping[str, Any], config_toml: str) -> None:
-        """Begin a run, in place of any earlier one. Other files in the folder stay."""
+        """Begin a run. A finished one in its place stays until the new one has something to save."""
+        self._beginning = manifest, config_toml
+        if not self.metrics.exists():
+            self.take_over()
+
+    def take_over(self) -> None:
+        """Remove the earlier run, if that is still to do. Other files in the folder stay."""
+        if self._beginning is None:
+            return
+        (manifest, config_toml), self._beginning = self._beginning, None
         for file in self._files():
             file.unlink(missing_ok=True)
         whole = {"format_version": FORMAT_VERSION, **manifest, "libraries": library_versions()}

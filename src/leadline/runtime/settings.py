@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -15,7 +15,16 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from leadline.runtime.errors import LeadlineError
 
 FORMAT_VERSION = 1
-_UNIT_NS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9, "h": 3600 * 10**9}
+_UNIT_NS = {
+    "ns": 1,
+    "us": 10**3,
+    "µs": 10**3,
+    "ms": 10**6,
+    "s": 10**9,
+    "min": 60 * 10**9,
+    "h": 3600 * 10**9,
+    "d": 86_400 * 10**9,
+}
 
 
 class Section(BaseModel):
@@ -30,19 +39,37 @@ Config = TypeVar("Config", bound=Section)
 def duration_ns(text: str) -> int:
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(\w+)\s*", text)
     if not match or match[2] not in _UNIT_NS:
-        raise ValueError("a duration needs a number and a unit (ns, us, ms, s, min or h), such as 500ms")
+        raise ValueError("a duration needs a number and a unit (ns, us, ms, s, min, h or d), such as 500ms")
     length = int(Decimal(match[1]) * _UNIT_NS[match[2]])
     if length > 10**18:
         raise ValueError("a duration must be under 30 years")
     return length
 
 
-def _checked_duration(text: str) -> str:
-    duration_ns(text)
-    return text
+def size_bytes(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT]?)B\s*", text.upper())
+    if not match:
+        raise ValueError("a size needs a number and a unit (B, kB, MB, GB or TB), such as 50GB")
+    return int(Decimal(match[1]) * 1000 ** " KMGT".index(match[2] or " "))
 
 
-Duration = Annotated[str, AfterValidator(_checked_duration)]
+def parsed_by(parse: Callable[[str], object]) -> AfterValidator:
+    """Keep a setting as the user wrote it, but refuse it unless `parse` takes it."""
+
+    def check(text: str) -> str:
+        parse(text)
+        return text.strip()
+
+    return AfterValidator(check)
+
+
+def as_list(value: Any) -> Any:
+    """Lets a list be written as `a,b`, or as its one item."""
+    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+
+
+Duration = Annotated[str, parsed_by(duration_ns)]
+Size = Annotated[str, parsed_by(size_bytes)]
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -74,6 +101,10 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 def merge(file: str | os.PathLike[str] | None, *layers: Mapping[str, Any] | None) -> dict[str, Any]:
     """What the user gave, keyed as `section.key`: a TOML file, then each layer over it. None means not given."""
+    if not (isinstance(file, str | os.PathLike | None) and all(isinstance(own, Mapping | None) for own in layers)):
+        raise LeadlineError(
+            '`config` is the path of a TOML file, and `settings` a mapping such as {"model.width": 64}.'
+        )
     merged = {} if file is None else read_toml(Path(file))
     for layer in layers:
         merged |= {name: value for name, value in _flatten(layer or {}).items() if value is not None}
@@ -103,9 +134,11 @@ def as_mapping(config: Section) -> dict[str, Any]:
     return _flatten(config.model_dump(mode="json"))
 
 
-def as_toml(config: Section) -> str:
+def as_toml(config: Section, without: Iterable[str] = ()) -> str:
     lines = [f"format_version = {FORMAT_VERSION}"]
     for section, values in config.model_dump(mode="json", exclude_none=True).items():
+        if section in without:
+            continue
         # JSON spells numbers, booleans, strings and lists of them as TOML does.
         pairs = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
         lines += ["", f"[{section}]", *pairs]

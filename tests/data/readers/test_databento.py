@@ -2,12 +2,24 @@
 
 import numpy as np
 import pytest
-from made_up import BAD_BOOK, LAST, SNAPSHOT, T0, TOB, assert_same_events, csv_text, dbn_bytes, record, ticking, write
+from made_up import (
+    BAD_BOOK,
+    LAST,
+    SNAPSHOT,
+    T0,
+    TOB,
+    assert_same_events,
+    csv_text,
+    dbn_bytes,
+    read_in_small_blocks,
+    record,
+    ticking,
+    write,
+)
 
 import leadline
 from leadline import LeadlineError
 from leadline.data.market import BID_SZ, DAY_NS, NANO
-from leadline.data.readers import dbn, text
 
 ENCODINGS = {
     "dbn": lambda records, schema: dbn_bytes(records, schema),
@@ -40,14 +52,14 @@ def order(ts, action, side, price, size, order_id, **fields):
 
 
 def best_bid_sizes(market):
-    return market.levels[:, BID_SZ, 0].tolist()
+    return market.values[:, BID_SZ, 0].tolist()
 
 
 def test_levels_become_ticks_and_lots_at_the_receive_time(read):
     market = read([record(7, bids=((100.0, 5), (99.5, 2)), asks=((100.25, 7),))])
     assert (market.symbol, market.tick_size, market.lot_size) == ("ABC", 0.25, 1)
     assert market.ts.tolist() == [T0 + 7]
-    assert market.levels[0, :, :3].tolist() == [[400, 398, 0], [5, 2, 0], [401, 0, 0], [7, 0, 0]]
+    assert market.values[0, :, :3].tolist() == [[400, 398, 0], [5, 2, 0], [401, 0, 0], [7, 0, 0]]
     assert market.mid.tolist() == [100.125]
 
 
@@ -131,7 +143,7 @@ def test_mbo_orders_build_the_book(read):
         order(6, "M", "B", 99.75, 4, 3),
     ]
     market = read(records, schema="mbo")
-    assert market.levels[:, BID_SZ, :2].tolist() == [[5, 0], [8, 0], [6, 0], [3, 4]]
+    assert market.values[:, BID_SZ, :2].tolist() == [[5, 0], [8, 0], [6, 0], [3, 4]]
     assert market.trades.event.tolist() == [2]
     assert market.dropped["unknown_order"] == 1
 
@@ -139,7 +151,7 @@ def test_mbo_orders_build_the_book(read):
 def test_mbo_top_of_book_record_replaces_its_side(read):
     quotes = [("B", 100.0, 5), ("A", 100.5, 1), ("B", 99.75, 2)]
     market = read([order(i, "A", *quote, 0, flags=LAST | TOB) for i, quote in enumerate(quotes)], schema="mbo")
-    assert market.levels[:, BID_SZ, :2].tolist() == [[5, 0], [2, 0]]
+    assert market.values[:, BID_SZ, :2].tolist() == [[5, 0], [2, 0]]
 
 
 def test_mbo_book_goes_on_into_the_next_file_unless_that_opens_with_a_snapshot(read):
@@ -167,18 +179,17 @@ def test_publishers_are_never_merged(read, capsys):
     assert best_bid_sizes(read(records, settings={"data.publisher": 39})) == [1]
 
 
-def test_instrument_ids_are_resolved_day_by_day_and_a_new_id_is_a_break(tmp_path):
+@pytest.mark.parametrize(("name", "starts"), [("AAA", [0]), ("ES.c.0", [0, 1])])
+def test_ids_are_resolved_day_by_day_and_a_new_one_is_a_roll_under_a_continuous_symbol(tmp_path, name, starts):
     records = [bid(0, 1, instrument_id=1), bid(DAY_NS, 2, instrument_id=1), bid(DAY_NS + 1, 3, instrument_id=2)]
-    path = write(
-        tmp_path / "a.dbn", dbn_bytes(records, mappings=[("AAA", 1, 0, 1), ("BBB", 1, 1, 1), ("AAA", 2, 1, 1)])
-    )
-    market = leadline.read(path, symbol="AAA", settings={"data.max_gap": "48h"})
-    assert (best_bid_sizes(market), market.segment_starts.tolist()) == ([1, 3], [0, 1])
+    path = write(tmp_path / "a.dbn", dbn_bytes(records, mappings=[(name, 1, 0, 1), ("BBB", 1, 1, 1), (name, 2, 1, 1)]))
+    market = leadline.read(path, symbol=name, settings={"data.max_gap": "48h"})
+    assert (best_bid_sizes(market), market.segment_starts.tolist()) == ([1, 3], starts)
 
 
 def test_given_tick_and_lot_win_and_are_checked(read):
     market = read([bid(0, 5)], tick_size=0.05, lot_size=0.5)
-    assert market.levels[0, :, 0].tolist() == [2000, 10, 2005, 14]
+    assert market.values[0, :, 0].tolist() == [2000, 10, 2005, 14]
     assert market.summary()["origins"]["tick_size"] == "given"
     with pytest.raises(LeadlineError, match=r"100\.25 .* tick size 0\.1"):
         read([bid(0, 5)], tick_size=0.1)
@@ -198,12 +209,7 @@ def test_block_size_changes_nothing(read, monkeypatch):
     records = [kinds[kind](i) for i, kind in enumerate(rng.choice(4, 600, p=[0.6, 0.25, 0.1, 0.05]))]
     whole = read(records)
 
-    def in_small_blocks(self, size, blocks=dbn.Decompressed.blocks):
-        data = b"".join(blocks(self, size))
-        step = size if size < 1 << 20 else 977
-        return (data[i : i + step] for i in range(0, len(data), step))
-
-    monkeypatch.setattr(text.Decompressed, "blocks", in_small_blocks)
+    read_in_small_blocks(monkeypatch)
     pieces = read(records)
     assert_same_events(whole, pieces)
     assert (whole.dropped, whole.counts) == (pieces.dropped, pieces.counts)
@@ -225,3 +231,22 @@ def test_other_record_types_in_dbn_are_counted_and_skipped(tmp_path):
     heartbeat = bytes(databento_dbn.SystemMsg(T0, "Heartbeat"))
     market = leadline.read(write(tmp_path / "live.dbn", data[:-368] + heartbeat + data[-368:]))
     assert (len(market), market.dropped) == (3, {"other_record_type": 1})
+
+
+def test_update_may_run_on_into_the_next_file(read):
+    records = [
+        order(0, "A", "B", 100.0, 5, 1),
+        order(1, "A", "A", 100.25, 7, 2),
+        order(2, "C", "B", 100.0, 1, 1, flags=0),
+    ]
+    records += [
+        order(2, "T", "A", 100.0, 2, 0, flags=0),
+        order(2, "F", "B", 100.0, 2, 1, flags=0),
+        order(2, "C", "B", 100.0, 2, 1),
+    ]
+    assert_same_events(read(records[:4], records[4:], schema="mbo"), read(records, schema="mbo"))
+
+
+def test_unfinished_trade_never_crosses_a_gap(read):
+    market = read([bid(0, 5), trade(1, 2, flags=0), bid(7200 * NANO, 3)])
+    assert market.trades.event.max() < market.segment_starts[1]

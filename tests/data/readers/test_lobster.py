@@ -21,13 +21,13 @@ def test_pair_is_read_with_exact_new_york_times_and_no_placeholders(tmp_path):
     market = leadline.read(write_pair(tmp_path, [row("34200.000000001"), row("57599.9", bid_size=20)]))
     assert (market.symbol, market.tick_size) == ("ABC", 0.01)
     assert [iso(ts) for ts in market.ts] == ["2012-06-21T13:30:00.000000001Z", "2012-06-21T19:59:59.900000000Z"]
-    assert market.levels[0, :, :2].tolist() == [[10000, 0], [10, 0], [10001, 0], [20, 0]]
+    assert market.values[0, :, :2].tolist() == [[10000, 0], [10, 0], [10001, 0], [20, 0]]
 
 
 def test_rows_of_one_time_are_one_event_and_the_aggressor_opposes_the_direction(tmp_path):
     rows = [row(1), row(2, 4, 3, bid_size=7), row(2, 4, 2, bid_size=5), row(3, 5, 1, 1000050, bid_size=5)]
     market = leadline.read(write_pair(tmp_path, rows))
-    assert market.levels[:, BID_SZ, 0].tolist() == [10, 5, 5]
+    assert market.values[:, BID_SZ, 0].tolist() == [10, 5, 5]
     assert (market.trades.event.tolist(), market.trades.side.tolist()) == ([1, 1, 2], [-1, -1, 0])
     assert market.tick_size == 0.01
 
@@ -44,7 +44,7 @@ def test_either_half_finds_the_other_and_days_join_in_order(tmp_path):
     later = write_pair(tmp_path, [row(1, bid_size=2)], "ABC_2012-06-22_{}_2.csv")
     earlier = write_pair(tmp_path, [row(1, bid_size=1)], "ABC_2012-06-21_{}_2.csv")
     for source in ([later[0], earlier[1]], tmp_path, [*later, *earlier]):
-        assert leadline.read(source).levels[:, BID_SZ, 0].tolist() == [1, 2]
+        assert leadline.read(source).values[:, BID_SZ, 0].tolist() == [1, 2]
 
 
 def test_lone_half_is_refused(tmp_path):

@@ -12,8 +12,10 @@ from made_up import T0, assert_same_events, csv_text, ticking, write
 
 import leadline
 from leadline import LeadlineError
+from leadline.data.config import ReadConfig
 from leadline.data.market import MISSING
 from leadline.data.readers.block import Block
+from leadline.data.readers.times import TimeReader
 
 CLEAN = csv_text(ticking(20))
 HEADER, BODY = CLEAN.split("\n", 1)
@@ -56,12 +58,12 @@ def test_comma_that_may_mark_thousands_is_not_guessed(tmp_path):
 
 
 def block(*cells):
-    return Block(pa.table({"x": list(cells)}), "file", np.arange(len(cells)))
+    return Block({"x": pa.array(cells), "time": pa.array(cells)}, "file", np.arange(len(cells)))
 
 
 @pytest.mark.parametrize("cell", ["1709303400.5", "1709303400500", "1709303400500000", "1709303400500000000"])
 def test_epoch_unit_is_told_by_size(cell):
-    assert block(cell).times("x").tolist() == [T0 + 500_000_000]
+    assert TimeReader(ReadConfig())(block(cell)).tolist() == [T0 + 500_000_000]
 
 
 @settings(derandomize=True, deadline=None)

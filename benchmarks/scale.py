@@ -1,0 +1,58 @@
+"""Time and private memory of `prepare` and `train` as the data grows, on synthetic daily files. Linux only.
+
+    python benchmarks/scale.py [--days 2,20] [--device cpu]
+
+A day has a million events, and training makes 50 updates a day. Private memory is the peak of RssAnon, which leaves
+out the mapped cache: the system may drop those pages at any time.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from leadline.data.market import DAY_NS
+from leadline.data.synthetic import synthetic_market, write_dbn
+
+
+def measure(*arguments):
+    start, peak_kb = time.perf_counter(), 0
+    command = [sys.executable, "-m", "leadline", *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        while process.poll() is None:
+            if match := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                peak_kb = max(peak_kb, int(match[1]))
+            time.sleep(0.01)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(log.read())
+    return time.perf_counter() - start, peak_kb * 1024 / 1e9
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--days", default="2,20")
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    sizes = [int(days) for days in args.days.split(",")]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [Path(scratch, f"{day}.dbn.zst") for day in range(max(sizes))]
+        for day, path in enumerate(files):
+            market = synthetic_market(1_000_000, seed=day)
+            write_dbn(replace(market, ts=market.ts + day * DAY_NS), path)
+        print("M events  command  seconds  seconds per M  private GB")
+        for days in sizes:
+            shared = [*files[:days], "--set", f"cache.dir={scratch}/cache"]
+            training = ["-o", f"{scratch}/run", "--force", "--steps", 50 * days, "--device", args.device]
+            for command, own in ("prepare", []), ("train", training):
+                seconds, peak = measure(command, *shared, *own)
+                print(f"{days:8}  {command:7}  {seconds:7.1f}  {seconds / days:13.2f}  {peak:10.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

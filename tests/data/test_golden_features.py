@@ -1,0 +1,54 @@
+"""A version's feature values never change. If this fails, raise the version, and keep the old one loadable."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from leadline.data.features import FEATURE_SETS, compute_features
+from leadline.data.market import NANO, Instrument, Market, Trades
+
+EVENTS, KEPT_ROWS = 1500, [0, 1, 7, 300, 1199, 1200, 1499]
+
+
+def fixed_market(kind):
+    """Plain arithmetic, which no library's random numbers can change."""
+    i = np.arange(EVENTS)
+
+    def noise(salt, below):
+        return (i * i * (2 * salt + 31) + i * 17 + salt) % 1009 % below
+
+    mid = 5000 + np.cumsum(noise(1, 3) - 1)
+    ts = 19_000 * 86_400 * NANO + np.cumsum(1 + noise(2, 200)) * (NANO if kind == "bars" else 1000)
+    if kind == "bars":
+        close = mid + noise(3, 5) - 2
+        values = np.stack(
+            [mid, np.maximum(mid, close) + noise(4, 3), np.minimum(mid, close) - noise(5, 3), close, noise(6, 50)], 1
+        )
+        trades = Trades.none()
+    else:
+        values = np.zeros((EVENTS, 4, 10), np.int64)
+        for row, sign in (0, -1), (2, 1):
+            values[:, row] = (
+                mid[:, None] + sign * np.cumsum([1 + noise(row + level, 2) for level in range(10)], axis=0).T
+            )
+            values[:, row + 1] = np.stack([1 + noise(20 * row + level, 40) for level in range(10)], 1)
+            values[:, row : row + 2] *= (np.arange(10) <= noise(row + 9, 14)[:, None])[:, None]
+        event = np.repeat(i, noise(7, 3))
+        trades = Trades(event, mid[event] * NANO, 1 + noise(8, 9)[event], (noise(9, 3)[event] - 1).astype(np.int8))
+    return Market(Instrument("X", NANO, NANO), ts, values, trades, np.array([0, 1200]))
+
+
+def digest(kind):
+    values = compute_features(fixed_market(kind)).astype(float)
+    rows = np.vstack([values[KEPT_ROWS], values.mean(axis=0), values.std(axis=0)])
+    return dict(zip(FEATURE_SETS[kind].names, rows.T.round(6).tolist(), strict=True))
+
+
+@pytest.mark.parametrize("kind", FEATURE_SETS)
+def test_values_of_this_version_have_not_changed(kind):
+    golden = json.loads((Path(__file__).parent / "golden" / f"{kind}-{FEATURE_SETS[kind].version}.json").read_text())
+    assert golden.pop("fingerprint") == FEATURE_SETS[kind].fingerprint
+    assert list(golden) == list(FEATURE_SETS[kind].names)
+    np.testing.assert_allclose(list(digest(kind).values()), list(golden.values()), atol=5e-6)
