@@ -118,17 +118,18 @@ def _finish(model: Model, market: Market, data: Dataset, config: ForecastConfig)
     """Choose the factors on the validation part. Only then look at the test part."""
     validation, test_start = data.split.validation, data.split.test.start
     terms = network_terms(model, data.features, data.resets, validation.start)
-    validation_terms, test_terms = (terms[: test_start - validation.start], terms[test_start - validation.start :])
+    count = test_start - validation.start
     linear = per_event(model.linear, model.device, data.features[validation])
-    factors = choose_factors(linear, validation_terms, data.labels[validation], data.spans.values())
+    factors = choose_factors(linear, terms[:count], data.labels[validation], data.spans.values())
     model.factors.copy_(torch.from_numpy(factors))
     del linear
+    terms = terms[count:].copy()  # so that the validation part's memory is freed
 
     sample = data.features[thinned(validation, 100_000)]
     gate = per_event(lambda x: model.gate.weights(model.linear.scale(x)), model.device, sample).mean(
         axis=0, dtype=float
     )
-    return score(model, market, data.features, test_terms, test_start, slice(0, test_start), config.score.latency) | {
+    return score(model, market, data.features, terms, test_start, slice(0, test_start), config.score.latency) | {
         "factors": {
             name: {str(horizon): round(float(factors[h, output]), 2) for h, horizon in enumerate(data.horizons)}
             for name, output in (("up", RISE), ("move", MOVE))

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from leadline.data.labels import Labeller
-from leadline.data.market import NANO, Market, Mask, iso
+from leadline.data.market import NANO, Ints, Market, Mask, iso
 from leadline.forecast.blocks import Estimate, auc_estimate, block_of_event
 from leadline.forecast.inference import Floats, per_event
 from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes
@@ -23,13 +25,16 @@ def score(
     model: Model, market: Market, features: Floats, terms: Floats, first: int, skipped: slice, latency: str
 ) -> dict[str, Any]:
     """Score the events from `first` on, which `terms` covers, except for the range `skipped`."""
-    events = np.r_[first : max(skipped.start, first), max(skipped.stop, first) : len(market)]
-    scored = slice(None) if len(events) == len(terms) else events - first
+    events: Ints | range = range(max(skipped.stop, first), len(market))
+    scored: Ints | slice = slice(events[0] - first, None) if events else slice(0)
+    if first < skipped.start:
+        events = np.r_[first : skipped.start, skipped.stop : len(market)]
+        scored = events - first
     labeller = Labeller(market, (skipped.start, skipped.stop))
-    predictors: dict[str, Callable[[], Floats]] = {
-        "model": lambda: per_event(model.combine, model.device, features[first:], terms),
-        "logistic": lambda: per_event(model.linear, model.device, features[first:]),
-        "imbalance": lambda: per_event(model.linear.imbalance, model.device, features[first:]),
+    predictors: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+        "model": model.combine,
+        "logistic": lambda x, term: model.linear(x),
+        "imbalance": lambda x, term: model.linear.imbalance(x),
     }
     keys = [str(horizon) for horizon in model.horizons]
     spans = [labeller.span(events, horizon) for horizon in model.horizons]
@@ -42,10 +47,11 @@ def score(
     estimates: dict[str, dict[str, Estimate | None]] = defaultdict(dict)
     late_estimates: dict[str, dict[str, Estimate | None]] = defaultdict(dict)
     for name, predict in predictors.items():
-        logits = predict()
         tables[name] = defaultdict(dict)
         for h, (key, span) in enumerate(zip(keys, spans, strict=True)):
-            rise, move = (logits[:, h, output][scored] for output in (RISE, MOVE))
+            # One horizon at a time: on a month of events, all of them at once would not fit in memory.
+            logits = per_event(partial(_one_horizon, predict, h), model.device, features[first:], terms)[scored]
+            rise, move = logits[:, RISE], logits[:, MOVE]
             estimates[key][name], row = _output_scores(rise, *outcomes(labels[h], RISE), span)
             known, happened = outcomes(late_labels[h], RISE)
             late = late_estimates[key][name] = auc_estimate(rise[known], happened, block_of_event(known, span))
@@ -53,7 +59,6 @@ def score(
             moves = _output_scores(move, *outcomes(labels[h], MOVE), span)[1]
             for column, value in (row | {f"move_{column}": value for column, value in moves.items()}).items():
                 tables[name][column][key] = value
-        del logits
 
     comparison = {key: compare(estimates[key], len(keys)) for key in keys}
     for key in keys:
@@ -75,6 +80,10 @@ def score(
         "baselines": {name: dict(table) for name, table in tables.items()},
         "comparison": comparison,
     }
+
+
+def _one_horizon(predict: Callable[[Tensor, Tensor], Tensor], h: int, features: Tensor, term: Tensor) -> Tensor:
+    return predict(features, term)[:, h]
 
 
 def _output_scores(logits: Floats, known: Mask, happened: Mask, span: int) -> tuple[Estimate | None, dict[str, Any]]:

@@ -76,7 +76,10 @@ def _calibration(predictors: Mapping[str, Table], keys: list[str]) -> Markup:
                 line={"color": _COLOURS[name], "width": 1.5},
                 **panel,
             )
-    figure.update_xaxes(range=[0, 1], title={"text": "forecast", "standoff": 4}).update_yaxes(range=[0, 1])
+    every_bin = [row for scores in predictors.values() for bins in scores["calibration"].values() for row in bins]
+    reach = max((abs(row[axis] - 0.5) for row in every_bin for axis in ("forecast", "observed")), default=0.5) + 0.02
+    shown = [0.5 - reach, 0.5 + reach]
+    figure.update_xaxes(range=shown, title={"text": "forecast", "standoff": 4}).update_yaxes(range=shown)
     figure.update_yaxes(title="share that rose", col=1).update_annotations(font_size=13)
     return chart("calibration", figure, 40 + 300 * rows)
 
