@@ -4,6 +4,7 @@ import re
 from decimal import ROUND_HALF_UP, Decimal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -40,6 +41,11 @@ FORMS = {
     "index column": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
     "title": f"My export\n\n{CLEAN}",
     "blank rows": CLEAN.replace("\n", "\n\n", 3) + "," * HEADER.count(",") + "\n  \n",
+    "joined with cat": "\ufeff".join(f"{HEADER}\n{rows}" for rows in re.findall(r"(?:.*\n){10}", BODY)),
+    "delimiter after rows only": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "delimiter after the header only": f"{HEADER},\n{BODY}",
+    "day and month's name": CLEAN.replace("2024-03-01T", "01-Mar-2024 "),
+    "month's name and day": CLEAN.replace("2024-03-01T", "March 1 2024 "),
     "offset times": CLEAN.replace("T14:", " 09:").replace("Z,", "-05:00,"),
     "times with no zone": CLEAN.replace("Z,", ","),
 }
@@ -55,6 +61,13 @@ def test_comma_that_may_mark_thousands_is_not_guessed(tmp_path):
     with pytest.raises(LeadlineError, match=r"data\.decimal"):
         leadline.read(path)
     assert leadline.read(path, settings={"data.decimal": ","}).mid[0] == 1.3125
+
+
+def test_data_frame_may_have_columns_of_mixed_types(tmp_path):
+    path = write(tmp_path / "a", CLEAN)
+    frame = pd.read_csv(path).astype({"bid_px_00": object}).assign(remark=[1, "late"] * 10)
+    frame.loc[3, "bid_px_00"] = "100.0"
+    assert_same_events(leadline.read(frame), leadline.read(path))
 
 
 def block(*cells):

@@ -35,7 +35,9 @@ class ArrowTable:
     def in_memory(cls, source: Any) -> Self:
         with _arrow_errors("The table"):
             if type(source).__module__.startswith("pandas"):
-                table = pa.Table.from_pandas(source)  # with its index, which often holds the time
+                table = pa.Table.from_pandas(
+                    _with_mixed_columns_as_text(source)
+                )  # with its index, which often holds the time
             else:
                 table = pa.table(source.collect() if hasattr(source, "collect") else source)
         return cls("The table", "table", (), _header(table.schema), lambda at: table.select(at).to_batches(_BLOCK_ROWS))
@@ -70,6 +72,17 @@ class ArrowTable:
                 cells = {name: batch.column(wanted.index(at)) for name, at in columns.items()}
                 yield Block(cells, f"{self}, row", row + np.arange(len(batch)))
             row += len(batch)
+
+
+def _with_mixed_columns_as_text(frame: Any) -> Any:
+    """Arrow refuses a column of both numbers and text. As text, it is read like a CSV file's."""
+    mixed = []
+    for name, column in frame.select_dtypes(include=object, exclude="string").items():
+        try:
+            pa.array(column, from_pandas=True)
+        except pa.ArrowException:
+            mixed.append(name)
+    return frame.astype(dict.fromkeys(mixed, "string")) if mixed else frame
 
 
 def _header(schema: pa.Schema) -> list[str]:

@@ -29,6 +29,7 @@ class TextFile:
     point: str  # the decimal mark
     header: list[str]  # the first record, where there is no header
     skipped_lines: int
+    header_line: bytes  # as it was saved, or empty
     container = "CSV"
 
     @property
@@ -54,8 +55,11 @@ class TextFile:
                 cells = _cells(line, delimiter)
                 if (named := is_header(cells)) or is_record(cells):
                     start = number + named
-                    sample = [cell for line in lines[start:-1] or lines[start:] for cell in _cells(line, delimiter)]
-                    return cls(source, delimiter, config.decimal or _decimal_mark(source, sample), cells, start)
+                    rows = [
+                        _cells(row, delimiter) for row in lines[start:-1] or lines[start:] if row != line or not named
+                    ]
+                    point = config.decimal or _decimal_mark(source, [cell for row in rows for cell in row])
+                    return cls(source, delimiter, point, _as_wide_as(rows, cells), start, line.encode() * named)
         return None
 
     def blocks(self, columns: Mapping[str, int]) -> Iterator[Block]:
@@ -91,6 +95,8 @@ class TextFile:
         # very start of a cell.
         if b" \n" in text or b"#" in text:
             text = re.sub(rb"(?m)^([ \t]+|#.*)$", b"", text)
+        if self.header_line and self.header_line in text:  # files that were joined with `cat`
+            text = re.sub(rb"(?m)^(\xef\xbb\xbf)?%b$" % re.escape(self.header_line), b"", text)
         if b' "' in text:
             text = re.sub(rb'(?m)(^|%b) +"' % re.escape(self.delimiter.encode()), rb'\1"', text)
         try:
@@ -117,6 +123,14 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     except csv.Error:
         return []
+
+
+def _as_wide_as(rows: Sequence[list[str]], header: list[str]) -> list[str]:
+    """Some programs end only the rows with a delimiter, or only the header."""
+    rows = [row for row in rows if any(row)]
+    if rows and all(row[len(header) :] == [""] for row in rows):
+        return [*header, ""]
+    return header[:-1] if rows and all(header[len(row) :] == [""] for row in rows) else header
 
 
 def _decimal_mark(source: Input, cells: Sequence[str]) -> str:

@@ -14,6 +14,9 @@ from leadline.data.readers.block import Block
 _COMPACT = r"^(?P<a>(?:19|20)\d\d)(?P<b>0[1-9]|1[0-2])(?P<c>[0-3]\d)"
 _DATES = {"year": r"^(?P<a>\d{4})[-/.](?P<b>\d\d?)[-/.](?P<c>\d\d?)", "compact": _COMPACT}
 _DATES["year last"] = r"^(?P<a>\d\d?)[-/.](?P<b>\d\d?)[-/.](?P<c>\d{4})"
+_DATES["day, month's name"] = r"^(?P<c>\d\d?)[-/. ]*(?P<b>[A-Za-z]{3})[A-Za-z]*[-/., ]*(?P<a>\d{4})"
+_DATES["month's name, day"] = r"^(?P<b>[A-Za-z]{3})[A-Za-z]*[-/. ]+(?P<c>\d\d?)[-/., ]+(?P<a>\d{4})"
+_MONTHS = np.array(["JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC"])
 _CLOCK = (
     r"(?:[T ,_-]*(?P<hour>\d\d?):?(?P<minute>\d\d)(?::?(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?)?"
     r" ?(?P<half>[AaPp][Mm])? ?(?P<utc>Z|UTC|GMT)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?$"
@@ -92,7 +95,8 @@ class TimeReader:
             values: Ints = pc.utf8_lpad(digits, 1, "0").cast(pa.int64()).to_numpy()
             return values
 
-        year, month, day = number("a"), number("b"), number("c")
+        year, day = number("a"), number("c")
+        month = (text("b")[:, None] == _MONTHS) @ np.arange(1, 13) if "name" in style else number("b")
         if style == "year last":
             year, month, day = (day, month, year) if self._is_day_first(block, year, month) else (day, year, month)
         hour, minute, second, half = number("hour"), number("minute"), number("second"), text("half")
