@@ -4,6 +4,7 @@ python benchmarks/train_step.py [--lanes 1024] [--window 256] [--device cuda] [-
 """
 
 import argparse
+import copy
 import statistics
 import time
 from contextlib import nullcontext
@@ -13,9 +14,10 @@ from unittest import mock
 import torch
 
 from leadline.data.synthetic import synthetic_market
-from leadline.forecast.config import ForecastConfig
+from leadline.forecast.config import ControllerConfig, ForecastConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.model import Model
+from leadline.forecast.networks import input_set
 from leadline.forecast.plan import Plan, step_bytes_per_event
 from leadline.forecast.step import TrainStep
 from leadline.nn import layers
@@ -24,12 +26,14 @@ from leadline.nn.scan.reference import gated_scan
 from leadline.runtime.capture import capture
 from leadline.runtime.device import choose_device, matmul_precision, seeded
 
+CONTROLLERS = ControllerConfig(uncertainty=True, balance=True, smoothness=True, routing=True, route_at=1)
 # Name: (plain loops, in a graph, TF32)
 VARIANTS = {
     "Leadline": (False, True, True),
     "Leadline, float32": (False, True, False),
     "Leadline, no graph": (False, False, True),
     "Leadline, data in shards": (False, True, True),
+    "Leadline, all controllers": (False, True, True),
     "PyTorch loops": (True, False, True),
     "PyTorch loops in a graph": (True, True, True),
 }
@@ -70,9 +74,13 @@ def main():
 
     device, config = choose_device(args.device), ForecastConfig()
     on_gpu = device.type == "cuda"
-    data = prepare(synthetic_market(2_000_000), config)  # far larger than the GPU's cache
-    fitted = Model(config.model, data.feature_set, data.spans)
+    data = prepare(
+        synthetic_market(2_000_000), config, input_set("book", config.model)
+    )  # far larger than the GPU's cache
+    with seeded(0, device):
+        fitted = Model([config.model], "book", data.spans)
     fitted.linear.fit(data)
+    fitted.networks[0].scaler.fit(data)
     events = args.lanes * args.window
     plan = Plan(args.lanes, args.window, steps=10_000, validate_every=10_000)
     hardware = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
@@ -84,11 +92,9 @@ def main():
             continue
         loops = mock.patch.multiple(layers, gated_scan=gated_scan, cfc_scan=cfc_scan) if plain else nullcontext()
         with loops, seeded(0, device), matmul_precision(tf32=tf32):
-            model = Model(config.model, data.feature_set, data.spans)
-            model.linear.load_state_dict(fitted.linear.state_dict())
-            step = TrainStep(
-                model.to(device), data, replace(plan, shard_steps=12) if "shards" in name else plan, config.train
-            )
+            own_plan = replace(plan, shard_steps=12) if "shards" in name else plan
+            own_config = config.model_copy(update={"controllers": CONTROLLERS}) if "controllers" in name else config
+            step = TrainStep(copy.deepcopy(fitted).to(device), data, own_plan, own_config)
             before = torch.cuda.memory_reserved() if on_gpu else 0
             run = capture(step, step.state().values()) if graph else step
             with step.lanes.feeding(run) as fed:
@@ -99,7 +105,7 @@ def main():
             if on_gpu and name == "Leadline":
                 used, planned = (
                     torch.cuda.memory_reserved() - before,
-                    step_bytes_per_event(config.model, len(data.horizons)),
+                    step_bytes_per_event(fitted.networks[0]),
                 )
                 print(f"  memory: {used / events:,.0f} bytes an event, {planned:,} planned")
                 if args.profile:

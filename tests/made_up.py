@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import databento_dbn as dbn
 import numpy as np
+import torch
 import zstandard
 from scipy.signal import lfilter
 
@@ -215,3 +216,13 @@ def random_bars(count, seed=0, lean=0.0):
         (minute, *map(int, bar))
         for minute, bar in enumerate(zip(opened, high, low, close, rng.integers(1, 99, count), strict=True))
     ]
+
+
+def shaken(model, seed=0):
+    """With noise on every weight, so that each layer shows in the output."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+        model.factors.fill_(1)
+    return model

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from leadline.data.market import Market
 from leadline.data.reading import read_market
 from leadline.forecast.config import ForecastConfig
+from leadline.runtime.errors import LeadlineError
 from leadline.runtime.run_folder import RunFolder
 from leadline.runtime.settings import build, merge
 
@@ -48,6 +49,8 @@ def train(
     market: Market,
     out: PathLike | None = None,
     *,
+    model: str | None = None,
+    init: PathLike | None = None,
     horizons: Sequence[int | str] | None = None,
     test_from: Moment | None = None,
     steps: int | None = None,
@@ -67,9 +70,10 @@ def train(
     from leadline.runtime.device import choose_device
 
     folder = None if out is None else RunFolder(Path(out).expanduser())
-    given = merge(
-        config, settings, {"train": {"horizons": horizons, "steps": steps, "seed": seed}, "split.test_from": test_from}
-    )
+    if not isinstance(init, str | os.PathLike | None):
+        raise LeadlineError(f"`init` is the folder of a run, not a {type(init).__name__}.")
+    named = {"horizons": horizons, "steps": steps, "seed": seed, "init": init and os.fspath(init)}
+    given = merge(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
     chosen = configure(folder, given, resume=resume, force=force)
     return train_forecaster(market, chosen, choose_device(device), folder, resume=resume, force=force)
 

@@ -2,7 +2,10 @@ import pytest
 from made_up import TINY
 
 import leadline
+from leadline.data.features import BOOK
 from leadline.data.synthetic import synthetic_market
+from leadline.forecast.config import ForecastConfig
+from leadline.forecast.dataset import prepare
 
 
 @pytest.fixture(scope="package")
@@ -16,3 +19,13 @@ def run(market, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     leadline.train(market, folder, steps=40, device="cpu", settings=TINY)
     return folder
+
+
+@pytest.fixture(scope="package")
+def data(market):
+    return prepare(market, ForecastConfig(), BOOK)
+
+
+@pytest.fixture(scope="package")
+def three_horizons(market):
+    return prepare(market, ForecastConfig(train={"horizons": (5, 30, 100)}), BOOK)

@@ -7,7 +7,7 @@ from made_up import TINY, mirrored, with_other_future
 
 import leadline
 from leadline.data.synthetic import synthetic_market
-from leadline.forecast import model as model_module
+from leadline.forecast.networks import ssm_cfc
 from leadline.nn.layers import AttentionPool
 
 SMALL = {"model.width": 32, "model.state": 8, "model.cell": 32, "model.head": 16}
@@ -52,7 +52,7 @@ def finds_nothing(model, market):
 @pytest.mark.parametrize("leaky", [False, True], ids=["ours passes both", "a leaky model fails both"])
 def test_causality_and_chance_on_a_random_walk(random_walk, device, leaky, monkeypatch):
     if leaky:
-        monkeypatch.setattr(model_module, "AttentionPool", LeakyPool)
+        monkeypatch.setattr(ssm_cfc, "AttentionPool", LeakyPool)
     model = leadline.train(random_walk, steps=250, device=device, settings=SMALL if leaky else {})
     assert ("beats both" in model.metrics["summary"]) == leaky
     assert finds_nothing(model, random_walk) != leaky

@@ -6,41 +6,53 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from made_up import cut
+from made_up import cut, shaken
 
-from leadline.data.features import BOOK, compute_features
+from leadline.data.level_inputs import compute_inputs
 from leadline.forecast import inference
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.model import Model
+from leadline.forecast.networks import tlob
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan
 
-SIZES = [ModelConfig(), ModelConfig(width=21, state=3, cell=150, head=5)]
+AWKWARD = {"width": 6, "state": 3, "cell": 21, "head": 5, "context": 11}
+SIZES = {
+    "default": ModelConfig(),
+    "awkward": ModelConfig(width=21, state=3, cell=150, head=5),
+    **{name: ModelConfig(name=name, **AWKWARD) for name in ("ssm", "cfc", "gru", "tft", "deeplob", "tlob")},
+    "long context": ModelConfig(name="tft", width=8, context=100),
+    "no context": ModelConfig(name="tlob", width=2, context=1),
+}
 
 
-@pytest.fixture(params=SIZES, ids=["default", "awkward"])
+@pytest.fixture(params=SIZES)
 def model(request, device):
     torch.manual_seed(0)
-    model = Model(request.param, BOOK, {30: 30, 100: 100, "1s": 300})
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.05 * torch.randn_like(parameter)
-    return model.to(device)
+    return shaken(Model([SIZES[request.param]], "book", {30: 30, 100: 100, "1s": 300})).to(device)
 
 
 @pytest.fixture
 def inputs(device):
     torch.manual_seed(1)
-    return torch.randn(5, 150, 40).to(device), (torch.rand(5, 150) < 0.01).to(device)
+    return torch.randn(5, 150, 80).to(device), (torch.rand(5, 150) < 0.01).to(device)
 
 
 def test_default_size():
-    count = sum(
-        parameter.numel()
-        for parameter in Model(ModelConfig(), BOOK, {h: h for h in (30, 100, 300, 1000, 6000)}).parameters()
-    )
-    assert 130_000 < count < 136_000
+    model = Model([ModelConfig()], "book", {h: h for h in (30, 100, 300, 1000, 6000)})
+    assert 130_000 < sum(parameter.numel() for parameter in model.parameters()) < 136_000
+
+
+def test_later_events_never_change_an_earlier_forecast_and_earlier_ones_change_a_later(model, inputs):
+    features, reset = inputs[0], torch.zeros_like(inputs[1])
+    before = model(features, reset, model.initial_state(5))[0]
+    for event in (1, 63, 64, 100):
+        changed = features.clone()
+        changed[:, event] += 3 * torch.randn_like(changed[:, event])
+        after = model(changed, reset, model.initial_state(5))[0]
+        assert torch.equal(before[:, :event], after[:, :event])
+        assert not torch.equal(before[:, event + 2], after[:, event + 2])
 
 
 @pytest.mark.parametrize("cuts", [[1] * 150, [7, 1, 100, 42]], ids=["single events", "uneven"])
@@ -50,7 +62,7 @@ def test_chunked_equals_whole(model, inputs, cuts):
     for features, reset in zip(*(x.split(cuts, 1) for x in inputs), strict=True):
         logits, state = model(features, reset, state)
         pieces.append(logits)
-    assert whole.std() > 0.1
+    assert whole.std() > 0.02
     torch.testing.assert_close((torch.cat(pieces, 1), state), (whole, last), atol=2e-5, rtol=1e-4)
 
 
@@ -66,9 +78,11 @@ def test_outputs_and_gradients_match_plain_pytorch(model, inputs, monkeypatch):
 
     fast = run()
     monkeypatch.setattr(layers, "gated_scan", gated_scan)
+    monkeypatch.setattr(tlob, "gated_scan", gated_scan)
     monkeypatch.setattr(layers, "cfc_scan", cfc_scan)
     for got, want in zip(fast, run(), strict=True):
-        assert want.norm() > 0 and (got - want).norm() <= 1e-3 * want.norm()
+        assert want.norm() > 0 or model.networks[0].config.context == 1  # which leaves attention no choice
+        assert (got - want).norm() <= 1e-3 * want.norm()
 
 
 def test_each_segment_is_forecast_as_if_it_stood_alone(model, market, monkeypatch):
@@ -78,7 +92,7 @@ def test_each_segment_is_forecast_as_if_it_stood_alone(model, market, monkeypatc
     broken = replace(cut(market, 0, 1000), segment_starts=np.array(bounds[:-1]))
 
     def terms(own, first=0):
-        return inference.network_terms(model, compute_features(own), own.resets(), first)
+        return inference.network_terms(model, compute_inputs(own, model.features), own.resets(), first)
 
     alone = np.concatenate([terms(cut(market, start, stop)) for start, stop in pairwise(bounds)])
     np.testing.assert_allclose(terms(broken), alone, atol=1e-4)

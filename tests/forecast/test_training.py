@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from made_up import TINY, TINY_FLAGS, cut
+from training import assert_same_run, interrupt_at, make_step, read_signals
 
 import leadline
 from leadline import LeadlineError
@@ -21,25 +21,13 @@ from leadline.forecast import plan as planning
 from leadline.forecast.config import ForecastConfig, TrainConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.lanes import Lanes
-from leadline.forecast.model import Model
+from leadline.forecast.networks import Network
 from leadline.forecast.plan import Plan
-from leadline.forecast.step import TrainStep, loss_sums
+from leadline.forecast.step import loss_sums
 from leadline.runtime.capture import capture
-from leadline.runtime.device import matmul_precision, seeded
+from leadline.runtime.device import matmul_precision
 
 CONFIG, CPU = ForecastConfig(), torch.device("cpu")
-
-
-@pytest.fixture(scope="module")
-def data(market):
-    return prepare(market, CONFIG)
-
-
-def make_step(data, device, lanes=8, window=32, shard_steps=0):
-    with seeded(0, torch.device(device)):
-        model = Model(CONFIG.model, data.feature_set, data.spans).to(device)
-        own = replace(data, features=data.features.copy())
-        return TrainStep(model, own, Plan(lanes, window, 100, 100, shard_steps), CONFIG.train), model
 
 
 @pytest.mark.parametrize("shard_steps", [0, 2])
@@ -94,12 +82,12 @@ def test_horizons_weigh_the_same_once_each_has_outcomes_enough():
 
 def test_state_is_carried_from_step_to_step(data):
     step, model = make_step(data, "cpu")
-    step.optimizer._rates.zero_()
+    step.optimizer.rates.zero_()
     twin = Lanes(data, Plan(8, 64, 1, 1), CPU)
     twin.starts.copy_(step.lanes.starts)
     step(), step()
     expected = model(*twin.next()[:2], model.initial_state(8))[1]
-    torch.testing.assert_close(step.state()["lanes.cell"], expected.cell, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(step.state()["lanes.state.3"], expected[3], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.gpu
@@ -144,17 +132,9 @@ def test_seed_decides_the_weights(market, tmp_path, device):
 def test_training_stops_when_validation_stalls_and_keeps_the_best(tmp_path):
     settings = TINY | {"train.patience": 3, "train.min_steps": 50, "train.validate_every": 10}
     model = leadline.train(synthetic_market(8000, edge=0), tmp_path, steps=5000, device="cpu", settings=settings)
-    training, rows = (
-        model.metrics["training"],
-        list(map(json.loads, (tmp_path / "signals.jsonl").read_text().splitlines())),
-    )
-    assert training["best_update"] == min(rows, key=lambda row: row["validation_loss"])["step"]
+    training, rows = model.metrics["training"], read_signals(tmp_path)
+    assert training["best_update"] == min(rows, key=lambda row: row.get("validation_loss", 9))["step"]
     assert training["updates"] == max(training["best_update"], 50) + 30
-
-
-def assert_same_run(first, second):
-    for name in ("model.safetensors", "checkpoint.safetensors", "signals.jsonl", "metrics.json"):
-        assert (first / name).read_bytes() == (second / name).read_bytes(), name
 
 
 @pytest.mark.parametrize("memory", ["1GB", "300kB"], ids=["held whole", "in shards"])
@@ -172,17 +152,6 @@ def test_run_killed_and_resumed_equals_one_left_alone(market, tmp_path, device, 
     assert (status, "Resuming from update" in errors) == (0, True)
     assert cli(*command, tmp_path / "alone")[0] == 0
     assert_same_run(killed, tmp_path / "alone")
-
-
-def interrupt_at(monkeypatch, updates):
-    look = trainer.Trainer._look
-
-    def interrupting(self):
-        look(self)
-        if self._history.updates == updates:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(trainer.Trainer, "_look", interrupting)
 
 
 @pytest.mark.parametrize(("updates", "seconds"), [(5, 30), (33, 0)], ids=["no checkpoint yet", "between validations"])
@@ -208,7 +177,7 @@ def test_resume_refuses_other_data_or_settings_and_leaves_a_finished_run_alone(m
 
 
 def test_batch_shrinks_to_fit_memory_unless_it_was_set(data, monkeypatch, capsys):
-    lane_bytes = 32 * planning.step_bytes_per_event(CONFIG.model, len(data.horizons))
+    lane_bytes = 32 * planning.step_bytes_per_event(Network(CONFIG.model, "book", data.spans))
     monkeypatch.setattr(planning, "_free_bytes", lambda *_: 20 * lane_bytes)
     assert planning.make_plan(data, CONFIG, CPU).lanes == 16
     assert "Using 16 lanes" in capsys.readouterr().err
@@ -274,8 +243,8 @@ def test_finer_prices_in_the_test_part_do_not_change_the_features(market):
     values = market.values * [[2], [1], [2], [1]]
     values[-1, 2, 9] += 1
     halved = replace(market.instrument, tick_nanos=market.instrument.tick_nanos // 2, origins={"tick_size": INFERRED})
-    finer = prepare(replace(market, values=values, instrument=halved), CONFIG)
-    np.testing.assert_array_equal(finer.features[:-1], prepare(market, CONFIG).features[:-1])
+    finer = prepare(replace(market, values=values, instrument=halved), CONFIG, BOOK)
+    np.testing.assert_array_equal(finer.features[:-1], prepare(market, CONFIG, BOOK).features[:-1])
 
 
 def test_horizons_may_be_durations(market, tmp_path):

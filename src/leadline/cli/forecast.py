@@ -45,6 +45,8 @@ def train(
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The run's folder.")],
     resume: Annotated[bool, Option("--resume", help="Continue from the folder's checkpoint.")] = False,
+    init: Annotated[Path | None, Option(metavar="RUN", help="Start from this run's weights and settings.")] = None,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Also write the signals for TensorBoard.")] = False,
     force: Force = False,
     device: Device = "auto",
 ) -> None:
@@ -53,8 +55,10 @@ def train(
     from leadline.forecast.job import configure, train_forecaster
     from leadline.runtime.device import choose_device
     from leadline.runtime.run_folder import RunFolder
+    from leadline.runtime.settings import merge
 
     folder = RunFolder(out)
+    given = merge(None, given, {"train.init": init and str(init), "train.tensorboard": tensorboard or None})
     chosen = configure(folder, given, resume=resume, force=force)
     hardware = choose_device(device)
     _print_run(

@@ -17,7 +17,8 @@ Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on s
 Force = Annotated[bool, Option("--force", help="Replace a run that is already in the folder.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to compute.")]
 
-# Flags that stand for a setting. Each is named after its key, and has a placeholder and a help text.
+# Flags that stand for a setting. Each has a placeholder and a help text, and is named after its key,
+# or after its section if the key is `name`.
 READING = {
     "data.symbol": ("NAME", "The instrument's name or id, or a futures root, if there are several."),
     "data.format": ("NAME", "Insist on one format."),
@@ -29,6 +30,7 @@ READING = {
     "data.hours": ("HOURS", "Keep these hours of each day, as in 09:30-16:00@America/New_York."),
 }
 LEARNING = {
+    "model.name": ("NAME", "ssm-cfc (the default), ssm, cfc, logistic, gru, tft, deeplob or tlob."),
     "train.horizons": ("30,500ms", "How far ahead to forecast, in events or as durations."),
     "train.steps": ("N", "The most optimiser updates. By default it follows the data's size."),
     "train.seed": ("N", "The random seed, 0 by default."),
@@ -44,7 +46,9 @@ _ALWAYS = {
 
 def with_settings(*groups: dict[str, tuple[str, str]]) -> Callable[[Command], Command]:
     """Give a command `--config`, `--set` and the flags of `groups`. It gets them merged, as its argument `given`."""
-    flags = {name.split(".")[1]: (name, *texts) for group in groups for name, texts in group.items()}
+    flags = {
+        name.removesuffix(".name").split(".")[-1]: (name, *texts) for group in groups for name, texts in group.items()
+    }
     annotations: dict[str, Any] = {
         key: Annotated[str | None, Option(f"--{key.replace('_', '-')}", metavar=placeholder, help=text)]
         for key, (_, placeholder, text) in flags.items()

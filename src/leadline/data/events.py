@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import LEVELS, NANO, Ints, Mask, Trades
+from leadline.data.market import BOOK_GAP_NS, LEVELS, Ints, Mask, Trades
 from leadline.data.period import Period
 from leadline.data.store import Events
 from leadline.data.tally import Tally
 from leadline.native import _core
 
-BOOK_GAP_NS = 30 * 60 * NANO
 _CHANGED, _FAULTS = 0, {"one_sided": 2, "levels_out_of_order": 3, "crossed": 4}  # `Verdict` in screening.hpp
 _TRADE = np.dtype([("index", "i8"), ("ts", "i8"), ("breaks", "i8"), ("price", "i8"), ("size", "i8"), ("side", "i1")])
 
@@ -78,9 +77,8 @@ class _Former:
             starts = broken[keep] | (np.diff(ts, prepend=self._last_event_ts) > self._gap_ns)
             self._last_event_ts = ts[-1]
             placed = Trades(np.cumsum(keep)[trades["index"]] - 1, trades["price"], trades["size"], trades["side"])
-            yield Events(
-                ts, updates.levels if len(rows) == len(wanted) else updates.levels.take(rows, axis=0), starts, placed
-            )
+            levels = updates.levels if len(rows) == len(wanted) else updates.levels.take(rows, axis=0)
+            yield Events(ts, levels, starts, placed, self._gap_ns)
 
     def _place_trades(self, updates: Updates, own: Trades, breaks: Ints, usable: Ints) -> NDArray[Any]:
         """The trades that found a usable update, each with its position in `usable` as its index."""

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from leadline.data.market import Kind, Market
 from leadline.native import _core
 
-_FLIPS, _STAYS = -1, 1  # in the mirror image, where bids are asks and up is down
-_CHUNK_EVENTS = 8192
+FLIPS, STAYS = -1, 1  # in the mirror image, where bids are asks and up is down
+CHUNK_EVENTS = 8192
 
 
 @dataclass(frozen=True)
@@ -42,26 +42,26 @@ BOOK = FeatureSet(
     "book",
     1,
     {
-        **{f"imbalance_{depth}": _FLIPS for depth in (1, 2, 3, 5, 10)},
-        "log_size_ratio": _FLIPS,
-        "microprice_offset": _FLIPS,
-        "spread": _STAYS,
-        "first_gap_skew": _FLIPS,
-        "first_gap": _STAYS,
-        "mean_gap_skew": _FLIPS,
-        "top_depth": _STAYS,
-        "full_depth": _STAYS,
-        **{f"order_flow_level_{band}": _FLIPS for band in ("1", "2", "3", "4_5", "6_10")},
-        "signed_volume": _FLIPS,
-        "volume": _STAYS,
-        "trade_count": _STAYS,
-        "mid_change": _FLIPS,
-        "spread_change": _STAYS,
-        "time_since_event": _STAYS,
-        "events_since_move": _STAYS,
-        **{f"{flow}_mean_{n}": _FLIPS for flow in ("mid_change", "order_flow", "signed_volume") for n in (5, 30, 200)},
-        **dict.fromkeys(["volatility_fast", "volatility_slow", "relative_spread"], _STAYS),
-        **dict.fromkeys(["event_rate_fast", "event_rate_slow", "trade_intensity"], _STAYS),
+        **{f"imbalance_{depth}": FLIPS for depth in (1, 2, 3, 5, 10)},
+        "log_size_ratio": FLIPS,
+        "microprice_offset": FLIPS,
+        "spread": STAYS,
+        "first_gap_skew": FLIPS,
+        "first_gap": STAYS,
+        "mean_gap_skew": FLIPS,
+        "top_depth": STAYS,
+        "full_depth": STAYS,
+        **{f"order_flow_level_{band}": FLIPS for band in ("1", "2", "3", "4_5", "6_10")},
+        "signed_volume": FLIPS,
+        "volume": STAYS,
+        "trade_count": STAYS,
+        "mid_change": FLIPS,
+        "spread_change": STAYS,
+        "time_since_event": STAYS,
+        "events_since_move": STAYS,
+        **{f"{flow}_mean_{n}": FLIPS for flow in ("mid_change", "order_flow", "signed_volume") for n in (5, 30, 200)},
+        **dict.fromkeys(["volatility_fast", "volatility_slow", "relative_spread"], STAYS),
+        **dict.fromkeys(["event_rate_fast", "event_rate_slow", "trade_intensity"], STAYS),
     },
     "imbalance_1",
 )
@@ -69,12 +69,12 @@ BARS = FeatureSet(
     "bars",
     1,
     {
-        **{f"return_{lag}": _FLIPS for lag in (1, 2, 3, 5, 10, 20, 60, 240)},
-        **dict.fromkeys(["bar_imbalance", "body", "opening_gap", "wick_skew"], _FLIPS),
-        **{f"vwap_distance_{span}": _FLIPS for span in (20, 200, "day")},
-        **{f"volume_pressure_{n}": _FLIPS for n in (5, 30)},
-        **dict.fromkeys(["range", "atr_ratio", "volume", "volume_trend", "time_since_bar"], _STAYS),
-        **dict.fromkeys(["time_of_day_sin", "time_of_day_cos"], _STAYS),
+        **{f"return_{lag}": FLIPS for lag in (1, 2, 3, 5, 10, 20, 60, 240)},
+        **dict.fromkeys(["bar_imbalance", "body", "opening_gap", "wick_skew"], FLIPS),
+        **{f"vwap_distance_{span}": FLIPS for span in (20, 200, "day")},
+        **{f"volume_pressure_{n}": FLIPS for n in (5, 30)},
+        **dict.fromkeys(["range", "atr_ratio", "volume", "volume_trend", "time_since_bar"], STAYS),
+        **dict.fromkeys(["time_of_day_sin", "time_of_day_cos"], STAYS),
     },
     "bar_imbalance",
 )
@@ -87,25 +87,25 @@ def compute_features(market: Market, tick_nanos: int | None = None) -> NDArray[n
         return market.features
     out = np.empty((len(market), len(FEATURE_SETS[market.kind])), np.float32)
     for index, chunk in enumerate(feature_chunks(market, tick_nanos)):
-        out[index * _CHUNK_EVENTS :][: len(chunk)] = chunk
+        out[index * CHUNK_EVENTS :][: len(chunk)] = chunk
     return out
 
 
 def feature_chunks(market: Market, tick_nanos: int | None = None) -> Iterator[NDArray[np.float32]]:
     own_tick, resets = market.instrument.tick_nanos, market.resets()
     book, bars = _core.FeatureState(own_tick / (tick_nanos or own_tick)), _core.BarFeatureState()
-    for start in range(0, len(market), _CHUNK_EVENTS):
-        rows = slice(start, min(start + _CHUNK_EVENTS, len(market)))
+    for start in range(0, len(market), CHUNK_EVENTS):
+        rows = slice(start, min(start + CHUNK_EVENTS, len(market)))
         values = market.values[rows].astype(np.int64, copy=False)
         out = np.empty((len(values), len(FEATURE_SETS[market.kind])), np.float32)
         if market.kind == "book":
-            book.run(market.ts[rows], values, _traded(market, rows), resets[rows], out)
+            book.run(market.ts[rows], values, traded(market, rows), resets[rows], out)
         else:
             bars.run(market.ts[rows], values, resets[rows], out)
         yield out
 
 
-def _traded(market: Market, rows: slice) -> NDArray[np.float64]:
+def traded(market: Market, rows: slice) -> NDArray[np.float64]:
     """Each event's bought volume, sold volume and number of trades."""
     trades = market.trades
     own = slice(*np.searchsorted(trades.event, [rows.start, rows.stop]))

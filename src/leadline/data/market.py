@@ -20,6 +20,7 @@ DECIMALS = 9  # readers hand over prices as whole numbers of 1e-9
 NANO = 1_000_000_000
 MISSING = np.iinfo(np.int64).max
 DAY_NS = 86_400 * NANO
+BOOK_GAP_NS = 30 * 60 * NANO
 LATEST_NS = 84_000 * DAY_NS  # about the year 2200, which leaves room to add a horizon
 SYNTHETIC_SYMBOL = "SYNTHETIC"
 
@@ -78,6 +79,7 @@ class Market:
     dropped: Mapping[str, int] = field(default_factory=dict)
     counts: Mapping[str, int] = field(default_factory=dict)  # what was read, and what was mended
     sources: tuple[Source, ...] = ()
+    gap_ns: int = BOOK_GAP_NS  # a longer silence starts a segment
     # From the cache. Not an argument, so that a changed copy of a market cannot keep the original's.
     features: NDArray[np.float32] | None = field(default=None, init=False)
 

@@ -31,11 +31,11 @@ class Events:
     values: Ints
     starts: Mask  # of segments
     trades: Trades
+    gap_ns: int
 
     def first(self, count: int) -> "Events":
-        return Events(
-            self.ts[:count], self.values[:count], self.starts[:count], self.trades.where(self.trades.event < count)
-        )
+        trades = self.trades.where(self.trades.event < count)
+        return Events(self.ts[:count], self.values[:count], self.starts[:count], trades, self.gap_ns)
 
 
 class MarketWriter:
@@ -44,7 +44,7 @@ class MarketWriter:
     def __init__(self, folder: Path, grid: Grid) -> None:
         self._folder, self._grid = folder, grid
         self._columns: dict[str, dict[str, Any]] = {}
-        self.events = 0
+        self.events = self._gap_ns = 0
 
     def add(self, events: Events) -> None:
         self._grid.observe(events.ts, events.values, events.trades.size)
@@ -56,7 +56,7 @@ class MarketWriter:
         self._append("trade_price", trades.price_nanos)
         self._append("trade_size", trades.size, final=False)
         self._append("trade_side", trades.side)
-        self.events += len(events.ts)
+        self.events, self._gap_ns = self.events + len(events.ts), events.gap_ns
 
     def finish(self, instrument: Instrument, sources: tuple[Source, ...], tally: Tally) -> None:
         """Only now are the tick and the lot known, so convert to them, then compute the features."""
@@ -65,6 +65,7 @@ class MarketWriter:
         index = {
             "format_version": FORMAT_VERSION,
             "instrument": asdict(instrument),
+            "gap_ns": self._gap_ns,
             "sources": [asdict(source) for source in sources],
             **{name: dict(+counter) for name, counter in (("dropped", tally.dropped), ("counts", tally.counts))},
             **{
@@ -150,6 +151,7 @@ def open_market(folder: Path, index: dict[str, Any]) -> Market:
         index["dropped"],
         index["counts"],
         tuple(Source(**source) for source in index["sources"]),
+        index["gap_ns"],
     )
     object.__setattr__(market, "features", columns.get("features"))
     return market

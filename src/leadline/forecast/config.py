@@ -31,11 +31,36 @@ Horizons = Annotated[
 Weights = Annotated[tuple[Rate, ...], BeforeValidator(as_list)]
 
 
+_OWN_SIZES = {"tft": {"width": 32}, "deeplob": {"width": 16, "cell": 64}, "tlob": {"width": 8}}
+
+
 class ModelConfig(Section):
+    name: Literal["ssm-cfc", "ssm", "cfc", "logistic", "gru", "tft", "deeplob", "tlob"] = "ssm-cfc"
     width: Count = 128
     state: Count = 16
     cell: Count = 128
     head: Count = 64
+    context: Count = 64
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_sizes(cls, given: Any) -> Any:
+        return _OWN_SIZES.get(str(given.get("name")), {}) | given if isinstance(given, dict) else given
+
+
+class ControllerConfig(Section):
+    uncertainty: bool = False
+    balance: bool = False
+    smoothness: bool = False
+    smoothness_amplitude: Rate = 0.1
+    routing: bool = False
+    route_at: Count | None = None
+
+    @model_validator(mode="after")
+    def _route_at_needs_routing(self) -> Self:
+        if self.route_at and not self.routing:
+            raise ValueError("route_at has no effect unless routing is true")
+        return self
 
 
 class TrainConfig(Section):
@@ -55,6 +80,8 @@ class TrainConfig(Section):
     average_steps: Count = 50
     data_memory: Size | None = None
     precision: Literal["tf32", "float32"] = "tf32"
+    init: str | None = None
+    tensorboard: bool = False
 
     @model_validator(mode="after")
     def _one_weight_a_horizon(self) -> Self:
@@ -86,4 +113,5 @@ class ForecastConfig(ReadConfig):
     split: SplitConfig = SplitConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
+    controllers: ControllerConfig = ControllerConfig()
     score: ScoreConfig = ScoreConfig()

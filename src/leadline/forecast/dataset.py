@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.features import FEATURE_SETS, FeatureSet, compute_features
+from leadline.data.features import FeatureSet
 from leadline.data.grid import tick_shown
 from leadline.data.labels import UP, Horizon, Labeller, Labels
+from leadline.data.level_inputs import compute_inputs
 from leadline.data.market import Market, Mask
 from leadline.data.splits import Split, split_by_time
 from leadline.forecast.config import DEFAULT_HORIZONS, ForecastConfig
@@ -39,7 +40,8 @@ class Dataset:
         return 4 * len(self.feature_set) + len(self.spans) + 1
 
 
-def prepare(market: Market, config: ForecastConfig) -> Dataset:
+def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nanos: int | None = None) -> Dataset:
+    """Distances count in the tick that the training part shows, unless another is given."""
     split = split_by_time(market.ts, config.split)
     labeller = Labeller(market, split.cuts)
     spans = _spans_that_fit(market, labeller, split, config)
@@ -56,11 +58,9 @@ def prepare(market: Market, config: ForecastConfig) -> Dataset:
             raise LeadlineError(f"{market.symbol}: {problem}. Give more data, or other --horizons.")
         note(f"Horizon {horizon} is left out: {problem}.")
 
-    tick, kept = tick_shown(market, split.train.stop), {horizon: spans[horizon] for horizon in columns}
+    tick, kept = tick_nanos or tick_shown(market, split.train.stop), {horizon: spans[horizon] for horizon in columns}
     labels = np.stack(list(columns.values()), axis=1)
-    return Dataset(
-        split, kept, FEATURE_SETS[market.kind], tick, compute_features(market, tick), market.resets(), labels
-    )
+    return Dataset(split, kept, inputs, tick, compute_inputs(market, inputs, tick), market.resets(), labels)
 
 
 def _spans_that_fit(market: Market, labeller: Labeller, split: Split, config: ForecastConfig) -> dict[Horizon, int]:

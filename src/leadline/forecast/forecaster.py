@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from leadline.data.features import FEATURE_SETS, compute_features
-from leadline.data.grid import INFERRED
 from leadline.data.labels import Horizon
+from leadline.data.level_inputs import compute_inputs
 from leadline.data.market import Market, iso
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Floats, network_terms, per_event
@@ -18,13 +17,12 @@ from leadline.forecast.linear import MOVE, RISE
 from leadline.forecast.model import Model
 from leadline.forecast.scores import score
 from leadline.forecast.seen import seen_events
-from leadline.runtime import settings
+from leadline.forecast.stored import read_run
+from leadline.forecast.suitability import require_kind, tick_for
 from leadline.runtime.console import note
-from leadline.runtime.device import float32, seeded
+from leadline.runtime.device import float32
 from leadline.runtime.errors import LeadlineError, warn
-from leadline.runtime.run_folder import RunFolder, load_tensors, reading, restore
-
-KIND = "forecaster"
+from leadline.runtime.run_folder import RunFolder
 
 
 class Forecaster:
@@ -101,43 +99,11 @@ class Forecaster:
         return scores | {"seen_events": skipped}
 
     def _features(self, market: Market) -> Floats:
-        require_market(market)
-        if market.kind != self._model.features.kind:
-            raise LeadlineError(
-                f"The run learned from the kind of market {self._model.features.kind!r}, and {market.symbol} is of the "
-                f"kind {market.kind!r}. Each kind has its own features, so train a run on this one."
-            )
-        # A short file can show too coarse a tick. For the run's own instrument, trust the run's.
-        inherit = market.symbol == self._trained_on["symbol"] and market.instrument.origins.get("tick_size") == INFERRED
-        return compute_features(market, self._trained_on["tick_nanos"] if inherit else None)
-
-
-def require_market(market: object) -> None:
-    if not isinstance(market, Market):
-        raise LeadlineError(f"A market is needed, not a {type(market).__name__}. Get one from leadline.read(...).")
-
-
-def checked_manifest(folder: RunFolder) -> dict[str, Any]:
-    manifest = folder.read_manifest()
-    with reading(folder.manifest):
-        if manifest["kind"] != KIND:
-            raise LeadlineError(f"{folder.path}: this is a run of the kind {manifest['kind']!r}, not a forecaster's.")
-        current = FEATURE_SETS[manifest["features"]["kind"]]
-        if manifest["features"]["fingerprint"] != current.fingerprint:
-            raise LeadlineError(
-                f"{folder.path}: the run learned from other features (version {manifest['features']['version']}) "
-                f"than this Leadline computes (version {current.version}). Upgrade Leadline, or train again."
-            )
-    return manifest
+        require_kind(self._model, market)
+        return compute_inputs(market, self._model.features, tick_for(self._trained_on, market))
 
 
 @float32()
 def load_forecaster(folder: RunFolder, device: torch.device, overrides: Mapping[str, Any]) -> Forecaster:
-    folder.require_finished()
-    manifest = checked_manifest(folder)
-    config = settings.build(ForecastConfig, settings.read_toml(folder.config), overrides)
-    with reading(folder.manifest), seeded(0, torch.device("cpu")):
-        spans = dict(zip(manifest["horizons"], manifest["spans"], strict=True))
-        model, trained_on = Model(config.model, FEATURE_SETS[manifest["features"]["kind"]], spans), manifest["data"]
-    restore(folder.model, model.state_dict(), load_tensors(folder.model)[0])
-    return Forecaster(model.to(device), config, trained_on, folder.read_metrics())
+    run = read_run(folder, overrides)
+    return Forecaster(run.model.to(device), run.config, run.trained_on, run.metrics)

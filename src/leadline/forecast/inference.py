@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.data.market import Mask
-from leadline.forecast.model import Model, State
+from leadline.forecast.model import Model
 from leadline.runtime.device import matmul_precision
 
 Floats = NDArray[np.float32]
 
 _CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits a small card
+_USUAL_FLOATS = 4096  # an event; a network that needs more gets shorter chunks
 _MOST_LANES = {"cpu": 1, "cuda": 256}
 
 
@@ -22,7 +23,8 @@ def network_terms(model: Model, features: Floats, resets: Mask, first: int = 0) 
     """The network's term for each event from `first` on: [events, horizons, 2]."""
     device = model.device
     starts, stops = _lanes(resets, first, _MOST_LANES[device.type])
-    offsets = np.arange(max(_CHUNK_EVENTS[device.type] // len(starts), 1))
+    floats = max([_USUAL_FLOATS, *(network.trunk.floats_per_event for network in model.networks)])
+    offsets = np.arange(max(_CHUNK_EVENTS[device.type] * _USUAL_FLOATS // floats // len(starts), 1))
     out = np.empty((len(features) - first, *model.factors.shape), np.float32)
     state = model.initial_state(len(starts))
     with matmul_precision(tf32=False):
@@ -32,7 +34,7 @@ def network_terms(model: Model, features: Floats, resets: Mask, first: int = 0) 
             wanted = (events >= first) & (events < stops[:running, None])
             events = np.minimum(events, stops[:running, None] - 1)  # a finished lane idles on its last event
             inputs = (torch.from_numpy(column[events]).to(device) for column in (features, resets))
-            terms, state = model.network(next(inputs), next(inputs), State(*(part[:running] for part in state)))
+            terms, state = model.term(next(inputs), next(inputs), tuple(part[:running] for part in state))
             out[events[wanted] - first] = terms.cpu().numpy()[wanted]
     return out
 

@@ -2,42 +2,51 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from leadline.data.market import Market, iso
+from leadline.data.market import Market
 from leadline.forecast import seen
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
-from leadline.forecast.factors import choose_factors
-from leadline.forecast.forecaster import KIND, Forecaster, checked_manifest, load_forecaster, require_market
-from leadline.forecast.inference import network_terms, per_event
-from leadline.forecast.linear import MOVE, RISE, thinned
+from leadline.forecast.forecaster import Forecaster, load_forecaster
 from leadline.forecast.model import Model
+from leadline.forecast.networks import TRUNKS, input_set
 from leadline.forecast.plan import Plan, make_plan
-from leadline.forecast.scores import score
-from leadline.forecast.trainer import History, Trainer
-from leadline.report.forecast import forecast_report
+from leadline.forecast.refresh import refresh_config, require_unseen_test
+from leadline.forecast.results import blank_facts, describe_training, final_scores, save_run
+from leadline.forecast.stored import Stored, checked_manifest, make_manifest, read_run
+from leadline.forecast.suitability import require_kind, require_market, tick_for
+from leadline.forecast.trainer import Trainer
 from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.device import float32, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import as_json, write_text
-from leadline.runtime.run_folder import RunFolder, load_tensors, reading, save_tensors
+from leadline.runtime.run_folder import RunFolder, load_tensors, reading
+from leadline.runtime.signal_log import require_tensorboard
+
+Checkpoint = tuple[dict[str, Tensor], dict[str, Any]]
 
 
 def configure(folder: RunFolder | None, given: Mapping[str, Any], *, resume: bool, force: bool) -> ForecastConfig:
     """Check that the folder may be used, and settle the settings. A resumed run keeps its own."""
-    if folder is None:
-        if resume:
-            raise LeadlineError("To resume a run, give its folder as `out`.")
-        return settings.build(ForecastConfig, given)
-    folder.require_free(resume=resume, force=force)
-    if not (resume and (folder.config.exists() or _has_progress(folder))):
-        return settings.build(ForecastConfig, given)
+    if folder:
+        folder.require_free(resume=resume, force=force)
+    elif resume:
+        raise LeadlineError("To resume a run, give its folder as `out`.")
+    if folder and resume and (folder.config.exists() or _has_progress(folder)):
+        config = _resumed_config(folder, given)
+    else:
+        config = refresh_config(given, folder) if given.get("train.init") else settings.build(ForecastConfig, given)
+    if config.train.tensorboard:
+        require_tensorboard(folder)
+    return config
 
+
+def _resumed_config(folder: RunFolder, given: Mapping[str, Any]) -> ForecastConfig:
     stored = settings.read_toml(folder.config)
     config = settings.build(ForecastConfig, stored, given)
     before = settings.as_mapping(settings.build(ForecastConfig, stored))
@@ -58,55 +67,39 @@ def train_forecaster(
 ) -> Forecaster:
     """Nothing is written until the market and the settings have passed every check."""
     require_market(market)
-    data = prepare(market, config)
-    trained_on = seen.describe(market, data.split.test.start, data.tick_nanos)
-    checkpoint = None
-    if folder and resume and _has_progress(folder):
-        if checked_manifest(folder)["data"]["events_sha256"] != trained_on["events_sha256"]:
-            raise LeadlineError(
-                f"{folder.path}: cannot resume, since the run began on other data. Give it the same files."
-            )
-        if folder.metrics.exists():
-            note(f"{folder.path} is already finished.")
-            return load_forecaster(folder, device, {})
-        checkpoint = load_tensors(folder.checkpoint)
-        with reading(folder.checkpoint):
+    resumed = folder if folder and resume and _has_progress(folder) else None
+    data, trained_on, parent = _data(market, config, resumed)
+    if resumed and resumed.metrics.exists():
+        note(f"{resumed.path} is already finished.")
+        return load_forecaster(resumed, device, {})
+    plan, checkpoint = None, None
+    if resumed:
+        checkpoint = load_tensors(resumed.checkpoint)
+        with reading(resumed.checkpoint):
             plan = Plan(**checkpoint[1]["plan"])
             note(f"Resuming from update {checkpoint[1]['history']['updates']:,}.")
-    else:
+    elif config.model.name in TRUNKS:
         plan = make_plan(data, config, device)
+    steps = f"; up to {plan.steps:,} steps of {plan.lanes} lanes by {plan.window} events" if plan else ""
     note(
         f"{market.symbol}{' (synthetic data)' if market.synthetic else ''}: {len(market):,} events, horizons "
-        f"{', '.join(map(str, data.horizons))}; up to {plan.steps:,} steps "
-        f"of {plan.lanes} lanes by {plan.window} events."
+        f"{', '.join(map(str, data.horizons))}{steps}."
     )
 
     with folder.locked() if folder else nullcontext(), seeded(config.train.seed, device):
         if folder:  # another process may have used the folder while the data was being read
             folder.require_free(resume=resume and _has_progress(folder) == bool(checkpoint), force=force)
-        model = Model(config.model, data.feature_set, data.spans)
-        if checkpoint is None:
-            model.linear.fit(data)
-        trainer = Trainer(model.to(device), data, plan, config.train, folder)
-        if folder and checkpoint:
-            trainer.resume(folder, *checkpoint)
-        elif folder:
-            features = {name: getattr(data.feature_set, name) for name in ("kind", "version", "fingerprint")}
-            manifest = {"kind": KIND, "horizons": data.horizons, "spans": list(data.spans.values())}
-            folder.start(
-                manifest | {"features": features, "data": trained_on}, settings.as_toml(config, without=["cache"])
-            )
-        with matmul_precision(tf32=config.train.precision == "tf32"):
-            history = trainer.run()
-        del trainer  # frees the data on the device
-        if history.updates < plan.steps:
-            note(f"Stopped early at update {history.updates:,}; the best was {history.best_update:,}.")
-
-        metrics = _finish(model, market, data, config) | {"training": _training(model, plan, history)}
+        model = Model([config.model], market.kind, data.spans)
+        if not checkpoint:
+            _fit_start(model, data, parent)
+            if folder:
+                folder.start(make_manifest(model, trained_on), settings.as_toml(config, without=["cache"]))
+        model.to(device)
+        facts, signals = _train(model, data, plan, config, folder, checkpoint, parent) if plan else ({}, {})
+        metrics = final_scores(model, market, data, config.score.latency, fit_factors=True)
+        metrics |= blank_facts() | {"model": config.model.name, "init": config.train.init} | facts
         if folder:
-            save_tensors(folder.model, model.state_dict(), {})
-            write_text(folder.report, forecast_report(metrics, history.signals))
-            write_text(folder.metrics, as_json(metrics))
+            save_run(folder, model, signals, metrics)
     return Forecaster(model, config, trained_on, metrics)
 
 
@@ -114,44 +107,63 @@ def _has_progress(folder: RunFolder) -> bool:
     return folder.checkpoint.exists() or folder.metrics.exists()
 
 
-def _finish(model: Model, market: Market, data: Dataset, config: ForecastConfig) -> dict[str, Any]:
-    """Choose the factors on the validation part. Only then look at the test part."""
-    validation, test_start = data.split.validation, data.split.test.start
-    terms = network_terms(model, data.features, data.resets, validation.start)
-    count = test_start - validation.start
-    linear = per_event(model.linear, model.device, data.features[validation])
-    factors = choose_factors(linear, terms[:count], data.labels[validation], data.spans.values())
-    model.factors.copy_(torch.from_numpy(factors))
-    del linear
-    terms = terms[count:].copy()  # so that the validation part's memory is freed
+def _data(
+    market: Market, config: ForecastConfig, resumed: RunFolder | None
+) -> tuple[Dataset, dict[str, Any], Stored | None]:
+    """The dataset, its description, and the run to start from. A resumed run no longer needs that one."""
+    inputs = input_set(market.kind, config.model)
+    if resumed:
+        trained_on = checked_manifest(resumed)["data"]
+        data = prepare(market, config, inputs, trained_on["tick_nanos"])
+        if seen.describe(market, data.split, data.tick_nanos)["events_sha256"] != trained_on["events_sha256"]:
+            raise LeadlineError(
+                f"{resumed.path}: cannot resume, since the run began on other data. Give it the same files."
+            )
+        return data, trained_on, None
+    if not config.train.init:
+        data = prepare(market, config, inputs)
+        return data, seen.describe(market, data.split, data.tick_nanos), None
 
-    sample = data.features[thinned(validation, 100_000)]
-    gate = per_event(lambda x: model.gate.weights(model.linear.scale(x)), model.device, sample).mean(
-        axis=0, dtype=float
-    )
-    return score(model, market, data.features, terms, test_start, slice(0, test_start), config.score.latency) | {
-        "factors": {
-            name: {str(horizon): round(float(factors[h, output]), 2) for h, horizon in enumerate(data.horizons)}
-            for name, output in (("up", RISE), ("move", MOVE))
-        },
-        "gate": dict(zip(data.feature_set.names, gate.tolist(), strict=True)),
-        "parts": {
-            name: {
-                "events": part.stop - part.start,
-                "start": iso(market.ts[part.start]),
-                "end": iso(market.ts[part.stop - 1]),
-            }
-            for name, part in data.split.parts().items()
-        },
-    }
+    parent = read_run(RunFolder(Path(config.train.init).expanduser()))
+    require_kind(parent.model, market)
+    data = prepare(market, config, inputs, tick_for(parent.trained_on, market))
+    if data.horizons != parent.model.horizons:
+        raise LeadlineError(
+            f"From short to long, the horizons are {list(parent.model.horizons)} in {config.train.init} and "
+            f"{list(data.horizons)} on this data, so its heads do not fit. Train without --init."
+        )
+    require_unseen_test(parent.trained_on, market, data.split)
+    return data, seen.describe(market, data.split, data.tick_nanos, seen.lineage(parent.trained_on)), parent
 
 
-def _training(model: Model, plan: Plan, history: History) -> dict[str, Any]:
-    return {
-        "device": model.device.type,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "plan": asdict(plan),
-        "updates": history.updates,
-        "best_update": history.best_update,
-        "skipped_steps": history.skipped,
-    }
+def _fit_start(model: Model, data: Dataset, parent: Stored | None) -> None:
+    """The baselines are always fitted afresh. An inherited network keeps the scaling that it learned with."""
+    model.linear.fit(data)
+    for network in model.networks:
+        if parent:
+            network.load_state_dict(parent.model.networks[0].state_dict())
+        else:
+            network.scaler.fit(data)
+
+
+def _train(
+    model: Model,
+    data: Dataset,
+    plan: Plan,
+    config: ForecastConfig,
+    folder: RunFolder | None,
+    checkpoint: Checkpoint | None,
+    parent: Stored | None,
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    trainer = Trainer(model, data, plan, config, folder)
+    with matmul_precision(tf32=config.train.precision == "tf32"):
+        if folder and checkpoint:
+            trainer.resume(folder, *checkpoint)
+        elif parent:
+            trainer.inherit(parent.signals)
+        history, signals = trainer.run()
+    if history.updates < plan.steps:
+        note(f"Stopped early at update {history.updates:,}; the best was {history.best_update:,}.")
+    if not history.best_update:
+        note("No update beat the starting weights on validation, so those are kept.")
+    return describe_training(model, data, plan, config, history, signals), signals

@@ -13,21 +13,44 @@ from torch import Tensor, nn
 from leadline.data.features import FeatureSet
 from leadline.data.labels import DOWN, FLAT, UNKNOWN, UP, Labels
 from leadline.forecast.dataset import Dataset
-from leadline.nn.layers import padded_linear
+from leadline.nn.heads import padded_linear
 
 RISE, MOVE = 0, 1  # the last axis of the logits
-_CLIP = 8.0  # standard deviations
+CLIP = 8.0  # standard deviations
 _MOST_FITTED_EVENTS = 200_000  # evenly spread; more would not move 20 coefficients
 _PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, against the mean loss; validation picks one
 
 Matrix = NDArray[np.float64]
 
 
-class LinearPath(nn.Module):
-    """Mirror-symmetric: swapping bids and asks negates the rise logit, and leaves the move logit alone."""
+class Scaler(nn.Module):
+    """Takes some columns of the inputs, and standardises them as the training part did."""
 
     centre: Tensor
     inverse_scale: Tensor
+
+    def __init__(self, columns: slice) -> None:
+        super().__init__()
+        self.columns = columns
+        self.register_buffer("centre", torch.zeros(columns.stop - columns.start))
+        self.register_buffer("inverse_scale", torch.ones(columns.stop - columns.start))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return ((features[..., self.columns] - self.centre) * self.inverse_scale).clamp(-CLIP, CLIP)
+
+    def fit(self, data: Dataset) -> None:
+        raw = data.features[thinned(data.split.train, _MOST_FITTED_EVENTS), self.columns].astype(np.float64)
+        # Centring a signed feature would break the mirror.
+        centre = np.where(data.feature_set.signs[self.columns] < 0, 0, raw.mean(axis=0))
+        spread = np.sqrt(np.square(raw - centre).mean(axis=0))
+        self.centre.copy_(torch.from_numpy(centre))
+        # A feature that never varied in training has taught nothing, so it is switched off.
+        self.inverse_scale.copy_(torch.from_numpy((spread > 1e-6) / np.maximum(spread, 1e-6)))
+
+
+class LinearPath(nn.Module):
+    """Mirror-symmetric: swapping bids and asks negates the rise logit, and leaves the move logit alone."""
+
     weight: Tensor
     bias: Tensor
     imbalance_weight: Tensor
@@ -36,17 +59,13 @@ class LinearPath(nn.Module):
     def __init__(self, features: FeatureSet, horizons: int) -> None:
         super().__init__()
         self._imbalance = features.names.index(features.imbalance)
-        self.register_buffer("centre", torch.zeros(len(features)))
-        self.register_buffer("inverse_scale", torch.ones(len(features)))
+        self.scaler = Scaler(slice(0, len(features)))
         self.register_buffer("weight", torch.zeros(horizons, 2, len(features)))
         for name in ("bias", "imbalance_weight", "imbalance_bias"):
             self.register_buffer(name, torch.zeros(horizons, 2))
 
-    def scale(self, features: Tensor) -> Tensor:
-        return ((features - self.centre) * self.inverse_scale).clamp(-_CLIP, _CLIP)
-
     def forward(self, features: Tensor) -> Tensor:
-        logits = padded_linear(self.scale(features), self.weight.flatten(0, 1), self.bias.flatten())
+        logits = padded_linear(self.scaler(features), self.weight.flatten(0, 1), self.bias.flatten())
         return logits.view(*features.shape[:-1], *self.bias.shape)
 
     def imbalance(self, features: Tensor) -> Tensor:
@@ -58,14 +77,9 @@ class LinearPath(nn.Module):
         """Fit on the training part, on the CPU. Validation chooses the penalty."""
         rows = [thinned(part, _MOST_FITTED_EVENTS) for part in (data.split.train, data.split.validation)]
         raw = [data.features[own].astype(np.float64) for own in rows]
-        flips = data.feature_set.signs < 0
-        centre = np.where(flips, 0, raw[0].mean(axis=0))  # centring a signed feature would break the mirror
-        spread = np.sqrt(np.square(raw[0] - centre).mean(axis=0))
-        self.centre.copy_(torch.from_numpy(centre))
-        # A feature that never varied in training has taught nothing, so it is switched off.
-        self.inverse_scale.copy_(torch.from_numpy((spread > 1e-6) / np.maximum(spread, 1e-6)))
-
-        scaled = [self.scale(torch.from_numpy(x)).numpy() for x in raw]
+        flips = data.feature_set.signs[self.scaler.columns] < 0
+        self.scaler.fit(data)
+        scaled = [self.scaler(torch.from_numpy(x)).numpy() for x in raw]
         top = [x[:, [self._imbalance]] for x in raw]
         for h in range(len(data.horizons)):
             labels = [data.labels[own, h] for own in rows]

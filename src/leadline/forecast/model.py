@@ -1,50 +1,39 @@
-"""The forecaster's network, added to its linear path."""
+"""A forecaster's model: the linear path, plus the terms of its networks."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from leadline.data.features import FeatureSet
+from leadline.data.features import FEATURE_SETS
 from leadline.data.labels import Horizon
-from leadline.forecast.config import ModelConfig, TrainConfig
+from leadline.data.market import Kind
+from leadline.forecast.config import ModelConfig
 from leadline.forecast.linear import LinearPath
-from leadline.nn.layers import AttentionPool, CfC, FeatureGate, GatedHeads, StateSpace
-from leadline.runtime.optimizer import Group
-
-
-class State(NamedTuple):
-    """All that the model remembers, each part [lanes, channels]."""
-
-    first: Tensor
-    second: Tensor
-    pool: Tensor
-    cell: Tensor
+from leadline.forecast.networks import TRUNKS, Network, input_set
+from leadline.forecast.networks.trunk import State
+from leadline.nn.heads import FREE, Steering
 
 
 class Model(nn.Module):
     """`(features, reset, state) -> (logits, state)`. Where a sequence is cut never changes its forecasts.
 
     `features` is [lanes, steps, features] and unscaled, `reset` marks each segment's first event, and the logits are
-    [lanes, steps, horizons, 2].
+    [lanes, steps, horizons, 2]. The logistic model has no network, and a blend may have several.
     """
 
-    factors: Tensor  # [horizons, 2]: how much of the network's term is used; 1 until training ends
+    shares: Tensor  # [networks, horizons, 2]: each one's part in the term; 1 except in a blend
+    factors: Tensor  # [horizons, 2]: how much of the term is used; 1 until training ends
 
-    def __init__(self, config: ModelConfig, features: FeatureSet, spans: Mapping[Horizon, int]) -> None:
+    def __init__(self, configs: Sequence[ModelConfig], kind: Kind, spans: Mapping[Horizon, int]) -> None:
         """`spans` gives each horizon's length in events."""
         super().__init__()
-        self.config, self.features, self.spans = config, features, dict(spans)
-        self.linear = LinearPath(features, len(spans))
-        self.gate = FeatureGate(len(features))
-        self.first = StateSpace(len(features), config.width, config.state)
-        self.first_norm = nn.LayerNorm(config.width)
-        self.second = StateSpace(config.width, config.width, config.state)
-        self.second_norm = nn.LayerNorm(config.width)
-        self.pool = AttentionPool(config.width)
-        self.cell = CfC(config.width, config.cell, longest_tau=2 * max(spans.values()))
-        self.heads = GatedHeads(config.cell, config.head, len(spans), outputs=2)
+        self.features, self.spans = input_set(kind, *configs), dict(spans)
+        self.linear = LinearPath(FEATURE_SETS[kind], len(spans))
+        networks = nn.ModuleList(Network(config, kind, spans) for config in configs if config.name in TRUNKS)
+        self.networks = cast(Sequence[Network], networks)
+        self.register_buffer("shares", torch.ones(len(networks), len(spans), 2))
         self.register_buffer("factors", torch.ones(len(spans), 2))
 
     @property
@@ -56,32 +45,20 @@ class Model(nn.Module):
         return self.factors.device
 
     def initial_state(self, lanes: int) -> State:
-        sizes = self.config.state, self.config.state, self.config.width + 1, self.config.cell
-        return State(*(self.factors.new_zeros(lanes, size) for size in sizes))
+        return tuple(self.factors.new_zeros(lanes, *shape) for own in self.networks for shape in own.trunk.state_shapes)
 
-    def network(self, features: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
-        """The network's term of the logits."""
-        x, first = self.first(self.gate(self.linear.scale(features)), reset, state.first)
-        x, second = self.second(self.first_norm(x), reset, state.second)
-        x = self.second_norm(x)
-        pooled, pool = self.pool(x, reset, state.pool)
-        h, cell = self.cell(x + pooled, reset, state.cell)
-        return self.heads(h), State(first, second, pool, cell)
+    def term(self, features: Tensor, reset: Tensor, state: State, steering: Steering = FREE) -> tuple[Tensor, State]:
+        """The networks' part of the logits, before the factors."""
+        total = features.new_zeros(()).expand(*reset.shape, *self.factors.shape)
+        after: State = ()
+        for network, share in zip(self.networks, self.shares, strict=True):
+            term, own = network(features, reset, state[len(after) :][: len(network.trunk.state_shapes)], steering)
+            total, after = torch.addcmul(total, share, term), after + own
+        return total, after
 
     def combine(self, features: Tensor, term: Tensor) -> Tensor:
         return torch.addcmul(self.linear(features), self.factors, term)
 
-    def forward(self, features: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
-        term, state = self.network(features, reset, state)
+    def forward(self, features: Tensor, reset: Tensor, state: State, steering: Steering = FREE) -> tuple[Tensor, State]:
+        term, state = self.term(features, reset, state, steering)
         return self.combine(features, term), state
-
-    def parameter_groups(self, config: TrainConfig) -> list[Group]:
-        trunk = self.gate, self.first, self.first_norm, self.second, self.second_norm, self.pool
-        top = [*self.cell.w.parameters(), self.cell.r, *self.heads.parameters()]
-        return [
-            Group(
-                [p for layer in trunk for p in layer.parameters()], config.ssm_learning_rate, config.weight_decay, 1.0
-            ),
-            Group(top, config.learning_rate, config.weight_decay),
-            Group([self.cell.log_tau], config.learning_rate / 10),
-        ]

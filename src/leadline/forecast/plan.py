@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from leadline.forecast.config import ForecastConfig, ModelConfig
+from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
+from leadline.forecast.networks import Network
 from leadline.runtime.console import format_bytes, note
 from leadline.runtime.device import free_gpu_bytes
 from leadline.runtime.errors import LeadlineError
@@ -40,8 +41,11 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
     suited = 2 ** round(math.log2(max(events / (_STEPS_AN_EPOCH * window), 1)))
     lanes = given.lanes or min(max(suited, _LEAST_LANES), _MOST_LANES[device.type])
 
-    lane_bytes = window * step_bytes_per_event(config.model, len(data.horizons))
-    room = _free_bytes(data, config.model, device)
+    with torch.device("meta"):  # sizes alone: the real one may not fit
+        network = Network(config.model, data.feature_set.kind, data.spans)
+    _check_routing(config, network, len(data.horizons))
+    lane_bytes = window * step_bytes_per_event(network) + _state_bytes(network)
+    room = _free_bytes(data, network, device)
     # The data may take half of the GPU. On a CPU it stays in the cache's files, and takes nothing.
     allowed = size_bytes(given.data_memory) if given.data_memory else room / 2 if device.type == "cuda" else math.inf
     data_bytes = events * data.event_bytes
@@ -59,6 +63,8 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
 
     steps_an_epoch = events / (lanes * window)
     steps = given.steps or max(round(_EPOCHS * steps_an_epoch), _LEAST_STEPS)
+    if (config.controllers.route_at or 0) >= steps:
+        raise LeadlineError(f"controllers.route_at must lie before the last of the {steps:,} steps.")
     every = given.validate_every or max(min(round(steps_an_epoch / 2), 1000), 20)
     if shard_bytes is None:
         return Plan(lanes, window, steps, every)
@@ -72,17 +78,27 @@ def stretch_count(data: Dataset, device: torch.device) -> int:
     return min(-(-events // STRETCH_EVENTS), _MOST_STRETCHES[device.type])
 
 
-def step_bytes_per_event(model: ModelConfig, horizons: int) -> int:
+def step_bytes_per_event(network: Network) -> int:
     """Activations and their gradients at the peak. The benchmark prints this beside the measured figure."""
-    return 4 * (300 + 12 * model.width + 12 * model.state + 6 * model.cell + horizons * (4 * model.head + 30))
+    horizons, _, head = network.heads.main.shape
+    return 4 * (300 + network.trunk.floats_per_event + horizons * (4 * head + 30))
 
 
-def _free_bytes(data: Dataset, model: ModelConfig, device: torch.device) -> int:
+def _state_bytes(network: Network) -> int:
+    """Of one lane, with the copies that a step makes."""
+    return 4 * 4 * sum(math.prod(shape) for shape in network.trunk.state_shapes)
+
+
+def _check_routing(config: ForecastConfig, network: Network, horizons: int) -> None:
+    if config.controllers.routing and network.trunk.cfc is None:
+        raise LeadlineError(f"Routing shares out a CfC's channels, and the model {config.model.name} has no CfC.")
+    if config.controllers.routing and config.model.cell < horizons:
+        raise LeadlineError(f"Routing needs a channel for each horizon. Set model.cell to {horizons} or more.")
+
+
+def _free_bytes(data: Dataset, network: Network, device: torch.device) -> int:
     """For the training data and the steps."""
-    wide = max(model.width, model.cell, model.state, model.head)
-    weights = model.width * (model.width + model.cell + 6 * model.state) + model.cell**2
-    weights += len(data.horizons) * model.head * (model.cell + model.head) + 100 * wide
-    model_bytes = 4 * 16 * weights  # with the optimiser's copies
+    model_bytes = 4 * 16 * sum(parameter.numel() for parameter in network.parameters())  # with the optimiser's copies
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 - model_bytes
     validation_bytes = stretch_count(data, device) * (RUN_UP_EVENTS + STRETCH_EVENTS) * data.event_bytes

@@ -16,9 +16,9 @@ from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.run_folder import RunFolder
 
-_FIXED_BY_TRAINING = "model.", "train.", "split."
+_FIXED_BY_TRAINING = "model.", "train.", "controllers.", "split."
 _FORM = "max_gap", "hours", "fixed_point", "decimal", "day_first", "time_unit", "timezone", "bar_stamp", "bar_interval"
-_INHERITED = "columns.", *(f"data.{name}" for name in _FORM)
+READ_ALIKE = "columns.", *(f"data.{name}" for name in _FORM)
 
 
 def load_and_read(
@@ -32,7 +32,7 @@ def load_and_read(
         if name.startswith(_FIXED_BY_TRAINING) and value != before[name]:
             raise LeadlineError(f"The setting {name} was fixed when {folder.path} was trained. Leave it out here.")
     model = load_forecaster(folder, device, given)
-    inherited = {name: value for name, value in stored.items() if name.startswith(_INHERITED) and name not in given}
+    inherited = {name: value for name, value in stored.items() if name.startswith(READ_ALIKE) and name not in given}
     if any(name.startswith("columns.") for name in given):
         inherited = {name: value for name, value in inherited.items() if not name.startswith("columns.")}
     if inherited:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from leadline.data.labels import Labeller
-from leadline.data.market import NANO, Ints, Market, Mask, iso
-from leadline.forecast.blocks import Estimate, auc_estimate, block_of_event
+from leadline.data.labels import Labeller, Labels
+from leadline.data.market import DAY_NS, NANO, Ints, Market, Mask, iso
+from leadline.forecast.blocks import Estimate, auc, auc_estimate, block_of_event
 from leadline.forecast.inference import Floats, per_event
 from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes
 from leadline.forecast.model import Model
@@ -19,6 +19,7 @@ from leadline.runtime.settings import duration_ns
 
 FORMAT_VERSION = 1
 _CALIBRATION_BINS = 10
+_LEAST_EVENTS_A_DAY = 100
 
 
 def score(
@@ -42,6 +43,7 @@ def score(
     late_labels = [labeller.labels(events, horizon, duration_ns(latency)) for horizon in model.horizons]
     durations = [labeller.median_duration_ns(events, horizon) for horizon in model.horizons]
     del labeller
+    days = _days(market.ts[first:][scored])
 
     tables: dict[str, dict[str, dict[str, Any]]] = {}
     estimates: dict[str, dict[str, Estimate | None]] = defaultdict(dict)
@@ -56,6 +58,7 @@ def score(
             known, happened = outcomes(late_labels[h], RISE)
             late = late_estimates[key][name] = auc_estimate(rise[known], happened, block_of_event(known, span))
             row["auc_late"] = late.value if late else None
+            row["auc_by_day"] = {day: rise_auc(rise[own], labels[h][own]) for day, own in days.items()}
             moves = _output_scores(move, *outcomes(labels[h], MOVE), span)[1]
             for column, value in (row | {f"move_{column}": value for column, value in moves.items()}).items():
                 tables[name][column][key] = value
@@ -80,6 +83,19 @@ def score(
         "baselines": {name: dict(table) for name, table in tables.items()},
         "comparison": comparison,
     }
+
+
+def rise_auc(logits: Floats, labels: Labels) -> float | None:
+    known, happened = outcomes(labels, RISE)
+    return auc(logits[known], happened)
+
+
+def _days(ts: Ints) -> dict[str, slice]:
+    """The events of each UTC day that has enough for a score."""
+    numbers = np.arange(ts[0] // DAY_NS, ts[-1] // DAY_NS + 2)
+    bounds = np.searchsorted(ts, numbers * DAY_NS)
+    enough = np.flatnonzero(np.diff(bounds) >= _LEAST_EVENTS_A_DAY)
+    return {str(np.datetime64(int(numbers[day]), "D")): slice(bounds[day], bounds[day + 1]) for day in enough}
 
 
 def _one_horizon(predict: Callable[[Tensor, Tensor], Tensor], h: int, features: Tensor, term: Tensor) -> Tensor:

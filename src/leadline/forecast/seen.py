@@ -5,18 +5,22 @@ of its events, each a time with the best bid and ask or the bar, from which no p
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from leadline.data.market import Market
+from leadline.data.splits import Split
 
 _LANDMARKS = 512
 
 
-def describe(market: Market, test_start: int, tick_nanos: int) -> dict[str, Any]:
-    """What the manifest records of the training data."""
+def describe(
+    market: Market, split: Split, tick_nanos: int, earlier: Sequence[Mapping[str, Any]] = ()
+) -> dict[str, Any]:
+    """What the manifest records of the training data. `earlier` describes what the weights had learned before."""
+    test_start = split.test.start
     events = np.unique(np.linspace(0, test_start - 1, _LANDMARKS).astype(np.int64))
     whole = hashlib.sha256()
     for column in (market.ts, market.values, market.segment_starts, *vars(market.trades).values()):
@@ -26,18 +30,31 @@ def describe(market: Market, test_start: int, tick_nanos: int) -> dict[str, Any]
         "publisher": market.instrument.publisher,
         "tick_nanos": tick_nanos,
         "lot_nanos": market.instrument.lot_nanos,
+        "gap_ns": market.gap_ns,
         "files": [vars(source) for source in market.sources],
         "events": len(market),
         "events_sha256": whole.hexdigest(),
         "first_ts": int(market.ts[0]),
+        "validation_from_ts": int(market.ts[split.validation.start]),
         "test_from_ts": int(market.ts[test_start]),
         "landmarks": {str(market.ts[event]): _digest(market, event) for event in events},
+        "earlier": list(earlier),
     }
 
 
-def seen_events(trained_on: Mapping[str, Any], market: Market) -> slice:
-    """The range of `market` that lay in the run's training or validation part. Empty for other data."""
-    bounds = np.array([trained_on["first_ts"], trained_on["test_from_ts"]])
+def lineage(trained_on: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """All that a run's weights have learned from, oldest first."""
+    return [*trained_on["earlier"], {**trained_on, "earlier": []}]
+
+
+def seen_events(trained_on: Mapping[str, Any], market: Market, until: str = "test_from_ts") -> slice:
+    """The range of `market` that spans the training and validation parts of the run and of those it started from."""
+    ranges = [own for data in lineage(trained_on) if (own := _seen_by_one(data, market, until)).start < own.stop]
+    return slice(min(own.start for own in ranges), max(own.stop for own in ranges)) if ranges else slice(0, 0)
+
+
+def _seen_by_one(trained_on: Mapping[str, Any], market: Market, until: str) -> slice:
+    bounds = np.array([trained_on["first_ts"], trained_on[until]])
     known = {file["sha256"]: file["first_ts"] for file in trained_on["files"]}
     # The same file may have been given another date or time zone.
     shifts = [source.first_ts - known[source.sha256] for source in market.sources if source.sha256 in known]

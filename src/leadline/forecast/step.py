@@ -1,16 +1,23 @@
-"""One training step: sample, forward, backward, update. It never asks the host anything, so it captures."""
+"""One training step: sample, forward, backward, update, control. It never asks the host anything, so it captures."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from leadline.data.labels import FLAT, UNKNOWN, UP
-from leadline.forecast.config import TrainConfig
+from leadline.forecast.config import ForecastConfig
+from leadline.forecast.controllers.horizons import Balance, Smoothness, Uncertainty, jitter
+from leadline.forecast.controllers.routing import Routing
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.lanes import Lanes
+from leadline.forecast.linear import RISE
 from leadline.forecast.model import Model
+from leadline.forecast.networks.trunk import State
 from leadline.forecast.plan import Plan
+from leadline.nn.heads import Steering
 from leadline.runtime.optimizer import AdamW
+from leadline.runtime.ring import Ring
+from leadline.runtime.signals import CLOSED_LOOP, OPEN_LOOP, Bus, Slot
 
 _WARM_UP_STEPS = 100
 
@@ -24,43 +31,99 @@ def loss_sums(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return losses.sum(1).sum(0), known.sum(1).sum(0)
 
 
-def weighted_loss(sums: Tensor, counts: Tensor, horizon_weights: Tensor) -> Tensor:
-    return ((sums / counts.clamp(min=1)).mean(1) * horizon_weights).sum()
+def horizon_losses(sums: Tensor, counts: Tensor) -> Tensor:
+    return (sums / counts.clamp(min=1)).mean(1)
 
 
 class TrainStep:
-    def __init__(self, model: Model, data: Dataset, plan: Plan, config: TrainConfig) -> None:
-        self._model, self._config = model, config
+    """The controllers act on what the earlier steps measured, and then take in this one."""
+
+    def __init__(self, model: Model, data: Dataset, plan: Plan, config: ForecastConfig) -> None:
+        (network,), train, chosen = model.networks, config.train, config.controllers
+        self._model, self._config, self._has_cfc = model, train, network.trunk.cfc is not None
         self.lanes = Lanes(data, plan, model.device)
         self._carried = model.initial_state(plan.lanes)
-        self.horizon_weights = model.factors.new_tensor(config.weights(data.spans, data.split.train.stop))
+        self.horizon_weights = model.factors.new_tensor(train.weights(data.spans, data.split.train.stop))
         warm_up = min(_WARM_UP_STEPS, plan.steps // 10)
-        self.optimizer = AdamW(model.parameter_groups(config), steps=plan.steps, warm_up_steps=warm_up)
-        self.averaged_weights = self.optimizer.weights.clone()  # these are validated and kept
-        self.loss_total = model.factors.new_zeros(())  # over the finite steps since it was last zeroed
+        self.optimizer = optimizer = AdamW(network.parameter_groups(train), steps=plan.steps, warm_up_steps=warm_up)
+        self.averaged_weights = optimizer.weights.clone()  # these are validated and kept
+
+        spans = list(data.spans.values())
+        self._controllers: list[Uncertainty | Balance | Smoothness] = [
+            *([Uncertainty(len(spans))] if chosen.uncertainty else []),
+            *([Balance(len(spans))] if chosen.balance else []),
+            *([Smoothness(spans, chosen.smoothness_amplitude, model.device)] if chosen.smoothness else []),
+        ]
+        self._routing = Routing(network, optimizer, self.averaged_weights, chosen.route_at) if chosen.routing else None
+        slots = [
+            *(Slot(name, "step") for name in ("train_loss", "gradient_norm", "learning_rate", "skipped_steps")),
+            Slot("lifetime_updates", "step", resets="never", logged=False),
+            Slot("horizon_loss", "step", (len(spans),), pace=OPEN_LOOP),
+            *([Slot("jitter", "step", (len(spans),), pace=CLOSED_LOOP)] if chosen.smoothness or chosen.routing else []),
+            *(slot for own in (*self._controllers, self._routing) if own for slot in own.slots),
+        ]
+        self.bus = Bus(slots, model.device)
+        self.ring = Ring(self.bus, optimizer.updates, [optimizer.skipped, optimizer.longest_streak])
 
     def state(self) -> dict[str, Tensor]:
-        """Every tensor that a step changes."""
+        """Every tensor that a step changes and a later step reads."""
         return {
             **{f"optimizer.{name}": tensor for name, tensor in self.optimizer.state().items()},
-            **{f"lanes.{name}": tensor for name, tensor in self._carried._asdict().items()},
+            **{f"lanes.state.{index}": tensor for index, tensor in enumerate(self._carried)},
             "lanes.starts": self.lanes.starts,
             "lanes.taken": self.lanes.taken,
             "averaged_weights": self.averaged_weights,
-            "loss_total": self.loss_total,
+            **{f"signals.{name}": tensor for name, tensor in self.bus.named(self.bus.values).items()},
         }
 
     def __call__(self) -> None:
+        bus, routing, optimizer = self.bus, self._routing, self.optimizer
+        bus_before = bus.values.clone()
+        settled = bus.named(bus_before)  # the loss is made from these, since the bus itself is about to change
         features, resets, labels = self.lanes.next()
-        logits, state = self._model(features, resets, self._carried)
-        loss = weighted_loss(*loss_sums(logits, labels), self.horizon_weights)
-        # Noisy labels can push every channel of the CfC to ±1, from where no gradient brings it back.
-        saturation = state.cell.mul(0.99).atanh().square().mean()
-        finite = self.optimizer.minimize(loss + self._config.saturation_penalty * saturation)
+        steering = Steering(settled.get("trunk_gain"), routing.skip_mask(bus) if routing else None)
+        logits, state = self._model(features, resets, self._carried, steering)
+
+        sums, counts = loss_sums(logits, labels)
+        terms = losses = horizon_losses(sums, counts)
+        if "loss_weight" in bus:
+            terms = terms * settled["loss_weight"]
+        if "jitter" in bus:
+            joined = ~resets[:, 1:, None]
+            jumps, any_pairs = jitter(logits[..., RISE].sigmoid(), joined)
+            terms = terms + settled["smoothness"] * jumps if "smoothness" in bus else terms
+        objective = (terms * self.horizon_weights).sum()
+        if self._has_cfc:
+            # Noisy labels can push every channel of the CfC to ±1, from where no gradient brings it back.
+            objective = objective + self._config.saturation_penalty * state[-1].mul(0.99).atanh().square().mean()
+        bus["learning_rate"].copy_(optimizer.schedule() * self._config.learning_rate)
+        taus_before = routing.before_update(bus) if routing else None
+        finite = optimizer.minimize(objective)
+
         with torch.no_grad():
-            # The average spans the last quarter of the updates, until that is `average_steps` of them.
-            pace = (4 / (self.optimizer.updates + 3)).clamp(min=1 / self._config.average_steps)
-            averaged = self.averaged_weights.lerp(self.optimizer.weights, pace)
-            changes = (self.averaged_weights, averaged), (self.loss_total, self.loss_total + loss)
-            for old, new in (*zip(self._carried, state, strict=True), *changes):
-                torch.where(finite, new, old, out=old)
+            self._carry(state, finite)
+            present = counts.amin(1) > 0
+            self._measure(losses, present)
+            if "jitter" in bus:
+                bus.observe("jitter", jumps, any_pairs)
+            for controller in self._controllers:
+                controller.update(bus, present)
+            if routing and taus_before:
+                routing.update(bus, taus_before, state[-1], labels, joined, finite)
+            torch.where(finite, bus.values, bus_before, out=bus.values)
+            self.ring.record()
+
+    def _carry(self, state: State, finite: Tensor) -> None:
+        # The average spans the last quarter of the updates, until that is `average_steps` of them.
+        pace = (4 / (self.optimizer.updates + 3)).clamp(min=1 / self._config.average_steps)
+        averaged = self.averaged_weights.lerp(self.optimizer.weights, pace)
+        for old, new in (*zip(self._carried, state, strict=True), (self.averaged_weights, averaged)):
+            torch.where(finite, new, old, out=old)
+
+    def _measure(self, losses: Tensor, present: Tensor) -> None:
+        bus = self.bus
+        bus["train_loss"].copy_((losses * self.horizon_weights).sum())
+        bus["gradient_norm"].copy_(self.optimizer.gradient_norm)
+        bus["skipped_steps"].copy_(self.optimizer.skipped)
+        bus["lifetime_updates"].add_(1)
+        bus.observe("horizon_loss", losses, present)

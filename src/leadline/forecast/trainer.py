@@ -2,26 +2,29 @@
 
 import math
 import time
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import Tensor
 
-from leadline.forecast.config import TrainConfig
+from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan
-from leadline.forecast.step import TrainStep, weighted_loss
+from leadline.forecast.step import TrainStep, horizon_losses
 from leadline.forecast.validation import Validation
 from leadline.runtime.capture import capture
 from leadline.runtime.console import progress
 from leadline.runtime.device import random_state, set_random_state
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.ring import Row
 from leadline.runtime.run_folder import RunFolder, restore, save_tensors
+from leadline.runtime.signal_log import SignalLog
 
 _MOST_BAD_STEPS = 20  # in a row
 _CHECKPOINT_SECONDS = 30
-_STEPS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}  # each look at the counters makes the host wait for the GPU
+_STEPS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
 
 
 @dataclass
@@ -30,56 +33,85 @@ class History:
     skipped: int = 0
     best_update: int = 0
     best_loss: float | None = None
+    logistic_loss: float | None = None
     stale_validations: int = 0
-    signals: list[dict[str, Any]] = field(default_factory=list)  # a row a validation
+    routed: bool = False  # at the last validation
+    log_bytes: int = 0
 
 
 class Trainer:
-    def __init__(self, model: Model, data: Dataset, plan: Plan, config: TrainConfig, folder: RunFolder | None) -> None:
-        self._model, self._plan, self._config, self._folder = model, plan, config, folder
+    def __init__(
+        self, model: Model, data: Dataset, plan: Plan, config: ForecastConfig, folder: RunFolder | None
+    ) -> None:
+        self._model, self._plan, self._config, self._folder = model, plan, config.train, folder
         self._step = TrainStep(model, data, plan, config)
         self._validation = Validation(data, plan, model.device)
-        self._best_weights = self._step.optimizer.weights.clone()
+        self._best_weights, self._best_signals = self._step.optimizer.weights.clone(), self._step.bus.values.clone()
         self._history = History()
+        self._rows: list[Row] = []  # not yet in the log
+        self._log: SignalLog | None = None
         self._saved_at = time.monotonic()
 
     def resume(self, folder: RunFolder, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
         restore(folder.checkpoint, self._tensors(), tensors)
         self._history = History(**facts["history"])
+        self._step.ring.drained = self._history.updates
         if facts["device"] == self._model.device.type:
             set_random_state(tensors["random"], self._model.device)
 
-    def run(self) -> History:
-        """Train, and leave the model with the weights that did best on validation."""
-        history, plan = self._history, self._plan
+    def inherit(self, signals: Mapping[str, Tensor]) -> None:
+        """Go on from an earlier run's weights. They are validated first, and kept unless training beats them."""
+        self._step.bus.inherit(signals, "fold")
+        self._rows.append({"step": 0})
+        self._validate()
+
+    def run(self) -> tuple[History, dict[str, Tensor]]:
+        """Train, and leave the model with the weights that did best on validation. Returns their bus too."""
         captured = capture(self._step, self._step.state().values())
-        with self._step.lanes.feeding(captured) as step, progress("Training", plan.steps, history.updates) as show:
+        try:
+            with self._step.lanes.feeding(captured) as step:
+                self._loop(step)
+            self._save()
+        finally:
+            if self._log:
+                self._log.close()
+        self._step.optimizer.weights.copy_(self._best_weights)
+        return self._history, self._step.bus.named(self._best_signals.cpu())
+
+    def _loop(self, step: Callable[[], None]) -> None:
+        history, plan, unseen = self._history, self._plan, 0  # steps that were queued after the last look
+        with progress("Training", plan.steps, history.updates) as show:
             while history.updates < plan.steps and not self._stalled():
                 due = min((history.updates // plan.validate_every + 1) * plan.validate_every, plan.steps)
-                for _ in range(min(due - history.updates, _STEPS_BETWEEN_LOOKS[self._model.device.type])):
+                room = due - history.updates - unseen
+                count = min(room, _STEPS_BETWEEN_LOOKS[self._model.device.type])
+                for _ in range(count):
                     step()
-                self._look()
-                first = history.updates == due and not history.signals
+                saving = time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
+                unseen = 0 if saving or count == room else count
+                self._look(wait=not unseen)
                 if history.updates == due:
                     self._validate()
-                if first or time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
+                    saving = saving or due <= plan.validate_every
+                if saving:
                     self._save()
-                show(
-                    history.updates,
-                    "" if history.best_loss is None else f"best validation loss {history.best_loss:.4f}",
-                )
-        self._save()
-        self._step.optimizer.weights.copy_(self._best_weights)
-        return history
+                elif history.updates == due:
+                    self._write_rows()
+                best = "" if history.best_loss is None else f"best validation loss {history.best_loss:.4f}"
+                show(history.updates, best)
 
     def _stalled(self) -> bool:
-        return 0 < self._config.patience <= self._history.stale_validations
+        """A run that is still to be routed has another phase ahead of it."""
+        waiting = "routed" in self._step.bus and not self._history.routed
+        return 0 < self._config.patience <= self._history.stale_validations and not waiting
 
-    def _look(self) -> None:
-        optimizer = self._step.optimizer
-        self._history.updates, self._history.skipped = int(optimizer.updates), int(optimizer.skipped)
-        if optimizer.longest_streak >= _MOST_BAD_STEPS:
-            raise self._diverged(f"{_MOST_BAD_STEPS} steps in a row had a loss or gradient that was not finite")
+    def _look(self, *, wait: bool) -> None:
+        if seen := self._step.ring.drain(wait=wait):
+            rows, (self._history.skipped, longest_streak) = seen
+            self._rows += rows
+            self._history.updates = self._step.ring.drained
+            if longest_streak >= _MOST_BAD_STEPS:
+                raise self._diverged(f"{_MOST_BAD_STEPS} steps in a row had a loss or gradient that was not finite")
 
     def _diverged(self, sign: str) -> LeadlineError:
         return LeadlineError(
@@ -91,39 +123,49 @@ class Trainer:
         history, step = self._history, self._step
         live_weights = step.optimizer.weights.clone()
         step.optimizer.weights.copy_(step.averaged_weights)
-        sums, linear_sums, counts = self._validation(self._model)
+        *sums, counts = self._validation(self._model)
         step.optimizer.weights.copy_(live_weights)
-        loss, linear_loss = (float(weighted_loss(own, counts, step.horizon_weights)) for own in (sums, linear_sums))
+        loss, history.logistic_loss = (
+            float((horizon_losses(own, counts) * step.horizon_weights).sum()) for own in sums
+        )
         if not math.isfinite(loss):
             raise self._diverged("the validation loss is not finite")
-        since = history.updates - (history.signals[-1]["step"] if history.signals else 0)
-        history.signals.append(
-            {
-                "step": history.updates,
-                "train_loss": float(step.loss_total) / since,
-                "validation_loss": loss,
-                "logistic_validation_loss": linear_loss,
-                "gradient_norm": float(step.optimizer.gradient_norm),
-                "learning_rate": float(step.optimizer.schedule()) * self._config.learning_rate,
-                "skipped_steps": history.skipped,
-            }
-        )
-        step.loss_total.zero_()
+        self._rows[-1] |= {"validation_loss": loss, "logistic_validation_loss": history.logistic_loss}
+
+        if "routed" in step.bus and step.bus["routed"] and not history.routed:
+            history.routed, history.best_loss = True, None  # early stopping starts again
         # The network often shows nothing for its first few hundred updates, so those do not count.
         history.stale_validations += history.updates > self._config.min_steps
         if history.best_loss is None or loss < history.best_loss:
             history.best_loss, history.best_update, history.stale_validations = loss, history.updates, 0
             self._best_weights.copy_(step.averaged_weights)
+            self._best_signals.copy_(step.bus.values)
+        if history.stale_validations and "routed" in step.bus:
+            step.bus["validation_stalled"].fill_(1)
 
     def _tensors(self) -> dict[str, Tensor]:
         buffers = {f"model.{name}": buffer for name, buffer in self._model.named_buffers()}
-        return {**self._step.state(), **buffers, "best_weights": self._best_weights}
+        best = {f"best_signals.{name}": own for name, own in self._step.bus.named(self._best_signals).items()}
+        return {**self._step.state(), **buffers, **best, "best_weights": self._best_weights}
+
+    def _write_rows(self) -> None:
+        rows, self._rows = self._rows, []
+        if self._folder is not None:
+            self._folder.take_over()
+            self._log = self._log or SignalLog(
+                self._folder,
+                self._history.log_bytes,
+                rows[0]["step"] if rows else self._history.updates + 1,
+                [str(horizon) for horizon in self._model.horizons],
+                self._config.tensorboard,
+            )
+            self._log.append(rows)
+            self._history.log_bytes = self._log.size
 
     def _save(self) -> None:
         self._saved_at = time.monotonic()
+        self._write_rows()
         if self._folder is not None:
-            self._folder.take_over()
             device = self._model.device
             facts = {"plan": asdict(self._plan), "history": asdict(self._history), "device": device.type}
             save_tensors(self._folder.checkpoint, {**self._tensors(), "random": random_state(device)}, facts)
-            self._folder.write_signals(self._history.signals)

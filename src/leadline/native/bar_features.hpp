@@ -12,15 +12,17 @@ namespace leadline {
 
 constexpr int kBarFeatures = 24;
 
-struct Bar {
-  int64_t open, high, low, close, volume;
+template <typename Number>
+struct BarOf {
+  Number open, high, low, close, volume;
 };
 
 class BarFeatureState : Running {
  public:
   void reset() { *this = BarFeatureState(); }
 
-  void step(int64_t ts, const Bar& bar, float* out) {
+  template <typename Number>
+  void step(int64_t ts, const BarOf<Number>& bar, float* out) {
     if (events_ == 0) {
       origin_ = bar.open;
       previous_ts_ = ts;
@@ -69,6 +71,13 @@ class BarFeatureState : Running {
 
     closes_[++newest_] = close;
     previous_ts_ = ts;
+  }
+
+  // Saved states hold these in this order.
+  template <typename Visitor>
+  void visit(Visitor& visitor) {
+    visitor(events_, origin_, closes_, newest_, previous_ts_, fast_range_, atr_, slow_range_, fast_volume_,
+            slow_volume_, mean_wait_, traded_, turnover_, pressure_);
   }
 
  private:

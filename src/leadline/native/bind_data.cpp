@@ -2,13 +2,14 @@
 #include "arrays.hpp"
 #include "bar_features.hpp"
 #include "features.hpp"
+#include "level_inputs.hpp"
 #include "synthetic.hpp"
 
 using namespace leadline;
 
 namespace {
 
-void run_features(FeatureState& state, In<int64_t, 1> ts, In<int64_t, 3> levels, In<double, 2> traded,
+void run_features(FeatureState<int64_t>& state, In<int64_t, 1> ts, In<int64_t, 3> levels, In<double, 2> traded,
                   In<bool, 1> reset, Out<float, 2> out) {
   const size_t events = ts.size();
   require_shape("levels", levels, {events, 4, kLevels});
@@ -31,7 +32,17 @@ void run_bar_features(BarFeatureState& state, In<int64_t, 1> ts, In<int64_t, 2> 
   nb::gil_scoped_release release;
   for (size_t i = 0; i < ts.size(); ++i) {
     if (reset(i)) state.reset();
-    state.step(ts(i), reinterpret_cast<const Bar*>(bars.data())[i], &out(i, 0));
+    state.step(ts(i), reinterpret_cast<const BarOf<int64_t>*>(bars.data())[i], &out(i, 0));
+  }
+}
+
+void level_inputs(LevelInputState& state, In<int64_t, 3> levels, In<bool, 1> reset, Out<float, 2> out) {
+  require_shape("levels", levels, {reset.size(), 4, kLevels});
+  require_shape("out", out, {reset.size(), kLevelInputs});
+  nb::gil_scoped_release release;
+  for (size_t i = 0; i < reset.size(); ++i) {
+    if (reset(i)) state.reset();
+    state.step(reinterpret_cast<const Levels*>(levels.data())[i], &out(i, 0));
   }
 }
 
@@ -51,10 +62,13 @@ void synthesize(uint64_t seed, double edge, Out<int64_t, 1> wait_ns, Out<int64_t
 void bind_data(nb::module_& module) {
   module.def("synthesize", &synthesize, "seed"_a, "edge"_a, "wait_ns"_a.noconvert(), "levels"_a.noconvert(),
              "prints"_a.noconvert());
+  nb::class_<LevelInputState>(module, "LevelInputState")
+      .def(nb::init<double>(), "ticks_per_unit"_a)
+      .def("run", &level_inputs, "levels"_a, "reset"_a, "out"_a.noconvert());
   nb::class_<BarFeatureState>(module, "BarFeatureState")
       .def(nb::init<>())
       .def("run", &run_bar_features, "ts"_a, "bars"_a, "reset"_a, "out"_a.noconvert());
-  nb::class_<FeatureState>(module, "FeatureState")
+  nb::class_<FeatureState<int64_t>>(module, "FeatureState")
       .def(nb::init<double>(), "ticks_per_unit"_a)
       .def("run", &run_features, "ts"_a, "levels"_a, "traded"_a, "reset"_a, "out"_a.noconvert());
 }

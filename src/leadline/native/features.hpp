@@ -21,9 +21,13 @@ struct Traded {
   double count;
 };
 
+template <typename Number>
 class FeatureState : Running {
+  using Side = SideOf<Number>;
+  using Levels = LevelsOf<Number>;
+
  public:
-  // `ticks_per_unit` converts the books' integer prices to the ticks that the model was trained on.
+  // `ticks_per_unit` converts the books' prices to the ticks that the model was trained on.
   explicit FeatureState(double ticks_per_unit = 1) : tick_(ticks_per_unit) {}
 
   void reset() { *this = FeatureState(tick_); }
@@ -40,11 +44,19 @@ class FeatureState : Running {
     previous_ts_ = ts;
   }
 
+  // Saved states hold these in this order.
+  template <typename Visitor>
+  void visit(Visitor& visitor) {
+    visitor(events_, previous_.bid.price, previous_.bid.size, previous_.ask.price, previous_.ask.size, previous_ts_,
+            quiet_events_, top_depth_, full_depth_, mean_spread_, mean_volume_, fast_variance_, slow_variance_,
+            fast_wait_us_, slow_wait_us_, memory_);
+  }
+
  private:
   static constexpr double kMemories[3] = {5, 30, 200};  // events
   static constexpr double kFast = 50, kSlow = 1000;
 
-  double ticks(int64_t a, int64_t b) const { return (double(a) - double(b)) * tick_; }
+  double ticks(Number a, Number b) const { return (double(a) - double(b)) * tick_; }
   double spread(const Levels& book) const { return ticks(book.ask.price[0], book.bid.price[0]); }
 
   // The log of the mean distance between neighbouring levels, over the first `depth` that are present.

@@ -8,17 +8,22 @@ namespace leadline {
 constexpr int kLevels = 10;
 constexpr int64_t kUndefined = INT64_MAX;  // a missing number; also Databento's undefined price
 
-// Best level first. An absent level has price 0 and size 0.
-struct Side {
-  int64_t price[kLevels];
-  int64_t size[kLevels];
+// Best level first. An absent level has price 0 and size 0. Files give whole numbers, and live feeds doubles.
+template <typename Number>
+struct SideOf {
+  Number price[kLevels];
+  Number size[kLevels];
 };
 
 // One row of an [events, 4, 10] array.
-struct Levels {
-  Side bid;
-  Side ask;
+template <typename Number>
+struct LevelsOf {
+  SideOf<Number> bid;
+  SideOf<Number> ask;
 };
+
+using Side = SideOf<int64_t>;
+using Levels = LevelsOf<int64_t>;
 static_assert(sizeof(Levels) == 4 * kLevels * sizeof(int64_t));
 
 }  // namespace leadline

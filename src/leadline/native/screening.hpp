@@ -12,12 +12,14 @@ namespace leadline {
 // data/events.py names these in the same order.
 enum Verdict : uint8_t { kChanged, kUnchanged, kOneSided, kOutOfOrder, kCrossed };
 
-inline bool is_empty(const Side& side) {
-  return std::all_of(side.size, side.size + kLevels, [](int64_t size) { return size == 0; });
+template <typename Number>
+bool is_empty(const SideOf<Number>& side) {
+  return std::all_of(side.size, side.size + kLevels, [](Number size) { return size == 0; });
 }
 
 // No holes, and prices that move away from the touch: down for bids, up for asks.
-inline bool is_ordered(const Side& side, bool is_ask) {
+template <typename Number>
+bool is_ordered(const SideOf<Number>& side, bool is_ask) {
   for (int i = 1; i < kLevels; ++i) {
     const bool outward = is_ask ? side.price[i] > side.price[i - 1] : side.price[i] < side.price[i - 1];
     if (side.size[i] != 0 && (side.size[i - 1] == 0 || !outward)) return false;
@@ -25,7 +27,8 @@ inline bool is_ordered(const Side& side, bool is_ask) {
   return true;
 }
 
-inline Verdict judge(const Levels& book, const Levels& last_sound) {
+template <typename Number>
+Verdict judge(const LevelsOf<Number>& book, const LevelsOf<Number>& last_sound) {
   if (is_empty(book.bid) || is_empty(book.ask)) return kOneSided;
   if (!is_ordered(book.bid, false) || !is_ordered(book.ask, true)) return kOutOfOrder;
   if (book.bid.price[0] >= book.ask.price[0]) return kCrossed;

@@ -13,13 +13,6 @@ from leadline.nn.cfc import cfc_scan
 from leadline.nn.scan import gated_scan
 
 
-def padded_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A linear map with few outputs. Padding them to a multiple of 8 keeps it on the fast matrix kernels."""
-    extra = -len(weight) % 8
-    padded = functional.linear(x, functional.pad(weight, (0, 0, 0, extra)), functional.pad(bias, (0, extra)))
-    return padded[..., : len(weight)]
-
-
 class FeatureGate(nn.Module):
     """Variable selection: reweights each event's features, keeping their mean weight at 1."""
 
@@ -90,36 +83,10 @@ class CfC(nn.Module):
         self.r = nn.Parameter(torch.randn(width, width) * 0.5 / math.sqrt(width))
         self.log_tau = nn.Parameter(torch.linspace(math.log(0.5), math.log(longest_tau), width))
 
+    def rate(self) -> Tensor:
+        """The share of each channel that one event replaces."""
+        return -torch.expm1(-torch.exp(-self.log_tau))
+
     def forward(self, x: Tensor, reset: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        rate = -torch.expm1(-torch.exp(-self.log_tau))
-        states = cfc_scan(self.w(x), self.r, rate, reset, state)
+        states = cfc_scan(self.w(x), self.r, self.rate(), reset, state)
         return states, states[:, -1]
-
-
-class GatedHeads(nn.Module):
-    """Independent gated residual networks, computed together: `skip·h + sigmoid(gate·z)·(main·z)`."""
-
-    def __init__(self, inputs: int, width: int, heads: int, outputs: int) -> None:
-        super().__init__()
-        self.w1 = nn.Linear(inputs, heads * width)
-        self.w2 = nn.Parameter(torch.randn(heads, width, width) / math.sqrt(width))
-        # Outputs start near zero, so that training starts from whatever they are added to.
-        self.gate = nn.Parameter(torch.randn(heads, outputs, width) / math.sqrt(width))
-        self.main = nn.Parameter(torch.randn(heads, outputs, width) * 0.01 / math.sqrt(width))
-        self.gate_bias = nn.Parameter(torch.zeros(heads * outputs))
-        self.main_bias = nn.Parameter(torch.zeros(heads * outputs))
-        self.skip = nn.Linear(inputs, heads * outputs)
-        nn.init.zeros_(self.skip.weight)
-        nn.init.zeros_(self.skip.bias)
-
-    def forward(self, h: Tensor) -> Tensor:
-        """[..., inputs] to [..., heads, outputs]."""
-        heads, outputs, width = self.main.shape
-        # z = W2·hidden is only ever read through `gate` and `main`, so W2 folds into them.
-        folded = torch.stack([self.gate, self.main]) @ self.w2
-        own_head = torch.eye(heads, dtype=h.dtype, device=h.device)[:, None, :, None]
-        readout = (folded[:, :, :, None] * own_head).view(2 * heads * outputs, heads * width)
-        hidden = functional.gelu(self.w1(h))
-        gate, main = padded_linear(hidden, readout, torch.cat([self.gate_bias, self.main_bias])).chunk(2, -1)
-        logits = padded_linear(h, self.skip.weight, self.skip.bias) + torch.sigmoid(gate) * main
-        return logits.view(*h.shape[:-1], heads, outputs)

@@ -20,3 +20,7 @@ def duration(seconds: float | None) -> str:
 
 def moment(iso: str) -> str:
     return iso[:19].replace("T", " ")
+
+
+def named(horizon: str) -> str:
+    return f"{horizon} events" if horizon.isdecimal() else horizon

@@ -26,21 +26,22 @@ class AdamW:
     """Takes over the parameters' storage, so move the model to its device first."""
 
     def __init__(self, groups: Sequence[Group], *, steps: int, warm_up_steps: int) -> None:
-        self._steps, self._warm_up_steps = steps, max(warm_up_steps, 1)
+        self.steps, self.warm_up_steps = steps, max(warm_up_steps, 1)
         self._parameters = [parameter for group in groups for parameter in group.parameters]
         # Each parameter starts on a 16-byte boundary, which the fast matrix kernels need.
         self._padding = [p.new_zeros(-p.numel() % 4) for p in self._parameters]
         self.weights = self._flatten([parameter.detach() for parameter in self._parameters])
-        self._rates, self._decays = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self._places: dict[int, slice] = {}
+        self.rates, self._decays = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self._clips: list[tuple[slice, float]] = []
 
         start = 0
         for group in groups:
             group_start = start
             for parameter in group.parameters:
-                own = slice(start, start + parameter.numel())
+                own = self._places[id(parameter)] = slice(start, start + parameter.numel())
                 parameter.data = self.weights[own].view_as(parameter)
-                self._rates[own] = group.rate
+                self.rates[own] = group.rate
                 self._decays[own] = group.weight_decay if parameter.dim() > 1 else 0.0
                 start = own.stop + -own.stop % 4
             if group.clip_norm is not None:
@@ -64,10 +65,19 @@ class AdamW:
             "gradient_norm": self.gradient_norm,
         }
 
+    def part(self, flat: Tensor, parameter: Tensor) -> Tensor:
+        """One parameter's view of the weights, the rates, or any other tensor that is laid out like them."""
+        return flat[self._places[id(parameter)]].view_as(parameter)
+
+    def forget(self, parameter: Tensor, where: Tensor) -> None:
+        """Zero a parameter's moments where a mask is true."""
+        for moment in self._mean, self._square:
+            self.part(moment, parameter).masked_fill_(where, 0)
+
     def schedule(self) -> Tensor:
         """The share of each group's rate that the next update uses: linear warm-up, then cosine decay."""
-        rise = ((self.updates + 1) / self._warm_up_steps).clamp(max=1)
-        done = (self.updates - self._warm_up_steps) / max(self._steps - self._warm_up_steps, 1)
+        rise = ((self.updates + 1) / self.warm_up_steps).clamp(max=1)
+        done = (self.updates - self.warm_up_steps) / max(self.steps - self.warm_up_steps, 1)
         return rise * (1 + torch.cos(math.pi * done.clamp(0, 1))) / 2
 
     def minimize(self, loss: Tensor) -> Tensor:
@@ -83,7 +93,7 @@ class AdamW:
             mean = self._mean.lerp(gradient, 1 - _BETA1)
             square = self._square.lerp(gradient.square(), 1 - _BETA2)
             direction = mean / (1 - _BETA1**count) / ((square / (1 - _BETA2**count)).sqrt() + _EPSILON)
-            weights = self.weights - self.schedule() * self._rates * (direction + self._decays * self.weights)
+            weights = self.weights - self.schedule() * self.rates * (direction + self._decays * self.weights)
 
             changes = ((self.weights, weights), (self._mean, mean), (self._square, square), (self.gradient_norm, norm))
             for old, new in changes:

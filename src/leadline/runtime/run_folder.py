@@ -1,7 +1,7 @@
 """A run on disk. docs/runs.md describes the files."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,7 @@ class RunFolder:
         self.checkpoint = path / "checkpoint.safetensors"
         self.signals = path / "signals.jsonl"
         self.report = path / "report.html"
+        self.tensorboard = path / "tensorboard"
         self._beginning: tuple[Mapping[str, Any], str] | None = None
 
     def _files(self) -> list[Path]:
@@ -84,7 +85,7 @@ class RunFolder:
         if self._beginning is None:
             return
         (manifest, config_toml), self._beginning = self._beginning, None
-        for file in self._files():
+        for file in (*self._files(), *self.tensorboard.glob("events.out.tfevents.*")):
             file.unlink(missing_ok=True)
         whole = {"format_version": FORMAT_VERSION, **manifest, "libraries": library_versions()}
         write_text(self.manifest, as_json(whole))
@@ -108,9 +109,6 @@ class RunFolder:
     def read_signals(self) -> list[dict[str, Any]]:
         with reading(self.signals):
             return [json.loads(line) for line in self.signals.read_bytes().splitlines()]
-
-    def write_signals(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        write_text(self.signals, "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows))
 
 
 @contextmanager

@@ -59,8 +59,9 @@ def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, tally
         last_ts, rolls = ts[-1], contract[-1]
         if keep.any():
             ts, contract = ts[keep], contract[keep]
-            gap = ts - preceding(ts, last_event_ts) > (gap_ns or max(_GAP_NS, 2 * interval))
-            yield Events(ts, bars[keep], gap | (contract != preceding(contract, last_rolls)), Trades.none())
+            gap_ns = gap_ns or max(_GAP_NS, 2 * interval)
+            starts = (ts - preceding(ts, last_event_ts) > gap_ns) | (contract != preceding(contract, last_rolls))
+            yield Events(ts, bars[keep], starts, Trades.none(), gap_ns)
             last_event_ts, last_rolls = ts[-1], contract[-1]
         if last_ts > period.end_ns:
             return

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from leadline.data.events import BOOK_GAP_NS, Updates
-from leadline.data.market import LEVELS, MISSING, NANO, Ints, Mask, Trades
+from leadline.data.events import Updates
+from leadline.data.market import BOOK_GAP_NS, LEVELS, MISSING, NANO, Ints, Mask, Trades
 from leadline.data.readers.reader import Reader, SizeOverflowError
 from leadline.data.readers.rows import Rows, any_in_update, following, preceding, update_of_row, whole_updates
 from leadline.data.tally import Tally

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from leadline.data.events import BOOK_GAP_NS, Updates
-from leadline.data.market import MISSING, Trades
+from leadline.data.events import Updates
+from leadline.data.market import BOOK_GAP_NS, MISSING, Trades
 from leadline.data.readers.rows import Rows, join, length, preceding, take
 from leadline.data.tally import Tally
 

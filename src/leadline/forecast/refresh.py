@@ -1,0 +1,61 @@
+"""`train --init`: going on from a finished run's weights, on new data."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from leadline.data.market import Market, iso
+from leadline.data.splits import Split
+from leadline.forecast.config import ForecastConfig
+from leadline.forecast.reading import READ_ALIKE
+from leadline.forecast.seen import lineage, seen_events
+from leadline.forecast.stored import checked_manifest
+from leadline.runtime import settings
+from leadline.runtime.errors import LeadlineError, warn
+from leadline.runtime.run_folder import RunFolder
+
+# These suit one run's data or one machine, and not the next.
+_NOT_INHERITED = "steps", "lanes", "window", "validate_every", "data_memory", "init", "tensorboard", "route_at"
+
+
+def refresh_config(given: Mapping[str, Any], folder: RunFolder | None) -> ForecastConfig:
+    """The parent's settings under the user's. Its model and its horizons cannot change."""
+    parent = RunFolder(Path(str(given["train.init"])).expanduser())
+    parent.require_finished()
+    if folder and folder.path.resolve() == parent.path.resolve():
+        raise LeadlineError(f"{parent.path}: a refreshed run needs a folder of its own, so that this one is kept.")
+    manifest, name = checked_manifest(parent), parent.read_metrics().get("model")
+    if name in ("blend", "logistic"):
+        advice = "Refresh its members and blend them again." if name == "blend" else "Train it without --init."
+        raise LeadlineError(f"{parent.path}: this {name} run has no network of its own to go on from. {advice}")
+    inherited = {
+        name: value
+        for name, value in settings.read_toml(parent.config).items()
+        if name.startswith(("model.", "controllers.", "train.", "score.", *READ_ALIKE))
+        and name.split(".")[1] not in _NOT_INHERITED
+    }
+    inherited.setdefault("train.horizons", manifest["horizons"])
+    if len(inherited.get("train.horizon_weights", manifest["horizons"])) != len(inherited["train.horizons"]):
+        del inherited["train.horizon_weights"]  # they were for the default horizons, of which some did not fit
+    before, config = (settings.build(ForecastConfig, inherited, own) for own in ({}, given))
+    if config.model != before.model or set(config.train.horizons or ()) != set(before.train.horizons or ()):
+        raise LeadlineError(
+            f"A refreshed run keeps the model and the horizons of {parent.path}. Leave those settings out."
+        )
+    return config
+
+
+def require_unseen_test(parent: Mapping[str, Any], market: Market, split: Split) -> None:
+    """`parent` describes what the starting weights learned from."""
+    seen = seen_events(parent, market)
+    if seen.stop > split.test.start:
+        raise LeadlineError(
+            f"The run to start from learned from events up to {iso(market.ts[seen.stop - 1])}, and the test part "
+            f"starts at {iso(market.ts[split.test.start])}, so its scores would mean nothing. Give later data, or a "
+            "later --test-from."
+        )
+    if seen_events(parent, market, "validation_from_ts").stop > split.validation.start:
+        warn("The run to start from was trained on some of this validation part, which will favour its weights.")
+    latest = max(own["test_from_ts"] for own in lineage(parent))
+    if seen.start == seen.stop and latest > market.ts[split.test.start] and not market.synthetic:
+        warn(f"The run to start from learned up to {iso(latest)}, later than this test part starts.")

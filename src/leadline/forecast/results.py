@@ -1,0 +1,126 @@
+"""From a trained model to a finished run: the last choices on validation, the scores, and the files."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leadline.data.labels import Labels
+from leadline.data.market import Market, iso
+from leadline.forecast.config import ForecastConfig
+from leadline.forecast.controllers.dead_buckets import COPY
+from leadline.forecast.controllers.routing import describe_routing
+from leadline.forecast.dataset import Dataset
+from leadline.forecast.factors import choose_factors
+from leadline.forecast.inference import Floats, network_terms, per_event
+from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes, thinned
+from leadline.forecast.model import Model
+from leadline.forecast.plan import Plan
+from leadline.forecast.scores import rise_auc, score
+from leadline.forecast.stored import SIGNALS
+from leadline.forecast.trainer import History
+from leadline.report.forecast import forecast_report
+from leadline.runtime.files import as_json, write_text
+from leadline.runtime.run_folder import RunFolder, save_tensors
+
+
+def final_scores(model: Model, market: Market, data: Dataset, latency: str, *, fit_factors: bool) -> dict[str, Any]:
+    """Choose the factors on the validation part. Only then look at the test part."""
+    validation, test_start = data.split.validation, data.split.test.start
+    terms = network_terms(model, data.features, data.resets, validation.start)
+    count, labels = test_start - validation.start, data.labels[validation]
+    linear = per_event(model.linear, model.device, data.features[validation])
+    if fit_factors:
+        model.factors.copy_(torch.from_numpy(choose_factors(linear, terms[:count], labels, data.spans.values())))
+    factors, keys = model.factors.cpu().numpy(), [str(horizon) for horizon in data.horizons]
+    logistic = _brief_scores(linear, labels, keys)
+    linear += factors * terms[:count]
+    on_validation = _brief_scores(linear, labels, keys) | {"baselines": {"logistic": logistic}}
+    del linear
+    terms = terms[count:].copy()  # so that the validation part's memory is freed
+
+    return score(model, market, data.features, terms, test_start, slice(0, test_start), latency) | {
+        "validation": on_validation,
+        "factors": by_output(factors, keys),
+        "parameters": sum(own.numel() for own in model.parameters()) + _linear_parameters(model),
+        "parts": {
+            name: {
+                "events": part.stop - part.start,
+                "start": iso(market.ts[part.start]),
+                "end": iso(market.ts[part.stop - 1]),
+            }
+            for name, part in data.split.parts().items()
+        },
+    }
+
+
+def by_output(values: Floats, keys: list[str]) -> dict[str, dict[str, float]]:
+    """[horizons, 2] as `metrics.json` holds it."""
+    return {
+        name: {key: round(float(values[h, output]), 3) for h, key in enumerate(keys)}
+        for name, output in (("up", RISE), ("move", MOVE))
+    }
+
+
+def _linear_parameters(model: Model) -> int:
+    """Each feature serves one output, and only the move has an intercept."""
+    horizons, _, features = model.linear.weight.shape
+    return horizons * (features + 1)
+
+
+def _brief_scores(logits: Floats, labels: Labels, keys: list[str]) -> dict[str, Any]:
+    scores: dict[str, Any] = {"auc": {key: rise_auc(logits[:, h, RISE], labels[:, h]) for h, key in enumerate(keys)}}
+    for name, output in ("log_loss", RISE), ("move_log_loss", MOVE):
+        scores[name] = {}
+        for h, key in enumerate(keys):
+            known, happened = outcomes(labels[:, h], output)
+            scores[name][key] = float(log_losses(logits[known, h, output], happened).mean())
+    return scores
+
+
+def describe_training(
+    model: Model, data: Dataset, plan: Plan, config: ForecastConfig, history: History, signals: Mapping[str, Tensor]
+) -> dict[str, Any]:
+    """What `metrics.json` says of a trained network."""
+    (network,), keys = model.networks, [str(horizon) for horizon in data.horizons]
+    remedies = signals["remedies"].tolist() if "remedies" in signals else [0] * len(keys)
+    facts: dict[str, Any] = {
+        "training": {
+            "device": model.device.type,
+            "plan": asdict(plan),
+            "controllers": [name for name, value in config.controllers if value is True],
+            "updates": history.updates,
+            "lifetime_updates": int(signals["lifetime_updates"]),
+            "skipped_steps": history.skipped,
+            "best_update": history.best_update,
+            "validation_loss": history.best_loss,
+            "logistic_validation_loss": history.logistic_loss,
+        },
+        "time_constants": network.trunk.cfc.log_tau.exp().tolist() if network.trunk.cfc else None,
+        "routing": describe_routing(signals, keys),
+        "degraded": [key for key, count in zip(keys, remedies, strict=True) if count == COPY],
+    }
+    sample = data.features[thinned(data.split.validation, 20_000)]
+    with torch.no_grad():
+        weights = network.trunk.feature_weights(network.scaler(torch.tensor(sample, device=model.device)))
+    if weights is not None:
+        means = weights.cpu().numpy().mean(axis=0, dtype=np.float64).tolist()
+        facts["gate"] = dict(zip(data.feature_set.names, means, strict=True))
+    return facts
+
+
+def blank_facts() -> dict[str, Any]:
+    """The keys that not every run has a value for."""
+    return dict.fromkeys(["training", "time_constants", "routing", "gate", "init", "members"]) | {"degraded": []}
+
+
+def save_run(folder: RunFolder, model: Model, signals: Mapping[str, Tensor], metrics: Mapping[str, Any]) -> None:
+    folder.take_over()
+    if not folder.signals.exists():
+        write_text(folder.signals, "")
+    save_tensors(folder.model, model.state_dict() | {SIGNALS + name: own for name, own in signals.items()}, {})
+    write_text(folder.report, forecast_report(metrics, folder.read_signals()))
+    write_text(folder.metrics, as_json(metrics))

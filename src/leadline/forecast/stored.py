@@ -1,0 +1,70 @@
+"""A forecaster's run on disk: what its manifest holds, and reading it back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leadline.data.features import FEATURE_SETS
+from leadline.data.level_inputs import BOOK_AND_LEVELS
+from leadline.forecast.config import ForecastConfig, ModelConfig
+from leadline.forecast.model import Model
+from leadline.runtime import settings
+from leadline.runtime.device import seeded
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.run_folder import RunFolder, load_tensors, reading, restore
+
+KIND = "forecaster"
+SIGNALS = "signals."  # before the names of the bus's slots in model.safetensors
+
+
+@dataclass(frozen=True)
+class Stored:
+    model: Model  # on the CPU
+    config: ForecastConfig
+    trained_on: dict[str, Any]
+    metrics: dict[str, Any]
+    signals: dict[str, Tensor]  # the bus, as it stood with the kept weights
+
+
+def make_manifest(model: Model, trained_on: Mapping[str, Any]) -> dict[str, Any]:
+    features = {name: getattr(model.features, name) for name in ("kind", "version", "fingerprint")}
+    return {
+        "kind": KIND,
+        "horizons": model.horizons,
+        "spans": list(model.spans.values()),
+        "features": features | {"levels": model.features is BOOK_AND_LEVELS},
+        "data": trained_on,
+    }
+
+
+def checked_manifest(folder: RunFolder) -> dict[str, Any]:
+    manifest = folder.read_manifest()
+    with reading(folder.manifest):
+        if manifest["kind"] != KIND:
+            raise LeadlineError(f"{folder.path}: this is a run of the kind {manifest['kind']!r}, not a forecaster's.")
+        features = manifest["features"]
+        current = BOOK_AND_LEVELS if features["levels"] else FEATURE_SETS[features["kind"]]
+        if features["fingerprint"] != current.fingerprint:
+            raise LeadlineError(
+                f"{folder.path}: the run learned from other features (version {features['version']}) "
+                f"than this Leadline computes (version {current.version}). Upgrade Leadline, or train again."
+            )
+    return manifest
+
+
+def read_run(folder: RunFolder, overrides: Mapping[str, Any] | None = None) -> Stored:
+    folder.require_finished()
+    manifest = checked_manifest(folder)
+    config = settings.build(ForecastConfig, settings.read_toml(folder.config), overrides or {})
+    with reading(folder.manifest), seeded(0, torch.device("cpu")):
+        spans = dict(zip(manifest["horizons"], manifest["spans"], strict=True))
+        configs = [ModelConfig(**own) for own in manifest["blended"]] if "blended" in manifest else [config.model]
+        model = Model(configs, manifest["features"]["kind"], spans)
+        trained_on = manifest["data"]
+    tensors = load_tensors(folder.model)[0]
+    restore(folder.model, model.state_dict(), tensors)
+    signals = {name.removeprefix(SIGNALS): own for name, own in tensors.items() if name.startswith(SIGNALS)}
+    return Stored(model, config, trained_on, folder.read_metrics(), signals)

@@ -1,0 +1,80 @@
+"""A head for each horizon, all computed together."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Steering(NamedTuple):
+    """How the controllers shape the heads' gradients in training."""
+
+    trunk_gain: Tensor | None = None  # [heads]: scales what each head sends back into its input
+    skip_mask: Tensor | None = None  # [heads, inputs]: the inputs that each head's skip weights may read
+
+
+FREE = Steering()
+
+
+def padded_linear(x: Tensor, weight: Tensor, bias: Tensor, gain: Tensor | None = None) -> Tensor:
+    """A linear map with its outputs padded to a multiple of 8, which keeps it on the fast matrix kernels.
+
+    `gain` splits the outputs into equal groups, and scales the gradient that each group sends to `x`.
+    """
+    outputs = len(weight)
+    rows, extra = (0, 0, 0, -outputs % 8), (0, -outputs % 8)
+    padded = functional.pad(weight, rows), functional.pad(bias, extra)
+    if gain is None:
+        return functional.linear(x, *padded)[..., :outputs]
+    scaled = (weight.detach().unflatten(0, (len(gain), -1)) * gain[:, None, None]).flatten(0, 1)
+    result: Tensor = _SteeredLinear.apply(x, *padded, functional.pad(scaled, rows))  # type: ignore[no-untyped-call]
+    return result[..., :outputs]
+
+
+class _SteeredLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, backward_weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, backward_weight)
+        return functional.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, backward_weight = ctx.saved_tensors
+        rows = d_out.flatten(0, -2)
+        return d_out @ backward_weight, rows.T @ x.flatten(0, -2), rows.sum(0), None
+
+
+class GatedHeads(nn.Module):
+    """Independent gated residual networks, computed together: `skip·h + sigmoid(gate·z)·(main·z)`."""
+
+    def __init__(self, inputs: int, width: int, heads: int, outputs: int) -> None:
+        super().__init__()
+        self.w1 = nn.Linear(inputs, heads * width)
+        self.w2 = nn.Parameter(torch.randn(heads, width, width) / math.sqrt(width))
+        # Outputs start near zero, so that training starts from whatever they are added to.
+        self.gate = nn.Parameter(torch.randn(heads, outputs, width) / math.sqrt(width))
+        self.main = nn.Parameter(torch.randn(heads, outputs, width) * 0.01 / math.sqrt(width))
+        self.gate_bias = nn.Parameter(torch.zeros(heads * outputs))
+        self.main_bias = nn.Parameter(torch.zeros(heads * outputs))
+        self.skip = nn.Linear(inputs, heads * outputs)
+        nn.init.zeros_(self.skip.weight)
+        nn.init.zeros_(self.skip.bias)
+
+    def folded(self) -> Tensor:
+        """[2, heads, outputs, width]. z = W2·hidden is only read through `gate` and `main`, so W2 folds into them."""
+        return torch.stack([self.gate, self.main]) @ self.w2
+
+    def forward(self, h: Tensor, steering: Steering = FREE) -> Tensor:
+        """[..., inputs] to [..., heads, outputs]."""
+        heads, outputs, width = self.main.shape
+        own_head = torch.eye(heads, dtype=h.dtype, device=h.device)[:, None, :, None]
+        readout = (self.folded()[:, :, :, None] * own_head).view(2 * heads * outputs, heads * width)
+        hidden = functional.gelu(padded_linear(h, self.w1.weight, self.w1.bias, steering.trunk_gain))
+        gate, main = padded_linear(hidden, readout, torch.cat([self.gate_bias, self.main_bias])).chunk(2, -1)
+        skip: Tensor = self.skip.weight
+        if steering.skip_mask is not None:
+            skip = (skip.view(heads, outputs, -1) * steering.skip_mask[:, None]).flatten(0, 1)
+        logits = padded_linear(h, skip, self.skip.bias, steering.trunk_gain) + torch.sigmoid(gate) * main
+        return logits.view(*h.shape[:-1], heads, outputs)

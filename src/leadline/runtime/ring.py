@@ -1,0 +1,76 @@
+"""Getting the bus's history to the host without making the GPU wait."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from leadline.runtime.signals import Bus
+
+Row = dict[str, Any]
+_ROWS = 128
+
+
+class Ring:
+    """Holds the logged slots of the last 128 updates, so drain it at least twice in as many."""
+
+    def __init__(self, bus: Bus, updates: Tensor, counters: Sequence[Tensor] = ()) -> None:
+        """`updates` numbers the rows. `counters` are brought along with them."""
+        self._bus, self._counters = bus, [updates, *counters]
+        self._rows = bus.values.new_zeros(_ROWS, len(bus.logged_values))
+        self._copies = [_Copy(self._rows, len(self._counters)) for _ in range(2)]
+        self.drained = 0  # the last update that the host has seen
+
+    def record(self) -> None:
+        """The device's part, at the end of a step."""
+        self._rows.index_copy_(0, (self._counters[0] % _ROWS)[None], self._bus.logged_values[None])
+
+    def drain(self, *, wait: bool) -> tuple[list[Row], list[int]] | None:
+        """New rows, and the counters. Unless told to wait, as they stood at the previous call, if that did not wait.
+
+        That copy was queued before the latest steps, so the GPU has work while the host reads it.
+        """
+        newer, older = self._copies = self._copies[::-1]
+        newer.start(self._rows, torch.stack(self._counters))
+        chosen = newer if wait else older
+        if not chosen.pending:
+            return None
+        values, (updates, *counters) = chosen.finish()
+        older.pending = False
+        if updates - self.drained > _ROWS:
+            raise RuntimeError("the ring was not drained in time")
+        rows = [self._row(step, values[step % _ROWS].tolist()) for step in range(self.drained + 1, updates + 1)]
+        self.drained = updates
+        return rows, counters
+
+    def _row(self, step: int, values: list[float]) -> Row:
+        row: Row = {"step": step}
+        numbers = (float(f"{value:.7g}") if math.isfinite(value) else None for value in values)
+        for slot in self._bus.logged:
+            own = [next(numbers) for _ in range(math.prod(slot.shape))]
+            row[slot.name] = own if slot.shape else own[0]
+        return row
+
+
+class _Copy:
+    def __init__(self, rows: Tensor, counters: int) -> None:
+        self._rows = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=rows.is_cuda)
+        self._counters = torch.empty(counters, dtype=torch.int64, pin_memory=rows.is_cuda)
+        self._arrived: torch.cuda.Event | None = None
+        self.pending = False
+
+    def start(self, rows: Tensor, counters: Tensor) -> None:
+        self._rows.copy_(rows, non_blocking=True)
+        self._counters.copy_(counters, non_blocking=True)
+        self._arrived = torch.cuda.current_stream(rows.device).record_event() if rows.is_cuda else None
+        self.pending = True
+
+    def finish(self) -> tuple[NDArray[np.float32], list[int]]:
+        if self._arrived:
+            self._arrived.synchronize()
+        self.pending = False
+        return self._rows.numpy(), self._counters.tolist()

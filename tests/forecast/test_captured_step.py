@@ -1,0 +1,77 @@
+"""Every model's step, with every controller, is one CUDA graph."""
+
+import pytest
+import torch
+from made_up import TINY
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from training import ALL_CONTROLLERS, make_step
+
+from leadline.data.level_inputs import BOOK_AND_LEVELS
+from leadline.forecast.config import ForecastConfig
+from leadline.forecast.dataset import prepare
+from leadline.forecast.networks import TRUNKS, tlob
+from leadline.nn import layers
+from leadline.nn.cfc.reference import cfc_scan
+from leadline.nn.scan.reference import gated_scan
+from leadline.runtime.capture import capture
+from leadline.runtime.device import matmul_precision
+
+
+@pytest.fixture(scope="module")
+def data(market):
+    return prepare(market, ForecastConfig(train={"horizons": (5, 30, 100)}), BOOK_AND_LEVELS)
+
+
+def settings_of(name):
+    routing = {"controllers.route_at": 4} if "cfc" in name else {"controllers.routing": False}
+    return TINY | ALL_CONTROLLERS | routing | {"model.name": name}
+
+
+class NoHostTensors(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **(options or {}))
+        tensors = [own for own in tree_leaves([arguments, options, result]) if isinstance(own, torch.Tensor)]
+        assert all(own.is_meta for own in tensors), operation
+        return result
+
+
+@pytest.mark.parametrize("name", TRUNKS)
+def test_step_never_reads_a_value_on_the_host_or_sends_one_from_it(data, name, monkeypatch):
+    """Tensors on the meta device have no values, so whatever would break a capture fails here, with no GPU."""
+    monkeypatch.setattr(layers, "cfc_scan", cfc_scan)
+    for module in layers, tlob:
+        monkeypatch.setattr(module, "gated_scan", gated_scan)
+    step = make_step(data, "meta", window=3, settings=settings_of(name))[0]
+    with NoHostTensors():
+        step()
+    with pytest.raises(RuntimeError, match="meta"):
+        bool(step.bus["train_loss"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", TRUNKS)
+def test_graph_replay_equals_the_eager_step(data, name):
+    eager, graphed = (make_step(data, "cuda", 37, 65, settings=settings_of(name))[0] for _ in range(2))
+    with matmul_precision(tf32=True):
+        replay = capture(graphed, graphed.state().values())
+        for _ in range(12):
+            eager(), replay()
+    assert graphed.optimizer.updates == 12
+    for part, tensor in eager.state().items():
+        assert torch.equal(tensor, graphed.state()[part]), part
+
+
+def test_step_that_is_not_finite_leaves_the_bus_and_the_buckets_alone(data, device):
+    step, _ = make_step(data, device, settings=settings_of("ssm-cfc"))
+    run, features = capture(step, step.state().values()), step.lanes.held[0]
+    for _ in range(6):  # before, at and after the routing
+        run()
+        before, kept = {name: tensor.clone() for name, tensor in step.state().items()}, features.clone()
+        features[:, 3] = torch.nan
+        run()
+        features.copy_(kept)
+        changed = {name for name, tensor in step.state().items() if not torch.equal(tensor, before[name])}
+        assert changed <= {"optimizer.skipped", "optimizer.streak", "optimizer.longest_streak", "lanes.taken"}
+    rows, (skipped, _) = step.ring.drain(wait=True)
+    assert ([row["routed"] for row in rows], skipped) == ([0, 0, 0, 1, 1, 1], 6)

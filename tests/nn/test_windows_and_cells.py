@@ -1,0 +1,58 @@
+import pytest
+import torch
+from torch import nn
+
+from leadline.nn.heads import GatedHeads, Steering
+from leadline.nn.recurrent import Recurrent
+from leadline.nn.windows import SlidingAttention, ages, lagged
+
+
+def test_age_counts_from_the_segments_start_over_chunks():
+    age, count = ages(torch.tensor([[False, False, True, False]]), torch.tensor([[3.0]]), 4)
+    assert (age.tolist(), count.tolist()) == ([[3, 4, 0, 1]], [[2]])
+
+
+def test_lags_are_zero_before_the_segment():
+    x, history = torch.tensor([[3.0, 4, 5]])[..., None], torch.tensor([[1.0, 2]])[..., None]
+    lags, history = lagged(x, torch.tensor([[2, 0, 1]]), history)
+    assert [own.flatten().tolist() for own in (*lags, history)] == [[3, 4, 5], [2, 0, 4], [1, 0, 0], [4, 5]]
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+def test_sliding_attention_equals_a_loop_over_events(heads):
+    torch.manual_seed(0)
+    layer, x, reset = SlidingAttention(6, heads, 9), torch.randn(1, 140, 6), torch.rand(1, 140) < 0.05
+    age = ages(reset, torch.zeros(1, 1), 9)[0]
+    got = layer(x, age, torch.zeros(1, *layer.state_shape))[0][0]
+    queries, others = (own(x[0]).view(140, -1, 6 // heads) for own in (layer.query, layer.keys_and_value))
+    for t in range(140):
+        seen = others[t - min(int(age[0, t]), 8) : t + 1]
+        scores = (seen[:, :-1] * queries[t]).sum(-1).T / (6 // heads) ** 0.5
+        weights = (scores + layer.lag_bias.view(heads, 9)[:, -len(seen) :]).softmax(-1).mean(0)
+        torch.testing.assert_close(got[t], layer.out(weights @ seen[:, -1]))
+
+
+@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
+def test_library_kernel_between_resets_equals_the_cell_stepped(kind):
+    torch.manual_seed(0)
+    layer, x, reset = Recurrent(kind, 5, 7), torch.randn(3, 40, 5), torch.rand(3, 40) < 0.1
+    state = tuple(torch.randn(3, 7) for _ in layer.state_shapes)
+
+    def run(way):
+        hidden, last = way(x, reset, state)
+        return hidden, last, torch.autograd.grad(hidden.square().sum(), list(layer.parameters()))
+
+    torch.testing.assert_close(run(layer.in_runs), run(layer.in_steps), atol=1e-5, rtol=1e-4)
+
+
+def test_gain_scales_what_a_head_sends_to_the_trunk_and_not_its_own_gradient():
+    torch.manual_seed(0)
+    heads, h, gain = GatedHeads(6, 5, 3, 2), torch.randn(2, 4, 6, requires_grad=True), torch.tensor([1, 1.5, 2])
+    nn.init.normal_(heads.skip.weight)
+
+    def gradients(logits):
+        return torch.autograd.grad(logits.sum(), [h, *heads.parameters()])
+
+    steered = gradients(heads(h, Steering(trunk_gain=gain)))
+    torch.testing.assert_close(steered[0], gradients(heads(h) * gain[:, None])[0])
+    torch.testing.assert_close(steered[1:], gradients(heads(h))[1:])
