@@ -4,14 +4,15 @@ project(leadline LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(NATIVE src/leadline/native)
 nanobind_add_module(_core NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/bind_books.cpp ${NATIVE}/bind_data.cpp
-                    ${NATIVE}/bind_nn.cpp)
+                    ${NATIVE}/bind_feeds.cpp ${NATIVE}/bind_nn.cpp ${NATIVE}/bind_stages.cpp ${NATIVE}/bind_stream.cpp)
 target_link_libraries(_core PRIVATE Threads::Threads)
+target_include_directories(_core SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 
 # With contraction off, every instruction set rounds alike. Ignoring floating-point traps lets clamps
 # vectorise and, unlike fast-math, leaves NaN and the order of sums alone.

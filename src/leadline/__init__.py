@@ -11,12 +11,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from leadline.api import load, read, train
+    from leadline.api import blend, load, read, train
     from leadline.data.market import Market
     from leadline.forecast.forecaster import Forecaster
     from leadline.runtime.errors import LeadlineError, LeadlineWarning
 
-__all__ = ["Forecaster", "LeadlineError", "LeadlineWarning", "Market", "load", "read", "train"]
+__all__ = ["Forecaster", "LeadlineError", "LeadlineWarning", "Market", "blend", "load", "read", "train"]
 
 # Imported on first use, so that `import leadline` and `leadline --help` stay instant.
 _HOMES = {

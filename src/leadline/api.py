@@ -87,3 +87,21 @@ def load(run: PathLike, *, device: str = "auto") -> "Forecaster":
     from leadline.runtime.device import choose_device
 
     return load_forecaster(RunFolder(Path(run).expanduser()), choose_device(device), {})
+
+
+def blend(
+    runs: Sequence[PathLike], market: Market, out: PathLike | None = None, *, device: str = "auto", force: bool = False
+) -> "Forecaster":
+    """Blend finished runs into one forecaster, with weights from their validation part. All were trained on `market`.
+
+    model = leadline.blend(["runs/es", "runs/es-gru"], market, out="runs/es-blend")
+    """
+    from leadline.forecast.blend import blend_runs, read_members
+    from leadline.runtime.device import choose_device
+
+    if not isinstance(runs, list | tuple) or not all(isinstance(run, str | os.PathLike) for run in runs):
+        raise LeadlineError("`runs` is a list of the folders of finished runs.")
+    folders = [RunFolder(Path(run).expanduser()) for run in runs]
+    folder = None if out is None else RunFolder(Path(out).expanduser())
+    members = read_members(folders, folder, force=force)
+    return blend_runs(folders, members, market, choose_device(device), folder, force=force)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import leadline
-from leadline.cli import data, doctor, forecast
+from leadline.cli import data, doctor, forecast, runs
 from leadline.runtime.errors import LeadlineError, LeadlineWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -19,7 +19,9 @@ for command in (
     forecast.train,
     forecast.evaluate,
     forecast.predict,
-    forecast.report,
+    runs.report,
+    runs.compare,
+    runs.blend,
     doctor.doctor,
 ):
     app.command()(command)

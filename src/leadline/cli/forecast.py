@@ -25,6 +25,7 @@ def demo(
     device: Device = "auto",
 ) -> None:
     """Run the whole job on a built-in synthetic market."""
+    from leadline.cli.printing import print_run
     from leadline.data.synthetic import synthetic_market, write_dbn
     from leadline.forecast.job import configure, train_forecaster
     from leadline.runtime.device import choose_device
@@ -35,7 +36,7 @@ def demo(
     market = synthetic_market(chosen.data.max_events or _DEMO_EVENTS, edge=edge, seed=chosen.train.seed)
     model = train_forecaster(market, chosen, choose_device(device), folder, resume=False, force=force)
     write_dbn(market, out / _DEMO_FILE)
-    _print_run(model, folder.report)
+    print_run(model.metrics, folder.report)
     print(f"Synthetic data, to try the other commands on: {out / _DEMO_FILE}")
 
 
@@ -51,6 +52,7 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Train a forecaster, and score it beside the baselines on data that it never saw."""
+    from leadline.cli.printing import print_run
     from leadline.data.reading import read_market
     from leadline.forecast.job import configure, train_forecaster
     from leadline.runtime.device import choose_device
@@ -61,10 +63,8 @@ def train(
     given = merge(None, given, {"train.init": init and str(init), "train.tensorboard": tensorboard or None})
     chosen = configure(folder, given, resume=resume, force=force)
     hardware = choose_device(device)
-    _print_run(
-        train_forecaster(read_market(files, chosen), chosen, hardware, folder, resume=resume, force=force),
-        folder.report,
-    )
+    model = train_forecaster(read_market(files, chosen), chosen, hardware, folder, resume=resume, force=force)
+    print_run(model.metrics, folder.report)
 
 
 @with_settings(READING)
@@ -96,35 +96,6 @@ def predict(
     with replacing(out) as file:
         pyarrow.parquet.write_table(table, file)
     print(f"Wrote {len(table):,} forecasts for {'synthetic data' if market.synthetic else market.symbol} to {out}")
-
-
-def report(
-    run: Run,
-    out: Annotated[
-        Path | None, Option("--out", "-o", metavar="FILE.html", help="By default, the run's report.html.")
-    ] = None,
-) -> None:
-    """Write a run's report again."""
-    from leadline.report.forecast import forecast_report
-    from leadline.runtime.files import write_text
-    from leadline.runtime.run_folder import RunFolder, reading
-
-    if out and out.suffix.lower() not in (".html", ".htm"):
-        raise LeadlineError(f"{out}: give the report a name that ends in .html.")
-    folder = RunFolder(run)
-    folder.require_finished()
-    metrics, signals = folder.read_metrics(), folder.read_signals()
-    with reading(folder.metrics):
-        page, summary = forecast_report(metrics, signals), metrics["summary"]
-    write_text(out or folder.report, page)
-    print(f"{summary}\nReport: {out or folder.report}")
-
-
-def _print_run(model: "Forecaster", report: Path) -> None:
-    from leadline.cli.printing import print_scores
-
-    print_scores(model.metrics)
-    print(f"Report: {report}")
 
 
 def _load_and_read(run: Path, files: list[Path], device: str, given: Given) -> tuple["Forecaster", "Market"]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from leadline.report.numbers import duration, interval, moment, number
@@ -62,6 +63,27 @@ def print_scores(metrics: Mapping[str, Any]) -> None:
             rows.append((horizon, name, number(scores["auc"][key]), interval(scores["auc_interval"][key]), *others))
     _print_table(rows)
     print()
+
+
+def print_run(metrics: Mapping[str, Any], report: Path) -> None:
+    print_scores(metrics)
+    if metrics["members"]:
+        keys = list(map(str, metrics["horizons"]))
+        weights = [(own["run"], *(number(own["weights"]["up"][key], 2) for key in keys)) for own in metrics["members"]]
+        _print_table([("weight in p_up", *keys), *weights])
+        print()
+    if metrics["degraded"]:
+        print(f"Degraded horizons, whose channels went quiet in training: {', '.join(metrics['degraded'])}")
+    print(f"Report: {report}")
+
+
+def print_comparison(comparison: Mapping[str, Any]) -> None:
+    from leadline.report.comparison import COLUMNS, comparison_rows
+
+    _print_table([COLUMNS, *comparison_rows(comparison)])
+    synthetic = any(run["synthetic"] for run in comparison["runs"].values())
+    print(f"\n{'Scores on synthetic data say nothing about a real market. ' if synthetic else ''}", end="")
+    print("Choose by validation: the best of several test scores is too high by luck.")
 
 
 def print_cache(summary: Mapping[str, Any]) -> None:

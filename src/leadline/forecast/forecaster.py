@@ -1,7 +1,7 @@
 """A trained forecaster, and loading one from its run."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from leadline.data.market import Market, iso
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Floats, network_terms, per_event
 from leadline.forecast.linear import MOVE, RISE
+from leadline.forecast.live.batch import BatchStream, per_instrument
+from leadline.forecast.live.feed import Source
+from leadline.forecast.live.stream import Stream
 from leadline.forecast.model import Model
 from leadline.forecast.scores import score
 from leadline.forecast.seen import seen_events
@@ -97,6 +100,34 @@ class Forecaster:
         terms = network_terms(self._model, features, market.resets(), first)
         scores = score(self._model, market, features, terms, first, seen, self._config.score.latency)
         return scores | {"seen_events": skipped}
+
+    def stream(self, *, tick_size: float | None = None, lot_size: float | None = None) -> Stream:
+        """A live forecaster on the CPU, which gives `predict`'s probabilities one update at a time.
+
+        For another instrument than the run's, give its tick size and lot size.
+
+            live = model.stream()
+            p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)
+        """
+        return Stream(Source(self._model, self._trained_on, tick_size, lot_size))
+
+    def stream_batch(
+        self,
+        instruments: int,
+        *,
+        tick_size: float | Sequence[float] | None = None,
+        lot_size: float | Sequence[float] | None = None,
+    ) -> BatchStream:
+        """A live forecaster for many instruments at once, whose results stay on the model's device.
+
+        live = model.stream_batch(2, tick_size=[0.25, 0.01])
+        p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)  # a tensor of [2, horizons]
+        """
+        ticks, lots = (
+            per_instrument("tick_size", tick_size, instruments),
+            per_instrument("lot_size", lot_size, instruments),
+        )
+        return BatchStream([Source(self._model, self._trained_on, *sizes) for sizes in zip(ticks, lots, strict=True)])
 
     def _features(self, market: Market) -> Floats:
         require_kind(self._model, market)

@@ -114,12 +114,11 @@ def _data(
     inputs = input_set(market.kind, config.model)
     if resumed:
         trained_on = checked_manifest(resumed)["data"]
-        data = prepare(market, config, inputs, trained_on["tick_nanos"])
-        if seen.describe(market, data.split, data.tick_nanos)["events_sha256"] != trained_on["events_sha256"]:
+        if seen.events_digest(market) != trained_on["events_sha256"]:
             raise LeadlineError(
                 f"{resumed.path}: cannot resume, since the run began on other data. Give it the same files."
             )
-        return data, trained_on, None
+        return prepare(market, config, inputs, trained_on["tick_nanos"]), trained_on, None
     if not config.train.init:
         data = prepare(market, config, inputs)
         return data, seen.describe(market, data.split, data.tick_nanos), None

@@ -22,9 +22,6 @@ def describe(
     """What the manifest records of the training data. `earlier` describes what the weights had learned before."""
     test_start = split.test.start
     events = np.unique(np.linspace(0, test_start - 1, _LANDMARKS).astype(np.int64))
-    whole = hashlib.sha256()
-    for column in (market.ts, market.values, market.segment_starts, *vars(market.trades).values()):
-        whole.update(np.ascontiguousarray(column).data)
     return {
         "symbol": market.symbol,
         "publisher": market.instrument.publisher,
@@ -33,13 +30,20 @@ def describe(
         "gap_ns": market.gap_ns,
         "files": [vars(source) for source in market.sources],
         "events": len(market),
-        "events_sha256": whole.hexdigest(),
+        "events_sha256": events_digest(market),
         "first_ts": int(market.ts[0]),
         "validation_from_ts": int(market.ts[split.validation.start]),
         "test_from_ts": int(market.ts[test_start]),
         "landmarks": {str(market.ts[event]): _digest(market, event) for event in events},
         "earlier": list(earlier),
     }
+
+
+def events_digest(market: Market) -> str:
+    whole = hashlib.sha256()
+    for column in (market.ts, market.values, market.segment_starts, *vars(market.trades).values()):
+        whole.update(np.ascontiguousarray(column).data)
+    return whole.hexdigest()
 
 
 def lineage(trained_on: Mapping[str, Any]) -> list[dict[str, Any]]:

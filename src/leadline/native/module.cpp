@@ -6,4 +6,7 @@ NB_MODULE(_core, module) {
   bind_books(module);
   bind_data(module);
   bind_nn(module);
+  bind_feeds(module);
+  bind_stages(module);
+  bind_stream(module);
 }

@@ -44,11 +44,13 @@ class StateSpace(nn.Module):
             self.w_a.bias.copy_(torch.linspace(math.log(2), math.log(2000), state))
             self.w_a.weight.mul_(0.1)
 
+    def gates(self) -> tuple[Tensor, Tensor]:
+        """The weight and bias of one map that gives the decays' logits, then the values."""
+        return torch.cat([self.w_a.weight, self.w_b.weight]), functional.pad(self.w_a.bias, (0, self.w_b.out_features))
+
     def forward(self, x: Tensor, reset: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         u = self.w_in(x)
-        weight = torch.cat([self.w_a.weight, self.w_b.weight])
-        bias = functional.pad(self.w_a.bias, (0, self.w_b.out_features))
-        z, v = functional.linear(u, weight, bias).chunk(2, -1)
+        z, v = functional.linear(u, *self.gates()).chunk(2, -1)
         states = gated_scan(z, v, reset, state)
         output = torch.addmm(u.flatten(0, 1), states.flatten(0, 1), self.w_c.weight.T)
         return output.view_as(u), states[:, -1]

@@ -1,0 +1,112 @@
+"""The live call beside the model's own PyTorch step, on one core, and the batched call. On synthetic events.
+
+    python benchmarks/live.py [--models ssm-cfc,gru] [--device cuda] [--instruments 1,1024]
+
+Weights are random, which does not change the work. The live call is timed from Python, features included. The
+PyTorch step gets its features ready made.
+"""
+
+import argparse
+import time
+
+import numpy as np
+import torch
+
+from leadline.data.features import traded
+from leadline.data.synthetic import synthetic_market
+from leadline.forecast import seen
+from leadline.forecast.config import ForecastConfig, ModelConfig
+from leadline.forecast.dataset import prepare
+from leadline.forecast.forecaster import Forecaster
+from leadline.forecast.live.chains import is_native
+from leadline.forecast.model import Model
+from leadline.forecast.networks import TRUNKS, input_set
+from leadline.native import _core
+from leadline.runtime.device import choose_device
+
+EVENTS, SLOW_EVENTS, BATCH_STEPS = 200_000, 3000, 200
+
+
+def build(name, market):
+    """A model with the five default horizons, its forecaster, and its inputs."""
+    config = ForecastConfig(model=ModelConfig(name=name))
+    data = prepare(market, config, input_set("book", config.model))
+    model = Model([config.model], "book", data.spans)
+    for scaler in model.linear.scaler, *(network.scaler for network in model.networks):
+        scaler.fit(data)
+    return model, Forecaster(model, config, seen.describe(market, data.split, data.tick_nanos), {}), data.features
+
+
+def columns(market, events):
+    """The arguments of `step`, each with the events first."""
+    books = market.values[:events] * [[market.tick_size], [1], [market.tick_size], [1]]
+    return market.ts[:events], *books.transpose(1, 0, 2), *traded(market, slice(0, events)).T
+
+
+def median_and_tail(nanoseconds):
+    return np.percentile(nanoseconds[len(nanoseconds) // 10 :], [50, 99]) / 1e3
+
+
+def time_live(live, updates):
+    out, times, clock = np.zeros(len(live.horizons), np.float32), [], time.perf_counter_ns
+    for ts, bid_px, bid_sz, ask_px, ask_sz, bought, sold, count in zip(*updates, strict=True):
+        start = clock()
+        live.step(ts, bid_px, bid_sz, ask_px, ask_sz, bought, sold, count, out=out)
+        times.append(clock() - start)
+        assert live.status in ("first", "new")
+    return median_and_tail(times)
+
+
+@torch.inference_mode()
+def time_pytorch(model, features):
+    state, reset, times = model.initial_state(1), torch.zeros(1, 1, dtype=torch.bool), []
+    for inputs in torch.tensor(features)[:, None, None]:
+        start = time.perf_counter_ns()
+        logits, state = model(inputs, reset, state)
+        logits.sigmoid()
+        times.append(time.perf_counter_ns() - start)
+    return median_and_tail(times)
+
+
+def time_batch(batch, updates, instruments, wait):
+    times = []
+    for step in range(BATCH_STEPS):  # each instrument runs one event ahead of the one before it
+        arguments = [column[step : step + instruments] for column in updates]
+        start = time.perf_counter_ns()
+        batch.step(*arguments)
+        wait()
+        times.append(time.perf_counter_ns() - start)
+    assert set(batch.status) == {"new"}
+    return median_and_tail(times)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", default=",".join([*TRUNKS, "logistic"]))
+    parser.add_argument("--device", default="auto", help="for the batched call")
+    parser.add_argument("--instruments", default="1,64,1024,16384")
+    args = parser.parse_args()
+
+    torch.set_num_threads(1)
+    market, device = synthetic_market(1_000_000), choose_device(args.device)
+    updates, names = columns(market, EVENTS), args.models.split(",")
+    print(f"One core, {_core.instruction_set()}, synthetic events. Times are in µs.")
+    print("model     parameters    median      99th   PyTorch   ratio")
+    for name in names:
+        model, forecaster, features = build(name, market)
+        events = EVENTS if all(map(is_native, model.networks)) else SLOW_EVENTS
+        median, tail = time_live(forecaster.stream(), [column[:events] for column in updates])
+        plain, size = time_pytorch(model, features[:SLOW_EVENTS])[0], sum(own.numel() for own in model.parameters())
+        print(f"{name:9} {size:10,} {median:9.1f} {tail:9.1f} {plain:9.1f} {plain / median:7.1f}", flush=True)
+
+    model, forecaster, _ = build(names[0], market)
+    model.to(device)
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    print(f"\nBatched {names[0]} on {device.type}, until the result is ready\ninstruments    median      99th")
+    for count in map(int, args.instruments.split(",")):
+        median, tail = time_batch(forecaster.stream_batch(count), updates, count, wait)
+        print(f"{count:11,} {median:9.1f} {tail:9.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

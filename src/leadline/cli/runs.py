@@ -1,0 +1,96 @@
+"""Commands that work on finished runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from leadline.cli.options import Device, Force, Given, Json, Run, with_settings
+from leadline.runtime.errors import LeadlineError
+
+
+def report(
+    run: Run,
+    out: Annotated[
+        Path | None, Option("--out", "-o", metavar="FILE.html", help="By default, the run's report.html.")
+    ] = None,
+) -> None:
+    """Write a run's report again."""
+    from leadline.report.forecast import forecast_report
+    from leadline.runtime.files import write_text
+    from leadline.runtime.run_folder import RunFolder, reading
+
+    _require_html(out)
+    folder = RunFolder(run)
+    folder.require_finished()
+    metrics, signals = folder.read_metrics(), folder.read_signals()
+    with reading(folder.metrics):
+        page, summary = forecast_report(metrics, signals), metrics["summary"]
+    write_text(out or folder.report, page)
+    print(f"{summary}\nReport: {out or folder.report}")
+
+
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Finished runs.", show_default=False)],
+    out: Annotated[
+        Path | None, Option("--out", "-o", metavar="FILE.html", help="By default compare.html, or none with --json.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print and plot runs side by side."""
+    from leadline.cli.printing import print_comparison, print_json
+    from leadline.forecast.comparison import compare_runs
+    from leadline.report.comparison import comparison_report
+    from leadline.runtime.files import write_text
+    from leadline.runtime.run_folder import RunFolder
+
+    _require_html(out)
+    comparison = compare_runs([RunFolder(run) for run in runs])
+    if out or not as_json:
+        write_text(out := out or Path("compare.html"), comparison_report(comparison))
+    if as_json:
+        print_json(comparison)
+    else:
+        print_comparison(comparison)
+        print(f"Charts: {out}")
+
+
+@with_settings()
+def blend(
+    given: Given,
+    paths: Annotated[
+        list[Path], Argument(metavar="RUN... FILE...", help="The runs, and the files that they were trained on.")
+    ],
+    out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The blend's folder.")],
+    force: Force = False,
+    device: Device = "auto",
+) -> None:
+    """Blend runs into one forecaster, with weights from their validation part."""
+    from leadline.cli.printing import print_run
+    from leadline.data.reading import read_market
+    from leadline.forecast.blend import blend_runs, data_settings, read_members
+    from leadline.forecast.config import ForecastConfig
+    from leadline.runtime.device import choose_device
+    from leadline.runtime.run_folder import RunFolder
+    from leadline.runtime.settings import build
+
+    # A vendor's download may hold a manifest.json too, so the settings tell a run apart.
+    runs = [
+        RunFolder(path) for path in paths if RunFolder(path).config.is_file() and RunFolder(path).manifest.is_file()
+    ]
+    files = [path for path in paths if path not in [run.path for run in runs]]
+    if fixed := [name for name in given if not name.startswith(("data.", "columns.", "cache."))]:
+        raise LeadlineError(f"A blend takes {fixed[0]} from its runs. Leave it out.")
+    if missing := [path for path in files if not path.exists() and not set("*?[") & set(str(path))]:
+        raise LeadlineError(f"{missing[0]}: no such run or file.")
+    folder = RunFolder(out)
+    members = read_members(runs, folder, force=force)
+    if not files:
+        raise LeadlineError("After the runs, give the files that they were trained on.")
+    hardware, market = choose_device(device), read_market(files, build(ForecastConfig, data_settings(runs[0]), given))
+    print_run(blend_runs(runs, members, market, hardware, folder, force=force).metrics, folder.report)
+
+
+def _require_html(out: Path | None) -> None:
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise LeadlineError(f"{out}: give the report a name that ends in .html.")

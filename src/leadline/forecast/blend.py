@@ -1,0 +1,150 @@
+"""Several runs as one forecaster: a weighted mean of their logits, with weights from the validation part.
+
+Runs on the same events share their logistic path, so the mean is that path plus a share of each network's term.
+"""
+
+import copy
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from leadline.data.market import Market, Mask
+from leadline.forecast import seen
+from leadline.forecast.config import ForecastConfig
+from leadline.forecast.dataset import Dataset, prepare
+from leadline.forecast.forecaster import Forecaster
+from leadline.forecast.inference import Floats, network_terms, per_event
+from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes, thinned
+from leadline.forecast.model import Model
+from leadline.forecast.results import blank_facts, by_output, final_scores, save_run
+from leadline.forecast.stored import Stored, make_manifest, read_run
+from leadline.forecast.suitability import require_market
+from leadline.runtime import settings
+from leadline.runtime.device import float32, seeded
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.run_folder import RunFolder
+
+_MOST_FITTED_EVENTS = 500_000  # evenly spread
+
+
+def read_members(runs: Sequence[RunFolder], out: RunFolder | None, *, force: bool) -> list[Stored]:
+    """Check all that can be checked without the data."""
+    paths = [run.path.resolve() for run in runs]
+    if len(set(paths)) < max(len(paths), 2):
+        raise LeadlineError("A blend needs two runs or more, each named once.")
+    if out and out.path.resolve() in paths:
+        raise LeadlineError(f"{out.path}: a blend needs a folder of its own, so that this run is kept.")
+    if out:
+        out.require_free(resume=False, force=force)
+    members = [read_run(run) for run in runs]
+    for run, member in zip(runs, members, strict=True):
+        for what, value in _must_match(member).items():
+            if value != _must_match(members[0])[what]:
+                raise LeadlineError(f"{run.path} and {runs[0].path} differ in their {what}, so they cannot be blended.")
+    return members
+
+
+def _must_match(run: Stored) -> dict[str, Any]:
+    return {
+        "data": run.trained_on["events_sha256"],
+        "split": run.metrics["parts"],
+        "horizons": run.model.horizons,
+        "tick size": run.trained_on["tick_nanos"],
+    }
+
+
+@float32()
+def blend_runs(
+    runs: Sequence[RunFolder],
+    members: Sequence[Stored],
+    market: Market,
+    device: torch.device,
+    out: RunFolder | None,
+    *,
+    force: bool,
+) -> Forecaster:
+    require_market(market)
+    first = members[0]
+    if seen.events_digest(market) != first.trained_on["events_sha256"]:
+        raise LeadlineError(
+            f"These are not the events that {runs[0].path} was trained on. A blend's weights come from the runs' "
+            "validation part, so give the same files."
+        )
+    networks = [network for member in members for network in member.model.networks]
+    with seeded(0, torch.device("cpu")):
+        model = Model([network.config for network in networks], market.kind, first.model.spans)
+    model.linear.load_state_dict(first.model.linear.state_dict())
+    for own, network in zip(model.networks, networks, strict=True):
+        own.load_state_dict(network.state_dict())
+    config = settings.build(ForecastConfig, {"train.horizons": model.horizons}, data_settings(runs[0]))
+    data = prepare(market, config, model.features, first.trained_on["tick_nanos"])
+    weights = _weights(members, data, device)
+    shares = [member.model.shares * member.model.factors * own for member, own in zip(members, weights, strict=True)]
+    model.shares.copy_(torch.cat(shares))
+
+    keys = [str(horizon) for horizon in model.horizons]
+    earlier = [own for member in members for own in member.trained_on["earlier"]]
+    trained_on = copy.deepcopy(first.trained_on) | {"earlier": earlier}
+    metrics = final_scores(model.to(device), market, data, config.score.latency, fit_factors=False) | blank_facts()
+    metrics["model"] = "blend"
+    metrics["degraded"] = [key for key in keys if all(key in member.metrics["degraded"] for member in members)]
+    metrics["members"] = [
+        {"run": str(run.path), "model": member.metrics["model"], "weights": by_output(own.numpy(), keys)}
+        for run, member, own in zip(runs, members, weights, strict=True)
+    ]
+    with out.locked() if out else nullcontext():
+        if out:
+            out.require_free(resume=False, force=force)
+            manifest = make_manifest(model, trained_on) | {"blended": [own.config.model_dump() for own in networks]}
+            out.start(manifest, settings.as_toml(config, without=["cache", "model", "train", "controllers"]))
+            save_run(out, model, {}, metrics)
+    return Forecaster(model, config, trained_on, metrics)
+
+
+def data_settings(run: RunFolder) -> dict[str, Any]:
+    """How the run read, split and scored its files."""
+    stored = settings.read_toml(run.config)
+    return {name: value for name, value in stored.items() if name.startswith(("data.", "columns.", "split.", "score."))}
+
+
+def _weights(members: Sequence[Stored], data: Dataset, device: torch.device) -> torch.Tensor:
+    """[members, horizons, 2]. Nothing after the validation part is looked at."""
+    part = data.split.validation
+    rows = thinned(slice(0, part.stop - part.start), _MOST_FITTED_EVENTS)
+    terms = []
+    for member in members:
+        model = copy.deepcopy(member.model).to(device)
+        own = network_terms(model, data.features[: part.stop], data.resets[: part.stop], part.start)
+        terms.append(own[rows] * member.model.factors.numpy())
+    linear, labels = per_event(model.linear, device, data.features[part][rows]), data.labels[part][rows]
+
+    weights = np.zeros((len(members), *linear.shape[1:]), np.float32)
+    for h, horizon in enumerate(data.horizons):
+        sound = [index for index, member in enumerate(members) if str(horizon) not in member.metrics["degraded"]]
+        for output in (RISE, MOVE) if sound else ():
+            known, happened = outcomes(labels[:, h], output)
+            candidates = np.stack([terms[index][known, h, output] for index in sound], axis=1)
+            weights[sound, h, output] = simplex_weights(linear[known, h, output], candidates, happened)
+    return torch.from_numpy(weights)
+
+
+def simplex_weights(base: Floats, terms: Floats, happened: Mask) -> NDArray[np.float64]:
+    """The weights of the columns of `terms`, none negative and summing to 1, with the least log loss."""
+    from scipy.optimize import minimize
+    from scipy.special import expit
+
+    count, wide = terms.shape[1], terms.astype(np.float64)
+
+    def loss_and_gradient(weights: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+        logits, scale = base + wide @ weights, 1000 / max(len(base), 1)  # the gains are thousandths
+        return scale * float(log_losses(logits, happened).sum()), scale * (expit(logits) - happened) @ wide
+
+    sums_to_one = {"type": "eq", "fun": lambda weights: weights.sum() - 1}
+    start, bounds = np.full(count, 1 / count), [(0, 1)] * count
+    fit = minimize(loss_and_gradient, start, method="SLSQP", jac=True, bounds=bounds, constraints=sums_to_one)
+    weights: NDArray[np.float64] = fit.x.clip(0) / fit.x.clip(0).sum()
+    return weights

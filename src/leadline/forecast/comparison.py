@@ -1,0 +1,41 @@
+"""Finished runs side by side, from their stored scores. It needs neither their data nor PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from leadline.runtime.errors import LeadlineError, warn
+from leadline.runtime.run_folder import RunFolder, reading
+
+FORMAT_VERSION = 1
+_SHOWN = "model", "symbol", "synthetic", "parameters", "horizons", "latency", "median_seconds", "degraded", "validation"
+_SCORES = "auc", "auc_interval", "auc_late", "log_loss"
+
+
+def compare_runs(folders: Sequence[RunFolder]) -> dict[str, Any]:
+    """What `leadline compare --json` prints."""
+    runs: dict[str, Any] = {}
+    tests = []
+    for folder in folders:
+        folder.require_finished()
+        manifest, metrics = folder.read_manifest(), folder.read_metrics()
+        if str(folder.path) in runs:
+            raise LeadlineError(f"{folder.path} is named twice.")
+        with reading(folder.metrics):
+            tests.append((manifest["data"]["events_sha256"], metrics["parts"]))
+            runs[str(folder.path)] = {key: metrics[key] for key in (*_SHOWN, *_SCORES)} | {
+                "result": {key: row["result"] for key, row in metrics["comparison"].items()},
+                "baselines": {name: {key: own[key] for key in _SCORES} for name, own in metrics["baselines"].items()},
+                "validation_losses": [
+                    [row["step"], row["validation_loss"] - row["logistic_validation_loss"]]
+                    for row in folder.read_signals()
+                    if "validation_loss" in row
+                ],
+            }
+    alike = all(test == tests[0] for test in tests)
+    if not alike:
+        warn("These runs differ in their data or its split, so compare each with its own baselines only.")
+    seconds = {key: own or 0 for run in reversed(runs.values()) for key, own in run["median_seconds"].items()}
+    horizons = sorted(
+        dict.fromkeys(str(own) for run in runs.values() for own in run["horizons"]), key=seconds.__getitem__
+    )
+    return {"format_version": FORMAT_VERSION, "same_data": alike, "horizons": horizons, "runs": runs}

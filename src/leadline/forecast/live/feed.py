@@ -1,0 +1,89 @@
+"""What both kinds of stream need to feed one instrument: its units, its native feed, and its history."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from leadline.data.features import traded
+from leadline.data.market import NANO, Market, Mask
+from leadline.forecast.inference import Floats
+from leadline.forecast.model import Model
+from leadline.forecast.suitability import require_kind, tick_for
+from leadline.native import _core
+from leadline.runtime.errors import LeadlineError, warn
+
+STATUSES = (  # `Status` in native/feed.hpp
+    "waiting",
+    "first",
+    "new",
+    "unchanged",
+    "one_sided",
+    "levels_out_of_order",
+    "crossed",
+    "inconsistent_bar",
+    "bad_number",
+    "time_backwards",
+)
+WAITING, FIRST, NEW, UNCHANGED = range(4)
+_CHUNK_EVENTS = 2048
+
+
+@dataclass(frozen=True)
+class Source:
+    """An instrument, as a stream sees it."""
+
+    model: Model
+    trained_on: Mapping[str, Any]
+    given_tick: float | None
+    given_lot: float | None
+
+    def __post_init__(self) -> None:
+        for name, size in ("tick_size", self.given_tick), ("lot_size", self.given_lot):
+            if size is not None and not (isinstance(size, int | float | np.number) and 0 < size < math.inf):
+                raise LeadlineError(f"`{name}` must be a positive number, not {size!r}.")
+
+    @property
+    def units(self) -> tuple[float, float, int]:
+        """The tick, the lot, and the silence in nanoseconds that starts a segment."""
+        own = self.trained_on
+        tick, lot = self.given_tick or own["tick_nanos"] / NANO, self.given_lot or own["lot_nanos"] / NANO
+        return float(tick), float(lot), own["gap_ns"]
+
+    def new_feed(self) -> _core.Feed:
+        return _core.Feed(len(self.model.features), *self.units)
+
+    def require_suits(self, market: Market) -> None:
+        require_kind(self.model, market)
+        tick = (tick_for(self.trained_on, market) or market.instrument.tick_nanos) / NANO
+        if self.given_tick is None and market.kind == "book" and tick != self.units[0]:
+            raise LeadlineError(
+                f"{market.symbol} has the tick size {tick:g}, and the stream counts in the run's, {self.units[0]:g}. "
+                "Give tick_size= when you make the stream."
+            )
+
+
+def replayed(feed: _core.Feed, market: Market) -> Iterator[tuple[Floats, Mask]]:
+    """Reset the feed and pass it the market's last segment. Yields the events' inputs and resets, in chunks."""
+    feed.reset()
+    tick, lot = market.tick_size, market.lot_size
+    for start in range(market.segment_starts[-1], len(market), _CHUNK_EVENTS):
+        part = slice(start, min(start + _CHUNK_EVENTS, len(market)))
+        if market.kind == "book":
+            books = market.values[part] * np.array([[tick], [lot], [tick], [lot]])
+            rows = np.hstack([books.reshape(len(books), -1), traded(market, part) * [lot, lot, 1]])
+        else:
+            rows = market.values[part] * np.array([tick] * 4 + [lot])
+        inputs, status = np.empty((len(rows), feed.width), np.float32), np.empty(len(rows), np.uint8)
+        feed.replay(market.ts[part], rows, inputs, status)
+        if (events := (status == FIRST) | (status == NEW)).any():
+            yield inputs[events], status[events] == FIRST
+
+
+def warn_of_stray(price: float) -> None:
+    warn(
+        f"The price {price:.10g} lies between the stream's ticks. It is used as it is. If this is another instrument "
+        "than the run's, give its tick_size= when you make the stream."
+    )

@@ -1,0 +1,39 @@
+// Stages in a row, whose result is one weighted term of the logits.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+
+#include "stages.hpp"
+
+namespace leadline {
+
+class Chain {
+ public:
+  Chain(std::vector<std::shared_ptr<Stage>> stages, Floats weights) : stages(stages), weights_(weights) {
+    if (stages.empty()) throw std::invalid_argument("a chain needs a stage");
+    for (size_t i = 0; i < stages.size(); ++i) {
+      if (stages[i]->outputs != (i + 1 < stages.size() ? stages[i + 1]->inputs : outputs())) {
+        throw std::invalid_argument("a stage's outputs do not fit what follows it");
+      }
+    }
+  }
+
+  int64_t inputs() const { return stages[0]->inputs; }
+  int64_t outputs() const { return weights_.size(); }
+
+  void add_term(const float* x, bool reset, float* logits) {
+    for (const auto& stage : stages) {
+      if (reset) std::fill(stage->state.begin(), stage->state.end(), 0.f);
+      x = stage->step(x);
+    }
+    for (int64_t i = 0; i < outputs(); ++i) logits[i] += weights_[i] * x[i];
+  }
+
+  std::vector<std::shared_ptr<Stage>> stages;
+
+ private:
+  Floats weights_;
+};
+
+}  // namespace leadline

@@ -1,0 +1,162 @@
+// From raw live updates to a model's inputs, by the rules with which files become events (data/events.py).
+#pragma once
+
+#include "bar_features.hpp"
+#include "features.hpp"
+#include "level_inputs.hpp"
+#include "screening.hpp"
+
+namespace leadline {
+
+// forecast/live/feed.py names these in the same order.
+enum class Status : uint8_t {
+  kWaiting,
+  kFirst,
+  kNew,
+  kUnchanged,
+  kOneSided,
+  kOutOfOrder,
+  kCrossed,
+  kInconsistentBar,
+  kBadNumber,
+  kBackwards
+};
+
+inline bool is_event(Status status) { return status == Status::kFirst || status == Status::kNew; }
+
+class Feed {
+ public:
+  // `width` is the number of inputs, and tells bars, books, and books with their levels apart.
+  Feed(int width, double tick, double lot, int64_t gap_ns) : width_(width), tick_(tick), lot_(lot), gap_ns_(gap_ns) {}
+
+  int width() const { return width_; }
+  bool takes_bars() const { return width_ == kBarFeatures; }
+  Status status() const { return status_; }
+  const float* inputs() const { return inputs_; }      // of the last event
+  double stray_price() const { return stray_price_; }  // the latest that lay between ticks, or 0
+
+  void reset() { *this = Feed(width_, tick_, lot_, gap_ns_); }
+
+  // Both take the instrument's own units.
+  Status step(int64_t ts, const LevelsOf<double>& book, const Traded& traded) {
+    return status_ = take(ts, book, traded);
+  }
+  Status step(int64_t ts, const BarOf<double>& bar) { return status_ = take(ts, bar); }
+
+  // Saved states hold these in this order.
+  template <typename Visitor>
+  void visit(Visitor& visitor) {
+    visitor(status_, last_ts_, last_event_ts_);
+    if (takes_bars()) return bar_features_.visit(visitor);
+    visitor(last_.bid.price, last_.bid.size, last_.ask.price, last_.ask.size);
+    visitor(waiting_.buy_volume, waiting_.sell_volume, waiting_.count, waiting_ts_);
+    features_.visit(visitor);
+    level_inputs_.visit(visitor);
+  }
+
+ private:
+  // Within these, in ticks and lots, no feature overflows float32.
+  static constexpr double kMost = 1e18, kLeastSize = 1e-12;
+  static constexpr double kFinestPrice = 1 << 20;  // parts of a tick
+
+  Status take(int64_t ts, const LevelsOf<double>& raw, const Traded& raw_traded) {
+    const Traded traded = {lots(raw_traded.buy_volume), lots(raw_traded.sell_volume), raw_traded.count};
+    if (ts < 0 || !is_size(traded.buy_volume) || !is_size(traded.sell_volume) || !is_size(traded.count)) {
+      return Status::kBadNumber;
+    }
+    if (ts < last_ts_) return Status::kBackwards;
+    hold(ts, traded);
+
+    LevelsOf<double> book;
+    double stray = stray_price_;
+    if (!convert(raw.bid, book.bid, stray) || !convert(raw.ask, book.ask, stray)) return Status::kBadNumber;
+    const Verdict verdict = judge(book, last_);
+    if (verdict == kOneSided) return Status::kOneSided;
+    if (verdict == kOutOfOrder) return Status::kOutOfOrder;
+    if (verdict == kCrossed) return Status::kCrossed;
+
+    if (ts - waiting_ts_ > gap_ns_) waiting_ = {};
+    const bool same = verdict == kUnchanged && !any(waiting_) && ts - last_ts_ <= gap_ns_;
+    last_ts_ = ts, last_ = book, stray_price_ = stray;
+    if (same) return Status::kUnchanged;
+    const Status status = begin_event(ts);
+    features_.step(ts, book, waiting_, inputs_);
+    if (width_ > kFeatures) level_inputs_.step(book, inputs_ + kFeatures);
+    waiting_ = {};
+    return status;
+  }
+
+  Status take(int64_t ts, const BarOf<double>& raw) {
+    double stray;  // bar features do not count in ticks
+    const BarOf<double> bar = {ticks(raw.open, stray), ticks(raw.high, stray), ticks(raw.low, stray),
+                               ticks(raw.close, stray), lots(raw.volume)};
+    const bool priced = is_price(bar.open) && is_price(bar.high) && is_price(bar.low) && is_price(bar.close);
+    if (ts < 0 || !priced || !is_size(bar.volume)) return Status::kBadNumber;
+    if (ts <= last_ts_) return Status::kBackwards;
+    if (bar.high < std::max(bar.open, bar.close) || bar.low > std::min(bar.open, bar.close)) {
+      return Status::kInconsistentBar;
+    }
+    last_ts_ = ts;
+    const Status status = begin_event(ts);
+    bar_features_.step(ts, bar, inputs_);
+    return status;
+  }
+
+  Status begin_event(int64_t ts) {
+    const bool first = last_event_ts_ < 0 || ts - last_event_ts_ > gap_ns_;
+    last_event_ts_ = ts;
+    if (first) features_.reset(), level_inputs_.reset(), bar_features_.reset();
+    return first ? Status::kFirst : Status::kNew;
+  }
+
+  // Trades wait for the next sound book.
+  void hold(int64_t ts, const Traded& traded) {
+    if (!any(traded)) return;
+    if (ts - waiting_ts_ > gap_ns_) waiting_ = {};
+    waiting_ = {waiting_.buy_volume + traded.buy_volume, waiting_.sell_volume + traded.sell_volume,
+                waiting_.count + traded.count};
+    waiting_ts_ = ts;
+  }
+
+  bool convert(const SideOf<double>& raw, SideOf<double>& side, double& stray) const {
+    for (int i = 0; i < kLevels; ++i) {
+      const bool absent = raw.size[i] == 0 || (std::isnan(raw.size[i]) && std::isnan(raw.price[i]));
+      side.price[i] = absent ? 0 : ticks(raw.price[i], stray);
+      side.size[i] = absent ? 0 : lots(raw.size[i]);
+      if (!is_price(side.price[i]) || !is_size(side.size[i])) return false;
+    }
+    return true;
+  }
+
+  // Both undo what a trip through float32 does, and no more. Adding 0 turns -0 into 0, since books compare as bytes.
+  double ticks(double price, double& stray) const {
+    const double exact = price / tick_, whole = std::rint(exact);
+    if (std::abs(exact - whole) <= std::min(std::abs(exact) * 0x1p-23 + 1e-9, 0.25)) return whole + 0.0;
+    stray = price;
+    return std::rint(exact * kFinestPrice) / kFinestPrice + 0.0;
+  }
+
+  double lots(double size) const {
+    const double exact = size / lot_, whole = std::rint(exact);
+    return std::abs(exact - whole) <= exact * 0x1p-23 ? whole : exact;
+  }
+
+  static bool any(const Traded& traded) { return traded.buy_volume + traded.sell_volume + traded.count > 0; }
+  static bool is_price(double value) { return std::abs(value) <= kMost; }
+  static bool is_size(double value) { return value == 0 || (value >= kLeastSize && value <= kMost); }
+
+  int width_;
+  double tick_, lot_;
+  int64_t gap_ns_;
+  Status status_ = Status::kWaiting;
+  int64_t last_ts_ = -1, last_event_ts_ = -1, waiting_ts_ = 0;
+  LevelsOf<double> last_ = {};
+  Traded waiting_ = {};
+  double stray_price_ = 0;
+  FeatureState<double> features_;
+  LevelInputState level_inputs_;
+  BarFeatureState bar_features_;
+  float inputs_[kFeatures + kLevelInputs] = {};
+};
+
+}  // namespace leadline

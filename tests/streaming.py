@@ -1,0 +1,59 @@
+"""What the tests of live forecasts share."""
+
+import numpy as np
+import torch
+from made_up import shaken
+
+from leadline.data.features import traded
+from leadline.forecast import seen
+from leadline.forecast.config import ForecastConfig, ModelConfig
+from leadline.forecast.dataset import prepare
+from leadline.forecast.forecaster import Forecaster
+from leadline.forecast.model import Model
+from leadline.runtime.device import seeded
+
+SMALL = {"width": 6, "state": 3, "cell": 70, "head": 5, "context": 11}
+
+
+def untrained(market, *names, device="cpu", sizes=SMALL):
+    """A forecaster with fitted baselines and random networks, each at full strength."""
+    config = ForecastConfig(train={"horizons": (3, 10)})
+    with seeded(0, torch.device("cpu")):
+        model = Model([ModelConfig(name=name, **sizes) for name in names], market.kind, {3: 3, 10: 10})
+    data = prepare(market, config, model.features)
+    model.linear.fit(data)
+    for network in model.networks:
+        network.scaler.fit(data)
+    return Forecaster(shaken(model).to(device), config, seen.describe(market, data.split, data.tick_nanos), {})
+
+
+def updates(market):
+    """The arguments of `step`, or of `step_bar`, for each event."""
+    tick, lot = market.tick_size, market.lot_size
+    for start in range(0, len(market), 10_000):
+        part = slice(start, min(start + 10_000, len(market)))
+        if market.kind == "bars":
+            yield from zip(market.ts[part], *(market.values[part] * ([tick] * 4 + [lot])).T, strict=True)
+        else:
+            books = (market.values[part] * [[tick], [lot], [tick], [lot]]).transpose(1, 0, 2)
+            yield from zip(market.ts[part], *books, *(traded(market, part) * [lot, lot, 1]).T, strict=True)
+
+
+def streamed(live, market, resets=()):
+    """[events, 2 * horizons], like `predicted`."""
+    step, resets = live.step if market.kind == "book" else live.step_bar, set(resets)
+    out = np.empty((len(market), 2, len(live.horizons)), np.float32)
+    for event, update in enumerate(updates(market)):
+        if event in resets:
+            live.reset()
+        step(*update, out=out[event, 0])
+        out[event, 1] = live.p_move
+    return out.reshape(len(market), -1)
+
+
+def predicted(model, market):
+    return np.column_stack([column.to_numpy() for column in model.predict(market).columns[2:]])
+
+
+def assert_agree(got, want):
+    np.testing.assert_allclose(got, want, atol=1e-4, rtol=0)
