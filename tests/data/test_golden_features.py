@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from leadline.data.features import FEATURE_SETS, compute_features
+from leadline.data.features import FEATURE_SETS
+from leadline.data.level_inputs import BOOK_AND_LEVELS, compute_inputs
 from leadline.data.market import NANO, Instrument, Market, Trades
 
 EVENTS, KEPT_ROWS = 1500, [0, 1, 7, 300, 1199, 1200, 1499]
+SETS = FEATURE_SETS | {"levels": BOOK_AND_LEVELS}
 
 
 def fixed_market(kind):
@@ -40,15 +42,17 @@ def fixed_market(kind):
     return Market(Instrument("X", NANO, NANO), ts, values, trades, np.array([0, 1200]))
 
 
-def digest(kind):
-    values = compute_features(fixed_market(kind)).astype(float)
+def digest(name):
+    inputs = SETS[name]
+    values = compute_inputs(fixed_market(inputs.kind), inputs).astype(float)
     rows = np.vstack([values[KEPT_ROWS], values.mean(axis=0), values.std(axis=0)])
-    return dict(zip(FEATURE_SETS[kind].names, rows.T.round(6).tolist(), strict=True))
+    columns = list(zip(inputs.names, rows.T.round(6).tolist(), strict=True))
+    return dict(columns[len(SETS["book"]) :] if name == "levels" else columns)
 
 
-@pytest.mark.parametrize("kind", FEATURE_SETS)
-def test_values_of_this_version_have_not_changed(kind):
-    golden = json.loads((Path(__file__).parent / "golden" / f"{kind}-{FEATURE_SETS[kind].version}.json").read_text())
-    assert golden.pop("fingerprint") == FEATURE_SETS[kind].fingerprint
-    assert list(golden) == list(FEATURE_SETS[kind].names)
-    np.testing.assert_allclose(list(digest(kind).values()), list(golden.values()), atol=5e-6)
+@pytest.mark.parametrize("name", SETS)
+def test_values_of_this_version_have_not_changed(name):
+    golden = json.loads((Path(__file__).parent / "golden" / f"{name}-{SETS[name].version}.json").read_text())
+    assert golden.pop("fingerprint") == SETS[name].fingerprint
+    assert list(golden) == list(digest(name))
+    np.testing.assert_allclose(list(digest(name).values()), list(golden.values()), atol=5e-6)

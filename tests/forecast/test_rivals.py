@@ -1,0 +1,153 @@
+"""Every model through the whole job, and runs blended or set side by side. On synthetic data."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from made_up import TINY, bars_text, cut, random_bars, with_other_future, write
+from scipy.special import expit, logit
+from streaming import assert_agree, predicted, streamed
+
+import leadline
+from leadline import LeadlineError
+from leadline.data.synthetic import synthetic_market, write_dbn
+from leadline.forecast import results
+from leadline.forecast.blend import simplex_weights
+from leadline.forecast.networks import TRUNKS
+
+SMALL = TINY | {"model.width": 4, "model.context": 8}
+
+
+@pytest.fixture(scope="module")
+def runs(market, tmp_path_factory):
+    """Each with its network at half strength, where validation might have switched it off."""
+    folder = tmp_path_factory.mktemp("rivals")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(results, "choose_factors", lambda linear, *_: np.full(linear.shape[1:], 0.5, np.float32))
+        for name in "ssm-cfc", "gru", "deeplob", "logistic":
+            leadline.train(market, folder / name, model=name, steps=60, device="cpu", settings=SMALL)
+    return folder
+
+
+@pytest.mark.parametrize("name", [*TRUNKS, "logistic"])
+def test_model_trains_on_the_same_split_and_baselines_loads_again_and_is_causal(market, run, tmp_path, device, name):
+    trained = leadline.train(market, tmp_path, model=name, steps=20, device=device, settings=SMALL)
+    usual, model, short = json.loads((run / "metrics.json").read_text()), leadline.load(tmp_path), cut(market, 0, 3000)
+    assert trained.metrics.keys() == usual.keys() and trained.metrics["parts"] == usual["parts"]
+    assert trained.metrics["baselines"]["logistic"]["auc"] == pytest.approx(
+        usual["baselines"]["logistic"]["auc"], abs=1e-5
+    )
+    assert trained.metrics["model"] == name
+    assert_agree(predicted(model, short), predicted(trained, short))
+
+    model._model.factors.fill_(1)
+    before = predicted(model, short)
+    for first in 1, 777, 2048:
+        after = predicted(model, with_other_future(short, synthetic_market(3000, seed=9), first))
+        assert np.array_equal(before[:first], after[:first]) and not np.array_equal(before[first:], after[first:])
+
+
+def test_logistic_model_is_the_logistic_baseline(runs):
+    metrics = leadline.load(runs / "logistic", device="cpu").metrics
+    assert metrics["auc"] == metrics["baselines"]["logistic"]["auc"] and metrics["training"] is None
+
+
+def test_unknown_model_and_levels_of_bars_are_refused(market, tmp_path):
+    with pytest.raises(LeadlineError, match="'deeplob' or 'tlob'"):
+        leadline.train(market, model="lstm")
+    bars = leadline.read(write(tmp_path / "bars.csv", bars_text(random_bars(8000))))
+    with pytest.raises(LeadlineError, match="bars have none"):
+        leadline.train(bars, model="deeplob", device="cpu")
+    assert leadline.train(bars, model="tft", steps=3, device="cpu", settings=SMALL).metrics["kind"] == "bars"
+
+
+def test_weights_find_the_mix_that_made_the_outcomes():
+    rng = np.random.default_rng(0)
+    terms = rng.normal(size=(100_000, 3)).astype(np.float32)
+    happened = rng.random(len(terms)) < expit(0.3 + terms @ [0.7, 0.3, -0.5])
+    assert simplex_weights(np.full(len(terms), 0.3), terms, happened) == pytest.approx([0.7, 0.3, 0], abs=0.02)
+
+
+def test_blend_is_the_weighted_mean_of_its_runs_logits_and_outlives_them(runs, market, tmp_path, device):
+    shutil.copytree(runs, tmp_path / "runs")
+    members, short = sorted((tmp_path / "runs").iterdir()), cut(market, 0, 500)
+    metrics = leadline.blend(members, market, tmp_path / "blend", device=device).metrics
+    weights = np.array(
+        [[*own["weights"]["up"].values(), *own["weights"]["move"].values()] for own in metrics["members"]]
+    )
+    assert weights.min() >= 0 and weights.sum(axis=0) == pytest.approx([1] * 4, abs=0.002)
+    alone = [leadline.load(member, device="cpu") for member in members]
+    for key, loss in metrics["validation"]["log_loss"].items():
+        assert loss <= min(own.metrics["validation"]["log_loss"][key] for own in alone) + 1e-6
+
+    shutil.rmtree(tmp_path / "runs")
+    blend = leadline.load(tmp_path / "blend", device=device)
+    mean = (np.array([logit(predicted(own, short)) for own in alone]) * weights[:, None]).sum(axis=0)
+    np.testing.assert_allclose(predicted(blend, short), expit(mean), atol=1e-3)
+    assert_agree(streamed(blend.stream(), short), predicted(blend, short))
+    assert blend.evaluate(market)["auc"] == pytest.approx(metrics["auc"], abs=1e-4)
+
+
+def test_test_part_has_no_say_in_a_blend(market, tmp_path):
+    changed, weights = with_other_future(market, synthetic_market(len(market), seed=9), 15_000), []
+    for name, own in ("a", market), ("b", changed):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(results, "choose_factors", lambda linear, *_: np.ones(linear.shape[1:], np.float32))
+            for seed in 0, 1:
+                leadline.train(own, tmp_path / f"{name}{seed}", steps=20, seed=seed, device="cpu", settings=TINY)
+        blend = leadline.blend([tmp_path / f"{name}{seed}" for seed in (0, 1)], own, device="cpu")
+        weights.append(blend._model.shares.tolist())
+    assert weights[0] == weights[1]
+
+
+def test_degraded_horizon_gets_no_weight(runs, market, tmp_path):
+    for name, degraded in ("gru", ["30", "100"]), ("ssm-cfc", ["100"]):
+        path = shutil.copytree(runs / name, tmp_path / name) / "metrics.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"degraded": degraded}))
+    metrics = leadline.blend([tmp_path / "gru", tmp_path / "ssm-cfc"], market, device="cpu").metrics
+    assert [own["weights"]["up"] for own in metrics["members"]] == [{"30": 0, "100": 0}, {"30": 1, "100": 0}]
+    assert metrics["degraded"] == ["100"] and metrics["auc"]["100"] == metrics["baselines"]["logistic"]["auc"]["100"]
+
+
+def test_runs_that_do_not_belong_together_are_not_blended(runs, market, tmp_path):
+    leadline.train(market, tmp_path / "split", model="logistic", settings={"split.test": 0.3})
+    leadline.train(market, tmp_path / "horizons", model="logistic", horizons=[30])
+    leadline.train(cut(market, 0, 19_000), tmp_path / "data", model="logistic")
+    for other in "split", "horizons", "data":
+        with pytest.raises(LeadlineError, match=f"differ in their {other}"):
+            leadline.blend([runs / "gru", tmp_path / other], market)
+    pair = [runs / "gru", runs / "logistic"]
+    for arguments, message in [
+        ((pair[:1], market), "two runs or more"),
+        ((pair * 2, market), "named once"),
+        ((pair[0], market), "a list"),
+        ((pair, cut(market, 0, 19_000)), "not the events"),
+        ((pair, market, pair[0]), "a folder of its own"),
+        ((pair, market, tmp_path / "data"), "already holds a run"),
+    ]:
+        with pytest.raises(LeadlineError, match=message):
+            leadline.blend(*arguments)
+
+
+def test_commands_blend_and_compare(cli, market, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_dbn(market, tmp_path / "data")
+    for name in "gru", "logistic":
+        assert cli("train", "data", "-o", name, "--model", name, "--steps", 5, "--max-events", 15_000)[0] == 0
+    assert "give the files" in cli("blend", "gru", "logistic", "-o", "both")[2]
+    assert "no such run or file" in cli("blend", "gru", "logistc", "data", "-o", "both")[2]
+    status, output, _ = cli("blend", "gru", "logistic", "data", "-o", "both")
+    assert status == 0 and "weight in p_up" in output
+    assert cli("evaluate", "both", "data")[0] == cli("report", "both")[0] == 0
+
+    status, output, errors = cli("compare", "gru", "logistic", "both")
+    assert (status, errors) == (0, "") and "synthetic data" in output and output.count("imbalance") == 2
+    assert "Validation loss" in (tmp_path / "compare.html").read_text()
+    shown = json.loads(cli("compare", "gru", "both", "--json")[1])
+    assert shown["runs"]["both"]["auc"] == json.loads((tmp_path / "both/metrics.json").read_text())["auc"]
+
+    cli("train", "data", "-o", "other", "--model", "logistic", "--horizons", "1s,30")
+    status, output, errors = cli("compare", "gru", "other")
+    assert status == 0 and "differ in their data" in errors and output.count("imbalance") == 4
+    assert cli("compare", "gru", "nothing")[0] == cli("compare", "gru", "-o", "data")[0] == 2
