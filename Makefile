@@ -37,7 +37,7 @@ sanitize: $(READY)
 		--config-settings cmake.define.LEADLINE_SANITIZE=ON --config-settings install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/sanitized.py build/sanitize \
-		tests/data tests/native tests/nn -k "not interpreter and not compile"
+		tests/data tests/native tests/nn tests/forecast/live -k "not interpreter and not compile and not million"
 
 # The vendor's client pins an older databento-dbn, so it gets a folder of its own.
 bench: $(READY)
@@ -45,4 +45,5 @@ bench: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --constraint build/peer.txt --target build/peer databento
 	PYTHONPATH=build/peer $(BIN)/python benchmarks/read_dbn.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/live.py
 	$(BIN)/python benchmarks/train_step.py

@@ -8,6 +8,7 @@ from leadline.runtime.run_folder import RunFolder, reading
 
 FORMAT_VERSION = 1
 _SHOWN = "model", "symbol", "synthetic", "parameters", "horizons", "latency", "median_seconds", "degraded", "validation"
+_RESULTS = "result", "result_late"
 _SCORES = "auc", "auc_interval", "auc_late", "log_loss"
 
 
@@ -23,7 +24,7 @@ def compare_runs(folders: Sequence[RunFolder]) -> dict[str, Any]:
         with reading(folder.metrics):
             tests.append((manifest["data"]["events_sha256"], metrics["parts"]))
             runs[str(folder.path)] = {key: metrics[key] for key in (*_SHOWN, *_SCORES)} | {
-                "result": {key: row["result"] for key, row in metrics["comparison"].items()},
+                **{name: {key: row[name] for key, row in metrics["comparison"].items()} for name in _RESULTS},
                 "baselines": {name: {key: own[key] for key in _SCORES} for name, own in metrics["baselines"].items()},
                 "validation_losses": [
                     [row["step"], row["validation_loss"] - row["logistic_validation_loss"]]

@@ -27,7 +27,8 @@ def comparison_rows(comparison: Table) -> Iterator[tuple[str, ...]]:
     for key in comparison["horizons"]:
         runs, label = {name: run for name, run in comparison["runs"].items() if key in run["auc"]}, key
         for place, (name, run) in enumerate(runs.items(), 1):
-            result = run["result"][key] + (" (degraded)" if key in run["degraded"] else "")
+            lost = run["result"][key] == "better" != run["result_late"][key]
+            result = run["result"][key] + ", but not when late" * lost + " (degraded)" * (key in run["degraded"])
             yield label, name, run["model"], number(run["validation"]["auc"][key]), *_scores(run, key), result
             label = ""
             for baseline, scores in (
@@ -66,5 +67,5 @@ def _losses(runs: Table, own: Table) -> Markup | None:
             x, y = zip(*run["validation_losses"], strict=True)
             figure.add_scatter(x=x, y=y, name=name, mode="lines+markers", line={"color": own[name]}, marker={"size": 4})
     figure.add_hline(0, line=GUIDE).update_layout(showlegend=True)
-    figure.update_xaxes(title="update").update_yaxes(title="log loss, less the logistic baseline's")
+    figure.update_xaxes(title="update").update_yaxes(title="log loss over logistic")
     return chart("losses", figure) if figure.data else None

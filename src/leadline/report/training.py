@@ -10,16 +10,16 @@ from leadline.report.numbers import named
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, Table, chart, colours, legend, panels
 
 _MOST_POINTS = 400
-# Slot: its title, and whether its axis is logarithmic.
-_CONTROLLERS = {
-    "horizon_loss": ("smoothed loss", False),
-    "loss_weight": ("uncertainty weight", False),
-    "trunk_gain": ("balance gain", False),
-    "jitter": ("jitter", True),
-    "smoothness": ("smoothness penalty", True),
-    "damping": ("skip damping", False),
-    "activity": ("bucket activity", False),
-    "bucket_size": ("bucket size", False),
+_LOGARITHMIC, _FROM_ZERO = {"type": "log", "dtick": 1, "exponentformat": "power"}, {"rangemode": "tozero"}
+_CONTROLLERS: dict[str, tuple[str, Table]] = {  # slot: its title and its axis
+    "horizon_loss": ("smoothed loss", {}),
+    "loss_weight": ("uncertainty weight", {}),
+    "trunk_gain": ("balance gain", {}),
+    "jitter": ("jitter", _LOGARITHMIC),
+    "smoothness": ("smoothness penalty", _LOGARITHMIC),
+    "damping": ("skip damping", {"range": [0, 1.05]}),
+    "activity": ("bucket activity", _FROM_ZERO),
+    "bucket_size": ("bucket size", _FROM_ZERO),
 }
 
 
@@ -75,8 +75,7 @@ def _controllers(signals: Sequence[Table], metrics: Table, keys: list[str]) -> M
                 **legend(named(key), h, shown=index == 0),
                 **panel,
             )
-        if _CONTROLLERS[slot][1]:
-            figure.update_yaxes(type="log", dtick=1, exponentformat="power", **panel)
+        figure.update_yaxes(**_CONTROLLERS[slot][1], **panel)
     _mark_routing(figure, metrics)
     figure.update_xaxes(title={"text": "update", "standoff": 4}, range=[0, signals[-1]["step"]])
     return chart("controllers", figure)
