@@ -94,3 +94,13 @@ def test_what_cannot_be_refreshed_is_refused(days, parent, tmp_path, cli):
         status, _, errors = cli("train", data, "-o", tmp_path / "new", "--init", *flags)
         assert status == 2 and message in errors
     assert not (tmp_path / "new").exists()
+
+
+def test_resume_with_no_checkpoint_takes_another_model_or_parent_whole(days, parent, tmp_path, monkeypatch):
+    new = cut(days, 90_000, 120_000)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_at(patch, 1)
+        leadline.train(new, tmp_path / "a", steps=3, device="cpu")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    assert leadline.train(new, tmp_path / "a", resume=True, model="tlob", device="cpu")._config.model.width == 8
+    assert leadline.train(new, tmp_path / "b", resume=True, init=parent, steps=2, device="cpu").metrics["routing"]

@@ -1,5 +1,6 @@
 """Every model through the whole job, and runs blended or set side by side. On synthetic data."""
 
+import copy
 import json
 import shutil
 
@@ -39,7 +40,7 @@ def test_model_trains_on_the_same_split_and_baselines_loads_again_and_is_causal(
         usual["baselines"]["logistic"]["auc"], abs=1e-5
     )
     assert trained.metrics["model"] == name
-    assert_agree(predicted(model, short), predicted(trained, short))
+    assert_agree(predicted(model, short), predicted(copy.deepcopy(trained), short))
 
     model._model.factors.fill_(1)
     before = predicted(model, short)
@@ -56,6 +57,8 @@ def test_logistic_model_is_the_logistic_baseline(runs):
 def test_unknown_model_and_levels_of_bars_are_refused(market, tmp_path):
     with pytest.raises(LeadlineError, match="'deeplob' or 'tlob'"):
         leadline.train(market, model="lstm")
+    with pytest.raises(LeadlineError, match="no controllers"):
+        leadline.train(market, model="logistic", settings={"controllers.balance": True})
     bars = leadline.read(write(tmp_path / "bars.csv", bars_text(random_bars(8000))))
     with pytest.raises(LeadlineError, match="bars have none"):
         leadline.train(bars, model="deeplob", device="cpu")

@@ -73,3 +73,17 @@ def test_report_shows_controllers_buckets_and_each_days_auc(market, tmp_path):
         "bucket activity",
     ):
         assert shown in page
+
+
+def test_someone_elses_tensorboard_files_are_not_removed(market, tmp_path):
+    (tmp_path / "tensorboard").mkdir()
+    (theirs := tmp_path / "tensorboard/events.out.tfevents.1").touch()
+    with pytest.raises(LeadlineError, match="already holds"):
+        leadline.train(market, tmp_path, steps=1, device="cpu")
+    assert theirs.exists()
+
+
+def test_run_that_diverges_leaves_the_rows_that_led_there(market, tmp_path):
+    with pytest.raises(LeadlineError, match="Training stopped"):
+        leadline.train(market, tmp_path, device="cpu", settings=TINY | {"train.learning_rate": 1e30})
+    assert read_signals(tmp_path)[0]["step"] == 1

@@ -22,7 +22,7 @@ BOOK_AND_LEVELS = replace(
 def compute_inputs(market: Market, inputs: FeatureSet, tick_nanos: int | None = None) -> NDArray[np.float32]:
     """[events, inputs]: the market's features, and its levels too if `inputs` has them."""
     features = compute_features(market, tick_nanos)
-    if inputs is not BOOK_AND_LEVELS:
+    if inputs != BOOK_AND_LEVELS:
         return features
     own_tick, resets = market.instrument.tick_nanos, market.resets()
     state = _core.LevelInputState(own_tick / (tick_nanos or own_tick))

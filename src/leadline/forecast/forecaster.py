@@ -88,7 +88,8 @@ class Forecaster:
                 f"Give data from {iso(test_from)} on."
             )
         if skipped:
-            note(f"Leaving out {skipped:,} events that the run learned from.")
+            others = ", with those of its earlier runs and any between them" if self._trained_on["earlier"] else ""
+            note(f"Leaving out {skipped:,} events that the run learned from{others}.")
         elif market.symbol == self._trained_on["symbol"] and not market.synthetic:
             start, stop = np.searchsorted(market.ts, [self._trained_on["first_ts"], test_from])
             if start < stop:

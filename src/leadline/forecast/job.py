@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leadline.data.market import Market
 from leadline.forecast import seen
-from leadline.forecast.config import ForecastConfig
+from leadline.forecast.config import ControllerConfig, ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster, load_forecaster
 from leadline.forecast.model import Model
@@ -37,13 +37,27 @@ def configure(folder: RunFolder | None, given: Mapping[str, Any], *, resume: boo
         folder.require_free(resume=resume, force=force)
     elif resume:
         raise LeadlineError("To resume a run, give its folder as `out`.")
-    if folder and resume and (folder.config.exists() or _has_progress(folder)):
+    if folder and resume and _has_progress(folder):
         config = _resumed_config(folder, given)
     else:
+        if folder and resume and folder.config.exists():
+            given = _kept_settings(folder, given) | dict(given)
         config = refresh_config(given, folder) if given.get("train.init") else settings.build(ForecastConfig, given)
+    if config.model.name not in TRUNKS and (config.controllers != ControllerConfig() or config.train.tensorboard):
+        raise LeadlineError("The model logistic trains no network, so it takes no controllers and no --tensorboard.")
     if config.train.tensorboard:
         require_tensorboard(folder)
     return config
+
+
+def _kept_settings(folder: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a run that starts afresh. Another model, or another run to start from, brings its own."""
+    stored = settings.read_toml(folder.config)
+    if given.get("train.init", stored.get("train.init")) != stored.get("train.init"):
+        return {name: value for name, value in stored.items() if name.startswith(("data.", "columns.", "split."))}
+    if given.get("model.name", stored.get("model.name")) != stored.get("model.name"):
+        return {name: value for name, value in stored.items() if not name.startswith("model.")}
+    return stored
 
 
 def _resumed_config(folder: RunFolder, given: Mapping[str, Any]) -> ForecastConfig:
@@ -52,7 +66,7 @@ def _resumed_config(folder: RunFolder, given: Mapping[str, Any]) -> ForecastConf
     before = settings.as_mapping(settings.build(ForecastConfig, stored))
     for name, value in settings.as_mapping(config).items():
         # Reading is checked by its result, the events.
-        if value != before[name] and not name.startswith(("data.", "columns.", "cache.")) and _has_progress(folder):
+        if value != before[name] and not name.startswith(("data.", "columns.", "cache.")):
             began = "the default" if before[name] is None else before[name]
             raise LeadlineError(
                 f"{folder.path}: cannot resume with {name} = {value}, since the run began with {began}. "

@@ -35,7 +35,7 @@ def make_manifest(model: Model, trained_on: Mapping[str, Any]) -> dict[str, Any]
         "kind": KIND,
         "horizons": model.horizons,
         "spans": list(model.spans.values()),
-        "features": features | {"levels": model.features is BOOK_AND_LEVELS},
+        "features": features | {"levels": model.features == BOOK_AND_LEVELS},
         "data": trained_on,
     }
 

@@ -72,6 +72,10 @@ class Trainer:
             with self._step.lanes.feeding(captured) as step:
                 self._loop(step)
             self._save()
+        except LeadlineError:
+            if self._folder and self._rows and not self._folder.holds_earlier_run:
+                self._write_rows()  # they show how it went wrong
+            raise
         finally:
             if self._log:
                 self._log.close()

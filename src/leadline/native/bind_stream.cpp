@@ -91,7 +91,12 @@ class Stream {
 
   nb::object finish(Status status, const nb::object& result) {
     if (is_event(status)) {
-      start_logits(status == Status::kFirst);
+      try {
+        start_logits(status == Status::kFirst);
+      } catch (...) {
+        feed.reset();  // an interrupt left the feed an event ahead of the networks
+        throw;
+      }
       forecast(feed.inputs(), status == Status::kFirst);
     }
     write_vector(result, shown(), 2);

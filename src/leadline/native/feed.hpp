@@ -87,9 +87,8 @@ class Feed {
   }
 
   Status take(int64_t ts, const BarOf<double>& raw) {
-    double stray;  // bar features do not count in ticks
-    const BarOf<double> bar = {ticks(raw.open, stray), ticks(raw.high, stray), ticks(raw.low, stray),
-                               ticks(raw.close, stray), lots(raw.volume)};
+    const BarOf<double> bar = {snapped(raw.open / tick_), snapped(raw.high / tick_), snapped(raw.low / tick_),
+                               snapped(raw.close / tick_), lots(raw.volume)};
     const bool priced = is_price(bar.open) && is_price(bar.high) && is_price(bar.low) && is_price(bar.close);
     if (ts < 0 || !priced || !is_size(bar.volume)) return Status::kBadNumber;
     if (ts <= last_ts_) return Status::kBackwards;
@@ -128,18 +127,20 @@ class Feed {
     return true;
   }
 
-  // Both undo what a trip through float32 does, and no more. Adding 0 turns -0 into 0, since books compare as bytes.
-  double ticks(double price, double& stray) const {
-    const double exact = price / tick_, whole = std::rint(exact);
-    if (std::abs(exact - whole) <= std::min(std::abs(exact) * 0x1p-23 + 1e-9, 0.25)) return whole + 0.0;
-    stray = price;
-    return std::rint(exact * kFinestPrice) / kFinestPrice + 0.0;
+  // Undoes what a trip through float32 does to a whole number, and no more.
+  static double snapped(double exact) {
+    const double whole = std::rint(exact);
+    return std::abs(exact - whole) <= std::min(std::abs(exact) * 0x1p-23, 0.25) ? whole : exact;
   }
 
-  double lots(double size) const {
-    const double exact = size / lot_, whole = std::rint(exact);
-    return std::abs(exact - whole) <= exact * 0x1p-23 ? whole : exact;
+  // Adding 0 turns -0 into 0, since books compare as bytes.
+  double ticks(double price, double& stray) const {
+    const double count = std::rint(snapped(price / tick_) * kFinestPrice) / kFinestPrice + 0.0;
+    if (count != std::rint(count)) stray = price;
+    return count;
   }
+
+  double lots(double size) const { return snapped(size / lot_); }
 
   static bool any(const Traded& traded) { return traded.buy_volume + traded.sell_volume + traded.count > 0; }
   static bool is_price(double value) { return std::abs(value) <= kMost; }

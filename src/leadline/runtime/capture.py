@@ -1,5 +1,6 @@
 """The one way to turn a learner's step into a CUDA graph."""
 
+import gc
 from collections.abc import Callable, Iterable
 
 import torch
@@ -31,8 +32,14 @@ def capture(step: Callable[[], None], state: Iterable[Tensor]) -> Callable[[], N
     stream.synchronize()
 
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        step()
+    collecting = gc.isenabled()
+    gc.disable()  # collecting some earlier graph in the middle of this capture would spoil it
+    try:
+        with torch.cuda.graph(graph, stream=stream):
+            step()
+    finally:
+        if collecting:
+            gc.enable()
 
     for tensor, value in zip(tensors, saved, strict=True):
         tensor.copy_(value)

@@ -32,7 +32,8 @@ class RunFolder:
         self._beginning: tuple[Mapping[str, Any], str] | None = None
 
     def _files(self) -> list[Path]:
-        return [self.metrics, self.report, self.model, self.checkpoint, self.signals, self.config, self.manifest]
+        logs = self.signals, *self.tensorboard.glob("events.out.tfevents.*")
+        return [self.metrics, self.report, self.model, self.checkpoint, *logs, self.config, self.manifest]
 
     def require_free(self, *, resume: bool, force: bool) -> None:
         """Refuse to train here if that would overwrite what the user did not ask to."""
@@ -80,12 +81,16 @@ class RunFolder:
         if not self.metrics.exists():
             self.take_over()
 
+    @property
+    def holds_earlier_run(self) -> bool:
+        return self._beginning is not None
+
     def take_over(self) -> None:
         """Remove the earlier run, if that is still to do. Other files in the folder stay."""
         if self._beginning is None:
             return
         (manifest, config_toml), self._beginning = self._beginning, None
-        for file in (*self._files(), *self.tensorboard.glob("events.out.tfevents.*")):
+        for file in self._files():
             file.unlink(missing_ok=True)
         whole = {"format_version": FORMAT_VERSION, **manifest, "libraries": library_versions()}
         write_text(self.manifest, as_json(whole))

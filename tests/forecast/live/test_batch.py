@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -83,3 +84,13 @@ def test_mistakes_are_named(market):
     assert batch.status == ["waiting"] * 2
     with pytest.warns(LeadlineWarning, match="between the stream's ticks"):
         batch.step(1, book[0] + 0.1, *book[1:])
+
+
+def test_batch_made_in_inference_mode_works_outside_it_and_is_freed_at_once(market, device):
+    model = untrained(market, "gru", device=device)
+    with torch.inference_mode():
+        batch = model.stream_batch(1)
+    assert batch.step(1, [[1]], [[1]], [[2]], [[1]]).isfinite().all()
+    alive = weakref.ref(batch._lanes)
+    del batch
+    assert alive() is None

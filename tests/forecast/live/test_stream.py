@@ -211,6 +211,14 @@ def test_wrong_argument_is_an_error_that_changes_nothing(model, books, change, m
     assert live.save_state() == before
 
 
+def test_interrupt_within_a_pytorch_network_resets_the_stream(market, books):
+    model = untrained(market, "tft")
+    live = after(model, books[:5])
+    with live._in_python.networks[0][0].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        live.step(*books[5])
+    np.testing.assert_array_equal(live.step(*books[5]), model.stream().step(*books[5]))
+
+
 def test_state_that_does_not_belong_is_refused_and_changes_nothing(model, market, books):
     live = after(model, books[:50])
     state = live.save_state()
@@ -254,6 +262,8 @@ def test_bars_stream_and_unusable_ones_leave_no_trace(tmp_path, model):
     restored = bar_model.stream()
     restored.restore_state(live.save_state())
     assert_agree(streamed(restored, cut(market, 2000, 3000)), predicted(bar_model, market)[2000:])
+    cheap = replace(market, instrument=replace(market.instrument, tick_nanos=market.instrument.tick_nanos // 10**5))
+    assert_agree(streamed(bar_model.stream(), cheap), predicted(bar_model, market))
     with pytest.raises(LeadlineError, match="Call step_bar"):
         live.step(ts, [1], [1], [2], [1])
     with pytest.raises(LeadlineError, match=r"Call step\."):

@@ -12,10 +12,32 @@ from leadline.data.labels import Horizon
 from leadline.data.market import LEVELS, Market
 from leadline.forecast.linear import MOVE, RISE
 from leadline.forecast.live.feed import FIRST, NEW, STATUSES, UNCHANGED, WAITING, Source, replayed, warn_of_stray
+from leadline.forecast.model import Model
 from leadline.native import _core
 from leadline.runtime.capture import capture
 from leadline.runtime.device import float32, matmul_precision
 from leadline.runtime.errors import LeadlineError
+
+
+class _DeviceStep:
+    """The part that is captured. It stands apart so that no cycle keeps a dropped stream's graph alive."""
+
+    def __init__(self, model: Model, lanes: int) -> None:
+        self._model, self.state = model, model.initial_state(lanes)
+        self.inputs = model.factors.new_zeros(lanes, len(model.features))
+        self.statuses = model.factors.new_zeros(lanes, dtype=torch.uint8)
+        # Of each instrument's last event; and the same with NaN where its last update could not be used.
+        self.chances, self.shown = (model.factors.new_full((lanes, *model.factors.shape), torch.nan) for _ in range(2))
+
+    def __call__(self) -> None:
+        with float32(), torch.no_grad():
+            statuses = self.statuses[:, None, None]
+            logits, state = self._model(self.inputs[:, None], statuses[:, 0] == FIRST, self.state)
+            is_event = (statuses == FIRST) | (statuses == NEW)
+            for old, new in zip((*self.state, self.chances), (*state, logits[:, 0].sigmoid()), strict=True):
+                torch.where(is_event.view(-1, *[1] * (old.dim() - 1)), new, old, out=old)
+            fresh = self.chances.masked_fill(statuses > UNCHANGED, torch.nan)
+            torch.where(statuses == WAITING, self.shown, fresh, out=self.shown)
 
 
 class BatchStream:
@@ -25,6 +47,7 @@ class BatchStream:
     p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)  # [500, horizons], on the model's device
     """
 
+    @torch.inference_mode(False)  # or these tensors could only ever be changed in that mode
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources, self._feeds = sources, [source.new_feed() for source in sources]
         self._model = model = sources[0].model
@@ -33,16 +56,11 @@ class BatchStream:
             torch.zeros(count, len(model.features), dtype=torch.float32, pin_memory=on_gpu),
             torch.zeros(count, dtype=torch.uint8, pin_memory=on_gpu),
         )
-        self._inputs, self._statuses = (own.to(model.device, copy=True) for own in self._staged)
         self._sent: torch.cuda.Event | None = None
-        self._state = model.initial_state(count)
-        # Of each instrument's last event; and the same with NaN where its last update could not be used.
-        self._chances, self._shown = (
-            model.factors.new_full((count, *model.factors.shape), torch.nan) for _ in range(2)
-        )
         self._warned = False
+        self._lanes = lanes = _DeviceStep(model, count)
         with matmul_precision(tf32=False):
-            self._advance = capture(self._step_on_device, [*self._state, self._chances, self._shown])
+            self._advance = capture(lanes, [*lanes.state, lanes.chances, lanes.shown])
 
     def __repr__(self) -> str:
         return f"<BatchStream of {len(self._feeds):,} instruments at horizons {list(self.horizons)}>"
@@ -58,7 +76,7 @@ class BatchStream:
 
     @property
     def p_move(self) -> Tensor:
-        return self._shown[..., MOVE].clone(memory_format=torch.contiguous_format)
+        return self._lanes.shown[..., MOVE].clone(memory_format=torch.contiguous_format)
 
     def step(
         self,
@@ -109,7 +127,7 @@ class BatchStream:
         """Forget one instrument's past, or that of all."""
         for feed in self._feeds if instrument is None else [self._feeds[self._checked(instrument)]]:
             feed.reset()
-        self._shown[slice(None) if instrument is None else instrument].fill_(torch.nan)
+        self._lanes.shown[slice(None) if instrument is None else instrument].fill_(torch.nan)
 
     def warm_up(self, instrument: int, market: Market) -> None:
         """Reset one instrument, then take in the last segment of its market."""
@@ -119,8 +137,8 @@ class BatchStream:
             for chunk in replayed(self._feeds[instrument], market):
                 inputs, resets = (torch.from_numpy(own[None]).to(model.device) for own in chunk)
                 logits, state = model(inputs, resets, state)
-                self._chances[instrument] = self._shown[instrument] = logits[0, -1].sigmoid()
-            for whole, own in zip(self._state, state, strict=True):
+                self._lanes.chances[instrument] = self._lanes.shown[instrument] = logits[0, -1].sigmoid()
+            for whole, own in zip(self._lanes.state, state, strict=True):
                 whole[instrument] = own[0]
 
     def _step(self, ts: ArrayLike, rows: NDArray[np.float64], active: ArrayLike) -> Tensor:
@@ -129,24 +147,16 @@ class BatchStream:
             self._sent.synchronize()  # the staging memory may still be on its way
         inputs, statuses = self._staged
         stray = _core.step_feeds(self._feeds, times, rows, chosen, inputs.numpy(), statuses.numpy())
-        self._inputs.copy_(inputs, non_blocking=True)
-        self._statuses.copy_(statuses, non_blocking=True)
-        self._sent = torch.cuda.current_stream(self._inputs.device).record_event() if self._inputs.is_cuda else None
+        self._lanes.inputs.copy_(inputs, non_blocking=True)
+        self._lanes.statuses.copy_(statuses, non_blocking=True)
+        self._sent = (
+            torch.cuda.current_stream(self._lanes.inputs.device).record_event() if self._lanes.inputs.is_cuda else None
+        )
         self._advance()
         if stray and not self._warned:
             self._warned = True
             warn_of_stray(stray)
-        return self._shown[..., RISE].clone(memory_format=torch.contiguous_format)
-
-    def _step_on_device(self) -> None:
-        with float32(), torch.no_grad():
-            statuses = self._statuses[:, None, None]
-            logits, state = self._model(self._inputs[:, None], statuses[:, 0] == FIRST, self._state)
-            is_event = (statuses == FIRST) | (statuses == NEW)
-            for old, new in zip((*self._state, self._chances), (*state, logits[:, 0].sigmoid()), strict=True):
-                torch.where(is_event.view(-1, *[1] * (old.dim() - 1)), new, old, out=old)
-            fresh = self._chances.masked_fill(statuses > UNCHANGED, torch.nan)
-            torch.where(statuses == WAITING, self._shown, fresh, out=self._shown)
+        return self._lanes.shown[..., RISE].clone(memory_format=torch.contiguous_format)
 
     def _checked(self, instrument: int) -> int:
         if not (isinstance(instrument, int | np.integer) and 0 <= instrument < len(self._feeds)):
