@@ -13,6 +13,7 @@ The file stands in for the connection. With Databento's own package and a key, t
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import databento_dbn as dbn
@@ -34,6 +35,8 @@ class Listener:
         self.held = None  # the latest record of an update that may not be over
 
     def on_record(self, record):
+        if isinstance(record, dbn.Metadata) and record.schema not in (dbn.Schema.MBP_10, dbn.Schema.MBP_1):
+            sys.exit(f"This example reads the schemas mbp-10 and mbp-1, not {record.schema}.")
         if not isinstance(record, dbn.MBP10Msg | dbn.MBP1Msg):
             return  # heartbeats, symbol mappings and so on
         ids = record.instrument_id, record.publisher_id
@@ -85,10 +88,11 @@ def main():
     parser.add_argument("file", type=Path)
     parser.add_argument("--instrument-id", type=int)
     parser.add_argument("--publisher-id", type=int)
+    parser.add_argument("--tick-size", type=float, help="for another instrument than the run's")
     parser.add_argument("--every", type=float, default=60, help="seconds between printed forecasts")
     args = parser.parse_args()
 
-    live, printed_at = leadline.load(args.run, device="cpu").stream(), 0
+    live, printed_at = leadline.load(args.run, device="cpu").stream(tick_size=args.tick_size), 0
     print(f"{'p_up at the horizons':29}", *(f"{horizon:>6}" for horizon in live.horizons))
 
     def show(ts, p_up):
@@ -98,8 +102,14 @@ def main():
             print(np.datetime64(ts, "ns"), *(f"{p:6.3f}" for p in p_up))
 
     listener = Listener(live, show, args.instrument_id, args.publisher_id)
-    for record in records_of(args.file):
-        listener.on_record(record)
+    try:
+        for record in records_of(args.file):
+            listener.on_record(record)
+    except dbn.DBNError as error:
+        sys.exit(f"{args.file} is not a DBN file: {error}")
+    if not printed_at:
+        sys.exit("No record of that instrument and publisher left a sound book.")
+    print("These were forecasts for instrument {} from publisher {}.".format(*listener.ids))
 
 
 if __name__ == "__main__":

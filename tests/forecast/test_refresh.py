@@ -54,20 +54,25 @@ def test_what_the_parent_learned_from_is_never_scored(days, parent, tmp_path):
         leadline.train(cut(days, 0, 70_000), init=parent, steps=5, device="cpu")
     with pytest.raises(LeadlineError, match="scores would mean nothing"):
         leadline.train(cut(days, 0, 70_000), init=tmp_path, steps=5, device="cpu")
+
+
+def test_validation_part_that_the_parent_trained_on_is_marked(days, parent, tmp_path, cli):
+    split = {"split.test": 0.05, "split.validation": 0.3}
     with pytest.warns(LeadlineWarning, match="some of this validation part"):
-        leadline.train(
-            cut(days, 0, 72_000),
-            init=parent,
-            steps=5,
-            device="cpu",
-            settings={"split.test": 0.05, "split.validation": 0.3},
-        )
+        leadline.train(cut(days, 0, 72_000), tmp_path, init=parent, steps=5, device="cpu", settings=split)
+    _, output, errors = cli("compare", parent, tmp_path, "-o", tmp_path / "both.html")
+    assert output.count("(seen)") == 2 and "that score is too high" in errors
 
 
-def test_parent_from_the_future_is_pointed_out(days, parent):
-    earlier = replace(days, ts=days.ts - 10**15, instrument=replace(days.instrument, symbol="REAL"))
+def test_weights_from_the_future_are_pointed_out(days, tmp_path):
+    real = replace(days, instrument=replace(days.instrument, symbol="REAL"))
+    first, later = cut(real, 0, 20_000), cut(real, 40_000, 60_000)
+    leadline.train(first, tmp_path / "first", steps=2, device="cpu", settings=TINY)
+    model = leadline.train(later, tmp_path / "later", init=tmp_path / "first", steps=2, device="cpu")
     with pytest.warns(LeadlineWarning, match="later than this test part"):
-        leadline.train(cut(earlier, 0, 20_000), init=parent, steps=2, device="cpu")
+        leadline.train(first, init=tmp_path / "later", steps=2, device="cpu")
+    with pytest.warns(LeadlineWarning, match="5,000 of the scored events lie before"):
+        model.evaluate(first)
 
 
 def test_refreshed_run_resumes_without_its_parent(days, parent, tmp_path, monkeypatch):

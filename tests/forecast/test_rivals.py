@@ -110,6 +110,7 @@ def test_degraded_horizon_gets_no_weight(runs, market, tmp_path):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"degraded": degraded}))
     metrics = leadline.blend([tmp_path / "gru", tmp_path / "ssm-cfc"], market, device="cpu").metrics
     assert [own["weights"]["up"] for own in metrics["members"]] == [{"30": 0, "100": 0}, {"30": 1, "100": 0}]
+    assert metrics["parameters"] == leadline.load(tmp_path / "ssm-cfc").metrics["parameters"]
     assert metrics["degraded"] == ["100"] and metrics["auc"]["100"] == metrics["baselines"]["logistic"]["auc"]["100"]
 
 
@@ -154,3 +155,12 @@ def test_commands_blend_and_compare(cli, market, tmp_path, monkeypatch):
     status, output, errors = cli("compare", "gru", "other")
     assert status == 0 and "differ in their data" in errors and output.count("imbalance") == 4
     assert cli("compare", "gru", "nothing")[0] == cli("compare", "gru", "-o", "data")[0] == 2
+
+
+def test_run_trained_from_python_remembers_how_its_market_was_read(cli, market, tmp_path):
+    write_dbn(market, data := tmp_path / "data")
+    read = leadline.read(data, max_events=15_000, settings={"data.max_gap": "150ms"})
+    models = [leadline.train(read, tmp_path / name, model="logistic") for name in "ab"]
+    scores = json.loads(cli("evaluate", tmp_path / "a", data, "--json", "--max-events", 15_000)[1])
+    assert len(read.segment_starts) > 1 and scores["auc"] == models[0].metrics["auc"]
+    assert cli("blend", tmp_path / "a", tmp_path / "b", data, "-o", tmp_path / "both")[0] == 0

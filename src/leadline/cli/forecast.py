@@ -55,6 +55,7 @@ def train(
     from leadline.cli.printing import print_run
     from leadline.data.reading import read_market
     from leadline.forecast.job import configure, train_forecaster
+    from leadline.forecast.reading import book_of
     from leadline.runtime.device import choose_device
     from leadline.runtime.run_folder import RunFolder
     from leadline.runtime.settings import merge
@@ -63,7 +64,12 @@ def train(
     given = merge(None, given, {"train.init": init and str(init), "train.tensorboard": tensorboard or None})
     chosen = configure(folder, given, resume=resume, force=force)
     hardware = choose_device(device)
-    model = train_forecaster(read_market(files, chosen), chosen, hardware, folder, resume=resume, force=force)
+    prefer = None
+    if chosen.train.init:
+        prefer = book_of(
+            folder if resume and folder.checkpoint.exists() else RunFolder(Path(chosen.train.init).expanduser())
+        )
+    model = train_forecaster(read_market(files, chosen, prefer), chosen, hardware, folder, resume=resume, force=force)
     print_run(model.metrics, folder.report)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from leadline.cli.options import Device, Force, Given, Json, Run, with_settings
+from leadline.cli.options import READING, Device, Force, Given, Json, Run, with_settings
 from leadline.runtime.errors import LeadlineError
 
 
@@ -55,7 +55,7 @@ def compare(
         print(f"Charts: {out}")
 
 
-@with_settings()
+@with_settings(READING)
 def blend(
     given: Given,
     paths: Annotated[
@@ -70,6 +70,7 @@ def blend(
     from leadline.data.reading import read_market
     from leadline.forecast.blend import blend_runs, data_settings, read_members
     from leadline.forecast.config import ForecastConfig
+    from leadline.forecast.reading import book_of
     from leadline.runtime.device import choose_device
     from leadline.runtime.run_folder import RunFolder
     from leadline.runtime.settings import build
@@ -87,7 +88,10 @@ def blend(
     members = read_members(runs, folder, force=force)
     if not files:
         raise LeadlineError("After the runs, give the files that they were trained on.")
-    hardware, market = choose_device(device), read_market(files, build(ForecastConfig, data_settings(runs[0]), given))
+    hardware, market = (
+        choose_device(device),
+        read_market(files, build(ForecastConfig, data_settings(runs[0]), given), book_of(runs[0])),
+    )
     print_run(blend_runs(runs, members, market, hardware, folder, force=force).metrics, folder.report)
 
 

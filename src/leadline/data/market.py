@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from leadline.data.config import ReadConfig
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -82,6 +85,7 @@ class Market:
     gap_ns: int = BOOK_GAP_NS  # a longer silence starts a segment
     # From the cache. Not an argument, so that a changed copy of a market cannot keep the original's.
     features: NDArray[np.float32] | None = field(default=None, init=False)
+    read_with: "ReadConfig | None" = field(default=None, init=False)  # a run stores this, to read files alike
 
     def __len__(self) -> int:
         return len(self.ts)

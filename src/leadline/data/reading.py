@@ -14,6 +14,12 @@ from leadline.data.readers.reader import Book
 
 def read_market(source: object, config: ReadConfig, prefer: Book | None = None, *, announce: bool = False) -> Market:
     """`prefer` names the book to take if there are several and the settings choose none."""
+    market = _fetch(source, config, prefer, announce)
+    object.__setattr__(market, "read_with", config)
+    return market
+
+
+def _fetch(source: object, config: ReadConfig, prefer: Book | None, announce: bool) -> Market:
     readers = open_readers(source, config)
     inputs = [own for reader in readers for own in reader.inputs]
     with ThreadPoolExecutor(worker_count(config.data)) as pool:

@@ -6,6 +6,7 @@ Runs on the same events share their logistic path, so the mean is that path plus
 import copy
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import Floats, network_terms, per_event
 from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes, thinned
 from leadline.forecast.model import Model
+from leadline.forecast.networks import input_set
 from leadline.forecast.results import blank_facts, by_output, final_scores, save_run
 from leadline.forecast.stored import Stored, make_manifest, read_run
 from leadline.forecast.suitability import require_market
@@ -72,25 +74,30 @@ def blend_runs(
     if seen.events_digest(market) != first.trained_on["events_sha256"]:
         raise LeadlineError(
             f"These are not the events that {runs[0].path} was trained on. A blend's weights come from the runs' "
-            "validation part, so give the same files."
+            "validation part, so give the same files, read in the same way."
         )
+    config = settings.build(ForecastConfig, {"train.horizons": first.model.horizons}, data_settings(runs[0]))
     networks = [network for member in members for network in member.model.networks]
+    inputs = input_set(market.kind, *(network.config for network in networks))
+    data = prepare(market, config, inputs, first.trained_on["tick_nanos"])
+    weights = _weights(members, data, device)
+    shares = torch.cat([run.model.shares * run.model.factors * own for run, own in zip(members, weights, strict=True)])
+    used = shares.flatten(1).any(1)  # the others would only cost time
+    networks = list(compress(networks, used.tolist()))
+
     with seeded(0, torch.device("cpu")):
         model = Model([network.config for network in networks], market.kind, first.model.spans)
     model.linear.load_state_dict(first.model.linear.state_dict())
     for own, network in zip(model.networks, networks, strict=True):
         own.load_state_dict(network.state_dict())
-    config = settings.build(ForecastConfig, {"train.horizons": model.horizons}, data_settings(runs[0]))
-    data = prepare(market, config, model.features, first.trained_on["tick_nanos"])
-    weights = _weights(members, data, device)
-    shares = [member.model.shares * member.model.factors * own for member, own in zip(members, weights, strict=True)]
-    model.shares.copy_(torch.cat(shares))
+    model.shares.copy_(shares[used])
+    model.factors.copy_(model.shares.sum(0) > 0)
 
     keys = [str(horizon) for horizon in model.horizons]
     earlier = [own for member in members for own in member.trained_on["earlier"]]
     trained_on = copy.deepcopy(first.trained_on) | {"earlier": earlier}
-    metrics = final_scores(model.to(device), market, data, config.score.latency, fit_factors=False) | blank_facts()
-    metrics["model"] = "blend"
+    metrics = final_scores(model.to(device), market, data, trained_on, config.score.latency, fit_factors=False)
+    metrics |= blank_facts() | {"model": "blend"}
     metrics["degraded"] = [key for key in keys if all(key in member.metrics["degraded"] for member in members)]
     metrics["members"] = [
         {"run": str(run.path), "model": member.metrics["model"], "weights": by_output(own.numpy(), keys)}

@@ -25,6 +25,7 @@ def compare_runs(folders: Sequence[RunFolder]) -> dict[str, Any]:
             tests.append((manifest["data"]["events_sha256"], metrics["parts"]))
             runs[str(folder.path)] = {key: metrics[key] for key in (*_SHOWN, *_SCORES)} | {
                 **{name: {key: row[name] for key, row in metrics["comparison"].items()} for name in _RESULTS},
+                "auc_gain": {key: row["auc_gain"].get("logistic") for key, row in metrics["comparison"].items()},
                 "baselines": {name: {key: own[key] for key in _SCORES} for name, own in metrics["baselines"].items()},
                 "validation_losses": [
                     [row["step"], row["validation_loss"] - row["logistic_validation_loss"]]
@@ -35,6 +36,8 @@ def compare_runs(folders: Sequence[RunFolder]) -> dict[str, Any]:
     alike = all(test == tests[0] for test in tests)
     if not alike:
         warn("These runs differ in their data or its split, so compare each with its own baselines only.")
+    for name in [name for name, run in runs.items() if run["validation"]["seen"]]:
+        warn(f"{name} started from a run that was trained on some of its validation part, so that score is too high.")
     seconds = {key: own or 0 for run in reversed(runs.values()) for key, own in run["median_seconds"].items()}
     horizons = sorted(
         dict.fromkeys(str(own) for run in runs.values() for own in run["horizons"]), key=seconds.__getitem__

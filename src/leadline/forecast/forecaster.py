@@ -10,7 +10,7 @@ import torch
 
 from leadline.data.labels import Horizon
 from leadline.data.level_inputs import compute_inputs
-from leadline.data.market import Market, iso
+from leadline.data.market import SYNTHETIC_SYMBOL, Market, iso
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Floats, network_terms, per_event
 from leadline.forecast.linear import MOVE, RISE
@@ -19,7 +19,7 @@ from leadline.forecast.live.feed import Source
 from leadline.forecast.live.stream import Stream
 from leadline.forecast.model import Model
 from leadline.forecast.scores import score
-from leadline.forecast.seen import seen_events
+from leadline.forecast.seen import learned_until, seen_events
 from leadline.forecast.stored import read_run
 from leadline.forecast.suitability import require_kind, tick_for
 from leadline.runtime.console import note
@@ -81,22 +81,24 @@ class Forecaster:
         features = self._features(market)
         seen = seen_events(self._trained_on, market)
         skipped = seen.stop - seen.start
-        test_from = self._trained_on["test_from_ts"]
+        until = learned_until(self._trained_on)
         if skipped == len(market):
             raise LeadlineError(
                 f"The run learned from all of these events, so their scores would mean nothing. "
-                f"Give data from {iso(test_from)} on."
+                f"Give data from {iso(until)} on."
             )
         if skipped:
-            others = ", with those of its earlier runs and any between them" if self._trained_on["earlier"] else ""
+            others = ", or its earlier runs did, or that lie between those" if self._trained_on["earlier"] else ""
             note(f"Leaving out {skipped:,} events that the run learned from{others}.")
-        elif market.symbol == self._trained_on["symbol"] and not market.synthetic:
-            start, stop = np.searchsorted(market.ts, [self._trained_on["first_ts"], test_from])
-            if start < stop:
-                warn(
-                    f"These events are not the run's own, but {stop - start:,} of them fall within the time that "
-                    f"it learned {market.symbol} from, so the scores may flatter it."
-                )
+        # Its own file may have been given another date, so there its place counts and not its time.
+        early = (
+            seen.start if skipped and not self._trained_on["earlier"] else np.searchsorted(market.ts, until) - skipped
+        )
+        if early > 0 and not market.synthetic and self._trained_on["symbol"] != SYNTHETIC_SYMBOL:
+            warn(
+                f"{early:,} of the scored events lie before {iso(until)}, up to which the run learned. Live use could "
+                "not have had its weights then, so the scores may flatter it."
+            )
         first = seen.stop if seen.start == 0 else 0
         terms = network_terms(self._model, features, market.resets(), first)
         scores = score(self._model, market, features, terms, first, seen, self._config.score.latency)

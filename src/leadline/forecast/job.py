@@ -81,6 +81,8 @@ def train_forecaster(
 ) -> Forecaster:
     """Nothing is written until the market and the settings have passed every check."""
     require_market(market)
+    if market.read_with:
+        config = config.model_copy(update={"data": market.read_with.data, "columns": market.read_with.columns})
     resumed = folder if folder and resume and _has_progress(folder) else None
     data, trained_on, parent = _data(market, config, resumed)
     if resumed and resumed.metrics.exists():
@@ -110,7 +112,7 @@ def train_forecaster(
                 folder.start(make_manifest(model, trained_on), settings.as_toml(config, without=["cache"]))
         model.to(device)
         facts, signals = _train(model, data, plan, config, folder, checkpoint, parent) if plan else ({}, {})
-        metrics = final_scores(model, market, data, config.score.latency, fit_factors=True)
+        metrics = final_scores(model, market, data, trained_on, config.score.latency, fit_factors=True)
         metrics |= blank_facts() | {"model": config.model.name, "init": config.train.init} | facts
         if folder:
             save_run(folder, model, signals, metrics)
@@ -145,6 +147,7 @@ def _data(
             f"From short to long, the horizons are {list(parent.model.horizons)} in {config.train.init} and "
             f"{list(data.horizons)} on this data, so its heads do not fit. Train without --init."
         )
+    note(f"Starting from the run {config.train.init}.")
     require_unseen_test(parent.trained_on, market, data.split)
     return data, seen.describe(market, data.split, data.tick_nanos, seen.lineage(parent.trained_on)), parent
 

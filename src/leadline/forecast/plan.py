@@ -43,7 +43,7 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
 
     with torch.device("meta"):  # sizes alone: the real one may not fit
         network = Network(config.model, data.feature_set.kind, data.spans)
-    _check_routing(config, network, len(data.horizons))
+    _check_controllers(config, network, len(data.horizons))
     lane_bytes = window * step_bytes_per_event(network) + _state_bytes(network)
     room = _free_bytes(data, network, device)
     # The data may take half of the GPU. On a CPU it stays in the cache's files, and takes nothing.
@@ -89,7 +89,10 @@ def _state_bytes(network: Network) -> int:
     return 4 * 4 * sum(math.prod(shape) for shape in network.trunk.state_shapes)
 
 
-def _check_routing(config: ForecastConfig, network: Network, horizons: int) -> None:
+def _check_controllers(config: ForecastConfig, network: Network, horizons: int) -> None:
+    for name, least in ("balance", 3), ("smoothness", 2):
+        if getattr(config.controllers, name) and horizons < least:
+            note(f"The controller {name} has no effect with fewer than {least} horizons.")
     if config.controllers.routing and network.trunk.cfc is None:
         raise LeadlineError(f"Routing shares out a CfC's channels, and the model {config.model.name} has no CfC.")
     if config.controllers.routing and config.model.cell < horizons:

@@ -14,7 +14,7 @@ from leadline.forecast.forecaster import Forecaster, load_forecaster
 from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.run_folder import RunFolder
+from leadline.runtime.run_folder import RunFolder, reading
 
 _FIXED_BY_TRAINING = "model.", "train.", "controllers.", "split."
 _FORM = "max_gap", "hours", "fixed_point", "decimal", "day_first", "time_unit", "timezone", "bar_stamp", "bar_interval"
@@ -37,6 +37,11 @@ def load_and_read(
         inherited = {name: value for name, value in inherited.items() if not name.startswith("columns.")}
     if inherited:
         note(f"Reading as the run did, with its {', '.join(inherited)}.")
-    trained_on = folder.read_manifest()["data"]
-    prefer = Book(trained_on["symbol"], publisher=trained_on["publisher"])
-    return model, read_market(files, settings.build(ForecastConfig, inherited, given), prefer)
+    return model, read_market(files, settings.build(ForecastConfig, inherited, given), book_of(folder))
+
+
+def book_of(folder: RunFolder) -> Book:
+    """The run's own instrument and venue, to take from files that hold several."""
+    with reading(folder.manifest):
+        trained_on = folder.read_manifest()["data"]
+        return Book(trained_on["symbol"], publisher=trained_on["publisher"])

@@ -8,7 +8,7 @@ from leadline.data.market import Market, iso
 from leadline.data.splits import Split
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.reading import READ_ALIKE
-from leadline.forecast.seen import lineage, seen_events
+from leadline.forecast.seen import learned_until, seen_events
 from leadline.forecast.stored import checked_manifest
 from leadline.runtime import settings
 from leadline.runtime.errors import LeadlineError, warn
@@ -21,6 +21,8 @@ _NOT_INHERITED = "steps", "lanes", "window", "validate_every", "data_memory", "i
 def refresh_config(given: Mapping[str, Any], folder: RunFolder | None) -> ForecastConfig:
     """The parent's settings under the user's. Its model and its horizons cannot change."""
     parent = RunFolder(Path(str(given["train.init"])).expanduser())
+    if not parent.manifest.is_file():
+        raise LeadlineError(f"{parent.path}: no run here to start from. It was named by --init, or by train.init.")
     parent.require_finished()
     if folder and folder.path.resolve() == parent.path.resolve():
         raise LeadlineError(f"{parent.path}: a refreshed run needs a folder of its own, so that this one is kept.")
@@ -38,9 +40,11 @@ def refresh_config(given: Mapping[str, Any], folder: RunFolder | None) -> Foreca
     if len(inherited.get("train.horizon_weights", manifest["horizons"])) != len(inherited["train.horizons"]):
         del inherited["train.horizon_weights"]  # they were for the default horizons, of which some did not fit
     before, config = (settings.build(ForecastConfig, inherited, own) for own in ({}, given))
-    if config.model != before.model or set(config.train.horizons or ()) != set(before.train.horizons or ()):
+    changed = [f"model.{key}" for key, value in config.model if value != getattr(before.model, key)]
+    changed += ["train.horizons"] * (set(config.train.horizons or ()) != set(before.train.horizons or ()))
+    if changed:
         raise LeadlineError(
-            f"A refreshed run keeps the model and the horizons of {parent.path}. Leave those settings out."
+            f"A refreshed run keeps the model and the horizons of {parent.path}. Leave out {changed[0]}."
         )
     return config
 
@@ -56,6 +60,5 @@ def require_unseen_test(parent: Mapping[str, Any], market: Market, split: Split)
         )
     if seen_events(parent, market, "validation_from_ts").stop > split.validation.start:
         warn("The run to start from was trained on some of this validation part, which will favour its weights.")
-    latest = max(own["test_from_ts"] for own in lineage(parent))
-    if seen.start == seen.stop and latest > market.ts[split.test.start] and not market.synthetic:
+    if (latest := learned_until(parent)) > market.ts[split.test.start] and not market.synthetic:
         warn(f"The run to start from learned up to {iso(latest)}, later than this test part starts.")

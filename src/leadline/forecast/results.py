@@ -20,6 +20,7 @@ from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes, thinned
 from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan
 from leadline.forecast.scores import rise_auc, score
+from leadline.forecast.seen import seen_events
 from leadline.forecast.stored import SIGNALS
 from leadline.forecast.trainer import History
 from leadline.report.forecast import forecast_report
@@ -27,7 +28,9 @@ from leadline.runtime.files import as_json, write_text
 from leadline.runtime.run_folder import RunFolder, save_tensors
 
 
-def final_scores(model: Model, market: Market, data: Dataset, latency: str, *, fit_factors: bool) -> dict[str, Any]:
+def final_scores(
+    model: Model, market: Market, data: Dataset, trained_on: Mapping[str, Any], latency: str, *, fit_factors: bool
+) -> dict[str, Any]:
     """Choose the factors on the validation part. Only then look at the test part."""
     validation, test_start = data.split.validation, data.split.test.start
     terms = network_terms(model, data.features, data.resets, validation.start)
@@ -39,6 +42,7 @@ def final_scores(model: Model, market: Market, data: Dataset, latency: str, *, f
     logistic = _brief_scores(linear, labels, keys)
     linear += factors * terms[:count]
     on_validation = _brief_scores(linear, labels, keys) | {"baselines": {"logistic": logistic}}
+    on_validation["seen"] = seen_events(trained_on, market, "validation_from_ts").stop > validation.start
     del linear
     terms = terms[count:].copy()  # so that the validation part's memory is freed
 

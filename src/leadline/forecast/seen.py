@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from leadline.data.market import Market
+from leadline.data.market import SIZES, Market
 from leadline.data.splits import Split
 
 _LANDMARKS = 512
@@ -27,6 +27,8 @@ def describe(
         "publisher": market.instrument.publisher,
         "tick_nanos": tick_nanos,
         "lot_nanos": market.instrument.lot_nanos,
+        "depth": int(market.values[:test_start].max(axis=0)[SIZES].any(axis=0).sum()) if market.kind == "book" else 0,
+        "trading": int(np.searchsorted(market.trades.event, test_start)) / test_start,  # trades an event
         "gap_ns": market.gap_ns,
         "files": [vars(source) for source in market.sources],
         "events": len(market),
@@ -49,6 +51,10 @@ def events_digest(market: Market) -> str:
 def lineage(trained_on: Mapping[str, Any]) -> list[dict[str, Any]]:
     """All that a run's weights have learned from, oldest first."""
     return [*trained_on["earlier"], {**trained_on, "earlier": []}]
+
+
+def learned_until(trained_on: Mapping[str, Any]) -> int:
+    return max(int(own["test_from_ts"]) for own in lineage(trained_on))
 
 
 def seen_events(trained_on: Mapping[str, Any], market: Market, until: str = "test_from_ts") -> slice:

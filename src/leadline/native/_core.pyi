@@ -61,20 +61,20 @@ def cfc_backward(*arrays: _Array, threads: int) -> None: ...
 class Feed:
     """A row holds a book as [4, 10] and then its three trade figures, or a bar."""
 
-    def __init__(self, width: int, tick: float, lot: float, gap_ns: int, /) -> None: ...
+    def __init__(
+        self, width: int, tick: float, lot: float, gap_ns: int, depth: int, trading: float, dated: bool, /
+    ) -> None: ...
     @property
     def width(self) -> int: ...
     @property
     def status(self) -> int: ...
-    @property
-    def stray_price(self) -> float: ...
     def reset(self) -> None: ...
     def replay(self, ts: _Array, rows: _Array, inputs: _Array, status: _Array) -> None: ...
 
 def step_feeds(
-    feeds: Sequence[Feed], ts: _Array, rows: _Array, active: _Array, inputs: _Array, status: _Array
-) -> float:
-    """Return a price that lay between ticks, or 0. A feed that is not active gets the status 0."""
+    feeds: Sequence[Feed], ts: _Array, rows: _Array, active: _Array, inputs: _Array, status: _Array, doubts: _Array
+) -> None:
+    """A feed that is not active gets the status 0."""
 
 class Dense:
     def __init__(self, weight: _Array, bias: _Array, /) -> None: ...
@@ -101,7 +101,7 @@ class Stream:
         feed: Feed,
         chains: Sequence[Chain],
         in_python: Callable[[_Array, bool], _Array] | None,
-        warn_of_stray: Callable[[float], None],
+        warn_of: Callable[[int], None],
     ) -> None: ...
     def step(
         self,

@@ -32,23 +32,23 @@ void replay(Feed& feed, In<int64_t, 1> ts, In<double, 2> rows, Out<float, 2> inp
   require_rows(feed, ts.size(), rows, inputs);
   require_length(ts.size(), status);
   nb::gil_scoped_release release;
+  const Audit audit = feed.audit;  // which is for the live updates that follow
   for (size_t i = 0; i < ts.size(); ++i) status(i) = step_row(feed, ts(i), &rows(i, 0), &inputs(i, 0));
+  feed.audit = audit;
 }
 
-double step_feeds(const std::vector<Feed*>& feeds, In<int64_t, 1> ts, In<double, 2> rows, In<bool, 1> active,
-                  Out<float, 2> inputs, Out<uint8_t, 1> status) {
-  require_length(feeds.size(), ts, active, status);
+void step_feeds(const std::vector<Feed*>& feeds, In<int64_t, 1> ts, In<double, 2> rows, In<bool, 1> active,
+                Out<float, 2> inputs, Out<uint8_t, 1> status, Out<uint8_t, 1> doubts) {
+  require_length(feeds.size(), ts, active, status, doubts);
   for (const Feed* feed : feeds) {
     if (!feed) throw std::invalid_argument("a feed is None");
     require_rows(*feed, feeds.size(), rows, inputs);
   }
   nb::gil_scoped_release release;
-  double stray = 0;
   for (size_t i = 0; i < feeds.size(); ++i) {
     status(i) = active(i) ? step_row(*feeds[i], ts(i), &rows(i, 0), &inputs(i, 0)) : uint8_t(Status::kWaiting);
-    stray = stray ? stray : feeds[i]->stray_price();
+    doubts(i) = feeds[i]->audit.doubts;
   }
-  return stray;
 }
 
 }  // namespace
@@ -56,17 +56,16 @@ double step_feeds(const std::vector<Feed*>& feeds, In<int64_t, 1> ts, In<double,
 void bind_feeds(nb::module_& module) {
   nb::class_<Feed>(module, "Feed")
       .def("__init__",
-           [](Feed* self, int width, double tick, double lot, int64_t gap_ns) {
+           [](Feed* self, int width, double tick, double lot, int64_t gap_ns, int depth, double trading, bool dated) {
              if (width != kBarFeatures && width != kFeatures && width != kFeatures + kLevelInputs) {
                throw std::invalid_argument("no set of inputs has that width");
              }
-             new (self) Feed(width, tick, lot, gap_ns);
+             new (self) Feed(width, tick, lot, gap_ns, Audit(depth, trading, dated));
            })
       .def_prop_ro("width", &Feed::width)
       .def_prop_ro("status", [](const Feed& feed) { return int(feed.status()); })
-      .def_prop_ro("stray_price", &Feed::stray_price)
       .def("reset", &Feed::reset)
       .def("replay", &replay, "ts"_a, "rows"_a, "inputs"_a.noconvert(), "status"_a.noconvert());
   module.def("step_feeds", &step_feeds, "feeds"_a, "ts"_a, "rows"_a, "active"_a, "inputs"_a.noconvert(),
-             "status"_a.noconvert());
+             "status"_a.noconvert(), "doubts"_a.noconvert());
 }

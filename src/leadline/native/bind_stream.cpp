@@ -16,8 +16,8 @@ using Lists = std::pair<std::vector<double>, std::vector<int64_t>>;
 class Stream {
  public:
   // `in_python(inputs, reset)` gives the term of any networks that have no chain. It may be None.
-  Stream(const Feed& feed, std::vector<Chain> chains, nb::object in_python, nb::object warn_of_stray)
-      : feed(feed), chains_(chains), in_python_(in_python), warn_of_stray_(warn_of_stray) {
+  Stream(const Feed& feed, std::vector<Chain> chains, nb::object in_python, nb::object warn_of)
+      : feed(feed), chains_(chains), in_python_(in_python), warn_of_(warn_of) {
     chances_.resize(chains.at(0).outputs());
     unknown_.resize(chances_.size(), NAN);
     for (const Chain& chain : chains) {
@@ -100,9 +100,9 @@ class Stream {
       forecast(feed.inputs(), status == Status::kFirst);
     }
     write_vector(result, shown(), 2);
-    if (feed.stray_price() && !warned_) {
-      warned_ = true;
-      warn_of_stray_(feed.stray_price());
+    if (const int fresh = feed.audit.doubts & ~warned_) {
+      warned_ |= fresh;
+      warn_of_(fresh);
     }
     return result;
   }
@@ -134,9 +134,9 @@ class Stream {
   }
 
   std::vector<Chain> chains_;
-  nb::object in_python_, warn_of_stray_;
+  nb::object in_python_, warn_of_;
   Floats chances_, unknown_;  // [horizons, 2]
-  bool warned_ = false;
+  int warned_ = 0;            // doubts
 };
 
 constexpr char kStepHelp[] = R"(Take one book, best level first, and return `p_up` for each horizon.
@@ -158,7 +158,7 @@ void bind_stream(nb::module_& module) {
   });
   nb::class_<Stream>(module, "Stream")
       .def(nb::init<const Feed&, std::vector<Chain>, nb::object, nb::object>(), "feed"_a, "chains"_a,
-           "in_python"_a.none(), "warn_of_stray"_a)
+           "in_python"_a.none(), "warn_of"_a)
       .def("step", &Stream::step, "ts"_a.none(), "bid_px"_a.none(), "bid_sz"_a.none(), "ask_px"_a.none(),
            "ask_sz"_a.none(), "buy_volume"_a.none() = 0, "sell_volume"_a.none() = 0, "trade_count"_a.none() = 0,
            "out"_a = nb::none(), kStepHelp)

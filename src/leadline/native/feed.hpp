@@ -1,10 +1,12 @@
 // From raw live updates to a model's inputs, by the rules with which files become events (data/events.py).
 #pragma once
 
+#include "audit.hpp"
 #include "bar_features.hpp"
 #include "features.hpp"
 #include "level_inputs.hpp"
 #include "screening.hpp"
+#include "waiting_trades.hpp"
 
 namespace leadline {
 
@@ -27,15 +29,17 @@ inline bool is_event(Status status) { return status == Status::kFirst || status 
 class Feed {
  public:
   // `width` is the number of inputs, and tells bars, books, and books with their levels apart.
-  Feed(int width, double tick, double lot, int64_t gap_ns) : width_(width), tick_(tick), lot_(lot), gap_ns_(gap_ns) {}
+  Feed(int width, double tick, double lot, int64_t gap_ns, const Audit& audit)
+      : audit(audit), width_(width), tick_(tick), lot_(lot), gap_ns_(gap_ns) {}
+
+  Audit audit;
 
   int width() const { return width_; }
   bool takes_bars() const { return width_ == kBarFeatures; }
   Status status() const { return status_; }
-  const float* inputs() const { return inputs_; }      // of the last event
-  double stray_price() const { return stray_price_; }  // the latest that lay between ticks, or 0
+  const float* inputs() const { return inputs_; }  // of the last event
 
-  void reset() { *this = Feed(width_, tick_, lot_, gap_ns_); }
+  void reset() { *this = Feed(width_, tick_, lot_, gap_ns_, audit); }
 
   // Both take the instrument's own units.
   Status step(int64_t ts, const LevelsOf<double>& book, const Traded& traded) {
@@ -49,7 +53,7 @@ class Feed {
     visitor(status_, last_ts_, last_event_ts_);
     if (takes_bars()) return bar_features_.visit(visitor);
     visitor(last_.bid.price, last_.bid.size, last_.ask.price, last_.ask.size);
-    visitor(waiting_.buy_volume, waiting_.sell_volume, waiting_.count, waiting_ts_);
+    waiting_.visit(visitor);
     features_.visit(visitor);
     level_inputs_.visit(visitor);
   }
@@ -65,24 +69,25 @@ class Feed {
       return Status::kBadNumber;
     }
     if (ts < last_ts_) return Status::kBackwards;
-    hold(ts, traded);
+    waiting_.add(ts, traded);
 
     LevelsOf<double> book;
-    double stray = stray_price_;
+    bool stray = false;
     if (!convert(raw.bid, book.bid, stray) || !convert(raw.ask, book.ask, stray)) return Status::kBadNumber;
     const Verdict verdict = judge(book, last_);
     if (verdict == kOneSided) return Status::kOneSided;
     if (verdict == kOutOfOrder) return Status::kOutOfOrder;
     if (verdict == kCrossed) return Status::kCrossed;
 
-    if (ts - waiting_ts_ > gap_ns_) waiting_ = {};
-    const bool same = verdict == kUnchanged && !any(waiting_) && ts - last_ts_ <= gap_ns_;
-    last_ts_ = ts, last_ = book, stray_price_ = stray;
+    if (stray) audit.doubts |= kStrayPrice;
+    const Traded due = waiting_.take(ts - gap_ns_);
+    const bool same = verdict == kUnchanged && !any(due) && ts - last_ts_ <= gap_ns_;
+    last_ts_ = ts, last_ = book;
     if (same) return Status::kUnchanged;
     const Status status = begin_event(ts);
-    features_.step(ts, book, waiting_, inputs_);
+    features_.step(ts, book, due, inputs_);
     if (width_ > kFeatures) level_inputs_.step(book, inputs_ + kFeatures);
-    waiting_ = {};
+    audit.see(ts, book, due);
     return status;
   }
 
@@ -108,16 +113,7 @@ class Feed {
     return first ? Status::kFirst : Status::kNew;
   }
 
-  // Trades wait for the next sound book.
-  void hold(int64_t ts, const Traded& traded) {
-    if (!any(traded)) return;
-    if (ts - waiting_ts_ > gap_ns_) waiting_ = {};
-    waiting_ = {waiting_.buy_volume + traded.buy_volume, waiting_.sell_volume + traded.sell_volume,
-                waiting_.count + traded.count};
-    waiting_ts_ = ts;
-  }
-
-  bool convert(const SideOf<double>& raw, SideOf<double>& side, double& stray) const {
+  bool convert(const SideOf<double>& raw, SideOf<double>& side, bool& stray) const {
     for (int i = 0; i < kLevels; ++i) {
       const bool absent = raw.size[i] == 0 || (std::isnan(raw.size[i]) && std::isnan(raw.price[i]));
       side.price[i] = absent ? 0 : ticks(raw.price[i], stray);
@@ -134,15 +130,14 @@ class Feed {
   }
 
   // Adding 0 turns -0 into 0, since books compare as bytes.
-  double ticks(double price, double& stray) const {
+  double ticks(double price, bool& stray) const {
     const double count = std::rint(snapped(price / tick_) * kFinestPrice) / kFinestPrice + 0.0;
-    if (count != std::rint(count)) stray = price;
+    stray |= count != std::rint(count);
     return count;
   }
 
   double lots(double size) const { return snapped(size / lot_); }
 
-  static bool any(const Traded& traded) { return traded.buy_volume + traded.sell_volume + traded.count > 0; }
   static bool is_price(double value) { return std::abs(value) <= kMost; }
   static bool is_size(double value) { return value == 0 || (value >= kLeastSize && value <= kMost); }
 
@@ -150,10 +145,9 @@ class Feed {
   double tick_, lot_;
   int64_t gap_ns_;
   Status status_ = Status::kWaiting;
-  int64_t last_ts_ = -1, last_event_ts_ = -1, waiting_ts_ = 0;
+  int64_t last_ts_ = -1, last_event_ts_ = -1;
   LevelsOf<double> last_ = {};
-  Traded waiting_ = {};
-  double stray_price_ = 0;
+  WaitingTrades waiting_;
   FeatureState<double> features_;
   LevelInputState level_inputs_;
   BarFeatureState bar_features_;

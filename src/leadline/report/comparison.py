@@ -18,7 +18,8 @@ COLUMNS = (
     "95% interval",
     "late",
     "log loss",
-    "against baselines",
+    "over logistic",
+    "verdict",
 )
 
 
@@ -29,7 +30,9 @@ def comparison_rows(comparison: Table) -> Iterator[tuple[str, ...]]:
         for place, (name, run) in enumerate(runs.items(), 1):
             lost = run["result"][key] == "better" != run["result_late"][key]
             result = run["result"][key] + ", but not when late" * lost + " (degraded)" * (key in run["degraded"])
-            yield label, name, run["model"], number(run["validation"]["auc"][key]), *_scores(run, key), result
+            validated = number(run["validation"]["auc"][key]) + " (seen)" * run["validation"]["seen"]
+            gain = "n/a" if run["auc_gain"][key] is None else f"{run['auc_gain'][key]:+.3f}"
+            yield label, name, run["model"], validated, *_scores(run, key), gain, result
             label = ""
             for baseline, scores in (
                 run["baselines"].items() if place == len(runs) or not comparison["same_data"] else ()
@@ -41,6 +44,7 @@ def comparison_rows(comparison: Table) -> Iterator[tuple[str, ...]]:
                     baseline,
                     number(checked["auc"][key]) if checked else "",
                     *_scores(scores, key),
+                    "",
                     "",
                 )
 

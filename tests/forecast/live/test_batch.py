@@ -82,7 +82,7 @@ def test_mistakes_are_named(market):
         with pytest.raises(LeadlineError, match=message):
             call()
     assert batch.status == ["waiting"] * 2
-    with pytest.warns(LeadlineWarning, match="between the stream's ticks"):
+    with pytest.warns(LeadlineWarning, match="instrument 0 got a price between"):
         batch.step(1, book[0] + 0.1, *book[1:])
 
 

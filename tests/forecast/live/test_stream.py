@@ -1,3 +1,4 @@
+import pickle
 import runpy
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from made_up import TINY, bars_text, cut, random_bars, write
+from made_up import TINY, bars_text, cut, dbn_bytes, random_bars, ticking, write
 from streaming import assert_agree, predicted, streamed, untrained, updates
 from training import ALL_CONTROLLERS
 
@@ -137,6 +138,31 @@ def test_trades_of_an_unusable_book_go_to_the_next_sound_one(model, books):
     np.testing.assert_array_equal(live.step(*books[100][:5], 1, 0, 1), clean.step(*books[100][:5], 8, 2, 4))
 
 
+def test_each_waiting_trade_expires_by_its_own_time(model, books):
+    live, (ts, *book) = model.stream(), books[0][:5]
+    for early, volume in (1.5, 9), (0.75, 4):
+        live.step(ts - int(early * BOOK_GAP_NS), [], [], [], [], volume, 0, 1)
+    np.testing.assert_array_equal(live.step(ts, *book), model.stream().step(ts, *book, 4, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda ts, bid, bids, ask, asks, *traded: (ts, 100 * bid, bids, 100 * ask, asks, *traded), "coarser grid"),
+        (lambda ts, *rest: (ts, *(own[:1] for own in rest[:4]), 1, 0, 1), "another depth"),
+        (lambda *update: update[:5], "no trade"),
+        (lambda ts, *rest: (ts // 10**6, *rest), "counts nanoseconds"),
+    ],
+)
+def test_feed_unlike_the_runs_data_is_pointed_out_once(model, market, mistake, message):
+    live = model.stream()
+    live.warm_up(market), live.reset()
+    with pytest.warns(LeadlineWarning, match=message) as warnings:
+        for update in updates(cut(market, 0, 5000)):
+            live.step(*mistake(*update))
+    assert len(warnings) == 1
+
+
 def test_gap_and_reset_both_start_afresh(model, books):
     fresh, (last_ts, *_), (_, *update) = model.stream().step(*books[100]), books[99], books[100]
     assert not np.array_equal(after(model, books[:100]).step(last_ts + BOOK_GAP_NS, *update), fresh)
@@ -233,13 +259,15 @@ def test_state_that_does_not_belong_is_refused_and_changes_nothing(model, market
         with pytest.raises(LeadlineError, match=message):
             live.restore_state(wrong)
     assert live.save_state() == state
+    with pytest.raises(TypeError, match="save_state"):
+        pickle.dumps(live)
 
 
 def test_another_instrument_needs_its_tick(model, market):
     other = cut(market, 0, 300)
     other = replace(other, instrument=replace(other.instrument, symbol="OTHER", tick_nanos=10**7, lot_nanos=10**5))
     assert_agree(streamed(model.stream(tick_size=0.01, lot_size=1e-4), other), predicted(model, other))
-    with pytest.warns(LeadlineWarning, match="between the stream's ticks") as warnings:
+    with pytest.warns(LeadlineWarning, match="between its ticks") as warnings:
         assert np.isfinite(streamed(model.stream(), other)).all()
     assert len(warnings) == 1
     with pytest.raises(LeadlineError, match="Give tick_size"):
@@ -285,6 +313,8 @@ def test_example_turns_records_into_the_forecasts_of_the_file(model, market, run
     assert_agree(p_up, predicted(model, short)[:, :2])
     printed = subprocess.run([sys.executable, EXAMPLE, run, path], capture_output=True, text=True, check=True)
     assert "2000-01-03" in printed.stdout and not printed.stderr
+    with pytest.raises(SystemExit, match="not tbbo"):
+        listened(model, write(tmp_path / "trades.dbn", dbn_bytes(ticking(3), "tbbo")))
 
 
 def test_example_agrees_with_the_reader_on_a_real_file(real):
@@ -298,4 +328,4 @@ def test_example_agrees_with_the_reader_on_a_real_file(real):
     }
     ts, p_up = listened(model, path, **ids)
     np.testing.assert_array_equal(ts, market.ts)
-    assert_agree(p_up, predicted(model, market)[:, :2])
+    np.testing.assert_allclose(p_up, predicted(model, market)[:, :2], atol=5e-6)

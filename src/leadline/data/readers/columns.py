@@ -83,6 +83,7 @@ def recognise(header: Sequence[str], mapping: ColumnsConfig, where: object) -> L
 
     holds = _holding(set(columns), bool(levels))
     shown = ", ".join(name[:30] for name in header[:8]) + (", ..." if len(header) > 8 else "")
+    shown = "".join(filter(str.isprintable, shown))
     if holds is None and {"action", "price"} <= set(columns):
         raise LeadlineError(f"{where}: this is a log of orders ({shown}). Of those, only Databento's MBO is read.")
     if holds is None or ("time" not in columns and holds != "definitions"):

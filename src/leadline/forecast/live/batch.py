@@ -11,7 +11,17 @@ from torch import Tensor
 from leadline.data.labels import Horizon
 from leadline.data.market import LEVELS, Market
 from leadline.forecast.linear import MOVE, RISE
-from leadline.forecast.live.feed import FIRST, NEW, STATUSES, UNCHANGED, WAITING, Source, replayed, warn_of_stray
+from leadline.forecast.live.feed import (
+    FIRST,
+    NEW,
+    STATUSES,
+    UNCHANGED,
+    WAITING,
+    Source,
+    refuse_pickling,
+    replayed,
+    warn_of,
+)
 from leadline.forecast.model import Model
 from leadline.native import _core
 from leadline.runtime.capture import capture
@@ -57,10 +67,12 @@ class BatchStream:
             torch.zeros(count, dtype=torch.uint8, pin_memory=on_gpu),
         )
         self._sent: torch.cuda.Event | None = None
-        self._warned = False
+        self._doubts, self._warned = np.zeros(count, np.uint8), 0
         self._lanes = lanes = _DeviceStep(model, count)
         with matmul_precision(tf32=False):
             self._advance = capture(lanes, [*lanes.state, lanes.chances, lanes.shown])
+
+    __reduce__ = refuse_pickling
 
     def __repr__(self) -> str:
         return f"<BatchStream of {len(self._feeds):,} instruments at horizons {list(self.horizons)}>"
@@ -146,16 +158,17 @@ class BatchStream:
         if self._sent:
             self._sent.synchronize()  # the staging memory may still be on its way
         inputs, statuses = self._staged
-        stray = _core.step_feeds(self._feeds, times, rows, chosen, inputs.numpy(), statuses.numpy())
+        _core.step_feeds(self._feeds, times, rows, chosen, inputs.numpy(), statuses.numpy(), self._doubts)
         self._lanes.inputs.copy_(inputs, non_blocking=True)
         self._lanes.statuses.copy_(statuses, non_blocking=True)
         self._sent = (
             torch.cuda.current_stream(self._lanes.inputs.device).record_event() if self._lanes.inputs.is_cuda else None
         )
         self._advance()
-        if stray and not self._warned:
-            self._warned = True
-            warn_of_stray(stray)
+        while (fresh := self._doubts & ~np.uint8(self._warned)).any():  # each kind of doubt once
+            instrument = int(fresh.argmax())
+            self._warned |= int(fresh[instrument])
+            warn_of(int(fresh[instrument]), f"The stream of instrument {instrument}")
         return self._lanes.shown[..., RISE].clone(memory_format=torch.contiguous_format)
 
     def _checked(self, instrument: int) -> int:

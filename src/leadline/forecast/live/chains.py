@@ -21,12 +21,12 @@ def is_native(network: Network) -> bool:
 
 
 def native_chains(model: Model) -> list[_core.Chain]:
-    """The linear path, and each network that has native stages. The model must be on the CPU."""
+    """The linear path, and each network that counts and has native stages. The model must be on the CPU."""
     linear, width = model.linear, len(model.features)
     path = [_scale(linear.scaler, width), _core.linear_stage(_dense(linear.weight.flatten(0, 1), linear.bias))]
     chains = [_core.Chain(path, _flat(torch.ones_like(model.factors)))]
     for network, share in zip(model.networks, model.shares, strict=True):
-        if is_native(network):
+        if is_native(network) and (share * model.factors).any():
             stages = [_scale(network.scaler, width), *_trunk(network), _heads(network.heads)]
             chains.append(_core.Chain(stages, _flat(share * model.factors)))
     return chains

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from leadline.data.features import traded
-from leadline.data.market import NANO, Market, Mask
+from leadline.data.market import DAY_NS, NANO, Market, Mask
 from leadline.forecast.inference import Floats
 from leadline.forecast.model import Model
 from leadline.forecast.suitability import require_kind, tick_for
@@ -28,6 +28,13 @@ STATUSES = (  # `Status` in native/feed.hpp
     "time_backwards",
 )
 WAITING, FIRST, NEW, UNCHANGED = range(4)
+_DOUBTS = (  # `Doubt` in native/audit.hpp
+    "got a price between its ticks, and uses it as it is. For another instrument, make it with that one's tick_size=.",
+    "has had only prices on a coarser grid than its tick. Check their unit, or make it with the right tick_size=.",
+    "gets books of another depth than the run learned from, which distorts its forecasts.",
+    "has had no trade, and the run learned from trades. Give buy_volume, sell_volume and trade_count.",
+    "gets times in the first months of 1970. `ts` counts nanoseconds.",
+)
 _CHUNK_EVENTS = 2048
 
 
@@ -53,7 +60,9 @@ class Source:
         return float(tick), float(lot), own["gap_ns"]
 
     def new_feed(self) -> _core.Feed:
-        return _core.Feed(len(self.model.features), *self.units)
+        own = self.trained_on
+        learned = own["depth"], own["trading"], own["first_ts"] > 365 * DAY_NS
+        return _core.Feed(len(self.model.features), *self.units, *learned)
 
     def require_suits(self, market: Market) -> None:
         require_kind(self.model, market)
@@ -82,8 +91,11 @@ def replayed(feed: _core.Feed, market: Market) -> Iterator[tuple[Floats, Mask]]:
             yield inputs[events], status[events] == FIRST
 
 
-def warn_of_stray(price: float) -> None:
-    warn(
-        f"The price {price:.10g} lies between the stream's ticks. It is used as it is. If this is another instrument "
-        "than the run's, give its tick_size= when you make the stream."
-    )
+def warn_of(doubts: int, subject: str = "The stream") -> None:
+    for bit, text in enumerate(_DOUBTS):
+        if doubts >> bit & 1:
+            warn(f"{subject} {text}")
+
+
+def refuse_pickling(stream: object) -> NoReturn:
+    raise TypeError("A stream cannot be copied or pickled. Make another, and use warm_up() or save_state().")

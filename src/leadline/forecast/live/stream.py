@@ -14,7 +14,7 @@ from leadline.data.labels import Horizon
 from leadline.data.market import Market, Mask
 from leadline.forecast.inference import Floats
 from leadline.forecast.live.chains import is_native, native_chains
-from leadline.forecast.live.feed import STATUSES, Source, replayed, warn_of_stray
+from leadline.forecast.live.feed import STATUSES, Source, refuse_pickling, replayed, warn_of
 from leadline.forecast.model import Model
 from leadline.native import _core
 from leadline.runtime.device import float32
@@ -36,12 +36,14 @@ class Stream(_core.Stream):
         model = copy.deepcopy(source.model).cpu()
         self._source, self._in_python = replace(source, model=model), _PyTorchNetworks(model)
         in_python = self._in_python.step if self._in_python.networks else None
-        super().__init__(source.new_feed(), native_chains(model), in_python, warn_of_stray)
+        super().__init__(source.new_feed(), native_chains(model), in_python, warn_of)
         identity = hashlib.sha256(json.dumps(source.units).encode())
         # By value alone, so that renaming a layer does not strand saved states.
         for digest in sorted(hashlib.sha256(own.numpy().tobytes()).digest() for own in model.state_dict().values()):
             identity.update(digest)
         self._identity = identity.digest()
+
+    __reduce__ = refuse_pickling
 
     def __repr__(self) -> str:
         return f"<Stream at horizons {list(self.horizons)}: {self.status}>"
@@ -96,7 +98,7 @@ class _PyTorchNetworks:
 
     def __init__(self, model: Model) -> None:
         pairs = zip(model.networks, model.shares * model.factors, strict=True)
-        self.networks = [(network, weight) for network, weight in pairs if not is_native(network)]
+        self.networks = [(network, weight) for network, weight in pairs if weight.any() and not is_native(network)]
         self._zero = torch.zeros_like(model.factors)
         self._states = [
             tuple(self._zero.new_zeros(1, *shape) for shape in network.trunk.state_shapes)
