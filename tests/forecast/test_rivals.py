@@ -3,19 +3,23 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from made_up import TINY, bars_text, cut, random_bars, with_other_future, write
 from scipy.special import expit, logit
 from streaming import assert_agree, predicted, streamed
+from training import make_step
 
 import leadline
 from leadline import LeadlineError
+from leadline.data.level_inputs import BOOK_AND_LEVELS
 from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.forecast import results
 from leadline.forecast.blend import simplex_weights
 from leadline.forecast.networks import TRUNKS
+from leadline.runtime.capture import capture
 
 SMALL = TINY | {"model.width": 4, "model.context": 8}
 
@@ -47,6 +51,20 @@ def test_model_trains_on_the_same_split_and_baselines_loads_again_and_is_causal(
     for first in 1, 777, 2048:
         after = predicted(model, with_other_future(short, synthetic_market(3000, seed=9), first))
         assert np.array_equal(before[:first], after[:first]) and not np.array_equal(before[first:], after[first:])
+
+
+@pytest.mark.parametrize("name", TRUNKS)
+def test_network_learns_a_signal_in_the_previous_event(three_horizons, device, name):
+    features = np.random.default_rng(0).normal(size=(len(three_horizons.features), 80)).astype(np.float32)
+    features[:, 41] = features[:, 0]  # both among the features and among the levels
+    labels = np.sign(np.roll(features[:, :1], 1, axis=0)).repeat(3, axis=1).astype(np.int8)
+    data = replace(three_horizons, feature_set=BOOK_AND_LEVELS, features=features, labels=labels)
+    step, model = make_step(data, device, settings={"model.name": name, "model.cell": 32, "model.head": 8}, steps=300)
+    model.linear.bias[:, 1] = 10  # every label is a move
+    run = capture(step, step.state().values())
+    for _ in range(300):
+        run()
+    assert step.bus["train_loss"] < 0.15  # knowing nothing of the rise scores 0.347
 
 
 def test_logistic_model_is_the_logistic_baseline(runs):

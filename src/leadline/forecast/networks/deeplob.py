@@ -14,12 +14,20 @@ _JOINED = 2, 2, LEVELS  # columns that each block joins: price with size, then a
 _INCEPTION_TAPS, _POOL_TAPS = (3, 5), 3
 
 
-def _filters(inputs: int, outputs: int) -> nn.Module:
+def _filters(inputs: int, outputs: int) -> nn.Sequential:
     linear = nn.Linear(inputs, outputs)
     # With the default initialisation, the signal fades away over eleven layers.
     nn.init.kaiming_normal_(linear.weight, 0.01)
     nn.init.zeros_(linear.bias)
     return nn.Sequential(linear, nn.LeakyReLU(0.01))
+
+
+def _over_time(taps: int, filters: int) -> nn.Module:
+    """Starts close to passing the current event through. Seven random ones in a row would smear it beyond recovery."""
+    layer = _filters(taps * filters, filters)
+    weight = next(layer.parameters()).data.mul_(0.1)
+    weight[:, :filters] += torch.eye(filters)
+    return layer
 
 
 class DeepLob(Trunk):
@@ -29,9 +37,9 @@ class DeepLob(Trunk):
         super().__init__(config, inputs, longest_span)
         filters, wide = config.width, 2 * config.width
         self.across = nn.ModuleList(_filters(n * (filters if i else 1), filters) for i, n in enumerate(_JOINED))
-        self.along = nn.ModuleList(_filters(_TAPS * filters, filters) for _ in range(2 * len(_JOINED)))
+        self.along = nn.ModuleList(_over_time(_TAPS, filters) for _ in range(2 * len(_JOINED)))
         self.narrow = nn.ModuleList(_filters(filters, wide) for _ in _INCEPTION_TAPS)
-        self.inception = nn.ModuleList(_filters(taps * wide, wide) for taps in _INCEPTION_TAPS)
+        self.inception = nn.ModuleList(_over_time(taps, wide) for taps in _INCEPTION_TAPS)
         self.after_pool = _filters(filters, wide)
         self.recurrent = Recurrent(nn.LSTMCell, 3 * wide, config.cell)
         self.width, self.floats_per_event = config.cell, 600 * filters + 20 * config.cell
