@@ -38,13 +38,16 @@ def gain(metrics):
 
 
 def spread(values, digits):
-    return f"{statistics.mean(values):.{digits}f} ± {(max(values) - min(values)) / 2:.{digits}f}"
+    return f"{statistics.mean(values):z.{digits}f} ± {(max(values) - min(values)) / 2:.{digits}f}"
 
 
-def cells(table, runs):
-    if table == "ablation":
-        return [spread([gain(run) for run in runs], 1), spread([run["validation"]["auc"]["30"] for run in runs], 3)]
-    return [spread([run["auc"][key] for run in runs], 3) for key in ("30", "100")] + [spread(list(map(gain, runs)), 1)]
+SCORES = {  # name: how to read it from a run, and its digits
+    "ablation": {"gain": (gain, 1), "validation AUC at 30": (lambda run: run["validation"]["auc"]["30"], 3)},
+    "models": {
+        "gain": (gain, 1),
+        **{f"test AUC at {key}": (lambda run, key=key: run["auc"][key], 3) for key in ("30", "100")},
+    },
+}
 
 
 def main():
@@ -66,14 +69,13 @@ def main():
                 if not (folder / "metrics.json").exists():
                     leadline.train(market, folder, seed=seed, device=args.device, resume=True, settings=settings)
 
-    columns = "gain, validation AUC at 30" if args.table == "ablation" else "test AUC at 30, at 100, validation gain"
-    print(f"For each of {', '.join(files)}: {columns}. Means over the seeds ± half their range.")
+    print(f"| | Score | {' | '.join(files)} |")
     for label, settings in variants.items():
-        row = [label]
-        for name in files:
-            paths = (folder_of(args.out, name, settings, seed) / "metrics.json" for seed in seeds)
-            row += cells(args.table, [json.loads(path.read_text()) for path in paths])
-        print(f"| {' | '.join(row)} |")
+        paths = [[folder_of(args.out, name, settings, seed) / "metrics.json" for seed in seeds] for name in files]
+        markets = [[json.loads(path.read_text()) for path in own] for own in paths]
+        for place, (score, (read, digits)) in enumerate(SCORES[args.table].items()):
+            cells = (spread([read(run) for run in runs], digits) for runs in markets)
+            print(f"| {'' if place else label} | {score} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

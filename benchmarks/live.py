@@ -3,11 +3,12 @@
     python benchmarks/live.py [--models ssm-cfc,gru] [--device cuda] [--instruments 1,1024]
 
 Weights are random, which does not change the work. The live call is timed from Python, features included. The
-PyTorch step gets its features ready made.
+PyTorch step gets its features ready made. The models take turns, so that a busy moment slows all of them alike.
 """
 
 import argparse
 import time
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from leadline.forecast.networks import TRUNKS, input_set
 from leadline.native import _core
 from leadline.runtime.device import choose_device
 
-EVENTS, SLOW_EVENTS, BATCH_STEPS = 200_000, 3000, 200
+ROUNDS, EVENTS, SLOW_EVENTS, BATCH_STEPS = 20, 20_000, 300, 200
 
 
 def build(name, market):
@@ -34,7 +35,11 @@ def build(name, market):
     model = Model([config.model], "book", data.spans)
     for scaler in model.linear.scaler, *(network.scaler for network in model.networks):
         scaler.fit(data)
-    return model, Forecaster(model, config, seen.describe(market, data.split, data.tick_nanos), {}), data.features
+    return (
+        model,
+        Forecaster(model, config, seen.describe(market, data.split, data.tick_nanos), {}),
+        data.features[:SLOW_EVENTS].copy(),
+    )
 
 
 def columns(market, events):
@@ -43,8 +48,12 @@ def columns(market, events):
     return market.ts[:events], *books.transpose(1, 0, 2), *traded(market, slice(0, events)).T
 
 
+def warm(times):
+    return times[len(times) // 10 :]
+
+
 def median_and_tail(nanoseconds):
-    return np.percentile(nanoseconds[len(nanoseconds) // 10 :], [50, 99]) / 1e3
+    return np.percentile(nanoseconds, [50, 99]) / 1e3
 
 
 def time_live(live, updates):
@@ -54,7 +63,7 @@ def time_live(live, updates):
         live.step(ts, bid_px, bid_sz, ask_px, ask_sz, bought, sold, count, out=out)
         times.append(clock() - start)
         assert live.status in ("first", "new")
-    return median_and_tail(times)
+    return warm(times)
 
 
 @torch.inference_mode()
@@ -65,7 +74,7 @@ def time_pytorch(model, features):
         logits, state = model(inputs, reset, state)
         logits.sigmoid()
         times.append(time.perf_counter_ns() - start)
-    return median_and_tail(times)
+    return warm(times)
 
 
 def time_batch(batch, updates, instruments, wait):
@@ -77,7 +86,7 @@ def time_batch(batch, updates, instruments, wait):
         wait()
         times.append(time.perf_counter_ns() - start)
     assert set(batch.status) == {"new"}
-    return median_and_tail(times)
+    return median_and_tail(warm(times))
 
 
 def main():
@@ -89,17 +98,21 @@ def main():
 
     torch.set_num_threads(1)
     market, device = synthetic_market(1_000_000), choose_device(args.device)
-    updates, names = columns(market, EVENTS), args.models.split(",")
+    updates, names = columns(market, len(market)), args.models.split(",")
     print(f"One core, {_core.instruction_set()}, synthetic events. Times are in µs.")
     print("model     parameters    median      99th   PyTorch   ratio")
-    for name in names:
-        model, forecaster, features = build(name, market)
-        events = EVENTS if all(map(is_native, model.networks)) else SLOW_EVENTS
-        median, tail = time_live(forecaster.stream(), [column[:events] for column in updates])
-        plain, size = time_pytorch(model, features[:SLOW_EVENTS])[0], sum(own.numel() for own in model.parameters())
+    built, live_times, plain_times = {name: build(name, market) for name in names}, defaultdict(list), defaultdict(list)
+    for _ in range(ROUNDS):
+        for name, (model, forecaster, features) in built.items():
+            events = EVENTS if all(map(is_native, model.networks)) else SLOW_EVENTS
+            live_times[name] += time_live(forecaster.stream(), [column[:events] for column in updates])
+            plain_times[name] += time_pytorch(model, features)
+    for name, (model, _, _) in built.items():
+        (median, tail), plain = median_and_tail(live_times[name]), median_and_tail(plain_times[name])[0]
+        size = sum(own.numel() for own in model.parameters())
         print(f"{name:9} {size:10,} {median:9.1f} {tail:9.1f} {plain:9.1f} {plain / median:7.1f}", flush=True)
 
-    model, forecaster, _ = build(names[0], market)
+    model, forecaster, _ = built[names[0]]
     model.to(device)
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     print(f"\nBatched {names[0]} on {device.type}, until the result is ready\ninstruments    median      99th")
