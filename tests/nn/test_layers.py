@@ -3,7 +3,8 @@
 import torch
 from torch.nn import functional
 
-from leadline.nn.layers import AttentionPool, CfC, FeatureGate, GatedHeads, StateSpace
+from leadline.nn.heads import GatedHeads
+from leadline.nn.layers import AttentionPool, CfC, FeatureGate, StateSpace
 
 NO_RESET = torch.zeros(1, 6, dtype=torch.bool)
 

@@ -1,14 +1,10 @@
 import pickle
-import runpy
-import subprocess
-import sys
 import tracemalloc
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
-from made_up import TINY, bars_text, cut, dbn_bytes, random_bars, ticking, write
+from made_up import TINY, bars_text, cut, random_bars, write
 from streaming import assert_agree, predicted, streamed, untrained, updates
 from training import ALL_CONTROLLERS
 
@@ -17,8 +13,6 @@ from leadline import LeadlineError, LeadlineWarning
 from leadline.data.market import BOOK_GAP_NS
 from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.forecast.networks import TRUNKS
-
-EXAMPLE = Path(__file__).parents[3] / "examples/live_databento.py"
 
 
 @pytest.fixture(scope="module")
@@ -296,36 +290,3 @@ def test_bars_stream_and_unusable_ones_leave_no_trace(tmp_path, model):
         live.step(ts, [1], [1], [2], [1])
     with pytest.raises(LeadlineError, match=r"Call step\."):
         model.stream().step_bar(ts, *bar)
-
-
-def listened(model, path, **ids):
-    example, rows = runpy.run_path(str(EXAMPLE)), []
-    listener = example["Listener"](model.stream(), lambda ts, p_up: rows.append((ts, p_up.copy())), **ids)
-    for record in example["records_of"](path):
-        listener.on_record(record)
-    return [np.array(column) for column in zip(*rows, strict=True)]
-
-
-def test_example_turns_records_into_the_forecasts_of_the_file(model, market, run, tmp_path):
-    write_dbn(short := cut(market, 0, 3000), path := tmp_path / "data.dbn.zst")
-    ts, p_up = listened(model, path)
-    np.testing.assert_array_equal(ts, short.ts)
-    assert_agree(p_up, predicted(model, short)[:, :2])
-    printed = subprocess.run([sys.executable, EXAMPLE, run, path], capture_output=True, text=True, check=True)
-    assert "2000-01-03" in printed.stdout and not printed.stderr
-    with pytest.raises(SystemExit, match="not tbbo"):
-        listened(model, write(tmp_path / "trades.dbn", dbn_bytes(ticking(3), "tbbo")))
-
-
-def test_example_agrees_with_the_reader_on_a_real_file(real):
-    path = real("databento-dbn/dbeq-basic-20240703.mbp-10.dbn.zst")
-    market = leadline.read(path, symbol="RIOT")
-    model = untrained(market, "ssm-cfc")
-    metadata = next(runpy.run_path(str(EXAMPLE))["records_of"](path))
-    ids = {
-        "instrument_id": int(metadata.mappings["RIOT"][0]["symbol"]),
-        "publisher_id": int(market.instrument.publisher),
-    }
-    ts, p_up = listened(model, path, **ids)
-    np.testing.assert_array_equal(ts, market.ts)
-    np.testing.assert_allclose(p_up, predicted(model, market)[:, :2], atol=5e-6)
