@@ -84,5 +84,5 @@ def test_nothing_crosses_a_segment_start(market):
 
 def test_chunked_equals_whole(market, monkeypatch):
     whole = compute_features(market)
-    monkeypatch.setattr(features, "_CHUNK_EVENTS", 7)
+    monkeypatch.setattr(features, "CHUNK_EVENTS", 7)
     np.testing.assert_array_equal(compute_features(market), whole)

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -87,7 +88,10 @@ class Cache:
                 self._build(path, build, announce)
             elif announce:
                 note(f"Already in the cache at {self.folder}.")
-            os.utime(path)
+            try:
+                os.utime(path, ns=(time.time_ns(),) * 2)  # the system's own stamps tie within a few milliseconds
+            except PermissionError:
+                os.utime(path)  # only an entry's owner may give a time
             market = _open(path)
             if (size := _size(path)) > self.max_bytes:
                 shutil.rmtree(path)
