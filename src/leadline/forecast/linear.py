@@ -127,7 +127,9 @@ def _fit(
     model = LogisticRegression(fit_intercept=output == MOVE, solver="newton-cholesky", warm_start=True)
     fits = []
     for penalty in penalties:
-        model.set_params(C=1 / (penalty * len(y))).fit(x, y)
+        # Newer versions of scikit-learn take `alpha`, which is 1 / C, and warn of C.
+        strength = {"alpha": penalty * len(y)} if "alpha" in model.get_params() else {"C": 1 / (penalty * len(y))}
+        model.set_params(**strength).fit(x, y)
         weight, bias = model.coef_[0].copy(), float(model.intercept_[0])
         fits.append((log_losses(check_x @ weight + bias, check_y).sum(), weight, bias))
     return min(fits, key=lambda fit: fit[0])[1:]

@@ -90,3 +90,11 @@ def test_decimals_are_exact(value, style):
 def test_what_is_no_number_is_refused(cell):
     with pytest.raises(LeadlineError, match="not a number"):
         block(cell).numbers("x", 9)
+
+
+def test_point_between_semicolons_that_may_mark_thousands_is_asked_about(tmp_path):
+    rows = "".join(f"2024-03-01T14:3{minute}:00;5.000;5.003;4.999;5.001;82\n" for minute in range(3))
+    path = write(tmp_path / "bars.csv", "time;open;high;low;close;volume\n" + rows)
+    with pytest.raises(LeadlineError, match="the point may mark decimals or thousands"):
+        leadline.read(path)
+    assert [leadline.read(path, settings={"data.decimal": mark}).mid[0] for mark in ",."] == [5001, 5.001]

@@ -58,7 +58,7 @@ class TextFile:
                     rows = [
                         _cells(row, delimiter) for row in lines[start:-1] or lines[start:] if row != line or not named
                     ]
-                    point = config.decimal or _decimal_mark(source, [cell for row in rows for cell in row])
+                    point = config.decimal or _decimal_mark(source, delimiter, [cell for row in rows for cell in row])
                     return cls(source, delimiter, point, _as_wide_as(rows, cells), start, line.encode() * named)
         return None
 
@@ -133,14 +133,19 @@ def _as_wide_as(rows: Sequence[list[str]], header: list[str]) -> list[str]:
     return header[:-1] if rows and all(header[len(row) :] == [""] for row in rows) else header
 
 
-def _decimal_mark(source: Input, cells: Sequence[str]) -> str:
+def _decimal_mark(source: Input, delimiter: str, cells: Sequence[str]) -> str:
     with_comma = [cell for cell in cells if "," in cell and re.fullmatch(r"-?\d+,\d+([eE].*)?", cell)]
     if any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in with_comma):
         return ","
-    if with_comma and not any(re.fullmatch(r"-?[\d,]+\.\d+", cell) for cell in cells):
+    with_point = [cell for cell in cells if re.fullmatch(r"-?[\d,]+\.\d+", cell)]
+    doubtful = [] if with_point else with_comma
+    # Semicolons come from the locales that write five thousand as 5.000.
+    if delimiter == ";" and with_point and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in with_point):
+        doubtful = with_point
+    if doubtful:
         raise LeadlineError(
-            f"{source}: in {with_comma[0]!r}, the comma may mark decimals or thousands. "
-            "Name the decimal mark with --set data.decimal=, or --set data.decimal=."
+            f"{source}: in {doubtful[0]!r}, the {'comma' if ',' in doubtful[0] else 'point'} may mark decimals or "
+            "thousands. Name the decimal mark with --set data.decimal=, or --set data.decimal=."
         )
     return "."
 
