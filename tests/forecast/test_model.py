@@ -17,7 +17,7 @@ from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan
 
-AWKWARD = {"width": 6, "state": 3, "cell": 21, "head": 5, "context": 11}
+AWKWARD = {"width": 6, "state": 3, "cell": 150, "head": 5, "context": 11}
 SIZES = {
     "default": ModelConfig(),
     "awkward": ModelConfig(width=21, state=3, cell=150, head=5),
@@ -62,7 +62,7 @@ def test_chunked_equals_whole(model, inputs, cuts):
     for features, reset in zip(*(x.split(cuts, 1) for x in inputs), strict=True):
         logits, state = model(features, reset, state)
         pieces.append(logits)
-    assert whole.std() > 0.02
+    assert whole.std() > 0.1
     torch.testing.assert_close((torch.cat(pieces, 1), state), (whole, last), atol=2e-5, rtol=1e-4)
 
 
