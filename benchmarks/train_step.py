@@ -69,8 +69,7 @@ def fitted_model(market, config):
     data = prepare(market, config, input_set("book", config.model))
     with seeded(0, torch.device("cpu")):
         model = Model([config.model], "book", data.spans)
-    model.linear.fit(data)
-    model.networks[0].scaler.fit(data)
+    model.fit_start(data)
     return model, data
 
 

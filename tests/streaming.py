@@ -21,9 +21,7 @@ def untrained(market, *names, device="cpu", sizes=SMALL):
     with seeded(0, torch.device("cpu")):
         model = Model([ModelConfig(name=name, **sizes) for name in names], market.kind, {3: 3, 10: 10})
     data = prepare(market, config, model.features)
-    model.linear.fit(data)
-    for network in model.networks:
-        network.scaler.fit(data)
+    model.fit_start(data)
     return Forecaster(shaken(model).to(device), config, seen.describe(market, data.split, data.tick_nanos), {})
 
 

@@ -10,9 +10,15 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan
 from leadline.forecast.step import TrainStep
-from leadline.runtime.device import seeded
+from leadline.runtime.capture import capture
+from leadline.runtime.device import matmul_precision, seeded
 from leadline.runtime.settings import build
 
+REAL_BOOKS = [
+    "databento-csv/SOUN_2025-05-02.mbp-10.csv.gz",
+    "databento-dbn/esh4-glbx-mdp3-20231225.mbo.dbn.zst",
+    "lobster/AMZN_message_20k.csv.gz",
+]
 ALL_CONTROLLERS = {f"controllers.{name}": True for name in ("uncertainty", "balance", "smoothness", "routing")}
 
 
@@ -22,6 +28,17 @@ def make_step(data, device, lanes=8, window=32, shard_steps=0, settings=None, st
         model = Model([config.model], "book", data.spans).to(device)
         own = replace(data, features=data.features.copy())
         return TrainStep(model, own, Plan(lanes, window, steps, 100, shard_steps), config), model
+
+
+def assert_replay_equals_eager(data, lanes, window, tf32, settings=None):
+    eager, graphed = (make_step(data, "cuda", lanes, window, settings=settings)[0] for _ in range(2))
+    with matmul_precision(tf32=tf32):
+        replay = capture(graphed, graphed.state().values())
+        for _ in range(12):
+            eager(), replay()
+    assert graphed.optimizer.updates == 12
+    for name, tensor in eager.state().items():
+        assert torch.equal(tensor, graphed.state()[name]), name
 
 
 def read_signals(run):

@@ -5,7 +5,7 @@ import torch
 from made_up import TINY
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from training import ALL_CONTROLLERS, make_step
+from training import ALL_CONTROLLERS, assert_replay_equals_eager, make_step
 
 from leadline.data.level_inputs import BOOK_AND_LEVELS
 from leadline.forecast.config import ForecastConfig
@@ -15,7 +15,6 @@ from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan
 from leadline.runtime.capture import capture
-from leadline.runtime.device import matmul_precision
 
 
 @pytest.fixture(scope="module")
@@ -52,14 +51,7 @@ def test_step_never_reads_a_value_on_the_host_or_sends_one_from_it(data, name, m
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", TRUNKS)
 def test_graph_replay_equals_the_eager_step(data, name):
-    eager, graphed = (make_step(data, "cuda", 37, 65, settings=settings_of(name))[0] for _ in range(2))
-    with matmul_precision(tf32=True):
-        replay = capture(graphed, graphed.state().values())
-        for _ in range(12):
-            eager(), replay()
-    assert graphed.optimizer.updates == 12
-    for part, tensor in eager.state().items():
-        assert torch.equal(tensor, graphed.state()[part]), part
+    assert_replay_equals_eager(data, 37, 65, tf32=True, settings=settings_of(name))
 
 
 def test_step_that_is_not_finite_leaves_the_bus_and_the_buckets_alone(data, device):

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from made_up import TINY, mirrored, with_other_future
+from streaming import predicted
+from training import REAL_BOOKS
 
 import leadline
 from leadline.data.synthetic import synthetic_market
@@ -27,15 +29,11 @@ def random_walk():
     return synthetic_market(200_000, edge=0, seed=1)
 
 
-def forecasts(model, market):
-    return np.column_stack([column.to_numpy() for column in model.predict(market).columns[2:]])
-
-
 def is_causal(model, market):
     model._model.factors.fill_(1)  # or a network that validation switched off would pass unseen
-    before = forecasts(model, market)
+    before = predicted(model, market)
     for first in (1, 777, 2048, 3001):
-        after = forecasts(model, with_other_future(market, synthetic_market(len(market), seed=9), first))
+        after = predicted(model, with_other_future(market, synthetic_market(len(market), seed=9), first))
         assert not np.array_equal(before[first:], after[first:])
         if not np.array_equal(before[:first], after[:first]):
             return False
@@ -82,14 +80,7 @@ def test_baselines_are_mirror_symmetric(run, market):
 
 
 @pytest.mark.filterwarnings("ignore:.*no date in the name")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "databento-csv/SOUN_2025-05-02.mbp-10.csv.gz",
-        "databento-dbn/esh4-glbx-mdp3-20231225.mbo.dbn.zst",
-        "lobster/AMZN_message_20k.csv.gz",
-    ],
-)
+@pytest.mark.parametrize("name", REAL_BOOKS)
 def test_real_books_train_with_no_settings_and_keep_up_with_the_baseline(real, name, device):
     metrics = leadline.train(leadline.read(real(name)), device=device).metrics
     assert metrics["auc"]["30"] >= metrics["baselines"]["logistic"]["auc"]["30"] - 0.005

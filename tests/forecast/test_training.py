@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from made_up import TINY, TINY_FLAGS, cut
-from training import assert_same_run, interrupt_at, make_step, read_signals
+from training import assert_replay_equals_eager, assert_same_run, interrupt_at, make_step, read_signals
 
 import leadline
 from leadline import LeadlineError
@@ -25,7 +25,6 @@ from leadline.forecast.networks import Network
 from leadline.forecast.plan import Plan
 from leadline.forecast.step import loss_sums
 from leadline.runtime.capture import capture
-from leadline.runtime.device import matmul_precision
 
 CONFIG, CPU = ForecastConfig(), torch.device("cpu")
 
@@ -93,14 +92,7 @@ def test_state_is_carried_from_step_to_step(data):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("lanes", "window", "tf32"), [(8, 32, False), (37, 65, True), (1024, 256, True)])
 def test_graph_replay_equals_the_eager_step(data, lanes, window, tf32):
-    eager, graphed = (make_step(data, "cuda", lanes, window)[0] for _ in range(2))
-    with matmul_precision(tf32=tf32):
-        replay = capture(graphed, graphed.state().values())
-        for _ in range(12):
-            eager(), replay()
-    assert graphed.optimizer.updates == 12
-    for name, tensor in eager.state().items():
-        assert torch.equal(tensor, graphed.state()[name]), name
+    assert_replay_equals_eager(data, lanes, window, tf32)
 
 
 def test_step_that_is_not_finite_changes_nothing_and_is_counted(data, device):

@@ -67,9 +67,8 @@ def print_scores(metrics: Mapping[str, Any]) -> None:
 
 def print_run(metrics: Mapping[str, Any], report: Path) -> None:
     print_scores(metrics)
-    if (off := [key for key, factor in metrics["factors"]["up"].items() if not factor]) and metrics[
-        "model"
-    ] != "logistic":
+    off = [key for key, factor in metrics["factors"]["up"].items() if not factor]
+    if off and metrics["model"] != "logistic":
         print(f"At {', '.join(off)}, p_up is the logistic baseline's: validation found no gain from a network.\n")
     if metrics["members"]:
         keys = list(map(str, metrics["horizons"]))

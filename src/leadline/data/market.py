@@ -131,6 +131,10 @@ class Market:
         mask[self.segment_starts] = True
         return mask
 
+    def depth(self, events: int) -> int:
+        """How many levels the first events ever show. Bars have none."""
+        return int(self.values[:events].max(axis=0)[SIZES].any(axis=0).sum()) if self.kind == "book" else 0
+
     def summary(self) -> dict[str, Any]:
         """What `leadline inspect --json` prints."""
         mids = self.mid_half_ticks()
@@ -144,7 +148,7 @@ class Market:
             "trades": len(self.trades.event),
             "start": iso(self.ts[0]),
             "end": iso(self.ts[-1]),
-            "levels": int(self.values.max(axis=0)[SIZES].any(axis=0).sum()) if self.kind == "book" else 0,
+            "levels": self.depth(len(self)),
             "tick_size": self.tick_size,
             "lot_size": self.lot_size,
             "multiplier": self.instrument.multiplier,

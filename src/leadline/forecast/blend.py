@@ -5,7 +5,6 @@ Runs on the same events share their logistic path, so the mean is that path plus
 
 import copy
 from collections.abc import Sequence
-from contextlib import nullcontext
 from itertools import compress
 from typing import Any
 
@@ -81,7 +80,7 @@ def blend_runs(
     inputs = input_set(market.kind, *(network.config for network in networks))
     data = prepare(market, config, inputs, first.trained_on["tick_nanos"])
     weights = _weights(members, data, device)
-    shares = torch.cat([run.model.shares * run.model.factors * own for run, own in zip(members, weights, strict=True)])
+    shares = torch.cat([run.model.strengths * own for run, own in zip(members, weights, strict=True)])
     used = shares.flatten(1).any(1)  # the others would only cost time
     networks = list(compress(networks, used.tolist()))
 
@@ -95,7 +94,7 @@ def blend_runs(
 
     keys = [str(horizon) for horizon in model.horizons]
     earlier = [own for member in members for own in member.trained_on["earlier"]]
-    trained_on = copy.deepcopy(first.trained_on) | {"earlier": earlier}
+    trained_on = first.trained_on | {"earlier": earlier}
     metrics = final_scores(model.to(device), market, data, trained_on, config.score.latency, fit_factors=False)
     metrics |= blank_facts() | {"model": "blend"}
     metrics["degraded"] = [key for key in keys if all(key in member.metrics["degraded"] for member in members)]
@@ -103,8 +102,8 @@ def blend_runs(
         {"run": str(run.path), "model": member.metrics["model"], "weights": by_output(own.numpy(), keys)}
         for run, member, own in zip(runs, members, weights, strict=True)
     ]
-    with out.locked() if out else nullcontext():
-        if out:
+    if out:
+        with out.locked():
             out.require_free(resume=False, force=force)
             manifest = make_manifest(model, trained_on) | {"blended": [own.config.model_dump() for own in networks]}
             out.start(manifest, settings.as_toml(config, without=["cache", "model", "train", "controllers"]))

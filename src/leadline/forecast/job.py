@@ -107,7 +107,9 @@ def train_forecaster(
             folder.require_free(resume=resume and _has_progress(folder) == bool(checkpoint), force=force)
         model = Model([config.model], market.kind, data.spans)
         if not checkpoint:
-            _fit_start(model, data, parent)
+            model.fit_start(data)
+            if parent:  # its network keeps the scaling that it learned with
+                model.networks[0].load_state_dict(parent.model.networks[0].state_dict())
             if folder:
                 folder.start(make_manifest(model, trained_on), settings.as_toml(config, without=["cache"]))
         model.to(device)
@@ -150,16 +152,6 @@ def _data(
     note(f"Starting from the run {config.train.init}.")
     require_unseen_test(parent.trained_on, market, data.split)
     return data, seen.describe(market, data.split, data.tick_nanos, seen.lineage(parent.trained_on)), parent
-
-
-def _fit_start(model: Model, data: Dataset, parent: Stored | None) -> None:
-    """The baselines are always fitted afresh. An inherited network keeps the scaling that it learned with."""
-    model.linear.fit(data)
-    for network in model.networks:
-        if parent:
-            network.load_state_dict(parent.model.networks[0].state_dict())
-        else:
-            network.scaler.fit(data)
 
 
 def _train(

@@ -19,6 +19,7 @@ from torch import Tensor
 from leadline.data.labels import UNKNOWN
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.plan import Plan
+from leadline.runtime.device import queue_mark
 
 
 class Lanes:
@@ -76,14 +77,14 @@ class Lanes:
         shard_steps, taken = self._plan.shard_steps, int(self.taken)
         loader = _ShardLoader(self._host, self.held, self.starts[: self._pairs].tolist(), self._strip)
         with ThreadPoolExecutor(1) as thread:
-            loading, ready = thread.submit(loader.load, taken // shard_steps, loader.mark()), -1
+            loading, ready = thread.submit(loader.load, taken // shard_steps, queue_mark(self.taken.device)), -1
 
             def fed_step() -> None:
                 nonlocal taken, loading, ready
                 if taken // shard_steps > ready:
                     loading.result()
                     ready = taken // shard_steps
-                    loading = thread.submit(loader.load, ready + 1, loader.mark())
+                    loading = thread.submit(loader.load, ready + 1, queue_mark(self.taken.device))
                 step()
                 taken += 1
 
@@ -100,10 +101,6 @@ class _ShardLoader:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         pinned = self._stream is not None
         self._staged = [torch.empty(own[0].shape, dtype=own[0].dtype, pin_memory=pinned) for own in self._halves]
-
-    def mark(self) -> torch.cuda.Event | None:
-        """The point at which the steps that were queued so far have run."""
-        return torch.cuda.current_stream().record_event() if self._stream else None
 
     def load(self, shard: int, steps_done: torch.cuda.Event | None) -> None:
         for column, staged in zip(self._host, self._staged, strict=True):

@@ -10,6 +10,7 @@ from leadline.data.features import FEATURE_SETS
 from leadline.data.labels import Horizon
 from leadline.data.market import Kind
 from leadline.forecast.config import ModelConfig
+from leadline.forecast.dataset import Dataset
 from leadline.forecast.linear import LinearPath
 from leadline.forecast.networks import TRUNKS, Network, input_set
 from leadline.forecast.networks.trunk import State
@@ -44,8 +45,19 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return self.factors.device
 
+    @property
+    def strengths(self) -> Tensor:
+        """[networks, horizons, 2]: what each network's term is multiplied by in the end."""
+        return self.shares * self.factors
+
+    def fit_start(self, data: Dataset) -> None:
+        """Fit what comes before training: the baselines, and each network's scaling."""
+        self.linear.fit(data)
+        for network in self.networks:
+            network.scaler.fit(data)
+
     def initial_state(self, lanes: int) -> State:
-        return tuple(self.factors.new_zeros(lanes, *shape) for own in self.networks for shape in own.trunk.state_shapes)
+        return tuple(part for network in self.networks for part in network.initial_state(lanes))
 
     def term(self, features: Tensor, reset: Tensor, state: State, steering: Steering = FREE) -> tuple[Tensor, State]:
         """The networks' part of the logits, before the factors."""

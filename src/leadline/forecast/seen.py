@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from leadline.data.market import SIZES, Market
+from leadline.data.market import Market
 from leadline.data.splits import Split
 
 _LANDMARKS = 512
@@ -27,7 +27,7 @@ def describe(
         "publisher": market.instrument.publisher,
         "tick_nanos": tick_nanos,
         "lot_nanos": market.instrument.lot_nanos,
-        "depth": int(market.values[:test_start].max(axis=0)[SIZES].any(axis=0).sum()) if market.kind == "book" else 0,
+        "depth": market.depth(test_start),
         "trading": int(np.searchsorted(market.trades.event, test_start)) / test_start,  # trades an event
         "gap_ns": market.gap_ns,
         "files": [vars(source) for source in market.sources],

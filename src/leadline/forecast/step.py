@@ -43,7 +43,7 @@ class TrainStep:
         self._model, self._config, self._has_cfc = model, train, network.trunk.cfc is not None
         self.lanes = Lanes(data, plan, model.device)
         self._carried = model.initial_state(plan.lanes)
-        self.horizon_weights = model.factors.new_tensor(train.weights(data.spans, data.split.train.stop))
+        self._horizon_weights = model.factors.new_tensor(train.weights(data.spans, data.split.train.stop))
         warm_up = min(_WARM_UP_STEPS, plan.steps // 10)
         self.optimizer = optimizer = AdamW(network.parameter_groups(train), steps=plan.steps, warm_up_steps=warm_up)
         self.averaged_weights = optimizer.weights.clone()  # these are validated and kept
@@ -76,6 +76,10 @@ class TrainStep:
             **{f"signals.{name}": tensor for name, tensor in self.bus.named(self.bus.values).items()},
         }
 
+    def weighted(self, losses: Tensor) -> Tensor:
+        """One loss from the horizons' own."""
+        return (losses * self._horizon_weights).sum()
+
     def __call__(self) -> None:
         bus, routing, optimizer = self.bus, self._routing, self.optimizer
         bus_before = bus.values.clone()
@@ -92,7 +96,7 @@ class TrainStep:
             joined = ~resets[:, 1:, None]
             jumps, any_pairs = jitter(logits[..., RISE].sigmoid(), joined)
             terms = terms + settled["smoothness"] * jumps if "smoothness" in bus else terms
-        objective = (terms * self.horizon_weights).sum()
+        objective = self.weighted(terms)
         if self._has_cfc:
             # Noisy labels can push every channel of the CfC to ±1, from where no gradient brings it back.
             objective = objective + self._config.saturation_penalty * state[-1].mul(0.99).atanh().square().mean()
@@ -122,7 +126,7 @@ class TrainStep:
 
     def _measure(self, losses: Tensor, present: Tensor) -> None:
         bus = self.bus
-        bus["train_loss"].copy_((losses * self.horizon_weights).sum())
+        bus["train_loss"].copy_(self.weighted(losses))
         bus["gradient_norm"].copy_(self.optimizer.gradient_norm)
         bus["skipped_steps"].copy_(self.optimizer.skipped)
         bus["lifetime_updates"].add_(1)

@@ -129,9 +129,7 @@ class Trainer:
         step.optimizer.weights.copy_(step.averaged_weights)
         *sums, counts = self._validation(self._model)
         step.optimizer.weights.copy_(live_weights)
-        loss, history.logistic_loss = (
-            float((horizon_losses(own, counts) * step.horizon_weights).sum()) for own in sums
-        )
+        loss, history.logistic_loss = (float(step.weighted(horizon_losses(own, counts))) for own in sums)
         if not math.isfinite(loss):
             raise self._diverged("the validation loss is not finite")
         self._rows[-1] |= {"validation_loss": loss, "logistic_validation_loss": history.logistic_loss}

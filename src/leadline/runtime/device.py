@@ -42,6 +42,11 @@ def free_gpu_bytes(device: torch.device) -> int:
     return min(free, allowed - torch.cuda.memory_reserved(device))
 
 
+def queue_mark(device: torch.device) -> torch.cuda.Event | None:
+    """The point at which the work that was queued so far has run. On a CPU it already has."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+
 def uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 

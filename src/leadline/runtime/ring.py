@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from leadline.runtime.device import queue_mark
 from leadline.runtime.signals import Bus
 
 Row = dict[str, Any]
@@ -66,7 +67,7 @@ class _Copy:
     def start(self, rows: Tensor, counters: Tensor) -> None:
         self._rows.copy_(rows, non_blocking=True)
         self._counters.copy_(counters, non_blocking=True)
-        self._arrived = torch.cuda.current_stream(rows.device).record_event() if rows.is_cuda else None
+        self._arrived = queue_mark(rows.device)
         self.pending = True
 
     def finish(self) -> tuple[NDArray[np.float32], list[int]]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from made_up import TINY, bars_text, cut, random_bars, write
 from streaming import assert_agree, predicted, streamed, untrained, updates
-from training import ALL_CONTROLLERS
+from training import ALL_CONTROLLERS, REAL_BOOKS
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning
@@ -56,15 +56,7 @@ def test_million_synthetic_events_stream_as_they_are_predicted():
 
 
 @pytest.mark.filterwarnings("ignore:.*no date in the name")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "databento-csv/SOUN_2025-05-02.mbp-10.csv.gz",
-        "databento-dbn/esh4-glbx-mdp3-20231225.mbo.dbn.zst",
-        "lobster/AMZN_message_20k.csv.gz",
-        "bars/btc-perp-20211231-20220201_1m.csv.gz",
-    ],
-)
+@pytest.mark.parametrize("name", [*REAL_BOOKS, "bars/btc-perp-20211231-20220201_1m.csv.gz"])
 def test_real_files_stream_as_they_are_predicted(real, name):
     market = leadline.read(real(name))
     model = untrained(market, "ssm-cfc", sizes={})

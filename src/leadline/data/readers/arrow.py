@@ -35,9 +35,7 @@ class ArrowTable:
     def in_memory(cls, source: Any) -> Self:
         with _arrow_errors("The table"):
             if type(source).__module__.startswith("pandas"):
-                table = pa.Table.from_pandas(
-                    _with_mixed_columns_as_text(source)
-                )  # with its index, which often holds the time
+                table = _from_pandas(source)
             else:
                 table = pa.table(source.collect() if hasattr(source, "collect") else source)
         return cls("The table", "table", (), _header(table.schema), lambda at: table.select(at).to_batches(_BLOCK_ROWS))
@@ -72,6 +70,14 @@ class ArrowTable:
                 cells = {name: batch.column(wanted.index(at)) for name, at in columns.items()}
                 yield Block(cells, f"{self}, row", row + np.arange(len(batch)))
             row += len(batch)
+
+
+def _from_pandas(frame: Any) -> pa.Table:
+    """With its index, which often holds the time."""
+    try:
+        return pa.Table.from_pandas(frame)
+    except pa.ArrowException:
+        return pa.Table.from_pandas(_with_mixed_columns_as_text(frame))
 
 
 def _with_mixed_columns_as_text(frame: Any) -> Any:

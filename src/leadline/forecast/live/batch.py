@@ -25,7 +25,7 @@ from leadline.forecast.live.feed import (
 from leadline.forecast.model import Model
 from leadline.native import _core
 from leadline.runtime.capture import capture
-from leadline.runtime.device import float32, matmul_precision
+from leadline.runtime.device import float32, matmul_precision, queue_mark
 from leadline.runtime.errors import LeadlineError
 
 
@@ -161,9 +161,7 @@ class BatchStream:
         _core.step_feeds(self._feeds, times, rows, chosen, inputs.numpy(), statuses.numpy(), self._doubts)
         self._lanes.inputs.copy_(inputs, non_blocking=True)
         self._lanes.statuses.copy_(statuses, non_blocking=True)
-        self._sent = (
-            torch.cuda.current_stream(self._lanes.inputs.device).record_event() if self._lanes.inputs.is_cuda else None
-        )
+        self._sent = queue_mark(self._lanes.inputs.device)
         self._advance()
         while (fresh := self._doubts & ~np.uint8(self._warned)).any():  # each kind of doubt once
             instrument = int(fresh.argmax())

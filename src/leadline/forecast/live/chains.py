@@ -25,10 +25,10 @@ def native_chains(model: Model) -> list[_core.Chain]:
     linear, width = model.linear, len(model.features)
     path = [_scale(linear.scaler, width), _core.linear_stage(_dense(linear.weight.flatten(0, 1), linear.bias))]
     chains = [_core.Chain(path, _flat(torch.ones_like(model.factors)))]
-    for network, share in zip(model.networks, model.shares, strict=True):
-        if is_native(network) and (share * model.factors).any():
+    for network, strength in zip(model.networks, model.strengths, strict=True):
+        if is_native(network) and strength.any():
             stages = [_scale(network.scaler, width), *_trunk(network), _heads(network.heads)]
-            chains.append(_core.Chain(stages, _flat(share * model.factors)))
+            chains.append(_core.Chain(stages, _flat(strength)))
     return chains
 
 

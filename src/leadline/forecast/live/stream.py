@@ -97,13 +97,10 @@ class _PyTorchNetworks:
     """The networks that have no native stages."""
 
     def __init__(self, model: Model) -> None:
-        pairs = zip(model.networks, model.shares * model.factors, strict=True)
+        pairs = zip(model.networks, model.strengths, strict=True)
         self.networks = [(network, weight) for network, weight in pairs if weight.any() and not is_native(network)]
         self._zero = torch.zeros_like(model.factors)
-        self._states = [
-            tuple(self._zero.new_zeros(1, *shape) for shape in network.trunk.state_shapes)
-            for network, _ in self.networks
-        ]
+        self._states = [network.initial_state(1) for network, _ in self.networks]
 
     def parts(self) -> list[torch.Tensor]:
         return [part for state in self._states for part in state]

@@ -49,6 +49,9 @@ class Network(nn.Module):
         self.trunk = trunk(config, len(self.scaler.centre), max(spans.values()))
         self.heads = GatedHeads(self.trunk.width, config.head, len(spans), outputs=2)
 
+    def initial_state(self, lanes: int) -> State:
+        return tuple(self.scaler.centre.new_zeros(lanes, *shape) for shape in self.trunk.state_shapes)
+
     def forward(self, inputs: Tensor, reset: Tensor, state: State, steering: Steering = FREE) -> tuple[Tensor, State]:
         hidden, state = self.trunk(self.scaler(inputs), reset, state)
         return self.heads(hidden, steering), state

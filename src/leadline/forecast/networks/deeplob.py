@@ -51,9 +51,6 @@ class DeepLob(Trunk):
             *self.recurrent.state_shapes,
         ]
 
-    def cell_parameters(self) -> list[nn.Parameter]:
-        return list(self.recurrent.parameters())
-
     def forward(self, x: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
         age, count = ages(reset, state[0], max(_INCEPTION_TAPS))
         after = [count]

@@ -14,9 +14,6 @@ class Gru(Trunk):
         self.width, self.floats_per_event = config.cell, 20 * config.cell
         self.state_shapes = [*self.recurrent.state_shapes]
 
-    def cell_parameters(self) -> list[nn.Parameter]:
-        return list(self.recurrent.parameters())
-
     def forward(self, x: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
         hidden, state = self.recurrent(x, reset, state)
         return hidden, state

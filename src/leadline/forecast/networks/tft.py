@@ -91,9 +91,6 @@ class TemporalFusion(Trunk):
         self.state_shapes = [(1,), self.attention.state_shape, *self.recurrent.state_shapes]
         self.floats_per_event = 14 * inputs * _EMBEDDING + 60 * width + 4 * _HEADS * (config.context + 64)
 
-    def cell_parameters(self) -> list[nn.Parameter]:
-        return list(self.recurrent.parameters())
-
     def feature_weights(self, x: Tensor) -> Tensor:
         return self.selection.embedded_and_weights(x)[1].view_as(x)
 

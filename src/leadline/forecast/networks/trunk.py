@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from leadline.forecast.config import ModelConfig
 from leadline.nn.layers import CfC
+from leadline.nn.recurrent import Recurrent
 
 State = tuple[Tensor, ...]  # all that a model remembers; each part has the lanes first
 
@@ -30,7 +31,7 @@ class Trunk(nn.Module):
 
     def cell_parameters(self) -> list[nn.Parameter]:
         """The recurrent cell's weights, which learn at the heads' rate."""
-        return []
+        return [own for layer in self.modules() if isinstance(layer, Recurrent) for own in layer.parameters()]
 
     def feature_weights(self, x: Tensor) -> Tensor | None:
         """The weight that variable selection gives each input, with a mean of 1."""
