@@ -23,7 +23,8 @@ SIZES = {
     "awkward": ModelConfig(width=21, state=3, cell=150, head=5),
     **{name: ModelConfig(name=name, **AWKWARD) for name in ("ssm", "cfc", "gru", "tft", "deeplob", "tlob")},
     "long context": ModelConfig(name="tft", width=8, context=100),
-    "no context": ModelConfig(name="tlob", width=2, context=1),
+    # Not narrower: a layer norm over two values magnifies one rounding of the input to 0.004 in the output.
+    "no context": ModelConfig(name="tlob", width=6, context=1),
 }
 
 

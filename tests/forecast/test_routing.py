@@ -167,7 +167,7 @@ def test_killed_bucket_walks_through_all_three_remedies_in_the_captured_step(thr
         run()
         stages[int(bus["remedies"][0])] = bus.named(bus.values.clone())
     assert list(stages) == [0, 1, 2, 3] and bus["remedies"].tolist() == [3, 0, 0]
-    assert stages[1]["log_tau_ceiling"][0] - stages[0]["log_tau_ceiling"][0] == pytest.approx(math.log(2))
+    assert float(stages[1]["log_tau_ceiling"][0] - stages[0]["log_tau_ceiling"][0]) == pytest.approx(math.log(2))
     assert (stages[1]["bucket_size"].tolist(), stages[2]["bucket_size"].tolist()) == ([6, 5, 5], [10, 1, 5])
     assert not network.heads.skip.weight[::2][~members(bus)].any()
     taus = cell.log_tau.detach()

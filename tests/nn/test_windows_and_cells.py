@@ -5,6 +5,7 @@ from torch import nn
 from leadline.nn.heads import GatedHeads, Steering
 from leadline.nn.recurrent import Recurrent
 from leadline.nn.windows import SlidingAttention, ages, lagged
+from leadline.runtime.device import matmul_precision
 
 
 def test_age_counts_from_the_segments_start_over_chunks():
@@ -33,16 +34,27 @@ def test_sliding_attention_equals_a_loop_over_events(heads):
 
 
 @pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
-def test_library_kernel_between_resets_equals_the_cell_stepped(kind):
+def test_library_kernel_between_resets_equals_the_cell_stepped(kind, device):
     torch.manual_seed(0)
     layer, x, reset = Recurrent(kind, 5, 7), torch.randn(3, 40, 5), torch.rand(3, 40) < 0.1
-    state = tuple(torch.randn(3, 7) for _ in layer.state_shapes)
+    layer, x, reset = layer.double().to(device), x.double().to(device), reset.to(device)
+    state = tuple(torch.randn(3, 7).to(x) for _ in layer.state_shapes)
 
     def run(way):
         hidden, last = way(x, reset, state)
         return hidden, last, torch.autograd.grad(hidden.square().sum(), list(layer.parameters()))
 
-    torch.testing.assert_close(run(layer.in_runs), run(layer.in_steps), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(run(layer.in_runs), run(layer.in_steps), atol=1e-10, rtol=1e-10)
+
+
+def test_a_run_may_be_longer_than_the_library_allows(device):
+    torch.manual_seed(0)
+    layer, x = Recurrent(nn.GRUCell, 2, 3).to(device), torch.randn(1, 70_000, 2).to(device)
+    reset, state = torch.zeros(1, 70_000, dtype=torch.bool, device=device), (torch.zeros(1, 3, device=device),)
+    with torch.no_grad(), matmul_precision(tf32=False):
+        whole, _ = layer(x, reset, state)
+        stepped, _ = layer.in_steps(x[:, 65_530:65_540], reset[:, :10], (whole[:, 65_529],))
+    torch.testing.assert_close(whole[:, 65_530:65_540], stepped, atol=1e-5, rtol=1e-4)
 
 
 def test_gain_scales_what_a_head_sends_to_the_trunk_and_not_its_own_gradient():
