@@ -97,7 +97,7 @@ def main():
     parser.add_argument("--lanes", type=int, default=1024)
     parser.add_argument("--window", type=int, default=256)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--rivals", action="store_true")
+    parser.add_argument("--rivals", nargs="?", const=",".join(TRUNKS), metavar="NAME,...")
     parser.add_argument("--profile", action="store_true", help="list the step's longest GPU kernels")
     args = parser.parse_args()
 
@@ -106,7 +106,7 @@ def main():
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{hardware}, torch {torch.__version__}, {args.lanes} x {args.window}, synthetic data")
     if args.rivals:
-        for name in TRUNKS:
+        for name in args.rivals.split(","):
             config = ForecastConfig(model=ModelConfig(name=name))
             with matmul_precision(tf32=True):
                 measure(name, *fitted_model(market, config), plan, config, device, profile=args.profile)
