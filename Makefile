@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(wildcard src/leadline/native/*.hpp src/leadline/native/*.cpp)
+NATIVE := $(wildcard src/leadline/native/*.[hc]pp src/leadline/native/sim/*)
 READY := .venv/.ready
 
 .PHONY: setup demo test lint format bench sanitize
@@ -37,7 +37,7 @@ sanitize: $(READY)
 		--config-settings cmake.define.LEADLINE_SANITIZE=ON --config-settings install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/sanitized.py build/sanitize \
-		tests/data tests/native tests/nn tests/forecast/live -k "not interpreter and not compile and not million"
+		tests/data tests/native tests/nn tests/sim tests/forecast/live -k "not interpreter and not compile and not million"
 
 # The vendor's client pins an older databento-dbn, so it gets a folder of its own.
 bench: $(READY)

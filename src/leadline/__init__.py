@@ -3,6 +3,7 @@
     market = leadline.read("ESH4.mbp-10.dbn.zst")
     model = leadline.train(market, out="runs/es")
     table = model.predict(market)
+    result = leadline.backtest(market, model)
 
 The names below are the public interface. Submodules are private, and may change.
 """
@@ -11,19 +12,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from leadline.api import blend, load, read, train
+    from leadline.api import backtest, blend, load, paper, read, train
     from leadline.data.market import Market
     from leadline.forecast.forecaster import Forecaster
     from leadline.runtime.errors import LeadlineError, LeadlineWarning
+    from leadline.trading.paper import Paper
+    from leadline.trading.result import Backtest
 
-__all__ = ["Forecaster", "LeadlineError", "LeadlineWarning", "Market", "blend", "load", "read", "train"]
+__all__ = [
+    "Backtest",
+    "Forecaster",
+    "LeadlineError",
+    "LeadlineWarning",
+    "Market",
+    "Paper",
+    "backtest",
+    "blend",
+    "load",
+    "paper",
+    "read",
+    "train",
+]
 
 # Imported on first use, so that `import leadline` and `leadline --help` stay instant.
 _HOMES = {
+    "Backtest": "trading.result",
     "Forecaster": "forecast.forecaster",
     "LeadlineError": "runtime.errors",
     "LeadlineWarning": "runtime.errors",
     "Market": "data.market",
+    "Paper": "trading.paper",
 }
 
 

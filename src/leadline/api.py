@@ -4,7 +4,7 @@ import datetime
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from leadline.data.market import Market
 from leadline.data.reading import read_market
@@ -15,9 +15,12 @@ from leadline.runtime.settings import build, merge
 
 if TYPE_CHECKING:
     from leadline.forecast.forecaster import Forecaster
+    from leadline.trading.paper import Paper
+    from leadline.trading.result import Backtest
 
 PathLike = str | os.PathLike[str]
 Moment = str | datetime.date
+Models: TypeAlias = "Forecaster | PathLike | Sequence[Forecaster | PathLike] | None"
 
 
 def read(
@@ -105,3 +108,85 @@ def blend(
     folder = None if out is None else RunFolder(Path(out).expanduser())
     members = read_members(folders, folder, force=force)
     return blend_runs(folders, members, market, choose_device(device), folder, force=force)
+
+
+def backtest(
+    market: Market,
+    model: Models = None,
+    out: PathLike | None = None,
+    *,
+    strategy: str | None = None,
+    orders: object = None,
+    positions: object = None,
+    sweep: Mapping[str, Any] | Sequence[str] | None = None,
+    latency: str | None = None,
+    queue: str | None = None,
+    maker_fee: float | None = None,
+    taker_fee: float | None = None,
+    multiplier: float | None = None,
+    include_seen: bool = False,
+    device: str = "auto",
+    force: bool = False,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> "Backtest":
+    """Trade a strategy over a market, with queues, latency and fees, and save it in the folder `out`, if one is given.
+
+    `model` is a forecaster or a run's folder, or for the ensemble a list of them.
+
+        result = leadline.backtest(market, model, taker_fee=1.25, multiplier=50, sweep={"threshold": "0:1:11"})
+        print(result.metrics["summary"])
+    """
+    from leadline.trading.backtest import Request, run_backtest
+    from leadline.trading.choices import configure, load_models
+    from leadline.trading.result import KIND
+
+    folder = None if out is None else RunFolder(Path(out).expanduser())
+    if folder:
+        folder.require_free(resume=False, force=force, kind=KIND)
+    costs = {
+        "latency": latency,
+        "queue": queue,
+        "maker_fee": maker_fee,
+        "taker_fee": taker_fee,
+        "multiplier": multiplier,
+    }
+    named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
+    models, tables = load_models(model, device), {"orders": orders, "positions": positions}
+    request = Request.checked(configure(models, merge(config, settings, named)), models, tables, sweep, device)
+    return run_backtest(market, request, folder, force=force)
+
+
+def paper(
+    run: Models,
+    strategy: str | None = None,
+    *,
+    tick_size: float | None = None,
+    lot_size: float | None = None,
+    bars: bool = False,
+    latency: str | None = None,
+    queue: str | None = None,
+    maker_fee: float | None = None,
+    taker_fee: float | None = None,
+    multiplier: float | None = None,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> "Paper":
+    """Open a paper account, which trades live updates by the backtest's rules.
+
+    account = leadline.paper("runs/es", "taker", taker_fee=1.25, multiplier=50)
+    orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
+    """
+    from leadline.trading.choices import configure, load_models
+    from leadline.trading.opening import open_paper
+
+    costs = {
+        "latency": latency,
+        "queue": queue,
+        "maker_fee": maker_fee,
+        "taker_fee": taker_fee,
+        "multiplier": multiplier,
+    }
+    named = {"costs": costs, "strategy.name": strategy, "data": {"tick_size": tick_size, "lot_size": lot_size}}
+    models = load_models(run, "cpu")
+    return open_paper(models, configure(models, merge(config, settings, named)), bars=bars)

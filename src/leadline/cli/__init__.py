@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import leadline
-from leadline.cli import data, doctor, forecast, runs
+from leadline.cli import data, doctor, forecast, runs, trading
 from leadline.runtime.errors import LeadlineError, LeadlineWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -19,6 +19,7 @@ for command in (
     forecast.train,
     forecast.evaluate,
     forecast.predict,
+    trading.backtest,
     runs.report,
     runs.compare,
     runs.blend,

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from leadline.forecast.forecaster import Forecaster
 
 _DEMO_EVENTS = 200_000
+_DEMO_COSTS = {"multiplier": 50, "maker_fee": 0.5, "taker_fee": 1.25}  # a tick is then worth 12.50
 _DEMO_FILE = "synthetic.mbp-10.dbn.zst"
 
 
@@ -24,19 +25,23 @@ def demo(
     force: Force = False,
     device: Device = "auto",
 ) -> None:
-    """Run the whole job on a built-in synthetic market."""
-    from leadline.cli.printing import print_run
+    """Train and backtest on a built-in synthetic market."""
+    from leadline.api import backtest
+    from leadline.cli.printing import print_backtest, print_run
     from leadline.data.synthetic import synthetic_market, write_dbn
     from leadline.forecast.job import configure, train_forecaster
     from leadline.runtime.device import choose_device
     from leadline.runtime.run_folder import RunFolder
 
-    folder = RunFolder(out)
+    folder, traded = RunFolder(out), RunFolder(out / "backtest")
     chosen = configure(folder, given, resume=False, force=force)
+    traded.require_free(resume=False, force=force, kind="backtest")
     market = synthetic_market(chosen.data.max_events or _DEMO_EVENTS, edge=edge, seed=chosen.train.seed)
     model = train_forecaster(market, chosen, choose_device(device), folder, resume=False, force=force)
     write_dbn(market, out / _DEMO_FILE)
     print_run(model.metrics, folder.report)
+    result = backtest(market, model, traded.path, device=device, force=force, settings={"costs": _DEMO_COSTS})
+    print_backtest(result.metrics, traded.report)
     print(f"Synthetic data, to try the other commands on: {out / _DEMO_FILE}")
 
 

@@ -36,6 +36,17 @@ LEARNING = {
     "train.seed": ("N", "The random seed, 0 by default."),
     "split.test_from": ("TIME", "Start the test part at this date or time."),
 }
+TRADING = {
+    "strategy.name": (
+        "NAME",
+        "taker (the default with a run), maker, ensemble, random, momentum, mean-reversion or vwap.",
+    ),
+    "costs.latency": ("1ms", "From an event's receipt until an order reaches the exchange, the feed's delay included."),
+    "costs.queue": ("NAME", "conservative (the default) or probabilistic."),
+    "costs.maker_fee": ("X", "Money per contract for a resting order's fill. A rebate is negative."),
+    "costs.taker_fee": ("X", "Money per contract for a fill that crosses the spread."),
+    "costs.multiplier": ("X", "Money per point of price, for one contract."),
+}
 _ALWAYS = {
     "config": Annotated[Path | None, Option("--config", metavar="FILE.toml", help="A file of settings.")],
     "assignments": Annotated[

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from leadline.report.numbers import duration, interval, moment, number
+from leadline.report.numbers import duration, interval, moment, money, number
 from leadline.runtime.console import format_bytes
 from leadline.runtime.files import as_json
 
@@ -28,6 +28,7 @@ def print_market(summary: Mapping[str, Any]) -> None:
     def counted(counts: Mapping[str, int]) -> str:
         return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()) or "nothing"
 
+    delay = summary["feed_delay_ns"]
     print_pairs(
         [
             *(("file", f"{file['name']} ({file['format']})") for file in summary["files"]),
@@ -42,6 +43,11 @@ def print_market(summary: Mapping[str, Any]) -> None:
             *(
                 (name.replace("_", " "), f"{summary[name]:.10g} ({origin})")
                 for name, origin in summary["origins"].items()
+            ),
+            *(
+                []
+                if delay is None
+                else [("feed delay", f"{duration(delay / 1e9)} (median; a latency must include it)")]
             ),
             ("read", counted(summary["counts"])),
             ("dropped", counted(summary["dropped"])),
@@ -78,6 +84,22 @@ def print_run(metrics: Mapping[str, Any], report: Path) -> None:
     if metrics["degraded"]:
         print(f"Degraded horizons, whose channels went quiet in training: {', '.join(metrics['degraded'])}")
     print(f"Report: {report}")
+
+
+def print_backtest(metrics: Mapping[str, Any], report: Path) -> None:
+    from leadline.report.backtest import BASELINE_NAMES, PART_NAMES, cost_line, metric_rows
+
+    horizon = f", forecasts at horizon {metrics['horizon']}" if metrics["horizon"] else ""
+    print(f"\n{metrics['summary']}\n\n{metrics['symbol']}: {metrics['events']:,} events, {_span(metrics)}{horizon}")
+    net, *others = metric_rows(metrics)
+    beside = ", ".join(f"{name} {money(metrics['baselines'][key]['net_pnl'])}" for key, name in BASELINE_NAMES.items())
+    parts = ", ".join(f"{name} {money(metrics['pnl_parts'][key])}" for key, name in PART_NAMES.items())
+    rows = [("costs", cost_line(metrics)), net, ("baselines", beside), ("made of", parts), *others]
+    if sweep := metrics["sweep"]:
+        chosen = ", ".join(f"{name} = {value}" for name, value in sweep["chosen"].items())
+        rows.insert(0, ("sweep", f"{chosen}: best of {sweep['tried']:,} on validation, at {money(sweep['net_pnl'])}"))
+    print_pairs(rows)
+    print(f"\nReport: {report}")
 
 
 def print_comparison(comparison: Mapping[str, Any]) -> None:

@@ -15,7 +15,10 @@ def report(
         Path | None, Option("--out", "-o", metavar="FILE.html", help="By default, the run's report.html.")
     ] = None,
 ) -> None:
-    """Write a run's report again."""
+    """Write a run's or a backtest's report again."""
+    import json
+
+    from leadline.report.backtest import backtest_report
     from leadline.report.forecast import forecast_report
     from leadline.runtime.files import write_text
     from leadline.runtime.run_folder import RunFolder, reading
@@ -23,9 +26,13 @@ def report(
     _require_html(out)
     folder = RunFolder(run)
     folder.require_finished()
-    metrics, signals = folder.read_metrics(), folder.read_signals()
+    metrics = folder.read_metrics()
+    if is_backtest := folder.kind == "backtest":
+        with reading(folder.charts):
+            drawn = json.loads(folder.charts.read_bytes())
     with reading(folder.metrics):
-        page, summary = forecast_report(metrics, signals), metrics["summary"]
+        page = backtest_report(metrics, drawn) if is_backtest else forecast_report(metrics, folder.read_signals())
+        summary = metrics["summary"]
     write_text(out or folder.report, page)
     print(f"{summary}\nReport: {out or folder.report}")
 

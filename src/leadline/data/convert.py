@@ -4,9 +4,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
+import numpy as np
+
 from leadline.data.config import DataConfig
+from leadline.data.delays import median_ns
 from leadline.data.events import book_events
 from leadline.data.grid import Grid
 from leadline.data.market import DAY_NS, DECIMALS, Kind, Source, iso
@@ -29,9 +33,12 @@ _PEAK_EVENT_BYTES = {"book": 340, "bars": 150}
 _QUIET_BYTES = 20 << 20  # inputs smaller than this convert in a moment, and need no progress bar
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def worker_count(config: DataConfig) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return config.workers or min(cores, 8)
+    return config.workers or min(core_count(), 8)
 
 
 def convert(
@@ -102,7 +109,8 @@ class _Conversion:
             tally.warnings.append(
                 "The prices were rounded to nine decimals. If their last digits are float noise, give --tick-size."
             )
-        writer.finish(instrument, sources, tally)
+        delays = [reader.delays for reader in self._choice.books if reader.delays is not None]
+        writer.finish(instrument, sources, tally, median_ns(reduce(np.add, delays)) if delays else None)
 
     def _within_dates(self, pieces: list[Piece]) -> list[Piece]:
         """Leave out files that cannot matter. A book built from changes needs those before the start as well."""

@@ -17,7 +17,8 @@ from leadline.data.store import Events
 from leadline.data.tally import Tally
 from leadline.native import _core
 
-_CHANGED, _FAULTS = 0, {"one_sided": 2, "levels_out_of_order": 3, "crossed": 4}  # `Verdict` in screening.hpp
+_CHANGED, UNCHANGED = range(2)  # `Verdict` in screening.hpp
+FAULTS = {"one_sided": 2, "levels_out_of_order": 3, "crossed": 4}
 _TRADE = np.dtype([("index", "i8"), ("ts", "i8"), ("breaks", "i8"), ("price", "i8"), ("size", "i8"), ("side", "i1")])
 
 
@@ -59,7 +60,7 @@ class _Former:
         wanted = tally.sift(asked, updates.unusable)
         verdicts = np.empty(len(wanted), np.uint8)
         _core.judge_books(updates.levels, wanted, self._last_levels, verdicts)
-        usable = np.flatnonzero(tally.sift(wanted, {reason: verdicts == code for reason, code in _FAULTS.items()}))
+        usable = np.flatnonzero(tally.sift(wanted, {reason: verdicts == code for reason, code in FAULTS.items()}))
 
         breaks = self._breaks + np.cumsum(updates.breaks | ~asked)
         self._breaks = breaks[-1]

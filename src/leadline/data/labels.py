@@ -37,6 +37,11 @@ class Labeller:
             out[start : start + _CHUNK_EVENTS] = np.where(known, move, UNKNOWN)
         return out
 
+    def moves(self, events: range, horizon: Horizon, latency_ns: int) -> tuple[NDArray[np.float64], Mask]:
+        """In ticks, for the events whose move is known; and which those are."""
+        begin, end, known = self._ends(_as_array(events), horizon, latency_ns)
+        return (self._mid[end[known]] - self._mid[begin[known]]) / 2, known
+
     def span(self, events: Ints | range, horizon: Horizon) -> int:
         """How many events the horizon covers. For a duration this is the mean, which bursts weigh on most."""
         if isinstance(horizon, int):

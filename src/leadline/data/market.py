@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from leadline.runtime.errors import LeadlineError
+
 if TYPE_CHECKING:
     from leadline.data.config import ReadConfig
 
@@ -26,6 +28,7 @@ DAY_NS = 86_400 * NANO
 BOOK_GAP_NS = 30 * 60 * NANO
 LATEST_NS = 84_000 * DAY_NS  # about the year 2200, which leaves room to add a horizon
 SYNTHETIC_SYMBOL = "SYNTHETIC"
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Instrument:
     multiplier: float = 1.0
     origins: Mapping[str, str] = field(default_factory=dict)  # where each of the three came from
     publisher: str = ""
+
+    @property
+    def has_multiplier(self) -> bool:
+        return self.origins.get("multiplier", "default") != "default"
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,7 @@ class Market:
     counts: Mapping[str, int] = field(default_factory=dict)  # what was read, and what was mended
     sources: tuple[Source, ...] = ()
     gap_ns: int = BOOK_GAP_NS  # a longer silence starts a segment
+    feed_delay_ns: int | None = None  # the median time from the exchange's stamp to receipt, where files have both
     # From the cache. Not an argument, so that a changed copy of a market cannot keep the original's.
     features: NDArray[np.float32] | None = field(default=None, init=False)
     read_with: "ReadConfig | None" = field(default=None, init=False)  # a run stores this, to read files alike
@@ -102,6 +110,11 @@ class Market:
         return self.instrument.symbol
 
     @property
+    def venue(self) -> str:
+        """Whatever the files tell of where it trades."""
+        return " ".join(dict.fromkeys([self.instrument.publisher, *(own.format for own in self.sources)])).strip()
+
+    @property
     def tick_size(self) -> float:
         return self.instrument.tick_nanos / NANO
 
@@ -118,9 +131,10 @@ class Market:
         """In the instrument's own units. For bars this is the close."""
         return self.mid_half_ticks() * float(self.instrument.tick_nanos) / (2 * NANO)
 
-    def mid_half_ticks(self) -> Ints:
+    def mid_half_ticks(self, events: slice | Ints = _ALL) -> Ints:
+        values = self.values
         pair = (
-            [self.values[:, CLOSE]] * 2 if self.kind == "bars" else [self.values[:, row, 0] for row in (BID_PX, ASK_PX)]
+            [values[events, CLOSE]] * 2 if self.kind == "bars" else [values[events, row, 0] for row in (BID_PX, ASK_PX)]
         )
         mids: Ints = np.add(pair[0], pair[1], dtype=np.int64)
         return mids
@@ -154,10 +168,16 @@ class Market:
             "multiplier": self.instrument.multiplier,
             "origins": dict(self.instrument.origins),
             "segments": len(self.segment_starts),
+            "feed_delay_ns": self.feed_delay_ns,
             "counts": dict(self.counts),
             "dropped": dict(self.dropped),
             "files": [{"name": own.name, "format": own.format, "sha256": own.sha256} for own in self.sources],
         }
+
+
+def require_market(market: object) -> None:
+    if not isinstance(market, Market):
+        raise LeadlineError(f"A market is needed, not a {type(market).__name__}. Get one from leadline.read(...).")
 
 
 def iso(ts: int | np.int64) -> str:

@@ -58,7 +58,9 @@ class MarketWriter:
         self._append("trade_side", trades.side)
         self.events, self._gap_ns = self.events + len(events.ts), events.gap_ns
 
-    def finish(self, instrument: Instrument, sources: tuple[Source, ...], tally: Tally) -> None:
+    def finish(
+        self, instrument: Instrument, sources: tuple[Source, ...], tally: Tally, feed_delay_ns: int | None
+    ) -> None:
         """Only now are the tick and the lot known, so convert to them, then compute the features."""
         self._divide("values", self._grid.units(instrument), self._grid.narrowest_type(instrument))
         self._divide("trade_size", np.array([self._grid.lot_units(instrument)], np.uint64), "int64")
@@ -66,6 +68,7 @@ class MarketWriter:
             "format_version": FORMAT_VERSION,
             "instrument": asdict(instrument),
             "gap_ns": self._gap_ns,
+            "feed_delay_ns": feed_delay_ns,
             "sources": [asdict(source) for source in sources],
             **{name: dict(+counter) for name, counter in (("dropped", tally.dropped), ("counts", tally.counts))},
             **{
@@ -152,6 +155,7 @@ def open_market(folder: Path, index: dict[str, Any]) -> Market:
         index["counts"],
         tuple(Source(**source) for source in index["sources"]),
         index["gap_ns"],
+        index["feed_delay_ns"],
     )
     object.__setattr__(market, "features", columns.get("features"))
     return market

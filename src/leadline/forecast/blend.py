@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from leadline.data.market import Market, Mask
+from leadline.data.market import Market, Mask, require_market
 from leadline.forecast import seen
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
@@ -23,7 +23,6 @@ from leadline.forecast.model import Model
 from leadline.forecast.networks import input_set
 from leadline.forecast.results import blank_facts, by_output, final_scores, save_run
 from leadline.forecast.stored import Stored, make_manifest, read_run
-from leadline.forecast.suitability import require_market
 from leadline.runtime import settings
 from leadline.runtime.device import float32, seeded
 from leadline.runtime.errors import LeadlineError

@@ -4,13 +4,12 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 
 from leadline.data.labels import Horizon
 from leadline.data.level_inputs import compute_inputs
-from leadline.data.market import SYNTHETIC_SYMBOL, Market, iso
+from leadline.data.market import Market
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Floats, network_terms, per_event
 from leadline.forecast.linear import MOVE, RISE
@@ -19,12 +18,10 @@ from leadline.forecast.live.feed import Source
 from leadline.forecast.live.stream import Stream
 from leadline.forecast.model import Model
 from leadline.forecast.scores import score
-from leadline.forecast.seen import learned_until, seen_events
+from leadline.forecast.seen import leave_out_seen
 from leadline.forecast.stored import read_run
 from leadline.forecast.suitability import require_kind, tick_for
-from leadline.runtime.console import note
 from leadline.runtime.device import float32
-from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.run_folder import RunFolder
 
 
@@ -79,30 +76,11 @@ class Forecaster:
         scores["auc"]["30"], scores["baselines"]["logistic"]["auc"]["30"]
         """
         features = self._features(market)
-        seen = seen_events(self._trained_on, market)
-        skipped = seen.stop - seen.start
-        until = learned_until(self._trained_on)
-        if skipped == len(market):
-            raise LeadlineError(
-                f"The run learned from all of these events, so their scores would mean nothing. "
-                f"Give data from {iso(until)} on."
-            )
-        if skipped:
-            others = ", or its earlier runs did, or that lie between those" if self._trained_on["earlier"] else ""
-            note(f"Leaving out {skipped:,} events that the run learned from{others}.")
-        # Its own file may have been given another date, so there its place counts and not its time.
-        early = (
-            seen.start if skipped and not self._trained_on["earlier"] else np.searchsorted(market.ts, until) - skipped
-        )
-        if early > 0 and not market.synthetic and self._trained_on["symbol"] != SYNTHETIC_SYMBOL:
-            warn(
-                f"{early:,} of the scored events lie before {iso(until)}, up to which the run learned. Live use could "
-                "not have had its weights then, so the scores may flatter it."
-            )
+        seen = leave_out_seen(self._trained_on, market)
         first = seen.stop if seen.start == 0 else 0
         terms = network_terms(self._model, features, market.resets(), first)
         scores = score(self._model, market, features, terms, first, seen, self._config.score.latency)
-        return scores | {"seen_events": skipped}
+        return scores | {"seen_events": seen.stop - seen.start}
 
     def stream(self, *, tick_size: float | None = None, lot_size: float | None = None) -> Stream:
         """A live forecaster on the CPU, which gives `predict`'s probabilities one update at a time.

@@ -18,14 +18,30 @@ _USUAL_FLOATS = 4096  # an event; a network that needs more gets shorter chunks
 _MOST_LANES = {"cpu": 1, "cuda": 256}
 
 
-@torch.no_grad()
 def network_terms(model: Model, features: Floats, resets: Mask, first: int = 0) -> Floats:
     """The network's term for each event from `first` on: [events, horizons, 2]."""
+    out = np.empty((len(features) - first, *model.factors.shape), np.float32)
+
+    def keep(events: NDArray[np.intp], wanted: Mask, inputs: Tensor, terms: Tensor) -> None:
+        out[events[wanted] - first] = terms.cpu().numpy()[wanted]
+
+    run_lanes(model, features, resets, first, keep)
+    return out
+
+
+@torch.no_grad()
+def run_lanes(
+    model: Model,
+    features: Floats,
+    resets: Mask,
+    first: int,
+    keep: Callable[[NDArray[np.intp], Mask, Tensor, Tensor], None],
+) -> None:
+    """Shows `keep` each chunk: its events by lane, which are new and from `first` on, their inputs and their terms."""
     device = model.device
     starts, stops = _lanes(resets, first, _MOST_LANES[device.type])
     floats = max([_USUAL_FLOATS, *(network.trunk.floats_per_event for network in model.networks)])
     offsets = np.arange(max(_CHUNK_EVENTS[device.type] * _USUAL_FLOATS // floats // len(starts), 1))
-    out = np.empty((len(features) - first, *model.factors.shape), np.float32)
     state = model.initial_state(len(starts))
     with matmul_precision(tf32=False):
         for done in range(0, int(stops[0] - starts[0]), len(offsets)):
@@ -33,10 +49,9 @@ def network_terms(model: Model, features: Floats, resets: Mask, first: int = 0) 
             events = starts[:running, None] + done + offsets[: stops[0] - starts[0] - done]
             wanted = (events >= first) & (events < stops[:running, None])
             events = np.minimum(events, stops[:running, None] - 1)  # a finished lane idles on its last event
-            inputs = (torch.from_numpy(column[events]).to(device) for column in (features, resets))
-            terms, state = model.term(next(inputs), next(inputs), tuple(part[:running] for part in state))
-            out[events[wanted] - first] = terms.cpu().numpy()[wanted]
-    return out
+            inputs, reset = (torch.from_numpy(column[events]).to(device) for column in (features, resets))
+            terms, state = model.term(inputs, reset, tuple(part[:running] for part in state))
+            keep(events, wanted, inputs, terms)
 
 
 def _lanes(resets: Mask, first: int, most: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadline.data.market import Market
+from leadline.data.market import Market, require_market
 from leadline.forecast import seen
 from leadline.forecast.config import ControllerConfig, ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
@@ -19,7 +19,7 @@ from leadline.forecast.plan import Plan, make_plan
 from leadline.forecast.refresh import refresh_config, require_unseen_test
 from leadline.forecast.results import blank_facts, describe_training, final_scores, save_run
 from leadline.forecast.stored import Stored, checked_manifest, make_manifest, read_run
-from leadline.forecast.suitability import require_kind, require_market, tick_for
+from leadline.forecast.suitability import require_kind, tick_for
 from leadline.forecast.trainer import Trainer
 from leadline.runtime import settings
 from leadline.runtime.console import note

@@ -24,7 +24,7 @@ READ_ALIKE = "columns.", *(f"data.{name}" for name in _FORM)
 def load_and_read(
     folder: RunFolder, files: Sequence[Path], device: torch.device, given: Mapping[str, Any]
 ) -> tuple[Forecaster, Market]:
-    """Of several instruments the run's own is taken. What it knew of the files' form holds unless overridden."""
+    """Of several instruments the run's own is taken."""
     folder.require_finished()
     stored = settings.read_toml(folder.config)
     before = settings.as_mapping(settings.build(ForecastConfig, stored))
@@ -32,12 +32,18 @@ def load_and_read(
         if name.startswith(_FIXED_BY_TRAINING) and value != before[name]:
             raise LeadlineError(f"The setting {name} was fixed when {folder.path} was trained. Leave it out here.")
     model = load_forecaster(folder, device, given)
+    return model, read_market(files, settings.build(ForecastConfig, read_alike(folder, given), given), book_of(folder))
+
+
+def read_alike(folder: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the run knew of the files' form, unless overridden."""
+    stored = settings.read_toml(folder.config)
     inherited = {name: value for name, value in stored.items() if name.startswith(READ_ALIKE) and name not in given}
     if any(name.startswith("columns.") for name in given):
         inherited = {name: value for name, value in inherited.items() if not name.startswith("columns.")}
     if inherited:
         note(f"Reading as the run did, with its {', '.join(inherited)}.")
-    return model, read_market(files, settings.build(ForecastConfig, inherited, given), book_of(folder))
+    return inherited
 
 
 def book_of(folder: RunFolder) -> Book:

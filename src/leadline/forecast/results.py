@@ -14,6 +14,7 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.controllers.dead_buckets import COPY
 from leadline.forecast.controllers.routing import describe_routing
 from leadline.forecast.dataset import Dataset
+from leadline.forecast.expected import fit_expected_moves
 from leadline.forecast.factors import choose_factors
 from leadline.forecast.inference import Floats, network_terms, per_event
 from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes, thinned
@@ -26,6 +27,7 @@ from leadline.forecast.trainer import History
 from leadline.report.forecast import forecast_report
 from leadline.runtime.files import as_json, write_text
 from leadline.runtime.run_folder import RunFolder, save_tensors
+from leadline.runtime.settings import duration_ns
 
 
 def final_scores(
@@ -43,11 +45,13 @@ def final_scores(
     linear += factors * terms[:count]
     on_validation = _brief_scores(linear, labels, keys) | {"baselines": {"logistic": logistic}}
     on_validation["seen"] = seen_events(trained_on, market, "validation_from_ts").stop > validation.start
+    expected = fit_expected_moves(market, data, linear, duration_ns(latency))
     del linear
     terms = terms[count:].copy()  # so that the validation part's memory is freed
 
     return score(model, market, data.features, terms, test_start, slice(0, test_start), latency) | {
         "validation": on_validation,
+        "expected_move": expected,
         "factors": by_output(factors, keys),
         "parameters": sum(own.numel() for own in model.parameters()) + _linear_parameters(model),
         "parts": {

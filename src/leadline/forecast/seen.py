@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from leadline.data.market import Market
+from leadline.data.market import SYNTHETIC_SYMBOL, Market, iso
 from leadline.data.splits import Split
+from leadline.runtime.console import note
+from leadline.runtime.errors import LeadlineError, warn
 
 _LANDMARKS = 512
 
@@ -27,6 +29,8 @@ def describe(
         "publisher": market.instrument.publisher,
         "tick_nanos": tick_nanos,
         "lot_nanos": market.instrument.lot_nanos,
+        "multiplier": market.instrument.multiplier if market.instrument.has_multiplier else None,
+        "venue": market.venue,
         "depth": market.depth(test_start),
         "trading": int(np.searchsorted(market.trades.event, test_start)) / test_start,  # trades an event
         "gap_ns": market.gap_ns,
@@ -61,6 +65,28 @@ def seen_events(trained_on: Mapping[str, Any], market: Market, until: str = "tes
     """The range of `market` that spans the training and validation parts of the run and of those it started from."""
     ranges = [own for data in lineage(trained_on) if (own := _seen_by_one(data, market, until)).start < own.stop]
     return slice(min(own.start for own in ranges), max(own.stop for own in ranges)) if ranges else slice(0, 0)
+
+
+def leave_out_seen(trained_on: Mapping[str, Any], market: Market) -> slice:
+    """`seen_events`, telling the user what is left out, and whether the rest lies in the run's past."""
+    seen, until = seen_events(trained_on, market), learned_until(trained_on)
+    skipped = seen.stop - seen.start
+    if skipped == len(market):
+        raise LeadlineError(
+            f"The run learned from all of these events, so their scores would mean nothing. "
+            f"Give data from {iso(until)} on."
+        )
+    if skipped:
+        others = ", or its earlier runs did, or that lie between those" if trained_on["earlier"] else ""
+        note(f"Leaving out {skipped:,} events that the run learned from{others}.")
+    # Its own file may have been given another date, so there its place counts and not its time.
+    early = seen.start if skipped and not trained_on["earlier"] else np.searchsorted(market.ts, until) - skipped
+    if early > 0 and not market.synthetic and trained_on["symbol"] != SYNTHETIC_SYMBOL:
+        warn(
+            f"{early:,} of the scored events lie before {iso(until)}, up to which the run learned. Live use could "
+            "not have had its weights then, so the scores may flatter it."
+        )
+    return seen
 
 
 def _seen_by_one(trained_on: Mapping[str, Any], market: Market, until: str) -> slice:

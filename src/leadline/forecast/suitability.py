@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from leadline.data.grid import INFERRED
-from leadline.data.market import Market
+from leadline.data.market import Market, require_market
 from leadline.forecast.model import Model
 from leadline.runtime.errors import LeadlineError
 
@@ -16,11 +16,6 @@ def require_kind(model: Model, market: Market) -> None:
             f"The run learned from the kind of market {model.features.kind!r}, and {market.symbol} is of the "
             f"kind {market.kind!r}. Each kind has its own features, so train a run on this one."
         )
-
-
-def require_market(market: object) -> None:
-    if not isinstance(market, Market):
-        raise LeadlineError(f"A market is needed, not a {type(market).__name__}. Get one from leadline.read(...).")
 
 
 def tick_for(trained_on: Mapping[str, Any], market: Market) -> int | None:

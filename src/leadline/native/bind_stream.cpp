@@ -54,14 +54,16 @@ class Stream {
     return result;
   }
 
-  // Events that the feed has already turned into inputs. `last_term` is what `in_python` gave for the last of them.
-  void catch_up(In<float, 2> inputs, In<bool, 1> reset, In<float, 1> last_term) {
+  // Events that the feed has already turned into inputs. Each row of `terms` holds what `in_python` gave for its
+  // event, and is overwritten with the probabilities.
+  void catch_up(In<float, 2> inputs, In<bool, 1> reset, Out<float, 2> terms) {
     require_shape("inputs", inputs, {reset.size(), size_t(feed.width())});
-    require_length(chances_.size(), last_term);
+    require_shape("terms", terms, {reset.size(), chances_.size()});
     nb::gil_scoped_release release;
     for (size_t i = 0; i < reset.size(); ++i) {
-      std::copy_n(last_term.data(), chances_.size(), chances_.data());
+      std::copy_n(&terms(i, 0), chances_.size(), chances_.data());
       forecast(&inputs(i, 0), reset(i));
+      std::copy_n(chances_.data(), chances_.size(), &terms(i, 0));
     }
   }
 
@@ -166,7 +168,7 @@ void bind_stream(nb::module_& module) {
            "close"_a.none(), "volume"_a.none() = 0, "out"_a = nb::none(), "As `step`, for a bar that closed at `ts`.")
       .def_prop_ro("p_move", &Stream::p_move, "The chance of a move at each horizon, from the last call. A new array.")
       .def_ro("_feed", &Stream::feed)
-      .def("_catch_up", &Stream::catch_up)
+      .def("_catch_up", &Stream::catch_up, "inputs"_a, "reset"_a, "terms"_a.noconvert())
       .def("_export_state", &Stream::export_state)
       .def("_import_state", &Stream::import_state);
 }

@@ -7,6 +7,7 @@ NB_MODULE(_core, module) {
   bind_data(module);
   bind_nn(module);
   bind_feeds(module);
+  bind_sim(module);
   bind_stages(module);
   bind_stream(module);
 }

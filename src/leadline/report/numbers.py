@@ -24,3 +24,12 @@ def moment(iso: str) -> str:
 
 def named(horizon: str) -> str:
     return f"{horizon} events" if horizon.isdecimal() else horizon
+
+
+def money(value: float | None) -> str:
+    """With cents, or with three digits of an amount that they would hide."""
+    return "n/a" if value is None else f"{value:,.2f}" if abs(value) >= 0.1 or not value else f"{value:.3g}"
+
+
+def percent(value: float | None) -> str:
+    return "n/a" if value is None else f"{100 * value:.3g}%"

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 from plotly.subplots import make_subplots
 
-from leadline.report.numbers import duration, interval, moment, number
+from leadline.report.numbers import duration, interval, moment, money, number
 
 Table = Mapping[str, Any]
 
@@ -56,5 +56,5 @@ def render(template: str, **values: Any) -> str:
         loader=jinja2.PackageLoader("leadline.report"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"number": number, "interval": interval, "duration": duration, "moment": moment}
-    environment.filters["count"] = "{:,}".format
+    environment.filters["money"], environment.filters["count"] = money, "{:,}".format
     return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), **values)

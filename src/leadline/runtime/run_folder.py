@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,22 +29,37 @@ class RunFolder:
         self.signals = path / "signals.jsonl"
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
+        self.fills, self.equity, self.sweep = (path / f"{name}.parquet" for name in ("fills", "equity", "sweep"))
+        self.charts = path / "charts.json"
         self._beginning: tuple[Mapping[str, Any], str] | None = None
 
-    def _files(self) -> list[Path]:
-        logs = self.signals, *self.tensorboard.glob("events.out.tfevents.*")
-        return [self.metrics, self.report, self.model, self.checkpoint, *logs, self.config, self.manifest]
+    def _files(self, kind: str) -> list[Path]:
+        own = [self.model, self.checkpoint, self.signals, *self.tensorboard.glob("events.out.tfevents.*")]
+        if kind == "backtest":
+            own = [self.fills, self.equity, self.sweep, self.charts]
+        return [self.metrics, self.report, *own, self.config, self.manifest]
 
-    def require_free(self, *, resume: bool, force: bool) -> None:
-        """Refuse to train here if that would overwrite what the user did not ask to."""
+    @property
+    def kind(self) -> str | None:
+        """What the manifest says that the folder holds, if it can be read."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return str(json.loads(self.manifest.read_bytes())["kind"])
+        return None
+
+    def require_free(self, *, resume: bool, force: bool, kind: str = "forecaster") -> None:
+        """Refuse to write here if that would overwrite what the user did not ask to."""
         if resume and force:
             raise LeadlineError("--resume continues a run and --force replaces it. Give only one of them.")
         if self.path.exists() and not self.path.is_dir():
             raise LeadlineError(f"{self.path}: this is a file, and a run needs a folder.")
+        if self.kind not in (None, kind):
+            raise LeadlineError(
+                f"{self.path} holds a {self.kind}, which a {kind} never replaces. Choose another folder."
+            )
         if force or (resume and self.manifest.exists() and self.read_manifest()):
             return
-        if taken := [file.name for file in self._files() if file.exists()]:
-            unfinished = self.config.exists() and not self.metrics.exists()
+        if taken := [file.name for file in self._files(kind) if file.exists()]:
+            unfinished = kind != "backtest" and self.config.exists() and not self.metrics.exists()
             raise LeadlineError(
                 f"{self.path} already holds a run ({taken[0]}). Choose another folder, "
                 f"{'continue it with --resume, ' if unfinished else ''}or replace it with --force."
@@ -65,7 +80,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout as error:
-            raise LeadlineError(f"{self.path}: another process is training into this folder.") from error
+            raise LeadlineError(f"{self.path}: another process is writing into this folder.") from error
         except OSError as error:
             raise LeadlineError(f"{self.path}: cannot write there: {error.strerror}.") from error
         try:
@@ -90,7 +105,7 @@ class RunFolder:
         if self._beginning is None:
             return
         (manifest, config_toml), self._beginning = self._beginning, None
-        for file in self._files():
+        for file in self._files(manifest["kind"]):
             file.unlink(missing_ok=True)
         whole = {"format_version": FORMAT_VERSION, **manifest, "libraries": library_versions()}
         write_text(self.manifest, as_json(whole))

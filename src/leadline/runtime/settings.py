@@ -46,6 +46,12 @@ def duration_ns(text: str) -> int:
     return length
 
 
+def duration_text(length_ns: int) -> str:
+    """The inverse of `duration_ns`, in the largest unit up to seconds that it reaches."""
+    unit = next(unit for unit in ("s", "ms", "us", "ns") if length_ns >= _UNIT_NS[unit] or unit == "ns")
+    return f"{(Decimal(length_ns) / _UNIT_NS[unit]).normalize():f}{unit}"
+
+
 def size_bytes(text: str) -> int:
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT]?)B\s*", text.upper())
     if not match:
@@ -121,11 +127,32 @@ def build(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
                 raise LeadlineError(f"Unknown setting {name!r}. {_suggestion(name, list(known))}")
             section, key = name.split(".")
             sections.setdefault(section, {})[key] = value
+    return _validated(kind, sections)
+
+
+def changed(config: Config, values: Mapping[str, Any]) -> Config:
+    """A copy with other values for some known settings."""
+    for name, value in values.items():
+        section, key = name.split(".")
+        old = getattr(config, section)
+        given = {own: getattr(old, own) for own in old.model_fields_set} | {key: value}
+        config = config.model_copy(update={section: _validated(type(old), given, section)})
+    return config
+
+
+def full_name(key: str, known: list[str], problem: str) -> str:
+    """`section.key`, from that or from the key alone."""
+    if found := [name for name in known if key in (name, name.split(".")[1])]:
+        return found[0]
+    raise LeadlineError(f"The setting {key!r} {problem}. {_suggestion(key, known)}")
+
+
+def _validated(kind: type[Config], values: Mapping[str, Any], *section: str) -> Config:
     try:
-        return kind.model_validate(sections)
+        return kind.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
-        name = ".".join(str(part) for part in first["loc"][:2])
+        name = ".".join(str(part) for part in (*section, *first["loc"])[:2])
         given = f" = {first['input']!r}" if "." in name else ""
         raise LeadlineError(f"Setting {name}{given}: {first['msg'].removeprefix('Value error, ')}.") from error
 

@@ -12,7 +12,7 @@ from leadline.data.tally import Tally
 from leadline.runtime.errors import LeadlineError
 
 INTERVAL_NS = {0x20: NANO, 0x21: 60 * NANO, 0x22: 3600 * NANO, 0x23: DAY_NS, 0x24: DAY_NS}  # by Databento's rtype
-_GAP_NS = 4 * DAY_NS  # a long weekend is no break
+BAR_GAP_NS = 4 * DAY_NS  # a long weekend is no break
 
 
 def usual_interval_ns(steps: Ints, where: str, *, uneven_ok: bool) -> int:
@@ -59,7 +59,7 @@ def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, tally
         last_ts, rolls = ts[-1], contract[-1]
         if keep.any():
             ts, contract = ts[keep], contract[keep]
-            gap_ns = gap_ns or max(_GAP_NS, 2 * interval)
+            gap_ns = gap_ns or max(BAR_GAP_NS, 2 * interval)
             starts = (ts - preceding(ts, last_event_ts) > gap_ns) | (contract != preceding(contract, last_rolls))
             yield Events(ts, bars[keep], starts, Trades.none(), gap_ns)
             last_event_ts, last_rolls = ts[-1], contract[-1]

@@ -21,6 +21,7 @@ _TIMES = (
     *("closetime", "tsevent", "eventtime", "timestamp", "datetime", "ts", "time", "opentime", "starttime"),
     *("transactiontime", "timem", "unix", "epoch", "indexlevel0", "date", "index", ""),
 )
+_SENT = {"tsrecv": "tsevent", "localtimestamp": "timestamp"}  # the exchange's time, beside a vendor's receive time
 _SIZE = "size|sz|amount|qty|quantity|volume|vol"
 _NAMES = {
     "symbol": (
@@ -75,6 +76,8 @@ def recognise(header: Sequence[str], mapping: ColumnsConfig, where: object) -> L
         columns["time"] = time
         if names[time] != "date" and "date" in names:
             columns["date"] = names.index("date")
+        if _SENT.get(names[time]) in names and not mapping.time:
+            columns["sent"] = names.index(_SENT[names[time]])
     for role, given in mapping:
         if isinstance(given, str) and role != "time_offset_unit":
             columns[role] = position(header, role, given, where)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, Ints
 from leadline.data.readers import dbn_records
 from leadline.data.readers.bars import INTERVAL_NS
-from leadline.data.readers.databento import ACTIONS, SIDES, aggressor
+from leadline.data.readers.databento import ACTIONS, F_SNAPSHOT, SIDES, aggressor
 from leadline.data.readers.definitions import Definition, Definitions
 from leadline.data.readers.inputs import Input
 from leadline.data.readers.reader import Book, Keep, Reader, SizeOverflowError
@@ -80,6 +80,9 @@ class DbnReader(Reader):
             raise LeadlineError(f"{self.name}: a record is corrupt: its action or side is unknown. Download it again.")
         if self.feed == "trades":
             return {"side": aggressor(rows["side"]), "price": rows["price"], "size": rows["size"]}
+        live = records["flags"] & F_SNAPSHOT == 0
+        if self.has_trades:  # a sampled quote carries its last trade's time
+            self.count_delays((records["ts_recv"] - records["ts_event"])[live])
         numbered = not self._written_schema.startswith(("c", "tc"))
         rows["sequence"] = records["sequence"].astype(np.int64) if numbered else np.full(count, -1)
         rows["alone"] = np.full(count, "bbo" in self.schema)

@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from leadline.data.market import Mask
+from leadline.data.delays import histogram
+from leadline.data.market import Ints, Mask
 from leadline.data.readers.inputs import Input
 from leadline.data.readers.rows import Rows
 from leadline.runtime.errors import LeadlineError
@@ -42,6 +43,7 @@ class Reader(ABC):
     def __init__(self, inputs: tuple[Input, ...], name: str) -> None:
         self.inputs, self.name = inputs, name
         self.dropped: Counter[str] = Counter()  # by the latest pass
+        self.delays: Ints | None = None  # a histogram of the wanted records' feed delays
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.books: list[Book] = []
@@ -65,6 +67,9 @@ class Reader(ABC):
 
         Prices are in units of 1e-9, and sizes in units of 10^-size_decimals.
         """
+
+    def count_delays(self, delays_ns: Ints) -> None:
+        self.delays = histogram(delays_ns) + (0 if self.delays is None else self.delays)
 
     def number(self, book: Book) -> int:
         if book not in self._numbers:

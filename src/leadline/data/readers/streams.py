@@ -71,6 +71,9 @@ class StreamReader(Reader):
             own = keep(rows) & [message.kind != "aggTrade" or "trade" not in self._kinds for message in messages]
             if own.any():
                 chosen = [message for message, wanted in zip(messages, own, strict=True) if wanted]
+                stamped = zip(rows["ts"][own].tolist(), chosen, strict=True)
+                delays = [ts - min(max(sent.sent_ms * _MS, 0), ts) for ts, sent in stamped if sent.sent_ms]
+                self.count_delays(np.array(delays, np.int64))
                 yield self._rows(
                     chosen, lines[own], {name: column[own] for name, column in rows.items()}, size_decimals
                 )

@@ -4,10 +4,11 @@ import re
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
-from leadline.data.config import ReadConfig
+from leadline.data.config import ColumnsConfig, ReadConfig
 from leadline.data.market import DECIMALS, MISSING, Ints
 from leadline.data.readers import columns
 from leadline.data.readers.arrow import ArrowTable
@@ -19,7 +20,7 @@ from leadline.data.readers.definitions import Definition, Definitions
 from leadline.data.readers.inputs import Input
 from leadline.data.readers.lines import first_lines
 from leadline.data.readers.reader import Book, Keep, Reader
-from leadline.data.readers.rows import Rows, following, ten_levels
+from leadline.data.readers.rows import Rows, following, take, ten_levels
 from leadline.data.readers.text import TextFile
 from leadline.data.readers.times import TimeReader
 from leadline.runtime.errors import LeadlineError
@@ -92,6 +93,7 @@ class _TableReader(Reader):
     def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
         super().__init__(table.inputs, str(table))
         self._table, self._layout, self._config, self._times = table, layout, config.data, TimeReader(config)
+        self._sent = TimeReader(config.model_copy(update={"columns": ColumnsConfig()}), "sent")
         self._is_databento = layout.time_name in ("tsrecv", "tsevent") or "rtype" in layout.columns
         self._is_tardis = layout.time_name == "localtimestamp" and "exchange" in layout.columns
         # Only Databento's export writes prices in fixed point unasked.
@@ -112,9 +114,11 @@ class _TableReader(Reader):
         for block in self._blocks(self._layout.columns):
             rows = self._identify(block)
             if (own := keep(rows)).any():
-                yield {name: column[own] for name, column in rows.items()} | self._convert(
-                    block.where(own), size_decimals
-                )
+                rows, block = take(rows, own), block.where(own)
+                if "sent" in block and self.feed != "bars":
+                    with suppress(LeadlineError):  # nothing else needs that column, so it may be blank or odd
+                        self.count_delays((rows["ts"] - self._sent(block))[_flags(block) & F_SNAPSHOT == 0])
+                yield rows | self._convert(block, size_decimals)
 
     def _survey(self, block: Block, ts: Ints) -> Rows:
         return {}

@@ -25,67 +25,72 @@ _EXAMPLE = "Write all times like 2024-03-01T14:30:00.123456789Z, or as counts si
 
 
 class TimeReader:
-    """Reads the column `time`, with `date` before it and `time_offset` added where a block has them."""
+    """Reads one column, with `date` before it and `time_offset` added where a block has them."""
 
-    def __init__(self, config: ReadConfig) -> None:
+    def __init__(self, config: ReadConfig, column: str = "time") -> None:
+        self._column = column
         self._config, self._offset_unit = config.data, config.columns.time_offset_unit or "ms"
         self._day_first = config.data.day_first
         self._unit: str | None = config.data.time_unit
 
     def __call__(self, block: Block) -> Ints:
-        if "date" in block and re.match(r"\d\d?:\d\d|\d{1,6}$", block.text("time")[0].as_py()):
+        if "date" in block and re.match(r"\d\d?:\d\d|\d{1,6}$", block.text(self._column)[0].as_py()):
             date = pc.replace_substring_regex(block.text("date"), r"[ T]00:00.*", "")
-            clock = block.text("time")
+            clock = block.text(self._column)
             clock = clock if ":" in clock[0].as_py() else pc.utf8_lpad(clock, 6, "0")  # 93000 is 09:30:00
             joined = pc.binary_join_element_wise(date, clock, " ")
-            block = Block({**block.columns, "time": joined}, block.place, block.lines, block.point)
+            block = Block({**block.columns, self._column: joined}, block.place, block.lines, block.point)
         times = self._times(block)
         if "time_offset" in block:
             times = times + block.numbers("time_offset", UNIT_DECIMALS[self._offset_unit], required=True)
-        block.refuse("time", (times < 0) | (times > LATEST_NS), "is not between the years 1970 and 2200")
+        block.refuse(self._column, (times < 0) | (times > LATEST_NS), "is not between the years 1970 and 2200")
         return times
 
     def _times(self, block: Block) -> Ints:
-        cells = block.cells("time")
+        cells = block.cells(self._column)
         if pa.types.is_timestamp(cells.type):
-            block.refuse("time", cells.is_null().to_numpy(zero_copy_only=False), "is empty, and a time is needed")
+            block.refuse(self._column, cells.is_null().to_numpy(zero_copy_only=False), "is empty, and a time is needed")
             counts, per_count = cells.cast(pa.int64()).to_numpy(), 10 ** UNIT_DECIMALS[cells.type.unit]
             times: Ints = np.clip(counts, -1, LATEST_NS // per_count + 1) * per_count
             return times if cells.type.tz else self._from_local(block, times)
 
-        first = block.where(np.arange(len(block)) == 0).text("time")[0].as_py()
+        first = block.where(np.arange(len(block)) == 0).text(self._column)[0].as_py()
         is_count = re.fullmatch(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?", first)
         # 202403011430 is no count: as one it would lie in 1976.
         if is_count and (self._unit or not re.fullmatch(_COMPACT + r"(\d{4}(\d\d)?)?", first)):
             return self._from_counts(block)
         zoned = re.search(r":\d\d.*(Z|[+-]\d\d(:?\d\d)?)$", first)
         try:
-            times = block.text("time").cast(pa.timestamp("ns", "UTC" if zoned else None)).cast(pa.int64()).to_numpy()
+            times = (
+                block.text(self._column).cast(pa.timestamp("ns", "UTC" if zoned else None)).cast(pa.int64()).to_numpy()
+            )
         except pa.ArrowInvalid:
             return self._from_any_text(block, first)
         return times if zoned else self._from_local(block, times)
 
     def _from_counts(self, block: Block) -> Ints:
-        block.require_digits("time", at_least=10**11)
-        counts, bad = block.parse("time", 0)
+        block.require_digits(self._column, at_least=10**11)
+        counts, bad = block.parse(self._column, 0)
         if bad >= 0 or (counts == MISSING).any():
-            raise block.error("time", bad if bad >= 0 else int(counts.argmax()), "is not a time like those above it")
+            raise block.error(
+                self._column, bad if bad >= 0 else int(counts.argmax()), "is not a time like those above it"
+            )
         self._unit = self._unit or epoch_unit(counts[0])
         if self._unit is None:
             raise block.error(
-                "time",
+                self._column,
                 0,
                 "is too small for a time since 1973. Export a spreadsheet's day numbers as dates. If it does count "
                 "from 1970, give its unit with data.time_unit",
             )
         if self._config.time_unit is None:
-            block.refuse("time", counts < LEAST_COUNT[self._unit], "is not a time like those above it")
-        return block.numbers("time", UNIT_DECIMALS[self._unit])
+            block.refuse(self._column, counts < LEAST_COUNT[self._unit], "is not a time like those above it")
+        return block.numbers(self._column, UNIT_DECIMALS[self._unit])
 
     def _from_any_text(self, block: Block, first: str) -> Ints:
         style = next((style for style, pattern in _DATES.items() if re.match(pattern, first)), "year")
-        found = pc.extract_regex(block.text("time"), _DATES[style] + _CLOCK)
-        block.refuse("time", found.is_null().to_numpy(zero_copy_only=False), f"is not a time. {_EXAMPLE}")
+        found = pc.extract_regex(block.text(self._column), _DATES[style] + _CLOCK)
+        block.refuse(self._column, found.is_null().to_numpy(zero_copy_only=False), f"is not a time. {_EXAMPLE}")
 
         def text(name: str) -> np.typing.NDArray[np.str_]:
             return np.asarray(pc.utf8_upper(found.field(name)).to_numpy(zero_copy_only=False), str)
@@ -104,13 +109,15 @@ class TimeReader:
         months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
         days = months.astype("datetime64[D]") + (day - 1)
         unreal = (month < 1) | (month > 12) | (days.astype("datetime64[M]") != months) | (year < 1970) | (year > 2200)
-        block.refuse("time", unreal | (hour > 23) | (minute > 59) | (second > 60), "is no real time from 1970 to 2200")
+        block.refuse(
+            self._column, unreal | (hour > 23) | (minute > 59) | (second > 60), "is no real time from 1970 to 2200"
+        )
 
         local = days.astype(np.int64) * DAY_NS + ((hour * 60 + minute) * 60 + second) * NANO + number("fraction", 9)
         sign = text("sign")
         ahead = (number("zone_hour") * 60 + number("zone_minute")) * 60 * NANO * np.where(sign == "-", -1, 1)
         zoned = (sign != "") | (text("utc") != "")
-        block.refuse("time", zoned != zoned[0], "and the times above it do not all name a time zone")
+        block.refuse(self._column, zoned != zoned[0], "and the times above it do not all name a time zone")
         times: Ints = local - ahead if zoned[0] else self._from_local(block, local)
         return times
 
@@ -118,7 +125,9 @@ class TimeReader:
         if self._day_first is None:
             if (first > 12).any() == (second > 12).any():
                 raise block.error(
-                    "time", 0, "may have the day or the month first. Say which with --set data.day_first=true or false"
+                    self._column,
+                    0,
+                    "may have the day or the month first. Say which with --set data.day_first=true or false",
                 )
             self._day_first = bool((first > 12).any())
         return self._day_first
@@ -136,7 +145,7 @@ class TimeReader:
             for way in ("earliest", "latest")
         )
         block.refuse(
-            "time", early != late, f"falls in a change of the clocks in {self._config.timezone}. Export UTC times"
+            self._column, early != late, f"falls in a change of the clocks in {self._config.timezone}. Export UTC times"
         )
         times: Ints = early
         return times

@@ -146,7 +146,9 @@ class BatchStream:
         self._sources[self._checked(instrument)].require_suits(market)
         model, state = self._model, self._model.initial_state(1)
         with float32(), torch.no_grad(), matmul_precision(tf32=False):
-            for chunk in replayed(self._feeds[instrument], market):
+            for *chunk, taken in replayed(self._feeds[instrument], market):
+                if not taken.any():
+                    continue
                 inputs, resets = (torch.from_numpy(own[None]).to(model.device) for own in chunk)
                 logits, state = model(inputs, resets, state)
                 self._lanes.chances[instrument] = self._lanes.shown[instrument] = logits[0, -1].sigmoid()

@@ -74,12 +74,13 @@ class Source:
             )
 
 
-def replayed(feed: _core.Feed, market: Market) -> Iterator[tuple[Floats, Mask]]:
-    """Reset the feed and pass it the market's last segment. Yields the events' inputs and resets, in chunks."""
+def replayed(feed: _core.Feed, market: Market, events: range | None = None) -> Iterator[tuple[Floats, Mask, Mask]]:
+    """Reset the feed and pass it a segment, by default the last. Yields, in chunks, the inputs and the resets of what
+    it took as events, and which rows those were."""
     feed.reset()
-    tick, lot = market.tick_size, market.lot_size
-    for start in range(market.segment_starts[-1], len(market), _CHUNK_EVENTS):
-        part = slice(start, min(start + _CHUNK_EVENTS, len(market)))
+    tick, lot, events = market.tick_size, market.lot_size, events or range(market.segment_starts[-1], len(market))
+    for start in events[::_CHUNK_EVENTS]:
+        part = slice(start, min(start + _CHUNK_EVENTS, events.stop))
         if market.kind == "book":
             books = market.values[part] * np.array([[tick], [lot], [tick], [lot]])
             rows = np.hstack([books.reshape(len(books), -1), traded(market, part) * [lot, lot, 1]])
@@ -87,8 +88,8 @@ def replayed(feed: _core.Feed, market: Market) -> Iterator[tuple[Floats, Mask]]:
             rows = market.values[part] * np.array([tick] * 4 + [lot])
         inputs, status = np.empty((len(rows), feed.width), np.float32), np.empty(len(rows), np.uint8)
         feed.replay(market.ts[part], rows, inputs, status)
-        if (events := (status == FIRST) | (status == NEW)).any():
-            yield inputs[events], status[events] == FIRST
+        taken = (status == FIRST) | (status == NEW)
+        yield inputs[taken], status[taken] == FIRST, taken
 
 
 def warn_of(doubts: int, subject: str = "The stream") -> None:

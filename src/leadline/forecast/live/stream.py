@@ -4,6 +4,8 @@ import copy
 import hashlib
 import json
 import struct
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -64,8 +66,17 @@ class Stream(_core.Stream):
     def warm_up(self, market: Market) -> None:
         """Reset, then take in the market's last segment, so that the next `step` goes on from its end."""
         self._source.require_suits(market)
-        for inputs, resets in replayed(self._feed, market):
-            self._catch_up(inputs, resets, self._in_python.run(inputs, resets))
+        deque(self._replay(market), maxlen=0)
+
+    def _replay(self, market: Market, events: range | None = None) -> Iterator[Floats]:
+        """What `step` would give at each event of a segment, in chunks of [events, horizons, 2]."""
+        last = np.full((1, 2 * len(self.horizons)), 0.5, np.float32)
+        for inputs, resets, taken in replayed(self._feed, market, events):
+            chances = self._in_python.run(inputs, resets)
+            self._catch_up(inputs, resets, chances)
+            shown = np.concatenate([last, chances])[np.cumsum(taken)]
+            last = shown[-1:]
+            yield shown.reshape(len(shown), -1, 2)
 
     def save_state(self) -> bytes:
         """All that the stream remembers, for `restore_state` on a stream of the same run and units.
@@ -110,13 +121,16 @@ class _PyTorchNetworks:
         self._states = [tuple(next(remaining) for _ in state) for state in self._states]
 
     def step(self, inputs: Floats, reset: bool) -> Floats:
-        return self.run(inputs[None], np.array([reset]))
+        return self.run(inputs[None], np.array([reset])).ravel()
 
     def run(self, inputs: Floats, resets: Mask) -> Floats:
-        """Their term for the last of these events, flat."""
-        total, batch = self._zero, (torch.from_numpy(inputs[None]), torch.from_numpy(resets[None]))
+        """Their term for each of these events, flat."""
+        total, batch = (
+            self._zero.repeat(len(inputs), 1, 1),
+            (torch.from_numpy(inputs[None]), torch.from_numpy(resets[None])),
+        )
         with float32(), torch.no_grad():
-            for index, (network, weight) in enumerate(self.networks):
+            for index, (network, weight) in enumerate(self.networks if len(inputs) else ()):
                 term, self._states[index] = network(*batch, self._states[index])
-                total = total + weight * term[0, -1]
-        return total.flatten().numpy()
+                total = total + weight * term[0]
+        return total.flatten(1).numpy()

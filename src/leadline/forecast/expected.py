@@ -1,0 +1,46 @@
+"""From probabilities to the expected move in ticks, which a strategy can set against its costs.
+
+The lean, `p_move * (2 * p_up - 1)`, is the chance of a rise less that of a fall. The move is a multiple of it.
+"""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy import special
+from torch import Tensor
+
+from leadline.data.labels import Labeller
+from leadline.data.market import Market
+from leadline.forecast.blocks import block_of_event, standard_error
+from leadline.forecast.dataset import Dataset
+from leadline.forecast.inference import Floats
+from leadline.forecast.linear import MOVE, RISE, thinned
+
+_MOST_EVENTS = 500_000
+
+Chances = TypeVar("Chances", Floats, Tensor)
+
+
+def lean(chances: Chances) -> Chances:
+    """From [..., horizons, 2]."""
+    leans: Chances = chances[..., MOVE] * (2 * chances[..., RISE] - 1)
+    return leans
+
+
+def fit_expected_moves(market: Market, data: Dataset, logits: Floats, latency_ns: int) -> dict[str, dict[str, Any]]:
+    """Least squares on the validation part, for the move that is left once an order has arrived.
+
+    The slope is shrunk by 1 - 1 / t², so one that is within its standard error of 0 becomes 0.
+    """
+    part = thinned(data.split.validation, _MOST_EVENTS)
+    leans, labeller = lean(special.expit(logits[:: part.step])), Labeller(market, data.split.cuts)
+    fitted: dict[str, dict[str, Any]] = {"ticks_per_lean": {}, "typical_ticks": {}}
+    for h, (horizon, span) in enumerate(data.spans.items()):
+        moves, known = labeller.moves(range(part.start, part.stop, part.step), horizon, latency_ns)
+        moves, own = moves * (market.instrument.tick_nanos / data.tick_nanos), leans[known, h].astype(np.float64)
+        slope, power = 0.0, float(np.mean(own * own)) if len(own) else 0.0
+        if power and (raw := float(np.mean(own * moves)) / power) > 0:
+            error = standard_error(own * (moves - raw * own), block_of_event(known, -(-span // part.step))) / power
+            slope = raw * max(1 - (error / raw) ** 2, 0)
+        fitted["ticks_per_lean"][str(horizon)], fitted["typical_ticks"][str(horizon)] = slope, slope * power**0.5
+    return fitted

@@ -1,0 +1,61 @@
+// What the simulator's headers need of a standard library, which NVRTC lacks.
+//
+// Both devices must give the same bits, so real numbers meet only + - * / and sqrt, with no contraction.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+using int8_t = signed char;
+using int32_t = int;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#else
+#include <math.h>
+#include <stdint.h>
+#endif
+
+namespace leadline::sim {
+
+constexpr int64_t kNever = 0x7fffffffffffffff;
+constexpr int kDepth = 10;
+
+template <typename T>
+T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+T most(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <typename T>
+T absolute(T value) {
+  return value < 0 ? -value : value;
+}
+
+template <typename T>
+int64_t sign(T value) {
+  return (value > 0) - (value < 0);
+}
+
+// Rounds down, into the range from 0 to 2^53. NaN gives 0.
+inline int64_t whole(double value) { return value > 0 ? int64_t(least(value, 0x1p53)) : 0; }
+
+// For x >= 1, to a relative 1e-15.
+inline double logarithm(double x) {
+  double halvings = 0;
+  for (; x > 1.4142135623730951; x *= 0.5) ++halvings;
+  const double z = (x - 1) / (x + 1);
+  double series = 0;
+  for (int odd = 19; odd > 0; odd -= 2) series = 1.0 / odd + z * z * series;
+  return halvings * 0.6931471805599453 + 2 * z * series;
+}
+
+// SplitMix64's output function.
+inline uint64_t scrambled(uint64_t z) {
+  z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
+  z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
+  return z ^ (z >> 31);
+}
+
+}  // namespace leadline::sim

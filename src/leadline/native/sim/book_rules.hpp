@@ -1,0 +1,118 @@
+// How orders fill on a book. Our own orders are not in it, and never meet each other.
+#pragma once
+
+#include "orders.hpp"
+#include "queue.hpp"
+
+namespace leadline::sim {
+
+// What we took stays gone until that level's displayed size changes.
+template <typename Number>
+void restore_liquidity(Account& account, const Book<Number>& book) {
+  int64_t kept = 0;
+  for (int64_t i = 0; i < account.used_levels; ++i) {
+    const Used used = account.used[i];
+    if (book.shown_at(used.side, used.price) == used.shown) account.used[kept++] = used;
+  }
+  account.used_levels = kept;
+}
+
+// The record of one visible level. There are no more records than such levels.
+inline Used& used_at(Account& account, int64_t side, int64_t price, int64_t shown) {
+  int64_t i = 0;
+  while (i < account.used_levels && (account.used[i].side != side || account.used[i].price != price)) ++i;
+  if (i == account.used_levels) {
+    account.used_levels = least<int64_t>(i + 1, 2 * kDepth);
+    account.used[i = account.used_levels - 1] = {side, price, shown, 0};
+  }
+  return account.used[i];
+}
+
+// Shows `meet` each opposite level within the order's limit that has size left, for as long as it returns true.
+template <typename Number, typename Meet>
+void walk(Account& account, const Order& order, const Book<Number>& book, const Meet& meet) {
+  const int64_t other = -order.side;
+  for (int level = 0; level < kDepth && book.size(other, level); ++level) {
+    const int64_t price = book.price(other, level);
+    if (order.type != kMarket && order.side * (order.price - price) < 0) return;
+    Used& used = used_at(account, other, price, book.size(other, level));
+    if (used.lots < used.shown && !meet(used)) return;
+  }
+}
+
+// A taker pays each level's price. A resting order that the opposite quote has reached gets its own.
+template <typename Number>
+void take(Desk& desk, Order& order, int64_t now, const Book<Number>& book, Liquidity how, int64_t mid) {
+  walk(desk.account, order, book, [&](Used& used) {
+    const int64_t lots = least(order.left, used.shown - used.lots);
+    used.lots += lots;
+    fill(desk, order, now, lots, 2 * (how == kTaken ? used.price : order.price), how, mid);
+    return order.left > 0;
+  });
+}
+
+// An order meets the last book at or before its arrival.
+template <typename Number>
+void arrive(Desk& desk, Order& order, const Book<Number>& book) {
+  const int64_t now = order.arrival_ts;
+  if (order.type == kPostOnly) {
+    bool crosses = false;
+    walk(desk.account, order, book, [&](Used&) { return crosses = true, false; });
+    if (crosses) return reject(desk, order, now);
+  } else {
+    take(desk, order, now, book, kTaken, book.mid());
+  }
+  rest_or_expire(desk, order, now);
+  if (order.stage == kResting) join_queue(order, book.shown_at(order.side, order.price));
+}
+
+// A trade at our price must first clear the queue, and one beyond it need not. Our orders share its size.
+inline void meet_trade(Desk& desk, int64_t now, int64_t aggressor, int64_t price_nanos, int64_t size,
+                       int64_t tick_nanos) {
+  int64_t left = size;
+  for (int64_t i = 0; i < desk.account.working; ++i) {
+    Order& order = desk.orders[i];
+    if (order.stage != kResting || order.side != -aggressor) continue;
+    const int64_t own_nanos = order.price * tick_nanos;
+    if (order.side > 0 ? price_nanos > own_nanos : price_nanos < own_nanos) return;
+    if (price_nanos == own_nanos) {
+      order.traded = least(order.traded + size, most<int64_t>(order.shown, 0));
+    } else {
+      order.ahead = 0;
+    }
+    const int64_t lots = least(order.left, work_off_queue(order, left));
+    fill(desk, order, now, lots, 2 * order.price, kMade, desk.account.last_mid);
+    left -= lots;
+  }
+}
+
+// An event's trades, and then its book.
+template <typename Number>
+void meet_event(Desk& desk, int64_t now, const Book<Number>& book, const Trades& trades) {
+  Account& account = desk.account;
+  if (account.used_levels) restore_liquidity(account, book);
+  if (!account.working) return;
+  for (int64_t i = trades.begin; i < trades.end; ++i) {
+    meet_trade(desk, now, trades.side[i], trades.price_nanos[i], trades.size[i], trades.tick_nanos);
+  }
+  for (int64_t i = 0; i < account.working; ++i) {
+    Order& order = desk.orders[i];
+    if (order.stage != kResting) continue;
+    follow_display(desk.terms, order, book.shown_at(order.side, order.price));
+    if (order.side * (order.price - book.price(-order.side, 0)) >= 0) {
+      take(desk, order, now, book, kMade, account.last_mid);
+    }
+  }
+}
+
+// For an exit that cannot wait. What the visible levels cannot take goes a tick beyond the last of them.
+template <typename Number>
+void fill_at_once(Desk& desk, Order& order, int64_t now, const Book<Number>& book) {
+  take(desk, order, now, book, kTaken, book.mid());
+  int last = 0;
+  while (last + 1 < kDepth && book.size(-order.side, last + 1)) ++last;
+  desk.account.counts.lots_beyond_book += order.left;
+  fill(desk, order, now, order.left, 2 * (book.price(-order.side, last) + order.side), kTaken, book.mid());
+}
+
+}  // namespace leadline::sim

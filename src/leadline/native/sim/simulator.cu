@@ -1,0 +1,27 @@
+// The GPU's entry point: a thread an account.
+//
+// The caller defines VIEW (Book or Bar) and NUMBER. HAS_FILE and HAS_MEMBERS let the compiler drop what goes unused.
+#include "simulator.hpp"
+
+using namespace leadline::sim;
+
+// A thread's own memory is interleaved with its neighbours', so copies of the state are read in whole lines.
+extern "C" __global__ void __launch_bounds__(64, 8) simulate(const Job* given) {
+  Job job = *given;
+  if (!HAS_FILE) job.file_orders = 0, job.slots = kStrategySlots;
+  if (!HAS_MEMBERS) job.members = 0;
+  const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, own = index * (1 + job.members);
+  if (index >= job.count) return;
+  const Terms terms = job.terms[index];
+  Account account = job.accounts[own];
+  Order* const stored = job.orders + own * job.slots;
+#if HAS_FILE
+  run_account<VIEW, NUMBER>(job, index, terms, account, stored);
+#else
+  Order orders[kStrategySlots];
+  for (int64_t i = 0; i < account.working; ++i) orders[i] = stored[i];
+  run_account<VIEW, NUMBER>(job, index, terms, account, orders);
+  for (int64_t i = 0; i < account.working; ++i) stored[i] = orders[i];
+#endif
+  job.accounts[own] = account;
+}

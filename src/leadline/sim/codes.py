@@ -1,0 +1,28 @@
+"""The simulator's structures, and the names of its enums in the order of native/sim/state.hpp."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leadline.native import _core
+
+Records = NDArray[np.void]
+
+TERMS, ACCOUNT, ORDER, FILE_ORDER, JOURNAL_ROW, JOB = map(np.dtype, _core.simulator_types())
+NEVER = np.iinfo(np.int64).max
+MOST_LOTS = 10**15  # of one order or position, which a float64 holds exactly
+
+TYPES = "market", "limit", "ioc", "post_only"
+LIQUIDITY = "maker", "taker"
+REASONS = "strategy", "circuit_breaker", "margin", "trailing_stop", "holding_time", "segment_end"
+STRATEGIES = (
+    *("taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"),
+    *("positions", "orders", "buy-and-hold"),
+)
+FILL, SENT, CANCEL_SENT = range(3)
+
+
+def words(records: Records) -> NDArray[Any]:
+    """The same memory, as the native code takes it."""
+    return records.view(np.int64).reshape(*records.shape, records.itemsize // 8)

@@ -1,0 +1,105 @@
+"""Settings of a backtest. docs/settings.md explains each."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from leadline.data.config import ReadConfig, SplitConfig
+from leadline.data.market import DAY_NS
+from leadline.runtime.settings import Section, duration_ns, parsed_by
+from leadline.sim.codes import MOST_LOTS
+
+
+def _delay_ns(text: str) -> None:
+    if duration_ns(text) > DAY_NS:
+        raise ValueError("a latency must be at most a day")
+
+
+def _period_ns(text: str) -> None:
+    if not duration_ns(text):
+        raise ValueError("the duration must be above 0")
+
+
+def _is_off(value: Any) -> bool:
+    return value is False or str(value).strip().lower() in ("off", "false", "none", "0")
+
+
+def _number_or_off(value: Any) -> Any:
+    if value is True:
+        raise ValueError("give a number, or off")
+    return 0 if _is_off(value) else value
+
+
+def _as_weight(value: Any) -> Any:
+    if value != "log" and str(value).removesuffix(".0") not in [f"{halves / 2:g}" for halves in range(1, 17)]:
+        raise ValueError("give log, or a power from 0.5 to 8 in steps of 0.5")
+    return value
+
+
+Delay = Annotated[str, parsed_by(_delay_ns)]
+Period = Annotated[str, parsed_by(_period_ns)]
+Off = BeforeValidator(_number_or_off)
+Fee = Annotated[float, Field(ge=-1e9, le=1e9)]
+Rate = Annotated[float, Field(gt=-1, lt=1)]
+Ticks = Annotated[float, Field(ge=-1e9, le=1e9)]
+Strength = Annotated[float, Field(ge=0, le=1e9)]
+Share = Annotated[float, Field(ge=0, le=1), Off]
+
+
+class CostConfig(Section):
+    latency: Delay = "1ms"
+    response_latency: Delay | None = None
+    queue: Literal["conservative", "probabilistic"] = "conservative"
+    queue_weight: Annotated[float | Literal["log"], BeforeValidator(_as_weight)] = 2.0
+    maker_fee: Fee = 0.0
+    taker_fee: Fee = 0.0
+    maker_rate: Rate = 0.0
+    taker_rate: Rate = 0.0
+    multiplier: float | None = Field(default=None, ge=1e-12, le=1e12)
+    spread: int = Field(default=1, ge=0, le=10**6)
+    slippage: float = Field(default=0.0, ge=0, le=10**6, multiple_of=0.5)
+    linear: bool = False
+
+
+class StrategyConfig(Section):
+    name: Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"] | None = None
+    size: int = Field(default=1, ge=1, le=MOST_LOTS)
+    horizon: str | None = None
+    threshold: Ticks = 0.1
+    exit_threshold: Ticks = 0.0
+    pull: Annotated[Strength, Off] = 0.25
+    skew: Strength = 1.0
+    inventory_skew: Strength = 0.5
+    lookback: int = Field(default=100, ge=2, le=10**12)
+    band: Strength = 1.5
+    seed: int = Field(default=0, ge=0, lt=2**63)
+
+
+class RiskConfig(Section):
+    """A rule is off at 0."""
+
+    equity: float = Field(default=100_000.0, gt=0, le=1e15)
+    position_limit: Annotated[int, Field(ge=0, le=MOST_LOTS), Off] = 4
+    margin: Share = 0.1
+    breaker: Share = 0.25
+    kelly: bool = True
+    trailing_stop: Annotated[float, Field(ge=0, le=1000), Off] = 2.0
+    atr_interval: Period = "1min"
+    max_hold: Annotated[Period | None, BeforeValidator(lambda value: None if _is_off(value) else value)] = None
+    flat_at_end: bool = True
+
+
+class ScopeConfig(Section):
+    include_seen: bool = False
+    sample: Period = "10s"
+
+
+class BacktestConfig(ReadConfig):
+    split: SplitConfig = SplitConfig()
+    costs: CostConfig = CostConfig()
+    strategy: StrategyConfig = StrategyConfig()
+    risk: RiskConfig = RiskConfig()
+    backtest: ScopeConfig = ScopeConfig()
+
+
+NO_RISK = RiskConfig(position_limit=0, margin=0, breaker=0, kelly=False, trailing_stop=0, flat_at_end=False)

@@ -1,0 +1,171 @@
+"""The user's own trading: a table of orders, or of target positions. docs/backtest.md gives their columns."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from leadline.data.clock import LEAST_COUNT
+from leadline.data.config import DataConfig, ReadConfig
+from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, Mask, from_nanos
+from leadline.data.readers.arrow import ArrowTable, is_table
+from leadline.data.readers.block import Block
+from leadline.data.readers.columns import plain
+from leadline.data.readers.inputs import expand
+from leadline.data.readers.text import TextFile
+from leadline.data.readers.times import TimeReader
+from leadline.runtime.errors import LeadlineError
+from leadline.sim.codes import FILE_ORDER, MOST_LOTS, NEVER, TYPES, Records
+from leadline.sim.contract import Contract
+
+_TIME = "ts", "time", "timestamp", "datetime", "indexlevel0"
+_ORDER_COLUMNS = {
+    "ts": _TIME,
+    "side": ("side",),
+    "qty": ("qty", "quantity", "size"),
+    "type": ("type", "ordertype"),
+    "price": ("price", "limitprice"),
+    "cancel_ts": ("cancelts", "canceltime", "canceltimestamp"),
+}
+_POSITION_COLUMNS = {"ts": _TIME, "position": ("position", "target", "targetposition")}
+_TYPES = {name.upper(): code for code, name in enumerate(TYPES)}
+
+
+@dataclass(frozen=True)
+class Orders:
+    records: Records  # in the order of time
+    numbers: Ints  # each one's place in the table, from 1
+
+
+class _WholeText(TextFile):
+    def _looks_cut(self, line: bytes, line_before: bytes) -> bool:
+        """A market order's line ends in empty cells. A line that really is short is refused."""
+        return False
+
+
+def read_orders(source: object, market: Market, contract: Contract, config: DataConfig) -> Orders:
+    parts = [np.zeros(0, FILE_ORDER)]
+    sent, cancelled = (_time_reader(market, config, name) for name in ("ts", "cancel_ts"))
+    for block in _blocks(source, "orders", _ORDER_COLUMNS, ("price", "cancel_ts"), config):
+        orders = np.zeros(len(block), FILE_ORDER)
+        orders["ts"] = sent(block)
+        orders["side"] = block.codes("side", {"BUY": 1, "SELL": -1})
+        spelt = pc.replace_substring_regex(block.text("type"), "(?i)^post[- ]?only$", "post_only")
+        orders["type"] = replace(block, columns={"type": spelt}).codes("type", _TYPES)
+        orders["lots"] = _lots(block, "qty", contract)
+        block.refuse("qty", orders["lots"] < 0, "is a negative size. Give its direction as the side")
+        block.refuse("qty", orders["lots"] == 0, "is no size")
+        if (priced := orders["type"] != TYPES.index("market")).any():
+            if "price" not in block:
+                raise block.error("type", int(priced.argmax()), "needs a price, and the table has no such column")
+            orders["price"][priced] = _ticks(block.where(priced), contract)
+        orders["cancel_ts"] = NEVER
+        if "cancel_ts" in block and (given := _filled(block, "cancel_ts")).any():
+            orders["cancel_ts"][given] = cancelled(block.where(given))
+            block.refuse("cancel_ts", orders["cancel_ts"] < orders["ts"], "is before the order's own time")
+        parts.append(orders)
+    records = np.concatenate(parts)
+    order = np.argsort(records["ts"], kind="stable")
+    return Orders(records[order], order + 1)
+
+
+def read_positions(source: Any, market: Market, contract: Contract, config: DataConfig) -> Ints:
+    """The target at each event, in lots. A table's row holds from the first event at or after its time."""
+    if not isinstance(source, str | os.PathLike) and not hasattr(source, "columns"):
+        return _per_event(source, market, contract)
+    read_times = _time_reader(market, config, "ts")
+    blocks = [
+        (read_times(block), _lots(block, "position", contract))
+        for block in _blocks(source, "positions", _POSITION_COLUMNS, (), config)
+    ]
+    ts, lots = (np.concatenate([np.zeros(0, np.int64), *(own[i] for own in blocks)]) for i in range(2))
+    if np.array_equal(ts, market.ts):
+        return lots
+    order = np.argsort(ts, kind="stable")
+    targets: Ints = np.append(0, lots[order])[np.searchsorted(ts[order], market.ts, "right")]
+    return targets
+
+
+def _per_event(source: Any, market: Market, contract: Contract) -> Ints:
+    try:
+        values = np.asarray(source, np.float64)
+    except (ValueError, TypeError) as error:
+        raise LeadlineError(f"`positions` must be numbers, a table or a file ({error}).") from error
+    if values.shape != (len(market),):
+        raise LeadlineError(
+            f"`positions` has the shape {values.shape}. It needs one for each of {len(market):,} events."
+        )
+    exact = values * (NANO / contract.lot_nanos)
+    lots = np.rint(np.nan_to_num(exact))
+    for wrong, cause in (
+        (~(np.abs(exact) <= MOST_LOTS), "is not a number that the integer accounts can hold"),
+        (np.abs(exact - lots) > 1e-6, f"is not a whole number of lots of {from_nanos(contract.lot_nanos)}"),
+    ):
+        if wrong.any():
+            raise LeadlineError(f"`positions`, row {wrong.argmax():,}: {values[wrong.argmax()]:g} {cause}.")
+    return lots.astype(np.int64)
+
+
+def _blocks(
+    source: object, what: str, columns: Mapping[str, Sequence[str]], optional: Sequence[str], config: DataConfig
+) -> Iterator[Block]:
+    def find(header: Sequence[str]) -> dict[str, int]:
+        names = list(map(plain, header))
+        found = {role: [names.index(name) for name in known if name in names] for role, known in columns.items()}
+        return {role: places[0] for role, places in found.items() if places}
+
+    needed = f"A table of {what} has the columns {', '.join(columns)}"
+    table: TextFile | ArrowTable | None
+    if is_table(source):
+        table = ArrowTable.in_memory(source)
+    else:
+        file, *others = expand(source)
+        if others:
+            raise LeadlineError(f"{source}: give one file of {what}, not {len(others) + 1}.")
+        head = file.head()
+        if head.startswith(b"PAR1"):
+            table = ArrowTable.parquet(file)
+        elif not (table := _WholeText.open(file, head, config, lambda cells: len(find(cells)) > 1)):
+            raise LeadlineError(f"{file}: no header was found. {needed}.")
+    places = find(table.header)
+    if missing := [role for role in columns if role not in places and role not in optional]:
+        raise LeadlineError(f"{table}: the column {missing[0]} is missing. {needed}.")
+    # Unread, it would leave every order standing.
+    if "cancel_ts" in set(columns) - set(places) and (odd := [own for own in table.header if "cancel" in plain(own)]):
+        raise LeadlineError(f"{table}: if the column {odd[0]!r} holds the times of cancels, name it cancel_ts.")
+    yield from table.blocks(places)
+    if any(own.cut_off for own in table.inputs):
+        raise LeadlineError(f"{table}: the file is cut off, so some {what} are missing. Save it again.")
+
+
+def _time_reader(market: Market, config: DataConfig, column: str) -> TimeReader:
+    unit = "ns" if market.ts[0] < LEAST_COUNT["ns"] else None  # before 1973, a count does not show its unit
+    return TimeReader(ReadConfig(data=config.model_copy(update={"time_unit": unit})), column)
+
+
+def _filled(block: Block, name: str) -> Mask:
+    blank = pc.match_substring_regex(block.text(name), "(?i)^(|nan|nat|n/?a|null|none|<na>)$")
+    return ~np.asarray(blank.to_numpy(zero_copy_only=False), bool)
+
+
+def _lots(block: Block, name: str, contract: Contract) -> Ints:
+    """Sizes get all nine decimals, unless some are so large that they then overflow."""
+    decimals = DECIMALS if block.parse(name, DECIMALS)[1] < 0 or contract.lot_nanos % 10**6 else 3
+    counts, lot = block.numbers(name, decimals, required=True), contract.lot_nanos // 10 ** (DECIMALS - decimals)
+    block.refuse(
+        name, counts % lot != 0, f"is not a whole number of lots of {from_nanos(contract.lot_nanos)} (see --lot-size)"
+    )
+    block.refuse(name, np.abs(counts // lot) > MOST_LOTS, "would overflow the integer accounts")
+    lots: Ints = counts // lot
+    return lots
+
+
+def _ticks(block: Block, contract: Contract) -> Ints:
+    nanos, tick = block.numbers("price", DECIMALS), contract.tick_nanos
+    block.refuse("price", nanos == MISSING, "is empty, and only a market order needs no price")
+    block.refuse("price", nanos % tick != 0, f"is off the tick grid of {from_nanos(tick)} (see --tick-size)")
+    block.refuse("price", np.abs(nanos // tick) > contract.most_ticks, "would overflow the integer accounts")
+    return nanos // tick

@@ -1,0 +1,1 @@
+"""Forecasters joined to the simulator: backtests and paper trading."""

@@ -1,0 +1,179 @@
+"""The whole backtest, from a market and a strategy to a result."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from leadline.data.convert import core_count
+from leadline.data.market import VOLUME, Ints, Market, iso, require_market
+from leadline.runtime.console import note
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.run_folder import RunFolder
+from leadline.runtime.settings import as_toml, changed
+from leadline.sim.accounts import Cpu, Engine, Team
+from leadline.sim.config import BacktestConfig
+from leadline.sim.contract import Contract, require_in_range, require_linear
+from leadline.sim.own_tables import read_orders, read_positions
+from leadline.sim.replay import Tape
+from leadline.sim.sweep import Axes, Grid, parse_axes, require_effect
+from leadline.sim.trial import Played, Trial, baselines, drawn_fills, fills_table, play, what_ifs
+from leadline.sim.verdict import judge
+from leadline.trading import notices
+from leadline.trading.choices import multiplier_of, no_multiplier, set_up, strategy_of, warn_of
+from leadline.trading.parts import Parts, choose_parts
+from leadline.trading.result import Backtest, save
+
+if TYPE_CHECKING:
+    from leadline.forecast.forecaster import Forecaster
+    from leadline.trading.signals import Signal
+
+_LEAST_GPU_ACCOUNTS = 512
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that can be checked before the data is read."""
+
+    config: BacktestConfig
+    models: Sequence["Forecaster"]
+    tables: Mapping[str, object]  # the user's orders or positions
+    strategy: str
+    axes: Axes
+    device: str
+
+    @classmethod
+    def checked(
+        cls,
+        config: BacktestConfig,
+        models: Sequence["Forecaster"],
+        tables: Mapping[str, object],
+        sweep: Any,
+        device: str,
+    ) -> "Request":
+        given = {name: table for name, table in tables.items() if table is not None}
+        axes = parse_axes(sweep, config) if sweep else {}
+        return cls(config, models, given, strategy_of(config, bool(models), list(given)), axes, device)
+
+
+def run_backtest(market: Market, request: Request, folder: RunFolder | None, *, force: bool) -> Backtest:
+    """Nothing is written until the result is complete."""
+    config, axes = request.config, request.axes
+    contract, early = _contract(market, request)
+    horizons = axes.get("strategy.horizon", [config.strategy.horizon])
+    setup, signals = set_up(request.models, request.strategy, contract, horizons)
+    require_effect(axes, setup, config)
+    parts = choose_parts(market, request.models, config, sweeps=bool(axes))
+    engine = _engine(request.device, math.prod(map(len, axes.values())))
+    tape, team, order_numbers = _inputs(market, request, contract, signals, parts)
+
+    swept = Grid(axes, config, setup).run(engine, tape, tape.pieces([parts.validation]), team) if axes else None
+    config = changed(config, swept.chosen if swept else {})
+    lone = engine if request.device == "cuda" else Cpu(core_count())
+    trial = Trial(lone, tape, tape.pieces(parts.traded), setup, team, config)
+    played = play(trial)
+    if order_numbers is not None:
+        played.fills["order"] = order_numbers[played.fills["order"] - 1]
+
+    metrics = _describe(trial, parts, signals) | played.metrics
+    metrics |= {"baselines": baselines(trial), **what_ifs(trial)}
+    metrics["sweep"] = swept and swept.summary() | _span(market, [parts.validation])
+    metrics["notices"] = [
+        *notices.of_forecasts(metrics, signals),
+        *early,
+        *notices.of_costs(trial, played, list(axes)),
+        *notices.of_trading(trial, played),
+    ]
+    charts = {"curves": played.curves.drawn, "fills": drawn_fills(played, setup), "sweep": swept and swept.heat_map()}
+    tables = fills_table(played.fills, played.fees, setup), _equity(trial, played), swept and swept.table
+    result = Backtest(judge(metrics) | metrics, *tables, charts)
+    if folder:
+        if market.read_with:
+            config = config.model_copy(update={"data": market.read_with.data, "columns": market.read_with.columns})
+        manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
+        save(result, folder, manifest, as_toml(config, without=["cache"]), force=force)
+    warn_of(metrics["notices"])
+    return result
+
+
+def _contract(market: Market, request: Request) -> tuple[Contract, list[str]]:
+    require_market(market)
+    config, instrument = request.config, market.instrument
+    if not config.costs.linear:
+        require_linear(market.symbol, market.venue)
+    if request.strategy == "vwap" and not (
+        len(market.trades.event) or (market.kind == "bars" and market.values[:, VOLUME].any())
+    ):
+        raise LeadlineError(f"The vwap strategy needs trades or volume, and this data of {market.symbol} has none.")
+    known = config.data.multiplier or (instrument.multiplier if instrument.has_multiplier else None)
+    multiplier = multiplier_of(config, request.models, market.symbol, known)
+    contract = Contract(market.kind, instrument.tick_nanos, instrument.lot_nanos, multiplier or 1.0)
+    require_in_range(contract, market)
+    return contract, [] if multiplier or market.synthetic else [no_multiplier(market.symbol)]
+
+
+def _inputs(
+    market: Market, request: Request, contract: Contract, signals: Sequence["Signal"], parts: Parts
+) -> tuple[Tape, Team, Ints | None]:
+    """The last is each order's number in the user's table."""
+    reading = (market.read_with or request.config).data
+    if "orders" in request.tables:
+        orders = read_orders(request.tables["orders"], market, contract, reading)
+        return Tape(market), Team(file=orders.records), orders.numbers
+    first = parts.traded[0].start
+    contract.require_margin(request.config.risk, int(market.mid_half_ticks(slice(first, first + 1))[0]))
+    if "positions" in request.tables:
+        return (
+            Tape(market, targets=read_positions(request.tables["positions"], market, contract, reading)),
+            Team(),
+            None,
+        )
+    if not signals:
+        return Tape(market), Team(), None
+    from leadline.trading.signals import expected_moves
+
+    moves = expected_moves(signals, market, parts.first, core_count())
+    return Tape(market, moves, parts.first), Team(members=moves.shape[1] * (request.strategy == "ensemble")), None
+
+
+def _engine(device: str, accounts: int) -> Engine:
+    """A GPU thread is far slower than a core, so `auto` uses the GPU only for a wide sweep."""
+    if device == "cpu" or (device == "auto" and accounts < _LEAST_GPU_ACCOUNTS):
+        if device == "auto":
+            note(f"Simulating on the CPU, which is faster than a GPU under {_LEAST_GPU_ACCOUNTS} accounts.")
+        return Cpu(core_count())
+    from leadline.runtime.device import choose_device
+    from leadline.sim.gpu import Gpu
+
+    chosen = choose_device(device)
+    return Gpu(chosen) if chosen.type == "cuda" else Cpu(core_count())
+
+
+def _span(market: Market, parts: Sequence[slice]) -> dict[str, Any]:
+    start, end = market.ts[parts[0].start], market.ts[parts[-1].stop - 1]
+    return {"events": sum(own.stop - own.start for own in parts), "start": iso(start), "end": iso(end)}
+
+
+def _describe(trial: Trial, parts: Parts, signals: Sequence["Signal"]) -> dict[str, Any]:
+    market, config, setup = trial.tape.market, trial.config, trial.setup
+    insists, one_horizon = config.backtest.include_seen, signals and setup.strategy != "ensemble"
+    return {
+        "symbol": market.symbol,
+        "kind": market.kind,
+        "synthetic": market.synthetic,
+        "strategy": setup.strategy,
+        "horizon": signals[0].keys[setup.columns[config.strategy.horizon]] if one_horizon else None,
+        **_span(market, parts.traded),
+        "seen_events_left_out": 0 if insists else parts.seen,
+        "seen_events_traded": parts.seen if insists else 0,
+        "equity": config.risk.equity,
+        "sample": config.backtest.sample,
+        "costs": config.costs.model_dump() | {"multiplier": setup.contract.multiplier},
+    }
+
+
+def _equity(trial: Trial, played: Played) -> pa.Table:
+    curves, position = played.curves, trial.setup.contract.quantities(played.curves.position)
+    return pa.table({"ts": curves.ts, "equity": trial.config.risk.equity + curves.profit, "position": position})

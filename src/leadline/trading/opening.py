@@ -1,0 +1,42 @@
+"""Opening a paper account, for a run's instrument or for one that the user describes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from leadline.data.market import BOOK_GAP_NS, SYNTHETIC_SYMBOL, Kind, to_nanos
+from leadline.data.readers.bars import BAR_GAP_NS
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.settings import duration_ns
+from leadline.sim.config import BacktestConfig
+from leadline.sim.contract import Contract, require_linear
+from leadline.trading import choices
+from leadline.trading.paper import Paper
+
+if TYPE_CHECKING:
+    from leadline.forecast.forecaster import Forecaster
+
+
+def open_paper(models: Sequence["Forecaster"], config: BacktestConfig, *, bars: bool) -> Paper:
+    strategy, data = choices.strategy_of(config, bool(models)), config.data
+    kinds: set[Kind] = {own._model.features.kind for own in models} | ({"bars"} if bars else set())
+    if len(kinds) > 1:
+        raise LeadlineError("A run that learned from books cannot trade bars, or beside one that learned from bars.")
+    kind: Kind = kinds.pop() if kinds else "book"
+    known = models[0]._trained_on if models else {}
+    tick = to_nanos(data.tick_size) if data.tick_size else known.get("tick_nanos")
+    lot = to_nanos(data.lot_size) if data.lot_size else known.get("lot_nanos")
+    if not (tick and lot):
+        raise LeadlineError("Without a run, a paper account needs tick_size= and lot_size=.")
+    # With its own tick size, it may be another instrument than the run's.
+    symbol = known["symbol"] if known and tick == known["tick_nanos"] else "The instrument"
+    if known and not config.costs.linear:
+        require_linear(symbol, known["venue"])
+    multiplier = choices.multiplier_of(config, models, symbol, data.multiplier)
+    contract = Contract(kind, tick, lot, multiplier or 1.0)
+
+    setup, signals = choices.set_up(models, strategy, contract, [config.strategy.horizon])
+    usual_gap_ns = known.get("gap_ns") or (BAR_GAP_NS if kind == "bars" else BOOK_GAP_NS)
+    account = Paper(setup, config, signals, duration_ns(data.max_gap) if data.max_gap else usual_gap_ns)
+    notices = [] if choices.has_fees(config) else [choices.NO_FEES]
+    choices.warn_of(notices + ([] if multiplier or symbol == SYNTHETIC_SYMBOL else [choices.no_multiplier(symbol)]))
+    return account
