@@ -14,9 +14,8 @@ def histogram(delays_ns: Ints) -> Ints:
 
 
 def median_ns(counts: Ints) -> int | None:
-    """To two digits. Files that merely copy one time into the other give None."""
-    if not counts[1:].any():
+    """To two digits. None where one time merely copies the other, or the receiver's clock runs behind."""
+    if not (middle := np.searchsorted(np.cumsum(counts), counts.sum() / 2)):
         return None
-    middle = np.searchsorted(np.cumsum(counts), counts.sum() / 2)
     centre = np.int32((2 * middle + 1) << (_DROPPED_BITS - 1)).view(np.float32)
     return round(float(f"{centre:.2g}"))

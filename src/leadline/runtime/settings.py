@@ -184,5 +184,6 @@ def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _suggestion(name: str, known: list[str]) -> str:
     same_key = [other for other in known if other.split(".")[1] == name.split(".")[-1]]
-    close = same_key or difflib.get_close_matches(name, known, n=1)
+    spelt = {other if "." in name else other.split(".")[1]: other for other in known}
+    close = same_key or [spelt[own] for own in difflib.get_close_matches(name, list(spelt), n=1)]
     return f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(known)}."

@@ -65,7 +65,7 @@ class StrategyConfig(Section):
     name: Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"] | None = None
     size: int = Field(default=1, ge=1, le=MOST_LOTS)
     horizon: str | None = None
-    threshold: Ticks = 0.1
+    threshold: Ticks = 0.25
     exit_threshold: Ticks = 0.0
     pull: Annotated[Strength, Off] = 0.25
     skew: Strength = 1.0

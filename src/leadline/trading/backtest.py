@@ -81,7 +81,7 @@ def run_backtest(market: Market, request: Request, folder: RunFolder | None, *, 
     metrics |= {"baselines": baselines(trial), **what_ifs(trial)}
     metrics["sweep"] = swept and swept.summary() | _span(market, [parts.validation])
     metrics["notices"] = [
-        *notices.of_forecasts(metrics, signals),
+        *notices.of_forecasts(trial, metrics),
         *early,
         *notices.of_costs(trial, played, list(axes)),
         *notices.of_trading(trial, played),

@@ -1,7 +1,7 @@
 """What a reader must know before trusting a backtest's numbers."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from leadline.runtime.settings import duration_ns
 from leadline.sim.codes import LIQUIDITY
 from leadline.sim.trial import Played, Trial
 from leadline.trading.choices import NO_FEES, has_fees
-
-if TYPE_CHECKING:
-    from leadline.trading.signals import Signal
 
 
 def of_costs(trial: Trial, played: Played, swept: list[str]) -> list[str]:
@@ -80,18 +77,22 @@ def _carried(trial: Trial, played: Played) -> list[str]:
     ]
 
 
-def of_forecasts(metrics: Mapping[str, Any], signals: Sequence["Signal"]) -> list[str]:
-    notices = []
+def of_forecasts(trial: Trial, metrics: Mapping[str, Any]) -> list[str]:
+    notices, tape = [], trial.tape
     if seen := metrics["seen_events_traded"]:
         notices.append(f"These results are in-sample: the model learned from {seen:,} of the traded events.")
-    slopes = [
-        slope
-        for own in signals
-        for key, slope in zip(own.keys, own.ticks_per_lean(), strict=True)
-        if metrics["horizon"] in (key, None)
-    ]
-    if slopes and not any(slopes):
+    if tape.moves is None:
+        return notices
+    columns = slice(None) if metrics["horizon"] is None else trial.setup.columns[trial.config.strategy.horizon]
+    largest = max(
+        float(abs(tape.moves[own.start - tape.moves_from :][: len(own), columns]).max()) for own in trial.pieces
+    )
+    if not largest:
+        notices.append("On the validation part the forecasts told nothing of the move, so the expected move is 0.")
+    elif not metrics["orders"] and metrics["strategy"] != "maker":
+        cause = "no paper account made money" if metrics["strategy"] == "ensemble" else "that never paid for crossing"
         notices.append(
-            "On the validation part the forecasts told nothing of the move, so the expected move is always 0."
+            f"The expected move reached {largest:.2g} ticks, and {cause}. A taker needs the spread, two fees and "
+            f"strategy.threshold ({trial.config.strategy.threshold:g}). The maker strategy can use a smaller edge."
         )
     return notices

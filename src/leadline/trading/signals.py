@@ -48,7 +48,9 @@ def choose_signals(
     if len(models) > 1:
         raise LeadlineError(f"Only the ensemble takes several runs, not {strategy}. `leadline blend` makes them one.")
     typical = models[0]._metrics["expected_move"]["typical_ticks"]
-    keys = {own: own or max(typical, key=typical.get) for own in horizons}
+    # A longer horizon has the noisier slope, so it must promise clearly more.
+    usual = next(key for key, ticks in typical.items() if ticks >= max(typical.values()) / 2)
+    keys = {own: own or usual for own in horizons}
     if unknown := [key for key in keys.values() if key not in typical]:
         raise LeadlineError(f"strategy.horizon = {unknown[0]}: the run's horizons are {', '.join(typical)}.")
     return [Signal(models[0], list(keys.values()))], {own: column for column, own in enumerate(keys)}

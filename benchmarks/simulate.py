@@ -1,0 +1,105 @@
+"""The simulator's speed with the maker strategy, queues, latency and the risk rules on.
+
+    python benchmarks/simulate.py [FILE] [--peer build/hftbacktest/bin/python] [--device cuda] [--accounts 65536]
+
+Without a file the market is synthetic. With --peer, a Python that has hftbacktest, that is timed too.
+On a GPU every account has settings of its own, and a noisy signal moves and pulls their quotes.
+"""
+
+import argparse
+import statistics
+import time
+from dataclasses import replace
+
+import numpy as np
+from peer_feed import ask_peer, records
+from scipy.signal import lfilter
+
+import leadline
+from leadline.data.synthetic import synthetic_market
+from leadline.runtime.settings import build
+from leadline.sim.accounts import Cpu, Team
+from leadline.sim.config import BacktestConfig
+from leadline.sim.contract import Contract
+from leadline.sim.replay import Tape, replay
+from leadline.sim.sweep import Grid, parse_axes
+from leadline.sim.terms import Setup
+
+# Equity is ample, so that no account stops early and idles.
+CONFIG = build(BacktestConfig, {"risk.equity": 1e9, "costs.maker_fee": 0.01, "costs.taker_fee": 0.02})
+
+
+def timed(work, repeats=5):
+    seconds = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:]), result
+
+
+def one_core(tape, setup, peer):
+    events, terms = len(tape.market), setup.terms(CONFIG)
+    seconds, outcome = timed(lambda: replay(Cpu(), tape, tape.pieces([slice(0, events)]), terms, Team(journal=True)))
+    (account,) = outcome.accounts
+    counts = f"{account['counts']['orders']:,} orders, {account['ledger']['fills']:,} fills"
+    print(f"Leadline, one core     {events / seconds / 1e6:7.2f} M events/s  {counts}")
+    if peer:
+        feed = records(tape.market)
+        found = ask_peer(peer, "maker", **feed, latency_ns=terms["latency_ns"][0])
+        counts = "{:,} orders, {:,} fills".format(*found["counts"])
+        print(f"hftbacktest, one core  {events / found['seconds'] / 1e6:7.2f} M events/s  {counts}")
+        print(f"  as {len(feed['ts']):,} records, at {len(feed['ts']) / found['seconds'] / 1e6:.2f} M a second")
+        print(f"  Leadline runs at {found['seconds'] / seconds:.1f} times its rate.")
+
+
+def on_gpu(tape, setup, accounts):
+    import torch
+
+    from leadline.runtime.device import choose_device
+    from leadline.sim.gpu import Gpu
+
+    engine, events = Gpu(choose_device("cuda")), len(tape.market)
+    noise = lfilter([0.1], [1, -0.95], np.random.default_rng(0).normal(size=events))  # about 0.3 ticks
+    tape = replace(tape, moves=engine.put(noise.astype(np.float32)[:, None]))
+    print(torch.cuda.get_device_name())
+    for queue in "conservative", "probabilistic":
+        config = CONFIG.model_copy(update={"costs": CONFIG.costs.model_copy(update={"queue": queue})})
+        sweep = [
+            "latency=0.1ms:20ms:16",
+            "skew=0:3:16",
+            "inventory_skew=0:2:16",
+            f"pull=0.05:1:{max(accounts // 4096, 1)}",
+        ]
+        grid = Grid(parse_axes(sweep, config), config, setup)
+        for length in events // 10, events:
+            torch.cuda.reset_peak_memory_stats()
+            seconds, swept = timed(lambda g=grid, n=length: g.run(engine, tape, tape.pieces([slice(0, n)]), Team()), 1)
+            print(
+                f"{queue:13} {len(swept.fills):,} accounts, {length:9,} events  "
+                f"{len(swept.fills) * length / seconds / 1e9:6.1f} G account-events/s  "
+                f"{torch.cuda.max_memory_allocated() / 1e6:5.0f} MB  {swept.fills.mean():,.0f} fills an account",
+                flush=True,
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", nargs="?")
+    parser.add_argument("--peer")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--accounts", type=int, default=65_536)
+    parser.add_argument("--events", type=int, default=1_000_000, help="of the synthetic market")
+    args = parser.parse_args()
+
+    market = leadline.read(args.file) if args.file else synthetic_market(args.events)
+    market = replace(market, values=market.values.astype(np.int32) if market.synthetic else market.values)  # as cached
+    setup = Setup("maker", Contract("book", market.instrument.tick_nanos, market.instrument.lot_nanos, 1.0))
+    print(market)
+    one_core(Tape(market), setup, args.peer)
+    if args.device == "cuda":
+        on_gpu(Tape(market), setup, args.accounts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""What must hold for every strategy, on rough random markets with random settings."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up import cut
+from simulating import NO_RULES, rough_inputs, rough_market, rough_settings, simulate, terms_for
+
+from leadline.data.market import PRICES
+from leadline.sim import replay
+from leadline.sim.accounts import Cpu
+from leadline.sim.codes import FILL, REASONS, SENT, STRATEGIES
+from leadline.sim.terms import fees_paid, fill_fees
+
+SEEDS = st.integers(0, 10**9)
+SOME = settings(max_examples=12, deadline=None, derandomize=True)
+pytestmark = pytest.mark.parametrize("kind", ["book", "bars"])
+
+
+@pytest.fixture(scope="module", params=STRATEGIES)
+def strategy(request):
+    return request.param
+
+
+def case(seed, kind):
+    market = rough_market(seed, kind)
+    return market, rough_inputs(market, seed), [rough_settings(seed + i) for i in range(6)]
+
+
+@SOME
+@given(seed=SEEDS)
+def test_cash_fees_and_position_reconcile_with_the_fills_and_the_orders(seed, kind, strategy):
+    market, inputs, chosen = case(seed, kind)
+    outcome, terms = simulate(market, strategy, *chosen, orders=True, **inputs), terms_for(market, strategy, *chosen)
+    for i, (account, journal) in enumerate(zip(outcome.accounts, outcome.journals, strict=True)):
+        fills, orders, ledger = journal[journal["entry"] == FILL], journal[journal["entry"] == SENT], account["ledger"]
+        signed = fills["side"] * fills["lots"]
+        assert (ledger["position"], ledger["cash"]) == (signed.sum(), -(signed * fills["price"]).sum())
+        paid = fees_paid(terms, outcome.accounts)[i]
+        assert (paid, paid) == pytest.approx((fill_fees(terms[i : i + 1], fills).sum(), account["belief"]["fees"]))
+        assert (account["belief"]["position"], account["belief"]["cash"]) == (ledger["position"], ledger["cash"])
+        assert (fills["lots"] > 0).all() and (np.diff(fills["ts"]) >= 0).all() and not account["working"]
+
+        if strategy == "orders":
+            assert len(orders) + account["counts"]["outside"] == account["next_file_order"]
+            orders = inputs["file"]
+        own = orders[fills["order"] - 1]
+        assert (np.bincount(fills["order"] - 1, fills["lots"], len(orders)) <= orders["lots"]).all()
+        kinds, limits = (own["type"], 2 * own["price"]) if strategy == "orders" else (own["how"], own["price"])
+        assert (fills["side"] * (limits - fills["price"]) >= 0)[kinds != 0].all()
+        at_once = fills["reason"] == REASONS.index("segment_end")
+        assert (fills["ts"] >= own["ts"] + terms["latency_ns"][i])[~at_once].all()
+
+
+@SOME
+@given(seed=SEEDS)
+def test_limits_hold(seed, kind, strategy):
+    market, inputs, chosen = case(seed, kind)
+    outcome = simulate(market, strategy, *chosen, **inputs)
+    for terms, account, fills in zip(
+        terms_for(market, strategy, *chosen), outcome.accounts, outcome.journals, strict=True
+    ):
+        positions = np.append(0, np.cumsum(fills["side"] * fills["lots"]))
+        assert np.abs(positions).max() <= (terms["position_limit"] or np.inf)
+        ends = np.searchsorted(fills["event"], [*market.segment_starts[1:], len(market)])
+        assert not (terms["flat_at_end"] and positions[ends].any())
+        if stopped := account["guard"]["stopped_ts"]:
+            late = fills["ts"] > stopped + terms["latency_ns"]
+            assert (fills["reason"][late] != 0).all()
+
+
+@pytest.mark.parametrize("strategy", [own for own in STRATEGIES if own not in ("random", "buy-and-hold")])
+@SOME
+@given(seed=SEEDS)
+def test_mirroring_the_market_mirrors_the_result(seed, kind, strategy):
+    """Negating every price keeps margins and fees on value as they were."""
+    market, inputs, chosen = case(seed, kind)
+    values = market.values[:, [2, 3, 0, 1]] if kind == "book" else market.values[:, [0, 2, 1, 3, 4]]
+    values[:, PRICES if kind == "book" else slice(4)] *= -1
+    trades, file = (
+        replace(market.trades, price_nanos=-market.trades.price_nanos, side=-market.trades.side),
+        inputs["file"].copy(),
+    )
+    file["side"], file["price"] = -file["side"], -file["price"]
+    flipped = {"moves": -inputs["moves"], "targets": -inputs["targets"], "file": file}
+    plain = simulate(market, strategy, *chosen, **inputs)
+    mirror = simulate(replace(market, values=values, trades=trades), strategy, *chosen, **flipped)
+    for own, other in zip(plain.journals, mirror.journals, strict=True):
+        seen = [
+            sorted(zip(a["ts"], s * a["side"], s * a["price"], a["lots"], a["reason"], strict=True))
+            for a, s in ((own, 1), (other, -1))
+        ]
+        assert seen[0] == seen[1]
+
+
+@SOME
+@given(seed=SEEDS, stop=st.integers(20, 380))
+def test_later_events_never_change_earlier_fills(seed, stop, kind, strategy):
+    market, inputs, chosen = case(seed, kind)
+    early = inputs | {name: inputs[name][:stop] for name in ("moves", "targets")}
+    whole, part = (
+        simulate(market, strategy, *chosen, **inputs),
+        simulate(cut(market, 0, stop), strategy, *chosen, **early),
+    )
+    for pair in zip(whole.journals, part.journals, strict=True):
+        first, second = (own[own["ts"] < market.ts[stop - 1]].tolist() for own in pair)
+        assert first == second
+
+
+def test_stretches_threads_and_neighbours_change_nothing(kind, strategy, monkeypatch):
+    market, inputs, chosen = case(3, kind)
+    chosen.append(chosen[0] | NO_RULES | {"risk.flat_at_end": True})  # its segments may run side by side
+    market = replace(market, segment_starts=np.array([0, 50, 51, 200, 390]))
+    together = simulate(market, strategy, *chosen, **inputs)
+    assert sum(map(len, together.journals))
+    monkeypatch.setattr(replay, "_LONGEST_STRETCH", 7)
+    for own, account, journal in zip(chosen, together.accounts, together.journals, strict=True):
+        alone = simulate(market, strategy, own, engine=Cpu(3), **inputs)
+        assert alone.journals[0].tolist() == journal.tolist()
+        assert all(alone.accounts[0][part] == account[part] for part in ("ledger", "counts", "last_mid"))
+
+
+@pytest.mark.gpu
+def test_gpu_equals_cpu_to_the_bit(kind, strategy, monkeypatch):
+    import torch
+
+    from leadline.sim.gpu import Gpu
+
+    monkeypatch.setattr(replay, "_LONGEST_STRETCH", 1111)
+    market = rough_market(5, kind, events=3000)
+    if strategy == "vwap":
+        market = replace(market, values=market.values.astype(np.int64))
+    inputs, chosen = rough_inputs(market, 5), [rough_settings(i) for i in range(150)]
+    on_cpu, on_gpu = (
+        simulate(market, strategy, *chosen, engine=engine, orders=True, **inputs)
+        for engine in (Cpu(), Gpu(torch.device("cuda", 0)))
+    )
+    assert on_cpu.accounts["ledger"]["fills"].any() and on_cpu.accounts.tobytes() == on_gpu.accounts.tobytes()
+    assert [own.tobytes() for own in on_cpu.journals] == [own.tobytes() for own in on_gpu.journals]

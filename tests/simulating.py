@@ -1,0 +1,177 @@
+"""Small markets written out, rough random ones, and ways to trade them. A tick and a lot are both 1."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+import leadline
+from leadline.data.market import DAY_NS, LEVELS, NANO, Instrument, Market, Trades
+from leadline.runtime.settings import build
+from leadline.sim.accounts import Cpu, Team
+from leadline.sim.codes import FILE_ORDER, NEVER
+from leadline.sim.config import BacktestConfig
+from leadline.sim.contract import Contract
+from leadline.sim.replay import Tape, replay
+from leadline.sim.terms import Setup
+
+START, MS = 19_800 * DAY_NS, 1_000_000
+BUY, SELL = 1, -1
+SPLIT = {"split.validation": 0.3, "split.test": 0.075}
+VALIDATION, TEST, END = 62_500, 92_500, 100_000  # where that cuts the synthetic market of the trading tests
+PLAIN = Instrument("TEST", NANO, NANO, origins={"multiplier": "given"})
+NO_RULES = {f"risk.{name}": "off" for name in ("position_limit", "margin", "breaker", "kelly", "trailing_stop")}
+
+
+def at(ms):
+    return START + round(ms * MS)
+
+
+def book_market(*events, breaks=()):
+    """An event is (ms, bids, asks, *trades), with levels as {price: size} and a trade as (aggressor, price, size)."""
+    values = np.zeros((len(events), 4, LEVELS), np.int32)
+    for row, (_, bids, asks, *_) in zip(values, events, strict=True):
+        for side, levels in enumerate((bids, asks)):
+            row[2 * side : 2 * side + 2, : len(levels)] = list(levels), list(levels.values())
+    prints = [(i, round(px * NANO), size, side) for i, own in enumerate(events) for side, px, size in own[3:]]
+    event, price, size, side = np.array(prints, np.int64).reshape(-1, 4).T.copy()
+    trades = Trades(event, price, size, side.astype(np.int8))
+    return Market(PLAIN, np.array([at(own[0]) for own in events]), values, trades, np.array([0, *breaks]))
+
+
+def bids_market(bids, step_ms=1000, size=100, breaks=()):
+    """A spread of one tick above each bid."""
+    return book_market(*((i * step_ms, {bid: size}, {bid + 1: size + i}) for i, bid in enumerate(bids)), breaks=breaks)
+
+
+def bar_market(*bars, breaks=()):
+    """A bar is (open, high, low, close). The first closes at 0 ms, and each takes a minute."""
+    values = np.array([(*bar, 10)[:5] for bar in bars], np.int32)
+    return Market(PLAIN, at(0) + 60_000 * MS * np.arange(len(bars)), values, Trades.none(), np.array([0, *breaks]))
+
+
+def order_table(*orders):
+    """An order is (ms, side, qty, type, price, cancel_ms), of which the last two may be left out."""
+    rows = [(*order, None, None)[:6] for order in orders]
+    names = "ts", "side", "qty", "type", "price", "cancel_ts"
+    return pa.Table.from_pylist(
+        [dict(zip(names, (at(ms), *rest, cancel and at(cancel)), strict=True)) for ms, *rest, cancel in rows]
+    )
+
+
+def backtest(market, *arguments, settings=None, **named):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", leadline.LeadlineWarning)
+        return leadline.backtest(market, *arguments, settings=settings, **{"device": "cpu"} | named)
+
+
+def listed(result, *columns):
+    """Each fill as (ms, signed quantity, price, ...)."""
+    return [
+        (
+            (row["ts"] - START) / MS,
+            row["qty"] * (1 if row["side"] == "buy" else -1),
+            row["price"],
+            *map(row.get, columns),
+        )
+        for row in result.fills.to_pylist()
+    ]
+
+
+def fills_of(market, *orders, **costs):
+    return listed(backtest(market, orders=order_table(*orders), settings={"costs": costs}))
+
+
+def setup_for(market, strategy):
+    return Setup(strategy, Contract(market.kind, market.instrument.tick_nanos, market.instrument.lot_nanos, 1.0))
+
+
+def terms_for(market, strategy, *settings):
+    return setup_for(market, strategy).terms(*(build(BacktestConfig, own) for own in settings))
+
+
+def simulate(market, strategy, *settings, engine=None, moves=None, targets=None, file=None, orders=False):
+    """An account for each mapping of settings, with made-up expected moves in place of a model's."""
+    tape = Tape(market, None if moves is None else np.array(moves, np.float32).reshape(len(market), -1))
+    tape = replace(tape, targets=np.array(targets)) if strategy == "positions" else tape
+    team = Team(tape.moves.shape[1] if strategy == "ensemble" else 0, journal=True, keeps_orders=orders)
+    team = replace(team, file=file) if strategy == "orders" else team
+    terms = terms_for(market, strategy, *settings or [{}])
+    return replay(engine or Cpu(), tape, tape.pieces([slice(0, len(market))]), terms, team)
+
+
+def rough_market(seed, kind="book", events=400):
+    """Jumps, holes, short books, shared times, stray and sideless trades, and breaks."""
+    random = np.random.default_rng(seed)
+    breaks = np.unique(random.integers(1, events, random.integers(0, 4))).tolist()
+    if kind == "bars":
+        opens = 1000 + np.cumsum(random.integers(-6, 7, events))
+        closes = opens + random.integers(-5, 6, events)
+        reach = random.integers(0, 6, (2, events))
+        high, low = np.maximum(opens, closes) + reach[0], np.minimum(opens, closes) - reach[1]
+        return bar_market(*zip(opens, high, low, closes, random.integers(0, 9, events), strict=True), breaks=breaks)
+    rows, ms, bid, sizes = [], 0.0, 1000, {}
+    for _ in range(events):
+        ms += random.choice([0, 0.3, 1, 4, 300])
+        bid += int(random.choice([-3, -1, 0, 0, 0, 0, 0, 0, 1, 3]))
+        ask = bid + int(random.choice([1, 1, 1, 2]))
+        sizes = {price: size for price, size in sizes.items() if random.random() < 0.7}
+        sides = []
+        for touch, step in (bid, -1), (ask, 1):
+            prices = touch + step * np.cumsum([0, *random.choice([1, 1, 1, 2], random.choice([0, 3, 9]))])
+            sides.append({price: sizes.setdefault(price, int(random.integers(1, 7))) for price in prices.tolist()})
+        trades = [
+            (side, (ask if side > 0 else bid) + side * random.choice([0, 0, 0, 1, -0.5]), int(random.integers(1, 9)))
+            for side in random.choice([BUY, SELL, 0], random.choice([0, 0, 1, 3])).tolist()
+        ]
+        unchanged = rows and list(rows[-1][1:3]) == sides  # which no reader gives without a trade
+        rows.append((ms, *sides, *trades, *([(0, bid, 1)] if unchanged else [])))
+    return book_market(*rows, breaks=breaks)
+
+
+def rough_inputs(market, seed):
+    """What each strategy needs besides the market."""
+    random, count = np.random.default_rng(seed), 120
+    file, event = np.zeros(count, FILE_ORDER), np.sort(random.integers(0, len(market), count))
+    file["ts"] = np.sort(market.ts[event] + random.choice([0, 1, MS], count))
+    file["side"], file["lots"] = random.choice([BUY, SELL], count), random.integers(1, 12, count)
+    file["type"], file["price"] = (
+        random.integers(0, 4, count),
+        market.mid[event].round() + random.integers(-8, 9, count),
+    )
+    span = market.ts[-1] - market.ts[0]
+    file["cancel_ts"] = np.where(
+        random.random(count) < 0.2, NEVER, file["ts"] + random.choice([0, MS, span // 20], count)
+    )
+    moves = np.repeat(random.normal(0, 2, (len(market), 3)), 4, axis=0)[: len(market)]
+    return {"moves": moves, "targets": np.repeat(random.integers(-6, 7, len(market)), 3)[: len(market)], "file": file}
+
+
+def rough_settings(seed):
+    random = np.random.default_rng(seed)
+    choices = {
+        "costs.latency": ["0ms", "1ms", "5ms", "1s"],
+        "costs.response_latency": ["0ms", "1ms", "400ms"],
+        "costs.queue": ["conservative", "probabilistic"],
+        "costs.queue_weight": [0.5, 2, 3.5, "log"],
+        "costs.maker_fee": [-0.02, 0, 0.03],
+        "costs.taker_fee": [0, 0.07],
+        "costs.taker_rate": [0, 1e-5],
+        "costs.spread": [0, 1, 2],
+        "costs.slippage": [0, 0.5],
+        "strategy.size": [1, 2, 7],
+        "strategy.lookback": [3, 20],
+        "strategy.threshold": [-1, 0.25],
+        "strategy.seed": [0, 1],
+        "risk.equity": [400, 1500, 100_000],
+        "risk.position_limit": [1, 4, 9],
+        "risk.kelly": [True, False],
+        "risk.breaker": [0, 0.25],
+        "risk.trailing_stop": [0, 0.7, 2],
+        "risk.atr_interval": ["200ms"],
+        "risk.max_hold": ["off", "500ms", "5min"],
+        "risk.flat_at_end": [True, True, False],
+        "backtest.sample": ["100ms"],
+    }
+    return {name: values[random.integers(len(values))] for name, values in choices.items()}

@@ -1,0 +1,150 @@
+"""A paper account equals the backtest, survives a restart, and is not harmed by bad updates."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from made_up import TINY, cut
+from simulating import END, TEST, at, backtest, rough_market
+
+import leadline
+from leadline import LeadlineError
+
+COSTS = {"maker_fee": -0.01, "taker_fee": 0.02, "multiplier": 2}
+EAGER = {"strategy.threshold": -0.6, "strategy.lookback": 10, "backtest.sample": "1s", "risk.atr_interval": "1s"}
+BOOK = [100.0, 99.0], [5, 5], [101.0, 102.0], [5, 5]
+
+
+def replayed(open_account, market, restarts=(), warm=None):
+    """Every order and fill. At each event in `restarts`, a new account takes over from a saved state."""
+    account, orders, fills = open_account(), [], []
+    if warm is not None:
+        account.warm_up(warm)
+    starts, tick, lot = (
+        np.searchsorted(market.trades.event, np.arange(len(market) + 1)),
+        market.tick_size,
+        market.lot_size,
+    )
+    prints = list(zip(market.trades.price_nanos / 1e9, market.trades.size * lot, market.trades.side, strict=True))
+    for event, (ts, values) in enumerate(zip(market.ts, market.values, strict=True)):
+        if event in restarts:
+            state, account = account.save_state(), open_account()
+            account.restore_state(state)
+        if market.kind == "bars":
+            steps = [account.step_bar(ts, *values[:4] * tick, values[4] * lot)]
+        else:
+            steps = [
+                account.step(ts, *values * [[tick], [lot], [tick], [lot]], prints[starts[event] : starts[event + 1]])
+            ]
+        if event + 1 in (*market.segment_starts, len(market)):
+            steps.append(account.end_segment())
+        for step in steps:
+            orders, fills = orders + step.orders, fills + [fill._asdict() for fill in step.fills]
+    return account, orders, fills
+
+
+def assert_equal(replay, result):
+    account, orders, fills = replay
+    assert len(fills) > 5 and fills == result.fills.to_pylist()
+    assert (account.net_pnl, account.fees, account.position) == (result.metrics["net_pnl"], result.metrics["fees"], 0)
+    assert sum(order.action == "new" for order in orders) == result.metrics["orders"]
+
+
+@pytest.mark.parametrize("strategy", ["taker", "maker", "ensemble"])
+def test_replay_of_the_test_part_equals_the_backtest_across_restarts(market, run, model, strategy):
+    def open_account():
+        return leadline.paper(run, strategy, **COSTS, settings=EAGER)
+
+    replay = replayed(open_account, cut(market, TEST, END), range(0, 7500, 997), warm=cut(market, 0, TEST))
+    assert_equal(replay, backtest(market, model, strategy=strategy, **COSTS, settings=EAGER))
+
+
+@pytest.mark.parametrize("kind", ["book", "bars"])
+@pytest.mark.parametrize("strategy", ["maker", "random", "momentum", "vwap"])
+def test_replay_of_a_rough_market_equals_the_backtest(kind, strategy):
+    market = replace(rough_market(1, kind, 600), segment_starts=np.array([0, 200, 201]))
+
+    def open_account():
+        return leadline.paper(None, strategy, tick_size=1, lot_size=1, bars=kind == "bars", **COSTS, settings=EAGER)
+
+    assert_equal(
+        replayed(open_account, market, range(0, 600, 37)), backtest(market, strategy=strategy, **COSTS, settings=EAGER)
+    )
+
+
+def test_replay_of_a_real_book_equals_the_backtest(real):
+    market = leadline.read(real("databento-csv/SOUN_2025-05-02.mbp-10.csv.gz"), max_events=20_000)
+    model = leadline.train(market, horizons=[30], steps=60, device="cpu", settings=TINY)
+    result = backtest(market, model, strategy="maker", **COSTS)
+    first = len(market) - result.metrics["events"]
+    assert_equal(
+        replayed(
+            lambda: leadline.paper(model, "maker", **COSTS), cut(market, first, 20_000), warm=cut(market, 0, first)
+        ),
+        result,
+    )
+
+
+@pytest.fixture
+def maker():
+    account = leadline.paper(None, "maker", tick_size=1, lot_size=1, **COSTS)
+    assert [tuple(order) for order in account.step(at(0), *BOOK).orders] == [
+        (at(0), "new", 1, "buy", 1, "post_only", 100, "strategy"),
+        (at(0), "new", 2, "sell", 1, "post_only", 101, "strategy"),
+    ]
+    return account
+
+
+@pytest.mark.parametrize(
+    ("book", "status"),
+    [
+        (([101], [5], [101], [5]), "crossed"),
+        (([], [], [101], [5]), "one_sided"),
+        (([99, 100], [5, 5], [101], [5]), "levels_out_of_order"),
+        (([np.inf], [5], [101], [5]), "bad_number"),
+    ],
+)
+def test_unusable_book_is_passed_over_and_its_trades_wait_for_the_next(maker, book, status):
+    assert maker.step(at(5), *book, [(100, 6, "sell")]) == ([], []) and maker.status == status
+    assert [(fill.ts, fill.price, fill.fee) for fill in maker.step(at(6), *BOOK).fills] == [(at(6), 100, -0.01)]
+
+
+def test_mistakes_and_old_updates_change_nothing(maker):
+    before = maker.save_state()
+    for arguments, message in (
+        ((1.5, *BOOK), "whole number of nanoseconds"),
+        ((at(5), [100.5], [1], [101], [1], [(100, 6, "sell")]), "no multiple of 1. Give the right tick_size="),
+        ((at(5), [100], [0.5], [101], [1]), "lot_size="),
+        ((at(5), [100], [1, 2], [101], [1]), "differ in their number"),
+        ((at(5), *BOOK, [(100, 6, "down")]), "aggressor"),
+        ((at(5), *BOOK, [(100, -6, "buy")]), "cannot be"),
+    ):
+        with pytest.raises(LeadlineError, match=message):
+            maker.step(*arguments)
+    assert maker.save_state() == before
+    assert maker.step(at(-1), *BOOK, [(99, 9, "sell")]) == ([], []) and maker.status == "time_backwards"
+    assert maker.step(at(9), *BOOK) == ([], []) and maker.status == "unchanged"
+
+
+def test_long_silence_closes_the_position_on_the_last_book(maker):
+    maker.step(at(5), *BOOK, [(99, 1, "sell")])
+    (fill,) = maker.step(at(3_600_000), [50], [1], [51], [1]).fills
+    assert (fill.ts, fill.side, fill.price, fill.reason, maker.status) == (at(5), "sell", 100, "segment_end", "first")
+
+
+def test_state_of_another_account_or_a_damaged_one_is_refused(market, run):
+    account = leadline.paper(run, **COSTS)
+    state = account.save_state()
+    other_run = leadline.train(market, model="logistic", horizons=[30, 100], device="cpu")
+    fixed = {"strategy.horizon": json.loads(state)["paper"]["identity"]["horizons"][0][0]}
+    for given, message in (
+        (state[:-9], "damaged"),
+        (state.replace(b'"warm": false', b'"warm": true'), "damaged"),
+        (state.replace(b'"format_version": 1', b'"format_version": 9'), "Upgrade"),
+        (leadline.paper(run, "maker", **COSTS).save_state(), "another strategy"),
+        (leadline.paper(other_run, **COSTS, settings=fixed).save_state(), "another run"),
+    ):
+        with pytest.raises(LeadlineError, match=message):
+            account.restore_state(given)
+    assert account.save_state() == state
