@@ -39,11 +39,14 @@ sanitize: $(READY)
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/sanitized.py build/sanitize \
 		tests/data tests/native tests/nn tests/sim tests/forecast/live -k "not interpreter and not compile and not million"
 
-# The vendor's client pins an older databento-dbn, so it gets a folder of its own.
+# The vendor's client pins an older databento-dbn, and hftbacktest an older NumPy, so each gets a folder of its own.
 bench: $(READY)
 	mkdir -p build && grep -v databento constraints.txt > build/peer.txt
 	$(BIN)/python -m pip install --quiet --upgrade --constraint build/peer.txt --target build/peer databento
 	PYTHONPATH=build/peer $(BIN)/python benchmarks/read_dbn.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/live.py
+	$(PYTHON) -m venv build/hftbacktest && build/hftbacktest/bin/python -m pip install --quiet hftbacktest==2.4.4
+	$(BIN)/python benchmarks/simulate.py --peer build/hftbacktest/bin/python
 	$(BIN)/python benchmarks/train_step.py
+	$(BIN)/python benchmarks/simulate.py --device cuda

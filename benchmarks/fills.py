@@ -41,7 +41,7 @@ def random_orders(market, count, seed):
 
 
 def alone(market, orders):
-    contract = Contract("book", market.instrument.tick_nanos, market.instrument.lot_nanos, 1.0)
+    contract = Contract.of(market, 1.0)
     terms, tape = Setup("orders", contract).terms(BacktestConfig()), Tape(market)
     fills, pieces = np.zeros((len(orders), 2), np.int64), tape.pieces([slice(0, len(market))])
     for row in range(len(orders)):

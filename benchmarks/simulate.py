@@ -94,7 +94,7 @@ def main():
 
     market = leadline.read(args.file) if args.file else synthetic_market(args.events)
     market = replace(market, values=market.values.astype(np.int32) if market.synthetic else market.values)  # as cached
-    setup = Setup("maker", Contract("book", market.instrument.tick_nanos, market.instrument.lot_nanos, 1.0))
+    setup = Setup("maker", Contract.of(market, 1.0))
     print(market)
     one_core(Tape(market), setup, args.peer)
     if args.device == "cuda":

@@ -84,18 +84,18 @@ def fills_of(market, *orders, **costs):
 
 
 def setup_for(market, strategy):
-    return Setup(strategy, Contract(market.kind, market.instrument.tick_nanos, market.instrument.lot_nanos, 1.0))
+    return Setup(strategy, Contract.of(market, 1.0))
 
 
 def terms_for(market, strategy, *settings):
     return setup_for(market, strategy).terms(*(build(BacktestConfig, own) for own in settings))
 
 
-def simulate(market, strategy, *settings, engine=None, moves=None, targets=None, file=None, orders=False):
+def simulate(market, strategy, *settings, engine=None, moves=None, targets=None, file=None, orders=False, journal=True):
     """An account for each mapping of settings, with made-up expected moves in place of a model's."""
     tape = Tape(market, None if moves is None else np.array(moves, np.float32).reshape(len(market), -1))
     tape = replace(tape, targets=np.array(targets)) if strategy == "positions" else tape
-    team = Team(tape.moves.shape[1] if strategy == "ensemble" else 0, journal=True, keeps_orders=orders)
+    team = Team(tape.moves.shape[1] if strategy == "ensemble" else 0, journal=journal, keeps_orders=orders)
     team = replace(team, file=file) if strategy == "orders" else team
     terms = terms_for(market, strategy, *settings or [{}])
     return replay(engine or Cpu(), tape, tape.pieces([slice(0, len(market))]), terms, team)

@@ -30,6 +30,8 @@ def test_every_output_on_the_demo_says_synthetic(cli, demo, tmp_path):
         ["evaluate", run, data],
         ["predict", run, data, "-o", tmp_path / "p.parquet"],
         ["report", run],
+        ["report", run / "backtest"],
+        ["backtest", data, "-o", tmp_path / "traded", "--run", run],
     ]
     for command in [*commands, ["train", data, "-o", tmp_path / "again", *QUICK]]:
         status, output, _ = cli(*command)

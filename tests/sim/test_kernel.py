@@ -14,7 +14,9 @@ from leadline.sim.replay import Tape
 
 @pytest.mark.parametrize(("arch", "on"), [("sm_80", True), ("sm_90", False)])
 def test_kernel_compiles(arch, on):
-    assert build(SOURCE, arch, macros(bars=on, wide=on, file=on, members=on)).code.startswith(b"\x7fELF")
+    assert build(
+        SOURCE, arch, macros(bars=on, wide=on, file=on, members=on, only_strategy=None if on else 1)
+    ).code.startswith(b"\x7fELF")
 
 
 def test_kernel_that_does_not_compile_is_an_error():

@@ -140,3 +140,5 @@ def test_gpu_equals_cpu_to_the_bit(kind, strategy, monkeypatch):
     )
     assert on_cpu.accounts["ledger"]["fills"].any() and on_cpu.accounts.tobytes() == on_gpu.accounts.tobytes()
     assert [own.tobytes() for own in on_cpu.journals] == [own.tobytes() for own in on_gpu.journals]
+    swept = simulate(market, strategy, *chosen, engine=Gpu(torch.device("cuda", 0)), journal=False, **inputs)
+    assert swept.accounts.tobytes() == on_cpu.accounts.tobytes()  # a sweep has a kernel of its own

@@ -18,10 +18,13 @@ def doctor(as_json: Json = False) -> None:
     from leadline.nn.check import kernel_problem
     from leadline.runtime.device import gpu_problem
     from leadline.runtime.versions import library_versions
+    from leadline.sim.check import simulator_problem
 
     no_gpu = gpu_problem()
     cards = [] if no_gpu else [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     problems = {name: kernel_problem(torch.device(name)) for name in (["cpu"] if no_gpu else ["cpu", "cuda"])}
+    if not no_gpu:
+        problems["cuda"] = problems["cuda"] or simulator_problem(torch.device("cuda", torch.cuda.current_device()))
     facts: dict[str, Any] = {
         "system": platform.platform(),
         "cpu": f"{os.cpu_count()} cores, {torch.get_num_threads()} threads in use, {_core.instruction_set()}",

@@ -125,6 +125,7 @@ class Stream:
     def _import_state(self, reals: Sequence[float], wholes: Sequence[int], /) -> None: ...
 
 STRATEGY_SLOTS: int
+USED_SLOTS: int
 
 def simulator_types() -> tuple[list[Any], ...]: ...
 def simulate(**job: Any) -> None:

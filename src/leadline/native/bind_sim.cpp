@@ -15,15 +15,15 @@ void require(bool holds, const char* what) {
 }
 
 // All that the rules use as an index or a divisor.
-void check_account(const Job& job, const Terms& terms, const Account& account, const Order* orders) {
+void check_account(const Job& job, const Terms& terms, const Account& account, const Order* orders, const Used* used) {
   require(terms.column >= 0 && terms.column < std::max<int64_t>(job.columns, 1), "no such column of moves");
   require(terms.lookback > 0 && terms.sample_ns > 0, "a length is not positive");
   require(account.working >= 0 && account.working <= job.slots, "more orders than slots");
-  require(account.used_levels >= 0 && account.used_levels <= 2 * kDepth, "too many used levels");
+  require(account.used_levels >= 0 && account.used_levels <= kUsedSlots, "too many used levels");
   require(account.next_file_order >= 0 && account.next_file_order <= job.file_orders, "no such order");
   require(!account.in_segment || job.first == 1, "the last event is missing");
   for (int64_t i = 0; i < account.working; ++i) require(absolute(orders[i].side) == 1, "an order has no side");
-  for (int64_t i = 0; i < account.used_levels; ++i) require(absolute(account.used[i].side) == 1, "a level has no side");
+  for (int64_t i = 0; i < account.used_levels; ++i) require(absolute(used[i].side) == 1, "a level has no side");
 }
 
 template <template <typename> class View, typename Number>
@@ -39,8 +39,8 @@ template <typename Number>
 void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_event, In<int64_t, 1> trade_price_nanos,
               In<int64_t, 1> trade_size, In<int8_t, 1> trade_side, In<float, 2> moves, In<int64_t, 1> targets,
               In<int64_t, 2> file, In<int64_t, 2> terms, Out<int64_t, 3> accounts, Out<int64_t, 4> orders,
-              Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts, int64_t first, bool keeps_orders, int64_t offset,
-              int64_t tick_nanos, int64_t next_segment_ts, int64_t threads) {
+              Out<int64_t, 4> used, Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts, int64_t first,
+              bool keeps_orders, int64_t offset, int64_t tick_nanos, int64_t next_segment_ts, int64_t threads) {
   const size_t rows = ts.size(), count = terms.shape(0), group = accounts.shape(1), slots = orders.shape(2);
   const bool is_bars = values.shape(1) == Bar<Number>::kWidth;
   require_shape("values", values, {rows, size_t(is_bars ? Bar<Number>::kWidth : Book<Number>::kWidth)});
@@ -50,6 +50,7 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_even
   require_shape("terms", terms, {count, kWords<Terms>});
   require_shape("accounts", accounts, {count, group, kWords<Account>});
   require_shape("orders", orders, {count, group, slots, kWords<Order>});
+  require_shape("used", used, {count, group, kUsedSlots, kWords<Used>});
   require_shape("journal", journal, {count, journal.shape(1), kWords<JournalRow>});
   require_length(count, journal_counts);
   if (targets.size()) require_length(rows, targets);
@@ -64,14 +65,14 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_even
   job.file = reinterpret_cast<const FileOrder*>(file.data());
   job.terms = reinterpret_cast<const Terms*>(terms.data());
   job.accounts = reinterpret_cast<Account*>(accounts.data());
-  job.orders = reinterpret_cast<Order*>(orders.data());
+  job.orders = reinterpret_cast<Order*>(orders.data()), job.used = reinterpret_cast<Used*>(used.data());
   job.journal = reinterpret_cast<JournalRow*>(journal.data()), job.journal_counts = journal_counts.data();
   job.first = first, job.rows = rows, job.trades = trade_event.size(), job.columns = moves.shape(1);
   job.file_orders = file.shape(0), job.count = count, job.members = group - 1, job.slots = slots;
   job.journal_capacity = journal.shape(1), job.keeps_orders = keeps_orders;
   job.offset = offset, job.tick_nanos = tick_nanos, job.next_segment_ts = next_segment_ts;
   for (size_t i = 0; i < count * group; ++i) {
-    check_account(job, job.terms[i / group], job.accounts[i], job.orders + i * slots);
+    check_account(job, job.terms[i / group], job.accounts[i], job.orders + i * slots, job.used + i * kUsedSlots);
   }
   for (int64_t i = 0; i < job.file_orders; ++i) require(absolute(job.file[i].side) == 1, "an order has no side");
 
@@ -84,8 +85,8 @@ template <typename Number>
 void bind_simulate(nb::module_& module) {
   module.def("simulate", &simulate<Number>, "ts"_a, "values"_a.noconvert(), "trade_event"_a, "trade_price_nanos"_a,
              "trade_size"_a, "trade_side"_a, "moves"_a, "targets"_a, "file"_a, "terms"_a, "accounts"_a.noconvert(),
-             "orders"_a.noconvert(), "journal"_a.noconvert(), "journal_counts"_a.noconvert(), "first"_a,
-             "keeps_orders"_a, "offset"_a, "tick_nanos"_a, "next_segment_ts"_a, "threads"_a);
+             "orders"_a.noconvert(), "used"_a.noconvert(), "journal"_a.noconvert(), "journal_counts"_a.noconvert(),
+             "first"_a, "keeps_orders"_a, "offset"_a, "tick_nanos"_a, "next_segment_ts"_a, "threads"_a);
 }
 
 }  // namespace
@@ -94,8 +95,9 @@ void bind_sim(nb::module_& module) {
   bind_simulate<int32_t>(module);
   bind_simulate<int64_t>(module);
   module.attr("STRATEGY_SLOTS") = kStrategySlots;
+  module.attr("USED_SLOTS") = kUsedSlots;
   module.def("simulator_types", [] {
-    return nb::make_tuple(fields_of<Terms>(), fields_of<Account>(), fields_of<Order>(), fields_of<FileOrder>(),
-                          fields_of<JournalRow>(), fields_of<Job>());
+    return nb::make_tuple(fields_of<Terms>(), fields_of<Account>(), fields_of<Order>(), fields_of<Used>(),
+                          fields_of<FileOrder>(), fields_of<JournalRow>(), fields_of<Job>());
   });
 }

@@ -3,7 +3,17 @@
 import platform
 from importlib import metadata
 
-_LIBRARIES = "leadline", "torch", "triton", "numpy", "pyarrow", "scikit-learn", "databento-dbn", "safetensors"
+_LIBRARIES = (
+    "leadline",
+    "torch",
+    "triton",
+    "cuda-core",
+    "numpy",
+    "pyarrow",
+    "scikit-learn",
+    "databento-dbn",
+    "safetensors",
+)
 
 
 def library_versions() -> dict[str, str | None]:

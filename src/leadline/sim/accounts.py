@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.native import _core
-from leadline.sim.codes import ACCOUNT, FILE_ORDER, JOURNAL_ROW, NEVER, ORDER, TYPES, Records, words
+from leadline.sim.codes import ACCOUNT, FILE_ORDER, JOURNAL_ROW, NEVER, ORDER, TYPES, USED, Records, words
+
+STATE_TYPES = {"accounts": ACCOUNT, "orders": ORDER, "used": USED}
 
 Array = Any  # a NumPy array on the CPU, and a tensor on the GPU
 
@@ -39,7 +41,8 @@ class Engine(Protocol):
     def get(self, array: Array) -> NDArray[Any]: ...
     def zeros(self, *shape: int) -> Array: ...
     def copy(self, array: Array) -> Array: ...
-    def simulate(self, **job: Any) -> None: ...
+    def simulate(self, only_strategy: int | None, **job: Any) -> None:
+        """`only_strategy` is given if all accounts have it, and keep no journal."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Cpu:
     def copy(self, array: Array) -> Array:
         return array.copy()
 
-    def simulate(self, **job: Any) -> None:
+    def simulate(self, only_strategy: int | None, **job: Any) -> None:
         _core.simulate(**job, threads=self.threads)
 
 
@@ -82,17 +85,19 @@ class Team:
 
     @property
     def account_bytes(self) -> int:
-        return (1 + self.members) * (ACCOUNT.itemsize + self.slots * ORDER.itemsize)
+        return (1 + self.members) * (ACCOUNT.itemsize + self.slots * ORDER.itemsize + _core.USED_SLOTS * USED.itemsize)
 
 
 class Accounts:
     def __init__(self, engine: Engine, terms: Records, team: Team) -> None:
         self._engine, self._team, self._count = engine, team, len(terms)
         self._fixed = {"terms": engine.put(words(terms)), "file": engine.put(words(team.file))}
+        self._only_strategy = None if np.ptp(terms["strategy"]) else int(terms["strategy"][0])
         group = len(terms), 1 + team.members
         self.state = {
             "accounts": engine.zeros(*group, ACCOUNT.itemsize // 8),
             "orders": engine.zeros(*group, team.slots, ORDER.itemsize // 8),
+            "used": engine.zeros(*group, _core.USED_SLOTS, USED.itemsize // 8),
         }
         self._counts, self._journal = engine.zeros(len(terms)), self._new_journal(0)
 
@@ -102,13 +107,13 @@ class Accounts:
         job = {name: own if isinstance(own, int) else engine.put(own) for name, own in vars(stretch).items()}
         job |= self._fixed | {"journal_counts": self._counts, "keeps_orders": self._team.keeps_orders}
         if not self._team.journal:
-            engine.simulate(**job, **self.state, journal=self._journal)
+            engine.simulate(self._only_strategy, **job, **self.state, journal=self._journal)
             return []
         if self._journal.shape[1] < (usual := len(stretch.ts) // 4 + 16):
             self._journal = self._new_journal(usual)
         while True:  # with too little room, the stretch is run again
             state = {name: engine.copy(own) for name, own in self.state.items()}
-            engine.simulate(**job, **state, journal=self._journal)
+            engine.simulate(None, **job, **state, journal=self._journal)
             counts = engine.get(self._counts).tolist()
             if max(counts) <= self._journal.shape[1]:
                 break

@@ -9,7 +9,7 @@ from leadline.native import _core
 
 Records = NDArray[np.void]
 
-TERMS, ACCOUNT, ORDER, FILE_ORDER, JOURNAL_ROW, JOB = map(np.dtype, _core.simulator_types())
+TERMS, ACCOUNT, ORDER, USED, FILE_ORDER, JOURNAL_ROW, JOB = map(np.dtype, _core.simulator_types())
 NEVER = np.iinfo(np.int64).max
 MOST_LOTS = 10**15  # of one order or position, which a float64 holds exactly
 

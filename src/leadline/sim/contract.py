@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,10 @@ class Contract:
     tick_nanos: int
     lot_nanos: int
     multiplier: float
+
+    @classmethod
+    def of(cls, market: Market, multiplier: float) -> Self:
+        return cls(market.kind, market.instrument.tick_nanos, market.instrument.lot_nanos, multiplier)
 
     def __post_init__(self) -> None:
         if self.tick_nanos > 10**12:

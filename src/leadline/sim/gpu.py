@@ -12,12 +12,14 @@ from leadline.runtime.nvrtc import Macros, load_kernel
 from leadline.sim.codes import JOB
 
 SOURCE = "sim/simulator.cu"
+_WORTH_OWN_KERNEL = 128  # accounts; a build takes some seconds
 _BLOCK = 64  # the kernel's launch bound
 
 
-def macros(*, bars: bool, wide: bool, file: bool, members: bool) -> Macros:
+def macros(*, bars: bool, wide: bool, file: bool, members: bool, only_strategy: int | None) -> Macros:
+    only = -1 if only_strategy is None else only_strategy
     types = ("VIEW", "Bar" if bars else "Book"), ("NUMBER", "int64_t" if wide else "int32_t")
-    return *types, ("HAS_FILE", str(int(file))), ("HAS_MEMBERS", str(int(members)))
+    return *types, ("HAS_FILE", str(int(file))), ("HAS_MEMBERS", str(int(members))), ("ONLY_STRATEGY", str(only))
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,20 @@ class Gpu:
     def copy(self, array: Tensor) -> Tensor:
         return array.clone()
 
-    def simulate(self, **job: Any) -> None:
+    def simulate(self, only_strategy: int | None, **job: Any) -> None:
         (count, group, slots, _), values = job["orders"].shape, job["values"]
         job |= {"rows": len(values), "trades": len(job["trade_event"]), "columns": job["moves"].shape[1]}
         job |= {"file_orders": len(job["file"]), "count": count, "members": group - 1, "slots": slots}
         job["journal_capacity"] = job["journal"].shape[1]
         fields = [_word(job[name]) for name in JOB.names or ()]
         bars, wide = values.shape[1] == 5, values.dtype == torch.int64
-        variant = macros(bars=bars, wide=wide, file=job["file_orders"] > 0, members=group > 1)
+        variant = macros(
+            bars=bars,
+            wide=wide,
+            file=job["file_orders"] > 0,
+            members=group > 1,
+            only_strategy=only_strategy if count >= _WORTH_OWN_KERNEL else None,
+        )
         kernel = load_kernel(self.device, SOURCE, "simulate", variant)
         kernel.launch(count, _BLOCK, torch.tensor(fields, device=self.device))
 

@@ -17,7 +17,7 @@ _LONGEST_STRETCH = 1 << 18
 _CACHED_STRETCH = 4096  # on a CPU, many accounts take turns on events that stay in its cache
 _LAUNCH_WORK = 1 << 31  # account-events: a fraction of a second, which a display's GPU can spare
 _BATCH_BYTES = 512 << 20
-_QUIET_WORK = 10**8  # account-events that need no progress bar
+_QUIET_WORK = 10**8  # account-events that need no progress bar on a CPU
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def batch_size(team: Team) -> int:
 
 def replay(engine: Engine, tape: Tape, pieces: Sequence[range], terms: Records, team: Team) -> Outcome:
     events = sum(map(len, pieces))
-    quiet = events * len(terms) * (1 + team.members) < _QUIET_WORK
+    quiet = events * len(terms) * (1 + team.members) < _QUIET_WORK * (1 if isinstance(engine, Cpu) else 1000)
     with progress("Simulating", max(events, 1), quiet=quiet) as show:
         if len(terms) == 1 and min(engine.threads, len(pieces)) > 1 and _forgets_between_segments(terms[0]):
             outcome = _side_by_side(engine.threads, tape, pieces, terms, team)

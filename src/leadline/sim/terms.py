@@ -43,6 +43,7 @@ class Setup:
             "column": self.columns.get(strategy.horizon, 0),
             "sample_ns": duration_ns(config.backtest.sample),
             **{name: value for name, value in vars(strategy).items() if name not in ("name", "horizon")},
+            "skew_per_lot": strategy.inventory_skew / strategy.size,
             "equity": config.risk.equity / contract.cash_unit,
             **{name: getattr(risk, name) for name in ("margin", "breaker", "trailing_stop", "position_limit", "kelly")},
             "atr_ns": duration_ns(risk.atr_interval),

@@ -109,7 +109,7 @@ def _contract(market: Market, request: Request) -> tuple[Contract, list[str]]:
         raise LeadlineError(f"The vwap strategy needs trades or volume, and this data of {market.symbol} has none.")
     known = config.data.multiplier or (instrument.multiplier if instrument.has_multiplier else None)
     multiplier = multiplier_of(config, request.models, market.symbol, known)
-    contract = Contract(market.kind, instrument.tick_nanos, instrument.lot_nanos, multiplier or 1.0)
+    contract = Contract.of(market, multiplier or 1.0)
     require_in_range(contract, market)
     return contract, [] if multiplier or market.synthetic else [no_multiplier(market.symbol)]
 

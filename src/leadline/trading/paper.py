@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from leadline.data.market import LEVELS, NANO, Market
 from leadline.runtime.errors import LeadlineError
-from leadline.sim.accounts import Accounts, Cpu, Stretch, Team
-from leadline.sim.codes import ACCOUNT, CANCEL_SENT, FILL, JOURNAL_ROW, NEVER, ORDER, REASONS, TYPES, Records
+from leadline.sim.accounts import STATE_TYPES, Accounts, Cpu, Stretch, Team
+from leadline.sim.codes import ACCOUNT, CANCEL_SENT, FILL, JOURNAL_ROW, NEVER, REASONS, TYPES, Records
 from leadline.sim.config import BacktestConfig
 from leadline.sim.gate import Event, Gate
 from leadline.sim.saved import as_plain, from_plain
@@ -134,11 +134,9 @@ class Paper:
 
     def save_state(self) -> bytes:
         """All that the account remembers, for `restore_state` on one that was made alike."""
-        arrays = self._accounts.state
         body = {
             "identity": self._identity,
-            "accounts": as_plain(arrays["accounts"].view(ACCOUNT)),
-            "orders": as_plain(arrays["orders"].view(ORDER)),
+            **{name: as_plain(self._accounts.state[name].view(kind)) for name, kind in STATE_TYPES.items()},
             "gate": {name: value for name, value in vars(self._gate).items() if name not in ("contract", "gap_ns")},
             "warm": self._warm,
             "streams": [base64.b64encode(stream.save_state()).decode() for stream, _, _ in self._streams],
@@ -167,8 +165,8 @@ class Paper:
             for stream, earlier in zip(streams, before, strict=True):
                 stream.restore_state(earlier)
             raise LeadlineError("The state is from an account with another run.") from error
-        from_plain(self._accounts.state["accounts"].view(ACCOUNT), body["accounts"])
-        from_plain(self._accounts.state["orders"].view(ORDER), body["orders"])
+        for name, kind in STATE_TYPES.items():
+            from_plain(self._accounts.state[name].view(kind), body[name])
         self._gate, self._warm = replace(self._gate, **body["gate"]), body["warm"]
 
     def _take(self, gate: Gate, event: Event | None) -> Step:

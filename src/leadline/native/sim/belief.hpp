@@ -13,8 +13,8 @@ inline double profit_at(const Belief& belief, int64_t mid) {
 inline void close_round_trip(Belief& belief, double profit, double equity) {
   const double gain = profit - belief.profit_at_entry;
   belief.profit_at_entry = profit;
-  (gain > 0 ? belief.wins : belief.losses) += 1;
-  (gain > 0 ? belief.won : belief.lost) += absolute(gain);
+  belief.wins += gain > 0, belief.won += most(gain, 0.0);
+  belief.losses += gain <= 0, belief.lost += most(-gain, 0.0);
   const double wins = belief.wins + 2, losses = belief.losses + 2, p = wins / (wins + losses);
   const double b = ((belief.won + 0.01 * equity) / wins) / ((belief.lost + 0.01 * equity) / losses);
   belief.kelly = p - (1 - p) / b;
@@ -24,7 +24,7 @@ inline void believe(Desk& desk, Order& order, int64_t now, int64_t mid) {
   Belief& belief = desk.account.belief;
   const News news = order.first_news;
   order.first_news = order.later_news, order.later_news = {};
-  order.believed_left -= news.lots;
+  order.believed_left -= news.lots, desk.account.quotes.settled = false;
 
   const int64_t before = belief.position;
   belief.position += order.side * news.lots, belief.cash -= order.side * news.value, belief.fees += news.fee;
@@ -42,7 +42,7 @@ inline void hear(Desk& desk, int64_t now, int64_t mid) {
   Account& account = desk.account;
   if (account.next_news_ts > now) return;
   int64_t kept = 0;
-  account.next_news_ts = kNever;
+  account.next_news_ts = kNever, account.quotes.settled = false;
   for (int64_t i = 0; i < account.working; ++i) {
     Order& order = desk.orders[i];
     while (order.first_news.lots && order.first_news.ts <= now) believe(desk, order, now, mid);

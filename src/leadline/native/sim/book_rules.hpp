@@ -8,34 +8,36 @@ namespace leadline::sim {
 
 // What we took stays gone until that level's displayed size changes.
 template <typename Number>
-void restore_liquidity(Account& account, const Book<Number>& book) {
+void restore_liquidity(Desk& desk, const Book<Number>& book) {
+  Account& account = desk.account;
   int64_t kept = 0;
   for (int64_t i = 0; i < account.used_levels; ++i) {
-    const Used used = account.used[i];
-    if (book.shown_at(used.side, used.price) == used.shown) account.used[kept++] = used;
+    const Used used = desk.used[i];
+    if (book.shown_at(used.side, used.price) == used.shown) desk.used[kept++] = used;
   }
   account.used_levels = kept;
 }
 
 // The record of one visible level. There are no more records than such levels.
-inline Used& used_at(Account& account, int64_t side, int64_t price, int64_t shown) {
+inline Used& used_at(Desk& desk, int64_t side, int64_t price, int64_t shown) {
+  Account& account = desk.account;
   int64_t i = 0;
-  while (i < account.used_levels && (account.used[i].side != side || account.used[i].price != price)) ++i;
+  while (i < account.used_levels && (desk.used[i].side != side || desk.used[i].price != price)) ++i;
   if (i == account.used_levels) {
-    account.used_levels = least<int64_t>(i + 1, 2 * kDepth);
-    account.used[i = account.used_levels - 1] = {side, price, shown, 0};
+    account.used_levels = least(i + 1, kUsedSlots);
+    desk.used[i = account.used_levels - 1] = {side, price, shown, 0};
   }
-  return account.used[i];
+  return desk.used[i];
 }
 
 // Shows `meet` each opposite level within the order's limit that has size left, for as long as it returns true.
 template <typename Number, typename Meet>
-void walk(Account& account, const Order& order, const Book<Number>& book, const Meet& meet) {
+void walk(Desk& desk, const Order& order, const Book<Number>& book, const Meet& meet) {
   const int64_t other = -order.side;
   for (int level = 0; level < kDepth && book.size(other, level); ++level) {
     const int64_t price = book.price(other, level);
     if (order.type != kMarket && order.side * (order.price - price) < 0) return;
-    Used& used = used_at(account, other, price, book.size(other, level));
+    Used& used = used_at(desk, other, price, book.size(other, level));
     if (used.lots < used.shown && !meet(used)) return;
   }
 }
@@ -43,7 +45,7 @@ void walk(Account& account, const Order& order, const Book<Number>& book, const 
 // A taker pays each level's price. A resting order that the opposite quote has reached gets its own.
 template <typename Number>
 void take(Desk& desk, Order& order, int64_t now, const Book<Number>& book, Liquidity how, int64_t mid) {
-  walk(desk.account, order, book, [&](Used& used) {
+  walk(desk, order, book, [&](Used& used) {
     const int64_t lots = least(order.left, used.shown - used.lots);
     used.lots += lots;
     fill(desk, order, now, lots, 2 * (how == kTaken ? used.price : order.price), how, mid);
@@ -57,7 +59,7 @@ void arrive(Desk& desk, Order& order, const Book<Number>& book) {
   const int64_t now = order.arrival_ts;
   if (order.type == kPostOnly) {
     bool crosses = false;
-    walk(desk.account, order, book, [&](Used&) { return crosses = true, false; });
+    walk(desk, order, book, [&](Used&) { return crosses = true, false; });
     if (crosses) return reject(desk, order, now);
   } else {
     take(desk, order, now, book, kTaken, book.mid());
@@ -90,7 +92,7 @@ inline void meet_trade(Desk& desk, int64_t now, int64_t aggressor, int64_t price
 template <typename Number>
 void meet_event(Desk& desk, int64_t now, const Book<Number>& book, const Trades& trades) {
   Account& account = desk.account;
-  if (account.used_levels) restore_liquidity(account, book);
+  if (account.used_levels) restore_liquidity(desk, book);
   if (!account.working) return;
   for (int64_t i = trades.begin; i < trades.end; ++i) {
     meet_trade(desk, now, trades.side[i], trades.price_nanos[i], trades.size[i], trades.tick_nanos);

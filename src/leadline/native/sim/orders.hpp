@@ -9,7 +9,7 @@ constexpr double kMostLoad = 0x1p61;
 
 inline void write(Desk& desk, const JournalRow& row) {
   Journal& journal = desk.journal;
-  if (row.entry != kFill && !journal.keeps_orders) return;
+  if (!journal.capacity || (row.entry != kFill && !journal.keeps_orders)) return;
   if (journal.count < journal.capacity) journal.rows[journal.count] = row;
   ++journal.count;
 }

@@ -1,18 +1,24 @@
 // The GPU's entry point: a thread an account.
 //
-// The caller defines VIEW (Book or Bar) and NUMBER. HAS_FILE and HAS_MEMBERS let the compiler drop what goes unused.
+// The caller defines VIEW (Book or Bar) and NUMBER. HAS_FILE and HAS_MEMBERS let the compiler drop what goes unused,
+// as does ONLY_STRATEGY, for a wide sweep: it is -1, or the one strategy of accounts that keep no journal.
+
+// Loops here run two or three times. Unrolled, they triple the code, and cost a quarter of the speed on an H100.
+#define for _Pragma("unroll 1") for
 #include "simulator.hpp"
 
 using namespace leadline::sim;
 
 // A thread's own memory is interleaved with its neighbours', so copies of the state are read in whole lines.
-extern "C" __global__ void __launch_bounds__(64, 8) simulate(const Job* given) {
+// The bound allows 255 registers, which on an H100 is a fifth faster than twice the threads with 128.
+extern "C" __global__ void __launch_bounds__(64, 4) simulate(const Job* given) {
   Job job = *given;
   if (!HAS_FILE) job.file_orders = 0, job.slots = kStrategySlots;
   if (!HAS_MEMBERS) job.members = 0;
   const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, own = index * (1 + job.members);
   if (index >= job.count) return;
-  const Terms terms = job.terms[index];
+  Terms terms = job.terms[index];
+  if (ONLY_STRATEGY >= 0) terms.strategy = ONLY_STRATEGY, job.journal_capacity = 0, job.keeps_orders = 0;
   Account account = job.accounts[own];
   Order* const stored = job.orders + own * job.slots;
 #if HAS_FILE

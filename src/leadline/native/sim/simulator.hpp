@@ -112,12 +112,11 @@ void run_account(const Job& job, int64_t index, const Terms& terms, Account& acc
   using View = ViewOf<Number>;
   Journal journal = {job.journal + index * job.journal_capacity, job.journal_capacity, 0, job.keeps_orders != 0};
   Journal unkept = {};
-  Desk desk = {terms, account, orders, job.slots, journal, 0};
-  const int64_t first_member = index * (1 + job.members) + 1;
+  const int64_t own = index * (1 + job.members), first_member = own + 1;
+  Desk desk = {terms, account, orders, job.slots, job.used + own * kUsedSlots, journal, 0};
   const auto member_desk = [&](int64_t member) -> Desk {
-    return {
-        terms, job.accounts[first_member + member], job.orders + (first_member + member) * job.slots, job.slots, unkept,
-        0};
+    const int64_t at = first_member + member;
+    return {terms, job.accounts[at], job.orders + at * job.slots, job.slots, job.used + at * kUsedSlots, unkept, 0};
   };
   const auto view_at = [&](int64_t row) { return View{static_cast<const Number*>(job.values) + row * View::kWidth}; };
 
@@ -142,10 +141,11 @@ void run_account(const Job& job, int64_t index, const Terms& terms, Account& acc
 
   if (job.next_segment_ts >= 0 && account.in_segment) {
     desk.event = job.offset + job.rows - 1;
-    for (int64_t member = 0; member <= job.members; ++member) {
-      Desk closing = member < job.members ? member_desk(member) : desk;
-      close_segment(closing, job, view_at(job.rows - 1));
+    for (int64_t member = 0; member < job.members; ++member) {
+      Desk paper = member_desk(member);
+      close_segment(paper, job, view_at(job.rows - 1));
     }
+    close_segment(desk, job, view_at(job.rows - 1));
   }
   job.journal_counts[index] = journal.count;
 }

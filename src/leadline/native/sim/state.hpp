@@ -23,7 +23,7 @@ struct Terms {
   int64_t half_spread, slippage;       // on bars, in half ticks
 
   int64_t strategy, column, size, seed, lookback, sample_ns;
-  double threshold, exit_threshold, pull, skew, inventory_skew, band;
+  double threshold, exit_threshold, pull, skew, skew_per_lot, band;
 
   double equity, margin, breaker, trailing_stop;
   int64_t position_limit, kelly, atr_ns, hold_ns, flat_at_end;
@@ -48,6 +48,8 @@ struct Order {
 struct Used {
   int64_t side, price, shown, lots;
 };
+
+constexpr int64_t kUsedSlots = 2 * kDepth;
 
 // What really happened. Fees follow exactly from the lots and the value, for any rate.
 struct Ledger {
@@ -81,11 +83,17 @@ struct Memory {
   double deviation, usual_deviation, volume, turnover;
 };
 
+// What the maker last wanted. Until that changes, or news comes, its orders need no new look.
+struct Quotes {
+  int64_t settled, bid, ask, cap;
+};
+
 struct Returns {
   int64_t until_ts;
   double last_profit, count, sum, squares, sharpe;
 };
 
+// It holds no list, so that a GPU thread can keep it in registers.
 struct Account {
   int64_t in_segment, overflowed, last_ts, last_mid;
   int64_t working, next_message_ts, next_news_ts, next_file_order, used_levels;
@@ -95,8 +103,8 @@ struct Account {
   Guard guard;
   TrueRange range;
   Memory memory;
+  Quotes quotes;
   Returns returns;
-  Used used[2 * kDepth];
 };
 
 struct FileOrder {
@@ -121,6 +129,7 @@ struct Desk {
   Account& account;
   Order* orders;  // the first `account.working` count; resting ones stand in price-time priority
   int64_t slots;
+  Used* used;  // the first `account.used_levels` count
   Journal& journal;
   int64_t event;
 };

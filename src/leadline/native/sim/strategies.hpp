@@ -93,29 +93,37 @@ void pursue(Desk& desk, int64_t now, const View& view, int64_t target, int64_t c
   }
 }
 
+constexpr int64_t kNoQuote = kNever;
+
+inline void keep_quote(Desk& desk, int64_t now, int64_t side, int64_t price, int64_t cap) {
+  int64_t open = 0, orders = 0;
+  bool stands = false;
+  for (int64_t i = 0; i < desk.account.working; ++i) {
+    Order& order = desk.orders[i];
+    if (order.side != side) continue;
+    if (order.price != price) cancel(desk, order, now);
+    stands |= order.cancel_ts == kNever;
+    open += order.believed_left, ++orders;
+  }
+  if (price != kNoQuote && !stands && orders < 2) {
+    send(desk, now, side, least(desk.terms.size, cap - side * desk.account.belief.position - open), kPostOnly, price);
+  }
+}
+
 // A post-only quote a side, at the touch. The forecast and the inventory move one back, and the forecast can pull it.
 template <typename View>
 void quote(Desk& desk, int64_t now, const View& view, double move, int64_t cap) {
   constexpr double kFarthestTicks = 1000;
   const Terms& terms = desk.terms;
-  const double inventory = double(desk.account.belief.position) / double(terms.size);
-  const double lean = terms.skew * move - terms.inventory_skew * inventory;
-  for (int64_t side = +1; side >= -1; side -= 2) {
-    const bool wanted = !(terms.pull > 0 && double(-side) * move > terms.pull);
-    const int64_t price = view.touch(side, terms) - side * whole(least(double(-side) * lean, kFarthestTicks) + 0.5);
-    int64_t open = 0, orders = 0;
-    bool stands = false;
-    for (int64_t i = 0; i < desk.account.working; ++i) {
-      Order& order = desk.orders[i];
-      if (order.side != side) continue;
-      if (!wanted || order.price != price) cancel(desk, order, now);
-      stands |= order.cancel_ts == kNever;
-      open += order.believed_left, ++orders;
-    }
-    if (wanted && !stands && orders < 2) {
-      send(desk, now, side, least(terms.size, cap - side * desk.account.belief.position - open), kPostOnly, price);
-    }
-  }
+  const double lean = terms.skew * move - terms.skew_per_lot * double(desk.account.belief.position);
+  const int64_t back = whole(least(absolute(lean), kFarthestTicks) + 0.5);
+  const bool pulled = terms.pull > 0 && absolute(move) > terms.pull;
+  const int64_t bid = pulled && move < 0 ? kNoQuote : view.touch(+1, terms) - (lean < 0 ? back : 0);
+  const int64_t ask = pulled && move > 0 ? kNoQuote : view.touch(-1, terms) + (lean > 0 ? back : 0);
+  Quotes& last = desk.account.quotes;
+  if (!last.settled || bid != last.bid || cap != last.cap) keep_quote(desk, now, +1, bid, cap);
+  if (!last.settled || ask != last.ask || cap != last.cap) keep_quote(desk, now, -1, ask, cap);
+  last = {true, bid, ask, cap};
 }
 
 // A paper account's Sharpe ratio so far, from the first event of each interval.

@@ -63,6 +63,7 @@ struct Job {
   const Terms* terms;
   Account* accounts;  // [count, 1 + members]
   Order* orders;      // [count, 1 + members, slots]
+  Used* used;         // [count, 1 + members, kUsedSlots]
   JournalRow* journal;
   int64_t* journal_counts;
 
