@@ -67,7 +67,7 @@ class StrategyConfig(Section):
     horizon: str | None = None
     threshold: Ticks = 0.25
     exit_threshold: Ticks = 0.0
-    pull: Annotated[Strength, Off] = 0.25
+    pull: Annotated[Strength, BeforeValidator(lambda value: 1e9 if str(value).lower() == "off" else value)] = 0.25
     skew: Strength = 1.0
     inventory_skew: Strength = 0.5
     lookback: int = Field(default=100, ge=2, le=10**12)

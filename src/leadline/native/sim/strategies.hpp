@@ -117,7 +117,7 @@ void quote(Desk& desk, int64_t now, const View& view, double move, int64_t cap) 
   const Terms& terms = desk.terms;
   const double lean = terms.skew * move - terms.skew_per_lot * double(desk.account.belief.position);
   const int64_t back = whole(least(absolute(lean), kFarthestTicks) + 0.5);
-  const bool pulled = terms.pull > 0 && absolute(move) > terms.pull;
+  const bool pulled = absolute(move) > terms.pull;
   const int64_t bid = pulled && move < 0 ? kNoQuote : view.touch(+1, terms) - (lean < 0 ? back : 0);
   const int64_t ask = pulled && move > 0 ? kNoQuote : view.touch(-1, terms) + (lean > 0 ? back : 0);
   Quotes& last = desk.account.quotes;
