@@ -17,7 +17,7 @@ import zstandard
 from scipy.signal import lfilter
 
 from leadline.data import cache
-from leadline.data.market import NANO, Trades
+from leadline.data.market import NANO, Lapses, Trades
 from leadline.data.readers import dbn_records
 from leadline.data.readers.inputs import Input
 
@@ -133,6 +133,7 @@ def assert_same_events(first, second):
 def cut(market, start, stop):
     own = (market.trades.event >= start) & (market.trades.event < stop)
     trades = Trades(*(column[own] for column in vars(market.trades).values()))
+    lapsed = (market.lapses.event > start) & (market.lapses.event < stop)
     starts = market.segment_starts[(market.segment_starts > start) & (market.segment_starts < stop)]
     return replace(
         market,
@@ -140,6 +141,7 @@ def cut(market, start, stop):
         values=market.values[start:stop],
         trades=replace(trades, event=trades.event - start),
         segment_starts=np.r_[0, starts - start],
+        lapses=Lapses(market.lapses.event[lapsed] - start, market.lapses.ts[lapsed]),
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 import leadline
-from leadline.data.market import DAY_NS, LEVELS, NANO, Instrument, Market, Trades
+from leadline.data.market import DAY_NS, LEVELS, NANO, Instrument, Lapses, Market, Trades
 from leadline.runtime.settings import build
 from leadline.sim.accounts import Cpu, Team
 from leadline.sim.codes import FILE_ORDER, NEVER
@@ -127,7 +127,9 @@ def rough_market(seed, kind="book", events=400):
         ]
         unchanged = rows and list(rows[-1][1:3]) == sides  # which no reader gives without a trade
         rows.append((ms, *sides, *trades, *([(0, bid, 1)] if unchanged else [])))
-    return book_market(*rows, breaks=breaks)
+    market = book_market(*rows, breaks=breaks)
+    lapsed = np.flatnonzero((np.diff(market.ts) > 0) & (random.random(events - 1) < 0.05) & ~market.resets()[1:]) + 1
+    return replace(market, lapses=Lapses(lapsed, (market.ts[lapsed - 1] // 2 + market.ts[lapsed] // 2)))
 
 
 def rough_inputs(market, seed):

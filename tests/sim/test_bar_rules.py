@@ -1,7 +1,7 @@
 """A worked example of each rule for bars. Bar n closes at n minutes."""
 
 import pytest
-from simulating import NO_RULES, backtest, bar_market, fills_of, listed, simulate
+from simulating import NO_RULES, backtest, bar_market, fills_of, listed, order_table, simulate
 
 from leadline.sim.codes import REASONS
 
@@ -53,3 +53,13 @@ def test_resting_order_beyond_the_stop_does_not_fill_before_it():
     market = bar_market(FIRST, (100, 100, 98, 99), (99, 99, 50, 60))
     (fills,) = simulate(market, "maker", STOPS | {"strategy.inventory_skew": 20}).journals
     assert [(row["side"], row["lots"], row["price"] / 2) for row in fills] == [(1, 1, 99), (-1, 1, 94)]
+
+
+def test_crossing_limit_is_a_taker_even_where_it_caps_the_slippage():
+    orders = order_table((0, "buy", 1, "limit", 102), (0, "buy", 1, "post_only", 102))
+    result = backtest(bar_market(FIRST, FIRST, FIRST), orders=orders, settings={"costs.slippage": 2})
+    assert listed(result, "liquidity") == [(MINUTE, 1, 102, "taker")] and result.metrics["rejected"] == 1
+
+
+def test_order_cancelled_before_the_close_never_meets_the_open():
+    assert fills_of(bar_market(FIRST, FIRST, FIRST), (10, "buy", 1, "limit", 105, 11)) == []

@@ -3,7 +3,10 @@
 import math
 
 import pytest
-from simulating import BUY, SELL, backtest, bids_market, book_market, fills_of, listed, order_table
+from made_up import read_in_small_blocks
+from simulating import BUY, SELL, at, backtest, bids_market, book_market, fills_of, listed, order_table
+
+import leadline
 
 BIDS, ASKS = {100: 10, 99: 20, 98: 30}, {101: 2, 102: 3, 104: 4}
 STILL = book_market((0, BIDS, ASKS), (1000, BIDS, ASKS))
@@ -171,3 +174,22 @@ def test_orders_end_at_a_break_and_those_that_meet_no_market_are_reported():
     assert (
         "3 of 6 orders met no market" in notices and "carried over 1 of the data's breaks, which made -10.00" in notices
     )
+
+
+def test_what_we_took_stays_gone_while_its_level_is_out_of_sight():
+    market = after((10, {98: 1}, {99: 1}), (20, BIDS, ASKS), (30, BIDS, ASKS))
+    assert fills_of(market, (5, "buy", 2, "market"), (25, "buy", 1, "market")) == [(6, 2, 101), (26, 1, 102)]
+
+
+@pytest.mark.parametrize("block", [None, 300])
+def test_order_waits_while_the_feed_shows_no_usable_book(tmp_path, monkeypatch, block):
+    asks = [(0, 101, 5), (1000, "", 0), (2000, "", 0), (60_000, 120, 5), (70_000, 120, 6)]
+    rows = [f"{at(ms)},100,{5 + ms},{price},{size}{' ' * 200}\n" for ms, price, size in asks]
+    (path := tmp_path / "book.csv").write_text("ts,bid_px_00,bid_sz_00,ask_px_00,ask_sz_00\n" + "".join(rows))
+    if block:
+        read_in_small_blocks(monkeypatch, block)
+    market = leadline.read(path, settings={"cache.enabled": False})
+    orders = [(ms, "buy", 1, "market") for ms in (998, 999, 30_000)] + [(30_000, "buy", 1, "limit", 130, 40_000)]
+    result = backtest(market, orders=order_table(*orders))
+    assert listed(result) == [(999, 1, 101), (60_000, 1, 120), (60_000, 1, 120)]
+    assert "3 orders arrived while the feed showed no usable book" in " ".join(result.metrics["notices"])

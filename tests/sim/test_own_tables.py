@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from simulating import NO_RULES, at, backtest, bids_market, listed
 
+import leadline
 from leadline import LeadlineError
 
 MARKET = bids_market([100, 101, 102, 100, 99])
@@ -106,3 +107,36 @@ def test_position_in_a_table_holds_from_the_first_event_at_or_after_its_time(tmp
 def test_bad_positions_are_refused(positions, message):
     with pytest.raises(LeadlineError, match=message):
         backtest(MARKET, positions=positions)
+
+
+@pytest.fixture
+def bars():
+    """Each bar's own move is large, and says nothing of the next one's."""
+    opens = pd.date_range("2024-03-01", periods=300, freq="min")
+    close = 1000 + np.random.default_rng(0).choice([-5, 5], 300).cumsum()
+    frame = pd.DataFrame({"ts_event": opens, "open": np.r_[1000, close[:-1]], "close": close})
+    frame = frame.assign(high=frame[["open", "close"]].max(axis=1), low=frame[["open", "close"]].min(axis=1), volume=1)
+    return leadline.read(frame, tick_size=1), pd.Series(np.sign(frame.close - frame.open).to_numpy(), opens)
+
+
+def test_positions_with_the_bar_files_own_stamps_do_not_see_their_bar_ahead(bars):
+    market, signal = bars
+    honest = backtest(market, positions=signal.to_numpy()).fills
+    for given in signal, signal[::-1], signal.shift(freq="min"), signal.shift(freq="min")[::-1]:
+        assert backtest(market, positions=given).fills == honest
+    assert "sees that bar ahead" in " ".join(backtest(market, positions=signal[1:]).metrics["notices"])
+    orders = pd.DataFrame({"ts": signal.index, "side": "buy", "qty": 1, "type": "market"})
+    assert "sees that bar ahead" in " ".join(backtest(market, orders=orders).metrics["notices"])
+
+
+def test_positions_outside_the_data_are_reported_and_a_time_zone_is_followed():
+    local = pd.Series([1], [pd.Timestamp(at(1)) - pd.Timedelta(hours=5)])
+    assert "1 of 1 positions lie outside" in " ".join(backtest(MARKET, positions=local).metrics["notices"])
+    assert listed(backtest(MARKET, positions=local, settings={"data.timezone": "America/Chicago"}))[0][0] == 1001
+
+
+@pytest.mark.parametrize(("column", "message"), [("symbol", "'OTHER' is not TEST"), ("expiry", "would be ignored")])
+def test_column_that_changes_an_orders_meaning_is_not_ignored(column, message):
+    orders = pd.DataFrame({"ts": [at(1)], "side": "buy", "qty": 1, "type": "market", "note": "fine", column: "OTHER"})
+    with pytest.raises(LeadlineError, match=message):
+        backtest(MARKET, orders=orders)

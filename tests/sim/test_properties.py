@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from made_up import cut
 from simulating import NO_RULES, rough_inputs, rough_market, rough_settings, simulate, terms_for
@@ -16,7 +16,7 @@ from leadline.sim.codes import FILL, REASONS, SENT, STRATEGIES
 from leadline.sim.terms import fees_paid, fill_fees
 
 SEEDS = st.integers(0, 10**9)
-SOME = settings(max_examples=12, deadline=None, derandomize=True)
+SOME = settings(max_examples=12, deadline=None, derandomize=True, phases=[Phase.generate])  # a seed does not shrink
 pytestmark = pytest.mark.parametrize("kind", ["book", "bars"])
 
 

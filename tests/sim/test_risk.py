@@ -1,7 +1,7 @@
 """A worked example of each risk rule. Events are a second apart, and the strategy follows the given targets."""
 
 import pytest
-from simulating import NO_RULES, SELL, backtest, bids_market, book_market, listed, simulate
+from simulating import NO_RULES, SELL, backtest, bar_market, bids_market, book_market, listed, simulate
 
 from leadline import LeadlineError
 
@@ -14,7 +14,7 @@ def follow(bids, targets, breaks=(), multiplier=1, **rules):
 def test_position_limit_cuts_the_target_and_says_so():
     result = follow([100] * 3, [9, -9, 0], position_limit=4)
     assert [fill[1] for fill in listed(result)] == [4, -8, 4]
-    assert "cut the target position at 2 events" in " ".join(result.metrics["notices"])
+    assert "cut by the position limit of 4 lots" in " ".join(result.metrics["notices"])
 
 
 def test_margin_caps_the_position_by_current_equity_and_forces_it_down():
@@ -85,3 +85,30 @@ def test_risk_rules_do_not_know_of_a_fill_that_is_still_on_its_way():
     settings = NO_RULES | {"risk.breaker": 0.25, "risk.equity": 100, "costs.response_latency": "100ms"}
     (account,) = simulate(market, "maker", settings).accounts
     assert account["guard"]["stopped_ts"] == market.ts[4]
+
+
+def test_stop_never_moves_back_when_the_range_widens_and_the_user_hears_of_it():
+    bars = [(100, 101, 99, 100)] * 2 + [(100, 130, 100, 100), (100, 100, 90, 90), (90, 90, 90, 90)]
+    result = backtest(bar_market(*bars), positions=[1] * 5, settings={"costs.spread": 0})
+    assert [fill[2:] for fill in listed(result, "reason")] == [(100, "strategy"), (96, "trailing_stop")]
+    assert "closed your positions (1 by trailing stop), and kept them closed at 2" in " ".join(
+        result.metrics["notices"]
+    )
+
+
+def test_change_of_mind_during_a_slow_exit_lifts_the_bar():
+    settings = NO_RULES | {"risk.max_hold": "1s", "costs.latency": "1500ms", "costs.response_latency": "0s"}
+    fills = listed(backtest(bids_market([100] * 9), positions=[1, 1, 1, 1, 0, 1, 1, 1, 1], settings=settings))
+    assert [fill[:2] for fill in fills[:3]] == [(1500, 1), (4500, -1), (6500, 1)]
+
+
+def test_holding_time_on_bars_counts_from_the_open():
+    result = backtest(bar_market(*[(100, 100, 100, 100)] * 5), positions=[1] * 5, settings={"risk.max_hold": "1min"})
+    assert [own[0] for own in listed(result)] == [60_000, 120_000]
+
+
+def test_maker_hears_of_a_cut_size_and_baselines_take_the_size_that_was_held():
+    market = book_market((0, {100: 1}, {101: 9}), (10, {100: 9}, {101: 9}, (SELL, 99, 50)))
+    metrics = backtest(market, strategy="maker", settings={"strategy.size": 50}).metrics
+    assert "The largest position was 1." in " ".join(metrics["notices"]) and metrics["baselines"]["random"]["size"] == 1
+    assert follow([100] * 2, [70] * 2).metrics["baselines"]["buy_and_hold"] == {"net_pnl": -70, "size": 70}

@@ -39,8 +39,9 @@ def test_taker_counts_a_wider_spread_and_does_not_chase_a_price_that_has_gone():
 
 def test_maker_quotes_both_touches_and_follows_them():
     market = book_market((0, {100: 5}, {102: 5}), (1000, {100: 9}, {102: 5}), (2000, {101: 5}, {102: 5}))
+    sent_last = (2, -1, "post_only", 102), (2, 1, "post_only", 101)  # the segment's end cancels these
     assert sent(market, "maker") == [(0, 1, "post_only", 100), (0, -1, "post_only", 102), (2, 1, "post_only", 101)]
-    assert sent(market, "maker", entry=CANCEL_SENT) == [(2, 1, "post_only", 100)]
+    assert sent(market, "maker", entry=CANCEL_SENT) == [(2, 1, "post_only", 100), *sent_last]
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,21 @@ import json
 import shutil
 import tracemalloc
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
 from made_up import cut, with_other_future
-from simulating import END, SPLIT, TEST, VALIDATION, backtest, bids_market, order_table
+from simulating import END, SPLIT, TEST, VALIDATION, backtest, bids_market, order_table, rough_settings, setup_for
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.synthetic import synthetic_market
+from leadline.runtime.settings import changed
+from leadline.sim.config import BacktestConfig
+from leadline.sim.sweep import Grid, parse_axes
 from leadline.trading.signals import Signal, expected_moves
 
 EAGER = {"strategy.threshold": -0.6}
@@ -109,10 +113,36 @@ def test_each_account_of_a_sweep_equals_that_setting_run_alone(market):
         assert (alone["net_pnl"], alone["fills"]) == (net, fills)
 
 
+def test_every_pair_of_swept_settings_gives_the_terms_of_that_pair():
+    config = BacktestConfig()
+    values = {name: list(dict.fromkeys(rough_settings(seed)[name] for seed in range(9))) for name in rough_settings(0)}
+    values |= {"strategy.inventory_skew": [0.5, 2], "strategy.skew": [0, 1], "costs.maker_rate": [0, 0.1]}
+    del values["backtest.sample"]
+    for names in combinations(values, 2):
+        grid = Grid(
+            parse_axes({name: values[name] for name in names}, config), config, setup_for(bids_market([1]), "maker")
+        )
+        terms = np.concatenate(list(grid.batches(3)))
+        assert (
+            terms.tobytes()
+            == grid.setup.terms(*(changed(config, grid.settings(i)) for i in range(len(terms)))).tobytes()
+        )
+
+
+def test_notices_tell_of_a_later_model_another_instrument_idle_settings_and_sparse_quotes(market):
+    later = replace(market, instrument=replace(market.instrument, symbol="LATER"), ts=market.ts + 10**15, sources=())
+    model = leadline.train(cut(later, 0, 20_000), model="logistic", horizons=[30], device="cpu")
+    sources = (replace(market.sources[0], format="Databento DBN tbbo"),)
+    earlier = replace(cut(market, 0, 500), instrument=replace(market.instrument, symbol="EARLIER"), sources=sources)
+    notices = " ".join(backtest(earlier, model, settings={"costs.slippage": 1}).metrics["notices"])
+    for words in "could not have had its weights", "learned from LATER", "data: costs.slippage.", "stale quotes":
+        assert words in notices
+
+
 def test_memory_of_a_sweep_does_not_grow_with_accounts_times_events(market):
     def peak(accounts, events):
         tracemalloc.start()
-        backtest(cut(market, 0, events), strategy="maker", sweep={"skew": f"0:1:{accounts}"})
+        backtest(cut(market, 0, events), strategy="maker", sweep={"inventory_skew": f"0:1:{accounts}"})
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
@@ -142,7 +172,9 @@ def test_memory_of_a_sweep_does_not_grow_with_accounts_times_events(market):
         (["--sweep", "band=0:1:3"], "no effect on maker"),
         (["--sweep", "latency=0:5:3"], "needs a number and a unit"),
         (["--sweep", "skew=0:1:9999", "--sweep", "pull=0:1:9999"], "more than the limit"),
-        (["--sweep", "skew=0:1:2", "--include-seen"], "cannot go with"),
+        (["--sweep", "size=1:2:2", "--include-seen"], "cannot go with"),
+        (["--sweep", "equity=1,100000"], "too small for one lot"),
+        (["--set", "strategy.size=0.01"], "counts whole lots"),
         (["--orders", "any.csv"], "only one of"),
     ],
 )
@@ -228,7 +260,7 @@ def test_backtest_never_replaces_a_trained_run(cli, file, run):
 
 
 def test_report_stays_small_with_many_events_fills_and_settings(tmp_path):
-    sweep = {"skew": "0:1:150", "pull": "0:1:150"}
+    sweep = {"inventory_skew": "0:1:150", "latency": "1ms:9ms:150"}
     market = synthetic_market(400_000)
     result = backtest(
         market, None, tmp_path, strategy="maker", sweep=sweep, settings={"split": {"validation": 1e-4, "test": 0.9}}

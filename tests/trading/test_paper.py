@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from made_up import TINY, cut
 from simulating import END, TEST, at, backtest, rough_market
 
 import leadline
-from leadline import LeadlineError
+from leadline import LeadlineError, LeadlineWarning
 
 COSTS = {"maker_fee": -0.01, "taker_fee": 0.02, "multiplier": 2}
 EAGER = {"strategy.threshold": -0.6, "strategy.lookback": 10, "backtest.sample": "1s", "risk.atr_interval": "1s"}
@@ -21,23 +22,13 @@ def replayed(open_account, market, restarts=(), warm=None):
     account, orders, fills = open_account(), [], []
     if warm is not None:
         account.warm_up(warm)
-    starts, tick, lot = (
-        np.searchsorted(market.trades.event, np.arange(len(market) + 1)),
-        market.tick_size,
-        market.lot_size,
-    )
-    prints = list(zip(market.trades.price_nanos / 1e9, market.trades.size * lot, market.trades.side, strict=True))
-    for event, (ts, values) in enumerate(zip(market.ts, market.values, strict=True)):
-        if event in restarts:
-            state, account = account.save_state(), open_account()
-            account.restore_state(state)
-        if market.kind == "bars":
-            steps = [account.step_bar(ts, *values[:4] * tick, values[4] * lot)]
-        else:
-            steps = [
-                account.step(ts, *values * [[tick], [lot], [tick], [lot]], prints[starts[event] : starts[event + 1]])
-            ]
-        if event + 1 in (*market.segment_starts, len(market)):
+    for start, stop in pairwise(sorted({0, *restarts, len(market)})):
+        state, account = account.save_state(), open_account()
+        account.restore_state(state)
+        if start in market.lapses.event:
+            account.step(market.lapses.ts[market.lapses.event == start][0], [], [], [], [])
+        steps = [account.replay(cut(market, start, stop))]
+        if stop in (*market.segment_starts, len(market)):
             steps.append(account.end_segment())
         for step in steps:
             orders, fills = orders + step.orders, fills + [fill._asdict() for fill in step.fills]
@@ -129,7 +120,9 @@ def test_mistakes_and_old_updates_change_nothing(maker):
 
 def test_long_silence_closes_the_position_on_the_last_book(maker):
     maker.step(at(5), *BOOK, [(99, 1, "sell")])
-    (fill,) = maker.step(at(3_600_000), [50], [1], [51], [1]).fills
+    with pytest.warns(LeadlineWarning, match="If that was an outage"):
+        orders, (fill,) = maker.step(at(3_600_000), [50], [1], [51], [1])
+    assert (orders[0].action, orders[0].order) == ("cancel", 2)
     assert (fill.ts, fill.side, fill.price, fill.reason, maker.status) == (at(5), "sell", 100, "segment_end", "first")
 
 
@@ -148,3 +141,11 @@ def test_state_of_another_account_or_a_damaged_one_is_refused(market, run):
         with pytest.raises(LeadlineError, match=message):
             account.restore_state(given)
     assert account.save_state() == state
+
+
+def test_cut_size_and_times_in_another_unit_get_one_warning_each():
+    account = leadline.paper(None, "maker", tick_size=1, lot_size=1, **COSTS, settings={"strategy.size": 100})
+    with pytest.warns(LeadlineWarning) as caught:
+        for step in range(3):
+            account.step(at(step) // 10**6, [100], [5 + step], [101], [5], None)
+    assert [str(own.message)[:16] for own in caught] == ["The size was cut", "The paper accoun"]

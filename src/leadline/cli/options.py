@@ -45,6 +45,8 @@ TRADING = {
     "costs.queue": ("NAME", "conservative (the default) or probabilistic."),
     "costs.maker_fee": ("X", "Money per contract for a resting order's fill. A rebate is negative."),
     "costs.taker_fee": ("X", "Money per contract for a fill that crosses the spread."),
+    "costs.maker_rate": ("X", "A maker's fee as a share of the value: 0.0002 is 2 basis points."),
+    "costs.taker_rate": ("X", "A taker's fee as a share of the value."),
     "costs.multiplier": ("X", "Money per point of price, for one contract."),
 }
 _ALWAYS = {

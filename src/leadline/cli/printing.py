@@ -94,7 +94,13 @@ def print_backtest(metrics: Mapping[str, Any], report: Path) -> None:
     net, *others = metric_rows(metrics)
     beside = ", ".join(f"{name} {money(metrics['baselines'][key]['net_pnl'])}" for key, name in BASELINE_NAMES.items())
     parts = ", ".join(f"{name} {money(metrics['pnl_parts'][key])}" for key, name in PART_NAMES.items())
-    rows = [("costs", cost_line(metrics)), net, ("baselines", beside), ("made of", parts), *others]
+    rows = [
+        ("costs", cost_line(metrics)),
+        net,
+        (f"baselines, size {metrics['baselines']['random']['size']:,.10g}", beside),
+        ("made of", parts),
+        *others,
+    ]
     if sweep := metrics["sweep"]:
         chosen = ", ".join(f"{name} = {value}" for name, value in sweep["chosen"].items())
         rows.insert(0, ("sweep", f"{chosen}: best of {sweep['tried']:,} on validation, at {money(sweep['net_pnl'])}"))

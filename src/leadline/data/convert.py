@@ -110,7 +110,8 @@ class _Conversion:
                 "The prices were rounded to nine decimals. If their last digits are float noise, give --tick-size."
             )
         delays = [reader.delays for reader in self._choice.books if reader.delays is not None]
-        writer.finish(instrument, sources, tally, median_ns(reduce(np.add, delays)) if delays else None)
+        tally.feed_delay_ns = median_ns(reduce(np.add, delays)) if delays else None
+        writer.finish(instrument, sources, tally)
 
     def _within_dates(self, pieces: list[Piece]) -> list[Piece]:
         """Leave out files that cannot matter. A book built from changes needs those before the start as well."""

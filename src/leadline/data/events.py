@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import BOOK_GAP_NS, LEVELS, Ints, Mask, Trades
+from leadline.data.market import BOOK_GAP_NS, LEVELS, MISSING, Ints, Lapses, Mask, Trades
 from leadline.data.period import Period
 from leadline.data.store import Events
 from leadline.data.tally import Tally
@@ -51,7 +51,7 @@ class _Former:
         self.waiting = np.zeros(0, _TRADE)
         # Of the last usable update, and the time of the last event.
         self._last_levels, self._last_breaks, self._last_ts = np.zeros((4, LEVELS), np.int64), -1, 0
-        self._last_event_ts = 0
+        self._last_event_ts, self._lapse_ts = 0, MISSING
 
     def events(self, updates: Updates) -> Iterator[Events]:
         tally = self._tally
@@ -65,6 +65,7 @@ class _Former:
         breaks = self._breaks + np.cumsum(updates.breaks | ~asked)
         self._breaks = breaks[-1]
         trades = self._place_trades(updates, updates.trades.where(asked[updates.trades.event]), breaks, usable)
+        lapse_ts = self._lapses(updates.ts, usable)
         if not len(usable):
             return
         ts, breaks = updates.ts[usable], breaks[usable]
@@ -79,7 +80,15 @@ class _Former:
             self._last_event_ts = ts[-1]
             placed = Trades(np.cumsum(keep)[trades["index"]] - 1, trades["price"], trades["size"], trades["side"])
             levels = updates.levels if len(rows) == len(wanted) else updates.levels.take(rows, axis=0)
-            yield Events(ts, levels, starts, placed, self._gap_ns)
+            lapsed = np.flatnonzero((lapse_ts[keep] < ts) & ~starts)
+            yield Events(ts, levels, starts, placed, self._gap_ns, Lapses(lapsed, lapse_ts[keep][lapsed]))
+
+    def _lapses(self, ts: Ints, usable: Ints) -> Ints:
+        """For each usable update, the time of the first update since the usable one before it. Often that is itself."""
+        firsts: Ints = np.append(ts, MISSING)[np.append(0, usable + 1)]
+        firsts[0] = min(firsts[0], self._lapse_ts)
+        self._lapse_ts = firsts[-1]
+        return firsts[:-1]
 
     def _place_trades(self, updates: Updates, own: Trades, breaks: Ints, usable: Ints) -> NDArray[Any]:
         """The trades that found a usable update, each with its position in `usable` as its index."""

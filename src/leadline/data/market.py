@@ -64,6 +64,14 @@ class Trades:
 
 
 @dataclass(frozen=True)
+class Lapses:
+    """Where the feed showed no usable book, from a time until the next event."""
+
+    event: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # the one that ends it
+    ts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+
+
+@dataclass(frozen=True)
 class Source:
     name: str
     format: str
@@ -91,6 +99,8 @@ class Market:
     sources: tuple[Source, ...] = ()
     gap_ns: int = BOOK_GAP_NS  # a longer silence starts a segment
     feed_delay_ns: int | None = None  # the median time from the exchange's stamp to receipt, where files have both
+    bar_shift_ns: int = 0  # how far the files' times were moved, from each bar's open to its close
+    lapses: Lapses = field(default_factory=Lapses)
     # From the cache. Not an argument, so that a changed copy of a market cannot keep the original's.
     features: NDArray[np.float32] | None = field(default=None, init=False)
     read_with: "ReadConfig | None" = field(default=None, init=False)  # a run stores this, to read files alike

@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from leadline.data.features import feature_chunks
 from leadline.data.grid import Grid
-from leadline.data.market import Instrument, Ints, Market, Mask, Source, Trades
+from leadline.data.market import Instrument, Ints, Lapses, Market, Mask, Source, Trades
 from leadline.data.tally import Tally
 from leadline.native import _core
 
@@ -32,10 +32,12 @@ class Events:
     starts: Mask  # of segments
     trades: Trades
     gap_ns: int
+    lapses: Lapses = field(default_factory=Lapses)
 
     def first(self, count: int) -> "Events":
         trades = self.trades.where(self.trades.event < count)
-        return Events(self.ts[:count], self.values[:count], self.starts[:count], trades, self.gap_ns)
+        lapses = Lapses(*(column[self.lapses.event < count] for column in vars(self.lapses).values()))
+        return Events(self.ts[:count], self.values[:count], self.starts[:count], trades, self.gap_ns, lapses)
 
 
 class MarketWriter:
@@ -56,11 +58,11 @@ class MarketWriter:
         self._append("trade_price", trades.price_nanos)
         self._append("trade_size", trades.size, final=False)
         self._append("trade_side", trades.side)
+        self._append("lapse_event", self.events + events.lapses.event)
+        self._append("lapse_ts", events.lapses.ts)
         self.events, self._gap_ns = self.events + len(events.ts), events.gap_ns
 
-    def finish(
-        self, instrument: Instrument, sources: tuple[Source, ...], tally: Tally, feed_delay_ns: int | None
-    ) -> None:
+    def finish(self, instrument: Instrument, sources: tuple[Source, ...], tally: Tally) -> None:
         """Only now are the tick and the lot known, so convert to them, then compute the features."""
         self._divide("values", self._grid.units(instrument), self._grid.narrowest_type(instrument))
         self._divide("trade_size", np.array([self._grid.lot_units(instrument)], np.uint64), "int64")
@@ -68,7 +70,8 @@ class MarketWriter:
             "format_version": FORMAT_VERSION,
             "instrument": asdict(instrument),
             "gap_ns": self._gap_ns,
-            "feed_delay_ns": feed_delay_ns,
+            "feed_delay_ns": tally.feed_delay_ns,
+            "bar_shift_ns": tally.bar_shift_ns,
             "sources": [asdict(source) for source in sources],
             **{name: dict(+counter) for name, counter in (("dropped", tally.dropped), ("counts", tally.counts))},
             **{
@@ -156,6 +159,8 @@ def open_market(folder: Path, index: dict[str, Any]) -> Market:
         tuple(Source(**source) for source in index["sources"]),
         index["gap_ns"],
         index["feed_delay_ns"],
+        index["bar_shift_ns"],
+        Lapses(columns["lapse_event"], columns["lapse_ts"]),
     )
     object.__setattr__(market, "features", columns.get("features"))
     return market

@@ -16,6 +16,8 @@ class Tally:
     # Kept with a cached market, and shown each time that it is read.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    feed_delay_ns: int | None = None
+    bar_shift_ns: int = 0
 
     def drop(self, reason: str, mask: Mask) -> None:
         self.dropped[reason] += int(np.count_nonzero(mask))

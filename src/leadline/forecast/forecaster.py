@@ -18,10 +18,11 @@ from leadline.forecast.live.feed import Source
 from leadline.forecast.live.stream import Stream
 from leadline.forecast.model import Model
 from leadline.forecast.scores import score
-from leadline.forecast.seen import leave_out_seen
+from leadline.forecast.seen import leave_out_seen, past_notice
 from leadline.forecast.stored import read_run
 from leadline.forecast.suitability import require_kind, tick_for
 from leadline.runtime.device import float32
+from leadline.runtime.errors import warn
 from leadline.runtime.run_folder import RunFolder
 
 
@@ -77,6 +78,8 @@ class Forecaster:
         """
         features = self._features(market)
         seen = leave_out_seen(self._trained_on, market)
+        if notice := past_notice(self._trained_on, market, seen):
+            warn(notice)
         first = seen.stop if seen.start == 0 else 0
         terms = network_terms(self._model, features, market.resets(), first)
         scores = score(self._model, market, features, terms, first, seen, self._config.score.latency)

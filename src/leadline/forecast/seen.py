@@ -13,7 +13,7 @@ import numpy as np
 from leadline.data.market import SYNTHETIC_SYMBOL, Market, iso
 from leadline.data.splits import Split
 from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError, warn
+from leadline.runtime.errors import LeadlineError
 
 _LANDMARKS = 512
 
@@ -68,7 +68,7 @@ def seen_events(trained_on: Mapping[str, Any], market: Market, until: str = "tes
 
 
 def leave_out_seen(trained_on: Mapping[str, Any], market: Market) -> slice:
-    """`seen_events`, telling the user what is left out, and whether the rest lies in the run's past."""
+    """`seen_events`, telling the user what is left out."""
     seen, until = seen_events(trained_on, market), learned_until(trained_on)
     skipped = seen.stop - seen.start
     if skipped == len(market):
@@ -79,14 +79,20 @@ def leave_out_seen(trained_on: Mapping[str, Any], market: Market) -> slice:
     if skipped:
         others = ", or its earlier runs did, or that lie between those" if trained_on["earlier"] else ""
         note(f"Leaving out {skipped:,} events that the run learned from{others}.")
+    return seen
+
+
+def past_notice(trained_on: Mapping[str, Any], market: Market, seen: slice) -> str | None:
+    """A warning, if some of the unseen events are older than what the run learned from."""
+    skipped, until = seen.stop - seen.start, learned_until(trained_on)
     # Its own file may have been given another date, so there its place counts and not its time.
     early = seen.start if skipped and not trained_on["earlier"] else np.searchsorted(market.ts, until) - skipped
-    if early > 0 and not market.synthetic and trained_on["symbol"] != SYNTHETIC_SYMBOL:
-        warn(
-            f"{early:,} of the scored events lie before {iso(until)}, up to which the run learned. Live use could "
-            "not have had its weights then, so the scores may flatter it."
-        )
-    return seen
+    if early <= 0 or market.synthetic or trained_on["symbol"] == SYNTHETIC_SYMBOL:
+        return None
+    return (
+        f"{early:,} of the scored events lie before {iso(until)}, up to which the run learned. Live use could "
+        "not have had its weights then, so the scores may flatter it."
+    )
 
 
 def _seen_by_one(trained_on: Mapping[str, Any], market: Market, until: str) -> slice:

@@ -38,9 +38,10 @@ __attribute__((flatten)) void run_one(const Job job, int64_t index) {
 template <typename Number>
 void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_event, In<int64_t, 1> trade_price_nanos,
               In<int64_t, 1> trade_size, In<int8_t, 1> trade_side, In<float, 2> moves, In<int64_t, 1> targets,
-              In<int64_t, 2> file, In<int64_t, 2> terms, Out<int64_t, 3> accounts, Out<int64_t, 4> orders,
-              Out<int64_t, 4> used, Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts, int64_t first,
-              bool keeps_orders, int64_t offset, int64_t tick_nanos, int64_t next_segment_ts, int64_t threads) {
+              In<int64_t, 1> lapse_ts, In<int64_t, 2> file, In<int64_t, 2> terms, Out<int64_t, 3> accounts,
+              Out<int64_t, 4> orders, Out<int64_t, 4> used, Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts,
+              int64_t first, bool keeps_orders, int64_t offset, int64_t tick_nanos, int64_t next_segment_ts,
+              int64_t threads) {
   const size_t rows = ts.size(), count = terms.shape(0), group = accounts.shape(1), slots = orders.shape(2);
   const bool is_bars = values.shape(1) == Bar<Number>::kWidth;
   require_shape("values", values, {rows, size_t(is_bars ? Bar<Number>::kWidth : Book<Number>::kWidth)});
@@ -53,6 +54,7 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_even
   require_shape("used", used, {count, group, kUsedSlots, kWords<Used>});
   require_shape("journal", journal, {count, journal.shape(1), kWords<JournalRow>});
   require_length(count, journal_counts);
+  if (lapse_ts.size()) require_length(rows, lapse_ts);
   if (targets.size()) require_length(rows, targets);
   require(rows > 0 && (first == 0 || first == 1) && tick_nanos > 0, "no events, or no tick");
   require(group > 0 && group - 1 <= moves.shape(1), "each member needs a column of moves");
@@ -62,6 +64,7 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_even
   job.trade_event = trade_event.data(), job.trade_price_nanos = trade_price_nanos.data();
   job.trade_size = trade_size.data(), job.trade_side = trade_side.data();
   job.targets = targets.size() ? targets.data() : nullptr;
+  job.lapse_ts = lapse_ts.size() ? lapse_ts.data() : nullptr;
   job.file = reinterpret_cast<const FileOrder*>(file.data());
   job.terms = reinterpret_cast<const Terms*>(terms.data());
   job.accounts = reinterpret_cast<Account*>(accounts.data());
@@ -84,9 +87,10 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_even
 template <typename Number>
 void bind_simulate(nb::module_& module) {
   module.def("simulate", &simulate<Number>, "ts"_a, "values"_a.noconvert(), "trade_event"_a, "trade_price_nanos"_a,
-             "trade_size"_a, "trade_side"_a, "moves"_a, "targets"_a, "file"_a, "terms"_a, "accounts"_a.noconvert(),
-             "orders"_a.noconvert(), "used"_a.noconvert(), "journal"_a.noconvert(), "journal_counts"_a.noconvert(),
-             "first"_a, "keeps_orders"_a, "offset"_a, "tick_nanos"_a, "next_segment_ts"_a, "threads"_a);
+             "trade_size"_a, "trade_side"_a, "moves"_a, "targets"_a, "lapse_ts"_a, "file"_a, "terms"_a,
+             "accounts"_a.noconvert(), "orders"_a.noconvert(), "used"_a.noconvert(), "journal"_a.noconvert(),
+             "journal_counts"_a.noconvert(), "first"_a, "keeps_orders"_a, "offset"_a, "tick_nanos"_a,
+             "next_segment_ts"_a, "threads"_a);
 }
 
 }  // namespace

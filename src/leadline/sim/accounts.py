@@ -26,6 +26,7 @@ class Stretch:
     trade_side: NDArray[np.int8]
     moves: Array
     targets: NDArray[np.int64]
+    lapse_ts: NDArray[np.int64]
     first: int
     offset: int
     tick_nanos: int
@@ -73,12 +74,15 @@ class Team:
     file: Records = field(default_factory=lambda: np.zeros(0, FILE_ORDER))
     journal: bool = False
     keeps_orders: bool = False
+    orders_may_wait: bool = False  # for a book, in any number
 
     @property
     def slots(self) -> int:
         """The most orders that an account can have at once."""
         if not len(self.file):
             return _core.STRATEGY_SLOTS
+        if self.orders_may_wait:
+            return len(self.file)
         rests = np.isin(self.file["type"], [TYPES.index("limit"), TYPES.index("post_only")])
         cancels = np.sort(np.where(rests, self.file["cancel_ts"], NEVER))
         return int((np.cumsum(rests) - np.searchsorted(cancels, self.file["ts"])).max()) + 1

@@ -1,5 +1,6 @@
 """Settings of a backtest. docs/settings.md explains each."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -36,6 +37,12 @@ def _as_weight(value: Any) -> Any:
     return value
 
 
+def _as_lots(value: Any) -> Any:
+    if re.fullmatch(r"\d*\.\d*[1-9]\d*", str(value)):
+        raise ValueError("it counts whole lots, whose size `leadline inspect` shows")
+    return value
+
+
 Delay = Annotated[str, parsed_by(_delay_ns)]
 Period = Annotated[str, parsed_by(_period_ns)]
 Off = BeforeValidator(_number_or_off)
@@ -63,7 +70,7 @@ class CostConfig(Section):
 
 class StrategyConfig(Section):
     name: Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"] | None = None
-    size: int = Field(default=1, ge=1, le=MOST_LOTS)
+    size: Annotated[int, BeforeValidator(_as_lots)] = Field(default=1, ge=1, le=MOST_LOTS)
     horizon: str | None = None
     threshold: Ticks = 0.25
     exit_threshold: Ticks = 0.0

@@ -10,7 +10,7 @@ from leadline.data.events import FAULTS, UNCHANGED
 from leadline.data.market import CLOSE, HIGH, LATEST_NS, LEVELS, LOW, NANO, OPEN, Ints, from_nanos
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
-from leadline.sim.codes import MOST_LOTS
+from leadline.sim.codes import MOST_LOTS, NEVER
 from leadline.sim.contract import Contract
 
 _AGGRESSORS = {"buy": 1, "sell": -1, "": 0, None: 0, 1: 1, -1: -1, 0: 0}
@@ -23,6 +23,7 @@ class Event:
     values: Ints  # flat, in ticks and lots
     trades: Ints  # [trades, 3]: price in nanos, lots, side
     first: bool
+    lapse_ts: int
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Gate:
     status: str = "waiting"
     last_ts: int = -1  # of any usable update
     last_event_ts: int = -1  # or -1 after a break
+    lapse_ts: int = NEVER  # of the first unusable book since the last usable one
     last_values: list[int] = field(default_factory=list)
     waiting: list[list[int]] = field(default_factory=list)  # trades that came with no usable book, after their time
 
@@ -56,14 +58,17 @@ class Gate:
 
         self.waiting = [own for own in self.waiting if ts - own[0] <= self.gap_ns] + [[ts, *own] for own in fresh]
         if not sound:
-            return self._skip("bad_number")
+            return self._lapse(ts, "bad_number")
         last, verdict = np.array(self.last_values or [0] * levels.size).reshape(4, LEVELS), np.empty(1, np.uint8)
         _core.judge_books(levels, np.ones(1, bool), last, verdict)
         if fault := _FAULT_NAMES.get(int(verdict[0])):
-            return self._skip(fault)
+            return self._lapse(ts, fault)
         same = verdict[0] == UNCHANGED and not self.waiting and ts - self.last_ts <= self.gap_ns
         self.last_ts = ts
-        return self._skip("unchanged") if same and self.last_event_ts >= 0 else self._event(ts, levels.ravel())
+        if same and self.last_event_ts >= 0:
+            self.lapse_ts = NEVER
+            return self._skip("unchanged")
+        return self._event(ts, levels.ravel())
 
     def bar(self, ts: int, bar: list[Any]) -> Event | None:
         ts, numbers = _time(ts), _numbers("open, high, low, close and volume", bar)
@@ -84,7 +89,12 @@ class Gate:
         trades = np.array(self.waiting, np.int64).reshape(-1, 4)[:, 1:]
         self.status, self.last_values, self.waiting = "first" if first else "new", values.tolist(), []
         self.last_ts = self.last_event_ts = ts
-        return Event(ts, values, trades, first)
+        lapse_ts, self.lapse_ts = self.lapse_ts, NEVER
+        return Event(ts, values, trades, first, lapse_ts)
+
+    def _lapse(self, ts: int, status: str) -> Event | None:
+        self.lapse_ts = min(self.lapse_ts, ts)
+        return self._skip(status)
 
     def _skip(self, status: str) -> Event | None:
         self.status = status
@@ -92,7 +102,10 @@ class Gate:
 
     def _trades(self, trades: Any) -> list[list[int]]:
         try:
-            rows = [(float(price), float(size), _AGGRESSORS[side]) for price, size, side in trades]
+            rows = [
+                (float(price), float(size), _AGGRESSORS[side])
+                for price, size, side in (() if trades is None else trades)
+            ]
         except (TypeError, ValueError, KeyError) as error:
             raise LeadlineError(
                 '`trades` is a list of (price, size, side), where the side is the aggressor: "buy", "sell" or None.'

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -52,11 +52,19 @@ class Tape:
                     market.trades.side[trades],
                     np.zeros((count, 0), np.float32) if moves is None else moves,
                     self.targets[rows],
+                    self._lapse_ts(rows),
                     first,
                     rows.start,
                     market.instrument.tick_nanos,
                     next_ts if stop == piece.stop else -1,
                 )
+
+    def _lapse_ts(self, rows: slice) -> Ints:
+        lapses = self.market.lapses
+        own = slice(*np.searchsorted(lapses.event, [rows.start, rows.stop]))
+        times = np.full((rows.stop - rows.start) * (own.start < own.stop), NEVER)
+        times[lapses.event[own] - rows.start] = lapses.ts[own]
+        return times
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,7 @@ def batch_size(team: Team) -> int:
 
 
 def replay(engine: Engine, tape: Tape, pieces: Sequence[range], terms: Records, team: Team) -> Outcome:
+    team = replace(team, orders_may_wait=bool(len(tape.market.lapses.ts)))
     events = sum(map(len, pieces))
     quiet = events * len(terms) * (1 + team.members) < _QUIET_WORK * (1 if isinstance(engine, Cpu) else 1000)
     with progress("Simulating", max(events, 1), quiet=quiet) as show:

@@ -22,18 +22,6 @@ _MOST_SETTINGS, _MOST_ON_AN_AXIS = 10**7, 10**6
 _DRAWN_VALUES = 100
 _SECTIONS = "strategy.", "risk.", "costs."
 _FIXED = "strategy.name", "costs.multiplier", "costs.linear"
-_SCRIPTED = "size", "lookback", "band"
-_READ_BY = {
-    "taker": ("size", "horizon", "threshold", "exit_threshold"),
-    "maker": ("size", "horizon", "pull", "skew", "inventory_skew"),
-    "ensemble": ("size", "threshold", "exit_threshold"),
-    "random": ("size", "lookback", "seed"),
-    **dict.fromkeys(("momentum", "mean-reversion", "vwap"), _SCRIPTED),
-}
-_UNUSED_ON = {
-    "book": ("costs.spread", "costs.slippage"),
-    "bars": ("costs.latency", "costs.response_latency", "costs.queue", "costs.queue_weight", "risk.atr_interval"),
-}
 
 Axes = dict[str, list[Any]]
 
@@ -83,16 +71,6 @@ def _listed(name: str, values: Any, config: BacktestConfig) -> list[Any]:
     if timed:
         return [duration_text(round(step)) for step in steps]
     return [round(step) if isinstance(low, int) else float(f"{round(step, 15):.10g}") for step in steps]
-
-
-def require_effect(axes: Axes, setup: Setup, config: BacktestConfig) -> None:
-    unused = {f"strategy.{key}" for key in vars(config.strategy) if key not in _READ_BY.get(setup.strategy, ())}
-    unused |= {name for name in axes if setup.strategy == "orders" and name.startswith("risk.")}
-    for name in axes:
-        if name in unused or name in _UNUSED_ON[setup.contract.kind]:
-            raise LeadlineError(
-                f"--sweep: {name} has no effect on {setup.strategy} with this {setup.contract.kind} data."
-            )
 
 
 @dataclass(frozen=True)

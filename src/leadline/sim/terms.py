@@ -24,14 +24,14 @@ class Setup:
 
     def fields(self, config: BacktestConfig) -> dict[str, Any]:
         costs, strategy, contract = config.costs, config.strategy, self.contract
-        risk = NO_RISK if self.strategy in ("orders", "buy-and-hold") else config.risk
+        risk = NO_RISK if self.strategy == "orders" else config.risk
         delayed = contract.kind == "book"
         answered = delayed and self.strategy != "orders"  # a file does not listen
         weight = costs.queue_weight
         return {
             "latency_ns": delayed * duration_ns(costs.latency),
             "response_ns": answered * duration_ns(costs.response_latency or costs.latency),
-            "queue": 0 if costs.queue == "conservative" else 2 if weight == "log" else 1,
+            "probabilistic": costs.queue == "probabilistic",
             "queue_half_powers": 0 if weight == "log" else round(2 * weight),
             "fee_per_lot": tuple(
                 fee * contract.lot_nanos / NANO / contract.cash_unit for fee in (costs.maker_fee, costs.taker_fee)
@@ -43,12 +43,12 @@ class Setup:
             "column": self.columns.get(strategy.horizon, 0),
             "sample_ns": duration_ns(config.backtest.sample),
             **{name: value for name, value in vars(strategy).items() if name not in ("name", "horizon")},
-            "skew_per_lot": strategy.inventory_skew / strategy.size,
+            "per_size": 1 / strategy.size,
             "equity": config.risk.equity / contract.cash_unit,
             **{name: getattr(risk, name) for name in ("margin", "breaker", "trailing_stop", "position_limit", "kelly")},
             "atr_ns": duration_ns(risk.atr_interval),
             "hold_ns": duration_ns(risk.max_hold) if risk.max_hold else 0,
-            "flat_at_end": risk.flat_at_end or self.strategy == "buy-and-hold",
+            "flat_at_end": risk.flat_at_end,
         }
 
     def terms(self, *configs: BacktestConfig) -> Records:

@@ -11,8 +11,8 @@ from leadline.data.market import iso
 from leadline.runtime.settings import duration_ns, duration_text
 from leadline.sim import metrics
 from leadline.sim.accounts import Engine, Team
-from leadline.sim.codes import LIQUIDITY, REASONS, Records
-from leadline.sim.config import BacktestConfig
+from leadline.sim.codes import LIQUIDITY, MOST_LOTS, REASONS, Records
+from leadline.sim.config import NO_RISK, BacktestConfig, StrategyConfig
 from leadline.sim.contract import Reals
 from leadline.sim.curves import Curves, trace
 from leadline.sim.replay import Tape, replay
@@ -68,13 +68,21 @@ def play(trial: Trial) -> Played:
     return Played(account, fills, fees, curves, found)
 
 
-def baselines(trial: Trial) -> dict[str, dict[str, float]]:
-    """On the same events, at the same costs and size."""
-    found = {"flat": {"net_pnl": 0.0}}
+def baselines(trial: Trial, played: Played) -> dict[str, dict[str, float]]:
+    """On the same events and at the same costs, with the largest position that the strategy held, and no risk rule."""
+    contract, found = trial.setup.contract, {"flat": {"net_pnl": 0.0, "size": 0.0}}
+    lots = min(largest_position(played.fills), MOST_LOTS) or trial.config.strategy.size
+    free = NO_RISK.model_copy(update={"flat_at_end": True})
+    config = trial.config.model_copy(update={"risk": free, "strategy": StrategyConfig(size=lots)})
     for name in "buy-and-hold", "random":
-        own = replace(trial, setup=Setup(name, trial.setup.contract), tape=Tape(trial.tape.market), team=Team())
-        found[name.replace("-", "_")] = {"net_pnl": _net_pnls(own, [trial.config])[0]}
+        own = replace(trial, setup=Setup(name, contract), tape=Tape(trial.tape.market), team=Team())
+        size = float(contract.quantities(np.array(lots)))
+        found[name.replace("-", "_")] = {"net_pnl": _net_pnls(own, [config])[0], "size": size}
     return found
+
+
+def largest_position(fills: Records) -> int:
+    return int(np.abs(np.cumsum(fills["side"] * fills["lots"])).max(initial=0))
 
 
 def what_ifs(trial: Trial) -> dict[str, list[dict[str, Any]]]:

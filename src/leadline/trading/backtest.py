@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from leadline.data.convert import core_count
@@ -16,9 +17,10 @@ from leadline.runtime.settings import as_toml, changed
 from leadline.sim.accounts import Cpu, Engine, Team
 from leadline.sim.config import BacktestConfig
 from leadline.sim.contract import Contract, require_in_range, require_linear
+from leadline.sim.effects import unused_settings
 from leadline.sim.own_tables import read_orders, read_positions
 from leadline.sim.replay import Tape
-from leadline.sim.sweep import Axes, Grid, parse_axes, require_effect
+from leadline.sim.sweep import Axes, Grid, parse_axes
 from leadline.sim.trial import Played, Trial, baselines, drawn_fills, fills_table, play, what_ifs
 from leadline.sim.verdict import judge
 from leadline.trading import notices
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from leadline.trading.signals import Signal
 
 _LEAST_GPU_ACCOUNTS = 512
+_MANY_ORDERS = 2000
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,12 @@ def run_backtest(market: Market, request: Request, folder: RunFolder | None, *, 
     contract, early = _contract(market, request)
     horizons = axes.get("strategy.horizon", [config.strategy.horizon])
     setup, signals = set_up(request.models, request.strategy, contract, horizons)
-    require_effect(axes, setup, config)
+    unused = unused_settings(setup.strategy, market.kind, forecasts=bool(signals))
+    if idle := [name for name in axes if name in unused]:
+        raise LeadlineError(f"--sweep: {idle[0]} has no effect on {setup.strategy} here.")
     parts = choose_parts(market, request.models, config, sweeps=bool(axes))
-    engine = _engine(request.device, math.prod(map(len, axes.values())))
-    tape, team, order_numbers = _inputs(market, request, contract, signals, parts)
+    engine = _engine(request)
+    tape, team, order_numbers, of_tables = _inputs(market, request, contract, signals, parts)
 
     swept = Grid(axes, config, setup).run(engine, tape, tape.pieces([parts.validation]), team) if axes else None
     config = changed(config, swept.chosen if swept else {})
@@ -78,11 +83,15 @@ def run_backtest(market: Market, request: Request, folder: RunFolder | None, *, 
         played.fills["order"] = order_numbers[played.fills["order"] - 1]
 
     metrics = _describe(trial, parts, signals) | played.metrics
-    metrics |= {"baselines": baselines(trial), **what_ifs(trial)}
+    metrics |= {"baselines": baselines(trial, played), **what_ifs(trial)}
     metrics["sweep"] = swept and swept.summary() | _span(market, [parts.validation])
     metrics["notices"] = [
         *notices.of_forecasts(trial, metrics),
+        *(notices.of_runs(market, request.models) if signals else []),
         *early,
+        *of_tables,
+        *notices.of_settings(config, unused),
+        *notices.of_data(market),
         *notices.of_costs(trial, played, list(axes)),
         *notices.of_trading(trial, played),
     ]
@@ -116,33 +125,38 @@ def _contract(market: Market, request: Request) -> tuple[Contract, list[str]]:
 
 def _inputs(
     market: Market, request: Request, contract: Contract, signals: Sequence["Signal"], parts: Parts
-) -> tuple[Tape, Team, Ints | None]:
-    """The last is each order's number in the user's table."""
-    reading = (market.read_with or request.config).data
+) -> tuple[Tape, Team, Ints | None, list[str]]:
+    """The last two are each order's number in the user's table, and notices of that table."""
+    given = request.config.data
+    reading = (market.read_with or request.config).data.model_copy(update=given.model_dump(exclude_unset=True))
     if "orders" in request.tables:
         orders = read_orders(request.tables["orders"], market, contract, reading)
-        return Tape(market), Team(file=orders.records), orders.numbers
-    first = parts.traded[0].start
-    contract.require_margin(request.config.risk, int(market.mid_half_ticks(slice(first, first + 1))[0]))
+        if (standing := Team(file=orders.records).slots) > _MANY_ORDERS:
+            note(f"Up to {standing:,} orders stand at once, and each event visits them all. Cancels make it faster.")
+        return Tape(market), Team(file=orders.records), orders.numbers, orders.notices
+    risk, axes = request.config.risk, request.axes
+    poorest = {
+        "equity": min(axes.get("risk.equity", [risk.equity])),
+        "margin": max(axes.get("risk.margin", [risk.margin])),
+    }
+    contract.require_margin(risk.model_copy(update=poorest), int(market.mid_half_ticks(np.array([parts.first]))[0]))
     if "positions" in request.tables:
-        return (
-            Tape(market, targets=read_positions(request.tables["positions"], market, contract, reading)),
-            Team(),
-            None,
-        )
+        targets, found = read_positions(request.tables["positions"], market, contract, reading)
+        return Tape(market, targets=targets), Team(), None, found
     if not signals:
-        return Tape(market), Team(), None
+        return Tape(market), Team(), None, []
     from leadline.trading.signals import expected_moves
 
     moves = expected_moves(signals, market, parts.first, core_count())
-    return Tape(market, moves, parts.first), Team(members=moves.shape[1] * (request.strategy == "ensemble")), None
+    return Tape(market, moves, parts.first), Team(members=moves.shape[1] * (request.strategy == "ensemble")), None, []
 
 
-def _engine(device: str, accounts: int) -> Engine:
+def _engine(request: Request) -> Engine:
     """A GPU thread is far slower than a core, so `auto` uses the GPU only for a wide sweep."""
+    device, models, accounts = request.device, request.models, math.prod(map(len, request.axes.values()))
     if device == "cpu" or (device == "auto" and accounts < _LEAST_GPU_ACCOUNTS):
-        if device == "auto":
-            note(f"Simulating on the CPU, which is faster than a GPU under {_LEAST_GPU_ACCOUNTS} accounts.")
+        if device == "auto" and (not models or models[0]._model.device.type == "cuda"):
+            note(f"Simulating on the CPU, as for any run of under {_LEAST_GPU_ACCOUNTS} settings.")
         return Cpu(core_count())
     from leadline.runtime.device import choose_device
     from leadline.sim.gpu import Gpu

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from leadline.trading.signals import Signal
 
 _FORECASTING = "taker", "maker", "ensemble"
-NO_FEES = "Fees are zero, which flatters every strategy. Give --maker-fee and --taker-fee."
+NO_FEES = (
+    "Fees are zero, which flatters every strategy. Give --maker-fee and --taker-fee, in money per contract, or "
+    "--maker-rate and --taker-rate, as shares of the value."
+)
 
 
 def load_models(given: object, device: str) -> list["Forecaster"]:
@@ -63,8 +66,6 @@ def set_up(
     models: Sequence["Forecaster"], strategy: str, contract: Contract, horizons: Sequence[str | None]
 ) -> tuple[Setup, list["Signal"]]:
     if not models or strategy not in _FORECASTING:
-        if any(horizons):
-            raise LeadlineError("strategy.horizon needs a run, and the taker or the maker strategy.")
         return Setup(strategy, contract), []
     from leadline.trading.signals import choose_signals
 

@@ -1,16 +1,54 @@
 """What a reader must know before trusting a backtest's numbers."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from leadline.data.market import iso
+from leadline.data.market import Market, from_nanos, iso
+from leadline.forecast.seen import past_notice, seen_events
 from leadline.report.numbers import duration, money
-from leadline.runtime.settings import duration_ns
+from leadline.runtime.settings import as_mapping, duration_ns
 from leadline.sim.codes import LIQUIDITY
-from leadline.sim.trial import Played, Trial
+from leadline.sim.config import BacktestConfig, RiskConfig
+from leadline.sim.contract import Contract
+from leadline.sim.trial import Played, Trial, largest_position
 from leadline.trading.choices import NO_FEES, has_fees
+
+if TYPE_CHECKING:
+    from leadline.forecast.forecaster import Forecaster
+
+
+def of_runs(market: Market, models: Sequence["Forecaster"]) -> list[str]:
+    notices = [past_notice(own._trained_on, market, seen_events(own._trained_on, market)) for own in models]
+    others = [own._trained_on["symbol"] for own in models if own._trained_on["symbol"] != market.symbol]
+    notices += [f"The model learned from {symbol}, and trades {market.symbol} here." for symbol in others]
+    return list(dict.fromkeys(filter(None, notices)))
+
+
+def of_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
+    usual = as_mapping(BacktestConfig())
+    idle = [name for name, value in as_mapping(config).items() if name in unused and value != usual[name]]
+    return [f"These settings have no effect on this strategy and kind of data: {', '.join(idle)}."] if idle else []
+
+
+def of_data(market: Market) -> list[str]:
+    if not any("bbo" in source.format for source in market.sources):
+        return []
+    return [
+        "This data shows the book only at trades or at intervals. Orders meet stale quotes, and a trade may fill an "
+        "order that came after it, so these fills cannot be trusted. Use MBP-1 or deeper data."
+    ]
+
+
+def capped_notice(risk: RiskConfig, contract: Contract) -> str:
+    caps = [f"the position limit of {risk.position_limit:,} lots"] * bool(risk.position_limit)
+    caps += ["the Kelly cap (which starts at one lot)"] * bool(risk.position_limit and risk.kelly)
+    caps += ["the margin"] * bool(risk.margin)
+    cure = "Raise risk.equity"
+    if risk.position_limit:
+        cure = "Set risk.position_limit=off, or raise it" + " and set risk.kelly=off" * risk.kelly
+    return f"The size was cut by {' or '.join(caps)}. A lot is {from_nanos(contract.lot_nanos)}. {cure}."
 
 
 def of_costs(trial: Trial, played: Played, swept: list[str]) -> list[str]:
@@ -28,6 +66,8 @@ def of_costs(trial: Trial, played: Played, swept: list[str]) -> list[str]:
             f"The latency, {costs.latency}, is under the feed's own delay of {duration(delay / 1e9)}, so orders meet "
             "books that were gone before anyone here saw them. Give a --latency that includes that delay."
         )
+    if swept and not played.metrics["orders"]:
+        notices.append("The sweep's choice never trades here. Not trading is what wins when every other setting loses.")
     if chosen := [name for name in swept if name.startswith("costs.")]:
         notices.append(
             f"The sweep also chose {', '.join(chosen)}. It favours the lowest costs, which may not be yours."
@@ -36,18 +76,31 @@ def of_costs(trial: Trial, played: Played, swept: list[str]) -> list[str]:
 
 
 def of_trading(trial: Trial, played: Played) -> list[str]:
-    counts, market, notices = played.account["counts"], trial.tape.market, []
+    counts, market, contract, notices = played.account["counts"], trial.tape.market, trial.setup.contract, []
     if (outside := len(trial.team.file) - counts["orders"]) > 0:
         span = f"{iso(market.ts[trial.pieces[0].start])} to {iso(market.ts[trial.pieces[-1].stop - 1])}"
         notices.append(
             f"{outside:,} of {len(trial.team.file):,} orders met no market, and were left out: they fall in a "
             f"break, or outside the traded events, {span}."
         )
+    if counts["waited"]:
+        notices.append(f"{counts['waited']:,} orders arrived while the feed showed no usable book, and waited for one.")
     if counts["capped"]:
+        held = contract.quantities(np.array(largest_position(played.fills)))
+        notices.append(f"{capped_notice(trial.config.risk, contract)} The largest position was {held:,.10g}.")
+    exits = {name: played.metrics["forced_exits"][name] for name in ("trailing_stop", "holding_time", "margin")}
+    if trial.setup.strategy == "positions" and any(exits.values()):
+        listed = ", ".join(f"{count:,} by {name.replace('_', ' ')}" for name, count in exits.items() if count)
         notices.append(
-            f"The position limit, the Kelly cap or the margin cut the target position at {counts['capped']:,} events. "
-            "The Kelly cap starts at one lot; --set risk.kelly=off lifts it."
+            f"Risk rules closed your positions ({listed}), and kept them closed at {counts['barred']:,} events. To "
+            "follow them as given, set risk.trailing_stop and the other rules to off."
         )
+    if left := played.metrics["final_position"]:
+        notices.append(f"A position of {left:,.10g} is still open. It is marked at the mid, with no cost to close it.")
+    if trial.setup.strategy in ("momentum", "mean-reversion", "vwap"):
+        waiting = sum(min(len(own), trial.config.strategy.lookback) for own in trial.pieces)
+        if 2 * waiting > sum(map(len, trial.pieces)):
+            notices.append("The strategy waits strategy.lookback events in each segment, which is most of this data.")
     if counts["lots_beyond_book"]:
         notices.append(
             f"At a segment's end, {counts['lots_beyond_book']:,} lots found no visible size, and were closed a tick "

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from leadline.data.market import LEVELS, NANO, Market
-from leadline.runtime.errors import LeadlineError
+from leadline.data.clock import LEAST_COUNT
+from leadline.data.market import LEVELS, NANO, Market, iso, require_market
+from leadline.runtime.errors import LeadlineError, warn
 from leadline.sim.accounts import STATE_TYPES, Accounts, Cpu, Stretch, Team
 from leadline.sim.codes import ACCOUNT, CANCEL_SENT, FILL, JOURNAL_ROW, NEVER, REASONS, TYPES, Records
 from leadline.sim.config import BacktestConfig
@@ -19,6 +20,7 @@ from leadline.sim.gate import Event, Gate
 from leadline.sim.saved import as_plain, from_plain
 from leadline.sim.terms import Setup, fees_paid, fill_fees, net_pnl, require_no_overflow
 from leadline.sim.trial import fills_table
+from leadline.trading.notices import capped_notice
 
 if TYPE_CHECKING:
     from leadline.trading.signals import Signal
@@ -72,8 +74,14 @@ class Paper:
         self._units = np.repeat([sizes["tick_size"], sizes["lot_size"]] * 2, LEVELS)
         if contract.kind == "bars":
             self._units = np.array([sizes["tick_size"]] * 4 + [sizes["lot_size"]])
+        self._warned: set[str] = set()
         self._warm = False  # the streams go on from a warm-up, so the first event must not reset them
-        self._identity = {"terms": as_plain(self._terms), **asdict(contract), "horizons": [own.keys for own in signals]}
+        self._identity = {
+            "terms": as_plain(self._terms),
+            **asdict(contract),
+            "gap_ns": gap_ns,
+            "horizons": [own.keys for own in signals],
+        }
 
     def __repr__(self) -> str:
         return f"<Paper {self._setup.strategy}: position {self.position:g}, net P&L {self.net_pnl:g}>"
@@ -124,8 +132,29 @@ class Paper:
         self._warm = False
         return self._step(rows)
 
+    def replay(self, market: Market) -> Step:
+        """Step through a market's events, and end a segment at each of its breaks. Its last segment stays open."""
+        require_market(market)
+        steps, tick, lot, trades = [], market.tick_size, market.lot_size, market.trades
+        lapses = dict(zip(market.lapses.event.tolist(), market.lapses.ts.tolist(), strict=True))
+        starts, breaks = np.searchsorted(trades.event, np.arange(len(market) + 1)), market.resets()
+        for event, (ts, values) in enumerate(zip(market.ts, market.values, strict=True)):
+            if event and breaks[event]:
+                steps.append(self.end_segment())
+            if market.kind == "bars":
+                steps.append(self.step_bar(ts, *values * np.array([tick] * 4 + [lot])))
+                continue
+            if event in lapses:
+                self.step(lapses[event], [], [], [], [])
+            own = slice(starts[event], starts[event + 1])
+            prints = zip(trades.price_nanos[own] / NANO, trades.size[own] * lot, trades.side[own], strict=True)
+            bid_px, bid_sz, ask_px, ask_sz = values * np.array([[tick], [lot], [tick], [lot]])
+            steps.append(self.step(ts, bid_px, bid_sz, ask_px, ask_sz, prints))
+        return Step([own for step in steps for own in step.orders], [own for step in steps for own in step.fills])
+
     def warm_up(self, market: Market) -> None:
         """Let the forecaster see what came just before, without trading it."""
+        require_market(market)
         if self._gate.last_event_ts >= 0:
             raise LeadlineError("The account is trading. Call warm_up() before the first step, or after end_segment().")
         for stream, _, _ in self._streams:
@@ -179,7 +208,18 @@ class Paper:
             self._setup.contract.require_margin(self._risk, int(mid))
         closing = self._close(event.ts) if event.first else np.zeros(0, JOURNAL_ROW)
         rows = self._advance([] if event.first else [self._gate.last_values], event, self._moves(event), -1)
-        self._gate, self._warm = gate, False
+        self._gate, self._warm, before = gate, False, self._gate
+        if (closing["entry"] == FILL).any():
+            warn(
+                f"After the silence since {iso(before.last_ts)}, the position was closed on the last book, as in a "
+                "backtest. If that was an outage, a real account would have held it throughout."
+            )
+        if "capped" not in self._warned and self._accounts.read()["counts"]["capped"][0]:
+            self._warned.add("capped")
+            warn(capped_notice(self._risk, self._setup.contract))
+        if "ts" not in self._warned and event.ts < LEAST_COUNT["ns"]:
+            self._warned.add("ts")
+            warn(f"The paper account gets times in {iso(event.ts)[:4]}. `ts` counts nanoseconds.")
         return self._step(np.concatenate([closing, rows]))
 
     def _moves(self, event: Event) -> Any:
@@ -216,6 +256,7 @@ class Paper:
             side.astype(np.int8),
             np.tile(moves, (len(ts), 1)),
             np.zeros(0, np.int64),
+            np.full(len(ts), event.lapse_ts if event else NEVER),
             len(last),
             0,
             self._setup.contract.tick_nanos,

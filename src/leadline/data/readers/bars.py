@@ -38,6 +38,7 @@ def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, tally
         bars = rows["bars"]
         ts = rows["ts"] + rows["interval"] * ~rows["stamps_close"]
         interval = interval or int(rows["interval"][0])
+        tally.bar_shift_ns = max(tally.bar_shift_ns, int(ts[0] - rows["ts"][0]))
         if not np.isin(rows["interval"], (0, interval)).all():
             raise LeadlineError("The files' bars differ in length. Give files of one length, or set data.bar_interval.")
         body = bars[:, [OPEN, CLOSE]]

@@ -11,13 +11,15 @@ void cross_at(Desk& desk, Order& order, int64_t now, const Bar<Number>& bar, int
   fill(desk, order, now, order.left, price + order.side * bar.cost_to_cross(desk.terms), kTaken, price);
 }
 
-// An order takes at the open, plus half the spread and the slippage, if its limit allows that.
+// An order whose limit reaches the open plus half the spread takes there, and pays the slippage up to its limit.
 template <typename Number>
 void arrive(Desk& desk, Order& order, int64_t now, const Bar<Number>& bar) {
-  const int64_t margin = order.side * (2 * order.price - bar.open());
-  if (order.type == kMarket || (margin > 0 && margin >= bar.cost_to_cross(desk.terms))) {
+  if (order.cancel_ts <= desk.account.last_ts) return end(desk, order, now);
+  const int64_t reach = order.type == kMarket ? kNever : order.side * (2 * order.price - bar.open());
+  if (reach > 0 && reach >= desk.terms.half_spread) {
     if (order.type == kPostOnly) return reject(desk, order, now);
-    cross_at(desk, order, now, bar, bar.open());
+    const int64_t price = bar.open() + order.side * least(reach, bar.cost_to_cross(desk.terms));
+    fill(desk, order, now, order.left, price, kTaken, bar.open());
   }
   rest_or_expire(desk, order, now);
 }
@@ -58,6 +60,7 @@ void meet_event(Desk& desk, int64_t now, const Bar<Number>& bar, const Trades&) 
     trade_through(desk, now, bar, side);
     touch_stop(desk, now, bar);
   }
+  if (desk.account.belief.entered_ts == now) desk.account.belief.entered_ts = desk.account.last_ts;  // the bar's start
 }
 
 template <typename Number>

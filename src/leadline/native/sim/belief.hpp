@@ -29,7 +29,7 @@ inline void believe(Desk& desk, Order& order, int64_t now, int64_t mid) {
   const int64_t before = belief.position;
   belief.position += order.side * news.lots, belief.cash -= order.side * news.value, belief.fees += news.fee;
   if (sign(belief.position) == sign(before)) return;
-  belief.entered_ts = now, belief.best_mid = mid;
+  belief.entered_ts = now, belief.best_mid = mid, belief.has_stop = false;
   if (!before) return;
   // The lots that went past flat, and their share of the fee, belong to the next round trip.
   const double share = double(absolute(belief.position)) / double(news.lots);

@@ -12,22 +12,23 @@ void restore_liquidity(Desk& desk, const Book<Number>& book) {
   Account& account = desk.account;
   int64_t kept = 0;
   for (int64_t i = 0; i < account.used_levels; ++i) {
-    const Used used = desk.used[i];
-    if (book.shown_at(used.side, used.price) == used.shown) desk.used[kept++] = used;
+    Used used = desk.used[i];
+    const int64_t shown = book.shown_at(used.side, used.price);
+    used.out_of_sight = shown == kOutOfSight;
+    if (shown == used.shown || used.out_of_sight) desk.used[kept++] = used;
   }
   account.used_levels = kept;
 }
 
-// The record of one visible level. There are no more records than such levels.
+// The record of one visible level. There is a slot for each of those, so if all are taken, one is out of sight.
 inline Used& used_at(Desk& desk, int64_t side, int64_t price, int64_t shown) {
-  Account& account = desk.account;
-  int64_t i = 0;
-  while (i < account.used_levels && (desk.used[i].side != side || desk.used[i].price != price)) ++i;
-  if (i == account.used_levels) {
-    account.used_levels = least(i + 1, kUsedSlots);
-    desk.used[i = account.used_levels - 1] = {side, price, shown, 0};
+  int64_t& count = desk.account.used_levels;
+  int64_t spare = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (desk.used[i].side == side && desk.used[i].price == price) return desk.used[i];
+    if (desk.used[i].out_of_sight) spare = i;
   }
-  return desk.used[i];
+  return desk.used[count < kUsedSlots ? count++ : spare] = {side, price, shown, 0, false};
 }
 
 // Shows `meet` each opposite level within the order's limit that has size left, for as long as it returns true.
@@ -66,6 +67,13 @@ void arrive(Desk& desk, Order& order, const Book<Number>& book) {
   }
   rest_or_expire(desk, order, now);
   if (order.stage == kResting) join_queue(order, book.shown_at(order.side, order.price));
+}
+
+// While the feed shows no usable book, an order waits for the next one.
+inline void wait_for_book(Desk& desk, Order& order, int64_t next_ts) {
+  ++desk.account.counts.waited;
+  if (order.cancel_ts < next_ts) return end(desk, order, order.cancel_ts);
+  order.arrival_ts = next_ts;
 }
 
 // A trade at our price must first clear the queue, and one beyond it need not. Our orders share its size.

@@ -53,18 +53,20 @@ class FieldList {
     return list.checked(sizeof(Own));   \
   }
 
-LEADLINE_FIELDS(Terms, F(latency_ns), F(response_ns), F(queue), F(queue_half_powers), F(fee_per_lot), F(fee_rate),
-                F(half_spread), F(slippage), F(strategy), F(column), F(size), F(seed), F(lookback), F(sample_ns),
-                F(threshold), F(exit_threshold), F(pull), F(skew), F(skew_per_lot), F(band), F(equity), F(margin),
-                F(breaker), F(trailing_stop), F(position_limit), F(kelly), F(atr_ns), F(hold_ns), F(flat_at_end))
+LEADLINE_FIELDS(Terms, F(latency_ns), F(response_ns), F(probabilistic), F(queue_half_powers), F(fee_per_lot),
+                F(fee_rate), F(half_spread), F(slippage), F(strategy), F(column), F(size), F(seed), F(lookback),
+                F(sample_ns), F(threshold), F(exit_threshold), F(pull), F(skew), F(inventory_skew), F(per_size),
+                F(band), F(equity), F(margin), F(breaker), F(trailing_stop), F(position_limit), F(kelly), F(atr_ns),
+                F(hold_ns), F(flat_at_end))
 LEADLINE_FIELDS(News, F(ts), F(lots), F(value), F(fee))
 LEADLINE_FIELDS(Order, F(id), F(side), F(type), F(price), F(reason), F(stage), F(left), F(believed_left), F(arrival_ts),
                 F(cancel_ts), F(end_known_ts), F(ahead), F(shown), F(traded), F(first_news), F(later_news))
-LEADLINE_FIELDS(Used, F(side), F(price), F(shown), F(lots))
+LEADLINE_FIELDS(Used, F(side), F(price), F(shown), F(lots), F(out_of_sight))
 LEADLINE_FIELDS(Ledger, F(position), F(cash), F(fills), F(lots), F(value), F(load))
-LEADLINE_FIELDS(Counts, F(orders), F(ordered_lots), F(rejected), F(outside), F(capped), F(lots_beyond_book))
-LEADLINE_FIELDS(Belief, F(position), F(cash), F(entered_ts), F(best_mid), F(fees), F(profit_at_entry), F(wins),
-                F(losses), F(won), F(lost), F(kelly))
+LEADLINE_FIELDS(Counts, F(orders), F(ordered_lots), F(rejected), F(outside), F(waited), F(capped), F(barred),
+                F(lots_beyond_book))
+LEADLINE_FIELDS(Belief, F(position), F(cash), F(entered_ts), F(best_mid), F(has_stop), F(stop), F(fees),
+                F(profit_at_entry), F(wins), F(losses), F(won), F(lost), F(kelly))
 LEADLINE_FIELDS(Guard, F(peak_profit), F(stopped_ts), F(exiting), F(barred_side))
 LEADLINE_FIELDS(TrueRange, F(mean), F(periods), F(until_ts), F(high), F(low))
 LEADLINE_FIELDS(Memory, F(target), F(events), F(first_mid), F(deviation), F(usual_deviation), F(volume), F(turnover))
@@ -76,9 +78,9 @@ LEADLINE_FIELDS(Account, F(in_segment), F(overflowed), F(last_ts), F(last_mid), 
 LEADLINE_FIELDS(FileOrder, F(ts), F(side), F(lots), F(type), F(price), F(cancel_ts))
 LEADLINE_FIELDS(JournalRow, F(ts), F(entry), F(order), F(side), F(lots), F(price), F(how), F(reason), F(mid), F(event))
 LEADLINE_FIELDS(Job, F(ts), F(values), F(trade_event), F(trade_price_nanos), F(trade_size), F(trade_side), F(moves),
-                F(targets), F(file), F(terms), F(accounts), F(orders), F(used), F(journal), F(journal_counts), F(first),
-                F(rows), F(trades), F(columns), F(file_orders), F(count), F(members), F(slots), F(journal_capacity),
-                F(keeps_orders), F(offset), F(tick_nanos), F(next_segment_ts))
+                F(targets), F(lapse_ts), F(file), F(terms), F(accounts), F(orders), F(used), F(journal),
+                F(journal_counts), F(first), F(rows), F(trades), F(columns), F(file_orders), F(count), F(members),
+                F(slots), F(journal_capacity), F(keeps_orders), F(offset), F(tick_nanos), F(next_segment_ts))
 
 #undef F
 #undef LEADLINE_FIELDS

@@ -21,7 +21,7 @@ inline int64_t work_off_queue(Order& order, int64_t lots) {
 }
 
 inline double queue_weight(const Terms& terms, double lots) {
-  if (terms.queue == kLog) return logarithm(1 + lots);
+  if (!terms.queue_half_powers) return logarithm(1 + lots);
   double weight = terms.queue_half_powers % 2 ? sqrt(lots) : 1;
   for (int64_t i = 2; i <= terms.queue_half_powers; i += 2) weight *= lots;
   return weight;
@@ -32,7 +32,7 @@ inline double queue_weight(const Terms& terms, double lots) {
 inline void follow_display(const Terms& terms, Order& order, int64_t shown) {
   if (shown == order.shown || shown == kOutOfSight) return;
   const int64_t expected = order.shown - order.traded;
-  if (terms.queue != kConservative && shown < expected && order.ahead > 0) {
+  if (terms.probabilistic && shown < expected && order.ahead > 0) {
     const double fall = double(expected - shown);
     const double ahead = queue_weight(terms, order.ahead);
     const double behind = queue_weight(terms, most(double(expected) - order.ahead, 0.0));

@@ -24,12 +24,14 @@ inline bool has_stop(const Desk& desk) {
   return desk.terms.trailing_stop > 0 && desk.account.range.periods && desk.account.belief.position;
 }
 
-// In half ticks: so many ATR, of at least a tick each, behind the best mid since entry.
-inline int64_t stop_price(const Desk& desk) {
-  const Belief& belief = desk.account.belief;
+// In half ticks: so many ATR, of at least a tick each, behind the best mid since entry. It only ever tightens.
+inline int64_t stop_price(Desk& desk) {
+  Belief& belief = desk.account.belief;
   const double ticks = desk.terms.trailing_stop * most(desk.account.range.mean / 2, 1.0);
-  const int64_t down = whole(ticks);
-  return belief.best_mid - sign(belief.position) * 2 * (down + (double(down) < ticks));
+  const int64_t down = whole(ticks), side = sign(belief.position);
+  const int64_t stop = belief.best_mid - side * 2 * (down + (double(down) < ticks));
+  if (!belief.has_stop || side * (stop - belief.stop) > 0) belief.stop = stop, belief.has_stop = true;
+  return belief.stop;
 }
 
 inline int64_t margin_cap(const Terms& terms, double equity, int64_t mid) {

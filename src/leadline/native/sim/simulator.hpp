@@ -15,7 +15,7 @@ constexpr int64_t kLastBookNs = 1'000'000'000;  // how long a segment's last boo
 
 // The clock has reached `now`, and `view` is the book that stood until then, or the bar that has just closed.
 template <typename View>
-void catch_up(Desk& desk, const Job& job, int64_t now, const View& view) {
+void catch_up(Desk& desk, const Job& job, int64_t now, const View& view, int64_t lapse_ts) {
   Account& account = desk.account;
   const int64_t before_ts = View::kIsBar ? account.last_ts + 1 : now;
   for (bool more = true; more;) {  // a file's orders go one by one, so that few are ever in flight
@@ -31,6 +31,8 @@ void catch_up(Desk& desk, const Job& job, int64_t now, const View& view) {
     deliver(desk, more ? next->ts + desk.terms.latency_ns + 1 : before_ts, [&](Order& order) {
       if constexpr (View::kIsBar) {
         arrive(desk, order, now, view);
+      } else if (order.arrival_ts >= lapse_ts) {
+        wait_for_book(desk, order, now);
       } else {
         arrive(desk, order, view);
       }
@@ -55,7 +57,10 @@ void close_segment(Desk& desk, const Job& job, const View& last) {
   Account& account = desk.account;
   const int64_t now = account.last_ts;
   if constexpr (!View::kIsBar) {
-    catch_up(desk, job, job.file_orders ? least(job.next_segment_ts, now + kLastBookNs + 1) : now + 1, last);
+    catch_up(desk, job, job.file_orders ? least(job.next_segment_ts, now + kLastBookNs + 1) : now + 1, last, kNever);
+  }
+  for (int64_t i = 0; i < account.working; ++i) {
+    if (desk.orders[i].stage != kEnded) cancel(desk, desk.orders[i], now);
   }
   end_all(desk, now);
   const int64_t entered_ts = account.belief.entered_ts;
@@ -84,7 +89,7 @@ void step(Desk& desk, const Job& job, int64_t now, const View& view, const Trade
   Account& account = desk.account;
   const int64_t mid = view.mid();
   if (account.in_segment) {
-    catch_up(desk, job, now, View::kIsBar ? view : View{view.row - View::kWidth});
+    catch_up(desk, job, now, View::kIsBar ? view : View{view.row - View::kWidth}, advice.lapse_ts);
     meet_event(desk, now, view, trades);
     hear(desk, now, mid);
   } else if constexpr (View::kIsBar) {
@@ -100,6 +105,7 @@ void step(Desk& desk, const Job& job, int64_t now, const View& view, const Trade
       if (cap != kOverruled) quote(desk, now, view, advice.move, cap);
     } else {
       account.memory.target = choose_target(desk, now, view, trades, advice);
+      if (sign(account.memory.target) != account.guard.barred_side) account.guard.barred_side = 0;
       if (cap != kOverruled) pursue(desk, now, view, account.memory.target, cap, advice.strategy == kTaker);
     }
   }
@@ -127,10 +133,10 @@ void run_account(const Job& job, int64_t index, const Terms& terms, Account& acc
     const int64_t now = job.ts[row];
     const float* moves = job.moves + row * job.columns;
     Advice advice = {Strategy(terms.strategy), job.columns ? moves[terms.column] : 0,
-                     job.targets ? job.targets[row] : 0};
+                     job.targets ? job.targets[row] : 0, job.lapse_ts ? job.lapse_ts[row] : kNever};
     for (int64_t member = 0; member < job.members; ++member) {
       Desk paper = member_desk(member);
-      step(paper, job, now, view_at(row), trades, {kTaker, moves[member], 0});
+      step(paper, job, now, view_at(row), trades, {kTaker, moves[member], 0, advice.lapse_ts});
       const double profit = profit_at(paper.account.belief, paper.account.last_mid);
       sample_return(paper.account.returns, now, terms.sample_ns, profit);
       account.overflowed |= paper.account.overflowed;

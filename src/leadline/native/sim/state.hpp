@@ -10,20 +10,20 @@ namespace leadline::sim {
 
 enum Type : int64_t { kMarket, kLimit, kIoc, kPostOnly };
 enum Liquidity : int64_t { kMade, kTaken };
-enum QueueModel : int64_t { kConservative, kPower, kLog };
 enum Reason : int64_t { kOwnChoice, kBreaker, kMargin, kTrailingStop, kHoldingTime, kSegmentEnd };
 enum Strategy : int64_t { kTaker, kMaker, kEnsemble, kRandom, kMomentum, kReversion, kVwap, kTargets, kFile, kHold };
 enum Stage : int64_t { kInFlight, kResting, kEnded };
 enum Entry : int64_t { kFill, kSent, kCancelSent };
 
-// A risk rule is off at 0.
+// A risk rule is off at 0. Each number follows from one setting alone, which a sweep relies on.
 struct Terms {
-  int64_t latency_ns, response_ns, queue, queue_half_powers;
+  int64_t latency_ns, response_ns, probabilistic;
+  int64_t queue_half_powers;           // or 0 for log(1 + x)
   double fee_per_lot[2], fee_rate[2];  // by Liquidity
   int64_t half_spread, slippage;       // on bars, in half ticks
 
   int64_t strategy, column, size, seed, lookback, sample_ns;
-  double threshold, exit_threshold, pull, skew, skew_per_lot, band;
+  double threshold, exit_threshold, pull, skew, inventory_skew, per_size, band;
 
   double equity, margin, breaker, trailing_stop;
   int64_t position_limit, kelly, atr_ns, hold_ns, flat_at_end;
@@ -46,7 +46,7 @@ struct Order {
 
 // Liquidity that we took from a level, while it displayed `shown`.
 struct Used {
-  int64_t side, price, shown, lots;
+  int64_t side, price, shown, lots, out_of_sight;
 };
 
 constexpr int64_t kUsedSlots = 2 * kDepth;
@@ -58,12 +58,12 @@ struct Ledger {
 };
 
 struct Counts {
-  int64_t orders, ordered_lots, rejected, outside, capped, lots_beyond_book;
+  int64_t orders, ordered_lots, rejected, outside, waited, capped, barred, lots_beyond_book;
 };
 
 // What the strategy has heard so far. Nothing that decides may look at the ledger.
 struct Belief {
-  int64_t position, cash, entered_ts, best_mid;
+  int64_t position, cash, entered_ts, best_mid, has_stop, stop;
   double fees, profit_at_entry, wins, losses, won, lost, kelly;
 };
 

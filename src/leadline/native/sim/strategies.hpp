@@ -6,11 +6,12 @@
 
 namespace leadline::sim {
 
-// What a strategy is given besides the market.
+// What an account is told at an event, besides the market.
 struct Advice {
   Strategy strategy;
   double move;  // expected, in ticks
   int64_t target;
+  int64_t lapse_ts;  // from when the book before this one no longer stood, or kNever
 };
 
 // Takes a side once the signal passes `entry`, and keeps it until the signal falls under `exit`.
@@ -81,8 +82,7 @@ int64_t choose_target(Desk& desk, int64_t now, const View& view, const Trades& t
 template <typename View>
 void pursue(Desk& desk, int64_t now, const View& view, int64_t target, int64_t cap, bool at_touch) {
   Account& account = desk.account;
-  if (sign(target) != account.guard.barred_side) account.guard.barred_side = 0;
-  if (account.guard.barred_side) target = 0;
+  if (account.guard.barred_side) target = 0, ++account.counts.barred;
   if (absolute(target) > cap) target = sign(target) * cap, ++account.counts.capped;
   const int64_t position = account.belief.position, side = sign(target - position);
   if (!side || account.working) return;
@@ -115,11 +115,13 @@ template <typename View>
 void quote(Desk& desk, int64_t now, const View& view, double move, int64_t cap) {
   constexpr double kFarthestTicks = 1000;
   const Terms& terms = desk.terms;
-  const double lean = terms.skew * move - terms.skew_per_lot * double(desk.account.belief.position);
+  const double lean =
+      terms.skew * move - terms.inventory_skew * (double(desk.account.belief.position) * terms.per_size);
   const int64_t back = whole(least(absolute(lean), kFarthestTicks) + 0.5);
   const bool pulled = absolute(move) > terms.pull;
   const int64_t bid = pulled && move < 0 ? kNoQuote : view.touch(+1, terms) - (lean < 0 ? back : 0);
   const int64_t ask = pulled && move > 0 ? kNoQuote : view.touch(-1, terms) + (lean > 0 ? back : 0);
+  desk.account.counts.capped += terms.size > cap;
   Quotes& last = desk.account.quotes;
   if (!last.settled || bid != last.bid || cap != last.cap) keep_quote(desk, now, +1, bid, cap);
   if (!last.settled || ask != last.ask || cap != last.cap) keep_quote(desk, now, -1, ask, cap);
