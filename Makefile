@@ -37,7 +37,8 @@ sanitize: $(READY)
 		--config-settings cmake.define.LEADLINE_SANITIZE=ON --config-settings install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/sanitized.py build/sanitize \
-		tests/data tests/native tests/nn tests/sim tests/forecast/live -k "not interpreter and not compile and not million"
+		tests/data tests/native tests/nn tests/sim tests/forecast/live tests/agents/test_environment.py \
+		-k "not interpreter and not compile and not million"
 
 # The vendor's client pins an older databento-dbn, and hftbacktest an older NumPy, so each gets a folder of its own.
 bench: $(READY)
@@ -50,3 +51,5 @@ bench: $(READY)
 	$(BIN)/python benchmarks/simulate.py --peer build/hftbacktest/bin/python
 	$(BIN)/python benchmarks/train_step.py
 	$(BIN)/python benchmarks/simulate.py --device cuda
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/sb3 stable-baselines3
+	PYTHONPATH=build/sb3 $(BIN)/python benchmarks/agents.py

@@ -95,6 +95,8 @@ def simulate(market, strategy, *settings, engine=None, moves=None, targets=None,
     """An account for each mapping of settings, with made-up expected moves in place of a model's."""
     tape = Tape(market, None if moves is None else np.array(moves, np.float32).reshape(len(market), -1))
     tape = replace(tape, targets=np.array(targets)) if strategy == "positions" else tape
+    if strategy == "agent":
+        tape = replace(tape, targets=np.where(np.arange(len(market)) % 3, -1, np.array(targets) * 37 % 108))
     team = Team(tape.moves.shape[1] if strategy == "ensemble" else 0, journal=journal, keeps_orders=orders)
     team = replace(team, file=file) if strategy == "orders" else team
     terms = terms_for(market, strategy, *settings or [{}])

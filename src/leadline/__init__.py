@@ -12,7 +12,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from leadline.api import backtest, blend, load, paper, read, train
+    from leadline.agents.agent import Agent
+    from leadline.api import backtest, blend, gym_env, load, paper, read, train, train_agent
     from leadline.data.market import Market
     from leadline.forecast.forecaster import Forecaster
     from leadline.runtime.errors import LeadlineError, LeadlineWarning
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from leadline.trading.result import Backtest
 
 __all__ = [
+    "Agent",
     "Backtest",
     "Forecaster",
     "LeadlineError",
@@ -28,14 +30,17 @@ __all__ = [
     "Paper",
     "backtest",
     "blend",
+    "gym_env",
     "load",
     "paper",
     "read",
     "train",
+    "train_agent",
 ]
 
 # Imported on first use, so that `import leadline` and `leadline --help` stay instant.
 _HOMES = {
+    "Agent": "agents.agent",
     "Backtest": "trading.result",
     "Forecaster": "forecast.forecaster",
     "LeadlineError": "runtime.errors",

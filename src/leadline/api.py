@@ -14,13 +14,15 @@ from leadline.runtime.run_folder import RunFolder
 from leadline.runtime.settings import build, merge
 
 if TYPE_CHECKING:
+    from leadline.agents.agent import Agent
+    from leadline.agents.gym_env import GymEnv
     from leadline.forecast.forecaster import Forecaster
     from leadline.trading.paper import Paper
     from leadline.trading.result import Backtest
 
 PathLike = str | os.PathLike[str]
 Moment = str | datetime.date
-Models: TypeAlias = "Forecaster | PathLike | Sequence[Forecaster | PathLike] | None"
+Models: TypeAlias = "Forecaster | Agent | PathLike | Sequence[Forecaster | PathLike] | None"
 
 
 def read(
@@ -72,7 +74,7 @@ def train(
     from leadline.forecast.job import configure, train_forecaster
     from leadline.runtime.device import choose_device
 
-    folder = None if out is None else RunFolder(Path(out).expanduser())
+    folder = _folder("out", out)
     if not isinstance(init, str | os.PathLike | None):
         raise LeadlineError(f"`init` is the folder of a run, not a {type(init).__name__}.")
     named = {"horizons": horizons, "steps": steps, "seed": seed, "init": init and os.fspath(init)}
@@ -81,15 +83,15 @@ def train(
     return train_forecaster(market, chosen, choose_device(device), folder, resume=resume, force=force)
 
 
-def load(run: PathLike, *, device: str = "auto") -> "Forecaster":
-    """Load a finished run, wherever it was trained.
+def load(run: PathLike, *, device: str = "auto") -> "Forecaster | Agent":
+    """Load a forecaster's or an agent's finished run, wherever it was trained.
 
     model = leadline.load("runs/es", device="cpu")
     """
-    from leadline.forecast.forecaster import load_forecaster
+    from leadline.agents.loading import load_run
     from leadline.runtime.device import choose_device
 
-    return load_forecaster(RunFolder(Path(run).expanduser()), choose_device(device), {})
+    return load_run(RunFolder(Path(run).expanduser()), choose_device(device))
 
 
 def blend(
@@ -105,7 +107,7 @@ def blend(
     if not isinstance(runs, list | tuple) or not all(isinstance(run, str | os.PathLike) for run in runs):
         raise LeadlineError("`runs` is a list of the folders of finished runs.")
     folders = [RunFolder(Path(run).expanduser()) for run in runs]
-    folder = None if out is None else RunFolder(Path(out).expanduser())
+    folder = _folder("out", out)
     members = read_members(folders, folder, force=force)
     return blend_runs(folders, members, market, choose_device(device), folder, force=force)
 
@@ -132,16 +134,17 @@ def backtest(
 ) -> "Backtest":
     """Trade a strategy over a market, with queues, latency and fees, and save it in the folder `out`, if one is given.
 
-    `model` is a forecaster or a run's folder, or for the ensemble a list of them.
+    `model` is a forecaster, an agent or a run's folder, or for the ensemble a list of them.
 
         result = leadline.backtest(market, model, taker_fee=1.25, multiplier=50, sweep={"threshold": "0:1:11"})
         print(result.metrics["summary"])
     """
+    from leadline.agents.loading import load_models
     from leadline.trading.backtest import Request, run_backtest
-    from leadline.trading.choices import configure, load_models
+    from leadline.trading.choices import configure
     from leadline.trading.result import KIND
 
-    folder = None if out is None else RunFolder(Path(out).expanduser())
+    folder = _folder("out", out)
     if folder:
         folder.require_free(resume=False, force=force, kind=KIND)
     costs = {
@@ -177,7 +180,8 @@ def paper(
     account = leadline.paper("runs/es", "taker", taker_fee=1.25, multiplier=50)
     orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
     """
-    from leadline.trading.choices import configure, load_models
+    from leadline.agents.loading import load_models
+    from leadline.trading.choices import configure
     from leadline.trading.opening import open_paper
 
     costs = {
@@ -190,3 +194,67 @@ def paper(
     named = {"costs": costs, "strategy.name": strategy, "data": {"tick_size": tick_size, "lot_size": lot_size}}
     models = load_models(run, "cpu")
     return open_paper(models, configure(models, merge(config, settings, named)), bars=bars)
+
+
+def train_agent(
+    market: Market,
+    out: PathLike | None = None,
+    *,
+    algo: str | None = None,
+    run: PathLike | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    test_from: Moment | None = None,
+    device: str = "auto",
+    resume: bool = False,
+    force: bool = False,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> "Agent":
+    """Train a trading agent, backtest it on the test part, and save the run in the folder `out`, if one is given.
+
+    `run` is the folder of a forecaster whose outputs it sees.
+
+        agent = leadline.train_agent(market, "runs/agent", algo="ppo", settings={"costs.taker_fee": 1.25})
+    """
+    from leadline.agents import job
+    from leadline.runtime.device import choose_device
+
+    folder, forecaster = _folder("out", out), _folder("run", run)
+    given = merge(
+        config, settings, {"agent": {"algo": algo, "steps": steps, "seed": seed}, "split.test_from": test_from}
+    )
+    chosen = job.configure(folder, given, forecaster, resume=resume, force=force)
+    return job.train_agent(market, chosen, forecaster, choose_device(device), folder, resume=resume, force=force)
+
+
+def gym_env(
+    market: Market,
+    part: str = "training",
+    *,
+    run: PathLike | None = None,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> "GymEnv":
+    """The agents' environment for Gymnasium, on the training, validation or test part of a market.
+
+    env = leadline.gym_env(market, settings={"costs.taker_fee": 1.25})
+    stable_baselines3.PPO("MlpPolicy", env).learn(100_000)
+    """
+    from leadline.agents.arena import make_arena
+    from leadline.agents.job import configure
+    from leadline.forecast.forecaster import load_forecaster
+    from leadline.runtime.device import choose_device, float32
+
+    forecaster = _folder("run", run)
+    chosen = configure(None, merge(config, settings), forecaster, resume=False, force=False)
+    with float32():
+        return make_arena(
+            market, chosen, load_forecaster(forecaster, choose_device("cpu"), {}) if forecaster else None
+        ).gym_env(part)
+
+
+def _folder(name: str, path: PathLike | None) -> RunFolder | None:
+    if not isinstance(path, str | os.PathLike | None):
+        raise LeadlineError(f"`{name}` is a run's folder, not a {type(path).__name__}.")
+    return None if path is None else RunFolder(Path(path).expanduser())

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from simulating import bids_market, terms_for
 
 from leadline import LeadlineError
@@ -15,7 +16,14 @@ from leadline.sim.replay import Tape
 @pytest.mark.parametrize(("arch", "on"), [("sm_80", True), ("sm_90", False)])
 def test_kernel_compiles(arch, on):
     assert build(
-        SOURCE, arch, macros(bars=on, wide=on, file=on, members=on, only_strategy=None if on else 1)
+        SOURCE,
+        arch,
+        macros(
+            torch.zeros(1, 5).long() if on else torch.zeros(1, 40).int(),
+            file=on,
+            members=on,
+            only_strategy=None if on else 1,
+        ),
     ).code.startswith(b"\x7fELF")
 
 

@@ -72,7 +72,7 @@ def test_limits_hold(seed, kind, strategy):
             assert (fills["reason"][late] != 0).all()
 
 
-@pytest.mark.parametrize("strategy", [own for own in STRATEGIES if own not in ("random", "buy-and-hold")])
+@pytest.mark.parametrize("strategy", [own for own in STRATEGIES if own not in ("random", "buy-and-hold", "agent")])
 @SOME
 @given(seed=SEEDS)
 def test_mirroring_the_market_mirrors_the_result(seed, kind, strategy):

@@ -256,7 +256,7 @@ def test_command_writes_a_folder_whose_report_and_settings_can_be_used_again(cli
 
 def test_backtest_never_replaces_a_trained_run(cli, file, run):
     status, _, err = cli("backtest", file, "-o", run, "--run", run, "--force")
-    assert status == 2 and "holds a forecaster" in err and leadline.load(run, device="cpu").horizons == (30, 100)
+    assert status == 2 and "the kind forecaster" in err and leadline.load(run, device="cpu").horizons == (30, 100)
 
 
 def test_report_stays_small_with_many_events_fills_and_settings(tmp_path):

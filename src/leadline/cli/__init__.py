@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import leadline
-from leadline.cli import data, doctor, forecast, runs, trading
+from leadline.cli import agents, data, doctor, forecast, runs, trading
 from leadline.runtime.errors import LeadlineError, LeadlineWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -26,6 +26,7 @@ for command in (
     doctor.doctor,
 ):
     app.command()(command)
+app.add_typer(agents.app, name="agent")
 
 
 def _print_version(asked: bool) -> None:

@@ -36,11 +36,13 @@ LEARNING = {
     "train.seed": ("N", "The random seed, 0 by default."),
     "split.test_from": ("TIME", "Start the test part at this date or time."),
 }
-TRADING = {
+STRATEGY = {
     "strategy.name": (
         "NAME",
         "taker (the default with a run), maker, ensemble, random, momentum, mean-reversion or vwap.",
     ),
+}
+COSTS = {
     "costs.latency": ("1ms", "From an event's receipt until an order reaches the exchange, the feed's delay included."),
     "costs.queue": ("NAME", "conservative (the default) or probabilistic."),
     "costs.maker_fee": ("X", "Money per contract for a resting order's fill. A rebate is negative."),
@@ -48,6 +50,12 @@ TRADING = {
     "costs.maker_rate": ("X", "A maker's fee as a share of the value: 0.0002 is 2 basis points."),
     "costs.taker_rate": ("X", "A taker's fee as a share of the value."),
     "costs.multiplier": ("X", "Money per point of price, for one contract."),
+}
+AGENT = {
+    "agent.algo": ("NAME", "dqn (the default) or ppo."),
+    "agent.steps": ("N", "How many optimiser updates to make, 3,000 by default."),
+    "agent.seed": LEARNING["train.seed"],
+    "split.test_from": LEARNING["split.test_from"],
 }
 _ALWAYS = {
     "config": Annotated[Path | None, Option("--config", metavar="FILE.toml", help="A file of settings.")],

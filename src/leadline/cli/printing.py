@@ -92,7 +92,7 @@ def print_backtest(metrics: Mapping[str, Any], report: Path) -> None:
     horizon = f", forecasts at horizon {metrics['horizon']}" if metrics["horizon"] else ""
     print(f"\n{metrics['summary']}\n\n{metrics['symbol']}: {metrics['events']:,} events, {_span(metrics)}{horizon}")
     net, *others = metric_rows(metrics)
-    beside = ", ".join(f"{name} {money(metrics['baselines'][key]['net_pnl'])}" for key, name in BASELINE_NAMES.items())
+    beside = ", ".join(f"{BASELINE_NAMES[key]} {money(own['net_pnl'])}" for key, own in metrics["baselines"].items())
     parts = ", ".join(f"{name} {money(metrics['pnl_parts'][key])}" for key, name in PART_NAMES.items())
     rows = [
         ("costs", cost_line(metrics)),
@@ -104,6 +104,9 @@ def print_backtest(metrics: Mapping[str, Any], report: Path) -> None:
     if sweep := metrics["sweep"]:
         chosen = ", ".join(f"{name} = {value}" for name, value in sweep["chosen"].items())
         rows.insert(0, ("sweep", f"{chosen}: best of {sweep['tried']:,} on validation, at {money(sweep['net_pnl'])}"))
+    if training := metrics.get("training"):
+        kept = f"kept update {training['best_update']:,} of {training['updates']:,}"
+        rows.insert(0, (training["algo"], f"{kept}, which made {money(training['validation_net_pnl'])} on validation"))
     print_pairs(rows)
     print(f"\nReport: {report}")
 

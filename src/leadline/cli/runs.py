@@ -27,7 +27,7 @@ def report(
     folder = RunFolder(run)
     folder.require_finished()
     metrics = folder.read_metrics()
-    if is_backtest := folder.kind == "backtest":
+    if is_backtest := folder.kind in ("backtest", "agent"):
         with reading(folder.charts):
             drawn = json.loads(folder.charts.read_bytes())
     with reading(folder.metrics):

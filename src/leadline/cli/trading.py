@@ -5,16 +5,17 @@ from typing import Annotated
 
 from typer import Option
 
-from leadline.cli.options import READING, TRADING, Device, Files, Force, Given, Json, with_settings
+from leadline.cli.options import COSTS, READING, STRATEGY, Device, Files, Force, Given, Json, with_settings
 
 
-@with_settings(TRADING, READING)
+@with_settings(STRATEGY, COSTS, READING)
 def backtest(
     given: Given,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The backtest's folder.")],
     runs: Annotated[
-        list[Path] | None, Option("--run", metavar="RUN", help="A forecaster's run. The ensemble takes several.")
+        list[Path] | None,
+        Option("--run", metavar="RUN", help="A forecaster's or an agent's run. The ensemble takes several."),
     ] = None,
     orders: Annotated[Path | None, Option(metavar="FILE", help="Replay your own orders.")] = None,
     positions: Annotated[Path | None, Option(metavar="FILE", help="Follow your own target positions.")] = None,
@@ -32,11 +33,12 @@ def backtest(
     device: Device = "auto",
 ) -> None:
     """Trade a strategy over the files, with queues, latency and fees."""
+    from leadline.agents.loading import load_models
     from leadline.cli.printing import print_backtest, print_json
     from leadline.data.reading import read_market
     from leadline.runtime.run_folder import RunFolder
     from leadline.trading.backtest import Request, run_backtest
-    from leadline.trading.choices import configure, load_models
+    from leadline.trading.choices import configure
     from leadline.trading.result import KIND
 
     folder, prefer = RunFolder(out), None

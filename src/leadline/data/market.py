@@ -149,6 +149,9 @@ class Market:
         mids: Ints = np.add(pair[0], pair[1], dtype=np.int64)
         return mids
 
+    def has_volume(self) -> bool:
+        return bool(self.values[:, VOLUME].any() if self.kind == "bars" else len(self.trades.event))
+
     def resets(self) -> Mask:
         """True at each segment's first event."""
         mask = np.zeros(len(self), dtype=bool)

@@ -10,6 +10,7 @@ from leadline.data.convert import convert, worker_count
 from leadline.data.market import Market
 from leadline.data.readers import open_readers
 from leadline.data.readers.reader import Book
+from leadline.runtime.settings import Config
 
 
 def read_market(source: object, config: ReadConfig, prefer: Book | None = None, *, announce: bool = False) -> Market:
@@ -37,3 +38,9 @@ def _fetch(source: object, config: ReadConfig, prefer: Book | None, announce: bo
     held = cache.instrument_of(plain)
     suits = prefer is None or held == (prefer.symbol, prefer.publisher)
     return cache.fetch(plain if suits else make_key(contents, options, prefer), build, announce=announce)
+
+
+def as_read(config: Config, market: Market) -> Config:
+    """With the settings that the market was read with, which a run stores."""
+    read = market.read_with
+    return config.model_copy(update={"data": read.data, "columns": read.columns}) if read else config

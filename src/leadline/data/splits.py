@@ -1,6 +1,8 @@
 """Training, validation and test parts, in the order of time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +26,14 @@ class Split:
 
     def parts(self) -> dict[str, slice]:
         return {"training": self.train, "validation": self.validation, "test": self.test}
+
+    def described(self, ts: Ints) -> dict[str, dict[str, Any]]:
+        return {name: describe_span(ts, [part]) for name, part in self.parts().items()}
+
+
+def describe_span(ts: Ints, parts: Sequence[slice]) -> dict[str, Any]:
+    events = sum(own.stop - own.start for own in parts)
+    return {"events": events, "start": iso(ts[parts[0].start]), "end": iso(ts[parts[-1].stop - 1])}
 
 
 def split_by_time(ts: Ints, config: SplitConfig) -> Split:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from leadline.data.market import Market, require_market
+from leadline.data.reading import as_read
 from leadline.forecast import seen
 from leadline.forecast.config import ControllerConfig, ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
@@ -25,6 +26,7 @@ from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.device import float32, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.resuming import has_progress, resumed_config
 from leadline.runtime.run_folder import RunFolder, load_tensors, reading
 from leadline.runtime.signal_log import require_tensorboard
 
@@ -37,8 +39,8 @@ def configure(folder: RunFolder | None, given: Mapping[str, Any], *, resume: boo
         folder.require_free(resume=resume, force=force)
     elif resume:
         raise LeadlineError("To resume a run, give its folder as `out`.")
-    if folder and resume and _has_progress(folder):
-        config = _resumed_config(folder, given)
+    if folder and resume and has_progress(folder):
+        config = resumed_config(ForecastConfig, folder, given)
     else:
         if folder and resume and folder.config.exists():
             given = _kept_settings(folder, given) | dict(given)
@@ -60,30 +62,14 @@ def _kept_settings(folder: RunFolder, given: Mapping[str, Any]) -> dict[str, Any
     return stored
 
 
-def _resumed_config(folder: RunFolder, given: Mapping[str, Any]) -> ForecastConfig:
-    stored = settings.read_toml(folder.config)
-    config = settings.build(ForecastConfig, stored, given)
-    before = settings.as_mapping(settings.build(ForecastConfig, stored))
-    for name, value in settings.as_mapping(config).items():
-        # Reading is checked by its result, the events.
-        if value != before[name] and not name.startswith(("data.", "columns.", "cache.")):
-            began = "the default" if before[name] is None else before[name]
-            raise LeadlineError(
-                f"{folder.path}: cannot resume with {name} = {value}, since the run began with {began}. "
-                "Leave the setting out, or start again with --force."
-            )
-    return config
-
-
 @float32()
 def train_forecaster(
     market: Market, config: ForecastConfig, device: torch.device, folder: RunFolder | None, *, resume: bool, force: bool
 ) -> Forecaster:
     """Nothing is written until the market and the settings have passed every check."""
     require_market(market)
-    if market.read_with:
-        config = config.model_copy(update={"data": market.read_with.data, "columns": market.read_with.columns})
-    resumed = folder if folder and resume and _has_progress(folder) else None
+    config = as_read(config, market)
+    resumed = folder if folder and resume and has_progress(folder) else None
     data, trained_on, parent = _data(market, config, resumed)
     if resumed and resumed.metrics.exists():
         note(f"{resumed.path} is already finished.")
@@ -104,7 +90,7 @@ def train_forecaster(
 
     with folder.locked() if folder else nullcontext(), seeded(config.train.seed, device):
         if folder:  # another process may have used the folder while the data was being read
-            folder.require_free(resume=resume and _has_progress(folder) == bool(checkpoint), force=force)
+            folder.require_free(resume=resume and has_progress(folder) == bool(checkpoint), force=force)
         model = Model([config.model], market.kind, data.spans)
         if not checkpoint:
             model.fit_start(data)
@@ -119,10 +105,6 @@ def train_forecaster(
         if folder:
             save_run(folder, model, signals, metrics)
     return Forecaster(model, config, trained_on, metrics)
-
-
-def _has_progress(folder: RunFolder) -> bool:
-    return folder.checkpoint.exists() or folder.metrics.exists()
 
 
 def _data(

@@ -39,9 +39,12 @@ class Scaler(nn.Module):
         return ((features[..., self.columns] - self.centre) * self.inverse_scale).clamp(-CLIP, CLIP)
 
     def fit(self, data: Dataset) -> None:
-        raw = data.features[thinned(data.split.train, _MOST_FITTED_EVENTS), self.columns].astype(np.float64)
+        self.fit_rows(data.features, data.split.train, data.feature_set.signs)
+
+    def fit_rows(self, features: NDArray[np.float32], part: slice, signs: NDArray[np.float32]) -> None:
+        raw = features[thinned(part, _MOST_FITTED_EVENTS), self.columns].astype(np.float64)
         # Centring a signed feature would break the mirror.
-        centre = np.where(data.feature_set.signs[self.columns] < 0, 0, raw.mean(axis=0))
+        centre = np.where(signs[self.columns] < 0, 0, raw.mean(axis=0))
         spread = np.sqrt(np.square(raw - centre).mean(axis=0))
         self.centre.copy_(torch.from_numpy(centre))
         # A feature that never varied in training has taught nothing, so it is switched off.

@@ -1,7 +1,6 @@
 """Sizing a run to its data and to the free memory."""
 
 import math
-import os
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.networks import Network
 from leadline.runtime.console import format_bytes, note
-from leadline.runtime.device import free_gpu_bytes
+from leadline.runtime.device import usable_bytes
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.settings import size_bytes
 
@@ -23,7 +22,6 @@ _EVENTS_A_WINDOW_STEP = 1800  # the window doubles with the data, from 32 events
 RUN_UP_EVENTS, STRETCH_EVENTS = 1024, 7168  # of validation
 _MOST_STRETCHES = {"cpu": 16, "cuda": 256}
 _MOST_SHARD_BYTES = 256 << 20  # as much is pinned on the host
-_GPU_RESERVE_BYTES = 400 << 20  # library workspaces, and the allocator's rounding
 
 
 @dataclass(frozen=True)
@@ -103,6 +101,6 @@ def _free_bytes(data: Dataset, network: Network, device: torch.device) -> int:
     """For the training data and the steps."""
     model_bytes = 4 * 16 * sum(parameter.numel() for parameter in network.parameters())  # with the optimiser's copies
     if device.type != "cuda":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 - model_bytes
+        return usable_bytes(device) - model_bytes
     validation_bytes = stretch_count(data, device) * (RUN_UP_EVENTS + STRETCH_EVENTS) * data.event_bytes
-    return free_gpu_bytes(device) - _GPU_RESERVE_BYTES - validation_bytes - model_bytes
+    return usable_bytes(device) - validation_bytes - model_bytes

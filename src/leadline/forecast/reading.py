@@ -11,6 +11,7 @@ from leadline.data.readers.reader import Book
 from leadline.data.reading import read_market
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.forecaster import Forecaster, load_forecaster
+from leadline.forecast.stored import checked_manifest
 from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
@@ -26,6 +27,7 @@ def load_and_read(
 ) -> tuple[Forecaster, Market]:
     """Of several instruments the run's own is taken."""
     folder.require_finished()
+    checked_manifest(folder)
     stored = settings.read_toml(folder.config)
     before = settings.as_mapping(settings.build(ForecastConfig, stored))
     for name, value in settings.as_mapping(settings.build(ForecastConfig, stored, given)).items():

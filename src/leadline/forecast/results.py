@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from leadline.data.labels import Labels
-from leadline.data.market import Market, iso
+from leadline.data.market import Market
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.controllers.dead_buckets import COPY
 from leadline.forecast.controllers.routing import describe_routing
@@ -54,14 +54,7 @@ def final_scores(
         "expected_move": expected,
         "factors": by_output(factors, keys),
         "parameters": sum(own.numel() for own in model.parameters()) + _linear_parameters(model),
-        "parts": {
-            name: {
-                "events": part.stop - part.start,
-                "start": iso(market.ts[part.start]),
-                "end": iso(market.ts[part.stop - 1]),
-            }
-            for name, part in data.split.parts().items()
-        },
+        "parts": data.split.described(market.ts),
     }
 
 

@@ -18,11 +18,11 @@ from leadline.runtime.capture import capture
 from leadline.runtime.console import progress
 from leadline.runtime.device import random_state, set_random_state
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.optimizer import BAD_STEPS, MOST_BAD_STEPS
 from leadline.runtime.ring import Row
 from leadline.runtime.run_folder import RunFolder, restore, save_tensors
 from leadline.runtime.signal_log import SignalLog
 
-_MOST_BAD_STEPS = 20  # in a row
 _CHECKPOINT_SECONDS = 30
 _STEPS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
 
@@ -114,8 +114,8 @@ class Trainer:
             rows, (self._history.skipped, longest_streak) = seen
             self._rows += rows
             self._history.updates = self._step.ring.drained
-            if longest_streak >= _MOST_BAD_STEPS:
-                raise self._diverged(f"{_MOST_BAD_STEPS} steps in a row had a loss or gradient that was not finite")
+            if longest_streak >= MOST_BAD_STEPS:
+                raise self._diverged(BAD_STEPS)
 
     def _diverged(self, sign: str) -> LeadlineError:
         return LeadlineError(

@@ -130,3 +130,7 @@ USED_SLOTS: int
 def simulator_types() -> tuple[list[Any], ...]: ...
 def simulate(**job: Any) -> None:
     """The arguments are `Job`'s arrays and numbers in sim/tape.hpp, without its sizes, and `threads`."""
+
+def environment_types() -> tuple[list[Any], ...]: ...
+def step_lanes(**job: Any) -> None:
+    """The arguments are the arrays of `Arena` in sim/environment.hpp, those of `Job` that it reads, and the tick."""

@@ -1,4 +1,5 @@
 // Bindings for the simulator. Its structures cross the boundary as rows of eight-byte words.
+#include "sim/boundary.hpp"
 #include "sim/layout.hpp"
 #include "sim/simulator.hpp"
 #include "simd.hpp"
@@ -6,25 +7,6 @@
 using namespace leadline::sim;
 
 namespace {
-
-template <typename Struct>
-constexpr size_t kWords = sizeof(Struct) / 8;
-
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
-
-// All that the rules use as an index or a divisor.
-void check_account(const Job& job, const Terms& terms, const Account& account, const Order* orders, const Used* used) {
-  require(terms.column >= 0 && terms.column < std::max<int64_t>(job.columns, 1), "no such column of moves");
-  require(terms.lookback > 0 && terms.sample_ns > 0, "a length is not positive");
-  require(account.working >= 0 && account.working <= job.slots, "more orders than slots");
-  require(account.used_levels >= 0 && account.used_levels <= kUsedSlots, "too many used levels");
-  require(account.next_file_order >= 0 && account.next_file_order <= job.file_orders, "no such order");
-  require(!account.in_segment || job.first == 1, "the last event is missing");
-  for (int64_t i = 0; i < account.working; ++i) require(absolute(orders[i].side) == 1, "an order has no side");
-  for (int64_t i = 0; i < account.used_levels; ++i) require(absolute(used[i].side) == 1, "a level has no side");
-}
 
 template <template <typename> class View, typename Number>
 __attribute__((flatten)) void run_one(const Job job, int64_t index) {
@@ -75,6 +57,7 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_even
   job.journal_capacity = journal.shape(1), job.keeps_orders = keeps_orders;
   job.offset = offset, job.tick_nanos = tick_nanos, job.next_segment_ts = next_segment_ts;
   for (size_t i = 0; i < count * group; ++i) {
+    require(!job.accounts[i].in_segment || first == 1, "the last event is missing");
     check_account(job, job.terms[i / group], job.accounts[i], job.orders + i * slots, job.used + i * kUsedSlots);
   }
   for (int64_t i = 0; i < job.file_orders; ++i) require(absolute(job.file[i].side) == 1, "an order has no side");

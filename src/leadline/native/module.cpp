@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   bind_nn(module);
   bind_feeds(module);
   bind_sim(module);
+  bind_environment(module);
   bind_stages(module);
   bind_stream(module);
 }

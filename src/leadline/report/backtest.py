@@ -4,11 +4,19 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.subplots import make_subplots
 
+from leadline.report.agent import learning_chart
 from leadline.report.numbers import money, number, percent
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, Table, chart, panels, render
 
 PART_NAMES = {"spread": "spread", "adverse_selection": "adverse selection", "holding": "holding", "fees": "fees"}
-BASELINE_NAMES = {"flat": "staying flat", "buy_and_hold": "buy and hold", "random": "random trades"}
+BASELINE_NAMES = {
+    "flat": "staying flat",
+    "buy_and_hold": "buy and hold",
+    "random": "random trades",
+    "momentum": "momentum",
+    "mean_reversion": "mean reversion",
+    "vwap": "VWAP",
+}
 
 
 def backtest_report(metrics: Table, drawn: Table) -> str:
@@ -18,8 +26,13 @@ def backtest_report(metrics: Table, drawn: Table) -> str:
         "parts": _parts(metrics),
         "costs": _what_ifs(metrics),
         "sweep": drawn["sweep"] and _heat_map(drawn["sweep"], metrics["sweep"]["chosen"]),
+        "learning": "learning" in drawn and learning_chart(drawn["learning"], metrics["training"]),
     }
-    values = {"rows": metric_rows(metrics), "baselines": BASELINE_NAMES, "shown_fills": len(drawn["fills"]["ms"])}
+    values = {
+        "rows": metric_rows(metrics),
+        "baselines": {key: BASELINE_NAMES[key] for key in metrics["baselines"]},
+        "shown_fills": len(drawn["fills"]["ms"]),
+    }
     return render("backtest.html", m=metrics, charts=charts, costs=cost_line(metrics), **values)
 
 

@@ -1,7 +1,8 @@
 """The one way to turn a learner's step into a CUDA graph."""
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -54,3 +55,27 @@ class _Replay:
 
     def __call__(self) -> None:
         self._graph.replay()
+
+
+class SideBranch:
+    """Work that a GPU does at the same time as what follows it, up to `join`. The CPU does it in turn.
+
+    Until then, neither may change a tensor that the other uses. Small kernels leave most of a GPU idle, so two
+    chains of them take little longer than one.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def fork(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            yield
+
+    def join(self) -> None:
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)

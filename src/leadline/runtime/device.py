@@ -1,6 +1,7 @@
 """Choosing the device, and the precision of its matrix products."""
 
 import importlib.util
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
+
+_GPU_RESERVE_BYTES = 400 << 20  # library workspaces, and the allocator's rounding
 
 
 def gpu_problem() -> str | None:
@@ -41,6 +44,13 @@ def free_gpu_bytes(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free, allowed - torch.cuda.memory_reserved(device))
+
+
+def usable_bytes(device: torch.device) -> int:
+    """What is free on a GPU, or half of the host's memory."""
+    if device.type == "cuda":
+        return free_gpu_bytes(device) - _GPU_RESERVE_BYTES
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 def queue_mark(device: torch.device) -> torch.cuda.Event | None:

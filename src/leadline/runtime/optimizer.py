@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.99, 1e-8
+MOST_BAD_STEPS = 20  # in a row, at which a trainer gives up
+BAD_STEPS = f"{MOST_BAD_STEPS} steps in a row had a loss or gradient that was not finite"
 
 
 @dataclass(frozen=True)

@@ -31,13 +31,22 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.fills, self.equity, self.sweep = (path / f"{name}.parquet" for name in ("fills", "equity", "sweep"))
         self.charts = path / "charts.json"
+        self.forecaster = path / "forecaster"  # an agent's copy of the run whose forecasts it sees
         self._beginning: tuple[Mapping[str, Any], str] | None = None
 
     def _files(self, kind: str) -> list[Path]:
         own = [self.model, self.checkpoint, self.signals, *self.tensorboard.glob("events.out.tfevents.*")]
+        traded = [self.fills, self.equity, self.sweep, self.charts]
         if kind == "backtest":
-            own = [self.fills, self.equity, self.sweep, self.charts]
+            own = traded
+        if kind == "agent":
+            own += [*traded, *RunFolder(self.forecaster).essentials]
         return [self.metrics, self.report, *own, self.config, self.manifest]
+
+    @property
+    def essentials(self) -> list[Path]:
+        """What loading a finished run reads."""
+        return [self.manifest, self.config, self.model, self.metrics]
 
     @property
     def kind(self) -> str | None:
@@ -54,7 +63,7 @@ class RunFolder:
             raise LeadlineError(f"{self.path}: this is a file, and a run needs a folder.")
         if self.kind not in (None, kind):
             raise LeadlineError(
-                f"{self.path} holds a {self.kind}, which a {kind} never replaces. Choose another folder."
+                f"{self.path} holds a run of the kind {self.kind}, and {kind} never replaces it. Choose another folder."
             )
         if force or (resume and self.manifest.exists() and self.read_manifest()):
             return
@@ -70,7 +79,7 @@ class RunFolder:
             raise LeadlineError(f"{self.path}: no run here. Give the folder that `leadline train -o` wrote.")
         self.read_manifest()
         if not self.metrics.exists():
-            raise LeadlineError(f"{self.path}: this run is not finished. Continue it with `train --resume`.")
+            raise LeadlineError(f"{self.path}: this run is not finished. Repeat its command with --resume.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

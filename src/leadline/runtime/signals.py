@@ -1,7 +1,7 @@
 """The signal bus: all that a learner measures and its controllers decide, in one tensor on the device."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -51,6 +51,16 @@ class Bus:
 
     def __contains__(self, name: str) -> bool:
         return name in self._views
+
+    def span(self, names: Sequence[str]) -> Tensor:
+        """One view of logged slots that were declared one after another, to set them all at once."""
+        first = [slot.name for slot in self._order].index(names[0])
+        assert [slot.name for slot in self._order[first : first + len(names)]] == list(names)
+        start, size = (
+            sum(math.prod(slot.shape) for slot in own)
+            for own in (self._order[:first], self._order[first:][: len(names)])
+        )
+        return self.values[start : start + size]
 
     def named(self, values: Tensor) -> dict[str, Tensor]:
         """Each slot's view of a copy of `self.values`."""

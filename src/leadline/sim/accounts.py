@@ -1,5 +1,6 @@
 """Many accounts that advance together over a stretch of events, on the CPU or on the GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -74,6 +75,7 @@ class Team:
     file: Records = field(default_factory=lambda: np.zeros(0, FILE_ORDER))
     journal: bool = False
     keeps_orders: bool = False
+    player: Callable[..., Any] | None = None  # a policy, which runs the accounts in `replay`'s place
     orders_may_wait: bool = False  # for a book, in any number
 
     @property

@@ -18,7 +18,7 @@ LIQUIDITY = "maker", "taker"
 REASONS = "strategy", "circuit_breaker", "margin", "trailing_stop", "holding_time", "segment_end"
 STRATEGIES = (
     *("taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"),
-    *("positions", "orders", "buy-and-hold"),
+    *("positions", "orders", "buy-and-hold", "agent"),
 )
 FILL, SENT, CANCEL_SENT = range(3)
 

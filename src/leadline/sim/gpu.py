@@ -1,5 +1,6 @@
 """The engine that runs an account on each GPU thread."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +14,25 @@ from leadline.sim.codes import JOB
 
 SOURCE = "sim/simulator.cu"
 _WORTH_OWN_KERNEL = 128  # accounts; a build takes some seconds
-_BLOCK = 64  # the kernel's launch bound
+BLOCK = 64  # the kernels' launch bound
 
 
-def macros(*, bars: bool, wide: bool, file: bool, members: bool, only_strategy: int | None) -> Macros:
-    only = -1 if only_strategy is None else only_strategy
-    types = ("VIEW", "Bar" if bars else "Book"), ("NUMBER", "int64_t" if wide else "int32_t")
-    return *types, ("HAS_FILE", str(int(file))), ("HAS_MEMBERS", str(int(members))), ("ONLY_STRATEGY", str(only))
+def view_macros(values: Tensor) -> Macros:
+    """From a market's values, as [events, 40 or 5]."""
+    number = "int64_t" if values.dtype == torch.int64 else "int32_t"
+    return ("VIEW", "Bar" if values.shape[1] == 5 else "Book"), ("NUMBER", number)
+
+
+def macros(values: Tensor, *, file: bool, members: bool, only_strategy: int | None) -> Macros:
+    own = {"HAS_FILE": file, "HAS_MEMBERS": members, "ONLY_STRATEGY": -1 if only_strategy is None else only_strategy}
+    return *view_macros(values), *((name, str(int(value))) for name, value in own.items())
+
+
+def addresses(kind: np.dtype[Any], fields: Mapping[str, Any], device: torch.device) -> Tensor:
+    """A structure of pointers and whole numbers, on the device. An empty tensor is a null pointer."""
+    values = [fields[name] for name in kind.names or ()]
+    words = [own.data_ptr() * bool(own.numel()) if isinstance(own, Tensor) else int(own) for own in values]
+    return torch.tensor(words, device=device)
 
 
 @dataclass(frozen=True)
@@ -46,19 +59,6 @@ class Gpu:
         job |= {"rows": len(values), "trades": len(job["trade_event"]), "columns": job["moves"].shape[1]}
         job |= {"file_orders": len(job["file"]), "count": count, "members": group - 1, "slots": slots}
         job["journal_capacity"] = job["journal"].shape[1]
-        fields = [_word(job[name]) for name in JOB.names or ()]
-        bars, wide = values.shape[1] == 5, values.dtype == torch.int64
-        variant = macros(
-            bars=bars,
-            wide=wide,
-            file=job["file_orders"] > 0,
-            members=group > 1,
-            only_strategy=only_strategy if count >= _WORTH_OWN_KERNEL else None,
-        )
-        kernel = load_kernel(self.device, SOURCE, "simulate", variant)
-        kernel.launch(count, _BLOCK, torch.tensor(fields, device=self.device))
-
-
-def _word(value: Tensor | int) -> int:
-    """An empty tensor is a null pointer."""
-    return value.data_ptr() * bool(value.numel()) if isinstance(value, Tensor) else int(value)
+        only_strategy = only_strategy if count >= _WORTH_OWN_KERNEL else None
+        variant = macros(values, file=job["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
+        load_kernel(self.device, SOURCE, "simulate", variant).launch(count, BLOCK, addresses(JOB, job, self.device))

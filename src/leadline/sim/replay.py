@@ -79,6 +79,9 @@ def batch_size(team: Team) -> int:
 
 
 def replay(engine: Engine, tape: Tape, pieces: Sequence[range], terms: Records, team: Team) -> Outcome:
+    if team.player:
+        played: Outcome = team.player(engine, tape, pieces, terms, replace(team, player=None))
+        return played
     team = replace(team, orders_may_wait=bool(len(tape.market.lapses.ts)))
     events = sum(map(len, pieces))
     quiet = events * len(terms) * (1 + team.members) < _QUIET_WORK * (1 if isinstance(engine, Cpu) else 1000)

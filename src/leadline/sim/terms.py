@@ -21,6 +21,7 @@ class Setup:
     strategy: str
     contract: Contract
     columns: Mapping[str | None, int] = field(default_factory=lambda: {None: 0})  # of the moves, by `strategy.horizon`
+    decide_every: int = 1  # events between an agent's decisions
 
     def fields(self, config: BacktestConfig) -> dict[str, Any]:
         costs, strategy, contract = config.costs, config.strategy, self.contract
@@ -43,6 +44,7 @@ class Setup:
             "column": self.columns.get(strategy.horizon, 0),
             "sample_ns": duration_ns(config.backtest.sample),
             **{name: value for name, value in vars(strategy).items() if name not in ("name", "horizon")},
+            "decide_every": self.decide_every,
             "per_size": 1 / strategy.size,
             "equity": config.risk.equity / contract.cash_unit,
             **{name: getattr(risk, name) for name in ("margin", "breaker", "trailing_stop", "position_limit", "kelly")},

@@ -74,7 +74,8 @@ def baselines(trial: Trial, played: Played) -> dict[str, dict[str, float]]:
     lots = min(largest_position(played.fills), MOST_LOTS) or trial.config.strategy.size
     free = NO_RISK.model_copy(update={"flat_at_end": True})
     config = trial.config.model_copy(update={"risk": free, "strategy": StrategyConfig(size=lots)})
-    for name in "buy-and-hold", "random":
+    scripts = ["momentum", "mean-reversion", *["vwap"] * trial.tape.market.has_volume()] if trial.team.player else []
+    for name in "buy-and-hold", "random", *scripts:
         own = replace(trial, setup=Setup(name, contract), tape=Tape(trial.tape.market), team=Team())
         size = float(contract.quantities(np.array(lots)))
         found[name.replace("-", "_")] = {"net_pnl": _net_pnls(own, [config])[0], "size": size}

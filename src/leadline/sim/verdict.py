@@ -11,7 +11,9 @@ _LEAST_ROUND_TRIPS = 30
 def judge(metrics: Mapping[str, Any]) -> dict[str, str]:
     net, interval, trips = metrics["net_pnl"], metrics["net_pnl_interval"], metrics["round_trips"]
     name = metrics["strategy"]
-    subject = {"orders": "The order file", "positions": "The position table"}.get(name, f"The {name} strategy")
+    subject = {"orders": "The order file", "positions": "The position table", "agent": "The agent"}.get(
+        name, f"The {name} strategy"
+    )
     if metrics["synthetic"]:
         subject = f"On synthetic data, {subject[0].lower()}{subject[1:]}"
     over = f"over {trips:,} round trip{'s' * (trips != 1)}"

@@ -9,14 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.convert import core_count
-from leadline.data.market import VOLUME, Ints, Market, iso, require_market
+from leadline.data.market import Ints, Market
+from leadline.data.reading import as_read
+from leadline.data.splits import describe_span
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.run_folder import RunFolder
 from leadline.runtime.settings import as_toml, changed
 from leadline.sim.accounts import Cpu, Engine, Team
 from leadline.sim.config import BacktestConfig
-from leadline.sim.contract import Contract, require_in_range, require_linear
+from leadline.sim.contract import Contract
 from leadline.sim.effects import unused_settings
 from leadline.sim.own_tables import read_orders, read_positions
 from leadline.sim.replay import Tape
@@ -24,12 +26,19 @@ from leadline.sim.sweep import Axes, Grid, parse_axes
 from leadline.sim.trial import Played, Trial, baselines, drawn_fills, fills_table, play, what_ifs
 from leadline.sim.verdict import judge
 from leadline.trading import notices
-from leadline.trading.choices import multiplier_of, no_multiplier, set_up, strategy_of, warn_of
+from leadline.trading.choices import (
+    Model,
+    contract_of,
+    forecasters,
+    set_up,
+    strategy_of,
+    warn_of,
+)
 from leadline.trading.parts import Parts, choose_parts
+from leadline.trading.player import Player
 from leadline.trading.result import Backtest, save
 
 if TYPE_CHECKING:
-    from leadline.forecast.forecaster import Forecaster
     from leadline.trading.signals import Signal
 
 _LEAST_GPU_ACCOUNTS = 512
@@ -41,7 +50,7 @@ class Request:
     """All that can be checked before the data is read."""
 
     config: BacktestConfig
-    models: Sequence["Forecaster"]
+    models: Sequence[Model]
     tables: Mapping[str, object]  # the user's orders or positions
     strategy: str
     axes: Axes
@@ -51,20 +60,32 @@ class Request:
     def checked(
         cls,
         config: BacktestConfig,
-        models: Sequence["Forecaster"],
+        models: Sequence[Model],
         tables: Mapping[str, object],
         sweep: Any,
         device: str,
     ) -> "Request":
         given = {name: table for name, table in tables.items() if table is not None}
         axes = parse_axes(sweep, config) if sweep else {}
-        return cls(config, models, given, strategy_of(config, bool(models), list(given)), axes, device)
+        return cls(config, models, given, strategy_of(config, models, list(given)), axes, device)
 
 
 def run_backtest(market: Market, request: Request, folder: RunFolder | None, *, force: bool) -> Backtest:
     """Nothing is written until the result is complete."""
+    result, config = trade(market, request)
+    if folder:
+        manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
+        save(result, folder, manifest, as_toml(as_read(config, market), without=["cache"]), force=force)
+    warn_of(result._metrics["notices"])
+    return result
+
+
+def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
+    """The result, and the settings with a sweep's choice among them."""
     config, axes = request.config, request.axes
-    contract, early = _contract(market, request)
+    contract, early = contract_of(market, config, request.models)
+    if request.strategy == "vwap" and not market.has_volume():
+        raise LeadlineError(f"The vwap strategy needs trades or volume, and this data of {market.symbol} has none.")
     horizons = axes.get("strategy.horizon", [config.strategy.horizon])
     setup, signals = set_up(request.models, request.strategy, contract, horizons)
     unused = unused_settings(setup.strategy, market.kind, forecasts=bool(signals))
@@ -84,10 +105,10 @@ def run_backtest(market: Market, request: Request, folder: RunFolder | None, *, 
 
     metrics = _describe(trial, parts, signals) | played.metrics
     metrics |= {"baselines": baselines(trial, played), **what_ifs(trial)}
-    metrics["sweep"] = swept and swept.summary() | _span(market, [parts.validation])
+    metrics["sweep"] = swept and swept.summary() | describe_span(market.ts, [parts.validation])
     metrics["notices"] = [
         *notices.of_forecasts(trial, metrics),
-        *(notices.of_runs(market, request.models) if signals else []),
+        *(notices.of_runs(market, request.models) if signals or team.player else []),
         *early,
         *of_tables,
         *notices.of_settings(config, unused),
@@ -98,29 +119,7 @@ def run_backtest(market: Market, request: Request, folder: RunFolder | None, *, 
     charts = {"curves": played.curves.drawn, "fills": drawn_fills(played, setup), "sweep": swept and swept.heat_map()}
     tables = fills_table(played.fills, played.fees, setup), _equity(trial, played), swept and swept.table
     result = Backtest(judge(metrics) | metrics, *tables, charts)
-    if folder:
-        if market.read_with:
-            config = config.model_copy(update={"data": market.read_with.data, "columns": market.read_with.columns})
-        manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
-        save(result, folder, manifest, as_toml(config, without=["cache"]), force=force)
-    warn_of(metrics["notices"])
-    return result
-
-
-def _contract(market: Market, request: Request) -> tuple[Contract, list[str]]:
-    require_market(market)
-    config, instrument = request.config, market.instrument
-    if not config.costs.linear:
-        require_linear(market.symbol, market.venue)
-    if request.strategy == "vwap" and not (
-        len(market.trades.event) or (market.kind == "bars" and market.values[:, VOLUME].any())
-    ):
-        raise LeadlineError(f"The vwap strategy needs trades or volume, and this data of {market.symbol} has none.")
-    known = config.data.multiplier or (instrument.multiplier if instrument.has_multiplier else None)
-    multiplier = multiplier_of(config, request.models, market.symbol, known)
-    contract = Contract.of(market, multiplier or 1.0)
-    require_in_range(contract, market)
-    return contract, [] if multiplier or market.synthetic else [no_multiplier(market.symbol)]
+    return result, config
 
 
 def _inputs(
@@ -143,6 +142,8 @@ def _inputs(
     if "positions" in request.tables:
         targets, found = read_positions(request.tables["positions"], market, contract, reading)
         return Tape(market, targets=targets), Team(), None, found
+    if request.models and isinstance(player := request.models[0], Player):
+        return Tape(market), Team(player=player._playing(market)), None, []
     if not signals:
         return Tape(market), Team(), None, []
     from leadline.trading.signals import expected_moves
@@ -155,7 +156,7 @@ def _engine(request: Request) -> Engine:
     """A GPU thread is far slower than a core, so `auto` uses the GPU only for a wide sweep."""
     device, models, accounts = request.device, request.models, math.prod(map(len, request.axes.values()))
     if device == "cpu" or (device == "auto" and accounts < _LEAST_GPU_ACCOUNTS):
-        if device == "auto" and (not models or models[0]._model.device.type == "cuda"):
+        if device == "auto" and (not models or any(own._model.device.type == "cuda" for own in forecasters(models))):
             note(f"Simulating on the CPU, as for any run of under {_LEAST_GPU_ACCOUNTS} settings.")
         return Cpu(core_count())
     from leadline.runtime.device import choose_device
@@ -163,11 +164,6 @@ def _engine(request: Request) -> Engine:
 
     chosen = choose_device(device)
     return Gpu(chosen) if chosen.type == "cuda" else Cpu(core_count())
-
-
-def _span(market: Market, parts: Sequence[slice]) -> dict[str, Any]:
-    start, end = market.ts[parts[0].start], market.ts[parts[-1].stop - 1]
-    return {"events": sum(own.stop - own.start for own in parts), "start": iso(start), "end": iso(end)}
 
 
 def _describe(trial: Trial, parts: Parts, signals: Sequence["Signal"]) -> dict[str, Any]:
@@ -179,7 +175,7 @@ def _describe(trial: Trial, parts: Parts, signals: Sequence["Signal"]) -> dict[s
         "synthetic": market.synthetic,
         "strategy": setup.strategy,
         "horizon": signals[0].keys[setup.columns[config.strategy.horizon]] if one_horizon else None,
-        **_span(market, parts.traded),
+        **describe_span(market.ts, parts.traded),
         "seen_events_left_out": 0 if insists else parts.seen,
         "seen_events_traded": parts.seen if insists else 0,
         "equity": config.risk.equity,

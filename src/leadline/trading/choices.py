@@ -1,17 +1,15 @@
 """What a backtest and a paper account both settle first: the strategy, the contract, and what a run passes on."""
 
-import functools
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from leadline.data.market import Market, require_market
 from leadline.runtime.errors import LeadlineError, warn
-from leadline.runtime.run_folder import RunFolder
 from leadline.runtime.settings import build
 from leadline.sim.config import BacktestConfig
-from leadline.sim.contract import Contract
+from leadline.sim.contract import Contract, require_in_range, require_linear
 from leadline.sim.terms import Setup
+from leadline.trading.player import Player
 
 if TYPE_CHECKING:
     from leadline.forecast.forecaster import Forecaster
@@ -24,58 +22,59 @@ NO_FEES = (
 )
 
 
-def load_models(given: object, device: str) -> list["Forecaster"]:
-    """From a forecaster, a run's folder, a list of those, or None."""
-    if given is None:
-        return []
-    from leadline.forecast.forecaster import Forecaster, load_forecaster
-    from leadline.runtime.device import choose_device
-
-    runs: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-    if odd := [run for run in runs if not isinstance(run, Forecaster | str | os.PathLike)]:
-        raise LeadlineError(f"A forecaster or the folder of its run is needed, not a {type(odd[0]).__name__}.")
-    place = functools.cache(lambda: choose_device(device))
-    return [
-        run if isinstance(run, Forecaster) else load_forecaster(RunFolder(Path(run).expanduser()), place(), {})
-        for run in runs
-    ]
+Model: TypeAlias = "Forecaster | Player"
 
 
-def configure(models: Sequence["Forecaster"], given: Mapping[str, Any]) -> BacktestConfig:
-    """A run passes on the latency that it was scored with."""
-    return build(BacktestConfig, {"costs.latency": models[0]._config.score.latency} if models else {}, given)
+def forecasters(models: Sequence[Model]) -> list["Forecaster"]:
+    return [own for own in models if not isinstance(own, Player)]
 
 
-def strategy_of(config: BacktestConfig, has_model: bool, tables: Sequence[str] = ()) -> str:
+def configure(models: Sequence[Model], given: Mapping[str, Any]) -> BacktestConfig:
+    """A forecaster passes on the latency that it was scored with, and an agent its costs and risk rules."""
+    if not models:
+        return build(BacktestConfig, given)
+    first = models[0]
+    return build(
+        BacktestConfig,
+        first._costs() if isinstance(first, Player) else {"costs.latency": first._config.score.latency},
+        given,
+    )
+
+
+def strategy_of(config: BacktestConfig, models: Sequence[Model], tables: Sequence[str] = ()) -> str:
     """`tables` names which of orders and positions the user gave."""
     chosen = [*tables, *([config.strategy.name] if config.strategy.name else [])]
     if len(chosen) > 1:
         raise LeadlineError("Give only one of --strategy, --orders and --positions.")
-    if not chosen and not has_model:
+    if len(forecasters(models)) < len(models):
+        if chosen or len(models) > 1:
+            raise LeadlineError("An agent is a strategy by itself. Give no other run, strategy, orders or positions.")
+        return "agent"
+    if not chosen and not models:
         raise LeadlineError(
             "Say what to trade: --run RUN, --orders FILE, --positions FILE, or --strategy with one of maker, random, "
             "momentum, mean-reversion and vwap."
         )
     name = chosen[0] if chosen else "taker"
-    if name in ("taker", "ensemble") and not has_model:
+    if name in ("taker", "ensemble") and not models:
         raise LeadlineError(f"The {name} strategy trades on forecasts. Give it a run with --run.")
     return name
 
 
 def set_up(
-    models: Sequence["Forecaster"], strategy: str, contract: Contract, horizons: Sequence[str | None]
+    models: Sequence[Model], strategy: str, contract: Contract, horizons: Sequence[str | None]
 ) -> tuple[Setup, list["Signal"]]:
+    if models and isinstance(models[0], Player):
+        return models[0]._setup(contract), []
     if not models or strategy not in _FORECASTING:
         return Setup(strategy, contract), []
     from leadline.trading.signals import choose_signals
 
-    signals, columns = choose_signals(models, strategy, horizons)
+    signals, columns = choose_signals(forecasters(models), strategy, horizons)
     return Setup(strategy, contract, columns), signals
 
 
-def multiplier_of(
-    config: BacktestConfig, models: Sequence["Forecaster"], symbol: str, known: float | None
-) -> float | None:
+def multiplier_of(config: BacktestConfig, models: Sequence[Model], symbol: str, known: float | None) -> float | None:
     """A setting wins over the files, and they over a run on the same symbol."""
     of_runs = (own._trained_on["multiplier"] for own in models if own._trained_on["symbol"] == symbol)
     return next(filter(None, (config.costs.multiplier, known, *of_runs)), None)
@@ -95,3 +94,15 @@ def no_multiplier(symbol: str) -> str:
 def warn_of(notices: Sequence[str]) -> None:
     for notice in notices:
         warn(notice)
+
+
+def contract_of(market: Market, config: BacktestConfig, models: Sequence[Model]) -> tuple[Contract, list[str]]:
+    """With a notice, if the multiplier is not known."""
+    require_market(market)
+    if not config.costs.linear:
+        require_linear(market.symbol, market.venue)
+    known = config.data.multiplier or (market.instrument.multiplier if market.instrument.has_multiplier else None)
+    multiplier = multiplier_of(config, models, market.symbol, known)
+    contract = Contract.of(market, multiplier or 1.0)
+    require_in_range(contract, market)
+    return contract, [] if multiplier or market.synthetic else [no_multiplier(market.symbol)]

@@ -1,7 +1,7 @@
 """What a reader must know before trusting a backtest's numbers."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +13,10 @@ from leadline.sim.codes import LIQUIDITY
 from leadline.sim.config import BacktestConfig, RiskConfig
 from leadline.sim.contract import Contract
 from leadline.sim.trial import Played, Trial, largest_position
-from leadline.trading.choices import NO_FEES, has_fees
-
-if TYPE_CHECKING:
-    from leadline.forecast.forecaster import Forecaster
+from leadline.trading.choices import NO_FEES, Model, has_fees
 
 
-def of_runs(market: Market, models: Sequence["Forecaster"]) -> list[str]:
+def of_runs(market: Market, models: Sequence[Model]) -> list[str]:
     notices = [past_notice(own._trained_on, market, seen_events(own._trained_on, market)) for own in models]
     others = [own._trained_on["symbol"] for own in models if own._trained_on["symbol"] != market.symbol]
     notices += [f"The model learned from {symbol}, and trades {market.symbol} here." for symbol in others]

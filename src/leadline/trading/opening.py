@@ -1,7 +1,6 @@
 """Opening a paper account, for a run's instrument or for one that the user describes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from leadline.data.market import BOOK_GAP_NS, SYNTHETIC_SYMBOL, Kind, to_nanos
 from leadline.data.readers.bars import BAR_GAP_NS
@@ -12,12 +11,11 @@ from leadline.sim.contract import Contract, require_linear
 from leadline.trading import choices
 from leadline.trading.paper import Paper
 
-if TYPE_CHECKING:
-    from leadline.forecast.forecaster import Forecaster
 
-
-def open_paper(models: Sequence["Forecaster"], config: BacktestConfig, *, bars: bool) -> Paper:
-    strategy, data = choices.strategy_of(config, bool(models)), config.data
+def open_paper(runs: Sequence[choices.Model], config: BacktestConfig, *, bars: bool) -> Paper:
+    if len(models := choices.forecasters(runs)) < len(runs):
+        raise LeadlineError("A paper account takes a forecaster's run, not an agent's.")
+    strategy, data = choices.strategy_of(config, models), config.data
     kinds: set[Kind] = {own._model.features.kind for own in models} | ({"bars"} if bars else set())
     if len(kinds) > 1:
         raise LeadlineError("A run that learned from books cannot trade bars, or beside one that learned from bars.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from leadline.data.config import SplitConfig
 from leadline.data.market import Market
@@ -10,9 +9,7 @@ from leadline.data.splits import split_by_time
 from leadline.forecast.seen import leave_out_seen, seen_events
 from leadline.runtime.errors import LeadlineError
 from leadline.sim.config import BacktestConfig
-
-if TYPE_CHECKING:
-    from leadline.forecast.forecaster import Forecaster
+from leadline.trading.choices import Model
 
 _NOTHING = slice(0, 0)
 
@@ -28,7 +25,7 @@ class Parts:
         return min(int(own.start) for own in (*self.traded, self.validation) if own.start < own.stop)
 
 
-def choose_parts(market: Market, models: Sequence["Forecaster"], config: BacktestConfig, *, sweeps: bool) -> Parts:
+def choose_parts(market: Market, models: Sequence[Model], config: BacktestConfig, *, sweeps: bool) -> Parts:
     insists = config.backtest.include_seen
     if sweeps and insists:
         raise LeadlineError("A sweep is reported on the test part alone, so it cannot go with --include-seen.")
@@ -52,7 +49,7 @@ def choose_parts(market: Market, models: Sequence["Forecaster"], config: Backtes
     return Parts([slice(second, stop)], slice(first, second), count)
 
 
-def _seen(market: Market, models: Sequence["Forecaster"], *, announce: bool) -> tuple[slice, int]:
+def _seen(market: Market, models: Sequence[Model], *, announce: bool) -> tuple[slice, int]:
     """The span of what any run learned from, and where their training parts end."""
     find = leave_out_seen if announce else seen_events
     spans = [own for model in models if (own := find(model._trained_on, market)).start < own.stop]

@@ -40,15 +40,19 @@ class Backtest:
 
 
 def save(result: Backtest, folder: RunFolder, manifest: Mapping[str, Any], config_toml: str, *, force: bool) -> None:
-    report = backtest_report(result._metrics, result._charts)
     with folder.locked():
         folder.require_free(resume=False, force=force, kind=KIND)
         folder.start({"kind": KIND, **manifest}, config_toml)
-        folder.take_over()
-        for path, table in (folder.fills, result.fills), (folder.equity, result.equity), (folder.sweep, result.sweep):
-            if table is not None:
-                with replacing(path) as file:
-                    pyarrow.parquet.write_table(table, file)
-        write_text(folder.charts, json.dumps(result._charts))
-        write_text(folder.report, report)
-        write_text(folder.metrics, as_json(result._metrics))
+        write_result(result, folder)
+
+
+def write_result(result: Backtest, folder: RunFolder) -> None:
+    report = backtest_report(result._metrics, result._charts)
+    folder.take_over()
+    for path, table in (folder.fills, result.fills), (folder.equity, result.equity), (folder.sweep, result.sweep):
+        if table is not None:
+            with replacing(path) as file:
+                pyarrow.parquet.write_table(table, file)
+    write_text(folder.charts, json.dumps(result._charts))
+    write_text(folder.report, report)
+    write_text(folder.metrics, as_json(result._metrics))

@@ -45,7 +45,7 @@ void touch_stop(Desk& desk, int64_t now, const Bar<Number>& bar) {
   if (side * (bar.worst(side) - stop) > 0) return;
   const int64_t price = side * (bar.open() - stop) < 0 ? bar.open() : stop;
   end_all(desk, now);
-  desk.account.guard.barred_side = side;
+  desk.account.guard.barred_side = side, desk.account.plan.live = false;
   exit_at_once(desk, now, price, kTrailingStop, [&](Order& order) { cross_at(desk, order, now, bar, price); });
 }
 

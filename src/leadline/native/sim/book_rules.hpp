@@ -32,12 +32,13 @@ inline Used& used_at(Desk& desk, int64_t side, int64_t price, int64_t shown) {
 }
 
 // Shows `meet` each opposite level within the order's limit that has size left, for as long as it returns true.
+// A market order's price is the most levels that it may take, or 0 for all.
 template <typename Number, typename Meet>
 void walk(Desk& desk, const Order& order, const Book<Number>& book, const Meet& meet) {
   const int64_t other = -order.side;
   for (int level = 0; level < kDepth && book.size(other, level); ++level) {
     const int64_t price = book.price(other, level);
-    if (order.type != kMarket && order.side * (order.price - price) < 0) return;
+    if (order.type == kMarket ? order.price && level >= order.price : order.side * (order.price - price) < 0) return;
     Used& used = used_at(desk, other, price, book.size(other, level));
     if (used.lots < used.shown && !meet(used)) return;
   }

@@ -4,6 +4,7 @@
 // what news is due, the risk rules look, and then the strategy decides.
 #pragma once
 
+#include "agent.hpp"
 #include "bar_rules.hpp"
 #include "book_rules.hpp"
 #include "strategies.hpp"
@@ -23,7 +24,8 @@ void catch_up(Desk& desk, const Job& job, int64_t now, const View& view, int64_t
     more = account.next_file_order < job.file_orders && next->ts + desk.terms.latency_ns < before_ts;
     if (more) {
       ++account.next_file_order;
-      if (Order* order = send(desk, next->ts, next->side, next->lots, next->type, next->price)) {
+      const int64_t price = next->type == kMarket ? 0 : next->price;
+      if (Order* order = send(desk, next->ts, next->side, next->lots, next->type, price)) {
         order->id = account.next_file_order;
         if (next->cancel_ts != kNever) cancel(desk, *order, next->cancel_ts);
       }
@@ -47,7 +49,7 @@ inline void open_segment(Desk& desk, const Job& job, int64_t now, int64_t mid, i
     if (job.file[account.next_file_order].ts + desk.terms.latency_ns >= now) break;
   }
   account.in_segment = true, account.last_ts = now, account.last_mid = mid;
-  account.memory = {}, account.memory.first_mid = mid;
+  account.plan = {}, account.memory = {}, account.memory.first_mid = mid;
   account.range = {0, 0, now + desk.terms.atr_ns, first_price, first_price};
 }
 
@@ -84,11 +86,11 @@ void track_range(Desk& desk, int64_t now, const View& view) {
   }
 }
 
+// An event up to the strategy's turn. Returns what `supervise` does.
 template <typename View>
-void step(Desk& desk, const Job& job, int64_t now, const View& view, const Trades& trades, const Advice& advice) {
-  Account& account = desk.account;
+int64_t observe(Desk& desk, const Job& job, int64_t now, const View& view, const Trades& trades, const Advice& advice) {
   const int64_t mid = view.mid();
-  if (account.in_segment) {
+  if (desk.account.in_segment) {
     catch_up(desk, job, now, View::kIsBar ? view : View{view.row - View::kWidth}, advice.lapse_ts);
     meet_event(desk, now, view, trades);
     hear(desk, now, mid);
@@ -97,19 +99,29 @@ void step(Desk& desk, const Job& job, int64_t now, const View& view, const Trade
   } else {
     open_segment(desk, job, now, mid, mid);
   }
+  if (advice.strategy == kFile) return kOverruled;
+  track_range(desk, now, view);
+  return supervise(desk, now, mid);
+}
 
-  if (advice.strategy != kFile) {
-    track_range(desk, now, view);
-    const int64_t cap = supervise(desk, now, mid);
-    if (advice.strategy == kMaker) {
-      if (cap != kOverruled) quote(desk, now, view, advice.move, cap);
-    } else {
-      account.memory.target = choose_target(desk, now, view, trades, advice);
-      if (sign(account.memory.target) != account.guard.barred_side) account.guard.barred_side = 0;
-      if (cap != kOverruled) pursue(desk, now, view, account.memory.target, cap, advice.strategy == kTaker);
-    }
+template <typename View>
+void decide(Desk& desk, int64_t now, const View& view, const Trades& trades, const Advice& advice, int64_t cap) {
+  Account& account = desk.account;
+  if (advice.strategy == kMaker) {
+    if (cap != kOverruled) quote(desk, now, view, advice.move, cap);
+  } else if (advice.strategy == kAgent) {
+    follow_plan(desk, now, view, advice.target, cap);
+  } else if (advice.strategy != kFile) {
+    account.memory.target = choose_target(desk, now, view, trades, advice);
+    if (sign(account.memory.target) != account.guard.barred_side) account.guard.barred_side = 0;
+    if (cap != kOverruled) pursue(desk, now, view, account.memory.target, cap, advice.strategy == kTaker);
   }
-  account.last_ts = now, account.last_mid = mid, ++account.memory.events;
+  account.last_ts = now, account.last_mid = view.mid(), ++account.memory.events;
+}
+
+template <typename View>
+void step(Desk& desk, const Job& job, int64_t now, const View& view, const Trades& trades, const Advice& advice) {
+  decide(desk, now, view, trades, advice, observe(desk, job, now, view, trades, advice));
 }
 
 // Runs one of the job's accounts. The caller may hold its state and its orders in faster memory than the job's.

@@ -11,7 +11,19 @@ namespace leadline::sim {
 enum Type : int64_t { kMarket, kLimit, kIoc, kPostOnly };
 enum Liquidity : int64_t { kMade, kTaken };
 enum Reason : int64_t { kOwnChoice, kBreaker, kMargin, kTrailingStop, kHoldingTime, kSegmentEnd };
-enum Strategy : int64_t { kTaker, kMaker, kEnsemble, kRandom, kMomentum, kReversion, kVwap, kTargets, kFile, kHold };
+enum Strategy : int64_t {
+  kTaker,
+  kMaker,
+  kEnsemble,
+  kRandom,
+  kMomentum,
+  kReversion,
+  kVwap,
+  kTargets,
+  kFile,
+  kHold,
+  kAgent
+};
 enum Stage : int64_t { kInFlight, kResting, kEnded };
 enum Entry : int64_t { kFill, kSent, kCancelSent };
 
@@ -22,7 +34,7 @@ struct Terms {
   double fee_per_lot[2], fee_rate[2];  // by Liquidity
   int64_t half_spread, slippage;       // on bars, in half ticks
 
-  int64_t strategy, column, size, seed, lookback, sample_ns;
+  int64_t strategy, column, size, seed, lookback, sample_ns, decide_every;
   double threshold, exit_threshold, pull, skew, inventory_skew, per_size, band;
 
   double equity, margin, breaker, trailing_stop;
@@ -88,6 +100,11 @@ struct Quotes {
   int64_t settled, bid, ask, cap;
 };
 
+// What an agent's last action asked for.
+struct Plan {
+  int64_t live, target, style, urgency, cross_at_event;
+};
+
 struct Returns {
   int64_t until_ts;
   double last_profit, count, sum, squares, sharpe;
@@ -104,6 +121,7 @@ struct Account {
   TrueRange range;
   Memory memory;
   Quotes quotes;
+  Plan plan;
   Returns returns;
 };
 

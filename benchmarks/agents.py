@@ -1,0 +1,118 @@
+"""The agents' speed on a synthetic book, with ten events to a decision, beside Stable-Baselines3 if it is installed.
+
+    python benchmarks/agents.py [--device cuda] [--profile]
+
+Stable-Baselines3 gets the same environment through Gymnasium, and the same two layers of 128. Its DQN has no branches,
+so it chooses among all 108 actions, and it has plain values and uniform replay.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import time
+from dataclasses import replace
+
+import gymnasium
+import numpy as np
+import torch
+from train_step import print_profile, seconds_a_step
+
+from leadline.agents.arena import make_arena
+from leadline.agents.config import AgentConfig
+from leadline.agents.dqn import Dqn
+from leadline.agents.memory import needed_bytes
+from leadline.agents.ppo import Ppo
+from leadline.data.synthetic import synthetic_market
+from leadline.runtime.capture import capture
+from leadline.runtime.device import choose_device, matmul_precision
+from leadline.runtime.settings import changed
+
+
+def learner_of(arena, device, settings):
+    arena = replace(arena, config=changed(arena.config, {"agent.steps": 10**6, **settings}))
+    env = arena.training_env(arena.config.agent.lanes, device)
+    learner = (Dqn if arena.config.agent.algo == "dqn" else Ppo)(env, arena.config)
+    learner.prepare()
+    return learner, sum(needed_bytes(arena, device).values())
+
+
+def leadline_rates(arena, device, profile):
+    on_gpu = device.type == "cuda"
+    wide, wait = (65_536, torch.cuda.synchronize) if on_gpu else (512, lambda: None)
+    cases = {
+        "acting, C51 policy": {"agent.lanes": wide, "dqn.capacity": wide},
+        "DQN, 1 update a step": {"agent.lanes": 512, "dqn.batch": 512},
+        "DQN, 8 updates a step": {"agent.lanes": 512, "dqn.batch": 512, "dqn.updates_per_step": 8},
+        "PPO, MLP": {"agent.algo": "ppo", "agent.lanes": min(wide, 2048)},
+        "PPO, MLP, wide": {"agent.algo": "ppo", "agent.lanes": wide // 4},
+        "PPO, LSTM, wide": {"agent.algo": "ppo", "ppo.policy": "lstm", "agent.lanes": wide // 4},
+    }
+    for name, settings in cases.items():
+        if on_gpu:
+            torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+        learner, planned = learner_of(arena, device, settings)
+        env, lanes, acting = learner.env, settings["agent.lanes"], name.startswith("acting")
+
+        @torch.no_grad()
+        def act(env=env, policy=learner.policy):
+            env.step(policy.best(env.observation, ())[0])
+
+        run = capture(act if acting else learner, learner.state().values())
+        seconds = seconds_a_step(run, wait)
+        assert learner.optimizer.skipped == 0
+        steps, updates = lanes * (32 if "PPO" in name else 1), 0 if acting else learner.updates_a_round
+        memory = f"{torch.cuda.max_memory_allocated() / 1e6:7,.0f} MB of {planned / 1e6:,.0f} planned" if on_gpu else ""
+        rates = f"{steps / seconds / 1e6:8.3f} M steps/s {updates / seconds:7,.0f} updates/s"
+        print(f"{name:22} {lanes:6,} lanes {rates} {memory}", flush=True)
+        if profile and on_gpu and "1 update" in name:
+            print_profile(run)
+        del learner, env, run, act
+
+
+class Flattened(gymnasium.ActionWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self._actions = np.array(list(itertools.product(*map(range, env.action_space.nvec))))
+        self.action_space = gymnasium.spaces.Discrete(len(self._actions))
+
+    def action(self, action):
+        return self._actions[action]
+
+
+def peer_rates(arena, device):
+    from stable_baselines3 import DQN, PPO
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    def timed(model, steps):
+        model.learn(steps // 4)
+        start, done = time.perf_counter(), model.num_timesteps
+        model.learn(steps, reset_num_timesteps=False)
+        return (model.num_timesteps - done) / (time.perf_counter() - start)
+
+    shared = {"policy_kwargs": {"net_arch": [128, 128], "activation_fn": torch.nn.ReLU}, "device": device}
+    rate = timed(DQN("MlpPolicy", Flattened(arena.gym_env("training")), batch_size=512, train_freq=1, **shared), 800)
+    print(f"Stable-Baselines3 DQN       1 lane  {rate / 1e6:8.3f} M steps/s {rate:7,.0f} updates/s")
+    envs = DummyVecEnv([lambda: arena.gym_env("training")] * 64)
+    rate = timed(PPO("MlpPolicy", envs, n_steps=32, batch_size=512, n_epochs=2, **shared), 16_384)
+    print(f"Stable-Baselines3 PPO      64 lanes {rate / 1e6:8.3f} M steps/s")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--profile", action="store_true", help="list the longest GPU kernels of the DQN's round")
+    args = parser.parse_args()
+
+    device, market = choose_device(args.device), synthetic_market(1_000_000)
+    market = replace(market, values=market.values.astype(np.int32))  # as the cache holds it
+    print(
+        f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, torch {torch.__version__}, synthetic data"
+    )
+    with matmul_precision(tf32=True):
+        leadline_rates(make_arena(market, AgentConfig(), None), device, args.profile)
+        if importlib.util.find_spec("stable_baselines3"):  # each of its lanes holds a copy of the market
+            peer_rates(make_arena(synthetic_market(50_000), AgentConfig(), None), device)
+
+
+if __name__ == "__main__":
+    main()

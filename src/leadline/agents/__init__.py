@@ -1,0 +1,1 @@
+"""Trading agents: their environment, their learners and their runs."""

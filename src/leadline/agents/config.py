@@ -1,0 +1,93 @@
+"""Settings of an agent. docs/settings.md explains each."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from leadline.data.config import ReadConfig, SplitConfig
+from leadline.forecast.config import Count, Rate, Strength
+from leadline.runtime.settings import Section, as_list
+from leadline.sim.config import BacktestConfig, CostConfig, RiskConfig, ScopeConfig
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class LearnConfig(Section):
+    algo: Literal["dqn", "ppo"] = "dqn"
+    components: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    seed: int = Field(default=0, ge=0, lt=2**62)
+    steps: Count = 3000
+    lanes: Count | None = None
+    width: Count = 128
+    discount: float = Field(default=0.8, ge=0, lt=1)
+    learning_rate: Rate = 1e-3
+    decide_every: Count | None = None
+    episode: Count = 256
+    mirror: bool = True
+    validations: Count = 10
+    tensorboard: bool = False
+
+
+class RewardConfig(Section):
+    drawdown: Strength = 0.0
+    inventory: Strength = 0.0
+    tail: Strength = 0.0
+
+
+class DqnConfig(Section):
+    head: Literal["c51", "mse"] = "c51"
+    atoms: int = Field(default=51, ge=2, lt=2**20)
+    low: float = -10.0
+    high: float = 10.0
+    explore: Literal["noisy", "epsilon", "thompson"] = "epsilon"
+    epsilon: Share = 0.05
+    n_step: Count = 2
+    batch: Count | None = None
+    updates_per_step: Count = 1
+    capacity: Count = 1 << 18
+    priority: Share = 0.5
+    importance: Share = 0.4
+    tau: Share = 0.05
+    final_tau: Share = 0.01
+    warm_start: Share = 0.1
+
+    @model_validator(mode="after")
+    def _sound(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError("low must be under high")
+        if self.explore == "thompson" and self.head == "mse":
+            raise ValueError("Thompson sampling draws from the returns' distribution, which the mse head lacks")
+        return self
+
+
+class PpoConfig(Section):
+    policy: Literal["mlp", "lstm"] = "mlp"
+    rollout: Count = 32
+    epochs: Count = 2
+    minibatches: Count = 4
+    trace: Share = 0.8
+    clip: Rate = 0.2
+    entropy: Strength = 0.01
+    value_weight: Strength = 0.5
+
+
+class AgentConfig(ReadConfig):
+    split: SplitConfig = SplitConfig()
+    costs: CostConfig = CostConfig()
+    risk: RiskConfig = RiskConfig()
+    backtest: ScopeConfig = ScopeConfig()
+    agent: LearnConfig = LearnConfig()
+    reward: RewardConfig = RewardConfig()
+    dqn: DqnConfig = DqnConfig()
+    ppo: PpoConfig = PpoConfig()
+
+    @property
+    def trading(self) -> BacktestConfig:
+        return BacktestConfig(costs=self.costs, risk=self.risk, backtest=self.backtest)
+
+    def lanes(self, device: str) -> int:
+        on_cpu, on_gpu = (128, 512) if self.agent.algo == "dqn" else (256, 2048)
+        return self.agent.lanes or (on_gpu if device == "cuda" else on_cpu)
+
+    def batch(self, device: str) -> int:
+        return self.dqn.batch or (512 if device == "cuda" else 256)

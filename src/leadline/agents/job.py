@@ -1,0 +1,141 @@
+"""The whole training job, from a market to a finished agent's run."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from leadline.agents.agent import KIND, Agent, load_agent, make_manifest, stored_observer, stored_tensors
+from leadline.agents.arena import Arena, make_arena
+from leadline.agents.config import AgentConfig
+from leadline.agents.dqn import Dqn
+from leadline.agents.learner import Learner
+from leadline.agents.memory import require_memory
+from leadline.agents.ppo import Ppo
+from leadline.agents.trainer import History, Trainer
+from leadline.data.market import Market, require_market
+from leadline.data.reading import as_read
+from leadline.forecast.forecaster import load_forecaster
+from leadline.forecast.seen import events_digest
+from leadline.forecast.stored import checked_manifest
+from leadline.report.agent import learning_curves
+from leadline.runtime import settings
+from leadline.runtime.console import note
+from leadline.runtime.device import float32, matmul_precision, seeded
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import replacing
+from leadline.runtime.resuming import has_progress, resumed_config
+from leadline.runtime.run_folder import RunFolder, load_tensors, save_tensors
+from leadline.runtime.signal_log import require_tensorboard
+from leadline.trading.backtest import Request, trade
+from leadline.trading.choices import warn_of
+from leadline.trading.result import write_result
+
+
+def configure(
+    folder: RunFolder | None, given: Mapping[str, Any], forecaster: RunFolder | None, *, resume: bool, force: bool
+) -> AgentConfig:
+    """Check that the folder may be used, and settle the settings. A resumed run keeps its own."""
+    if folder:
+        folder.require_free(resume=resume, force=force, kind=KIND)
+    elif resume:
+        raise LeadlineError("To resume a run, give its folder as `out`.")
+    if folder and resume and has_progress(folder):
+        return resumed_config(AgentConfig, folder, given)
+    inherited = settings.read_toml(folder.config) if folder and resume and folder.config.exists() else {}
+    if forecaster:
+        forecaster.require_finished()
+        checked_manifest(forecaster)
+        inherited = {"costs.latency": settings.read_toml(forecaster.config).get("score.latency", "1ms")} | inherited
+    config = settings.build(AgentConfig, inherited, given)
+    if config.agent.tensorboard:
+        require_tensorboard(folder)
+    return config
+
+
+@float32()
+def train_agent(
+    market: Market,
+    config: AgentConfig,
+    forecaster: RunFolder | None,
+    device: torch.device,
+    folder: RunFolder | None,
+    *,
+    resume: bool,
+    force: bool,
+) -> Agent:
+    """Nothing is written until the market and the settings have passed every check."""
+    require_market(market)
+    resumed = folder if folder and resume and has_progress(folder) else None
+    if resumed:
+        observer, trained_on = stored_observer(resumed, device)
+        if events_digest(market) != trained_on["events_sha256"]:
+            raise LeadlineError(
+                f"{resumed.path}: cannot resume, since the run began on other data. Give it the same files."
+            )
+        if resumed.metrics.exists():
+            note(f"{resumed.path} is already finished.")
+            return load_agent(resumed, device)
+        model = observer.forecaster
+    else:
+        if folder and resume and not forecaster and RunFolder(folder.forecaster).metrics.exists():
+            forecaster = RunFolder(folder.forecaster)
+        model = load_forecaster(forecaster, device, {}) if forecaster else None
+    # Written out, these let the run resume on another kind of device.
+    sizes = {"agent.lanes": config.lanes(device.type), "dqn.batch": config.batch(device.type)}
+    arena = make_arena(market, config := settings.changed(as_read(config, market), sizes), model)
+    require_memory(arena, device)
+
+    with seeded(config.agent.seed, device), matmul_precision(tf32=True):
+        learner = (Dqn if config.agent.algo == "dqn" else Ppo)(
+            arena.training_env(config.lanes(device.type), device), config
+        )
+        trainer = Trainer(arena, learner, folder)
+        note(
+            f"{market.symbol}{' (synthetic data)' if market.synthetic else ''}: {config.agent.algo} in "
+            f"{config.agent.lanes:,} lanes, for {learner.last_round * learner.updates_a_round:,} updates."
+        )
+        with folder.locked() if folder else nullcontext():
+            if resumed:
+                trainer.resume(resumed, *load_tensors(resumed.checkpoint))
+                note(f"Resuming from update {int(learner.rounds) * learner.updates_a_round:,}.")
+            elif folder:
+                _begin(folder, arena, forecaster, resume=resume, force=force)
+            return _finish(arena, learner, trainer.run(), folder)
+
+
+def _begin(folder: RunFolder, arena: Arena, forecaster: RunFolder | None, *, resume: bool, force: bool) -> None:
+    folder.require_free(resume=resume and not has_progress(folder), force=force, kind=KIND)
+    copies = {path.name: path.read_bytes() for path in forecaster.essentials} if forecaster else {}
+    folder.start(make_manifest(arena.observer, arena.trained_on), settings.as_toml(arena.config, without=["cache"]))
+    folder.take_over()
+    for name, content in copies.items():
+        with replacing(folder.forecaster / name) as file:
+            file.write(content)
+
+
+def _finish(arena: Arena, learner: Learner, history: History, folder: RunFolder | None) -> Agent:
+    """Only now is the test part looked at."""
+    market, config, each, metrics = arena.market, arena.config, learner.updates_a_round, dict[str, Any]()
+    agent = Agent(learner.policy, arena.observer, config, arena.trained_on, metrics)
+    result, _ = trade(market, Request(config.trading, [agent], {}, "agent", {}, "cpu"))
+    steps_a_round = config.ppo.rollout if config.agent.algo == "ppo" else 1
+    metrics |= result._metrics
+    metrics["training"] = {
+        "algo": config.agent.algo,
+        "device": learner.rounds.device.type,
+        "updates": history.rounds * each,
+        "decisions": history.rounds * steps_a_round * len(learner.env.observation),
+        "skipped_steps": history.skipped,
+        "best_update": history.best_round * each,
+        "validation_net_pnl": round(history.best_net_pnl, 9),
+    }
+    metrics["parts"] = arena.split.described(market.ts)
+    if folder:
+        save_tensors(folder.model, stored_tensors(learner.policy, arena.observer), {})
+        charts = result._charts | {"learning": learning_curves(folder.read_signals())}
+        write_result(replace(result, _metrics=metrics, _charts=charts), folder)
+    warn_of(metrics["notices"])
+    return agent

@@ -1,0 +1,152 @@
+"""Proximal policy optimisation over branched actions, with an MLP or an LSTM. The rollout stays on the device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from leadline.agents.components import Encoder, Sizes, choose
+from leadline.agents.config import AgentConfig
+from leadline.agents.learner import Learner
+from leadline.agents.policy import Policy, State, draw
+from leadline.agents.vector import VectorEnv
+from leadline.nn.recurrent import Recurrent
+from leadline.runtime.errors import LeadlineError
+
+_CLIP_NORM = 1.0
+
+
+class ActorCritic(Policy):
+    def __init__(self, encoder: Encoder, sizes: Sizes, *, lstm: bool, value_scale: float) -> None:
+        """`value_scale` is about the size of a return, so that the critic's error does not drown the actor's."""
+        super().__init__(sizes.branches)
+        self.encoder, self.memory = encoder, Recurrent(nn.LSTMCell, sizes.width, sizes.width) if lstm else None
+        self.head, self.value_scale = nn.Linear(sizes.width, self.absent.numel() + 1), value_scale
+        self.head.weight.data[:-1] *= 0.01
+        nn.init.zeros_(self.head.bias)
+
+    def initial_state(self, lanes: int) -> State:
+        return tuple(
+            self.absent.new_zeros(lanes, *shape) for shape in (self.memory.state_shapes if self.memory else ())
+        )
+
+    def forward(self, observations: Tensor, reset: Tensor | None, state: State) -> tuple[Tensor, Tensor, State]:
+        """From [lanes, steps, inputs]: log-probabilities as [lanes, steps, branches, choices], and values."""
+        features = self.encoder(observations)
+        if self.memory:
+            reset = torch.zeros_like(features[..., 0], dtype=torch.bool) if reset is None else reset
+            remembered, state = self.memory.in_steps(features, reset, state)
+            features = features + remembered
+        outputs = self.head(features)
+        logits = outputs[..., :-1].unflatten(-1, self.absent.shape) + self.absent.clamp(min=-1e4)
+        return logits.log_softmax(-1), outputs[..., -1] * self.value_scale, state
+
+    def best(self, observation: Tensor, state: State) -> tuple[Tensor, State]:
+        chances, _, state = self(observation[:, None], None, state)
+        return chances[:, 0].argmax(-1), state
+
+
+class Rollout(NamedTuple):
+    """Each is [lanes, steps, ...]."""
+
+    observations: Tensor
+    resets: Tensor
+    actions: Tensor
+    log_chances: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+def advantages(
+    rewards: Tensor, values: Tensor, later: Tensor, terminal: Tensor, ended: Tensor, discount: float, trace: float
+) -> Tensor:
+    """Generalised advantage estimation. `later` is the value of where each step ended, before any restart."""
+    errors, keeps = rewards + discount * (1 - terminal) * later - values, discount * trace * (1 - ended)
+    sums = [errors[:, -1]]
+    for step in reversed(range(rewards.shape[1] - 1)):
+        sums.append(torch.addcmul(errors[:, step], keeps[:, step], sums[-1]))
+    return torch.stack(sums[::-1], 1)
+
+
+def actor_critic(encoder: Encoder, sizes: Sizes, config: AgentConfig) -> ActorCritic:
+    return ActorCritic(
+        encoder, sizes, lstm=config.ppo.policy == "lstm", value_scale=(1 - config.agent.discount**2) ** -0.5
+    )
+
+
+class Ppo(Learner):
+    def __init__(self, env: VectorEnv, config: AgentConfig) -> None:
+        (lanes, inputs), own = env.observation.shape, config.ppo
+        sizes = Sizes(inputs, config.agent.width, env.branches)
+        chosen = choose(config.agent.components, sizes)
+        if chosen.losses or chosen.transforms:
+            raise LeadlineError("PPO has no replay and no Q values, so of the components it takes only an encoder.")
+        if lanes % own.minibatches:
+            raise LeadlineError(f"agent.lanes, {lanes:,}, must be a multiple of ppo.minibatches, {own.minibatches:,}.")
+        self._network, self._config, self._discount = (
+            actor_critic(chosen.encoder, sizes, config),
+            own,
+            config.agent.discount,
+        )
+        signals = "loss", "value_loss", "entropy", "clipped_share"
+        super().__init__(env, self._network, (), config.agent, own.epochs * own.minibatches, signals, _CLIP_NORM)
+        self._carried = self._network.initial_state(lanes)
+        self._ended = torch.zeros_like(env.observation[:, 0], dtype=torch.bool)
+
+    def _own_state(self) -> dict[str, Tensor]:
+        return {"ended": self._ended} | {f"memory.{index}": own for index, own in enumerate(self._carried)}
+
+    def _round(self) -> tuple[Tensor, Sequence[Tensor]]:
+        first = tuple(own.clone() for own in self._carried)
+        rollout, rewards = self._roll_out()
+        for _ in range(self._config.epochs):
+            shuffled = torch.rand(len(rewards), device=rewards.device).argsort(stable=True)
+            for lanes in shuffled.chunk(self._config.minibatches):
+                measured = self._update(Rollout(*(own[lanes] for own in rollout)), tuple(own[lanes] for own in first))
+        return rewards, measured
+
+    @torch.no_grad()
+    def _roll_out(self) -> tuple[Rollout, Tensor]:
+        rows, state, reset = [], self._carried, self._ended
+        for _ in range(self._config.rollout):
+            observation = self.env.observation.clone()
+            chances, value, state = self._network(observation[:, None], reset[:, None], state)
+            actions = draw(chances[:, 0])
+            step = self.env.step(actions)
+            later = self._network(step.observation[:, None], None, state)[1]
+            ended, taken = step.terminal + step.truncated, chances[:, 0].gather(-1, actions[..., None]).sum((1, 2))
+            rows.append(
+                (
+                    observation,
+                    reset,
+                    actions,
+                    taken,
+                    step.reward,
+                    value[:, 0],
+                    later[:, 0],
+                    step.terminal.clone(),
+                    ended,
+                )
+            )
+            reset = ended > 0
+        observations, resets, actions, taken, rewards, values, *rest = (
+            torch.stack(own, 1) for own in zip(*rows, strict=True)
+        )
+        later, terminal, ended = rest
+        for old, new in zip((*self._carried, self._ended), (*state, reset), strict=True):
+            old.copy_(new)
+        gains = advantages(rewards, values, later, terminal, ended, self._discount, self._config.trace)
+        scaled = (gains - gains.mean()) / (gains.std() + 1e-8)
+        return Rollout(observations, resets, actions, taken, scaled, gains + values), rewards
+
+    def _update(self, batch: Rollout, state: State) -> tuple[Tensor, ...]:
+        own = self._config
+        chances, values, _ = self._network(batch.observations, batch.resets, state)
+        ratio = (chances.gather(-1, batch.actions[..., None]).sum((2, 3)) - batch.log_chances).exp()
+        gain = torch.minimum(ratio * batch.advantages, ratio.clamp(1 - own.clip, 1 + own.clip) * batch.advantages)
+        value_loss = ((values - batch.returns) / self._network.value_scale).square().mean()
+        entropy = -(chances.exp() * chances).sum((2, 3)).mean()
+        loss = own.value_weight * value_loss - gain.mean() - own.entropy * entropy
+        self.optimizer.minimize(loss)
+        return loss.detach(), value_loss.detach(), entropy.detach(), ((ratio - 1).abs() > own.clip).float().mean()

@@ -1,0 +1,28 @@
+"""What every learner's `--resume` shares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from leadline.runtime import settings
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.run_folder import RunFolder
+from leadline.runtime.settings import Config
+
+
+def has_progress(folder: RunFolder) -> bool:
+    return folder.checkpoint.exists() or folder.metrics.exists()
+
+
+def resumed_config(kind: type[Config], folder: RunFolder, given: Mapping[str, Any]) -> Config:
+    stored = settings.read_toml(folder.config)
+    config = settings.build(kind, stored, given)
+    before = settings.as_mapping(settings.build(kind, stored))
+    for name, value in settings.as_mapping(config).items():
+        # Reading is checked by its result, the events.
+        if value != before[name] and not name.startswith(("data.", "columns.", "cache.")):
+            began = "the default" if before[name] is None else before[name]
+            raise LeadlineError(
+                f"{folder.path}: cannot resume with {name} = {value}, since the run began with {began}. "
+                "Leave the setting out, or start again with --force."
+            )
+    return config

@@ -1,0 +1,25 @@
+"""A trained policy, as a backtest sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from leadline.data.market import Market
+from leadline.sim.contract import Contract
+from leadline.sim.replay import Outcome
+from leadline.sim.terms import Setup
+
+
+class Player(ABC):
+    _trained_on: Mapping[str, Any]
+
+    @abstractmethod
+    def _costs(self) -> dict[str, Any]:
+        """The settings that it trained under, as `section.key`."""
+
+    @abstractmethod
+    def _setup(self, contract: Contract) -> Setup: ...
+
+    @abstractmethod
+    def _playing(self, market: Market) -> Callable[..., Outcome]:
+        """What stands in for `replay` on this market."""

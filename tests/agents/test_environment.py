@@ -1,0 +1,193 @@
+"""The environment is the backtester, a decision at a time."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+from made_up import mirrored, with_other_future
+from planted import SETTINGS, planted_bars
+from simulating import NO_RULES, SELL, bids_market, book_market, rough_market, rough_settings
+
+import leadline
+from leadline import LeadlineError
+from leadline.agents.config import RewardConfig
+from leadline.agents.environment import SOURCE, Course, Episodes, TradingEnv
+from leadline.agents.observations import ACCOUNT_INPUTS, Observer
+from leadline.data.synthetic import synthetic_market
+from leadline.runtime.nvrtc import build as build_kernel
+from leadline.runtime.settings import build
+from leadline.sim.accounts import Cpu, Team
+from leadline.sim.config import BacktestConfig
+from leadline.sim.contract import Contract
+from leadline.sim.gpu import view_macros
+from leadline.sim.replay import Tape, replay
+from leadline.sim.terms import Setup, net_pnl
+
+SHORT, HOLD, LONG, FLAT = range(4)
+MARKET, IOC, PASSIVE = range(3)
+
+
+class World:
+    def __init__(self, market, *settings, every=1, mode=None, device="cpu", unit=1):
+        self.market, self.observer = market, Observer(market.kind, every, None)
+        self.sights, self.pieces = self.observer.look(market, None), Tape(market).pieces([slice(0, len(market))])
+        self.setup = Setup("agent", Contract.of(market, 1.0), decide_every=every)
+        self.terms = self.setup.terms(*(build(BacktestConfig, own) for own in settings))
+        course = Course(market, self.sights, self.observer.signs, self.pieces, torch.device(device))
+        self.env = TradingEnv(course, self.terms, mode or [range(len(market))] * len(settings), unit)
+
+    def step(self, *action):
+        return self.env.step(torch.tensor([action], device=self.env.observation.device).expand(len(self.terms), -1))
+
+    def sees(self, name):
+        return self.env.observation[0, ACCOUNT_INPUTS.index(name) - len(ACCOUNT_INPUTS)].item()
+
+    @property
+    def position(self):
+        return self.env.accounts()["ledger"]["position"][0]
+
+
+def random_actions(lanes, generator):
+    return torch.from_numpy(generator.integers(0, (4, 3, 3, 3), (lanes, 4)))
+
+
+@pytest.mark.parametrize(("kind", "every"), [("book", 1), ("book", 7), ("bars", 1), ("bars", 3)])
+def test_actions_replayed_through_the_backtester_give_the_environments_pnl_exactly(kind, every, device):
+    market, random = rough_market(2, kind, 600), np.random.default_rng(0)
+    world = World(market, *map(rough_settings, range(40)), every=every, device=device)
+    codes, earned = np.full((40, len(market)), -1), np.zeros(40)
+    while not (finished := world.env.lane_field("finished").cpu().numpy() > 0).all():
+        rows, actions = world.env.lane_field("row").cpu().numpy().copy(), random_actions(40, random)
+        codes[~finished, rows[~finished]] = (actions.numpy() @ [27, 9, 3, 1])[~finished]
+        earned += world.env.step(actions.to(device)).reward.cpu().numpy() * world.sights.volatility[rows]
+    accounts = world.env.accounts()
+    nets = net_pnl(world.terms, accounts, world.setup.contract)
+    assert accounts["ledger"]["lots"].sum(0).all() and (every > 1 or accounts["guard"]["stopped_ts"].any())
+    np.testing.assert_allclose(earned * world.setup.contract.cash_unit, nets, atol=0.01)
+    for lane in range(40):
+        replayed = replay(
+            Cpu(), Tape(market, targets=codes[lane]), world.pieces, world.terms[lane : lane + 1], Team()
+        ).accounts
+        assert replayed["ledger"][0] == accounts["ledger"][lane]
+        assert net_pnl(world.terms[lane : lane + 1], replayed, world.setup.contract) == nets[lane]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["book", "bars"])
+def test_gpu_equals_cpu_to_the_bit(kind):
+    mode = Episodes(9, 1, True, RewardConfig(drawdown=1, inventory=0.1, tail=0.5), scripts=True)
+    worlds = [
+        World(rough_market(4, kind), *map(rough_settings, range(99)), every=3, mode=mode, device=own)
+        for own in ("cpu", "cuda")
+    ]
+    random = np.random.default_rng(0)
+    for _ in range(60):
+        actions = random_actions(99, random)
+        worlds[0].env.step(actions), worlds[1].env.step(actions.cuda())
+        for name in "accounts", "lanes", "observation", "last_observation", "outcome", "scripted":
+            assert torch.equal(worlds[0].env.state()[name], worlds[1].env.state()[name].cpu()), name
+
+
+@pytest.mark.parametrize(("arch", "width"), [("sm_80", 5), ("sm_90", 40)])
+def test_kernel_compiles(arch, width):
+    assert build_kernel(SOURCE, arch, view_macros(torch.zeros(1, width).int())).code.startswith(b"\x7fELF")
+
+
+ROOMY = NO_RULES | {"risk.position_limit": 8}
+
+
+@pytest.mark.parametrize(
+    ("action", "position"),
+    [
+        ((LONG, 0, MARKET, 2), 2),
+        ((SHORT, 1, MARKET, 2), -4),
+        ((LONG, 2, MARKET, 0), 1),
+        ((LONG, 2, MARKET, 1), 3),
+        ((LONG, 2, MARKET, 2), 8),
+        ((LONG, 2, IOC, 2), 1),
+        ((HOLD, 2, MARKET, 2), 0),
+    ],
+)
+def test_size_and_urgency_of_a_taking_order(action, position):
+    book = {100: 9}, {101 + level: 1 for level in range(10)}
+    world = World(book_market(*((ms, *book) for ms in range(0, 50, 10))), ROOMY)
+    world.step(*action), world.step(HOLD, 0, 0, 0)
+    assert world.position == position
+
+
+@pytest.mark.parametrize(("urgency", "decisions"), [(0, 4), (1, 2), (2, 1)])
+def test_passive_order_keeps_its_place_and_crosses_when_its_time_is_up(urgency, decisions):
+    world, positions = World(bids_market([100] * 40), ROOMY, every=3), []
+    for _ in range(decisions + 1):
+        world.step(LONG, 0, PASSIVE, urgency)
+        positions.append(world.position)
+    assert positions == [0] * decisions + [2] and world.env.accounts()["counts"]["orders"][0] == 2
+
+
+def test_agent_sees_its_queue_and_a_fill_only_once_it_has_heard_of_it():
+    quiet = {100: 8}, {101: 8}
+    events = (0, *quiet), (10, *quiet, (SELL, 100, 6)), (20, *quiet, (SELL, 100, 9)), (200, *quiet), (210, *quiet)
+    world = World(book_market(*events), ROOMY | {"costs.response_latency": "100ms"}, unit=2)
+    world.step(LONG, 0, PASSIVE, 0)
+    assert (world.sees("resting"), world.sees("queue_ahead"), world.sees("open_orders")) == (1, 0.25, 1)
+    world.step(HOLD, 0, 0, 0)
+    assert (world.position, world.sees("position")) == (2, 0)
+    world.step(HOLD, 0, 0, 0)
+    assert (world.sees("position"), world.sees("resting")) == (1, 0)
+
+
+def test_circuit_breaker_is_terminal_and_an_episodes_end_is_a_truncation():
+    world = World(bids_market([100, 100, 50, 50, 50, 50]), ROOMY | {"risk.breaker": 0.25, "risk.equity": 300})
+    assert [world.step(LONG, 0, MARKET, 2).terminal.item() for _ in range(3)] == [0, 0, 1]
+
+    world = World(bids_market([100] * 9000, size=10**4), ROOMY, mode=Episodes(3, 0, False, RewardConfig()))
+    steps = [[own.clone() for own in world.step(LONG, 0, MARKET, 2)] for _ in range(3)]
+    assert [(own[1].item(), own[2].item()) for own in steps] == [(0, 0), (0, 0), (0, 1)]
+    assert steps[-1][3][0, -len(ACCOUNT_INPUTS)] > 0 and world.sees("position") == 0  # where it ended, and the restart
+
+
+def test_penalties_are_logged_apart():
+    market = bids_market([100] * 9000, size=10**4)
+    world = World(market, ROOMY, mode=Episodes(9, 0, False, RewardConfig(drawdown=0.5, inventory=0.25, tail=0.1)))
+    step = world.step(LONG, 0, MARKET, 2)  # two lots pay half a tick each, which is also the least volatility
+    np.testing.assert_allclose(world.env.reward_parts()[0], [-2, -1, -1, -0.3])
+    assert step.reward.item() == pytest.approx(-4.3)
+
+
+def test_mirrored_lane_is_the_mirrored_market():
+    market, random = synthetic_market(3000), np.random.default_rng(0)
+    flipped = mirrored(market)
+    flipped = replace(
+        flipped,
+        trades=replace(flipped.trades, price_nanos=10**6 * market.instrument.tick_nanos - market.trades.price_nanos),
+    )
+    plain, other = (World(own, NO_RULES | {"risk.position_limit": 4}, every=5) for own in (market, flipped))
+    plain.env.lane_field("mirrored").fill_(1)
+    for _ in range(300):
+        actions = random_actions(1, random)
+        torch.testing.assert_close(plain.env.step(actions), other.env.step(actions), atol=1e-5, rtol=0)
+
+
+def test_later_events_never_change_what_is_seen():
+    market = synthetic_market(2000)
+    other = with_other_future(market, synthetic_market(2000, seed=5), 1000)
+    first, second = (Observer("book", 10, None).look(own, None, slice(0, 600)) for own in (market, other))
+    assert np.array_equal(first.features[:1000], second.features[:1000]) and (first.features != second.features).any()
+    assert np.array_equal(first.volatility[:1000], second.volatility[:1000])
+
+
+@pytest.mark.parametrize("part", ["training", "test"])
+@pytest.mark.parametrize("kind", ["book", "bars"])
+def test_gymnasium_environment_passes_its_checker(kind, part):
+    env = leadline.gym_env(synthetic_market(3000) if kind == "book" else planted_bars(500, 0), part, settings=SETTINGS)
+    check_env(env, skip_render_check=True)
+    env.reset(seed=0)
+    with pytest.raises(LeadlineError, match="four whole numbers"):
+        env.step([4, 0, 0, 0])
+    while not (result := env.step([LONG, 2, MARKET, 2]))[3]:
+        assert "net_pnl" not in result[4]
+    assert result[4]["net_pnl"]
+    with pytest.raises(LeadlineError, match="Call reset"):
+        env.step([0, 0, 0, 0])

@@ -1,0 +1,183 @@
+"""The learners on CartPole and on a planted edge, their captured rounds, and their components."""
+
+import gymnasium
+import pytest
+import torch
+from planted import SETTINGS, best_positions, planted_bars
+from simulating import backtest
+from torch import nn
+
+import leadline
+from leadline import LeadlineError
+from leadline.agents import components
+from leadline.agents.arena import make_arena
+from leadline.agents.config import AgentConfig
+from leadline.agents.dqn import Dqn
+from leadline.agents.ppo import Ppo
+from leadline.agents.vector import GymVector
+from leadline.data.splits import split_by_time
+from leadline.data.synthetic import synthetic_market
+from leadline.runtime.capture import capture
+from leadline.runtime.device import matmul_precision, seeded
+from leadline.runtime.settings import build, merge
+
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
+
+SMALL = {"agent.lanes": 8, "agent.width": 16, "agent.steps": 40, "dqn.batch": 16, "dqn.capacity": 100, "ppo.rollout": 4}
+VARIANTS = {
+    "epsilon": {},
+    "noisy": {"dqn.explore": "noisy", "dqn.updates_per_step": 2},
+    "thompson": {"dqn.explore": "thompson", "dqn.atoms": 7, "dqn.n_step": 1},
+    "mse": {"dqn.head": "mse", "dqn.warm_start": 0},
+    "mlp": {"agent.algo": "ppo"},
+    "lstm": {"agent.algo": "ppo", "ppo.policy": "lstm"},
+}
+CARTPOLE = {
+    "agent": {"discount": 0.99, "width": 64, "lanes": 16, "learning_rate": 3e-3},
+    "dqn": {"low": 0, "high": 100, "n_step": 5, "batch": 128},
+    "ppo": {"trace": 0.95, "epochs": 4},
+}
+
+
+def make_learner(env, config):
+    learner = (Dqn if config.agent.algo == "dqn" else Ppo)(env, config)
+    learner.prepare()
+    return learner
+
+
+def on_a_book(settings, device="cpu"):
+    config = build(AgentConfig, SMALL, settings)
+    return make_learner(make_arena(synthetic_market(3000), config, None).training_env(8, torch.device(device)), config)
+
+
+def cartpole(lanes, seed):
+    return GymVector(lambda: gymnasium.make("CartPole-v1"), lanes, seed)
+
+
+@torch.no_grad()
+def mean_return(policy, episodes, seed):
+    env, alive, total = cartpole(episodes, seed), torch.ones(episodes), 0
+    while alive.any():
+        step = env.step(policy.best(env.observation, ())[0])
+        total, alive = total + (alive * step.reward).mean().item(), alive * (1 - step.terminal - step.truncated)
+    return total
+
+
+@pytest.mark.parametrize("algo", ["dqn", "ppo"])
+def test_cartpole_reaches_475(algo):
+    """Training stops once fifty episodes all last, and a hundred others are then scored."""
+    with seeded(0, torch.device("cpu")):
+        config = build(AgentConfig, merge(None, CARTPOLE), {"agent.algo": algo, "agent.steps": 8000})
+        learner = make_learner(cartpole(16, 0), config)
+        for done in range(1, learner.last_round + 1):
+            learner()
+            if done % (learner.last_round // 20) == 0 and mean_return(learner.policy, 50, seed=100) > 499:
+                break
+    assert mean_return(learner.policy, 100, seed=1000) >= 475
+
+
+@pytest.mark.parametrize("edge", [3, 0])
+@pytest.mark.parametrize(("algo", "steps"), [("dqn", 1500), ("ppo", 600)])
+def test_learns_a_planted_edge_and_stays_flat_without_one(algo, steps, edge, device):
+    market = planted_bars(100_000, edge)
+    agent = leadline.train_agent(market, algo=algo, steps=steps, device=device, settings=SETTINGS)
+    test = split_by_time(market.ts, AgentConfig().split).test
+    if edge:
+        targets = best_positions(market)
+        targets[: test.start] = 0
+        assert (
+            agent.metrics["net_pnl"] >= 0.8 * backtest(market, positions=targets, settings=SETTINGS).metrics["net_pnl"]
+        )
+    else:
+        assert abs(backtest(market, agent).equity["position"].to_numpy()).mean() < 0.2  # of a limit of 4
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_state_holds_all_that_a_round_depends_on(variant):
+    with seeded(0, torch.device("cpu")):
+        first, second = on_a_book(VARIANTS[variant]), on_a_book(VARIANTS[variant])
+        for _ in range(3):
+            first()
+    for name, tensor in second.state().items():
+        tensor.copy_(first.state()[name])
+    before = first.optimizer.weights.clone()
+    for learner in first, second:
+        with seeded(1, torch.device("cpu")):
+            learner(), learner()
+    torch.testing.assert_close(first.state(), second.state(), atol=0, rtol=0)
+    assert first.optimizer.updates == 5 * first.updates_a_round and not torch.equal(before, first.optimizer.weights)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_graph_replay_equals_the_eager_round(variant):
+    """Capturing also shows that a round never waits for the host."""
+    states = []
+    for graphed in False, True:
+        with seeded(0, torch.device("cuda", 0)), matmul_precision(tf32=True):
+            learner = on_a_book(VARIANTS[variant], "cuda")
+            play = capture(learner, learner.state().values()) if graphed else learner
+            for _ in range(5):
+                play()
+        states.append(learner.state())
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+def test_warm_start_mixes_the_scripts_and_fades_as_tau_anneals():
+    learner, rows = on_a_book({"agent.steps": 20, "dqn.warm_start": 0.5, "agent.decide_every": 20}), []
+    assert learner.env.lane_field("script")[:5].tolist() == [3, 4, 3, 5, 6]  # random twice, and each of the others
+    learner.env.scripted_actions = lambda: torch.tensor([[3, -1, -1, -1]]).expand(8, -1)
+    for _ in range(20):
+        learner()
+        rows.append(
+            (
+                learner.bus["scripted_share"].item(),
+                learner.bus["tau"].item(),
+                (learner.env._actions[:, 0] == 3).sum().item(),
+            )
+        )
+    assert rows[0] == pytest.approx((1, 0.05, 8)) and rows[5][0] == 0.5 and rows[10][:2] == pytest.approx((0, 0.03))
+
+
+def test_target_network_trails_and_judges_the_online_networks_choice():
+    learner = on_a_book({"dqn.tau": 0.25, "dqn.final_tau": 0.25})
+    before = learner.state()["target"].clone()
+    learner()
+    torch.testing.assert_close(learner.state()["target"], before.lerp(learner.optimizer.weights, 0.25))
+    assert torch.equal(
+        learner._target.head.bias, learner.optimizer.part(learner.state()["target"], learner.policy.head.bias)
+    )
+
+
+def test_each_kind_of_component_takes_part_and_an_unknown_one_is_refused(monkeypatch):
+    class Wide(components.Encoder):
+        def __init__(self, sizes):
+            super().__init__()
+            self.layer = nn.Linear(sizes.inputs, sizes.width)
+
+        def forward(self, observation):
+            return self.layer(observation)
+
+    class Pull(components.ExtraLoss):
+        def __init__(self, sizes):
+            super().__init__()
+            self.guess = nn.Parameter(torch.zeros(()))
+
+        def forward(self, batch, features, values):
+            return (self.guess - batch.returns.mean()).square()
+
+    class Generous(components.ReplayTransform):
+        def forward(self, batch):
+            return batch._replace(returns=torch.full_like(batch.returns, 5))
+
+    monkeypatch.setattr(components, "COMPONENTS", {"wide": Wide, "pull": Pull, "generous": lambda sizes: Generous()})
+    learner = on_a_book({"agent.components": "wide,pull,generous"})
+    learner(), learner()
+    assert isinstance(learner.policy.encoder, Wide) and learner._losses[0].guess > 0 and learner.bus["loss"] > 25
+    for settings, message in (
+        ({"agent.components": "magic"}, "Unknown component 'magic'"),
+        ({"agent.components": "wide,wide"}, "only one may be an encoder"),
+        ({"agent.components": "pull", "agent.algo": "ppo"}, "takes only an encoder"),
+    ):
+        with pytest.raises(LeadlineError, match=message):
+            on_a_book(settings)
