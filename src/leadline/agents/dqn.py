@@ -37,7 +37,8 @@ class Dqn(Learner):
         self._window = NStep(env.observation, len(env.branches), own.n_step, config.agent.discount)
         self.replay = Replay(env.observation, len(env.branches), own.capacity, own.priority)
         self._ranks = torch.arange(lanes, device=device)[:, None] / lanes
-        self._schedules, self._acting = self._tabulate().to(device), SideBranch(device)
+        self._schedules = self._tabulate().to(device)
+        self._choosing, self._stepping = SideBranch(device), SideBranch(device)
 
     def _share(self, online: nn.Module, target: nn.Module) -> None:
         for source, parameter in zip(online.parameters(), target.parameters(), strict=True):
@@ -54,7 +55,7 @@ class Dqn(Learner):
 
     def prepare(self) -> None:
         for step in range(self._config.n_step - 1 + _FIRST_STEPS):
-            rows, _ = self._act(*self._schedules[0, 1:3])
+            rows, _ = self._step(self._choose(*self._schedules[0, 1:3]))
             if step >= self._config.n_step - 1:
                 self.replay.add(rows)
 
@@ -65,16 +66,19 @@ class Dqn(Learner):
     def _round(self) -> tuple[Tensor, Sequence[Tensor]]:
         thousandth = (self.rounds[None] * 1000 // self.last_round).clamp_(max=1000)
         tau, epsilon, scripted, importance = self._schedules.index_select(0, thousandth)[0]
-        with self._acting.fork():
-            rows, reward = self._act(epsilon, scripted)
+        with self._choosing.fork():
+            actions = self._choose(epsilon, scripted)
+            with self._stepping.fork():
+                rows, reward = self._step(actions)
         for _ in range(self.updates_a_round):
             loss, chosen = self._update(tau, importance)
+        self._stepping.join()
         self.replay.add(rows)
         return reward, (loss, self._network.values(chosen).mean(), tau, epsilon, scripted)
 
     @torch.no_grad()
-    def _act(self, epsilon: Tensor, scripted_share: Tensor) -> tuple[Tensor, Tensor]:
-        network, observation = self._network, self.env.observation.clone()
+    def _choose(self, epsilon: Tensor, scripted_share: Tensor) -> Tensor:
+        network, observation = self._network, self.env.observation
         if self._config.explore == "thompson":
             # A return's spread is mostly the market's noise, which never fades. So the draws close in on the mean.
             outputs = network(observation)[0]
@@ -88,6 +92,10 @@ class Dqn(Learner):
             actions = torch.where(torch.rand(actions.shape, device=actions.device) < epsilon, anything, actions)
         if (scripted := self.env.scripted_actions()) is not None:
             actions = torch.where((self._ranks < scripted_share) & (scripted >= 0), scripted, actions)
+        return actions
+
+    def _step(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        observation = self.env.observation.clone()
         step = self.env.step(actions)
         return self._window.add(observation, actions, step), step.reward
 
@@ -106,7 +114,7 @@ class Dqn(Learner):
         loss = (losses * weights).mean()
         for extra in self._losses:
             loss = loss + extra(batch, features, network.values(outputs))
-        self._acting.join()  # it reads the weights
+        self._choosing.join()  # it reads the weights
         self.optimizer.minimize(loss)
         self.replay.update(places, losses.detach())
         self._target_weights.lerp_(self.optimizer.weights, tau)

@@ -10,6 +10,7 @@ from leadline.runtime.device import usable_bytes
 from leadline.runtime.errors import LeadlineError
 
 _STREAMS = 17  # of the dueling heads: 13 choices and 4 values
+_WORK_SPACE = 300 << 20  # mostly cuBLAS's, for each stream. The benchmark saw up to 183 MB on an H100.
 
 
 def needed_bytes(arena: Arena, device: torch.device) -> dict[str, int]:
@@ -19,6 +20,7 @@ def needed_bytes(arena: Arena, device: torch.device) -> dict[str, int]:
     needs = {
         "the data": (arena.split.test.start - arena.split.train.start) * Course.event_bytes(arena.market, inputs),
         "agent.lanes": 2 * lanes * lane_bytes(inputs),
+        "PyTorch's work space": _WORK_SPACE,
         "agent.width": 4 * 16 * width * (inputs + 9 * width),
     }
     if config.agent.algo == "ppo":
