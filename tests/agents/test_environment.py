@@ -191,3 +191,36 @@ def test_gymnasium_environment_passes_its_checker(kind, part):
     assert result[4]["net_pnl"]
     with pytest.raises(LeadlineError, match="Call reset"):
         env.step([0, 0, 0, 0])
+
+
+def test_agent_that_was_stopped_out_must_ask_for_another_side_first():
+    rules = ROOMY | {"risk.trailing_stop": 1, "risk.atr_interval": "1ms"}
+    world = World(bids_market([100] * 30 + [90] * 30, size=99), rules)
+    for _ in range(45):
+        world.step(LONG, 0, MARKET, 2)
+    assert (world.position, world.sees("barred")) == (0, 1)
+    world.step(FLAT, 0, MARKET, 2), world.step(LONG, 0, MARKET, 2)
+    assert (world.position, world.sees("barred")) == (2, 0)
+
+
+def test_stretch_that_ends_inside_a_segment_pays_to_close():
+    world = World(bids_market([100] * 20), ROOMY | {"risk.flat_at_end": True}, mode=[range(5)])
+    assert sum(world.step(LONG, 0, MARKET, 2).reward.item() for _ in range(5)) == -4 and world.position == 0
+
+
+def test_asking_again_never_puts_off_a_passive_orders_crossing():
+    world = World(bids_market([100] * 40), ROOMY | {"costs.response_latency": "25ms"})
+    for _ in range(8):
+        world.step(LONG, 0, PASSIVE, 2)
+    assert world.position == 2
+
+
+def test_volatility_is_seen_in_the_runs_tick():
+    market = planted_bars(500, 0)
+    finer = replace(
+        market,
+        instrument=replace(market.instrument, tick_nanos=market.instrument.tick_nanos // 100),
+        values=market.values * [100, 100, 100, 100, 1],
+    )
+    first, second = (Observer("bars", 1, None).look(own, 10**9).features[:, -1] for own in (market, finer))
+    np.testing.assert_allclose(first, second, atol=1e-5)

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -119,6 +121,9 @@ def test_agent_trains_only_after_its_forecasters_training_part_and_outlives_that
     agent = leadline.train_agent(market, tmp_path / "agent", run=forecaster, steps=8, device="cpu", settings=TINY)
     assert [part["events"] for part in agent.metrics["parts"].values()] == [2880, 720, 1200]
     assert {"lean_30", "p_move_30"} < set(agent.observation_names)
+    leadline.train(market, tmp_path / "other", model="logistic", horizons=[20], device="cpu")
+    with pytest.raises(LeadlineError, match="did not begin with the forecaster"):
+        leadline.train_agent(market, tmp_path / "agent", run=tmp_path / "other", resume=True, device="cpu")
     shutil.rmtree(forecaster)
     assert backtest(market, tmp_path / "agent").metrics["net_pnl"] == agent.metrics["net_pnl"]
 
@@ -147,6 +152,7 @@ def test_run_for_another_kind_of_market_or_other_features_is_refused_by_name(fil
         (["--set", "risk.position_limit=off"], "cannot be off"),
         (["--multiplier", "1e6"], "too small for one lot"),
         (["--set", "dqn.explore=thompson", "--set", "dqn.head=mse"], "the mse head lacks"),
+        (["--set", "backtest.include_seen=true"], "test part alone"),
         (["--run", "nowhere"], "no run here"),
     ],
 )
@@ -168,3 +174,22 @@ def test_agent_finds_no_free_money_in_real_data(real, name):
         leadline.read(real(name)), steps=100, device="cpu", settings=TINY | {"costs.multiplier": 50}
     )
     assert agent.metrics["verdict"] != "profitable"
+
+
+def test_force_keeps_the_old_run_until_the_new_one_has_a_checkpoint(tmp_path, monkeypatch):
+    market, given = planted_bars(1000, 0), {"steps": 4, "device": "cpu", "settings": SETTINGS | TINY}
+    leadline.train_agent(market, tmp_path, **given)
+    before = (tmp_path / "model.safetensors").read_bytes()
+    monkeypatch.setattr(trainer.Trainer, "_validate", lambda self: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        leadline.train_agent(market, tmp_path, force=True, seed=1, **given)
+    assert (tmp_path / "model.safetensors").read_bytes() == before and leadline.load(tmp_path, device="cpu")
+
+
+def test_backtest_keeps_the_agents_multiplier_and_warns_of_another_lot():
+    market = planted_bars(1000, 0)
+    agent = leadline.train_agent(market, steps=4, device="cpu", settings=SETTINGS | TINY | {"costs.multiplier": 7})
+    other = replace(market, instrument=replace(market.instrument, multiplier=5, lot_nanos=10**6))
+    other.instrument.origins["multiplier"] = "given"
+    metrics = backtest(other, agent).metrics
+    assert metrics["costs"]["multiplier"] == 7 and any("a lot of 1," in own for own in metrics["notices"])

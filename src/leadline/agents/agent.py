@@ -18,7 +18,7 @@ from leadline.agents.policy import Policy
 from leadline.agents.ppo import actor_critic
 from leadline.agents.q_network import QNetwork
 from leadline.data.features import FEATURE_SETS
-from leadline.data.market import Market, require_market
+from leadline.data.market import Ints, Market, require_market
 from leadline.forecast.forecaster import load_forecaster
 from leadline.forecast.suitability import tick_for
 from leadline.runtime import settings
@@ -96,12 +96,18 @@ class Agent(Player):
         )
         course = Course(market, sights, self._observer.signs, pieces, torch.device("cpu"))
         return GymEnv(
-            TradingEnv(course, terms, [range(len(course))], reward_unit(terms[0])), self._observer, terms, contract
+            TradingEnv(course, terms, [range(len(course))], self._unit(terms)), self._observer, terms, contract
         )
 
     @property
     def _device(self) -> torch.device:
         return self._policy.absent.device
+
+    def _unit(self, terms: Records) -> Ints:
+        return reward_unit(terms, self._config.risk.kelly)
+
+    def _given_multiplier(self, symbol: str) -> float | None:
+        return self._config.costs.multiplier if symbol == self._trained_on["symbol"] else None
 
     def _costs(self) -> dict[str, Any]:
         own = settings.as_mapping(self._config.trading)
@@ -123,7 +129,6 @@ class Agent(Player):
     @float32()
     def _playing(self, market: Market) -> Callable[..., Outcome]:
         sights = self._observer.look(market, tick_for(self._trained_on, market))
-        unit = reward_unit(self._setup(Contract.of(market, 1.0)).terms(self._config.trading)[0])
 
         @float32()
         def play(engine: Engine, tape: Tape, pieces: Sequence[range], terms: Records, team: Team) -> Outcome:
@@ -131,7 +136,7 @@ class Agent(Player):
             if not terms["position_limit"].all():
                 raise LeadlineError("An agent's sizes are shares of risk.position_limit, so that rule cannot be off.")
             course = Course(market, sights, self._observer.signs, pieces, self._device)
-            playthrough = Playthrough(self._policy, course, terms, [range(len(course))] * len(terms), unit)
+            playthrough = Playthrough(self._policy, course, terms, [range(len(course))] * len(terms), self._unit(terms))
             require_no_overflow(accounts := playthrough.run())
             if not team.journal:
                 return Outcome(accounts, [])

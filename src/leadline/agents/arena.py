@@ -11,7 +11,7 @@ from leadline.agents.environment import Course, Episodes, TradingEnv, reward_uni
 from leadline.agents.gym_env import GymEnv
 from leadline.agents.observations import Observer, Sights
 from leadline.data.grid import tick_shown
-from leadline.data.market import Market, iso
+from leadline.data.market import Ints, Market, iso
 from leadline.data.splits import Split, split_by_time
 from leadline.forecast import seen
 from leadline.forecast.forecaster import Forecaster
@@ -42,8 +42,8 @@ class Arena:
         return self.setup.terms(self.config.trading)
 
     @property
-    def unit(self) -> int:
-        return reward_unit(self.terms[0])
+    def unit(self) -> Ints:
+        return reward_unit(self.terms, self.config.risk.kelly)
 
     def course(self, part: slice, device: torch.device) -> Course:
         return Course(self.market, self.sights, self.observer.signs, Tape(self.market).pieces([part]), device)
@@ -71,6 +71,8 @@ def make_arena(market: Market, config: AgentConfig, forecaster: Forecaster | Non
     contract, _ = contract_of(market, config.trading, [forecaster] if forecaster else [])
     if not config.risk.position_limit:
         raise LeadlineError("An agent's sizes are shares of risk.position_limit, so that rule cannot be off.")
+    if config.backtest.include_seen:
+        raise LeadlineError("An agent's own result is of its test part alone. Leave out backtest.include_seen.")
     first = _first_usable(market, forecaster) if forecaster else 0
     cuts = [first + cut for cut in split_by_time(market.ts[first:], config.split).cuts]
     split = Split(slice(first, cuts[0]), slice(*cuts), slice(cuts[1], len(market)))

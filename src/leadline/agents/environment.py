@@ -12,7 +12,7 @@ from torch import Tensor
 from leadline.agents.config import RewardConfig
 from leadline.agents.observations import ACCOUNT_INPUTS, Sights
 from leadline.agents.vector import Transition
-from leadline.data.market import Market
+from leadline.data.market import Ints, Market
 from leadline.forecast.inference import Floats
 from leadline.native import _core
 from leadline.runtime.nvrtc import load_kernel
@@ -30,7 +30,7 @@ BRANCHES = {
     "urgency": ("low", "medium", "high"),
 }
 REWARD_PARTS = "profit_reward", "drawdown_penalty", "inventory_penalty", "tail_penalty"
-_TERMINAL, _TRUNCATED, _HELD = range(len(REWARD_PARTS), len(REWARD_PARTS) + 3)  # `Outcome` in environment.hpp
+_TERMINAL, _TRUNCATED, _HELD, _MOVE = range(len(REWARD_PARTS), len(REWARD_PARTS) + 4)  # `Outcome` in environment.hpp
 _SCRIPTS = "random", "momentum", "random", "mean-reversion", "vwap"
 
 
@@ -82,9 +82,10 @@ class Episodes:
     restarts: bool = True  # by itself
 
 
-def reward_unit(terms: np.void) -> int:
-    """In lots: what an account can usually hold. The Kelly cap keeps it near its floor."""
-    return max(int(terms["position_limit"]) // (4 if terms["kelly"] else 1), 1)
+def reward_unit(terms: Records, kelly: bool) -> Ints:
+    """In lots: what each account can usually hold. The Kelly cap keeps it near its floor."""
+    units: Ints = (terms["position_limit"] // (4 if kelly else 1)).clip(1)
+    return units
 
 
 def lane_bytes(inputs: int) -> int:
@@ -96,10 +97,10 @@ class TradingEnv:
 
     branches = tuple(map(len, BRANCHES.values()))
 
-    def __init__(self, course: Course, terms: Records, mode: Episodes | Sequence[range], unit: int) -> None:
+    def __init__(self, course: Course, terms: Records, mode: Episodes | Sequence[range], unit: Ints) -> None:
         count, width, device = len(terms), course.columns["features"].shape[1], course.device
         lanes, rules = np.zeros(count, LANE), np.zeros(1, RULES)
-        rules["width"], rules["unit"], lanes["stop"] = width, unit, len(course)
+        rules["width"], lanes["unit"], lanes["stop"] = width, unit, len(course)
         if isinstance(mode, Episodes):
             for name, value in {
                 "episode": mode.length,
@@ -125,7 +126,7 @@ class TradingEnv:
                 name: zeros(width + len(ACCOUNT_INPUTS), dtype=torch.float32)
                 for name in ("observation", "last_observation")
             },
-            "outcome": zeros(_HELD + 1, dtype=torch.float32),
+            "outcome": zeros(_MOVE + 1, dtype=torch.float32),
             "scripted": zeros(),
         }
         self.observation, self._actions, self._tick_nanos = (

@@ -25,7 +25,6 @@ from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.device import float32, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import replacing
 from leadline.runtime.resuming import has_progress, resumed_config
 from leadline.runtime.run_folder import RunFolder, load_tensors, save_tensors
 from leadline.runtime.signal_log import require_tensorboard
@@ -75,6 +74,8 @@ def train_agent(
             raise LeadlineError(
                 f"{resumed.path}: cannot resume, since the run began on other data. Give it the same files."
             )
+        if forecaster:
+            _require_same_forecaster(resumed, forecaster)
         if resumed.metrics.exists():
             note(f"{resumed.path} is already finished.")
             return load_agent(resumed, device)
@@ -86,6 +87,8 @@ def train_agent(
     # Written out, these let the run resume on another kind of device.
     sizes = {"agent.lanes": config.lanes(device.type), "dqn.batch": config.batch(device.type)}
     arena = make_arena(market, config := settings.changed(as_read(config, market), sizes), model)
+    if resumed:
+        _require_same_terms(resumed, trained_on, arena.trained_on)
     require_memory(arena, device)
 
     with seeded(config.agent.seed, device), matmul_precision(tf32=True):
@@ -108,12 +111,27 @@ def train_agent(
 
 def _begin(folder: RunFolder, arena: Arena, forecaster: RunFolder | None, *, resume: bool, force: bool) -> None:
     folder.require_free(resume=resume and not has_progress(folder), force=force, kind=KIND)
-    copies = {path.name: path.read_bytes() for path in forecaster.essentials} if forecaster else {}
-    folder.start(make_manifest(arena.observer, arena.trained_on), settings.as_toml(arena.config, without=["cache"]))
-    folder.take_over()
-    for name, content in copies.items():
-        with replacing(folder.forecaster / name) as file:
-            file.write(content)
+    copies = {folder.forecaster / own.name: own.read_bytes() for own in forecaster.essentials} if forecaster else {}
+    toml = settings.as_toml(arena.config, without=["cache"])
+    folder.start(make_manifest(arena.observer, arena.trained_on), toml, copies)
+
+
+def _require_same_forecaster(folder: RunFolder, given: RunFolder) -> None:
+    given.require_finished()
+    copy = RunFolder(folder.forecaster).model
+    if not copy.exists() or copy.read_bytes() != given.model.read_bytes():
+        raise LeadlineError(
+            f"{folder.path}: cannot resume, since the run did not begin with the forecaster {given.path}."
+        )
+
+
+def _require_same_terms(folder: RunFolder, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    for name in "multiplier", "tick_nanos", "lot_nanos":
+        if before[name] != now[name]:
+            raise LeadlineError(
+                f"{folder.path}: cannot resume, since the run began with another {name.removesuffix('_nanos')}. "
+                "Read the files with the [data] settings of its config.toml."
+            )
 
 
 def _finish(arena: Arena, learner: Learner, history: History, folder: RunFolder | None) -> Agent:

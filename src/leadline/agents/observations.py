@@ -14,10 +14,9 @@ from leadline.forecast.inference import Floats
 from leadline.forecast.linear import Scaler
 
 ACCOUNT_INPUTS = (  # `show` in native/sim/environment.hpp
-    *("position", "open_orders", "open_profit", "time_held", "drawdown", "resting", "queue_ahead", "cap"),
+    *("position", "open_orders", "open_profit", "time_held", "drawdown", "resting", "queue_ahead", "cap", "barred"),
 )
 _VOLATILITY_DECISIONS = 200
-_LEAST_VOLATILITY = 1.0  # half ticks
 
 
 @dataclass(frozen=True)
@@ -28,12 +27,12 @@ class Sights:
     volatility: Floats  # of the mid from one decision to the next, in half ticks
 
 
-def volatility(market: Market, decide_every: int) -> Floats:
+def volatility(market: Market, decide_every: int, least: float) -> Floats:
     """A running mean of squares over past events alone."""
     moves = np.diff(market.mid_half_ticks(), prepend=0) * ~market.resets()
     keep = 1 - 1 / (_VOLATILITY_DECISIONS * decide_every)
     sums, weights = (lfilter([1], [1, -keep], own) for own in (np.square(moves, dtype=np.float64), np.ones(len(moves))))
-    spread: Floats = np.sqrt(decide_every * sums / weights).clip(_LEAST_VOLATILITY).astype(np.float32)
+    spread: Floats = np.sqrt(decide_every * sums / weights).clip(least).astype(np.float32)
     return spread
 
 
@@ -55,8 +54,10 @@ class Observer(nn.Module):
         return np.array(list(self.mirror.values()), np.float32)
 
     def look(self, market: Market, tick_nanos: int | None, fit_on: slice | None = None) -> Sights:
-        spread = volatility(market, self.decide_every)
-        columns = [compute_features(market, tick_nanos), np.log(spread)]
+        """Distances are seen in ticks of `tick_nanos`, and the volatility is at least half of one."""
+        tick = (tick_nanos or market.instrument.tick_nanos) / market.instrument.tick_nanos
+        spread = volatility(market, self.decide_every, tick)
+        columns = [compute_features(market, tick_nanos), np.log(spread / np.float32(tick))]
         if self.forecaster:
             table = self.forecaster.predict(market)
             for horizon in self.forecaster.horizons:

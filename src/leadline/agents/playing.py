@@ -19,7 +19,7 @@ _STEPS_BETWEEN_LOOKS = 32
 class Playthrough:
     """It can be run again, with whatever weights the policy then has."""
 
-    def __init__(self, policy: Policy, course: Course, terms: Records, spans: Sequence[range], unit: int) -> None:
+    def __init__(self, policy: Policy, course: Course, terms: Records, spans: Sequence[range], unit: Ints) -> None:
         self._policy, self._env = policy, TradingEnv(course, terms, spans, unit)
         self._memory = policy.initial_state(len(terms))
         self._codes = torch.full((len(course) + 1,), NO_ACTION, device=course.device)

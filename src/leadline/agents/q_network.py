@@ -82,4 +82,5 @@ class QNetwork(Policy):
         """For each sample, the mean over the branches."""
         if self.atoms == 1:
             return (chosen - goal[:, None]).square().mean((1, 2))
-        return (chosen.log_softmax(-1) * goal[:, None]).sum((1, 2)) * (-1 / chosen.shape[1])
+        divergence = goal.xlogy(goal)[:, None] - chosen.log_softmax(-1) * goal[:, None]
+        return divergence.sum((1, 2)) * (1 / chosen.shape[1])

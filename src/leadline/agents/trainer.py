@@ -130,6 +130,7 @@ class Trainer:
         folder, history, self._saved_at = self._folder, self._history, time.monotonic()
         rows, self._rows = self._rows, []
         if folder:
+            folder.take_over()
             self._log = self._log or SignalLog(folder, history.log_bytes, rows[0]["step"], (), self._config.tensorboard)
             self._log.append(rows)
             history.log_bytes = self._log.size

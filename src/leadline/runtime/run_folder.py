@@ -31,8 +31,8 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.fills, self.equity, self.sweep = (path / f"{name}.parquet" for name in ("fills", "equity", "sweep"))
         self.charts = path / "charts.json"
-        self.forecaster = path / "forecaster"  # an agent's copy of the run whose forecasts it sees
-        self._beginning: tuple[Mapping[str, Any], str] | None = None
+        self.forecaster = path / "forecaster-copy"  # of the run whose forecasts an agent sees
+        self._beginning: tuple[Mapping[str, Any], str, Mapping[Path, bytes]] | None = None
 
     def _files(self, kind: str) -> list[Path]:
         own = [self.model, self.checkpoint, self.signals, *self.tensorboard.glob("events.out.tfevents.*")]
@@ -99,9 +99,9 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(self, manifest: Mapping[str, Any], config_toml: str) -> None:
+    def start(self, manifest: Mapping[str, Any], config_toml: str, copies: Mapping[Path, bytes] | None = None) -> None:
         """Begin a run. A finished one in its place stays until the new one has something to save."""
-        self._beginning = manifest, config_toml
+        self._beginning = manifest, config_toml, copies or {}
         if not self.metrics.exists():
             self.take_over()
 
@@ -113,9 +113,12 @@ class RunFolder:
         """Remove the earlier run, if that is still to do. Other files in the folder stay."""
         if self._beginning is None:
             return
-        (manifest, config_toml), self._beginning = self._beginning, None
+        (manifest, config_toml, copies), self._beginning = self._beginning, None
         for file in self._files(manifest["kind"]):
             file.unlink(missing_ok=True)
+        for path, content in copies.items():
+            with replacing(path) as copy:
+                copy.write(content)
         whole = {"format_version": FORMAT_VERSION, **manifest, "libraries": library_versions()}
         write_text(self.manifest, as_json(whole))
         write_text(self.config, config_toml)

@@ -75,9 +75,10 @@ def set_up(
 
 
 def multiplier_of(config: BacktestConfig, models: Sequence[Model], symbol: str, known: float | None) -> float | None:
-    """A setting wins over the files, and they over a run on the same symbol."""
+    """A setting wins over the files, also an agent's own. They win over what a run on the same symbol had."""
+    of_agents = (own._given_multiplier(symbol) for own in models if isinstance(own, Player))
     of_runs = (own._trained_on["multiplier"] for own in models if own._trained_on["symbol"] == symbol)
-    return next(filter(None, (config.costs.multiplier, known, *of_runs)), None)
+    return next(filter(None, (config.costs.multiplier, *of_agents, known, *of_runs)), None)
 
 
 def has_fees(config: BacktestConfig) -> bool:

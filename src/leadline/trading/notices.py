@@ -14,13 +14,28 @@ from leadline.sim.config import BacktestConfig, RiskConfig
 from leadline.sim.contract import Contract
 from leadline.sim.trial import Played, Trial, largest_position
 from leadline.trading.choices import NO_FEES, Model, has_fees
+from leadline.trading.player import Player
 
 
 def of_runs(market: Market, models: Sequence[Model]) -> list[str]:
     notices = [past_notice(own._trained_on, market, seen_events(own._trained_on, market)) for own in models]
     others = [own._trained_on["symbol"] for own in models if own._trained_on["symbol"] != market.symbol]
     notices += [f"The model learned from {symbol}, and trades {market.symbol} here." for symbol in others]
+    notices += [text for own in models if isinstance(own, Player) for text in _of_grids(market, own._trained_on)]
     return list(dict.fromkeys(filter(None, notices)))
+
+
+def _of_grids(market: Market, trained_on: Mapping[str, Any]) -> list[str]:
+    effects = {
+        "lot": "Its sizes are shares of risk.position_limit, which counts lots, so scale that to match.",
+        "tick": "Costs that count ticks, such as the spread on bars, change with it.",
+    }
+    return [
+        f"The agent learned with a {name} of {from_nanos(then)}, and this data's is {from_nanos(now)}. {effect}"
+        for name, effect in effects.items()
+        if (then := trained_on[f"{name}_nanos"]) != (now := getattr(market.instrument, f"{name}_nanos"))
+        and market.symbol == trained_on["symbol"]
+    ]
 
 
 def of_settings(config: BacktestConfig, unused: set[str]) -> list[str]:

@@ -18,6 +18,10 @@ class Player(ABC):
         """The settings that it trained under, as `section.key`."""
 
     @abstractmethod
+    def _given_multiplier(self, symbol: str) -> float | None:
+        """The setting that it trained under, if that was on this symbol."""
+
+    @abstractmethod
     def _setup(self, contract: Contract) -> Setup: ...
 
     @abstractmethod

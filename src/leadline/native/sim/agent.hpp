@@ -21,6 +21,7 @@ inline void adopt(Desk& desk, int64_t action) {
   if (action == kNoAction || direction == kKeep) return;
   const int64_t side = (direction == kLong) - (direction == kShort);
   const int64_t target = side * most<int64_t>(desk.terms.position_limit >> (2 - size), 1);
+  if (side != desk.account.guard.barred_side) desk.account.guard.barred_side = 0;
   Plan& plan = desk.account.plan;
   if (plan.live && plan.target == target && plan.style == style) return;
   plan = {true, target, style, urgency, desk.account.memory.events + (4 >> urgency) * desk.terms.decide_every};
@@ -32,27 +33,28 @@ void follow_plan(Desk& desk, int64_t now, const View& view, int64_t action, int6
   Account& account = desk.account;
   Plan& plan = account.plan;
   adopt(desk, action);
-  if (cap == kOverruled) plan.live = false;
+  if (cap == kOverruled || account.guard.barred_side) plan.live = false;
   if (!plan.live) return;
-  if (plan.style == kPassive && account.memory.events >= plan.cross_at_event) plan.style = kAtMarket, plan.urgency = 2;
+  const bool crosses = plan.style == kPassive && account.memory.events >= plan.cross_at_event;
+  const bool rests = plan.style == kPassive && !crosses;
 
   const int64_t need = sign(plan.target) * least(absolute(plan.target), cap) - account.belief.position;
   const int64_t side = sign(need), lots = absolute(need);
   bool busy = false;
   for (int64_t i = 0; i < account.working; ++i) {
     Order& order = desk.orders[i];
-    if (plan.style != kPassive || order.side != side || order.believed_left > lots) cancel(desk, order, now);
+    if (!rests || order.side != side || order.believed_left > lots) cancel(desk, order, now);
     busy |= !View::kIsBar || order.cancel_ts == kNever;  // on bars a cancel is sure to come first
   }
   if (busy) return;
-  if (plan.style == kPassive) {
+  if (rests) {
     send(desk, now, side, lots, kPostOnly, view.touch(side ? side : 1, desk.terms));
   } else if (plan.style == kAtTouch) {
     send(desk, now, side, lots, kIoc, view.touch(side ? -side : 1, desk.terms));
   } else {
-    send(desk, now, side, lots, kMarket, plan.urgency == 2 ? 0 : 1 + 2 * plan.urgency);
+    send(desk, now, side, lots, kMarket, crosses || plan.urgency == 2 ? 0 : 1 + 2 * plan.urgency);
   }
-  plan.live = lots && plan.style == kPassive;
+  plan.live = lots && rests;
 }
 
 }  // namespace leadline::sim

@@ -7,7 +7,7 @@
 
 namespace leadline::sim {
 
-constexpr int64_t kAccountInputs = 8;  // agents/observations.py names them
+constexpr int64_t kAccountInputs = 9;  // agents/observations.py names them
 enum Outcome : int64_t {
   kProfitPart,
   kDrawdownPart,
@@ -16,6 +16,7 @@ enum Outcome : int64_t {
   kTerminal,
   kTruncated,
   kHeld,
+  kMove,
   kOutcomes
 };
 
@@ -24,13 +25,13 @@ struct Lane {
   int64_t script;  // a scripted Strategy whose advice is wanted, or 0
   int64_t mirrored, episodes, decisions, held, cap, finished;
   double profit, peak, value_at_risk;
+  double unit;  // the lots that rewards and positions are scaled by
 };
 
 struct Rules {
   int64_t width;    // of the market's features
   int64_t episode;  // in decisions. With 0, each lane runs once, from its start to its stop.
   int64_t restarts, seed, mirrors;
-  double unit;  // the lots that rewards and positions are scaled by
   double drawdown, inventory, tail;
 };
 
@@ -55,7 +56,7 @@ struct Walker {
   Lane& lane;
 
   View view() const { return {static_cast<const Number*>(job.values) + lane.row * View::kWidth}; }
-  double scale() const { return rules.unit * double(arena.volatility[lane.row]); }
+  double scale() const { return lane.unit * double(arena.volatility[lane.row]); }
   Trades trades() const {
     const int64_t* start = arena.trade_start + lane.row;
     return {job.trade_price_nanos, job.trade_size, job.trade_side, start[0], start[1], job.tick_nanos};
@@ -72,8 +73,9 @@ struct Walker {
   // Acts at the lane's event, and moves to the next. Returns false at the lane's stop.
   bool leave(int64_t action) {
     decide(desk, job.ts[lane.row], view(), trades(), {kAgent, 0, action, kNever}, lane.cap);
-    if (arena.opens[lane.row + 1]) close_segment(desk, job, view());
-    if (lane.row + 1 >= lane.stop) return false;
+    const bool stops = lane.row + 1 >= lane.stop;
+    if (stops || arena.opens[lane.row + 1]) close_segment(desk, job, view());
+    if (stops) return false;
     return ++lane.row, true;
   }
 
@@ -103,14 +105,15 @@ struct Walker {
           order.arrival_ts >= job.ts[lane.row] ? 1 : least(order.ahead / double(most<int64_t>(order.shown, 1)), 1.0);
     }
     const double own[kAccountInputs] = {
-        2 * squashed(side * double(belief.position), rules.unit),
-        2 * squashed(side * double(open_lots(desk, +1) - open_lots(desk, -1)), rules.unit),
+        2 * squashed(side * double(belief.position), lane.unit),
+        2 * squashed(side * double(open_lots(desk, +1) - open_lots(desk, -1)), lane.unit),
         belief.position ? squashed(profit - belief.profit_at_entry, 2 * scale()) : 0,
         squashed(double(lane.held), 8),
         squashed(desk.account.guard.peak_profit - profit, 4 * scale()),
         resting,
         ahead,
-        squashed(double(most<int64_t>(lane.cap, 0)), rules.unit)};
+        squashed(double(most<int64_t>(lane.cap, 0)), lane.unit),
+        side * double(desk.account.guard.barred_side)};
     for (int64_t i = 0; i < kAccountInputs; ++i) out[rules.width + i] = float(own[i]);
   }
 
@@ -122,7 +125,7 @@ struct Walker {
       profit -=
           desk.terms.fee_per_lot[how] * double(ledger.lots[how]) + desk.terms.fee_rate[how] * double(ledger.value[how]);
     }
-    const double gain = (profit - lane.profit) / scale, held = double(ledger.position) / rules.unit;
+    const double gain = (profit - lane.profit) / scale, held = double(ledger.position) / lane.unit;
     const double deeper = most(lane.peak - profit, 0.0) - (lane.peak - lane.profit);
     lane.profit = profit, lane.peak = most(lane.peak, profit);
     // The loss beyond the lane's running 95% quantile, over 5%, is what a step adds to the CVaR.
@@ -158,6 +161,7 @@ void step_lane(const Job& job, const Arena& arena, int64_t index, Account& accou
     int64_t action = action_code(mirrored_direction(chosen[0], lane.mirrored), chosen[1], chosen[2], chosen[3]);
     const int64_t side = sign(account.belief.position);
     const double scale = walker.scale();
+    const int64_t mid = walker.view().mid();
     bool goes_on;
     while ((goes_on = walker.leave(action))) {
       walker.arrive();
@@ -166,6 +170,7 @@ void step_lane(const Job& job, const Arena& arena, int64_t index, Account& accou
     }
     lane.held = side && side == sign(account.belief.position) ? lane.held + 1 : 0;
     walker.reward(outcome, scale);
+    outcome[kMove] = float(double((walker.view().mid() - mid) * (lane.mirrored ? -1 : 1)) * lane.unit / scale);
     walker.show(arena.last_observation + index * width);
     const bool stopped = account.guard.exiting == kBreaker && !account.belief.position && !account.working;
     outcome[kTerminal] = stopped;

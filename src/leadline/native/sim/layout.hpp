@@ -83,9 +83,8 @@ LEADLINE_FIELDS(Job, F(ts), F(values), F(trade_event), F(trade_price_nanos), F(t
                 F(journal_counts), F(first), F(rows), F(trades), F(columns), F(file_orders), F(count), F(members),
                 F(slots), F(journal_capacity), F(keeps_orders), F(offset), F(tick_nanos), F(next_segment_ts))
 LEADLINE_FIELDS(Lane, F(row), F(start), F(stop), F(script), F(mirrored), F(episodes), F(decisions), F(held), F(cap),
-                F(finished), F(profit), F(peak), F(value_at_risk))
-LEADLINE_FIELDS(Rules, F(width), F(episode), F(restarts), F(seed), F(mirrors), F(unit), F(drawdown), F(inventory),
-                F(tail))
+                F(finished), F(profit), F(peak), F(value_at_risk), F(unit))
+LEADLINE_FIELDS(Rules, F(width), F(episode), F(restarts), F(seed), F(mirrors), F(drawdown), F(inventory), F(tail))
 LEADLINE_FIELDS(Arena, F(trade_start), F(opens), F(features), F(signs), F(volatility), F(rules), F(lanes), F(actions),
                 F(observation), F(last_observation), F(outcome), F(scripted))
 
