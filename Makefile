@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := $(wildcard src/leadline/native/*.[hc]pp src/leadline/native/sim/*)
 READY := .venv/.ready
 
-.PHONY: setup demo test lint format bench sanitize
+.PHONY: setup demo test test-slow lint format bench sanitize
 
 setup: $(READY)
 
@@ -16,7 +16,10 @@ demo: $(READY)
 	$(BIN)/leadline demo -o runs/demo --force
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -17,21 +17,23 @@ import numpy as np
 import torch
 from train_step import print_profile, seconds_a_step
 
+from leadline.agents.algorithms import make_learner
 from leadline.agents.arena import make_arena
+from leadline.agents.components.registry import settled
 from leadline.agents.config import AgentConfig
-from leadline.agents.dqn import Dqn
 from leadline.agents.memory import needed_bytes
-from leadline.agents.ppo import Ppo
 from leadline.data.synthetic import synthetic_market
 from leadline.runtime.capture import capture
 from leadline.runtime.device import choose_device, matmul_precision
 from leadline.runtime.settings import changed
 
+EVERYTHING = "iqn,ensemble,cql,curiosity,her,moe,regime-gate,aux,vsn,grn,attention,ssm,adaptive"
+
 
 def learner_of(arena, device, settings):
-    arena = replace(arena, config=changed(arena.config, {"agent.steps": 10**6, **settings}))
+    arena = replace(arena, config=settled(changed(arena.config, {"agent.steps": 10**6, **settings})))
     env = arena.training_env(arena.config.agent.lanes, device)
-    learner = (Dqn if arena.config.agent.algo == "dqn" else Ppo)(env, arena.config)
+    learner = make_learner(env, arena.config)
     learner.prepare()
     return learner, sum(needed_bytes(arena, device).values())
 
@@ -43,6 +45,7 @@ def leadline_rates(arena, device, profile):
         "acting, C51 policy": {"agent.lanes": wide, "dqn.capacity": wide},
         "DQN, 1 update a step": {"agent.lanes": 512, "dqn.batch": 512},
         "DQN, 8 updates a step": {"agent.lanes": 512, "dqn.batch": 512, "dqn.updates_per_step": 8},
+        "DQN, all components": {"agent.lanes": 512, "dqn.batch": 512, "agent.components": EVERYTHING},
         "PPO, MLP": {"agent.algo": "ppo", "agent.lanes": min(wide, 2048)},
         "PPO, MLP, wide": {"agent.algo": "ppo", "agent.lanes": wide // 4},
         "PPO, LSTM, wide": {"agent.algo": "ppo", "ppo.policy": "lstm", "agent.lanes": wide // 4},
@@ -64,7 +67,7 @@ def leadline_rates(arena, device, profile):
         memory = f"{torch.cuda.max_memory_allocated() / 1e6:7,.0f} MB of {planned / 1e6:,.0f} planned" if on_gpu else ""
         rates = f"{steps / seconds / 1e6:8.3f} M steps/s {updates / seconds:7,.0f} updates/s"
         print(f"{name:22} {lanes:6,} lanes {rates} {memory}", flush=True)
-        if profile and on_gpu and "1 update" in name:
+        if profile and on_gpu and "all components" in name:
             print_profile(run)
         del learner, env, run, act
 
@@ -91,16 +94,16 @@ def peer_rates(arena, device):
 
     shared = {"policy_kwargs": {"net_arch": [128, 128], "activation_fn": torch.nn.ReLU}, "device": device}
     rate = timed(DQN("MlpPolicy", Flattened(arena.gym_env("training")), batch_size=512, train_freq=1, **shared), 800)
-    print(f"Stable-Baselines3 DQN       1 lane  {rate / 1e6:8.3f} M steps/s {rate:7,.0f} updates/s")
+    print(f"Stable-Baselines3 DQN       1 lane  {rate:8,.0f} steps/s   {rate:7,.0f} updates/s")
     envs = DummyVecEnv([lambda: arena.gym_env("training")] * 64)
     rate = timed(PPO("MlpPolicy", envs, n_steps=32, batch_size=512, n_epochs=2, **shared), 16_384)
-    print(f"Stable-Baselines3 PPO      64 lanes {rate / 1e6:8.3f} M steps/s")
+    print(f"Stable-Baselines3 PPO      64 lanes {rate:8,.0f} steps/s")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--profile", action="store_true", help="list the longest GPU kernels of the DQN's round")
+    parser.add_argument("--profile", action="store_true", help="list the longest GPU kernels with all components")
     args = parser.parse_args()
 
     device, market = choose_device(args.device), synthetic_market(1_000_000)

@@ -40,8 +40,8 @@ VARIANTS = {
 }
 
 
-def seconds_a_step(step, wait):
-    """The median over seven rounds of about a third of a second each, after warming up."""
+def seconds_a_step(step, wait, seconds=0.3):
+    """The median over seven rounds of about so many seconds each, after warming up."""
 
     def timed(repeats):
         wait()
@@ -52,7 +52,7 @@ def seconds_a_step(step, wait):
         return (time.perf_counter() - start) / repeats
 
     timed(2)
-    repeats = max(int(0.3 / timed(1)), 1)
+    repeats = max(int(seconds / timed(1)), 1)
     return statistics.median(timed(repeats) for _ in range(7))
 
 

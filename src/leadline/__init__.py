@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from leadline.agents.agent import Agent
-    from leadline.api import backtest, blend, gym_env, load, paper, read, train, train_agent
+    from leadline.agents.components.base import Encoder, ExtraLoss, ReplayTransform
+    from leadline.agents.components.registry import register_component
+    from leadline.api import backtest, blend, gym_env, load, log_actions, paper, read, train, train_agent
     from leadline.data.market import Market
     from leadline.forecast.forecaster import Forecaster
     from leadline.runtime.errors import LeadlineError, LeadlineWarning
@@ -23,17 +25,22 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "Backtest",
+    "Encoder",
+    "ExtraLoss",
     "Forecaster",
     "LeadlineError",
     "LeadlineWarning",
     "Market",
     "Paper",
+    "ReplayTransform",
     "backtest",
     "blend",
     "gym_env",
     "load",
+    "log_actions",
     "paper",
     "read",
+    "register_component",
     "train",
     "train_agent",
 ]
@@ -42,6 +49,8 @@ __all__ = [
 _HOMES = {
     "Agent": "agents.agent",
     "Backtest": "trading.result",
+    **dict.fromkeys(("Encoder", "ExtraLoss", "ReplayTransform"), "agents.components.base"),
+    "register_component": "agents.components.registry",
     "Forecaster": "forecast.forecaster",
     "LeadlineError": "runtime.errors",
     "LeadlineWarning": "runtime.errors",

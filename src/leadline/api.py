@@ -14,6 +14,8 @@ from leadline.runtime.run_folder import RunFolder
 from leadline.runtime.settings import build, merge
 
 if TYPE_CHECKING:
+    import pyarrow
+
     from leadline.agents.agent import Agent
     from leadline.agents.gym_env import GymEnv
     from leadline.forecast.forecaster import Forecaster
@@ -201,6 +203,8 @@ def train_agent(
     out: PathLike | None = None,
     *,
     algo: str | None = None,
+    components: str | Sequence[str] | None = None,
+    logs: PathLike | Sequence[PathLike] | None = None,
     run: PathLike | None = None,
     steps: int | None = None,
     seed: int | None = None,
@@ -221,11 +225,51 @@ def train_agent(
     from leadline.runtime.device import choose_device
 
     folder, forecaster = _folder("out", out), _folder("run", run)
+    paths = [logs] if isinstance(logs, str | os.PathLike) else logs
+    if paths is not None and not (
+        isinstance(paths, list | tuple) and all(isinstance(own, str | os.PathLike) for own in paths)
+    ):
+        raise LeadlineError("`logs` is the path of a log, or a list of them.")
+    named = {"algo": algo, "components": components, "steps": steps, "seed": seed}
     given = merge(
-        config, settings, {"agent": {"algo": algo, "steps": steps, "seed": seed}, "split.test_from": test_from}
+        config,
+        settings,
+        {"agent": named, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))},
     )
     chosen = job.configure(folder, given, forecaster, resume=resume, force=force)
     return job.train_agent(market, chosen, forecaster, choose_device(device), folder, resume=resume, force=force)
+
+
+def log_actions(
+    market: Market,
+    model: Models = None,
+    out: PathLike | None = None,
+    *,
+    strategy: str | None = None,
+    orders: Any = None,
+    positions: Any = None,
+    device: str = "auto",
+    force: bool = False,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> "pyarrow.Table":
+    """What a strategy or an agent does over a whole market, saved in the file `out` if one is given.
+
+    leadline.log_actions(market, out="momentum.parquet", strategy="momentum")
+    agent = leadline.train_agent(market, algo="iql", logs="momentum.parquet")
+    """
+    from leadline.agents.loading import load_models
+    from leadline.agents.offline.logs import make_log, require_free
+    from leadline.trading.backtest import Request
+    from leadline.trading.choices import configure
+
+    if path := None if out is None else Path(out).expanduser():
+        require_free(path, force=force)
+    models = load_models(model, device)
+    chosen = configure(models, merge(config, settings, {"strategy.name": strategy}))
+    return make_log(
+        market, Request.checked(chosen, models, {"orders": orders, "positions": positions}, None, device), path
+    )
 
 
 def gym_env(

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from leadline.agents.components import Mlp, Sizes
-from leadline.agents.config import DqnConfig
+from leadline.agents.components.base import Context
+from leadline.agents.config import AgentConfig, DqnConfig
 from leadline.agents.policy import draw
 from leadline.agents.ppo import advantages
-from leadline.agents.q_network import NoisyLinear, QNetwork, project
+from leadline.agents.q_network import NoisyLinear, QNetwork
 from leadline.agents.replay import NStep, Replay
+from leadline.agents.returns import project
 from leadline.agents.vector import Transition
 
 
@@ -28,14 +29,14 @@ def test_projection_shares_each_atoms_mass_between_its_neighbours(atoms, reward,
     support, wanted = torch.linspace(-10, 10, atoms, device=device), torch.zeros(1, atoms)
     wanted[0, list(expected)] = torch.tensor(list(expected.values()), dtype=torch.float32)
     mass = ((support - 4).abs() < 1e-4).float()[None]
-    got = project(mass, support.new_tensor([reward]), support.new_tensor([discount]), support, 20 / (atoms - 1))
+    got = project(mass, reward + discount * support[None], support, 20 / (atoms - 1))
     torch.testing.assert_close(got.cpu(), wanted, atol=1e-5, rtol=0)
 
 
 def test_projection_keeps_the_mass_and_the_mean():
     torch.manual_seed(0)
     support, mass, returns = torch.linspace(-10, 10, 37), torch.randn(9, 37).softmax(1), torch.randn(9)
-    got = project(mass, returns, torch.full((9,), 0.6), support, 20 / 36)
+    got = project(mass, returns[:, None] + 0.6 * support, support, 20 / 36)
     torch.testing.assert_close(
         (got.sum(1), got @ support), (torch.ones(9), returns + 0.6 * mass @ support), atol=1e-5, rtol=0
     )
@@ -53,12 +54,11 @@ def test_n_step_returns_stop_at_an_episodes_end_and_bootstrap_unless_it_is_termi
     window, found = NStep(torch.zeros(1, 1), 1, 3, 0.5), []
     for t in range(5):
         flags = [torch.tensor([float(t == 1 and end == name)]) for name in ("terminal", "truncated")]
-        step = Transition(torch.tensor([10.0**t]), *flags, torch.tensor([[t + 1.0]]))
-        first, later, action, total, discount = window.add(torch.tensor([[float(t)]]), torch.tensor([[t]]), step)[
-            0
-        ].tolist()
+        step = Transition(torch.tensor([10.0**t]), *flags, torch.tensor([[t + 1.0]]), torch.tensor([2.0]))
+        (row,) = window.add(torch.tensor([[float(t)]]), torch.tensor([[t]]), step).tolist()
+        first, later, action, total, discount, *moves = row
         found.append((first, total, later, discount))
-        assert t < 2 or action == first
+        assert t < 2 or (action == first and moves == [2 * (later - first), 4 * (later - first)])
     assert found[2:] == expected
 
 
@@ -78,23 +78,23 @@ def test_replay_draws_in_proportion_to_updated_priorities_and_weighs_against_the
     torch.manual_seed(0)
     replay = Replay(torch.zeros(5, 1, device=device), 1, 14, 0.5)  # holds 15, in a square of 16
     for start in 0, 5:
-        replay.add(torch.arange(start, start + 5.0, device=device)[:, None].expand(-1, 5))
-    assert replay.sample(5000, 1.0)[1].unique().tolist() == list(range(10))
+        replay.add(torch.arange(start, start + 5.0, device=device)[:, None].expand(-1, 7))
+    assert replay.sample(5000, 1.0)[0].places.unique().tolist() == list(range(10))
 
     errors = torch.tensor([1.0, 4, 9, 16, 25, 36, 49, 64, 81, 100], device=device)
     replay.update(torch.arange(10, device=device), errors)
-    batch, places, weights = replay.sample(200_000, 0.5)
+    batch, weights = replay.sample(200_000, 0.5)
+    places = batch.places
     torch.testing.assert_close(places.bincount() / 200_000, errors.sqrt() / 55, atol=0.004, rtol=0)
     torch.testing.assert_close((batch.returns, weights), (places.float(), (places + 1.0) ** -0.5))
 
     for _ in range(2):
-        replay.add(torch.full((5, 5), 77.0, device=device))
+        replay.add(torch.full((5, 7), 77.0, device=device))
     assert replay.rows[:, 0].tolist() == [77] * 5 + [5, 6, 7, 8, 9] + [77] * 5 and replay.priorities[0] == 10
 
 
 def test_each_branch_is_its_value_plus_advantages_with_a_mean_of_zero():
-    sizes = Sizes(3, 8, (4, 2))
-    network = QNetwork(Mlp(sizes), sizes, DqnConfig(head="mse"))
+    network = QNetwork(Context(("a", "b", "c"), (4, 2), AgentConfig(dqn=DqnConfig(head="mse"))), {})
     network.head.weight.data.zero_()
     network.head.bias.data = torch.tensor([10.0, 1, 2, 3, 6, -5, -1, -3])
     assert network(torch.zeros(1, 3))[0][0, :, :, 0].tolist() == [[8, 9, 10, 13], [-4, -6, 0, 0]]

@@ -1,29 +1,23 @@
-"""The learners on CartPole and on a planted edge, their captured rounds, and their components."""
+"""The learners on CartPole and on a planted edge, and their captured rounds."""
 
 import gymnasium
 import pytest
 import torch
 from planted import SETTINGS, best_positions, planted_bars
 from simulating import backtest
-from torch import nn
+from tasks import EVERYTHING, on_a_book, prepared
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import leadline
-from leadline import LeadlineError
-from leadline.agents import components
-from leadline.agents.arena import make_arena
 from leadline.agents.config import AgentConfig
-from leadline.agents.dqn import Dqn
-from leadline.agents.ppo import Ppo
 from leadline.agents.vector import GymVector
 from leadline.data.splits import split_by_time
-from leadline.data.synthetic import synthetic_market
 from leadline.runtime.capture import capture
 from leadline.runtime.device import matmul_precision, seeded
 from leadline.runtime.settings import build, merge
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 
-SMALL = {"agent.lanes": 8, "agent.width": 16, "agent.steps": 40, "dqn.batch": 16, "dqn.capacity": 100, "ppo.rollout": 4}
 VARIANTS = {
     "epsilon": {},
     "noisy": {"dqn.explore": "noisy", "dqn.updates_per_step": 2},
@@ -31,23 +25,18 @@ VARIANTS = {
     "mse": {"dqn.head": "mse", "dqn.warm_start": 0},
     "mlp": {"agent.algo": "ppo"},
     "lstm": {"agent.algo": "ppo", "ppo.policy": "lstm"},
+    "everything": {"agent.components": EVERYTHING},
+    "everything, noisy": {"agent.components": EVERYTHING, "dqn.explore": "noisy", "dqn.updates_per_step": 2},
+    "adaptive, thompson": {"agent.components": "adaptive", "dqn.explore": "thompson"},
+    "encoders": {"agent.algo": "ppo", "agent.components": "vsn,grn,ssm,attention"},
+    "iql": {"agent.algo": "iql", "agent.components": "ssm"},
+    "transformer": {"agent.algo": "transformer"},
 }
 CARTPOLE = {
     "agent": {"discount": 0.99, "width": 64, "lanes": 16, "learning_rate": 3e-3},
     "dqn": {"low": 0, "high": 100, "n_step": 5, "batch": 128},
     "ppo": {"trace": 0.95, "epochs": 4},
 }
-
-
-def make_learner(env, config):
-    learner = (Dqn if config.agent.algo == "dqn" else Ppo)(env, config)
-    learner.prepare()
-    return learner
-
-
-def on_a_book(settings, device="cpu"):
-    config = build(AgentConfig, SMALL, settings)
-    return make_learner(make_arena(synthetic_market(3000), config, None).training_env(8, torch.device(device)), config)
 
 
 def cartpole(lanes, seed):
@@ -68,7 +57,7 @@ def test_cartpole_reaches_475(algo):
     """Training stops once fifty episodes all last, and a hundred others are then scored."""
     with seeded(0, torch.device("cpu")):
         config = build(AgentConfig, merge(None, CARTPOLE), {"agent.algo": algo, "agent.steps": 8000})
-        learner = make_learner(cartpole(16, 0), config)
+        learner = prepared(cartpole(16, 0), config)
         for done in range(1, learner.last_round + 1):
             learner()
             if done % (learner.last_round // 20) == 0 and mean_return(learner.policy, 50, seed=100) > 499:
@@ -108,6 +97,19 @@ def test_state_holds_all_that_a_round_depends_on(variant):
     assert first.optimizer.updates == 5 * first.updates_a_round and not torch.equal(before, first.optimizer.weights)
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_round_neither_asks_the_host_nor_sends_to_the_device(variant):
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            names.add(function.__name__.split(".")[0])
+            return function(*args, **(kwargs or {}))
+
+    learner, names = on_a_book(VARIANTS[variant]), set()
+    with Names():
+        learner()
+    assert "addmm" in names and not names & {"_local_scalar_dense", "lift_fresh", "nonzero", "masked_select", "equal"}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_graph_replay_equals_the_eager_round(variant):
@@ -145,39 +147,5 @@ def test_target_network_trails_and_judges_the_online_networks_choice():
     learner()
     torch.testing.assert_close(learner.state()["target"], before.lerp(learner.optimizer.weights, 0.25))
     assert torch.equal(
-        learner._target.head.bias, learner.optimizer.part(learner.state()["target"], learner.policy.head.bias)
+        learner._target.head.bias, learner.optimizer.part(learner.state()["target"], learner.network.head.bias)
     )
-
-
-def test_each_kind_of_component_takes_part_and_an_unknown_one_is_refused(monkeypatch):
-    class Wide(components.Encoder):
-        def __init__(self, sizes):
-            super().__init__()
-            self.layer = nn.Linear(sizes.inputs, sizes.width)
-
-        def forward(self, observation):
-            return self.layer(observation)
-
-    class Pull(components.ExtraLoss):
-        def __init__(self, sizes):
-            super().__init__()
-            self.guess = nn.Parameter(torch.zeros(()))
-
-        def forward(self, batch, features, values):
-            return (self.guess - batch.returns.mean()).square()
-
-    class Generous(components.ReplayTransform):
-        def forward(self, batch):
-            return batch._replace(returns=torch.full_like(batch.returns, 5))
-
-    monkeypatch.setattr(components, "COMPONENTS", {"wide": Wide, "pull": Pull, "generous": lambda sizes: Generous()})
-    learner = on_a_book({"agent.components": "wide,pull,generous"})
-    learner(), learner()
-    assert isinstance(learner.policy.encoder, Wide) and learner._losses[0].guess > 0 and learner.bus["loss"] > 25
-    for settings, message in (
-        ({"agent.components": "magic"}, "Unknown component 'magic'"),
-        ({"agent.components": "wide,wide"}, "only one may be an encoder"),
-        ({"agent.components": "pull", "agent.algo": "ppo"}, "takes only an encoder"),
-    ):
-        with pytest.raises(LeadlineError, match=message):
-            on_a_book(settings)

@@ -10,6 +10,7 @@ import pytest
 from made_up import cut, with_other_future
 from planted import SETTINGS, planted_bars
 from simulating import backtest
+from tasks import EVERYTHING
 
 import leadline
 from leadline import LeadlineError
@@ -27,7 +28,13 @@ TINY = {
     "agent.validations": 4,
 }
 FLAGS = [flag for name, value in TINY.items() for flag in ("--set", f"{name}={value}")]
-LEARNERS = {"dqn": {}, "lstm": {"agent.algo": "ppo", "ppo.policy": "lstm"}}
+LEARNERS = {
+    "dqn": {},
+    "lstm": {"agent.algo": "ppo", "ppo.policy": "lstm"},
+    "everything": {"agent.components": EVERYTHING, "agent.history": 3},
+    "iql": {"agent.algo": "iql", "offline.decisions": 2000, "offline.batch": 32},
+    "transformer": {"agent.algo": "transformer", "offline.decisions": 2000, "offline.batch": 32, "agent.history": 2},
+}
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +64,8 @@ def test_command_trains_and_backtest_repeats_its_test_result_with_its_costs(cli,
     assert "<h2>Training</h2>" in page and cli("report", run)[0] == 0 and (run / "report.html").read_text() == page
 
     again = json.loads(cli("backtest", file, "-o", tmp_path / "again", "--run", run, "--device", device, "--json")[1])
-    assert again == {name: metrics[name] for name in again}
-    assert "not a forecaster's" in cli("evaluate", run, file)[2]
+    assert set(again.pop("notices")) <= set(metrics["notices"]) and again == {name: metrics[name] for name in again}
+    assert "not a forecaster's" in cli("evaluate", run, file)[2] and "takes forecasters" in cli("compare", run)[2]
 
 
 @pytest.mark.parametrize("learner", LEARNERS)
@@ -147,12 +154,23 @@ def test_run_for_another_kind_of_market_or_other_features_is_refused_by_name(fil
         (["--set", "dqn.atoms=100000"], "for dqn.batch and dqn.atoms"),
         (["--algo", "ppo", "--set", "ppo.rollout=1000000000"], "for agent.lanes and ppo.rollout"),
         (["--algo", "ppo", "--set", "agent.lanes=7"], "multiple of ppo.minibatches"),
-        (["--algo", "sac"], "'dqn' or 'ppo'"),
+        (["--algo", "sac"], "'iql' or 'transformer'"),
         (["--max-events", "900"], "too few events"),
         (["--set", "risk.position_limit=off"], "cannot be off"),
         (["--multiplier", "1e6"], "too small for one lot"),
         (["--set", "dqn.explore=thompson", "--set", "dqn.head=mse"], "the mse head lacks"),
         (["--set", "backtest.include_seen=true"], "test part alone"),
+        (["--with", "iqn,magic"], "Unknown component 'magic'"),
+        (["--with", "iqn", "--with", "iqn"], "named twice"),
+        (["--with", "none,iqn"], "none cannot go with"),
+        (["--with", "cql", "--algo", "ppo"], "works on the DQN's loss or replay"),
+        (["--with", "grn", "--algo", "transformer"], "a network of its own"),
+        (["--with", "adaptive", "--set", "dqn.head=mse"], "since it steers the atoms"),
+        (["--with", "her", "--set", "dqn.n_step=3"], "only for a single step"),
+        (["--with", "ssm", "--set", "agent.history=1"], "nothing to look back on"),
+        (["--with", "ssm", "--set", "agent.history=10000000"], "Training would need about"),
+        (["--log", "some.parquet"], "DQN learns by acting"),
+        (["--log", "some.parquet", "--algo", "iql"], "no such log"),
         (["--run", "nowhere"], "no run here"),
     ],
 )
@@ -193,3 +211,19 @@ def test_backtest_keeps_the_agents_multiplier_and_warns_of_another_lot():
     other.instrument.origins["multiplier"] = "given"
     metrics = backtest(other, agent).metrics
     assert metrics["costs"]["multiplier"] == 7 and any("a lot of 1," in own for own in metrics["notices"])
+
+
+def test_idle_settings_and_missing_fees_are_told_before_training(cli, file, tmp_path):
+    err = cli("agent", "train", file, "-o", tmp_path, "--steps", 10, "--set", "ppo.policy=lstm", *FLAGS)[2]
+    before, after = err.split("Training", 1)
+    assert "ppo.policy" in before and "Fees are zero" in before and "Fees are zero" not in after
+
+
+def test_unhealthy_run_is_warned_of_in_plain_words_and_drawn(tmp_path):
+    settings = SETTINGS | TINY | {"costs.taker_fee": 30, "costs.maker_fee": 30, "dqn.low": -0.5, "dqn.high": 0.5}
+    settings |= {"reward.inventory": 99, "agent.lanes": 256, "agent.learning_rate": 0.01}
+    agent = leadline.train_agent(planted_bars(3000, 0), tmp_path, steps=300, device="cpu", settings=settings)
+    notices, page = " ".join(agent.metrics["notices"]), (tmp_path / "report.html").read_text()
+    for words in "has stopped trading", "beyond the atoms", "penalties outweigh":
+        assert words in notices and words in page
+    assert "drifting" not in notices and "<h2>Health</h2>" in page and "gradient balance" in page

@@ -2,21 +2,22 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from leadline.agents.components import Sizes, choose
+from leadline.agents.algorithms import ALGORITHMS
+from leadline.agents.components.registry import assemble
 from leadline.agents.config import AgentConfig
-from leadline.agents.environment import BRANCHES, Course, TradingEnv, reward_unit
+from leadline.agents.environment import Course, TradingEnv, reward_unit
 from leadline.agents.gym_env import GymEnv
+from leadline.agents.history import policy_of
 from leadline.agents.observations import Observer
 from leadline.agents.playing import NO_ACTION, Playthrough
 from leadline.agents.policy import Policy
-from leadline.agents.ppo import actor_critic
-from leadline.agents.q_network import QNetwork
 from leadline.data.features import FEATURE_SETS
 from leadline.data.market import Ints, Market, require_market
 from leadline.forecast.forecaster import load_forecaster
@@ -69,7 +70,7 @@ class Agent(Player):
         return self._observer.names
 
     def act(self, observation: ArrayLike) -> NDArray[np.int64]:
-        """The best action for one observation of `gym_env`'s. An LSTM remembers each, until `reset`."""
+        """The best action for one observation of `gym_env`'s. An agent with a memory remembers each, until `reset`."""
         try:
             values = np.array(observation, np.float32)
         except (TypeError, ValueError) as error:
@@ -101,7 +102,7 @@ class Agent(Player):
 
     @property
     def _device(self) -> torch.device:
-        return self._policy.absent.device
+        return next(self._policy.parameters()).device
 
     def _unit(self, terms: Records) -> Ints:
         return reward_unit(terms, self._config.risk.kelly)
@@ -142,7 +143,7 @@ class Agent(Player):
                 return Outcome(accounts, [])
             actions = np.full(len(market), NO_ACTION)
             actions[course.events] = playthrough.actions()
-            return replay(engine, Tape(market, targets=actions), pieces, terms, team)
+            return replace(replay(engine, Tape(market, targets=actions), pieces, terms, team), actions=actions)
 
         return play
 
@@ -186,11 +187,8 @@ def load_agent(folder: RunFolder, device: torch.device) -> Agent:
     folder.require_finished()
     observer, trained_on = stored_observer(folder, device)
     config = settings.build(AgentConfig, settings.read_toml(folder.config))
-    sizes = Sizes(len(observer.names), config.agent.width, tuple(map(len, BRANCHES.values())))
     with seeded(0, torch.device("cpu")):
-        encoder = choose(config.agent.components, sizes).encoder
-        policy = (
-            QNetwork(encoder, sizes, config.dqn) if config.agent.algo == "dqn" else actor_critic(encoder, sizes, config)
-        )
+        context, parts = assemble(observer.names, TradingEnv.branches, config)
+        policy = policy_of(ALGORITHMS[config.agent.algo].make_network(context, parts), context, len(observer.names))
     restore(folder.model, stored_tensors(policy, observer), load_tensors(folder.model)[0])
     return Agent(policy.to(device), observer, config, trained_on, folder.read_metrics())

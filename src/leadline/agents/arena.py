@@ -1,6 +1,7 @@
 """A market made ready for an agent: its parts, what is seen there, and the terms of trading."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from leadline.agents.config import AgentConfig
 from leadline.agents.environment import Course, Episodes, TradingEnv, reward_unit
 from leadline.agents.gym_env import GymEnv
 from leadline.agents.observations import Observer, Sights
+from leadline.agents.offline.logs import Following, read_log
 from leadline.data.grid import tick_shown
 from leadline.data.market import Ints, Market, iso
 from leadline.data.splits import Split, split_by_time
@@ -48,11 +50,38 @@ class Arena:
     def course(self, part: slice, device: torch.device) -> Course:
         return Course(self.market, self.sights, self.observer.signs, Tape(self.market).pieces([part]), device)
 
-    def training_env(self, lanes: int, device: torch.device, *, restarts: bool = True) -> TradingEnv:
+    @property
+    def divergence(self) -> float:
+        """Of the training and the validation part's features: their normals' mean symmetric KL divergence."""
+        first, second = (
+            self.sights.features[own][:: 1 + (own.stop - own.start) // 10**5]
+            for own in (self.split.train, self.split.validation)
+        )
+        gaps, (wide, other) = np.square(first.mean(0) - second.mean(0)), (own.var(0) + 0.01 for own in (first, second))
+        return float(((wide + gaps) / other + (other + gaps) / wide).mean() / 2 - 1)
+
+    def training_env(
+        self, lanes: int, device: torch.device, *, restarts: bool = True, part: slice | None = None
+    ) -> TradingEnv:
         own = self.config.agent
-        scripts = own.algo == "dqn" and self.config.dqn.warm_start > 0
+        scripts = self.config.is_offline or (own.algo == "dqn" and self.config.dqn.warm_start > 0)
         episodes = Episodes(own.episode, own.seed, own.mirror, self.config.reward, scripts, restarts)
-        return TradingEnv(self.course(self.split.train, device), self.terms.repeat(lanes), episodes, self.unit)
+        return TradingEnv(self.course(part or self.split.train, device), self.terms.repeat(lanes), episodes, self.unit)
+
+    def logged_env(self, lanes: int, device: torch.device) -> Following:
+        """On the training events that all the logs cover."""
+        paths, train = self.config.offline.logs, self.split.train
+        logs = [read_log(Path(own).expanduser(), self.market, self.split.test.start) for own in paths]
+        covered = train.start + np.flatnonzero(np.all([own[train] >= 0 for own in logs], 0))
+        if len(covered) < _LEAST_DECISIONS * self.setup.decide_every:
+            raise LeadlineError(
+                f"{', '.join(paths)}: only {len(covered):,} events of the training part, which runs from "
+                f"{iso(self.market.ts[train.start])} to {iso(self.market.ts[train.stop - 1])}, are logged."
+            )
+        if len(logs) > lanes:
+            raise LeadlineError(f"Each of the {len(logs)} logs needs a lane. Raise agent.lanes.")
+        note(f"The logs cover {len(covered):,} of the training part's {train.stop - train.start:,} events.")
+        return Following(self.training_env(lanes, device, part=slice(covered[0], covered[-1] + 1)), logs)
 
     def gym_env(self, part: str) -> GymEnv:
         """The training part gives random episodes, and each other part is one episode."""

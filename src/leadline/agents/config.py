@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from leadline.data.config import ReadConfig, SplitConfig
 from leadline.forecast.config import Count, Rate, Strength
@@ -12,9 +12,21 @@ from leadline.sim.config import BacktestConfig, CostConfig, RiskConfig, ScopeCon
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+def _component_names(given: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in given)
+    if names == ("none",):
+        return ()
+    if "none" in names:
+        raise ValueError("none cannot go with other components")
+    if len(set(names)) < len(names):
+        raise ValueError("a component is named twice")
+    return tuple(sorted(names))
+
+
 class LearnConfig(Section):
-    algo: Literal["dqn", "ppo"] = "dqn"
-    components: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    algo: Literal["dqn", "ppo", "iql", "transformer"] = "dqn"
+    components: Annotated[tuple[str, ...], BeforeValidator(as_list), AfterValidator(_component_names)] = ()
+    history: Count | None = None
     seed: int = Field(default=0, ge=0, lt=2**62)
     steps: Count = 3000
     lanes: Count | None = None
@@ -44,7 +56,7 @@ class DqnConfig(Section):
     n_step: Count = 2
     batch: Count | None = None
     updates_per_step: Count = 1
-    capacity: Count = 1 << 18
+    capacity: Count | None = None
     priority: Share = 0.5
     importance: Share = 0.4
     tau: Share = 0.05
@@ -71,6 +83,29 @@ class PpoConfig(Section):
     value_weight: Strength = 0.5
 
 
+class ComponentConfig(Section):
+    cvar: float = Field(default=0.9, ge=0.01, le=1)
+    heads: int = Field(default=5, ge=2, lt=2**10)
+    optimism: Strength = 1.0
+    shrink: Strength = 0.5
+    cql: Strength = 0.05
+    curiosity: Strength = 0.05
+    goal: Literal["inventory", "return"] = "inventory"
+    experts: int = Field(default=4, ge=2, lt=2**10)
+    aux: Strength = 0.1
+
+
+class OfflineConfig(Section):
+    logs: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    decisions: Count | None = None
+    noise: Share = 0.3
+    batch: Count | None = None
+    expectile: float = Field(default=0.8, gt=0.5, lt=1)
+    greed: Strength = 3.0
+    horizon: Count = 2
+    target_return: float | None = None
+
+
 class AgentConfig(ReadConfig):
     split: SplitConfig = SplitConfig()
     costs: CostConfig = CostConfig()
@@ -80,14 +115,26 @@ class AgentConfig(ReadConfig):
     reward: RewardConfig = RewardConfig()
     dqn: DqnConfig = DqnConfig()
     ppo: PpoConfig = PpoConfig()
+    components: ComponentConfig = ComponentConfig()
+    offline: OfflineConfig = OfflineConfig()
+
+    @property
+    def is_offline(self) -> bool:
+        return self.agent.algo in ("iql", "transformer")
+
+    @property
+    def capacity(self) -> int:
+        """Of the replay, or of an offline learner's data. Rows with a history are wider, so by default fewer."""
+        given = self.offline.decisions if self.is_offline else self.dqn.capacity
+        return given or (1 << 19) // max(self.agent.history or 1, 2)
 
     @property
     def trading(self) -> BacktestConfig:
         return BacktestConfig(costs=self.costs, risk=self.risk, backtest=self.backtest)
 
     def lanes(self, device: str) -> int:
-        on_cpu, on_gpu = (128, 512) if self.agent.algo == "dqn" else (256, 2048)
+        on_cpu, on_gpu = (256, 2048) if self.agent.algo == "ppo" else (128, 512)
         return self.agent.lanes or (on_gpu if device == "cuda" else on_cpu)
 
     def batch(self, device: str) -> int:
-        return self.dqn.batch or (512 if device == "cuda" else 256)
+        return (self.offline if self.is_offline else self.dqn).batch or (512 if device == "cuda" else 256)

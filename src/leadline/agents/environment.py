@@ -31,6 +31,7 @@ BRANCHES = {
 }
 REWARD_PARTS = "profit_reward", "drawdown_penalty", "inventory_penalty", "tail_penalty"
 _TERMINAL, _TRUNCATED, _HELD, _MOVE = range(len(REWARD_PARTS), len(REWARD_PARTS) + 4)  # `Outcome` in environment.hpp
+PLACE_VALUES = 27, 9, 3, 1  # of the branches in an action's code: `action_code` in agent.hpp
 _SCRIPTS = "random", "momentum", "random", "mean-reversion", "vwap"
 
 
@@ -40,6 +41,7 @@ class Course:
     def __init__(
         self, market: Market, sights: Sights, signs: Floats, pieces: Sequence[range], device: torch.device
     ) -> None:
+        self.names = sights.names
         self.events = np.concatenate([np.arange(own.start, own.stop) for own in pieces])
         events, self.tick_nanos, self.device = self.events, market.instrument.tick_nanos, device
         opens = np.zeros(len(events) + 1, np.int8)
@@ -99,6 +101,7 @@ class TradingEnv:
 
     def __init__(self, course: Course, terms: Records, mode: Episodes | Sequence[range], unit: Ints) -> None:
         count, width, device = len(terms), course.columns["features"].shape[1], course.device
+        self.names, self.events = course.names, course.events
         lanes, rules = np.zeros(count, LANE), np.zeros(1, RULES)
         rules["width"], lanes["unit"], lanes["stop"] = width, unit, len(course)
         if isinstance(mode, Episodes):
@@ -153,7 +156,8 @@ class TradingEnv:
         self._actions.copy_(actions)
         self._advance()
         outcome, last = self._changing["outcome"], self._changing["last_observation"]
-        return Transition(outcome[:, : len(REWARD_PARTS)].sum(1), outcome[:, _TERMINAL], outcome[:, _TRUNCATED], last)
+        reward = outcome[:, : len(REWARD_PARTS)].sum(1)
+        return Transition(reward, outcome[:, _TERMINAL], outcome[:, _TRUNCATED], last, outcome[:, _MOVE])
 
     def scripted_actions(self) -> Tensor:
         """Two lanes in five follow the random strategy, and one each momentum, mean reversion and VWAP.
@@ -167,12 +171,24 @@ class TradingEnv:
         bus.span(REWARD_PARTS).copy_(means[: len(REWARD_PARTS)])
         bus["exposure"].copy_(means[_HELD])
 
+    def health(self) -> dict[str, Tensor]:
+        sizes = self._changing["outcome"][:, : len(REWARD_PARTS)].abs().sum(0)
+        return {"penalty_share": sizes[1:].sum() / sizes.sum().clamp(min=1e-12)}
+
     def state(self) -> dict[str, Tensor]:
         return dict(self._changing)
 
     def lane_field(self, name: str) -> Tensor:
         """A view of one of the lanes' whole numbers."""
         return self._changing["lanes"][:, (LANE.names or ()).index(name)]
+
+    def account_fields(self, group: str, first: str, count: int = 1) -> Tensor:
+        """A view of neighbouring numbers of one type in the accounts: [lanes, count]."""
+        fields: Any = ACCOUNT.fields
+        inner, start = fields[group]
+        kind, offset = inner.fields[first]
+        accounts = self._changing["accounts"]
+        return (accounts.view(torch.float64) if kind.kind == "f" else accounts)[:, (start + offset) // 8 :][:, :count]
 
     def accounts(self) -> Records:
         return self._changing["accounts"].cpu().numpy().copy().view(ACCOUNT)[:, 0]

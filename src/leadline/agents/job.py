@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
+from leadline.agents import health
 from leadline.agents.agent import KIND, Agent, load_agent, make_manifest, stored_observer, stored_tensors
+from leadline.agents.algorithms import make_learner
 from leadline.agents.arena import Arena, make_arena
+from leadline.agents.components.registry import settled
 from leadline.agents.config import AgentConfig
-from leadline.agents.dqn import Dqn
 from leadline.agents.learner import Learner
 from leadline.agents.memory import require_memory
-from leadline.agents.ppo import Ppo
+from leadline.agents.notices import before_training
 from leadline.agents.trainer import History, Trainer
 from leadline.data.market import Market, require_market
 from leadline.data.reading import as_read
@@ -21,6 +23,7 @@ from leadline.forecast.forecaster import load_forecaster
 from leadline.forecast.seen import events_digest
 from leadline.forecast.stored import checked_manifest
 from leadline.report.agent import learning_curves
+from leadline.report.numbers import money
 from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.device import float32, matmul_precision, seeded
@@ -48,7 +51,9 @@ def configure(
         forecaster.require_finished()
         checked_manifest(forecaster)
         inherited = {"costs.latency": settings.read_toml(forecaster.config).get("score.latency", "1ms")} | inherited
-    config = settings.build(AgentConfig, inherited, given)
+    config = settled(settings.build(AgentConfig, inherited, given))
+    if config.offline.logs and not config.is_offline:
+        raise LeadlineError(f"Logs are for --algo iql and transformer. {config.agent.algo.upper()} learns by acting.")
     if config.agent.tensorboard:
         require_tensorboard(folder)
     return config
@@ -85,16 +90,21 @@ def train_agent(
             forecaster = RunFolder(folder.forecaster)
         model = load_forecaster(forecaster, device, {}) if forecaster else None
     # Written out, these let the run resume on another kind of device.
-    sizes = {"agent.lanes": config.lanes(device.type), "dqn.batch": config.batch(device.type)}
+    lanes, chosen = config.lanes(device.type), config
+    sizes = {"agent.lanes": lanes, f"{'offline' if config.is_offline else 'dqn'}.batch": config.batch(device.type)}
     arena = make_arena(market, config := settings.changed(as_read(config, market), sizes), model)
     if resumed:
         _require_same_terms(resumed, trained_on, arena.trained_on)
     require_memory(arena, device)
 
     with seeded(config.agent.seed, device), matmul_precision(tf32=True):
-        learner = (Dqn if config.agent.algo == "dqn" else Ppo)(
-            arena.training_env(config.lanes(device.type), device), config
+        env = (
+            arena.logged_env(lanes, device)
+            if config.offline.logs and not resumed
+            else arena.training_env(lanes, device)
         )
+        learner = make_learner(env, config, arena.divergence)
+        warn_of(early := before_training(market, config if resumed else chosen, model))
         trainer = Trainer(arena, learner, folder)
         note(
             f"{market.symbol}{' (synthetic data)' if market.synthetic else ''}: {config.agent.algo} in "
@@ -105,8 +115,10 @@ def train_agent(
                 trainer.resume(resumed, *load_tensors(resumed.checkpoint))
                 note(f"Resuming from update {int(learner.rounds) * learner.updates_a_round:,}.")
             elif folder:
+                if resume:
+                    note(f"{folder.path} has no checkpoint, so training starts afresh.")
                 _begin(folder, arena, forecaster, resume=resume, force=force)
-            return _finish(arena, learner, trainer.run(), folder)
+            return _finish(arena, learner, trainer.run(), folder, early)
 
 
 def _begin(folder: RunFolder, arena: Arena, forecaster: RunFolder | None, *, resume: bool, force: bool) -> None:
@@ -134,26 +146,40 @@ def _require_same_terms(folder: RunFolder, before: Mapping[str, Any], now: Mappi
             )
 
 
-def _finish(arena: Arena, learner: Learner, history: History, folder: RunFolder | None) -> Agent:
+def _finish(
+    arena: Arena, learner: Learner[Any], history: History, folder: RunFolder | None, warned: list[str]
+) -> Agent:
     """Only now is the test part looked at."""
     market, config, each, metrics = arena.market, arena.config, learner.updates_a_round, dict[str, Any]()
     agent = Agent(learner.policy, arena.observer, config, arena.trained_on, metrics)
     result, _ = trade(market, Request(config.trading, [agent], {}, "agent", {}, "cpu"))
-    steps_a_round = config.ppo.rollout if config.agent.algo == "ppo" else 1
     metrics |= result._metrics
     metrics["training"] = {
         "algo": config.agent.algo,
         "device": learner.rounds.device.type,
         "updates": history.rounds * each,
-        "decisions": history.rounds * steps_a_round * len(learner.env.observation),
+        "components": list(config.agent.components),
+        "decisions": learner.decisions,
         "skipped_steps": history.skipped,
         "best_update": history.best_round * each,
         "validation_net_pnl": round(history.best_net_pnl, 9),
     }
+    metrics["training"]["health"] = {
+        name: float(f"{own:.4g}") for name, own in history.health.items() if name in health.RANGES
+    }
+    ailing = [name for name in health.out_of_range(history.health) if name != "flat_share" or not metrics["fills"]]
+    metrics["notices"] += [own for own in warned if own not in metrics["notices"]]
+    metrics["notices"] += [health.RANGES[name].warning for name in ailing]
+    if history.best_net_pnl < 0:
+        metrics["notices"].append(
+            f"Even the kept weights lost {money(-history.best_net_pnl)} on validation. Staying flat did better."
+        )
     metrics["parts"] = arena.split.described(market.ts)
     if folder:
         save_tensors(folder.model, stored_tensors(learner.policy, arena.observer), {})
-        charts = result._charts | {"learning": learning_curves(folder.read_signals())}
+        charts = result._charts | {
+            "learning": learning_curves(folder.read_signals(), {name: own[:2] for name, own in health.RANGES.items()})
+        }
         write_result(replace(result, _metrics=metrics, _charts=charts), folder)
-    warn_of(metrics["notices"])
+    warn_of([own for own in metrics["notices"] if own not in warned])
     return agent

@@ -23,6 +23,7 @@ _VOLATILITY_DECISIONS = 200
 class Sights:
     """A row an event."""
 
+    names: tuple[str, ...]  # of the features, and then of the account's inputs
     features: Floats
     volatility: Floats  # of the mid from one decision to the next, in half ticks
 
@@ -69,4 +70,4 @@ class Observer(nn.Module):
         rows: Tensor
         for rows in torch.from_numpy(raw).split(1 << 16):  # type: ignore[no-untyped-call]
             rows.copy_(self.scaler(rows))
-        return Sights(raw, spread)
+        return Sights(self.names, raw, spread)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from leadline.agents.environment import Course, TradingEnv
+from leadline.agents.environment import PLACE_VALUES, Course, TradingEnv
 from leadline.agents.policy import Policy
 from leadline.data.market import Ints
 from leadline.runtime.capture import capture
@@ -23,7 +23,7 @@ class Playthrough:
         self._policy, self._env = policy, TradingEnv(course, terms, spans, unit)
         self._memory = policy.initial_state(len(terms))
         self._codes = torch.full((len(course) + 1,), NO_ACTION, device=course.device)
-        self._place_values = torch.tensor([27, 9, 3, 1], device=course.device)  # `action_code` in agent.hpp
+        self._place_values = torch.tensor(PLACE_VALUES, device=course.device)
         with matmul_precision(tf32=False):
             self._advance = capture(self._step, [*self._env.state().values(), *self._memory, self._codes])
 

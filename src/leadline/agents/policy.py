@@ -1,29 +1,39 @@
 """What every trained network offers: the best action for each lane."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+
+from leadline.agents.components.base import Component, Context
 
 State = tuple[Tensor, ...]
 
 
 class Policy(nn.Module, ABC):
-    """Branches are padded to the widest, and `absent` is -inf at the choices that a branch lacks."""
-
-    absent: Tensor
-
-    def __init__(self, branches: tuple[int, ...]) -> None:
-        super().__init__()
-        exists = torch.arange(max(branches)) < torch.tensor(branches)[:, None]
-        self.register_buffer("absent", exists.float().log(), persistent=False)
-
     def initial_state(self, lanes: int) -> State:
         return ()
 
     @abstractmethod
     def best(self, observation: Tensor, state: State) -> tuple[Tensor, State]:
         """[lanes, branches], with no exploration."""
+
+
+class Network(Policy, ABC):
+    """It takes stacked observations, and owns the components. `absent` is -inf at the choices that a branch lacks."""
+
+    absent: Tensor
+
+    def __init__(self, context: Context, parts: Mapping[str, Component]) -> None:
+        super().__init__()
+        self.register_buffer("absent", context.exists().log(), persistent=False)
+        # The prefix keeps a user's name apart from the dictionary's own attributes.
+        self.parts = nn.ModuleDict({f"with_{name}": own for name, own in parts.items()})
+
+    def log_chances(self, logits: Tensor) -> Tensor:
+        """From [..., branches * choices] to [..., branches, choices]."""
+        return (torch.unflatten(logits, -1, self.absent.shape) + self.absent.clamp(min=-1e4)).log_softmax(-1)
 
 
 def draw(log_weights: Tensor) -> Tensor:

@@ -1,28 +1,31 @@
 """Proximal policy optimisation over branched actions, with an MLP or an LSTM. The rollout stays on the device."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from leadline.agents.components import Encoder, Sizes, choose
+from leadline.agents.components.base import Component, Context
 from leadline.agents.config import AgentConfig
 from leadline.agents.learner import Learner
-from leadline.agents.policy import Policy, State, draw
+from leadline.agents.policy import Network, State, draw
+from leadline.agents.trunk import Trunk
 from leadline.agents.vector import VectorEnv
 from leadline.nn.recurrent import Recurrent
 from leadline.runtime.errors import LeadlineError
 
-_CLIP_NORM = 1.0
 
-
-class ActorCritic(Policy):
-    def __init__(self, encoder: Encoder, sizes: Sizes, *, lstm: bool, value_scale: float) -> None:
-        """`value_scale` is about the size of a return, so that the critic's error does not drown the actor's."""
-        super().__init__(sizes.branches)
-        self.encoder, self.memory = encoder, Recurrent(nn.LSTMCell, sizes.width, sizes.width) if lstm else None
-        self.head, self.value_scale = nn.Linear(sizes.width, self.absent.numel() + 1), value_scale
+class ActorCritic(Network):
+    def __init__(self, context: Context, parts: Mapping[str, Component]) -> None:
+        super().__init__(context, parts)
+        config, width = context.config, context.width
+        self.trunk = Trunk(context, parts.values())
+        self.memory = Recurrent(nn.LSTMCell, width, width) if config.ppo.policy == "lstm" else None
+        self.head = nn.Linear(width, self.absent.numel() + 1)
+        # About the size of a return, so that the critic's error does not drown the actor's.
+        self.value_scale = (1 - config.agent.discount**2) ** -0.5
         self.head.weight.data[:-1] *= 0.01
         nn.init.zeros_(self.head.bias)
 
@@ -33,14 +36,13 @@ class ActorCritic(Policy):
 
     def forward(self, observations: Tensor, reset: Tensor | None, state: State) -> tuple[Tensor, Tensor, State]:
         """From [lanes, steps, inputs]: log-probabilities as [lanes, steps, branches, choices], and values."""
-        features = self.encoder(observations)
+        features = self.trunk(observations)
         if self.memory:
             reset = torch.zeros_like(features[..., 0], dtype=torch.bool) if reset is None else reset
             remembered, state = self.memory.in_steps(features, reset, state)
             features = features + remembered
         outputs = self.head(features)
-        logits = outputs[..., :-1].unflatten(-1, self.absent.shape) + self.absent.clamp(min=-1e4)
-        return logits.log_softmax(-1), outputs[..., -1] * self.value_scale, state
+        return self.log_chances(outputs[..., :-1]), outputs[..., -1] * self.value_scale, state
 
     def best(self, observation: Tensor, state: State) -> tuple[Tensor, State]:
         chances, _, state = self(observation[:, None], None, state)
@@ -69,66 +71,49 @@ def advantages(
     return torch.stack(sums[::-1], 1)
 
 
-def actor_critic(encoder: Encoder, sizes: Sizes, config: AgentConfig) -> ActorCritic:
-    return ActorCritic(
-        encoder, sizes, lstm=config.ppo.policy == "lstm", value_scale=(1 - config.agent.discount**2) ** -0.5
-    )
+class Ppo(Learner[ActorCritic]):
+    signals = "loss", "value_loss", "entropy", "clipped_share", "reward"
+    make_network = staticmethod(ActorCritic)
 
-
-class Ppo(Learner):
-    def __init__(self, env: VectorEnv, config: AgentConfig) -> None:
-        (lanes, inputs), own = env.observation.shape, config.ppo
-        sizes = Sizes(inputs, config.agent.width, env.branches)
-        chosen = choose(config.agent.components, sizes)
-        if chosen.losses or chosen.transforms:
-            raise LeadlineError("PPO has no replay and no Q values, so of the components it takes only an encoder.")
+    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float = 0.0) -> None:
+        lanes, own = len(env.observation), config.ppo
         if lanes % own.minibatches:
             raise LeadlineError(f"agent.lanes, {lanes:,}, must be a multiple of ppo.minibatches, {own.minibatches:,}.")
-        self._network, self._config, self._discount = (
-            actor_critic(chosen.encoder, sizes, config),
-            own,
-            config.agent.discount,
-        )
-        signals = "loss", "value_loss", "entropy", "clipped_share"
-        super().__init__(env, self._network, (), config.agent, own.epochs * own.minibatches, signals, _CLIP_NORM)
-        self._carried = self._network.initial_state(lanes)
+        super().__init__(env, config, divergence, own.epochs * own.minibatches)
+        self._config, self._discount, self._carried = own, config.agent.discount, self.network.initial_state(lanes)
         self._ended = torch.zeros_like(env.observation[:, 0], dtype=torch.bool)
+
+    @property
+    def decisions(self) -> int:
+        return super().decisions * self._config.rollout
+
+    def health(self) -> dict[str, Tensor]:
+        return super().health() | {"action_entropy": self.bus["entropy"] / math.log(math.prod(self.env.branches))}
 
     def _own_state(self) -> dict[str, Tensor]:
         return {"ended": self._ended} | {f"memory.{index}": own for index, own in enumerate(self._carried)}
 
-    def _round(self) -> tuple[Tensor, Sequence[Tensor]]:
+    def _round(self) -> Sequence[Tensor]:
         first = tuple(own.clone() for own in self._carried)
         rollout, rewards = self._roll_out()
         for _ in range(self._config.epochs):
             shuffled = torch.rand(len(rewards), device=rewards.device).argsort(stable=True)
             for lanes in shuffled.chunk(self._config.minibatches):
                 measured = self._update(Rollout(*(own[lanes] for own in rollout)), tuple(own[lanes] for own in first))
-        return rewards, measured
+        return *measured, rewards.mean()
 
     @torch.no_grad()
     def _roll_out(self) -> tuple[Rollout, Tensor]:
         rows, state, reset = [], self._carried, self._ended
         for _ in range(self._config.rollout):
             observation = self.env.observation.clone()
-            chances, value, state = self._network(observation[:, None], reset[:, None], state)
+            chances, value, state = self.network(observation[:, None], reset[:, None], state)
             actions = draw(chances[:, 0])
             step = self.env.step(actions)
-            later = self._network(step.observation[:, None], None, state)[1]
+            later = self.network(step.observation[:, None], None, state)[1]
             ended, taken = step.terminal + step.truncated, chances[:, 0].gather(-1, actions[..., None]).sum((1, 2))
-            rows.append(
-                (
-                    observation,
-                    reset,
-                    actions,
-                    taken,
-                    step.reward,
-                    value[:, 0],
-                    later[:, 0],
-                    step.terminal.clone(),
-                    ended,
-                )
-            )
+            outcome = step.reward, value[:, 0], later[:, 0], step.terminal.clone(), ended
+            rows.append((observation, reset, actions, taken, *outcome))
             reset = ended > 0
         observations, resets, actions, taken, rewards, values, *rest = (
             torch.stack(own, 1) for own in zip(*rows, strict=True)
@@ -142,10 +127,10 @@ class Ppo(Learner):
 
     def _update(self, batch: Rollout, state: State) -> tuple[Tensor, ...]:
         own = self._config
-        chances, values, _ = self._network(batch.observations, batch.resets, state)
+        chances, values, _ = self.network(batch.observations, batch.resets, state)
         ratio = (chances.gather(-1, batch.actions[..., None]).sum((2, 3)) - batch.log_chances).exp()
         gain = torch.minimum(ratio * batch.advantages, ratio.clamp(1 - own.clip, 1 + own.clip) * batch.advantages)
-        value_loss = ((values - batch.returns) / self._network.value_scale).square().mean()
+        value_loss = ((values - batch.returns) / self.network.value_scale).square().mean()
         entropy = -(chances.exp() * chances).sum((2, 3)).mean()
         loss = own.value_weight * value_loss - gain.mean() - own.entropy * entropy
         self.optimizer.minimize(loss)

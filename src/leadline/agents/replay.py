@@ -9,6 +9,7 @@ from torch import Tensor
 from leadline.agents.vector import Transition
 
 _LEAST_PRIORITY = 1e-3
+_ALMOST_ONE = 1 - 2**-20  # so that a rounded draw stays under its total
 
 
 class Batch(NamedTuple):
@@ -17,15 +18,17 @@ class Batch(NamedTuple):
     actions: Tensor
     returns: Tensor
     discounts: Tensor  # of the later value: 0 after a terminal step
+    moves: Tensor  # [batch, 2]: the sum of the market's moves until then, and of their squares
+    places: Tensor  # in the replay
 
 
 def row_width(inputs: int, branches: int) -> int:
-    return 2 * inputs + branches + 2
+    return 2 * inputs + branches + 4
 
 
 def _columns(rows: Tensor, inputs: int) -> list[Tensor]:
-    observation, later, actions, sums = rows.tensor_split([inputs, 2 * inputs, rows.shape[-1] - 2], -1)
-    return [observation, later, actions, sums[..., 0], sums[..., 1]]
+    observation, later, actions, sums = rows.tensor_split([inputs, 2 * inputs, rows.shape[-1] - 4], -1)
+    return [observation, later, actions, sums[..., 0], sums[..., 1], sums[..., 2:]]
 
 
 class NStep:
@@ -40,18 +43,24 @@ class NStep:
         """Returns the rows that began n - 1 steps ago."""
         self.rows.copy_(self.rows.roll(-1, 0))
         self.growing.copy_(self.growing.roll(-1, 0))[-1].fill_(1)
-        first, later, taken, returns, discounts = _columns(self.rows, self._inputs)
+        first, later, taken, returns, discounts, moves = _columns(self.rows, self._inputs)
         first[-1].copy_(observation)
         taken[-1].copy_(actions)
-        returns[-1].zero_()
+        self.rows[-1, :, -4:].zero_()
         discounts[-1].fill_(1)
 
         grows = self.growing > 0
         returns.addcmul_(discounts * self.growing, step.reward)
+        moves.addcmul_(self.growing[..., None], torch.stack([step.move, step.move.square()], 1))
         discounts.mul_(torch.where(grows, self._discount * (1 - step.terminal), 1))
         later.copy_(torch.where(grows[..., None], step.observation, later))
         self.growing.mul_(1 - step.terminal - step.truncated)
         return self.rows[0]
+
+    def latest(self) -> tuple[Tensor, Tensor]:
+        """The last step's actions, and the returns that it completed."""
+        _, _, actions, returns, *_ = _columns(self.rows, self._inputs)
+        return actions[-1], returns[0]
 
 
 class Replay:
@@ -66,6 +75,10 @@ class Replay:
         self.priorities, self.largest = self._square.view(-1), observation.new_ones(())
         self._places = torch.arange(lanes, device=observation.device)
 
+    @property
+    def returns(self) -> Tensor:
+        return _columns(self.rows, self._inputs)[3]
+
     def state(self) -> dict[str, Tensor]:
         return {"rows": self.rows, "priorities": self.priorities, "largest": self.largest, "places": self._places}
 
@@ -75,19 +88,25 @@ class Replay:
         self.priorities.index_copy_(0, self._places, self.largest.expand(len(rows)))
         self._places.add_(len(rows)).remainder_(self.capacity)
 
-    def sample(self, count: int, importance: Tensor | float) -> tuple[Batch, Tensor, Tensor]:
-        """The batch, its places, and its importance weights, of which the largest is 1."""
-        draws = torch.rand(2, count, 1, device=self.rows.device).mul_(
-            1 - 2**-20
-        )  # so that rounding stays under a total
+    def sample(self, count: int, importance: Tensor | float) -> tuple[Batch, Tensor]:
+        """The batch and its importance weights, of which the largest is 1."""
+        draws = torch.empty(2, count, 1, device=self.rows.device).uniform_(0, _ALMOST_ONE)
         totals = self._square.sum(1)[None].cumsum(1)[0]
         row = torch.searchsorted(totals, draws[0, :, 0] * totals[-1], right=True).clamp_(max=len(totals) - 1)
         within = self._square[row].cumsum(1)
         column = torch.searchsorted(within, draws[1] * within[:, -1:], right=True)[:, 0]
         places = torch.add(column, row, alpha=len(totals)).clamp_(max=self.capacity - 1)
         weights = self.priorities[places].pow(-importance)
-        observation, later, actions, returns, discounts = _columns(self.rows[places], self._inputs)
-        return Batch(observation, later, actions.long(), returns, discounts), places, weights / weights.max()
+        return self.at(places), weights / weights.max()
+
+    def at(self, places: Tensor) -> Batch:
+        observation, later, actions, returns, discounts, moves = _columns(self.rows[places], self._inputs)
+        return Batch(observation, later, actions.long(), returns, discounts, moves, places)
+
+    def ahead(self, places: Tensor, steps: Tensor) -> Tensor:
+        """The same lanes' places so many steps later, or else their own, where nothing is stored there yet."""
+        later = torch.add(places, steps, alpha=len(self._places)) % self.capacity
+        return torch.where(self.priorities[later] > 0, later, places)
 
     def update(self, places: Tensor, errors: Tensor) -> None:
         """An error that is not finite counts as the least."""

@@ -2,31 +2,28 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
+from leadline.agents import health
 from leadline.agents.arena import Arena
 from leadline.agents.learner import Learner
-from leadline.agents.playing import Playthrough
+from leadline.agents.validation import Validation
 from leadline.report.numbers import money
 from leadline.runtime.capture import capture
-from leadline.runtime.console import progress
+from leadline.runtime.console import note, progress
 from leadline.runtime.device import random_state, set_random_state
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.optimizer import BAD_STEPS, MOST_BAD_STEPS
 from leadline.runtime.ring import Row
 from leadline.runtime.run_folder import RunFolder, restore, save_tensors
 from leadline.runtime.signal_log import SignalLog
-from leadline.sim.terms import net_pnl
 
 _CHECKPOINT_SECONDS = 30
 _ROUNDS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
-_MOST_STRETCHES, _LEAST_STRETCHES = 256, 8
-_STRETCH_DECISIONS = 200, 1000  # the shortest that is wanted, and the longest
+_HEALTH_CHECKS = 50
 
 
 @dataclass
@@ -37,34 +34,19 @@ class History:
     best_score: float | None = None
     best_net_pnl: float = 0.0
     log_bytes: int = 0
-
-
-class Validation:
-    """Stretches of the validation part, side by side, each with a new account."""
-
-    def __init__(self, arena: Arena, learner: Learner, device: torch.device) -> None:
-        course, every = arena.course(arena.split.validation, device), arena.setup.decide_every
-        count = int(np.clip(len(course) // (_STRETCH_DECISIONS[0] * every), _LEAST_STRETCHES, _MOST_STRETCHES))
-        edges = np.linspace(0, len(course), count + 1).astype(np.int64).tolist()
-        spans = [own[: _STRETCH_DECISIONS[1] * every] for own in map(range, edges[:-1], edges[1:])]
-        self._terms, self._contract = arena.terms.repeat(count), arena.setup.contract
-        self._play = Playthrough(learner.policy, course, self._terms, spans, arena.unit)
-
-    def __call__(self) -> tuple[float, float]:
-        """The net P&L; and that less twice its standard error, so that a lucky bet does not beat staying flat."""
-        nets = net_pnl(self._terms, self._play.run(), self._contract)
-        return float(nets.sum()), float(nets.sum() - 2 * nets.std(ddof=1) * np.sqrt(len(nets)))
+    health: dict[str, float] = field(default_factory=dict)  # running means
+    warned: list[str] = field(default_factory=list)
 
 
 class Trainer:
-    def __init__(self, arena: Arena, learner: Learner, folder: RunFolder | None) -> None:
+    def __init__(self, arena: Arena, learner: Learner[Any], folder: RunFolder | None) -> None:
         self._learner, self._folder, self._config = learner, folder, arena.config.agent
         self._device = learner.rounds.device
-        self._validation = Validation(arena, learner, self._device)
-        self._best_weights, self._history = learner.optimizer.weights.clone(), History()
+        self._validation = Validation(arena, learner.policy, self._device)
+        self._best, self._history = {name: own.clone() for name, own in learner.learned().items()}, History()
         self._rows: list[Row] = []  # not yet in the log
         self._log: SignalLog | None = None
-        self._saved_at = time.monotonic()
+        self._saved_at, self._checkpointed = time.monotonic(), 0
 
     def resume(self, folder: RunFolder, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
         restore(folder.checkpoint, self._tensors(), tensors)
@@ -80,28 +62,40 @@ class Trainer:
             learner.prepare()
         try:
             self._loop(capture(learner, learner.state().values()))
+        except KeyboardInterrupt:
+            if self._folder and self._checkpointed:
+                note(f"Stopped. Repeat the command with --resume to go on from update {self._checkpointed:,}.")
+            raise
         finally:
             if self._log:
                 self._log.close()
-        learner.optimizer.weights.copy_(self._best_weights)
+        for name, own in learner.learned().items():
+            own.copy_(self._best[name])
         return self._history
 
     def _loop(self, play_round: Callable[[], None]) -> None:
         history, last, each = self._history, self._learner.last_round, self._learner.updates_a_round
         every, queued = -(-last // self._config.validations), history.rounds
+        checking = max(last // _HEALTH_CHECKS, 5)
         with progress("Training", last * each, queued * each) as show:
             while queued < last:
-                due = min((queued // every + 1) * every, last)
+                due = min(*((queued // own + 1) * own for own in (every, checking)), last)
                 for _ in range(min(due - queued, _ROUNDS_BETWEEN_LOOKS[self._device.type])):
                     play_round()
                     queued += 1
                 saving = time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS or queued == every
                 self._look(wait=saving or queued == due)
-                if queued == due:
+                if queued % checking == 0:
+                    self._check({name: float(own) for name, own in self._learner.health().items()})
+                if queued % every == 0 or queued == last:
                     self._validate()
                 if saving or queued == last:
                     self._save()
-                best = "" if history.best_score is None else f"kept validation P&L {money(history.best_net_pnl)}"
+                best = (
+                    "not yet validated"
+                    if history.best_score is None
+                    else f"kept validation P&L {money(history.best_net_pnl)}"
+                )
                 show(history.rounds * each, best)
 
     def _look(self, *, wait: bool) -> None:
@@ -116,15 +110,28 @@ class Trainer:
                     "Lower agent.learning_rate, and start again with --force."
                 )
 
+    def _check(self, measured: dict[str, float]) -> None:
+        history, learner = self._history, self._learner
+        self._rows[-1] |= health.follow(history.health, measured)
+        for name in health.out_of_range(history.health):
+            if (
+                name not in history.warned
+                and health.SETTLED_AFTER * learner.last_round < history.rounds < learner.last_round
+            ):
+                history.warned.append(name)
+                note(f"At update {history.rounds * learner.updates_a_round:,}: {health.RANGES[name].warning}")
+
     def _validate(self) -> None:
-        history, (net, score) = self._history, self._validation()
+        history, (net, score, flat_share) = self._history, self._validation()
+        self._check({"flat_share": flat_share})
         self._rows[-1] |= {"validation_net_pnl": net}
         if history.best_score is None or score >= history.best_score:
             history.best_round, history.best_score, history.best_net_pnl = history.rounds, score, net
-            self._best_weights.copy_(self._learner.optimizer.weights)
+            for name, own in self._learner.learned().items():
+                self._best[name].copy_(own)
 
     def _tensors(self) -> dict[str, Tensor]:
-        return self._learner.state() | {"best_weights": self._best_weights}
+        return self._learner.state() | {f"best.{name}": own for name, own in self._best.items()}
 
     def _save(self) -> None:
         folder, history, self._saved_at = self._folder, self._history, time.monotonic()
@@ -136,3 +143,4 @@ class Trainer:
             history.log_bytes = self._log.size
             facts = {"history": asdict(history), "device": self._device.type}
             save_tensors(folder.checkpoint, {**self._tensors(), "random": random_state(self._device)}, facts)
+            self._checkpointed = history.rounds * self._learner.updates_a_round

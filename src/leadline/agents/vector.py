@@ -19,11 +19,13 @@ class Transition(NamedTuple):
     terminal: Tensor
     truncated: Tensor
     observation: Tensor  # where the step ended, before any restart
+    move: Tensor  # of the market, in units of its volatility
 
 
 class VectorEnv(Protocol):
     """Lanes that step together, and restart by themselves."""
 
+    names: tuple[str, ...]  # of an observation's values
     branches: tuple[int, ...]  # the choices in each part of an action
     observation: Tensor  # [lanes, inputs]; a step changes it in place
     slots: list[Slot]
@@ -36,7 +38,32 @@ class VectorEnv(Protocol):
     def measure(self, bus: Bus) -> None:
         """Put the last step's own signals on the bus."""
 
+    def health(self) -> dict[str, Tensor]: ...
+
     def state(self) -> dict[str, Tensor]: ...
+
+
+class Wrapper:
+    """An environment around another one. It changes nothing until a subclass does."""
+
+    def __init__(self, env: VectorEnv, observation: Tensor) -> None:
+        self.env, self.observation = env, observation
+        self.names, self.branches, self.slots = env.names, env.branches, env.slots
+
+    def step(self, actions: Tensor) -> Transition:
+        return self.env.step(actions)
+
+    def scripted_actions(self) -> Tensor | None:
+        return self.env.scripted_actions()
+
+    def measure(self, bus: Bus) -> None:
+        self.env.measure(bus)
+
+    def health(self) -> dict[str, Tensor]:
+        return self.env.health()
+
+    def state(self) -> dict[str, Tensor]:
+        return self.env.state() | {type(self).__name__.lower(): self.observation}
 
 
 class GymVector:
@@ -53,6 +80,7 @@ class GymVector:
         )
         self._action_shape = (lanes, *(space.shape or ()))
         self.observation = torch.tensor(self._envs.reset(seed=seed)[0], dtype=torch.float32)
+        self.names = tuple(map(str, range(self.observation.shape[1])))
         self.slots: list[Slot] = []
 
     def step(self, actions: Tensor) -> Transition:
@@ -62,15 +90,17 @@ class GymVector:
         for lane in np.flatnonzero(terminal | truncated):
             last[lane] = info["final_obs"][lane]
         self.observation.copy_(torch.from_numpy(observation))
-        return Transition(
-            *(torch.tensor(own, dtype=torch.float32) for own in (reward, terminal, truncated & ~terminal, last))
-        )
+        columns = reward, terminal, truncated & ~terminal, last, np.zeros_like(reward)
+        return Transition(*(torch.tensor(own, dtype=torch.float32) for own in columns))
 
     def scripted_actions(self) -> None:
         return None
 
     def measure(self, bus: Bus) -> None:
         """A Gymnasium task has no signals of its own."""
+
+    def health(self) -> dict[str, Tensor]:
+        return {}
 
     def state(self) -> dict[str, Tensor]:
         return {"observation": self.observation}

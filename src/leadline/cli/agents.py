@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from leadline.cli.options import AGENT, COSTS, READING, Device, Files, Force, Given, with_settings
+from leadline.cli.options import AGENT, COSTS, READING, STRATEGY, Device, Files, Force, Given, with_settings
+from leadline.cli.trading import Orders, Positions, Runs, market_and_request
 
 app = Typer(no_args_is_help=True, help="Trading agents, which learn inside the simulator.")
 
@@ -19,6 +20,19 @@ def train(
     run: Annotated[
         Path | None, Option("--run", metavar="RUN", help="A forecaster whose outputs the agent sees.")
     ] = None,
+    components: Annotated[
+        list[str] | None,
+        Option(
+            "--with",
+            metavar="NAME,...",
+            help="Components: iqn, ensemble, cql, curiosity, her, moe, regime-gate, aux, vsn, grn, attention, ssm, "
+            "adaptive; or none.",
+        ),
+    ] = None,
+    logs: Annotated[
+        list[Path] | None,
+        Option("--log", metavar="FILE", help="Actions for iql or transformer to learn from. May be repeated."),
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Continue from the folder's checkpoint.")] = False,
     force: Force = False,
     device: Device = "auto",
@@ -30,8 +44,17 @@ def train(
     from leadline.forecast.reading import book_of, read_alike
     from leadline.runtime.device import choose_device
     from leadline.runtime.run_folder import RunFolder
+    from leadline.runtime.settings import merge
 
     folder, forecaster = RunFolder(out), RunFolder(run) if run else None
+    given = merge(
+        None,
+        given,
+        {
+            "agent.components": ",".join(components) if components else None,
+            "offline.logs": list(map(str, logs)) if logs else None,
+        },
+    )
     if forecaster:
         forecaster.require_finished()
         given = read_alike(forecaster, given) | given
@@ -41,3 +64,25 @@ def train(
     print_backtest(
         train_agent(market, config, forecaster, hardware, folder, resume=resume, force=force).metrics, folder.report
     )
+
+
+@app.command()
+@with_settings(STRATEGY, COSTS, READING)
+def log(
+    given: Given,
+    files: Files,
+    out: Annotated[Path, Option("--out", "-o", metavar="LOG.parquet", help="Where to write it.")],
+    runs: Runs = None,
+    orders: Orders = None,
+    positions: Positions = None,
+    force: Annotated[bool, Option("--force", help="Replace the file.")] = False,
+    device: Device = "auto",
+) -> None:
+    """Write down what a strategy or an agent does, for an offline learner."""
+    from leadline.agents.offline.logs import make_log, require_free
+
+    require_free(out, force=force)
+    table = make_log(
+        *market_and_request(given, files, runs, {"orders": orders, "positions": positions}, None, device), out
+    )
+    print(f"Wrote {len(table):,} changes of action to {out}. Learn from them with: agent train --algo iql --log {out}")

@@ -52,7 +52,7 @@ COSTS = {
     "costs.multiplier": ("X", "Money per point of price, for one contract."),
 }
 AGENT = {
-    "agent.algo": ("NAME", "dqn (the default) or ppo."),
+    "agent.algo": ("NAME", "dqn (the default), ppo, or offline: iql or transformer."),
     "agent.steps": ("N", "How many optimiser updates to make, 3,000 by default."),
     "agent.seed": LEARNING["train.seed"],
     "split.test_from": LEARNING["split.test_from"],

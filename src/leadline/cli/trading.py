@@ -1,11 +1,45 @@
 """Commands that trade."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from leadline.cli.options import COSTS, READING, STRATEGY, Device, Files, Force, Given, Json, with_settings
+
+if TYPE_CHECKING:
+    from leadline.data.market import Market
+    from leadline.trading.backtest import Request
+
+Runs = Annotated[
+    list[Path] | None,
+    Option("--run", metavar="RUN", help="A forecaster's or an agent's run. The ensemble takes several."),
+]
+Orders = Annotated[Path | None, Option(metavar="FILE", help="Replay your own orders.")]
+Positions = Annotated[Path | None, Option(metavar="FILE", help="Follow your own target positions.")]
+
+
+def market_and_request(
+    given: Given,
+    files: Files,
+    runs: list[Path] | None,
+    tables: dict[str, Path | None],
+    sweep: list[str] | None,
+    device: str,
+) -> tuple["Market", "Request"]:
+    from leadline.agents.loading import load_models
+    from leadline.data.reading import read_market
+    from leadline.runtime.run_folder import RunFolder
+    from leadline.trading.backtest import Request
+    from leadline.trading.choices import configure
+
+    models, prefer = load_models(runs or None, device), None
+    if runs:
+        from leadline.forecast.reading import book_of, read_alike
+
+        given, prefer = read_alike(RunFolder(runs[0]), given) | given, book_of(RunFolder(runs[0]))
+    request = Request.checked(config := configure(models, given), models, tables, sweep, device)
+    return read_market(files, config, prefer), request
 
 
 @with_settings(STRATEGY, COSTS, READING)
@@ -13,12 +47,9 @@ def backtest(
     given: Given,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The backtest's folder.")],
-    runs: Annotated[
-        list[Path] | None,
-        Option("--run", metavar="RUN", help="A forecaster's or an agent's run. The ensemble takes several."),
-    ] = None,
-    orders: Annotated[Path | None, Option(metavar="FILE", help="Replay your own orders.")] = None,
-    positions: Annotated[Path | None, Option(metavar="FILE", help="Follow your own target positions.")] = None,
+    runs: Runs = None,
+    orders: Orders = None,
+    positions: Positions = None,
     sweep: Annotated[
         list[str] | None,
         Option(
@@ -33,24 +64,15 @@ def backtest(
     device: Device = "auto",
 ) -> None:
     """Trade a strategy over the files, with queues, latency and fees."""
-    from leadline.agents.loading import load_models
     from leadline.cli.printing import print_backtest, print_json
-    from leadline.data.reading import read_market
     from leadline.runtime.run_folder import RunFolder
-    from leadline.trading.backtest import Request, run_backtest
-    from leadline.trading.choices import configure
+    from leadline.trading.backtest import run_backtest
     from leadline.trading.result import KIND
 
-    folder, prefer = RunFolder(out), None
+    folder, tables = RunFolder(out), {"orders": orders, "positions": positions}
     folder.require_free(resume=False, force=force, kind=KIND)
-    models = load_models(runs or None, device)
-    if runs:
-        from leadline.forecast.reading import book_of, read_alike
-
-        given, prefer = read_alike(RunFolder(runs[0]), given) | given, book_of(RunFolder(runs[0]))
-    config = configure(models, given | ({"backtest.include_seen": True} if include_seen else {}))
-    request = Request.checked(config, models, {"orders": orders, "positions": positions}, sweep, device)
-    metrics = run_backtest(read_market(files, config, prefer), request, folder, force=force).metrics
+    given = given | ({"backtest.include_seen": True} if include_seen else {})
+    metrics = run_backtest(*market_and_request(given, files, runs, tables, sweep, device), folder, force=force).metrics
     if as_json:
         print_json(metrics)
     else:

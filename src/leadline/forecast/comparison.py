@@ -19,6 +19,8 @@ def compare_runs(folders: Sequence[RunFolder]) -> dict[str, Any]:
     for folder in folders:
         folder.require_finished()
         manifest, metrics = folder.read_manifest(), folder.read_metrics()
+        if folder.kind != "forecaster":
+            raise LeadlineError(f"{folder.path} is a run of the kind {folder.kind!r}, and compare takes forecasters.")
         if str(folder.path) in runs:
             raise LeadlineError(f"{folder.path} is named twice.")
         with reading(folder.metrics):

@@ -1,6 +1,8 @@
 """How an agent's training went, for its report."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -9,34 +11,61 @@ from leadline.report.page import BLUE, GUIDE, Table, chart, panels
 
 _MOST_POINTS = 200
 _TITLES = {
-    "validation_net_pnl": "validation net P&L",
-    "profit_reward": "reward from profit",
-    "exposure": "mean position size",
-    "loss": "loss",
-    "q_value": "mean Q value",
-    "entropy": "entropy",
-    "gradient_norm": "gradient norm",
-    **{f"{name}_penalty": f"{name} penalty" for name in ("drawdown", "inventory", "tail")},
+    "learning": {
+        "validation_net_pnl": "validation net P&L",
+        "profit_reward": "reward from profit",
+        "exposure": "mean position size",
+        "loss": "loss",
+        "q_value": "mean Q value",
+        "entropy": "entropy",
+        "gradient_norm": "gradient norm",
+        **{f"{name}_penalty": f"{name} penalty" for name in ("drawdown", "inventory", "tail")},
+        "reward_scale": "reward scale",
+        "disagreement": "heads' disagreement",
+        "surprise": "surprise",
+    },
+    "health": {
+        "flat_share": "share with no trade",
+        "q_drift": "Q drift",
+        "target_drift": "target drift",
+        "atoms_in_use": "atoms in use",
+        "edge_mass": "mass on the end atoms",
+        "action_entropy": "action entropy",
+        "gradient_balance": "gradient balance",
+        "expert_use": "least used expert",
+        "penalty_share": "penalties' share",
+    },
 }
 
 
-def learning_curves(signals: Sequence[Table]) -> dict[str, dict[str, list[float]]]:
-    """Means over stretches of `signals.jsonl`. A penalty that is off is left out."""
+def learning_curves(signals: Sequence[Table], ranges: Mapping[str, Sequence[float]]) -> dict[str, dict[str, Any]]:
+    """Means over stretches of `signals.jsonl`, each with the limit of its healthy range. What is off is left out."""
     curves = {}
-    for name in _TITLES:
+    for name in (name for own in _TITLES.values() for name in own):
         pairs = np.array([(row["step"], row[name]) for row in signals if row.get(name) is not None]).reshape(-1, 2)
-        if len(pairs) and (pairs[:, 1].any() or not name.endswith("penalty")):
+        if len(pairs) and (pairs[:, 1].any() or "penalty" not in name):
             steps, values = np.array([own.mean(0) for own in np.array_split(pairs, min(len(pairs), _MOST_POINTS))]).T
-            curves[name] = {"step": steps.tolist(), "value": values.tolist()}
+            limit = next((own for own in ranges.get(name, ()) if 0 < own < math.inf), None)
+            curves[name] = {"step": steps.tolist(), "value": values.tolist(), "limit": limit}
     return curves
 
 
-def learning_chart(curves: Table, training: Table) -> Markup:
-    figure, places = panels([_TITLES[name] for name in curves])
-    for (name, curve), panel in zip(curves.items(), places, strict=True):
-        mode = "lines+markers" if name.startswith("validation") else "lines"
-        figure.add_scatter(
-            x=curve["step"], y=curve["value"], mode=mode, line={"color": BLUE, "width": 1.5}, name="", **panel
+def training_charts(curves: Table, training: Table) -> dict[str, Markup]:
+    charts = {}
+    for kind, titles in _TITLES.items():
+        names = [name for name in titles if name in curves]
+        figure, places = panels([titles[name] for name in names])
+        for name, panel in zip(names, places, strict=True):
+            steps, values, limit = (curves[name][key] for key in ("step", "value", "limit"))
+            mode = "lines+markers" if len(steps) <= 20 else "lines"
+            figure.add_scatter(x=steps, y=values, mode=mode, line={"color": BLUE, "width": 1.5}, name="", **panel)
+            if limit:
+                figure.add_scatter(
+                    x=[0, training["updates"]], y=[limit] * 2, mode="lines", line=GUIDE, name="limit", **panel
+                )
+        if kind == "learning":
+            figure.add_vline(training["best_update"], line=GUIDE)
+        charts[kind] = chart(
+            kind, figure.update_layout(showlegend=False).update_xaxes(title={"text": "update", "standoff": 4})
         )
-    figure.add_vline(training["best_update"], line=GUIDE).update_layout(showlegend=False)
-    return chart("learning", figure.update_xaxes(title={"text": "update", "standoff": 4}))
+    return charts

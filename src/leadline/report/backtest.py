@@ -4,7 +4,7 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.subplots import make_subplots
 
-from leadline.report.agent import learning_chart
+from leadline.report.agent import training_charts
 from leadline.report.numbers import money, number, percent
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, Table, chart, panels, render
 
@@ -26,7 +26,7 @@ def backtest_report(metrics: Table, drawn: Table) -> str:
         "parts": _parts(metrics),
         "costs": _what_ifs(metrics),
         "sweep": drawn["sweep"] and _heat_map(drawn["sweep"], metrics["sweep"]["chosen"]),
-        "learning": "learning" in drawn and learning_chart(drawn["learning"], metrics["training"]),
+        **(training_charts(drawn["learning"], metrics["training"]) if "learning" in drawn else {}),
     }
     values = {
         "rows": metric_rows(metrics),

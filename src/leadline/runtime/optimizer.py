@@ -5,7 +5,7 @@ Neither fits in a captured graph.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -54,6 +54,8 @@ class AdamW:
             torch.zeros((), dtype=torch.int64, device=self.weights.device) for _ in range(4)
         )
         self.gradient_norm = self.weights.new_zeros(())
+        # If set, it replaces AdamW's arithmetic: from the gradient and whether it is finite, what `_adamw` gives.
+        self.rule: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] | None = None
 
     def state(self) -> dict[str, Tensor]:
         return {
@@ -84,19 +86,11 @@ class AdamW:
 
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step and return whether it was finite. If it was not, only the counters change."""
-        gradient = self._flatten(torch.autograd.grad(loss, self._parameters))
+        gradient = self._flatten(torch.autograd.grad(loss, self._parameters, materialize_grads=True))
         with torch.no_grad():
             norm = gradient.norm()
             finite: Tensor = loss.isfinite() & norm.isfinite()
-            for part, limit in self._clips:
-                gradient[part] *= (limit / gradient[part].norm()).clamp(max=1)
-
-            count = self.updates + 1
-            mean = self._mean.lerp(gradient, 1 - _BETA1)
-            square = self._square.lerp(gradient.square(), 1 - _BETA2)
-            direction = mean / (1 - _BETA1**count) / ((square / (1 - _BETA2**count)).sqrt() + _EPSILON)
-            weights = self.weights - self.schedule() * self.rates * (direction + self._decays * self.weights)
-
+            weights, mean, square = self.rule(gradient, finite) if self.rule else self._adamw(gradient)
             changes = ((self.weights, weights), (self._mean, mean), (self._square, square), (self.gradient_norm, norm))
             for old, new in changes:
                 torch.where(finite, new, old, out=old)
@@ -105,6 +99,16 @@ class AdamW:
             self._streak.add_(1).mul_(~finite)
             self.longest_streak.clamp_(min=self._streak)
         return finite
+
+    def _adamw(self, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next weights and moments."""
+        for part, limit in self._clips:
+            gradient[part] *= (limit / gradient[part].norm()).clamp(max=1)
+        count = self.updates + 1
+        mean = self._mean.lerp(gradient, 1 - _BETA1)
+        square = self._square.lerp(gradient.square(), 1 - _BETA2)
+        direction = mean / (1 - _BETA1**count) / ((square / (1 - _BETA2**count)).sqrt() + _EPSILON)
+        return self.weights - self.schedule() * self.rates * (direction + self._decays * self.weights), mean, square
 
     def _flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         pairs = zip(tensors, self._padding, strict=True)

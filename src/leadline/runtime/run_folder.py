@@ -63,7 +63,7 @@ class RunFolder:
             raise LeadlineError(f"{self.path}: this is a file, and a run needs a folder.")
         if self.kind not in (None, kind):
             raise LeadlineError(
-                f"{self.path} holds a run of the kind {self.kind}, and {kind} never replaces it. Choose another folder."
+                f"{self.path} holds a run of the kind {self.kind}, which no {kind} replaces. Choose another folder."
             )
         if force or (resume and self.manifest.exists() and self.read_manifest()):
             return

@@ -21,7 +21,7 @@ class SignalLog:
     """The file only grows. A checkpoint notes its `size`, so that a resumed run can drop the rows after it."""
 
     def __init__(self, folder: RunFolder, size: int, next_step: int, labels: Sequence[str], tensorboard: bool) -> None:
-        """`labels` name the items of a slot that has several."""
+        """`labels` name the items of a slot that has several. Without them, those are numbered."""
         self._path, self.size, self._labels = folder.signals, size, labels
         if size > (self._path.stat().st_size if self._path.exists() else 0):
             raise LeadlineError(f"{self._path}: shorter than at the checkpoint. Restore it, or train again.")
@@ -45,7 +45,7 @@ class SignalLog:
 
     def _add_scalars(self, row: Mapping[str, Any]) -> None:
         for name, value in row.items():
-            tags = [f"{name}/{label}" for label in self._labels] if isinstance(value, list) else [name]
+            tags = [f"{name}/{own}" for own in self._labels or range(len(value))] if isinstance(value, list) else [name]
             for tag, number in zip(tags, value if isinstance(value, list) else [value], strict=True):
                 if name != "step" and number is not None:
                     self._writer.add_scalar(tag, number, row["step"])

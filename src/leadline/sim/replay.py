@@ -71,6 +71,7 @@ class Tape:
 class Outcome:
     accounts: Records
     journals: list[Records]  # one an account, if the team keeps them
+    actions: Ints | None = None  # an agent's, at each event
 
 
 def batch_size(team: Team) -> int:

@@ -22,7 +22,7 @@ from leadline.sim.contract import Contract
 from leadline.sim.effects import unused_settings
 from leadline.sim.own_tables import read_orders, read_positions
 from leadline.sim.replay import Tape
-from leadline.sim.sweep import Axes, Grid, parse_axes
+from leadline.sim.sweep import Axes, Grid, Swept, parse_axes
 from leadline.sim.trial import Played, Trial, baselines, drawn_fills, fills_table, play, what_ifs
 from leadline.sim.verdict import judge
 from leadline.trading import notices
@@ -80,8 +80,19 @@ def run_backtest(market: Market, request: Request, folder: RunFolder | None, *, 
     return result
 
 
-def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
-    """The result, and the settings with a sweep's choice among them."""
+@dataclass(frozen=True)
+class Plan:
+    """A trial that is ready to play, after any sweep."""
+
+    trial: Trial
+    parts: Parts
+    signals: Sequence["Signal"]
+    swept: Swept | None
+    order_numbers: Ints | None
+    notices: list[str]
+
+
+def plan(market: Market, request: Request) -> Plan:
     config, axes = request.config, request.axes
     contract, early = contract_of(market, config, request.models)
     if request.strategy == "vwap" and not market.has_volume():
@@ -90,7 +101,7 @@ def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
     setup, signals = set_up(request.models, request.strategy, contract, horizons)
     unused = unused_settings(setup.strategy, market.kind, forecasts=bool(signals))
     if idle := [name for name in axes if name in unused]:
-        raise LeadlineError(f"--sweep: {idle[0]} has no effect on {setup.strategy} here.")
+        raise LeadlineError(f"--sweep: {idle[0]} has no effect on the {setup.strategy} strategy here.")
     parts = choose_parts(market, request.models, config, sweeps=bool(axes))
     engine = _engine(request)
     tape, team, order_numbers, of_tables = _inputs(market, request, contract, signals, parts)
@@ -99,21 +110,26 @@ def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
     config = changed(config, swept.chosen if swept else {})
     lone = engine if request.device == "cuda" else Cpu(core_count())
     trial = Trial(lone, tape, tape.pieces(parts.traded), setup, team, config)
-    played = play(trial)
-    if order_numbers is not None:
-        played.fills["order"] = order_numbers[played.fills["order"] - 1]
+    return Plan(trial, parts, signals, swept, order_numbers, [*early, *of_tables, *notices.of_settings(config, unused)])
 
-    metrics = _describe(trial, parts, signals) | played.metrics
+
+def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
+    """The result, and the settings with a sweep's choice among them."""
+    planned = plan(market, request)
+    trial, parts, swept = planned.trial, planned.parts, planned.swept
+    played, setup, config = play(trial), trial.setup, trial.config
+    if planned.order_numbers is not None:
+        played.fills["order"] = planned.order_numbers[played.fills["order"] - 1]
+
+    metrics = _describe(trial, parts, planned.signals) | played.metrics
     metrics |= {"baselines": baselines(trial, played), **what_ifs(trial)}
     metrics["sweep"] = swept and swept.summary() | describe_span(market.ts, [parts.validation])
     metrics["notices"] = [
         *notices.of_forecasts(trial, metrics),
-        *(notices.of_runs(market, request.models) if signals or team.player else []),
-        *early,
-        *of_tables,
-        *notices.of_settings(config, unused),
+        *(notices.of_runs(market, request.models) if planned.signals or trial.team.player else []),
+        *planned.notices,
         *notices.of_data(market),
-        *notices.of_costs(trial, played, list(axes)),
+        *notices.of_costs(trial, played, list(request.axes)),
         *notices.of_trading(trial, played),
     ]
     charts = {"curves": played.curves.drawn, "fills": drawn_fills(played, setup), "sweep": swept and swept.heat_map()}

@@ -11,35 +11,12 @@ from torch.nn import functional
 
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.networks.trunk import State, Trunk
+from leadline.nn.gated import AddAndNorm, GatedResidual
 from leadline.nn.recurrent import Recurrent
 from leadline.nn.windows import SlidingAttention, ages
 
 _HEADS = 4
 _EMBEDDING = 8  # of one variable; at the full width, these would take most of the step
-
-
-class _AddAndNorm(nn.Module):
-    """`LayerNorm(skipped + GLU(x))`"""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.gated, self.norm = nn.Linear(inputs, 2 * outputs), nn.LayerNorm(outputs)
-
-    def forward(self, x: Tensor, skipped: Tensor) -> Tensor:
-        result: Tensor = self.norm(skipped + functional.glu(self.gated(x)))
-        return result
-
-
-class _GatedResidual(nn.Module):
-    def __init__(self, inputs: int, width: int, outputs: int) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(nn.Linear(inputs, width), nn.ELU(), nn.Linear(width, width))
-        self.skip = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs)
-        self.add = _AddAndNorm(width, outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.add(self.layers(x), self.skip(x))
-        return result
 
 
 class _PerVariable(nn.Module):
@@ -58,7 +35,7 @@ class _VariableSelection(nn.Module):
     def __init__(self, variables: int, width: int) -> None:
         super().__init__()
         self.embed = _PerVariable(variables, 1, _EMBEDDING)
-        self.score = _GatedResidual(variables * _EMBEDDING, width, variables)
+        self.score = GatedResidual(variables * _EMBEDDING, width, variables)
         self.first, self.second = (_PerVariable(variables, _EMBEDDING, _EMBEDDING) for _ in range(2))
         self.gated = _PerVariable(variables, _EMBEDDING, 2 * _EMBEDDING)
         self.widen = nn.Linear(variables * _EMBEDDING, width)
@@ -86,8 +63,8 @@ class TemporalFusion(Trunk):
         self.selection = _VariableSelection(inputs, width)
         self.recurrent = Recurrent(nn.LSTMCell, width, width)
         self.attention = SlidingAttention(width, _HEADS, config.context)
-        self.enrich, self.positionwise = (_GatedResidual(width, width, width) for _ in range(2))
-        self.after_lstm, self.after_attention, self.after_all = (_AddAndNorm(width, width) for _ in range(3))
+        self.enrich, self.positionwise = (GatedResidual(width, width, width) for _ in range(2))
+        self.after_lstm, self.after_attention, self.after_all = (AddAndNorm(width, width) for _ in range(3))
         self.state_shapes = [(1,), self.attention.state_shape, *self.recurrent.state_shapes]
         self.floats_per_event = 14 * inputs * _EMBEDDING + 60 * width + 4 * _HEADS * (config.context + 64)
 

@@ -1,0 +1,124 @@
+"""What each of the agents' components earns and costs.
+
+python benchmarks/components.py ablation [--workers 2]    P&L on two planted edges, over three seeds
+python benchmarks/components.py costs [--device cuda]     the time of an update, on a synthetic book
+python benchmarks/components.py soak [--device cuda]      50,000 updates with all of them, as a whole run
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import multiprocessing
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from agents import EVERYTHING, learner_of
+from train_step import seconds_a_step
+
+import leadline
+from leadline.agents.arena import make_arena
+from leadline.agents.config import AgentConfig
+from leadline.data.synthetic import synthetic_market
+from leadline.runtime.capture import capture
+from leadline.runtime.device import choose_device, matmul_precision
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+import planted
+
+CASES = {
+    "plain": {},
+    **{name: {"agent.components": name} for name in EVERYTHING.split(",")},
+    "all": {"agent.components": EVERYTHING},
+    **{name: {"agent.algo": name} for name in ("iql", "transformer")},
+}
+EDGES, BARS, SEEDS = (3, 1.5), 60_000, range(3)
+SMALL = {"agent.steps": 1000, "agent.width": 64, "agent.validations": 5, "dqn.batch": 128, "offline.batch": 128}
+
+
+def shares_of_the_best(case, edge, seed):
+    """Of the validation part's P&L and of the test part's, in percent."""
+    torch.set_num_threads(1)
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        market = planted.planted_bars(BARS, edge, seed)
+        agent = leadline.train_agent(market, seed=seed, device="cpu", settings=planted.SETTINGS | SMALL | CASES[case])
+        validation, test, _ = np.cumsum([part["events"] for part in agent.metrics["parts"].values()])
+        bests = []
+        for part in slice(validation, test), slice(test, None):
+            targets = np.zeros(BARS)
+            targets[part] = planted.best_positions(market)[part]
+            bests.append(
+                leadline.backtest(market, positions=targets, device="cpu", settings=planted.SETTINGS).metrics["net_pnl"]
+            )
+    return 100 * np.array([agent.metrics["training"]["validation_net_pnl"], agent.metrics["net_pnl"]]) / bests
+
+
+def ablation(cases, workers):
+    print(f"| Agent | {' | '.join(f'edge {edge}, {part}' for edge in EDGES for part in ('validation', 'test'))} |")
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        jobs = {
+            case: [[pool.submit(shares_of_the_best, case, edge, seed) for seed in SEEDS] for edge in EDGES]
+            for case in cases
+        }
+        for case, edges in jobs.items():
+            columns = np.hstack([[own.result() for own in seeds] for seeds in edges]).T
+            print(
+                f"| {case} | {' | '.join(f'{own.mean():.0f} ± {np.ptp(own) / 2:.0f}' for own in columns)} |", flush=True
+            )
+
+
+def costs(cases, device):
+    arena, wait = (
+        make_arena(synthetic_market(100_000), AgentConfig(), None),
+        torch.cuda.synchronize if device.type == "cuda" else lambda: None,
+    )
+    sizes = {"agent.lanes": 512, "dqn.batch": 512, "offline.batch": 512, "offline.decisions": 1 << 14}
+    for case in cases:
+        with matmul_precision(tf32=True):
+            learner, _ = learner_of(arena, device, sizes | CASES[case])
+            print(
+                f"{case:12} {1e3 * seconds_a_step(capture(learner, learner.state().values()), wait, 0.05):6.2f} ms",
+                flush=True,
+            )
+
+
+def soak(device):
+    market, steps = synthetic_market(200_000), 50_000
+    with tempfile.TemporaryDirectory() as run:
+        start, settings = time.perf_counter(), {"dqn.batch": 512, "costs.maker_fee": 0.001, "costs.taker_fee": 0.001}
+        agent = leadline.train_agent(market, run, components=EVERYTHING, steps=steps, device=device, settings=settings)
+        seconds, rows = time.perf_counter() - start, Path(run, "signals.jsonl").read_text().splitlines()
+        tensors = safetensors.torch.load_file(Path(run, "checkpoint.safetensors")).values()
+        print(
+            f"{len(rows):,} updates in {seconds:.0f} s, from the market to the report: {steps / seconds:.0f} a second"
+        )
+        print(f"Skipped steps: {agent.metrics['training']['skipped_steps']}")
+        print(f"Rows with a signal that is not finite: {sum('null' in row for row in rows)}")
+        print(f"Such tensors in the checkpoint: {sum(not own.isfinite().all() for own in tensors)}")
+        print(agent.metrics["summary"], json.loads(rows[-1]), sep="\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["ablation", "costs", "soak"])
+    parser.add_argument("--cases", type=lambda text: text.split(","), default=list(CASES))
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--workers", type=int, default=2)
+    args = parser.parse_args()
+    if args.what == "ablation":
+        ablation(args.cases, args.workers)
+    elif args.what == "costs":
+        costs(args.cases, choose_device(args.device))
+    else:
+        soak(args.device)
+
+
+if __name__ == "__main__":
+    main()

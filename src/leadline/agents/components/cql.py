@@ -1,0 +1,39 @@
+"""Conservative Q-learning (Kumar and others, 2020): choices that the replay lacks are pushed down."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from leadline.agents.components.base import Context, ExtraLoss, Lesson
+from leadline.runtime.signals import Slot
+
+if TYPE_CHECKING:
+    from leadline.agents.dqn import Dqn
+
+_EASING = 0.01
+
+
+class Conservative(ExtraLoss):
+    """It is weak while scripts fill the replay, or the agent would copy them."""
+
+    absent: Tensor
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.register_buffer("absent", context.exists().log(), persistent=False)
+        self.slots = [Slot("cql_weight", "cql"), Slot("scripted_data", "cql")]
+
+    def attach(self, learner: "Dqn") -> None:
+        super().attach(learner)
+        self._rounds, self._steps_held = learner.rounds, learner.replay.capacity // len(learner.env.observation)
+
+    def steer(self) -> None:
+        """The share of scripted data is a running mean over as many steps as the replay holds."""
+        bus = self.bus
+        bus["scripted_data"].lerp_(bus["scripted_share"], 1 / (self._rounds + 1).clamp(max=self._steps_held))
+        bus["cql_weight"].lerp_(self.context.config.components.cql * (1 - bus["scripted_data"]), _EASING)
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        excess = torch.logsumexp(lesson.values + self.absent, -1) - lesson.taken_values
+        return self.bus["cql_weight"].clone() * excess.mean()

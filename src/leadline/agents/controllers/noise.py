@@ -1,0 +1,43 @@
+"""Noise on the scores while exploring, which keeps each branch's actions varied."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from leadline.agents.components.base import Component, Context
+from leadline.agents.health import entropies
+from leadline.runtime.signals import Slot
+
+if TYPE_CHECKING:
+    from leadline.agents.dqn import Dqn
+
+_WANTED, _GAIN, _LEVELS = 0.7, 0.005, (1e-3, 1.0)
+
+
+def steered_level(level: Tensor, entropy: Tensor, choices: Tensor) -> Tensor:
+    return (level + _GAIN * (_WANTED * choices.log() - entropy)).clamp(*_LEVELS)
+
+
+class Noise(Component):
+    choices: Tensor
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.register_buffer("choices", torch.tensor(context.branches).float(), persistent=False)
+        shape = self.choices.shape
+        self.slots = [Slot("noise_level", "noise", shape, logged=False), Slot("noise_scale", "noise", shape)]
+
+    def attach(self, learner: "Dqn") -> None:
+        super().attach(learner)
+        self._window = learner.window
+
+    def steer(self) -> None:
+        bus, entropy = self.bus, entropies(self._window.latest()[0], max(self.context.branches))
+        level = bus["noise_level"].copy_(steered_level(bus["noise_level"], entropy, self.choices))
+        bus["noise_scale"].copy_(level * bus["atom_half_width"].clamp(min=1))
+
+    def advise(self, scores: Tensor, features: Tensor, stacked: Tensor, *, exploring: bool) -> Tensor:
+        return (
+            torch.addcmul(scores, torch.randn_like(scores), self.bus["noise_scale"][:, None]) if exploring else scores
+        )

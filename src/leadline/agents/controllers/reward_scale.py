@@ -1,0 +1,38 @@
+"""The running size of the returns, in whose units all else is measured."""
+
+from typing import TYPE_CHECKING
+
+from leadline.agents.components.base import Context, ReplayTransform
+from leadline.agents.replay import Batch
+from leadline.runtime.signals import Slot
+
+if TYPE_CHECKING:
+    from leadline.agents.dqn import Dqn
+
+_PACE = 0.002  # slow, since every value that was learned is in these units
+
+
+class RewardScale(ReplayTransform):
+    rank = -1
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.slots = [
+            Slot("reward_scale", "scale", resets="run", initial=1),
+            *(Slot(name, "scale", resets="run", logged=False) for name in ("reward_square", "reward_count")),
+        ]
+
+    def attach(self, learner: "Dqn") -> None:
+        super().attach(learner)
+        self._window = learner.window
+
+    def steer(self) -> None:
+        """A root mean square, from the first return that is not 0 on."""
+        bus, square = self.bus, self._window.latest()[1].square().mean()
+        counts = square.isfinite() & (square + bus["reward_square"] > 0)
+        pace = (1 / bus["reward_count"].add_(counts)).clamp(min=_PACE)
+        bus.put("reward_square", bus["reward_square"].lerp(square, pace), counts)
+        bus.put("reward_scale", bus["reward_square"].sqrt().clamp(min=1e-12), counts)
+
+    def transform(self, batch: Batch) -> Batch:
+        return batch._replace(returns=batch.returns / self.bus["reward_scale"])

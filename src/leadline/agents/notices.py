@@ -1,0 +1,39 @@
+"""What a user should hear before training, while it is still cheap to stop."""
+
+from leadline.agents.config import AgentConfig
+from leadline.data.market import Market
+from leadline.forecast.forecaster import Forecaster
+from leadline.runtime.settings import as_mapping
+from leadline.sim.effects import unused_settings
+from leadline.trading.choices import NO_FEES, contract_of, has_fees
+from leadline.trading.notices import of_settings
+
+_READ_BY = {
+    "dqn.": ("dqn",),
+    "ppo.": ("ppo",),
+    "offline.": ("iql", "transformer"),
+    **dict.fromkeys(("offline.expectile", "offline.greed"), ("iql",)),
+    **dict.fromkeys(("offline.horizon", "offline.target_return"), ("transformer",)),
+    "components.cvar": ("iqn",),
+    **dict.fromkeys(("components.heads", "components.optimism", "components.shrink"), ("ensemble",)),
+    **{f"components.{name}": (name,) for name in ("cql", "curiosity", "aux")},
+    "components.goal": ("her",),
+    "components.experts": ("moe",),
+}
+
+
+def _idle_settings(config: AgentConfig) -> list[str]:
+    on, usual = {config.agent.algo, *config.agent.components}, as_mapping(AgentConfig())
+    given = [name for name, value in as_mapping(config).items() if value != usual[name] and not name.endswith(".batch")]
+    overruled = ("dqn.low", "dqn.high") * ("adaptive" in on) + ("offline.noise",) * bool(config.offline.logs)
+    unread = tuple(start for start, readers in _READ_BY.items() if on.isdisjoint(readers))
+    return [name for name in given if name.startswith(unread + overruled)]
+
+
+def before_training(market: Market, config: AgentConfig, forecaster: Forecaster | None) -> list[str]:
+    trading = config.trading
+    notices = contract_of(market, trading, [forecaster] if forecaster else [])[1]
+    notices += of_settings(trading, unused_settings("agent", market.kind, forecasts=False))
+    if idle := _idle_settings(config):
+        notices.append(f"These settings have no effect with this --algo and --with: {', '.join(idle)}.")
+    return notices + [NO_FEES] * (not has_fees(trading))

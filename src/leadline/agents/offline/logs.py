@@ -1,0 +1,165 @@
+"""Logs of actions: making one from any strategy or agent, and following one in the environment.
+
+A log holds no observations or rewards. They come from playing it again, under the learner's own features and costs.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from leadline.agents.environment import BRANCHES, PLACE_VALUES, TradingEnv
+from leadline.agents.vector import Wrapper
+from leadline.data.market import Ints, Market, iso
+from leadline.forecast.seen import learned_until
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import replacing
+from leadline.runtime.run_folder import reading
+from leadline.runtime.settings import changed
+from leadline.sim.codes import FILL, SENT, TYPES, Records
+from leadline.sim.replay import replay
+from leadline.trading.backtest import Request, plan
+
+FORMAT_VERSION = 1
+_SIZES = np.array([len(own) for own in BRANCHES.values()])
+_SHORT, _HOLD, _LONG, _FLAT = range(4)
+_STYLES = np.array([{"market": 0, "ioc": 1}.get(name, 2) for name in TYPES])
+
+
+def actions_of(journal: Records, ts: Ints, latency_ns: int, limit: int, *, quotes: bool) -> Ints:
+    """At each event, the action that comes nearest to what the strategy was then after: [events, branches].
+
+    That is its position, and its last order while that is on its way. A maker's quotes have no side, so there it is the
+    position alone. Nothing later than the event counts.
+    """
+    fills, orders, events = journal[journal["entry"] == FILL], journal[journal["entry"] == SENT], np.arange(len(ts))
+    target = np.cumsum(np.bincount(fills["event"], fills["side"] * fills["lots"], len(ts))).astype(np.int64)
+    style = np.zeros(len(ts), np.int64)
+    if len(orders):
+        sent_at = np.searchsorted(ts, orders["ts"], "right") - 1
+        last = np.searchsorted(sent_at, events, "right") - 1
+        order, before = orders[last], target[sent_at[last]]
+        travels = (last >= 0) & (ts <= order["ts"] + latency_ns) & (not quotes)
+        target, style = (
+            np.where(travels, before + order["side"] * order["lots"], target),
+            _STYLES[order["how"]] * (last >= 0),
+        )
+    sizes = np.maximum(limit >> np.array([2, 1, 0]), 1)
+    size = np.abs(np.abs(target)[:, None] - sizes).argmin(1)
+    return np.column_stack([np.array([_SHORT, _FLAT, _LONG])[np.sign(target) + 1], size, style, np.full(len(ts), 2)])
+
+
+def require_free(out: Path, *, force: bool) -> None:
+    if out.suffix != ".parquet":
+        raise LeadlineError(f"{out}: a log is a Parquet file, so end its name with .parquet.")
+    if out.exists() and not force:
+        raise LeadlineError(f"{out} exists. Choose another name, or replace it with --force.")
+
+
+def make_log(market: Market, request: Request, out: Path | None) -> pa.Table:
+    """Over all of the market, seen or not. Only the changes are kept."""
+    if not (limit := request.config.risk.position_limit):
+        raise LeadlineError("An action's sizes are shares of risk.position_limit, so that rule cannot be off.")
+    trial = plan(market, replace(request, config=changed(request.config, {"backtest.include_seen": True}))).trial
+    terms, team = trial.setup.terms(trial.config), replace(trial.team, journal=True, keeps_orders=True)
+    outcome = replay(trial.engine, trial.tape, trial.pieces, terms, team)
+    if outcome.actions is None:
+        latency_ns = int(terms["latency_ns"][0]) * (market.kind == "book")
+        events = np.flatnonzero(np.append(np.diff(market.ts) > 0, True))
+        actions = actions_of(outcome.journals[0], market.ts, latency_ns, limit, quotes=request.strategy == "maker")[
+            events
+        ]
+    else:
+        events = np.flatnonzero(outcome.actions >= 0)
+        actions = outcome.actions[events, None] // PLACE_VALUES % _SIZES
+    new = np.append(True, (actions[1:] != actions[:-1]).any(1))
+    columns = {name: pa.array(own).take(actions[new, i]) for i, (name, own) in enumerate(BRANCHES.items())}
+    tuned = max((learned_until(own._trained_on) for own in request.models), default=0)
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "symbol": market.symbol,
+        "last_ts": int(market.ts[-1]),
+        "tuned_until_ts": tuned,
+    }
+    table = pa.table({"ts": market.ts[events[new]], **columns}, metadata={"leadline": json.dumps(facts)})
+    if out:
+        with replacing(out) as file:
+            pq.write_table(table, file)
+    return table
+
+
+def read_log(path: Path, market: Market, test_start: int) -> Ints:
+    """Each event's action as a code, or -1 outside the log's span. A row counts from the last event of its time on."""
+    if not path.is_file():
+        raise LeadlineError(f"{path}: no such log. `leadline agent log` writes one.")
+    try:
+        table = pq.read_table(path)
+    except pa.ArrowException as error:
+        raise LeadlineError(f"{path}: a log is a Parquet file, and this is none ({error}).") from error
+    if missing := [name for name in ("ts", *BRANCHES) if name not in table.column_names]:
+        raise LeadlineError(f"{path}: a log needs the column {missing[0]}. `leadline agent log` writes one.")
+    ts, codes = _times(path, table["ts"]), np.zeros(len(table), np.int64)
+    for (name, choices), place in zip(BRANCHES.items(), PLACE_VALUES, strict=True):
+        try:
+            found = pc.index_in(table[name].cast(pa.string()), pa.array(choices)).fill_null(-1).to_numpy()
+        except pa.ArrowException as error:
+            raise LeadlineError(f"{path}: the column {name} must hold text.") from error
+        if (found < 0).any():
+            row = int(found.argmin())
+            raise LeadlineError(
+                f"{path}: row {row + 1:,}: {name} is {table[name][row]}, not one of {', '.join(choices)}."
+            )
+        codes += place * found
+    with reading(path):
+        usual = {"format_version": FORMAT_VERSION, "symbol": market.symbol, "last_ts": ts[-1], "tuned_until_ts": 0}
+        facts = usual | json.loads((table.schema.metadata or {}).get(b"leadline", "{}"))
+    if facts["format_version"] != FORMAT_VERSION:
+        raise LeadlineError(f"{path}: log format {facts['format_version']} is not known here. Upgrade Leadline.")
+    if facts["symbol"] != market.symbol:
+        raise LeadlineError(f"{path}: this is a log of {facts['symbol']}, and the market is {market.symbol}.")
+    if facts["tuned_until_ts"] > market.ts[test_start]:
+        raise LeadlineError(
+            f"{path}: its model learned from events up to {iso(facts['tuned_until_ts'])}, and would pass on some of "
+            "the test part. Start that part later, with --test-from."
+        )
+    starts = np.maximum(np.searchsorted(market.ts, ts), np.searchsorted(market.ts, ts, "right") - 1)
+    rows = np.searchsorted(starts, np.arange(len(market)), "right") - 1
+    return np.where((rows >= 0) & (market.ts <= facts["last_ts"]), codes[rows], -1)
+
+
+def _times(path: Path, column: pa.ChunkedArray) -> Ints:
+    if pa.types.is_timestamp(column.type):
+        column = column.cast(pa.timestamp("ns", column.type.tz)).cast(pa.int64())
+    if not pa.types.is_integer(column.type) or column.null_count or not len(column):
+        raise LeadlineError(
+            f"{path}: ts must hold a timestamp, or nanoseconds since 1970, in each of one or more rows."
+        )
+    ts: Ints = column.to_numpy().astype(np.int64)
+    if (back := np.diff(ts) < 0).any():
+        raise LeadlineError(f"{path}: row {int(back.argmax()) + 2:,} is earlier than the one before it. Sort by ts.")
+    return ts
+
+
+class Following(Wrapper):
+    """The lanes take turns among the logs, whose actions stand in for the scripts'."""
+
+    def __init__(self, env: TradingEnv, logs: Sequence[Ints]) -> None:
+        super().__init__(env, env.observation)
+        device = env.observation.device
+        codes = np.stack([own[env.events] for own in logs])
+        self._actions = torch.from_numpy((codes[..., None] // PLACE_VALUES % _SIZES).astype(np.int8)).to(device)
+        self._log = torch.arange(len(env.observation), device=device) % len(logs)
+        self._row, self._mirrored = env.lane_field("row"), env.lane_field("mirrored")
+
+    def scripted_actions(self) -> Tensor:
+        actions = self._actions[self._log, self._row].long()
+        flips = (self._mirrored > 0) & (actions[:, 0] % 2 == 0)
+        actions[:, 0] = torch.where(flips, _LONG - actions[:, 0], actions[:, 0])
+        return actions

@@ -1,0 +1,37 @@
+"""Scoring a policy on the validation part."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from leadline.agents.arena import Arena
+from leadline.agents.playing import Playthrough
+from leadline.agents.policy import Policy
+from leadline.sim.terms import net_pnl
+
+_MOST_STRETCHES, _LEAST_STRETCHES = 256, 8
+_STRETCH_DECISIONS = 200, 1000  # the shortest that is wanted, and the longest
+
+
+class Score(NamedTuple):
+    net_pnl: float
+    cautious: float  # less twice its standard error, so that a lucky bet does not beat weights that stay flat
+    flat_share: float  # of the stretches
+
+
+class Validation:
+    """Stretches of the validation part, side by side, each with a new account."""
+
+    def __init__(self, arena: Arena, policy: Policy, device: torch.device) -> None:
+        course, every = arena.course(arena.split.validation, device), arena.setup.decide_every
+        count = int(np.clip(len(course) // (_STRETCH_DECISIONS[0] * every), _LEAST_STRETCHES, _MOST_STRETCHES))
+        edges = np.linspace(0, len(course), count + 1).astype(np.int64).tolist()
+        spans = [own[: _STRETCH_DECISIONS[1] * every] for own in map(range, edges[:-1], edges[1:])]
+        self._terms, self._contract = arena.terms.repeat(count), arena.setup.contract
+        self._play = Playthrough(policy, course, self._terms, spans, arena.unit)
+
+    def __call__(self) -> Score:
+        nets = net_pnl(self._terms, accounts := self._play.run(), self._contract)
+        cautious = nets.sum() - 2 * nets.std(ddof=1) * np.sqrt(len(nets))
+        return Score(float(nets.sum()), float(cautious), float((accounts["ledger"]["fills"] == 0).mean()))
