@@ -56,3 +56,4 @@ bench: $(READY)
 	$(BIN)/python benchmarks/simulate.py --device cuda
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/sb3 stable-baselines3
 	PYTHONPATH=build/sb3 $(BIN)/python benchmarks/agents.py
+	$(BIN)/python benchmarks/components.py costs

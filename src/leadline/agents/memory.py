@@ -10,7 +10,7 @@ from leadline.runtime.device import usable_bytes
 from leadline.runtime.errors import LeadlineError
 
 _STREAMS = 17  # of the dueling heads: 13 choices and 4 values
-_WORK_SPACE = 300 << 20  # mostly cuBLAS's, for each stream. The benchmark saw up to 183 MB on an H100.
+_WORK_SPACE = 400 << 20  # mostly cuBLAS's, for each stream. With this, the plan covers each case of the benchmark.
 
 
 def needed_bytes(arena: Arena, device: torch.device) -> dict[str, int]:
