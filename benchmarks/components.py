@@ -13,8 +13,8 @@ import multiprocessing
 import sys
 import tempfile
 import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +24,16 @@ from agents import EVERYTHING, learner_of
 from train_step import seconds_a_step
 
 import leadline
+from leadline.agents.algorithms import make_learner
 from leadline.agents.arena import make_arena
+from leadline.agents.components.registry import settled
 from leadline.agents.config import AgentConfig
+from leadline.agents.trainer import Trainer
+from leadline.agents.validation import Validation
 from leadline.data.synthetic import synthetic_market
 from leadline.runtime.capture import capture
-from leadline.runtime.device import choose_device, matmul_precision
+from leadline.runtime.device import choose_device, matmul_precision, seeded
+from leadline.runtime.settings import build
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import planted
@@ -40,24 +45,30 @@ CASES = {
     **{name: {"agent.algo": name} for name in ("iql", "transformer")},
 }
 EDGES, BARS, SEEDS = (3, 1.5), 60_000, range(3)
-SMALL = {"agent.steps": 1000, "agent.width": 64, "agent.validations": 5, "dqn.batch": 128, "offline.batch": 128}
+SMALL = {"agent.steps": 2000, "agent.width": 64, "agent.validations": 5, "dqn.batch": 128, "offline.batch": 128}
 
 
 def shares_of_the_best(case, edge, seed):
-    """Of the validation part's P&L and of the test part's, in percent."""
+    """In percent, on the validation part and on the test part. Both are traded in stretches side by side."""
     torch.set_num_threads(1)
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-        market = planted.planted_bars(BARS, edge, seed)
-        agent = leadline.train_agent(market, seed=seed, device="cpu", settings=planted.SETTINGS | SMALL | CASES[case])
-        validation, test, _ = np.cumsum([part["events"] for part in agent.metrics["parts"].values()])
-        bests = []
-        for part in slice(validation, test), slice(test, None):
-            targets = np.zeros(BARS)
-            targets[part] = planted.best_positions(market)[part]
-            bests.append(
-                leadline.backtest(market, positions=targets, device="cpu", settings=planted.SETTINGS).metrics["net_pnl"]
-            )
-    return 100 * np.array([agent.metrics["training"]["validation_net_pnl"], agent.metrics["net_pnl"]]) / bests
+    market, device = planted.planted_bars(BARS, edge, seed), torch.device("cpu")
+    arena = make_arena(
+        market, settled(build(AgentConfig, planted.SETTINGS, SMALL, CASES[case], {"agent.seed": seed})), None
+    )
+    with seeded(seed, device), contextlib.redirect_stderr(io.StringIO()):
+        learner = make_learner(arena.training_env(128, device), arena.config, arena.divergence)
+        Trainer(arena, learner, None).run()
+    shares = []
+    for part in arena.split.validation, arena.split.test:
+        targets = np.zeros(BARS)
+        targets[part] = planted.best_positions(market)[part]
+        best = leadline.backtest(market, positions=targets, device="cpu", settings=planted.SETTINGS).metrics["net_pnl"]
+        shares.append(
+            100
+            * Validation(replace(arena, split=replace(arena.split, validation=part)), learner.policy, device)().net_pnl
+            / best
+        )
+    return shares
 
 
 def ablation(cases, workers):
@@ -70,7 +81,8 @@ def ablation(cases, workers):
         for case, edges in jobs.items():
             columns = np.hstack([[own.result() for own in seeds] for seeds in edges]).T
             print(
-                f"| {case} | {' | '.join(f'{own.mean():.0f} ± {np.ptp(own) / 2:.0f}' for own in columns)} |", flush=True
+                f"| {case} | {' | '.join(f'{round(own.mean())} ± {np.ptp(own) / 2:.0f}' for own in columns)} |",
+                flush=True,
             )
 
 

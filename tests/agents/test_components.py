@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tasks import Bandit, Task, choice, mean_return, on_a_book, trained
+from tasks import SMALL, Bandit, Task, choice, mean_return, on_a_book, trained
 from torch.nn import functional
 
 import leadline
@@ -349,3 +349,27 @@ def test_example_of_a_component_runs(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr("sys.argv", ["own_component.py", str(path), "5"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/own_component.py"))
     assert "On synthetic data" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("base", "method", "gives", "message"),
+    [
+        (leadline.Encoder, "encode", lambda self, features, window: features[:, :3], r"\[8, 16\], not \[8, 3\]"),
+        (leadline.ExtraLoss, "loss", lambda self, lesson: lesson.batch.returns, r"shape \[\], not \[16\]"),
+        (leadline.ReplayTransform, "transform", lambda self, batch: None, "not a NoneType"),
+        (leadline.ReplayTransform, "transform", lambda self, batch: batch._replace(returns=1), "the batch's returns"),
+    ],
+)
+def test_mistake_in_a_users_component_is_told_by_its_name(monkeypatch, base, method, gives, message):
+    monkeypatch.setattr(registry, "_REGISTERED", {})
+    leadline.register_component("mine", type("Mine", (base,), {method: gives}))
+    with pytest.raises(LeadlineError, match=f"component mine: .*{message}"):
+        on_a_book({"agent.components": "mine"})()
+
+
+@pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
+def test_no_weights_are_kept_while_curiosity_pays_and_no_part_is_in_training_mode(monkeypatch):
+    scores = iter(range(0, -99, -1))
+    monkeypatch.setattr("leadline.agents.validation.Validation.__call__", lambda self: (0, next(scores), 0))
+    agent = leadline.train_agent(synthetic_market(3000), components="curiosity", device="cpu", settings=SMALL)
+    assert agent.metrics["training"]["best_update"] == 28 and not any(own.training for own in agent._policy.modules())

@@ -31,6 +31,7 @@ def t(*values):
 
 WORKED = {
     "headroom": (lambda: support.steered_headroom(t(4, 4, 4, 2), t(0, 0.01, 0.5, 0)), [3.96, 4, 4.04, 2]),
+    "half-width": (lambda: support.half_width(t(4, 4, 4), t(4, 4, 0), t(5, 30, 0)), [8, 30, 0.01]),
     "atom count": (lambda: support.atom_count(t(0.09, 0.1, 0.99, 1)), [64, 32, 32, 16]),
     "noise": (lambda: noise.steered_level(t(0.5, 0.5, 1), t(0, 1.4, 0), t(1, 1, 1) * math.e**2), [0.507, 0.5, 1]),
     "flatness": (lambda: shares.flatness(t(1, 9), t(2, 2)), [0.25, 1]),
@@ -277,6 +278,26 @@ class Jackpot(Bandit):
 
 def test_fixed_atoms_cut_off_large_rewards_and_moving_ones_do_not():
     assert [mean_return(trained(Jackpot, own, 300), 20_000) > 150 for own in ("none", "adaptive")] == [False, True]
+
+
+class Pennies(Bandit):
+    """The bet's mean is -0.02, for a loss that is rarer than the clip rate."""
+
+    branches, lanes = (2,), 128
+
+    def pay(self, observation, bets):
+        return bets * torch.where(torch.rand(self.lanes) < 0.005, -8, 0.02)
+
+
+def test_moving_atoms_keep_a_rare_loss_in_sight():
+    learner = trained(Pennies, "adaptive", 400, {"dqn.capacity": 50_000})
+    atoms, loss = learner.network.returns, -8 / learner.bus["reward_scale"][None]
+    assert (atoms.goal(torch.zeros(1, 1, 64), loss, t(0)) * atoms.support).sum() == pytest.approx(loss.item(), rel=0.1)
+
+
+def test_one_lane_and_one_sample_still_give_a_spread_and_an_entropy():
+    learner = trained(lambda: Patience(1), "adaptive", 150, {"dqn.batch": 1, "dqn.epsilon": 1})
+    assert learner.bus["atom_half_width"].min() > 1 and learner.bus["noise_level"].max() < 0.05
 
 
 def test_health_warns_only_once_a_running_mean_is_out_of_range():

@@ -191,4 +191,4 @@ def load_agent(folder: RunFolder, device: torch.device) -> Agent:
         context, parts = assemble(observer.names, TradingEnv.branches, config)
         policy = policy_of(ALGORITHMS[config.agent.algo].make_network(context, parts), context, len(observer.names))
     restore(folder.model, stored_tensors(policy, observer), load_tensors(folder.model)[0])
-    return Agent(policy.to(device), observer, config, trained_on, folder.read_metrics())
+    return Agent(policy.to(device).eval(), observer, config, trained_on, folder.read_metrics())

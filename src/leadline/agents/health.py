@@ -22,8 +22,8 @@ class Range(NamedTuple):
 RANGES = {
     "q_drift": Range(0, 1, "The values keep drifting, and may be diverging. Lower agent.learning_rate or dqn.tau."),
     "target_drift": Range(0, 1, "The target network is far from the online one. Lower agent.learning_rate."),
-    "atoms_in_use": Range(1.5, math.inf, "The returns fall on hardly more than one atom. Narrow dqn.low and dqn.high."),
-    "edge_mass": Range(0, 0.1, "Many returns lie beyond the atoms, and are cut off. Widen dqn.low and dqn.high."),
+    "atoms_in_use": Range(1.5, math.inf, "The returns fall on hardly more than one atom. Narrow the atoms' range."),
+    "edge_mass": Range(0, 0.1, "Many returns lie beyond the atoms, and are cut off. Widen the atoms' range."),
     "action_entropy": Range(0.02, 1.01, "The agent has stopped exploring. Raise dqn.epsilon or ppo.entropy."),
     "gradient_balance": Range(0, 10, "One branch's gradient drowns another's. Lower agent.learning_rate."),
     "expert_use": Range(0.1, math.inf, "An expert is hardly ever chosen. Lower components.experts."),

@@ -34,7 +34,7 @@ class Learner(ABC, Generic[Own]):
     def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float = 0.0, updates_a_round: int = 1) -> None:
         device, self.task, self.updates_a_round = env.observation.device, env, updates_a_round
         self.context, self.parts = assemble(env.names, env.branches, config, divergence)
-        self.config, self.network = self.context.config, self.make_network(self.context, self.parts).to(device)
+        self.config, self.network = self.context.config, self.make_network(self.context, self.parts).to(device).eval()
         self.policy = policy_of(self.network, self.context, len(env.names))
         for part in self.parts.values():
             env = part.wrap(env)
@@ -59,6 +59,10 @@ class Learner(ABC, Generic[Own]):
     def decisions(self) -> int:
         """How many it learns from in the whole run."""
         return self.last_round * len(self.env.observation)
+
+    @property
+    def first_kept_round(self) -> float:
+        return self.last_round * max((own.fades_by for own in self.parts.values()), default=0)
 
     def __call__(self) -> None:
         measured = self._round()

@@ -1,5 +1,6 @@
 """What a user should hear before training, while it is still cheap to stop."""
 
+from leadline.agents.components.registry import BUILT_IN
 from leadline.agents.config import AgentConfig
 from leadline.data.market import Market
 from leadline.forecast.forecaster import Forecaster
@@ -27,7 +28,12 @@ def _idle_settings(config: AgentConfig) -> list[str]:
     given = [name for name, value in as_mapping(config).items() if value != usual[name] and not name.endswith(".batch")]
     overruled = ("dqn.low", "dqn.high") * ("adaptive" in on) + ("offline.noise",) * bool(config.offline.logs)
     unread = tuple(start for start, readers in _READ_BY.items() if on.isdisjoint(readers))
-    return [name for name in given if name.startswith(unread + overruled)]
+    looks_back = (
+        config.agent.history == 1
+        or on & {"ssm", "attention", "transformer"}
+        or on - {config.agent.algo, *BUILT_IN, "adaptive"}
+    )
+    return [name for name in given if name.startswith(unread + overruled + ("agent.history",) * (not looks_back))]
 
 
 def before_training(market: Market, config: AgentConfig, forecaster: Forecaster | None) -> list[str]:

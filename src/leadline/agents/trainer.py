@@ -92,7 +92,7 @@ class Trainer:
                 if saving or queued == last:
                     self._save()
                 best = (
-                    "not yet validated"
+                    "no weights kept yet"
                     if history.best_score is None
                     else f"kept validation P&L {money(history.best_net_pnl)}"
                 )
@@ -125,7 +125,8 @@ class Trainer:
         history, (net, score, flat_share) = self._history, self._validation()
         self._check({"flat_share": flat_share})
         self._rows[-1] |= {"validation_net_pnl": net}
-        if history.best_score is None or score >= history.best_score:
+        counts = history.rounds >= self._learner.first_kept_round
+        if counts and (history.best_score is None or score >= history.best_score):
             history.best_round, history.best_score, history.best_net_pnl = history.rounds, score, net
             for name, own in self._learner.learned().items():
                 self._best[name].copy_(own)

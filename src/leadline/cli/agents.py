@@ -85,4 +85,4 @@ def log(
     table = make_log(
         *market_and_request(given, files, runs, {"orders": orders, "positions": positions}, None, device), out
     )
-    print(f"Wrote {len(table):,} changes of action to {out}. Learn from them with: agent train --algo iql --log {out}")
+    print(f"Wrote {out} (rows: {len(table):,}). Learn from it with: agent train --algo iql --log {out}")

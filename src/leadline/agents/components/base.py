@@ -105,6 +105,7 @@ class Component(nn.Module):
     """
 
     rank: ClassVar[int] = 0  # lower ones come first
+    fades_by: ClassVar[float] = 0.0  # the share of the run until which it distorts the values, so none are kept
     needs: ClassVar[Mapping[str, tuple[Any, str]]] = {}  # settings that it insists on, each with the reason
 
     def __init__(self, context: Context) -> None:

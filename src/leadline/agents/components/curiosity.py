@@ -8,12 +8,12 @@ from leadline.agents.replay import Batch
 from leadline.runtime.signals import Slot
 
 _MOST_SURPRISE = 10  # times the batch's mean
-_OVER_BY = 0.8  # of the run, so that the last values hold none of it
 
 
 class Curiosity(ReplayTransform, ExtraLoss):
     """The reward is worked out at each draw, so it fades from a transition as that becomes known."""
 
+    fades_by = 0.7
     choices: Tensor
 
     def __init__(self, context: Context) -> None:
@@ -30,7 +30,7 @@ class Curiosity(ReplayTransform, ExtraLoss):
 
     def transform(self, batch: Batch) -> Batch:
         errors = self.errors(batch)
-        weight = self.context.config.components.curiosity * (1 - self.bus["progress"] / _OVER_BY).clamp(min=0)
+        weight = self.context.config.components.curiosity * (1 - self.bus["progress"] / self.fades_by).clamp(min=0)
         surprise = (errors / (errors.mean() + 1e-12)).clamp_(max=_MOST_SURPRISE)
         return batch._replace(returns=torch.addcmul(batch.returns, surprise, weight))
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from leadline.agents.components.attention import Attention
 from leadline.agents.components.aux_heads import AuxHeads
 from leadline.agents.components.base import Component, Context, Encoder, ExtraLoss, ReplayTransform
+from leadline.agents.components.checked import checked
 from leadline.agents.components.cql import Conservative
 from leadline.agents.components.curiosity import Curiosity
 from leadline.agents.components.ensemble import Ensemble
@@ -24,7 +25,7 @@ from leadline.runtime import settings
 from leadline.runtime.errors import LeadlineError
 
 # Among equal ranks they act in this order, whatever the order in which they were asked for.
-_BUILT_IN: dict[str, type[Component]] = {
+BUILT_IN: dict[str, type[Component]] = {
     "vsn": GroupSelection,
     "ssm": Memory,
     "attention": Attention,
@@ -51,19 +52,19 @@ def register_component(name: str, kind: type[Component]) -> None:
     """
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9-]*", name)):
         raise LeadlineError(f"A component's name is lower-case letters, digits and hyphens, unlike {name!r}.")
-    if name in (*_BUILT_IN, _ADAPTIVE, "none"):
+    if name in (*BUILT_IN, _ADAPTIVE, "none"):
         raise LeadlineError(f"The name {name!r} is Leadline's own. Choose another.")
     if not (inspect.isclass(kind) and issubclass(kind, Encoder | ExtraLoss | ReplayTransform)):
         raise LeadlineError("A component is a subclass of leadline.Encoder, ExtraLoss or ReplayTransform.")
     if missing := getattr(kind, "__abstractmethods__", ()):
         raise LeadlineError(f"{kind.__name__} must define {' and '.join(sorted(missing))}.")
-    _REGISTERED[name] = kind
+    _REGISTERED[name] = checked(name, kind)
 
 
 def _kinds(name: str) -> dict[str, type[Component]]:
     if name == _ADAPTIVE:
         return {f"{name}_{own}": kind for own, kind in CONTROLLERS.items()}
-    if name not in (known := _BUILT_IN | _REGISTERED):
+    if name not in (known := BUILT_IN | _REGISTERED):
         raise LeadlineError(
             f"Unknown component {name!r}. The known ones are {', '.join([*known, _ADAPTIVE])}. One of your own "
             "needs leadline.register_component in each process that trains or loads its run."
@@ -104,7 +105,7 @@ def assemble(
 ) -> tuple[Context, dict[str, Component]]:
     """The context, with any inputs that the components add, and the components in the order in which they act."""
     context = Context(tuple(names), branches, settled(config), divergence)
-    order = [*_BUILT_IN, *sorted(_REGISTERED), _ADAPTIVE]
+    order = [*BUILT_IN, *sorted(_REGISTERED), _ADAPTIVE]
     kinds = [pair for name in sorted(config.agent.components, key=order.index) for pair in _kinds(name).items()]
     kinds = sorted((pair for pair in kinds if pair[1].applies(context)), key=lambda pair: pair[1].rank)
     context = replace(context, names=(*names, *(name for _, kind in kinds for name in kind.added_names(context))))

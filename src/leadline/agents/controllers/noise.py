@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Component, Context
-from leadline.agents.health import entropies
 from leadline.runtime.signals import Slot
 
 if TYPE_CHECKING:
     from leadline.agents.dqn import Dqn
 
 _WANTED, _GAIN, _LEVELS = 0.7, 0.005, (1e-3, 1.0)
+_ACTIONS = 128  # that the entropy is measured over. Fewer lanes take several steps.
 
 
 def steered_level(level: Tensor, entropy: Tensor, choices: Tensor) -> Tensor:
@@ -21,19 +21,30 @@ def steered_level(level: Tensor, entropy: Tensor, choices: Tensor) -> Tensor:
 
 class Noise(Component):
     choices: Tensor
+    numbers: Tensor
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.register_buffer("choices", torch.tensor(context.branches).float(), persistent=False)
+        self.register_buffer("numbers", torch.arange(max(context.branches)), persistent=False)
         shape = self.choices.shape
-        self.slots = [Slot("noise_level", "noise", shape, logged=False), Slot("noise_scale", "noise", shape)]
+        self.slots = [
+            Slot("action_shares", "noise", context.exists().shape, logged=False),
+            Slot("noise_level", "noise", shape, logged=False),
+            Slot("noise_scale", "noise", shape),
+        ]
 
     def attach(self, learner: "Dqn") -> None:
         super().attach(learner)
         self._window = learner.window
 
     def steer(self) -> None:
-        bus, entropy = self.bus, entropies(self._window.latest()[0], max(self.context.branches))
+        bus, actions = self.bus, self._window.latest()[0]
+        counts = bus["action_shares"].lerp_(
+            (actions[..., None] == self.numbers).float().mean(0), min(len(actions) / _ACTIONS, 1)
+        )
+        shares = counts / counts.sum(1, keepdim=True)
+        entropy = -shares.xlogy(shares).sum(1)
         level = bus["noise_level"].copy_(steered_level(bus["noise_level"], entropy, self.choices))
         bus["noise_scale"].copy_(level * bus["atom_half_width"].clamp(min=1))
 

@@ -14,10 +14,16 @@ _ATOMS = 64
 _CLIP_RATE, _GAIN = 0.01, 0.01
 _FIRST_HEADROOM, _HEADROOM = 4.0, (2.0, 30.0)
 _LEAST_HALF_WIDTH = 0.01
+_FORGETTING = 0.999
 
 
 def steered_headroom(headroom: Tensor, clip_rate: Tensor) -> Tensor:
     return (headroom * (1 + _GAIN * (clip_rate / _CLIP_RATE - 1).clamp(max=1))).clamp(*_HEADROOM)
+
+
+def half_width(headroom: Tensor, variance: Tensor, farthest: Tensor) -> Tensor:
+    """A loss that is rarer than the clip rate would be cut off, and a losing gamble would look good."""
+    return (headroom * variance.sqrt()).maximum(farthest).clamp(min=_LEAST_HALF_WIDTH)
 
 
 def atom_count(half_width: Tensor) -> Tensor:
@@ -56,6 +62,7 @@ class MovingAtoms(Component, Atoms):
             Slot("target_moments", "support", (2, branches), "run", pace=OPEN_LOOP, logged=False),
             Slot("headroom", "support", (branches,), "run", _FIRST_HEADROOM),
             Slot("atom_half_width", "support", (branches,), "run", _FIRST_HEADROOM),
+            Slot("farthest_target", "support", (branches,), "run", logged=False),
             Slot("atom_centre", "support", (branches,), "run"),
             *(Slot(name, "support", (branches,)) for name in ("atom_count", "clip_rate")),
         ]
@@ -75,7 +82,7 @@ class MovingAtoms(Component, Atoms):
         self.gap.copy_(2 * half / (count - 1))
         self.support.copy_(torch.addcmul(centre - half, self.numbers // stride, self.gap))
         self.active.copy_(self.numbers % stride == 0)
-        self.trailing.lerp_(self.support, bus["tau"])
+        self.trailing.lerp_(self.support, 1 - (1 - bus["tau"]) ** self.context.config.dqn.updates_per_step)
         if "discount" in bus and (usual := self.context.config.agent.discount):
             self.patience.copy_(bus["discount"][:, None].log() / math.log(usual))
 
@@ -84,9 +91,10 @@ class MovingAtoms(Component, Atoms):
         outside = (places < self.support[:, :1]) | (places > self.support[:, -1:])
         bus.put("clip_rate", (mass * outside).sum(-1).mean(0), lesson.finite)
         bus["headroom"].copy_(steered_headroom(bus["headroom"], bus["clip_rate"]))
-        bus.observe(
-            "target_moments", torch.stack(torch.std_mean((mass * places).sum(-1), 0, correction=0)), lesson.finite
-        )
-        spread, centre = bus["target_moments"]
+        targets = (mass * places).sum(-1)
+        distances = (targets - bus["atom_centre"]).abs()
+        bus.observe("target_moments", torch.stack([targets, distances.square()]).mean(1), lesson.finite)
+        bus.put("farthest_target", distances.amax(0).maximum(_FORGETTING * bus["farthest_target"]), lesson.finite)
+        centre, variance = bus["target_moments"]
         bus["atom_centre"].copy_(centre)
-        bus["atom_half_width"].copy_((bus["headroom"] * spread).clamp(min=_LEAST_HALF_WIDTH))
+        bus["atom_half_width"].copy_(half_width(bus["headroom"], variance, bus["farthest_target"]))

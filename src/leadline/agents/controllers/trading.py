@@ -21,7 +21,7 @@ def extra_epsilon(trade_rate: Tensor, divergence: float) -> Tensor:
 
 def holding_discount(usual: float, holding_time: Tensor) -> Tensor:
     """It looks about as far ahead as a position is held, and at most twice as far as usual."""
-    return (1 - 1 / holding_time.clamp(min=1)).clamp(usual, (1 + usual) / 2)
+    return (1 - 1 / holding_time.clamp(min=1)).clamp(usual, (1 + usual) / 2 if usual else 0)
 
 
 def entry_threshold(trade_rate: Tensor, ready: Tensor, divergence: float) -> Tensor:
@@ -77,6 +77,9 @@ class Trading(Component):
         side, direction = self.context.column(lesson.batch.later, "position").sign(), lesson.later_actions[:, 0]
         wanted = torch.where(direction == _HOLD, side, self.sides[0, direction])
         changes, begins = wanted != side, side != 0
-        conduct = torch.stack([changes, wanted != 0, changes & begins, begins]).float().mean(1)
-        self.bus.observe("conduct", conduct, lesson.finite)
+        conduct = torch.stack([changes, wanted != 0, changes & begins, begins]).float()
+        if "has_goal" in self.context.names:  # a lane with a goal trades for that
+            plain = 1 - self.context.column(lesson.batch.later, "has_goal")
+            conduct = conduct * (plain / plain.mean().clamp(min=1e-9))
+        self.bus.observe("conduct", conduct.mean(1), lesson.finite)
         watch_readiness(self.bus, "readiness", lesson.losses["Q"], lesson.finite)

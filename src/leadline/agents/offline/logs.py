@@ -25,12 +25,15 @@ from leadline.runtime.run_folder import reading
 from leadline.runtime.settings import changed
 from leadline.sim.codes import FILL, SENT, TYPES, Records
 from leadline.sim.replay import replay
+from leadline.sim.trial import play
 from leadline.trading.backtest import Request, plan
+from leadline.trading.choices import warn_of
+from leadline.trading.notices import of_trading
 
 FORMAT_VERSION = 1
 _SIZES = np.array([len(own) for own in BRANCHES.values()])
-_SHORT, _HOLD, _LONG, _FLAT = range(4)
-_STYLES = np.array([{"market": 0, "ioc": 1}.get(name, 2) for name in TYPES])
+_SHORT, _LONG, _FLAT, _PASSIVE = 0, 2, 3, 2
+_STYLES = np.array([{"market": 0, "ioc": 1}.get(name, _PASSIVE) for name in TYPES])
 
 
 def actions_of(journal: Records, ts: Ints, latency_ns: int, limit: int, *, quotes: bool) -> Ints:
@@ -67,10 +70,16 @@ def make_log(market: Market, request: Request, out: Path | None) -> pa.Table:
     """Over all of the market, seen or not. Only the changes are kept."""
     if not (limit := request.config.risk.position_limit):
         raise LeadlineError("An action's sizes are shares of risk.position_limit, so that rule cannot be off.")
-    trial = plan(market, replace(request, config=changed(request.config, {"backtest.include_seen": True}))).trial
+    planned = plan(market, replace(request, config=changed(request.config, {"backtest.include_seen": True})))
+    trial, notices = planned.trial, list(planned.notices)
     terms, team = trial.setup.terms(trial.config), replace(trial.team, journal=True, keeps_orders=True)
     outcome = replay(trial.engine, trial.tape, trial.pieces, terms, team)
+    if not outcome.accounts["ledger"]["fills"][0]:
+        notices.append("The strategy never traded, so the log has nothing to teach.")
     if outcome.actions is None:
+        notices += of_trading(trial, play(trial))
+        if request.strategy == "maker" or (_STYLES[trial.team.file["type"]] == _PASSIVE).any():
+            notices.append("A log has no prices, so it shows a resting order only by its fills, and after them.")
         latency_ns = int(terms["latency_ns"][0]) * (market.kind == "book")
         events = np.flatnonzero(np.append(np.diff(market.ts) > 0, True))
         actions = actions_of(outcome.journals[0], market.ts, latency_ns, limit, quotes=request.strategy == "maker")[
@@ -89,6 +98,7 @@ def make_log(market: Market, request: Request, out: Path | None) -> pa.Table:
         "tuned_until_ts": tuned,
     }
     table = pa.table({"ts": market.ts[events[new]], **columns}, metadata={"leadline": json.dumps(facts)})
+    warn_of(notices)
     if out:
         with replacing(out) as file:
             pq.write_table(table, file)
