@@ -65,6 +65,8 @@ def training_charts(curves: Table, training: Table) -> dict[str, Markup]:
                 )
         if kind == "learning":
             figure.add_vline(training["best_update"], line=GUIDE)
+        else:
+            figure.update_yaxes(rangemode="tozero")
         charts[kind] = chart(
             kind, figure.update_layout(showlegend=False).update_xaxes(title={"text": "update", "standoff": 4})
         )
