@@ -112,9 +112,7 @@ def soak(device):
             f"{len(rows):,} updates in {seconds:.0f} s, from the market to the report: {steps / seconds:.0f} a second"
         )
         training = Path(run, "checkpoint.safetensors").stat().st_mtime - Path(run, "manifest.json").stat().st_mtime
-        print(
-            f"Training, with its capture, validations and checkpoints: {training:.0f} s, {steps / training:.0f} a second"
-        )
+        print(f"Training, with capture, validation and checkpoints: {training:.0f} s, {steps / training:.0f} a second")
         print(f"Skipped steps: {agent.metrics['training']['skipped_steps']}")
         print(f"Rows with a signal that is not finite: {sum('null' in row for row in rows)}")
         print(f"Such tensors in the checkpoint: {sum(not own.isfinite().all() for own in tensors)}")
