@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard src/leadline/native/*.[hc]pp src/leadline/native/sim/*)
 READY := .venv/.ready
+# The tests' tensors are small, so a process a core beats threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: setup demo test test-slow lint format bench sanitize
 
@@ -16,10 +18,10 @@ demo: $(READY)
 	$(BIN)/leadline demo -o runs/demo --force
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

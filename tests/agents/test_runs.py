@@ -2,8 +2,8 @@
 
 import json
 import shutil
-import signal
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -198,7 +198,7 @@ def test_force_keeps_the_old_run_until_the_new_one_has_a_checkpoint(tmp_path, mo
     market, given = planted_bars(1000, 0), {"steps": 4, "device": "cpu", "settings": SETTINGS | TINY}
     leadline.train_agent(market, tmp_path, **given)
     before = (tmp_path / "model.safetensors").read_bytes()
-    monkeypatch.setattr(trainer.Trainer, "_validate", lambda self: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(trainer.Trainer, "_validate", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         leadline.train_agent(market, tmp_path, force=True, seed=1, **given)
     assert (tmp_path / "model.safetensors").read_bytes() == before and leadline.load(tmp_path, device="cpu")

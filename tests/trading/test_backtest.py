@@ -169,7 +169,7 @@ def test_memory_of_a_sweep_does_not_grow_with_accounts_times_events(market):
         (["--sweep", "skew"], "KEY=A:B:N"),
         (["--sweep", "skew=0:1"], "A:B:N"),
         (["--sweep", "skw=0:1:3"], "Did you mean 'strategy.skew'"),
-        (["--sweep", "band=0:1:3"], "no effect on maker"),
+        (["--sweep", "band=0:1:3"], "no effect on the maker"),
         (["--sweep", "latency=0:5:3"], "needs a number and a unit"),
         (["--sweep", "skew=0:1:9999", "--sweep", "pull=0:1:9999"], "more than the limit"),
         (["--sweep", "size=1:2:2", "--include-seen"], "cannot go with"),

@@ -22,7 +22,7 @@ class Recurrent(nn.Module):
 
     def forward(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
         # Finding the resets makes the host wait, which the GPU's training step and live step must not.
-        stepped = x.is_cuda and (torch.is_grad_enabled() or x.shape[1] == 1)
+        stepped = not x.is_cpu and (torch.is_grad_enabled() or x.shape[1] == 1)
         return self.in_steps(x, reset, state) if stepped else self.in_runs(x, reset, state)
 
     def in_steps(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
