@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from leadline.agents.algorithms import ALGORITHMS
 from leadline.agents.components.registry import assemble
 from leadline.agents.config import AgentConfig
-from leadline.agents.environment import Course, TradingEnv, reward_unit
+from leadline.agents.environment import NEEDS_A_LIMIT, Course, TradingEnv, reward_unit
 from leadline.agents.gym_env import GymEnv
 from leadline.agents.history import policy_of
 from leadline.agents.observations import Observer
@@ -135,7 +135,7 @@ class Agent(Player):
         def play(engine: Engine, tape: Tape, pieces: Sequence[range], terms: Records, team: Team) -> Outcome:
             """The policy trades in its environment. For the fills, its actions then go through the backtester."""
             if not terms["position_limit"].all():
-                raise LeadlineError("An agent's sizes are shares of risk.position_limit, so that rule cannot be off.")
+                raise LeadlineError(NEEDS_A_LIMIT)
             course = Course(market, sights, self._observer.signs, pieces, self._device)
             playthrough = Playthrough(self._policy, course, terms, [range(len(course))] * len(terms), self._unit(terms))
             require_no_overflow(accounts := playthrough.run())

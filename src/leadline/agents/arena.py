@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from leadline.agents.config import AgentConfig
-from leadline.agents.environment import Course, Episodes, TradingEnv, reward_unit
+from leadline.agents.environment import NEEDS_A_LIMIT, Course, Episodes, TradingEnv, reward_unit
 from leadline.agents.gym_env import GymEnv
 from leadline.agents.observations import Observer, Sights
 from leadline.agents.offline.logs import Following, read_log
@@ -99,7 +99,7 @@ class Arena:
 def make_arena(market: Market, config: AgentConfig, forecaster: Forecaster | None) -> Arena:
     contract, _ = contract_of(market, config.trading, [forecaster] if forecaster else [])
     if not config.risk.position_limit:
-        raise LeadlineError("An agent's sizes are shares of risk.position_limit, so that rule cannot be off.")
+        raise LeadlineError(NEEDS_A_LIMIT)
     if config.backtest.include_seen:
         raise LeadlineError("An agent's own result is of its test part alone. Leave out backtest.include_seen.")
     first = _first_usable(market, forecaster) if forecaster else 0

@@ -29,6 +29,7 @@ BRANCHES = {
     "type": ("market", "ioc", "passive"),
     "urgency": ("low", "medium", "high"),
 }
+NEEDS_A_LIMIT = "An agent's sizes are shares of risk.position_limit, so that rule cannot be off."
 REWARD_PARTS = "profit_reward", "drawdown_penalty", "inventory_penalty", "tail_penalty"
 _TERMINAL, _TRUNCATED, _HELD, _MOVE = range(len(REWARD_PARTS), len(REWARD_PARTS) + 4)  # `Outcome` in environment.hpp
 PLACE_VALUES = 27, 9, 3, 1  # of the branches in an action's code: `action_code` in agent.hpp

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from leadline.agents.environment import BRANCHES, PLACE_VALUES, TradingEnv
+from leadline.agents.environment import BRANCHES, NEEDS_A_LIMIT, PLACE_VALUES, TradingEnv
 from leadline.agents.vector import Wrapper
 from leadline.data.market import Ints, Market, iso
 from leadline.forecast.seen import learned_until
@@ -34,6 +34,12 @@ FORMAT_VERSION = 1
 _SIZES = np.array([len(own) for own in BRANCHES.values()])
 _SHORT, _LONG, _FLAT, _PASSIVE = 0, 2, 3, 2
 _STYLES = np.array([{"market": 0, "ioc": 1}.get(name, _PASSIVE) for name in TYPES])
+
+
+def _decoded(codes: Ints) -> Ints:
+    """With a last axis of branches."""
+    actions: Ints = codes[..., None] // PLACE_VALUES % _SIZES
+    return actions
 
 
 def actions_of(journal: Records, ts: Ints, latency_ns: int, limit: int, *, quotes: bool) -> Ints:
@@ -69,7 +75,7 @@ def require_free(out: Path, *, force: bool) -> None:
 def make_log(market: Market, request: Request, out: Path | None) -> pa.Table:
     """Over all of the market, seen or not. Only the changes are kept."""
     if not (limit := request.config.risk.position_limit):
-        raise LeadlineError("An action's sizes are shares of risk.position_limit, so that rule cannot be off.")
+        raise LeadlineError(NEEDS_A_LIMIT)
     planned = plan(market, replace(request, config=changed(request.config, {"backtest.include_seen": True})))
     trial, notices = planned.trial, list(planned.notices)
     terms, team = trial.setup.terms(trial.config), replace(trial.team, journal=True, keeps_orders=True)
@@ -87,7 +93,7 @@ def make_log(market: Market, request: Request, out: Path | None) -> pa.Table:
         ]
     else:
         events = np.flatnonzero(outcome.actions >= 0)
-        actions = outcome.actions[events, None] // PLACE_VALUES % _SIZES
+        actions = _decoded(outcome.actions[events])
     new = np.append(True, (actions[1:] != actions[:-1]).any(1))
     columns = {name: pa.array(own).take(actions[new, i]) for i, (name, own) in enumerate(BRANCHES.items())}
     tuned = max((learned_until(own._trained_on) for own in request.models), default=0)
@@ -164,7 +170,7 @@ class Following(Wrapper):
         super().__init__(env, env.observation)
         device = env.observation.device
         codes = np.stack([own[env.events] for own in logs])
-        self._actions = torch.from_numpy((codes[..., None] // PLACE_VALUES % _SIZES).astype(np.int8)).to(device)
+        self._actions = torch.from_numpy(_decoded(codes).astype(np.int8)).to(device)
         self._log = torch.arange(len(env.observation), device=device) % len(logs)
         self._row, self._mirrored = env.lane_field("row"), env.lane_field("mirrored")
 
