@@ -15,7 +15,19 @@ if TYPE_CHECKING:
     from leadline.agents.agent import Agent
     from leadline.agents.components.base import Encoder, ExtraLoss, ReplayTransform
     from leadline.agents.components.registry import register_component
-    from leadline.api import backtest, blend, gym_env, load, log_actions, paper, read, train, train_agent
+    from leadline.api import (
+        backtest,
+        blend,
+        gym_env,
+        load,
+        log_actions,
+        paper,
+        read,
+        train,
+        train_agent,
+        tune,
+        validate,
+    )
     from leadline.data.market import Market
     from leadline.forecast.forecaster import Forecaster
     from leadline.runtime.errors import LeadlineError, LeadlineWarning
@@ -43,6 +55,8 @@ __all__ = [
     "register_component",
     "train",
     "train_agent",
+    "tune",
+    "validate",
 ]
 
 # Imported on first use, so that `import leadline` and `leadline --help` stay instant.

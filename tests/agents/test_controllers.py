@@ -221,9 +221,9 @@ def test_new_fold_keeps_the_weights_and_the_slow_signals_and_warms_up_again(runn
     earlier = after_a_round(running, trade_statistics=[0.8, 0.2, 8, 0.5])
     learner = on_a_book({"agent.components": "adaptive,iqn,ensemble"})
     learner.start_fold(earlier)
+    assert torch.equal(learner.state()["target"], earlier["optimizer.weights"])
     for name in (
         "optimizer.weights",
-        "target",
         "signals.slow_norm",
         "signals.trade_statistics",
         "signals.reward_scale",

@@ -1,5 +1,6 @@
 """A market made ready for an agent: its parts, what is seen there, and the terms of trading."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,13 @@ class Arena:
         return GymEnv(lanes, self.observer, self.terms, self.setup.contract)
 
 
-def make_arena(market: Market, config: AgentConfig, forecaster: Forecaster | None) -> Arena:
+def make_arena(
+    market: Market,
+    config: AgentConfig,
+    forecaster: Forecaster | None,
+    scaling: Mapping[str, torch.Tensor] | None = None,
+) -> Arena:
+    """`scaling` is the state of an earlier observer, to keep instead of fitting one."""
     contract, _ = contract_of(market, config.trading, [forecaster] if forecaster else [])
     if not config.risk.position_limit:
         raise LeadlineError(NEEDS_A_LIMIT)
@@ -117,7 +124,9 @@ def make_arena(market: Market, config: AgentConfig, forecaster: Forecaster | Non
     contract.require_margin(config.risk, int(market.mid_half_ticks(np.array([first]))[0]))
 
     observer, tick_nanos = Observer(market.kind, every, forecaster), tick_shown(market, split.train.stop)
-    sights = observer.look(market, tick_nanos, fit_on=split.train)
+    if scaling:
+        observer.load_state_dict(scaling)
+    sights = observer.look(market, tick_nanos, fit_on=None if scaling else split.train)
     trained_on = seen.describe(market, split, tick_nanos, seen.lineage(forecaster._trained_on) if forecaster else ())
     if config.costs.multiplier or not trained_on["multiplier"]:
         trained_on["multiplier"] = contract.multiplier if contract.multiplier != 1 else config.costs.multiplier

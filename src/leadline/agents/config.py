@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from leadline.data.config import ReadConfig, SplitConfig
+from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
 from leadline.forecast.config import Count, Rate, Strength
 from leadline.runtime.settings import Section, as_list
 from leadline.sim.config import BacktestConfig, CostConfig, RiskConfig, ScopeConfig
@@ -108,6 +108,7 @@ class OfflineConfig(Section):
 
 class AgentConfig(ReadConfig):
     split: SplitConfig = SplitConfig()
+    tuned: TunedConfig = TunedConfig()
     costs: CostConfig = CostConfig()
     risk: RiskConfig = RiskConfig()
     backtest: ScopeConfig = ScopeConfig()
@@ -130,7 +131,7 @@ class AgentConfig(ReadConfig):
 
     @property
     def trading(self) -> BacktestConfig:
-        return BacktestConfig(costs=self.costs, risk=self.risk, backtest=self.backtest)
+        return BacktestConfig(costs=self.costs, risk=self.risk, backtest=self.backtest, tuned=self.tuned)
 
     def lanes(self, device: str) -> int:
         on_cpu, on_gpu = (256, 2048) if self.agent.algo == "ppo" else (128, 512)

@@ -97,11 +97,17 @@ class Learner(ABC, Generic[Own]):
         named = {f"{part}.{name}": tensor for part, own in parts.items() for name, tensor in own.items()}
         return named | self.learned() | {"rounds": self.rounds} | self._own_state()
 
+    def lasting(self) -> dict[str, Tensor]:
+        """The part of the state that a later fold may start from."""
+        signals = {f"signals.{name}": own for name, own in self.bus.named(self.bus.values).items()}
+        return self.learned() | signals
+
     def start_fold(self, earlier: Mapping[str, Tensor]) -> None:
-        """Go on from an earlier learner's `state()` on new data, with its weights and its lasting signals."""
-        for name, own in self.state().items():
-            if name in self.learned() or name == "target":
-                own.copy_(earlier[name])
+        """Go on from an earlier learner on new data, with its weights and those signals that outlast a fold."""
+        for name, own in self.learned().items():
+            own.copy_(earlier[name])
+        if (target := self.state().get("target")) is not None:
+            target.copy_(self.optimizer.weights)
         self.bus.inherit({name.removeprefix("signals."): own for name, own in earlier.items()}, "fold")
 
     def _trailing_copy(self) -> tuple[Own, Tensor]:

@@ -7,7 +7,7 @@ from leadline.agents.environment import Course, lane_bytes
 from leadline.agents.replay import row_width
 from leadline.runtime.console import format_bytes
 from leadline.runtime.device import usable_bytes
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.errors import TrainingError
 
 _STREAMS = 17  # of the dueling heads: 13 choices and 4 values
 _WORK_SPACE = 400 << 20  # mostly cuBLAS's, for each stream. With this, the plan covers each case of the benchmark.
@@ -56,7 +56,7 @@ def require_memory(arena: Arena, device: torch.device) -> None:
     needs, room = needed_bytes(arena, device), usable_bytes(device)
     if (total := sum(needs.values())) > room:
         largest = max(needs, key=lambda name: needs[name])
-        raise LeadlineError(
+        raise TrainingError(
             f"Training would need about {format_bytes(total)}, and {format_bytes(max(room, 0))} can be used on the "
             f"{device.type}. The largest part is {format_bytes(needs[largest])} for {largest}: make that smaller."
         )

@@ -15,7 +15,7 @@ from leadline.report.numbers import money
 from leadline.runtime.capture import capture
 from leadline.runtime.console import note, progress
 from leadline.runtime.device import random_state, set_random_state
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.errors import TrainingError
 from leadline.runtime.optimizer import BAD_STEPS, MOST_BAD_STEPS
 from leadline.runtime.ring import Row
 from leadline.runtime.run_folder import RunFolder, restore, save_tensors
@@ -105,7 +105,7 @@ class Trainer:
             self._rows += [row | {"step": row["step"] * learner.updates_a_round} for row in rows]
             self._history.rounds = learner.ring.drained
             if longest_streak >= MOST_BAD_STEPS:
-                raise LeadlineError(
+                raise TrainingError(
                     f"Training stopped at update {self._history.rounds * learner.updates_a_round:,}: {BAD_STEPS}. "
                     "Lower agent.learning_rate, and start again with --force."
                 )

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import leadline
-from leadline.cli import agents, data, doctor, forecast, runs, trading
+from leadline.cli import agents, data, doctor, forecast, models, research, runs, trading
 from leadline.runtime.errors import LeadlineError, LeadlineWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -20,6 +20,8 @@ for command in (
     forecast.evaluate,
     forecast.predict,
     trading.backtest,
+    research.validate,
+    research.tune,
     runs.report,
     runs.compare,
     runs.blend,
@@ -27,6 +29,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(agents.app, name="agent")
+app.add_typer(models.app, name="models")
 
 
 def _print_version(asked: bool) -> None:

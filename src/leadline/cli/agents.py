@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from leadline.cli.options import AGENT, COSTS, READING, STRATEGY, Device, Files, Force, Given, with_settings
+from leadline.cli.options import AGENT, COSTS, READING, STRATEGY, Device, Files, Force, Given, fetch, with_settings
 from leadline.cli.trading import Orders, Positions, Runs, market_and_request
 
 app = Typer(no_args_is_help=True, help="Trading agents, which learn inside the simulator.")
@@ -18,7 +18,7 @@ def train(
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The run's folder.")],
     run: Annotated[
-        Path | None, Option("--run", metavar="RUN", help="A forecaster whose outputs the agent sees.")
+        Path | None, Option("--run", metavar="RUN", help="A forecaster whose outputs the agent sees.", callback=fetch)
     ] = None,
     components: Annotated[
         list[str] | None,

@@ -11,8 +11,24 @@ from typer import Argument, Option
 Command = Callable[..., None]
 Given = dict[str, Any]  # settings, keyed as `section.key`
 
+
+def fetch(runs: Any) -> Any:
+    """A run may be named by its address in the registry."""
+    from leadline.research.addresses import fetched
+
+    return fetched(runs)
+
+
 Files = Annotated[list[Path], Argument(metavar="FILE...", help="Data files, folders or globs.", show_default=False)]
-Run = Annotated[Path, Argument(metavar="RUN", help="The folder that `leadline train` wrote.", show_default=False)]
+Run = Annotated[
+    Path,
+    Argument(
+        metavar="RUN",
+        help="The folder that `leadline train` wrote, or models:/NAME@ALIAS.",
+        show_default=False,
+        callback=fetch,
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Force = Annotated[bool, Option("--force", help="Replace a run that is already in the folder.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to compute.")]
@@ -56,6 +72,31 @@ AGENT = {
     "agent.steps": ("N", "How many optimiser updates to make, 3,000 by default."),
     "agent.seed": LEARNING["train.seed"],
     "split.test_from": LEARNING["split.test_from"],
+}
+SUBJECT = {
+    "model.name": LEARNING["model.name"],
+    "train.horizons": LEARNING["train.horizons"],
+    "strategy.name": (
+        "NAME",
+        "taker (the default), maker or ensemble, with a forecaster; or momentum, mean-reversion, vwap or random.",
+    ),
+    "agent.algo": ("NAME", "An agent instead: dqn, ppo, iql or transformer."),
+    "walk.window": ("NAME", "expanding (the default), or rolling, which keeps the first fold's length."),
+    "walk.embargo": ("N|30min", "Left out before each test fold. By default 1% of the events before the first."),
+}
+WALKING = {
+    "walk.folds": ("N", "How many test folds, 5 by default."),
+    "walk.seeds": ("N", "How many seeds, 3 by default where anything is random."),
+    "walk.tried": ("N", "How many other settings you have tried on this data, besides a study's trials."),
+    "split.test_from": ("TIME", "Start the first test fold here. By default half of the events are tested."),
+}
+TUNING = {
+    "tune.trials": ("N", "How many trials in all, 40 by default."),
+    "tune.sampler": ("NAME", "tpe (the default), cma-es or swarm."),
+    "tune.objective": ("NAME", "sharpe (the default), net_pnl, or a forecaster's auc."),
+    "tune.folds": ("N", "Folds for each trial, 3 by default."),
+    "tune.seeds": ("N", "Seeds for each trial, 1 by default."),
+    "split.test_from": ("TIME", "Keep back the events from here on. By default, the last quarter."),
 }
 _ALWAYS = {
     "config": Annotated[Path | None, Option("--config", metavar="FILE.toml", help="A file of settings.")],

@@ -111,6 +111,52 @@ def print_backtest(metrics: Mapping[str, Any], report: Path) -> None:
     print(f"\nReport: {report}")
 
 
+def print_validation(metrics: Mapping[str, Any], report: Path) -> None:
+    from leadline.report.validation import fold_table, verdict_rows
+
+    print(
+        f"\n{metrics['summary']}\n\n{metrics['symbol']}: {metrics['events']:,} events out of sample, {_span(metrics)}"
+    )
+    print_pairs(verdict_rows(metrics))
+    print()
+    _print_table(fold_table(metrics))
+    print(f"\nReport: {report}")
+
+
+def print_study(metrics: Mapping[str, Any], report: Path, best: Path) -> None:
+    from leadline.report.study import settings_table, study_rows
+
+    print(f"\n{metrics['summary']}\n")
+    print_pairs(study_rows(metrics))
+    print()
+    _print_table(settings_table(metrics))
+    print(f"\nReport: {report}\nThis is no verdict. For one: leadline validate FILE... -o DIR --config {best}")
+
+
+def print_models(listing: Mapping[str, Any]) -> None:
+    def score(own: Mapping[str, Any]) -> str:
+        if "net_pnl" in own:
+            return f"net P&L {money(own['net_pnl'])} (buy and hold {money(own['buy_and_hold_net_pnl'])})"
+        key = next(iter(own["auc"]))
+        return f"AUC at {key} {number(own['auc'][key])} (logistic {number(own['logistic_auc'][key])})"
+
+    rows = [
+        (
+            own["name"],
+            str(own["version"]),
+            ", ".join(own["aliases"]),
+            own["kind"],
+            own["symbol"],
+            moment(own["created"]),
+            score(own["metrics"]),
+        )
+        for own in listing["versions"]
+    ]
+    print(f"{listing['registry']}: {len(rows)} version{'s' * (len(rows) != 1)}")
+    if rows:
+        _print_table([("name", "version", "aliases", "kind", "symbol", "registered (UTC)", "on its test part"), *rows])
+
+
 def print_comparison(comparison: Mapping[str, Any]) -> None:
     from leadline.report.comparison import COLUMNS, comparison_rows
 

@@ -5,33 +5,38 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from leadline.cli.options import READING, Device, Force, Given, Json, Run, with_settings
+from leadline.cli.options import READING, Device, Force, Given, Json, with_settings
 from leadline.runtime.errors import LeadlineError
 
 
 def report(
-    run: Run,
+    run: Annotated[Path, Argument(metavar="RUN", help="A finished folder of any kind.", show_default=False)],
     out: Annotated[
         Path | None, Option("--out", "-o", metavar="FILE.html", help="By default, the run's report.html.")
     ] = None,
 ) -> None:
-    """Write a run's or a backtest's report again."""
+    """Write the report of a run, a backtest, a validation or a study again."""
     import json
 
     from leadline.report.backtest import backtest_report
     from leadline.report.forecast import forecast_report
+    from leadline.report.study import study_report
+    from leadline.report.validation import validation_report
     from leadline.runtime.files import write_text
     from leadline.runtime.run_folder import RunFolder, reading
 
     _require_html(out)
     folder = RunFolder(run)
     folder.require_finished()
-    metrics = folder.read_metrics()
-    if is_backtest := folder.kind in ("backtest", "agent"):
+    metrics, kind = folder.read_metrics(), folder.kind
+    if draw := {"backtest": backtest_report, "agent": backtest_report, "validation": validation_report}.get(kind or ""):
         with reading(folder.charts):
             drawn = json.loads(folder.charts.read_bytes())
     with reading(folder.metrics):
-        page = backtest_report(metrics, drawn) if is_backtest else forecast_report(metrics, folder.read_signals())
+        if draw:
+            page = draw(metrics, drawn)
+        else:
+            page = study_report(metrics) if kind == "study" else forecast_report(metrics, folder.read_signals())
         summary = metrics["summary"]
     write_text(out or folder.report, page)
     print(f"{summary}\nReport: {out or folder.report}")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from leadline.cli.options import COSTS, READING, STRATEGY, Device, Files, Force, Given, Json, with_settings
+from leadline.cli.options import COSTS, READING, STRATEGY, Device, Files, Force, Given, Json, fetch, with_settings
 
 if TYPE_CHECKING:
     from leadline.data.market import Market
@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 Runs = Annotated[
     list[Path] | None,
-    Option("--run", metavar="RUN", help="A forecaster's or an agent's run. The ensemble takes several."),
+    Option(
+        "--run", metavar="RUN", help="A forecaster's or an agent's run. The ensemble takes several.", callback=fetch
+    ),
 ]
 Orders = Annotated[Path | None, Option(metavar="FILE", help="Replay your own orders.")]
 Positions = Annotated[Path | None, Option(metavar="FILE", help="Follow your own target positions.")]

@@ -100,3 +100,11 @@ class SplitConfig(Section):
         if self.validation + self.test >= 1:
             raise ValueError("validation and test must add up to less than 1")
         return self
+
+
+class TunedConfig(Section):
+    """What a study did to find these settings."""
+
+    until: Moment | None = None  # it saw the events before this
+    trials: int | None = Field(default=None, ge=1, le=10**12)
+    overfitting: float | None = Field(default=None, ge=0, le=1)

@@ -1,9 +1,9 @@
 """One instrument's events, in columns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +69,9 @@ class Lapses:
 
     event: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # the one that ends it
     ts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+
+
+Table = TypeVar("Table", Trades, Lapses)
 
 
 @dataclass(frozen=True)
@@ -148,6 +151,27 @@ class Market:
         )
         mids: Ints = np.add(pair[0], pair[1], dtype=np.int64)
         return mids
+
+    def window(self, start: int, stop: int) -> "Market":
+        """Some of the events, as a market of their own. Its features remember the events before them."""
+
+        def within(table: Table) -> Table:
+            rows = slice(*np.searchsorted(table.event, [start, stop]))
+            columns: dict[str, Any] = {name: column[rows] for name, column in vars(table).items()}
+            columns["event"] = columns["event"] - start
+            return replace(table, **columns)
+
+        starts = self.segment_starts[(self.segment_starts > start) & (self.segment_starts < stop)] - start
+        part = replace(
+            self,
+            ts=self.ts[start:stop],
+            values=self.values[start:stop],
+            trades=within(self.trades),
+            segment_starts=np.append(0, starts),
+            lapses=within(self.lapses),
+        )
+        object.__setattr__(part, "features", None if self.features is None else self.features[start:stop])
+        return part
 
     def has_volume(self) -> bool:
         return bool(self.values[:, VOLUME].any() if self.kind == "bars" else len(self.trades.event))

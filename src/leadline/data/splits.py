@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from leadline.data.clock import moment_ns
-from leadline.data.config import SplitConfig
+from leadline.data.config import SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS, Ints, iso
 from leadline.runtime.errors import LeadlineError
 
@@ -38,7 +38,7 @@ def describe_span(ts: Ints, parts: Sequence[slice]) -> dict[str, Any]:
 
 def split_by_time(ts: Ints, config: SplitConfig) -> Split:
     if config.test_from is None:
-        first, second = _cuts(ts, [1 - config.validation - config.test, config.validation, config.test])
+        first, second = cut_by_shares(ts, [1 - config.validation - config.test, config.validation, config.test])
     else:
         second = int(np.searchsorted(ts, moment_ns(config.test_from)))
         if not 0 < second < len(ts):
@@ -46,11 +46,11 @@ def split_by_time(ts: Ints, config: SplitConfig) -> Split:
                 f"--test-from {config.test_from} is not within the data, {iso(ts[0])} to {iso(ts[-1])}."
             )
         validation = config.validation / (1 - config.test)
-        (first,) = _cuts(ts[:second], [1 - validation, validation])
+        (first,) = cut_by_shares(ts[:second], [1 - validation, validation])
     return Split(slice(0, first), slice(first, second), slice(second, len(ts)))
 
 
-def _cuts(ts: Ints, shares: list[float]) -> list[int]:
+def cut_by_shares(ts: Ints, shares: list[float]) -> list[int]:
     """Cuts fall between UTC days if there are enough, and if that leaves each part half its share or more."""
     wanted = np.minimum(np.round(np.cumsum(shares)[:-1] * len(ts)).astype(np.int64), len(ts) - 1)
     cuts = np.searchsorted(ts, ts[wanted])  # events of one instant stay together
@@ -62,3 +62,12 @@ def _cuts(ts: Ints, shares: list[float]) -> list[int]:
         if (np.diff([0, *nearest, len(ts)]) >= np.array(shares) * len(ts) / 2).all():
             cuts = nearest
     return list(map(int, cuts))
+
+
+def tuned_notice(tuned: TunedConfig, first_ts: int) -> str | None:
+    if not tuned.until or moment_ns(tuned.until) <= first_ts:
+        return None
+    return (
+        f"These settings were tuned on events up to {tuned.until}, and this result includes earlier ones, so it is "
+        "too good. `leadline validate` tests them on later events alone."
+    )

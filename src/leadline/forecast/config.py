@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from leadline.data.config import ReadConfig, SplitConfig
+from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
 from leadline.data.labels import Horizon
 from leadline.runtime.settings import Duration, Section, Size, as_list, duration_ns
 
@@ -111,6 +111,7 @@ class ScoreConfig(Section):
 
 class ForecastConfig(ReadConfig):
     split: SplitConfig = SplitConfig()
+    tuned: TunedConfig = TunedConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     controllers: ControllerConfig = ControllerConfig()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from leadline.data.market import Market, require_market
 from leadline.data.reading import as_read
+from leadline.data.splits import tuned_notice
 from leadline.forecast import seen
 from leadline.forecast.config import ControllerConfig, ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
@@ -25,7 +26,7 @@ from leadline.forecast.trainer import Trainer
 from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.device import float32, matmul_precision, seeded
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.resuming import has_progress, resumed_config
 from leadline.runtime.run_folder import RunFolder, load_tensors, reading
 from leadline.runtime.signal_log import require_tensorboard
@@ -74,6 +75,8 @@ def train_forecaster(
     if resumed and resumed.metrics.exists():
         note(f"{resumed.path} is already finished.")
         return load_forecaster(resumed, device, {})
+    if notice := tuned_notice(config.tuned, market.ts[data.split.test.start]):
+        warn(notice)
     plan, checkpoint = None, None
     if resumed:
         checkpoint = load_tensors(resumed.checkpoint)

@@ -10,7 +10,7 @@ from leadline.forecast.dataset import Dataset
 from leadline.forecast.networks import Network
 from leadline.runtime.console import format_bytes, note
 from leadline.runtime.device import usable_bytes
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.errors import LeadlineError, TrainingError
 from leadline.runtime.settings import size_bytes
 
 _EPOCHS = 24
@@ -51,7 +51,7 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
     room -= 2 * shard_bytes if shard_bytes is not None else data_bytes * (device.type == "cuda")
     if lanes * lane_bytes > room:
         if given.lanes or lane_bytes > room:
-            raise LeadlineError(
+            raise TrainingError(
                 f"A step of {lanes:,} lanes by {window:,} events needs about {lanes * lane_bytes / 1e9:,.1f} GB, and "
                 f"{max(room, 0) / 1e9:,.1f} GB are free beside the data and the model. "
                 "Lower train.lanes, train.window, or the model's sizes."

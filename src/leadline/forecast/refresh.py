@@ -33,7 +33,7 @@ def refresh_config(given: Mapping[str, Any], folder: RunFolder | None) -> Foreca
     inherited = {
         name: value
         for name, value in settings.read_toml(parent.config).items()
-        if name.startswith(("model.", "controllers.", "train.", "score.", *READ_ALIKE))
+        if name.startswith(("model.", "controllers.", "train.", "score.", "tuned.", *READ_ALIKE))
         and name.split(".")[1] not in _NOT_INHERITED
     }
     inherited.setdefault("train.horizons", manifest["horizons"])

@@ -17,7 +17,7 @@ from leadline.forecast.validation import Validation
 from leadline.runtime.capture import capture
 from leadline.runtime.console import progress
 from leadline.runtime.device import random_state, set_random_state
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.errors import LeadlineError, TrainingError
 from leadline.runtime.optimizer import BAD_STEPS, MOST_BAD_STEPS
 from leadline.runtime.ring import Row
 from leadline.runtime.run_folder import RunFolder, restore, save_tensors
@@ -117,8 +117,8 @@ class Trainer:
             if longest_streak >= MOST_BAD_STEPS:
                 raise self._diverged(BAD_STEPS)
 
-    def _diverged(self, sign: str) -> LeadlineError:
-        return LeadlineError(
+    def _diverged(self, sign: str) -> TrainingError:
+        return TrainingError(
             f"Training stopped at update {self._history.updates:,}: {sign}. "
             "Lower train.learning_rate and train.ssm_learning_rate, and start again with --force."
         )

@@ -3,13 +3,27 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+_SILENT = ContextVar("silent", default=False)
+
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if not _SILENT.get():
+        print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """No notes and no progress, for a job that is one of many."""
+    before = _SILENT.set(True)
+    try:
+        yield
+    finally:
+        _SILENT.reset(before)
 
 
 def format_bytes(count: float) -> str:
@@ -22,7 +36,7 @@ def format_bytes(count: float) -> str:
 @contextmanager
 def progress(label: str, total: int, done: int = 0, *, quiet: bool = False) -> Iterator[Callable[[int, str], None]]:
     """Yield `show(done, status)`, which draws a bar on a terminal and writes a line per tenth in a log."""
-    if quiet:
+    if quiet or _SILENT.get():
         yield lambda done, status: None
         return
     console = Console(stderr=True)

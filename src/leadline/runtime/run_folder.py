@@ -32,13 +32,19 @@ class RunFolder:
         self.fills, self.equity, self.sweep = (path / f"{name}.parquet" for name in ("fills", "equity", "sweep"))
         self.charts = path / "charts.json"
         self.forecaster = path / "forecaster-copy"  # of the run whose forecasts an agent sees
+        self.jobs = path / "jobs"  # the finished ones of a validation or a study that is under way
+        self.best, self.study = path / "best.toml", path / "study.db"
         self._beginning: tuple[Mapping[str, Any], str, Mapping[Path, bytes]] | None = None
 
-    def _files(self, kind: str) -> list[Path]:
+    def files(self, kind: str) -> list[Path]:
         own = [self.model, self.checkpoint, self.signals, *self.tensorboard.glob("events.out.tfevents.*")]
         traded = [self.fills, self.equity, self.sweep, self.charts]
         if kind == "backtest":
             own = traded
+        if kind == "validation":
+            own = [*traded, *self.jobs.glob("*.safetensors")]
+        if kind == "study":
+            own = [self.best, self.study, *self.jobs.glob("*.safetensors")]
         if kind == "agent":
             own += [*traded, *RunFolder(self.forecaster).essentials]
         return [self.metrics, self.report, *own, self.config, self.manifest]
@@ -67,7 +73,7 @@ class RunFolder:
             )
         if force or (resume and self.manifest.exists() and self.read_manifest()):
             return
-        if taken := [file.name for file in self._files(kind) if file.exists()]:
+        if taken := [file.name for file in self.files(kind) if file.exists()]:
             unfinished = kind != "backtest" and self.config.exists() and not self.metrics.exists()
             raise LeadlineError(
                 f"{self.path} already holds a run ({taken[0]}). Choose another folder, "
@@ -99,10 +105,20 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(self, manifest: Mapping[str, Any], config_toml: str, copies: Mapping[Path, bytes] | None = None) -> None:
-        """Begin a run. A finished one in its place stays until the new one has something to save."""
+    def start(
+        self,
+        manifest: Mapping[str, Any],
+        config_toml: str,
+        copies: Mapping[Path, bytes] | None = None,
+        *,
+        at_once: bool = True,
+    ) -> None:
+        """Begin a run. A finished one in its place stays until the new one has something to save.
+
+        Unless `at_once`, so does an empty folder or an unfinished run.
+        """
         self._beginning = manifest, config_toml, copies or {}
-        if not self.metrics.exists():
+        if at_once and not self.metrics.exists():
             self.take_over()
 
     @property
@@ -114,7 +130,7 @@ class RunFolder:
         if self._beginning is None:
             return
         (manifest, config_toml, copies), self._beginning = self._beginning, None
-        for file in self._files(manifest["kind"]):
+        for file in self.files(manifest["kind"]):
             file.unlink(missing_ok=True)
         for path, content in copies.items():
             with replacing(path) as copy:

@@ -36,6 +36,10 @@ class Section(BaseModel):
 Config = TypeVar("Config", bound=Section)
 
 
+class _Shared(str):
+    """A name among tuned settings. Those serve several commands, and each takes its own sections."""
+
+
 def duration_ns(text: str) -> int:
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(\w+)\s*", text)
     if not match or match[2] not in _UNIT_NS:
@@ -111,9 +115,10 @@ def merge(file: str | os.PathLike[str] | None, *layers: Mapping[str, Any] | None
         raise LeadlineError(
             '`config` is the path of a TOML file, and `settings` a mapping such as {"model.width": 64}.'
         )
-    merged = {} if file is None else read_toml(Path(file))
-    for layer in layers:
-        merged |= {name: value for name, value in _flatten(layer or {}).items() if value is not None}
+    merged: dict[str, Any] = {}
+    for layer in {} if file is None else read_toml(Path(file)), *(_flatten(own or {}) for own in layers):
+        is_tuned = any(name == "tuned.until" and not isinstance(name, _Shared) for name in layer)
+        merged |= {_Shared(name) if is_tuned else name: value for name, value in layer.items() if value is not None}
     return merged
 
 
@@ -123,6 +128,8 @@ def build(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
     sections: dict[str, dict[str, Any]] = {}
     for layer in layers:
         for name, value in layer.items():
+            if isinstance(name, _Shared) and name.split(".")[0] not in kind.model_fields:
+                continue
             if name not in known:
                 raise LeadlineError(f"Unknown setting {name!r}. {_suggestion(name, list(known))}")
             section, key = name.split(".")
@@ -162,21 +169,24 @@ def as_mapping(config: Section) -> dict[str, Any]:
 
 
 def as_toml(config: Section, without: Iterable[str] = ()) -> str:
-    lines = [f"format_version = {FORMAT_VERSION}"]
-    for section, values in config.model_dump(mode="json", exclude_none=True).items():
-        if section in without:
-            continue
-        # JSON spells numbers, booleans, strings and lists of them as TOML does.
-        pairs = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
-        lines += ["", f"[{section}]", *pairs]
-    return "\n".join(lines) + "\n"
+    return toml_text({name: value for name, value in as_mapping(config).items() if name.split(".")[0] not in without})
+
+
+def toml_text(values: Mapping[str, Any]) -> str:
+    """From `section.key` names. None is left out."""
+    sections: dict[str, list[str]] = {}
+    for name, value in values.items():
+        section, key = name.split(".", 1)
+        if value is not None:  # JSON spells numbers, booleans, strings and lists of them as TOML does
+            sections.setdefault(section, [f"[{section}]"]).append(f"{key} = {json.dumps(value, ensure_ascii=False)}")
+    return "\n\n".join([f"format_version = {FORMAT_VERSION}", *map("\n".join, sections.values())]) + "\n"
 
 
 def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
-            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+            flat |= {f"{name}.{key}": inner for key, inner in _flatten(value).items()}
         else:
             flat[name] = value
     return flat

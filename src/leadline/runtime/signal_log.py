@@ -1,20 +1,19 @@
 """Writing the bus's rows to `signals.jsonl`, and to TensorBoard if asked."""
 
-import importlib.util
 import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.extras import require_extra
 from leadline.runtime.run_folder import RunFolder
 
 
 def require_tensorboard(folder: RunFolder | None) -> None:
     if folder is None:
         raise LeadlineError("TensorBoard's files go into the run's folder. Give one as `out`.")
-    if importlib.util.find_spec("tensorboard") is None:
-        raise LeadlineError("TensorBoard is not installed. Run `pip install tensorboard`, or leave out --tensorboard.")
+    require_extra("tensorboard", "--tensorboard", "tensorboard")
 
 
 class SignalLog:

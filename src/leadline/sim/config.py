@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from leadline.data.config import ReadConfig, SplitConfig
+from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS
 from leadline.runtime.settings import Section, duration_ns, parsed_by
 from leadline.sim.codes import MOST_LOTS
@@ -103,6 +103,7 @@ class ScopeConfig(Section):
 
 class BacktestConfig(ReadConfig):
     split: SplitConfig = SplitConfig()
+    tuned: TunedConfig = TunedConfig()
     costs: CostConfig = CostConfig()
     strategy: StrategyConfig = StrategyConfig()
     risk: RiskConfig = RiskConfig()

@@ -5,7 +5,7 @@ from typing import Any
 
 from leadline.report.numbers import money
 
-_LEAST_ROUND_TRIPS = 30
+LEAST_ROUND_TRIPS = 30
 
 
 def judge(metrics: Mapping[str, Any]) -> dict[str, str]:
@@ -26,7 +26,7 @@ def judge(metrics: Mapping[str, Any]) -> dict[str, str]:
             text += f", though it makes {money(metrics['gross_pnl'])} before fees"
     elif metrics["seen_events_traded"]:
         verdict, text = "in-sample", f"makes {money(net)} after costs, but on data that the model learned from"
-    elif interval is None or trips < _LEAST_ROUND_TRIPS:
+    elif interval is None or trips < LEAST_ROUND_TRIPS:
         verdict, text = (
             "too little data",
             f"makes {money(net)} after costs {over}, which is too little to tell from luck",

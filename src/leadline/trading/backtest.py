@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow as pa
 from leadline.data.convert import core_count
 from leadline.data.market import Ints, Market
 from leadline.data.reading import as_read
-from leadline.data.splits import describe_span
+from leadline.data.splits import describe_span, tuned_notice
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.run_folder import RunFolder
@@ -55,6 +55,7 @@ class Request:
     strategy: str
     axes: Axes
     device: str
+    only: slice | None = None  # trade just these of the unseen events
 
     @classmethod
     def checked(
@@ -103,7 +104,7 @@ def plan(market: Market, request: Request) -> Plan:
     if idle := [name for name in axes if name in unused]:
         raise LeadlineError(f"--sweep: {idle[0]} has no effect on the {setup.strategy} strategy here.")
     parts = choose_parts(market, request.models, config, sweeps=bool(axes))
-    engine = _engine(request)
+    parts, engine = replace(parts, traded=[request.only]) if request.only else parts, _engine(request)
     tape, team, order_numbers, of_tables = _inputs(market, request, contract, signals, parts)
 
     swept = Grid(axes, config, setup).run(engine, tape, tape.pieces([parts.validation]), team) if axes else None
@@ -113,18 +114,15 @@ def plan(market: Market, request: Request) -> Plan:
     return Plan(trial, parts, signals, swept, order_numbers, [*early, *of_tables, *notices.of_settings(config, unused)])
 
 
-def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
-    """The result, and the settings with a sweep's choice among them."""
+def measure(market: Market, request: Request) -> tuple[Plan, Played, dict[str, Any]]:
+    """One account's run, with its metrics and notices."""
     planned = plan(market, request)
-    trial, parts, swept = planned.trial, planned.parts, planned.swept
-    played, setup, config = play(trial), trial.setup, trial.config
+    trial, played = planned.trial, play(planned.trial)
     if planned.order_numbers is not None:
         played.fills["order"] = planned.order_numbers[played.fills["order"] - 1]
-
-    metrics = _describe(trial, parts, planned.signals) | played.metrics
-    metrics |= {"baselines": baselines(trial, played), **what_ifs(trial)}
-    metrics["sweep"] = swept and swept.summary() | describe_span(market.ts, [parts.validation])
+    metrics = _describe(trial, planned.parts, planned.signals) | played.metrics
     metrics["notices"] = [
+        *filter(None, [tuned_notice(trial.config.tuned, market.ts[trial.pieces[0].start])]),
         *notices.of_forecasts(trial, metrics),
         *(notices.of_runs(market, request.models) if planned.signals or trial.team.player else []),
         *planned.notices,
@@ -132,10 +130,18 @@ def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
         *notices.of_costs(trial, played, list(request.axes)),
         *notices.of_trading(trial, played),
     ]
+    return planned, played, metrics
+
+
+def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
+    """The result beside its baselines and what-ifs, and the settings with a sweep's choice among them."""
+    planned, played, metrics = measure(market, request)
+    trial, setup, swept = planned.trial, planned.trial.setup, planned.swept
+    metrics |= {"baselines": baselines(trial, played), **what_ifs(trial)}
+    metrics["sweep"] = swept and swept.summary() | describe_span(market.ts, [planned.parts.validation])
     charts = {"curves": played.curves.drawn, "fills": drawn_fills(played, setup), "sweep": swept and swept.heat_map()}
     tables = fills_table(played.fills, played.fees, setup), _equity(trial, played), swept and swept.table
-    result = Backtest(judge(metrics) | metrics, *tables, charts)
-    return result, config
+    return Backtest(judge(metrics) | metrics, *tables, charts), trial.config
 
 
 def _inputs(

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from leadline.forecast.forecaster import Forecaster
     from leadline.trading.signals import Signal
 
-_FORECASTING = "taker", "maker", "ensemble"
+FORECASTING = "taker", "maker", "ensemble"
 NO_FEES = (
     "Fees are zero, which flatters every strategy. Give --maker-fee and --taker-fee, in money per contract, or "
     "--maker-rate and --taker-rate, as shares of the value."
@@ -33,12 +33,10 @@ def configure(models: Sequence[Model], given: Mapping[str, Any]) -> BacktestConf
     """A forecaster passes on the latency that it was scored with, and an agent its costs and risk rules."""
     if not models:
         return build(BacktestConfig, given)
-    first = models[0]
-    return build(
-        BacktestConfig,
-        first._costs() if isinstance(first, Player) else {"costs.latency": first._config.score.latency},
-        given,
-    )
+    if isinstance(first := models[0], Player):
+        return build(BacktestConfig, first._costs(), given)
+    tuned = {f"tuned.{key}": value for key, value in first._config.tuned}
+    return build(BacktestConfig, {"costs.latency": first._config.score.latency}, tuned, given)
 
 
 def strategy_of(config: BacktestConfig, models: Sequence[Model], tables: Sequence[str] = ()) -> str:
@@ -66,7 +64,7 @@ def set_up(
 ) -> tuple[Setup, list["Signal"]]:
     if models and isinstance(models[0], Player):
         return models[0]._setup(contract), []
-    if not models or strategy not in _FORECASTING:
+    if not models or strategy not in FORECASTING:
         return Setup(strategy, contract), []
     from leadline.trading.signals import choose_signals
 

@@ -1,0 +1,93 @@
+"""One fold of one seed of one setting: the unit of work, and all that a worker runs."""
+
+import gc
+import hashlib
+import json
+import warnings
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from leadline.data.market import Ints, Market
+from leadline.research.folds import Fold
+from leadline.research.subject import READING, Subject
+from leadline.runtime.console import silenced
+from leadline.runtime.errors import LeadlineError, LeadlineWarning, TrainingError
+from leadline.sim.config import BacktestConfig
+from leadline.sim.contract import Reals
+from leadline.sim.trial import baselines, fills_table
+from leadline.trading.backtest import Request, measure
+
+_KEPT = "net_pnl", "fees", "fills", "round_trips", "costs", "equity", "sample"
+_OUT_OF_MEMORY = "out of memory", "can't allocate memory", "ALLOC_FAILED"  # PyTorch has no one kind of error for it
+
+
+@dataclass(frozen=True)
+class Job:
+    subject: Subject  # with its seed
+    fold: Fold
+    in_full: bool  # with baselines and fills, which a trial does without
+    earlier: bytes = field(default=b"", repr=False)  # from the fold before, in a warm walk
+
+    @property
+    def key(self) -> str:
+        own = {name: value for name, value in self.subject.settings.items() if not name.startswith((*READING, "tune."))}
+        return hashlib.sha256(json.dumps([own, asdict(self.fold)], sort_keys=True).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Result:
+    ts: Ints  # of the return samples
+    changes: Reals  # in money
+    facts: dict[str, Any]
+    fills: pa.Table | None
+    lasting: bytes
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    is_mistake: bool = False  # in the input, rather than training that went wrong
+
+
+Outcome = Result | Failure
+KILLED = Failure("Its worker was killed twice, most likely for lack of memory.")
+
+
+def attempt(market: Market, job: Job, device: str) -> Outcome:
+    try:
+        return _run(job.fold.view(market), job, device)
+    except LeadlineError as error:
+        return Failure(str(error), is_mistake=not isinstance(error, TrainingError))
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY)):
+            raise
+        return Failure(f"It ran out of memory ({str(error).partition('. ')[0] or type(error).__name__}).")
+    finally:
+        if device == "cuda":
+            gc.collect()  # a captured graph and its learner hold each other, and with them the GPU's memory
+
+
+def _run(view: Market, job: Job, device: str) -> Result:
+    subject, models, facts, lasting = job.subject, [], dict[str, Any](), b""
+    with ExitStack() as stack:
+        stack.enter_context(silenced())
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("always", LeadlineWarning)
+        if subject.kind != "script":
+            from leadline.research.learning import learn, one_thread
+
+            stack.enter_context(one_thread())
+            model, facts, lasting = learn(view, subject, job.fold, device, job.earlier)
+            models.append(model)
+        request = Request(subject.part(BacktestConfig), models, {}, subject.strategy, {}, "cpu", job.fold.traded)
+        planned, played, metrics = measure(view, request)
+        facts |= {name: metrics[name] for name in _KEPT}
+        if job.in_full:
+            facts["baselines"] = baselines(planned.trial, played)
+    facts["notices"] = [str(own.message) for own in caught if own.category is LeadlineWarning] + metrics["notices"]
+    fills = fills_table(played.fills, played.fees, planned.trial.setup) if job.in_full else None
+    return Result(played.curves.ts, np.diff(played.curves.profit, prepend=0), facts, fills, lasting)

@@ -1,0 +1,110 @@
+"""What a validation and a study both settle first, and how both know their own work when they resume."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from leadline.data.features import compute_features
+from leadline.data.market import Market, require_market
+from leadline.forecast.seen import events_digest
+from leadline.research.subject import READING, Subject
+from leadline.research.workers import Place
+from leadline.runtime import settings
+from leadline.runtime.console import note
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.extras import require_extra
+from leadline.runtime.run_folder import RunFolder
+from leadline.sim.config import BacktestConfig
+from leadline.trading.choices import contract_of
+
+SPACE = "space."
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that can be checked before the data is read."""
+
+    subject: Subject
+    space: Mapping[str, Any]  # what the user said of it, without `space.`
+    place: Place
+    folder: RunFolder | None
+    resume: bool
+    force: bool
+
+    @classmethod
+    def checked(
+        cls,
+        kind: str,
+        folder: RunFolder | None,
+        given: Mapping[str, Any],
+        steps: object,
+        seed: object,
+        device: str,
+        workers: object,
+        ray: object,
+        *,
+        resume: bool,
+        force: bool,
+    ) -> "Request":
+        if folder:
+            folder.require_free(resume=resume, force=force, kind=kind)
+            if resume and folder.config.exists():
+                given = settings.read_toml(folder.config) | dict(given)
+        subject = Subject.of({name: own for name, own in given.items() if not name.startswith(SPACE)}, steps, seed)
+        space = {name.removeprefix(SPACE): own for name, own in given.items() if name.startswith(SPACE)}
+        return cls(
+            subject, space, Place.checked(device, workers, ray, learns=subject.kind != "script"), folder, resume, force
+        )
+
+
+def require_tuning() -> None:
+    require_extra("tune", "Tuning", "optuna", "cmaes", "sqlalchemy", "psycopg")
+
+
+def prepared(market: Market, subject: Subject) -> Market:
+    """With its features, so that every fold meets the same ones, whether or not they came from the cache."""
+    require_market(market)
+    contract_of(market, subject.part(BacktestConfig), [])
+    whole = market.window(0, len(market))
+    if subject.kind != "script":
+        object.__setattr__(whole, "features", compute_features(market))
+    return whole
+
+
+def identity(market: Market, subject: Subject) -> dict[str, Any]:
+    """What must stay the same for finished work to count."""
+    instrument, files = market.instrument, [vars(source) for source in market.sources]
+    terms = [instrument.tick_nanos, instrument.lot_nanos, instrument.multiplier]
+    return {
+        "data": {"symbol": market.symbol, "files": files, "events_sha256": events_digest(market), "terms": terms},
+        "settings": {name: value for name, value in subject.settings.items() if not name.startswith(READING)},
+    }
+
+
+def require_same(where: str, before: Mapping[str, Any], now: Mapping[str, Any], free: tuple[str, ...]) -> None:
+    """Settings whose names start with one of `free` may differ."""
+    if any(before["data"][name] != now["data"][name] for name in ("events_sha256", "terms")):
+        raise LeadlineError(f"{where}: cannot resume, since it began on other data. Give it the same files.")
+    for name, began in before["settings"].items():
+        if (value := now["settings"].get(name)) != began and not name.startswith(free):
+            raise LeadlineError(
+                f"{where}: cannot resume with {name} = {value}, since it began with "
+                f"{'the default' if began is None else began}. Give the same settings, or start again with --force."
+            )
+
+
+@contextmanager
+def resumable(is_kept: Callable[[], bool]) -> Iterator[None]:
+    """If the work stops, and `is_kept()` says that some is finished, tell the user."""
+    advice = "Finished work is kept: repeat the command with --resume."
+    try:
+        yield
+    except LeadlineError as error:
+        if not is_kept():
+            raise
+        raise LeadlineError(f"{error} {advice}") from None
+    except KeyboardInterrupt:
+        if is_kept():
+            note(f"Stopped. {advice}")
+        raise

@@ -1,0 +1,90 @@
+"""Bailey and López de Prado's deflated Sharpe ratio, and their probability of backtest overfitting."""
+
+import math
+from itertools import combinations
+
+import numpy as np
+from scipy import special
+
+from leadline.data.market import Mask
+from leadline.sim.contract import Reals
+
+_BLOCKS = 16
+_SPLITS_AT_ONCE = 1000
+
+
+def sharpe_of(changes: Reals) -> float | None:
+    """For one sample's length."""
+    spread = changes.std(ddof=1) if len(changes) > 1 else 0
+    return float(changes.mean() / spread) if spread else None
+
+
+def t_statistic(changes: Reals) -> float:
+    """The Sharpe ratio over the whole period. Never trading gives 0."""
+    return (sharpe_of(changes) or 0) * math.sqrt(len(changes))
+
+
+def luckiest(trials: int) -> float:
+    """The expected largest of so many independent standard normal draws."""
+    if trials == 1:
+        return 0.0
+    gamma = np.euler_gamma
+    return float(-(1 - gamma) * special.ndtri(1 / trials) - gamma * special.ndtri(1 / (trials * math.e)))
+
+
+def deflated_sharpe(
+    sharpe: float, samples: int, skewness: float, kurtosis: float, trials: int, variance: float
+) -> float:
+    """The confidence that the true ratio is above that of the luckiest trial. `variance` is of the trials' ratios.
+
+    The shape of the returns may widen the standard error, and never narrows it: one lucky sample among zeros has so
+    much skewness that it would pass 0.95 alone.
+    """
+    widening = max(1 - skewness * sharpe + (kurtosis - 1) / 4 * sharpe**2, 1)
+    return float(special.ndtr((sharpe - math.sqrt(variance) * luckiest(trials)) * math.sqrt((samples - 1) / widening)))
+
+
+def deflation(changes: Reals, trials: int) -> dict[str, float | None]:
+    """The trials' variance is taken as what luck alone gives, 1 / (samples - 1).
+
+    Their measured variance would also count true differences, such as the fees of a setting that trades too much.
+    """
+    if (sharpe := sharpe_of(changes)) is None:
+        return dict.fromkeys(("deflated_sharpe", "skewness", "kurtosis"))
+    scores = (changes - changes.mean()) / changes.std()
+    skewness, kurtosis, samples = float(np.mean(scores**3)), float(np.mean(scores**4)), len(changes)
+    probability = deflated_sharpe(sharpe, samples, skewness, kurtosis, trials, 1 / (samples - 1))
+    return {"deflated_sharpe": probability, "skewness": skewness, "kurtosis": kurtosis}
+
+
+def block_sums(changes: Reals) -> list[list[float]]:
+    """For each block of time: its samples, their sum and their sum of squares."""
+    return [[len(own), float(own.sum()), float(np.square(own).sum())] for own in np.array_split(changes, _BLOCKS)]
+
+
+def overfitting(candidates: list[list[list[float]]]) -> float | None:
+    """How often the best candidate on half of the blocks is under the median on the rest, over all such halves.
+
+    Each candidate is given by its `block_sums`. A rank at the median counts half, and equal bests share a split.
+    """
+    sums = np.array(candidates)
+    if len(sums) < 2 or not sums[0, :, 0].all() or (sums == sums[0]).all():
+        return None
+    halves = np.array(
+        [[block in own for block in range(_BLOCKS)] for own in combinations(range(_BLOCKS), _BLOCKS // 2)]
+    )
+    below = 0.0
+    for chosen in np.array_split(halves, len(halves) // _SPLITS_AT_ONCE):
+        inside, outside = _sharpes(chosen, sums), _sharpes(~chosen, sums)
+        bests = inside == inside.max(1, keepdims=True)
+        under = (1 - np.sign(outside - np.median(outside, 1, keepdims=True))) / 2
+        below += ((under * bests).sum(1) / bests.sum(1)).sum()
+    return below / len(halves)
+
+
+def _sharpes(chosen: Mask, sums: Reals) -> Reals:
+    """[splits, candidates]"""
+    count, total, squares = np.einsum("sb,cbk->ksc", chosen.astype(np.float64), sums)
+    spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
+    ratios: Reals = np.divide(total / count, spread, out=np.zeros_like(total), where=spread > 0)
+    return ratios
