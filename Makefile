@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := $(wildcard src/leadline/native/*.[hc]pp src/leadline/native/sim/*)
 READY := .venv/.ready
 # The tests' tensors are small, so a process a core beats threads.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rfEs
 
 .PHONY: setup demo test test-slow lint format bench sanitize
 

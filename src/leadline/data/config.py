@@ -107,4 +107,5 @@ class TunedConfig(Section):
 
     until: Moment | None = None  # it saw the events before this
     trials: int | None = Field(default=None, ge=1, le=10**12)
+    correlation: float | None = Field(default=None, ge=0, le=1)  # the mean, of their returns
     overfitting: float | None = Field(default=None, ge=0, le=1)

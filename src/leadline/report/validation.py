@@ -43,7 +43,7 @@ def verdict_rows(metrics: Table) -> list[tuple[str, str]]:
         ),
         ("fees paid, round trips", f"{money(m['fees'])}, {m['round_trips']:,.0f}"),
         ("max drawdown", money(m["max_drawdown"])),
-        ("Sharpe", f"{sharpe}, over {m['samples']:,} samples"),
+        ("Sharpe", f"{sharpe}, over {m['samples']:,} samples, which count as {m['independent_samples']:,}"),
         ("t-statistic", f"{m['t_statistic']:.2f}{luck}"),
         (
             "deflated Sharpe probability",

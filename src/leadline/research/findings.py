@@ -32,6 +32,8 @@ def findings(study: optuna.Study, subject: Subject, *, synthetic: bool) -> dict[
     if not result["fills"] and objective != "auc":
         notices.append("The best trial never trades. Not trading is what wins when every other setting loses.")
     blocks = [own.user_attrs["result"]["blocks"] for own in complete]
+    traded = [own.user_attrs["first_fold"] for own in trials if own.state != TrialState.FAIL]
+    correlation = statistics.mean_correlation(traded, len(trials))
     return {
         "summary": summary,
         "objective": objective,
@@ -39,7 +41,8 @@ def findings(study: optuna.Study, subject: Subject, *, synthetic: bool) -> dict[
         "trials": len(trials),
         **{state: counts[state] for state in _STATES.values()},
         "best": _row(best),
-        "luckiest_t_statistic": statistics.luckiest(len(trials)),
+        "trial_correlation": correlation,
+        "luckiest_t_statistic": statistics.luckiest(len(trials), correlation),
         "overfitting": statistics.overfitting(blocks) if objective != "auc" else None,
         "importance": _importance(study, complete),
         "history": list(map(_row, trials)),

@@ -21,6 +21,7 @@ from leadline.research.walk import Walk, Walker
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 
+_FIRST_FOLD_BLOCKS = 64
 _POPULATIONS = {"swarm": samplers.Swarm, "cma-es": samplers.CmaEs}
 
 
@@ -75,7 +76,8 @@ class Search:
                 elif stage[-1] is self.walk.folds[-1]:
                     self._complete(live.pop(walker), walker)
                 elif self._trails(live[walker], walker, stage[-1].number) and prunes:
-                    self.study.tell(trial := live.pop(walker), state=TrialState.PRUNED)
+                    (trial := live.pop(walker)).set_user_attr("first_fold", _first_fold(walker))
+                    self.study.tell(trial, state=TrialState.PRUNED)
                     note(f"Trial {trial.number}: pruned after fold {stage[-1].number}.")
 
     def _trails(self, trial: optuna.Trial, walker: Walker, fold: int) -> bool:
@@ -99,6 +101,7 @@ class Search:
             "notices": notices_of(walker),
         }
         trial.set_user_attr("result", facts)
+        trial.set_user_attr("first_fold", _first_fold(walker))
         self.study.tell(trial, value := self._value(walker))
         note(f"Trial {trial.number}: {value:,.3f}. The best so far is {self.study.best_value:,.3f}.")
 
@@ -109,6 +112,12 @@ class Search:
             return float(np.mean(scores or [0.5]))
         changes = walker.changes().mean(0)
         return statistics.t_statistic(changes) if objective == "sharpe" else round(float(changes.sum()), 9)
+
+
+def _first_fold(walker: Walker) -> list[float]:
+    """Its returns in blocks. Pruned trials have these too, so they tell how alike all the trials are."""
+    changes = np.mean([own.changes for own in walker.in_order[: len(walker.seeds)]], 0)
+    return [round(float(own.sum()), 9) for own in np.array_split(changes, _FIRST_FOLD_BLOCKS)]
 
 
 def _filled(trial: optuna.Trial, ranges: dict[str, Any]) -> optuna.Trial:

@@ -1,6 +1,7 @@
 """Bailey and López de Prado's deflated Sharpe ratio, and their probability of backtest overfitting."""
 
 import math
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
@@ -19,21 +20,31 @@ def sharpe_of(changes: Reals) -> float | None:
     return float(changes.mean() / spread) if spread else None
 
 
+def independent_samples(changes: Reals) -> float:
+    """Fewer than there are, if gains follow gains: sums over √n samples in a row then vary more than they should."""
+    count, span = len(changes), math.isqrt(len(changes))
+    if not (variance := changes.var()):
+        return count
+    running = np.cumsum(np.append(0, changes - changes.mean()))
+    return count / max(float(np.mean(np.square(running[span:] - running[:-span])) / (span * variance)), 1)
+
+
 def t_statistic(changes: Reals) -> float:
     """The Sharpe ratio over the whole period. Never trading gives 0."""
-    return (sharpe_of(changes) or 0) * math.sqrt(len(changes))
+    return (sharpe_of(changes) or 0) * math.sqrt(independent_samples(changes))
 
 
-def luckiest(trials: int) -> float:
-    """The expected largest of so many independent standard normal draws."""
+def luckiest(trials: int, correlation: float = 0) -> float:
+    """The expected largest of so many standard normal draws."""
     if trials == 1:
         return 0.0
     gamma = np.euler_gamma
-    return float(-(1 - gamma) * special.ndtri(1 / trials) - gamma * special.ndtri(1 / (trials * math.e)))
+    largest = -(1 - gamma) * special.ndtri(1 / trials) - gamma * special.ndtri(1 / (trials * math.e))
+    return float(largest * math.sqrt(1 - correlation))
 
 
 def deflated_sharpe(
-    sharpe: float, samples: int, skewness: float, kurtosis: float, trials: int, variance: float
+    sharpe: float, samples: float, skewness: float, kurtosis: float, trials: int, variance: float
 ) -> float:
     """The confidence that the true ratio is above that of the luckiest trial. `variance` is of the trials' ratios.
 
@@ -44,17 +55,32 @@ def deflated_sharpe(
     return float(special.ndtr((sharpe - math.sqrt(variance) * luckiest(trials)) * math.sqrt((samples - 1) / widening)))
 
 
-def deflation(changes: Reals, trials: int) -> dict[str, float | None]:
-    """The trials' variance is taken as what luck alone gives, 1 / (samples - 1).
+def deflation(changes: Reals, trials: int, correlation: float = 0) -> dict[str, float | None]:
+    """The trials' variance is what luck alone gives trials of this mean correlation: (1 - correlation) / (samples - 1).
 
     Their measured variance would also count true differences, such as the fees of a setting that trades too much.
     """
     if (sharpe := sharpe_of(changes)) is None:
         return dict.fromkeys(("deflated_sharpe", "skewness", "kurtosis"))
     scores = (changes - changes.mean()) / changes.std()
-    skewness, kurtosis, samples = float(np.mean(scores**3)), float(np.mean(scores**4)), len(changes)
-    probability = deflated_sharpe(sharpe, samples, skewness, kurtosis, trials, 1 / (samples - 1))
+    skewness, kurtosis = float(np.mean(scores**3)), float(np.mean(scores**4))
+    samples = max(independent_samples(changes), 2)
+    probability = deflated_sharpe(sharpe, samples, skewness, kurtosis, trials, (1 - correlation) / (samples - 1))
     return {"deflated_sharpe": probability, "skewness": skewness, "kurtosis": kurtosis}
+
+
+def mean_correlation(returns: Sequence[Sequence[float]], trials: int) -> float:
+    """Over all pairs of the trials. Those that have no returns here, or never traded, count as uncorrelated."""
+    centred = np.array(returns) - np.mean(returns, 1, keepdims=True)
+    lengths = np.linalg.norm(centred, axis=1, keepdims=True)
+    units = np.divide(centred, lengths, out=np.zeros_like(centred), where=lengths > 0)
+    pairs = np.square(units.sum(0)).sum() - np.square(units).sum()
+    return round(float(np.clip(pairs / max(trials * (trials - 1), 1), 0, 1)), 4)
+
+
+def diluted(correlation: float, trials: int, others: int) -> float:
+    """The mean correlation once there are other trials, of which nothing is known."""
+    return correlation * trials * (trials - 1) / max((trials + others) * (trials + others - 1), 1)
 
 
 def block_sums(changes: Reals) -> list[list[float]]:

@@ -18,6 +18,7 @@ from leadline.research.request import SPACE, Request, identity, prepared, resuma
 from leadline.research.search import Mistake, Search
 from leadline.research.shelf import Shelf
 from leadline.research.space import make_space
+from leadline.research.statistics import diluted
 from leadline.research.study import Store, open_store
 from leadline.research.subject import Subject
 from leadline.research.walk import Walk
@@ -166,5 +167,6 @@ def _best_settings(subject: Subject, metrics: Mapping[str, Any]) -> dict[str, An
     return {name: own for name, own in chosen.items() if not name.startswith(("tune.", "split.test"))} | {
         "tuned.until": max(filter(None, (earlier.until, metrics["final_test"]["start"])), key=moment_ns),
         "tuned.trials": metrics["trials"] + (earlier.trials or 0),
+        "tuned.correlation": diluted(metrics["trial_correlation"], metrics["trials"], earlier.trials or 0),
         "tuned.overfitting": metrics["overfitting"],
     }

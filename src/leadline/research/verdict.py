@@ -36,6 +36,7 @@ def describe(market: Market, walker: Walker, folds: Sequence[Fold]) -> dict[str,
     changes, trials = by_seed.mean(0), (config.tuned.trials or 1) + config.walk.tried
     curves = Curves(ts, np.cumsum(changes), np.zeros(0, np.int64), 0, 0, {})
     returns = return_metrics(curves, first["equity"], market.ts[folds[0].test_start])
+    correlation = statistics.diluted(config.tuned.correlation or 0, config.tuned.trials or 1, config.walk.tried)
     among_seeds = statistics.overfitting(list(map(statistics.block_sums, by_seed)))
     metrics = {
         "symbol": market.symbol,
@@ -50,9 +51,11 @@ def describe(market: Market, walker: Walker, folds: Sequence[Fold]) -> dict[str,
         **{name: returns[name] for name in _OF_RETURNS},
         "max_drawdown": float(np.mean(list(map(_drawdown, by_seed)))),
         "t_statistic": statistics.t_statistic(changes),
+        "independent_samples": round(statistics.independent_samples(changes)),
         "trials": trials,
-        "luckiest_t_statistic": statistics.luckiest(trials),
-        **statistics.deflation(changes, trials),
+        "trial_correlation": correlation,
+        "luckiest_t_statistic": statistics.luckiest(trials, correlation),
+        **statistics.deflation(changes, trials, correlation),
         "overfitting": config.tuned.overfitting if config.tuned.trials else among_seeds,
         "overfitting_among": "trials" if config.tuned.trials else "seeds",
         "tuned_until": config.tuned.until,

@@ -20,6 +20,7 @@ from leadline.runtime.errors import LeadlineError
 from leadline.runtime.extras import require_extra
 
 _REACH_SECONDS, _JOIN_SECONDS, _LOOK_SECONDS = 5, 30, 2
+LEAVE = "leave"
 # Otherwise Ray reports its use, and finds this machine's address by a route to a public one.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -79,6 +80,8 @@ class Cluster:
             running -= 1
 
     def close(self) -> None:
+        self._relay.send(LEAVE)  # so that the cluster drops our jobs at once
+        self._relay.line.poll(_LOOK_SECONDS)
         self._relay.close()
         self._log.close()
 
@@ -89,8 +92,8 @@ class Cluster:
                 raise LeadlineError(f"Lost {where}: {problem}.")
             if time.monotonic() > deadline:
                 raise LeadlineError(
-                    f"Could not join {where} in {_JOIN_SECONDS} seconds. Check that this port is Ray's. From a machine "
-                    "that is no node of the cluster, give ray://HOST:10001."
+                    f"Could not join {where} in {_JOIN_SECONDS} seconds. Check that this port is Ray's, and try again. "
+                    "From a machine that is no node of the cluster, give ray://HOST:10001."
                 )
         if (message := self._relay.receive()) is None:
             self._log.seek(0)

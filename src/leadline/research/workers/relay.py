@@ -7,6 +7,7 @@ import ray
 
 from leadline.research.jobs import KILLED, attempt
 from leadline.research.workers.child import Parent
+from leadline.research.workers.cluster import LEAVE
 
 _PAUSE_SECONDS = 0.01
 
@@ -17,7 +18,8 @@ def main() -> None:
         _serve(parent, *parent.arguments)
     except Exception as error:  # Ray, gRPC and the nodes' imports share no kind of error
         last = next((own for own in reversed(str(error).splitlines()) if own.strip()), type(error).__name__)
-        parent.line.send(f"{last.strip().rstrip('.')}. Each node needs Leadline {version('leadline')} and this Ray.")
+        needs = f" Each node needs Leadline {version('leadline')}." * ("leadline" in last.lower())
+        parent.line.send(f"{last.strip().rstrip('.')}.{needs}")
 
 
 def _serve(parent: Parent, address: str, device: str) -> None:
@@ -35,10 +37,13 @@ def _serve(parent: Parent, address: str, device: str) -> None:
             raise ImportError(f"A node has Leadline {theirs}")
         return attempt(*arguments)
 
-    task: Any = ray.remote(num_cpus=1, num_gpus=int(device == "cuda"), max_retries=1)(checked)
+    task: Any = ray.remote(num_cpus=1, num_gpus=int(device == "cuda"), max_retries=1)(checked).options(name="leadline")
     market, running = ray.put(parent.market), dict[Any, int]()
     while True:
         while work := parent.take(_PAUSE_SECONDS if running else None):
+            if work == LEAVE:
+                ray.shutdown()
+                return
             running[task.remote(market, work[1], device)] = work[0]
         for done in ray.wait(list(running), timeout=_PAUSE_SECONDS)[0]:
             try:

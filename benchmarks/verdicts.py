@@ -1,0 +1,28 @@
+"""How often a tuned strategy gets the verdict `edge`, on synthetic markets with none and with a planted one."""
+
+import argparse
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from leadline.runtime.console import silenced
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from planted import PULL, tuned_verdicts
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--markets", type=int, default=100)
+parser.add_argument("--sampler", default="tpe")
+arguments = parser.parse_args()
+seeds = range(100, 100 + arguments.markets)  # not those of the tests
+
+for name, pull in ("no edge", 0), ("planted", PULL):
+    with silenced(), warnings.catch_warnings(action="ignore"):
+        found, bests = zip(*tuned_verdicts(pull, seeds, strategy="momentum", sampler=arguments.sampler), strict=True)
+    means = {key: np.mean([own[key] for own in found]) for key in ("t_statistic", "overfitting")}
+    print(
+        f"{name}: edge on {sum(own['verdict'] == 'edge' for own in found)} of {len(found)}; mean t-statistic "
+        f"{means['t_statistic']:.2f}, the best policy's {np.mean(bests):.2f}; overfitting {means['overfitting']:.2f}"
+    )

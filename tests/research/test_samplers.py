@@ -1,0 +1,104 @@
+import optuna
+import pytest
+
+from leadline.research.samplers import CmaEs, Swarm
+from leadline.research.space import distributions, make_space, starting_point
+from leadline.research.subject import Subject
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.settings import merge
+
+PLANE = distributions({name: {"low": -2.048, "high": 2.048, "log": False} for name in "xy"})
+
+
+def rosenbrock(kind, seed, trials=2000):
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study = optuna.create_study(sampler=kind(PLANE, {"x": -1.2, "y": 1.0}, 16, seed))
+
+    def valley(trial):
+        x, y = (trial.suggest_float(name, -2.048, 2.048) for name in "xy")
+        return 100 * (y - x * x) ** 2 + (1 - x) ** 2
+
+    study.optimize(valley, trials)
+    return study
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("kind", "trials"), [(Swarm, 2000), (CmaEs, 800)])
+def test_population_finds_rosenbrocks_minimum(kind, trials, seed):
+    study = rosenbrock(kind, seed, trials)
+    assert study.best_value < 1e-3
+    assert study.best_params == pytest.approx({"x": 1, "y": 1}, abs=0.05)
+
+
+@pytest.mark.parametrize("kind", [Swarm, CmaEs])
+def test_same_seed_repeats_every_trial_and_another_does_not(kind):
+    first, again, other = ([own.params for own in rosenbrock(kind, seed, 200).trials] for seed in (0, 0, 1))
+    assert first == again != other
+    assert first[0] == pytest.approx({"x": -1.2, "y": 1.0})
+
+
+def space_of(settings, given=None, kind="bars"):
+    return make_space(Subject.of(settings), merge(None, given or {}), kind)
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        ({"agent.algo": "dqn"}, 20),
+        ({"agent.algo": "ppo"}, 14),
+        ({"agent.algo": "iql"}, 8),
+        ({"agent.algo": "transformer"}, 7),
+        ({}, 9),
+        ({"tune.objective": "auc"}, 6),
+        ({"model.name": "logistic", "strategy.name": "maker", "train.horizons": "5,30"}, 5),
+        ({"strategy.name": "vwap"}, 3),
+    ],
+)
+def test_each_learner_has_a_default_space_that_holds_its_default_settings(settings, count):
+    subject, space = Subject.of(settings), space_of(settings)
+    assert len(space) == count
+    start = starting_point(subject, space)
+    assert all(subject.settings[name] in (value, None) for name, value in start.items())
+
+
+def test_toml_changes_adds_and_fixes_ranges(tmp_path):
+    (path := tmp_path / "own.toml").write_text(
+        """
+        [space]
+        "dqn.tau" = {high = 0.5}
+        dqn.low = [-5, -20]
+        agent.lanes = {low = 8, high = 64, log = true}
+        agent.components = ["none", "grn,aux"]
+        """
+    )
+    given = {name.removeprefix("space."): own for name, own in merge(path).items()}
+    space = space_of({"agent.algo": "dqn", "dqn.n_step": 3}, given)
+    assert space["dqn.tau"] == {"low": 0.01, "high": 0.5, "log": True}
+    assert (space["dqn.low"], space["agent.components"]) == ([-5, -20], ["none", "aux,grn"])
+    assert isinstance(distributions(space)["agent.lanes"], optuna.distributions.IntDistribution)
+    assert "dqn.n_step" not in space
+    assert len(space_of({"agent.algo": "dqn", "tune.default_space": False}, given)) == 4
+
+
+def test_default_range_that_other_settings_rule_out_is_left_out():
+    assert "dqn.explore" not in space_of({"dqn.head": "mse"})
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"costs.taker_fee": [0, 1]}, "cannot be searched"),
+        ({"strategy.threshold": [0, 1]}, "cannot be searched"),
+        ({"strategy.lookbak": [5]}, "Did you mean 'strategy.lookback'"),
+        ({"strategy.lookback": 5}, "give a list of choices, or a range"),
+        ({"strategy.lookback": []}, "give a list of choices, or a range"),
+        ({"strategy.size": {"low": 1}}, "give a list of choices, or a range"),
+        ({"strategy.lookback": {"low": 1}}, "greater than or equal to 2"),
+        ({"strategy.band": {"low": 4}}, "low must be under high"),
+        ({"strategy.band": {"log": True}}, "low must be above 0"),
+        ({"risk.max_hold": {"low": "1s", "high": "1h"}}, "is not a number"),
+    ],
+)
+def test_bad_range_is_refused(given, message):
+    with pytest.raises(LeadlineError, match=message):
+        space_of({"strategy.name": "momentum"}, given)

@@ -1,0 +1,237 @@
+import importlib.util
+import json
+import signal
+import tomllib
+from dataclasses import replace
+
+import optuna
+import pytest
+from researching import AGENT, MOMENTUM, NETWORK, count_jobs, flags, read_metrics, start
+from servers import PASSWORD, free_port, wait_for
+
+import leadline
+from leadline.data.market import iso
+from leadline.research import jobs
+from leadline.research.database import Database
+from leadline.research.study import open_store
+
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
+
+
+def test_study_writes_settings_that_validate_counts_and_tests_on_later_events(cli, bars_file, tmp_path):
+    study, checked = tmp_path / "study", tmp_path / "checked"
+    status, out, _ = cli("tune", bars_file, "-o", study, "--trials", 24, "--json", *flags(MOMENTUM))
+    metrics, best = json.loads(out), tomllib.loads((study / "best.toml").read_text())
+    assert (status, metrics) == (0, read_metrics(study))
+    assert metrics["complete"] + metrics["pruned"] == 24 > metrics["complete"]
+    assert metrics["history"][0]["settings"] == {
+        "risk.trailing_stop": 2,
+        "strategy.band": 1.5,
+        "strategy.lookback": 100,
+    }
+    assert metrics["best"]["value"] > metrics["history"][0]["value"]
+    assert sum(metrics["importance"].values()) == pytest.approx(1, abs=1e-3)
+    assert best["strategy"]["lookback"] == metrics["best"]["settings"]["strategy.lookback"]
+    assert (
+        optuna.load_study(study_name="study", storage=f"sqlite:///{study}/study.db").best_value
+        == metrics["best"]["value"]
+    )
+    page = (study / "report.html").read_text()
+    assert all(f'id="{name}"' in page for name in ("history", "importance"))
+    assert cli("report", study)[0] == 0
+    assert (study / "report.html").read_text() == page
+
+    assert cli("validate", bars_file, "-o", checked, "--config", study / "best.toml", "--tried", 6)[0] == 0
+    found = read_metrics(checked)
+    assert (found["trials"], found["start"]) == (30, metrics["final_test"]["start"])
+    assert (found["overfitting"], found["overfitting_among"]) == (metrics["overfitting"], "trials")
+    assert cli("backtest", bars_file, "-o", tmp_path / "all", "--config", study / "best.toml")[0] == 0
+    assert "were tuned on events" in read_metrics(tmp_path / "all")["notices"][0]
+
+
+def test_best_settings_of_a_forecaster_serve_train_and_backtest_too(cli, bars_file, tmp_path):
+    assert cli("tune", bars_file, "-o", tmp_path / "study", "--trials", 2, "--folds", 1, *flags(NETWORK))[0] == 0
+    best = "--config", tmp_path / "study" / "best.toml"
+    status, _, notes = cli("train", bars_file, "-o", tmp_path / "run", *best)
+    assert (status, "were tuned" in notes) == (0, False)
+    assert "were tuned" in cli("train", bars_file, "-o", tmp_path / "early", *best, "--set", "split.test=0.4")[2]
+    assert "Unknown setting" in cli("train", bars_file, "-o", tmp_path / "typo", *best, "--set", "modle.width=4")[2]
+    assert cli("backtest", bars_file, "-o", tmp_path / "traded", "--run", tmp_path / "run", *best)[0] == 0
+    assert read_metrics(tmp_path / "traded")["costs"]["taker_fee"] == 0.01
+    assert tomllib.loads((tmp_path / "run" / "config.toml").read_text())["tuned"]["trials"] == 2
+
+
+@pytest.mark.parametrize(
+    "settings", [MOMENTUM, NETWORK | {"tune.objective": "auc"}, AGENT], ids=["script", "auc", "agent"]
+)
+def test_objective_never_sees_the_final_test_part(bars, settings, monkeypatch):
+    values, seen = bars.values.copy(), count_jobs(monkeypatch)
+    values[4500:, :4] = 2 * values[4499, 3] - values[4500:, [0, 2, 1, 3]]
+    options = {"trials": 2, "folds": 2, "device": "cpu", "test_from": iso(bars.ts[4500]), "settings": settings}
+    first, second = (leadline.tune(own, **options) for own in (bars, replace(bars, values=values)))
+    assert first["history"] == second["history"]
+    assert first["complete"] == 2
+    assert max(view.ts[-1] for view, _ in seen) == bars.ts[4499]
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "cma-es", "swarm"])
+def test_study_that_is_stopped_again_and_again_equals_one_that_never_was(bars, tmp_path, sampler, monkeypatch):
+    options = {"trials": 20, "sampler": sampler, "settings": MOMENTUM | {"tune.batch": 4}}
+    needed = count_jobs(monkeypatch)
+    whole, total, ran = leadline.tune(bars, **options), len(needed), 0
+    while True:
+        monkeypatch.undo()
+        seen = count_jobs(monkeypatch, stop_after=7)
+        try:
+            resumed = leadline.tune(bars, tmp_path, resume=True, **options)
+            break
+        except KeyboardInterrupt:
+            assert not (tmp_path / "best.toml").exists()
+        finally:
+            ran += len(seen)
+    assert (resumed, ran) == (whole, total)
+    assert whole["pruned"]
+
+
+def test_study_resumes_after_a_kill_and_grows_on_request(bars_file, tmp_path, cli):
+    out, log, arguments = tmp_path / "study", tmp_path / "log", ["--trials", 60, *flags(MOMENTUM)]
+    process = start(log, "tune", bars_file, "-o", out, *arguments)
+    wait_for(lambda: "Trial 13" in log.read_text())
+    process.send_signal(signal.SIGKILL)
+    assert process.wait() == -signal.SIGKILL
+    assert "continue it with --resume" in cli("tune", bars_file, "-o", out, *arguments)[2]
+    status, _, notes = cli("tune", bars_file, "-o", out, "--resume")
+    assert (status, "Trial 7:" in notes) == (0, False)
+    assert cli("tune", bars_file, "-o", tmp_path / "whole", *arguments)[0] == 0
+    assert read_metrics(out)["history"][:12] == read_metrics(tmp_path / "whole")["history"][:12]
+    assert read_metrics(out)["trials"] == 60
+
+    assert cli("tune", bars_file, "-o", out, "--resume", "--trials", 64)[0] == 0
+    assert read_metrics(out)["best_settings"]["tuned.trials"] == 64
+    for change, message in (
+        ("costs.taker_fee=0", "cannot resume with costs"),
+        ("space.strategy.band.high=9", "another search space"),
+    ):
+        assert message in cli("tune", bars_file, "-o", out, "--resume", "--set", change)[2]
+    assert read_metrics(out)["trials"] == 64
+
+
+def test_trials_that_diverge_or_do_not_fit_in_memory_fail_and_the_study_goes_on(bars):
+    space = {"agent.learning_rate": [1e30, 1e-3], "dqn.capacity": [500, 2**39], "agent.width": [16]}
+    settings = AGENT | {"agent.learning_rate": 1e30, "agent.steps": 60, "tune.default_space": False, "space": space}
+    metrics = leadline.tune(bars, trials=10, folds=1, device="cpu", settings=settings)
+    reasons = " ".join(own["failure"] or "" for own in metrics["history"])
+    assert "Training stopped" in reasons
+    assert "would need about" in reasons
+    assert (metrics["history"][0]["state"], metrics["failed"] + metrics["complete"]) == ("failed", 10)
+    assert metrics["best"]["settings"] == {"agent.learning_rate": 1e-3, "dqn.capacity": 500, "agent.width": 16}
+    assert metrics["best_settings"]["tuned.trials"] == 10
+
+
+def test_allocation_that_fails_fails_one_trial(bars, device, monkeypatch):
+    import torch
+
+    run = jobs._run
+
+    def greedy(view, job, own):
+        if job.subject.settings["strategy.lookback"] == 100:
+            torch.empty(2**50, device=device)
+        return run(view, job, own)
+
+    monkeypatch.setattr(jobs, "_run", greedy)
+    history = leadline.tune(bars, trials=3, settings=MOMENTUM)["history"]
+    assert [own["state"] for own in history] == ["failed", "complete", "complete"]
+    assert "ran out of memory" in history[0]["failure"]
+
+
+def test_mistake_in_the_starting_settings_stops_the_study_and_leaves_the_folder_free(bars, tmp_path):
+    with pytest.raises(leadline.LeadlineError, match="too few events"):
+        leadline.tune(bars, tmp_path, device="cpu", settings=NETWORK | {"train.horizons": 5000})
+    assert leadline.tune(bars, tmp_path, trials=1, settings=MOMENTUM)["complete"] == 1
+
+
+def test_study_in_postgres_equals_sqlites_moves_between_folders_and_hides_the_password(
+    cli, bars_file, tmp_path, postgres
+):
+    def tune(folder, *more):
+        status, *texts = cli("tune", bars_file, "-o", tmp_path / folder, *flags(MOMENTUM), *more)
+        assert PASSWORD not in "".join(texts)
+        return status, texts[1]
+
+    assert tune("first", "--trials", 8, "--storage", postgres)[0] == 0
+    assert "Give its URL with --storage" in tune("first", "--resume")[1]
+    elsewhere = "--trials", 16, "--storage", postgres, "--name", "first"
+    assert "already has a study" in tune("second", *elsewhere)[1]
+    assert "already has a study" in tune("second", *elsewhere, "--force")[1]
+    with open_store(Database.named("--storage", postgres), "first"):
+        assert "another process runs the study" in tune("second", *elsewhere, "--resume")[1]
+    assert "Trial 7:" not in tune("second", *elsewhere, "--resume")[1]
+    assert tune("plain", "--trials", 16)[0] == 0
+    assert read_metrics(tmp_path / "second")["history"] == read_metrics(tmp_path / "plain")["history"]
+    assert tune("first", "--trials", 2, "--storage", postgres, "--force")[0] == 0
+    assert read_metrics(tmp_path / "first")["trials"] == 2
+    assert "does not hold this folder's study" in tune("second", *elsewhere, "--resume")[1]
+    assert "authentication failed" in tune("third", "--storage", postgres.replace(PASSWORD, f"x@{PASSWORD}/:y"))[1]
+    assert not [own for own in tmp_path.rglob("*") if own.is_file() and PASSWORD.encode() in own.read_bytes()]
+
+
+def test_database_that_goes_away_is_an_error_and_finished_jobs_are_kept(
+    bars, tmp_path, postgres, postgres_server, monkeypatch
+):
+    options, run, ran = {"trials": 12, "settings": MOMENTUM}, jobs._run, []
+
+    def stopping(view, job, device):
+        ran.append(job.key)
+        if len(ran) == 15:
+            postgres_server.stop()
+        return run(view, job, device)
+
+    whole = leadline.tune(bars, **options)
+    monkeypatch.setattr(jobs, "_run", stopping)
+    try:
+        with pytest.raises(leadline.LeadlineError, match=r"Cannot use the database postgresql://quant@.*--resume"):
+            leadline.tune(bars, tmp_path, storage=postgres, **options)
+    finally:
+        postgres_server.start()
+    assert leadline.tune(bars, tmp_path, storage=postgres, resume=True, **options)["history"] == whole["history"]
+    assert len(ran) == len(set(ran))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            f"--storage postgresql://me:{PASSWORD}@127.0.0.1:PORT/db",
+            "Cannot use the database postgresql://me@127.0.0.1",
+        ),
+        (f"--storage postgresql://127.0.0.1:PORT/db?password={PASSWORD}", "Cannot use the database"),
+        (f"--storage postgresql://me:{PASSWORD}@127.0.0.1:port/db", "cannot make sense of the URL"),
+        (f"--storage mysql://me:{PASSWORD}@127.0.0.1/db", "--storage takes a file"),
+        (f"postgresql://me:{PASSWORD}@127.0.0.1/db", "me:***@"),
+        ("--name mine", "--storage"),
+        ("--objective auc", "makes none"),
+        ("--sampler swarm --set tune.batch=2", "the population"),
+        ("--set tune.default_space=false", "Nothing is left to search"),
+        ("--ray 127.0.0.1:PORT", "Cannot reach the Ray cluster"),
+    ],
+)
+def test_mistake_exits_with_2_and_writes_nothing(cli, bars_file, tmp_path, arguments, message):
+    own = arguments.replace("PORT", str(free_port())).split()
+    status, _, error = cli("tune", bars_file, "-o", tmp_path, "--strategy", "momentum", *own)
+    assert (status, message in error, PASSWORD in error) == (2, True, False), error
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "extra"),
+    [
+        ("tune x -o y", "optuna", "tune"),
+        ("validate x -o y --ray 127.0.0.1:1", "ray", "cluster"),
+        ("models list", "mlflow", "registry"),
+    ],
+)
+def test_missing_extra_gives_the_install_command(cli, monkeypatch, command, module, extra):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *more: None if name == module else find(name, *more))
+    status, _, error = cli(*command.split())
+    assert (status, f"pip install '.[{extra}]'" in error) == (2, True)
