@@ -11,13 +11,13 @@ find_package(Threads REQUIRED)
 set(NATIVE src/leadline/native)
 nanobind_add_module(_core NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/bind_books.cpp ${NATIVE}/bind_data.cpp
                     ${NATIVE}/bind_feeds.cpp ${NATIVE}/bind_nn.cpp ${NATIVE}/bind_sim.cpp ${NATIVE}/bind_stages.cpp
-                    ${NATIVE}/bind_stream.cpp ${NATIVE}/bind_environment.cpp)
+                    ${NATIVE}/bind_stream.cpp ${NATIVE}/bind_environment.cpp ${NATIVE}/bind_plasticity.cpp)
 target_link_libraries(_core PRIVATE Threads::Threads)
 target_include_directories(_core SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 
 # With contraction off, every instruction set rounds alike. Ignoring floating-point traps lets clamps
-# vectorise and, unlike fast-math, leaves NaN and the order of sums alone.
-target_compile_options(_core PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-trapping-math)
+# vectorise and, unlike fast-math, leaves NaN and the order of sums alone. These come after any CXXFLAGS, and win.
+target_compile_options(_core PRIVATE -O3 -Wall -Wextra -fno-fast-math -ffp-contract=off -fno-trapping-math)
 
 option(LEADLINE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 if(LEADLINE_SANITIZE)

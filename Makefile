@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(wildcard src/leadline/native/*.[hc]pp src/leadline/native/sim/*)
+NATIVE := $(wildcard src/leadline/native/*.[hc]pp src/leadline/native/*.cu src/leadline/native/sim/*)
 READY := .venv/.ready
 # The tests' tensors are small, so a process a core beats threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rfEs
@@ -42,7 +42,7 @@ sanitize: $(READY)
 		--config-settings cmake.define.LEADLINE_SANITIZE=ON --config-settings install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/sanitized.py build/sanitize \
-		tests/data tests/native tests/nn tests/sim tests/forecast/live tests/agents/test_environment.py \
+		tests/data tests/native tests/nn tests/plasticity tests/sim tests/forecast/live tests/agents/test_environment.py \
 		-k "not interpreter and not compile and not million"
 
 # The vendor's client pins an older databento-dbn, and hftbacktest an older NumPy, so each gets a folder of its own.
@@ -52,8 +52,11 @@ bench: $(READY)
 	PYTHONPATH=build/peer $(BIN)/python benchmarks/read_dbn.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/live.py
+	$(BIN)/python benchmarks/plasticity.py
+	$(BIN)/python benchmarks/verdicts.py
 	$(PYTHON) -m venv build/hftbacktest && build/hftbacktest/bin/python -m pip install --quiet hftbacktest==2.4.4
 	$(BIN)/python benchmarks/simulate.py --peer build/hftbacktest/bin/python
+	$(BIN)/python benchmarks/plasticity.py --device cuda
 	$(BIN)/python benchmarks/train_step.py
 	$(BIN)/python benchmarks/simulate.py --device cuda
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/sb3 stable-baselines3

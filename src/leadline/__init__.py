@@ -5,7 +5,7 @@
     table = model.predict(market)
     result = leadline.backtest(market, model)
 
-The names below are the public interface. Submodules are private, and may change.
+The names below and `leadline.plasticity` are the public interface. Other submodules are private, and may change.
 """
 
 from importlib import import_module
@@ -76,6 +76,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
+    if name == "plasticity":
+        return import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

@@ -13,15 +13,13 @@ from simulating import NO_RULES, SELL, bids_market, book_market, rough_market, r
 import leadline
 from leadline import LeadlineError
 from leadline.agents.config import RewardConfig
-from leadline.agents.environment import SOURCE, Course, Episodes, TradingEnv
+from leadline.agents.environment import Course, Episodes, TradingEnv
 from leadline.agents.observations import ACCOUNT_INPUTS, Observer
 from leadline.data.synthetic import synthetic_market
-from leadline.runtime.nvrtc import build as build_kernel
 from leadline.runtime.settings import build
 from leadline.sim.accounts import Cpu, Team
 from leadline.sim.config import BacktestConfig
 from leadline.sim.contract import Contract
-from leadline.sim.gpu import view_macros
 from leadline.sim.replay import Tape, replay
 from leadline.sim.terms import Setup, net_pnl
 
@@ -88,11 +86,6 @@ def test_gpu_equals_cpu_to_the_bit(kind):
         worlds[0].env.step(actions), worlds[1].env.step(actions.cuda())
         for name in "accounts", "lanes", "observation", "last_observation", "outcome", "scripted":
             assert torch.equal(worlds[0].env.state()[name], worlds[1].env.state()[name].cpu()), name
-
-
-@pytest.mark.parametrize(("arch", "width"), [("sm_80", 5), ("sm_90", 40)])
-def test_kernel_compiles(arch, width):
-    assert build_kernel(SOURCE, arch, view_macros(torch.zeros(1, width).int())).code.startswith(b"\x7fELF")
 
 
 ROOMY = NO_RULES | {"risk.position_limit": 8}

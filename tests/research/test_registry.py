@@ -135,7 +135,10 @@ try:
 finally:
     import mlflow
     url = "sqlite:///" + os.environ["LEADLINE_REGISTRY"]
-    best = mlflow.MlflowClient(url, url).get_model_version_by_alias("first", "best")
+    client = mlflow.MlflowClient(url, url)
+    best = client.get_model_version_by_alias("first", "best")
+    client.set_model_version_tag("first", "1", "data.source", "added with MLflow")
+    leadline.load("models:/first@best", device="cpu")
     print(os.environ["MLFLOW_DISABLE_TELEMETRY"], best.tags["kind"])
 """
     plain = {

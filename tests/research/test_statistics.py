@@ -111,3 +111,9 @@ def test_regimes_add_up_and_know_nothing_of_their_own_sample():
     assert before[0]["t_statistic"] < -8
     assert before[2]["t_statistic"] > 8
     assert found["time_of_day"][1]["regime"] == "03:00 to 06:00"
+
+
+def test_seeds_together_never_score_better_than_the_best_of_them():
+    by_seed = np.random.default_rng(0).normal(0.02, 1, (9, 2500))
+    assert deflation(by_seed.mean(0), 1)["deflated_sharpe"] > 0.95
+    assert deflation(by_seed, 1)["deflated_sharpe"] < 0.95

@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import optuna
 import pytest
-from researching import AGENT, MOMENTUM, NETWORK, count_jobs, flags, read_metrics, start
+from researching import AGENT, FEES, MOMENTUM, NETWORK, count_jobs, flags, read_metrics, start
 from servers import PASSWORD, free_port, wait_for
 
 import leadline
 from leadline.data.market import iso
-from leadline.research import jobs
+from leadline.research import jobs, subject
 from leadline.research.database import Database
 from leadline.research.study import open_store
+from leadline.runtime.settings import SECTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
 
@@ -50,7 +51,8 @@ def test_study_writes_settings_that_validate_counts_and_tests_on_later_events(cl
 
 
 def test_best_settings_of_a_forecaster_serve_train_and_backtest_too(cli, bars_file, tmp_path):
-    assert cli("tune", bars_file, "-o", tmp_path / "study", "--trials", 2, "--folds", 1, *flags(NETWORK))[0] == 0
+    given = flags(NETWORK | {"costs.latency": "5ms"})
+    assert cli("tune", bars_file, "-o", tmp_path / "study", "--trials", 2, "--folds", 1, *given)[0] == 0
     best = "--config", tmp_path / "study" / "best.toml"
     status, _, notes = cli("train", bars_file, "-o", tmp_path / "run", *best)
     assert (status, "were tuned" in notes) == (0, False)
@@ -58,7 +60,14 @@ def test_best_settings_of_a_forecaster_serve_train_and_backtest_too(cli, bars_fi
     assert "Unknown setting" in cli("train", bars_file, "-o", tmp_path / "typo", *best, "--set", "modle.width=4")[2]
     assert cli("backtest", bars_file, "-o", tmp_path / "traded", "--run", tmp_path / "run", *best)[0] == 0
     assert read_metrics(tmp_path / "traded")["costs"]["taker_fee"] == 0.01
-    assert tomllib.loads((tmp_path / "run" / "config.toml").read_text())["tuned"]["trials"] == 2
+    stored = tomllib.loads((tmp_path / "run" / "config.toml").read_text())
+    assert (stored["tuned"]["trials"], stored["score"]["latency"]) == (2, "5ms")
+    best[1].write_text(best[1].read_text().replace("[model]", "[modle]"))
+    assert "Unknown setting" in cli("train", bars_file, "-o", tmp_path / "typo", *best)[2]
+
+
+def test_sections_that_tuned_settings_may_have_are_those_of_the_commands():
+    assert {name for own in subject._CONFIGS.values() for name in own.model_fields} == SECTIONS
 
 
 @pytest.mark.parametrize(
@@ -111,6 +120,7 @@ def test_study_resumes_after_a_kill_and_grows_on_request(bars_file, tmp_path, cl
     for change, message in (
         ("costs.taker_fee=0", "cannot resume with costs"),
         ("space.strategy.band.high=9", "another search space"),
+        ("tune.trials=63", "already begun 64 trials"),
     ):
         assert message in cli("tune", bars_file, "-o", out, "--resume", "--set", change)[2]
     assert read_metrics(out)["trials"] == 64
@@ -148,6 +158,54 @@ def test_mistake_in_the_starting_settings_stops_the_study_and_leaves_the_folder_
     with pytest.raises(leadline.LeadlineError, match="too few events"):
         leadline.tune(bars, tmp_path, device="cpu", settings=NETWORK | {"train.horizons": 5000})
     assert leadline.tune(bars, tmp_path, trials=1, settings=MOMENTUM)["complete"] == 1
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_force_keeps_a_finished_study_until_a_job_is_done(bars, tmp_path, named):
+    options = {"trials": 2, "device": "cpu", "storage": tmp_path / "all.db" if named else None}
+    first = leadline.tune(bars, out := tmp_path / "study", settings=MOMENTUM, **options)
+    with pytest.raises(leadline.LeadlineError, match="too few events"):
+        leadline.tune(bars, out, force=True, settings=NETWORK | {"train.horizons": 5000}, **options)
+    assert read_metrics(out) == first == leadline.tune(bars, out, resume=True, **options)
+
+
+def test_trial_0_has_the_given_list_and_a_choice_that_is_refused_fails_only_its_trial(bars):
+    def first(**changes):
+        settings = FEES | {"model.name": "logistic", "tune.default_space": False, "train.horizons": 3} | changes
+        return leadline.tune(bars, trials=4, folds=1, device="cpu", settings=settings)["history"][0]
+
+    assert first(space={"train.horizons": ["2", "3"]})["settings"] == {"train.horizons": "3"}
+    assert "too few events" in first(space={"train.horizons": ["5000", "2"]})["failure"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"agent.algo": "ppo"}, "dqn.atoms"),
+        ({"model.name": "logistic"}, "model.width"),
+        ({"tune.objective": "auc"}, "strategy.threshold"),
+    ],
+)
+def test_setting_that_cannot_change_the_objective_is_not_searched(bars, settings, name):
+    with pytest.raises(leadline.LeadlineError, match="cannot be searched"):
+        leadline.tune(bars, device="cpu", settings=FEES | settings | {"space": {name: [8, 16]}})
+
+
+def test_study_killed_between_two_values_of_a_trial_draws_the_same(bars, tmp_path, monkeypatch):
+    options, stopped = {"trials": 16, "folds": 1, "settings": MOMENTUM}, set()
+    whole, suggest = leadline.tune(bars, **options), optuna.Trial.suggest_int
+
+    def stopping(trial, *given, **more):
+        if trial.number in {2, 13} - stopped:
+            stopped.add(trial.number)
+            raise KeyboardInterrupt
+        return suggest(trial, *given, **more)
+
+    monkeypatch.setattr(optuna.Trial, "suggest_int", stopping)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            leadline.tune(bars, tmp_path, resume=True, **options)
+    assert leadline.tune(bars, tmp_path, resume=True, **options) == whole
 
 
 def test_study_in_postgres_equals_sqlites_moves_between_folders_and_hides_the_password(
@@ -208,6 +266,11 @@ def test_database_that_goes_away_is_an_error_and_finished_jobs_are_kept(
         (f"--storage postgresql://me:{PASSWORD}@127.0.0.1:port/db", "cannot make sense of the URL"),
         (f"--storage mysql://me:{PASSWORD}@127.0.0.1/db", "--storage takes a file"),
         (f"postgresql://me:{PASSWORD}@127.0.0.1/db", "me:***@"),
+        (f"--storage postgresql://127.0.0.1:PORT/db?Password={PASSWORD}", "Cannot use the database"),
+        ("--storage postgresql://127.0.0.1:PORT/db?application_name=me@127.0.0.1", "Write @ as %40"),
+        ("--storage postgresql://127.0.0.1/db?port=abc", "cannot make sense of the URL"),
+        ("--storage OUT/study.db", "the folder's own files"),
+        ("--set risk.flat_at_end=false", "must pay for closing"),
         ("--name mine", "--storage"),
         ("--objective auc", "makes none"),
         ("--sampler swarm --set tune.batch=2", "the population"),
@@ -216,10 +279,15 @@ def test_database_that_goes_away_is_an_error_and_finished_jobs_are_kept(
     ],
 )
 def test_mistake_exits_with_2_and_writes_nothing(cli, bars_file, tmp_path, arguments, message):
-    own = arguments.replace("PORT", str(free_port())).split()
+    own = arguments.replace("PORT", str(free_port())).replace("OUT", str(tmp_path)).split()
     status, _, error = cli("tune", bars_file, "-o", tmp_path, "--strategy", "momentum", *own)
     assert (status, message in error, PASSWORD in error) == (2, True, False), error
     assert not list(tmp_path.iterdir())
+
+
+def test_url_in_the_wrong_place_is_repeated_without_its_password(cli):
+    status, _, error = cli("doctor", f"postgresql://me:{PASSWORD}@127.0.0.1/db")
+    assert (status, "me:***@" in error, PASSWORD in error) == (2, True, False)
 
 
 @pytest.mark.parametrize(

@@ -63,8 +63,14 @@ def test_headline_is_the_mean_of_seeds_that_differ(bars):
     assert [own["seed"] for own in metrics["seeds"]] == [7, 8, 9]
     assert len(set(nets)) == 3
     assert metrics["net_pnl"] == pytest.approx(np.mean(nets))
+    assert metrics["t_statistic"] == pytest.approx(np.mean([own["t_statistic"] for own in metrics["seeds"]]))
     assert (metrics["trials"], metrics["overfitting_among"], metrics["verdict"]) == (10, "seeds", "no edge")
     assert 0 <= metrics["overfitting"] <= 1
+
+
+def test_settings_that_a_validation_never_reads_are_named(bars):
+    with pytest.warns(leadline.LeadlineWarning, match=r"no effect on a validation .*: walk.embargo, tune.trials"):
+        leadline.validate(bars, settings=MOMENTUM | {"walk.embargo": 5, "tune.trials": 3})
 
 
 @pytest.mark.parametrize("algo", ["dqn", "ppo", "iql", "transformer"])

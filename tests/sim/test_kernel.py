@@ -1,35 +1,27 @@
-"""The GPU kernel compiles without a GPU, and the native boundary refuses what would crash it."""
+"""Every backtest has a declared kernel, and the native boundary refuses what would crash it."""
+
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from simulating import bids_market, terms_for
 
-from leadline import LeadlineError
-from leadline.runtime.nvrtc import build
+from leadline.runtime.kernels.recipes import ALL, SIMULATOR
 from leadline.sim.accounts import Accounts, Cpu, Team
-from leadline.sim.codes import ACCOUNT
-from leadline.sim.gpu import SOURCE, macros
+from leadline.sim.codes import ACCOUNT, STRATEGIES
+from leadline.sim.gpu import recipe_for
 from leadline.sim.replay import Tape
 
 
-@pytest.mark.parametrize(("arch", "on"), [("sm_80", True), ("sm_90", False)])
-def test_kernel_compiles(arch, on):
-    assert build(
-        SOURCE,
-        arch,
-        macros(
-            torch.zeros(1, 5).long() if on else torch.zeros(1, 40).int(),
-            file=on,
-            members=on,
-            only_strategy=None if on else 1,
-        ),
-    ).code.startswith(b"\x7fELF")
-
-
-def test_kernel_that_does_not_compile_is_an_error():
-    with pytest.raises(LeadlineError, match="Cannot build the GPU kernel"):
-        build(SOURCE, "sm_90", ())
+def test_kernels_that_backtests_ask_for_are_those_built_ahead_of_time():
+    markets = [torch.zeros(1, width, dtype=kind) for width in (5, 40) for kind in (torch.int32, torch.int64)]
+    teams = (False, False), (True, False), (False, True)
+    asked = {
+        recipe_for(values, file=file, members=members, only_strategy=only)
+        for values, (file, members), only in product(markets, teams, (None, *range(len(STRATEGIES))))
+    }
+    assert asked == {own for own in ALL if own.source == SIMULATOR.source}
 
 
 @pytest.mark.parametrize(("field", "value"), [("working", 6), ("working", 1), ("used_levels", 21), ("in_segment", 1)])

@@ -15,13 +15,13 @@ from leadline.agents.vector import Transition
 from leadline.data.market import Ints, Market
 from leadline.forecast.inference import Floats
 from leadline.native import _core
-from leadline.runtime.nvrtc import load_kernel
+from leadline.runtime.kernels.launching import load_kernel
+from leadline.runtime.kernels.recipes import ENVIRONMENT
 from leadline.runtime.signals import Bus, Slot
 from leadline.sim.accounts import Team
 from leadline.sim.codes import ACCOUNT, JOB, NEVER, ORDER, STRATEGIES, USED, Records, words
 from leadline.sim.gpu import BLOCK, addresses, view_macros
 
-SOURCE = "sim/environment.cu"
 LANE, RULES, ARENA = map(np.dtype, _core.environment_types())
 BRANCHES = {
     "direction": ("short", "hold", "long", "flat"),
@@ -204,5 +204,5 @@ class TradingEnv:
             return lambda: _core.step_lanes(**arrays, tick_nanos=self._tick_nanos)
         sizes = {"rows": len(job["ts"]), "count": count, "slots": _core.STRATEGY_SLOTS, "tick_nanos": self._tick_nanos}
         structures = [addresses(kind, dict.fromkeys(JOB.names or (), 0) | job | sizes, device) for kind in (JOB, ARENA)]
-        kernel = load_kernel(device, SOURCE, "step_lanes", view_macros(job["values"]))
+        kernel = load_kernel(device, ENVIRONMENT.variant(**view_macros(job["values"])), "step_lanes")
         return lambda: kernel.launch(count, BLOCK, *structures)

@@ -23,11 +23,16 @@ _READ_BY = {
 }
 
 
+def unread_by(on: set[str]) -> tuple[str, ...]:
+    """How the names of the settings start that none of these learners and components reads."""
+    return tuple(start for start, readers in _READ_BY.items() if on.isdisjoint(readers))
+
+
 def _idle_settings(config: AgentConfig) -> list[str]:
     on, usual = {config.agent.algo, *config.agent.components}, as_mapping(AgentConfig())
     given = [name for name, value in as_mapping(config).items() if value != usual[name] and not name.endswith(".batch")]
     overruled = ("dqn.low", "dqn.high") * ("adaptive" in on) + ("offline.noise",) * bool(config.offline.logs)
-    unread = tuple(start for start, readers in _READ_BY.items() if on.isdisjoint(readers))
+    unread = unread_by(on)
     looks_back = (
         config.agent.history == 1
         or on & {"ssm", "attention", "transformer"}

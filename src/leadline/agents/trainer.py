@@ -139,6 +139,7 @@ class Trainer:
         rows, self._rows = self._rows, []
         if folder:
             folder.take_over()
+            folder.record_kernels()
             self._log = self._log or SignalLog(folder, history.log_bytes, rows[0]["step"], (), self._config.tensorboard)
             self._log.append(rows)
             history.log_bytes = self._log.size

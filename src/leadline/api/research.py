@@ -1,14 +1,11 @@
 """Validation and tuning."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from leadline.api.arguments import Moment, PathLike, folder_of
 from leadline.data.market import Market
 from leadline.runtime.settings import merge
-
-if TYPE_CHECKING:
-    pass
 
 
 def validate(
@@ -85,4 +82,4 @@ def tune(
     own = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
     given, folder = merge(config, settings, named, {"tune": own}), folder_of("out", out)
     request = Request.checked(tuning.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force)
-    return tuning.tune(market, request, tuning.Home.checked(request, storage, name))
+    return tuning.tune(market, request, tuning.checked_home(request, storage, name))

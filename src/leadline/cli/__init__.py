@@ -5,12 +5,26 @@ import warnings
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import leadline
-from leadline.cli import agents, data, doctor, forecast, models, research, runs, trading
-from leadline.runtime.errors import LeadlineError, LeadlineWarning
+from leadline.cli import agents, data, doctor, forecast, kernels, models, plasticity, research, runs, trading
+from leadline.runtime.errors import LeadlineError, LeadlineWarning, without_passwords
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    """Typer's own errors repeat arguments too."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = without_passwords(message)
+            raise
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     forecast.demo,
     data.inspect,
@@ -26,10 +40,12 @@ for command in (
     runs.compare,
     runs.blend,
     doctor.doctor,
+    plasticity.plasticity,
 ):
     app.command()(command)
 app.add_typer(agents.app, name="agent")
 app.add_typer(models.app, name="models")
+app.add_typer(kernels.app, name="kernels")
 
 
 def _print_version(asked: bool) -> None:

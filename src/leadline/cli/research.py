@@ -105,7 +105,7 @@ def tune(
 
     folder, given = RunFolder(out), _with_flags(given, components, warm)
     request = Request.checked(tuning.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force)
-    home = tuning.Home.checked(request, storage, name)
+    home = tuning.checked_home(request, storage, name)
     metrics = tuning.tune(read_market(files, request.subject.config), request, home)
     if as_json:
         print_json(metrics)

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import platformdirs
 
 from leadline.data import store
 from leadline.data.config import CacheConfig
@@ -26,6 +25,7 @@ from leadline.data.market import NANO, Market, iso
 from leadline.native import _core
 from leadline.runtime.console import format_bytes, note
 from leadline.runtime.errors import LeadlineError, warn
+from leadline.runtime.files import cache_folder
 from leadline.runtime.settings import size_bytes
 
 _DEFAULT_MAX_SIZE = "200GB"
@@ -58,9 +58,8 @@ def make_key(*facts: object) -> str:
 
 class Cache:
     def __init__(self, config: CacheConfig) -> None:
-        chosen = config.dir or os.environ.get("LEADLINE_CACHE_DIR")
-        self._chosen = bool(chosen)
-        self.folder = Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("leadline")
+        self._chosen = bool(config.dir or os.environ.get("LEADLINE_CACHE_DIR"))
+        self.folder = config.dir.expanduser() if config.dir else cache_folder()
         try:
             self.max_bytes = size_bytes(config.max_size or os.environ.get("LEADLINE_CACHE_SIZE") or _DEFAULT_MAX_SIZE)
         except ValueError as error:

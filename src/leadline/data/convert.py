@@ -1,6 +1,5 @@
 """Converting opened files into a stored market: survey, choose, decode in parallel, and form events in order."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -25,16 +24,13 @@ from leadline.data.readers.survey import Extent, survey
 from leadline.data.store import Events, MarketWriter
 from leadline.data.tally import Tally
 from leadline.runtime.console import progress
+from leadline.runtime.cores import core_count
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.settings import duration_ns
 
 _BOOK_FEEDS = {"records": databento.updates, "lobster": lobster_feed.updates, "diffs": diffs.updates}
 _PEAK_EVENT_BYTES = {"book": 340, "bars": 150}
 _QUIET_BYTES = 20 << 20  # inputs smaller than this convert in a moment, and need no progress bar
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def worker_count(config: DataConfig) -> int:

@@ -25,7 +25,7 @@ from leadline.forecast.seen import seen_events
 from leadline.forecast.stored import SIGNALS
 from leadline.forecast.trainer import History
 from leadline.report.forecast import forecast_report
-from leadline.runtime.files import as_json, write_text
+from leadline.runtime.files import write_text
 from leadline.runtime.run_folder import RunFolder, save_tensors
 from leadline.runtime.settings import duration_ns
 
@@ -123,5 +123,4 @@ def save_run(folder: RunFolder, model: Model, signals: Mapping[str, Tensor], met
     if not folder.signals.exists():
         write_text(folder.signals, "")
     save_tensors(folder.model, model.state_dict() | {SIGNALS + name: own for name, own in signals.items()}, {})
-    write_text(folder.report, forecast_report(metrics, folder.read_signals()))
-    write_text(folder.metrics, as_json(metrics))
+    folder.finish(forecast_report(metrics, folder.read_signals()), metrics)

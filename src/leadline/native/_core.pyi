@@ -134,3 +134,12 @@ def simulate(**job: Any) -> None:
 def environment_types() -> tuple[list[Any], ...]: ...
 def step_lanes(**job: Any) -> None:
     """The arguments are the arrays of `Arena` in sim/environment.hpp, those of `Job` that it reads, and the tick."""
+
+class DefaultFloats:
+    """Within it, this thread rounds to nearest and keeps subnormals."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *problem: object) -> None: ...
+
+def plasticity(**job: Any) -> None:
+    """The arguments are `Job`'s arrays in plasticity.hpp, and `threads`."""

@@ -39,6 +39,7 @@ void bind_data(nb::module_& module);
 void bind_environment(nb::module_& module);
 void bind_feeds(nb::module_& module);
 void bind_nn(nb::module_& module);
+void bind_plasticity(nb::module_& module);
 void bind_sim(nb::module_& module);
 void bind_stages(nb::module_& module);
 void bind_stream(nb::module_& module);

@@ -6,6 +6,7 @@ NB_MODULE(_core, module) {
   bind_books(module);
   bind_data(module);
   bind_nn(module);
+  bind_plasticity(module);
   bind_feeds(module);
   bind_sim(module);
   bind_environment(module);

@@ -37,7 +37,7 @@ class Database:
         if re.fullmatch(r"postgres(ql)?(\+psycopg2?)?", scheme) and marked:
             return cls._on_server(flag, rest)
         path = rest[1:] if scheme == "sqlite" and rest.startswith("/") else text
-        if not path or re.search(r":/|password=|:.*@", path) or path == ":memory:":
+        if not path or re.search(r"(?i):/|password=|:.*@", path) or path == ":memory:":
             raise LeadlineError(f"{flag} takes {_FORMS}.")
         return cls.at(Path(path).expanduser())
 
@@ -47,13 +47,18 @@ class Database:
 
     @classmethod
     def _on_server(cls, flag: str, rest: str) -> "Database":
-        in_query = r"(?<=[?&])((?:ssl)?password)=([^&]*)&?"
-        secrets = {name: unquote(value) for name, value in re.findall(in_query, rest)}
+        in_query = r"(?i)(?<=[?&])((?:ssl)?password)=([^&]*)&?"
+        secrets = {name.lower(): unquote(value) for name, value in re.findall(in_query, rest)}
         # The last @ ends the password, which people often leave unescaped.
         login, at, place = re.sub(in_query, "", rest).rpartition("@")
+        if re.search(r"\?\w+=", login):
+            raise LeadlineError(
+                f"{flag}: it is unclear which part of the URL is the host. Write @ as %40, and ? as %3F."
+            )
         user, _, password = login.partition(":")
         try:
             url = sqlalchemy.make_url(f"postgresql+psycopg://{user}{at}{place}")
+            url.get_dialect()().create_connect_args(url)
         except (SQLAlchemyError, ValueError):
             raise LeadlineError(f"{flag}: cannot make sense of the URL. It takes {_FORMS}.") from None
         return cls(url, secrets | ({"password": unquote(password)} if password else {}))

@@ -16,6 +16,7 @@ from leadline.research.folds import Fold
 from leadline.research.subject import READING, Subject
 from leadline.runtime.console import silenced
 from leadline.runtime.errors import LeadlineError, LeadlineWarning, TrainingError
+from leadline.runtime.kernels.usage import Usage
 from leadline.sim.config import BacktestConfig
 from leadline.sim.contract import Reals
 from leadline.sim.trial import baselines, fills_table
@@ -73,6 +74,7 @@ def attempt(market: Market, job: Job, device: str) -> Outcome:
 
 def _run(view: Market, job: Job, device: str) -> Result:
     subject, models, facts, lasting = job.subject, [], dict[str, Any](), b""
+    usage = Usage()
     with ExitStack() as stack:
         stack.enter_context(silenced())
         caught = stack.enter_context(warnings.catch_warnings(record=True))
@@ -89,5 +91,6 @@ def _run(view: Market, job: Job, device: str) -> Result:
         if job.in_full:
             facts["baselines"] = baselines(planned.trial, played)
     facts["notices"] = [str(own.message) for own in caught if own.category is LeadlineWarning] + metrics["notices"]
+    facts["kernels"] = usage.receipts()
     fills = fills_table(played.fills, played.fees, planned.trial.setup) if job.in_full else None
     return Result(played.curves.ts, np.diff(played.curves.profit, prepend=0), facts, fills, lasting)

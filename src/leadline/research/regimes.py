@@ -16,7 +16,7 @@ _HOUR_NS = 3600 * NANO
 _MOST_HOURS = 8  # with more, they go in threes
 
 
-def by_regime(market: Market, ts: Ints, changes: Reals) -> dict[str, list[dict[str, Any]]]:
+def by_regime(market: Market, ts: Ints, by_seed: Reals) -> dict[str, list[dict[str, Any]]]:
     """Volatility and trend come from running means of the mid's moves over earlier samples alone."""
     events = np.searchsorted(market.ts, ts, "right") - 1
     segments, mids = np.searchsorted(market.segment_starts, events, "right"), market.mid_half_ticks(events)
@@ -34,16 +34,17 @@ def by_regime(market: Market, ts: Ints, changes: Reals) -> dict[str, list[dict[s
     times = [f"{hour:02}:00 to {hour + span:02}:00" for hour in range(0, 24, span)]
     thirds = np.searchsorted(np.quantile(variance, [1 / 3, 2 / 3]), variance)
     return {
-        "volatility": _rows(("low", "middle", "high"), thirds, changes),
-        "trend": _rows(("falling", "sideways", "rising"), trend.astype(np.int64) + 1, changes),
-        "time_of_day": _rows(times, hours // span, changes),
+        "volatility": _rows(("low", "middle", "high"), thirds, by_seed),
+        "trend": _rows(("falling", "sideways", "rising"), trend.astype(np.int64) + 1, by_seed),
+        "time_of_day": _rows(times, hours // span, by_seed),
     }
 
 
-def _rows(names: Sequence[str], classes: Ints, changes: Reals) -> list[dict[str, Any]]:
-    groups = {name: changes[classes == index] for index, name in enumerate(names)}
+def _rows(names: Sequence[str], classes: Ints, by_seed: Reals) -> list[dict[str, Any]]:
+    groups = {name: np.atleast_2d(by_seed)[:, classes == index] for index, name in enumerate(names)}
     return [
-        {"regime": name, "samples": len(own), "net_pnl": round(float(own.sum()), 9), "t_statistic": t_statistic(own)}
+        {"regime": name, "samples": own.shape[1], "net_pnl": round(float(own.mean(0).sum()), 9)}
+        | {"t_statistic": t_statistic(own)}
         for name, own in groups.items()
-        if len(own)
+        if own.size
     ]

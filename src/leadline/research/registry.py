@@ -158,10 +158,18 @@ def _tags(folder: RunFolder) -> dict[str, str]:
     return {name: str(own) for name, own in plain.items()} | tags
 
 
+def _tag_value(text: str) -> Any:
+    """A tag that was added with MLflow's own tools need not be JSON."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
 def _described(version: Any, aliases: dict[str, Any]) -> Version:
     tags: dict[str, str] = version.tags
     config, metrics, data = (
-        {name.removeprefix(group): json.loads(own) for name, own in sorted(tags.items()) if name.startswith(group)}
+        {name.removeprefix(group): _tag_value(own) for name, own in sorted(tags.items()) if name.startswith(group)}
         for group in ("config.", "metrics.", "data.")
     )
     created = datetime.datetime.fromtimestamp(version.creation_timestamp // 1000, datetime.UTC)
@@ -177,6 +185,6 @@ def _described(version: Any, aliases: dict[str, Any]) -> Version:
         "metrics": metrics,
         "data": {
             "events_sha256": data.pop("events_sha256"),
-            "files": [data[f"file_{n + 1}"] for n in range(len(data))],
+            "files": [data[f"file_{n + 1}"] for n in range(len(data)) if f"file_{n + 1}" in data],
         },
     }

@@ -12,7 +12,7 @@ from leadline.research.subject import READING, Subject
 from leadline.research.workers import Place
 from leadline.runtime import settings
 from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.extras import require_extra
 from leadline.runtime.run_folder import RunFolder
 from leadline.sim.config import BacktestConfig
@@ -57,6 +57,13 @@ class Request:
             subject, space, Place.checked(device, workers, ray, learns=subject.kind != "script"), folder, resume, force
         )
 
+    def warn_of_idle(self, work: str, *starts: str) -> None:
+        """Of given settings whose names start with one of `starts`, or that the subject never reads."""
+        unread = starts + ("walk.window", "walk.embargo") * (self.subject.kind == "script")
+        given = *self.subject.given, *(SPACE + name for name in self.space)
+        if idle := [name for name in given if name.startswith(unread)]:
+            warn(f"These settings have no effect on a {work} of {self.subject.name}: {', '.join(idle)}.")
+
 
 def require_tuning() -> None:
     require_extra("tune", "Tuning", "optuna", "cmaes", "sqlalchemy", "psycopg")
@@ -78,7 +85,9 @@ def identity(market: Market, subject: Subject) -> dict[str, Any]:
     terms = [instrument.tick_nanos, instrument.lot_nanos, instrument.multiplier]
     return {
         "data": {"symbol": market.symbol, "files": files, "events_sha256": events_digest(market), "terms": terms},
-        "settings": {name: value for name, value in subject.settings.items() if not name.startswith(READING)},
+        "settings": {
+            name: own for name, own in subject.settings.items() if not name.startswith((*READING, "tune.trials"))
+        },
     }
 
 
@@ -95,7 +104,7 @@ def require_same(where: str, before: Mapping[str, Any], now: Mapping[str, Any], 
 
 
 @contextmanager
-def resumable(is_kept: Callable[[], bool]) -> Iterator[None]:
+def resumable(folder: RunFolder | None, is_kept: Callable[[], bool]) -> Iterator[None]:
     """If the work stops, and `is_kept()` says that some is finished, tell the user."""
     advice = "Finished work is kept: repeat the command with --resume."
     try:
@@ -107,4 +116,6 @@ def resumable(is_kept: Callable[[], bool]) -> Iterator[None]:
     except KeyboardInterrupt:
         if is_kept():
             note(f"Stopped. {advice}")
+        elif folder and folder.metrics.exists():
+            note(f"Stopped before any job was done. {folder.path} still holds the earlier run.")
         raise

@@ -23,9 +23,29 @@ _INERTIA, _PULL = 0.7298, 1.49618
 _FIRST_STEP = 0.25  # CMA-ES's, as a share of each range
 
 
-def tpe(seed: int, number: int) -> BaseSampler:
-    """For one trial. It steers clear of those that are still running."""
-    return TPESampler(seed=int(np.random.SeedSequence([seed, number]).generate_state(1)[0]), constant_liar=True)
+class Tpe(TPESampler):
+    """For one trial. It steers clear of those that are still running.
+
+    Each draw starts from a seed of its own, so a trial that was killed with half of its values gets the same others.
+    """
+
+    def __init__(self, seed: int, number: int) -> None:
+        super().__init__(constant_liar=True)
+        self._entropy = seed, number
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        return self._seeded("").sample_relative(study, trial, search_space)
+
+    def sample_independent(
+        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        return self._seeded(param_name).sample_independent(study, trial, param_name, param_distribution)
+
+    def _seeded(self, name: str) -> TPESampler:
+        seed = np.random.SeedSequence([*self._entropy, *name.encode()]).generate_state(1)[0]
+        return TPESampler(seed=int(seed), constant_liar=True)
 
 
 class Population(BaseSampler):

@@ -20,13 +20,10 @@ from leadline.research.verdict import notices_of
 from leadline.research.walk import Walk, Walker
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
+from leadline.sim.contract import Reals
 
 _FIRST_FOLD_BLOCKS = 64
 _POPULATIONS = {"swarm": samplers.Swarm, "cma-es": samplers.CmaEs}
-
-
-class Mistake(LeadlineError):
-    """The starting settings are refused, so the input is at fault and not the search."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +39,10 @@ class Search:
         ranges, start, size = distributions(self.space), starting_point(self.subject, self.space), config.batch_size
         if config.sampler in _POPULATIONS:
             self.study.sampler = _POPULATIONS[config.sampler](ranges, start, size, seed)
-        if not self.study.get_trials(deepcopy=False):
+        if not (count := len(self.study.get_trials(deepcopy=False))):
             self.study.enqueue_trial(start)
+        if count > config.trials:
+            note(f"The study has already begun {count} trials, and they all count. No more will begin.")
         while True:
             begun = [own for own in self.study.get_trials(deepcopy=False) if own.state != TrialState.WAITING]
             running = [own.number for own in begun if own.state == TrialState.RUNNING]
@@ -52,11 +51,10 @@ class Search:
                 return
             trials = []
             for number in numbers:
+                trials.append(self.store.trial(self.study, number) if number < len(begun) else self.study.ask())
                 if config.sampler == "tpe":
-                    self.study.sampler = samplers.tpe(seed, number)
-                trials.append(
-                    _filled(self.store.trial(self.study, number) if number < len(begun) else self.study.ask(), ranges)
-                )
+                    self.study.sampler = samplers.Tpe(seed, number)
+                _fill(trials[-1], ranges)
             # Once one of a batch is complete, the others have passed the pruner before.
             self._batch(trials, prunes=config.prune and all(own.state != TrialState.COMPLETE for own in begun[first:]))
             self.walk.shelf.clear()
@@ -86,18 +84,16 @@ class Search:
         return trial.should_prune()
 
     def _fail(self, trial: optuna.Trial, failure: Failure) -> None:
-        if failure.is_mistake and trial.number == 0:
-            raise Mistake(failure.reason)
         trial.set_user_attr("failure", failure.reason)
         self.study.tell(trial, state=TrialState.FAIL)
         note(f"Trial {trial.number} failed. {failure.reason}")
 
     def _complete(self, trial: optuna.Trial, walker: Walker) -> None:
-        changes, results = walker.changes().mean(0), walker.in_order
+        by_seed, results = walker.changes(), walker.in_order
         facts = {
-            "net_pnl": round(float(changes.sum()), 9),
+            "net_pnl": _net_pnl(by_seed),
             "fills": sum(own.facts["fills"] for own in results) / len(walker.seeds),
-            "blocks": statistics.block_sums(changes),
+            "blocks": statistics.block_sums(by_seed),
             "notices": notices_of(walker),
         }
         trial.set_user_attr("result", facts)
@@ -110,8 +106,11 @@ class Search:
         if objective == "auc":
             scores = [auc for own in walker.in_order for auc in own.facts["auc"].values() if auc is not None]
             return float(np.mean(scores or [0.5]))
-        changes = walker.changes().mean(0)
-        return statistics.t_statistic(changes) if objective == "sharpe" else round(float(changes.sum()), 9)
+        return (statistics.t_statistic if objective == "sharpe" else _net_pnl)(walker.changes())
+
+
+def _net_pnl(by_seed: Reals) -> float:
+    return round(float(by_seed.mean(0).sum()), 9)
 
 
 def _first_fold(walker: Walker) -> list[float]:
@@ -120,7 +119,7 @@ def _first_fold(walker: Walker) -> list[float]:
     return [round(float(own.sum()), 9) for own in np.array_split(changes, _FIRST_FOLD_BLOCKS)]
 
 
-def _filled(trial: optuna.Trial, ranges: dict[str, Any]) -> optuna.Trial:
+def _fill(trial: optuna.Trial, ranges: dict[str, Any]) -> None:
     """A value that the trial already has stays."""
     for name, own in ranges.items():
         if isinstance(own, CategoricalDistribution):
@@ -129,4 +128,3 @@ def _filled(trial: optuna.Trial, ranges: dict[str, Any]) -> optuna.Trial:
             trial.suggest_int(name, own.low, own.high, log=own.log)
         else:
             trial.suggest_float(name, own.low, own.high, log=own.log)
-    return trial

@@ -12,15 +12,19 @@ import safetensors.numpy
 from leadline.research.jobs import Job, Result
 from leadline.runtime.console import note
 from leadline.runtime.files import replacing
+from leadline.runtime.kernels.usage import note_used
 from leadline.runtime.run_folder import FORMAT_VERSION, RunFolder
 
 
 class Shelf:
     def __init__(self, folder: RunFolder | None) -> None:
         self._folder = folder
+        self._in_memory: dict[str, Result] = {}
 
     def get(self, job: Job) -> Result | None:
-        if not self._folder or self._folder.holds_earlier_run or not (path := _place(self._folder, job)).exists():
+        if not self._folder:
+            return self._in_memory.get(job.key)
+        if self._folder.holds_earlier_run or not (path := _place(self._folder, job)).exists():
             return None
         try:
             with safetensors.safe_open(path, "numpy") as file:
@@ -34,8 +38,11 @@ class Shelf:
 
     def put(self, job: Job, result: Result) -> None:
         if not self._folder:
+            self._in_memory[job.key] = result
             return
         self._folder.take_over()
+        note_used(result.facts["kernels"])  # perhaps by a worker
+        self._folder.record_kernels()
         fills = pa.BufferOutputStream()
         if result.fills is not None:
             with pa.ipc.new_stream(fills, result.fills.schema) as writer:
@@ -47,6 +54,7 @@ class Shelf:
             file.write(safetensors.numpy.save({"ts": result.ts, "changes": result.changes, **arrays}, metadata))
 
     def clear(self) -> None:
+        self._in_memory.clear()
         if self._folder:
             for path in *self._folder.jobs.glob("*.safetensors"), *self._folder.jobs.glob(".*.partial"):
                 path.unlink()

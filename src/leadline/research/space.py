@@ -28,7 +28,7 @@ _SEARCHABLE = (
     "components.",
     "offline.",
 )
-_FIXED = *SEEDS.values(), "risk.equity", "strategy.name", "agent.algo"
+_FIXED = *SEEDS.values(), "risk.equity", "risk.flat_at_end", "strategy.name", "agent.algo"
 
 
 def _linear(low: float, high: float) -> Range:
@@ -127,10 +127,25 @@ def _defaults(subject: Subject, kind: Kind) -> Space:
     return space
 
 
+def _idle(subject: Subject, kind: Kind) -> set[str]:
+    """The settings that cannot change the objective."""
+    starts = ("strategy.", "risk.") * (subject.config.tune.objective == "auc")
+    if subject.kind == "agent":
+        from leadline.agents.components.registry import BUILT_IN
+        from leadline.agents.notices import unread_by
+
+        starts += unread_by({subject.settings["agent.algo"], *BUILT_IN})
+    idle = {name for name in subject.settings if name.startswith(starts)}
+    if subject.kind == "forecaster" and not subject.is_random:
+        of_networks = {name for name in subject.settings if name.startswith(("model.", "train.", "controllers."))}
+        idle |= of_networks - {"model.name", "train.horizons"}
+    return idle | unused_settings(subject.strategy, kind, forecasts=subject.kind == "forecaster")
+
+
 def _gathered(subject: Subject, given: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
     """From `section.key` for a list, and `section.key.low` and so on for a range."""
-    idle = unused_settings(subject.strategy, kind, forecasts=subject.kind == "forecaster")
-    known = [name for name in subject.settings if name.startswith(_SEARCHABLE) and name not in (*_FIXED, *idle)]
+    idle = {*_FIXED, *_idle(subject, kind)}
+    known = [name for name in subject.settings if name.startswith(_SEARCHABLE) and name not in idle]
     ranges: dict[str, Any] = {}
     for written, value in given.items():
         key, _, part = written.rpartition(".")
@@ -151,15 +166,17 @@ def _checked(subject: Subject, name: str, given: Any) -> Range:
         raise LeadlineError(f"{where}: {problem}")
     values = [subject.changed({name: own}).settings[name] for own in _tried(given)]
     if not is_range:
-        return list(
-            dict.fromkeys(",".join(map(str, own)) or "none" if isinstance(own, list) else own for own in values)
-        )
+        return list(dict.fromkeys(map(_as_choice, values)))
     (low, high), log = values, str(given.get("log", False)).lower()
     if {type(low), type(high)} - {int, float}:
         raise LeadlineError(f"{where} is not a number, so give a list of choices.")
     if low >= high or log not in ("true", "false") or (log == "true" and low <= 0):
         raise LeadlineError(f"{where}: low must be under high, and log true or false. With log, low must be above 0.")
     return {"low": low, "high": high, "log": log == "true"}
+
+
+def _as_choice(value: Any) -> Any:
+    return ",".join(map(str, value)) or "none" if isinstance(value, list) else value
 
 
 def _tried(own: Range) -> list[Any]:
@@ -190,7 +207,7 @@ def starting_point(subject: Subject, space: Space) -> dict[str, Any]:
     """The settings as they stand, brought into the ranges. One that is not among its choices takes the first."""
     point = {}
     for name, own in space.items():
-        value = subject.settings[name]
+        value = _as_choice(subject.settings[name])
         if isinstance(own, list):
             point[name] = value if value in own else own[0]
         else:

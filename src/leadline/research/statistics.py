@@ -1,8 +1,13 @@
-"""Bailey and López de Prado's deflated Sharpe ratio, and their probability of backtest overfitting."""
+"""Bailey and López de Prado's deflated Sharpe ratio, and their probability of backtest overfitting.
+
+`by_seed` is [seeds, samples], or one seed's samples. Figures are each seed's, and then averaged: the seeds' mean return
+is smoother than any that one run has, and would flatter.
+"""
 
 import math
 from collections.abc import Sequence
 from itertools import combinations
+from statistics import fmean
 
 import numpy as np
 from scipy import special
@@ -29,9 +34,9 @@ def independent_samples(changes: Reals) -> float:
     return count / max(float(np.mean(np.square(running[span:] - running[:-span])) / (span * variance)), 1)
 
 
-def t_statistic(changes: Reals) -> float:
+def t_statistic(by_seed: Reals) -> float:
     """The Sharpe ratio over the whole period. Never trading gives 0."""
-    return (sharpe_of(changes) or 0) * math.sqrt(independent_samples(changes))
+    return fmean((sharpe_of(own) or 0) * math.sqrt(independent_samples(own)) for own in np.atleast_2d(by_seed))
 
 
 def luckiest(trials: int, correlation: float = 0) -> float:
@@ -55,16 +60,17 @@ def deflated_sharpe(
     return float(special.ndtr((sharpe - math.sqrt(variance) * luckiest(trials)) * math.sqrt((samples - 1) / widening)))
 
 
-def deflation(changes: Reals, trials: int, correlation: float = 0) -> dict[str, float | None]:
+def deflation(by_seed: Reals, trials: int, correlation: float = 0) -> dict[str, float | None]:
     """The trials' variance is what luck alone gives trials of this mean correlation: (1 - correlation) / (samples - 1).
 
     Their measured variance would also count true differences, such as the fees of a setting that trades too much.
     """
-    if (sharpe := sharpe_of(changes)) is None:
+    seeds = np.atleast_2d(by_seed)
+    if not (scores := np.array([(own - own.mean()) / own.std() for own in seeds if sharpe_of(own) is not None])).size:
         return dict.fromkeys(("deflated_sharpe", "skewness", "kurtosis"))
-    scores = (changes - changes.mean()) / changes.std()
     skewness, kurtosis = float(np.mean(scores**3)), float(np.mean(scores**4))
-    samples = max(independent_samples(changes), 2)
+    samples = max(fmean(map(independent_samples, seeds)), 2)
+    sharpe = t_statistic(seeds) / math.sqrt(samples)
     probability = deflated_sharpe(sharpe, samples, skewness, kurtosis, trials, (1 - correlation) / (samples - 1))
     return {"deflated_sharpe": probability, "skewness": skewness, "kurtosis": kurtosis}
 
@@ -83,9 +89,9 @@ def diluted(correlation: float, trials: int, others: int) -> float:
     return correlation * trials * (trials - 1) / max((trials + others) * (trials + others - 1), 1)
 
 
-def block_sums(changes: Reals) -> list[list[float]]:
-    """For each block of time: its samples, their sum and their sum of squares."""
-    return [[len(own), float(own.sum()), float(np.square(own).sum())] for own in np.array_split(changes, _BLOCKS)]
+def block_sums(by_seed: Reals) -> list[list[float]]:
+    """For each block of time: the samples of all seeds, their sum and their sum of squares."""
+    return [[own.size, float(own.sum()), float(np.square(own).sum())] for own in np.array_split(by_seed, _BLOCKS, -1)]
 
 
 def overfitting(candidates: list[list[list[float]]]) -> float | None:

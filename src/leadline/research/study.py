@@ -43,7 +43,7 @@ class Store:
 
     def require_same(self, now: Mapping[str, Any]) -> None:
         before, where = self.facts() or now, f"The study {self.name!r} in {self.place}"
-        require_same(where, before, now, ("tune.trials", "walk.folds", "walk.seeds", "walk.tried"))
+        require_same(where, before, now, ("walk.folds", "walk.seeds", "walk.tried"))
         if other := [
             name for name in {*before["space"], *now["space"]} if before["space"].get(name) != now["space"].get(name)
         ]:

@@ -112,11 +112,15 @@ class Subject:
         return build(kind, self.sections_of(kind), values or {})
 
     def sections_of(self, kind: type[Config]) -> dict[str, Any]:
-        """For one fold, which places its own parts. Forecasts are fitted for the latency that they are traded at."""
-        latency = next(filter(None, map(self.given.get, ("costs.latency", "score.latency"))), None)
-        given = {**(dict.fromkeys(("costs.latency", "score.latency"), latency) if latency else {}), **self.given}
+        """For one fold, which places its own parts."""
         sections = set(kind.model_fields) - {"split", "tuned"}
-        return {name: value for name, value in given.items() if name.split(".")[0] in sections}
+        return {name: value for name, value in self.with_latency().given.items() if name.split(".")[0] in sections}
+
+    def with_latency(self) -> "Subject":
+        """Forecasts are fitted for the latency that they are traded at, unless each has its own."""
+        names = ("costs.latency", "score.latency") * (self.kind == "forecaster")
+        latency = next(filter(None, map(self.given.get, names)), None)
+        return self.changed({name: latency for name in names if latency and name not in self.given})
 
     def check(self) -> None:
         others = {name for own in _CONFIGS.values() for name in own.model_fields} - set(
@@ -127,6 +131,8 @@ class Subject:
         for name, reason in _REFUSED.items():
             if self.settings.get(name):
                 raise LeadlineError(f"Leave out {name}: {reason}.")
+        if not self.settings["risk.flat_at_end"]:
+            raise LeadlineError("Leave out risk.flat_at_end: a fold must pay for closing its position.")
         if self.config.walk.warm and (self.kind == "script" or not self.is_random):
             raise LeadlineError(f"--warm carries a network's weights from fold to fold, and {self.name} has none.")
         if self.kind != "script":

@@ -13,13 +13,13 @@ import pyarrow.parquet
 from leadline.data.market import Market
 from leadline.report.validation import validation_report
 from leadline.research.folds import Fold, first_tested, make_folds
-from leadline.research.request import Request, identity, prepared, require_same, resumable
+from leadline.research.request import SPACE, Request, identity, prepared, require_same, resumable
 from leadline.research.shelf import Shelf
 from leadline.research.verdict import describe, sample_times
 from leadline.research.walk import Walk, Walker
 from leadline.runtime.console import note, progress
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import as_json, replacing, write_text
+from leadline.runtime.files import replacing, write_text
 from leadline.runtime.run_folder import RunFolder, reading
 from leadline.runtime.settings import toml_text
 from leadline.trading.choices import warn_of
@@ -39,6 +39,7 @@ def validate(market: Market, request: Request) -> dict[str, Any]:
     walker = Walker(subject, subject.seeds(config.walk.seeds))
     if request.resume and not folder:
         raise LeadlineError("To resume a validation, give its folder as `out`.")
+    request.warn_of_idle(KIND, "tune.", SPACE)
 
     with folder.locked() if folder else nullcontext():
         if folder:
@@ -65,7 +66,7 @@ def _walk(market: Market, walker: Walker, folds: Sequence[Fold], request: Reques
     seeds = f" and {len(walker.seeds)} seeds" * (len(walker.seeds) > 1)
     note(f"{market.symbol}: validating {walker.subject.name} over {len(folds)} fold{'s' * (len(folds) > 1)}{seeds}.")
     with (
-        resumable(lambda: bool(folder and walker.results)),
+        resumable(folder, lambda: bool(folder and walker.results)),
         request.place.open(market) as workers,
         progress("Validating", total, quiet=walker.subject.kind == "script") as show,
     ):
@@ -97,6 +98,5 @@ def _save(folder: RunFolder, walker: Walker, metrics: Mapping[str, Any]) -> None
     shown = np.unique(np.linspace(0, len(ts) - 1, _DRAWN_POINTS).astype(np.int64))
     drawn = {"ms": (ts[shown] // 10**6).tolist(), "profits": profits[:, shown].round(9).tolist()}
     write_text(folder.charts, json.dumps(drawn))
-    write_text(folder.report, validation_report(metrics, drawn))
-    write_text(folder.metrics, as_json(metrics))
+    folder.finish(validation_report(metrics, drawn), metrics)
     Shelf(folder).clear()

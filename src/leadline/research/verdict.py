@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,6 @@ from leadline.sim.verdict import LEAST_ROUND_TRIPS
 
 LEAST_SAMPLES = 100
 CONFIDENCE = 0.95
-_OF_RETURNS = "samples", "sharpe", "annual_sharpe", "net_pnl_interval"
 _ADDED_UP = "net_pnl", "fees", "fills", "round_trips"
 
 
@@ -30,12 +30,10 @@ def sample_times(walker: Walker) -> Ints:
 
 
 def describe(market: Market, walker: Walker, folds: Sequence[Fold]) -> dict[str, Any]:
-    """The headline figures are of the mean over the seeds, since no seed could have been chosen beforehand."""
+    """The headline figures are means over the seeds, since no seed could have been chosen beforehand."""
     subject, results, count = walker.subject, walker.in_order, len(walker.seeds)
     config, ts, by_seed, first = subject.config, sample_times(walker), walker.changes(), results[0].facts
-    changes, trials = by_seed.mean(0), (config.tuned.trials or 1) + config.walk.tried
-    curves = Curves(ts, np.cumsum(changes), np.zeros(0, np.int64), 0, 0, {})
-    returns = return_metrics(curves, first["equity"], market.ts[folds[0].test_start])
+    trials = (config.tuned.trials or 1) + config.walk.tried
     correlation = statistics.diluted(config.tuned.correlation or 0, config.tuned.trials or 1, config.walk.tried)
     among_seeds = statistics.overfitting(list(map(statistics.block_sums, by_seed)))
     metrics = {
@@ -48,14 +46,14 @@ def describe(market: Market, walker: Walker, folds: Sequence[Fold]) -> dict[str,
         **{name: first[name] for name in ("costs", "equity", "sample")},
         "walk": None if subject.kind == "script" else {"window": config.walk.window, "warm": config.walk.warm},
         **_totals(results, count),
-        **{name: returns[name] for name in _OF_RETURNS},
-        "max_drawdown": float(np.mean(list(map(_drawdown, by_seed)))),
-        "t_statistic": statistics.t_statistic(changes),
-        "independent_samples": round(statistics.independent_samples(changes)),
+        **_returns(ts, by_seed, first["equity"], market.ts[folds[0].test_start]),
+        "max_drawdown": fmean(map(_drawdown, by_seed)),
+        "t_statistic": statistics.t_statistic(by_seed),
+        "independent_samples": round(fmean(map(statistics.independent_samples, by_seed))),
         "trials": trials,
         "trial_correlation": correlation,
         "luckiest_t_statistic": statistics.luckiest(trials, correlation),
-        **statistics.deflation(changes, trials, correlation),
+        **statistics.deflation(by_seed, trials, correlation),
         "overfitting": config.tuned.overfitting if config.tuned.trials else among_seeds,
         "overfitting_among": "trials" if config.tuned.trials else "seeds",
         "tuned_until": config.tuned.until,
@@ -65,7 +63,7 @@ def describe(market: Market, walker: Walker, folds: Sequence[Fold]) -> dict[str,
             | {"max_drawdown": _drawdown(by_seed[row])}
             for row, seed in enumerate(walker.seeds)
         ],
-        "regimes": by_regime(market, ts, changes),
+        "regimes": by_regime(market, ts, by_seed),
         "notices": notices_of(walker),
     }
     return judge(metrics) | metrics | {"notices": metrics["notices"] + _cautions(metrics)}
@@ -115,6 +113,18 @@ def _cautions(metrics: Mapping[str, Any]) -> list[str]:
     return [f"The profit rests on {metrics['round_trips']:.0f} round trips, which is few to judge by."]
 
 
+def _returns(ts: Ints, by_seed: Reals, equity: float, first_ts: int) -> dict[str, Any]:
+    joint, *each = (
+        return_metrics(Curves(ts, np.cumsum(own), np.zeros(0, np.int64), 0, 0, {}), equity, first_ts)
+        for own in (by_seed.mean(0), *by_seed)
+    )
+    ratios = {
+        name: None if joint[name] is None else fmean(own[name] or 0 for own in each)
+        for name in ("sharpe", "annual_sharpe")
+    }
+    return {"samples": joint["samples"], **ratios, "net_pnl_interval": joint["net_pnl_interval"]}
+
+
 def _totals(results: Sequence[Result], seeds: int) -> dict[str, Any]:
     def mean(values: list[float]) -> float:
         return round(sum(values) / seeds, 9)
@@ -126,15 +136,15 @@ def _totals(results: Sequence[Result], seeds: int) -> dict[str, Any]:
 
 
 def _fold(market: Market, fold: Fold, results: Sequence[Result]) -> dict[str, Any]:
-    changes = np.mean([own.changes for own in results], 0)
+    by_seed = np.stack([own.changes for own in results])
     scores = {name: _mean_scores([own.facts.get(name) for own in results]) for name in ("auc", "logistic_auc")}
     return {
         "fold": fold.number,
         **fold.described(market.ts),
         **_totals(results, len(results)),
         "net_pnl_by_seed": [own.facts["net_pnl"] for own in results],
-        "samples": len(changes),
-        "t_statistic": statistics.t_statistic(changes),
+        "samples": by_seed.shape[1],
+        "t_statistic": statistics.t_statistic(by_seed),
         **scores,
     }
 

@@ -3,15 +3,19 @@
 import re
 import warnings
 
-_PASSWORD = re.compile(r"(:/+[^\s/:@]*:)\S+@|(?<=password=)[^\s&]+")
+_PASSWORD = re.compile(r"(?i)(:/+[^\s/:@]*:)\S+@|(?<=password=)[^\s&]+")
+
+
+def without_passwords(message: str) -> str:
+    """A URL that was given in the wrong place is repeated in an error."""
+    return _PASSWORD.sub(lambda found: f"{found[1]}***@" if found[1] else "***", message)
 
 
 class LeadlineError(ValueError):
     """Bad input or settings. The message names the cause and what to try; the command exits with 2."""
 
     def __init__(self, message: str) -> None:
-        # A URL that was given in the wrong place is repeated in the message.
-        super().__init__(_PASSWORD.sub(lambda found: f"{found[1]}***@" if found[1] else "***", message))
+        super().__init__(without_passwords(message))
 
 
 class TrainingError(LeadlineError):

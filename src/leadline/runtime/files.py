@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import platformdirs
+
 from leadline.runtime.errors import LeadlineError
 
 
@@ -35,3 +37,8 @@ def write_text(path: Path, text: str) -> None:
 
 def as_json(value: Any) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("LEADLINE_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("leadline")

@@ -10,6 +10,7 @@ import filelock
 
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import as_json, replacing, write_text
+from leadline.runtime.kernels.usage import Usage
 from leadline.runtime.versions import library_versions
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class RunFolder:
         self.forecaster = path / "forecaster-copy"  # of the run whose forecasts an agent sees
         self.jobs = path / "jobs"  # the finished ones of a validation or a study that is under way
         self.best, self.study = path / "best.toml", path / "study.db"
+        self._kernels = Usage()  # a folder is named before the work on it begins
         self._beginning: tuple[Mapping[str, Any], str, Mapping[Path, bytes]] | None = None
 
     def files(self, kind: str) -> list[Path]:
@@ -135,9 +137,21 @@ class RunFolder:
         for path, content in copies.items():
             with replacing(path) as copy:
                 copy.write(content)
-        whole = {"format_version": FORMAT_VERSION, **manifest, "libraries": library_versions()}
+        whole = {"format_version": FORMAT_VERSION, **manifest, "libraries": library_versions(), "kernels": []}
         write_text(self.manifest, as_json(whole))
         write_text(self.config, config_toml)
+
+    def record_kernels(self) -> None:
+        """Add the receipts of those that the work has used so far to the manifest."""
+        if used := self._kernels.receipts():
+            manifest = self.read_manifest()
+            if new := [own for own in used if own not in manifest["kernels"]]:
+                write_text(self.manifest, as_json(manifest | {"kernels": manifest["kernels"] + new}))
+
+    def finish(self, report: str, metrics: Mapping[str, Any]) -> None:
+        self.record_kernels()
+        write_text(self.report, report)
+        write_text(self.metrics, as_json(metrics))
 
     def read_manifest(self) -> dict[str, Any]:
         with reading(self.manifest):

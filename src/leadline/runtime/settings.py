@@ -15,6 +15,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from leadline.runtime.errors import LeadlineError
 
 FORMAT_VERSION = 1
+SECTIONS = {  # of all commands
+    *("data", "columns", "cache", "split", "tuned", "model", "train", "controllers", "score", "costs", "strategy"),
+    *("risk", "backtest", "agent", "reward", "dqn", "ppo", "components", "offline", "walk", "tune"),
+}
 _UNIT_NS = {
     "ns": 1,
     "us": 10**3,
@@ -128,7 +132,7 @@ def build(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
     sections: dict[str, dict[str, Any]] = {}
     for layer in layers:
         for name, value in layer.items():
-            if isinstance(name, _Shared) and name.split(".")[0] not in kind.model_fields:
+            if isinstance(name, _Shared) and name.split(".")[0] in SECTIONS - set(kind.model_fields):
                 continue
             if name not in known:
                 raise LeadlineError(f"Unknown setting {name!r}. {_suggestion(name, list(known))}")

@@ -9,23 +9,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leadline.runtime.nvrtc import Macros, load_kernel
-from leadline.sim.codes import JOB
+from leadline.runtime.kernels.launching import load_kernel
+from leadline.runtime.kernels.recipes import ANY_STRATEGY, OWN_KERNELS, SIMULATOR, Recipe
+from leadline.sim.codes import JOB, STRATEGIES
 
-SOURCE = "sim/simulator.cu"
 _WORTH_OWN_KERNEL = 128  # accounts; a build takes some seconds
 BLOCK = 64  # the kernels' launch bound
 
 
-def view_macros(values: Tensor) -> Macros:
+def view_macros(values: Tensor) -> dict[str, str]:
     """From a market's values, as [events, 40 or 5]."""
     number = "int64_t" if values.dtype == torch.int64 else "int32_t"
-    return ("VIEW", "Bar" if values.shape[1] == 5 else "Book"), ("NUMBER", number)
+    return {"VIEW": "Bar" if values.shape[1] == 5 else "Book", "NUMBER": number}
 
 
-def macros(values: Tensor, *, file: bool, members: bool, only_strategy: int | None) -> Macros:
-    own = {"HAS_FILE": file, "HAS_MEMBERS": members, "ONLY_STRATEGY": -1 if only_strategy is None else only_strategy}
-    return *view_macros(values), *((name, str(int(value))) for name, value in own.items())
+def recipe_for(values: Tensor, *, file: bool, members: bool, only_strategy: int | None) -> Recipe:
+    plain = only_strategy is None or file or members
+    only = ANY_STRATEGY if plain else OWN_KERNELS.get(STRATEGIES[only_strategy or 0], ANY_STRATEGY)
+    return SIMULATOR.variant(**view_macros(values), HAS_FILE=int(file), HAS_MEMBERS=int(members), ONLY_STRATEGY=only)
 
 
 def addresses(kind: np.dtype[Any], fields: Mapping[str, Any], device: torch.device) -> Tensor:
@@ -60,5 +61,5 @@ class Gpu:
         job |= {"file_orders": len(job["file"]), "count": count, "members": group - 1, "slots": slots}
         job["journal_capacity"] = job["journal"].shape[1]
         only_strategy = only_strategy if count >= _WORTH_OWN_KERNEL else None
-        variant = macros(values, file=job["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
-        load_kernel(self.device, SOURCE, "simulate", variant).launch(count, BLOCK, addresses(JOB, job, self.device))
+        recipe = recipe_for(values, file=job["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
+        load_kernel(self.device, recipe, "simulate").launch(count, BLOCK, addresses(JOB, job, self.device))

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from leadline.data.convert import core_count
 from leadline.data.market import Ints, Market
 from leadline.data.reading import as_read
 from leadline.data.splits import describe_span, tuned_notice
 from leadline.runtime.console import note
+from leadline.runtime.cores import core_count
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.run_folder import RunFolder
 from leadline.runtime.settings import as_toml, changed

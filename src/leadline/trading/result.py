@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from leadline.report.backtest import backtest_report
-from leadline.runtime.files import as_json, replacing, write_text
+from leadline.runtime.files import replacing, write_text
 from leadline.runtime.run_folder import RunFolder
 
 KIND = "backtest"
@@ -54,5 +54,4 @@ def write_result(result: Backtest, folder: RunFolder) -> None:
             with replacing(path) as file:
                 pyarrow.parquet.write_table(table, file)
     write_text(folder.charts, json.dumps(result._charts))
-    write_text(folder.report, report)
-    write_text(folder.metrics, as_json(result._metrics))
+    folder.finish(report, result._metrics)

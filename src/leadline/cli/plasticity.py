@@ -1,0 +1,31 @@
+"""The command for eligibility-trace plasticity."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from leadline.runtime.errors import LeadlineError
+
+
+def plasticity(
+    trial: Annotated[Path, Argument(metavar="TRIAL.npz", help="Arrays named as the arguments.", show_default=False)],
+    out: Annotated[Path, Option("--out", "-o", metavar="RESULT.npz", help="The file to write.")],
+    force: Annotated[bool, Option("--force", help="Replace the file.")] = False,
+    device: Annotated[str, Option(metavar="cpu|cuda|auto|reference", help="All give the same bits.")] = "cpu",
+) -> None:
+    """Run one trial of eligibility-trace plasticity."""
+    from leadline.plasticity.files import run_file, save
+
+    if out.suffix.lower() != ".npz" or out.resolve() == trial.resolve():
+        raise LeadlineError(f"{out}: give the result a new name that ends in .npz.")
+    if out.exists() and not force:
+        raise LeadlineError(f"{out} is already there. Choose another name, or replace it with --force.")
+    if device == "auto":
+        from leadline.runtime.device import choose_device
+
+        device = choose_device(device).type
+    save(result := run_file(trial, device), out)
+    audit = result.audit
+    counts = ", ".join(f"{name} {audit[name]:,}" for name in ("steps", "kcs", "commands", "synapses"))
+    print(f"Wrote {out}, by the back end {audit['backend']}: {counts}.")

@@ -1,0 +1,1 @@
+"""The CUDA C++ kernels: their recipes, building them with NVRTC, the verified cache, and launching."""
