@@ -45,6 +45,7 @@ def test_nothing_to_learn_leaves_every_byte_and_no_zero_turns_negative(path, cha
 def test_no_synapses_and_no_spikes_are_a_trial_too(path):
     none = {name: own[:0] for name, own in synapses().items() if name != "compartment"}
     result = small(step=np.int32([]), neuron_idx=np.int32([]), device=path, **none)
+    assert as_bytes(small(**none | {"candidate_compartments": np.array([])})) == as_bytes(small(**none))
     assert (result.delta_after.shape, result.final_trace.tolist()) == ((0,), [0, 0, 0])
 
 
@@ -159,6 +160,16 @@ def test_memory_grows_with_neither_ticks_nor_neurons():
             tracemalloc.stop()
 
     assert peak(2**31 - 1) < peak(20_000) + 10_000
+
+
+def test_slow_decay_does_not_lengthen_the_tables_of_the_others():
+    prepared, decays = prepare_events(**events(steps=10**6)), [*np.linspace(0.5, 0.9, 99), 0.9999]
+    tracemalloc.start()
+    try:
+        run_many(prepared, **synapses(), decay=decays)
+        assert tracemalloc.get_traced_memory()[1] < 2 * 4 * 10**6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_floor_that_underflows_is_refused():
     [
         ({"decay": [0.5, 0.6], "eta_mv": [0.1]}, "decay must have 1 trials as eta_mv does"),
         ({"decay": []}, "decay must have a trial"),
-        ({"decay": [0.5, True]}, "decay must be a number"),
+        ({"decay": [0.5, True]}, "not True. That is in trial 1."),
         ({"floor_fraction": [0.9, 0.1]}, "delta_before must lie"),
         ({"prepared": [prepare_events(**events(kc=np.int32([2, 5, 7, *more]))) for more in ([], [8])]}, "same kc"),
     ],

@@ -167,6 +167,7 @@ def test_parallel_builders_make_one_entry_whatever_their_environment(cache, tmp_
 
 def test_command_builds_ahead_of_time_so_that_nothing_compiles_later(cache, sources, cli, monkeypatch):
     monkeypatch.setattr(recipes, "ALL", (SMALL, replace(SMALL, fuses_multiply_add=True)))
+    assert "holds no kernels" in cli("kernels", "verify")[2]
     assert "6 were built now" in cli("kernels", "build", "--arch", "sm_80,sm_86,sm_90")[1]
     forbid_compiling(monkeypatch)
     assert not cache.fetch(SMALL, "sm_86").is_new

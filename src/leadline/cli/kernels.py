@@ -47,7 +47,10 @@ def verify(as_json: Json = False) -> None:
     from leadline.runtime.kernels.cache import Built, KernelCache
 
     cache = KernelCache()
-    found = dict(cache.check())
+    if not (found := dict(cache.check())):
+        raise LeadlineError(
+            f"{cache.folder} holds no kernels. Check LEADLINE_CACHE_DIR, or run `leadline kernels build`."
+        )
     sound = [own.receipt for own in found.values() if isinstance(own, Built)]
     unsound = {str(entry): str(own) for entry, own in found.items() if not isinstance(own, Built)}
     if as_json:

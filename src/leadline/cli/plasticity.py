@@ -21,6 +21,8 @@ def plasticity(
         raise LeadlineError(f"{out}: give the result a new name that ends in .npz.")
     if out.exists() and not force:
         raise LeadlineError(f"{out} is already there. Choose another name, or replace it with --force.")
+    if device not in ("cpu", "cuda", "auto", "reference"):
+        raise LeadlineError(f"Unknown device {device!r}. Use cpu, cuda, auto or reference.")
     if device == "auto":
         from leadline.runtime.device import choose_device
 

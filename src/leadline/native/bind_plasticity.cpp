@@ -36,12 +36,16 @@ bool within(int64_t first, int64_t count, size_t size) {
 }
 
 struct Sizes {
-  size_t offset_rows, spikes, commands, snapshots, before_rows;
+  size_t table_entries, offset_rows, spikes, commands, snapshots, before_rows;
 };
 
 bool stays_in_bounds(const Job& job, const Sizes& sizes) {
   const auto is_cell = [&](int32_t source) { return within(source, 1, job.cells); };
-  if (job.span < 1 || !std::all_of(job.sources, job.sources + job.synapses, is_cell)) return false;
+  if (!std::all_of(job.sources, job.sources + job.synapses, is_cell)) return false;
+  const int64_t *const first = job.table_starts, *const last = first + job.table_count;
+  if (*first != 0 || *last != int64_t(sizes.table_entries)) return false;
+  if (std::adjacent_find(first, last + 1, [](int64_t start, int64_t next) { return next <= start; }) <= last)
+    return false;
   return std::all_of(job.trials, job.trials + job.trial_count, [&](const Trial& own) {
     if (!within(own.offsets_row, 1, sizes.offset_rows) || !within(own.table, 1, job.table_count) ||
         !within(own.before_row, 1, sizes.before_rows) || !within(own.first_command, own.commands, sizes.commands) ||
@@ -56,14 +60,14 @@ bool stays_in_bounds(const Job& job, const Sizes& sizes) {
   });
 }
 
-void run(In<int64_t, 2> trials, In<float, 2> factors, In<float, 1> decays, In<int64_t, 2> offsets,
-         In<int32_t, 1> spikes, In<int32_t, 1> commands, In<int32_t, 1> sources, In<int32_t, 1> compartments,
-         In<float, 1> base, In<float, 2> before, Out<float, 2> tables, Out<float, 2> snapshots, Out<float, 2> sampled,
-         Out<float, 2> last, Out<float, 2> after, int64_t threads) {
+void run(In<int64_t, 2> trials, In<float, 2> factors, In<float, 1> decays, In<int64_t, 1> table_starts,
+         In<int64_t, 2> offsets, In<int32_t, 1> spikes, In<int32_t, 1> commands, In<int32_t, 1> sources,
+         In<int32_t, 1> compartments, In<float, 1> base, In<float, 2> before, Out<float, 1> tables,
+         Out<float, 2> snapshots, Out<float, 2> sampled, Out<float, 2> last, Out<float, 2> after, int64_t threads) {
   const size_t count = trials.shape(0), cells = sampled.shape(1), synapses = sources.shape(0);
   require_shape("trials", trials, {count, sizeof(Trial) / sizeof(int64_t)});
   require_shape("factors", factors, {count, 2});
-  require_shape("tables", tables, {decays.shape(0)});
+  require_shape("table_starts", table_starts, {decays.shape(0) + 1});
   require_shape("offsets", offsets, {offsets.shape(0), cells + 1});
   require_length(synapses, compartments, base);
   require_shape("before", before, {before.shape(0), synapses});
@@ -72,13 +76,13 @@ void run(In<int64_t, 2> trials, In<float, 2> factors, In<float, 1> decays, In<in
   require_shape("last", last, {count, cells});
   require_shape("after", after, {count, synapses});
   // clang-format off
-  const Job job{reinterpret_cast<const Trial*>(trials.data()), factors.data(), decays.data(), offsets.data(),
-                spikes.data(), commands.data(), sources.data(), compartments.data(), base.data(), before.data(),
-                tables.data(), snapshots.data(), sampled.data(), last.data(), after.data(),
-                int64_t(count), int64_t(cells), int64_t(synapses), int64_t(decays.shape(0)), int64_t(tables.shape(1))};
+  const Job job{reinterpret_cast<const Trial*>(trials.data()), factors.data(), decays.data(), table_starts.data(),
+                offsets.data(), spikes.data(), commands.data(), sources.data(), compartments.data(), base.data(),
+                before.data(), tables.data(), snapshots.data(), sampled.data(), last.data(), after.data(),
+                int64_t(count), int64_t(cells), int64_t(synapses), int64_t(decays.shape(0))};
   // clang-format on
-  if (!stays_in_bounds(job,
-                       {offsets.shape(0), spikes.shape(0), commands.shape(0), snapshots.shape(0), before.shape(0)})) {
+  if (!stays_in_bounds(job, {tables.shape(0), offsets.shape(0), spikes.shape(0), commands.shape(0), snapshots.shape(0),
+                             before.shape(0)})) {
     throw std::invalid_argument("plasticity: an index is out of bounds");
   }
   nb::gil_scoped_release release;
@@ -96,7 +100,8 @@ void bind_plasticity(nb::module_& module) {
       .def(nb::init<>())
       .def("__enter__", &DefaultFloats::enter)
       .def("__exit__", &DefaultFloats::exit);
-  module.def("plasticity", &run, "trials"_a, "factors"_a, "decays"_a, "offsets"_a, "spikes"_a, "commands"_a,
-             "sources"_a, "compartments"_a, "base"_a, "before"_a, "tables"_a.noconvert(), "snapshots"_a.noconvert(),
-             "sampled"_a.noconvert(), "last"_a.noconvert(), "after"_a.noconvert(), "threads"_a);
+  module.def("plasticity", &run, "trials"_a, "factors"_a, "decays"_a, "table_starts"_a, "offsets"_a, "spikes"_a,
+             "commands"_a, "sources"_a, "compartments"_a, "base"_a, "before"_a, "tables"_a.noconvert(),
+             "snapshots"_a.noconvert(), "sampled"_a.noconvert(), "last"_a.noconvert(), "after"_a.noconvert(),
+             "threads"_a);
 }

@@ -1,7 +1,7 @@
 """Trials as the flat arrays of `Job` in native/plasticity.hpp, and running them on the CPU."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,6 +34,8 @@ def pack(synapses: Synapses, trials: Sequence[Trial], empty: Allocate) -> dict[s
     events, event_rows = _distinct([own.events for own in trials])
     befores, before_rows = _distinct([own.before for own in trials])
     decays, tables = np.unique([own.decay for own in trials], return_inverse=True)
+    spans = np.zeros(len(decays), np.int64)
+    np.maximum.at(spans, tables, [min(own.events.steps, _ticks_to_rest(float(own.decay))) for own in trials])
     commands = [len(own.events.command_steps) for own in trials]
     columns = {
         "offsets_row": event_rows,
@@ -51,6 +53,7 @@ def pack(synapses: Synapses, trials: Sequence[Trial], empty: Allocate) -> dict[s
         "trials": joined([np.array([columns[name] for name in TRIAL_FIELDS]).T], np.int64),
         "factors": joined([[(-own.eta, -own.floor) for own in trials]], np.float32),
         "decays": joined([decays], np.float32),
+        "table_starts": joined([[0], spans.cumsum()], np.int64),
         "offsets": joined([own.offsets[None] for own in events], np.int64),
         "spikes": joined([own.spike_steps for own in events], np.int32),
         "commands": joined([own.command_steps for own in events], np.int32),
@@ -59,27 +62,29 @@ def pack(synapses: Synapses, trials: Sequence[Trial], empty: Allocate) -> dict[s
     }
 
 
-def shapes(synapses: Synapses, trials: Sequence[Trial]) -> dict[str, tuple[int, int]]:
+def shapes(inputs: Mapping[str, NDArray[Any]]) -> dict[str, tuple[int, ...]]:
     """Of what the kernels write."""
-    count, cells = len(trials), len(trials[0].events.kc)
-    resting = (math.ceil(_DECAYS_TO_REST / (1 - float(own.decay))) if own.decay < 1 else 1 for own in trials)
-    span = max(min(own.events.steps, ticks) for own, ticks in zip(trials, resting, strict=True))
+    count, cells = len(inputs["trials"]), inputs["offsets"].shape[1] - 1
     return {
-        "tables": (len({own.decay for own in trials}), span),
-        "snapshots": (sum(len(own.events.command_steps) for own in trials), cells),
+        "tables": (int(inputs["table_starts"][-1]),),
+        "snapshots": (int(inputs["trials"][:, TRIAL_FIELDS.index("commands")].sum()), cells),
         "sampled": (count, cells),
         "last": (count, cells),
-        "after": (count, len(synapses.base)),
+        "after": (count, len(inputs["base"])),
     }
 
 
 def compute(synapses: Synapses, trials: Sequence[Trial], clock: Clock) -> Outputs:
     with clock.timing("packing"):
         inputs = pack(synapses, trials, np.empty)
-        written = {name: np.empty(shape, np.float32) for name, shape in shapes(synapses, trials).items()}
+        written = {name: np.empty(shape, np.float32) for name, shape in shapes(inputs).items()}
     with clock.timing("kernels"):
         _core.plasticity(**inputs, **written, threads=core_count())
     return Outputs(*(written[name] for name in Outputs._fields))
+
+
+def _ticks_to_rest(decay: float) -> int:
+    return math.ceil(_DECAYS_TO_REST / (1 - decay)) if decay < 1 else 1
 
 
 def _distinct(items: Sequence[Item]) -> tuple[list[Item], list[int]]:

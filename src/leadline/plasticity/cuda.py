@@ -16,8 +16,8 @@ from leadline.runtime.kernels.launching import load_kernel
 from leadline.runtime.kernels.recipes import PLASTICITY
 
 JOB_FIELDS = (
-    *("trials", "factors", "decays", "offsets", "spikes", "commands", "sources", "compartments", "base", "before"),
-    *("tables", "snapshots", "sampled", "last", "after"),
+    *("trials", "factors", "decays", "table_starts", "offsets", "spikes", "commands", "sources", "compartments"),
+    *("base", "before", "tables", "snapshots", "sampled", "last", "after"),
 )
 _BLOCK = 256
 # Pinned memory copies several times as fast. Results that are kept hold on to it, so small ones go without.
@@ -28,9 +28,10 @@ def compute(synapses: Synapses, trials: Sequence[Trial], clock: Clock) -> Output
     with clock.timing("build"):
         device = choose_device("cuda")
         kernels = [load_kernel(device, PLASTICITY, name) for name in ("fill_tables", "trace_cells", "update_synapses")]
-    stream, sizes = torch.cuda.current_stream(device), shapes(synapses, trials)
+    stream = torch.cuda.current_stream(device)
     with clock.timing("packing"):
         inputs = pack(synapses, trials, _host_array)
+        sizes, tables = shapes(inputs), len(inputs["decays"])
         outputs = Outputs(*(_host_array(sizes[name], np.float32) for name in Outputs._fields))
     with clock.timing("transfers"):
         try:
@@ -40,11 +41,11 @@ def compute(synapses: Synapses, trials: Sequence[Trial], clock: Clock) -> Output
             raise LeadlineError(
                 f"These {len(trials):,} trials do not fit in the GPU's memory. Run fewer at once."
             ) from error
-        counts = len(trials), sizes["last"][1], len(synapses.base), *sizes["tables"]
+        counts = len(trials), sizes["last"][1], len(synapses.base), tables
         job = torch.tensor([*(there[name].data_ptr() for name in JOB_FIELDS), *counts], device=device)
         stream.synchronize()
     with clock.timing("kernels"):
-        for kernel, threads in zip(kernels, (sizes["tables"][0], outputs.last.size, outputs.after.size), strict=True):
+        for kernel, threads in zip(kernels, (tables, outputs.last.size, outputs.after.size), strict=True):
             if threads:
                 kernel.launch(threads, _BLOCK, job)
         stream.synchronize()

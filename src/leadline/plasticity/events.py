@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from leadline.plasticity.rules import (
     Indices,
     is_array,
+    is_plain_empty,
     is_whole,
     refuse,
     require_rising,
@@ -104,13 +105,8 @@ def _frame(
     name = f"{owner}command_steps"
     if isinstance(commands, list | tuple | range) and all(map(is_whole, commands)):
         commands = np.array([int(own) for own in commands], object)
-    elif not (is_array(commands) and commands.ndim == 1 and (commands.dtype.kind in "iu" or _is_plain_empty(commands))):
+    elif not (is_array(commands) and commands.ndim == 1 and (commands.dtype.kind in "iu" or is_plain_empty(commands))):
         refuse(name, "be a list or a vector of integers")
     require_under(name, commands, tick_count, "steps")
     require_rising(name, commands)
     return cells, tick_count, sealed(commands.astype(np.int32)), neuron_count
-
-
-def _is_plain_empty(array: NDArray[Any]) -> bool:
-    """As NumPy makes it from `[]`."""
-    return not len(array) and array.dtype == np.float64

@@ -32,6 +32,11 @@ def is_array(given: object) -> TypeGuard[NDArray[Any]]:
     return type(given) in (np.ndarray, np.memmap)
 
 
+def is_plain_empty(array: NDArray[Any]) -> bool:
+    """As NumPy makes it from `[]`."""
+    return not len(array) and array.dtype == np.float64
+
+
 def sealed(array: NDArray[Any]) -> NDArray[Any]:
     """A view of a read-only array cannot be made writeable again."""
     array.flags.writeable = False

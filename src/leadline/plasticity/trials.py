@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from leadline.plasticity.events import Prepared, checked, places
-from leadline.plasticity.rules import Floats, Indices, is_array, positive, refuse, vector, whole
+from leadline.plasticity.rules import Floats, Indices, is_array, is_plain_empty, positive, refuse, vector, whole
+from leadline.runtime.errors import LeadlineError
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,12 @@ def checked_inputs(
             positive("decay", own["decay"], 1),
         )
 
-    return synapses, list(map(trial, trials))
+    checked_trials: list[Trial] = []
+    try:
+        checked_trials.extend(map(trial, trials))
+    except LeadlineError as error:
+        raise LeadlineError(str(error) + f" That is in trial {len(checked_trials)}." * (len(trials) > 1)) from None
+    return synapses, checked_trials
 
 
 def _distinct(trials: Sequence[Mapping[str, Any]], name: str) -> dict[int, Any]:
@@ -85,7 +91,7 @@ def _distinct(trials: Sequence[Mapping[str, Any]], name: str) -> dict[int, Any]:
 def _is_text(given: Any) -> bool:
     if isinstance(given, list | tuple):
         return all(isinstance(own, str) and not own.endswith("\0") for own in given)  # NumPy would drop that
-    return is_array(given) and given.dtype.kind == "U" and given.ndim == 1
+    return is_array(given) and given.ndim == 1 and (given.dtype.kind == "U" or is_plain_empty(given))
 
 
 def _names(given: Any) -> list[str]:

@@ -48,8 +48,8 @@ class KernelCache:
         entry = self.folder / _key(inputs.described())
         try:
             return read_entry(entry)
-        except Unsound:
-            pass
+        except Unsound as problem:
+            damage = f" The entry {entry.name[:16]} is unsound: {problem}." * os.path.lexists(entry)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self.folder / f".{entry.name}.lock"):
@@ -61,7 +61,7 @@ class KernelCache:
                 return self._build(inputs, entry)
         except OSError as error:
             raise LeadlineError(
-                f"{self.folder}: cannot keep the GPU kernels there: {error.strerror}. Set LEADLINE_CACHE_DIR."
+                f"{self.folder}: cannot keep the GPU kernels there: {error.strerror}.{damage} Set LEADLINE_CACHE_DIR."
             ) from error
 
     def check(self) -> Iterator[tuple[Path, Built | Unsound]]:
