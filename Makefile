@@ -45,20 +45,24 @@ sanitize: $(READY)
 		tests/data tests/native tests/nn tests/plasticity tests/sim tests/forecast/live tests/agents/test_environment.py \
 		-k "not interpreter and not compile and not million"
 
-# The vendor's client pins an older databento-dbn, and hftbacktest an older NumPy, so each gets a folder of its own.
+# The peers get folders of their own: the vendor's client pins an older databento-dbn, and hftbacktest an older NumPy.
+bench: export LEADLINE_BENCH = build/bench.jsonl
+bench: DEVICE = $(shell $(BIN)/python -c "import torch; print('cuda' if torch.cuda.is_available() else 'cpu')")
 bench: $(READY)
-	mkdir -p build && grep -v databento constraints.txt > build/peer.txt
-	$(BIN)/python -m pip install --quiet --upgrade --constraint build/peer.txt --target build/peer databento
-	PYTHONPATH=build/peer $(BIN)/python benchmarks/read_dbn.py
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/live.py
-	$(BIN)/python benchmarks/plasticity.py
-	$(BIN)/python benchmarks/verdicts.py
+	mkdir -p build && rm -f $(LEADLINE_BENCH) && grep -v databento constraints.txt > build/peer.txt
+	$(BIN)/python -m pip install --quiet --upgrade --constraint build/peer.txt --target build/vendor databento
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/peers \
+		stable-baselines3 onnxruntime onnx onnxscript onnx-ir ml_dtypes flatbuffers
 	$(PYTHON) -m venv build/hftbacktest && build/hftbacktest/bin/python -m pip install --quiet hftbacktest==2.4.4
-	$(BIN)/python benchmarks/simulate.py --peer build/hftbacktest/bin/python
-	$(BIN)/python benchmarks/plasticity.py --device cuda
-	$(BIN)/python benchmarks/train_step.py
-	$(BIN)/python benchmarks/simulate.py --device cuda
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/sb3 stable-baselines3
-	PYTHONPATH=build/sb3 $(BIN)/python benchmarks/agents.py
-	$(BIN)/python benchmarks/components.py costs
+	PYTHONPATH=build/vendor $(BIN)/python benchmarks/read_dbn.py
+	PYTHONPATH=build/peers $(BIN)/python benchmarks/live.py
+	$(BIN)/python benchmarks/plasticity.py --device $(DEVICE)
+	$(BIN)/python benchmarks/simulate.py --device $(DEVICE) --peer build/hftbacktest/bin/python
+	test $(DEVICE) = cpu || { \
+		$(BIN)/python benchmarks/train_step.py && \
+		$(BIN)/python benchmarks/train_step.py --rivals deeplob,tlob && \
+		$(BIN)/python benchmarks/precision.py && \
+		$(BIN)/python benchmarks/predict.py && \
+		PYTHONPATH=build/peers $(BIN)/python benchmarks/agents.py && \
+		$(BIN)/python benchmarks/scale.py --device cuda --days 100 --whole; }
+	$(BIN)/python benchmarks/table.py

@@ -15,6 +15,7 @@ from dataclasses import replace
 import gymnasium
 import numpy as np
 import torch
+from table import record
 from train_step import print_profile, seconds_a_step
 
 from leadline.agents.algorithms import make_learner
@@ -67,7 +68,11 @@ def leadline_rates(arena, device, profile):
         memory = f"{torch.cuda.max_memory_allocated() / 1e6:7,.0f} MB of {planned / 1e6:,.0f} planned" if on_gpu else ""
         rates = f"{steps / seconds / 1e6:8.3f} M steps/s {updates / seconds:7,.0f} updates/s"
         print(f"{name:22} {lanes:6,} lanes {rates} {memory}", flush=True)
-        if profile and on_gpu and "all components" in name:
+        if name == "DQN, 1 update a step":
+            record("dqn", updates / seconds)
+        if name == "PPO, MLP":
+            record("ppo", steps / seconds / 1e6)
+        if profile and on_gpu and name in ("DQN, 1 update a step", "PPO, MLP"):
             print_profile(run)
         del learner, env, run, act
 
@@ -95,15 +100,17 @@ def peer_rates(arena, device):
     shared = {"policy_kwargs": {"net_arch": [128, 128], "activation_fn": torch.nn.ReLU}, "device": device}
     rate = timed(DQN("MlpPolicy", Flattened(arena.gym_env("training")), batch_size=512, train_freq=1, **shared), 800)
     print(f"Stable-Baselines3 DQN       1 lane  {rate:8,.0f} steps/s   {rate:7,.0f} updates/s")
+    record("dqn", rate, "Stable-Baselines3")
     envs = DummyVecEnv([lambda: arena.gym_env("training")] * 64)
     rate = timed(PPO("MlpPolicy", envs, n_steps=32, batch_size=512, n_epochs=2, **shared), 16_384)
     print(f"Stable-Baselines3 PPO      64 lanes {rate:8,.0f} steps/s")
+    record("ppo", rate / 1e6, "Stable-Baselines3")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--profile", action="store_true", help="list the longest GPU kernels with all components")
+    parser.add_argument("--profile", action="store_true", help="list the longest GPU kernels of the two plain learners")
     args = parser.parse_args()
 
     device, market = choose_device(args.device), synthetic_market(1_000_000)

@@ -3,15 +3,19 @@
     python benchmarks/live.py [--models ssm-cfc,gru] [--device cuda] [--instruments 1,1024]
 
 Weights are random, which does not change the work. The live call is timed from Python, features included. The
-PyTorch step gets its features ready made. The models take turns, so that a busy moment slows all of them alike.
+PyTorch step gets its features ready made, as does ONNX Runtime if it is installed. They take turns, so that a busy
+moment slows all of them alike.
 """
 
 import argparse
+import importlib.util
 import time
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 import torch
+from table import record
 
 from leadline.data.features import traded
 from leadline.data.synthetic import synthetic_market
@@ -23,6 +27,9 @@ from leadline.forecast.live.chains import is_native
 from leadline.forecast.model import Model
 from leadline.forecast.networks import TRUNKS, input_set
 from leadline.native import _core
+from leadline.nn import layers
+from leadline.nn.cfc.reference import cfc_scan
+from leadline.nn.scan.reference import gated_scan
 from leadline.runtime.device import choose_device
 
 ROUNDS, EVENTS, SLOW_EVENTS, BATCH_STEPS = 20, 20_000, 300, 200
@@ -77,6 +84,46 @@ def time_pytorch(model, features):
     return warm(times)
 
 
+def onnx_step(model):
+    """The same model in ONNX Runtime, on one thread: a function from one event's features to its forecasts."""
+    import onnxruntime
+
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, inputs, *state):
+            logits, state = self.model(inputs, torch.zeros(1, 1, dtype=torch.bool), state)
+            return logits.sigmoid(), *state
+
+    example = torch.zeros(1, 1, len(model.features)), *model.initial_state(1)
+    with mock.patch.multiple(layers, gated_scan=gated_scan, cfc_scan=cfc_scan):
+        exported = torch.onnx.export(Step().eval(), example, dynamo=True, verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
+    names, state = [own.name for own in session.get_inputs()], [own.numpy() for own in example[1:]]
+
+    def step(inputs):
+        chances, *state[:] = session.run(None, dict(zip(names, (inputs, *state), strict=True)))
+        return chances
+
+    np.testing.assert_allclose(
+        step(example[0].numpy() + 1), Step()(example[0] + 1, *example[1:])[0].detach(), atol=1e-5
+    )
+    return step
+
+
+def time_onnx(step, features):
+    times = []
+    for inputs in features[:, None, None]:
+        start = time.perf_counter_ns()
+        step(inputs)
+        times.append(time.perf_counter_ns() - start)
+    return warm(times)
+
+
 def time_batch(batch, updates, instruments, wait):
     times = []
     for step in range(BATCH_STEPS):  # each instrument runs one event ahead of the one before it
@@ -102,7 +149,9 @@ def main():
     print(f"One core, {_core.instruction_set()}, synthetic events. Times are in µs.")
     print("model     parameters    median      99th   PyTorch   ratio")
     built, live_times, plain_times = {name: build(name, market) for name in names}, defaultdict(list), defaultdict(list)
+    peer, onnx_times = importlib.util.find_spec("onnxruntime") and onnx_step(built[names[0]][0]), []
     for _ in range(ROUNDS):
+        onnx_times += time_onnx(peer, built[names[0]][2]) if peer else []
         for name, (model, forecaster, features) in built.items():
             events = EVENTS if all(map(is_native, model.networks)) else SLOW_EVENTS
             live_times[name] += time_live(forecaster.stream(), [column[:events] for column in updates])
@@ -111,6 +160,14 @@ def main():
         (median, tail), plain = median_and_tail(live_times[name]), median_and_tail(plain_times[name])[0]
         size = sum(own.numel() for own in model.parameters())
         print(f"{name:9} {size:10,} {median:9.1f} {tail:9.1f} {plain:9.1f} {plain / median:7.1f}", flush=True)
+    for who, times in (
+        ("Leadline", live_times[names[0]]),
+        ("PyTorch", plain_times[names[0]]),
+        ("ONNX Runtime", onnx_times),
+    ):
+        if times:
+            record("live", median := median_and_tail(times)[0], who)
+            print(f"{names[0]} in {who}: {median:.1f}")
 
     model, forecaster, _ = built[names[0]]
     model.to(device)

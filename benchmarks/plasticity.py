@@ -6,6 +6,7 @@ import time
 import tracemalloc
 
 import numpy as np
+from table import record
 
 from leadline.plasticity import COMPARTMENTS, prepare_events, run, run_many
 
@@ -64,7 +65,8 @@ def main():
     assert result.delta_after.tobytes() == expected.tobytes()
     print(f"one trial, NumPy loop: {theirs['all']:.1f} ms")
     print(f"one trial, native, with preparing and checks: {ours['all']:.2f} ms, of which kernels {ours['kernels']:.2f}")
-    print(f"ratio: {theirs['all'] / ours['all']:.1f}")
+    record("plasticity", ours["all"])
+    record("plasticity", theirs["all"], "NumPy")
 
     for ticks in TICKS, 100 * TICKS:
         given = spikes(random, kc, ticks)

@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from table import record
+
 import leadline
 from leadline.data.synthetic import synthetic_market, write_dbn
 
@@ -57,7 +59,8 @@ def main():
     print(f"{path.name}: {records:,} records, {events:,} events; medians of five, one core")
     print(f"Leadline, to cached features      {fast:5.2f} M records/s")
     print(f"databento {databento.__version__}, to_df() only  {slow:5.2f} M records/s")
-    print(f"Leadline runs at {fast / slow:.1f} times that rate.")
+    record("read", fast)
+    record("read", slow, "databento, decoding alone")
 
 
 if __name__ == "__main__":

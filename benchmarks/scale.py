@@ -7,6 +7,7 @@ out the mapped cache: the system may drop those pages at any time.
 """
 
 import argparse
+import json
 import re
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+
+from table import record
 
 from leadline.data.market import DAY_NS
 from leadline.data.synthetic import synthetic_market, write_dbn
@@ -37,6 +40,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--days", default="2,20")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--whole", action="store_true", help="train for as long as the default settings do")
     args = parser.parse_args()
     sizes = [int(days) for days in args.days.split(",")]
 
@@ -48,10 +52,17 @@ def main():
         print("M events  command  seconds  seconds per M  private GB")
         for days in sizes:
             shared = [*files[:days], "--set", f"cache.dir={scratch}/cache"]
-            training = ["-o", f"{scratch}/run", "--force", "--steps", 50 * days, "--device", args.device]
+            training = ["-o", f"{scratch}/run", "--force", "--device", args.device]
+            training += [] if args.whole else ["--steps", 50 * days]
             for command, own in ("prepare", []), ("train", training):
                 seconds, peak = measure(command, *shared, *own)
                 print(f"{days:8}  {command:7}  {seconds:7.1f}  {seconds / days:13.2f}  {peak:10.2f}", flush=True)
+            if args.whole:
+                done = json.loads(Path(scratch, "run", "metrics.json").read_text())["training"]
+                record(
+                    "whole", rate := done["updates"] * done["plan"]["lanes"] * done["plan"]["window"] / seconds / 1e6
+                )
+                print(f"{done['updates']:,} updates: {rate:.2f} M events trained a second, over the whole command")
 
 
 if __name__ == "__main__":

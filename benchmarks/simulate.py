@@ -9,14 +9,17 @@ On a GPU every account has settings of its own, and a noisy signal moves and pul
 import argparse
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 from peer_feed import ask_peer, records
 from scipy.signal import lfilter
+from table import record
 
 import leadline
 from leadline.data.synthetic import synthetic_market
+from leadline.runtime.cores import core_count
 from leadline.runtime.settings import build
 from leadline.sim.accounts import Cpu, Team
 from leadline.sim.config import BacktestConfig
@@ -44,13 +47,19 @@ def one_core(tape, setup, peer):
     (account,) = outcome.accounts
     counts = f"{account['counts']['orders']:,} orders, {account['ledger']['fills']:,} fills"
     print(f"Leadline, one core     {events / seconds / 1e6:7.2f} M events/s  {counts}")
+    record("simulate", events / seconds / 1e6)
     if peer:
         feed = records(tape.market)
         found = ask_peer(peer, "maker", **feed, latency_ns=terms["latency_ns"][0])
         counts = "{:,} orders, {:,} fills".format(*found["counts"])
         print(f"hftbacktest, one core  {events / found['seconds'] / 1e6:7.2f} M events/s  {counts}")
         print(f"  as {len(feed['ts']):,} records, at {len(feed['ts']) / found['seconds'] / 1e6:.2f} M a second")
-        print(f"  Leadline runs at {found['seconds'] / seconds:.1f} times its rate.")
+        record("simulate", events / found["seconds"] / 1e6, "hftbacktest")
+        with ThreadPoolExecutor(cores := core_count()) as pool:
+            each = pool.map(lambda _: ask_peer(peer, "maker", **feed, latency_ns=terms["latency_ns"][0]), range(cores))
+            rate = sum(events / own["seconds"] for own in each)
+        print(f"hftbacktest, {cores} cores   {rate / 1e6:7.2f} M events/s, with a process on each")
+        record("sweep", rate / 1e9, f"hftbacktest on {cores} cores")
 
 
 def on_gpu(tape, setup, accounts):
@@ -81,6 +90,8 @@ def on_gpu(tape, setup, accounts):
                 f"{torch.cuda.max_memory_allocated() / 1e6:5.0f} MB  {swept.fills.mean():,.0f} fills an account",
                 flush=True,
             )
+        if queue == "conservative":
+            record("sweep", len(swept.fills) * events / seconds / 1e9)
 
 
 def main():

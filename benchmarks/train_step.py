@@ -8,17 +8,18 @@ import argparse
 import copy
 import statistics
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from unittest import mock
 
 import torch
+from table import record
 
 from leadline.data.synthetic import synthetic_market
 from leadline.forecast.config import ControllerConfig, ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.model import Model
-from leadline.forecast.networks import TRUNKS, input_set
+from leadline.forecast.networks import TRUNKS, Network, input_set
 from leadline.forecast.plan import Plan, step_bytes_per_event
 from leadline.forecast.step import TrainStep
 from leadline.nn import layers
@@ -28,16 +29,71 @@ from leadline.runtime.capture import capture
 from leadline.runtime.device import choose_device, matmul_precision, seeded
 
 CONTROLLERS = ControllerConfig(uncertainty=True, balance=True, smoothness=True, routing=True, route_at=1)
-# Name: (plain loops, in a graph, TF32)
+# Name: (in a graph, precision)
 VARIANTS = {
-    "Leadline": (False, True, True),
-    "Leadline, float32": (False, True, False),
-    "Leadline, no graph": (False, False, True),
-    "Leadline, data in shards": (False, True, True),
-    "Leadline, all controllers": (False, True, True),
-    "PyTorch loops": (True, False, True),
-    "PyTorch loops in a graph": (True, True, True),
+    "Leadline": (True, "bf16"),
+    "Leadline, TF32": (True, "tf32"),
+    "Leadline, float32": (True, "float32"),
+    "Leadline, no graph": (False, "bf16"),
+    "Leadline, data in shards": (True, "bf16"),
+    "Leadline, all controllers": (True, "bf16"),
+    "PyTorch loops": (False, "tf32"),
+    "PyTorch loops in a graph": (True, "tf32"),
+    "torch.compile in a graph": (True, "tf32"),
 }
+
+
+def layers_for(name):
+    """The compiler takes too long over a loop of 256 steps, so it gets our recurrences, and bf16 for the rest."""
+    if name.startswith("PyTorch"):
+        return mock.patch.multiple(layers, gated_scan=gated_scan, cfc_scan=cfc_scan)
+    stack = ExitStack()
+    if name.startswith("torch.compile"):
+
+        def opaque(scan):
+            return torch.compiler.disable(
+                lambda *given: scan(*(x.float() if x.is_floating_point() else x for x in given))
+            )
+
+        plain = torch.compile(
+            lambda network, x, reset, state: (
+                network.heads((found := network.trunk(x, reset, state))[0]).float(),
+                found[1],
+            )
+        )
+
+        def forward(network, x, reset, state, steering):
+            with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+                return plain(network, network.scaler(x), reset, state)
+
+        stack.enter_context(
+            mock.patch.multiple(layers, gated_scan=opaque(layers.gated_scan), cfc_scan=opaque(layers.cfc_scan))
+        )
+        stack.enter_context(mock.patch.object(Network, "forward", forward))
+    return stack
+
+
+def cudnn_gru(plan, device):
+    """Two layers of the same width under a linear head, in bf16, on a batch that is already there. It has no resets."""
+    gru, head = torch.nn.GRU(40, 128, 2, batch_first=True).to(device), torch.nn.Linear(128, 16).to(device)
+    optimizer = torch.optim.AdamW([*gru.parameters(), *head.parameters()], fused=True)
+    x, y = (torch.rand(plan.lanes, plan.window, width, device=device) for width in (40, 16))
+
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16):
+            logits = head(gru(x)[0])
+        torch.nn.functional.binary_cross_entropy_with_logits(logits.float(), y).backward()
+        optimizer.step()
+
+    show("cuDNN GRU", seconds_a_step(step, torch.get_device_module(device).synchronize), plan)
+
+
+def show(name, seconds, plan):
+    rate = plan.lanes * plan.window / seconds / 1e6
+    print(f"{name:26} {seconds * 1e3:8.2f} ms {rate:8.3f} M events/s", flush=True)
+    if name in ("Leadline", "PyTorch loops", "torch.compile in a graph", "cuDNN GRU", "deeplob", "tlob"):
+        record("train", rate, name)
 
 
 def seconds_a_step(step, wait, seconds=0.3):
@@ -74,7 +130,6 @@ def fitted_model(market, config):
 
 
 def measure(name, model, data, plan, config, device, *, graph=True, profile=False):
-    """Print the step's speed, and return it in events a second."""
     on_gpu, events = device.type == "cuda", plan.lanes * plan.window
     step = TrainStep(copy.deepcopy(model).to(device), data, plan, config)
     torch.cuda.empty_cache()
@@ -83,13 +138,12 @@ def measure(name, model, data, plan, config, device, *, graph=True, profile=Fals
     with step.lanes.feeding(run) as fed:
         seconds = seconds_a_step(fed, torch.cuda.synchronize if on_gpu else lambda: None)
     assert step.optimizer.updates > 0 and step.optimizer.skipped == 0
-    print(f"{name:26} {seconds * 1e3:8.2f} ms {events / seconds / 1e6:8.3f} M events/s", flush=True)
+    show(name, seconds, plan)
     if on_gpu and name in ("Leadline", *TRUNKS):
         used, planned = torch.cuda.memory_reserved() - before, step_bytes_per_event(model.networks[0])
         print(f"  memory: {used / events:,.0f} bytes an event, {planned:,} planned")
         if profile:
             print_profile(run)
-    return events / seconds
 
 
 def main():
@@ -98,6 +152,7 @@ def main():
     parser.add_argument("--window", type=int, default=256)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rivals", nargs="?", const=",".join(TRUNKS), metavar="NAME,...")
+    parser.add_argument("--only", default="", help="the variants whose names start so")
     parser.add_argument("--profile", action="store_true", help="list the step's longest GPU kernels")
     args = parser.parse_args()
 
@@ -112,16 +167,19 @@ def main():
                 measure(name, *fitted_model(market, config), plan, config, device, profile=args.profile)
         return
 
-    (model, data), rates = fitted_model(market, ForecastConfig()), {}
-    for name, (plain, graph, tf32) in VARIANTS.items():
-        if device.type != "cuda" and name not in ("Leadline", "PyTorch loops"):
+    model, data = fitted_model(market, ForecastConfig())
+    for name, (graph, precision) in VARIANTS.items():
+        if not name.startswith(args.only) or (
+            device.type != "cuda" and name not in ("Leadline", "PyTorch loops", args.only)
+        ):
             continue
-        loops = mock.patch.multiple(layers, gated_scan=gated_scan, cfc_scan=cfc_scan) if plain else nullcontext()
         own_plan = replace(plan, shard_steps=12) if "shards" in name else plan
-        config = ForecastConfig(controllers=CONTROLLERS) if "controllers" in name else ForecastConfig()
-        with loops, seeded(0, device), matmul_precision(tf32=tf32):
-            rates[name] = measure(name, model, data, own_plan, config, device, graph=graph, profile=args.profile)
-    print(f"Leadline runs at {rates['Leadline'] / rates['PyTorch loops']:.1f} times the rate of PyTorch loops.")
+        controllers = CONTROLLERS if "controllers" in name else ControllerConfig()
+        config = ForecastConfig(controllers=controllers, train={"precision": precision})
+        with layers_for(name), seeded(0, device), matmul_precision(tf32=precision != "float32"):
+            measure(name, model, data, own_plan, config, device, graph=graph, profile=args.profile)
+    if "cuDNN GRU".startswith(args.only):
+        cudnn_gru(plan, device)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,13 @@ def test_graph_replay_equals_the_eager_step(data, name):
     assert_replay_equals_eager(data, 37, 65, tf32=True, settings=settings_of(name))
 
 
+@pytest.mark.gpu
+def test_graph_replay_equals_the_eager_step_with_the_fused_kernels(data):
+    settings = ALL_CONTROLLERS | {"controllers.route_at": 4}
+    assert make_step(data, "cuda", 128, 256, settings=settings)[0]._operands == torch.bfloat16
+    assert_replay_equals_eager(data, 128, 256, tf32=True, settings=settings)
+
+
 def test_step_that_is_not_finite_leaves_the_bus_and_the_buckets_alone(data, device):
     step, _ = make_step(data, device, settings=settings_of("ssm-cfc"))
     run, features = capture(step, step.state().values()), step.lanes.held[0]

@@ -27,7 +27,8 @@ def parent(days, tmp_path_factory):
 
 def test_refresh_starts_from_what_the_parent_learned_and_keeps_its_buckets(days, parent, tmp_path, device):
     new, before = cut(days, 90_000, 120_000), leadline.load(parent, device="cpu")
-    afresh = leadline.train(new, horizons=[30, 100], steps=20, device=device, settings=TINY).metrics["training"]
+    like = TINY | {"train.lanes": 64}  # which also sets the order of the validation's sums
+    afresh = leadline.train(new, horizons=[30, 100], steps=20, device=device, settings=like).metrics["training"]
     model = leadline.train(new, tmp_path, init=parent, steps=20, device=device)
     training, rows = model.metrics["training"], read_signals(tmp_path)
     assert training["validation_loss"] <= rows[0]["validation_loss"] < afresh["validation_loss"]

@@ -1,51 +1,27 @@
 """The Triton kernels build for Ampere and Hopper. No GPU is needed for that."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import leadline
+
 SMALLEST_SHARED_MEMORY = 99 * 1024  # what sm_86 gives a block
+HOPPERS_SHARED_MEMORY = 227 * 1024
 
 
-def compile_all(architecture):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from leadline.nn.cfc import kernels as cfc
-    from leadline.nn.scan import kernels as scan
-
-    jobs = [
-        (kernel, scan.tiling(width), {}) for kernel in (scan.forward_kernel, scan.backward_kernel) for width in (1, 128)
-    ]
-    for tf32 in (False, True):
-        jobs += [(kernel, cfc.tiling(128, tf32), cfc.LAUNCH) for kernel in (cfc.forward_kernel, cfc.backward_kernel)]
-        jobs += [
-            (kernel, cfc.tiling(300, tf32), cfc.LAUNCH)
-            for kernel in (cfc.wide_forward_kernel, cfc.wide_backward_kernel)
-        ]
-    for kernel, constants, options in jobs:
-        kinds = kernel.fn.__annotations__
-        signature = {name: "i32" if kinds[name] is int else "*fp32" for name in kernel.arg_names}
-        signature |= {"reset": "*i1"} | dict.fromkeys(constants, "constexpr")
-        source = triton.compiler.ASTSource(kernel, signature, constants)
-        built = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
-        assert built.asm["cubin"]
-        assert built.metadata.shared <= SMALLEST_SHARED_MEMORY
-        assert "atom." not in built.asm["ptx"]  # atomics would make sums depend on timing
-    print(len(jobs))
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_kernels_compile(architecture):
+@pytest.mark.parametrize(("architecture", "room"), [("80", SMALLEST_SHARED_MEMORY), ("90", HOPPERS_SHARED_MEMORY)])
+def test_kernels_compile_fit_and_have_no_forbidden_instruction(architecture, room):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, __file__, str(architecture)], env=environment, capture_output=True, text=True
-    )
-    assert done.stdout.strip() == "12", done.stderr[-3000:]
-
-
-if __name__ == "__main__":
-    compile_all(int(sys.argv[1]))
+    command = sys.executable, Path(__file__).parents[1] / "launches.py", architecture
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    built = [line.split() for line in done.stdout.splitlines()]
+    assert not [own for own in built if int(own[1]) > room or int(own[2])]
+    sources = "".join(own.read_text() for own in Path(leadline.__file__).parent.rglob("*.py"))
+    assert len({own[0] for own in built}) == len(re.findall(r"@triton.jit\ndef \w+_kernel", sources))

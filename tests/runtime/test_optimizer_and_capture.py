@@ -5,15 +5,15 @@ import torch
 
 from leadline.runtime.capture import capture
 from leadline.runtime.device import seeded
-from leadline.runtime.optimizer import AdamW, Group
+from leadline.runtime.optimizer import _CONSTANTS, AdamW, Group
 
 
-def test_updates_equal_pytorchs_adamw_with_groups_decay_and_clipping():
+def test_updates_equal_pytorchs_adamw_with_groups_decay_and_clipping(device):
     torch.manual_seed(0)
-    ours = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1))
-    theirs, x = copy.deepcopy(ours), torch.randn(7, 3)
-    groups = [Group(list(ours[0].parameters()), 0.01, 0.3, clip_norm=0.05), Group(list(ours[1].parameters()), 0.03)]
-    optimizer = AdamW(groups, steps=20, warm_up_steps=4)
+    ours = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1)).to(device)
+    theirs, x = copy.deepcopy(ours), torch.randn(7, 3).to(device)
+    groups = [Group(list(ours[0].parameters()), 0.01, 0.3), Group(list(ours[1].parameters()), 0.03)]
+    optimizer = AdamW(groups, steps=20, warm_up_steps=4, clip_norm=0.05)
     rates = 0.01, 0.01, 0.03, 0.03
     settings = zip(theirs.parameters(), (0.3, 0, 0, 0), strict=True)
     plain = torch.optim.AdamW([{"params": [p], "weight_decay": decay} for p, decay in settings], betas=(0.9, 0.99))
@@ -26,6 +26,26 @@ def test_updates_equal_pytorchs_adamw_with_groups_decay_and_clipping():
         plain.step()
         optimizer.minimize((ours(x) - 3).square().mean())
     torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
+
+
+def test_kernels_take_the_same_steps_and_skip_the_same():
+    kernels, device = (
+        pytest.importorskip("leadline.runtime.fused_adamw"),
+        "cuda" if torch.cuda.is_available() else "cpu",
+    )
+
+    def made(on):
+        own = [torch.nn.Parameter(torch.linspace(-1, 1, size, device=on).view(3, -1)) for size in (1500, 900)]
+        return AdamW([Group(own[:1], 0.01, 0.3), Group(own[1:], 0.03)], steps=8, warm_up_steps=2, clip_norm=5), own
+
+    (plain, parameters), (fused, _) = made("cpu"), made(device)
+    for scale, offset in (1, 0), (0.01, 0), (torch.nan, 0), (1, torch.inf), (0, 0), (1, 0), (1e30, 0), (1, 0):
+        gradient = scale * torch.randn(2400, generator=torch.Generator().manual_seed(int(plain.updates)))
+        loss = torch.cat([own.flatten() for own in parameters]) @ gradient + offset
+        finite = kernels.step(fused, gradient.to(device), loss.detach().to(device), _CONSTANTS)
+        assert bool(finite) == bool(plain.minimize(loss))
+        torch.testing.assert_close(fused.state(), plain.state(), check_device=False)
+    assert (plain.skipped, plain.longest_streak) == (3, 2)
 
 
 def test_rate_warms_up_then_follows_a_cosine():

@@ -39,7 +39,7 @@ class Dqn(Learner[QNetwork]):
         self.replay = Replay(observation, branches, config.capacity, config.dqn.priority)
         self._ranks, self._batch = torch.arange(lanes, device=device)[:, None] / lanes, config.batch(device.type)
         self._schedules = self._tabulate().to(device)
-        self._choosing, self._stepping, self._aside = (SideBranch(device) for _ in range(3))
+        self._choosing, self._stepping, self._aside, self._judging = (SideBranch(device) for _ in range(4))
         for part in self.parts.values():
             part.attach(self)
 
@@ -80,11 +80,9 @@ class Dqn(Learner[QNetwork]):
             actions = self._choose()
             with self._stepping.fork():
                 rows, reward = self._step(actions)
-        for _ in range(self.updates_a_round):
-            loss, q_value = self._update()
-        self._stepping.join()
-        self.replay.add(rows)
-        return loss, q_value, reward
+        for _ in range(self.updates_a_round - 1):
+            self._update()
+        return *self._update(rows), reward
 
     @torch.no_grad()
     def _choose(self) -> Tensor:
@@ -118,10 +116,12 @@ class Dqn(Learner[QNetwork]):
                 batch = own.transform(batch)
             with self._aside.fork():
                 later_actions, _ = network.best(batch.later)
-            later, later_features = self._target(batch.later)
+            with self._judging.fork():
+                later, later_features = self._target(batch.later)
         outputs, features = network(batch.observation, "shared")
         taken = chosen(outputs, batch.actions)
         self._aside.join()
+        self._judging.join()
         with torch.no_grad():
             goal = returns.goal(chosen(later, later_actions), batch.returns, batch.discounts)
         errors = returns.errors(taken, goal)
@@ -129,7 +129,8 @@ class Dqn(Learner[QNetwork]):
             batch, weights, features, outputs, taken, goal, errors, later_features, later_actions, returns, self._twins
         )
 
-    def _update(self) -> tuple[Tensor, Tensor]:
+    def _update(self, stepped: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The round's last one also stores the rows that the step has made meanwhile."""
         lesson = self._lesson()
         loss = lesson.losses["Q"] = (lesson.errors * lesson.weights[:, None]).mean()
         for name, own in self._losses.items():
@@ -141,6 +142,9 @@ class Dqn(Learner[QNetwork]):
             q_value = lesson.returns.mean(lesson.chosen[:, :, None]).mean()
             for part in self.parts.values():
                 part.watch(lesson)
+            if stepped is not None:
+                self._stepping.join()
+                self.replay.add(stepped)
         self.optimizer.minimize(loss)
         self._target_weights.lerp_(self.optimizer.weights, self.bus["tau"])
         self._aside.join()

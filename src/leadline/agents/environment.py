@@ -20,7 +20,7 @@ from leadline.runtime.kernels.recipes import ENVIRONMENT
 from leadline.runtime.signals import Bus, Slot
 from leadline.sim.accounts import Team
 from leadline.sim.codes import ACCOUNT, JOB, NEVER, ORDER, STRATEGIES, USED, Records, words
-from leadline.sim.gpu import BLOCK, addresses, view_macros
+from leadline.sim.gpu import addresses, block_size, view_macros
 
 LANE, RULES, ARENA = map(np.dtype, _core.environment_types())
 BRANCHES = {
@@ -205,4 +205,5 @@ class TradingEnv:
         sizes = {"rows": len(job["ts"]), "count": count, "slots": _core.STRATEGY_SLOTS, "tick_nanos": self._tick_nanos}
         structures = [addresses(kind, dict.fromkeys(JOB.names or (), 0) | job | sizes, device) for kind in (JOB, ARENA)]
         kernel = load_kernel(device, ENVIRONMENT.variant(**view_macros(job["values"])), "step_lanes")
-        return lambda: kernel.launch(count, BLOCK, *structures)
+        block = block_size(count, device)
+        return lambda: kernel.launch(count, block, *structures)

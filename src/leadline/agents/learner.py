@@ -43,8 +43,10 @@ class Learner(ABC, Generic[Own]):
         self.rounds = torch.zeros((), dtype=torch.int64, device=device)
         self.last_round = -(-config.agent.steps // updates_a_round)
         steps = self.last_round * updates_a_round
-        group = Group(list(self.network.parameters()), config.agent.learning_rate, clip_norm=self.clip_norm)
-        self.optimizer = AdamW([group], steps=steps, warm_up_steps=min(_WARM_UP_UPDATES, steps // 10))
+        group = Group(list(self.network.parameters()), config.agent.learning_rate)
+        self.optimizer = AdamW(
+            [group], steps=steps, warm_up_steps=min(_WARM_UP_UPDATES, steps // 10), clip_norm=self.clip_norm
+        )
         self._measured = *self.signals, "gradient_norm"
         slots = [Slot(name, type(self).__name__) for name in (*self._measured, *self.knobs)]
         slots += [*env.slots * self.acts, *(slot for part in self.parts.values() for slot in part.slots)]

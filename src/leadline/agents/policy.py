@@ -24,16 +24,18 @@ class Network(Policy, ABC):
     """It takes stacked observations, and owns the components. `absent` is -inf at the choices that a branch lacks."""
 
     absent: Tensor
+    _unlikely: Tensor
 
     def __init__(self, context: Context, parts: Mapping[str, Component]) -> None:
         super().__init__()
         self.register_buffer("absent", context.exists().log(), persistent=False)
+        self.register_buffer("_unlikely", self.absent.clamp(min=-1e4), persistent=False)
         # The prefix keeps a user's name apart from the dictionary's own attributes.
         self.parts = nn.ModuleDict({f"with_{name}": own for name, own in parts.items()})
 
     def log_chances(self, logits: Tensor) -> Tensor:
         """From [..., branches * choices] to [..., branches, choices]."""
-        return (torch.unflatten(logits, -1, self.absent.shape) + self.absent.clamp(min=-1e4)).log_softmax(-1)
+        return (torch.unflatten(logits, -1, self.absent.shape) + self._unlikely).log_softmax(-1)
 
 
 def draw(log_weights: Tensor) -> Tensor:

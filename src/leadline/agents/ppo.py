@@ -11,7 +11,7 @@ from leadline.agents.components.base import Component, Context
 from leadline.agents.config import AgentConfig
 from leadline.agents.learner import Learner
 from leadline.agents.policy import Network, State, draw
-from leadline.agents.trunk import Trunk
+from leadline.agents.trunk import Linear, Trunk
 from leadline.agents.vector import VectorEnv
 from leadline.nn.recurrent import Recurrent
 from leadline.runtime.errors import LeadlineError
@@ -23,7 +23,7 @@ class ActorCritic(Network):
         config, width = context.config, context.width
         self.trunk = Trunk(context, parts.values())
         self.memory = Recurrent(nn.LSTMCell, width, width) if config.ppo.policy == "lstm" else None
-        self.head = nn.Linear(width, self.absent.numel() + 1)
+        self.head = Linear(width, self.absent.numel() + 1)
         # About the size of a return, so that the critic's error does not drown the actor's.
         self.value_scale = (1 - config.agent.discount**2) ** -0.5
         self.head.weight.data[:-1] *= 0.01
@@ -104,21 +104,22 @@ class Ppo(Learner[ActorCritic]):
 
     @torch.no_grad()
     def _roll_out(self) -> tuple[Rollout, Tensor]:
+        """The loop holds only what the next step waits for. The rest is done for all steps at once."""
         rows, state, reset = [], self._carried, self._ended
         for _ in range(self._config.rollout):
             observation = self.env.observation.clone()
             chances, value, state = self.network(observation[:, None], reset[:, None], state)
-            actions = draw(chances[:, 0])
-            step = self.env.step(actions)
-            later = self.network(step.observation[:, None], None, state)[1]
-            ended, taken = step.terminal + step.truncated, chances[:, 0].gather(-1, actions[..., None]).sum((1, 2))
-            outcome = step.reward, value[:, 0], later[:, 0], step.terminal.clone(), ended
-            rows.append((observation, reset, actions, taken, *outcome))
-            reset = ended > 0
-        observations, resets, actions, taken, rewards, values, *rest = (
+            step = self.env.step(actions := draw(chances[:, 0]))
+            outcome = step.reward, step.terminal.clone(), step.terminal + step.truncated, step.observation.clone()
+            rows.append((observation, reset, actions, chances[:, 0], value[:, 0], *outcome, *state))
+            reset = outcome[2] > 0
+        observations, resets, actions, chances, values, rewards, terminal, ended, *after = (
             torch.stack(own, 1) for own in zip(*rows, strict=True)
         )
-        later, terminal, ended = rest
+        # A minibatch at a time, which is known to fit.
+        pieces = zip(*(own.flatten(0, 1).chunk(self._config.minibatches) for own in after), strict=True)
+        later = torch.cat([self.network(seen[:, None], None, tuple(held))[1] for seen, *held in pieces]).view_as(values)
+        taken = chances.gather(-1, actions[..., None]).sum((2, 3))
         for old, new in zip((*self._carried, self._ended), (*state, reset), strict=True):
             old.copy_(new)
         gains = advantages(rewards, values, later, terminal, ended, self._discount, self._config.trace)

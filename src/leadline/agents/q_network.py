@@ -10,7 +10,7 @@ from torch.nn import functional
 from leadline.agents.components.base import Component, Context
 from leadline.agents.policy import Network, State
 from leadline.agents.returns import FixedAtoms, Returns
-from leadline.agents.trunk import Trunk
+from leadline.agents.trunk import Linear, Trunk
 
 Noise = Literal["none", "shared", "each"]
 _FIRST_NOISE = 0.5
@@ -48,9 +48,7 @@ class QNetwork(Network):
         padded = [functional.pad(own, (0, 0, 0, max(branches) - len(own))) for own in blocks]
         self.register_buffer("dueling", torch.block_diag(*padded), persistent=False)  # type: ignore[no-untyped-call]
         self._noisy = config.explore == "noisy"
-        self.head = (NoisyLinear if self._noisy else nn.Linear)(
-            context.width, self.dueling.shape[1] * self.returns.atoms
-        )
+        self.head = (NoisyLinear if self._noisy else Linear)(context.width, self.dueling.shape[1] * self.returns.atoms)
 
     def forward(self, stacked: Tensor, noise: Noise = "none") -> tuple[Tensor, Tensor]:
         """The outputs as [batch, branches, choices, atoms], and the trunk's features."""

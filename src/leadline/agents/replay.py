@@ -41,6 +41,11 @@ class NStep:
 
     def add(self, observation: Tensor, actions: Tensor, step: Transition) -> Tensor:
         """Returns the rows that began n - 1 steps ago."""
+        if self.rows.is_cuda:
+            from leadline.agents import kernels
+
+            kernels.add_to_window(self.rows, self.growing, observation, actions, step, self._discount)
+            return self.rows[0]
         self.rows.copy_(self.rows.roll(-1, 0))
         self.growing.copy_(self.growing.roll(-1, 0))[-1].fill_(1)
         first, later, taken, returns, discounts, moves = _columns(self.rows, self._inputs)
@@ -91,13 +96,22 @@ class Replay:
     def sample(self, count: int, importance: Tensor | float) -> tuple[Batch, Tensor]:
         """The batch and its importance weights, of which the largest is 1."""
         draws = torch.empty(2, count, 1, device=self.rows.device).uniform_(0, _ALMOST_ONE)
+        places, weights = self._drawn(draws, importance)
+        return self.at(places), weights / weights.max()
+
+    def _drawn(self, draws: Tensor, importance: Tensor | float) -> tuple[Tensor, Tensor]:
+        if draws.is_cuda:
+            from leadline.agents import kernels
+
+            return kernels.drawn(
+                self._square, draws, torch.as_tensor(importance, dtype=draws.dtype, device=draws.device)
+            )
         totals = self._square.sum(1)[None].cumsum(1)[0]
         row = torch.searchsorted(totals, draws[0, :, 0] * totals[-1], right=True).clamp_(max=len(totals) - 1)
         within = self._square[row].cumsum(1)
         column = torch.searchsorted(within, draws[1] * within[:, -1:], right=True)[:, 0]
         places = torch.add(column, row, alpha=len(totals)).clamp_(max=self.capacity - 1)
-        weights = self.priorities[places].pow(-importance)
-        return self.at(places), weights / weights.max()
+        return places, self.priorities[places].pow(-importance)
 
     def at(self, places: Tensor) -> Batch:
         observation, later, actions, returns, discounts, moves = _columns(self.rows[places], self._inputs)

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from leadline.agents.config import DqnConfig
 
+_MOST_FUSED_ATOMS = 128  # a projection's square of them stays in registers
+
 
 def project(probabilities: Tensor, places: Tensor, support: Tensor, gap: Tensor | float) -> Tensor:
     """Share the mass at each of `places` between the atoms beside it. It is dense, so it sums in a fixed order."""
@@ -46,10 +48,18 @@ class Atoms(Returns):
     support: Tensor  # [1 or branches, atoms], rising
 
     def mean(self, outputs: Tensor) -> Tensor:
+        if self._fuses(outputs) and not (outputs.requires_grad and torch.is_grad_enabled()):
+            from leadline.agents import kernels
+
+            return kernels.mean(outputs, self.support)
         return (outputs.softmax(-1) * self.support[:, None]).sum(-1)
 
     def errors(self, chosen: Tensor, goal: Tensor) -> Tensor:
         """The KL divergence. As a priority, the cross-entropy would mostly measure the market's noise."""
+        if self._fuses(chosen):
+            from leadline.agents import kernels
+
+            return kernels.errors(chosen, goal)
         return torch.addcmul(goal.xlogy(goal), chosen.log_softmax(-1), goal, value=-1).sum(-1)
 
     def slopes(self, chosen: Tensor, goal: Tensor) -> Tensor:
@@ -60,6 +70,9 @@ class Atoms(Returns):
         at_ends = (support == support[:, :1]) | (support == support[:, -1:])
         return {"atoms_in_use": (-mass.xlogy(mass).sum(1)).exp().min(), "edge_mass": (mass * at_ends).sum(1).max()}
 
+    def _fuses(self, outputs: Tensor) -> bool:
+        return outputs.is_cuda and outputs.shape[-1] <= _MOST_FUSED_ATOMS
+
 
 class FixedAtoms(Atoms):
     def __init__(self, config: DqnConfig) -> None:
@@ -68,5 +81,9 @@ class FixedAtoms(Atoms):
         self.register_buffer("support", torch.linspace(config.low, config.high, config.atoms)[None], persistent=False)
 
     def goal(self, later: Tensor, returns: Tensor, discounts: Tensor) -> Tensor:
+        if self._fuses(later):
+            from leadline.agents import kernels
+
+            return kernels.goal(later, returns, discounts, self.support, self._gap)
         places = torch.addcmul(returns[:, None, None], discounts[:, None, None], self.support)
         return project(later.softmax(-1).mean(1, keepdim=True), places, self.support, self._gap)

@@ -7,6 +7,15 @@ from torch import Tensor, nn
 from leadline.agents.components.base import Component, Context, Encoder
 
 
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda:
+            from leadline.agents import kernels
+
+            return kernels.linear(x, self.weight, self.bias)
+        return super().forward(x)
+
+
 class Trunk(nn.Module):
     """An encoder of the stage `inputs` changes [batch, history, inputs], and one of `time` [batch, history, width].
 
@@ -16,7 +25,7 @@ class Trunk(nn.Module):
     def __init__(self, context: Context, parts: Iterable[Component]) -> None:
         super().__init__()
         self._shape = context.history, context.inputs
-        self.first, self.second = nn.Linear(context.inputs, context.width), nn.Linear(context.width, context.width)
+        self.first, self.second = Linear(context.inputs, context.width), Linear(context.width, context.width)
         self._encoders = [own for own in parts if isinstance(own, Encoder)]  # the network owns them
 
     def forward(self, stacked: Tensor) -> Tensor:

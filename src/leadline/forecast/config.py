@@ -79,7 +79,7 @@ class TrainConfig(Section):
     saturation_penalty: Strength = 3e-3
     average_steps: Count = 50
     data_memory: Size | None = None
-    precision: Literal["tf32", "float32"] = "tf32"
+    precision: Literal["bf16", "tf32", "float32"] | None = None
     init: str | None = None
     tensorboard: bool = False
 

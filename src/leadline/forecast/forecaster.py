@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ from leadline.data.labels import Horizon
 from leadline.data.level_inputs import compute_inputs
 from leadline.data.market import Market
 from leadline.forecast.config import ForecastConfig
-from leadline.forecast.inference import Floats, network_terms, per_event
+from leadline.forecast.inference import Floats, chances, network_terms
 from leadline.forecast.linear import MOVE, RISE
 from leadline.forecast.live.batch import BatchStream, per_instrument
 from leadline.forecast.live.feed import Source
@@ -61,12 +62,12 @@ class Forecaster:
             table = model.predict(market)
             lean = table["p_move_30"].to_numpy() * (2 * table["p_up_30"].to_numpy() - 1)
         """
-        model, features = self._model, self._features(market)
-        terms = network_terms(model, features, market.resets())
-        chances = per_event(lambda x, term: model.combine(x, term).sigmoid(), model.device, features, terms)
-        columns = {"ts": pa.array(market.ts), "mid": pa.array(market.mid)}
+        with ThreadPoolExecutor(1) as thread:
+            mid = thread.submit(lambda: market.mid)
+            found = chances(self._model, self._features(market), market.resets())
+        columns = {"ts": pa.array(market.ts), "mid": pa.array(mid.result())}
         for name, output in ("p_up", RISE), ("p_move", MOVE):
-            columns |= {f"{name}_{horizon}": pa.array(chances[:, h, output]) for h, horizon in enumerate(self.horizons)}
+            columns |= {f"{name}_{horizon}": pa.array(found[:, h, output]) for h, horizon in enumerate(self.horizons)}
         return pa.table(columns, metadata={"symbol": market.symbol, "synthetic": str(market.synthetic).lower()})
 
     @float32()

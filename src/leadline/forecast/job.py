@@ -149,7 +149,7 @@ def _train(
     parent: Stored | None,
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     trainer = Trainer(model, data, plan, config, folder)
-    with matmul_precision(tf32=config.train.precision == "tf32"):
+    with matmul_precision(tf32=config.train.precision != "float32"):
         if folder and checkpoint:
             trainer.resume(folder, *checkpoint)
         elif parent:

@@ -60,8 +60,12 @@ class Lanes:
         else:
             rows = positions % self._events
         self.taken += 1
-        features, resets, labels = (column[rows] for column in self.held)
         mirrored = (positions >= self._events)[..., None]
+        if rows.is_cuda:
+            from leadline.forecast import kernels
+
+            return kernels.gathered(self.held, rows, mirrored, self._signs)
+        features, resets, labels = (column[rows] for column in self.held)
         return (
             torch.where(mirrored, features * self._signs, features),
             resets,  # event 0 starts a segment, so state never crosses the ring's seams

@@ -36,6 +36,10 @@ class Scaler(nn.Module):
         self.register_buffer("inverse_scale", torch.ones(columns.stop - columns.start))
 
     def forward(self, features: Tensor) -> Tensor:
+        if features.is_cuda and not features.requires_grad:
+            from leadline.forecast import kernels
+
+            return kernels.scaled(features, self.columns.start, self.centre, self.inverse_scale, CLIP)
         return ((features[..., self.columns] - self.centre) * self.inverse_scale).clamp(-CLIP, CLIP)
 
     def fit(self, data: Dataset) -> None:

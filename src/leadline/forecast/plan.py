@@ -21,6 +21,7 @@ _MOST_LANES = {"cpu": 64, "cuda": 1024}
 _EVENTS_A_WINDOW_STEP = 1800  # the window doubles with the data, from 32 events to 256
 RUN_UP_EVENTS, STRETCH_EVENTS = 1024, 7168  # of validation
 _MOST_STRETCHES = {"cpu": 16, "cuda": 256}
+_LEAST_FUSED_EVENTS = 1 << 15  # a step; smaller runs are over before the kernels would be compiled
 _MOST_SHARD_BYTES = 256 << 20  # as much is pinned on the host
 
 
@@ -42,6 +43,11 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
     with torch.device("meta"):  # sizes alone: the real one may not fit
         network = Network(config.model, data.feature_set.kind, data.spans)
     _check_controllers(config, network, len(data.horizons))
+    if config.train.precision == "bf16" and not network.fuses:
+        raise LeadlineError(
+            "train.precision = bf16 serves ssm-cfc, ssm and cfc, at up to 128 channels, 16 states and 16 horizons. "
+            "Leave it out."
+        )
     lane_bytes = window * step_bytes_per_event(network) + _state_bytes(network)
     room = _free_bytes(data, network, device)
     # The data may take half of the GPU. On a CPU it stays in the cache's files, and takes nothing.
@@ -74,6 +80,12 @@ def stretch_count(data: Dataset, device: torch.device) -> int:
     """How many stretches of the validation part are run side by side."""
     events = data.split.validation.stop - data.split.validation.start
     return min(-(-events // STRETCH_EVENTS), _MOST_STRETCHES[device.type])
+
+
+def operand_type(network: Network, plan: Plan, config: ForecastConfig, device: torch.device) -> torch.dtype | None:
+    """Of the fused kernels, or None if this run does without them."""
+    precision = config.train.precision or ("bf16" if plan.lanes * plan.window >= _LEAST_FUSED_EVENTS else "tf32")
+    return torch.bfloat16 if device.type == "cuda" and precision == "bf16" and network.fuses else None
 
 
 def step_bytes_per_event(network: Network) -> int:

@@ -13,7 +13,7 @@ from leadline.forecast.lanes import Lanes
 from leadline.forecast.linear import RISE
 from leadline.forecast.model import Model
 from leadline.forecast.networks.trunk import State
-from leadline.forecast.plan import Plan
+from leadline.forecast.plan import Plan, operand_type
 from leadline.nn.heads import Steering
 from leadline.runtime.optimizer import AdamW
 from leadline.runtime.ring import Ring
@@ -24,6 +24,10 @@ _WARM_UP_STEPS = 100
 
 def loss_sums(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Summed cross-entropy, and the number of outcomes in each sum. Both are [horizons, 2]."""
+    if logits.is_cuda:
+        from leadline.forecast import kernels
+
+        return kernels.loss_sums(logits, labels)
     moved = labels.abs() == UP
     known = torch.stack([moved, labels != UNKNOWN], -1).float()
     happened = torch.stack([labels == UP, labels != FLAT], -1).float()
@@ -41,11 +45,14 @@ class TrainStep:
     def __init__(self, model: Model, data: Dataset, plan: Plan, config: ForecastConfig) -> None:
         (network,), train, chosen = model.networks, config.train, config.controllers
         self._model, self._config, self._has_cfc = model, train, network.trunk.cfc is not None
+        self._operands = operand_type(network, plan, config, model.device)
         self.lanes = Lanes(data, plan, model.device)
         self._carried = model.initial_state(plan.lanes)
         self._horizon_weights = model.factors.new_tensor(train.weights(data.spans, data.split.train.stop))
         warm_up = min(_WARM_UP_STEPS, plan.steps // 10)
-        self.optimizer = optimizer = AdamW(network.parameter_groups(train), steps=plan.steps, warm_up_steps=warm_up)
+        self.optimizer = optimizer = AdamW(
+            network.parameter_groups(train), steps=plan.steps, warm_up_steps=warm_up, clip_norm=1.0
+        )
         self.averaged_weights = optimizer.weights.clone()  # these are validated and kept
 
         spans = list(data.spans.values())
@@ -85,7 +92,7 @@ class TrainStep:
         bus_before = bus.values.clone()
         settled = bus.named(bus_before)  # the loss is made from these, since the bus itself is about to change
         features, resets, labels = self.lanes.next()
-        steering = Steering(settled.get("trunk_gain"), routing.skip_mask(bus) if routing else None)
+        steering = Steering(settled.get("trunk_gain"), routing.skip_mask(bus) if routing else None, self._operands)
         logits, state = self._model(features, resets, self._carried, steering)
 
         sums, counts = loss_sums(logits, labels)

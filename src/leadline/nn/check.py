@@ -17,6 +17,8 @@ def kernel_problem(device: torch.device) -> str | None:
             "scan": (scan.gated_scan(z, v, reset, initial), scan_reference.gated_scan(z, v, reset, initial)),
             "CfC": (cfc.cfc_scan(*cell), cfc_reference.cfc_scan(*cell)),
         }
+        with torch.no_grad():
+            pairs["forecasting CfC"] = cfc.cfc_scan(*cell), pairs["CfC"][1]
     except Exception as error:  # whatever a driver or a compiler raises is the finding
         return f"{type(error).__name__}: {error}"
     wrong = [name for name, (fast, plain) in pairs.items() if not torch.allclose(fast, plain, atol=1e-4)]

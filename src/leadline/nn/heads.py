@@ -9,10 +9,11 @@ from torch.nn import functional
 
 
 class Steering(NamedTuple):
-    """How the controllers shape the heads' gradients in training."""
+    """How training departs from a plain pass."""
 
     trunk_gain: Tensor | None = None  # [heads]: scales what each head sends back into its input
     skip_mask: Tensor | None = None  # [heads, inputs]: the inputs that each head's skip weights may read
+    operands: torch.dtype | None = None  # if set, the fused kernels run, and multiply matrices of this type
 
 
 FREE = Steering()
@@ -66,15 +67,21 @@ class GatedHeads(nn.Module):
         """[2, heads, outputs, width]. z = W2·hidden is only read through `gate` and `main`, so W2 folds into them."""
         return torch.stack([self.gate, self.main]) @ self.w2
 
+    def readout(self) -> Tensor:
+        """From all heads' hidden units to the gates, and then to the main parts."""
+        heads, outputs, width = self.main.shape
+        own_head = torch.eye(heads, dtype=self.main.dtype, device=self.main.device)[:, None, :, None]
+        return (self.folded()[:, :, :, None] * own_head).view(2 * heads * outputs, heads * width)
+
+    def masked_skip(self, steering: Steering) -> Tensor:
+        if steering.skip_mask is None:
+            return self.skip.weight
+        return (self.skip.weight.view(*self.main.shape[:2], -1) * steering.skip_mask[:, None]).flatten(0, 1)
+
     def forward(self, h: Tensor, steering: Steering = FREE) -> Tensor:
         """[..., inputs] to [..., heads, outputs]."""
-        heads, outputs, width = self.main.shape
-        own_head = torch.eye(heads, dtype=h.dtype, device=h.device)[:, None, :, None]
-        readout = (self.folded()[:, :, :, None] * own_head).view(2 * heads * outputs, heads * width)
+        readout = self.readout()
         hidden = functional.gelu(padded_linear(h, self.w1.weight, self.w1.bias, steering.trunk_gain))
         gate, main = padded_linear(hidden, readout, torch.cat([self.gate_bias, self.main_bias])).chunk(2, -1)
-        skip: Tensor = self.skip.weight
-        if steering.skip_mask is not None:
-            skip = (skip.view(heads, outputs, -1) * steering.skip_mask[:, None]).flatten(0, 1)
-        logits = padded_linear(h, skip, self.skip.bias, steering.trunk_gain) + torch.sigmoid(gate) * main
-        return logits.view(*h.shape[:-1], heads, outputs)
+        direct = padded_linear(h, self.masked_skip(steering), self.skip.bias, steering.trunk_gain)
+        return (direct + torch.sigmoid(gate) * main).view(*h.shape[:-1], *self.main.shape[:2])

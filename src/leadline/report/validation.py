@@ -23,11 +23,9 @@ def verdict_rows(metrics: Table) -> list[tuple[str, str]]:
     """For the report and the terminal alike."""
     m, interval, seeds = metrics, metrics["net_pnl_interval"], metrics["seeds"]
     net = money(m["net_pnl"]) + (f" (95%: {money(interval[0])} to {money(interval[1])})" if interval else "")
-    sharpe = (
-        f"{number(m['sharpe'], 4)} a sample"
-        if m["annual_sharpe"] is None
-        else f"{number(m['annual_sharpe'], 2)} a year"
-    )
+    sharpe = number(m["sharpe"], 4) + " a sample" * (m["sharpe"] is not None)
+    if m["annual_sharpe"] is not None:
+        sharpe = f"{number(m['annual_sharpe'], 2)} a year"
     luck = f"; the luckiest of {m['trials']:,} trials would have {m['luckiest_t_statistic']:.2f}" * (m["trials"] > 1)
     overfitting = "n/a: nothing was chosen among differing results"
     if m["overfitting"] is not None:

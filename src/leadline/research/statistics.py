@@ -86,7 +86,7 @@ def mean_correlation(returns: Sequence[Sequence[float]], trials: int) -> float:
 
 def diluted(correlation: float, trials: int, others: int) -> float:
     """The mean correlation once there are other trials, of which nothing is known."""
-    return correlation * trials * (trials - 1) / max((trials + others) * (trials + others - 1), 1)
+    return correlation * (trials * (trials - 1) / max((trials + others) * (trials + others - 1), 1))
 
 
 def block_sums(by_seed: Reals) -> list[list[float]]:

@@ -46,6 +46,15 @@ def free_gpu_bytes(device: torch.device) -> int:
     return min(free, allowed - torch.cuda.memory_reserved(device))
 
 
+def card_bytes(device: torch.device) -> int:
+    """This process's share of a GPU's memory, whether it is free or not. A CPU has none."""
+    if device.type != "cuda":
+        return 0
+    return int(
+        torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
+    )
+
+
 def usable_bytes(device: torch.device) -> int:
     """What is free on a GPU, or half of the host's memory."""
     if device.type == "cuda":
@@ -56,6 +65,24 @@ def usable_bytes(device: torch.device) -> int:
 def queue_mark(device: torch.device) -> torch.cuda.Event | None:
     """The point at which the work that was queued so far has run. On a CPU it already has."""
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+
+class Uploads:
+    """Copies to the device that other threads make, while it works for the thread that made this."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._streams = device, None
+        if device.type == "cuda":
+            self._streams = torch.cuda.Stream(device), torch.cuda.current_stream(device)  # type: ignore[no-untyped-call]
+
+    def brought(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns once it is there."""
+        if self._streams is None:
+            return tensor
+        with torch.cuda.stream(self._streams[0]):
+            there = tensor.to(self._device)
+        there.record_stream(self._streams[1])
+        return there
 
 
 def uses_tf32() -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-_BETA1, _BETA2, _EPSILON = 0.9, 0.99, 1e-8
+_CONSTANTS = _BETA1, _BETA2, _EPSILON = 0.9, 0.99, 1e-8
 MOST_BAD_STEPS = 20  # in a row, at which a trainer gives up
 BAD_STEPS = f"{MOST_BAD_STEPS} steps in a row had a loss or gradient that was not finite"
 
@@ -21,33 +21,31 @@ class Group:
     parameters: Sequence[nn.Parameter]
     rate: float
     weight_decay: float = 0.0  # on matrices alone: never on biases, norms or time constants
-    clip_norm: float | None = None
 
 
 class AdamW:
     """Takes over the parameters' storage, so move the model to its device first."""
 
-    def __init__(self, groups: Sequence[Group], *, steps: int, warm_up_steps: int) -> None:
+    def __init__(self, groups: Sequence[Group], *, steps: int, warm_up_steps: int, clip_norm: float = math.inf) -> None:
+        """`clip_norm` bounds the gradient of the first group."""
         self.steps, self.warm_up_steps = steps, max(warm_up_steps, 1)
         self._parameters = [parameter for group in groups for parameter in group.parameters]
         # Each parameter starts on a 16-byte boundary, which the fast matrix kernels need.
         self._padding = [p.new_zeros(-p.numel() % 4) for p in self._parameters]
         self.weights = self._flatten([parameter.detach() for parameter in self._parameters])
         self._places: dict[int, slice] = {}
-        self.rates, self._decays = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
-        self._clips: list[tuple[slice, float]] = []
+        self.rates, self.decays = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
 
         start = 0
         for group in groups:
-            group_start = start
             for parameter in group.parameters:
                 own = self._places[id(parameter)] = slice(start, start + parameter.numel())
                 parameter.data = self.weights[own].view_as(parameter)
                 self.rates[own] = group.rate
-                self._decays[own] = group.weight_decay if parameter.dim() > 1 else 0.0
+                self.decays[own] = group.weight_decay if parameter.dim() > 1 else 0.0
                 start = own.stop + -own.stop % 4
-            if group.clip_norm is not None:
-                self._clips.append((slice(group_start, start), group.clip_norm))
+            if group is groups[0]:
+                self.clipping = start, float(clip_norm)
 
         self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.updates, self.skipped, self._streak, self.longest_streak = (
@@ -87,6 +85,10 @@ class AdamW:
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step and return whether it was finite. If it was not, only the counters change."""
         gradient = self._flatten(torch.autograd.grad(loss, self._parameters, materialize_grads=True))
+        if gradient.is_cuda and not self.rule:
+            from leadline.runtime import fused_adamw
+
+            return fused_adamw.step(self, gradient, loss.detach(), _CONSTANTS)
         with torch.no_grad():
             norm = gradient.norm()
             finite: Tensor = loss.isfinite() & norm.isfinite()
@@ -102,13 +104,13 @@ class AdamW:
 
     def _adamw(self, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The next weights and moments."""
-        for part, limit in self._clips:
-            gradient[part] *= (limit / gradient[part].norm()).clamp(max=1)
+        clipped, limit = self.clipping
+        gradient[:clipped] *= (limit / gradient[:clipped].norm()).clamp(max=1)
         count = self.updates + 1
         mean = self._mean.lerp(gradient, 1 - _BETA1)
         square = self._square.lerp(gradient.square(), 1 - _BETA2)
         direction = mean / (1 - _BETA1**count) / ((square / (1 - _BETA2**count)).sqrt() + _EPSILON)
-        return self.weights - self.schedule() * self.rates * (direction + self._decays * self.weights), mean, square
+        return self.weights - self.schedule() * self.rates * (direction + self.decays * self.weights), mean, square
 
     def _flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         pairs = zip(tensors, self._padding, strict=True)

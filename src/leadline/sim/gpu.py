@@ -14,7 +14,13 @@ from leadline.runtime.kernels.recipes import ANY_STRATEGY, OWN_KERNELS, SIMULATO
 from leadline.sim.codes import JOB, STRATEGIES
 
 _WORTH_OWN_KERNEL = 128  # accounts; a build takes some seconds
-BLOCK = 64  # the kernels' launch bound
+_LARGEST_BLOCK, _WARPS_A_PROCESSOR = 64, 8  # from the kernels' launch bounds
+
+
+def block_size(accounts: int, device: torch.device) -> int:
+    """Threads of a warp that take different branches wait for each other, so few accounts get a warp each."""
+    warps = _WARPS_A_PROCESSOR * torch.cuda.get_device_properties(device).multi_processor_count
+    return share if (share := -(-accounts // warps)) < 32 else _LARGEST_BLOCK
 
 
 def view_macros(values: Tensor) -> dict[str, str]:
@@ -62,4 +68,5 @@ class Gpu:
         job["journal_capacity"] = job["journal"].shape[1]
         only_strategy = only_strategy if count >= _WORTH_OWN_KERNEL else None
         recipe = recipe_for(values, file=job["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
-        load_kernel(self.device, recipe, "simulate").launch(count, BLOCK, addresses(JOB, job, self.device))
+        kernel = load_kernel(self.device, recipe, "simulate")
+        kernel.launch(count, block_size(count, self.device), addresses(JOB, job, self.device))

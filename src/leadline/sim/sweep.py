@@ -104,12 +104,28 @@ class Grid:
             yield terms
 
     def run(self, engine: Engine, tape: Tape, pieces: Sequence[range], team: Team) -> "Swept":
-        nets, fills = [], []
-        for terms in self.batches(batch_size(team)):
-            accounts = replay(engine, tape, pieces, terms, team).accounts
-            nets.append(net_pnl(terms, accounts, self.setup.contract))
-            fills.append(accounts["ledger"]["fills"].copy())
-        return Swept(self, np.concatenate(nets), np.concatenate(fills))
+        nets, fills, done = np.empty(total := math.prod(self.shape)), np.empty(total, np.int64), 0
+        for batch in self.batches(batch_size(team)):
+            order = self._neighbours_first(np.arange(done, done + len(batch)))
+            accounts = replay(engine, tape, pieces, terms := batch[order], team).accounts
+            nets[done + order] = net_pnl(terms, accounts, self.setup.contract)
+            fills[done + order], done = accounts["ledger"]["fills"], done + len(batch)
+        return Swept(self, nets, fills)
+
+    def _neighbours_first(self, indices: Ints) -> Ints:
+        """An order in which settings that are near on every axis stay together. On a GPU those share a warp, and
+        mostly take the same branches.
+        """
+        places, keys = np.unravel_index(indices, self.shape), np.zeros_like(indices)
+        bits = [
+            (own, bit)
+            for bit in range(20, -1, -1)
+            for own, size in zip(places, self.shape, strict=True)
+            if size > 1 << bit
+        ]
+        for own, bit in bits:
+            keys = 2 * keys + (own >> bit & 1)
+        return keys.argsort(kind="stable")
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leadline.data.market import NANO, Market, Mask
+from leadline.data.market import NANO, Market
 from leadline.forecast.expected import lean
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import run_lanes
@@ -106,9 +105,11 @@ def _batched_leans(signal: Signal, market: Market, first: int) -> Tensor:
     model = signal.model._model
     out = torch.empty(len(market) - first, len(signal.keys), device=model.device)
 
-    def keep(events: NDArray[Any], wanted: Mask, inputs: Tensor, terms: Tensor) -> None:
-        rows, chosen = (torch.from_numpy(own).to(out.device) for own in (events[wanted] - first, wanted))
-        out[rows] = lean(model.combine(inputs, terms).sigmoid())[chosen][:, signal.places]
+    def keep(lanes: list[range], inputs: Tensor, terms: Tensor) -> None:
+        events = np.array([own.start for own in lanes])[:, None] + np.arange(inputs.shape[1])
+        wanted = np.flatnonzero((events >= first) & (events < np.array([own.stop for own in lanes])[:, None]))
+        rows, chosen = (torch.from_numpy(own).to(out.device) for own in (events.ravel()[wanted] - first, wanted))
+        out[rows] = lean(model.combine(inputs, terms).sigmoid()).flatten(0, 1)[chosen][:, signal.places]
 
     run_lanes(model, signal.model._features(market), market.resets(), first, keep)
     return out

@@ -16,6 +16,7 @@ from leadline.forecast.networks.ssm_cfc import SsmCfc
 from leadline.forecast.networks.tft import TemporalFusion
 from leadline.forecast.networks.tlob import Tlob
 from leadline.forecast.networks.trunk import State, Trunk
+from leadline.nn.fused import MOST_OUTPUTS
 from leadline.nn.heads import FREE, GatedHeads, Steering
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.optimizer import Group
@@ -49,10 +50,19 @@ class Network(nn.Module):
         self.trunk = trunk(config, len(self.scaler.centre), max(spans.values()))
         self.heads = GatedHeads(self.trunk.width, config.head, len(spans), outputs=2)
 
+    @property
+    def fuses(self) -> bool:
+        return self.trunk.fuses and self.heads.skip.out_features <= MOST_OUTPUTS
+
     def initial_state(self, lanes: int) -> State:
         return tuple(self.scaler.centre.new_zeros(lanes, *shape) for shape in self.trunk.state_shapes)
 
     def forward(self, inputs: Tensor, reset: Tensor, state: State, steering: Steering = FREE) -> tuple[Tensor, State]:
+        if steering.operands:
+            from leadline.nn.fused.heads import head_logits
+
+            hidden, state = self.trunk.fused(self.scaler(inputs), reset.contiguous(), state, steering.operands)
+            return head_logits(self.heads, hidden, steering).unflatten(0, reset.shape), state
         hidden, state = self.trunk(self.scaler(inputs), reset, state)
         return self.heads(hidden, steering), state
 
@@ -62,7 +72,7 @@ class Network(nn.Module):
         taken = {id(parameter) for parameter in top + taus}
         others = [parameter for parameter in self.parameters() if id(parameter) not in taken]
         return [
-            Group(others, config.ssm_learning_rate, config.weight_decay, clip_norm=1.0),
+            Group(others, config.ssm_learning_rate, config.weight_decay),
             Group(top, config.learning_rate, config.weight_decay),
             Group(taus, config.learning_rate / 10),
         ]

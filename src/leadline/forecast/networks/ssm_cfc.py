@@ -1,10 +1,12 @@
 """The default trunk, and either half of it alone."""
 
+import torch
 from torch import Tensor, nn
 
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.networks.trunk import State, Trunk
-from leadline.nn.layers import AttentionPool, CfC, FeatureGate, StateSpace
+from leadline.nn.fused import MOST_STATES, WIDEST
+from leadline.nn.layers import AttentionPool, CfC, FeatureGate, Norm, StateSpace
 
 
 class SsmCfc(Trunk):
@@ -12,12 +14,14 @@ class SsmCfc(Trunk):
         super().__init__(config, inputs, longest_span)
         self.has_ssm, self._has_cfc = config.name != "cfc", config.name != "ssm"
         self.width, self.state_shapes, self.floats_per_event = inputs, [], 0
+        widths = inputs, config.width * self.has_ssm, config.cell * self._has_cfc
+        self.fuses = max(widths) <= WIDEST and config.state * self.has_ssm <= MOST_STATES
         self.gate = FeatureGate(inputs)
         if self.has_ssm:
             self.first = StateSpace(inputs, config.width, config.state)
-            self.first_norm = nn.LayerNorm(config.width)
+            self.first_norm = Norm(config.width)
             self.second = StateSpace(config.width, config.width, config.state)
-            self.second_norm = nn.LayerNorm(config.width)
+            self.second_norm = Norm(config.width)
             self.pool = AttentionPool(config.width)
             self.width = config.width
             self.state_shapes += [(config.state,), (config.state,), (config.width + 1,)]
@@ -48,4 +52,16 @@ class SsmCfc(Trunk):
             x = x + pooled
         if self._has_cfc:
             x, after[-1] = self.cell(x, reset, state[-1])
+        return x, tuple(after)
+
+    def fused(self, x: Tensor, reset: Tensor, state: State, operands: torch.dtype) -> tuple[Tensor, State]:
+        from leadline.nn.fused import cell, gate, pool, state_space
+
+        x, after = gate.gated(self.gate, x.flatten(0, 1), operands), list(state)
+        if self.has_ssm:
+            x, after[0] = state_space.normed_block(self.first, self.first_norm, x, reset, state[0])
+            x, after[1] = state_space.normed_block(self.second, self.second_norm, x, reset, state[1])
+            x, after[2] = pool.with_pool(self.pool, x, reset, state[2])
+        if self._has_cfc:
+            x, after[-1] = cell.cell_states(self.cell, x, reset, state[-1])
         return x, tuple(after)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from leadline.nn.buffers import require
-from leadline.nn.cfc import cpu
+from leadline.nn.cfc import cpu, cuda
+from leadline.runtime.device import uses_tf32
 
 
 def cfc_scan(drive: Tensor, recurrent: Tensor, rate: Tensor, reset: Tensor, initial: Tensor) -> Tensor:
@@ -25,6 +26,8 @@ def cfc_scan(drive: Tensor, recurrent: Tensor, rate: Tensor, reset: Tensor, init
     require("reset", reset, drive, lanes, steps, dtype=torch.bool)
     require("initial", initial, drive, lanes, width)
     inputs = (tensor.contiguous() for tensor in (drive, recurrent, rate, reset, initial))
+    if drive.is_cuda and width <= cuda.WIDEST and not (torch.is_grad_enabled() or uses_tf32()):
+        return cuda.states(*inputs)
     states: Tensor = _CfC.apply(_backend(drive), *inputs)  # type: ignore[no-untyped-call]
     return states
 

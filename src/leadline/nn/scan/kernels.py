@@ -42,7 +42,7 @@ def forward_kernel(
 def backward_kernel(
     z: tl.tensor, v: tl.tensor, reset: tl.tensor, initial: tl.tensor, states: tl.tensor,
     d_states: tl.tensor, d_z: tl.tensor, d_v: tl.tensor, d_initial: tl.tensor,
-    z_lane: int, z_step: int, z_channel: int, v_lane: int, v_step: int, v_channel: int,
+    d_step: int, z_lane: int, z_step: int, z_channel: int, v_lane: int, v_step: int, v_channel: int,
     steps: int, width: int, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     lane = tl.program_id(0).to(tl.int64)
@@ -67,8 +67,9 @@ def backward_kernel(
         keep = tl.load(reset + lane * steps + t, t >= 0, 0) == 0
         before = tl.where(t == 0, first, tl.load(states + at - width, inside & (t > 0), 0.0))
         d_value = grad * tl.sigmoid(-gate)
-        tl.store(d_v + at, d_value, inside)
-        tl.store(d_z + at, d_value * tl.sigmoid(gate) * (tl.where(keep, before, 0.0) - value), inside)
+        to = (lane * steps + t) * d_step + c
+        tl.store(d_v + to, d_value, inside)
+        tl.store(d_z + to, d_value * tl.sigmoid(gate) * (tl.where(keep, before, 0.0) - value), inside)
 
     first_decay = tl.sigmoid(tl.load(z + lane * z_lane + channel * z_channel, channel < width, 0.0))
     first_decay = tl.where(tl.load(reset + lane * steps) == 0, first_decay, 0.0)
@@ -81,7 +82,7 @@ def tiling(width: int) -> dict[str, int]:
     return {"ROWS": min(1024 // channels, 256), "CHANNELS": channels}
 
 
-def _launch(kernel: triton.JITFunction, z: Tensor, v: Tensor, *others: Tensor) -> None:
+def _launch(kernel: triton.JITFunction, z: Tensor, v: Tensor, *others: Tensor | int) -> None:
     lanes, steps, width = v.shape
     tile = tiling(width)
     grid = (lanes, triton.cdiv(width, tile["CHANNELS"]))
@@ -93,4 +94,5 @@ def forward(*tensors: Tensor) -> None:
 
 
 def backward(*tensors: Tensor) -> None:
-    _launch(backward_kernel, *tensors)
+    """`d_z` and `d_v` may be the two halves of wider rows."""
+    _launch(backward_kernel, *tensors, tensors[-2].stride(1))

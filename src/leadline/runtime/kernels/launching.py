@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,14 +29,20 @@ class Kernel:
                 "cuda-core, and a driver as new as NVRTC. Try `leadline doctor`, or --device cpu."
             ) from error
 
-    def launch(self, threads: int, block: int, *arguments: Tensor) -> None:
+    def launch(self, threads: int, block: int, *arguments: Tensor | int) -> None:
+        """A number is passed in 64 bits."""
         from cuda.core import Device, LaunchConfig, launch
 
         card = Device(self._device.index)
         card.set_current()
         stream = card.create_stream(_Borrowed(torch.cuda.current_stream(self._device).cuda_stream))
         config = LaunchConfig(grid=-(-threads // block), block=block)
-        launch(stream, config, self._kernel, *(own.data_ptr() for own in arguments))
+        launch(
+            stream,
+            config,
+            self._kernel,
+            *(np.int64(own) if isinstance(own, int) else own.data_ptr() for own in arguments),
+        )
 
 
 class _Borrowed:

@@ -27,10 +27,11 @@ def _with(recipe: Recipe, macros: dict[str, object]) -> Recipe:
     return replace(recipe, macros=tuple(sorted((name, str(value)) for name, value in macros.items())))
 
 
-# All three must equal the CPU to the bit.
+# These three must equal the CPU to the bit.
 SIMULATOR = Recipe("sim/simulator.cu", fuses_multiply_add=False, flushes_subnormals=False)
 ENVIRONMENT = Recipe("sim/environment.cu", fuses_multiply_add=False, flushes_subnormals=False)
 PLASTICITY = Recipe("plasticity.cu", fuses_multiply_add=False, flushes_subnormals=False)
+CFC = Recipe("cfc.cu", fuses_multiply_add=True, flushes_subnormals=False)
 
 ANY_STRATEGY = "-1"
 # A wide sweep of one of these gets a kernel without the other strategies. The values are from sim/state.hpp.
@@ -53,4 +54,5 @@ ALL = (
     ),
     *(_with(ENVIRONMENT, view) for view in _VIEWS),
     PLASTICITY,
+    CFC,
 )

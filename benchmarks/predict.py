@@ -1,0 +1,36 @@
+"""`predict` in float32, from features in the host's memory to an Arrow table, on synthetic events in equal segments."""
+
+import argparse
+from dataclasses import replace
+
+import numpy as np
+from live import build
+from table import record
+from train_step import print_profile, seconds_a_step
+
+from leadline.data.features import compute_features
+from leadline.data.synthetic import synthetic_market
+from leadline.runtime.device import choose_device
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--events", type=int, default=1 << 23)
+parser.add_argument("--device", default="cuda")
+parser.add_argument("--profile", action="store_true")
+args = parser.parse_args()
+
+market = synthetic_market(args.events)
+model, forecaster, _ = build("ssm-cfc", market.window(0, min(args.events, 1_000_000)))
+model.to(choose_device(args.device))
+features = compute_features(market)
+for segments in 64, 256, 1:
+    own = replace(
+        market, values=market.values.astype(np.int32), segment_starts=np.arange(segments) * (len(market) // segments)
+    )
+    object.__setattr__(own, "features", features)  # as the cache gives them
+    own = own if segments > 1 else own.window(0, len(own) // 32)
+    rate = len(own) / seconds_a_step(lambda own=own: forecaster.predict(own), lambda: None, 0) / 1e6
+    print(f"{segments:3} segments {rate:7.2f} M events/s", flush=True)
+    if segments == 64:
+        record("predict", rate)
+        if args.profile:
+            print_profile(lambda own=own: forecaster.predict(own))

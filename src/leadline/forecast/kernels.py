@@ -1,0 +1,104 @@
+"""The ends of a step in Triton: its batch, the scaling and the loss. Each caller has the plain form, for the CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from leadline.data import labels as codes
+
+_UP, _FLAT, _UNKNOWN = map(tl.constexpr, (codes.UP, codes.FLAT, codes.UNKNOWN))
+_BLOCK = 2048  # elements a program
+
+
+@triton.jit
+def gather_kernel(
+    features: tl.tensor, resets: tl.tensor, labels: tl.tensor, rows: tl.tensor, mirrored: tl.tensor, signs: tl.tensor,
+    out_features: tl.tensor, out_resets: tl.tensor, out_labels: tl.tensor, events: int,
+    INPUTS: tl.constexpr, INPUTS_PAD: tl.constexpr, HORIZONS: tl.constexpr, HORIZONS_PAD: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    event = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    present, c, h = event < events, tl.arange(0, INPUTS_PAD)[None, :], tl.arange(0, HORIZONS_PAD)[None, :]
+    row, flips = tl.load(rows + event, present, 0), tl.load(mirrored + event, present, 0) != 0
+    x, sign = tl.load(features + row * INPUTS + c, present & (c < INPUTS)), tl.load(signs + c, c < INPUTS)
+    tl.store(out_features + event * INPUTS + c, tl.where(flips, x * sign, x), present & (c < INPUTS))
+    tl.store(out_resets + event, tl.load(resets + row, present), present)
+    label = tl.load(labels + row * HORIZONS + h, present & (h < HORIZONS))
+    label = tl.where(flips & (label != _UNKNOWN), -label, label)
+    tl.store(out_labels + event * HORIZONS + h, label, present & (h < HORIZONS))
+
+
+def gathered(held: Sequence[Tensor], rows: Tensor, mirrored: Tensor, signs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As `Lanes.next`."""
+    features, resets, labels = (own.new_empty(*rows.shape, *own.shape[1:]) for own in held)
+    sizes = [own for size in (len(signs), labels.shape[-1]) for own in (size, triton.next_power_of_2(size))]
+    tensors = *(own.contiguous() for own in held), rows, mirrored, signs, features, resets, labels
+    gather_kernel[(triton.cdiv(rows.numel(), 32),)](*tensors, rows.numel(), *sizes, 32)
+    return features, resets, labels
+
+
+@triton.jit
+def scale_kernel(
+    features: tl.tensor, centre: tl.tensor, inverse_scale: tl.tensor, outs: tl.tensor, events: int,
+    FIRST: tl.constexpr, STRIDE: tl.constexpr, INPUTS: tl.constexpr, INPUTS_PAD: tl.constexpr, CLIP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    event, c = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, INPUTS_PAD)[None, :]
+    inside = (event < events) & (c < INPUTS)
+    x = tl.load(features + event * STRIDE + FIRST + c, inside)
+    x = (x - tl.load(centre + c, c < INPUTS)) * tl.load(inverse_scale + c, c < INPUTS)
+    tl.store(outs + event * INPUTS + c, tl.where(x > CLIP, CLIP, tl.where(x < -CLIP, -CLIP, x)), inside)  # NaN stays
+
+
+def scaled(features: Tensor, first: int, centre: Tensor, inverse_scale: Tensor, clip: float) -> Tensor:
+    """As `Scaler`, with no gradient."""
+    out, events, width = features.new_empty(*features.shape[:-1], len(centre)), features.shape[:-1].numel(), len(centre)
+    sizes = first, features.shape[-1], width, triton.next_power_of_2(width)
+    scale_kernel[(triton.cdiv(events, 32),)](
+        features.contiguous(), centre, inverse_scale, out, events, *sizes, clip, 32
+    )
+    return out
+
+
+@triton.jit
+def loss_kernel(
+    logits: tl.tensor, labels: tl.tensor, slopes: tl.tensor, partial: tl.tensor, events: int,
+    OUTPUTS: tl.constexpr, OUTPUTS_PAD: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    event, c = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, OUTPUTS_PAD)
+    at, inside = event * OUTPUTS + c[None, :], (event < events) & (c[None, :] < OUTPUTS)
+    x, label = tl.load(logits + at, inside, 0.0), tl.load(labels + at // 2, inside, _UNKNOWN)
+    rises = c[None, :] % 2 == 0
+    known = tl.where(rises, (label == _UP) | (label == -_UP), label != _UNKNOWN).to(tl.float32)
+    happened = tl.where(rises, label == _UP, label != _FLAT).to(tl.float32)
+    loss = known * (tl.maximum(x, 0.0) - x * happened + tl.log(1 + tl.exp(-tl.abs(x))))
+    tl.store(slopes + at, known * (tl.sigmoid(x) - happened), inside)
+    partial += tl.program_id(0).to(tl.int64) * 2 * OUTPUTS
+    tl.store(partial + c, tl.sum(loss, 0), c < OUTPUTS)
+    tl.store(partial + OUTPUTS + c, tl.sum(known, 0), c < OUTPUTS)
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        events, outputs = labels.shape[:-1].numel(), 2 * labels.shape[-1]
+        rows = max(_BLOCK // (wide := triton.next_power_of_2(outputs)), 1)
+        slopes, partial = torch.empty_like(logits), logits.new_empty(triton.cdiv(events, rows), 2, *logits.shape[-2:])
+        loss_kernel[(len(partial),)](logits, labels, slopes, partial, events, outputs, wide, rows)
+        sums, counts = (own.clone() for own in partial.sum(0))
+        ctx.save_for_backward(slopes)
+        ctx.mark_non_differentiable(counts)
+        return sums, counts
+
+    @staticmethod
+    def backward(ctx: Any, d_sums: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * d_sums, None
+
+
+def loss_sums(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    sums, counts = _Loss.apply(logits.contiguous(), labels.contiguous())
+    return sums, counts

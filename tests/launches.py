@@ -1,0 +1,81 @@
+"""Compile every Triton kernel as the product launches it, with no GPU: python tests/launches.py 90
+
+It prints a line for each: its name, the bytes of shared memory, and how many forbidden instructions it has. Those are
+atomics, which make sums depend on timing, and Hopper's own matrix products, for which see `nn/fused/tiles.py`.
+"""
+
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from leadline.agents import kernels as agents
+from leadline.agents.vector import Transition
+from leadline.forecast import kernels as forecast
+from leadline.forecast.config import ModelConfig
+from leadline.forecast.networks import Network
+from leadline.nn.cfc import kernels as cfc
+from leadline.nn.fused.norm import normed
+from leadline.nn.heads import Steering
+from leadline.nn.scan import kernels as scan
+from leadline.runtime import fused_adamw
+from leadline.runtime.device import matmul_precision
+from leadline.runtime.optimizer import AdamW, Group
+
+
+@contextmanager
+def compiling(architecture, show):
+    """Within this a launch only compiles, and `show` gets the kernel's name and the result."""
+    target, run = GPUTarget("cuda", architecture, 32), triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, **options):
+        show(f"{kernel.fn.__module__}.{kernel.fn.__name__}", run(kernel, *arguments, **options | {"warmup": True}))
+
+    driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
+    triton.runtime.driver.set_active(driver)
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield
+
+
+def fused_network(horizons=5, **sizes):
+    network = Network(ModelConfig(**sizes), "book", dict(enumerate(range(1, horizons + 1))))
+    x, reset = torch.zeros(16, 16, 40), torch.zeros(16, 16, dtype=torch.bool)
+    network(x, reset, network.initial_state(16), Steering(operands=torch.bfloat16))[0].sum().backward()
+
+
+def others():
+    floats, flags, labels = torch.zeros(16, 16, 40), torch.zeros(16, 16).bool(), torch.zeros(16, 16, 5).char()
+    for width in 1, 128:
+        scan.forward(own := torch.zeros(2, 3, width), own, flags, own, own)
+        scan.backward(own, own, flags, *[own] * 6)
+    for width in 128, 300:
+        for tf32 in False, True:
+            with matmul_precision(tf32=tf32):
+                cfc.forward(own := torch.zeros(2, 3, width), own, own, flags, *[own] * 4)
+                cfc.backward(own, own, flags, *[own] * 6)
+    normed(torch.nn.LayerNorm(40), floats)
+    agents.column_sums(floats[0])
+    forecast.gathered([floats[0], flags[0], labels[0]], flags.long(), flags, floats[0, 0])
+    forecast.scaled(floats, 0, floats[0, 0], floats[0, 0], 8.0)
+    forecast.loss_sums(torch.zeros(16, 16, 5, 2), labels)
+    optimizer = AdamW([Group([torch.nn.Parameter(floats)], 1)], steps=9, warm_up_steps=2)
+    fused_adamw.step(optimizer, floats.flatten(), torch.zeros(()), (0.9, 0.99, 1e-8))
+    outputs, column = torch.zeros(16, 4, 4, 51), floats[0, :, 0]
+    agents.drawn(torch.zeros(512, 512), floats[:2], column[0])
+    agents.mean(outputs, outputs[0, 0])
+    agents.errors(outputs[:, 0], agents.goal(outputs[:, 0], column, column, outputs[0, 0], 0.4))
+    step = Transition(column, column, column, floats[0], column)
+    agents.add_to_window(torch.zeros(2, 16, 88), floats, floats[0], labels[0].long(), step, 0.8)
+
+
+def show(name, built):
+    print(name, built.metadata.shared, sum(map(built.asm["ptx"].count, ("atom.", "wgmma."))))
+
+
+if __name__ == "__main__":
+    with compiling(int(sys.argv[1]), show):
+        fused_network()
+        others()
