@@ -17,7 +17,7 @@ Floats = NDArray[np.float32]
 Keep = Callable[[list[range], Tensor, Tensor], None]
 
 _CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits a small card
-_LARGE_CARD_BYTES = 15 << 30  # which takes four times as many
+_CARD_BYTES_A_CHUNK, _MOST_CHUNKS_IN_ONE = 4 << 30, 16  # a larger card takes more, or it would wait for Python
 _USUAL_FLOATS = 4096  # an event; a network that needs more gets shorter chunks
 _MOST_LANES = {"cpu": 1, "cuda": 128}
 _CHUNKS_AHEAD = 4  # that threads copy while the device works
@@ -68,7 +68,7 @@ def run_lanes(model: Model, features: Floats, resets: Mask, first: int, keep: Ke
     device = model.device
     starts, stops = _lanes(resets, first, _MOST_LANES[device.type])
     floats = max([_USUAL_FLOATS, *(network.trunk.floats_per_event for network in model.networks)])
-    events = _CHUNK_EVENTS[device.type] * (4 if card_bytes(device) >= _LARGE_CARD_BYTES else 1)
+    events = _CHUNK_EVENTS[device.type] * min(max(card_bytes(device) // _CARD_BYTES_A_CHUNK, 1), _MOST_CHUNKS_IN_ONE)
     steps, whole = max(events * _USUAL_FLOATS // floats // len(starts), 1), list(map(range, starts, stops))
 
     def gather(done: int) -> tuple[list[range], list[Tensor]]:

@@ -1,53 +1,65 @@
 // The CfC's states in float32, for forecasts: a block a lane, with the matrix in its threads' registers.
 //
-// Two neighbouring threads share a channel. The state alternates between two buffers, so a step needs one barrier.
-constexpr int kWidest = 128, kHalf = kWidest / 2, kAhead = 8;
+// Eight threads share four channels, each with an eighth of the sources: shared memory is the bottleneck, and so a
+// value that is read from it serves four products. Two neighbours then end up with each channel.
+constexpr int kWidest = 128, kAhead = 8;
+constexpr unsigned kWarp = 0xffffffff;
+
+// Each thread of a pair adds up one of the two values.
+inline float split_sum(float first, float second, int distance) {
+  const bool is_second = threadIdx.x & distance;
+  return (is_second ? second : first) + __shfl_xor_sync(kWarp, is_second ? first : second, distance);
+}
 
 extern "C" __global__ void __launch_bounds__(2 * kWidest)
     cfc_states(const float* __restrict__ drive, const float* __restrict__ transposed, const float* __restrict__ rates,
-               const bool* __restrict__ reset, const float* __restrict__ initial, float* __restrict__ states,
+               const unsigned char* __restrict__ reset, const float* __restrict__ initial, float* __restrict__ states,
                long long steps, long long width) {
-  __shared__ __align__(16) float shared[2][kWidest];
-  const int channel = threadIdx.x / 2, half = threadIdx.x % 2;
-  const bool exists = channel < width;
-  const long long first = blockIdx.x * steps;
+  __shared__ __align__(16) float shared[2][kWidest];  // they alternate, so a step needs one barrier
+  const int channel = threadIdx.x / 2, part = threadIdx.x % 8;
+  const bool exists = channel < width, writes = threadIdx.x % 2 == 0;
 
-  float row[kHalf];  // the halves take turns at groups of four, so that they read different banks
+  float matrix[4][16];
 #pragma unroll
-  for (int i = 0; i < kHalf; ++i) {
-    const int source = i / 4 * 8 + half * 4 + i % 4;
-    row[i] = exists && source < width ? transposed[source * width + channel] : 0;
+  for (int i = 0; i < 64; ++i) {
+    const int own = channel / 4 * 4 + i / 16, source = i % 16 / 4 * 32 + part * 4 + i % 4;
+    matrix[i / 16][i % 16] = own < width && source < width ? transposed[source * width + own] : 0;
   }
   const float rate = exists ? rates[channel] : 0;
   float state = exists ? initial[blockIdx.x * width + channel] : 0, pushes[kAhead];
-  bool clears[kAhead];
-  const auto fetch = [&](int slot, long long step) {
-    pushes[slot] = exists && step < steps ? drive[(first + step) * width + channel] : 0;
-    clears[slot] = step < steps && reset[first + step];
+  int clears[kAhead];
+  const long long first = blockIdx.x * steps * width + (exists ? channel : 0);
+  drive += first, states += first, reset += blockIdx.x * steps;
+  long long unfetched = steps;
+  const auto fetch = [&](int slot) {
+    if (unfetched-- > 0) pushes[slot] = *drive, clears[slot] = *reset++, drive += width;
   };
 #pragma unroll
-  for (int slot = 0; slot < kAhead; ++slot) fetch(slot, slot);
+  for (int slot = 0; slot < kAhead; ++slot) fetch(slot);
 
-  for (long long start = 0; start < steps; start += kAhead) {
+  while (true) {
 #pragma unroll
     for (int slot = 0; slot < kAhead; ++slot) {
-      const long long step = start + slot;
-      if (step >= steps) return;
+      if (steps-- == 0) return;
       const float before = clears[slot] ? 0 : state, push = pushes[slot];
-      if (!half) shared[slot % 2][channel] = before;
-      fetch(slot, step + kAhead);
+      if (writes) shared[slot % 2][channel] = before;
+      fetch(slot);
       __syncthreads();
-      float4 sums = {0, 0, 0, 0};
+      float sums[4] = {};
 #pragma unroll
-      for (int i = 0; i < kHalf; i += 4) {
-        const float4 own = *reinterpret_cast<const float4*>(&shared[slot % 2][2 * i + half * 4]);
-        sums.x += row[i] * own.x, sums.y += row[i + 1] * own.y;
-        sums.z += row[i + 2] * own.z, sums.w += row[i + 3] * own.w;
+      for (int i = 0; i < 16; i += 4) {
+        const float4 h = *reinterpret_cast<const float4*>(&shared[slot % 2][8 * i + part * 4]);
+#pragma unroll
+        for (int own = 0; own < 4; ++own) {
+          const float* row = matrix[own] + i;
+          sums[own] = sums[own] + row[0] * h.x + row[1] * h.y + row[2] * h.z + row[3] * h.w;
+        }
       }
-      const float sum = (sums.x + sums.y) + (sums.z + sums.w);
-      const float target = tanhf(push + (sum + __shfl_xor_sync(0xffffffff, sum, 1)));
+      const float half = split_sum(split_sum(sums[0], sums[2], 4), split_sum(sums[1], sums[3], 4), 2);
+      const float target = tanhf(push + (half + __shfl_xor_sync(kWarp, half, 1)));
       state = exists ? before + rate * (target - before) : 0;
-      if (exists && !half) states[(first + step) * width + channel] = state;
+      if (exists && writes) *states = state;
+      states += width;
     }
   }
 }

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from leadline.nn.fused import linear
-from leadline.nn.fused.tiles import Launch, load, load_row, partial_sums, sizes, store, summed, tanh
+from leadline.nn.fused.tiles import Launch, finer_like, load, load_row, partial_sums, sizes, store, summed, tanh
 from leadline.nn.layers import CfC
 
 FORWARD, BACKWARD, PRODUCTS = Launch(8, 8, 4), Launch(8, 4, 4), Launch(32, 4, 3, 2)
@@ -89,8 +89,7 @@ class _Cell(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         drive = linear.forward(x, weight, bias, x.dtype)
         states, befores, last = torch.empty_like(drive), torch.empty_like(drive), torch.empty_like(initial)
-        # They lie within ±1, and near its ends bf16 would round their slopes to 0.
-        targets = torch.empty_like(drive, dtype=torch.float16 if x.dtype == torch.bfloat16 else x.dtype)
+        targets = finer_like(drive)  # near ±1, bf16 would round their slopes to 0
         tensors = drive, recurrent, rate, reset, initial, states, befores, targets, last
         FORWARD(
             forward_kernel, (triton.cdiv(len(reset), FORWARD.rows),), *tensors, *reset.shape, **sizes(OUT=len(rate))

@@ -11,7 +11,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.nn.fused.tiles import Launch, load, load_row, partial_sums, sizes, store, store_row, summed, tanh
+from leadline.nn.fused.tiles import (
+    Launch,
+    finer_like,
+    load,
+    load_row,
+    partial_sums,
+    sizes,
+    store,
+    store_row,
+    summed,
+    tanh,
+)
 from leadline.nn.layers import AttentionPool
 
 FORWARD, BACKWARD = Launch(16, 2, 1), Launch(16, 2, 1)
@@ -40,7 +51,7 @@ def _reach(reset: tl.tensor, first: int, steps: int, log_decay: tl.tensor, ROWS:
 @triton.jit
 def forward_kernel(
     xs: tl.tensor, reset: tl.tensor, initial: tl.tensor, queries: tl.tensor, logit: tl.tensor,
-    outs: tl.tensor, masses: tl.tensor, last: tl.tensor, steps: int,
+    outs: tl.tensor, means: tl.tensor, masses: tl.tensor, last: tl.tensor, steps: int,
     IN: tl.constexpr, IN_PAD: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     lane = tl.program_id(0).to(tl.int64)
@@ -56,6 +67,7 @@ def forward_kernel(
         inverse = 1 / own_mass
         pooled = tl.dot((within * inverse[:, None]).to(x.dtype), x, (from_before * inverse)[:, None] * total[None, :])
         store(outs + lane * steps * IN, first, steps, IN, x + pooled)
+        store(means + lane * steps * IN, first, steps, IN, pooled)
         tl.store(masses + lane * steps + t, own_mass, t < steps)
         total = across * total + tl.sum((to_end * weight)[:, None] * x, 0)
         mass = across * mass + tl.sum(to_end * weight, 0)
@@ -65,7 +77,7 @@ def forward_kernel(
 
 @triton.jit
 def backward_kernel(
-    xs: tl.tensor, reset: tl.tensor, queries: tl.tensor, logit: tl.tensor, outs: tl.tensor, masses: tl.tensor,
+    xs: tl.tensor, reset: tl.tensor, queries: tl.tensor, logit: tl.tensor, means: tl.tensor, masses: tl.tensor,
     d_outs: tl.tensor, d_xs: tl.tensor, partial: tl.tensor, steps: int,
     IN: tl.constexpr, IN_PAD: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -78,17 +90,18 @@ def backward_kernel(
         first = (tiles - 1 - done) * ROWS
         x, t = load(xs + at, first, steps, IN, ROWS, IN_PAD), first + tl.arange(0, ROWS)
         d_out = load(d_outs + at, first, steps, IN, ROWS, IN_PAD)
-        pooled = load(outs + at, first, steps, IN, ROWS, IN_PAD).to(tl.float32) - x
+        pooled = load(means + at, first, steps, IN, ROWS, IN_PAD).to(tl.float32)
         within, from_before, to_end, across = _reach(reset + lane * steps, first, steps, log_decay, ROWS)
         inverse = 1 / tl.load(masses + lane * steps + t, t < steps, 1.0)
         along = tl.sum(d_out * pooled, 1)
-        shares = (within * inverse[:, None]).to(x.dtype)
-        d_sum = tl.dot(tl.trans(shares), d_out, to_end[:, None] * d_total[None, :])
         score = tanh(tl.sum(x * query, 1))
         weight = intake * tl.exp(5 * score)
-        d_log_weight = weight * (tl.sum(d_sum * x, 1) - tl.sum(shares * along[:, None], 0) + to_end * d_mass)
+        # Rounded as in the forward pass, so that each mean's terms cancel as they should.
+        shares, onward = (within * weight[None, :] * inverse[:, None]).to(x.dtype), weight * to_end
+        d_pooled = tl.dot(tl.trans(shares), d_out, onward[:, None] * d_total[None, :])
+        d_log_weight = tl.sum(d_pooled * x, 1) - tl.sum(shares * along[:, None], 0) + onward * d_mass
         d_score = (d_log_weight * 5 * (1 - score * score))[:, None]
-        store(d_xs + at, first, steps, IN, d_out + weight[:, None] * d_sum + d_score * query)
+        store(d_xs + at, first, steps, IN, d_out + d_pooled + d_score * query)
         d_query += tl.sum(d_score * x, 0)
         d_logit -= d_log_weight * (1 + intake * t)
         d_total = across * d_total + tl.sum((from_before * inverse)[:, None] * d_out, 0)
@@ -103,21 +116,10 @@ class _Pool(torch.autograd.Function):
         ctx: Any, x: Tensor, reset: Tensor, initial: Tensor, query: Tensor, logit: Tensor
     ) -> tuple[Tensor, Tensor]:
         out, masses, last = torch.empty_like(x), initial.new_empty(reset.shape), torch.empty_like(initial)
-        FORWARD(
-            forward_kernel,
-            (len(reset),),
-            x,
-            reset,
-            initial,
-            query,
-            logit,
-            out,
-            masses,
-            last,
-            reset.shape[1],
-            **sizes(IN=len(query)),
-        )
-        ctx.save_for_backward(x, reset, query, logit, out, masses)
+        means = finer_like(x)  # the decay's gradient is a small difference of sums over them
+        tensors = x, reset, initial, query, logit, out, means, masses, last
+        FORWARD(forward_kernel, (len(reset),), *tensors, reset.shape[1], **sizes(IN=len(query)))
+        ctx.save_for_backward(x, reset, query, logit, means, masses)
         ctx.mark_non_differentiable(last)
         ctx.set_materialize_grads(False)
         return out, last

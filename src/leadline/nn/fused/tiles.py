@@ -79,6 +79,11 @@ class Launch:
         return int(min(triton.cdiv(len(x), self.rows), self.waves * processors))
 
 
+def finer_like(x: Tensor) -> Tensor:
+    """For values of moderate size: float16 has three more bits of mantissa than bf16, in as many bytes."""
+    return torch.empty_like(x, dtype=torch.float16 if x.dtype == torch.bfloat16 else torch.float32)
+
+
 def partial_sums(programs: int, *likes: Tensor) -> Tensor:
     """A row for each program's share of the gradients of these, end to end."""
     return likes[0].new_empty(programs, sum(own.numel() for own in likes), dtype=torch.float32)
