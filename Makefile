@@ -5,7 +5,7 @@ READY := .venv/.ready
 # The tests' tensors are small, so a process a core beats threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rfEs
 
-.PHONY: setup demo test test-slow lint format bench sanitize
+.PHONY: setup demo test test-slow check-install lint format bench sanitize
 
 setup: $(READY)
 
@@ -22,6 +22,10 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
+
+FROM ?= sdist
+check-install: $(READY)
+	PYTHON=$(PYTHON) .ci/install $(FROM)
 
 lint: $(READY)
 	$(BIN)/ruff check .

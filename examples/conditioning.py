@@ -38,7 +38,7 @@ def main(path):
 
     figure = go.Figure([go.Scatter(y=own, name=name, mode="lines+markers") for name, own in responses.items()])
     figure.update_layout(title="Conditioning, on made-up spikes", template="plotly_white", xaxis_title="trials")
-    figure.update_yaxes(title="the odour's synaptic drive, as a share of its first", range=[0, 1.05])
+    figure.update_yaxes(title="response, as a share of the first", range=[0, 1.05])
     figure.write_html(path)
     print(f"After {TRIALS} trials:", ", ".join(f"{name} {own[-1]:.2f}" for name, own in responses.items()))
     return responses

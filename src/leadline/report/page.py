@@ -1,5 +1,6 @@
 """What every report shares: the templates and the look of the charts."""
 
+import html
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
 from typing import Any
@@ -40,6 +41,8 @@ def panels(titles: Sequence[str]) -> tuple[go.Figure, list[dict[str, int]]]:
 
 
 def chart(name: str, figure: go.Figure) -> Markup:
+    # Plotly reads tags in a series' name, which may be a folder's.
+    figure.for_each_trace(lambda own: own.update(name=own.name and html.escape(own.name, quote=False)))
     figure.update_layout(
         template="plotly_white",
         height=figure.layout.height or 360,

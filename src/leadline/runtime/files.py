@@ -13,18 +13,26 @@ from leadline.runtime.errors import LeadlineError
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full disk, and the like, with the file's name."""
+    try:
+        yield
+    except OSError as error:
+        raise LeadlineError(f"{path}: cannot write it: {error.strerror or error}.") from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a file beside `path`, and rename it into place once it is complete and on disk."""
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise LeadlineError(f"{path}: cannot write it: {error.strerror or error}.") from error
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         with suppress(OSError):
             partial.unlink()

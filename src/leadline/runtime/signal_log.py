@@ -7,6 +7,7 @@ from typing import Any
 
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.extras import require_extra
+from leadline.runtime.files import writing
 from leadline.runtime.run_folder import RunFolder
 
 
@@ -24,7 +25,7 @@ class SignalLog:
         self._path, self.size, self._labels = folder.signals, size, labels
         if size > (self._path.stat().st_size if self._path.exists() else 0):
             raise LeadlineError(f"{self._path}: shorter than at the checkpoint. Restore it, or train again.")
-        with self._path.open("ab") as file:
+        with writing(self._path), self._path.open("ab") as file:
             file.truncate(size)
         self._writer: Any = None
         if tensorboard:
@@ -33,7 +34,7 @@ class SignalLog:
             self._writer = SummaryWriter(str(folder.tensorboard), purge_step=next_step)
 
     def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        with self._path.open("ab") as file:
+        with writing(self._path), self._path.open("ab") as file:
             self.size += file.write("".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode())
             file.flush()
             os.fsync(file.fileno())

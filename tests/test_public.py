@@ -1,0 +1,73 @@
+"""The public names, signatures, flags and settings. After adding to them on purpose: python tests/test_public.py"""
+
+import inspect
+import json
+from pathlib import Path
+
+import typer
+
+import leadline
+from leadline.cli import app
+from leadline.research.subject import _CONFIGS
+from leadline.runtime.settings import as_mapping
+
+PINNED = Path(__file__).with_name("public.json")
+# What docs/usage.md and the pages that it links offer of each class.
+MEMBERS = {
+    "Market": "symbol kind tick_size lot_size synthetic ts mid summary",
+    "Forecaster": "horizons metrics predict evaluate stream stream_batch",
+    "Agent": "metrics observation_names act reset gym_env",
+    "Backtest": "metrics fills equity sweep",
+    "Paper": "step warm_up end_segment save_state restore_state position net_pnl fees",
+    "Encoder": "encode",
+    "ExtraLoss": "loss",
+    "ReplayTransform": "transform",
+    "Result": "snapshots sampled_trace final_trace delta_after timing audit",
+    "Stream": "step reset warm_up p_move status",
+    "BatchStream": "step reset p_move status",
+}
+
+
+def described(thing):
+    if not inspect.isfunction(thing):
+        return ""
+    signature = inspect.signature(thing)
+    bare = [own.replace(annotation=own.empty) for own in signature.parameters.values()]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def python_names():
+    from leadline.forecast.live.batch import BatchStream
+    from leadline.forecast.live.stream import Stream
+
+    things = {
+        f"{own.__name__}.{name}": getattr(own, name) for own in (leadline, leadline.plasticity) for name in own.__all__
+    }
+    for kind in (own for own in (*things.values(), Stream, BatchStream) if inspect.isclass(own)):
+        for name in MEMBERS.get(kind.__name__, "").split():
+            assert hasattr(kind, name) or f".{name}" in (source := inspect.getsource(kind)) or f" {name}:" in source
+            yield f"{kind.__name__}.{name}{described(getattr(kind, name, None))}"
+    yield from (name + described(own) for name, own in things.items())
+
+
+def commands(command, name):
+    flags = (flag for own in command.params for flag in own.opts if flag.startswith("-"))
+    yield " ".join([name, *sorted(flags)])
+    for word, own in getattr(command, "commands", {}).items():
+        yield from commands(own, f"{name} {word}")
+
+
+def interface():
+    return {
+        "python": sorted(python_names()),
+        "commands": sorted(commands(typer.main.get_command(app), "leadline")),
+        "settings": sorted({name for own in _CONFIGS.values() for name in as_mapping(own())}),
+    }
+
+
+def test_public_interface_is_the_pinned_one():
+    assert interface() == json.loads(PINNED.read_text())
+
+
+if __name__ == "__main__":
+    PINNED.write_text(json.dumps(interface(), indent=1) + "\n")

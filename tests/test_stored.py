@@ -1,0 +1,58 @@
+"""Runs that were stored in each format still open, and give what they gave."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from researching import read_metrics
+from stored import BARS, BOOK, outputs
+
+import leadline
+
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
+
+
+@pytest.fixture(params=sorted((Path(__file__).parent / "fixtures").glob("format-*")), ids=lambda own: own.name)
+def folder(request, tmp_path):
+    return Path(shutil.copytree(request.param, tmp_path / "stored"))
+
+
+def test_models_and_a_paper_account_give_their_recorded_outputs(folder):
+    found = outputs(folder)
+    for name, recorded in json.loads((folder / "outputs.json").read_text()).items():
+        assert found[name] == pytest.approx(recorded, abs=1e-5), name
+
+
+def test_report_of_each_kind_is_drawn_again(cli, folder):
+    for name in "forecaster", "blend", "agent", "backtest", "study", "validation":
+        status, out, _ = cli("report", folder / name)
+        assert (status, out.splitlines()[0]) == (0, read_metrics(folder / name)["summary"])
+
+
+def test_stored_settings_give_the_stored_results(cli, folder):
+    again = {
+        "backtest": [
+            "backtest",
+            folder / BOOK,
+            "--run",
+            folder / "forecaster",
+            "--config",
+            folder / "backtest/config.toml",
+        ],
+        "agent": ["backtest", folder / BARS, "--run", folder / "agent"],
+        "validation": ["validate", folder / BARS, "--folds", 2, "--config", folder / "study/best.toml"],
+    }
+    for name, command in again.items():
+        assert cli(*command, "-o", folder / f"{name}-again")[0] == 0
+        assert read_metrics(folder / f"{name}-again")["net_pnl"] == read_metrics(folder / name)["net_pnl"]
+
+
+def test_checkpoint_resumes_and_a_study_grows(cli, folder):
+    status, _, notes = cli("train", folder / BOOK, "-o", folder / "unfinished", "--resume", "--device", "cpu")
+    assert (status, "Resuming from update 20" in notes) == (0, True)
+    losses = (read_metrics(folder / name)["training"]["validation_loss"] for name in ("unfinished", "forecaster"))
+    assert next(losses) == pytest.approx(next(losses), abs=1e-4)
+
+    before = read_metrics(folder / "study")["history"]
+    assert leadline.tune(leadline.read(folder / BARS), folder / "study", resume=True, trials=5)["history"][:4] == before
