@@ -24,7 +24,7 @@ test-slow: $(READY)
 	$(PYTEST) -m slow
 
 FROM ?= sdist
-check-install: $(READY)
+check-install:
 	PYTHON=$(PYTHON) .ci/install $(FROM)
 
 lint: $(READY)

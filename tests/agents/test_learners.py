@@ -65,7 +65,8 @@ def test_cartpole_reaches_475(algo):
     assert mean_return(learner.policy, 100, seed=1000) >= 475
 
 
-@pytest.mark.parametrize("edge", [3, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("edge", [3, 0])
 @pytest.mark.parametrize(("algo", "steps"), [("dqn", 1500), ("ppo", 600)])
 def test_learns_a_planted_edge_and_stays_flat_without_one(algo, steps, edge, device):
     market = planted_bars(100_000, edge)

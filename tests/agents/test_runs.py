@@ -68,7 +68,9 @@ def test_command_trains_and_backtest_repeats_its_test_result_with_its_costs(cli,
     assert "not a forecaster's" in cli("evaluate", run, file)[2] and "takes forecasters" in cli("compare", run)[2]
 
 
-@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize(
+    "learner", [pytest.param(own, marks=[pytest.mark.slow] * (own == "everything")) for own in LEARNERS]
+)
 def test_loaded_agent_acts_on_one_observation_as_its_backtest_did(tmp_path, learner):
     market = planted_bars(3000, 12)
     trained = leadline.train_agent(

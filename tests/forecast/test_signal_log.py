@@ -52,7 +52,7 @@ def test_tensorboard_that_cannot_be_written_is_refused_before_training(market, t
     with pytest.raises(LeadlineError, match="Give one as `out`"):
         leadline.train(market, settings={"train.tensorboard": True})
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(LeadlineError, match="not installed"):
+    with pytest.raises(LeadlineError, match=r"pip install '.\[tensorboard\]'"):
         leadline.train(market, tmp_path, settings={"train.tensorboard": True})
 
 

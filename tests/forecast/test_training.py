@@ -129,7 +129,9 @@ def test_training_stops_when_validation_stalls_and_keeps_the_best(tmp_path):
     assert training["updates"] == max(training["best_update"], 50) + 30
 
 
-@pytest.mark.parametrize("memory", ["1GB", "300kB"], ids=["held whole", "in shards"])
+@pytest.mark.parametrize(
+    "memory", ["1GB", pytest.param("300kB", marks=pytest.mark.slow)], ids=["held whole", "in shards"]
+)
 def test_run_killed_and_resumed_equals_one_left_alone(market, tmp_path, device, cli, memory):
     write_dbn(market, tmp_path / "data")
     command = ["train", str(tmp_path / "data"), "--steps", "400", "--device", device, *TINY_FLAGS, "-o"]

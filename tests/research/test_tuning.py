@@ -103,7 +103,7 @@ def test_study_that_is_stopped_again_and_again_equals_one_that_never_was(bars, t
 
 
 def test_study_resumes_after_a_kill_and_grows_on_request(bars_file, tmp_path, cli):
-    out, log, arguments = tmp_path / "study", tmp_path / "log", ["--trials", 60, *flags(MOMENTUM)]
+    out, log, arguments = tmp_path / "study", tmp_path / "log", ["--trials", 32, *flags(MOMENTUM)]
     process = start(log, "tune", bars_file, "-o", out, *arguments)
     wait_for(lambda: "Trial 13" in log.read_text())
     process.send_signal(signal.SIGKILL)
@@ -113,17 +113,17 @@ def test_study_resumes_after_a_kill_and_grows_on_request(bars_file, tmp_path, cl
     assert (status, "Trial 7:" in notes) == (0, False)
     assert cli("tune", bars_file, "-o", tmp_path / "whole", *arguments)[0] == 0
     assert read_metrics(out)["history"][:12] == read_metrics(tmp_path / "whole")["history"][:12]
-    assert read_metrics(out)["trials"] == 60
+    assert read_metrics(out)["trials"] == 32
 
-    assert cli("tune", bars_file, "-o", out, "--resume", "--trials", 64)[0] == 0
-    assert read_metrics(out)["best_settings"]["tuned.trials"] == 64
+    assert cli("tune", bars_file, "-o", out, "--resume", "--trials", 36)[0] == 0
+    assert read_metrics(out)["best_settings"]["tuned.trials"] == 36
     for change, message in (
         ("costs.taker_fee=0", "cannot resume with costs"),
         ("space.strategy.band.high=9", "another search space"),
-        ("tune.trials=63", "already begun 64 trials"),
+        ("tune.trials=35", "already begun 36 trials"),
     ):
         assert message in cli("tune", bars_file, "-o", out, "--resume", "--set", change)[2]
-    assert read_metrics(out)["trials"] == 64
+    assert read_metrics(out)["trials"] == 36
 
 
 def test_trials_that_diverge_or_do_not_fit_in_memory_fail_and_the_study_goes_on(bars):

@@ -28,6 +28,7 @@ def test_updates_equal_pytorchs_adamw_with_groups_decay_and_clipping(device):
     torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes with NumPy
 def test_kernels_take_the_same_steps_and_skip_the_same():
     kernels, device = (
         pytest.importorskip("leadline.runtime.fused_adamw"),

@@ -48,6 +48,7 @@ def test_every_model_streams_what_it_predicts_and_goes_on_from_a_warm_up_or_a_sa
     np.testing.assert_array_equal(streamed(restored, cut(short, 300, 400)), rest)
 
 
+@pytest.mark.slow
 def test_million_synthetic_events_stream_as_they_are_predicted():
     market = synthetic_market(1_000_000, seed=3)
     model = leadline.train(cut(market, 0, 50_000), steps=30, device="cpu")
