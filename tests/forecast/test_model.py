@@ -98,3 +98,11 @@ def test_each_segment_is_forecast_as_if_it_stood_alone(model, market, monkeypatc
     alone = np.concatenate([terms(cut(market, start, stop)) for start, stop in pairwise(bounds)])
     np.testing.assert_allclose(terms(broken), alone, atol=1e-4)
     np.testing.assert_allclose(terms(broken, 400), alone[400:], atol=1e-4)
+
+
+@pytest.mark.parametrize(("free", "fraction", "chunks"), [(78, 1, 16), (3, 1, 4), (78, 0.25, 5), (0, 0.04, 1)])
+def test_chunks_grow_with_the_card_unless_others_have_taken_it(monkeypatch, free, fraction, chunks):
+    facts = {"mem_get_info": (free << 30, 80 << 30), "memory_reserved": 2 << 30, "memory_allocated": 1 << 30}
+    for name, value in (facts | {"get_per_process_memory_fraction": fraction}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
+    assert inference._chunk_events(torch.device("cuda", 0)) == chunks * 65_536

@@ -17,7 +17,7 @@ Floats = NDArray[np.float32]
 Keep = Callable[[list[range], Tensor, Tensor], None]
 
 _CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits a small card
-_CARD_BYTES_A_CHUNK, _MOST_CHUNKS_IN_ONE = 4 << 30, 16  # a larger card takes more, or it would wait for Python
+_CARD_BYTES_A_CHUNK, _FREE_BYTES_A_CHUNK, _MOST_CHUNKS_IN_ONE = 4 << 30, 1 << 30, 16
 _USUAL_FLOATS = 4096  # an event; a network that needs more gets shorter chunks
 _MOST_LANES = {"cpu": 1, "cuda": 128}
 _CHUNKS_AHEAD = 4  # that threads copy while the device works
@@ -68,7 +68,7 @@ def run_lanes(model: Model, features: Floats, resets: Mask, first: int, keep: Ke
     device = model.device
     starts, stops = _lanes(resets, first, _MOST_LANES[device.type])
     floats = max([_USUAL_FLOATS, *(network.trunk.floats_per_event for network in model.networks)])
-    events = _CHUNK_EVENTS[device.type] * min(max(card_bytes(device) // _CARD_BYTES_A_CHUNK, 1), _MOST_CHUNKS_IN_ONE)
+    events = _chunk_events(device)
     steps, whole = max(events * _USUAL_FLOATS // floats // len(starts), 1), list(map(range, starts, stops))
 
     def gather(done: int) -> tuple[list[range], list[Tensor]]:
@@ -91,6 +91,15 @@ def run_lanes(model: Model, features: Floats, resets: Mask, first: int, keep: Ke
             ahead.extend(threads.submit(gather, done) for done in chunks[index + _CHUNKS_AHEAD :][:1])
             terms, state = model.term(inputs, reset, tuple(part[: len(lanes)] for part in state))
             keep(lanes, inputs, terms)
+
+
+def _chunk_events(device: torch.device) -> int:
+    """A large card takes many at once, or it would wait for Python. Free memory counts only when it is short."""
+    if device.type != "cuda":
+        return _CHUNK_EVENTS[device.type]
+    share, free = card_bytes(device)
+    fitting = min(share // _CARD_BYTES_A_CHUNK, free // _FREE_BYTES_A_CHUNK, _MOST_CHUNKS_IN_ONE)
+    return _CHUNK_EVENTS["cuda"] * max(fitting, 1)
 
 
 def _lanes(resets: Mask, first: int, most: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

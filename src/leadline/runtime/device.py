@@ -46,13 +46,11 @@ def free_gpu_bytes(device: torch.device) -> int:
     return min(free, allowed - torch.cuda.memory_reserved(device))
 
 
-def card_bytes(device: torch.device) -> int:
-    """This process's share of a GPU's memory, whether it is free or not. A CPU has none."""
-    if device.type != "cuda":
-        return 0
-    return int(
-        torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
-    )
+def card_bytes(device: torch.device) -> tuple[int, int]:
+    """This process's share of a GPU's memory, and what of that it can still take. It frees nothing, so it is quick."""
+    free, total = torch.cuda.mem_get_info(device)
+    share, taken = int(total * torch.cuda.get_per_process_memory_fraction(device)), torch.cuda.memory_allocated(device)
+    return share, min(free + torch.cuda.memory_reserved(device), share) - taken
 
 
 def usable_bytes(device: torch.device) -> int:
