@@ -52,7 +52,7 @@ class Network(nn.Module):
 
     @property
     def fuses(self) -> bool:
-        return self.trunk.fuses and self.heads.skip.out_features <= MOST_OUTPUTS
+        return isinstance(self.trunk, SsmCfc) and self.trunk.fuses and self.heads.skip.out_features <= MOST_OUTPUTS
 
     def initial_state(self, lanes: int) -> State:
         return tuple(self.scaler.centre.new_zeros(lanes, *shape) for shape in self.trunk.state_shapes)
@@ -61,6 +61,7 @@ class Network(nn.Module):
         if steering.operands:
             from leadline.nn.fused.heads import head_logits
 
+            assert isinstance(self.trunk, SsmCfc)
             hidden, state = self.trunk.fused(self.scaler(inputs), reset.contiguous(), state, steering.operands)
             return head_logits(self.heads, hidden, steering).unflatten(0, reset.shape), state
         hidden, state = self.trunk(self.scaler(inputs), reset, state)

@@ -55,6 +55,7 @@ class SsmCfc(Trunk):
         return x, tuple(after)
 
     def fused(self, x: Tensor, reset: Tensor, state: State, operands: torch.dtype) -> tuple[Tensor, State]:
+        """The same pass by the kernels of `nn.fused`, if its sizes allow. The result is [lanes * steps, width]."""
         from leadline.nn.fused import cell, gate, pool, state_space
 
         x, after = gate.gated(self.gate, x.flatten(0, 1), operands), list(state)

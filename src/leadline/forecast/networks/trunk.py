@@ -17,7 +17,6 @@ class Trunk(nn.Module):
     """`(x, reset, state) -> (hidden, state)`. `x` is [lanes, steps, inputs], scaled, and a fresh state is all zeros."""
 
     reads_levels: ClassVar[bool] = False  # and not the features
-    fuses = False  # whether it has `fused`, at its sizes
     width: int  # of `hidden`
     state_shapes: list[tuple[int, ...]]  # of one lane
     floats_per_event: int  # activations and their gradients, at the peak of a training step
@@ -29,10 +28,6 @@ class Trunk(nn.Module):
     def cfc(self) -> CfC | None:
         """The cell that gives `hidden`, if it is a CfC. Its state is then the last part."""
         return None
-
-    def fused(self, x: Tensor, reset: Tensor, state: State, operands: torch.dtype) -> tuple[Tensor, State]:
-        """The same pass by the kernels of `nn.fused`. `hidden` is [lanes * steps, width]."""
-        raise NotImplementedError
 
     def cell_parameters(self) -> list[nn.Parameter]:
         """The recurrent cell's weights, which learn at the heads' rate."""

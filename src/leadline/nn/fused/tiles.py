@@ -56,7 +56,7 @@ def sizes(**given: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Launch:
-    """Each kernel's is the fastest of six that were timed on an H100, with the default model at 1,024 x 256."""
+    """Each kernel's is the fastest, or near it, of six that were timed on an H100, with the default model at 1,024 x 256."""
 
     rows: int  # of a tile
     warps: int
@@ -65,13 +65,16 @@ class Launch:
 
     def __call__(self, kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Any, **sizes: int) -> None:
         """Hopper gets Ampere's matrix instructions. Given its own, the assembler in Triton 3.6 and 3.7 (ptxas 12.8)
-        makes wrong code for some tile shapes: one of these kernels read outside its memory on an H100.
+        is known to make wrong code for some tile shapes, and one tiling of these kernels faulted on an H100.
         """
         before, os.environ[_OLDER_PRODUCTS] = os.environ.get(_OLDER_PRODUCTS), "1"
         try:
             kernel[grid](*arguments, **sizes, ROWS=self.rows, STAGES=self.stages, num_warps=self.warps)
         finally:
-            os.environ.pop(_OLDER_PRODUCTS) if before is None else os.environ.update({_OLDER_PRODUCTS: before})
+            if before is None:
+                del os.environ[_OLDER_PRODUCTS]
+            else:
+                os.environ[_OLDER_PRODUCTS] = before
 
     def programs(self, x: Tensor) -> int:
         """For a matrix of events. Program p takes the tiles p, p + programs, and so on."""
