@@ -56,7 +56,7 @@ def sizes(**given: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Launch:
-    """Each kernel's is the fastest, or near it, of six that were timed on an H100, with the default model at 1,024 x 256."""
+    """Each kernel's is about the fastest of six that were timed on an H100, on the default model at 1,024 x 256."""
 
     rows: int  # of a tile
     warps: int
