@@ -19,25 +19,31 @@ def market_of(bids, starts=(0,)):
 
 def test_label_compares_two_mids_and_nothing_between():
     labeller = Labeller(market_of([5, 9, 5, 4, 6]))
-    assert labeller.labels(range(5), 1).tolist() == [UP, DOWN, DOWN, UP, UNKNOWN]
-    assert labeller.labels(range(5), 2).tolist() == [FLAT, DOWN, UP, UNKNOWN, UNKNOWN]
+    assert labeller.labels(range(5), [1])[:, 0].tolist() == [UP, DOWN, DOWN, UP, UNKNOWN]
+    assert labeller.labels(range(5), [2])[:, 0].tolist() == [FLAT, DOWN, UP, UNKNOWN, UNKNOWN]
 
 
 @pytest.mark.parametrize("horizon", [2, "20ns", "15ns"])
 def test_no_label_reaches_across_a_segment_or_a_cut(horizon):
-    labels = Labeller(market_of(np.arange(9), starts=(0, 3)), cuts=[6]).labels(range(9), horizon)
+    labels = Labeller(market_of(np.arange(9), starts=(0, 3)), cuts=[6]).labels(range(9), [horizon])[:, 0]
     assert labels.tolist() == [UP, UNKNOWN, UNKNOWN] * 3
 
 
 def test_duration_ends_at_the_last_event_within_it():
     labeller = Labeller(replace(market_of([5, 6, 4, 9, 9]), ts=np.array([0, 3, 10, 11, 50])))
-    assert labeller.labels(range(5), "10ns").tolist() == [DOWN, UP, UP, FLAT, UNKNOWN]
+    assert labeller.labels(range(5), ["10ns"])[:, 0].tolist() == [DOWN, UP, UP, FLAT, UNKNOWN]
     assert labeller.span(range(2), "10ns") == 2
 
 
 def test_late_label_starts_from_the_book_that_an_order_would_meet():
     labeller = Labeller(market_of([5, 6, 4, 4]))
-    assert [labeller.labels(range(1), 1, latency)[0] for latency in (0, 9, 10, 20, 30)] == [UP, UP, DOWN, FLAT, UNKNOWN]
+    assert [labeller.labels(range(1), [1], latency)[:, 0][0] for latency in (0, 9, 10, 20, 30)] == [
+        UP,
+        UP,
+        DOWN,
+        FLAT,
+        UNKNOWN,
+    ]
     assert labeller.median_duration_ns(range(4), 2) == 20
 
 

@@ -1,10 +1,15 @@
 """The fused kernels against the plain modules: exactly in Triton's interpreter, and in bf16 on a GPU."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from training import make_step
 
+import leadline
 from leadline.data.features import BOOK
+from leadline.forecast import inference
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.linear import CLIP, Scaler
@@ -13,13 +18,14 @@ from leadline.forecast.step import loss_sums
 from leadline.nn import cfc
 from leadline.nn.cfc import reference
 from leadline.nn.heads import Steering
+from leadline.runtime import transfers
 
 kernels = pytest.importorskip("leadline.forecast.kernels")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 AWKWARD = {"width": 21, "state": 5, "cell": 19, "head": 23}
 
 
-def errors(sizes, lanes, steps, operands, horizons=3, steered=True):
+def errors(sizes, lanes, steps, operands, horizons=3, steered=True, gradients=True):
     """Of the logits, the states and every gradient, each as a share of the plain one's norm."""
     torch.manual_seed(0)
     network = Network(ModelConfig(**sizes), "book", {own: own for own in range(10, 10 + horizons)})
@@ -35,6 +41,7 @@ def errors(sizes, lanes, steps, operands, horizons=3, steered=True):
     reset[0, 0] = reset[1, -1] = True
     steering = [torch.rand(horizons), (torch.rand(horizons, network.trunk.width) < 0.5).float()][: 2 * steered]
 
+    @torch.set_grad_enabled(gradients)
     def results(device, operands):
         given = Steering(*(own.to(device) for own in steering), operands=operands)
         logits, after = network.to(device)(
@@ -45,7 +52,7 @@ def errors(sizes, lanes, steps, operands, horizons=3, steered=True):
         found = {
             "logits": logits,
             **dict(enumerate(after)),
-            **dict(zip(names, torch.autograd.grad(loss, parameters), strict=True)),
+            **dict(zip(names, torch.autograd.grad(loss, parameters), strict=True) if gradients else ()),
         }
         return {name: own.detach().cpu() for name, own in found.items()}
 
@@ -71,6 +78,37 @@ def test_network_in_bf16_is_near_the_plain_one(sizes, lanes, steps, horizons):
     found = errors(sizes, lanes, steps, torch.bfloat16, horizons)
     assert found.pop("trunk.pool.decay_logit", 0) < 0.2
     assert max(found.values()) < 0.03, found
+
+
+@pytest.mark.parametrize(
+    ("sizes", "lanes", "steps", "horizons"),
+    [
+        (AWKWARD, 2, 70, 3),
+        pytest.param({}, 70, 1040, 5, marks=pytest.mark.gpu),
+        pytest.param({"name": "ssm"}, 5, 33, 16, marks=pytest.mark.gpu),
+        pytest.param({"name": "cfc"}, 17, 1, 1, marks=pytest.mark.gpu),
+    ],
+    ids=["awkward", "default", "many horizons", "one step"],
+)
+def test_fused_forecast_has_the_accuracy_of_float32(sizes, lanes, steps, horizons):
+    found = errors(sizes, lanes, steps, torch.float32, horizons, steered=False, gradients=False)
+    assert max(found.values()) < 5e-6, found
+
+
+@pytest.mark.gpu
+def test_long_prediction_equals_the_cpus_and_ignores_the_future(run, market, monkeypatch):
+    monkeypatch.setattr(inference, "_LEAST_FUSED_EVENTS", 0)
+    monkeypatch.setattr(inference, "_chunk_events", lambda device: 3000)
+    monkeypatch.setattr(transfers, "_STAGED_BYTES", 1000)
+    broken = replace(market, segment_starts=np.array([0, 1, 777, 5000, 9001]))
+    changed = replace(broken, values=np.concatenate([market.values[:7003], market.values[:-7003]]))
+    there, other, here = (
+        np.stack(leadline.load(run, device=device).predict(own).columns[2:], 1)
+        for device, own in (("cuda", broken), ("cuda", changed), ("cpu", broken))
+    )
+    np.testing.assert_allclose(there, here, atol=1e-5)
+    assert np.array_equal(there[:7003], other[:7003]) and not np.array_equal(there[7003], other[7003])
+    assert np.array_equal(transfers.uploaded(market.values, torch.device("cuda")).cpu(), market.values)
 
 
 @pytest.mark.parametrize("sizes", [{"width": 129}, {"cell": 129}, {"state": 17}, {"name": "gru"}])

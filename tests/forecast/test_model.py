@@ -11,6 +11,7 @@ from made_up import cut, shaken
 from leadline.data.level_inputs import compute_inputs
 from leadline.forecast import inference
 from leadline.forecast.config import ModelConfig
+from leadline.forecast.logits import run_logits
 from leadline.forecast.model import Model
 from leadline.forecast.networks import tlob
 from leadline.nn import layers
@@ -93,7 +94,7 @@ def test_each_segment_is_forecast_as_if_it_stood_alone(model, market, monkeypatc
     broken = replace(cut(market, 0, 1000), segment_starts=np.array(bounds[:-1]))
 
     def terms(own, first=0):
-        return inference.network_terms(model, compute_inputs(own, model.features), own.resets(), first)
+        return run_logits(model, compute_inputs(own, model.features), own.resets(), first).terms.cpu().permute(2, 0, 1)
 
     alone = np.concatenate([terms(cut(market, start, stop)) for start, stop in pairwise(bounds)])
     np.testing.assert_allclose(terms(broken), alone, atol=1e-4)

@@ -1,19 +1,42 @@
 import numpy as np
 import pytest
+import torch
 from scipy.signal import lfilter
 from sklearn.metrics import log_loss, roc_auc_score
 
 import leadline
-from leadline.forecast.blocks import Estimate, auc, auc_estimate, block_of_event
+from leadline.forecast import logits
+from leadline.forecast.blocks import Estimate, auc, auc_estimate, block_of_event, standard_error
 from leadline.forecast.factors import choose_factors
 from leadline.forecast.verdict import compare, late_caveat, sentence
 
 
-def test_auc_equals_scikit_learns_with_ties():
+def test_auc_equals_scikit_learns_with_ties(device):
     rng = np.random.default_rng(0)
     scores, happened = rng.integers(9, size=500).astype(np.float32), rng.random(500) < 0.3
-    assert auc(scores, happened) == pytest.approx(roc_auc_score(happened, scores))
-    assert auc(scores, happened & False) is None
+    there = torch.tensor(scores, device=device), torch.tensor(happened, device=device)
+    assert auc(*there) == pytest.approx(roc_auc_score(happened, scores))
+    assert auc(there[0], there[1] & False) is None
+
+
+def test_standard_error_is_that_of_the_blocks_means(device):
+    values = torch.randn(600, dtype=torch.float64, device=device) + 5
+    block = block_of_event(torch.arange(600, device=device), 600, 10)
+    assert standard_error(values, block) == pytest.approx(float(values.view(20, 30).mean(1).std()) / 20**0.5)
+    assert block_of_event(torch.tensor([0, 1, 599]), 600, 10).tolist() == [0, 0, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("room", [1 << 40, 0], ids=["on the card", "too large for it"])
+def test_scores_on_a_gpu_equal_the_cpus(run, market, monkeypatch, room):
+    def numbers(own):
+        if isinstance(own, dict | list):
+            return [number for part in (own.values() if isinstance(own, dict) else own) for number in numbers(part)]
+        return [own]
+
+    monkeypatch.setattr(logits, "usable_bytes", lambda device: room)
+    there, again, here = (numbers(leadline.load(run, device=own).evaluate(market)) for own in ("cuda", "cuda", "cpu"))
+    assert there == again and there == pytest.approx(here, abs=1e-3, rel=5e-3)
 
 
 def test_scores_can_be_recomputed_from_the_forecasts(run, market):
@@ -35,24 +58,23 @@ def test_interval_covers_chance_although_labels_overlap():
     for _ in range(100):
         walk = rng.normal(size=6050).cumsum()
         scores = lfilter([1], [1, -0.98], rng.normal(size=6000)).astype(np.float32)
-        low, high = auc_estimate(scores, walk[50:] > walk[:-50], block_of_event(np.ones(6000, bool), 50)).interval()
+        given = torch.from_numpy(scores), torch.from_numpy(walk[50:] > walk[:-50])
+        low, high = auc_estimate(*given, block_of_event(torch.arange(6000), 6000, 50)).interval()
         covered += low <= 0.5 <= high
     assert 88 <= covered < 100
 
 
 def test_too_few_blocks_give_no_interval():
-    happened = np.arange(100) % 2 == 0
-    assert (
-        auc_estimate(np.arange(100, dtype=np.float32), happened, block_of_event(happened | True, 10)).interval() is None
-    )
+    events = torch.arange(100)
+    assert auc_estimate(events.float(), events % 2 == 0, block_of_event(events, 100, 10)).interval() is None
 
 
 def test_factor_is_zero_for_noise_and_undoes_overconfidence():
     rng = np.random.default_rng(0)
     truth, noise = rng.normal(size=(2, 20_000)).astype(np.float32)
     labels = np.where(rng.random(20_000) < 1 / (1 + np.exp(-truth)), 1, -1).astype(np.int8)
-    terms = np.stack([truth, 2 * truth, noise], 1)[..., None] * np.float32([1, 0])
-    factors = choose_factors(np.zeros_like(terms), terms, np.stack([labels] * 3, 1), (1, 2, 3))
+    terms = torch.tensor(np.stack([truth, 2 * truth, noise]))[:, None] * torch.tensor([[1], [0]])
+    factors = choose_factors(torch.zeros_like(terms), terms, torch.tensor(np.stack([labels] * 3, 1)), (1, 2, 3))
     assert factors[:, 0].tolist() == [1, 0.5, 0]
 
 

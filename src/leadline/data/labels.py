@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.market import Ints, Market, Mask
+from leadline.runtime.cores import chunks, on_threads
 from leadline.runtime.settings import duration_ns
 
 DOWN, FLAT, UP = -1, 0, 1
@@ -13,7 +14,7 @@ UNKNOWN = 2  # the horizon reaches past a break, a split or the end
 Labels = NDArray[np.int8]
 Horizon = int | str  # a count of events, or a duration
 
-_CHUNK_EVENTS = 1 << 18
+_CHUNK_EVENTS = 1 << 17
 _SAMPLED_EVENTS = 100_000  # for a horizon's typical length
 
 
@@ -28,43 +29,56 @@ class Labeller:
     def mid_moves(self) -> bool:
         return bool(self._mid.min() < self._mid.max())
 
-    def labels(self, events: Ints | range, horizon: Horizon, latency_ns: int = 0) -> Labels:
-        """With a latency, the move is measured from the book that an order sent now would meet."""
-        out = np.empty(len(events), dtype=np.int8)
-        for start in range(0, len(events), _CHUNK_EVENTS):
-            begin, end, known = self._ends(_as_array(events[start : start + _CHUNK_EVENTS]), horizon, latency_ns)
-            move = np.sign(self._mid[np.where(known, end, begin)] - self._mid[begin])
-            out[start : start + _CHUNK_EVENTS] = np.where(known, move, UNKNOWN)
+    def labels(self, events: Ints | range, horizons: Sequence[Horizon], latency_ns: int = 0) -> Labels:
+        """[events, horizons]. With a latency, the move is measured from the book that an order sent now would meet."""
+        out = np.empty((len(events), len(horizons)), dtype=np.int8)
+
+        def fill(rows: slice) -> None:
+            begin, wall = self._begins(own := _as_array(events[rows]), latency_ns)
+            before = self._mid[begin]
+            for h, horizon in enumerate(horizons):
+                end, known = self._ends(own, begin, wall, horizon, latency_ns)
+                after = self._mid.take(end, mode="clip")
+                out[rows, h] = np.where(known, np.subtract(after > before, after < before, dtype=np.int8), UNKNOWN)
+
+        on_threads(fill, chunks(len(events), _CHUNK_EVENTS))
         return out
 
     def moves(self, events: range, horizon: Horizon, latency_ns: int) -> tuple[NDArray[np.float64], Mask]:
         """In ticks, for the events whose move is known; and which those are."""
-        begin, end, known = self._ends(_as_array(events), horizon, latency_ns)
+        begin, end, known = self._pairs(_as_array(events), horizon, latency_ns)
         return (self._mid[end[known]] - self._mid[begin[known]]) / 2, known
 
     def span(self, events: Ints | range, horizon: Horizon) -> int:
         """How many events the horizon covers. For a duration this is the mean, which bursts weigh on most."""
         if isinstance(horizon, int):
             return horizon
-        begin, end, _ = self._ends(_sample(events), horizon)
+        begin, end, _ = self._pairs(_sample(events), horizon)
         return max(int(np.ceil((end - begin).mean())), 1)
 
     def median_duration_ns(self, events: Ints | range, horizon: Horizon) -> float | None:
         if isinstance(horizon, str):
             return duration_ns(horizon)
-        begin, end, known = self._ends(_sample(events), horizon)
+        begin, end, known = self._pairs(_sample(events), horizon)
         return float(np.median(self._ts[end[known]] - self._ts[begin[known]])) if known.any() else None
 
-    def _ends(self, events: Ints, horizon: Horizon, latency_ns: int = 0) -> tuple[Ints, Ints, Mask]:
+    def _pairs(self, events: Ints, horizon: Horizon, latency_ns: int = 0) -> tuple[Ints, Ints, Mask]:
         """The two events whose mids are compared, and whether the second may be seen."""
+        begin, wall = self._begins(events, latency_ns)
+        return begin, *self._ends(events, begin, wall, horizon, latency_ns)
+
+    def _begins(self, events: Ints, latency_ns: int) -> tuple[Ints, Ints]:
+        """And the wall ahead of each event."""
         wall = self._walls[np.searchsorted(self._walls, events, "right")]
-        begin = self._latest(self._ts[events] + latency_ns) if latency_ns else events
+        return self._latest(self._ts[events] + latency_ns) if latency_ns else events, wall
+
+    def _ends(self, events: Ints, begin: Ints, wall: Ints, horizon: Horizon, latency_ns: int) -> tuple[Ints, Mask]:
         if isinstance(horizon, int):
-            return begin, begin + horizon, begin + horizon < wall
+            return (end := begin + horizon), end < wall
         until = self._ts[events] + latency_ns + duration_ns(horizon)
         end = self._latest(until)
         # The last mid before a wall may have changed unseen, so the segment must last through the horizon.
-        return begin, end, (end < wall) & (self._ts[wall - 1] >= until)
+        return end, (end < wall) & (self._ts[wall - 1] >= until)
 
     def _latest(self, ts: Ints) -> Ints:
         return np.searchsorted(self._ts, ts, "right") - 1

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from leadline.runtime.cores import chunks, on_threads
 from leadline.runtime.errors import LeadlineError
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ BOOK_GAP_NS = 30 * 60 * NANO
 LATEST_NS = 84_000 * DAY_NS  # about the year 2200, which leaves room to add a horizon
 SYNTHETIC_SYMBOL = "SYNTHETIC"
 _ALL = slice(None)
+_CHUNK = 1 << 18  # events
 
 
 @dataclass(frozen=True)
@@ -142,14 +144,19 @@ class Market:
     @property
     def mid(self) -> NDArray[np.float64]:
         """In the instrument's own units. For bars this is the close."""
-        return self.mid_half_ticks() * float(self.instrument.tick_nanos) / (2 * NANO)
+        mids, tick = np.empty(len(self)), float(self.instrument.tick_nanos)
+        on_threads(
+            lambda own: np.divide(self.mid_half_ticks(own) * tick, 2 * NANO, mids[own]), chunks(len(self), _CHUNK)
+        )
+        return mids
 
     def mid_half_ticks(self, events: slice | Ints = _ALL) -> Ints:
         values = self.values
-        pair = (
+        first, second = (
             [values[events, CLOSE]] * 2 if self.kind == "bars" else [values[events, row, 0] for row in (BID_PX, ASK_PX)]
         )
-        mids: Ints = np.add(pair[0], pair[1], dtype=np.int64)
+        mids = np.empty(len(first), np.int64)
+        on_threads(lambda own: np.add(first[own], second[own], mids[own], dtype=np.int64), chunks(len(mids), _CHUNK))
         return mids
 
     def window(self, start: int, stop: int) -> "Market":
@@ -184,7 +191,11 @@ class Market:
 
     def depth(self, events: int) -> int:
         """How many levels the first events ever show. Bars have none."""
-        return int(self.values[:events].max(axis=0)[SIZES].any(axis=0).sum()) if self.kind == "book" else 0
+        shown = np.zeros(LEVELS, bool)
+        for rows in chunks(min(events, len(self)), _CHUNK) if self.kind == "book" else ():
+            if (shown := shown | self.values[rows].max(axis=0)[SIZES].any(axis=0)).all():
+                break
+        return int(shown.sum())
 
     def summary(self) -> dict[str, Any]:
         """What `leadline inspect --json` prints."""

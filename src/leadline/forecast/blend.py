@@ -17,8 +17,9 @@ from leadline.forecast import seen
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.inference import Floats, network_terms, per_event
-from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes, thinned
+from leadline.forecast.inference import Floats
+from leadline.forecast.linear import MOVE, RISE, outcomes, thinned, total_log_loss
+from leadline.forecast.logits import run_logits
 from leadline.forecast.model import Model
 from leadline.forecast.networks import input_set
 from leadline.forecast.results import blank_facts, by_output, final_scores, save_run
@@ -123,17 +124,17 @@ def _weights(members: Sequence[Stored], data: Dataset, device: torch.device) -> 
     terms = []
     for member in members:
         model = copy.deepcopy(member.model).to(device)
-        own = network_terms(model, data.features[: part.stop], data.resets[: part.stop], part.start)
-        terms.append(own[rows] * member.model.factors.numpy())
-    linear, labels = per_event(model.linear, device, data.features[part][rows]), data.labels[part][rows]
+        found = run_logits(model, data.features[: part.stop], data.resets[: part.stop], part.start)[rows]
+        terms.append(found.terms.cpu().numpy() * member.model.factors.numpy()[..., None])
+    linear, labels = found.linear.cpu().numpy(), data.labels[part][rows]
 
-    weights = np.zeros((len(members), *linear.shape[1:]), np.float32)
+    weights = np.zeros((len(members), *linear.shape[:2]), np.float32)
     for h, horizon in enumerate(data.horizons):
         sound = [index for index, member in enumerate(members) if str(horizon) not in member.metrics["degraded"]]
         for output in (RISE, MOVE) if sound else ():
             known, happened = outcomes(labels[:, h], output)
-            candidates = np.stack([terms[index][known, h, output] for index in sound], axis=1)
-            weights[sound, h, output] = simplex_weights(linear[known, h, output], candidates, happened)
+            candidates = np.stack([terms[index][h, output, known] for index in sound], axis=1)
+            weights[sound, h, output] = simplex_weights(linear[h, output, known], candidates, happened)
     return torch.from_numpy(weights)
 
 
@@ -146,7 +147,7 @@ def simplex_weights(base: Floats, terms: Floats, happened: Mask) -> NDArray[np.f
 
     def loss_and_gradient(weights: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
         logits, scale = base + wide @ weights, 1000 / max(len(base), 1)  # the gains are thousandths
-        return scale * float(log_losses(logits, happened).sum()), scale * (expit(logits) - happened) @ wide
+        return scale * total_log_loss(logits, happened), scale * (expit(logits) - happened) @ wide
 
     sums_to_one = {"type": "eq", "fun": lambda weights: weights.sum() - 1}
     start, bounds = np.full(count, 1 / count), [(0, 1)] * count

@@ -13,6 +13,7 @@ from leadline.data.market import Market, Mask
 from leadline.data.splits import Split, split_by_time
 from leadline.forecast.config import DEFAULT_HORIZONS, ForecastConfig
 from leadline.runtime.console import note
+from leadline.runtime.cores import chunks
 from leadline.runtime.errors import LeadlineError
 
 _FITS_DEFAULT, _FITS_CHOSEN = 20, 3  # how often a horizon must fit into the validation part
@@ -46,20 +47,23 @@ def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nan
     labeller = Labeller(market, split.cuts)
     spans = _spans_that_fit(market, labeller, split, config)
 
-    columns, problems = {}, {}
-    for horizon in spans:
-        labels = labeller.labels(range(split.test.start), horizon)
-        if still := [name for name, part in list(split.parts().items())[:2] if not (np.abs(labels[part]) == UP).any()]:
-            problems[horizon] = f"the mid never moves over horizon {horizon} within a segment of the {still[0]} part"
-        else:
-            columns[horizon] = labels
+    labels, problems = labeller.labels(range(split.test.start), list(spans)), dict[Horizon, str]()
+    for name, part in list(split.parts().items())[:2]:
+        for h, horizon in enumerate(spans):
+            own = labels[part, h]
+            if not any((np.abs(own[rows]) == UP).any() for rows in chunks(len(own), 1 << 20)):
+                problems.setdefault(
+                    horizon, f"the mid never moves over horizon {horizon} within a segment of the {name} part"
+                )
+    kept = {horizon: span for horizon, span in spans.items() if horizon not in problems}
     for horizon, problem in problems.items():
-        if config.train.horizons or not columns:
+        if config.train.horizons or not kept:
             raise LeadlineError(f"{market.symbol}: {problem}. Give more data, or other --horizons.")
         note(f"Horizon {horizon} is left out: {problem}.")
 
-    tick, kept = tick_nanos or tick_shown(market, split.train.stop), {horizon: spans[horizon] for horizon in columns}
-    labels = np.stack(list(columns.values()), axis=1)
+    if problems:
+        labels = labels.compress([horizon in kept for horizon in spans], axis=1)
+    tick = tick_nanos or tick_shown(market, split.train.stop)
     return Dataset(split, kept, inputs, tick, compute_inputs(market, inputs, tick), market.resets(), labels)
 
 

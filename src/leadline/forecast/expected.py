@@ -6,7 +6,7 @@ The lean, `p_move * (2 * p_up - 1)`, is the chance of a rise less that of a fall
 from typing import Any, TypeVar
 
 import numpy as np
-from scipy import special
+import torch
 from torch import Tensor
 
 from leadline.data.labels import Labeller
@@ -15,6 +15,7 @@ from leadline.forecast.blocks import block_of_event, standard_error
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.inference import Floats
 from leadline.forecast.linear import MOVE, RISE, thinned
+from leadline.forecast.logits import Logits
 
 _MOST_EVENTS = 500_000
 
@@ -27,20 +28,23 @@ def lean(chances: Chances) -> Chances:
     return leans
 
 
-def fit_expected_moves(market: Market, data: Dataset, logits: Floats, latency_ns: int) -> dict[str, dict[str, Any]]:
+def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns: int) -> dict[str, dict[str, Any]]:
     """Least squares on the validation part, for the move that is left once an order has arrived.
 
     The slope is shrunk by 1 - 1 / t², so one that is within its standard error of 0 becomes 0.
     """
-    part = thinned(data.split.validation, _MOST_EVENTS)
-    leans, labeller = lean(special.expit(logits[:: part.step])), Labeller(market, data.split.cuts)
+    market = market.window(*data.split.cuts)
+    part, labeller = thinned(slice(0, len(market)), _MOST_EVENTS), Labeller(market)
+    events, logits = range(len(market))[part], logits[part]
     fitted: dict[str, dict[str, Any]] = {"ticks_per_lean": {}, "typical_ticks": {}}
     for h, (horizon, span) in enumerate(data.spans.items()):
-        moves, known = labeller.moves(range(part.start, part.stop, part.step), horizon, latency_ns)
-        moves, own = moves * (market.instrument.tick_nanos / data.tick_nanos), leans[known, h].astype(np.float64)
+        leans = lean(torch.stack([logits.of("model", h, output) for output in (RISE, MOVE)], 1).sigmoid()).cpu().numpy()
+        moves, known = labeller.moves(events, horizon, latency_ns)
+        moves, own = moves * (market.instrument.tick_nanos / data.tick_nanos), leans[known].astype(np.float64)
         slope, power = 0.0, float(np.mean(own * own)) if len(own) else 0.0
         if power and (raw := float(np.mean(own * moves)) / power) > 0:
-            error = standard_error(own * (moves - raw * own), block_of_event(known, -(-span // part.step))) / power
+            block = block_of_event(torch.from_numpy(np.flatnonzero(known)), len(known), -(-span // part.step))
+            error = standard_error(torch.from_numpy(own * (moves - raw * own)), block) / power
             slope = raw * max(1 - (error / raw) ** 2, 0)
         fitted["ticks_per_lean"][str(horizon)], fitted["typical_ticks"][str(horizon)] = slope, slope * power**0.5
     return fitted

@@ -2,30 +2,32 @@
 
 from collections.abc import Iterable
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from leadline.data.labels import Labels
-from leadline.forecast.blocks import auc, block_of_event, standard_error
-from leadline.forecast.inference import Floats
-from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes
+from leadline.forecast.blocks import Outcomes, auc, standard_error
+from leadline.forecast.linear import MOVE, RISE
 
-_CANDIDATES = np.linspace(0, 1, 11, dtype=np.float32)
+_CANDIDATES = [tenths / 10 for tenths in range(11)]
 
 
-def choose_factors(linear: Floats, terms: Floats, labels: Labels, spans: Iterable[int]) -> Floats:
-    """The factor with the least validation loss, or zero unless its gain exceeds its standard error.
+def choose_factors(linear: Tensor, terms: Tensor, labels: Tensor, spans: Iterable[int]) -> Tensor:
+    """[horizons, 2], from logits of [horizons, 2, events] and labels of [events, horizons]."""
+    factors = torch.zeros(linear.shape[:2])
+    for h, span in enumerate(spans):
+        for output in (RISE, MOVE):
+            known = Outcomes(labels[:, h], output, span)
+            factors[h, output] = _factor(linear[h, output, known.events], terms[h, output, known.events], known)
+    return factors
+
+
+def _factor(base: Tensor, term: Tensor, known: Outcomes) -> float:
+    """The one with the least validation loss, or zero unless its gain exceeds its standard error.
 
     A factor that lowers the AUC is passed over: it would buy calibration with a worse ranking.
     """
-    factors = np.zeros(linear.shape[1:], np.float32)
-    for h, span in enumerate(spans):
-        for output in (RISE, MOVE):
-            known, happened = outcomes(labels[:, h], output)
-            base, term = linear[known, h, output], terms[known, h, output]
-            by_loss = sorted(_CANDIDATES, key=lambda f: log_losses(base + f * term, happened).sum())
-            least_auc = auc(base, happened) or 0
-            best = next(f for f in by_loss if (auc(base + f * term, happened) or 0) >= least_auc)
-            gains = log_losses(base, happened) - log_losses(base + best * term, happened)
-            if gains.mean() > standard_error(gains, block_of_event(known, span)):
-                factors[h, output] = best
-    return factors
+    by_loss = sorted(_CANDIDATES, key=lambda factor: known.log_loss(base + factor * term))
+    least_auc = auc(base, known.happened) or 0
+    best = next((own for own in by_loss if (auc(base + own * term, known.happened) or 0) >= least_auc), 0.0)
+    gains = known.losses(base) - known.losses(base + best * term)
+    return best if gains.mean(dtype=torch.float64) > standard_error(gains, known.block) else 0.0

@@ -12,11 +12,12 @@ from leadline.data.labels import Horizon
 from leadline.data.level_inputs import compute_inputs
 from leadline.data.market import Market
 from leadline.forecast.config import ForecastConfig
-from leadline.forecast.inference import Floats, chances, network_terms
+from leadline.forecast.inference import Floats, chances
 from leadline.forecast.linear import MOVE, RISE
 from leadline.forecast.live.batch import BatchStream, per_instrument
 from leadline.forecast.live.feed import Source
 from leadline.forecast.live.stream import Stream
+from leadline.forecast.logits import run_logits
 from leadline.forecast.model import Model
 from leadline.forecast.scores import score
 from leadline.forecast.seen import leave_out_seen, past_notice
@@ -67,7 +68,7 @@ class Forecaster:
             found = chances(self._model, self._features(market), market.resets())
         columns = {"ts": pa.array(market.ts), "mid": pa.array(mid.result())}
         for name, output in ("p_up", RISE), ("p_move", MOVE):
-            columns |= {f"{name}_{horizon}": pa.array(found[:, h, output]) for h, horizon in enumerate(self.horizons)}
+            columns |= {f"{name}_{horizon}": pa.array(found[h, output]) for h, horizon in enumerate(self.horizons)}
         return pa.table(columns, metadata={"symbol": market.symbol, "synthetic": str(market.synthetic).lower()})
 
     @float32()
@@ -82,8 +83,8 @@ class Forecaster:
         if notice := past_notice(self._trained_on, market, seen):
             warn(notice)
         first = seen.stop if seen.start == 0 else 0
-        terms = network_terms(self._model, features, market.resets(), first)
-        scores = score(self._model, market, features, terms, first, seen, self._config.score.latency)
+        logits = run_logits(self._model, features, market.resets(), first)
+        scores = score(logits, market, first, seen, self._config.score.latency)
         return scores | {"seen_events": seen.stop - seen.start}
 
     def stream(self, *, tick_size: float | None = None, lot_size: float | None = None) -> Stream:

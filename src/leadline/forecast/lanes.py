@@ -5,7 +5,6 @@ is held on the device. If not, the device holds two shards, each with every lane
 refilled while the other is used. Both ways give the same batches.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -19,7 +18,7 @@ from torch import Tensor
 from leadline.data.labels import UNKNOWN
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.plan import Plan
-from leadline.runtime.device import queue_mark
+from leadline.runtime.transfers import as_tensor, queue_mark, uploaded
 
 
 class Lanes:
@@ -39,16 +38,13 @@ class Lanes:
         self.starts = torch.cat([starts, starts + self._events])[: plan.lanes].to(device)
         self.taken = torch.zeros((), dtype=torch.int64, device=device)  # windows
 
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # the cache is only read
-            columns = [torch.from_numpy(column) for column in self._host]
         if plan.shard_steps:
             self._strip = plan.shard_steps * plan.window  # a pair of lanes' events in one shard
             self._strip_starts = (torch.arange(plan.lanes, device=device) % self._pairs * self._strip)[:, None]
             rows = 2 * self._pairs * self._strip
-            self.held = [torch.zeros(rows, *own.shape[1:], dtype=own.dtype, device=device) for own in columns]
+            self.held = [as_tensor(own).new_zeros(rows, *own.shape[1:], device=device) for own in self._host]
         else:
-            self.held = [column.to(device) for column in columns]
+            self.held = [uploaded(column, device) for column in self._host]
 
     def next(self) -> tuple[Tensor, Tensor, Tensor]:
         """The features, resets and labels of each lane's next window."""

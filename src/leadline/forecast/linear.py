@@ -4,21 +4,27 @@ Logits are [..., horizons, 2]: that the mid rises given that it moves, then that
 """
 
 from collections.abc import Sequence
+from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from leadline.data.features import FeatureSet
 from leadline.data.labels import DOWN, FLAT, UNKNOWN, UP, Labels
+from leadline.data.market import Mask
 from leadline.forecast.dataset import Dataset
 from leadline.nn.heads import padded_linear
+from leadline.runtime.cores import on_threads
 
 RISE, MOVE = 0, 1  # the last axis of the logits
 CLIP = 8.0  # standard deviations
 _MOST_FITTED_EVENTS = 200_000  # evenly spread; more would not move 20 coefficients
 _PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, against the mean loss; validation picks one
+_FITS_AT_ONCE = 5  # each holds about 150 MB
 
 Matrix = NDArray[np.float64]
 
@@ -75,44 +81,58 @@ class LinearPath(nn.Module):
         logits = padded_linear(self.scaler(features), self.weight.flatten(0, 1), self.bias.flatten())
         return logits.view(*features.shape[:-1], *self.bias.shape)
 
-    def imbalance(self, features: Tensor) -> Tensor:
-        """The baseline that sees only the two best queues, or where a bar closed in its range."""
-        top = features[..., self._imbalance]
-        return torch.stack([top, top.abs()], -1)[..., None, :] * self.imbalance_weight + self.imbalance_bias
+    def top(self, features: Tensor) -> Tensor:
+        """The imbalance of the two best queues, or where a bar closed in its range."""
+        return features[..., self._imbalance]
+
+    def imbalance(self, top: Tensor, h: int, output: int) -> Tensor:
+        """One logit of the baseline that sees only `top`."""
+        weight, bias = (float(own[h, output]) for own in (self.imbalance_weight, self.imbalance_bias))
+        return (top if output == RISE else top.abs()) * weight + bias
 
     def fit(self, data: Dataset) -> None:
         """Fit on the training part, on the CPU. Validation chooses the penalty."""
+        import sklearn.linear_model  # noqa: F401  # before the limit is set, since it brings a BLAS of its own
+
         rows = [thinned(part, _MOST_FITTED_EVENTS) for part in (data.split.train, data.split.validation)]
-        raw = [data.features[own].astype(np.float64) for own in rows]
+        raw = [torch.from_numpy(data.features[own].astype(np.float64)) for own in rows]
         flips = data.feature_set.signs[self.scaler.columns] < 0
         self.scaler.fit(data)
-        scaled = [self.scaler(torch.from_numpy(x)).numpy() for x in raw]
-        top = [x[:, [self._imbalance]] for x in raw]
-        for h in range(len(data.horizons)):
-            labels = [data.labels[own, h] for own in rows]
-            for output, used in (RISE, flips), (MOVE, ~flips):
-                weight, bias = _fit([x[:, used] for x in scaled], labels, output, _PENALTIES)
-                self.weight[h, output, torch.from_numpy(used)] = torch.from_numpy(weight).float()
-                self.bias[h, output] = bias
-                weight, bias = _fit(
-                    top if output == RISE else [np.abs(x) for x in top], labels, output, _PENALTIES[-1:]
-                )
-                self.imbalance_weight[h, output], self.imbalance_bias[h, output] = float(weight[0]), bias
+        scaled, top = [self.scaler(x).numpy() for x in raw], [self.top(x).numpy()[:, None].copy() for x in raw]
+        inputs = {RISE: [x[:, flips] for x in scaled], MOVE: [x[:, ~flips] for x in scaled]}
+        tops = {RISE: top, MOVE: [np.abs(x) for x in top]}
+        labels = [np.array(data.labels[own]) for own in rows]
+        del raw, scaled
+
+        def fit_output(job: tuple[int, int]) -> None:
+            output, h = job
+            own = [part[:, h] for part in labels]
+            weight, bias = _fit(inputs[output], own, output, _PENALTIES)
+            self.weight.numpy()[h, output, flips == (output == RISE)], self.bias[h, output] = weight, bias
+            weight, bias = _fit(tops[output], own, output, _PENALTIES[-1:])
+            self.imbalance_weight[h, output], self.imbalance_bias[h, output] = float(weight[0]), bias
+
+        with threadpool_limits(1, "blas"):
+            on_threads(fit_output, list(product((RISE, MOVE), range(len(data.horizons)))), _FITS_AT_ONCE)
 
 
 def thinned(part: slice, most: int) -> slice:
     return slice(part.start, part.stop, -((part.start - part.stop) // most))
 
 
-def outcomes(labels: Labels, output: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+def outcomes(labels: Labels, output: int) -> tuple[Mask, Mask]:
     """Which events have an outcome for this output, and for those, whether it happened."""
-    known = (labels == UP) | (labels == DOWN) if output == RISE else labels != UNKNOWN
-    return known, labels[known] == UP if output == RISE else labels[known] != FLAT
+    known, happened = outcome_masks(labels, output)
+    return known, happened[known]
 
 
-def log_losses(logits: NDArray[np.floating], happened: NDArray[np.bool_]) -> Matrix:
-    losses: Matrix = np.logaddexp(0, np.where(happened, -logits, logits), dtype=np.float64)
-    return losses
+def outcome_masks(labels: Any, output: int) -> tuple[Any, Any]:
+    """Of an array or a tensor: which events have an outcome, and where it happened if they do."""
+    return ((labels == UP) | (labels == DOWN), labels == UP) if output == RISE else (labels != UNKNOWN, labels != FLAT)
+
+
+def total_log_loss(logits: Matrix, happened: Mask) -> float:
+    return float(np.logaddexp(0, np.where(happened, -logits, logits)).sum())
 
 
 def _fit(
@@ -126,7 +146,8 @@ def _fit(
     if output == RISE and len(y) > 1:
         # With no intercept a mirrored sample has the same loss. Mirroring here only supplies both classes.
         mirrored = y != (np.arange(len(y)) % 2 == 0)
-        x, y = np.where(mirrored[:, None], -x, x), y ^ mirrored
+        x *= np.where(mirrored, -1.0, 1.0)[:, None]
+        y ^= mirrored
     if y.all() or not y.any():
         odds = (y.sum() + 1) / ((~y).sum() + 1)
         return np.zeros(x.shape[1]), float(np.log(odds)) if output == MOVE else 0.0
@@ -138,5 +159,5 @@ def _fit(
         strength = {"alpha": penalty * len(y)} if "alpha" in model.get_params() else {"C": 1 / (penalty * len(y))}
         model.set_params(**strength).fit(x, y)
         weight, bias = model.coef_[0].copy(), float(model.intercept_[0])
-        fits.append((log_losses(check_x @ weight + bias, check_y).sum(), weight, bias))
+        fits.append((total_log_loss(check_x @ weight + bias, check_y), weight, bias))
     return min(fits, key=lambda fit: fit[0])[1:]

@@ -8,19 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.data.labels import Labels
 from leadline.data.market import Market
+from leadline.forecast.blocks import Outcomes, auc
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.controllers.dead_buckets import COPY
 from leadline.forecast.controllers.routing import describe_routing
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.expected import fit_expected_moves
 from leadline.forecast.factors import choose_factors
-from leadline.forecast.inference import Floats, network_terms, per_event
-from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes, thinned
+from leadline.forecast.inference import Floats
+from leadline.forecast.linear import MOVE, RISE, thinned
+from leadline.forecast.logits import Logits, run_logits
 from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan
-from leadline.forecast.scores import rise_auc, score
+from leadline.forecast.scores import score
 from leadline.forecast.seen import seen_events
 from leadline.forecast.stored import SIGNALS
 from leadline.forecast.trainer import History
@@ -28,6 +29,7 @@ from leadline.report.forecast import forecast_report
 from leadline.runtime.files import write_text
 from leadline.runtime.run_folder import RunFolder, save_tensors
 from leadline.runtime.settings import duration_ns
+from leadline.runtime.transfers import uploaded
 
 
 def final_scores(
@@ -35,24 +37,19 @@ def final_scores(
 ) -> dict[str, Any]:
     """Choose the factors on the validation part. Only then look at the test part."""
     validation, test_start = data.split.validation, data.split.test.start
-    terms = network_terms(model, data.features, data.resets, validation.start)
-    count, labels = test_start - validation.start, data.labels[validation]
-    linear = per_event(model.linear, model.device, data.features[validation])
+    logits = run_logits(model, data.features, data.resets, validation.start)
+    early, labels = logits[: test_start - validation.start], uploaded(data.labels[validation], logits.top.device)
     if fit_factors:
-        model.factors.copy_(torch.from_numpy(choose_factors(linear, terms[:count], labels, data.spans.values())))
-    factors, keys = model.factors.cpu().numpy(), [str(horizon) for horizon in data.horizons]
-    logistic = _brief_scores(linear, labels, keys)
-    linear += factors * terms[:count]
-    on_validation = _brief_scores(linear, labels, keys) | {"baselines": {"logistic": logistic}}
+        model.factors.copy_(choose_factors(early.linear, early.terms, labels, data.spans.values()))
+    on_validation = _brief_scores(early, "model", labels)
+    on_validation["baselines"] = {"logistic": _brief_scores(early, "logistic", labels)}
     on_validation["seen"] = seen_events(trained_on, market, "validation_from_ts").stop > validation.start
-    expected = fit_expected_moves(market, data, linear, duration_ns(latency))
-    del linear
-    terms = terms[count:].copy()  # so that the validation part's memory is freed
+    expected = fit_expected_moves(market, data, early, duration_ns(latency))
 
-    return score(model, market, data.features, terms, test_start, slice(0, test_start), latency) | {
+    return score(logits[test_start - validation.start :], market, test_start, slice(0, 0), latency) | {
         "validation": on_validation,
         "expected_move": expected,
-        "factors": by_output(factors, keys),
+        "factors": by_output(model.factors.cpu().numpy(), list(map(str, data.horizons))),
         "parameters": sum(own.numel() for own in model.parameters()) + _linear_parameters(model),
         "parts": data.split.described(market.ts),
     }
@@ -72,13 +69,15 @@ def _linear_parameters(model: Model) -> int:
     return horizons * (features + 1)
 
 
-def _brief_scores(logits: Floats, labels: Labels, keys: list[str]) -> dict[str, Any]:
-    scores: dict[str, Any] = {"auc": {key: rise_auc(logits[:, h, RISE], labels[:, h]) for h, key in enumerate(keys)}}
-    for name, output in ("log_loss", RISE), ("move_log_loss", MOVE):
-        scores[name] = {}
-        for h, key in enumerate(keys):
-            known, happened = outcomes(labels[:, h], output)
-            scores[name][key] = float(log_losses(logits[known, h, output], happened).mean())
+def _brief_scores(logits: Logits, predictor: str, labels: Tensor) -> dict[str, Any]:
+    scores: dict[str, Any] = {"auc": {}, "log_loss": {}, "move_log_loss": {}}
+    for h, (horizon, span) in enumerate(logits.model.spans.items()):
+        for name, output in ("log_loss", RISE), ("move_log_loss", MOVE):
+            known = Outcomes(labels[:, h], output, span)
+            own = logits.of(predictor, h, output)[known.events]
+            scores[name][str(horizon)] = known.log_loss(own)
+            if output == RISE:
+                scores["auc"][str(horizon)] = auc(own, known.happened)
     return scores
 
 

@@ -1,66 +1,54 @@
 """Scores per horizon, for the model and in the same way for each baseline."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from leadline.data.labels import Labeller, Labels
-from leadline.data.market import DAY_NS, NANO, Ints, Market, Mask, iso
-from leadline.forecast.blocks import Estimate, auc, auc_estimate, block_of_event
-from leadline.forecast.inference import Floats, per_event
-from leadline.forecast.linear import MOVE, RISE, log_losses, outcomes
-from leadline.forecast.model import Model
+from leadline.data.labels import Labeller
+from leadline.data.market import DAY_NS, NANO, Ints, Market, iso
+from leadline.forecast.blocks import Estimate, Outcomes, auc, auc_estimate, cuts, in_order, run_sums
+from leadline.forecast.linear import MOVE, RISE
+from leadline.forecast.logits import PREDICTORS, Logits
 from leadline.forecast.verdict import compare, late_caveat, sentence
 from leadline.runtime.settings import duration_ns
+from leadline.runtime.transfers import uploaded
 
 FORMAT_VERSION = 1
 _CALIBRATION_BINS = 10
 _LEAST_EVENTS_A_DAY = 100
 
 
-def score(
-    model: Model, market: Market, features: Floats, terms: Floats, first: int, skipped: slice, latency: str
-) -> dict[str, Any]:
-    """Score the events from `first` on, which `terms` covers, except for the range `skipped`."""
-    events: Ints | range = range(max(skipped.stop, first), len(market))
-    scored: Ints | slice = slice(events[0] - first, None) if events else slice(0)
-    if first < skipped.start:
-        events = np.r_[first : skipped.start, skipped.stop : len(market)]
-        scored = events - first
-    labeller = Labeller(market, (skipped.start, skipped.stop))
-    predictors: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-        "model": model.combine,
-        "logistic": lambda x, term: model.linear(x),
-        "imbalance": lambda x, term: model.linear.imbalance(x),
-    }
-    keys = [str(horizon) for horizon in model.horizons]
-    spans = [labeller.span(events, horizon) for horizon in model.horizons]
-    labels = [labeller.labels(events, horizon) for horizon in model.horizons]
-    late_labels = [labeller.labels(events, horizon, duration_ns(latency)) for horizon in model.horizons]
+def score(logits: Logits, market: Market, first: int, skipped: slice, latency: str) -> dict[str, Any]:
+    """Score the events from `first` on, which `logits` covers, except for the range `skipped`."""
+    market, model = market.window(first, len(market)), logits.model
+    start, stop = (max(own - first, 0) for own in (skipped.start, skipped.stop))
+    scored: Ints | slice = np.r_[:start, stop : len(market)] if start else slice(stop, None)
+    events = range(len(market))[scored] if isinstance(scored, slice) else scored
+    logits, labeller, keys = logits[scored], Labeller(market, (start, stop)), list(map(str, model.horizons))
+    labels, late_labels = (
+        uploaded(labeller.labels(events, model.horizons, own), logits.top.device) for own in (0, duration_ns(latency))
+    )
     durations = [labeller.median_duration_ns(events, horizon) for horizon in model.horizons]
-    del labeller
-    days = _days(market.ts[first:][scored])
+    days, moves = _days(market.ts[scored]), {}
 
-    tables: dict[str, dict[str, dict[str, Any]]] = {}
+    tables: dict[str, dict[str, dict[str, Any]]] = {name: defaultdict(dict) for name in PREDICTORS}
     estimates: dict[str, dict[str, Estimate | None]] = defaultdict(dict)
     late_estimates: dict[str, dict[str, Estimate | None]] = defaultdict(dict)
-    for name, predict in predictors.items():
-        tables[name] = defaultdict(dict)
-        for h, (key, span) in enumerate(zip(keys, spans, strict=True)):
-            # One horizon at a time: on a month of events, all of them at once would not fit in memory.
-            logits = per_event(partial(_one_horizon, predict, h), model.device, features[first:], terms)[scored]
-            rise, move = logits[:, RISE], logits[:, MOVE]
-            estimates[key][name], row = _output_scores(rise, *outcomes(labels[h], RISE), span)
-            known, happened = outcomes(late_labels[h], RISE)
-            late = late_estimates[key][name] = auc_estimate(rise[known], happened, block_of_event(known, span))
-            row["auc_late"] = late.value if late else None
-            row["auc_by_day"] = {day: rise_auc(rise[own], labels[h][own]) for day, own in days.items()}
-            moves = _output_scores(move, *outcomes(labels[h], MOVE), span)[1]
-            for column, value in (row | {f"move_{column}": value for column, value in moves.items()}).items():
+    for h, key in enumerate(keys):
+        span = labeller.span(events, model.horizons[h])
+        rises, late_rises = (Outcomes(own[:, h], RISE, span) for own in (labels, late_labels))
+        movements, moves[key] = Outcomes(labels[:, h], MOVE, span), len(rises.events)
+        for name in PREDICTORS:
+            rise = logits.of(name, h, RISE)
+            estimates[key][name], row = _output_scores(rise[rises.events], rises)
+            late = auc_estimate(rise[late_rises.events], late_rises.happened, late_rises.block)
+            late_estimates[key][name], row["auc_late"] = late, late.value if late else None
+            row["auc_by_day"] = _by_day(rise[rises.events], rises, days)
+            moved = _output_scores(logits.of(name, h, MOVE)[movements.events], movements)[1]
+            for column, value in (row | {f"move_{column}": value for column, value in moved.items()}).items():
                 tables[name][column][key] = value
 
     comparison = {key: compare(estimates[key], len(keys)) for key in keys}
@@ -78,51 +66,49 @@ def score(
         "horizons": list(model.horizons),
         "latency": latency,
         "median_seconds": {key: None if ns is None else ns / NANO for key, ns in zip(keys, durations, strict=True)},
-        "moves": {key: int(outcomes(own, RISE)[0].sum()) for key, own in zip(keys, labels, strict=True)},
+        "moves": moves,
         **tables.pop("model"),
         "baselines": {name: dict(table) for name, table in tables.items()},
         "comparison": comparison,
     }
 
 
-def rise_auc(logits: Floats, labels: Labels) -> float | None:
-    known, happened = outcomes(labels, RISE)
-    return auc(logits[known], happened)
-
-
-def _days(ts: Ints) -> dict[str, slice]:
-    """The events of each UTC day that has enough for a score."""
+def _days(ts: Ints) -> dict[str, list[int]]:
+    """Where each UTC day that has enough events for a score starts and stops."""
     numbers = np.arange(ts[0] // DAY_NS, ts[-1] // DAY_NS + 2)
     bounds = np.searchsorted(ts, numbers * DAY_NS)
     enough = np.flatnonzero(np.diff(bounds) >= _LEAST_EVENTS_A_DAY)
-    return {str(np.datetime64(int(numbers[day]), "D")): slice(bounds[day], bounds[day + 1]) for day in enough}
+    return {str(np.datetime64(int(numbers[day]), "D")): bounds[day : day + 2].tolist() for day in enough}
 
 
-def _one_horizon(predict: Callable[[Tensor, Tensor], Tensor], h: int, features: Tensor, term: Tensor) -> Tensor:
-    return predict(features, term)[:, h]
+def _by_day(logits: Tensor, known: Outcomes, days: dict[str, list[int]]) -> dict[str, float | None]:
+    bounds = torch.searchsorted(known.events, known.events.new_tensor(list(days.values()))).tolist()
+    return {day: auc(logits[a:b], known.happened[a:b]) for day, (a, b) in zip(days, bounds, strict=True)}
 
 
-def _output_scores(logits: Floats, known: Mask, happened: Mask, span: int) -> tuple[Estimate | None, dict[str, Any]]:
-    logits = logits[known]
-    estimate = auc_estimate(logits, happened, block_of_event(known, span))
+def _output_scores(logits: Tensor, known: Outcomes) -> tuple[Estimate | None, dict[str, Any]]:
+    estimate = auc_estimate(logits, known.happened, known.block)
     interval = estimate.interval() if estimate else None
-    bins = _calibration(logits, happened)
+    bins = _calibration(logits, known.happened)
     misses = [row["events"] * abs(row["forecast"] - row["observed"]) for row in bins]
     return estimate, {
         "auc": estimate.value if estimate else None,
         "auc_interval": np.clip(interval, 0, 1).tolist() if interval else None,
-        "log_loss": float(log_losses(logits, happened).mean()) if bins else None,
+        "log_loss": known.log_loss(logits) if bins else None,
         "calibration_error": sum(misses) / len(logits) if bins else None,
         "calibration": bins,
     }
 
 
-def _calibration(logits: Floats, happened: Mask) -> list[dict[str, Any]]:
+def _calibration(logits: Tensor, happened: Tensor) -> list[dict[str, Any]]:
     """Mean forecast against the observed share, in bins of about equal size."""
-    from scipy.special import expit
-
     if not len(logits):
         return []
-    which = np.searchsorted(np.quantile(logits, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS), logits)
-    totals = zip(*(np.bincount(which, weights) for weights in (None, expit(logits), happened)), strict=True)
-    return [{"events": int(n), "forecast": float(p / n), "observed": float(hits / n)} for n, p, hits in totals if n]
+    ordered = in_order(logits)
+    tops = torch.cat([cuts(ordered, _CALIBRATION_BINS), ordered[-1:]])
+    sizes, hits = (
+        torch.searchsorted(own, tops, right=True).diff(prepend=tops.new_zeros(1, dtype=torch.int64))
+        for own in (ordered, in_order(logits[happened]))
+    )
+    totals = zip(sizes.tolist(), run_sums(ordered.sigmoid(), sizes).tolist(), hits.tolist(), strict=True)
+    return [{"events": n, "forecast": p / n, "observed": seen / n} for n, p, seen in totals if n]

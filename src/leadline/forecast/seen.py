@@ -13,9 +13,11 @@ import numpy as np
 from leadline.data.market import SYNTHETIC_SYMBOL, Market, iso
 from leadline.data.splits import Split
 from leadline.runtime.console import note
+from leadline.runtime.cores import chunks, on_threads
 from leadline.runtime.errors import LeadlineError
 
 _LANDMARKS = 512
+_ROWS_A_PIECE = 1 << 18  # stored digests depend on it
 
 
 def describe(
@@ -46,10 +48,11 @@ def describe(
 
 
 def events_digest(market: Market) -> str:
-    whole = hashlib.sha256()
-    for column in (market.ts, market.values, market.segment_starts, *vars(market.trades).values()):
-        whole.update(np.ascontiguousarray(column).data)
-    return whole.hexdigest()
+    """The SHA-256 of the SHA-256s of each column's pieces, which lets all cores share the work."""
+    columns = market.ts, market.values, market.segment_starts, *vars(market.trades).values()
+    pieces = [column[rows] for column in columns for rows in chunks(len(column), _ROWS_A_PIECE)]
+    digests = on_threads(lambda piece: hashlib.sha256(np.ascontiguousarray(piece).data).digest(), pieces)
+    return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def lineage(trained_on: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -45,7 +45,7 @@ class TrainStep:
     def __init__(self, model: Model, data: Dataset, plan: Plan, config: ForecastConfig) -> None:
         (network,), train, chosen = model.networks, config.train, config.controllers
         self._model, self._config, self._has_cfc = model, train, network.trunk.cfc is not None
-        self._operands = operand_type(network, plan, config, model.device)
+        self.operands = operand_type(network, plan, config, model.device)
         self.lanes = Lanes(data, plan, model.device)
         self._carried = model.initial_state(plan.lanes)
         self._horizon_weights = model.factors.new_tensor(train.weights(data.spans, data.split.train.stop))
@@ -92,7 +92,7 @@ class TrainStep:
         bus_before = bus.values.clone()
         settled = bus.named(bus_before)  # the loss is made from these, since the bus itself is about to change
         features, resets, labels = self.lanes.next()
-        steering = Steering(settled.get("trunk_gain"), routing.skip_mask(bus) if routing else None, self._operands)
+        steering = Steering(settled.get("trunk_gain"), routing.skip_mask(bus) if routing else None, self.operands)
         logits, state = self._model(features, resets, self._carried, steering)
 
         sums, counts = loss_sums(logits, labels)

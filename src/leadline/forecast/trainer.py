@@ -45,7 +45,7 @@ class Trainer:
     ) -> None:
         self._model, self._plan, self._config, self._folder = model, plan, config.train, folder
         self._step = TrainStep(model, data, plan, config)
-        self._validation = Validation(data, plan, model.device)
+        self._validation = Validation(data, plan, model.device, self._step.operands)
         self._best_weights, self._best_signals = self._step.optimizer.weights.clone(), self._step.bus.values.clone()
         self._history = History()
         self._rows: list[Row] = []  # not yet in the log

@@ -13,10 +13,12 @@ from leadline.forecast.dataset import Dataset
 from leadline.forecast.model import Model
 from leadline.forecast.plan import RUN_UP_EVENTS, STRETCH_EVENTS, Plan, stretch_count
 from leadline.forecast.step import loss_sums
+from leadline.nn.heads import Steering
 
 
 class Validation:
-    def __init__(self, data: Dataset, plan: Plan, device: torch.device) -> None:
+    def __init__(self, data: Dataset, plan: Plan, device: torch.device, operands: torch.dtype | None) -> None:
+        self._steering = Steering(operands=operands)
         part, stretches = data.split.validation, stretch_count(data, device)
         length = part.stop - part.start
         offsets = np.arange(-min(RUN_UP_EVENTS, part.start), min(length // stretches, STRETCH_EVENTS))
@@ -37,6 +39,6 @@ class Validation:
         totals = model.factors.new_zeros(3, *model.factors.shape)
         for features, resets, labels in self._pieces:
             features = features.contiguous()
-            logits, state = model(features, resets, state)
+            logits, state = model(features, resets, state, self._steering)
             totals += torch.stack([loss_sums(logits, labels)[0], *loss_sums(model.linear(features), labels)])
         return totals[0], totals[1], totals[2]

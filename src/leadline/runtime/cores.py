@@ -1,7 +1,26 @@
-"""How many cores this process may use."""
+"""The cores that this process may use, and sharing work among them."""
 
 import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_MOST_THREADS = 16  # each holds its own temporary arrays
 
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def chunks(rows: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+def on_threads(work: Callable[[Item], Result], items: Sequence[Item], most: int = _MOST_THREADS) -> list[Result]:
+    """The results in order. It pays where `work` releases the GIL, as NumPy and hashlib do for large arrays."""
+    if len(items) < 2 or (threads := min(core_count(), most)) < 2:
+        return list(map(work, items))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, items))

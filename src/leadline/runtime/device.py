@@ -38,19 +38,16 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cpu") if problem else torch.device("cuda", torch.cuda.current_device())
 
 
-def free_gpu_bytes(device: torch.device) -> int:
-    """What this process may still allocate, within any share of the card that it was limited to."""
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free, allowed - torch.cuda.memory_reserved(device))
-
-
 def card_bytes(device: torch.device) -> tuple[int, int]:
-    """This process's share of a GPU's memory, and what of that it can still take. It frees nothing, so it is quick."""
+    """This process's share of a GPU's memory, and what of that it can still take without PyTorch's cached blocks."""
     free, total = torch.cuda.mem_get_info(device)
-    share, taken = int(total * torch.cuda.get_per_process_memory_fraction(device)), torch.cuda.memory_allocated(device)
-    return share, min(free + torch.cuda.memory_reserved(device), share) - taken
+    share = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return share, min(free, share - torch.cuda.memory_reserved(device))
+
+
+def free_gpu_bytes(device: torch.device) -> int:
+    torch.cuda.empty_cache()
+    return card_bytes(device)[1]
 
 
 def usable_bytes(device: torch.device) -> int:
@@ -58,29 +55,6 @@ def usable_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return free_gpu_bytes(device) - _GPU_RESERVE_BYTES
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-
-
-def queue_mark(device: torch.device) -> torch.cuda.Event | None:
-    """The point at which the work that was queued so far has run. On a CPU it already has."""
-    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-
-
-class Uploads:
-    """Copies to the device that other threads make, while it works for the thread that made this."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._streams = device, None
-        if device.type == "cuda":
-            self._streams = torch.cuda.Stream(device), torch.cuda.current_stream(device)  # type: ignore[no-untyped-call]
-
-    def brought(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Returns once it is there."""
-        if self._streams is None:
-            return tensor
-        with torch.cuda.stream(self._streams[0]):
-            there = tensor.to(self._device)
-        there.record_stream(self._streams[1])
-        return there
 
 
 def uses_tf32() -> bool:

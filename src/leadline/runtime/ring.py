@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leadline.runtime.device import queue_mark
 from leadline.runtime.signals import Bus
+from leadline.runtime.transfers import queue_mark
 
 Row = dict[str, Any]
 _ROWS = 128

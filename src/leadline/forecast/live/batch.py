@@ -25,8 +25,9 @@ from leadline.forecast.live.feed import (
 from leadline.forecast.model import Model
 from leadline.native import _core
 from leadline.runtime.capture import capture
-from leadline.runtime.device import float32, matmul_precision, queue_mark
+from leadline.runtime.device import float32, matmul_precision
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.transfers import queue_mark
 
 
 class _DeviceStep:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from leadline.nn.fused.tiles import tanh
 from leadline.runtime.device import uses_tf32
 
 _TILE = 128  # a float32 tile takes 64 kB, which any card since Ampere has in shared memory
@@ -47,11 +48,6 @@ def _wide_product(
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    return 2 * tl.sigmoid(2 * x) - 1
-
-
-@triton.jit
 def forward_kernel(
     drive: tl.tensor, transposed: tl.tensor, rates: tl.tensor, reset: tl.tensor, initial: tl.tensor,
     states: tl.tensor, befores: tl.tensor, targets: tl.tensor,
@@ -71,7 +67,7 @@ def forward_kernel(
         next_pushed = tl.load(drive + at + width, inside & (t + 1 < steps), 0.0)
         next_clear = tl.load(reset + lane * steps + t + 1, (lane < lanes) & (t + 1 < steps), 0)
         before = tl.where(clear == 0, h, 0.0)
-        target = _tanh(pushed + _product(before, matrix, LANES))
+        target = tanh(pushed + _product(before, matrix, LANES))
         h = before + rate * (target - before)
         tl.store(befores + at, before, inside)
         tl.store(targets + at, target, inside)
@@ -133,7 +129,7 @@ def wide_forward_kernel(
             c = column + tl.arange(0, TILE)[None, :]
             inside = (lane < lanes) & (c < width)
             mixed = _wide_product(befores + row, lane < lanes, transposed, column, width, LANES, TILE)
-            target = _tanh(tl.load(drive + row + c, inside, 0.0) + mixed)
+            target = tanh(tl.load(drive + row + c, inside, 0.0) + mixed)
             before = tl.load(befores + row + c, inside, 0.0)
             tl.store(targets + row + c, target, inside)
             tl.store(states + row + c, before + tl.load(rates + c, c < width, 0.0) * (target - before), inside)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from leadline.nn.cfc import cfc_scan
 from leadline.nn.fused import linear
 from leadline.nn.fused.tiles import Launch, finer_like, load, load_row, partial_sums, sizes, store, summed, tanh
 from leadline.nn.layers import CfC
@@ -111,5 +112,9 @@ class _Cell(torch.autograd.Function):
 
 def cell_states(layer: CfC, x: Tensor, reset: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """`x` is [lanes * steps, inputs]. The last state is float32, and has a gradient."""
+    if x.dtype == torch.float32 and not torch.is_grad_enabled():
+        drive = linear.forward(x, layer.w.weight, layer.w.bias, x.dtype).unflatten(0, reset.shape)
+        states = cfc_scan(drive, layer.r, layer.rate(), reset, state)
+        return states.flatten(0, 1), states[:, -1]
     states, last = _Cell.apply(x, reset, state.contiguous(), layer.w.weight, layer.w.bias, layer.r, layer.rate())
     return states, last

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.nn.fused.tiles import Launch, load, load_row, partial_sums, sizes, store, store_row, summed
+from leadline.nn.fused.tiles import Launch, dot, load, load_row, partial_sums, sizes, store, store_row, summed
 from leadline.nn.layers import FeatureGate
 
 FORWARD, BACKWARD = Launch(64, 4, 3, 2), Launch(64, 4, 2, 2)
@@ -15,7 +15,7 @@ FORWARD, BACKWARD = Launch(64, 4, 3, 2), Launch(64, 4, 2, 2)
 
 @triton.jit
 def _shares(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, IN: tl.constexpr) -> tl.tensor:
-    scores = tl.dot(x.to(weight.dtype), tl.trans(weight)) + bias
+    scores = dot(x.to(weight.dtype), tl.trans(weight)) + bias
     scores = tl.where(tl.arange(0, x.shape[1])[None, :] < IN, scores, -float("inf"))
     powers = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
     return powers * (1 / tl.sum(powers, 1, keep_dims=True))

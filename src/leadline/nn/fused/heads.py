@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.nn.fused.tiles import Launch, load, load_row, partial_sums, sizes, store, store_row, summed
+from leadline.nn.fused.tiles import Launch, dot, load, load_row, partial_sums, sizes, store, store_row, summed
 from leadline.nn.heads import GatedHeads, Steering
 
-FORWARD, BACKWARD, WEIGHTS = Launch(64, 4, 2, 3), Launch(128, 8, 2), Launch(64, 2, 2, 4)
+FORWARD, EXACT, BACKWARD, WEIGHTS = Launch(64, 4, 2, 3), Launch(64, 4, 2, 2), Launch(128, 8, 2), Launch(64, 2, 2, 4)
 CHUNK = 32  # hidden units at a time
 
 
@@ -49,12 +49,12 @@ def forward_kernel(
         h, pair = load(hs, first, rows, IN, ROWS, IN_PAD), tl.zeros([ROWS, 2 * OUT_PAD], tl.float32)
         for start in tl.range(0, hidden, CHUNK, num_stages=STAGES):
             weight, bias, own_readout = _chunk(w1, b1, readout, start, hidden, IN, IN_PAD, OUT, OUT_PAD, CHUNK)
-            units, _ = _gelu(tl.dot(h, tl.trans(weight)) + bias)
-            pair = tl.dot(units.to(h.dtype), tl.trans(own_readout), pair)
+            units, _ = _gelu(dot(h, tl.trans(weight)) + bias)
+            pair = dot(units.to(h.dtype), tl.trans(own_readout), pair)
         pair += load_row(readout_bias, 2 * OUT, 2 * OUT_PAD)
         store(pairs, first, rows, 2 * OUT_PAD, pair)
         gate, main = tl.split(tl.reshape(pair, [ROWS, OUT_PAD, 2]))
-        direct = tl.dot(h, tl.trans(skip)) + load_row(skip_bias, OUT, OUT_PAD)
+        direct = dot(h, tl.trans(skip)) + load_row(skip_bias, OUT, OUT_PAD)
         store(logits, first, rows, OUT, direct + tl.sigmoid(gate) * main)
 
 
@@ -123,7 +123,8 @@ class _Heads(torch.autograd.Function):
         ctx.sizes = sizes(IN=h.shape[1], OUT=len(gain)) | {"CHUNK": CHUNK}
         inner = w1.to(h.dtype), b1, readout.to(h.dtype)
         pairs, logits = h.new_empty(len(h), 2 * ctx.sizes["OUT_PAD"]), gain.new_empty(len(h), len(gain))
-        FORWARD(forward_kernel, (FORWARD.programs(h),), h, *inner, *others, pairs, logits, len(h), len(b1), **ctx.sizes)
+        launch = EXACT if h.dtype == torch.float32 else FORWARD
+        launch(forward_kernel, (launch.programs(h),), h, *inner, *others, pairs, logits, len(h), len(b1), **ctx.sizes)
         ctx.save_for_backward(h, gain, pairs, *inner, *others)
         return logits
 

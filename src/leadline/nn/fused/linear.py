@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.nn.fused.tiles import Launch, load, load_row, partial_sums, sizes, store, store_row, summed
+from leadline.nn.fused.tiles import Launch, dot, load, load_row, partial_sums, sizes, store, store_row, summed
 
-FORWARD, BACKWARD = Launch(64, 4, 3, 4), Launch(64, 8, 3)
+FORWARD, EXACT, BACKWARD = Launch(64, 4, 3, 4), Launch(16, 8, 3, 2), Launch(64, 8, 3)
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def forward_kernel(
 ) -> None:  # fmt: skip
     weight, bias = load(weights, 0, OUT, IN, OUT_PAD, IN_PAD).to(xs.dtype.element_ty), load_row(biases, OUT, OUT_PAD)
     for first in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
-        store(outs, first, rows, OUT, tl.dot(load(xs, first, rows, IN, ROWS, IN_PAD), tl.trans(weight)) + bias)
+        store(outs, first, rows, OUT, dot(load(xs, first, rows, IN, ROWS, IN_PAD), tl.trans(weight)) + bias)
 
 
 @triton.jit
@@ -54,7 +54,8 @@ def backward_kernel(
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> Tensor:
     out, shape = x.new_empty(len(x), len(bias), dtype=dtype), sizes(IN=x.shape[1], OUT=len(bias))
-    FORWARD(forward_kernel, (FORWARD.programs(x),), x, weight, bias, out, len(x), **shape)
+    launch = EXACT if x.dtype == torch.float32 else FORWARD
+    launch(forward_kernel, (launch.programs(x),), x, weight, bias, out, len(x), **shape)
     return out
 
 

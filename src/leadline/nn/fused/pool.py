@@ -13,6 +13,7 @@ from torch import Tensor
 
 from leadline.nn.fused.tiles import (
     Launch,
+    dot,
     finer_like,
     load,
     load_row,
@@ -25,7 +26,7 @@ from leadline.nn.fused.tiles import (
 )
 from leadline.nn.layers import AttentionPool
 
-FORWARD, BACKWARD = Launch(16, 2, 1), Launch(16, 2, 1)
+FORWARD, EXACT, BACKWARD = Launch(16, 2, 1), Launch(64, 8, 2), Launch(16, 2, 1)
 
 
 @triton.jit
@@ -65,7 +66,7 @@ def forward_kernel(
         within *= weight[None, :]
         own_mass = tl.sum(within, 1) + from_before * mass
         inverse = 1 / own_mass
-        pooled = tl.dot((within * inverse[:, None]).to(x.dtype), x, (from_before * inverse)[:, None] * total[None, :])
+        pooled = dot((within * inverse[:, None]).to(x.dtype), x, (from_before * inverse)[:, None] * total[None, :])
         store(outs + lane * steps * IN, first, steps, IN, x + pooled)
         store(means + lane * steps * IN, first, steps, IN, pooled)
         tl.store(masses + lane * steps + t, own_mass, t < steps)
@@ -118,7 +119,8 @@ class _Pool(torch.autograd.Function):
         out, masses, last = torch.empty_like(x), initial.new_empty(reset.shape), torch.empty_like(initial)
         means = finer_like(x)  # the decay's gradient is a small difference of sums over them
         tensors = x, reset, initial, query, logit, out, means, masses, last
-        FORWARD(forward_kernel, (len(reset),), *tensors, reset.shape[1], **sizes(IN=len(query)))
+        launch = EXACT if x.dtype == torch.float32 else FORWARD
+        launch(forward_kernel, (len(reset),), *tensors, reset.shape[1], **sizes(IN=len(query)))
         ctx.save_for_backward(x, reset, query, logit, means, masses)
         ctx.mark_non_differentiable(last)
         ctx.set_materialize_grads(False)

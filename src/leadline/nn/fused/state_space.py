@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from leadline.nn.fused import linear
-from leadline.nn.fused.tiles import Launch, load, load_row, partial_sums, sizes, store, store_row, summed
+from leadline.nn.fused.tiles import Launch, dot, load, load_row, partial_sums, sizes, store, store_row, summed
 from leadline.nn.layers import StateSpace
 from leadline.nn.scan import kernels as scan
 
-FORWARD, BACKWARD = Launch(32, 4, 3, 4), Launch(32, 4, 2, 2)
+FORWARD, EXACT, BACKWARD = Launch(32, 4, 3, 4), Launch(16, 8, 3, 2), Launch(32, 4, 2, 2)
 _EPSILON = tl.constexpr(1e-5)  # LayerNorm's default
 
 
@@ -21,7 +21,7 @@ def _standardised(
     x: tl.tensor, state: tl.tensor, w_in: tl.tensor, bias: tl.tensor, w_c: tl.tensor, OUT: tl.constexpr
 ) -> tl.tensor:
     """The block's output with a mean of 0 and a variance of 1, and what it was multiplied by."""
-    y = tl.dot(state, tl.trans(w_c), tl.dot(x, tl.trans(w_in))) + bias
+    y = dot(state, tl.trans(w_c), dot(x, tl.trans(w_in))) + bias
     y = tl.where(tl.arange(0, y.shape[1])[None, :] < OUT, y - tl.sum(y, 1, keep_dims=True) * (1 / OUT), 0.0)
     scale = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) * (1 / OUT) + _EPSILON)
     return y * scale, scale
@@ -84,7 +84,8 @@ class _Block(torch.autograd.Function):
         states, out = initial.new_empty(*reset.shape, initial.shape[1]), x.new_empty(len(x), len(weights[0]))
         scan.forward(*gates.chunk(2, -1), reset, initial, states)
         ctx.sizes = sizes(IN=x.shape[1], OUT=out.shape[1], STATE=initial.shape[1])
-        FORWARD(forward_kernel, (FORWARD.programs(x),), x, states, *weights, out, len(x), **ctx.sizes)
+        launch = EXACT if x.dtype == torch.float32 else FORWARD
+        launch(forward_kernel, (launch.programs(x),), x, states, *weights, out, len(x), **ctx.sizes)
         ctx.save_for_backward(x, reset, initial, gates, states, w_gates, *weights)
         ctx.mark_non_differentiable(last := states[:, -1])
         ctx.set_materialize_grads(False)

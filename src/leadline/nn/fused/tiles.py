@@ -40,6 +40,20 @@ def store_row(base: tl.tensor, COLUMNS: tl.constexpr, row: tl.tensor) -> None:
 
 
 @triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """Float32 operands are split into two float16 halves each, which keeps 22 bits and uses the tensor cores."""
+    if a.dtype == tl.float32:
+        a_high, b_high = a.to(tl.float16), b.to(tl.float16)
+        small = tl.dot((a - a_high).to(tl.float16), b_high, tl.dot(a_high, (b - b_high).to(tl.float16)))
+        product = tl.dot(a_high, b_high, small)
+        if total is not None:
+            product += total  # apart, since tensor cores round their sums towards zero
+    else:
+        product = tl.dot(a, b, total)
+    return product
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     return 2 * tl.sigmoid(2 * x) - 1
 
