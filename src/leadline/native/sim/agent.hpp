@@ -41,7 +41,7 @@ void follow_plan(Desk& desk, int64_t now, const View& view, int64_t action, int6
   const int64_t need = sign(plan.target) * least(absolute(plan.target), cap) - account.belief.position;
   const int64_t side = sign(need), lots = absolute(need);
   bool busy = false;
-  for (int64_t i = 0; i < account.working; ++i) {
+  for (int i = 0; i < int(account.working); ++i) {
     Order& order = desk.orders[i];
     if (!rests || order.side != side || order.believed_left > lots) cancel(desk, order, now);
     busy |= !View::kIsBar || order.cancel_ts == kNever;  // on bars a cancel is sure to come first

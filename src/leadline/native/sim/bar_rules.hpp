@@ -27,7 +27,7 @@ void arrive(Desk& desk, Order& order, int64_t now, const Bar<Number>& bar) {
 // A resting limit fills, at its price, only if the bar trades through it. A stop on the way there comes first.
 template <typename Number>
 void trade_through(Desk& desk, int64_t now, const Bar<Number>& bar, int64_t side) {
-  for (int64_t i = 0; i < desk.account.working; ++i) {
+  for (int i = 0; i < int(desk.account.working); ++i) {
     Order& order = desk.orders[i];
     const int64_t price = 2 * order.price;
     if (order.stage != kResting || order.side != side || side * (price - bar.worst(side)) <= 0) continue;

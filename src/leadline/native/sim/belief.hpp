@@ -41,9 +41,9 @@ inline void believe(Desk& desk, Order& order, int64_t now, int64_t mid) {
 inline void hear(Desk& desk, int64_t now, int64_t mid) {
   Account& account = desk.account;
   if (account.next_news_ts > now) return;
-  int64_t kept = 0;
+  int kept = 0;
   account.next_news_ts = kNever, account.quotes.settled = false;
-  for (int64_t i = 0; i < account.working; ++i) {
+  for (int i = 0; i < int(account.working); ++i) {
     Order& order = desk.orders[i];
     while (order.first_news.lots && order.first_news.ts <= now) believe(desk, order, now, mid);
     if (order.end_known_ts <= now) continue;
@@ -58,7 +58,7 @@ inline void hear(Desk& desk, int64_t now, int64_t mid) {
 // The lots on one side that may still fill, for all that the strategy knows.
 inline int64_t open_lots(const Desk& desk, int64_t side) {
   int64_t lots = 0;
-  for (int64_t i = 0; i < desk.account.working; ++i) {
+  for (int i = 0; i < int(desk.account.working); ++i) {
     if (desk.orders[i].side == side) lots += desk.orders[i].believed_left;
   }
   return lots;

@@ -11,7 +11,7 @@ template <typename Number>
 void restore_liquidity(Desk& desk, const Book<Number>& book) {
   Account& account = desk.account;
   int64_t kept = 0;
-  for (int64_t i = 0; i < account.used_levels; ++i) {
+  for (int i = 0; i < int(account.used_levels); ++i) {
     Used used = desk.used[i];
     const int64_t shown = book.shown_at(used.side, used.price);
     used.out_of_sight = shown == kOutOfSight;
@@ -81,9 +81,9 @@ inline void wait_for_book(Desk& desk, Order& order, int64_t next_ts) {
 inline void meet_trade(Desk& desk, int64_t now, int64_t aggressor, int64_t price_nanos, int64_t size,
                        int64_t tick_nanos) {
   int64_t left = size;
-  for (int64_t i = 0; i < desk.account.working; ++i) {
+  for (int i = 0; i < int(desk.account.working); ++i) {
     Order& order = desk.orders[i];
-    if (order.stage != kResting || order.side != -aggressor) continue;
+    if ((int(order.stage) != kResting) | (int(order.side) != -int(aggressor))) continue;
     const int64_t own_nanos = order.price * tick_nanos;
     if (order.side > 0 ? price_nanos > own_nanos : price_nanos < own_nanos) return;
     if (price_nanos == own_nanos) {
@@ -103,14 +103,17 @@ void meet_event(Desk& desk, int64_t now, const Book<Number>& book, const Trades&
   Account& account = desk.account;
   if (account.used_levels) restore_liquidity(desk, book);
   if (!account.working) return;
+  const int64_t best_bid = book.price(+1, 0), best_ask = book.price(-1, 0);
   for (int64_t i = trades.begin; i < trades.end; ++i) {
     meet_trade(desk, now, trades.side[i], trades.price_nanos[i], trades.size[i], trades.tick_nanos);
   }
-  for (int64_t i = 0; i < account.working; ++i) {
+  for (int i = 0; i < int(account.working); ++i) {
     Order& order = desk.orders[i];
-    if (order.stage != kResting) continue;
-    follow_display(desk.terms, order, book.shown_at(order.side, order.price));
-    if (order.side * (order.price - book.price(-order.side, 0)) >= 0) {
+    const int side = int(order.side);
+    const int64_t price = order.price;
+    if (int(order.stage) != kResting) continue;
+    follow_display(desk.terms, order, book.shown_at(side, price));
+    if (side > 0 ? price >= best_ask : price <= best_bid) {
       take(desk, order, now, book, kMade, account.last_mid);
     }
   }

@@ -60,7 +60,7 @@ inline void end(Desk& desk, Order& order, int64_t now) {
 }
 
 inline void end_all(Desk& desk, int64_t now) {
-  for (int64_t i = 0; i < desk.account.working; ++i) end(desk, desk.orders[i], now);
+  for (int i = 0; i < int(desk.account.working); ++i) end(desk, desk.orders[i], now);
 }
 
 // `price` and `mid` are in half ticks. A fill that could overflow a sum is not booked, and spoils the account.
@@ -87,13 +87,13 @@ inline void fill(Desk& desk, Order& order, int64_t now, int64_t lots, int64_t pr
 }
 
 // Moves a newly resting order before those of its side that have a worse price.
-inline void give_priority(Desk& desk, int64_t index) {
+inline void give_priority(Desk& desk, int index) {
   Order* orders = desk.orders;
   const int64_t side = orders[index].side, price = orders[index].price;
-  for (int64_t i = 0; i < index; ++i) {
+  for (int i = 0; i < index; ++i) {
     if (orders[i].stage != kResting || orders[i].side != side || side * (price - orders[i].price) <= 0) continue;
     const Order moved = orders[index];
-    for (int64_t j = index; j > i; --j) orders[j] = orders[j - 1];
+    for (int j = index; j > i; --j) orders[j] = orders[j - 1];
     orders[i] = moved;
     return;
   }
@@ -104,13 +104,14 @@ template <typename Arrive>
 void deliver(Desk& desk, int64_t before_ts, const Arrive& arrive) {
   Account& account = desk.account;
   while (account.next_message_ts < before_ts) {
-    int64_t due = kNever, next = 0;
-    for (int64_t i = 0; i < account.working; ++i) {
+    int64_t due = kNever, oldest = 0;
+    int next = 0;
+    for (int i = 0; i < int(account.working); ++i) {
       const Order& order = desk.orders[i];
-      const int64_t ts = order.stage == kInFlight  ? order.arrival_ts
-                         : order.stage == kResting ? order.cancel_ts
-                                                   : kNever;
-      if (ts < due || (ts == due && order.id < desk.orders[next].id)) due = ts, next = i;
+      const int64_t arrival_ts = order.arrival_ts, cancel_ts = order.cancel_ts;
+      const int64_t ts = int(order.stage) == kInFlight ? arrival_ts : int(order.stage) == kResting ? cancel_ts : kNever;
+      const int64_t id = order.id;
+      if ((ts < due) | ((ts == due) & (id < oldest))) due = ts, oldest = id, next = i;
     }
     if ((account.next_message_ts = due) >= before_ts) return;
     Order& order = desk.orders[next];

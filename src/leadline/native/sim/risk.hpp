@@ -48,7 +48,7 @@ inline int64_t limit_and_kelly_cap(const Desk& desk) {
 
 inline void reduce_to(Desk& desk, int64_t now, int64_t lots, int64_t reason) {
   desk.account.quotes.settled = false;
-  for (int64_t i = 0; i < desk.account.working; ++i) cancel(desk, desk.orders[i], now);
+  for (int i = 0; i < int(desk.account.working); ++i) cancel(desk, desk.orders[i], now);
   const int64_t position = desk.account.belief.position, side = -sign(position);
   send(desk, now, side, absolute(position) - lots - open_lots(desk, side), kMarket, 0, reason);
 }

@@ -61,7 +61,7 @@ void close_segment(Desk& desk, const Job& job, const View& last) {
   if constexpr (!View::kIsBar) {
     catch_up(desk, job, job.file_orders ? least(job.next_segment_ts, now + kLastBookNs + 1) : now + 1, last, kNever);
   }
-  for (int64_t i = 0; i < account.working; ++i) {
+  for (int i = 0; i < int(account.working); ++i) {
     if (desk.orders[i].stage != kEnded) cancel(desk, desk.orders[i], now);
   }
   end_all(desk, now);
@@ -139,9 +139,11 @@ void run_account(const Job& job, int64_t index, const Terms& terms, Account& acc
   const auto view_at = [&](int64_t row) { return View{static_cast<const Number*>(job.values) + row * View::kWidth}; };
 
   Trades trades = {job.trade_price_nanos, job.trade_size, job.trade_side, 0, 0, job.tick_nanos};
-  for (int64_t row = job.first; row < job.rows; ++row) {
+  const auto event_of = [&](int64_t trade) { return trade < job.trades ? job.trade_event[trade] : kNever; };
+  int64_t next_trade_event = event_of(0);
+  for (int row = int(job.first); row < int(job.rows); ++row) {
     desk.event = job.offset + row;
-    for (trades.begin = trades.end; trades.end < job.trades && job.trade_event[trades.end] <= desk.event;) ++trades.end;
+    for (trades.begin = trades.end; next_trade_event <= desk.event;) next_trade_event = event_of(++trades.end);
     const int64_t now = job.ts[row];
     const float* moves = job.moves + row * job.columns;
     Advice advice = {Strategy(terms.strategy), job.columns ? moves[terms.column] : 0,

@@ -96,11 +96,12 @@ void pursue(Desk& desk, int64_t now, const View& view, int64_t target, int64_t c
 constexpr int64_t kNoQuote = kNever;
 
 inline void keep_quote(Desk& desk, int64_t now, int64_t side, int64_t price, int64_t cap) {
-  int64_t open = 0, orders = 0;
+  int64_t open = 0;
+  int orders = 0;
   bool stands = false;
-  for (int64_t i = 0; i < desk.account.working; ++i) {
+  for (int i = 0; i < int(desk.account.working); ++i) {
     Order& order = desk.orders[i];
-    if (order.side != side) continue;
+    if (int(order.side) != int(side)) continue;
     if (order.price != price) cancel(desk, order, now);
     stands |= order.cancel_ts == kNever;
     open += order.believed_left, ++orders;

@@ -14,16 +14,19 @@ struct Book {
   const Number* row;
 
   // Where orders of this side rest.
-  int64_t price(int64_t side, int level) const { return row[(1 - side) * kDepth + level]; }
-  int64_t size(int64_t side, int level) const { return row[(2 - side) * kDepth + level]; }
+  int64_t price(int64_t side, int level) const { return row[(1 - int(side)) * kDepth + level]; }
+  int64_t size(int64_t side, int level) const { return row[(2 - int(side)) * kDepth + level]; }
   int64_t mid() const { return price(+1, 0) + price(-1, 0); }
   int64_t touch(int64_t side, const Terms&) const { return price(side, 0); }
   int64_t cost_to_cross(const Terms&) const { return price(-1, 0) - price(+1, 0); }  // in half ticks
 
   int64_t shown_at(int64_t side, int64_t wanted) const {
-    for (int level = 0; level < kDepth && size(side, level); ++level) {
-      const int64_t better = side * (wanted - price(side, level));
-      if (better >= 0) return better ? 0 : size(side, level);
+    const Number* level = row + (1 - int(side)) * kDepth;
+    for (int left = kDepth; left; --left, ++level) {
+      const Number price = level[0], size = level[kDepth];  // both at once: a GPU would wait for each in turn
+      if (!size) break;
+      if (price == wanted) return size;
+      if ((price < wanted) == (int(side) > 0)) return 0;
     }
     return kOutOfSight;
   }
