@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from leadline.agents.vector import Transition
+from leadline.nn.fused.tiles import rounded
 
 _ROWS = 4  # of atoms, to a program: a warp each
 
@@ -58,7 +59,7 @@ def mean_kernel(
     inside = (row < rows) & (atom < atoms)
     values = tl.load(support + row.to(tl.int32) // choices % supports * atoms + atom, inside, 0.0)
     chances = tl.exp(_log_softmax(outputs + row * atoms + atom, inside))
-    tl.store(means + row, tl.sum(chances * values, 1, keep_dims=True), row < rows)
+    tl.store(means + row, tl.sum(rounded(chances * values), 1, keep_dims=True), row < rows)
 
 
 def mean(outputs: Tensor, support: Tensor) -> Tensor:
@@ -86,7 +87,9 @@ def goal_kernel(
     places = tl.where(places < low, low, tl.where(places > high, high, places))  # NaN stays
     distances = tl.abs(places[None, :] / gap - values[:, None] / gap)
     tl.store(
-        goals + row * atoms + atom, tl.sum(mass[None, :] * tl.where(distances > 1, 0.0, 1 - distances), 1), atom < atoms
+        goals + row * atoms + atom,
+        tl.sum(rounded(mass[None, :] * tl.where(distances > 1, 0.0, 1 - distances)), 1),
+        atom < atoms,
     )
 
 
@@ -113,7 +116,7 @@ def errors_kernel(
         tl.load(goals + row.to(tl.int32) // sharing * atoms + atom, inside, 0.0),
     )
     terms = goal * (tl.log(tl.where(goal == 0, 1.0, goal)) - own)
-    tl.store(errors + row, tl.sum(terms, 1, keep_dims=True), row < rows)
+    tl.store(errors + row, tl.sum(rounded(terms), 1, keep_dims=True), row < rows)
     tl.store(slopes + row * atoms + atom, tl.exp(own) * tl.sum(goal, 1, keep_dims=True) - goal, inside)
 
 

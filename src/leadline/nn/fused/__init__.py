@@ -1,8 +1,8 @@
-"""The default network's layers as fused Triton kernels, for training on a GPU. The modules in `nn` are their reference.
+"""The default network's layers as fused Triton kernels. The modules in `nn` are their reference.
 
-Activations that only feed matrix products pass between kernels in the operands' type, usually bf16. Sums, decays,
-recurrent states and logits are float32. Each gradient of a weight is summed by a fixed set of programs, and then over
-those, so it never depends on timing. No gradient flows into an initial state.
+Activations that only feed matrix products pass between kernels in the operands' type: bf16 in training, and float32
+in long forecasts. Sums, decays, recurrent states and logits are float32. Each gradient of a weight is summed by a fixed
+set of programs, and then over those, so it never depends on timing. No gradient flows into an initial state.
 """
 
 WIDEST = 128  # a layer's matrix, and its gradient, stay on the chip

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.nn.fused.tiles import Launch, dot, load, load_row, partial_sums, sizes, store, store_row, summed
+from leadline.nn.fused.tiles import Launch, dot, load, load_row, partial_sums, rounded, sizes, store, store_row, summed
 from leadline.nn.layers import FeatureGate
 
 FORWARD, BACKWARD = Launch(64, 4, 3, 2), Launch(64, 4, 2, 2)
@@ -42,7 +42,7 @@ def backward_kernel(
     for first in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
         x = load(xs, first, rows, IN, ROWS, IN_PAD)
         shares, d_shares = _shares(x, weight, bias, IN), load(d_outs, first, rows, IN, ROWS, IN_PAD) * x * IN
-        d_scores = shares * (d_shares - tl.sum(shares * d_shares, 1, keep_dims=True))
+        d_scores = shares * (d_shares - tl.sum(rounded(shares * d_shares), 1, keep_dims=True))
         d_weight = tl.dot(tl.trans(d_scores.to(weight.dtype)), x.to(weight.dtype), d_weight)
         d_bias += tl.sum(d_scores, 0)
     partial += tl.program_id(0) * (IN * IN + IN)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from leadline.nn.fused.tiles import Launch, dot, load, load_row, partial_sums, sizes, store, store_row, summed
 
-FORWARD, EXACT, BACKWARD = Launch(64, 4, 3, 4), Launch(16, 8, 3, 2), Launch(64, 8, 3)
+FORWARD, EXACT, BACKWARD = Launch(64, 4, 3, 4), Launch(32, 4, 2, 2), Launch(64, 8, 3)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from leadline.nn.fused.tiles import load, load_row, sizes, store
+from leadline.nn.fused.tiles import load, load_row, rounded, sizes, store
 
 _ROWS = 16
 
@@ -17,7 +17,7 @@ def forward_kernel(
 ) -> None:  # fmt: skip
     x = load(xs, tl.program_id(0) * ROWS, rows, IN, ROWS, IN_PAD)
     x = tl.where(tl.arange(0, IN_PAD)[None, :] < IN, x - tl.sum(x, 1, keep_dims=True) / IN, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / IN + epsilon)
+    x *= tl.rsqrt(tl.sum(rounded(x * x), 1, keep_dims=True) / IN + epsilon)
     store(outs, tl.program_id(0) * ROWS, rows, IN, x * load_row(gains, IN, IN_PAD) + load_row(shifts, IN, IN_PAD))
 
 

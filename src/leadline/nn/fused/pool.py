@@ -18,6 +18,7 @@ from leadline.nn.fused.tiles import (
     load,
     load_row,
     partial_sums,
+    rounded,
     sizes,
     store,
     store_row,
@@ -26,7 +27,7 @@ from leadline.nn.fused.tiles import (
 )
 from leadline.nn.layers import AttentionPool
 
-FORWARD, EXACT, BACKWARD = Launch(16, 2, 1), Launch(64, 8, 2), Launch(16, 2, 1)
+FORWARD, EXACT, BACKWARD = Launch(16, 2, 1), Launch(32, 8, 2), Launch(16, 2, 1)
 
 
 @triton.jit
@@ -62,16 +63,16 @@ def forward_kernel(
     for first in tl.range(0, steps, ROWS, num_stages=STAGES):
         x, t = load(xs + lane * steps * IN, first, steps, IN, ROWS, IN_PAD), first + tl.arange(0, ROWS)
         within, from_before, to_end, across = _reach(reset + lane * steps, first, steps, log_decay, ROWS)
-        weight = intake * tl.exp(5 * tanh(tl.sum(x * query, 1)))
+        weight = intake * tl.exp(5 * tanh(tl.sum(rounded(x * query), 1)))
         within *= weight[None, :]
-        own_mass = tl.sum(within, 1) + from_before * mass
+        own_mass = tl.sum(rounded(within), 1) + from_before * mass
         inverse = 1 / own_mass
         pooled = dot((within * inverse[:, None]).to(x.dtype), x, (from_before * inverse)[:, None] * total[None, :])
         store(outs + lane * steps * IN, first, steps, IN, x + pooled)
         store(means + lane * steps * IN, first, steps, IN, pooled)
         tl.store(masses + lane * steps + t, own_mass, t < steps)
         total = across * total + tl.sum((to_end * weight)[:, None] * x, 0)
-        mass = across * mass + tl.sum(to_end * weight, 0)
+        mass = across * mass + tl.sum(rounded(to_end * weight), 0)
     store_row(last + lane * (IN + 1), IN, total)
     tl.store(last + lane * (IN + 1) + IN, mass)
 
@@ -94,19 +95,19 @@ def backward_kernel(
         pooled = load(means + at, first, steps, IN, ROWS, IN_PAD).to(tl.float32)
         within, from_before, to_end, across = _reach(reset + lane * steps, first, steps, log_decay, ROWS)
         inverse = 1 / tl.load(masses + lane * steps + t, t < steps, 1.0)
-        along = tl.sum(d_out * pooled, 1)
-        score = tanh(tl.sum(x * query, 1))
+        along = tl.sum(rounded(d_out * pooled), 1)
+        score = tanh(tl.sum(rounded(x * query), 1))
         weight = intake * tl.exp(5 * score)
         # Rounded as in the forward pass, so that each mean's terms cancel as they should.
         shares, onward = (within * weight[None, :] * inverse[:, None]).to(x.dtype), weight * to_end
         d_pooled = tl.dot(tl.trans(shares), d_out, onward[:, None] * d_total[None, :])
-        d_log_weight = tl.sum(d_pooled * x, 1) - tl.sum(shares * along[:, None], 0) + onward * d_mass
+        d_log_weight = tl.sum(rounded(d_pooled * x), 1) - tl.sum(rounded(shares * along[:, None]), 0) + onward * d_mass
         d_score = (d_log_weight * 5 * (1 - score * score))[:, None]
         store(d_xs + at, first, steps, IN, d_out + d_pooled + d_score * query)
         d_query += tl.sum(d_score * x, 0)
         d_logit -= d_log_weight * (1 + intake * t)
         d_total = across * d_total + tl.sum((from_before * inverse)[:, None] * d_out, 0)
-        d_mass = across * d_mass - tl.sum(from_before * inverse * along, 0)
+        d_mass = across * d_mass - tl.sum(rounded(from_before * inverse * along), 0)
     store_row(partial + lane * (IN + 1), IN, d_query)
     tl.store(partial + lane * (IN + 1) + IN, tl.sum(d_logit, 0))
 

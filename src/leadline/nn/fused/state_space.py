@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from leadline.nn.fused import linear
-from leadline.nn.fused.tiles import Launch, dot, load, load_row, partial_sums, sizes, store, store_row, summed
+from leadline.nn.fused.tiles import Launch, dot, load, load_row, partial_sums, rounded, sizes, store, store_row, summed
 from leadline.nn.layers import StateSpace
 from leadline.nn.scan import kernels as scan
 
-FORWARD, EXACT, BACKWARD = Launch(32, 4, 3, 4), Launch(16, 8, 3, 2), Launch(32, 4, 2, 2)
+FORWARD, EXACT, BACKWARD = Launch(32, 4, 3, 4), Launch(32, 4, 2, 2), Launch(32, 4, 2, 2)
 _EPSILON = tl.constexpr(1e-5)  # LayerNorm's default
 
 
@@ -23,7 +23,7 @@ def _standardised(
     """The block's output with a mean of 0 and a variance of 1, and what it was multiplied by."""
     y = dot(state, tl.trans(w_c), dot(x, tl.trans(w_in))) + bias
     y = tl.where(tl.arange(0, y.shape[1])[None, :] < OUT, y - tl.sum(y, 1, keep_dims=True) * (1 / OUT), 0.0)
-    scale = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) * (1 / OUT) + _EPSILON)
+    scale = tl.rsqrt(tl.sum(rounded(y * y), 1, keep_dims=True) * (1 / OUT) + _EPSILON)
     return y * scale, scale
 
 
@@ -63,9 +63,8 @@ def backward_kernel(
         d_gain += tl.sum(d * y, 0)
         d_shift += tl.sum(d, 0)
         d *= gain
-        d_y = ((d - (tl.sum(d, 1, keep_dims=True) + y * tl.sum(d * y, 1, keep_dims=True)) * (1 / OUT)) * scale).to(
-            x.dtype
-        )
+        along = tl.sum(rounded(d), 1, keep_dims=True) + y * tl.sum(rounded(d * y), 1, keep_dims=True)
+        d_y = ((d - along * (1 / OUT)) * scale).to(x.dtype)
         store(d_ys, first, rows, OUT, d_y)
         store(d_states, first, rows, STATE, tl.dot(d_y, w_c))
         d_w_c = tl.dot(tl.trans(d_y), state, d_w_c)

@@ -24,6 +24,14 @@ def load(
 
 
 @triton.jit
+def rounded(products: tl.tensor) -> tl.tensor:
+    """For a sum across threads. A product that is fused into the sum is rounded for other threads but not for its own,
+    so their copies of the sum differ in the last bit, and race. The compiler must keep this addition, and fuses that.
+    """
+    return products + 0.0
+
+
+@triton.jit
 def store(base: tl.tensor, first: int, rows: int, COLUMNS: tl.constexpr, tile: tl.tensor) -> None:
     r, c = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
     tl.store(base + tl.cast(first, tl.int64) * COLUMNS + (r * COLUMNS + c), tile, (first + r < rows) & (c < COLUMNS))
@@ -70,7 +78,7 @@ def sizes(**given: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Launch:
-    """Each kernel's is about the fastest of six that were timed on an H100, on the default model at 1,024 x 256."""
+    """Each kernel's is about the fastest of five or six that were timed on an H100, on the default model."""
 
     rows: int  # of a tile
     warps: int
