@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +21,12 @@ from table import record
 
 from leadline.data.market import DAY_NS
 from leadline.data.synthetic import synthetic_market, write_dbn
+from leadline.runtime.cores import core_count
+
+
+def write_day(day, path):
+    market = synthetic_market(1_000_000, seed=day)
+    write_dbn(replace(market, ts=market.ts + day * DAY_NS), path)
 
 
 def measure(*arguments):
@@ -46,9 +53,8 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, f"{day}.dbn.zst") for day in range(max(sizes))]
-        for day, path in enumerate(files):
-            market = synthetic_market(1_000_000, seed=day)
-            write_dbn(replace(market, ts=market.ts + day * DAY_NS), path)
+        with ProcessPoolExecutor(min(core_count(), 16)) as pool:
+            list(pool.map(write_day, range(len(files)), files))
         print("M events  command  seconds  seconds per M  private GB")
         for days in sizes:
             shared = [*files[:days], "--set", f"cache.dir={scratch}/cache"]

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -18,7 +17,10 @@ from torch import Tensor
 from leadline.data.labels import UNKNOWN
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.plan import Plan
+from leadline.runtime.cores import chunks, on_threads
 from leadline.runtime.transfers import as_tensor, queue_mark, uploaded
+
+_LANES_A_THREAD = 128
 
 
 class Lanes:
@@ -103,13 +105,17 @@ class _ShardLoader:
         self._staged = [torch.empty(own[0].shape, dtype=own[0].dtype, pin_memory=pinned) for own in self._halves]
 
     def load(self, shard: int, steps_done: torch.cuda.Event | None) -> None:
-        for column, staged in zip(self._host, self._staged, strict=True):
-            for start, strip in zip(self._starts, np.split(staged.numpy(), len(self._starts)), strict=True):
-                at, filled = (start + shard * self._strip) % len(column), 0
-                while filled < self._strip:  # round the end of the data, as often as it takes
-                    piece = column[at : at + self._strip - filled]
-                    strip[filled : filled + len(piece)] = piece
-                    at, filled = 0, filled + len(piece)
+        def stage(lanes: slice) -> None:
+            for column, staged in zip(self._host, self._staged, strict=True):
+                strips = staged.numpy().reshape(len(self._starts), self._strip, *column.shape[1:])
+                for start, strip in zip(self._starts[lanes], strips[lanes], strict=True):
+                    at, filled = (start + shard * self._strip) % len(column), 0
+                    while filled < self._strip:  # round the end of the data, as often as it takes
+                        piece = column[at : at + self._strip - filled]
+                        strip[filled : filled + len(piece)] = piece
+                        at, filled = 0, filled + len(piece)
+
+        on_threads(stage, chunks(len(self._starts), _LANES_A_THREAD))
         if self._stream and steps_done:
             self._stream.wait_event(steps_done)  # they may still be reading this half
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():

@@ -9,7 +9,7 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.networks import Network
 from leadline.runtime.console import format_bytes, note
-from leadline.runtime.device import usable_bytes
+from leadline.runtime.device import seeded, usable_bytes
 from leadline.runtime.errors import LeadlineError, TrainingError
 from leadline.runtime.settings import size_bytes
 
@@ -22,6 +22,7 @@ _EVENTS_A_WINDOW_STEP = 1800  # the window doubles with the data, from 32 events
 RUN_UP_EVENTS, STRETCH_EVENTS = 1024, 7168  # of validation
 _MOST_STRETCHES = {"cpu": 16, "cuda": 256}
 _LEAST_FUSED_EVENTS = 1 << 15  # a step; smaller runs are over before the kernels would be compiled
+_SURE_TO_FIT = 256  # as each of a model's sizes
 _MOST_SHARD_BYTES = 256 << 20  # as much is pinned on the host
 
 
@@ -40,7 +41,9 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
     suited = 2 ** round(math.log2(max(events / (_STEPS_AN_EPOCH * window), 1)))
     lanes = given.lanes or min(max(suited, _LEAST_LANES), _MOST_LANES[device.type])
 
-    with torch.device("meta"):  # sizes alone: the real one may not fit
+    # A large network may not fit, so it is made of sizes alone. PyTorch takes seconds to load the code for that.
+    is_large = max(size for _, size in config.model if isinstance(size, int)) > _SURE_TO_FIT
+    with torch.device("meta") if is_large else seeded(0, torch.device("cpu")):
         network = Network(config.model, data.feature_set.kind, data.spans)
     _check_controllers(config, network, len(data.horizons))
     if config.train.precision == "bf16" and not network.fuses:

@@ -1,5 +1,6 @@
 """Copies from the host to a GPU."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -35,13 +36,19 @@ def queue_mark(device: torch.device) -> torch.cuda.Event | None:
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, since PyTorch keeps freed memory for each stream apart."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
 class Uploads:
     """Copies to the device that another thread makes, while it works for the thread that made this."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._streams = device, None
         if device.type == "cuda":
-            self._streams = torch.cuda.Stream(device), torch.cuda.current_stream(device)  # type: ignore[no-untyped-call]
+            self._streams = _side_stream(device), torch.cuda.current_stream(device)
 
     def stacked(self, column: NDArray[Any], runs: Sequence[range], length: int) -> Tensor:
         """[runs, length, ...]: these rows of the column, padded with zeros. Returns once they are there."""
