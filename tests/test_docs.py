@@ -54,7 +54,7 @@ def shortened(line):
         for own in (sorted(Path().glob(word)) if "*" in word else [word])
     ]
     learns = {"train", "validate", "tune"} & set(words[:2]) and "momentum" not in words and "checks/tuned" not in words
-    words += ["--steps", "2"] * bool(learns) + ["--force"] * ("-o" in words and words[0] not in ("predict", "models"))
+    words += ["--steps", "2"] * bool(learns) + ["--force"] * ("-o" in words and words[0] != "models")
     words += ["--folds", "1", "--seeds", "1"] * (words[0] in ("validate", "tune")) + ["--trials", "1"] * (
         words[0] == "tune"
     )

@@ -18,13 +18,19 @@ MEMBERS = {
     "Forecaster": "horizons metrics predict evaluate stream stream_batch",
     "Agent": "metrics observation_names act reset gym_env",
     "Backtest": "metrics fills equity sweep",
-    "Paper": "step warm_up end_segment save_state restore_state position net_pnl fees",
+    "Paper": "step step_bar replay warm_up end_segment save_state restore_state position net_pnl fees status ts",
+    "Step": "orders fills",
+    "Order": "ts action order side qty type price reason",
+    "Fill": "ts side price qty fee liquidity order reason",
+    "Context": "names inputs width history branches",
+    "Lesson": "batch features values",
+    "Batch": "observation later actions returns discounts",
     "Encoder": "encode",
     "ExtraLoss": "loss",
     "ReplayTransform": "transform",
     "Result": "snapshots sampled_trace final_trace delta_after timing audit",
-    "Stream": "step reset warm_up p_move status",
-    "BatchStream": "step reset p_move status",
+    "Stream": "step step_bar reset warm_up save_state restore_state horizons p_move status",
+    "BatchStream": "step step_bar reset warm_up p_move status",
 }
 
 
@@ -37,13 +43,17 @@ def described(thing):
 
 
 def python_names():
+    from leadline.agents.components.base import Context, Lesson
+    from leadline.agents.replay import Batch
     from leadline.forecast.live.batch import BatchStream
     from leadline.forecast.live.stream import Stream
+    from leadline.trading.paper import Fill, Order, Step
 
     things = {
         f"{own.__name__}.{name}": getattr(own, name) for own in (leadline, leadline.plasticity) for name in own.__all__
     }
-    for kind in (own for own in (*things.values(), Stream, BatchStream) if inspect.isclass(own)):
+    returned = Stream, BatchStream, Step, Order, Fill, Context, Lesson, Batch
+    for kind in {own for own in (*things.values(), *returned) if inspect.isclass(own)}:
         for name in MEMBERS.get(kind.__name__, "").split():
             assert hasattr(kind, name) or f".{name}" in (source := inspect.getsource(kind)) or f" {name}:" in source
             yield f"{kind.__name__}.{name}{described(getattr(kind, name, None))}"

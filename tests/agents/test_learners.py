@@ -3,6 +3,7 @@
 import gymnasium
 import pytest
 import torch
+from gym_vector import GymVector
 from planted import SETTINGS, best_positions, planted_bars
 from simulating import backtest
 from tasks import EVERYTHING, on_a_book, prepared
@@ -10,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import leadline
 from leadline.agents.config import AgentConfig
-from leadline.agents.vector import GymVector
 from leadline.data.splits import split_by_time
 from leadline.runtime.capture import capture
 from leadline.runtime.device import matmul_precision, seeded

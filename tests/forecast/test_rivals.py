@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from made_up import TINY, bars_text, cut, random_bars, with_other_future, write
 from scipy.special import expit, logit
 from streaming import assert_agree, predicted, streamed
@@ -29,7 +30,7 @@ def runs(market, tmp_path_factory):
     """Each with its network at half strength, where validation might have switched it off."""
     folder = tmp_path_factory.mktemp("rivals")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(results, "choose_factors", lambda linear, *_: np.full(linear.shape[1:], 0.5, np.float32))
+        patch.setattr(results, "choose_factors", lambda linear, *_: torch.full(linear.shape[:2], 0.5))
         for name in "ssm-cfc", "gru", "deeplob", "logistic":
             leadline.train(market, folder / name, model=name, steps=60, device="cpu", settings=SMALL)
     return folder
@@ -93,7 +94,7 @@ def test_weights_find_the_mix_that_made_the_outcomes():
 def test_blend_is_the_weighted_mean_of_its_runs_logits_and_outlives_them(runs, market, tmp_path, device):
     shutil.copytree(runs, tmp_path / "runs")
     members, short = sorted((tmp_path / "runs").iterdir()), cut(market, 0, 500)
-    metrics = leadline.blend(members, market, tmp_path / "blend", device=device).metrics
+    metrics = leadline.blend(market, members, tmp_path / "blend", device=device).metrics
     weights = np.array(
         [[*own["weights"]["up"].values(), *own["weights"]["move"].values()] for own in metrics["members"]]
     )
@@ -114,10 +115,10 @@ def test_test_part_has_no_say_in_a_blend(market, tmp_path):
     changed, weights = with_other_future(market, synthetic_market(len(market), seed=9), 15_000), []
     for name, own in ("a", market), ("b", changed):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(results, "choose_factors", lambda linear, *_: np.ones(linear.shape[1:], np.float32))
+            patch.setattr(results, "choose_factors", lambda linear, *_: torch.ones(linear.shape[:2]))
             for seed in 0, 1:
                 leadline.train(own, tmp_path / f"{name}{seed}", steps=20, seed=seed, device="cpu", settings=TINY)
-        blend = leadline.blend([tmp_path / f"{name}{seed}" for seed in (0, 1)], own, device="cpu")
+        blend = leadline.blend(own, [tmp_path / f"{name}{seed}" for seed in (0, 1)], device="cpu")
         weights.append(blend._model.shares.tolist())
     assert weights[0] == weights[1]
 
@@ -126,7 +127,7 @@ def test_degraded_horizon_gets_no_weight(runs, market, tmp_path):
     for name, degraded in ("gru", ["30", "100"]), ("ssm-cfc", ["100"]):
         path = shutil.copytree(runs / name, tmp_path / name) / "metrics.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | {"degraded": degraded}))
-    metrics = leadline.blend([tmp_path / "gru", tmp_path / "ssm-cfc"], market, device="cpu").metrics
+    metrics = leadline.blend(market, [tmp_path / "gru", tmp_path / "ssm-cfc"], device="cpu").metrics
     assert [own["weights"]["up"] for own in metrics["members"]] == [{"30": 0, "100": 0}, {"30": 1, "100": 0}]
     assert metrics["parameters"] == leadline.load(tmp_path / "ssm-cfc").metrics["parameters"]
     assert metrics["degraded"] == ["100"] and metrics["auc"]["100"] == metrics["baselines"]["logistic"]["auc"]["100"]
@@ -138,15 +139,15 @@ def test_runs_that_do_not_belong_together_are_not_blended(runs, market, tmp_path
     leadline.train(cut(market, 0, 19_000), tmp_path / "data", model="logistic")
     for other in "split", "horizons", "data":
         with pytest.raises(LeadlineError, match=f"differ in their {other}"):
-            leadline.blend([runs / "gru", tmp_path / other], market)
+            leadline.blend(market, [runs / "gru", tmp_path / other])
     pair = [runs / "gru", runs / "logistic"]
     for arguments, message in [
         ((pair[:1], market), "two runs or more"),
-        ((pair * 2, market), "named once"),
-        ((pair[0], market), "a list"),
-        ((pair, cut(market, 0, 19_000)), "not the events"),
-        ((pair, market, pair[0]), "a folder of its own"),
-        ((pair, market, tmp_path / "data"), "already holds a run"),
+        ((market, pair * 2), "named once"),
+        ((market, pair[0]), "a list"),
+        ((cut(market, 0, 19_000), pair), "not the events"),
+        ((market, pair, pair[0]), "a folder of its own"),
+        ((market, pair, tmp_path / "data"), "already holds a run"),
     ]:
         with pytest.raises(LeadlineError, match=message):
             leadline.blend(*arguments)

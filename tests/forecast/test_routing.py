@@ -179,7 +179,7 @@ def test_controllers_and_routing_survive_a_checkpoint(market, tmp_path, monkeypa
     arguments = {"horizons": [5, 30, 100], "steps": 60, "device": device, "settings": TINY | ALL_CONTROLLERS}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(trainer, "_STEPS_BETWEEN_LOOKS", {device: 1})
-        patch.setattr(trainer, "_CHECKPOINT_SECONDS", 0)
+        patch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
         interrupt_at(patch, stop)
         leadline.train(market, tmp_path / "stopped", **arguments)
     leadline.train(market, tmp_path / "stopped", resume=True, device=device)

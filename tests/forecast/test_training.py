@@ -152,7 +152,7 @@ def test_run_killed_and_resumed_equals_one_left_alone(market, tmp_path, device, 
 def test_resume_needs_no_settings(market, run, tmp_path, monkeypatch, updates, seconds):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt_at(patch, updates)
-        patch.setattr(trainer, "_CHECKPOINT_SECONDS", seconds)
+        patch.setattr(trainer, "CHECKPOINT_SECONDS", seconds)
         leadline.train(market, tmp_path, steps=40, device="cpu", settings=TINY)
     with pytest.raises(LeadlineError, match="not finished"):
         leadline.load(tmp_path)

@@ -12,6 +12,7 @@ from simulating import END, TEST, at, backtest, rough_market
 import leadline
 from leadline import LeadlineError, LeadlineWarning
 
+pytestmark = pytest.mark.filterwarnings("ignore:These settings have no effect")
 COSTS = {"maker_fee": -0.01, "taker_fee": 0.02, "multiplier": 2}
 EAGER = {"strategy.threshold": -0.6, "strategy.lookback": 10, "backtest.sample": "1s", "risk.atr_interval": "1s"}
 BOOK = [100.0, 99.0], [5, 5], [101.0, 102.0], [5, 5]

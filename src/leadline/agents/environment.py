@@ -29,6 +29,7 @@ BRANCHES = {
     "type": ("market", "ioc", "passive"),
     "urgency": ("low", "medium", "high"),
 }
+SHORT, HOLD, LONG, FLAT = range(len(BRANCHES["direction"]))
 NEEDS_A_LIMIT = "An agent's sizes are shares of risk.position_limit, so that rule cannot be off."
 REWARD_PARTS = "profit_reward", "drawdown_penalty", "inventory_penalty", "tail_penalty"
 _TERMINAL, _TRUNCATED, _HELD, _MOVE = range(len(REWARD_PARTS), len(REWARD_PARTS) + 4)  # `Outcome` in environment.hpp

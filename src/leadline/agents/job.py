@@ -17,18 +17,19 @@ from leadline.agents.learner import Learner
 from leadline.agents.memory import require_memory
 from leadline.agents.notices import before_training
 from leadline.agents.trainer import History, Trainer
+from leadline.data.config import USUAL_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.data.reading import as_read
 from leadline.forecast.forecaster import load_forecaster
-from leadline.forecast.seen import events_digest
-from leadline.forecast.stored import checked_manifest
+from leadline.forecast.seen import require_same_events
+from leadline.forecast.stored import checked_manifest, tuning_of
 from leadline.report.agent import learning_curves
 from leadline.report.numbers import money
 from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.device import float32, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.resuming import has_progress, resumed_config
+from leadline.runtime.resuming import has_progress, note_fresh_start, resumed_config
 from leadline.runtime.run_folder import RunFolder, load_tensors, save_tensors
 from leadline.runtime.signal_log import require_tensorboard
 from leadline.trading.backtest import Request, trade
@@ -50,8 +51,12 @@ def configure(
     if forecaster:
         forecaster.require_finished()
         checked_manifest(forecaster)
-        inherited = {"costs.latency": settings.read_toml(forecaster.config).get("score.latency", "1ms")} | inherited
+        inherited = {
+            "costs.latency": settings.read_toml(forecaster.config).get("score.latency", USUAL_LATENCY)
+        } | inherited
     config = settled(settings.build(AgentConfig, inherited, given))
+    if forecaster:
+        config = with_latest_tuning(config, tuning_of(forecaster))
     if config.offline.logs and not config.is_offline:
         raise LeadlineError(f"Logs are for --algo iql and transformer. {config.agent.algo.upper()} learns by acting.")
     if config.agent.tensorboard:
@@ -75,10 +80,7 @@ def train_agent(
     resumed = folder if folder and resume and has_progress(folder) else None
     if resumed:
         observer, trained_on = stored_observer(resumed, device)
-        if events_digest(market) != trained_on["events_sha256"]:
-            raise LeadlineError(
-                f"{resumed.path}: cannot resume, since the run began on other data. Give it the same files."
-            )
+        require_same_events(resumed.path, trained_on, market)
         if forecaster:
             _require_same_forecaster(resumed, forecaster)
         if resumed.metrics.exists():
@@ -116,7 +118,7 @@ def train_agent(
                 note(f"Resuming from update {int(learner.rounds) * learner.updates_a_round:,}.")
             elif folder:
                 if resume:
-                    note(f"{folder.path} has no checkpoint, so training starts afresh.")
+                    note_fresh_start(folder)
                 _begin(folder, arena, forecaster, resume=resume, force=force)
             return _finish(arena, learner, trainer.run(), folder, early)
 

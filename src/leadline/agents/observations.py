@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from leadline.data.features import FEATURE_SETS, FLIPS, STAYS, compute_features
 from leadline.data.market import Kind, Market
+from leadline.forecast.expected import lean_of
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import Floats
 from leadline.forecast.linear import Scaler
@@ -63,7 +64,7 @@ class Observer(nn.Module):
             table = self.forecaster.predict(market)
             for horizon in self.forecaster.horizons:
                 up, move = (table[f"p_{name}_{horizon}"].to_numpy() for name in ("up", "move"))
-                columns += [move * (2 * up - 1), move]
+                columns += [lean_of(up, move), move]
         raw = np.column_stack(columns)
         if fit_on:
             self.scaler.fit_rows(raw, fit_on, self.signs)

@@ -17,11 +17,11 @@ from leadline.runtime.console import note, progress
 from leadline.runtime.device import random_state, set_random_state
 from leadline.runtime.errors import TrainingError
 from leadline.runtime.optimizer import BAD_STEPS, MOST_BAD_STEPS
+from leadline.runtime.resuming import CHECKPOINT_SECONDS, note_stop
 from leadline.runtime.ring import Row
 from leadline.runtime.run_folder import RunFolder, restore, save_tensors
 from leadline.runtime.signal_log import SignalLog
 
-_CHECKPOINT_SECONDS = 30
 _ROUNDS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
 _HEALTH_CHECKS = 50
 
@@ -63,8 +63,11 @@ class Trainer:
         try:
             self._loop(capture(learner, learner.state().values()))
         except KeyboardInterrupt:
-            if self._folder and self._checkpointed:
-                note(f"Stopped. Repeat the command with --resume to go on from update {self._checkpointed:,}.")
+            note_stop(self._checkpointed)
+            raise
+        except TrainingError:
+            if self._folder and self._rows and not self._folder.holds_earlier_run:
+                self._write_rows(self._folder)  # they show how it went wrong
             raise
         finally:
             if self._log:
@@ -83,7 +86,7 @@ class Trainer:
                 for _ in range(min(due - queued, _ROUNDS_BETWEEN_LOOKS[self._device.type])):
                     play_round()
                     queued += 1
-                saving = time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS or queued == every
+                saving = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS or queued == every
                 self._look(wait=saving or queued == due)
                 if queued % checking == 0:
                     self._check({name: float(own) for name, own in self._learner.health().items()})
@@ -134,15 +137,19 @@ class Trainer:
     def _tensors(self) -> dict[str, Tensor]:
         return self._learner.state() | {f"best.{name}": own for name, own in self._best.items()}
 
+    def _write_rows(self, folder: RunFolder) -> None:
+        rows, history = self._rows, self._history
+        folder.take_over()
+        self._log = self._log or SignalLog(folder, history.log_bytes, rows[0]["step"], (), self._config.tensorboard)
+        self._log.append(rows)
+        history.log_bytes = self._log.size
+
     def _save(self) -> None:
         folder, history, self._saved_at = self._folder, self._history, time.monotonic()
-        rows, self._rows = self._rows, []
         if folder:
-            folder.take_over()
+            self._write_rows(folder)
             folder.record_kernels()
-            self._log = self._log or SignalLog(folder, history.log_bytes, rows[0]["step"], (), self._config.tensorboard)
-            self._log.append(rows)
-            history.log_bytes = self._log.size
             facts = {"history": asdict(history), "device": self._device.type}
             save_tensors(folder.checkpoint, {**self._tensors(), "random": random_state(self._device)}, facts)
             self._checkpointed = history.rounds * self._learner.updates_a_round
+        self._rows = []

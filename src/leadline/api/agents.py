@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from leadline.api.arguments import Models, Moment, PathLike, folder_of
+from leadline.api.arguments import Models, Moment, PathLike, folder_of, warn_of_reading
 from leadline.data.market import Market
 from leadline.research.addresses import fetched
 from leadline.runtime.errors import LeadlineError
@@ -57,12 +57,13 @@ def train_agent(
         {"agent": named, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))},
     )
     chosen = job.configure(folder, given, forecaster, resume=resume, force=force)
+    warn_of_reading(market, given)
     return job.train_agent(market, chosen, forecaster, choose_device(device), folder, resume=resume, force=force)
 
 
 def log_actions(
     market: Market,
-    model: Models = None,
+    run: Models = None,
     out: PathLike | None = None,
     *,
     strategy: str | None = None,
@@ -85,11 +86,12 @@ def log_actions(
 
     if path := None if out is None else Path(out).expanduser():
         require_free(path, force=force)
-    models = load_models(fetched(model), device)
-    chosen = configure(models, merge(config, settings, {"strategy.name": strategy}))
-    return make_log(
-        market, Request.checked(chosen, models, {"orders": orders, "positions": positions}, None, device), path
-    )
+    models = load_models(fetched(run), device)
+    given, tables = merge(config, settings, {"strategy.name": strategy}), {"orders": orders, "positions": positions}
+    request = Request.checked(configure(models, given), models, tables, None, device)
+    if not request.tables:  # those are read now
+        warn_of_reading(market, given, trading=True)
+    return make_log(market, request, path)
 
 
 def gym_env(
@@ -110,8 +112,9 @@ def gym_env(
     from leadline.forecast.forecaster import load_forecaster
     from leadline.runtime.device import choose_device, float32
 
-    forecaster = folder_of("run", fetched(run))
-    chosen = configure(None, merge(config, settings), forecaster, resume=False, force=False)
+    forecaster, given = folder_of("run", fetched(run)), merge(config, settings)
+    chosen = configure(None, given, forecaster, resume=False, force=False)
+    warn_of_reading(market, given, trading=True)
     with float32():
         return make_arena(
             market, chosen, load_forecaster(forecaster, choose_device("cpu"), {}) if forecaster else None

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from leadline.api.arguments import Moment, PathLike, folder_of
+from leadline.api.arguments import Moment, PathLike, folder_of, warn_of_reading
+from leadline.data.config import reading_config
 from leadline.data.market import Market
 from leadline.data.reading import read_market
-from leadline.forecast.config import ForecastConfig
 from leadline.research.addresses import fetched, is_address
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.run_folder import RunFolder
-from leadline.runtime.settings import build, merge
+from leadline.runtime.settings import merge
 
 if TYPE_CHECKING:
     from leadline.agents.agent import Agent
@@ -41,7 +41,7 @@ def read(
     """
     named = {"symbol": symbol, "format": format, "tick_size": tick_size, "lot_size": lot_size, "max_events": max_events}
     period = {"start": start, "end": end, "hours": hours}
-    return read_market(source, build(ForecastConfig, merge(config, settings, {"data": named}, {"data": period})))
+    return read_market(source, reading_config(merge(config, settings, {"data": named}, {"data": period})))
 
 
 def train(
@@ -74,6 +74,7 @@ def train(
     named = {"horizons": horizons, "steps": steps, "seed": seed, "init": init and os.fspath(init)}
     given = merge(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
     chosen = configure(folder, given, resume=resume, force=force)
+    warn_of_reading(market, given)
     return train_forecaster(market, chosen, choose_device(device), folder, resume=resume, force=force)
 
 
@@ -92,11 +93,11 @@ def load(run: PathLike, *, device: str = "auto", registry: PathLike | None = Non
 
 
 def blend(
-    runs: Sequence[PathLike], market: Market, out: PathLike | None = None, *, device: str = "auto", force: bool = False
+    market: Market, runs: Sequence[PathLike], out: PathLike | None = None, *, device: str = "auto", force: bool = False
 ) -> "Forecaster":
     """Blend finished runs into one forecaster, with weights from their validation part. All were trained on `market`.
 
-    model = leadline.blend(["runs/es", "runs/es-gru"], market, out="runs/es-blend")
+    model = leadline.blend(market, ["runs/es", "runs/es-gru"], out="runs/es-blend")
     """
     from leadline.forecast.blend import blend_runs, read_members
     from leadline.runtime.device import choose_device

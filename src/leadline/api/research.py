@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from leadline.api.arguments import Moment, PathLike, folder_of
+from leadline.api.arguments import Moment, PathLike, folder_of, warn_of_reading
 from leadline.data.market import Market
 from leadline.runtime.settings import merge
 
@@ -41,6 +41,7 @@ def validate(
     request = Request.checked(
         validation.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
     )
+    warn_of_reading(market, given, trading=True)
     return validation.validate(market, request)
 
 
@@ -76,10 +77,11 @@ def tune(
     from leadline.research.request import Request, require_tuning
 
     require_tuning()
-    from leadline.research import tuning
+    from leadline.research import home, tuning
 
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
     own = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
     given, folder = merge(config, settings, named, {"tune": own}), folder_of("out", out)
-    request = Request.checked(tuning.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force)
+    request = Request.checked(home.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force)
+    warn_of_reading(market, given, trading=True)
     return tuning.tune(market, request, tuning.checked_home(request, storage, name))

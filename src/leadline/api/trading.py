@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from leadline.api.arguments import Models, PathLike, folder_of
+from leadline.api.arguments import Models, PathLike, folder_of, warn_of_reading
 from leadline.data.market import Market
 from leadline.research.addresses import fetched
 from leadline.runtime.settings import merge
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def backtest(
     market: Market,
-    model: Models = None,
+    run: Models = None,
     out: PathLike | None = None,
     *,
     strategy: str | None = None,
@@ -26,6 +26,8 @@ def backtest(
     queue: str | None = None,
     maker_fee: float | None = None,
     taker_fee: float | None = None,
+    maker_rate: float | None = None,
+    taker_rate: float | None = None,
     multiplier: float | None = None,
     include_seen: bool = False,
     device: str = "auto",
@@ -35,7 +37,7 @@ def backtest(
 ) -> "Backtest":
     """Trade a strategy over a market, with queues, latency and fees, and save it in the folder `out`, if one is given.
 
-    `model` is a forecaster, an agent or a run's folder, or for the ensemble a list of them.
+    `run` is a forecaster, an agent or a run's folder, or for the ensemble a list of them.
 
         result = leadline.backtest(market, model, taker_fee=1.25, multiplier=50, sweep={"threshold": "0:1:11"})
         print(result.metrics["summary"])
@@ -48,16 +50,14 @@ def backtest(
     folder = folder_of("out", out)
     if folder:
         folder.require_free(resume=False, force=force, kind=KIND)
-    costs = {
-        "latency": latency,
-        "queue": queue,
-        "maker_fee": maker_fee,
-        "taker_fee": taker_fee,
-        "multiplier": multiplier,
-    }
+    fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
+    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
-    models, tables = load_models(fetched(model), device), {"orders": orders, "positions": positions}
-    request = Request.checked(configure(models, merge(config, settings, named)), models, tables, sweep, device)
+    models, tables = load_models(fetched(run), device), {"orders": orders, "positions": positions}
+    given = merge(config, settings, named)
+    request = Request.checked(configure(models, given), models, tables, sweep, device)
+    if not request.tables:  # those are read now
+        warn_of_reading(market, given, trading=True)
     return run_backtest(market, request, folder, force=force)
 
 
@@ -72,6 +72,8 @@ def paper(
     queue: str | None = None,
     maker_fee: float | None = None,
     taker_fee: float | None = None,
+    maker_rate: float | None = None,
+    taker_rate: float | None = None,
     multiplier: float | None = None,
     config: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -85,13 +87,8 @@ def paper(
     from leadline.trading.choices import configure
     from leadline.trading.opening import open_paper
 
-    costs = {
-        "latency": latency,
-        "queue": queue,
-        "maker_fee": maker_fee,
-        "taker_fee": taker_fee,
-        "multiplier": multiplier,
-    }
+    fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
+    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "data": {"tick_size": tick_size, "lot_size": lot_size}}
     models = load_models(fetched(run), "cpu")
     return open_paper(models, configure(models, merge(config, settings, named)), bars=bars)

@@ -26,11 +26,10 @@ def inspect(given: Given, files: Files, as_json: Json = False) -> None:
 def prepare(given: Given, files: Files, as_json: Json = False) -> None:
     """Convert files into the cache ahead of time. Every command that reads them then starts at once."""
     from leadline.cli.printing import print_json, print_market
+    from leadline.data.config import reading_config
     from leadline.data.reading import read_market
-    from leadline.forecast.config import ForecastConfig
-    from leadline.runtime.settings import build
 
-    config = build(ForecastConfig, given, {"cache.enabled": True})
+    config = reading_config({**given, "cache.enabled": True})
     (print_json if as_json else print_market)(read_market(files, config, announce=True).summary())
 
 
@@ -43,11 +42,10 @@ def cache(
     """List or clear the cache of converted files."""
     from leadline.cli.printing import print_cache, print_json
     from leadline.data.cache import Cache
-    from leadline.forecast.config import ForecastConfig
+    from leadline.data.config import reading_config
     from leadline.runtime.console import format_bytes, note
-    from leadline.runtime.settings import build
 
-    chosen = Cache(build(ForecastConfig, given).cache)
+    chosen = Cache(reading_config(given).cache)
     if action == CacheAction.clear:
         removed = chosen.shrink_to(0)
         note(f"Entries removed: {len(removed)}, which frees {format_bytes(sum(entry.size for entry in removed))}.")

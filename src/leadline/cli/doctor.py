@@ -1,6 +1,5 @@
 """What hardware and libraries Leadline sees."""
 
-import os
 import platform
 from typing import Any
 
@@ -16,6 +15,7 @@ def doctor(as_json: Json = False) -> None:
     from leadline.cli.printing import print_json, print_pairs
     from leadline.native import _core
     from leadline.nn.check import kernel_problem
+    from leadline.runtime.cores import core_count
     from leadline.runtime.device import gpu_problem
     from leadline.runtime.versions import library_versions
     from leadline.sim.check import simulator_problem
@@ -27,7 +27,7 @@ def doctor(as_json: Json = False) -> None:
         problems["cuda"] = problems["cuda"] or simulator_problem(torch.device("cuda", torch.cuda.current_device()))
     facts: dict[str, Any] = {
         "system": platform.platform(),
-        "cpu": f"{os.cpu_count()} cores, {torch.get_num_threads()} threads in use, {_core.instruction_set()}",
+        "cpu": f"{core_count()} cores, {torch.get_num_threads()} threads in use, {_core.instruction_set()}",
         "gpu": "; ".join(f"{c.name}, {c.total_memory / 1e9:.0f} GB, sm_{c.major}{c.minor}" for c in cards)
         or f"none: {no_gpu}",
         "cuda": torch.version.cuda,

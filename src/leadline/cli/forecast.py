@@ -94,14 +94,16 @@ def predict(
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="OUT.parquet", help="The file to write.")],
     device: Device = "auto",
+    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a run's forecasts for every event, as Parquet."""
     import pyarrow.parquet
 
-    from leadline.runtime.files import replacing
+    from leadline.runtime.files import replacing, require_absent
 
     if out.suffix.lower() not in (".parquet", ".pq") or out.resolve() in [file.resolve() for file in files]:
         raise LeadlineError(f"{out}: forecasts are written as Parquet. Give a new name that ends in .parquet.")
+    require_absent(out, force=force)
     model, market = _load_and_read(run, files, device, given)
     table = model.predict(market)
     with replacing(out) as file:

@@ -101,10 +101,11 @@ def tune(
     from leadline.cli.printing import print_json, print_study
     from leadline.data.reading import read_market
     from leadline.research import tuning
+    from leadline.research.home import KIND
     from leadline.runtime.run_folder import RunFolder
 
     folder, given = RunFolder(out), _with_flags(given, components, warm)
-    request = Request.checked(tuning.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force)
+    request = Request.checked(KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force)
     home = tuning.checked_home(request, storage, name)
     metrics = tuning.tune(read_market(files, request.subject.config), request, home)
     if as_json:

@@ -83,6 +83,7 @@ def blend(
     from leadline.forecast.blend import blend_runs, data_settings, read_members
     from leadline.forecast.config import ForecastConfig
     from leadline.forecast.reading import book_of
+    from leadline.runtime import settings
     from leadline.runtime.device import choose_device
     from leadline.runtime.run_folder import RunFolder
     from leadline.runtime.settings import build
@@ -92,7 +93,7 @@ def blend(
         RunFolder(path) for path in paths if RunFolder(path).config.is_file() and RunFolder(path).manifest.is_file()
     ]
     files = [path for path in paths if path not in [run.path for run in runs]]
-    if fixed := [name for name in given if not name.startswith(("data.", "columns.", "cache."))]:
+    if fixed := [name for name in given if not name.startswith(settings.READING)]:
         raise LeadlineError(f"A blend takes {fixed[0]} from its runs. Leave it out.")
     if missing := [path for path in files if not path.exists() and not set("*?[") & set(str(path))]:
         raise LeadlineError(f"{missing[0]}: no such run or file.")

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +10,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from leadline.data.clock import Hours, moment_ns, time_zone
-from leadline.runtime.settings import Duration, Section, Size, as_list, parsed_by
+from leadline.runtime.settings import (
+    READING,
+    SECTIONS,
+    Config,
+    Duration,
+    PositiveDuration,
+    Section,
+    Size,
+    as_list,
+    build,
+    parsed_by,
+)
+
+USUAL_LATENCY = "1ms"  # of scores and of orders
 
 
 def _as_iso(value: Any) -> Any:
@@ -25,6 +39,7 @@ def _as_columns(value: Any) -> Any:
 
 
 Step = Annotated[Decimal, Field(ge=Decimal("1e-9"), le=10**9)]
+Multiplier = Annotated[float, Field(ge=1e-12, le=1e12)]
 Moment = Annotated[str, BeforeValidator(_as_iso), parsed_by(moment_ns)]
 TimeUnit = Literal["s", "ms", "us", "ns"]
 Columns = Annotated[tuple[str, ...], BeforeValidator(_as_columns)]
@@ -36,12 +51,12 @@ class DataConfig(Section):
     format: Literal["dbn", "csv", "parquet", "tardis", "lobster", "binance", "bybit"] | None = None
     tick_size: Step | None = None
     lot_size: Step | None = None
-    multiplier: float | None = Field(default=None, gt=0)
+    multiplier: Multiplier | None = None
     max_events: int | None = Field(default=None, ge=1)
     start: Moment | None = None
     end: Moment | None = None
     hours: Annotated[str, parsed_by(Hours.parse)] | None = None
-    max_gap: Duration | None = None
+    max_gap: PositiveDuration | None = None
     date: datetime.date | None = None
     fixed_point: bool | None = None
     decimal: Literal[".", ","] | None = None
@@ -90,6 +105,12 @@ class ReadConfig(Section):
     cache: CacheConfig = CacheConfig()
 
 
+def reading_config(given: Mapping[str, Any]) -> ReadConfig:
+    """From the settings of any command, so that one file serves to inspect and to train or trade."""
+    own = (name for name in given if name.startswith(READING) or name.split(".")[0] not in {*SECTIONS, "space"})
+    return build(ReadConfig, {name: given[name] for name in own})
+
+
 class SplitConfig(Section):
     validation: float = Field(default=0.15, gt=0, lt=1)
     test: float = Field(default=0.25, gt=0, lt=1)
@@ -109,3 +130,12 @@ class TunedConfig(Section):
     trials: int | None = Field(default=None, ge=1, le=10**12)
     correlation: float | None = Field(default=None, ge=0, le=1)  # the mean, of their returns
     overfitting: float | None = Field(default=None, ge=0, le=1)
+
+    @property
+    def until_ns(self) -> int:
+        return moment_ns(self.until) if self.until else 0
+
+
+def with_latest_tuning(config: Config, *others: TunedConfig) -> Config:
+    """What is built on tuned runs has seen all that their studies saw."""
+    return config.model_copy(update={"tuned": max([dict(config)["tuned"], *others], key=lambda own: own.until_ns)})

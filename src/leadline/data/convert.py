@@ -12,7 +12,7 @@ from leadline.data.config import DataConfig
 from leadline.data.delays import median_ns
 from leadline.data.events import book_events
 from leadline.data.grid import Grid
-from leadline.data.market import DAY_NS, DECIMALS, Kind, Source, iso
+from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, Kind, Source, iso
 from leadline.data.period import Period
 from leadline.data.readers import bars, databento, diffs, lobster_feed, trades
 from leadline.data.readers.choice import Choice, choose
@@ -135,7 +135,8 @@ class _Conversion:
             return bars.bar_events(rows, self._period, gap_ns, self._tally)
         updates = _BOOK_FEEDS[self._first.feed](rows, self._first, self._tally)
         if self._choice.trades:
-            updates = trades.joined(updates, self._rows(pieces_in_order(self._choice.trades), stack), self._tally)
+            prints = self._rows(pieces_in_order(self._choice.trades), stack)
+            updates = trades.joined(updates, prints, gap_ns or BOOK_GAP_NS, self._tally)
         return book_events(updates, self._period, gap_ns, self._tally)
 
     def _nothing_left(self) -> LeadlineError:

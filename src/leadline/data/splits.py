@@ -65,7 +65,7 @@ def cut_by_shares(ts: Ints, shares: list[float]) -> list[int]:
 
 
 def tuned_notice(tuned: TunedConfig, first_ts: int) -> str | None:
-    if not tuned.until or moment_ns(tuned.until) <= first_ts:
+    if not tuned.until or tuned.until_ns <= first_ts:
         return None
     return (
         f"These settings were tuned on events up to {tuned.until}, and this result includes earlier ones, so it is "

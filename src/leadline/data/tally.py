@@ -22,6 +22,9 @@ class Tally:
     def drop(self, reason: str, mask: Mask) -> None:
         self.dropped[reason] += int(np.count_nonzero(mask))
 
+    def count(self, name: str, mask: Mask) -> None:
+        self.counts[name] += int(np.count_nonzero(mask))
+
     def sift(self, keep: Mask, faults: Mapping[str, Mask]) -> Mask:
         """What is left of `keep` without the faults. A row counts under the first fault that it has."""
         for reason, fault in faults.items():

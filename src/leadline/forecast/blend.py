@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from leadline.data.config import with_latest_tuning
 from leadline.data.market import Market, Mask, require_market
 from leadline.forecast import seen
 from leadline.forecast.config import ForecastConfig
@@ -23,7 +24,7 @@ from leadline.forecast.logits import run_logits
 from leadline.forecast.model import Model
 from leadline.forecast.networks import input_set
 from leadline.forecast.results import blank_facts, by_output, final_scores, save_run
-from leadline.forecast.stored import Stored, make_manifest, read_run
+from leadline.forecast.stored import Stored, make_manifest, read_run, tuning_of
 from leadline.runtime import settings
 from leadline.runtime.device import float32, seeded
 from leadline.runtime.errors import LeadlineError
@@ -76,6 +77,7 @@ def blend_runs(
             "validation part, so give the same files, read in the same way."
         )
     config = settings.build(ForecastConfig, {"train.horizons": first.model.horizons}, data_settings(runs[0]))
+    config = with_latest_tuning(config, *map(tuning_of, runs))
     networks = [network for member in members for network in member.model.networks]
     inputs = input_set(market.kind, *(network.config for network in networks))
     data = prepare(market, config, inputs, first.trained_on["tick_nanos"])

@@ -22,10 +22,14 @@ _MOST_EVENTS = 500_000
 Chances = TypeVar("Chances", Floats, Tensor)
 
 
+def lean_of(p_up: Chances, p_move: Chances) -> Chances:
+    leans: Chances = p_move * (2 * p_up - 1)
+    return leans
+
+
 def lean(chances: Chances) -> Chances:
     """From [..., horizons, 2]."""
-    leans: Chances = chances[..., MOVE] * (2 * chances[..., RISE] - 1)
-    return leans
+    return lean_of(chances[..., RISE], chances[..., MOVE])
 
 
 def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns: int) -> dict[str, dict[str, Any]]:

@@ -27,7 +27,7 @@ from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.device import float32, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError, warn
-from leadline.runtime.resuming import has_progress, resumed_config
+from leadline.runtime.resuming import has_progress, note_fresh_start, resumed_config
 from leadline.runtime.run_folder import RunFolder, load_tensors, reading
 from leadline.runtime.signal_log import require_tensorboard
 
@@ -100,6 +100,8 @@ def train_forecaster(
             if parent:  # its network keeps the scaling that it learned with
                 model.networks[0].load_state_dict(parent.model.networks[0].state_dict())
             if folder:
+                if resume:
+                    note_fresh_start(folder)
                 folder.start(make_manifest(model, trained_on), settings.as_toml(config, without=["cache"]))
         model.to(device)
         facts, signals = _train(model, data, plan, config, folder, checkpoint, parent) if plan else ({}, {})
@@ -117,10 +119,7 @@ def _data(
     inputs = input_set(market.kind, config.model)
     if resumed:
         trained_on = checked_manifest(resumed)["data"]
-        if seen.events_digest(market) != trained_on["events_sha256"]:
-            raise LeadlineError(
-                f"{resumed.path}: cannot resume, since the run began on other data. Give it the same files."
-            )
+        seen.require_same_events(resumed.path, trained_on, market)
         return prepare(market, config, inputs, trained_on["tick_nanos"]), trained_on, None
     if not config.train.init:
         data = prepare(market, config, inputs)

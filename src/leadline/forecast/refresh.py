@@ -20,6 +20,10 @@ _NOT_INHERITED = "steps", "lanes", "window", "validate_every", "data_memory", "i
 
 def refresh_config(given: Mapping[str, Any], folder: RunFolder | None) -> ForecastConfig:
     """The parent's settings under the user's. Its model and its horizons cannot change."""
+    if str(given["train.init"]).startswith("models:/"):
+        raise LeadlineError(
+            "--init takes a run's folder. Copy the registered run into one with `leadline models pull`."
+        )
     parent = RunFolder(Path(str(given["train.init"])).expanduser())
     if not parent.manifest.is_file():
         raise LeadlineError(f"{parent.path}: no run here to start from. It was named by --init, or by train.init.")

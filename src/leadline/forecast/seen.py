@@ -6,6 +6,7 @@ of its events, each a time with the best bid and ask or the bar, from which no p
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -119,3 +120,8 @@ def _digest(market: Market, event: int) -> str:
     units = [tick, lot] * 2 if market.kind == "book" else [tick] * 4 + [lot]
     top = [int(value) * unit for value, unit in zip(values, units, strict=True)]
     return hashlib.sha256(repr((int(market.ts[event]), top)).encode()).hexdigest()[:4]
+
+
+def require_same_events(run: Path, trained_on: Mapping[str, Any], market: Market) -> None:
+    if events_digest(market) != trained_on["events_sha256"]:
+        raise LeadlineError(f"{run}: cannot resume, since the run began on other data. Give it the same files.")

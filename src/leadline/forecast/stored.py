@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leadline.data.config import TunedConfig
 from leadline.data.features import FEATURE_SETS
 from leadline.data.level_inputs import BOOK_AND_LEVELS
 from leadline.forecast.config import ForecastConfig, ModelConfig
@@ -15,6 +16,7 @@ from leadline.runtime import settings
 from leadline.runtime.device import seeded
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.run_folder import RunFolder, load_tensors, reading, restore
+from leadline.runtime.settings import build, read_toml
 
 KIND = "forecaster"
 SIGNALS = "signals."  # before the names of the bus's slots in model.safetensors
@@ -68,3 +70,7 @@ def read_run(folder: RunFolder, overrides: Mapping[str, Any] | None = None) -> S
     restore(folder.model, model.state_dict(), tensors)
     signals = {name.removeprefix(SIGNALS): own for name, own in tensors.items() if name.startswith(SIGNALS)}
     return Stored(model, config, trained_on, folder.read_metrics(), signals)
+
+
+def tuning_of(folder: RunFolder) -> TunedConfig:
+    return build(ForecastConfig, read_toml(folder.config)).tuned

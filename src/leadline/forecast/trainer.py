@@ -19,11 +19,11 @@ from leadline.runtime.console import progress
 from leadline.runtime.device import random_state, set_random_state
 from leadline.runtime.errors import LeadlineError, TrainingError
 from leadline.runtime.optimizer import BAD_STEPS, MOST_BAD_STEPS
+from leadline.runtime.resuming import CHECKPOINT_SECONDS, note_stop
 from leadline.runtime.ring import Row
 from leadline.runtime.run_folder import RunFolder, restore, save_tensors
 from leadline.runtime.signal_log import SignalLog
 
-_CHECKPOINT_SECONDS = 30
 _STEPS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
 
 
@@ -50,7 +50,7 @@ class Trainer:
         self._history = History()
         self._rows: list[Row] = []  # not yet in the log
         self._log: SignalLog | None = None
-        self._saved_at = time.monotonic()
+        self._saved_at, self._checkpointed = time.monotonic(), 0
 
     def resume(self, folder: RunFolder, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
         restore(folder.checkpoint, self._tensors(), tensors)
@@ -72,6 +72,9 @@ class Trainer:
             with self._step.lanes.feeding(captured) as step:
                 self._loop(step)
             self._save()
+        except KeyboardInterrupt:
+            note_stop(self._checkpointed)
+            raise
         except LeadlineError:
             if self._folder and self._rows and not self._folder.holds_earlier_run:
                 self._write_rows()  # they show how it went wrong
@@ -91,7 +94,7 @@ class Trainer:
                 count = min(room, _STEPS_BETWEEN_LOOKS[self._model.device.type])
                 for _ in range(count):
                     step()
-                saving = time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
+                saving = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
                 unseen = 0 if saving or count == room else count
                 self._look(wait=not unseen)
                 if history.updates == due:
@@ -171,3 +174,4 @@ class Trainer:
             device = self._model.device
             facts = {"plan": asdict(self._plan), "history": asdict(self._history), "device": device.type}
             save_tensors(self._folder.checkpoint, {**self._tensors(), "random": random_state(device)}, facts)
+            self._checkpointed = self._history.updates

@@ -51,7 +51,9 @@ def metric_rows(metrics: Table) -> list[tuple[str, str]]:
     m, interval = metrics, metrics["net_pnl_interval"]
     exits = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in m["forced_exits"].items() if count)
     ratios = f"{number(m['sharpe'])}, {number(m['sortino'])} a sample; the period is too short to annualise"
-    if m["annualised"]:
+    if m["sharpe"] is None:
+        ratios = "n/a"
+    elif m["annualised"]:
         ratios = f"{number(m['annual_sharpe'], 2)}, {number(m['annual_sortino'], 2)} a year"
     return [
         (

@@ -13,10 +13,11 @@ import pyarrow as pa
 
 from leadline.data.market import Ints, Market
 from leadline.research.folds import Fold
-from leadline.research.subject import READING, Subject
+from leadline.research.subject import Subject
 from leadline.runtime.console import silenced
 from leadline.runtime.errors import LeadlineError, LeadlineWarning, TrainingError
 from leadline.runtime.kernels.usage import Usage
+from leadline.runtime.settings import READING
 from leadline.sim.config import BacktestConfig
 from leadline.sim.contract import Reals
 from leadline.sim.trial import baselines, fills_table

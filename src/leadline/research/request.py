@@ -8,13 +8,14 @@ from typing import Any
 from leadline.data.features import compute_features
 from leadline.data.market import Market, require_market
 from leadline.forecast.seen import events_digest
-from leadline.research.subject import READING, Subject
+from leadline.research.subject import Subject
 from leadline.research.workers import Place
 from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.extras import require_extra
 from leadline.runtime.run_folder import RunFolder
+from leadline.runtime.settings import READING
 from leadline.sim.config import BacktestConfig
 from leadline.trading.choices import contract_of
 

@@ -16,7 +16,6 @@ from leadline.trading.choices import FORECASTING
 
 Kind = Literal["forecaster", "agent", "script"]
 
-READING = "data.", "columns.", "cache."
 SEEDS: dict[Kind, str] = {"forecaster": "train.seed", "agent": "agent.seed", "script": "strategy.seed"}
 _STEPS: dict[Kind, str] = {"forecaster": "train.steps", "agent": "agent.steps"}
 _USUAL_SEEDS = 3
@@ -105,7 +104,7 @@ class Subject:
             return self
         values = as_mapping(read)
         return self.changed(
-            {name: own for name, own in values.items() if name.startswith(READING[:2]) and own is not None}
+            {name: own for name, own in values.items() if name.startswith(("data.", "columns.")) and own is not None}
         )
 
     def part(self, kind: type[Config], values: Mapping[str, Any] | None = None) -> Config:

@@ -31,8 +31,6 @@ from leadline.runtime.files import write_text
 from leadline.runtime.settings import toml_text
 from leadline.trading.choices import warn_of
 
-__all__ = ["KIND", "checked_home", "tune"]
-
 _LEAST_POPULATION = 4
 
 

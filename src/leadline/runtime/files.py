@@ -50,3 +50,8 @@ def as_json(value: Any) -> str:
 def cache_folder() -> Path:
     chosen = os.environ.get("LEADLINE_CACHE_DIR")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("leadline")
+
+
+def require_absent(path: Path, *, force: bool) -> None:
+    if path.exists() and not force:
+        raise LeadlineError(f"{path} exists. Choose another name, or replace it with --force.")

@@ -4,9 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from leadline.runtime import settings
+from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.run_folder import RunFolder
 from leadline.runtime.settings import Config
+
+CHECKPOINT_SECONDS = 30
+
+
+def note_fresh_start(folder: RunFolder) -> None:
+    note(f"{folder.path} has no checkpoint, so training starts afresh.")
+
+
+def note_stop(checkpointed_update: int) -> None:
+    if checkpointed_update:
+        note(f"Stopped. Repeat the command with --resume to go on from update {checkpointed_update:,}.")
 
 
 def has_progress(folder: RunFolder) -> bool:
@@ -19,7 +31,7 @@ def resumed_config(kind: type[Config], folder: RunFolder, given: Mapping[str, An
     before = settings.as_mapping(settings.build(kind, stored))
     for name, value in settings.as_mapping(config).items():
         # Reading is checked by its result, the events.
-        if value != before[name] and not name.startswith(("data.", "columns.", "cache.")):
+        if value != before[name] and not name.startswith(settings.READING):
             began = "the default" if before[name] is None else before[name]
             raise LeadlineError(
                 f"{folder.path}: cannot resume with {name} = {value}, since the run began with {began}. "

@@ -84,10 +84,11 @@ class RunFolder:
 
     def require_finished(self) -> None:
         if not self.manifest.is_file():
-            raise LeadlineError(f"{self.path}: no run here. Give the folder that `leadline train -o` wrote.")
+            raise LeadlineError(f"{self.path}: no run here. Give a folder that a command wrote with -o.")
         self.read_manifest()
         if not self.metrics.exists():
-            raise LeadlineError(f"{self.path}: this run is not finished. Repeat its command with --resume.")
+            cure = "--force" if self.kind == "backtest" else "--resume"
+            raise LeadlineError(f"{self.path}: this run is not finished. Repeat its command with {cure}.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -182,7 +183,7 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise LeadlineError(
-            f"{path}: missing or damaged ({type(error).__name__}: {error}). Restore it, or train again."
+            f"{path}: missing or damaged ({type(error).__name__}: {error}). Restore it, or make it again."
         ) from error
 
 

@@ -19,6 +19,7 @@ SECTIONS = {  # of all commands
     *("data", "columns", "cache", "split", "tuned", "model", "train", "controllers", "score", "costs", "strategy"),
     *("risk", "backtest", "agent", "reward", "dqn", "ppo", "components", "offline", "walk", "tune"),
 }
+READING = "data.", "columns.", "cache."  # how the names of the settings for reading begin
 _UNIT_NS = {
     "ns": 1,
     "us": 10**3,
@@ -54,6 +55,11 @@ def duration_ns(text: str) -> int:
     return length
 
 
+def _period_ns(text: str) -> None:
+    if not duration_ns(text):
+        raise ValueError("the duration must be above 0")
+
+
 def duration_text(length_ns: int) -> str:
     """The inverse of `duration_ns`, in the largest unit up to seconds that it reaches."""
     unit = next(unit for unit in ("s", "ms", "us", "ns") if length_ns >= _UNIT_NS[unit] or unit == "ns")
@@ -83,6 +89,7 @@ def as_list(value: Any) -> Any:
 
 
 Duration = Annotated[str, parsed_by(duration_ns)]
+PositiveDuration = Annotated[str, parsed_by(_period_ns)]
 Size = Annotated[str, parsed_by(size_bytes)]
 
 

@@ -5,20 +5,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
+from leadline.data.config import USUAL_LATENCY, Multiplier, ReadConfig, SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS
-from leadline.runtime.settings import Section, duration_ns, parsed_by
+from leadline.runtime.settings import PositiveDuration, Section, duration_ns, parsed_by
 from leadline.sim.codes import MOST_LOTS
 
 
 def _delay_ns(text: str) -> None:
     if duration_ns(text) > DAY_NS:
         raise ValueError("a latency must be at most a day")
-
-
-def _period_ns(text: str) -> None:
-    if not duration_ns(text):
-        raise ValueError("the duration must be above 0")
 
 
 def _is_off(value: Any) -> bool:
@@ -43,8 +38,9 @@ def _as_lots(value: Any) -> Any:
     return value
 
 
+FEES = "maker_fee", "taker_fee", "maker_rate", "taker_rate"
+
 Delay = Annotated[str, parsed_by(_delay_ns)]
-Period = Annotated[str, parsed_by(_period_ns)]
 Off = BeforeValidator(_number_or_off)
 Fee = Annotated[float, Field(ge=-1e9, le=1e9)]
 Rate = Annotated[float, Field(gt=-1, lt=1)]
@@ -54,7 +50,7 @@ Share = Annotated[float, Field(ge=0, le=1), Off]
 
 
 class CostConfig(Section):
-    latency: Delay = "1ms"
+    latency: Delay = USUAL_LATENCY
     response_latency: Delay | None = None
     queue: Literal["conservative", "probabilistic"] = "conservative"
     queue_weight: Annotated[float | Literal["log"], BeforeValidator(_as_weight)] = 2.0
@@ -62,7 +58,7 @@ class CostConfig(Section):
     taker_fee: Fee = 0.0
     maker_rate: Rate = 0.0
     taker_rate: Rate = 0.0
-    multiplier: float | None = Field(default=None, ge=1e-12, le=1e12)
+    multiplier: Multiplier | None = None
     spread: int = Field(default=1, ge=0, le=10**6)
     slippage: float = Field(default=0.0, ge=0, le=10**6, multiple_of=0.5)
     linear: bool = False
@@ -91,14 +87,16 @@ class RiskConfig(Section):
     breaker: Share = 0.25
     kelly: bool = True
     trailing_stop: Annotated[float, Field(ge=0, le=1000), Off] = 2.0
-    atr_interval: Period = "1min"
-    max_hold: Annotated[Period | None, BeforeValidator(lambda value: None if _is_off(value) else value)] = None
+    atr_interval: PositiveDuration = "1min"
+    max_hold: Annotated[PositiveDuration | None, BeforeValidator(lambda value: None if _is_off(value) else value)] = (
+        None
+    )
     flat_at_end: bool = True
 
 
 class ScopeConfig(Section):
     include_seen: bool = False
-    sample: Period = "10s"
+    sample: PositiveDuration = "10s"
 
 
 class BacktestConfig(ReadConfig):

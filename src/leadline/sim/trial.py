@@ -12,7 +12,7 @@ from leadline.runtime.settings import duration_ns, duration_text
 from leadline.sim import metrics
 from leadline.sim.accounts import Engine, Team
 from leadline.sim.codes import LIQUIDITY, MOST_LOTS, REASONS, Records
-from leadline.sim.config import NO_RISK, BacktestConfig, StrategyConfig
+from leadline.sim.config import FEES, NO_RISK, BacktestConfig, StrategyConfig
 from leadline.sim.contract import Reals
 from leadline.sim.curves import Curves, trace
 from leadline.sim.replay import Tape, replay
@@ -21,7 +21,6 @@ from leadline.sim.terms import Setup, fees_paid, fill_fees, gross_profit, net_pn
 _LATENCIES_NS = 0, 10**5, 10**6, 10**7, 10**8, 10**9
 _FEE_FACTORS = 0, 0.5, 1, 1.5, 2, 3
 _FEE_TICKS = 0, 0.02, 0.05, 0.1, 0.25, 0.5
-_FEES = "maker_fee", "taker_fee", "maker_rate", "taker_rate"
 _DRAWN_FILLS = 3000
 
 
@@ -92,8 +91,8 @@ def what_ifs(trial: Trial) -> dict[str, list[dict[str, Any]]]:
     latencies = sorted({*_LATENCIES_NS, duration_ns(costs.latency)}) if contract.kind == "book" else []
     cases: list[tuple[str, dict[str, Any], dict[str, Any]]]
     cases = [("by_latency", {"latency": text}, {"latency": text}) for text in map(duration_text, latencies)]
-    if any(getattr(costs, name) for name in _FEES):
-        scaled = [{name: factor * getattr(costs, name) for name in _FEES} for factor in _FEE_FACTORS]
+    if any(getattr(costs, name) for name in FEES):
+        scaled = [{name: factor * getattr(costs, name) for name in FEES} for factor in _FEE_FACTORS]
         cases += [("by_fees", {"factor": factor}, own) for factor, own in zip(_FEE_FACTORS, scaled, strict=True)]
     else:
         fees = [float(f"{ticks * trial.tape.market.tick_size * contract.multiplier:.3g}") for ticks in _FEE_TICKS]

@@ -8,7 +8,7 @@ from leadline.report.numbers import money
 LEAST_ROUND_TRIPS = 30
 
 
-def judge(metrics: Mapping[str, Any]) -> dict[str, str]:
+def judge(metrics: Mapping[str, Any], *, tuned_here: bool) -> dict[str, str]:
     net, interval, trips = metrics["net_pnl"], metrics["net_pnl_interval"], metrics["round_trips"]
     name = metrics["strategy"]
     subject = {"orders": "The order file", "positions": "The position table", "agent": "The agent"}.get(
@@ -24,8 +24,9 @@ def judge(metrics: Mapping[str, Any]) -> dict[str, str]:
         text = f"{verdict}: {money(net)} {over}"
         if metrics["gross_pnl"] > 0:
             text += f", though it makes {money(metrics['gross_pnl'])} before fees"
-    elif metrics["seen_events_traded"]:
-        verdict, text = "in-sample", f"makes {money(net)} after costs, but on data that the model learned from"
+    elif metrics["seen_events_traded"] or tuned_here:
+        seen = "the model learned from" if metrics["seen_events_traded"] else "its settings were tuned on"
+        verdict, text = "in-sample", f"makes {money(net)} after costs, but on data that {seen}"
     elif interval is None or trips < LEAST_ROUND_TRIPS:
         verdict, text = (
             "too little data",

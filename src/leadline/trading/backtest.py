@@ -126,7 +126,7 @@ def measure(market: Market, request: Request) -> tuple[Plan, Played, dict[str, A
         *notices.of_forecasts(trial, metrics),
         *(notices.of_runs(market, request.models) if planned.signals or trial.team.player else []),
         *planned.notices,
-        *notices.of_data(market),
+        *notices.of_data(market, played),
         *notices.of_costs(trial, played, list(request.axes)),
         *notices.of_trading(trial, played),
     ]
@@ -141,7 +141,8 @@ def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
     metrics["sweep"] = swept and swept.summary() | describe_span(market.ts, [planned.parts.validation])
     charts = {"curves": played.curves.drawn, "fills": drawn_fills(played, setup), "sweep": swept and swept.heat_map()}
     tables = fills_table(played.fills, played.fees, setup), _equity(trial, played), swept and swept.table
-    return Backtest(judge(metrics) | metrics, *tables, charts), trial.config
+    tuned_here = trial.config.tuned.until_ns > market.ts[trial.pieces[0].start]
+    return Backtest(judge(metrics, tuned_here=tuned_here) | metrics, *tables, charts), trial.config
 
 
 def _inputs(

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from leadline.data.config import with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.settings import build
-from leadline.sim.config import BacktestConfig
+from leadline.sim.config import FEES, BacktestConfig
 from leadline.sim.contract import Contract, require_in_range, require_linear
 from leadline.sim.terms import Setup
 from leadline.trading.player import Player
@@ -34,9 +35,10 @@ def configure(models: Sequence[Model], given: Mapping[str, Any]) -> BacktestConf
     if not models:
         return build(BacktestConfig, given)
     if isinstance(first := models[0], Player):
-        return build(BacktestConfig, first._costs(), given)
-    tuned = {f"tuned.{key}": value for key, value in first._config.tuned}
-    return build(BacktestConfig, {"costs.latency": first._config.score.latency}, tuned, given)
+        config = build(BacktestConfig, first._costs(), given)
+    else:
+        config = build(BacktestConfig, {"costs.latency": first._config.score.latency}, given)
+    return with_latest_tuning(config, *(own._config.tuned for own in models))
 
 
 def strategy_of(config: BacktestConfig, models: Sequence[Model], tables: Sequence[str] = ()) -> str:
@@ -80,8 +82,7 @@ def multiplier_of(config: BacktestConfig, models: Sequence[Model], symbol: str, 
 
 
 def has_fees(config: BacktestConfig) -> bool:
-    costs = config.costs
-    return any((costs.maker_fee, costs.taker_fee, costs.maker_rate, costs.taker_rate))
+    return any(getattr(config.costs, name) for name in FEES)
 
 
 def no_multiplier(symbol: str) -> str:

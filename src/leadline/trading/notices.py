@@ -44,13 +44,18 @@ def of_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
     return [f"These settings have no effect on this strategy and kind of data: {', '.join(idle)}."] if idle else []
 
 
-def of_data(market: Market) -> list[str]:
-    if not any("bbo" in source.format for source in market.sources):
-        return []
-    return [
-        "This data shows the book only at trades or at intervals. Orders meet stale quotes, and a trade may fill an "
-        "order that came after it, so these fills cannot be trusted. Use MBP-1 or deeper data."
-    ]
+def of_data(market: Market, played: Played) -> list[str]:
+    if any("bbo" in source.format for source in market.sources):
+        return [
+            "This data shows the book only at trades or at intervals. Orders meet stale quotes, and a trade may fill "
+            "an order that came after it, so these fills cannot be trusted. Use MBP-1 or deeper data."
+        ]
+    if played.metrics["volume"]["maker"] and (late := market.counts.get("trades_between_updates")):
+        return [
+            f"{late:,} trades came between two updates of the book, and count as of the later one. Such a trade may "
+            "fill an order that arrived after it. To rule that out, add the time between updates to --latency."
+        ]
+    return []
 
 
 def capped_notice(risk: RiskConfig, contract: Contract) -> str:

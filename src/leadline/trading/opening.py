@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from leadline.data.market import BOOK_GAP_NS, SYNTHETIC_SYMBOL, Kind, to_nanos
-from leadline.data.readers.bars import BAR_GAP_NS
+from leadline.data.readers.bars import bar_gap_ns
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.settings import duration_ns
 from leadline.sim.config import BacktestConfig
 from leadline.sim.contract import Contract, require_linear
+from leadline.sim.effects import unused_settings
 from leadline.trading import choices
+from leadline.trading.notices import of_settings
 from leadline.trading.paper import Paper
 
 
@@ -33,8 +35,10 @@ def open_paper(runs: Sequence[choices.Model], config: BacktestConfig, *, bars: b
     contract = Contract(kind, tick, lot, multiplier or 1.0)
 
     setup, signals = choices.set_up(models, strategy, contract, [config.strategy.horizon])
-    usual_gap_ns = known.get("gap_ns") or (BAR_GAP_NS if kind == "bars" else BOOK_GAP_NS)
+    bar_ns = duration_ns(data.bar_interval) if data.bar_interval else 0
+    usual_gap_ns = known.get("gap_ns") or (bar_gap_ns(bar_ns) if kind == "bars" else BOOK_GAP_NS)
     account = Paper(setup, config, signals, duration_ns(data.max_gap) if data.max_gap else usual_gap_ns)
     notices = [] if choices.has_fees(config) else [choices.NO_FEES]
+    notices += of_settings(config, unused_settings(setup.strategy, kind, forecasts=bool(signals)))
     choices.warn_of(notices + ([] if multiplier or symbol == SYNTHETIC_SYMBOL else [choices.no_multiplier(symbol)]))
     return account

@@ -16,11 +16,11 @@ from leadline.runtime.errors import LeadlineError, warn
 from leadline.sim.accounts import STATE_TYPES, Accounts, Cpu, Stretch, Team
 from leadline.sim.codes import ACCOUNT, CANCEL_SENT, FILL, JOURNAL_ROW, NEVER, REASONS, TYPES, Records
 from leadline.sim.config import BacktestConfig
-from leadline.sim.gate import Event, Gate
-from leadline.sim.saved import as_plain, from_plain
 from leadline.sim.terms import Setup, fees_paid, fill_fees, net_pnl, require_no_overflow
 from leadline.sim.trial import fills_table
+from leadline.trading.gate import Event, Gate
 from leadline.trading.notices import capped_notice
+from leadline.trading.saved import as_plain, from_plain
 
 if TYPE_CHECKING:
     from leadline.trading.signals import Signal

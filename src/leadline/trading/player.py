@@ -12,6 +12,7 @@ from leadline.sim.terms import Setup
 
 class Player(ABC):
     _trained_on: Mapping[str, Any]
+    _config: Any
 
     @abstractmethod
     def _costs(self) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from leadline.agents.components.base import Component, Context, Lesson
 from leadline.agents.controllers.measures import readiness_slots, watch_readiness
+from leadline.agents.environment import HOLD
 from leadline.runtime.signals import OPEN_LOOP, Slot
 
-_HOLD = 1
 _SIDES = -1.0, 0.0, 1.0, 0.0  # of short, hold, long and flat
 
 
@@ -75,7 +75,7 @@ class Trading(Component):
 
     def watch(self, lesson: Lesson) -> None:
         side, direction = self.context.column(lesson.batch.later, "position").sign(), lesson.later_actions[:, 0]
-        wanted = torch.where(direction == _HOLD, side, self.sides[0, direction])
+        wanted = torch.where(direction == HOLD, side, self.sides[0, direction])
         changes, begins = wanted != side, side != 0
         conduct = torch.stack([changes, wanted != 0, changes & begins, begins]).float()
         if "has_goal" in self.context.names:  # a lane with a goal trades for that

@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from leadline.agents.environment import BRANCHES, NEEDS_A_LIMIT, PLACE_VALUES, TradingEnv
+from leadline.agents.environment import BRANCHES, FLAT, LONG, NEEDS_A_LIMIT, PLACE_VALUES, SHORT, TradingEnv
 from leadline.agents.vector import Wrapper
 from leadline.data.market import Ints, Market, iso
 from leadline.forecast.seen import learned_until
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import replacing
+from leadline.runtime.files import replacing, require_absent
 from leadline.runtime.run_folder import reading
 from leadline.runtime.settings import changed
 from leadline.sim.codes import FILL, SENT, TYPES, Records
@@ -32,7 +32,7 @@ from leadline.trading.notices import of_trading
 
 FORMAT_VERSION = 1
 _SIZES = np.array([len(own) for own in BRANCHES.values()])
-_SHORT, _LONG, _FLAT, _PASSIVE = 0, 2, 3, 2
+_PASSIVE, _URGENT = BRANCHES["type"].index("passive"), BRANCHES["urgency"].index("high")
 _STYLES = np.array([{"market": 0, "ioc": 1}.get(name, _PASSIVE) for name in TYPES])
 
 
@@ -62,14 +62,13 @@ def actions_of(journal: Records, ts: Ints, latency_ns: int, limit: int, *, quote
         )
     sizes = np.maximum(limit >> np.array([2, 1, 0]), 1)
     size = np.abs(np.abs(target)[:, None] - sizes).argmin(1)
-    return np.column_stack([np.array([_SHORT, _FLAT, _LONG])[np.sign(target) + 1], size, style, np.full(len(ts), 2)])
+    return np.column_stack([np.array([SHORT, FLAT, LONG])[np.sign(target) + 1], size, style, np.full(len(ts), _URGENT)])
 
 
 def require_free(out: Path, *, force: bool) -> None:
     if out.suffix != ".parquet":
         raise LeadlineError(f"{out}: a log is a Parquet file, so end its name with .parquet.")
-    if out.exists() and not force:
-        raise LeadlineError(f"{out} exists. Choose another name, or replace it with --force.")
+    require_absent(out, force=force)
 
 
 def make_log(market: Market, request: Request, out: Path | None) -> pa.Table:
@@ -96,7 +95,7 @@ def make_log(market: Market, request: Request, out: Path | None) -> pa.Table:
         actions = _decoded(outcome.actions[events])
     new = np.append(True, (actions[1:] != actions[:-1]).any(1))
     columns = {name: pa.array(own).take(actions[new, i]) for i, (name, own) in enumerate(BRANCHES.items())}
-    tuned = max((learned_until(own._trained_on) for own in request.models), default=0)
+    tuned = max([request.config.tuned.until_ns - 1, 0, *(learned_until(own._trained_on) for own in request.models)])
     facts = {
         "format_version": FORMAT_VERSION,
         "symbol": market.symbol,
@@ -142,7 +141,7 @@ def read_log(path: Path, market: Market, test_start: int) -> Ints:
         raise LeadlineError(f"{path}: this is a log of {facts['symbol']}, and the market is {market.symbol}.")
     if facts["tuned_until_ts"] > market.ts[test_start]:
         raise LeadlineError(
-            f"{path}: its model learned from events up to {iso(facts['tuned_until_ts'])}, and would pass on some of "
+            f"{path}: it was fitted to events up to {iso(facts['tuned_until_ts'])}, and would pass on some of "
             "the test part. Start that part later, with --test-from."
         )
     starts = np.maximum(np.searchsorted(market.ts, ts), np.searchsorted(market.ts, ts, "right") - 1)
@@ -176,6 +175,6 @@ class Following(Wrapper):
 
     def scripted_actions(self) -> Tensor:
         actions = self._actions[self._log, self._row].long()
-        flips = (self._mirrored > 0) & (actions[:, 0] % 2 == 0)
-        actions[:, 0] = torch.where(flips, _LONG - actions[:, 0], actions[:, 0])
+        flips = (self._mirrored > 0) & ((actions[:, 0] == SHORT) | (actions[:, 0] == LONG))
+        actions[:, 0] = torch.where(flips, SHORT + LONG - actions[:, 0], actions[:, 0])
         return actions

@@ -12,7 +12,6 @@ from leadline.data.tally import Tally
 from leadline.runtime.errors import LeadlineError
 
 INTERVAL_NS = {0x20: NANO, 0x21: 60 * NANO, 0x22: 3600 * NANO, 0x23: DAY_NS, 0x24: DAY_NS}  # by Databento's rtype
-BAR_GAP_NS = 4 * DAY_NS  # a long weekend is no break
 
 
 def usual_interval_ns(steps: Ints, where: str, *, uneven_ok: bool) -> int:
@@ -29,6 +28,11 @@ def usual_interval_ns(steps: Ints, where: str, *, uneven_ok: bool) -> int:
         f"{where}: the bars are of uneven length, so when each one closed is unknown. If their times are closes, add "
         "--set data.bar_stamp=close; otherwise give their length with data.bar_interval."
     )
+
+
+def bar_gap_ns(interval_ns: int) -> int:
+    """A long weekend is no break, nor is one missing bar."""
+    return max(4 * DAY_NS, 2 * interval_ns)
 
 
 def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, tally: Tally) -> Iterator[Events]:
@@ -60,7 +64,7 @@ def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, tally
         last_ts, rolls = ts[-1], contract[-1]
         if keep.any():
             ts, contract = ts[keep], contract[keep]
-            gap_ns = gap_ns or max(BAR_GAP_NS, 2 * interval)
+            gap_ns = gap_ns or bar_gap_ns(interval)
             starts = (ts - preceding(ts, last_event_ts) > gap_ns) | (contract != preceding(contract, last_rolls))
             yield Events(ts, bars[keep], starts, Trades.none(), gap_ns)
             last_event_ts, last_rolls = ts[-1], contract[-1]

@@ -39,6 +39,7 @@ def updates(chunks: Iterable[Rows], reader: Reader, tally: Tally) -> Iterator[Up
             raise LeadlineError(f"{reader.name}: {error}, which is the limit.") from error
         tally.counts["stale_levels_evicted"] = book.evicted
         trades = Trades(update_of_row(ends), rows["price"], rows["size"], rows["side"]).where(traded)
+        tally.count("trades_between_updates", rows["ts"][traded] < rows["ts"][ends][trades.event])
         yield Updates(rows["ts"][ends], levels, any_in_update(rows["broken"], ends), trades)
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from leadline.data.events import Updates
-from leadline.data.market import BOOK_GAP_NS, MISSING, Trades
+from leadline.data.market import MISSING, Trades
 from leadline.data.readers.rows import Rows, join, length, preceding, take
 from leadline.data.tally import Tally
 
 
-def joined(batches: Iterable[Updates], chunks: Iterator[Rows], tally: Tally) -> Iterator[Updates]:
+def joined(batches: Iterable[Updates], chunks: Iterator[Rows], gap_ns: int, tally: Tally) -> Iterator[Updates]:
     """A trade goes with the first update at or after it, and never with an earlier one."""
     held: Rows = {}
     last_ts = -1
@@ -24,10 +24,12 @@ def joined(batches: Iterable[Updates], chunks: Iterator[Rows], tally: Tally) -> 
             rows, held = take(held, slice(due)), take(held, slice(due, None))
             update = np.searchsorted(ts, rows["ts"])
             # Before the first book, or in a hole between two, nobody can say which book a trade met.
-            unseen = ((ts - preceding(ts, last_ts) > BOOK_GAP_NS) | updates.breaks)[update] & (rows["ts"] < ts[update])
+            unseen = ((ts - preceding(ts, last_ts) > gap_ns) | updates.breaks)[update] & (rows["ts"] < ts[update])
             faults = {"empty_trade": (rows["price"] == MISSING) | (rows["size"] == 0), "trade_without_book": unseen}
             trades = Trades(update, rows["price"], rows["size"], rows["side"])
-            updates = replace(updates, trades=trades.where(tally.sift(np.ones(due, dtype=bool), faults)))
+            kept = tally.sift(np.ones(due, dtype=bool), faults)
+            tally.count("trades_between_updates", kept & (rows["ts"] < ts[update]))
+            updates = replace(updates, trades=trades.where(kept))
         last_ts = ts[-1]
         yield updates
     tally.dropped["trade_without_book"] += length(held) + sum(map(length, chunks))

@@ -1,0 +1,77 @@
+"""Settings that one step passes on to the next, and those that come too late."""
+
+import warnings
+
+import numpy as np
+import pytest
+from planted import drifting_bars
+from researching import AGENT, FEES, MOMENTUM, NETWORK, write_bars
+
+import leadline
+from leadline.data.market import iso
+from leadline.runtime.settings import read_toml, toml_text
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return write_bars(drifting_bars(6000, 0.3)[0], tmp_path_factory.mktemp("bars") / "bars.csv")
+
+
+def test_a_profit_on_tuned_events_is_in_sample(file):
+    market = leadline.read(file)
+    assert leadline.backtest(market, settings=MOMENTUM).metrics["verdict"] != "in-sample"
+    metrics = leadline.backtest(market, settings=MOMENTUM | {"tuned.until": iso(market.ts[-1])}).metrics
+    assert metrics["verdict"] == "in-sample" and "tuned on" in metrics["summary"]
+
+
+def test_what_is_built_on_a_tuned_run_counts_as_tuned(file, tmp_path):
+    market, runs = leadline.read(file), [tmp_path / "plain", tmp_path / "tuned"]
+    until = iso(market.ts[-1])
+    leadline.train(market, runs[0], settings=NETWORK | {"tuned.until": iso(market.ts[0])}, device="cpu")
+    leadline.train(market, runs[1], settings=NETWORK | {"tuned.until": until}, device="cpu")
+    leadline.blend(market, runs, tmp_path / "blend", device="cpu")
+    leadline.train_agent(market, tmp_path / "agent", run=runs[1], settings=AGENT, device="cpu")
+    leadline.backtest(market, runs, tmp_path / "ensemble", strategy="ensemble", settings=FEES, device="cpu")
+    for name in "blend", "agent", "ensemble":
+        assert read_toml(tmp_path / name / "config.toml")["tuned.until"] == until
+    leadline.log_actions(market, out=tmp_path / "log.parquet", settings=MOMENTUM | {"tuned.until": until})
+    with pytest.raises(leadline.LeadlineError, match="pass on some of the test part"):
+        leadline.train_agent(market, algo="iql", logs=tmp_path / "log.parquet", steps=2, settings=FEES)
+
+
+def test_settings_for_reading_come_too_late_for_a_market(file):
+    market = leadline.read(file, max_events=500)
+    with pytest.warns(UserWarning, match=r"read without data\.hours"):
+        leadline.backtest(market, settings=MOMENTUM | {"data.hours": "09:00-10:00"})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        leadline.backtest(market, settings=MOMENTUM | {"data.max_events": 500, "data.multiplier": 2})
+    assert not [own for own in caught if "read without" in str(own.message)]
+
+
+def test_any_commands_settings_serve_to_read(file, tmp_path, cli):
+    (config := tmp_path / "agent.toml").write_text(toml_text(AGENT | {"data.max_events": 77}))
+    assert len(leadline.read(file, config=config)) == 77
+    assert cli("prepare", file, "--config", config)[0] == 0
+    for settings in {"dta.symbol": "A"}, {"data.symbl": "A"}, {"data.max_gap": "0s"}:
+        with pytest.raises(leadline.LeadlineError, match=r"Unknown setting|above 0"):
+            leadline.read(file, settings=settings)
+
+
+def test_paper_account_names_idle_settings():
+    with pytest.warns(UserWarning, match=r"no effect.*strategy\.threshold"):
+        leadline.paper(None, "random", tick_size=1, lot_size=1, taker_rate=1e-4, settings={"strategy.threshold": 3})
+
+
+def test_trades_between_updates_follow_the_gap_and_are_owned_up_to(tmp_path):
+    seconds = 1_700_000_000 + 10_000 * np.arange(50)
+    book, trades = tmp_path / "book.csv", tmp_path / "trades.csv"
+    rows = (f"{ts},100,{5 + index % 2},101,5\n" for index, ts in enumerate(seconds))
+    book.write_text("time,bid_price,bid_size,ask_price,ask_size\n" + "".join(rows))
+    trades.write_text("time,side,price,size\n" + "".join(f"{ts - 500},sell,99,50\n" for ts in seconds[1:]))
+    assert leadline.read([book, trades]).dropped["trade_without_book"] == 49
+    market = leadline.read([book, trades], settings={"data.max_gap": "1d"})
+    assert market.counts["trades_between_updates"] == len(market.trades.event) == 49
+    notices = leadline.backtest(market, strategy="maker", settings=FEES).metrics["notices"]
+    assert any("49 trades came between" in own for own in notices)
