@@ -142,7 +142,7 @@ def test_runs_that_do_not_belong_together_are_not_blended(runs, market, tmp_path
             leadline.blend(market, [runs / "gru", tmp_path / other])
     pair = [runs / "gru", runs / "logistic"]
     for arguments, message in [
-        ((pair[:1], market), "two runs or more"),
+        ((market, pair[:1]), "two runs or more"),
         ((market, pair * 2), "named once"),
         ((market, pair[0]), "a list"),
         ((cut(market, 0, 19_000), pair), "not the events"),
