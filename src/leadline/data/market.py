@@ -146,7 +146,7 @@ class Market:
         """In the instrument's own units. For bars this is the close."""
         mids, tick = np.empty(len(self)), float(self.instrument.tick_nanos)
         on_threads(
-            lambda own: np.divide(self.mid_half_ticks(own) * tick, 2 * NANO, mids[own]), chunks(len(self), _CHUNK)
+            lambda own: np.divide(self.mid_half_ticks(own) * tick, 2 * NANO, mids[own]), chunks(len(self), _CHUNK), 4
         )
         return mids
 

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +12,8 @@ from torch import Tensor
 from leadline.data.market import Mask
 from leadline.forecast.model import Model
 from leadline.nn.heads import FREE, Steering
-from leadline.runtime.cores import chunks
 from leadline.runtime.device import card_bytes, matmul_precision
-from leadline.runtime.transfers import Uploads, queue_mark
+from leadline.runtime.transfers import Uploads, copy_runs, queue_mark
 
 Floats = NDArray[np.float32]
 Keep = Callable[[list[range], Tensor, Tensor], None]
@@ -25,7 +23,7 @@ _CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits 
 _CARD_BYTES_A_CHUNK, _FREE_BYTES_A_CHUNK, _MOST_CHUNKS_IN_ONE = 4 << 30, 1 << 30, 16
 _USUAL_FLOATS = 4096  # an event; a network that needs more gets shorter chunks
 _MOST_LANES = {"cpu": 1, "cuda": 128}
-_CHUNKS_AHEAD, _COPYING_THREADS = 2, 4  # threads copy while the device works
+_CHUNKS_AHEAD = 2  # threads copy while the device works
 _LEAST_FUSED_EVENTS = 1 << 22  # fewer are over before the kernels would be compiled
 
 
@@ -43,44 +41,52 @@ def collected(
     model: Model, features: Floats, resets: Mask, first: int, finish: Finish, rows: int, home: torch.device
 ) -> Tensor:
     """[rows, events from `first` on], on the device `home`. `finish` makes a chunk's [lanes, steps, rows]."""
-    shape = rows, len(features) - first
+    count = len(features) - first
     # NumPy asks for huge pages, which fill faster.
-    out: Any = np.empty(shape, np.float32) if home.type == "cpu" else torch.empty(shape, device=home)
+    out = (
+        torch.as_tensor(np.empty((rows, count), np.float32))
+        if home.type == "cpu"
+        else torch.empty(rows, count, device=home)
+    )
 
-    def scatter(lanes: list[range], results: Any, arrived: torch.cuda.Event | None = None) -> None:
+    def wanted(lanes: list[range]) -> list[tuple[int, int, int, int]]:
+        """The lane, the step of its first wanted event, that event's place in `out`, and how many there are."""
+        spans = ((lane, own.start, range(max(own.start, first), own.stop)) for lane, own in enumerate(lanes))
+        return [(lane, own.start - start, own.start - first, len(own)) for lane, start, own in spans if own]
+
+    def scatter(lanes: list[range], results: Floats, arrived: torch.cuda.Event | None) -> None:
+        lane, step, place, length = np.array(wanted(lanes), np.int64).reshape(-1, 4).T
+        row = np.arange(rows)[:, None]
+        runs = np.dstack(
+            np.broadcast_arrays((lane * rows + row) * results.shape[2] + step, row * count + place, length)
+        )
         if arrived:
             arrived.synchronize()
-        for events, own in zip(lanes, results, strict=True):
-            if wanted := range(max(events.start, first), events.stop):
-                out[:, wanted.start - first : wanted.stop - first] = own[:, wanted.start - events.start : len(events)]
+        copy_runs(results.reshape(-1), out.numpy().reshape(-1), runs)
 
     def keep(lanes: list[range], inputs: Tensor, terms: Tensor) -> None:
         results = finish(inputs, terms).transpose(1, 2)
-        if home == model.device:
-            return scatter(lanes, results.numpy() if results.is_cpu else results)
-        arriving, mark = results.contiguous().to("cpu", non_blocking=True).numpy(), queue_mark(model.device)
-        shares = chunks(len(lanes), -(-len(lanes) // _COPYING_THREADS))
-        copying.append([threads.submit(scatter, lanes[own], arriving[own], mark) for own in shares])
+        if out.is_cuda:
+            for lane, step, place, length in wanted(lanes):
+                out[:, place : place + length] = results[lane, :, step : step + length]
+            return
+        arriving = results.contiguous().to("cpu", non_blocking=True).numpy()
+        copying.append(thread.submit(scatter, lanes, arriving, queue_mark(model.device)))
         if len(copying) > _CHUNKS_AHEAD:
-            _finish(copying.popleft())
+            copying.popleft().result()
 
-    copying = deque[list[Future[None]]]()
-    with ThreadPoolExecutor(_COPYING_THREADS) as threads:
+    copying = deque[Future[None]]()
+    with ThreadPoolExecutor(1) as thread:
         run_lanes(model, features, resets, first, keep)
     for own in copying:
-        _finish(own)
-    return torch.as_tensor(out)
-
-
-def _finish(copies: list[Future[None]]) -> None:
-    for own in copies:
         own.result()
+    return out
 
 
 @torch.no_grad()
 def run_lanes(model: Model, features: Floats, resets: Mask, first: int, keep: Keep) -> None:
     """Shows `keep` each chunk: each lane's events, its inputs and its terms. A lane's later steps are padding."""
-    device = model.device
+    device, columns = model.device, [np.ascontiguousarray(own) for own in (features, resets)]
     starts, stops = _lanes(resets, first, _MOST_LANES[device.type])
     floats = max([_USUAL_FLOATS, *(network.trunk.floats_per_event for network in model.networks)])
     steps = max(_chunk_events(device) * _USUAL_FLOATS // floats // len(starts), 1)
@@ -92,7 +98,7 @@ def run_lanes(model: Model, features: Floats, resets: Mask, first: int, keep: Ke
     def gather(done: int) -> tuple[list[range], list[Tensor]]:
         lanes = [own[done : done + steps] for own in whole if done < len(own)]
         length = min(-(-len(lanes[0]) // 16) * 16, steps) if fused else len(lanes[0])
-        return lanes, [uploads.stacked(column, lanes, length) for column in (features, resets)]
+        return lanes, [uploads.stacked(column, lanes, length) for column in columns]
 
     state, firsts = model.initial_state(len(starts)), range(0, len(whole[0]), steps)
     with matmul_precision(tf32=False), ThreadPoolExecutor(1) as thread:

@@ -143,3 +143,6 @@ class DefaultFloats:
 
 def plasticity(**job: Any) -> None:
     """The arguments are `Job`'s arrays in plasticity.hpp, and `threads`."""
+
+def copy_runs(source: Any, target: Any, runs: Any, threads: int) -> None:
+    """Between two arrays of bytes. Each run is a row of: from where, to where, and how many."""

@@ -35,6 +35,7 @@ void require_length(size_t length, const Columns&... columns) {
 }
 
 void bind_books(nb::module_& module);
+void bind_copies(nb::module_& module);
 void bind_data(nb::module_& module);
 void bind_environment(nb::module_& module);
 void bind_feeds(nb::module_& module);

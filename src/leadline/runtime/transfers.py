@@ -1,17 +1,19 @@
-"""Copies from the host to a GPU."""
+"""Copies between the host and a GPU."""
 
 import functools
+import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from leadline.runtime.cores import chunks, on_threads
+from leadline.native import _core
+from leadline.runtime.cores import chunks, core_count, on_threads
 
 _STAGED_BYTES, _COPYING_THREADS = 16 << 20, 8
 
@@ -23,11 +25,26 @@ def as_tensor(column: NDArray[Any]) -> Tensor:
         return torch.from_numpy(column)
 
 
+def copy_runs(source: NDArray[Any], target: NDArray[Any], runs: ArrayLike) -> None:
+    """Along the first axis of two contiguous arrays. Each run is: from which row, to which, and how many."""
+    in_bytes = np.asarray(runs, np.int64).reshape(-1, 3) * (source.itemsize * math.prod(source.shape[1:]))
+    here, there = (np.frombuffer(own.data, np.uint8) for own in (source, target))
+    _core.copy_runs(here, there, in_bytes, min(core_count(), _COPYING_THREADS))
+
+
 def uploaded(column: NDArray[Any], device: torch.device) -> Tensor:
+    """Through pinned memory, which several threads fill, since one core cannot keep the bus busy."""
     if device.type != "cuda" or column.nbytes <= _STAGED_BYTES:
         return as_tensor(column).to(device)
-    out = torch.empty_like(as_tensor(column), device=device)
-    _fill(out, lambda rows, there: np.copyto(there, column[rows]))
+    out, stream = torch.empty_like(as_tensor(column), device=device), torch.cuda.current_stream(device)
+
+    def copy(rows: slice) -> None:
+        with torch.cuda.stream(stream):
+            staged = torch.empty(out[rows].shape, dtype=out.dtype, device="cpu", pin_memory=True)
+            np.copyto(staged.numpy(), column[rows])
+            out[rows].copy_(staged)
+
+    on_threads(copy, chunks(len(out), max(_STAGED_BYTES // out[0].nbytes, 1)), _COPYING_THREADS)
     return out
 
 
@@ -51,31 +68,16 @@ class Uploads:
             self._streams = _side_stream(device), torch.cuda.current_stream(device)
 
     def stacked(self, column: NDArray[Any], runs: Sequence[range], length: int) -> Tensor:
-        """[runs, length, ...]: these rows of the column, padded with zeros. Returns once they are there."""
+        """[runs, length, ...]: these rows of a contiguous column, padded with zeros. Returns once they are there."""
+        shape, kind = (len(runs), length, *column.shape[1:]), torch.from_numpy(np.empty(0, column.dtype)).dtype
         with torch.cuda.stream(self._streams[0]) if self._streams else nullcontext():
-            kind = torch.from_numpy(np.empty(0, column.dtype)).dtype
-            out = torch.empty(len(runs), length, *column.shape[1:], dtype=kind, device=self._device)
-
-            def fill(share: slice, there: NDArray[Any]) -> None:
-                for rows, own in zip(runs[share], there, strict=True):
-                    own[: len(rows)], own[len(rows) :] = column[rows.start : rows.stop], 0
-
-            _fill(out, fill)
+            staged = torch.empty(shape, dtype=kind, device="cpu", pin_memory=bool(self._streams))
+            places = [(rows.start, lane * length, len(rows)) for lane, rows in enumerate(runs)]
+            copy_runs(column, (there := staged.numpy()).reshape(-1, *shape[2:]), places)
+            for lane, rows in enumerate(runs):
+                if len(rows) < length:
+                    there[lane, len(rows) :] = 0
+            out = staged.to(self._device)
         if self._streams:
             out.record_stream(self._streams[1])
         return out
-
-
-def _fill(out: Tensor, write: Callable[[slice, NDArray[Any]], None]) -> None:
-    """`write` makes some rows in pinned memory. Several threads do so, since one core cannot keep the bus busy."""
-    if not out.is_cuda:
-        return write(slice(None), out.numpy())
-    stream = torch.cuda.current_stream(out.device)
-
-    def copy(rows: slice) -> None:
-        with torch.cuda.stream(stream):
-            staged = torch.empty(out[rows].shape, dtype=out.dtype, device="cpu", pin_memory=True)
-            write(rows, staged.numpy())
-            out[rows].copy_(staged)
-
-    on_threads(copy, chunks(len(out), max(_STAGED_BYTES // out[0].nbytes, 1)), _COPYING_THREADS)
