@@ -13,7 +13,7 @@ from leadline.data.market import Mask
 from leadline.forecast.model import Model
 from leadline.nn.heads import FREE, Steering
 from leadline.runtime.device import card_bytes, matmul_precision
-from leadline.runtime.transfers import Uploads, copy_runs, queue_mark
+from leadline.runtime.transfers import Upload, copy_runs, queue_mark, stacked
 
 Floats = NDArray[np.float32]
 Keep = Callable[[list[range], Tensor, Tensor], None]
@@ -91,23 +91,28 @@ def run_lanes(model: Model, features: Floats, resets: Mask, first: int, keep: Ke
     floats = max([_USUAL_FLOATS, *(network.trunk.floats_per_event for network in model.networks)])
     steps = max(_chunk_events(device) * _USUAL_FLOATS // floats // len(starts), 1)
     steps -= steps % 16 * (steps > 16)  # Triton builds each kernel again for lengths that 16 does not divide
-    whole, uploads = list(map(range, starts, stops)), Uploads(device)
+    whole = list(map(range, starts, stops))
     fused = device.type == "cuda" and sum(map(len, whole)) >= _LEAST_FUSED_EVENTS
     steering = Steering(operands=torch.float32) if fused and all(own.fuses for own in model.networks) else FREE
 
-    def gather(done: int) -> tuple[list[range], list[Tensor]]:
+    def gather(done: int) -> tuple[list[range], Upload]:
         lanes = [own[done : done + steps] for own in whole if done < len(own)]
         length = min(-(-len(lanes[0]) // 16) * 16, steps) if fused else len(lanes[0])
-        return lanes, [uploads.stacked(column, lanes, length) for column in columns]
+        return lanes, stacked(columns, lanes, length, device)
 
     state, firsts = model.initial_state(len(starts)), range(0, len(whole[0]), steps)
+    queued = deque[torch.cuda.Event | None]()
     with matmul_precision(tf32=False), ThreadPoolExecutor(1) as thread:
         ahead = deque(thread.submit(gather, done) for done in firsts[:_CHUNKS_AHEAD])
         for index in range(len(firsts)):
-            lanes, (inputs, reset) = ahead.popleft().result()
+            lanes, upload = ahead.popleft().result()
+            inputs, reset = upload.received()
             ahead.extend(thread.submit(gather, done) for done in firsts[index + _CHUNKS_AHEAD :][:1])
             terms, state = model.term(inputs, reset, tuple(part[: len(lanes)] for part in state), steering)
             keep(lanes, inputs, terms)
+            queued.append(queue_mark(device))
+            if len(queued) > _CHUNKS_AHEAD and (oldest := queued.popleft()):
+                oldest.synchronize()  # or uploads would pile up on the device
 
 
 def _chunk_events(device: torch.device) -> int:

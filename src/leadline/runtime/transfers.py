@@ -59,25 +59,33 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-class Uploads:
-    """Copies to the device that another thread makes, while it works for the thread that made this."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._streams = device, None
-        if device.type == "cuda":
-            self._streams = _side_stream(device), torch.cuda.current_stream(device)
-
-    def stacked(self, column: NDArray[Any], runs: Sequence[range], length: int) -> Tensor:
-        """[runs, length, ...]: these rows of a contiguous column, padded with zeros. Returns once they are there."""
-        shape, kind = (len(runs), length, *column.shape[1:]), torch.from_numpy(np.empty(0, column.dtype)).dtype
-        with torch.cuda.stream(self._streams[0]) if self._streams else nullcontext():
-            staged = torch.empty(shape, dtype=kind, device="cpu", pin_memory=bool(self._streams))
-            places = [(rows.start, lane * length, len(rows)) for lane, rows in enumerate(runs)]
-            copy_runs(column, (there := staged.numpy()).reshape(-1, *shape[2:]), places)
+def stacked(columns: Sequence[NDArray[Any]], runs: Sequence[range], length: int, device: torch.device) -> "Upload":
+    """Of each contiguous column, these rows as [runs, length, ...], padded with zeros. Any thread may call it."""
+    on_gpu, tensors = device.type == "cuda", []
+    places = [(rows.start, lane * length, len(rows)) for lane, rows in enumerate(runs)]
+    with torch.cuda.stream(_side_stream(device)) if on_gpu else nullcontext():
+        for column in columns:
+            kind, row = torch.from_numpy(np.empty(0, column.dtype)).dtype, column.shape[1:]
+            staged = torch.empty(len(runs), length, *row, dtype=kind, device="cpu", pin_memory=on_gpu)
+            copy_runs(column, (there := staged.numpy()).reshape(-1, *row), places)
             for lane, rows in enumerate(runs):
                 if len(rows) < length:
                     there[lane, len(rows) :] = 0
-            out = staged.to(self._device)
-        if self._streams:
-            out.record_stream(self._streams[1])
-        return out
+            tensors.append(staged.to(device, non_blocking=True))
+        return Upload(tensors, queue_mark(device))
+
+
+class Upload:
+    """Tensors that may still be on their way to the device."""
+
+    def __init__(self, tensors: list[Tensor], arrived: torch.cuda.Event | None) -> None:
+        self._tensors, self._arrived = tensors, arrived
+
+    def received(self) -> list[Tensor]:
+        """Work that this thread queues from now on waits for them."""
+        if self._arrived:
+            stream = torch.cuda.current_stream(self._tensors[0].device)
+            stream.wait_event(self._arrived)
+            for own in self._tensors:
+                own.record_stream(stream)
+        return self._tensors
