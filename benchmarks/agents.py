@@ -54,6 +54,7 @@ def leadline_rates(arena, device, profile):
     for name, settings in cases.items():
         if on_gpu:
             torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+        left_over = torch.cuda.memory_allocated() if on_gpu else 0  # the work space of earlier cases' streams
         learner, planned = learner_of(arena, device, settings)
         env, lanes, acting = learner.env, settings["agent.lanes"], name.startswith("acting")
 
@@ -64,8 +65,12 @@ def leadline_rates(arena, device, profile):
         run = capture(act if acting else learner, learner.state().values())
         seconds = seconds_a_step(run, wait)
         assert learner.optimizer.skipped == 0
-        steps, updates = lanes * (32 if "PPO" in name else 1), 0 if acting else learner.updates_a_round
-        memory = f"{torch.cuda.max_memory_allocated() / 1e6:7,.0f} MB of {planned / 1e6:,.0f} planned" if on_gpu else ""
+        steps, updates = (
+            lanes * (learner.config.ppo.rollout if "PPO" in name else 1),
+            0 if acting else learner.updates_a_round,
+        )
+        peak = torch.cuda.max_memory_allocated() - left_over if on_gpu else 0
+        memory = f"{peak / 1e6:7,.0f} MB of {planned / 1e6:,.0f} planned" if on_gpu else ""
         rates = f"{steps / seconds / 1e6:8.3f} M steps/s {updates / seconds:7,.0f} updates/s"
         print(f"{name:22} {lanes:6,} lanes {rates} {memory}", flush=True)
         if name == "DQN, 1 update a step":

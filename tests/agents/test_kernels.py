@@ -46,6 +46,28 @@ def test_draws_follow_the_priorities_and_never_land_on_an_empty_place():
     assert places == replay.priorities.nonzero().max()
 
 
+@pytest.mark.parametrize("count", [4, 21])
+def test_choice_by_weight_stays_within_range(count):
+    torch.manual_seed(0)
+    weights, waits = torch.randn(37, 3, count), torch.empty(37, 3, count).exponential_()
+    weights[:, 1, -1], waits[0, 0, 2], weights[-1] = -torch.inf, 0, torch.nan
+    found = kernels.choice(*there(weights, waits)).cpu()
+    assert torch.equal(found[:-1], (weights - waits.clamp(min=1e-20).log()).argmax(-1)[:-1])
+    assert 0 <= found[-1].min() <= found[-1].max() < count
+
+
+def test_exploring_is_even_and_leaves_the_scripts_their_lanes():
+    torch.manual_seed(0)
+    best, scripted, ranks = torch.full((8000, 2), 9), torch.tensor([[7, -1]] * 8000), torch.arange(8000) / 8000
+    given = best, torch.tensor([4, 3]), torch.tensor(0.3), scripted, ranks, torch.tensor(0.25)
+    actions = kernels.explored(*there(*given)).cpu()
+    assert (actions[:2000, 0] == 7).all()
+    for own, count in (actions[2000:, 0], 4), (actions[:, 1], 3):
+        shares = own.bincount() / len(own)
+        assert not shares[count:9].any()
+        torch.testing.assert_close(shares[:count], torch.full((count,), 0.3 / count), rtol=0, atol=0.015)
+
+
 @pytest.mark.parametrize("steps", [1, 3])
 def test_window_of_steps(steps):
     torch.manual_seed(0)

@@ -38,7 +38,8 @@ class Dqn(Learner[QNetwork]):
         self.window = NStep(observation, branches, config.dqn.n_step, config.agent.discount)
         self.replay = Replay(observation, branches, config.capacity, config.dqn.priority)
         self._ranks, self._batch = torch.arange(lanes, device=device)[:, None] / lanes, config.batch(device.type)
-        self._schedules = self._tabulate().to(device)
+        self._schedules, self._counts = self._tabulate().to(device), torch.tensor(self.env.branches, device=device)
+        self._thousandths = -(-torch.arange(1, 1001, device=device) * self.last_round // 1000)  # each one's first round
         self._choosing, self._stepping, self._aside, self._judging = (SideBranch(device) for _ in range(4))
         for part in self.parts.values():
             part.attach(self)
@@ -71,7 +72,7 @@ class Dqn(Learner[QNetwork]):
         return replay | {"target": self._target_weights, "window": self.window.rows, "growing": self.window.growing}
 
     def _round(self) -> Sequence[Tensor]:
-        thousandth = (self.rounds[None] * 1000 // self.last_round).clamp_(max=1000)
+        thousandth = torch.searchsorted(self._thousandths, self.rounds[None], right=True)
         torch.index_select(self._schedules, 0, thousandth, out=self.bus.span(self.knobs)[None])
         with torch.no_grad():
             for part in self.parts.values():
@@ -95,11 +96,16 @@ class Dqn(Learner[QNetwork]):
             support = network.returns.support[:, None].expand_as(outputs)
             scores = scores.lerp(support.gather(-1, draw(outputs)[..., None])[..., 0], epsilon)
         actions = network.pick(scores, features, observation, exploring=True)
+        scripted, share = self.env.scripted_actions(), self.bus["scripted_share"]
         if self.config.dqn.explore == "epsilon":
+            if actions.is_cuda and scripted is not None:
+                from leadline.agents import kernels
+
+                return kernels.explored(actions, self._counts, epsilon, scripted, self._ranks, share)
             anything = draw(network.absent.expand(len(actions), -1, -1))
             actions = torch.where(torch.rand(actions.shape, device=actions.device) < epsilon, anything, actions)
-        if (scripted := self.env.scripted_actions()) is not None:
-            actions = torch.where((self._ranks < self.bus["scripted_share"]) & (scripted >= 0), scripted, actions)
+        if scripted is not None:
+            actions = torch.where((self._ranks < share) & (scripted >= 0), scripted, actions)
         return actions
 
     def _step(self, actions: Tensor) -> tuple[Tensor, Tensor]:

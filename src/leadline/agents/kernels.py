@@ -43,6 +43,49 @@ def drawn(square: Tensor, draws: Tensor, importance: Tensor) -> tuple[Tensor, Te
 
 
 @triton.jit
+def choice_kernel(
+    log_weights: tl.tensor, waits: tl.tensor, choices: tl.tensor, rows: int, count: int,
+    COUNT: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, choice = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COUNT)[None, :]
+    at, inside = row[:, None] * count + choice, (row[:, None] < rows) & (choice < count)
+    scores = tl.load(log_weights + at, inside, -float("inf")) - tl.log(
+        tl.maximum(tl.load(waits + at, inside, 1.0), 1e-20)
+    )
+    tl.store(choices + row, tl.minimum(tl.argmax(scores, 1), count - 1), row < rows)  # within range even after NaN
+
+
+def choice(log_weights: Tensor, waits: Tensor) -> Tensor:
+    """As `draw`, given its exponential numbers."""
+    choices, count = waits.new_empty(waits.shape[:-1], dtype=torch.int64), waits.shape[-1]
+    sizes = choices.numel(), count, triton.next_power_of_2(count), 64
+    choice_kernel[(triton.cdiv(choices.numel(), 64),)](log_weights.contiguous(), waits.contiguous(), choices, *sizes)
+    return choices
+
+
+@triton.jit
+def explore_kernel(
+    best: tl.tensor, draws: tl.tensor, counts: tl.tensor, epsilon: tl.tensor, scripted: tl.tensor, ranks: tl.tensor,
+    share: tl.tensor, actions: tl.tensor, size: int, branches: int, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside, count = at < size, tl.load(counts + at % branches)
+    anything = tl.minimum((tl.load(draws + size + at, inside, 0.0) * count).to(tl.int64), count - 1)
+    own = tl.where(tl.load(draws + at, inside, 1.0) < tl.load(epsilon), anything, tl.load(best + at, inside, 0))
+    script = tl.load(scripted + at, inside, -1)
+    follows = (tl.load(ranks + at // branches, inside, 1.0) < tl.load(share)) & (script >= 0)
+    tl.store(actions + at, tl.where(follows, script, own), inside)
+
+
+def explored(best: Tensor, counts: Tensor, epsilon: Tensor, scripted: Tensor, ranks: Tensor, share: Tensor) -> Tensor:
+    """As the end of `Dqn._choose`, with other random numbers. `counts` holds each branch's number of choices."""
+    actions, draws = best.new_empty(best.shape), torch.rand(2, *best.shape, device=best.device)
+    tensors = best.contiguous(), draws, counts, epsilon, scripted.contiguous(), ranks, share, actions
+    explore_kernel[(triton.cdiv(best.numel(), 256),)](*tensors, best.numel(), len(counts), 256)
+    return actions
+
+
+@triton.jit
 def _log_softmax(logits: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """Of each row of a tile. Beyond a row's end the chances are 0."""
     own = tl.load(logits, inside, -1e30)

@@ -40,4 +40,9 @@ class Network(Policy, ABC):
 
 def draw(log_weights: Tensor) -> Tensor:
     """An index along the last axis, in proportion to its weight. Unlike `multinomial`, it never waits for the host."""
-    return (log_weights - torch.empty_like(log_weights).exponential_().clamp(min=1e-20).log()).argmax(-1)
+    waits = torch.empty_like(log_weights).exponential_()
+    if waits.is_cuda:
+        from leadline.agents import kernels
+
+        return kernels.choice(log_weights, waits)
+    return (log_weights - waits.clamp(min=1e-20).log()).argmax(-1)

@@ -100,7 +100,8 @@ class Ppo(Learner[ActorCritic]):
             shuffled = torch.rand(len(rewards), device=rewards.device).argsort(stable=True)
             for lanes in shuffled.chunk(self._config.minibatches):
                 measured = self._update(Rollout(*(own[lanes] for own in rollout)), tuple(own[lanes] for own in first))
-        return *measured, rewards.mean()
+        *losses, ratio = measured
+        return *losses, ((ratio - 1).abs() > self._config.clip).float().mean(), rewards.mean()
 
     @torch.no_grad()
     def _roll_out(self) -> tuple[Rollout, Tensor]:
@@ -110,19 +111,20 @@ class Ppo(Learner[ActorCritic]):
             observation = self.env.observation.clone()
             chances, value, state = self.network(observation[:, None], reset[:, None], state)
             step = self.env.step(actions := draw(chances[:, 0]))
-            outcome = step.reward, step.terminal.clone(), step.terminal + step.truncated, step.observation.clone()
-            rows.append((observation, reset, actions, chances[:, 0], value[:, 0], *outcome, *state))
-            reset = outcome[2] > 0
-        observations, resets, actions, chances, values, rewards, terminal, ended, *after = (
+            terminal, reset = step.terminal.clone(), torch.logical_or(step.terminal, step.truncated)
+            outcome = step.reward, terminal, reset, step.observation.clone()
+            rows.append((observation, actions, chances[:, 0], value[:, 0], *outcome, *state))
+        observations, actions, chances, values, rewards, terminal, ended, *after = (
             torch.stack(own, 1) for own in zip(*rows, strict=True)
         )
+        resets = torch.cat([self._ended[:, None], ended[:, :-1]], 1)
         # A minibatch at a time, which is known to fit.
         pieces = zip(*(own.flatten(0, 1).chunk(self._config.minibatches) for own in after), strict=True)
         later = torch.cat([self.network(seen[:, None], None, tuple(held))[1] for seen, *held in pieces]).view_as(values)
         taken = chances.gather(-1, actions[..., None]).sum((2, 3))
         for old, new in zip((*self._carried, self._ended), (*state, reset), strict=True):
             old.copy_(new)
-        gains = advantages(rewards, values, later, terminal, ended, self._discount, self._config.trace)
+        gains = advantages(rewards, values, later, terminal, ended.float(), self._discount, self._config.trace)
         scaled = (gains - gains.mean()) / (gains.std() + 1e-8)
         return Rollout(observations, resets, actions, taken, scaled, gains + values), rewards
 
@@ -135,4 +137,4 @@ class Ppo(Learner[ActorCritic]):
         entropy = -(chances.exp() * chances).sum((2, 3)).mean()
         loss = own.value_weight * value_loss - gain.mean() - own.entropy * entropy
         self.optimizer.minimize(loss)
-        return loss.detach(), value_loss.detach(), entropy.detach(), ((ratio - 1).abs() > own.clip).float().mean()
+        return loss.detach(), value_loss.detach(), entropy.detach(), ratio.detach()

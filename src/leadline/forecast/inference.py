@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ _CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits 
 _CARD_BYTES_A_CHUNK, _FREE_BYTES_A_CHUNK, _MOST_CHUNKS_IN_ONE = 4 << 30, 1 << 30, 16
 _USUAL_FLOATS = 4096  # an event; a network that needs more gets shorter chunks
 _MOST_LANES = {"cpu": 1, "cuda": 128}
+_LEAD_SHARE = 2
 _CHUNKS_AHEAD = 2  # threads copy while the device works
 _LEAST_FUSED_EVENTS = 1 << 22  # fewer are over before the kernels would be compiled
 
@@ -95,19 +97,22 @@ def run_lanes(model: Model, features: Floats, resets: Mask, first: int, keep: Ke
     fused = device.type == "cuda" and sum(map(len, whole)) >= _LEAST_FUSED_EVENTS
     steering = Steering(operands=torch.float32) if fused and all(own.fuses for own in model.networks) else FREE
 
-    def gather(done: int) -> tuple[list[range], Upload]:
-        lanes = [own[done : done + steps] for own in whole if done < len(own)]
+    def gather(span: slice) -> tuple[list[range], Upload]:
+        lanes = [own[span] for own in whole if span.start < len(own)]
         length = min(-(-len(lanes[0]) // 16) * 16, steps) if fused else len(lanes[0])
         return lanes, stacked(columns, lanes, length, device)
 
-    state, firsts = model.initial_state(len(starts)), range(0, len(whole[0]), steps)
+    # The device waits for the first chunk, so that is a short one.
+    lead = steps // _LEAD_SHARE // 32 * 32 if fused else 0
+    cuts = sorted({0, *range(lead, len(whole[0]), steps), len(whole[0])})
+    state, spans = model.initial_state(len(starts)), [slice(*own) for own in pairwise(cuts)]
     queued = deque[torch.cuda.Event | None]()
     with matmul_precision(tf32=False), ThreadPoolExecutor(1) as thread:
-        ahead = deque(thread.submit(gather, done) for done in firsts[:_CHUNKS_AHEAD])
-        for index in range(len(firsts)):
+        ahead = deque(thread.submit(gather, span) for span in spans[:_CHUNKS_AHEAD])
+        for index in range(len(spans)):
             lanes, upload = ahead.popleft().result()
             inputs, reset = upload.received()
-            ahead.extend(thread.submit(gather, done) for done in firsts[index + _CHUNKS_AHEAD :][:1])
+            ahead.extend(thread.submit(gather, span) for span in spans[index + _CHUNKS_AHEAD :][:1])
             terms, state = model.term(inputs, reset, tuple(part[: len(lanes)] for part in state), steering)
             keep(lanes, inputs, terms)
             queued.append(queue_mark(device))
