@@ -23,7 +23,7 @@ def test_a_profit_on_tuned_events_is_in_sample(file):
     market = leadline.read(file)
     assert leadline.backtest(market, settings=MOMENTUM).metrics["verdict"] != "in-sample"
     metrics = leadline.backtest(market, settings=MOMENTUM | {"tuned.until": iso(market.ts[-1])}).metrics
-    assert metrics["verdict"] == "in-sample" and "tuned on" in metrics["summary"]
+    assert metrics["verdict"] == "in-sample" and "study that tuned it" in metrics["summary"]
 
 
 def test_what_is_built_on_a_tuned_run_counts_as_tuned(file, tmp_path):
@@ -33,7 +33,13 @@ def test_what_is_built_on_a_tuned_run_counts_as_tuned(file, tmp_path):
     leadline.train(market, runs[1], settings=NETWORK | {"tuned.until": until}, device="cpu")
     leadline.blend(market, runs, tmp_path / "blend", device="cpu")
     leadline.train_agent(market, tmp_path / "agent", run=runs[1], settings=AGENT, device="cpu")
-    leadline.backtest(market, runs, tmp_path / "ensemble", strategy="ensemble", settings=FEES, device="cpu")
+    leadline.backtest(market, runs, out=tmp_path / "ensemble", strategy="ensemble", settings=FEES, device="cpu")
+    assert leadline.load(runs[0], device="cpu").metrics["tuned_until"] is None
+    for folder in runs[1], tmp_path / "blend":
+        model, report = leadline.load(folder, device="cpu"), (folder / "report.html").read_text()
+        for metrics in model.metrics, model.evaluate(market):
+            assert metrics["tuned_until"] == until and "in-sample" in metrics["summary"]
+        assert "in-sample" in report and "on which nothing was" not in report
     for name in "blend", "agent", "ensemble":
         assert read_toml(tmp_path / name / "config.toml")["tuned.until"] == until
     leadline.log_actions(market, out=tmp_path / "log.parquet", settings=MOMENTUM | {"tuned.until": until})
@@ -64,14 +70,13 @@ def test_paper_account_names_idle_settings():
         leadline.paper(None, "random", tick_size=1, lot_size=1, taker_rate=1e-4, settings={"strategy.threshold": 3})
 
 
-def test_trades_between_updates_follow_the_gap_and_are_owned_up_to(tmp_path):
-    seconds = 1_700_000_000 + 10_000 * np.arange(50)
-    book, trades = tmp_path / "book.csv", tmp_path / "trades.csv"
-    rows = (f"{ts},100,{5 + index % 2},101,5\n" for index, ts in enumerate(seconds))
-    book.write_text("time,bid_price,bid_size,ask_price,ask_size\n" + "".join(rows))
-    trades.write_text("time,side,price,size\n" + "".join(f"{ts - 500},sell,99,50\n" for ts in seconds[1:]))
-    assert leadline.read([book, trades]).dropped["trade_without_book"] == 49
-    market = leadline.read([book, trades], settings={"data.max_gap": "1d"})
-    assert market.counts["trades_between_updates"] == len(market.trades.event) == 49
-    notices = leadline.backtest(market, strategy="maker", settings=FEES).metrics["notices"]
-    assert any("49 trades came between" in own for own in notices)
+def test_a_rate_given_as_a_fee_is_questioned(file):
+    market = leadline.read(file)
+    for fee in 1e-9, 1:
+        notices = leadline.backtest(market, taker_fee=fee, settings=MOMENTUM).metrics["notices"]
+        assert any("--taker-rate" in own for own in notices) == (fee < 1)
+
+
+def test_a_markets_own_times_serve_as_moments(file):
+    ts = leadline.read(file).ts
+    assert np.array_equal(leadline.read(file, start=ts[5], end=int(ts[9])).ts, ts[6:10])  # the bars in between

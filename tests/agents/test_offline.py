@@ -102,7 +102,7 @@ def test_agents_log_holds_its_own_actions(tmp_path):
     agent = leadline.train_agent(
         market, steps=2, device="cpu", settings={"dqn.capacity": 2000, "backtest.sample": "1s"}
     )
-    leadline.log_actions(market, agent, tmp_path / "log.parquet", device="cpu")
+    leadline.log_actions(market, agent, out=tmp_path / "log.parquet", device="cpu")
     codes = read_log(tmp_path / "log.parquet", market, 3000)
     agent._config = agent._config.model_copy(
         update={"backtest": agent._config.backtest.model_copy(update={"include_seen": True})}

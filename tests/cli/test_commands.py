@@ -115,6 +115,8 @@ def test_other_mistakes(cli, demo, tmp_path):
     assert "no run here" in cli("evaluate", tmp_path, data)[2]
     assert "was fixed when" in cli("evaluate", run, data, "--set", "model.width=8")[2]
     assert ".parquet" in cli("predict", run, data, "-o", data)[2]
+    (taken := tmp_path / "taken.parquet").write_text("mine")
+    assert "--force" in cli("predict", run, data, "-o", taken)[2] and taken.read_text() == "mine"
     assert ".html" in cli("report", run, "-o", run / "model.safetensors")[2]
     assert "from 0 to 1" in cli("demo", "-o", tmp_path, "--edge", 3)[2]
 

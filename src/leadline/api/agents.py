@@ -64,8 +64,8 @@ def train_agent(
 def log_actions(
     market: Market,
     run: Models = None,
-    out: PathLike | None = None,
     *,
+    out: PathLike | None = None,
     strategy: str | None = None,
     orders: Any = None,
     positions: Any = None,

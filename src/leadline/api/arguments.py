@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from leadline.forecast.forecaster import Forecaster
 
 PathLike = str | os.PathLike[str]
-Moment = str | datetime.date
+Moment = str | datetime.date | int
 Models: TypeAlias = "Forecaster | Agent | PathLike | Sequence[Forecaster | PathLike] | None"
 
 

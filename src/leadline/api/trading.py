@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 def backtest(
     market: Market,
     run: Models = None,
-    out: PathLike | None = None,
     *,
+    out: PathLike | None = None,
     strategy: str | None = None,
     orders: object = None,
     positions: object = None,
@@ -62,7 +62,7 @@ def backtest(
 
 
 def paper(
-    run: Models,
+    run: Models = None,
     strategy: str | None = None,
     *,
     tick_size: float | None = None,

@@ -40,7 +40,7 @@ def demo(
     model = train_forecaster(market, chosen, choose_device(device), folder, resume=False, force=force)
     write_dbn(market, out / _DEMO_FILE)
     print_run(model.metrics, folder.report)
-    result = backtest(market, model, traded.path, device=device, force=force, settings={"costs": _DEMO_COSTS})
+    result = backtest(market, model, out=traded.path, device=device, force=force, settings={"costs": _DEMO_COSTS})
     print_backtest(result.metrics, traded.report)
     print(f"Synthetic data, to try the other commands on: {out / _DEMO_FILE}")
 
@@ -101,8 +101,10 @@ def predict(
 
     from leadline.runtime.files import replacing, require_absent
 
-    if out.suffix.lower() not in (".parquet", ".pq") or out.resolve() in [file.resolve() for file in files]:
-        raise LeadlineError(f"{out}: forecasts are written as Parquet. Give a new name that ends in .parquet.")
+    if out.suffix.lower() not in (".parquet", ".pq"):
+        raise LeadlineError(f"{out}: forecasts are written as Parquet. Give a name that ends in .parquet.")
+    if out.resolve() in [file.resolve() for file in files]:
+        raise LeadlineError(f"{out} is one of the files to read. Write the forecasts to another.")
     require_absent(out, force=force)
     model, market = _load_and_read(run, files, device, given)
     table = model.predict(market)

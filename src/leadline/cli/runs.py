@@ -93,6 +93,9 @@ def blend(
         RunFolder(path) for path in paths if RunFolder(path).config.is_file() and RunFolder(path).manifest.is_file()
     ]
     files = [path for path in paths if path not in [run.path for run in runs]]
+    given = {
+        name: own for name, own in given.items() if name.startswith(settings.READING) or not settings.is_shared(name)
+    }
     if fixed := [name for name in given if not name.startswith(settings.READING)]:
         raise LeadlineError(f"A blend takes {fixed[0]} from its runs. Leave it out.")
     if missing := [path for path in files if not path.exists() and not set("*?[") & set(str(path))]:

@@ -4,12 +4,14 @@ import datetime
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from leadline.data.clock import Hours, moment_ns, time_zone
+from leadline.data.clock import LEAST_COUNT, Hours, moment_ns, time_zone
+from leadline.data.market import iso
 from leadline.runtime.settings import (
     READING,
     SECTIONS,
@@ -27,6 +29,8 @@ USUAL_LATENCY = "1ms"  # of scores and of orders
 
 
 def _as_iso(value: Any) -> Any:
+    if isinstance(value, Integral) and LEAST_COUNT["ns"] <= int(value) < 2**63:  # as in `market.ts`
+        return iso(int(value))
     return value.isoformat() if isinstance(value, datetime.date) else value
 
 

@@ -1,10 +1,11 @@
 """Converting opened files into a stored market: survey, choose, decode in parallel, and form events in order."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,6 +58,10 @@ def convert(
                 raise LeadlineError(str(error)) from error
 
 
+def _whole(surveys: Mapping[Reader, Mapping[Any, Extent]]) -> Extent:
+    return sum((extent for days in surveys.values() for extent in days.values()), Extent())
+
+
 class _Conversion:
     def __init__(
         self, readers: Sequence[Reader], choice: Choice, config: DataConfig, folder: Path, size_decimals: int
@@ -98,6 +103,7 @@ class _Conversion:
                 f"{tally.counts['records']:,} rows share only {tally.counts['updates']:,} times, and each time is one "
                 "event. If a finer time is in another column, name it with columns.time."
             )
+        tally.warnings += self._missing_trades()
         if not writer.events:
             raise self._nothing_left()
         instrument = replace(grid.instrument(self._choice.symbol), publisher=self._choice.publisher)
@@ -108,6 +114,21 @@ class _Conversion:
         delays = [reader.delays for reader in self._choice.books if reader.delays is not None]
         tally.feed_delay_ns = median_ns(reduce(np.add, delays)) if delays else None
         writer.finish(instrument, sources, tally)
+
+    def _missing_trades(self) -> list[str]:
+        """Separate trades that begin late or end early, by far more than they usually pause."""
+        book, traded = _whole(self._choice.books), _whole(self._choice.trades)
+        first, last = max(book.first_ts, self._period.start_ns), min(book.last_ts, self._period.end_ns)
+        if not traded.records or last <= first:
+            return []
+        covered = max(min(last, traded.last_ts) - max(first, traded.first_ts), 0)
+        pause = (traded.last_ts - traded.first_ts) / traded.records
+        if covered and last - first - covered < max((last - first) / 10, 20 * pause):
+            return []
+        return [
+            f"The trades run from {iso(traded.first_ts)} to {iso(traded.last_ts)}, and the book from {iso(first)} to "
+            f"{iso(last)}. Elsewhere the book has no trades. Check that the files are whole, and in one time zone."
+        ]
 
     def _within_dates(self, pieces: list[Piece]) -> list[Piece]:
         """Leave out files that cannot matter. A book built from changes needs those before the start as well."""
@@ -145,11 +166,10 @@ class _Conversion:
         problem = "no bar is usable" if self._kind == "bars" else "no update leaves a two-sided, uncrossed book"
         advice = ""
         if dropped["outside_dates"] or dropped["outside_hours"]:
-            extents = [extent for days in self._choice.books.values() for extent in days.values()]
-            first, last = min(own.first_ts for own in extents), max(own.last_ts for own in extents)
+            whole = _whole(self._choice.books)
             problem, advice = (
                 "no event lies within the chosen dates and hours",
-                f" The data runs from {iso(first)} to {iso(last)}.",
+                f" The data runs from {iso(whole.first_ts)} to {iso(whole.last_ts)}.",
             )
         elif dropped["awaiting_snapshot"]:
             problem, advice = (

@@ -25,6 +25,7 @@ from leadline.forecast.model import Model
 from leadline.forecast.networks import input_set
 from leadline.forecast.results import blank_facts, by_output, final_scores, save_run
 from leadline.forecast.stored import Stored, make_manifest, read_run, tuning_of
+from leadline.forecast.verdict import with_tuning
 from leadline.runtime import settings
 from leadline.runtime.device import float32, seeded
 from leadline.runtime.errors import LeadlineError
@@ -98,7 +99,7 @@ def blend_runs(
     earlier = [own for member in members for own in member.trained_on["earlier"]]
     trained_on = first.trained_on | {"earlier": earlier}
     metrics = final_scores(model.to(device), market, data, trained_on, config.score.latency, fit_factors=False)
-    metrics |= blank_facts() | {"model": "blend"}
+    metrics = with_tuning(metrics, config.tuned) | blank_facts() | {"model": "blend"}
     metrics["degraded"] = [key for key in keys if all(key in member.metrics["degraded"] for member in members)]
     metrics["members"] = [
         {"run": str(run.path), "model": member.metrics["model"], "weights": by_output(own.numpy(), keys)}

@@ -7,7 +7,8 @@ from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.run_folder import RunFolder, reading
 
 FORMAT_VERSION = 1
-_SHOWN = "model", "symbol", "synthetic", "parameters", "horizons", "latency", "median_seconds", "degraded", "validation"
+_SHOWN = "model", "symbol", "synthetic", "parameters", "horizons", "latency", "median_seconds", "degraded"
+_CAUTIONS = "validation", "tuned_until"
 _RESULTS = "result", "result_late"
 _SCORES = "auc", "auc_interval", "auc_late", "log_loss"
 
@@ -25,7 +26,7 @@ def compare_runs(folders: Sequence[RunFolder]) -> dict[str, Any]:
             raise LeadlineError(f"{folder.path} is named twice.")
         with reading(folder.metrics):
             tests.append((manifest["data"]["events_sha256"], metrics["parts"]))
-            runs[str(folder.path)] = {key: metrics[key] for key in (*_SHOWN, *_SCORES)} | {
+            runs[str(folder.path)] = {key: metrics[key] for key in (*_SHOWN, *_CAUTIONS, *_SCORES)} | {
                 **{name: {key: row[name] for key, row in metrics["comparison"].items()} for name in _RESULTS},
                 "auc_gain": {key: row["auc_gain"].get("logistic") for key, row in metrics["comparison"].items()},
                 "baselines": {name: {key: own[key] for key in _SCORES} for name, own in metrics["baselines"].items()},
@@ -40,6 +41,8 @@ def compare_runs(folders: Sequence[RunFolder]) -> dict[str, Any]:
         warn("These runs differ in their data or its split, so compare each with its own baselines only.")
     for name in [name for name, run in runs.items() if run["validation"]["seen"]]:
         warn(f"{name} started from a run that was trained on some of its validation part, so that score is too high.")
+    for name in [name for name, run in runs.items() if run["tuned_until"]]:
+        warn(f"{name} has settings that were tuned on some of its test part, so its test scores are too high.")
     seconds = {key: own or 0 for run in reversed(runs.values()) for key, own in run["median_seconds"].items()}
     horizons = sorted(
         dict.fromkeys(str(own) for run in runs.values() for own in run["horizons"]), key=seconds.__getitem__

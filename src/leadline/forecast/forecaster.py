@@ -23,6 +23,7 @@ from leadline.forecast.scores import score
 from leadline.forecast.seen import leave_out_seen, past_notice
 from leadline.forecast.stored import read_run
 from leadline.forecast.suitability import require_kind, tick_for
+from leadline.forecast.verdict import with_tuning
 from leadline.runtime.device import float32
 from leadline.runtime.errors import warn
 from leadline.runtime.run_folder import RunFolder
@@ -85,7 +86,7 @@ class Forecaster:
         first = seen.stop if seen.start == 0 else 0
         logits = run_logits(self._model, features, market.resets(), first)
         scores = score(logits, market, first, seen, self._config.score.latency)
-        return scores | {"seen_events": seen.stop - seen.start}
+        return with_tuning(scores, self._config.tuned) | {"seen_events": seen.stop - seen.start}
 
     def stream(self, *, tick_size: float | None = None, lot_size: float | None = None) -> Stream:
         """A live forecaster on the CPU, which gives `predict`'s probabilities one update at a time.

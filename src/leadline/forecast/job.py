@@ -10,7 +10,6 @@ from torch import Tensor
 
 from leadline.data.market import Market, require_market
 from leadline.data.reading import as_read
-from leadline.data.splits import tuned_notice
 from leadline.forecast import seen
 from leadline.forecast.config import ControllerConfig, ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
@@ -23,10 +22,11 @@ from leadline.forecast.results import blank_facts, describe_training, final_scor
 from leadline.forecast.stored import Stored, checked_manifest, make_manifest, read_run
 from leadline.forecast.suitability import require_kind, tick_for
 from leadline.forecast.trainer import Trainer
+from leadline.forecast.verdict import with_tuning
 from leadline.runtime import settings
 from leadline.runtime.console import note
 from leadline.runtime.device import float32, matmul_precision, seeded
-from leadline.runtime.errors import LeadlineError, warn
+from leadline.runtime.errors import LeadlineError
 from leadline.runtime.resuming import has_progress, note_fresh_start, resumed_config
 from leadline.runtime.run_folder import RunFolder, load_tensors, reading
 from leadline.runtime.signal_log import require_tensorboard
@@ -75,8 +75,6 @@ def train_forecaster(
     if resumed and resumed.metrics.exists():
         note(f"{resumed.path} is already finished.")
         return load_forecaster(resumed, device, {})
-    if notice := tuned_notice(config.tuned, market.ts[data.split.test.start]):
-        warn(notice)
     plan, checkpoint = None, None
     if resumed:
         checkpoint = load_tensors(resumed.checkpoint)
@@ -106,7 +104,12 @@ def train_forecaster(
         model.to(device)
         facts, signals = _train(model, data, plan, config, folder, checkpoint, parent) if plan else ({}, {})
         metrics = final_scores(model, market, data, trained_on, config.score.latency, fit_factors=True)
-        metrics |= blank_facts() | {"model": config.model.name, "init": config.train.init} | facts
+        metrics = (
+            with_tuning(metrics, config.tuned)
+            | blank_facts()
+            | {"model": config.model.name, "init": config.train.init}
+            | facts
+        )
         if folder:
             save_run(folder, model, signals, metrics)
     return Forecaster(model, config, trained_on, metrics)

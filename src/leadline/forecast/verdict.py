@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from leadline.data.clock import moment_ns
+from leadline.data.config import TunedConfig
+from leadline.data.splits import tuned_notice
 from leadline.forecast.blocks import Estimate
+from leadline.runtime.errors import warn
 
 BETTER, SAME, WORSE, UNKNOWN = "better", "no clear difference", "worse", "too little data"
 
@@ -59,3 +63,14 @@ def late_caveat(comparison: Mapping[str, Mapping[str, Any]], latency: str) -> st
 
 def _listed(keys: list[str]) -> str:
     return f"horizon {keys[0]}" if len(keys) == 1 else f"horizons {', '.join(keys[:-1])} and {keys[-1]}"
+
+
+def with_tuning(metrics: Mapping[str, Any], tuned: TunedConfig) -> dict[str, Any]:
+    """Scores that include events from before the end of the settings' study say so."""
+    if not (notice := tuned_notice(tuned, moment_ns(metrics["start"]))):
+        return {**metrics, "tuned_until": None}
+    warn(notice)
+    caveat = (
+        " These scores are in-sample: they include events from before the end of the study that tuned the settings."
+    )
+    return {**metrics, "tuned_until": tuned.until, "summary": metrics["summary"] + caveat}

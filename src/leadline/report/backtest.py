@@ -38,7 +38,8 @@ def backtest_report(metrics: Table, drawn: Table) -> str:
 
 def cost_line(metrics: Table) -> str:
     costs = metrics["costs"]
-    rates = {kind: f" + {percent(rate)}" if (rate := costs[f"{kind}_rate"]) else "" for kind in ("maker", "taker")}
+    shares = {kind: costs[f"{kind}_rate"] for kind in ("maker", "taker")}
+    rates = {kind: f" {'+' if own > 0 else '-'} {percent(abs(own))}" if own else "" for kind, own in shares.items()}
     fees = ", ".join(f"{kind} fee {costs[f'{kind}_fee']:g}{rate}" for kind, rate in rates.items())
     frictions = f"latency {costs['latency']}, {costs['queue']} queue"
     if metrics["kind"] == "bars":

@@ -143,7 +143,8 @@ def _first_job(subject: Subject, space: Space, walk: Walk) -> tuple[Job, Result]
 def _best_settings(subject: Subject, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """With what `validate` must know of the search. An earlier study's trials and events still count."""
     earlier, chosen = subject.config.tuned, subject.changed(metrics["best"]["settings"]).with_latency().chosen
-    return {name: own for name, own in chosen.items() if not name.startswith(("tune.", "split.test"))} | {
+    left_out = "tune.", "split.test", "data.end", "data.max_events"  # the settings are for later events too
+    return {name: own for name, own in chosen.items() if not name.startswith(left_out)} | {
         "tuned.until": max(filter(None, (earlier.until, metrics["final_test"]["start"])), key=moment_ns),
         "tuned.trials": metrics["trials"] + (earlier.trials or 0),
         "tuned.correlation": diluted(metrics["trial_correlation"], metrics["trials"], earlier.trials or 0),

@@ -18,7 +18,9 @@ def note_fresh_start(folder: RunFolder) -> None:
 
 def note_stop(checkpointed_update: int) -> None:
     if checkpointed_update:
-        note(f"Stopped. Repeat the command with --resume to go on from update {checkpointed_update:,}.")
+        note(
+            f"Stopped. Repeat the command with --resume, and no --force, to go on from update {checkpointed_update:,}."
+        )
 
 
 def has_progress(folder: RunFolder) -> bool:

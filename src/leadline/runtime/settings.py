@@ -45,6 +45,10 @@ class _Shared(str):
     """A name among tuned settings. Those serve several commands, and each takes its own sections."""
 
 
+def is_shared(name: str) -> bool:
+    return isinstance(name, _Shared)
+
+
 def duration_ns(text: str) -> int:
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(\w+)\s*", text)
     if not match or match[2] not in _UNIT_NS:
@@ -128,7 +132,7 @@ def merge(file: str | os.PathLike[str] | None, *layers: Mapping[str, Any] | None
         )
     merged: dict[str, Any] = {}
     for layer in {} if file is None else read_toml(Path(file)), *(_flatten(own or {}) for own in layers):
-        is_tuned = any(name == "tuned.until" and not isinstance(name, _Shared) for name in layer)
+        is_tuned = any(name == "tuned.until" and not is_shared(name) for name in layer)
         merged |= {_Shared(name) if is_tuned else name: value for name, value in layer.items() if value is not None}
     return merged
 
@@ -139,7 +143,7 @@ def build(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
     sections: dict[str, dict[str, Any]] = {}
     for layer in layers:
         for name, value in layer.items():
-            if isinstance(name, _Shared) and name.split(".")[0] in SECTIONS - set(kind.model_fields):
+            if is_shared(name) and name.split(".")[0] in SECTIONS - set(kind.model_fields):
                 continue
             if name not in known:
                 raise LeadlineError(f"Unknown setting {name!r}. {_suggestion(name, list(known))}")

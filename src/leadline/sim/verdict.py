@@ -25,8 +25,9 @@ def judge(metrics: Mapping[str, Any], *, tuned_here: bool) -> dict[str, str]:
         if metrics["gross_pnl"] > 0:
             text += f", though it makes {money(metrics['gross_pnl'])} before fees"
     elif metrics["seen_events_traded"] or tuned_here:
-        seen = "the model learned from" if metrics["seen_events_traded"] else "its settings were tuned on"
-        verdict, text = "in-sample", f"makes {money(net)} after costs, but on data that {seen}"
+        learned = metrics["seen_events_traded"]
+        seen = "that the model learned from" if learned else "from before the end of the study that tuned it"
+        verdict, text = "in-sample", f"makes {money(net)} after costs, but on data {seen}"
     elif interval is None or trips < LEAST_ROUND_TRIPS:
         verdict, text = (
             "too little data",

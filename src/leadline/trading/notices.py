@@ -16,6 +16,8 @@ from leadline.sim.trial import Played, Trial, largest_position
 from leadline.trading.choices import NO_FEES, Model, has_fees
 from leadline.trading.player import Player
 
+_LEAST_USUAL_FEE = 1e-7  # as a share of the value. Index futures pay about fifty times that.
+
 
 def of_runs(market: Market, models: Sequence[Model]) -> list[str]:
     notices = [past_notice(own._trained_on, market, seen_events(own._trained_on, market)) for own in models]
@@ -50,10 +52,17 @@ def of_data(market: Market, played: Played) -> list[str]:
             "This data shows the book only at trades or at intervals. Orders meet stale quotes, and a trade may fill "
             "an order that came after it, so these fills cannot be trusted. Use MBP-1 or deeper data."
         ]
-    if played.metrics["volume"]["maker"] and (late := market.counts.get("trades_between_updates")):
+    if (
+        played.metrics["volume"]["maker"]
+        and len(market.trades.event)
+        and (late := market.counts.get("trades_between_updates"))
+    ):
+        after = np.unique(market.trades.event[:: -(-len(market.trades.event) // 100_000)])
+        wait = duration(float(np.quantile(market.ts[after] - market.ts[np.maximum(after - 1, 0)], 0.9)) / 1e9)
         return [
-            f"{late:,} trades came between two updates of the book, and count as of the later one. Such a trade may "
-            "fill an order that arrived after it. To rule that out, add the time between updates to --latency."
+            f"In this data {late:,} trades came between two updates of the book, and count as of the later one. Such "
+            "a trade may fill an order that arrived after it. To limit that, add the time between such updates to "
+            f"--latency: nine in ten are within {wait}."
         ]
     return []
 
@@ -74,10 +83,17 @@ def of_costs(trial: Trial, played: Played, swept: list[str]) -> list[str]:
         notices.append(NO_FEES)
     else:
         notices += [
-            f"Some fills are a {kind}'s, and that fee was left at zero. Give --{kind}-fee."
+            f"Some fills are a {kind}'s, and that fee was left at zero. Give --{kind}-fee or --{kind}-rate."
             for kind in LIQUIDITY
             if played.metrics["volume"][kind] and not {f"{kind}_fee", f"{kind}_rate"} & costs.model_fields_set
         ]
+    value = abs(trial.setup.contract.prices(market.mid_half_ticks(slice(1)))[0]) * trial.setup.contract.multiplier
+    notices += [
+        f"A {kind} fee of {fee:g} is next to nothing on a contract worth {money(value)}. If it is a share of the "
+        f"value, give it as --{kind}-rate."
+        for kind in LIQUIDITY
+        if 0 < abs(fee := getattr(costs, f"{kind}_fee")) < _LEAST_USUAL_FEE * value
+    ]
     if market.kind == "book" and duration_ns(costs.latency) < (delay := market.feed_delay_ns or 0):
         notices.append(
             f"The latency, {costs.latency}, is under the feed's own delay of {duration(delay / 1e9)}, so orders meet "

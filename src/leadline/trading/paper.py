@@ -16,6 +16,7 @@ from leadline.runtime.errors import LeadlineError, warn
 from leadline.sim.accounts import STATE_TYPES, Accounts, Cpu, Stretch, Team
 from leadline.sim.codes import ACCOUNT, CANCEL_SENT, FILL, JOURNAL_ROW, NEVER, REASONS, TYPES, Records
 from leadline.sim.config import BacktestConfig
+from leadline.sim.contract import require_linear
 from leadline.sim.terms import Setup, fees_paid, fill_fees, net_pnl, require_no_overflow
 from leadline.sim.trial import fills_table
 from leadline.trading.gate import Event, Gate
@@ -74,6 +75,7 @@ class Paper:
         self._units = np.repeat([sizes["tick_size"], sizes["lot_size"]] * 2, LEVELS)
         if contract.kind == "bars":
             self._units = np.array([sizes["tick_size"]] * 4 + [sizes["lot_size"]])
+        self._linear = config.costs.linear
         self._warned: set[str] = set()
         self._warm = False  # the streams go on from a warm-up, so the first event must not reset them
         self._identity = {
@@ -135,6 +137,8 @@ class Paper:
     def replay(self, market: Market) -> Step:
         """Step through a market's events, and end a segment at each of its breaks. Its last segment stays open."""
         require_market(market)
+        if not self._linear:
+            require_linear(market.symbol, market.venue)
         steps, tick, lot, trades = [], market.tick_size, market.lot_size, market.trades
         lapses = dict(zip(market.lapses.event.tolist(), market.lapses.ts.tolist(), strict=True))
         starts, breaks = np.searchsorted(trades.event, np.arange(len(market) + 1)), market.resets()
