@@ -57,9 +57,8 @@ def print_market(summary: Mapping[str, Any]) -> None:
 
 def print_scores(metrics: Mapping[str, Any]) -> None:
     print(f"\n{metrics['summary']}\n")
-    print(
-        f"{metrics['symbol']}: {metrics['events']:,} {'' if metrics['tuned_until'] else 'unseen '}events, {_span(metrics)}"
-    )
+    unseen = "" if metrics["tuned_until"] else "unseen "
+    print(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {_span(metrics)}")
     rows: list[tuple[str, ...]] = [
         ("horizon", "forecast", "AUC", "95% interval", f"{metrics['latency']} late", "log loss", "calib. error")
     ]

@@ -13,7 +13,7 @@ from leadline.data.config import DataConfig
 from leadline.data.delays import median_ns
 from leadline.data.events import book_events
 from leadline.data.grid import Grid
-from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, Kind, Source, iso
+from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, Kind, Source, iso
 from leadline.data.period import Period
 from leadline.data.readers import bars, databento, diffs, lobster_feed, trades
 from leadline.data.readers.choice import Choice, choose
@@ -123,7 +123,8 @@ class _Conversion:
             return []
         covered = max(min(last, traded.last_ts) - max(first, traded.first_ts), 0)
         pause = (traded.last_ts - traded.first_ts) / traded.records
-        if covered and last - first - covered < max((last - first) / 10, 20 * pause):
+        overlaps = traded.first_ts <= last and traded.last_ts >= first
+        if overlaps and last - first - covered < max((last - first) / 10, 20 * pause, 60 * NANO):
             return []
         return [
             f"The trades run from {iso(traded.first_ts)} to {iso(traded.last_ts)}, and the book from {iso(first)} to "
