@@ -24,7 +24,6 @@ _CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits 
 _CARD_BYTES_A_CHUNK, _FREE_BYTES_A_CHUNK, _MOST_CHUNKS_IN_ONE = 4 << 30, 1 << 30, 16
 _USUAL_FLOATS = 4096  # an event; a network that needs more gets shorter chunks
 _MOST_LANES = {"cpu": 1, "cuda": 128}
-_LEAD_SHARE = 2
 _CHUNKS_AHEAD = 2  # threads copy while the device works
 _LEAST_FUSED_EVENTS = 1 << 22  # fewer are over before the kernels would be compiled
 
@@ -102,8 +101,8 @@ def run_lanes(model: Model, features: Floats, resets: Mask, first: int, keep: Ke
         length = min(-(-len(lanes[0]) // 16) * 16, steps) if fused else len(lanes[0])
         return lanes, stacked(columns, lanes, length, device)
 
-    # The device waits for the first chunk, so that is a short one.
-    lead = steps // _LEAD_SHARE // 32 * 32 if fused else 0
+    # The device waits for the first chunk, so that is half as long.
+    lead = steps // 64 * 32 if fused else 0
     cuts = sorted({0, *range(lead, len(whole[0]), steps), len(whole[0])})
     state, spans = model.initial_state(len(starts)), [slice(*own) for own in pairwise(cuts)]
     queued = deque[torch.cuda.Event | None]()
