@@ -155,10 +155,11 @@ class _Conversion:
         gap_ns = duration_ns(self._config.max_gap) if self._config.max_gap else None
         if self._kind == "bars":
             return bars.bar_events(rows, self._period, gap_ns, self._tally)
-        updates = _BOOK_FEEDS[self._first.feed](rows, self._first, self._tally)
+        gap_ns = gap_ns or BOOK_GAP_NS
+        updates = _BOOK_FEEDS[self._first.feed](rows, self._first, gap_ns, self._tally)
         if self._choice.trades:
             prints = self._rows(pieces_in_order(self._choice.trades), stack)
-            updates = trades.joined(updates, prints, gap_ns or BOOK_GAP_NS, self._tally)
+            updates = trades.joined(updates, prints, gap_ns, self._tally)
         return book_events(updates, self._period, gap_ns, self._tally)
 
     def _nothing_left(self) -> LeadlineError:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import BOOK_GAP_NS, LEVELS, MISSING, Ints, Lapses, Mask, Trades
+from leadline.data.market import LEVELS, MISSING, Ints, Lapses, Mask, Trades
 from leadline.data.period import Period
 from leadline.data.store import Events
 from leadline.data.tally import Tally
@@ -34,9 +34,9 @@ class Updates:
     book_precedes_trade: bool = False
 
 
-def book_events(batches: Iterable[Updates], period: Period, gap_ns: int | None, tally: Tally) -> Iterator[Events]:
+def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, tally: Tally) -> Iterator[Events]:
     """How the updates are cut into batches never changes the result."""
-    former = _Former(period, gap_ns or BOOK_GAP_NS, tally)
+    former = _Former(period, gap_ns, tally)
     for updates in batches:
         yield from former.events(updates)
         if updates.ts[-1] >= period.end_ns:

@@ -124,6 +124,11 @@ def test_long_gap_breaks_a_segment(read):
     assert read(records, settings={"data.max_gap": "2h"}).segment_starts.tolist() == [0]
 
 
+def test_trade_stays_before_a_gap_of_the_chosen_length(read):
+    market = read([bid(0, 5), trade(1, 2, flags=0), bid(60 * NANO, 3)], settings={"data.max_gap": "10s"})
+    assert (market.segment_starts.tolist(), market.trades.event.tolist()) == ([0, 2], [1])
+
+
 def test_time_never_falls(read):
     market = read([bid(50, 1), bid(40, 2), bid(60, 3)])
     assert (market.ts - T0).tolist() == [50, 50, 60]

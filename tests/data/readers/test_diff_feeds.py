@@ -129,6 +129,18 @@ def test_binance_trades_join_the_next_message_once_and_files_continue_each_other
         read(lines[1:])
 
 
+@pytest.mark.parametrize(
+    "after",
+    [[change(3, 30, 35, 3, True), binance_line(4, "snapshot", 40, **BOOK)], [change(60_000, 16, 20, 3, True)]],
+    ids=["lost messages", "silence"],
+)
+def test_binance_trade_never_crosses_a_break(read, after):
+    before = [binance_line(0, "snapshot", 10, **BOOK), change(1, 10, 15, 2, True)]
+    market = read([*before, binance_line(2, "trade", asks=[(100, 1)]), *after], settings={"data.max_gap": "10s"})
+    assert market.segment_starts.tolist() == [0, 2]
+    assert (len(market.trades.event), market.dropped["trade_without_book"]) == (0, 1)
+
+
 def test_binance_without_receive_times_and_cut_or_corrupt(read):
     lines = [change(1, 5, 10, 2, False), binance_line(2, "snapshot", 10, **BOOK), change(9, 11, 12, 3, False)]
     assert ((read([line.partition(" ")[2] for line in lines]).ts - T0) // 10**6).tolist() == [-4, 4]

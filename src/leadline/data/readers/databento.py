@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from leadline.data.events import Updates
-from leadline.data.market import BOOK_GAP_NS, LEVELS, MISSING, NANO, Ints, Mask, Trades
+from leadline.data.market import LEVELS, MISSING, NANO, Ints, Mask, Trades
 from leadline.data.readers.reader import Reader, SizeOverflowError
 from leadline.data.readers.rows import Rows, any_in_update, following, preceding, update_of_row, whole_updates
 from leadline.data.tally import Tally
@@ -22,10 +22,10 @@ _TRADE, _FILL, _CLEAR = b"TFR"
 _SNAPSHOT_PAUSE_NS = 10 * NANO  # records further apart belong to two snapshots
 
 
-def updates(chunks: Iterable[Rows], reader: Reader, tally: Tally) -> Iterator[Updates]:
+def updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, tally: Tally) -> Iterator[Updates]:
     """One book goes on from file to file: an hourly MBO file starts where the one before it stopped."""
     orders = _core.OrderBook()
-    for rows in whole_updates(with_wipes(chunks), _mark, tally):
+    for rows in whole_updates(with_wipes(chunks), lambda rows: _mark(rows, gap_ns), tally):
         ends = rows["ends"]
         if "levels" in rows:
             levels = rows["levels"] if ends.all() else rows["levels"].compress(ends, axis=0)
@@ -71,7 +71,7 @@ def replay(orders: _core.OrderBook, rows: Rows, emit: Mask, where: str) -> Ints:
     return levels
 
 
-def _mark(rows: Rows) -> Rows:
+def _mark(rows: Rows, gap_ns: int) -> Rows:
     """Find where updates end, and which clears are breaks."""
     action, ts, last = rows["action"], rows["ts"], rows["flags"] & F_LAST != 0
     snapshot, wait = rows["flags"] & F_SNAPSHOT != 0, following(ts, -1) - ts
@@ -82,5 +82,5 @@ def _mark(rows: Rows) -> Rows:
     ends = np.where((action == _TRADE) | (action == _FILL), last & ~goes_on, ends)
     cleared = (action == _CLEAR) & ~snapshot_next
     # Nothing reaches across a break, or on into the next snapshot.
-    ends |= following(rows["roll"] | cleared, False) | (wait > np.where(snapshot, _SNAPSHOT_PAUSE_NS, BOOK_GAP_NS))
+    ends |= following(rows["roll"] | cleared, False) | (wait > np.where(snapshot, _SNAPSHOT_PAUSE_NS, gap_ns))
     return {"ends": ends | rows["alone"], "cleared": cleared}

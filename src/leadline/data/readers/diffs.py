@@ -27,7 +27,7 @@ from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 
 
-def updates(chunks: Iterable[Rows], reader: Reader, tally: Tally) -> Iterator[Updates]:
+def updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, tally: Tally) -> Iterator[Updates]:
     book = _core.LevelBook()
     ready = in_sync(chunks, tally) if isinstance(reader, StreamReader) else _from_first_snapshot(chunks, tally)
     for rows in whole_updates(ready, _mark, tally):
@@ -38,9 +38,13 @@ def updates(chunks: Iterable[Rows], reader: Reader, tally: Tally) -> Iterator[Up
         except ValueError as error:
             raise LeadlineError(f"{reader.name}: {error}, which is the limit.") from error
         tally.counts["stale_levels_evicted"] = book.evicted
+        ts, breaks = rows["ts"][ends], any_in_update(rows["broken"], ends)
         trades = Trades(update_of_row(ends), rows["price"], rows["size"], rows["side"]).where(traded)
-        tally.count("trades_between_updates", rows["ts"][traded] < rows["ts"][ends][trades.event])
-        yield Updates(rows["ts"][ends], levels, any_in_update(rows["broken"], ends), trades)
+        waits = ts[trades.event] - rows["ts"][traded]
+        lost = breaks[trades.event] | (waits > gap_ns)
+        tally.drop("trade_without_book", lost)
+        tally.count("trades_between_updates", (waits > 0) & ~lost)
+        yield Updates(ts, levels, breaks, trades.where(~lost))
 
 
 def _mark(rows: Rows) -> Rows:

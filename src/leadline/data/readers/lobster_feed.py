@@ -15,7 +15,7 @@ PRICE_DECIMALS = 5  # prices are dollars times 10,000, so this many more make un
 _RESUME = 10**PRICE_DECIMALS  # a halt message's price: -1 halts, 0 reopens quoting, 1 resumes trading
 
 
-def updates(chunks: Iterable[Rows], reader: Reader, tally: Tally) -> Iterator[Updates]:
+def updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, tally: Tally) -> Iterator[Updates]:
     was_halted = False
     for rows in whole_updates(chunks, lambda rows: {"ends": following(rows["ts"], -1) != rows["ts"]}, tally):
         ends, kind = rows["ends"], rows["type"]
