@@ -53,7 +53,7 @@ def test_choice_by_weight_stays_within_range(count):
     weights[:, 1, -1], waits[0, 0, 2], weights[-1] = -torch.inf, 0, torch.nan
     found = kernels.choice(*there(weights, waits)).cpu()
     assert torch.equal(found[:-1], (weights - waits.clamp(min=1e-20).log()).argmax(-1)[:-1])
-    assert 0 <= found[-1].min() <= found[-1].max() < count
+    assert not found[-1].any()
 
 
 def test_exploring_is_even_and_leaves_the_scripts_their_lanes():

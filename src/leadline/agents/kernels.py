@@ -52,7 +52,8 @@ def choice_kernel(
     scores = tl.load(log_weights + at, inside, -float("inf")) - tl.log(
         tl.maximum(tl.load(waits + at, inside, 1.0), 1e-20)
     )
-    tl.store(choices + row, tl.minimum(tl.argmax(scores, 1), count - 1), row < rows)  # within range even after NaN
+    scores = tl.where(scores == scores, scores, -float("inf"))  # with a NaN, threads would disagree on the greatest
+    tl.store(choices + row, tl.argmax(scores, 1), row < rows)
 
 
 def choice(log_weights: Tensor, waits: Tensor) -> Tensor:
