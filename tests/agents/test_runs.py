@@ -16,6 +16,7 @@ import leadline
 from leadline import LeadlineError
 from leadline.agents import trainer
 from leadline.data.synthetic import synthetic_market, write_dbn
+from leadline.trading.choices import configure
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 
@@ -219,6 +220,14 @@ def test_idle_settings_and_missing_fees_are_told_before_training(cli, file, tmp_
     err = cli("agent", "train", file, "-o", tmp_path, "--steps", 10, "--set", "ppo.policy=lstm", *FLAGS)[2]
     before, after = err.split("Training", 1)
     assert "ppo.policy" in before and "Fees are zero" in before and "Fees are zero" not in after
+
+
+@pytest.mark.parametrize("fees", [{}, {"costs.taker_fee": 0}], ids=["forgotten", "on purpose"])
+def test_loaded_agent_passes_on_which_fees_were_given(tmp_path, fees):
+    settings = TINY | fees | {"costs.maker_fee": 1}
+    trained = leadline.train_agent(synthetic_market(6000), tmp_path, steps=8, device="cpu", settings=settings)
+    for agent in trained, leadline.load(tmp_path, device="cpu"):
+        assert ("costs.taker_fee" in configure([agent], {}).costs.fees_not_given) == (not fees)
 
 
 def test_unhealthy_run_is_warned_of_in_plain_words_and_drawn(tmp_path):

@@ -224,6 +224,15 @@ def test_zero_fees_an_unknown_multiplier_and_a_latency_under_the_feeds_delay_get
     assert not leadline.backtest(market, positions=[1, 1], taker_fee=1, multiplier=1, latency="5ms").metrics["notices"]
 
 
+@pytest.mark.parametrize("taker_fee", [None, 0], ids=["forgotten", "on purpose"])
+def test_stored_settings_keep_a_forgotten_fee_apart_from_a_zero(tmp_path, taker_fee):
+    market = bids_market([100, 100])
+    first = backtest(market, positions=[1, 1], out=tmp_path, maker_fee=1, taker_fee=taker_fee)
+    again = backtest(market, positions=[1, 1], config=tmp_path / "config.toml")
+    for result in first, again:
+        assert any("left at zero" in own for own in result.metrics["notices"]) == (taker_fee is None)
+
+
 def test_run_passes_on_its_latency_and_its_multiplier(file):
     known = leadline.read(file, settings={"data.multiplier": 5})
     model = leadline.train(known, model="logistic", horizons=[30], device="cpu", settings={"score.latency": "7ms"})

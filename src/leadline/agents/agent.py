@@ -28,6 +28,7 @@ from leadline.runtime.errors import LeadlineError
 from leadline.runtime.run_folder import RunFolder, load_tensors, reading, restore
 from leadline.sim.accounts import Engine, Team
 from leadline.sim.codes import Records
+from leadline.sim.config import FEES
 from leadline.sim.contract import Contract
 from leadline.sim.replay import Outcome, Tape, replay
 from leadline.sim.terms import Setup, require_no_overflow
@@ -113,7 +114,9 @@ class Agent(Player):
     def _costs(self) -> dict[str, Any]:
         own = settings.as_mapping(self._config.trading)
         usual = settings.as_mapping(AgentConfig().trading)
-        return {name: value for name, value in own.items() if value != usual[name] and name != "costs.multiplier"}
+        fees = {f"costs.{name}" for name in FEES} - self._config.costs.fees_not_given
+        del own["costs.multiplier"]
+        return {name: value for name, value in own.items() if value != usual[name] or name in fees}
 
     def _setup(self, contract: Contract) -> Setup:
         if contract.kind != self._observer.kind:

@@ -126,7 +126,7 @@ def train_agent(
 def _begin(folder: RunFolder, arena: Arena, forecaster: RunFolder | None, *, resume: bool, force: bool) -> None:
     folder.require_free(resume=resume and not has_progress(folder), force=force, kind=KIND)
     copies = {folder.forecaster / own.name: own.read_bytes() for own in forecaster.essentials} if forecaster else {}
-    toml = settings.as_toml(arena.config, without=["cache"])
+    toml = settings.as_toml(arena.config, without=["cache", *arena.config.costs.fees_not_given])
     folder.start(make_manifest(arena.observer, arena.trained_on), toml, copies)
 
 

@@ -184,7 +184,9 @@ def as_mapping(config: Section) -> dict[str, Any]:
 
 
 def as_toml(config: Section, without: Iterable[str] = ()) -> str:
-    return toml_text({name: value for name, value in as_mapping(config).items() if name.split(".")[0] not in without})
+    """`without` names sections, or settings as `section.key`."""
+    values, left_out = as_mapping(config), set(without)
+    return toml_text({name: value for name, value in values.items() if not {name, name.split(".")[0]} & left_out})
 
 
 def toml_text(values: Mapping[str, Any]) -> str:

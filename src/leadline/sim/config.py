@@ -63,6 +63,11 @@ class CostConfig(Section):
     slippage: float = Field(default=0.0, ge=0, le=10**6, multiple_of=0.5)
     linear: bool = False
 
+    @property
+    def fees_not_given(self) -> set[str]:
+        """Stored settings leave these out, so that a fee of zero on purpose stays apart from a forgotten one."""
+        return {f"costs.{name}" for name in FEES if name not in self.model_fields_set}
+
 
 class StrategyConfig(Section):
     name: Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"] | None = None

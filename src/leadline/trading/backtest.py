@@ -76,7 +76,8 @@ def run_backtest(market: Market, request: Request, folder: RunFolder | None, *, 
     result, config = trade(market, request)
     if folder:
         manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
-        save(result, folder, manifest, as_toml(as_read(config, market), without=["cache"]), force=force)
+        toml = as_toml(as_read(config, market), without=["cache", *config.costs.fees_not_given])
+        save(result, folder, manifest, toml, force=force)
     warn_of(result._metrics["notices"])
     return result
 

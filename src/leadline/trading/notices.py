@@ -85,7 +85,7 @@ def of_costs(trial: Trial, played: Played, swept: list[str]) -> list[str]:
         notices += [
             f"Some fills are a {kind}'s, and that fee was left at zero. Give --{kind}-fee or --{kind}-rate."
             for kind in LIQUIDITY
-            if played.metrics["volume"][kind] and not {f"{kind}_fee", f"{kind}_rate"} & costs.model_fields_set
+            if played.metrics["volume"][kind] and {f"costs.{kind}_fee", f"costs.{kind}_rate"} <= costs.fees_not_given
         ]
     value = abs(trial.setup.contract.prices(market.mid_half_ticks(slice(1)))[0]) * trial.setup.contract.multiplier
     notices += [
