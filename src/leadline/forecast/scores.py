@@ -32,28 +32,20 @@ def score(logits: Logits, market: Market, first: int, skipped: slice, latency: s
         uploaded(labeller.labels(events, model.horizons, own), logits.top.device) for own in (0, duration_ns(latency))
     )
     durations = [labeller.median_duration_ns(events, horizon) for horizon in model.horizons]
-    days, moves = _days(market.ts[scored]), {}
+    days, moves, comparison = _days(market.ts[scored]), {}, {}
 
     tables: dict[str, dict[str, dict[str, Any]]] = {name: defaultdict(dict) for name in PREDICTORS}
-    estimates: dict[str, dict[str, Estimate | None]] = defaultdict(dict)
-    late_estimates: dict[str, dict[str, Estimate | None]] = defaultdict(dict)
     for h, key in enumerate(keys):
+        # One set of outcomes at a time, since each is as large as four logits.
         span = labeller.span(events, model.horizons[h])
-        rises, late_rises = (Outcomes(own[:, h], RISE, span) for own in (labels, late_labels))
-        movements, moves[key] = Outcomes(labels[:, h], MOVE, span), len(rises.events)
-        for name in PREDICTORS:
-            rise = logits.of(name, h, RISE)
-            estimates[key][name], row = _output_scores(rise[rises.events], rises)
-            late = auc_estimate(rise[late_rises.events], late_rises.happened, late_rises.block)
-            late_estimates[key][name], row["auc_late"] = late, late.value if late else None
-            row["auc_by_day"] = _by_day(rise[rises.events], rises, days)
-            moved = _output_scores(logits.of(name, h, MOVE)[movements.events], movements)[1]
-            for column, value in (row | {f"move_{column}": value for column, value in moved.items()}).items():
+        moves[key], estimates, rows = _rise_scores(logits, h, Outcomes(labels[:, h], RISE, span), days)
+        late = _late_estimates(logits, h, Outcomes(late_labels[:, h], RISE, span))
+        moved = _move_scores(logits, h, Outcomes(labels[:, h], MOVE, span))
+        comparison[key] = compare(estimates, len(keys)) | {"result_late": compare(late, len(keys))["result"]}
+        for name, own in late.items():
+            for column, value in (rows[name] | {"auc_late": own.value if own else None} | moved[name]).items():
                 tables[name][column][key] = value
 
-    comparison = {key: compare(estimates[key], len(keys)) for key in keys}
-    for key in keys:
-        comparison[key]["result_late"] = compare(late_estimates[key], len(keys))["result"]
     return {
         "format_version": FORMAT_VERSION,
         "symbol": market.symbol,
@@ -71,6 +63,29 @@ def score(logits: Logits, market: Market, first: int, skipped: slice, latency: s
         "baselines": {name: dict(table) for name, table in tables.items()},
         "comparison": comparison,
     }
+
+
+def _rise_scores(
+    logits: Logits, h: int, known: Outcomes, days: dict[str, list[int]]
+) -> tuple[int, dict[str, Estimate | None], dict[str, dict[str, Any]]]:
+    """How many events moved, and each predictor's AUC and columns."""
+    estimates, rows = {}, {}
+    for name in PREDICTORS:
+        rise = logits.of(name, h, RISE)[known.events]
+        estimates[name], rows[name] = _output_scores(rise, known)
+        rows[name]["auc_by_day"] = _by_day(rise, known, days)
+    return len(known.events), estimates, rows
+
+
+def _late_estimates(logits: Logits, h: int, known: Outcomes) -> dict[str, Estimate | None]:
+    return {
+        name: auc_estimate(logits.of(name, h, RISE)[known.events], known.happened, known.block) for name in PREDICTORS
+    }
+
+
+def _move_scores(logits: Logits, h: int, known: Outcomes) -> dict[str, dict[str, Any]]:
+    rows = {name: _output_scores(logits.of(name, h, MOVE)[known.events], known)[1] for name in PREDICTORS}
+    return {name: {f"move_{column}": value for column, value in row.items()} for name, row in rows.items()}
 
 
 def _days(ts: Ints) -> dict[str, list[int]]:
