@@ -18,13 +18,14 @@ from leadline.data.labels import DOWN, FLAT, UNKNOWN, UP, Labels
 from leadline.data.market import Mask
 from leadline.forecast.dataset import Dataset
 from leadline.nn.heads import padded_linear
-from leadline.runtime.cores import on_threads
+from leadline.runtime.cores import chunks, on_threads
 
 RISE, MOVE = 0, 1  # the last axis of the logits
 CLIP = 8.0  # standard deviations
 _MOST_FITTED_EVENTS = 200_000  # evenly spread; more would not move 20 coefficients
 _PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, against the mean loss; validation picks one
 _FITS_AT_ONCE = 5  # each holds about 150 MB
+_ROWS_A_THREAD = 8192
 
 Matrix = NDArray[np.float64]
 
@@ -52,7 +53,7 @@ class Scaler(nn.Module):
         self.fit_rows(data.features, data.split.train, data.feature_set.signs)
 
     def fit_rows(self, features: NDArray[np.float32], part: slice, signs: NDArray[np.float32]) -> None:
-        raw = features[thinned(part, _MOST_FITTED_EVENTS), self.columns].astype(np.float64)
+        raw = _gathered(features[thinned(part, _MOST_FITTED_EVENTS), self.columns])
         # Centring a signed feature would break the mirror.
         centre = np.where(signs[self.columns] < 0, 0, raw.mean(axis=0))
         spread = np.sqrt(np.square(raw - centre).mean(axis=0))
@@ -95,7 +96,7 @@ class LinearPath(nn.Module):
         import sklearn.linear_model  # noqa: F401  # before the limit is set, since it brings a BLAS of its own
 
         rows = [thinned(part, _MOST_FITTED_EVENTS) for part in (data.split.train, data.split.validation)]
-        raw = [torch.from_numpy(data.features[own].astype(np.float64)) for own in rows]
+        raw = [torch.from_numpy(_gathered(data.features[own])) for own in rows]
         flips = data.feature_set.signs[self.scaler.columns] < 0
         self.scaler.fit(data)
         scaled, top = [self.scaler(x).numpy() for x in raw], [self.top(x).numpy()[:, None].copy() for x in raw]
@@ -118,6 +119,13 @@ class LinearPath(nn.Module):
 
 def thinned(part: slice, most: int) -> slice:
     return slice(part.start, part.stop, -((part.start - part.stop) // most))
+
+
+def _gathered(rows: NDArray[np.float32]) -> Matrix:
+    """On threads, since in a large mapped cache each row costs a page fault."""
+    out = np.empty_like(rows, np.float64, subok=False)
+    on_threads(lambda own: np.copyto(out[own], rows[own]), chunks(len(rows), _ROWS_A_THREAD))
+    return out
 
 
 def outcomes(labels: Labels, output: int) -> tuple[Mask, Mask]:
