@@ -9,10 +9,9 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(NATIVE src/leadline/native)
-nanobind_add_module(_core NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/bind_books.cpp ${NATIVE}/bind_data.cpp
-                    ${NATIVE}/bind_feeds.cpp ${NATIVE}/bind_nn.cpp ${NATIVE}/bind_sim.cpp ${NATIVE}/bind_stages.cpp
-                    ${NATIVE}/bind_stream.cpp ${NATIVE}/bind_environment.cpp ${NATIVE}/bind_plasticity.cpp
-                    ${NATIVE}/bind_copies.cpp)
+file(GLOB BINDINGS CONFIGURE_DEPENDS ${NATIVE}/bindings/*.cpp)
+nanobind_add_module(_core NOMINSIZE ${BINDINGS})
+target_include_directories(_core PRIVATE ${NATIVE})
 target_link_libraries(_core PRIVATE Threads::Threads)
 target_include_directories(_core SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 

@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(wildcard src/leadline/native/*.[hc]pp src/leadline/native/*.cu src/leadline/native/sim/*)
+NATIVE := $(shell find src/leadline/native -name "*.[hc]pp" -o -name "*.cu")
 READY := .venv/.ready
 # The tests' tensors are small, so a process a core beats threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rfEs

@@ -18,15 +18,15 @@ import torch
 from table import record
 from train_step import print_profile, seconds_a_step
 
-from leadline.agents.algorithms import make_learner
-from leadline.agents.arena import make_arena
+from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.components.registry import settled
 from leadline.agents.config import AgentConfig
+from leadline.agents.env.factory import make_arena
 from leadline.agents.memory import needed_bytes
 from leadline.data.synthetic import synthetic_market
-from leadline.runtime.capture import capture
+from leadline.runs.settings import changed
 from leadline.runtime.device import choose_device, matmul_precision
-from leadline.runtime.settings import changed
+from leadline.training.capture import capture
 
 EVERYTHING = "iqn,ensemble,cql,curiosity,her,moe,regime-gate,aux,vsn,grn,attention,ssm,adaptive"
 

@@ -24,16 +24,16 @@ from agents import EVERYTHING, learner_of
 from train_step import seconds_a_step
 
 import leadline
-from leadline.agents.algorithms import make_learner
-from leadline.agents.arena import make_arena
+from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.components.registry import settled
 from leadline.agents.config import AgentConfig
+from leadline.agents.env.factory import make_arena
 from leadline.agents.trainer import Trainer
 from leadline.agents.validation import Validation
 from leadline.data.synthetic import synthetic_market
-from leadline.runtime.capture import capture
+from leadline.runs.settings import build
 from leadline.runtime.device import choose_device, matmul_precision, seeded
-from leadline.runtime.settings import build
+from leadline.training.capture import capture
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import planted

@@ -15,12 +15,12 @@ from peer_feed import ask_peer, records
 
 import leadline
 from leadline.data.market import NANO
-from leadline.sim.accounts import Cpu, Team
-from leadline.sim.codes import FILE_ORDER, TYPES
-from leadline.sim.config import BacktestConfig
-from leadline.sim.contract import Contract
-from leadline.sim.replay import Tape, replay
-from leadline.sim.terms import Setup
+from leadline.trading.config import BacktestConfig
+from leadline.trading.contract import Contract
+from leadline.trading.simulator.accounts import Cpu, Team
+from leadline.trading.simulator.params import Setup
+from leadline.trading.simulator.replay import Tape, replay
+from leadline.trading.simulator.structs import FILE_ORDER, TYPES
 
 LATENCY_NS = 1_000_000
 

@@ -17,15 +17,15 @@ import numpy as np
 import torch
 from table import record
 
-from leadline.data.features import traded
 from leadline.data.synthetic import synthetic_market
-from leadline.forecast import seen
+from leadline.features.sets import traded
+from leadline.forecast import provenance as seen
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.live.chains import is_native
 from leadline.forecast.model import Model
-from leadline.forecast.networks import TRUNKS, input_set
+from leadline.forecast.models import TRUNKS, input_set
 from leadline.native import _core
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan

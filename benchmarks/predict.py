@@ -8,8 +8,8 @@ from live import build
 from table import record
 from train_step import print_profile, seconds_a_step
 
-from leadline.data.features import compute_features
 from leadline.data.synthetic import synthetic_market
+from leadline.features.sets import compute_features
 from leadline.runtime.device import choose_device
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -21,7 +21,7 @@ from table import record
 
 from leadline.data.market import DAY_NS
 from leadline.data.synthetic import synthetic_market, write_dbn
-from leadline.runtime.cores import core_count
+from leadline.runtime.threads import core_count
 
 
 def write_day(day, path):

@@ -19,14 +19,14 @@ from table import record
 
 import leadline
 from leadline.data.synthetic import synthetic_market
-from leadline.runtime.cores import core_count
-from leadline.runtime.settings import build
-from leadline.sim.accounts import Cpu, Team
-from leadline.sim.config import BacktestConfig
-from leadline.sim.contract import Contract
-from leadline.sim.replay import Tape, replay
-from leadline.sim.sweep import Grid, parse_axes
-from leadline.sim.terms import Setup
+from leadline.runs.settings import build
+from leadline.runtime.threads import core_count
+from leadline.trading.config import BacktestConfig
+from leadline.trading.contract import Contract
+from leadline.trading.simulator.accounts import Cpu, Team
+from leadline.trading.simulator.params import Setup
+from leadline.trading.simulator.replay import Tape, replay
+from leadline.trading.sweep import Grid, parse_axes
 
 # Equity is ample, so that no account stops early and idles.
 CONFIG = build(BacktestConfig, {"risk.equity": 1e9, "costs.maker_fee": 0.01, "costs.taker_fee": 0.02})
@@ -66,7 +66,7 @@ def on_gpu(tape, setup, accounts):
     import torch
 
     from leadline.runtime.device import choose_device
-    from leadline.sim.gpu import Gpu
+    from leadline.trading.simulator.gpu import Gpu
 
     engine, events = Gpu(choose_device("cuda")), len(tape.market)
     noise = lfilter([0.1], [1, -0.95], np.random.default_rng(0).normal(size=events))  # about 0.3 ticks

@@ -19,14 +19,14 @@ from leadline.data.synthetic import synthetic_market
 from leadline.forecast.config import ControllerConfig, ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.model import Model
-from leadline.forecast.networks import TRUNKS, Network, input_set
+from leadline.forecast.models import TRUNKS, Network, input_set
 from leadline.forecast.plan import Plan, step_bytes_per_event
 from leadline.forecast.step import TrainStep
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan
-from leadline.runtime.capture import capture
 from leadline.runtime.device import choose_device, matmul_precision, seeded
+from leadline.training.capture import capture
 
 CONTROLLERS = ControllerConfig(uncertainty=True, balance=True, smoothness=True, routing=True, route_at=1)
 # Name: (in a graph, precision)

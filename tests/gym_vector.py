@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.agents.vector import Transition
-from leadline.runtime.signals import Bus, Slot
+from leadline.agents.env.vector import Transition
+from leadline.training.telemetry import Bus, Slot
 
 
 class GymVector:

@@ -13,17 +13,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from leadline.agents import kernels as agents
-from leadline.agents.vector import Transition
+from leadline.agents.env.vector import Transition
 from leadline.forecast import kernels as forecast
 from leadline.forecast.config import ModelConfig
-from leadline.forecast.networks import Network
+from leadline.forecast.models import Network
 from leadline.nn.cfc import kernels as cfc
 from leadline.nn.fused.norm import normed
 from leadline.nn.heads import Steering
 from leadline.nn.scan import kernels as scan
-from leadline.runtime import fused_adamw
 from leadline.runtime.device import matmul_precision
-from leadline.runtime.optimizer import AdamW, Group
+from leadline.training import fused_adamw
+from leadline.training.optimizer import AdamW, Group
 
 
 @contextmanager

@@ -17,9 +17,9 @@ import zstandard
 from scipy.signal import lfilter
 
 from leadline.data import cache
+from leadline.data.io.inputs import Input
 from leadline.data.market import NANO, Lapses, Trades
 from leadline.data.readers import dbn_records
-from leadline.data.readers.inputs import Input
 
 T0 = 1_709_303_400 * NANO  # 2024-03-01 14:30:00 UTC
 LAST, TOB, SNAPSHOT, BAD_BOOK = 128, 64, 32, 4

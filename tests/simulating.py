@@ -8,13 +8,13 @@ import pyarrow as pa
 
 import leadline
 from leadline.data.market import DAY_NS, LEVELS, NANO, Instrument, Lapses, Market, Trades
-from leadline.runtime.settings import build
-from leadline.sim.accounts import Cpu, Team
-from leadline.sim.codes import FILE_ORDER, NEVER
-from leadline.sim.config import BacktestConfig
-from leadline.sim.contract import Contract
-from leadline.sim.replay import Tape, replay
-from leadline.sim.terms import Setup
+from leadline.runs.settings import build
+from leadline.trading.config import BacktestConfig
+from leadline.trading.contract import Contract
+from leadline.trading.simulator.accounts import Cpu, Team
+from leadline.trading.simulator.params import Setup
+from leadline.trading.simulator.replay import Tape, replay
+from leadline.trading.simulator.structs import FILE_ORDER, NEVER
 
 START, MS = 19_800 * DAY_NS, 1_000_000
 BUY, SELL = 1, -1

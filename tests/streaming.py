@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from made_up import shaken
 
-from leadline.data.features import traded
-from leadline.forecast import seen
+from leadline.features.sets import traded
+from leadline.forecast import provenance as seen
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.forecaster import Forecaster

@@ -2,13 +2,13 @@
 
 import torch
 
-from leadline.agents.algorithms import make_learner
-from leadline.agents.arena import make_arena
+from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.config import AgentConfig
-from leadline.agents.vector import Transition
+from leadline.agents.env.factory import make_arena
+from leadline.agents.env.vector import Transition
 from leadline.data.synthetic import synthetic_market
+from leadline.runs.settings import build
 from leadline.runtime.device import seeded
-from leadline.runtime.settings import build
 
 EVERYTHING = "iqn,ensemble,cql,curiosity,her,moe,regime-gate,aux,vsn,grn,attention,ssm,adaptive"
 SMALL = {"agent.lanes": 8, "agent.width": 16, "agent.steps": 40, "dqn.batch": 16, "dqn.capacity": 100, "ppo.rollout": 4}

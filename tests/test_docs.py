@@ -18,9 +18,9 @@ from researching import write_bars
 import leadline
 from leadline.data.market import DAY_NS
 from leadline.data.synthetic import synthetic_market, write_dbn
-from leadline.research.subject import Subject
-from leadline.runtime.kernels import recipes
-from leadline.runtime.settings import merge
+from leadline.native import cuda_kernels as recipes
+from leadline.research.experiment import Subject
+from leadline.runs.settings import merge
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
 

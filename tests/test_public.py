@@ -8,8 +8,8 @@ import typer
 
 import leadline
 from leadline.cli import app
-from leadline.research.subject import _CONFIGS
-from leadline.runtime.settings import as_mapping
+from leadline.research.experiment import _CONFIGS
+from leadline.runs.settings import as_mapping
 
 PINNED = Path(__file__).with_name("public.json")
 # What docs/usage.md and the pages that it links offer of each class.

@@ -9,7 +9,7 @@ from researching import AGENT, FEES, MOMENTUM, NETWORK, write_bars
 
 import leadline
 from leadline.data.market import iso
-from leadline.runtime.settings import read_toml, toml_text
+from leadline.runs.settings import read_toml, toml_text
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -10,9 +10,9 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan
 from leadline.forecast.step import TrainStep
-from leadline.runtime.capture import capture
+from leadline.runs.settings import build
 from leadline.runtime.device import matmul_precision, seeded
-from leadline.runtime.settings import build
+from leadline.training.capture import capture
 
 REAL_BOOKS = [
     "databento-csv/SOUN_2025-05-02.mbp-10.csv.gz",

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from leadline.agents.algorithms.ppo import advantages
 from leadline.agents.components.base import Context
 from leadline.agents.config import AgentConfig, DqnConfig
-from leadline.agents.policy import draw
-from leadline.agents.ppo import advantages
-from leadline.agents.q_network import NoisyLinear, QNetwork
+from leadline.agents.env.vector import Transition
+from leadline.agents.networks.policy import draw
+from leadline.agents.networks.q_network import NoisyLinear, QNetwork
+from leadline.agents.networks.value_heads import project
 from leadline.agents.replay import NStep, Replay
-from leadline.agents.returns import project
-from leadline.agents.vector import Transition
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from leadline.agents.components.attention import level_columns
 from leadline.agents.components.aux_heads import regime_of
 from leadline.agents.components.moe import balance_weight
 from leadline.agents.components.vsn import group_of
-from leadline.agents.history import Stacked
-from leadline.data.features import BARS, BOOK
+from leadline.agents.networks.frame_stack import Stacked
 from leadline.data.synthetic import synthetic_market, write_dbn
+from leadline.features.sets import BARS, BOOK
 
 slow = pytest.mark.slow
 
@@ -182,7 +182,7 @@ class Gap(Bandit):
 
 
 def test_cql_and_iql_do_not_chase_a_choice_that_their_data_lacks(monkeypatch):
-    monkeypatch.setattr("leadline.agents.dqn.Dqn._choose", lambda self: self.env.scripted_actions())
+    monkeypatch.setattr("leadline.agents.algorithms.dqn.Dqn._choose", lambda self: self.env.scripted_actions())
     settings = {"dqn.head": "mse", "offline.noise": 0, "components.cql": 0.5}
     assert [choice(trained(Gap, own, 300, settings)) for own in ("none", "cql")] == [[2], [0]]
     assert choice(trained(Gap, "none", 300, settings | {"agent.algo": "iql"})) == [0]
@@ -205,8 +205,8 @@ class Prize(Bandit):
 
 @slow
 def test_ensemble_tries_what_it_has_not_seen_where_a_greedy_agent_settles(monkeypatch):
-    monkeypatch.setattr("leadline.agents.dqn._EXPLORING_SHARE", 1e-9)
-    monkeypatch.setattr("leadline.agents.dqn._FIRST_STEPS", 1)
+    monkeypatch.setattr("leadline.agents.algorithms.dqn._EXPLORING_SHARE", 1e-9)
+    monkeypatch.setattr("leadline.agents.algorithms.dqn._FIRST_STEPS", 1)
     monkeypatch.setattr(Prize, "lanes", 1)
     settings = {"dqn.head": "mse", "dqn.epsilon": 0, "components.optimism": 10}
     plain, doubting = (

@@ -13,15 +13,15 @@ from simulating import NO_RULES, SELL, bids_market, book_market, rough_market, r
 import leadline
 from leadline import LeadlineError
 from leadline.agents.config import RewardConfig
-from leadline.agents.environment import Course, Episodes, TradingEnv
-from leadline.agents.observations import ACCOUNT_INPUTS, Observer
+from leadline.agents.env.observations import ACCOUNT_INPUTS, Observer
+from leadline.agents.env.trading_env import Course, Episodes, TradingEnv
 from leadline.data.synthetic import synthetic_market
-from leadline.runtime.settings import build
-from leadline.sim.accounts import Cpu, Team
-from leadline.sim.config import BacktestConfig
-from leadline.sim.contract import Contract
-from leadline.sim.replay import Tape, replay
-from leadline.sim.terms import Setup, net_pnl
+from leadline.runs.settings import build
+from leadline.trading.config import BacktestConfig
+from leadline.trading.contract import Contract
+from leadline.trading.simulator.accounts import Cpu, Team
+from leadline.trading.simulator.params import Setup, net_pnl
+from leadline.trading.simulator.replay import Tape, replay
 
 SHORT, HOLD, LONG, FLAT = range(4)
 MARKET, IOC, PASSIVE = range(3)

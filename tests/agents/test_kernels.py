@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from leadline.agents.config import DqnConfig
+from leadline.agents.env.vector import Transition
+from leadline.agents.networks.value_heads import FixedAtoms
 from leadline.agents.replay import NStep, Replay
-from leadline.agents.returns import FixedAtoms
-from leadline.agents.vector import Transition
 
 kernels = pytest.importorskip("leadline.agents.kernels")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import leadline
 from leadline.agents.config import AgentConfig
-from leadline.data.splits import split_by_time
-from leadline.runtime.capture import capture
+from leadline.features.splits import split_by_time
+from leadline.runs.settings import build, merge
 from leadline.runtime.device import matmul_precision, seeded
-from leadline.runtime.settings import build, merge
+from leadline.training.capture import capture
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 

@@ -14,12 +14,12 @@ from tasks import Bandit, Task, mean_return, trained
 
 import leadline
 from leadline import LeadlineError
-from leadline.agents.arena import make_arena
+from leadline.agents.action_logs import read_log
+from leadline.agents.algorithms.iql import expectile_losses
 from leadline.agents.config import AgentConfig
-from leadline.agents.offline.iql import expectile_losses
-from leadline.agents.offline.logs import read_log
+from leadline.agents.env.factory import make_arena
 from leadline.data.synthetic import synthetic_market, write_dbn
-from leadline.runtime.settings import build
+from leadline.runs.settings import build
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 SMALL = {"agent.lanes": 32, "agent.width": 32, "offline.decisions": 8000, "agent.validations": 2}

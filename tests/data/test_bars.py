@@ -7,9 +7,9 @@ from made_up import T0, TINY, bars_text, cut, dbn_bytes, random_bars, write
 
 import leadline
 from leadline import LeadlineError
-from leadline.data.features import BARS, compute_features
 from leadline.data.market import NANO
 from leadline.data.synthetic import synthetic_market
+from leadline.features.sets import BARS, compute_features
 
 BAR = 10, 12, 9, 11, 5
 

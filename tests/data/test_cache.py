@@ -10,8 +10,8 @@ from made_up import assert_same_events, dbn_bytes, ticking, write
 import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data import cache, reading, store
-from leadline.data.features import compute_features
 from leadline.data.synthetic import synthetic_market, write_dbn
+from leadline.features.sets import compute_features
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import pytest
 from made_up import csv_text, cut, mirrored, record, with_other_future, write
 
 import leadline
-from leadline.data import features
-from leadline.data.features import BOOK, compute_features
 from leadline.data.synthetic import synthetic_market
+from leadline.features import sets as features
+from leadline.features.sets import BOOK, compute_features
 
 
 @pytest.fixture(scope="module")

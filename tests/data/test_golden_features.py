@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from leadline.data.features import FEATURE_SETS
-from leadline.data.level_inputs import BOOK_AND_LEVELS, compute_inputs
 from leadline.data.market import NANO, Instrument, Market, Trades
+from leadline.features.sets import BOOK_AND_LEVELS, FEATURE_SETS, compute_inputs
 
 EVENTS, KEPT_ROWS = 1500, [0, 1, 7, 300, 1199, 1200, 1499]
 SETS = FEATURE_SETS | {"levels": BOOK_AND_LEVELS}

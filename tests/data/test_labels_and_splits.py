@@ -5,10 +5,10 @@ import pytest
 
 from leadline import LeadlineError
 from leadline.data.config import SplitConfig
-from leadline.data.labels import DOWN, FLAT, UNKNOWN, UP, Labeller
 from leadline.data.market import DAY_NS
-from leadline.data.splits import split_by_time
 from leadline.data.synthetic import synthetic_market
+from leadline.features.labels import DOWN, FLAT, UNKNOWN, UP, Labeller
+from leadline.features.splits import split_by_time
 
 
 def market_of(bids, starts=(0,)):

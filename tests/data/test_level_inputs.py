@@ -2,8 +2,8 @@ import numpy as np
 from made_up import dbn_bytes, mirrored, record, write
 
 import leadline
-from leadline.data.level_inputs import BOOK_AND_LEVELS, compute_inputs
 from leadline.data.synthetic import synthetic_market
+from leadline.features.sets import BOOK_AND_LEVELS, compute_inputs
 
 
 def test_level_inputs_on_worked_numbers(tmp_path):

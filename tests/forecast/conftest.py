@@ -2,8 +2,8 @@ import pytest
 from made_up import TINY
 
 import leadline
-from leadline.data.features import BOOK
 from leadline.data.synthetic import synthetic_market
+from leadline.features.sets import BOOK
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import prepare
 

@@ -7,14 +7,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from training import ALL_CONTROLLERS, assert_replay_equals_eager, make_step
 
-from leadline.data.level_inputs import BOOK_AND_LEVELS
+from leadline.features.sets import BOOK_AND_LEVELS
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.networks import TRUNKS, tlob
+from leadline.forecast.models import TRUNKS, tlob
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan
-from leadline.runtime.capture import capture
+from leadline.training.capture import capture
 
 
 @pytest.fixture(scope="module")

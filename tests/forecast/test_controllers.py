@@ -9,8 +9,8 @@ from made_up import TINY
 from training import make_step
 
 from leadline.forecast.controllers.horizons import Balance, Smoothness, Uncertainty, jitter
-from leadline.runtime.capture import capture
-from leadline.runtime.signals import Bus, Slot
+from leadline.training.capture import capture
+from leadline.training.telemetry import Bus, Slot
 
 CPU = torch.device("cpu")
 

@@ -8,12 +8,12 @@ import torch
 from training import make_step
 
 import leadline
-from leadline.data.features import BOOK
+from leadline.features.sets import BOOK
 from leadline.forecast import inference
+from leadline.forecast.baselines import CLIP, Scaler
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.linear import CLIP, Scaler
-from leadline.forecast.networks import Network
+from leadline.forecast.models import Network
 from leadline.forecast.step import loss_sums
 from leadline.nn import cfc
 from leadline.nn.cfc import reference

@@ -9,7 +9,7 @@ from training import REAL_BOOKS
 
 import leadline
 from leadline.data.synthetic import synthetic_market
-from leadline.forecast.networks import ssm_cfc
+from leadline.forecast.models import ssm_cfc
 from leadline.nn.layers import AttentionPool
 
 SMALL = {"model.width": 32, "model.state": 8, "model.cell": 32, "model.head": 16}

@@ -8,12 +8,12 @@ import pytest
 import torch
 from made_up import cut, shaken
 
-from leadline.data.level_inputs import compute_inputs
+from leadline.features.sets import compute_inputs
 from leadline.forecast import inference
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.logits import run_logits
 from leadline.forecast.model import Model
-from leadline.forecast.networks import tlob
+from leadline.forecast.models import tlob
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan

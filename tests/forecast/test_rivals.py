@@ -15,12 +15,12 @@ from training import make_step
 
 import leadline
 from leadline import LeadlineError
-from leadline.data.level_inputs import BOOK_AND_LEVELS
 from leadline.data.synthetic import synthetic_market, write_dbn
+from leadline.features.sets import BOOK_AND_LEVELS
 from leadline.forecast import results
 from leadline.forecast.blend import simplex_weights
-from leadline.forecast.networks import TRUNKS
-from leadline.runtime.capture import capture
+from leadline.forecast.models import TRUNKS
+from leadline.training.capture import capture
 
 SMALL = TINY | {"model.width": 4, "model.context": 8}
 

@@ -10,8 +10,8 @@ import leadline
 from leadline import LeadlineError
 from leadline.forecast import trainer
 from leadline.forecast.controllers.dead_buckets import DeadBuckets, members
-from leadline.runtime.capture import capture
-from leadline.runtime.signals import Bus, Slot
+from leadline.training.capture import capture
+from leadline.training.telemetry import Bus, Slot
 
 ROUTING = TINY | {"controllers.routing": True}
 

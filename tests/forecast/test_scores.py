@@ -6,7 +6,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import leadline
 from leadline.forecast import logits
-from leadline.forecast.blocks import Estimate, auc, auc_estimate, block_of_event, standard_error
+from leadline.forecast.bootstrap import Estimate, auc, auc_estimate, block_of_event, standard_error
 from leadline.forecast.factors import choose_factors
 from leadline.forecast.verdict import compare, late_caveat, sentence
 

@@ -12,19 +12,19 @@ from training import assert_replay_equals_eager, assert_same_run, interrupt_at, 
 
 import leadline
 from leadline import LeadlineError
-from leadline.data.features import BOOK
 from leadline.data.grid import INFERRED
-from leadline.data.labels import UNKNOWN
 from leadline.data.synthetic import synthetic_market, write_dbn
+from leadline.features.labels import UNKNOWN
+from leadline.features.sets import BOOK
 from leadline.forecast import job, trainer
 from leadline.forecast import plan as planning
+from leadline.forecast.batches import Lanes
 from leadline.forecast.config import ForecastConfig, TrainConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.lanes import Lanes
-from leadline.forecast.networks import Network
+from leadline.forecast.models import Network
 from leadline.forecast.plan import Plan
 from leadline.forecast.step import loss_sums
-from leadline.runtime.capture import capture
+from leadline.training.capture import capture
 
 CONFIG, CPU = ForecastConfig(), torch.device("cpu")
 

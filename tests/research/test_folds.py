@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 from planted import drifting_bars
 
 from leadline.data.config import SplitConfig
-from leadline.data.features import BARS, compute_features
-from leadline.data.labels import UNKNOWN
 from leadline.data.market import NANO, Lapses, iso
 from leadline.data.synthetic import synthetic_market
+from leadline.features.labels import UNKNOWN
+from leadline.features.sets import BARS, compute_features
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import prepare
 from leadline.research.config import ResearchConfig, WalkConfig
-from leadline.research.folds import first_tested, make_folds
+from leadline.research.walk_forward.folds import first_tested, make_folds
+from leadline.runs.settings import build, duration_ns
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.settings import build, duration_ns
 
 MARKET = drifting_bars(4000, 0)[0]
 

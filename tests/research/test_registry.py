@@ -12,8 +12,8 @@ from researching import AGENT, MOMENTUM, read_metrics
 from servers import PASSWORD
 
 import leadline
-from leadline.runtime.bundle import unpack
-from leadline.runtime.run_folder import RunFolder
+from leadline.runs.archive import unpack
+from leadline.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
 

@@ -1,11 +1,11 @@
 import optuna
 import pytest
 
-from leadline.research.samplers import CmaEs, Swarm
-from leadline.research.space import distributions, make_space, starting_point
-from leadline.research.subject import Subject
+from leadline.research.experiment import Subject
+from leadline.research.tuning.samplers import CmaEs, Swarm
+from leadline.research.tuning.space import distributions, make_space, starting_point
+from leadline.runs.settings import merge
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.settings import merge
 
 PLANE = distributions({name: {"low": -2.048, "high": 2.048, "log": False} for name in "xy"})
 

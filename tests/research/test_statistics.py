@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from planted import drifting_bars
 
-from leadline.research.regimes import by_regime
 from leadline.research.statistics import (
     block_sums,
     deflated_sharpe,
@@ -14,7 +13,8 @@ from leadline.research.statistics import (
     mean_correlation,
     overfitting,
 )
-from leadline.research.verdict import judge
+from leadline.research.walk_forward.regimes import by_regime
+from leadline.research.walk_forward.verdict import judge
 
 
 def test_deflated_sharpe_reproduces_the_papers_worked_example():

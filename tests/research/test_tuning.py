@@ -11,10 +11,11 @@ from servers import PASSWORD, free_port, wait_for
 
 import leadline
 from leadline.data.market import iso
-from leadline.research import jobs, subject
+from leadline.research import experiment as subject
+from leadline.research import jobs
 from leadline.research.database import Database
-from leadline.research.study import open_store
-from leadline.runtime.settings import SECTIONS
+from leadline.research.tuning.study import open_store
+from leadline.runs.settings import SECTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
 

@@ -9,8 +9,8 @@ from researching import AGENT, MOMENTUM, NETWORK, flags, read_metrics, start
 from servers import RayCluster, descendants, wait_for
 
 import leadline
-from leadline.research.workers import cluster as clusters
-from leadline.research.workers.child import Child
+from leadline.research.executors import cluster as clusters
+from leadline.research.executors.child import Child
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
 

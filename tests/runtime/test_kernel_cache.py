@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 
 from leadline import LeadlineError, LeadlineWarning
-from leadline.runtime.kernels import compiler, recipes
+from leadline.native import cuda_kernels as recipes
+from leadline.native.cuda_kernels import ALL, ENVIRONMENT, PLASTICITY, SIMULATOR, Recipe
+from leadline.runtime.kernels import compiler
 from leadline.runtime.kernels.cache import CODE, LOG, RECEIPT, KernelCache, Unsound, read_entry
-from leadline.runtime.kernels.recipes import ALL, ENVIRONMENT, PLASTICITY, SIMULATOR, Recipe
 
 pytest.importorskip("cuda.bindings.nvrtc")
 

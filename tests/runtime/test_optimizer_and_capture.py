@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 
-from leadline.runtime.capture import capture
 from leadline.runtime.device import seeded
-from leadline.runtime.optimizer import _CONSTANTS, AdamW, Group
+from leadline.training.capture import capture
+from leadline.training.optimizer import _CONSTANTS, AdamW, Group
 
 
 def test_updates_equal_pytorchs_adamw_with_groups_decay_and_clipping(device):
@@ -31,7 +31,7 @@ def test_updates_equal_pytorchs_adamw_with_groups_decay_and_clipping(device):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes with NumPy
 def test_kernels_take_the_same_steps_and_skip_the_same():
     kernels, device = (
-        pytest.importorskip("leadline.runtime.fused_adamw"),
+        pytest.importorskip("leadline.training.fused_adamw"),
         "cuda" if torch.cuda.is_available() else "cpu",
     )
 

@@ -2,9 +2,9 @@ import pytest
 
 from leadline import LeadlineError
 from leadline.forecast.config import ForecastConfig
+from leadline.runs.folder import RunFolder
+from leadline.runs.settings import as_toml, build, duration_ns, merge, parse_assignments, read_toml
 from leadline.runtime.files import replacing
-from leadline.runtime.run_folder import RunFolder
-from leadline.runtime.settings import as_toml, build, duration_ns, merge, parse_assignments, read_toml
 
 
 def test_flags_win_over_assignments_which_win_over_the_file(tmp_path):

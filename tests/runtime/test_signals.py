@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from leadline.runtime.ring import Ring
-from leadline.runtime.signals import CLOSED_LOOP, OPEN_LOOP, Bus, Slot
+from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Bus, Slot
+from leadline.training.telemetry_log import Ring
 
 
 def smoothed(observations, pace=OPEN_LOOP):

@@ -3,7 +3,7 @@
 import pytest
 from simulating import NO_RULES, backtest, bar_market, fills_of, listed, order_table, simulate
 
-from leadline.sim.codes import REASONS
+from leadline.trading.simulator.structs import REASONS
 
 MINUTE = 60_000
 FIRST = 100, 101, 99, 100

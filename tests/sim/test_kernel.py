@@ -7,11 +7,11 @@ import pytest
 import torch
 from simulating import bids_market, terms_for
 
-from leadline.runtime.kernels.recipes import ALL, SIMULATOR
-from leadline.sim.accounts import Accounts, Cpu, Team
-from leadline.sim.codes import ACCOUNT, STRATEGIES
-from leadline.sim.gpu import recipe_for
-from leadline.sim.replay import Tape
+from leadline.native.cuda_kernels import ALL, SIMULATOR
+from leadline.trading.simulator.accounts import Accounts, Cpu, Team
+from leadline.trading.simulator.gpu import recipe_for
+from leadline.trading.simulator.replay import Tape
+from leadline.trading.simulator.structs import ACCOUNT, STRATEGIES
 
 
 def test_kernels_that_backtests_ask_for_are_those_built_ahead_of_time():

@@ -10,10 +10,10 @@ from made_up import cut
 from simulating import NO_RULES, rough_inputs, rough_market, rough_settings, simulate, terms_for
 
 from leadline.data.market import PRICES
-from leadline.sim import replay
-from leadline.sim.accounts import Cpu
-from leadline.sim.codes import FILL, REASONS, SENT, STRATEGIES
-from leadline.sim.terms import fees_paid, fill_fees
+from leadline.trading.simulator import replay
+from leadline.trading.simulator.accounts import Cpu
+from leadline.trading.simulator.params import fees_paid, fill_fees
+from leadline.trading.simulator.structs import FILL, REASONS, SENT, STRATEGIES
 
 SEEDS = st.integers(0, 10**9)
 SOME = settings(max_examples=12, deadline=None, derandomize=True, phases=[Phase.generate])  # a seed does not shrink
@@ -127,7 +127,7 @@ def test_stretches_threads_and_neighbours_change_nothing(kind, strategy, monkeyp
 def test_gpu_equals_cpu_to_the_bit(kind, strategy, monkeypatch):
     import torch
 
-    from leadline.sim.gpu import Gpu
+    from leadline.trading.simulator.gpu import Gpu
 
     monkeypatch.setattr(replay, "_LONGEST_STRETCH", 1111)
     market = rough_market(5, kind, events=3000)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from simulating import BUY, MS, NO_RULES, SELL, START, bids_market, book_market, simulate
 
-from leadline.sim.codes import CANCEL_SENT, FILL, SENT, TYPES
+from leadline.trading.simulator.structs import CANCEL_SENT, FILL, SENT, TYPES
 
 QUIET = NO_RULES | {"risk.flat_at_end": False}
 

@@ -16,10 +16,10 @@ from simulating import END, SPLIT, TEST, VALIDATION, backtest, bids_market, orde
 import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.synthetic import synthetic_market
-from leadline.runtime.settings import changed
-from leadline.sim.config import BacktestConfig
-from leadline.sim.sweep import Grid, parse_axes
-from leadline.trading.signals import Signal, expected_moves
+from leadline.runs.settings import changed
+from leadline.trading.config import BacktestConfig
+from leadline.trading.forecasts import Signal, expected_moves
+from leadline.trading.sweep import Grid, parse_axes
 
 EAGER = {"strategy.threshold": -0.6}
 FEES = "--maker-fee", "0.01", "--taker-fee", "0.02"

@@ -9,32 +9,32 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from leadline.agents.algorithms import ALGORITHMS
+from leadline.agents.algorithms.registry import ALGORITHMS
 from leadline.agents.components.registry import assemble
 from leadline.agents.config import AgentConfig
-from leadline.agents.environment import NEEDS_A_LIMIT, Course, TradingEnv, reward_unit
-from leadline.agents.gym_env import GymEnv
-from leadline.agents.history import policy_of
-from leadline.agents.observations import Observer
-from leadline.agents.playing import NO_ACTION, Playthrough
-from leadline.agents.policy import Policy
-from leadline.data.features import FEATURE_SETS
+from leadline.agents.env.gym_env import GymEnv
+from leadline.agents.env.observations import Observer
+from leadline.agents.env.trading_env import NEEDS_A_LIMIT, Course, TradingEnv, reward_unit
+from leadline.agents.networks.frame_stack import policy_of
+from leadline.agents.networks.policy import Policy
+from leadline.agents.rollout import NO_ACTION, Playthrough
 from leadline.data.market import Ints, Market, require_market
+from leadline.features.sets import FEATURE_SETS
 from leadline.forecast.forecaster import load_forecaster
 from leadline.forecast.suitability import tick_for
-from leadline.runtime import settings
+from leadline.runs import settings
+from leadline.runs.folder import RunFolder, load_tensors, reading, restore
 from leadline.runtime.device import float32, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.run_folder import RunFolder, load_tensors, reading, restore
-from leadline.sim.accounts import Engine, Team
-from leadline.sim.codes import Records
-from leadline.sim.config import FEES
-from leadline.sim.contract import Contract
-from leadline.sim.replay import Outcome, Tape, replay
-from leadline.sim.terms import Setup, require_no_overflow
 from leadline.trading.choices import contract_of
-from leadline.trading.parts import choose_parts
+from leadline.trading.config import FEES
+from leadline.trading.contract import Contract
+from leadline.trading.periods import choose_parts
 from leadline.trading.player import Player
+from leadline.trading.simulator.accounts import Engine, Team
+from leadline.trading.simulator.params import Setup, require_no_overflow
+from leadline.trading.simulator.replay import Outcome, Tape, replay
+from leadline.trading.simulator.structs import Records
 
 KIND = "agent"
 

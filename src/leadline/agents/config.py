@@ -6,8 +6,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
 from leadline.forecast.config import Count, Rate, Strength
-from leadline.runtime.settings import Section, as_list
-from leadline.sim.config import BacktestConfig, CostConfig, RiskConfig, ScopeConfig
+from leadline.runs.settings import Section, as_list
+from leadline.trading.config import BacktestConfig, CostConfig, RiskConfig, ScopeConfig
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

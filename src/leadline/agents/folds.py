@@ -4,9 +4,9 @@ import safetensors.torch
 import torch
 
 from leadline.agents.agent import Agent
-from leadline.agents.algorithms import make_learner
-from leadline.agents.arena import make_arena
+from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.config import AgentConfig
+from leadline.agents.env.factory import make_arena
 from leadline.agents.memory import require_memory
 from leadline.agents.trainer import Trainer
 from leadline.data.market import Market

@@ -9,11 +9,11 @@ import torch
 
 from leadline.agents import health
 from leadline.agents.agent import KIND, Agent, load_agent, make_manifest, stored_observer, stored_tensors
-from leadline.agents.algorithms import make_learner
-from leadline.agents.arena import Arena, make_arena
+from leadline.agents.algorithms.learner import Learner
+from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.components.registry import settled
 from leadline.agents.config import AgentConfig
-from leadline.agents.learner import Learner
+from leadline.agents.env.factory import Arena, make_arena
 from leadline.agents.memory import require_memory
 from leadline.agents.notices import before_training
 from leadline.agents.trainer import History, Trainer
@@ -21,20 +21,20 @@ from leadline.data.config import USUAL_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.data.reading import as_read
 from leadline.forecast.forecaster import load_forecaster
-from leadline.forecast.seen import require_same_events
+from leadline.forecast.provenance import require_same_events
 from leadline.forecast.stored import checked_manifest, tuning_of
 from leadline.report.agent import learning_curves
 from leadline.report.numbers import money
-from leadline.runtime import settings
+from leadline.runs import settings
+from leadline.runs.folder import RunFolder, load_tensors, save_tensors
 from leadline.runtime.console import note
 from leadline.runtime.device import float32, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.resuming import has_progress, note_fresh_start, resumed_config
-from leadline.runtime.run_folder import RunFolder, load_tensors, save_tensors
-from leadline.runtime.signal_log import require_tensorboard
 from leadline.trading.backtest import Request, trade
 from leadline.trading.choices import warn_of
 from leadline.trading.result import write_result
+from leadline.training.resuming import has_progress, note_fresh_start, resumed_config
+from leadline.training.telemetry_log import require_tensorboard
 
 
 def configure(

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.agents.vector import Transition
+from leadline.agents.env.vector import Transition
 from leadline.nn.fused.tiles import rounded
 
 _ROWS = 4  # of atoms, to a program: a warp each

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from leadline.runs.folder import RunFolder
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.run_folder import RunFolder
 
 if TYPE_CHECKING:
     import torch

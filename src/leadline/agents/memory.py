@@ -2,8 +2,8 @@
 
 import torch
 
-from leadline.agents.arena import Arena
-from leadline.agents.environment import Course, lane_bytes
+from leadline.agents.env.factory import Arena
+from leadline.agents.env.trading_env import Course, lane_bytes
 from leadline.agents.replay import row_width
 from leadline.runtime.console import format_bytes
 from leadline.runtime.device import usable_bytes

@@ -4,9 +4,9 @@ from leadline.agents.components.registry import BUILT_IN
 from leadline.agents.config import AgentConfig
 from leadline.data.market import Market
 from leadline.forecast.forecaster import Forecaster
-from leadline.runtime.settings import as_mapping
-from leadline.sim.effects import unused_settings
+from leadline.runs.settings import as_mapping
 from leadline.trading.choices import NO_FEES, contract_of, has_fees
+from leadline.trading.config import unused_settings
 from leadline.trading.notices import of_settings
 
 _READ_BY = {

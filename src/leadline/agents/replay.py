@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leadline.agents.vector import Transition
+from leadline.agents.env.vector import Transition
 
 _LEAST_PRIORITY = 1e-3
 _ALMOST_ONE = 1 - 2**-20  # so that a rounded draw stays under its total

@@ -8,19 +8,18 @@ from typing import Any
 from torch import Tensor
 
 from leadline.agents import health
-from leadline.agents.arena import Arena
-from leadline.agents.learner import Learner
+from leadline.agents.algorithms.learner import Learner
+from leadline.agents.env.factory import Arena
 from leadline.agents.validation import Validation
 from leadline.report.numbers import money
-from leadline.runtime.capture import capture
+from leadline.runs.folder import RunFolder, restore, save_tensors
 from leadline.runtime.console import note, progress
 from leadline.runtime.device import random_state, set_random_state
 from leadline.runtime.errors import TrainingError
-from leadline.runtime.optimizer import BAD_STEPS, MOST_BAD_STEPS
-from leadline.runtime.resuming import CHECKPOINT_SECONDS, note_stop
-from leadline.runtime.ring import Row
-from leadline.runtime.run_folder import RunFolder, restore, save_tensors
-from leadline.runtime.signal_log import SignalLog
+from leadline.training.capture import capture
+from leadline.training.optimizer import BAD_STEPS, MOST_BAD_STEPS
+from leadline.training.resuming import CHECKPOINT_SECONDS, note_stop
+from leadline.training.telemetry_log import Row, SignalLog
 
 _ROUNDS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
 _HEALTH_CHECKS = 50

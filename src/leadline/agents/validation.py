@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from leadline.agents.arena import Arena
-from leadline.agents.playing import Playthrough
-from leadline.agents.policy import Policy
-from leadline.sim.terms import net_pnl
+from leadline.agents.env.factory import Arena
+from leadline.agents.networks.policy import Policy
+from leadline.agents.rollout import Playthrough
+from leadline.trading.simulator.params import net_pnl
 
 _MOST_STRETCHES, _LEAST_STRETCHES = 256, 8
 _STRETCH_DECISIONS = 200, 1000  # the shortest that is wanted, and the longest

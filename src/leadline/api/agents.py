@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from leadline.api.arguments import Models, Moment, PathLike, folder_of, warn_of_reading
 from leadline.data.market import Market
 from leadline.research.addresses import fetched
+from leadline.runs.settings import merge
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.settings import merge
 
 if TYPE_CHECKING:
     import pyarrow
 
     from leadline.agents.agent import Agent
-    from leadline.agents.gym_env import GymEnv
+    from leadline.agents.env.gym_env import GymEnv
 
 
 def train_agent(
@@ -79,8 +79,8 @@ def log_actions(
     leadline.log_actions(market, out="momentum.parquet", strategy="momentum")
     agent = leadline.train_agent(market, algo="iql", logs="momentum.parquet")
     """
+    from leadline.agents.action_logs import make_log, require_free
     from leadline.agents.loading import load_models
-    from leadline.agents.offline.logs import make_log, require_free
     from leadline.trading.backtest import Request
     from leadline.trading.choices import configure
 
@@ -107,7 +107,7 @@ def gym_env(
     env = leadline.gym_env(market, settings={"costs.taker_fee": 1.25})
     stable_baselines3.PPO("MlpPolicy", env).learn(100_000)
     """
-    from leadline.agents.arena import make_arena
+    from leadline.agents.env.factory import make_arena
     from leadline.agents.job import configure
     from leadline.forecast.forecaster import load_forecaster
     from leadline.runtime.device import choose_device, float32

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from leadline.data.config import ReadConfig, reading_config
 from leadline.data.market import Market, require_market
+from leadline.runs.folder import RunFolder
+from leadline.runs.settings import as_mapping
 from leadline.runtime.errors import LeadlineError, warn
-from leadline.runtime.run_folder import RunFolder
-from leadline.runtime.settings import as_mapping
 
 if TYPE_CHECKING:
     from leadline.agents.agent import Agent

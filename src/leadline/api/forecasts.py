@@ -10,9 +10,9 @@ from leadline.data.config import reading_config
 from leadline.data.market import Market
 from leadline.data.reading import read_market
 from leadline.research.addresses import fetched, is_address
+from leadline.runs.folder import RunFolder
+from leadline.runs.settings import merge
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.run_folder import RunFolder
-from leadline.runtime.settings import merge
 
 if TYPE_CHECKING:
     from leadline.agents.agent import Agent

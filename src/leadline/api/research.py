@@ -5,7 +5,7 @@ from typing import Any
 
 from leadline.api.arguments import Moment, PathLike, folder_of, warn_of_reading
 from leadline.data.market import Market
-from leadline.runtime.settings import merge
+from leadline.runs.settings import merge
 
 
 def validate(
@@ -33,8 +33,8 @@ def validate(
     found = leadline.validate(market, "checks/es", algo="ppo", folds=5, settings={"costs.taker_fee": 1.25})
     print(found["verdict"], found["deflated_sharpe"])
     """
-    from leadline.research import validation
     from leadline.research.request import Request
+    from leadline.research.walk_forward import validate as validation
 
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
     given, folder = merge(config, settings, named, {"walk": {"folds": folds, "seeds": seeds}}), folder_of("out", out)
@@ -77,7 +77,8 @@ def tune(
     from leadline.research.request import Request, require_tuning
 
     require_tuning()
-    from leadline.research import home, tuning
+    from leadline.research.tuning import storage as home
+    from leadline.research.tuning import tune as tuning
 
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
     own = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}

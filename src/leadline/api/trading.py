@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from leadline.api.arguments import Models, PathLike, folder_of, warn_of_reading
 from leadline.data.market import Market
 from leadline.research.addresses import fetched
-from leadline.runtime.settings import merge
+from leadline.runs.settings import merge
 
 if TYPE_CHECKING:
     from leadline.trading.paper import Paper

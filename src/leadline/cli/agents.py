@@ -42,9 +42,9 @@ def train(
     from leadline.cli.printing import print_backtest
     from leadline.data.reading import read_market
     from leadline.forecast.reading import book_of, read_alike
+    from leadline.runs.folder import RunFolder
+    from leadline.runs.settings import merge
     from leadline.runtime.device import choose_device
-    from leadline.runtime.run_folder import RunFolder
-    from leadline.runtime.settings import merge
 
     folder, forecaster = RunFolder(out), RunFolder(run) if run else None
     given = merge(
@@ -79,7 +79,7 @@ def log(
     device: Device = "auto",
 ) -> None:
     """Write down what a strategy or an agent does, for an offline learner."""
-    from leadline.agents.offline.logs import make_log, require_free
+    from leadline.agents.action_logs import make_log, require_free
 
     require_free(out, force=force)
     table = make_log(

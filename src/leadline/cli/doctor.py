@@ -15,10 +15,10 @@ def doctor(as_json: Json = False) -> None:
     from leadline.cli.printing import print_json, print_pairs
     from leadline.native import _core
     from leadline.nn.check import kernel_problem
-    from leadline.runtime.cores import core_count
     from leadline.runtime.device import gpu_problem
-    from leadline.runtime.versions import library_versions
-    from leadline.sim.check import simulator_problem
+    from leadline.runtime.installation import library_versions
+    from leadline.runtime.threads import core_count
+    from leadline.trading.simulator.check import simulator_problem
 
     no_gpu = gpu_problem()
     cards = [] if no_gpu else [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]

@@ -30,8 +30,8 @@ def demo(
     from leadline.cli.printing import print_backtest, print_run
     from leadline.data.synthetic import synthetic_market, write_dbn
     from leadline.forecast.job import configure, train_forecaster
+    from leadline.runs.folder import RunFolder
     from leadline.runtime.device import choose_device
-    from leadline.runtime.run_folder import RunFolder
 
     folder, traded = RunFolder(out), RunFolder(out / "backtest")
     chosen = configure(folder, given, resume=False, force=force)
@@ -61,9 +61,9 @@ def train(
     from leadline.data.reading import read_market
     from leadline.forecast.job import configure, train_forecaster
     from leadline.forecast.reading import book_of
+    from leadline.runs.folder import RunFolder
+    from leadline.runs.settings import merge
     from leadline.runtime.device import choose_device
-    from leadline.runtime.run_folder import RunFolder
-    from leadline.runtime.settings import merge
 
     folder = RunFolder(out)
     given = merge(None, given, {"train.init": init and str(init), "train.tensorboard": tensorboard or None})
@@ -115,7 +115,7 @@ def predict(
 
 def _load_and_read(run: Path, files: list[Path], device: str, given: Given) -> tuple["Forecaster", "Market"]:
     from leadline.forecast.reading import load_and_read
+    from leadline.runs.folder import RunFolder
     from leadline.runtime.device import choose_device
-    from leadline.runtime.run_folder import RunFolder
 
     return load_and_read(RunFolder(run), files, choose_device(device), given)

@@ -18,11 +18,11 @@ def build(
     from concurrent.futures import ThreadPoolExecutor
     from itertools import product
 
+    from leadline.native.cuda_kernels import ALL
     from leadline.runtime.console import progress
-    from leadline.runtime.cores import core_count
     from leadline.runtime.kernels.cache import KernelCache
     from leadline.runtime.kernels.compiler import architectures
-    from leadline.runtime.kernels.recipes import ALL
+    from leadline.runtime.threads import core_count
 
     names = list(dict.fromkeys(_own_architectures() if arch is None else (own.strip() for own in arch.split(","))))
     if unknown := [name for name in names if name not in architectures()]:

@@ -29,7 +29,7 @@ def register(
 ) -> None:
     """Store a finished run as a model's next version."""
     from leadline.research.addresses import open_registry, require_names
-    from leadline.runtime.run_folder import RunFolder
+    from leadline.runs.folder import RunFolder
 
     (folder := RunFolder(run)).require_finished()
     if folder.kind not in ("forecaster", "agent"):
@@ -88,8 +88,8 @@ def pull(
 ) -> None:
     """Write a registered version out as a run's folder."""
     from leadline.research.addresses import open_registry
-    from leadline.runtime.bundle import unpack
-    from leadline.runtime.run_folder import RunFolder
+    from leadline.runs.archive import unpack
+    from leadline.runs.folder import RunFolder
 
     with open_registry(place) as registry:
         bundle = registry.bundle(version := registry.find(model))

@@ -57,9 +57,9 @@ def validate(
     """Walk a strategy or an agent forward through the files, and say whether its edge is real."""
     from leadline.cli.printing import print_json, print_validation
     from leadline.data.reading import read_market
-    from leadline.research import validation
     from leadline.research.request import Request
-    from leadline.runtime.run_folder import RunFolder
+    from leadline.research.walk_forward import validate as validation
+    from leadline.runs.folder import RunFolder
 
     folder, given = RunFolder(out), _with_flags(given, components, warm)
     request = Request.checked(
@@ -100,9 +100,9 @@ def tune(
     require_tuning()
     from leadline.cli.printing import print_json, print_study
     from leadline.data.reading import read_market
-    from leadline.research import tuning
-    from leadline.research.home import KIND
-    from leadline.runtime.run_folder import RunFolder
+    from leadline.research.tuning import tune as tuning
+    from leadline.research.tuning.storage import KIND
+    from leadline.runs.folder import RunFolder
 
     folder, given = RunFolder(out), _with_flags(given, components, warm)
     request = Request.checked(KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force)

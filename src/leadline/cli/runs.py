@@ -22,8 +22,8 @@ def report(
     from leadline.report.forecast import forecast_report
     from leadline.report.study import study_report
     from leadline.report.validation import validation_report
+    from leadline.runs.folder import RunFolder, reading
     from leadline.runtime.files import write_text
-    from leadline.runtime.run_folder import RunFolder, reading
 
     _require_html(out)
     folder = RunFolder(run)
@@ -53,8 +53,8 @@ def compare(
     from leadline.cli.printing import print_comparison, print_json
     from leadline.forecast.comparison import compare_runs
     from leadline.report.comparison import comparison_report
+    from leadline.runs.folder import RunFolder
     from leadline.runtime.files import write_text
-    from leadline.runtime.run_folder import RunFolder
 
     _require_html(out)
     comparison = compare_runs([RunFolder(run) for run in runs])
@@ -83,10 +83,10 @@ def blend(
     from leadline.forecast.blend import blend_runs, data_settings, read_members
     from leadline.forecast.config import ForecastConfig
     from leadline.forecast.reading import book_of
-    from leadline.runtime import settings
+    from leadline.runs import settings
+    from leadline.runs.folder import RunFolder
+    from leadline.runs.settings import build
     from leadline.runtime.device import choose_device
-    from leadline.runtime.run_folder import RunFolder
-    from leadline.runtime.settings import build
 
     # A vendor's download may hold a manifest.json too, so the settings tell a run apart.
     runs = [

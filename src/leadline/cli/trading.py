@@ -31,7 +31,7 @@ def market_and_request(
 ) -> tuple["Market", "Request"]:
     from leadline.agents.loading import load_models
     from leadline.data.reading import read_market
-    from leadline.runtime.run_folder import RunFolder
+    from leadline.runs.folder import RunFolder
     from leadline.trading.backtest import Request
     from leadline.trading.choices import configure
 
@@ -67,7 +67,7 @@ def backtest(
 ) -> None:
     """Trade a strategy over the files, with queues, latency and fees."""
     from leadline.cli.printing import print_backtest, print_json
-    from leadline.runtime.run_folder import RunFolder
+    from leadline.runs.folder import RunFolder
     from leadline.trading.backtest import run_backtest
     from leadline.trading.result import KIND
 

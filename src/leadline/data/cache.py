@@ -23,10 +23,10 @@ from leadline.data import store
 from leadline.data.config import CacheConfig
 from leadline.data.market import NANO, Market, iso
 from leadline.native import _core
+from leadline.runs.settings import size_bytes
 from leadline.runtime.console import format_bytes, note
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.files import cache_folder
-from leadline.runtime.settings import size_bytes
 
 _DEFAULT_MAX_SIZE = "200GB"
 _ENTRY_NAME = re.compile(r"market-([0-9a-f]{32})(\.partial)?")  # nothing else is ever removed

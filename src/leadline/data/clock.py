@@ -9,7 +9,9 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from leadline.data.market import DAY_NS, NANO, Ints, Mask
+from leadline.data.clock import Hours, moment_ns
+from leadline.data.config import DataConfig
+from leadline.data.market import DAY_NS, MISSING, NANO, Ints, Mask
 
 UNIT_DECIMALS = {"ns": 0, "us": 3, "ms": 6, "s": 9}
 LEAST_COUNT = {"ns": 10**17, "us": 10**14, "ms": 10**11, "s": 10**8}
@@ -78,3 +80,15 @@ class Hours:
         after, before = local >= self.opens_ns, local < self.closes_ns
         inside: Mask = after & before if self.opens_ns < self.closes_ns else after | before
         return inside
+
+
+class Period:
+    def __init__(self, config: DataConfig) -> None:
+        self.start_ns = moment_ns(config.start) if config.start else -1
+        self.end_ns = moment_ns(config.end) if config.end else MISSING
+        self._hours = Hours.parse(config.hours) if config.hours else None
+
+    def outside(self, ts: Ints) -> dict[str, Mask]:
+        """By reason."""
+        reasons = {"outside_dates": (ts < self.start_ns) | (ts >= self.end_ns)}
+        return reasons | {"outside_hours": ~self._hours.contain(ts)} if self._hours else reasons

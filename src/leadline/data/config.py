@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from leadline.data.clock import LEAST_COUNT, Hours, moment_ns, time_zone
 from leadline.data.market import iso
-from leadline.runtime.settings import (
+from leadline.runs.settings import (
     READING,
     SECTIONS,
     Config,

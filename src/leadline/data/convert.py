@@ -9,25 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from leadline.data.clock import Period
 from leadline.data.config import DataConfig
-from leadline.data.delays import median_ns
 from leadline.data.events import book_events
 from leadline.data.grid import Grid
-from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, Kind, Source, iso
-from leadline.data.period import Period
+from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, Book, Kind, Source, iso
 from leadline.data.readers import bars, databento, diffs, lobster_feed, trades
 from leadline.data.readers.choice import Choice, choose
 from leadline.data.readers.definitions import known_facts
 from leadline.data.readers.merge import Piece, merged_rows, pieces_in_order
-from leadline.data.readers.reader import Book, Reader, SizeOverflowError
+from leadline.data.readers.reader import Reader, SizeOverflowError
 from leadline.data.readers.rows import Rows
 from leadline.data.readers.survey import Extent, survey
+from leadline.data.stats import Tally, median_ns
 from leadline.data.store import Events, MarketWriter
-from leadline.data.tally import Tally
+from leadline.runs.settings import duration_ns
 from leadline.runtime.console import progress
-from leadline.runtime.cores import core_count
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.settings import duration_ns
+from leadline.runtime.threads import core_count
 
 _BOOK_FEEDS = {"records": databento.updates, "lobster": lobster_feed.updates, "diffs": diffs.updates}
 _PEAK_EVENT_BYTES = {"book": 340, "bars": 150}

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from leadline.data.clock import Period
 from leadline.data.market import LEVELS, MISSING, Ints, Lapses, Mask, Trades
-from leadline.data.period import Period
+from leadline.data.stats import Tally
 from leadline.data.store import Events
-from leadline.data.tally import Tally
 from leadline.native import _core
 
 _CHANGED, UNCHANGED = range(2)  # `Verdict` in screening.hpp

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.runtime.cores import chunks, on_threads
+from leadline.data.market import CLOSE, DAY_NS, HIGH, LOW, MISSING, NANO, OPEN, VOLUME, Ints, Mask, Trades
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.threads import chunks, on_threads
 
 if TYPE_CHECKING:
     from leadline.data.config import ReadConfig
@@ -238,3 +239,17 @@ def to_nanos(value: Decimal) -> int:
 
 def from_nanos(value: int | np.int64) -> str:
     return f"{Decimal(int(value)).scaleb(-DECIMALS).normalize():f}"
+
+
+class Book(NamedTuple):
+    """One venue's book of one instrument."""
+
+    symbol: str
+    instrument_id: str = ""
+    publisher: str = ""
+    guessed: bool = False  # the data names no instrument, so the symbol comes from the file's name
+
+
+def bar_gap_ns(interval_ns: int) -> int:
+    """A long weekend is no break, nor is one missing bar."""
+    return max(4 * DAY_NS, 2 * interval_ns)

@@ -7,10 +7,9 @@ from pathlib import Path
 from leadline.data.cache import Cache, make_key, without_cache
 from leadline.data.config import ReadConfig
 from leadline.data.convert import convert, worker_count
-from leadline.data.market import Market
+from leadline.data.market import Book, Market
 from leadline.data.readers import open_readers
-from leadline.data.readers.reader import Book
-from leadline.runtime.settings import Config
+from leadline.runs.settings import Config
 
 
 def read_market(source: object, config: ReadConfig, prefer: Book | None = None, *, announce: bool = False) -> Market:

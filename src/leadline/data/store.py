@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.features import feature_chunks
 from leadline.data.grid import Grid
 from leadline.data.market import Instrument, Ints, Lapses, Market, Mask, Source, Trades
-from leadline.data.tally import Tally
+from leadline.data.stats import Tally
+from leadline.features.sets import feature_chunks
 from leadline.native import _core
 
 FORMAT_VERSION = 1

@@ -14,22 +14,22 @@ from numpy.typing import NDArray
 
 from leadline.data.config import with_latest_tuning
 from leadline.data.market import Market, Mask, require_market
-from leadline.forecast import seen
+from leadline.forecast import provenance as seen
+from leadline.forecast.baselines import MOVE, RISE, outcomes, thinned, total_log_loss
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import Floats
-from leadline.forecast.linear import MOVE, RISE, outcomes, thinned, total_log_loss
 from leadline.forecast.logits import run_logits
 from leadline.forecast.model import Model
-from leadline.forecast.networks import input_set
+from leadline.forecast.models import input_set
 from leadline.forecast.results import blank_facts, by_output, final_scores, save_run
 from leadline.forecast.stored import Stored, make_manifest, read_run, tuning_of
 from leadline.forecast.verdict import with_tuning
-from leadline.runtime import settings
+from leadline.runs import settings
+from leadline.runs.folder import RunFolder
 from leadline.runtime.device import float32, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.run_folder import RunFolder
 
 _MOST_FITTED_EVENTS = 500_000  # evenly spread
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from leadline.runs.folder import RunFolder, reading
 from leadline.runtime.errors import LeadlineError, warn
-from leadline.runtime.run_folder import RunFolder, reading
 
 FORMAT_VERSION = 1
 _SHOWN = "model", "symbol", "synthetic", "parameters", "horizons", "latency", "median_seconds", "degraded"

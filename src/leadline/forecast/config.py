@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from leadline.data.config import USUAL_LATENCY, ReadConfig, SplitConfig, TunedConfig
-from leadline.data.labels import Horizon
-from leadline.runtime.settings import Duration, Section, Size, as_list, duration_ns
+from leadline.features.labels import Horizon
+from leadline.runs.settings import Duration, Section, Size, as_list, duration_ns
 
 DEFAULT_HORIZONS: tuple[Horizon, ...] = (30, 100, 300, 1000, 6000)
 _ENOUGH_OUTCOMES = 4000

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.features import FeatureSet
 from leadline.data.grid import tick_shown
-from leadline.data.labels import UP, Horizon, Labeller, Labels
-from leadline.data.level_inputs import compute_inputs
 from leadline.data.market import Market, Mask
-from leadline.data.splits import Split, split_by_time
+from leadline.features.labels import UP, Horizon, Labeller, Labels
+from leadline.features.sets import FeatureSet, compute_inputs
+from leadline.features.splits import Split, split_by_time
 from leadline.forecast.config import DEFAULT_HORIZONS, ForecastConfig
 from leadline.runtime.console import note
-from leadline.runtime.cores import chunks
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.threads import chunks
 
 _FITS_DEFAULT, _FITS_CHOSEN = 20, 3  # how often a horizon must fit into the validation part
 _LEAST_VALIDATION_EVENTS = 100

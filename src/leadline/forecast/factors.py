@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from leadline.forecast.blocks import Outcomes, auc, standard_error
-from leadline.forecast.linear import MOVE, RISE
+from leadline.forecast.baselines import MOVE, RISE
+from leadline.forecast.bootstrap import Outcomes, auc, standard_error
 
 _CANDIDATES = [tenths / 10 for tenths in range(11)]
 

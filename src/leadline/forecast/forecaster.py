@@ -8,25 +8,25 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from leadline.data.labels import Horizon
-from leadline.data.level_inputs import compute_inputs
 from leadline.data.market import Market
+from leadline.features.labels import Horizon
+from leadline.features.sets import compute_inputs
+from leadline.forecast.baselines import MOVE, RISE
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Floats, chances
-from leadline.forecast.linear import MOVE, RISE
 from leadline.forecast.live.batch import BatchStream, per_instrument
 from leadline.forecast.live.feed import Source
 from leadline.forecast.live.stream import Stream
 from leadline.forecast.logits import run_logits
 from leadline.forecast.model import Model
+from leadline.forecast.provenance import leave_out_seen, past_notice
 from leadline.forecast.scores import score
-from leadline.forecast.seen import leave_out_seen, past_notice
 from leadline.forecast.stored import read_run
 from leadline.forecast.suitability import require_kind, tick_for
 from leadline.forecast.verdict import with_tuning
+from leadline.runs.folder import RunFolder
 from leadline.runtime.device import float32
 from leadline.runtime.errors import warn
-from leadline.runtime.run_folder import RunFolder
 
 
 class Forecaster:

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from leadline.data.market import Market, require_market
 from leadline.data.reading import as_read
-from leadline.forecast import seen
+from leadline.forecast import provenance as seen
 from leadline.forecast.config import ControllerConfig, ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster, load_forecaster
 from leadline.forecast.model import Model
-from leadline.forecast.networks import TRUNKS, input_set
+from leadline.forecast.models import TRUNKS, input_set
 from leadline.forecast.plan import Plan, make_plan
 from leadline.forecast.refresh import refresh_config, require_unseen_test
 from leadline.forecast.results import blank_facts, describe_training, final_scores, save_run
@@ -23,13 +23,13 @@ from leadline.forecast.stored import Stored, checked_manifest, make_manifest, re
 from leadline.forecast.suitability import require_kind, tick_for
 from leadline.forecast.trainer import Trainer
 from leadline.forecast.verdict import with_tuning
-from leadline.runtime import settings
+from leadline.runs import settings
+from leadline.runs.folder import RunFolder, load_tensors, reading
 from leadline.runtime.console import note
 from leadline.runtime.device import float32, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.resuming import has_progress, note_fresh_start, resumed_config
-from leadline.runtime.run_folder import RunFolder, load_tensors, reading
-from leadline.runtime.signal_log import require_tensorboard
+from leadline.training.resuming import has_progress, note_fresh_start, resumed_config
+from leadline.training.telemetry_log import require_tensorboard
 
 Checkpoint = tuple[dict[str, Tensor], dict[str, Any]]
 

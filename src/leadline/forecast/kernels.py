@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.data import labels as codes
+from leadline.features import labels as codes
 
 _UP, _FLAT, _UNKNOWN = map(tl.constexpr, (codes.UP, codes.FLAT, codes.UNKNOWN))
 _BLOCK = 2048  # elements a program

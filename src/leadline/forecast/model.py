@@ -6,14 +6,14 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from leadline.data.features import FEATURE_SETS
-from leadline.data.labels import Horizon
 from leadline.data.market import Kind
+from leadline.features.labels import Horizon
+from leadline.features.sets import FEATURE_SETS
+from leadline.forecast.baselines import LinearPath
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.linear import LinearPath
-from leadline.forecast.networks import TRUNKS, Network, input_set
-from leadline.forecast.networks.trunk import State
+from leadline.forecast.models import TRUNKS, Network, input_set
+from leadline.forecast.models.base import State
 from leadline.nn.heads import FREE, Steering
 
 

@@ -7,11 +7,11 @@ import torch
 
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.networks import Network
+from leadline.forecast.models import Network
+from leadline.runs.settings import size_bytes
 from leadline.runtime.console import format_bytes, note
 from leadline.runtime.device import seeded, usable_bytes
 from leadline.runtime.errors import LeadlineError, TrainingError
-from leadline.runtime.settings import size_bytes
 
 _EPOCHS = 24
 _LEAST_STEPS = 400

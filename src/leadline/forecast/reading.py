@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 
-from leadline.data.market import Market
-from leadline.data.readers.reader import Book
+from leadline.data.market import Book, Market
 from leadline.data.reading import read_market
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.forecaster import Forecaster, load_forecaster
 from leadline.forecast.stored import checked_manifest
-from leadline.runtime import settings
+from leadline.runs import settings
+from leadline.runs.folder import RunFolder, reading
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.run_folder import RunFolder, reading
 
 _FIXED_BY_TRAINING = "model.", "train.", "controllers.", "split."
 _FORM = "max_gap", "hours", "fixed_point", "decimal", "day_first", "time_unit", "timezone", "bar_stamp", "bar_interval"

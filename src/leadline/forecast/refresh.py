@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from leadline.data.market import Market, iso
-from leadline.data.splits import Split
+from leadline.features.splits import Split
 from leadline.forecast.config import ForecastConfig
+from leadline.forecast.provenance import learned_until, seen_events
 from leadline.forecast.reading import READ_ALIKE
-from leadline.forecast.seen import learned_until, seen_events
 from leadline.forecast.stored import checked_manifest
-from leadline.runtime import settings
+from leadline.runs import settings
+from leadline.runs.folder import RunFolder
 from leadline.runtime.errors import LeadlineError, warn
-from leadline.runtime.run_folder import RunFolder
 
 # These suit one run's data or one machine, and not the next.
 _NOT_INHERITED = "steps", "lanes", "window", "validate_every", "data_memory", "init", "tensorboard", "route_at"

@@ -9,26 +9,26 @@ import torch
 from torch import Tensor
 
 from leadline.data.market import Market
-from leadline.forecast.blocks import Outcomes, auc
+from leadline.forecast.baselines import MOVE, RISE, thinned
+from leadline.forecast.bootstrap import Outcomes, auc
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.controllers.dead_buckets import COPY
 from leadline.forecast.controllers.routing import describe_routing
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.expected import fit_expected_moves
+from leadline.forecast.expected_move import fit_expected_moves
 from leadline.forecast.factors import choose_factors
 from leadline.forecast.inference import Floats
-from leadline.forecast.linear import MOVE, RISE, thinned
 from leadline.forecast.logits import Logits, run_logits
 from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan
+from leadline.forecast.provenance import seen_events
 from leadline.forecast.scores import score
-from leadline.forecast.seen import seen_events
 from leadline.forecast.stored import SIGNALS
 from leadline.forecast.trainer import History
 from leadline.report.forecast import forecast_report
+from leadline.runs.folder import RunFolder, save_tensors
+from leadline.runs.settings import duration_ns
 from leadline.runtime.files import write_text
-from leadline.runtime.run_folder import RunFolder, save_tensors
-from leadline.runtime.settings import duration_ns
 from leadline.runtime.transfers import uploaded
 
 

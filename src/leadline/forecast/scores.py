@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.data.labels import Labeller
 from leadline.data.market import DAY_NS, NANO, Ints, Market, iso
-from leadline.forecast.blocks import Estimate, Outcomes, auc, auc_estimate, cuts, in_order, run_sums
-from leadline.forecast.linear import MOVE, RISE
+from leadline.features.labels import Labeller
+from leadline.forecast.baselines import MOVE, RISE
+from leadline.forecast.bootstrap import Estimate, Outcomes, auc, auc_estimate, cuts, in_order, run_sums
 from leadline.forecast.logits import PREDICTORS, Logits
 from leadline.forecast.verdict import compare, late_caveat, sentence
-from leadline.runtime.settings import duration_ns
+from leadline.runs.settings import duration_ns
 from leadline.runtime.transfers import uploaded
 
 FORMAT_VERSION = 1

@@ -4,20 +4,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from leadline.data.labels import FLAT, UNKNOWN, UP
+from leadline.features.labels import FLAT, UNKNOWN, UP
+from leadline.forecast.baselines import RISE
+from leadline.forecast.batches import Lanes
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.controllers.horizons import Balance, Smoothness, Uncertainty, jitter
 from leadline.forecast.controllers.routing import Routing
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.lanes import Lanes
-from leadline.forecast.linear import RISE
 from leadline.forecast.model import Model
-from leadline.forecast.networks.trunk import State
+from leadline.forecast.models.base import State
 from leadline.forecast.plan import Plan, operand_type
 from leadline.nn.heads import Steering
-from leadline.runtime.optimizer import AdamW
-from leadline.runtime.ring import Ring
-from leadline.runtime.signals import CLOSED_LOOP, OPEN_LOOP, Bus, Slot
+from leadline.training.optimizer import AdamW
+from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Bus, Slot
+from leadline.training.telemetry_log import Ring
 
 _WARM_UP_STEPS = 100
 

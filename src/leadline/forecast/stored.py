@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from leadline.data.config import TunedConfig
-from leadline.data.features import FEATURE_SETS
-from leadline.data.level_inputs import BOOK_AND_LEVELS
+from leadline.features.sets import BOOK_AND_LEVELS, FEATURE_SETS
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.model import Model
-from leadline.runtime import settings
+from leadline.runs import settings
+from leadline.runs.folder import RunFolder, load_tensors, reading, restore
+from leadline.runs.settings import build, read_toml
 from leadline.runtime.device import seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.run_folder import RunFolder, load_tensors, reading, restore
-from leadline.runtime.settings import build, read_toml
 
 KIND = "forecaster"
 SIGNALS = "signals."  # before the names of the bus's slots in model.safetensors

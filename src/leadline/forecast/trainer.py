@@ -14,15 +14,14 @@ from leadline.forecast.model import Model
 from leadline.forecast.plan import Plan
 from leadline.forecast.step import TrainStep, horizon_losses
 from leadline.forecast.validation import Validation
-from leadline.runtime.capture import capture
+from leadline.runs.folder import RunFolder, restore, save_tensors
 from leadline.runtime.console import progress
 from leadline.runtime.device import random_state, set_random_state
 from leadline.runtime.errors import LeadlineError, TrainingError
-from leadline.runtime.optimizer import BAD_STEPS, MOST_BAD_STEPS
-from leadline.runtime.resuming import CHECKPOINT_SECONDS, note_stop
-from leadline.runtime.ring import Row
-from leadline.runtime.run_folder import RunFolder, restore, save_tensors
-from leadline.runtime.signal_log import SignalLog
+from leadline.training.capture import capture
+from leadline.training.optimizer import BAD_STEPS, MOST_BAD_STEPS
+from leadline.training.resuming import CHECKPOINT_SECONDS, note_stop
+from leadline.training.telemetry_log import Row, SignalLog
 
 _STEPS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.data.labels import UNKNOWN
+from leadline.features.labels import UNKNOWN
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.model import Model
 from leadline.forecast.plan import RUN_UP_EVENTS, STRETCH_EVENTS, Plan, stretch_count

@@ -5,8 +5,8 @@ from typing import Any
 
 from leadline.data.clock import moment_ns
 from leadline.data.config import TunedConfig
-from leadline.data.splits import tuned_notice
-from leadline.forecast.blocks import Estimate
+from leadline.features.splits import tuned_notice
+from leadline.forecast.bootstrap import Estimate
 from leadline.runtime.errors import warn
 
 BETTER, SAME, WORSE, UNKNOWN = "better", "no clear difference", "worse", "too little data"

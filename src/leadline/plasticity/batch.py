@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from leadline.native import _core
 from leadline.plasticity.result import Clock, Outputs
 from leadline.plasticity.trials import Synapses, Trial
-from leadline.runtime.cores import core_count
+from leadline.runtime.threads import core_count
 
 TRIAL_FIELDS = (
     *("offsets_row", "first_spike", "first_command", "commands", "last_tick", "table", "first_snapshot", "before_row"),

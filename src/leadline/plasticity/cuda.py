@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from leadline.native.cuda_kernels import PLASTICITY
 from leadline.plasticity.batch import pack, shapes
 from leadline.plasticity.result import Clock, Outputs
 from leadline.plasticity.trials import Synapses, Trial
 from leadline.runtime.device import choose_device
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.kernels.launching import load_kernel
-from leadline.runtime.kernels.recipes import PLASTICITY
 
 JOB_FIELDS = (
     *("trials", "factors", "decays", "table_starts", "offsets", "spikes", "commands", "sources", "compartments"),

@@ -12,8 +12,8 @@ from leadline.plasticity.events import Prepared
 from leadline.plasticity.result import Clock, Result, require_sound
 from leadline.plasticity.rules import Floats, Indices, is_array, refuse, sealed, whole
 from leadline.plasticity.trials import Trial, checked_inputs
+from leadline.runtime.installation import library_versions
 from leadline.runtime.kernels.usage import Usage
-from leadline.runtime.versions import library_versions
 
 COMPARTMENTS = "B2B'2a", "a1", "y2a'1", "y5B'2a"
 _PATHS = {"cpu": "batch", "cuda": "cuda", "reference": "reference"}

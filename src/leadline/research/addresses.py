@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
-from leadline.runtime.bundle import unpack
+from leadline.runs.archive import unpack
+from leadline.runs.folder import RunFolder
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.extras import require_extra
-from leadline.runtime.run_folder import RunFolder
+from leadline.runtime.installation import require_extra
 
 if TYPE_CHECKING:
     from leadline.research.registry import Registry

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
-from leadline.runtime.settings import Section, duration_ns
+from leadline.runs.settings import Section, duration_ns
 
 Few = Annotated[int, Field(ge=1, le=1000)]
 

@@ -12,16 +12,16 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.market import Ints, Market
-from leadline.research.folds import Fold
-from leadline.research.subject import Subject
+from leadline.research.experiment import Subject
+from leadline.research.walk_forward.folds import Fold
+from leadline.runs.settings import READING
 from leadline.runtime.console import silenced
 from leadline.runtime.errors import LeadlineError, LeadlineWarning, TrainingError
 from leadline.runtime.kernels.usage import Usage
-from leadline.runtime.settings import READING
-from leadline.sim.config import BacktestConfig
-from leadline.sim.contract import Reals
-from leadline.sim.trial import baselines, fills_table
 from leadline.trading.backtest import Request, measure
+from leadline.trading.config import BacktestConfig
+from leadline.trading.contract import Reals
+from leadline.trading.run import baselines, fills_table
 
 _KEPT = "net_pnl", "fees", "fills", "round_trips", "costs", "equity", "sample"
 _OUT_OF_MEMORY = "out of memory", "can't allocate memory", "ALLOC_FAILED"  # PyTorch has no one kind of error for it

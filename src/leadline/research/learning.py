@@ -16,11 +16,11 @@ from leadline.agents.notices import before_training
 from leadline.data.market import Market
 from leadline.forecast import job as forecasts
 from leadline.forecast.config import ForecastConfig
-from leadline.research.folds import Fold
-from leadline.research.subject import Subject
-from leadline.runtime.bundle import pack, unpack
+from leadline.research.experiment import Subject
+from leadline.research.walk_forward.folds import Fold
+from leadline.runs.archive import pack, unpack
+from leadline.runs.folder import RunFolder
 from leadline.runtime.device import choose_device
-from leadline.runtime.run_folder import RunFolder
 from leadline.trading.choices import Model, warn_of
 
 

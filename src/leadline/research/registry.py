@@ -16,10 +16,10 @@ from mlflow import MlflowClient
 
 from leadline.research.addresses import NAME, SCHEME, NoRegistry, require_names
 from leadline.research.database import Database
-from leadline.runtime.bundle import pack
+from leadline.runs.archive import pack
+from leadline.runs.folder import RunFolder, reading
+from leadline.runs.settings import read_toml
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.run_folder import RunFolder, reading
-from leadline.runtime.settings import read_toml
 
 FORMAT_VERSION = 1
 _SCORES = {"forecaster": ("auc", "auc_interval", "log_loss"), "agent": ("net_pnl", "fees", "sharpe", "max_drawdown")}

@@ -5,19 +5,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from leadline.data.features import compute_features
 from leadline.data.market import Market, require_market
-from leadline.forecast.seen import events_digest
-from leadline.research.subject import Subject
-from leadline.research.workers import Place
-from leadline.runtime import settings
+from leadline.features.sets import compute_features
+from leadline.forecast.provenance import events_digest
+from leadline.research.executors import Place
+from leadline.research.experiment import Subject
+from leadline.runs import settings
+from leadline.runs.folder import RunFolder
+from leadline.runs.settings import READING
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError, warn
-from leadline.runtime.extras import require_extra
-from leadline.runtime.run_folder import RunFolder
-from leadline.runtime.settings import READING
-from leadline.sim.config import BacktestConfig
+from leadline.runtime.installation import require_extra
 from leadline.trading.choices import contract_of
+from leadline.trading.config import BacktestConfig
 
 SPACE = "space."
 

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from leadline.data.market import Mask
-from leadline.sim.contract import Reals
+from leadline.trading.contract import Reals
 
 _BLOCKS = 16
 _SPLITS_AT_ONCE = 1000

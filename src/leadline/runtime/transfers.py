@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from leadline.native import _core
-from leadline.runtime.cores import chunks, core_count, on_threads
+from leadline.runtime.threads import chunks, core_count, on_threads
 
 _STAGED_BYTES, _COPYING_THREADS = 16 << 20, 8
 

@@ -10,21 +10,12 @@ import pyarrow as pa
 
 from leadline.data.market import Ints, Market
 from leadline.data.reading import as_read
-from leadline.data.splits import describe_span, tuned_notice
+from leadline.features.splits import describe_span, tuned_notice
+from leadline.runs.folder import RunFolder
+from leadline.runs.settings import as_toml, changed
 from leadline.runtime.console import note
-from leadline.runtime.cores import core_count
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.run_folder import RunFolder
-from leadline.runtime.settings import as_toml, changed
-from leadline.sim.accounts import Cpu, Engine, Team
-from leadline.sim.config import BacktestConfig
-from leadline.sim.contract import Contract
-from leadline.sim.effects import unused_settings
-from leadline.sim.own_tables import read_orders, read_positions
-from leadline.sim.replay import Tape
-from leadline.sim.sweep import Axes, Grid, Swept, parse_axes
-from leadline.sim.trial import Played, Trial, baselines, drawn_fills, fills_table, play, what_ifs
-from leadline.sim.verdict import judge
+from leadline.runtime.threads import core_count
 from leadline.trading import notices
 from leadline.trading.choices import (
     Model,
@@ -34,12 +25,20 @@ from leadline.trading.choices import (
     strategy_of,
     warn_of,
 )
-from leadline.trading.parts import Parts, choose_parts
+from leadline.trading.config import BacktestConfig, unused_settings
+from leadline.trading.contract import Contract
+from leadline.trading.metrics import judge
+from leadline.trading.order_tables import read_orders, read_positions
+from leadline.trading.periods import Parts, choose_parts
 from leadline.trading.player import Player
 from leadline.trading.result import Backtest, save
+from leadline.trading.run import Played, Trial, baselines, drawn_fills, fills_table, play, what_ifs
+from leadline.trading.simulator.accounts import Cpu, Engine, Team
+from leadline.trading.simulator.replay import Tape
+from leadline.trading.sweep import Axes, Grid, Swept, parse_axes
 
 if TYPE_CHECKING:
-    from leadline.trading.signals import Signal
+    from leadline.trading.forecasts import Signal
 
 _LEAST_GPU_ACCOUNTS = 512
 _MANY_ORDERS = 2000
@@ -170,7 +169,7 @@ def _inputs(
         return Tape(market), Team(player=player._playing(market)), None, []
     if not signals:
         return Tape(market), Team(), None, []
-    from leadline.trading.signals import expected_moves
+    from leadline.trading.forecasts import expected_moves
 
     moves = expected_moves(signals, market, parts.first, core_count())
     return Tape(market, moves, parts.first), Team(members=moves.shape[1] * (request.strategy == "ensemble")), None, []
@@ -184,7 +183,7 @@ def _engine(request: Request) -> Engine:
             note(f"Simulating on the CPU, as for any run of under {_LEAST_GPU_ACCOUNTS} settings.")
         return Cpu(core_count())
     from leadline.runtime.device import choose_device
-    from leadline.sim.gpu import Gpu
+    from leadline.trading.simulator.gpu import Gpu
 
     chosen = choose_device(device)
     return Gpu(chosen) if chosen.type == "cuda" else Cpu(core_count())

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from leadline.data.config import with_latest_tuning
 from leadline.data.market import Market, require_market
+from leadline.runs.settings import build
 from leadline.runtime.errors import LeadlineError, warn
-from leadline.runtime.settings import build
-from leadline.sim.config import FEES, BacktestConfig
-from leadline.sim.contract import Contract, require_in_range, require_linear
-from leadline.sim.terms import Setup
+from leadline.trading.config import FEES, BacktestConfig
+from leadline.trading.contract import Contract, require_in_range, require_linear
 from leadline.trading.player import Player
+from leadline.trading.simulator.params import Setup
 
 if TYPE_CHECKING:
     from leadline.forecast.forecaster import Forecaster
-    from leadline.trading.signals import Signal
+    from leadline.trading.forecasts import Signal
 
 FORECASTING = "taker", "maker", "ensemble"
 NO_FEES = (
@@ -68,7 +68,7 @@ def set_up(
         return models[0]._setup(contract), []
     if not models or strategy not in FORECASTING:
         return Setup(strategy, contract), []
-    from leadline.trading.signals import choose_signals
+    from leadline.trading.forecasts import choose_signals
 
     signals, columns = choose_signals(forecasters(models), strategy, horizons)
     return Setup(strategy, contract, columns), signals

@@ -10,8 +10,8 @@ from leadline.data.events import FAULTS, UNCHANGED
 from leadline.data.market import CLOSE, HIGH, LATEST_NS, LEVELS, LOW, NANO, OPEN, Ints, from_nanos
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
-from leadline.sim.codes import MOST_LOTS, NEVER
-from leadline.sim.contract import Contract
+from leadline.trading.contract import Contract
+from leadline.trading.simulator.structs import MOST_LOTS, NEVER
 
 _AGGRESSORS = {"buy": 1, "sell": -1, "": 0, None: 0, 1: 1, -1: -1, 0: 0}
 _FAULT_NAMES = {code: name for name, code in FAULTS.items()}

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from leadline.data.market import Market, from_nanos, iso
-from leadline.forecast.seen import past_notice, seen_events
+from leadline.forecast.provenance import past_notice, seen_events
 from leadline.report.numbers import duration, money
-from leadline.runtime.settings import as_mapping, duration_ns
-from leadline.sim.codes import LIQUIDITY
-from leadline.sim.config import BacktestConfig, RiskConfig
-from leadline.sim.contract import Contract
-from leadline.sim.trial import Played, Trial, largest_position
+from leadline.runs.settings import as_mapping, duration_ns
 from leadline.trading.choices import NO_FEES, Model, has_fees
+from leadline.trading.config import BacktestConfig, RiskConfig
+from leadline.trading.contract import Contract
 from leadline.trading.player import Player
+from leadline.trading.run import Played, Trial, largest_position
+from leadline.trading.simulator.structs import LIQUIDITY
 
 _LEAST_USUAL_FEE = 1e-7  # as a share of the value. Index futures pay about fifty times that.
 

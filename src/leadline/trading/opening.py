@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-from leadline.data.market import BOOK_GAP_NS, SYNTHETIC_SYMBOL, Kind, to_nanos
-from leadline.data.readers.bars import bar_gap_ns
+from leadline.data.market import BOOK_GAP_NS, SYNTHETIC_SYMBOL, Kind, bar_gap_ns, to_nanos
+from leadline.runs.settings import duration_ns
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.settings import duration_ns
-from leadline.sim.config import BacktestConfig
-from leadline.sim.contract import Contract, require_linear
-from leadline.sim.effects import unused_settings
 from leadline.trading import choices
+from leadline.trading.config import BacktestConfig, unused_settings
+from leadline.trading.contract import Contract, require_linear
 from leadline.trading.notices import of_settings
 from leadline.trading.paper import Paper
 

@@ -13,18 +13,18 @@ from numpy.typing import ArrayLike
 from leadline.data.clock import LEAST_COUNT
 from leadline.data.market import LEVELS, NANO, Market, iso, require_market
 from leadline.runtime.errors import LeadlineError, warn
-from leadline.sim.accounts import STATE_TYPES, Accounts, Cpu, Stretch, Team
-from leadline.sim.codes import ACCOUNT, CANCEL_SENT, FILL, JOURNAL_ROW, NEVER, REASONS, TYPES, Records
-from leadline.sim.config import BacktestConfig
-from leadline.sim.contract import require_linear
-from leadline.sim.terms import Setup, fees_paid, fill_fees, net_pnl, require_no_overflow
-from leadline.sim.trial import fills_table
+from leadline.trading.config import BacktestConfig
+from leadline.trading.contract import require_linear
 from leadline.trading.gate import Event, Gate
 from leadline.trading.notices import capped_notice
+from leadline.trading.run import fills_table
 from leadline.trading.saved import as_plain, from_plain
+from leadline.trading.simulator.accounts import STATE_TYPES, Accounts, Cpu, Stretch, Team
+from leadline.trading.simulator.params import Setup, fees_paid, fill_fees, net_pnl, require_no_overflow
+from leadline.trading.simulator.structs import ACCOUNT, CANCEL_SENT, FILL, JOURNAL_ROW, NEVER, REASONS, TYPES, Records
 
 if TYPE_CHECKING:
-    from leadline.trading.signals import Signal
+    from leadline.trading.forecasts import Signal
 
 _STATE_VERSION = 1
 _NO_TRADES = np.zeros((0, 3), np.int64)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from leadline.data.market import Market
-from leadline.sim.contract import Contract
-from leadline.sim.replay import Outcome
-from leadline.sim.terms import Setup
+from leadline.trading.contract import Contract
+from leadline.trading.simulator.params import Setup
+from leadline.trading.simulator.replay import Outcome
 
 
 class Player(ABC):

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from leadline.report.backtest import backtest_report
+from leadline.runs.folder import RunFolder
 from leadline.runtime.files import replacing, write_text
-from leadline.runtime.run_folder import RunFolder
 
 KIND = "backtest"
 

@@ -14,9 +14,9 @@ from made_up import T0, assert_same_events, csv_text, ticking, write
 import leadline
 from leadline import LeadlineError
 from leadline.data.config import ReadConfig
+from leadline.data.io.block import Block
+from leadline.data.io.times import TimeReader
 from leadline.data.market import MISSING
-from leadline.data.readers.block import Block
-from leadline.data.readers.times import TimeReader
 
 CLEAN = csv_text(ticking(20))
 HEADER, BODY = CLEAN.split("\n", 1)

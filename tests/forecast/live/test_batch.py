@@ -10,7 +10,7 @@ from streaming import assert_agree, untrained, updates
 import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.market import BOOK_GAP_NS
-from leadline.forecast.networks import TRUNKS
+from leadline.forecast.models import TRUNKS
 
 
 def instruments(market, ticks):

@@ -12,7 +12,7 @@ import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.market import BOOK_GAP_NS
 from leadline.data.synthetic import synthetic_market, write_dbn
-from leadline.forecast.networks import TRUNKS
+from leadline.forecast.models import TRUNKS
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
-from leadline.runtime.signals import Slot
+from leadline.training.telemetry import Slot
 
 REGIMES = "falling", "rising", "quiet", "ordinary", "choppy"
 _LARGEST_MOVE = 5

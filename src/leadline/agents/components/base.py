@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.config import AgentConfig
-from leadline.agents.environment import BRANCHES
+from leadline.agents.env.trading_env import BRANCHES
+from leadline.agents.env.vector import VectorEnv
 from leadline.agents.replay import Batch
-from leadline.agents.vector import VectorEnv
-from leadline.data.features import FEATURE_SETS, STAYS
-from leadline.runtime.signals import Slot
+from leadline.features.sets import FEATURE_SETS, STAYS
+from leadline.training.telemetry import Slot
 
 if TYPE_CHECKING:
-    from leadline.agents.dqn import Dqn
-    from leadline.agents.returns import Returns
+    from leadline.agents.algorithms.dqn import Dqn
+    from leadline.agents.networks.value_heads import Returns
 
 _UNSIGNED = {name for own in FEATURE_SETS.values() for name, sign in own.mirror.items() if sign == STAYS}
 

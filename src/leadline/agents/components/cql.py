@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
-from leadline.runtime.signals import Slot
+from leadline.training.telemetry import Slot
 
 if TYPE_CHECKING:
-    from leadline.agents.dqn import Dqn
+    from leadline.agents.algorithms.dqn import Dqn
 
 _EASING = 0.01
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson, ReplayTransform
 from leadline.agents.replay import Batch
-from leadline.runtime.signals import Slot
+from leadline.training.telemetry import Slot
 
 _MOST_SURPRISE = 10  # times the batch's mean
 

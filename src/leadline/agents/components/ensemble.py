@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
-from leadline.agents.q_network import chosen
-from leadline.runtime.signals import Slot
+from leadline.agents.networks.q_network import chosen
+from leadline.training.telemetry import Slot
 
 _MASKS = 1021  # a prime, so that a lane's rows do not all get the same
 

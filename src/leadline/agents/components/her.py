@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Context, ReplayTransform
+from leadline.agents.env.vector import Transition, VectorEnv, Wrapper
 from leadline.agents.replay import Batch
-from leadline.agents.vector import Transition, VectorEnv, Wrapper
 from leadline.runtime.errors import LeadlineError
 
 if TYPE_CHECKING:
-    from leadline.agents.dqn import Dqn
+    from leadline.agents.algorithms.dqn import Dqn
 
 _GOALS = {"inventory": ("position", (-1.0, 0.0, 1.0)), "return": ("open_profit", (0.25, 0.5))}
 _IS_SET = "has_goal"

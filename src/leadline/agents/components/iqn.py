@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
-from leadline.agents.q_network import chosen
-from leadline.runtime.signals import Slot
+from leadline.agents.networks.q_network import chosen
+from leadline.training.telemetry import Slot
 
 REPORTED = 0.05, 0.25, 0.5, 0.75, 0.95
 _WAVES, _DRAWS, _GRID = 32, 16, 64

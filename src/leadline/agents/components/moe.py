@@ -5,7 +5,7 @@ import math
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, Encoder, ExtraLoss, Lesson
-from leadline.runtime.signals import Slot
+from leadline.training.telemetry import Slot
 
 _DECISIVENESS = 0.03  # a weight against each sample's entropy, without which all experts would share every regime
 

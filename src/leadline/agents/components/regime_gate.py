@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
-from leadline.runtime.signals import Slot
+from leadline.training.telemetry import Slot
 
 _FLOOR = 0.25  # of a branch's usual weight, so that it can find out when it starts to matter
 

@@ -21,7 +21,7 @@ from leadline.agents.components.ssm import Memory
 from leadline.agents.components.vsn import GroupSelection
 from leadline.agents.config import AgentConfig
 from leadline.agents.controllers import CONTROLLERS
-from leadline.runtime import settings
+from leadline.runs import settings
 from leadline.runtime.errors import LeadlineError
 
 # Among equal ranks they act in this order, whatever the order in which they were asked for.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Context, Encoder
-from leadline.agents.observations import ACCOUNT_INPUTS
+from leadline.agents.env.observations import ACCOUNT_INPUTS
 from leadline.nn.layers import FeatureGate
 
 _GROUPS = {

@@ -6,7 +6,7 @@ from torch import Tensor
 from leadline.agents.components.base import Context, Encoder, Lesson, ReplayTransform
 from leadline.agents.controllers.measures import percentile_99
 from leadline.agents.replay import Batch
-from leadline.runtime.signals import OPEN_LOOP, Slot
+from leadline.training.telemetry import OPEN_LOOP, Slot
 
 _LEAST = 100.0, 10.0  # of returns and of features. A rare loss must stay large enough to be feared.
 

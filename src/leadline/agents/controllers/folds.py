@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from leadline.agents.components.base import Component, Context
-from leadline.runtime.signals import Slot
+from leadline.training.telemetry import Slot
 
 if TYPE_CHECKING:
-    from leadline.agents.dqn import Dqn
+    from leadline.agents.algorithms.dqn import Dqn
 
 _FAST, _SLOW = 0.1, 0.001
 

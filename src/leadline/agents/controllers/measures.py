@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from leadline.runtime.signals import OPEN_LOOP, Bus, Slot
+from leadline.training.telemetry import OPEN_LOOP, Bus, Slot
 
 _READY_AT = 0.1  # a loss is mostly the market's noise, so it never falls far
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Component, Context
-from leadline.runtime.signals import Slot
+from leadline.training.telemetry import Slot
 
 if TYPE_CHECKING:
-    from leadline.agents.dqn import Dqn
+    from leadline.agents.algorithms.dqn import Dqn
 
 _WANTED, _GAIN, _LEVELS = 0.7, 0.005, (1e-3, 1.0)
 _ACTIONS = 128  # that the entropy is measured over. Fewer lanes take several steps.

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from leadline.agents.components.base import Component, Context
 from leadline.agents.controllers.measures import percentile_99
-from leadline.runtime.signals import OPEN_LOOP, Slot
+from leadline.training.telemetry import OPEN_LOOP, Slot
 
 if TYPE_CHECKING:
-    from leadline.agents.dqn import Dqn
+    from leadline.agents.algorithms.dqn import Dqn
 
 GROUPS = "parts", "trunk", "head"
 _SAMPLE = 1024  # of the matrices' entries, for percentiles

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Component, Context, Lesson
-from leadline.runtime.signals import Slot
+from leadline.training.telemetry import Slot
 
 _PACE = 0.01
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from leadline.agents.components.base import Component, Context, Lesson
 from leadline.agents.components.iqn import REPORTED, Quantiles
 from leadline.agents.controllers.measures import readiness_slots, watch_readiness
-from leadline.runtime.signals import OPEN_LOOP, Slot
+from leadline.training.telemetry import OPEN_LOOP, Slot
 
 if TYPE_CHECKING:
-    from leadline.agents.dqn import Dqn
+    from leadline.agents.algorithms.dqn import Dqn
 
 
 def shifted(levels: Tensor, skew: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from leadline.agents.components.base import Context, ReplayTransform
 from leadline.agents.replay import Batch
-from leadline.runtime.signals import Slot
+from leadline.training.telemetry import Slot
 
 if TYPE_CHECKING:
-    from leadline.agents.dqn import Dqn
+    from leadline.agents.algorithms.dqn import Dqn
 
 _PACE = 0.002  # slow, since every value that was learned is in these units
 

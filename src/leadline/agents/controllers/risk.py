@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Component, Context
-from leadline.agents.environment import TradingEnv
-from leadline.runtime.signals import Slot
+from leadline.agents.env.trading_env import TradingEnv
+from leadline.training.telemetry import Slot
 
 if TYPE_CHECKING:
-    from leadline.agents.dqn import Dqn
+    from leadline.agents.algorithms.dqn import Dqn
 
 _PACE = 0.01
 

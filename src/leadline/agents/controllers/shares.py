@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
-from leadline.runtime.signals import OPEN_LOOP, Slot
+from leadline.training.telemetry import OPEN_LOOP, Slot
 
 _LOSSES = "Q", "iqn", "ensemble"
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Component, Context, Lesson
-from leadline.agents.returns import Atoms, project
-from leadline.runtime.signals import OPEN_LOOP, Slot
+from leadline.agents.networks.value_heads import Atoms, project
+from leadline.training.telemetry import OPEN_LOOP, Slot
 
 _ATOMS = 64
 _CLIP_RATE, _GAIN = 0.01, 0.01

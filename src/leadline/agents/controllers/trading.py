@@ -5,8 +5,8 @@ from torch import Tensor
 
 from leadline.agents.components.base import Component, Context, Lesson
 from leadline.agents.controllers.measures import readiness_slots, watch_readiness
-from leadline.agents.environment import HOLD
-from leadline.runtime.signals import OPEN_LOOP, Slot
+from leadline.agents.env.trading_env import HOLD
+from leadline.training.telemetry import OPEN_LOOP, Slot
 
 _SIDES = -1.0, 0.0, 1.0, 0.0  # of short, hold, long and flat
 

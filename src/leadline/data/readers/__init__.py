@@ -1,12 +1,12 @@
 """A reader per kind of file, and recognising which one a file needs by its content."""
 
 from leadline.data.config import ReadConfig
+from leadline.data.io.arrow import ArrowTable, is_table
+from leadline.data.io.inputs import Input, expand
+from leadline.data.io.lines import require_short_lines
+from leadline.data.io.text import TextFile
 from leadline.data.readers import dbn, lobster, streams, tables
-from leadline.data.readers.arrow import ArrowTable, is_table
-from leadline.data.readers.inputs import Input, expand
-from leadline.data.readers.lines import require_short_lines
 from leadline.data.readers.reader import Reader
-from leadline.data.readers.text import TextFile
 from leadline.runtime.errors import LeadlineError
 
 _TEXT_TABLES = None, "csv", "tardis"

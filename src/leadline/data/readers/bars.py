@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from leadline.data.market import CLOSE, DAY_NS, HIGH, LOW, MISSING, NANO, OPEN, VOLUME, Ints, Trades
-from leadline.data.period import Period
+from leadline.data.clock import Period
+from leadline.data.market import CLOSE, DAY_NS, HIGH, LOW, MISSING, NANO, OPEN, VOLUME, Ints, Trades, bar_gap_ns
 from leadline.data.readers.rows import Rows, preceding
+from leadline.data.stats import Tally
 from leadline.data.store import Events
-from leadline.data.tally import Tally
 from leadline.runtime.errors import LeadlineError
 
 INTERVAL_NS = {0x20: NANO, 0x21: 60 * NANO, 0x22: 3600 * NANO, 0x23: DAY_NS, 0x24: DAY_NS}  # by Databento's rtype
@@ -28,11 +28,6 @@ def usual_interval_ns(steps: Ints, where: str, *, uneven_ok: bool) -> int:
         f"{where}: the bars are of uneven length, so when each one closed is unknown. If their times are closes, add "
         "--set data.bar_stamp=close; otherwise give their length with data.bar_interval."
     )
-
-
-def bar_gap_ns(interval_ns: int) -> int:
-    """A long weekend is no break, nor is one missing bar."""
-    return max(4 * DAY_NS, 2 * interval_ns)
 
 
 def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, tally: Tally) -> Iterator[Events]:

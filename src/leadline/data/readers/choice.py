@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from leadline.data.config import DataConfig
+from leadline.data.market import Book
 from leadline.data.readers.futures import front_months, is_spread, root_of
-from leadline.data.readers.reader import Book, Reader
+from leadline.data.readers.reader import Reader
 from leadline.data.readers.survey import Survey
 from leadline.runtime.errors import LeadlineError
 

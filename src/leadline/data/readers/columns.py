@@ -1,12 +1,12 @@
 """Telling from a header, and from the user's mapping, what a table holds and where."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from leadline.data.config import ColumnsConfig
+from leadline.data.io.text import plain
 from leadline.data.market import LEVELS
 from leadline.runtime.errors import LeadlineError
 
@@ -59,10 +59,6 @@ class Layout:
     columns: dict[str, int]  # a level's are named like "bid_price 1"
     depth: int
     time_name: str
-
-
-def plain(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", unicodedata.normalize("NFKC", name).lower())
 
 
 def recognise(header: Sequence[str], mapping: ColumnsConfig, where: object) -> Layout:

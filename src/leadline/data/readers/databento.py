@@ -12,7 +12,7 @@ from leadline.data.events import Updates
 from leadline.data.market import LEVELS, MISSING, NANO, Ints, Mask, Trades
 from leadline.data.readers.reader import Reader, SizeOverflowError
 from leadline.data.readers.rows import Rows, any_in_update, following, preceding, update_of_row, whole_updates
-from leadline.data.tally import Tally
+from leadline.data.stats import Tally
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 

@@ -10,13 +10,13 @@ import databento_dbn
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, Ints
+from leadline.data.io.inputs import Input
+from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, Book, Ints
 from leadline.data.readers import dbn_records
 from leadline.data.readers.bars import INTERVAL_NS
 from leadline.data.readers.databento import ACTIONS, F_SNAPSHOT, SIDES, aggressor
 from leadline.data.readers.definitions import Definition, Definitions
-from leadline.data.readers.inputs import Input
-from leadline.data.readers.reader import Book, Keep, Reader, SizeOverflowError
+from leadline.data.readers.reader import Keep, Reader, SizeOverflowError
 from leadline.data.readers.rows import Rows, take
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError

@@ -8,8 +8,8 @@ import databento_dbn
 import numpy as np
 from numpy.typing import NDArray
 
+from leadline.data.io.inputs import Input
 from leadline.data.market import LEVELS
-from leadline.data.readers.inputs import Input
 from leadline.runtime.errors import LeadlineError
 
 MBP_10 = 0x0A

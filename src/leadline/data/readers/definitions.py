@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from leadline.data.config import DataConfig
 from leadline.data.grid import DEFAULT, DEFINED, GIVEN, INFERRED, Known
+from leadline.data.io.inputs import Input
 from leadline.data.market import MISSING, NANO, to_nanos
 from leadline.data.readers.choice import Choice
 from leadline.data.readers.futures import contract_of
-from leadline.data.readers.inputs import Input
 from leadline.data.readers.reader import Keep, Reader
 from leadline.data.readers.rows import Rows
-from leadline.data.tally import Tally
+from leadline.data.stats import Tally
 from leadline.runtime.errors import LeadlineError
 
 

@@ -22,7 +22,7 @@ from leadline.data.readers.rows import (
 )
 from leadline.data.readers.streams import StreamReader
 from leadline.data.readers.sync import in_sync
-from leadline.data.tally import Tally
+from leadline.data.stats import Tally
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 

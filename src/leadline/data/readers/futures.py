@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from leadline.data.readers.reader import Book
+from leadline.data.market import Book
 from leadline.data.readers.survey import Extent
 
 _CONTRACT = r"([A-Z0-9]{1,5}?)[FGHJKMNQUVXZ](?:20\d\d|\d{1,2})"

@@ -8,14 +8,14 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from leadline.data.config import DataConfig
-from leadline.data.market import ASK_PX, ASK_SZ, BID_PX, BID_SZ, DAY_NS, DECIMALS, LEVELS, MISSING, NANO, Mask
-from leadline.data.readers.block import Block
+from leadline.data.io.block import Block
+from leadline.data.io.inputs import Input
+from leadline.data.io.text import TextFile
+from leadline.data.market import ASK_PX, ASK_SZ, BID_PX, BID_SZ, DAY_NS, DECIMALS, LEVELS, MISSING, NANO, Book, Mask
 from leadline.data.readers.columns import MAX_LEVELS
-from leadline.data.readers.inputs import Input
 from leadline.data.readers.lobster_feed import ADD, HALT, PRICE_DECIMALS
-from leadline.data.readers.reader import Book, Keep, Reader
+from leadline.data.readers.reader import Keep, Reader
 from leadline.data.readers.rows import Rows, length, take, ten_levels
-from leadline.data.readers.text import TextFile
 from leadline.runtime.errors import LeadlineError
 
 _KINDS = {"message": "orderbook", "orderbook": "message"}  # each with its partner

@@ -8,7 +8,7 @@ from leadline.data.events import Updates
 from leadline.data.market import Trades
 from leadline.data.readers.reader import Reader
 from leadline.data.readers.rows import Rows, any_in_update, following, latest, update_of_row, whole_updates
-from leadline.data.tally import Tally
+from leadline.data.stats import Tally
 
 ADD, EXECUTION, HIDDEN, CROSS, HALT = 1, 4, 5, 6, 7
 PRICE_DECIMALS = 5  # prices are dollars times 10,000, so this many more make units of 1e-9

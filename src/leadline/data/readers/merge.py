@@ -15,7 +15,7 @@ from leadline.data.readers.parallel import read_ahead
 from leadline.data.readers.reader import Reader
 from leadline.data.readers.rows import Rows, join, length, preceding, take
 from leadline.data.readers.survey import DAYS, Extent, Survey, day_keys
-from leadline.data.tally import Tally
+from leadline.data.stats import Tally
 from leadline.runtime.errors import LeadlineError
 
 _MAX_STEP_BACK_NS = 60 * NANO

@@ -7,26 +7,16 @@ takes the rows of all files in the order of time.
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
-from leadline.data.delays import histogram
-from leadline.data.market import Ints, Mask
-from leadline.data.readers.inputs import Input
+from leadline.data.io.inputs import Input
+from leadline.data.market import Book, Ints, Mask
 from leadline.data.readers.rows import Rows
+from leadline.data.stats import histogram
 from leadline.runtime.errors import LeadlineError
 
 MAX_BOOKS = 2_000_000
 
 Keep = Callable[[Rows], Mask]  # from `ts` and `book`, which rows are wanted
-
-
-class Book(NamedTuple):
-    """One venue's book of one instrument."""
-
-    symbol: str
-    instrument_id: str = ""
-    publisher: str = ""
-    guessed: bool = False  # the data names no instrument, so the symbol comes from the file's name
 
 
 class SizeOverflowError(Exception):

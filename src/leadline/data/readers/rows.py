@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.market import LEVELS, MISSING, PRICES, SIZES, Ints, Mask
-from leadline.data.tally import Tally
+from leadline.data.stats import Tally
 from leadline.runtime.errors import LeadlineError
 
 Rows = dict[str, NDArray[Any]]  # columns of one length

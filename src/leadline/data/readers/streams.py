@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.clock import epoch_ns
-from leadline.data.market import DECIMALS, LATEST_NS
-from leadline.data.readers.block import Block
-from leadline.data.readers.inputs import Input
-from leadline.data.readers.lines import first_lines, whole_lines
-from leadline.data.readers.reader import Book, Keep, Reader
+from leadline.data.io.block import Block
+from leadline.data.io.inputs import Input
+from leadline.data.io.lines import first_lines, whole_lines
+from leadline.data.market import DECIMALS, LATEST_NS, Book
+from leadline.data.readers.reader import Keep, Reader
 from leadline.data.readers.rows import Rows, following
 from leadline.runtime.errors import LeadlineError
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leadline.data.market import DAY_NS, MISSING
-from leadline.data.readers.reader import Book, Reader
+from leadline.data.market import DAY_NS, MISSING, Book
+from leadline.data.readers.reader import Reader
 from leadline.data.readers.rows import Rows
 from leadline.runtime.console import progress
 

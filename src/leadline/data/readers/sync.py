@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leadline.data.readers.rows import Rows, join, length, take, whole_updates
-from leadline.data.tally import Tally
+from leadline.data.stats import Tally
 
 _MOST_HELD = 20_000  # messages; a snapshot takes a second or so to arrive
 

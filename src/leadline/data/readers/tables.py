@@ -9,22 +9,22 @@ from contextlib import suppress
 import numpy as np
 
 from leadline.data.config import ColumnsConfig, ReadConfig
-from leadline.data.market import DECIMALS, MISSING, Ints
+from leadline.data.io.arrow import ArrowTable
+from leadline.data.io.block import Block
+from leadline.data.io.inputs import Input
+from leadline.data.io.lines import first_lines
+from leadline.data.io.text import TextFile
+from leadline.data.io.times import TimeReader
+from leadline.data.market import DECIMALS, MISSING, Book, Ints
 from leadline.data.readers import columns
-from leadline.data.readers.arrow import ArrowTable
 from leadline.data.readers.bars import INTERVAL_NS, usual_interval_ns
-from leadline.data.readers.block import Block
 from leadline.data.readers.columns import BAR_PRICES, LEVEL_PARTS, Layout
 from leadline.data.readers.databento import ACTIONS, F_SNAPSHOT, SIDES
 from leadline.data.readers.definitions import Definition, Definitions
-from leadline.data.readers.inputs import Input
-from leadline.data.readers.lines import first_lines
-from leadline.data.readers.reader import Book, Keep, Reader
+from leadline.data.readers.reader import Keep, Reader
 from leadline.data.readers.rows import Rows, following, take, ten_levels
-from leadline.data.readers.text import TextFile
-from leadline.data.readers.times import TimeReader
+from leadline.runs.settings import duration_ns
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.settings import duration_ns
 
 Table = TextFile | ArrowTable
 

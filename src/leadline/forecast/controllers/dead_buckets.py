@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leadline.runtime.signals import Bus, Slot
+from leadline.training.telemetry import Bus, Slot
 
 WIDEN, BORROW, COPY = 1, 2, 3  # after the last, the horizon counts as degraded
 _PATIENCE = 50  # steps; twice as many for a bucket that had not halved by then

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leadline.runtime.signals import OPEN_LOOP, Bus, Slot
+from leadline.training.telemetry import OPEN_LOOP, Bus, Slot
 
 LEAST_SMOOTHNESS = 1e-4
 _TINY = 1e-12

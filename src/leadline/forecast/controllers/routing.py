@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.data.labels import UNKNOWN
+from leadline.features.labels import UNKNOWN
 from leadline.forecast.controllers.dead_buckets import DeadBuckets, members
 from leadline.forecast.controllers.horizons import jitter
-from leadline.forecast.networks import Network
-from leadline.runtime.optimizer import AdamW
-from leadline.runtime.signals import OPEN_LOOP, Bus, Slot
+from leadline.forecast.models import Network
+from leadline.training.optimizer import AdamW
+from leadline.training.telemetry import OPEN_LOOP, Bus, Slot
 
 _WATCHED_STEPS = 100  # after warm-up, to learn how fast the time constants usually move
 

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from leadline.data.labels import Horizon
 from leadline.data.market import LEVELS, Market
-from leadline.forecast.linear import MOVE, RISE
+from leadline.features.labels import Horizon
+from leadline.forecast.baselines import MOVE, RISE
 from leadline.forecast.live.feed import (
     FIRST,
     NEW,
@@ -24,10 +24,10 @@ from leadline.forecast.live.feed import (
 )
 from leadline.forecast.model import Model
 from leadline.native import _core
-from leadline.runtime.capture import capture
 from leadline.runtime.device import float32, matmul_precision
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.transfers import queue_mark
+from leadline.training.capture import capture
 
 
 class _DeviceStep:

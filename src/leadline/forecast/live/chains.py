@@ -6,11 +6,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from leadline.forecast.linear import CLIP, Scaler
+from leadline.forecast.baselines import CLIP, Scaler
 from leadline.forecast.model import Model
-from leadline.forecast.networks import Network
-from leadline.forecast.networks.gru import Gru
-from leadline.forecast.networks.ssm_cfc import SsmCfc
+from leadline.forecast.models import Network
+from leadline.forecast.models.gru import Gru
+from leadline.forecast.models.ssm_cfc import SsmCfc
 from leadline.native import _core
 from leadline.nn.heads import GatedHeads
 from leadline.nn.layers import StateSpace

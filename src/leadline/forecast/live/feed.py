@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from leadline.data.features import traded
 from leadline.data.market import DAY_NS, NANO, Market, Mask
+from leadline.features.sets import traded
 from leadline.forecast.inference import Floats
 from leadline.forecast.model import Model
 from leadline.forecast.suitability import require_kind, tick_for

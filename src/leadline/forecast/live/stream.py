@@ -12,8 +12,8 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from leadline.data.labels import Horizon
 from leadline.data.market import Market, Mask
+from leadline.features.labels import Horizon
 from leadline.forecast.inference import Floats
 from leadline.forecast.live.chains import is_native, native_chains
 from leadline.forecast.live.feed import STATUSES, Source, refuse_pickling, replayed, warn_of

@@ -63,8 +63,8 @@ struct Walker {
   }
 
   void arrive() {
-    const int64_t now = job.ts[lane.row], lapse_ts = job.lapse_ts ? job.lapse_ts[lane.row] : kNever;
-    lane.cap = observe(desk, job, now, view(), trades(), {kAgent, 0, kNoAction, lapse_ts});
+    const int64_t now = job.ts[lane.row], outage_ts = job.outage_ts ? job.outage_ts[lane.row] : kNever;
+    lane.cap = observe(desk, job, now, view(), trades(), {kAgent, 0, kNoAction, outage_ts});
     if (lane.script) {
       desk.account.memory.target = choose_target(desk, now, view(), trades(), {Strategy(lane.script), 0, 0, kNever});
     }

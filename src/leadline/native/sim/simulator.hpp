@@ -16,7 +16,7 @@ constexpr int64_t kLastBookNs = 1'000'000'000;  // how long a segment's last boo
 
 // The clock has reached `now`, and `view` is the book that stood until then, or the bar that has just closed.
 template <typename View>
-void catch_up(Desk& desk, const Job& job, int64_t now, const View& view, int64_t lapse_ts) {
+void catch_up(Desk& desk, const Job& job, int64_t now, const View& view, int64_t outage_ts) {
   Account& account = desk.account;
   const int64_t before_ts = View::kIsBar ? account.last_ts + 1 : now;
   for (bool more = true; more;) {  // a file's orders go one by one, so that few are ever in flight
@@ -33,7 +33,7 @@ void catch_up(Desk& desk, const Job& job, int64_t now, const View& view, int64_t
     deliver(desk, more ? next->ts + desk.terms.latency_ns + 1 : before_ts, [&](Order& order) {
       if constexpr (View::kIsBar) {
         arrive(desk, order, now, view);
-      } else if (order.arrival_ts >= lapse_ts) {
+      } else if (order.arrival_ts >= outage_ts) {
         wait_for_book(desk, order, now);
       } else {
         arrive(desk, order, view);
@@ -91,7 +91,7 @@ template <typename View>
 int64_t observe(Desk& desk, const Job& job, int64_t now, const View& view, const Trades& trades, const Advice& advice) {
   const int64_t mid = view.mid();
   if (desk.account.in_segment) {
-    catch_up(desk, job, now, View::kIsBar ? view : View{view.row - View::kWidth}, advice.lapse_ts);
+    catch_up(desk, job, now, View::kIsBar ? view : View{view.row - View::kWidth}, advice.outage_ts);
     meet_event(desk, now, view, trades);
     hear(desk, now, mid);
   } else if constexpr (View::kIsBar) {
@@ -147,10 +147,10 @@ void run_account(const Job& job, int64_t index, const Terms& terms, Account& acc
     const int64_t now = job.ts[row];
     const float* moves = job.moves + row * job.columns;
     Advice advice = {Strategy(terms.strategy), job.columns ? moves[terms.column] : 0,
-                     job.targets ? job.targets[row] : 0, job.lapse_ts ? job.lapse_ts[row] : kNever};
+                     job.targets ? job.targets[row] : 0, job.outage_ts ? job.outage_ts[row] : kNever};
     for (int64_t member = 0; member < job.members; ++member) {
       Desk paper = member_desk(member);
-      step(paper, job, now, view_at(row), trades, {kTaker, moves[member], 0, advice.lapse_ts});
+      step(paper, job, now, view_at(row), trades, {kTaker, moves[member], 0, advice.outage_ts});
       const double profit = profit_at(paper.account.belief, paper.account.last_mid);
       sample_return(paper.account.returns, now, terms.sample_ns, profit);
       account.overflowed |= paper.account.overflowed;

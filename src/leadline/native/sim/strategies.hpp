@@ -9,9 +9,9 @@ namespace leadline::sim {
 // What an account is told at an event, besides the market.
 struct Advice {
   Strategy strategy;
-  double move;       // expected, in ticks
-  int64_t target;    // or an agent's action
-  int64_t lapse_ts;  // from when the book before this one no longer stood, or kNever
+  double move;        // expected, in ticks
+  int64_t target;     // or an agent's action
+  int64_t outage_ts;  // from when the book before this one no longer stood, or kNever
 };
 
 // Takes a side once the signal passes `entry`, and keeps it until the signal falls under `exit`.

@@ -59,8 +59,8 @@ struct Job {
   const void* values;
   const int64_t *trade_event, *trade_price_nanos, *trade_size;
   const int8_t* trade_side;
-  const float* moves;                 // [rows, columns]: expected moves, in ticks
-  const int64_t *targets, *lapse_ts;  // each is null, or has a value a row
+  const float* moves;                  // [rows, columns]: expected moves, in ticks
+  const int64_t *targets, *outage_ts;  // each is null, or has a value a row
   const FileOrder* file;
 
   const Terms* terms;

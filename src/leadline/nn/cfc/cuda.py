@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from leadline.native.cuda_kernels import CFC
 from leadline.runtime.kernels.launching import load_kernel
-from leadline.runtime.kernels.recipes import CFC
 
 WIDEST = 128
 _BLOCK = 2 * WIDEST

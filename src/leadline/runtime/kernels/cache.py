@@ -17,10 +17,10 @@ from typing import Any
 
 import filelock
 
+from leadline.native.cuda_kernels import Recipe
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.files import cache_folder, replacing, write_text
 from leadline.runtime.kernels import compiler
-from leadline.runtime.kernels.recipes import Recipe
 
 FORMAT_VERSION = 1
 CODE, LOG, RECEIPT = "kernel.cubin", "build.log", "receipt.json"

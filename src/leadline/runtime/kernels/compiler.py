@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from leadline.native.cuda_kernels import Recipe
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.kernels.recipes import Recipe
 
 NATIVE = Path(__file__).parents[2] / "native"
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leadline.native.cuda_kernels import Recipe
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.kernels.cache import KernelCache
-from leadline.runtime.kernels.recipes import Recipe
 from leadline.runtime.kernels.usage import note_used
 
 

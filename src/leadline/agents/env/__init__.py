@@ -1,0 +1,1 @@
+"""The trading environment that agents learn in, on the backtest's simulator."""

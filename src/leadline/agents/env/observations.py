@@ -1,0 +1,74 @@
+"""What an agent sees of the market: scaled features, a forecaster's outputs, and the volatility that scales rewards."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.signal import lfilter
+from torch import Tensor, nn
+
+from leadline.data.market import Kind, Market
+from leadline.features.sets import FEATURE_SETS, FLIPS, STAYS, compute_features
+from leadline.forecast.baselines import Scaler
+from leadline.forecast.expected_move import lean_of
+from leadline.forecast.forecaster import Forecaster
+from leadline.forecast.inference import Floats
+
+ACCOUNT_INPUTS = (  # `show` in native/sim/environment.hpp
+    *("position", "open_orders", "open_profit", "time_held", "drawdown", "resting", "queue_ahead", "cap", "barred"),
+)
+_VOLATILITY_DECISIONS = 200
+
+
+@dataclass(frozen=True)
+class Sights:
+    """A row an event."""
+
+    names: tuple[str, ...]  # of the features, and then of the account's inputs
+    features: Floats
+    volatility: Floats  # of the mid from one decision to the next, in half ticks
+
+
+def volatility(market: Market, decide_every: int, least: float) -> Floats:
+    """A running mean of squares over past events alone."""
+    moves = np.diff(market.mid_half_ticks(), prepend=0) * ~market.resets()
+    keep = 1 - 1 / (_VOLATILITY_DECISIONS * decide_every)
+    sums, weights = (lfilter([1], [1, -keep], own) for own in (np.square(moves, dtype=np.float64), np.ones(len(moves))))
+    spread: Floats = np.sqrt(decide_every * sums / weights).clip(least).astype(np.float32)
+    return spread
+
+
+class Observer(nn.Module):
+    def __init__(self, kind: Kind, decide_every: int, forecaster: Forecaster | None) -> None:
+        super().__init__()
+        self.kind, self.decide_every, self.forecaster = kind, decide_every, forecaster
+        self.mirror = {**FEATURE_SETS[kind].mirror, "log_volatility": STAYS}
+        for horizon in forecaster.horizons if forecaster else ():
+            self.mirror |= {f"lean_{horizon}": FLIPS, f"p_move_{horizon}": STAYS}
+        self.scaler = Scaler(slice(0, len(self.mirror)))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return *self.mirror, *ACCOUNT_INPUTS
+
+    @property
+    def signs(self) -> Floats:
+        return np.array(list(self.mirror.values()), np.float32)
+
+    def look(self, market: Market, tick_nanos: int | None, fit_on: slice | None = None) -> Sights:
+        """Distances are seen in ticks of `tick_nanos`, and the volatility is at least half of one."""
+        tick = (tick_nanos or market.instrument.tick_nanos) / market.instrument.tick_nanos
+        spread = volatility(market, self.decide_every, tick)
+        columns = [compute_features(market, tick_nanos), np.log(spread / np.float32(tick))]
+        if self.forecaster:
+            table = self.forecaster.predict(market)
+            for horizon in self.forecaster.horizons:
+                up, move = (table[f"p_{name}_{horizon}"].to_numpy() for name in ("up", "move"))
+                columns += [lean_of(up, move), move]
+        raw = np.column_stack(columns)
+        if fit_on:
+            self.scaler.fit_rows(raw, fit_on, self.signs)
+        rows: Tensor
+        for rows in torch.from_numpy(raw).split(1 << 16):  # type: ignore[no-untyped-call]
+            rows.copy_(self.scaler(rows))
+        return Sights(self.names, raw, spread)

@@ -1,1 +1,0 @@
-"""Learners that never act: they learn from trajectories that a script, a strategy or another agent made."""

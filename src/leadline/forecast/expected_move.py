@@ -1,0 +1,54 @@
+"""From probabilities to the expected move in ticks, which a strategy can set against its costs.
+
+The lean, `p_move * (2 * p_up - 1)`, is the chance of a rise less that of a fall. The move is a multiple of it.
+"""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leadline.data.market import Market
+from leadline.features.labels import Labeller
+from leadline.forecast.baselines import MOVE, RISE, thinned
+from leadline.forecast.bootstrap import block_of_event, standard_error
+from leadline.forecast.dataset import Dataset
+from leadline.forecast.inference import Floats
+from leadline.forecast.logits import Logits
+
+_MOST_EVENTS = 500_000
+
+Chances = TypeVar("Chances", Floats, Tensor)
+
+
+def lean_of(p_up: Chances, p_move: Chances) -> Chances:
+    leans: Chances = p_move * (2 * p_up - 1)
+    return leans
+
+
+def lean(chances: Chances) -> Chances:
+    """From [..., horizons, 2]."""
+    return lean_of(chances[..., RISE], chances[..., MOVE])
+
+
+def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns: int) -> dict[str, dict[str, Any]]:
+    """Least squares on the validation part, for the move that is left once an order has arrived.
+
+    The slope is shrunk by 1 - 1 / t², so one that is within its standard error of 0 becomes 0.
+    """
+    market = market.window(*data.split.cuts)
+    part, labeller = thinned(slice(0, len(market)), _MOST_EVENTS), Labeller(market)
+    events, logits = range(len(market))[part], logits[part]
+    fitted: dict[str, dict[str, Any]] = {"ticks_per_lean": {}, "typical_ticks": {}}
+    for h, (horizon, span) in enumerate(data.spans.items()):
+        leans = lean(torch.stack([logits.of("model", h, output) for output in (RISE, MOVE)], 1).sigmoid()).cpu().numpy()
+        moves, known = labeller.moves(events, horizon, latency_ns)
+        moves, own = moves * (market.instrument.tick_nanos / data.tick_nanos), leans[known].astype(np.float64)
+        slope, power = 0.0, float(np.mean(own * own)) if len(own) else 0.0
+        if power and (raw := float(np.mean(own * moves)) / power) > 0:
+            block = block_of_event(torch.from_numpy(np.flatnonzero(known)), len(known), -(-span // part.step))
+            error = standard_error(torch.from_numpy(own * (moves - raw * own)), block) / power
+            slope = raw * max(1 - (error / raw) ** 2, 0)
+        fitted["ticks_per_lean"][str(horizon)], fitted["typical_ticks"][str(horizon)] = slope, slope * power**0.5
+    return fitted

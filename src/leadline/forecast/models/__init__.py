@@ -1,0 +1,78 @@
+"""The networks that `--model` names. Each is a trunk under the same heads."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from leadline.data.market import Kind
+from leadline.features.labels import Horizon
+from leadline.features.sets import BOOK, BOOK_AND_LEVELS, FEATURE_SETS, FeatureSet
+from leadline.forecast.baselines import Scaler
+from leadline.forecast.config import ModelConfig, TrainConfig
+from leadline.forecast.models.base import State, Trunk
+from leadline.forecast.models.deeplob import DeepLob
+from leadline.forecast.models.gru import Gru
+from leadline.forecast.models.ssm_cfc import SsmCfc
+from leadline.forecast.models.tft import TemporalFusion
+from leadline.forecast.models.tlob import Tlob
+from leadline.nn.fused import MOST_OUTPUTS
+from leadline.nn.heads import FREE, GatedHeads, Steering
+from leadline.runtime.errors import LeadlineError
+from leadline.training.optimizer import Group
+
+TRUNKS: dict[str, type[Trunk]] = {
+    "ssm-cfc": SsmCfc,
+    "ssm": SsmCfc,
+    "cfc": SsmCfc,
+    "gru": Gru,
+    "tft": TemporalFusion,
+    "deeplob": DeepLob,
+    "tlob": Tlob,
+}
+
+
+def input_set(kind: Kind, *configs: ModelConfig) -> FeatureSet:
+    """All that these models read of a market."""
+    readers = [own.name for own in configs if own.name in TRUNKS and TRUNKS[own.name].reads_levels]
+    if readers and kind != "book":
+        raise LeadlineError(f"The model {readers[0]} reads the levels of a book, and bars have none. Choose another.")
+    return BOOK_AND_LEVELS if readers else FEATURE_SETS[kind]
+
+
+class Network(nn.Module):
+    """`(inputs, reset, state) -> (term, state)`, where the term is added to the linear path's logits."""
+
+    def __init__(self, config: ModelConfig, kind: Kind, spans: Mapping[Horizon, int]) -> None:
+        super().__init__()
+        self.config, trunk = config, TRUNKS[config.name]
+        self.scaler = Scaler(slice(len(BOOK) if trunk.reads_levels else 0, len(input_set(kind, config))))
+        self.trunk = trunk(config, len(self.scaler.centre), max(spans.values()))
+        self.heads = GatedHeads(self.trunk.width, config.head, len(spans), outputs=2)
+
+    @property
+    def fuses(self) -> bool:
+        return isinstance(self.trunk, SsmCfc) and self.trunk.fuses and self.heads.skip.out_features <= MOST_OUTPUTS
+
+    def initial_state(self, lanes: int) -> State:
+        return tuple(self.scaler.centre.new_zeros(lanes, *shape) for shape in self.trunk.state_shapes)
+
+    def forward(self, inputs: Tensor, reset: Tensor, state: State, steering: Steering = FREE) -> tuple[Tensor, State]:
+        if steering.operands:
+            from leadline.nn.fused.heads import head_logits
+
+            assert isinstance(self.trunk, SsmCfc)
+            hidden, state = self.trunk.fused(self.scaler(inputs), reset.contiguous(), state, steering.operands)
+            return head_logits(self.heads, hidden, steering).unflatten(0, reset.shape), state
+        hidden, state = self.trunk(self.scaler(inputs), reset, state)
+        return self.heads(hidden, steering), state
+
+    def parameter_groups(self, config: TrainConfig) -> list[Group]:
+        taus = [self.trunk.cfc.log_tau] if self.trunk.cfc else []
+        top = [*self.trunk.cell_parameters(), *self.heads.parameters()]
+        taken = {id(parameter) for parameter in top + taus}
+        others = [parameter for parameter in self.parameters() if id(parameter) not in taken]
+        return [
+            Group(others, config.ssm_learning_rate, config.weight_decay),
+            Group(top, config.learning_rate, config.weight_decay),
+            Group(taus, config.learning_rate / 10),
+        ]

@@ -1,0 +1,98 @@
+#include "arrays.hpp"
+#include "nn/cfc.hpp"
+#include "nn/scan.hpp"
+
+namespace {
+
+using Sequence = In<float, 3>;  // [lanes, steps, width]
+
+// The sizes of one call, taken from its first sequence.
+struct Batch {
+  size_t lanes, steps, width;
+
+  Batch(const Sequence& first, const In<bool, 2>& reset)
+      : lanes(first.shape(0)), steps(first.shape(1)), width(first.shape(2)) {
+    require_shape("reset", reset, {lanes, steps});
+  }
+
+  template <typename... Arrays>
+  void require_sequences(const Arrays&... arrays) const {
+    (require_shape("sequence", arrays, {lanes, steps, width}), ...);
+  }
+
+  template <typename... Arrays>
+  void require_states(const Arrays&... arrays) const {
+    (require_shape("state", arrays, {lanes, width}), ...);
+  }
+
+  void require_cell(const In<float, 2>& recurrent, const In<float, 1>& rate) const {
+    require_shape("recurrent", recurrent, {width, width});
+    require_shape("rate", rate, {width});
+  }
+
+  template <typename Work>
+  void run(int64_t threads, const Work& work) const {
+    nb::gil_scoped_release release;
+    leadline::for_each_lane(lanes, threads, [&](int64_t lane) {
+      work([&](const auto& array) { return array.data() + lane * (array.size() / lanes); });
+    });
+  }
+};
+
+void scan_forward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initial, Out<float, 3> states,
+                  int64_t threads) {
+  const Batch batch(z, reset);
+  batch.require_sequences(v, states);
+  batch.require_states(initial);
+  batch.run(threads, [&](const auto& lane) {
+    leadline::scan_forward(batch.steps, batch.width, lane(z), lane(v), lane(reset), lane(initial), lane(states));
+  });
+}
+
+void scan_backward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initial, Sequence states, Sequence d_states,
+                   Out<float, 3> d_z, Out<float, 3> d_v, Out<float, 2> d_initial, int64_t threads) {
+  const Batch batch(z, reset);
+  batch.require_sequences(v, states, d_states, d_z, d_v);
+  batch.require_states(initial, d_initial);
+  batch.run(threads, [&](const auto& lane) {
+    leadline::scan_backward(batch.steps, batch.width, lane(z), lane(v), lane(reset), lane(initial), lane(states),
+                            lane(d_states), lane(d_z), lane(d_v), lane(d_initial));
+  });
+}
+
+void cfc_forward(Sequence drive, In<float, 2> transposed, In<float, 1> rate, In<bool, 2> reset, In<float, 2> initial,
+                 Out<float, 3> states, Out<float, 3> befores, Out<float, 3> targets, int64_t threads) {
+  const Batch batch(drive, reset);
+  batch.require_cell(transposed, rate);
+  batch.require_sequences(states, befores, targets);
+  batch.require_states(initial);
+  batch.run(threads, [&](const auto& lane) {
+    leadline::cfc_forward(batch.steps, batch.width, lane(drive), transposed.data(), rate.data(), lane(reset),
+                          lane(initial), lane(states), lane(befores), lane(targets));
+  });
+}
+
+void cfc_backward(In<float, 2> recurrent, In<float, 1> rate, In<bool, 2> reset, Sequence befores, Sequence targets,
+                  Sequence d_states, Out<float, 3> d_drive, Out<float, 2> d_rate, Out<float, 2> d_initial,
+                  int64_t threads) {
+  const Batch batch(befores, reset);
+  batch.require_cell(recurrent, rate);
+  batch.require_sequences(targets, d_states, d_drive);
+  batch.require_states(d_rate, d_initial);
+  batch.run(threads, [&](const auto& lane) {
+    leadline::cfc_backward(batch.steps, batch.width, recurrent.data(), rate.data(), lane(reset), lane(befores),
+                           lane(targets), lane(d_states), lane(d_drive), lane(d_rate), lane(d_initial));
+  });
+}
+
+}  // namespace
+
+void bind_nn(nb::module_& module) {
+  module.def("scan_forward", &scan_forward, "z"_a, "v"_a, "reset"_a, "initial"_a, "states"_a.noconvert(), "threads"_a);
+  module.def("scan_backward", &scan_backward, "z"_a, "v"_a, "reset"_a, "initial"_a, "states"_a, "d_states"_a,
+             "d_z"_a.noconvert(), "d_v"_a.noconvert(), "d_initial"_a.noconvert(), "threads"_a);
+  module.def("cfc_forward", &cfc_forward, "drive"_a, "transposed"_a, "rate"_a, "reset"_a, "initial"_a,
+             "states"_a.noconvert(), "befores"_a.noconvert(), "targets"_a.noconvert(), "threads"_a);
+  module.def("cfc_backward", &cfc_backward, "recurrent"_a, "rate"_a, "reset"_a, "befores"_a, "targets"_a, "d_states"_a,
+             "d_drive"_a.noconvert(), "d_rate"_a.noconvert(), "d_initial"_a.noconvert(), "threads"_a);
+}

@@ -1,0 +1,108 @@
+#include "plasticity/plasticity.hpp"
+
+#include <cfenv>
+
+#include "arrays.hpp"
+#include "simd.hpp"
+
+#if defined(__FAST_MATH__) || (defined(__FLT_EVAL_METHOD__) && __FLT_EVAL_METHOD__ > 0 && __FLT_EVAL_METHOD__ < 16)
+#error "Leadline needs float operations that are each rounded to their own type. Build it without fast-math or x87."
+#endif
+
+namespace {
+
+using namespace leadline::plasticity;
+
+// Another library may have made this thread flush subnormals or round otherwise. New threads inherit the mode.
+struct DefaultFloats {
+  std::fenv_t before;
+  void enter() { std::fegetenv(&before), std::fesetenv(FE_DFL_ENV); }
+  void exit(nb::args) { std::fesetenv(&before); }
+};
+
+LEADLINE_CLONES void update_synapses(const Job job, int64_t index, float* __restrict after) {
+  const Trial trial = job.trials[index];
+  const float *before = job.before + trial.before_row * job.synapses, *sampled = job.sampled + index * job.cells;
+  const float minus_eta = job.factors[2 * index], minus_floor = job.factors[2 * index + 1];
+  const auto learning = int32_t(trial.compartment);
+  if (trial.frozen) return void(std::copy_n(before, job.synapses, after));
+  for (int64_t i = 0; i < job.synapses; ++i) {
+    const bool learns = job.compartments[i] == learning;
+    after[i] = updated(before[i], job.base[i], sampled[job.sources[i]], learns, minus_eta, minus_floor);
+  }
+}
+
+bool within(int64_t first, int64_t count, size_t size) {
+  return first >= 0 && count >= 0 && first <= int64_t(size) && count <= int64_t(size) - first;
+}
+
+struct Sizes {
+  size_t table_entries, offset_rows, spikes, commands, snapshots, before_rows;
+};
+
+bool stays_in_bounds(const Job& job, const Sizes& sizes) {
+  const auto is_cell = [&](int32_t source) { return within(source, 1, job.cells); };
+  if (!std::all_of(job.sources, job.sources + job.synapses, is_cell)) return false;
+  const int64_t *const first = job.table_starts, *const last = first + job.table_count;
+  if (*first != 0 || *last != int64_t(sizes.table_entries)) return false;
+  if (std::adjacent_find(first, last + 1, [](int64_t start, int64_t next) { return next <= start; }) <= last)
+    return false;
+  return std::all_of(job.trials, job.trials + job.trial_count, [&](const Trial& own) {
+    if (!within(own.offsets_row, 1, sizes.offset_rows) || !within(own.table, 1, job.table_count) ||
+        !within(own.before_row, 1, sizes.before_rows) || !within(own.first_command, own.commands, sizes.commands) ||
+        !within(own.first_snapshot, own.commands, sizes.snapshots) || !within(own.last_tick, 0, INT32_MAX)) {
+      return false;
+    }
+    const int64_t* const ends = job.offsets + own.offsets_row * (job.cells + 1);
+    const int32_t* const ticks = job.commands + own.first_command;
+    return ends[0] == 0 && std::is_sorted(ends, ends + job.cells + 1) &&
+           within(own.first_spike, ends[job.cells], sizes.spikes) && std::is_sorted(ticks, ticks + own.commands) &&
+           (!own.commands || ticks[own.commands - 1] <= own.last_tick);
+  });
+}
+
+void run(In<int64_t, 2> trials, In<float, 2> factors, In<float, 1> decays, In<int64_t, 1> table_starts,
+         In<int64_t, 2> offsets, In<int32_t, 1> spikes, In<int32_t, 1> commands, In<int32_t, 1> sources,
+         In<int32_t, 1> compartments, In<float, 1> base, In<float, 2> before, Out<float, 1> tables,
+         Out<float, 2> snapshots, Out<float, 2> sampled, Out<float, 2> last, Out<float, 2> after, int64_t threads) {
+  const size_t count = trials.shape(0), cells = sampled.shape(1), synapses = sources.shape(0);
+  require_shape("trials", trials, {count, sizeof(Trial) / sizeof(int64_t)});
+  require_shape("factors", factors, {count, 2});
+  require_shape("table_starts", table_starts, {decays.shape(0) + 1});
+  require_shape("offsets", offsets, {offsets.shape(0), cells + 1});
+  require_length(synapses, compartments, base);
+  require_shape("before", before, {before.shape(0), synapses});
+  require_shape("snapshots", snapshots, {snapshots.shape(0), cells});
+  require_shape("sampled", sampled, {count, cells});
+  require_shape("last", last, {count, cells});
+  require_shape("after", after, {count, synapses});
+  // clang-format off
+  const Job job{reinterpret_cast<const Trial*>(trials.data()), factors.data(), decays.data(), table_starts.data(),
+                offsets.data(), spikes.data(), commands.data(), sources.data(), compartments.data(), base.data(),
+                before.data(), tables.data(), snapshots.data(), sampled.data(), last.data(), after.data(),
+                int64_t(count), int64_t(cells), int64_t(synapses), int64_t(decays.shape(0))};
+  // clang-format on
+  if (!stays_in_bounds(job, {tables.shape(0), offsets.shape(0), spikes.shape(0), commands.shape(0), snapshots.shape(0),
+                             before.shape(0)})) {
+    throw std::invalid_argument("plasticity: an index is out of bounds");
+  }
+  nb::gil_scoped_release release;
+  leadline::for_each_lane(job.table_count, threads, [&](int64_t table) { fill_table(job, table); });
+  leadline::for_each_lane(job.trial_count, threads, [&](int64_t index) {
+    for (int64_t cell = 0; cell < job.cells; ++cell) trace_cell(job, index, cell);
+    update_synapses(job, index, job.after + index * job.synapses);
+  });
+}
+
+}  // namespace
+
+void bind_plasticity(nb::module_& module) {
+  nb::class_<DefaultFloats>(module, "DefaultFloats")
+      .def(nb::init<>())
+      .def("__enter__", &DefaultFloats::enter)
+      .def("__exit__", &DefaultFloats::exit);
+  module.def("plasticity", &run, "trials"_a, "factors"_a, "decays"_a, "table_starts"_a, "offsets"_a, "spikes"_a,
+             "commands"_a, "sources"_a, "compartments"_a, "base"_a, "before"_a, "tables"_a.noconvert(),
+             "snapshots"_a.noconvert(), "sampled"_a.noconvert(), "last"_a.noconvert(), "after"_a.noconvert(),
+             "threads"_a);
+}

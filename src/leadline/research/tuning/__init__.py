@@ -1,0 +1,1 @@
+"""Hyperparameter studies: the search space, the samplers, and their storage."""

@@ -1,0 +1,1 @@
+"""Run folders, settings, and the versions of stored formats."""

@@ -1,0 +1,37 @@
+"""The optional parts of an installation."""
+
+import importlib.util
+import platform
+from importlib import metadata
+
+from leadline.runtime.errors import LeadlineError
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise LeadlineError(
+            f"{purpose} needs {' and '.join(missing)}. In Leadline's source folder, run: pip install '.[{extra}]'"
+        )
+
+
+_LIBRARIES = (
+    "leadline",
+    "torch",
+    "triton",
+    "cuda-core",
+    "numpy",
+    "pyarrow",
+    "scikit-learn",
+    "databento-dbn",
+    "safetensors",
+)
+
+
+def library_versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = None
+    return versions

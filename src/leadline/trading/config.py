@@ -1,0 +1,139 @@
+"""Settings of a backtest. docs/settings.md explains each."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from leadline.data.config import USUAL_LATENCY, Multiplier, ReadConfig, SplitConfig, TunedConfig
+from leadline.data.market import DAY_NS
+from leadline.runs.settings import PositiveDuration, Section, duration_ns, parsed_by
+from leadline.trading.config import RiskConfig, StrategyConfig
+from leadline.trading.simulator.structs import MOST_LOTS
+
+
+def _delay_ns(text: str) -> None:
+    if duration_ns(text) > DAY_NS:
+        raise ValueError("a latency must be at most a day")
+
+
+def _is_off(value: Any) -> bool:
+    return value is False or str(value).strip().lower() in ("off", "false", "none", "0")
+
+
+def _number_or_off(value: Any) -> Any:
+    if value is True:
+        raise ValueError("give a number, or off")
+    return 0 if _is_off(value) else value
+
+
+def _as_weight(value: Any) -> Any:
+    if value != "log" and str(value).removesuffix(".0") not in [f"{halves / 2:g}" for halves in range(1, 17)]:
+        raise ValueError("give log, or a power from 0.5 to 8 in steps of 0.5")
+    return value
+
+
+def _as_lots(value: Any) -> Any:
+    if re.fullmatch(r"\d*\.\d*[1-9]\d*", str(value)):
+        raise ValueError("it counts whole lots, whose size `leadline inspect` shows")
+    return value
+
+
+FEES = "maker_fee", "taker_fee", "maker_rate", "taker_rate"
+
+Delay = Annotated[str, parsed_by(_delay_ns)]
+Off = BeforeValidator(_number_or_off)
+Fee = Annotated[float, Field(ge=-1e9, le=1e9)]
+Rate = Annotated[float, Field(gt=-1, lt=1)]
+Ticks = Annotated[float, Field(ge=-1e9, le=1e9)]
+Strength = Annotated[float, Field(ge=0, le=1e9)]
+Share = Annotated[float, Field(ge=0, le=1), Off]
+
+
+class CostConfig(Section):
+    latency: Delay = USUAL_LATENCY
+    response_latency: Delay | None = None
+    queue: Literal["conservative", "probabilistic"] = "conservative"
+    queue_weight: Annotated[float | Literal["log"], BeforeValidator(_as_weight)] = 2.0
+    maker_fee: Fee = 0.0
+    taker_fee: Fee = 0.0
+    maker_rate: Rate = 0.0
+    taker_rate: Rate = 0.0
+    multiplier: Multiplier | None = None
+    spread: int = Field(default=1, ge=0, le=10**6)
+    slippage: float = Field(default=0.0, ge=0, le=10**6, multiple_of=0.5)
+    linear: bool = False
+
+    @property
+    def fees_not_given(self) -> set[str]:
+        """Stored settings leave these out, so that a fee of zero on purpose stays apart from a forgotten one."""
+        return {f"costs.{name}" for name in FEES if name not in self.model_fields_set}
+
+
+class StrategyConfig(Section):
+    name: Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"] | None = None
+    size: Annotated[int, BeforeValidator(_as_lots)] = Field(default=1, ge=1, le=MOST_LOTS)
+    horizon: str | None = None
+    threshold: Ticks = 0.25
+    exit_threshold: Ticks = 0.0
+    pull: Annotated[Strength, BeforeValidator(lambda value: 1e9 if str(value).lower() == "off" else value)] = 0.25
+    skew: Strength = 1.0
+    inventory_skew: Strength = 0.5
+    lookback: int = Field(default=100, ge=2, le=10**12)
+    band: Strength = 1.5
+    seed: int = Field(default=0, ge=0, lt=2**63)
+
+
+class RiskConfig(Section):
+    """A rule is off at 0."""
+
+    equity: float = Field(default=100_000.0, gt=0, le=1e15)
+    position_limit: Annotated[int, Field(ge=0, le=MOST_LOTS), Off] = 4
+    margin: Share = 0.1
+    breaker: Share = 0.25
+    kelly: bool = True
+    trailing_stop: Annotated[float, Field(ge=0, le=1000), Off] = 2.0
+    atr_interval: PositiveDuration = "1min"
+    max_hold: Annotated[PositiveDuration | None, BeforeValidator(lambda value: None if _is_off(value) else value)] = (
+        None
+    )
+    flat_at_end: bool = True
+
+
+class ScopeConfig(Section):
+    include_seen: bool = False
+    sample: PositiveDuration = "10s"
+
+
+class BacktestConfig(ReadConfig):
+    split: SplitConfig = SplitConfig()
+    tuned: TunedConfig = TunedConfig()
+    costs: CostConfig = CostConfig()
+    strategy: StrategyConfig = StrategyConfig()
+    risk: RiskConfig = RiskConfig()
+    backtest: ScopeConfig = ScopeConfig()
+
+
+NO_RISK = RiskConfig(position_limit=0, margin=0, breaker=0, kelly=False, trailing_stop=0, flat_at_end=False)
+
+
+_SCRIPTED = "size", "lookback", "band"
+_READ_BY = {
+    "taker": ("size", "horizon", "threshold", "exit_threshold"),
+    "maker": ("size", "horizon", "pull", "skew", "inventory_skew"),
+    "ensemble": ("size", "threshold", "exit_threshold"),
+    "random": ("size", "lookback", "seed"),
+    **dict.fromkeys(("momentum", "mean-reversion", "vwap"), _SCRIPTED),
+}
+_UNUSED_ON = {
+    "book": ("costs.spread", "costs.slippage"),
+    "bars": ("costs.latency", "costs.response_latency", "costs.queue", "costs.queue_weight", "risk.atr_interval"),
+}
+
+
+def unused_settings(strategy: str, kind: str, *, forecasts: bool) -> set[str]:
+    read = {"name", *_READ_BY.get(strategy, ())} - (set() if forecasts else {"horizon", "pull", "skew"})
+    unused = {f"strategy.{key}" for key in StrategyConfig.model_fields if key not in read} | set(_UNUSED_ON[kind])
+    if strategy == "orders":
+        unused |= {"costs.response_latency", *(f"risk.{key}" for key in RiskConfig.model_fields if key != "equity")}
+    return unused

@@ -1,0 +1,95 @@
+"""The traded instrument in money, and whether linear integer accounts can hold it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leadline.data.market import NANO, PRICES, Kind, Market
+from leadline.runtime.errors import LeadlineError
+from leadline.trading.config import RiskConfig
+
+Reals = NDArray[np.float64]
+
+_MOST_COUNT = 2**53  # of ticks or lots
+_QUOTE_ROOM_TICKS = 2 * 10**6  # how far from the market a strategy's price can lie
+# Symbols of contracts that are worth a fixed sum of dollars and settle in the coin, and the venues where that holds.
+_INVERSE = {
+    r"[A-Z0-9]+USD_(PERP|\d{6})": "",  # Binance
+    r"XBT(USD|EUR|[FGHJKMNQUVXZ]\d\d)": "^(?!.*kraken)",  # BitMEX
+    r"(BTC|ETH)-(PERPETUAL|\d\d?[A-Z]{3}\d\d)": "^(?!.*bybit)",  # Deribit
+    r"[A-Z0-9]+-USD-(SWAP|\d{6})": "",  # OKX
+    r"[PF]I_[A-Z]+USD(_\d{6})?": "",  # Kraken
+    r"[A-Z0-9]+USD([FGHJKMNQUVXZ]\d\d)?": "bybit",
+    r"[A-Z0-9]+(-USD|_[CN][WQ])": "huobi-dm",
+}
+
+
+@dataclass(frozen=True)
+class Contract:
+    kind: Kind
+    tick_nanos: int
+    lot_nanos: int
+    multiplier: float
+
+    @classmethod
+    def of(cls, market: Market, multiplier: float) -> Self:
+        return cls(market.kind, market.instrument.tick_nanos, market.instrument.lot_nanos, multiplier)
+
+    def __post_init__(self) -> None:
+        if self.tick_nanos > 10**12:
+            raise LeadlineError("A tick over 1,000 could overflow the integer accounts. Check --tick-size.")
+        if not 1e-12 <= self.multiplier <= 1e12:
+            raise LeadlineError(f"The multiplier {self.multiplier:g} is not from 1e-12 to 1e12. Give --multiplier.")
+
+    @property
+    def cash_unit(self) -> float:
+        """The money that half a tick is worth on one lot."""
+        return self.tick_nanos * self.lot_nanos / (2 * NANO * NANO) * self.multiplier
+
+    @property
+    def most_ticks(self) -> int:
+        """The largest price that the rules can work with."""
+        return min(2**62 // self.tick_nanos, _MOST_COUNT) - _QUOTE_ROOM_TICKS
+
+    def prices(self, half_ticks: NDArray[Any]) -> Reals:
+        return half_ticks.astype(np.float64) * self.tick_nanos / (2 * NANO)
+
+    def quantities(self, lots: NDArray[Any]) -> Reals:
+        return lots.astype(np.float64) * self.lot_nanos / NANO
+
+    def money(self, cash: Any) -> Any:
+        """Without the last digits, which only show how binary fractions round."""
+        return np.round(cash * self.cash_unit, max(9, 3 - int(np.log10(self.cash_unit)))) + 0.0
+
+    def require_margin(self, risk: RiskConfig, mid_half_ticks: int) -> None:
+        needed = risk.margin * abs(mid_half_ticks) * self.cash_unit
+        if needed > risk.equity:
+            raise LeadlineError(
+                f"The account is too small for one lot, whose margin is {needed:,.2f}: the equity is "
+                f"{risk.equity:,.2f}. Raise risk.equity, or check --multiplier and --lot-size."
+            )
+
+
+def require_linear(symbol: str, venue: str) -> None:
+    for pattern, where in _INVERSE.items():
+        if re.fullmatch(pattern, symbol.upper()) and re.search(where, venue.lower()):
+            raise LeadlineError(
+                f"{symbol} is an inverse contract, whose profit is not linear in its price, and Leadline's accounts "
+                "are linear. Use the linear contract's data. If this one is linear, add --set costs.linear=true."
+            )
+
+
+def require_in_range(contract: Contract, market: Market) -> None:
+    values = market.values
+    if np.iinfo(values.dtype).max > contract.most_ticks:
+        prices = values[:, PRICES] if market.kind == "book" else values[:, :4]
+        if max(int(prices.max()), -int(prices.min())) > contract.most_ticks or values.max() > _MOST_COUNT:
+            raise LeadlineError(
+                f"{market.symbol}: its prices or sizes count so many ticks or lots that they would overflow the "
+                "integer accounts. Give a larger --tick-size or --lot-size."
+            )
+    if market.trades.size.max(initial=0) > _MOST_COUNT:
+        raise LeadlineError(f"{market.symbol}: a trade's size would overflow the integer accounts. Check --lot-size.")

@@ -1,0 +1,156 @@
+"""A backtest's measures, from one account's fills and curves. docs/backtest.md defines them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from leadline.data.market import DAY_NS, Ints, Market
+from leadline.report.numbers import money
+from leadline.runs.settings import duration_ns
+from leadline.trading.contract import Contract, Reals
+from leadline.trading.equity_curve import Curves
+from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records
+
+LEAST_DAYS = 20  # with a sample, to annualise
+_YEAR_NS = 365.25 * DAY_NS
+_BLOCKS, _LEAST_SAMPLES = 30, 10
+_MARKOUTS = {"book": ("100ms", "1s", "10s", "1min"), "bars": ("1 bar", "5 bars", "20 bars")}
+_ADVERSE_AT = {"book": "1s", "bars": "1 bar"}
+
+
+def _ratio(top: float, bottom: float) -> float | None:
+    return float(top / bottom) if bottom > 0 else None
+
+
+def return_metrics(curves: Curves, equity: float, first_ts: int) -> dict[str, Any]:
+    changes = np.diff(curves.profit, prepend=0)
+    count, mean, net = len(changes), changes.mean(), curves.profit[-1]
+    sharpe = _ratio(mean, changes.std(ddof=1)) if count > 1 else None
+    sortino = _ratio(mean, np.sqrt(np.mean(np.minimum(changes, 0) ** 2)))
+    annualised = len(np.unique(curves.ts // DAY_NS)) >= LEAST_DAYS
+    years = (curves.ts[-1] - first_ts) / _YEAR_NS if annualised else 1
+    calmar = _ratio(net / equity / years, curves.max_drawdown_share)
+    return {
+        "return": float(net / equity),
+        "samples": count,
+        "sharpe": sharpe,
+        "sortino": sortino,
+        "annualised": annualised,
+        **{
+            f"annual_{name}": value * float(np.sqrt(count / years)) if annualised and value is not None else None
+            for name, value in (("sharpe", sharpe), ("sortino", sortino))
+        },
+        "max_drawdown": curves.max_drawdown,
+        "max_drawdown_share": curves.max_drawdown_share,
+        "calmar": float(100 * np.sign(net) if calmar is None else np.clip(calmar, -100, 100)),
+        "cvar": float(np.sort(changes)[: -(-count // 20)].mean()),
+        "net_pnl_interval": _interval(changes),
+    }
+
+
+def _interval(changes: Reals) -> list[float] | None:
+    """95%, from the spread of the sums of blocks of time, since neighbouring samples are not independent."""
+    if len(changes) < _LEAST_SAMPLES:
+        return None
+    sums = np.array([block.sum() for block in np.array_split(changes, min(len(changes), _BLOCKS))])
+    reach = special.stdtrit(len(sums) - 1, 0.975) * sums.std(ddof=1) * np.sqrt(len(sums))
+    return [float(sums.sum() - reach), float(sums.sum() + reach)]
+
+
+def round_trip_profits(fills: Records, fees: Reals) -> Reals:
+    """In the cash unit, after fees. A trip ends when the position comes to 0 or passes it."""
+    after = np.cumsum(fills["side"] * fills["lots"])
+    before = after - fills["side"] * fills["lots"]
+    closes = (before != 0) & (np.sign(after) != np.sign(before))
+    cash = np.cumsum(-fills["side"] * fills["lots"] * fills["price"]) + after * fills["price"] * closes
+    paid = np.cumsum(fees) - fees * np.abs(after) / fills["lots"]
+    profits: Reals = np.diff(cash[closes], prepend=0) - np.diff(paid[closes], prepend=0)
+    return profits
+
+
+def trade_metrics(account: np.void, fills: Records, fees: Reals, contract: Contract) -> dict[str, Any]:
+    trips, ledger, counts = contract.money(round_trip_profits(fills, fees)), account["ledger"], account["counts"]
+    exits = {name: len(np.unique(fills["order"][fills["reason"] == code])) for code, name in enumerate(REASONS) if code}
+    return {
+        "fills": len(fills),
+        "orders": int(counts["orders"]),
+        "rejected": int(counts["rejected"]),
+        "fill_ratio": _ratio(ledger["lots"].sum(), counts["ordered_lots"]),
+        "volume": dict(zip(LIQUIDITY, contract.quantities(ledger["lots"]).tolist(), strict=True)),
+        "turnover": float(contract.money(ledger["value"].sum())),
+        "round_trips": len(trips),
+        "win_rate": _ratio((trips > 0).sum(), len(trips)),
+        "profit_factor": _ratio(trips[trips > 0].sum(), -trips[trips < 0].sum()),
+        "forced_exits": exits,
+    }
+
+
+def markout_metrics(
+    market: Market, pieces: Sequence[range], fills: Records, contract: Contract, gross: float, fees: float
+) -> dict[str, Any]:
+    """`gross` and `fees` are in the cash unit. The four parts of the P&L add up to its net."""
+    stops = np.array([piece.stop for piece in pieces])
+    last = stops[np.searchsorted(stops, fills["event"], "right")] - 1
+    lots = fills["lots"].astype(np.float64)
+    markouts: dict[str, dict[str, float | None]] = {name: {} for name in LIQUIDITY}
+    spread, adverse = (fills["side"] * lots * (fills["mid"] - fills["price"])).sum(), 0.0
+    for lag in _MARKOUTS[market.kind]:
+        later, within = _later_events(market, fills, last, lag)
+        mid = market.mid_half_ticks(later)
+        for code, name in enumerate(LIQUIDITY):
+            weights = lots * (within & (fills["how"] == code))
+            markouts[name][lag] = _ratio((weights * fills["side"] * (mid - fills["price"])).sum() / 2, weights.sum())
+        if lag == _ADVERSE_AT[market.kind]:
+            adverse = (fills["side"] * lots * (mid - fills["mid"])).sum()
+    parts = {"spread": spread, "adverse_selection": adverse, "holding": gross - spread - adverse, "fees": -fees}
+    return {
+        "markouts": markouts,
+        "pnl_parts": {name: float(contract.money(value)) for name, value in parts.items()},
+        "adverse_selection_at": _ADVERSE_AT[market.kind],
+    }
+
+
+def _later_events(market: Market, fills: Records, last: Ints, lag: str) -> tuple[Ints, Any]:
+    """The event that stands `lag` after each fill, or its segment's last; and whether the segment lasts that long."""
+    if market.kind == "bars":
+        later = fills["event"] + int(lag.split()[0]) - 1
+        return np.minimum(later, last), (later <= last) & (fills["reason"] != REASONS.index("segment_end"))
+    until = fills["ts"] + duration_ns(lag)
+    return np.minimum(np.searchsorted(market.ts, until, "right") - 1, last), until <= market.ts[last]
+
+
+LEAST_ROUND_TRIPS = 30
+
+
+def judge(metrics: Mapping[str, Any], *, tuned_here: bool) -> dict[str, str]:
+    net, interval, trips = metrics["net_pnl"], metrics["net_pnl_interval"], metrics["round_trips"]
+    name = metrics["strategy"]
+    subject = {"orders": "The order file", "positions": "The position table", "agent": "The agent"}.get(
+        name, f"The {name} strategy"
+    )
+    if metrics["synthetic"]:
+        subject = f"On synthetic data, {subject[0].lower()}{subject[1:]}"
+    over = f"over {trips:,} round trip{'s' * (trips != 1)}"
+    if not metrics["fills"]:
+        verdict, text = "no trades", "never got a fill" if metrics["orders"] else "never traded"
+    elif net <= 0:
+        verdict = "loses after costs" if net else "breaks even"
+        text = f"{verdict}: {money(net)} {over}"
+        if metrics["gross_pnl"] > 0:
+            text += f", though it makes {money(metrics['gross_pnl'])} before fees"
+    elif metrics["seen_events_traded"] or tuned_here:
+        learned = metrics["seen_events_traded"]
+        seen = "that the model learned from" if learned else "from before the end of the study that tuned it"
+        verdict, text = "in-sample", f"makes {money(net)} after costs, but on data {seen}"
+    elif interval is None or trips < LEAST_ROUND_TRIPS:
+        verdict, text = (
+            "too little data",
+            f"makes {money(net)} after costs {over}, which is too little to tell from luck",
+        )
+    elif interval[0] <= 0:
+        verdict, text = "within noise", f"makes {money(net)} after costs {over}, which may well be luck"
+    else:
+        verdict, text = "profitable", f"makes {money(net)} after costs {over}, which is more than noise"
+    return {"verdict": verdict, "summary": f"{subject} {text}."}

@@ -1,0 +1,1 @@
+"""The Python side of the exchange simulator in `native/sim`: its structs, accounts, engines and replay."""

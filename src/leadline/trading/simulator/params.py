@@ -1,0 +1,93 @@
+"""From settings to an account's terms, and from its ledger back to money."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from leadline.data.market import NANO
+from leadline.runs.settings import duration_ns
+from leadline.runtime.errors import LeadlineError
+from leadline.trading.config import NO_RISK, BacktestConfig
+from leadline.trading.contract import Contract, Reals
+from leadline.trading.simulator.structs import STRATEGIES, TERMS, Records
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the terms depend on besides the settings."""
+
+    strategy: str
+    contract: Contract
+    columns: Mapping[str | None, int] = field(default_factory=lambda: {None: 0})  # of the moves, by `strategy.horizon`
+    decide_every: int = 1  # events between an agent's decisions
+
+    def fields(self, config: BacktestConfig) -> dict[str, Any]:
+        costs, strategy, contract = config.costs, config.strategy, self.contract
+        risk = NO_RISK if self.strategy == "orders" else config.risk
+        delayed = contract.kind == "book"
+        answered = delayed and self.strategy != "orders"  # a file does not listen
+        weight = costs.queue_weight
+        return {
+            "latency_ns": delayed * duration_ns(costs.latency),
+            "response_ns": answered * duration_ns(costs.response_latency or costs.latency),
+            "probabilistic": costs.queue == "probabilistic",
+            "queue_half_powers": 0 if weight == "log" else round(2 * weight),
+            "fee_per_lot": tuple(
+                fee * contract.lot_nanos / NANO / contract.cash_unit for fee in (costs.maker_fee, costs.taker_fee)
+            ),
+            "fee_rate": (costs.maker_rate, costs.taker_rate),
+            "half_spread": costs.spread,
+            "slippage": round(2 * costs.slippage),
+            "strategy": STRATEGIES.index(self.strategy),
+            "column": self.columns.get(strategy.horizon, 0),
+            "sample_ns": duration_ns(config.backtest.sample),
+            **{name: value for name, value in vars(strategy).items() if name not in ("name", "horizon")},
+            "decide_every": self.decide_every,
+            "per_size": 1 / strategy.size,
+            "equity": config.risk.equity / contract.cash_unit,
+            **{name: getattr(risk, name) for name in ("margin", "breaker", "trailing_stop", "position_limit", "kelly")},
+            "atr_ns": duration_ns(risk.atr_interval),
+            "hold_ns": duration_ns(risk.max_hold) if risk.max_hold else 0,
+            "flat_at_end": risk.flat_at_end,
+        }
+
+    def terms(self, *configs: BacktestConfig) -> Records:
+        rows = [self.fields(config) for config in configs]
+        return np.array([tuple(row[name] for name in TERMS.names or ()) for row in rows], TERMS)
+
+
+def fees_paid(terms: Records, accounts: Records) -> Reals:
+    """In the cash unit."""
+    ledger = accounts["ledger"]
+    fees: Reals = (terms["fee_per_lot"] * ledger["lots"] + terms["fee_rate"] * ledger["value"]).sum(-1)
+    return fees
+
+
+def gross_profit(accounts: Records) -> Reals:
+    """In the cash unit, with what is open marked at the last mid."""
+    ledger = accounts["ledger"]
+    exact = ledger["position"].astype(np.longdouble) * accounts["last_mid"] + ledger["cash"]
+    gross: Reals = exact.astype(np.float64)
+    return gross
+
+
+def net_pnl(terms: Records, accounts: Records, contract: Contract) -> Reals:
+    net: Reals = contract.money(gross_profit(accounts) - fees_paid(terms, accounts))
+    return net
+
+
+def fill_fees(terms: Records, fills: Records) -> Reals:
+    """Of one account's fills, in the cash unit."""
+    per_lot, rate = terms["fee_per_lot"][0, fills["how"]], terms["fee_rate"][0, fills["how"]]
+    fees: Reals = fills["lots"] * (per_lot + rate * np.abs(fills["price"]))
+    return fees
+
+
+def require_no_overflow(accounts: Records) -> None:
+    if accounts["overflowed"].any():
+        raise LeadlineError(
+            "The traded value would overflow the integer accounts, which count lots times half ticks up to 2.3e18. "
+            "Trade smaller sizes or a shorter period, or give a larger --lot-size or --tick-size."
+        )

@@ -1,0 +1,1 @@
+"""What forecasters and agents train with: the loop, the optimiser, graph capture, checkpoints and telemetry."""

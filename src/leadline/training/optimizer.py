@@ -1,0 +1,117 @@
+"""AdamW over one flat buffer, with its schedule and its guard against non-finite steps on the device.
+
+`torch.optim` keeps its schedule on the host and has no public way to skip a step without a host branch.
+Neither fits in a captured graph.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+_CONSTANTS = _BETA1, _BETA2, _EPSILON = 0.9, 0.99, 1e-8
+MOST_BAD_STEPS = 20  # in a row, at which a trainer gives up
+BAD_STEPS = f"{MOST_BAD_STEPS} steps in a row had a loss or gradient that was not finite"
+
+
+@dataclass(frozen=True)
+class Group:
+    parameters: Sequence[nn.Parameter]
+    rate: float
+    weight_decay: float = 0.0  # on matrices alone: never on biases, norms or time constants
+
+
+class AdamW:
+    """Takes over the parameters' storage, so move the model to its device first."""
+
+    def __init__(self, groups: Sequence[Group], *, steps: int, warm_up_steps: int, clip_norm: float = math.inf) -> None:
+        """`clip_norm` bounds the gradient of the first group."""
+        self.steps, self.warm_up_steps = steps, max(warm_up_steps, 1)
+        self._parameters = [parameter for group in groups for parameter in group.parameters]
+        # Each parameter starts on a 16-byte boundary, which the fast matrix kernels need.
+        self._padding = [p.new_zeros(-p.numel() % 4) for p in self._parameters]
+        self.weights = self._flatten([parameter.detach() for parameter in self._parameters])
+        self._places: dict[int, slice] = {}
+        self.rates, self.decays = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+
+        start = 0
+        for group in groups:
+            for parameter in group.parameters:
+                own = self._places[id(parameter)] = slice(start, start + parameter.numel())
+                parameter.data = self.weights[own].view_as(parameter)
+                self.rates[own] = group.rate
+                self.decays[own] = group.weight_decay if parameter.dim() > 1 else 0.0
+                start = own.stop + -own.stop % 4
+            if group is groups[0]:
+                self.clipping = start, float(clip_norm)
+
+        self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self.updates, self.skipped, self._streak, self.longest_streak = (
+            torch.zeros((), dtype=torch.int64, device=self.weights.device) for _ in range(4)
+        )
+        self.gradient_norm = self.weights.new_zeros(())
+        # If set, it replaces AdamW's arithmetic: from the gradient and whether it is finite, what `_adamw` gives.
+        self.rule: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] | None = None
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            "weights": self.weights,
+            "mean": self._mean,
+            "square": self._square,
+            "updates": self.updates,
+            "skipped": self.skipped,
+            "streak": self._streak,
+            "longest_streak": self.longest_streak,
+            "gradient_norm": self.gradient_norm,
+        }
+
+    def part(self, flat: Tensor, parameter: Tensor) -> Tensor:
+        """One parameter's view of the weights, the rates, or any other tensor that is laid out like them."""
+        return flat[self._places[id(parameter)]].view_as(parameter)
+
+    def forget(self, parameter: Tensor, where: Tensor) -> None:
+        """Zero a parameter's moments where a mask is true."""
+        for moment in self._mean, self._square:
+            self.part(moment, parameter).masked_fill_(where, 0)
+
+    def schedule(self) -> Tensor:
+        """The share of each group's rate that the next update uses: linear warm-up, then cosine decay."""
+        rise = ((self.updates + 1) / self.warm_up_steps).clamp(max=1)
+        done = (self.updates - self.warm_up_steps) / max(self.steps - self.warm_up_steps, 1)
+        return rise * (1 + torch.cos(math.pi * done.clamp(0, 1))) / 2
+
+    def minimize(self, loss: Tensor) -> Tensor:
+        """Take one step and return whether it was finite. If it was not, only the counters change."""
+        gradient = self._flatten(torch.autograd.grad(loss, self._parameters, materialize_grads=True))
+        if gradient.is_cuda and not self.rule:
+            from leadline.training import fused_adamw
+
+            return fused_adamw.step(self, gradient, loss.detach(), _CONSTANTS)
+        with torch.no_grad():
+            norm = gradient.norm()
+            finite: Tensor = loss.isfinite() & norm.isfinite()
+            weights, mean, square = self.rule(gradient, finite) if self.rule else self._adamw(gradient)
+            changes = ((self.weights, weights), (self._mean, mean), (self._square, square), (self.gradient_norm, norm))
+            for old, new in changes:
+                torch.where(finite, new, old, out=old)
+            self.updates += finite
+            self.skipped += ~finite
+            self._streak.add_(1).mul_(~finite)
+            self.longest_streak.clamp_(min=self._streak)
+        return finite
+
+    def _adamw(self, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next weights and moments."""
+        clipped, limit = self.clipping
+        gradient[:clipped] *= (limit / gradient[:clipped].norm()).clamp(max=1)
+        count = self.updates + 1
+        mean = self._mean.lerp(gradient, 1 - _BETA1)
+        square = self._square.lerp(gradient.square(), 1 - _BETA2)
+        direction = mean / (1 - _BETA1**count) / ((square / (1 - _BETA2**count)).sqrt() + _EPSILON)
+        return self.weights - self.schedule() * self.rates * (direction + self.decays * self.weights), mean, square
+
+    def _flatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        pairs = zip(tensors, self._padding, strict=True)
+        return torch.cat([piece for tensor, padding in pairs for piece in (tensor.flatten(), padding)])

@@ -1,0 +1,127 @@
+"""Getting the bus's history to the host without making the GPU wait."""
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from leadline.runs.folder import RunFolder
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import writing
+from leadline.runtime.installation import require_extra
+from leadline.runtime.transfers import queue_mark
+from leadline.training.telemetry import Bus
+
+Row = dict[str, Any]
+_ROWS = 128
+
+
+class Ring:
+    """Holds the logged slots of the last 128 updates, so drain it at least twice in as many."""
+
+    def __init__(self, bus: Bus, updates: Tensor, counters: Sequence[Tensor] = ()) -> None:
+        """`updates` numbers the rows. `counters` are brought along with them."""
+        self._bus, self._counters = bus, [updates, *counters]
+        self._rows = bus.values.new_zeros(_ROWS, len(bus.logged_values))
+        self._copies = [_Copy(self._rows, len(self._counters)) for _ in range(2)]
+        self.drained = 0  # the last update that the host has seen
+
+    def record(self) -> None:
+        """The device's part, at the end of a step."""
+        self._rows.index_copy_(0, (self._counters[0] % _ROWS)[None], self._bus.logged_values[None])
+
+    def drain(self, *, wait: bool) -> tuple[list[Row], list[int]] | None:
+        """New rows, and the counters. Unless told to wait, as they stood at the previous call, if that did not wait.
+
+        That copy was queued before the latest steps, so the GPU has work while the host reads it.
+        """
+        newer, older = self._copies = self._copies[::-1]
+        newer.start(self._rows, torch.stack(self._counters))
+        chosen = newer if wait else older
+        if not chosen.pending:
+            return None
+        values, (updates, *counters) = chosen.finish()
+        older.pending = False
+        if updates - self.drained > _ROWS:
+            raise RuntimeError("the ring was not drained in time")
+        rows = [self._row(step, values[step % _ROWS].tolist()) for step in range(self.drained + 1, updates + 1)]
+        self.drained = updates
+        return rows, counters
+
+    def _row(self, step: int, values: list[float]) -> Row:
+        row: Row = {"step": step}
+        numbers = (float(f"{value:.7g}") if math.isfinite(value) else None for value in values)
+        for slot in self._bus.logged:
+            own = [next(numbers) for _ in range(math.prod(slot.shape))]
+            row[slot.name] = own if slot.shape else own[0]
+        return row
+
+
+class _Copy:
+    def __init__(self, rows: Tensor, counters: int) -> None:
+        self._rows = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=rows.is_cuda)
+        self._counters = torch.empty(counters, dtype=torch.int64, pin_memory=rows.is_cuda)
+        self._arrived: torch.cuda.Event | None = None
+        self.pending = False
+
+    def start(self, rows: Tensor, counters: Tensor) -> None:
+        self._rows.copy_(rows, non_blocking=True)
+        self._counters.copy_(counters, non_blocking=True)
+        self._arrived = queue_mark(rows.device)
+        self.pending = True
+
+    def finish(self) -> tuple[NDArray[np.float32], list[int]]:
+        if self._arrived:
+            self._arrived.synchronize()
+        self.pending = False
+        return self._rows.numpy(), self._counters.tolist()
+
+
+def require_tensorboard(folder: RunFolder | None) -> None:
+    if folder is None:
+        raise LeadlineError("TensorBoard's files go into the run's folder. Give one as `out`.")
+    require_extra("tensorboard", "--tensorboard", "tensorboard")
+
+
+class SignalLog:
+    """The file only grows. A checkpoint notes its `size`, so that a resumed run can drop the rows after it."""
+
+    def __init__(self, folder: RunFolder, size: int, next_step: int, labels: Sequence[str], tensorboard: bool) -> None:
+        """`labels` name the items of a slot that has several. Without them, those are numbered."""
+        self._path, self.size, self._labels = folder.signals, size, labels
+        if size > (self._path.stat().st_size if self._path.exists() else 0):
+            raise LeadlineError(f"{self._path}: shorter than at the checkpoint. Restore it, or train again.")
+        with writing(self._path), self._path.open("ab") as file:
+            file.truncate(size)
+        self._writer: Any = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(folder.tensorboard), purge_step=next_step)
+
+    def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        with writing(self._path), self._path.open("ab") as file:
+            self.size += file.write("".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode())
+            file.flush()
+            os.fsync(file.fileno())
+        if self._writer:
+            for row in rows:
+                self._add_scalars(row)
+            self._writer.flush()
+
+    def _add_scalars(self, row: Mapping[str, Any]) -> None:
+        for name, value in row.items():
+            tags = [f"{name}/{own}" for own in self._labels or range(len(value))] if isinstance(value, list) else [name]
+            for tag, number in zip(tags, value if isinstance(value, list) else [value], strict=True):
+                if name != "step" and number is not None:
+                    self._writer.add_scalar(tag, number, row["step"])
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
