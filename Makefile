@@ -45,8 +45,8 @@ sanitize: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --target build/sanitize . \
 		--config-settings cmake.define.LEADLINE_SANITIZE=ON --config-settings install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/sanitized.py build/sanitize \
-		tests/data tests/native tests/nn tests/plasticity tests/sim tests/forecast/live tests/agents/test_environment.py \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/helpers/sanitized.py build/sanitize \
+		tests/data tests/native tests/nn tests/plasticity tests/features tests/trading/simulator tests/forecast/live tests/agents/test_environment.py \
 		-k "not interpreter and not compile and not million"
 
 # The peers get folders of their own: the vendor's client pins an older databento-dbn, and hftbacktest an older NumPy.

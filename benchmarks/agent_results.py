@@ -2,7 +2,7 @@
 
     python benchmarks/agent_results.py planted no-edge FILE=MULTIPLIER... [--device cuda] [--workers 4]
 
-`planted` and `no-edge` are the bars of tests/planted.py. Files are traded at a fee of 1.25 a contract.
+`planted` and `no-edge` are the bars of tests/helpers/planted.py. Files are traded at a fee of 1.25 a contract.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import torch
 
 import leadline
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "helpers"))
 import planted
 
 EDGES = {"planted": 3, "no-edge": 0}

@@ -21,25 +21,25 @@ from train_step import print_profile, seconds_a_step
 from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.components.registry import settled
 from leadline.agents.config import AgentConfig
-from leadline.agents.env.factory import make_arena
+from leadline.agents.env.factory import make_env_factory
 from leadline.agents.memory import needed_bytes
 from leadline.data.synthetic import synthetic_market
-from leadline.runs.settings import changed
+from leadline.runs.settings import override
 from leadline.runtime.device import choose_device, matmul_precision
 from leadline.training.capture import capture
 
 EVERYTHING = "iqn,ensemble,cql,curiosity,her,moe,regime-gate,aux,vsn,grn,attention,ssm,adaptive"
 
 
-def learner_of(arena, device, settings):
-    arena = replace(arena, config=settled(changed(arena.config, {"agent.steps": 10**6, **settings})))
-    env = arena.training_env(arena.config.agent.lanes, device)
-    learner = make_learner(env, arena.config)
+def learner_of(factory, device, settings):
+    factory = replace(factory, config=settled(override(factory.config, {"agent.steps": 10**6, **settings})))
+    env = factory.training_env(factory.config.agent.lanes, device)
+    learner = make_learner(env, factory.config)
     learner.prepare()
-    return learner, sum(needed_bytes(arena, device).values())
+    return learner, sum(needed_bytes(factory, device).values())
 
 
-def leadline_rates(arena, device, profile):
+def leadline_rates(factory, device, profile):
     on_gpu = device.type == "cuda"
     wide, wait = (65_536, torch.cuda.synchronize) if on_gpu else (512, lambda: None)
     cases = {
@@ -55,7 +55,7 @@ def leadline_rates(arena, device, profile):
         if on_gpu:
             torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
         left_over = torch.cuda.memory_allocated() if on_gpu else 0  # the work space of earlier cases' streams
-        learner, planned = learner_of(arena, device, settings)
+        learner, planned = learner_of(factory, device, settings)
         env, lanes, acting = learner.env, settings["agent.lanes"], name.startswith("acting")
 
         @torch.no_grad()
@@ -92,7 +92,7 @@ class Flattened(gymnasium.ActionWrapper):
         return self._actions[action]
 
 
-def peer_rates(arena, device):
+def peer_rates(factory, device):
     from stable_baselines3 import DQN, PPO
     from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -103,10 +103,10 @@ def peer_rates(arena, device):
         return (model.num_timesteps - done) / (time.perf_counter() - start)
 
     shared = {"policy_kwargs": {"net_arch": [128, 128], "activation_fn": torch.nn.ReLU}, "device": device}
-    rate = timed(DQN("MlpPolicy", Flattened(arena.gym_env("training")), batch_size=512, train_freq=1, **shared), 800)
+    rate = timed(DQN("MlpPolicy", Flattened(factory.gym_env("training")), batch_size=512, train_freq=1, **shared), 800)
     print(f"Stable-Baselines3 DQN       1 lane  {rate:8,.0f} steps/s   {rate:7,.0f} updates/s")
     record("dqn", rate, "Stable-Baselines3")
-    envs = DummyVecEnv([lambda: arena.gym_env("training")] * 64)
+    envs = DummyVecEnv([lambda: factory.gym_env("training")] * 64)
     rate = timed(PPO("MlpPolicy", envs, n_steps=32, batch_size=512, n_epochs=2, **shared), 16_384)
     print(f"Stable-Baselines3 PPO      64 lanes {rate:8,.0f} steps/s")
     record("ppo", rate / 1e6, "Stable-Baselines3")
@@ -124,9 +124,9 @@ def main():
         f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, torch {torch.__version__}, synthetic data"
     )
     with matmul_precision(tf32=True):
-        leadline_rates(make_arena(market, AgentConfig(), None), device, args.profile)
+        leadline_rates(make_env_factory(market, AgentConfig(), None), device, args.profile)
         if importlib.util.find_spec("stable_baselines3"):  # each of its lanes holds a copy of the market
-            peer_rates(make_arena(synthetic_market(50_000), AgentConfig(), None), device)
+            peer_rates(make_env_factory(synthetic_market(50_000), AgentConfig(), None), device)
 
 
 if __name__ == "__main__":

@@ -27,15 +27,15 @@ import leadline
 from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.components.registry import settled
 from leadline.agents.config import AgentConfig
-from leadline.agents.env.factory import make_arena
+from leadline.agents.env.factory import make_env_factory
 from leadline.agents.trainer import Trainer
-from leadline.agents.validation import Validation
+from leadline.agents.validation import ValidationRollout
 from leadline.data.synthetic import synthetic_market
-from leadline.runs.settings import build
+from leadline.runs.settings import build_config
 from leadline.runtime.device import choose_device, matmul_precision, seeded
 from leadline.training.capture import capture
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "helpers"))
 import planted
 
 CASES = {
@@ -52,20 +52,22 @@ def shares_of_the_best(case, edge, seed):
     """In percent, on the validation part and on the test part. Both are traded in stretches side by side."""
     torch.set_num_threads(1)
     market, device = planted.planted_bars(BARS, edge, seed), torch.device("cpu")
-    arena = make_arena(
-        market, settled(build(AgentConfig, planted.SETTINGS, SMALL, CASES[case], {"agent.seed": seed})), None
+    factory = make_env_factory(
+        market, settled(build_config(AgentConfig, planted.SETTINGS, SMALL, CASES[case], {"agent.seed": seed})), None
     )
     with seeded(seed, device), contextlib.redirect_stderr(io.StringIO()):
-        learner = make_learner(arena.training_env(128, device), arena.config, arena.divergence)
-        Trainer(arena, learner, None).run()
+        learner = make_learner(factory.training_env(128, device), factory.config, factory.divergence)
+        Trainer(factory, learner, None).run()
     shares = []
-    for part in arena.split.validation, arena.split.test:
+    for part in factory.split.validation, factory.split.test:
         targets = np.zeros(BARS)
         targets[part] = planted.best_positions(market)[part]
         best = leadline.backtest(market, positions=targets, device="cpu", settings=planted.SETTINGS).metrics["net_pnl"]
         shares.append(
             100
-            * Validation(replace(arena, split=replace(arena.split, validation=part)), learner.policy, device)().net_pnl
+            * ValidationRollout(
+                replace(factory, split=replace(factory.split, validation=part)), learner.policy, device
+            )().net_pnl
             / best
         )
     return shares
@@ -87,14 +89,14 @@ def ablation(cases, workers):
 
 
 def costs(cases, device):
-    arena, wait = (
-        make_arena(synthetic_market(100_000), AgentConfig(), None),
+    factory, wait = (
+        make_env_factory(synthetic_market(100_000), AgentConfig(), None),
         torch.cuda.synchronize if device.type == "cuda" else lambda: None,
     )
     sizes = {"agent.lanes": 512, "dqn.batch": 512, "offline.batch": 512, "offline.decisions": 1 << 14}
     for case in cases:
         with matmul_precision(tf32=True):
-            learner, _ = learner_of(arena, device, sizes | CASES[case])
+            learner, _ = learner_of(factory, device, sizes | CASES[case])
             print(
                 f"{case:12} {1e3 * seconds_a_step(capture(learner, learner.state().values()), wait, 0.05):6.2f} ms",
                 flush=True,

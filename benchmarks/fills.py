@@ -17,10 +17,10 @@ import leadline
 from leadline.data.market import NANO
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.accounts import Cpu, Team
-from leadline.trading.simulator.params import Setup
-from leadline.trading.simulator.replay import Tape, replay
-from leadline.trading.simulator.structs import FILE_ORDER, TYPES
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.params import ParamsBuilder
+from leadline.trading.simulator.replay import ReplayInputs, replay
+from leadline.trading.simulator.structs import FILE_ORDER, ORDER_TYPES
 
 LATENCY_NS = 1_000_000
 
@@ -28,12 +28,12 @@ LATENCY_NS = 1_000_000
 def random_orders(market, count, seed):
     """Half come just after an event, in the thick of trading. Prices lie from 2 ticks across to 12 behind the touch."""
     random, orders = np.random.default_rng(seed), np.zeros(count, FILE_ORDER)
-    segment = max(Tape(market).pieces([slice(0, len(market))]), key=len)  # hftbacktest knows no breaks
+    segment = max(ReplayInputs(market).pieces([slice(0, len(market))]), key=len)  # hftbacktest knows no breaks
     start, stop = market.ts[segment[0]] + NANO, market.ts[segment[-1]] - 62 * NANO
     busy = random.choice(market.ts[(market.ts > start) & (market.ts < stop)], count) + random.integers(1, 10**5, count)
     orders["ts"] = np.sort(np.where(random.random(count) < 0.5, busy, random.integers(start, stop, count)))
     orders["side"], orders["lots"] = random.choice([1, -1], count), 1
-    orders["type"] = random.choice(len(TYPES), count, p=[0.1, 0.55, 0.1, 0.25])
+    orders["type"] = random.choice(len(ORDER_TYPES), count, p=[0.1, 0.55, 0.1, 0.25])
     touch = market.values[np.searchsorted(market.ts, orders["ts"], "right") - 1, 1 - orders["side"], 0]
     orders["price"] = touch - orders["side"] * random.choice([-2, -1, -1, 0, 0, 0, 0, 0, 1, 1, 2, 3, 9, 12], count)
     orders["cancel_ts"] = orders["ts"] + (10 ** random.uniform(7, 10.77, count)).astype(np.int64)  # 10 ms to a minute
@@ -42,10 +42,12 @@ def random_orders(market, count, seed):
 
 def alone(market, orders):
     contract = Contract.of(market, 1.0)
-    terms, tape = Setup("orders", contract).terms(BacktestConfig()), Tape(market)
+    terms, tape = ParamsBuilder("orders", contract).terms(BacktestConfig()), ReplayInputs(market)
     fills, pieces = np.zeros((len(orders), 2), np.int64), tape.pieces([slice(0, len(market))])
     for row in range(len(orders)):
-        for fill in replay(Cpu(), tape, pieces, terms, Team(file=orders[row : row + 1], journal=True)).journals[0]:
+        for fill in replay(
+            CpuEngine(), tape, pieces, terms, SimOptions(file=orders[row : row + 1], journal=True)
+        ).journals[0]:
             fills[row] = fill["ts"], fill["price"] // 2
     return fills
 
@@ -56,7 +58,7 @@ def together(market, orders):
         "cancel_ts": orders["cancel_ts"].copy(),
         "qty": orders["lots"] * market.lot_size,
     }
-    columns |= {"side": np.where(orders["side"] > 0, "buy", "sell"), "type": np.array(TYPES)[orders["type"]]}
+    columns |= {"side": np.where(orders["side"] > 0, "buy", "sell"), "type": np.array(ORDER_TYPES)[orders["type"]]}
     with warnings.catch_warnings(action="ignore"):
         table = pa.table(columns | {"price": orders["price"] * market.tick_size})
         found = leadline.backtest(market, orders=table, device="cpu").fills

@@ -18,13 +18,13 @@ import torch
 from table import record
 
 from leadline.data.synthetic import synthetic_market
-from leadline.features.sets import traded
+from leadline.features.sets import trade_volumes
 from leadline.forecast import provenance as seen
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.live.chains import is_native
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import TRUNKS, input_set
 from leadline.native import _core
 from leadline.nn import layers
@@ -39,7 +39,7 @@ def build(name, market):
     """A model with the five default horizons, its forecaster, and its inputs."""
     config = ForecastConfig(model=ModelConfig(name=name))
     data = prepare(market, config, input_set("book", config.model))
-    model = Model([config.model], "book", data.spans)
+    model = ForecastModel([config.model], "book", data.spans)
     for scaler in model.linear.scaler, *(network.scaler for network in model.networks):
         scaler.fit(data)
     return (
@@ -52,7 +52,7 @@ def build(name, market):
 def columns(market, events):
     """The arguments of `step`, each with the events first."""
     books = market.values[:events] * [[market.tick_size], [1], [market.tick_size], [1]]
-    return market.ts[:events], *books.transpose(1, 0, 2), *traded(market, slice(0, events)).T
+    return market.ts[:events], *books.transpose(1, 0, 2), *trade_volumes(market, slice(0, events)).T
 
 
 def warm(times):
@@ -106,8 +106,8 @@ def onnx_step(model):
     names, state = [own.name for own in session.get_inputs()], [own.numpy() for own in example[1:]]
 
     def step(inputs):
-        chances, *state[:] = session.run(None, dict(zip(names, (inputs, *state), strict=True)))
-        return chances
+        probabilities, *state[:] = session.run(None, dict(zip(names, (inputs, *state), strict=True)))
+        return probabilities
 
     np.testing.assert_allclose(
         step(example[0].numpy() + 1), Step()(example[0] + 1, *example[1:])[0].detach(), atol=1e-5

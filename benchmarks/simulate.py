@@ -19,17 +19,17 @@ from table import record
 
 import leadline
 from leadline.data.synthetic import synthetic_market
-from leadline.runs.settings import build
+from leadline.runs.settings import build_config
 from leadline.runtime.threads import core_count
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.accounts import Cpu, Team
-from leadline.trading.simulator.params import Setup
-from leadline.trading.simulator.replay import Tape, replay
-from leadline.trading.sweep import Grid, parse_axes
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.params import ParamsBuilder
+from leadline.trading.simulator.replay import ReplayInputs, replay
+from leadline.trading.sweep import SweepGrid, parse_axes
 
 # Equity is ample, so that no account stops early and idles.
-CONFIG = build(BacktestConfig, {"risk.equity": 1e9, "costs.maker_fee": 0.01, "costs.taker_fee": 0.02})
+CONFIG = build_config(BacktestConfig, {"risk.equity": 1e9, "costs.maker_fee": 0.01, "costs.taker_fee": 0.02})
 
 
 def timed(work, repeats=5):
@@ -43,7 +43,9 @@ def timed(work, repeats=5):
 
 def one_core(tape, setup, peer):
     events, terms = len(tape.market), setup.terms(CONFIG)
-    seconds, outcome = timed(lambda: replay(Cpu(), tape, tape.pieces([slice(0, events)]), terms, Team(journal=True)))
+    seconds, outcome = timed(
+        lambda: replay(CpuEngine(), tape, tape.pieces([slice(0, events)]), terms, SimOptions(journal=True))
+    )
     (account,) = outcome.accounts
     counts = f"{account['counts']['orders']:,} orders, {account['ledger']['fills']:,} fills"
     print(f"Leadline, one core     {events / seconds / 1e6:7.2f} M events/s  {counts}")
@@ -66,9 +68,9 @@ def on_gpu(tape, setup, accounts):
     import torch
 
     from leadline.runtime.device import choose_device
-    from leadline.trading.simulator.gpu import Gpu
+    from leadline.trading.simulator.gpu import GpuEngine
 
-    engine, events = Gpu(choose_device("cuda")), len(tape.market)
+    engine, events = GpuEngine(choose_device("cuda")), len(tape.market)
     noise = lfilter([0.1], [1, -0.95], np.random.default_rng(0).normal(size=events))  # about 0.3 ticks
     tape = replace(tape, moves=engine.put(noise.astype(np.float32)[:, None]))
     print(torch.cuda.get_device_name())
@@ -80,10 +82,12 @@ def on_gpu(tape, setup, accounts):
             "inventory_skew=0:2:16",
             f"pull=0.05:1:{max(accounts // 4096, 1)}",
         ]
-        grid = Grid(parse_axes(sweep, config), config, setup)
+        grid = SweepGrid(parse_axes(sweep, config), config, setup)
         for length in events // 10, events:
             torch.cuda.reset_peak_memory_stats()
-            seconds, swept = timed(lambda g=grid, n=length: g.run(engine, tape, tape.pieces([slice(0, n)]), Team()), 1)
+            seconds, swept = timed(
+                lambda g=grid, n=length: g.run(engine, tape, tape.pieces([slice(0, n)]), SimOptions()), 1
+            )
             print(
                 f"{queue:13} {len(swept.fills):,} accounts, {length:9,} events  "
                 f"{len(swept.fills) * length / seconds / 1e9:6.1f} G account-events/s  "
@@ -105,11 +109,11 @@ def main():
 
     market = leadline.read(args.file) if args.file else synthetic_market(args.events)
     market = replace(market, values=market.values.astype(np.int32) if market.synthetic else market.values)  # as cached
-    setup = Setup("maker", Contract.of(market, 1.0))
+    setup = ParamsBuilder("maker", Contract.of(market, 1.0))
     print(market)
-    one_core(Tape(market), setup, args.peer)
+    one_core(ReplayInputs(market), setup, args.peer)
     if args.device == "cuda":
-        on_gpu(Tape(market), setup, args.accounts)
+        on_gpu(ReplayInputs(market), setup, args.accounts)
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ from table import record
 from leadline.data.synthetic import synthetic_market
 from leadline.forecast.config import ControllerConfig, ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import TRUNKS, Network, input_set
-from leadline.forecast.plan import Plan, step_bytes_per_event
+from leadline.forecast.plan import TrainingPlan, step_bytes_per_event
 from leadline.forecast.step import TrainStep
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
@@ -62,7 +62,7 @@ def layers_for(name):
             )
         )
 
-        def forward(network, x, reset, state, steering):
+        def forward(network, x, reset, state, options):
             with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
                 return plain(network, network.scaler(x), reset, state)
 
@@ -124,7 +124,7 @@ def print_profile(step):
 def fitted_model(market, config):
     data = prepare(market, config, input_set("book", config.model))
     with seeded(0, torch.device("cpu")):
-        model = Model([config.model], "book", data.spans)
+        model = ForecastModel([config.model], "book", data.spans)
     model.fit_start(data)
     return model, data
 
@@ -157,7 +157,7 @@ def main():
     args = parser.parse_args()
 
     device, market = choose_device(args.device), synthetic_market(2_000_000)  # far larger than the GPU's cache
-    plan = Plan(args.lanes, args.window, steps=10_000, validate_every=10_000)
+    plan = TrainingPlan(args.lanes, args.window, steps=10_000, validate_every=10_000)
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{hardware}, torch {torch.__version__}, {args.lanes} x {args.window}, synthetic data")
     if args.rivals:

@@ -9,7 +9,7 @@ import numpy as np
 
 from leadline.runtime.console import silenced
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "helpers"))
 from planted import PULL, tuned_verdicts
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -19,8 +19,8 @@ import leadline
 from leadline.data.market import DAY_NS
 from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.native import cuda_kernels as recipes
-from leadline.research.experiment import Subject
-from leadline.runs.settings import merge
+from leadline.research.experiment import Experiment
+from leadline.runs.settings import merge_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
 
@@ -86,7 +86,7 @@ def test_page(page, files, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("LEADLINE_REGISTRY", "registry.db")
     monkeypatch.setenv("LEADLINE_CACHE_DIR", str(tmp_path / "cache"))
     if page == "kernels":
-        monkeypatch.setattr(recipes, "ALL", (recipes.PLASTICITY,))
+        monkeypatch.setattr(recipes, "ALL_KERNELS", (recipes.PLASTICITY,))
     for name in "train", "train_agent":
         monkeypatch.setattr(leadline, name, functools.partial(getattr(leadline, name), steps=2, force=True))
     names = names_in_use()
@@ -94,7 +94,7 @@ def test_page(page, files, cli, tmp_path, monkeypatch):
         if language == "python":
             run_python(code, names)
         elif language == "toml":
-            Subject.of(merge(None, tomllib.loads(code) | {"space": None}))
+            Experiment.of(merge_settings(None, tomllib.loads(code) | {"space": None}))
         else:
             for line in code.replace("\\\n", " ").splitlines():
                 if line.startswith("make "):

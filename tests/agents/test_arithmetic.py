@@ -111,5 +111,7 @@ def test_noise_is_drawn_for_the_batch_or_for_each_row_with_the_same_spread():
 
 def test_draws_follow_their_weights():
     torch.manual_seed(0)
-    chances = torch.tensor([0.1, 0, 0.6, 0.3])
-    torch.testing.assert_close(draw(chances.log().expand(50_000, -1)).bincount() / 50_000, chances, atol=0.01, rtol=0)
+    probabilities = torch.tensor([0.1, 0, 0.6, 0.3])
+    torch.testing.assert_close(
+        draw(probabilities.log().expand(50_000, -1)).bincount() / 50_000, probabilities, atol=0.01, rtol=0
+    )

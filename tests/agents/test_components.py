@@ -191,7 +191,9 @@ def test_cql_and_iql_do_not_chase_a_choice_that_their_data_lacks(monkeypatch):
 def test_cql_eases_in_as_the_scripts_leave_the_replay():
     learner = on_a_book({"agent.components": "cql", "components.cql": 2, "dqn.warm_start": 0.05})
     learner(), learner()  # with all lanes scripted, and then half
-    assert (learner.bus["scripted_data"], learner.bus["cql_weight"]) == pytest.approx((0.75, 0.01 * 2 * 0.25))
+    assert (learner.telemetry["scripted_data"], learner.telemetry["cql_weight"]) == pytest.approx(
+        (0.75, 0.01 * 2 * 0.25)
+    )
 
 
 class Prize(Bandit):
@@ -323,7 +325,7 @@ def test_users_own_components_take_part_and_their_run_needs_them_to_load(monkeyp
         leadline.register_component(name, kind)
     learner = on_a_book({"agent.components": "shifted,keys,generous"})
     learner(), learner()
-    assert learner.parts["keys"].guess > 0 and learner.bus["loss"] > 25
+    assert learner.parts["keys"].guess > 0 and learner.telemetry["loss"] > 25
 
     leadline.train_agent(
         synthetic_market(3000), tmp_path, components="shifted", steps=2, device="cpu", settings={"dqn.capacity": 2000}
@@ -370,6 +372,6 @@ def test_mistake_in_a_users_component_is_told_by_its_name(monkeypatch, base, met
 @pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 def test_no_weights_are_kept_while_curiosity_pays_and_no_part_is_in_training_mode(monkeypatch):
     scores = iter(range(0, -99, -1))
-    monkeypatch.setattr("leadline.agents.validation.Validation.__call__", lambda self: (0, next(scores), 0))
+    monkeypatch.setattr("leadline.agents.validation.ValidationRollout.__call__", lambda self: (0, next(scores), 0))
     agent = leadline.train_agent(synthetic_market(3000), components="curiosity", device="cpu", settings=SMALL)
     assert agent.metrics["training"]["best_update"] == 28 and not any(own.training for own in agent._policy.modules())

@@ -90,7 +90,7 @@ def after_a_round(running, **signals):
     for name, own in learner.state().items():
         own.copy_(saved[name])
     for name, value in signals.items():
-        learner.bus[name].copy_(torch.as_tensor(value))
+        learner.telemetry[name].copy_(torch.as_tensor(value))
     with seeded(1, CPU):
         learner()
     return {name: own.clone() for name, own in learner.state().items()}
@@ -170,7 +170,7 @@ def step_with(running, gradient, **signals):
     after_a_round(running)
     learner = running[0]
     for name, value in {"clip_share": 1, "rate_share": 1, **signals}.items():
-        learner.bus[name].copy_(torch.as_tensor(value))
+        learner.telemetry[name].copy_(torch.as_tensor(value))
     return learner.optimizer.rule(torch.full_like(learner.optimizer.weights, gradient), torch.tensor(False))
 
 
@@ -206,12 +206,12 @@ def test_new_accounts_start_from_the_pooled_trades_and_range(running):
     learner.task.lane_field("decisions")[0] = 0
     learner.task.account_fields("range", "periods")[0] = 0
     learner.parts["adaptive_risk"].steer()
-    account, bus = learner.task.accounts()[0], learner.bus
+    account, telemetry = learner.task.accounts()[0], learner.telemetry
     assert (account["belief"]["wins"], account["belief"]["kelly"]) == pytest.approx((80, 0.75), rel=0.15)
     assert (
         account["range"]["periods"] == 1
-        and account["range"]["mean"] == pytest.approx(bus["stop_distance"].item())
-        and bus["stop_distance"] > 0
+        and account["range"]["mean"] == pytest.approx(telemetry["stop_distance"].item())
+        and telemetry["stop_distance"] > 0
     )
     learner.task.step(torch.ones(8, 4).long())
     assert learner.task.lane_field("cap")[0] >= 2
@@ -230,8 +230,10 @@ def test_new_fold_keeps_the_weights_and_the_slow_signals_and_warms_up_again(runn
         "buffer.parts.with_adaptive_support.support",
     ):
         assert torch.equal(learner.state()[name], earlier[name]), name
-    assert earlier["signals.fast_norm"] > 0 and learner.bus["fast_norm"] == learner.bus["readiness_peak"] == 0
-    rates = [(learner(), learner.bus["rate_share"].item())[1] for _ in range(6)]
+    assert (
+        earlier["signals.fast_norm"] > 0 and learner.telemetry["fast_norm"] == learner.telemetry["readiness_peak"] == 0
+    )
+    rates = [(learner(), learner.telemetry["rate_share"].item())[1] for _ in range(6)]
     assert rates[0] == pytest.approx(0.05) and rates == sorted(rates) and rates[-1] > 0.2
 
 
@@ -291,13 +293,13 @@ class Pennies(Bandit):
 
 def test_moving_atoms_keep_a_rare_loss_in_sight():
     learner = trained(Pennies, "adaptive", 400, {"dqn.capacity": 50_000})
-    atoms, loss = learner.network.returns, -8 / learner.bus["reward_scale"][None]
+    atoms, loss = learner.network.returns, -8 / learner.telemetry["reward_scale"][None]
     assert (atoms.goal(torch.zeros(1, 1, 64), loss, t(0)) * atoms.support).sum() == pytest.approx(loss.item(), rel=0.1)
 
 
 def test_one_lane_and_one_sample_still_give_a_spread_and_an_entropy():
     learner = trained(lambda: Patience(1), "adaptive", 150, {"dqn.batch": 1, "dqn.epsilon": 1})
-    assert learner.bus["atom_half_width"].min() > 1 and learner.bus["noise_level"].max() < 0.05
+    assert learner.telemetry["atom_half_width"].min() > 1 and learner.telemetry["noise_level"].max() < 0.05
 
 
 def test_health_warns_only_once_a_running_mean_is_out_of_range():

@@ -13,15 +13,15 @@ from simulating import NO_RULES, SELL, bids_market, book_market, rough_market, r
 import leadline
 from leadline import LeadlineError
 from leadline.agents.config import RewardConfig
-from leadline.agents.env.observations import ACCOUNT_INPUTS, Observer
-from leadline.agents.env.trading_env import Course, Episodes, TradingEnv
+from leadline.agents.env.observations import ACCOUNT_INPUTS, ObservationBuilder
+from leadline.agents.env.trading_env import EpisodeData, Episodes, TradingEnv
 from leadline.data.synthetic import synthetic_market
-from leadline.runs.settings import build
+from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.accounts import Cpu, Team
-from leadline.trading.simulator.params import Setup, net_pnl
-from leadline.trading.simulator.replay import Tape, replay
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.params import ParamsBuilder, net_pnl
+from leadline.trading.simulator.replay import ReplayInputs, replay
 
 SHORT, HOLD, LONG, FLAT = range(4)
 MARKET, IOC, PASSIVE = range(3)
@@ -29,12 +29,15 @@ MARKET, IOC, PASSIVE = range(3)
 
 class World:
     def __init__(self, market, *settings, every=1, mode=None, device="cpu", unit=1):
-        self.market, self.observer = market, Observer(market.kind, every, None)
-        self.sights, self.pieces = self.observer.look(market, None), Tape(market).pieces([slice(0, len(market))])
-        self.setup = Setup("agent", Contract.of(market, 1.0), decide_every=every)
-        self.terms = self.setup.terms(*(build(BacktestConfig, own) for own in settings))
-        course = Course(market, self.sights, self.observer.signs, self.pieces, torch.device(device))
-        self.env = TradingEnv(course, self.terms, mode or [range(len(market))] * len(settings), unit)
+        self.market, self.observer = market, ObservationBuilder(market.kind, every, None)
+        self.observations, self.pieces = (
+            self.observer.look(market, None),
+            ReplayInputs(market).pieces([slice(0, len(market))]),
+        )
+        self.setup = ParamsBuilder("agent", Contract.of(market, 1.0), decide_every=every)
+        self.terms = self.setup.terms(*(build_config(BacktestConfig, own) for own in settings))
+        episode_data = EpisodeData(market, self.observations, self.observer.signs, self.pieces, torch.device(device))
+        self.env = TradingEnv(episode_data, self.terms, mode or [range(len(market))] * len(settings), unit)
 
     def step(self, *action):
         return self.env.step(torch.tensor([action], device=self.env.observation.device).expand(len(self.terms), -1))
@@ -59,14 +62,18 @@ def test_actions_replayed_through_the_backtester_give_the_environments_pnl_exact
     while not (finished := world.env.lane_field("finished").cpu().numpy() > 0).all():
         rows, actions = world.env.lane_field("row").cpu().numpy().copy(), random_actions(40, random)
         codes[~finished, rows[~finished]] = (actions.numpy() @ [27, 9, 3, 1])[~finished]
-        earned += world.env.step(actions.to(device)).reward.cpu().numpy() * world.sights.volatility[rows]
+        earned += world.env.step(actions.to(device)).reward.cpu().numpy() * world.observations.volatility[rows]
     accounts = world.env.accounts()
     nets = net_pnl(world.terms, accounts, world.setup.contract)
     assert accounts["ledger"]["lots"].sum(0).all() and (every > 1 or accounts["guard"]["stopped_ts"].any())
     np.testing.assert_allclose(earned * world.setup.contract.cash_unit, nets, atol=0.01)
     for lane in range(40):
         replayed = replay(
-            Cpu(), Tape(market, targets=codes[lane]), world.pieces, world.terms[lane : lane + 1], Team()
+            CpuEngine(),
+            ReplayInputs(market, targets=codes[lane]),
+            world.pieces,
+            world.terms[lane : lane + 1],
+            SimOptions(),
         ).accounts
         assert replayed["ledger"][0] == accounts["ledger"][lane]
         assert net_pnl(world.terms[lane : lane + 1], replayed, world.setup.contract) == nets[lane]
@@ -166,7 +173,7 @@ def test_mirrored_lane_is_the_mirrored_market():
 def test_later_events_never_change_what_is_seen():
     market = synthetic_market(2000)
     other = with_other_future(market, synthetic_market(2000, seed=5), 1000)
-    first, second = (Observer("book", 10, None).look(own, None, slice(0, 600)) for own in (market, other))
+    first, second = (ObservationBuilder("book", 10, None).look(own, None, slice(0, 600)) for own in (market, other))
     assert np.array_equal(first.features[:1000], second.features[:1000]) and (first.features != second.features).any()
     assert np.array_equal(first.volatility[:1000], second.volatility[:1000])
 
@@ -215,5 +222,5 @@ def test_volatility_is_seen_in_the_runs_tick():
         instrument=replace(market.instrument, tick_nanos=market.instrument.tick_nanos // 100),
         values=market.values * [100, 100, 100, 100, 1],
     )
-    first, second = (Observer("bars", 1, None).look(own, 10**9).features[:, -1] for own in (market, finer))
+    first, second = (ObservationBuilder("bars", 1, None).look(own, 10**9).features[:, -1] for own in (market, finer))
     np.testing.assert_allclose(first, second, atol=1e-5)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import leadline
 from leadline.agents.config import AgentConfig
 from leadline.features.splits import split_by_time
-from leadline.runs.settings import build, merge
+from leadline.runs.settings import build_config, merge_settings
 from leadline.runtime.device import matmul_precision, seeded
 from leadline.training.capture import capture
 
@@ -56,7 +56,7 @@ def mean_return(policy, episodes, seed):
 def test_cartpole_reaches_475(algo):
     """Training stops once fifty episodes all last, and a hundred others are then scored."""
     with seeded(0, torch.device("cpu")):
-        config = build(AgentConfig, merge(None, CARTPOLE), {"agent.algo": algo, "agent.steps": 8000})
+        config = build_config(AgentConfig, merge_settings(None, CARTPOLE), {"agent.algo": algo, "agent.steps": 8000})
         learner = prepared(cartpole(16, 0), config)
         for done in range(1, learner.last_round + 1):
             learner()
@@ -134,8 +134,8 @@ def test_warm_start_mixes_the_scripts_and_fades_as_tau_anneals():
         learner()
         rows.append(
             (
-                learner.bus["scripted_share"].item(),
-                learner.bus["tau"].item(),
+                learner.telemetry["scripted_share"].item(),
+                learner.telemetry["tau"].item(),
                 (learner.env._actions[:, 0] == 3).sum().item(),
             )
         )

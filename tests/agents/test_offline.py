@@ -17,9 +17,9 @@ from leadline import LeadlineError
 from leadline.agents.action_logs import read_log
 from leadline.agents.algorithms.iql import expectile_losses
 from leadline.agents.config import AgentConfig
-from leadline.agents.env.factory import make_arena
+from leadline.agents.env.factory import make_env_factory
 from leadline.data.synthetic import synthetic_market, write_dbn
-from leadline.runs.settings import build
+from leadline.runs.settings import build_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 SMALL = {"agent.lanes": 32, "agent.width": 32, "offline.decisions": 8000, "agent.validations": 2}
@@ -67,7 +67,7 @@ class Detour(Task):
 
 def test_iql_joins_the_best_pieces_of_random_trajectories():
     learner = trained(Detour, "none", 600, {"agent.algo": "iql", "offline.expectile": 0.9, "agent.discount": 0.95})
-    assert mean_return(learner) == 5 and learner.bus["value_spread"] > 1
+    assert mean_return(learner) == 5 and learner.telemetry["value_spread"] > 1
     assert expectile_losses(torch.tensor([2.0, -2]), torch.tensor(0.75)).tolist() == [3, 1]
 
 
@@ -89,8 +89,8 @@ def test_learner_takes_up_a_planted_edge_from_a_log(tmp_path, algo, device):
 def test_following_a_log_earns_what_its_strategy_did_and_mirrors_with_the_lane(tmp_path):
     market, log = planted_bars(2000, 6), tmp_path / "log.parquet"
     leadline.log_actions(market, out=log, positions=best_positions(market), device="cpu", settings=SETTINGS)
-    arena = make_arena(market, build(AgentConfig, SETTINGS, {"offline.logs": [str(log)]}), None)
-    env = arena.logged_env(16, torch.device("cpu"))
+    factory = make_env_factory(market, build_config(AgentConfig, SETTINGS, {"offline.logs": [str(log)]}), None)
+    env = factory.logged_env(16, torch.device("cpu"))
     rows, mirrored = (env.env.lane_field(name).numpy().copy() for name in ("row", "mirrored"))
     step = env.step(env.scripted_actions())
     held = env.env.accounts()["ledger"]["position"]

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from forecasting import ALL_CONTROLLERS, assert_replay_equals_eager, make_step
 from made_up import TINY
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from training import ALL_CONTROLLERS, assert_replay_equals_eager, make_step
 
 from leadline.features.sets import BOOK_AND_LEVELS
 from leadline.forecast.config import ForecastConfig
@@ -45,7 +45,7 @@ def test_step_never_reads_a_value_on_the_host_or_sends_one_from_it(data, name, m
     with NoHostTensors():
         step()
     with pytest.raises(RuntimeError, match="meta"):
-        bool(step.bus["train_loss"])
+        bool(step.telemetry["train_loss"])
 
 
 @pytest.mark.gpu
@@ -72,5 +72,5 @@ def test_step_that_is_not_finite_leaves_the_bus_and_the_buckets_alone(data, devi
         features.copy_(kept)
         changed = {name for name, tensor in step.state().items() if not torch.equal(tensor, before[name])}
         assert changed <= {"optimizer.skipped", "optimizer.streak", "optimizer.longest_streak", "lanes.taken"}
-    rows, (skipped, _) = step.ring.drain(wait=True)
+    rows, (skipped, _) = step.telemetry_buffer.drain(wait=True)
     assert ([row["routed"] for row in rows], skipped) == ([0, 0, 0, 1, 1, 1], 6)

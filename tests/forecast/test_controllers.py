@@ -5,52 +5,57 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from forecasting import make_step
 from made_up import TINY
-from training import make_step
 
 from leadline.forecast.controllers.horizons import Balance, Smoothness, Uncertainty, jitter
 from leadline.training.capture import capture
-from leadline.training.telemetry import Bus, Slot
+from leadline.training.telemetry import Gauge, Telemetry
 
 CPU = torch.device("cpu")
 
 
-def updated(controller, present=None, bus=None, **readings):
+def updated(controller, present=None, telemetry=None, **readings):
     ((name, values),) = readings.items()
-    bus = bus or Bus([Slot(name, "test", (len(values),)), *controller.slots], CPU)
-    bus[name].copy_(torch.tensor(values))
-    controller.update(bus, torch.tensor(present or [True] * len(values)))
-    return bus
+    telemetry = telemetry or Telemetry([Gauge(name, "test", (len(values),)), *controller.gauges], CPU)
+    telemetry[name].copy_(torch.tensor(values))
+    controller.update(telemetry, torch.tensor(present or [True] * len(values)))
+    return telemetry
 
 
 def test_uncertainty_weight_is_one_over_twice_the_loss():
-    bus = updated(Uncertainty(3), [True, True, False], horizon_loss=[0.25, 0.625, 0.0])
-    assert bus["loss_weight"].tolist() == pytest.approx([2, 0.8, 1])
+    telemetry = updated(Uncertainty(3), [True, True, False], horizon_loss=[0.25, 0.625, 0.0])
+    assert telemetry["loss_weight"].tolist() == pytest.approx([2, 0.8, 1])
 
 
 def test_balance_lifts_the_horizons_above_the_mean_loss():
     # The mean is 0.6, and the furthest loss lies 0.3 from it.
-    bus = updated(Balance(4), horizon_loss=[0.3, 0.6, 0.7, 0.8])
-    assert bus["trunk_gain"].tolist() == pytest.approx([1, 1, 1 + 1 / 3, 1 + 2 / 3], abs=1e-5)
+    telemetry = updated(Balance(4), horizon_loss=[0.3, 0.6, 0.7, 0.8])
+    assert telemetry["trunk_gain"].tolist() == pytest.approx([1, 1, 1 + 1 / 3, 1 + 2 / 3], abs=1e-5)
 
 
 def test_balance_never_more_than_doubles():
     balance = Balance(4)
-    bus = updated(balance, horizon_loss=[0.5, 0.5, 0.7, 0.7])
-    bus["loss_spread.error_size"].fill_(100)  # so that the smoothed spread stays near 1
-    assert updated(balance, bus=bus, horizon_loss=[0.5, 0.5, 0.5, 0.9])["trunk_gain"].tolist() == [1, 1, 1, 2]
+    telemetry = updated(balance, horizon_loss=[0.5, 0.5, 0.7, 0.7])
+    telemetry["loss_spread.error_size"].fill_(100)  # so that the smoothed spread stays near 1
+    assert updated(balance, telemetry=telemetry, horizon_loss=[0.5, 0.5, 0.5, 0.9])["trunk_gain"].tolist() == [
+        1,
+        1,
+        1,
+        2,
+    ]
 
 
 def test_balance_skips_a_masked_horizon_and_needs_three():
-    bus = updated(Balance(4), [True, True, False, True], horizon_loss=[0.4, 0.5, 9.0, 0.6])
-    assert bus["trunk_gain"].tolist() == pytest.approx([1, 1, 1, 2], abs=1e-5)
+    telemetry = updated(Balance(4), [True, True, False, True], horizon_loss=[0.4, 0.5, 9.0, 0.6])
+    assert telemetry["trunk_gain"].tolist() == pytest.approx([1, 1, 1, 2], abs=1e-5)
     assert updated(Balance(3), [True, False, True], horizon_loss=[0.4, 0.5, 0.9])["trunk_gain"].tolist() == [1, 1, 1]
 
 
 def test_smoothness_grows_with_jitter_over_its_target():
     # The targets are 0.01, 0.005, 0.001 and 0.0001.
-    bus = updated(Smoothness([10, 20, 100, 1000], 0.1, CPU), jitter=[0.01, 0.004, 0.004, 0.01])
-    assert bus["smoothness"].tolist() == pytest.approx([1e-4, 1e-4, 0.3, 1])
+    telemetry = updated(Smoothness([10, 20, 100, 1000], 0.1, CPU), jitter=[0.01, 0.004, 0.004, 0.01])
+    assert telemetry["smoothness"].tolist() == pytest.approx([1e-4, 1e-4, 0.3, 1])
 
 
 def test_jitter_leaves_out_pairs_that_are_not_chosen():
@@ -74,7 +79,11 @@ def second_gradient(data, device, **controllers):
     means = [step.optimizer.state()["mean"] for step, _ in (first, second)]
     (network,), part = second[1].networks, second[0].optimizer.part
     gradient = (means[1] - 0.9 * means[0]) * 10
-    return part(gradient, network.heads.skip.bias).view(3, 2), part(gradient, network.trunk.cfc.w.weight), first[0].bus
+    return (
+        part(gradient, network.heads.skip.bias).view(3, 2),
+        part(gradient, network.trunk.cfc.w.weight),
+        first[0].telemetry,
+    )
 
 
 def test_uncertainty_weights_scale_each_horizons_gradient_in_training(three_horizons, device):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from training import make_step
+from forecasting import make_step
 
 import leadline
 from leadline.features.sets import BOOK
@@ -17,7 +17,7 @@ from leadline.forecast.models import Network
 from leadline.forecast.step import loss_sums
 from leadline.nn import cfc
 from leadline.nn.cfc import reference
-from leadline.nn.heads import Steering
+from leadline.nn.heads import ForwardOptions
 from leadline.runtime import transfers
 
 kernels = pytest.importorskip("leadline.forecast.kernels")
@@ -39,11 +39,11 @@ def errors(sizes, lanes, steps, operands, horizons=3, steered=True, gradients=Tr
         torch.randn(lanes, steps, horizons, 2),
     )
     reset[0, 0] = reset[1, -1] = True
-    steering = [torch.rand(horizons), (torch.rand(horizons, network.trunk.width) < 0.5).float()][: 2 * steered]
+    options = [torch.rand(horizons), (torch.rand(horizons, network.trunk.width) < 0.5).float()][: 2 * steered]
 
     @torch.set_grad_enabled(gradients)
     def results(device, operands):
-        given = Steering(*(own.to(device) for own in steering), operands=operands)
+        given = ForwardOptions(*(own.to(device) for own in options), operands=operands)
         logits, after = network.to(device)(
             x.to(device), reset.to(device), tuple(own.to(device) for own in state), given
         )
@@ -97,7 +97,7 @@ def test_fused_forecast_has_the_accuracy_of_float32(sizes, lanes, steps, horizon
 
 @pytest.mark.gpu
 def test_long_prediction_equals_the_cpus_and_ignores_the_future(run, market, monkeypatch):
-    monkeypatch.setattr(inference, "_LEAST_FUSED_EVENTS", 0)
+    monkeypatch.setattr(inference, "_MIN_FUSED_EVENTS", 0)
     monkeypatch.setattr(inference, "_chunk_events", lambda device: 3000)
     monkeypatch.setattr(transfers, "_STAGED_BYTES", 1000)
     broken = replace(market, segment_starts=np.array([0, 1, 777, 5000, 9001]))
@@ -108,7 +108,7 @@ def test_long_prediction_equals_the_cpus_and_ignores_the_future(run, market, mon
     )
     np.testing.assert_allclose(there, here, atol=1e-5)
     assert np.array_equal(there[:7003], other[:7003]) and not np.array_equal(there[7003], other[7003])
-    assert np.array_equal(transfers.uploaded(market.values, torch.device("cuda")).cpu(), market.values)
+    assert np.array_equal(transfers.to_device(market.values, torch.device("cuda")).cpu(), market.values)
 
 
 @pytest.mark.parametrize("sizes", [{"width": 129}, {"cell": 129}, {"state": 17}, {"name": "gru"}])

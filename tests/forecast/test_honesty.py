@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from forecasting import REAL_BOOKS
 from made_up import TINY, mirrored, with_other_future
 from streaming import predicted
-from training import REAL_BOOKS
 
 import leadline
 from leadline.data.synthetic import synthetic_market

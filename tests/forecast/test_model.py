@@ -12,7 +12,7 @@ from leadline.features.sets import compute_inputs
 from leadline.forecast import inference
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.logits import run_logits
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import tlob
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
@@ -32,7 +32,7 @@ SIZES = {
 @pytest.fixture(params=SIZES)
 def model(request, device):
     torch.manual_seed(0)
-    return shaken(Model([SIZES[request.param]], "book", {30: 30, 100: 100, "1s": 300})).to(device)
+    return shaken(ForecastModel([SIZES[request.param]], "book", {30: 30, 100: 100, "1s": 300})).to(device)
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def inputs(device):
 
 
 def test_default_size():
-    model = Model([ModelConfig()], "book", {h: h for h in (30, 100, 300, 1000, 6000)})
+    model = ForecastModel([ModelConfig()], "book", {h: h for h in (30, 100, 300, 1000, 6000)})
     assert 130_000 < sum(parameter.numel() for parameter in model.parameters()) < 136_000
 
 
@@ -89,7 +89,7 @@ def test_outputs_and_gradients_match_plain_pytorch(model, inputs, monkeypatch):
 
 def test_each_segment_is_forecast_as_if_it_stood_alone(model, market, monkeypatch):
     monkeypatch.setattr(inference, "_CHUNK_EVENTS", {"cpu": 100, "cuda": 100})
-    monkeypatch.setattr(inference, "_MOST_LANES", {"cpu": 3, "cuda": 3})
+    monkeypatch.setattr(inference, "_MAX_LANES", {"cpu": 3, "cuda": 3})
     bounds = [0, 1, 130, 700, 760, 1000]
     broken = replace(cut(market, 0, 1000), segment_starts=np.array(bounds[:-1]))
 

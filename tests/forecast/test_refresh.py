@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from forecasting import assert_same_run, interrupt_at, read_signals
 from made_up import TINY, cut
-from training import assert_same_run, interrupt_at, read_signals
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from forecasting import make_step
 from made_up import TINY, bars_text, cut, random_bars, with_other_future, write
 from scipy.special import expit, logit
 from streaming import assert_agree, predicted, streamed
-from training import make_step
 
 import leadline
 from leadline import LeadlineError
@@ -65,7 +65,7 @@ def test_network_learns_a_signal_in_the_previous_event(three_horizons, device, n
     run = capture(step, step.state().values())
     for _ in range(300):
         run()
-    assert step.bus["train_loss"] < 0.15  # knowing nothing of the rise scores 0.347
+    assert step.telemetry["train_loss"] < 0.15  # knowing nothing of the rise scores 0.347
 
 
 def test_logistic_model_is_the_logistic_baseline(runs):

@@ -3,15 +3,15 @@ import math
 import numpy as np
 import pytest
 import torch
+from forecasting import ALL_CONTROLLERS, assert_same_run, interrupt_at, make_step, read_signals
 from made_up import TINY
-from training import ALL_CONTROLLERS, assert_same_run, interrupt_at, make_step, read_signals
 
 import leadline
 from leadline import LeadlineError
 from leadline.forecast import trainer
 from leadline.forecast.controllers.dead_buckets import DeadBuckets, members
 from leadline.training.capture import capture
-from leadline.training.telemetry import Bus, Slot
+from leadline.training.telemetry import Gauge, Telemetry
 
 ROUTING = TINY | {"controllers.routing": True}
 
@@ -27,12 +27,12 @@ def test_buckets_and_bounds_on_worked_numbers(three_horizons, device):
     step.optimizer.rates.zero_()
     network.trunk.cfc.log_tau.data.copy_(taus.log())
     run()
-    assert step.bus["bucket"].tolist() == [2, 0, 1, 0, 2, 0, 1, 1, 2]
+    assert step.telemetry["bucket"].tolist() == [2, 0, 1, 0, 2, 0, 1, 1, 2]
     # The quartiles are 2 and 5, 20 and 40, and 200 and 400.
     first, third = np.array([2, 20, 200]), np.array([5, 40, 400])
     reach = np.sqrt(third / first)
-    assert step.bus["log_tau_floor"].exp().tolist() == pytest.approx(first / reach, rel=1e-5)
-    assert step.bus["log_tau_ceiling"].exp().tolist() == pytest.approx(third * reach, rel=1e-5)
+    assert step.telemetry["log_tau_floor"].exp().tolist() == pytest.approx(first / reach, rel=1e-5)
+    assert step.telemetry["log_tau_ceiling"].exp().tolist() == pytest.approx(third * reach, rel=1e-5)
     bounded = [200 / 2**0.5, 2 / 2.5**0.5, 30, 3, 500, 7, 20 / 2**0.5, 50, 300]
     assert network.trunk.cfc.log_tau.exp().tolist() == pytest.approx(bounded, rel=1e-5)
 
@@ -41,24 +41,26 @@ def test_weights_keep_learning_after_routing_and_only_within_their_buckets(three
     step, run, network = routed_step(three_horizons, device, route_at=20)
     for _ in range(19):
         run()
-    assert not step.bus["routed"] and network.heads.skip.weight.ne(0).all()
+    assert not step.telemetry["routed"] and network.heads.skip.weight.ne(0).all()
     run()
     before = [parameter.clone() for parameter in network.parameters()]
     for _ in range(60):
         run()
     assert all(not torch.equal(*pair) for pair in zip(before, network.parameters(), strict=True))
-    inside, optimizer = members(step.bus).repeat_interleave(2, 0), step.optimizer
+    inside, optimizer = members(step.telemetry).repeat_interleave(2, 0), step.optimizer
     for flat in optimizer.weights, step.averaged_weights, optimizer.state()["mean"], optimizer.state()["square"]:
         assert torch.equal(optimizer.part(flat, network.heads.skip.weight) != 0, inside)
-    own, log_tau = step.bus["bucket"].long(), network.trunk.cfc.log_tau
-    assert (step.bus["log_tau_floor"][own] <= log_tau).all() and (log_tau <= step.bus["log_tau_ceiling"][own]).all()
+    own, log_tau = step.telemetry["bucket"].long(), network.trunk.cfc.log_tau
+    assert (step.telemetry["log_tau_floor"][own] <= log_tau).all() and (
+        log_tau <= step.telemetry["log_tau_ceiling"][own]
+    ).all()
 
 
 def test_damping_scales_the_update_of_the_skip_weights_alone(three_horizons, device):
     def next_update(damping):
         step, run, network = routed_step(three_horizons, device)
         run(), run()
-        step.bus["damping"].copy_(torch.tensor(damping))
+        step.telemetry["damping"].copy_(torch.tensor(damping))
         before = step.optimizer.weights.clone()
         run()
         update = step.optimizer.weights - before
@@ -75,23 +77,25 @@ def test_forecast_that_jumps_more_than_its_labels_is_damped(three_horizons):
     step._model.linear.weight[2] = 1
     for _ in range(3):
         run()
-    jitter, target = step.bus["jitter"], step.bus["label_jitter"]
+    jitter, target = step.telemetry["jitter"], step.telemetry["label_jitter"]
     assert jitter[2] > 2 * target[2] and jitter[0] < target[0]
-    assert step.bus["damping"].tolist() == pytest.approx([1, 1, 1 / (1 + float((jitter[2] - target[2]) / target[2]))])
+    assert step.telemetry["damping"].tolist() == pytest.approx(
+        [1, 1, 1 / (1 + float((jitter[2] - target[2]) / target[2]))]
+    )
 
 
 def test_routes_once_the_time_constants_move_less_than_usual(three_horizons):
     step, run, network = routed_step(three_horizons, "cpu", route_at=None, steps=2000)
     drifts = []
-    while not step.bus["routed"]:
+    while not step.telemetry["routed"]:
         before, rate = network.trunk.cfc.log_tau.clone(), 3e-4 * step.optimizer.schedule()
-        assert len(drifts) < 200 or step.bus["tau_drift"] >= step.bus["drift_threshold"]
+        assert len(drifts) < 200 or step.telemetry["tau_drift"] >= step.telemetry["drift_threshold"]
         run()
         drifts.append(float(((network.trunk.cfc.log_tau - before) / rate).square().mean().detach()))
     watched = np.array(drifts[100:200])
     threshold = np.median(watched) - np.median(np.abs(watched - np.median(watched)))
     assert 200 < len(drifts) < 1000
-    assert step.bus["tau_drift"] < step.bus["drift_threshold"] == pytest.approx(threshold, rel=1e-3)
+    assert step.telemetry["tau_drift"] < step.telemetry["drift_threshold"] == pytest.approx(threshold, rel=1e-3)
 
 
 def test_routes_at_half_the_steps_or_the_first_stall_and_early_stopping_starts_again(market, tmp_path):
@@ -109,12 +113,12 @@ class Buckets:
 
     def __init__(self):
         self.dead = DeadBuckets(3)
-        others = [Slot(name, "test", (3,)) for name in ("log_tau_floor", "log_tau_ceiling", "label_variance")]
-        self.bus = Bus([*self.dead.slots, *others, Slot("bucket", "test", (12,))], torch.device("cpu"))
-        self.bus["bucket"].copy_(torch.arange(12) // 4)
-        self.bus["log_tau_floor"].copy_(torch.tensor([1.0, 5, 9]).log())
-        self.bus["log_tau_ceiling"].copy_(torch.tensor([4.0, 8, 12]).log())
-        self.bus["label_variance"].copy_(torch.tensor([0.25, 0.24, 0.1]))
+        others = [Gauge(name, "test", (3,)) for name in ("log_tau_floor", "log_tau_ceiling", "label_variance")]
+        self.telemetry = Telemetry([*self.dead.gauges, *others, Gauge("bucket", "test", (12,))], torch.device("cpu"))
+        self.telemetry["bucket"].copy_(torch.arange(12) // 4)
+        self.telemetry["log_tau_floor"].copy_(torch.tensor([1.0, 5, 9]).log())
+        self.telemetry["log_tau_ceiling"].copy_(torch.tensor([4.0, 8, 12]).log())
+        self.telemetry["label_variance"].copy_(torch.tensor([0.25, 0.24, 0.1]))
         self.log_tau = torch.arange(1.0, 13).log()
         self.run(1, 0.5)
 
@@ -122,12 +126,12 @@ class Buckets:
         """The middle bucket's channels have the activity `middle`, whichever they are."""
         lively = torch.tensor([0.3, 0.3, 0.3, 0.3, 0, 0, 0, 0, 0.6, 0.9, 0.7, 0.8])
         for _ in range(steps):
-            activity = torch.where(self.bus["bucket"] == 1, middle, lively)
-            self.dead.update(self.bus, activity, [self.log_tau], torch.tensor(True))
-        return self.bus["remedies"].tolist()
+            activity = torch.where(self.telemetry["bucket"] == 1, middle, lively)
+            self.dead.update(self.telemetry, activity, [self.log_tau], torch.tensor(True))
+        return self.telemetry["remedies"].tolist()
 
     def bounds(self):
-        return [math.exp(self.bus[f"log_tau_{end}"][1]) for end in ("floor", "ceiling")]
+        return [math.exp(self.telemetry[f"log_tau_{end}"][1]) for end in ("floor", "ceiling")]
 
 
 def test_three_remedies_on_worked_numbers():
@@ -137,7 +141,7 @@ def test_three_remedies_on_worked_numbers():
     assert buckets.bounds() == pytest.approx([2.5, 16])
     # ceil(0.7 * 4) channels come from the more active neighbour, which keeps its quietest.
     assert buckets.run(49, 0.15) == [0, 1, 0] and buckets.run(1, 0.15) == [0, 2, 0]
-    assert buckets.bus["bucket"].tolist() == [0, 0, 0, 0, 1, 1, 1, 1, 2, 1, 1, 1]
+    assert buckets.telemetry["bucket"].tolist() == [0, 0, 0, 0, 1, 1, 1, 1, 2, 1, 1, 1]
     # The first bucket's labels are the more alike, so its four time constants are spread over these seven channels.
     assert buckets.run(50, 0.15) == [0, 3, 0]
     assert buckets.log_tau.exp().tolist() == pytest.approx([1, 2, 3, 4, 1, 1, 2, 3, 9, 3, 4, 4])
@@ -148,7 +152,7 @@ def test_three_remedies_on_worked_numbers():
 def test_neighbour_is_left_one_channel():
     buckets = Buckets()
     buckets.run(110, 0.0)
-    assert buckets.bus["bucket_size"].tolist() == [4, 7, 1]
+    assert buckets.telemetry["bucket_size"].tolist() == [4, 7, 1]
 
 
 def test_bucket_that_was_well_at_first_gets_twice_as_long_and_one_that_recovers_starts_again():
@@ -159,19 +163,21 @@ def test_bucket_that_was_well_at_first_gets_twice_as_long_and_one_that_recovers_
 
 def test_killed_bucket_walks_through_all_three_remedies_in_the_captured_step(three_horizons, device):
     step, run, network = routed_step(three_horizons, device, route_at=30)
-    cell, bus, stages = network.trunk.cfc, step.bus, {}
+    cell, telemetry, stages = network.trunk.cfc, step.telemetry, {}
     for update in range(200):
         if update > 32:
             for parameter in cell.w.weight, cell.w.bias, cell.r:
-                parameter.data[bus["bucket"] == 0] = 0
+                parameter.data[telemetry["bucket"] == 0] = 0
         run()
-        stages[int(bus["remedies"][0])] = bus.named(bus.values.clone())
-    assert list(stages) == [0, 1, 2, 3] and bus["remedies"].tolist() == [3, 0, 0]
+        stages[int(telemetry["remedies"][0])] = telemetry.named(telemetry.values.clone())
+    assert list(stages) == [0, 1, 2, 3] and telemetry["remedies"].tolist() == [3, 0, 0]
     assert float(stages[1]["log_tau_ceiling"][0] - stages[0]["log_tau_ceiling"][0]) == pytest.approx(math.log(2))
     assert (stages[1]["bucket_size"].tolist(), stages[2]["bucket_size"].tolist()) == ([6, 5, 5], [10, 1, 5])
-    assert not network.heads.skip.weight[::2][~members(bus)].any()
+    assert not network.heads.skip.weight[::2][~members(telemetry)].any()
     taus = cell.log_tau.detach()
-    torch.testing.assert_close(taus[bus["bucket"] == 0], taus[bus["bucket"] == 1].expand(10), atol=0.01, rtol=0)
+    torch.testing.assert_close(
+        taus[telemetry["bucket"] == 0], taus[telemetry["bucket"] == 1].expand(10), atol=0.01, rtol=0
+    )
 
 
 @pytest.mark.parametrize("stop", [25, 45], ids=["before routing", "after routing"])

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from forecasting import ALL_CONTROLLERS, assert_same_run, interrupt_at, read_signals
 from made_up import TINY
 from sklearn.metrics import roc_auc_score
-from training import ALL_CONTROLLERS, assert_same_run, interrupt_at, read_signals
 
 import leadline
 from leadline import LeadlineError
@@ -63,8 +63,13 @@ def test_report_shows_controllers_buckets_and_each_days_auc(market, tmp_path):
     assert (
         list(by_day) == list(model.metrics["baselines"]["logistic"]["auc_by_day"]["30"]) == ["2000-01-09", "2000-01-10"]
     )
-    moves, chances = week.mid[17_530:] - week.mid[17_500:-30], model.predict(week)["p_up_30"].to_numpy()[17_500:-30]
-    assert by_day["2000-01-10"] == pytest.approx(roc_auc_score(moves[moves != 0] > 0, chances[moves != 0]), abs=1e-4)
+    moves, probabilities = (
+        week.mid[17_530:] - week.mid[17_500:-30],
+        model.predict(week)["p_up_30"].to_numpy()[17_500:-30],
+    )
+    assert by_day["2000-01-10"] == pytest.approx(
+        roc_auc_score(moves[moves != 0] > 0, probabilities[moves != 0]), abs=1e-4
+    )
     for shown in (
         "AUC by day",
         "Time constants by bucket",

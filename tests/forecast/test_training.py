@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from forecasting import assert_replay_equals_eager, assert_same_run, interrupt_at, make_step, read_signals
 from made_up import TINY, TINY_FLAGS, cut
-from training import assert_replay_equals_eager, assert_same_run, interrupt_at, make_step, read_signals
 
 import leadline
 from leadline import LeadlineError
@@ -18,11 +18,11 @@ from leadline.features.labels import UNKNOWN
 from leadline.features.sets import BOOK
 from leadline.forecast import job, trainer
 from leadline.forecast import plan as planning
-from leadline.forecast.batches import Lanes
+from leadline.forecast.batches import BatchSampler
 from leadline.forecast.config import ForecastConfig, TrainConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.models import Network
-from leadline.forecast.plan import Plan
+from leadline.forecast.plan import TrainingPlan
 from leadline.forecast.step import loss_sums
 from leadline.training.capture import capture
 
@@ -34,7 +34,7 @@ def test_lanes_run_through_the_training_part_and_its_mirror_image(data, shard_st
     features = np.arange(1, 8, dtype=np.float32)[:, None].repeat(40, 1)
     labels = np.int8([1, -1, 0, UNKNOWN, 1, 1, 1])[:, None]
     own = replace(data, split=replace(data.split, train=slice(0, 5)), features=features, labels=labels)
-    lanes, windows = Lanes(own, Plan(2, 4, 1, 1, shard_steps), CPU), []
+    lanes, windows = BatchSampler(own, TrainingPlan(2, 4, 1, 1, shard_steps), CPU), []
     assert lanes.starts[1] == lanes.starts[0] + 5
     lanes.starts[0] = 0
     with lanes.feeding(lambda: windows.append(lanes.next())) as step:
@@ -82,7 +82,7 @@ def test_horizons_weigh_the_same_once_each_has_outcomes_enough():
 def test_state_is_carried_from_step_to_step(data):
     step, model = make_step(data, "cpu")
     step.optimizer.rates.zero_()
-    twin = Lanes(data, Plan(8, 64, 1, 1), CPU)
+    twin = BatchSampler(data, TrainingPlan(8, 64, 1, 1), CPU)
     twin.starts.copy_(step.lanes.starts)
     step(), step()
     expected = model(*twin.next()[:2], model.initial_state(8))[1]

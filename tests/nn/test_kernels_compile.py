@@ -18,7 +18,7 @@ HOPPERS_SHARED_MEMORY = 227 * 1024
 def test_kernels_compile_fit_and_have_no_forbidden_instruction(architecture, room):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = sys.executable, Path(__file__).parents[1] / "launches.py", architecture
+    command = sys.executable, Path(__file__).parents[1] / "helpers/launches.py", architecture
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     built = [line.split() for line in done.stdout.splitlines()]

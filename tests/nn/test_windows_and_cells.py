@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from leadline.nn.heads import GatedHeads, Steering
+from leadline.nn.heads import ForwardOptions, GatedHeads
 from leadline.nn.recurrent import Recurrent
 from leadline.nn.windows import SlidingAttention, ages, lagged
 from leadline.runtime.device import matmul_precision
@@ -65,6 +65,6 @@ def test_gain_scales_what_a_head_sends_to_the_trunk_and_not_its_own_gradient():
     def gradients(logits):
         return torch.autograd.grad(logits.sum(), [h, *heads.parameters()])
 
-    steered = gradients(heads(h, Steering(trunk_gain=gain)))
+    steered = gradients(heads(h, ForwardOptions(trunk_gain=gain)))
     torch.testing.assert_close(steered[0], gradients(heads(h) * gain[:, None])[0])
     torch.testing.assert_close(steered[1:], gradients(heads(h))[1:])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from planted import drifting_bars
 
 from leadline.data.config import SplitConfig
-from leadline.data.market import NANO, Lapses, iso
+from leadline.data.market import NANO, BookOutages, iso
 from leadline.data.synthetic import synthetic_market
 from leadline.features.labels import UNKNOWN
 from leadline.features.sets import BARS, compute_features
@@ -16,7 +16,7 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import prepare
 from leadline.research.config import ResearchConfig, WalkConfig
 from leadline.research.walk_forward.folds import first_tested, make_folds
-from leadline.runs.settings import build, duration_ns
+from leadline.runs.settings import build_config, duration_ns
 from leadline.runtime.errors import LeadlineError
 
 MARKET = drifting_bars(4000, 0)[0]
@@ -43,7 +43,7 @@ def test_no_training_label_overlaps_a_test_fold_or_its_embargo(seed, first, coun
         view = fold.view(market)
         try:
             data = prepare(
-                view, build(ForecastConfig, fold.split(view, SplitConfig()), {"train.horizons": [horizon]}), BARS
+                view, build_config(ForecastConfig, fold.split(view, SplitConfig()), {"train.horizons": [horizon]}), BARS
             )
         except LeadlineError:
             reject()
@@ -68,7 +68,7 @@ def test_rolling_folds_keep_their_length_and_expanding_ones_their_start():
 def test_testing_never_starts_on_events_that_a_study_saw():
     def first(learns=True, **given):
         own = {name.replace("__", "."): value for name, value in given.items()}
-        return first_tested(MARKET.ts, build(ResearchConfig, own), learns=learns)
+        return first_tested(MARKET.ts, build_config(ResearchConfig, own), learns=learns)
 
     assert (first(), first(learns=False), first(split__test=0.1)) == (2000, 0, 3600)
     assert first(tuned__until=iso(MARKET.ts[3000])) == first(False, tuned__until=iso(MARKET.ts[3000])) == 3000
@@ -81,10 +81,16 @@ def test_testing_never_starts_on_events_that_a_study_saw():
 def test_window_keeps_its_own_trades_lapses_breaks_and_features():
     whole = synthetic_market(3000)
     whole = replace(
-        whole, segment_starts=np.array([0, 1000, 1500, 2500]), lapses=Lapses(np.array([9, 1200]), np.array([1, 2]))
+        whole,
+        segment_starts=np.array([0, 1000, 1500, 2500]),
+        outages=BookOutages(np.array([9, 1200]), np.array([1, 2])),
     )
     object.__setattr__(whole, "features", compute_features(whole))
     part = whole.window(1000, 2500)
-    assert (part.segment_starts.tolist(), part.lapses.event.tolist(), part.lapses.ts.tolist()) == ([0, 500], [200], [2])
+    assert (part.segment_starts.tolist(), part.outages.event.tolist(), part.outages.ts.tolist()) == (
+        [0, 500],
+        [200],
+        [2],
+    )
     assert np.array_equal(compute_features(replace(part)), whole.features[1000:2500])
     assert np.array_equal(part.features, whole.features[1000:2500])

@@ -1,10 +1,10 @@
 import optuna
 import pytest
 
-from leadline.research.experiment import Subject
+from leadline.research.experiment import Experiment
 from leadline.research.tuning.samplers import CmaEs, Swarm
 from leadline.research.tuning.space import distributions, make_space, starting_point
-from leadline.runs.settings import merge
+from leadline.runs.settings import merge_settings
 from leadline.runtime.errors import LeadlineError
 
 PLANE = distributions({name: {"low": -2.048, "high": 2.048, "log": False} for name in "xy"})
@@ -38,7 +38,7 @@ def test_same_seed_repeats_every_trial_and_another_does_not(kind):
 
 
 def space_of(settings, given=None, kind="bars"):
-    return make_space(Subject.of(settings), merge(None, given or {}), kind)
+    return make_space(Experiment.of(settings), merge_settings(None, given or {}), kind)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def space_of(settings, given=None, kind="bars"):
     ],
 )
 def test_each_learner_has_a_default_space_that_holds_its_default_settings(settings, count):
-    subject, space = Subject.of(settings), space_of(settings)
+    subject, space = Experiment.of(settings), space_of(settings)
     assert len(space) == count
     start = starting_point(subject, space)
     assert all(subject.settings[name] in (value, None) for name, value in start.items())
@@ -71,7 +71,7 @@ def test_toml_changes_adds_and_fixes_ranges(tmp_path):
         agent.components = ["none", "grn,aux"]
         """
     )
-    given = {name.removeprefix("space."): own for name, own in merge(path).items()}
+    given = {name.removeprefix("space."): own for name, own in merge_settings(path).items()}
     space = space_of({"agent.algo": "dqn", "dqn.n_step": 3}, given)
     assert space["dqn.tau"] == {"low": 0.01, "high": 0.5, "log": True}
     assert (space["dqn.low"], space["agent.components"]) == ([-5, -20], ["none", "aux,grn"])

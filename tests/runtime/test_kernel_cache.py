@@ -9,13 +9,13 @@ import pytest
 
 from leadline import LeadlineError, LeadlineWarning
 from leadline.native import cuda_kernels as recipes
-from leadline.native.cuda_kernels import ALL, ENVIRONMENT, PLASTICITY, SIMULATOR, Recipe
+from leadline.native.cuda_kernels import ALL_KERNELS, ENVIRONMENT, PLASTICITY, SIMULATOR, KernelSpec
 from leadline.runtime.kernels import compiler
 from leadline.runtime.kernels.cache import CODE, LOG, RECEIPT, KernelCache, Unsound, read_entry
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
-SMALL = Recipe("small.cu", fuses_multiply_add=False, flushes_subnormals=False)
+SMALL = KernelSpec("small.cu", fuses_multiply_add=False, flushes_subnormals=False)
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_kernel_compiles_without_a_gpu(cache, recipe, arch):
 
 def test_every_cuda_source_has_a_recipe():
     found = {own.relative_to(compiler.NATIVE).as_posix() for own in compiler.NATIVE.rglob("*.cu")}
-    assert found == {own.source for own in ALL}
+    assert found == {own.source for own in ALL_KERNELS}
 
 
 def test_key_covers_the_source_its_headers_the_options_the_compiler_and_the_architecture(cache, sources, monkeypatch):
@@ -167,7 +167,7 @@ def test_parallel_builders_make_one_entry_whatever_their_environment(cache, tmp_
 
 
 def test_command_builds_ahead_of_time_so_that_nothing_compiles_later(cache, sources, cli, monkeypatch):
-    monkeypatch.setattr(recipes, "ALL", (SMALL, replace(SMALL, fuses_multiply_add=True)))
+    monkeypatch.setattr(recipes, "ALL_KERNELS", (SMALL, replace(SMALL, fuses_multiply_add=True)))
     assert "holds no kernels" in cli("kernels", "verify")[2]
     assert "6 were built now" in cli("kernels", "build", "--arch", "sm_80,sm_86,sm_90")[1]
     forbid_compiling(monkeypatch)

@@ -16,10 +16,10 @@ from simulating import END, SPLIT, TEST, VALIDATION, backtest, bids_market, orde
 import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.synthetic import synthetic_market
-from leadline.runs.settings import changed
+from leadline.runs.settings import override
 from leadline.trading.config import BacktestConfig
 from leadline.trading.forecasts import Signal, expected_moves
-from leadline.trading.sweep import Grid, parse_axes
+from leadline.trading.sweep import SweepGrid, parse_axes
 
 EAGER = {"strategy.threshold": -0.6}
 FEES = "--maker-fee", "0.01", "--taker-fee", "0.02"
@@ -119,13 +119,13 @@ def test_every_pair_of_swept_settings_gives_the_terms_of_that_pair():
     values |= {"strategy.inventory_skew": [0.5, 2], "strategy.skew": [0, 1], "costs.maker_rate": [0, 0.1]}
     del values["backtest.sample"]
     for names in combinations(values, 2):
-        grid = Grid(
+        grid = SweepGrid(
             parse_axes({name: values[name] for name in names}, config), config, setup_for(bids_market([1]), "maker")
         )
         terms = np.concatenate(list(grid.batches(3)))
         assert (
             terms.tobytes()
-            == grid.setup.terms(*(changed(config, grid.settings(i)) for i in range(len(terms)))).tobytes()
+            == grid.setup.terms(*(override(config, grid.settings(i)) for i in range(len(terms)))).tobytes()
         )
 
 

@@ -26,8 +26,8 @@ def replayed(open_account, market, restarts=(), warm=None):
     for start, stop in pairwise(sorted({0, *restarts, len(market)})):
         state, account = account.save_state(), open_account()
         account.restore_state(state)
-        if start in market.lapses.event:
-            account.step(market.lapses.ts[market.lapses.event == start][0], [], [], [], [])
+        if start in market.outages.event:
+            account.step(market.outages.ts[market.outages.event == start][0], [], [], [], [])
         steps = [account.replay(cut(market, start, stop))]
         if stop in (*market.segment_starts, len(market)):
             steps.append(account.end_segment())

@@ -19,21 +19,21 @@ from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, NEEDS_A_LIMIT,
 from leadline.agents.env.vector import Wrapper
 from leadline.data.market import Ints, Market, iso
 from leadline.forecast.provenance import learned_until
-from leadline.runs.folder import reading
-from leadline.runs.settings import changed
+from leadline.runs.folder import parsing
+from leadline.runs.settings import override
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import replacing, require_absent
-from leadline.trading.backtest import Request, plan
-from leadline.trading.choices import warn_of
+from leadline.runtime.files import atomic_write, require_absent
+from leadline.trading.backtest import BacktestRequest, plan
+from leadline.trading.choices import warn_all
 from leadline.trading.notices import of_trading
 from leadline.trading.run import play
 from leadline.trading.simulator.replay import replay
-from leadline.trading.simulator.structs import FILL, SENT, TYPES, Records
+from leadline.trading.simulator.structs import FILL, ORDER_TYPES, SENT, Records
 
 FORMAT_VERSION = 1
 _SIZES = np.array([len(own) for own in BRANCHES.values()])
 _PASSIVE, _URGENT = BRANCHES["type"].index("passive"), BRANCHES["urgency"].index("high")
-_STYLES = np.array([{"market": 0, "ioc": 1}.get(name, _PASSIVE) for name in TYPES])
+_STYLES = np.array([{"market": 0, "ioc": 1}.get(name, _PASSIVE) for name in ORDER_TYPES])
 
 
 def _decoded(codes: Ints) -> Ints:
@@ -71,11 +71,11 @@ def require_free(out: Path, *, force: bool) -> None:
     require_absent(out, force=force)
 
 
-def make_log(market: Market, request: Request, out: Path | None) -> pa.Table:
+def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.Table:
     """Over all of the market, seen or not. Only the changes are kept."""
     if not (limit := request.config.risk.position_limit):
         raise LeadlineError(NEEDS_A_LIMIT)
-    planned = plan(market, replace(request, config=changed(request.config, {"backtest.include_seen": True})))
+    planned = plan(market, replace(request, config=override(request.config, {"backtest.include_seen": True})))
     trial, notices = planned.trial, list(planned.notices)
     terms, team = trial.setup.terms(trial.config), replace(trial.team, journal=True, keeps_orders=True)
     outcome = replay(trial.engine, trial.tape, trial.pieces, terms, team)
@@ -103,9 +103,9 @@ def make_log(market: Market, request: Request, out: Path | None) -> pa.Table:
         "tuned_until_ts": tuned,
     }
     table = pa.table({"ts": market.ts[events[new]], **columns}, metadata={"leadline": json.dumps(facts)})
-    warn_of(notices)
+    warn_all(notices)
     if out:
-        with replacing(out) as file:
+        with atomic_write(out) as file:
             pq.write_table(table, file)
     return table
 
@@ -132,7 +132,7 @@ def read_log(path: Path, market: Market, test_start: int) -> Ints:
                 f"{path}: row {row + 1:,}: {name} is {table[name][row]}, not one of {', '.join(choices)}."
             )
         codes += place * found
-    with reading(path):
+    with parsing(path):
         usual = {"format_version": FORMAT_VERSION, "symbol": market.symbol, "last_ts": ts[-1], "tuned_until_ts": 0}
         facts = usual | json.loads((table.schema.metadata or {}).get(b"leadline", "{}"))
     if facts["format_version"] != FORMAT_VERSION:

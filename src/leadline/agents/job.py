@@ -13,13 +13,13 @@ from leadline.agents.algorithms.learner import Learner
 from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.components.registry import settled
 from leadline.agents.config import AgentConfig
-from leadline.agents.env.factory import Arena, make_arena
+from leadline.agents.env.factory import EnvFactory, make_env_factory
 from leadline.agents.memory import require_memory
 from leadline.agents.notices import before_training
 from leadline.agents.trainer import History, Trainer
-from leadline.data.config import USUAL_LATENCY, with_latest_tuning
+from leadline.data.config import DEFAULT_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
-from leadline.data.reading import as_read
+from leadline.data.reading import with_read_settings
 from leadline.forecast.forecaster import load_forecaster
 from leadline.forecast.provenance import require_same_events
 from leadline.forecast.stored import checked_manifest, tuning_of
@@ -28,10 +28,10 @@ from leadline.report.numbers import money
 from leadline.runs import settings
 from leadline.runs.folder import RunFolder, load_tensors, save_tensors
 from leadline.runtime.console import note
-from leadline.runtime.device import float32, matmul_precision, seeded
+from leadline.runtime.device import default_precision, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.trading.backtest import Request, trade
-from leadline.trading.choices import warn_of
+from leadline.trading.backtest import BacktestRequest, trade
+from leadline.trading.choices import warn_all
 from leadline.trading.result import write_result
 from leadline.training.resuming import has_progress, note_fresh_start, resumed_config
 from leadline.training.telemetry_log import require_tensorboard
@@ -52,9 +52,9 @@ def configure(
         forecaster.require_finished()
         checked_manifest(forecaster)
         inherited = {
-            "costs.latency": settings.read_toml(forecaster.config).get("score.latency", USUAL_LATENCY)
+            "costs.latency": settings.read_toml(forecaster.config).get("score.latency", DEFAULT_LATENCY)
         } | inherited
-    config = settled(settings.build(AgentConfig, inherited, given))
+    config = settled(settings.build_config(AgentConfig, inherited, given))
     if forecaster:
         config = with_latest_tuning(config, tuning_of(forecaster))
     if config.offline.logs and not config.is_offline:
@@ -64,7 +64,7 @@ def configure(
     return config
 
 
-@float32()
+@default_precision()
 def train_agent(
     market: Market,
     config: AgentConfig,
@@ -94,20 +94,20 @@ def train_agent(
     # Written out, these let the run resume on another kind of device.
     lanes, chosen = config.lanes(device.type), config
     sizes = {"agent.lanes": lanes, f"{'offline' if config.is_offline else 'dqn'}.batch": config.batch(device.type)}
-    arena = make_arena(market, config := settings.changed(as_read(config, market), sizes), model)
+    factory = make_env_factory(market, config := settings.override(with_read_settings(config, market), sizes), model)
     if resumed:
-        _require_same_terms(resumed, trained_on, arena.trained_on)
-    require_memory(arena, device)
+        _require_same_terms(resumed, trained_on, factory.trained_on)
+    require_memory(factory, device)
 
     with seeded(config.agent.seed, device), matmul_precision(tf32=True):
         env = (
-            arena.logged_env(lanes, device)
+            factory.logged_env(lanes, device)
             if config.offline.logs and not resumed
-            else arena.training_env(lanes, device)
+            else factory.training_env(lanes, device)
         )
-        learner = make_learner(env, config, arena.divergence)
-        warn_of(early := before_training(market, config if resumed else chosen, model))
-        trainer = Trainer(arena, learner, folder)
+        learner = make_learner(env, config, factory.divergence)
+        warn_all(early := before_training(market, config if resumed else chosen, model))
+        trainer = Trainer(factory, learner, folder)
         note(
             f"{market.symbol}{' (synthetic data)' if market.synthetic else ''}: {config.agent.algo} in "
             f"{config.agent.lanes:,} lanes, for {learner.last_round * learner.updates_a_round:,} updates."
@@ -119,15 +119,15 @@ def train_agent(
             elif folder:
                 if resume:
                     note_fresh_start(folder)
-                _begin(folder, arena, forecaster, resume=resume, force=force)
-            return _finish(arena, learner, trainer.run(), folder, early)
+                _begin(folder, factory, forecaster, resume=resume, force=force)
+            return _finish(factory, learner, trainer.run(), folder, early)
 
 
-def _begin(folder: RunFolder, arena: Arena, forecaster: RunFolder | None, *, resume: bool, force: bool) -> None:
+def _begin(folder: RunFolder, factory: EnvFactory, forecaster: RunFolder | None, *, resume: bool, force: bool) -> None:
     folder.require_free(resume=resume and not has_progress(folder), force=force, kind=KIND)
     copies = {folder.forecaster / own.name: own.read_bytes() for own in forecaster.essentials} if forecaster else {}
-    toml = settings.as_toml(arena.config, without=["cache", *arena.config.costs.fees_not_given])
-    folder.start(make_manifest(arena.observer, arena.trained_on), toml, copies)
+    toml = settings.as_toml(factory.config, without=["cache", *factory.config.costs.fees_not_given])
+    folder.start(make_manifest(factory.observer, factory.trained_on), toml, copies)
 
 
 def _require_same_forecaster(folder: RunFolder, given: RunFolder) -> None:
@@ -149,12 +149,12 @@ def _require_same_terms(folder: RunFolder, before: Mapping[str, Any], now: Mappi
 
 
 def _finish(
-    arena: Arena, learner: Learner[Any], history: History, folder: RunFolder | None, warned: list[str]
+    factory: EnvFactory, learner: Learner[Any], history: History, folder: RunFolder | None, warned: list[str]
 ) -> Agent:
     """Only now is the test part looked at."""
-    market, config, each, metrics = arena.market, arena.config, learner.updates_a_round, dict[str, Any]()
-    agent = Agent(learner.policy, arena.observer, config, arena.trained_on, metrics)
-    result, _ = trade(market, Request(config.trading, [agent], {}, "agent", {}, "cpu"))
+    market, config, each, metrics = factory.market, factory.config, learner.updates_a_round, dict[str, Any]()
+    agent = Agent(learner.policy, factory.observer, config, factory.trained_on, metrics)
+    result, _ = trade(market, BacktestRequest(config.trading, [agent], {}, "agent", {}, "cpu"))
     metrics |= result._metrics
     metrics["training"] = {
         "algo": config.agent.algo,
@@ -176,12 +176,12 @@ def _finish(
         metrics["notices"].append(
             f"Even the kept weights lost {money(-history.best_net_pnl)} on validation. Staying flat did better."
         )
-    metrics["parts"] = arena.split.described(market.ts)
+    metrics["parts"] = factory.split.described(market.ts)
     if folder:
-        save_tensors(folder.model, stored_tensors(learner.policy, arena.observer), {})
+        save_tensors(folder.model, stored_tensors(learner.policy, factory.observer), {})
         charts = result._charts | {
             "learning": learning_curves(folder.read_signals(), {name: own[:2] for name, own in health.RANGES.items()})
         }
         write_result(replace(result, _metrics=metrics, _charts=charts), folder)
-    warn_of([own for own in metrics["notices"] if own not in warned])
+    warn_all([own for own in metrics["notices"] if own not in warned])
     return agent

@@ -102,8 +102,8 @@ def mean_kernel(
     row, atom = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, ATOMS)[None, :]
     inside = (row < rows) & (atom < atoms)
     values = tl.load(support + row.to(tl.int32) // choices % supports * atoms + atom, inside, 0.0)
-    chances = tl.exp(_log_softmax(outputs + row * atoms + atom, inside))
-    tl.store(means + row, tl.sum(rounded(chances * values), 1, keep_dims=True), row < rows)
+    probabilities = tl.exp(_log_softmax(outputs + row * atoms + atom, inside))
+    tl.store(means + row, tl.sum(rounded(probabilities * values), 1, keep_dims=True), row < rows)
 
 
 def mean(outputs: Tensor, support: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 import torch
 
-from leadline.agents.env.factory import Arena
-from leadline.agents.env.trading_env import Course, lane_bytes
+from leadline.agents.env.factory import EnvFactory
+from leadline.agents.env.trading_env import EpisodeData, lane_bytes
 from leadline.agents.replay import row_width
 from leadline.runtime.console import format_bytes
 from leadline.runtime.device import usable_bytes
@@ -13,9 +13,9 @@ _STREAMS = 17  # of the dueling heads: 13 choices and 4 values
 _WORK_SPACE = 400 << 20  # mostly cuBLAS's, for each stream. With this, the plan covers each case of the benchmark.
 
 
-def needed_bytes(arena: Arena, device: torch.device) -> dict[str, int]:
+def needed_bytes(factory: EnvFactory, device: torch.device) -> dict[str, int]:
     """By the settings that decide each part. State counts twice, since capturing a graph copies it."""
-    config, observed = arena.config, len(arena.observer.names)
+    config, observed = factory.config, len(factory.observer.names)
     history, on, sizes = config.agent.history or 1, set(config.agent.components), config.components
     inputs, lanes, width = observed * history, config.lanes(device.type), config.agent.width
     # Floats that a sample holds on its way through the trunk, and the trunk's parameters.
@@ -24,7 +24,8 @@ def needed_bytes(arena: Arena, device: torch.device) -> dict[str, int]:
     )
     weights = width * (inputs + width * (9 + 2 * len(on) + sizes.experts * ("moe" in on)))
     needs = {
-        "the data": (arena.split.test.start - arena.split.train.start) * Course.event_bytes(arena.market, observed),
+        "the data": (factory.split.test.start - factory.split.train.start)
+        * EpisodeData.event_bytes(factory.market, observed),
         "agent.lanes": 2 * lanes * lane_bytes(inputs),
         "PyTorch's work space": _WORK_SPACE,
         "agent.width and components.experts" if "moe" in on else "agent.width": 4
@@ -52,8 +53,8 @@ def needed_bytes(arena: Arena, device: torch.device) -> dict[str, int]:
     }
 
 
-def require_memory(arena: Arena, device: torch.device) -> None:
-    needs, room = needed_bytes(arena, device), usable_bytes(device)
+def require_memory(factory: EnvFactory, device: torch.device) -> None:
+    needs, room = needed_bytes(factory, device), usable_bytes(device)
     if (total := sum(needs.values())) > room:
         largest = max(needs, key=lambda name: needs[name])
         raise TrainingError(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leadline.agents.env.vector import Transition
 
-_LEAST_PRIORITY = 1e-3
+_MIN_PRIORITY = 1e-3
 _ALMOST_ONE = 1 - 2**-20  # so that a rounded draw stays under its total
 
 
@@ -124,6 +124,6 @@ class Replay:
 
     def update(self, places: Tensor, errors: Tensor) -> None:
         """An error that is not finite counts as the least."""
-        priorities = errors.nan_to_num(0, 0, 0).clamp_(min=_LEAST_PRIORITY).pow_(self._exponent)
+        priorities = errors.nan_to_num(0, 0, 0).clamp_(min=_MIN_PRIORITY).pow_(self._exponent)
         self.priorities.scatter_reduce_(0, places, priorities, "amax", include_self=False)
         self.largest.copy_(priorities.max())

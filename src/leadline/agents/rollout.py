@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from leadline.agents.env.trading_env import PLACE_VALUES, Course, TradingEnv
+from leadline.agents.env.trading_env import PLACE_VALUES, EpisodeData, TradingEnv
 from leadline.agents.networks.policy import Policy
 from leadline.data.market import Ints
 from leadline.runtime.device import matmul_precision
@@ -16,14 +16,16 @@ NO_ACTION = -1
 _STEPS_BETWEEN_LOOKS = 32
 
 
-class Playthrough:
+class PolicyRollout:
     """It can be run again, with whatever weights the policy then has."""
 
-    def __init__(self, policy: Policy, course: Course, terms: Records, spans: Sequence[range], unit: Ints) -> None:
-        self._policy, self._env = policy, TradingEnv(course, terms, spans, unit)
+    def __init__(
+        self, policy: Policy, episode_data: EpisodeData, terms: Records, spans: Sequence[range], unit: Ints
+    ) -> None:
+        self._policy, self._env = policy, TradingEnv(episode_data, terms, spans, unit)
         self._memory = policy.initial_state(len(terms))
-        self._codes = torch.full((len(course) + 1,), NO_ACTION, device=course.device)
-        self._place_values = torch.tensor(PLACE_VALUES, device=course.device)
+        self._codes = torch.full((len(episode_data) + 1,), NO_ACTION, device=episode_data.device)
+        self._place_values = torch.tensor(PLACE_VALUES, device=episode_data.device)
         with matmul_precision(tf32=False):
             self._advance = capture(self._step, [*self._env.state().values(), *self._memory, self._codes])
 

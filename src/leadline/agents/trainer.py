@@ -9,17 +9,17 @@ from torch import Tensor
 
 from leadline.agents import health
 from leadline.agents.algorithms.learner import Learner
-from leadline.agents.env.factory import Arena
-from leadline.agents.validation import Validation
+from leadline.agents.env.factory import EnvFactory
+from leadline.agents.validation import ValidationRollout
 from leadline.report.numbers import money
-from leadline.runs.folder import RunFolder, restore, save_tensors
+from leadline.runs.folder import RunFolder, restore_tensors, save_tensors
 from leadline.runtime.console import note, progress
 from leadline.runtime.device import random_state, set_random_state
 from leadline.runtime.errors import TrainingError
 from leadline.training.capture import capture
-from leadline.training.optimizer import BAD_STEPS, MOST_BAD_STEPS
+from leadline.training.optimizer import BAD_STEPS, MAX_NONFINITE_STEPS
 from leadline.training.resuming import CHECKPOINT_SECONDS, note_stop
-from leadline.training.telemetry_log import Row, SignalLog
+from leadline.training.telemetry_log import TelemetryLog, TelemetryRow
 
 _ROUNDS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
 _HEALTH_CHECKS = 50
@@ -38,19 +38,19 @@ class History:
 
 
 class Trainer:
-    def __init__(self, arena: Arena, learner: Learner[Any], folder: RunFolder | None) -> None:
-        self._learner, self._folder, self._config = learner, folder, arena.config.agent
+    def __init__(self, factory: EnvFactory, learner: Learner[Any], folder: RunFolder | None) -> None:
+        self._learner, self._folder, self._config = learner, folder, factory.config.agent
         self._device = learner.rounds.device
-        self._validation = Validation(arena, learner.policy, self._device)
+        self._validation = ValidationRollout(factory, learner.policy, self._device)
         self._best, self._history = {name: own.clone() for name, own in learner.learned().items()}, History()
-        self._rows: list[Row] = []  # not yet in the log
-        self._log: SignalLog | None = None
+        self._rows: list[TelemetryRow] = []  # not yet in the log
+        self._log: TelemetryLog | None = None
         self._saved_at, self._checkpointed = time.monotonic(), 0
 
     def resume(self, folder: RunFolder, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-        restore(folder.checkpoint, self._tensors(), tensors)
+        restore_tensors(folder.checkpoint, self._tensors(), tensors)
         self._history = History(**facts["history"])
-        self._learner.ring.drained = self._history.rounds
+        self._learner.telemetry_buffer.drained = self._history.rounds
         if facts["device"] == self._device.type:
             set_random_state(tensors["random"], self._device)
 
@@ -102,11 +102,11 @@ class Trainer:
 
     def _look(self, *, wait: bool) -> None:
         learner = self._learner
-        if seen := learner.ring.drain(wait=wait):
+        if seen := learner.telemetry_buffer.drain(wait=wait):
             rows, (self._history.skipped, longest_streak) = seen
             self._rows += [row | {"step": row["step"] * learner.updates_a_round} for row in rows]
-            self._history.rounds = learner.ring.drained
-            if longest_streak >= MOST_BAD_STEPS:
+            self._history.rounds = learner.telemetry_buffer.drained
+            if longest_streak >= MAX_NONFINITE_STEPS:
                 raise TrainingError(
                     f"Training stopped at update {self._history.rounds * learner.updates_a_round:,}: {BAD_STEPS}. "
                     "Lower agent.learning_rate, and start again with --force."
@@ -139,7 +139,7 @@ class Trainer:
     def _write_rows(self, folder: RunFolder) -> None:
         rows, history = self._rows, self._history
         folder.take_over()
-        self._log = self._log or SignalLog(folder, history.log_bytes, rows[0]["step"], (), self._config.tensorboard)
+        self._log = self._log or TelemetryLog(folder, history.log_bytes, rows[0]["step"], (), self._config.tensorboard)
         self._log.append(rows)
         history.log_bytes = self._log.size
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from leadline.agents.env.factory import Arena
+from leadline.agents.env.factory import EnvFactory
 from leadline.agents.networks.policy import Policy
-from leadline.agents.rollout import Playthrough
+from leadline.agents.rollout import PolicyRollout
 from leadline.trading.simulator.params import net_pnl
 
-_MOST_STRETCHES, _LEAST_STRETCHES = 256, 8
+_MAX_STRETCHES, _MIN_STRETCHES = 256, 8
 _STRETCH_DECISIONS = 200, 1000  # the shortest that is wanted, and the longest
 
 
@@ -20,16 +20,16 @@ class Score(NamedTuple):
     flat_share: float  # of the stretches
 
 
-class Validation:
+class ValidationRollout:
     """Stretches of the validation part, side by side, each with a new account."""
 
-    def __init__(self, arena: Arena, policy: Policy, device: torch.device) -> None:
-        course, every = arena.course(arena.split.validation, device), arena.setup.decide_every
-        count = int(np.clip(len(course) // (_STRETCH_DECISIONS[0] * every), _LEAST_STRETCHES, _MOST_STRETCHES))
-        edges = np.linspace(0, len(course), count + 1).astype(np.int64).tolist()
+    def __init__(self, factory: EnvFactory, policy: Policy, device: torch.device) -> None:
+        episode_data, every = factory.episode_data(factory.split.validation, device), factory.setup.decide_every
+        count = int(np.clip(len(episode_data) // (_STRETCH_DECISIONS[0] * every), _MIN_STRETCHES, _MAX_STRETCHES))
+        edges = np.linspace(0, len(episode_data), count + 1).astype(np.int64).tolist()
         spans = [own[: _STRETCH_DECISIONS[1] * every] for own in map(range, edges[:-1], edges[1:])]
-        self._terms, self._contract = arena.terms.repeat(count), arena.setup.contract
-        self._play = Playthrough(policy, course, self._terms, spans, arena.unit)
+        self._terms, self._contract = factory.terms.repeat(count), factory.setup.contract
+        self._play = PolicyRollout(policy, episode_data, self._terms, spans, factory.unit)
 
     def __call__(self) -> Score:
         nets = net_pnl(self._terms, accounts := self._play.run(), self._contract)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from leadline.api.arguments import Models, Moment, PathLike, folder_of, warn_of_reading
 from leadline.data.market import Market
 from leadline.research.addresses import fetched
-from leadline.runs.settings import merge
+from leadline.runs.settings import merge_settings
 from leadline.runtime.errors import LeadlineError
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def train_agent(
     ):
         raise LeadlineError("`logs` is the path of a log, or a list of them.")
     named = {"algo": algo, "components": components, "steps": steps, "seed": seed}
-    given = merge(
+    given = merge_settings(
         config,
         settings,
         {"agent": named, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))},
@@ -81,14 +81,17 @@ def log_actions(
     """
     from leadline.agents.action_logs import make_log, require_free
     from leadline.agents.loading import load_models
-    from leadline.trading.backtest import Request
+    from leadline.trading.backtest import BacktestRequest
     from leadline.trading.choices import configure
 
     if path := None if out is None else Path(out).expanduser():
         require_free(path, force=force)
     models = load_models(fetched(run), device)
-    given, tables = merge(config, settings, {"strategy.name": strategy}), {"orders": orders, "positions": positions}
-    request = Request.checked(configure(models, given), models, tables, None, device)
+    given, tables = (
+        merge_settings(config, settings, {"strategy.name": strategy}),
+        {"orders": orders, "positions": positions},
+    )
+    request = BacktestRequest.checked(configure(models, given), models, tables, None, device)
     if not request.tables:  # those are read now
         warn_of_reading(market, given, trading=True)
     return make_log(market, request, path)
@@ -107,15 +110,15 @@ def gym_env(
     env = leadline.gym_env(market, settings={"costs.taker_fee": 1.25})
     stable_baselines3.PPO("MlpPolicy", env).learn(100_000)
     """
-    from leadline.agents.env.factory import make_arena
+    from leadline.agents.env.factory import make_env_factory
     from leadline.agents.job import configure
     from leadline.forecast.forecaster import load_forecaster
-    from leadline.runtime.device import choose_device, float32
+    from leadline.runtime.device import choose_device, default_precision
 
-    forecaster, given = folder_of("run", fetched(run)), merge(config, settings)
+    forecaster, given = folder_of("run", fetched(run)), merge_settings(config, settings)
     chosen = configure(None, given, forecaster, resume=False, force=False)
     warn_of_reading(market, given, trading=True)
-    with float32():
-        return make_arena(
+    with default_precision():
+        return make_env_factory(
             market, chosen, load_forecaster(forecaster, choose_device("cpu"), {}) if forecaster else None
         ).gym_env(part)

@@ -11,7 +11,7 @@ from leadline.data.market import Market
 from leadline.data.reading import read_market
 from leadline.research.addresses import fetched, is_address
 from leadline.runs.folder import RunFolder
-from leadline.runs.settings import merge
+from leadline.runs.settings import merge_settings
 from leadline.runtime.errors import LeadlineError
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def read(
     """
     named = {"symbol": symbol, "format": format, "tick_size": tick_size, "lot_size": lot_size, "max_events": max_events}
     period = {"start": start, "end": end, "hours": hours}
-    return read_market(source, reading_config(merge(config, settings, {"data": named}, {"data": period})))
+    return read_market(source, reading_config(merge_settings(config, settings, {"data": named}, {"data": period})))
 
 
 def train(
@@ -72,7 +72,7 @@ def train(
     if not isinstance(init, str | os.PathLike | None):
         raise LeadlineError(f"`init` is the folder of a run, not a {type(init).__name__}.")
     named = {"horizons": horizons, "steps": steps, "seed": seed, "init": init and os.fspath(init)}
-    given = merge(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
+    given = merge_settings(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
     chosen = configure(folder, given, resume=resume, force=force)
     warn_of_reading(market, given)
     return train_forecaster(market, chosen, choose_device(device), folder, resume=resume, force=force)

@@ -5,7 +5,7 @@ from typing import Any
 
 from leadline.api.arguments import Moment, PathLike, folder_of, warn_of_reading
 from leadline.data.market import Market
-from leadline.runs.settings import merge
+from leadline.runs.settings import merge_settings
 
 
 def validate(
@@ -33,12 +33,15 @@ def validate(
     found = leadline.validate(market, "checks/es", algo="ppo", folds=5, settings={"costs.taker_fee": 1.25})
     print(found["verdict"], found["deflated_sharpe"])
     """
-    from leadline.research.request import Request
+    from leadline.research.request import ResearchRequest
     from leadline.research.walk_forward import validate as validation
 
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
-    given, folder = merge(config, settings, named, {"walk": {"folds": folds, "seeds": seeds}}), folder_of("out", out)
-    request = Request.checked(
+    given, folder = (
+        merge_settings(config, settings, named, {"walk": {"folds": folds, "seeds": seeds}}),
+        folder_of("out", out),
+    )
+    request = ResearchRequest.checked(
         validation.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
     )
     warn_of_reading(market, given, trading=True)
@@ -74,7 +77,7 @@ def tune(
     study = leadline.tune(market, "studies/momentum", strategy="momentum", trials=50)
     found = leadline.validate(market, settings=study["best_settings"])
     """
-    from leadline.research.request import Request, require_tuning
+    from leadline.research.request import ResearchRequest, require_tuning
 
     require_tuning()
     from leadline.research.tuning import storage as home
@@ -82,7 +85,9 @@ def tune(
 
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
     own = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
-    given, folder = merge(config, settings, named, {"tune": own}), folder_of("out", out)
-    request = Request.checked(home.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force)
+    given, folder = merge_settings(config, settings, named, {"tune": own}), folder_of("out", out)
+    request = ResearchRequest.checked(
+        home.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
+    )
     warn_of_reading(market, given, trading=True)
     return tuning.tune(market, request, tuning.checked_home(request, storage, name))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from leadline.api.arguments import Models, PathLike, folder_of, warn_of_reading
 from leadline.data.market import Market
 from leadline.research.addresses import fetched
-from leadline.runs.settings import merge
+from leadline.runs.settings import merge_settings
 
 if TYPE_CHECKING:
     from leadline.trading.paper import Paper
@@ -43,7 +43,7 @@ def backtest(
         print(result.metrics["summary"])
     """
     from leadline.agents.loading import load_models
-    from leadline.trading.backtest import Request, run_backtest
+    from leadline.trading.backtest import BacktestRequest, run_backtest
     from leadline.trading.choices import configure
     from leadline.trading.result import KIND
 
@@ -54,8 +54,8 @@ def backtest(
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
     models, tables = load_models(fetched(run), device), {"orders": orders, "positions": positions}
-    given = merge(config, settings, named)
-    request = Request.checked(configure(models, given), models, tables, sweep, device)
+    given = merge_settings(config, settings, named)
+    request = BacktestRequest.checked(configure(models, given), models, tables, sweep, device)
     if not request.tables:  # those are read now
         warn_of_reading(market, given, trading=True)
     return run_backtest(market, request, folder, force=force)
@@ -91,4 +91,4 @@ def paper(
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "data": {"tick_size": tick_size, "lot_size": lot_size}}
     models = load_models(fetched(run), "cpu")
-    return open_paper(models, configure(models, merge(config, settings, named)), bars=bars)
+    return open_paper(models, configure(models, merge_settings(config, settings, named)), bars=bars)

@@ -41,13 +41,13 @@ def train(
     from leadline.agents.job import configure, train_agent
     from leadline.cli.printing import print_backtest
     from leadline.data.reading import read_market
-    from leadline.forecast.reading import book_of, read_alike
+    from leadline.forecast.reading import book_key_of, inherited_read_settings
     from leadline.runs.folder import RunFolder
-    from leadline.runs.settings import merge
+    from leadline.runs.settings import merge_settings
     from leadline.runtime.device import choose_device
 
     folder, forecaster = RunFolder(out), RunFolder(run) if run else None
-    given = merge(
+    given = merge_settings(
         None,
         given,
         {
@@ -57,10 +57,10 @@ def train(
     )
     if forecaster:
         forecaster.require_finished()
-        given = read_alike(forecaster, given) | given
+        given = inherited_read_settings(forecaster, given) | given
     config, hardware = configure(folder, given, forecaster, resume=resume, force=force), choose_device(device)
     known = folder if resume and folder.manifest.exists() else forecaster
-    market = read_market(files, config, book_of(known) if known else None)
+    market = read_market(files, config, book_key_of(known) if known else None)
     print_backtest(
         train_agent(market, config, forecaster, hardware, folder, resume=resume, force=force).metrics, folder.report
     )

@@ -60,18 +60,18 @@ def train(
     from leadline.cli.printing import print_run
     from leadline.data.reading import read_market
     from leadline.forecast.job import configure, train_forecaster
-    from leadline.forecast.reading import book_of
+    from leadline.forecast.reading import book_key_of
     from leadline.runs.folder import RunFolder
-    from leadline.runs.settings import merge
+    from leadline.runs.settings import merge_settings
     from leadline.runtime.device import choose_device
 
     folder = RunFolder(out)
-    given = merge(None, given, {"train.init": init and str(init), "train.tensorboard": tensorboard or None})
+    given = merge_settings(None, given, {"train.init": init and str(init), "train.tensorboard": tensorboard or None})
     chosen = configure(folder, given, resume=resume, force=force)
     hardware = choose_device(device)
     prefer = None
     if chosen.train.init:
-        prefer = book_of(
+        prefer = book_key_of(
             folder if resume and folder.checkpoint.exists() else RunFolder(Path(chosen.train.init).expanduser())
         )
     model = train_forecaster(read_market(files, chosen, prefer), chosen, hardware, folder, resume=resume, force=force)
@@ -99,7 +99,7 @@ def predict(
     """Write a run's forecasts for every event, as Parquet."""
     import pyarrow.parquet
 
-    from leadline.runtime.files import replacing, require_absent
+    from leadline.runtime.files import atomic_write, require_absent
 
     if out.suffix.lower() not in (".parquet", ".pq"):
         raise LeadlineError(f"{out}: forecasts are written as Parquet. Give a name that ends in .parquet.")
@@ -108,7 +108,7 @@ def predict(
     require_absent(out, force=force)
     model, market = _load_and_read(run, files, device, given)
     table = model.predict(market)
-    with replacing(out) as file:
+    with atomic_write(out) as file:
         pyarrow.parquet.write_table(table, file)
     print(f"Wrote {len(table):,} forecasts for {'synthetic data' if market.synthetic else market.symbol} to {out}")
 

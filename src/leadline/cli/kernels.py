@@ -18,7 +18,7 @@ def build(
     from concurrent.futures import ThreadPoolExecutor
     from itertools import product
 
-    from leadline.native.cuda_kernels import ALL
+    from leadline.native.cuda_kernels import ALL_KERNELS
     from leadline.runtime.console import progress
     from leadline.runtime.kernels.cache import KernelCache
     from leadline.runtime.kernels.compiler import architectures
@@ -27,7 +27,7 @@ def build(
     names = list(dict.fromkeys(_own_architectures() if arch is None else (own.strip() for own in arch.split(","))))
     if unknown := [name for name in names if name not in architectures()]:
         raise LeadlineError(f"--arch {unknown[0]!r}: this NVRTC builds for {', '.join(architectures())}.")
-    cache, wanted, new, pool = KernelCache(), list(product(ALL, names)), 0, ThreadPoolExecutor(core_count())
+    cache, wanted, new, pool = KernelCache(), list(product(ALL_KERNELS, names)), 0, ThreadPoolExecutor(core_count())
     try:
         with progress("Building", len(wanted)) as show:
             for done, built in enumerate(pool.map(lambda own: cache.fetch(*own), wanted), 1):

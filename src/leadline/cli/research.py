@@ -57,12 +57,12 @@ def validate(
     """Walk a strategy or an agent forward through the files, and say whether its edge is real."""
     from leadline.cli.printing import print_json, print_validation
     from leadline.data.reading import read_market
-    from leadline.research.request import Request
+    from leadline.research.request import ResearchRequest
     from leadline.research.walk_forward import validate as validation
     from leadline.runs.folder import RunFolder
 
     folder, given = RunFolder(out), _with_flags(given, components, warm)
-    request = Request.checked(
+    request = ResearchRequest.checked(
         validation.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
     )
     metrics = validation.validate(read_market(files, request.subject.config), request)
@@ -95,7 +95,7 @@ def tune(
     device: Device = "auto",
 ) -> None:
     """Search for the best settings, without looking at the final test part."""
-    from leadline.research.request import Request, require_tuning
+    from leadline.research.request import ResearchRequest, require_tuning
 
     require_tuning()
     from leadline.cli.printing import print_json, print_study
@@ -105,7 +105,9 @@ def tune(
     from leadline.runs.folder import RunFolder
 
     folder, given = RunFolder(out), _with_flags(given, components, warm)
-    request = Request.checked(KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force)
+    request = ResearchRequest.checked(
+        KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
+    )
     home = tuning.checked_home(request, storage, name)
     metrics = tuning.tune(read_market(files, request.subject.config), request, home)
     if as_json:

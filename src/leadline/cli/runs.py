@@ -22,7 +22,7 @@ def report(
     from leadline.report.forecast import forecast_report
     from leadline.report.study import study_report
     from leadline.report.validation import validation_report
-    from leadline.runs.folder import RunFolder, reading
+    from leadline.runs.folder import RunFolder, parsing
     from leadline.runtime.files import write_text
 
     _require_html(out)
@@ -30,9 +30,9 @@ def report(
     folder.require_finished()
     metrics, kind = folder.read_metrics(), folder.kind
     if draw := {"backtest": backtest_report, "agent": backtest_report, "validation": validation_report}.get(kind or ""):
-        with reading(folder.charts):
+        with parsing(folder.charts):
             drawn = json.loads(folder.charts.read_bytes())
-    with reading(folder.metrics):
+    with parsing(folder.metrics):
         if draw:
             page = draw(metrics, drawn)
         else:
@@ -82,10 +82,10 @@ def blend(
     from leadline.data.reading import read_market
     from leadline.forecast.blend import blend_runs, data_settings, read_members
     from leadline.forecast.config import ForecastConfig
-    from leadline.forecast.reading import book_of
+    from leadline.forecast.reading import book_key_of
     from leadline.runs import settings
     from leadline.runs.folder import RunFolder
-    from leadline.runs.settings import build
+    from leadline.runs.settings import build_config
     from leadline.runtime.device import choose_device
 
     # A vendor's download may hold a manifest.json too, so the settings tell a run apart.
@@ -94,9 +94,11 @@ def blend(
     ]
     files = [path for path in paths if path not in [run.path for run in runs]]
     given = {
-        name: own for name, own in given.items() if name.startswith(settings.READING) or not settings.is_shared(name)
+        name: own
+        for name, own in given.items()
+        if name.startswith(settings.READ_PREFIXES) or not settings.is_shared(name)
     }
-    if fixed := [name for name in given if not name.startswith(settings.READING)]:
+    if fixed := [name for name in given if not name.startswith(settings.READ_PREFIXES)]:
         raise LeadlineError(f"A blend takes {fixed[0]} from its runs. Leave it out.")
     if missing := [path for path in files if not path.exists() and not set("*?[") & set(str(path))]:
         raise LeadlineError(f"{missing[0]}: no such run or file.")
@@ -106,7 +108,7 @@ def blend(
         raise LeadlineError("After the runs, give the files that they were trained on.")
     hardware, market = (
         choose_device(device),
-        read_market(files, build(ForecastConfig, data_settings(runs[0]), given), book_of(runs[0])),
+        read_market(files, build_config(ForecastConfig, data_settings(runs[0]), given), book_key_of(runs[0])),
     )
     print_run(blend_runs(runs, members, market, hardware, folder, force=force).metrics, folder.report)
 

@@ -9,7 +9,7 @@ from leadline.cli.options import COSTS, READING, STRATEGY, Device, Files, Force,
 
 if TYPE_CHECKING:
     from leadline.data.market import Market
-    from leadline.trading.backtest import Request
+    from leadline.trading.backtest import BacktestRequest
 
 Runs = Annotated[
     list[Path] | None,
@@ -28,19 +28,19 @@ def market_and_request(
     tables: dict[str, Path | None],
     sweep: list[str] | None,
     device: str,
-) -> tuple["Market", "Request"]:
+) -> tuple["Market", "BacktestRequest"]:
     from leadline.agents.loading import load_models
     from leadline.data.reading import read_market
     from leadline.runs.folder import RunFolder
-    from leadline.trading.backtest import Request
+    from leadline.trading.backtest import BacktestRequest
     from leadline.trading.choices import configure
 
     models, prefer = load_models(runs or None, device), None
     if runs:
-        from leadline.forecast.reading import book_of, read_alike
+        from leadline.forecast.reading import book_key_of, inherited_read_settings
 
-        given, prefer = read_alike(RunFolder(runs[0]), given) | given, book_of(RunFolder(runs[0]))
-    request = Request.checked(config := configure(models, given), models, tables, sweep, device)
+        given, prefer = inherited_read_settings(RunFolder(runs[0]), given) | given, book_key_of(RunFolder(runs[0]))
+    request = BacktestRequest.checked(config := configure(models, given), models, tables, sweep, device)
     return read_market(files, config, prefer), request
 
 

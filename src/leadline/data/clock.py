@@ -9,18 +9,16 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from leadline.data.clock import Hours, moment_ns
-from leadline.data.config import DataConfig
-from leadline.data.market import DAY_NS, MISSING, NANO, Ints, Mask
+from leadline.data.market import DAY_NS, NANO, Ints, Mask
 
 UNIT_DECIMALS = {"ns": 0, "us": 3, "ms": 6, "s": 9}
-LEAST_COUNT = {"ns": 10**17, "us": 10**14, "ms": 10**11, "s": 10**8}
+MIN_EPOCH_COUNT = {"ns": 10**17, "us": 10**14, "ms": 10**11, "s": 10**8}
 _QUARTER_HOUR_NS = 900 * NANO  # clocks change only on these
 
 
 def epoch_unit(count: int) -> str | None:
     """From 1973 to 2262, a count since 1970 has a different number of digits in each unit."""
-    return next((unit for unit, least in LEAST_COUNT.items() if count >= least), None)
+    return next((unit for unit, least in MIN_EPOCH_COUNT.items() if count >= least), None)
 
 
 def epoch_ns(text: str) -> int:
@@ -37,7 +35,7 @@ def time_zone(name: str) -> ZoneInfo:
         raise ValueError(f"{name!r} is not a time zone such as UTC or America/New_York") from None
 
 
-def moment_ns(text: str) -> int:
+def parse_time_ns(text: str) -> int:
     """An ISO date or time. It is UTC unless it has an offset or ends in `@Zone`."""
     written, _, zone = text.strip().partition("@")
     try:
@@ -80,15 +78,3 @@ class Hours:
         after, before = local >= self.opens_ns, local < self.closes_ns
         inside: Mask = after & before if self.opens_ns < self.closes_ns else after | before
         return inside
-
-
-class Period:
-    def __init__(self, config: DataConfig) -> None:
-        self.start_ns = moment_ns(config.start) if config.start else -1
-        self.end_ns = moment_ns(config.end) if config.end else MISSING
-        self._hours = Hours.parse(config.hours) if config.hours else None
-
-    def outside(self, ts: Ints) -> dict[str, Mask]:
-        """By reason."""
-        reasons = {"outside_dates": (ts < self.start_ns) | (ts >= self.end_ns)}
-        return reasons | {"outside_hours": ~self._hours.contain(ts)} if self._hours else reasons

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from leadline.data.clock import LEAST_COUNT, Hours, moment_ns, time_zone
-from leadline.data.market import iso
+from leadline.data.clock import MIN_EPOCH_COUNT, Hours, parse_time_ns, time_zone
+from leadline.data.market import MISSING, Ints, Mask, iso
 from leadline.runs.settings import (
-    READING,
+    READ_PREFIXES,
     SECTIONS,
     Config,
     Duration,
@@ -21,15 +21,15 @@ from leadline.runs.settings import (
     Section,
     Size,
     as_list,
-    build,
+    build_config,
     parsed_by,
 )
 
-USUAL_LATENCY = "1ms"  # of scores and of orders
+DEFAULT_LATENCY = "1ms"  # of scores and of orders
 
 
 def _as_iso(value: Any) -> Any:
-    if isinstance(value, Integral) and LEAST_COUNT["ns"] <= int(value) < 2**63:  # as in `market.ts`
+    if isinstance(value, Integral) and MIN_EPOCH_COUNT["ns"] <= int(value) < 2**63:  # as in `market.ts`
         return iso(int(value))
     return value.isoformat() if isinstance(value, datetime.date) else value
 
@@ -44,7 +44,7 @@ def _as_columns(value: Any) -> Any:
 
 Step = Annotated[Decimal, Field(ge=Decimal("1e-9"), le=10**9)]
 Multiplier = Annotated[float, Field(ge=1e-12, le=1e12)]
-Moment = Annotated[str, BeforeValidator(_as_iso), parsed_by(moment_ns)]
+Moment = Annotated[str, BeforeValidator(_as_iso), parsed_by(parse_time_ns)]
 TimeUnit = Literal["s", "ms", "us", "ns"]
 Columns = Annotated[tuple[str, ...], BeforeValidator(_as_columns)]
 
@@ -73,7 +73,7 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _start_before_end(self) -> Self:
-        if self.start and self.end and moment_ns(self.start) >= moment_ns(self.end):
+        if self.start and self.end and parse_time_ns(self.start) >= parse_time_ns(self.end):
             raise ValueError("start must be before end, which is itself left out")
         return self
 
@@ -111,8 +111,8 @@ class ReadConfig(Section):
 
 def reading_config(given: Mapping[str, Any]) -> ReadConfig:
     """From the settings of any command, so that one file serves to inspect and to train or trade."""
-    own = (name for name in given if name.startswith(READING) or name.split(".")[0] not in {*SECTIONS, "space"})
-    return build(ReadConfig, {name: given[name] for name in own})
+    own = (name for name in given if name.startswith(READ_PREFIXES) or name.split(".")[0] not in {*SECTIONS, "space"})
+    return build_config(ReadConfig, {name: given[name] for name in own})
 
 
 class SplitConfig(Section):
@@ -137,9 +137,21 @@ class TunedConfig(Section):
 
     @property
     def until_ns(self) -> int:
-        return moment_ns(self.until) if self.until else 0
+        return parse_time_ns(self.until) if self.until else 0
 
 
 def with_latest_tuning(config: Config, *others: TunedConfig) -> Config:
     """What is built on tuned runs has seen all that their studies saw."""
     return config.model_copy(update={"tuned": max([dict(config)["tuned"], *others], key=lambda own: own.until_ns)})
+
+
+class Period:
+    def __init__(self, config: DataConfig) -> None:
+        self.start_ns = parse_time_ns(config.start) if config.start else -1
+        self.end_ns = parse_time_ns(config.end) if config.end else MISSING
+        self._hours = Hours.parse(config.hours) if config.hours else None
+
+    def outside(self, ts: Ints) -> dict[str, Mask]:
+        """By reason."""
+        reasons = {"outside_dates": (ts < self.start_ns) | (ts >= self.end_ns)}
+        return reasons | {"outside_hours": ~self._hours.contain(ts)} if self._hours else reasons

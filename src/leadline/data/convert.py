@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from leadline.data.clock import Period
-from leadline.data.config import DataConfig
+from leadline.data.config import DataConfig, Period
 from leadline.data.events import book_events
 from leadline.data.grid import Grid
-from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, Book, Kind, Source, iso
+from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, MarketKind, SourceFile, iso
 from leadline.data.readers import bars, databento, diffs, lobster_feed, trades
 from leadline.data.readers.choice import Choice, choose
 from leadline.data.readers.definitions import known_facts
@@ -21,7 +20,7 @@ from leadline.data.readers.merge import Piece, merged_rows, pieces_in_order
 from leadline.data.readers.reader import Reader, SizeOverflowError
 from leadline.data.readers.rows import Rows
 from leadline.data.readers.survey import Extent, survey
-from leadline.data.stats import Tally, median_ns
+from leadline.data.stats import ReadStats, median_ns
 from leadline.data.store import Events, MarketWriter
 from leadline.runs.settings import duration_ns
 from leadline.runtime.console import progress
@@ -38,13 +37,13 @@ def worker_count(config: DataConfig) -> int:
 
 
 def convert(
-    readers: Sequence[Reader], config: DataConfig, prefer: Book | None, folder: Path, reserve: Callable[[int], None]
+    readers: Sequence[Reader], config: DataConfig, prefer: BookKey | None, folder: Path, reserve: Callable[[int], None]
 ) -> None:
     quiet = sum(own.size for reader in readers for own in reader.inputs) < _QUIET_BYTES
     surveys = survey(readers, worker_count(config), quiet=quiet)
     choice = choose(surveys, config, prefer)
     sources = tuple(
-        Source(own.name, reader.format, own.sha256, sum(surveys[reader].values(), Extent()).first_ts)
+        SourceFile(own.name, reader.format, own.sha256, sum(surveys[reader].values(), Extent()).first_ts)
         for reader in (*choice.books, *choice.trades)
         for own in reader.inputs
     )
@@ -67,52 +66,52 @@ class _Conversion:
     ) -> None:
         self._readers, self._choice, self._config = readers, choice, config
         self._folder, self._size_decimals = folder, size_decimals
-        self._period, self._tally = Period(config), Tally(+choice.dropped, notes=list(choice.notes))
+        self._period, self._stats = Period(config), ReadStats(+choice.dropped, notes=list(choice.notes))
         self._first = next(iter(choice.books))
-        self._kind: Kind = "bars" if self._first.feed == "bars" else "book"
+        self._kind: MarketKind = "bars" if self._first.feed == "bars" else "book"
 
-    def run(self, sources: tuple[Source, ...], reserve: Callable[[int], None], quiet: bool) -> None:
-        config, tally = self._config, self._tally
+    def run(self, sources: tuple[SourceFile, ...], reserve: Callable[[int], None], quiet: bool) -> None:
+        config, stats = self._config, self._stats
         pieces = self._within_dates(pieces_in_order(self._choice.books))
         most_events = min(sum(piece.extent.updates for piece in pieces), config.max_events or 2**63)
         reserve(most_events * _PEAK_EVENT_BYTES[self._kind] + 10_000)
 
-        grid = Grid(self._kind, known_facts(self._readers, self._choice, config, tally), self._size_decimals)
+        grid = Grid(self._kind, known_facts(self._readers, self._choice, config, stats), self._size_decimals)
         writer = MarketWriter(self._folder, grid)
         total = max(sum(piece.extent.records for piece in pieces), 1)
         with ExitStack() as stack:
             show = stack.enter_context(progress("Converting", total, quiet=quiet))
             for events in self._events(self._counted(self._rows(pieces, stack)), stack):
                 writer.add(events.first(config.max_events - writer.events) if config.max_events else events)
-                show(min(tally.counts["records"], total), f"{writer.events:,} events")
+                show(min(stats.counts["records"], total), f"{writer.events:,} events")
                 if writer.events == config.max_events:
                     break
 
         for reader in (*self._choice.books, *self._choice.trades):
-            tally.dropped.update(reader.dropped)
-            tally.notes += reader.notes
-            tally.warnings += reader.warnings
-            tally.warnings += [
+            stats.dropped.update(reader.dropped)
+            stats.notes += reader.notes
+            stats.warnings += reader.warnings
+            stats.warnings += [
                 f"{own.name}: the file is cut off at its end. Its whole records were read."
                 for own in reader.inputs
                 if own.cut_off
             ]
-        if self._first.schema.startswith("mbp") and 0 < 20 * tally.counts["updates"] < tally.counts["records"]:
-            tally.warnings.append(
-                f"{tally.counts['records']:,} rows share only {tally.counts['updates']:,} times, and each time is one "
+        if self._first.schema.startswith("mbp") and 0 < 20 * stats.counts["updates"] < stats.counts["records"]:
+            stats.warnings.append(
+                f"{stats.counts['records']:,} rows share only {stats.counts['updates']:,} times, and each time is one "
                 "event. If a finer time is in another column, name it with columns.time."
             )
-        tally.warnings += self._missing_trades()
+        stats.warnings += self._missing_trades()
         if not writer.events:
             raise self._nothing_left()
         instrument = replace(grid.instrument(self._choice.symbol), publisher=self._choice.publisher)
         if self._kind == "book" and grid.looks_noisy():
-            tally.warnings.append(
+            stats.warnings.append(
                 "The prices were rounded to nine decimals. If their last digits are float noise, give --tick-size."
             )
         delays = [reader.delays for reader in self._choice.books if reader.delays is not None]
-        tally.feed_delay_ns = median_ns(reduce(np.add, delays)) if delays else None
-        writer.finish(instrument, sources, tally)
+        stats.feed_delay_ns = median_ns(reduce(np.add, delays)) if delays else None
+        writer.finish(instrument, sources, stats)
 
     def _missing_trades(self) -> list[str]:
         """Separate trades that begin late or end early, by far more than they usually pause."""
@@ -136,33 +135,33 @@ class _Conversion:
         if self._first.schema == "mbo" or self._first.feed == "diffs":
             first_needed = -1
         kept = [p for p in pieces if p.extent.first_ts <= self._period.end_ns and p.extent.last_ts >= first_needed]
-        self._tally.dropped["outside_dates"] += sum(p.extent.updates for p in pieces) - sum(
+        self._stats.dropped["outside_dates"] += sum(p.extent.updates for p in pieces) - sum(
             p.extent.updates for p in kept
         )
         return kept
 
     def _rows(self, pieces: Sequence[Piece], stack: ExitStack) -> Iterator[Rows]:
-        rows = merged_rows(pieces, self._size_decimals, worker_count(self._config), self._folder, self._tally)
+        rows = merged_rows(pieces, self._size_decimals, worker_count(self._config), self._folder, self._stats)
         return stack.enter_context(closing(rows))
 
     def _counted(self, chunks: Iterable[Rows]) -> Iterator[Rows]:
         for rows in chunks:
-            self._tally.counts["records"] += len(rows["ts"])
+            self._stats.counts["records"] += len(rows["ts"])
             yield rows
 
     def _events(self, rows: Iterator[Rows], stack: ExitStack) -> Iterator[Events]:
         gap_ns = duration_ns(self._config.max_gap) if self._config.max_gap else None
         if self._kind == "bars":
-            return bars.bar_events(rows, self._period, gap_ns, self._tally)
+            return bars.bar_events(rows, self._period, gap_ns, self._stats)
         gap_ns = gap_ns or BOOK_GAP_NS
-        updates = _BOOK_FEEDS[self._first.feed](rows, self._first, gap_ns, self._tally)
+        updates = _BOOK_FEEDS[self._first.feed](rows, self._first, gap_ns, self._stats)
         if self._choice.trades:
             prints = self._rows(pieces_in_order(self._choice.trades), stack)
-            updates = trades.joined(updates, prints, gap_ns, self._tally)
-        return book_events(updates, self._period, gap_ns, self._tally)
+            updates = trades.joined(updates, prints, gap_ns, self._stats)
+        return book_events(updates, self._period, gap_ns, self._stats)
 
     def _nothing_left(self) -> LeadlineError:
-        dropped = +self._tally.dropped
+        dropped = +self._stats.dropped
         reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in dropped.items())
         problem = "no bar is usable" if self._kind == "bars" else "no update leaves a two-sided, uncrossed book"
         advice = ""

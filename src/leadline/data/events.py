@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.clock import Period
-from leadline.data.market import LEVELS, MISSING, Ints, Lapses, Mask, Trades
-from leadline.data.stats import Tally
+from leadline.data.config import Period
+from leadline.data.market import LEVELS, MISSING, BookOutages, Ints, Mask, Trades
+from leadline.data.stats import ReadStats
 from leadline.data.store import Events
 from leadline.native import _core
 
@@ -34,38 +34,38 @@ class Updates:
     book_precedes_trade: bool = False
 
 
-def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, tally: Tally) -> Iterator[Events]:
+def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, stats: ReadStats) -> Iterator[Events]:
     """How the updates are cut into batches never changes the result."""
-    former = _Former(period, gap_ns, tally)
+    former = _Former(period, gap_ns, stats)
     for updates in batches:
         yield from former.events(updates)
         if updates.ts[-1] >= period.end_ns:
             break
-    tally.dropped["trade_without_book"] += len(former.waiting)
+    stats.dropped["trade_without_book"] += len(former.waiting)
 
 
 class _Former:
-    def __init__(self, period: Period, gap_ns: int, tally: Tally) -> None:
-        self._period, self._gap_ns, self._tally = period, gap_ns, tally
+    def __init__(self, period: Period, gap_ns: int, stats: ReadStats) -> None:
+        self._period, self._gap_ns, self._stats = period, gap_ns, stats
         self._breaks = 0  # so far; two updates with the same count have no break between them
         self.waiting = np.zeros(0, _TRADE)
         # Of the last usable update, and the time of the last event.
         self._last_levels, self._last_breaks, self._last_ts = np.zeros((4, LEVELS), np.int64), -1, 0
-        self._last_event_ts, self._lapse_ts = 0, MISSING
+        self._last_event_ts, self._outage_ts = 0, MISSING
 
     def events(self, updates: Updates) -> Iterator[Events]:
-        tally = self._tally
-        tally.counts["updates"] += len(updates.ts)
-        asked = tally.sift(np.ones(len(updates.ts), dtype=bool), self._period.outside(updates.ts))
-        wanted = tally.sift(asked, updates.unusable)
+        stats = self._stats
+        stats.counts["updates"] += len(updates.ts)
+        asked = stats.sift(np.ones(len(updates.ts), dtype=bool), self._period.outside(updates.ts))
+        wanted = stats.sift(asked, updates.unusable)
         verdicts = np.empty(len(wanted), np.uint8)
         _core.judge_books(updates.levels, wanted, self._last_levels, verdicts)
-        usable = np.flatnonzero(tally.sift(wanted, {reason: verdicts == code for reason, code in FAULTS.items()}))
+        usable = np.flatnonzero(stats.sift(wanted, {reason: verdicts == code for reason, code in FAULTS.items()}))
 
         breaks = self._breaks + np.cumsum(updates.breaks | ~asked)
         self._breaks = breaks[-1]
         trades = self._place_trades(updates, updates.trades.where(asked[updates.trades.event]), breaks, usable)
-        lapse_ts = self._lapses(updates.ts, usable)
+        outage_ts = self._lapses(updates.ts, usable)
         if not len(usable):
             return
         ts, breaks = updates.ts[usable], breaks[usable]
@@ -73,21 +73,21 @@ class _Former:
         keep = (verdicts[usable] == _CHANGED) | broken | (np.diff(ts, prepend=self._last_ts) > self._gap_ns)
         keep[trades["index"]] = True
         self._last_breaks, self._last_ts = breaks[-1], ts[-1]
-        tally.drop("unchanged", ~keep)
+        stats.drop("unchanged", ~keep)
         if keep.any():
             ts, rows = ts[keep], usable[keep]
             starts = broken[keep] | (np.diff(ts, prepend=self._last_event_ts) > self._gap_ns)
             self._last_event_ts = ts[-1]
             placed = Trades(np.cumsum(keep)[trades["index"]] - 1, trades["price"], trades["size"], trades["side"])
             levels = updates.levels if len(rows) == len(wanted) else updates.levels.take(rows, axis=0)
-            lapsed = np.flatnonzero((lapse_ts[keep] < ts) & ~starts)
-            yield Events(ts, levels, starts, placed, self._gap_ns, Lapses(lapsed, lapse_ts[keep][lapsed]))
+            lapsed = np.flatnonzero((outage_ts[keep] < ts) & ~starts)
+            yield Events(ts, levels, starts, placed, self._gap_ns, BookOutages(lapsed, outage_ts[keep][lapsed]))
 
     def _lapses(self, ts: Ints, usable: Ints) -> Ints:
         """For each usable update, the time of the first update since the usable one before it. Often that is itself."""
         firsts: Ints = np.append(ts, MISSING)[np.append(0, usable + 1)]
-        firsts[0] = min(firsts[0], self._lapse_ts)
-        self._lapse_ts = firsts[-1]
+        firsts[0] = min(firsts[0], self._outage_ts)
+        self._outage_ts = firsts[-1]
         return firsts[:-1]
 
     def _place_trades(self, updates: Updates, own: Trades, breaks: Ints, usable: Ints) -> NDArray[Any]:
@@ -102,11 +102,11 @@ class _Former:
 
         waits = trades["index"] == len(usable)
         hopeless = (trades["breaks"] != breaks[-1]) | (updates.ts[-1] - trades["ts"] > self._gap_ns)
-        self._tally.drop("trade_without_book", waits & hopeless)
+        self._stats.drop("trade_without_book", waits & hopeless)
         self.waiting, trades = trades[waits & ~hopeless], trades[: len(trades) - np.count_nonzero(waits)]
         self.waiting["index"] = 0
         home = usable[trades["index"]]
         lost = (breaks[home] != trades["breaks"]) | (updates.ts[home] - trades["ts"] > self._gap_ns)
-        self._tally.drop("trade_without_book", lost)
+        self._stats.drop("trade_without_book", lost)
         placed: NDArray[Any] = trades[~lost] if lost.any() else trades
         return placed

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import DECIMALS, LEVELS, NANO, Instrument, Ints, Kind, Market, from_nanos, iso
+from leadline.data.market import DECIMALS, LEVELS, NANO, Instrument, Ints, Market, MarketKind, from_nanos, iso
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 
@@ -25,7 +25,7 @@ class Known:
     multiplier_origin: str = DEFAULT
 
 
-def tick_shown(market: Market, events: int) -> int:
+def infer_tick_nanos(market: Market, events: int) -> int:
     """The tick in nanos that the first events alone would give, so that later prices have no say in it."""
     if market.instrument.origins.get("tick_size") != INFERRED:
         return market.instrument.tick_nanos
@@ -42,7 +42,7 @@ def tick_shown(market: Market, events: int) -> int:
 class Grid:
     """Prices come in units of 1e-9, and sizes in units of 10^-size_decimals."""
 
-    def __init__(self, kind: Kind, known: Known, size_decimals: int) -> None:
+    def __init__(self, kind: MarketKind, known: Known, size_decimals: int) -> None:
         self._is_price, self._known = _IS_PRICE[kind], known
         self._size_nanos: int = 10 ** (DECIMALS - size_decimals)
         self._divisor, self._largest = np.zeros((2, len(self._is_price)), np.uint64)

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import CLOSE, DAY_NS, HIGH, LOW, MISSING, NANO, OPEN, VOLUME, Ints, Mask, Trades
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.threads import chunks, on_threads
+from leadline.runtime.threads import chunks, thread_map
 
 if TYPE_CHECKING:
     from leadline.data.config import ReadConfig
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
-Kind = Literal["book", "bars"]
+MarketKind = Literal["book", "bars"]
 
 LEVELS = 10
 BID_PX, BID_SZ, ASK_PX, ASK_SZ = range(4)  # axis 1 of a book market's values
@@ -67,18 +66,18 @@ class Trades:
 
 
 @dataclass(frozen=True)
-class Lapses:
+class BookOutages:
     """Where the feed showed no usable book, from a time until the next event."""
 
     event: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # the one that ends it
     ts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
 
 
-Table = TypeVar("Table", Trades, Lapses)
+Table = TypeVar("Table", Trades, BookOutages)
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     name: str
     format: str
     sha256: str
@@ -102,11 +101,11 @@ class Market:
     segment_starts: Ints  # the first event of each run without a break, starting with 0
     dropped: Mapping[str, int] = field(default_factory=dict)
     counts: Mapping[str, int] = field(default_factory=dict)  # what was read, and what was mended
-    sources: tuple[Source, ...] = ()
+    sources: tuple[SourceFile, ...] = ()
     gap_ns: int = BOOK_GAP_NS  # a longer silence starts a segment
     feed_delay_ns: int | None = None  # the median time from the exchange's stamp to receipt, where files have both
     bar_shift_ns: int = 0  # how far the files' times were moved, from each bar's open to its close
-    lapses: Lapses = field(default_factory=Lapses)
+    outages: BookOutages = field(default_factory=BookOutages)
     # From the cache. Not an argument, so that a changed copy of a market cannot keep the original's.
     features: NDArray[np.float32] | None = field(default=None, init=False)
     read_with: "ReadConfig | None" = field(default=None, init=False)  # a run stores this, to read files alike
@@ -118,7 +117,7 @@ class Market:
         return f"<Market {self.symbol}: {len(self):,} events, {iso(self.ts[0])} to {iso(self.ts[-1])}>"
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> MarketKind:
         return "book" if self.values.ndim == 3 else "bars"
 
     @property
@@ -146,7 +145,7 @@ class Market:
     def mid(self) -> NDArray[np.float64]:
         """In the instrument's own units. For bars this is the close."""
         mids, tick = np.empty(len(self)), float(self.instrument.tick_nanos)
-        on_threads(
+        thread_map(
             lambda own: np.divide(self.mid_half_ticks(own) * tick, 2 * NANO, mids[own]), chunks(len(self), _CHUNK), 4
         )
         return mids
@@ -157,7 +156,7 @@ class Market:
             [values[events, CLOSE]] * 2 if self.kind == "bars" else [values[events, row, 0] for row in (BID_PX, ASK_PX)]
         )
         mids = np.empty(len(first), np.int64)
-        on_threads(lambda own: np.add(first[own], second[own], mids[own], dtype=np.int64), chunks(len(mids), _CHUNK))
+        thread_map(lambda own: np.add(first[own], second[own], mids[own], dtype=np.int64), chunks(len(mids), _CHUNK))
         return mids
 
     def window(self, start: int, stop: int) -> "Market":
@@ -176,7 +175,7 @@ class Market:
             values=self.values[start:stop],
             trades=within(self.trades),
             segment_starts=np.append(0, starts),
-            lapses=within(self.lapses),
+            outages=within(self.outages),
         )
         object.__setattr__(part, "features", None if self.features is None else self.features[start:stop])
         return part
@@ -241,7 +240,7 @@ def from_nanos(value: int | np.int64) -> str:
     return f"{Decimal(int(value)).scaleb(-DECIMALS).normalize():f}"
 
 
-class Book(NamedTuple):
+class BookKey(NamedTuple):
     """One venue's book of one instrument."""
 
     symbol: str

@@ -7,19 +7,19 @@ from pathlib import Path
 from leadline.data.cache import Cache, make_key, without_cache
 from leadline.data.config import ReadConfig
 from leadline.data.convert import convert, worker_count
-from leadline.data.market import Book, Market
+from leadline.data.market import BookKey, Market
 from leadline.data.readers import open_readers
 from leadline.runs.settings import Config
 
 
-def read_market(source: object, config: ReadConfig, prefer: Book | None = None, *, announce: bool = False) -> Market:
+def read_market(source: object, config: ReadConfig, prefer: BookKey | None = None, *, announce: bool = False) -> Market:
     """`prefer` names the book to take if there are several and the settings choose none."""
     market = _fetch(source, config, prefer, announce)
     object.__setattr__(market, "read_with", config)
     return market
 
 
-def _fetch(source: object, config: ReadConfig, prefer: Book | None, announce: bool) -> Market:
+def _fetch(source: object, config: ReadConfig, prefer: BookKey | None, announce: bool) -> Market:
     readers = open_readers(source, config)
     inputs = [own for reader in readers for own in reader.inputs]
     with ThreadPoolExecutor(worker_count(config.data)) as pool:
@@ -39,7 +39,7 @@ def _fetch(source: object, config: ReadConfig, prefer: Book | None, announce: bo
     return cache.fetch(plain if suits else make_key(contents, options, prefer), build, announce=announce)
 
 
-def as_read(config: Config, market: Market) -> Config:
+def with_read_settings(config: Config, market: Market) -> Config:
     """With the settings that the market was read with, which a run stores."""
     read = market.read_with
     return config.model_copy(update={"data": read.data, "columns": read.columns}) if read else config

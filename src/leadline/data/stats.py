@@ -10,7 +10,7 @@ from leadline.data.market import Ints, Mask
 
 
 @dataclass
-class Tally:
+class ReadStats:
     dropped: Counter[str] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
     # Kept with a cached market, and shown each time that it is read.

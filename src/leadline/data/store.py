@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.grid import Grid
-from leadline.data.market import Instrument, Ints, Lapses, Market, Mask, Source, Trades
-from leadline.data.stats import Tally
+from leadline.data.market import BookOutages, Instrument, Ints, Market, Mask, SourceFile, Trades
+from leadline.data.stats import ReadStats
 from leadline.features.sets import feature_chunks
 from leadline.native import _core
 
@@ -32,12 +32,12 @@ class Events:
     starts: Mask  # of segments
     trades: Trades
     gap_ns: int
-    lapses: Lapses = field(default_factory=Lapses)
+    outages: BookOutages = field(default_factory=BookOutages)
 
     def first(self, count: int) -> "Events":
         trades = self.trades.where(self.trades.event < count)
-        lapses = Lapses(*(column[self.lapses.event < count] for column in vars(self.lapses).values()))
-        return Events(self.ts[:count], self.values[:count], self.starts[:count], trades, self.gap_ns, lapses)
+        outages = BookOutages(*(column[self.outages.event < count] for column in vars(self.outages).values()))
+        return Events(self.ts[:count], self.values[:count], self.starts[:count], trades, self.gap_ns, outages)
 
 
 class MarketWriter:
@@ -58,11 +58,11 @@ class MarketWriter:
         self._append("trade_price", trades.price_nanos)
         self._append("trade_size", trades.size, final=False)
         self._append("trade_side", trades.side)
-        self._append("lapse_event", self.events + events.lapses.event)
-        self._append("lapse_ts", events.lapses.ts)
+        self._append("outage_event", self.events + events.outages.event)
+        self._append("outage_ts", events.outages.ts)
         self.events, self._gap_ns = self.events + len(events.ts), events.gap_ns
 
-    def finish(self, instrument: Instrument, sources: tuple[Source, ...], tally: Tally) -> None:
+    def finish(self, instrument: Instrument, sources: tuple[SourceFile, ...], stats: ReadStats) -> None:
         """Only now are the tick and the lot known, so convert to them, then compute the features."""
         self._divide("values", self._grid.units(instrument), self._grid.narrowest_type(instrument))
         self._divide("trade_size", np.array([self._grid.lot_units(instrument)], np.uint64), "int64")
@@ -70,13 +70,13 @@ class MarketWriter:
             "format_version": FORMAT_VERSION,
             "instrument": asdict(instrument),
             "gap_ns": self._gap_ns,
-            "feed_delay_ns": tally.feed_delay_ns,
-            "bar_shift_ns": tally.bar_shift_ns,
+            "feed_delay_ns": stats.feed_delay_ns,
+            "bar_shift_ns": stats.bar_shift_ns,
             "sources": [asdict(source) for source in sources],
-            **{name: dict(+counter) for name, counter in (("dropped", tally.dropped), ("counts", tally.counts))},
+            **{name: dict(+counter) for name, counter in (("dropped", stats.dropped), ("counts", stats.counts))},
             **{
                 name: list(dict.fromkeys(lines))
-                for name, lines in (("notes", tally.notes), ("warnings", tally.warnings))
+                for name, lines in (("notes", stats.notes), ("warnings", stats.warnings))
             },
             "columns": self._columns,
         }
@@ -156,11 +156,11 @@ def open_market(folder: Path, index: dict[str, Any]) -> Market:
         columns["segment_starts"],
         index["dropped"],
         index["counts"],
-        tuple(Source(**source) for source in index["sources"]),
+        tuple(SourceFile(**source) for source in index["sources"]),
         index["gap_ns"],
         index["feed_delay_ns"],
         index["bar_shift_ns"],
-        Lapses(columns["lapse_event"], columns["lapse_ts"]),
+        BookOutages(columns["outage_event"], columns["outage_ts"]),
     )
     object.__setattr__(market, "features", columns.get("features"))
     return market

@@ -23,7 +23,7 @@ from leadline.data.readers.databento import F_LAST
 from leadline.data.readers.dbn_records import MBP_10, SCHEMAS
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import replacing
+from leadline.runtime.files import atomic_write
 
 _START_NS = 10_959 * DAY_NS  # 2000-01-03
 _TICK_NANOS = NANO // 4
@@ -77,6 +77,6 @@ def write_dbn(market: Market, path: Path) -> None:
         schema=databento_dbn.Schema("mbp-10"),
         symbols=[market.symbol],
     )
-    with replacing(path) as file, zstandard.ZstdCompressor().stream_writer(file, closefd=False) as writer:
+    with atomic_write(path) as file, zstandard.ZstdCompressor().stream_writer(file, closefd=False) as writer:
         writer.write(metadata.encode())
         writer.write(records.view(np.uint8).data)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from leadline.data.market import Ints, Market, Mask
 from leadline.runs.settings import duration_ns
-from leadline.runtime.threads import chunks, on_threads
+from leadline.runtime.threads import chunks, thread_map
 
 DOWN, FLAT, UP = -1, 0, 1
 UNKNOWN = 2  # the horizon reaches past a break, a split or the end
@@ -41,7 +41,7 @@ class Labeller:
                 after = self._mid.take(end, mode="clip")
                 out[rows, h] = np.where(known, np.subtract(after > before, after < before, dtype=np.int8), UNKNOWN)
 
-        on_threads(fill, chunks(len(events), _CHUNK_EVENTS))
+        thread_map(fill, chunks(len(events), _CHUNK_EVENTS))
         return out
 
     def moves(self, events: range, horizon: Horizon, latency_ns: int) -> tuple[NDArray[np.float64], Mask]:

@@ -7,17 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import LEVELS, Kind, Market
-from leadline.features.sets import BOOK, CHUNK_EVENTS, FLIPS, STAYS, FeatureSet, compute_features
+from leadline.data.market import LEVELS, Market, MarketKind
 from leadline.native import _core
 
-FLIPS, STAYS = -1, 1  # in the mirror image, where bids are asks and up is down
+SIGNED, UNSIGNED = -1, 1  # in the mirror image, where bids are asks and up is down
 CHUNK_EVENTS = 8192
 
 
 @dataclass(frozen=True)
 class FeatureSet:
-    kind: Kind
+    kind: MarketKind
     version: int  # raise it when any value changes: a model only works with the version that it learned from
     mirror: Mapping[str, int]
     imbalance: str  # the one feature that the simplest baseline sees
@@ -43,26 +42,26 @@ BOOK = FeatureSet(
     "book",
     1,
     {
-        **{f"imbalance_{depth}": FLIPS for depth in (1, 2, 3, 5, 10)},
-        "log_size_ratio": FLIPS,
-        "microprice_offset": FLIPS,
-        "spread": STAYS,
-        "first_gap_skew": FLIPS,
-        "first_gap": STAYS,
-        "mean_gap_skew": FLIPS,
-        "top_depth": STAYS,
-        "full_depth": STAYS,
-        **{f"order_flow_level_{band}": FLIPS for band in ("1", "2", "3", "4_5", "6_10")},
-        "signed_volume": FLIPS,
-        "volume": STAYS,
-        "trade_count": STAYS,
-        "mid_change": FLIPS,
-        "spread_change": STAYS,
-        "time_since_event": STAYS,
-        "events_since_move": STAYS,
-        **{f"{flow}_mean_{n}": FLIPS for flow in ("mid_change", "order_flow", "signed_volume") for n in (5, 30, 200)},
-        **dict.fromkeys(["volatility_fast", "volatility_slow", "relative_spread"], STAYS),
-        **dict.fromkeys(["event_rate_fast", "event_rate_slow", "trade_intensity"], STAYS),
+        **{f"imbalance_{depth}": SIGNED for depth in (1, 2, 3, 5, 10)},
+        "log_size_ratio": SIGNED,
+        "microprice_offset": SIGNED,
+        "spread": UNSIGNED,
+        "first_gap_skew": SIGNED,
+        "first_gap": UNSIGNED,
+        "mean_gap_skew": SIGNED,
+        "top_depth": UNSIGNED,
+        "full_depth": UNSIGNED,
+        **{f"order_flow_level_{band}": SIGNED for band in ("1", "2", "3", "4_5", "6_10")},
+        "signed_volume": SIGNED,
+        "volume": UNSIGNED,
+        "trade_count": UNSIGNED,
+        "mid_change": SIGNED,
+        "spread_change": UNSIGNED,
+        "time_since_event": UNSIGNED,
+        "events_since_move": UNSIGNED,
+        **{f"{flow}_mean_{n}": SIGNED for flow in ("mid_change", "order_flow", "signed_volume") for n in (5, 30, 200)},
+        **dict.fromkeys(["volatility_fast", "volatility_slow", "relative_spread"], UNSIGNED),
+        **dict.fromkeys(["event_rate_fast", "event_rate_slow", "trade_intensity"], UNSIGNED),
     },
     "imbalance_1",
 )
@@ -70,12 +69,12 @@ BARS = FeatureSet(
     "bars",
     1,
     {
-        **{f"return_{lag}": FLIPS for lag in (1, 2, 3, 5, 10, 20, 60, 240)},
-        **dict.fromkeys(["bar_imbalance", "body", "opening_gap", "wick_skew"], FLIPS),
-        **{f"vwap_distance_{span}": FLIPS for span in (20, 200, "day")},
-        **{f"volume_pressure_{n}": FLIPS for n in (5, 30)},
-        **dict.fromkeys(["range", "atr_ratio", "volume", "volume_trend", "time_since_bar"], STAYS),
-        **dict.fromkeys(["time_of_day_sin", "time_of_day_cos"], STAYS),
+        **{f"return_{lag}": SIGNED for lag in (1, 2, 3, 5, 10, 20, 60, 240)},
+        **dict.fromkeys(["bar_imbalance", "body", "opening_gap", "wick_skew"], SIGNED),
+        **{f"vwap_distance_{span}": SIGNED for span in (20, 200, "day")},
+        **{f"volume_pressure_{n}": SIGNED for n in (5, 30)},
+        **dict.fromkeys(["range", "atr_ratio", "volume", "volume_trend", "time_since_bar"], UNSIGNED),
+        **dict.fromkeys(["time_of_day_sin", "time_of_day_cos"], UNSIGNED),
     },
     "bar_imbalance",
 )
@@ -100,13 +99,13 @@ def feature_chunks(market: Market, tick_nanos: int | None = None) -> Iterator[ND
         values = market.values[rows].astype(np.int64, copy=False)
         out = np.empty((len(values), len(FEATURE_SETS[market.kind])), np.float32)
         if market.kind == "book":
-            book.run(market.ts[rows], values, traded(market, rows), resets[rows], out)
+            book.run(market.ts[rows], values, trade_volumes(market, rows), resets[rows], out)
         else:
             bars.run(market.ts[rows], values, resets[rows], out)
         yield out
 
 
-def traded(market: Market, rows: slice) -> NDArray[np.float64]:
+def trade_volumes(market: Market, rows: slice) -> NDArray[np.float64]:
     """Each event's bought volume, sold volume and number of trades."""
     trades = market.trades
     own = slice(*np.searchsorted(trades.event, [rows.start, rows.stop]))
@@ -115,7 +114,7 @@ def traded(market: Market, rows: slice) -> NDArray[np.float64]:
     return np.stack(sums, axis=1, dtype=np.float64)
 
 
-_OF_A_LEVEL = {"price_skew": FLIPS, "size_skew": FLIPS, "price_sum": STAYS, "size_sum": STAYS}
+_OF_A_LEVEL = {"price_skew": SIGNED, "size_skew": SIGNED, "price_sum": UNSIGNED, "size_sum": UNSIGNED}
 BOOK_AND_LEVELS = replace(
     BOOK,
     mirror={

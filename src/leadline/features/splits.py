@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from leadline.data.clock import moment_ns
+from leadline.data.clock import parse_time_ns
 from leadline.data.config import SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS, Ints, iso
 from leadline.runtime.errors import LeadlineError
@@ -40,7 +40,7 @@ def split_by_time(ts: Ints, config: SplitConfig) -> Split:
     if config.test_from is None:
         first, second = cut_by_shares(ts, [1 - config.validation - config.test, config.validation, config.test])
     else:
-        second = int(np.searchsorted(ts, moment_ns(config.test_from)))
+        second = int(np.searchsorted(ts, parse_time_ns(config.test_from)))
         if not 0 < second < len(ts):
             raise LeadlineError(
                 f"--test-from {config.test_from} is not within the data, {iso(ts[0])} to {iso(ts[-1])}."

@@ -18,11 +18,11 @@ from leadline.features.labels import DOWN, FLAT, UNKNOWN, UP, Labels
 from leadline.features.sets import FeatureSet
 from leadline.forecast.dataset import Dataset
 from leadline.nn.heads import padded_linear
-from leadline.runtime.threads import chunks, on_threads
+from leadline.runtime.threads import chunks, thread_map
 
 RISE, MOVE = 0, 1  # the last axis of the logits
 CLIP = 8.0  # standard deviations
-_MOST_FITTED_EVENTS = 200_000  # evenly spread; more would not move 20 coefficients
+_MAX_FITTED_EVENTS = 200_000  # evenly spread; more would not move 20 coefficients
 _PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, against the mean loss; validation picks one
 _FITS_AT_ONCE = 5  # each holds about 150 MB
 _ROWS_A_THREAD = 8192
@@ -53,7 +53,7 @@ class Scaler(nn.Module):
         self.fit_rows(data.features, data.split.train, data.feature_set.signs)
 
     def fit_rows(self, features: NDArray[np.float32], part: slice, signs: NDArray[np.float32]) -> None:
-        raw = _gathered(features[thinned(part, _MOST_FITTED_EVENTS), self.columns])
+        raw = _gathered(features[thinned(part, _MAX_FITTED_EVENTS), self.columns])
         # Centring a signed feature would break the mirror.
         centre = np.where(signs[self.columns] < 0, 0, raw.mean(axis=0))
         spread = np.sqrt(np.square(raw - centre).mean(axis=0))
@@ -95,7 +95,7 @@ class LinearPath(nn.Module):
         """Fit on the training part, on the CPU. Validation chooses the penalty."""
         import sklearn.linear_model  # noqa: F401  # before the limit is set, since it brings a BLAS of its own
 
-        rows = [thinned(part, _MOST_FITTED_EVENTS) for part in (data.split.train, data.split.validation)]
+        rows = [thinned(part, _MAX_FITTED_EVENTS) for part in (data.split.train, data.split.validation)]
         raw = [torch.from_numpy(_gathered(data.features[own])) for own in rows]
         flips = data.feature_set.signs[self.scaler.columns] < 0
         self.scaler.fit(data)
@@ -114,7 +114,7 @@ class LinearPath(nn.Module):
             self.imbalance_weight[h, output], self.imbalance_bias[h, output] = float(weight[0]), bias
 
         with threadpool_limits(1, "blas"):
-            on_threads(fit_output, list(product((RISE, MOVE), range(len(data.horizons)))), _FITS_AT_ONCE)
+            thread_map(fit_output, list(product((RISE, MOVE), range(len(data.horizons)))), _FITS_AT_ONCE)
 
 
 def thinned(part: slice, most: int) -> slice:
@@ -124,7 +124,7 @@ def thinned(part: slice, most: int) -> slice:
 def _gathered(rows: NDArray[np.float32]) -> Matrix:
     """On threads, since in a large mapped cache each row costs a page fault."""
     out = np.empty_like(rows, np.float64, subok=False)
-    on_threads(lambda own: np.copyto(out[own], rows[own]), chunks(len(rows), _ROWS_A_THREAD))
+    thread_map(lambda own: np.copyto(out[own], rows[own]), chunks(len(rows), _ROWS_A_THREAD))
     return out
 
 

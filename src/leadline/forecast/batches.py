@@ -16,15 +16,15 @@ from torch import Tensor
 
 from leadline.features.labels import UNKNOWN
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.plan import Plan
-from leadline.runtime.threads import chunks, on_threads
-from leadline.runtime.transfers import as_tensor, queue_mark, uploaded
+from leadline.forecast.plan import TrainingPlan
+from leadline.runtime.threads import chunks, thread_map
+from leadline.runtime.transfers import as_tensor, record_event, to_device
 
 _LANES_A_THREAD = 128
 
 
-class Lanes:
-    def __init__(self, data: Dataset, plan: Plan, device: torch.device) -> None:
+class BatchSampler:
+    def __init__(self, data: Dataset, plan: TrainingPlan, device: torch.device) -> None:
         self._events, self._plan = data.split.train.stop, plan
         self._host: list[NDArray[Any]] = [
             column[: self._events] for column in (data.features, data.resets, data.labels)
@@ -46,7 +46,7 @@ class Lanes:
             rows = 2 * self._pairs * self._strip
             self.held = [as_tensor(own).new_zeros(rows, *own.shape[1:], device=device) for own in self._host]
         else:
-            self.held = [uploaded(column, device) for column in self._host]
+            self.held = [to_device(column, device) for column in self._host]
 
     def next(self) -> tuple[Tensor, Tensor, Tensor]:
         """The features, resets and labels of each lane's next window."""
@@ -79,14 +79,14 @@ class Lanes:
         shard_steps, taken = self._plan.shard_steps, int(self.taken)
         loader = _ShardLoader(self._host, self.held, self.starts[: self._pairs].tolist(), self._strip)
         with ThreadPoolExecutor(1) as thread:
-            loading, ready = thread.submit(loader.load, taken // shard_steps, queue_mark(self.taken.device)), -1
+            loading, ready = thread.submit(loader.load, taken // shard_steps, record_event(self.taken.device)), -1
 
             def fed_step() -> None:
                 nonlocal taken, loading, ready
                 if taken // shard_steps > ready:
                     loading.result()
                     ready = taken // shard_steps
-                    loading = thread.submit(loader.load, ready + 1, queue_mark(self.taken.device))
+                    loading = thread.submit(loader.load, ready + 1, record_event(self.taken.device))
                 step()
                 taken += 1
 
@@ -115,7 +115,7 @@ class _ShardLoader:
                         strip[filled : filled + len(piece)] = piece
                         at, filled = 0, filled + len(piece)
 
-        on_threads(stage, chunks(len(self._starts), _LANES_A_THREAD))
+        thread_map(stage, chunks(len(self._starts), _LANES_A_THREAD))
         if self._stream and steps_done:
             self._stream.wait_event(steps_done)  # they may still be reading this half
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():

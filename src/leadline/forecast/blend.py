@@ -21,20 +21,20 @@ from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import Floats
 from leadline.forecast.logits import run_logits
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import input_set
 from leadline.forecast.results import blank_facts, by_output, final_scores, save_run
-from leadline.forecast.stored import Stored, make_manifest, read_run, tuning_of
+from leadline.forecast.stored import StoredRun, make_manifest, read_run, tuning_of
 from leadline.forecast.verdict import with_tuning
 from leadline.runs import settings
 from leadline.runs.folder import RunFolder
-from leadline.runtime.device import float32, seeded
+from leadline.runtime.device import default_precision, seeded
 from leadline.runtime.errors import LeadlineError
 
-_MOST_FITTED_EVENTS = 500_000  # evenly spread
+_MAX_FITTED_EVENTS = 500_000  # evenly spread
 
 
-def read_members(runs: Sequence[RunFolder], out: RunFolder | None, *, force: bool) -> list[Stored]:
+def read_members(runs: Sequence[RunFolder], out: RunFolder | None, *, force: bool) -> list[StoredRun]:
     """Check all that can be checked without the data."""
     paths = [run.path.resolve() for run in runs]
     if len(set(paths)) < max(len(paths), 2):
@@ -51,7 +51,7 @@ def read_members(runs: Sequence[RunFolder], out: RunFolder | None, *, force: boo
     return members
 
 
-def _must_match(run: Stored) -> dict[str, Any]:
+def _must_match(run: StoredRun) -> dict[str, Any]:
     return {
         "data": run.trained_on["events_sha256"],
         "split": run.metrics["parts"],
@@ -60,10 +60,10 @@ def _must_match(run: Stored) -> dict[str, Any]:
     }
 
 
-@float32()
+@default_precision()
 def blend_runs(
     runs: Sequence[RunFolder],
-    members: Sequence[Stored],
+    members: Sequence[StoredRun],
     market: Market,
     device: torch.device,
     out: RunFolder | None,
@@ -77,7 +77,7 @@ def blend_runs(
             f"These are not the events that {runs[0].path} was trained on. A blend's weights come from the runs' "
             "validation part, so give the same files, read in the same way."
         )
-    config = settings.build(ForecastConfig, {"train.horizons": first.model.horizons}, data_settings(runs[0]))
+    config = settings.build_config(ForecastConfig, {"train.horizons": first.model.horizons}, data_settings(runs[0]))
     config = with_latest_tuning(config, *map(tuning_of, runs))
     networks = [network for member in members for network in member.model.networks]
     inputs = input_set(market.kind, *(network.config for network in networks))
@@ -88,7 +88,7 @@ def blend_runs(
     networks = list(compress(networks, used.tolist()))
 
     with seeded(0, torch.device("cpu")):
-        model = Model([network.config for network in networks], market.kind, first.model.spans)
+        model = ForecastModel([network.config for network in networks], market.kind, first.model.spans)
     model.linear.load_state_dict(first.model.linear.state_dict())
     for own, network in zip(model.networks, networks, strict=True):
         own.load_state_dict(network.state_dict())
@@ -120,10 +120,10 @@ def data_settings(run: RunFolder) -> dict[str, Any]:
     return {name: value for name, value in stored.items() if name.startswith(("data.", "columns.", "split.", "score."))}
 
 
-def _weights(members: Sequence[Stored], data: Dataset, device: torch.device) -> torch.Tensor:
+def _weights(members: Sequence[StoredRun], data: Dataset, device: torch.device) -> torch.Tensor:
     """[members, horizons, 2]. Nothing after the validation part is looked at."""
     part = data.split.validation
-    rows = thinned(slice(0, part.stop - part.start), _MOST_FITTED_EVENTS)
+    rows = thinned(slice(0, part.stop - part.start), _MAX_FITTED_EVENTS)
     terms = []
     for member in members:
         model = copy.deepcopy(member.model).to(device)

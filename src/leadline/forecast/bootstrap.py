@@ -16,7 +16,7 @@ from torch.nn import functional
 from leadline.forecast.baselines import outcome_masks
 
 _HORIZONS_A_BLOCK = 3
-_MOST_BLOCKS, _LEAST_BLOCKS = 100, 5
+_MAX_BLOCKS, _MIN_BLOCKS = 100, 5
 _RESAMPLES = 1000
 _SCORE_BINS = 2048
 
@@ -39,7 +39,7 @@ class Outcomes:
 
 def block_of_event(known: Tensor, events: int, span: int) -> Tensor:
     """For these rising event numbers, their blocks, counting only those that hold one. `span` is in events."""
-    blocks = min(max(events // (_HORIZONS_A_BLOCK * span), 1), _MOST_BLOCKS)
+    blocks = min(max(events // (_HORIZONS_A_BLOCK * span), 1), _MAX_BLOCKS)
     numbers: Tensor = torch.unique_consecutive(known * blocks // events, return_inverse=True)[1]
     return numbers
 
@@ -47,7 +47,7 @@ def block_of_event(known: Tensor, events: int, span: int) -> Tensor:
 def standard_error(values: Tensor, block: Tensor) -> float:
     """Of the mean of `values`. Infinite if there are too few blocks to tell."""
     sizes = torch.bincount(block)
-    if len(sizes) < _LEAST_BLOCKS:
+    if len(sizes) < _MIN_BLOCKS:
         return float("inf")
     sums = run_sums(values, sizes)
     variance = (sums - sizes * sums.sum() / len(values)).square().sum() * len(sizes) / (len(sizes) - 1)
@@ -84,7 +84,7 @@ class Estimate:
         """Student's t on the resamples' spread: with few blocks, their percentiles are too narrow."""
         from scipy import stats
 
-        if self.blocks < _LEAST_BLOCKS:
+        if self.blocks < _MIN_BLOCKS:
             return None
         error = np.nanstd(self.resamples) * np.sqrt(self.blocks / (self.blocks - 1))
         reach = float(stats.t.ppf((1 + level) / 2, self.blocks - 1) * error)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from leadline.runs.folder import RunFolder, reading
+from leadline.runs.folder import RunFolder, parsing
 from leadline.runtime.errors import LeadlineError, warn
 
 FORMAT_VERSION = 1
@@ -24,7 +24,7 @@ def compare_runs(folders: Sequence[RunFolder]) -> dict[str, Any]:
             raise LeadlineError(f"{folder.path} is a run of the kind {folder.kind!r}, and compare takes forecasters.")
         if str(folder.path) in runs:
             raise LeadlineError(f"{folder.path} is named twice.")
-        with reading(folder.metrics):
+        with parsing(folder.metrics):
             tests.append((manifest["data"]["events_sha256"], metrics["parts"]))
             runs[str(folder.path)] = {key: metrics[key] for key in (*_SHOWN, *_CAUTIONS, *_SCORES)} | {
                 **{name: {key: row[name] for key, row in metrics["comparison"].items()} for name in _RESULTS},

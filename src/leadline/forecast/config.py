@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from leadline.data.config import USUAL_LATENCY, ReadConfig, SplitConfig, TunedConfig
+from leadline.data.config import DEFAULT_LATENCY, ReadConfig, SplitConfig, TunedConfig
 from leadline.features.labels import Horizon
 from leadline.runs.settings import Duration, Section, Size, as_list, duration_ns
 
@@ -106,7 +106,7 @@ class TrainConfig(Section):
 
 
 class ScoreConfig(Section):
-    latency: Duration = USUAL_LATENCY
+    latency: Duration = DEFAULT_LATENCY
 
 
 class ForecastConfig(ReadConfig):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.grid import tick_shown
+from leadline.data.grid import infer_tick_nanos
 from leadline.data.market import Market, Mask
 from leadline.features.labels import UP, Horizon, Labeller, Labels
 from leadline.features.sets import FeatureSet, compute_inputs
@@ -16,7 +16,7 @@ from leadline.runtime.errors import LeadlineError
 from leadline.runtime.threads import chunks
 
 _FITS_DEFAULT, _FITS_CHOSEN = 20, 3  # how often a horizon must fit into the validation part
-_LEAST_VALIDATION_EVENTS = 100
+_MIN_VALIDATION_EVENTS = 100
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nan
 
     if problems:
         labels = labels.compress([horizon in kept for horizon in spans], axis=1)
-    tick = tick_nanos or tick_shown(market, split.train.stop)
+    tick = tick_nanos or infer_tick_nanos(market, split.train.stop)
     return Dataset(split, kept, inputs, tick, compute_inputs(market, inputs, tick), market.resets(), labels)
 
 
@@ -73,7 +73,7 @@ def _spans_that_fit(market: Market, labeller: Labeller, split: Split, config: Fo
     lengths = {own: labeller.span(training, own) for own in chosen or DEFAULT_HORIZONS}
     ordered = sorted(lengths, key=lambda own: (lengths[own], labeller.median_duration_ns(training, own) or 0))
     deciding = ordered[-1] if chosen else ordered[0]
-    if room < (needed := max(fits * lengths[deciding], _LEAST_VALIDATION_EVENTS)) or not split.train.stop:
+    if room < (needed := max(fits * lengths[deciding], _MIN_VALIDATION_EVENTS)) or not split.train.stop:
         raise LeadlineError(
             f"{market.symbol}: too few events to train on. Of {len(market):,}, the validation part has {room:,}, and "
             f"horizon {deciding} needs {needed:,} there. Give more data, or shorter --horizons."

@@ -17,19 +17,19 @@ from leadline.forecast.dataset import Dataset
 from leadline.forecast.inference import Floats
 from leadline.forecast.logits import Logits
 
-_MOST_EVENTS = 500_000
+_MAX_EVENTS = 500_000
 
 Chances = TypeVar("Chances", Floats, Tensor)
 
 
-def lean_of(p_up: Chances, p_move: Chances) -> Chances:
+def signed_probability(p_up: Chances, p_move: Chances) -> Chances:
     leans: Chances = p_move * (2 * p_up - 1)
     return leans
 
 
-def lean(chances: Chances) -> Chances:
+def signed_probability_of(probabilities: Chances) -> Chances:
     """From [..., horizons, 2]."""
-    return lean_of(chances[..., RISE], chances[..., MOVE])
+    return signed_probability(probabilities[..., RISE], probabilities[..., MOVE])
 
 
 def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns: int) -> dict[str, dict[str, Any]]:
@@ -38,11 +38,15 @@ def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns
     The slope is shrunk by 1 - 1 / t², so one that is within its standard error of 0 becomes 0.
     """
     market = market.window(*data.split.cuts)
-    part, labeller = thinned(slice(0, len(market)), _MOST_EVENTS), Labeller(market)
+    part, labeller = thinned(slice(0, len(market)), _MAX_EVENTS), Labeller(market)
     events, logits = range(len(market))[part], logits[part]
     fitted: dict[str, dict[str, Any]] = {"ticks_per_lean": {}, "typical_ticks": {}}
     for h, (horizon, span) in enumerate(data.spans.items()):
-        leans = lean(torch.stack([logits.of("model", h, output) for output in (RISE, MOVE)], 1).sigmoid()).cpu().numpy()
+        leans = (
+            signed_probability_of(torch.stack([logits.of("model", h, output) for output in (RISE, MOVE)], 1).sigmoid())
+            .cpu()
+            .numpy()
+        )
         moves, known = labeller.moves(events, horizon, latency_ns)
         moves, own = moves * (market.instrument.tick_nanos / data.tick_nanos), leans[known].astype(np.float64)
         slope, power = 0.0, float(np.mean(own * own)) if len(own) else 0.0

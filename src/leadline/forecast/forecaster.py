@@ -13,19 +13,19 @@ from leadline.features.labels import Horizon
 from leadline.features.sets import compute_inputs
 from leadline.forecast.baselines import MOVE, RISE
 from leadline.forecast.config import ForecastConfig
-from leadline.forecast.inference import Floats, chances
+from leadline.forecast.inference import Floats, probabilities
 from leadline.forecast.live.batch import BatchStream, per_instrument
-from leadline.forecast.live.feed import Source
+from leadline.forecast.live.feed import StreamSpec
 from leadline.forecast.live.stream import Stream
 from leadline.forecast.logits import run_logits
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.forecast.provenance import leave_out_seen, past_notice
 from leadline.forecast.scores import score
 from leadline.forecast.stored import read_run
-from leadline.forecast.suitability import require_kind, tick_for
+from leadline.forecast.suitability import model_tick_nanos, require_kind
 from leadline.forecast.verdict import with_tuning
 from leadline.runs.folder import RunFolder
-from leadline.runtime.device import float32
+from leadline.runtime.device import default_precision
 from leadline.runtime.errors import warn
 
 
@@ -38,7 +38,7 @@ class Forecaster:
     """
 
     def __init__(
-        self, model: Model, config: ForecastConfig, trained_on: Mapping[str, Any], metrics: dict[str, Any]
+        self, model: ForecastModel, config: ForecastConfig, trained_on: Mapping[str, Any], metrics: dict[str, Any]
     ) -> None:
         self._model, self._config, self._trained_on, self._metrics = model, config, trained_on, metrics
 
@@ -55,7 +55,7 @@ class Forecaster:
         """The run's `metrics.json`: its scores on the test part."""
         return copy.deepcopy(self._metrics)
 
-    @float32()
+    @default_precision()
     def predict(self, market: Market) -> pa.Table:
         """One row per event: `ts`, `mid`, and `p_up_<h>` and `p_move_<h>` for each horizon.
 
@@ -66,13 +66,13 @@ class Forecaster:
         """
         with ThreadPoolExecutor(1) as thread:
             mid = thread.submit(lambda: market.mid)
-            found = chances(self._model, self._features(market), market.resets())
+            found = probabilities(self._model, self._features(market), market.resets())
         columns = {"ts": pa.array(market.ts), "mid": pa.array(mid.result())}
         for name, output in ("p_up", RISE), ("p_move", MOVE):
             columns |= {f"{name}_{horizon}": pa.array(found[h, output]) for h, horizon in enumerate(self.horizons)}
         return pa.table(columns, metadata={"symbol": market.symbol, "synthetic": str(market.synthetic).lower()})
 
-    @float32()
+    @default_precision()
     def evaluate(self, market: Market) -> dict[str, Any]:
         """Scores beside the baselines', on every event that the run did not learn from.
 
@@ -96,7 +96,7 @@ class Forecaster:
             live = model.stream()
             p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)
         """
-        return Stream(Source(self._model, self._trained_on, tick_size, lot_size))
+        return Stream(StreamSpec(self._model, self._trained_on, tick_size, lot_size))
 
     def stream_batch(
         self,
@@ -114,14 +114,16 @@ class Forecaster:
             per_instrument("tick_size", tick_size, instruments),
             per_instrument("lot_size", lot_size, instruments),
         )
-        return BatchStream([Source(self._model, self._trained_on, *sizes) for sizes in zip(ticks, lots, strict=True)])
+        return BatchStream(
+            [StreamSpec(self._model, self._trained_on, *sizes) for sizes in zip(ticks, lots, strict=True)]
+        )
 
     def _features(self, market: Market) -> Floats:
         require_kind(self._model, market)
-        return compute_inputs(market, self._model.features, tick_for(self._trained_on, market))
+        return compute_inputs(market, self._model.features, model_tick_nanos(self._trained_on, market))
 
 
-@float32()
+@default_precision()
 def load_forecaster(folder: RunFolder, device: torch.device, overrides: Mapping[str, Any]) -> Forecaster:
     run = read_run(folder, overrides)
     return Forecaster(run.model.to(device), run.config, run.trained_on, run.metrics)

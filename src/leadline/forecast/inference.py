@@ -11,24 +11,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.data.market import Mask
-from leadline.forecast.model import Model
-from leadline.nn.heads import FREE, Steering
-from leadline.runtime.device import card_bytes, matmul_precision
-from leadline.runtime.transfers import Upload, copy_runs, queue_mark, stacked
+from leadline.forecast.model import ForecastModel
+from leadline.nn.heads import DEFAULT_OPTIONS, ForwardOptions
+from leadline.runtime.device import gpu_memory_bytes, matmul_precision
+from leadline.runtime.transfers import PendingUpload, copy_runs, record_event, upload_batch
 
 Floats = NDArray[np.float32]
 Keep = Callable[[list[range], Tensor, Tensor], None]
 Finish = Callable[[Tensor, Tensor], Tensor]
 
 _CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits a small card
-_CARD_BYTES_A_CHUNK, _FREE_BYTES_A_CHUNK, _MOST_CHUNKS_IN_ONE = 4 << 30, 1 << 30, 16
-_USUAL_FLOATS = 4096  # an event; a network that needs more gets shorter chunks
-_MOST_LANES = {"cpu": 1, "cuda": 128}
+_CARD_BYTES_A_CHUNK, _FREE_BYTES_A_CHUNK, _MAX_CHUNKS_IN_ONE = 4 << 30, 1 << 30, 16
+_DEFAULT_FLOATS = 4096  # an event; a network that needs more gets shorter chunks
+_MAX_LANES = {"cpu": 1, "cuda": 128}
 _CHUNKS_AHEAD = 2  # threads copy while the device works
-_LEAST_FUSED_EVENTS = 1 << 22  # fewer are over before the kernels would be compiled
+_MIN_FUSED_EVENTS = 1 << 22  # fewer are over before the kernels would be compiled
 
 
-def chances(model: Model, features: Floats, resets: Mask) -> Floats:
+def probabilities(model: ForecastModel, features: Floats, resets: Mask) -> Floats:
     """[horizons, 2, events]"""
 
     def finish(inputs: Tensor, terms: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def chances(model: Model, features: Floats, resets: Mask) -> Floats:
 
 
 def collected(
-    model: Model, features: Floats, resets: Mask, first: int, finish: Finish, rows: int, home: torch.device
+    model: ForecastModel, features: Floats, resets: Mask, first: int, finish: Finish, rows: int, home: torch.device
 ) -> Tensor:
     """[rows, events from `first` on], on the device `home`. `finish` makes a chunk's [lanes, steps, rows]."""
     count = len(features) - first
@@ -72,7 +72,7 @@ def collected(
                 out[:, place : place + length] = results[lane, :, step : step + length]
             return
         arriving = results.contiguous().to("cpu", non_blocking=True).numpy()
-        copying.append(thread.submit(scatter, lanes, arriving, queue_mark(model.device)))
+        copying.append(thread.submit(scatter, lanes, arriving, record_event(model.device)))
         if len(copying) > _CHUNKS_AHEAD:
             copying.popleft().result()
 
@@ -85,21 +85,25 @@ def collected(
 
 
 @torch.no_grad()
-def run_lanes(model: Model, features: Floats, resets: Mask, first: int, keep: Keep) -> None:
+def run_lanes(model: ForecastModel, features: Floats, resets: Mask, first: int, keep: Keep) -> None:
     """Shows `keep` each chunk: each lane's events, its inputs and its terms. A lane's later steps are padding."""
     device, columns = model.device, [np.ascontiguousarray(own) for own in (features, resets)]
-    starts, stops = _lanes(resets, first, _MOST_LANES[device.type])
-    floats = max([_USUAL_FLOATS, *(network.trunk.floats_per_event for network in model.networks)])
-    steps = max(_chunk_events(device) * _USUAL_FLOATS // floats // len(starts), 1)
+    starts, stops = _lanes(resets, first, _MAX_LANES[device.type])
+    floats = max([_DEFAULT_FLOATS, *(network.trunk.floats_per_event for network in model.networks)])
+    steps = max(_chunk_events(device) * _DEFAULT_FLOATS // floats // len(starts), 1)
     steps -= steps % 16 * (steps > 16)  # Triton builds each kernel again for lengths that 16 does not divide
     whole = list(map(range, starts, stops))
-    fused = device.type == "cuda" and sum(map(len, whole)) >= _LEAST_FUSED_EVENTS
-    steering = Steering(operands=torch.float32) if fused and all(own.fuses for own in model.networks) else FREE
+    fused = device.type == "cuda" and sum(map(len, whole)) >= _MIN_FUSED_EVENTS
+    options = (
+        ForwardOptions(operands=torch.float32)
+        if fused and all(own.fuses for own in model.networks)
+        else DEFAULT_OPTIONS
+    )
 
-    def gather(span: slice) -> tuple[list[range], Upload]:
+    def gather(span: slice) -> tuple[list[range], PendingUpload]:
         lanes = [own[span] for own in whole if span.start < len(own)]
         length = min(-(-len(lanes[0]) // 16) * 16, steps) if fused else len(lanes[0])
-        return lanes, stacked(columns, lanes, length, device)
+        return lanes, upload_batch(columns, lanes, length, device)
 
     # The device waits for the first chunk, so that is half as long.
     lead = steps // 64 * 32 if fused else 0
@@ -112,9 +116,9 @@ def run_lanes(model: Model, features: Floats, resets: Mask, first: int, keep: Ke
             lanes, upload = ahead.popleft().result()
             inputs, reset = upload.received()
             ahead.extend(thread.submit(gather, span) for span in spans[index + _CHUNKS_AHEAD :][:1])
-            terms, state = model.term(inputs, reset, tuple(part[: len(lanes)] for part in state), steering)
+            terms, state = model.term(inputs, reset, tuple(part[: len(lanes)] for part in state), options)
             keep(lanes, inputs, terms)
-            queued.append(queue_mark(device))
+            queued.append(record_event(device))
             if len(queued) > _CHUNKS_AHEAD and (oldest := queued.popleft()):
                 oldest.synchronize()  # or uploads would pile up on the device
 
@@ -123,9 +127,9 @@ def _chunk_events(device: torch.device) -> int:
     """A large card takes many at once, or it would wait for Python. Free memory counts only when it is short."""
     if device.type != "cuda":
         return _CHUNK_EVENTS[device.type]
-    share, free = card_bytes(device)
+    share, free = gpu_memory_bytes(device)
     free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # emptying that cache is slow
-    fitting = min(share // _CARD_BYTES_A_CHUNK, free // _FREE_BYTES_A_CHUNK, _MOST_CHUNKS_IN_ONE)
+    fitting = min(share // _CARD_BYTES_A_CHUNK, free // _FREE_BYTES_A_CHUNK, _MAX_CHUNKS_IN_ONE)
     return _CHUNK_EVENTS["cuda"] * max(fitting, 1)
 
 

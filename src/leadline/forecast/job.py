@@ -9,24 +9,24 @@ import torch
 from torch import Tensor
 
 from leadline.data.market import Market, require_market
-from leadline.data.reading import as_read
+from leadline.data.reading import with_read_settings
 from leadline.forecast import provenance as seen
 from leadline.forecast.config import ControllerConfig, ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster, load_forecaster
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import TRUNKS, input_set
-from leadline.forecast.plan import Plan, make_plan
+from leadline.forecast.plan import TrainingPlan, make_plan
 from leadline.forecast.refresh import refresh_config, require_unseen_test
 from leadline.forecast.results import blank_facts, describe_training, final_scores, save_run
-from leadline.forecast.stored import Stored, checked_manifest, make_manifest, read_run
-from leadline.forecast.suitability import require_kind, tick_for
+from leadline.forecast.stored import StoredRun, checked_manifest, make_manifest, read_run
+from leadline.forecast.suitability import model_tick_nanos, require_kind
 from leadline.forecast.trainer import Trainer
 from leadline.forecast.verdict import with_tuning
 from leadline.runs import settings
-from leadline.runs.folder import RunFolder, load_tensors, reading
+from leadline.runs.folder import RunFolder, load_tensors, parsing
 from leadline.runtime.console import note
-from leadline.runtime.device import float32, matmul_precision, seeded
+from leadline.runtime.device import default_precision, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
 from leadline.training.resuming import has_progress, note_fresh_start, resumed_config
 from leadline.training.telemetry_log import require_tensorboard
@@ -45,7 +45,9 @@ def configure(folder: RunFolder | None, given: Mapping[str, Any], *, resume: boo
     else:
         if folder and resume and folder.config.exists():
             given = _kept_settings(folder, given) | dict(given)
-        config = refresh_config(given, folder) if given.get("train.init") else settings.build(ForecastConfig, given)
+        config = (
+            refresh_config(given, folder) if given.get("train.init") else settings.build_config(ForecastConfig, given)
+        )
     if config.model.name not in TRUNKS and (config.controllers != ControllerConfig() or config.train.tensorboard):
         raise LeadlineError("The model logistic trains no network, so it takes no controllers and no --tensorboard.")
     if config.train.tensorboard:
@@ -63,13 +65,13 @@ def _kept_settings(folder: RunFolder, given: Mapping[str, Any]) -> dict[str, Any
     return stored
 
 
-@float32()
+@default_precision()
 def train_forecaster(
     market: Market, config: ForecastConfig, device: torch.device, folder: RunFolder | None, *, resume: bool, force: bool
 ) -> Forecaster:
     """Nothing is written until the market and the settings have passed every check."""
     require_market(market)
-    config = as_read(config, market)
+    config = with_read_settings(config, market)
     resumed = folder if folder and resume and has_progress(folder) else None
     data, trained_on, parent = _data(market, config, resumed)
     if resumed and resumed.metrics.exists():
@@ -78,8 +80,8 @@ def train_forecaster(
     plan, checkpoint = None, None
     if resumed:
         checkpoint = load_tensors(resumed.checkpoint)
-        with reading(resumed.checkpoint):
-            plan = Plan(**checkpoint[1]["plan"])
+        with parsing(resumed.checkpoint):
+            plan = TrainingPlan(**checkpoint[1]["plan"])
             note(f"Resuming from update {checkpoint[1]['history']['updates']:,}.")
     elif config.model.name in TRUNKS:
         plan = make_plan(data, config, device)
@@ -92,7 +94,7 @@ def train_forecaster(
     with folder.locked() if folder else nullcontext(), seeded(config.train.seed, device):
         if folder:  # another process may have used the folder while the data was being read
             folder.require_free(resume=resume and has_progress(folder) == bool(checkpoint), force=force)
-        model = Model([config.model], market.kind, data.spans)
+        model = ForecastModel([config.model], market.kind, data.spans)
         if not checkpoint:
             model.fit_start(data)
             if parent:  # its network keeps the scaling that it learned with
@@ -117,7 +119,7 @@ def train_forecaster(
 
 def _data(
     market: Market, config: ForecastConfig, resumed: RunFolder | None
-) -> tuple[Dataset, dict[str, Any], Stored | None]:
+) -> tuple[Dataset, dict[str, Any], StoredRun | None]:
     """The dataset, its description, and the run to start from. A resumed run no longer needs that one."""
     inputs = input_set(market.kind, config.model)
     if resumed:
@@ -130,7 +132,7 @@ def _data(
 
     parent = read_run(RunFolder(Path(config.train.init).expanduser()))
     require_kind(parent.model, market)
-    data = prepare(market, config, inputs, tick_for(parent.trained_on, market))
+    data = prepare(market, config, inputs, model_tick_nanos(parent.trained_on, market))
     if data.horizons != parent.model.horizons:
         raise LeadlineError(
             f"From short to long, the horizons are {list(parent.model.horizons)} in {config.train.init} and "
@@ -142,13 +144,13 @@ def _data(
 
 
 def _train(
-    model: Model,
+    model: ForecastModel,
     data: Dataset,
-    plan: Plan,
+    plan: TrainingPlan,
     config: ForecastConfig,
     folder: RunFolder | None,
     checkpoint: Checkpoint | None,
-    parent: Stored | None,
+    parent: StoredRun | None,
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     trainer = Trainer(model, data, plan, config, folder)
     with matmul_precision(tf32=config.train.precision != "float32"):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from leadline.data.market import Ints, Mask
 from leadline.forecast.inference import Floats, collected
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.runtime.console import note
 from leadline.runtime.device import usable_bytes
 
@@ -17,7 +17,7 @@ _SCORING_BYTES = 120  # an event, for the sorts and outcomes of one horizon
 
 @dataclass(frozen=True)
 class Logits:
-    model: Model
+    model: ForecastModel
     terms: Tensor  # [horizons, 2, events], before the factors
     linear: Tensor  # likewise
     top: Tensor  # [events], which the imbalance baseline reads
@@ -32,7 +32,7 @@ class Logits:
         return linear + float(self.model.factors[h, output]) * self.terms[h, output] if predictor == "model" else linear
 
 
-def run_logits(model: Model, features: Floats, resets: Mask, first: int) -> Logits:
+def run_logits(model: ForecastModel, features: Floats, resets: Mask, first: int) -> Logits:
     """Of each event from `first` on. They stay on the model's device if it has room to score them."""
 
     def parts(inputs: Tensor, terms: Tensor) -> Tensor:

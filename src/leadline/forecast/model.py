@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from leadline.data.market import Kind
+from leadline.data.market import MarketKind
 from leadline.features.labels import Horizon
 from leadline.features.sets import FEATURE_SETS
 from leadline.forecast.baselines import LinearPath
@@ -14,10 +14,10 @@ from leadline.forecast.config import ModelConfig
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.models import TRUNKS, Network, input_set
 from leadline.forecast.models.base import State
-from leadline.nn.heads import FREE, Steering
+from leadline.nn.heads import DEFAULT_OPTIONS, ForwardOptions
 
 
-class Model(nn.Module):
+class ForecastModel(nn.Module):
     """`(features, reset, state) -> (logits, state)`. Where a sequence is cut never changes its forecasts.
 
     `features` is [lanes, steps, features] and unscaled, `reset` marks each segment's first event, and the logits are
@@ -27,7 +27,7 @@ class Model(nn.Module):
     shares: Tensor  # [networks, horizons, 2]: each one's part in the term; 1 except in a blend
     factors: Tensor  # [horizons, 2]: how much of the term is used; 1 until training ends
 
-    def __init__(self, configs: Sequence[ModelConfig], kind: Kind, spans: Mapping[Horizon, int]) -> None:
+    def __init__(self, configs: Sequence[ModelConfig], kind: MarketKind, spans: Mapping[Horizon, int]) -> None:
         """`spans` gives each horizon's length in events."""
         super().__init__()
         self.features, self.spans = input_set(kind, *configs), dict(spans)
@@ -59,18 +59,22 @@ class Model(nn.Module):
     def initial_state(self, lanes: int) -> State:
         return tuple(part for network in self.networks for part in network.initial_state(lanes))
 
-    def term(self, features: Tensor, reset: Tensor, state: State, steering: Steering = FREE) -> tuple[Tensor, State]:
+    def term(
+        self, features: Tensor, reset: Tensor, state: State, options: ForwardOptions = DEFAULT_OPTIONS
+    ) -> tuple[Tensor, State]:
         """The networks' part of the logits, before the factors."""
         total = features.new_zeros(()).expand(*reset.shape, *self.factors.shape)
         after: State = ()
         for network, share in zip(self.networks, self.shares, strict=True):
-            term, own = network(features, reset, state[len(after) :][: len(network.trunk.state_shapes)], steering)
+            term, own = network(features, reset, state[len(after) :][: len(network.trunk.state_shapes)], options)
             total, after = torch.addcmul(total, share, term), after + own
         return total, after
 
     def combine(self, features: Tensor, term: Tensor) -> Tensor:
         return torch.addcmul(self.linear(features), self.factors, term)
 
-    def forward(self, features: Tensor, reset: Tensor, state: State, steering: Steering = FREE) -> tuple[Tensor, State]:
-        term, state = self.term(features, reset, state, steering)
+    def forward(
+        self, features: Tensor, reset: Tensor, state: State, options: ForwardOptions = DEFAULT_OPTIONS
+    ) -> tuple[Tensor, State]:
+        term, state = self.term(features, reset, state, options)
         return self.combine(features, term), state

@@ -14,20 +14,20 @@ from leadline.runtime.device import seeded, usable_bytes
 from leadline.runtime.errors import LeadlineError, TrainingError
 
 _EPOCHS = 24
-_LEAST_STEPS = 400
+_MIN_STEPS = 400
 _STEPS_AN_EPOCH = 32  # the batch grows with the data to keep about this many
-_LEAST_LANES = 64  # a window holds about one independent outcome, so fewer lanes make a noisy gradient
-_MOST_LANES = {"cpu": 64, "cuda": 1024}
+_MIN_LANES = 64  # a window holds about one independent outcome, so fewer lanes make a noisy gradient
+_MAX_LANES = {"cpu": 64, "cuda": 1024}
 _EVENTS_A_WINDOW_STEP = 1800  # the window doubles with the data, from 32 events to 256
 RUN_UP_EVENTS, STRETCH_EVENTS = 1024, 7168  # of validation
-_MOST_STRETCHES = {"cpu": 16, "cuda": 256}
-_LEAST_FUSED_EVENTS = 1 << 15  # a step; smaller runs are over before the kernels would be compiled
+_MAX_STRETCHES = {"cpu": 16, "cuda": 256}
+_MIN_FUSED_EVENTS = 1 << 15  # a step; smaller runs are over before the kernels would be compiled
 _SURE_TO_FIT = 256  # as each of a model's sizes
-_MOST_SHARD_BYTES = 256 << 20  # as much is pinned on the host
+_MAX_SHARD_BYTES = 256 << 20  # as much is pinned on the host
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     lanes: int
     window: int
     steps: int
@@ -35,11 +35,11 @@ class Plan:
     shard_steps: int = 0  # how many steps a shard lasts, or 0 if the whole training part is on the device
 
 
-def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Plan:
+def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> TrainingPlan:
     given, events = config.train, data.split.train.stop
     window = given.window or (min(max(2 ** int(math.log2(events / _EVENTS_A_WINDOW_STEP)), 32), 256))
     suited = 2 ** round(math.log2(max(events / (_STEPS_AN_EPOCH * window), 1)))
-    lanes = given.lanes or min(max(suited, _LEAST_LANES), _MOST_LANES[device.type])
+    lanes = given.lanes or min(max(suited, _MIN_LANES), _MAX_LANES[device.type])
 
     # A large network may not fit, so it is made of sizes alone. PyTorch takes seconds to load the code for that.
     is_large = max(size for _, size in config.model if isinstance(size, int)) > _SURE_TO_FIT
@@ -56,7 +56,7 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
     # The data may take half of the GPU. On a CPU it stays in the cache's files, and takes nothing.
     allowed = size_bytes(given.data_memory) if given.data_memory else room / 2 if device.type == "cuda" else math.inf
     data_bytes = events * data.event_bytes
-    shard_bytes = int(min(allowed / 2, _MOST_SHARD_BYTES)) if data_bytes > allowed else None
+    shard_bytes = int(min(allowed / 2, _MAX_SHARD_BYTES)) if data_bytes > allowed else None
     room -= 2 * shard_bytes if shard_bytes is not None else data_bytes * (device.type == "cuda")
     if lanes * lane_bytes > room:
         if given.lanes or lane_bytes > room:
@@ -69,25 +69,29 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Pl
         note(f"Using {lanes} lanes, to fit the {room / 1e9:.1f} GB that are free.")
 
     steps_an_epoch = events / (lanes * window)
-    steps = given.steps or max(round(_EPOCHS * steps_an_epoch), _LEAST_STEPS)
+    steps = given.steps or max(round(_EPOCHS * steps_an_epoch), _MIN_STEPS)
     if (config.controllers.route_at or 0) >= steps:
         raise LeadlineError(f"controllers.route_at must lie before the last of the {steps:,} steps.")
     every = given.validate_every or max(min(round(steps_an_epoch / 2), 1000), 20)
     if shard_bytes is None:
-        return Plan(lanes, window, steps, every)
+        return TrainingPlan(lanes, window, steps, every)
     note(f"The training data takes {format_bytes(data_bytes)}, so it is brought to the device in shards.")
-    return Plan(lanes, window, steps, every, max(shard_bytes // ((lanes + 1) // 2 * window * data.event_bytes), 1))
+    return TrainingPlan(
+        lanes, window, steps, every, max(shard_bytes // ((lanes + 1) // 2 * window * data.event_bytes), 1)
+    )
 
 
 def stretch_count(data: Dataset, device: torch.device) -> int:
     """How many stretches of the validation part are run side by side."""
     events = data.split.validation.stop - data.split.validation.start
-    return min(-(-events // STRETCH_EVENTS), _MOST_STRETCHES[device.type])
+    return min(-(-events // STRETCH_EVENTS), _MAX_STRETCHES[device.type])
 
 
-def operand_type(network: Network, plan: Plan, config: ForecastConfig, device: torch.device) -> torch.dtype | None:
+def operand_type(
+    network: Network, plan: TrainingPlan, config: ForecastConfig, device: torch.device
+) -> torch.dtype | None:
     """Of the fused kernels, or None if this run does without them."""
-    precision = config.train.precision or ("bf16" if plan.lanes * plan.window >= _LEAST_FUSED_EVENTS else "tf32")
+    precision = config.train.precision or ("bf16" if plan.lanes * plan.window >= _MIN_FUSED_EVENTS else "tf32")
     return torch.bfloat16 if device.type == "cuda" and precision == "bf16" and network.fuses else None
 
 

@@ -15,7 +15,7 @@ from leadline.data.market import SYNTHETIC_SYMBOL, Market, iso
 from leadline.features.splits import Split
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.threads import chunks, on_threads
+from leadline.runtime.threads import chunks, thread_map
 
 _LANDMARKS = 512
 _ROWS_A_PIECE = 1 << 18  # stored digests depend on it
@@ -52,7 +52,7 @@ def events_digest(market: Market) -> str:
     """The SHA-256 of the SHA-256s of each column's pieces, which lets all cores share the work."""
     columns = market.ts, market.values, market.segment_starts, *vars(market.trades).values()
     pieces = [column[rows] for column in columns for rows in chunks(len(column), _ROWS_A_PIECE)]
-    digests = on_threads(lambda piece: hashlib.sha256(np.ascontiguousarray(piece).data).digest(), pieces)
+    digests = thread_map(lambda piece: hashlib.sha256(np.ascontiguousarray(piece).data).digest(), pieces)
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 

@@ -8,7 +8,7 @@ from leadline.data.market import Market, iso
 from leadline.features.splits import Split
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.provenance import learned_until, seen_events
-from leadline.forecast.reading import READ_ALIKE
+from leadline.forecast.reading import INHERITED_READ_SETTINGS
 from leadline.forecast.stored import checked_manifest
 from leadline.runs import settings
 from leadline.runs.folder import RunFolder
@@ -37,13 +37,13 @@ def refresh_config(given: Mapping[str, Any], folder: RunFolder | None) -> Foreca
     inherited = {
         name: value
         for name, value in settings.read_toml(parent.config).items()
-        if name.startswith(("model.", "controllers.", "train.", "score.", "tuned.", *READ_ALIKE))
+        if name.startswith(("model.", "controllers.", "train.", "score.", "tuned.", *INHERITED_READ_SETTINGS))
         and name.split(".")[1] not in _NOT_INHERITED
     }
     inherited.setdefault("train.horizons", manifest["horizons"])
     if len(inherited.get("train.horizon_weights", manifest["horizons"])) != len(inherited["train.horizons"]):
         del inherited["train.horizon_weights"]  # they were for the default horizons, of which some did not fit
-    before, config = (settings.build(ForecastConfig, inherited, own) for own in ({}, given))
+    before, config = (settings.build_config(ForecastConfig, inherited, own) for own in ({}, given))
     changed = [f"model.{key}" for key, value in config.model if value != getattr(before.model, key)]
     changed += ["train.horizons"] * (set(config.train.horizons or ()) != set(before.train.horizons or ()))
     if changed:

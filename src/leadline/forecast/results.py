@@ -19,8 +19,8 @@ from leadline.forecast.expected_move import fit_expected_moves
 from leadline.forecast.factors import choose_factors
 from leadline.forecast.inference import Floats
 from leadline.forecast.logits import Logits, run_logits
-from leadline.forecast.model import Model
-from leadline.forecast.plan import Plan
+from leadline.forecast.model import ForecastModel
+from leadline.forecast.plan import TrainingPlan
 from leadline.forecast.provenance import seen_events
 from leadline.forecast.scores import score
 from leadline.forecast.stored import SIGNALS
@@ -29,16 +29,22 @@ from leadline.report.forecast import forecast_report
 from leadline.runs.folder import RunFolder, save_tensors
 from leadline.runs.settings import duration_ns
 from leadline.runtime.files import write_text
-from leadline.runtime.transfers import uploaded
+from leadline.runtime.transfers import to_device
 
 
 def final_scores(
-    model: Model, market: Market, data: Dataset, trained_on: Mapping[str, Any], latency: str, *, fit_factors: bool
+    model: ForecastModel,
+    market: Market,
+    data: Dataset,
+    trained_on: Mapping[str, Any],
+    latency: str,
+    *,
+    fit_factors: bool,
 ) -> dict[str, Any]:
     """Choose the factors on the validation part. Only then look at the test part."""
     validation, test_start = data.split.validation, data.split.test.start
     logits = run_logits(model, data.features, data.resets, validation.start)
-    early, labels = logits[: test_start - validation.start], uploaded(data.labels[validation], logits.top.device)
+    early, labels = logits[: test_start - validation.start], to_device(data.labels[validation], logits.top.device)
     if fit_factors:
         model.factors.copy_(choose_factors(early.linear, early.terms, labels, data.spans.values()))
     on_validation = _brief_scores(early, "model", labels)
@@ -63,7 +69,7 @@ def by_output(values: Floats, keys: list[str]) -> dict[str, dict[str, float]]:
     }
 
 
-def _linear_parameters(model: Model) -> int:
+def _linear_parameters(model: ForecastModel) -> int:
     """Each feature serves one output, and only the move has an intercept."""
     horizons, _, features = model.linear.weight.shape
     return horizons * (features + 1)
@@ -82,7 +88,12 @@ def _brief_scores(logits: Logits, predictor: str, labels: Tensor) -> dict[str, A
 
 
 def describe_training(
-    model: Model, data: Dataset, plan: Plan, config: ForecastConfig, history: History, signals: Mapping[str, Tensor]
+    model: ForecastModel,
+    data: Dataset,
+    plan: TrainingPlan,
+    config: ForecastConfig,
+    history: History,
+    signals: Mapping[str, Tensor],
 ) -> dict[str, Any]:
     """What `metrics.json` says of a trained network."""
     (network,), keys = model.networks, [str(horizon) for horizon in data.horizons]
@@ -117,7 +128,9 @@ def blank_facts() -> dict[str, Any]:
     return dict.fromkeys(["training", "time_constants", "routing", "gate", "init", "members"]) | {"degraded": []}
 
 
-def save_run(folder: RunFolder, model: Model, signals: Mapping[str, Tensor], metrics: Mapping[str, Any]) -> None:
+def save_run(
+    folder: RunFolder, model: ForecastModel, signals: Mapping[str, Tensor], metrics: Mapping[str, Any]
+) -> None:
     folder.take_over()
     if not folder.signals.exists():
         write_text(folder.signals, "")

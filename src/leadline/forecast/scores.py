@@ -14,11 +14,11 @@ from leadline.forecast.bootstrap import Estimate, Outcomes, auc, auc_estimate, c
 from leadline.forecast.logits import PREDICTORS, Logits
 from leadline.forecast.verdict import compare, late_caveat, sentence
 from leadline.runs.settings import duration_ns
-from leadline.runtime.transfers import uploaded
+from leadline.runtime.transfers import to_device
 
 FORMAT_VERSION = 1
 _CALIBRATION_BINS = 10
-_LEAST_EVENTS_A_DAY = 100
+_MIN_EVENTS_A_DAY = 100
 
 
 def score(logits: Logits, market: Market, first: int, skipped: slice, latency: str) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def score(logits: Logits, market: Market, first: int, skipped: slice, latency: s
     events = range(len(market))[scored] if isinstance(scored, slice) else scored
     logits, labeller, keys = logits[scored], Labeller(market, (start, stop)), list(map(str, model.horizons))
     labels, late_labels = (
-        uploaded(labeller.labels(events, model.horizons, own), logits.top.device) for own in (0, duration_ns(latency))
+        to_device(labeller.labels(events, model.horizons, own), logits.top.device) for own in (0, duration_ns(latency))
     )
     durations = [labeller.median_duration_ns(events, horizon) for horizon in model.horizons]
     days, moves, comparison = _days(market.ts[scored]), {}, {}
@@ -92,7 +92,7 @@ def _days(ts: Ints) -> dict[str, list[int]]:
     """Where each UTC day that has enough events for a score starts and stops."""
     numbers = np.arange(ts[0] // DAY_NS, ts[-1] // DAY_NS + 2)
     bounds = np.searchsorted(ts, numbers * DAY_NS)
-    enough = np.flatnonzero(np.diff(bounds) >= _LEAST_EVENTS_A_DAY)
+    enough = np.flatnonzero(np.diff(bounds) >= _MIN_EVENTS_A_DAY)
     return {str(np.datetime64(int(numbers[day]), "D")): bounds[day : day + 2].tolist() for day in enough}
 
 

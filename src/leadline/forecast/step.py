@@ -6,18 +6,18 @@ from torch.nn import functional
 
 from leadline.features.labels import FLAT, UNKNOWN, UP
 from leadline.forecast.baselines import RISE
-from leadline.forecast.batches import Lanes
+from leadline.forecast.batches import BatchSampler
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.controllers.horizons import Balance, Smoothness, Uncertainty, jitter
 from leadline.forecast.controllers.routing import Routing
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.forecast.models.base import State
-from leadline.forecast.plan import Plan, operand_type
-from leadline.nn.heads import Steering
+from leadline.forecast.plan import TrainingPlan, operand_type
+from leadline.nn.heads import ForwardOptions
 from leadline.training.optimizer import AdamW
-from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Bus, Slot
-from leadline.training.telemetry_log import Ring
+from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Gauge, Telemetry
+from leadline.training.telemetry_log import TelemetryBuffer
 
 _WARM_UP_STEPS = 100
 
@@ -42,11 +42,11 @@ def horizon_losses(sums: Tensor, counts: Tensor) -> Tensor:
 class TrainStep:
     """The controllers act on what the earlier steps measured, and then take in this one."""
 
-    def __init__(self, model: Model, data: Dataset, plan: Plan, config: ForecastConfig) -> None:
+    def __init__(self, model: ForecastModel, data: Dataset, plan: TrainingPlan, config: ForecastConfig) -> None:
         (network,), train, chosen = model.networks, config.train, config.controllers
         self._model, self._config, self._has_cfc = model, train, network.trunk.cfc is not None
         self.operands = operand_type(network, plan, config, model.device)
-        self.lanes = Lanes(data, plan, model.device)
+        self.lanes = BatchSampler(data, plan, model.device)
         self._carried = model.initial_state(plan.lanes)
         self._horizon_weights = model.factors.new_tensor(train.weights(data.spans, data.split.train.stop))
         warm_up = min(_WARM_UP_STEPS, plan.steps // 10)
@@ -62,15 +62,21 @@ class TrainStep:
             *([Smoothness(spans, chosen.smoothness_amplitude, model.device)] if chosen.smoothness else []),
         ]
         self._routing = Routing(network, optimizer, self.averaged_weights, chosen.route_at) if chosen.routing else None
-        slots = [
-            *(Slot(name, "step") for name in ("train_loss", "gradient_norm", "learning_rate", "skipped_steps")),
-            Slot("lifetime_updates", "step", resets="never", logged=False),
-            Slot("horizon_loss", "step", (len(spans),), pace=OPEN_LOOP),
-            *([Slot("jitter", "step", (len(spans),), pace=CLOSED_LOOP)] if chosen.smoothness or chosen.routing else []),
-            *(slot for own in (*self._controllers, self._routing) if own for slot in own.slots),
+        gauges = [
+            *(Gauge(name, "step") for name in ("train_loss", "gradient_norm", "learning_rate", "skipped_steps")),
+            Gauge("lifetime_updates", "step", resets="never", logged=False),
+            Gauge("horizon_loss", "step", (len(spans),), pace=OPEN_LOOP),
+            *(
+                [Gauge("jitter", "step", (len(spans),), pace=CLOSED_LOOP)]
+                if chosen.smoothness or chosen.routing
+                else []
+            ),
+            *(gauge for own in (*self._controllers, self._routing) if own for gauge in own.gauges),
         ]
-        self.bus = Bus(slots, model.device)
-        self.ring = Ring(self.bus, optimizer.updates, [optimizer.skipped, optimizer.longest_streak])
+        self.telemetry = Telemetry(gauges, model.device)
+        self.telemetry_buffer = TelemetryBuffer(
+            self.telemetry, optimizer.updates, [optimizer.skipped, optimizer.longest_streak]
+        )
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a step changes and a later step reads."""
@@ -80,7 +86,7 @@ class TrainStep:
             "lanes.starts": self.lanes.starts,
             "lanes.taken": self.lanes.taken,
             "averaged_weights": self.averaged_weights,
-            **{f"signals.{name}": tensor for name, tensor in self.bus.named(self.bus.values).items()},
+            **{f"signals.{name}": tensor for name, tensor in self.telemetry.named(self.telemetry.values).items()},
         }
 
     def weighted(self, losses: Tensor) -> Tensor:
@@ -88,41 +94,43 @@ class TrainStep:
         return (losses * self._horizon_weights).sum()
 
     def __call__(self) -> None:
-        bus, routing, optimizer = self.bus, self._routing, self.optimizer
-        bus_before = bus.values.clone()
-        settled = bus.named(bus_before)  # the loss is made from these, since the bus itself is about to change
+        telemetry, routing, optimizer = self.telemetry, self._routing, self.optimizer
+        bus_before = telemetry.values.clone()
+        settled = telemetry.named(bus_before)  # the loss is made from these, since the bus itself is about to change
         features, resets, labels = self.lanes.next()
-        steering = Steering(settled.get("trunk_gain"), routing.skip_mask(bus) if routing else None, self.operands)
-        logits, state = self._model(features, resets, self._carried, steering)
+        options = ForwardOptions(
+            settled.get("trunk_gain"), routing.skip_mask(telemetry) if routing else None, self.operands
+        )
+        logits, state = self._model(features, resets, self._carried, options)
 
         sums, counts = loss_sums(logits, labels)
         terms = losses = horizon_losses(sums, counts)
-        if "loss_weight" in bus:
+        if "loss_weight" in telemetry:
             terms = terms * settled["loss_weight"]
-        if "jitter" in bus:
+        if "jitter" in telemetry:
             joined = ~resets[:, 1:, None]
             jumps, any_pairs = jitter(logits[..., RISE].sigmoid(), joined)
-            terms = terms + settled["smoothness"] * jumps if "smoothness" in bus else terms
+            terms = terms + settled["smoothness"] * jumps if "smoothness" in telemetry else terms
         objective = self.weighted(terms)
         if self._has_cfc:
             # Noisy labels can push every channel of the CfC to ±1, from where no gradient brings it back.
             objective = objective + self._config.saturation_penalty * state[-1].mul(0.99).atanh().square().mean()
-        bus["learning_rate"].copy_(optimizer.schedule() * self._config.learning_rate)
-        taus_before = routing.before_update(bus) if routing else None
+        telemetry["learning_rate"].copy_(optimizer.schedule() * self._config.learning_rate)
+        taus_before = routing.before_update(telemetry) if routing else None
         finite = optimizer.minimize(objective)
 
         with torch.no_grad():
             self._carry(state, finite)
             present = counts.amin(1) > 0
             self._measure(losses, present)
-            if "jitter" in bus:
-                bus.observe("jitter", jumps, any_pairs)
+            if "jitter" in telemetry:
+                telemetry.observe("jitter", jumps, any_pairs)
             for controller in self._controllers:
-                controller.update(bus, present)
+                controller.update(telemetry, present)
             if routing and taus_before:
-                routing.update(bus, taus_before, state[-1], labels, joined, finite)
-            torch.where(finite, bus.values, bus_before, out=bus.values)
-            self.ring.record()
+                routing.update(telemetry, taus_before, state[-1], labels, joined, finite)
+            torch.where(finite, telemetry.values, bus_before, out=telemetry.values)
+            self.telemetry_buffer.record()
 
     def _carry(self, state: State, finite: Tensor) -> None:
         # The average spans the last quarter of the updates, until that is `average_steps` of them.
@@ -132,9 +140,9 @@ class TrainStep:
             torch.where(finite, new, old, out=old)
 
     def _measure(self, losses: Tensor, present: Tensor) -> None:
-        bus = self.bus
-        bus["train_loss"].copy_(self.weighted(losses))
-        bus["gradient_norm"].copy_(self.optimizer.gradient_norm)
-        bus["skipped_steps"].copy_(self.optimizer.skipped)
-        bus["lifetime_updates"].add_(1)
-        bus.observe("horizon_loss", losses, present)
+        telemetry = self.telemetry
+        telemetry["train_loss"].copy_(self.weighted(losses))
+        telemetry["gradient_norm"].copy_(self.optimizer.gradient_norm)
+        telemetry["skipped_steps"].copy_(self.optimizer.skipped)
+        telemetry["lifetime_updates"].add_(1)
+        telemetry.observe("horizon_loss", losses, present)

@@ -10,10 +10,10 @@ from torch import Tensor
 from leadline.data.config import TunedConfig
 from leadline.features.sets import BOOK_AND_LEVELS, FEATURE_SETS
 from leadline.forecast.config import ForecastConfig, ModelConfig
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.runs import settings
-from leadline.runs.folder import RunFolder, load_tensors, reading, restore
-from leadline.runs.settings import build, read_toml
+from leadline.runs.folder import RunFolder, load_tensors, parsing, restore_tensors
+from leadline.runs.settings import build_config, read_toml
 from leadline.runtime.device import seeded
 from leadline.runtime.errors import LeadlineError
 
@@ -22,15 +22,15 @@ SIGNALS = "signals."  # before the names of the bus's slots in model.safetensors
 
 
 @dataclass(frozen=True)
-class Stored:
-    model: Model  # on the CPU
+class StoredRun:
+    model: ForecastModel  # on the CPU
     config: ForecastConfig
     trained_on: dict[str, Any]
     metrics: dict[str, Any]
     signals: dict[str, Tensor]  # the bus, as it stood with the kept weights
 
 
-def make_manifest(model: Model, trained_on: Mapping[str, Any]) -> dict[str, Any]:
+def make_manifest(model: ForecastModel, trained_on: Mapping[str, Any]) -> dict[str, Any]:
     features = {name: getattr(model.features, name) for name in ("kind", "version", "fingerprint")}
     return {
         "kind": KIND,
@@ -43,7 +43,7 @@ def make_manifest(model: Model, trained_on: Mapping[str, Any]) -> dict[str, Any]
 
 def checked_manifest(folder: RunFolder) -> dict[str, Any]:
     manifest = folder.read_manifest()
-    with reading(folder.manifest):
+    with parsing(folder.manifest):
         if manifest["kind"] != KIND:
             raise LeadlineError(f"{folder.path}: this is a run of the kind {manifest['kind']!r}, not a forecaster's.")
         features = manifest["features"]
@@ -56,20 +56,20 @@ def checked_manifest(folder: RunFolder) -> dict[str, Any]:
     return manifest
 
 
-def read_run(folder: RunFolder, overrides: Mapping[str, Any] | None = None) -> Stored:
+def read_run(folder: RunFolder, overrides: Mapping[str, Any] | None = None) -> StoredRun:
     folder.require_finished()
     manifest = checked_manifest(folder)
-    config = settings.build(ForecastConfig, settings.read_toml(folder.config), overrides or {})
-    with reading(folder.manifest), seeded(0, torch.device("cpu")):
+    config = settings.build_config(ForecastConfig, settings.read_toml(folder.config), overrides or {})
+    with parsing(folder.manifest), seeded(0, torch.device("cpu")):
         spans = dict(zip(manifest["horizons"], manifest["spans"], strict=True))
         configs = [ModelConfig(**own) for own in manifest["blended"]] if "blended" in manifest else [config.model]
-        model = Model(configs, manifest["features"]["kind"], spans)
+        model = ForecastModel(configs, manifest["features"]["kind"], spans)
         trained_on = manifest["data"]
     tensors = load_tensors(folder.model)[0]
-    restore(folder.model, model.state_dict(), tensors)
+    restore_tensors(folder.model, model.state_dict(), tensors)
     signals = {name.removeprefix(SIGNALS): own for name, own in tensors.items() if name.startswith(SIGNALS)}
-    return Stored(model, config, trained_on, folder.read_metrics(), signals)
+    return StoredRun(model, config, trained_on, folder.read_metrics(), signals)
 
 
 def tuning_of(folder: RunFolder) -> TunedConfig:
-    return build(ForecastConfig, read_toml(folder.config)).tuned
+    return build_config(ForecastConfig, read_toml(folder.config)).tuned

@@ -5,11 +5,11 @@ from typing import Any
 
 from leadline.data.grid import INFERRED
 from leadline.data.market import Market, require_market
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.runtime.errors import LeadlineError
 
 
-def require_kind(model: Model, market: Market) -> None:
+def require_kind(model: ForecastModel, market: Market) -> None:
     require_market(market)
     if market.kind != model.features.kind:
         raise LeadlineError(
@@ -18,7 +18,7 @@ def require_kind(model: Model, market: Market) -> None:
         )
 
 
-def tick_for(trained_on: Mapping[str, Any], market: Market) -> int | None:
+def model_tick_nanos(trained_on: Mapping[str, Any], market: Market) -> int | None:
     """In nanos, or None for the market's own. A short file can show too coarse a tick, so the run's may overrule it."""
     inherit = market.symbol == trained_on["symbol"] and market.instrument.origins.get("tick_size") == INFERRED
     return int(trained_on["tick_nanos"]) if inherit else None

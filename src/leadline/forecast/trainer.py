@@ -10,18 +10,18 @@ from torch import Tensor
 
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.model import Model
-from leadline.forecast.plan import Plan
+from leadline.forecast.model import ForecastModel
+from leadline.forecast.plan import TrainingPlan
 from leadline.forecast.step import TrainStep, horizon_losses
-from leadline.forecast.validation import Validation
-from leadline.runs.folder import RunFolder, restore, save_tensors
+from leadline.forecast.validation import ValidationLoss
+from leadline.runs.folder import RunFolder, restore_tensors, save_tensors
 from leadline.runtime.console import progress
 from leadline.runtime.device import random_state, set_random_state
 from leadline.runtime.errors import LeadlineError, TrainingError
 from leadline.training.capture import capture
-from leadline.training.optimizer import BAD_STEPS, MOST_BAD_STEPS
+from leadline.training.optimizer import BAD_STEPS, MAX_NONFINITE_STEPS
 from leadline.training.resuming import CHECKPOINT_SECONDS, note_stop
-from leadline.training.telemetry_log import Row, SignalLog
+from leadline.training.telemetry_log import TelemetryLog, TelemetryRow
 
 _STEPS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
 
@@ -40,27 +40,30 @@ class History:
 
 class Trainer:
     def __init__(
-        self, model: Model, data: Dataset, plan: Plan, config: ForecastConfig, folder: RunFolder | None
+        self, model: ForecastModel, data: Dataset, plan: TrainingPlan, config: ForecastConfig, folder: RunFolder | None
     ) -> None:
         self._model, self._plan, self._config, self._folder = model, plan, config.train, folder
         self._step = TrainStep(model, data, plan, config)
-        self._validation = Validation(data, plan, model.device, self._step.operands)
-        self._best_weights, self._best_signals = self._step.optimizer.weights.clone(), self._step.bus.values.clone()
+        self._validation = ValidationLoss(data, plan, model.device, self._step.operands)
+        self._best_weights, self._best_signals = (
+            self._step.optimizer.weights.clone(),
+            self._step.telemetry.values.clone(),
+        )
         self._history = History()
-        self._rows: list[Row] = []  # not yet in the log
-        self._log: SignalLog | None = None
+        self._rows: list[TelemetryRow] = []  # not yet in the log
+        self._log: TelemetryLog | None = None
         self._saved_at, self._checkpointed = time.monotonic(), 0
 
     def resume(self, folder: RunFolder, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-        restore(folder.checkpoint, self._tensors(), tensors)
+        restore_tensors(folder.checkpoint, self._tensors(), tensors)
         self._history = History(**facts["history"])
-        self._step.ring.drained = self._history.updates
+        self._step.telemetry_buffer.drained = self._history.updates
         if facts["device"] == self._model.device.type:
             set_random_state(tensors["random"], self._model.device)
 
     def inherit(self, signals: Mapping[str, Tensor]) -> None:
         """Go on from an earlier run's weights. They are validated first, and kept unless training beats them."""
-        self._step.bus.inherit(signals, "fold")
+        self._step.telemetry.inherit(signals, "fold")
         self._rows.append({"step": 0})
         self._validate()
 
@@ -82,7 +85,7 @@ class Trainer:
             if self._log:
                 self._log.close()
         self._step.optimizer.weights.copy_(self._best_weights)
-        return self._history, self._step.bus.named(self._best_signals.cpu())
+        return self._history, self._step.telemetry.named(self._best_signals.cpu())
 
     def _loop(self, step: Callable[[], None]) -> None:
         history, plan, unseen = self._history, self._plan, 0  # steps that were queued after the last look
@@ -108,15 +111,15 @@ class Trainer:
 
     def _stalled(self) -> bool:
         """A run that is still to be routed has another phase ahead of it."""
-        waiting = "routed" in self._step.bus and not self._history.routed
+        waiting = "routed" in self._step.telemetry and not self._history.routed
         return 0 < self._config.patience <= self._history.stale_validations and not waiting
 
     def _look(self, *, wait: bool) -> None:
-        if seen := self._step.ring.drain(wait=wait):
+        if seen := self._step.telemetry_buffer.drain(wait=wait):
             rows, (self._history.skipped, longest_streak) = seen
             self._rows += rows
-            self._history.updates = self._step.ring.drained
-            if longest_streak >= MOST_BAD_STEPS:
+            self._history.updates = self._step.telemetry_buffer.drained
+            if longest_streak >= MAX_NONFINITE_STEPS:
                 raise self._diverged(BAD_STEPS)
 
     def _diverged(self, sign: str) -> TrainingError:
@@ -136,27 +139,27 @@ class Trainer:
             raise self._diverged("the validation loss is not finite")
         self._rows[-1] |= {"validation_loss": loss, "logistic_validation_loss": history.logistic_loss}
 
-        if "routed" in step.bus and step.bus["routed"] and not history.routed:
+        if "routed" in step.telemetry and step.telemetry["routed"] and not history.routed:
             history.routed, history.best_loss = True, None  # early stopping starts again
         # The network often shows nothing for its first few hundred updates, so those do not count.
         history.stale_validations += history.updates > self._config.min_steps
         if history.best_loss is None or loss < history.best_loss:
             history.best_loss, history.best_update, history.stale_validations = loss, history.updates, 0
             self._best_weights.copy_(step.averaged_weights)
-            self._best_signals.copy_(step.bus.values)
-        if history.stale_validations and "routed" in step.bus:
-            step.bus["validation_stalled"].fill_(1)
+            self._best_signals.copy_(step.telemetry.values)
+        if history.stale_validations and "routed" in step.telemetry:
+            step.telemetry["validation_stalled"].fill_(1)
 
     def _tensors(self) -> dict[str, Tensor]:
         buffers = {f"model.{name}": buffer for name, buffer in self._model.named_buffers()}
-        best = {f"best_signals.{name}": own for name, own in self._step.bus.named(self._best_signals).items()}
+        best = {f"best_signals.{name}": own for name, own in self._step.telemetry.named(self._best_signals).items()}
         return {**self._step.state(), **buffers, **best, "best_weights": self._best_weights}
 
     def _write_rows(self) -> None:
         rows, self._rows = self._rows, []
         if self._folder is not None:
             self._folder.take_over()
-            self._log = self._log or SignalLog(
+            self._log = self._log or TelemetryLog(
                 self._folder,
                 self._history.log_bytes,
                 rows[0]["step"] if rows else self._history.updates + 1,

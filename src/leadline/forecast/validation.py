@@ -10,15 +10,15 @@ from torch import Tensor
 
 from leadline.features.labels import UNKNOWN
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.model import Model
-from leadline.forecast.plan import RUN_UP_EVENTS, STRETCH_EVENTS, Plan, stretch_count
+from leadline.forecast.model import ForecastModel
+from leadline.forecast.plan import RUN_UP_EVENTS, STRETCH_EVENTS, TrainingPlan, stretch_count
 from leadline.forecast.step import loss_sums
-from leadline.nn.heads import Steering
+from leadline.nn.heads import ForwardOptions
 
 
-class Validation:
-    def __init__(self, data: Dataset, plan: Plan, device: torch.device, operands: torch.dtype | None) -> None:
-        self._steering = Steering(operands=operands)
+class ValidationLoss:
+    def __init__(self, data: Dataset, plan: TrainingPlan, device: torch.device, operands: torch.dtype | None) -> None:
+        self._options = ForwardOptions(operands=operands)
         part, stretches = data.split.validation, stretch_count(data, device)
         length = part.stop - part.start
         offsets = np.arange(-min(RUN_UP_EVENTS, part.start), min(length // stretches, STRETCH_EVENTS))
@@ -33,12 +33,12 @@ class Validation:
         )
 
     @torch.no_grad()
-    def __call__(self, model: Model) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(self, model: ForecastModel) -> tuple[Tensor, Tensor, Tensor]:
         """Summed losses of the model and of its linear path alone, and the counts. Each is [horizons, 2]."""
         state = model.initial_state(self._stretches)
         totals = model.factors.new_zeros(3, *model.factors.shape)
         for features, resets, labels in self._pieces:
             features = features.contiguous()
-            logits, state = model(features, resets, state, self._steering)
+            logits, state = model(features, resets, state, self._options)
             totals += torch.stack([loss_sums(logits, labels)[0], *loss_sums(model.linear(features), labels)])
         return totals[0], totals[1], totals[2]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from leadline.data.clock import moment_ns
+from leadline.data.clock import parse_time_ns
 from leadline.data.config import TunedConfig
 from leadline.features.splits import tuned_notice
 from leadline.forecast.bootstrap import Estimate
@@ -67,7 +67,7 @@ def _listed(keys: list[str]) -> str:
 
 def with_tuning(metrics: Mapping[str, Any], tuned: TunedConfig) -> dict[str, Any]:
     """Scores that include events from before the end of the settings' study say so."""
-    if not (notice := tuned_notice(tuned, moment_ns(metrics["start"]))):
+    if not (notice := tuned_notice(tuned, parse_time_ns(metrics["start"]))):
         return {**metrics, "tuned_until": None}
     warn(notice)
     caveat = (

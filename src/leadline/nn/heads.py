@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-class Steering(NamedTuple):
+class ForwardOptions(NamedTuple):
     """How training departs from a plain pass."""
 
     trunk_gain: Tensor | None = None  # [heads]: scales what each head sends back into its input
@@ -16,7 +16,7 @@ class Steering(NamedTuple):
     operands: torch.dtype | None = None  # if set, the fused kernels run, and multiply matrices of this type
 
 
-FREE = Steering()
+DEFAULT_OPTIONS = ForwardOptions()
 
 
 def padded_linear(x: Tensor, weight: Tensor, bias: Tensor, gain: Tensor | None = None) -> Tensor:
@@ -73,15 +73,15 @@ class GatedHeads(nn.Module):
         own_head = torch.eye(heads, dtype=self.main.dtype, device=self.main.device)[:, None, :, None]
         return (self.folded()[:, :, :, None] * own_head).view(2 * heads * outputs, heads * width)
 
-    def masked_skip(self, steering: Steering) -> Tensor:
-        if steering.skip_mask is None:
+    def masked_skip(self, options: ForwardOptions) -> Tensor:
+        if options.skip_mask is None:
             return self.skip.weight
-        return (self.skip.weight.view(*self.main.shape[:2], -1) * steering.skip_mask[:, None]).flatten(0, 1)
+        return (self.skip.weight.view(*self.main.shape[:2], -1) * options.skip_mask[:, None]).flatten(0, 1)
 
-    def forward(self, h: Tensor, steering: Steering = FREE) -> Tensor:
+    def forward(self, h: Tensor, options: ForwardOptions = DEFAULT_OPTIONS) -> Tensor:
         """[..., inputs] to [..., heads, outputs]."""
         readout = self.readout()
-        hidden = functional.gelu(padded_linear(h, self.w1.weight, self.w1.bias, steering.trunk_gain))
+        hidden = functional.gelu(padded_linear(h, self.w1.weight, self.w1.bias, options.trunk_gain))
         gate, main = padded_linear(hidden, readout, torch.cat([self.gate_bias, self.main_bias])).chunk(2, -1)
-        direct = padded_linear(h, self.masked_skip(steering), self.skip.bias, steering.trunk_gain)
+        direct = padded_linear(h, self.masked_skip(options), self.skip.bias, options.trunk_gain)
         return (direct + torch.sigmoid(gate) * main).view(*h.shape[:-1], *self.main.shape[:2])

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from leadline.nn.cfc import cfc_scan
-from leadline.nn.fused import WIDEST
+from leadline.nn.fused import MAX_WIDTH
 from leadline.nn.scan import gated_scan
 
 
 class Norm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda and x.shape[-1] <= WIDEST and not torch.is_grad_enabled():
+        if x.is_cuda and x.shape[-1] <= MAX_WIDTH and not torch.is_grad_enabled():
             from leadline.nn.fused.norm import normed
 
             return normed(self, x)

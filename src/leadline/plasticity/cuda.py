@@ -21,7 +21,7 @@ JOB_FIELDS = (
 )
 _BLOCK = 256
 # Pinned memory copies several times as fast. Results that are kept hold on to it, so small ones go without.
-_LEAST_PINNED_BYTES = 1 << 20
+_MIN_PINNED_BYTES = 1 << 20
 
 
 def compute(synapses: Synapses, trials: Sequence[Trial], clock: Clock) -> Outputs:
@@ -57,7 +57,7 @@ def compute(synapses: Synapses, trials: Sequence[Trial], clock: Clock) -> Output
 
 
 def _host_array(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-    if np.prod(shape) * np.dtype(dtype).itemsize < _LEAST_PINNED_BYTES:
+    if np.prod(shape) * np.dtype(dtype).itemsize < _MIN_PINNED_BYTES:
         return np.empty(shape, dtype)
     kind = torch.from_numpy(np.empty(0, dtype)).dtype
     return torch.empty(shape, dtype=kind, device="cpu", pin_memory=True).numpy()

@@ -13,7 +13,7 @@ from leadline.plasticity.events import prepare_events
 from leadline.plasticity.result import Result
 from leadline.plasticity.running import run
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import replacing
+from leadline.runtime.files import atomic_write
 
 FORMAT_VERSION = 1
 _OF_EVENTS = inspect.signature(prepare_events).parameters
@@ -53,6 +53,6 @@ def _read(path: Path) -> dict[str, Any]:
 
 def save(result: Result, path: Path) -> None:
     arrays = {name: getattr(result, name) for name in ("sampled_trace", "final_trace", "snapshots", "delta_after")}
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         audit, timing = json.dumps(result.audit), json.dumps(result.timing)
         np.savez(file, format_version=FORMAT_VERSION, audit=audit, timing=timing, **arrays)

@@ -13,7 +13,7 @@ from leadline.plasticity.result import Clock, Result, require_sound
 from leadline.plasticity.rules import Floats, Indices, is_array, refuse, sealed, whole
 from leadline.plasticity.trials import Trial, checked_inputs
 from leadline.runtime.installation import library_versions
-from leadline.runtime.kernels.usage import Usage
+from leadline.runtime.kernels.usage import KernelUsage
 
 COMPARTMENTS = "B2B'2a", "a1", "y2a'1", "y5B'2a"
 _PATHS = {"cpu": "batch", "cuda": "cuda", "reference": "reference"}
@@ -96,7 +96,7 @@ def _run(
 ) -> list[Result]:
     if not isinstance(device, str) or device not in _PATHS:
         refuse("device", f"be one of {', '.join(_PATHS)}, not {device!r}")
-    count, clock, usage = whole("repeats", repeats, 1), Clock(), Usage()
+    count, clock, usage = whole("repeats", repeats, 1), Clock(), KernelUsage()
     with _core.DefaultFloats(), np.errstate(under="ignore", over="ignore"):
         with clock.timing("input_checks"):
             synapses, trials = checked_inputs(given, *shared)

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from leadline.report.page import BLUE, GUIDE, Table, chart, panels
 
-_MOST_POINTS = 200
+_MAX_POINTS = 200
 _TITLES = {
     "learning": {
         "validation_net_pnl": "validation net P&L",
@@ -44,7 +44,7 @@ def learning_curves(signals: Sequence[Table], ranges: Mapping[str, Sequence[floa
     for name in (name for own in _TITLES.values() for name in own):
         pairs = np.array([(row["step"], row[name]) for row in signals if row.get(name) is not None]).reshape(-1, 2)
         if len(pairs) and (pairs[:, 1].any() or "penalty" not in name):
-            steps, values = np.array([own.mean(0) for own in np.array_split(pairs, min(len(pairs), _MOST_POINTS))]).T
+            steps, values = np.array([own.mean(0) for own in np.array_split(pairs, min(len(pairs), _MAX_POINTS))]).T
             limit = next((own for own in ranges.get(name, ()) if 0 < own < math.inf), None)
             curves[name] = {"step": steps.tolist(), "value": values.tolist(), "limit": limit}
     return curves

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from leadline.report.numbers import named
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, Table, chart, colours, legend, panels
 
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 _LOGARITHMIC, _FROM_ZERO = {"type": "log", "dtick": 1, "exponentformat": "power"}, {"rangemode": "tozero"}
 _CONTROLLERS: dict[str, tuple[str, Table]] = {  # slot: its title and its axis
     "horizon_loss": ("smoothed loss", {}),
@@ -62,7 +62,7 @@ def _learning(signals: Sequence[Table], metrics: Table) -> Markup:
 
 
 def _controllers(signals: Sequence[Table], metrics: Table, keys: list[str]) -> Markup:
-    slots, rows = [slot for slot in _CONTROLLERS if slot in signals[0]], signals[:: len(signals) // _MOST_POINTS + 1]
+    slots, rows = [slot for slot in _CONTROLLERS if slot in signals[0]], signals[:: len(signals) // _MAX_POINTS + 1]
     figure, places = panels([_CONTROLLERS[slot][0] for slot in slots])
     for index, (slot, panel) in enumerate(zip(slots, places, strict=True)):
         own = [row for row in rows if any(row[slot])]  # a slot is zero until it is first observed

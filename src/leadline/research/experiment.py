@@ -9,7 +9,7 @@ from leadline.agents.config import AgentConfig
 from leadline.data.market import Market
 from leadline.forecast.config import ForecastConfig
 from leadline.research.config import ResearchConfig
-from leadline.runs.settings import Config, as_mapping, build
+from leadline.runs.settings import Config, as_mapping, build_config
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.choices import FORECASTING
 from leadline.trading.config import BacktestConfig
@@ -18,7 +18,7 @@ Kind = Literal["forecaster", "agent", "script"]
 
 SEEDS: dict[Kind, str] = {"forecaster": "train.seed", "agent": "agent.seed", "script": "strategy.seed"}
 _STEPS: dict[Kind, str] = {"forecaster": "train.steps", "agent": "agent.steps"}
-_USUAL_SEEDS = 3
+_DEFAULT_SEEDS = 3
 _REFUSED = {
     "train.init": "those weights may have seen the test folds",
     "backtest.include_seen": "only unseen events are traded",
@@ -43,12 +43,12 @@ _NAMES: dict[Kind, str] = {"forecaster": "a forecaster", "agent": "an agent", "s
 
 
 @dataclass(frozen=True)
-class Subject:
+class Experiment:
     kind: Kind
     given: Mapping[str, Any]  # as `section.key`
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], steps: object = None, seed: object = None) -> "Subject":
+    def of(cls, given: Mapping[str, Any], steps: object = None, seed: object = None) -> "Experiment":
         """The settings tell the kind. `steps` and `seed` go to whichever learns."""
         named, kind = {str(name): value for name, value in given.items()}, _kind_of(given)
         if steps is not None and kind not in _STEPS:
@@ -60,7 +60,7 @@ class Subject:
 
     @cached_property
     def config(self) -> ResearchConfig:
-        return build(_CONFIGS[self.kind], self.given)
+        return build_config(_CONFIGS[self.kind], self.given)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -93,12 +93,12 @@ class Subject:
         if (count or 1) > 1 and not self.is_random:
             raise LeadlineError(f"Nothing is random in {self.name}, so more seeds would repeat one result.")
         first = self.settings[SEEDS[self.kind]]
-        return range(first, first + (count or (_USUAL_SEEDS if self.is_random else 1)))
+        return range(first, first + (count or (_DEFAULT_SEEDS if self.is_random else 1)))
 
-    def changed(self, values: Mapping[str, Any]) -> "Subject":
-        return Subject(self.kind, {**self.given, **values})
+    def changed(self, values: Mapping[str, Any]) -> "Experiment":
+        return Experiment(self.kind, {**self.given, **values})
 
-    def on(self, market: Market) -> "Subject":
+    def on(self, market: Market) -> "Experiment":
         """With the settings that the market was read with."""
         if not (read := market.read_with):
             return self
@@ -108,14 +108,14 @@ class Subject:
         )
 
     def part(self, kind: type[Config], values: Mapping[str, Any] | None = None) -> Config:
-        return build(kind, self.sections_of(kind), values or {})
+        return build_config(kind, self.sections_of(kind), values or {})
 
     def sections_of(self, kind: type[Config]) -> dict[str, Any]:
         """For one fold, which places its own parts."""
         sections = set(kind.model_fields) - {"split", "tuned"}
         return {name: value for name, value in self.with_latency().given.items() if name.split(".")[0] in sections}
 
-    def with_latency(self) -> "Subject":
+    def with_latency(self) -> "Experiment":
         """Forecasts are fitted for the latency that they are traded at, unless each has its own."""
         names = ("costs.latency", "score.latency") * (self.kind == "forecaster")
         latency = next(filter(None, map(self.given.get, names)), None)
@@ -141,7 +141,7 @@ class Subject:
 
 
 def _kind_of(given: Mapping[str, Any]) -> Kind:
-    if strategy := build(BacktestConfig, {"strategy.name": given.get("strategy.name")}).strategy.name:
+    if strategy := build_config(BacktestConfig, {"strategy.name": given.get("strategy.name")}).strategy.name:
         return "forecaster" if strategy in FORECASTING else "script"
     agents = set(AgentConfig.model_fields) - set(_Forecaster.model_fields)
     return "agent" if any(name.split(".")[0] in agents for name in given) else "forecaster"

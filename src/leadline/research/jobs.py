@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.market import Ints, Market
-from leadline.research.experiment import Subject
+from leadline.research.experiment import Experiment
 from leadline.research.walk_forward.folds import Fold
-from leadline.runs.settings import READING
+from leadline.runs.settings import READ_PREFIXES
 from leadline.runtime.console import silenced
 from leadline.runtime.errors import LeadlineError, LeadlineWarning, TrainingError
-from leadline.runtime.kernels.usage import Usage
-from leadline.trading.backtest import Request, measure
+from leadline.runtime.kernels.usage import KernelUsage
+from leadline.trading.backtest import BacktestRequest, measure
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Reals
 from leadline.trading.run import baselines, fills_table
@@ -28,20 +28,24 @@ _OUT_OF_MEMORY = "out of memory", "can't allocate memory", "ALLOC_FAILED"  # PyT
 
 
 @dataclass(frozen=True)
-class Job:
-    subject: Subject  # with its seed
+class FoldJob:
+    subject: Experiment  # with its seed
     fold: Fold
     in_full: bool  # with baselines and fills, which a trial does without
     earlier: bytes = field(default=b"", repr=False)  # from the fold before, in a warm walk
 
     @property
     def key(self) -> str:
-        own = {name: value for name, value in self.subject.settings.items() if not name.startswith((*READING, "tune."))}
+        own = {
+            name: value
+            for name, value in self.subject.settings.items()
+            if not name.startswith((*READ_PREFIXES, "tune."))
+        }
         return hashlib.sha256(json.dumps([own, asdict(self.fold)], sort_keys=True).encode()).hexdigest()[:24]
 
 
 @dataclass(frozen=True)
-class Result:
+class FoldResult:
     ts: Ints  # of the return samples
     changes: Reals  # in money
     facts: dict[str, Any]
@@ -50,32 +54,32 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Failure:
+class FoldFailure:
     reason: str
     is_mistake: bool = False  # in the input, rather than training that went wrong
 
 
-Outcome = Result | Failure
-KILLED = Failure("Its worker was killed twice, most likely for lack of memory.")
+FoldOutcome = FoldResult | FoldFailure
+KILLED = FoldFailure("Its worker was killed twice, most likely for lack of memory.")
 
 
-def attempt(market: Market, job: Job, device: str) -> Outcome:
+def attempt(market: Market, job: FoldJob, device: str) -> FoldOutcome:
     try:
         return _run(job.fold.view(market), job, device)
     except LeadlineError as error:
-        return Failure(str(error), is_mistake=not isinstance(error, TrainingError))
+        return FoldFailure(str(error), is_mistake=not isinstance(error, TrainingError))
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY)):
             raise
-        return Failure(f"It ran out of memory ({str(error).partition('. ')[0] or type(error).__name__}).")
+        return FoldFailure(f"It ran out of memory ({str(error).partition('. ')[0] or type(error).__name__}).")
     finally:
         if device == "cuda":
             gc.collect()  # a captured graph and its learner hold each other, and with them the GPU's memory
 
 
-def _run(view: Market, job: Job, device: str) -> Result:
+def _run(view: Market, job: FoldJob, device: str) -> FoldResult:
     subject, models, facts, lasting = job.subject, [], dict[str, Any](), b""
-    usage = Usage()
+    usage = KernelUsage()
     with ExitStack() as stack:
         stack.enter_context(silenced())
         caught = stack.enter_context(warnings.catch_warnings(record=True))
@@ -86,7 +90,9 @@ def _run(view: Market, job: Job, device: str) -> Result:
             stack.enter_context(one_thread())
             model, facts, lasting = learn(view, subject, job.fold, device, job.earlier)
             models.append(model)
-        request = Request(subject.part(BacktestConfig), models, {}, subject.strategy, {}, "cpu", job.fold.traded)
+        request = BacktestRequest(
+            subject.part(BacktestConfig), models, {}, subject.strategy, {}, "cpu", job.fold.traded
+        )
         planned, played, metrics = measure(view, request)
         facts |= {name: metrics[name] for name in _KEPT}
         if job.in_full:
@@ -94,4 +100,4 @@ def _run(view: Market, job: Job, device: str) -> Result:
     facts["notices"] = [str(own.message) for own in caught if own.category is LeadlineWarning] + metrics["notices"]
     facts["kernels"] = usage.receipts()
     fills = fills_table(played.fills, played.fees, planned.trial.setup) if job.in_full else None
-    return Result(played.curves.ts, np.diff(played.curves.profit, prepend=0), facts, fills, lasting)
+    return FoldResult(played.curves.ts, np.diff(played.curves.profit, prepend=0), facts, fills, lasting)

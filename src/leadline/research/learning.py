@@ -16,15 +16,15 @@ from leadline.agents.notices import before_training
 from leadline.data.market import Market
 from leadline.forecast import job as forecasts
 from leadline.forecast.config import ForecastConfig
-from leadline.research.experiment import Subject
+from leadline.research.experiment import Experiment
 from leadline.research.walk_forward.folds import Fold
 from leadline.runs.archive import pack, unpack
 from leadline.runs.folder import RunFolder
 from leadline.runtime.device import choose_device
-from leadline.trading.choices import Model, warn_of
+from leadline.trading.choices import Model, warn_all
 
 
-def check(subject: Subject) -> None:
+def check(subject: Experiment) -> None:
     """Refuse what the learner would, whatever the data."""
     if subject.kind == "agent":
         agents.configure(None, subject.sections_of(AgentConfig), None, resume=False, force=False)
@@ -45,13 +45,13 @@ def one_thread() -> Iterator[None]:
 
 
 def learn(
-    view: Market, subject: Subject, fold: Fold, device: str, earlier: bytes
+    view: Market, subject: Experiment, fold: Fold, device: str, earlier: bytes
 ) -> tuple[Model, dict[str, Any], bytes]:
     """The model, its scores, and what the next fold of a warm walk takes as `earlier`."""
     split, hardware, warm = fold.split(view, subject.config.split), choose_device(device), subject.config.walk.warm
     if subject.kind == "agent":
         config = agents.configure(None, subject.sections_of(AgentConfig) | split, None, resume=False, force=False)
-        warn_of(before_training(view, config, None))
+        warn_all(before_training(view, config, None))
         agent, lasting = train_fold(view, config, hardware, earlier)
         return agent, {}, lasting if warm else b""
 

@@ -17,7 +17,7 @@ from mlflow import MlflowClient
 from leadline.research.addresses import NAME, SCHEME, NoRegistry, require_names
 from leadline.research.database import Database
 from leadline.runs.archive import pack
-from leadline.runs.folder import RunFolder, reading
+from leadline.runs.folder import RunFolder, parsing
 from leadline.runs.settings import read_toml
 from leadline.runtime.errors import LeadlineError
 
@@ -136,7 +136,7 @@ def _all_pages(search: Any, condition: str | None) -> list[Any]:
 def _tags(folder: RunFolder) -> dict[str, str]:
     """A tag for each figure and setting, which MLflow's own pages show and search."""
     manifest, metrics = folder.read_manifest(), folder.read_metrics()
-    with reading(folder.path):
+    with parsing(folder.path):
         kind, data = manifest["kind"], manifest["data"]
         scores = {name: metrics[name] for name in _SCORES[kind]}
         for name, own in metrics["baselines"].items():

@@ -8,11 +8,11 @@ from typing import Any
 from leadline.data.market import Market, require_market
 from leadline.features.sets import compute_features
 from leadline.forecast.provenance import events_digest
-from leadline.research.executors import Place
-from leadline.research.experiment import Subject
+from leadline.research.executors import ExecutorConfig
+from leadline.research.experiment import Experiment
 from leadline.runs import settings
 from leadline.runs.folder import RunFolder
-from leadline.runs.settings import READING
+from leadline.runs.settings import READ_PREFIXES
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.installation import require_extra
@@ -23,12 +23,12 @@ SPACE = "space."
 
 
 @dataclass(frozen=True)
-class Request:
+class ResearchRequest:
     """All that can be checked before the data is read."""
 
-    subject: Subject
+    subject: Experiment
     space: Mapping[str, Any]  # what the user said of it, without `space.`
-    place: Place
+    place: ExecutorConfig
     folder: RunFolder | None
     resume: bool
     force: bool
@@ -47,15 +47,20 @@ class Request:
         *,
         resume: bool,
         force: bool,
-    ) -> "Request":
+    ) -> "ResearchRequest":
         if folder:
             folder.require_free(resume=resume, force=force, kind=kind)
             if resume and folder.config.exists():
                 given = settings.read_toml(folder.config) | dict(given)
-        subject = Subject.of({name: own for name, own in given.items() if not name.startswith(SPACE)}, steps, seed)
+        subject = Experiment.of({name: own for name, own in given.items() if not name.startswith(SPACE)}, steps, seed)
         space = {name.removeprefix(SPACE): own for name, own in given.items() if name.startswith(SPACE)}
         return cls(
-            subject, space, Place.checked(device, workers, ray, learns=subject.kind != "script"), folder, resume, force
+            subject,
+            space,
+            ExecutorConfig.checked(device, workers, ray, learns=subject.kind != "script"),
+            folder,
+            resume,
+            force,
         )
 
     def warn_of_idle(self, work: str, *starts: str) -> None:
@@ -70,7 +75,7 @@ def require_tuning() -> None:
     require_extra("tune", "Tuning", "optuna", "cmaes", "sqlalchemy", "psycopg")
 
 
-def prepared(market: Market, subject: Subject) -> Market:
+def prepared(market: Market, subject: Experiment) -> Market:
     """With its features, so that every fold meets the same ones, whether or not they came from the cache."""
     require_market(market)
     contract_of(market, subject.part(BacktestConfig), [])
@@ -80,14 +85,14 @@ def prepared(market: Market, subject: Subject) -> Market:
     return whole
 
 
-def identity(market: Market, subject: Subject) -> dict[str, Any]:
+def identity(market: Market, subject: Experiment) -> dict[str, Any]:
     """What must stay the same for finished work to count."""
     instrument, files = market.instrument, [vars(source) for source in market.sources]
     terms = [instrument.tick_nanos, instrument.lot_nanos, instrument.multiplier]
     return {
         "data": {"symbol": market.symbol, "files": files, "events_sha256": events_digest(market), "terms": terms},
         "settings": {
-            name: own for name, own in subject.settings.items() if not name.startswith((*READING, "tune.trials"))
+            name: own for name, own in subject.settings.items() if not name.startswith((*READ_PREFIXES, "tune.trials"))
         },
     }
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import filelock
 
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import as_json, replacing, write_text
+from leadline.runtime.files import as_json, atomic_write, write_text
 from leadline.runtime.installation import library_versions
-from leadline.runtime.kernels.usage import Usage
+from leadline.runtime.kernels.usage import KernelUsage
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +35,7 @@ class RunFolder:
         self.forecaster = path / "forecaster-copy"  # of the run whose forecasts an agent sees
         self.jobs = path / "jobs"  # the finished ones of a validation or a study that is under way
         self.best, self.study = path / "best.toml", path / "study.db"
-        self._kernels = Usage()  # a folder is named before the work on it begins
+        self._kernels = KernelUsage()  # a folder is named before the work on it begins
         self._beginning: tuple[Mapping[str, Any], str, Mapping[Path, bytes]] | None = None
 
     def files(self, kind: str) -> list[Path]:
@@ -136,7 +136,7 @@ class RunFolder:
         for file in self.files(manifest["kind"]):
             file.unlink(missing_ok=True)
         for path, content in copies.items():
-            with replacing(path) as copy:
+            with atomic_write(path) as copy:
                 copy.write(content)
         whole = {"format_version": FORMAT_VERSION, **manifest, "libraries": library_versions(), "kernels": []}
         write_text(self.manifest, as_json(whole))
@@ -155,7 +155,7 @@ class RunFolder:
         write_text(self.metrics, as_json(metrics))
 
     def read_manifest(self) -> dict[str, Any]:
-        with reading(self.manifest):
+        with parsing(self.manifest):
             manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
             version = manifest["format_version"]
         if version != FORMAT_VERSION:
@@ -166,16 +166,16 @@ class RunFolder:
         return manifest
 
     def read_metrics(self) -> dict[str, Any]:
-        with reading(self.metrics):
+        with parsing(self.metrics):
             return dict(json.loads(self.metrics.read_bytes()))
 
     def read_signals(self) -> list[dict[str, Any]]:
-        with reading(self.signals):
+        with parsing(self.signals):
             return [json.loads(line) for line in self.signals.read_bytes().splitlines()]
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def parsing(path: Path) -> Iterator[None]:
     """Report any failure to make sense of a stored file as damage to that file."""
     try:
         yield
@@ -193,14 +193,14 @@ def save_tensors(path: Path, tensors: Mapping[str, "Tensor"], facts: Mapping[str
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     # One metadata key: safetensors orders several at random, and equal runs should be equal files.
     metadata = {"leadline": json.dumps({"format_version": FORMAT_VERSION, **facts})}
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(safetensors.torch.save(copies, metadata))
 
 
 def load_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
     import safetensors
 
-    with reading(path):
+    with parsing(path):
         try:
             with safetensors.safe_open(path, "pt") as file:
                 names = file.keys()
@@ -209,9 +209,9 @@ def load_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
             raise ValueError(error) from error
 
 
-def restore(path: Path, tensors: Mapping[str, "Tensor"], stored: Mapping[str, "Tensor"]) -> None:
+def restore_tensors(path: Path, tensors: Mapping[str, "Tensor"], stored: Mapping[str, "Tensor"]) -> None:
     """Copy what was stored at `path` into tensors of the same names and shapes."""
-    with reading(path):
+    with parsing(path):
         for name, tensor in tensors.items():
             if stored[name].shape != tensor.shape:
                 raise ValueError(f"{name} does not have the size that the run's settings give it")

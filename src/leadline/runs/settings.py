@@ -19,7 +19,7 @@ SECTIONS = {  # of all commands
     *("data", "columns", "cache", "split", "tuned", "model", "train", "controllers", "score", "costs", "strategy"),
     *("risk", "backtest", "agent", "reward", "dqn", "ppo", "components", "offline", "walk", "tune"),
 }
-READING = "data.", "columns.", "cache."  # how the names of the settings for reading begin
+READ_PREFIXES = "data.", "columns.", "cache."  # how the names of the settings for reading begin
 _UNIT_NS = {
     "ns": 1,
     "us": 10**3,
@@ -124,7 +124,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def merge(file: str | os.PathLike[str] | None, *layers: Mapping[str, Any] | None) -> dict[str, Any]:
+def merge_settings(file: str | os.PathLike[str] | None, *layers: Mapping[str, Any] | None) -> dict[str, Any]:
     """What the user gave, keyed as `section.key`: a TOML file, then each layer over it. None means not given."""
     if not (isinstance(file, str | os.PathLike | None) and all(isinstance(own, Mapping | None) for own in layers)):
         raise LeadlineError(
@@ -137,7 +137,7 @@ def merge(file: str | os.PathLike[str] | None, *layers: Mapping[str, Any] | None
     return merged
 
 
-def build(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
+def build_config(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
     """Make a configuration from `section.key` mappings. Later layers win."""
     known = _flatten(kind().model_dump())
     sections: dict[str, dict[str, Any]] = {}
@@ -152,7 +152,7 @@ def build(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
     return _validated(kind, sections)
 
 
-def changed(config: Config, values: Mapping[str, Any]) -> Config:
+def override(config: Config, values: Mapping[str, Any]) -> Config:
     """A copy with other values for some known settings."""
     for name, value in values.items():
         section, key = name.split(".")

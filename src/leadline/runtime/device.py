@@ -38,7 +38,7 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cpu") if problem else torch.device("cuda", torch.cuda.current_device())
 
 
-def card_bytes(device: torch.device) -> tuple[int, int]:
+def gpu_memory_bytes(device: torch.device) -> tuple[int, int]:
     """This process's share of a GPU's memory, and what of that it can still take without PyTorch's cached blocks."""
     free, total = torch.cuda.mem_get_info(device)
     share = int(total * torch.cuda.get_per_process_memory_fraction(device))
@@ -47,7 +47,7 @@ def card_bytes(device: torch.device) -> tuple[int, int]:
 
 def free_gpu_bytes(device: torch.device) -> int:
     torch.cuda.empty_cache()
-    return card_bytes(device)[1]
+    return gpu_memory_bytes(device)[1]
 
 
 def usable_bytes(device: torch.device) -> int:
@@ -76,7 +76,7 @@ def matmul_precision(*, tf32: bool) -> Iterator[None]:
 
 
 @contextmanager
-def float32() -> Iterator[None]:
+def default_precision() -> Iterator[None]:
     """Set aside the caller's default type, autocast and `no_grad`."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)

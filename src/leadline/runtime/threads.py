@@ -7,7 +7,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_MOST_THREADS = 16  # each holds its own temporary arrays
+_MAX_THREADS = 16  # each holds its own temporary arrays
 
 
 def core_count() -> int:
@@ -18,7 +18,7 @@ def chunks(rows: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
-def on_threads(work: Callable[[Item], Result], items: Sequence[Item], most: int = _MOST_THREADS) -> list[Result]:
+def thread_map(work: Callable[[Item], Result], items: Sequence[Item], most: int = _MAX_THREADS) -> list[Result]:
     """The results in order. It pays where `work` releases the GIL, as NumPy and hashlib do for large arrays."""
     if len(items) < 2 or (threads := min(core_count(), most)) < 2:
         return list(map(work, items))

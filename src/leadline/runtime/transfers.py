@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from leadline.native import _core
-from leadline.runtime.threads import chunks, core_count, on_threads
+from leadline.runtime.threads import chunks, core_count, thread_map
 
 _STAGED_BYTES, _COPYING_THREADS = 16 << 20, 8
 
@@ -32,7 +32,7 @@ def copy_runs(source: NDArray[Any], target: NDArray[Any], runs: ArrayLike) -> No
     _core.copy_runs(here, there, in_bytes, min(core_count(), _COPYING_THREADS))
 
 
-def uploaded(column: NDArray[Any], device: torch.device) -> Tensor:
+def to_device(column: NDArray[Any], device: torch.device) -> Tensor:
     """Through pinned memory, which several threads fill, since one core cannot keep the bus busy."""
     if device.type != "cuda" or column.nbytes <= _STAGED_BYTES:
         return as_tensor(column).to(device)
@@ -44,11 +44,11 @@ def uploaded(column: NDArray[Any], device: torch.device) -> Tensor:
             np.copyto(staged.numpy(), column[rows])
             out[rows].copy_(staged)
 
-    on_threads(copy, chunks(len(out), max(_STAGED_BYTES // out[0].nbytes, 1)), _COPYING_THREADS)
+    thread_map(copy, chunks(len(out), max(_STAGED_BYTES // out[0].nbytes, 1)), _COPYING_THREADS)
     return out
 
 
-def queue_mark(device: torch.device) -> torch.cuda.Event | None:
+def record_event(device: torch.device) -> torch.cuda.Event | None:
     """The point at which the work that was queued so far has run. On a CPU it already has."""
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
@@ -59,7 +59,9 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-def stacked(columns: Sequence[NDArray[Any]], runs: Sequence[range], length: int, device: torch.device) -> "Upload":
+def upload_batch(
+    columns: Sequence[NDArray[Any]], runs: Sequence[range], length: int, device: torch.device
+) -> "PendingUpload":
     """Of each contiguous column, these rows as [runs, length, ...], padded with zeros. Any thread may call it."""
     on_gpu, tensors = device.type == "cuda", []
     places = [(rows.start, lane * length, len(rows)) for lane, rows in enumerate(runs)]
@@ -72,10 +74,10 @@ def stacked(columns: Sequence[NDArray[Any]], runs: Sequence[range], length: int,
                 if len(rows) < length:
                     there[lane, len(rows) :] = 0
             tensors.append(staged.to(device, non_blocking=True))
-        return Upload(tensors, queue_mark(device))
+        return PendingUpload(tensors, record_event(device))
 
 
-class Upload:
+class PendingUpload:
     """Tensors that may still be on their way to the device."""
 
     def __init__(self, tensors: list[Tensor], arrived: torch.cuda.Event | None) -> None:

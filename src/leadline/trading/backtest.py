@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.market import Ints, Market
-from leadline.data.reading import as_read
+from leadline.data.reading import with_read_settings
 from leadline.features.splits import describe_span, tuned_notice
 from leadline.runs.folder import RunFolder
-from leadline.runs.settings import as_toml, changed
+from leadline.runs.settings import as_toml, override
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.threads import core_count
@@ -23,36 +23,36 @@ from leadline.trading.choices import (
     forecasters,
     set_up,
     strategy_of,
-    warn_of,
+    warn_all,
 )
 from leadline.trading.config import BacktestConfig, unused_settings
 from leadline.trading.contract import Contract
 from leadline.trading.metrics import judge
 from leadline.trading.order_tables import read_orders, read_positions
-from leadline.trading.periods import Parts, choose_parts
+from leadline.trading.periods import Periods, choose_periods
 from leadline.trading.player import Player
 from leadline.trading.result import Backtest, save
-from leadline.trading.run import Played, Trial, baselines, drawn_fills, fills_table, play, what_ifs
-from leadline.trading.simulator.accounts import Cpu, Engine, Team
-from leadline.trading.simulator.replay import Tape
-from leadline.trading.sweep import Axes, Grid, Swept, parse_axes
+from leadline.trading.run import RunResult, Trial, baselines, drawn_fills, fills_table, play, what_ifs
+from leadline.trading.simulator.accounts import CpuEngine, Engine, SimOptions
+from leadline.trading.simulator.replay import ReplayInputs
+from leadline.trading.sweep import SweepAxes, SweepGrid, SweepResult, parse_axes
 
 if TYPE_CHECKING:
     from leadline.trading.forecasts import Signal
 
-_LEAST_GPU_ACCOUNTS = 512
+_MIN_GPU_ACCOUNTS = 512
 _MANY_ORDERS = 2000
 
 
 @dataclass(frozen=True)
-class Request:
+class BacktestRequest:
     """All that can be checked before the data is read."""
 
     config: BacktestConfig
     models: Sequence[Model]
     tables: Mapping[str, object]  # the user's orders or positions
     strategy: str
-    axes: Axes
+    axes: SweepAxes
     device: str
     only: slice | None = None  # trade just these of the unseen events
 
@@ -64,20 +64,20 @@ class Request:
         tables: Mapping[str, object],
         sweep: Any,
         device: str,
-    ) -> "Request":
+    ) -> "BacktestRequest":
         given = {name: table for name, table in tables.items() if table is not None}
         axes = parse_axes(sweep, config) if sweep else {}
         return cls(config, models, given, strategy_of(config, models, list(given)), axes, device)
 
 
-def run_backtest(market: Market, request: Request, folder: RunFolder | None, *, force: bool) -> Backtest:
+def run_backtest(market: Market, request: BacktestRequest, folder: RunFolder | None, *, force: bool) -> Backtest:
     """Nothing is written until the result is complete."""
     result, config = trade(market, request)
     if folder:
         manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
-        toml = as_toml(as_read(config, market), without=["cache", *config.costs.fees_not_given])
+        toml = as_toml(with_read_settings(config, market), without=["cache", *config.costs.fees_not_given])
         save(result, folder, manifest, toml, force=force)
-    warn_of(result._metrics["notices"])
+    warn_all(result._metrics["notices"])
     return result
 
 
@@ -86,14 +86,14 @@ class Plan:
     """A trial that is ready to play, after any sweep."""
 
     trial: Trial
-    parts: Parts
+    parts: Periods
     signals: Sequence["Signal"]
-    swept: Swept | None
+    swept: SweepResult | None
     order_numbers: Ints | None
     notices: list[str]
 
 
-def plan(market: Market, request: Request) -> Plan:
+def plan(market: Market, request: BacktestRequest) -> Plan:
     config, axes = request.config, request.axes
     contract, early = contract_of(market, config, request.models)
     if request.strategy == "vwap" and not market.has_volume():
@@ -103,18 +103,18 @@ def plan(market: Market, request: Request) -> Plan:
     unused = unused_settings(setup.strategy, market.kind, forecasts=bool(signals))
     if idle := [name for name in axes if name in unused]:
         raise LeadlineError(f"--sweep: {idle[0]} has no effect on the {setup.strategy} strategy here.")
-    parts = choose_parts(market, request.models, config, sweeps=bool(axes))
+    parts = choose_periods(market, request.models, config, sweeps=bool(axes))
     parts, engine = replace(parts, traded=[request.only]) if request.only else parts, _engine(request)
     tape, team, order_numbers, of_tables = _inputs(market, request, contract, signals, parts)
 
-    swept = Grid(axes, config, setup).run(engine, tape, tape.pieces([parts.validation]), team) if axes else None
-    config = changed(config, swept.chosen if swept else {})
-    lone = engine if request.device == "cuda" else Cpu(core_count())
+    swept = SweepGrid(axes, config, setup).run(engine, tape, tape.pieces([parts.validation]), team) if axes else None
+    config = override(config, swept.chosen if swept else {})
+    lone = engine if request.device == "cuda" else CpuEngine(core_count())
     trial = Trial(lone, tape, tape.pieces(parts.traded), setup, team, config)
     return Plan(trial, parts, signals, swept, order_numbers, [*early, *of_tables, *notices.of_settings(config, unused)])
 
 
-def measure(market: Market, request: Request) -> tuple[Plan, Played, dict[str, Any]]:
+def measure(market: Market, request: BacktestRequest) -> tuple[Plan, RunResult, dict[str, Any]]:
     """One account's run, with its metrics and notices."""
     planned = plan(market, request)
     trial, played = planned.trial, play(planned.trial)
@@ -133,7 +133,7 @@ def measure(market: Market, request: Request) -> tuple[Plan, Played, dict[str, A
     return planned, played, metrics
 
 
-def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
+def trade(market: Market, request: BacktestRequest) -> tuple[Backtest, BacktestConfig]:
     """The result beside its baselines and what-ifs, and the settings with a sweep's choice among them."""
     planned, played, metrics = measure(market, request)
     trial, setup, swept = planned.trial, planned.trial.setup, planned.swept
@@ -146,16 +146,16 @@ def trade(market: Market, request: Request) -> tuple[Backtest, BacktestConfig]:
 
 
 def _inputs(
-    market: Market, request: Request, contract: Contract, signals: Sequence["Signal"], parts: Parts
-) -> tuple[Tape, Team, Ints | None, list[str]]:
+    market: Market, request: BacktestRequest, contract: Contract, signals: Sequence["Signal"], parts: Periods
+) -> tuple[ReplayInputs, SimOptions, Ints | None, list[str]]:
     """The last two are each order's number in the user's table, and notices of that table."""
     given = request.config.data
     reading = (market.read_with or request.config).data.model_copy(update=given.model_dump(exclude_unset=True))
     if "orders" in request.tables:
         orders = read_orders(request.tables["orders"], market, contract, reading)
-        if (standing := Team(file=orders.records).slots) > _MANY_ORDERS:
+        if (standing := SimOptions(file=orders.records).slots) > _MANY_ORDERS:
             note(f"Up to {standing:,} orders stand at once, and each event visits them all. Cancels make it faster.")
-        return Tape(market), Team(file=orders.records), orders.numbers, orders.notices
+        return ReplayInputs(market), SimOptions(file=orders.records), orders.numbers, orders.notices
     risk, axes = request.config.risk, request.axes
     poorest = {
         "equity": min(axes.get("risk.equity", [risk.equity])),
@@ -164,32 +164,37 @@ def _inputs(
     contract.require_margin(risk.model_copy(update=poorest), int(market.mid_half_ticks(np.array([parts.first]))[0]))
     if "positions" in request.tables:
         targets, found = read_positions(request.tables["positions"], market, contract, reading)
-        return Tape(market, targets=targets), Team(), None, found
+        return ReplayInputs(market, targets=targets), SimOptions(), None, found
     if request.models and isinstance(player := request.models[0], Player):
-        return Tape(market), Team(player=player._playing(market)), None, []
+        return ReplayInputs(market), SimOptions(player=player._playing(market)), None, []
     if not signals:
-        return Tape(market), Team(), None, []
+        return ReplayInputs(market), SimOptions(), None, []
     from leadline.trading.forecasts import expected_moves
 
     moves = expected_moves(signals, market, parts.first, core_count())
-    return Tape(market, moves, parts.first), Team(members=moves.shape[1] * (request.strategy == "ensemble")), None, []
+    return (
+        ReplayInputs(market, moves, parts.first),
+        SimOptions(members=moves.shape[1] * (request.strategy == "ensemble")),
+        None,
+        [],
+    )
 
 
-def _engine(request: Request) -> Engine:
+def _engine(request: BacktestRequest) -> Engine:
     """A GPU thread is far slower than a core, so `auto` uses the GPU only for a wide sweep."""
     device, models, accounts = request.device, request.models, math.prod(map(len, request.axes.values()))
-    if device == "cpu" or (device == "auto" and accounts < _LEAST_GPU_ACCOUNTS):
+    if device == "cpu" or (device == "auto" and accounts < _MIN_GPU_ACCOUNTS):
         if device == "auto" and (not models or any(own._model.device.type == "cuda" for own in forecasters(models))):
-            note(f"Simulating on the CPU, as for any run of under {_LEAST_GPU_ACCOUNTS} settings.")
-        return Cpu(core_count())
+            note(f"Simulating on the CPU, as for any run of under {_MIN_GPU_ACCOUNTS} settings.")
+        return CpuEngine(core_count())
     from leadline.runtime.device import choose_device
-    from leadline.trading.simulator.gpu import Gpu
+    from leadline.trading.simulator.gpu import GpuEngine
 
     chosen = choose_device(device)
-    return Gpu(chosen) if chosen.type == "cuda" else Cpu(core_count())
+    return GpuEngine(chosen) if chosen.type == "cuda" else CpuEngine(core_count())
 
 
-def _describe(trial: Trial, parts: Parts, signals: Sequence["Signal"]) -> dict[str, Any]:
+def _describe(trial: Trial, parts: Periods, signals: Sequence["Signal"]) -> dict[str, Any]:
     market, config, setup = trial.tape.market, trial.config, trial.setup
     insists, one_horizon = config.backtest.include_seen, signals and setup.strategy != "ensemble"
     return {
@@ -207,6 +212,6 @@ def _describe(trial: Trial, parts: Parts, signals: Sequence["Signal"]) -> dict[s
     }
 
 
-def _equity(trial: Trial, played: Played) -> pa.Table:
+def _equity(trial: Trial, played: RunResult) -> pa.Table:
     curves, position = played.curves, trial.setup.contract.quantities(played.curves.position)
     return pa.table({"ts": curves.ts, "equity": trial.config.risk.equity + curves.profit, "position": position})

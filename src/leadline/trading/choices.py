@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from leadline.data.config import with_latest_tuning
 from leadline.data.market import Market, require_market
-from leadline.runs.settings import build
+from leadline.runs.settings import build_config
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.trading.config import FEES, BacktestConfig
 from leadline.trading.contract import Contract, require_in_range, require_linear
 from leadline.trading.player import Player
-from leadline.trading.simulator.params import Setup
+from leadline.trading.simulator.params import ParamsBuilder
 
 if TYPE_CHECKING:
     from leadline.forecast.forecaster import Forecaster
@@ -33,11 +33,11 @@ def forecasters(models: Sequence[Model]) -> list["Forecaster"]:
 def configure(models: Sequence[Model], given: Mapping[str, Any]) -> BacktestConfig:
     """A forecaster passes on the latency that it was scored with, and an agent its costs and risk rules."""
     if not models:
-        return build(BacktestConfig, given)
+        return build_config(BacktestConfig, given)
     if isinstance(first := models[0], Player):
-        config = build(BacktestConfig, first._costs(), given)
+        config = build_config(BacktestConfig, first._costs(), given)
     else:
-        config = build(BacktestConfig, {"costs.latency": first._config.score.latency}, given)
+        config = build_config(BacktestConfig, {"costs.latency": first._config.score.latency}, given)
     return with_latest_tuning(config, *(own._config.tuned for own in models))
 
 
@@ -63,15 +63,15 @@ def strategy_of(config: BacktestConfig, models: Sequence[Model], tables: Sequenc
 
 def set_up(
     models: Sequence[Model], strategy: str, contract: Contract, horizons: Sequence[str | None]
-) -> tuple[Setup, list["Signal"]]:
+) -> tuple[ParamsBuilder, list["Signal"]]:
     if models and isinstance(models[0], Player):
         return models[0]._setup(contract), []
     if not models or strategy not in FORECASTING:
-        return Setup(strategy, contract), []
+        return ParamsBuilder(strategy, contract), []
     from leadline.trading.forecasts import choose_signals
 
     signals, columns = choose_signals(forecasters(models), strategy, horizons)
-    return Setup(strategy, contract, columns), signals
+    return ParamsBuilder(strategy, contract, columns), signals
 
 
 def multiplier_of(config: BacktestConfig, models: Sequence[Model], symbol: str, known: float | None) -> float | None:
@@ -91,7 +91,7 @@ def no_multiplier(symbol: str) -> str:
     )
 
 
-def warn_of(notices: Sequence[str]) -> None:
+def warn_all(notices: Sequence[str]) -> None:
     for notice in notices:
         warn(notice)
 

@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from leadline.data.config import USUAL_LATENCY, Multiplier, ReadConfig, SplitConfig, TunedConfig
+from leadline.data.config import DEFAULT_LATENCY, Multiplier, ReadConfig, SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS
 from leadline.runs.settings import PositiveDuration, Section, duration_ns, parsed_by
-from leadline.trading.config import RiskConfig, StrategyConfig
-from leadline.trading.simulator.structs import MOST_LOTS
+from leadline.trading.simulator.structs import MAX_LOTS
 
 
 def _delay_ns(text: str) -> None:
@@ -51,7 +50,7 @@ Share = Annotated[float, Field(ge=0, le=1), Off]
 
 
 class CostConfig(Section):
-    latency: Delay = USUAL_LATENCY
+    latency: Delay = DEFAULT_LATENCY
     response_latency: Delay | None = None
     queue: Literal["conservative", "probabilistic"] = "conservative"
     queue_weight: Annotated[float | Literal["log"], BeforeValidator(_as_weight)] = 2.0
@@ -72,7 +71,7 @@ class CostConfig(Section):
 
 class StrategyConfig(Section):
     name: Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"] | None = None
-    size: Annotated[int, BeforeValidator(_as_lots)] = Field(default=1, ge=1, le=MOST_LOTS)
+    size: Annotated[int, BeforeValidator(_as_lots)] = Field(default=1, ge=1, le=MAX_LOTS)
     horizon: str | None = None
     threshold: Ticks = 0.25
     exit_threshold: Ticks = 0.0
@@ -88,7 +87,7 @@ class RiskConfig(Section):
     """A rule is off at 0."""
 
     equity: float = Field(default=100_000.0, gt=0, le=1e15)
-    position_limit: Annotated[int, Field(ge=0, le=MOST_LOTS), Off] = 4
+    position_limit: Annotated[int, Field(ge=0, le=MAX_LOTS), Off] = 4
     margin: Share = 0.1
     breaker: Share = 0.25
     kelly: bool = True

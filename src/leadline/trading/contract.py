@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import NANO, PRICES, Kind, Market
+from leadline.data.market import NANO, PRICES, Market, MarketKind
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.config import RiskConfig
 
 Reals = NDArray[np.float64]
 
-_MOST_COUNT = 2**53  # of ticks or lots
+_MAX_COUNT = 2**53  # of ticks or lots
 _QUOTE_ROOM_TICKS = 2 * 10**6  # how far from the market a strategy's price can lie
 # Symbols of contracts that are worth a fixed sum of dollars and settle in the coin, and the venues where that holds.
 _INVERSE = {
@@ -29,7 +29,7 @@ _INVERSE = {
 
 @dataclass(frozen=True)
 class Contract:
-    kind: Kind
+    kind: MarketKind
     tick_nanos: int
     lot_nanos: int
     multiplier: float
@@ -52,7 +52,7 @@ class Contract:
     @property
     def most_ticks(self) -> int:
         """The largest price that the rules can work with."""
-        return min(2**62 // self.tick_nanos, _MOST_COUNT) - _QUOTE_ROOM_TICKS
+        return min(2**62 // self.tick_nanos, _MAX_COUNT) - _QUOTE_ROOM_TICKS
 
     def prices(self, half_ticks: NDArray[Any]) -> Reals:
         return half_ticks.astype(np.float64) * self.tick_nanos / (2 * NANO)
@@ -86,10 +86,10 @@ def require_in_range(contract: Contract, market: Market) -> None:
     values = market.values
     if np.iinfo(values.dtype).max > contract.most_ticks:
         prices = values[:, PRICES] if market.kind == "book" else values[:, :4]
-        if max(int(prices.max()), -int(prices.min())) > contract.most_ticks or values.max() > _MOST_COUNT:
+        if max(int(prices.max()), -int(prices.min())) > contract.most_ticks or values.max() > _MAX_COUNT:
             raise LeadlineError(
                 f"{market.symbol}: its prices or sizes count so many ticks or lots that they would overflow the "
                 "integer accounts. Give a larger --tick-size or --lot-size."
             )
-    if market.trades.size.max(initial=0) > _MOST_COUNT:
+    if market.trades.size.max(initial=0) > _MAX_COUNT:
         raise LeadlineError(f"{market.symbol}: a trade's size would overflow the integer accounts. Check --lot-size.")

@@ -15,7 +15,7 @@ _DRAWN_POINTS = 2000
 
 
 @dataclass(frozen=True)
-class Curves:
+class EquityCurve:
     """In money. A sample is the last event of each interval of the clock that holds one, and of each segment."""
 
     ts: Ints
@@ -26,7 +26,7 @@ class Curves:
     drawn: dict[str, list[Any]]
 
 
-def trace(
+def compute_equity_curve(
     market: Market,
     pieces: Sequence[range],
     fills: Records,
@@ -34,7 +34,7 @@ def trace(
     contract: Contract,
     equity: float,
     step_ns: int,
-) -> Curves:
+) -> EquityCurve:
     signed = fills["side"] * fills["lots"]
     positions, cash, paid = (np.append(0, np.cumsum(own)) for own in (signed, -signed * fills["price"], fees))
     fill_events, width = np.ascontiguousarray(fills["event"]), -(-sum(map(len, pieces)) // _DRAWN_POINTS)
@@ -60,7 +60,7 @@ def trace(
     drawn |= {"most_position": contract.quantities(most), "least_position": contract.quantities(least)}
     ts, profit, position = map(np.concatenate, zip(*samples, strict=True))
     lists = {name: column.tolist() for name, column in drawn.items()}
-    return Curves(ts, profit, position, round(float(deepest), 9), float(deepest_share), lists)
+    return EquityCurve(ts, profit, position, round(float(deepest), 9), float(deepest_share), lists)
 
 
 def _thinned(point: Ints, ts: Ints, mid: Ints, profit: Reals, fall: Reals, most: Ints, least: Ints) -> tuple[Any, ...]:

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.data.market import NANO, Market
-from leadline.forecast.expected_move import lean
+from leadline.forecast.expected_move import signed_probability_of
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import run_lanes
 from leadline.forecast.live.chains import is_native
-from leadline.forecast.suitability import require_kind, tick_for
+from leadline.forecast.suitability import model_tick_nanos, require_kind
 from leadline.runtime.console import progress
-from leadline.runtime.device import float32
+from leadline.runtime.device import default_precision
 from leadline.runtime.errors import LeadlineError
 
 _QUIET_EVENTS = 500_000
@@ -61,7 +61,7 @@ def expected_moves(signals: Sequence[Signal], market: Market, first: int, thread
     for signal in signals:
         model = signal.model._model
         require_kind(model, market)
-        tick_nanos = tick_for(signal.model._trained_on, market) or market.instrument.tick_nanos
+        tick_nanos = model_tick_nanos(signal.model._trained_on, market) or market.instrument.tick_nanos
         if model.device.type == "cpu" and all(map(is_native, model.networks)):
             leans = torch.from_numpy(_live_leans(signal, market, first, tick_nanos, threads))
         else:
@@ -82,10 +82,10 @@ def _live_leans(signal: Signal, market: Market, first: int, tick_nanos: int, thr
         stream = signal.model.stream(tick_size=tick_nanos / NANO, lot_size=market.lot_size)
         for segment in segments[thread::threads]:
             stop = segment.start - first
-            for chances in stream._replay(market, segment):
-                start, stop = stop, stop + len(chances)
-                out[max(start, 0) : max(stop, 0)] = lean(chances)[max(-start, 0) :, places]
-                done[thread] += len(chances)
+            for probabilities in stream._replay(market, segment):
+                start, stop = stop, stop + len(probabilities)
+                out[max(start, 0) : max(stop, 0)] = signed_probability_of(probabilities)[max(-start, 0) :, places]
+                done[thread] += len(probabilities)
                 if given_up:
                     return
                 if thread == 0:
@@ -100,7 +100,7 @@ def _live_leans(signal: Signal, market: Market, first: int, tick_nanos: int, thr
     return out
 
 
-@float32()
+@default_precision()
 def _batched_leans(signal: Signal, market: Market, first: int) -> Tensor:
     model = signal.model._model
     out = torch.empty(len(market) - first, len(signal.keys), device=model.device)
@@ -109,7 +109,9 @@ def _batched_leans(signal: Signal, market: Market, first: int) -> Tensor:
         events = np.array([own.start for own in lanes])[:, None] + np.arange(inputs.shape[1])
         wanted = np.flatnonzero((events >= first) & (events < np.array([own.stop for own in lanes])[:, None]))
         rows, chosen = (torch.from_numpy(own).to(out.device) for own in (events.ravel()[wanted] - first, wanted))
-        out[rows] = lean(model.combine(inputs, terms).sigmoid()).flatten(0, 1)[chosen][:, signal.places]
+        out[rows] = signed_probability_of(model.combine(inputs, terms).sigmoid()).flatten(0, 1)[chosen][
+            :, signal.places
+        ]
 
     run_lanes(model, signal.model._features(market), market.resets(), first, keep)
     return out

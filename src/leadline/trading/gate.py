@@ -11,7 +11,7 @@ from leadline.data.market import CLOSE, HIGH, LATEST_NS, LEVELS, LOW, NANO, OPEN
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.structs import MOST_LOTS, NEVER
+from leadline.trading.simulator.structs import MAX_LOTS, NEVER
 
 _AGGRESSORS = {"buy": 1, "sell": -1, "": 0, None: 0, 1: 1, -1: -1, 0: 0}
 _FAULT_NAMES = {code: name for name, code in FAULTS.items()}
@@ -125,7 +125,7 @@ class Gate:
         return _counted(prices, self.contract.tick_nanos, self.contract.most_ticks, "price", "tick_size")
 
     def _lots(self, sizes: NDArray[np.float64]) -> Ints:
-        return _counted(sizes, self.contract.lot_nanos, MOST_LOTS, "size", "lot_size")
+        return _counted(sizes, self.contract.lot_nanos, MAX_LOTS, "size", "lot_size")
 
 
 def _slack(count: Any) -> Any:

@@ -10,12 +10,12 @@ from leadline.data.market import DAY_NS, Ints, Market
 from leadline.report.numbers import money
 from leadline.runs.settings import duration_ns
 from leadline.trading.contract import Contract, Reals
-from leadline.trading.equity_curve import Curves
+from leadline.trading.equity_curve import EquityCurve
 from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records
 
-LEAST_DAYS = 20  # with a sample, to annualise
+MIN_DAYS = 20  # with a sample, to annualise
 _YEAR_NS = 365.25 * DAY_NS
-_BLOCKS, _LEAST_SAMPLES = 30, 10
+_BLOCKS, _MIN_SAMPLES = 30, 10
 _MARKOUTS = {"book": ("100ms", "1s", "10s", "1min"), "bars": ("1 bar", "5 bars", "20 bars")}
 _ADVERSE_AT = {"book": "1s", "bars": "1 bar"}
 
@@ -24,12 +24,12 @@ def _ratio(top: float, bottom: float) -> float | None:
     return float(top / bottom) if bottom > 0 else None
 
 
-def return_metrics(curves: Curves, equity: float, first_ts: int) -> dict[str, Any]:
+def return_metrics(curves: EquityCurve, equity: float, first_ts: int) -> dict[str, Any]:
     changes = np.diff(curves.profit, prepend=0)
     count, mean, net = len(changes), changes.mean(), curves.profit[-1]
     sharpe = _ratio(mean, changes.std(ddof=1)) if count > 1 else None
     sortino = _ratio(mean, np.sqrt(np.mean(np.minimum(changes, 0) ** 2)))
-    annualised = len(np.unique(curves.ts // DAY_NS)) >= LEAST_DAYS
+    annualised = len(np.unique(curves.ts // DAY_NS)) >= MIN_DAYS
     years = (curves.ts[-1] - first_ts) / _YEAR_NS if annualised else 1
     calmar = _ratio(net / equity / years, curves.max_drawdown_share)
     return {
@@ -52,7 +52,7 @@ def return_metrics(curves: Curves, equity: float, first_ts: int) -> dict[str, An
 
 def _interval(changes: Reals) -> list[float] | None:
     """95%, from the spread of the sums of blocks of time, since neighbouring samples are not independent."""
-    if len(changes) < _LEAST_SAMPLES:
+    if len(changes) < _MIN_SAMPLES:
         return None
     sums = np.array([block.sum() for block in np.array_split(changes, min(len(changes), _BLOCKS))])
     reach = special.stdtrit(len(sums) - 1, 0.975) * sums.std(ddof=1) * np.sqrt(len(sums))
@@ -121,7 +121,7 @@ def _later_events(market: Market, fills: Records, last: Ints, lag: str) -> tuple
     return np.minimum(np.searchsorted(market.ts, until, "right") - 1, last), until <= market.ts[last]
 
 
-LEAST_ROUND_TRIPS = 30
+MIN_ROUND_TRIPS = 30
 
 
 def judge(metrics: Mapping[str, Any], *, tuned_here: bool) -> dict[str, str]:
@@ -144,7 +144,7 @@ def judge(metrics: Mapping[str, Any], *, tuned_here: bool) -> dict[str, str]:
         learned = metrics["seen_events_traded"]
         seen = "that the model learned from" if learned else "from before the end of the study that tuned it"
         verdict, text = "in-sample", f"makes {money(net)} after costs, but on data {seen}"
-    elif interval is None or trips < LEAST_ROUND_TRIPS:
+    elif interval is None or trips < MIN_ROUND_TRIPS:
         verdict, text = (
             "too little data",
             f"makes {money(net)} after costs {over}, which is too little to tell from luck",

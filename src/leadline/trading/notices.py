@@ -13,10 +13,10 @@ from leadline.trading.choices import NO_FEES, Model, has_fees
 from leadline.trading.config import BacktestConfig, RiskConfig
 from leadline.trading.contract import Contract
 from leadline.trading.player import Player
-from leadline.trading.run import Played, Trial, largest_position
+from leadline.trading.run import RunResult, Trial, largest_position
 from leadline.trading.simulator.structs import LIQUIDITY
 
-_LEAST_USUAL_FEE = 1e-7  # as a share of the value. Index futures pay about fifty times that.
+_MIN_USUAL_FEE = 1e-7  # as a share of the value. Index futures pay about fifty times that.
 
 
 def of_runs(market: Market, models: Sequence[Model]) -> list[str]:
@@ -46,7 +46,7 @@ def of_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
     return [f"These settings have no effect on this strategy and kind of data: {', '.join(idle)}."] if idle else []
 
 
-def of_data(market: Market, played: Played) -> list[str]:
+def of_data(market: Market, played: RunResult) -> list[str]:
     if any("bbo" in source.format for source in market.sources):
         return [
             "This data shows the book only at trades or at intervals. Orders meet stale quotes, and a trade may fill "
@@ -77,7 +77,7 @@ def capped_notice(risk: RiskConfig, contract: Contract) -> str:
     return f"The size was cut by {' or '.join(caps)}. A lot is {from_nanos(contract.lot_nanos)}. {cure}."
 
 
-def of_costs(trial: Trial, played: Played, swept: list[str]) -> list[str]:
+def of_costs(trial: Trial, played: RunResult, swept: list[str]) -> list[str]:
     costs, market, notices = trial.config.costs, trial.tape.market, []
     if not has_fees(trial.config):
         notices.append(NO_FEES)
@@ -92,7 +92,7 @@ def of_costs(trial: Trial, played: Played, swept: list[str]) -> list[str]:
         f"A {kind} fee of {fee:g} is next to nothing on a contract worth {money(value)}. If it is a share of the "
         f"value, give it as --{kind}-rate."
         for kind in LIQUIDITY
-        if 0 < abs(fee := getattr(costs, f"{kind}_fee")) < _LEAST_USUAL_FEE * value
+        if 0 < abs(fee := getattr(costs, f"{kind}_fee")) < _MIN_USUAL_FEE * value
     ]
     if market.kind == "book" and duration_ns(costs.latency) < (delay := market.feed_delay_ns or 0):
         notices.append(
@@ -108,7 +108,7 @@ def of_costs(trial: Trial, played: Played, swept: list[str]) -> list[str]:
     return notices
 
 
-def of_trading(trial: Trial, played: Played) -> list[str]:
+def of_trading(trial: Trial, played: RunResult) -> list[str]:
     counts, market, contract, notices = played.account["counts"], trial.tape.market, trial.setup.contract, []
     if (outside := len(trial.team.file) - counts["orders"]) > 0:
         span = f"{iso(market.ts[trial.pieces[0].start])} to {iso(market.ts[trial.pieces[-1].stop - 1])}"
@@ -146,7 +146,7 @@ def of_trading(trial: Trial, played: Played) -> list[str]:
     return notices + _carried(trial, played)
 
 
-def _carried(trial: Trial, played: Played) -> list[str]:
+def _carried(trial: Trial, played: RunResult) -> list[str]:
     lasts, firsts = (
         np.array(own, np.int64)
         for own in ([piece.stop - 1 for piece in trial.pieces[:-1]], [piece.start for piece in trial.pieces[1:]])

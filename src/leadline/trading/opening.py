@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from leadline.data.market import BOOK_GAP_NS, SYNTHETIC_SYMBOL, Kind, bar_gap_ns, to_nanos
+from leadline.data.market import BOOK_GAP_NS, SYNTHETIC_SYMBOL, MarketKind, bar_gap_ns, to_nanos
 from leadline.runs.settings import duration_ns
 from leadline.runtime.errors import LeadlineError
 from leadline.trading import choices
@@ -16,10 +16,10 @@ def open_paper(runs: Sequence[choices.Model], config: BacktestConfig, *, bars: b
     if len(models := choices.forecasters(runs)) < len(runs):
         raise LeadlineError("A paper account takes a forecaster's run, not an agent's.")
     strategy, data = choices.strategy_of(config, models), config.data
-    kinds: set[Kind] = {own._model.features.kind for own in models} | ({"bars"} if bars else set())
+    kinds: set[MarketKind] = {own._model.features.kind for own in models} | ({"bars"} if bars else set())
     if len(kinds) > 1:
         raise LeadlineError("A run that learned from books cannot trade bars, or beside one that learned from bars.")
-    kind: Kind = kinds.pop() if kinds else "book"
+    kind: MarketKind = kinds.pop() if kinds else "book"
     known = models[0]._trained_on if models else {}
     tick = to_nanos(data.tick_size) if data.tick_size else known.get("tick_nanos")
     lot = to_nanos(data.lot_size) if data.lot_size else known.get("lot_nanos")
@@ -38,5 +38,5 @@ def open_paper(runs: Sequence[choices.Model], config: BacktestConfig, *, bars: b
     account = Paper(setup, config, signals, duration_ns(data.max_gap) if data.max_gap else usual_gap_ns)
     notices = [] if choices.has_fees(config) else [choices.NO_FEES]
     notices += of_settings(config, unused_settings(setup.strategy, kind, forecasts=bool(signals)))
-    choices.warn_of(notices + ([] if multiplier or symbol == SYNTHETIC_SYMBOL else [choices.no_multiplier(symbol)]))
+    choices.warn_all(notices + ([] if multiplier or symbol == SYNTHETIC_SYMBOL else [choices.no_multiplier(symbol)]))
     return account

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from leadline.data.clock import LEAST_COUNT
+from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.config import DataConfig, ReadConfig
 from leadline.data.io.arrow import ArrowTable, is_table
-from leadline.data.io.block import Block
-from leadline.data.io.inputs import Input, expand
-from leadline.data.io.text import TextFile, plain
+from leadline.data.io.block import RowBlock
+from leadline.data.io.inputs import InputFile, find_files
+from leadline.data.io.text import TextFile, normalise_name
 from leadline.data.io.times import TimeReader
 from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, Mask, from_nanos, iso
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.structs import FILE_ORDER, MOST_LOTS, NEVER, TYPES, Records
+from leadline.trading.simulator.structs import FILE_ORDER, MAX_LOTS, NEVER, ORDER_TYPES, Records
 
 _TIME = "ts", "tsevent", "time", "timestamp", "datetime", "indexlevel0"
 _ORDER_COLUMNS = {
@@ -34,7 +34,7 @@ _POSITION_COLUMNS = {"ts": _TIME, "position": ("position", "target", "targetposi
 _OPTIONAL = "price", "cancel_ts"
 _SYMBOL = {"symbol": ("symbol", "rawsymbol", "ticker", "instrument")}
 _LIFETIME = r"cancel|expir|timeinforce|^tif$|goodt|validuntil|stop|trigger"  # columns that would change an order
-_TYPES = {name.upper(): code for code, name in enumerate(TYPES)}
+_TYPES = {name.upper(): code for code, name in enumerate(ORDER_TYPES)}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def read_orders(source: object, market: Market, contract: Contract, config: Data
         orders["lots"] = _lots(block, "qty", contract)
         block.refuse("qty", orders["lots"] < 0, "is a negative size. Give its direction as the side")
         block.refuse("qty", orders["lots"] == 0, "is no size")
-        if (priced := orders["type"] != TYPES.index("market")).any():
+        if (priced := orders["type"] != ORDER_TYPES.index("market")).any():
             if "price" not in block:
                 raise block.error("type", int(priced.argmax()), "needs a price, and the table has no such column")
             orders["price"][priced] = _ticks(block.where(priced), contract)
@@ -136,7 +136,7 @@ def _per_event(source: Any, market: Market, contract: Contract) -> Ints:
     exact = values * (NANO / contract.lot_nanos)
     lots = np.rint(np.nan_to_num(exact))
     for wrong, cause in (
-        (~(np.abs(exact) <= MOST_LOTS), "is not a number that the integer accounts can hold"),
+        (~(np.abs(exact) <= MAX_LOTS), "is not a number that the integer accounts can hold"),
         (np.abs(exact - lots) > 1e-6, f"is not a whole number of lots of {from_nanos(contract.lot_nanos)}"),
     ):
         if wrong.any():
@@ -146,9 +146,9 @@ def _per_event(source: Any, market: Market, contract: Contract) -> Ints:
 
 def _blocks(
     source: object, what: str, columns: Mapping[str, Sequence[str]], market: Market, config: DataConfig
-) -> Iterator[Block]:
+) -> Iterator[RowBlock]:
     def find(header: Sequence[str], columns: Mapping[str, Sequence[str]] = columns) -> dict[str, int]:
-        names = list(map(plain, header))
+        names = list(map(normalise_name, header))
         found = {role: [names.index(name) for name in known if name in names] for role, known in columns.items()}
         return {role: places[0] for role, places in found.items() if places}
 
@@ -157,7 +157,7 @@ def _blocks(
     if is_table(source):
         table = ArrowTable.in_memory(source)
     else:
-        file, *others = expand(source)
+        file, *others = find_files(source)
         if others:
             raise LeadlineError(f"{source}: give one file of {what}, not {len(others) + 1}.")
         head = file.head()
@@ -169,10 +169,10 @@ def _blocks(
     if missing := [role for role in columns if role not in places and role not in _OPTIONAL]:
         raise LeadlineError(f"{table}: the column {missing[0]} is missing. {needed}.")
     unread = [name for at, name in enumerate(table.header) if at not in places.values()]
-    if "cancel_ts" in columns and (odd := [name for name in unread if re.search(_LIFETIME, plain(name))]):
+    if "cancel_ts" in columns and (odd := [name for name in unread if re.search(_LIFETIME, normalise_name(name))]):
         raise LeadlineError(
             f"{table}: the column {odd[0]!r} would be ignored. If it holds the times of cancels, name it cancel_ts; "
-            f"otherwise remove it. The types are {', '.join(TYPES)}."
+            f"otherwise remove it. The types are {', '.join(ORDER_TYPES)}."
         )
     for block in table.blocks(places | find(table.header, _SYMBOL)):
         if "symbol" in block:
@@ -184,7 +184,9 @@ def _blocks(
         raise LeadlineError(f"{table}: the file is cut off, so some {what} are missing. Save it again.")
 
 
-def _open_text(file: Input, head: bytes, config: DataConfig, is_header: Callable[[list[str]], bool]) -> TextFile | None:
+def _open_text(
+    file: InputFile, head: bytes, config: DataConfig, is_header: Callable[[list[str]], bool]
+) -> TextFile | None:
     """Its decimal mark need not be the market's, so the setting only settles a doubt."""
     try:
         return _WholeText.open(file, head, DataConfig(), is_header)
@@ -195,28 +197,28 @@ def _open_text(file: Input, head: bytes, config: DataConfig, is_header: Callable
 
 
 def _time_reader(market: Market, config: DataConfig, column: str) -> TimeReader:
-    unit = "ns" if market.ts[0] < LEAST_COUNT["ns"] else None  # before 1973, a count does not show its unit
+    unit = "ns" if market.ts[0] < MIN_EPOCH_COUNT["ns"] else None  # before 1973, a count does not show its unit
     return TimeReader(ReadConfig(data=config.model_copy(update={"time_unit": unit})), column)
 
 
-def _filled(block: Block, name: str) -> Mask:
+def _filled(block: RowBlock, name: str) -> Mask:
     blank = pc.match_substring_regex(block.text(name), "(?i)^(|nan|nat|n/?a|null|none|<na>)$")
     return ~np.asarray(blank.to_numpy(zero_copy_only=False), bool)
 
 
-def _lots(block: Block, name: str, contract: Contract) -> Ints:
+def _lots(block: RowBlock, name: str, contract: Contract) -> Ints:
     """Sizes get all nine decimals, unless some are so large that they then overflow."""
     decimals = DECIMALS if block.parse(name, DECIMALS)[1] < 0 or contract.lot_nanos % 10**6 else 3
     counts, lot = block.numbers(name, decimals, required=True), contract.lot_nanos // 10 ** (DECIMALS - decimals)
     block.refuse(
         name, counts % lot != 0, f"is not a whole number of lots of {from_nanos(contract.lot_nanos)} (see --lot-size)"
     )
-    block.refuse(name, np.abs(counts // lot) > MOST_LOTS, "would overflow the integer accounts")
+    block.refuse(name, np.abs(counts // lot) > MAX_LOTS, "would overflow the integer accounts")
     lots: Ints = counts // lot
     return lots
 
 
-def _ticks(block: Block, contract: Contract) -> Ints:
+def _ticks(block: RowBlock, contract: Contract) -> Ints:
     nanos, tick = block.numbers("price", DECIMALS), contract.tick_nanos
     block.refuse("price", nanos == MISSING, "is empty, and only a market order needs no price")
     block.refuse("price", nanos % tick != 0, f"is off the tick grid of {from_nanos(tick)} (see --tick-size)")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from leadline.data.clock import LEAST_COUNT
+from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.market import LEVELS, NANO, Market, iso, require_market
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.trading.config import BacktestConfig
@@ -19,9 +19,18 @@ from leadline.trading.gate import Event, Gate
 from leadline.trading.notices import capped_notice
 from leadline.trading.run import fills_table
 from leadline.trading.saved import as_plain, from_plain
-from leadline.trading.simulator.accounts import STATE_TYPES, Accounts, Cpu, Stretch, Team
-from leadline.trading.simulator.params import Setup, fees_paid, fill_fees, net_pnl, require_no_overflow
-from leadline.trading.simulator.structs import ACCOUNT, CANCEL_SENT, FILL, JOURNAL_ROW, NEVER, REASONS, TYPES, Records
+from leadline.trading.simulator.accounts import STATE_TYPES, Accounts, Chunk, CpuEngine, SimOptions
+from leadline.trading.simulator.params import ParamsBuilder, fees_paid, fill_fees, net_pnl, require_no_overflow
+from leadline.trading.simulator.structs import (
+    ACCOUNT,
+    CANCEL_SENT,
+    FILL,
+    JOURNAL_ROW,
+    NEVER,
+    ORDER_TYPES,
+    REASONS,
+    Records,
+)
 
 if TYPE_CHECKING:
     from leadline.trading.forecasts import Signal
@@ -64,14 +73,14 @@ class Paper:
     orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
     """
 
-    def __init__(self, setup: Setup, config: BacktestConfig, signals: Sequence["Signal"], gap_ns: int) -> None:
+    def __init__(self, setup: ParamsBuilder, config: BacktestConfig, signals: Sequence["Signal"], gap_ns: int) -> None:
         contract = setup.contract
         self._setup, self._risk, self._terms = setup, config.risk, setup.terms(config)
         sizes = {"tick_size": contract.tick_nanos / NANO, "lot_size": contract.lot_nanos / NANO}
         self._streams = [(own.model.stream(**sizes), own.places, own.ticks_per_lean()) for own in signals]
         self._columns = sum(len(own.keys) for own in signals)
-        team = Team(members=self._columns * (setup.strategy == "ensemble"), journal=True, keeps_orders=True)
-        self._accounts, self._gate = Accounts(Cpu(), self._terms, team), Gate(contract, gap_ns)
+        team = SimOptions(members=self._columns * (setup.strategy == "ensemble"), journal=True, keeps_orders=True)
+        self._accounts, self._gate = Accounts(CpuEngine(), self._terms, team), Gate(contract, gap_ns)
         self._units = np.repeat([sizes["tick_size"], sizes["lot_size"]] * 2, LEVELS)
         if contract.kind == "bars":
             self._units = np.array([sizes["tick_size"]] * 4 + [sizes["lot_size"]])
@@ -140,7 +149,7 @@ class Paper:
         if not self._linear:
             require_linear(market.symbol, market.venue)
         steps, tick, lot, trades = [], market.tick_size, market.lot_size, market.trades
-        lapses = dict(zip(market.lapses.event.tolist(), market.lapses.ts.tolist(), strict=True))
+        outages = dict(zip(market.outages.event.tolist(), market.outages.ts.tolist(), strict=True))
         starts, breaks = np.searchsorted(trades.event, np.arange(len(market) + 1)), market.resets()
         for event, (ts, values) in enumerate(zip(market.ts, market.values, strict=True)):
             if event and breaks[event]:
@@ -148,8 +157,8 @@ class Paper:
             if market.kind == "bars":
                 steps.append(self.step_bar(ts, *values * np.array([tick] * 4 + [lot])))
                 continue
-            if event in lapses:
-                self.step(lapses[event], [], [], [], [])
+            if event in outages:
+                self.step(outages[event], [], [], [], [])
             own = slice(starts[event], starts[event + 1])
             prints = zip(trades.price_nanos[own] / NANO, trades.size[own] * lot, trades.side[own], strict=True)
             bid_px, bid_sz, ask_px, ask_sz = values * np.array([[tick], [lot], [tick], [lot]])
@@ -221,7 +230,7 @@ class Paper:
         if "capped" not in self._warned and self._accounts.read()["counts"]["capped"][0]:
             self._warned.add("capped")
             warn(capped_notice(self._risk, self._setup.contract))
-        if "ts" not in self._warned and event.ts < LEAST_COUNT["ns"]:
+        if "ts" not in self._warned and event.ts < MIN_EPOCH_COUNT["ns"]:
             self._warned.add("ts")
             warn(f"The paper account gets times in {iso(event.ts)[:4]}. `ts` counts nanoseconds.")
         return self._step(np.concatenate([closing, rows]))
@@ -251,7 +260,7 @@ class Paper:
         if event:
             ts, values = [*ts, event.ts], [*values, event.values.tolist()]
         price, size, side = (event.trades if event else _NO_TRADES).T
-        stretch = Stretch(
+        stretch = Chunk(
             np.array(ts),
             np.array(values),
             np.zeros(len(price), np.int64),
@@ -281,8 +290,8 @@ class Paper:
                 int(row["order"]),
                 "buy" if row["side"] > 0 else "sell",
                 float(contract.quantities(row["lots"])),
-                TYPES[row["how"]],
-                None if TYPES[row["how"]] == "market" else float(contract.prices(row["price"])),
+                ORDER_TYPES[row["how"]],
+                None if ORDER_TYPES[row["how"]] == "market" else float(contract.prices(row["price"])),
                 REASONS[row["reason"]],
             )
             for row in rows[rows["entry"] != FILL]

@@ -15,7 +15,7 @@ _NOTHING = slice(0, 0)
 
 
 @dataclass(frozen=True)
-class Parts:
+class Periods:
     traded: list[slice]
     validation: slice
     seen: int  # how many of the market's events a run learned from
@@ -25,7 +25,7 @@ class Parts:
         return min(int(own.start) for own in (*self.traded, self.validation) if own.start < own.stop)
 
 
-def choose_parts(market: Market, models: Sequence[Model], config: BacktestConfig, *, sweeps: bool) -> Parts:
+def choose_periods(market: Market, models: Sequence[Model], config: BacktestConfig, *, sweeps: bool) -> Periods:
     insists = config.backtest.include_seen
     if sweeps and insists:
         raise LeadlineError("A sweep is reported on the test part alone, so it cannot go with --include-seen.")
@@ -38,15 +38,15 @@ def choose_parts(market: Market, models: Sequence[Model], config: BacktestConfig
     if config.split != SplitConfig() and (runs_split or not sweeps):
         raise LeadlineError("The split's settings place a sweep's parts on data that no run has seen. Leave them out.")
     if not sweeps:
-        return Parts([slice(0, len(market))] if insists else unseen, _NOTHING, count)
+        return Periods([slice(0, len(market))] if insists else unseen, _NOTHING, count)
     if runs_split:
-        return Parts(unseen[-1:], validation, count)
+        return Periods(unseen[-1:], validation, count)
 
     start, stop = unseen[-1].start, unseen[-1].stop
     first, second = (start + cut for cut in split_by_time(market.ts[start:stop], config.split).cuts)
     if not first < second < stop:
         raise LeadlineError(f"{market.symbol}: {stop - start:,} events are too few to split for a sweep.")
-    return Parts([slice(second, stop)], slice(first, second), count)
+    return Periods([slice(second, stop)], slice(first, second), count)
 
 
 def _seen(market: Market, models: Sequence[Model], *, announce: bool) -> tuple[slice, int]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from leadline.data.market import Market
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.params import Setup
-from leadline.trading.simulator.replay import Outcome
+from leadline.trading.simulator.params import ParamsBuilder
+from leadline.trading.simulator.replay import ReplayResult
 
 
 class Player(ABC):
@@ -23,8 +23,8 @@ class Player(ABC):
         """The setting that it trained under, if that was on this symbol."""
 
     @abstractmethod
-    def _setup(self, contract: Contract) -> Setup: ...
+    def _setup(self, contract: Contract) -> ParamsBuilder: ...
 
     @abstractmethod
-    def _playing(self, market: Market) -> Callable[..., Outcome]:
+    def _playing(self, market: Market) -> Callable[..., ReplayResult]:
         """What stands in for `replay` on this market."""

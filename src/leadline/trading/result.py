@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from leadline.report.backtest import backtest_report
 from leadline.runs.folder import RunFolder
-from leadline.runtime.files import replacing, write_text
+from leadline.runtime.files import atomic_write, write_text
 
 KIND = "backtest"
 
@@ -51,7 +51,7 @@ def write_result(result: Backtest, folder: RunFolder) -> None:
     folder.take_over()
     for path, table in (folder.fills, result.fills), (folder.equity, result.equity), (folder.sweep, result.sweep):
         if table is not None:
-            with replacing(path) as file:
+            with atomic_write(path) as file:
                 pyarrow.parquet.write_table(table, file)
     write_text(folder.charts, json.dumps(result._charts))
     folder.finish(report, result._metrics)

@@ -12,11 +12,11 @@ from leadline.runs.settings import duration_ns, duration_text
 from leadline.trading import metrics
 from leadline.trading.config import FEES, NO_RISK, BacktestConfig, StrategyConfig
 from leadline.trading.contract import Reals
-from leadline.trading.equity_curve import Curves, trace
-from leadline.trading.simulator.accounts import Engine, Team
-from leadline.trading.simulator.params import Setup, fees_paid, fill_fees, gross_profit, net_pnl
-from leadline.trading.simulator.replay import Tape, replay
-from leadline.trading.simulator.structs import LIQUIDITY, MOST_LOTS, REASONS, Records
+from leadline.trading.equity_curve import EquityCurve, compute_equity_curve
+from leadline.trading.simulator.accounts import Engine, SimOptions
+from leadline.trading.simulator.params import ParamsBuilder, fees_paid, fill_fees, gross_profit, net_pnl
+from leadline.trading.simulator.replay import ReplayInputs, replay
+from leadline.trading.simulator.structs import LIQUIDITY, MAX_LOTS, REASONS, Records
 
 _LATENCIES_NS = 0, 10**5, 10**6, 10**7, 10**8, 10**9
 _FEE_FACTORS = 0, 0.5, 1, 1.5, 2, 3
@@ -27,23 +27,23 @@ _DRAWN_FILLS = 3000
 @dataclass(frozen=True)
 class Trial:
     engine: Engine
-    tape: Tape
+    tape: ReplayInputs
     pieces: Sequence[range]
-    setup: Setup
-    team: Team
+    setup: ParamsBuilder
+    team: SimOptions
     config: BacktestConfig
 
 
 @dataclass(frozen=True)
-class Played:
+class RunResult:
     account: np.void
     fills: Records
     fees: Reals  # of each fill, in the cash unit
-    curves: Curves
+    curves: EquityCurve
     metrics: dict[str, Any]
 
 
-def play(trial: Trial) -> Played:
+def play(trial: Trial) -> RunResult:
     market, pieces, config, contract = trial.tape.market, trial.pieces, trial.config, trial.setup.contract
     terms = trial.setup.terms(config)
     outcome = replay(trial.engine, trial.tape, pieces, terms, replace(trial.team, journal=True))
@@ -53,7 +53,7 @@ def play(trial: Trial) -> Played:
         gross_profit(outcome.accounts)[0],
         fees_paid(terms, outcome.accounts)[0],
     )
-    curves = trace(market, pieces, fills, fees, contract, equity, duration_ns(config.backtest.sample))
+    curves = compute_equity_curve(market, pieces, fills, fees, contract, equity, duration_ns(config.backtest.sample))
     found = {
         "net_pnl": float(contract.money(gross - paid)),
         "gross_pnl": float(contract.money(gross)),
@@ -64,18 +64,20 @@ def play(trial: Trial) -> Played:
         **metrics.markout_metrics(market, pieces, fills, contract, gross, paid),
         "stopped_at": iso(stopped) if (stopped := account["guard"]["stopped_ts"]) else None,
     }
-    return Played(account, fills, fees, curves, found)
+    return RunResult(account, fills, fees, curves, found)
 
 
-def baselines(trial: Trial, played: Played) -> dict[str, dict[str, float]]:
+def baselines(trial: Trial, played: RunResult) -> dict[str, dict[str, float]]:
     """On the same events and at the same costs, with the largest position that the strategy held, and no risk rule."""
     contract, found = trial.setup.contract, {"flat": {"net_pnl": 0.0, "size": 0.0}}
-    lots = min(largest_position(played.fills), MOST_LOTS) or trial.config.strategy.size
+    lots = min(largest_position(played.fills), MAX_LOTS) or trial.config.strategy.size
     free = NO_RISK.model_copy(update={"flat_at_end": True})
     config = trial.config.model_copy(update={"risk": free, "strategy": StrategyConfig(size=lots)})
     scripts = ["momentum", "mean-reversion", *["vwap"] * trial.tape.market.has_volume()] if trial.team.player else []
     for name in "buy-and-hold", "random", *scripts:
-        own = replace(trial, setup=Setup(name, contract), tape=Tape(trial.tape.market), team=Team())
+        own = replace(
+            trial, setup=ParamsBuilder(name, contract), tape=ReplayInputs(trial.tape.market), team=SimOptions()
+        )
         size = float(contract.quantities(np.array(lots)))
         found[name.replace("-", "_")] = {"net_pnl": _net_pnls(own, [config])[0], "size": size}
     return found
@@ -110,7 +112,7 @@ def _net_pnls(trial: Trial, configs: Sequence[BacktestConfig]) -> list[float]:
     return [float(net) for net in net_pnl(terms, accounts, trial.setup.contract)]
 
 
-def fills_table(fills: Records, fees: Reals, setup: Setup) -> pa.Table:
+def fills_table(fills: Records, fees: Reals, setup: ParamsBuilder) -> pa.Table:
     contract = setup.contract
     return pa.table(
         {
@@ -126,7 +128,7 @@ def fills_table(fills: Records, fees: Reals, setup: Setup) -> pa.Table:
     )
 
 
-def drawn_fills(played: Played, setup: Setup) -> dict[str, list[Any]]:
+def drawn_fills(played: RunResult, setup: ParamsBuilder) -> dict[str, list[Any]]:
     fills = played.fills[:: len(played.fills) // _DRAWN_FILLS + 1]
     columns = {"ms": fills["ts"] // 10**6, "side": fills["side"], "price": setup.contract.prices(fills["price"])}
     return {name: column.tolist() for name, column in columns.items()}

@@ -9,24 +9,24 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.market import Ints
-from leadline.runs.settings import as_mapping, changed, duration_ns, duration_text, full_name
+from leadline.runs.settings import as_mapping, duration_ns, duration_text, full_name, override
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Reals
-from leadline.trading.simulator.accounts import Engine, Team
-from leadline.trading.simulator.params import Setup, net_pnl
-from leadline.trading.simulator.replay import Tape, batch_size, replay
+from leadline.trading.simulator.accounts import Engine, SimOptions
+from leadline.trading.simulator.params import ParamsBuilder, net_pnl
+from leadline.trading.simulator.replay import ReplayInputs, batch_size, replay
 from leadline.trading.simulator.structs import Records
 
-_MOST_SETTINGS, _MOST_ON_AN_AXIS = 10**7, 10**6
+_MAX_SETTINGS, _MAX_ON_AN_AXIS = 10**7, 10**6
 _DRAWN_VALUES = 100
 _SECTIONS = "strategy.", "risk.", "costs."
 _FIXED = "strategy.name", "costs.multiplier", "costs.linear"
 
-Axes = dict[str, list[Any]]
+SweepAxes = dict[str, list[Any]]
 
 
-def parse_axes(given: Mapping[str, Any] | Sequence[str] | str, config: BacktestConfig) -> Axes:
+def parse_axes(given: Mapping[str, Any] | Sequence[str] | str, config: BacktestConfig) -> SweepAxes:
     """From `KEY=A:B:N` and `KEY=a,b,c`, or from a mapping of keys to such texts or to lists."""
     if not isinstance(given, Mapping):
         texts = [given] if isinstance(given, str) else given
@@ -34,15 +34,15 @@ def parse_axes(given: Mapping[str, Any] | Sequence[str] | str, config: BacktestC
             raise LeadlineError(f"--sweep {given}: write each as KEY=A:B:N, such as threshold=0:1:11, or as KEY=a,b,c.")
     pairs = given.items() if isinstance(given, Mapping) else [text.split("=", 1) for text in texts]
     known = [name for name in as_mapping(config) if name.startswith(_SECTIONS) and name not in _FIXED]
-    axes: Axes = {}
+    axes: SweepAxes = {}
     for key, values in pairs:
         name = full_name(key.strip().replace("-", "_"), known, "cannot be swept")
         if name in axes:
             raise LeadlineError(f"--sweep: {name} is given twice.")
         listed = _listed(name, values, config)
-        axes[name] = list(dict.fromkeys(_value_of(changed(config, {name: value}), name) for value in listed))
-        if (count := math.prod(map(len, axes.values()))) > _MOST_SETTINGS:
-            raise LeadlineError(f"--sweep: {count:,} settings are more than the limit of {_MOST_SETTINGS:,}.")
+        axes[name] = list(dict.fromkeys(_value_of(override(config, {name: value}), name) for value in listed))
+        if (count := math.prod(map(len, axes.values()))) > _MAX_SETTINGS:
+            raise LeadlineError(f"--sweep: {count:,} settings are more than the limit of {_MAX_SETTINGS:,}.")
     return axes
 
 
@@ -59,9 +59,9 @@ def _listed(name: str, values: Any, config: BacktestConfig) -> list[Any]:
     if ":" not in values:
         return [own.strip() for own in values.split(",")]
     *ends, count = (own.strip() for own in values.split(":"))
-    if len(ends) != 2 or not count.isdecimal() or not 1 <= int(count) <= _MOST_ON_AN_AXIS:
-        raise LeadlineError(f"--sweep {name}={values}: write it as A:B:N, for 1 to {_MOST_ON_AN_AXIS:,} values.")
-    low, high = (_value_of(changed(config, {name: end}), name) for end in ends)
+    if len(ends) != 2 or not count.isdecimal() or not 1 <= int(count) <= _MAX_ON_AN_AXIS:
+        raise LeadlineError(f"--sweep {name}={values}: write it as A:B:N, for 1 to {_MAX_ON_AN_AXIS:,} values.")
+    low, high = (_value_of(override(config, {name: end}), name) for end in ends)
     try:
         timed = isinstance(low, str)
         first, last = (duration_ns(end) if timed else float(end) for end in (low, high))
@@ -74,10 +74,10 @@ def _listed(name: str, values: Any, config: BacktestConfig) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Grid:
-    axes: Axes
+class SweepGrid:
+    axes: SweepAxes
     config: BacktestConfig
-    setup: Setup
+    setup: ParamsBuilder
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,10 +89,10 @@ class Grid:
 
     def batches(self, size: int) -> Iterator[Records]:
         """Every setting's terms. Each axis sets fields of its own, so they are worked out once a value."""
-        base, total = changed(self.config, self.settings(0)), math.prod(self.shape)
+        base, total = override(self.config, self.settings(0)), math.prod(self.shape)
         first = self.setup.terms(base)
         along = [
-            self.setup.terms(*(changed(base, {name: own}) for own in values)) for name, values in self.axes.items()
+            self.setup.terms(*(override(base, {name: own}) for own in values)) for name, values in self.axes.items()
         ]
         for start in range(0, total, size):
             places = np.unravel_index(np.arange(start, min(start + size, total)), self.shape)
@@ -103,14 +103,14 @@ class Grid:
                         terms[field] = np.where(differs[place], axis[field][place], terms[field])
             yield terms
 
-    def run(self, engine: Engine, tape: Tape, pieces: Sequence[range], team: Team) -> "Swept":
+    def run(self, engine: Engine, tape: ReplayInputs, pieces: Sequence[range], team: SimOptions) -> "SweepResult":
         nets, fills, done = np.empty(total := math.prod(self.shape)), np.empty(total, np.int64), 0
         for batch in self.batches(batch_size(team)):
             order = self._neighbours_first(np.arange(done, done + len(batch)))
             accounts = replay(engine, tape, pieces, terms := batch[order], team).accounts
             nets[done + order] = net_pnl(terms, accounts, self.setup.contract)
             fills[done + order], done = accounts["ledger"]["fills"], done + len(batch)
-        return Swept(self, nets, fills)
+        return SweepResult(self, nets, fills)
 
     def _neighbours_first(self, indices: Ints) -> Ints:
         """An order in which settings that are near on every axis stay together. On a GPU those share a warp, and
@@ -129,10 +129,10 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Swept:
+class SweepResult:
     """Each setting's result. The best has the highest net P&L, and of equals the first."""
 
-    grid: Grid
+    grid: SweepGrid
     net_pnl: Reals
     fills: Ints
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 _CONSTANTS = _BETA1, _BETA2, _EPSILON = 0.9, 0.99, 1e-8
-MOST_BAD_STEPS = 20  # in a row, at which a trainer gives up
-BAD_STEPS = f"{MOST_BAD_STEPS} steps in a row had a loss or gradient that was not finite"
+MAX_NONFINITE_STEPS = 20  # in a row, at which a trainer gives up
+BAD_STEPS = f"{MAX_NONFINITE_STEPS} steps in a row had a loss or gradient that was not finite"
 
 
 @dataclass(frozen=True)
-class Group:
+class ParamGroup:
     parameters: Sequence[nn.Parameter]
     rate: float
     weight_decay: float = 0.0  # on matrices alone: never on biases, norms or time constants
@@ -26,7 +26,9 @@ class Group:
 class AdamW:
     """Takes over the parameters' storage, so move the model to its device first."""
 
-    def __init__(self, groups: Sequence[Group], *, steps: int, warm_up_steps: int, clip_norm: float = math.inf) -> None:
+    def __init__(
+        self, groups: Sequence[ParamGroup], *, steps: int, warm_up_steps: int, clip_norm: float = math.inf
+    ) -> None:
         """`clip_norm` bounds the gradient of the first group."""
         self.steps, self.warm_up_steps = steps, max(warm_up_steps, 1)
         self._parameters = [parameter for group in groups for parameter in group.parameters]

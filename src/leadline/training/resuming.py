@@ -29,11 +29,11 @@ def has_progress(folder: RunFolder) -> bool:
 
 def resumed_config(kind: type[Config], folder: RunFolder, given: Mapping[str, Any]) -> Config:
     stored = settings.read_toml(folder.config)
-    config = settings.build(kind, stored, given)
-    before = settings.as_mapping(settings.build(kind, stored))
+    config = settings.build_config(kind, stored, given)
+    before = settings.as_mapping(settings.build_config(kind, stored))
     for name, value in settings.as_mapping(config).items():
         # Reading is checked by its result, the events.
-        if value != before[name] and not name.startswith(settings.READING):
+        if value != before[name] and not name.startswith(settings.READ_PREFIXES):
             began = "the default" if before[name] is None else before[name]
             raise LeadlineError(
                 f"{folder.path}: cannot resume with {name} = {value}, since the run began with {began}. "

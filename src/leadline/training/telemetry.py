@@ -15,7 +15,7 @@ _HELPERS = "seen", "error", "error_size"
 
 
 @dataclass(frozen=True)
-class Slot:
+class Gauge:
     name: str
     producer: str
     shape: tuple[int, ...] = ()
@@ -25,25 +25,25 @@ class Slot:
     logged: bool = True
 
 
-class Bus:
+class Telemetry:
     """`bus[name]` is a view, to read or to change in place.
 
     All views share one version counter, so clone any that a loss is made from.
     """
 
-    def __init__(self, slots: Iterable[Slot], device: torch.device) -> None:
-        self._slots: dict[str, Slot] = {}
-        for slot in slots:
-            if slot.name in self._slots:
-                raise ValueError(f"{self._slots[slot.name].producer} and {slot.producer} both produce {slot.name}")
-            self._slots[slot.name] = slot
-            for name in (f"{slot.name}.{helper}" for helper in _HELPERS if slot.pace):
-                self._slots[name] = replace(slot, name=name, initial=0.0, pace=None, logged=False)
-        self.logged = [slot for slot in self._slots.values() if slot.logged]
-        self._order = self.logged + [slot for slot in self._slots.values() if not slot.logged]
-        initial = [slot.initial for slot in self._order for _ in range(math.prod(slot.shape))]
+    def __init__(self, gauges: Iterable[Gauge], device: torch.device) -> None:
+        self._gauges: dict[str, Gauge] = {}
+        for gauge in gauges:
+            if gauge.name in self._gauges:
+                raise ValueError(f"{self._gauges[gauge.name].producer} and {gauge.producer} both produce {gauge.name}")
+            self._gauges[gauge.name] = gauge
+            for name in (f"{gauge.name}.{helper}" for helper in _HELPERS if gauge.pace):
+                self._gauges[name] = replace(gauge, name=name, initial=0.0, pace=None, logged=False)
+        self.logged = [gauge for gauge in self._gauges.values() if gauge.logged]
+        self._order = self.logged + [gauge for gauge in self._gauges.values() if not gauge.logged]
+        initial = [gauge.initial for gauge in self._order for _ in range(math.prod(gauge.shape))]
         self.values = torch.tensor(initial, dtype=torch.float32, device=device)
-        self.logged_values = self.values[: sum(math.prod(slot.shape) for slot in self.logged)]
+        self.logged_values = self.values[: sum(math.prod(gauge.shape) for gauge in self.logged)]
         self._views = self.named(self.values)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -54,25 +54,25 @@ class Bus:
 
     def span(self, names: Sequence[str]) -> Tensor:
         """One view of logged slots that were declared one after another, to set them all at once."""
-        first = [slot.name for slot in self._order].index(names[0])
-        assert [slot.name for slot in self._order[first : first + len(names)]] == list(names)
+        first = [gauge.name for gauge in self._order].index(names[0])
+        assert [gauge.name for gauge in self._order[first : first + len(names)]] == list(names)
         start, size = (
-            sum(math.prod(slot.shape) for slot in own)
+            sum(math.prod(gauge.shape) for gauge in own)
             for own in (self._order[:first], self._order[first:][: len(names)])
         )
         return self.values[start : start + size]
 
     def named(self, values: Tensor) -> dict[str, Tensor]:
         """Each slot's view of a copy of `self.values`."""
-        parts = values.split_with_sizes([math.prod(slot.shape) for slot in self._order])
-        return {slot.name: part.view(slot.shape) for slot, part in zip(self._order, parts, strict=True)}
+        parts = values.split_with_sizes([math.prod(gauge.shape) for gauge in self._order])
+        return {gauge.name: part.view(gauge.shape) for gauge, part in zip(self._order, parts, strict=True)}
 
     def put(self, name: str, value: Tensor, where: Tensor) -> None:
         self[name].copy_(torch.where(where, value, self[name]))
 
     def observe(self, name: str, observation: Tensor, where: Tensor | None = None) -> None:
         """Smooth: slowly while the errors cancel out, and quickly while they lean one way."""
-        pace = self._slots[name].pace
+        pace = self._gauges[name].pace
         assert pace is not None
         value, (seen, error, size) = self[name], (self[f"{name}.{helper}"] for helper in _HELPERS)
         where = torch.ones_like(seen, dtype=torch.bool) if where is None else where
@@ -85,6 +85,6 @@ class Bus:
 
     def inherit(self, stored: Mapping[str, Tensor], boundary: Literal["fold", "run"]) -> None:
         """Take from an earlier bus the slots that last over this boundary."""
-        for name, slot in self._slots.items():
-            if name in stored and slot.resets not in ("fold", boundary):
+        for name, gauge in self._gauges.items():
+            if name in stored and gauge.resets not in ("fold", boundary):
                 self[name].copy_(stored[name])

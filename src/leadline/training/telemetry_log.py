@@ -13,30 +13,30 @@ from torch import Tensor
 
 from leadline.runs.folder import RunFolder
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import writing
+from leadline.runtime.files import write_errors
 from leadline.runtime.installation import require_extra
-from leadline.runtime.transfers import queue_mark
-from leadline.training.telemetry import Bus
+from leadline.runtime.transfers import record_event
+from leadline.training.telemetry import Telemetry
 
-Row = dict[str, Any]
+TelemetryRow = dict[str, Any]
 _ROWS = 128
 
 
-class Ring:
+class TelemetryBuffer:
     """Holds the logged slots of the last 128 updates, so drain it at least twice in as many."""
 
-    def __init__(self, bus: Bus, updates: Tensor, counters: Sequence[Tensor] = ()) -> None:
+    def __init__(self, telemetry: Telemetry, updates: Tensor, counters: Sequence[Tensor] = ()) -> None:
         """`updates` numbers the rows. `counters` are brought along with them."""
-        self._bus, self._counters = bus, [updates, *counters]
-        self._rows = bus.values.new_zeros(_ROWS, len(bus.logged_values))
+        self._telemetry, self._counters = telemetry, [updates, *counters]
+        self._rows = telemetry.values.new_zeros(_ROWS, len(telemetry.logged_values))
         self._copies = [_Copy(self._rows, len(self._counters)) for _ in range(2)]
         self.drained = 0  # the last update that the host has seen
 
     def record(self) -> None:
         """The device's part, at the end of a step."""
-        self._rows.index_copy_(0, (self._counters[0] % _ROWS)[None], self._bus.logged_values[None])
+        self._rows.index_copy_(0, (self._counters[0] % _ROWS)[None], self._telemetry.logged_values[None])
 
-    def drain(self, *, wait: bool) -> tuple[list[Row], list[int]] | None:
+    def drain(self, *, wait: bool) -> tuple[list[TelemetryRow], list[int]] | None:
         """New rows, and the counters. Unless told to wait, as they stood at the previous call, if that did not wait.
 
         That copy was queued before the latest steps, so the GPU has work while the host reads it.
@@ -54,12 +54,12 @@ class Ring:
         self.drained = updates
         return rows, counters
 
-    def _row(self, step: int, values: list[float]) -> Row:
-        row: Row = {"step": step}
+    def _row(self, step: int, values: list[float]) -> TelemetryRow:
+        row: TelemetryRow = {"step": step}
         numbers = (float(f"{value:.7g}") if math.isfinite(value) else None for value in values)
-        for slot in self._bus.logged:
-            own = [next(numbers) for _ in range(math.prod(slot.shape))]
-            row[slot.name] = own if slot.shape else own[0]
+        for gauge in self._telemetry.logged:
+            own = [next(numbers) for _ in range(math.prod(gauge.shape))]
+            row[gauge.name] = own if gauge.shape else own[0]
         return row
 
 
@@ -73,7 +73,7 @@ class _Copy:
     def start(self, rows: Tensor, counters: Tensor) -> None:
         self._rows.copy_(rows, non_blocking=True)
         self._counters.copy_(counters, non_blocking=True)
-        self._arrived = queue_mark(rows.device)
+        self._arrived = record_event(rows.device)
         self.pending = True
 
     def finish(self) -> tuple[NDArray[np.float32], list[int]]:
@@ -89,7 +89,7 @@ def require_tensorboard(folder: RunFolder | None) -> None:
     require_extra("tensorboard", "--tensorboard", "tensorboard")
 
 
-class SignalLog:
+class TelemetryLog:
     """The file only grows. A checkpoint notes its `size`, so that a resumed run can drop the rows after it."""
 
     def __init__(self, folder: RunFolder, size: int, next_step: int, labels: Sequence[str], tensorboard: bool) -> None:
@@ -97,7 +97,7 @@ class SignalLog:
         self._path, self.size, self._labels = folder.signals, size, labels
         if size > (self._path.stat().st_size if self._path.exists() else 0):
             raise LeadlineError(f"{self._path}: shorter than at the checkpoint. Restore it, or train again.")
-        with writing(self._path), self._path.open("ab") as file:
+        with write_errors(self._path), self._path.open("ab") as file:
             file.truncate(size)
         self._writer: Any = None
         if tensorboard:
@@ -106,7 +106,7 @@ class SignalLog:
             self._writer = SummaryWriter(str(folder.tensorboard), purge_step=next_step)
 
     def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        with writing(self._path), self._path.open("ab") as file:
+        with write_errors(self._path), self._path.open("ab") as file:
             self.size += file.write("".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode())
             file.flush()
             os.fsync(file.fileno())

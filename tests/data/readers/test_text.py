@@ -14,7 +14,7 @@ from made_up import T0, assert_same_events, csv_text, ticking, write
 import leadline
 from leadline import LeadlineError
 from leadline.data.config import ReadConfig
-from leadline.data.io.block import Block
+from leadline.data.io.block import RowBlock
 from leadline.data.io.times import TimeReader
 from leadline.data.market import MISSING
 
@@ -71,7 +71,7 @@ def test_data_frame_may_have_columns_of_mixed_types(tmp_path):
 
 
 def block(*cells):
-    return Block({"x": pa.array(cells), "time": pa.array(cells)}, "file", np.arange(len(cells)))
+    return RowBlock({"x": pa.array(cells), "time": pa.array(cells)}, "file", np.arange(len(cells)))
 
 
 @pytest.mark.parametrize("cell", ["1709303400.5", "1709303400500", "1709303400500000", "1709303400500000000"])

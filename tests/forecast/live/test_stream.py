@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from forecasting import ALL_CONTROLLERS, REAL_BOOKS
 from made_up import TINY, bars_text, cut, random_bars, write
 from streaming import assert_agree, predicted, streamed, untrained, updates
-from training import ALL_CONTROLLERS, REAL_BOOKS
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning

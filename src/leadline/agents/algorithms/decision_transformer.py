@@ -55,7 +55,7 @@ class DecisionTransformer(Network):
         x = self.embed(window) + self.embed_return((returns / self.scale).clamp(-5, 5)[:, None, None])
         for block in self.blocks:
             x = block(x, age)
-        return self.log_chances(self.head(x[:, -1]))
+        return self.log_probabilities(self.head(x[:, -1]))
 
     def best(self, observation: Tensor, state: State = ()) -> tuple[Tensor, State]:
         return self(observation, self.target[None]).argmax(-1), state

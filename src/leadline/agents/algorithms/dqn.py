@@ -54,7 +54,7 @@ class Dqn(Learner[QNetwork]):
         return torch.stack([tau, epsilon, scripted, own.importance + (1 - own.importance) * done, done], 1)
 
     def prepare(self) -> None:
-        self.bus.span(self.knobs).copy_(self._schedules[0])
+        self.telemetry.span(self.knobs).copy_(self._schedules[0])
         for step in range(self.config.dqn.n_step - 1 + _FIRST_STEPS):
             rows, _ = self._step(self._choose())
             if step >= self.config.dqn.n_step - 1:
@@ -73,7 +73,7 @@ class Dqn(Learner[QNetwork]):
 
     def _round(self) -> Sequence[Tensor]:
         thousandth = torch.searchsorted(self._thousandths, self.rounds[None], right=True)
-        torch.index_select(self._schedules, 0, thousandth, out=self.bus.span(self.knobs)[None])
+        torch.index_select(self._schedules, 0, thousandth, out=self.telemetry.span(self.knobs)[None])
         with torch.no_grad():
             for part in self.parts.values():
                 part.steer()
@@ -87,7 +87,7 @@ class Dqn(Learner[QNetwork]):
 
     @torch.no_grad()
     def _choose(self) -> Tensor:
-        network, observation, epsilon = self.network, self.env.observation, self.bus["epsilon"]
+        network, observation, epsilon = self.network, self.env.observation, self.telemetry["epsilon"]
         outputs, features = network(observation, "each")
         scores = network.returns.mean(outputs)
         if self.config.dqn.explore == "thompson":
@@ -96,7 +96,7 @@ class Dqn(Learner[QNetwork]):
             support = network.returns.support[:, None].expand_as(outputs)
             scores = scores.lerp(support.gather(-1, draw(outputs)[..., None])[..., 0], epsilon)
         actions = network.pick(scores, features, observation, exploring=True)
-        scripted, share = self.env.scripted_actions(), self.bus["scripted_share"]
+        scripted, share = self.env.scripted_actions(), self.telemetry["scripted_share"]
         if self.config.dqn.explore == "epsilon":
             if actions.is_cuda and scripted is not None:
                 from leadline.agents import kernels
@@ -117,7 +117,7 @@ class Dqn(Learner[QNetwork]):
         """The online network picks the later actions, and the target network judges them."""
         network, returns = self.network, self.network.returns
         with torch.no_grad():
-            batch, weights = self.replay.sample(self._batch, self.bus["importance"])
+            batch, weights = self.replay.sample(self._batch, self.telemetry["importance"])
             for own in self._transforms:
                 batch = own.transform(batch)
             with self._aside.fork():
@@ -152,6 +152,6 @@ class Dqn(Learner[QNetwork]):
                 self._stepping.join()
                 self.replay.add(stepped)
         self.optimizer.minimize(loss)
-        self._target_weights.lerp_(self.optimizer.weights, self.bus["tau"])
+        self._target_weights.lerp_(self.optimizer.weights, self.telemetry["tau"])
         self._aside.join()
         return loss.detach(), q_value

@@ -13,7 +13,7 @@ from leadline.agents.networks.policy import Network, State
 from leadline.agents.networks.trunk import Trunk
 
 _TAU = 0.02
-_MOST_WEIGHT = 100
+_MAX_WEIGHT = 100
 
 
 def expectile_losses(misses: Tensor, expectiles: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class IqlNetwork(Network):
         return values[:, 0]
 
     def best(self, observation: Tensor, state: State = ()) -> tuple[Tensor, State]:
-        return self.log_chances(self.actor(self.trunk(observation))).argmax(-1), state
+        return self.log_probabilities(self.actor(self.trunk(observation))).argmax(-1), state
 
 
 class Iql(Offline[IqlNetwork]):
@@ -66,8 +66,8 @@ class Iql(Offline[IqlNetwork]):
             judged = target.q(target.trunk(batch.observation), batch.actions)
             goal = batch.returns + batch.discounts * network.value(network.trunk(batch.later))[:, 0]
             spread = (values[:, 0] - values[:, 1]).abs().mean() + 1e-6
-            weights = (self.config.offline.greed * (judged - values[:, 0]) / spread).exp().clamp(1e-9, _MOST_WEIGHT)
-        likelihood = network.log_chances(network.actor(features)).gather(2, batch.actions[..., None]).sum((1, 2))
+            weights = (self.config.offline.greed * (judged - values[:, 0]) / spread).exp().clamp(1e-9, _MAX_WEIGHT)
+        likelihood = network.log_probabilities(network.actor(features)).gather(2, batch.actions[..., None]).sum((1, 2))
         loss = (
             (network.q(features, batch.actions) - goal).square().mean()
             + expectile_losses(judged[:, None] - values, self._expectiles).sum(1).mean()

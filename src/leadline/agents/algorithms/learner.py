@@ -14,9 +14,9 @@ from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv
 from leadline.agents.networks.frame_stack import Stacked, policy_of
 from leadline.agents.networks.policy import Network
-from leadline.training.optimizer import AdamW, Group
-from leadline.training.telemetry import Bus, Slot
-from leadline.training.telemetry_log import Ring
+from leadline.training.optimizer import AdamW, ParamGroup
+from leadline.training.telemetry import Gauge, Telemetry
+from leadline.training.telemetry_log import TelemetryBuffer
 
 _WARM_UP_UPDATES = 50
 
@@ -43,15 +43,20 @@ class Learner(ABC, Generic[Own]):
         self.rounds = torch.zeros((), dtype=torch.int64, device=device)
         self.last_round = -(-config.agent.steps // updates_a_round)
         steps = self.last_round * updates_a_round
-        group = Group(list(self.network.parameters()), config.agent.learning_rate)
+        group = ParamGroup(list(self.network.parameters()), config.agent.learning_rate)
         self.optimizer = AdamW(
             [group], steps=steps, warm_up_steps=min(_WARM_UP_UPDATES, steps // 10), clip_norm=self.clip_norm
         )
         self._measured = *self.signals, "gradient_norm"
-        slots = [Slot(name, type(self).__name__) for name in (*self._measured, *self.knobs)]
-        slots += [*env.slots * self.acts, *(slot for part in self.parts.values() for slot in part.slots)]
-        self.bus, self.extra_state = Bus(slots, device), dict[str, Tensor]()  # the second is for components to add to
-        self.ring = Ring(self.bus, self.rounds, [self.optimizer.skipped, self.optimizer.longest_streak])
+        gauges = [Gauge(name, type(self).__name__) for name in (*self._measured, *self.knobs)]
+        gauges += [*env.gauges * self.acts, *(gauge for part in self.parts.values() for gauge in part.gauges)]
+        self.telemetry, self.extra_state = (
+            Telemetry(gauges, device),
+            dict[str, Tensor](),
+        )  # the second is for components to add to
+        self.telemetry_buffer = TelemetryBuffer(
+            self.telemetry, self.rounds, [self.optimizer.skipped, self.optimizer.longest_streak]
+        )
 
     @staticmethod
     @abstractmethod
@@ -69,11 +74,11 @@ class Learner(ABC, Generic[Own]):
     def __call__(self) -> None:
         measured = self._round()
         with torch.no_grad():
-            torch.stack([*measured, self.optimizer.gradient_norm], out=self.bus.span(self._measured))
+            torch.stack([*measured, self.optimizer.gradient_norm], out=self.telemetry.span(self._measured))
             if self.acts:
-                self.env.measure(self.bus)
+                self.env.measure(self.telemetry)
             self.rounds += 1
-            self.ring.record()
+            self.telemetry_buffer.record()
 
     def prepare(self) -> None:
         """Whatever must happen once, before the first round of a new run."""
@@ -94,14 +99,14 @@ class Learner(ABC, Generic[Own]):
             "optimizer": self.optimizer.state(),
             "env": self.env.state(),
             "extra": self.extra_state,
-            "signals": self.bus.named(self.bus.values),
+            "signals": self.telemetry.named(self.telemetry.values),
         }
         named = {f"{part}.{name}": tensor for part, own in parts.items() for name, tensor in own.items()}
         return named | self.learned() | {"rounds": self.rounds} | self._own_state()
 
     def lasting(self) -> dict[str, Tensor]:
         """The part of the state that a later fold may start from."""
-        signals = {f"signals.{name}": own for name, own in self.bus.named(self.bus.values).items()}
+        signals = {f"signals.{name}": own for name, own in self.telemetry.named(self.telemetry.values).items()}
         return self.learned() | signals
 
     def start_fold(self, earlier: Mapping[str, Tensor]) -> None:
@@ -110,7 +115,7 @@ class Learner(ABC, Generic[Own]):
             own.copy_(earlier[name])
         if (target := self.state().get("target")) is not None:
             target.copy_(self.optimizer.weights)
-        self.bus.inherit({name.removeprefix("signals."): own for name, own in earlier.items()}, "fold")
+        self.telemetry.inherit({name.removeprefix("signals."): own for name, own in earlier.items()}, "fold")
 
     def _trailing_copy(self) -> tuple[Own, Tensor]:
         """A target network, which shares the buffers, and its weights as one tensor."""

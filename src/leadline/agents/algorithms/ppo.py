@@ -42,11 +42,11 @@ class ActorCritic(Network):
             remembered, state = self.memory.in_steps(features, reset, state)
             features = features + remembered
         outputs = self.head(features)
-        return self.log_chances(outputs[..., :-1]), outputs[..., -1] * self.value_scale, state
+        return self.log_probabilities(outputs[..., :-1]), outputs[..., -1] * self.value_scale, state
 
     def best(self, observation: Tensor, state: State) -> tuple[Tensor, State]:
-        chances, _, state = self(observation[:, None], None, state)
-        return chances[:, 0].argmax(-1), state
+        probabilities, _, state = self(observation[:, None], None, state)
+        return probabilities[:, 0].argmax(-1), state
 
 
 class Rollout(NamedTuple):
@@ -55,7 +55,7 @@ class Rollout(NamedTuple):
     observations: Tensor
     resets: Tensor
     actions: Tensor
-    log_chances: Tensor
+    log_probabilities: Tensor
     advantages: Tensor
     returns: Tensor
 
@@ -88,7 +88,7 @@ class Ppo(Learner[ActorCritic]):
         return super().decisions * self._config.rollout
 
     def health(self) -> dict[str, Tensor]:
-        return super().health() | {"action_entropy": self.bus["entropy"] / math.log(math.prod(self.env.branches))}
+        return super().health() | {"action_entropy": self.telemetry["entropy"] / math.log(math.prod(self.env.branches))}
 
     def _own_state(self) -> dict[str, Tensor]:
         return {"ended": self._ended} | {f"memory.{index}": own for index, own in enumerate(self._carried)}
@@ -109,19 +109,19 @@ class Ppo(Learner[ActorCritic]):
         rows, state, reset = [], self._carried, self._ended
         for _ in range(self._config.rollout):
             observation = self.env.observation.clone()
-            chances, value, state = self.network(observation[:, None], reset[:, None], state)
-            step = self.env.step(actions := draw(chances[:, 0]))
+            probabilities, value, state = self.network(observation[:, None], reset[:, None], state)
+            step = self.env.step(actions := draw(probabilities[:, 0]))
             terminal, reset = step.terminal.clone(), torch.logical_or(step.terminal, step.truncated)
             outcome = step.reward, terminal, reset, step.observation.clone()
-            rows.append((observation, actions, chances[:, 0], value[:, 0], *outcome, *state))
-        observations, actions, chances, values, rewards, terminal, ended, *after = (
+            rows.append((observation, actions, probabilities[:, 0], value[:, 0], *outcome, *state))
+        observations, actions, probabilities, values, rewards, terminal, ended, *after = (
             torch.stack(own, 1) for own in zip(*rows, strict=True)
         )
         resets = torch.cat([self._ended[:, None], ended[:, :-1]], 1)
         # A minibatch at a time, which is known to fit.
         pieces = zip(*(own.flatten(0, 1).chunk(self._config.minibatches) for own in after), strict=True)
         later = torch.cat([self.network(seen[:, None], None, tuple(held))[1] for seen, *held in pieces]).view_as(values)
-        taken = chances.gather(-1, actions[..., None]).sum((2, 3))
+        taken = probabilities.gather(-1, actions[..., None]).sum((2, 3))
         for old, new in zip((*self._carried, self._ended), (*state, reset), strict=True):
             old.copy_(new)
         gains = advantages(rewards, values, later, terminal, ended.float(), self._discount, self._config.trace)
@@ -130,11 +130,11 @@ class Ppo(Learner[ActorCritic]):
 
     def _update(self, batch: Rollout, state: State) -> tuple[Tensor, ...]:
         own = self._config
-        chances, values, _ = self.network(batch.observations, batch.resets, state)
-        ratio = (chances.gather(-1, batch.actions[..., None]).sum((2, 3)) - batch.log_chances).exp()
+        probabilities, values, _ = self.network(batch.observations, batch.resets, state)
+        ratio = (probabilities.gather(-1, batch.actions[..., None]).sum((2, 3)) - batch.log_probabilities).exp()
         gain = torch.minimum(ratio * batch.advantages, ratio.clamp(1 - own.clip, 1 + own.clip) * batch.advantages)
         value_loss = ((values - batch.returns) / self.network.value_scale).square().mean()
-        entropy = -(chances.exp() * chances).sum((2, 3)).mean()
+        entropy = -(probabilities.exp() * probabilities).sum((2, 3)).mean()
         loss = own.value_weight * value_loss - gain.mean() - own.entropy * entropy
         self.optimizer.minimize(loss)
         return loss.detach(), value_loss.detach(), entropy.detach(), ratio.detach()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 REGIMES = "falling", "rising", "quiet", "ordinary", "choppy"
 _LARGEST_MOVE = 5
@@ -22,7 +22,7 @@ class AuxHeads(ExtraLoss):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.head = nn.Linear(context.width, 1 + len(REGIMES))
-        self.slots = [Slot("aux_losses", "aux", (2,))]
+        self.gauges = [Gauge("aux_losses", "aux", (2,))]
 
     def loss(self, lesson: Lesson) -> Tensor:
         config, (moves, squares) = self.context.config, lesson.batch.moves.T
@@ -33,4 +33,4 @@ class AuxHeads(ExtraLoss):
         return config.components.aux * losses.sum()
 
     def watch(self, lesson: Lesson) -> None:
-        self.bus["aux_losses"].copy_(lesson.notes["aux"])
+        self.telemetry["aux_losses"].copy_(lesson.notes["aux"])

@@ -13,14 +13,14 @@ from leadline.agents.config import AgentConfig
 from leadline.agents.env.trading_env import BRANCHES
 from leadline.agents.env.vector import VectorEnv
 from leadline.agents.replay import Batch
-from leadline.features.sets import FEATURE_SETS, STAYS
-from leadline.training.telemetry import Slot
+from leadline.features.sets import FEATURE_SETS, UNSIGNED
+from leadline.training.telemetry import Gauge
 
 if TYPE_CHECKING:
     from leadline.agents.algorithms.dqn import Dqn
     from leadline.agents.networks.value_heads import Returns
 
-_UNSIGNED = {name for own in FEATURE_SETS.values() for name, sign in own.mirror.items() if sign == STAYS}
+_UNSIGNED = {name for own in FEATURE_SETS.values() for name, sign in own.mirror.items() if sign == UNSIGNED}
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Component(nn.Module):
 
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self.context, self.slots = context, list[Slot]()
+        self.context, self.gauges = context, list[Gauge]()
 
     @classmethod
     def applies(cls, context: Context) -> bool:
@@ -125,7 +125,7 @@ class Component(nn.Module):
         return env
 
     def attach(self, learner: "Dqn") -> None:
-        self.bus = learner.bus
+        self.telemetry = learner.telemetry
 
     def steer(self) -> None:
         """At the start of a round, once the schedules are on the bus."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 if TYPE_CHECKING:
     from leadline.agents.algorithms.dqn import Dqn
@@ -22,7 +22,7 @@ class Conservative(ExtraLoss):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.register_buffer("absent", context.exists().log(), persistent=False)
-        self.slots = [Slot("cql_weight", "cql"), Slot("scripted_data", "cql")]
+        self.gauges = [Gauge("cql_weight", "cql"), Gauge("scripted_data", "cql")]
 
     def attach(self, learner: "Dqn") -> None:
         super().attach(learner)
@@ -30,10 +30,12 @@ class Conservative(ExtraLoss):
 
     def steer(self) -> None:
         """The share of scripted data is a running mean over as many steps as the replay holds."""
-        bus = self.bus
-        bus["scripted_data"].lerp_(bus["scripted_share"], 1 / (self._rounds + 1).clamp(max=self._steps_held))
-        bus["cql_weight"].lerp_(self.context.config.components.cql * (1 - bus["scripted_data"]), _EASING)
+        telemetry = self.telemetry
+        telemetry["scripted_data"].lerp_(
+            telemetry["scripted_share"], 1 / (self._rounds + 1).clamp(max=self._steps_held)
+        )
+        telemetry["cql_weight"].lerp_(self.context.config.components.cql * (1 - telemetry["scripted_data"]), _EASING)
 
     def loss(self, lesson: Lesson) -> Tensor:
         excess = torch.logsumexp(lesson.values + self.absent, -1) - lesson.taken_values
-        return self.bus["cql_weight"].clone() * excess.mean()
+        return self.telemetry["cql_weight"].clone() * excess.mean()

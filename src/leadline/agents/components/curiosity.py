@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson, ReplayTransform
 from leadline.agents.replay import Batch
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
-_MOST_SURPRISE = 10  # times the batch's mean
+_MAX_SURPRISE = 10  # times the batch's mean
 
 
 class Curiosity(ReplayTransform, ExtraLoss):
@@ -21,7 +21,7 @@ class Curiosity(ReplayTransform, ExtraLoss):
         inputs, width = context.inputs + context.exists().numel(), context.width
         self.model = nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, context.inputs))
         self.register_buffer("choices", torch.arange(max(context.branches)), persistent=False)
-        self.slots = [Slot("surprise", "curiosity")]
+        self.gauges = [Gauge("surprise", "curiosity")]
 
     def errors(self, batch: Batch) -> Tensor:
         newest, taken = self.context.newest, (batch.actions[..., None] == self.choices).flatten(1)
@@ -30,12 +30,14 @@ class Curiosity(ReplayTransform, ExtraLoss):
 
     def transform(self, batch: Batch) -> Batch:
         errors = self.errors(batch)
-        weight = self.context.config.components.curiosity * (1 - self.bus["progress"] / self.fades_by).clamp(min=0)
-        surprise = (errors / (errors.mean() + 1e-12)).clamp_(max=_MOST_SURPRISE)
+        weight = self.context.config.components.curiosity * (1 - self.telemetry["progress"] / self.fades_by).clamp(
+            min=0
+        )
+        surprise = (errors / (errors.mean() + 1e-12)).clamp_(max=_MAX_SURPRISE)
         return batch._replace(returns=torch.addcmul(batch.returns, surprise, weight))
 
     def loss(self, lesson: Lesson) -> Tensor:
         return self.errors(lesson.batch).mean()
 
     def watch(self, lesson: Lesson) -> None:
-        self.bus["surprise"].copy_(lesson.losses["curiosity"])
+        self.telemetry["surprise"].copy_(lesson.losses["curiosity"])

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
 from leadline.agents.networks.q_network import chosen
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 _MASKS = 1021  # a prime, so that a lane's rows do not all get the same
 
@@ -27,7 +27,7 @@ class Ensemble(ExtraLoss):
         self.register_buffer("sizes", torch.zeros(self._shape[:2]), persistent=False)
         if context.trades:
             self.sizes[1, :3] = torch.tensor([0, 0.5, 1])
-        self.slots = [Slot("disagreement", "ensemble")]
+        self.gauges = [Gauge("disagreement", "ensemble")]
 
     def values(self, features: Tensor, stacked: Tensor) -> Tensor:
         """[batch, branches, choices, heads]"""
@@ -51,4 +51,4 @@ class Ensemble(ExtraLoss):
         return ((taken - goal).square() * weights).mean()
 
     def watch(self, lesson: Lesson) -> None:
-        self.bus["disagreement"].copy_(lesson.notes["heads"].std(-1).mean())
+        self.telemetry["disagreement"].copy_(lesson.notes["heads"].std(-1).mean())

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
 from leadline.agents.networks.q_network import chosen
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 REPORTED = 0.05, 0.25, 0.5, 0.75, 0.95
 _WAVES, _DRAWS, _GRID = 32, 16, 64
@@ -33,7 +33,7 @@ class Quantiles(ExtraLoss):
         self.register_buffer("reported", torch.tensor(REPORTED))
         self.register_buffer("waves", math.pi * torch.arange(_WAVES), persistent=False)
         self.register_buffer("grid", (torch.arange(_GRID) + 0.5) / _GRID, persistent=False)
-        self.slots = [Slot("return_quantiles", "iqn", (len(REPORTED),))]
+        self.gauges = [Gauge("return_quantiles", "iqn", (len(REPORTED),))]
 
     def _embedded(self, levels: Tensor) -> Tensor:
         return torch.relu(self.embed((levels[..., None] * self.waves).cos()))
@@ -60,4 +60,4 @@ class Quantiles(ExtraLoss):
         return (pinball(guesses[..., :_DRAWS], levels, outcomes) * lesson.weights).mean()
 
     def watch(self, lesson: Lesson) -> None:
-        self.bus["return_quantiles"].copy_(lesson.notes["quantiles"].mean((0, 1)))
+        self.telemetry["return_quantiles"].copy_(lesson.notes["quantiles"].mean((0, 1)))

@@ -5,7 +5,7 @@ import math
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, Encoder, ExtraLoss, Lesson
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 _DECISIVENESS = 0.03  # a weight against each sample's entropy, without which all experts would share every regime
 
@@ -25,7 +25,7 @@ class Experts(Encoder, ExtraLoss):
             nn.Linear(context.inputs, self._count),
             nn.Linear(context.width, self._count * context.width),
         )
-        self.slots = [Slot("expert_shares", "moe", (self._count,))]
+        self.gauges = [Gauge("expert_shares", "moe", (self._count,))]
 
     def log_shares(self, observation: Tensor) -> Tensor:
         logits: Tensor = self.gate(observation * self.regime)
@@ -44,7 +44,7 @@ class Experts(Encoder, ExtraLoss):
         return balance_weight(deficit.detach()) * deficit - _DECISIVENESS * (shares * logs).sum(1).mean()
 
     def watch(self, lesson: Lesson) -> None:
-        self.bus["expert_shares"].copy_(lesson.notes["expert_shares"])
+        self.telemetry["expert_shares"].copy_(lesson.notes["expert_shares"])
 
     def health(self, lesson: Lesson) -> dict[str, Tensor]:
-        return {"expert_use": self.bus["expert_shares"].min() * self._count}
+        return {"expert_use": self.telemetry["expert_shares"].min() * self._count}

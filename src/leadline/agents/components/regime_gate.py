@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 _FLOOR = 0.25  # of a branch's usual weight, so that it can find out when it starts to matter
 
@@ -24,7 +24,7 @@ class RegimeGate(ExtraLoss):
         nn.init.zeros_(self.gate.bias)
         self.register_buffer("regime", context.regime(), persistent=False)
         self.register_buffer("absent", context.exists().log(), persistent=False)
-        self.slots = [Slot("branch_importance", "regime-gate", (len(context.branches),))]
+        self.gauges = [Gauge("branch_importance", "regime-gate", (len(context.branches),))]
 
     def log_importance(self, stacked: Tensor) -> Tensor:
         logits: Tensor = self.gate(self.context.newest(stacked) * self.regime)
@@ -39,4 +39,4 @@ class RegimeGate(ExtraLoss):
         return (extra * lesson.errors).mean() - (stakes / stakes.sum(1, keepdim=True) * logs).sum(1).mean()
 
     def watch(self, lesson: Lesson) -> None:
-        self.bus["branch_importance"].copy_(lesson.notes["importance"].mean(0))
+        self.telemetry["branch_importance"].copy_(lesson.notes["importance"].mean(0))

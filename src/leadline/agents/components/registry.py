@@ -90,14 +90,14 @@ def settled(config: AgentConfig) -> AgentConfig:
     history = config.agent.history or (_HISTORY if looking_back else 1)
     if looking_back and history == 1:
         raise LeadlineError(f"With agent.history = 1, {looking_back[0]} has nothing to look back on.")
-    return settings.changed(config, {"agent.history": history})
+    return settings.override(config, {"agent.history": history})
 
 
 def _insisting(config: AgentConfig, key: str, value: object, refusal: str) -> AgentConfig:
     section, name = key.split(".")
     if name in (own := getattr(config, section)).model_fields_set and getattr(own, name) != value:
         raise LeadlineError(refusal)
-    return settings.changed(config, {key: value})
+    return settings.override(config, {key: value})
 
 
 def assemble(

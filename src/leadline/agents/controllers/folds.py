@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from leadline.agents.components.base import Component, Context
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 if TYPE_CHECKING:
     from leadline.agents.algorithms.dqn import Dqn
@@ -23,10 +23,10 @@ class WarmUp(Component):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.slots = [
-            *(Slot(name, "warm-up") for name in ("rate_share", "clip_share")),
-            Slot("fast_norm", "warm-up", logged=False),
-            *(Slot(name, "warm-up", resets="run", logged=False) for name in ("slow_norm", "norm_count")),
+        self.gauges = [
+            *(Gauge(name, "warm-up") for name in ("rate_share", "clip_share")),
+            Gauge("fast_norm", "warm-up", logged=False),
+            *(Gauge(name, "warm-up", resets="run", logged=False) for name in ("slow_norm", "norm_count")),
         ]
 
     def attach(self, learner: "Dqn") -> None:
@@ -35,8 +35,8 @@ class WarmUp(Component):
 
     def steer(self) -> None:
         """The slow mean starts as a plain mean, or the first gradient would rule it for a thousand rounds."""
-        bus, measured = self.bus, self._norm > 0
-        bus["slow_norm"].lerp_(self._norm, measured / bus["norm_count"].add_(measured).clamp(1, 1 / _SLOW))
-        rate, clip = shares_of_rate_and_clip(bus["fast_norm"].lerp_(self._norm, _FAST), bus["slow_norm"])
-        bus["rate_share"].copy_(rate)
-        bus["clip_share"].copy_(clip)
+        telemetry, measured = self.telemetry, self._norm > 0
+        telemetry["slow_norm"].lerp_(self._norm, measured / telemetry["norm_count"].add_(measured).clamp(1, 1 / _SLOW))
+        rate, clip = shares_of_rate_and_clip(telemetry["fast_norm"].lerp_(self._norm, _FAST), telemetry["slow_norm"])
+        telemetry["rate_share"].copy_(rate)
+        telemetry["clip_share"].copy_(clip)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from leadline.training.telemetry import OPEN_LOOP, Bus, Slot
+from leadline.training.telemetry import OPEN_LOOP, Gauge, Telemetry
 
 _READY_AT = 0.1  # a loss is mostly the market's noise, so it never falls far
 
@@ -17,14 +17,16 @@ def readiness(loss: Tensor, peak: Tensor) -> Tensor:
     return ((peak - loss) / (_READY_AT * peak + 1e-12)).clamp(0, 1)
 
 
-def readiness_slots(name: str, producer: str) -> list[Slot]:
+def readiness_slots(name: str, producer: str) -> list[Gauge]:
     return [
-        Slot(name, producer),
-        Slot(f"{name}_loss", producer, pace=OPEN_LOOP, logged=False),
-        Slot(f"{name}_peak", producer, logged=False),
+        Gauge(name, producer),
+        Gauge(f"{name}_loss", producer, pace=OPEN_LOOP, logged=False),
+        Gauge(f"{name}_peak", producer, logged=False),
     ]
 
 
-def watch_readiness(bus: Bus, name: str, loss: Tensor, finite: Tensor) -> None:
-    bus.observe(f"{name}_loss", loss, finite)
-    bus[name].copy_(readiness(bus[f"{name}_loss"], bus[f"{name}_peak"].clamp_(min=bus[f"{name}_loss"])))
+def watch_readiness(telemetry: Telemetry, name: str, loss: Tensor, finite: Tensor) -> None:
+    telemetry.observe(f"{name}_loss", loss, finite)
+    telemetry[name].copy_(
+        readiness(telemetry[f"{name}_loss"], telemetry[f"{name}_peak"].clamp_(min=telemetry[f"{name}_loss"]))
+    )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Component, Context
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 if TYPE_CHECKING:
     from leadline.agents.algorithms.dqn import Dqn
@@ -28,10 +28,10 @@ class Noise(Component):
         self.register_buffer("choices", torch.tensor(context.branches).float(), persistent=False)
         self.register_buffer("numbers", torch.arange(max(context.branches)), persistent=False)
         shape = self.choices.shape
-        self.slots = [
-            Slot("action_shares", "noise", context.exists().shape, logged=False),
-            Slot("noise_level", "noise", shape, logged=False),
-            Slot("noise_scale", "noise", shape),
+        self.gauges = [
+            Gauge("action_shares", "noise", context.exists().shape, logged=False),
+            Gauge("noise_level", "noise", shape, logged=False),
+            Gauge("noise_scale", "noise", shape),
         ]
 
     def attach(self, learner: "Dqn") -> None:
@@ -39,16 +39,18 @@ class Noise(Component):
         self._window = learner.window
 
     def steer(self) -> None:
-        bus, actions = self.bus, self._window.latest()[0]
-        counts = bus["action_shares"].lerp_(
+        telemetry, actions = self.telemetry, self._window.latest()[0]
+        counts = telemetry["action_shares"].lerp_(
             (actions[..., None] == self.numbers).float().mean(0), min(len(actions) / _ACTIONS, 1)
         )
         shares = counts / counts.sum(1, keepdim=True)
         entropy = -shares.xlogy(shares).sum(1)
-        level = bus["noise_level"].copy_(steered_level(bus["noise_level"], entropy, self.choices))
-        bus["noise_scale"].copy_(level * bus["atom_half_width"].clamp(min=1))
+        level = telemetry["noise_level"].copy_(steered_level(telemetry["noise_level"], entropy, self.choices))
+        telemetry["noise_scale"].copy_(level * telemetry["atom_half_width"].clamp(min=1))
 
     def advise(self, scores: Tensor, features: Tensor, stacked: Tensor, *, exploring: bool) -> Tensor:
         return (
-            torch.addcmul(scores, torch.randn_like(scores), self.bus["noise_scale"][:, None]) if exploring else scores
+            torch.addcmul(scores, torch.randn_like(scores), self.telemetry["noise_scale"][:, None])
+            if exploring
+            else scores
         )

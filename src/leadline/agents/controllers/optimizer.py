@@ -7,7 +7,7 @@ from torch import Tensor
 
 from leadline.agents.components.base import Component, Context
 from leadline.agents.controllers.measures import percentile_99
-from leadline.training.telemetry import OPEN_LOOP, Slot
+from leadline.training.telemetry import OPEN_LOOP, Gauge
 
 if TYPE_CHECKING:
     from leadline.agents.algorithms.dqn import Dqn
@@ -40,14 +40,14 @@ class Steps(Component):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         count = len(GROUPS)
-        self.slots = [
-            *(Slot(name, "steps", (count,)) for name in ("beta1", "beta2", "adam_epsilon", "weight_decay", "l1")),
-            *(Slot(name, "steps") for name in ("gradient_clip", "weight_bound", "moment_bound")),
+        self.gauges = [
+            *(Gauge(name, "steps", (count,)) for name in ("beta1", "beta2", "adam_epsilon", "weight_decay", "l1")),
+            *(Gauge(name, "steps") for name in ("gradient_clip", "weight_bound", "moment_bound")),
             # The cosine of successive gradients, that of the step and the weights, and the norm.
-            Slot("group_signals", "steps", (3, count), pace=OPEN_LOOP, logged=False),
+            Gauge("group_signals", "steps", (3, count), pace=OPEN_LOOP, logged=False),
             # The winsorised norm, and the 99th percentiles of weights and gradients.
-            Slot("usual_sizes", "steps", (3,), pace=OPEN_LOOP, logged=False),
-            Slot("beta_products", "steps", (2, count), initial=1, logged=False),
+            Gauge("usual_sizes", "steps", (3,), pace=OPEN_LOOP, logged=False),
+            Gauge("beta_products", "steps", (2, count), initial=1, logged=False),
         ]
 
     def attach(self, learner: "Dqn") -> None:
@@ -67,41 +67,47 @@ class Steps(Component):
 
     def _measure(self, gradient: Tensor, finite: Tensor) -> Tensor:
         """Returns the factor that clips the gradient."""
-        bus, vectors = self.bus, torch.stack([gradient, self._last, self._optimizer.weights])
+        telemetry, vectors = self.telemetry, torch.stack([gradient, self._last, self._optimizer.weights])
         products = torch.cat([vectors.square(), vectors[1:] * gradient])
         sums = torch.stack([own.sum(1) for own in torch.split(products, self._spans, 1)], 1)
         norms, norm = sums[:3].sqrt(), sums[0].sum().sqrt()
         turning, inward = sums[3:] / (norms[0] * norms[1:] + 1e-30)
-        bus.observe("group_signals", torch.stack([turning, -inward, norms[0]]), finite)
+        telemetry.observe("group_signals", torch.stack([turning, -inward, norms[0]]), finite)
         torch.where(finite, gradient, self._last, out=self._last)
 
         gradients, weights = percentile_99(vectors[::2, self._sample])
-        bus.observe("usual_sizes", torch.stack([winsorised(norm, bus["usual_sizes"][0]), weights, gradients]), finite)
-        usual, weights, gradients = bus["usual_sizes"]
+        telemetry.observe(
+            "usual_sizes", torch.stack([winsorised(norm, telemetry["usual_sizes"][0]), weights, gradients]), finite
+        )
+        usual, weights, gradients = telemetry["usual_sizes"]
         limits = (
-            _CLIP * usual * bus["clip_share"],
+            _CLIP * usual * telemetry["clip_share"],
             _WEIGHT_BOUND * weights,
             (_MOMENT_BOUND * gradients).maximum(usual / 3),
         )
-        bus.span(("gradient_clip", "weight_bound", "moment_bound")).copy_(torch.stack(limits))
-        cosine, alignment, norms = bus["group_signals"]
+        telemetry.span(("gradient_clip", "weight_bound", "moment_bound")).copy_(torch.stack(limits))
+        cosine, alignment, norms = telemetry["group_signals"]
         constants = torch.cat([adam_constants(cosine, norms, self._sizes), decay_and_l1(alignment)])
-        bus.span(("beta1", "beta2", "adam_epsilon", "weight_decay", "l1")).copy_(constants.flatten())
-        return (bus["gradient_clip"] / (norm + 1e-30)).clamp(max=1)
+        telemetry.span(("beta1", "beta2", "adam_epsilon", "weight_decay", "l1")).copy_(constants.flatten())
+        return (telemetry["gradient_clip"] / (norm + 1e-30)).clamp(max=1)
 
     def _step(self, gradient: Tensor, finite: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        bus, optimizer, state = self.bus, self._optimizer, self._optimizer.state()
+        telemetry, optimizer, state = self.telemetry, self._optimizer, self._optimizer.state()
         gradient = gradient * self._measure(gradient, finite)
-        constants = bus.span(("beta1", "beta2", "adam_epsilon", "weight_decay", "l1")).view(-1, len(GROUPS))
-        bus.put("beta_products", bus["beta_products"] * constants[:2], finite)
-        beta1, beta2, epsilon, decay, l1, *corrections = torch.cat([constants, 1 - bus["beta_products"]])[
+        constants = telemetry.span(("beta1", "beta2", "adam_epsilon", "weight_decay", "l1")).view(-1, len(GROUPS))
+        telemetry.put("beta_products", telemetry["beta_products"] * constants[:2], finite)
+        beta1, beta2, epsilon, decay, l1, *corrections = torch.cat([constants, 1 - telemetry["beta_products"]])[
             :, self._group
         ]
 
-        most, weights = bus["moment_bound"], state["weights"]
+        most, weights = telemetry["moment_bound"], state["weights"]
         mean = gradient.lerp(state["mean"], beta1).clamp_(-most, most)
         square = gradient.square().lerp_(state["square"], beta2).clamp_(max=most.square())
         direction = mean / corrections[0] / ((square / corrections[1]).sqrt() + epsilon)
         direction.addcmul_(self._is_matrix, decay * weights + l1 * weights.sign())
-        weights = weights - (optimizer.schedule() * bus["rate_share"]) * optimizer.rates * direction
-        return weights.lerp(weights.clamp(-bus["weight_bound"], bus["weight_bound"]), self._is_matrix), mean, square
+        weights = weights - (optimizer.schedule() * telemetry["rate_share"]) * optimizer.rates * direction
+        return (
+            weights.lerp(weights.clamp(-telemetry["weight_bound"], telemetry["weight_bound"]), self._is_matrix),
+            mean,
+            square,
+        )

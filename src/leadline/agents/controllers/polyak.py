@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Component, Context, Lesson
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 _PACE = 0.01
 
@@ -20,13 +20,13 @@ def slowed(tau: Tensor, drift: Tensor) -> Tensor:
 class Polyak(Component):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.slots = [Slot("usual_q", "polyak", resets="run", logged=False), Slot("relative_q_drift", "polyak")]
+        self.gauges = [Gauge("usual_q", "polyak", resets="run", logged=False), Gauge("relative_q_drift", "polyak")]
 
     def steer(self) -> None:
-        self.bus["tau"].copy_(slowed(self.bus["tau"], self.bus["relative_q_drift"]))
+        self.telemetry["tau"].copy_(slowed(self.telemetry["tau"], self.telemetry["relative_q_drift"]))
 
     def watch(self, lesson: Lesson) -> None:
-        usual = self.bus["usual_q"]
+        usual = self.telemetry["usual_q"]
         value = torch.where(lesson.finite, lesson.taken_values.mean(), usual)
-        self.bus["relative_q_drift"].copy_(relative_drift(value, usual))
+        self.telemetry["relative_q_drift"].copy_(relative_drift(value, usual))
         usual.lerp_(value, _PACE)

@@ -8,7 +8,7 @@ from torch import Tensor
 from leadline.agents.components.base import Component, Context, Lesson
 from leadline.agents.components.iqn import REPORTED, Quantiles
 from leadline.agents.controllers.measures import readiness_slots, watch_readiness
-from leadline.training.telemetry import OPEN_LOOP, Slot
+from leadline.training.telemetry import OPEN_LOOP, Gauge
 
 if TYPE_CHECKING:
     from leadline.agents.algorithms.dqn import Dqn
@@ -33,10 +33,10 @@ class Levels(Component):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.register_buffer("usual", torch.tensor(REPORTED), persistent=False)
-        self.slots = [
-            Slot("skew", "levels", pace=OPEN_LOOP),
-            Slot("quantile_levels", "levels", self.usual.shape),
-            Slot("cvar_level", "levels"),
+        self.gauges = [
+            Gauge("skew", "levels", pace=OPEN_LOOP),
+            Gauge("quantile_levels", "levels", self.usual.shape),
+            Gauge("cvar_level", "levels"),
             *readiness_slots("iqn_readiness", "levels"),
         ]
 
@@ -47,11 +47,11 @@ class Levels(Component):
         self._reported, self._level = head.reported, head.cvar_level
 
     def steer(self) -> None:
-        bus, wanted = self.bus, self.context.config.components.cvar
-        self._reported.copy_(bus["quantile_levels"].copy_(shifted(self.usual, bus["skew"])))
-        self._level.copy_(bus["cvar_level"].copy_(cvar_level(wanted, bus["iqn_readiness"])))
+        telemetry, wanted = self.telemetry, self.context.config.components.cvar
+        self._reported.copy_(telemetry["quantile_levels"].copy_(shifted(self.usual, telemetry["skew"])))
+        self._level.copy_(telemetry["cvar_level"].copy_(cvar_level(wanted, telemetry["iqn_readiness"])))
 
     def watch(self, lesson: Lesson) -> None:
         spread, mean = torch.std_mean(outcomes := lesson.notes["outcomes"])
-        self.bus.observe("skew", ((outcomes - mean) / (spread + 1e-9)).pow(3).mean(), lesson.finite)
-        watch_readiness(self.bus, "iqn_readiness", lesson.losses["iqn"], lesson.finite)
+        self.telemetry.observe("skew", ((outcomes - mean) / (spread + 1e-9)).pow(3).mean(), lesson.finite)
+        watch_readiness(self.telemetry, "iqn_readiness", lesson.losses["iqn"], lesson.finite)

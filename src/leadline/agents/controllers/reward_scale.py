@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from leadline.agents.components.base import Context, ReplayTransform
 from leadline.agents.replay import Batch
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 if TYPE_CHECKING:
     from leadline.agents.algorithms.dqn import Dqn
@@ -17,9 +17,9 @@ class RewardScale(ReplayTransform):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.slots = [
-            Slot("reward_scale", "scale", resets="run", initial=1),
-            *(Slot(name, "scale", resets="run", logged=False) for name in ("reward_square", "reward_count")),
+        self.gauges = [
+            Gauge("reward_scale", "scale", resets="run", initial=1),
+            *(Gauge(name, "scale", resets="run", logged=False) for name in ("reward_square", "reward_count")),
         ]
 
     def attach(self, learner: "Dqn") -> None:
@@ -28,11 +28,11 @@ class RewardScale(ReplayTransform):
 
     def steer(self) -> None:
         """A root mean square, from the first return that is not 0 on."""
-        bus, square = self.bus, self._window.latest()[1].square().mean()
-        counts = square.isfinite() & (square + bus["reward_square"] > 0)
-        pace = (1 / bus["reward_count"].add_(counts)).clamp(min=_PACE)
-        bus.put("reward_square", bus["reward_square"].lerp(square, pace), counts)
-        bus.put("reward_scale", bus["reward_square"].sqrt().clamp(min=1e-12), counts)
+        telemetry, square = self.telemetry, self._window.latest()[1].square().mean()
+        counts = square.isfinite() & (square + telemetry["reward_square"] > 0)
+        pace = (1 / telemetry["reward_count"].add_(counts)).clamp(min=_PACE)
+        telemetry.put("reward_square", telemetry["reward_square"].lerp(square, pace), counts)
+        telemetry.put("reward_scale", telemetry["reward_square"].sqrt().clamp(min=1e-12), counts)
 
     def transform(self, batch: Batch) -> Batch:
-        return batch._replace(returns=batch.returns / self.bus["reward_scale"])
+        return batch._replace(returns=batch.returns / self.telemetry["reward_scale"])

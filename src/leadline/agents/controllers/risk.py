@@ -11,7 +11,7 @@ from torch import Tensor
 
 from leadline.agents.components.base import Component, Context
 from leadline.agents.env.trading_env import TradingEnv
-from leadline.training.telemetry import Slot
+from leadline.training.telemetry import Gauge
 
 if TYPE_CHECKING:
     from leadline.agents.algorithms.dqn import Dqn
@@ -39,10 +39,10 @@ class RiskStatistics(Component):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.slots = [
-            Slot("trade_statistics", "risk", (4,), "never", logged=False),
-            Slot("trades_closed", "risk", resets="never", logged=False),
-            *(Slot(name, "risk") for name in ("kelly", "stop_distance")),
+        self.gauges = [
+            Gauge("trade_statistics", "risk", (4,), "never", logged=False),
+            Gauge("trades_closed", "risk", resets="never", logged=False),
+            *(Gauge(name, "risk") for name in ("kelly", "stop_distance")),
         ]
 
     def attach(self, learner: "Dqn") -> None:
@@ -55,16 +55,18 @@ class RiskStatistics(Component):
         self._counted = learner.extra_state["counted_trades"] = self._trades.clone()
 
     def steer(self) -> None:
-        bus, fresh = self.bus, self._decisions == 0
+        telemetry, fresh = self.telemetry, self._decisions == 0
         closed = ((self._trades - self._counted) * ~fresh).sum(0).float()
-        statistics = bus["trade_statistics"].copy_(pooled(bus["trade_statistics"], bus["trades_closed"], closed))
-        worth = bus["trades_closed"].add_(closed[:2].sum()).clamp(max=1 / _PACE)
+        statistics = telemetry["trade_statistics"].copy_(
+            pooled(telemetry["trade_statistics"], telemetry["trades_closed"], closed)
+        )
+        worth = telemetry["trades_closed"].add_(closed[:2].sum()).clamp(max=1 / _PACE)
         self._counted.copy_(self._trades.copy_(torch.where(fresh, statistics * worth, self._trades)))
-        self._kelly.copy_(torch.where(fresh, bus["kelly"].copy_(kelly_share(statistics)), self._kelly))
+        self._kelly.copy_(torch.where(fresh, telemetry["kelly"].copy_(kelly_share(statistics)), self._kelly))
 
         known = self._periods > 0
         atr = (self._atr * known).sum() / known.sum().clamp(min=1)
-        bus["stop_distance"].copy_(atr * (self.context.config.risk.trailing_stop / 2))  # the ATR is in half ticks
+        telemetry["stop_distance"].copy_(atr * (self.context.config.risk.trailing_stop / 2))  # the ATR is in half ticks
         unmeasured = fresh & ~known & (atr > 0)
         self._atr.copy_(torch.where(unmeasured, atr, self._atr))
         self._periods.add_(unmeasured)

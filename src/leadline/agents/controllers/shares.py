@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from leadline.agents.components.base import Context, ExtraLoss, Lesson
-from leadline.training.telemetry import OPEN_LOOP, Slot
+from leadline.training.telemetry import OPEN_LOOP, Gauge
 
 _LOSSES = "Q", "iqn", "ensemble"
 
@@ -30,14 +30,14 @@ class LossShares(ExtraLoss):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.register_buffer("exists", context.exists() / context.exists().sum(1, keepdim=True), persistent=False)
-        self.slots = [Slot("flatness", "shares", pace=OPEN_LOOP), Slot("loss_shares", "shares", (3,), initial=1)]
+        self.gauges = [Gauge("flatness", "shares", pace=OPEN_LOOP), Gauge("loss_shares", "shares", (3,), initial=1)]
 
     def loss(self, lesson: Lesson) -> Tensor:
-        extras = zip(_LOSSES, self.bus["loss_shares"] - 1, strict=True)
+        extras = zip(_LOSSES, self.telemetry["loss_shares"] - 1, strict=True)
         return torch.stack([extra * lesson.losses[name] for name, extra in extras if name in lesson.losses]).sum()
 
     def watch(self, lesson: Lesson) -> None:
         centred = lesson.values - (lesson.values * self.exists).sum(-1, keepdim=True)
         variances = (centred.square() * self.exists).sum(-1).mean(0)
-        self.bus.observe("flatness", flatness(variances, self.bus["noise_scale"]).mean(), lesson.finite)
-        self.bus["loss_shares"].copy_(loss_shares(self.bus["flatness"]))
+        self.telemetry.observe("flatness", flatness(variances, self.telemetry["noise_scale"]).mean(), lesson.finite)
+        self.telemetry["loss_shares"].copy_(loss_shares(self.telemetry["flatness"]))

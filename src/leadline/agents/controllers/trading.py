@@ -6,7 +6,7 @@ from torch import Tensor
 from leadline.agents.components.base import Component, Context, Lesson
 from leadline.agents.controllers.measures import readiness_slots, watch_readiness
 from leadline.agents.env.trading_env import HOLD
-from leadline.training.telemetry import OPEN_LOOP, Slot
+from leadline.training.telemetry import OPEN_LOOP, Gauge
 
 _SIDES = -1.0, 0.0, 1.0, 0.0  # of short, hold, long and flat
 
@@ -47,30 +47,30 @@ class Trading(Component):
         self.register_buffer("threshold", torch.zeros(()))
         self.register_buffer("sides", torch.zeros_like(context.exists()), persistent=False)
         self.sides[0] = torch.tensor(_SIDES)
-        self.slots = [
+        self.gauges = [
             # The shares of decisions that change sides, that end in a position, that leave one, and that begin in one.
-            Slot("conduct", "trading", (4,), pace=OPEN_LOOP, logged=False),
-            *(Slot(name, "trading") for name in ("trade_rate", "holding_time", "entry_threshold", "push_from_flat")),
-            Slot("discount", "trading", (len(context.branches),), initial=context.config.agent.discount),
-            Slot("divergence", "trading", initial=context.divergence),
+            Gauge("conduct", "trading", (4,), pace=OPEN_LOOP, logged=False),
+            *(Gauge(name, "trading") for name in ("trade_rate", "holding_time", "entry_threshold", "push_from_flat")),
+            Gauge("discount", "trading", (len(context.branches),), initial=context.config.agent.discount),
+            Gauge("divergence", "trading", initial=context.divergence),
             *readiness_slots("readiness", "trading"),
         ]
 
     def steer(self) -> None:
-        bus, context = self.bus, self.context
-        (rate, held, left, begun), ready = bus["conduct"], bus["readiness"]
+        telemetry, context = self.telemetry, self.context
+        (rate, held, left, begun), ready = telemetry["conduct"], telemetry["readiness"]
         holding_time, threshold = begun / left.clamp(min=1e-3), entry_threshold(rate, ready, context.divergence)
         found = torch.stack([rate, holding_time, threshold, push_from_flat(held, ready)])
-        bus.span(("trade_rate", "holding_time", "entry_threshold", "push_from_flat")).copy_(found)
-        bus["epsilon"].add_(extra_epsilon(rate, context.divergence)).clamp_(max=1)
+        telemetry.span(("trade_rate", "holding_time", "entry_threshold", "push_from_flat")).copy_(found)
+        telemetry["epsilon"].add_(extra_epsilon(rate, context.divergence)).clamp_(max=1)
         # An order's type and urgency stop mattering once it is filled, so only direction and size look further.
-        bus["discount"][:2] = holding_discount(context.config.agent.discount, holding_time)
+        telemetry["discount"][:2] = holding_discount(context.config.agent.discount, holding_time)
         self.threshold.copy_(threshold)
 
     def advise(self, scores: Tensor, features: Tensor, stacked: Tensor, *, exploring: bool) -> Tensor:
         enters = self.sides.abs() * (self.sides != self.context.column(stacked, "position").sign()[:, None, None])
         return torch.addcmul(
-            scores, enters, self.bus["push_from_flat"] - self.threshold if exploring else -self.threshold
+            scores, enters, self.telemetry["push_from_flat"] - self.threshold if exploring else -self.threshold
         )
 
     def watch(self, lesson: Lesson) -> None:
@@ -81,5 +81,5 @@ class Trading(Component):
         if "has_goal" in self.context.names:  # a lane with a goal trades for that
             plain = 1 - self.context.column(lesson.batch.later, "has_goal")
             conduct = conduct * (plain / plain.mean().clamp(min=1e-9))
-        self.bus.observe("conduct", conduct.mean(1), lesson.finite)
-        watch_readiness(self.bus, "readiness", lesson.losses["Q"], lesson.finite)
+        self.telemetry.observe("conduct", conduct.mean(1), lesson.finite)
+        watch_readiness(self.telemetry, "readiness", lesson.losses["Q"], lesson.finite)

@@ -11,9 +11,9 @@ import torch
 from leadline.agents.action_logs import Following, read_log
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.gym_env import GymEnv
-from leadline.agents.env.observations import Observer, Sights
-from leadline.agents.env.trading_env import NEEDS_A_LIMIT, Course, Episodes, TradingEnv, reward_unit
-from leadline.data.grid import tick_shown
+from leadline.agents.env.observations import ObservationBuilder, Observations
+from leadline.agents.env.trading_env import NEEDS_A_LIMIT, EpisodeData, Episodes, TradingEnv, reward_unit
+from leadline.data.grid import infer_tick_nanos
 from leadline.data.market import Ints, Market, iso
 from leadline.features.splits import Split, split_by_time
 from leadline.forecast import provenance as seen
@@ -22,22 +22,22 @@ from leadline.forecast.suitability import require_kind
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.choices import contract_of
-from leadline.trading.simulator.params import Setup
-from leadline.trading.simulator.replay import Tape
+from leadline.trading.simulator.params import ParamsBuilder
+from leadline.trading.simulator.replay import ReplayInputs
 from leadline.trading.simulator.structs import Records
 
 _DECIDE_EVERY = {"book": 10, "bars": 1}
-_LEAST_DECISIONS = 20  # in each part
+_MIN_DECISIONS = 20  # in each part
 
 
 @dataclass(frozen=True)
-class Arena:
+class EnvFactory:
     market: Market
     config: AgentConfig
     split: Split
-    observer: Observer
-    sights: Sights
-    setup: Setup
+    observer: ObservationBuilder
+    observations: Observations
+    setup: ParamsBuilder
     trained_on: dict[str, Any]
 
     @property
@@ -48,14 +48,16 @@ class Arena:
     def unit(self) -> Ints:
         return reward_unit(self.terms, self.config.risk.kelly)
 
-    def course(self, part: slice, device: torch.device) -> Course:
-        return Course(self.market, self.sights, self.observer.signs, Tape(self.market).pieces([part]), device)
+    def episode_data(self, part: slice, device: torch.device) -> EpisodeData:
+        return EpisodeData(
+            self.market, self.observations, self.observer.signs, ReplayInputs(self.market).pieces([part]), device
+        )
 
     @property
     def divergence(self) -> float:
         """Of the training and the validation part's features: their normals' mean symmetric KL divergence."""
         first, second = (
-            self.sights.features[own][:: 1 + (own.stop - own.start) // 10**5]
+            self.observations.features[own][:: 1 + (own.stop - own.start) // 10**5]
             for own in (self.split.train, self.split.validation)
         )
         gaps, (wide, other) = np.square(first.mean(0) - second.mean(0)), (own.var(0) + 0.01 for own in (first, second))
@@ -67,14 +69,16 @@ class Arena:
         own = self.config.agent
         scripts = self.config.is_offline or (own.algo == "dqn" and self.config.dqn.warm_start > 0)
         episodes = Episodes(own.episode, own.seed, own.mirror, self.config.reward, scripts, restarts)
-        return TradingEnv(self.course(part or self.split.train, device), self.terms.repeat(lanes), episodes, self.unit)
+        return TradingEnv(
+            self.episode_data(part or self.split.train, device), self.terms.repeat(lanes), episodes, self.unit
+        )
 
     def logged_env(self, lanes: int, device: torch.device) -> Following:
         """On the training events that all the logs cover."""
         paths, train = self.config.offline.logs, self.split.train
         logs = [read_log(Path(own).expanduser(), self.market, self.split.test.start) for own in paths]
         covered = train.start + np.flatnonzero(np.all([own[train] >= 0 for own in logs], 0))
-        if len(covered) < _LEAST_DECISIONS * self.setup.decide_every:
+        if len(covered) < _MIN_DECISIONS * self.setup.decide_every:
             raise LeadlineError(
                 f"{', '.join(paths)}: only {len(covered):,} events of the training part, which runs from "
                 f"{iso(self.market.ts[train.start])} to {iso(self.market.ts[train.stop - 1])}, are logged."
@@ -92,17 +96,17 @@ class Arena:
         if part == "training":
             lanes = self.training_env(1, device, restarts=False)
         else:
-            course = self.course(self.split.parts()[part], device)
-            lanes = TradingEnv(course, self.terms, [range(len(course))], self.unit)
+            episode_data = self.episode_data(self.split.parts()[part], device)
+            lanes = TradingEnv(episode_data, self.terms, [range(len(episode_data))], self.unit)
         return GymEnv(lanes, self.observer, self.terms, self.setup.contract)
 
 
-def make_arena(
+def make_env_factory(
     market: Market,
     config: AgentConfig,
     forecaster: Forecaster | None,
     scaling: Mapping[str, torch.Tensor] | None = None,
-) -> Arena:
+) -> EnvFactory:
     """`scaling` is the state of an earlier observer, to keep instead of fitting one."""
     contract, _ = contract_of(market, config.trading, [forecaster] if forecaster else [])
     if not config.risk.position_limit:
@@ -114,23 +118,28 @@ def make_arena(
     split = Split(slice(first, cuts[0]), slice(*cuts), slice(cuts[1], len(market)))
     every = config.agent.decide_every or _DECIDE_EVERY[market.kind]
     for name, part in split.parts().items():
-        if (events := part.stop - part.start) < _LEAST_DECISIONS * every:
+        if (events := part.stop - part.start) < _MIN_DECISIONS * every:
             raise LeadlineError(
                 f"{market.symbol}: too few events to train an agent on. The {name} part has {events:,}, and "
-                f"{_LEAST_DECISIONS} decisions take {_LEAST_DECISIONS * every:,}. Give more data."
+                f"{_MIN_DECISIONS} decisions take {_MIN_DECISIONS * every:,}. Give more data."
             )
     if forecaster and seen.seen_events(forecaster._trained_on, market).stop > split.test.start:
         raise LeadlineError("The forecaster was tuned on some of the agent's test part. Start that part later.")
     contract.require_margin(config.risk, int(market.mid_half_ticks(np.array([first]))[0]))
 
-    observer, tick_nanos = Observer(market.kind, every, forecaster), tick_shown(market, split.train.stop)
+    observer, tick_nanos = (
+        ObservationBuilder(market.kind, every, forecaster),
+        infer_tick_nanos(market, split.train.stop),
+    )
     if scaling:
         observer.load_state_dict(scaling)
-    sights = observer.look(market, tick_nanos, fit_on=None if scaling else split.train)
+    observations = observer.look(market, tick_nanos, fit_on=None if scaling else split.train)
     trained_on = seen.describe(market, split, tick_nanos, seen.lineage(forecaster._trained_on) if forecaster else ())
     if config.costs.multiplier or not trained_on["multiplier"]:
         trained_on["multiplier"] = contract.multiplier if contract.multiplier != 1 else config.costs.multiplier
-    return Arena(market, config, split, observer, sights, Setup("agent", contract, decide_every=every), trained_on)
+    return EnvFactory(
+        market, config, split, observer, observations, ParamsBuilder("agent", contract, decide_every=every), trained_on
+    )
 
 
 def _first_usable(market: Market, forecaster: Forecaster) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from leadline.agents.env.observations import Observer
+from leadline.agents.env.observations import ObservationBuilder
 from leadline.agents.env.trading_env import REWARD_PARTS, TradingEnv
 from leadline.forecast.baselines import CLIP
 from leadline.forecast.inference import Floats
@@ -25,7 +25,7 @@ class GymEnv(gymnasium.Env[Floats, NDArray[np.integer]]):
     observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
     """
 
-    def __init__(self, lanes: TradingEnv, observer: Observer, terms: Records, contract: Contract) -> None:
+    def __init__(self, lanes: TradingEnv, observer: ObservationBuilder, terms: Records, contract: Contract) -> None:
         self._lanes, self._terms, self._contract, self._open = lanes, terms, contract, False
         self.observation_names = observer.names
         self.observation_space = gymnasium.spaces.Box(-CLIP, CLIP, (len(observer.names),), np.float32)

@@ -7,10 +7,10 @@ import torch
 from scipy.signal import lfilter
 from torch import Tensor, nn
 
-from leadline.data.market import Kind, Market
-from leadline.features.sets import FEATURE_SETS, FLIPS, STAYS, compute_features
+from leadline.data.market import Market, MarketKind
+from leadline.features.sets import FEATURE_SETS, SIGNED, UNSIGNED, compute_features
 from leadline.forecast.baselines import Scaler
-from leadline.forecast.expected_move import lean_of
+from leadline.forecast.expected_move import signed_probability
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import Floats
 
@@ -21,7 +21,7 @@ _VOLATILITY_DECISIONS = 200
 
 
 @dataclass(frozen=True)
-class Sights:
+class Observations:
     """A row an event."""
 
     names: tuple[str, ...]  # of the features, and then of the account's inputs
@@ -38,13 +38,13 @@ def volatility(market: Market, decide_every: int, least: float) -> Floats:
     return spread
 
 
-class Observer(nn.Module):
-    def __init__(self, kind: Kind, decide_every: int, forecaster: Forecaster | None) -> None:
+class ObservationBuilder(nn.Module):
+    def __init__(self, kind: MarketKind, decide_every: int, forecaster: Forecaster | None) -> None:
         super().__init__()
         self.kind, self.decide_every, self.forecaster = kind, decide_every, forecaster
-        self.mirror = {**FEATURE_SETS[kind].mirror, "log_volatility": STAYS}
+        self.mirror = {**FEATURE_SETS[kind].mirror, "log_volatility": UNSIGNED}
         for horizon in forecaster.horizons if forecaster else ():
-            self.mirror |= {f"lean_{horizon}": FLIPS, f"p_move_{horizon}": STAYS}
+            self.mirror |= {f"lean_{horizon}": SIGNED, f"p_move_{horizon}": UNSIGNED}
         self.scaler = Scaler(slice(0, len(self.mirror)))
 
     @property
@@ -55,7 +55,7 @@ class Observer(nn.Module):
     def signs(self) -> Floats:
         return np.array(list(self.mirror.values()), np.float32)
 
-    def look(self, market: Market, tick_nanos: int | None, fit_on: slice | None = None) -> Sights:
+    def look(self, market: Market, tick_nanos: int | None, fit_on: slice | None = None) -> Observations:
         """Distances are seen in ticks of `tick_nanos`, and the volatility is at least half of one."""
         tick = (tick_nanos or market.instrument.tick_nanos) / market.instrument.tick_nanos
         spread = volatility(market, self.decide_every, tick)
@@ -64,11 +64,11 @@ class Observer(nn.Module):
             table = self.forecaster.predict(market)
             for horizon in self.forecaster.horizons:
                 up, move = (table[f"p_{name}_{horizon}"].to_numpy() for name in ("up", "move"))
-                columns += [lean_of(up, move), move]
+                columns += [signed_probability(up, move), move]
         raw = np.column_stack(columns)
         if fit_on:
             self.scaler.fit_rows(raw, fit_on, self.signs)
         rows: Tensor
         for rows in torch.from_numpy(raw).split(1 << 16):  # type: ignore[no-untyped-call]
             rows.copy_(self.scaler(rows))
-        return Sights(self.names, raw, spread)
+        return Observations(self.names, raw, spread)

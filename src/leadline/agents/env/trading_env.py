@@ -10,17 +10,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.agents.config import RewardConfig
-from leadline.agents.env.observations import ACCOUNT_INPUTS, Sights
+from leadline.agents.env.observations import ACCOUNT_INPUTS, Observations
 from leadline.agents.env.vector import Transition
 from leadline.data.market import Ints, Market
 from leadline.forecast.inference import Floats
 from leadline.native import _core
 from leadline.native.cuda_kernels import ENVIRONMENT
 from leadline.runtime.kernels.launching import load_kernel
-from leadline.trading.simulator.accounts import Team
+from leadline.trading.simulator.accounts import SimOptions
 from leadline.trading.simulator.gpu import addresses, block_size, view_macros
-from leadline.trading.simulator.structs import ACCOUNT, JOB, NEVER, ORDER, STRATEGIES, USED, Records, words
-from leadline.training.telemetry import Bus, Slot
+from leadline.trading.simulator.structs import (
+    ACCOUNT,
+    CONSUMED_LIQUIDITY,
+    NEVER,
+    ORDER,
+    SIM_BATCH,
+    STRATEGIES,
+    Records,
+    as_words,
+)
+from leadline.training.telemetry import Gauge, Telemetry
 
 LANE, RULES, ARENA = map(np.dtype, _core.environment_types())
 BRANCHES = {
@@ -37,20 +46,20 @@ PLACE_VALUES = 27, 9, 3, 1  # of the branches in an action's code: `action_code`
 _SCRIPTS = "random", "momentum", "random", "mean-reversion", "vwap"
 
 
-class Course:
+class EpisodeData:
     """Pieces of a market, end to end, with what the agent sees at each event."""
 
     def __init__(
-        self, market: Market, sights: Sights, signs: Floats, pieces: Sequence[range], device: torch.device
+        self, market: Market, observations: Observations, signs: Floats, pieces: Sequence[range], device: torch.device
     ) -> None:
-        self.names = sights.names
+        self.names = observations.names
         self.events = np.concatenate([np.arange(own.start, own.stop) for own in pieces])
         events, self.tick_nanos, self.device = self.events, market.instrument.tick_nanos, device
         opens = np.zeros(len(events) + 1, np.int8)
         opens[np.cumsum([0, *map(len, pieces)])] = 1
         trades = market.trades.where(np.isin(market.trades.event, events, kind="table"))
-        lapses = np.full(len(market) * bool(len(market.lapses.ts)), NEVER)
-        lapses[market.lapses.event] = market.lapses.ts
+        outages = np.full(len(market) * bool(len(market.outages.ts)), NEVER)
+        outages[market.outages.event] = market.outages.ts
         columns = {
             "ts": market.ts[events],
             "values": market.values[events].reshape(len(events), -1),
@@ -58,10 +67,10 @@ class Course:
             "trade_size": trades.size,
             "trade_side": trades.side,
             "trade_start": np.append(np.searchsorted(trades.event, events), len(trades.event)),
-            "lapse_ts": lapses[events] if len(lapses) else lapses,
+            "outage_ts": outages[events] if len(outages) else outages,
             "opens": opens,
-            "features": sights.features[events],
-            "volatility": sights.volatility[events],
+            "features": observations.features[events],
+            "volatility": observations.volatility[events],
             "signs": signs,
         }
         self.columns = {name: torch.from_numpy(np.ascontiguousarray(own)).to(device) for name, own in columns.items()}
@@ -93,7 +102,7 @@ def reward_unit(terms: Records, kelly: bool) -> Ints:
 
 
 def lane_bytes(inputs: int) -> int:
-    return Team().account_bytes + LANE.itemsize + 8 * inputs + 400
+    return SimOptions().account_bytes + LANE.itemsize + 8 * inputs + 400
 
 
 class TradingEnv:
@@ -101,11 +110,11 @@ class TradingEnv:
 
     branches = tuple(map(len, BRANCHES.values()))
 
-    def __init__(self, course: Course, terms: Records, mode: Episodes | Sequence[range], unit: Ints) -> None:
-        count, width, device = len(terms), course.columns["features"].shape[1], course.device
-        self.names, self.events = course.names, course.events
+    def __init__(self, episode_data: EpisodeData, terms: Records, mode: Episodes | Sequence[range], unit: Ints) -> None:
+        count, width, device = len(terms), episode_data.columns["features"].shape[1], episode_data.device
+        self.names, self.events = episode_data.names, episode_data.events
         lanes, rules = np.zeros(count, LANE), np.zeros(1, RULES)
-        rules["width"], lanes["unit"], lanes["stop"] = width, unit, len(course)
+        rules["width"], lanes["unit"], lanes["stop"] = width, unit, len(episode_data)
         if isinstance(mode, Episodes):
             for name, value in {
                 "episode": mode.length,
@@ -125,8 +134,8 @@ class TradingEnv:
         self._changing = {
             "accounts": zeros(ACCOUNT.itemsize // 8),
             "orders": zeros(_core.STRATEGY_SLOTS, ORDER.itemsize // 8),
-            "used": zeros(_core.USED_SLOTS, USED.itemsize // 8),
-            "lanes": torch.tensor(words(lanes), device=device),
+            "used": zeros(_core.USED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
+            "lanes": torch.tensor(as_words(lanes), device=device),
             **{
                 name: zeros(width + len(ACCOUNT_INPUTS), dtype=torch.float32)
                 for name in ("observation", "last_observation")
@@ -137,16 +146,16 @@ class TradingEnv:
         self.observation, self._actions, self._tick_nanos = (
             self._changing["observation"],
             zeros(len(BRANCHES)),
-            course.tick_nanos,
+            episode_data.tick_nanos,
         )
         fixed = {
-            "terms": torch.tensor(words(terms), device=device),
-            "rules": torch.tensor(words(rules)[0], device=device),
+            "terms": torch.tensor(as_words(terms), device=device),
+            "rules": torch.tensor(as_words(rules)[0], device=device),
         }
-        self._job = course.columns | fixed | self._changing
+        self._job = episode_data.columns | fixed | self._changing
         self._advance = self._launcher(self._actions)
         self._rest_of_script = torch.full((count, len(BRANCHES) - 1), -1, device=device)
-        self.slots = [Slot(name, "environment") for name in (*REWARD_PARTS, "exposure")]
+        self.gauges = [Gauge(name, "environment") for name in (*REWARD_PARTS, "exposure")]
         self.begin()
 
     def begin(self, draw: int = 0) -> None:
@@ -168,10 +177,10 @@ class TradingEnv:
         """
         return torch.cat([self._changing["scripted"][:, None], self._rest_of_script], 1)
 
-    def measure(self, bus: Bus) -> None:
+    def measure(self, telemetry: Telemetry) -> None:
         means = self._changing["outcome"].mean(0)
-        bus.span(REWARD_PARTS).copy_(means[: len(REWARD_PARTS)])
-        bus["exposure"].copy_(means[_HELD])
+        telemetry.span(REWARD_PARTS).copy_(means[: len(REWARD_PARTS)])
+        telemetry["exposure"].copy_(means[_HELD])
 
     def health(self) -> dict[str, Tensor]:
         sizes = self._changing["outcome"][:, : len(REWARD_PARTS)].abs().sum(0)
@@ -204,7 +213,10 @@ class TradingEnv:
             arrays = {name: own.numpy() for name, own in job.items()}
             return lambda: _core.step_lanes(**arrays, tick_nanos=self._tick_nanos)
         sizes = {"rows": len(job["ts"]), "count": count, "slots": _core.STRATEGY_SLOTS, "tick_nanos": self._tick_nanos}
-        structures = [addresses(kind, dict.fromkeys(JOB.names or (), 0) | job | sizes, device) for kind in (JOB, ARENA)]
+        structures = [
+            addresses(kind, dict.fromkeys(SIM_BATCH.names or (), 0) | job | sizes, device)
+            for kind in (SIM_BATCH, ARENA)
+        ]
         kernel = load_kernel(device, ENVIRONMENT.variant(**view_macros(job["values"])), "step_lanes")
         block = block_size(count, device)
         return lambda: kernel.launch(count, block, *structures)

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from leadline.training.telemetry import Bus, Slot
+from leadline.training.telemetry import Gauge, Telemetry
 
 
 class Transition(NamedTuple):
@@ -23,14 +23,14 @@ class VectorEnv(Protocol):
     names: tuple[str, ...]  # of an observation's values
     branches: tuple[int, ...]  # the choices in each part of an action
     observation: Tensor  # [lanes, inputs]; a step changes it in place
-    slots: list[Slot]
+    gauges: list[Gauge]
 
     def step(self, actions: Tensor) -> Transition: ...
 
     def scripted_actions(self) -> Tensor | None:
         """What simple rules would do now, if the task has any. A branch that they leave open is -1."""
 
-    def measure(self, bus: Bus) -> None:
+    def measure(self, telemetry: Telemetry) -> None:
         """Put the last step's own signals on the bus."""
 
     def health(self) -> dict[str, Tensor]: ...
@@ -43,7 +43,7 @@ class Wrapper:
 
     def __init__(self, env: VectorEnv, observation: Tensor) -> None:
         self.env, self.observation = env, observation
-        self.names, self.branches, self.slots = env.names, env.branches, env.slots
+        self.names, self.branches, self.gauges = env.names, env.branches, env.gauges
 
     def step(self, actions: Tensor) -> Transition:
         return self.env.step(actions)
@@ -51,8 +51,8 @@ class Wrapper:
     def scripted_actions(self) -> Tensor | None:
         return self.env.scripted_actions()
 
-    def measure(self, bus: Bus) -> None:
-        self.env.measure(bus)
+    def measure(self, telemetry: Telemetry) -> None:
+        self.env.measure(telemetry)
 
     def health(self) -> dict[str, Tensor]:
         return self.env.health()

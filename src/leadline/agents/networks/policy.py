@@ -33,7 +33,7 @@ class Network(Policy, ABC):
         # The prefix keeps a user's name apart from the dictionary's own attributes.
         self.parts = nn.ModuleDict({f"with_{name}": own for name, own in parts.items()})
 
-    def log_chances(self, logits: Tensor) -> Tensor:
+    def log_probabilities(self, logits: Tensor) -> Tensor:
         """From [..., branches * choices] to [..., branches, choices]."""
         return (torch.unflatten(logits, -1, self.absent.shape) + self._unlikely).log_softmax(-1)
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from leadline.agents.config import DqnConfig
 
-_MOST_FUSED_ATOMS = 128  # a projection's square of them stays in registers
+_MAX_FUSED_ATOMS = 128  # a projection's square of them stays in registers
 
 
 def project(probabilities: Tensor, places: Tensor, support: Tensor, gap: Tensor | float) -> Tensor:
@@ -71,7 +71,7 @@ class Atoms(Returns):
         return {"atoms_in_use": (-mass.xlogy(mass).sum(1)).exp().min(), "edge_mass": (mass * at_ends).sum(1).max()}
 
     def _fuses(self, outputs: Tensor) -> bool:
-        return outputs.is_cuda and outputs.shape[-1] <= _MOST_FUSED_ATOMS
+        return outputs.is_cuda and outputs.shape[-1] <= _MAX_FUSED_ATOMS
 
 
 class FixedAtoms(Atoms):

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from leadline.data.io.block import Block
-from leadline.data.io.inputs import Input
+from leadline.data.io.block import RowBlock
+from leadline.data.io.inputs import InputFile
 from leadline.runtime.errors import LeadlineError
 
 _BLOCK_ROWS = 32_768
@@ -24,7 +24,7 @@ def is_table(source: object) -> bool:
 class ArrowTable:
     name: str
     container: str
-    inputs: tuple[Input, ...]
+    inputs: tuple[InputFile, ...]
     header: list[str]
     batches: Callable[[list[int]], Iterable[pa.RecordBatch]]  # of the columns at these positions
 
@@ -41,7 +41,7 @@ class ArrowTable:
         return cls("The table", "table", (), _header(table.schema), lambda at: table.select(at).to_batches(_BLOCK_ROWS))
 
     @classmethod
-    def parquet(cls, source: Input) -> Self:
+    def parquet(cls, source: InputFile) -> Self:
         import pyarrow.parquet
 
         @contextmanager
@@ -63,12 +63,12 @@ class ArrowTable:
             schema = file.schema_arrow
         return cls(str(source), "Parquet", (source,), _header(schema), batches)
 
-    def blocks(self, columns: Mapping[str, int]) -> Iterator[Block]:
+    def blocks(self, columns: Mapping[str, int]) -> Iterator[RowBlock]:
         wanted, row = sorted(set(columns.values())), 1
         for batch in self.batches(wanted):
             if len(batch):
                 cells = {name: batch.column(wanted.index(at)) for name, at in columns.items()}
-                yield Block(cells, f"{self}, row", row + np.arange(len(batch)))
+                yield RowBlock(cells, f"{self}, row", row + np.arange(len(batch)))
             row += len(batch)
 
 

@@ -17,7 +17,7 @@ _EXACT_FLOAT = 1e15  # below this, rounding a scaled float64 recovers the decima
 
 
 @dataclass(frozen=True)
-class Block:
+class RowBlock:
     columns: Mapping[str, pa.Array | pa.ChunkedArray]
     place: str  # such as "trades.csv, line"
     lines: Ints
@@ -29,10 +29,10 @@ class Block:
     def __contains__(self, name: str) -> bool:
         return name in self.columns
 
-    def where(self, keep: Mask) -> "Block":
+    def where(self, keep: Mask) -> "RowBlock":
         if keep.all():
             return self
-        return Block(
+        return RowBlock(
             {name: cells.filter(keep) for name, cells in self.columns.items()}, self.place, self.lines[keep], self.point
         )
 

@@ -22,7 +22,7 @@ _SIDE_FILE = re.compile(
 )
 
 
-class Input:
+class InputFile:
     """A file, or a member of a zip archive."""
 
     def __init__(self, path: Path, member: str | None = None) -> None:
@@ -60,10 +60,10 @@ class Input:
         stem = self.name.split(".")[0]
         return re.split(r"[-_ ]\d", stem)[0] or stem
 
-    def neighbours(self) -> list["Input"]:
+    def neighbours(self) -> list["InputFile"]:
         if self.member is not None:
             return _members(self.path)
-        return [Input(path) for path in sorted(self.path.parent.iterdir()) if path.is_file()]
+        return [InputFile(path) for path in sorted(self.path.parent.iterdir()) if path.is_file()]
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """The decompressed content, in blocks of at least `size` bytes, except for the last."""
@@ -99,9 +99,9 @@ class Input:
                     yield file
 
 
-def expand(source: object) -> list[Input]:
+def find_files(source: object) -> list[InputFile]:
     names = [source] if isinstance(source, str | os.PathLike) or not isinstance(source, Iterable) else source
-    found: dict[object, Input] = {}
+    found: dict[object, InputFile] = {}
     for name in names:
         if not isinstance(name, str | os.PathLike):
             raise LeadlineError(
@@ -109,7 +109,7 @@ def expand(source: object) -> list[Input]:
             )
         with _read_errors(name):
             for path in _files(Path(name).expanduser()):
-                found |= {own.identity: own for own in (_members(path) if _is_archive(path) else [Input(path)])}
+                found |= {own.identity: own for own in (_members(path) if _is_archive(path) else [InputFile(path)])}
     if not found:
         raise LeadlineError("No files were given.")
     return list(found.values())
@@ -135,14 +135,14 @@ def _is_archive(path: Path) -> bool:
         return file.read(2) == b"PK" and zipfile.is_zipfile(file)
 
 
-def _members(path: Path) -> list[Input]:
+def _members(path: Path) -> list[InputFile]:
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name[-1:] != "/" and not _SIDE_FILE.fullmatch(Path(name).name)]
     if "[Content_Types].xml" in names:
         raise LeadlineError(f"{path}: this is an office document. Save the sheet as CSV.")
     if not names:
         raise LeadlineError(f"{path}: the archive holds no files of data.")
-    return [Input(path, name) for name in sorted(names)]
+    return [InputFile(path, name) for name in sorted(names)]
 
 
 @contextmanager

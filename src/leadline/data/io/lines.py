@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Callable, Iterator
 
-from leadline.data.io.inputs import Input
+from leadline.data.io.inputs import InputFile
 from leadline.runtime.errors import LeadlineError
 
 MAX_LINE_BYTES = 16 << 20
@@ -24,7 +24,7 @@ def first_lines(head: bytes, count: int) -> list[str]:
     return re.split("\r\n|\r|\n", head.decode(encoding_of(head), errors="replace"), maxsplit=count)[:count]
 
 
-def whole_lines(source: Input, looks_cut: Callable[[bytes, bytes], bool], skip: int = 0) -> Iterator[bytes]:
+def whole_lines(source: InputFile, looks_cut: Callable[[bytes, bytes], bool], skip: int = 0) -> Iterator[bytes]:
     """Blocks of UTF-8 that end in a line feed.
 
     Many programs leave the last line's end off. `looks_cut` gets that line and the one before it, and says whether
@@ -47,11 +47,11 @@ def whole_lines(source: Input, looks_cut: Callable[[bytes, bytes], bool], skip: 
             yield rest + b"\n"
 
 
-def require_short_lines(source: Input) -> None:
+def require_short_lines(source: InputFile) -> None:
     next(whole_lines(source, lambda line, before: False), None)
 
 
-def _normalised(source: Input) -> Iterator[bytes]:
+def _normalised(source: InputFile) -> Iterator[bytes]:
     decoder, encoding, after_return = None, "", False
     for block in source.blocks(_BLOCK_BYTES):
         if decoder is None:

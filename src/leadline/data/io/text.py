@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from leadline.data.config import DataConfig
-from leadline.data.io.block import Block
-from leadline.data.io.inputs import Input
+from leadline.data.io.block import RowBlock
+from leadline.data.io.inputs import InputFile
 from leadline.data.io.lines import first_lines, whole_lines
 from leadline.data.market import Mask
 from leadline.runtime.errors import LeadlineError
@@ -25,7 +25,7 @@ _SAMPLED_LINES = 500  # for the decimal mark
 
 @dataclass(frozen=True)
 class TextFile:
-    source: Input
+    source: InputFile
     delimiter: str
     point: str  # the decimal mark
     header: list[str]  # the first record, where there is no header
@@ -34,7 +34,7 @@ class TextFile:
     container = "CSV"
 
     @property
-    def inputs(self) -> tuple[Input, ...]:
+    def inputs(self) -> tuple[InputFile, ...]:
         return (self.source,)
 
     def __str__(self) -> str:
@@ -43,7 +43,7 @@ class TextFile:
     @classmethod
     def open(
         cls,
-        source: Input,
+        source: InputFile,
         head: bytes,
         config: DataConfig,
         is_header: Callable[[list[str]], bool] = lambda cells: False,
@@ -63,7 +63,7 @@ class TextFile:
                     return cls(source, delimiter, point, _as_wide_as(rows, cells), start, line.encode() * named)
         return None
 
-    def blocks(self, columns: Mapping[str, int]) -> Iterator[Block]:
+    def blocks(self, columns: Mapping[str, int]) -> Iterator[RowBlock]:
         """The columns at the given positions, under the given names, without blank rows."""
         line, wanted = self.skipped_lines + 1, sorted(set(columns.values()))
         for text in whole_lines(self.source, self._looks_cut, self.skipped_lines):
@@ -73,7 +73,9 @@ class TextFile:
             if (blank := _blank_rows(table)).any():
                 table, lines = table.filter(~blank), lines[~blank]
             if len(table):
-                yield Block({name: table[str(at)] for name, at in columns.items()}, f"{self}, line", lines, self.point)
+                yield RowBlock(
+                    {name: table[str(at)] for name, at in columns.items()}, f"{self}, line", lines, self.point
+                )
 
     def _looks_cut(self, line: bytes, line_before: bytes) -> bool:
         cells, before = (_cells(text.decode(errors="replace"), self.delimiter) for text in (line, line_before))
@@ -134,7 +136,7 @@ def _as_wide_as(rows: Sequence[list[str]], header: list[str]) -> list[str]:
     return header[:-1] if rows and all(header[len(row) :] == [""] for row in rows) else header
 
 
-def _decimal_mark(source: Input, delimiter: str, cells: Sequence[str]) -> str:
+def _decimal_mark(source: InputFile, delimiter: str, cells: Sequence[str]) -> str:
     with_comma = [cell for cell in cells if "," in cell and re.fullmatch(r"-?\d+,\d+([eE].*)?", cell)]
     if any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in with_comma):
         return ","
@@ -160,5 +162,5 @@ def _blank_rows(table: pa.Table) -> Mask:
     return blank
 
 
-def plain(name: str) -> str:
+def normalise_name(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", unicodedata.normalize("NFKC", name).lower())

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from leadline.data.clock import LEAST_COUNT, UNIT_DECIMALS, epoch_unit
+from leadline.data.clock import MIN_EPOCH_COUNT, UNIT_DECIMALS, epoch_unit
 from leadline.data.config import ReadConfig
-from leadline.data.io.block import Block
+from leadline.data.io.block import RowBlock
 from leadline.data.market import DAY_NS, LATEST_NS, MISSING, NANO, Ints
 
 _COMPACT = r"^(?P<a>(?:19|20)\d\d)(?P<b>0[1-9]|1[0-2])(?P<c>[0-3]\d)"
@@ -33,20 +33,20 @@ class TimeReader:
         self._day_first = config.data.day_first
         self._unit: str | None = config.data.time_unit
 
-    def __call__(self, block: Block) -> Ints:
+    def __call__(self, block: RowBlock) -> Ints:
         if "date" in block and re.match(r"\d\d?:\d\d|\d{1,6}$", block.text(self._column)[0].as_py()):
             date = pc.replace_substring_regex(block.text("date"), r"[ T]00:00.*", "")
             clock = block.text(self._column)
             clock = clock if ":" in clock[0].as_py() else pc.utf8_lpad(clock, 6, "0")  # 93000 is 09:30:00
             joined = pc.binary_join_element_wise(date, clock, " ")
-            block = Block({**block.columns, self._column: joined}, block.place, block.lines, block.point)
+            block = RowBlock({**block.columns, self._column: joined}, block.place, block.lines, block.point)
         times = self._times(block)
         if "time_offset" in block:
             times = times + block.numbers("time_offset", UNIT_DECIMALS[self._offset_unit], required=True)
         block.refuse(self._column, (times < 0) | (times > LATEST_NS), "is not between the years 1970 and 2200")
         return times
 
-    def _times(self, block: Block) -> Ints:
+    def _times(self, block: RowBlock) -> Ints:
         cells = block.cells(self._column)
         if pa.types.is_timestamp(cells.type):
             block.refuse(self._column, cells.is_null().to_numpy(zero_copy_only=False), "is empty, and a time is needed")
@@ -68,7 +68,7 @@ class TimeReader:
             return self._from_any_text(block, first)
         return times if zoned else self._from_local(block, times)
 
-    def _from_counts(self, block: Block) -> Ints:
+    def _from_counts(self, block: RowBlock) -> Ints:
         block.require_digits(self._column, at_least=10**11)
         counts, bad = block.parse(self._column, 0)
         if bad >= 0 or (counts == MISSING).any():
@@ -84,10 +84,10 @@ class TimeReader:
                 "from 1970, give its unit with data.time_unit",
             )
         if self._config.time_unit is None:
-            block.refuse(self._column, counts < LEAST_COUNT[self._unit], "is not a time like those above it")
+            block.refuse(self._column, counts < MIN_EPOCH_COUNT[self._unit], "is not a time like those above it")
         return block.numbers(self._column, UNIT_DECIMALS[self._unit])
 
-    def _from_any_text(self, block: Block, first: str) -> Ints:
+    def _from_any_text(self, block: RowBlock, first: str) -> Ints:
         style = next((style for style, pattern in _DATES.items() if re.match(pattern, first)), "year")
         found = pc.extract_regex(block.text(self._column), _DATES[style] + _CLOCK)
         block.refuse(self._column, found.is_null().to_numpy(zero_copy_only=False), f"is not a time. {_EXAMPLE}")
@@ -121,7 +121,7 @@ class TimeReader:
         times: Ints = local - ahead if zoned[0] else self._from_local(block, local)
         return times
 
-    def _is_day_first(self, block: Block, first: Ints, second: Ints) -> bool:
+    def _is_day_first(self, block: RowBlock, first: Ints, second: Ints) -> bool:
         if self._day_first is None:
             if (first > 12).any() == (second > 12).any():
                 raise block.error(
@@ -132,7 +132,7 @@ class TimeReader:
             self._day_first = bool((first > 12).any())
         return self._day_first
 
-    def _from_local(self, block: Block, local: Ints) -> Ints:
+    def _from_local(self, block: RowBlock, local: Ints) -> Ints:
         """Times with no zone are UTC, unless `data.timezone` says otherwise."""
         if not self._config.timezone:
             return local

@@ -2,7 +2,7 @@
 
 from leadline.data.config import ReadConfig
 from leadline.data.io.arrow import ArrowTable, is_table
-from leadline.data.io.inputs import Input, expand
+from leadline.data.io.inputs import InputFile, find_files
 from leadline.data.io.lines import require_short_lines
 from leadline.data.io.text import TextFile
 from leadline.data.readers import dbn, lobster, streams, tables
@@ -15,12 +15,12 @@ _TEXT_TABLES = None, "csv", "tardis"
 def open_readers(source: object, config: ReadConfig) -> list[Reader]:
     if is_table(source):
         return [tables.open_table(ArrowTable.in_memory(source), config)]
-    opened = [_open(own, config) for own in expand(source)]
+    opened = [_open(own, config) for own in find_files(source)]
     halves = [own for own in opened if isinstance(own, TextFile)]
     return [*(own for own in opened if isinstance(own, Reader)), *lobster.pair_up(halves, config.data)]
 
 
-def _open(source: Input, config: ReadConfig) -> Reader | TextFile:
+def _open(source: InputFile, config: ReadConfig) -> Reader | TextFile:
     """A text file is half of a LOBSTER pair."""
     head, wanted = source.head(), config.data.format
     if not head.strip():

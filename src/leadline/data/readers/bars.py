@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from leadline.data.clock import Period
+from leadline.data.config import Period
 from leadline.data.market import CLOSE, DAY_NS, HIGH, LOW, MISSING, NANO, OPEN, VOLUME, Ints, Trades, bar_gap_ns
 from leadline.data.readers.rows import Rows, preceding
-from leadline.data.stats import Tally
+from leadline.data.stats import ReadStats
 from leadline.data.store import Events
 from leadline.runtime.errors import LeadlineError
 
@@ -30,14 +30,14 @@ def usual_interval_ns(steps: Ints, where: str, *, uneven_ok: bool) -> int:
     )
 
 
-def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, tally: Tally) -> Iterator[Events]:
+def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, stats: ReadStats) -> Iterator[Events]:
     """A bar is known when it closes, so that is its time."""
     last_ts, last_event_ts, rolls, last_rolls, interval = -1, 0, 0, -1, 0
     for rows in chunks:
         bars = rows["bars"]
         ts = rows["ts"] + rows["interval"] * ~rows["stamps_close"]
         interval = interval or int(rows["interval"][0])
-        tally.bar_shift_ns = max(tally.bar_shift_ns, int(ts[0] - rows["ts"][0]))
+        stats.bar_shift_ns = max(stats.bar_shift_ns, int(ts[0] - rows["ts"][0]))
         if not np.isin(rows["interval"], (0, interval)).all():
             raise LeadlineError("The files' bars differ in length. Give files of one length, or set data.bar_interval.")
         body = bars[:, [OPEN, CLOSE]]
@@ -49,7 +49,7 @@ def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, tally
                 "inconsistent_bar": (bars[:, HIGH] < body.max(axis=1)) | (bars[:, LOW] > body.min(axis=1)),
             }
         )
-        keep = tally.sift(np.ones(len(ts), dtype=bool), faults)
+        keep = stats.sift(np.ones(len(ts), dtype=bool), faults)
         if np.count_nonzero(faults["repeated_time"]) > max(len(ts) / 4, 5):
             raise LeadlineError(
                 "Many bars share their time with another. If they are of several instruments, name that column with "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from leadline.data.config import DataConfig
-from leadline.data.market import Book
+from leadline.data.market import BookKey
 from leadline.data.readers.futures import front_months, is_spread, root_of
 from leadline.data.readers.reader import Reader
 from leadline.data.readers.survey import Survey
@@ -25,12 +25,12 @@ class Choice:
     dropped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 
-    def keep(self, reason: str, wanted: Callable[[Book, int], bool]) -> None:
+    def keep(self, reason: str, wanted: Callable[[BookKey, int], bool]) -> None:
         before = self.records(lambda book: "").total()
         self.books = _only(self.books, wanted)
         self.dropped[reason] += before - self.records(lambda book: "").total()
 
-    def records(self, by: Callable[[Book], str]) -> Counter[str]:
+    def records(self, by: Callable[[BookKey], str]) -> Counter[str]:
         counts: Counter[str] = Counter()
         for survey in self.books.values():
             for (book, _), extent in survey.items():
@@ -38,7 +38,7 @@ class Choice:
         return counts
 
 
-def choose(surveys: Mapping[Reader, Survey], config: DataConfig, prefer: Book | None) -> Choice:
+def choose(surveys: Mapping[Reader, Survey], config: DataConfig, prefer: BookKey | None) -> Choice:
     first = next(iter(surveys))
     where = first.name + (f" and {len(surveys) - 1} more" if len(surveys) > 1 else "")
     priced = {reader: survey for reader, survey in surveys.items() if reader.feed not in ("trades", "definitions")}
@@ -62,7 +62,7 @@ def choose(surveys: Mapping[Reader, Survey], config: DataConfig, prefer: Book | 
     return choice
 
 
-def _only(surveys: Mapping[Reader, Survey], wanted: Callable[[Book, int], bool]) -> dict[Reader, Survey]:
+def _only(surveys: Mapping[Reader, Survey], wanted: Callable[[BookKey, int], bool]) -> dict[Reader, Survey]:
     kept = {
         reader: {place: own for place, own in survey.items() if wanted(*place)} for reader, survey in surveys.items()
     }
@@ -109,7 +109,7 @@ def _choose_symbol(choice: Choice, wanted: str | None, prefer: str | None, where
         raise LeadlineError(f"{where}: several instruments: {listing}. Choose one with --symbol.")
 
     upper = wanted.upper()
-    tests: list[Callable[[Book], bool]] = [
+    tests: list[Callable[[BookKey], bool]] = [
         lambda book: book.symbol == wanted,
         lambda book: book.symbol.upper() == upper,
         lambda book: book.instrument_id == wanted,
@@ -168,7 +168,7 @@ def _choose_trades(choice: Choice, surveys: Mapping[Reader, Survey]) -> None:
     days = {day for _, day in places}
     publishers = set(choice.records(lambda book: book.publisher))
 
-    def belongs(book: Book, day: int) -> bool:
+    def belongs(book: BookKey, day: int) -> bool:
         named = (book.symbol, day) in places or (day in days and (book.guessed or book.symbol == choice.symbol))
         return named and (book.publisher in publishers or "" in (book.publisher, *publishers))
 

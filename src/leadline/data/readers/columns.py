@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from leadline.data.config import ColumnsConfig
-from leadline.data.io.text import plain
+from leadline.data.io.text import normalise_name
 from leadline.data.market import LEVELS
 from leadline.runtime.errors import LeadlineError
 
@@ -65,7 +65,7 @@ def recognise(header: Sequence[str], mapping: ColumnsConfig, where: object) -> L
     """Raises with what the table lacks."""
     if len(header) > MAX_COLUMNS:
         raise LeadlineError(f"{where}: {len(header):,} columns are more than the limit of {MAX_COLUMNS:,}.")
-    names = list(map(plain, header))
+    names = list(map(normalise_name, header))
     # Of two columns with one name the first is taken: pandas writes its index, the receive time, there.
     columns = {role: at for role, patterns in _NAMES.items() if (at := _find(names, patterns)) is not None}
     if (time := _find(names, [f"{pattern}(utc|[mun]?s)?" if pattern else "" for pattern in _TIMES])) is not None:
@@ -96,7 +96,7 @@ def recognise(header: Sequence[str], mapping: ColumnsConfig, where: object) -> L
 
 
 def looks_like_header(cells: Sequence[str]) -> bool:
-    names = list(map(plain, cells[: MAX_COLUMNS + 1]))
+    names = list(map(normalise_name, cells[: MAX_COLUMNS + 1]))
     roles = {role for role, patterns in _NAMES.items() if _find(names, patterns) is not None}
     return _holding(roles, sum(bool(_LEVEL.fullmatch(name)) for name in names) >= 4) is not None and len(cells) > 2
 
@@ -105,7 +105,7 @@ def position(header: Sequence[str], role: str, given: str, where: object) -> int
     given = given.strip()
     if given.isdecimal() and 1 <= int(given) <= len(header):
         return int(given) - 1
-    for names, name in (list(header), given), (list(map(plain, header)), plain(given)):
+    for names, name in (list(header), given), (list(map(normalise_name, header)), normalise_name(given)):
         if name and name in names and not given.isdecimal():
             return names.index(name)
     raise LeadlineError(f"{where}: columns.{role} names {given!r}, which is none of its {len(header)} columns.")

@@ -12,7 +12,7 @@ from leadline.data.events import Updates
 from leadline.data.market import LEVELS, MISSING, NANO, Ints, Mask, Trades
 from leadline.data.readers.reader import Reader, SizeOverflowError
 from leadline.data.readers.rows import Rows, any_in_update, following, preceding, update_of_row, whole_updates
-from leadline.data.stats import Tally
+from leadline.data.stats import ReadStats
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 
@@ -22,19 +22,19 @@ _TRADE, _FILL, _CLEAR = b"TFR"
 _SNAPSHOT_PAUSE_NS = 10 * NANO  # records further apart belong to two snapshots
 
 
-def updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, tally: Tally) -> Iterator[Updates]:
+def updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
     """One book goes on from file to file: an hourly MBO file starts where the one before it stopped."""
     orders = _core.OrderBook()
-    for rows in whole_updates(with_wipes(chunks), lambda rows: _mark(rows, gap_ns), tally):
+    for rows in whole_updates(with_wipes(chunks), lambda rows: _mark(rows, gap_ns), stats):
         ends = rows["ends"]
         if "levels" in rows:
             levels = rows["levels"] if ends.all() else rows["levels"].compress(ends, axis=0)
         else:
             levels = replay(orders, rows, ends, reader.name)
-            tally.dropped["unknown_order"] = orders.unknown_orders
-            tally.drop("empty_order", (rows["action"] == ord("A")) & (rows["price"] == MISSING) & (rows["size"] > 0))
+            stats.dropped["unknown_order"] = orders.unknown_orders
+            stats.drop("empty_order", (rows["action"] == ord("A")) & (rows["price"] == MISSING) & (rows["size"] > 0))
 
-        traded = tally.sift(rows["action"] == _TRADE, {"empty_trade": (rows["price"] == MISSING) | (rows["size"] == 0)})
+        traded = stats.sift(rows["action"] == _TRADE, {"empty_trade": (rows["price"] == MISSING) | (rows["size"] == 0)})
         trades = Trades(
             update_of_row(ends)[traded], rows["price"][traded], rows["size"][traded], aggressor(rows["side"][traded])
         )

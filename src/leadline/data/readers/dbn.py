@@ -10,8 +10,8 @@ import databento_dbn
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.io.inputs import Input
-from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, Book, Ints
+from leadline.data.io.inputs import InputFile
+from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, BookKey, Ints
 from leadline.data.readers import dbn_records
 from leadline.data.readers.bars import INTERVAL_NS
 from leadline.data.readers.databento import ACTIONS, F_SNAPSHOT, SIDES, aggressor
@@ -28,7 +28,7 @@ def recognises(head: bytes) -> bool:
     return head.startswith(b"DBN") and head[3:4] < b" "
 
 
-def open_dbn(source: Input) -> Reader:
+def open_dbn(source: InputFile) -> Reader:
     metadata, start = dbn_records.read_metadata(source)
     schema = dbn_records.first_schema(source, start) if metadata.schema is None else str(metadata.schema)
     if schema == "definition":
@@ -39,7 +39,7 @@ def open_dbn(source: Input) -> Reader:
 
 
 class DbnReader(Reader):
-    def __init__(self, source: Input, metadata: databento_dbn.Metadata, start: int, schema: str) -> None:
+    def __init__(self, source: InputFile, metadata: databento_dbn.Metadata, start: int, schema: str) -> None:
         super().__init__((source,), str(source))
         self._source, self._start, self._written_schema = source, start, schema
         self.feed = "bars" if schema.startswith("ohlcv") else "trades" if schema == "trades" else "records"
@@ -126,7 +126,7 @@ class DbnReader(Reader):
         for first in firsts:
             instrument_id, publisher = str(records["instrument_id"][first]), str(records["publisher_id"][first])
             numbers.append(
-                self.number(Book(self._symbols.name(instrument_id, int(day[first])), instrument_id, publisher))
+                self.number(BookKey(self._symbols.name(instrument_id, int(day[first])), instrument_id, publisher))
             )
         return np.array(numbers)[inverse] if len(keys) > 1 else np.full(len(records), numbers[0])
 
@@ -153,7 +153,7 @@ class _Symbols:
         return min(spans)[1] if spans else self._only or instrument_id
 
 
-def _definitions(source: Input) -> Iterator[Definition]:
+def _definitions(source: InputFile) -> Iterator[Definition]:
     decoder = databento_dbn.DBNDecoder()
 
     def decode(block: bytes) -> list[Definition]:

@@ -8,7 +8,7 @@ import databento_dbn
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.io.inputs import Input
+from leadline.data.io.inputs import InputFile
 from leadline.data.market import LEVELS
 from leadline.runtime.errors import LeadlineError
 
@@ -48,7 +48,7 @@ SCHEMAS: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
 }
 
 
-def read_metadata(source: Input) -> tuple[databento_dbn.Metadata, int]:
+def read_metadata(source: InputFile) -> tuple[databento_dbn.Metadata, int]:
     """The metadata, and the position of the first record."""
     data, end = bytearray(), 8
     for piece in source.blocks(1 << 16):
@@ -61,7 +61,7 @@ def read_metadata(source: Input) -> tuple[databento_dbn.Metadata, int]:
     return guarded(source, lambda: databento_dbn.Metadata.decode(bytes(data[:end]))), end
 
 
-def guarded(source: Input, decode: Callable[[], Any]) -> Any:
+def guarded(source: InputFile, decode: Callable[[], Any]) -> Any:
     try:
         return decode()
     except (KeyboardInterrupt, SystemExit):
@@ -70,7 +70,7 @@ def guarded(source: Input, decode: Callable[[], Any]) -> Any:
         raise LeadlineError(f"{source}: cannot read the DBN header or records ({error}). Download it again.") from error
 
 
-def first_schema(source: Input, start: int) -> str:
+def first_schema(source: InputFile, start: int) -> str:
     """For a live capture, which names none: the fullest schema among its first records."""
     data, offset, seen = next(source.blocks(start + _BLOCK_BYTES)), start, set()
     while offset + 2 <= len(data) and data[offset]:
@@ -80,7 +80,7 @@ def first_schema(source: Input, start: int) -> str:
 
 
 def chunks(
-    source: Input, start: int, layout: np.dtype[Any], rtypes: tuple[int, ...], on_other: Callable[[], None]
+    source: InputFile, start: int, layout: np.dtype[Any], rtypes: tuple[int, ...], on_other: Callable[[], None]
 ) -> Iterator[NDArray[Any]]:
     """The records of the given types, valid until the next chunk. `on_other` is called for each of another type."""
     position = 0  # of the buffer in the decompressed file

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from leadline.data.config import DataConfig
 from leadline.data.grid import DEFAULT, DEFINED, GIVEN, INFERRED, Known
-from leadline.data.io.inputs import Input
+from leadline.data.io.inputs import InputFile
 from leadline.data.market import MISSING, NANO, to_nanos
 from leadline.data.readers.choice import Choice
 from leadline.data.readers.futures import contract_of
 from leadline.data.readers.reader import Keep, Reader
 from leadline.data.readers.rows import Rows
-from leadline.data.stats import Tally
+from leadline.data.stats import ReadStats
 from leadline.runtime.errors import LeadlineError
 
 
@@ -29,7 +29,7 @@ class Definitions(Reader):
 
     feed = schema = "definitions"
 
-    def __init__(self, inputs: tuple[Input, ...], read: Callable[[], Iterator[Definition]]) -> None:
+    def __init__(self, inputs: tuple[InputFile, ...], read: Callable[[], Iterator[Definition]]) -> None:
         super().__init__(inputs, str(inputs[0]) if inputs else "The table")
         self.read = read
 
@@ -44,7 +44,7 @@ class Definitions(Reader):
         return iter(())
 
 
-def known_facts(readers: Sequence[Reader], choice: Choice, config: DataConfig, tally: Tally) -> Known:
+def known_facts(readers: Sequence[Reader], choice: Choice, config: DataConfig, stats: ReadStats) -> Known:
     """A setting wins over a definition."""
     books = {book for survey in choice.books.values() for book, _ in survey}
     symbols = {choice.symbol, *(book.symbol for book in books)}
@@ -53,7 +53,7 @@ def known_facts(readers: Sequence[Reader], choice: Choice, config: DataConfig, t
     sources = [reader for reader in readers if isinstance(reader, Definitions)]
     own = {row for reader in sources for row in reader.read() if row.symbol in symbols or row.instrument_id in ids}
     if sources and not own:
-        tally.warnings.append(f"The definitions hold nothing on {choice.symbol}, so they were not used.")
+        stats.warnings.append(f"The definitions hold nothing on {choice.symbol}, so they were not used.")
 
     defined_tick = math.gcd(*(row.tick_nanos for row in own if 0 < row.tick_nanos < MISSING))
     multipliers = sorted({row.multiplier_nanos / NANO for row in own if 0 < row.multiplier_nanos < MISSING})

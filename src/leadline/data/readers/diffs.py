@@ -22,28 +22,28 @@ from leadline.data.readers.rows import (
 )
 from leadline.data.readers.streams import StreamReader
 from leadline.data.readers.sync import in_sync
-from leadline.data.stats import Tally
+from leadline.data.stats import ReadStats
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 
 
-def updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, tally: Tally) -> Iterator[Updates]:
+def updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
     book = _core.LevelBook()
-    ready = in_sync(chunks, tally) if isinstance(reader, StreamReader) else _from_first_snapshot(chunks, tally)
-    for rows in whole_updates(ready, _mark, tally):
+    ready = in_sync(chunks, stats) if isinstance(reader, StreamReader) else _from_first_snapshot(chunks, stats)
+    for rows in whole_updates(ready, _mark, stats):
         ends, traded = rows["ends"], rows["traded"]
         levels = np.empty((np.count_nonzero(ends), 4, LEVELS), np.int64)
         try:
             book.replay(rows["side"] * ~traded, rows["price"], rows["size"], rows["wipe"], ends, levels)
         except ValueError as error:
             raise LeadlineError(f"{reader.name}: {error}, which is the limit.") from error
-        tally.counts["stale_levels_evicted"] = book.evicted
+        stats.counts["stale_levels_evicted"] = book.evicted
         ts, breaks = rows["ts"][ends], any_in_update(rows["broken"], ends)
         trades = Trades(update_of_row(ends), rows["price"], rows["size"], rows["side"]).where(traded)
         waits = ts[trades.event] - rows["ts"][traded]
         lost = breaks[trades.event] | (waits > gap_ns)
-        tally.drop("trade_without_book", lost)
-        tally.count("trades_between_updates", (waits > 0) & ~lost)
+        stats.drop("trade_without_book", lost)
+        stats.count("trades_between_updates", (waits > 0) & ~lost)
         yield Updates(ts, levels, breaks, trades.where(~lost))
 
 
@@ -54,7 +54,7 @@ def _mark(rows: Rows) -> Rows:
     return {"ends": (following(rows["ts"], -1) != rows["ts"]) | following(rows["broken"], False)}
 
 
-def _from_first_snapshot(chunks: Iterable[Rows], tally: Tally) -> Iterator[Rows]:
+def _from_first_snapshot(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[Rows]:
     """Changes before a snapshot have no book to change. A snapshot is one message, so it has one time."""
     in_snapshot, now, started = False, -1, False
     for rows in chunks:
@@ -63,6 +63,6 @@ def _from_first_snapshot(chunks: Iterable[Rows], tally: Tally) -> Iterator[Rows]
         usable = latest(snapshot, snapshot | rows["roll"], started).astype(bool)
         broken = usable & (rows["roll"] | ~preceding(usable, started))
         in_snapshot, now, started = snapshot[-1], ts[-1], usable[-1]
-        tally.drop("awaiting_snapshot", ~usable)
+        stats.drop("awaiting_snapshot", ~usable)
         if usable.any():
             yield take(rows | {"wipe": wipe, "broken": broken, "traded": np.zeros_like(wipe)}, usable)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from leadline.data.market import Book
+from leadline.data.market import BookKey
 from leadline.data.readers.survey import Extent
 
 _CONTRACT = r"([A-Z0-9]{1,5}?)[FGHJKMNQUVXZ](?:20\d\d|\d{1,2})"
@@ -21,7 +21,7 @@ def is_spread(symbol: str) -> bool:
     return re.fullmatch(rf"{_CONTRACT}(-{_CONTRACT})+|[A-Z0-9]{{1,5}}:[A-Z0-9]{{2}}[ :].*", symbol) is not None
 
 
-def contract_of(book: Book) -> tuple[str, str]:
+def contract_of(book: BookKey) -> tuple[str, str]:
     """What must change for a roll. Under a continuous symbol such as ES.c.0 only the id does.
 
     Elsewhere a new id means nothing: some venues number their stocks anew each day.
@@ -31,7 +31,7 @@ def contract_of(book: Book) -> tuple[str, str]:
     return book.symbol, book.instrument_id if re.search(r"\.[cnv]\.\d+$", book.symbol) else ""
 
 
-def front_months(places: Iterable[tuple[tuple[Book, int], Extent]]) -> Mapping[int, str]:
+def front_months(places: Iterable[tuple[tuple[BookKey, int], Extent]]) -> Mapping[int, str]:
     """For each day but the first, the contract that traded most on the day with data before it.
 
     Today's volume would be a look ahead. Where the files show no trades, records are counted instead.

@@ -8,10 +8,10 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from leadline.data.config import DataConfig
-from leadline.data.io.block import Block
-from leadline.data.io.inputs import Input
+from leadline.data.io.block import RowBlock
+from leadline.data.io.inputs import InputFile
 from leadline.data.io.text import TextFile
-from leadline.data.market import ASK_PX, ASK_SZ, BID_PX, BID_SZ, DAY_NS, DECIMALS, LEVELS, MISSING, NANO, Book, Mask
+from leadline.data.market import ASK_PX, ASK_SZ, BID_PX, BID_SZ, DAY_NS, DECIMALS, LEVELS, MISSING, NANO, BookKey, Mask
 from leadline.data.readers.columns import MAX_LEVELS
 from leadline.data.readers.lobster_feed import ADD, HALT, PRICE_DECIMALS
 from leadline.data.readers.reader import Keep, Reader
@@ -24,7 +24,7 @@ _MESSAGE = "time", "type", "order_id", "size", "price", "direction"
 _PLACEHOLDER = 9_999_999_999 * 10**PRICE_DECIMALS  # the price of an empty level, with either sign
 
 
-def open_half(source: Input, config: DataConfig) -> TextFile | None:
+def open_half(source: InputFile, config: DataConfig) -> TextFile | None:
     return TextFile.open(source, source.head(), config, is_record=lambda cells: _shape(cells) is not None)
 
 
@@ -93,7 +93,7 @@ class LobsterReader(Reader):
         super().__init__((messages.source, books.source), str(messages))
         self._messages, self._books = messages, books
         name = messages.source.name
-        self.number(Book(name.split("_")[0] if "_" in name else config.symbol or name.split(".")[0]))
+        self.number(BookKey(name.split("_")[0] if "_" in name else config.symbol or name.split(".")[0]))
         self._midnight_ns = self._midnight(config)
         if len(books.header) > 4 * MAX_LEVELS + 1:
             raise LeadlineError(f"{books}: there are more levels than the limit of {MAX_LEVELS:,}.")
@@ -134,7 +134,7 @@ class LobsterReader(Reader):
             self.dropped["unpaired_row"] = extra
             self.warnings.append(f"{pair}: one is cut off {extra:,} rows before the other. The rows of both were read.")
 
-    def _identify(self, block: Block) -> Rows:
+    def _identify(self, block: RowBlock) -> Rows:
         since_midnight = block.numbers("time", DECIMALS, required=True)
         block.refuse("time", (since_midnight < 0) | (since_midnight > DAY_NS), "is not a second of the day")
         return {"ts": self._midnight_ns + since_midnight, "book": np.zeros(len(block), np.int64)}
@@ -176,7 +176,7 @@ class LobsterReader(Reader):
         return int(datetime.datetime.combine(date, datetime.time(), ZoneInfo("America/New_York")).timestamp()) * NANO
 
 
-def _blocks(half: TextFile, names: Sequence[str]) -> Iterator[Block]:
+def _blocks(half: TextFile, names: Sequence[str]) -> Iterator[RowBlock]:
     _, first = _shape(half.header) or ("", 0)
     return half.blocks({name: first + at for at, name in enumerate(names)})
 

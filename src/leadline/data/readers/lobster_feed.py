@@ -8,16 +8,16 @@ from leadline.data.events import Updates
 from leadline.data.market import Trades
 from leadline.data.readers.reader import Reader
 from leadline.data.readers.rows import Rows, any_in_update, following, latest, update_of_row, whole_updates
-from leadline.data.stats import Tally
+from leadline.data.stats import ReadStats
 
 ADD, EXECUTION, HIDDEN, CROSS, HALT = 1, 4, 5, 6, 7
 PRICE_DECIMALS = 5  # prices are dollars times 10,000, so this many more make units of 1e-9
 _RESUME = 10**PRICE_DECIMALS  # a halt message's price: -1 halts, 0 reopens quoting, 1 resumes trading
 
 
-def updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, tally: Tally) -> Iterator[Updates]:
+def updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
     was_halted = False
-    for rows in whole_updates(chunks, lambda rows: {"ends": following(rows["ts"], -1) != rows["ts"]}, tally):
+    for rows in whole_updates(chunks, lambda rows: {"ends": following(rows["ts"], -1) != rows["ts"]}, stats):
         ends, kind = rows["ends"], rows["type"]
         traded = np.isin(kind, (EXECUTION, HIDDEN, CROSS))
         # A halt lasts until the resume message. An execution also shows that trading is back.

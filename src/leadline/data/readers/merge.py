@@ -15,7 +15,7 @@ from leadline.data.readers.parallel import read_ahead
 from leadline.data.readers.reader import Reader
 from leadline.data.readers.rows import Rows, join, length, preceding, take
 from leadline.data.readers.survey import DAYS, Extent, Survey, day_keys
-from leadline.data.stats import Tally
+from leadline.data.stats import ReadStats
 from leadline.runtime.errors import LeadlineError
 
 _MAX_STEP_BACK_NS = 60 * NANO
@@ -46,11 +46,11 @@ def pieces_in_order(surveys: Mapping[Reader, Survey]) -> list[Piece]:
 
 
 def merged_rows(
-    pieces: Sequence[Piece], size_decimals: int, workers: int, scratch: Path, tally: Tally
+    pieces: Sequence[Piece], size_decimals: int, workers: int, scratch: Path, stats: ReadStats
 ) -> Generator[Rows]:
     """Rows whose times never fall, with `roll` set where a new contract begins."""
     contracts: dict[tuple[str, str], int] = {}
-    contract, seam = None, _Seam(pieces, tally)
+    contract, seam = None, _Seam(pieces, stats)
     with closing(
         read_ahead([partial(_decoded, piece, size_decimals) for piece in pieces], workers, scratch)
     ) as streams:
@@ -60,7 +60,7 @@ def merged_rows(
                 own = numbers[rows.pop("book")]
                 rows["roll"] = own != preceding(own, own[0] if contract is None else contract)
                 contract = own[-1]
-                tally.counts["times_moved_forward"] += int(np.count_nonzero(rows.pop("late")))
+                stats.counts["times_moved_forward"] += int(np.count_nonzero(rows.pop("late")))
                 yield rows
 
 
@@ -84,8 +84,8 @@ def _decoded(piece: Piece, size_decimals: int) -> Iterator[Rows]:
 class _Seam:
     """Drops the start of each piece, as far as earlier pieces have covered it, and checks that it was a repeat."""
 
-    def __init__(self, pieces: Sequence[Piece], tally: Tally) -> None:
-        self._tally, self._alone = tally, len(pieces) == 1
+    def __init__(self, pieces: Sequence[Piece], stats: ReadStats) -> None:
+        self._stats, self._alone = stats, len(pieces) == 1
         self._last: Rows = {}  # the rows so far that share the latest time
         # For each time at which an overlap can start or stop: the count and checksum of the rows before it.
         self._times = np.unique([ts for own in pieces for ts in (own.extent.first_ts + 1, own.extent.last_ts)])
@@ -107,7 +107,7 @@ class _Seam:
         unmatched = np.diff(self._before[np.searchsorted(self._times, inside)], axis=0)
         held: Rows = {}
         for rows in chunks:
-            self._tally.drop("overlap", rows["ts"] < now)
+            self._stats.drop("overlap", rows["ts"] < now)
             unmatched -= np.diff(_running_sums(rows)[np.searchsorted(rows["ts"], inside)], axis=0)
             held = join(held, take(rows, slice(np.searchsorted(rows["ts"], now), None)))
             if length(held) and held["ts"][-1] > now:
@@ -118,7 +118,7 @@ class _Seam:
             self._report(piece, inside[1])
         if first_ts < now:
             repeated = min(length(ties), length(self._last))
-        self._tally.dropped["overlap"] += repeated
+        self._stats.dropped["overlap"] += repeated
         yield take(held, slice(repeated, None))
         yield from chunks
 
@@ -129,7 +129,7 @@ class _Seam:
                 f"{piece.reader.name} {problem}. If they are of two instruments, give only one, or choose a file's "
                 "name with --symbol. Otherwise cut the overlap from one of them."
             )
-        self._tally.warnings.append(f"{Path(piece.reader.name).name} {problem}. Its own were dropped there.")
+        self._stats.warnings.append(f"{Path(piece.reader.name).name} {problem}. Its own were dropped there.")
 
 
 def _running_sums(rows: Rows) -> Ints:

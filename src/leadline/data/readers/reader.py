@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from leadline.data.io.inputs import Input
-from leadline.data.market import Book, Ints, Mask
+from leadline.data.io.inputs import InputFile
+from leadline.data.market import BookKey, Ints, Mask
 from leadline.data.readers.rows import Rows
 from leadline.data.stats import histogram
 from leadline.runtime.errors import LeadlineError
@@ -30,14 +30,14 @@ class Reader(ABC):
     schema: str  # readers join into one market only if this is the same; final after the survey
     has_trades = False  # in which case a separate file of trades would count them twice
 
-    def __init__(self, inputs: tuple[Input, ...], name: str) -> None:
+    def __init__(self, inputs: tuple[InputFile, ...], name: str) -> None:
         self.inputs, self.name = inputs, name
         self.dropped: Counter[str] = Counter()  # by the latest pass
         self.delays: Ints | None = None  # a histogram of the wanted records' feed delays
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self.books: list[Book] = []
-        self._numbers: dict[Book, int] = {}
+        self.books: list[BookKey] = []
+        self._numbers: dict[BookKey, int] = {}
 
     @property
     @abstractmethod
@@ -61,7 +61,7 @@ class Reader(ABC):
     def count_delays(self, delays_ns: Ints) -> None:
         self.delays = histogram(delays_ns) + (0 if self.delays is None else self.delays)
 
-    def number(self, book: Book) -> int:
+    def number(self, book: BookKey) -> int:
         if book not in self._numbers:
             if len(self.books) == MAX_BOOKS:
                 raise LeadlineError(f"{self.name}: there are more instruments than the limit of {MAX_BOOKS:,}.")

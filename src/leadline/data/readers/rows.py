@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.market import LEVELS, MISSING, PRICES, SIZES, Ints, Mask
-from leadline.data.stats import Tally
+from leadline.data.stats import ReadStats
 from leadline.runtime.errors import LeadlineError
 
 Rows = dict[str, NDArray[Any]]  # columns of one length
@@ -44,7 +44,7 @@ def latest(values: NDArray[Any], tells: Mask, before: int) -> NDArray[Any]:
     return np.where(at < 0, before, values[at])
 
 
-def whole_updates(chunks: Iterable[Rows], mark: Callable[[Rows], Rows], tally: Tally) -> Iterator[Rows]:
+def whole_updates(chunks: Iterable[Rows], mark: Callable[[Rows], Rows], stats: ReadStats) -> Iterator[Rows]:
     """Recut chunks so that each stops at the end of an update.
 
     `mark` returns more columns, `ends` among them, and may look one row ahead to do so.
@@ -64,7 +64,7 @@ def whole_updates(chunks: Iterable[Rows], mark: Callable[[Rows], Rows], tally: T
     if held:
         marks = mark(held)
         cut = _through_last(marks["ends"])
-        tally.dropped["unfinished_update"] += int(cut < len(marks["ends"]))
+        stats.dropped["unfinished_update"] += int(cut < len(marks["ends"]))
         if cut:
             yield take(held | marks, slice(cut))
 

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.clock import epoch_ns
-from leadline.data.io.block import Block
-from leadline.data.io.inputs import Input
+from leadline.data.io.block import RowBlock
+from leadline.data.io.inputs import InputFile
 from leadline.data.io.lines import first_lines, whole_lines
-from leadline.data.market import DECIMALS, LATEST_NS, Book
+from leadline.data.market import DECIMALS, LATEST_NS, BookKey
 from leadline.data.readers.reader import Keep, Reader
 from leadline.data.readers.rows import Rows, following
 from leadline.runtime.errors import LeadlineError
@@ -44,7 +44,7 @@ def venue_of(head: bytes) -> str | None:
 class StreamReader(Reader):
     feed = "diffs"
 
-    def __init__(self, source: Input, venue: str) -> None:
+    def __init__(self, source: InputFile, venue: str) -> None:
         super().__init__((source,), str(source))
         self._source, self._venue, self.schema = source, venue, f"{venue} stream"
         self._parse = _binance if venue == "Binance" else _bybit
@@ -86,7 +86,7 @@ class StreamReader(Reader):
         owner = np.repeat(np.arange(len(messages)), counts.sum(axis=1))
         flat = list(map(str, chain.from_iterable(own.bids + own.asks or (0, 0) for own in messages)))
         cells = {"price": pa.array(flat[::2]), "size": pa.array(flat[1::2])}
-        block = Block(cells, f"{self.name}, line", lines[owner])
+        block = RowBlock(cells, f"{self.name}, line", lines[owner])
         kinds = np.array([own.kind for own in messages])
         rows |= {
             name: np.array([getattr(own, name) for own in messages]) for name in ("first_id", "last_id", "previous_id")
@@ -147,10 +147,10 @@ class StreamReader(Reader):
                 'file, or add "symbol" to the snapshots.'
             )
         only = next(iter(self._depth_symbols), self._source.name.split("_")[0].split(".")[0].upper())
-        return np.array([self.number(Book(own.symbol or only)) for own in messages])
+        return np.array([self.number(BookKey(own.symbol or only)) for own in messages])
 
 
-def _depth_lines(source: Input) -> list[str]:
+def _depth_lines(source: InputFile) -> list[str]:
     return [line for line in first_lines(source.head(), 1000) if "depthUpdate" in line]
 
 

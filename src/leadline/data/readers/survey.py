@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leadline.data.market import DAY_NS, MISSING, Book
+from leadline.data.market import DAY_NS, MISSING, BookKey
 from leadline.data.readers.reader import Reader
 from leadline.data.readers.rows import Rows
 from leadline.runtime.console import progress
@@ -30,7 +30,7 @@ class Extent:
         )
 
 
-Survey = dict[tuple[Book, int], Extent]  # by book and UTC day
+Survey = dict[tuple[BookKey, int], Extent]  # by book and UTC day
 
 
 def survey(readers: Sequence[Reader], workers: int, *, quiet: bool) -> dict[Reader, Survey]:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from leadline.data.readers.rows import Rows, join, length, take, whole_updates
-from leadline.data.stats import Tally
+from leadline.data.stats import ReadStats
 
-_MOST_HELD = 20_000  # messages; a snapshot takes a second or so to arrive
+_MAX_HELD = 20_000  # messages; a snapshot takes a second or so to arrive
 
 
 class _Message(NamedTuple):
@@ -30,11 +30,11 @@ class _Message(NamedTuple):
     previous_id: int  # -1 where the ids count one by one instead, as on spot markets
 
 
-def in_sync(chunks: Iterable[Rows], tally: Tally) -> Iterator[Rows]:
+def in_sync(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[Rows]:
     """The rows to apply, in order, with `wipe` and `broken`. `ends` marks each message's last row."""
-    state = _Sync(tally)
+    state = _Sync(stats)
     held: Rows = {}
-    for chunk in whole_updates(chunks, lambda rows: {"ends": rows["ends"]}, tally):
+    for chunk in whole_updates(chunks, lambda rows: {"ends": rows["ends"]}, stats):
         rows = join(held, chunk)
         stops = length(held) + np.flatnonzero(chunk["ends"]) + 1
         starts = np.r_[length(held), stops[:-1]]
@@ -52,12 +52,12 @@ def in_sync(chunks: Iterable[Rows], tally: Tally) -> Iterator[Rows]:
         first = state.held[0].start if state.held else length(rows)
         held = take(rows, slice(first, None))
         state.held = deque(own._replace(start=own.start - first, stop=own.stop - first) for own in state.held)
-    tally.dropped["awaiting_snapshot"] += len(state.held)
+    stats.dropped["awaiting_snapshot"] += len(state.held)
 
 
 class _Sync:
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
+    def __init__(self, stats: ReadStats) -> None:
+        self._stats = stats
         self.held: deque[_Message] = deque()
         self.applied: list[tuple[int, int, int, bool, bool]] = []  # rows, time, wipe, broken
         self._last_id: int | None = None  # None while there is no book
@@ -67,7 +67,7 @@ class _Sync:
         if message.roll:
             self._last_id = None
         if message.traded and self._last_id is None:
-            self._tally.dropped["trade_without_book"] += 1
+            self._stats.dropped["trade_without_book"] += 1
         elif message.traded:
             self._apply(message)
         elif message.snapshot:
@@ -77,13 +77,13 @@ class _Sync:
 
     def _snapshot(self, message: _Message) -> None:
         if self._last_id is not None and message.last_id <= self._last_id and not message.restarts:
-            self._tally.dropped["stale_message"] += 1
+            self._stats.dropped["stale_message"] += 1
             return
         self.applied.append((message.start, message.stop, message.ts, True, self._last_id is None))
         self._last_id, self._just_snapped = message.last_id, True
         held, self.held = self.held, deque()
         if message.restarts:
-            self._tally.dropped["awaiting_snapshot"] += len(held)
+            self._stats.dropped["awaiting_snapshot"] += len(held)
         else:
             for change in held:
                 self._change(change._replace(ts=message.ts))
@@ -93,19 +93,19 @@ class _Sync:
         if last is not None:
             # On futures, the change that ends at the snapshot's id is the one that must come first.
             if message.last_id < last or (message.last_id == last and not (by_link and self._just_snapped)):
-                self._tally.dropped["stale_message"] += 1
+                self._stats.dropped["stale_message"] += 1
                 return
             linked = message.previous_id == last or (self._just_snapped and message.first_id <= last)
             if linked if by_link else message.first_id <= last + 1:
                 self._apply(message)
                 self._last_id, self._just_snapped = message.last_id, False
                 return
-            self._tally.counts["sequence_gaps"] += 1
+            self._stats.counts["sequence_gaps"] += 1
             self._last_id = None
         self.held.append(message)
-        if len(self.held) > _MOST_HELD:
+        if len(self.held) > _MAX_HELD:
             self.held.popleft()
-            self._tally.dropped["awaiting_snapshot"] += 1
+            self._stats.dropped["awaiting_snapshot"] += 1
 
     def _apply(self, message: _Message) -> None:
         self.applied.append((message.start, message.stop, message.ts, False, False))

@@ -10,12 +10,12 @@ import numpy as np
 
 from leadline.data.config import ColumnsConfig, ReadConfig
 from leadline.data.io.arrow import ArrowTable
-from leadline.data.io.block import Block
-from leadline.data.io.inputs import Input
+from leadline.data.io.block import RowBlock
+from leadline.data.io.inputs import InputFile
 from leadline.data.io.lines import first_lines
-from leadline.data.io.text import TextFile
+from leadline.data.io.text import TextFile, normalise_name
 from leadline.data.io.times import TimeReader
-from leadline.data.market import DECIMALS, MISSING, Book, Ints
+from leadline.data.market import DECIMALS, MISSING, BookKey, Ints
 from leadline.data.readers import columns
 from leadline.data.readers.bars import INTERVAL_NS, usual_interval_ns
 from leadline.data.readers.columns import BAR_PRICES, LEVEL_PARTS, Layout
@@ -32,11 +32,11 @@ _IDENTITY = "time", "date", "time_offset", "symbol", "instrument_id", "publisher
 _ACTIONS = {chr(code): code for code in ACTIONS} | {"": ord("N")}
 _SIDES = {chr(code): code for code in SIDES} | {"": ord("N"), "BUY": ord("B"), "SELL": ord("A")}
 _AGGRESSORS = {"BUY": 1, "B": 1, "SELL": -1, "S": -1, "A": -1, "UNKNOWN": 0, "N": 0, "": 0}
-_LEAST_FIXED_POINT = 10**6  # as fixed point this is a price of 0.001; as a decimal, a million
+_MIN_FIXED_POINT = 10**6  # as fixed point this is a price of 0.001; as a decimal, a million
 _NUMBER = r"[-+]?[\d.,]+([eE][-+]?\d+)?"
 
 
-def find_text_table(source: Input, head: bytes, config: ReadConfig) -> TextFile | None:
+def find_text_table(source: InputFile, head: bytes, config: ReadConfig) -> TextFile | None:
     """A table with a header that Leadline knows, or else one that the user's mapping fits."""
     given = [
         (role, own)
@@ -44,7 +44,7 @@ def find_text_table(source: Input, head: bytes, config: ReadConfig) -> TextFile 
         if value and role != "time_offset_unit"
         for own in ([value] if isinstance(value, str) else value)
     ]
-    names = {columns.plain(own) for _, own in given if not own.strip().isdecimal()}
+    names = {normalise_name(own) for _, own in given if not own.strip().isdecimal()}
     places = [(role, int(own) - 1) for role, own in given if own.strip().isdecimal()]
 
     def is_wide_enough(cells: list[str]) -> bool:
@@ -52,7 +52,7 @@ def find_text_table(source: Input, head: bytes, config: ReadConfig) -> TextFile 
 
     def is_header(cells: list[str]) -> bool:
         return (
-            is_wide_enough(cells) and names <= set(map(columns.plain, cells))
+            is_wide_enough(cells) and names <= set(map(normalise_name, cells))
             if names
             else columns.looks_like_header(cells)
         )
@@ -64,7 +64,7 @@ def find_text_table(source: Input, head: bytes, config: ReadConfig) -> TextFile 
     return TextFile.open(source, head, config.data, is_header, is_record)
 
 
-def any_text_table(source: Input, head: bytes, config: ReadConfig) -> TextFile | None:
+def any_text_table(source: InputFile, head: bytes, config: ReadConfig) -> TextFile | None:
     """Anything with cells, in order to say what is wrong with it."""
 
     def has_cells(cells: list[str]) -> bool:
@@ -120,16 +120,16 @@ class _TableReader(Reader):
                         self.count_delays((rows["ts"] - self._sent(block))[_flags(block) & F_SNAPSHOT == 0])
                 yield rows | self._convert(block, size_decimals)
 
-    def _survey(self, block: Block, ts: Ints) -> Rows:
+    def _survey(self, block: RowBlock, ts: Ints) -> Rows:
         return {}
 
     @abstractmethod
-    def _convert(self, block: Block, size_decimals: int) -> Rows: ...
+    def _convert(self, block: RowBlock, size_decimals: int) -> Rows: ...
 
-    def _blocks(self, names: Iterable[str]) -> Iterator[Block]:
+    def _blocks(self, names: Iterable[str]) -> Iterator[RowBlock]:
         return self._table.blocks({name: self._layout.columns[name] for name in names if name in self._layout.columns})
 
-    def _identify(self, block: Block) -> Rows:
+    def _identify(self, block: RowBlock) -> Rows:
         blank = [""], np.zeros(len(block), np.int64)
         texts = [
             block.categories(name) if name in block else blank
@@ -147,14 +147,14 @@ class _TableReader(Reader):
             # Outside Tardis, a column of exchanges says where the best quote came from, within one book.
             venue = publisher or (exchange.lower() if self._is_tardis else "")
             name = unicodedata.normalize("NFC", symbol) or instrument_id
-            numbers.append(self.number(Book(name or self._unnamed, instrument_id, venue, guessed=not name)))
+            numbers.append(self.number(BookKey(name or self._unnamed, instrument_id, venue, guessed=not name)))
         return {"ts": self._times(block), "book": np.array(numbers)[inverse]}
 
-    def _prices(self, block: Block, name: str, *, required: bool = False) -> Ints:
+    def _prices(self, block: RowBlock, name: str, *, required: bool = False) -> Ints:
         if self._fixed_point is None:
             prices = block.numbers(name)
             if len(defined := prices[(prices != MISSING) & (prices != 0)]):
-                self._fixed_point = bool(np.median(np.abs(defined)) >= _LEAST_FIXED_POINT)
+                self._fixed_point = bool(np.median(np.abs(defined)) >= _MIN_FIXED_POINT)
                 if self._fixed_point and not {"rtype", "publisher_id"} & set(self._layout.columns):
                     self.notes.append(
                         "The prices are taken as units of 1e-9. If not, add --set data.fixed_point=false."
@@ -180,7 +180,7 @@ class _Records(_TableReader):
     def _untraded_schema(self) -> str:
         return f"mbp-{self._layout.depth}" if self._layout.depth else "mbo"
 
-    def _identify(self, block: Block) -> Rows:
+    def _identify(self, block: RowBlock) -> Rows:
         rows = super()._identify(block)
         if self._layout.time_name == "tsevent":
             # A snapshot's records carry their orders' old times. They were known with the next live record.
@@ -188,7 +188,7 @@ class _Records(_TableReader):
             rows["ts"] = np.append(ts[live], ts.max())[np.searchsorted(live, np.arange(len(ts)))]
         return rows
 
-    def _survey(self, block: Block, ts: Ints) -> Rows:
+    def _survey(self, block: RowBlock, ts: Ints) -> Rows:
         if not (self.has_trades and "size" in block):
             return {}
         traded = block.codes("action", _ACTIONS) == ord("T")
@@ -196,7 +196,7 @@ class _Records(_TableReader):
             self.schema = self._untraded_schema
         return {"volume": traded * block.sizes("size", 0)}
 
-    def _convert(self, block: Block, size_decimals: int) -> Rows:
+    def _convert(self, block: RowBlock, size_decimals: int) -> Rows:
         count, depth = len(block), self._layout.depth
         nothing = np.full(count, ord("N"))
         rows: Rows = {
@@ -227,10 +227,10 @@ class _Changes(_TableReader):
 
     feed, schema = "diffs", "incremental L2"
 
-    def _survey(self, block: Block, ts: Ints) -> Rows:
+    def _survey(self, block: RowBlock, ts: Ints) -> Rows:
         return {"ends": following(ts, -1) != ts}
 
-    def _convert(self, block: Block, size_decimals: int) -> Rows:
+    def _convert(self, block: RowBlock, size_decimals: int) -> Rows:
         return {
             "snapshot": block.codes("is_snapshot", {"TRUE": 1, "FALSE": 0, "1": 1, "0": 0}) == 1,
             "side": block.codes("side", {"BID": 1, "BUY": 1, "ASK": -1, "SELL": -1}).astype(np.int8),
@@ -242,7 +242,7 @@ class _Changes(_TableReader):
 class _Trades(_TableReader):
     feed, schema = "trades", "trades"
 
-    def _convert(self, block: Block, size_decimals: int) -> Rows:
+    def _convert(self, block: RowBlock, size_decimals: int) -> Rows:
         side = block.codes("side", _AGGRESSORS).astype(np.int8)
         return {"side": side, "price": self._prices(block, "price"), "size": block.sizes("size", size_decimals)}
 
@@ -263,14 +263,14 @@ class _Bars(_TableReader):
                 "If the times are closes already, add --set data.bar_stamp=close."
             )
 
-    def _survey(self, block: Block, ts: Ints) -> Rows:
+    def _survey(self, block: RowBlock, ts: Ints) -> Rows:
         if not self._interval_ns and "rtype" in block:
             self._interval_ns = INTERVAL_NS.get(int(block.parse("rtype", 0)[0][0]), 0)
         if not self._interval_ns and len(steps := np.diff(np.unique(ts)).astype(np.int64)):
             self._interval_ns = usual_interval_ns(steps, self.name, uneven_ok=self._stamps_close)
         return {"volume": block.sizes("volume", 0)} if "volume" in block else {}
 
-    def _convert(self, block: Block, size_decimals: int) -> Rows:
+    def _convert(self, block: RowBlock, size_decimals: int) -> Rows:
         if not (self._interval_ns or self._stamps_close):
             raise LeadlineError(
                 f"{self.name}: one bar does not show how long bars are. Add --set data.bar_interval=1min."
@@ -283,7 +283,7 @@ class _Bars(_TableReader):
         }
 
 
-def _flags(block: Block) -> np.typing.NDArray[np.uint8]:
+def _flags(block: RowBlock) -> np.typing.NDArray[np.uint8]:
     if "flags" not in block:
         return np.zeros(len(block), np.uint8)
     flags = block.numbers("flags", required=True)

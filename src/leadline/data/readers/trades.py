@@ -8,10 +8,10 @@ import numpy as np
 from leadline.data.events import Updates
 from leadline.data.market import MISSING, Trades
 from leadline.data.readers.rows import Rows, join, length, preceding, take
-from leadline.data.stats import Tally
+from leadline.data.stats import ReadStats
 
 
-def joined(batches: Iterable[Updates], chunks: Iterator[Rows], gap_ns: int, tally: Tally) -> Iterator[Updates]:
+def joined(batches: Iterable[Updates], chunks: Iterator[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
     """A trade goes with the first update at or after it, and never with an earlier one."""
     held: Rows = {}
     last_ts = -1
@@ -27,9 +27,9 @@ def joined(batches: Iterable[Updates], chunks: Iterator[Rows], gap_ns: int, tall
             unseen = ((ts - preceding(ts, last_ts) > gap_ns) | updates.breaks)[update] & (rows["ts"] < ts[update])
             faults = {"empty_trade": (rows["price"] == MISSING) | (rows["size"] == 0), "trade_without_book": unseen}
             trades = Trades(update, rows["price"], rows["size"], rows["side"])
-            kept = tally.sift(np.ones(due, dtype=bool), faults)
-            tally.count("trades_between_updates", kept & (rows["ts"] < ts[update]))
+            kept = stats.sift(np.ones(due, dtype=bool), faults)
+            stats.count("trades_between_updates", kept & (rows["ts"] < ts[update]))
             updates = replace(updates, trades=trades.where(kept))
         last_ts = ts[-1]
         yield updates
-    tally.dropped["trade_without_book"] += length(held) + sum(map(length, chunks))
+    stats.dropped["trade_without_book"] += length(held) + sum(map(length, chunks))

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leadline.training.telemetry import Bus, Slot
+from leadline.training.telemetry import Gauge, Telemetry
 
 WIDEN, BORROW, COPY = 1, 2, 3  # after the last, the horizon counts as degraded
 _PATIENCE = 50  # steps; twice as many for a bucket that had not halved by then
 
 
-def members(bus: Bus) -> Tensor:
+def members(telemetry: Telemetry) -> Tensor:
     """[horizons, channels]: whose bucket each channel is in."""
-    return bus["bucket"] == torch.arange(len(bus["remedies"]), device=bus.values.device)[:, None]
+    return telemetry["bucket"] == torch.arange(len(telemetry["remedies"]), device=telemetry.values.device)[:, None]
 
 
 class DeadBuckets:
@@ -22,54 +22,56 @@ class DeadBuckets:
 
     def __init__(self, horizons: int) -> None:
         each = (horizons,)
-        self.slots = [
-            Slot("activity", "dead buckets", each, resets="run", pace=(0.4, 0.4)),
-            Slot("first_activity", "dead buckets", each, resets="run", logged=False),
-            Slot("routed_steps", "dead buckets", resets="run", logged=False),
-            Slot("quiet_steps", "dead buckets", each, logged=False),
-            Slot("quiet_limit", "dead buckets", each, resets="run", initial=_PATIENCE, logged=False),
-            Slot("remedies", "dead buckets", each, resets="run"),
-            Slot("bucket_size", "dead buckets", each, resets="run"),
+        self.gauges = [
+            Gauge("activity", "dead buckets", each, resets="run", pace=(0.4, 0.4)),
+            Gauge("first_activity", "dead buckets", each, resets="run", logged=False),
+            Gauge("routed_steps", "dead buckets", resets="run", logged=False),
+            Gauge("quiet_steps", "dead buckets", each, logged=False),
+            Gauge("quiet_limit", "dead buckets", each, resets="run", initial=_PATIENCE, logged=False),
+            Gauge("remedies", "dead buckets", each, resets="run"),
+            Gauge("bucket_size", "dead buckets", each, resets="run"),
         ]
 
-    def update(self, bus: Bus, activity: Tensor, log_taus: Sequence[Tensor], on: Tensor) -> Tensor:
+    def update(self, telemetry: Telemetry, activity: Tensor, log_taus: Sequence[Tensor], on: Tensor) -> Tensor:
         """`activity` is each channel's mean |h|. Returns the channels whose time constants were replaced."""
-        own = members(bus)
-        dead = self._find(bus, (own * activity).sum(1) / own.sum(1), on)
-        bus["remedies"].add_(dead)
-        bus["quiet_steps"].masked_fill_(dead, 0)
+        own = members(telemetry)
+        dead = self._find(telemetry, (own * activity).sum(1) / own.sum(1), on)
+        telemetry["remedies"].add_(dead)
+        telemetry["quiet_steps"].masked_fill_(dead, 0)
         places = torch.arange(len(dead), device=dead.device)
         neighbours = (dead[:, None] & ((places[:, None] - places).abs() == 1)).any(0)
-        widen, borrow, copy = (dead & (bus["remedies"] == remedy) for remedy in (WIDEN, BORROW, COPY))
+        widen, borrow, copy = (dead & (telemetry["remedies"] == remedy) for remedy in (WIDEN, BORROW, COPY))
 
-        bus["log_tau_floor"].sub_(widen * math.log(2))
-        bus["log_tau_ceiling"].add_(widen * math.log(2))
-        self._borrow(bus, own, activity, borrow, neighbours)
-        bus.put("bucket_size", members(bus).sum(1).float(), on)
-        return self._copy(bus, own, log_taus, copy, neighbours)
+        telemetry["log_tau_floor"].sub_(widen * math.log(2))
+        telemetry["log_tau_ceiling"].add_(widen * math.log(2))
+        self._borrow(telemetry, own, activity, borrow, neighbours)
+        telemetry.put("bucket_size", members(telemetry).sum(1).float(), on)
+        return self._copy(telemetry, own, log_taus, copy, neighbours)
 
-    def _find(self, bus: Bus, activity: Tensor, on: Tensor) -> Tensor:
-        bus.observe("activity", activity, on)
-        now, first, steps = bus["activity"], bus["first_activity"], bus["routed_steps"].add_(on)
-        bus.put("first_activity", now, on & (steps == 1))
-        bus["quiet_limit"].masked_fill_(on & (steps == _PATIENCE) & (now > first / 2), 2 * _PATIENCE)
-        bus["quiet_steps"].add_(1).mul_(on & (now < first / math.e))
-        dead = (bus["quiet_steps"] >= bus["quiet_limit"]) & (bus["remedies"] < COPY)
+    def _find(self, telemetry: Telemetry, activity: Tensor, on: Tensor) -> Tensor:
+        telemetry.observe("activity", activity, on)
+        now, first, steps = telemetry["activity"], telemetry["first_activity"], telemetry["routed_steps"].add_(on)
+        telemetry.put("first_activity", now, on & (steps == 1))
+        telemetry["quiet_limit"].masked_fill_(on & (steps == _PATIENCE) & (now > first / 2), 2 * _PATIENCE)
+        telemetry["quiet_steps"].add_(1).mul_(on & (now < first / math.e))
+        dead = (telemetry["quiet_steps"] >= telemetry["quiet_limit"]) & (telemetry["remedies"] < COPY)
         return dead & (dead.cumsum(0) == 1)
 
-    def _borrow(self, bus: Bus, own: Tensor, activity: Tensor, dead: Tensor, neighbours: Tensor) -> None:
+    def _borrow(self, telemetry: Telemetry, own: Tensor, activity: Tensor, dead: Tensor, neighbours: Tensor) -> None:
         """Take over the most active channels of the more active neighbour that can spare any."""
         sizes = own.sum(1)
-        lender = _best(bus["activity"], neighbours & (sizes > 1) & dead.any())
-        lost = 1 - bus["activity"] / bus["first_activity"].clamp(min=1e-30)
+        lender = _best(telemetry["activity"], neighbours & (sizes > 1) & dead.any())
+        lost = 1 - telemetry["activity"] / telemetry["first_activity"].clamp(min=1e-30)
         count = torch.minimum(_of(dead, (lost * sizes).ceil()), _of(lender, sizes) - 1)
         offered = (own & lender[:, None]).any(0)
         taken = offered & (_ranks(-activity, offered) < count)
-        bus.put("bucket", _of(dead, torch.arange(len(dead), device=dead.device)).float(), taken)
+        telemetry.put("bucket", _of(dead, torch.arange(len(dead), device=dead.device)).float(), taken)
 
-    def _copy(self, bus: Bus, own: Tensor, log_taus: Sequence[Tensor], dead: Tensor, neighbours: Tensor) -> Tensor:
+    def _copy(
+        self, telemetry: Telemetry, own: Tensor, log_taus: Sequence[Tensor], dead: Tensor, neighbours: Tensor
+    ) -> Tensor:
         """Take the time constants, spread by rank, and the bounds of the neighbour whose labels are more alike."""
-        variance, sizes = bus["label_variance"], own.sum(1)
+        variance, sizes = telemetry["label_variance"], own.sum(1)
         model = _best(-(variance - _of(dead, variance)).abs(), neighbours & dead.any())
         dead = dead & model.any()
         sources, targets = ((own & which[:, None]).any(0) for which in (model, dead))
@@ -78,7 +80,7 @@ class DeadBuckets:
         for log_tau in log_taus:
             torch.where(targets, copied, log_tau, out=log_tau)
         for name in "log_tau_floor", "log_tau_ceiling":
-            bus.put(name, _of(model, bus[name]), dead)
+            telemetry.put(name, _of(model, telemetry[name]), dead)
         return targets
 
 

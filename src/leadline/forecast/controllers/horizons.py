@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leadline.training.telemetry import OPEN_LOOP, Bus, Slot
+from leadline.training.telemetry import OPEN_LOOP, Gauge, Telemetry
 
-LEAST_SMOOTHNESS = 1e-4
+MIN_SMOOTHNESS = 1e-4
 _TINY = 1e-12
 
 
@@ -21,27 +21,27 @@ class Uncertainty:
     """Weighs a horizon by `1 / (2 · its loss)`: where a learned uncertainty would settle, with nothing to learn."""
 
     def __init__(self, horizons: int) -> None:
-        self.slots = [Slot("loss_weight", "uncertainty", (horizons,), initial=1.0)]
+        self.gauges = [Gauge("loss_weight", "uncertainty", (horizons,), initial=1.0)]
 
-    def update(self, bus: Bus, present: Tensor) -> None:
-        bus.put("loss_weight", 0.5 / bus["horizon_loss"].clamp(min=1e-3), present)
+    def update(self, telemetry: Telemetry, present: Tensor) -> None:
+        telemetry.put("loss_weight", 0.5 / telemetry["horizon_loss"].clamp(min=1e-3), present)
 
 
 class Balance:
     """Lets the horizons with the higher losses pull up to twice as hard on the layers that all of them share."""
 
     def __init__(self, horizons: int) -> None:
-        self.slots = [
-            Slot("trunk_gain", "balance", (horizons,), initial=1.0),
-            Slot("loss_spread", "balance", pace=OPEN_LOOP),
+        self.gauges = [
+            Gauge("trunk_gain", "balance", (horizons,), initial=1.0),
+            Gauge("loss_spread", "balance", pace=OPEN_LOOP),
         ]
 
-    def update(self, bus: Bus, present: Tensor) -> None:
-        losses, count = bus["horizon_loss"], present.sum()
+    def update(self, telemetry: Telemetry, present: Tensor) -> None:
+        losses, count = telemetry["horizon_loss"], present.sum()
         apart = (losses - (losses * present).sum() / count.clamp(min=1)) * present
         z = apart * (apart.square().sum() / count.clamp(min=1) + _TINY).rsqrt() * (count >= 3)
-        bus.observe("loss_spread", z.abs().amax(), count >= 3)
-        bus["trunk_gain"].copy_((1 + z / bus["loss_spread"].clamp(min=1e-3)).clamp(1, 2))
+        telemetry.observe("loss_spread", z.abs().amax(), count >= 3)
+        telemetry["trunk_gain"].copy_((1 + z / telemetry["loss_spread"].clamp(min=1e-3)).clamp(1, 2))
 
 
 class Smoothness:
@@ -50,8 +50,8 @@ class Smoothness:
     def __init__(self, spans: Sequence[int], amplitude: float, device: torch.device) -> None:
         self._shares = torch.tensor([spans[0] / span for span in spans], device=device)
         self._amplitude = amplitude
-        self.slots = [Slot("smoothness", "smoothness", (len(spans),), initial=LEAST_SMOOTHNESS)]
+        self.gauges = [Gauge("smoothness", "smoothness", (len(spans),), initial=MIN_SMOOTHNESS)]
 
-    def update(self, bus: Bus, present: Tensor) -> None:
-        target = (bus["jitter"][0] * self._shares).clamp(min=_TINY)
-        bus["smoothness"].copy_((self._amplitude * (bus["jitter"] / target - 1)).clamp(LEAST_SMOOTHNESS, 1))
+    def update(self, telemetry: Telemetry, present: Tensor) -> None:
+        target = (telemetry["jitter"][0] * self._shares).clamp(min=_TINY)
+        telemetry["smoothness"].copy_((self._amplitude * (telemetry["jitter"] / target - 1)).clamp(MIN_SMOOTHNESS, 1))

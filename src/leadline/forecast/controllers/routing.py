@@ -16,7 +16,7 @@ from leadline.forecast.controllers.dead_buckets import DeadBuckets, members
 from leadline.forecast.controllers.horizons import jitter
 from leadline.forecast.models import Network
 from leadline.training.optimizer import AdamW
-from leadline.training.telemetry import OPEN_LOOP, Bus, Slot
+from leadline.training.telemetry import OPEN_LOOP, Gauge, Telemetry
 
 _WATCHED_STEPS = 100  # after warm-up, to learn how fast the time constants usually move
 
@@ -43,81 +43,87 @@ class Routing:
         self._quartile_shares = torch.tensor(ranks.T % 1, dtype=torch.float32, device=device)
         self._dead = DeadBuckets(horizons)
         each = (horizons,)
-        self.slots = [
-            Slot("tau_drift", "routing", pace=OPEN_LOOP),
-            Slot("watched_drifts", "routing", (_WATCHED_STEPS,), logged=False),
-            Slot("drift_threshold", "routing"),
-            Slot("validation_stalled", "trainer", logged=False),
-            Slot("routed", "routing", resets="run"),
-            Slot("routed_at", "routing", logged=False),
-            Slot("bucket", "routing", (channels,), resets="run", logged=False),
-            Slot("log_tau_floor", "routing", each, resets="run"),
-            Slot("log_tau_ceiling", "routing", each, resets="run"),
-            Slot("label_jitter", "routing", each, pace=OPEN_LOOP),
-            Slot("label_variance", "routing", each, pace=OPEN_LOOP, logged=False),
-            Slot("damping", "routing", each, initial=1.0),
-            *self._dead.slots,
+        self.gauges = [
+            Gauge("tau_drift", "routing", pace=OPEN_LOOP),
+            Gauge("watched_drifts", "routing", (_WATCHED_STEPS,), logged=False),
+            Gauge("drift_threshold", "routing"),
+            Gauge("validation_stalled", "trainer", logged=False),
+            Gauge("routed", "routing", resets="run"),
+            Gauge("routed_at", "routing", logged=False),
+            Gauge("bucket", "routing", (channels,), resets="run", logged=False),
+            Gauge("log_tau_floor", "routing", each, resets="run"),
+            Gauge("log_tau_ceiling", "routing", each, resets="run"),
+            Gauge("label_jitter", "routing", each, pace=OPEN_LOOP),
+            Gauge("label_variance", "routing", each, pace=OPEN_LOOP, logged=False),
+            Gauge("damping", "routing", each, initial=1.0),
+            *self._dead.gauges,
         ]
 
-    def skip_mask(self, bus: Bus) -> Tensor:
-        return members(bus) | (bus["routed"] == 0)
+    def skip_mask(self, telemetry: Telemetry) -> Tensor:
+        return members(telemetry) | (telemetry["routed"] == 0)
 
-    def before_update(self, bus: Bus) -> tuple[Tensor, Tensor]:
+    def before_update(self, telemetry: Telemetry) -> tuple[Tensor, Tensor]:
         """Apply the damping. Returns the time constants and their rate, for `update` to measure their drift by."""
-        torch.mul(self._full_skip_rates, bus["damping"][:, None], out=self._skip_rates)
+        torch.mul(self._full_skip_rates, telemetry["damping"][:, None], out=self._skip_rates)
         return self._taus[0].clone(), self._tau_rates * self._optimizer.schedule()
 
     def update(
-        self, bus: Bus, before: tuple[Tensor, Tensor], h: Tensor, labels: Tensor, joined: Tensor, finite: Tensor
+        self,
+        telemetry: Telemetry,
+        before: tuple[Tensor, Tensor],
+        h: Tensor,
+        labels: Tensor,
+        joined: Tensor,
+        finite: Tensor,
     ) -> None:
         """`h` is the CfC's state, and `joined` marks neighbouring events of one segment."""
-        self._watch_labels(bus, labels, joined)
-        was_routed = bus["routed"] > 0
-        copied = self._dead.update(bus, h.abs().mean(0), self._taus, was_routed & finite)
+        self._watch_labels(telemetry, labels, joined)
+        was_routed = telemetry["routed"] > 0
+        copied = self._dead.update(telemetry, h.abs().mean(0), self._taus, was_routed & finite)
         self._optimizer.forget(self._log_tau, copied)
-        self._route(bus, self._is_due(bus, *before) & ~was_routed & finite)
+        self._route(telemetry, self._is_due(telemetry, *before) & ~was_routed & finite)
 
-        routed, own = bus["routed"] > 0, bus["bucket"].long()
-        excess = (bus["jitter"] / bus["label_jitter"].clamp(min=1e-12) - 1).clamp(min=0)
-        bus.put("damping", 1 / (1 + excess), routed)
+        routed, own = telemetry["routed"] > 0, telemetry["bucket"].long()
+        excess = (telemetry["jitter"] / telemetry["label_jitter"].clamp(min=1e-12) - 1).clamp(min=0)
+        telemetry.put("damping", 1 / (1 + excess), routed)
         for log_tau in self._taus:
-            bounded = log_tau.clamp(bus["log_tau_floor"][own], bus["log_tau_ceiling"][own])
+            bounded = log_tau.clamp(telemetry["log_tau_floor"][own], telemetry["log_tau_ceiling"][own])
             torch.where(routed, bounded, log_tau, out=log_tau)
-        outside = ~self.skip_mask(bus)[:, None].expand(-1, 2, -1).flatten(0, 1)
+        outside = ~self.skip_mask(telemetry)[:, None].expand(-1, 2, -1).flatten(0, 1)
         for skip in self._skips:
             skip.masked_fill_(outside, 0)
         self._optimizer.forget(self._skip, outside)
 
-    def _watch_labels(self, bus: Bus, labels: Tensor, joined: Tensor) -> None:
+    def _watch_labels(self, telemetry: Telemetry, labels: Tensor, joined: Tensor) -> None:
         # No move counts as a half. A rise hardly ever neighbours a fall, so without it there would be no jitter.
         known = labels != UNKNOWN
         values, count = (labels + 1) / 2 * known, known.sum(1).sum(0)
-        bus.observe("label_jitter", *jitter(values, joined & known[:, 1:] & known[:, :-1]))
+        telemetry.observe("label_jitter", *jitter(values, joined & known[:, 1:] & known[:, :-1]))
         mean, square = (own.sum(1).sum(0) / count.clamp(min=1) for own in (values, values.square()))
-        bus.observe("label_variance", square - mean.square(), count > 0)
+        telemetry.observe("label_variance", square - mean.square(), count > 0)
 
-    def _is_due(self, bus: Bus, log_tau: Tensor, rate: Tensor) -> Tensor:
-        updates, watched = self._optimizer.updates, bus["watched_drifts"]
+    def _is_due(self, telemetry: Telemetry, log_tau: Tensor, rate: Tensor) -> Tensor:
+        updates, watched = self._optimizer.updates, telemetry["watched_drifts"]
         drift = ((self._taus[0] - log_tau) / rate.clamp(min=1e-30)).square().mean()
-        bus.observe("tau_drift", drift)
+        telemetry.observe("tau_drift", drift)
         place = updates - self._optimizer.warm_up_steps - 1
-        bus.put("watched_drifts", drift, torch.arange(len(watched), device=watched.device) == place)
+        telemetry.put("watched_drifts", drift, torch.arange(len(watched), device=watched.device) == place)
         middle, known = _median(watched), place >= len(watched) - 1
-        bus.put("drift_threshold", middle - _median((watched - middle).abs()), known)
+        telemetry.put("drift_threshold", middle - _median((watched - middle).abs()), known)
         if self._route_at:
             return updates >= self._route_at
-        settled = known & (bus["tau_drift"] < bus["drift_threshold"])
-        return settled | (bus["validation_stalled"] > 0) | (2 * updates >= self._optimizer.steps)
+        settled = known & (telemetry["tau_drift"] < telemetry["drift_threshold"])
+        return settled | (telemetry["validation_stalled"] > 0) | (2 * updates >= self._optimizer.steps)
 
-    def _route(self, bus: Bus, now: Tensor) -> None:
+    def _route(self, telemetry: Telemetry, now: Tensor) -> None:
         taus, order = self._taus[0].exp().sort(stable=True)
-        bus.put("bucket", self._bucket_of_rank[order.argsort()], now)
+        telemetry.put("bucket", self._bucket_of_rank[order.argsort()], now)
         below, above = (taus[ranks] for ranks in self._quartile_ranks)
         first, third = below.lerp(above, self._quartile_shares).log()
-        bus.put("log_tau_floor", first - (third - first) / 2, now)
-        bus.put("log_tau_ceiling", third + (third - first) / 2, now)
-        bus.put("routed_at", self._optimizer.updates.float(), now)
-        bus["routed"].masked_fill_(now, 1)
+        telemetry.put("log_tau_floor", first - (third - first) / 2, now)
+        telemetry.put("log_tau_ceiling", third + (third - first) / 2, now)
+        telemetry.put("routed_at", self._optimizer.updates.float(), now)
+        telemetry["routed"].masked_fill_(now, 1)
 
 
 def _median(values: Tensor) -> Tensor:

@@ -17,37 +17,39 @@ from leadline.forecast.live.feed import (
     STATUSES,
     UNCHANGED,
     WAITING,
-    Source,
+    StreamSpec,
     refuse_pickling,
     replayed,
     warn_of,
 )
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.native import _core
-from leadline.runtime.device import float32, matmul_precision
+from leadline.runtime.device import default_precision, matmul_precision
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.transfers import queue_mark
+from leadline.runtime.transfers import record_event
 from leadline.training.capture import capture
 
 
 class _DeviceStep:
     """The part that is captured. It stands apart so that no cycle keeps a dropped stream's graph alive."""
 
-    def __init__(self, model: Model, lanes: int) -> None:
+    def __init__(self, model: ForecastModel, lanes: int) -> None:
         self._model, self.state = model, model.initial_state(lanes)
         self.inputs = model.factors.new_zeros(lanes, len(model.features))
         self.statuses = model.factors.new_zeros(lanes, dtype=torch.uint8)
         # Of each instrument's last event; and the same with NaN where its last update could not be used.
-        self.chances, self.shown = (model.factors.new_full((lanes, *model.factors.shape), torch.nan) for _ in range(2))
+        self.probabilities, self.shown = (
+            model.factors.new_full((lanes, *model.factors.shape), torch.nan) for _ in range(2)
+        )
 
     def __call__(self) -> None:
-        with float32(), torch.no_grad():
+        with default_precision(), torch.no_grad():
             statuses = self.statuses[:, None, None]
             logits, state = self._model(self.inputs[:, None], statuses[:, 0] == FIRST, self.state)
             is_event = (statuses == FIRST) | (statuses == NEW)
-            for old, new in zip((*self.state, self.chances), (*state, logits[:, 0].sigmoid()), strict=True):
+            for old, new in zip((*self.state, self.probabilities), (*state, logits[:, 0].sigmoid()), strict=True):
                 torch.where(is_event.view(-1, *[1] * (old.dim() - 1)), new, old, out=old)
-            fresh = self.chances.masked_fill(statuses > UNCHANGED, torch.nan)
+            fresh = self.probabilities.masked_fill(statuses > UNCHANGED, torch.nan)
             torch.where(statuses == WAITING, self.shown, fresh, out=self.shown)
 
 
@@ -59,7 +61,7 @@ class BatchStream:
     """
 
     @torch.inference_mode(False)  # or these tensors could only ever be changed in that mode
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[StreamSpec]) -> None:
         self._sources, self._feeds = sources, [source.new_feed() for source in sources]
         self._model = model = sources[0].model
         count, on_gpu = len(sources), model.device.type == "cuda"
@@ -71,7 +73,7 @@ class BatchStream:
         self._doubts, self._warned = np.zeros(count, np.uint8), 0
         self._lanes = lanes = _DeviceStep(model, count)
         with matmul_precision(tf32=False):
-            self._advance = capture(lanes, [*lanes.state, lanes.chances, lanes.shown])
+            self._advance = capture(lanes, [*lanes.state, lanes.probabilities, lanes.shown])
 
     __reduce__ = refuse_pickling
 
@@ -146,13 +148,13 @@ class BatchStream:
         """Reset one instrument, then take in the last segment of its market."""
         self._sources[self._checked(instrument)].require_suits(market)
         model, state = self._model, self._model.initial_state(1)
-        with float32(), torch.no_grad(), matmul_precision(tf32=False):
+        with default_precision(), torch.no_grad(), matmul_precision(tf32=False):
             for *chunk, taken in replayed(self._feeds[instrument], market):
                 if not taken.any():
                     continue
                 inputs, resets = (torch.from_numpy(own[None]).to(model.device) for own in chunk)
                 logits, state = model(inputs, resets, state)
-                self._lanes.chances[instrument] = self._lanes.shown[instrument] = logits[0, -1].sigmoid()
+                self._lanes.probabilities[instrument] = self._lanes.shown[instrument] = logits[0, -1].sigmoid()
             for whole, own in zip(self._lanes.state, state, strict=True):
                 whole[instrument] = own[0]
 
@@ -164,7 +166,7 @@ class BatchStream:
         _core.step_feeds(self._feeds, times, rows, chosen, inputs.numpy(), statuses.numpy(), self._doubts)
         self._lanes.inputs.copy_(inputs, non_blocking=True)
         self._lanes.statuses.copy_(statuses, non_blocking=True)
-        self._sent = queue_mark(self._lanes.inputs.device)
+        self._sent = record_event(self._lanes.inputs.device)
         self._advance()
         while (fresh := self._doubts & ~np.uint8(self._warned)).any():  # each kind of doubt once
             instrument = int(fresh.argmax())

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from leadline.forecast.baselines import CLIP, Scaler
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import Network
 from leadline.forecast.models.gru import Gru
 from leadline.forecast.models.ssm_cfc import SsmCfc
@@ -20,7 +20,7 @@ def is_native(network: Network) -> bool:
     return isinstance(network.trunk, SsmCfc | Gru)
 
 
-def native_chains(model: Model) -> list[_core.Chain]:
+def native_chains(model: ForecastModel) -> list[_core.Chain]:
     """The linear path, and each network that counts and has native stages. The model must be on the CPU."""
     linear, width = model.linear, len(model.features)
     path = [_scale(linear.scaler, width), _core.linear_stage(_dense(linear.weight.flatten(0, 1), linear.bias))]

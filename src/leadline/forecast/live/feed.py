@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from leadline.data.market import DAY_NS, NANO, Market, Mask
-from leadline.features.sets import traded
+from leadline.features.sets import trade_volumes
 from leadline.forecast.inference import Floats
-from leadline.forecast.model import Model
-from leadline.forecast.suitability import require_kind, tick_for
+from leadline.forecast.model import ForecastModel
+from leadline.forecast.suitability import model_tick_nanos, require_kind
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError, warn
 
@@ -39,10 +39,10 @@ _CHUNK_EVENTS = 2048
 
 
 @dataclass(frozen=True)
-class Source:
+class StreamSpec:
     """An instrument, as a stream sees it."""
 
-    model: Model
+    model: ForecastModel
     trained_on: Mapping[str, Any]
     given_tick: float | None
     given_lot: float | None
@@ -66,7 +66,7 @@ class Source:
 
     def require_suits(self, market: Market) -> None:
         require_kind(self.model, market)
-        tick = (tick_for(self.trained_on, market) or market.instrument.tick_nanos) / NANO
+        tick = (model_tick_nanos(self.trained_on, market) or market.instrument.tick_nanos) / NANO
         if self.given_tick is None and market.kind == "book" and tick != self.units[0]:
             raise LeadlineError(
                 f"{market.symbol} has the tick size {tick:g}, and the stream counts in the run's, {self.units[0]:g}. "
@@ -83,7 +83,7 @@ def replayed(feed: _core.Feed, market: Market, events: range | None = None) -> I
         part = slice(start, min(start + _CHUNK_EVENTS, events.stop))
         if market.kind == "book":
             books = market.values[part] * np.array([[tick], [lot], [tick], [lot]])
-            rows = np.hstack([books.reshape(len(books), -1), traded(market, part) * [lot, lot, 1]])
+            rows = np.hstack([books.reshape(len(books), -1), trade_volumes(market, part) * [lot, lot, 1]])
         else:
             rows = market.values[part] * np.array([tick] * 4 + [lot])
         inputs, status = np.empty((len(rows), feed.width), np.float32), np.empty(len(rows), np.uint8)

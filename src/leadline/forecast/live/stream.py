@@ -16,10 +16,10 @@ from leadline.data.market import Market, Mask
 from leadline.features.labels import Horizon
 from leadline.forecast.inference import Floats
 from leadline.forecast.live.chains import is_native, native_chains
-from leadline.forecast.live.feed import STATUSES, Source, refuse_pickling, replayed, warn_of
-from leadline.forecast.model import Model
+from leadline.forecast.live.feed import STATUSES, StreamSpec, refuse_pickling, replayed, warn_of
+from leadline.forecast.model import ForecastModel
 from leadline.native import _core
-from leadline.runtime.device import float32
+from leadline.runtime.device import default_precision
 from leadline.runtime.errors import LeadlineError
 
 _MAGIC, _STATE_VERSION = b"leadline", 1
@@ -34,7 +34,7 @@ class Stream(_core.Stream):
     p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: StreamSpec) -> None:
         model = copy.deepcopy(source.model).cpu()
         self._source, self._in_python = replace(source, model=model), _PyTorchNetworks(model)
         in_python = self._in_python.step if self._in_python.networks else None
@@ -72,9 +72,9 @@ class Stream(_core.Stream):
         """What `step` would give at each event of a segment, in chunks of [events, horizons, 2]."""
         last = np.full((1, 2 * len(self.horizons)), 0.5, np.float32)
         for inputs, resets, taken in replayed(self._feed, market, events):
-            chances = self._in_python.run(inputs, resets)
-            self._catch_up(inputs, resets, chances)
-            shown = np.concatenate([last, chances])[np.cumsum(taken)]
+            probabilities = self._in_python.run(inputs, resets)
+            self._catch_up(inputs, resets, probabilities)
+            shown = np.concatenate([last, probabilities])[np.cumsum(taken)]
             last = shown[-1:]
             yield shown.reshape(len(shown), -1, 2)
 
@@ -107,7 +107,7 @@ class Stream(_core.Stream):
 class _PyTorchNetworks:
     """The networks that have no native stages."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ForecastModel) -> None:
         pairs = zip(model.networks, model.strengths, strict=True)
         self.networks = [(network, weight) for network, weight in pairs if weight.any() and not is_native(network)]
         self._zero = torch.zeros_like(model.factors)
@@ -129,7 +129,7 @@ class _PyTorchNetworks:
             self._zero.repeat(len(inputs), 1, 1),
             (torch.from_numpy(inputs[None]), torch.from_numpy(resets[None])),
         )
-        with float32(), torch.no_grad():
+        with default_precision(), torch.no_grad():
             for index, (network, weight) in enumerate(self.networks if len(inputs) else ()):
                 term, self._states[index] = network(*batch, self._states[index])
                 total = total + weight * term[0]

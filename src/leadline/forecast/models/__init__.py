@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from leadline.data.market import Kind
+from leadline.data.market import MarketKind
 from leadline.features.labels import Horizon
 from leadline.features.sets import BOOK, BOOK_AND_LEVELS, FEATURE_SETS, FeatureSet
 from leadline.forecast.baselines import Scaler
@@ -15,10 +15,10 @@ from leadline.forecast.models.gru import Gru
 from leadline.forecast.models.ssm_cfc import SsmCfc
 from leadline.forecast.models.tft import TemporalFusion
 from leadline.forecast.models.tlob import Tlob
-from leadline.nn.fused import MOST_OUTPUTS
-from leadline.nn.heads import FREE, GatedHeads, Steering
+from leadline.nn.fused import MAX_OUTPUTS
+from leadline.nn.heads import DEFAULT_OPTIONS, ForwardOptions, GatedHeads
 from leadline.runtime.errors import LeadlineError
-from leadline.training.optimizer import Group
+from leadline.training.optimizer import ParamGroup
 
 TRUNKS: dict[str, type[Trunk]] = {
     "ssm-cfc": SsmCfc,
@@ -31,7 +31,7 @@ TRUNKS: dict[str, type[Trunk]] = {
 }
 
 
-def input_set(kind: Kind, *configs: ModelConfig) -> FeatureSet:
+def input_set(kind: MarketKind, *configs: ModelConfig) -> FeatureSet:
     """All that these models read of a market."""
     readers = [own.name for own in configs if own.name in TRUNKS and TRUNKS[own.name].reads_levels]
     if readers and kind != "book":
@@ -42,7 +42,7 @@ def input_set(kind: Kind, *configs: ModelConfig) -> FeatureSet:
 class Network(nn.Module):
     """`(inputs, reset, state) -> (term, state)`, where the term is added to the linear path's logits."""
 
-    def __init__(self, config: ModelConfig, kind: Kind, spans: Mapping[Horizon, int]) -> None:
+    def __init__(self, config: ModelConfig, kind: MarketKind, spans: Mapping[Horizon, int]) -> None:
         super().__init__()
         self.config, trunk = config, TRUNKS[config.name]
         self.scaler = Scaler(slice(len(BOOK) if trunk.reads_levels else 0, len(input_set(kind, config))))
@@ -51,28 +51,30 @@ class Network(nn.Module):
 
     @property
     def fuses(self) -> bool:
-        return isinstance(self.trunk, SsmCfc) and self.trunk.fuses and self.heads.skip.out_features <= MOST_OUTPUTS
+        return isinstance(self.trunk, SsmCfc) and self.trunk.fuses and self.heads.skip.out_features <= MAX_OUTPUTS
 
     def initial_state(self, lanes: int) -> State:
         return tuple(self.scaler.centre.new_zeros(lanes, *shape) for shape in self.trunk.state_shapes)
 
-    def forward(self, inputs: Tensor, reset: Tensor, state: State, steering: Steering = FREE) -> tuple[Tensor, State]:
-        if steering.operands:
+    def forward(
+        self, inputs: Tensor, reset: Tensor, state: State, options: ForwardOptions = DEFAULT_OPTIONS
+    ) -> tuple[Tensor, State]:
+        if options.operands:
             from leadline.nn.fused.heads import head_logits
 
             assert isinstance(self.trunk, SsmCfc)
-            hidden, state = self.trunk.fused(self.scaler(inputs), reset.contiguous(), state, steering.operands)
-            return head_logits(self.heads, hidden, steering).unflatten(0, reset.shape), state
+            hidden, state = self.trunk.fused(self.scaler(inputs), reset.contiguous(), state, options.operands)
+            return head_logits(self.heads, hidden, options).unflatten(0, reset.shape), state
         hidden, state = self.trunk(self.scaler(inputs), reset, state)
-        return self.heads(hidden, steering), state
+        return self.heads(hidden, options), state
 
-    def parameter_groups(self, config: TrainConfig) -> list[Group]:
+    def parameter_groups(self, config: TrainConfig) -> list[ParamGroup]:
         taus = [self.trunk.cfc.log_tau] if self.trunk.cfc else []
         top = [*self.trunk.cell_parameters(), *self.heads.parameters()]
         taken = {id(parameter) for parameter in top + taus}
         others = [parameter for parameter in self.parameters() if id(parameter) not in taken]
         return [
-            Group(others, config.ssm_learning_rate, config.weight_decay),
-            Group(top, config.learning_rate, config.weight_decay),
-            Group(taus, config.learning_rate / 10),
+            ParamGroup(others, config.ssm_learning_rate, config.weight_decay),
+            ParamGroup(top, config.learning_rate, config.weight_decay),
+            ParamGroup(taus, config.learning_rate / 10),
         ]

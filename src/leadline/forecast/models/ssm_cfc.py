@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.models.base import State, Trunk
-from leadline.nn.fused import MOST_STATES, WIDEST
+from leadline.nn.fused import MAX_STATES, MAX_WIDTH
 from leadline.nn.layers import AttentionPool, CfC, FeatureGate, Norm, StateSpace
 
 
@@ -15,7 +15,7 @@ class SsmCfc(Trunk):
         self.has_ssm, self._has_cfc = config.name != "cfc", config.name != "ssm"
         self.width, self.state_shapes, self.floats_per_event = inputs, [], 0
         widths = inputs, config.width * self.has_ssm, config.cell * self._has_cfc
-        self.fuses = max(widths) <= WIDEST and config.state * self.has_ssm <= MOST_STATES
+        self.fuses = max(widths) <= MAX_WIDTH and config.state * self.has_ssm <= MAX_STATES
         self.gate = FeatureGate(inputs)
         if self.has_ssm:
             self.first = StateSpace(inputs, config.width, config.state)

@@ -16,7 +16,7 @@ from leadline.nn.scan import gated_scan
 from leadline.nn.windows import SlidingAttention, ages
 
 _BLOCKS = 4
-_LEAST_VARIANCE = 0.01  # a price that stood still for a while would otherwise be rounding noise, magnified
+_MIN_VARIANCE = 0.01  # a price that stood still for a while would otherwise be rounding noise, magnified
 
 
 class _BilinearNorm(nn.Module):
@@ -33,7 +33,7 @@ class _BilinearNorm(nn.Module):
         powers = torch.cat([x, x.square(), torch.ones_like(x[..., :1])], -1)
         sums = gated_scan(torch.full_like(powers, self._decay_logit), powers, reset, state)
         mean, square = (sums[..., :-1] / sums[..., -1:]).chunk(2, -1)
-        along = (x - mean) * (square - mean.square() + _LEAST_VARIANCE).rsqrt() * self.scale + self.shift
+        along = (x - mean) * (square - mean.square() + _MIN_VARIANCE).rsqrt() * self.scale + self.shift
         mix = self.log_mix.exp()
         return mix[0] * along + mix[1] * self.across(x), sums[:, -1]
 

@@ -5,5 +5,5 @@ in long forecasts. Sums, decays, recurrent states and logits are float32. Each g
 set of programs, and then over those, so it never depends on timing. No gradient flows into an initial state.
 """
 
-WIDEST = 128  # a layer's matrix, and its gradient, stay on the chip
-MOST_STATES, MOST_OUTPUTS = 16, 32  # of a state-space layer, and of all heads
+MAX_WIDTH = 128  # a layer's matrix, and its gradient, stay on the chip
+MAX_STATES, MAX_OUTPUTS = 16, 32  # of a state-space layer, and of all heads

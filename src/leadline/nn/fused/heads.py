@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from leadline.nn.fused.tiles import Launch, dot, load, load_row, partial_sums, sizes, store, store_row, summed
-from leadline.nn.heads import GatedHeads, Steering
+from leadline.nn.heads import ForwardOptions, GatedHeads
 
 FORWARD, EXACT, BACKWARD, WEIGHTS = Launch(64, 4, 2, 3), Launch(64, 4, 2, 2), Launch(128, 8, 2), Launch(64, 2, 2, 4)
 CHUNK = 32  # hidden units at a time
@@ -141,12 +141,12 @@ class _Heads(torch.autograd.Function):
         return d_h, None, *summed(partial, *inner), *summed(outer, readout_bias, skip, skip_bias)
 
 
-def head_logits(layer: GatedHeads, h: Tensor, steering: Steering) -> Tensor:
+def head_logits(layer: GatedHeads, h: Tensor, options: ForwardOptions) -> Tensor:
     """From [events, inputs] in the operands' type to float32 [events, heads, outputs]."""
     heads, outputs, _ = layer.main.shape
-    gain = layer.main.new_ones(heads) if steering.trunk_gain is None else steering.trunk_gain
+    gain = layer.main.new_ones(heads) if options.trunk_gain is None else options.trunk_gain
     readout = layer.readout().unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
     weights = layer.w1.weight, layer.w1.bias, readout, torch.stack([layer.gate_bias, layer.main_bias], 1)
     each = gain[:, None].expand(heads, outputs).contiguous().view(-1)
-    logits: Tensor = _Heads.apply(h, each, *weights, layer.masked_skip(steering), layer.skip.bias)
+    logits: Tensor = _Heads.apply(h, each, *weights, layer.masked_skip(options), layer.skip.bias)
     return logits.view(-1, heads, outputs)

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from leadline.data.market import Market
-from leadline.research.jobs import Job, Outcome, attempt
 from leadline.research.executors.child import shared
 from leadline.research.executors.cluster import Address, Cluster
 from leadline.research.executors.local import Processes
+from leadline.research.jobs import FoldJob, FoldOutcome, attempt
 from leadline.runtime.errors import LeadlineError
 
 
 class Workers(Protocol):
     count: int
 
-    def run(self, jobs: Iterator[tuple[int, Job]]) -> Iterator[tuple[int, Outcome]]:
+    def run(self, jobs: Iterator[tuple[int, FoldJob]]) -> Iterator[tuple[int, FoldOutcome]]:
         """Each outcome with its job's number, as they finish. A job is drawn only when it can start."""
 
 
@@ -26,18 +26,18 @@ class _Here:
     def __init__(self, market: Market, device: str) -> None:
         self._market, self._device = market, device
 
-    def run(self, jobs: Iterator[tuple[int, Job]]) -> Iterator[tuple[int, Outcome]]:
+    def run(self, jobs: Iterator[tuple[int, FoldJob]]) -> Iterator[tuple[int, FoldOutcome]]:
         return ((number, attempt(self._market, job, self._device)) for number, job in jobs)
 
 
 @dataclass(frozen=True)
-class Place:
+class ExecutorConfig:
     device: str
     workers: int | None
     cluster: Address | None
 
     @classmethod
-    def checked(cls, device: str, workers: object, ray: object, *, learns: bool) -> "Place":
+    def checked(cls, device: str, workers: object, ray: object, *, learns: bool) -> "ExecutorConfig":
         """All that can be found out before the data is read."""
         if not (workers is None or (type(workers) is int and 1 <= workers <= 1024)):
             raise LeadlineError(f"--workers is a count of processes from 1 to 1,024, not {workers!r}.")

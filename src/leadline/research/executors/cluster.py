@@ -14,7 +14,7 @@ from itertools import islice
 from typing import IO, Any
 
 from leadline.research.executors.child import Child
-from leadline.research.jobs import Job, Outcome
+from leadline.research.jobs import FoldJob, FoldOutcome
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.installation import require_extra
@@ -67,7 +67,7 @@ class Cluster:
         unit = "GPU" if device == "cuda" else "CPU"
         note(f"Ray cluster at {address.text}: {self.count} {unit}{'s' * (self.count != 1)}.")
 
-    def run(self, jobs: Iterator[tuple[int, Job]]) -> Iterator[tuple[int, Outcome]]:
+    def run(self, jobs: Iterator[tuple[int, FoldJob]]) -> Iterator[tuple[int, FoldOutcome]]:
         running = 0
         while True:
             # Jobs that wait are what makes a cluster grow.

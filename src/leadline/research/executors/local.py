@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from multiprocessing.connection import wait
 from typing import IO
 
-from leadline.research.jobs import KILLED, Job, Outcome, attempt
 from leadline.research.executors.child import Child, Parent
+from leadline.research.jobs import KILLED, FoldJob, FoldOutcome, attempt
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 
@@ -19,9 +19,9 @@ class Processes:
         self._children: dict[int, Child] = {}
         self._cards = _visible_cards() if device == "cuda" else []
 
-    def run(self, jobs: Iterator[tuple[int, Job]]) -> Iterator[tuple[int, Outcome]]:
+    def run(self, jobs: Iterator[tuple[int, FoldJob]]) -> Iterator[tuple[int, FoldOutcome]]:
         """A job whose worker is killed gets one more try."""
-        busy: dict[int, tuple[int, Job]] = {}
+        busy: dict[int, tuple[int, FoldJob]] = {}
         retried = set()
         while True:
             for slot in range(self.count):

@@ -5,9 +5,9 @@ from typing import Any
 
 import ray
 
-from leadline.research.jobs import KILLED, attempt
 from leadline.research.executors.child import Parent
 from leadline.research.executors.cluster import LEAVE
+from leadline.research.jobs import KILLED, attempt
 
 _PAUSE_SECONDS = 0.01
 

@@ -8,15 +8,15 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from leadline.research import statistics
-from leadline.research.experiment import Subject
+from leadline.research.experiment import Experiment
 from leadline.runtime.errors import LeadlineError
 
 OBJECTIVES = {"sharpe": "t-statistic", "net_pnl": "net P&L", "auc": "mean AUC"}
 _STATES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
-_LEAST_FOR_IMPORTANCE = 5
+_MIN_FOR_IMPORTANCE = 5
 
 
-def findings(study: optuna.Study, subject: Subject, *, synthetic: bool) -> dict[str, Any]:
+def findings(study: optuna.Study, subject: Experiment, *, synthetic: bool) -> dict[str, Any]:
     trials = [own for own in study.get_trials(deepcopy=False) if own.state in _STATES]
     complete = [own for own in trials if own.state == TrialState.COMPLETE]
     if not complete:
@@ -64,7 +64,7 @@ def _row(trial: FrozenTrial) -> dict[str, Any]:
 
 
 def _importance(study: optuna.Study, complete: list[FrozenTrial]) -> dict[str, float] | None:
-    if len(complete) < _LEAST_FOR_IMPORTANCE or len({own.value for own in complete}) == 1:
+    if len(complete) < _MIN_FOR_IMPORTANCE or len({own.value for own in complete}) == 1:
         return None
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
         shares = optuna.importance.get_param_importances(

@@ -12,13 +12,13 @@ from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
 from leadline.research import statistics
-from leadline.research.experiment import SEEDS, Subject
-from leadline.research.jobs import Failure
+from leadline.research.experiment import SEEDS, Experiment
+from leadline.research.jobs import FoldFailure
 from leadline.research.tuning import samplers
 from leadline.research.tuning.space import Space, distributions, starting_point
 from leadline.research.tuning.study import Store
 from leadline.research.walk_forward.verdict import notices_of
-from leadline.research.walk_forward.walk import Walk, Walker
+from leadline.research.walk_forward.walk import Candidate, Walk
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.contract import Reals
@@ -31,7 +31,7 @@ _POPULATIONS = {"swarm": samplers.Swarm, "cma-es": samplers.CmaEs}
 class Search:
     store: Store
     study: optuna.Study
-    subject: Subject
+    subject: Experiment
     space: Space
     walk: Walk
 
@@ -62,12 +62,12 @@ class Search:
 
     def _batch(self, trials: list[optuna.Trial], *, prunes: bool) -> None:
         config, seeds = self.subject.config, self.subject.seeds(self.subject.config.tune.seeds)
-        live = {Walker(self.subject.changed(own.params), seeds): own for own in trials}
+        live = {Candidate(self.subject.changed(own.params), seeds): own for own in trials}
         for walker in list(live):
             try:
                 walker.subject.check()
             except LeadlineError as error:  # values that are each allowed may not go together
-                self._fail(live.pop(walker), Failure(str(error), is_mistake=True))
+                self._fail(live.pop(walker), FoldFailure(str(error), is_mistake=True))
         for stage in self.walk.stages(in_turn=config.tune.prune or config.walk.warm):
             for walker in self.walk.advance(list(live), stage):
                 if walker.failure:
@@ -79,17 +79,17 @@ class Search:
                     self.study.tell(trial, state=TrialState.PRUNED)
                     note(f"Trial {trial.number}: pruned after fold {stage[-1].number}.")
 
-    def _trails(self, trial: optuna.Trial, walker: Walker, fold: int) -> bool:
+    def _trails(self, trial: optuna.Trial, walker: Candidate, fold: int) -> bool:
         if fold not in self.study.get_trials(deepcopy=False)[trial.number].intermediate_values:
             trial.report(self._value(walker), fold)
         return trial.should_prune()
 
-    def _fail(self, trial: optuna.Trial, failure: Failure) -> None:
+    def _fail(self, trial: optuna.Trial, failure: FoldFailure) -> None:
         trial.set_user_attr("failure", failure.reason)
         self.study.tell(trial, state=TrialState.FAIL)
         note(f"Trial {trial.number} failed. {failure.reason}")
 
-    def _complete(self, trial: optuna.Trial, walker: Walker) -> None:
+    def _complete(self, trial: optuna.Trial, walker: Candidate) -> None:
         by_seed, results = walker.changes(), walker.in_order
         facts = {
             "net_pnl": _net_pnl(by_seed),
@@ -102,7 +102,7 @@ class Search:
         self.study.tell(trial, value := self._value(walker))
         note(f"Trial {trial.number}: {value:,.3f}. The best so far is {self.study.best_value:,.3f}.")
 
-    def _value(self, walker: Walker) -> float:
+    def _value(self, walker: Candidate) -> float:
         objective = self.subject.config.tune.objective
         if objective == "auc":
             scores = [auc for own in walker.in_order for auc in own.facts["auc"].values() if auc is not None]
@@ -114,7 +114,7 @@ def _net_pnl(by_seed: Reals) -> float:
     return round(float(by_seed.mean(0).sum()), 9)
 
 
-def _first_fold(walker: Walker) -> list[float]:
+def _first_fold(walker: Candidate) -> list[float]:
     """Its returns in blocks. Pruned trials have these too, so they tell how alike all the trials are."""
     changes = np.mean([own.changes for own in walker.in_order[: len(walker.seeds)]], 0)
     return [round(float(own.sum()), 9) for own in np.array_split(changes, _FIRST_FOLD_BLOCKS)]

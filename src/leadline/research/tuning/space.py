@@ -6,8 +6,8 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from leadline.data.market import Kind
-from leadline.research.experiment import SEEDS, Subject
+from leadline.data.market import MarketKind
+from leadline.research.experiment import SEEDS, Experiment
 from leadline.runs.settings import full_name
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.config import unused_settings
@@ -97,7 +97,7 @@ _DEFAULTS: dict[str, Space] = {
 _DECIDE_EVERY = {"book": [10, 3, 30, 100], "bars": [1, 2, 5, 15]}
 
 
-def make_space(subject: Subject, given: Mapping[str, Any], kind: Kind) -> Space:
+def make_space(subject: Experiment, given: Mapping[str, Any], kind: MarketKind) -> Space:
     """A default range is left out if the user set that setting, or if the other settings rule it out."""
     defaults = _defaults(subject, kind)
     space = {
@@ -113,7 +113,7 @@ def make_space(subject: Subject, given: Mapping[str, Any], kind: Kind) -> Space:
     return dict(sorted(space.items()))
 
 
-def _defaults(subject: Subject, kind: Kind) -> Space:
+def _defaults(subject: Experiment, kind: MarketKind) -> Space:
     settings = subject.settings
     if subject.kind == "agent":
         return _DEFAULTS[settings["agent.algo"]] | {"agent.decide_every": _DECIDE_EVERY[kind]}
@@ -127,7 +127,7 @@ def _defaults(subject: Subject, kind: Kind) -> Space:
     return space
 
 
-def _idle(subject: Subject, kind: Kind) -> set[str]:
+def _idle(subject: Experiment, kind: MarketKind) -> set[str]:
     """The settings that cannot change the objective."""
     starts = ("strategy.", "risk.") * (subject.config.tune.objective == "auc")
     if subject.kind == "agent":
@@ -142,7 +142,7 @@ def _idle(subject: Subject, kind: Kind) -> set[str]:
     return idle | unused_settings(subject.strategy, kind, forecasts=subject.kind == "forecaster")
 
 
-def _gathered(subject: Subject, given: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
+def _gathered(subject: Experiment, given: Mapping[str, Any], kind: MarketKind) -> dict[str, Any]:
     """From `section.key` for a list, and `section.key.low` and so on for a range."""
     idle = {*_FIXED, *_idle(subject, kind)}
     known = [name for name in subject.settings if name.startswith(_SEARCHABLE) and name not in idle]
@@ -157,7 +157,7 @@ def _gathered(subject: Subject, given: Mapping[str, Any], kind: Kind) -> dict[st
     return ranges
 
 
-def _checked(subject: Subject, name: str, given: Any) -> Range:
+def _checked(subject: Experiment, name: str, given: Any) -> Range:
     """With its values as the setting reads them."""
     where, is_range = f"[space] {name}", isinstance(given, dict)
     if not ({"low", "high"} <= given.keys() if is_range else isinstance(given, list | tuple) and given):
@@ -183,7 +183,7 @@ def _tried(own: Range) -> list[Any]:
     return [own["low"], own["high"]] if isinstance(own, dict) else list(own)
 
 
-def _problem(subject: Subject, name: str, own: Range) -> str | None:
+def _problem(subject: Experiment, name: str, own: Range) -> str | None:
     try:
         for value in _tried(own):
             subject.changed({name: value}).check()
@@ -203,7 +203,7 @@ def distributions(space: Space) -> dict[str, BaseDistribution]:
     }
 
 
-def starting_point(subject: Subject, space: Space) -> dict[str, Any]:
+def starting_point(subject: Experiment, space: Space) -> dict[str, Any]:
     """The settings as they stand, brought into the ranges. One that is not among its choices takes the first."""
     point = {}
     for name, own in space.items():

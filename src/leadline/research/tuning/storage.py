@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from leadline.research.database import Database
-from leadline.research.request import Request
+from leadline.research.request import ResearchRequest
 from leadline.research.tuning.study import Store
-from leadline.runs.folder import RunFolder, reading
+from leadline.runs.folder import RunFolder, parsing
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 
@@ -16,12 +16,12 @@ KIND = "study"
 
 
 @dataclass(frozen=True)
-class Home:
+class StudyStorage:
     database: Database | None  # if the user named one
     name: str
 
     @classmethod
-    def checked(cls, request: Request, storage: object, name: object) -> "Home":
+    def checked(cls, request: ResearchRequest, storage: object, name: object) -> "StudyStorage":
         folder = request.folder
         stored = stored_home(folder) if request.resume else {}
         if storage is None and (stored.get("storage") or name is not None or (request.resume and not folder)):
@@ -38,7 +38,7 @@ class Home:
         with database.connected():
             return cls(database, name)
 
-    def continued(self, store: Store, request: Request, now: Mapping[str, Any]) -> dict[str, Any] | None:
+    def continued(self, store: Store, request: ResearchRequest, now: Mapping[str, Any]) -> dict[str, Any] | None:
         """What the study to go on with began with. --force may replace one only if it is the folder's own."""
         folder, stored, before = request.folder, dict[str, Any](), store.facts()
         with suppress(LeadlineError):
@@ -62,5 +62,5 @@ class Home:
 def stored_home(folder: RunFolder | None) -> dict[str, Any]:
     if not (folder and folder.manifest.exists()):
         return {}
-    with reading(folder.manifest):
+    with parsing(folder.manifest):
         return dict(folder.read_manifest()["study"])

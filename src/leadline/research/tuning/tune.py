@@ -7,45 +7,45 @@ from typing import Any
 
 import optuna
 
-from leadline.data.clock import moment_ns
+from leadline.data.clock import parse_time_ns
 from leadline.data.market import Market, iso
 from leadline.features.splits import describe_span, split_by_time
 from leadline.report.numbers import moment
 from leadline.report.study import study_report
 from leadline.research.database import Database
-from leadline.research.experiment import Subject
-from leadline.research.jobs import Job, Result
-from leadline.research.request import SPACE, Request, identity, prepared, resumable
+from leadline.research.experiment import Experiment
+from leadline.research.jobs import FoldJob, FoldResult
+from leadline.research.request import SPACE, ResearchRequest, identity, prepared, resumable
 from leadline.research.statistics import diluted
 from leadline.research.tuning.results import findings
 from leadline.research.tuning.search import Search
 from leadline.research.tuning.space import Space, make_space, starting_point
-from leadline.research.tuning.storage import KIND, Home, stored_home
+from leadline.research.tuning.storage import KIND, StudyStorage, stored_home
 from leadline.research.tuning.study import Store, open_store
 from leadline.research.walk_forward.folds import make_folds, usual_test_start
-from leadline.research.walk_forward.job_cache import Shelf
-from leadline.research.walk_forward.walk import Walk, Walker
+from leadline.research.walk_forward.job_cache import JobCache
+from leadline.research.walk_forward.walk import Candidate, Walk
 from leadline.runs.settings import toml_text
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import write_text
-from leadline.trading.choices import warn_of
+from leadline.trading.choices import warn_all
 
-_LEAST_POPULATION = 4
+_MIN_POPULATION = 4
 
 
-def checked_home(request: Request, storage: object, name: object) -> Home:
+def checked_home(request: ResearchRequest, storage: object, name: object) -> StudyStorage:
     """After all that can be checked of a study before the data is read."""
     subject, config = request.subject, request.subject.config.tune
     if config.objective == "auc" and subject.kind != "forecaster":
         raise LeadlineError(f"The objective auc scores forecasts, and {subject.name} makes none.")
-    if config.sampler != "tpe" and config.batch_size < _LEAST_POPULATION:
-        raise LeadlineError(f"For {config.sampler}, tune.batch is the population. Give {_LEAST_POPULATION} or more.")
+    if config.sampler != "tpe" and config.batch_size < _MIN_POPULATION:
+        raise LeadlineError(f"For {config.sampler}, tune.batch is the population. Give {_MIN_POPULATION} or more.")
     subject.seeds(config.seeds)
-    return Home.checked(request, storage, name)
+    return StudyStorage.checked(request, storage, name)
 
 
-def tune(market: Market, request: Request, home: Home) -> dict[str, Any]:
+def tune(market: Market, request: ResearchRequest, home: StudyStorage) -> dict[str, Any]:
     whole, folder = prepared(market, request.subject), request.folder
     subject, learns = request.subject.on(market), request.subject.kind != "script"
     config, space = subject.config, make_space(subject, request.space, market.kind)
@@ -63,7 +63,7 @@ def tune(market: Market, request: Request, home: Home) -> dict[str, Any]:
         stack.enter_context(resumable(folder, lambda: is_kept))
         until = moment(iso(whole.ts[test.start]))
         note(f"{market.symbol}: tuning {len(space)} settings of {subject.name}, on events before {until} UTC.")
-        walk = Walk(folds, stack.enter_context(request.place.open(seen)), Shelf(folder), in_full=False)
+        walk = Walk(folds, stack.enter_context(request.place.open(seen)), JobCache(folder), in_full=False)
         if walk.workers.count > (at_once := config.tune.batch_size * config.tune.seeds):
             note(f"Only {at_once} jobs run at once. To use all the workers, start with a larger tune.batch.")
         store, study = _begin(stack, request, home, subject, now, walk)
@@ -86,12 +86,17 @@ def tune(market: Market, request: Request, home: Home) -> dict[str, Any]:
         if folder:
             write_text(folder.best, toml_text(metrics["best_settings"]))
             folder.finish(study_report(metrics), metrics)
-    warn_of(metrics["notices"])
+    warn_all(metrics["notices"])
     return metrics
 
 
 def _begin(
-    stack: ExitStack, request: Request, home: Home, subject: Subject, now: Mapping[str, Any], walk: Walk
+    stack: ExitStack,
+    request: ResearchRequest,
+    home: StudyStorage,
+    subject: Experiment,
+    now: Mapping[str, Any],
+    walk: Walk,
 ) -> tuple[Store, optuna.Study]:
     """A new study writes nothing, and replaces nothing, until its first job has shown that the input is sound."""
     folder, store = request.folder, None
@@ -121,7 +126,7 @@ def _begin(
     return store, store.open(facts)
 
 
-def _first_job(subject: Subject, space: Space, walk: Walk) -> tuple[Job, Result] | None:
+def _first_job(subject: Experiment, space: Space, walk: Walk) -> tuple[FoldJob, FoldResult] | None:
     """Trial 0's. If that is refused, and so are the settings without the space's values, the input is at fault."""
     reasons = []
     for own in subject.changed(starting_point(subject, space)), subject:
@@ -130,9 +135,9 @@ def _first_job(subject: Subject, space: Space, walk: Walk) -> tuple[Job, Result]
         except LeadlineError as error:
             reasons.append(str(error))
             continue
-        _, job = next(Walker(own, own.seeds(1)).jobs(walk.folds, in_full=False))
+        _, job = next(Candidate(own, own.seeds(1)).jobs(walk.folds, in_full=False))
         ((_, outcome),) = walk.workers.run(iter([(0, job)]))
-        if isinstance(outcome, Result):
+        if isinstance(outcome, FoldResult):
             return job, outcome
         if not outcome.is_mistake:
             return None
@@ -140,12 +145,12 @@ def _first_job(subject: Subject, space: Space, walk: Walk) -> tuple[Job, Result]
     raise LeadlineError(reasons[0])
 
 
-def _best_settings(subject: Subject, metrics: Mapping[str, Any]) -> dict[str, Any]:
+def _best_settings(subject: Experiment, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """With what `validate` must know of the search. An earlier study's trials and events still count."""
     earlier, chosen = subject.config.tuned, subject.changed(metrics["best"]["settings"]).with_latency().chosen
     left_out = "tune.", "split.test", "data.end", "data.max_events"  # the settings are for later events too
     return {name: own for name, own in chosen.items() if not name.startswith(left_out)} | {
-        "tuned.until": max(filter(None, (earlier.until, metrics["final_test"]["start"])), key=moment_ns),
+        "tuned.until": max(filter(None, (earlier.until, metrics["final_test"]["start"])), key=parse_time_ns),
         "tuned.trials": metrics["trials"] + (earlier.trials or 0),
         "tuned.correlation": diluted(metrics["trial_correlation"], metrics["trials"], earlier.trials or 0),
         "tuned.overfitting": metrics["overfitting"],

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from leadline.data.clock import moment_ns
+from leadline.data.clock import parse_time_ns
 from leadline.data.config import SplitConfig
 from leadline.data.market import Ints, Market, iso
 from leadline.features.splits import cut_by_shares, describe_span, split_by_time
@@ -57,7 +57,7 @@ def usual_test_start(ts: Ints, *, learns: bool) -> int:
 def first_tested(ts: Ints, config: ResearchConfig, *, learns: bool) -> int:
     """Never an event that a study has seen."""
     split, until = config.split, config.tuned.until
-    unseen = int(np.searchsorted(ts, moment_ns(until))) if until else 0
+    unseen = int(np.searchsorted(ts, parse_time_ns(until))) if until else 0
     if unseen == len(ts):
         raise LeadlineError(f"These settings were tuned on events up to {until}. Give data that goes on after that.")
     if split.test_from is None and "test" not in split.model_fields_set:

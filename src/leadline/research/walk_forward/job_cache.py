@@ -9,19 +9,19 @@ import pyarrow as pa
 import safetensors
 import safetensors.numpy
 
-from leadline.research.jobs import Job, Result
+from leadline.research.jobs import FoldJob, FoldResult
 from leadline.runs.folder import FORMAT_VERSION, RunFolder
 from leadline.runtime.console import note
-from leadline.runtime.files import replacing
-from leadline.runtime.kernels.usage import note_used
+from leadline.runtime.files import atomic_write
+from leadline.runtime.kernels.usage import record_used
 
 
-class Shelf:
+class JobCache:
     def __init__(self, folder: RunFolder | None) -> None:
         self._folder = folder
-        self._in_memory: dict[str, Result] = {}
+        self._in_memory: dict[str, FoldResult] = {}
 
-    def get(self, job: Job) -> Result | None:
+    def get(self, job: FoldJob) -> FoldResult | None:
         if not self._folder:
             return self._in_memory.get(job.key)
         if self._folder.holds_earlier_run or not (path := _place(self._folder, job)).exists():
@@ -34,14 +34,14 @@ class Shelf:
         except (safetensors.SafetensorError, OSError, ValueError, LookupError):
             note(f"{path} is damaged, so that job runs again.")
             return None
-        return Result(ts, changes, facts, table, lasting.tobytes())
+        return FoldResult(ts, changes, facts, table, lasting.tobytes())
 
-    def put(self, job: Job, result: Result) -> None:
+    def put(self, job: FoldJob, result: FoldResult) -> None:
         if not self._folder:
             self._in_memory[job.key] = result
             return
         self._folder.take_over()
-        note_used(result.facts["kernels"])  # perhaps by a worker
+        record_used(result.facts["kernels"])  # perhaps by a worker
         self._folder.record_kernels()
         fills = pa.BufferOutputStream()
         if result.fills is not None:
@@ -50,7 +50,7 @@ class Shelf:
         blobs = {"fills": fills.getvalue().to_pybytes(), "lasting": result.lasting}
         arrays = {name: np.frombuffer(own, np.uint8) for name, own in blobs.items()}
         metadata = {"leadline": json.dumps({"format_version": FORMAT_VERSION, "facts": result.facts})}
-        with replacing(_place(self._folder, job)) as file:
+        with atomic_write(_place(self._folder, job)) as file:
             file.write(safetensors.numpy.save({"ts": result.ts, "changes": result.changes, **arrays}, metadata))
 
     def clear(self) -> None:
@@ -62,5 +62,5 @@ class Shelf:
                 self._folder.jobs.rmdir()
 
 
-def _place(folder: RunFolder, job: Job) -> Path:
+def _place(folder: RunFolder, job: FoldJob) -> Path:
     return folder.jobs / f"{job.key}.safetensors"

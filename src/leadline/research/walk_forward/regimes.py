@@ -13,7 +13,7 @@ from leadline.trading.contract import Reals
 _MEMORY_SAMPLES = 60
 _TRENDING = 0.5  # standard deviations of a random walk's mean move
 _HOUR_NS = 3600 * NANO
-_MOST_HOURS = 8  # with more, they go in threes
+_MAX_HOURS = 8  # with more, they go in threes
 
 
 def by_regime(market: Market, ts: Ints, by_seed: Reals) -> dict[str, list[dict[str, Any]]]:
@@ -30,7 +30,7 @@ def by_regime(market: Market, ts: Ints, by_seed: Reals) -> dict[str, list[dict[s
     trend = np.sign(total) * (np.abs(total) > _TRENDING * np.sqrt(variance * squared_weight))
 
     hours = (ts - 1) // _HOUR_NS % 24  # a sample ends its interval
-    span = 3 if len(np.unique(hours)) > _MOST_HOURS else 1
+    span = 3 if len(np.unique(hours)) > _MAX_HOURS else 1
     times = [f"{hour:02}:00 to {hour + span:02}:00" for hour in range(0, 24, span)]
     thirds = np.searchsorted(np.quantile(variance, [1 / 3, 2 / 3]), variance)
     return {

@@ -12,23 +12,23 @@ import pyarrow.parquet
 
 from leadline.data.market import Market
 from leadline.report.validation import validation_report
-from leadline.research.request import SPACE, Request, identity, prepared, require_same, resumable
+from leadline.research.request import SPACE, ResearchRequest, identity, prepared, require_same, resumable
 from leadline.research.walk_forward.folds import Fold, first_tested, make_folds
-from leadline.research.walk_forward.job_cache import Shelf
+from leadline.research.walk_forward.job_cache import JobCache
 from leadline.research.walk_forward.verdict import describe, sample_times
-from leadline.research.walk_forward.walk import Walk, Walker
-from leadline.runs.folder import RunFolder, reading
+from leadline.research.walk_forward.walk import Candidate, Walk
+from leadline.runs.folder import RunFolder, parsing
 from leadline.runs.settings import toml_text
 from leadline.runtime.console import note, progress
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import replacing, write_text
-from leadline.trading.choices import warn_of
+from leadline.runtime.files import atomic_write, write_text
+from leadline.trading.choices import warn_all
 
 KIND = "validation"
 _DRAWN_POINTS = 2000
 
 
-def validate(market: Market, request: Request) -> dict[str, Any]:
+def validate(market: Market, request: ResearchRequest) -> dict[str, Any]:
     """Nothing is written until a job has finished."""
     whole, folder = prepared(market, request.subject), request.folder
     subject = request.subject.on(market)
@@ -36,7 +36,7 @@ def validate(market: Market, request: Request) -> dict[str, Any]:
     folds = make_folds(
         whole.ts, first_tested(whole.ts, config, learns=learns), config.walk.folds, config.walk, learns=learns
     )
-    walker = Walker(subject, subject.seeds(config.walk.seeds))
+    walker = Candidate(subject, subject.seeds(config.walk.seeds))
     if request.resume and not folder:
         raise LeadlineError("To resume a validation, give its folder as `out`.")
     request.warn_of_idle(KIND, "tune.", SPACE)
@@ -46,7 +46,7 @@ def validate(market: Market, request: Request) -> dict[str, Any]:
             folder.require_free(resume=request.resume, force=request.force, kind=KIND)
             now = identity(whole, subject)
             if request.resume and folder.manifest.exists():
-                with reading(folder.manifest):
+                with parsing(folder.manifest):
                     require_same(str(folder.path), folder.read_manifest(), now, ("tune.",))
                 if folder.metrics.exists():
                     note(f"{folder.path} is already finished.")
@@ -57,11 +57,11 @@ def validate(market: Market, request: Request) -> dict[str, Any]:
         metrics = describe(whole, walker, folds)
         if folder:
             _save(folder, walker, metrics)
-    warn_of(metrics["notices"])
+    warn_all(metrics["notices"])
     return metrics
 
 
-def _walk(market: Market, walker: Walker, folds: Sequence[Fold], request: Request) -> None:
+def _walk(market: Market, walker: Candidate, folds: Sequence[Fold], request: ResearchRequest) -> None:
     total, done, folder = len(folds) * len(walker.seeds), count(1), request.folder
     seeds = f" and {len(walker.seeds)} seeds" * (len(walker.seeds) > 1)
     note(f"{market.symbol}: validating {walker.subject.name} over {len(folds)} fold{'s' * (len(folds) > 1)}{seeds}.")
@@ -70,14 +70,14 @@ def _walk(market: Market, walker: Walker, folds: Sequence[Fold], request: Reques
         request.place.open(market) as workers,
         progress("Validating", total, quiet=walker.subject.kind == "script") as show,
     ):
-        walk = Walk(folds, workers, Shelf(folder), in_full=True)
+        walk = Walk(folds, workers, JobCache(folder), in_full=True)
         for stage in walk.stages(in_turn=walker.subject.config.walk.warm):
             for _ in walk.advance([walker], stage, lambda: show(number := next(done), f"{number} of {total} jobs")):
                 if walker.failure:
                     raise LeadlineError(walker.failure.reason)
 
 
-def _save(folder: RunFolder, walker: Walker, metrics: Mapping[str, Any]) -> None:
+def _save(folder: RunFolder, walker: Candidate, metrics: Mapping[str, Any]) -> None:
     ts, profits = sample_times(walker), walker.changes().cumsum(1)
     numbers = np.concatenate([np.full(own["samples"], own["fold"]) for own in metrics["folds"]])
     columns = {
@@ -93,10 +93,10 @@ def _save(folder: RunFolder, walker: Walker, metrics: Mapping[str, Any]) -> None
         if result.fills is not None
     ]
     for path, table in (folder.equity, equity), (folder.fills, pa.concat_tables(fills)):
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             pyarrow.parquet.write_table(table, file)
     shown = np.unique(np.linspace(0, len(ts) - 1, _DRAWN_POINTS).astype(np.int64))
     drawn = {"ms": (ts[shown] // 10**6).tolist(), "profits": profits[:, shown].round(9).tolist()}
     write_text(folder.charts, json.dumps(drawn))
     folder.finish(validation_report(metrics, drawn), metrics)
-    Shelf(folder).clear()
+    JobCache(folder).clear()

@@ -11,24 +11,24 @@ from leadline.data.market import Ints, Market
 from leadline.features.splits import describe_span
 from leadline.report.numbers import money
 from leadline.research import statistics
-from leadline.research.jobs import Result
+from leadline.research.jobs import FoldResult
 from leadline.research.walk_forward.folds import Fold
 from leadline.research.walk_forward.regimes import by_regime
-from leadline.research.walk_forward.walk import Walker
+from leadline.research.walk_forward.walk import Candidate
 from leadline.trading.contract import Reals
-from leadline.trading.equity_curve import Curves
-from leadline.trading.metrics import LEAST_ROUND_TRIPS, return_metrics
+from leadline.trading.equity_curve import EquityCurve
+from leadline.trading.metrics import MIN_ROUND_TRIPS, return_metrics
 
-LEAST_SAMPLES = 100
+MIN_SAMPLES = 100
 CONFIDENCE = 0.95
 _ADDED_UP = "net_pnl", "fees", "fills", "round_trips"
 
 
-def sample_times(walker: Walker) -> Ints:
+def sample_times(walker: Candidate) -> Ints:
     return np.concatenate([own.ts for own in walker.in_order[:: len(walker.seeds)]])
 
 
-def describe(market: Market, walker: Walker, folds: Sequence[Fold]) -> dict[str, Any]:
+def describe(market: Market, walker: Candidate, folds: Sequence[Fold]) -> dict[str, Any]:
     """The headline figures are means over the seeds, since no seed could have been chosen beforehand."""
     subject, results, count = walker.subject, walker.in_order, len(walker.seeds)
     config, ts, by_seed, first = subject.config, sample_times(walker), walker.changes(), results[0].facts
@@ -74,10 +74,10 @@ def judge(metrics: Mapping[str, Any]) -> dict[str, str]:
     # Rounded down, so that a near miss never reads as 0.950.
     deflated = f"a deflated Sharpe probability of {int(1000 * (probability or 0)) / 1000:.3f}"
     deflated += f" after {trials:,} trials" * (trials > 1)
-    if metrics["samples"] < LEAST_SAMPLES:
+    if metrics["samples"] < MIN_SAMPLES:
         verdict, reason = (
             "too little data",
-            f"{made}, over {metrics['samples']} return samples. A verdict needs {LEAST_SAMPLES}",
+            f"{made}, over {metrics['samples']} return samples. A verdict needs {MIN_SAMPLES}",
         )
     elif net <= 0:
         verdict, reason = "no edge", made
@@ -92,7 +92,7 @@ def judge(metrics: Mapping[str, Any]) -> dict[str, str]:
     return {"verdict": verdict, "summary": f"{verdict.capitalize()}: {where}{metrics['subject']} {reason}."}
 
 
-def notices_of(walker: Walker) -> list[str]:
+def notices_of(walker: Candidate) -> list[str]:
     """Those that differ only in their numbers are told once, by the first fold that had one."""
     alike: dict[str, list[tuple[int, str]]] = {}
     for (fold, _), result in sorted(walker.results.items()):
@@ -107,14 +107,14 @@ def notices_of(walker: Walker) -> list[str]:
 
 
 def _cautions(metrics: Mapping[str, Any]) -> list[str]:
-    if metrics["net_pnl"] <= 0 or metrics["round_trips"] >= LEAST_ROUND_TRIPS:
+    if metrics["net_pnl"] <= 0 or metrics["round_trips"] >= MIN_ROUND_TRIPS:
         return []
     return [f"The profit rests on {metrics['round_trips']:.0f} round trips, which is few to judge by."]
 
 
 def _returns(ts: Ints, by_seed: Reals, equity: float, first_ts: int) -> dict[str, Any]:
     joint, *each = (
-        return_metrics(Curves(ts, np.cumsum(own), np.zeros(0, np.int64), 0, 0, {}), equity, first_ts)
+        return_metrics(EquityCurve(ts, np.cumsum(own), np.zeros(0, np.int64), 0, 0, {}), equity, first_ts)
         for own in (by_seed.mean(0), *by_seed)
     )
     ratios = {
@@ -124,7 +124,7 @@ def _returns(ts: Ints, by_seed: Reals, equity: float, first_ts: int) -> dict[str
     return {"samples": joint["samples"], **ratios, "net_pnl_interval": joint["net_pnl_interval"]}
 
 
-def _totals(results: Sequence[Result], seeds: int) -> dict[str, Any]:
+def _totals(results: Sequence[FoldResult], seeds: int) -> dict[str, Any]:
     def mean(values: list[float]) -> float:
         return round(sum(values) / seeds, 9)
 
@@ -134,7 +134,7 @@ def _totals(results: Sequence[Result], seeds: int) -> dict[str, Any]:
     return totals | {"baselines": {name: {"net_pnl": mean([own[name]["net_pnl"] for own in beside])} for name in names}}
 
 
-def _fold(market: Market, fold: Fold, results: Sequence[Result]) -> dict[str, Any]:
+def _fold(market: Market, fold: Fold, results: Sequence[FoldResult]) -> dict[str, Any]:
     by_seed = np.stack([own.changes for own in results])
     scores = {name: _mean_scores([own.facts.get(name) for own in results]) for name in ("auc", "logistic_auc")}
     return {

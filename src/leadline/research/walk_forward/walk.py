@@ -6,31 +6,31 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from leadline.research.executors import Workers
-from leadline.research.experiment import SEEDS, Subject
-from leadline.research.jobs import Failure, Job, Outcome, Result
+from leadline.research.experiment import SEEDS, Experiment
+from leadline.research.jobs import FoldFailure, FoldJob, FoldOutcome, FoldResult
 from leadline.research.walk_forward.folds import Fold
-from leadline.research.walk_forward.job_cache import Shelf
+from leadline.research.walk_forward.job_cache import JobCache
 from leadline.trading.contract import Reals
 
 
 @dataclass(eq=False)
-class Walker:
+class Candidate:
     """One setting on its way."""
 
-    subject: Subject
+    subject: Experiment
     seeds: range
-    results: dict[tuple[int, int], Result] = field(default_factory=dict)  # by fold number and seed
-    failure: Failure | None = None
+    results: dict[tuple[int, int], FoldResult] = field(default_factory=dict)  # by fold number and seed
+    failure: FoldFailure | None = None
 
-    def jobs(self, folds: Sequence[Fold], *, in_full: bool) -> Iterator[tuple[int, Job]]:
+    def jobs(self, folds: Sequence[Fold], *, in_full: bool) -> Iterator[tuple[int, FoldJob]]:
         for fold in folds:
             for seed in self.seeds:
                 before = self.results.get((fold.number - 1, seed))
                 subject = self.subject.changed({SEEDS[self.subject.kind]: seed} if self.subject.is_random else {})
-                yield seed, Job(subject, fold, in_full, before.lasting if before else b"")
+                yield seed, FoldJob(subject, fold, in_full, before.lasting if before else b"")
 
     @property
-    def in_order(self) -> list[Result]:
+    def in_order(self) -> list[FoldResult]:
         """By fold, and within it by seed."""
         return [self.results[key] for key in sorted(self.results)]
 
@@ -44,7 +44,7 @@ class Walker:
 class Walk:
     folds: Sequence[Fold]
     workers: Workers
-    shelf: Shelf
+    shelf: JobCache
     in_full: bool
 
     def stages(self, *, in_turn: bool) -> list[Sequence[Fold]]:
@@ -52,8 +52,8 @@ class Walk:
         return [[fold] for fold in self.folds] if in_turn else [self.folds]
 
     def advance(
-        self, walkers: Sequence[Walker], folds: Sequence[Fold], on_job: Callable[[], None] = lambda: None
-    ) -> Iterator[Walker]:
+        self, walkers: Sequence[Candidate], folds: Sequence[Fold], on_job: Callable[[], None] = lambda: None
+    ) -> Iterator[Candidate]:
         """Yields each walker once it has all its results of these folds, or a failure."""
         work = [(own, *pair) for own in walkers for pair in own.jobs(folds, in_full=self.in_full)]
         jobs, left = (
@@ -64,9 +64,9 @@ class Walk:
             walker, seed, job = work[index]
             if walker.failure:
                 continue
-            if isinstance(outcome, Failure):
+            if isinstance(outcome, FoldFailure):
                 where = f"Fold {job.fold.number}" + f", seed {seed}" * (len(walker.seeds) > 1)
-                walker.failure = Failure(f"{where}: {outcome.reason}", outcome.is_mistake)
+                walker.failure = FoldFailure(f"{where}: {outcome.reason}", outcome.is_mistake)
             else:
                 walker.results[job.fold.number, seed] = outcome
                 left[walker] -= 1
@@ -74,7 +74,9 @@ class Walk:
             if walker.failure or not left[walker]:
                 yield walker
 
-    def _outcomes(self, jobs: Mapping[int, Job], wanted: Callable[[int], bool]) -> Iterator[tuple[int, Outcome]]:
+    def _outcomes(
+        self, jobs: Mapping[int, FoldJob], wanted: Callable[[int], bool]
+    ) -> Iterator[tuple[int, FoldOutcome]]:
         missing = []
         for index, job in jobs.items():
             if stored := self.shelf.get(job):
@@ -82,6 +84,6 @@ class Walk:
             else:
                 missing.append(index)
         for index, outcome in self.workers.run((index, jobs[index]) for index in missing if wanted(index)):
-            if isinstance(outcome, Result):
+            if isinstance(outcome, FoldResult):
                 self.shelf.put(jobs[index], outcome)
             yield index, outcome

@@ -17,9 +17,9 @@ from typing import Any
 
 import filelock
 
-from leadline.native.cuda_kernels import Recipe
+from leadline.native.cuda_kernels import KernelSpec
 from leadline.runtime.errors import LeadlineError, warn
-from leadline.runtime.files import cache_folder, replacing, write_text
+from leadline.runtime.files import atomic_write, cache_folder, write_text
 from leadline.runtime.kernels import compiler
 
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ class KernelCache:
     def __init__(self) -> None:
         self.folder = cache_folder() / "kernels"
 
-    def fetch(self, recipe: Recipe, arch: str) -> Built:
+    def fetch(self, recipe: KernelSpec, arch: str) -> Built:
         """Builds the entry, if it is missing or unsound. A sound one needs no lock, so the cache may be read-only."""
         inputs = compiler.Inputs.of(recipe, arch)
         entry = self.folder / _key(inputs.described())
@@ -90,7 +90,7 @@ class KernelCache:
         receipt = _receipt(inputs.described(), files)
         shutil.rmtree(partial := entry.with_name(f".{entry.name}.partial"), ignore_errors=True)
         for name, content in (files | {RECEIPT: _canonical(receipt)}).items():
-            with replacing(partial / name) as file:
+            with atomic_write(partial / name) as file:
                 file.write(content)
             (partial / name).chmod(0o444)
         partial.rename(entry)

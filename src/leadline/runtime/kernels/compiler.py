@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from leadline.native.cuda_kernels import Recipe
+from leadline.native.cuda_kernels import KernelSpec
 from leadline.runtime.errors import LeadlineError
 
 NATIVE = Path(__file__).parents[2] / "native"
@@ -29,7 +29,7 @@ class Inputs:
     arch: str
 
     @classmethod
-    def of(cls, recipe: Recipe, arch: str) -> "Inputs":
+    def of(cls, recipe: KernelSpec, arch: str) -> "Inputs":
         path, sources = PurePosixPath(recipe.source), dict[str, bytes]()
         waiting = [path.name]
         while waiting:

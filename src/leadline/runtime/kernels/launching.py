@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.native.cuda_kernels import Recipe
+from leadline.native.cuda_kernels import KernelSpec
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.kernels.cache import KernelCache
-from leadline.runtime.kernels.usage import note_used
+from leadline.runtime.kernels.usage import record_used
 
 
 class Kernel:
-    def __init__(self, device: torch.device, recipe: Recipe, name: str) -> None:
+    def __init__(self, device: torch.device, recipe: KernelSpec, name: str) -> None:
         major, minor = torch.cuda.get_device_capability(device)
         built = KernelCache().fetch(recipe, f"sm_{major}{minor}")
         self._device, self.receipt = device, built.receipt
@@ -56,7 +56,7 @@ class _Borrowed:
 _loaded = functools.cache(Kernel)
 
 
-def load_kernel(device: torch.device, recipe: Recipe, name: str) -> Kernel:
+def load_kernel(device: torch.device, recipe: KernelSpec, name: str) -> Kernel:
     kernel = _loaded(device, recipe, name)
-    note_used([kernel.receipt])
+    record_used([kernel.receipt])
     return kernel

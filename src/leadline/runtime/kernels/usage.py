@@ -10,11 +10,11 @@ _CLOCK = itertools.count()
 _LAST_USED: dict[str, tuple[int, Receipt]] = {}
 
 
-def note_used(receipts: Iterable[Receipt]) -> None:
+def record_used(receipts: Iterable[Receipt]) -> None:
     _LAST_USED.update({own["key"]: (next(_CLOCK), own) for own in receipts})
 
 
-class Usage:
+class KernelUsage:
     def __init__(self) -> None:
         self._since = next(_CLOCK)
 

@@ -10,23 +10,23 @@ from numpy.typing import NDArray
 from leadline.native import _core
 from leadline.trading.simulator.structs import (
     ACCOUNT,
+    CONSUMED_LIQUIDITY,
     FILE_ORDER,
     JOURNAL_ROW,
     NEVER,
     ORDER,
-    TYPES,
-    USED,
+    ORDER_TYPES,
     Records,
-    words,
+    as_words,
 )
 
-STATE_TYPES = {"accounts": ACCOUNT, "orders": ORDER, "used": USED}
+STATE_TYPES = {"accounts": ACCOUNT, "orders": ORDER, "used": CONSUMED_LIQUIDITY}
 
 Array = Any  # a NumPy array on the CPU, and a tensor on the GPU
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Chunk:
     """Events of one segment, named as `Job` in native/sim/tape.hpp names them."""
 
     ts: NDArray[np.int64]
@@ -37,7 +37,7 @@ class Stretch:
     trade_side: NDArray[np.int8]
     moves: Array
     targets: NDArray[np.int64]
-    lapse_ts: NDArray[np.int64]
+    outage_ts: NDArray[np.int64]
     first: int
     offset: int
     tick_nanos: int
@@ -58,7 +58,7 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class Cpu:
+class CpuEngine:
     threads: int = 1
 
     def put(self, array: Array) -> Array:
@@ -78,7 +78,7 @@ class Cpu:
 
 
 @dataclass(frozen=True)
-class Team:
+class SimOptions:
     """What all accounts of a run share."""
 
     members: int = 0  # an ensemble's paper accounts
@@ -95,29 +95,31 @@ class Team:
             return _core.STRATEGY_SLOTS
         if self.orders_may_wait:
             return len(self.file)
-        rests = np.isin(self.file["type"], [TYPES.index("limit"), TYPES.index("post_only")])
+        rests = np.isin(self.file["type"], [ORDER_TYPES.index("limit"), ORDER_TYPES.index("post_only")])
         cancels = np.sort(np.where(rests, self.file["cancel_ts"], NEVER))
         return int((np.cumsum(rests) - np.searchsorted(cancels, self.file["ts"])).max()) + 1
 
     @property
     def account_bytes(self) -> int:
-        return (1 + self.members) * (ACCOUNT.itemsize + self.slots * ORDER.itemsize + _core.USED_SLOTS * USED.itemsize)
+        return (1 + self.members) * (
+            ACCOUNT.itemsize + self.slots * ORDER.itemsize + _core.USED_SLOTS * CONSUMED_LIQUIDITY.itemsize
+        )
 
 
 class Accounts:
-    def __init__(self, engine: Engine, terms: Records, team: Team) -> None:
+    def __init__(self, engine: Engine, terms: Records, team: SimOptions) -> None:
         self._engine, self._team, self._count = engine, team, len(terms)
-        self._fixed = {"terms": engine.put(words(terms)), "file": engine.put(words(team.file))}
+        self._fixed = {"terms": engine.put(as_words(terms)), "file": engine.put(as_words(team.file))}
         self._only_strategy = None if np.ptp(terms["strategy"]) else int(terms["strategy"][0])
         group = len(terms), 1 + team.members
         self.state = {
             "accounts": engine.zeros(*group, ACCOUNT.itemsize // 8),
             "orders": engine.zeros(*group, team.slots, ORDER.itemsize // 8),
-            "used": engine.zeros(*group, _core.USED_SLOTS, USED.itemsize // 8),
+            "used": engine.zeros(*group, _core.USED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
         }
         self._counts, self._journal = engine.zeros(len(terms)), self._new_journal(0)
 
-    def advance(self, stretch: Stretch) -> list[Records]:
+    def advance(self, stretch: Chunk) -> list[Records]:
         """Returns each account's new journal rows, if the team keeps a journal."""
         engine = self._engine
         job = {name: own if isinstance(own, int) else engine.put(own) for name, own in vars(stretch).items()}

@@ -6,17 +6,20 @@ from leadline.data.synthetic import synthetic_market
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.accounts import Cpu, Team
-from leadline.trading.simulator.gpu import Gpu
-from leadline.trading.simulator.params import Setup
-from leadline.trading.simulator.replay import Tape, replay
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.gpu import GpuEngine
+from leadline.trading.simulator.params import ParamsBuilder
+from leadline.trading.simulator.replay import ReplayInputs, replay
 
 
 def simulator_problem(device: torch.device) -> str | None:
     market = synthetic_market(2000)
-    terms = Setup("maker", Contract.of(market, 1.0)).terms(BacktestConfig())
+    terms = ParamsBuilder("maker", Contract.of(market, 1.0)).terms(BacktestConfig())
     try:
-        ends = [replay(own, Tape(market), [range(len(market))], terms, Team()) for own in (Cpu(), Gpu(device))]
+        ends = [
+            replay(own, ReplayInputs(market), [range(len(market))], terms, SimOptions())
+            for own in (CpuEngine(), GpuEngine(device))
+        ]
     except LeadlineError as error:
         return str(error)
     return None if ends[0].accounts.tobytes() == ends[1].accounts.tobytes() else "the simulator differs from the CPU's"

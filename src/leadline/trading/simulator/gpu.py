@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leadline.native.cuda_kernels import ANY_STRATEGY, OWN_KERNELS, SIMULATOR, Recipe
+from leadline.native.cuda_kernels import ANY_STRATEGY, SIMULATOR, STRATEGY_KERNELS, KernelSpec
 from leadline.runtime.kernels.launching import load_kernel
-from leadline.trading.simulator.structs import JOB, STRATEGIES
+from leadline.trading.simulator.structs import SIM_BATCH, STRATEGIES
 
 _WORTH_OWN_KERNEL = 128  # accounts; a build takes some seconds
 _LARGEST_BLOCK, _WARPS_A_PROCESSOR = 64, 8  # from the kernels' launch bounds
@@ -29,9 +29,9 @@ def view_macros(values: Tensor) -> dict[str, str]:
     return {"VIEW": "Bar" if values.shape[1] == 5 else "Book", "NUMBER": number}
 
 
-def recipe_for(values: Tensor, *, file: bool, members: bool, only_strategy: int | None) -> Recipe:
+def recipe_for(values: Tensor, *, file: bool, members: bool, only_strategy: int | None) -> KernelSpec:
     plain = only_strategy is None or file or members
-    only = ANY_STRATEGY if plain else OWN_KERNELS.get(STRATEGIES[only_strategy or 0], ANY_STRATEGY)
+    only = ANY_STRATEGY if plain else STRATEGY_KERNELS.get(STRATEGIES[only_strategy or 0], ANY_STRATEGY)
     return SIMULATOR.variant(**view_macros(values), HAS_FILE=int(file), HAS_MEMBERS=int(members), ONLY_STRATEGY=only)
 
 
@@ -43,7 +43,7 @@ def addresses(kind: np.dtype[Any], fields: Mapping[str, Any], device: torch.devi
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuEngine:
     device: torch.device
     threads: int = 1  # of the host
 
@@ -69,4 +69,4 @@ class Gpu:
         only_strategy = only_strategy if count >= _WORTH_OWN_KERNEL else None
         recipe = recipe_for(values, file=job["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
         kernel = load_kernel(self.device, recipe, "simulate")
-        kernel.launch(count, block_size(count, self.device), addresses(JOB, job, self.device))
+        kernel.launch(count, block_size(count, self.device), addresses(SIM_BATCH, job, self.device))

@@ -11,11 +11,11 @@ from leadline.runs.settings import duration_ns
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.config import NO_RISK, BacktestConfig
 from leadline.trading.contract import Contract, Reals
-from leadline.trading.simulator.structs import STRATEGIES, TERMS, Records
+from leadline.trading.simulator.structs import ACCOUNT_PARAMS, STRATEGIES, Records
 
 
 @dataclass(frozen=True)
-class Setup:
+class ParamsBuilder:
     """What the terms depend on besides the settings."""
 
     strategy: str
@@ -55,7 +55,7 @@ class Setup:
 
     def terms(self, *configs: BacktestConfig) -> Records:
         rows = [self.fields(config) for config in configs]
-        return np.array([tuple(row[name] for name in TERMS.names or ()) for row in rows], TERMS)
+        return np.array([tuple(row[name] for name in ACCOUNT_PARAMS.names or ()) for row in rows], ACCOUNT_PARAMS)
 
 
 def fees_paid(terms: Records, accounts: Records) -> Reals:

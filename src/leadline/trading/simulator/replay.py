@@ -9,7 +9,7 @@ import numpy as np
 
 from leadline.data.market import Ints, Market
 from leadline.runtime.console import progress
-from leadline.trading.simulator.accounts import Accounts, Array, Cpu, Engine, Stretch, Team
+from leadline.trading.simulator.accounts import Accounts, Array, Chunk, CpuEngine, Engine, SimOptions
 from leadline.trading.simulator.params import require_no_overflow
 from leadline.trading.simulator.structs import JOURNAL_ROW, NEVER, STRATEGIES, Records
 
@@ -21,7 +21,7 @@ _QUIET_WORK = 10**8  # account-events that need no progress bar on a CPU
 
 
 @dataclass(frozen=True)
-class Tape:
+class ReplayInputs:
     """A market, with what the strategies are told at each event."""
 
     market: Market
@@ -35,7 +35,7 @@ class Tape:
         edges = [[own.start, *starts[(starts > own.start) & (starts < own.stop)].tolist(), own.stop] for own in parts]
         return [range(start, stop) for own in edges for start, stop in pairwise(own) if start < stop]
 
-    def stretches(self, pieces: Sequence[range], length: int) -> Iterator[Stretch]:
+    def stretches(self, pieces: Sequence[range], length: int) -> Iterator[Chunk]:
         market = self.market
         for piece, next_ts in zip(pieces, [*(int(market.ts[own.start]) for own in pieces[1:]), NEVER], strict=True):
             for start in piece[::length]:
@@ -43,7 +43,7 @@ class Tape:
                 rows, trades = slice(start - first, stop), slice(*np.searchsorted(market.trades.event, [start, stop]))
                 count = stop - rows.start
                 moves = self.moves[rows.start - self.moves_from :][:count] if self.moves is not None else None
-                yield Stretch(
+                yield Chunk(
                     market.ts[rows],
                     market.values[rows].reshape(count, -1),
                     market.trades.event[trades],
@@ -52,40 +52,42 @@ class Tape:
                     market.trades.side[trades],
                     np.zeros((count, 0), np.float32) if moves is None else moves,
                     self.targets[rows],
-                    self._lapse_ts(rows),
+                    self._outage_ts(rows),
                     first,
                     rows.start,
                     market.instrument.tick_nanos,
                     next_ts if stop == piece.stop else -1,
                 )
 
-    def _lapse_ts(self, rows: slice) -> Ints:
-        lapses = self.market.lapses
-        own = slice(*np.searchsorted(lapses.event, [rows.start, rows.stop]))
+    def _outage_ts(self, rows: slice) -> Ints:
+        outages = self.market.outages
+        own = slice(*np.searchsorted(outages.event, [rows.start, rows.stop]))
         times = np.full((rows.stop - rows.start) * (own.start < own.stop), NEVER)
-        times[lapses.event[own] - rows.start] = lapses.ts[own]
+        times[outages.event[own] - rows.start] = outages.ts[own]
         return times
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReplayResult:
     accounts: Records
     journals: list[Records]  # one an account, if the team keeps them
     actions: Ints | None = None  # an agent's, at each event
 
 
-def batch_size(team: Team) -> int:
+def batch_size(team: SimOptions) -> int:
     """How many accounts to run at once."""
     return max(_BATCH_BYTES // team.account_bytes, 1)
 
 
-def replay(engine: Engine, tape: Tape, pieces: Sequence[range], terms: Records, team: Team) -> Outcome:
+def replay(
+    engine: Engine, tape: ReplayInputs, pieces: Sequence[range], terms: Records, team: SimOptions
+) -> ReplayResult:
     if team.player:
-        played: Outcome = team.player(engine, tape, pieces, terms, replace(team, player=None))
+        played: ReplayResult = team.player(engine, tape, pieces, terms, replace(team, player=None))
         return played
-    team = replace(team, orders_may_wait=bool(len(tape.market.lapses.ts)))
+    team = replace(team, orders_may_wait=bool(len(tape.market.outages.ts)))
     events = sum(map(len, pieces))
-    quiet = events * len(terms) * (1 + team.members) < _QUIET_WORK * (1 if isinstance(engine, Cpu) else 1000)
+    quiet = events * len(terms) * (1 + team.members) < _QUIET_WORK * (1 if isinstance(engine, CpuEngine) else 1000)
     with progress("Simulating", max(events, 1), quiet=quiet) as show:
         if len(terms) == 1 and min(engine.threads, len(pieces)) > 1 and _forgets_between_segments(terms[0]):
             outcome = _side_by_side(engine.threads, tape, pieces, terms, team)
@@ -96,9 +98,14 @@ def replay(engine: Engine, tape: Tape, pieces: Sequence[range], terms: Records, 
 
 
 def _in_order(
-    engine: Engine, tape: Tape, pieces: Sequence[range], terms: Records, team: Team, show: Callable[[int], None]
-) -> Outcome:
-    shared = isinstance(engine, Cpu) and len(terms) > engine.threads
+    engine: Engine,
+    tape: ReplayInputs,
+    pieces: Sequence[range],
+    terms: Records,
+    team: SimOptions,
+    show: Callable[[int], None],
+) -> ReplayResult:
+    shared = isinstance(engine, CpuEngine) and len(terms) > engine.threads
     length = _CACHED_STRETCH if shared else min(_LONGEST_STRETCH, max(_LAUNCH_WORK // len(terms), 1))
     accounts, done = Accounts(engine, terms, team), 0
     journals = [[np.zeros(0, JOURNAL_ROW)] for _ in range(len(terms) * team.journal)]
@@ -106,7 +113,7 @@ def _in_order(
         for journal, rows in zip(journals, accounts.advance(stretch), strict=True):
             journal.append(rows)
         show(done := done + len(stretch.ts) - stretch.first)
-    return Outcome(accounts.read(), [np.concatenate(journal) for journal in journals])
+    return ReplayResult(accounts.read(), [np.concatenate(journal) for journal in journals])
 
 
 def _forgets_between_segments(terms: np.void) -> bool:
@@ -114,13 +121,15 @@ def _forgets_between_segments(terms: np.void) -> bool:
     return bool(terms["flat_at_end"] and not remembers and STRATEGIES[terms["strategy"]] != "ensemble")
 
 
-def _side_by_side(threads: int, tape: Tape, pieces: Sequence[range], terms: Records, team: Team) -> Outcome:
+def _side_by_side(
+    threads: int, tape: ReplayInputs, pieces: Sequence[range], terms: Records, team: SimOptions
+) -> ReplayResult:
     """One account's segments on several threads. Only its ledger, its counts and its journal are put together."""
     sizes = np.array(list(map(len, pieces)))
     thread_of = (np.cumsum(sizes) - sizes // 2 - 1) * threads // sizes.sum()
     shares = [[pieces[i] for i in np.flatnonzero(thread_of == thread).tolist()] for thread in np.unique(thread_of)]
     with ThreadPoolExecutor(threads) as pool:
-        outcomes = list(pool.map(lambda own: _in_order(Cpu(), tape, own, terms, team, lambda done: None), shares))
+        outcomes = list(pool.map(lambda own: _in_order(CpuEngine(), tape, own, terms, team, lambda done: None), shares))
 
     parts = np.concatenate([own.accounts for own in outcomes])
     whole = parts[-1:].copy()
@@ -133,4 +142,4 @@ def _side_by_side(threads: int, tape: Tape, pieces: Sequence[range], terms: Reco
     sent = parts["counts"]["orders"]
     for journal, earlier in zip(journals, np.cumsum(sent) - sent, strict=False):
         journal["order"] += earlier
-    return Outcome(whole, [np.concatenate(journals)] if journals else [])
+    return ReplayResult(whole, [np.concatenate(journals)] if journals else [])

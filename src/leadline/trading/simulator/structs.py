@@ -9,11 +9,13 @@ from leadline.native import _core
 
 Records = NDArray[np.void]
 
-TERMS, ACCOUNT, ORDER, USED, FILE_ORDER, JOURNAL_ROW, JOB = map(np.dtype, _core.simulator_types())
+ACCOUNT_PARAMS, ACCOUNT, ORDER, CONSUMED_LIQUIDITY, FILE_ORDER, JOURNAL_ROW, SIM_BATCH = map(
+    np.dtype, _core.simulator_types()
+)
 NEVER = np.iinfo(np.int64).max
-MOST_LOTS = 10**15  # of one order or position, which a float64 holds exactly
+MAX_LOTS = 10**15  # of one order or position, which a float64 holds exactly
 
-TYPES = "market", "limit", "ioc", "post_only"
+ORDER_TYPES = "market", "limit", "ioc", "post_only"
 LIQUIDITY = "maker", "taker"
 REASONS = "strategy", "circuit_breaker", "margin", "trailing_stop", "holding_time", "segment_end"
 STRATEGIES = (
@@ -23,6 +25,6 @@ STRATEGIES = (
 FILL, SENT, CANCEL_SENT = range(3)
 
 
-def words(records: Records) -> NDArray[Any]:
+def as_words(records: Records) -> NDArray[Any]:
     """The same memory, as the native code takes it."""
     return records.view(np.int64).reshape(*records.shape, records.itemsize // 8)

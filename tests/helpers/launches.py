@@ -1,4 +1,4 @@
-"""Compile every Triton kernel as the product launches it, with no GPU: python tests/launches.py 90
+"""Compile every Triton kernel as the product launches it, with no GPU: python tests/helpers/launches.py 90
 
 It prints a line for each: its name, the bytes of shared memory, and how many forbidden instructions it has. Those are
 atomics, which make sums depend on timing, and Hopper's own matrix products, for which see `nn/fused/tiles.py`.
@@ -19,11 +19,11 @@ from leadline.forecast.config import ModelConfig
 from leadline.forecast.models import Network
 from leadline.nn.cfc import kernels as cfc
 from leadline.nn.fused.norm import normed
-from leadline.nn.heads import Steering
+from leadline.nn.heads import ForwardOptions
 from leadline.nn.scan import kernels as scan
 from leadline.runtime.device import matmul_precision
 from leadline.training import fused_adamw
-from leadline.training.optimizer import AdamW, Group
+from leadline.training.optimizer import AdamW, ParamGroup
 
 
 @contextmanager
@@ -43,9 +43,9 @@ def compiling(architecture, show):
 def fused_network(horizons=5, **sizes):
     network = Network(ModelConfig(**sizes), "book", dict(enumerate(range(1, horizons + 1))))
     x, reset = torch.zeros(16, 16, 40), torch.zeros(16, 16, dtype=torch.bool)
-    network(x, reset, network.initial_state(16), Steering(operands=torch.bfloat16))[0].sum().backward()
+    network(x, reset, network.initial_state(16), ForwardOptions(operands=torch.bfloat16))[0].sum().backward()
     with torch.no_grad():
-        network(x, reset, network.initial_state(16), Steering(operands=torch.float32))
+        network(x, reset, network.initial_state(16), ForwardOptions(operands=torch.float32))
 
 
 def others():
@@ -66,7 +66,7 @@ def others():
     forecast.gathered([floats[0], flags[0], labels[0]], flags.long(), flags, floats[0, 0])
     forecast.scaled(floats, 0, floats[0, 0], floats[0, 0], 8.0)
     forecast.loss_sums(torch.zeros(16, 16, 5, 2), labels)
-    optimizer = AdamW([Group([torch.nn.Parameter(floats)], 1)], steps=9, warm_up_steps=2)
+    optimizer = AdamW([ParamGroup([torch.nn.Parameter(floats)], 1)], steps=9, warm_up_steps=2)
     fused_adamw.step(optimizer, floats.flatten(), torch.zeros(()), (0.9, 0.99, 1e-8))
     outputs, column = torch.zeros(16, 4, 4, 51), floats[0, :, 0]
     agents.drawn(torch.zeros(512, 512), floats[:2], column[0])

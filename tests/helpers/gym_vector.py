@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from leadline.agents.env.vector import Transition
-from leadline.training.telemetry import Bus, Slot
+from leadline.training.telemetry import Gauge, Telemetry
 
 
 class GymVector:
@@ -25,7 +25,7 @@ class GymVector:
         self._action_shape = (lanes, *(space.shape or ()))
         self.observation = torch.tensor(self._envs.reset(seed=seed)[0], dtype=torch.float32)
         self.names = tuple(map(str, range(self.observation.shape[1])))
-        self.slots: list[Slot] = []
+        self.slots: list[Gauge] = []
 
     def step(self, actions: Tensor) -> Transition:
         result: tuple[Any, ...] = self._envs.step(actions.numpy().reshape(self._action_shape))
@@ -40,7 +40,7 @@ class GymVector:
     def scripted_actions(self) -> None:
         return None
 
-    def measure(self, bus: Bus) -> None:
+    def measure(self, bus: Telemetry) -> None:
         """A Gymnasium task has no signals of its own."""
 
     def health(self) -> dict[str, Tensor]:

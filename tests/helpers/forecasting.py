@@ -7,10 +7,10 @@ import torch
 
 from leadline.forecast import trainer
 from leadline.forecast.config import ForecastConfig
-from leadline.forecast.model import Model
-from leadline.forecast.plan import Plan
+from leadline.forecast.model import ForecastModel
+from leadline.forecast.plan import TrainingPlan
 from leadline.forecast.step import TrainStep
-from leadline.runs.settings import build
+from leadline.runs.settings import build_config
 from leadline.runtime.device import matmul_precision, seeded
 from leadline.training.capture import capture
 
@@ -23,11 +23,11 @@ ALL_CONTROLLERS = {f"controllers.{name}": True for name in ("uncertainty", "bala
 
 
 def make_step(data, device, lanes=8, window=32, shard_steps=0, settings=None, steps=100):
-    config = build(ForecastConfig, settings or {})
+    config = build_config(ForecastConfig, settings or {})
     with seeded(0, torch.device(device)):
-        model = Model([config.model], "book", data.spans).to(device)
+        model = ForecastModel([config.model], "book", data.spans).to(device)
         own = replace(data, features=data.features.copy())
-        return TrainStep(model, own, Plan(lanes, window, steps, 100, shard_steps), config), model
+        return TrainStep(model, own, TrainingPlan(lanes, window, steps, 100, shard_steps), config), model
 
 
 def assert_replay_equals_eager(data, lanes, window, tf32, settings=None):

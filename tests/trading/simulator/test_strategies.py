@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from simulating import BUY, MS, NO_RULES, SELL, START, bids_market, book_market, simulate
 
-from leadline.trading.simulator.structs import CANCEL_SENT, FILL, SENT, TYPES
+from leadline.trading.simulator.structs import CANCEL_SENT, FILL, ORDER_TYPES, SENT
 
 QUIET = NO_RULES | {"risk.flat_at_end": False}
 
@@ -13,7 +13,7 @@ def sent(market, strategy, settings=None, entry=SENT, **inputs):
     """Each order as (second, signed lots, type, price)."""
     (rows,) = simulate(market, strategy, QUIET | (settings or {}), orders=True, **inputs).journals
     return [
-        ((row["ts"] - START) // (1000 * MS), row["side"] * row["lots"], TYPES[row["how"]], row["price"] / 2)
+        ((row["ts"] - START) // (1000 * MS), row["side"] * row["lots"], ORDER_TYPES[row["how"]], row["price"] / 2)
         for row in rows[rows["entry"] == entry]
     ]
 

@@ -3,18 +3,18 @@ import pytest
 from leadline import LeadlineError
 from leadline.forecast.config import ForecastConfig
 from leadline.runs.folder import RunFolder
-from leadline.runs.settings import as_toml, build, duration_ns, merge, parse_assignments, read_toml
-from leadline.runtime.files import replacing
+from leadline.runs.settings import as_toml, build_config, duration_ns, merge_settings, parse_assignments, read_toml
+from leadline.runtime.files import atomic_write
 
 
 def test_flags_win_over_assignments_which_win_over_the_file(tmp_path):
     (tmp_path / "a.toml").write_text("[train]\nsteps = 1\nseed = 1\nlanes = 1\n")
-    given = merge(
+    given = merge_settings(
         tmp_path / "a.toml",
         parse_assignments(["train.seed=2", "train.lanes = 2"]),
         {"train": {"lanes": 3, "seed": None}},
     )
-    train = build(ForecastConfig, given).train
+    train = build_config(ForecastConfig, given).train
     assert (train.steps, train.seed, train.lanes) == (1, 2, 3)
 
 
@@ -26,9 +26,9 @@ def test_settings_survive_toml(tmp_path):
         "train.horizons=[5, 7]",
         "data.fixed_point=true",
     ]
-    config = build(ForecastConfig, parse_assignments(assignments))
+    config = build_config(ForecastConfig, parse_assignments(assignments))
     (tmp_path / "a.toml").write_text(as_toml(config), encoding="utf-8")
-    assert build(ForecastConfig, read_toml(tmp_path / "a.toml")) == config
+    assert build_config(ForecastConfig, read_toml(tmp_path / "a.toml")) == config
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_settings_survive_toml(tmp_path):
 )
 def test_bad_setting_is_refused_by_name(assignment, message):
     with pytest.raises(LeadlineError, match=message):
-        build(ForecastConfig, parse_assignments([assignment]))
+        build_config(ForecastConfig, parse_assignments([assignment]))
 
 
 def test_durations():
@@ -57,7 +57,7 @@ def test_durations():
 
 def test_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
     (tmp_path / "a").write_text("old")
-    with pytest.raises(LeadlineError, match="No space"), replacing(tmp_path / "a") as file:
+    with pytest.raises(LeadlineError, match="No space"), atomic_write(tmp_path / "a") as file:
         file.write(b"new")
         raise OSError(28, "No space left on device")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "old")]

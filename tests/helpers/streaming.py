@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from made_up import shaken
 
-from leadline.features.sets import traded
+from leadline.features.sets import trade_volumes
 from leadline.forecast import provenance as seen
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.model import Model
+from leadline.forecast.model import ForecastModel
 from leadline.runtime.device import seeded
 
 SMALL = {"width": 6, "state": 3, "cell": 70, "head": 5, "context": 11}
@@ -19,7 +19,7 @@ def untrained(market, *names, device="cpu", sizes=SMALL):
     """A forecaster with fitted baselines and random networks, each at full strength."""
     config = ForecastConfig(train={"horizons": (3, 10)})
     with seeded(0, torch.device("cpu")):
-        model = Model([ModelConfig(name=name, **sizes) for name in names], market.kind, {3: 3, 10: 10})
+        model = ForecastModel([ModelConfig(name=name, **sizes) for name in names], market.kind, {3: 3, 10: 10})
     data = prepare(market, config, model.features)
     model.fit_start(data)
     return Forecaster(shaken(model).to(device), config, seen.describe(market, data.split, data.tick_nanos), {})
@@ -34,7 +34,7 @@ def updates(market):
             yield from zip(market.ts[part], *(market.values[part] * ([tick] * 4 + [lot])).T, strict=True)
         else:
             books = (market.values[part] * [[tick], [lot], [tick], [lot]]).transpose(1, 0, 2)
-            yield from zip(market.ts[part], *books, *(traded(market, part) * [lot, lot, 1]).T, strict=True)
+            yield from zip(market.ts[part], *books, *(trade_volumes(market, part) * [lot, lot, 1]).T, strict=True)
 
 
 def streamed(live, market, resets=()):

@@ -4,10 +4,10 @@ import torch
 
 from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.config import AgentConfig
-from leadline.agents.env.factory import make_arena
+from leadline.agents.env.factory import make_env_factory
 from leadline.agents.env.vector import Transition
 from leadline.data.synthetic import synthetic_market
-from leadline.runs.settings import build
+from leadline.runs.settings import build_config
 from leadline.runtime.device import seeded
 
 EVERYTHING = "iqn,ensemble,cql,curiosity,her,moe,regime-gate,aux,vsn,grn,attention,ssm,adaptive"
@@ -24,8 +24,10 @@ def prepared(env, config):
 
 
 def on_a_book(settings, device="cpu"):
-    config = build(AgentConfig, SMALL, settings)
-    return prepared(make_arena(synthetic_market(3000), config, None).training_env(8, torch.device(device)), config)
+    config = build_config(AgentConfig, SMALL, settings)
+    return prepared(
+        make_env_factory(synthetic_market(3000), config, None).training_env(8, torch.device(device)), config
+    )
 
 
 class Task:
@@ -34,7 +36,7 @@ class Task:
     length, ends_for_good, scale, lanes = 1, True, 1.0, 16
 
     def __init__(self, lanes=None):
-        self.lanes, self.slots = lanes or self.lanes, []
+        self.lanes, self.gauges = lanes or self.lanes, []
         self.age, self.move, self.observation = torch.zeros(self.lanes), torch.zeros(self.lanes), self.begin()
 
     @property
@@ -53,7 +55,7 @@ class Task:
     def scripted_actions(self):
         return None
 
-    def measure(self, bus):
+    def measure(self, telemetry):
         pass
 
     def health(self):
@@ -75,7 +77,9 @@ class Bandit(Task):
 
 def trained(task, components, steps, settings=None, seed=0, each_round=None):
     with seeded(seed, torch.device("cpu")):
-        config = build(AgentConfig, QUICK, {"agent.components": components, "agent.steps": steps}, settings or {})
+        config = build_config(
+            AgentConfig, QUICK, {"agent.components": components, "agent.steps": steps}, settings or {}
+        )
         learner = prepared(task(), config)
         for _ in range(learner.last_round):
             learner()

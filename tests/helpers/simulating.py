@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 import leadline
-from leadline.data.market import DAY_NS, LEVELS, NANO, Instrument, Lapses, Market, Trades
-from leadline.runs.settings import build
+from leadline.data.market import DAY_NS, LEVELS, NANO, BookOutages, Instrument, Market, Trades
+from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.accounts import Cpu, Team
-from leadline.trading.simulator.params import Setup
-from leadline.trading.simulator.replay import Tape, replay
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.params import ParamsBuilder
+from leadline.trading.simulator.replay import ReplayInputs, replay
 from leadline.trading.simulator.structs import FILE_ORDER, NEVER
 
 START, MS = 19_800 * DAY_NS, 1_000_000
@@ -84,23 +84,23 @@ def fills_of(market, *orders, **costs):
 
 
 def setup_for(market, strategy):
-    return Setup(strategy, Contract.of(market, 1.0))
+    return ParamsBuilder(strategy, Contract.of(market, 1.0))
 
 
 def terms_for(market, strategy, *settings):
-    return setup_for(market, strategy).terms(*(build(BacktestConfig, own) for own in settings))
+    return setup_for(market, strategy).terms(*(build_config(BacktestConfig, own) for own in settings))
 
 
 def simulate(market, strategy, *settings, engine=None, moves=None, targets=None, file=None, orders=False, journal=True):
     """An account for each mapping of settings, with made-up expected moves in place of a model's."""
-    tape = Tape(market, None if moves is None else np.array(moves, np.float32).reshape(len(market), -1))
+    tape = ReplayInputs(market, None if moves is None else np.array(moves, np.float32).reshape(len(market), -1))
     tape = replace(tape, targets=np.array(targets)) if strategy == "positions" else tape
     if strategy == "agent":
         tape = replace(tape, targets=np.where(np.arange(len(market)) % 3, -1, np.array(targets) * 37 % 108))
-    team = Team(tape.moves.shape[1] if strategy == "ensemble" else 0, journal=journal, keeps_orders=orders)
+    team = SimOptions(tape.moves.shape[1] if strategy == "ensemble" else 0, journal=journal, keeps_orders=orders)
     team = replace(team, file=file) if strategy == "orders" else team
     terms = terms_for(market, strategy, *settings or [{}])
-    return replay(engine or Cpu(), tape, tape.pieces([slice(0, len(market))]), terms, team)
+    return replay(engine or CpuEngine(), tape, tape.pieces([slice(0, len(market))]), terms, team)
 
 
 def rough_market(seed, kind="book", events=400):
@@ -131,7 +131,7 @@ def rough_market(seed, kind="book", events=400):
         rows.append((ms, *sides, *trades, *([(0, bid, 1)] if unchanged else [])))
     market = book_market(*rows, breaks=breaks)
     lapsed = np.flatnonzero((np.diff(market.ts) > 0) & (random.random(events - 1) < 0.05) & ~market.resets()[1:]) + 1
-    return replace(market, lapses=Lapses(lapsed, (market.ts[lapsed - 1] // 2 + market.ts[lapsed] // 2)))
+    return replace(market, outages=BookOutages(lapsed, (market.ts[lapsed - 1] // 2 + market.ts[lapsed] // 2)))
 
 
 def rough_inputs(market, seed):

@@ -7,10 +7,10 @@ import pytest
 import torch
 from simulating import bids_market, terms_for
 
-from leadline.native.cuda_kernels import ALL, SIMULATOR
-from leadline.trading.simulator.accounts import Accounts, Cpu, Team
+from leadline.native.cuda_kernels import ALL_KERNELS, SIMULATOR
+from leadline.trading.simulator.accounts import Accounts, CpuEngine, SimOptions
 from leadline.trading.simulator.gpu import recipe_for
-from leadline.trading.simulator.replay import Tape
+from leadline.trading.simulator.replay import ReplayInputs
 from leadline.trading.simulator.structs import ACCOUNT, STRATEGIES
 
 
@@ -21,13 +21,13 @@ def test_kernels_that_backtests_ask_for_are_those_built_ahead_of_time():
         recipe_for(values, file=file, members=members, only_strategy=only)
         for values, (file, members), only in product(markets, teams, (None, *range(len(STRATEGIES))))
     }
-    assert asked == {own for own in ALL if own.source == SIMULATOR.source}
+    assert asked == {own for own in ALL_KERNELS if own.source == SIMULATOR.source}
 
 
 @pytest.mark.parametrize(("field", "value"), [("working", 6), ("working", 1), ("used_levels", 21), ("in_segment", 1)])
 def test_impossible_state_is_refused(field, value):
     market = bids_market([100, 100])
-    accounts = Accounts(Cpu(), terms_for(market, "maker", {}), Team())
+    accounts = Accounts(CpuEngine(), terms_for(market, "maker", {}), SimOptions())
     accounts.state["accounts"].view(ACCOUNT)[field] = value
     with pytest.raises(ValueError, match=r"slots|side|levels|last event"):
-        accounts.advance(next(Tape(market, np.zeros((2, 1), np.float32)).stretches([range(2)], 10)))
+        accounts.advance(next(ReplayInputs(market, np.zeros((2, 1), np.float32)).stretches([range(2)], 10)))

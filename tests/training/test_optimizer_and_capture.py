@@ -5,14 +5,14 @@ import torch
 
 from leadline.runtime.device import seeded
 from leadline.training.capture import capture
-from leadline.training.optimizer import _CONSTANTS, AdamW, Group
+from leadline.training.optimizer import _CONSTANTS, AdamW, ParamGroup
 
 
 def test_updates_equal_pytorchs_adamw_with_groups_decay_and_clipping(device):
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1)).to(device)
     theirs, x = copy.deepcopy(ours), torch.randn(7, 3).to(device)
-    groups = [Group(list(ours[0].parameters()), 0.01, 0.3), Group(list(ours[1].parameters()), 0.03)]
+    groups = [ParamGroup(list(ours[0].parameters()), 0.01, 0.3), ParamGroup(list(ours[1].parameters()), 0.03)]
     optimizer = AdamW(groups, steps=20, warm_up_steps=4, clip_norm=0.05)
     rates = 0.01, 0.01, 0.03, 0.03
     settings = zip(theirs.parameters(), (0.3, 0, 0, 0), strict=True)
@@ -37,7 +37,9 @@ def test_kernels_take_the_same_steps_and_skip_the_same():
 
     def made(on):
         own = [torch.nn.Parameter(torch.linspace(-1, 1, size, device=on).view(3, -1)) for size in (1500, 900)]
-        return AdamW([Group(own[:1], 0.01, 0.3), Group(own[1:], 0.03)], steps=8, warm_up_steps=2, clip_norm=5), own
+        return AdamW(
+            [ParamGroup(own[:1], 0.01, 0.3), ParamGroup(own[1:], 0.03)], steps=8, warm_up_steps=2, clip_norm=5
+        ), own
 
     (plain, parameters), (fused, _) = made("cpu"), made(device)
     for scale, offset in (1, 0), (0.01, 0), (torch.nan, 0), (1, torch.inf), (0, 0), (1, 0), (1e30, 0), (1, 0):
@@ -50,7 +52,7 @@ def test_kernels_take_the_same_steps_and_skip_the_same():
 
 
 def test_rate_warms_up_then_follows_a_cosine():
-    optimizer = AdamW([Group([torch.nn.Parameter(torch.ones(1))], 1)], steps=104, warm_up_steps=4)
+    optimizer = AdamW([ParamGroup([torch.nn.Parameter(torch.ones(1))], 1)], steps=104, warm_up_steps=4)
     shares = [float((optimizer.updates.fill_(updates), optimizer.schedule())[1]) for updates in (0, 3, 54, 104)]
     assert shares == pytest.approx([0.25, 1, 0.5, 0], abs=1e-6)
 

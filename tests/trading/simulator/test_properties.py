@@ -11,7 +11,7 @@ from simulating import NO_RULES, rough_inputs, rough_market, rough_settings, sim
 
 from leadline.data.market import PRICES
 from leadline.trading.simulator import replay
-from leadline.trading.simulator.accounts import Cpu
+from leadline.trading.simulator.accounts import CpuEngine
 from leadline.trading.simulator.params import fees_paid, fill_fees
 from leadline.trading.simulator.structs import FILL, REASONS, SENT, STRATEGIES
 
@@ -118,7 +118,7 @@ def test_stretches_threads_and_neighbours_change_nothing(kind, strategy, monkeyp
     assert sum(map(len, together.journals))
     monkeypatch.setattr(replay, "_LONGEST_STRETCH", 7)
     for own, account, journal in zip(chosen, together.accounts, together.journals, strict=True):
-        alone = simulate(market, strategy, own, engine=Cpu(3), **inputs)
+        alone = simulate(market, strategy, own, engine=CpuEngine(3), **inputs)
         assert alone.journals[0].tolist() == journal.tolist()
         assert all(alone.accounts[0][part] == account[part] for part in ("ledger", "counts", "last_mid"))
 
@@ -127,7 +127,7 @@ def test_stretches_threads_and_neighbours_change_nothing(kind, strategy, monkeyp
 def test_gpu_equals_cpu_to_the_bit(kind, strategy, monkeypatch):
     import torch
 
-    from leadline.trading.simulator.gpu import Gpu
+    from leadline.trading.simulator.gpu import GpuEngine
 
     monkeypatch.setattr(replay, "_LONGEST_STRETCH", 1111)
     market = rough_market(5, kind, events=3000)
@@ -136,9 +136,9 @@ def test_gpu_equals_cpu_to_the_bit(kind, strategy, monkeypatch):
     inputs, chosen = rough_inputs(market, 5), [rough_settings(i) for i in range(150)]
     on_cpu, on_gpu = (
         simulate(market, strategy, *chosen, engine=engine, orders=True, **inputs)
-        for engine in (Cpu(), Gpu(torch.device("cuda", 0)))
+        for engine in (CpuEngine(), GpuEngine(torch.device("cuda", 0)))
     )
     assert on_cpu.accounts["ledger"]["fills"].any() and on_cpu.accounts.tobytes() == on_gpu.accounts.tobytes()
     assert [own.tobytes() for own in on_cpu.journals] == [own.tobytes() for own in on_gpu.journals]
-    swept = simulate(market, strategy, *chosen, engine=Gpu(torch.device("cuda", 0)), journal=False, **inputs)
+    swept = simulate(market, strategy, *chosen, engine=GpuEngine(torch.device("cuda", 0)), journal=False, **inputs)
     assert swept.accounts.tobytes() == on_cpu.accounts.tobytes()  # a sweep has a kernel of its own

@@ -17,8 +17,8 @@ import zstandard
 from scipy.signal import lfilter
 
 from leadline.data import cache
-from leadline.data.io.inputs import Input
-from leadline.data.market import NANO, Lapses, Trades
+from leadline.data.io.inputs import InputFile
+from leadline.data.market import NANO, BookOutages, Trades
 from leadline.data.readers import dbn_records
 
 T0 = 1_709_303_400 * NANO  # 2024-03-01 14:30:00 UTC
@@ -133,7 +133,7 @@ def assert_same_events(first, second):
 def cut(market, start, stop):
     own = (market.trades.event >= start) & (market.trades.event < stop)
     trades = Trades(*(column[own] for column in vars(market.trades).values()))
-    lapsed = (market.lapses.event > start) & (market.lapses.event < stop)
+    lapsed = (market.outages.event > start) & (market.outages.event < stop)
     starts = market.segment_starts[(market.segment_starts > start) & (market.segment_starts < stop)]
     return replace(
         market,
@@ -141,7 +141,7 @@ def cut(market, start, stop):
         values=market.values[start:stop],
         trades=replace(trades, event=trades.event - start),
         segment_starts=np.r_[0, starts - start],
-        lapses=Lapses(market.lapses.event[lapsed] - start, market.lapses.ts[lapsed]),
+        outages=BookOutages(market.outages.event[lapsed] - start, market.outages.ts[lapsed]),
     )
 
 
@@ -166,14 +166,14 @@ def mirrored(market):
 
 def read_in_small_blocks(monkeypatch, size=977):
     """Cut every input at awkward places, and bypass what the cache holds."""
-    blocks = Input.blocks
+    blocks = InputFile.blocks
 
     def small(self, wanted):
         data = b"".join(blocks(self, wanted))
         step = wanted if wanted in (1 << 16, 256 << 10) else size  # recognising a file takes its head whole
         return (data[i : i + step] for i in range(0, len(data), step))
 
-    monkeypatch.setattr(Input, "blocks", small)
+    monkeypatch.setattr(InputFile, "blocks", small)
     monkeypatch.setattr(dbn_records, "_BLOCK_BYTES", size)
     monkeypatch.setattr(cache, "code_fingerprint", lambda: f"blocks of {size}")
 
