@@ -19,7 +19,7 @@ from scipy.signal import lfilter
 from leadline.data import cache
 from leadline.data.io.inputs import InputFile
 from leadline.data.market import NANO, BookOutages, Trades
-from leadline.data.readers import dbn_records
+from leadline.data.vendors import dbn_records
 
 T0 = 1_709_303_400 * NANO  # 2024-03-01 14:30:00 UTC
 LAST, TOB, SNAPSHOT, BAD_BOOK = 128, 64, 32, 4

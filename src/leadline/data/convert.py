@@ -13,15 +13,15 @@ from leadline.data.config import DataConfig, Period
 from leadline.data.events import book_events
 from leadline.data.grid import Grid
 from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, MarketKind, SourceFile, iso
-from leadline.data.readers import bars, databento, diffs, lobster_feed, trades
-from leadline.data.readers.choice import Choice, choose
-from leadline.data.readers.definitions import known_facts
-from leadline.data.readers.merge import Piece, merged_rows, pieces_in_order
-from leadline.data.readers.reader import Reader, SizeOverflowError
-from leadline.data.readers.rows import Rows
-from leadline.data.readers.survey import Extent, survey
 from leadline.data.stats import ReadStats, median_ns
 from leadline.data.store import Events, MarketWriter
+from leadline.data.vendors import bars, databento, diffs, lobster_feed, trades
+from leadline.data.vendors.choice import Choice, choose
+from leadline.data.vendors.definitions import known_facts
+from leadline.data.vendors.merge import Piece, merged_rows, pieces_in_order
+from leadline.data.vendors.reader import Reader, SizeOverflowError
+from leadline.data.vendors.rows import Rows
+from leadline.data.vendors.survey import Extent, survey
 from leadline.runs.settings import duration_ns
 from leadline.runtime.console import progress
 from leadline.runtime.errors import LeadlineError

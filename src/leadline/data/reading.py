@@ -8,7 +8,7 @@ from leadline.data.cache import Cache, make_key, without_cache
 from leadline.data.config import ReadConfig
 from leadline.data.convert import convert, worker_count
 from leadline.data.market import BookKey, Market
-from leadline.data.readers import open_readers
+from leadline.data.vendors import open_readers
 from leadline.runs.settings import Config
 
 

@@ -19,8 +19,8 @@ from leadline.data.market import (
     Market,
     Trades,
 )  # fmt: skip
-from leadline.data.readers.databento import F_LAST
-from leadline.data.readers.dbn_records import MBP_10, SCHEMAS
+from leadline.data.vendors.databento import F_LAST
+from leadline.data.vendors.dbn_records import MBP_10, SCHEMAS
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import atomic_write

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from leadline.data.market import MISSING, Ints, Mask
-from leadline.data.readers.reader import SizeOverflowError
+from leadline.data.vendors.reader import SizeOverflowError
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from leadline.data.events import Updates
 from leadline.data.market import MISSING, Trades
-from leadline.data.readers.rows import Rows, join, length, preceding, take
 from leadline.data.stats import ReadStats
+from leadline.data.vendors.rows import Rows, join, length, preceding, take
 
 
 def joined(batches: Iterable[Updates], chunks: Iterator[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from leadline.data.market import NANO, Ints, iso
-from leadline.data.readers.databento import F_SNAPSHOT
-from leadline.data.readers.futures import contract_of
-from leadline.data.readers.parallel import read_ahead
-from leadline.data.readers.reader import Reader
-from leadline.data.readers.rows import Rows, join, length, preceding, take
-from leadline.data.readers.survey import DAYS, Extent, Survey, day_keys
 from leadline.data.stats import ReadStats
+from leadline.data.vendors.databento import F_SNAPSHOT
+from leadline.data.vendors.futures import contract_of
+from leadline.data.vendors.parallel import read_ahead
+from leadline.data.vendors.reader import Reader
+from leadline.data.vendors.rows import Rows, join, length, preceding, take
+from leadline.data.vendors.survey import DAYS, Extent, Survey, day_keys
 from leadline.runtime.errors import LeadlineError
 
 _MAX_STEP_BACK_NS = 60 * NANO

@@ -16,13 +16,13 @@ from leadline.data.io.lines import first_lines
 from leadline.data.io.text import TextFile, normalise_name
 from leadline.data.io.times import TimeReader
 from leadline.data.market import DECIMALS, MISSING, BookKey, Ints
-from leadline.data.readers import columns
-from leadline.data.readers.bars import INTERVAL_NS, usual_interval_ns
-from leadline.data.readers.columns import BAR_PRICES, LEVEL_PARTS, Layout
-from leadline.data.readers.databento import ACTIONS, F_SNAPSHOT, SIDES
-from leadline.data.readers.definitions import Definition, Definitions
-from leadline.data.readers.reader import Keep, Reader
-from leadline.data.readers.rows import Rows, following, take, ten_levels
+from leadline.data.vendors import columns
+from leadline.data.vendors.bars import INTERVAL_NS, usual_interval_ns
+from leadline.data.vendors.columns import BAR_PRICES, LEVEL_PARTS, Layout
+from leadline.data.vendors.databento import ACTIONS, F_SNAPSHOT, SIDES
+from leadline.data.vendors.definitions import Definition, Definitions
+from leadline.data.vendors.reader import Keep, Reader
+from leadline.data.vendors.rows import Rows, following, take, ten_levels
 from leadline.runs.settings import duration_ns
 from leadline.runtime.errors import LeadlineError
 

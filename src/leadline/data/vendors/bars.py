@@ -6,9 +6,9 @@ import numpy as np
 
 from leadline.data.config import Period
 from leadline.data.market import CLOSE, DAY_NS, HIGH, LOW, MISSING, NANO, OPEN, VOLUME, Ints, Trades, bar_gap_ns
-from leadline.data.readers.rows import Rows, preceding
 from leadline.data.stats import ReadStats
 from leadline.data.store import Events
+from leadline.data.vendors.rows import Rows, preceding
 from leadline.runtime.errors import LeadlineError
 
 INTERVAL_NS = {0x20: NANO, 0x21: 60 * NANO, 0x22: 3600 * NANO, 0x23: DAY_NS, 0x24: DAY_NS}  # by Databento's rtype

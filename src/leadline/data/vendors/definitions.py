@@ -8,11 +8,11 @@ from leadline.data.config import DataConfig
 from leadline.data.grid import DEFAULT, DEFINED, GIVEN, INFERRED, Known
 from leadline.data.io.inputs import InputFile
 from leadline.data.market import MISSING, NANO, to_nanos
-from leadline.data.readers.choice import Choice
-from leadline.data.readers.futures import contract_of
-from leadline.data.readers.reader import Keep, Reader
-from leadline.data.readers.rows import Rows
 from leadline.data.stats import ReadStats
+from leadline.data.vendors.choice import Choice
+from leadline.data.vendors.futures import contract_of
+from leadline.data.vendors.reader import Keep, Reader
+from leadline.data.vendors.rows import Rows
 from leadline.runtime.errors import LeadlineError
 
 

@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from leadline.data.readers.rows import Rows
+from leadline.data.vendors.rows import Rows
 
 Stream = Callable[[], Iterator[Rows]]
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from leadline.data.io.inputs import InputFile
 from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, BookKey, Ints
-from leadline.data.readers import dbn_records
-from leadline.data.readers.bars import INTERVAL_NS
-from leadline.data.readers.databento import ACTIONS, F_SNAPSHOT, SIDES, aggressor
-from leadline.data.readers.definitions import Definition, Definitions
-from leadline.data.readers.reader import Keep, Reader, SizeOverflowError
-from leadline.data.readers.rows import Rows, take
+from leadline.data.vendors import dbn_records
+from leadline.data.vendors.bars import INTERVAL_NS
+from leadline.data.vendors.databento import ACTIONS, F_SNAPSHOT, SIDES, aggressor
+from leadline.data.vendors.definitions import Definition, Definitions
+from leadline.data.vendors.reader import Keep, Reader, SizeOverflowError
+from leadline.data.vendors.rows import Rows, take
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 

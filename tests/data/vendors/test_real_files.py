@@ -11,8 +11,8 @@ import pytest
 import leadline
 from leadline import LeadlineError
 from leadline.data.config import ReadConfig
-from leadline.data.readers import databento, open_readers
-from leadline.data.readers.rows import following
+from leadline.data.vendors import databento, open_readers
+from leadline.data.vendors.rows import following
 from leadline.native._core import OrderBook
 
 BITMEX = {"time": 1, "time_offset": 2, "symbol": 3}

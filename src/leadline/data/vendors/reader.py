@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 
 from leadline.data.io.inputs import InputFile
 from leadline.data.market import BookKey, Ints, Mask
-from leadline.data.readers.rows import Rows
 from leadline.data.stats import histogram
+from leadline.data.vendors.rows import Rows
 from leadline.runtime.errors import LeadlineError
 
 MAX_BOOKS = 2_000_000

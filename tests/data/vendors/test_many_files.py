@@ -10,7 +10,7 @@ from made_up import LAST, T0, assert_same_events, bars_text, csv_text, dbn_bytes
 import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.market import BID_SZ, DAY_NS, NANO, iso
-from leadline.data.readers.parallel import read_ahead
+from leadline.data.vendors.parallel import read_ahead
 
 HOUR_NS, DAY_MINUTES = 3600 * NANO, 1440
 

@@ -12,10 +12,10 @@ from leadline.data.io.block import RowBlock
 from leadline.data.io.inputs import InputFile
 from leadline.data.io.text import TextFile
 from leadline.data.market import ASK_PX, ASK_SZ, BID_PX, BID_SZ, DAY_NS, DECIMALS, LEVELS, MISSING, NANO, BookKey, Mask
-from leadline.data.readers.columns import MAX_LEVELS
-from leadline.data.readers.lobster_feed import ADD, HALT, PRICE_DECIMALS
-from leadline.data.readers.reader import Keep, Reader
-from leadline.data.readers.rows import Rows, length, take, ten_levels
+from leadline.data.vendors.columns import MAX_LEVELS
+from leadline.data.vendors.lobster_feed import ADD, HALT, PRICE_DECIMALS
+from leadline.data.vendors.reader import Keep, Reader
+from leadline.data.vendors.rows import Rows, length, take, ten_levels
 from leadline.runtime.errors import LeadlineError
 
 _KINDS = {"message": "orderbook", "orderbook": "message"}  # each with its partner

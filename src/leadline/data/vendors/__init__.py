@@ -5,8 +5,8 @@ from leadline.data.io.arrow import ArrowTable, is_table
 from leadline.data.io.inputs import InputFile, find_files
 from leadline.data.io.lines import require_short_lines
 from leadline.data.io.text import TextFile
-from leadline.data.readers import dbn, lobster, streams, tables
-from leadline.data.readers.reader import Reader
+from leadline.data.vendors import dbn, lobster, streams, tables
+from leadline.data.vendors.reader import Reader
 from leadline.runtime.errors import LeadlineError
 
 _TEXT_TABLES = None, "csv", "tardis"

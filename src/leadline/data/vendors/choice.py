@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from leadline.data.config import DataConfig
 from leadline.data.market import BookKey
-from leadline.data.readers.futures import front_months, is_spread, root_of
-from leadline.data.readers.reader import Reader
-from leadline.data.readers.survey import Survey
+from leadline.data.vendors.futures import front_months, is_spread, root_of
+from leadline.data.vendors.reader import Reader
+from leadline.data.vendors.survey import Survey
 from leadline.runtime.errors import LeadlineError
 
 _LISTED = 20

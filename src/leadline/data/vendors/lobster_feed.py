@@ -6,9 +6,9 @@ import numpy as np
 
 from leadline.data.events import Updates
 from leadline.data.market import Trades
-from leadline.data.readers.reader import Reader
-from leadline.data.readers.rows import Rows, any_in_update, following, latest, update_of_row, whole_updates
 from leadline.data.stats import ReadStats
+from leadline.data.vendors.reader import Reader
+from leadline.data.vendors.rows import Rows, any_in_update, following, latest, update_of_row, whole_updates
 
 ADD, EXECUTION, HIDDEN, CROSS, HALT = 1, 4, 5, 6, 7
 PRICE_DECIMALS = 5  # prices are dollars times 10,000, so this many more make units of 1e-9

@@ -10,9 +10,9 @@ import numpy as np
 
 from leadline.data.events import Updates
 from leadline.data.market import LEVELS, MISSING, NANO, Ints, Mask, Trades
-from leadline.data.readers.reader import Reader, SizeOverflowError
-from leadline.data.readers.rows import Rows, any_in_update, following, preceding, update_of_row, whole_updates
 from leadline.data.stats import ReadStats
+from leadline.data.vendors.reader import Reader, SizeOverflowError
+from leadline.data.vendors.rows import Rows, any_in_update, following, preceding, update_of_row, whole_updates
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 

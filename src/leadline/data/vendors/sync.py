@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leadline.data.readers.rows import Rows, join, length, take, whole_updates
 from leadline.data.stats import ReadStats
+from leadline.data.vendors.rows import Rows, join, length, take, whole_updates
 
 _MAX_HELD = 20_000  # messages; a snapshot takes a second or so to arrive
 

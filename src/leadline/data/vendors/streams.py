@@ -15,8 +15,8 @@ from leadline.data.io.block import RowBlock
 from leadline.data.io.inputs import InputFile
 from leadline.data.io.lines import first_lines, whole_lines
 from leadline.data.market import DECIMALS, LATEST_NS, BookKey
-from leadline.data.readers.reader import Keep, Reader
-from leadline.data.readers.rows import Rows, following
+from leadline.data.vendors.reader import Keep, Reader
+from leadline.data.vendors.rows import Rows, following
 from leadline.runtime.errors import LeadlineError
 
 _SIGNS = {"Binance": r'"depthUpdate"|"lastUpdateId"|"stream"\s*:\s*"\w+@', "Bybit": r'"topic"\s*:\s*"orderbook\.'}

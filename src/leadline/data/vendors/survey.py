@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from leadline.data.market import DAY_NS, MISSING, BookKey
-from leadline.data.readers.reader import Reader
-from leadline.data.readers.rows import Rows
+from leadline.data.vendors.reader import Reader
+from leadline.data.vendors.rows import Rows
 from leadline.runtime.console import progress
 
 DAYS = 1 << 17  # more than int64 nanoseconds reach, so `book * DAYS + day` names a book on a day

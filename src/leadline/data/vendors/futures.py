@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from leadline.data.market import BookKey
-from leadline.data.readers.survey import Extent
+from leadline.data.vendors.survey import Extent
 
 _CONTRACT = r"([A-Z0-9]{1,5}?)[FGHJKMNQUVXZ](?:20\d\d|\d{1,2})"
 

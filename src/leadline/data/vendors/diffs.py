@@ -9,8 +9,9 @@ import numpy as np
 
 from leadline.data.events import Updates
 from leadline.data.market import LEVELS, Trades
-from leadline.data.readers.reader import Reader
-from leadline.data.readers.rows import (
+from leadline.data.stats import ReadStats
+from leadline.data.vendors.reader import Reader
+from leadline.data.vendors.rows import (
     Rows,
     any_in_update,
     following,
@@ -20,9 +21,8 @@ from leadline.data.readers.rows import (
     update_of_row,
     whole_updates,
 )
-from leadline.data.readers.streams import StreamReader
-from leadline.data.readers.sync import in_sync
-from leadline.data.stats import ReadStats
+from leadline.data.vendors.streams import StreamReader
+from leadline.data.vendors.sync import in_sync
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 
