@@ -21,21 +21,24 @@ def build(
     from leadline.native.cuda_kernels import ALL_KERNELS
     from leadline.runtime.console import progress
     from leadline.runtime.kernels.cache import KernelCache
-    from leadline.runtime.kernels.compiler import architectures
+    from leadline.runtime.kernels.compiler import supported_architectures
     from leadline.runtime.threads import core_count
 
-    names = list(dict.fromkeys(_own_architectures() if arch is None else (own.strip() for own in arch.split(","))))
-    if unknown := [name for name in names if name not in architectures()]:
-        raise LeadlineError(f"--arch {unknown[0]!r}: this NVRTC builds for {', '.join(architectures())}.")
-    cache, wanted, new, pool = KernelCache(), list(product(ALL_KERNELS, names)), 0, ThreadPoolExecutor(core_count())
+    archs = list(dict.fromkeys(_local_architectures() if arch is None else map(str.strip, arch.split(","))))
+    if unknown := [name for name in archs if name not in supported_architectures()]:
+        raise LeadlineError(f"--arch {unknown[0]!r}: this NVRTC builds for {', '.join(supported_architectures())}.")
+    cache = KernelCache()
+    targets = list(product(ALL_KERNELS, archs))
+    built = 0
+    pool = ThreadPoolExecutor(core_count())
     try:
-        with progress("Building", len(wanted)) as show:
-            for done, built in enumerate(pool.map(lambda own: cache.fetch(*own), wanted), 1):
-                new += built.is_new
-                show(done, f"{done} of {len(wanted)}")
+        with progress("Building", len(targets)) as show:
+            for done, kernel in enumerate(pool.map(lambda target: cache.fetch(*target), targets), 1):
+                built += kernel.is_new
+                show(done, f"{done} of {len(targets)}")
     finally:
         pool.shutdown(cancel_futures=True)
-    print(f"{cache.folder}: {len(wanted)} kernels for {', '.join(names)}, of which {new} were built now.")
+    print(f"{cache.folder}: {len(targets)} kernels for {', '.join(archs)}, of which {built} were built now.")
 
 
 @app.command()
@@ -44,35 +47,34 @@ def verify(as_json: Json = False) -> None:
     from collections import Counter
 
     from leadline.cli.printing import print_json
-    from leadline.runtime.kernels.cache import Built, KernelCache
+    from leadline.runtime.kernels.cache import CachedKernel, KernelCache
 
     cache = KernelCache()
-    if not (found := dict(cache.check())):
-        raise LeadlineError(
-            f"{cache.folder} holds no kernels. Check LEADLINE_CACHE_DIR, or run `leadline kernels build`."
-        )
-    sound = [own.receipt for own in found.values() if isinstance(own, Built)]
-    unsound = {str(entry): str(own) for entry, own in found.items() if not isinstance(own, Built)}
+    if not (entries := dict(cache.verify())):
+        advice = "Check LEADLINE_CACHE_DIR, or run `leadline kernels build`."
+        raise LeadlineError(f"{cache.folder} holds no kernels. {advice}")
+    valid = [entry.receipt for entry in entries.values() if isinstance(entry, CachedKernel)]
+    invalid = {str(path): str(entry) for path, entry in entries.items() if not isinstance(entry, CachedKernel)}
     if as_json:
-        print_json({"dir": str(cache.folder), "sound": sound, "unsound": unsound})
+        print_json({"dir": str(cache.folder), "sound": valid, "unsound": invalid})
     else:
-        print(f"{cache.folder}: {len(sound)} sound, {len(unsound)} not")
-        kinds = Counter(f"{own['inputs']['arch']}, by {own['inputs']['compiler']['version']}" for own in sound)
-        for kind, count in sorted(kinds.items()):
-            print(f"{count} for {kind}")
-        for entry, problem in unsound.items():
-            print(f"FAILED {entry}: {problem}")
-        if unsound:
+        print(f"{cache.folder}: {len(valid)} valid, {len(invalid)} invalid")
+        builds = Counter((receipt["inputs"]["arch"], receipt["inputs"]["compiler"]["version"]) for receipt in valid)
+        for (arch, compiler), count in sorted(builds.items()):
+            print(f"{count} for {arch}, by {compiler}")
+        for path, problem in invalid.items():
+            print(f"FAILED {path}: {problem}")
+        if invalid:
             print("Those are never loaded. A run or `leadline kernels build` replaces the ones that it needs.")
-    if unsound:
+    if invalid:
         raise Exit(1)
 
 
-def _own_architectures() -> list[str]:
+def _local_architectures() -> list[str]:
     import torch
 
     from leadline.runtime.device import gpu_problem
 
     if problem := gpu_problem():
         raise LeadlineError(f"There is no GPU here to ask: {problem}. Name the cards, as in --arch sm_80,sm_86,sm_90.")
-    return ["sm_{}{}".format(*torch.cuda.get_device_capability(own)) for own in range(torch.cuda.device_count())]
+    return ["sm_{}{}".format(*torch.cuda.get_device_capability(index)) for index in range(torch.cuda.device_count())]

@@ -1,30 +1,28 @@
-"""Every CUDA C++ kernel of the package, with its float behaviour and all its variants."""
+"""Declares every CUDA C++ kernel of the package, with its floating-point behaviour and all its variants."""
 
 from dataclasses import dataclass, replace
 from itertools import product
 
-Macros = tuple[tuple[str, str], ...]
-
 
 @dataclass(frozen=True)
 class KernelSpec:
-    source: str  # under native/
+    source: str  # relative to native/
     fuses_multiply_add: bool
     flushes_subnormals: bool
-    macros: Macros = ()
+    macros: tuple[tuple[str, str], ...] = ()
 
     def variant(self, **macros: object) -> "KernelSpec":
-        """Only those in `ALL_KERNELS` exist, so that a build ahead of time leaves a run nothing to compile."""
-        if (own := _with(self, macros)) not in ALL_KERNELS:
-            raise LookupError(f"{own} is not among the declared kernels")
-        return own
+        """Returns this kernel with these macros. It must be in `ALL_KERNELS`, which a build ahead of time covers."""
+        if (spec := _with_macros(self, **macros)) not in ALL_KERNELS:
+            raise LookupError(f"{spec} is not among the declared kernels")
+        return spec
 
     def __str__(self) -> str:
         return " ".join([self.source, *(f"{name}={value}" for name, value in self.macros)])
 
 
-def _with(recipe: KernelSpec, macros: dict[str, object]) -> KernelSpec:
-    return replace(recipe, macros=tuple(sorted((name, str(value)) for name, value in macros.items())))
+def _with_macros(spec: KernelSpec, **macros: object) -> KernelSpec:
+    return replace(spec, macros=tuple(sorted((name, str(value)) for name, value in macros.items())))
 
 
 # These three must equal the CPU to the bit.
@@ -43,20 +41,15 @@ STRATEGY_KERNELS = {
     "vwap": "kVwap",
 }
 
-_VIEWS: list[dict[str, object]] = [
-    {"VIEW": view, "NUMBER": number} for view, number in product(("Book", "Bar"), ("int32_t", "int64_t"))
-]
-_TEAMS = [
-    (1, 0, ANY_STRATEGY),
-    (0, 1, ANY_STRATEGY),
-    *((0, 0, own) for own in (ANY_STRATEGY, *STRATEGY_KERNELS.values())),
-]
+_VIEWS = list(product(("Book", "Bar"), ("int32_t", "int64_t")))  # VIEW and NUMBER
+_SIM_OPTIONS = [(1, 0, ANY_STRATEGY), (0, 1, ANY_STRATEGY)]  # HAS_FILE, HAS_MEMBERS and ONLY_STRATEGY
+_SIM_OPTIONS += [(0, 0, strategy) for strategy in (ANY_STRATEGY, *STRATEGY_KERNELS.values())]
 ALL_KERNELS = (
     *(
-        _with(SIMULATOR, view | {"HAS_FILE": file, "HAS_MEMBERS": members, "ONLY_STRATEGY": only})
-        for view, (file, members, only) in product(_VIEWS, _TEAMS)
+        _with_macros(SIMULATOR, VIEW=view, NUMBER=number, HAS_FILE=file, HAS_MEMBERS=members, ONLY_STRATEGY=strategy)
+        for (view, number), (file, members, strategy) in product(_VIEWS, _SIM_OPTIONS)
     ),
-    *(_with(ENVIRONMENT, view) for view in _VIEWS),
+    *(_with_macros(ENVIRONMENT, VIEW=view, NUMBER=number) for view, number in _VIEWS),
     PLASTICITY,
     CFC,
 )

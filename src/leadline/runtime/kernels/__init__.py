@@ -1,1 +1,1 @@
-"""The CUDA C++ kernels: their recipes, building them with NVRTC, the verified cache, and launching."""
+"""Compiles the CUDA C++ kernels that `native/cuda_kernels.py` declares, caches them on disk, and launches them."""

@@ -1,85 +1,98 @@
-"""NVRTC, which needs no GPU and no driver.
+"""Compiles a kernel with NVRTC, which needs no GPU and no driver.
 
-It is handed the sources in memory, so what is hashed is what is compiled. It makes machine code, which no driver
-compiles again, from options that are all spelt out.
+Each source file is read once and compiled from memory, so what is hashed is what is compiled. Every option is spelt
+out, and the result is machine code, which no driver compiles again.
 """
 
 import functools
 import hashlib
+import io
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from leadline.native.cuda_kernels import KernelSpec
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.kernels.usage import BuildInputs, CompilerIdentity
 
 NATIVE = Path(__file__).parents[2] / "native"
-_INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)".*', re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """All that decides a build."""
+class KernelBuild:
+    """One kernel's source and options, for one architecture."""
 
-    name: str
-    sources: Mapping[str, bytes]  # the entry point first, then its headers by the names that include them
-    options: tuple[str, ...]
-    arch: str
+    def __init__(self, spec: KernelSpec, arch: str) -> None:
+        compiler = identity()  # first, since it explains a missing package
+        from cuda.core import ProgramOptions
 
-    @classmethod
-    def of(cls, recipe: KernelSpec, arch: str) -> "Inputs":
-        path, sources = PurePosixPath(recipe.source), dict[str, bytes]()
-        waiting = [path.name]
-        while waiting:
-            if (name := waiting.pop()) not in sources:
-                sources[name] = (NATIVE / path.parent / name).read_bytes()
-                waiting += [own.decode() for own in _INCLUDE.findall(sources[name])]
-        floats = {
-            "fmad": recipe.fuses_multiply_add,
-            "ftz": recipe.flushes_subnormals,
-            "prec-div": True,
-            "prec-sqrt": True,
-        }
-        options = (
-            f"--gpu-architecture={arch}",
-            "--std=c++17",
-            "--device-as-default-execution-space",
-            "--no-source-include",
-            *(f"--{name}={str(on).lower()}" for name, on in floats.items()),
-            *(f"-D{name}={value}" for name, value in recipe.macros),
+        path = NATIVE / spec.source
+        digests: dict[str, str] = {}
+        self._source = _inline_headers(path.parent, path.name, digests)
+        self._options = ProgramOptions(
+            name=path.name,
+            arch=arch,
+            std="c++17",
+            device_as_default_execution_space=True,
+            no_source_include=True,
+            fma=spec.fuses_multiply_add,
+            ftz=spec.flushes_subnormals,
+            prec_div=True,
+            prec_sqrt=True,
+            define_macro=list(spec.macros) or None,
         )
-        return cls(str(recipe), sources, options, arch)
+        flags = [flag.decode() for flag in self._options.as_bytes("nvrtc")]
+        self.inputs = BuildInputs(kernel=str(spec), arch=arch, options=flags, sources=digests, compiler=compiler)
 
-    def described(self) -> dict[str, Any]:
-        hashes = {name: hashlib.sha256(text).hexdigest() for name, text in self.sources.items()}
-        return {
-            "kernel": self.name,
-            "arch": self.arch,
-            "options": list(self.options),
-            "sources": hashes,
-            "compiler": identity(),
-        }
+    def compile(self) -> tuple[bytes | None, str]:
+        """Returns the cubin, or None if the build failed, and the build's log."""
+        from cuda.core import Program
+
+        log = io.StringIO()
+        print(self._options.name, *self.inputs["options"], file=log)
+        try:
+            cubin = Program(self._source, "c++", self._options).compile("cubin", logs=log).code
+        except Exception as error:  # cuda.core does not export its error types
+            cubin = None
+            log.write(str(error))
+        return cubin, log.getvalue().replace("\0", "").rstrip() + "\n"
+
+
+def _inline_headers(folder: Path, name: str, digests: dict[str, str]) -> str:
+    """Returns a file's text with its headers pasted in, each once, and adds every file's SHA-256 to `digests`.
+
+    `Program` takes no headers from memory. The `#line` directives keep the compiler's messages pointing at the files.
+    """
+    if name in digests:
+        return ""
+    content = (folder / name).read_bytes()
+    digests[name] = hashlib.sha256(content).hexdigest()
+
+    def paste(include: re.Match[str]) -> str:
+        next_line = include.string.count("\n", 0, include.start()) + 2
+        return f'{_inline_headers(folder, include[1], digests)}\n#line {next_line} "{name}"'
+
+    return f'#line 1 "{name}"\n' + _INCLUDE.sub(paste, content.decode().replace("#pragma once", ""))
 
 
 @functools.cache
 def _nvrtc() -> Any:
     try:
+        import cuda.core  # noqa: F401
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()
-    except Exception as error:  # the CUDA packages share no kind of error
+    except Exception as error:  # the CUDA packages share no error type
         raise LeadlineError(
             f"Cannot find NVRTC, which builds the GPU kernels ({type(error).__name__}). A CUDA build of PyTorch brings "
-            "it. Or run: pip install cuda-bindings nvidia-cuda-nvrtc"
+            "it. Or run: pip install cuda-core cuda-bindings nvidia-cuda-nvrtc"
         ) from error
     return nvrtc
 
 
 @functools.cache
-def identity() -> dict[str, str]:
-    """A version number leaves out the patch, so the library's own bytes count too."""
+def identity() -> CompilerIdentity:
+    """Identifies NVRTC by its version and by its library's bytes, since the version leaves out the patch."""
     _, major, minor = _nvrtc().nvrtcVersion()
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -87,24 +100,5 @@ def identity() -> dict[str, str]:
         return {"version": f"NVRTC {major}.{minor}", "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
-def architectures() -> list[str]:
+def supported_architectures() -> list[str]:
     return [f"sm_{number}" for number in _nvrtc().nvrtcGetSupportedArchs()[1]]
-
-
-def compile_cubin(inputs: Inputs) -> tuple[bytes | None, str]:
-    """The machine code, or None if the build failed; and the log."""
-    nvrtc, ((name, source), *headers) = _nvrtc(), inputs.sources.items()
-    texts, names = [text for _, text in headers], [own.encode() for own, _ in headers]
-    status, program = nvrtc.nvrtcCreateProgram(source, name.encode(), len(headers), texts, names)
-    if status:
-        return None, f"{status.name}\n"
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(inputs.options), [own.encode() for own in inputs.options])
-        nvrtc.nvrtcGetProgramLog(program, log := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]))
-        text = f"{name} {' '.join(inputs.options)}\n{log.rstrip(bytes(1)).decode(errors='replace')}\n{status.name}\n"
-        if status:
-            return None, text
-        (status,) = nvrtc.nvrtcGetCUBIN(program, code := bytearray(nvrtc.nvrtcGetCUBINSize(program)[1]))
-        return None if status else bytes(code), text
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)

@@ -1,7 +1,6 @@
-"""Loading a verified kernel, and launching it on PyTorch's stream."""
+"""Loads a kernel from the cache, and launches it on PyTorch's current stream."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,49 +13,38 @@ from leadline.runtime.kernels.usage import record_used
 
 
 class Kernel:
-    def __init__(self, device: torch.device, recipe: KernelSpec, name: str) -> None:
+    def __init__(self, device: torch.device, spec: KernelSpec, name: str) -> None:
         major, minor = torch.cuda.get_device_capability(device)
-        built = KernelCache().fetch(recipe, f"sm_{major}{minor}")
-        self._device, self.receipt = device, built.receipt
+        cached = KernelCache().fetch(spec, f"sm_{major}{minor}")
+        self._device = device
+        self.receipt = cached.receipt
         try:
-            from cuda.core import ObjectCode
+            from cuda.core import ObjectCode, Stream
 
-            self._code: Any = ObjectCode.from_cubin(built.code)
-            self._kernel = self._code.get_kernel(name)
-        except Exception as error:  # the CUDA packages share no kind of error
+            self._module = ObjectCode.from_cubin(cached.cubin)
+            self._kernel = self._module.get_kernel(name)
+        except Exception as error:  # the CUDA packages share no error type
             raise LeadlineError(
-                f"Cannot load the GPU kernel {recipe} ({type(error).__name__}: {error}). It needs the package "
-                "cuda-core, and a driver as new as NVRTC. Try `leadline doctor`, or --device cpu."
+                f"Cannot load the GPU kernel {spec} ({type(error).__name__}: {error}). It needs a driver as new as "
+                "NVRTC. Try `leadline doctor`, or --device cpu."
             ) from error
+        # Wrapping a handle takes 12 microseconds. PyTorch pools its streams, so a wrapper stays valid.
+        self._wrap_stream = functools.cache(Stream.from_handle)
 
     def launch(self, threads: int, block: int, *arguments: Tensor | int) -> None:
-        """A number is passed in 64 bits."""
+        """Starts at least `threads` threads, in blocks of `block`. An int is passed in 64 bits, a tensor by address."""
         from cuda.core import Device, LaunchConfig, launch
 
-        card = Device(self._device.index)
-        card.set_current()
-        stream = card.create_stream(_Borrowed(torch.cuda.current_stream(self._device).cuda_stream))
-        config = LaunchConfig(grid=-(-threads // block), block=block)
-        launch(
-            stream,
-            config,
-            self._kernel,
-            *(np.int64(own) if isinstance(own, int) else own.data_ptr() for own in arguments),
-        )
+        Device(self._device.index).set_current()
+        stream = self._wrap_stream(torch.cuda.current_stream(self._device).cuda_stream)
+        values = (np.int64(value) if isinstance(value, int) else value.data_ptr() for value in arguments)
+        launch(stream, LaunchConfig(grid=-(-threads // block), block=block), self._kernel, *values)
 
 
-class _Borrowed:
-    def __init__(self, handle: int) -> None:
-        self._handle = handle
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._handle
+_load_once = functools.cache(Kernel)
 
 
-_loaded = functools.cache(Kernel)
-
-
-def load_kernel(device: torch.device, recipe: KernelSpec, name: str) -> Kernel:
-    kernel = _loaded(device, recipe, name)
+def load_kernel(device: torch.device, spec: KernelSpec, name: str) -> Kernel:
+    kernel = _load_once(device, spec, name)
     record_used([kernel.receipt])
     return kernel
