@@ -19,7 +19,7 @@ from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.accounts import CpuEngine, SimOptions
 from leadline.trading.simulator.params import ParamsBuilder
-from leadline.trading.simulator.replay import ReplayInputs, replay
+from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
 from leadline.trading.simulator.structs import FILE_ORDER, ORDER_TYPES
 
 LATENCY_NS = 1_000_000
@@ -28,7 +28,7 @@ LATENCY_NS = 1_000_000
 def random_orders(market, count, seed):
     """Half come just after an event, in the thick of trading. Prices lie from 2 ticks across to 12 behind the touch."""
     random, orders = np.random.default_rng(seed), np.zeros(count, FILE_ORDER)
-    segment = max(ReplayInputs(market).pieces([slice(0, len(market))]), key=len)  # hftbacktest knows no breaks
+    segment = max(split_into_segments(market, [slice(0, len(market))]), key=len)  # hftbacktest knows no breaks
     start, stop = market.ts[segment[0]] + NANO, market.ts[segment[-1]] - 62 * NANO
     busy = random.choice(market.ts[(market.ts > start) & (market.ts < stop)], count) + random.integers(1, 10**5, count)
     orders["ts"] = np.sort(np.where(random.random(count) < 0.5, busy, random.integers(start, stop, count)))
@@ -42,8 +42,8 @@ def random_orders(market, count, seed):
 
 def alone(market, orders):
     contract = Contract.of(market, 1.0)
-    terms, tape = ParamsBuilder("orders", contract).terms(BacktestConfig()), ReplayInputs(market)
-    fills, pieces = np.zeros((len(orders), 2), np.int64), tape.pieces([slice(0, len(market))])
+    terms, tape = ParamsBuilder("orders", contract).build(BacktestConfig()), ReplayInputs(market)
+    fills, pieces = np.zeros((len(orders), 2), np.int64), split_into_segments(tape.market, [slice(0, len(market))])
     for row in range(len(orders)):
         for fill in replay(
             CpuEngine(), tape, pieces, terms, SimOptions(file=orders[row : row + 1], journal=True)

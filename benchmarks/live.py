@@ -19,13 +19,15 @@ from table import record
 
 from leadline.data.synthetic import synthetic_market
 from leadline.features.sets import trade_volumes
-from leadline.forecast import provenance as seen
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
+from leadline.forecast.expected_move import ExpectedMoveFit
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.live.chains import is_native
 from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import TRUNKS, input_set
+from leadline.forecast.provenance import Provenance
+from leadline.forecast.stored import ForecastRun
 from leadline.native import _core
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
@@ -44,7 +46,11 @@ def build(name, market):
         scaler.fit(data)
     return (
         model,
-        Forecaster(model, config, seen.describe(market, data.split, data.tick_nanos), {}),
+        Forecaster(
+            ForecastRun(
+                model, config, Provenance.of(market, data.split, data.tick_nanos), ExpectedMoveFit({}, {}), {}, {}
+            )
+        ),
         data.features[:SLOW_EVENTS].copy(),
     )
 

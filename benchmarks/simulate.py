@@ -25,7 +25,8 @@ from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.accounts import CpuEngine, SimOptions
 from leadline.trading.simulator.params import ParamsBuilder
-from leadline.trading.simulator.replay import ReplayInputs, replay
+from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
+from leadline.trading.strategy import Simulation
 from leadline.trading.sweep import SweepGrid, parse_axes
 
 # Equity is ample, so that no account stops early and idles.
@@ -42,9 +43,11 @@ def timed(work, repeats=5):
 
 
 def one_core(tape, setup, peer):
-    events, terms = len(tape.market), setup.terms(CONFIG)
+    events, terms = len(tape.market), setup.build(CONFIG)
     seconds, outcome = timed(
-        lambda: replay(CpuEngine(), tape, tape.pieces([slice(0, events)]), terms, SimOptions(journal=True))
+        lambda: replay(
+            CpuEngine(), tape, split_into_segments(tape.market, [slice(0, events)]), terms, SimOptions(journal=True)
+        )
     )
     (account,) = outcome.accounts
     counts = f"{account['counts']['orders']:,} orders, {account['ledger']['fills']:,} fills"
@@ -72,7 +75,7 @@ def on_gpu(tape, setup, accounts):
 
     engine, events = GpuEngine(choose_device("cuda")), len(tape.market)
     noise = lfilter([0.1], [1, -0.95], np.random.default_rng(0).normal(size=events))  # about 0.3 ticks
-    tape = replace(tape, moves=engine.put(noise.astype(np.float32)[:, None]))
+    tape = replace(tape, moves=engine.to_device(noise.astype(np.float32)[:, None]))
     print(torch.cuda.get_device_name())
     for queue in "conservative", "probabilistic":
         config = CONFIG.model_copy(update={"costs": CONFIG.costs.model_copy(update={"queue": queue})})
@@ -82,11 +85,12 @@ def on_gpu(tape, setup, accounts):
             "inventory_skew=0:2:16",
             f"pull=0.05:1:{max(accounts // 4096, 1)}",
         ]
-        grid = SweepGrid(parse_axes(sweep, config), config, setup)
+        grid = SweepGrid(parse_axes(sweep, config), config, Simulation(tape, setup))
         for length in events // 10, events:
             torch.cuda.reset_peak_memory_stats()
             seconds, swept = timed(
-                lambda g=grid, n=length: g.run(engine, tape, tape.pieces([slice(0, n)]), SimOptions()), 1
+                lambda g=grid, n=length: g.run(engine, split_into_segments(tape.market, [slice(0, n)])),
+                1,
             )
             print(
                 f"{queue:13} {len(swept.fills):,} accounts, {length:9,} events  "

@@ -21,7 +21,7 @@ from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.accounts import CpuEngine, SimOptions
 from leadline.trading.simulator.params import ParamsBuilder, net_pnl
-from leadline.trading.simulator.replay import ReplayInputs, replay
+from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
 
 SHORT, HOLD, LONG, FLAT = range(4)
 MARKET, IOC, PASSIVE = range(3)
@@ -32,10 +32,10 @@ class World:
         self.market, self.observer = market, ObservationBuilder(market.kind, every, None)
         self.observations, self.pieces = (
             self.observer.look(market, None),
-            ReplayInputs(market).pieces([slice(0, len(market))]),
+            split_into_segments(market, [slice(0, len(market))]),
         )
         self.setup = ParamsBuilder("agent", Contract.of(market, 1.0), decide_every=every)
-        self.terms = self.setup.terms(*(build_config(BacktestConfig, own) for own in settings))
+        self.terms = self.setup.build(*(build_config(BacktestConfig, own) for own in settings))
         episode_data = EpisodeData(market, self.observations, self.observer.signs, self.pieces, torch.device(device))
         self.env = TradingEnv(episode_data, self.terms, mode or [range(len(market))] * len(settings), unit)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from leadline.data.market import NANO, Instrument, Market, Trades
-from leadline.features.sets import BOOK_AND_LEVELS, FEATURE_SETS, compute_inputs
+from leadline.features.sets import BOOK_AND_LEVELS, FEATURE_SETS
 
 EVENTS, KEPT_ROWS = 1500, [0, 1, 7, 300, 1199, 1200, 1499]
 SETS = FEATURE_SETS | {"levels": BOOK_AND_LEVELS}
@@ -43,7 +43,7 @@ def fixed_market(kind):
 
 def digest(name):
     inputs = SETS[name]
-    values = compute_inputs(fixed_market(inputs.kind), inputs).astype(float)
+    values = inputs.compute(fixed_market(inputs.kind)).astype(float)
     rows = np.vstack([values[KEPT_ROWS], values.mean(axis=0), values.std(axis=0)])
     columns = list(zip(inputs.names, rows.T.round(6).tolist(), strict=True))
     return dict(columns[len(SETS["book"]) :] if name == "levels" else columns)

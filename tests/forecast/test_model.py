@@ -8,7 +8,6 @@ import pytest
 import torch
 from made_up import cut, shaken
 
-from leadline.features.sets import compute_inputs
 from leadline.forecast import inference
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.logits import run_logits
@@ -94,7 +93,7 @@ def test_each_segment_is_forecast_as_if_it_stood_alone(model, market, monkeypatc
     broken = replace(cut(market, 0, 1000), segment_starts=np.array(bounds[:-1]))
 
     def terms(own, first=0):
-        return run_logits(model, compute_inputs(own, model.features), own.resets(), first).terms.cpu().permute(2, 0, 1)
+        return run_logits(model, model.features.compute(own), own.resets(), first).terms.cpu().permute(2, 0, 1)
 
     alone = np.concatenate([terms(cut(market, start, stop)) for start, stop in pairwise(bounds)])
     np.testing.assert_allclose(terms(broken), alone, atol=1e-4)

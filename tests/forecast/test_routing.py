@@ -8,8 +8,8 @@ from made_up import TINY
 
 import leadline
 from leadline import LeadlineError
-from leadline.forecast import trainer
 from leadline.forecast.controllers.dead_buckets import DeadBuckets, members
+from leadline.training import loop
 from leadline.training.capture import capture
 from leadline.training.telemetry import Gauge, Telemetry
 
@@ -184,8 +184,8 @@ def test_killed_bucket_walks_through_all_three_remedies_in_the_captured_step(thr
 def test_controllers_and_routing_survive_a_checkpoint(market, tmp_path, monkeypatch, device, stop):
     arguments = {"horizons": [5, 30, 100], "steps": 60, "device": device, "settings": TINY | ALL_CONTROLLERS}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trainer, "_STEPS_BETWEEN_LOOKS", {device: 1})
-        patch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(loop, "_STEPS_PER_SYNC", {device: 1})
+        patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
         interrupt_at(patch, stop)
         leadline.train(market, tmp_path / "stopped", **arguments)
     leadline.train(market, tmp_path / "stopped", resume=True, device=device)

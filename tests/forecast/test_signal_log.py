@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import leadline
 from leadline import LeadlineError
 from leadline.data.market import DAY_NS
-from leadline.forecast import trainer
+from leadline.training import loop
 
 
 def test_log_has_a_row_for_every_update_however_seldom_the_host_looks(market, run, tmp_path, monkeypatch):
@@ -20,7 +20,7 @@ def test_log_has_a_row_for_every_update_however_seldom_the_host_looks(market, ru
     assert [row["step"] for row in rows] == list(range(1, 41))
     assert [row["step"] for row in rows if "validation_loss" in row] == [23, 40]
     assert len({row["train_loss"] for row in rows}) == 40 and len(rows[0]["horizon_loss"]) == 2
-    monkeypatch.setattr(trainer, "_STEPS_BETWEEN_LOOKS", {"cpu": 7})
+    monkeypatch.setattr(loop, "_STEPS_PER_SYNC", {"cpu": 7})
     leadline.train(market, tmp_path, steps=40, device="cpu", settings=TINY)
     assert_same_run(tmp_path, run)
 

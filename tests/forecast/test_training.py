@@ -16,7 +16,7 @@ from leadline.data.grid import INFERRED
 from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.features.labels import UNKNOWN
 from leadline.features.sets import BOOK
-from leadline.forecast import job, trainer
+from leadline.forecast import job
 from leadline.forecast import plan as planning
 from leadline.forecast.batches import BatchSampler
 from leadline.forecast.config import ForecastConfig, TrainConfig
@@ -24,6 +24,7 @@ from leadline.forecast.dataset import prepare
 from leadline.forecast.models import Network
 from leadline.forecast.plan import TrainingPlan
 from leadline.forecast.step import loss_sums
+from leadline.training import loop
 from leadline.training.capture import capture
 
 CONFIG, CPU = ForecastConfig(), torch.device("cpu")
@@ -152,7 +153,7 @@ def test_run_killed_and_resumed_equals_one_left_alone(market, tmp_path, device, 
 def test_resume_needs_no_settings(market, run, tmp_path, monkeypatch, updates, seconds):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt_at(patch, updates)
-        patch.setattr(trainer, "CHECKPOINT_SECONDS", seconds)
+        patch.setattr(loop, "CHECKPOINT_SECONDS", seconds)
         leadline.train(market, tmp_path, steps=40, device="cpu", settings=TINY)
     with pytest.raises(LeadlineError, match="not finished"):
         leadline.load(tmp_path)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from leadline.forecast import trainer
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.model import ForecastModel
 from leadline.forecast.plan import TrainingPlan
@@ -13,6 +12,7 @@ from leadline.forecast.step import TrainStep
 from leadline.runs.settings import build_config
 from leadline.runtime.device import matmul_precision, seeded
 from leadline.training.capture import capture
+from leadline.training.loop import Trainer
 
 REAL_BOOKS = [
     "databento-csv/SOUN_2025-05-02.mbp-10.csv.gz",
@@ -51,11 +51,11 @@ def assert_same_run(first, second):
 
 
 def interrupt_at(monkeypatch, updates):
-    look = trainer.Trainer._look
+    drain = Trainer._drain_telemetry
 
     def interrupting(self, wait):
-        look(self, wait=wait)
-        if self._history.updates == updates:
+        drain(self, wait=wait)
+        if self.state.steps == updates:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(trainer.Trainer, "_look", interrupting)
+    monkeypatch.setattr(Trainer, "_drain_telemetry", interrupting)

@@ -13,7 +13,7 @@ from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.accounts import CpuEngine, SimOptions
 from leadline.trading.simulator.params import ParamsBuilder
-from leadline.trading.simulator.replay import ReplayInputs, replay
+from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
 from leadline.trading.simulator.structs import FILE_ORDER, NEVER
 
 START, MS = 19_800 * DAY_NS, 1_000_000
@@ -88,7 +88,7 @@ def setup_for(market, strategy):
 
 
 def terms_for(market, strategy, *settings):
-    return setup_for(market, strategy).terms(*(build_config(BacktestConfig, own) for own in settings))
+    return setup_for(market, strategy).build(*(build_config(BacktestConfig, own) for own in settings))
 
 
 def simulate(market, strategy, *settings, engine=None, moves=None, targets=None, file=None, orders=False, journal=True):
@@ -100,7 +100,7 @@ def simulate(market, strategy, *settings, engine=None, moves=None, targets=None,
     team = SimOptions(tape.moves.shape[1] if strategy == "ensemble" else 0, journal=journal, keeps_orders=orders)
     team = replace(team, file=file) if strategy == "orders" else team
     terms = terms_for(market, strategy, *settings or [{}])
-    return replay(engine or CpuEngine(), tape, tape.pieces([slice(0, len(market))]), terms, team)
+    return replay(engine or CpuEngine(), tape, split_into_segments(tape.market, [slice(0, len(market))]), terms, team)
 
 
 def rough_market(seed, kind="book", events=400):

@@ -5,11 +5,13 @@ import torch
 from made_up import shaken
 
 from leadline.features.sets import trade_volumes
-from leadline.forecast import provenance as seen
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
+from leadline.forecast.expected_move import ExpectedMoveFit
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.model import ForecastModel
+from leadline.forecast.provenance import Provenance
+from leadline.forecast.stored import ForecastRun
 from leadline.runtime.device import seeded
 
 SMALL = {"width": 6, "state": 3, "cell": 70, "head": 5, "context": 11}
@@ -22,7 +24,8 @@ def untrained(market, *names, device="cpu", sizes=SMALL):
         model = ForecastModel([ModelConfig(name=name, **sizes) for name in names], market.kind, {3: 3, 10: 10})
     data = prepare(market, config, model.features)
     model.fit_start(data)
-    return Forecaster(shaken(model).to(device), config, seen.describe(market, data.split, data.tick_nanos), {})
+    provenance = Provenance.of(market, data.split, data.tick_nanos)
+    return Forecaster(ForecastRun(shaken(model).to(device), config, provenance, ExpectedMoveFit({}, {}), {}, {}))
 
 
 def updates(market):

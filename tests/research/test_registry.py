@@ -12,7 +12,6 @@ from researching import AGENT, MOMENTUM, read_metrics
 from servers import PASSWORD
 
 import leadline
-from leadline.runs.archive import unpack
 from leadline.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
@@ -118,7 +117,7 @@ def test_bundle_cannot_write_outside_its_folder(tmp_path):
     with zipfile.ZipFile(tmp_path / "bundle.zip", "w") as archive:
         archive.writestr("../config.toml", "")
     with pytest.raises(leadline.LeadlineError, match="no file of a run"):
-        unpack((tmp_path / "bundle.zip").read_bytes(), RunFolder(tmp_path / "run"))
+        RunFolder(tmp_path / "run").unzip((tmp_path / "bundle.zip").read_bytes())
     assert not (tmp_path / "config.toml").exists()
 
 

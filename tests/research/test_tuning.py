@@ -10,12 +10,13 @@ from researching import AGENT, FEES, MOMENTUM, NETWORK, count_jobs, flags, read_
 from servers import PASSWORD, free_port, wait_for
 
 import leadline
+from leadline.api.arguments import user_settings
 from leadline.data.market import iso
-from leadline.research import experiment as subject
 from leadline.research import jobs
 from leadline.research.database import Database
 from leadline.research.tuning.study import open_store
-from leadline.runs.settings import SECTIONS
+from leadline.runs.settings import build_config
+from leadline.trading.config import BacktestConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
 
@@ -67,8 +68,11 @@ def test_best_settings_of_a_forecaster_serve_train_and_backtest_too(cli, bars_fi
     assert "Unknown setting" in cli("train", bars_file, "-o", tmp_path / "typo", *best)[2]
 
 
-def test_sections_that_tuned_settings_may_have_are_those_of_the_commands():
-    assert {name for own in subject._CONFIGS.values() for name in own.model_fields} == SECTIONS
+def test_tuned_settings_skip_other_commands_sections_but_not_a_misspelt_one():
+    tuned = {"tuned.until": "2024-01-01", "train.steps": 5, "costs.taker_fee": 2}
+    assert build_config(BacktestConfig, user_settings(None, tuned)).costs.taker_fee == 2
+    with pytest.raises(leadline.LeadlineError, match=r"Unknown setting 'cost\.maker_fee'"):
+        build_config(BacktestConfig, user_settings(None, tuned | {"cost.maker_fee": 1}))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import safetensors.torch
 import torch
 from researching import AGENT, FEES, MOMENTUM, NETWORK, count_jobs, flags, read_metrics
 
@@ -86,15 +85,17 @@ def test_warm_agent_starts_from_the_weights_and_scaling_of_the_fold_before(bars,
     seen = count_jobs(monkeypatch)
     own = {"agent.algo": algo, "walk.warm": True, "offline.decisions": 200, "offline.batch": 16, "ppo.rollout": 4}
     leadline.validate(bars, folds=2, seeds=1, device="cpu", settings=AGENT | own)
-    handed = safetensors.torch.load(seen[1][1].earlier)
+    handed = {name: torch.tensor(array) for name, array in seen[1][1].warm_start.tensors.items()}
     assert all(torch.equal(own, handed[name]) for name, own in starts[1].items())
     assert not torch.equal(starts[0]["optimizer.weights"], starts[1]["optimizer.weights"])
 
 
 @pytest.mark.parametrize("warm", [False, True])
 def test_forecaster_inherits_only_in_a_warm_walk(bars, warm, monkeypatch):
-    inherited, inherit = [], trainer.Trainer.inherit
-    monkeypatch.setattr(trainer.Trainer, "inherit", lambda self, own: inherited.append(own) or inherit(self, own))
+    inherited, inherit = [], trainer.ForecastTrainer.warm_start
+    monkeypatch.setattr(
+        trainer.ForecastTrainer, "warm_start", lambda self, own: inherited.append(own) or inherit(self, own)
+    )
     leadline.validate(bars, folds=3, seeds=1, device="cpu", settings=NETWORK | {"walk.warm": warm})
     assert [int(own["lifetime_updates"]) > 0 for own in inherited] == [True, True] * warm
 

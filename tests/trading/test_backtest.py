@@ -16,9 +16,11 @@ from simulating import END, SPLIT, TEST, VALIDATION, backtest, bids_market, orde
 import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.synthetic import synthetic_market
+from leadline.forecast.signal import Signal, expected_moves
 from leadline.runs.settings import override
 from leadline.trading.config import BacktestConfig
-from leadline.trading.forecasts import Signal, expected_moves
+from leadline.trading.simulator.replay import ReplayInputs
+from leadline.trading.strategy import Simulation
 from leadline.trading.sweep import SweepGrid, parse_axes
 
 EAGER = {"strategy.threshold": -0.6}
@@ -120,12 +122,14 @@ def test_every_pair_of_swept_settings_gives_the_terms_of_that_pair():
     del values["backtest.sample"]
     for names in combinations(values, 2):
         grid = SweepGrid(
-            parse_axes({name: values[name] for name in names}, config), config, setup_for(bids_market([1]), "maker")
+            parse_axes({name: values[name] for name in names}, config),
+            config,
+            Simulation(ReplayInputs(market := bids_market([1])), setup_for(market, "maker")),
         )
         terms = np.concatenate(list(grid.batches(3)))
         assert (
             terms.tobytes()
-            == grid.setup.terms(*(override(config, grid.settings(i)) for i in range(len(terms)))).tobytes()
+            == grid.simulation.params.build(*(override(config, grid.settings(i)) for i in range(len(terms)))).tobytes()
         )
 
 

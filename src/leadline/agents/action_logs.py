@@ -17,20 +17,16 @@ from torch import Tensor
 
 from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, NEEDS_A_LIMIT, PLACE_VALUES, SHORT, TradingEnv
 from leadline.agents.env.vector import Wrapper
+from leadline.agents.strategy import PolicySimulation
 from leadline.data.market import Ints, Market, iso
-from leadline.forecast.provenance import learned_until
-from leadline.runs.folder import parsing
+from leadline.runs import formats
 from leadline.runs.settings import override
-from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import atomic_write, require_absent
-from leadline.trading.backtest import BacktestRequest, plan
-from leadline.trading.choices import warn_all
-from leadline.trading.notices import of_trading
-from leadline.trading.run import play
-from leadline.trading.simulator.replay import replay
+from leadline.runtime.errors import LeadlineError, warn_all
+from leadline.runtime.files import atomic_write, parsing, require_absent
+from leadline.trading.backtest import BacktestRequest, prepare_backtest
+from leadline.trading.notices import about_trading
 from leadline.trading.simulator.structs import FILL, ORDER_TYPES, SENT, Records
 
-FORMAT_VERSION = 1
 _SIZES = np.array([len(own) for own in BRANCHES.values()])
 _PASSIVE, _URGENT = BRANCHES["type"].index("passive"), BRANCHES["urgency"].index("high")
 _STYLES = np.array([{"market": 0, "ioc": 1}.get(name, _PASSIVE) for name in ORDER_TYPES])
@@ -65,7 +61,7 @@ def actions_of(journal: Records, ts: Ints, latency_ns: int, limit: int, *, quote
     return np.column_stack([np.array([SHORT, FLAT, LONG])[np.sign(target) + 1], size, style, np.full(len(ts), _URGENT)])
 
 
-def require_free(out: Path, *, force: bool) -> None:
+def require_writable_log(out: Path, *, force: bool) -> None:
     if out.suffix != ".parquet":
         raise LeadlineError(f"{out}: a log is a Parquet file, so end its name with .parquet.")
     require_absent(out, force=force)
@@ -75,29 +71,34 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
     """Over all of the market, seen or not. Only the changes are kept."""
     if not (limit := request.config.risk.position_limit):
         raise LeadlineError(NEEDS_A_LIMIT)
-    planned = plan(market, replace(request, config=override(request.config, {"backtest.include_seen": True})))
-    trial, notices = planned.trial, list(planned.notices)
-    terms, team = trial.setup.terms(trial.config), replace(trial.team, journal=True, keeps_orders=True)
-    outcome = replay(trial.engine, trial.tape, trial.pieces, terms, team)
-    if not outcome.accounts["ledger"]["fills"][0]:
-        notices.append("The strategy never traded, so the log has nothing to teach.")
-    if outcome.actions is None:
-        notices += of_trading(trial, play(trial))
-        if request.strategy == "maker" or (_STYLES[trial.team.file["type"]] == _PASSIVE).any():
+    prepared = prepare_backtest(
+        market, replace(request, config=override(request.config, {"backtest.include_seen": True}))
+    )
+    account, notices = prepared.account, list(prepared.notices)
+    simulation, params = account.simulation, account.simulation.params.build(account.config)
+    if isinstance(simulation, PolicySimulation):
+        accounts, codes = simulation.roll_out(account.segments, params)
+        events = np.flatnonzero(codes >= 0)
+        actions = _decoded(codes[events])
+    else:
+        replayed = simulation.run(account.engine, account.segments, params, journal=True, orders=True)
+        accounts, quotes = replayed.accounts, request.strategy.name == "maker"
+        notices += about_trading(account, account.run())
+        if quotes or (_STYLES[simulation.options.file["type"]] == _PASSIVE).any():
             notices.append("A log has no prices, so it shows a resting order only by its fills, and after them.")
-        latency_ns = int(terms["latency_ns"][0]) * (market.kind == "book")
-        events = np.flatnonzero(np.append(np.diff(market.ts) > 0, True))
-        actions = actions_of(outcome.journals[0], market.ts, latency_ns, limit, quotes=request.strategy == "maker")[
+        events = np.flatnonzero(np.append(np.diff(market.ts) > 0, True))  # the last of each time
+        actions = actions_of(replayed.journals[0], market.ts, int(params["latency_ns"][0]), limit, quotes=quotes)[
             events
         ]
-    else:
-        events = np.flatnonzero(outcome.actions >= 0)
-        actions = _decoded(outcome.actions[events])
+    if not accounts["ledger"]["fills"][0]:
+        notices.append("The strategy never traded, so the log has nothing to teach.")
     new = np.append(True, (actions[1:] != actions[:-1]).any(1))
     columns = {name: pa.array(own).take(actions[new, i]) for i, (name, own) in enumerate(BRANCHES.items())}
-    tuned = max([request.config.tuned.until_ns - 1, 0, *(learned_until(own._trained_on) for own in request.models)])
+    tuned = max(
+        [request.config.tuned.until_ns - 1, 0, *(model.provenance.learned_until_ts for model in request.models)]
+    )
     facts = {
-        "format_version": FORMAT_VERSION,
+        "format_version": formats.ACTION_LOG.version,
         "symbol": market.symbol,
         "last_ts": int(market.ts[-1]),
         "tuned_until_ts": tuned,
@@ -133,10 +134,14 @@ def read_log(path: Path, market: Market, test_start: int) -> Ints:
             )
         codes += place * found
     with parsing(path):
-        usual = {"format_version": FORMAT_VERSION, "symbol": market.symbol, "last_ts": ts[-1], "tuned_until_ts": 0}
+        usual = {
+            "format_version": formats.ACTION_LOG.version,
+            "symbol": market.symbol,
+            "last_ts": ts[-1],
+            "tuned_until_ts": 0,
+        }
         facts = usual | json.loads((table.schema.metadata or {}).get(b"leadline", "{}"))
-    if facts["format_version"] != FORMAT_VERSION:
-        raise LeadlineError(f"{path}: log format {facts['format_version']} is not known here. Upgrade Leadline.")
+    facts = formats.ACTION_LOG.upgrade(facts, path)
     if facts["symbol"] != market.symbol:
         raise LeadlineError(f"{path}: this is a log of {facts['symbol']}, and the market is {market.symbol}.")
     if facts["tuned_until_ts"] > market.ts[test_start]:

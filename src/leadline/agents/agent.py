@@ -1,9 +1,7 @@
-"""A trained agent, and loading one from its run."""
+"""A trained agent, what its run stores, and loading it again."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,37 +12,45 @@ from leadline.agents.components.registry import assemble
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.gym_env import GymEnv
 from leadline.agents.env.observations import ObservationBuilder
-from leadline.agents.env.trading_env import NEEDS_A_LIMIT, EpisodeData, TradingEnv, reward_unit
+from leadline.agents.env.trading_env import TradingEnv, reward_unit
 from leadline.agents.networks.frame_stack import policy_of
 from leadline.agents.networks.policy import Policy
-from leadline.agents.rollout import NO_ACTION, PolicyRollout
-from leadline.data.market import Ints, Market, require_market
-from leadline.features.sets import FEATURE_SETS
+from leadline.agents.strategy import PolicyStrategy
+from leadline.data.market import Market, require_market
+from leadline.features.sets import FEATURE_SETS, feature_spec, stored_feature_set
 from leadline.forecast.forecaster import load_forecaster
-from leadline.forecast.suitability import model_tick_nanos
-from leadline.runs import settings
-from leadline.runs.folder import RunFolder, load_tensors, parsing, restore_tensors
+from leadline.forecast.provenance import Provenance
+from leadline.runs import formats
+from leadline.runs.folder import RunFolder
+from leadline.runs.metrics.backtest import AgentMetrics
+from leadline.runs.settings import build_config, read_toml
+from leadline.runs.tensors import load_tensors
 from leadline.runtime.device import default_precision, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.trading.choices import contract_of
-from leadline.trading.config import FEES
-from leadline.trading.contract import Contract
-from leadline.trading.periods import choose_periods
-from leadline.trading.player import Player
-from leadline.trading.simulator.accounts import Engine, SimOptions
-from leadline.trading.simulator.params import ParamsBuilder, require_no_overflow
-from leadline.trading.simulator.replay import ReplayInputs, ReplayResult, replay
-from leadline.trading.simulator.structs import Records
-
-KIND = "agent"
+from leadline.runtime.files import parsing
+from leadline.trading.simulator.replay import split_into_segments
+from leadline.trading.strategy import StrategySetup
+from leadline.trading.trained_models import choose_periods, contract_of
 
 
-class Agent(Player):
-    """What `leadline.train_agent` returns, and `leadline.load` for an agent's run.
+class TrainedPolicy:
+    """All that a backtest needs of an agent. It meets the `TradingAgent` protocol."""
 
-    agent = leadline.load("runs/agent")
-    result = leadline.backtest(market, agent)
-    direction, size, order_type, urgency = agent.act(observation)
+    def __init__(
+        self, policy: Policy, observer: ObservationBuilder, config: AgentConfig, provenance: Provenance
+    ) -> None:
+        self.config, self.trading_config, self.provenance = config, config.trading, provenance
+        self.strategy = PolicyStrategy(policy, observer, (provenance,), config.risk.kelly)
+
+
+class Agent(TrainedPolicy):
+    """A trained trading agent. `leadline.train_agent` returns one, as does `leadline.load` for an agent's run.
+
+    Example:
+        ```python
+        agent = leadline.load("runs/agent")
+        result = leadline.backtest(market, agent)
+        ```
     """
 
     def __init__(
@@ -52,26 +58,40 @@ class Agent(Player):
         policy: Policy,
         observer: ObservationBuilder,
         config: AgentConfig,
-        trained_on: Mapping[str, Any],
-        metrics: dict[str, Any],
+        provenance: Provenance,
+        metrics: AgentMetrics,
     ) -> None:
-        self._policy, self._observer, self._config = policy, observer, config
-        self._trained_on, self._metrics, self._memory = trained_on, metrics, policy.initial_state(1)
+        super().__init__(policy, observer, config, provenance)
+        self._metrics, self._state = metrics, policy.initial_state(1)
 
     def __repr__(self) -> str:
-        return f"<Agent ({self._config.agent.algo}) of {self._trained_on['symbol']}>"
+        return f"<Agent ({self.config.agent.algo}) of {self.provenance.symbol}>"
 
     @property
-    def metrics(self) -> dict[str, Any]:
-        """The run's `metrics.json`: its backtest on the test part."""
+    def metrics(self) -> AgentMetrics:
+        """A copy of the run's `metrics.json`, as a dict: its backtest on the test part."""
         return copy.deepcopy(self._metrics)
 
     @property
     def observation_names(self) -> tuple[str, ...]:
-        return self._observer.names
+        """The name of each number in an observation."""
+        return self.strategy.observer.names
 
     def act(self, observation: ArrayLike) -> NDArray[np.int64]:
-        """The best action for one observation of `gym_env`'s. An agent with a memory remembers each, until `reset`."""
+        """Chooses the best action, with no exploration. An agent with a memory remembers each call until `reset`.
+
+        Args:
+            observation: One observation from `gym_env`, in the order of `observation_names`.
+
+        Returns:
+            The choice on each of the four branches: direction, size, order type and urgency.
+
+        Example:
+            ```python
+            observation, info = agent.gym_env(market).reset()
+            direction, size, order_type, urgency = agent.act(observation)
+            ```
+        """
         try:
             values = np.array(observation, np.float32)
         except (TypeError, ValueError) as error:
@@ -79,126 +99,88 @@ class Agent(Player):
         if values.shape != (count := len(self.observation_names),) or not np.isfinite(values).all():
             raise LeadlineError(f"An observation is {count} finite numbers, in the order of observation_names.")
         with default_precision(), torch.no_grad(), matmul_precision(tf32=False):
-            actions, self._memory = self._policy.best(torch.from_numpy(values[None]).to(self._device), self._memory)
+            obs = torch.from_numpy(values[None]).to(self.strategy.device)
+            actions, self._state = self.strategy.policy.best(obs, self._state)
         return np.array(actions[0].tolist())
 
     def reset(self) -> None:
-        self._memory = self._policy.initial_state(1)
+        """Clears the agent's memory of earlier observations. Call it at the start of an episode.
+
+        Example:
+            ```python
+            agent.reset()
+            ```
+        """
+        self._state = self.strategy.policy.initial_state(1)
 
     @default_precision()
     def gym_env(self, market: Market) -> GymEnv:
-        """One episode over the events that it did not learn from, with its own observations and costs."""
-        config = self._config.trading
-        self._require_suits(market)
-        contract, _ = contract_of(market, config, [self])
-        pieces = ReplayInputs(market).pieces(choose_periods(market, [self], config, sweeps=False).traded)
-        observations, terms = (
-            self._observer.look(market, model_tick_nanos(self._trained_on, market)),
-            self._setup(contract).terms(config),
-        )
-        episode_data = EpisodeData(market, observations, self._observer.signs, pieces, torch.device("cpu"))
-        return GymEnv(
-            TradingEnv(episode_data, terms, [range(len(episode_data))], self._unit(terms)),
-            self._observer,
-            terms,
-            contract,
-        )
+        """Makes a Gymnasium environment with this agent's own observations and costs.
 
-    @property
-    def _device(self) -> torch.device:
-        return next(self._policy.parameters()).device
+        Args:
+            market: The data to trade. The events that the agent learned from are left out.
 
-    def _unit(self, terms: Records) -> Ints:
-        return reward_unit(terms, self._config.risk.kelly)
+        Returns:
+            An environment with one episode, over all the other events.
 
-    def _given_multiplier(self, symbol: str) -> float | None:
-        return self._config.costs.multiplier if symbol == self._trained_on["symbol"] else None
-
-    def _costs(self) -> dict[str, Any]:
-        own = settings.as_mapping(self._config.trading)
-        usual = settings.as_mapping(AgentConfig().trading)
-        fees = {f"costs.{name}" for name in FEES} - self._config.costs.fees_not_given
-        del own["costs.multiplier"]
-        return {name: value for name, value in own.items() if value != usual[name] or name in fees}
-
-    def _setup(self, contract: Contract) -> ParamsBuilder:
-        if contract.kind != self._observer.kind:
-            raise LeadlineError(
-                f"The agent learned on the kind of market {self._observer.kind!r}, and this one is of the kind "
-                f"{contract.kind!r}. Each kind has its own features, so train an agent on this one."
-            )
-        return ParamsBuilder("agent", contract, decide_every=self._observer.decide_every)
-
-    def _require_suits(self, market: Market) -> None:
+        Example:
+            ```python
+            env = agent.gym_env(market)
+            observation, info = env.reset()
+            observation, reward, terminated, truncated, info = env.step(agent.act(observation))
+            ```
+        """
         require_market(market)
-        self._setup(Contract.of(market, 1.0))
-
-    @default_precision()
-    def _playing(self, market: Market) -> Callable[..., ReplayResult]:
-        observations = self._observer.look(market, model_tick_nanos(self._trained_on, market))
-
-        @default_precision()
-        def play(
-            engine: Engine, tape: ReplayInputs, pieces: Sequence[range], terms: Records, team: SimOptions
-        ) -> ReplayResult:
-            """The policy trades in its environment. For the fills, its actions then go through the backtester."""
-            if not terms["position_limit"].all():
-                raise LeadlineError(NEEDS_A_LIMIT)
-            episode_data = EpisodeData(market, observations, self._observer.signs, pieces, self._device)
-            playthrough = PolicyRollout(
-                self._policy, episode_data, terms, [range(len(episode_data))] * len(terms), self._unit(terms)
-            )
-            require_no_overflow(accounts := playthrough.run())
-            if not team.journal:
-                return ReplayResult(accounts, [])
-            actions = np.full(len(market), NO_ACTION)
-            actions[episode_data.events] = playthrough.actions()
-            return replace(replay(engine, ReplayInputs(market, targets=actions), pieces, terms, team), actions=actions)
-
-        return play
+        self.strategy.require_kind(market)
+        config = self.trading_config
+        contract, _ = contract_of(market, config, [self])
+        segments = split_into_segments(market, choose_periods(market, [self], config, sweeps=False).traded)
+        simulation = self.strategy.prepare(StrategySetup(market, contract, config))
+        data, params = simulation.episode_data(segments, torch.device("cpu")), simulation.params.build(config)
+        env = TradingEnv(data, params, [range(len(data))], reward_unit(params, config.risk.kelly))
+        return GymEnv(env, self.strategy.observer, params, contract)
 
 
-def stored_tensors(policy: Policy, observer: ObservationBuilder) -> dict[str, torch.Tensor]:
+def model_tensors(policy: Policy, observer: ObservationBuilder) -> dict[str, torch.Tensor]:
+    """Returns what model.safetensors holds."""
     modules = {"policy": policy, "observer": observer}
-    return {f"{part}.{name}": own for part, module in modules.items() for name, own in module.state_dict().items()}
+    return {f"{part}.{name}": value for part, module in modules.items() for name, value in module.state_dict().items()}
 
 
-def make_manifest(observer: ObservationBuilder, trained_on: Mapping[str, Any]) -> dict[str, Any]:
-    own = FEATURE_SETS[observer.kind]
-    features = {"kind": own.kind, "version": own.version, "fingerprint": own.fingerprint}
-    seen = {
+def make_manifest(observer: ObservationBuilder, provenance: Provenance) -> dict[str, object]:
+    return {
+        "features": feature_spec(FEATURE_SETS[observer.kind]),
         "observation": observer.names,
         "decide_every": observer.decide_every,
         "forecaster": bool(observer.forecaster),
+        "data": provenance.to_json(),
     }
-    return {"kind": KIND, "features": features, **seen, "data": trained_on}
 
 
-def stored_observer(folder: RunFolder, device: torch.device) -> tuple[ObservationBuilder, dict[str, Any]]:
-    """With its scaling still to be restored; and what the run was trained on."""
+def load_observer(folder: RunFolder, device: torch.device) -> ObservationBuilder:
+    """Returns the run's observation builder, with its scaling still to be restored."""
     manifest = folder.read_manifest()
     with parsing(folder.manifest):
         forecaster = load_forecaster(RunFolder(folder.forecaster), device, {}) if manifest["forecaster"] else None
-        features = manifest["features"]
-        observer, current = (
-            ObservationBuilder(features["kind"], manifest["decide_every"], forecaster),
-            FEATURE_SETS[features["kind"]],
-        )
-        if features["fingerprint"] != current.fingerprint or tuple(manifest["observation"]) != observer.names:
+        features = stored_feature_set(manifest["features"], folder.path)
+        observer = ObservationBuilder(features.kind, manifest["decide_every"], forecaster)
+        if tuple(manifest["observation"]) != observer.names:
             raise LeadlineError(
-                f"{folder.path}: the agent learned from other features (version {features['version']}) "
-                f"than this Leadline computes (version {current.version}). Upgrade Leadline, or train again."
+                f"{folder.path}: the agent observed other features than this Leadline computes. Upgrade Leadline, or "
+                "train again."
             )
-        return observer, manifest["data"]
+    return observer
 
 
 @default_precision()
 def load_agent(folder: RunFolder, device: torch.device) -> Agent:
     folder.require_finished()
-    observer, trained_on = stored_observer(folder, device)
-    config = settings.build_config(AgentConfig, settings.read_toml(folder.config))
+    observer, config = load_observer(folder, device), build_config(AgentConfig, read_toml(folder.config))
     with seeded(0, torch.device("cpu")):
-        context, parts = assemble(observer.names, TradingEnv.branches, config)
-        policy = policy_of(ALGORITHMS[config.agent.algo].make_network(context, parts), context, len(observer.names))
-    restore_tensors(folder.model, stored_tensors(policy, observer), load_tensors(folder.model)[0])
-    return Agent(policy.to(device).eval(), observer, config, trained_on, folder.read_metrics())
+        context, components = assemble(observer.names, TradingEnv.branches, config)
+        policy = policy_of(
+            ALGORITHMS[config.agent.algo].make_network(context, components), context, len(observer.names)
+        )
+    load_tensors(folder.model, formats.MODEL).copy_into(model_tensors(policy, observer))
+    metrics = cast(AgentMetrics, folder.read_metrics())
+    return Agent(policy.to(device).eval(), observer, config, Provenance.read(folder), metrics)

@@ -1,14 +1,11 @@
-"""The whole training job, from a market to a finished agent's run."""
+"""Training an agent: from a market to a finished run, or on one fold of a walk-forward."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from leadline.agents import health
-from leadline.agents.agent import KIND, Agent, load_agent, make_manifest, stored_observer, stored_tensors
+from leadline.agents.agent import Agent, TrainedPolicy, load_agent, load_observer, make_manifest, model_tensors
 from leadline.agents.algorithms.learner import Learner
 from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.components.registry import settled
@@ -16,132 +13,137 @@ from leadline.agents.config import AgentConfig
 from leadline.agents.env.factory import EnvFactory, make_env_factory
 from leadline.agents.memory import require_memory
 from leadline.agents.notices import before_training
-from leadline.agents.trainer import History, Trainer
+from leadline.agents.trainer import AgentTrainerState, Trainer
 from leadline.data.config import DEFAULT_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
 from leadline.forecast.forecaster import load_forecaster
-from leadline.forecast.provenance import require_same_events
+from leadline.forecast.provenance import Provenance
 from leadline.forecast.stored import checked_manifest, tuning_of
+from leadline.forecast.warm_start import WarmStart
 from leadline.report.agent import learning_curves
 from leadline.report.numbers import money
-from leadline.runs import settings
-from leadline.runs.folder import RunFolder, load_tensors, save_tensors
+from leadline.runs import formats
+from leadline.runs.folder import RunFolder, RunOutput
+from leadline.runs.metrics.backtest import AgentMetrics, AgentTraining
+from leadline.runs.settings import Settings, as_toml, build_config, override, read_toml
+from leadline.runs.tensors import load_tensors, save_tensors
 from leadline.runtime.console import note
 from leadline.runtime.device import default_precision, matmul_precision, seeded
-from leadline.runtime.errors import LeadlineError
-from leadline.trading.backtest import BacktestRequest, trade
-from leadline.trading.choices import warn_all
-from leadline.trading.result import write_result
-from leadline.training.resuming import has_progress, note_fresh_start, resumed_config
+from leadline.runtime.errors import LeadlineError, warn_all
+from leadline.trading.backtest import BacktestRequest, compute_backtest
+from leadline.trading.result import Backtest
 from leadline.training.telemetry_log import require_tensorboard
 
+_OBSERVER_PREFIX = "observer."
 
-def configure(
-    folder: RunFolder | None, given: Mapping[str, Any], forecaster: RunFolder | None, *, resume: bool, force: bool
-) -> AgentConfig:
-    """Check that the folder may be used, and settle the settings. A resumed run keeps its own."""
-    if folder:
-        folder.require_free(resume=resume, force=force, kind=KIND)
-    elif resume:
-        raise LeadlineError("To resume a run, give its folder as `out`.")
-    if folder and resume and has_progress(folder):
-        return resumed_config(AgentConfig, folder, given)
-    inherited = settings.read_toml(folder.config) if folder and resume and folder.config.exists() else {}
+
+def configure(settings: Settings, output: RunOutput, forecaster: RunFolder | None = None) -> AgentConfig:
+    """Returns the checked configuration. A resumed run keeps its own."""
+    if resumed := output.resumed_config(AgentConfig, settings):
+        return resumed
+    inherited = {}
     if forecaster:
         forecaster.require_finished()
         checked_manifest(forecaster)
-        inherited = {
-            "costs.latency": settings.read_toml(forecaster.config).get("score.latency", DEFAULT_LATENCY)
-        } | inherited
-    config = settled(settings.build_config(AgentConfig, inherited, given))
+        inherited["costs.latency"] = read_toml(forecaster.config).get("score.latency", DEFAULT_LATENCY)
+    config = settled(build_config(AgentConfig, inherited, output.stored_settings(), settings))
     if forecaster:
         config = with_latest_tuning(config, tuning_of(forecaster))
     if config.offline.logs and not config.is_offline:
         raise LeadlineError(f"Logs are for --algo iql and transformer. {config.agent.algo.upper()} learns by acting.")
     if config.agent.tensorboard:
-        require_tensorboard(folder)
+        require_tensorboard(output.folder)
     return config
 
 
 @default_precision()
 def train_agent(
-    market: Market,
-    config: AgentConfig,
-    forecaster: RunFolder | None,
-    device: torch.device,
-    folder: RunFolder | None,
-    *,
-    resume: bool,
-    force: bool,
+    market: Market, config: AgentConfig, forecaster: RunFolder | None, device: torch.device, output: RunOutput
 ) -> Agent:
-    """Nothing is written until the market and the settings have passed every check."""
+    """Trains, backtests the test part and saves the run. Nothing is written until every check has passed."""
     require_market(market)
-    resumed = folder if folder and resume and has_progress(folder) else None
+    folder, resumed = output.folder, output.resumed
     if resumed:
-        observer, trained_on = stored_observer(resumed, device)
-        require_same_events(resumed.path, trained_on, market)
+        model = load_observer(resumed, device).forecaster
+        Provenance.read(resumed).require_same_events(market, resumed.path)
         if forecaster:
             _require_same_forecaster(resumed, forecaster)
-        if resumed.metrics.exists():
-            note(f"{resumed.path} is already finished.")
+        if output.finished_run():
             return load_agent(resumed, device)
-        model = observer.forecaster
     else:
-        if folder and resume and not forecaster and RunFolder(folder.forecaster).metrics.exists():
+        if folder and output.resume and not forecaster and RunFolder(folder.forecaster).metrics.exists():
             forecaster = RunFolder(folder.forecaster)
         model = load_forecaster(forecaster, device, {}) if forecaster else None
-    # Written out, these let the run resume on another kind of device.
-    lanes, chosen = config.lanes(device.type), config
-    sizes = {"agent.lanes": lanes, f"{'offline' if config.is_offline else 'dqn'}.batch": config.batch(device.type)}
-    factory = make_env_factory(market, config := settings.override(with_read_settings(config, market), sizes), model)
+
+    # Stored in the run's settings, these sizes let it resume on another kind of device.
+    num_envs, batch_setting = config.lanes(device.type), "offline.batch" if config.is_offline else "dqn.batch"
+    sizes = {"agent.lanes": num_envs, batch_setting: config.batch(device.type)}
+    stored_config = override(with_read_settings(config, market), sizes)
+    factory = make_env_factory(market, stored_config, model)
     if resumed:
-        _require_same_terms(resumed, trained_on, factory.trained_on)
+        _require_same_contract(resumed, factory.provenance)
     require_memory(factory, device)
 
     with seeded(config.agent.seed, device), matmul_precision(tf32=True):
-        env = (
-            factory.logged_env(lanes, device)
-            if config.offline.logs and not resumed
-            else factory.training_env(lanes, device)
-        )
-        learner = make_learner(env, config, factory.divergence)
-        warn_all(early := before_training(market, config if resumed else chosen, model))
+        # A resumed offline learner has its data in the checkpoint.
+        learner = _make_learner(factory, device, use_logs=not resumed)
+        warn_all(warned := before_training(market, stored_config if resumed else config, model))
         trainer = Trainer(factory, learner, folder)
         note(
             f"{market.symbol}{' (synthetic data)' if market.synthetic else ''}: {config.agent.algo} in "
-            f"{config.agent.lanes:,} lanes, for {learner.last_round * learner.updates_a_round:,} updates."
+            f"{num_envs:,} environments, for {learner.last_round * learner.updates_a_round:,} updates."
         )
-        with folder.locked() if folder else nullcontext():
+        copied = forecaster.files_to_load if forecaster else []
+        copies = {folder.forecaster / file.name: file.read_bytes() for file in copied} if folder else {}
+        toml = as_toml(stored_config, without=["cache", *stored_config.costs.fees_not_given])
+        with output.writing(make_manifest(factory.observer, factory.provenance), toml, copies):
             if resumed:
-                trainer.resume(resumed, *load_tensors(resumed.checkpoint))
-                note(f"Resuming from update {int(learner.rounds) * learner.updates_a_round:,}.")
-            elif folder:
-                if resume:
-                    note_fresh_start(folder)
-                _begin(folder, factory, forecaster, resume=resume, force=force)
-            return _finish(factory, learner, trainer.run(), folder, early)
+                trainer.resume(load_tensors(resumed.checkpoint, formats.CHECKPOINT))
+            trainer.run()
+            return _finish(factory, learner, trainer.state, folder, warned)
 
 
-def _begin(folder: RunFolder, factory: EnvFactory, forecaster: RunFolder | None, *, resume: bool, force: bool) -> None:
-    folder.require_free(resume=resume and not has_progress(folder), force=force, kind=KIND)
-    copies = {folder.forecaster / own.name: own.read_bytes() for own in forecaster.essentials} if forecaster else {}
-    toml = settings.as_toml(factory.config, without=["cache", *factory.config.costs.fees_not_given])
-    folder.start(make_manifest(factory.observer, factory.trained_on), toml, copies)
+@default_precision()
+def train_fold(
+    market: Market, config: AgentConfig, device: torch.device, warm_start: WarmStart | None
+) -> tuple[TrainedPolicy, WarmStart]:
+    """Returns the policy, and what the next fold may start from. Warm weights keep the scaling that they know."""
+    earlier = {name: torch.tensor(array) for name, array in warm_start.tensors.items()} if warm_start else {}
+    scaling = (
+        {name: earlier[_OBSERVER_PREFIX + name] for name in warm_start.under(_OBSERVER_PREFIX)} if warm_start else {}
+    )
+    factory = make_env_factory(market, config, None, scaling)
+    require_memory(factory, device)
+    with seeded(config.agent.seed, device), matmul_precision(tf32=True):
+        learner = _make_learner(factory, device, use_logs=True)
+        if earlier:
+            learner.start_fold({name: tensor.to(device) for name, tensor in earlier.items()})
+        Trainer(factory, learner, None).run()
+    tensors = learner.lasting() | factory.observer.state_dict(prefix=_OBSERVER_PREFIX)
+    arrays = {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
+    return TrainedPolicy(learner.policy, factory.observer, config, factory.provenance), WarmStart(arrays)
 
 
-def _require_same_forecaster(folder: RunFolder, given: RunFolder) -> None:
-    given.require_finished()
+def _make_learner(factory: EnvFactory, device: torch.device, *, use_logs: bool) -> Learner[Any]:
+    config = factory.config
+    make_env = factory.logged_env if use_logs and config.offline.logs else factory.training_env
+    return make_learner(make_env(config.lanes(device.type), device), config, factory.divergence)
+
+
+def _require_same_forecaster(folder: RunFolder, forecaster: RunFolder) -> None:
+    forecaster.require_finished()
     copy = RunFolder(folder.forecaster).model
-    if not copy.exists() or copy.read_bytes() != given.model.read_bytes():
+    if not copy.exists() or copy.read_bytes() != forecaster.model.read_bytes():
         raise LeadlineError(
-            f"{folder.path}: cannot resume, since the run did not begin with the forecaster {given.path}."
+            f"{folder.path}: cannot resume, since the run did not begin with the forecaster {forecaster.path}."
         )
 
 
-def _require_same_terms(folder: RunFolder, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _require_same_contract(folder: RunFolder, now: Provenance) -> None:
+    before = Provenance.read(folder)
     for name in "multiplier", "tick_nanos", "lot_nanos":
-        if before[name] != now[name]:
+        if getattr(before, name) != getattr(now, name):
             raise LeadlineError(
                 f"{folder.path}: cannot resume, since the run began with another {name.removesuffix('_nanos')}. "
                 "Read the files with the [data] settings of its config.toml."
@@ -149,39 +151,35 @@ def _require_same_terms(folder: RunFolder, before: Mapping[str, Any], now: Mappi
 
 
 def _finish(
-    factory: EnvFactory, learner: Learner[Any], history: History, folder: RunFolder | None, warned: list[str]
+    factory: EnvFactory, learner: Learner[Any], state: AgentTrainerState, folder: RunFolder | None, warned: list[str]
 ) -> Agent:
-    """Only now is the test part looked at."""
-    market, config, each, metrics = factory.market, factory.config, learner.updates_a_round, dict[str, Any]()
-    agent = Agent(learner.policy, factory.observer, config, factory.trained_on, metrics)
-    result, _ = trade(market, BacktestRequest(config.trading, [agent], {}, "agent", {}, "cpu"))
-    metrics |= result._metrics
-    metrics["training"] = {
+    """Backtests the kept weights, which is the first look at the test part, and saves the run."""
+    market, config = factory.market, factory.config
+    trained = TrainedPolicy(learner.policy, factory.observer, config, factory.provenance)
+    result, _ = compute_backtest(market, BacktestRequest(config.trading, trained.strategy, [trained]))
+    training: AgentTraining = {
         "algo": config.agent.algo,
         "device": learner.rounds.device.type,
-        "updates": history.rounds * each,
+        "updates": state.steps * learner.updates_a_round,
         "components": list(config.agent.components),
         "decisions": learner.decisions,
-        "skipped_steps": history.skipped,
-        "best_update": history.best_round * each,
-        "validation_net_pnl": round(history.best_net_pnl, 9),
+        "skipped_steps": state.skipped,
+        "best_update": state.best_round * learner.updates_a_round,
+        "validation_net_pnl": round(state.best_net_pnl, 9),
+        "health": {name: float(f"{value:.4g}") for name, value in state.health.items() if name in health.RANGES},
     }
-    metrics["training"]["health"] = {
-        name: float(f"{own:.4g}") for name, own in history.health.items() if name in health.RANGES
-    }
-    ailing = [name for name in health.out_of_range(history.health) if name != "flat_share" or not metrics["fills"]]
-    metrics["notices"] += [own for own in warned if own not in metrics["notices"]]
-    metrics["notices"] += [health.RANGES[name].warning for name in ailing]
-    if history.best_net_pnl < 0:
+    metrics: AgentMetrics = {**result.metrics, "training": training, "parts": factory.split.described(market.ts)}
+    unhealthy = [name for name in health.out_of_range(state.health) if name != "flat_share" or not metrics["fills"]]
+    metrics["notices"] += [notice for notice in warned if notice not in metrics["notices"]]
+    metrics["notices"] += [health.RANGES[name].warning for name in unhealthy]
+    if state.best_net_pnl < 0:
         metrics["notices"].append(
-            f"Even the kept weights lost {money(-history.best_net_pnl)} on validation. Staying flat did better."
+            f"Even the kept weights lost {money(-state.best_net_pnl)} on validation. Staying flat did better."
         )
-    metrics["parts"] = factory.split.described(market.ts)
     if folder:
-        save_tensors(folder.model, stored_tensors(learner.policy, factory.observer), {})
-        charts = result._charts | {
-            "learning": learning_curves(folder.read_signals(), {name: own[:2] for name, own in health.RANGES.items()})
-        }
-        write_result(replace(result, _metrics=metrics, _charts=charts), folder)
-    warn_all([own for own in metrics["notices"] if own not in warned])
-    return agent
+        save_tensors(folder.model, formats.MODEL, model_tensors(learner.policy, factory.observer), {})
+        bounds = {name: healthy[:2] for name, healthy in health.RANGES.items()}
+        result.charts["learning"] = learning_curves(folder.read_telemetry(), bounds)
+        Backtest(metrics, result.fills, result.equity, None, result.charts).save(folder)
+    warn_all(notice for notice in metrics["notices"] if notice not in warned)
+    return Agent(learner.policy, factory.observer, config, factory.provenance, metrics)

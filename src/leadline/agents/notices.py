@@ -5,9 +5,9 @@ from leadline.agents.config import AgentConfig
 from leadline.data.market import Market
 from leadline.forecast.forecaster import Forecaster
 from leadline.runs.settings import as_mapping
-from leadline.trading.choices import NO_FEES, contract_of, has_fees
 from leadline.trading.config import unused_settings
-from leadline.trading.notices import of_settings
+from leadline.trading.notices import NO_FEES, about_settings
+from leadline.trading.trained_models import contract_of
 
 _READ_BY = {
     "dqn.": ("dqn",),
@@ -44,7 +44,7 @@ def _idle_settings(config: AgentConfig) -> list[str]:
 def before_training(market: Market, config: AgentConfig, forecaster: Forecaster | None) -> list[str]:
     trading = config.trading
     notices = contract_of(market, trading, [forecaster] if forecaster else [])[1]
-    notices += of_settings(trading, unused_settings("agent", market.kind, forecasts=False))
+    notices += about_settings(trading, unused_settings("agent", market.kind, forecasts=False))
     if idle := _idle_settings(config):
         notices.append(f"These settings have no effect with this --algo and --with: {', '.join(idle)}.")
-    return notices + [NO_FEES] * (not has_fees(trading))
+    return notices + [NO_FEES] * (not trading.costs.has_fees)

@@ -7,7 +7,7 @@ import torch
 
 from leadline.agents.env.factory import EnvFactory
 from leadline.agents.networks.policy import Policy
-from leadline.agents.rollout import PolicyRollout
+from leadline.agents.strategy import PolicyRollout
 from leadline.trading.simulator.params import net_pnl
 
 _MAX_STRETCHES, _MIN_STRETCHES = 256, 8

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from leadline.api.arguments import Models, Moment, PathLike, folder_of, warn_of_reading
+from leadline.api.arguments import Models, Moment, PathLike, folder_of, user_settings, warn_of_reading
 from leadline.data.market import Market
 from leadline.research.addresses import fetched
-from leadline.runs.settings import merge_settings
+from leadline.runs.folder import RunOutput
 from leadline.runtime.errors import LeadlineError
 
 if TYPE_CHECKING:
@@ -51,14 +51,15 @@ def train_agent(
     ):
         raise LeadlineError("`logs` is the path of a log, or a list of them.")
     named = {"algo": algo, "components": components, "steps": steps, "seed": seed}
-    given = merge_settings(
+    given = user_settings(
         config,
         settings,
         {"agent": named, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))},
     )
-    chosen = job.configure(folder, given, forecaster, resume=resume, force=force)
+    output = RunOutput("agent", folder, resume, force)
+    chosen = job.configure(given, output, forecaster)
     warn_of_reading(market, given)
-    return job.train_agent(market, chosen, forecaster, choose_device(device), folder, resume=resume, force=force)
+    return job.train_agent(market, chosen, forecaster, choose_device(device), output)
 
 
 def log_actions(
@@ -79,20 +80,19 @@ def log_actions(
     leadline.log_actions(market, out="momentum.parquet", strategy="momentum")
     agent = leadline.train_agent(market, algo="iql", logs="momentum.parquet")
     """
-    from leadline.agents.action_logs import make_log, require_free
-    from leadline.agents.loading import load_models
+    from leadline.agents.action_logs import make_log, require_writable_log
+    from leadline.api.loading import load_models
     from leadline.trading.backtest import BacktestRequest
-    from leadline.trading.choices import configure
+    from leadline.trading.trained_models import configure
 
     if path := None if out is None else Path(out).expanduser():
-        require_free(path, force=force)
+        require_writable_log(path, force=force)
     models = load_models(fetched(run), device)
-    given, tables = (
-        merge_settings(config, settings, {"strategy.name": strategy}),
-        {"orders": orders, "positions": positions},
+    given = user_settings(config, settings, {"strategy.name": strategy})
+    request = BacktestRequest.checked(
+        configure(models, given), models, orders=orders, positions=positions, device=device
     )
-    request = BacktestRequest.checked(configure(models, given), models, tables, None, device)
-    if not request.tables:  # those are read now
+    if orders is None and positions is None:  # those are read now
         warn_of_reading(market, given, trading=True)
     return make_log(market, request, path)
 
@@ -115,8 +115,8 @@ def gym_env(
     from leadline.forecast.forecaster import load_forecaster
     from leadline.runtime.device import choose_device, default_precision
 
-    forecaster, given = folder_of("run", fetched(run)), merge_settings(config, settings)
-    chosen = configure(None, given, forecaster, resume=False, force=False)
+    forecaster, given = folder_of("run", fetched(run)), user_settings(config, settings)
+    chosen = configure(given, RunOutput("agent"), forecaster)
     warn_of_reading(market, given, trading=True)
     with default_precision():
         return make_env_factory(

@@ -6,10 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from leadline.data.config import ReadConfig, reading_config
+from leadline.data.config import ReadConfig
 from leadline.data.market import Market, require_market
 from leadline.runs.folder import RunFolder
-from leadline.runs.settings import as_mapping
+from leadline.runs.settings import (
+    READ_PREFIXES,
+    Settings,
+    TunedName,
+    as_mapping,
+    build_config,
+    merge_settings,
+)
 from leadline.runtime.errors import LeadlineError, warn
 
 if TYPE_CHECKING:
@@ -35,3 +42,24 @@ def warn_of_reading(market: Market, given: Mapping[str, Any], *, trading: bool =
     names = (name for name in given if name.startswith(("data.", "columns.")) and name not in still_used)
     if idle := [name for name in names if wanted[name] != used[name]]:
         warn(f"The market was read without {', '.join(idle)}, so that has no effect here. Give it to leadline.read.")
+
+
+def user_settings(config: PathLike | None, *layers: Settings | None) -> dict[str, object]:
+    """Merges a TOML file and the layers over it. A tuned setting of a section that no command has stays an error."""
+    settings = merge_settings(config, *layers)
+    return {
+        name if isinstance(name, TunedName) and _is_known_section(name) else str(name): value
+        for name, value in settings.items()
+    }
+
+
+def reading_config(settings: Settings) -> ReadConfig:
+    """Takes the settings for reading from those of any command, so that one file serves them all."""
+    names = [name for name in settings if name.startswith(READ_PREFIXES) or not _is_known_section(name, "space")]
+    return build_config(ReadConfig, {name: settings[name] for name in names})
+
+
+def _is_known_section(name: str, *others: str) -> bool:
+    from leadline.research.experiment import SECTIONS
+
+    return name.split(".")[0] in {*SECTIONS, *others}

@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from leadline.api.arguments import Moment, PathLike, folder_of, warn_of_reading
-from leadline.data.config import reading_config
+from leadline.api.arguments import Moment, PathLike, folder_of, reading_config, user_settings, warn_of_reading
 from leadline.data.market import Market
-from leadline.data.reading import read_market
+from leadline.features.cache import read_with_features
 from leadline.research.addresses import fetched, is_address
-from leadline.runs.folder import RunFolder
-from leadline.runs.settings import merge_settings
+from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runtime.errors import LeadlineError
 
 if TYPE_CHECKING:
@@ -41,7 +39,9 @@ def read(
     """
     named = {"symbol": symbol, "format": format, "tick_size": tick_size, "lot_size": lot_size, "max_events": max_events}
     period = {"start": start, "end": end, "hours": hours}
-    return read_market(source, reading_config(merge_settings(config, settings, {"data": named}, {"data": period})))
+    return read_with_features(
+        source, reading_config(user_settings(config, settings, {"data": named}, {"data": period}))
+    )
 
 
 def train(
@@ -72,10 +72,11 @@ def train(
     if not isinstance(init, str | os.PathLike | None):
         raise LeadlineError(f"`init` is the folder of a run, not a {type(init).__name__}.")
     named = {"horizons": horizons, "steps": steps, "seed": seed, "init": init and os.fspath(init)}
-    given = merge_settings(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
-    chosen = configure(folder, given, resume=resume, force=force)
+    given = user_settings(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
+    output = RunOutput("forecaster", folder, resume, force)
+    chosen = configure(given, output)
     warn_of_reading(market, given)
-    return train_forecaster(market, chosen, choose_device(device), folder, resume=resume, force=force)
+    return train_forecaster(market, chosen, choose_device(device), output)
 
 
 def load(run: PathLike, *, device: str = "auto", registry: PathLike | None = None) -> "Forecaster | Agent":
@@ -84,7 +85,7 @@ def load(run: PathLike, *, device: str = "auto", registry: PathLike | None = Non
     model = leadline.load("runs/es", device="cpu")
     model = leadline.load("models:/es@champion")
     """
-    from leadline.agents.loading import load_run
+    from leadline.api.loading import load_run
     from leadline.runtime.device import choose_device
 
     if registry is not None and not is_address(run):
@@ -106,5 +107,5 @@ def blend(
         raise LeadlineError("`runs` is a list of the folders of finished runs.")
     folders = [RunFolder(Path(run).expanduser()) for run in runs]
     folder = folder_of("out", out)
-    members = read_members(folders, folder, force=force)
-    return blend_runs(folders, members, market, choose_device(device), folder, force=force)
+    members = read_members(folders, folder)
+    return blend_runs(folders, members, market, choose_device(device), RunOutput("forecaster", folder, force=force))

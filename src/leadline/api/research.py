@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from leadline.api.arguments import Moment, PathLike, folder_of, warn_of_reading
+from leadline.api.arguments import Moment, PathLike, folder_of, user_settings, warn_of_reading
 from leadline.data.market import Market
-from leadline.runs.settings import merge_settings
 
 
 def validate(
@@ -38,7 +37,7 @@ def validate(
 
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
     given, folder = (
-        merge_settings(config, settings, named, {"walk": {"folds": folds, "seeds": seeds}}),
+        user_settings(config, settings, named, {"walk": {"folds": folds, "seeds": seeds}}),
         folder_of("out", out),
     )
     request = ResearchRequest.checked(
@@ -85,7 +84,7 @@ def tune(
 
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
     own = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
-    given, folder = merge_settings(config, settings, named, {"tune": own}), folder_of("out", out)
+    given, folder = user_settings(config, settings, named, {"tune": own}), folder_of("out", out)
     request = ResearchRequest.checked(
         home.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
     )

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from leadline.api.arguments import Models, PathLike, folder_of, warn_of_reading
+from leadline.api.arguments import Models, PathLike, folder_of, user_settings, warn_of_reading
 from leadline.data.market import Market
 from leadline.research.addresses import fetched
-from leadline.runs.settings import merge_settings
+from leadline.runs.folder import RunOutput
 
 if TYPE_CHECKING:
     from leadline.trading.paper import Paper
@@ -42,23 +42,22 @@ def backtest(
         result = leadline.backtest(market, model, taker_fee=1.25, multiplier=50, sweep={"threshold": "0:1:11"})
         print(result.metrics["summary"])
     """
-    from leadline.agents.loading import load_models
+    from leadline.api.loading import load_models
     from leadline.trading.backtest import BacktestRequest, run_backtest
-    from leadline.trading.choices import configure
-    from leadline.trading.result import KIND
+    from leadline.trading.trained_models import configure
 
-    folder = folder_of("out", out)
-    if folder:
-        folder.require_free(resume=False, force=force, kind=KIND)
+    output = RunOutput("backtest", folder_of("out", out), force=force)
     fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
-    models, tables = load_models(fetched(run), device), {"orders": orders, "positions": positions}
-    given = merge_settings(config, settings, named)
-    request = BacktestRequest.checked(configure(models, given), models, tables, sweep, device)
-    if not request.tables:  # those are read now
+    models = load_models(fetched(run), device)
+    given = user_settings(config, settings, named)
+    request = BacktestRequest.checked(
+        configure(models, given), models, orders=orders, positions=positions, sweep=sweep, device=device
+    )
+    if orders is None and positions is None:  # those are read now
         warn_of_reading(market, given, trading=True)
-    return run_backtest(market, request, folder, force=force)
+    return run_backtest(market, request, output)
 
 
 def paper(
@@ -83,12 +82,12 @@ def paper(
     account = leadline.paper("runs/es", "taker", taker_fee=1.25, multiplier=50)
     orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
     """
-    from leadline.agents.loading import load_models
-    from leadline.trading.choices import configure
-    from leadline.trading.opening import open_paper
+    from leadline.api.loading import load_models
+    from leadline.trading.paper import open_paper
+    from leadline.trading.trained_models import configure
 
     fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "data": {"tick_size": tick_size, "lot_size": lot_size}}
     models = load_models(fetched(run), "cpu")
-    return open_paper(models, configure(models, merge_settings(config, settings, named)), bars=bars)
+    return open_paper(models, configure(models, user_settings(config, settings, named)), bars=bars)

@@ -40,9 +40,9 @@ def train(
     """Train an agent, and backtest it beside simple strategies on data that it never saw."""
     from leadline.agents.job import configure, train_agent
     from leadline.cli.printing import print_backtest
-    from leadline.data.reading import read_market
+    from leadline.features.cache import read_with_features
     from leadline.forecast.reading import book_key_of, inherited_read_settings
-    from leadline.runs.folder import RunFolder
+    from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runs.settings import merge_settings
     from leadline.runtime.device import choose_device
 
@@ -58,12 +58,11 @@ def train(
     if forecaster:
         forecaster.require_finished()
         given = inherited_read_settings(forecaster, given) | given
-    config, hardware = configure(folder, given, forecaster, resume=resume, force=force), choose_device(device)
+    output = RunOutput("agent", folder, resume, force)
+    config, hardware = configure(given, output, forecaster), choose_device(device)
     known = folder if resume and folder.manifest.exists() else forecaster
-    market = read_market(files, config, book_key_of(known) if known else None)
-    print_backtest(
-        train_agent(market, config, forecaster, hardware, folder, resume=resume, force=force).metrics, folder.report
-    )
+    market = read_with_features(files, config, book_key_of(known) if known else None)
+    print_backtest(train_agent(market, config, forecaster, hardware, output).metrics, folder.report)
 
 
 @app.command()
@@ -79,9 +78,9 @@ def log(
     device: Device = "auto",
 ) -> None:
     """Write down what a strategy or an agent does, for an offline learner."""
-    from leadline.agents.action_logs import make_log, require_free
+    from leadline.agents.action_logs import make_log, require_writable_log
 
-    require_free(out, force=force)
+    require_writable_log(out, force=force)
     table = make_log(
         *market_and_request(given, files, runs, {"orders": orders, "positions": positions}, None, device), out
     )

@@ -25,12 +25,12 @@ def inspect(given: Given, files: Files, as_json: Json = False) -> None:
 @with_settings(READING)
 def prepare(given: Given, files: Files, as_json: Json = False) -> None:
     """Convert files into the cache ahead of time. Every command that reads them then starts at once."""
+    from leadline.api.arguments import reading_config
     from leadline.cli.printing import print_json, print_market
-    from leadline.data.config import reading_config
-    from leadline.data.reading import read_market
+    from leadline.features.cache import read_with_features
 
     config = reading_config({**given, "cache.enabled": True})
-    (print_json if as_json else print_market)(read_market(files, config, announce=True).summary())
+    (print_json if as_json else print_market)(read_with_features(files, config, announce=True).summary())
 
 
 @with_settings()
@@ -40,9 +40,9 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """List or clear the cache of converted files."""
+    from leadline.api.arguments import reading_config
     from leadline.cli.printing import print_cache, print_json
     from leadline.data.cache import Cache
-    from leadline.data.config import reading_config
     from leadline.runtime.console import format_bytes, note
 
     chosen = Cache(reading_config(given).cache)

@@ -18,7 +18,7 @@ def doctor(as_json: Json = False) -> None:
     from leadline.runtime.device import gpu_problem
     from leadline.runtime.installation import library_versions
     from leadline.runtime.threads import core_count
-    from leadline.trading.simulator.check import simulator_problem
+    from leadline.trading.simulator.gpu import simulator_problem
 
     no_gpu = gpu_problem()
     cards = [] if no_gpu else [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]

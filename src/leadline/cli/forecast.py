@@ -30,14 +30,15 @@ def demo(
     from leadline.cli.printing import print_backtest, print_run
     from leadline.data.synthetic import synthetic_market, write_dbn
     from leadline.forecast.job import configure, train_forecaster
-    from leadline.runs.folder import RunFolder
+    from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runtime.device import choose_device
 
     folder, traded = RunFolder(out), RunFolder(out / "backtest")
-    chosen = configure(folder, given, resume=False, force=force)
-    traded.require_free(resume=False, force=force, kind="backtest")
+    output = RunOutput("forecaster", folder, force=force)
+    chosen = configure(given, output)
+    traded.require_writable("backtest", resume=False, force=force)
     market = synthetic_market(chosen.data.max_events or _DEMO_EVENTS, edge=edge, seed=chosen.train.seed)
-    model = train_forecaster(market, chosen, choose_device(device), folder, resume=False, force=force)
+    model = train_forecaster(market, chosen, choose_device(device), output)
     write_dbn(market, out / _DEMO_FILE)
     print_run(model.metrics, folder.report)
     result = backtest(market, model, out=traded.path, device=device, force=force, settings={"costs": _DEMO_COSTS})
@@ -58,23 +59,24 @@ def train(
 ) -> None:
     """Train a forecaster, and score it beside the baselines on data that it never saw."""
     from leadline.cli.printing import print_run
-    from leadline.data.reading import read_market
+    from leadline.features.cache import read_with_features
     from leadline.forecast.job import configure, train_forecaster
     from leadline.forecast.reading import book_key_of
-    from leadline.runs.folder import RunFolder
+    from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runs.settings import merge_settings
     from leadline.runtime.device import choose_device
 
     folder = RunFolder(out)
     given = merge_settings(None, given, {"train.init": init and str(init), "train.tensorboard": tensorboard or None})
-    chosen = configure(folder, given, resume=resume, force=force)
+    output = RunOutput("forecaster", folder, resume, force)
+    chosen = configure(given, output)
     hardware = choose_device(device)
     prefer = None
     if chosen.train.init:
         prefer = book_key_of(
             folder if resume and folder.checkpoint.exists() else RunFolder(Path(chosen.train.init).expanduser())
         )
-    model = train_forecaster(read_market(files, chosen, prefer), chosen, hardware, folder, resume=resume, force=force)
+    model = train_forecaster(read_with_features(files, chosen, prefer), chosen, hardware, output)
     print_run(model.metrics, folder.report)
 
 

@@ -88,14 +88,13 @@ def pull(
 ) -> None:
     """Write a registered version out as a run's folder."""
     from leadline.research.addresses import open_registry
-    from leadline.runs.archive import unpack
     from leadline.runs.folder import RunFolder
 
     with open_registry(place) as registry:
         bundle = registry.bundle(version := registry.find(model))
-    (folder := RunFolder(out)).require_free(resume=False, force=force, kind=version["kind"])
+    (folder := RunFolder(out)).require_writable(version["kind"], resume=False, force=force)
     with folder.locked():
         for file in folder.files(version["kind"]):
             file.unlink(missing_ok=True)
-        unpack(bundle, folder)
+        folder.unzip(bundle)
     print(f"Wrote models:/{version['name']}/{version['version']} to {out}")

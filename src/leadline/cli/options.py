@@ -120,10 +120,11 @@ def with_settings(*groups: dict[str, tuple[str, str]]) -> Callable[[Command], Co
     def decorate(command: Command) -> Command:
         @functools.wraps(command, assigned=("__name__", "__doc__"))
         def run(config: Path | None, assignments: list[str] | None, **arguments: Any) -> None:
-            from leadline.runs.settings import merge_settings, parse_assignments
+            from leadline.api.arguments import user_settings
+            from leadline.runs.settings import parse_assignments
 
             named = {name: arguments.pop(key) for key, (name, *_) in flags.items()}
-            command(given=merge_settings(config, parse_assignments(assignments or ()), named), **arguments)
+            command(given=user_settings(config, parse_assignments(assignments or ()), named), **arguments)
 
         own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "given"]
         kind = inspect.Parameter.KEYWORD_ONLY

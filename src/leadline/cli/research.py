@@ -56,7 +56,7 @@ def validate(
 ) -> None:
     """Walk a strategy or an agent forward through the files, and say whether its edge is real."""
     from leadline.cli.printing import print_json, print_validation
-    from leadline.data.reading import read_market
+    from leadline.features.cache import read_with_features
     from leadline.research.request import ResearchRequest
     from leadline.research.walk_forward import validate as validation
     from leadline.runs.folder import RunFolder
@@ -65,7 +65,7 @@ def validate(
     request = ResearchRequest.checked(
         validation.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
     )
-    metrics = validation.validate(read_market(files, request.subject.config), request)
+    metrics = validation.validate(read_with_features(files, request.subject.config), request)
     if as_json:
         print_json(metrics)
     else:
@@ -99,7 +99,7 @@ def tune(
 
     require_tuning()
     from leadline.cli.printing import print_json, print_study
-    from leadline.data.reading import read_market
+    from leadline.features.cache import read_with_features
     from leadline.research.tuning import tune as tuning
     from leadline.research.tuning.storage import KIND
     from leadline.runs.folder import RunFolder
@@ -109,7 +109,7 @@ def tune(
         KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
     )
     home = tuning.checked_home(request, storage, name)
-    metrics = tuning.tune(read_market(files, request.subject.config), request, home)
+    metrics = tuning.tune(read_with_features(files, request.subject.config), request, home)
     if as_json:
         print_json(metrics)
     else:

@@ -22,8 +22,8 @@ def report(
     from leadline.report.forecast import forecast_report
     from leadline.report.study import study_report
     from leadline.report.validation import validation_report
-    from leadline.runs.folder import RunFolder, parsing
-    from leadline.runtime.files import write_text
+    from leadline.runs.folder import RunFolder
+    from leadline.runtime.files import parsing, write_text
 
     _require_html(out)
     folder = RunFolder(run)
@@ -36,7 +36,7 @@ def report(
         if draw:
             page = draw(metrics, drawn)
         else:
-            page = study_report(metrics) if kind == "study" else forecast_report(metrics, folder.read_signals())
+            page = study_report(metrics) if kind == "study" else forecast_report(metrics, folder.read_telemetry())
         summary = metrics["summary"]
     write_text(out or folder.report, page)
     print(f"{summary}\nReport: {out or folder.report}")
@@ -79,12 +79,12 @@ def blend(
 ) -> None:
     """Blend runs into one forecaster, with weights from their validation part."""
     from leadline.cli.printing import print_run
-    from leadline.data.reading import read_market
+    from leadline.features.cache import read_with_features
     from leadline.forecast.blend import blend_runs, data_settings, read_members
     from leadline.forecast.config import ForecastConfig
     from leadline.forecast.reading import book_key_of
     from leadline.runs import settings
-    from leadline.runs.folder import RunFolder
+    from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runs.settings import build_config
     from leadline.runtime.device import choose_device
 
@@ -96,21 +96,22 @@ def blend(
     given = {
         name: own
         for name, own in given.items()
-        if name.startswith(settings.READ_PREFIXES) or not settings.is_shared(name)
+        if name.startswith(settings.READ_PREFIXES) or not isinstance(name, settings.TunedName)
     }
     if fixed := [name for name in given if not name.startswith(settings.READ_PREFIXES)]:
         raise LeadlineError(f"A blend takes {fixed[0]} from its runs. Leave it out.")
     if missing := [path for path in files if not path.exists() and not set("*?[") & set(str(path))]:
         raise LeadlineError(f"{missing[0]}: no such run or file.")
     folder = RunFolder(out)
-    members = read_members(runs, folder, force=force)
+    members = read_members(runs, folder)
+    output = RunOutput("forecaster", folder, force=force)
     if not files:
         raise LeadlineError("After the runs, give the files that they were trained on.")
     hardware, market = (
         choose_device(device),
-        read_market(files, build_config(ForecastConfig, data_settings(runs[0]), given), book_key_of(runs[0])),
+        read_with_features(files, build_config(ForecastConfig, data_settings(runs[0]), given), book_key_of(runs[0])),
     )
-    print_run(blend_runs(runs, members, market, hardware, folder, force=force).metrics, folder.report)
+    print_run(blend_runs(runs, members, market, hardware, output).metrics, folder.report)
 
 
 def _require_html(out: Path | None) -> None:

@@ -29,19 +29,19 @@ def market_and_request(
     sweep: list[str] | None,
     device: str,
 ) -> tuple["Market", "BacktestRequest"]:
-    from leadline.agents.loading import load_models
-    from leadline.data.reading import read_market
+    from leadline.api.loading import load_models
+    from leadline.features.cache import read_with_features
     from leadline.runs.folder import RunFolder
     from leadline.trading.backtest import BacktestRequest
-    from leadline.trading.choices import configure
+    from leadline.trading.trained_models import configure
 
     models, prefer = load_models(runs or None, device), None
     if runs:
         from leadline.forecast.reading import book_key_of, inherited_read_settings
 
         given, prefer = inherited_read_settings(RunFolder(runs[0]), given) | given, book_key_of(RunFolder(runs[0]))
-    request = BacktestRequest.checked(config := configure(models, given), models, tables, sweep, device)
-    return read_market(files, config, prefer), request
+    request = BacktestRequest.checked(config := configure(models, given), models, **tables, sweep=sweep, device=device)
+    return read_with_features(files, config, prefer), request
 
 
 @with_settings(STRATEGY, COSTS, READING)
@@ -67,14 +67,13 @@ def backtest(
 ) -> None:
     """Trade a strategy over the files, with queues, latency and fees."""
     from leadline.cli.printing import print_backtest, print_json
-    from leadline.runs.folder import RunFolder
+    from leadline.runs.folder import RunFolder, RunOutput
     from leadline.trading.backtest import run_backtest
-    from leadline.trading.result import KIND
 
     folder, tables = RunFolder(out), {"orders": orders, "positions": positions}
-    folder.require_free(resume=False, force=force, kind=KIND)
+    output = RunOutput("backtest", folder, force=force)
     given = given | ({"backtest.include_seen": True} if include_seen else {})
-    metrics = run_backtest(*market_and_request(given, files, runs, tables, sweep, device), folder, force=force).metrics
+    metrics = run_backtest(*market_and_request(given, files, runs, tables, sweep, device), output).metrics
     if as_json:
         print_json(metrics)
     else:

@@ -2,7 +2,6 @@
 
 import datetime
 import re
-from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Integral
 from pathlib import Path
@@ -13,15 +12,12 @@ from pydantic import BeforeValidator, Field, model_validator
 from leadline.data.clock import MIN_EPOCH_COUNT, Hours, parse_time_ns, time_zone
 from leadline.data.market import MISSING, Ints, Mask, iso
 from leadline.runs.settings import (
-    READ_PREFIXES,
-    SECTIONS,
     Config,
     Duration,
     PositiveDuration,
     Section,
     Size,
     as_list,
-    build_config,
     parsed_by,
 )
 
@@ -107,12 +103,6 @@ class ReadConfig(Section):
     data: DataConfig = DataConfig()
     columns: ColumnsConfig = ColumnsConfig()
     cache: CacheConfig = CacheConfig()
-
-
-def reading_config(given: Mapping[str, Any]) -> ReadConfig:
-    """From the settings of any command, so that one file serves to inspect and to train or trade."""
-    own = (name for name in given if name.startswith(READ_PREFIXES) or name.split(".")[0] not in {*SECTIONS, "space"})
-    return build_config(ReadConfig, {name: given[name] for name in own})
 
 
 class SplitConfig(Section):

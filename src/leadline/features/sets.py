@@ -1,25 +1,33 @@
-"""The features of books and of bars. Native code computes them, and docs/features.md defines them."""
+"""The `FeatureSet` protocol, and the built-in sets. Native code computes them, and docs/features.md defines them."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NotRequired, Protocol, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.market import LEVELS, Market, MarketKind
 from leadline.native import _core
+from leadline.runtime.errors import LeadlineError
 
-SIGNED, UNSIGNED = -1, 1  # in the mirror image, where bids are asks and up is down
+# In a market's mirror image bids are asks and up is down. There a signed feature is negated, and an unsigned one kept.
+SIGNED, UNSIGNED = -1, 1
 CHUNK_EVENTS = 8192
 
 
-@dataclass(frozen=True)
-class FeatureSet:
+class FeatureSet(Protocol):
+    """Named columns that are computed from a market, each from the events up to its own row."""
+
     kind: MarketKind
     version: int  # raise it when any value changes: a model only works with the version that it learned from
-    mirror: Mapping[str, int]
+    mirror: Mapping[str, int]  # SIGNED or UNSIGNED for each feature, in the order of the columns
     imbalance: str  # the one feature that the simplest baseline sees
+
+    def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
+        """Returns [events, features]. A book's distances count in ticks of `tick_nanos`, by default its own."""
 
     def __len__(self) -> int:
         return len(self.mirror)
@@ -34,11 +42,56 @@ class FeatureSet:
 
     @property
     def fingerprint(self) -> str:
-        """Of the definitions, not of the code: a refactor leaves it alone."""
+        """A hash of the definitions and not of the code, so a refactor leaves it alone."""
         return hashlib.sha256(repr((self.version, self.mirror)).encode()).hexdigest()[:16]
 
 
-BOOK = FeatureSet(
+class FeatureSpec(TypedDict):
+    """How a run's manifest names its feature set."""
+
+    kind: MarketKind
+    version: int
+    fingerprint: str
+    levels: NotRequired[bool]
+
+
+@dataclass
+class _BuiltIn:
+    kind: MarketKind
+    version: int
+    mirror: Mapping[str, int]
+    imbalance: str
+
+
+class StandardFeatures(_BuiltIn, FeatureSet):
+    """The features of a book or of bars, which the cache also holds."""
+
+    def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
+        same_tick = market.kind == "bars" or tick_nanos in (None, market.instrument.tick_nanos)
+        if market.features is not None and same_tick:
+            return market.features
+        out = np.empty((len(market), len(self)), np.float32)
+        for index, chunk in enumerate(feature_chunks(market, tick_nanos)):
+            out[index * CHUNK_EVENTS :][: len(chunk)] = chunk
+        return out
+
+
+class LevelFeatures(_BuiltIn, FeatureSet):
+    """The book's features and then its ten levels, for models that learn features of their own."""
+
+    def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
+        features, resets, market_tick = BOOK.compute(market, tick_nanos), market.resets(), market.instrument.tick_nanos
+        state = _core.LevelInputState(market_tick / (tick_nanos or market_tick))
+        out = np.empty((len(market), len(self)), np.float32)
+        for start in range(0, len(market), CHUNK_EVENTS):
+            rows = slice(start, start + CHUNK_EVENTS)
+            levels = np.empty((len(resets[rows]), len(self) - len(BOOK)), np.float32)
+            state.run(market.values[rows].astype(np.int64, copy=False), resets[rows], levels)
+            np.concatenate([features[rows], levels], axis=1, out=out[rows])
+        return out
+
+
+BOOK = StandardFeatures(
     "book",
     1,
     {
@@ -65,7 +118,7 @@ BOOK = FeatureSet(
     },
     "imbalance_1",
 )
-BARS = FeatureSet(
+BARS = StandardFeatures(
     "bars",
     1,
     {
@@ -78,17 +131,38 @@ BARS = FeatureSet(
     },
     "bar_imbalance",
 )
-FEATURE_SETS = {own.kind: own for own in (BOOK, BARS)}
+_PER_LEVEL = {"price_skew": SIGNED, "size_skew": SIGNED, "price_sum": UNSIGNED, "size_sum": UNSIGNED}
+_LEVEL_MIRROR = {f"{name}_{level + 1}": sign for level in range(LEVELS) for name, sign in _PER_LEVEL.items()}
+BOOK_AND_LEVELS = LevelFeatures("book", BOOK.version, {**BOOK.mirror, **_LEVEL_MIRROR}, BOOK.imbalance)
+FEATURE_SETS: dict[MarketKind, FeatureSet] = {"book": BOOK, "bars": BARS}
+
+
+def feature_spec(features: FeatureSet) -> FeatureSpec:
+    levels = features == BOOK_AND_LEVELS
+    return FeatureSpec(kind=features.kind, version=features.version, fingerprint=features.fingerprint, levels=levels)
+
+
+def stored_feature_set(spec: FeatureSpec, run: Path) -> FeatureSet:
+    """Returns the feature set that a run learned from, or raises if this Leadline no longer computes it."""
+    features = BOOK_AND_LEVELS if spec.get("levels") else FEATURE_SETS[spec["kind"]]
+    if spec["fingerprint"] != features.fingerprint:
+        raise LeadlineError(
+            f"{run}: the run learned from other features (version {spec['version']}) "
+            f"than this Leadline computes (version {features.version}). Upgrade Leadline, or train again."
+        )
+    return features
 
 
 def compute_features(market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
-    """[events, features]. A book's distances are counted in ticks of `tick_nanos`, by default its own."""
-    if market.features is not None and (market.kind == "bars" or tick_nanos in (None, market.instrument.tick_nanos)):
-        return market.features
-    out = np.empty((len(market), len(FEATURE_SETS[market.kind])), np.float32)
-    for index, chunk in enumerate(feature_chunks(market, tick_nanos)):
-        out[index * CHUNK_EVENTS :][: len(chunk)] = chunk
-    return out
+    """Returns the standard features of the market's kind."""
+    return FEATURE_SETS[market.kind].compute(market, tick_nanos)
+
+
+def precompute_features(market: Market) -> Market:
+    """Returns a copy of the market that holds its features, so that its windows remember the events before them."""
+    whole = market.window(0, len(market))
+    object.__setattr__(whole, "features", compute_features(market))
+    return whole
 
 
 def feature_chunks(market: Market, tick_nanos: int | None = None) -> Iterator[NDArray[np.float32]]:
@@ -112,29 +186,3 @@ def trade_volumes(market: Market, rows: slice) -> NDArray[np.float64]:
     event, size, side = trades.event[own] - rows.start, trades.size[own], trades.side[own]
     sums = [np.bincount(event, w, rows.stop - rows.start) for w in (size * (side > 0), size * (side < 0), None)]
     return np.stack(sums, axis=1, dtype=np.float64)
-
-
-_OF_A_LEVEL = {"price_skew": SIGNED, "size_skew": SIGNED, "price_sum": UNSIGNED, "size_sum": UNSIGNED}
-BOOK_AND_LEVELS = replace(
-    BOOK,
-    mirror={
-        **BOOK.mirror,
-        **{f"{name}_{level + 1}": sign for level in range(LEVELS) for name, sign in _OF_A_LEVEL.items()},
-    },
-)
-
-
-def compute_inputs(market: Market, inputs: FeatureSet, tick_nanos: int | None = None) -> NDArray[np.float32]:
-    """[events, inputs]: the market's features, and its levels too if `inputs` has them."""
-    features = compute_features(market, tick_nanos)
-    if inputs != BOOK_AND_LEVELS:
-        return features
-    own_tick, resets = market.instrument.tick_nanos, market.resets()
-    state = _core.LevelInputState(own_tick / (tick_nanos or own_tick))
-    out = np.empty((len(market), len(inputs)), np.float32)
-    for start in range(0, len(market), CHUNK_EVENTS):
-        rows = slice(start, start + CHUNK_EVENTS)
-        levels = np.empty((len(resets[rows]), len(inputs) - len(BOOK)), np.float32)
-        state.run(market.values[rows].astype(np.int64, copy=False), resets[rows], levels)
-        np.concatenate([features[rows], levels], axis=1, out=out[rows])
-    return out

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from leadline.data.clock import parse_time_ns
 from leadline.data.config import SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS, Ints, iso
+from leadline.runs.metrics import Span
 from leadline.runtime.errors import LeadlineError
 
 _ENOUGH_DAYS = 5
@@ -27,11 +27,11 @@ class Split:
     def parts(self) -> dict[str, slice]:
         return {"training": self.train, "validation": self.validation, "test": self.test}
 
-    def described(self, ts: Ints) -> dict[str, dict[str, Any]]:
+    def described(self, ts: Ints) -> dict[str, Span]:
         return {name: describe_span(ts, [part]) for name, part in self.parts().items()}
 
 
-def describe_span(ts: Ints, parts: Sequence[slice]) -> dict[str, Any]:
+def describe_span(ts: Ints, parts: Sequence[slice]) -> Span:
     events = sum(own.stop - own.start for own in parts)
     return {"events": events, "start": iso(ts[parts[0].start]), "end": iso(ts[parts[-1].stop - 1])}
 

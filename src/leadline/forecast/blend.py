@@ -5,6 +5,7 @@ Runs on the same events share their logistic path, so the mean is that path plus
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -14,7 +15,6 @@ from numpy.typing import NDArray
 
 from leadline.data.config import with_latest_tuning
 from leadline.data.market import Market, Mask, require_market
-from leadline.forecast import provenance as seen
 from leadline.forecast.baselines import MOVE, RISE, outcomes, thinned, total_log_loss
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
@@ -23,26 +23,25 @@ from leadline.forecast.inference import Floats
 from leadline.forecast.logits import run_logits
 from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import input_set
+from leadline.forecast.provenance import events_digest
 from leadline.forecast.results import blank_facts, by_output, final_scores, save_run
-from leadline.forecast.stored import StoredRun, make_manifest, read_run, tuning_of
+from leadline.forecast.stored import ForecastRun, make_manifest, read_run, tuning_of
 from leadline.forecast.verdict import with_tuning
 from leadline.runs import settings
-from leadline.runs.folder import RunFolder
+from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runtime.device import default_precision, seeded
 from leadline.runtime.errors import LeadlineError
 
 _MAX_FITTED_EVENTS = 500_000  # evenly spread
 
 
-def read_members(runs: Sequence[RunFolder], out: RunFolder | None, *, force: bool) -> list[StoredRun]:
+def read_members(runs: Sequence[RunFolder], out: RunFolder | None) -> list[ForecastRun]:
     """Check all that can be checked without the data."""
     paths = [run.path.resolve() for run in runs]
     if len(set(paths)) < max(len(paths), 2):
         raise LeadlineError("A blend needs two runs or more, each named once.")
     if out and out.path.resolve() in paths:
         raise LeadlineError(f"{out.path}: a blend needs a folder of its own, so that this run is kept.")
-    if out:
-        out.require_free(resume=False, force=force)
     members = [read_run(run) for run in runs]
     for run, member in zip(runs, members, strict=True):
         for what, value in _must_match(member).items():
@@ -51,28 +50,26 @@ def read_members(runs: Sequence[RunFolder], out: RunFolder | None, *, force: boo
     return members
 
 
-def _must_match(run: StoredRun) -> dict[str, Any]:
+def _must_match(run: ForecastRun) -> dict[str, Any]:
     return {
-        "data": run.trained_on["events_sha256"],
+        "data": run.provenance.events_sha256,
         "split": run.metrics["parts"],
         "horizons": run.model.horizons,
-        "tick size": run.trained_on["tick_nanos"],
+        "tick size": run.provenance.tick_nanos,
     }
 
 
 @default_precision()
 def blend_runs(
     runs: Sequence[RunFolder],
-    members: Sequence[StoredRun],
+    members: Sequence[ForecastRun],
     market: Market,
     device: torch.device,
-    out: RunFolder | None,
-    *,
-    force: bool,
+    output: RunOutput,
 ) -> Forecaster:
     require_market(market)
     first = members[0]
-    if seen.events_digest(market) != first.trained_on["events_sha256"]:
+    if events_digest(market) != first.provenance.events_sha256:
         raise LeadlineError(
             f"These are not the events that {runs[0].path} was trained on. A blend's weights come from the runs' "
             "validation part, so give the same files, read in the same way."
@@ -81,7 +78,7 @@ def blend_runs(
     config = with_latest_tuning(config, *map(tuning_of, runs))
     networks = [network for member in members for network in member.model.networks]
     inputs = input_set(market.kind, *(network.config for network in networks))
-    data = prepare(market, config, inputs, first.trained_on["tick_nanos"])
+    data = prepare(market, config, inputs, first.provenance.tick_nanos)
     weights = _weights(members, data, device)
     shares = torch.cat([run.model.strengths * own for run, own in zip(members, weights, strict=True)])
     used = shares.flatten(1).any(1)  # the others would only cost time
@@ -96,22 +93,23 @@ def blend_runs(
     model.factors.copy_(model.shares.sum(0) > 0)
 
     keys = [str(horizon) for horizon in model.horizons]
-    earlier = [own for member in members for own in member.trained_on["earlier"]]
-    trained_on = first.trained_on | {"earlier": earlier}
-    metrics = final_scores(model.to(device), market, data, trained_on, config.score.latency, fit_factors=False)
+    earlier = tuple(own for member in members for own in member.provenance.earlier)
+    provenance = replace(first.provenance, earlier=earlier)
+    metrics, expected_move = final_scores(
+        model.to(device), market, data, provenance, config.score.latency, fit_factors=False
+    )
     metrics = with_tuning(metrics, config.tuned) | blank_facts() | {"model": "blend"}
     metrics["degraded"] = [key for key in keys if all(key in member.metrics["degraded"] for member in members)]
     metrics["members"] = [
         {"run": str(run.path), "model": member.metrics["model"], "weights": by_output(own.numpy(), keys)}
         for run, member, own in zip(runs, members, weights, strict=True)
     ]
-    if out:
-        with out.locked():
-            out.require_free(resume=False, force=force)
-            manifest = make_manifest(model, trained_on) | {"blended": [own.config.model_dump() for own in networks]}
-            out.start(manifest, settings.as_toml(config, without=["cache", "model", "train", "controllers"]))
-            save_run(out, model, {}, metrics)
-    return Forecaster(model, config, trained_on, metrics)
+    run = ForecastRun(model, config, provenance, expected_move, metrics, {})
+    if output.folder:
+        manifest = make_manifest(model, provenance) | {"blended": [own.config.model_dump() for own in networks]}
+        with output.writing(manifest, settings.as_toml(config, without=["cache", "model", "train", "controllers"])):
+            save_run(output.folder, run)
+    return Forecaster(run)
 
 
 def data_settings(run: RunFolder) -> dict[str, Any]:
@@ -120,7 +118,7 @@ def data_settings(run: RunFolder) -> dict[str, Any]:
     return {name: value for name, value in stored.items() if name.startswith(("data.", "columns.", "split.", "score."))}
 
 
-def _weights(members: Sequence[StoredRun], data: Dataset, device: torch.device) -> torch.Tensor:
+def _weights(members: Sequence[ForecastRun], data: Dataset, device: torch.device) -> torch.Tensor:
     """[members, horizons, 2]. Nothing after the validation part is looked at."""
     part = data.split.validation
     rows = thinned(slice(0, part.stop - part.start), _MAX_FITTED_EVENTS)

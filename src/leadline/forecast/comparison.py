@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from leadline.runs.folder import RunFolder, parsing
+from leadline.runs.folder import RunFolder
 from leadline.runtime.errors import LeadlineError, warn
+from leadline.runtime.files import parsing
 
 FORMAT_VERSION = 1
 _SHOWN = "model", "symbol", "synthetic", "parameters", "horizons", "latency", "median_seconds", "degraded"
@@ -32,7 +33,7 @@ def compare_runs(folders: Sequence[RunFolder]) -> dict[str, Any]:
                 "baselines": {name: {key: own[key] for key in _SCORES} for name, own in metrics["baselines"].items()},
                 "validation_losses": [
                     [row["step"], row["validation_loss"] - row["logistic_validation_loss"]]
-                    for row in folder.read_signals()
+                    for row in folder.read_telemetry()
                     if "validation_loss" in row
                 ],
             }

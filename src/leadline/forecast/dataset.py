@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from leadline.data.grid import infer_tick_nanos
 from leadline.data.market import Market, Mask
 from leadline.features.labels import UP, Horizon, Labeller, Labels
-from leadline.features.sets import FeatureSet, compute_inputs
+from leadline.features.sets import FeatureSet
 from leadline.features.splits import Split, split_by_time
 from leadline.forecast.config import DEFAULT_HORIZONS, ForecastConfig
 from leadline.runtime.console import note
@@ -63,7 +63,7 @@ def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nan
     if problems:
         labels = labels.compress([horizon in kept for horizon in spans], axis=1)
     tick = tick_nanos or infer_tick_nanos(market, split.train.stop)
-    return Dataset(split, kept, inputs, tick, compute_inputs(market, inputs, tick), market.resets(), labels)
+    return Dataset(split, kept, inputs, tick, inputs.compute(market, tick), market.resets(), labels)
 
 
 def _spans_that_fit(market: Market, labeller: Labeller, split: Split, config: ForecastConfig) -> dict[Horizon, int]:

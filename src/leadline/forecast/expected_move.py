@@ -3,7 +3,8 @@
 The lean, `p_move * (2 * p_up - 1)`, is the chance of a rise less that of a fall. The move is a multiple of it.
 """
 
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -32,7 +33,15 @@ def signed_probability_of(probabilities: Chances) -> Chances:
     return signed_probability(probabilities[..., RISE], probabilities[..., MOVE])
 
 
-def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns: int) -> dict[str, dict[str, Any]]:
+@dataclass(frozen=True)
+class ExpectedMoveFit:
+    """The coefficients that strategies trade by, keyed by horizon. They are stored with the model, by these names."""
+
+    ticks_per_lean: dict[str, float]  # the expected move per unit of signed probability
+    typical_ticks: dict[str, float]  # the root mean square of the expected move on the validation part
+
+
+def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns: int) -> ExpectedMoveFit:
     """Least squares on the validation part, for the move that is left once an order has arrived.
 
     The slope is shrunk by 1 - 1 / t², so one that is within its standard error of 0 becomes 0.
@@ -40,7 +49,7 @@ def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns
     market = market.window(*data.split.cuts)
     part, labeller = thinned(slice(0, len(market)), _MAX_EVENTS), Labeller(market)
     events, logits = range(len(market))[part], logits[part]
-    fitted: dict[str, dict[str, Any]] = {"ticks_per_lean": {}, "typical_ticks": {}}
+    fitted = ExpectedMoveFit({}, {})
     for h, (horizon, span) in enumerate(data.spans.items()):
         leans = (
             signed_probability_of(torch.stack([logits.of("model", h, output) for output in (RISE, MOVE)], 1).sigmoid())
@@ -54,5 +63,5 @@ def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns
             block = block_of_event(torch.from_numpy(np.flatnonzero(known)), len(known), -(-span // part.step))
             error = standard_error(torch.from_numpy(own * (moves - raw * own)), block) / power
             slope = raw * max(1 - (error / raw) ** 2, 0)
-        fitted["ticks_per_lean"][str(horizon)], fitted["typical_ticks"][str(horizon)] = slope, slope * power**0.5
+        fitted.ticks_per_lean[str(horizon)], fitted.typical_ticks[str(horizon)] = slope, slope * power**0.5
     return fitted

@@ -1,7 +1,7 @@
 """A trained forecaster, and loading one from its run."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,21 +10,20 @@ import torch
 
 from leadline.data.market import Market
 from leadline.features.labels import Horizon
-from leadline.features.sets import compute_inputs
+from leadline.features.sets import FeatureSet
 from leadline.forecast.baselines import MOVE, RISE
-from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Floats, probabilities
 from leadline.forecast.live.batch import BatchStream, per_instrument
 from leadline.forecast.live.feed import StreamSpec
 from leadline.forecast.live.stream import Stream
 from leadline.forecast.logits import run_logits
-from leadline.forecast.model import ForecastModel
-from leadline.forecast.provenance import leave_out_seen, past_notice
 from leadline.forecast.scores import score
-from leadline.forecast.stored import read_run
-from leadline.forecast.suitability import model_tick_nanos, require_kind
+from leadline.forecast.stored import ForecastRun, read_run
+from leadline.forecast.suitability import require_kind
 from leadline.forecast.verdict import with_tuning
+from leadline.forecast.warm_start import WarmStart
 from leadline.runs.folder import RunFolder
+from leadline.runs.settings import Settings
 from leadline.runtime.device import default_precision
 from leadline.runtime.errors import warn
 
@@ -37,23 +36,30 @@ class Forecaster:
     scores = model.evaluate(market)
     """
 
-    def __init__(
-        self, model: ForecastModel, config: ForecastConfig, trained_on: Mapping[str, Any], metrics: dict[str, Any]
-    ) -> None:
-        self._model, self._config, self._trained_on, self._metrics = model, config, trained_on, metrics
+    def __init__(self, run: ForecastRun) -> None:
+        self.run = run
+        self.provenance = run.provenance
 
     def __repr__(self) -> str:
-        return f"<Forecaster of {self._trained_on['symbol']} at horizons {list(self.horizons)}>"
+        return f"<Forecaster of {self.provenance.symbol} at horizons {list(self.horizons)}>"
+
+    @property
+    def feature_set(self) -> FeatureSet:
+        return self.run.model.features
+
+    @property
+    def device(self) -> torch.device:
+        return self.run.model.device
 
     @property
     def horizons(self) -> tuple[Horizon, ...]:
         """Shortest first: counts of events, or durations such as "500ms"."""
-        return self._model.horizons
+        return self.run.model.horizons
 
     @property
     def metrics(self) -> dict[str, Any]:
         """The run's `metrics.json`: its scores on the test part."""
-        return copy.deepcopy(self._metrics)
+        return copy.deepcopy(self.run.metrics)
 
     @default_precision()
     def predict(self, market: Market) -> pa.Table:
@@ -66,7 +72,7 @@ class Forecaster:
         """
         with ThreadPoolExecutor(1) as thread:
             mid = thread.submit(lambda: market.mid)
-            found = probabilities(self._model, self._features(market), market.resets())
+            found = probabilities(self.run.model, self.compute_features(market), market.resets())
         columns = {"ts": pa.array(market.ts), "mid": pa.array(mid.result())}
         for name, output in ("p_up", RISE), ("p_move", MOVE):
             columns |= {f"{name}_{horizon}": pa.array(found[h, output]) for h, horizon in enumerate(self.horizons)}
@@ -79,14 +85,14 @@ class Forecaster:
         scores = model.evaluate(leadline.read("next-day.dbn.zst"))
         scores["auc"]["30"], scores["baselines"]["logistic"]["auc"]["30"]
         """
-        features = self._features(market)
-        seen = leave_out_seen(self._trained_on, market)
-        if notice := past_notice(self._trained_on, market, seen):
+        features = self.compute_features(market)
+        seen = self.provenance.leave_out_seen(market)
+        if notice := self.provenance.look_ahead_notice(market):
             warn(notice)
         first = seen.stop if seen.start == 0 else 0
-        logits = run_logits(self._model, features, market.resets(), first)
-        scores = score(logits, market, first, seen, self._config.score.latency)
-        return with_tuning(scores, self._config.tuned) | {"seen_events": seen.stop - seen.start}
+        logits = run_logits(self.run.model, features, market.resets(), first)
+        scores = score(logits, market, first, seen, self.run.config.score.latency)
+        return with_tuning(scores, self.run.config.tuned) | {"seen_events": seen.stop - seen.start}
 
     def stream(self, *, tick_size: float | None = None, lot_size: float | None = None) -> Stream:
         """A live forecaster on the CPU, which gives `predict`'s probabilities one update at a time.
@@ -96,7 +102,7 @@ class Forecaster:
             live = model.stream()
             p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)
         """
-        return Stream(StreamSpec(self._model, self._trained_on, tick_size, lot_size))
+        return Stream(StreamSpec(self.run.model, self.provenance, tick_size, lot_size))
 
     def stream_batch(
         self,
@@ -115,15 +121,22 @@ class Forecaster:
             per_instrument("lot_size", lot_size, instruments),
         )
         return BatchStream(
-            [StreamSpec(self._model, self._trained_on, *sizes) for sizes in zip(ticks, lots, strict=True)]
+            [StreamSpec(self.run.model, self.provenance, *sizes) for sizes in zip(ticks, lots, strict=True)]
         )
 
-    def _features(self, market: Market) -> Floats:
-        require_kind(self._model, market)
-        return compute_inputs(market, self._model.features, model_tick_nanos(self._trained_on, market))
+    def warm_start(self) -> WarmStart:
+        return self.run.warm_start()
+
+    def require_kind(self, market: Market) -> None:
+        require_kind(self.run.model, market)
+
+    def compute_features(self, market: Market) -> Floats:
+        require_kind(self.run.model, market)
+        return self.run.model.features.compute(market, self.provenance.tick_nanos_for(market))
 
 
 @default_precision()
-def load_forecaster(folder: RunFolder, device: torch.device, overrides: Mapping[str, Any]) -> Forecaster:
+def load_forecaster(folder: RunFolder, device: torch.device, overrides: Settings) -> Forecaster:
     run = read_run(folder, overrides)
-    return Forecaster(run.model.to(device), run.config, run.trained_on, run.metrics)
+    run.model.to(device)
+    return Forecaster(run)

@@ -1,127 +1,182 @@
-"""Recognising the events that a run learned from, so that they are never scored.
+"""What a run was trained on, and recognising those events in a market so that they are never scored.
 
-File hashes alone would miss a file that was unpacked, converted or cut. So a run also keeps digests of some
-of its events, each a time with the best bid and ask or the bar, from which no price can be read back.
+File hashes alone would miss a file that was unpacked, converted or cut. So a run also keeps digests of some of its
+events, each a time with the best bid and ask or the bar, from which no price can be read back.
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 
-from leadline.data.market import SYNTHETIC_SYMBOL, Market, iso
+from leadline.data.grid import INFERRED
+from leadline.data.market import SYNTHETIC_SYMBOL, Market, SourceFile, iso
 from leadline.features.splits import Split
+from leadline.runs.folder import RunFolder
+from leadline.runs.formats import Document
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import parsing
 from leadline.runtime.threads import chunks, thread_map
 
 _LANDMARKS = 512
-_ROWS_A_PIECE = 1 << 18  # stored digests depend on it
+_DIGEST_CHUNK_ROWS = 1 << 18  # stored digests depend on it
 
 
-def describe(
-    market: Market, split: Split, tick_nanos: int, earlier: Sequence[Mapping[str, Any]] = ()
-) -> dict[str, Any]:
-    """What the manifest records of the training data. `earlier` describes what the weights had learned before."""
-    test_start = split.test.start
-    events = np.unique(np.linspace(0, test_start - 1, _LANDMARKS).astype(np.int64))
-    return {
-        "symbol": market.symbol,
-        "publisher": market.instrument.publisher,
-        "tick_nanos": tick_nanos,
-        "lot_nanos": market.instrument.lot_nanos,
-        "multiplier": market.instrument.multiplier if market.instrument.has_multiplier else None,
-        "venue": market.venue,
-        "depth": market.depth(test_start),
-        "trading": int(np.searchsorted(market.trades.event, test_start)) / test_start,  # trades an event
-        "gap_ns": market.gap_ns,
-        "files": [vars(source) for source in market.sources],
-        "events": len(market),
-        "events_sha256": events_digest(market),
-        "first_ts": int(market.ts[0]),
-        "validation_from_ts": int(market.ts[split.validation.start]),
-        "test_from_ts": int(market.ts[test_start]),
-        "landmarks": {str(market.ts[event]): _digest(market, event) for event in events},
-        "earlier": list(earlier),
-    }
+@dataclass(frozen=True)
+class Provenance:
+    """The data behind a run's weights. The manifest stores it under `data`, by these field names."""
+
+    symbol: str
+    publisher: str
+    tick_nanos: int  # the tick that the features count in
+    lot_nanos: int
+    multiplier: float | None
+    venue: str
+    depth: int  # levels of the book
+    trading: float  # trades per event
+    gap_ns: int
+    files: tuple[SourceFile, ...]
+    events: int
+    events_sha256: str
+    first_ts: int
+    validation_from_ts: int
+    test_from_ts: int
+    landmarks: dict[str, str]  # digests of evenly spread events, by their time
+    earlier: tuple["Provenance", ...] = ()  # the runs that this one was built on, oldest first
+
+    @classmethod
+    def of(cls, market: Market, split: Split, tick_nanos: int, parent: "Provenance | None" = None) -> Self:
+        """Describes a new run on this market. `parent` is the run whose weights or forecasts it starts from."""
+        test_start, instrument = split.test.start, market.instrument
+        landmarks = np.unique(np.linspace(0, test_start - 1, _LANDMARKS).astype(np.int64))
+        return cls(
+            symbol=market.symbol,
+            publisher=instrument.publisher,
+            tick_nanos=tick_nanos,
+            lot_nanos=instrument.lot_nanos,
+            multiplier=instrument.multiplier if instrument.has_multiplier else None,
+            venue=market.venue,
+            depth=market.depth(test_start),
+            trading=int(np.searchsorted(market.trades.event, test_start)) / test_start,
+            gap_ns=market.gap_ns,
+            files=market.sources,
+            events=len(market),
+            events_sha256=events_digest(market),
+            first_ts=int(market.ts[0]),
+            validation_from_ts=int(market.ts[split.validation.start]),
+            test_from_ts=int(market.ts[test_start]),
+            landmarks={str(market.ts[event]): _event_digest(market, event) for event in landmarks},
+            earlier=parent.lineage if parent else (),
+        )
+
+    @classmethod
+    def from_json(cls, stored: Document) -> Self:
+        fields = dict(stored)
+        fields["files"] = tuple(SourceFile(**file) for file in stored["files"])
+        fields["earlier"] = tuple(map(cls.from_json, stored["earlier"]))
+        return cls(**fields)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        with parsing(folder.manifest):
+            return cls.from_json(folder.read_manifest()["data"])
+
+    def to_json(self) -> Document:
+        return asdict(self)
+
+    @property
+    def lineage(self) -> tuple["Provenance", ...]:
+        """Every run that the weights have learned from, oldest first and this one last."""
+        return *self.earlier, replace(self, earlier=())
+
+    @property
+    def learned_until_ts(self) -> int:
+        return max(run.test_from_ts for run in self.lineage)
+
+    def tick_nanos_for(self, market: Market) -> int | None:
+        """Returns the run's tick where it overrules the market's: a short file can show too coarse a tick."""
+        inherits = market.symbol == self.symbol and market.instrument.origins.get("tick_size") == INFERRED
+        return self.tick_nanos if inherits else None
+
+    def seen_events(self, market: Market) -> slice:
+        """Returns the range of the market that spans the lineage's training and validation parts."""
+        return span_of([run.locate(market, run.test_from_ts) for run in self.lineage])
+
+    def training_events(self, market: Market) -> slice:
+        """Returns the range of the market that spans the lineage's training parts alone."""
+        return span_of([run.locate(market, run.validation_from_ts) for run in self.lineage])
+
+    def leave_out_seen(self, market: Market) -> slice:
+        """Returns `seen_events`, and tells the user how many those are. Raises if no other event is left."""
+        seen = self.seen_events(market)
+        count = seen.stop - seen.start
+        if count == len(market):
+            raise LeadlineError(
+                f"The run learned from all of these events, so their scores would mean nothing. "
+                f"Give data from {iso(self.learned_until_ts)} on."
+            )
+        if count:
+            others = ", or its earlier runs did, or that lie between those" if self.earlier else ""
+            note(f"Leaving out {count:,} events that the run learned from{others}.")
+        return seen
+
+    def look_ahead_notice(self, market: Market) -> str | None:
+        """Returns a warning if some of the market's unseen events are older than what the run learned from."""
+        seen, until_ts = self.seen_events(market), self.learned_until_ts
+        count = seen.stop - seen.start
+        # The run's own file may have been given another date, so there an event's position counts and not its time.
+        older = seen.start if count and not self.earlier else np.searchsorted(market.ts, until_ts) - count
+        if older <= 0 or market.synthetic or self.symbol == SYNTHETIC_SYMBOL:
+            return None
+        return (
+            f"{older:,} of the scored events lie before {iso(until_ts)}, up to which the run learned. Live use could "
+            "not have had its weights then, so the scores may flatter it."
+        )
+
+    def require_same_events(self, market: Market, run: Path) -> None:
+        if events_digest(market) != self.events_sha256:
+            raise LeadlineError(f"{run}: cannot resume, since the run began on other data. Give it the same files.")
+
+    def locate(self, market: Market, until_ts: int) -> slice:
+        """Returns where this run's own events before `until_ts` lie in the market; empty if it holds other data."""
+        bounds = np.array([self.first_ts, until_ts])
+        first_ts = {file.sha256: file.first_ts for file in self.files}
+        # The same file may have been given another date or time zone.
+        shifts = [file.first_ts - first_ts[file.sha256] for file in market.sources if file.sha256 in first_ts]
+        if shifts and market.symbol == self.symbol:
+            return slice(*map(int, np.searchsorted(market.ts, bounds + shifts[0])))
+        matches = []
+        for ts, digest in self.landmarks.items():
+            if same_time := range(*np.searchsorted(market.ts, [int(ts), int(ts) + 1])):
+                matches.append(any(_event_digest(market, event) == digest for event in same_time))
+        if matches and np.mean(matches) >= 0.5:
+            return slice(*map(int, np.searchsorted(market.ts, bounds)))
+        return slice(0, 0)
+
+
+def span_of(ranges: Sequence[slice]) -> slice:
+    """Returns the smallest range of events that covers all of these, ignoring the empty ones."""
+    filled = [events for events in ranges if events.start < events.stop]
+    if not filled:
+        return slice(0, 0)
+    return slice(min(events.start for events in filled), max(events.stop for events in filled))
 
 
 def events_digest(market: Market) -> str:
-    """The SHA-256 of the SHA-256s of each column's pieces, which lets all cores share the work."""
+    """Returns the SHA-256 of the SHA-256s of each column's chunks, which lets all cores share the work."""
     columns = market.ts, market.values, market.segment_starts, *vars(market.trades).values()
-    pieces = [column[rows] for column in columns for rows in chunks(len(column), _ROWS_A_PIECE)]
-    digests = thread_map(lambda piece: hashlib.sha256(np.ascontiguousarray(piece).data).digest(), pieces)
+    blocks = [column[rows] for column in columns for rows in chunks(len(column), _DIGEST_CHUNK_ROWS)]
+    digests = thread_map(lambda block: hashlib.sha256(np.ascontiguousarray(block).data).digest(), blocks)
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-def lineage(trained_on: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """All that a run's weights have learned from, oldest first."""
-    return [*trained_on["earlier"], {**trained_on, "earlier": []}]
-
-
-def learned_until(trained_on: Mapping[str, Any]) -> int:
-    return max(int(own["test_from_ts"]) for own in lineage(trained_on))
-
-
-def seen_events(trained_on: Mapping[str, Any], market: Market, until: str = "test_from_ts") -> slice:
-    """The range of `market` that spans the training and validation parts of the run and of those it started from."""
-    ranges = [own for data in lineage(trained_on) if (own := _seen_by_one(data, market, until)).start < own.stop]
-    return slice(min(own.start for own in ranges), max(own.stop for own in ranges)) if ranges else slice(0, 0)
-
-
-def leave_out_seen(trained_on: Mapping[str, Any], market: Market) -> slice:
-    """`seen_events`, telling the user what is left out."""
-    seen, until = seen_events(trained_on, market), learned_until(trained_on)
-    skipped = seen.stop - seen.start
-    if skipped == len(market):
-        raise LeadlineError(
-            f"The run learned from all of these events, so their scores would mean nothing. "
-            f"Give data from {iso(until)} on."
-        )
-    if skipped:
-        others = ", or its earlier runs did, or that lie between those" if trained_on["earlier"] else ""
-        note(f"Leaving out {skipped:,} events that the run learned from{others}.")
-    return seen
-
-
-def past_notice(trained_on: Mapping[str, Any], market: Market, seen: slice) -> str | None:
-    """A warning, if some of the unseen events are older than what the run learned from."""
-    skipped, until = seen.stop - seen.start, learned_until(trained_on)
-    # Its own file may have been given another date, so there its place counts and not its time.
-    early = seen.start if skipped and not trained_on["earlier"] else np.searchsorted(market.ts, until) - skipped
-    if early <= 0 or market.synthetic or trained_on["symbol"] == SYNTHETIC_SYMBOL:
-        return None
-    return (
-        f"{early:,} of the scored events lie before {iso(until)}, up to which the run learned. Live use could "
-        "not have had its weights then, so the scores may flatter it."
-    )
-
-
-def _seen_by_one(trained_on: Mapping[str, Any], market: Market, until: str) -> slice:
-    bounds = np.array([trained_on["first_ts"], trained_on[until]])
-    known = {file["sha256"]: file["first_ts"] for file in trained_on["files"]}
-    # The same file may have been given another date or time zone.
-    shifts = [source.first_ts - known[source.sha256] for source in market.sources if source.sha256 in known]
-    if shifts and market.symbol == trained_on["symbol"]:
-        return slice(*map(int, np.searchsorted(market.ts, bounds + shifts[0])))
-    start, stop = map(int, np.searchsorted(market.ts, bounds))
-    matches = []
-    for ts, digest in trained_on["landmarks"].items():
-        if same_time := range(*np.searchsorted(market.ts, [int(ts), int(ts) + 1])):
-            matches.append(any(_digest(market, event) == digest for event in same_time))
-    return slice(start, stop) if matches and np.mean(matches) >= 0.5 else slice(0, 0)
-
-
-def _digest(market: Market, event: int) -> str:
+def _event_digest(market: Market, event: int) -> str:
     tick, lot = market.instrument.tick_nanos, market.instrument.lot_nanos
     values = market.values[event, :, 0] if market.kind == "book" else market.values[event]
     units = [tick, lot] * 2 if market.kind == "book" else [tick] * 4 + [lot]
     top = [int(value) * unit for value, unit in zip(values, units, strict=True)]
     return hashlib.sha256(repr((int(market.ts[event]), top)).encode()).hexdigest()[:4]
-
-
-def require_same_events(run: Path, trained_on: Mapping[str, Any], market: Market) -> None:
-    if events_digest(market) != trained_on["events_sha256"]:
-        raise LeadlineError(f"{run}: cannot resume, since the run began on other data. Give it the same files.")

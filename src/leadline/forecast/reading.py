@@ -1,18 +1,18 @@
 """Reading files for a saved run, the way that the run read its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from leadline.data.market import BookKey, Market
-from leadline.data.reading import read_market
+from leadline.features.cache import read_with_features
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.forecaster import Forecaster, load_forecaster
+from leadline.forecast.provenance import Provenance
 from leadline.forecast.stored import checked_manifest
 from leadline.runs import settings
-from leadline.runs.folder import RunFolder, parsing
+from leadline.runs.folder import RunFolder
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 
@@ -22,7 +22,7 @@ INHERITED_READ_SETTINGS = "columns.", *(f"data.{name}" for name in _FORM)
 
 
 def load_and_read(
-    folder: RunFolder, files: Sequence[Path], device: torch.device, given: Mapping[str, Any]
+    folder: RunFolder, files: Sequence[Path], device: torch.device, given: settings.Settings
 ) -> tuple[Forecaster, Market]:
     """Of several instruments the run's own is taken."""
     folder.require_finished()
@@ -33,12 +33,12 @@ def load_and_read(
         if name.startswith(_FIXED_BY_TRAINING) and value != before[name]:
             raise LeadlineError(f"The setting {name} was fixed when {folder.path} was trained. Leave it out here.")
     model = load_forecaster(folder, device, given)
-    return model, read_market(
+    return model, read_with_features(
         files, settings.build_config(ForecastConfig, inherited_read_settings(folder, given), given), book_key_of(folder)
     )
 
 
-def inherited_read_settings(folder: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
+def inherited_read_settings(folder: RunFolder, given: settings.Settings) -> dict[str, object]:
     """What the run knew of the files' form, unless overridden."""
     stored = settings.read_toml(folder.config)
     inherited = {
@@ -53,6 +53,5 @@ def inherited_read_settings(folder: RunFolder, given: Mapping[str, Any]) -> dict
 
 def book_key_of(folder: RunFolder) -> BookKey:
     """The run's own instrument and venue, to take from files that hold several."""
-    with parsing(folder.manifest):
-        trained_on = folder.read_manifest()["data"]
-        return BookKey(trained_on["symbol"], publisher=trained_on["publisher"])
+    provenance = Provenance.read(folder)
+    return BookKey(provenance.symbol, publisher=provenance.publisher)

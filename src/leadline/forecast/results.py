@@ -15,19 +15,21 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.controllers.dead_buckets import COPY
 from leadline.forecast.controllers.routing import describe_routing
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.expected_move import fit_expected_moves
+from leadline.forecast.expected_move import ExpectedMoveFit, fit_expected_moves
 from leadline.forecast.factors import choose_factors
 from leadline.forecast.inference import Floats
 from leadline.forecast.logits import Logits, run_logits
 from leadline.forecast.model import ForecastModel
 from leadline.forecast.plan import TrainingPlan
-from leadline.forecast.provenance import seen_events
+from leadline.forecast.provenance import Provenance
 from leadline.forecast.scores import score
-from leadline.forecast.stored import SIGNALS
-from leadline.forecast.trainer import History
+from leadline.forecast.stored import ForecastRun
+from leadline.forecast.trainer import ForecastTrainerState
 from leadline.report.forecast import forecast_report
-from leadline.runs.folder import RunFolder, save_tensors
+from leadline.runs import formats
+from leadline.runs.folder import RunFolder
 from leadline.runs.settings import duration_ns
+from leadline.runs.tensors import save_tensors
 from leadline.runtime.files import write_text
 from leadline.runtime.transfers import to_device
 
@@ -36,11 +38,11 @@ def final_scores(
     model: ForecastModel,
     market: Market,
     data: Dataset,
-    trained_on: Mapping[str, Any],
+    provenance: Provenance,
     latency: str,
     *,
     fit_factors: bool,
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], ExpectedMoveFit]:
     """Choose the factors on the validation part. Only then look at the test part."""
     validation, test_start = data.split.validation, data.split.test.start
     logits = run_logits(model, data.features, data.resets, validation.start)
@@ -49,16 +51,17 @@ def final_scores(
         model.factors.copy_(choose_factors(early.linear, early.terms, labels, data.spans.values()))
     on_validation = _brief_scores(early, "model", labels)
     on_validation["baselines"] = {"logistic": _brief_scores(early, "logistic", labels)}
-    on_validation["seen"] = seen_events(trained_on, market, "validation_from_ts").stop > validation.start
+    on_validation["seen"] = provenance.training_events(market).stop > validation.start
     expected = fit_expected_moves(market, data, early, duration_ns(latency))
 
-    return score(logits[test_start - validation.start :], market, test_start, slice(0, 0), latency) | {
+    metrics = score(logits[test_start - validation.start :], market, test_start, slice(0, 0), latency) | {
         "validation": on_validation,
-        "expected_move": expected,
+        "expected_move": asdict(expected),
         "factors": by_output(model.factors.cpu().numpy(), list(map(str, data.horizons))),
         "parameters": sum(own.numel() for own in model.parameters()) + _linear_parameters(model),
         "parts": data.split.described(market.ts),
     }
+    return metrics, expected
 
 
 def by_output(values: Floats, keys: list[str]) -> dict[str, dict[str, float]]:
@@ -92,7 +95,7 @@ def describe_training(
     data: Dataset,
     plan: TrainingPlan,
     config: ForecastConfig,
-    history: History,
+    history: ForecastTrainerState,
     signals: Mapping[str, Tensor],
 ) -> dict[str, Any]:
     """What `metrics.json` says of a trained network."""
@@ -103,7 +106,7 @@ def describe_training(
             "device": model.device.type,
             "plan": asdict(plan),
             "controllers": [name for name, value in config.controllers if value is True],
-            "updates": history.updates,
+            "updates": history.steps,
             "lifetime_updates": int(signals["lifetime_updates"]),
             "skipped_steps": history.skipped,
             "best_update": history.best_update,
@@ -128,11 +131,9 @@ def blank_facts() -> dict[str, Any]:
     return dict.fromkeys(["training", "time_constants", "routing", "gate", "init", "members"]) | {"degraded": []}
 
 
-def save_run(
-    folder: RunFolder, model: ForecastModel, signals: Mapping[str, Tensor], metrics: Mapping[str, Any]
-) -> None:
-    folder.take_over()
-    if not folder.signals.exists():
-        write_text(folder.signals, "")
-    save_tensors(folder.model, model.state_dict() | {SIGNALS + name: own for name, own in signals.items()}, {})
-    folder.finish(forecast_report(metrics, folder.read_signals()), metrics)
+def save_run(folder: RunFolder, run: ForecastRun) -> None:
+    folder.replace_earlier_run()
+    if not folder.telemetry.exists():
+        write_text(folder.telemetry, "")
+    save_tensors(folder.model, formats.MODEL, run.tensors(), {"expected_move": asdict(run.expected_move)})
+    folder.finish(forecast_report(run.metrics, folder.read_telemetry()), run.metrics)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
-from leadline.runs.archive import unpack
 from leadline.runs.folder import RunFolder
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.installation import require_extra
@@ -68,5 +67,6 @@ def fetched(runs: Any, registry: object = None) -> Any:
         version = opened.find(os.fspath(runs))
         bundle = opened.bundle(version)
     atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(prefix="leadline-"), ignore_errors=True)
-    unpack(bundle, folder := RunFolder(Path(scratch, f"model-{version['version']}")))
+    folder = RunFolder(Path(scratch, f"model-{version['version']}"))
+    folder.unzip(bundle)
     return folder.path

@@ -11,8 +11,7 @@ from leadline.forecast.config import ForecastConfig
 from leadline.research.config import ResearchConfig
 from leadline.runs.settings import Config, as_mapping, build_config
 from leadline.runtime.errors import LeadlineError
-from leadline.trading.choices import FORECASTING
-from leadline.trading.config import BacktestConfig
+from leadline.trading.config import FORECASTING, BacktestConfig
 
 Kind = Literal["forecaster", "agent", "script"]
 
@@ -39,6 +38,7 @@ class _Agent(ResearchConfig, AgentConfig):
 
 
 _CONFIGS: dict[Kind, type[ResearchConfig]] = {"forecaster": _Forecaster, "agent": _Agent, "script": _Script}
+SECTIONS = {name for config in _CONFIGS.values() for name in config.model_fields}  # of all commands
 _NAMES: dict[Kind, str] = {"forecaster": "a forecaster", "agent": "an agent", "script": "a scripted strategy"}
 
 

@@ -12,16 +12,17 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.market import Ints, Market
+from leadline.forecast.warm_start import WarmStart
 from leadline.research.experiment import Experiment
 from leadline.research.walk_forward.folds import Fold
 from leadline.runs.settings import READ_PREFIXES
 from leadline.runtime.console import silenced
 from leadline.runtime.errors import LeadlineError, LeadlineWarning, TrainingError
 from leadline.runtime.kernels.usage import KernelUsage
-from leadline.trading.backtest import BacktestRequest, measure
+from leadline.trading.backtest import BacktestRequest, prepare_backtest, run_prepared
+from leadline.trading.builtin_strategies import choose_strategy
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Reals
-from leadline.trading.run import baselines, fills_table
 
 _KEPT = "net_pnl", "fees", "fills", "round_trips", "costs", "equity", "sample"
 _OUT_OF_MEMORY = "out of memory", "can't allocate memory", "ALLOC_FAILED"  # PyTorch has no one kind of error for it
@@ -32,7 +33,7 @@ class FoldJob:
     subject: Experiment  # with its seed
     fold: Fold
     in_full: bool  # with baselines and fills, which a trial does without
-    earlier: bytes = field(default=b"", repr=False)  # from the fold before, in a warm walk
+    warm_start: WarmStart | None = field(default=None, repr=False)  # from the fold before, in a warm walk
 
     @property
     def key(self) -> str:
@@ -50,7 +51,7 @@ class FoldResult:
     changes: Reals  # in money
     facts: dict[str, Any]
     fills: pa.Table | None
-    lasting: bytes
+    warm_start: WarmStart | None
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def attempt(market: Market, job: FoldJob, device: str) -> FoldOutcome:
 
 
 def _run(view: Market, job: FoldJob, device: str) -> FoldResult:
-    subject, models, facts, lasting = job.subject, [], dict[str, Any](), b""
+    subject, models, facts, warm_start = job.subject, [], dict[str, Any](), None
     usage = KernelUsage()
     with ExitStack() as stack:
         stack.enter_context(silenced())
@@ -88,16 +89,16 @@ def _run(view: Market, job: FoldJob, device: str) -> FoldResult:
             from leadline.research.learning import learn, one_thread
 
             stack.enter_context(one_thread())
-            model, facts, lasting = learn(view, subject, job.fold, device, job.earlier)
+            model, facts, warm_start = learn(view, subject, job.fold, device, job.warm_start)
             models.append(model)
-        request = BacktestRequest(
-            subject.part(BacktestConfig), models, {}, subject.strategy, {}, "cpu", job.fold.traded
-        )
-        planned, played, metrics = measure(view, request)
-        facts |= {name: metrics[name] for name in _KEPT}
+        config = subject.part(BacktestConfig)
+        request = BacktestRequest(config, choose_strategy(config, models), models, events=job.fold.traded)
+        prepared = prepare_backtest(view, request)
+        played, metrics = run_prepared(prepared, request)
+        facts |= {name: value for name, value in metrics.items() if name in _KEPT}
         if job.in_full:
-            facts["baselines"] = baselines(planned.trial, played)
+            facts["baselines"] = prepared.account.baselines(played)
     facts["notices"] = [str(own.message) for own in caught if own.category is LeadlineWarning] + metrics["notices"]
     facts["kernels"] = usage.receipts()
-    fills = fills_table(played.fills, played.fees, planned.trial.setup) if job.in_full else None
-    return FoldResult(played.curves.ts, np.diff(played.curves.profit, prepend=0), facts, fills, lasting)
+    fills = played.fills_table() if job.in_full else None
+    return FoldResult(played.curve.ts, np.diff(played.curve.profit, prepend=0), facts, fills, warm_start)

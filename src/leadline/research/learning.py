@@ -1,9 +1,7 @@
 """The part of a job that needs PyTorch: learning from a fold."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import threadpoolctl
@@ -11,25 +9,25 @@ import torch
 
 from leadline.agents import job as agents
 from leadline.agents.config import AgentConfig
-from leadline.agents.folds import train_fold
 from leadline.agents.notices import before_training
 from leadline.data.market import Market
 from leadline.forecast import job as forecasts
 from leadline.forecast.config import ForecastConfig
+from leadline.forecast.warm_start import WarmStart
 from leadline.research.experiment import Experiment
 from leadline.research.walk_forward.folds import Fold
-from leadline.runs.archive import pack, unpack
-from leadline.runs.folder import RunFolder
+from leadline.runs.folder import RunOutput
 from leadline.runtime.device import choose_device
-from leadline.trading.choices import Model, warn_all
+from leadline.runtime.errors import warn_all
+from leadline.trading.trained_models import TrainedModel
 
 
 def check(subject: Experiment) -> None:
     """Refuse what the learner would, whatever the data."""
     if subject.kind == "agent":
-        agents.configure(None, subject.sections_of(AgentConfig), None, resume=False, force=False)
+        agents.configure(subject.sections_of(AgentConfig), RunOutput("agent"))
     else:
-        forecasts.configure(None, subject.sections_of(ForecastConfig), resume=False, force=False)
+        forecasts.configure(subject.sections_of(ForecastConfig), RunOutput("forecaster"))
 
 
 @contextmanager
@@ -45,22 +43,20 @@ def one_thread() -> Iterator[None]:
 
 
 def learn(
-    view: Market, subject: Experiment, fold: Fold, device: str, earlier: bytes
-) -> tuple[Model, dict[str, Any], bytes]:
-    """The model, its scores, and what the next fold of a warm walk takes as `earlier`."""
+    view: Market, subject: Experiment, fold: Fold, device: str, warm_start: WarmStart | None
+) -> tuple[TrainedModel, dict[str, Any], WarmStart | None]:
+    """The model, its scores, and what the next fold of a warm walk starts from."""
     split, hardware, warm = fold.split(view, subject.config.split), choose_device(device), subject.config.walk.warm
     if subject.kind == "agent":
-        config = agents.configure(None, subject.sections_of(AgentConfig) | split, None, resume=False, force=False)
+        config = agents.configure(subject.sections_of(AgentConfig) | split, RunOutput("agent"))
         warn_all(before_training(view, config, None))
-        agent, lasting = train_fold(view, config, hardware, earlier)
-        return agent, {}, lasting if warm else b""
+        policy, next_start = agents.train_fold(view, config, hardware, warm_start)
+        return policy, {}, next_start if warm else None
 
-    with tempfile.TemporaryDirectory(prefix="leadline-") as scratch:
-        parent, folder = RunFolder(Path(scratch, "earlier")), RunFolder(Path(scratch, "run")) if warm else None
-        if earlier:
-            unpack(earlier, parent)
-            split["train.init"] = str(parent.path)
-        chosen = forecasts.configure(folder, subject.sections_of(ForecastConfig) | split, resume=False, force=False)
-        model = forecasts.train_forecaster(view, chosen, hardware, folder, resume=False, force=False)
-        scores = {"auc": model._metrics["auc"], "logistic_auc": model._metrics["baselines"]["logistic"]["auc"]}
-        return model, scores, pack(folder, folder.essentials) if folder else b""
+    settings, output = subject.sections_of(ForecastConfig) | split, RunOutput("forecaster")
+    if warm_start:  # of the default horizons, only those that fitted the first fold
+        settings.setdefault("train.horizons", warm_start.horizons)
+    model = forecasts.train_forecaster(view, forecasts.configure(settings, output), hardware, output, warm_start)
+    metrics = model.metrics
+    scores = {"auc": metrics["auc"], "logistic_auc": metrics["baselines"]["logistic"]["auc"]}
+    return model, scores, model.warm_start() if warm else None

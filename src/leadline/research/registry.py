@@ -9,17 +9,17 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import sqlalchemy
 from mlflow import MlflowClient
 
 from leadline.research.addresses import NAME, SCHEME, NoRegistry, require_names
 from leadline.research.database import Database
-from leadline.runs.archive import pack
-from leadline.runs.folder import RunFolder, parsing
+from leadline.runs.folder import RunFolder, RunKind
 from leadline.runs.settings import read_toml
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import parsing
 
 FORMAT_VERSION = 1
 _SCORES = {"forecaster": ("auc", "auc_interval", "log_loss"), "agent": ("net_pnl", "fees", "sharpe", "max_drawdown")}
@@ -61,8 +61,8 @@ class Registry:
         """The run's version, and whether that is new."""
         tags = _tags(folder)
         left_out = folder.checkpoint, *folder.tensorboard.glob("*")
-        files = [own for own in folder.files(tags["kind"]) if own.exists() and own not in left_out]
-        bundle = pack(folder, dict.fromkeys([*folder.essentials, *files]))
+        files = [own for own in folder.files(cast(RunKind, tags["kind"])) if own.exists() and own not in left_out]
+        bundle = folder.zip(dict.fromkeys([*folder.files_to_load, *files]))
         digest = hashlib.sha256(bundle).hexdigest()
         with self._engine.begin() as connection:  # written anew, which mends a damaged copy
             connection.execute(_BUNDLES.delete().where(_BUNDLES.c.sha256 == digest))

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from leadline.data.market import Market, require_market
-from leadline.features.sets import compute_features
+from leadline.features.sets import precompute_features
 from leadline.forecast.provenance import events_digest
 from leadline.research.executors import ExecutorConfig
 from leadline.research.experiment import Experiment
 from leadline.runs import settings
-from leadline.runs.folder import RunFolder
+from leadline.runs.folder import RunFolder, RunKind
 from leadline.runs.settings import READ_PREFIXES
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.installation import require_extra
-from leadline.trading.choices import contract_of
 from leadline.trading.config import BacktestConfig
+from leadline.trading.trained_models import contract_of
 
 SPACE = "space."
 
@@ -36,7 +36,7 @@ class ResearchRequest:
     @classmethod
     def checked(
         cls,
-        kind: str,
+        kind: RunKind,
         folder: RunFolder | None,
         given: Mapping[str, Any],
         steps: object,
@@ -49,7 +49,7 @@ class ResearchRequest:
         force: bool,
     ) -> "ResearchRequest":
         if folder:
-            folder.require_free(resume=resume, force=force, kind=kind)
+            folder.require_writable(kind, resume=resume, force=force)
             if resume and folder.config.exists():
                 given = settings.read_toml(folder.config) | dict(given)
         subject = Experiment.of({name: own for name, own in given.items() if not name.startswith(SPACE)}, steps, seed)
@@ -79,10 +79,7 @@ def prepared(market: Market, subject: Experiment) -> Market:
     """With its features, so that every fold meets the same ones, whether or not they came from the cache."""
     require_market(market)
     contract_of(market, subject.part(BacktestConfig), [])
-    whole = market.window(0, len(market))
-    if subject.kind != "script":
-        object.__setattr__(whole, "features", compute_features(market))
-    return whole
+    return market.window(0, len(market)) if subject.kind == "script" else precompute_features(market)
 
 
 def identity(market: Market, subject: Experiment) -> dict[str, Any]:

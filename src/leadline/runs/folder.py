@@ -1,25 +1,38 @@
-"""A run on disk. docs/runs.md describes the files."""
+"""A run's folder on disk, and the rules for writing into one. docs/runs.md describes the files."""
 
+import io
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Literal, NamedTuple
 
 import filelock
 
+from leadline.runs import formats
+from leadline.runs.formats import Document
+from leadline.runs.settings import READ_PREFIXES, Config, Settings, as_mapping, build_config, read_toml
+from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import as_json, atomic_write, write_text
+from leadline.runtime.files import as_json, atomic_write, parsing, write_text
 from leadline.runtime.installation import library_versions
 from leadline.runtime.kernels.usage import KernelUsage
 
-if TYPE_CHECKING:
-    from torch import Tensor
+RunKind = Literal["forecaster", "agent", "backtest", "validation", "study"]
 
-FORMAT_VERSION = 1
+
+class _PendingStart(NamedTuple):
+    kind: RunKind
+    manifest: Mapping[str, object]
+    config_toml: str
+    copies: Mapping[Path, bytes]
 
 
 class RunFolder:
+    """The paths of a run's files, with the reading and writing that all kinds of run share."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics = path / "metrics.json"  # written last: a run is finished if and only if it is there
@@ -27,44 +40,49 @@ class RunFolder:
         self.config = path / "config.toml"
         self.model = path / "model.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
-        self.signals = path / "signals.jsonl"
+        self.telemetry = path / "signals.jsonl"
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
         self.fills, self.equity, self.sweep = (path / f"{name}.parquet" for name in ("fills", "equity", "sweep"))
         self.charts = path / "charts.json"
-        self.forecaster = path / "forecaster-copy"  # of the run whose forecasts an agent sees
-        self.jobs = path / "jobs"  # the finished ones of a validation or a study that is under way
+        self.forecaster = path / "forecaster-copy"  # the run whose forecasts an agent observes
+        self.jobs = path / "jobs"  # the finished folds of a validation or a study that is under way
         self.best, self.study = path / "best.toml", path / "study.db"
-        self._kernels = KernelUsage()  # a folder is named before the work on it begins
-        self._beginning: tuple[Mapping[str, Any], str, Mapping[Path, bytes]] | None = None
+        self._kernels = KernelUsage()  # counts from now: a folder is named before the work on it begins
+        self._pending: _PendingStart | None = None
 
-    def files(self, kind: str) -> list[Path]:
-        own = [self.model, self.checkpoint, self.signals, *self.tensorboard.glob("events.out.tfevents.*")]
-        traded = [self.fills, self.equity, self.sweep, self.charts]
-        if kind == "backtest":
-            own = traded
-        if kind == "validation":
-            own = [*traded, *self.jobs.glob("*.safetensors")]
-        if kind == "study":
-            own = [self.best, self.study, *self.jobs.glob("*.safetensors")]
-        if kind == "agent":
-            own += [*traded, *RunFolder(self.forecaster).essentials]
-        return [self.metrics, self.report, *own, self.config, self.manifest]
+    def files(self, kind: RunKind) -> list[Path]:
+        """Returns every file that a run of this kind may write."""
+        training = [self.model, self.checkpoint, self.telemetry, *self.tensorboard.glob("events.out.tfevents.*")]
+        trading = [self.fills, self.equity, self.sweep, self.charts]
+        jobs = list(self.jobs.glob("*.safetensors"))
+        by_kind = {
+            "forecaster": training,
+            "agent": [*training, *trading, *RunFolder(self.forecaster).files_to_load],
+            "backtest": trading,
+            "validation": [*trading, *jobs],
+            "study": [self.best, self.study, *jobs],
+        }
+        return [self.metrics, self.report, *by_kind[kind], self.config, self.manifest]
 
     @property
-    def essentials(self) -> list[Path]:
-        """What loading a finished run reads."""
+    def files_to_load(self) -> list[Path]:
+        """The files that loading a finished model reads."""
         return [self.manifest, self.config, self.model, self.metrics]
 
     @property
     def kind(self) -> str | None:
-        """What the manifest says that the folder holds, if it can be read."""
+        """The kind of run that the manifest names, or None if there is no readable manifest."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             return str(json.loads(self.manifest.read_bytes())["kind"])
         return None
 
-    def require_free(self, *, resume: bool, force: bool, kind: str = "forecaster") -> None:
-        """Refuse to write here if that would overwrite what the user did not ask to."""
+    @property
+    def has_progress(self) -> bool:
+        return self.checkpoint.exists() or self.metrics.exists()
+
+    def require_writable(self, kind: RunKind, *, resume: bool = False, force: bool = False) -> None:
+        """Raises if writing a run here would overwrite something that the user did not ask to replace."""
         if resume and force:
             raise LeadlineError("--resume continues a run and --force replaces it. Give only one of them.")
         if self.path.exists() and not self.path.is_dir():
@@ -75,10 +93,10 @@ class RunFolder:
             )
         if force or (resume and self.manifest.exists() and self.read_manifest()):
             return
-        if taken := [file.name for file in self.files(kind) if file.exists()]:
+        if existing := [file.name for file in self.files(kind) if file.exists()]:
             unfinished = kind != "backtest" and self.config.exists() and not self.metrics.exists()
             raise LeadlineError(
-                f"{self.path} already holds a run ({taken[0]}). Choose another folder, "
+                f"{self.path} already holds a run ({existing[0]}). Choose another folder, "
                 f"{'continue it with --resume, ' if unfinished else ''}or replace it with --force."
             )
 
@@ -87,12 +105,12 @@ class RunFolder:
             raise LeadlineError(f"{self.path}: no run here. Give a folder that a command wrote with -o.")
         self.read_manifest()
         if not self.metrics.exists():
-            cure = "--force" if self.kind == "backtest" else "--resume"
-            raise LeadlineError(f"{self.path}: this run is not finished. Repeat its command with {cure}.")
+            flag = "--force" if self.kind == "backtest" else "--resume"
+            raise LeadlineError(f"{self.path}: this run is not finished. Repeat its command with {flag}.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Create the folder, and keep other processes from training into it."""
+        """Creates the folder, and keeps other processes from writing into it."""
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -110,109 +128,145 @@ class RunFolder:
 
     def start(
         self,
-        manifest: Mapping[str, Any],
+        kind: RunKind,
+        manifest: Mapping[str, object],
         config_toml: str,
         copies: Mapping[Path, bytes] | None = None,
         *,
-        at_once: bool = True,
+        defer: bool = False,
     ) -> None:
-        """Begin a run. A finished one in its place stays until the new one has something to save.
+        """Begins a run. A finished run in its place is kept until `replace_earlier_run` is called.
 
-        Unless `at_once`, so does an empty folder or an unfinished run.
+        With `defer`, nothing at all is written until then. `copies` are further files to write at the start.
         """
-        self._beginning = manifest, config_toml, copies or {}
-        if at_once and not self.metrics.exists():
-            self.take_over()
+        self._pending = _PendingStart(kind, manifest, config_toml, copies or {})
+        if not defer and not self.metrics.exists():
+            self.replace_earlier_run()
 
     @property
     def holds_earlier_run(self) -> bool:
-        return self._beginning is not None
+        return self._pending is not None
 
-    def take_over(self) -> None:
-        """Remove the earlier run, if that is still to do. Other files in the folder stay."""
-        if self._beginning is None:
+    def replace_earlier_run(self) -> None:
+        """Deletes the earlier run's files and writes the new manifest and settings, unless that is already done."""
+        if self._pending is None:
             return
-        (manifest, config_toml, copies), self._beginning = self._beginning, None
-        for file in self.files(manifest["kind"]):
+        (kind, manifest, config_toml, copies), self._pending = self._pending, None
+        for file in self.files(kind):
             file.unlink(missing_ok=True)
         for path, content in copies.items():
             with atomic_write(path) as copy:
                 copy.write(content)
-        whole = {"format_version": FORMAT_VERSION, **manifest, "libraries": library_versions(), "kernels": []}
-        write_text(self.manifest, as_json(whole))
+        header = {"format_version": formats.MANIFEST.version, "kind": kind}
+        write_text(self.manifest, as_json({**header, **manifest, "libraries": library_versions(), "kernels": []}))
         write_text(self.config, config_toml)
 
     def record_kernels(self) -> None:
-        """Add the receipts of those that the work has used so far to the manifest."""
+        """Adds the receipts of the GPU kernels used so far to the manifest."""
         if used := self._kernels.receipts():
             manifest = self.read_manifest()
-            if new := [own for own in used if own not in manifest["kernels"]]:
+            if new := [receipt for receipt in used if receipt not in manifest["kernels"]]:
                 write_text(self.manifest, as_json(manifest | {"kernels": manifest["kernels"] + new}))
 
-    def finish(self, report: str, metrics: Mapping[str, Any]) -> None:
+    def finish(self, report: str, metrics: Mapping[str, object]) -> None:
         self.record_kernels()
         write_text(self.report, report)
         write_text(self.metrics, as_json(metrics))
 
-    def read_manifest(self) -> dict[str, Any]:
+    def read_manifest(self) -> Document:
         with parsing(self.manifest):
-            manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
-            version = manifest["format_version"]
-        if version != FORMAT_VERSION:
-            raise LeadlineError(
-                f"{self.path}: the run has format version {version}, and this Leadline reads {FORMAT_VERSION}. "
-                "Upgrade Leadline."
-            )
-        return manifest
+            return formats.MANIFEST.upgrade(json.loads(self.manifest.read_bytes()), self.manifest)
 
-    def read_metrics(self) -> dict[str, Any]:
+    def read_metrics(self) -> Document:
         with parsing(self.metrics):
             return dict(json.loads(self.metrics.read_bytes()))
 
-    def read_signals(self) -> list[dict[str, Any]]:
-        with parsing(self.signals):
-            return [json.loads(line) for line in self.signals.read_bytes().splitlines()]
+    def read_telemetry(self) -> list[Document]:
+        with parsing(self.telemetry):
+            return [json.loads(line) for line in self.telemetry.read_bytes().splitlines()]
+
+    def zip(self, files: Iterable[Path]) -> bytes:
+        """Returns some of the run's files as a zip archive. Equal files give equal bytes."""
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for path in files:
+                with parsing(path):
+                    entry = zipfile.ZipInfo(path.relative_to(self.path).as_posix())
+                    archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+        return buffer.getvalue()
+
+    def unzip(self, content: bytes) -> None:
+        """Writes the files of `zip` into this folder, the metrics last, so that half a run never reads as finished."""
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            known = set(self.files("agent"))  # which include all of a forecaster's
+            if unknown := [name for name in archive.namelist() if self.path / name not in known]:
+                raise LeadlineError(
+                    f"The stored run holds {unknown[0]!r}, which is no file of a run. Upgrade Leadline."
+                )
+            for name in sorted(archive.namelist(), key=lambda name: name == self.metrics.name):
+                with atomic_write(self.path / name) as file:
+                    file.write(archive.read(name))
 
 
-@contextmanager
-def parsing(path: Path) -> Iterator[None]:
-    """Report any failure to make sense of a stored file as damage to that file."""
-    try:
-        yield
-    except LeadlineError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise LeadlineError(
-            f"{path}: missing or damaged ({type(error).__name__}: {error}). Restore it, or make it again."
-        ) from error
+@dataclass
+class RunOutput:
+    """Where a command saves its run, if anywhere, and whether it resumes or replaces what is there.
 
+    Making one checks the folder, so that a mistake is refused before any data is read.
+    """
 
-def save_tensors(path: Path, tensors: Mapping[str, "Tensor"], facts: Mapping[str, Any]) -> None:
-    import safetensors.torch
+    kind: RunKind
+    folder: RunFolder | None = None
+    resume: bool = False
+    force: bool = False
+    resumed: RunFolder | None = field(init=False)  # the folder, if it has a checkpoint or a result to go on from
 
-    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    # One metadata key: safetensors orders several at random, and equal runs should be equal files.
-    metadata = {"leadline": json.dumps({"format_version": FORMAT_VERSION, **facts})}
-    with atomic_write(path) as file:
-        file.write(safetensors.torch.save(copies, metadata))
+    def __post_init__(self) -> None:
+        if self.folder:
+            self.folder.require_writable(self.kind, resume=self.resume, force=self.force)
+        elif self.resume:
+            raise LeadlineError("To resume a run, give its folder as `out`.")
+        self.resumed = self.folder if self.folder and self.resume and self.folder.has_progress else None
 
+    def stored_settings(self) -> Settings:
+        """Returns the settings that the run to resume began with, or none."""
+        return read_toml(self.folder.config) if self.folder and self.resume and self.folder.config.exists() else {}
 
-def load_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
-    import safetensors
+    def resumed_config(self, config_type: type[Config], settings: Settings) -> Config | None:
+        """Returns the resumed run's configuration, or None for a new run. Raises if `settings` contradict it."""
+        if not self.resumed:
+            return None
+        stored = read_toml(self.resumed.config)
+        config = build_config(config_type, stored, settings)
+        before = as_mapping(build_config(config_type, stored))
+        for name, value in as_mapping(config).items():
+            # Settings for reading are checked by their result, the events.
+            if value != before[name] and not name.startswith(READ_PREFIXES):
+                began = "the default" if before[name] is None else before[name]
+                raise LeadlineError(
+                    f"{self.resumed.path}: cannot resume with {name} = {value}, since the run began with {began}. "
+                    "Leave the setting out, or start again with --force."
+                )
+        return config
 
-    with parsing(path):
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                names = file.keys()
-                return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["leadline"])
-        except safetensors.SafetensorError as error:
-            raise ValueError(error) from error
+    def finished_run(self) -> RunFolder | None:
+        """Returns the folder, and says so, if the run to resume is already finished."""
+        if not (self.resumed and self.resumed.metrics.exists()):
+            return None
+        note(f"{self.resumed.path} is already finished.")
+        return self.resumed
 
-
-def restore_tensors(path: Path, tensors: Mapping[str, "Tensor"], stored: Mapping[str, "Tensor"]) -> None:
-    """Copy what was stored at `path` into tensors of the same names and shapes."""
-    with parsing(path):
-        for name, tensor in tensors.items():
-            if stored[name].shape != tensor.shape:
-                raise ValueError(f"{name} does not have the size that the run's settings give it")
-            tensor.copy_(stored[name])
+    @contextmanager
+    def writing(
+        self, manifest: Mapping[str, object], config_toml: str, copies: Mapping[Path, bytes] | None = None
+    ) -> Iterator[None]:
+        """Locks the folder for the block, and starts the run there unless it is resumed."""
+        with self.folder.locked() if self.folder else nullcontext():
+            if self.folder:
+                # Another process may have used the folder while the data was being read.
+                unchanged = self.folder.has_progress == bool(self.resumed)
+                self.folder.require_writable(self.kind, resume=self.resume and unchanged, force=self.force)
+                if not self.resumed:
+                    if self.resume:
+                        note(f"{self.folder.path} has no checkpoint, so training starts afresh.")
+                    self.folder.start(self.kind, manifest, config_toml, copies)
+            yield

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from pydantic import ByteSize
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -27,10 +28,7 @@ def silenced() -> Iterator[None]:
 
 
 def format_bytes(count: float) -> str:
-    for size, unit in (1e12, "TB"), (1e9, "GB"), (1e6, "MB"):
-        if count >= size:
-            return f"{count / size:,.1f} {unit}"
-    return f"{count / 1e3:,.0f} kB"
+    return ByteSize(count).human_readable(decimal=True, separator=" ")
 
 
 @contextmanager

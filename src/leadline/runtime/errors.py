@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Iterable
 
 _PASSWORD = re.compile(r"(?i)(:/+[^\s/:@]*:)\S+@|(?<=password=)[^\s&]+")
 
@@ -28,3 +29,8 @@ class LeadlineWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, LeadlineWarning, stacklevel=2)
+
+
+def warn_all(messages: Iterable[str]) -> None:
+    for message in messages:
+        warn(message)

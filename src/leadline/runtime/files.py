@@ -55,3 +55,16 @@ def cache_folder() -> Path:
 def require_absent(path: Path, *, force: bool) -> None:
     if path.exists() and not force:
         raise LeadlineError(f"{path} exists. Choose another name, or replace it with --force.")
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Reports any failure to make sense of a stored file as damage to that file."""
+    try:
+        yield
+    except LeadlineError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise LeadlineError(
+            f"{path}: missing or damaged ({type(error).__name__}: {error}). Restore it, or make it again."
+        ) from error

@@ -1,1 +1,1 @@
-"""Forecasters joined to the simulator: backtests and paper trading."""
+"""Backtests, sweeps and paper accounts, and the strategies that they run."""

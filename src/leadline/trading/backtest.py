@@ -1,217 +1,184 @@
-"""The whole backtest, from a market and a strategy to a result."""
+"""A backtest from start to end: the request, the sweep, one account's run, and the result beside its baselines.
+
+The market goes down once: `prepare_backtest` hands it to the strategy, whose `Simulation` replays it to the simulator.
+Fills come back, and `metrics.py` measures them.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-import numpy as np
-import pyarrow as pa
-
-from leadline.data.market import Ints, Market
+from leadline.data.market import Market
 from leadline.data.reading import with_read_settings
 from leadline.features.splits import describe_span, tuned_notice
-from leadline.runs.folder import RunFolder
+from leadline.runs.folder import RunOutput
+from leadline.runs.metrics.backtest import BacktestCharts, BacktestMetrics, RunMetrics
 from leadline.runs.settings import as_toml, override
 from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.errors import LeadlineError, warn_all
 from leadline.runtime.threads import core_count
 from leadline.trading import notices
-from leadline.trading.choices import (
-    Model,
-    contract_of,
-    forecasters,
-    set_up,
-    strategy_of,
-    warn_all,
-)
-from leadline.trading.config import BacktestConfig, unused_settings
-from leadline.trading.contract import Contract
-from leadline.trading.metrics import judge
-from leadline.trading.order_tables import read_orders, read_positions
-from leadline.trading.periods import Periods, choose_periods
-from leadline.trading.player import Player
-from leadline.trading.result import Backtest, save
-from leadline.trading.run import RunResult, Trial, baselines, drawn_fills, fills_table, play, what_ifs
-from leadline.trading.simulator.accounts import CpuEngine, Engine, SimOptions
-from leadline.trading.simulator.replay import ReplayInputs
-from leadline.trading.sweep import SweepAxes, SweepGrid, SweepResult, parse_axes
-
-if TYPE_CHECKING:
-    from leadline.trading.forecasts import Signal
+from leadline.trading.account_run import AccountRun, RunResult
+from leadline.trading.builtin_strategies import choose_strategy
+from leadline.trading.config import BacktestConfig, risk_rules, unused_settings
+from leadline.trading.metrics import verdict_of
+from leadline.trading.result import Backtest
+from leadline.trading.simulator.accounts import CpuEngine, Engine
+from leadline.trading.simulator.replay import split_into_segments
+from leadline.trading.strategy import Strategy, StrategySetup
+from leadline.trading.sweep import SweepAxes, SweepGrid, SweepResult, SweepSpec, parse_axes
+from leadline.trading.trained_models import Periods, TradingAgent, TrainedModel, choose_periods, contract_of
 
 _MIN_GPU_ACCOUNTS = 512
-_MANY_ORDERS = 2000
 
 
 @dataclass(frozen=True)
 class BacktestRequest:
-    """All that can be checked before the data is read."""
+    """What to trade and how: all that can be checked before the data is read."""
 
     config: BacktestConfig
-    models: Sequence[Model]
-    tables: Mapping[str, object]  # the user's orders or positions
-    strategy: str
-    axes: SweepAxes
-    device: str
-    only: slice | None = None  # trade just these of the unseen events
+    strategy: Strategy
+    models: Sequence[TrainedModel] = ()  # the events that they learned from are left out
+    axes: SweepAxes = field(default_factory=dict)
+    device: str = "cpu"
+    events: slice | None = None  # trade just these of the unseen events
 
     @classmethod
     def checked(
         cls,
         config: BacktestConfig,
-        models: Sequence[Model],
-        tables: Mapping[str, object],
-        sweep: Any,
-        device: str,
-    ) -> "BacktestRequest":
-        given = {name: table for name, table in tables.items() if table is not None}
+        models: Sequence[TrainedModel],
+        *,
+        orders: object = None,
+        positions: object = None,
+        sweep: SweepSpec | None = None,
+        device: str = "cpu",
+    ) -> Self:
         axes = parse_axes(sweep, config) if sweep else {}
-        return cls(config, models, given, strategy_of(config, models, list(given)), axes, device)
-
-
-def run_backtest(market: Market, request: BacktestRequest, folder: RunFolder | None, *, force: bool) -> Backtest:
-    """Nothing is written until the result is complete."""
-    result, config = trade(market, request)
-    if folder:
-        manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
-        toml = as_toml(with_read_settings(config, market), without=["cache", *config.costs.fees_not_given])
-        save(result, folder, manifest, toml, force=force)
-    warn_all(result._metrics["notices"])
-    return result
+        return cls(config, choose_strategy(config, models, orders, positions), models, axes, device)
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A trial that is ready to play, after any sweep."""
+class PreparedBacktest:
+    """The account to run, with the settings that any sweep chose."""
 
-    trial: Trial
-    parts: Periods
-    signals: Sequence["Signal"]
-    swept: SweepResult | None
-    order_numbers: Ints | None
+    account: AccountRun
+    periods: Periods
+    sweep: SweepResult | None
     notices: list[str]
 
 
-def plan(market: Market, request: BacktestRequest) -> Plan:
-    config, axes = request.config, request.axes
-    contract, early = contract_of(market, config, request.models)
-    if request.strategy == "vwap" and not market.has_volume():
-        raise LeadlineError(f"The vwap strategy needs trades or volume, and this data of {market.symbol} has none.")
-    horizons = axes.get("strategy.horizon", [config.strategy.horizon])
-    setup, signals = set_up(request.models, request.strategy, contract, horizons)
-    unused = unused_settings(setup.strategy, market.kind, forecasts=bool(signals))
-    if idle := [name for name in axes if name in unused]:
-        raise LeadlineError(f"--sweep: {idle[0]} has no effect on the {setup.strategy} strategy here.")
-    parts = choose_periods(market, request.models, config, sweeps=bool(axes))
-    parts, engine = replace(parts, traded=[request.only]) if request.only else parts, _engine(request)
-    tape, team, order_numbers, of_tables = _inputs(market, request, contract, signals, parts)
-
-    swept = SweepGrid(axes, config, setup).run(engine, tape, tape.pieces([parts.validation]), team) if axes else None
-    config = override(config, swept.chosen if swept else {})
-    lone = engine if request.device == "cuda" else CpuEngine(core_count())
-    trial = Trial(lone, tape, tape.pieces(parts.traded), setup, team, config)
-    return Plan(trial, parts, signals, swept, order_numbers, [*early, *of_tables, *notices.of_settings(config, unused)])
+def run_backtest(market: Market, request: BacktestRequest, output: RunOutput) -> Backtest:
+    """Backtests, warns of the notices, and saves the result. Nothing is written until it is complete."""
+    result, config = compute_backtest(market, request)
+    manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
+    if output.folder:
+        toml = as_toml(with_read_settings(config, market), without=["cache", *config.costs.fees_not_given])
+        with output.writing(manifest, toml):
+            result.save(output.folder)
+    warn_all(result.metrics["notices"])
+    return result
 
 
-def measure(market: Market, request: BacktestRequest) -> tuple[Plan, RunResult, dict[str, Any]]:
-    """One account's run, with its metrics and notices."""
-    planned = plan(market, request)
-    trial, played = planned.trial, play(planned.trial)
-    if planned.order_numbers is not None:
-        played.fills["order"] = planned.order_numbers[played.fills["order"] - 1]
-    metrics = _describe(trial, planned.parts, planned.signals) | played.metrics
-    metrics["notices"] = [
-        *filter(None, [tuned_notice(trial.config.tuned, market.ts[trial.pieces[0].start])]),
-        *notices.of_forecasts(trial, metrics),
-        *(notices.of_runs(market, request.models) if planned.signals or trial.team.player else []),
-        *planned.notices,
-        *notices.of_data(market, played),
-        *notices.of_costs(trial, played, list(request.axes)),
-        *notices.of_trading(trial, played),
-    ]
-    return planned, played, metrics
-
-
-def trade(market: Market, request: BacktestRequest) -> tuple[Backtest, BacktestConfig]:
-    """The result beside its baselines and what-ifs, and the settings with a sweep's choice among them."""
-    planned, played, metrics = measure(market, request)
-    trial, setup, swept = planned.trial, planned.trial.setup, planned.swept
-    metrics |= {"baselines": baselines(trial, played), **what_ifs(trial)}
-    metrics["sweep"] = swept and swept.summary() | describe_span(market.ts, [planned.parts.validation])
-    charts = {"curves": played.curves.drawn, "fills": drawn_fills(played, setup), "sweep": swept and swept.heat_map()}
-    tables = fills_table(played.fills, played.fees, setup), _equity(trial, played), swept and swept.table
-    tuned_here = trial.config.tuned.until_ns > market.ts[trial.pieces[0].start]
-    return Backtest(judge(metrics, tuned_here=tuned_here) | metrics, *tables, charts), trial.config
-
-
-def _inputs(
-    market: Market, request: BacktestRequest, contract: Contract, signals: Sequence["Signal"], parts: Periods
-) -> tuple[ReplayInputs, SimOptions, Ints | None, list[str]]:
-    """The last two are each order's number in the user's table, and notices of that table."""
-    given = request.config.data
-    reading = (market.read_with or request.config).data.model_copy(update=given.model_dump(exclude_unset=True))
-    if "orders" in request.tables:
-        orders = read_orders(request.tables["orders"], market, contract, reading)
-        if (standing := SimOptions(file=orders.records).slots) > _MANY_ORDERS:
-            note(f"Up to {standing:,} orders stand at once, and each event visits them all. Cancels make it faster.")
-        return ReplayInputs(market), SimOptions(file=orders.records), orders.numbers, orders.notices
-    risk, axes = request.config.risk, request.axes
-    poorest = {
-        "equity": min(axes.get("risk.equity", [risk.equity])),
-        "margin": max(axes.get("risk.margin", [risk.margin])),
+def compute_backtest(market: Market, request: BacktestRequest) -> tuple[Backtest, BacktestConfig]:
+    """Returns the result beside its baselines and cost sensitivities, and the settings that it was traded with."""
+    prepared = prepare_backtest(market, request)
+    account, sweep = prepared.account, prepared.sweep
+    result, run_metrics = run_prepared(prepared, request)
+    verdict, summary = verdict_of(run_metrics, tuned_on_it=account.config.tuned.until_ns > account.first_ts)
+    by_latency, by_fees = account.cost_sensitivity()
+    metrics: BacktestMetrics = {
+        "verdict": verdict,
+        "summary": summary,
+        **run_metrics,
+        "baselines": account.baselines(result),
+        "by_latency": by_latency,
+        "by_fees": by_fees,
+        "sweep": sweep.summary(describe_span(market.ts, [prepared.periods.validation])) if sweep else None,
     }
-    contract.require_margin(risk.model_copy(update=poorest), int(market.mid_half_ticks(np.array([parts.first]))[0]))
-    if "positions" in request.tables:
-        targets, found = read_positions(request.tables["positions"], market, contract, reading)
-        return ReplayInputs(market, targets=targets), SimOptions(), None, found
-    if request.models and isinstance(player := request.models[0], Player):
-        return ReplayInputs(market), SimOptions(player=player._playing(market)), None, []
-    if not signals:
-        return ReplayInputs(market), SimOptions(), None, []
-    from leadline.trading.forecasts import expected_moves
-
-    moves = expected_moves(signals, market, parts.first, core_count())
-    return (
-        ReplayInputs(market, moves, parts.first),
-        SimOptions(members=moves.shape[1] * (request.strategy == "ensemble")),
-        None,
-        [],
+    charts = BacktestCharts(
+        curves=result.curve.chart, fills=result.fills_chart(), sweep=sweep.heat_map() if sweep else None
     )
+    equity = result.equity_table(account.config.risk.equity)
+    return Backtest(metrics, result.fills_table(), equity, sweep.table if sweep else None, charts), account.config
 
 
-def _engine(request: BacktestRequest) -> Engine:
-    """A GPU thread is far slower than a core, so `auto` uses the GPU only for a wide sweep."""
-    device, models, accounts = request.device, request.models, math.prod(map(len, request.axes.values()))
-    if device == "cpu" or (device == "auto" and accounts < _MIN_GPU_ACCOUNTS):
-        if device == "auto" and (not models or any(own._model.device.type == "cuda" for own in forecasters(models))):
-            note(f"Simulating on the CPU, as for any run of under {_MIN_GPU_ACCOUNTS} settings.")
-        return CpuEngine(core_count())
-    from leadline.runtime.device import choose_device
-    from leadline.trading.simulator.gpu import GpuEngine
+def prepare_backtest(market: Market, request: BacktestRequest) -> PreparedBacktest:
+    """Checks the request against the market, lets the strategy compute its inputs, and runs any sweep."""
+    config, strategy, axes = request.config, request.strategy, request.axes
+    contract, contract_notices = contract_of(market, config, request.models)
+    unused = unused_settings(strategy.name, market.kind, forecasts=bool(strategy.provenance))
+    if ineffective := [name for name in axes if name in unused]:
+        raise LeadlineError(f"--sweep: {ineffective[0]} has no effect on the {strategy.name} strategy here.")
+    periods = choose_periods(market, request.models, config, sweeps=bool(axes))
+    if request.events:
+        periods = replace(periods, traded=[request.events])
+    engine = _choose_engine(request)
 
-    chosen = choose_device(device)
-    return GpuEngine(chosen) if chosen.type == "cuda" else CpuEngine(core_count())
+    risk, first = risk_rules(strategy.name, config), periods.first_event
+    contract.require_margin(  # in a sweep, of its poorest account
+        equity=min(axes.get("risk.equity", [risk.equity])),
+        margin=max(axes.get("risk.margin", [risk.margin])),
+        mid_half_ticks=int(market.mid_half_ticks(slice(first, first + 1))[0]),
+    )
+    horizons = axes.get("strategy.horizon", [config.strategy.horizon])
+    simulation = strategy.prepare(StrategySetup(market, contract, config, first, horizons))
+
+    sweep = None
+    if axes:
+        sweep = SweepGrid(axes, config, simulation).run(engine, split_into_segments(market, [periods.validation]))
+        config = override(config, sweep.best_settings)
+    if request.device != "cuda":
+        engine = CpuEngine(core_count())  # one account is faster there
+    account = AccountRun(engine, simulation, split_into_segments(market, periods.traded), config)
+    early_notices = [*contract_notices, *simulation.notices, *notices.about_settings(config, unused)]
+    return PreparedBacktest(account, periods, sweep, early_notices)
 
 
-def _describe(trial: Trial, parts: Periods, signals: Sequence["Signal"]) -> dict[str, Any]:
-    market, config, setup = trial.tape.market, trial.config, trial.setup
-    insists, one_horizon = config.backtest.include_seen, signals and setup.strategy != "ensemble"
-    return {
+def run_prepared(prepared: PreparedBacktest, request: BacktestRequest) -> tuple[RunResult, RunMetrics]:
+    """Runs the account, and returns its result with its metrics and notices."""
+    account, periods = prepared.account, prepared.periods
+    market, config, simulation = account.market, account.config, account.simulation
+    result = account.run()
+    seen_traded = periods.seen_events if config.backtest.include_seen else 0
+    metrics: RunMetrics = {
         "symbol": market.symbol,
         "kind": market.kind,
         "synthetic": market.synthetic,
-        "strategy": setup.strategy,
-        "horizon": signals[0].keys[setup.columns[config.strategy.horizon]] if one_horizon else None,
-        **describe_span(market.ts, parts.traded),
-        "seen_events_left_out": 0 if insists else parts.seen,
-        "seen_events_traded": parts.seen if insists else 0,
+        "strategy": request.strategy.name,
+        "horizon": None if account.signal_column is None else simulation.horizons[account.signal_column],
+        **describe_span(market.ts, periods.traded),
+        "seen_events_left_out": periods.seen_events - seen_traded,
+        "seen_events_traded": seen_traded,
         "equity": config.risk.equity,
         "sample": config.backtest.sample,
-        "costs": config.costs.model_dump() | {"multiplier": setup.contract.multiplier},
+        "costs": config.costs.model_dump() | {"multiplier": account.contract.multiplier},
+        **result.metrics,
+        "notices": [
+            *filter(None, [tuned_notice(config.tuned, account.first_ts)]),
+            *notices.about_forecasts(account, result, seen_traded),
+            *notices.about_models(market, request.strategy.provenance),
+            *prepared.notices,
+            *notices.about_data(market, result),
+            *notices.about_costs(account, result, list(request.axes)),
+            *notices.about_trading(account, result),
+        ],
     }
+    return result, metrics
 
 
-def _equity(trial: Trial, played: RunResult) -> pa.Table:
-    curves, position = played.curves, trial.setup.contract.quantities(played.curves.position)
-    return pa.table({"ts": curves.ts, "equity": trial.config.risk.equity + curves.profit, "position": position})
+def _choose_engine(request: BacktestRequest) -> Engine:
+    """A GPU thread is far slower than a core, so `auto` uses the GPU only for a wide sweep."""
+    accounts = math.prod(map(len, request.axes.values()))
+    if request.device == "auto" and accounts < _MIN_GPU_ACCOUNTS:
+        forecasters = [model for model in request.models if not isinstance(model, TradingAgent)]
+        if not request.models or any(model.device.type == "cuda" for model in forecasters):
+            note(f"Simulating on the CPU, as for any run of under {_MIN_GPU_ACCOUNTS} settings.")
+    elif request.device != "cpu":
+        from leadline.runtime.device import choose_device
+        from leadline.trading.simulator.gpu import GpuEngine
+
+        if (device := choose_device(request.device)).type == "cuda":
+            return GpuEngine(device)
+    return CpuEngine(core_count())

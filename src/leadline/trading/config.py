@@ -1,59 +1,60 @@
 """Settings of a backtest. docs/settings.md explains each."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from leadline.data.config import DEFAULT_LATENCY, Multiplier, ReadConfig, SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS
-from leadline.runs.settings import PositiveDuration, Section, duration_ns, parsed_by
+from leadline.runs.settings import PositiveDuration, Section, Settings, as_mapping, duration_ns, parsed_by
 from leadline.trading.simulator.structs import MAX_LOTS
 
 
-def _delay_ns(text: str) -> None:
+def _require_latency(text: str) -> None:
     if duration_ns(text) > DAY_NS:
         raise ValueError("a latency must be at most a day")
 
 
-def _is_off(value: Any) -> bool:
+def _is_off(value: object) -> bool:
     return value is False or str(value).strip().lower() in ("off", "false", "none", "0")
 
 
-def _number_or_off(value: Any) -> Any:
+def _number_or_off(value: object) -> object:
     if value is True:
         raise ValueError("give a number, or off")
     return 0 if _is_off(value) else value
 
 
-def _as_weight(value: Any) -> Any:
+def _check_queue_weight(value: object) -> object:
     if value != "log" and str(value).removesuffix(".0") not in [f"{halves / 2:g}" for halves in range(1, 17)]:
         raise ValueError("give log, or a power from 0.5 to 8 in steps of 0.5")
     return value
 
 
-def _as_lots(value: Any) -> Any:
+def _check_whole_lots(value: object) -> object:
     if re.fullmatch(r"\d*\.\d*[1-9]\d*", str(value)):
         raise ValueError("it counts whole lots, whose size `leadline inspect` shows")
     return value
 
 
+FORECASTING = "taker", "maker", "ensemble"  # the strategies that trade on forecasts
 FEES = "maker_fee", "taker_fee", "maker_rate", "taker_rate"
 
-Delay = Annotated[str, parsed_by(_delay_ns)]
+Latency = Annotated[str, parsed_by(_require_latency)]
 Off = BeforeValidator(_number_or_off)
 Fee = Annotated[float, Field(ge=-1e9, le=1e9)]
 Rate = Annotated[float, Field(gt=-1, lt=1)]
 Ticks = Annotated[float, Field(ge=-1e9, le=1e9)]
-Strength = Annotated[float, Field(ge=0, le=1e9)]
-Share = Annotated[float, Field(ge=0, le=1), Off]
+NonNegative = Annotated[float, Field(ge=0, le=1e9)]
+Fraction = Annotated[float, Field(ge=0, le=1), Off]
 
 
 class CostConfig(Section):
-    latency: Delay = DEFAULT_LATENCY
-    response_latency: Delay | None = None
+    latency: Latency = DEFAULT_LATENCY
+    response_latency: Latency | None = None
     queue: Literal["conservative", "probabilistic"] = "conservative"
-    queue_weight: Annotated[float | Literal["log"], BeforeValidator(_as_weight)] = 2.0
+    queue_weight: Annotated[float | Literal["log"], BeforeValidator(_check_queue_weight)] = 2.0
     maker_fee: Fee = 0.0
     taker_fee: Fee = 0.0
     maker_rate: Rate = 0.0
@@ -64,22 +65,26 @@ class CostConfig(Section):
     linear: bool = False
 
     @property
+    def has_fees(self) -> bool:
+        return any(getattr(self, name) for name in FEES)
+
+    @property
     def fees_not_given(self) -> set[str]:
-        """Stored settings leave these out, so that a fee of zero on purpose stays apart from a forgotten one."""
+        """The fees left at their default. Stored settings omit them, to tell a forgotten fee from a zero one."""
         return {f"costs.{name}" for name in FEES if name not in self.model_fields_set}
 
 
 class StrategyConfig(Section):
     name: Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"] | None = None
-    size: Annotated[int, BeforeValidator(_as_lots)] = Field(default=1, ge=1, le=MAX_LOTS)
+    size: Annotated[int, BeforeValidator(_check_whole_lots)] = Field(default=1, ge=1, le=MAX_LOTS)
     horizon: str | None = None
     threshold: Ticks = 0.25
     exit_threshold: Ticks = 0.0
-    pull: Annotated[Strength, BeforeValidator(lambda value: 1e9 if str(value).lower() == "off" else value)] = 0.25
-    skew: Strength = 1.0
-    inventory_skew: Strength = 0.5
+    pull: Annotated[NonNegative, BeforeValidator(lambda value: 1e9 if str(value).lower() == "off" else value)] = 0.25
+    skew: NonNegative = 1.0
+    inventory_skew: NonNegative = 0.5
     lookback: int = Field(default=100, ge=2, le=10**12)
-    band: Strength = 1.5
+    band: NonNegative = 1.5
     seed: int = Field(default=0, ge=0, lt=2**63)
 
 
@@ -88,8 +93,8 @@ class RiskConfig(Section):
 
     equity: float = Field(default=100_000.0, gt=0, le=1e15)
     position_limit: Annotated[int, Field(ge=0, le=MAX_LOTS), Off] = 4
-    margin: Share = 0.1
-    breaker: Share = 0.25
+    margin: Fraction = 0.1
+    breaker: Fraction = 0.25
     kelly: bool = True
     trailing_stop: Annotated[float, Field(ge=0, le=1000), Off] = 2.0
     atr_interval: PositiveDuration = "1min"
@@ -112,6 +117,11 @@ class BacktestConfig(ReadConfig):
     risk: RiskConfig = RiskConfig()
     backtest: ScopeConfig = ScopeConfig()
 
+    def stated(self) -> Settings:
+        """Returns the settings that differ from their defaults, and the fees that were given even as zero."""
+        defaults, fees = as_mapping(BacktestConfig()), {f"costs.{name}" for name in FEES} - self.costs.fees_not_given
+        return {name: value for name, value in as_mapping(self).items() if value != defaults[name] or name in fees}
+
 
 NO_RISK = RiskConfig(position_limit=0, margin=0, breaker=0, kelly=False, trailing_stop=0, flat_at_end=False)
 
@@ -130,7 +140,13 @@ _UNUSED_ON = {
 }
 
 
+def risk_rules(strategy: str, config: BacktestConfig) -> RiskConfig:
+    """Returns the risk rules that apply: none to a table of orders, which is sent as it is."""
+    return NO_RISK if strategy == "orders" else config.risk
+
+
 def unused_settings(strategy: str, kind: str, *, forecasts: bool) -> set[str]:
+    """Returns the settings that have no effect on this strategy and kind of market."""
     read = {"name", *_READ_BY.get(strategy, ())} - (set() if forecasts else {"horizon", "pull", "skew"})
     unused = {f"strategy.{key}" for key in StrategyConfig.model_fields if key not in read} | set(_UNUSED_ON[kind])
     if strategy == "orders":

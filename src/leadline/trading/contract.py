@@ -1,4 +1,4 @@
-"""The traded instrument in money, and whether linear integer accounts can hold it."""
+"""The traded contract: converting ticks and lots to money, and checking that the integer accounts can hold it."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from leadline.data.market import NANO, PRICES, Market, MarketKind
 from leadline.runtime.errors import LeadlineError
-from leadline.trading.config import RiskConfig
 
 Reals = NDArray[np.float64]
 
@@ -46,7 +45,7 @@ class Contract:
 
     @property
     def cash_unit(self) -> float:
-        """The money that half a tick is worth on one lot."""
+        """The simulator's unit of cash: the money that half a tick is worth on one lot."""
         return self.tick_nanos * self.lot_nanos / (2 * NANO * NANO) * self.multiplier
 
     @property
@@ -61,21 +60,21 @@ class Contract:
         return lots.astype(np.float64) * self.lot_nanos / NANO
 
     def money(self, cash: Any) -> Any:
-        """Without the last digits, which only show how binary fractions round."""
+        """Converts from the cash unit, and rounds off the digits that only show floating-point error."""
         return np.round(cash * self.cash_unit, max(9, 3 - int(np.log10(self.cash_unit)))) + 0.0
 
-    def require_margin(self, risk: RiskConfig, mid_half_ticks: int) -> None:
-        needed = risk.margin * abs(mid_half_ticks) * self.cash_unit
-        if needed > risk.equity:
+    def require_margin(self, equity: float, margin: float, mid_half_ticks: int) -> None:
+        needed = margin * abs(mid_half_ticks) * self.cash_unit
+        if needed > equity:
             raise LeadlineError(
                 f"The account is too small for one lot, whose margin is {needed:,.2f}: the equity is "
-                f"{risk.equity:,.2f}. Raise risk.equity, or check --multiplier and --lot-size."
+                f"{equity:,.2f}. Raise risk.equity, or check --multiplier and --lot-size."
             )
 
 
 def require_linear(symbol: str, venue: str) -> None:
-    for pattern, where in _INVERSE.items():
-        if re.fullmatch(pattern, symbol.upper()) and re.search(where, venue.lower()):
+    for pattern, venues in _INVERSE.items():
+        if re.fullmatch(pattern, symbol.upper()) and re.search(venues, venue.lower()):
             raise LeadlineError(
                 f"{symbol} is an inverse contract, whose profit is not linear in its price, and Leadline's accounts "
                 "are linear. Use the linear contract's data. If this one is linear, add --set costs.linear=true."

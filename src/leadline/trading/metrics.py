@@ -1,18 +1,19 @@
-"""A backtest's measures, from one account's fills and curves. docs/backtest.md defines them."""
+"""A backtest's metrics and verdict, from one account's fills and equity curve. docs/backtest.md defines them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
 
-from leadline.data.market import DAY_NS, Ints, Market
+from leadline.data.market import DAY_NS, Ints, Market, Mask
 from leadline.report.numbers import money
+from leadline.runs.metrics.backtest import MarkoutMetrics, ReturnMetrics, RunMetrics, TradeMetrics
 from leadline.runs.settings import duration_ns
 from leadline.trading.contract import Contract, Reals
 from leadline.trading.equity_curve import EquityCurve
 from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records
 
+MIN_ROUND_TRIPS = 30  # for a profit to count as more than luck
 MIN_DAYS = 20  # with a sample, to annualise
 _YEAR_NS = 365.25 * DAY_NS
 _BLOCKS, _MIN_SAMPLES = 30, 10
@@ -20,47 +21,46 @@ _MARKOUTS = {"book": ("100ms", "1s", "10s", "1min"), "bars": ("1 bar", "5 bars",
 _ADVERSE_AT = {"book": "1s", "bars": "1 bar"}
 
 
-def _ratio(top: float, bottom: float) -> float | None:
-    return float(top / bottom) if bottom > 0 else None
+def _ratio(numerator: float, denominator: float) -> float | None:
+    return float(numerator / denominator) if denominator > 0 else None
 
 
-def return_metrics(curves: EquityCurve, equity: float, first_ts: int) -> dict[str, Any]:
-    changes = np.diff(curves.profit, prepend=0)
-    count, mean, net = len(changes), changes.mean(), curves.profit[-1]
+def return_metrics(curve: EquityCurve, equity: float, first_ts: int) -> ReturnMetrics:
+    changes = np.diff(curve.profit, prepend=0)
+    count, mean, net = len(changes), changes.mean(), curve.profit[-1]
     sharpe = _ratio(mean, changes.std(ddof=1)) if count > 1 else None
     sortino = _ratio(mean, np.sqrt(np.mean(np.minimum(changes, 0) ** 2)))
-    annualised = len(np.unique(curves.ts // DAY_NS)) >= MIN_DAYS
-    years = (curves.ts[-1] - first_ts) / _YEAR_NS if annualised else 1
-    calmar = _ratio(net / equity / years, curves.max_drawdown_share)
+    annualised = len(np.unique(curve.ts // DAY_NS)) >= MIN_DAYS
+    years = (curve.ts[-1] - first_ts) / _YEAR_NS if annualised else 1
+    per_year = float(np.sqrt(count / years))
+    calmar = _ratio(net / equity / years, curve.max_drawdown_share)
     return {
         "return": float(net / equity),
         "samples": count,
         "sharpe": sharpe,
         "sortino": sortino,
         "annualised": annualised,
-        **{
-            f"annual_{name}": value * float(np.sqrt(count / years)) if annualised and value is not None else None
-            for name, value in (("sharpe", sharpe), ("sortino", sortino))
-        },
-        "max_drawdown": curves.max_drawdown,
-        "max_drawdown_share": curves.max_drawdown_share,
+        "annual_sharpe": sharpe * per_year if annualised and sharpe is not None else None,
+        "annual_sortino": sortino * per_year if annualised and sortino is not None else None,
+        "max_drawdown": curve.max_drawdown,
+        "max_drawdown_share": curve.max_drawdown_share,
         "calmar": float(100 * np.sign(net) if calmar is None else np.clip(calmar, -100, 100)),
         "cvar": float(np.sort(changes)[: -(-count // 20)].mean()),
-        "net_pnl_interval": _interval(changes),
+        "net_pnl_interval": _total_interval(changes),
     }
 
 
-def _interval(changes: Reals) -> list[float] | None:
-    """95%, from the spread of the sums of blocks of time, since neighbouring samples are not independent."""
+def _total_interval(changes: Reals) -> list[float] | None:
+    """Returns a 95% interval for the total. It sums blocks of time, since neighbouring samples are correlated."""
     if len(changes) < _MIN_SAMPLES:
         return None
     sums = np.array([block.sum() for block in np.array_split(changes, min(len(changes), _BLOCKS))])
-    reach = special.stdtrit(len(sums) - 1, 0.975) * sums.std(ddof=1) * np.sqrt(len(sums))
-    return [float(sums.sum() - reach), float(sums.sum() + reach)]
+    half_width = special.stdtrit(len(sums) - 1, 0.975) * sums.std(ddof=1) * np.sqrt(len(sums))
+    return [float(sums.sum() - half_width), float(sums.sum() + half_width)]
 
 
 def round_trip_profits(fills: Records, fees: Reals) -> Reals:
-    """In the cash unit, after fees. A trip ends when the position comes to 0 or passes it."""
+    """Returns a 95% interval for the total, from blocks of time, since neighbouring samples are correlated."""
     after = np.cumsum(fills["side"] * fills["lots"])
     before = after - fills["side"] * fills["lots"]
     closes = (before != 0) & (np.sign(after) != np.sign(before))
@@ -70,16 +70,17 @@ def round_trip_profits(fills: Records, fees: Reals) -> Reals:
     return profits
 
 
-def trade_metrics(account: np.void, fills: Records, fees: Reals, contract: Contract) -> dict[str, Any]:
-    trips, ledger, counts = contract.money(round_trip_profits(fills, fees)), account["ledger"], account["counts"]
+def trade_metrics(account: np.void, fills: Records, fees: Reals, contract: Contract) -> TradeMetrics:
+    trips = contract.money(round_trip_profits(fills, fees))
+    totals, counts = account["ledger"], account["counts"]
     exits = {name: len(np.unique(fills["order"][fills["reason"] == code])) for code, name in enumerate(REASONS) if code}
     return {
         "fills": len(fills),
         "orders": int(counts["orders"]),
         "rejected": int(counts["rejected"]),
-        "fill_ratio": _ratio(ledger["lots"].sum(), counts["ordered_lots"]),
-        "volume": dict(zip(LIQUIDITY, contract.quantities(ledger["lots"]).tolist(), strict=True)),
-        "turnover": float(contract.money(ledger["value"].sum())),
+        "fill_ratio": _ratio(totals["lots"].sum(), counts["ordered_lots"]),
+        "volume": dict(zip(LIQUIDITY, contract.quantities(totals["lots"]).tolist(), strict=True)),
+        "turnover": float(contract.money(totals["value"].sum())),
         "round_trips": len(trips),
         "win_rate": _ratio((trips > 0).sum(), len(trips)),
         "profit_factor": _ratio(trips[trips > 0].sum(), -trips[trips < 0].sum()),
@@ -88,10 +89,10 @@ def trade_metrics(account: np.void, fills: Records, fees: Reals, contract: Contr
 
 
 def markout_metrics(
-    market: Market, pieces: Sequence[range], fills: Records, contract: Contract, gross: float, fees: float
-) -> dict[str, Any]:
+    market: Market, segments: Sequence[range], fills: Records, contract: Contract, gross: float, fees: float
+) -> MarkoutMetrics:
     """`gross` and `fees` are in the cash unit. The four parts of the P&L add up to its net."""
-    stops = np.array([piece.stop for piece in pieces])
+    stops = np.array([segment.stop for segment in segments])
     last = stops[np.searchsorted(stops, fills["event"], "right")] - 1
     lots = fills["lots"].astype(np.float64)
     markouts: dict[str, dict[str, float | None]] = {name: {} for name in LIQUIDITY}
@@ -112,8 +113,8 @@ def markout_metrics(
     }
 
 
-def _later_events(market: Market, fills: Records, last: Ints, lag: str) -> tuple[Ints, Any]:
-    """The event that stands `lag` after each fill, or its segment's last; and whether the segment lasts that long."""
+def _later_events(market: Market, fills: Records, last: Ints, lag: str) -> tuple[Ints, Mask]:
+    """Returns the event `lag` after each fill, or its segment's last; and whether the segment lasts that long."""
     if market.kind == "bars":
         later = fills["event"] + int(lag.split()[0]) - 1
         return np.minimum(later, last), (later <= last) & (fills["reason"] != REASONS.index("segment_end"))
@@ -121,10 +122,8 @@ def _later_events(market: Market, fills: Records, last: Ints, lag: str) -> tuple
     return np.minimum(np.searchsorted(market.ts, until, "right") - 1, last), until <= market.ts[last]
 
 
-MIN_ROUND_TRIPS = 30
-
-
-def judge(metrics: Mapping[str, Any], *, tuned_here: bool) -> dict[str, str]:
+def verdict_of(metrics: RunMetrics, *, tuned_on_it: bool) -> tuple[str, str]:
+    """Returns the verdict in a few words, and as a sentence."""
     net, interval, trips = metrics["net_pnl"], metrics["net_pnl_interval"], metrics["round_trips"]
     name = metrics["strategy"]
     subject = {"orders": "The order file", "positions": "The position table", "agent": "The agent"}.get(
@@ -140,17 +139,15 @@ def judge(metrics: Mapping[str, Any], *, tuned_here: bool) -> dict[str, str]:
         text = f"{verdict}: {money(net)} {over}"
         if metrics["gross_pnl"] > 0:
             text += f", though it makes {money(metrics['gross_pnl'])} before fees"
-    elif metrics["seen_events_traded"] or tuned_here:
+    elif metrics["seen_events_traded"] or tuned_on_it:
         learned = metrics["seen_events_traded"]
         seen = "that the model learned from" if learned else "from before the end of the study that tuned it"
         verdict, text = "in-sample", f"makes {money(net)} after costs, but on data {seen}"
     elif interval is None or trips < MIN_ROUND_TRIPS:
-        verdict, text = (
-            "too little data",
-            f"makes {money(net)} after costs {over}, which is too little to tell from luck",
-        )
+        verdict = "too little data"
+        text = f"makes {money(net)} after costs {over}, which is too little to tell from luck"
     elif interval[0] <= 0:
         verdict, text = "within noise", f"makes {money(net)} after costs {over}, which may well be luck"
     else:
         verdict, text = "profitable", f"makes {money(net)} after costs {over}, which is more than noise"
-    return {"verdict": verdict, "summary": f"{subject} {text}."}
+    return verdict, f"{subject} {text}."

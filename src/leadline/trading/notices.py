@@ -1,105 +1,99 @@
 """What a reader must know before trusting a backtest's numbers."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from leadline.data.market import Market, from_nanos, iso
-from leadline.forecast.provenance import past_notice, seen_events
+from leadline.forecast.provenance import Provenance
 from leadline.report.numbers import duration, money
 from leadline.runs.settings import as_mapping, duration_ns
-from leadline.trading.choices import NO_FEES, Model, has_fees
+from leadline.trading.account_run import AccountRun, RunResult
 from leadline.trading.config import BacktestConfig, RiskConfig
 from leadline.trading.contract import Contract
-from leadline.trading.player import Player
-from leadline.trading.run import RunResult, Trial, largest_position
 from leadline.trading.simulator.structs import LIQUIDITY
 
-_MIN_USUAL_FEE = 1e-7  # as a share of the value. Index futures pay about fifty times that.
+NO_FEES = (
+    "Fees are zero, which flatters every strategy. Give --maker-fee and --taker-fee, in money per contract, or "
+    "--maker-rate and --taker-rate, as shares of the value."
+)
+_MIN_PLAUSIBLE_FEE = 1e-7  # as a share of the value. Index futures pay about fifty times that.
 
 
-def of_runs(market: Market, models: Sequence[Model]) -> list[str]:
-    notices = [past_notice(own._trained_on, market, seen_events(own._trained_on, market)) for own in models]
-    others = [own._trained_on["symbol"] for own in models if own._trained_on["symbol"] != market.symbol]
+def about_models(market: Market, runs: Sequence[Provenance]) -> list[str]:
+    notices = [run.look_ahead_notice(market) for run in runs]
+    others = [run.symbol for run in runs if run.symbol != market.symbol]
     notices += [f"The model learned from {symbol}, and trades {market.symbol} here." for symbol in others]
-    notices += [text for own in models if isinstance(own, Player) for text in _of_grids(market, own._trained_on)]
     return list(dict.fromkeys(filter(None, notices)))
 
 
-def _of_grids(market: Market, trained_on: Mapping[str, Any]) -> list[str]:
-    effects = {
-        "lot": "Its sizes are shares of risk.position_limit, which counts lots, so scale that to match.",
-        "tick": "Costs that count ticks, such as the spread on bars, change with it.",
-    }
-    return [
-        f"The agent learned with a {name} of {from_nanos(then)}, and this data's is {from_nanos(now)}. {effect}"
-        for name, effect in effects.items()
-        if (then := trained_on[f"{name}_nanos"]) != (now := getattr(market.instrument, f"{name}_nanos"))
-        and market.symbol == trained_on["symbol"]
-    ]
+def about_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
+    defaults = as_mapping(BacktestConfig())
+    names = [name for name, value in as_mapping(config).items() if name in unused and value != defaults[name]]
+    return [f"These settings have no effect on this strategy and kind of data: {', '.join(names)}."] if names else []
 
 
-def of_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
-    usual = as_mapping(BacktestConfig())
-    idle = [name for name, value in as_mapping(config).items() if name in unused and value != usual[name]]
-    return [f"These settings have no effect on this strategy and kind of data: {', '.join(idle)}."] if idle else []
+def about_forecasts(account: AccountRun, result: RunResult, seen_events: int) -> list[str]:
+    notices, inputs = [], account.simulation.inputs
+    if seen_events:
+        notices.append(f"These results are in-sample: the model learned from {seen_events:,} of the traded events.")
+    if inputs.moves is None:
+        return notices
+    moves = inputs.moves if account.signal_column is None else inputs.moves[:, account.signal_column]
+    largest = max(
+        float(abs(moves[segment.start - inputs.moves_from :][: len(segment)]).max()) for segment in account.segments
+    )
+    if not largest:
+        notices.append("On the validation part the forecasts told nothing of the move, so the expected move is 0.")
+    elif not result.metrics["orders"] and account.strategy_name != "maker":
+        cause = "no paper account made money" if account.strategy_name == "ensemble" else "that never paid for crossing"
+        notices.append(
+            f"The expected move reached {largest:.2g} ticks, and {cause}. A taker needs the spread, two fees and "
+            f"strategy.threshold ({account.config.strategy.threshold:g}). The maker strategy can use a smaller edge."
+        )
+    return notices
 
 
-def of_data(market: Market, played: RunResult) -> list[str]:
+def about_data(market: Market, result: RunResult) -> list[str]:
     if any("bbo" in source.format for source in market.sources):
         return [
             "This data shows the book only at trades or at intervals. Orders meet stale quotes, and a trade may fill "
             "an order that came after it, so these fills cannot be trusted. Use MBP-1 or deeper data."
         ]
-    if (
-        played.metrics["volume"]["maker"]
-        and len(market.trades.event)
-        and (late := market.counts.get("trades_between_updates"))
-    ):
-        after = np.unique(market.trades.event[:: -(-len(market.trades.event) // 100_000)])
-        wait = duration(float(np.quantile(market.ts[after] - market.ts[np.maximum(after - 1, 0)], 0.9)) / 1e9)
+    late_trades, trade_events = market.counts.get("trades_between_updates"), market.trades.event
+    if result.metrics["volume"]["maker"] and len(trade_events) and late_trades:
+        sample = np.unique(trade_events[:: -(-len(trade_events) // 100_000)])
+        wait = duration(float(np.quantile(market.ts[sample] - market.ts[np.maximum(sample - 1, 0)], 0.9)) / 1e9)
         return [
-            f"In this data {late:,} trades came between two updates of the book, and count as of the later one. Such "
-            "a trade may fill an order that arrived after it. To limit that, add the time between such updates to "
+            f"In this data {late_trades:,} trades came between two updates of the book, and count as of the later one. "
+            "Such a trade may fill an order that arrived after it. To limit that, add the time between such updates to "
             f"--latency: nine in ten are within {wait}."
         ]
     return []
 
 
-def capped_notice(risk: RiskConfig, contract: Contract) -> str:
-    caps = [f"the position limit of {risk.position_limit:,} lots"] * bool(risk.position_limit)
-    caps += ["the Kelly cap (which starts at one lot)"] * bool(risk.position_limit and risk.kelly)
-    caps += ["the margin"] * bool(risk.margin)
-    cure = "Raise risk.equity"
-    if risk.position_limit:
-        cure = "Set risk.position_limit=off, or raise it" + " and set risk.kelly=off" * risk.kelly
-    return f"The size was cut by {' or '.join(caps)}. A lot is {from_nanos(contract.lot_nanos)}. {cure}."
-
-
-def of_costs(trial: Trial, played: RunResult, swept: list[str]) -> list[str]:
-    costs, market, notices = trial.config.costs, trial.tape.market, []
-    if not has_fees(trial.config):
-        notices.append(NO_FEES)
-    else:
-        notices += [
+def about_costs(account: AccountRun, result: RunResult, swept: list[str]) -> list[str]:
+    costs, market, contract = account.config.costs, account.market, account.contract
+    notices = [NO_FEES]
+    if costs.has_fees:
+        notices = [
             f"Some fills are a {kind}'s, and that fee was left at zero. Give --{kind}-fee or --{kind}-rate."
             for kind in LIQUIDITY
-            if played.metrics["volume"][kind] and {f"costs.{kind}_fee", f"costs.{kind}_rate"} <= costs.fees_not_given
+            if result.metrics["volume"][kind] and {f"costs.{kind}_fee", f"costs.{kind}_rate"} <= costs.fees_not_given
         ]
-    value = abs(trial.setup.contract.prices(market.mid_half_ticks(slice(1)))[0]) * trial.setup.contract.multiplier
-    notices += [
-        f"A {kind} fee of {fee:g} is next to nothing on a contract worth {money(value)}. If it is a share of the "
-        f"value, give it as --{kind}-rate."
-        for kind in LIQUIDITY
-        if 0 < abs(fee := getattr(costs, f"{kind}_fee")) < _MIN_USUAL_FEE * value
-    ]
-    if market.kind == "book" and duration_ns(costs.latency) < (delay := market.feed_delay_ns or 0):
+    notional = abs(contract.prices(market.mid_half_ticks(slice(1)))[0]) * contract.multiplier
+    for kind, fee in zip(LIQUIDITY, (costs.maker_fee, costs.taker_fee), strict=True):
+        if 0 < abs(fee) < _MIN_PLAUSIBLE_FEE * notional:
+            notices.append(
+                f"A {kind} fee of {fee:g} is next to nothing on a contract worth {money(notional)}. If it is a share "
+                f"of the value, give it as --{kind}-rate."
+            )
+    if market.kind == "book" and duration_ns(costs.latency) < (delay_ns := market.feed_delay_ns or 0):
         notices.append(
-            f"The latency, {costs.latency}, is under the feed's own delay of {duration(delay / 1e9)}, so orders meet "
-            "books that were gone before anyone here saw them. Give a --latency that includes that delay."
+            f"The latency, {costs.latency}, is under the feed's own delay of {duration(delay_ns / 1e9)}, so orders "
+            "meet books that were gone before anyone here saw them. Give a --latency that includes that delay."
         )
-    if swept and not played.metrics["orders"]:
+    if swept and not result.metrics["orders"]:
         notices.append("The sweep's choice never trades here. Not trading is what wins when every other setting loses.")
     if chosen := [name for name in swept if name.startswith("costs.")]:
         notices.append(
@@ -108,77 +102,72 @@ def of_costs(trial: Trial, played: RunResult, swept: list[str]) -> list[str]:
     return notices
 
 
-def of_trading(trial: Trial, played: RunResult) -> list[str]:
-    counts, market, contract, notices = played.account["counts"], trial.tape.market, trial.setup.contract, []
-    if (outside := len(trial.team.file) - counts["orders"]) > 0:
-        span = f"{iso(market.ts[trial.pieces[0].start])} to {iso(market.ts[trial.pieces[-1].stop - 1])}"
+def about_trading(account: AccountRun, result: RunResult) -> list[str]:
+    market, segments, metrics = account.market, account.segments, result.metrics
+    counts, file_orders, notices = result.account["counts"], len(account.simulation.options.file), []
+    if (outside := file_orders - counts["orders"]) > 0:
         notices.append(
-            f"{outside:,} of {len(trial.team.file):,} orders met no market, and were left out: they fall in a "
-            f"break, or outside the traded events, {span}."
+            f"{outside:,} of {file_orders:,} orders met no market, and were left out: they fall in a break, or outside "
+            f"the traded events, {iso(account.first_ts)} to {iso(market.ts[segments[-1].stop - 1])}."
         )
     if counts["waited"]:
         notices.append(f"{counts['waited']:,} orders arrived while the feed showed no usable book, and waited for one.")
     if counts["capped"]:
-        held = contract.quantities(np.array(largest_position(played.fills)))
-        notices.append(f"{capped_notice(trial.config.risk, contract)} The largest position was {held:,.10g}.")
-    exits = {name: played.metrics["forced_exits"][name] for name in ("trailing_stop", "holding_time", "margin")}
-    if trial.setup.strategy == "positions" and any(exits.values()):
+        held = account.contract.quantities(np.array(result.max_position_lots))
+        notices.append(
+            f"{size_was_capped(account.config.risk, account.contract)} The largest position was {held:,.10g}."
+        )
+    exits = {name: metrics["forced_exits"][name] for name in ("trailing_stop", "holding_time", "margin")}
+    if account.strategy_name == "positions" and any(exits.values()):
         listed = ", ".join(f"{count:,} by {name.replace('_', ' ')}" for name, count in exits.items() if count)
         notices.append(
             f"Risk rules closed your positions ({listed}), and kept them closed at {counts['barred']:,} events. To "
             "follow them as given, set risk.trailing_stop and the other rules to off."
         )
-    if left := played.metrics["final_position"]:
-        notices.append(f"A position of {left:,.10g} is still open. It is marked at the mid, with no cost to close it.")
-    if trial.setup.strategy in ("momentum", "mean-reversion", "vwap"):
-        waiting = sum(min(len(own), trial.config.strategy.lookback) for own in trial.pieces)
-        if 2 * waiting > sum(map(len, trial.pieces)):
+    if position := metrics["final_position"]:
+        notices.append(
+            f"A position of {position:,.10g} is still open. It is marked at the mid, with no cost to close it."
+        )
+    if account.strategy_name in ("momentum", "mean-reversion", "vwap"):
+        waiting = sum(min(len(segment), account.config.strategy.lookback) for segment in segments)
+        if 2 * waiting > sum(map(len, segments)):
             notices.append("The strategy waits strategy.lookback events in each segment, which is most of this data.")
     if counts["lots_beyond_book"]:
         notices.append(
             f"At a segment's end, {counts['lots_beyond_book']:,} lots found no visible size, and were closed a tick "
             "beyond the last level. The true cost may be higher."
         )
-    if played.metrics["stopped_at"]:
-        notices.append(f"The circuit breaker stopped the account at {played.metrics['stopped_at']}.")
-    if market.kind == "book" and not len(market.trades.event) and played.metrics["volume"]["maker"]:
+    if metrics["stopped_at"]:
+        notices.append(f"The circuit breaker stopped the account at {metrics['stopped_at']}.")
+    if market.kind == "book" and not len(market.trades.event) and metrics["volume"]["maker"]:
         notices.append("The data has no trades, so resting orders fill only when the other side's quote reaches them.")
-    return notices + _carried(trial, played)
+    return notices + _about_carried_positions(account, result)
 
 
-def _carried(trial: Trial, played: RunResult) -> list[str]:
-    lasts, firsts = (
-        np.array(own, np.int64)
-        for own in ([piece.stop - 1 for piece in trial.pieces[:-1]], [piece.start for piece in trial.pieces[1:]])
-    )
-    fills, market = played.fills, trial.tape.market
-    held: Any = np.append(0, np.cumsum(fills["side"] * fills["lots"]))[np.searchsorted(fills["event"], lasts, "right")]
-    if not held.any():
+def size_was_capped(risk: RiskConfig, contract: Contract) -> str:
+    caps, advice = [], "Raise risk.equity"
+    if risk.position_limit:
+        caps.append(f"the position limit of {risk.position_limit:,} lots")
+        advice = "Set risk.position_limit=off, or raise it"
+        if risk.kelly:
+            caps.append("the Kelly cap (which starts at one lot)")
+            advice += " and set risk.kelly=off"
+    if risk.margin:
+        caps.append("the margin")
+    return f"The size was cut by {' or '.join(caps)}. A lot is {from_nanos(contract.lot_nanos)}. {advice}."
+
+
+def _about_carried_positions(account: AccountRun, result: RunResult) -> list[str]:
+    before_break = np.array([segment.stop - 1 for segment in account.segments[:-1]], np.int64)
+    after_break = np.array([segment.start for segment in account.segments[1:]], np.int64)
+    fills, market = result.fills, account.market
+    positions = np.append(0, np.cumsum(fills["side"] * fills["lots"]))
+    carried = positions[np.searchsorted(fills["event"], before_break, "right")]
+    if not carried.any():
         return []
-    jumps = market.mid_half_ticks(firsts) - market.mid_half_ticks(lasts)
-    gain = float(trial.setup.contract.money((held * jumps.astype(np.float64)).sum()))
+    jumps = market.mid_half_ticks(after_break) - market.mid_half_ticks(before_break)
+    gain = float(account.contract.money((carried * jumps.astype(np.float64)).sum()))
     return [
-        f"A position was carried over {np.count_nonzero(held):,} of the data's breaks, which made {money(gain)}. "
+        f"A position was carried over {np.count_nonzero(carried):,} of the data's breaks, which made {money(gain)}. "
         "Where a break is a contract roll, that is not real."
     ]
-
-
-def of_forecasts(trial: Trial, metrics: Mapping[str, Any]) -> list[str]:
-    notices, tape = [], trial.tape
-    if seen := metrics["seen_events_traded"]:
-        notices.append(f"These results are in-sample: the model learned from {seen:,} of the traded events.")
-    if tape.moves is None:
-        return notices
-    columns = slice(None) if metrics["horizon"] is None else trial.setup.columns[trial.config.strategy.horizon]
-    largest = max(
-        float(abs(tape.moves[own.start - tape.moves_from :][: len(own), columns]).max()) for own in trial.pieces
-    )
-    if not largest:
-        notices.append("On the validation part the forecasts told nothing of the move, so the expected move is 0.")
-    elif not metrics["orders"] and metrics["strategy"] != "maker":
-        cause = "no paper account made money" if metrics["strategy"] == "ensemble" else "that never paid for crossing"
-        notices.append(
-            f"The expected move reached {largest:.2g} ticks, and {cause}. A taker needs the spread, two fees and "
-            f"strategy.threshold ({trial.config.strategy.threshold:g}). The maker strategy can use a smaller edge."
-        )
-    return notices

@@ -1,47 +1,66 @@
 """Paper trading: the backtest's account, fed one live update at a time."""
 
 import base64
-import hashlib
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from leadline.data.clock import MIN_EPOCH_COUNT
-from leadline.data.market import LEVELS, NANO, Market, iso, require_market
-from leadline.runtime.errors import LeadlineError, warn
-from leadline.trading.config import BacktestConfig
-from leadline.trading.contract import require_linear
-from leadline.trading.gate import Event, Gate
-from leadline.trading.notices import capped_notice
-from leadline.trading.run import fills_table
-from leadline.trading.saved import as_plain, from_plain
-from leadline.trading.simulator.accounts import STATE_TYPES, Accounts, Chunk, CpuEngine, SimOptions
-from leadline.trading.simulator.params import ParamsBuilder, fees_paid, fill_fees, net_pnl, require_no_overflow
-from leadline.trading.simulator.structs import (
-    ACCOUNT,
-    CANCEL_SENT,
-    FILL,
-    JOURNAL_ROW,
-    NEVER,
-    ORDER_TYPES,
-    REASONS,
-    Records,
+from leadline.data.market import (
+    ASK_PX,
+    BID_PX,
+    BOOK_GAP_NS,
+    CLOSE,
+    LEVELS,
+    NANO,
+    SYNTHETIC_SYMBOL,
+    Market,
+    MarketKind,
+    bar_gap_ns,
+    iso,
+    require_market,
+    to_nanos,
 )
+from leadline.runs.settings import duration_ns
+from leadline.runtime.errors import LeadlineError, warn, warn_all
+from leadline.trading import notices
+from leadline.trading.account_run import fills_table
+from leadline.trading.builtin_strategies import choose_rule
+from leadline.trading.config import BacktestConfig, unused_settings
+from leadline.trading.contract import Contract, require_linear
+from leadline.trading.live_events import Event, EventBuilder
+from leadline.trading.paper_state import PaperState, decode_state, encode_state, fill_records, records_to_json
+from leadline.trading.simulator.accounts import Accounts, Chunk, CpuEngine, SimOptions
+from leadline.trading.simulator.params import ParamsBuilder, fees_paid, fill_fees, net_pnl, require_no_overflow
+from leadline.trading.simulator.structs import CANCEL_SENT, FILL, JOURNAL_ROW, NEVER, ORDER_TYPES, REASONS, Records
+from leadline.trading.trained_models import TradingAgent, TrainedModel, choose_multiplier, unknown_multiplier_notice
 
 if TYPE_CHECKING:
-    from leadline.trading.forecasts import Signal
+    from leadline.forecast.signal import Signal
 
-_STATE_VERSION = 1
 _NO_TRADES = np.zeros((0, 3), np.int64)
+_NO_ROWS = np.zeros(0, JOURNAL_ROW)
 
 
 class Order(NamedTuple):
+    """An order or a cancel that a paper account sent.
+
+    Attributes:
+        ts: When it was sent, in UTC nanoseconds.
+        action: `new` or `cancel`.
+        order: The order's number.
+        side: `buy` or `sell`.
+        qty: Its quantity, in the instrument's units.
+        type: `market`, `limit`, `ioc` or `post_only`.
+        price: Its limit, or None for a market order.
+        reason: `strategy`, or the risk rule that sent it.
+    """
+
     ts: int
-    action: str  # new or cancel
+    action: str
     order: int
     side: str
     qty: float
@@ -51,6 +70,19 @@ class Order(NamedTuple):
 
 
 class Fill(NamedTuple):
+    """A fill of a paper account, with the columns of a backtest's `fills`.
+
+    Attributes:
+        ts: When it happened at the exchange, in UTC nanoseconds.
+        side: `buy` or `sell`.
+        price: Its price.
+        qty: Its quantity, in the instrument's units.
+        fee: What it cost, in money.
+        liquidity: `maker` or `taker`.
+        order: The number of the order that was filled.
+        reason: `strategy`, or the risk rule that sent the order.
+    """
+
     ts: int
     side: str
     price: float
@@ -62,95 +94,171 @@ class Fill(NamedTuple):
 
 
 class Step(NamedTuple):
+    """What one call to a paper account led to.
+
+    Attributes:
+        orders: The orders and cancels that were sent.
+        fills: The fills that happened.
+    """
+
     orders: list[Order]
     fills: list[Fill]
 
 
 class Paper:
-    """What `leadline.paper` returns. docs/paper.md says what each kind of update gives.
+    """A paper account, which trades live updates by the backtest's rules. `leadline.paper` opens one.
 
-    account = leadline.paper("runs/es", "taker", taker_fee=1.25)
-    orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
+    Example:
+        ```python
+        account = leadline.paper("runs/es", "taker", taker_fee=1.25)
+        orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
+        ```
     """
 
-    def __init__(self, setup: ParamsBuilder, config: BacktestConfig, signals: Sequence["Signal"], gap_ns: int) -> None:
-        contract = setup.contract
-        self._setup, self._risk, self._terms = setup, config.risk, setup.terms(config)
-        sizes = {"tick_size": contract.tick_nanos / NANO, "lot_size": contract.lot_nanos / NANO}
-        self._streams = [(own.model.stream(**sizes), own.places, own.ticks_per_lean()) for own in signals]
-        self._columns = sum(len(own.keys) for own in signals)
-        team = SimOptions(members=self._columns * (setup.strategy == "ensemble"), journal=True, keeps_orders=True)
-        self._accounts, self._gate = Accounts(CpuEngine(), self._terms, team), Gate(contract, gap_ns)
-        self._units = np.repeat([sizes["tick_size"], sizes["lot_size"]] * 2, LEVELS)
-        if contract.kind == "bars":
-            self._units = np.array([sizes["tick_size"]] * 4 + [sizes["lot_size"]])
-        self._linear = config.costs.linear
+    def __init__(
+        self, builder: ParamsBuilder, config: BacktestConfig, signals: Sequence["Signal"], gap_ns: int
+    ) -> None:
+        self._contract, self._strategy, self._config = builder.contract, builder.strategy, config
+        self._params = builder.build(config)
+        tick, lot = self._contract.tick_nanos / NANO, self._contract.lot_nanos / NANO
+        self._units = (
+            np.array([tick] * 4 + [lot]) if self._contract.kind == "bars" else np.repeat([tick, lot] * 2, LEVELS)
+        )
+        self._signals = [signal.live(tick, lot) for signal in signals]
+        self._columns = sum(len(signal.keys) for signal in signals)
+        members = self._columns if self._strategy == "ensemble" else 0
+        self._accounts = Accounts(CpuEngine(), self._params, SimOptions(members, journal=True, keeps_orders=True))
+        self._events = EventBuilder(self._contract, gap_ns)
         self._warned: set[str] = set()
-        self._warm = False  # the streams go on from a warm-up, so the first event must not reset them
+        self._warmed_up = False  # the streams go on from a warm-up, so the first event must not reset them
         self._identity = {
-            "terms": as_plain(self._terms),
-            **asdict(contract),
+            "terms": records_to_json(self._params),
+            **asdict(self._contract),
             "gap_ns": gap_ns,
-            "horizons": [own.keys for own in signals],
+            "horizons": [signal.keys for signal in signals],
         }
 
     def __repr__(self) -> str:
-        return f"<Paper {self._setup.strategy}: position {self.position:g}, net P&L {self.net_pnl:g}>"
+        return f"<Paper {self._strategy}: position {self.position:g}, net P&L {self.net_pnl:g}>"
 
     @property
     def status(self) -> str:
-        """What the last call made of its update, such as "new", "unchanged" or "crossed"."""
-        return self._gate.status
+        """What the last call made of its update, such as `new`, `unchanged` or `crossed`."""
+        return self._events.status
 
     @property
     def ts(self) -> int | None:
-        """The time of the last usable update."""
-        return self._gate.last_ts if self._gate.last_ts >= 0 else None
+        """The time of the last usable update, or None before the first."""
+        return self._events.last_ts if self._events.last_ts >= 0 else None
 
     @property
     def position(self) -> float:
-        return float(self._setup.contract.quantities(self._accounts.read()["ledger"]["position"])[0])
+        """The position at the exchange, in the instrument's units."""
+        return float(self._contract.quantities(self._accounts.read()["ledger"]["position"])[0])
 
     @property
     def net_pnl(self) -> float:
-        """After fees, with the position marked at the last mid."""
-        return float(net_pnl(self._terms, self._accounts.read(), self._setup.contract)[0])
+        """The P&L after fees, with the position marked at the last mid."""
+        return float(net_pnl(self._params, self._accounts.read(), self._contract)[0])
 
     @property
     def fees(self) -> float:
-        return float(self._setup.contract.money(fees_paid(self._terms, self._accounts.read()))[0])
+        """The fees paid so far."""
+        return float(self._contract.money(fees_paid(self._params, self._accounts.read()))[0])
 
     def step(
-        self, ts: int, bid_px: ArrayLike, bid_sz: ArrayLike, ask_px: ArrayLike, ask_sz: ArrayLike, trades: Any = ()
+        self,
+        ts: int,
+        bid_px: ArrayLike,
+        bid_sz: ArrayLike,
+        ask_px: ArrayLike,
+        ask_sz: ArrayLike,
+        trades: Iterable[tuple[float, float, str | int | None]] | None = (),
     ) -> Step:
-        """Take one book, best level first, and the trades that led to it, each as (price, size, aggressor)."""
-        if self._setup.contract.kind != "book":
+        """Trades one update of the book.
+
+        Args:
+            ts: When the update was received, in UTC nanoseconds.
+            bid_px: The bid prices, best first.
+            bid_sz: The size at each bid.
+            ask_px: The ask prices, best first.
+            ask_sz: The size at each ask.
+            trades: The trades that led to this book, each as (price, size, aggressor): "buy", "sell" or None.
+
+        Returns:
+            The orders sent and the fills, both empty if the update was no event. `status` then says why.
+
+        Example:
+            ```python
+            orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
+            ```
+        """
+        if self._contract.kind != "book":
             raise LeadlineError("This account trades bars. Call step_bar.")
-        gate, sides = replace(self._gate), {"bid_px": bid_px, "bid_sz": bid_sz, "ask_px": ask_px, "ask_sz": ask_sz}
-        return self._take(gate, gate.book(ts, sides, trades))
+        events, sides = self._events.copy(), {"bid_px": bid_px, "bid_sz": bid_sz, "ask_px": ask_px, "ask_sz": ask_sz}
+        return self._trade(events, events.book(ts, sides, trades))
 
     def step_bar(self, ts: int, open: float, high: float, low: float, close: float, volume: float = 0) -> Step:
-        """As `step`, for a bar that closed at `ts`."""
-        if self._setup.contract.kind != "bars":
+        """Trades one finished bar.
+
+        Args:
+            ts: When the bar closed, in UTC nanoseconds.
+            open: Its first price.
+            high: Its highest price.
+            low: Its lowest price.
+            close: Its last price.
+            volume: The quantity traded in it.
+
+        Returns:
+            The orders sent and the fills, as from `step`.
+
+        Example:
+            ```python
+            bars = leadline.paper(strategy="momentum", bars=True, tick_size=0.25, lot_size=1, taker_fee=1.25)
+            orders, fills = bars.step_bar(ts, 4800.0, 4801.5, 4799.75, 4801.0, 1200)
+            ```
+        """
+        if self._contract.kind != "bars":
             raise LeadlineError("This account trades a book. Call step.")
-        gate = replace(self._gate)
-        return self._take(gate, gate.bar(ts, [open, high, low, close, volume]))
+        events = self._events.copy()
+        return self._trade(events, events.bar(ts, [open, high, low, close, volume]))
 
     def end_segment(self) -> Step:
-        """Call it at a halt, a roll, lost updates or the day's end. Orders end, and the position is closed."""
-        rows = self._close(NEVER)
-        self._gate.note_break()
-        self._warm = False
-        return self._step(rows)
+        """Ends every order and closes the position. Call it at a halt, a roll, lost updates or the day's end.
+
+        Returns:
+            The cancels, and the fills that closed the position.
+
+        Example:
+            ```python
+            orders, fills = account.end_segment()
+            ```
+        """
+        rows = self._close_segment(NEVER)
+        self._events.mark_break()
+        self._warmed_up = False
+        return self._to_step(rows)
 
     def replay(self, market: Market) -> Step:
-        """Step through a market's events, and end a segment at each of its breaks. Its last segment stays open."""
+        """Steps through a market's events, and ends a segment at each of its breaks. Its last segment stays open.
+
+        Args:
+            market: The events, which must be later than any that the account has seen.
+
+        Returns:
+            All the orders and fills.
+
+        Example:
+            ```python
+            orders, fills = leadline.paper(model, "maker", maker_fee=0.5, taker_fee=1.25).replay(market)
+            ```
+        """
         require_market(market)
-        if not self._linear:
+        if not self._config.costs.linear:
             require_linear(market.symbol, market.venue)
         steps, tick, lot, trades = [], market.tick_size, market.lot_size, market.trades
         outages = dict(zip(market.outages.event.tolist(), market.outages.ts.tolist(), strict=True))
-        starts, breaks = np.searchsorted(trades.event, np.arange(len(market) + 1)), market.resets()
+        trade_starts, breaks = np.searchsorted(trades.event, np.arange(len(market) + 1)), market.resets()
         for event, (ts, values) in enumerate(zip(market.ts, market.values, strict=True)):
             if event and breaks[event]:
                 steps.append(self.end_segment())
@@ -159,146 +267,210 @@ class Paper:
                 continue
             if event in outages:
                 self.step(outages[event], [], [], [], [])
-            own = slice(starts[event], starts[event + 1])
-            prints = zip(trades.price_nanos[own] / NANO, trades.size[own] * lot, trades.side[own], strict=True)
+            rows = slice(trade_starts[event], trade_starts[event + 1])
+            prints = zip(trades.price_nanos[rows] / NANO, trades.size[rows] * lot, trades.side[rows], strict=True)
             bid_px, bid_sz, ask_px, ask_sz = values * np.array([[tick], [lot], [tick], [lot]])
             steps.append(self.step(ts, bid_px, bid_sz, ask_px, ask_sz, prints))
-        return Step([own for step in steps for own in step.orders], [own for step in steps for own in step.fills])
+        return Step([order for step in steps for order in step.orders], [fill for step in steps for fill in step.fills])
 
     def warm_up(self, market: Market) -> None:
-        """Let the forecaster see what came just before, without trading it."""
+        """Lets the forecaster see what came just before, without trading it.
+
+        Args:
+            market: The events up to now. Only its last segment is used.
+
+        Example:
+            ```python
+            leadline.paper(model, "taker", taker_fee=1.25).warm_up(earlier_today)
+            ```
+        """
         require_market(market)
-        if self._gate.last_event_ts >= 0:
+        if self._events.last_event_ts >= 0:
             raise LeadlineError("The account is trading. Call warm_up() before the first step, or after end_segment().")
-        for stream, _, _ in self._streams:
-            stream.warm_up(market)
-        self._warm, self._gate.last_ts = True, max(self._gate.last_ts, int(market.ts[-1]))
+        for signal in self._signals:
+            signal.stream.warm_up(market)
+        self._warmed_up = True
+        self._events.advance_clock(int(market.ts[-1]))
 
     def save_state(self) -> bytes:
-        """All that the account remembers, for `restore_state` on one that was made alike."""
-        body = {
-            "identity": self._identity,
-            **{name: as_plain(self._accounts.state[name].view(kind)) for name, kind in STATE_TYPES.items()},
-            "gate": {name: value for name, value in vars(self._gate).items() if name not in ("contract", "gap_ns")},
-            "warm": self._warm,
-            "streams": [base64.b64encode(stream.save_state()).decode() for stream, _, _ in self._streams],
-        }
-        return json.dumps({"format_version": _STATE_VERSION, "sha256": _digest(body), "paper": body}).encode()
+        """Saves all that the account remembers.
+
+        Returns:
+            The state, for `restore_state` on an account that was opened alike.
+
+        Example:
+            ```python
+            Path("account.state").write_bytes(account.save_state())
+            ```
+        """
+        accounts, orders, consumed = map(records_to_json, self._accounts.records())
+        state = PaperState(
+            identity=self._identity,
+            accounts=accounts,
+            orders=orders,
+            used=consumed,
+            gate=self._events.state(),
+            warm=self._warmed_up,
+            streams=[base64.b64encode(signal.stream.save_state()).decode() for signal in self._signals],
+        )
+        return encode_state(state)
 
     def restore_state(self, state: bytes) -> None:
-        """Go on from a saved state. If it is refused, the account stays as it was."""
-        try:
-            stored = json.loads(state)
-            if (version := stored["format_version"]) == _STATE_VERSION and _digest(stored["paper"]) != stored["sha256"]:
-                raise ValueError
-        except (ValueError, TypeError, LookupError) as error:
-            raise LeadlineError("The state is damaged, or is not what a paper account's save_state() gave.") from error
-        if version != _STATE_VERSION:
-            raise LeadlineError(f"The state has format version {version}, which is not known here. Upgrade Leadline.")
-        body = stored["paper"]
-        if body["identity"] != self._identity:
-            raise LeadlineError("The state is from an account with another strategy, instrument or setting.")
-        streams = [stream for stream, _, _ in self._streams]
-        before = [stream.save_state() for stream in streams]
-        try:
-            for stream, own in zip(streams, body["streams"], strict=True):
-                stream.restore_state(base64.b64decode(own))
-        except LeadlineError as error:
-            for stream, earlier in zip(streams, before, strict=True):
-                stream.restore_state(earlier)
-            raise LeadlineError("The state is from an account with another run.") from error
-        for name, kind in STATE_TYPES.items():
-            from_plain(self._accounts.state[name].view(kind), body[name])
-        self._gate, self._warm = replace(self._gate, **body["gate"]), body["warm"]
+        """Goes on from a saved state. If it is refused, the account stays as it was.
 
-    def _take(self, gate: Gate, event: Event | None) -> Step:
-        """`gate` has seen the update, and becomes the account's own once nothing can refuse it any more."""
+        Args:
+            state: What `save_state` gave on an account with the same run, strategy, instrument and settings.
+
+        Example:
+            ```python
+            account.restore_state(account.save_state())
+            ```
+        """
+        saved = decode_state(state)
+        if saved["identity"] != self._identity:
+            raise LeadlineError("The state is from an account with another strategy, instrument or setting.")
+        streams = [signal.stream for signal in self._signals]
+        backups = [stream.save_state() for stream in streams]
+        try:
+            for stream, encoded in zip(streams, saved["streams"], strict=True):
+                stream.restore_state(base64.b64decode(encoded))
+        except LeadlineError as error:
+            for stream, backup in zip(streams, backups, strict=True):
+                stream.restore_state(backup)
+            raise LeadlineError("The state is from an account with another run.") from error
+        for records, stored in zip(
+            self._accounts.records(), (saved["accounts"], saved["orders"], saved["used"]), strict=True
+        ):
+            fill_records(records, stored)
+        self._events.restore(saved["gate"])
+        self._warmed_up = saved["warm"]
+
+    def _trade(self, events: EventBuilder, event: Event | None) -> Step:
+        """`events` is a copy that has seen the update. It replaces the account's once nothing can refuse the update."""
         if event is None:
-            self._gate = gate
+            self._events = events
             return Step([], [])
         if event.first and not self._accounts.read()["last_ts"][0]:
-            mid = 2 * event.values[3] if len(event.values) == 5 else event.values[0] + event.values[2 * LEVELS]
-            self._setup.contract.require_margin(self._risk, int(mid))
-        closing = self._close(event.ts) if event.first else np.zeros(0, JOURNAL_ROW)
-        rows = self._advance([] if event.first else [self._gate.last_values], event, self._moves(event), -1)
-        self._gate, self._warm, before = gate, False, self._gate
+            values, risk = event.values, self._config.risk
+            is_bar = self._contract.kind == "bars"
+            mid = 2 * values[CLOSE] if is_bar else values[BID_PX * LEVELS] + values[ASK_PX * LEVELS]
+            self._contract.require_margin(risk.equity, risk.margin, int(mid))
+        closing = self._close_segment(event.ts) if event.first else _NO_ROWS
+        rows = self._simulate(event, self._expected_moves(event))
+        silent_since, self._events, self._warmed_up = self._events.last_ts, events, False
         if (closing["entry"] == FILL).any():
             warn(
-                f"After the silence since {iso(before.last_ts)}, the position was closed on the last book, as in a "
+                f"After the silence since {iso(silent_since)}, the position was closed on the last book, as in a "
                 "backtest. If that was an outage, a real account would have held it throughout."
             )
         if "capped" not in self._warned and self._accounts.read()["counts"]["capped"][0]:
             self._warned.add("capped")
-            warn(capped_notice(self._risk, self._setup.contract))
+            warn(notices.size_was_capped(self._config.risk, self._contract))
         if "ts" not in self._warned and event.ts < MIN_EPOCH_COUNT["ns"]:
             self._warned.add("ts")
             warn(f"The paper account gets times in {iso(event.ts)[:4]}. `ts` counts nanoseconds.")
-        return self._step(np.concatenate([closing, rows]))
+        return self._to_step(np.concatenate([closing, rows]))
 
-    def _moves(self, event: Event) -> Any:
+    def _expected_moves(self, event: Event) -> NDArray[np.float32]:
         moves, values = [np.zeros(0, np.float32)], event.values * self._units
         size, side = event.trades[:, 1] * self._units[-1], event.trades[:, 2]
-        for stream, places, ticks_per_lean in self._streams:
-            if event.first and not self._warm:
-                stream.reset()
-            if len(values) == 5:
-                p_up = stream.step_bar(event.ts, *values)
+        for signal in self._signals:
+            if event.first and not self._warmed_up:
+                signal.stream.reset()
+            if self._contract.kind == "bars":
+                p_up = signal.stream.step_bar(event.ts, *values)
             else:
-                traded = size[side > 0].sum(), size[side < 0].sum(), len(size)
                 bid_px, bid_sz, ask_px, ask_sz = values.reshape(4, LEVELS)
-                p_up = stream.step(event.ts, bid_px, bid_sz, ask_px, ask_sz, *traded)
-            moves.append((stream.p_move * (2 * p_up - 1))[places] * ticks_per_lean)
+                volumes = size[side > 0].sum(), size[side < 0].sum(), len(size)
+                p_up = signal.stream.step(event.ts, bid_px, bid_sz, ask_px, ask_sz, *volumes)
+            moves.append(signal.expected_moves(p_up))
         return np.concatenate(moves)
 
-    def _close(self, next_ts: int) -> Records:
-        if self._gate.last_event_ts < 0:
-            return np.zeros(0, JOURNAL_ROW)
-        return self._advance([self._gate.last_values], None, np.zeros(self._columns, np.float32), next_ts)
+    def _close_segment(self, next_ts: int) -> Records:
+        if self._events.last_event_ts < 0:
+            return _NO_ROWS
+        return self._simulate(None, np.zeros(self._columns, np.float32), next_ts)
 
-    def _advance(self, last: list[list[int]], event: Event | None, moves: Any, next_segment_ts: int) -> Records:
-        ts, values = [self._gate.last_event_ts] * len(last), list(last)
+    def _simulate(self, event: Event | None, moves: NDArray[np.float32], next_segment_ts: int = -1) -> Records:
+        """Simulates the step from the segment's previous event, if any, to this one. Returns the journal's rows."""
+        continues = not (event and event.first)
+        rows = [(self._events.last_event_ts, self._events.last_values)] if continues else []
         if event:
-            ts, values = [*ts, event.ts], [*values, event.values.tolist()]
+            rows.append((event.ts, event.values.tolist()))
         price, size, side = (event.trades if event else _NO_TRADES).T
-        stretch = Chunk(
-            np.array(ts),
-            np.array(values),
-            np.zeros(len(price), np.int64),
-            price,
-            size,
-            side.astype(np.int8),
-            np.tile(moves, (len(ts), 1)),
-            np.zeros(0, np.int64),
-            np.full(len(ts), event.lapse_ts if event else NEVER),
-            len(last),
-            0,
-            self._setup.contract.tick_nanos,
-            next_segment_ts,
+        chunk = Chunk(
+            ts=np.array([ts for ts, _ in rows]),
+            values=np.array([values for _, values in rows]),
+            trade_event=np.zeros(len(price), np.int64),
+            trade_price_nanos=price,
+            trade_size=size,
+            trade_side=side.astype(np.int8),
+            moves=np.tile(moves, (len(rows), 1)),
+            targets=np.zeros(0, np.int64),
+            outage_ts=np.full(len(rows), event.outage_ts if event else NEVER),
+            first=int(continues),
+            offset=0,
+            tick_nanos=self._contract.tick_nanos,
+            next_segment_ts=next_segment_ts,
         )
-        (rows,) = self._accounts.advance(stretch)
-        require_no_overflow(self._accounts.state["accounts"].view(ACCOUNT))
-        return rows
+        (journal,) = self._accounts.advance(chunk)
+        require_no_overflow(self._accounts.records()[0])
+        return journal
 
-    def _step(self, rows: Records) -> Step:
-        if not len(rows):
+    def _to_step(self, journal: Records) -> Step:
+        if not len(journal):
             return Step([], [])
-        contract, fills = self._setup.contract, rows[rows["entry"] == FILL]
+        contract, fills = self._contract, journal[journal["entry"] == FILL]
         orders = [
             Order(
-                int(row["ts"]),
-                "cancel" if row["entry"] == CANCEL_SENT else "new",
-                int(row["order"]),
-                "buy" if row["side"] > 0 else "sell",
-                float(contract.quantities(row["lots"])),
-                ORDER_TYPES[row["how"]],
-                None if ORDER_TYPES[row["how"]] == "market" else float(contract.prices(row["price"])),
-                REASONS[row["reason"]],
+                ts=int(row["ts"]),
+                action="cancel" if row["entry"] == CANCEL_SENT else "new",
+                order=int(row["order"]),
+                side="buy" if row["side"] > 0 else "sell",
+                qty=float(contract.quantities(row["lots"])),
+                type=ORDER_TYPES[row["how"]],
+                price=None if ORDER_TYPES[row["how"]] == "market" else float(contract.prices(row["price"])),
+                reason=REASONS[row["reason"]],
             )
-            for row in rows[rows["entry"] != FILL]
+            for row in journal[journal["entry"] != FILL]
         ]
-        table = fills_table(fills, fill_fees(self._terms, fills), self._setup).to_pylist() if len(fills) else []
+        table = fills_table(fills, fill_fees(self._params, fills), contract).to_pylist() if len(fills) else []
         return Step(orders, [Fill(**row) for row in table])
 
 
-def _digest(body: Any) -> str:
-    return hashlib.sha256(json.dumps(body).encode()).hexdigest()
+def open_paper(models: Sequence[TrainedModel], config: BacktestConfig, *, bars: bool) -> Paper:
+    """Opens an account for the first run's instrument, or for the one that the settings describe."""
+    forecasters = [model for model in models if not isinstance(model, TradingAgent)]
+    if len(forecasters) < len(models):
+        raise LeadlineError("A paper account takes a forecaster's run, not an agent's.")
+    strategy, data = choose_rule(config, forecasters), config.data
+    kinds: set[MarketKind] = {model.feature_set.kind for model in forecasters} | ({"bars"} if bars else set())
+    if len(kinds) > 1:
+        raise LeadlineError("A run that learned from books cannot trade bars, or beside one that learned from bars.")
+    kind: MarketKind = kinds.pop() if kinds else "book"
+    run = forecasters[0].provenance if forecasters else None
+    tick_nanos = to_nanos(data.tick_size) if data.tick_size else run and run.tick_nanos
+    lot_nanos = to_nanos(data.lot_size) if data.lot_size else run and run.lot_nanos
+    if not (tick_nanos and lot_nanos):
+        raise LeadlineError("Without a run, a paper account needs tick_size= and lot_size=.")
+    # With a tick size of its own, it may be another instrument than the run's.
+    symbol = run.symbol if run and tick_nanos == run.tick_nanos else "The instrument"
+    if run and not config.costs.linear:
+        require_linear(symbol, run.venue)
+    multiplier = choose_multiplier(config, forecasters, symbol, data.multiplier)
+    contract = Contract(kind, tick_nanos, lot_nanos, multiplier or 1.0)
+
+    if data.max_gap:
+        gap_ns = duration_ns(data.max_gap)
+    elif run and run.gap_ns:
+        gap_ns = run.gap_ns
+    else:
+        gap_ns = bar_gap_ns(duration_ns(data.bar_interval or "0s")) if kind == "bars" else BOOK_GAP_NS
+    signals, columns = strategy.signals([config.strategy.horizon])
+    account = Paper(ParamsBuilder(strategy.name, contract, columns), config, signals, gap_ns)
+    if not config.costs.has_fees:
+        warn(notices.NO_FEES)
+    warn_all(notices.about_settings(config, unused_settings(strategy.name, kind, forecasts=bool(signals))))
+    if not multiplier and symbol != SYNTHETIC_SYMBOL:
+        warn(unknown_multiplier_notice(symbol))
+    return account

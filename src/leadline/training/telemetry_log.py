@@ -94,7 +94,7 @@ class TelemetryLog:
 
     def __init__(self, folder: RunFolder, size: int, next_step: int, labels: Sequence[str], tensorboard: bool) -> None:
         """`labels` name the items of a slot that has several. Without them, those are numbered."""
-        self._path, self.size, self._labels = folder.signals, size, labels
+        self._path, self.size, self._labels = folder.telemetry, size, labels
         if size > (self._path.stat().st_size if self._path.exists() else 0):
             raise LeadlineError(f"{self._path}: shorter than at the checkpoint. Restore it, or train again.")
         with write_errors(self._path), self._path.open("ab") as file:

@@ -30,4 +30,4 @@ def test_impossible_state_is_refused(field, value):
     accounts = Accounts(CpuEngine(), terms_for(market, "maker", {}), SimOptions())
     accounts.state["accounts"].view(ACCOUNT)[field] = value
     with pytest.raises(ValueError, match=r"slots|side|levels|last event"):
-        accounts.advance(next(ReplayInputs(market, np.zeros((2, 1), np.float32)).stretches([range(2)], 10)))
+        accounts.advance(next(ReplayInputs(market, np.zeros((2, 1), np.float32)).chunks([range(2)], 10)))

@@ -116,7 +116,7 @@ def test_stretches_threads_and_neighbours_change_nothing(kind, strategy, monkeyp
     market = replace(market, segment_starts=np.array([0, 50, 51, 200, 390]))
     together = simulate(market, strategy, *chosen, **inputs)
     assert sum(map(len, together.journals))
-    monkeypatch.setattr(replay, "_LONGEST_STRETCH", 7)
+    monkeypatch.setattr(replay, "_MAX_CHUNK_EVENTS", 7)
     for own, account, journal in zip(chosen, together.accounts, together.journals, strict=True):
         alone = simulate(market, strategy, own, engine=CpuEngine(3), **inputs)
         assert alone.journals[0].tolist() == journal.tolist()
@@ -129,7 +129,7 @@ def test_gpu_equals_cpu_to_the_bit(kind, strategy, monkeypatch):
 
     from leadline.trading.simulator.gpu import GpuEngine
 
-    monkeypatch.setattr(replay, "_LONGEST_STRETCH", 1111)
+    monkeypatch.setattr(replay, "_MAX_CHUNK_EVENTS", 1111)
     market = rough_market(5, kind, events=3000)
     if strategy == "vwap":
         market = replace(market, values=market.values.astype(np.int64))

@@ -1,9 +1,8 @@
 """A market made ready for an agent: its parts, what is seen there, and the terms of trading."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,15 +15,14 @@ from leadline.agents.env.trading_env import NEEDS_A_LIMIT, EpisodeData, Episodes
 from leadline.data.grid import infer_tick_nanos
 from leadline.data.market import Ints, Market, iso
 from leadline.features.splits import Split, split_by_time
-from leadline.forecast import provenance as seen
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.suitability import require_kind
+from leadline.forecast.provenance import Provenance
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
-from leadline.trading.choices import contract_of
 from leadline.trading.simulator.params import ParamsBuilder
-from leadline.trading.simulator.replay import ReplayInputs
+from leadline.trading.simulator.replay import split_into_segments
 from leadline.trading.simulator.structs import Records
+from leadline.trading.trained_models import contract_of
 
 _DECIDE_EVERY = {"book": 10, "bars": 1}
 _MIN_DECISIONS = 20  # in each part
@@ -38,11 +36,11 @@ class EnvFactory:
     observer: ObservationBuilder
     observations: Observations
     setup: ParamsBuilder
-    trained_on: dict[str, Any]
+    provenance: Provenance
 
     @property
     def terms(self) -> Records:
-        return self.setup.terms(self.config.trading)
+        return self.setup.build(self.config.trading)
 
     @property
     def unit(self) -> Ints:
@@ -50,7 +48,7 @@ class EnvFactory:
 
     def episode_data(self, part: slice, device: torch.device) -> EpisodeData:
         return EpisodeData(
-            self.market, self.observations, self.observer.signs, ReplayInputs(self.market).pieces([part]), device
+            self.market, self.observations, self.observer.signs, split_into_segments(self.market, [part]), device
         )
 
     @property
@@ -123,9 +121,9 @@ def make_env_factory(
                 f"{market.symbol}: too few events to train an agent on. The {name} part has {events:,}, and "
                 f"{_MIN_DECISIONS} decisions take {_MIN_DECISIONS * every:,}. Give more data."
             )
-    if forecaster and seen.seen_events(forecaster._trained_on, market).stop > split.test.start:
+    if forecaster and forecaster.provenance.seen_events(market).stop > split.test.start:
         raise LeadlineError("The forecaster was tuned on some of the agent's test part. Start that part later.")
-    contract.require_margin(config.risk, int(market.mid_half_ticks(np.array([first]))[0]))
+    contract.require_margin(config.risk.equity, config.risk.margin, int(market.mid_half_ticks(np.array([first]))[0]))
 
     observer, tick_nanos = (
         ObservationBuilder(market.kind, every, forecaster),
@@ -133,21 +131,21 @@ def make_env_factory(
     )
     if scaling:
         observer.load_state_dict(scaling)
-    observations = observer.look(market, tick_nanos, fit_on=None if scaling else split.train)
-    trained_on = seen.describe(market, split, tick_nanos, seen.lineage(forecaster._trained_on) if forecaster else ())
-    if config.costs.multiplier or not trained_on["multiplier"]:
-        trained_on["multiplier"] = contract.multiplier if contract.multiplier != 1 else config.costs.multiplier
+    observations = observer.build(market, tick_nanos, fit_on=None if scaling else split.train)
+    provenance = Provenance.of(market, split, tick_nanos, forecaster.provenance if forecaster else None)
+    if config.costs.multiplier or not provenance.multiplier:
+        multiplier = contract.multiplier if contract.multiplier != 1 else config.costs.multiplier
+        provenance = replace(provenance, multiplier=multiplier)
     return EnvFactory(
-        market, config, split, observer, observations, ParamsBuilder("agent", contract, decide_every=every), trained_on
+        market, config, split, observer, observations, ParamsBuilder("agent", contract, decide_every=every), provenance
     )
 
 
 def _first_usable(market: Market, forecaster: Forecaster) -> int:
     """On its own training part a forecaster is too good, and an agent would learn to trust it."""
-    require_kind(forecaster._model, market)
-    trained_on = forecaster._trained_on
-    first = seen.seen_events(trained_on, market, "validation_from_ts").stop
-    until = max(own["validation_from_ts"] for own in seen.lineage(trained_on))
+    forecaster.require_kind(market)
+    first = forecaster.provenance.training_events(market).stop
+    until = max(run.validation_from_ts for run in forecaster.provenance.lineage)
     if not first and not market.synthetic:
         first = int(np.searchsorted(market.ts, until))
     if first == len(market):

@@ -55,7 +55,7 @@ class ObservationBuilder(nn.Module):
     def signs(self) -> Floats:
         return np.array(list(self.mirror.values()), np.float32)
 
-    def look(self, market: Market, tick_nanos: int | None, fit_on: slice | None = None) -> Observations:
+    def build(self, market: Market, tick_nanos: int | None, fit_on: slice | None = None) -> Observations:
         """Distances are seen in ticks of `tick_nanos`, and the volatility is at least half of one."""
         tick = (tick_nanos or market.instrument.tick_nanos) / market.instrument.tick_nanos
         spread = volatility(market, self.decide_every, tick)

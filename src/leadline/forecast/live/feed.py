@@ -1,9 +1,9 @@
 """What both kinds of stream need to feed one instrument: its units, its native feed, and its history."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from leadline.data.market import DAY_NS, NANO, Market, Mask
 from leadline.features.sets import trade_volumes
 from leadline.forecast.inference import Floats
 from leadline.forecast.model import ForecastModel
-from leadline.forecast.suitability import model_tick_nanos, require_kind
+from leadline.forecast.provenance import Provenance
+from leadline.forecast.suitability import require_kind
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError, warn
 
@@ -43,7 +44,7 @@ class StreamSpec:
     """An instrument, as a stream sees it."""
 
     model: ForecastModel
-    trained_on: Mapping[str, Any]
+    provenance: Provenance
     given_tick: float | None
     given_lot: float | None
 
@@ -55,18 +56,18 @@ class StreamSpec:
     @property
     def units(self) -> tuple[float, float, int]:
         """The tick, the lot, and the silence in nanoseconds that starts a segment."""
-        own = self.trained_on
-        tick, lot = self.given_tick or own["tick_nanos"] / NANO, self.given_lot or own["lot_nanos"] / NANO
-        return float(tick), float(lot), own["gap_ns"]
+        own = self.provenance
+        tick, lot = self.given_tick or own.tick_nanos / NANO, self.given_lot or own.lot_nanos / NANO
+        return float(tick), float(lot), own.gap_ns
 
     def new_feed(self) -> _core.Feed:
-        own = self.trained_on
-        learned = own["depth"], own["trading"], own["first_ts"] > 365 * DAY_NS
+        own = self.provenance
+        learned = own.depth, own.trading, own.first_ts > 365 * DAY_NS
         return _core.Feed(len(self.model.features), *self.units, *learned)
 
     def require_suits(self, market: Market) -> None:
         require_kind(self.model, market)
-        tick = (model_tick_nanos(self.trained_on, market) or market.instrument.tick_nanos) / NANO
+        tick = (self.provenance.tick_nanos_for(market) or market.instrument.tick_nanos) / NANO
         if self.given_tick is None and market.kind == "book" and tick != self.units[0]:
             raise LeadlineError(
                 f"{market.symbol} has the tick size {tick:g}, and the stream counts in the run's, {self.units[0]:g}. "

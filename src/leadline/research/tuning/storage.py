@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from leadline.research.database import Database
 from leadline.research.request import ResearchRequest
 from leadline.research.tuning.study import Store
-from leadline.runs.folder import RunFolder, parsing
+from leadline.runs.folder import RunFolder
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import parsing
 
-KIND = "study"
+KIND: Final = "study"
 
 
 @dataclass(frozen=True)

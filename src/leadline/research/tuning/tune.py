@@ -27,9 +27,8 @@ from leadline.research.walk_forward.job_cache import JobCache
 from leadline.research.walk_forward.walk import Candidate, Walk
 from leadline.runs.settings import toml_text
 from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.errors import LeadlineError, warn_all
 from leadline.runtime.files import write_text
-from leadline.trading.choices import warn_all
 
 _MIN_POPULATION = 4
 
@@ -58,7 +57,7 @@ def tune(market: Market, request: ResearchRequest, home: StudyStorage) -> dict[s
     with ExitStack() as stack:
         if folder:
             stack.enter_context(folder.locked())
-            folder.require_free(resume=request.resume, force=request.force, kind=KIND)
+            folder.require_writable(KIND, resume=request.resume, force=request.force)
         is_kept = False
         stack.enter_context(resumable(folder, lambda: is_kept))
         until = moment(iso(whole.ts[test.start]))
@@ -118,8 +117,8 @@ def _begin(
             write_text(folder.config, toml)
         else:
             where = {"id": facts["id"], "name": home.name, "storage": home.database and str(home.database)}
-            folder.start({"kind": KIND, "study": where, **now}, toml)
-            folder.take_over()
+            folder.start(KIND, {"study": where, **now}, toml)
+            folder.replace_earlier_run()
     if first:
         walk.shelf.put(*first)
     store = store or stack.enter_context(open_store(database, home.name))

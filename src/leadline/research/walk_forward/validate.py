@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from itertools import count
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +17,13 @@ from leadline.research.walk_forward.folds import Fold, first_tested, make_folds
 from leadline.research.walk_forward.job_cache import JobCache
 from leadline.research.walk_forward.verdict import describe, sample_times
 from leadline.research.walk_forward.walk import Candidate, Walk
-from leadline.runs.folder import RunFolder, parsing
+from leadline.runs.folder import RunFolder
 from leadline.runs.settings import toml_text
 from leadline.runtime.console import note, progress
-from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import atomic_write, write_text
-from leadline.trading.choices import warn_all
+from leadline.runtime.errors import LeadlineError, warn_all
+from leadline.runtime.files import atomic_write, parsing, write_text
 
-KIND = "validation"
+KIND: Final = "validation"
 _DRAWN_POINTS = 2000
 
 
@@ -43,7 +42,7 @@ def validate(market: Market, request: ResearchRequest) -> dict[str, Any]:
 
     with folder.locked() if folder else nullcontext():
         if folder:
-            folder.require_free(resume=request.resume, force=request.force, kind=KIND)
+            folder.require_writable(KIND, resume=request.resume, force=request.force)
             now = identity(whole, subject)
             if request.resume and folder.manifest.exists():
                 with parsing(folder.manifest):
@@ -52,7 +51,7 @@ def validate(market: Market, request: ResearchRequest) -> dict[str, Any]:
                     note(f"{folder.path} is already finished.")
                     return folder.read_metrics()
             else:
-                folder.start({"kind": KIND, **now}, toml_text(subject.chosen), at_once=False)
+                folder.start(KIND, now, toml_text(subject.chosen), defer=True)
         _walk(whole, walker, folds, request)
         metrics = describe(whole, walker, folds)
         if folder:

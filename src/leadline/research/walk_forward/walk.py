@@ -27,7 +27,7 @@ class Candidate:
             for seed in self.seeds:
                 before = self.results.get((fold.number - 1, seed))
                 subject = self.subject.changed({SEEDS[self.subject.kind]: seed} if self.subject.is_random else {})
-                yield seed, FoldJob(subject, fold, in_full, before.lasting if before else b"")
+                yield seed, FoldJob(subject, fold, in_full, before.warm_start if before else None)
 
     @property
     def in_order(self) -> list[FoldResult]:

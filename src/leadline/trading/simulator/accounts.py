@@ -1,6 +1,5 @@
-"""Many accounts that advance together over a stretch of events, on the CPU or on the GPU."""
+"""Many accounts that advance together over a chunk of events, on the CPU or on the GPU."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -20,14 +19,12 @@ from leadline.trading.simulator.structs import (
     as_words,
 )
 
-STATE_TYPES = {"accounts": ACCOUNT, "orders": ORDER, "used": CONSUMED_LIQUIDITY}
-
 Array = Any  # a NumPy array on the CPU, and a tensor on the GPU
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Events of one segment, named as `Job` in native/sim/tape.hpp names them."""
+    """Consecutive events of one segment. `SimBatch` in native/sim/market.hpp describes the fields."""
 
     ts: NDArray[np.int64]
     values: NDArray[np.signedinteger]  # [rows, 40 or 5]
@@ -38,22 +35,22 @@ class Chunk:
     moves: Array
     targets: NDArray[np.int64]
     outage_ts: NDArray[np.int64]
-    first: int
+    first: int  # 1 if row 0 repeats the previous chunk's last event
     offset: int
     tick_nanos: int
     next_segment_ts: int
 
 
 class Engine(Protocol):
-    """Where the accounts live, and what runs them."""
+    """The device that holds the accounts and runs the simulator."""
 
     @property
     def threads(self) -> int: ...
-    def put(self, array: Array) -> Array: ...
-    def get(self, array: Array) -> NDArray[Any]: ...
+    def to_device(self, array: Array) -> Array: ...
+    def to_host(self, array: Array) -> NDArray[Any]: ...
     def zeros(self, *shape: int) -> Array: ...
     def copy(self, array: Array) -> Array: ...
-    def simulate(self, only_strategy: int | None, **job: Any) -> None:
+    def simulate(self, only_strategy: int | None, **batch: Any) -> None:
         """`only_strategy` is given if all accounts have it, and keep no journal."""
 
 
@@ -61,10 +58,10 @@ class Engine(Protocol):
 class CpuEngine:
     threads: int = 1
 
-    def put(self, array: Array) -> Array:
+    def to_device(self, array: Array) -> Array:
         return np.ascontiguousarray(array if isinstance(array, np.ndarray) else array.cpu().numpy())
 
-    def get(self, array: Array) -> NDArray[Any]:
+    def to_host(self, array: Array) -> NDArray[Any]:
         return np.asarray(array)
 
     def zeros(self, *shape: int) -> Array:
@@ -73,20 +70,19 @@ class CpuEngine:
     def copy(self, array: Array) -> Array:
         return array.copy()
 
-    def simulate(self, only_strategy: int | None, **job: Any) -> None:
-        _core.simulate(**job, threads=self.threads)
+    def simulate(self, only_strategy: int | None, **batch: Any) -> None:
+        _core.simulate(**batch, threads=self.threads)
 
 
 @dataclass(frozen=True)
 class SimOptions:
-    """What all accounts of a run share."""
+    """The options that all accounts of a run share."""
 
-    members: int = 0  # an ensemble's paper accounts
-    file: Records = field(default_factory=lambda: np.zeros(0, FILE_ORDER))
-    journal: bool = False
-    keeps_orders: bool = False
-    player: Callable[..., Any] | None = None  # a policy, which runs the accounts in `replay`'s place
-    orders_may_wait: bool = False  # for a book, in any number
+    members: int = 0  # an ensemble's shadow accounts, one for each signal
+    file: Records = field(default_factory=lambda: np.zeros(0, FILE_ORDER))  # a table of orders to send
+    journal: bool = False  # record the fills
+    keeps_orders: bool = False  # record orders and cancels too
+    orders_may_wait: bool = False  # the market has outages, during which any number of orders may wait for a book
 
     @property
     def slots(self) -> int:
@@ -107,42 +103,49 @@ class SimOptions:
 
 
 class Accounts:
-    def __init__(self, engine: Engine, terms: Records, team: SimOptions) -> None:
-        self._engine, self._team, self._count = engine, team, len(terms)
-        self._fixed = {"terms": engine.put(as_words(terms)), "file": engine.put(as_words(team.file))}
-        self._only_strategy = None if np.ptp(terms["strategy"]) else int(terms["strategy"][0])
-        group = len(terms), 1 + team.members
+    def __init__(self, engine: Engine, params: Records, options: SimOptions) -> None:
+        self._engine, self._options, self._count = engine, options, len(params)
+        self._fixed = {"terms": engine.to_device(as_words(params)), "file": engine.to_device(as_words(options.file))}
+        self._only_strategy = None if np.ptp(params["strategy"]) else int(params["strategy"][0])
+        group = len(params), 1 + options.members
         self.state = {
             "accounts": engine.zeros(*group, ACCOUNT.itemsize // 8),
-            "orders": engine.zeros(*group, team.slots, ORDER.itemsize // 8),
+            "orders": engine.zeros(*group, options.slots, ORDER.itemsize // 8),
             "used": engine.zeros(*group, _core.USED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
         }
-        self._counts, self._journal = engine.zeros(len(terms)), self._new_journal(0)
+        self._counts, self._journal = engine.zeros(len(params)), self._new_journal(0)
 
-    def advance(self, stretch: Chunk) -> list[Records]:
-        """Returns each account's new journal rows, if the team keeps a journal."""
+    def advance(self, chunk: Chunk) -> list[Records]:
+        """Returns each account's new journal rows, if `SimOptions.journal` is on."""
         engine = self._engine
-        job = {name: own if isinstance(own, int) else engine.put(own) for name, own in vars(stretch).items()}
-        job |= self._fixed | {"journal_counts": self._counts, "keeps_orders": self._team.keeps_orders}
-        if not self._team.journal:
-            engine.simulate(self._only_strategy, **job, **self.state, journal=self._journal)
+        batch = {
+            name: value if isinstance(value, int) else engine.to_device(value) for name, value in vars(chunk).items()
+        }
+        batch |= self._fixed | {"journal_counts": self._counts, "keeps_orders": self._options.keeps_orders}
+        if not self._options.journal:
+            engine.simulate(self._only_strategy, **batch, **self.state, journal=self._journal)
             return []
-        if self._journal.shape[1] < (usual := len(stretch.ts) // 4 + 16):
-            self._journal = self._new_journal(usual)
-        while True:  # with too little room, the stretch is run again
-            state = {name: engine.copy(own) for name, own in self.state.items()}
-            engine.simulate(None, **job, **state, journal=self._journal)
-            counts = engine.get(self._counts).tolist()
+        if self._journal.shape[1] < (expected_rows := len(chunk.ts) // 4 + 16):
+            self._journal = self._new_journal(expected_rows)
+        while True:  # with too little room, the chunk is run again
+            state = {name: engine.copy(array) for name, array in self.state.items()}
+            engine.simulate(None, **batch, **state, journal=self._journal)
+            counts = engine.to_host(self._counts).tolist()
             if max(counts) <= self._journal.shape[1]:
                 break
             self._journal = self._new_journal(2 * max(counts))
         self.state = state
-        rows = engine.get(self._journal[:, : max(counts)])
-        return [own[:count].copy().view(JOURNAL_ROW)[:, 0] for own, count in zip(rows, counts, strict=True)]
+        rows = engine.to_host(self._journal[:, : max(counts)])
+        return [journal[:count].copy().view(JOURNAL_ROW)[:, 0] for journal, count in zip(rows, counts, strict=True)]
 
     def read(self) -> Records:
-        """The accounts as they stand, without their members."""
-        return self._engine.get(self.state["accounts"][:, 0]).copy().view(ACCOUNT)[:, 0]
+        """Returns a copy of the accounts, without an ensemble's members."""
+        return self._engine.to_host(self.state["accounts"][:, 0]).copy().view(ACCOUNT)[:, 0]
+
+    def records(self) -> tuple[Records, Records, Records]:
+        """Returns writable views of the accounts, their orders and their consumed liquidity. For the CPU only."""
+        accounts, orders, consumed = self.state.values()
+        return accounts.view(ACCOUNT), orders.view(ORDER), consumed.view(CONSUMED_LIQUIDITY)
 
     def _new_journal(self, rows: int) -> Array:
         return self._engine.zeros(self._count, rows, JOURNAL_ROW.itemsize // 8)

@@ -9,36 +9,43 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from leadline.data.synthetic import synthetic_market
 from leadline.native.cuda_kernels import ANY_STRATEGY, SIMULATOR, STRATEGY_KERNELS, KernelSpec
+from leadline.runtime.errors import LeadlineError
 from leadline.runtime.kernels.launching import load_kernel
+from leadline.trading.config import BacktestConfig
+from leadline.trading.contract import Contract
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.params import ParamsBuilder
+from leadline.trading.simulator.replay import ReplayInputs, replay
 from leadline.trading.simulator.structs import SIM_BATCH, STRATEGIES
 
-_WORTH_OWN_KERNEL = 128  # accounts; a build takes some seconds
-_LARGEST_BLOCK, _WARPS_A_PROCESSOR = 64, 8  # from the kernels' launch bounds
+_MIN_ACCOUNTS_TO_SPECIALISE = 128  # building a kernel for one strategy takes some seconds
+_MAX_BLOCK, _WARPS_PER_SM = 64, 8  # from the kernels' launch bounds
 
 
 def block_size(accounts: int, device: torch.device) -> int:
     """Threads of a warp that take different branches wait for each other, so few accounts get a warp each."""
-    warps = _WARPS_A_PROCESSOR * torch.cuda.get_device_properties(device).multi_processor_count
-    return share if (share := -(-accounts // warps)) < 32 else _LARGEST_BLOCK
+    warps = _WARPS_PER_SM * torch.cuda.get_device_properties(device).multi_processor_count
+    return per_warp if (per_warp := -(-accounts // warps)) < 32 else _MAX_BLOCK
 
 
 def view_macros(values: Tensor) -> dict[str, str]:
-    """From a market's values, as [events, 40 or 5]."""
+    """Returns the macros that select a kernel for a market's values, given as [events, 40 or 5]."""
     number = "int64_t" if values.dtype == torch.int64 else "int32_t"
     return {"VIEW": "Bar" if values.shape[1] == 5 else "Book", "NUMBER": number}
 
 
 def recipe_for(values: Tensor, *, file: bool, members: bool, only_strategy: int | None) -> KernelSpec:
-    plain = only_strategy is None or file or members
-    only = ANY_STRATEGY if plain else STRATEGY_KERNELS.get(STRATEGIES[only_strategy or 0], ANY_STRATEGY)
+    general = only_strategy is None or file or members
+    only = ANY_STRATEGY if general else STRATEGY_KERNELS.get(STRATEGIES[only_strategy or 0], ANY_STRATEGY)
     return SIMULATOR.variant(**view_macros(values), HAS_FILE=int(file), HAS_MEMBERS=int(members), ONLY_STRATEGY=only)
 
 
 def addresses(kind: np.dtype[Any], fields: Mapping[str, Any], device: torch.device) -> Tensor:
-    """A structure of pointers and whole numbers, on the device. An empty tensor is a null pointer."""
+    """Returns a struct of pointers and integers, on the device. An empty tensor is a null pointer."""
     values = [fields[name] for name in kind.names or ()]
-    words = [own.data_ptr() * bool(own.numel()) if isinstance(own, Tensor) else int(own) for own in values]
+    words = [value.data_ptr() * bool(value.numel()) if isinstance(value, Tensor) else int(value) for value in values]
     return torch.tensor(words, device=device)
 
 
@@ -47,12 +54,12 @@ class GpuEngine:
     device: torch.device
     threads: int = 1  # of the host
 
-    def put(self, array: Any) -> Tensor:
+    def to_device(self, array: Any) -> Tensor:
         if isinstance(array, Tensor):
             return array.to(self.device).contiguous()
         return torch.tensor(np.ascontiguousarray(array), device=self.device)
 
-    def get(self, array: Tensor) -> NDArray[Any]:
+    def to_host(self, array: Tensor) -> NDArray[Any]:
         return array.cpu().numpy()
 
     def zeros(self, *shape: int) -> Tensor:
@@ -61,12 +68,26 @@ class GpuEngine:
     def copy(self, array: Tensor) -> Tensor:
         return array.clone()
 
-    def simulate(self, only_strategy: int | None, **job: Any) -> None:
-        (count, group, slots, _), values = job["orders"].shape, job["values"]
-        job |= {"rows": len(values), "trades": len(job["trade_event"]), "columns": job["moves"].shape[1]}
-        job |= {"file_orders": len(job["file"]), "count": count, "members": group - 1, "slots": slots}
-        job["journal_capacity"] = job["journal"].shape[1]
-        only_strategy = only_strategy if count >= _WORTH_OWN_KERNEL else None
-        recipe = recipe_for(values, file=job["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
+    def simulate(self, only_strategy: int | None, **batch: Any) -> None:
+        (count, group, slots, _), values = batch["orders"].shape, batch["values"]
+        batch |= {"rows": len(values), "trades": len(batch["trade_event"]), "columns": batch["moves"].shape[1]}
+        batch |= {"file_orders": len(batch["file"]), "count": count, "members": group - 1, "slots": slots}
+        batch["journal_capacity"] = batch["journal"].shape[1]
+        only_strategy = only_strategy if count >= _MIN_ACCOUNTS_TO_SPECIALISE else None
+        recipe = recipe_for(values, file=batch["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
         kernel = load_kernel(self.device, recipe, "simulate")
-        kernel.launch(count, block_size(count, self.device), addresses(SIM_BATCH, job, self.device))
+        kernel.launch(count, block_size(count, self.device), addresses(SIM_BATCH, batch, self.device))
+
+
+def simulator_problem(device: torch.device) -> str | None:
+    """Checks, for `leadline doctor`, that the GPU's simulator builds and equals the CPU's. Returns what is wrong."""
+    market = synthetic_market(2000)
+    params = ParamsBuilder("maker", Contract.of(market, 1.0)).build(BacktestConfig())
+    try:
+        on_cpu, on_gpu = (
+            replay(engine, ReplayInputs(market), [range(len(market))], params, SimOptions()).accounts
+            for engine in (CpuEngine(), GpuEngine(device))
+        )
+    except LeadlineError as error:
+        return str(error)
+    return None if on_cpu.tobytes() == on_gpu.tobytes() else "the simulator differs from the CPU's"

@@ -1,37 +1,36 @@
-"""From settings to an account's terms, and from its ledger back to money."""
+"""From settings to the simulator's `AccountParams`, and from an account's totals back to money."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from leadline.data.market import NANO
 from leadline.runs.settings import duration_ns
 from leadline.runtime.errors import LeadlineError
-from leadline.trading.config import NO_RISK, BacktestConfig
+from leadline.trading.config import BacktestConfig, risk_rules
 from leadline.trading.contract import Contract, Reals
 from leadline.trading.simulator.structs import ACCOUNT_PARAMS, STRATEGIES, Records
 
 
 @dataclass(frozen=True)
 class ParamsBuilder:
-    """What the terms depend on besides the settings."""
+    """Holds what an account's parameters depend on besides the settings."""
 
     strategy: str
     contract: Contract
     columns: Mapping[str | None, int] = field(default_factory=lambda: {None: 0})  # of the moves, by `strategy.horizon`
     decide_every: int = 1  # events between an agent's decisions
 
-    def fields(self, config: BacktestConfig) -> dict[str, Any]:
+    def _fields(self, config: BacktestConfig) -> dict[str, object]:
         costs, strategy, contract = config.costs, config.strategy, self.contract
-        risk = NO_RISK if self.strategy == "orders" else config.risk
-        delayed = contract.kind == "book"
-        answered = delayed and self.strategy != "orders"  # a file does not listen
+        risk = risk_rules(self.strategy, config)
+        has_latency = contract.kind == "book"
+        gets_reports = has_latency and self.strategy != "orders"  # a table of orders never reacts to a fill
         weight = costs.queue_weight
         return {
-            "latency_ns": delayed * duration_ns(costs.latency),
-            "response_ns": answered * duration_ns(costs.response_latency or costs.latency),
+            "latency_ns": has_latency * duration_ns(costs.latency),
+            "response_ns": gets_reports * duration_ns(costs.response_latency or costs.latency),
             "probabilistic": costs.queue == "probabilistic",
             "queue_half_powers": 0 if weight == "log" else round(2 * weight),
             "fee_per_lot": tuple(
@@ -53,34 +52,35 @@ class ParamsBuilder:
             "flat_at_end": risk.flat_at_end,
         }
 
-    def terms(self, *configs: BacktestConfig) -> Records:
-        rows = [self.fields(config) for config in configs]
+    def build(self, *configs: BacktestConfig) -> Records:
+        """Returns a row of `AccountParams` for each configuration."""
+        rows = [self._fields(config) for config in configs]
         return np.array([tuple(row[name] for name in ACCOUNT_PARAMS.names or ()) for row in rows], ACCOUNT_PARAMS)
 
 
-def fees_paid(terms: Records, accounts: Records) -> Reals:
-    """In the cash unit."""
-    ledger = accounts["ledger"]
-    fees: Reals = (terms["fee_per_lot"] * ledger["lots"] + terms["fee_rate"] * ledger["value"]).sum(-1)
+def fees_paid(params: Records, accounts: Records) -> Reals:
+    """Returns each account's total fees, in the cash unit."""
+    totals = accounts["ledger"]
+    fees: Reals = (params["fee_per_lot"] * totals["lots"] + params["fee_rate"] * totals["value"]).sum(-1)
     return fees
 
 
 def gross_profit(accounts: Records) -> Reals:
-    """In the cash unit, with what is open marked at the last mid."""
-    ledger = accounts["ledger"]
-    exact = ledger["position"].astype(np.longdouble) * accounts["last_mid"] + ledger["cash"]
+    """Returns each account's P&L before fees, in the cash unit, with its position marked at the last mid."""
+    totals = accounts["ledger"]
+    exact = totals["position"].astype(np.longdouble) * accounts["last_mid"] + totals["cash"]
     gross: Reals = exact.astype(np.float64)
     return gross
 
 
-def net_pnl(terms: Records, accounts: Records, contract: Contract) -> Reals:
-    net: Reals = contract.money(gross_profit(accounts) - fees_paid(terms, accounts))
+def net_pnl(params: Records, accounts: Records, contract: Contract) -> Reals:
+    net: Reals = contract.money(gross_profit(accounts) - fees_paid(params, accounts))
     return net
 
 
-def fill_fees(terms: Records, fills: Records) -> Reals:
-    """Of one account's fills, in the cash unit."""
-    per_lot, rate = terms["fee_per_lot"][0, fills["how"]], terms["fee_rate"][0, fills["how"]]
+def fill_fees(params: Records, fills: Records) -> Reals:
+    """Returns the fee of each of one account's fills, in the cash unit."""
+    per_lot, rate = params["fee_per_lot"][0, fills["how"]], params["fee_rate"][0, fills["how"]]
     fees: Reals = fills["lots"] * (per_lot + rate * np.abs(fills["price"]))
     return fees
 

@@ -1,7 +1,7 @@
 """From raw live updates to the simulator's stretches, by the rules with which files become events."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,11 +23,22 @@ class Event:
     values: Ints  # flat, in ticks and lots
     trades: Ints  # [trades, 3]: price in nanos, lots, side
     first: bool
+    outage_ts: int
+
+
+class EventBuilderState(TypedDict):
+    """The keys under which a saved paper account holds an `EventBuilder`."""
+
+    status: str
+    last_ts: int
+    last_event_ts: int
     lapse_ts: int
+    last_values: list[int]
+    waiting: list[list[int]]
 
 
 @dataclass
-class Gate:
+class EventBuilder:
     """A mistake raises, and changes nothing. An update that is merely unusable gives None, and `status` says why."""
 
     contract: Contract
@@ -35,7 +46,7 @@ class Gate:
     status: str = "waiting"
     last_ts: int = -1  # of any usable update
     last_event_ts: int = -1  # or -1 after a break
-    lapse_ts: int = NEVER  # of the first unusable book since the last usable one
+    outage_ts: int = NEVER  # of the first unusable book since the last usable one
     last_values: list[int] = field(default_factory=list)
     waiting: list[list[int]] = field(default_factory=list)  # trades that came with no usable book, after their time
 
@@ -66,7 +77,7 @@ class Gate:
         same = verdict[0] == UNCHANGED and not self.waiting and ts - self.last_ts <= self.gap_ns
         self.last_ts = ts
         if same and self.last_event_ts >= 0:
-            self.lapse_ts = NEVER
+            self.outage_ts = NEVER
             return self._skip("unchanged")
         return self._event(ts, levels.ravel())
 
@@ -81,7 +92,27 @@ class Gate:
             return self._skip("inconsistent_bar")
         return self._event(ts, values)
 
-    def note_break(self) -> None:
+    def copy(self) -> "EventBuilder":
+        return replace(self)
+
+    def state(self) -> EventBuilderState:
+        return EventBuilderState(
+            status=self.status,
+            last_ts=self.last_ts,
+            last_event_ts=self.last_event_ts,
+            lapse_ts=self.outage_ts,
+            last_values=self.last_values,
+            waiting=self.waiting,
+        )
+
+    def restore(self, state: EventBuilderState) -> None:
+        self.status, self.last_ts, self.last_event_ts = state["status"], state["last_ts"], state["last_event_ts"]
+        self.outage_ts, self.last_values, self.waiting = state["lapse_ts"], state["last_values"], state["waiting"]
+
+    def advance_clock(self, ts: int) -> None:
+        self.last_ts = max(self.last_ts, ts)
+
+    def mark_break(self) -> None:
         self.last_event_ts, self.waiting = -1, []
 
     def _event(self, ts: int, values: Ints) -> Event:
@@ -89,11 +120,11 @@ class Gate:
         trades = np.array(self.waiting, np.int64).reshape(-1, 4)[:, 1:]
         self.status, self.last_values, self.waiting = "first" if first else "new", values.tolist(), []
         self.last_ts = self.last_event_ts = ts
-        lapse_ts, self.lapse_ts = self.lapse_ts, NEVER
-        return Event(ts, values, trades, first, lapse_ts)
+        outage_ts, self.outage_ts = self.outage_ts, NEVER
+        return Event(ts, values, trades, first, outage_ts)
 
     def _lapse(self, ts: int, status: str) -> Event | None:
-        self.lapse_ts = min(self.lapse_ts, ts)
+        self.outage_ts = min(self.outage_ts, ts)
         return self._skip(status)
 
     def _skip(self, status: str) -> Event | None:

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 
 def load_run(folder: RunFolder, device: "torch.device") -> "Forecaster | Agent":
-    from leadline.agents.agent import KIND, load_agent
+    from leadline.agents.agent import load_agent
     from leadline.forecast.forecaster import load_forecaster
 
-    return load_agent(folder, device) if folder.kind == KIND else load_forecaster(folder, device, {})
+    return load_agent(folder, device) if folder.kind == "agent" else load_forecaster(folder, device, {})
 
 
 def load_models(given: object, device: str) -> list["Forecaster | Agent"]:

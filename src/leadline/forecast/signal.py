@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.data.market import NANO, Market
-from leadline.forecast.expected_move import signed_probability_of
+from leadline.forecast.expected_move import signed_probability, signed_probability_of
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import run_lanes
 from leadline.forecast.live.chains import is_native
-from leadline.forecast.suitability import model_tick_nanos, require_kind
+from leadline.forecast.suitability import require_kind
 from leadline.runtime.console import progress
 from leadline.runtime.device import default_precision
-from leadline.runtime.errors import LeadlineError
 
 _QUIET_EVENTS = 500_000
 
@@ -33,41 +32,39 @@ class Signal:
     def places(self) -> list[int]:
         return [list(map(str, self.model.horizons)).index(key) for key in self.keys]
 
+    def live(self, tick_size: float, lot_size: float) -> "LiveSignal":
+        return LiveSignal(self, tick_size, lot_size)
+
     def ticks_per_lean(self, model_ticks_a_tick: float = 1) -> NDArray[np.float32]:
-        fitted = self.model._metrics["expected_move"]["ticks_per_lean"]
+        fitted = self.model.run.expected_move.ticks_per_lean
         return np.array([fitted[key] / model_ticks_a_tick for key in self.keys], np.float32)
 
 
-def choose_signals(
-    models: Sequence[Forecaster], strategy: str, horizons: Sequence[str | None]
-) -> tuple[list[Signal], dict[str | None, int]]:
-    """The signals, and the column for each value of `strategy.horizon`. An ensemble takes every horizon."""
-    if strategy == "ensemble":
-        return [Signal(model, list(map(str, model.horizons))) for model in models], {None: 0}
-    if len(models) > 1:
-        raise LeadlineError(f"Only the ensemble takes several runs, not {strategy}. `leadline blend` makes them one.")
-    typical = models[0]._metrics["expected_move"]["typical_ticks"]
-    # A longer horizon has the noisier slope, so it must promise clearly more.
-    usual = next(key for key, ticks in typical.items() if ticks >= max(typical.values()) / 2)
-    keys = {own: own or usual for own in horizons}
-    if unknown := [key for key in keys.values() if key not in typical]:
-        raise LeadlineError(f"strategy.horizon = {unknown[0]}: the run's horizons are {', '.join(typical)}.")
-    return [Signal(models[0], list(keys.values()))], {own: column for column, own in enumerate(keys)}
+class LiveSignal:
+    """A signal computed one update at a time, with the same bits as `expected_moves` gives on the CPU."""
+
+    def __init__(self, signal: Signal, tick_size: float, lot_size: float) -> None:
+        self.stream = signal.model.stream(tick_size=tick_size, lot_size=lot_size)
+        self._columns, self._slopes = signal.places, signal.ticks_per_lean()
+
+    def expected_moves(self, p_up: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Returns the expected move in ticks at each of the signal's horizons, given the stream's last result."""
+        return signed_probability(p_up, self.stream.p_move)[self._columns] * self._slopes
 
 
 def expected_moves(signals: Sequence[Signal], market: Market, first: int, threads: int) -> Tensor:
     """[events from `first` on, columns] in the market's ticks, on the first model's device."""
     columns = []
     for signal in signals:
-        model = signal.model._model
+        model = signal.model.run.model
         require_kind(model, market)
-        tick_nanos = model_tick_nanos(signal.model._trained_on, market) or market.instrument.tick_nanos
+        tick_nanos = signal.model.provenance.tick_nanos_for(market) or market.instrument.tick_nanos
         if model.device.type == "cpu" and all(map(is_native, model.networks)):
             leans = torch.from_numpy(_live_leans(signal, market, first, tick_nanos, threads))
         else:
             leans = _batched_leans(signal, market, first)
         scale = signal.ticks_per_lean(market.instrument.tick_nanos / tick_nanos)
-        columns.append(leans.mul_(torch.from_numpy(scale).to(leans.device)).to(signals[0].model._model.device))
+        columns.append(leans.mul_(torch.from_numpy(scale).to(leans.device)).to(signals[0].model.run.model.device))
     return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
 
 
@@ -102,7 +99,7 @@ def _live_leans(signal: Signal, market: Market, first: int, tick_nanos: int, thr
 
 @default_precision()
 def _batched_leans(signal: Signal, market: Market, first: int) -> Tensor:
-    model = signal.model._model
+    model = signal.model.run.model
     out = torch.empty(len(market) - first, len(signal.keys), device=model.device)
 
     def keep(lanes: list[range], inputs: Tensor, terms: Tensor) -> None:
@@ -113,5 +110,5 @@ def _batched_leans(signal: Signal, market: Market, first: int) -> Tensor:
             :, signal.places
         ]
 
-    run_lanes(model, signal.model._features(market), market.resets(), first, keep)
+    run_lanes(model, signal.model.compute_features(market), market.resets(), first, keep)
     return out

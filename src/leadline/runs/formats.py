@@ -1,0 +1,78 @@
+"""The version of each stored format, and the migrations that bring older files up to date.
+
+To change a format, append a migration to its `Format`. That raises its version, and every reader then gets the new
+layout. Files on disk are never rewritten. Add a folder of fixtures for the new version under tests/fixtures.
+"""
+
+import io
+import json
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from leadline.runtime.errors import LeadlineError
+
+Document = dict[str, Any]  # a file's content as it was parsed; its layout depends on the version
+Migration = Callable[[Document, Path], Document]  # to the next version; the path is the file's
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    migrations: tuple[Migration, ...] = ()  # the first takes version 1 to version 2, and so on
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.migrations)
+
+    def require_known(self, version: object, where: object) -> int:
+        """Returns the stored version, or raises if a later release wrote it."""
+        if not isinstance(version, int) or not 1 <= version <= self.version:
+            raise LeadlineError(
+                f"{where}: the {self.name} has format version {version}, and this Leadline reads up to version "
+                f"{self.version}. Upgrade Leadline."
+            )
+        return version
+
+    def upgrade(self, document: Document, path: Path) -> Document:
+        """Returns the document in the current version's layout."""
+        for migrate in self.migrations[self.require_known(document["format_version"], path) - 1 :]:
+            document = migrate(document, path)
+        return document | {"format_version": self.version}
+
+
+def _add_expected_move(metadata: Document, path: Path) -> Document:
+    """Version 1 kept a forecaster's trading coefficients in the metrics.json beside its weights."""
+    metrics = json.loads(path.with_name("metrics.json").read_bytes())
+    return metadata | {"expected_move": metrics.get("expected_move")}
+
+
+def _unpack_warm_start(result: Document, path: Path) -> Document:
+    """Version 1 kept the weights for the next fold as one blob: a zipped run folder, or an agent's safetensors."""
+    import safetensors.numpy
+
+    arrays = dict(result["arrays"])
+    blob, warm_start = arrays.pop("lasting").tobytes(), None
+    if blob.startswith(b"PK\x03\x04"):
+        with zipfile.ZipFile(io.BytesIO(blob)) as run:
+            manifest, blob = json.loads(run.read("manifest.json")), run.read("model.safetensors")
+        warm_start = {"horizons": manifest["horizons"], "provenance": manifest["data"]}
+    elif blob:
+        warm_start = {"horizons": [], "provenance": None}
+    if warm_start:
+        arrays |= {f"warm_start.{name}": array for name, array in safetensors.numpy.load(blob).items()}
+    return result | {"arrays": arrays, "warm_start": warm_start}
+
+
+MANIFEST = Format("run")
+SETTINGS = Format("settings file")
+MODEL = Format("model", (_add_expected_move,))
+CHECKPOINT = Format("checkpoint")
+FOLD_RESULT = Format("fold's result", (_unpack_warm_start,))
+STUDY = Format("study")
+REGISTERED_MODEL = Format("registered model")
+ACTION_LOG = Format("log")
+STREAM_STATE = Format("state")
+PAPER_STATE = Format("state")

@@ -1,0 +1,162 @@
+"""Running one account, and the baselines and cost sensitivities that stand beside its result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from leadline.data.market import Market, iso
+from leadline.runs.metrics.backtest import AccountMetrics, Baseline, CostCase
+from leadline.runs.settings import duration_ns, duration_text
+from leadline.trading.config import FEES, NO_RISK, BacktestConfig, StrategyConfig
+from leadline.trading.contract import Contract, Reals
+from leadline.trading.equity_curve import EquityCurve, compute_equity_curve
+from leadline.trading.metrics import markout_metrics, return_metrics, trade_metrics
+from leadline.trading.simulator.accounts import Engine
+from leadline.trading.simulator.params import ParamsBuilder, fees_paid, fill_fees, gross_profit, net_pnl
+from leadline.trading.simulator.replay import ReplayInputs
+from leadline.trading.simulator.structs import LIQUIDITY, MAX_LOTS, REASONS, Records
+from leadline.trading.strategy import Simulation
+
+_LATENCIES_NS = 0, 10**5, 10**6, 10**7, 10**8, 10**9
+_FEE_FACTORS = 0, 0.5, 1, 1.5, 2, 3
+_FEE_TICKS = 0, 0.02, 0.05, 0.1, 0.25, 0.5
+_MAX_CHART_FILLS = 3000
+
+
+@dataclass(frozen=True)
+class RunResult:
+    contract: Contract
+    account: np.void  # as it stood at the end
+    fills: Records
+    fees: Reals  # of each fill, in the cash unit
+    curve: EquityCurve
+    metrics: AccountMetrics
+
+    @property
+    def max_position_lots(self) -> int:
+        return int(np.abs(np.cumsum(self.fills["side"] * self.fills["lots"])).max(initial=0))
+
+    def fills_table(self) -> pa.Table:
+        return fills_table(self.fills, self.fees, self.contract)
+
+    def equity_table(self, starting_equity: float) -> pa.Table:
+        equity, position = starting_equity + self.curve.profit, self.contract.quantities(self.curve.position)
+        return pa.table({"ts": self.curve.ts, "equity": equity, "position": position})
+
+    def fills_chart(self) -> dict[str, list[float]]:
+        fills = self.fills[:: len(self.fills) // _MAX_CHART_FILLS + 1]
+        columns = {"ms": fills["ts"] // 10**6, "side": fills["side"], "price": self.contract.prices(fills["price"])}
+        return {name: column.tolist() for name, column in columns.items()}
+
+
+@dataclass(frozen=True)
+class AccountRun:
+    """One strategy with one set of settings, on these segments of its market."""
+
+    engine: Engine
+    simulation: Simulation
+    segments: Sequence[range]
+    config: BacktestConfig
+
+    @property
+    def market(self) -> Market:
+        return self.simulation.inputs.market
+
+    @property
+    def contract(self) -> Contract:
+        return self.simulation.params.contract
+
+    @property
+    def strategy_name(self) -> str:
+        return self.simulation.params.strategy
+
+    @property
+    def first_ts(self) -> int:
+        return int(self.market.ts[self.segments[0].start])
+
+    @property
+    def signal_column(self) -> int | None:
+        """The column of expected moves that the account trades on; None if it has none, or uses them all."""
+        if not self.simulation.horizons or self.strategy_name == "ensemble":
+            return None
+        return self.simulation.params.columns[self.config.strategy.horizon]
+
+    def run(self) -> RunResult:
+        market, segments, contract, equity = self.market, self.segments, self.contract, self.config.risk.equity
+        params = self.simulation.params.build(self.config)
+        replayed = self.simulation.run(self.engine, segments, params, journal=True)
+        (account,), (fills,) = replayed.accounts, replayed.journals
+        if self.simulation.order_numbers is not None:
+            fills["order"] = self.simulation.order_numbers[fills["order"] - 1]
+        fees = fill_fees(params, fills)
+        gross, total_fees = gross_profit(replayed.accounts)[0], fees_paid(params, replayed.accounts)[0]
+        sample_ns = duration_ns(self.config.backtest.sample)
+        curve = compute_equity_curve(market, segments, fills, fees, contract, equity, sample_ns)
+        stopped_ts = account["guard"]["stopped_ts"]
+        metrics: AccountMetrics = {
+            "net_pnl": float(contract.money(gross - total_fees)),
+            "gross_pnl": float(contract.money(gross)),
+            "fees": float(contract.money(total_fees)),
+            "final_position": float(contract.quantities(account["ledger"]["position"])),
+            **return_metrics(curve, equity, self.first_ts),
+            **trade_metrics(account, fills, fees, contract),
+            **markout_metrics(market, segments, fills, contract, gross, total_fees),
+            "stopped_at": iso(stopped_ts) if stopped_ts else None,
+        }
+        return RunResult(contract, account, fills, fees, curve, metrics)
+
+    def baselines(self, result: RunResult) -> dict[str, Baseline]:
+        """Runs simple strategies on the same events and costs, at the result's largest position, with no risk rule."""
+        lots = min(result.max_position_lots, MAX_LOTS) or self.config.strategy.size
+        risk = NO_RISK.model_copy(update={"flat_at_end": True})
+        config = self.config.model_copy(update={"risk": risk, "strategy": StrategyConfig(size=lots)})
+        names = ["buy-and-hold", "random"]
+        if self.strategy_name == "agent":  # the scripts that it may have learned from
+            names += ["momentum", "mean-reversion", *(["vwap"] if self.market.has_volume() else [])]
+        baselines, size = {"flat": Baseline(net_pnl=0.0, size=0.0)}, float(self.contract.quantities(np.array(lots)))
+        for name in names:
+            simulation = Simulation(ReplayInputs(self.market), ParamsBuilder(name, self.contract))
+            (net,) = replace(self, simulation=simulation).net_pnls([config])
+            baselines[name.replace("-", "_")] = Baseline(net_pnl=net, size=size)
+        return baselines
+
+    def cost_sensitivity(self) -> tuple[list[CostCase], list[CostCase]]:
+        """Returns the net P&L at other latencies, and at other fees. The strategy runs again for each."""
+        costs, tick_size, multiplier = self.config.costs, self.market.tick_size, self.contract.multiplier
+        latencies_ns = sorted({*_LATENCIES_NS, duration_ns(costs.latency)}) if self.contract.kind == "book" else []
+        cases = [CostCase(latency=duration_text(latency_ns), net_pnl=0) for latency_ns in latencies_ns]
+        changes: list[dict[str, object]] = [{"latency": case["latency"]} for case in cases]
+        if costs.has_fees:
+            cases += [CostCase(factor=factor, net_pnl=0) for factor in _FEE_FACTORS]
+            changes += [{name: factor * getattr(costs, name) for name in FEES} for factor in _FEE_FACTORS]
+        else:  # with no fees to scale, some are tried per contract
+            fees = [float(f"{ticks * tick_size * multiplier:.3g}") for ticks in _FEE_TICKS]
+            cases += [CostCase(fee=fee, net_pnl=0) for fee in fees]
+            changes += [{"maker_fee": fee, "taker_fee": fee} for fee in fees]
+        configs = [self.config.model_copy(update={"costs": costs.model_copy(update=change)}) for change in changes]
+        for case, net in zip(cases, self.net_pnls(configs), strict=True):
+            case["net_pnl"] = net
+        return cases[: len(latencies_ns)], cases[len(latencies_ns) :]
+
+    def net_pnls(self, configs: Sequence[BacktestConfig]) -> list[float]:
+        """Runs an account for each configuration, side by side."""
+        params = self.simulation.params.build(*configs)
+        accounts = self.simulation.run(self.engine, self.segments, params).accounts
+        return [float(net) for net in net_pnl(params, accounts, self.contract)]
+
+
+def fills_table(fills: Records, fees: Reals, contract: Contract) -> pa.Table:
+    return pa.table(
+        {
+            "ts": np.ascontiguousarray(fills["ts"]),
+            "side": pa.array(["sell", "buy"]).take((fills["side"] > 0).astype(np.int64)),
+            "price": contract.prices(fills["price"]),
+            "qty": contract.quantities(fills["lots"]),
+            "fee": contract.money(fees),
+            "liquidity": pa.array(LIQUIDITY).take(np.ascontiguousarray(fills["how"])),
+            "order": np.ascontiguousarray(fills["order"]),
+            "reason": pa.array(REASONS).take(np.ascontiguousarray(fills["reason"])),
+        }
+    )

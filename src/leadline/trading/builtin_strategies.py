@@ -1,0 +1,145 @@
+"""The built-in strategies: the simulator's own rules, with or without forecasts, and users' orders or positions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from leadline.data.config import DataConfig
+from leadline.forecast.provenance import Provenance
+from leadline.runtime.console import note
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.threads import core_count
+from leadline.trading.config import FORECASTING, BacktestConfig
+from leadline.trading.order_tables import read_orders, read_positions
+from leadline.trading.simulator.accounts import SimOptions
+from leadline.trading.simulator.params import ParamsBuilder
+from leadline.trading.simulator.replay import ReplayInputs
+from leadline.trading.strategy import Simulation, Strategy, StrategySetup
+from leadline.trading.trained_models import TradingAgent, TrainedModel
+
+if TYPE_CHECKING:
+    from leadline.forecast.forecaster import Forecaster
+    from leadline.forecast.signal import Signal
+
+_MANY_ORDERS = 2000
+
+
+@dataclass(frozen=True)
+class RuleStrategy:
+    """A rule that `--strategy` names: the taker, the maker, the ensemble, or a scripted one such as momentum."""
+
+    name: str
+    forecasters: Sequence["Forecaster"] = ()  # whose forecasts it trades on
+
+    @property
+    def provenance(self) -> list[Provenance]:
+        return [model.provenance for model in self.forecasters]
+
+    def prepare(self, setup: StrategySetup) -> Simulation:
+        market = setup.market
+        if self.name == "vwap" and not market.has_volume():
+            raise LeadlineError(f"The vwap strategy needs trades or volume, and this data of {market.symbol} has none.")
+        if not self.forecasters:
+            return Simulation(ReplayInputs(market), ParamsBuilder(self.name, setup.contract))
+        from leadline.forecast.signal import expected_moves
+
+        signals, columns = self.signals(setup.horizons)
+        moves = expected_moves(signals, market, setup.first_event, core_count())
+        return Simulation(
+            ReplayInputs(market, moves, setup.first_event),
+            ParamsBuilder(self.name, setup.contract, columns),
+            SimOptions(members=moves.shape[1] if self.name == "ensemble" else 0),
+            horizons=[key for signal in signals for key in signal.keys],
+        )
+
+    def signals(self, horizons: Sequence[str | None]) -> tuple[list["Signal"], dict[str | None, int]]:
+        """Returns the signals, and the column for each value of `strategy.horizon`. An ensemble takes every horizon."""
+        if not self.forecasters:
+            return [], {None: 0}
+        from leadline.forecast.signal import Signal
+
+        if self.name == "ensemble":
+            return [Signal(model, list(map(str, model.horizons))) for model in self.forecasters], {None: 0}
+        model, *others = self.forecasters
+        if others:
+            raise LeadlineError(
+                f"Only the ensemble takes several runs, not {self.name}. `leadline blend` makes them one."
+            )
+        typical = model.run.expected_move.typical_ticks
+        # A longer horizon has the noisier slope, so it must promise clearly more.
+        default = next(key for key, ticks in typical.items() if ticks >= max(typical.values()) / 2)
+        keys = {horizon: horizon or default for horizon in horizons}
+        if unknown := [key for key in keys.values() if key not in typical]:
+            raise LeadlineError(f"strategy.horizon = {unknown[0]}: the run's horizons are {', '.join(typical)}.")
+        return [Signal(model, list(keys.values()))], {horizon: column for column, horizon in enumerate(keys)}
+
+
+@dataclass(frozen=True)
+class OrderTable:
+    """Sends a user's orders at their own times."""
+
+    name: ClassVar[str] = "orders"
+    provenance: ClassVar[Sequence[Provenance]] = ()
+    source: object  # a file or a table
+
+    def prepare(self, setup: StrategySetup) -> Simulation:
+        orders = read_orders(self.source, setup.market, setup.contract, _table_config(setup))
+        options = SimOptions(file=orders.records)
+        if options.slots > _MANY_ORDERS:
+            note(
+                f"Up to {options.slots:,} orders stand at once, and each event visits them all. Cancels make it faster."
+            )
+        params = ParamsBuilder(self.name, setup.contract)
+        return Simulation(
+            ReplayInputs(setup.market), params, options, order_numbers=orders.numbers, notices=orders.notices
+        )
+
+
+@dataclass(frozen=True)
+class PositionTable:
+    """Follows a user's target positions with market orders."""
+
+    name: ClassVar[str] = "positions"
+    provenance: ClassVar[Sequence[Provenance]] = ()
+    source: object  # a file, a table, or a number for each event
+
+    def prepare(self, setup: StrategySetup) -> Simulation:
+        targets, notices = read_positions(self.source, setup.market, setup.contract, _table_config(setup))
+        params = ParamsBuilder(self.name, setup.contract)
+        return Simulation(ReplayInputs(setup.market, targets=targets), params, notices=notices)
+
+
+def choose_strategy(
+    config: BacktestConfig, models: Sequence[TrainedModel], orders: object = None, positions: object = None
+) -> Strategy:
+    """Returns the one strategy that the settings, the runs and the tables ask for."""
+    choices = sum(choice is not None for choice in (orders, positions, config.strategy.name))
+    if choices > 1:
+        raise LeadlineError("Give only one of --strategy, --orders and --positions.")
+    if agents := [model for model in models if isinstance(model, TradingAgent)]:
+        if choices or len(models) > 1:
+            raise LeadlineError("An agent is a strategy by itself. Give no other run, strategy, orders or positions.")
+        return agents[0].strategy
+    if orders is not None:
+        return OrderTable(orders)
+    if positions is not None:
+        return PositionTable(positions)
+    return choose_rule(config, [model for model in models if not isinstance(model, TradingAgent)])
+
+
+def choose_rule(config: BacktestConfig, forecasters: Sequence["Forecaster"]) -> RuleStrategy:
+    if not config.strategy.name and not forecasters:
+        raise LeadlineError(
+            "Say what to trade: --run RUN, --orders FILE, --positions FILE, or --strategy with one of maker, random, "
+            "momentum, mean-reversion and vwap."
+        )
+    name = config.strategy.name or "taker"
+    if name in ("taker", "ensemble") and not forecasters:
+        raise LeadlineError(f"The {name} strategy trades on forecasts. Give it a run with --run.")
+    return RuleStrategy(name, forecasters if name in FORECASTING else ())
+
+
+def _table_config(setup: StrategySetup) -> DataConfig:
+    """A user's table is read as the market was, except for the settings that the backtest itself was given."""
+    overrides = setup.config.data.model_dump(exclude_unset=True)
+    return (setup.market.read_with or setup.config).data.model_copy(update=overrides)

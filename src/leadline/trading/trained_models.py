@@ -1,0 +1,115 @@
+"""What trading takes from the runs that it is given: default settings, the multiplier, and which events are unseen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
+
+from leadline.data.config import SplitConfig, TunedConfig, with_latest_tuning
+from leadline.data.market import Market, require_market
+from leadline.features.splits import split_by_time
+from leadline.forecast.provenance import Provenance, span_of
+from leadline.runs.settings import Settings, build_config
+from leadline.runtime.errors import LeadlineError
+from leadline.trading.config import BacktestConfig
+from leadline.trading.contract import Contract, require_in_range, require_linear
+from leadline.trading.strategy import Strategy
+
+if TYPE_CHECKING:
+    from leadline.forecast.forecaster import Forecaster
+
+
+@runtime_checkable
+class TradingAgent(Protocol):
+    """A trained model that is a strategy by itself."""
+
+    provenance: Provenance
+    trading_config: BacktestConfig  # the costs and risk rules that it trained under
+
+    @property
+    def strategy(self) -> Strategy: ...
+
+
+TrainedModel: TypeAlias = "Forecaster | TradingAgent"
+
+
+def configure(models: Sequence[TrainedModel], settings: Settings) -> BacktestConfig:
+    """Returns the checked configuration. The first model's own settings are the defaults."""
+    inherited = _inherited_settings(models[0]) if models else {}
+    return with_latest_tuning(build_config(BacktestConfig, inherited, settings), *map(_tuning_of, models))
+
+
+def _inherited_settings(model: TrainedModel) -> Settings:
+    """A forecaster passes on the latency that it was scored with, and an agent its costs and risk rules."""
+    if not isinstance(model, TradingAgent):
+        return {"costs.latency": model.run.config.score.latency}
+    return {name: value for name, value in model.trading_config.stated().items() if name != "costs.multiplier"}
+
+
+def _tuning_of(model: TrainedModel) -> TunedConfig:
+    return (model.trading_config if isinstance(model, TradingAgent) else model.run.config).tuned
+
+
+def choose_multiplier(
+    config: BacktestConfig, models: Sequence[TrainedModel], symbol: str, from_data: float | None
+) -> float | None:
+    """A setting wins, then one that an agent trained under, then the data's own, then what a run's data had."""
+    same_symbol = [model for model in models if model.provenance.symbol == symbol]
+    of_agents = [model.trading_config.costs.multiplier for model in same_symbol if isinstance(model, TradingAgent)]
+    of_runs = [model.provenance.multiplier for model in same_symbol]
+    return next(filter(None, (config.costs.multiplier, *of_agents, from_data, *of_runs)), None)
+
+
+def unknown_multiplier_notice(symbol: str) -> str:
+    return (
+        f"{symbol} has no known multiplier, so 1 is used. That suits shares and coins; for a future, give --multiplier."
+    )
+
+
+def contract_of(market: Market, config: BacktestConfig, models: Sequence[TrainedModel]) -> tuple[Contract, list[str]]:
+    """Returns the market's contract, and a notice if its multiplier is not known."""
+    require_market(market)
+    if not config.costs.linear:
+        require_linear(market.symbol, market.venue)
+    from_data = config.data.multiplier or (market.instrument.multiplier if market.instrument.has_multiplier else None)
+    multiplier = choose_multiplier(config, models, market.symbol, from_data)
+    contract = Contract.of(market, multiplier or 1.0)
+    require_in_range(contract, market)
+    return contract, [] if multiplier or market.synthetic else [unknown_multiplier_notice(market.symbol)]
+
+
+@dataclass(frozen=True)
+class Periods:
+    """Which events a backtest trades, and on which a sweep chooses its setting."""
+
+    traded: list[slice]
+    validation: slice  # empty without a sweep
+    seen_events: int  # how many of the market's events a run learned from
+
+    @property
+    def first_event(self) -> int:
+        return int(span_of([*self.traded, self.validation]).start)
+
+
+def choose_periods(market: Market, models: Sequence[TrainedModel], config: BacktestConfig, *, sweeps: bool) -> Periods:
+    include_seen, runs = config.backtest.include_seen, [model.provenance for model in models]
+    if sweeps and include_seen:
+        raise LeadlineError("A sweep is reported on the test part alone, so it cannot go with --include-seen.")
+    seen = span_of([run.seen_events(market) if include_seen else run.leave_out_seen(market) for run in runs])
+    seen_count = seen.stop - seen.start
+    unseen = [part for part in (slice(0, seen.start), slice(seen.stop, len(market))) if part.start < part.stop]
+    if not (unseen or include_seen):
+        raise LeadlineError("Between them, the runs learned from all of these events. Give later data.")
+
+    validation = slice(max([seen.start, *(run.training_events(market).stop for run in runs)]), seen.stop)
+    runs_have_split = validation.start < validation.stop < len(market)
+    if config.split != SplitConfig() and (runs_have_split or not sweeps):
+        raise LeadlineError("The split's settings place a sweep's parts on data that no run has seen. Leave them out.")
+    if not sweeps:
+        return Periods([slice(0, len(market))] if include_seen else unseen, slice(0, 0), seen_count)
+    if runs_have_split:
+        return Periods(unseen[-1:], validation, seen_count)
+    start, stop = unseen[-1].start, unseen[-1].stop
+    validation_start, test_start = (start + cut for cut in split_by_time(market.ts[start:stop], config.split).cuts)
+    if not validation_start < test_start < stop:
+        raise LeadlineError(f"{market.symbol}: {stop - start:,} events are too few to split for a sweep.")
+    return Periods([slice(test_start, stop)], slice(validation_start, test_start), seen_count)
