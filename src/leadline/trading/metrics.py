@@ -60,7 +60,7 @@ def _total_interval(changes: Reals) -> list[float] | None:
 
 
 def round_trip_profits(fills: Records, fees: Reals) -> Reals:
-    """Returns a 95% interval for the total, from blocks of time, since neighbouring samples are correlated."""
+    """Returns each round trip's net P&L, in the cash unit. A trip ends when the position reaches or passes 0."""
     after = np.cumsum(fills["side"] * fills["lots"])
     before = after - fills["side"] * fills["lots"]
     closes = (before != 0) & (np.sign(after) != np.sign(before))
