@@ -48,67 +48,57 @@ EDGES, BARS, SEEDS = (3, 1.5), 60_000, range(3)
 SMALL = {"agent.steps": 2000, "agent.width": 64, "agent.validations": 5, "dqn.batch": 128, "offline.batch": 128}
 
 
-def shares_of_the_best(case, edge, seed):
-    """In percent, on the validation part and on the test part. Both are traded in stretches side by side."""
+def percent_of_best_pnl(case, edge, seed):
+    """Trains an agent, and returns its P&L as a percentage of the best possible, on validation and on test."""
     torch.set_num_threads(1)
     market, device = planted.planted_bars(BARS, edge, seed), torch.device("cpu")
-    factory = make_env_factory(
-        market, settled(build_config(AgentConfig, planted.SETTINGS, SMALL, CASES[case], {"agent.seed": seed})), None
-    )
+    config = settled(build_config(AgentConfig, planted.SETTINGS, SMALL, CASES[case], {"agent.seed": seed}))
+    factory = make_env_factory(market, config, None)
     with seeded(seed, device), contextlib.redirect_stderr(io.StringIO()):
         learner = make_learner(factory.training_env(128, device), factory.config, factory.divergence)
         Trainer(factory, learner, None).run()
-    shares = []
+    percentages = []
     for part in factory.split.validation, factory.split.test:
         targets = np.zeros(BARS)
         targets[part] = planted.best_positions(market)[part]
         best = leadline.backtest(market, positions=targets, device="cpu", settings=planted.SETTINGS).metrics["net_pnl"]
-        shares.append(
-            100
-            * ValidationRollout(
-                replace(factory, split=replace(factory.split, validation=part)), learner.policy, device
-            )().net_pnl
-            / best
-        )
-    return shares
+        on_part = replace(factory, split=replace(factory.split, validation=part))
+        percentages.append(100 * ValidationRollout(on_part, learner.policy, device)().net_pnl / best)
+    return percentages
 
 
 def ablation(cases, workers):
     print(f"| Agent | {' | '.join(f'edge {edge}, {part}' for edge in EDGES for part in ('validation', 'test'))} |")
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         jobs = {
-            case: [[pool.submit(shares_of_the_best, case, edge, seed) for seed in SEEDS] for edge in EDGES]
+            case: [[pool.submit(percent_of_best_pnl, case, edge, seed) for seed in SEEDS] for edge in EDGES]
             for case in cases
         }
         for case, edges in jobs.items():
-            columns = np.hstack([[own.result() for own in seeds] for seeds in edges]).T
-            print(
-                f"| {case} | {' | '.join(f'{round(own.mean())} ± {np.ptp(own) / 2:.0f}' for own in columns)} |",
-                flush=True,
-            )
+            columns = np.hstack([[job.result() for job in seeds] for seeds in edges]).T
+            cells = [f"{round(column.mean())} ± {np.ptp(column) / 2:.0f}" for column in columns]
+            print(f"| {case} | {' | '.join(cells)} |", flush=True)
 
 
 def costs(cases, device):
-    factory, wait = (
-        make_env_factory(synthetic_market(100_000), AgentConfig(), None),
-        torch.cuda.synchronize if device.type == "cuda" else lambda: None,
-    )
+    factory = make_env_factory(synthetic_market(100_000), AgentConfig(), None)
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     sizes = {"agent.lanes": 512, "dqn.batch": 512, "offline.batch": 512, "offline.decisions": 1 << 14}
     for case in cases:
         with matmul_precision(tf32=True):
             learner, _ = learner_of(factory, device, sizes | CASES[case])
-            print(
-                f"{case:12} {1e3 * seconds_a_step(capture(learner, learner.state().values()), wait, 0.05):6.2f} ms",
-                flush=True,
-            )
+            seconds = seconds_a_step(capture(learner, learner.state().values()), wait, 0.05)
+            print(f"{case:12} {1e3 * seconds:6.2f} ms", flush=True)
 
 
 def soak(device):
     market, steps = synthetic_market(200_000), 50_000
     with tempfile.TemporaryDirectory() as run:
-        start, settings = time.perf_counter(), {"dqn.batch": 512, "costs.maker_fee": 0.001, "costs.taker_fee": 0.001}
+        settings = {"dqn.batch": 512, "costs.maker_fee": 0.001, "costs.taker_fee": 0.001}
+        start = time.perf_counter()
         agent = leadline.train_agent(market, run, components=EVERYTHING, steps=steps, device=device, settings=settings)
-        seconds, rows = time.perf_counter() - start, Path(run, "signals.jsonl").read_text().splitlines()
+        seconds = time.perf_counter() - start
+        rows = Path(run, "signals.jsonl").read_text().splitlines()
         tensors = safetensors.torch.load_file(Path(run, "checkpoint.safetensors")).values()
         print(
             f"{len(rows):,} updates in {seconds:.0f} s, from the market to the report: {steps / seconds:.0f} a second"
@@ -116,8 +106,8 @@ def soak(device):
         training = Path(run, "checkpoint.safetensors").stat().st_mtime - Path(run, "manifest.json").stat().st_mtime
         print(f"Training, with capture, validation and checkpoints: {training:.0f} s, {steps / training:.0f} a second")
         print(f"Skipped steps: {agent.metrics['training']['skipped_steps']}")
-        print(f"Rows with a signal that is not finite: {sum('null' in row for row in rows)}")
-        print(f"Such tensors in the checkpoint: {sum(not own.isfinite().all() for own in tensors)}")
+        print(f"Rows with a gauge that is not finite: {sum('null' in row for row in rows)}")
+        print(f"Such tensors in the checkpoint: {sum(not tensor.isfinite().all() for tensor in tensors)}")
         print(agent.metrics["summary"], json.loads(rows[-1]), sep="\n")
 
 

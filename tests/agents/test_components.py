@@ -5,24 +5,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from tasks import SMALL, Bandit, Task, choice, mean_return, on_a_book, trained
+from tasks import SMALL, Bandit, Task, greedy_action, learner_on_book, mean_return, trained
 from torch.nn import functional
 
 import leadline
 from leadline import LeadlineError
 from leadline.agents.components import registry
-from leadline.agents.components.attention import level_columns
-from leadline.agents.components.aux_heads import regime_of
-from leadline.agents.components.moe import balance_weight
-from leadline.agents.components.vsn import group_of
-from leadline.agents.networks.frame_stack import Stacked
+from leadline.agents.components.encoders import input_group, load_balance_weight, token_columns
+from leadline.agents.components.extra_losses import regime_label
+from leadline.agents.env.vector import FrameStack
 from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.features.sets import BARS, BOOK
 
 slow = pytest.mark.slow
 
 
-def signs(*shape):
+def random_signs(*shape):
     return 2.0 * torch.randint(2, shape) - 1
 
 
@@ -35,25 +33,25 @@ class Lock(Task):
         return functional.one_hot(torch.zeros(self.lanes).long(), 9).float()
 
     def answer(self, actions):
-        place = self.observation.argmax(1)
-        right = actions[:, 0] == self.code[place]
-        return right & (place == 7), functional.one_hot((place + 1) * right, 9).float(), ~right
+        depth = self.observation.argmax(1)
+        correct = actions[:, 0] == self.code[depth]
+        return correct & (depth == 7), functional.one_hot((depth + 1) * correct, 9).float(), ~correct
 
 
 @slow
 def test_curiosity_opens_a_lock_that_the_plain_agent_never_does():
     settings = {"dqn.head": "mse", "components.curiosity": 0.2}
-    assert [mean_return(trained(Lock, own, 800, settings)) for own in ("none", "curiosity")] == [0, 1]
+    assert [mean_return(trained(Lock, name, 800, settings)) for name in ("none", "curiosity")] == [0, 1]
 
 
 class Bits(Task):
-    """Each branch sets one bit. Only the wanted pattern pays, which chance finds once in 4,096 steps."""
+    """Each branch sets one bit. Only the desired pattern pays, which chance finds once in 4,096 steps."""
 
     branches, length, ends_for_good = (2,) * 12, 4, False
     names = tuple(f"{prefix}bit{index}" for prefix in ("", "goal_") for index in range(12))
 
     def begin(self):
-        return signs(self.lanes, 24)
+        return random_signs(self.lanes, 24)
 
     def answer(self, actions):
         bits, goal = 2.0 * actions - 1, self.observation[:, 12:]
@@ -63,23 +61,25 @@ class Bits(Task):
 @slow
 def test_hindsight_finds_a_goal_that_the_plain_agent_never_does():
     settings = {"dqn.head": "mse", "agent.width": 128, "agent.discount": 0.5, "dqn.batch": 128}
-    plain, with_it = (mean_return(trained(Bits, own, 1600, settings)) for own in ("none", "her"))
-    assert plain < 0.1 and with_it > 3  # of 4
+    plain, with_her = (mean_return(trained(Bits, name, 1600, settings)) for name in ("none", "her"))
+    assert plain < 0.1 and with_her > 3  # of 4
 
 
 @pytest.mark.parametrize(("goal", "column"), [("inventory", "position"), ("return", "open_profit")])
-def test_hindsight_pays_for_a_trading_goal_and_leaves_lanes_without_one_alone(goal, column):
-    learner = on_a_book({"agent.components": "her,ssm", "components.goal": goal})
-    before = learner.replay.at(torch.arange(64))
-    after, seen = learner.parts["her"].transform(before), learner.context.column
-    plain, hit = (
-        seen(before.later, "has_goal") == 0,
-        lambda own: (seen(own.later, column) - seen(own.later, f"goal_{column}")).abs() <= 0.125,
-    )
-    assert plain.sum() == 48 and all(
-        torch.equal(old[plain], new[plain]) for old, new in zip(before, after, strict=True)
-    )
-    torch.testing.assert_close(after.returns - before.returns, hit(after).float() - hit(before).float())
+def test_hindsight_pays_for_a_trading_goal_and_leaves_envs_without_one_alone(goal, column):
+    torch.manual_seed(0)
+    learner = learner_on_book({"agent.components": "her,ssm", "components.goal": goal})
+    before = learner.replay.gather(torch.arange(64))
+    after = learner.components["her"].transform(before)
+    latest = learner.context.latest_input
+
+    def goal_reward(batch):
+        return ((latest(batch.later, column) - latest(batch.later, f"goal_{column}")).abs() <= 0.125).float()
+
+    no_goal = latest(before.later, "has_goal") == 0
+    assert no_goal.sum() == 48
+    assert all(torch.equal(old[no_goal], new[no_goal]) for old, new in zip(before, after, strict=True))
+    torch.testing.assert_close(after.returns - before.returns, goal_reward(after) - goal_reward(before))
     assert (after.later != before.later).any() and not after.observation[:8, : -learner.context.inputs].any()
 
 
@@ -88,13 +88,13 @@ class RareLoss(Bandit):
 
     branches = (2,)
 
-    def pay(self, observation, bets):
+    def rewards(self, observation, bets):
         return bets * torch.where(torch.rand(self.lanes) < 0.1, -6, 1)
 
 
 def test_cvar_avoids_a_rare_large_loss_that_the_mean_accepts():
     settings = {"components.cvar": 0.25, "dqn.epsilon": 0.5, "dqn.priority": 0}
-    assert [choice(trained(RareLoss, own, 400, settings)) for own in ("none", "iqn")] == [[1], [0]]
+    assert [greedy_action(trained(RareLoss, name, 400, settings)) for name in ("none", "iqn")] == [[1], [0]]
 
 
 class Cue(Task):
@@ -103,12 +103,12 @@ class Cue(Task):
     branches, length = (2,), 6
 
     def begin(self):
-        return torch.stack([signs(self.lanes), torch.ones(self.lanes)], 1)
+        return torch.stack([random_signs(self.lanes), torch.ones(self.lanes)], 1)
 
     def answer(self, actions):
         self.cue = torch.where(self.age == 0, self.observation[:, 0], getattr(self, "cue", 0))
-        later = torch.stack([0 * self.age, 1.5 + self.age / 2], 1)
-        return (self.age == 5) * self.cue * (2 * actions[:, 0] - 1), later, False
+        next_obs = torch.stack([0 * self.age, 1.5 + self.age / 2], 1)
+        return (self.age == 5) * self.cue * (2 * actions[:, 0] - 1), next_obs, False
 
 
 @pytest.mark.parametrize(("components", "remembers"), [("none", 0), ("ssm", 1), ("attention", 1)])
@@ -116,19 +116,18 @@ def test_memory_solves_a_task_that_needs_it(components, remembers):
     assert mean_return(trained(Cue, components, 300)) == pytest.approx(remembers, abs=0.1)
 
 
-def test_stack_is_cleared_at_an_episodes_end_and_the_last_one_is_kept_for_bootstrapping():
-    env = Stacked(Cue(1), 3)
+def test_frame_stack_is_cleared_at_an_episodes_end_and_the_last_one_is_kept_for_bootstrapping():
+    env = FrameStack(Cue(1), 3)
     for _ in range(6):
-        step = env.step(torch.zeros(1, 1).long())
-    assert step.observation.tolist() == [[0, 3, 0, 3.5, 0, 4]] and env.observation.abs().tolist() == [
-        [0, 0, 0, 0, 1, 1]
-    ]
+        transition = env.step(torch.zeros(1, 1).long())
+    assert transition.observation.tolist() == [[0, 3, 0, 3.5, 0, 4]]
+    assert env.observation.abs().tolist() == [[0, 0, 0, 0, 1, 1]]
 
 
 def test_attention_has_a_token_for_each_band_of_levels_and_vsn_a_group_for_each_feature():
-    assert [BOOK.names[i] for i in level_columns(BOOK.names)[3]] == ["imbalance_5", "order_flow_level_4_5"]
-    assert len(level_columns(BARS.names)) == 8
-    assert not [name for name in BOOK.names + BARS.names if group_of(name) == name]
+    assert [BOOK.names[i] for i in token_columns(BOOK.names)[3]] == ["imbalance_5", "order_flow_level_4_5"]
+    assert len(token_columns(BARS.names)) == 8
+    assert not [name for name in BOOK.names + BARS.names if input_group(name) == name]
 
 
 class Regimes(Bandit):
@@ -137,17 +136,17 @@ class Regimes(Bandit):
     branches, names = (2,), ("spread", "imbalance_1")
 
     def begin(self):
-        return signs(self.lanes, 2) + 0.1 * torch.randn(self.lanes, 2)
+        return random_signs(self.lanes, 2) + 0.1 * torch.randn(self.lanes, 2)
 
-    def pay(self, observation, side):
+    def rewards(self, observation, side):
         return observation.sign().prod(1) * (2 * side - 1)
 
 
 def test_experts_split_over_two_regimes():
     learner = trained(Regimes, "moe", 400, {"components.experts": 2, "agent.learning_rate": 0.01})
-    wide, narrow = learner.parts["moe"].log_shares(torch.tensor([[1.0, 1], [-1, 1]])).exp()
+    wide, narrow = learner.components["moe"].gate_log_probs(torch.tensor([[1.0, 1], [-1, 1]])).exp()
     assert wide.max() > 0.9 and narrow.max() > 0.9 and wide.argmax() != narrow.argmax() and mean_return(learner) == 1
-    assert balance_weight(torch.tensor([0, 0.5])).tolist() == pytest.approx([0.05, 0.55])
+    assert load_balance_weight(torch.tensor([0, 0.5])).tolist() == pytest.approx([0.05, 0.55])
 
 
 class Turns(Regimes):
@@ -155,15 +154,15 @@ class Turns(Regimes):
 
     branches = 2, 2
 
-    def pay(self, observation, first, second):
+    def rewards(self, observation, first, second):
         return observation[:, 1].sign() * (2 * torch.where(observation[:, 0] > 0, first, second) - 1)
 
 
 def test_regime_gate_finds_the_branch_that_matters_and_gives_it_the_gradient():
     learner = trained(Turns, "regime-gate", 400, {"dqn.epsilon": 0.3, "agent.learning_rate": 0.01})
-    gate, lesson = learner.parts["regime-gate"], learner._lesson()
+    gate, lesson = learner.components["regime-gate"], learner._sample_lesson()
     (weights,) = torch.autograd.grad(
-        (lesson.errors * lesson.weights[:, None]).mean() + gate.loss(lesson), lesson.errors
+        (lesson.td_errors * lesson.importance_weights[:, None]).mean() + gate.loss(lesson), lesson.td_errors
     )
     ratios, wide = weights[:, 0] / weights[:, 1], lesson.batch.observation[:, 0] > 0
     assert ratios[wide].min() > 2 and ratios[~wide].max() < 0.5 and mean_return(learner) == 1
@@ -174,26 +173,25 @@ class Gap(Bandit):
 
     branches = (3,)
 
-    def pay(self, observation, chosen):
-        return torch.tensor([-1.0, -2, -9])[chosen] + 0.1 * torch.randn(self.lanes)
+    def rewards(self, observation, action):
+        return torch.tensor([-1.0, -2, -9])[action] + 0.1 * torch.randn(self.lanes)
 
     def scripted_actions(self):
         return torch.randint(2, (self.lanes, 1))
 
 
 def test_cql_and_iql_do_not_chase_a_choice_that_their_data_lacks(monkeypatch):
-    monkeypatch.setattr("leadline.agents.algorithms.dqn.Dqn._choose", lambda self: self.env.scripted_actions())
+    monkeypatch.setattr("leadline.agents.algorithms.dqn.DQN._select_actions", lambda self: self.env.scripted_actions())
     settings = {"dqn.head": "mse", "offline.noise": 0, "components.cql": 0.5}
-    assert [choice(trained(Gap, own, 300, settings)) for own in ("none", "cql")] == [[2], [0]]
-    assert choice(trained(Gap, "none", 300, settings | {"agent.algo": "iql"})) == [0]
+    assert [greedy_action(trained(Gap, name, 300, settings)) for name in ("none", "cql")] == [[2], [0]]
+    assert greedy_action(trained(Gap, "none", 300, settings | {"agent.algo": "iql"})) == [0]
 
 
 def test_cql_eases_in_as_the_scripts_leave_the_replay():
-    learner = on_a_book({"agent.components": "cql", "components.cql": 2, "dqn.warm_start": 0.05})
-    learner(), learner()  # with all lanes scripted, and then half
-    assert (learner.telemetry["scripted_data"], learner.telemetry["cql_weight"]) == pytest.approx(
-        (0.75, 0.01 * 2 * 0.25)
-    )
+    learner = learner_on_book({"agent.components": "cql", "components.cql": 2, "dqn.warm_start": 0.05})
+    learner(), learner()  # with all envs scripted, and then half
+    assert learner.telemetry["scripted_data"] == pytest.approx(0.75)
+    assert learner.telemetry["cql_weight"] == pytest.approx(0.01 * 2 * 0.25)
 
 
 class Prize(Bandit):
@@ -201,21 +199,21 @@ class Prize(Bandit):
 
     branches = (8,)
 
-    def pay(self, observation, chosen):
-        return 1.0 + (chosen == 5)
+    def rewards(self, observation, action):
+        return 1.0 + (action == 5)
 
 
 @slow
 def test_ensemble_tries_what_it_has_not_seen_where_a_greedy_agent_settles(monkeypatch):
-    monkeypatch.setattr("leadline.agents.algorithms.dqn._EXPLORING_SHARE", 1e-9)
-    monkeypatch.setattr("leadline.agents.algorithms.dqn._FIRST_STEPS", 1)
+    monkeypatch.setattr("leadline.agents.algorithms.dqn._EXPLORATION_FRACTION", 1e-9)
+    monkeypatch.setattr("leadline.agents.algorithms.dqn._LEARNING_STARTS", 1)
     monkeypatch.setattr(Prize, "lanes", 1)
     settings = {"dqn.head": "mse", "dqn.epsilon": 0, "components.optimism": 10}
-    plain, doubting = (
-        sum(choice(trained(Prize, own, 400, settings, seed)) == [5] for seed in range(4))
-        for own in ("none", "ensemble")
+    plain, ensemble = (
+        sum(greedy_action(trained(Prize, name, 400, settings, seed)) == [5] for seed in range(4))
+        for name in ("none", "ensemble")
     )
-    assert plain <= 2 and doubting == 4
+    assert plain <= 2 and ensemble == 4
 
 
 class Sizes(Bandit):
@@ -226,13 +224,13 @@ class Sizes(Bandit):
     def begin(self):
         return torch.tensor([0.0, 1]).repeat(self.lanes, 1)
 
-    def pay(self, observation, direction, size, *_):
+    def rewards(self, observation, direction, size, *_):
         return 0.2 * size
 
 
 def test_ensemble_trades_small_where_its_heads_disagree():
     learner = trained(Sizes, "ensemble", 200, {"dqn.head": "mse", "components.shrink": 2})
-    assert choice(learner, 0, 1.0)[1] == 2 and choice(learner, 9, 1.0)[1] == 0
+    assert greedy_action(learner, 0, 1.0)[1] == 2 and greedy_action(learner, 9, 1.0)[1] == 0
 
 
 class Haystack(Bandit):
@@ -247,59 +245,68 @@ class Haystack(Bandit):
     def begin(self):
         return torch.randn(self.lanes, 101)
 
-    def pay(self, observation, side):
+    def rewards(self, observation, side):
         self.move = 2 * observation[:, 0].sign()
         return observation[:, 0].sign() * (2 * side - 1) + 3 * torch.randn(self.lanes)
 
 
 @slow
 def test_vsn_finds_the_group_that_matters():
-    plain, selecting = (trained(Haystack, own, 400) for own in ("none", "vsn"))
-    weights = selecting.parts["vsn"].weights(torch.randn(500, 101)).mean(0)
-    assert weights[0] > 2 * weights[1:].max() and mean_return(selecting, 20_000) > mean_return(plain, 20_000) + 0.1
+    plain, with_vsn = (trained(Haystack, name, 400) for name in ("none", "vsn"))
+    torch.manual_seed(0)
+    weights = with_vsn.components["vsn"].input_weights(torch.randn(500, 101)).mean(0)
+    assert weights[0] > 2 * weights[1:].max() and mean_return(with_vsn, 20_000) > mean_return(plain, 20_000) + 0.1
 
 
 @slow
 def test_aux_heads_learn_from_the_move_what_noisy_rewards_hide():
-    plain, helped = (mean_return(trained(Haystack, own, 400, {"components.aux": 1}), 20_000) for own in ("none", "aux"))
-    assert helped > plain + 0.1
+    plain, with_aux = (
+        mean_return(trained(Haystack, name, 400, {"components.aux": 1}), 20_000) for name in ("none", "aux")
+    )
+    assert with_aux > plain + 0.1
 
 
-def test_regimes_on_worked_numbers():
-    assert regime_of(torch.tensor([-2, 2, 0, 0.5, 0]), torch.tensor([2, 2, 0.1, 0.5, 3])).tolist() == [0, 1, 2, 3, 4]
+def test_regime_label_follows_the_net_move_and_then_the_volatility():
+    assert regime_label(torch.tensor([-2, 2, 0, 0.5, 0]), torch.tensor([2, 2, 0.1, 0.5, 3])).tolist() == [0, 1, 2, 3, 4]
 
 
 def test_aux_targets_are_the_markets_moves_after_the_observation():
-    learner = on_a_book({"agent.components": "aux", "agent.mirror": False})
-    env, market = learner.task, synthetic_market(3000)
+    learner = learner_on_book({"agent.components": "aux", "agent.mirror": False})
+    env, market = learner.unwrapped_env, synthetic_market(3000)
     rows, scale = env.lane_field("row").clone(), env._job["volatility"]
-    step, mids = env.step(torch.ones(8, 4).long()), torch.tensor(market.mid_half_ticks())
-    torch.testing.assert_close(step.move, (mids[env.lane_field("row")] - mids[rows]) / scale[rows])
-    assert step.move.any() and learner.context.names == env.names
+    mids = torch.tensor(market.mid_half_ticks())
+    transition = env.step(torch.ones(8, 4).long())
+    torch.testing.assert_close(transition.move, (mids[env.lane_field("row")] - mids[rows]) / scale[rows])
+    assert transition.move.any() and learner.context.names == env.names
 
 
 class Parity(Bandit):
     branches = (2,)
 
     def begin(self):
-        return signs(self.lanes, 8)
+        return random_signs(self.lanes, 8)
 
-    def pay(self, observation, side):
+    def rewards(self, observation, side):
         return observation.prod(1) * (2 * side - 1)
 
 
 @slow
 def test_gated_trunk_learns_a_long_product_better_than_a_plain_one_of_its_width():
     plain, gated = (
-        mean_return(trained(Parity, own, 800, {"agent.width": 8, "dqn.head": "mse", "agent.learning_rate": 0.01}))
-        for own in ("none", "grn")
+        mean_return(trained(Parity, name, 800, {"agent.width": 8, "dqn.head": "mse", "agent.learning_rate": 0.01}))
+        for name in ("none", "grn")
     )
     assert gated > plain + 0.1
 
 
-def test_order_of_the_names_changes_nothing_and_a_plain_run_has_no_part():
-    first, second = (on_a_book({"agent.components": own}) for own in ("adaptive,grn,her,ssm", "ssm,her,grn,adaptive"))
-    assert list(first.parts) == list(second.parts) and not on_a_book({"agent.components": "none"}).parts
+def test_order_of_the_names_changes_nothing_and_a_plain_run_has_no_component():
+    first, second = (
+        learner_on_book({"agent.components": names}) for names in ("adaptive,grn,her,ssm", "ssm,her,grn,adaptive")
+    )
+    assert (
+        list(first.components) == list(second.components)
+        and not learner_on_book({"agent.components": "none"}).components
+    )
 
 
 @pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
@@ -311,7 +318,7 @@ def test_users_own_components_take_part_and_their_run_needs_them_to_load(monkeyp
     class Pull(leadline.ExtraLoss):
         def __init__(self, context):
             super().__init__(context)
-            self.guess, self.idle = (torch.nn.Parameter(torch.zeros(())) for _ in range(2))
+            self.guess, self.unused = (torch.nn.Parameter(torch.zeros(())) for _ in range(2))
 
         def loss(self, lesson):
             return (self.guess - lesson.batch.returns.mean()).square()
@@ -321,11 +328,14 @@ def test_users_own_components_take_part_and_their_run_needs_them_to_load(monkeyp
             return batch._replace(returns=torch.full_like(batch.returns, 5))
 
     monkeypatch.setattr(registry, "_REGISTERED", {})
-    for name, kind in ("shifted", Shifted), ("keys", Pull), ("generous", Generous):
-        leadline.register_component(name, kind)
-    learner = on_a_book({"agent.components": "shifted,keys,generous"})
+    for name, cls in ("shifted", Shifted), ("keys", Pull), ("generous", Generous):
+        leadline.register_component(name, cls)
+    torch.manual_seed(0)
+    learner = learner_on_book({"agent.components": "shifted,keys,generous"})
     learner(), learner()
-    assert learner.parts["keys"].guess > 0 and learner.telemetry["loss"] > 25
+    assert learner.components["keys"].guess > 0 and learner.telemetry["loss"] > 25
+    trunk, obs = learner.network.trunk, torch.ones(1, learner.context.inputs)
+    torch.testing.assert_close(trunk(obs), trunk.second(trunk.first(obs).relu()).relu() + 1)
 
     leadline.train_agent(
         synthetic_market(3000), tmp_path, components="shifted", steps=2, device="cpu", settings={"dqn.capacity": 2000}
@@ -334,14 +344,14 @@ def test_users_own_components_take_part_and_their_run_needs_them_to_load(monkeyp
     registry._REGISTERED.clear()
     with pytest.raises(LeadlineError, match=r"needs leadline\.register_component"):
         leadline.load(tmp_path, device="cpu")
-    for name, kind, message in (
+    for name, cls, message in (
         ("iqn", Pull, "Leadline's own"),
         ("a,b", Pull, "lower-case letters"),
         ("mine", torch.nn.Linear, "a subclass of"),
         ("mine", leadline.ExtraLoss, "must define loss"),
     ):
         with pytest.raises(LeadlineError, match=message):
-            leadline.register_component(name, kind)
+            leadline.register_component(name, cls)
 
 
 @pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
@@ -354,7 +364,7 @@ def test_example_of_a_component_runs(monkeypatch, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("base", "method", "gives", "message"),
+    ("base", "method", "body", "message"),
     [
         (leadline.Encoder, "encode", lambda self, features, window: features[:, :3], r"\[8, 16\], not \[8, 3\]"),
         (leadline.ExtraLoss, "loss", lambda self, lesson: lesson.batch.returns, r"shape \[\], not \[16\]"),
@@ -362,16 +372,17 @@ def test_example_of_a_component_runs(monkeypatch, tmp_path, capsys):
         (leadline.ReplayTransform, "transform", lambda self, batch: batch._replace(returns=1), "the batch's returns"),
     ],
 )
-def test_mistake_in_a_users_component_is_told_by_its_name(monkeypatch, base, method, gives, message):
+def test_mistake_in_a_users_component_is_reported_under_its_name(monkeypatch, base, method, body, message):
     monkeypatch.setattr(registry, "_REGISTERED", {})
-    leadline.register_component("mine", type("Mine", (base,), {method: gives}))
+    leadline.register_component("mine", type("Mine", (base,), {method: body}))
     with pytest.raises(LeadlineError, match=f"component mine: .*{message}"):
-        on_a_book({"agent.components": "mine"})()
+        learner_on_book({"agent.components": "mine"})()
 
 
 @pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
-def test_no_weights_are_kept_while_curiosity_pays_and_no_part_is_in_training_mode(monkeypatch):
+def test_no_weights_are_kept_while_curiosity_pays_and_no_module_is_in_training_mode(monkeypatch):
     scores = iter(range(0, -99, -1))
     monkeypatch.setattr("leadline.agents.validation.ValidationRollout.__call__", lambda self: (0, next(scores), 0))
     agent = leadline.train_agent(synthetic_market(3000), components="curiosity", device="cpu", settings=SMALL)
-    assert agent.metrics["training"]["best_update"] == 28 and not any(own.training for own in agent._policy.modules())
+    assert agent.metrics["training"]["best_update"] == 28
+    assert not any(module.training for module in agent._policy.modules())

@@ -17,40 +17,44 @@ QUICK = {"agent.width": 32, "agent.learning_rate": 3e-3, "dqn.batch": 64, "dqn.c
 QUICK |= {"dqn.n_step": 1, "offline.decisions": 8000, "offline.batch": 128}
 
 
-def prepared(env, config):
+def prepared_learner(env, config):
     learner = make_learner(env, config)
     learner.prepare()
     return learner
 
 
-def on_a_book(settings, device="cpu"):
+def learner_on_book(settings, device="cpu"):
     config = build_config(AgentConfig, SMALL, settings)
-    return prepared(
-        make_env_factory(synthetic_market(3000), config, None).training_env(8, torch.device(device)), config
-    )
+    env = make_env_factory(synthetic_market(3000), config, None).training_env(8, torch.device(device))
+    return prepared_learner(env, config)
 
 
 class Task:
-    """`begin` gives each lane's first observation, and `answer` the rewards, the next observations and who is done."""
+    """A `VectorEnv` from `begin` and `answer`, which returns rewards, next observations and failures."""
 
-    length, ends_for_good, scale, lanes = 1, True, 1.0, 16
+    length = 1  # of an episode
+    ends_for_good = True  # or else an episode is truncated
+    scale = 1.0  # of the rewards
+    lanes = 16
 
-    def __init__(self, lanes=None):
-        self.lanes, self.gauges = lanes or self.lanes, []
-        self.age, self.move, self.observation = torch.zeros(self.lanes), torch.zeros(self.lanes), self.begin()
+    def __init__(self, num_envs=None):
+        self.lanes = num_envs or self.lanes
+        self.gauges = []
+        self.age, self.move = torch.zeros(self.lanes), torch.zeros(self.lanes)
+        self.observation = self.begin()
 
     @property
     def names(self):
         return tuple(f"x{index}" for index in range(self.observation.shape[1]))
 
     def step(self, actions):
-        reward, last, failed = self.answer(actions)
+        reward, next_obs, failed = self.answer(actions)
         self.age += 1
-        ended = (self.age >= self.length) | failed
-        self.age *= ~ended
-        self.observation.copy_(torch.where(ended[:, None], self.begin(), last))
-        terminal = (ended & self.ends_for_good).float()
-        return Transition(self.scale * reward.float(), terminal, ended.float() - terminal, last, self.move)
+        done = (self.age >= self.length) | failed
+        self.age *= ~done
+        self.observation.copy_(torch.where(done[:, None], self.begin(), next_obs))
+        terminal = (done & self.ends_for_good).float()
+        return Transition(self.scale * reward.float(), terminal, done.float() - terminal, next_obs, self.move)
 
     def scripted_actions(self):
         return None
@@ -66,41 +70,41 @@ class Task:
 
 
 class Bandit(Task):
-    """Episodes of one step, for which `pay` gives the rewards."""
+    """Episodes of one step, for which `rewards` gives the rewards."""
 
     def begin(self):
         return torch.ones(self.lanes, 1)
 
     def answer(self, actions):
-        return self.pay(self.observation, *actions.T), self.observation.clone(), False
+        return self.rewards(self.observation, *actions.T), self.observation.clone(), False
 
 
-def trained(task, components, steps, settings=None, seed=0, each_round=None):
+def trained(task, components, steps, settings=None, seed=0):
     with seeded(seed, torch.device("cpu")):
         config = build_config(
             AgentConfig, QUICK, {"agent.components": components, "agent.steps": steps}, settings or {}
         )
-        learner = prepared(task(), config)
+        learner = prepared_learner(task(), config)
         for _ in range(learner.last_round):
             learner()
-            if each_round:
-                each_round(learner)
     assert learner.optimizer.skipped == 0
     return learner
 
 
 @torch.no_grad()
-def mean_return(learner, lanes=1000):
-    """Of an episode with no exploration, in the task's own units."""
+def mean_return(learner, num_envs=1000):
+    """Returns the greedy policy's mean return over an episode, before the task's `scale`."""
     with seeded(99, torch.device("cpu")):
-        task, state, alive, total = type(learner.task)(lanes), learner.policy.initial_state(lanes), torch.ones(lanes), 0
+        task, state = type(learner.unwrapped_env)(num_envs), learner.policy.initial_state(num_envs)
+        alive, total = torch.ones(num_envs), 0
         while alive.any():
             actions, state = learner.policy.best(task.observation, state)
-            step = task.step(actions)
-            total, alive = total + (alive * step.reward).mean().item(), alive * (1 - step.terminal - step.truncated)
+            transition = task.step(actions)
+            total += (alive * transition.reward).mean().item()
+            alive *= 1 - transition.terminal - transition.truncated
     return total / task.scale
 
 
 @torch.no_grad()
-def choice(learner, *observation):
+def greedy_action(learner, *observation):
     return learner.policy.best(torch.tensor([observation or [1.0]]), learner.policy.initial_state(1))[0][0].tolist()

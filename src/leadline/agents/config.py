@@ -9,11 +9,11 @@ from leadline.forecast.config import Count, Rate, Strength
 from leadline.runs.settings import Section, as_list
 from leadline.trading.config import BacktestConfig, CostConfig, RiskConfig, ScopeConfig
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-def _component_names(given: tuple[str, ...]) -> tuple[str, ...]:
-    names = tuple(name.strip() for name in given)
+def _component_names(raw: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in raw)
     if names == ("none",):
         return ()
     if "none" in names:
@@ -23,7 +23,7 @@ def _component_names(given: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
-class LearnConfig(Section):
+class LearnerConfig(Section):
     algo: Literal["dqn", "ppo", "iql", "transformer"] = "dqn"
     components: Annotated[tuple[str, ...], BeforeValidator(as_list), AfterValidator(_component_names)] = ()
     history: Count | None = None
@@ -52,19 +52,19 @@ class DqnConfig(Section):
     low: float = -10.0
     high: float = 10.0
     explore: Literal["noisy", "epsilon", "thompson"] = "epsilon"
-    epsilon: Share = 0.05
+    epsilon: Fraction = 0.05
     n_step: Count = 2
     batch: Count | None = None
     updates_per_step: Count = 1
     capacity: Count | None = None
-    priority: Share = 0.5
-    importance: Share = 0.4
-    tau: Share = 0.05
-    final_tau: Share = 0.01
-    warm_start: Share = 0.1
+    priority: Fraction = 0.5  # prioritised replay's alpha
+    importance: Fraction = 0.4  # its beta at the start
+    tau: Fraction = 0.05
+    final_tau: Fraction = 0.01
+    warm_start: Fraction = 0.1
 
     @model_validator(mode="after")
-    def _sound(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.low >= self.high:
             raise ValueError("low must be under high")
         if self.explore == "thompson" and self.head == "mse":
@@ -77,7 +77,7 @@ class PpoConfig(Section):
     rollout: Count = 32
     epochs: Count = 2
     minibatches: Count = 4
-    trace: Share = 0.8
+    trace: Fraction = 0.8  # GAE's lambda
     clip: Rate = 0.2
     entropy: Strength = 0.01
     value_weight: Strength = 0.5
@@ -98,10 +98,10 @@ class ComponentConfig(Section):
 class OfflineConfig(Section):
     logs: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     decisions: Count | None = None
-    noise: Share = 0.3
+    noise: Fraction = 0.3
     batch: Count | None = None
     expectile: float = Field(default=0.8, gt=0.5, lt=1)
-    greed: Strength = 3.0
+    greed: Strength = 3.0  # IQL's inverse temperature
     horizon: Count = 2
     target_return: float | None = None
 
@@ -112,7 +112,7 @@ class AgentConfig(ReadConfig):
     costs: CostConfig = CostConfig()
     risk: RiskConfig = RiskConfig()
     backtest: ScopeConfig = ScopeConfig()
-    agent: LearnConfig = LearnConfig()
+    agent: LearnerConfig = LearnerConfig()
     reward: RewardConfig = RewardConfig()
     dqn: DqnConfig = DqnConfig()
     ppo: PpoConfig = PpoConfig()
@@ -125,17 +125,17 @@ class AgentConfig(ReadConfig):
 
     @property
     def capacity(self) -> int:
-        """Of the replay, or of an offline learner's data. Rows with a history are wider, so by default fewer."""
-        given = self.offline.decisions if self.is_offline else self.dqn.capacity
-        return given or (1 << 19) // max(self.agent.history or 1, 2)
+        """The transitions in the replay buffer or offline dataset. A history widens each, so the default is smaller."""
+        explicit = self.offline.decisions if self.is_offline else self.dqn.capacity
+        return explicit or (1 << 19) // max(self.agent.history or 1, 2)
 
     @property
     def trading(self) -> BacktestConfig:
         return BacktestConfig(costs=self.costs, risk=self.risk, backtest=self.backtest, tuned=self.tuned)
 
-    def lanes(self, device: str) -> int:
+    def lanes(self, device_type: str) -> int:
         on_cpu, on_gpu = (256, 2048) if self.agent.algo == "ppo" else (128, 512)
-        return self.agent.lanes or (on_gpu if device == "cuda" else on_cpu)
+        return self.agent.lanes or (on_gpu if device_type == "cuda" else on_cpu)
 
-    def batch(self, device: str) -> int:
-        return (self.offline if self.is_offline else self.dqn).batch or (512 if device == "cuda" else 256)
+    def batch(self, device_type: str) -> int:
+        return (self.offline if self.is_offline else self.dqn).batch or (512 if device_type == "cuda" else 256)

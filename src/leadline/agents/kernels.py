@@ -1,4 +1,4 @@
-"""Parts of a learner's round in Triton. Each replaces a chain of small kernels, whose plain form its caller has."""
+"""Triton kernels for acting, C51 and linear layers. Each replaces a chain of small kernels in its caller."""
 
 from typing import Any
 
@@ -8,236 +8,184 @@ import triton.language as tl
 from torch import Tensor
 
 from leadline.agents.env.vector import Transition
+from leadline.agents.experience.kernels import n_step_kernel, sample_kernel
 from leadline.nn.fused.tiles import rounded
 
-_ROWS = 4  # of atoms, to a program: a warp each
+_ROWS = 4  # of atoms per program: a warp each
 
 
-@triton.jit
-def _drawn(weights: tl.tensor, side: int, share: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
-    """The place at which the running sum passes this share of the total. Rounding never lands it on a zero."""
-    at = tl.arange(0, SIDE)
-    own = tl.load(weights + at, at < side, 0.0)
-    passed = (own > 0) & (tl.cumsum(own, 0) > share * tl.sum(own, 0))
-    return tl.minimum(tl.min(tl.where(passed, at, SIDE), 0), tl.max(tl.where(own > 0, at, 0), 0)).to(tl.int64)
-
-
-@triton.jit
-def draw_kernel(
-    square: tl.tensor, totals: tl.tensor, draws: tl.tensor, importance: tl.tensor, places: tl.tensor,
-    weights: tl.tensor, side: int, SIDE: tl.constexpr,
-) -> None:  # fmt: skip
-    index = tl.program_id(0)
-    start = side * _drawn(totals, side, tl.load(draws + index), SIDE)
-    place = start + _drawn(square + start, side, tl.load(draws + tl.num_programs(0) + index), SIDE)
-    tl.store(places + index, place)
-    tl.store(weights + index, tl.exp(-tl.load(importance) * tl.log(tl.load(square + place))))
-
-
-def drawn(square: Tensor, draws: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-    """As `Replay._drawn`."""
-    places, weights = draws.new_empty(count := draws.shape[1], dtype=torch.int64), draws.new_empty(count)
-    tensors = square, square.sum(1), draws, importance, places, weights
-    draw_kernel[(count,)](*tensors, len(square), triton.next_power_of_2(len(square)))
-    return places, weights
-
-
-@triton.jit
-def choice_kernel(
-    log_weights: tl.tensor, waits: tl.tensor, choices: tl.tensor, rows: int, count: int,
-    COUNT: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    row, choice = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COUNT)[None, :]
-    at, inside = row[:, None] * count + choice, (row[:, None] < rows) & (choice < count)
-    scores = tl.load(log_weights + at, inside, -float("inf")) - tl.log(
-        tl.maximum(tl.load(waits + at, inside, 1.0), 1e-20)
+def drawn(grid: Tensor, uniforms: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """Computes `ReplayBuffer._sample_indices`."""
+    batch_size, side = uniforms.shape[1], len(grid)
+    indices, weights = uniforms.new_empty(batch_size, dtype=torch.int64), uniforms.new_empty(batch_size)
+    sample_kernel[(batch_size,)](
+        grid, grid.sum(1), uniforms, beta, indices, weights, side, triton.next_power_of_2(side)
     )
-    scores = tl.where(scores == scores, scores, -float("inf"))  # with a NaN, threads would disagree on the greatest
-    tl.store(choices + row, tl.argmax(scores, 1), row < rows)
+    return indices, weights
 
 
-def choice(log_weights: Tensor, waits: Tensor) -> Tensor:
-    """As `draw`, given its exponential numbers."""
-    choices, count = waits.new_empty(waits.shape[:-1], dtype=torch.int64), waits.shape[-1]
-    sizes = choices.numel(), count, triton.next_power_of_2(count), 64
-    choice_kernel[(triton.cdiv(choices.numel(), 64),)](log_weights.contiguous(), waits.contiguous(), choices, *sizes)
-    return choices
+def add_to_window(
+    rows: Tensor, accumulating: Tensor, obs: Tensor, actions: Tensor, transition: Transition, gamma: float
+) -> None:
+    """Computes `NStepBuffer.add`."""
+    matrices = (matrix.contiguous() for matrix in (obs, actions, transition.observation))
+    vectors = transition.reward, transition.terminal, transition.truncated, transition.move
+    sizes = *(vector.stride(0) for vector in vectors), len(rows), obs.shape[1], actions.shape[1]
+    width = triton.next_power_of_2(rows.shape[2])
+    n_step_kernel[(len(actions),)](rows, accumulating, *matrices, *vectors, *sizes, float(gamma), width)
 
 
 @triton.jit
-def explore_kernel(
-    best: tl.tensor, draws: tl.tensor, counts: tl.tensor, epsilon: tl.tensor, scripted: tl.tensor, ranks: tl.tensor,
-    share: tl.tensor, actions: tl.tensor, size: int, branches: int, BLOCK: tl.constexpr,
+def gumbel_argmax_kernel(
+    logits: tl.tensor, exponentials: tl.tensor, samples: tl.tensor, rows: int, columns: int,
+    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside, count = at < size, tl.load(counts + at % branches)
-    anything = tl.minimum((tl.load(draws + size + at, inside, 0.0) * count).to(tl.int64), count - 1)
-    own = tl.where(tl.load(draws + at, inside, 1.0) < tl.load(epsilon), anything, tl.load(best + at, inside, 0))
-    script = tl.load(scripted + at, inside, -1)
-    follows = (tl.load(ranks + at // branches, inside, 1.0) < tl.load(share)) & (script >= 0)
-    tl.store(actions + at, tl.where(follows, script, own), inside)
+    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    offsets, mask = row[:, None] * columns + column, (row[:, None] < rows) & (column < columns)
+    scores = tl.load(logits + offsets, mask, -float("inf"))
+    scores -= tl.log(tl.maximum(tl.load(exponentials + offsets, mask, 1.0), 1e-20))
+    scores = tl.where(scores == scores, scores, -float("inf"))  # with a NaN, threads would disagree on the maximum
+    tl.store(samples + row, tl.argmax(scores, 1), row < rows)
 
 
-def explored(best: Tensor, counts: Tensor, epsilon: Tensor, scripted: Tensor, ranks: Tensor, share: Tensor) -> Tensor:
-    """As the end of `Dqn._choose`, with other random numbers. `counts` holds each branch's number of choices."""
-    actions, draws = best.new_empty(best.shape), torch.rand(2, *best.shape, device=best.device)
-    tensors = best.contiguous(), draws, counts, epsilon, scripted.contiguous(), ranks, share, actions
-    explore_kernel[(triton.cdiv(best.numel(), 256),)](*tensors, best.numel(), len(counts), 256)
+def choice(logits: Tensor, exponentials: Tensor) -> Tensor:
+    """Computes `sample_categorical` from its exponential random numbers."""
+    samples, columns = logits.new_empty(logits.shape[:-1], dtype=torch.int64), logits.shape[-1]
+    tensors = logits.contiguous(), exponentials.contiguous(), samples
+    sizes = samples.numel(), columns, triton.next_power_of_2(columns), 64
+    gumbel_argmax_kernel[(triton.cdiv(samples.numel(), 64),)](*tensors, *sizes)
+    return samples
+
+
+@triton.jit
+def epsilon_greedy_kernel(
+    greedy: tl.tensor, uniforms: tl.tensor, num_choices: tl.tensor, epsilon: tl.tensor, scripted: tl.tensor,
+    ranks: tl.tensor, scripted_share: tl.tensor, actions: tl.tensor, size: int, branches: int, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask, count = i < size, tl.load(num_choices + i % branches)
+    random = tl.minimum((tl.load(uniforms + size + i, mask, 0.0) * count).to(tl.int64), count - 1)
+    action = tl.where(tl.load(uniforms + i, mask, 1.0) < tl.load(epsilon), random, tl.load(greedy + i, mask, 0))
+    script = tl.load(scripted + i, mask, -1)
+    is_scripted = (tl.load(ranks + i // branches, mask, 1.0) < tl.load(scripted_share)) & (script >= 0)
+    tl.store(actions + i, tl.where(is_scripted, script, action), mask)
+
+
+def explored(
+    greedy: Tensor, num_choices: Tensor, epsilon: Tensor, scripted: Tensor, ranks: Tensor, scripted_share: Tensor
+) -> Tensor:
+    """Computes the end of `DQN._select_actions`, with other random numbers. `num_choices` is by branch."""
+    actions, uniforms = greedy.new_empty(greedy.shape), torch.rand(2, *greedy.shape, device=greedy.device)
+    tensors = greedy.contiguous(), uniforms, num_choices, epsilon, scripted.contiguous(), ranks, scripted_share, actions
+    epsilon_greedy_kernel[(triton.cdiv(greedy.numel(), 256),)](*tensors, greedy.numel(), len(num_choices), 256)
     return actions
 
 
 @triton.jit
-def _log_softmax(logits: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Of each row of a tile. Beyond a row's end the chances are 0."""
-    own = tl.load(logits, inside, -1e30)
-    own -= tl.max(own, 1, keep_dims=True)
-    return own - tl.log(tl.sum(tl.exp(own), 1, keep_dims=True))
+def _log_softmax(logits: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads a tile and normalises each row. Masked entries get a probability of 0."""
+    x = tl.load(logits, mask, -1e30)
+    x -= tl.max(x, 1, keep_dims=True)
+    return x - tl.log(tl.sum(tl.exp(x), 1, keep_dims=True))
 
 
 @triton.jit
-def mean_kernel(
-    outputs: tl.tensor, support: tl.tensor, means: tl.tensor, rows: int, choices: int, supports: int, atoms: int,
+def expected_value_kernel(
+    logits: tl.tensor, support: tl.tensor, q: tl.tensor, rows: int, choices: int, supports: int, atoms: int,
     ATOMS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, atom = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, ATOMS)[None, :]
-    inside = (row < rows) & (atom < atoms)
-    values = tl.load(support + row.to(tl.int32) // choices % supports * atoms + atom, inside, 0.0)
-    probabilities = tl.exp(_log_softmax(outputs + row * atoms + atom, inside))
-    tl.store(means + row, tl.sum(rounded(probabilities * values), 1, keep_dims=True), row < rows)
+    mask = (row < rows) & (atom < atoms)
+    z = tl.load(support + row.to(tl.int32) // choices % supports * atoms + atom, mask, 0.0)
+    probs = tl.exp(_log_softmax(logits + row * atoms + atom, mask))
+    tl.store(q + row, tl.sum(rounded(probs * z), 1, keep_dims=True), row < rows)
 
 
-def mean(outputs: Tensor, support: Tensor) -> Tensor:
-    """As `Atoms.mean`, with no gradient."""
-    means, atoms = outputs.new_empty(outputs.shape[:-1]), outputs.shape[-1]
-    sizes = means.numel(), means.shape[-1], len(support), atoms, triton.next_power_of_2(atoms)
-    mean_kernel[(triton.cdiv(means.numel(), _ROWS),)](outputs.contiguous(), support.contiguous(), means, *sizes, _ROWS)
-    return means
+def mean(logits: Tensor, support: Tensor) -> Tensor:
+    """Computes `CategoricalHead.expected_value`, with no gradient."""
+    q, atoms = logits.new_empty(logits.shape[:-1]), logits.shape[-1]
+    sizes = q.numel(), q.shape[-1], len(support), atoms, triton.next_power_of_2(atoms), _ROWS
+    expected_value_kernel[(triton.cdiv(q.numel(), _ROWS),)](logits.contiguous(), support.contiguous(), q, *sizes)
+    return q
 
 
 @triton.jit
-def goal_kernel(
-    later: tl.tensor, returns: tl.tensor, discounts: tl.tensor, support: tl.tensor, goals: tl.tensor,
-    returns_stride: int, discounts_stride: int, gap: float, branches: int, atoms: int,
+def td_target_kernel(
+    next_logits: tl.tensor, returns: tl.tensor, discounts: tl.tensor, support: tl.tensor, targets: tl.tensor,
+    returns_stride: int, discounts_stride: int, delta_z: float, branches: int, atoms: int,
     BRANCHES: tl.constexpr, ATOMS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, branch, atom = tl.program_id(0).to(tl.int64), tl.arange(0, BRANCHES)[:, None], tl.arange(0, ATOMS)
-    at, inside = (row * branches + branch) * atoms + atom[None, :], (branch < branches) & (atom[None, :] < atoms)
-    mass, values = (
-        tl.sum(tl.where(inside, tl.exp(_log_softmax(later + at, inside)), 0.0), 0) / branches,
-        tl.load(support + atom, atom < atoms, 0.0),
-    )
-    places = tl.load(returns + row * returns_stride) + tl.load(discounts + row * discounts_stride) * values
+    offsets, mask = (row * branches + branch) * atoms + atom[None, :], (branch < branches) & (atom[None, :] < atoms)
+    probs = tl.sum(tl.where(mask, tl.exp(_log_softmax(next_logits + offsets, mask)), 0.0), 0) / branches
+    z = tl.load(support + atom, atom < atoms, 0.0)
+    target_z = tl.load(returns + row * returns_stride) + tl.load(discounts + row * discounts_stride) * z
     low, high = tl.load(support), tl.load(support + atoms - 1)
-    places = tl.where(places < low, low, tl.where(places > high, high, places))  # NaN stays
-    distances = tl.abs(places[None, :] / gap - values[:, None] / gap)
-    tl.store(
-        goals + row * atoms + atom,
-        tl.sum(rounded(mass[None, :] * tl.where(distances > 1, 0.0, 1 - distances)), 1),
-        atom < atoms,
-    )
+    target_z = tl.where(target_z < low, low, tl.where(target_z > high, high, target_z))  # NaN stays
+    distances = tl.abs(target_z[None, :] / delta_z - z[:, None] / delta_z)
+    projected = tl.sum(rounded(probs[None, :] * tl.where(distances > 1, 0.0, 1 - distances)), 1)
+    tl.store(targets + row * atoms + atom, projected, atom < atoms)
 
 
-def goal(later: Tensor, returns: Tensor, discounts: Tensor, support: Tensor, gap: float) -> Tensor:
-    """As `FixedAtoms.goal`."""
-    goals, sizes = later.new_empty(len(later), 1, later.shape[2]), later.shape[1:]
-    tensors, strides = (
-        (later.contiguous(), returns, discounts, support, goals),
-        (*returns.stride(), *discounts.stride()),
-    )
-    goal_kernel[(len(later),)](*tensors, *strides, gap, *sizes, *map(triton.next_power_of_2, sizes))
-    return goals
+def goal(next_logits: Tensor, returns: Tensor, discounts: Tensor, support: Tensor, delta_z: float) -> Tensor:
+    """Computes `C51Head.td_target`."""
+    batch_size, branches, atoms = next_logits.shape
+    targets = next_logits.new_empty(batch_size, 1, atoms)
+    tensors = next_logits.contiguous(), returns, discounts, support, targets
+    sizes = branches, atoms, triton.next_power_of_2(branches), triton.next_power_of_2(atoms)
+    td_target_kernel[(batch_size,)](*tensors, *returns.stride(), *discounts.stride(), delta_z, *sizes)
+    return targets
 
 
 @triton.jit
-def errors_kernel(
-    chosen: tl.tensor, goals: tl.tensor, errors: tl.tensor, slopes: tl.tensor, rows: int, sharing: int, atoms: int,
-    ATOMS: tl.constexpr, ROWS: tl.constexpr,
+def kl_divergence_kernel(
+    logits: tl.tensor, targets: tl.tensor, kl: tl.tensor, d_logits: tl.tensor, rows: int, rows_per_target: int,
+    atoms: int, ATOMS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, atom = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, ATOMS)[None, :]
-    inside = (row < rows) & (atom < atoms)
-    own, goal = (
-        _log_softmax(chosen + row * atoms + atom, inside),
-        tl.load(goals + row.to(tl.int32) // sharing * atoms + atom, inside, 0.0),
-    )
-    terms = goal * (tl.log(tl.where(goal == 0, 1.0, goal)) - own)
-    tl.store(errors + row, tl.sum(rounded(terms), 1, keep_dims=True), row < rows)
-    tl.store(slopes + row * atoms + atom, tl.exp(own) * tl.sum(goal, 1, keep_dims=True) - goal, inside)
+    mask = (row < rows) & (atom < atoms)
+    log_probs = _log_softmax(logits + row * atoms + atom, mask)
+    target = tl.load(targets + row.to(tl.int32) // rows_per_target * atoms + atom, mask, 0.0)
+    terms = target * (tl.log(tl.where(target == 0, 1.0, target)) - log_probs)
+    tl.store(kl + row, tl.sum(rounded(terms), 1, keep_dims=True), row < rows)
+    tl.store(d_logits + row * atoms + atom, tl.exp(log_probs) * tl.sum(target, 1, keep_dims=True) - target, mask)
 
 
-class _Errors(torch.autograd.Function):
+class _KLDivergence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, chosen: Tensor, goal: Tensor) -> Tensor:
-        errors, slopes, atoms = chosen.new_empty(chosen.shape[:-1]), torch.empty_like(chosen), chosen.shape[-1]
-        sizes = errors.numel(), chosen.numel() // goal.numel(), atoms, triton.next_power_of_2(atoms)
-        errors_kernel[(triton.cdiv(errors.numel(), _ROWS),)](chosen, goal, errors, slopes, *sizes, _ROWS)
-        ctx.save_for_backward(slopes)
-        return errors
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        kl, d_logits, atoms = logits.new_empty(logits.shape[:-1]), torch.empty_like(logits), logits.shape[-1]
+        sizes = kl.numel(), logits.numel() // targets.numel(), atoms, triton.next_power_of_2(atoms), _ROWS
+        kl_divergence_kernel[(triton.cdiv(kl.numel(), _ROWS),)](logits, targets, kl, d_logits, *sizes)
+        ctx.save_for_backward(d_logits)
+        return kl
 
     @staticmethod
-    def backward(ctx: Any, d_errors: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * d_errors[..., None], None
+    def backward(ctx: Any, d_kl: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * d_kl[..., None], None
 
 
-def errors(chosen: Tensor, goal: Tensor) -> Tensor:
-    """As `Atoms.errors`."""
-    found: Tensor = _Errors.apply(chosen.contiguous(), goal.contiguous())
-    return found
+def errors(logits: Tensor, targets: Tensor) -> Tensor:
+    """Computes `CategoricalHead.td_errors`."""
+    kl: Tensor = _KLDivergence.apply(logits.contiguous(), targets.contiguous())
+    return kl
 
 
 @triton.jit
-def window_kernel(
-    rows: tl.tensor, growing: tl.tensor, observation: tl.tensor, actions: tl.tensor, later: tl.tensor,
-    rewards: tl.tensor, terminal: tl.tensor, truncated: tl.tensor, moves: tl.tensor,
-    rewards_stride: int, terminal_stride: int, truncated_stride: int, moves_stride: int,
-    steps: int, inputs: int, branches: int, discount: float, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program moves one lane's rows on by a place, oldest first."""
-    lane, lanes, c = tl.program_id(0).to(tl.int64), tl.num_programs(0), tl.arange(0, WIDTH)
-    sums = 2 * inputs + branches  # where the return, the discount and the moves begin
-    is_later, width = (c >= inputs) & (c < 2 * inputs), sums + 4
-    reward, move = tl.load(rewards + lane * rewards_stride), tl.load(moves + lane * moves_stride)
-    goes_on, cut = 1 - tl.load(terminal + lane * terminal_stride), tl.load(truncated + lane * truncated_stride)
-    seen = tl.load(later + lane * inputs + c - inputs, is_later, 0.0)
-    newest = tl.load(observation + lane * inputs + c, c < inputs, 0.0) + (c == sums + 1)
-    newest += tl.load(actions + lane * branches + c - 2 * inputs, (c >= 2 * inputs) & (c < sums), 0)
-    for step in range(steps):
-        source, is_old = (step + 1) * lanes + lane, step + 1 < steps
-        row = tl.where(is_old, tl.load(rows + source * width + c, is_old & (c < width), 0.0), newest)
-        grows, weight = tl.load(growing + source, is_old, 1.0), tl.load(rows + source * width + sums + 1, is_old, 1.0)
-        added = tl.where(
-            c == sums, weight * reward, tl.where(c == sums + 2, move, tl.where(c == sums + 3, move * move, 0.0))
-        )
-        grown = tl.where(is_later, seen, tl.where(c == sums + 1, row * (discount * goes_on), row + added))
-        tl.debug_barrier()  # every thread has read the place that the next turn writes
-        tl.store(rows + (source - lanes) * width + c, tl.where(grows > 0, grown, row), c < width)
-        tl.store(growing + source - lanes, grows * (goes_on - cut))
-
-
-def add_to_window(
-    rows: Tensor, growing: Tensor, observation: Tensor, actions: Tensor, step: Transition, discount: float
-) -> None:
-    """As `NStep.add`."""
-    matrices = (own.contiguous() for own in (observation, actions, step.observation))
-    vectors = step.reward, step.terminal, step.truncated, step.move
-    sizes = *(own.stride(0) for own in vectors), len(rows), observation.shape[1], actions.shape[1]
-    width = triton.next_power_of_2(rows.shape[2])
-    window_kernel[(len(actions),)](rows, growing, *matrices, *vectors, *sizes, float(discount), width)
-
-
-@triton.jit
-def sums_kernel(
+def column_sums_kernel(
     matrix: tl.tensor, sums: tl.tensor, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    part, c = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    r = part * ROWS + tl.arange(0, ROWS)[:, None]
+    block, c = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    r = block * ROWS + tl.arange(0, ROWS)[:, None]
     tile = tl.load(matrix + r * columns + c[None, :], (r < rows) & (c[None, :] < columns), 0.0)
-    tl.store(sums + part * columns + c, tl.sum(tile, 0), c < columns)
+    tl.store(sums + block * columns + c, tl.sum(tile, 0), c < columns)
 
 
 def column_sums(matrix: Tensor) -> Tensor:
-    """`matrix.sum(0)`, for which PyTorch takes 10 to 20 µs at these sizes on an H100."""
-    sums = matrix.new_empty(triton.cdiv(len(matrix), 512), columns := matrix.shape[1])
-    sums_kernel[len(sums), triton.cdiv(columns, 8)](matrix, sums, len(matrix), columns, 512, 8)
+    """Computes `matrix.sum(0)`, for which PyTorch takes 10 to 20 µs at these sizes on an H100."""
+    rows, columns = matrix.shape
+    sums = matrix.new_empty(triton.cdiv(rows, 512), columns)
+    column_sums_kernel[len(sums), triton.cdiv(columns, 8)](matrix, sums, rows, columns, 512, 8)
     return sums[0] if len(sums) == 1 else column_sums(sums)
 
 

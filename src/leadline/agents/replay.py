@@ -9,121 +9,143 @@ from torch import Tensor
 from leadline.agents.env.vector import Transition
 
 _MIN_PRIORITY = 1e-3
-_ALMOST_ONE = 1 - 2**-20  # so that a rounded draw stays under its total
+_ALMOST_ONE = 1 - 2**-20  # so that a uniform number times a total stays under the total after rounding
 
 
 class Batch(NamedTuple):
+    """Holds n-step transitions that were sampled from the replay buffer. `ReplayTransform.transform` receives one.
+
+    Attributes:
+        observation: The observations that the actions were chosen from, as [batch, history * inputs].
+        later: The observations up to `dqn.n_step` steps afterwards, in the same shape.
+        actions: The index of each branch's choice, as [batch, branches].
+        returns: The discounted sums of the rewards between the two observations, as [batch].
+        discounts: The factors on the values of `later`, as [batch]. They are 0 after a terminal step.
+
+    Example:
+        class LossAversion(leadline.ReplayTransform):
+            def transform(self, batch):
+                return batch._replace(returns=batch.returns + 0.5 * batch.returns.clamp(max=0))
+    """
+
     observation: Tensor
-    later: Tensor  # the observation up to n steps on
+    later: Tensor
     actions: Tensor
     returns: Tensor
-    discounts: Tensor  # of the later value: 0 after a terminal step
-    moves: Tensor  # [batch, 2]: the sum of the market's moves until then, and of their squares
-    places: Tensor  # in the replay
+    discounts: Tensor
+    moves: Tensor  # [batch, 2]: the sum of the market's moves between the two observations, and of their squares
+    indices: Tensor  # in the replay buffer
 
 
 def row_width(inputs: int, branches: int) -> int:
+    """Returns the number of floats in a stored transition, which are `Batch`'s fields up to `moves`."""
     return 2 * inputs + branches + 4
 
 
-def _columns(rows: Tensor, inputs: int) -> list[Tensor]:
-    observation, later, actions, sums = rows.tensor_split([inputs, 2 * inputs, rows.shape[-1] - 4], -1)
-    return [observation, later, actions, sums[..., 0], sums[..., 1], sums[..., 2:]]
+def _split_columns(rows: Tensor, inputs: int) -> list[Tensor]:
+    obs, next_obs, actions, scalars = rows.tensor_split([inputs, 2 * inputs, rows.shape[-1] - 4], -1)
+    return [obs, next_obs, actions, scalars[..., 0], scalars[..., 1], scalars[..., 2:]]
 
 
-class NStep:
-    """Each lane's last n transitions, which take in rewards until they are n steps long or their episode ends."""
+class NStepBuffer:
+    """Holds each env's last n transitions, which accumulate rewards for n steps or until their episode ends."""
 
-    def __init__(self, observation: Tensor, branches: int, steps: int, discount: float) -> None:
-        (lanes, self._inputs), self._discount = observation.shape, discount
-        self.rows = observation.new_zeros(steps, lanes, row_width(self._inputs, branches))  # oldest first
-        self.growing = observation.new_zeros(steps, lanes)
+    def __init__(self, obs: Tensor, branches: int, n_step: int, discount: float) -> None:
+        num_envs, self._inputs = obs.shape
+        self._discount = discount
+        self.rows = obs.new_zeros(n_step, num_envs, row_width(self._inputs, branches))  # oldest first
+        self.accumulating = obs.new_zeros(n_step, num_envs)  # 0 once a row's episode has ended
 
-    def add(self, observation: Tensor, actions: Tensor, step: Transition) -> Tensor:
-        """Returns the rows that began n - 1 steps ago."""
+    @property
+    def latest_actions(self) -> Tensor:
+        return _split_columns(self.rows[-1], self._inputs)[2]
+
+    @property
+    def completed_returns(self) -> Tensor:
+        return _split_columns(self.rows[0], self._inputs)[3]
+
+    def add(self, obs: Tensor, actions: Tensor, transition: Transition) -> Tensor:
+        """Adds a step, and returns the rows that it completes, which began n - 1 steps ago."""
         if self.rows.is_cuda:
-            from leadline.agents import kernels
+            from leadline.agents.kernels import add_to_window
 
-            kernels.add_to_window(self.rows, self.growing, observation, actions, step, self._discount)
+            add_to_window(self.rows, self.accumulating, obs, actions, transition, self._discount)
             return self.rows[0]
         self.rows.copy_(self.rows.roll(-1, 0))
-        self.growing.copy_(self.growing.roll(-1, 0))[-1].fill_(1)
-        first, later, taken, returns, discounts, moves = _columns(self.rows, self._inputs)
-        first[-1].copy_(observation)
-        taken[-1].copy_(actions)
+        self.accumulating.copy_(self.accumulating.roll(-1, 0))[-1].fill_(1)
+        first_obs, next_obs, first_actions, returns, discounts, moves = _split_columns(self.rows, self._inputs)
+        first_obs[-1].copy_(obs)
+        first_actions[-1].copy_(actions)
         self.rows[-1, :, -4:].zero_()
         discounts[-1].fill_(1)
 
-        grows = self.growing > 0
-        returns.addcmul_(discounts * self.growing, step.reward)
-        moves.addcmul_(self.growing[..., None], torch.stack([step.move, step.move.square()], 1))
-        discounts.mul_(torch.where(grows, self._discount * (1 - step.terminal), 1))
-        later.copy_(torch.where(grows[..., None], step.observation, later))
-        self.growing.mul_(1 - step.terminal - step.truncated)
+        active = self.accumulating > 0
+        returns.addcmul_(discounts * self.accumulating, transition.reward)
+        moves.addcmul_(self.accumulating[..., None], torch.stack([transition.move, transition.move.square()], 1))
+        discounts.mul_(torch.where(active, self._discount * (1 - transition.terminal), 1))
+        next_obs.copy_(torch.where(active[..., None], transition.observation, next_obs))
+        self.accumulating.mul_(1 - transition.terminal - transition.truncated)
         return self.rows[0]
 
-    def latest(self) -> tuple[Tensor, Tensor]:
-        """The last step's actions, and the returns that it completed."""
-        _, _, actions, returns, *_ = _columns(self.rows, self._inputs)
-        return actions[-1], returns[0]
 
+class ReplayBuffer:
+    """A ring buffer with proportional prioritisation (Schaul and others, 2016).
 
-class Replay:
-    """Priorities stand in a square, so that a draw takes two short running sums, each in a fixed order."""
+    The priorities lie in a square grid, so that a sample takes two short cumulative sums, each in a fixed order.
+    """
 
-    def __init__(self, observation: Tensor, branches: int, capacity: int, exponent: float) -> None:
-        (lanes, self._inputs), self._exponent = observation.shape, exponent
-        self.capacity = -(-capacity // lanes) * lanes
+    def __init__(self, obs: Tensor, branches: int, capacity: int, alpha: float) -> None:
+        self.num_envs, self._inputs = obs.shape
+        self._alpha = alpha
+        self.capacity = -(-capacity // self.num_envs) * self.num_envs
+        self.rows = obs.new_zeros(self.capacity, row_width(self._inputs, branches))
         side = math.isqrt(self.capacity - 1) + 1
-        self.rows = observation.new_zeros(self.capacity, row_width(self._inputs, branches))
-        self._square = observation.new_zeros(side, side)
-        self.priorities, self.largest = self._square.view(-1), observation.new_ones(())
-        self._places = torch.arange(lanes, device=observation.device)
+        self._grid = obs.new_zeros(side, side)
+        self.priorities = self._grid.view(-1)
+        self._max_priority = obs.new_ones(())  # of the last batch
+        self._cursor = torch.arange(self.num_envs, device=obs.device)  # where each env's next row goes
 
     @property
     def returns(self) -> Tensor:
-        return _columns(self.rows, self._inputs)[3]
+        return _split_columns(self.rows, self._inputs)[3]
 
     def state(self) -> dict[str, Tensor]:
-        return {"rows": self.rows, "priorities": self.priorities, "largest": self.largest, "places": self._places}
+        return {"rows": self.rows, "priorities": self.priorities, "largest": self._max_priority, "places": self._cursor}
 
     def add(self, rows: Tensor) -> None:
-        """New rows get the largest priority of the last batch."""
-        self.rows.index_copy_(0, self._places, rows)
-        self.priorities.index_copy_(0, self._places, self.largest.expand(len(rows)))
-        self._places.add_(len(rows)).remainder_(self.capacity)
+        self.rows.index_copy_(0, self._cursor, rows)
+        self.priorities.index_copy_(0, self._cursor, self._max_priority.expand(len(rows)))
+        self._cursor.add_(len(rows)).remainder_(self.capacity)
 
-    def sample(self, count: int, importance: Tensor | float) -> tuple[Batch, Tensor]:
-        """The batch and its importance weights, of which the largest is 1."""
-        draws = torch.empty(2, count, 1, device=self.rows.device).uniform_(0, _ALMOST_ONE)
-        places, weights = self._drawn(draws, importance)
-        return self.at(places), weights / weights.max()
+    def sample(self, batch_size: int, beta: Tensor | float) -> tuple[Batch, Tensor]:
+        """Returns a batch and its importance weights, of which the largest is 1."""
+        uniforms = torch.empty(2, batch_size, 1, device=self.rows.device).uniform_(0, _ALMOST_ONE)
+        indices, weights = self._sample_indices(uniforms, beta)
+        return self.gather(indices), weights / weights.max()
 
-    def _drawn(self, draws: Tensor, importance: Tensor | float) -> tuple[Tensor, Tensor]:
-        if draws.is_cuda:
-            from leadline.agents import kernels
+    def _sample_indices(self, uniforms: Tensor, beta: Tensor | float) -> tuple[Tensor, Tensor]:
+        if uniforms.is_cuda:
+            from leadline.agents.kernels import drawn
 
-            return kernels.drawn(
-                self._square, draws, torch.as_tensor(importance, dtype=draws.dtype, device=draws.device)
-            )
-        totals = self._square.sum(1)[None].cumsum(1)[0]
-        row = torch.searchsorted(totals, draws[0, :, 0] * totals[-1], right=True).clamp_(max=len(totals) - 1)
-        within = self._square[row].cumsum(1)
-        column = torch.searchsorted(within, draws[1] * within[:, -1:], right=True)[:, 0]
-        places = torch.add(column, row, alpha=len(totals)).clamp_(max=self.capacity - 1)
-        return places, self.priorities[places].pow(-importance)
+            return drawn(self._grid, uniforms, torch.as_tensor(beta, dtype=uniforms.dtype, device=uniforms.device))
+        row_cdf = self._grid.sum(1)[None].cumsum(1)[0]
+        row = torch.searchsorted(row_cdf, uniforms[0, :, 0] * row_cdf[-1], right=True).clamp_(max=len(row_cdf) - 1)
+        column_cdf = self._grid[row].cumsum(1)
+        column = torch.searchsorted(column_cdf, uniforms[1] * column_cdf[:, -1:], right=True)[:, 0]
+        indices = torch.add(column, row, alpha=len(row_cdf)).clamp_(max=self.capacity - 1)
+        return indices, self.priorities[indices].pow(-beta)
 
-    def at(self, places: Tensor) -> Batch:
-        observation, later, actions, returns, discounts, moves = _columns(self.rows[places], self._inputs)
-        return Batch(observation, later, actions.long(), returns, discounts, moves, places)
+    def gather(self, indices: Tensor) -> Batch:
+        obs, next_obs, actions, returns, discounts, moves = _split_columns(self.rows[indices], self._inputs)
+        return Batch(obs, next_obs, actions.long(), returns, discounts, moves, indices)
 
-    def ahead(self, places: Tensor, steps: Tensor) -> Tensor:
-        """The same lanes' places so many steps later, or else their own, where nothing is stored there yet."""
-        later = torch.add(places, steps, alpha=len(self._places)) % self.capacity
-        return torch.where(self.priorities[later] > 0, later, places)
+    def future_indices(self, indices: Tensor, steps: Tensor) -> Tensor:
+        """Returns the same envs' indices `steps` later. An index stays as it is where nothing is stored there yet."""
+        future = torch.add(indices, steps, alpha=self.num_envs) % self.capacity
+        return torch.where(self.priorities[future] > 0, future, indices)
 
-    def update(self, places: Tensor, errors: Tensor) -> None:
-        """An error that is not finite counts as the least."""
-        priorities = errors.nan_to_num(0, 0, 0).clamp_(min=_MIN_PRIORITY).pow_(self._exponent)
-        self.priorities.scatter_reduce_(0, places, priorities, "amax", include_self=False)
-        self.largest.copy_(priorities.max())
+    def update_priorities(self, indices: Tensor, td_errors: Tensor) -> None:
+        """An error that is not finite gets the minimum priority."""
+        priorities = td_errors.nan_to_num(0, 0, 0).clamp_(min=_MIN_PRIORITY).pow_(self._alpha)
+        self.priorities.scatter_reduce_(0, indices, priorities, "amax", include_self=False)
+        self._max_priority.copy_(priorities.max())

@@ -11,130 +11,137 @@ from leadline.agents.algorithms.learner import Learner
 from leadline.agents.components.base import Component, Context
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv
-from leadline.agents.networks.policy import Network, State, draw
-from leadline.agents.networks.trunk import Linear, Trunk
+from leadline.agents.networks.layers import Linear, Trunk
+from leadline.agents.networks.policy import Network, State, sample_categorical
 from leadline.nn.recurrent import Recurrent
 from leadline.runtime.errors import LeadlineError
 
 
 class ActorCritic(Network):
-    def __init__(self, context: Context, parts: Mapping[str, Component]) -> None:
-        super().__init__(context, parts)
+    def __init__(self, context: Context, components: Mapping[str, Component]) -> None:
+        super().__init__(context, components)
         config, width = context.config, context.width
-        self.trunk = Trunk(context, parts.values())
+        self.trunk = Trunk(context, components.values())
         self.memory = Recurrent(nn.LSTMCell, width, width) if config.ppo.policy == "lstm" else None
-        self.head = Linear(width, self.absent.numel() + 1)
+        self.head = Linear(width, self.log_action_mask.numel() + 1)  # the logits, and then the value
         # About the size of a return, so that the critic's error does not drown the actor's.
         self.value_scale = (1 - config.agent.discount**2) ** -0.5
         self.head.weight.data[:-1] *= 0.01
         nn.init.zeros_(self.head.bias)
 
-    def initial_state(self, lanes: int) -> State:
-        return tuple(
-            self.absent.new_zeros(lanes, *shape) for shape in (self.memory.state_shapes if self.memory else ())
-        )
+    def initial_state(self, num_envs: int) -> State:
+        shapes = self.memory.state_shapes if self.memory else ()
+        return tuple(self.log_action_mask.new_zeros(num_envs, *shape) for shape in shapes)
 
-    def forward(self, observations: Tensor, reset: Tensor | None, state: State) -> tuple[Tensor, Tensor, State]:
-        """From [lanes, steps, inputs]: log-probabilities as [lanes, steps, branches, choices], and values."""
-        features = self.trunk(observations)
+    def forward(self, obs: Tensor, resets: Tensor | None, state: State) -> tuple[Tensor, Tensor, State]:
+        """Maps [num_envs, steps, inputs] to log-probabilities, [num_envs, steps, branches, choices], and values."""
+        features = self.trunk(obs)
         if self.memory:
-            reset = torch.zeros_like(features[..., 0], dtype=torch.bool) if reset is None else reset
-            remembered, state = self.memory.in_steps(features, reset, state)
-            features = features + remembered
+            resets = torch.zeros_like(features[..., 0], dtype=torch.bool) if resets is None else resets
+            hidden, state = self.memory.in_steps(features, resets, state)
+            features = features + hidden
         outputs = self.head(features)
-        return self.log_probabilities(outputs[..., :-1]), outputs[..., -1] * self.value_scale, state
+        return self.log_probs(outputs[..., :-1]), outputs[..., -1] * self.value_scale, state
 
-    def best(self, observation: Tensor, state: State) -> tuple[Tensor, State]:
-        probabilities, _, state = self(observation[:, None], None, state)
-        return probabilities[:, 0].argmax(-1), state
+    def best(self, obs: Tensor, state: State) -> tuple[Tensor, State]:
+        log_probs, _, state = self(obs[:, None], None, state)
+        return log_probs[:, 0].argmax(-1), state
 
 
 class Rollout(NamedTuple):
-    """Each is [lanes, steps, ...]."""
+    """Each field is [num_envs, steps, ...]."""
 
-    observations: Tensor
+    obs: Tensor
     resets: Tensor
     actions: Tensor
-    log_probabilities: Tensor
+    log_prob: Tensor  # of the whole action
     advantages: Tensor
     returns: Tensor
 
 
-def advantages(
-    rewards: Tensor, values: Tensor, later: Tensor, terminal: Tensor, ended: Tensor, discount: float, trace: float
+def gae(
+    rewards: Tensor, values: Tensor, next_values: Tensor, terminal: Tensor, done: Tensor, gamma: float, lam: float
 ) -> Tensor:
-    """Generalised advantage estimation. `later` is the value of where each step ended, before any restart."""
-    errors, keeps = rewards + discount * (1 - terminal) * later - values, discount * trace * (1 - ended)
-    sums = [errors[:, -1]]
+    """Returns generalised advantage estimates. `next_values` are of where each step ended, before any auto-reset."""
+    deltas = rewards + gamma * (1 - terminal) * next_values - values
+    decays = gamma * lam * (1 - done)
+    advantages = [deltas[:, -1]]
     for step in reversed(range(rewards.shape[1] - 1)):
-        sums.append(torch.addcmul(errors[:, step], keeps[:, step], sums[-1]))
-    return torch.stack(sums[::-1], 1)
+        advantages.append(torch.addcmul(deltas[:, step], decays[:, step], advantages[-1]))
+    return torch.stack(advantages[::-1], 1)
 
 
-class Ppo(Learner[ActorCritic]):
-    signals = "loss", "value_loss", "entropy", "clipped_share", "reward"
+class PPO(Learner[ActorCritic]):
+    """A round collects a rollout, and then makes `ppo.epochs` passes over it in minibatches of whole envs."""
+
+    metric_names = "loss", "value_loss", "entropy", "clipped_share", "reward"
     make_network = staticmethod(ActorCritic)
 
     def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float = 0.0) -> None:
-        lanes, own = len(env.observation), config.ppo
-        if lanes % own.minibatches:
-            raise LeadlineError(f"agent.lanes, {lanes:,}, must be a multiple of ppo.minibatches, {own.minibatches:,}.")
-        super().__init__(env, config, divergence, own.epochs * own.minibatches)
-        self._config, self._discount, self._carried = own, config.agent.discount, self.network.initial_state(lanes)
-        self._ended = torch.zeros_like(env.observation[:, 0], dtype=torch.bool)
+        num_envs, minibatches = len(env.observation), config.ppo.minibatches
+        if num_envs % minibatches:
+            raise LeadlineError(f"agent.lanes, {num_envs:,}, must be a multiple of ppo.minibatches, {minibatches:,}.")
+        super().__init__(env, config, divergence, config.ppo.epochs * minibatches)
+        # These two carry over from one rollout to the next.
+        self._lstm_state = self.network.initial_state(num_envs)
+        self._done = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
 
     @property
     def decisions(self) -> int:
-        return super().decisions * self._config.rollout
+        return super().decisions * self.config.ppo.rollout
+
+    def _round(self) -> Sequence[Tensor]:
+        config = self.config.ppo
+        initial_state = tuple(tensor.clone() for tensor in self._lstm_state)
+        rollout, rewards = self._collect_rollout()
+        for _ in range(config.epochs):
+            permutation = torch.rand(self.num_envs, device=self.device).argsort(stable=True)
+            for envs in permutation.chunk(config.minibatches):
+                minibatch = Rollout(*(tensor[envs] for tensor in rollout))
+                *losses, ratio = self._update(minibatch, tuple(tensor[envs] for tensor in initial_state))
+        return *losses, ((ratio - 1).abs() > config.clip).float().mean(), rewards.mean()
+
+    @torch.no_grad()
+    def _collect_rollout(self) -> tuple[Rollout, Tensor]:
+        """Returns the rollout and its rewards."""
+        config, state, done = self.config.ppo, self._lstm_state, self._done
+        steps = []
+        for _ in range(config.rollout):  # only what the next step waits for; the rest is done for all steps at once
+            obs = self.env.observation.clone()
+            log_probs, value, state = self.network(obs[:, None], done[:, None], state)
+            actions = sample_categorical(log_probs[:, 0])
+            transition = self.env.step(actions)
+            terminal, done = transition.terminal.clone(), torch.logical_or(transition.terminal, transition.truncated)
+            reward, next_obs = transition.reward, transition.observation.clone()
+            steps.append((obs, actions, log_probs[:, 0], value[:, 0], reward, terminal, done, next_obs, *state))
+        columns = [torch.stack(column, 1) for column in zip(*steps, strict=True)]
+        obs, actions, log_probs, values, rewards, terminal, dones, *next_obs_and_state = columns
+        resets = torch.cat([self._done[:, None], dones[:, :-1]], 1)
+        # A minibatch at a time, which is known to fit in memory.
+        chunks = zip(*(tensor.flatten(0, 1).chunk(config.minibatches) for tensor in next_obs_and_state), strict=True)
+        next_values = torch.cat([self.network(chunk[0][:, None], None, chunk[1:])[1] for chunk in chunks])
+        log_prob = log_probs.gather(-1, actions[..., None]).sum((2, 3))
+        for old, new in zip((*self._lstm_state, self._done), (*state, done), strict=True):
+            old.copy_(new)
+        gamma, gae_lambda = self.config.agent.discount, config.trace
+        advantages = gae(rewards, values, next_values.view_as(values), terminal, dones.float(), gamma, gae_lambda)
+        normalized = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        return Rollout(obs, resets, actions, log_prob, normalized, advantages + values), rewards
+
+    def _update(self, batch: Rollout, state: State) -> tuple[Tensor, ...]:
+        config = self.config.ppo
+        log_probs, values, _ = self.network(batch.obs, batch.resets, state)
+        ratio = (log_probs.gather(-1, batch.actions[..., None]).sum((2, 3)) - batch.log_prob).exp()
+        unclipped = ratio * batch.advantages
+        surrogate = torch.minimum(unclipped, ratio.clamp(1 - config.clip, 1 + config.clip) * batch.advantages)
+        value_loss = ((values - batch.returns) / self.network.value_scale).square().mean()
+        entropy = -(log_probs.exp() * log_probs).sum((2, 3)).mean()
+        loss = config.value_weight * value_loss - surrogate.mean() - config.entropy * entropy
+        self.optimizer.minimize(loss)
+        return loss.detach(), value_loss.detach(), entropy.detach(), ratio.detach()
 
     def health(self) -> dict[str, Tensor]:
         return super().health() | {"action_entropy": self.telemetry["entropy"] / math.log(math.prod(self.env.branches))}
 
-    def _own_state(self) -> dict[str, Tensor]:
-        return {"ended": self._ended} | {f"memory.{index}": own for index, own in enumerate(self._carried)}
-
-    def _round(self) -> Sequence[Tensor]:
-        first = tuple(own.clone() for own in self._carried)
-        rollout, rewards = self._roll_out()
-        for _ in range(self._config.epochs):
-            shuffled = torch.rand(len(rewards), device=rewards.device).argsort(stable=True)
-            for lanes in shuffled.chunk(self._config.minibatches):
-                measured = self._update(Rollout(*(own[lanes] for own in rollout)), tuple(own[lanes] for own in first))
-        *losses, ratio = measured
-        return *losses, ((ratio - 1).abs() > self._config.clip).float().mean(), rewards.mean()
-
-    @torch.no_grad()
-    def _roll_out(self) -> tuple[Rollout, Tensor]:
-        """The loop holds only what the next step waits for. The rest is done for all steps at once."""
-        rows, state, reset = [], self._carried, self._ended
-        for _ in range(self._config.rollout):
-            observation = self.env.observation.clone()
-            probabilities, value, state = self.network(observation[:, None], reset[:, None], state)
-            step = self.env.step(actions := draw(probabilities[:, 0]))
-            terminal, reset = step.terminal.clone(), torch.logical_or(step.terminal, step.truncated)
-            outcome = step.reward, terminal, reset, step.observation.clone()
-            rows.append((observation, actions, probabilities[:, 0], value[:, 0], *outcome, *state))
-        observations, actions, probabilities, values, rewards, terminal, ended, *after = (
-            torch.stack(own, 1) for own in zip(*rows, strict=True)
-        )
-        resets = torch.cat([self._ended[:, None], ended[:, :-1]], 1)
-        # A minibatch at a time, which is known to fit.
-        pieces = zip(*(own.flatten(0, 1).chunk(self._config.minibatches) for own in after), strict=True)
-        later = torch.cat([self.network(seen[:, None], None, tuple(held))[1] for seen, *held in pieces]).view_as(values)
-        taken = probabilities.gather(-1, actions[..., None]).sum((2, 3))
-        for old, new in zip((*self._carried, self._ended), (*state, reset), strict=True):
-            old.copy_(new)
-        gains = advantages(rewards, values, later, terminal, ended.float(), self._discount, self._config.trace)
-        scaled = (gains - gains.mean()) / (gains.std() + 1e-8)
-        return Rollout(observations, resets, actions, taken, scaled, gains + values), rewards
-
-    def _update(self, batch: Rollout, state: State) -> tuple[Tensor, ...]:
-        own = self._config
-        probabilities, values, _ = self.network(batch.observations, batch.resets, state)
-        ratio = (probabilities.gather(-1, batch.actions[..., None]).sum((2, 3)) - batch.log_probabilities).exp()
-        gain = torch.minimum(ratio * batch.advantages, ratio.clamp(1 - own.clip, 1 + own.clip) * batch.advantages)
-        value_loss = ((values - batch.returns) / self.network.value_scale).square().mean()
-        entropy = -(probabilities.exp() * probabilities).sum((2, 3)).mean()
-        loss = own.value_weight * value_loss - gain.mean() - own.entropy * entropy
-        self.optimizer.minimize(loss)
-        return loss.detach(), value_loss.detach(), entropy.detach(), ratio.detach()
+    def _algorithm_state(self) -> dict[str, Tensor]:
+        return {"ended": self._done} | {f"memory.{index}": tensor for index, tensor in enumerate(self._lstm_state)}

@@ -1,1 +1,1 @@
-"""Parts that change a learner, chosen by name. One that is off is absent from the step."""
+"""Optional extensions of a learner, which `--with` chooses by name. There is a file for each interface in `base.py`."""

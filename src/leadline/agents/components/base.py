@@ -1,10 +1,10 @@
-"""The three interfaces that a component may meet, and what each is told."""
+"""The three interfaces that a component may implement, and the values that it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import ClassVar, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,155 +12,268 @@ from torch import Tensor, nn
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.trading_env import BRANCHES
 from leadline.agents.env.vector import VectorEnv
-from leadline.agents.replay import Batch
+from leadline.agents.replay import Batch, NStepBuffer, ReplayBuffer
 from leadline.features.sets import FEATURE_SETS, UNSIGNED
-from leadline.training.telemetry import Gauge
+from leadline.training.optimizer import AdamW
+from leadline.training.telemetry import Gauge, Telemetry
 
-if TYPE_CHECKING:
-    from leadline.agents.algorithms.dqn import Dqn
-    from leadline.agents.networks.value_heads import Returns
-
-_UNSIGNED = {name for own in FEATURE_SETS.values() for name, sign in own.mirror.items() if sign == UNSIGNED}
+_UNSIGNED = {name for features in FEATURE_SETS.values() for name, sign in features.mirror.items() if sign == UNSIGNED}
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a component is made for. A stacked observation is `history` observations end to end, the newest last."""
+    """Describes the task and the network that a component is built for. Its `__init__` receives one.
+
+    Attributes:
+        names: The name of each input of an observation, in order.
+        branches: The number of choices in each branch of an action: direction, size, order type and urgency.
+
+    Example:
+        class Gain(leadline.Encoder):
+            def __init__(self, context):
+                super().__init__(context)
+                self.gain = torch.nn.Parameter(torch.ones(context.width))
+
+            def encode(self, features, window):
+                return features * self.gain
+    """
 
     names: tuple[str, ...]
     branches: tuple[int, ...]
     config: AgentConfig
-    divergence: float = 0.0  # of the validation part's states from the training part's
+    divergence: float = 0.0  # symmetric KL divergence between the training and the validation features
 
     @property
     def inputs(self) -> int:
+        """The number of inputs in one observation."""
         return len(self.names)
 
     @property
     def width(self) -> int:
+        """The number of features that the network's trunk gives, which is `agent.width`."""
         return self.config.agent.width
 
     @property
     def history(self) -> int:
+        """The number of observations that the network sees at once. They lie end to end, the latest last."""
         return self.config.agent.history or 1
 
     @property
-    def trades(self) -> bool:
+    def is_trading(self) -> bool:
         return self.branches == tuple(map(len, BRANCHES.values())) and "position" in self.names
 
-    def column(self, stacked: Tensor, name: str) -> Tensor:
-        """One value of the newest observation."""
-        return stacked[..., self.names.index(name) - self.inputs]
+    def latest_obs(self, stacked_obs: Tensor) -> Tensor:
+        return stacked_obs[..., -self.inputs :]
 
-    def newest(self, stacked: Tensor) -> Tensor:
-        return stacked[..., -self.inputs :]
+    def latest_input(self, stacked_obs: Tensor, name: str) -> Tensor:
+        return stacked_obs[..., self.names.index(name) - self.inputs]
 
-    def regime(self) -> Tensor:
-        """1 at each input that tells the market's state and not its direction. In any other task, all do."""
+    def regime_mask(self) -> Tensor:
+        """Returns 1 at each input that has no direction, such as the spread. A task with none gets 1 everywhere."""
         unsigned = torch.tensor([name in _UNSIGNED or name == "log_volatility" for name in self.names])
         return (unsigned | ~unsigned.any()).float()
 
-    def exists(self) -> Tensor:
-        """[branches, choices]: branches are padded to the widest, and this is 0 at the choices that one lacks."""
+    def action_mask(self) -> Tensor:
+        """Returns [branches, choices]: 1 at each valid choice, and 0 where a branch is padded to the widest."""
         return (torch.arange(max(self.branches)) < torch.tensor(self.branches)[:, None]).float()
 
 
 @dataclass
 class Lesson:
-    """One update of the DQN."""
+    """Holds what the DQN has computed for one update. `ExtraLoss.loss` receives one.
+
+    Attributes:
+        batch: The sampled transitions, after every `ReplayTransform`.
+        features: The trunk's features of `batch.observation`, as [batch, width].
+
+    Example:
+        class SmallValues(leadline.ExtraLoss):
+            def loss(self, lesson):
+                return 1e-3 * lesson.values.square().mean()
+    """
 
     batch: Batch
-    weights: Tensor  # [batch]: of importance
-    features: Tensor  # [batch, width]
+    importance_weights: Tensor  # [batch]
+    features: Tensor
     outputs: Tensor  # [batch, branches, choices, atoms]
-    chosen: Tensor  # [batch, branches, atoms]
-    goal: Tensor
-    errors: Tensor  # [batch, branches]
-    later_features: Tensor  # by the target network
-    later_actions: Tensor  # the best ones, by the online network
-    returns: "Returns"
-    twins: Mapping[nn.Module, Any]  # each component's copy in the target network
-    losses: dict[str, Tensor] = field(default_factory=dict)  # so far, by name
-    notes: dict[str, Tensor] = field(default_factory=dict)  # from a component's `loss` to its `watch`
+    taken_outputs: Tensor  # [batch, branches, atoms], at the batch's actions
+    td_target: Tensor  # [batch, 1 or branches, atoms]
+    td_errors: Tensor  # [batch, branches]
+    next_features: Tensor  # from the target network
+    next_actions: Tensor  # the online network's greedy ones
+    expected_value: Callable[[Tensor], Tensor]  # turns outputs into Q-values
+    target_copies: Mapping[nn.Module, nn.Module]  # each component's copy in the target network
+    losses: dict[str, Tensor] = field(default_factory=dict)  # those computed so far, by component; "Q" is the TD loss
+    intermediates: dict[str, Tensor] = field(default_factory=dict)  # what a `loss` leaves for `on_update`
 
     @cached_property
     def values(self) -> Tensor:
-        """Each choice's Q: [batch, branches, choices]."""
-        return self.returns.mean(self.outputs)
+        """The Q-value of each choice, as [batch, branches, choices], with branches padded to the widest."""
+        return self.expected_value(self.outputs)
 
     @cached_property
     def taken_values(self) -> Tensor:
         return self.values.gather(2, self.batch.actions[..., None])[..., 0]
 
     @cached_property
-    def finite(self) -> Tensor:
+    def is_finite(self) -> Tensor:
         return torch.stack(list(self.losses.values())).isfinite().all()
+
+    def target_copy(self, component: ModuleT) -> ModuleT:
+        target = self.target_copies[component]
+        assert isinstance(target, type(component))
+        return target
+
+
+def gather_actions(outputs: Tensor, actions: Tensor) -> Tensor:
+    """Selects [batch, branches, n] from [batch, branches, choices, n] at each branch's action."""
+    return outputs.gather(2, actions[:, :, None, None].expand(-1, -1, 1, outputs.shape[-1])).squeeze(2)
+
+
+@dataclass(frozen=True)
+class LearnerView:
+    """Holds the objects of the DQN that a component may use."""
+
+    telemetry: Telemetry
+    network: nn.Module
+    optimizer: AdamW
+    components: Mapping[str, nn.Module]
+    unwrapped_env: VectorEnv
+    n_step_buffer: NStepBuffer
+    replay: ReplayBuffer
+    rounds: Tensor
+    extra_state: dict[str, Tensor]  # a tensor that a component adds here is checkpointed
 
 
 class Component(nn.Module):
-    """Its parameters learn, and its buffers are saved. The hooks below are private, and all but `wrap` the DQN's.
+    """The base of the three interfaces. Its hooks are not public, and only the DQN calls those after `wrap_env`.
 
-    On a GPU, `advise` runs beside `transform` and `loss`, and `watch` beside the optimiser. So only `steer` may
-    change a buffer or what `advise` reads, and `watch` may not read a parameter.
+    On a GPU, `adjust_scores` runs concurrently with `transform` and `loss`, and `on_update` with the optimiser. So only
+    `on_round_start` may change a buffer or what `adjust_scores` reads, and `on_update` may not read a parameter.
     """
 
-    rank: ClassVar[int] = 0  # lower ones come first
-    fades_by: ClassVar[float] = 0.0  # the share of the run until which it distorts the values, so none are kept
-    needs: ClassVar[Mapping[str, tuple[Any, str]]] = {}  # settings that it insists on, each with the reason
+    run_order: ClassVar[int] = 0  # lower ones run first
+    biased_until: ClassVar[float] = 0.0  # it biases Q-values for this fraction of the run, whose weights are not kept
+    required_settings: ClassVar[Mapping[str, tuple[object, str]]] = {}  # key: (value, reason)
+    gauges: Sequence[Gauge] = ()  # that it adds to the telemetry
 
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self.context, self.gauges = context, list[Gauge]()
+        self.context = context
 
     @classmethod
-    def applies(cls, context: Context) -> bool:
+    def is_applicable(cls, context: Context) -> bool:
         return True
 
     @classmethod
-    def added_names(cls, context: Context) -> Sequence[str]:
-        """Inputs that `wrap` appends in training. Afterwards they are 0."""
+    def extra_input_names(cls, context: Context) -> Sequence[str]:
+        """Names the inputs that `wrap_env` appends in training. The trained agent sees them as 0."""
         return ()
 
-    def wrap(self, env: VectorEnv) -> VectorEnv:
+    def wrap_env(self, env: VectorEnv) -> VectorEnv:
         return env
 
-    def attach(self, learner: "Dqn") -> None:
+    def attach(self, learner: LearnerView) -> None:
+        """Takes what it needs of the learner, before the first round."""
         self.telemetry = learner.telemetry
 
-    def steer(self) -> None:
-        """At the start of a round, once the schedules are on the bus."""
+    def on_round_start(self) -> None:
+        """Runs before acting and learning, once the round's scheduled values are in the telemetry."""
 
-    def advise(self, scores: Tensor, features: Tensor, stacked: Tensor, *, exploring: bool) -> Tensor:
-        """The scores, [batch, branches, choices], of which each branch takes the highest."""
+    def adjust_scores(self, scores: Tensor, features: Tensor, stacked_obs: Tensor, *, exploring: bool) -> Tensor:
+        """Changes the scores, [batch, branches, choices], of which each branch then takes the argmax."""
         return scores
 
-    def watch(self, lesson: Lesson) -> None:
-        """Put what the update showed on the bus."""
+    def on_update(self, lesson: Lesson) -> None:
+        """Records an update's measurements in the telemetry."""
 
     def health(self, lesson: Lesson) -> Mapping[str, Tensor]:
         return {}
 
 
 class Encoder(Component, ABC):
-    """Changes the network's features before its head."""
+    """A component that changes the network's features before its head. It is a PyTorch module, whose parameters learn.
 
-    stage: ClassVar[Literal["inputs", "time", "top"]] = "top"  # see `Trunk`
+    Args:
+        context: The task's and the network's sizes. A subclass's `__init__` passes it on.
+
+    Example:
+        class Squash(leadline.Encoder):
+            def encode(self, features, window):
+                return features.tanh()
+    """
+
+    stage: ClassVar[Literal["inputs", "time", "top"]] = "top"  # where in `Trunk` it runs
 
     @abstractmethod
     def encode(self, features: Tensor, window: Tensor) -> Tensor:
-        """From and to [batch, width]. `window` is the observations as [batch, history, inputs]."""
+        """Computes new features, both in training and in the trained agent.
+
+        Args:
+            features: The trunk's features, as [batch, width].
+            window: The observations, as [batch, history, inputs], the latest last.
+
+        Returns:
+            The new features, as [batch, width].
+
+        Example:
+            def encode(self, features, window):
+                return features + window[:, -1, :1]
+        """
 
 
 class ExtraLoss(Component, ABC):
-    """Adds to the DQN's loss."""
+    """A component that adds a term to the DQN's loss. It is a PyTorch module, whose parameters learn.
+
+    Args:
+        context: The task's and the network's sizes. A subclass's `__init__` passes it on.
+
+    Example:
+        class Shrink(leadline.ExtraLoss):
+            def loss(self, lesson):
+                return 1e-3 * lesson.features.square().mean()
+    """
 
     @abstractmethod
     def loss(self, lesson: Lesson) -> Tensor:
-        """One number."""
+        """Computes the term for one update.
+
+        Args:
+            lesson: The update's batch, features and Q-values.
+
+        Returns:
+            A scalar tensor, which is added to the loss as it is.
+
+        Example:
+            def loss(self, lesson):
+                return 1e-3 * lesson.values.abs().mean()
+        """
 
 
 class ReplayTransform(Component, ABC):
-    """Changes each batch that the DQN draws, before it learns from it."""
+    """A component that changes each batch that the DQN samples from its replay buffer. It is a PyTorch module.
+
+    Args:
+        context: The task's and the network's sizes. A subclass's `__init__` passes it on.
+
+    Example:
+        class Myopic(leadline.ReplayTransform):
+            def transform(self, batch):
+                return batch._replace(discounts=0.5 * batch.discounts)
+    """
 
     @abstractmethod
-    def transform(self, batch: Batch) -> Batch: ...
+    def transform(self, batch: Batch) -> Batch:
+        """Changes one batch before the DQN learns from it.
+
+        Args:
+            batch: The sampled transitions.
+
+        Returns:
+            `batch._replace(...)`, with tensors of the same shapes.
+
+        Example:
+            def transform(self, batch):
+                return batch._replace(returns=batch.returns.clamp(-5, 5))
+        """

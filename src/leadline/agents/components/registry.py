@@ -1,54 +1,55 @@
-"""The components' names, and which of them go together."""
+"""The components by name: registering a user's, checking which go together, and building them."""
 
 import inspect
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from leadline.agents.components.attention import Attention
-from leadline.agents.components.aux_heads import AuxHeads
-from leadline.agents.components.base import Component, Context, Encoder, ExtraLoss, ReplayTransform
-from leadline.agents.components.checked import checked
-from leadline.agents.components.cql import Conservative
-from leadline.agents.components.curiosity import Curiosity
-from leadline.agents.components.ensemble import Ensemble
-from leadline.agents.components.grn import GatedTrunk
-from leadline.agents.components.her import Hindsight
-from leadline.agents.components.iqn import Quantiles
-from leadline.agents.components.moe import Experts
-from leadline.agents.components.regime_gate import RegimeGate
-from leadline.agents.components.ssm import Memory
-from leadline.agents.components.vsn import GroupSelection
+from torch import Tensor
+
+from leadline.agents.components import encoders, extra_losses, replay_transforms
+from leadline.agents.components.base import Component, Context, Encoder, ExtraLoss, Lesson, ReplayTransform
 from leadline.agents.config import AgentConfig
 from leadline.agents.controllers import CONTROLLERS
+from leadline.agents.replay import Batch
 from leadline.runs import settings
 from leadline.runtime.errors import LeadlineError
 
-# Among equal ranks they act in this order, whatever the order in which they were asked for.
+# Those of equal `run_order` run in this order, however they were asked for.
 BUILT_IN: dict[str, type[Component]] = {
-    "vsn": GroupSelection,
-    "ssm": Memory,
-    "attention": Attention,
-    "grn": GatedTrunk,
-    "moe": Experts,
-    "iqn": Quantiles,
-    "ensemble": Ensemble,
-    "cql": Conservative,
-    "curiosity": Curiosity,
-    "her": Hindsight,
-    "regime-gate": RegimeGate,
-    "aux": AuxHeads,
+    "vsn": encoders.VariableSelection,
+    "ssm": encoders.StateSpaceEncoder,
+    "attention": encoders.AttentionEncoder,
+    "grn": encoders.GatedResidualEncoder,
+    "moe": encoders.MixtureOfExperts,
+    "iqn": extra_losses.ImplicitQuantiles,
+    "ensemble": extra_losses.BootstrappedEnsemble,
+    "cql": extra_losses.ConservativeQ,
+    "curiosity": replay_transforms.Curiosity,
+    "her": replay_transforms.HindsightReplay,
+    "regime-gate": extra_losses.RegimeGate,
+    "aux": extra_losses.AuxiliaryHeads,
 }
 _REGISTERED: dict[str, type[Component]] = {}
 _ADAPTIVE = "adaptive"
-_HISTORY = 8
+_DEFAULT_HISTORY = 8
 
 
 def register_component(name: str, kind: type[Component]) -> None:
-    """Offer a class of your own under a name, in this process.
+    """Makes your component available by name. Call it in each process that trains or loads a run that uses it.
 
-    leadline.register_component("mine", Mine)
-    agent = leadline.train_agent(market, components=["mine"])
+    Args:
+        name: The name to give in `components`: lower-case letters, digits and hyphens, and not a built-in's.
+        kind: A subclass of one or more of `Encoder`, `ExtraLoss` and `ReplayTransform`.
+
+    Example:
+        class Shrink(leadline.ExtraLoss):
+            def loss(self, lesson):
+                return 1e-3 * lesson.features.square().mean()
+
+        leadline.register_component("shrink", Shrink)
+        agent = leadline.train_agent(market, components=["shrink"], steps=100)
     """
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9-]*", name)):
         raise LeadlineError(f"A component's name is lower-case letters, digits and hyphens, unlike {name!r}.")
@@ -58,12 +59,43 @@ def register_component(name: str, kind: type[Component]) -> None:
         raise LeadlineError("A component is a subclass of leadline.Encoder, ExtraLoss or ReplayTransform.")
     if missing := getattr(kind, "__abstractmethods__", ()):
         raise LeadlineError(f"{kind.__name__} must define {' and '.join(sorted(missing))}.")
-    _REGISTERED[name] = checked(name, kind)
+    if getattr(kind, "stage", "top") != "top":
+        raise LeadlineError(f"The component {name}: `stage` is not for a component of your own. Give it another name.")
+    _REGISTERED[name] = _with_shape_checks(name, kind)
 
 
-def _kinds(name: str) -> dict[str, type[Component]]:
+def _shape(value: object) -> list[int] | str:
+    return list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def _with_shape_checks(name: str, cls: Any) -> type[Component]:
+    """Returns a subclass of a user's component whose errors name it. It reads only shapes, so it can be captured."""
+
+    def check(what: str, value: Tensor, shape: list[int] | str) -> Tensor:
+        if (actual := _shape(value)) != shape:
+            raise LeadlineError(f"The component {name}: {what} must be a tensor of the shape {shape}, not {actual}.")
+        return value
+
+    def encode(self: Component, features: Tensor, window: Tensor) -> Tensor:
+        return check("what encode gives", cls.encode(self, features, window), _shape(features))
+
+    def loss(self: Component, lesson: Lesson) -> Tensor:
+        return check("what loss gives", cls.loss(self, lesson), [])
+
+    def transform(self: Component, batch: Batch) -> Batch:
+        if not isinstance(result := cls.transform(self, batch), Batch):
+            raise LeadlineError(f"The component {name}: transform must give batch._replace(...), not {_shape(result)}.")
+        for field, old, new in zip(Batch._fields, batch, result, strict=True):
+            check(f"the batch's {field}", new, _shape(old))
+        return result
+
+    return type(cls.__name__, (cls,), {"encode": encode, "loss": loss, "transform": transform})
+
+
+def _look_up(name: str) -> dict[str, type[Component]]:
+    """Returns the classes that a name stands for: one, or all the controllers for `adaptive`."""
     if name == _ADAPTIVE:
-        return {f"{name}_{own}": kind for own, kind in CONTROLLERS.items()}
+        return {f"{name}_{controller}": cls for controller, cls in CONTROLLERS.items()}
     if name not in (known := BUILT_IN | _REGISTERED):
         raise LeadlineError(
             f"Unknown component {name!r}. The known ones are {', '.join([*known, _ADAPTIVE])}. One of your own "
@@ -73,40 +105,40 @@ def _kinds(name: str) -> dict[str, type[Component]]:
 
 
 def settled(config: AgentConfig) -> AgentConfig:
-    """With the settings that follow from the algorithm and the components. A mix that makes no sense is refused."""
-    algo, looking_back = config.agent.algo, ["the transformer"] * (config.agent.algo == "transformer")
+    """Adds the settings that follow from the algorithm and the components, and refuses those that conflict."""
+    algo = config.agent.algo
+    need_history = ["the transformer"] if algo == "transformer" else []
     for name in config.agent.components:
-        for kind in _kinds(name).values():
+        for cls in _look_up(name).values():
             if algo == "transformer":
                 raise LeadlineError(f"The transformer is a network of its own, and takes no component such as {name}.")
-            if algo != "dqn" and (not issubclass(kind, Encoder) or issubclass(kind, ExtraLoss | ReplayTransform)):
+            if algo != "dqn" and (not issubclass(cls, Encoder) or issubclass(cls, ExtraLoss | ReplayTransform)):
                 raise LeadlineError(
                     f"{name} works on the DQN's loss or replay. {algo.upper()} takes only components that are just "
                     "encoders: vsn, grn, attention and ssm."
                 )
-            looking_back += [name] * (issubclass(kind, Encoder) and kind.stage == "time")
-            for key, (value, reason) in kind.needs.items():
-                config = _insisting(config, key, value, f"{name} needs {key} = {value}, since {reason}.")
-    history = config.agent.history or (_HISTORY if looking_back else 1)
-    if looking_back and history == 1:
-        raise LeadlineError(f"With agent.history = 1, {looking_back[0]} has nothing to look back on.")
+            if issubclass(cls, Encoder) and cls.stage == "time":
+                need_history.append(name)
+            for key, (value, reason) in cls.required_settings.items():
+                section, setting = key.split(".")
+                if getattr(config, section).model_dump(exclude_unset=True).get(setting, value) != value:
+                    raise LeadlineError(f"{name} needs {key} = {value}, since {reason}.")
+                config = settings.override(config, {key: value})
+    history = config.agent.history or (_DEFAULT_HISTORY if need_history else 1)
+    if need_history and history == 1:
+        raise LeadlineError(f"With agent.history = 1, {need_history[0]} has nothing to look back on.")
     return settings.override(config, {"agent.history": history})
-
-
-def _insisting(config: AgentConfig, key: str, value: object, refusal: str) -> AgentConfig:
-    section, name = key.split(".")
-    if name in (own := getattr(config, section)).model_fields_set and getattr(own, name) != value:
-        raise LeadlineError(refusal)
-    return settings.override(config, {key: value})
 
 
 def assemble(
     names: Sequence[str], branches: tuple[int, ...], config: AgentConfig, divergence: float = 0.0
 ) -> tuple[Context, dict[str, Component]]:
-    """The context, with any inputs that the components add, and the components in the order in which they act."""
+    """Builds the context, with any inputs that the components add, and the components in the order that they run."""
     context = Context(tuple(names), branches, settled(config), divergence)
     order = [*BUILT_IN, *sorted(_REGISTERED), _ADAPTIVE]
-    kinds = [pair for name in sorted(config.agent.components, key=order.index) for pair in _kinds(name).items()]
-    kinds = sorted((pair for pair in kinds if pair[1].applies(context)), key=lambda pair: pair[1].rank)
-    context = replace(context, names=(*names, *(name for _, kind in kinds for name in kind.added_names(context))))
-    return context, {name: kind(context) for name, kind in kinds}
+    requested = [item for name in sorted(config.agent.components, key=order.index) for item in _look_up(name).items()]
+    requested.sort(key=lambda item: item[1].run_order)
+    classes = {name: cls for name, cls in requested if cls.is_applicable(context)}
+    extra_names = [name for cls in classes.values() for name in cls.extra_input_names(context)]
+    context = replace(context, names=(*names, *extra_names))
+    return context, {name: cls(context) for name, cls in classes.items()}

@@ -1,1 +1,1 @@
-"""The networks that agents act with."""
+"""What the algorithms build their networks from: the policy interface, layers, value heads and GPU kernels."""

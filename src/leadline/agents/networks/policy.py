@@ -1,4 +1,4 @@
-"""What every trained network offers: the best action for each lane."""
+"""The interface that a trained agent acts through, and the base of every algorithm's network."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,41 +8,42 @@ from torch import Tensor, nn
 
 from leadline.agents.components.base import Component, Context
 
-State = tuple[Tensor, ...]
+State = tuple[Tensor, ...]  # what a policy remembers between steps, with a row per env
 
 
 class Policy(nn.Module, ABC):
-    def initial_state(self, lanes: int) -> State:
+    def initial_state(self, num_envs: int) -> State:
         return ()
 
     @abstractmethod
-    def best(self, observation: Tensor, state: State) -> tuple[Tensor, State]:
-        """[lanes, branches], with no exploration."""
+    def best(self, obs: Tensor, state: State) -> tuple[Tensor, State]:
+        """Returns the greedy actions, as [num_envs, branches], and the next state."""
 
 
 class Network(Policy, ABC):
-    """It takes stacked observations, and owns the components. `absent` is -inf at the choices that a branch lacks."""
+    """A policy over stacked observations, which holds the components as its `parts`."""
 
-    absent: Tensor
-    _unlikely: Tensor
-
-    def __init__(self, context: Context, parts: Mapping[str, Component]) -> None:
+    def __init__(self, context: Context, components: Mapping[str, Component]) -> None:
         super().__init__()
-        self.register_buffer("absent", context.exists().log(), persistent=False)
-        self.register_buffer("_unlikely", self.absent.clamp(min=-1e4), persistent=False)
-        # The prefix keeps a user's name apart from the dictionary's own attributes.
-        self.parts = nn.ModuleDict({f"with_{name}": own for name, own in parts.items()})
+        # [branches, choices]: 0 at valid choices and -inf at padding. For logits it is finite, or entropies are NaN.
+        self.log_action_mask = nn.Buffer(context.action_mask().log(), persistent=False)
+        self._logit_mask = nn.Buffer(self.log_action_mask.clamp(min=-1e4), persistent=False)
+        # The prefix keeps a user's name apart from the ModuleDict's attributes.
+        self.parts = nn.ModuleDict({f"with_{name}": component for name, component in components.items()})
 
-    def log_probabilities(self, logits: Tensor) -> Tensor:
-        """From [..., branches * choices] to [..., branches, choices]."""
-        return (torch.unflatten(logits, -1, self.absent.shape) + self._unlikely).log_softmax(-1)
+    def log_probs(self, logits: Tensor) -> Tensor:
+        """Turns [..., branches * choices] into each branch's log-probabilities, as [..., branches, choices]."""
+        return (torch.unflatten(logits, -1, self.log_action_mask.shape) + self._logit_mask).log_softmax(-1)
+
+    def random_actions(self, num_envs: int) -> Tensor:
+        return sample_categorical(self.log_action_mask.expand(num_envs, -1, -1))
 
 
-def draw(log_weights: Tensor) -> Tensor:
-    """An index along the last axis, in proportion to its weight. Unlike `multinomial`, it never waits for the host."""
-    waits = torch.empty_like(log_weights).exponential_()
-    if waits.is_cuda:
+def sample_categorical(logits: Tensor) -> Tensor:
+    """Samples along the last axis by the Gumbel-max trick. Unlike `multinomial`, it never waits for the host."""
+    exponentials = torch.empty_like(logits).exponential_()
+    if logits.is_cuda:
         from leadline.agents import kernels
 
-        return kernels.choice(log_weights, waits)
-    return (log_weights - waits.clamp(min=1e-20).log()).argmax(-1)
+        return kernels.choice(logits, exponentials)
+    return (logits - exponentials.clamp(min=1e-20).log()).argmax(-1)

@@ -1,89 +1,93 @@
-"""How the DQN's head holds a return: as a plain value, or as a distribution over atoms (C51)."""
+"""How the DQN's outputs represent a return: as a scalar, or as a categorical distribution over atoms (C51)."""
 
 import torch
 from torch import Tensor, nn
 
 from leadline.agents.config import DqnConfig
 
-_MAX_FUSED_ATOMS = 128  # a projection's square of them stays in registers
+_MAX_FUSED_ATOMS = 128  # the projection's tile of atoms by atoms must stay in registers
 
 
-def project(probabilities: Tensor, places: Tensor, support: Tensor, gap: Tensor | float) -> Tensor:
-    """Share the mass at each of `places` between the atoms beside it. It is dense, so it sums in a fixed order."""
-    places = places.clamp(support[..., :1], support[..., -1:]) / gap
-    distances = (places[..., None, :] - (support / gap)[..., None]).abs_().clamp_(max=1)
-    mass = probabilities[..., None, :]
+def project(probs: Tensor, target_atoms: Tensor, support: Tensor, delta_z: Tensor | float) -> Tensor:
+    """Splits the mass at each target atom between its neighbours in the support. It is dense, so sums keep an order."""
+    positions = target_atoms.clamp(support[..., :1], support[..., -1:]) / delta_z
+    distances = (positions[..., None, :] - (support / delta_z)[..., None]).abs_().clamp_(max=1)
+    mass = probs[..., None, :]
     return torch.addcmul(mass, distances, mass, value=-1).sum(-1)
 
 
-class Returns(nn.Module):
-    """Plain values, with a squared error. Outputs are [batch, branches, choices, atoms]."""
+class ValueHead(nn.Module):
+    """Interprets outputs of [batch, branches, choices, atoms]. This one takes them as Q-values, with squared errors."""
 
-    atoms = 1
+    num_atoms = 1
 
-    def masked(self, outputs: Tensor) -> Tensor:
+    def mask_atoms(self, outputs: Tensor) -> Tensor:
         return outputs
 
-    def mean(self, outputs: Tensor) -> Tensor:
+    def expected_value(self, outputs: Tensor) -> Tensor:
         return outputs[..., 0]
 
-    def goal(self, later: Tensor, returns: Tensor, discounts: Tensor) -> Tensor:
-        """One for all branches, [batch, 1, atoms], from the mean of their `later` outputs, [batch, branches, atoms]."""
-        return torch.addcmul(returns[:, None, None], discounts[:, None, None], later.mean(1, keepdim=True))
+    def td_target(self, next_outputs: Tensor, returns: Tensor, discounts: Tensor) -> Tensor:
+        """Returns one target for all branches, [batch, 1, atoms], from their mean over [batch, branches, atoms]."""
+        return torch.addcmul(returns[:, None, None], discounts[:, None, None], next_outputs.mean(1, keepdim=True))
 
-    def errors(self, chosen: Tensor, goal: Tensor) -> Tensor:
-        """[batch, branches]"""
-        return (chosen - goal).square()[..., 0]
+    def td_errors(self, outputs: Tensor, td_target: Tensor) -> Tensor:
+        """Returns the losses, [batch, branches], of the taken actions' outputs, [batch, branches, atoms]."""
+        return (outputs - td_target).square()[..., 0]
 
-    def slopes(self, chosen: Tensor, goal: Tensor) -> Tensor:
-        """The errors' gradients."""
-        return 2 * (chosen - goal)
+    def td_error_gradients(self, outputs: Tensor, td_target: Tensor) -> Tensor:
+        return 2 * (outputs - td_target)
 
-    def use(self, goal: Tensor) -> dict[str, Tensor]:
-        """Health signals."""
+    def support_health(self, td_target: Tensor) -> dict[str, Tensor]:
         return {}
 
 
-class Atoms(Returns):
-    support: Tensor  # [1 or branches, atoms], rising
+def _can_fuse(outputs: Tensor) -> bool:
+    return outputs.is_cuda and outputs.shape[-1] <= _MAX_FUSED_ATOMS
 
-    def mean(self, outputs: Tensor) -> Tensor:
-        if self._fuses(outputs) and not (outputs.requires_grad and torch.is_grad_enabled()):
+
+class CategoricalHead(ValueHead):
+    """Takes the outputs as logits over a support, which a subclass provides with `td_target`."""
+
+    support: Tensor  # [1 or branches, atoms], ascending
+
+    def expected_value(self, outputs: Tensor) -> Tensor:
+        if _can_fuse(outputs) and not (outputs.requires_grad and torch.is_grad_enabled()):
             from leadline.agents import kernels
 
             return kernels.mean(outputs, self.support)
         return (outputs.softmax(-1) * self.support[:, None]).sum(-1)
 
-    def errors(self, chosen: Tensor, goal: Tensor) -> Tensor:
-        """The KL divergence. As a priority, the cross-entropy would mostly measure the market's noise."""
-        if self._fuses(chosen):
+    def td_errors(self, outputs: Tensor, td_target: Tensor) -> Tensor:
+        """Returns the KL divergence. As a priority, the cross-entropy would mostly measure the market's noise."""
+        if _can_fuse(outputs):
             from leadline.agents import kernels
 
-            return kernels.errors(chosen, goal)
-        return torch.addcmul(goal.xlogy(goal), chosen.log_softmax(-1), goal, value=-1).sum(-1)
+            return kernels.errors(outputs, td_target)
+        return torch.addcmul(td_target.xlogy(td_target), outputs.log_softmax(-1), td_target, value=-1).sum(-1)
 
-    def slopes(self, chosen: Tensor, goal: Tensor) -> Tensor:
-        return chosen.softmax(-1) - goal
+    def td_error_gradients(self, outputs: Tensor, td_target: Tensor) -> Tensor:
+        return outputs.softmax(-1) - td_target
 
-    def use(self, goal: Tensor) -> dict[str, Tensor]:
-        mass, support = goal.mean(0), self.support
-        at_ends = (support == support[:, :1]) | (support == support[:, -1:])
-        return {"atoms_in_use": (-mass.xlogy(mass).sum(1)).exp().min(), "edge_mass": (mass * at_ends).sum(1).max()}
-
-    def _fuses(self, outputs: Tensor) -> bool:
-        return outputs.is_cuda and outputs.shape[-1] <= _MAX_FUSED_ATOMS
+    def support_health(self, td_target: Tensor) -> dict[str, Tensor]:
+        mass = td_target.mean(0)
+        is_edge = (self.support == self.support[:, :1]) | (self.support == self.support[:, -1:])
+        return {"atoms_in_use": (-mass.xlogy(mass).sum(1)).exp().min(), "edge_mass": (mass * is_edge).sum(1).max()}
 
 
-class FixedAtoms(Atoms):
+class C51Head(CategoricalHead):
+    """A categorical head with a fixed support (Bellemare and others, 2017)."""
+
     def __init__(self, config: DqnConfig) -> None:
         super().__init__()
-        self.atoms, self._gap = config.atoms, (config.high - config.low) / (config.atoms - 1)
-        self.register_buffer("support", torch.linspace(config.low, config.high, config.atoms)[None], persistent=False)
+        self.num_atoms = config.atoms
+        self._delta_z = (config.high - config.low) / (config.atoms - 1)
+        self.support = nn.Buffer(torch.linspace(config.low, config.high, config.atoms)[None], persistent=False)
 
-    def goal(self, later: Tensor, returns: Tensor, discounts: Tensor) -> Tensor:
-        if self._fuses(later):
+    def td_target(self, next_outputs: Tensor, returns: Tensor, discounts: Tensor) -> Tensor:
+        if _can_fuse(next_outputs):
             from leadline.agents import kernels
 
-            return kernels.goal(later, returns, discounts, self.support, self._gap)
-        places = torch.addcmul(returns[:, None, None], discounts[:, None, None], self.support)
-        return project(later.softmax(-1).mean(1, keepdim=True), places, self.support, self._gap)
+            return kernels.goal(next_outputs, returns, discounts, self.support, self._delta_z)
+        target_atoms = torch.addcmul(returns[:, None, None], discounts[:, None, None], self.support)
+        return project(next_outputs.softmax(-1).mean(1, keepdim=True), target_atoms, self.support, self._delta_z)

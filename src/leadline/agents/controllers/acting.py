@@ -1,0 +1,243 @@
+"""Controllers of how actions are chosen: exploration noise, trading activity, IQN's CVaR and the risk rules."""
+
+import torch
+from torch import Tensor, nn
+
+from leadline.agents.components.base import Component, Context, LearnerView, Lesson
+from leadline.agents.components.extra_losses import REPORTED_QUANTILES, ImplicitQuantiles
+from leadline.agents.components.replay_transforms import HAS_GOAL
+from leadline.agents.env.trading_env import HOLD, TradingEnv
+from leadline.training.telemetry import OPEN_LOOP, Gauge, Telemetry
+
+_TARGET_ENTROPY = 0.7  # of the maximum
+_NOISE_GAIN, _NOISE_LEVEL_RANGE = 0.005, (1e-3, 1.0)
+_ENTROPY_SAMPLE_SIZE = 128  # actions; with fewer envs than this, it spans several steps
+_READY_LOSS_DROP = 0.1  # a loss is mostly the market's noise, so it never falls far
+_DIRECTION_SIGNS = -1.0, 0.0, 1.0, 0.0  # of short, hold, long and flat
+_ACTIVITY_GAUGES = "trade_rate", "holding_time", "entry_threshold", "push_from_flat"
+_TRADE_EMA_RATE = 0.01  # per closed trade
+
+
+def next_noise_level(level: Tensor, entropy: Tensor, num_choices: Tensor) -> Tensor:
+    return (level + _NOISE_GAIN * (_TARGET_ENTROPY * num_choices.log() - entropy)).clamp(*_NOISE_LEVEL_RANGE)
+
+
+class ExplorationNoise(Component):
+    """Adds Gaussian noise to the scores while exploring, scaled to hold each branch's action entropy at a target."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.num_choices = nn.Buffer(torch.tensor(context.branches).float(), persistent=False)
+        self.choices = nn.Buffer(torch.arange(max(context.branches)), persistent=False)
+        self.gauges = [
+            Gauge("action_shares", "noise", context.action_mask().shape, logged=False),
+            Gauge("noise_level", "noise", self.num_choices.shape, logged=False),
+            Gauge("noise_scale", "noise", self.num_choices.shape),
+        ]
+
+    def attach(self, learner: LearnerView) -> None:
+        super().attach(learner)
+        self._n_step_buffer = learner.n_step_buffer
+
+    def on_round_start(self) -> None:
+        telemetry, actions = self.telemetry, self._n_step_buffer.latest_actions
+        frequencies = (actions[..., None] == self.choices).float().mean(0)
+        smoothed = telemetry["action_shares"].lerp_(frequencies, min(len(actions) / _ENTROPY_SAMPLE_SIZE, 1))
+        probs = smoothed / smoothed.sum(1, keepdim=True)
+        entropy = -probs.xlogy(probs).sum(1)
+        level = telemetry["noise_level"].copy_(next_noise_level(telemetry["noise_level"], entropy, self.num_choices))
+        telemetry["noise_scale"].copy_(level * telemetry["atom_half_width"].clamp(min=1))
+
+    def adjust_scores(self, scores: Tensor, features: Tensor, stacked_obs: Tensor, *, exploring: bool) -> Tensor:
+        if not exploring:
+            return scores
+        return torch.addcmul(scores, torch.randn_like(scores), self.telemetry["noise_scale"][:, None])
+
+
+def loss_readiness(loss: Tensor, peak: Tensor) -> Tensor:
+    """Rises from 0 to 1 as the loss falls by a tenth from its peak."""
+    return ((peak - loss) / (_READY_LOSS_DROP * peak + 1e-12)).clamp(0, 1)
+
+
+def _readiness_gauges(name: str, producer: str) -> list[Gauge]:
+    loss = Gauge(f"{name}_loss", producer, pace=OPEN_LOOP, logged=False)
+    return [Gauge(name, producer), loss, Gauge(f"{name}_peak", producer, logged=False)]
+
+
+def _update_readiness(telemetry: Telemetry, name: str, loss: Tensor, finite: Tensor) -> None:
+    telemetry.observe(f"{name}_loss", loss, finite)
+    smoothed = telemetry[f"{name}_loss"]
+    telemetry[name].copy_(loss_readiness(smoothed, telemetry[f"{name}_peak"].clamp_(min=smoothed)))
+
+
+def _distribution_shift(divergence: float) -> float:
+    return min(max(divergence - 0.5, 0), 1)
+
+
+def extra_epsilon(trade_rate: Tensor, divergence: float) -> Tensor:
+    return 0.1 * (1 - trade_rate / 0.01).clamp(min=0) + 0.1 * _distribution_shift(divergence)
+
+
+def holding_discount(discount: float, holding_time: Tensor) -> Tensor:
+    """Returns a discount whose horizon is about the holding time, and from one to two times that of `discount`."""
+    return (1 - 1 / holding_time.clamp(min=1)).clamp(discount, (1 + discount) / 2 if discount else 0)
+
+
+def entry_threshold(trade_rate: Tensor, readiness: Tensor, divergence: float) -> Tensor:
+    return 0.02 * (1 - readiness) + 0.1 * (trade_rate - 0.7).clamp(min=0) + 0.05 * _distribution_shift(divergence)
+
+
+def entry_bonus(time_in_market: Tensor, readiness: Tensor) -> Tensor:
+    return 0.1 * (1 - time_in_market / 0.05).clamp(min=0) * (2 - readiness)
+
+
+class TradingActivity(Component):
+    """Sets epsilon, the discounts, and a threshold and a training-only bonus for entries, from the greedy actions."""
+
+    @classmethod
+    def is_applicable(cls, context: Context) -> bool:
+        return context.is_trading
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.threshold = nn.Buffer(torch.zeros(()))
+        self.signs = nn.Buffer(torch.zeros_like(context.action_mask()), persistent=False)
+        self.signs[0] = torch.tensor(_DIRECTION_SIGNS)
+        self.gauges = [
+            # The fractions of decisions that change sides, end in a position, exit one, and begin in one.
+            Gauge("conduct", "trading", (4,), pace=OPEN_LOOP, logged=False),
+            *(Gauge(name, "trading") for name in _ACTIVITY_GAUGES),
+            Gauge("discount", "trading", (len(context.branches),), initial=context.config.agent.discount),
+            Gauge("divergence", "trading", initial=context.divergence),
+            *_readiness_gauges("readiness", "trading"),
+        ]
+
+    def on_round_start(self) -> None:
+        telemetry, context = self.telemetry, self.context
+        trade_rate, ends_in_position, exit_rate, begins_in_position = telemetry["conduct"]
+        holding_time = begins_in_position / exit_rate.clamp(min=1e-3)
+        threshold = entry_threshold(trade_rate, telemetry["readiness"], context.divergence)
+        bonus = entry_bonus(ends_in_position, telemetry["readiness"])
+        telemetry.span(_ACTIVITY_GAUGES).copy_(torch.stack([trade_rate, holding_time, threshold, bonus]))
+        telemetry["epsilon"].add_(extra_epsilon(trade_rate, context.divergence)).clamp_(max=1)
+        # An order's type and urgency stop mattering once it is filled, so only direction and size look further.
+        telemetry["discount"][:2] = holding_discount(context.config.agent.discount, holding_time)
+        self.threshold.copy_(threshold)
+
+    def adjust_scores(self, scores: Tensor, features: Tensor, stacked_obs: Tensor, *, exploring: bool) -> Tensor:
+        side = self.context.latest_input(stacked_obs, "position").sign()
+        is_entry = self.signs.abs() * (self.signs != side[:, None, None])
+        bonus = self.telemetry["push_from_flat"] - self.threshold if exploring else -self.threshold
+        return torch.addcmul(scores, is_entry, bonus)
+
+    def on_update(self, lesson: Lesson) -> None:
+        side = self.context.latest_input(lesson.batch.later, "position").sign()
+        direction = lesson.next_actions[:, 0]
+        next_side = torch.where(direction == HOLD, side, self.signs[0, direction])
+        trades, in_position = next_side != side, side != 0
+        activity = torch.stack([trades, next_side != 0, trades & in_position, in_position]).float()
+        if HAS_GOAL in self.context.names:  # an env with a goal trades for the goal, so it is left out
+            no_goal = 1 - self.context.latest_input(lesson.batch.later, HAS_GOAL)
+            activity = activity * (no_goal / no_goal.mean().clamp(min=1e-9))
+        self.telemetry.observe("conduct", activity.mean(1), lesson.is_finite)
+        _update_readiness(self.telemetry, "readiness", lesson.losses["Q"], lesson.is_finite)
+
+
+def skewed_levels(levels: Tensor, skew: Tensor) -> Tensor:
+    return (levels + 0.05 * skew).clamp(0.01, 0.99)
+
+
+def cvar_level(final_level: float, readiness: Tensor) -> Tensor:
+    """Starts at twice the final level, since an untrained tail is noise."""
+    return final_level + (min(2 * final_level, 1) - final_level) * (1 - readiness)
+
+
+class QuantileLevels(Component):
+    """Sets the quantiles that IQN reports, and the level of its CVaR."""
+
+    @classmethod
+    def is_applicable(cls, context: Context) -> bool:
+        return "iqn" in context.config.agent.components
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.default_levels = nn.Buffer(torch.tensor(REPORTED_QUANTILES), persistent=False)
+        self.gauges = [
+            Gauge("skew", "levels", pace=OPEN_LOOP),
+            Gauge("quantile_levels", "levels", self.default_levels.shape),
+            Gauge("cvar_level", "levels"),
+            *_readiness_gauges("iqn_readiness", "levels"),
+        ]
+
+    def attach(self, learner: LearnerView) -> None:
+        super().attach(learner)
+        iqn = learner.components["iqn"]
+        assert isinstance(iqn, ImplicitQuantiles)
+        self._iqn_buffers = iqn.reported, iqn.cvar_level  # as attributes, they would be saved a second time
+
+    def on_round_start(self) -> None:
+        telemetry, final_level = self.telemetry, self.context.config.components.cvar
+        reported, level = self._iqn_buffers
+        reported.copy_(telemetry["quantile_levels"].copy_(skewed_levels(self.default_levels, telemetry["skew"])))
+        level.copy_(telemetry["cvar_level"].copy_(cvar_level(final_level, telemetry["iqn_readiness"])))
+
+    def on_update(self, lesson: Lesson) -> None:
+        td_target = lesson.intermediates["iqn_td_target"]
+        std, mean = torch.std_mean(td_target)
+        self.telemetry.observe("skew", ((td_target - mean) / (std + 1e-9)).pow(3).mean(), lesson.is_finite)
+        _update_readiness(self.telemetry, "iqn_readiness", lesson.losses["iqn"], lesson.is_finite)
+
+
+def pool_trades(per_trade: Tensor, num_pooled: Tensor, closed: Tensor) -> Tensor:
+    """Updates the means per trade of wins, losses, amount won and amount lost, given their sums over new trades."""
+    count = closed[0] + closed[1]
+    rate = (1 - (1 - _TRADE_EMA_RATE) ** count).maximum(count / (num_pooled + count).clamp(min=1))
+    return per_trade.lerp(closed / count.clamp(min=1), rate)
+
+
+def kelly_fraction(per_trade: Tensor) -> Tensor:
+    """Returns p - (1 - p) / b, where p is the win rate and b is the mean win over the mean loss."""
+    win_rate, _, won, lost = per_trade.unbind()
+    return (win_rate - win_rate * lost / won.clamp(min=1e-9)).clamp(min=0)
+
+
+class PooledRiskStatistics(Component):
+    """Pools the Kelly cap's statistics and the trailing stop's ATR over the envs, and starts new accounts from them.
+
+    A training episode is too short to measure either. Validation and backtests are left alone.
+    """
+
+    gauges = (
+        Gauge("trade_statistics", "risk", (4,), "never", logged=False),
+        Gauge("trades_closed", "risk", resets="never", logged=False),
+        *(Gauge(name, "risk") for name in ("kelly", "stop_distance")),
+    )
+
+    @classmethod
+    def is_applicable(cls, context: Context) -> bool:
+        return context.is_trading and "cap" in context.names
+
+    def attach(self, learner: LearnerView) -> None:
+        super().attach(learner)
+        env = learner.unwrapped_env
+        assert isinstance(env, TradingEnv)
+        self._trades, self._kelly = env.account_fields("belief", "wins", 4), env.account_fields("belief", "kelly")
+        self._atr, self._atr_periods = env.account_fields("range", "mean"), env.account_fields("range", "periods")
+        self._decisions = env.lane_field("decisions")[:, None]
+        self._counted = learner.extra_state["counted_trades"] = self._trades.clone()
+
+    def on_round_start(self) -> None:
+        telemetry, is_new = self.telemetry, self._decisions == 0
+        per_trade, num_pooled = telemetry["trade_statistics"], telemetry["trades_closed"]
+        closed = ((self._trades - self._counted) * ~is_new).sum(0).float()
+        per_trade.copy_(pool_trades(per_trade, num_pooled, closed))
+        effective_count = num_pooled.add_(closed[:2].sum()).clamp(max=1 / _TRADE_EMA_RATE)
+        self._counted.copy_(self._trades.copy_(torch.where(is_new, per_trade * effective_count, self._trades)))
+        self._kelly.copy_(torch.where(is_new, telemetry["kelly"].copy_(kelly_fraction(per_trade)), self._kelly))
+
+        has_atr = self._atr_periods > 0
+        atr = (self._atr * has_atr).sum() / has_atr.sum().clamp(min=1)
+        telemetry["stop_distance"].copy_(atr * (self.context.config.risk.trailing_stop / 2))  # the ATR is in half ticks
+        needs_atr = is_new & ~has_atr & (atr > 0)
+        self._atr.copy_(torch.where(needs_atr, atr, self._atr))
+        self._atr_periods.add_(needs_atr)

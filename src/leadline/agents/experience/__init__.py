@@ -1,0 +1,1 @@
+"""Experience replay: the buffers that hold transitions, beside their GPU kernels."""
