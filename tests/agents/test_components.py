@@ -385,4 +385,4 @@ def test_no_weights_are_kept_while_curiosity_pays_and_no_module_is_in_training_m
     monkeypatch.setattr("leadline.agents.validation.ValidationRollout.__call__", lambda self: (0, next(scores), 0))
     agent = leadline.train_agent(synthetic_market(3000), components="curiosity", device="cpu", settings=SMALL)
     assert agent.metrics["training"]["best_update"] == 28
-    assert not any(module.training for module in agent._policy.modules())
+    assert not any(module.training for module in agent.strategy.policy.modules())
