@@ -11,13 +11,13 @@ import plotly.graph_objects as go
 from leadline.plasticity import prepare_events, run
 
 CELLS, TICKS, TRIALS = 2000, 20_000, 10
-SMELT_UNTIL, DOPAMINE_AT = 10_000, 12_000
+ODOUR_ENDS_AT, DOPAMINE_AT = 10_000, 12_000
 
 
 def spikes_of(odour, random):
-    """About five for each of the odour's cells, as unique pairs sorted by tick and then by cell."""
+    """Returns about five spikes for each of the odour's cells, as unique pairs sorted by tick and then by cell."""
     cells = np.repeat(odour, random.poisson(5, len(odour)))
-    pairs = np.unique(np.column_stack([random.integers(0, SMELT_UNTIL, len(cells)), cells]), axis=0)
+    pairs = np.unique(np.column_stack([random.integers(0, ODOUR_ENDS_AT, len(cells)), cells]), axis=0)
     return pairs.T.astype(np.int32)
 
 
@@ -36,11 +36,11 @@ def main(path):
         for name, odour in odours.items():
             responses[name].append(float((base + delta)[odour].sum() / base[odour].sum()))
 
-    figure = go.Figure([go.Scatter(y=own, name=name, mode="lines+markers") for name, own in responses.items()])
+    figure = go.Figure([go.Scatter(y=curve, name=name, mode="lines+markers") for name, curve in responses.items()])
     figure.update_layout(title="Conditioning, on made-up spikes", template="plotly_white", xaxis_title="trials")
     figure.update_yaxes(title="response, as a share of the first", range=[0, 1.05])
     figure.write_html(path)
-    print(f"After {TRIALS} trials:", ", ".join(f"{name} {own[-1]:.2f}" for name, own in responses.items()))
+    print(f"After {TRIALS} trials:", ", ".join(f"{name} {curve[-1]:.2f}" for name, curve in responses.items()))
     return responses
 
 

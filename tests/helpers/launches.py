@@ -1,7 +1,7 @@
 """Compile every Triton kernel as the product launches it, with no GPU: python tests/helpers/launches.py 90
 
 It prints a line for each: its name, the bytes of shared memory, and how many forbidden instructions it has. Those are
-atomics, which make sums depend on timing, and Hopper's own matrix products, for which see `nn/fused/tiles.py`.
+atomics, which make sums depend on timing, and Hopper's wgmma, for which see `nn/fused/tiles.py`.
 """
 
 import sys
@@ -22,7 +22,6 @@ from leadline.nn.fused.norm import normed
 from leadline.nn.heads import ForwardOptions
 from leadline.nn.scan import kernels as scan
 from leadline.runtime.device import matmul_precision
-from leadline.training import fused_adamw
 from leadline.training.optimizer import AdamW, ParamGroup
 
 
@@ -48,16 +47,18 @@ def fused_network(horizons=5, **sizes):
         network(x, reset, network.initial_state(16), ForwardOptions(operands=torch.float32))
 
 
-def others():
+def other_kernels():
     floats, flags, labels = torch.zeros(16, 16, 40), torch.zeros(16, 16).bool(), torch.zeros(16, 16, 5).char()
     for width in 1, 128:
-        scan.forward(own := torch.zeros(2, 3, width), own, flags, own, own)
-        scan.backward(own, own, flags, *[own] * 6)
+        x = torch.zeros(2, 3, width)
+        scan.forward(x, x, flags, x, x)
+        scan.backward(x, x, flags, *[x] * 6)
     for width in 128, 300:
+        x = torch.zeros(2, 3, width)
         for tf32 in False, True:
             with matmul_precision(tf32=tf32):
-                cfc.forward(own := torch.zeros(2, 3, width), own, own, flags, *[own] * 4)
-                cfc.backward(own, own, flags, *[own] * 6)
+                cfc.forward(x.shape, x, x, x, flags, *[x] * 4)
+                cfc.backward(x.shape, x, x, flags, *[x] * 6)
     normed(torch.nn.LayerNorm(40), floats)
     agents.column_sums(floats[0])
     agents.choice(floats, floats)
@@ -67,7 +68,7 @@ def others():
     forecast.scaled(floats, 0, floats[0, 0], floats[0, 0], 8.0)
     forecast.loss_sums(torch.zeros(16, 16, 5, 2), labels)
     optimizer = AdamW([ParamGroup([torch.nn.Parameter(floats)], 1)], steps=9, warm_up_steps=2)
-    fused_adamw.step(optimizer, floats.flatten(), torch.zeros(()), (0.9, 0.99, 1e-8))
+    optimizer.fused_step(floats.flatten(), torch.zeros(()))
     outputs, column = torch.zeros(16, 4, 4, 51), floats[0, :, 0]
     agents.drawn(torch.zeros(512, 512), floats[:2], column[0])
     agents.mean(outputs, outputs[0, 0])
@@ -83,4 +84,4 @@ def show(name, built):
 if __name__ == "__main__":
     with compiling(int(sys.argv[1]), show):
         fused_network()
-        others()
+        other_kernels()

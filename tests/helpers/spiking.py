@@ -9,8 +9,8 @@ ARRAYS = "sampled_trace", "final_trace", "snapshots", "delta_after"
 
 def events(**changes):
     """Cell 2 spikes at tick 1, cell 5 at ticks 3 and 8, and cell 7 never. Neuron 0 is no KC."""
-    usual = {"step": np.int32([1, 3, 3, 8]), "neuron_idx": np.int32([2, 0, 5, 5]), "kc": np.int32([2, 5, 7])}
-    return usual | {"steps": 10, "command_steps": [0, 3], "n_neurons": 9} | changes
+    defaults = {"step": np.int32([1, 3, 3, 8]), "neuron_idx": np.int32([2, 0, 5, 5]), "kc": np.int32([2, 5, 7])}
+    return defaults | {"steps": 10, "command_steps": [0, 3], "n_neurons": 9} | changes
 
 
 def synapses(**changes):
@@ -23,10 +23,10 @@ def synapses(**changes):
     } | changes
 
 
-def small(**changes):
-    """The trial above, with other values for any arguments."""
-    own = {name: changes.pop(name) for name in events() if name in changes}
-    return run(**{"prepared": prepare_events(**events(**own))} | synapses(**changes))
+def run_small_trial(**changes):
+    """Runs the trial above, with other values for any arguments."""
+    event_changes = {name: changes.pop(name) for name in events() if name in changes}
+    return run(**{"prepared": prepare_events(**events(**event_changes))} | synapses(**changes))
 
 
 def as_bytes(result):

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from spiking import ARRAYS, events, small, synapses
+from spiking import ARRAYS, events, run_small_trial, synapses
 
 
 @pytest.fixture
 def trial(tmp_path):
     def write(without=None, **changes):
-        arrays = {name: own for name, own in (events() | synapses(**changes)).items() if name != without}
+        arrays = {name: array for name, array in (events() | synapses(**changes)).items() if name != without}
         np.savez(tmp_path / "trial.npz", **arrays)
         return tmp_path / "trial.npz"
 
@@ -23,7 +23,7 @@ def test_command_writes_what_run_gives_and_replaces_it_only_if_told(cli, trial, 
     arguments = "plasticity", trial(decay=0.5, frozen=False), "-o", tmp_path / "result.npz", "--device", device
     assert cli(*arguments)[0] == 0
     with np.load(tmp_path / "result.npz", allow_pickle=False) as stored:
-        assert all(stored[name].tobytes() == getattr(small(decay=0.5), name).tobytes() for name in ARRAYS)
+        assert all(stored[name].tobytes() == getattr(run_small_trial(decay=0.5), name).tobytes() for name in ARRAYS)
         assert (stored["format_version"], json.loads(stored["audit"].item())["kcs"]) == (1, 3)
     assert "--force" in cli(*arguments)[2]
     assert cli(*arguments, "--force")[0] == 0
@@ -54,7 +54,7 @@ def test_cpu_path_does_not_import_pytorch(trial, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "leadline", "plasticity", trial(), "-o", tmp_path / "out.npz"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert ("leadline.plasticity.running" in imported, "torch" in imported) == (True, False)
+    assert ("leadline.plasticity.trials" in imported, "torch" in imported) == (True, False)
 
 
 def test_example_weakens_the_paired_odour_far_more_than_the_unpaired(tmp_path):

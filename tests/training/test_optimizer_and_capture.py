@@ -5,7 +5,7 @@ import torch
 
 from leadline.runtime.device import seeded
 from leadline.training.capture import capture
-from leadline.training.optimizer import _CONSTANTS, AdamW, ParamGroup
+from leadline.training.optimizer import AdamW, ParamGroup
 
 
 def test_updates_equal_pytorchs_adamw_with_groups_decay_and_clipping(device):
@@ -30,22 +30,20 @@ def test_updates_equal_pytorchs_adamw_with_groups_decay_and_clipping(device):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes with NumPy
 def test_kernels_take_the_same_steps_and_skip_the_same():
-    kernels, device = (
-        pytest.importorskip("leadline.training.fused_adamw"),
-        "cuda" if torch.cuda.is_available() else "cpu",
-    )
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
 
-    def made(on):
-        own = [torch.nn.Parameter(torch.linspace(-1, 1, size, device=on).view(3, -1)) for size in (1500, 900)]
-        return AdamW(
-            [ParamGroup(own[:1], 0.01, 0.3), ParamGroup(own[1:], 0.03)], steps=8, warm_up_steps=2, clip_norm=5
-        ), own
+    def make_optimizer(device):
+        weights = [torch.nn.Parameter(torch.linspace(-1, 1, size, device=device).view(3, -1)) for size in (1500, 900)]
+        groups = [ParamGroup(weights[:1], 0.01, 0.3), ParamGroup(weights[1:], 0.03)]
+        return AdamW(groups, steps=8, warm_up_steps=2, clip_norm=5), weights
 
-    (plain, parameters), (fused, _) = made("cpu"), made(device)
+    plain, parameters = make_optimizer("cpu")
+    fused, _ = make_optimizer(device)
     for scale, offset in (1, 0), (0.01, 0), (torch.nan, 0), (1, torch.inf), (0, 0), (1, 0), (1e30, 0), (1, 0):
         gradient = scale * torch.randn(2400, generator=torch.Generator().manual_seed(int(plain.updates)))
-        loss = torch.cat([own.flatten() for own in parameters]) @ gradient + offset
-        finite = kernels.step(fused, gradient.to(device), loss.detach().to(device), _CONSTANTS)
+        loss = torch.cat([parameter.flatten() for parameter in parameters]) @ gradient + offset
+        finite = fused.fused_step(gradient.to(device), loss.detach().to(device))
         assert bool(finite) == bool(plain.minimize(loss))
         torch.testing.assert_close(fused.state(), plain.state(), check_device=False)
     assert (plain.skipped, plain.longest_streak) == (3, 2)
@@ -53,8 +51,9 @@ def test_kernels_take_the_same_steps_and_skip_the_same():
 
 def test_rate_warms_up_then_follows_a_cosine():
     optimizer = AdamW([ParamGroup([torch.nn.Parameter(torch.ones(1))], 1)], steps=104, warm_up_steps=4)
-    shares = [float((optimizer.updates.fill_(updates), optimizer.schedule())[1]) for updates in (0, 3, 54, 104)]
-    assert shares == pytest.approx([0.25, 1, 0.5, 0], abs=1e-6)
+    for updates, multiplier in (0, 0.25), (3, 1), (54, 0.5), (104, 0):
+        optimizer.updates.fill_(updates)
+        assert float(optimizer.schedule()) == pytest.approx(multiplier, abs=1e-6)
 
 
 def test_capture_neither_loses_nor_repeats_a_step_or_a_random_draw(device):
@@ -67,7 +66,8 @@ def test_capture_neither_loses_nor_repeats_a_step_or_a_random_draw(device):
 
             run = capture(step, [state]) if captured else step
             assert not state.any()
-            run(), run()
+            run()
+            run()
             return state
 
     assert torch.equal(total(True), total(False))

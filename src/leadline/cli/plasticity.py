@@ -15,7 +15,7 @@ def plasticity(
     device: Annotated[str, Option(metavar="cpu|cuda|auto|reference", help="All give the same bits.")] = "cpu",
 ) -> None:
     """Run one trial of eligibility-trace plasticity."""
-    from leadline.plasticity.files import run_file, save
+    from leadline.plasticity.files import run_file, save_result
 
     if out.suffix.lower() != ".npz" or out.resolve() == trial.resolve():
         raise LeadlineError(f"{out}: give the result a new name that ends in .npz.")
@@ -27,7 +27,8 @@ def plasticity(
         from leadline.runtime.device import choose_device
 
         device = choose_device(device).type
-    save(result := run_file(trial, device), out)
+    result = run_file(trial, device)
+    save_result(result, out)
     audit = result.audit
     counts = ", ".join(f"{name} {audit[name]:,}" for name in ("steps", "kcs", "commands", "synapses"))
     print(f"Wrote {out}, by the back end {audit['backend']}: {counts}.")

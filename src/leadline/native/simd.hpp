@@ -1,4 +1,4 @@
-// Loops that vectorise on any processor, and the means to spread them over instruction sets and cores.
+// Math that vectorises on any processor, dispatch by instruction set, and a parallel loop.
 #pragma once
 
 #include <algorithm>
@@ -26,11 +26,11 @@ inline const char* instruction_set() {
   return "portable";
 }
 
-// exp to a relative 3e-7, without a library call that would stop the caller's loop vectorising. NaN passes.
+// exp to a relative 3e-7, without a library call that would stop the caller's loop vectorising. NaN stays NaN.
 LEADLINE_INLINE float inline_exp(float x) {
   x = x > 80.f ? 80.f : x;
   x = x < -80.f ? -80.f : x;
-  constexpr float kRound = 12582912.f;  // 1.5 * 2^23: adding it leaves a whole number in the low bits
+  constexpr float kRound = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
   const float shifted = x * 1.44269504f + kRound, n = shifted - kRound;
   const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // x - n ln 2, with ln 2 in two parts
   const float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
@@ -45,32 +45,17 @@ LEADLINE_INLINE float inline_exp(float x) {
 LEADLINE_INLINE float sigmoid(float x) { return 1 / (1 + inline_exp(-x)); }
 LEADLINE_INLINE float inline_tanh(float x) { return 2 * sigmoid(2 * x) - 1; }
 
-// y += x @ matrix, for a square row-major matrix.
-LEADLINE_INLINE void add_product(const float* __restrict x, const float* __restrict matrix, int64_t n,
-                                 float* __restrict y) {
-  int64_t k = 0;
-  for (; k + 4 <= n; k += 4) {  // four rows a pass, to load and store y a quarter as often
-    const float* row = matrix + k * n;
-    for (int64_t i = 0; i < n; ++i) {
-      y[i] += (x[k] * row[i] + x[k + 1] * row[n + i]) + (x[k + 2] * row[2 * n + i] + x[k + 3] * row[3 * n + i]);
-    }
-  }
-  for (; k < n; ++k) {
-    for (int64_t i = 0; i < n; ++i) y[i] += x[k] * matrix[k * n + i];
-  }
-}
-
-// Calls work(lane) for every lane. Lanes share nothing, so the number of threads never changes a result.
+// Calls work(i) for every i below `count`. The calls share nothing, so the number of threads never changes a result.
 template <typename Work>
-void for_each_lane(int64_t lanes, int64_t threads, const Work& work) {
-  threads = std::max<int64_t>(1, std::min(threads, lanes));
-  const auto share = [&](int64_t first) {
-    for (int64_t lane = first; lane < lanes; lane += threads) work(lane);
+void for_each_lane(int64_t count, int64_t threads, const Work& work) {
+  threads = std::max<int64_t>(1, std::min(threads, count));
+  const auto worker = [&](int64_t first) {
+    for (int64_t i = first; i < count; i += threads) work(i);
   };
-  std::vector<std::future<void>> others;
-  for (int64_t i = 1; i < threads; ++i) others.push_back(std::async(std::launch::async, share, i));
-  share(0);
-  for (auto& other : others) other.get();
+  std::vector<std::future<void>> futures;
+  for (int64_t i = 1; i < threads; ++i) futures.push_back(std::async(std::launch::async, worker, i));
+  worker(0);
+  for (auto& future : futures) future.get();
 }
 
 }  // namespace leadline

@@ -8,18 +8,16 @@ from leadline.nn.scan import reference as scan_reference
 
 
 def kernel_problem(device: torch.device) -> str | None:
-    generator = torch.Generator().manual_seed(0)
+    """Returns what is wrong with the recurrences on this device, or None if they work."""
     try:
-        z, v = torch.randn(2, 3, 40, 16, generator=generator).to(device)
-        reset, initial = z[..., 0] > 2, v[:, 0]
-        cell = z, v[0, :16] / 8, z[0, 0].sigmoid(), reset, initial
-        pairs = {
-            "scan": (scan.gated_scan(z, v, reset, initial), scan_reference.gated_scan(z, v, reset, initial)),
-            "CfC": (cfc.cfc_scan(*cell), cfc_reference.cfc_scan(*cell)),
-        }
+        z, v = torch.randn(2, 3, 40, 16, generator=torch.Generator().manual_seed(0)).to(device)
+        scan_inputs = z, v, z[..., 0] > 2, v[:, 0]
+        cfc_inputs = z, v[0, :16] / 8, z[0, 0].sigmoid(), *scan_inputs[2:]
+        pairs = {"scan": (scan.gated_scan(*scan_inputs), scan_reference.gated_scan(*scan_inputs))}
+        pairs["CfC"] = cfc.cfc_scan(*cfc_inputs), cfc_reference.cfc_scan(*cfc_inputs)
         with torch.no_grad():
-            pairs["forecasting CfC"] = cfc.cfc_scan(*cell), pairs["CfC"][1]
-    except Exception as error:  # whatever a driver or a compiler raises is the finding
+            pairs["forecasting CfC"] = cfc.cfc_scan(*cfc_inputs), pairs["CfC"][1]
+    except Exception as error:  # whatever a driver or a compiler raises is the problem to report
         return f"{type(error).__name__}: {error}"
-    wrong = [name for name, (fast, plain) in pairs.items() if not torch.allclose(fast, plain, atol=1e-4)]
+    wrong = [name for name, (fast, reference) in pairs.items() if not torch.allclose(fast, reference, atol=1e-4)]
     return f"the {' and the '.join(wrong)} kernel gave wrong results" if wrong else None

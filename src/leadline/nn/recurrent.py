@@ -1,4 +1,4 @@
-"""PyTorch's GRU and LSTM cells over a sequence in which any lane may reset at any step."""
+"""PyTorch's GRU and LSTM cells over a batch in which any sequence may reset at any step."""
 
 from itertools import pairwise
 from typing import Any
@@ -8,22 +8,22 @@ from torch import Tensor, nn
 
 States = tuple[Tensor, ...]
 
-_LONGEST_RUN = 32_768  # cuDNN refuses sequences of 65,536 steps
+_MAX_CHUNK_STEPS = 32_768  # cuDNN refuses sequences of 65,536 steps
 
 
 class Recurrent(nn.Module):
-    """The state is `h`, and for an LSTM `c` after it."""
+    """A GRU, whose state is `(h,)`, or an LSTM, whose state is `(h, c)`."""
 
-    def __init__(self, kind: type[nn.GRUCell] | type[nn.LSTMCell], inputs: int, width: int) -> None:
+    def __init__(self, cell_type: type[nn.GRUCell] | type[nn.LSTMCell], d_in: int, d_model: int) -> None:
         super().__init__()
-        self.cell = kind(inputs, width)
-        self._is_lstm = kind is nn.LSTMCell
-        self.state_shapes = [(width,)] * (2 if self._is_lstm else 1)
+        self.cell = cell_type(d_in, d_model)
+        self._is_lstm = cell_type is nn.LSTMCell
+        self.state_shapes = [(d_model,)] * (2 if self._is_lstm else 1)
 
     def forward(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
         # Finding the resets makes the host wait, which the GPU's training step and live step must not.
         stepped = not x.is_cpu and (torch.is_grad_enabled() or x.shape[1] == 1)
-        return self.in_steps(x, reset, state) if stepped else self.in_runs(x, reset, state)
+        return self.in_steps(x, reset, state) if stepped else self.in_chunks(x, reset, state)
 
     def in_steps(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
         outputs = []
@@ -33,25 +33,24 @@ class Recurrent(nn.Module):
             outputs.append(state[0])
         return torch.stack(outputs, 1), state
 
-    def in_runs(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
-        """The library's whole-sequence kernel, from each step where some lane resets to the next."""
-        cuts = sorted({*range(0, x.shape[1], _LONGEST_RUN), *reset.any(0).nonzero().flatten().tolist(), x.shape[1]})
-        # With biases, one layer, no dropout, one direction, lanes first.
+    def in_chunks(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
+        """Runs PyTorch's whole-sequence kernel on each chunk between two steps at which some sequence resets."""
+        cuts = sorted({*range(0, x.shape[1], _MAX_CHUNK_STEPS), *reset.any(0).nonzero().flatten().tolist(), x.shape[1]})
+        # With biases, one layer, no dropout, one direction, batch first.
         options: tuple[Any, ...] = self._weights(), True, 1, 0.0, torch.is_grad_enabled(), False, True
         outputs = []
         for start, stop in pairwise(cuts):
-            first, piece = [(part * ~reset[:, start, None])[None] for part in state], x[:, start:stop]
-            output, *last = (
-                torch.lstm(piece, first, *options) if self._is_lstm else torch.gru(piece, first[0], *options)
-            )
+            chunk = x[:, start:stop]
+            hx = [(part * ~reset[:, start, None])[None] for part in state]
+            output, *last = torch.lstm(chunk, hx, *options) if self._is_lstm else torch.gru(chunk, hx[0], *options)
             state = tuple(part[0] for part in last)
             outputs.append(output)
         return torch.cat(outputs, 1), state
 
     def _weights(self) -> list[Tensor]:
-        """On a GPU they are views of one block, as cuDNN wants them."""
+        """Returns the cell's weights: on a GPU as views of one flat buffer, which cuDNN wants."""
         weights: list[Tensor] = list(self.cell.parameters())
         if weights[0].is_cpu:
             return weights
-        block = torch.split(nn.utils.parameters_to_vector(weights), [own.numel() for own in weights])
-        return [part.view_as(own) for part, own in zip(block, weights, strict=True)]
+        parts = torch.split(nn.utils.parameters_to_vector(weights), [weight.numel() for weight in weights])
+        return [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]

@@ -1,6 +1,6 @@
 """Layers that look back over a fixed number of events. Each carries those events as its state.
 
-`age` is [lanes, steps]: how many events of its segment lie before each one. Nothing older is ever read.
+`age` is [batch, seq_len]: how many events of its segment lie before each event. Nothing older is ever read.
 """
 
 import math
@@ -9,22 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_BLOCK = 64  # queries that share one matrix product
+_BLOCK = 64  # queries that share one matmul
 
 
-def ages(reset: Tensor, count: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """Each event's age, up to `most`, and the next `count`: the events so far in each lane's segment, [lanes, 1]."""
-    place = torch.arange(reset.shape[1], dtype=count.dtype, device=count.device)
-    age = place - torch.where(reset, place, -count).cummax(1).values
-    return age.clamp(max=most), (age[:, -1:] + 1).clamp(max=most)
+def ages(reset: Tensor, count: Tensor, max_age: int) -> tuple[Tensor, Tensor]:
+    """Returns each event's age, capped, and the next `count`: the events so far in each segment, [batch, 1]."""
+    position = torch.arange(reset.shape[1], dtype=count.dtype, device=count.device)
+    age = position - torch.where(reset, position, -count).cummax(1).values
+    return age.clamp(max=max_age), (age[:, -1:] + 1).clamp(max=max_age)
 
 
 def lagged(x: Tensor, age: Tensor, history: Tensor) -> tuple[list[Tensor], Tensor]:
-    """`x` at each lag from 0 to the length of `history`, with zeros before the segment; and the next history."""
-    steps, reach = x.shape[1], history.shape[1]
-    joined, age = torch.cat([history, x], 1), age.view(*age.shape, *[1] * (x.dim() - 2))
-    earlier = [joined[:, reach - lag : reach - lag + steps] * (age >= lag) for lag in range(1, reach + 1)]
-    return [x, *earlier], joined[:, steps:]
+    """Returns `x` at each lag from 0 to the length of `history`, zero before the segment, and the next history."""
+    seq_len, max_lag = x.shape[1], history.shape[1]
+    joined = torch.cat([history, x], 1)
+    age = age.view(*age.shape, *[1] * (x.dim() - 2))
+    earlier = [joined[:, max_lag - lag : max_lag - lag + seq_len] * (age >= lag) for lag in range(1, max_lag + 1)]
+    return [x, *earlier], joined[:, seq_len:]
 
 
 class SlidingAttention(nn.Module):
@@ -34,33 +35,34 @@ class SlidingAttention(nn.Module):
     with one head is plain attention.
     """
 
-    def __init__(self, width: int, heads: int, context: int) -> None:
+    def __init__(self, d_model: int, heads: int, context: int) -> None:
         super().__init__()
-        self._size = max(width // heads, 1)
-        self.query = nn.Linear(width, heads * self._size)
-        self.keys_and_value = nn.Linear(width, (heads + 1) * self._size, bias=False)
-        self.out = nn.Linear(self._size, width)
-        # Oldest first. Each head starts with a different reach.
+        self._head_dim = max(d_model // heads, 1)
+        self.query = nn.Linear(d_model, heads * self._head_dim)
+        self.keys_and_value = nn.Linear(d_model, (heads + 1) * self._head_dim, bias=False)
+        self.out = nn.Linear(self._head_dim, d_model)
+        # Oldest first. Each head starts with a different range.
         slopes = 0.25 ** torch.arange(1, heads + 1)[:, None]
         self.lag_bias = nn.Parameter((-slopes * torch.arange(context - 1, -1, -1)).flatten())
-        self.state_shape = context - 1, (heads + 1) * self._size
+        self.state_shape = context - 1, (heads + 1) * self._head_dim
 
     def forward(self, x: Tensor, age: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
-        steps, reach, size = x.shape[1], history.shape[1], self._size
-        block = min(steps, _BLOCK)
-        extra, span = -steps % block, block + reach
+        seq_len, max_lag, head_dim = x.shape[1], history.shape[1], self._head_dim
+        block = min(seq_len, _BLOCK)
+        padding = -seq_len % block
+        span = block + max_lag
         joined = torch.cat([history, self.keys_and_value(x)], 1)
-        # [lanes, blocks, heads + 1, size, span], and [lanes, blocks, heads, block, size]
-        windows = functional.pad(joined, (0, 0, 0, extra)).unfold(1, span, block).unflatten(2, (-1, size))
-        queries = functional.pad(self.query(x) / math.sqrt(size), (0, 0, 0, extra))
-        queries = queries.unflatten(1, (-1, block)).unflatten(-1, (-1, size)).transpose(2, 3)
+        # [batch, blocks, heads + 1, head_dim, span], and [batch, blocks, heads, block, head_dim]
+        windows = functional.pad(joined, (0, 0, 0, padding)).unfold(1, span, block).unflatten(2, (-1, head_dim))
+        queries = functional.pad(self.query(x) / math.sqrt(head_dim), (0, 0, 0, padding))
+        queries = queries.unflatten(1, (-1, block)).unflatten(-1, (-1, head_dim)).transpose(2, 3)
 
-        # Reading rows of length span + 1 as rows of length span shifts each one right by its number.
-        bias = functional.pad(self.lag_bias.view(-1, 1, reach + 1).expand(-1, block, -1), (0, block), value=-math.inf)
+        # Reading rows of length span + 1 as rows of length span shifts each one right by its index.
+        bias = functional.pad(self.lag_bias.view(-1, 1, max_lag + 1).expand(-1, block, -1), (0, block), value=-math.inf)
         bias = bias.flatten(1)[:, : block * span].unflatten(1, (block, span))
-        places = torch.arange(span, device=x.device)
-        lag = places[:block, None] + reach - places
-        too_old = lag > functional.pad(age, (0, extra)).unflatten(1, (-1, block))[:, :, None, :, None]
+        positions = torch.arange(span, device=x.device)
+        lag = positions[:block, None] + max_lag - positions
+        too_old = lag > functional.pad(age, (0, padding)).unflatten(1, (-1, block))[:, :, None, :, None]
         weights = (queries @ windows[:, :, :-1] + bias).masked_fill(too_old, -math.inf).softmax(-1).mean(2)
-        mixed = (weights @ windows[:, :, -1].mT).flatten(1, 2)[:, :steps]
-        return self.out(mixed), joined[:, steps:]
+        mixed = (weights @ windows[:, :, -1].mT).flatten(1, 2)[:, :seq_len]
+        return self.out(mixed), joined[:, seq_len:]

@@ -1,49 +1,33 @@
-"""The rule as it is written, tick by tick, in NumPy. The other paths must give its bytes."""
-
-from collections.abc import Sequence
+"""The rule as it is written, tick by tick, in NumPy. The other back ends must give its bytes."""
 
 import numpy as np
 
-from leadline.plasticity.events import Prepared
-from leadline.plasticity.result import Clock, Outputs
-from leadline.plasticity.rules import Floats
-from leadline.plasticity.trials import Synapses, Trial
+from leadline.plasticity.inputs import Floats, Synapses, Trial
 
 
-def compute(synapses: Synapses, trials: Sequence[Trial], clock: Clock) -> Outputs:
-    sampled, last, snapshots, after = [], [], [], []
-    with clock.timing("kernels"):
-        for trial in trials:
-            taken, trace = _traces(trial.events, trial.decay)
-            sampled.append(taken[-1] if len(taken) else np.zeros_like(trace))
-            last.append(trace)
-            snapshots.append(taken)
-            after.append(_updated(synapses, trial, sampled[-1]))
-    return Outputs(np.stack(sampled), np.stack(last), np.concatenate(snapshots), np.stack(after))
-
-
-def _traces(events: Prepared, decay: np.float32) -> tuple[Floats, Floats]:
+def run_trial(synapses: Synapses, trial: Trial) -> tuple[Floats, Floats, Floats, Floats]:
+    """Returns the sampled trace, the final trace, the snapshots and the new deltas."""
+    events = trial.events
     order = np.argsort(events.spike_steps, kind="stable")
     cells = np.repeat(np.arange(len(events.kc)), np.diff(events.offsets))[order]
-    ticks, firsts = np.unique(events.spike_steps[order], return_index=True)
-    spiking = dict(zip(ticks.tolist(), np.split(cells, firsts)[1:], strict=True))
-    rows = {tick: row for row, tick in enumerate(events.command_steps.tolist())}
+    ticks, starts = np.unique(events.spike_steps[order], return_index=True)
+    spiking_cells = dict(zip(ticks.tolist(), np.split(cells, starts)[1:], strict=True))
+    command_rows = {tick: row for row, tick in enumerate(events.command_steps.tolist())}
 
-    trace, snapshots = np.zeros(len(events.kc), np.float32), np.empty((len(rows), len(events.kc)), np.float32)
+    trace = np.zeros(len(events.kc), np.float32)
+    snapshots = np.empty((len(command_rows), len(events.kc)), np.float32)
     for tick in range(events.steps):
-        trace *= decay
-        if tick in spiking:
-            trace[spiking[tick]] += np.float32(1)
+        trace *= trial.decay
+        if tick in spiking_cells:
+            trace[spiking_cells[tick]] += np.float32(1)
         np.minimum(trace, np.float32(1), out=trace)
-        if tick in rows:
-            snapshots[rows[tick]] = trace
-    return snapshots, trace
+        if tick in command_rows:
+            snapshots[command_rows[tick]] = trace
 
-
-def _updated(synapses: Synapses, trial: Trial, sampled: Floats) -> Floats:
+    sampled = snapshots[-1] if len(snapshots) else np.zeros_like(trace)
     if trial.frozen:
-        return trial.before
+        return sampled, trace, snapshots, trial.delta_before
     learns = (synapses.compartments == trial.compartment) & (trial.d == 1)
-    out = trial.before + np.where(learns, -trial.eta * sampled[synapses.sources], np.float32(0))
+    delta = trial.delta_before + np.where(learns, -trial.eta * sampled[synapses.sources], np.float32(0))
     lower = -trial.floor * synapses.base
-    return np.where(out > lower, out, lower)
+    return sampled, trace, snapshots, np.where(delta > lower, delta, lower)

@@ -1,117 +1,215 @@
-"""Checked inputs: the synapses that all trials share, and each trial's own."""
+"""Runs one trial, or many at once, on any back end, and checks what comes out."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from leadline.plasticity.events import Prepared, checked, places
-from leadline.plasticity.rules import Floats, Indices, is_array, is_plain_empty, positive, refuse, vector, whole
-from leadline.runtime.errors import LeadlineError
+from leadline.native import _core
+from leadline.plasticity import backends, inputs
+from leadline.plasticity.inputs import Floats, Indices, Prepared, Synapses, Trial, is_array, reject
+from leadline.runtime.installation import library_versions
+from leadline.runtime.kernels.usage import KernelUsage
+
+COMPARTMENTS = "B2B'2a", "a1", "y2a'1", "y5B'2a"
+"""The default names of the mushroom body's compartments."""
+
+_BACKENDS = {"cpu": backends.run_native, "cuda": backends.run_cuda, "reference": backends.run_reference}
+_library_versions = functools.cache(library_versions)
+
+Value = TypeVar("Value")
+PerTrial: TypeAlias = Value | Sequence[Value]
 
 
-@dataclass(frozen=True)
-class Synapses:
-    sources: Indices  # places among the KCs
-    compartments: Indices  # places among the names
-    base: Floats
+@dataclass(frozen=True, eq=False)
+class Result:
+    """One trial's outcome. The arrays are float32 and read-only, and traces are in the order of `kc`.
+
+    Attributes:
+        sampled_trace: The traces at the last command, or zeros without one, [KCs].
+        final_trace: The traces after the last tick, [KCs].
+        snapshots: The traces at each command, [commands, KCs].
+        delta_after: The synapses' new deltas in mV, [synapses].
+    """
+
+    sampled_trace: Floats
+    final_trace: Floats
+    snapshots: Floats
+    delta_after: Floats
+    _timing: dict[str, float] = field(repr=False)
+    _audit: dict[str, Any] = field(repr=False)
+
+    @property
+    def timing(self) -> dict[str, float]:
+        """The seconds that each phase took, for all the trials of the call together."""
+        return dict(self._timing)
+
+    @property
+    def audit(self) -> dict[str, Any]:
+        """How the result was made: the back end, the counts, the decay's bits, versions and the kernel's receipt."""
+        return copy.deepcopy(self._audit)
 
 
-@dataclass(frozen=True)
-class Trial:
-    events: Prepared
-    before: Floats
-    compartment: int
-    d: int
-    frozen: bool
-    eta: np.float32
-    floor: np.float32
-    decay: np.float32
+def run(
+    prepared: Prepared,
+    candidate_sources: Indices,
+    candidate_compartments: Any,
+    compartment: str,
+    delta_before: Floats,
+    base_candidate: Floats,
+    d: int = 1,
+    frozen: bool = False,
+    eta_mv: float = 0.05,
+    floor_fraction: float = 0.9,
+    decay: float = 0.9999,
+    device: str = "cpu",
+    *,
+    compartments: Sequence[str] = COMPARTMENTS,
+    repeats: int = 1,
+) -> Result:
+    """Runs one trial, which weakens the synapses in `compartment` by their cells' traces at the last command.
+
+    Args:
+        prepared: The trial's spikes and commands, from `prepare_events`.
+        candidate_sources: The neuron id of each synapse's KC, int32 [synapses].
+        candidate_compartments: The name of each synapse's compartment, [synapses].
+        compartment: The name of the compartment that learns.
+        delta_before: Each synapse's change so far in mV, float32 [synapses], from its floor to +0.
+        base_candidate: Each synapse's base weight in mV, float32 [synapses], finite and positive.
+        d: The dopamine gate: 1 to learn, or 0 not to.
+        frozen: If true, no delta changes.
+        eta_mv: The learning rate: the mV that a trace of 1 takes off.
+        floor_fraction: A delta's floor is minus this fraction of its base. It is above 0 and at most 1.
+        decay: What each tick multiplies a trace by. It is above 0 and at most 1.
+        device: "cpu", "cuda", or "reference" for the plain NumPy loop. All give the same bits.
+        compartments: The names of all compartments.
+        repeats: How often to compute it, for timing. Each starts from `delta_before`, and times are means.
+
+    Returns:
+        The traces and the new deltas.
+
+    Example:
+        kc, base = np.int32([2, 5]), np.ones(2, np.float32)
+        prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
+        delta = run(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base, eta_mv=0.1).delta_after
+    """
+    trial = {"prepared": prepared, "compartment": compartment, "delta_before": delta_before, "d": d, "frozen": frozen}
+    trial |= {"eta_mv": eta_mv, "floor_fraction": floor_fraction, "decay": decay}
+    return _run([trial], (candidate_sources, candidate_compartments, base_candidate, compartments), device, repeats)[0]
 
 
-def checked_inputs(
-    trials: Sequence[Mapping[str, Any]], sources: object, labels: Any, base: object, names: Any
-) -> tuple[Synapses, list[Trial]]:
-    """An object that several trials share is checked and copied once."""
-    events = {key: checked(own) for key, own in _distinct(trials, "prepared").items()}
-    kc = next(iter(events.values())).kc
-    if not all(np.array_equal(own.kc, kc) for own in events.values()):
-        refuse("prepared", "have the same kc in every trial, since the synapses are shared")
-    known = _names(names)
-    synapses = _synapses(kc, sources, labels, base, known)
-    befores = {
-        key: vector("delta_before", own, np.float32, len(synapses.base))
-        for key, own in _distinct(trials, "delta_before").items()
+def run_many(
+    prepared: PerTrial[Prepared],
+    candidate_sources: Indices,
+    candidate_compartments: Any,
+    compartment: PerTrial[str],
+    delta_before: PerTrial[Floats],
+    base_candidate: Floats,
+    d: PerTrial[int] = 1,
+    frozen: PerTrial[bool] = False,
+    eta_mv: PerTrial[float] = 0.05,
+    floor_fraction: PerTrial[float] = 0.9,
+    decay: PerTrial[float] = 0.9999,
+    device: str = "cpu",
+    *,
+    compartments: Sequence[str] = COMPARTMENTS,
+    repeats: int = 1,
+) -> list[Result]:
+    """Runs independent trials on the same KCs and synapses in one launch. Each equals that trial's `run`.
+
+    Args:
+        prepared: As in `run`, or a list with one for each trial. All have the same `kc`.
+        candidate_sources: As in `run`. All trials share it.
+        candidate_compartments: As in `run`. All trials share it.
+        compartment: The compartment that learns, or one for each trial.
+        delta_before: The deltas in mV, [synapses] or [trials, synapses].
+        base_candidate: As in `run`. All trials share it.
+        d: The dopamine gate, or one for each trial.
+        frozen: Whether the deltas are frozen, or a flag for each trial.
+        eta_mv: The learning rate in mV, or one for each trial.
+        floor_fraction: The floor as a fraction of the base, or one for each trial.
+        decay: The traces' decay per tick, or one for each trial.
+        device: "cpu", "cuda" or "reference".
+        compartments: The names of all compartments.
+        repeats: How often to compute them, for timing.
+
+    Returns:
+        A result for each trial.
+
+    Example:
+        kc, base = np.int32([2, 5]), np.ones(2, np.float32)
+        prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
+        results = run_many(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base, decay=[0.5, 0.9])
+    """
+    arguments: dict[str, Any] = {"prepared": prepared, "compartment": compartment, "delta_before": delta_before, "d": d}
+    arguments |= {"frozen": frozen, "eta_mv": eta_mv, "floor_fraction": floor_fraction, "decay": decay}
+    per_trial = {
+        name: list(value)
+        for name, value in arguments.items()
+        if isinstance(value, list | tuple) or (is_array(value) and value.ndim == (2 if name == "delta_before" else 1))
     }
-
-    @functools.cache
-    def lower_bounds(floor: np.float32) -> Floats:
-        if not (lower := -floor * synapses.base).all():  # a bound of -0 would turn a delta of +0 into -0
-            refuse("floor_fraction times base_candidate", "not underflow float32")
-        return lower
-
-    @functools.cache
-    def checked_before(key: int, floor: np.float32) -> Floats:
-        before = befores[key]
-        if not (before >= lower_bounds(floor)).all() or not ((before < 0) | (before.view(np.uint32) == 0)).all():
-            refuse("delta_before", "lie from -floor_fraction * base_candidate to 0, with zero as +0")
-        return before
-
-    def trial(own: Mapping[str, Any]) -> Trial:
-        if not isinstance(own["compartment"], str) or own["compartment"] not in known:
-            refuse("compartment", f"be one of {', '.join(known)}, not {own['compartment']!r}")
-        if not isinstance(own["frozen"], bool | np.bool_):
-            refuse("frozen", f"be True or False, not {own['frozen']!r}")
-        floor = positive("floor_fraction", own["floor_fraction"], 1)
-        return Trial(
-            events[id(own["prepared"])],
-            checked_before(id(own["delta_before"]), floor),
-            known.index(own["compartment"]),
-            whole("d", own["d"], 0, 1),
-            bool(own["frozen"]),
-            positive("eta_mv", own["eta_mv"]),
-            floor,
-            positive("decay", own["decay"], 1),
-        )
-
-    checked_trials: list[Trial] = []
-    try:
-        checked_trials.extend(map(trial, trials))
-    except LeadlineError as error:
-        raise LeadlineError(str(error) + f" That is in trial {len(checked_trials)}." * (len(trials) > 1)) from None
-    return synapses, checked_trials
+    first = next(iter(per_trial), None)
+    count = len(per_trial[first]) if first else 1
+    for name, values in per_trial.items():
+        if not values or len(values) != count:
+            reject(name, f"have {count:,} trials as {first} does, not {len(values):,}" if count else "have a trial")
+    trials = [arguments | {name: values[index] for name, values in per_trial.items()} for index in range(count)]
+    return _run(trials, (candidate_sources, candidate_compartments, base_candidate, compartments), device, repeats)
 
 
-def _distinct(trials: Sequence[Mapping[str, Any]], name: str) -> dict[int, Any]:
-    return {id(own[name]): own[name] for own in trials}
+def _run(arguments: Sequence[Mapping[str, Any]], shared: tuple[Any, ...], device: object, repeats: int) -> list[Result]:
+    if not isinstance(device, str) or device not in _BACKENDS:
+        reject("device", f"be one of {', '.join(_BACKENDS)}, not {device!r}")
+    repeats = inputs.check_integer("repeats", repeats, 1)
+    timer = backends.Timer()
+    usage = KernelUsage()
+    with _core.DefaultFloats(), np.errstate(under="ignore", over="ignore"):
+        with timer.phase("input_checks"):
+            synapses, trials = inputs.check_trials(arguments, *shared)
+        for _ in range(repeats):
+            outputs = _BACKENDS[device](synapses, trials, timer)
+            with timer.phase("output_checks"):
+                _check_outputs(outputs, synapses, trials)
+
+    for phase in "packing", "transfers", "kernels", "output_checks":
+        timer.seconds[phase] /= repeats
+    timer.seconds["preparation"] = sum({id(trial.events): trial.events.seconds for trial in trials}.values())
+    audit = {
+        "backend": {"cpu": f"native ({_core.instruction_set()})", "cuda": "cuda", "reference": "numpy"}[device],
+        "trials": len(trials),
+        "repeats": repeats,
+        "synapses": len(synapses.base),
+        "versions": _library_versions(),
+        "receipt": next(iter(usage.receipts()), None) if device == "cuda" else None,
+    }
+    sampled, last, all_snapshots, after = map(inputs.read_only, outputs)
+    ends = np.cumsum([len(trial.events.command_steps) for trial in trials[:-1]], dtype=np.int64)
+    return [
+        Result(sampled[row], last[row], snapshots, after[row], timer.seconds, audit | _trial_audit(trial))
+        for row, (trial, snapshots) in enumerate(zip(trials, np.split(all_snapshots, ends), strict=True))
+    ]
 
 
-def _is_text(given: Any) -> bool:
-    if isinstance(given, list | tuple):
-        return all(isinstance(own, str) and not own.endswith("\0") for own in given)  # NumPy would drop that
-    return is_array(given) and given.ndim == 1 and (given.dtype.kind == "U" or is_plain_empty(given))
+def _check_outputs(outputs: backends.Outputs, synapses: Synapses, trials: Sequence[Trial]) -> None:
+    """Raises if the outputs break the rule's invariants, which is a fault of the code or the hardware."""
+    lower_bounds = functools.cache(lambda floor: -floor * synapses.base)
+    outside = functools.cache(lambda compartment: synapses.compartments != compartment)
+    # As unsigned integers, only the floats from +0 to 1 are at most 1.
+    if any(traces.view(np.uint32).max(initial=0) > np.float32(1).view(np.uint32) for traces in outputs[:3]):
+        raise RuntimeError("Plasticity failed its own check: a trace is outside [0, 1].")
+    for trial, after in zip(trials, outputs.after, strict=True):
+        if not (after >= lower_bounds(trial.floor)).all() or after.max(initial=0) > 0:
+            raise RuntimeError("Plasticity failed its own check: a delta is beyond its floor, or above 0.")
+        changed = after.view(np.uint32) != trial.delta_before.view(np.uint32)
+        if (changed & outside(trial.compartment) if trial.d and not trial.frozen else changed).any():
+            raise RuntimeError("Plasticity failed its own check: a synapse changed that was not to learn.")
 
 
-def _names(given: Any) -> list[str]:
-    if not _is_text(given) or not 0 < len(set(given)) == len(given):
-        refuse("compartments", "be a list of different names")
-    return list(map(str, given))
-
-
-def _synapses(kc: Indices, given_sources: object, labels: Any, given_base: object, names: list[str]) -> Synapses:
-    sources = vector("candidate_sources", given_sources, np.int32)
-    if not np.isin(sources, kc).all():
-        refuse("candidate_sources", "each be one of kc")
-    if not _is_text(labels) or len(labels) != len(sources):
-        refuse("candidate_compartments", f"be Unicode text, with a name for each of the {len(sources):,} synapses")
-    texts, codes = np.asarray(labels, np.str_), np.zeros(len(sources), np.int32)
-    for code, name in enumerate(names, 1):
-        codes += (texts == name) * np.int32(code)
-    if not codes.all():
-        refuse("candidate_compartments", f"each be one of {', '.join(names)}, unlike {str(texts[codes.argmin()])!r}")
-    base = vector("base_candidate", given_base, np.float32, len(sources))
-    if not ((base > 0) & (base < np.inf)).all():
-        refuse("base_candidate", "be finite and positive")
-    return Synapses(places(kc, sources), codes - 1, base)
+def _trial_audit(trial: Trial) -> dict[str, Any]:
+    events = trial.events
+    counts = {"neurons": events.n_neurons, "kcs": len(events.kc), "kc_spikes": len(events.spike_steps)}
+    counts |= {"steps": events.steps, "commands": len(events.command_steps)}
+    return {**counts, "decay_bits": f"0x{int(trial.decay.view(np.uint32)):08x}"}

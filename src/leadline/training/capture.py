@@ -1,4 +1,4 @@
-"""The one way to turn a learner's step into a CUDA graph."""
+"""Turns a training step into a CUDA graph, which may have parallel branches."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,7 @@ _WARM_UP_STEPS = 2  # the first builds kernels and library handles, which may no
 
 
 def capture(step: Callable[[], None], state: Iterable[Tensor]) -> Callable[[], None]:
-    """Return a function that does what `step` does, as a single graph launch on a GPU.
+    """Returns a function that does what `step` does, as a single graph launch on a GPU.
 
     `state` must hold every tensor that `step` changes, and `step` must change them in place. Warm-up steps
     really run, so the state and the random generator are put back: no update is lost or repeated.
@@ -24,7 +24,7 @@ def capture(step: Callable[[], None], state: Iterable[Tensor]) -> Callable[[], N
         return step
 
     saved = [tensor.clone() for tensor in tensors]
-    generator = random_state(device)
+    rng_state = random_state(device)
     stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
@@ -33,18 +33,18 @@ def capture(step: Callable[[], None], state: Iterable[Tensor]) -> Callable[[], N
     stream.synchronize()
 
     graph = torch.cuda.CUDAGraph()
-    collecting = gc.isenabled()
-    gc.disable()  # collecting some earlier graph in the middle of this capture would spoil it
+    gc_was_enabled = gc.isenabled()
+    gc.disable()  # collecting some earlier graph in the middle of this capture would invalidate it
     try:
         with torch.cuda.graph(graph, stream=stream):
             step()
     finally:
-        if collecting:
+        if gc_was_enabled:
             gc.enable()
 
     for tensor, value in zip(tensors, saved, strict=True):
         tensor.copy_(value)
-    set_random_state(generator, device)
+    set_random_state(rng_state, device)
     return _Replay(graph, step)
 
 
@@ -58,7 +58,7 @@ class _Replay:
 
 
 class SideBranch:
-    """Work that a GPU does at the same time as what follows it, up to `join`. The CPU does it in turn.
+    """Runs the work under `fork` on a second stream, beside what follows it up to `join`. The CPU runs it in order.
 
     Until then, neither may change a tensor that the other uses. Small kernels leave most of a GPU idle, so two
     chains of them take little longer than one.

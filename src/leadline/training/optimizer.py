@@ -11,50 +11,50 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-_CONSTANTS = _BETA1, _BETA2, _EPSILON = 0.9, 0.99, 1e-8
-MAX_NONFINITE_STEPS = 20  # in a row, at which a trainer gives up
+_BETA1, _BETA2, _EPSILON = 0.9, 0.99, 1e-8
+MAX_NONFINITE_STEPS = 20  # a trainer gives up after this many in a row
 BAD_STEPS = f"{MAX_NONFINITE_STEPS} steps in a row had a loss or gradient that was not finite"
 
 
 @dataclass(frozen=True)
 class ParamGroup:
     parameters: Sequence[nn.Parameter]
-    rate: float
+    learning_rate: float
     weight_decay: float = 0.0  # on matrices alone: never on biases, norms or time constants
 
 
 class AdamW:
-    """Takes over the parameters' storage, so move the model to its device first."""
+    """It takes over the parameters' storage, so move the model to its device first."""
 
     def __init__(
         self, groups: Sequence[ParamGroup], *, steps: int, warm_up_steps: int, clip_norm: float = math.inf
     ) -> None:
-        """`clip_norm` bounds the gradient of the first group."""
+        """Plans a schedule of `steps` updates. `clip_norm` bounds the gradient of the first group alone."""
         self.steps, self.warm_up_steps = steps, max(warm_up_steps, 1)
         self._parameters = [parameter for group in groups for parameter in group.parameters]
-        # Each parameter starts on a 16-byte boundary, which the fast matrix kernels need.
+        # Each parameter starts on a 16-byte boundary, which the fast matmul kernels need.
         self._padding = [p.new_zeros(-p.numel() % 4) for p in self._parameters]
         self.weights = self._flatten([parameter.detach() for parameter in self._parameters])
-        self._places: dict[int, slice] = {}
+        self._slices: dict[int, slice] = {}
         self.rates, self.decays = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
 
         start = 0
         for group in groups:
             for parameter in group.parameters:
-                own = self._places[id(parameter)] = slice(start, start + parameter.numel())
-                parameter.data = self.weights[own].view_as(parameter)
-                self.rates[own] = group.rate
-                self.decays[own] = group.weight_decay if parameter.dim() > 1 else 0.0
-                start = own.stop + -own.stop % 4
+                span = self._slices[id(parameter)] = slice(start, start + parameter.numel())
+                parameter.data = self.weights[span].view_as(parameter)
+                self.rates[span] = group.learning_rate
+                self.decays[span] = group.weight_decay if parameter.dim() > 1 else 0.0
+                start = span.stop + -span.stop % 4
             if group is groups[0]:
-                self.clipping = start, float(clip_norm)
+                self._clip_size, self._clip_norm = start, float(clip_norm)
 
         self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.updates, self.skipped, self._streak, self.longest_streak = (
             torch.zeros((), dtype=torch.int64, device=self.weights.device) for _ in range(4)
         )
         self.gradient_norm = self.weights.new_zeros(())
-        # If set, it replaces AdamW's arithmetic: from the gradient and whether it is finite, what `_adamw` gives.
+        # If set, it replaces `_adamw`. It also gets whether the gradient is finite.
         self.rule: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] | None = None
 
     def state(self) -> dict[str, Tensor]:
@@ -70,27 +70,25 @@ class AdamW:
         }
 
     def part(self, flat: Tensor, parameter: Tensor) -> Tensor:
-        """One parameter's view of the weights, the rates, or any other tensor that is laid out like them."""
-        return flat[self._places[id(parameter)]].view_as(parameter)
+        """Returns one parameter's view of the weights, the rates, or any other tensor that is laid out like them."""
+        return flat[self._slices[id(parameter)]].view_as(parameter)
 
     def forget(self, parameter: Tensor, where: Tensor) -> None:
-        """Zero a parameter's moments where a mask is true."""
+        """Zeroes a parameter's moments where a mask is true."""
         for moment in self._mean, self._square:
             self.part(moment, parameter).masked_fill_(where, 0)
 
     def schedule(self) -> Tensor:
-        """The share of each group's rate that the next update uses: linear warm-up, then cosine decay."""
-        rise = ((self.updates + 1) / self.warm_up_steps).clamp(max=1)
-        done = (self.updates - self.warm_up_steps) / max(self.steps - self.warm_up_steps, 1)
-        return rise * (1 + torch.cos(math.pi * done.clamp(0, 1))) / 2
+        """Returns the next update's multiplier of the learning rates: linear warm-up, then cosine decay."""
+        warm_up = ((self.updates + 1) / self.warm_up_steps).clamp(max=1)
+        progress = (self.updates - self.warm_up_steps) / max(self.steps - self.warm_up_steps, 1)
+        return warm_up * (1 + torch.cos(math.pi * progress.clamp(0, 1))) / 2
 
     def minimize(self, loss: Tensor) -> Tensor:
-        """Take one step and return whether it was finite. If it was not, only the counters change."""
+        """Takes one step and returns whether it was finite. If it was not, only the counters change."""
         gradient = self._flatten(torch.autograd.grad(loss, self._parameters, materialize_grads=True))
         if gradient.is_cuda and not self.rule:
-            from leadline.training import fused_adamw
-
-            return fused_adamw.step(self, gradient, loss.detach(), _CONSTANTS)
+            return self.fused_step(gradient, loss.detach())
         with torch.no_grad():
             norm = gradient.norm()
             finite: Tensor = loss.isfinite() & norm.isfinite()
@@ -104,10 +102,18 @@ class AdamW:
             self.longest_streak.clamp_(min=self._streak)
         return finite
 
+    def fused_step(self, gradient: Tensor, loss: Tensor) -> Tensor:
+        """Does the rest of `minimize` in Triton, from the flat gradient."""
+        from leadline.training import fused_adamw
+
+        return fused_adamw.step(
+            self.state(), gradient, loss, self.rates, self.decays, steps=self.steps, warm_up_steps=self.warm_up_steps,
+            clip_size=self._clip_size, clip_norm=self._clip_norm, betas=(_BETA1, _BETA2), epsilon=_EPSILON,
+        )  # fmt: skip
+
     def _adamw(self, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The next weights and moments."""
-        clipped, limit = self.clipping
-        gradient[:clipped] *= (limit / gradient[:clipped].norm()).clamp(max=1)
+        """Returns the next weights, first moment and second moment."""
+        gradient[: self._clip_size] *= (self._clip_norm / gradient[: self._clip_size].norm()).clamp(max=1)
         count = self.updates + 1
         mean = self._mean.lerp(gradient, 1 - _BETA1)
         square = self._square.lerp(gradient.square(), 1 - _BETA2)
@@ -116,4 +122,4 @@ class AdamW:
 
     def _flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         pairs = zip(tensors, self._padding, strict=True)
-        return torch.cat([piece for tensor, padding in pairs for piece in (tensor.flatten(), padding)])
+        return torch.cat([part for tensor, padding in pairs for part in (tensor.flatten(), padding)])

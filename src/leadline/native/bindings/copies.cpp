@@ -1,4 +1,4 @@
-// Many copies in one call, so that Python's threads need not take turns at the interpreter for each.
+// Many copies in one call, so that Python's threads need not take the GIL for each.
 #include <cstring>
 #include <vector>
 
@@ -7,30 +7,30 @@
 
 namespace {
 
-constexpr int64_t kPieceBytes = 1 << 20;
+constexpr int64_t kChunkBytes = 1 << 20;
 
-struct Run {
+struct Range {
   int64_t from, to, bytes;
 };
 
 void copy_runs(In<uint8_t, 1> source, Out<uint8_t, 1> target, In<int64_t, 2> runs, int64_t threads) {
   require_shape("runs", runs, {runs.shape(0), 3});
-  std::vector<Run> pieces;
+  std::vector<Range> chunks;
   int64_t total = 0;
   for (size_t i = 0; i < runs.shape(0); ++i) {
-    const Run run = {runs(i, 0), runs(i, 1), runs(i, 2)};
-    if (run.from < 0 || run.to < 0 || run.bytes < 0 || run.bytes > int64_t(source.size()) - run.from ||
-        run.bytes > int64_t(target.size()) - run.to) {
-      throw std::invalid_argument("a run lies outside its array");
+    const Range range = {runs(i, 0), runs(i, 1), runs(i, 2)};
+    if (range.from < 0 || range.to < 0 || range.bytes < 0 || range.bytes > int64_t(source.size()) - range.from ||
+        range.bytes > int64_t(target.size()) - range.to) {
+      throw std::invalid_argument("a range lies outside its array");
     }
-    for (int64_t done = 0; done < run.bytes; done += kPieceBytes) {
-      pieces.push_back({run.from + done, run.to + done, std::min(run.bytes - done, kPieceBytes)});
+    for (int64_t offset = 0; offset < range.bytes; offset += kChunkBytes) {
+      chunks.push_back({range.from + offset, range.to + offset, std::min(range.bytes - offset, kChunkBytes)});
     }
-    total += run.bytes;
+    total += range.bytes;
   }
   nb::gil_scoped_release release;
-  leadline::for_each_lane(int64_t(pieces.size()), std::min(threads, total / (4 * kPieceBytes)), [&](int64_t i) {
-    std::memcpy(target.data() + pieces[i].to, source.data() + pieces[i].from, pieces[i].bytes);
+  leadline::for_each_lane(int64_t(chunks.size()), std::min(threads, total / (4 * kChunkBytes)), [&](int64_t i) {
+    std::memcpy(target.data() + chunks[i].to, source.data() + chunks[i].from, chunks[i].bytes);
   });
 }
 

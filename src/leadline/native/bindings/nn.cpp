@@ -1,28 +1,28 @@
+// Bindings that run the recurrences over a batch, one sequence at a time.
 #include "arrays.hpp"
-#include "nn/cfc.hpp"
-#include "nn/scan.hpp"
+#include "nn/recurrences.hpp"
 
 namespace {
 
-using Sequence = In<float, 3>;  // [lanes, steps, width]
+using Sequence = In<float, 3>;  // [batch, seq_len, width]
 
 // The sizes of one call, taken from its first sequence.
 struct Batch {
-  size_t lanes, steps, width;
+  size_t size, seq_len, width;
 
   Batch(const Sequence& first, const In<bool, 2>& reset)
-      : lanes(first.shape(0)), steps(first.shape(1)), width(first.shape(2)) {
-    require_shape("reset", reset, {lanes, steps});
+      : size(first.shape(0)), seq_len(first.shape(1)), width(first.shape(2)) {
+    require_shape("reset", reset, {size, seq_len});
   }
 
   template <typename... Arrays>
   void require_sequences(const Arrays&... arrays) const {
-    (require_shape("sequence", arrays, {lanes, steps, width}), ...);
+    (require_shape("sequence", arrays, {size, seq_len, width}), ...);
   }
 
   template <typename... Arrays>
   void require_states(const Arrays&... arrays) const {
-    (require_shape("state", arrays, {lanes, width}), ...);
+    (require_shape("state", arrays, {size, width}), ...);
   }
 
   void require_cell(const In<float, 2>& recurrent, const In<float, 1>& rate) const {
@@ -30,11 +30,12 @@ struct Batch {
     require_shape("rate", rate, {width});
   }
 
+  // Calls work(row) for each sequence, where row(array) points at that sequence's part of the array.
   template <typename Work>
   void run(int64_t threads, const Work& work) const {
     nb::gil_scoped_release release;
-    leadline::for_each_lane(lanes, threads, [&](int64_t lane) {
-      work([&](const auto& array) { return array.data() + lane * (array.size() / lanes); });
+    leadline::for_each_lane(size, threads, [&](int64_t b) {
+      work([&](const auto& array) { return array.data() + b * (array.size() / size); });
     });
   }
 };
@@ -44,8 +45,8 @@ void scan_forward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initia
   const Batch batch(z, reset);
   batch.require_sequences(v, states);
   batch.require_states(initial);
-  batch.run(threads, [&](const auto& lane) {
-    leadline::scan_forward(batch.steps, batch.width, lane(z), lane(v), lane(reset), lane(initial), lane(states));
+  batch.run(threads, [&](const auto& row) {
+    leadline::scan_forward(batch.seq_len, batch.width, row(z), row(v), row(reset), row(initial), row(states));
   });
 }
 
@@ -54,34 +55,34 @@ void scan_backward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initi
   const Batch batch(z, reset);
   batch.require_sequences(v, states, d_states, d_z, d_v);
   batch.require_states(initial, d_initial);
-  batch.run(threads, [&](const auto& lane) {
-    leadline::scan_backward(batch.steps, batch.width, lane(z), lane(v), lane(reset), lane(initial), lane(states),
-                            lane(d_states), lane(d_z), lane(d_v), lane(d_initial));
+  batch.run(threads, [&](const auto& row) {
+    leadline::scan_backward(batch.seq_len, batch.width, row(z), row(v), row(reset), row(initial), row(states),
+                            row(d_states), row(d_z), row(d_v), row(d_initial));
   });
 }
 
 void cfc_forward(Sequence drive, In<float, 2> transposed, In<float, 1> rate, In<bool, 2> reset, In<float, 2> initial,
-                 Out<float, 3> states, Out<float, 3> befores, Out<float, 3> targets, int64_t threads) {
+                 Out<float, 3> states, Out<float, 3> h_prevs, Out<float, 3> targets, int64_t threads) {
   const Batch batch(drive, reset);
   batch.require_cell(transposed, rate);
-  batch.require_sequences(states, befores, targets);
+  batch.require_sequences(states, h_prevs, targets);
   batch.require_states(initial);
-  batch.run(threads, [&](const auto& lane) {
-    leadline::cfc_forward(batch.steps, batch.width, lane(drive), transposed.data(), rate.data(), lane(reset),
-                          lane(initial), lane(states), lane(befores), lane(targets));
+  batch.run(threads, [&](const auto& row) {
+    leadline::cfc_forward(batch.seq_len, batch.width, row(drive), transposed.data(), rate.data(), row(reset),
+                          row(initial), row(states), row(h_prevs), row(targets));
   });
 }
 
-void cfc_backward(In<float, 2> recurrent, In<float, 1> rate, In<bool, 2> reset, Sequence befores, Sequence targets,
+void cfc_backward(In<float, 2> recurrent, In<float, 1> rate, In<bool, 2> reset, Sequence h_prevs, Sequence targets,
                   Sequence d_states, Out<float, 3> d_drive, Out<float, 2> d_rate, Out<float, 2> d_initial,
                   int64_t threads) {
-  const Batch batch(befores, reset);
+  const Batch batch(h_prevs, reset);
   batch.require_cell(recurrent, rate);
   batch.require_sequences(targets, d_states, d_drive);
   batch.require_states(d_rate, d_initial);
-  batch.run(threads, [&](const auto& lane) {
-    leadline::cfc_backward(batch.steps, batch.width, recurrent.data(), rate.data(), lane(reset), lane(befores),
-                           lane(targets), lane(d_states), lane(d_drive), lane(d_rate), lane(d_initial));
+  batch.run(threads, [&](const auto& row) {
+    leadline::cfc_backward(batch.seq_len, batch.width, recurrent.data(), rate.data(), row(reset), row(h_prevs),
+                           row(targets), row(d_states), row(d_drive), row(d_rate), row(d_initial));
   });
 }
 

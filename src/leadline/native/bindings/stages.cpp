@@ -10,7 +10,7 @@ using namespace leadline;
 namespace {
 
 using Vector = In<float, 1>;
-using Built = std::shared_ptr<Stage>;
+using StagePtr = std::shared_ptr<Stage>;
 
 Floats floats(const Vector& values) { return Floats(values.data(), values.data() + values.size()); }
 
@@ -27,44 +27,44 @@ void bind_stages(nb::module_& module) {
     new (self) Dense(weight.data(), bias.data(), weight.shape(0), weight.shape(1));
   });
   nb::class_<Stage>(module, "Stage");
-  nb::class_<Chain>(module, "Chain").def("__init__", [](Chain* self, std::vector<Built> stages, Vector weights) {
-    for (const Built& stage : stages) require(stage != nullptr);
+  nb::class_<Chain>(module, "Chain").def("__init__", [](Chain* self, std::vector<StagePtr> stages, Vector weights) {
+    for (const StagePtr& stage : stages) require(stage != nullptr);
     new (self) Chain(stages, floats(weights));
   });
 
-  module.def("scale_stage", [](int64_t inputs, int64_t first, Vector centre, Vector inverse, float clip) -> Built {
+  module.def("scale_stage", [](int64_t inputs, int64_t first, Vector centre, Vector inverse, float clip) -> StagePtr {
     require(centre.size() == inverse.size() && first >= 0 && first + int64_t(centre.size()) <= inputs && clip > 0);
     return std::make_shared<Scale>(inputs, first, floats(centre), floats(inverse), clip);
   });
-  module.def("linear_stage", [](const Dense& dense) -> Built { return std::make_shared<Linear>(dense); });
-  module.def("gate_stage", [](const Dense& score) -> Built {
+  module.def("linear_stage", [](const Dense& dense) -> StagePtr { return std::make_shared<Linear>(dense); });
+  module.def("gate_stage", [](const Dense& score) -> StagePtr {
     require(score.inputs == score.outputs);
     return std::make_shared<FeatureGate>(score);
   });
-  module.def("state_space_stage", [](const Dense& in, const Dense& gates, const Dense& out) -> Built {
+  module.def("state_space_stage", [](const Dense& in, const Dense& gates, const Dense& out) -> StagePtr {
     require(gates.inputs == in.outputs && gates.outputs == 2 * out.inputs && out.outputs == in.outputs);
     return std::make_shared<StateSpace>(in, gates, out);
   });
-  module.def("norm_stage", [](Vector weight, Vector bias, float epsilon) -> Built {
+  module.def("norm_stage", [](Vector weight, Vector bias, float epsilon) -> StagePtr {
     require(weight.size() == bias.size());
     return std::make_shared<LayerNorm>(floats(weight), floats(bias), epsilon);
   });
-  module.def("pool_stage", [](Vector query, float decay_logit) -> Built {
+  module.def("pool_stage", [](Vector query, float decay_logit) -> StagePtr {
     return std::make_shared<AttentionPool>(floats(query), decay_logit);
   });
-  module.def("cfc_stage", [](const Dense& drive, const Dense& recurrent, Vector rate) -> Built {
+  module.def("cfc_stage", [](const Dense& drive, const Dense& recurrent, Vector rate) -> StagePtr {
     require(recurrent.inputs == drive.outputs && recurrent.outputs == drive.outputs);
     require_length(drive.outputs, rate);
     return std::make_shared<Cfc>(drive, recurrent, floats(rate));
   });
-  module.def("gru_stage", [](const Dense& drive, const Dense& recurrent) -> Built {
+  module.def("gru_stage", [](const Dense& drive, const Dense& recurrent) -> StagePtr {
     require(recurrent.outputs == drive.outputs && recurrent.outputs == 3 * recurrent.inputs);
     return std::make_shared<Gru>(drive, recurrent);
   });
-  module.def("heads_stage", [](const Dense& hidden, std::vector<Dense> readouts, const Dense& skip) -> Built {
+  module.def("heads_stage", [](const Dense& hidden, std::vector<Dense> readouts, const Dense& skip) -> StagePtr {
     const int64_t heads = readouts.size();
     require(skip.inputs == hidden.inputs && skip.outputs == 2 * heads);
-    for (const Dense& own : readouts) require(own.outputs == 4 && own.inputs * heads == hidden.outputs);
+    for (const Dense& readout : readouts) require(readout.outputs == 4 && readout.inputs * heads == hidden.outputs);
     return std::make_shared<GatedHeads>(hidden, readouts, skip);
   });
 }

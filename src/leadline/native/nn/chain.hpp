@@ -1,4 +1,4 @@
-// Stages in a row, whose result is one weighted term of the logits.
+// A sequence of stages. Its output, weighted, is added to the logits.
 #pragma once
 
 #include <memory>

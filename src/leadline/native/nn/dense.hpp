@@ -1,4 +1,4 @@
-// A linear map for one event at a time. Its speed is that of reading the weights from the L2 cache.
+// A linear layer for one event at a time. Its speed is that of reading the weights from the L2 cache.
 #pragma once
 
 #include <new>
@@ -7,7 +7,7 @@
 
 namespace leadline {
 
-// A load that straddles two cache lines costs two.
+// An allocator that aligns to cache lines, since a load that straddles two of them costs double.
 template <typename T>
 struct CacheAligned {
   using value_type = T;
@@ -40,14 +40,14 @@ LEADLINE_INLINE const float* panel_product(const float* __restrict packed, const
 
 LEADLINE_CLONES inline void packed_product(const float* packed, const float* x, int64_t inputs, int64_t outputs,
                                            float* y) {
-  int64_t done = 0;
-  for (; done + kPanel <= outputs; done += kPanel) packed = panel_product<kPanel>(packed, x, inputs, y + done);
-  if (done < outputs) panel_product<kPanel / 2>(packed, x, inputs, y + done);
+  int64_t first = 0;
+  for (; first + kPanel <= outputs; first += kPanel) packed = panel_product<kPanel>(packed, x, inputs, y + first);
+  if (first < outputs) panel_product<kPanel / 2>(packed, x, inputs, y + first);
 }
 
 class Dense {
  public:
-  // `weight` is [outputs, inputs].
+  // `weight` is [outputs, inputs]. It is packed panel by panel: the biases, then a row per input.
   Dense(const float* weight, const float* bias, int64_t outputs, int64_t inputs)
       : inputs(inputs), outputs(outputs), result_(padded(outputs)) {
     packed_.reserve(padded(outputs) * (inputs + 1));
@@ -60,7 +60,7 @@ class Dense {
     }
   }
 
-  // The result is the caller's to change, until the next call.
+  // The caller may change the result, which stays valid until the next call.
   float* operator()(const float* x) {
     packed_product(packed_.data(), x, inputs, result_.size(), result_.data());
     return result_.data();

@@ -1,10 +1,10 @@
-// The layers of nn/, one event at a time. Each stage keeps its own state and result, so a step allocates nothing.
+// The layers of nn/, one event at a time. Each stage keeps its readout state and result, so a step allocates nothing.
 #pragma once
 
 #include <cmath>
 
 #include "dense.hpp"
-#include "scan.hpp"
+#include "recurrences.hpp"
 
 namespace leadline {
 
@@ -19,7 +19,7 @@ class Stage {
   Floats state;
 };
 
-// Sixteen running sums, so that the loop vectorises without the compiler reordering anything.
+// Sums term(i) in sixteen running sums, so that the loop vectorises without the compiler reordering anything.
 template <typename Term>
 LEADLINE_INLINE float sum_of(int64_t count, const Term& term) {
   float sums[16] = {};
@@ -34,16 +34,16 @@ LEADLINE_INLINE float sum_of(int64_t count, const Term& term) {
   return sums[0];
 }
 
-// With erfc to 1.5e-7, by formula 7.1.26 of Abramowitz and Stegun.
+// Computes erfc to 1.5e-7, by formula 7.1.26 of Abramowitz and Stegun.
 LEADLINE_INLINE float gelu(float x) {
-  const float size = std::abs(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * size);
+  const float z = std::abs(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
   const float series =
       t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  const float tail = 0.5f * series * inline_exp(-std::min(size * size, 40.f));
+  const float tail = 0.5f * series * inline_exp(-std::min(z * z, 40.f));
   return x * (x > 0 ? 1 - tail : tail);
 }
 
-// Runs a loop as compiled for the best instruction set at hand.
+// Runs a loop as compiled for the best instruction set that this processor has.
 #define LEADLINE_LOOP(...) vectorised([=]() __attribute__((always_inline)) __VA_ARGS__)
 template <typename Loop>
 LEADLINE_CLONES void vectorised(const Loop loop) {
@@ -63,7 +63,7 @@ class Scale : public Stage {
   const float* step(const float* x) override {
     for (int64_t i = 0; i < outputs; ++i) {
       const float scaled = std::clamp((x[first_ + i] - centre_[i]) * inverse_[i], -clip_, clip_);
-      y_[i] = std::abs(scaled) < 1e-15f ? 0 : scaled;  // fading means turn denormal, which is slow to multiply
+      y_[i] = std::abs(scaled) < 1e-15f ? 0 : scaled;  // decaying means become subnormal, which multiply slowly
     }
     return y_.data();
   }
@@ -90,9 +90,9 @@ class FeatureGate : public Stage {
   const float* step(const float* x) override {
     float* y = score_(x);
     const int64_t n = outputs;
-    const float most = *std::max_element(y, y + n);
+    const float max_score = *std::max_element(y, y + n);
     LEADLINE_LOOP({
-      for (int64_t i = 0; i < n; ++i) y[i] = inline_exp(std::max(y[i] - most, -40.f));
+      for (int64_t i = 0; i < n; ++i) y[i] = inline_exp(std::max(y[i] - max_score, -40.f));
       const float scale = n / sum_of(n, [&](int64_t i) { return y[i]; });
       for (int64_t i = 0; i < n; ++i) y[i] *= scale * x[i];
     });
@@ -112,7 +112,7 @@ inline void scan_step(const float* z, const float* v, Floats& state, Floats& scr
 
 class StateSpace : public Stage {
  public:
-  // `gates` gives the decays' logits, then the values.
+  // `gates` gives the decay logits, then the values.
   StateSpace(Dense in, Dense gates, Dense out)
       : Stage(in.inputs, in.outputs, out.inputs), in_(in), gates_(gates), out_(out), scratch_(state) {}
 
@@ -120,8 +120,8 @@ class StateSpace : public Stage {
     float* u = in_(x);
     const float* gates = gates_(u);
     scan_step(gates, gates + state.size(), state, scratch_);
-    const float* read = out_(state.data());
-    for (int64_t i = 0; i < outputs; ++i) u[i] += read[i];
+    const float* from_state = out_(state.data());
+    for (int64_t i = 0; i < outputs; ++i) u[i] += from_state[i];
     return u;
   }
 
@@ -148,7 +148,7 @@ class LayerNorm : public Stage {
   float epsilon_;
 };
 
-// Gives its input plus the pooled mean.
+// Returns its input plus the pooled mean.
 class AttentionPool : public Stage {
  public:
   AttentionPool(Floats query, float decay_logit)
@@ -179,10 +179,10 @@ class Cfc : public Stage {
 
   const float* step(const float* x) override {
     float* h = state.data();
-    const float *drive = drive_(x), *echo = recurrent_(h), *rate = rate_.data();
+    const float *drive = drive_(x), *feedback = recurrent_(h), *rate = rate_.data();
     const int64_t n = outputs;
     LEADLINE_LOOP({
-      for (int64_t i = 0; i < n; ++i) h[i] += rate[i] * (inline_tanh(drive[i] + echo[i]) - h[i]);
+      for (int64_t i = 0; i < n; ++i) h[i] += rate[i] * (inline_tanh(drive[i] + feedback[i]) - h[i]);
     });
     return h;
   }
@@ -194,18 +194,18 @@ class Cfc : public Stage {
 
 class Gru : public Stage {
  public:
-  // Each map gives the reset gate, the update gate and the candidate, in PyTorch's order.
+  // Each layer gives the reset gate, the update gate and the candidate, in PyTorch's order.
   Gru(Dense drive, Dense recurrent)
       : Stage(drive.inputs, recurrent.inputs, recurrent.inputs), drive_(drive), recurrent_(recurrent) {}
 
   const float* step(const float* x) override {
     float* h = state.data();
-    const float *drive = drive_(x), *echo = recurrent_(h);
+    const float *drive = drive_(x), *feedback = recurrent_(h);
     const int64_t n = outputs;
     LEADLINE_LOOP({
       for (int64_t i = 0; i < n; ++i) {
-        const float candidate = inline_tanh(drive[2 * n + i] + sigmoid(drive[i] + echo[i]) * echo[2 * n + i]);
-        h[i] = candidate + sigmoid(drive[n + i] + echo[n + i]) * (h[i] - candidate);
+        const float candidate = inline_tanh(drive[2 * n + i] + sigmoid(drive[i] + feedback[i]) * feedback[2 * n + i]);
+        h[i] = candidate + sigmoid(drive[n + i] + feedback[n + i]) * (h[i] - candidate);
       }
     });
     return h;
@@ -228,8 +228,8 @@ class GatedHeads : public Stage {
       for (int64_t i = 0; i < n; ++i) hidden[i] = gelu(hidden[i]);
     });
     for (size_t head = 0; head < readouts_.size(); ++head) {
-      const float* own = readouts_[head](hidden + head * readouts_[head].inputs);
-      for (int i = 0; i < 2; ++i) logits[2 * head + i] += sigmoid(own[i]) * own[2 + i];
+      const float* readout = readouts_[head](hidden + head * readouts_[head].inputs);
+      for (int i = 0; i < 2; ++i) logits[2 * head + i] += sigmoid(readout[i]) * readout[2 + i];
     }
     return logits;
   }

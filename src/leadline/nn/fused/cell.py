@@ -1,4 +1,4 @@
-"""`CfC`. A program walks some lanes through time with its matrix on the chip, and loads several steps ahead."""
+"""The fused `CfC`. A program steps `ROWS` sequences through time, keeps its matrix on the chip and prefetches."""
 
 from typing import Any
 
@@ -8,113 +8,108 @@ import triton.language as tl
 from torch import Tensor
 
 from leadline.nn.cfc import cfc_scan
-from leadline.nn.fused import linear
-from leadline.nn.fused.tiles import Launch, finer_like, load, load_row, partial_sums, sizes, store, summed, tanh
+from leadline.nn.fused import linear, tiles
+from leadline.nn.fused.tiles import Launcher, dims, load, load_row, store, tanh
 from leadline.nn.layers import CfC
 
-FORWARD, BACKWARD, PRODUCTS = Launch(8, 8, 4), Launch(8, 4, 4), Launch(32, 4, 3, 2)
+FORWARD, BACKWARD, RECURRENT_GRAD = Launcher(8, 8, 4), Launcher(8, 4, 4), Launcher(32, 4, 3, 2)
 
 
 @triton.jit
 def forward_kernel(
-    drives: tl.tensor, recurrent: tl.tensor, rates: tl.tensor, reset: tl.tensor, initial: tl.tensor,
-    states: tl.tensor, befores: tl.tensor, targets: tl.tensor, last: tl.tensor, lanes: int, steps: int,
+    drive_ptr: tl.tensor, recurrent_ptr: tl.tensor, rate_ptr: tl.tensor, reset_ptr: tl.tensor, initial_ptr: tl.tensor,
+    states_ptr: tl.tensor, h_prev_ptr: tl.tensor, target_ptr: tl.tensor, final_ptr: tl.tensor, batch: int, seq_len: int,
     OUT: tl.constexpr, OUT_PAD: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    first = tl.program_id(0) * ROWS
-    lane, c = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.arange(0, OUT_PAD)[None, :]
-    inside, starts = (lane < lanes) & (c < OUT), lane * steps * OUT + c
-    matrix = tl.trans(load(recurrent, 0, OUT, OUT, OUT_PAD, OUT_PAD).to(drives.dtype.element_ty))
-    rate, h = load_row(rates, OUT, OUT_PAD), load(initial, first, lanes, OUT, ROWS, OUT_PAD)
-    clear = tl.load(reset + lane * steps, lane < lanes, 0)
-    for t in tl.range(0, steps, num_stages=STAGES):
-        at = starts + t * OUT
-        next_clear = tl.load(reset + lane * steps + t + 1, (lane < lanes) & (t + 1 < steps), 0)
-        before = tl.where(clear == 0, h, 0.0)
-        operand = before.to(matrix.dtype)
-        target = tanh(tl.dot(operand, matrix) + tl.load(drives + at, inside, 0.0))
-        h, clear = before + rate * (target - before), next_clear
-        tl.store(befores + at, operand, inside)
-        tl.store(targets + at, target, inside)
-        tl.store(states + at, h, inside)
-    store(last, first, lanes, OUT, h)
+    row = tl.program_id(0) * ROWS
+    b, c = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.arange(0, OUT_PAD)[None, :]
+    mask, starts = (b < batch) & (c < OUT), b * seq_len * OUT + c
+    matrix = tl.trans(load(recurrent_ptr, 0, OUT, OUT, OUT_PAD, OUT_PAD).to(drive_ptr.dtype.element_ty))
+    rate = load_row(rate_ptr, OUT, OUT_PAD)
+    h = load(initial_ptr, row, batch, OUT, ROWS, OUT_PAD)
+    reset = tl.load(reset_ptr + b * seq_len, b < batch, 0)
+    for t in tl.range(0, seq_len, num_stages=STAGES):
+        offs = starts + t * OUT
+        next_reset = tl.load(reset_ptr + b * seq_len + t + 1, (b < batch) & (t + 1 < seq_len), 0)
+        h_prev = tl.where(reset == 0, h, 0.0)
+        operand = h_prev.to(matrix.dtype)
+        target = tanh(tl.dot(operand, matrix) + tl.load(drive_ptr + offs, mask, 0.0))
+        h = h_prev + rate * (target - h_prev)
+        reset = next_reset
+        tl.store(h_prev_ptr + offs, operand, mask)
+        tl.store(target_ptr + offs, target, mask)
+        tl.store(states_ptr + offs, h, mask)
+    store(final_ptr, row, batch, OUT, h)
 
 
 @triton.jit
 def backward_kernel(
-    recurrent: tl.tensor, rates: tl.tensor, reset: tl.tensor, befores: tl.tensor, targets: tl.tensor,
-    d_states: tl.tensor, d_last: tl.tensor, d_drives: tl.tensor, d_rates: tl.tensor, lanes: int, steps: int,
-    OUT: tl.constexpr, OUT_PAD: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+    recurrent_ptr: tl.tensor, rate_ptr: tl.tensor, reset_ptr: tl.tensor, h_prev_ptr: tl.tensor, target_ptr: tl.tensor,
+    d_states_ptr: tl.tensor, d_final_ptr: tl.tensor, d_drive_ptr: tl.tensor, d_rate_ptr: tl.tensor,
+    batch: int, seq_len: int, OUT: tl.constexpr, OUT_PAD: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    first = tl.program_id(0) * ROWS
-    lane, c = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.arange(0, OUT_PAD)[None, :]
-    inside, starts = (lane < lanes) & (c < OUT), lane * steps * OUT + c
-    matrix = load(recurrent, 0, OUT, OUT, OUT_PAD, OUT_PAD).to(befores.dtype.element_ty)
-    rate, carry = load_row(rates, OUT, OUT_PAD), load(d_last, first, lanes, OUT, ROWS, OUT_PAD)
+    row = tl.program_id(0) * ROWS
+    b, c = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.arange(0, OUT_PAD)[None, :]
+    mask, starts = (b < batch) & (c < OUT), b * seq_len * OUT + c
+    matrix = load(recurrent_ptr, 0, OUT, OUT, OUT_PAD, OUT_PAD).to(h_prev_ptr.dtype.element_ty)
+    rate = load_row(rate_ptr, OUT, OUT_PAD)
+    carry = load(d_final_ptr, row, batch, OUT, ROWS, OUT_PAD)
     d_rate = tl.zeros([ROWS, OUT_PAD], tl.float32)
-    for done in tl.range(0, steps, num_stages=STAGES):
-        t = steps - 1 - done
-        at = starts + t * OUT
-        clear = tl.load(reset + lane * steps + t, lane < lanes, 0)
-        grad, target = carry + tl.load(d_states + at, inside, 0.0), tl.load(targets + at, inside, 0.0).to(tl.float32)
-        d_drive = (grad * rate * (1 - target * target)).to(matrix.dtype)
-        carry = tl.where(clear == 0, tl.dot(d_drive, matrix, grad - grad * rate), 0.0)
-        d_rate += grad * (target - tl.load(befores + at, inside, 0.0))
-        tl.store(d_drives + at, d_drive, inside)
-    store(d_rates, first, lanes, OUT, d_rate)
+    for i in tl.range(0, seq_len, num_stages=STAGES):
+        t = seq_len - 1 - i
+        offs = starts + t * OUT
+        reset = tl.load(reset_ptr + b * seq_len + t, b < batch, 0)
+        d_h = carry + tl.load(d_states_ptr + offs, mask, 0.0)
+        target = tl.load(target_ptr + offs, mask, 0.0).to(tl.float32)
+        d_drive = (d_h * rate * (1 - target * target)).to(matrix.dtype)
+        carry = tl.where(reset == 0, tl.dot(d_drive, matrix, d_h - d_h * rate), 0.0)
+        d_rate += d_h * (target - tl.load(h_prev_ptr + offs, mask, 0.0))
+        tl.store(d_drive_ptr + offs, d_drive, mask)
+    store(d_rate_ptr, row, batch, OUT, d_rate)
 
 
 @triton.jit
-def products_kernel(
-    d_drives: tl.tensor, befores: tl.tensor, partial: tl.tensor, rows: int,
+def recurrent_grad_kernel(
+    d_drive_ptr: tl.tensor, h_prev_ptr: tl.tensor, partials_ptr: tl.tensor, rows: int,
     OUT: tl.constexpr, OUT_PAD: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    total = tl.zeros([OUT_PAD, OUT_PAD], tl.float32)
-    for first in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
-        d_drive = load(d_drives, first, rows, OUT, ROWS, OUT_PAD)
-        total = tl.dot(tl.trans(d_drive), load(befores, first, rows, OUT, ROWS, OUT_PAD), total)
-    store(partial + tl.program_id(0) * OUT * OUT, 0, OUT, OUT, total)
+    acc = tl.zeros([OUT_PAD, OUT_PAD], tl.float32)
+    for row in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
+        d_drive = load(d_drive_ptr, row, rows, OUT, ROWS, OUT_PAD)
+        acc = tl.dot(tl.trans(d_drive), load(h_prev_ptr, row, rows, OUT, ROWS, OUT_PAD), acc)
+    store(partials_ptr + tl.program_id(0) * OUT * OUT, 0, OUT, OUT, acc)
 
 
-class _Cell(torch.autograd.Function):
+class _FusedCfC(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        reset: Tensor,
-        initial: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        recurrent: Tensor,
-        rate: Tensor,
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, reset: Tensor, initial: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+        weight, bias, recurrent, rate = parameters
         drive = linear.forward(x, weight, bias, x.dtype)
-        states, befores, last = torch.empty_like(drive), torch.empty_like(drive), torch.empty_like(initial)
-        targets = finer_like(drive)  # near ±1, bf16 would round their slopes to 0
-        tensors = drive, recurrent, rate, reset, initial, states, befores, targets, last
-        FORWARD(
-            forward_kernel, (triton.cdiv(len(reset), FORWARD.rows),), *tensors, *reset.shape, **sizes(OUT=len(rate))
-        )
-        ctx.save_for_backward(x, weight, recurrent, rate, reset, befores, targets)
-        return states, last
+        states, h_prev, final = torch.empty_like(drive), torch.empty_like(drive), torch.empty_like(initial)
+        target = tiles.empty_precise_like(drive)  # near ±1, bf16 would round the slope of tanh to 0
+        tensors = drive, recurrent, rate, reset, initial, states, h_prev, target, final
+        FORWARD(forward_kernel, (triton.cdiv(len(reset), FORWARD.rows),), *tensors, *reset.shape, **dims(OUT=len(rate)))
+        ctx.save_for_backward(x, weight, recurrent, rate, reset, h_prev, target)
+        return states, final
 
     @staticmethod
-    def backward(ctx: Any, d_states: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, recurrent, rate, reset, befores, targets = ctx.saved_tensors
-        d_drive, d_rate, shape = torch.empty_like(befores), partial_sums(len(reset), rate), sizes(OUT=len(rate))
-        tensors = recurrent, rate, reset, befores, targets, d_states.contiguous(), d_last.contiguous(), d_drive, d_rate
-        BACKWARD(backward_kernel, (triton.cdiv(len(reset), BACKWARD.rows),), *tensors, *reset.shape, **shape)
-        partial = partial_sums(PRODUCTS.programs(x), recurrent)
-        PRODUCTS(products_kernel, (len(partial),), d_drive, befores, partial, len(x), **shape)
+    def backward(ctx: Any, d_states: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, recurrent, rate, reset, h_prev, target = ctx.saved_tensors
+        sizes = dims(OUT=len(rate))
+        d_drive, d_rate = torch.empty_like(h_prev), tiles.empty_partials(len(reset), rate)
+        tensors = recurrent, rate, reset, h_prev, target, d_states.contiguous(), d_final.contiguous(), d_drive, d_rate
+        BACKWARD(backward_kernel, (triton.cdiv(len(reset), BACKWARD.rows),), *tensors, *reset.shape, **sizes)
+        partials = tiles.empty_partials(RECURRENT_GRAD.programs(x), recurrent)
+        RECURRENT_GRAD(recurrent_grad_kernel, (len(partials),), d_drive, h_prev, partials, len(x), **sizes)
         d_x, d_weight, d_bias = linear.backward(x, weight, d_drive)
-        return d_x, None, None, d_weight, d_bias, *summed(partial, recurrent), d_rate.sum(0)
+        return d_x, None, None, d_weight, d_bias, *tiles.sum_partials(partials, recurrent), d_rate.sum(0)
 
 
 def cell_states(layer: CfC, x: Tensor, reset: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` is [lanes * steps, inputs]. The last state is float32, and has a gradient."""
+    """Returns all states for `x`, [batch * seq_len, d_in], and the final one, which is float32 and has a gradient."""
     if x.dtype == torch.float32 and not torch.is_grad_enabled():
         drive = linear.forward(x, layer.w.weight, layer.w.bias, x.dtype).unflatten(0, reset.shape)
         states = cfc_scan(drive, layer.r, layer.rate(), reset, state)
         return states.flatten(0, 1), states[:, -1]
-    states, last = _Cell.apply(x, reset, state.contiguous(), layer.w.weight, layer.w.bias, layer.r, layer.rate())
-    return states, last
+    states, final = _FusedCfC.apply(x, reset, state.contiguous(), layer.w.weight, layer.w.bias, layer.r, layer.rate())
+    return states, final
