@@ -15,19 +15,10 @@ if TYPE_CHECKING:
     from leadline.agents.agent import Agent
     from leadline.agents.components.base import Encoder, ExtraLoss, ReplayTransform
     from leadline.agents.components.registry import register_component
-    from leadline.api import (
-        backtest,
-        blend,
-        gym_env,
-        load,
-        log_actions,
-        paper,
-        read,
-        train,
-        train_agent,
-        tune,
-        validate,
-    )
+    from leadline.api.agents import gym_env, log_actions, train_agent
+    from leadline.api.forecast import blend, load, read, train
+    from leadline.api.research import tune, validate
+    from leadline.api.trading import backtest, paper
     from leadline.data.market import Market
     from leadline.forecast.forecaster import Forecaster
     from leadline.runtime.errors import LeadlineError, LeadlineWarning
@@ -59,17 +50,20 @@ __all__ = [
     "validate",
 ]
 
-# Imported on first use, so that `import leadline` and `leadline --help` stay instant.
-_HOMES = {
-    "Agent": "agents.agent",
-    "Backtest": "trading.result",
-    **dict.fromkeys(("Encoder", "ExtraLoss", "ReplayTransform"), "agents.components.base"),
-    "register_component": "agents.components.registry",
-    "Forecaster": "forecast.forecaster",
-    "LeadlineError": "runtime.errors",
-    "LeadlineWarning": "runtime.errors",
-    "Market": "data.market",
-    "Paper": "trading.paper",
+# Each is imported on first use, so that `import leadline` and `leadline --help` stay instant.
+_NAMES_BY_MODULE = {
+    "leadline.agents.agent": ["Agent"],
+    "leadline.agents.components.base": ["Encoder", "ExtraLoss", "ReplayTransform"],
+    "leadline.agents.components.registry": ["register_component"],
+    "leadline.api.agents": ["gym_env", "log_actions", "train_agent"],
+    "leadline.api.forecast": ["blend", "load", "read", "train"],
+    "leadline.api.research": ["tune", "validate"],
+    "leadline.api.trading": ["backtest", "paper"],
+    "leadline.data.market": ["Market"],
+    "leadline.forecast.forecaster": ["Forecaster"],
+    "leadline.runtime.errors": ["LeadlineError", "LeadlineWarning"],
+    "leadline.trading.paper": ["Paper"],
+    "leadline.trading.result": ["Backtest"],
 }
 
 
@@ -77,10 +71,11 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
     if name == "plasticity":
-        return import_module(f"{__name__}.{name}")
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+        return import_module("leadline.plasticity")
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

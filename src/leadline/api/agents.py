@@ -1,14 +1,15 @@
-"""Training agents, and their environment."""
+"""Training agents, logging actions for offline learners, and the agents' Gymnasium environment."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from leadline.api.arguments import Models, Moment, PathLike, folder_of, user_settings, warn_of_reading
+from leadline.api.arguments import Models, Moment, PathLike, folder_of, load_models, user_settings, warn_of_reading
 from leadline.data.market import Market
 from leadline.research.addresses import fetched
 from leadline.runs.folder import RunOutput
+from leadline.runs.settings import Settings
 from leadline.runtime.errors import LeadlineError
 
 if TYPE_CHECKING:
@@ -33,33 +34,48 @@ def train_agent(
     resume: bool = False,
     force: bool = False,
     config: PathLike | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Settings | None = None,
 ) -> "Agent":
-    """Train a trading agent, backtest it on the test part, and save the run in the folder `out`, if one is given.
+    """Trains a trading agent in the simulator, and backtests it beside simple strategies on the test part.
 
-    `run` is the folder of a forecaster whose outputs it sees.
+    Args:
+        market: What `read` returned.
+        out: The folder to save the run in. Without one, nothing is saved.
+        algo: `dqn` (the default) or `ppo`, or offline `iql` or `transformer`.
+        components: The names of built-in or registered components, as a list or as `iqn,aux`. None by default.
+        logs: The files of `log_actions` that an offline learner learns from. Without any, it gets scripted actions.
+        run: The folder or registry address of a forecaster whose outputs the agent observes.
+        steps: The number of optimiser updates, 3,000 by default.
+        seed: The random seed, 0 by default.
+        test_from: Start the test part at this time, written as for `read`. By default it is the last 25%.
+        device: `auto`, `cpu` or `cuda`.
+        resume: Continue from the checkpoint in `out`.
+        force: Replace a run that is already in `out`.
+        config: The path of a TOML file of settings.
+        settings: Values by `section.key`, costs included, which win over `config`. Named arguments win over both.
 
+    Returns:
+        The agent, with its backtest in `metrics`.
+
+    Example:
+        ```python
         agent = leadline.train_agent(market, "runs/agent", algo="ppo", settings={"costs.taker_fee": 1.25})
+        ```
     """
     from leadline.agents import job
     from leadline.runtime.device import choose_device
 
     folder, forecaster = folder_of("out", out), folder_of("run", fetched(run))
     paths = [logs] if isinstance(logs, str | os.PathLike) else logs
-    if paths is not None and not (
-        isinstance(paths, list | tuple) and all(isinstance(own, str | os.PathLike) for own in paths)
-    ):
+    if not isinstance(paths, list | tuple | None) or not all(isinstance(p, str | os.PathLike) for p in paths or ()):
         raise LeadlineError("`logs` is the path of a log, or a list of them.")
-    named = {"algo": algo, "components": components, "steps": steps, "seed": seed}
-    given = user_settings(
-        config,
-        settings,
-        {"agent": named, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))},
-    )
+    agent = {"algo": algo, "components": components, "steps": steps, "seed": seed}
+    named = {"agent": agent, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))}
+    settings = user_settings(config, settings, named)
     output = RunOutput("agent", folder, resume, force)
-    chosen = job.configure(given, output, forecaster)
-    warn_of_reading(market, given)
-    return job.train_agent(market, chosen, forecaster, choose_device(device), output)
+    agent_config = job.configure(settings, output, forecaster)
+    warn_of_reading(market, settings)
+    return job.train_agent(market, agent_config, forecaster, choose_device(device), output)
 
 
 def log_actions(
@@ -68,32 +84,48 @@ def log_actions(
     *,
     out: PathLike | None = None,
     strategy: str | None = None,
-    orders: Any = None,
-    positions: Any = None,
+    orders: object = None,
+    positions: object = None,
     device: str = "auto",
     force: bool = False,
     config: PathLike | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Settings | None = None,
 ) -> "pyarrow.Table":
-    """What a strategy or an agent does over a whole market, saved in the file `out` if one is given.
+    """Records what a strategy or an agent does over a whole market, for an offline learner.
 
-    leadline.log_actions(market, out="momentum.parquet", strategy="momentum")
-    agent = leadline.train_agent(market, algo="iql", logs="momentum.parquet")
+    Args:
+        market: What `read` returned. All of it is traded, even events that `run` learned from.
+        run: A forecaster, an agent or a run's folder, as for `backtest`.
+        out: The Parquet file to write. Without one, nothing is saved.
+        strategy: A built-in strategy's name, as for `backtest`.
+        orders: Your own orders, as for `backtest`.
+        positions: Your own target positions, as for `backtest`.
+        device: `auto`, `cpu` or `cuda`.
+        force: Replace the file `out` if it exists.
+        config: The path of a TOML file of settings.
+        settings: Values by `section.key`, costs included, which win over `config`. Named arguments win over both.
+
+    Returns:
+        A row at each change of action, with the columns `ts`, `direction`, `size`, `type` and `urgency`.
+
+    Example:
+        ```python
+        leadline.log_actions(market, out="momentum.parquet", strategy="momentum")
+        agent = leadline.train_agent(market, algo="iql", logs="momentum.parquet")
+        ```
     """
     from leadline.agents.action_logs import make_log, require_writable_log
-    from leadline.api.loading import load_models
     from leadline.trading.backtest import BacktestRequest
     from leadline.trading.trained_models import configure
 
     if path := None if out is None else Path(out).expanduser():
         require_writable_log(path, force=force)
     models = load_models(fetched(run), device)
-    given = user_settings(config, settings, {"strategy.name": strategy})
-    request = BacktestRequest.checked(
-        configure(models, given), models, orders=orders, positions=positions, device=device
-    )
-    if orders is None and positions is None:  # those are read now
-        warn_of_reading(market, given, trading=True)
+    settings = user_settings(config, settings, {"strategy.name": strategy})
+    backtest_config = configure(models, settings)
+    request = BacktestRequest.checked(backtest_config, models, orders=orders, positions=positions, device=device)
+    if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
+        warn_of_reading(market, settings, trading=True)
     return make_log(market, request, path)
 
 
@@ -103,22 +135,36 @@ def gym_env(
     *,
     run: PathLike | None = None,
     config: PathLike | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Settings | None = None,
 ) -> "GymEnv":
-    """The agents' environment for Gymnasium, on the training, validation or test part of a market.
+    """Makes the agents' trading environment for Gymnasium, on the CPU, for learners of your own.
 
-    env = leadline.gym_env(market, settings={"costs.taker_fee": 1.25})
-    stable_baselines3.PPO("MlpPolicy", env).learn(100_000)
+    Args:
+        market: What `read` returned.
+        part: `training` gives random episodes. `validation` and `test` are one episode each.
+        run: The folder or registry address of a forecaster whose outputs join the observations.
+        config: The path of a TOML file of settings.
+        settings: Values by `section.key`, costs included, which win over `config`.
+
+    Returns:
+        The environment. An action is four choices, each counted from 0: direction, size, order type and urgency.
+
+    Example:
+        ```python
+        env = leadline.gym_env(market, settings={"costs.taker_fee": 1.25})
+        observation, info = env.reset(seed=0)
+        observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
+        ```
     """
     from leadline.agents.env.factory import make_env_factory
     from leadline.agents.job import configure
     from leadline.forecast.forecaster import load_forecaster
     from leadline.runtime.device import choose_device, default_precision
 
-    forecaster, given = folder_of("run", fetched(run)), user_settings(config, settings)
-    chosen = configure(given, RunOutput("agent"), forecaster)
-    warn_of_reading(market, given, trading=True)
+    folder = folder_of("run", fetched(run))
+    settings = user_settings(config, settings)
+    agent_config = configure(settings, RunOutput("agent"), folder)
+    warn_of_reading(market, settings, trading=True)
     with default_precision():
-        return make_env_factory(
-            market, chosen, load_forecaster(forecaster, choose_device("cpu"), {}) if forecaster else None
-        ).gym_env(part)
+        forecaster = load_forecaster(folder, choose_device("cpu"), {}) if folder else None
+        return make_env_factory(market, agent_config, forecaster).gym_env(part)

@@ -1,22 +1,16 @@
-"""Kinds of argument that the public functions share."""
+"""Turns the arguments that the public functions and the commands share into settings, run folders and models."""
 
 import datetime
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from leadline.data.config import ReadConfig
 from leadline.data.market import Market, require_market
 from leadline.runs.folder import RunFolder
-from leadline.runs.settings import (
-    READ_PREFIXES,
-    Settings,
-    TunedName,
-    as_mapping,
-    build_config,
-    merge_settings,
-)
+from leadline.runs.settings import READ_PREFIXES, Settings, TunedName, as_mapping, build_config, merge_settings
 from leadline.runtime.errors import LeadlineError, warn
 
 if TYPE_CHECKING:
@@ -26,22 +20,6 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 Moment = str | datetime.date | int
 Models: TypeAlias = "Forecaster | Agent | PathLike | Sequence[Forecaster | PathLike] | None"
-
-
-def folder_of(name: str, path: PathLike | None) -> RunFolder | None:
-    if not isinstance(path, str | os.PathLike | None):
-        raise LeadlineError(f"`{name}` is a run's folder, not a {type(path).__name__}.")
-    return None if path is None else RunFolder(Path(path).expanduser())
-
-
-def warn_of_reading(market: Market, given: Mapping[str, Any], *, trading: bool = False) -> None:
-    """A market has been read already, so settings for reading come too late."""
-    require_market(market)
-    used, wanted = as_mapping(market.read_with or ReadConfig()), as_mapping(reading_config(given))
-    still_used = ["data.workers", *["data.multiplier"] * trading]
-    names = (name for name in given if name.startswith(("data.", "columns.")) and name not in still_used)
-    if idle := [name for name in names if wanted[name] != used[name]]:
-        warn(f"The market was read without {', '.join(idle)}, so that has no effect here. Give it to leadline.read.")
 
 
 def user_settings(config: PathLike | None, *layers: Settings | None) -> dict[str, object]:
@@ -63,3 +41,39 @@ def _is_known_section(name: str, *others: str) -> bool:
     from leadline.research.experiment import SECTIONS
 
     return name.split(".")[0] in {*SECTIONS, *others}
+
+
+def warn_of_reading(market: Market, settings: Settings, *, trading: bool = False) -> None:
+    """Warns of settings for reading that have no effect, since the market has been read already."""
+    require_market(market)
+    used, wanted = as_mapping(market.read_with or ReadConfig()), as_mapping(reading_config(settings))
+    still_apply = ["data.workers", "data.multiplier"] if trading else ["data.workers"]
+    names = (name for name in settings if name.startswith(("data.", "columns.")) and name not in still_apply)
+    if ignored := ", ".join(name for name in names if wanted[name] != used[name]):
+        warn(f"The market was read without {ignored}, so that has no effect here. Give it to leadline.read.")
+
+
+def folder_of(argument: str, path: PathLike | None) -> RunFolder | None:
+    if not isinstance(path, str | os.PathLike | None):
+        raise LeadlineError(f"`{argument}` is a run's folder, not a {type(path).__name__}.")
+    return None if path is None else RunFolder(Path(path).expanduser())
+
+
+def load_models(runs: object, device: str) -> list["Forecaster | Agent"]:
+    """Returns the models of a `Models` argument, loading those given as folders. None imports no PyTorch."""
+    if runs is None:
+        return []
+    from leadline.agents.agent import Agent, load_agent
+    from leadline.forecast.forecaster import Forecaster, load_forecaster
+    from leadline.runtime.device import choose_device
+
+    listed: list[Any] = list(runs) if isinstance(runs, list | tuple) else [runs]
+    if wrong := [run for run in listed if not isinstance(run, Forecaster | Agent | str | os.PathLike)]:
+        raise LeadlineError(f"A forecaster, an agent or a run's folder is needed, not a {type(wrong[0]).__name__}.")
+    target = functools.cache(lambda: choose_device(device))  # `auto` prints its choice, so choose at most once
+
+    def load(path: PathLike) -> Forecaster | Agent:
+        folder = RunFolder(Path(path).expanduser())
+        return load_agent(folder, target()) if folder.kind == "agent" else load_forecaster(folder, target(), {})
+
+    return [run if isinstance(run, Forecaster | Agent) else load(run) for run in listed]

@@ -12,8 +12,8 @@ from leadline.cli import agents, data, doctor, forecast, kernels, models, plasti
 from leadline.runtime.errors import LeadlineError, LeadlineWarning, without_passwords
 
 
-class _Commands(TyperGroup):
-    """Typer's own errors repeat arguments too."""
+class _RedactingGroup(TyperGroup):
+    """Hides passwords in Typer's usage errors, which repeat the arguments."""
 
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -24,7 +24,7 @@ class _Commands(TyperGroup):
             raise
 
 
-app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(cls=_RedactingGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     forecast.demo,
     data.inspect,
@@ -48,8 +48,8 @@ app.add_typer(models.app, name="models")
 app.add_typer(kernels.app, name="kernels")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"leadline {leadline.__version__}")
         raise typer.Exit
 
@@ -69,10 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = _show_warning
         try:
             app(arguments, prog_name="leadline")
-        except LeadlineError as error:
-            print(f"Error: {error}", file=sys.stderr)
-            sys.exit(2)
-        except (OSError, MemoryError) as error:
+        except (LeadlineError, OSError, MemoryError) as error:
             print(f"Error: {'not enough memory. ' if isinstance(error, MemoryError) else ''}{error}", file=sys.stderr)
             sys.exit(2)
 

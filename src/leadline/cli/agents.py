@@ -14,7 +14,7 @@ app = Typer(no_args_is_help=True, help="Trading agents, which learn inside the s
 @app.command()
 @with_settings(AGENT, COSTS, READING)
 def train(
-    given: Given,
+    settings: Given,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The run's folder.")],
     run: Annotated[
@@ -43,32 +43,27 @@ def train(
     from leadline.features.cache import read_with_features
     from leadline.forecast.reading import book_key_of, inherited_read_settings
     from leadline.runs.folder import RunFolder, RunOutput
-    from leadline.runs.settings import merge_settings
     from leadline.runtime.device import choose_device
 
     folder, forecaster = RunFolder(out), RunFolder(run) if run else None
-    given = merge_settings(
-        None,
-        given,
-        {
-            "agent.components": ",".join(components) if components else None,
-            "offline.logs": list(map(str, logs)) if logs else None,
-        },
-    )
+    if components:
+        settings["agent.components"] = ",".join(components)
+    if logs:
+        settings["offline.logs"] = list(map(str, logs))
     if forecaster:
         forecaster.require_finished()
-        given = inherited_read_settings(forecaster, given) | given
+        settings = inherited_read_settings(forecaster, settings) | settings
     output = RunOutput("agent", folder, resume, force)
-    config, hardware = configure(given, output, forecaster), choose_device(device)
-    known = folder if resume and folder.manifest.exists() else forecaster
-    market = read_with_features(files, config, book_key_of(known) if known else None)
-    print_backtest(train_agent(market, config, forecaster, hardware, output).metrics, folder.report)
+    config, torch_device = configure(settings, output, forecaster), choose_device(device)
+    earlier_run = folder if resume and folder.manifest.exists() else forecaster
+    market = read_with_features(files, config, book_key_of(earlier_run) if earlier_run else None)
+    print_backtest(train_agent(market, config, forecaster, torch_device, output).metrics, folder.report)
 
 
 @app.command()
 @with_settings(STRATEGY, COSTS, READING)
 def log(
-    given: Given,
+    settings: Given,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="LOG.parquet", help="Where to write it.")],
     runs: Runs = None,
@@ -77,11 +72,10 @@ def log(
     force: Annotated[bool, Option("--force", help="Replace the file.")] = False,
     device: Device = "auto",
 ) -> None:
-    """Write down what a strategy or an agent does, for an offline learner."""
+    """Log what a strategy or an agent does, for an offline learner."""
     from leadline.agents.action_logs import make_log, require_writable_log
 
     require_writable_log(out, force=force)
-    table = make_log(
-        *market_and_request(given, files, runs, {"orders": orders, "positions": positions}, None, device), out
-    )
+    market, request = market_and_request(settings, files, runs, orders, positions, device)
+    table = make_log(market, request, out)
     print(f"Wrote {out} (rows: {len(table):,}). Learn from it with: agent train --algo iql --log {out}")

@@ -1,4 +1,4 @@
-"""Commands that only read data, or look after its cache."""
+"""Commands that only read data, or manage its cache."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -14,28 +14,28 @@ class CacheAction(StrEnum):
 
 
 @with_settings(READING)
-def inspect(given: Given, files: Files, as_json: Json = False) -> None:
+def inspect(settings: Given, files: Files, as_json: Json = False) -> None:
     """Show what was read from the files, and what was dropped."""
-    from leadline.api import read
+    from leadline.api.forecast import read
     from leadline.cli.printing import print_json, print_market
 
-    (print_json if as_json else print_market)(read(files, settings=given).summary())
+    (print_json if as_json else print_market)(read(files, settings=settings).summary())
 
 
 @with_settings(READING)
-def prepare(given: Given, files: Files, as_json: Json = False) -> None:
+def prepare(settings: Given, files: Files, as_json: Json = False) -> None:
     """Convert files into the cache ahead of time. Every command that reads them then starts at once."""
     from leadline.api.arguments import reading_config
     from leadline.cli.printing import print_json, print_market
     from leadline.features.cache import read_with_features
 
-    config = reading_config({**given, "cache.enabled": True})
+    config = reading_config({**settings, "cache.enabled": True})
     (print_json if as_json else print_market)(read_with_features(files, config, announce=True).summary())
 
 
 @with_settings()
 def cache(
-    given: Given,
+    settings: Given,
     action: Annotated[CacheAction, Argument(help="Clearing spares entries that are being built.")] = CacheAction.list,
     as_json: Json = False,
 ) -> None:
@@ -45,8 +45,8 @@ def cache(
     from leadline.data.cache import Cache
     from leadline.runtime.console import format_bytes, note
 
-    chosen = Cache(reading_config(given).cache)
+    store = Cache(reading_config(settings).cache)
     if action == CacheAction.clear:
-        removed = chosen.shrink_to(0)
+        removed = store.shrink_to(0)
         note(f"Entries removed: {len(removed)}, which frees {format_bytes(sum(entry.size for entry in removed))}.")
-    (print_json if as_json else print_cache)(chosen.summary())
+    (print_json if as_json else print_cache)(store.summary())

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 Command = Callable[..., None]
-Given = dict[str, Any]  # settings, keyed as `section.key`
+Given = dict[str, object]  # unchecked values by `section.key`
 
 
 def fetch(runs: Any) -> Any:
-    """A run may be named by its address in the registry."""
+    """Replaces each registry address by the folder that its run is fetched into."""
     from leadline.research.addresses import fetched
 
     return fetched(runs)
@@ -21,13 +21,7 @@ def fetch(runs: Any) -> Any:
 
 Files = Annotated[list[Path], Argument(metavar="FILE...", help="Data files, folders or globs.", show_default=False)]
 Run = Annotated[
-    Path,
-    Argument(
-        metavar="RUN",
-        help="The folder that `leadline train` wrote, or models:/NAME@ALIAS.",
-        show_default=False,
-        callback=fetch,
-    ),
+    Path, Argument(metavar="RUN", help="A run's folder, or models:/NAME@ALIAS.", show_default=False, callback=fetch)
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Force = Annotated[bool, Option("--force", help="Replace a run that is already in the folder.")]
@@ -45,10 +39,10 @@ READING = {
     "data.end": ("TIME", "Read up to this date or time, which is itself left out."),
     "data.hours": ("HOURS", "Keep these hours of each day, as in 09:30-16:00@America/New_York."),
 }
-LEARNING = {
+FORECASTER = {
     "model.name": ("NAME", "ssm-cfc (the default), ssm, cfc, logistic, gru, tft, deeplob or tlob."),
     "train.horizons": ("30,500ms", "How far ahead to forecast, in events or as durations."),
-    "train.steps": ("N", "The most optimiser updates. By default it follows the data's size."),
+    "train.steps": ("N", "The maximum number of optimiser updates. By default it follows the data's size."),
     "train.seed": ("N", "The random seed, 0 by default."),
     "split.test_from": ("TIME", "Start the test part at this date or time."),
 }
@@ -70,12 +64,12 @@ COSTS = {
 AGENT = {
     "agent.algo": ("NAME", "dqn (the default), ppo, or offline: iql or transformer."),
     "agent.steps": ("N", "How many optimiser updates to make, 3,000 by default."),
-    "agent.seed": LEARNING["train.seed"],
-    "split.test_from": LEARNING["split.test_from"],
+    "agent.seed": FORECASTER["train.seed"],
+    "split.test_from": FORECASTER["split.test_from"],
 }
 SUBJECT = {
-    "model.name": LEARNING["model.name"],
-    "train.horizons": LEARNING["train.horizons"],
+    "model.name": FORECASTER["model.name"],
+    "train.horizons": FORECASTER["train.horizons"],
     "strategy.name": (
         "NAME",
         "taker (the default), maker or ensemble, with a forecaster; or momentum, mean-reversion, vwap or random.",
@@ -96,9 +90,9 @@ TUNING = {
     "tune.objective": ("NAME", "sharpe (the default), net_pnl, or a forecaster's auc."),
     "tune.folds": ("N", "Folds for each trial, 3 by default."),
     "tune.seeds": ("N", "Seeds for each trial, 1 by default."),
-    "split.test_from": ("TIME", "Keep back the events from here on. By default, the last quarter."),
+    "split.test_from": ("TIME", "Hold out the events from here on. By default, the last quarter."),
 }
-_ALWAYS = {
+_COMMON_OPTIONS = {
     "config": Annotated[Path | None, Option("--config", metavar="FILE.toml", help="A file of settings.")],
     "assignments": Annotated[
         list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting; may be repeated.")
@@ -107,7 +101,7 @@ _ALWAYS = {
 
 
 def with_settings(*groups: dict[str, tuple[str, str]]) -> Callable[[Command], Command]:
-    """Give a command `--config`, `--set` and the flags of `groups`. It gets them merged, as its argument `given`."""
+    """Gives a command `--config`, `--set` and the flags of `groups`. It gets them merged, as its first argument."""
     flags = {
         name.removesuffix(".name").split(".")[-1]: (name, *texts) for group in groups for name, texts in group.items()
     }
@@ -115,7 +109,7 @@ def with_settings(*groups: dict[str, tuple[str, str]]) -> Callable[[Command], Co
         key: Annotated[str | None, Option(f"--{key.replace('_', '-')}", metavar=placeholder, help=text)]
         for key, (_, placeholder, text) in flags.items()
     }
-    annotations |= _ALWAYS
+    annotations |= _COMMON_OPTIONS
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command, assigned=("__name__", "__doc__"))
@@ -124,13 +118,13 @@ def with_settings(*groups: dict[str, tuple[str, str]]) -> Callable[[Command], Co
             from leadline.runs.settings import parse_assignments
 
             named = {name: arguments.pop(key) for key, (name, *_) in flags.items()}
-            command(given=user_settings(config, parse_assignments(assignments or ()), named), **arguments)
+            command(user_settings(config, parse_assignments(assignments or ()), named), **arguments)
 
-        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "given"]
-        kind = inspect.Parameter.KEYWORD_ONLY
-        own += [inspect.Parameter(name, kind, default=None, annotation=hint) for name, hint in annotations.items()]
-        run.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
+        _, *parameters = inspect.signature(command).parameters.values()
+        for name, hint in annotations.items():
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint))
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
 
     return decorate

@@ -31,10 +31,10 @@ def report(
     metrics, kind = folder.read_metrics(), folder.kind
     if draw := {"backtest": backtest_report, "agent": backtest_report, "validation": validation_report}.get(kind or ""):
         with parsing(folder.charts):
-            drawn = json.loads(folder.charts.read_bytes())
+            charts = json.loads(folder.charts.read_bytes())
     with parsing(folder.metrics):
         if draw:
-            page = draw(metrics, drawn)
+            page = draw(metrics, charts)
         else:
             page = study_report(metrics) if kind == "study" else forecast_report(metrics, folder.read_telemetry())
         summary = metrics["summary"]
@@ -59,7 +59,8 @@ def compare(
     _require_html(out)
     comparison = compare_runs([RunFolder(run) for run in runs])
     if out or not as_json:
-        write_text(out := out or Path("compare.html"), comparison_report(comparison))
+        out = out or Path("compare.html")
+        write_text(out, comparison_report(comparison))
     if as_json:
         print_json(comparison)
     else:
@@ -69,7 +70,7 @@ def compare(
 
 @with_settings(READING)
 def blend(
-    given: Given,
+    settings: Given,
     paths: Annotated[
         list[Path], Argument(metavar="RUN... FILE...", help="The runs, and the files that they were trained on.")
     ],
@@ -83,22 +84,15 @@ def blend(
     from leadline.forecast.blend import blend_runs, data_settings, read_members
     from leadline.forecast.config import ForecastConfig
     from leadline.forecast.reading import book_key_of
-    from leadline.runs import settings
     from leadline.runs.folder import RunFolder, RunOutput
-    from leadline.runs.settings import build_config
+    from leadline.runs.settings import READ_PREFIXES, TunedName, build_config
     from leadline.runtime.device import choose_device
 
     # A vendor's download may hold a manifest.json too, so the settings tell a run apart.
-    runs = [
-        RunFolder(path) for path in paths if RunFolder(path).config.is_file() and RunFolder(path).manifest.is_file()
-    ]
+    runs = [run for run in map(RunFolder, paths) if run.config.is_file() and run.manifest.is_file()]
     files = [path for path in paths if path not in [run.path for run in runs]]
-    given = {
-        name: own
-        for name, own in given.items()
-        if name.startswith(settings.READ_PREFIXES) or not isinstance(name, settings.TunedName)
-    }
-    if fixed := [name for name in given if not name.startswith(settings.READ_PREFIXES)]:
+    for_reading = {name: value for name, value in settings.items() if name.startswith(READ_PREFIXES)}
+    if fixed := [name for name in settings if name not in for_reading and not isinstance(name, TunedName)]:
         raise LeadlineError(f"A blend takes {fixed[0]} from its runs. Leave it out.")
     if missing := [path for path in files if not path.exists() and not set("*?[") & set(str(path))]:
         raise LeadlineError(f"{missing[0]}: no such run or file.")
@@ -107,11 +101,10 @@ def blend(
     output = RunOutput("forecaster", folder, force=force)
     if not files:
         raise LeadlineError("After the runs, give the files that they were trained on.")
-    hardware, market = (
-        choose_device(device),
-        read_with_features(files, build_config(ForecastConfig, data_settings(runs[0]), given), book_key_of(runs[0])),
-    )
-    print_run(blend_runs(runs, members, market, hardware, output).metrics, folder.report)
+    torch_device = choose_device(device)
+    config = build_config(ForecastConfig, data_settings(runs[0]), for_reading)
+    market = read_with_features(files, config, book_key_of(runs[0]))
+    print_run(blend_runs(runs, members, market, torch_device, output).metrics, folder.report)
 
 
 def _require_html(out: Path | None) -> None:

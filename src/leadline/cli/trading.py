@@ -13,40 +13,43 @@ if TYPE_CHECKING:
 
 Runs = Annotated[
     list[Path] | None,
-    Option(
-        "--run", metavar="RUN", help="A forecaster's or an agent's run. The ensemble takes several.", callback=fetch
-    ),
+    Option("--run", metavar="RUN", help="A forecaster or an agent. The ensemble takes several.", callback=fetch),
 ]
 Orders = Annotated[Path | None, Option(metavar="FILE", help="Replay your own orders.")]
 Positions = Annotated[Path | None, Option(metavar="FILE", help="Follow your own target positions.")]
 
 
 def market_and_request(
-    given: Given,
+    settings: Given,
     files: Files,
-    runs: list[Path] | None,
-    tables: dict[str, Path | None],
-    sweep: list[str] | None,
+    runs: Runs,
+    orders: Orders,
+    positions: Positions,
     device: str,
+    sweep: list[str] | None = None,
 ) -> tuple["Market", "BacktestRequest"]:
-    from leadline.api.loading import load_models
+    """Checks what is to be traded, and only then reads the files, as the first run read its own."""
+    from leadline.api.arguments import load_models
     from leadline.features.cache import read_with_features
     from leadline.runs.folder import RunFolder
     from leadline.trading.backtest import BacktestRequest
     from leadline.trading.trained_models import configure
 
-    models, prefer = load_models(runs or None, device), None
+    models = load_models(runs or None, device)
+    book = None
     if runs:
         from leadline.forecast.reading import book_key_of, inherited_read_settings
 
-        given, prefer = inherited_read_settings(RunFolder(runs[0]), given) | given, book_key_of(RunFolder(runs[0]))
-    request = BacktestRequest.checked(config := configure(models, given), models, **tables, sweep=sweep, device=device)
-    return read_with_features(files, config, prefer), request
+        settings = inherited_read_settings(RunFolder(runs[0]), settings) | settings
+        book = book_key_of(RunFolder(runs[0]))
+    config = configure(models, settings)
+    request = BacktestRequest.checked(config, models, orders=orders, positions=positions, sweep=sweep, device=device)
+    return read_with_features(files, config, book), request
 
 
 @with_settings(STRATEGY, COSTS, READING)
 def backtest(
-    given: Given,
+    settings: Given,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The backtest's folder.")],
     runs: Runs = None,
@@ -54,13 +57,9 @@ def backtest(
     positions: Positions = None,
     sweep: Annotated[
         list[str] | None,
-        Option(
-            metavar="KEY=A:B:N", help="Choose among N values of a setting, on the validation part. May be repeated."
-        ),
+        Option(metavar="KEY=A:B:N", help="Choose among N values of a setting, on validation data. May be repeated."),
     ] = None,
-    include_seen: Annotated[
-        bool, Option("--include-seen", help="Also trade the events that the run learned from.")
-    ] = False,
+    include_seen: Annotated[bool, Option("--include-seen", help="Also trade the run's in-sample events.")] = False,
     as_json: Json = False,
     force: Force = False,
     device: Device = "auto",
@@ -70,10 +69,12 @@ def backtest(
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.trading.backtest import run_backtest
 
-    folder, tables = RunFolder(out), {"orders": orders, "positions": positions}
+    folder = RunFolder(out)
     output = RunOutput("backtest", folder, force=force)
-    given = given | ({"backtest.include_seen": True} if include_seen else {})
-    metrics = run_backtest(*market_and_request(given, files, runs, tables, sweep, device), output).metrics
+    if include_seen:
+        settings["backtest.include_seen"] = True
+    market, request = market_and_request(settings, files, runs, orders, positions, device, sweep)
+    metrics = run_backtest(market, request, output).metrics
     if as_json:
         print_json(metrics)
     else:

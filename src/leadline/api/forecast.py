@@ -1,0 +1,178 @@
+"""Reading market data, and training, blending and loading forecasters."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from leadline.api.arguments import (
+    Moment,
+    PathLike,
+    folder_of,
+    load_models,
+    reading_config,
+    user_settings,
+    warn_of_reading,
+)
+from leadline.data.market import Market
+from leadline.features.cache import read_with_features
+from leadline.research.addresses import fetched, is_address
+from leadline.runs.folder import RunFolder, RunOutput
+from leadline.runs.settings import Settings
+from leadline.runtime.errors import LeadlineError
+
+if TYPE_CHECKING:
+    from leadline.agents.agent import Agent
+    from leadline.forecast.forecaster import Forecaster
+
+
+def read(
+    source: object,
+    *,
+    symbol: str | None = None,
+    format: str | None = None,
+    tick_size: float | None = None,
+    lot_size: float | None = None,
+    max_events: int | None = None,
+    start: Moment | None = None,
+    end: Moment | None = None,
+    hours: str | None = None,
+    config: PathLike | None = None,
+    settings: Settings | None = None,
+) -> Market:
+    """Reads one instrument's order book or bars. Files are converted once, and then come from the cache.
+
+    Args:
+        source: A file, a glob, a folder, a list of those, or a pandas, Polars or Arrow table.
+        symbol: The instrument's name or id, or a futures root such as `ES`. Needed if there are several.
+        format: Insists on `dbn`, `csv`, `parquet`, `tardis`, `lobster`, `binance` or `bybit`. Else the content decides.
+        tick_size: The price step. By default it comes from a definition file, or is inferred from the prices.
+        lot_size: The size step. By default it is inferred from the sizes.
+        max_events: Stop after this many events.
+        start: Read from this time on: ISO text (UTC, unless it has an offset or `@Zone`), a date, or UTC nanoseconds.
+        end: Read up to this time, which is itself left out.
+        hours: Keep these hours of each day, as in `09:30-16:00@America/New_York`.
+        config: The path of a TOML file of settings.
+        settings: Values by `section.key`, which win over `config`. Named arguments win over both.
+
+    Returns:
+        The instrument's events, in time order.
+
+    Example:
+        ```python
+        market = leadline.read("ESH4.mbp-10.dbn.zst", tick_size=0.25, settings={"data.max_gap": "5min"})
+        ```
+    """
+    named = {"symbol": symbol, "format": format, "tick_size": tick_size, "lot_size": lot_size, "max_events": max_events}
+    settings = user_settings(config, settings, {"data": named | {"start": start, "end": end, "hours": hours}})
+    return read_with_features(source, reading_config(settings))
+
+
+def train(
+    market: Market,
+    out: PathLike | None = None,
+    *,
+    model: str | None = None,
+    init: PathLike | None = None,
+    horizons: Sequence[int | str] | None = None,
+    test_from: Moment | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    resume: bool = False,
+    force: bool = False,
+    config: PathLike | None = None,
+    settings: Settings | None = None,
+) -> "Forecaster":
+    """Trains a forecaster, and scores it beside the baselines on the test part.
+
+    Args:
+        market: What `read` returned. By default its first 60% trains, the next 15% validates and the last 25% tests.
+        out: The folder to save the run in. Without one, nothing is saved.
+        model: `ssm-cfc` (the default), `ssm`, `cfc`, `logistic`, `gru`, `tft`, `deeplob` or `tlob`.
+        init: The folder of a run to start from, with its weights and settings.
+        horizons: Counts of events, or durations such as `500ms`. By default, those of 30, 100, 300, 1,000 and 6,000
+            events that fit the data.
+        test_from: Start the test part at this time, written as for `read`.
+        steps: The maximum number of optimiser updates. By default 24 passes over the training part, and at least 400.
+        seed: The random seed, 0 by default.
+        device: `auto`, `cpu` or `cuda`.
+        resume: Continue from the checkpoint in `out`.
+        force: Replace a run that is already in `out`.
+        config: The path of a TOML file of settings.
+        settings: Values by `section.key`, which win over `config`. Named arguments win over both.
+
+    Returns:
+        The forecaster, with its test scores in `metrics`.
+
+    Example:
+        ```python
+        model = leadline.train(market, out="runs/es", horizons=[30, 100], settings={"model.width": 64})
+        print(model.metrics["summary"])
+        ```
+    """
+    from leadline.forecast.job import configure, train_forecaster
+    from leadline.runtime.device import choose_device
+
+    folder = folder_of("out", out)
+    if not isinstance(init, str | os.PathLike | None):
+        raise LeadlineError(f"`init` is the folder of a run, not a {type(init).__name__}.")
+    named = {"horizons": horizons, "steps": steps, "seed": seed, "init": init and os.fspath(init)}
+    settings = user_settings(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
+    output = RunOutput("forecaster", folder, resume, force)
+    forecast_config = configure(settings, output)
+    warn_of_reading(market, settings)
+    return train_forecaster(market, forecast_config, choose_device(device), output)
+
+
+def load(run: PathLike, *, device: str = "auto", registry: PathLike | None = None) -> "Forecaster | Agent":
+    """Loads a finished run, from its folder or from the model registry.
+
+    Args:
+        run: The run's folder, or an address: `models:/NAME@ALIAS`, `models:/NAME/VERSION` or `models:/NAME/latest`.
+        device: `auto`, `cpu` or `cuda`.
+        registry: With an address, a SQLite file or a PostgreSQL URL. By default `LEADLINE_REGISTRY`, or your own file.
+
+    Returns:
+        The forecaster or the agent that the run trained.
+
+    Example:
+        ```python
+        model = leadline.load("runs/es", device="cpu")
+        ```
+    """
+    if registry is not None and not is_address(run):
+        raise LeadlineError("`registry` goes with an address such as models:/NAME@ALIAS, and not with a folder.")
+    return load_models(Path(fetched(run, registry)), device)[0]
+
+
+def blend(
+    market: Market, runs: Sequence[PathLike], out: PathLike | None = None, *, device: str = "auto", force: bool = False
+) -> "Forecaster":
+    """Blends finished runs into one forecaster: a mean of their logits, with weights fitted on the validation part.
+
+    Args:
+        market: The market that all of the runs were trained on.
+        runs: The folders of two or more forecasters, which share their split and horizons.
+        out: The folder to save the blend in. Without one, nothing is saved.
+        device: `auto`, `cpu` or `cuda`.
+        force: Replace a run that is already in `out`.
+
+    Returns:
+        The blend, with each run's weights in `metrics["members"]`.
+
+    Example:
+        ```python
+        leadline.train(market, "runs/es-gru", model="gru")
+        model = leadline.blend(market, ["runs/es", "runs/es-gru"], out="runs/es-blend")
+        ```
+    """
+    from leadline.forecast.blend import blend_runs, read_members
+    from leadline.runtime.device import choose_device
+
+    if not isinstance(runs, list | tuple) or not all(isinstance(run, str | os.PathLike) for run in runs):
+        raise LeadlineError("`runs` is a list of the folders of finished runs.")
+    folders = [RunFolder(Path(run).expanduser()) for run in runs]
+    folder = folder_of("out", out)
+    members = read_members(folders, folder)
+    return blend_runs(folders, members, market, choose_device(device), RunOutput("forecaster", folder, force=force))
