@@ -1,4 +1,4 @@
-"""From a DBN MBP-10 file to cached features, beside the vendor's client only decoding it, on one core.
+"""Times reading a DBN MBP-10 file into cached features, against the vendor's client only decoding it, on one core.
 
     pip install databento
     python benchmarks/read_dbn.py [FILE --symbol NAME]
@@ -50,17 +50,17 @@ def main():
         records, events = len(theirs()), len(ours())
         seconds = {ours: [], theirs: []}
         for _ in range(5):
-            for run, own in seconds.items():
+            for run, timings in seconds.items():
                 start = time.perf_counter()
                 run()
-                own.append(time.perf_counter() - start)
+                timings.append(time.perf_counter() - start)
 
-    fast, slow = (records / statistics.median(own) / 1e6 for own in seconds.values())
+    our_rate, their_rate = (records / statistics.median(timings) / 1e6 for timings in seconds.values())
     print(f"{path.name}: {records:,} records, {events:,} events; medians of five, one core")
-    print(f"Leadline, to cached features      {fast:5.2f} M records/s")
-    print(f"databento {databento.__version__}, to_df() only  {slow:5.2f} M records/s")
-    record("read", fast)
-    record("read", slow, "databento, decoding alone")
+    print(f"Leadline, to cached features      {our_rate:5.2f} M records/s")
+    print(f"databento {databento.__version__}, to_df() only  {their_rate:5.2f} M records/s")
+    record("read", our_rate)
+    record("read", their_rate, "databento, decoding alone")
 
 
 if __name__ == "__main__":

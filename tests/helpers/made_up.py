@@ -1,4 +1,4 @@
-"""Small vendor files and markets, written from plain descriptions."""
+"""Builders of small vendor files and markets for tests."""
 
 import bz2
 import datetime
@@ -17,7 +17,8 @@ import zstandard
 from scipy.signal import lfilter
 
 from leadline.data import cache
-from leadline.data.io.inputs import InputFile
+from leadline.data.io import text
+from leadline.data.io.files import HEAD_BYTES, InputFile
 from leadline.data.market import NANO, BookOutages, Trades
 from leadline.data.vendors import dbn_records
 
@@ -28,7 +29,7 @@ TINY_FLAGS = [flag for name, value in TINY.items() for flag in ("--set", f"{name
 
 
 def record(ts, bids=((100.0, 5),), asks=((100.25, 7),), action="A", side="N", price=None, size=0, flags=LAST, **more):
-    """One Databento record, `ts` nanoseconds after T0."""
+    """Return one Databento record, `ts` nanoseconds after T0."""
     fields = {"sequence": ts % 2**32, "instrument_id": 1, "publisher_id": 1, "order_id": 0, "symbol": "ABC"} | more
     return SimpleNamespace(
         ts=T0 + ts, bids=bids, asks=asks, action=action, side=side, price=price, size=size, flags=flags, **fields
@@ -36,7 +37,7 @@ def record(ts, bids=((100.0, 5),), asks=((100.25, 7),), action="A", side="N", pr
 
 
 def ticking(count, start=0, **fields):
-    """Records that each change the best bid's size."""
+    """Return records that each change the best bid's size."""
     return [record(start + i * 1000, bids=((100.0, 1 + i % 97),), **fields) for i in range(count)]
 
 
@@ -45,13 +46,13 @@ def _fixed(price):
 
 
 def _levels(row, depth):
-    """Bid price, ask price, bid size and ask size of each level."""
+    """Return the bid price, ask price, bid size and ask size of each level."""
     bids, asks = ([*side, *[(None, 0)] * depth][:depth] for side in (row.bids, row.asks))
     return [(bid[0], ask[0], bid[1], ask[1]) for bid, ask in zip(bids, asks, strict=True)]
 
 
 def dbn_bytes(records, schema="mbp-10", mappings=None):
-    """Encoded by the vendor's own library. `mappings` lists (symbol, id, first day after T0, days)."""
+    """Encode records with the vendor's library. `mappings` lists (symbol, id, first day after T0, days)."""
     day = datetime.date(2024, 3, 1)
     spans = {}
     for symbol, number, first, days in mappings or {(r.symbol, r.instrument_id, 0, 30) for r in records}:
@@ -67,7 +68,7 @@ def dbn_bytes(records, schema="mbp-10", mappings=None):
             stype_out=dbn.SType.INSTRUMENT_ID,
             schema=dbn.Schema(schema),
             symbols=list(spans),
-            mappings=[SimpleNamespace(raw_symbol=symbol, intervals=own) for symbol, own in spans.items()],
+            mappings=[SimpleNamespace(raw_symbol=symbol, intervals=intervals) for symbol, intervals in spans.items()],
         ).encode()
     ]
     for r in records:
@@ -92,9 +93,9 @@ def csv_text(records, schema="mbp-10", pretty=True):
         return f"{np.datetime64(ts, 'ns')}Z" if pretty else ts
 
     depth = {"mbp-10": 10, "mbo": 0}.get(schema, 1)
-    plain = ["publisher_id", "instrument_id", "action", "side", "size", "flags", "sequence"] + ["order_id"] * (
-        not depth
-    )
+    plain = ["publisher_id", "instrument_id", "action", "side", "size", "flags", "sequence"]
+    if schema == "mbo":
+        plain.append("order_id")
     levels = [f"{name}_{i:02}" for i in range(depth) for name in ("bid_px", "ask_px", "bid_sz", "ask_sz")]
     rows = [["ts_recv", "ts_event", "price", *plain, *levels, "symbol"]]
     for r in records:
@@ -116,7 +117,7 @@ PACKERS[".bz2"] = lambda content: bz2.compress(content, 1)
 
 
 def write(path, content):
-    """Compresses by the path's suffix."""
+    """Write `content`, compressed as the path's suffix says."""
     content = content.encode() if isinstance(content, str) else content
     path.write_bytes(PACKERS.get(path.suffix, bytes)(content))
     return path
@@ -131,9 +132,10 @@ def assert_same_events(first, second):
 
 
 def cut(market, start, stop):
-    own = (market.trades.event >= start) & (market.trades.event < stop)
-    trades = Trades(*(column[own] for column in vars(market.trades).values()))
-    lapsed = (market.outages.event > start) & (market.outages.event < stop)
+    """Return the events from `start` up to `stop` as a market."""
+    inside = (market.trades.event >= start) & (market.trades.event < stop)
+    trades = Trades(*(column[inside] for column in vars(market.trades).values()))
+    outages = (market.outages.event > start) & (market.outages.event < stop)
     starts = market.segment_starts[(market.segment_starts > start) & (market.segment_starts < stop)]
     return replace(
         market,
@@ -141,24 +143,24 @@ def cut(market, start, stop):
         values=market.values[start:stop],
         trades=replace(trades, event=trades.event - start),
         segment_starts=np.r_[0, starts - start],
-        outages=BookOutages(market.outages.event[lapsed] - start, market.outages.ts[lapsed]),
+        outages=BookOutages(market.outages.event[outages] - start, market.outages.ts[outages]),
     )
 
 
 def with_other_future(market, other, first):
-    """`market` up to the event `first`, and `other` from there on."""
+    """Return `market` up to the event `first`, and `other` from there on."""
     early, late = market.trades.event < first, other.trades.event >= first
     pairs = zip(vars(market.trades).values(), vars(other.trades).values(), strict=True)
     return replace(
         market,
         ts=np.r_[market.ts[:first], other.ts[first:] - other.ts[first] + market.ts[first]],
         values=np.r_[market.values[:first], other.values[first:]],
-        trades=Trades(*(np.r_[mine[early], theirs[late]] for mine, theirs in pairs)),
+        trades=Trades(*(np.r_[before[early], after[late]] for before, after in pairs)),
     )
 
 
 def mirrored(market):
-    """Bids and asks swapped, with prices reflected."""
+    """Return the market with bids and asks swapped, and prices reflected."""
     levels = market.values[:, [2, 3, 0, 1]].copy()
     levels[:, ::2] = np.where(levels[:, 1::2] > 0, 10**6 - levels[:, ::2], 0)
     return replace(market, values=levels, trades=replace(market.trades, side=-market.trades.side))
@@ -170,16 +172,17 @@ def read_in_small_blocks(monkeypatch, size=977):
 
     def small(self, wanted):
         data = b"".join(blocks(self, wanted))
-        step = wanted if wanted in (1 << 16, 256 << 10) else size  # recognising a file takes its head whole
+        step = wanted if wanted in (1 << 16, HEAD_BYTES) else size  # recognising a file takes its head whole
         return (data[i : i + step] for i in range(0, len(data), step))
 
     monkeypatch.setattr(InputFile, "blocks", small)
     monkeypatch.setattr(dbn_records, "_BLOCK_BYTES", size)
+    monkeypatch.setattr(text, "_BLOCK_CHARS", size)
     monkeypatch.setattr(cache, "code_fingerprint", lambda: f"blocks of {size}")
 
 
 def binance_line(ms, kind, *ids, bids=(), asks=(), futures=True):
-    """A line received `ms` after T0. A change takes the ids U, u and pu, and a snapshot its one id."""
+    """Return a line received `ms` after T0. A change takes the ids U, u and pu, and a snapshot its one id."""
     bids, asks = ([[str(cell) for cell in level] for level in side] for side in (bids, asks))
     common = {"E": T0 // 10**6 + ms - 5, "s": "BTCUSDT"}
     if kind == "snapshot":
@@ -194,19 +197,19 @@ def binance_line(ms, kind, *ids, bids=(), asks=(), futures=True):
 
 
 def tardis_text(columns, rows):
-    """Each row starts with its microseconds after T0."""
+    """Return a Tardis CSV file. Each row starts with its microseconds after T0."""
     lines = [f"x,BTC,{T0 // 1000 + us - 7},{T0 // 1000 + us},{','.join(map(str, cells))}\n" for us, *cells in rows]
     return f"exchange,symbol,timestamp,local_timestamp,{columns}\n" + "".join(lines)
 
 
 def bars_text(rows, header="time,open,high,low,close,volume"):
-    """Each row starts with its minutes after T0."""
+    """Return a CSV file of bars. Each row starts with its minutes after T0."""
     lines = [f"{np.datetime64(T0 // NANO + 60 * minute, 's')},{','.join(map(str, cells))}\n" for minute, *cells in rows]
     return header + "\n" + "".join(lines)
 
 
 def random_bars(count, seed=0, lean=0.0):
-    """Each step of the close repeats `lean` of the one before it."""
+    """Return rows of bars whose price changes are an AR(1) process with the coefficient `lean`."""
     rng = np.random.default_rng(seed)
     close = 5000 + np.round(lfilter([1], [1, -lean], rng.normal(0, 4, count))).cumsum()
     opened = np.r_[5000, close[:-1]]
@@ -221,7 +224,7 @@ def random_bars(count, seed=0, lean=0.0):
 
 
 def shaken(model, seed=0):
-    """With noise on every weight, so that each layer shows in the output."""
+    """Add noise to every weight, so that each layer shows in the output."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():

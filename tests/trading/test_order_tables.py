@@ -58,7 +58,7 @@ def test_orders_may_be_a_frame_or_parquet_and_fills_name_their_row(tmp_path):
         (f"{at(7)},buy,1,limit,100.5,", "line 3, column price: '100.5' is off the tick grid of 1"),
         (f"{at(7)},buy,1,ioc,,", "line 3, column price: '' is empty"),
         (f"{at(7)},buy,-1,market,,", "line 3, column qty: '-1' is a negative size"),
-        (f"{at(7)},buy,0,market,,", "line 3, column qty: '0' is no size"),
+        (f"{at(7)},buy,0,market,,", "line 3, column qty: '0' is a size of zero"),
         (f"{at(7)},buy,0.5,market,,", "line 3, column qty: '0.5' is not a whole number of lots"),
         (f"{at(7)},buy,2e15,market,,", "line 3, column qty: '2e15' would overflow"),
         (f"{at(7)},buy,1e30,market,,", "line 3, column qty: '1e30' is not a number .* or is too large"),
@@ -119,13 +119,13 @@ def bars():
     return leadline.read(frame, tick_size=1), pd.Series(np.sign(frame.close - frame.open).to_numpy(), opens)
 
 
-def test_positions_with_the_bar_files_own_stamps_do_not_see_their_bar_ahead(bars):
-    market, signal = bars
-    honest = backtest(market, positions=signal.to_numpy()).fills
-    for given in signal, signal[::-1], signal.shift(freq="min"), signal.shift(freq="min")[::-1]:
+def test_positions_with_the_bar_files_stamps_do_not_see_their_bar_ahead(bars):
+    market, direction = bars
+    honest = backtest(market, positions=direction.to_numpy()).fills
+    for given in direction, direction[::-1], direction.shift(freq="min"), direction.shift(freq="min")[::-1]:
         assert backtest(market, positions=given).fills == honest
-    assert "sees that bar ahead" in " ".join(backtest(market, positions=signal[1:]).metrics["notices"])
-    orders = pd.DataFrame({"ts": signal.index, "side": "buy", "qty": 1, "type": "market"})
+    assert "sees that bar ahead" in " ".join(backtest(market, positions=direction[1:]).metrics["notices"])
+    orders = pd.DataFrame({"ts": direction.index, "side": "buy", "qty": 1, "type": "market"})
     assert "sees that bar ahead" in " ".join(backtest(market, orders=orders).metrics["notices"])
 
 

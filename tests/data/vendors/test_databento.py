@@ -33,7 +33,7 @@ def read(request, tmp_path):
     def read(*files, schema="mbp-10", **options):
         encode = ENCODINGS[request.param]
         return leadline.read(
-            [write(tmp_path / f"{i}.zst", encode(own, schema)) for i, own in enumerate(files)], **options
+            [write(tmp_path / f"{i}.zst", encode(records, schema)) for i, records in enumerate(files)], **options
         )
 
     return read
@@ -114,7 +114,7 @@ def test_tbbo_trade_goes_with_the_first_book_after_it(read):
     ],
     ids=["nothing", "clear", "clear and snapshot", "lost updates", "skipped sequence"],
 )
-def test_what_breaks_a_segment(read, between, starts):
+def test_only_a_clear_or_lost_updates_break_a_segment(read, between, starts):
     assert read([bid(0, 5), *between, bid(9, 6)]).segment_starts.tolist() == starts
 
 
@@ -215,9 +215,9 @@ def test_block_size_changes_nothing(read, monkeypatch):
     whole = read(records)
 
     read_in_small_blocks(monkeypatch)
-    pieces = read(records)
-    assert_same_events(whole, pieces)
-    assert (whole.dropped, whole.counts) == (pieces.dropped, pieces.counts)
+    chunked = read(records)
+    assert_same_events(whole, chunked)
+    assert (whole.dropped, whole.counts) == (chunked.dropped, chunked.counts)
 
 
 def test_csv_needs_only_a_time_and_levels(tmp_path):

@@ -67,5 +67,5 @@ def test_shorter_half_is_a_cut_if_the_rows_agree_and_an_error_if_not(tmp_path):
     with pytest.warns(LeadlineWarning, match="cut off 2 rows"):
         assert len(leadline.read([messages, books])) == 3
     messages.write_text(messages.read_text().replace("1000000", "990000"))
-    with pytest.raises(LeadlineError, match="no pair"):
+    with pytest.raises(LeadlineError, match="not a pair"):
         leadline.read([messages, books])

@@ -1,4 +1,4 @@
-"""Seeded damage to a file of every format gives a sound market or a LeadlineError, and nothing else."""
+"""Seeded damage to a file of every format gives a valid market or a LeadlineError, and nothing else."""
 
 import io
 import json

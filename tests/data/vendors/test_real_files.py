@@ -1,4 +1,4 @@
-"""Vendor files. Each test skips without them."""
+"""Real vendor files read as expected. Each test skips without them."""
 
 import csv
 import gzip
@@ -12,7 +12,7 @@ import leadline
 from leadline import LeadlineError
 from leadline.data.config import ReadConfig
 from leadline.data.vendors import databento, open_readers
-from leadline.data.vendors.rows import following
+from leadline.data.vendors.rows import last_of_run
 from leadline.native._core import OrderBook
 
 BITMEX = {"time": 1, "time_offset": 2, "symbol": 3}
@@ -22,9 +22,9 @@ DAILY = "databento-dbn/glbx-mdp3-20100606-20250924.ohlcv-1d.dbn.zst"
 
 def test_book_rebuilt_from_mbo_equals_the_vendors_mbp_after_every_sequence(real):
     (reader,) = open_readers(real("databento-csv/mbo.csv.gz"), ReadConfig())
-    (rows,) = reader.rows(lambda rows: rows["ts"] > 0, size_decimals=9)
-    last = following(rows["sequence"], -1) != rows["sequence"]
-    levels = databento.replay(OrderBook(), rows | {"wipe": np.zeros_like(last)}, last, "")
+    (rows,) = reader.decode(lambda rows: rows["ts"] > 0, size_decimals=9)
+    last = last_of_run(rows["sequence"])
+    levels = databento.replay_orders(OrderBook(), rows | {"wipe": np.zeros_like(last)}, last, "")
     rebuilt = dict(zip(rows["sequence"][last].tolist(), levels.tolist(), strict=True))
 
     with gzip.open(real("databento-csv/mbp.csv.gz"), "rt", newline="") as file:
@@ -47,7 +47,7 @@ def test_book_rebuilt_from_mbo_equals_the_vendors_mbp_after_every_sequence(real)
         ("lobster/MSFT_2012-06-21_34200000_37800000_orderbook_50.csv", "MSFT", 1000, 841, 12, 0.01),
     ],
 )
-def test_counts(real, name, symbol, records, events, mid_changes, tick):
+def test_file_gives_its_known_counts(real, name, symbol, records, events, mid_changes, tick):
     summary = leadline.read(real(name), symbol=symbol).summary()
     assert (summary["counts"]["records"], summary["events"]) == (records, events)
     assert (summary["mid_changes"], summary["tick_size"]) == (mid_changes, tick)

@@ -1,4 +1,4 @@
-"""Wide tables of levels, in files and in memory, under their usual names or the user's mapping."""
+"""Wide tables of levels, in files and in memory, under their common names or the user's mapping."""
 
 import io
 import zipfile
@@ -42,7 +42,7 @@ def header(style="snake"):
         for side in ("bid", "ask")
         for short, long in words
     ]
-    return ["timestamp", *(NAMES[style].format(**own) for own in fields)]
+    return ["timestamp", *(NAMES[style].format(**field) for field in fields)]
 
 
 def text(names, rows=ROWS):
@@ -59,7 +59,7 @@ def arrow_table():
 
 
 @pytest.mark.parametrize("style", NAMES)
-def test_usual_names_are_recognised(tmp_path, style):
+def test_common_names_are_recognised(tmp_path, style):
     market = leadline.read(write(tmp_path / "a", text(header(style))))
     assert market.values[1, :, :3].tolist() == [[929, 928, 0], [20, 30, 0], [931, 935, 0], [5, 40, 0]]
 
@@ -68,8 +68,8 @@ def test_mapping_takes_names_or_numbers_with_or_without_a_header(tmp_path, clean
     names, parts = list("tabcdefgh"), ("bid_price", "bid_size", "ask_price", "ask_size")
     by_name = {"time": "t"} | {part: [names[1 + i], names[5 + i]] for i, part in enumerate(parts)}
     by_number = {"time": 1} | {part: f"{2 + i},{6 + i}" for i, part in enumerate(parts)}
-    for own, mapping in (names, by_name), (names, by_number), (None, by_number):
-        path = write(tmp_path / "a", text(own))
+    for first_row, mapping in (names, by_name), (names, by_number), (None, by_number):
+        path = write(tmp_path / "a", text(first_row))
         assert_same_events(leadline.read(path, settings={"columns": mapping}), clean)
         with pytest.raises(LeadlineError, match=r"Map them under \[columns\]"):
             leadline.read(path)
@@ -86,23 +86,23 @@ def test_parquet_and_text_read_in_any_compression(tmp_path, clean, suffix):
 
 
 @pytest.mark.parametrize("kind", [pa.float32(), pa.decimal128(12, 4), pa.string(), pa.large_string()], ids=str)
-def test_arrow_numbers_of_any_type(clean, kind):
+def test_arrow_numbers_of_any_type_read_the_same(clean, kind):
     table = arrow_table()
     typed = [
         table[0].cast(pa.timestamp("ns", "Asia/Tokyo")),
-        *(own.cast(pa.string()).cast(kind) for own in table.columns[1:]),
+        *(column.cast(pa.string()).cast(kind) for column in table.columns[1:]),
     ]
     assert_same_events(leadline.read(pa.table(typed, table.column_names)), clean)
 
 
-def test_pandas_with_its_time_in_the_index(clean):
+def test_pandas_frame_may_have_its_time_in_the_index(clean):
     pandas = pytest.importorskip("pandas")
     frame = arrow_table().to_pandas()
     frame.index = pandas.to_datetime(frame.pop("timestamp").to_numpy())
     assert_same_events(leadline.read(frame.assign(symbol=pandas.Categorical(["X"] * 5))), clean)
 
 
-def test_polars(clean):
+def test_polars_frame_reads_eager_or_lazy(clean):
     polars = pytest.importorskip("polars")
     frame = polars.from_arrow(arrow_table()).with_columns(symbol=polars.lit("X").cast(polars.Categorical))
     assert_same_events(leadline.read(frame), clean)
@@ -162,11 +162,11 @@ def time_read(tmp_path, *cells, names=("time",), **settings):
         ("2024-03-01 09:30", {"timezone": "America/New_York"}),
     ],
 )
-def test_ways_to_write_one_time(tmp_path, cell, settings):
+def test_spellings_of_one_time_read_the_same(tmp_path, cell, settings):
     assert time_read(tmp_path, cell, **settings) == "2024-03-01T14:30:00.000000000Z"
 
 
-def test_date_and_time_in_two_columns_and_a_day_that_settles_the_order(tmp_path):
+def test_date_and_time_may_be_two_columns_and_a_day_over_12_settles_their_order(tmp_path):
     assert time_read(tmp_path, "01/03/2024,14:30:00.5", "13/03/2024,14:30:00", names=("Date", "Time")).startswith(
         "2024-03-01T14:30:00.5"
     )
@@ -176,7 +176,7 @@ def test_date_and_time_in_two_columns_and_a_day_that_settles_the_order(tmp_path)
     ("cell", "settings", "cause"),
     [
         ("01/03/2024 14:30", {}, r"data\.day_first"),
-        ("31/02/2024 14:30", {}, "no real time"),
+        ("31/02/2024 14:30", {}, "not a valid time"),
         ("34200.5", {}, r"data\.time_unit"),
         ("1.70930E+18", {}, "lost digits"),
         ("2024-11-03 01:30", {"timezone": "America/New_York"}, "change of the clocks"),
@@ -192,7 +192,7 @@ def test_times_too_coarse_to_tell_rows_apart_are_flagged(tmp_path):
         time_read(tmp_path, *["2024-03-01"] * 50)
 
 
-def test_clock_without_colons_beside_a_date(tmp_path):
+def test_clock_beside_a_date_needs_no_colons(tmp_path):
     assert time_read(tmp_path, "20240301,93000", names=("<DATE>", "<TIME>")).startswith("2024-03-01T09:30:00")
 
 

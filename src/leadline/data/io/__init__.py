@@ -1,1 +1,1 @@
-"""From bytes to tables: finding files, decompressing them, and parsing text, Parquet and in-memory tables."""
+"""Turns bytes into tables, whoever the vendor is: finding and decompressing files, and parsing CSV and Parquet."""

@@ -1,36 +1,91 @@
-"""Delimited text, however it was saved: finding its layout, and cutting it into blocks of rows."""
+"""Text files, however they were saved: decoding them into lines, and parsing delimited lines into blocks of rows."""
 
 import csv
+import io
+import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from itertools import chain
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from leadline.data.config import DataConfig
-from leadline.data.io.block import RowBlock
-from leadline.data.io.inputs import InputFile
-from leadline.data.io.lines import first_lines, whole_lines
+from leadline.data.io.files import InputFile
+from leadline.data.io.row_block import RowBlock
 from leadline.data.market import Mask
 from leadline.runtime.errors import LeadlineError
 
-_SEARCHED_LINES = 50  # for the header
-_SAMPLED_LINES = 500  # for the decimal mark
+CellTest = Callable[[list[str]], bool]  # takes the cells of one line
+
+MAX_LINE_CHARS = 16 << 20
+_BLOCK_CHARS, _READ_BYTES = 4 << 20, 128 << 10
+_HEADER_SEARCH_LINES = 50
+_SAMPLE_LINES = 500  # these show the decimal mark
+
+
+class _BlockStream(io.BufferedIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
+
+    def readable(self) -> bool:
+        return True
+
+    def read1(self, size: int = -1) -> bytes:
+        return next(self._blocks, b"")
+
+
+def _decode(blocks: Iterator[bytes]) -> io.TextIOWrapper:
+    """Return the text of `blocks`, with every kind of line ending turned into a line feed."""
+    head = next(blocks, b"")
+    stream: Any = _BlockStream(chain([head], blocks))
+    # This tells UTF-8, UTF-16 and UTF-32 apart by the first four bytes, so later text cannot mislead it. The cells that
+    # matter are ASCII, so a file in Windows-1252 reads too, with its accented letters replaced.
+    return io.TextIOWrapper(stream, json.detect_encoding(head), errors="replace")
+
+
+def first_lines(head: bytes, count: int) -> list[str]:
+    return _decode(iter([head])).read(len(head)).split("\n", count)[:count]
+
+
+def line_blocks(source: InputFile, looks_truncated: Callable[[bytes, bytes], bool], skip: int = 0) -> Iterator[bytes]:
+    """Yield blocks of whole lines as UTF-8, after the first `skip` lines.
+
+    Many programs leave out the last line feed. `looks_truncated` then gets the last line and the one before it, and
+    says whether the file was cut off instead.
+    """
+    stream = _decode(source.blocks(_READ_BYTES))
+    for _ in range(skip):
+        stream.readline()
+    block = unfinished = b""
+    while text := stream.read(_BLOCK_CHARS):
+        text += stream.readline(MAX_LINE_CHARS + 1)
+        end = text.rfind("\n") + 1
+        if len(text) - end > MAX_LINE_CHARS:
+            raise LeadlineError(f"{source}: a line is longer than the limit of {MAX_LINE_CHARS >> 20} MiB.")
+        unfinished = text[end:].removesuffix("\ufffd").encode()  # a cut may leave half a character
+        if end:
+            block = text[:end].encode()
+            yield block
+    if unfinished.strip(b" \t\0\x1a"):
+        source.truncated = source.truncated or looks_truncated(unfinished, block[:-1].rpartition(b"\n")[2])
+        if not source.truncated:
+            yield unfinished + b"\n"
 
 
 @dataclass(frozen=True)
-class TextFile:
+class CsvFile:
     source: InputFile
     delimiter: str
-    point: str  # the decimal mark
+    decimal_mark: str
     header: list[str]  # the first record, where there is no header
     skipped_lines: int
     header_line: bytes  # as it was saved, or empty
+    trust_last_line: bool = False  # parse a last line with no line feed even if it looks cut off
     container = "CSV"
 
     @property
@@ -45,40 +100,41 @@ class TextFile:
         cls,
         source: InputFile,
         head: bytes,
-        config: DataConfig,
-        is_header: Callable[[list[str]], bool] = lambda cells: False,
-        is_record: Callable[[list[str]], bool] = lambda cells: False,
+        decimal_mark: str | None,
+        is_header: CellTest = lambda cells: False,
+        is_record: CellTest = lambda cells: False,
     ) -> Self | None:
         """Look near the top for the header, or else for the first record. Return None if there is neither."""
-        lines = first_lines(head, _SAMPLED_LINES)
-        for number, line in enumerate(lines[:_SEARCHED_LINES]):
+        lines = first_lines(head, _SAMPLE_LINES)
+        for number, line in enumerate(lines[:_HEADER_SEARCH_LINES]):
             for delimiter in [mark for mark in ",;\t|" if mark in line] or " ":
-                cells = _cells(line, delimiter)
-                if (named := is_header(cells)) or is_record(cells):
-                    start = number + named
-                    rows = [
-                        _cells(row, delimiter) for row in lines[start:-1] or lines[start:] if row != line or not named
-                    ]
-                    point = config.decimal or _decimal_mark(source, delimiter, [cell for row in rows for cell in row])
-                    return cls(source, delimiter, point, _as_wide_as(rows, cells), start, line.encode() * named)
+                cells = _split(line, delimiter)
+                has_header = is_header(cells)
+                if has_header or is_record(cells):
+                    start, header_line = (number + 1, line.encode()) if has_header else (number, b"")
+                    sample = lines[start:-1] or lines[start:]  # the head may end within its last line
+                    rows = [_split(row, delimiter) for row in sample if row != line or not has_header]
+                    mark = decimal_mark or _infer_decimal_mark(source, delimiter, list(chain(*rows)))
+                    return cls(source, delimiter, mark, _match_width(cells, rows), start, header_line)
         return None
 
     def blocks(self, columns: Mapping[str, int]) -> Iterator[RowBlock]:
-        """The columns at the given positions, under the given names, without blank rows."""
-        line, wanted = self.skipped_lines + 1, sorted(set(columns.values()))
-        for text in whole_lines(self.source, self._looks_cut, self.skipped_lines):
-            table = self._parse(text, wanted, line)
+        """Yield the columns at the given positions, under the given names, without blank rows."""
+        line, indices = self.skipped_lines + 1, sorted(set(columns.values()))
+        for text in line_blocks(self.source, self._looks_truncated, self.skipped_lines):
+            table = self._parse(text, indices, line)
             lines = line + np.arange(len(table))
             line += len(table)
             if (blank := _blank_rows(table)).any():
                 table, lines = table.filter(~blank), lines[~blank]
             if len(table):
-                yield RowBlock(
-                    {name: table[str(at)] for name, at in columns.items()}, f"{self}, line", lines, self.point
-                )
+                cells = {name: table[str(index)] for name, index in columns.items()}
+                yield RowBlock(cells, f"{self}, line", lines, self.decimal_mark)
 
-    def _looks_cut(self, line: bytes, line_before: bytes) -> bool:
-        cells, before = (_cells(text.decode(errors="replace"), self.delimiter) for text in (line, line_before))
+    def _looks_truncated(self, line: bytes, line_before: bytes) -> bool:
+        if self.trust_last_line:
+            return False
+        cells, before = (_split(text.decode(), self.delimiter) for text in (line, line_before))
         if len(cells) < len(self.header) or line.count(b'"') % 2:
             return True
         if not before or cells[-1] == before[-1]:
@@ -93,7 +149,7 @@ class TextFile:
             ragged.append(row)
             return "error"
 
-        every, wanted = list(map(str, range(len(self.header)))), list(map(str, columns))
+        all_names, wanted = list(map(str, range(len(self.header)))), list(map(str, columns))
         # Arrow reads an empty line as empty cells, which keeps the line numbers true. It takes a quote only at the
         # very start of a cell.
         if b" \n" in text or b"#" in text:
@@ -105,7 +161,7 @@ class TextFile:
         try:
             return pyarrow.csv.read_csv(
                 pa.BufferReader(text),
-                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=every),
+                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=all_names),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.delimiter, ignore_empty_lines=False, invalid_row_handler=on_ragged_row
                 ),
@@ -117,37 +173,37 @@ class TextFile:
             row = ragged[0]
             raise LeadlineError(
                 f"{self}, line {first_line + row.number - 1:,}: {row.actual_columns:,} cells, where the table "
-                f"has {row.expected_columns} columns. Mend or remove that line: {row.text[:60]!r}"
+                f"has {row.expected_columns} columns. Fix or remove that line: {row.text[:60]!r}"
             ) from error
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def _split(line: str, delimiter: str) -> list[str]:
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     except csv.Error:
         return []
 
 
-def _as_wide_as(rows: Sequence[list[str]], header: list[str]) -> list[str]:
-    """Some programs end only the rows with a delimiter, or only the header."""
+def _match_width(header: list[str], rows: Sequence[list[str]]) -> list[str]:
+    """Return the header as wide as the rows. Some programs end only one of the two with a delimiter."""
     rows = [row for row in rows if any(row)]
     if rows and all(row[len(header) :] == [""] for row in rows):
         return [*header, ""]
     return header[:-1] if rows and all(header[len(row) :] == [""] for row in rows) else header
 
 
-def _decimal_mark(source: InputFile, delimiter: str, cells: Sequence[str]) -> str:
+def _infer_decimal_mark(source: InputFile, delimiter: str, cells: Sequence[str]) -> str:
     with_comma = [cell for cell in cells if "," in cell and re.fullmatch(r"-?\d+,\d+([eE].*)?", cell)]
     if any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in with_comma):
         return ","
     with_point = [cell for cell in cells if re.fullmatch(r"-?[\d,]+\.\d+", cell)]
-    doubtful = [] if with_point else with_comma
+    ambiguous = [] if with_point else with_comma
     # Semicolons come from the locales that write five thousand as 5.000.
     if delimiter == ";" and with_point and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in with_point):
-        doubtful = with_point
-    if doubtful:
+        ambiguous = with_point
+    if ambiguous:
         raise LeadlineError(
-            f"{source}: in {doubtful[0]!r}, the {'comma' if ',' in doubtful[0] else 'point'} may mark decimals or "
+            f"{source}: in {ambiguous[0]!r}, the {'comma' if ',' in ambiguous[0] else 'point'} may mark decimals or "
             "thousands. Name the decimal mark with --set data.decimal=, or --set data.decimal=."
         )
     return "."
@@ -163,4 +219,18 @@ def _blank_rows(table: pa.Table) -> Mask:
 
 
 def normalise_name(name: str) -> str:
+    """Return a column's name in lower case, with only its letters and digits."""
     return re.sub(r"[^a-z0-9]", "", unicodedata.normalize("NFKC", name).lower())
+
+
+def find_columns(header: Sequence[str], patterns: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    """Return for each role the first column whose normalised name matches its earliest possible pattern."""
+    names = list(map(normalise_name, header))
+    columns: dict[str, int] = {}
+    for role, alternatives in patterns.items():
+        for pattern in alternatives:
+            # A column with no name counts only in the first position, where an index stands.
+            for index, name in enumerate(names if pattern else names[:1]):
+                if role not in columns and re.fullmatch(pattern, name):
+                    columns[role] = index
+    return columns

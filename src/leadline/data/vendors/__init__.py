@@ -1,48 +1,78 @@
-"""A reader per kind of file, and recognising which one a file needs by its content."""
+"""A module per vendor, and the recognition of a file's format by its content.
+
+To add a format, subclass `Reader` in the vendor's module (or `TableReader`, or `JsonStreamReader`), and list it here:
+in `_OPENERS`, or for a table in `_TABLE_READERS`, with its header in `columns.py`.
+"""
+
+from collections.abc import Callable
 
 from leadline.data.config import ReadConfig
 from leadline.data.io.arrow import ArrowTable, is_table
-from leadline.data.io.inputs import InputFile, find_files
-from leadline.data.io.lines import require_short_lines
-from leadline.data.io.text import TextFile
-from leadline.data.vendors import dbn, lobster, streams, tables
+from leadline.data.io.files import InputFile, find_files
+from leadline.data.io.text import line_blocks
+from leadline.data.vendors import bars, binance, bybit, columns, databento, lobster, tables, tardis
 from leadline.data.vendors.reader import Reader
 from leadline.runtime.errors import LeadlineError
 
-_TEXT_TABLES = None, "csv", "tardis"
+_TABLE_READERS: dict[columns.Content, Callable[[tables.Table, columns.Layout, ReadConfig], Reader]] = {
+    "levels": tables.BookTableReader,
+    "orders": tables.BookTableReader,
+    "diffs": tardis.IncrementalL2Reader,
+    "bars": bars.BarTableReader,
+    "trades": tables.TradeTableReader,
+    "definitions": tables.open_definitions,
+}
+
+
+def _open_table(table: tables.Table, config: ReadConfig) -> Reader:
+    layout = columns.find_layout(table.header, config.columns, table)
+    return _TABLE_READERS[layout.content](table, layout, config)
+
+
+def _open_parquet(source: InputFile, head: bytes, config: ReadConfig) -> Reader | None:
+    return _open_table(ArrowTable.parquet(source), config) if head.startswith(b"PAR1") else None
+
+
+def _open_csv(source: InputFile, head: bytes, config: ReadConfig) -> Reader | None:
+    table = tables.find_known_csv(source, head, config)
+    return _open_table(table, config) if table else None
+
+
+# Each opener, with the values of --format that allow it. They are tried in order until one does not return None.
+_OPENERS: dict[Callable[[InputFile, bytes, ReadConfig], Reader | lobster.Half | None], tuple[str, ...]] = {
+    databento.open_dbn: ("dbn",),
+    _open_parquet: ("parquet", "tardis"),
+    binance.BinanceReader.open: ("binance",),
+    bybit.BybitReader.open: ("bybit",),
+    _open_csv: ("csv", "tardis"),
+    lobster.open_half: ("lobster",),
+}
 
 
 def open_readers(source: object, config: ReadConfig) -> list[Reader]:
+    """Return a reader for each file, LOBSTER pair or in-memory table that `source` names."""
     if is_table(source):
-        return [tables.open_table(ArrowTable.in_memory(source), config)]
-    opened = [_open(own, config) for own in find_files(source)]
-    halves = [own for own in opened if isinstance(own, TextFile)]
-    return [*(own for own in opened if isinstance(own, Reader)), *lobster.pair_up(halves, config.data)]
+        return [_open_table(ArrowTable.in_memory(source), config)]
+    opened = [_open_file(file, config) for file in find_files(source)]
+    halves = [item for item in opened if isinstance(item, lobster.Half)]
+    return [*(item for item in opened if isinstance(item, Reader)), *lobster.pair_up(halves, config)]
 
 
-def _open(source: InputFile, config: ReadConfig) -> Reader | TextFile:
-    """A text file is half of a LOBSTER pair."""
-    head, wanted = source.head(), config.data.format
+def _open_file(source: InputFile, config: ReadConfig) -> Reader | lobster.Half:
+    head, required = source.head(), config.data.format
     if not head.strip():
         raise LeadlineError(f"{source}: the file is empty.")
-    if wanted in (None, "dbn") and dbn.recognises(head):
-        return dbn.open_dbn(source)
-    if wanted in (None, "parquet", "tardis") and head.startswith(b"PAR1"):
-        return tables.open_table(ArrowTable.parquet(source), config)
-    if (venue := streams.venue_of(head)) and wanted in (None, venue.lower()):
-        return streams.StreamReader(source, venue)
-    if wanted in _TEXT_TABLES and (table := tables.find_text_table(source, head, config)):
-        return tables.open_table(table, config)
-    if wanted in (None, "lobster") and (half := lobster.open_half(source, config.data)):
-        return half
+    for opener, formats in _OPENERS.items():
+        if required in (None, *formats) and (opened := opener(source, head, config)):
+            return opened
 
-    require_short_lines(source)
-    if wanted not in _TEXT_TABLES:
-        raise LeadlineError(f"{source}: not in the format {wanted}. Leave --format out to have it recognised.")
+    next(line_blocks(source, lambda line, line_before: False), None)  # raises if a line is too long to recognise
+    if required not in (None, *_OPENERS[_open_csv]):
+        raise LeadlineError(f"{source}: not in the format {required}. Leave --format out to have it recognised.")
     if ".frag" in source.name:
         raise LeadlineError(f"{source}: unknown format. A DBN fragment has no header to say what it holds.")
-    if table := tables.any_text_table(source, head, config):
-        return tables.open_table(table, config)  # which says what the table lacks
+    if table := tables.find_any_csv(source, head, config):
+        return _open_table(table, config)  # raises with what the table lacks
     raise LeadlineError(
         f"{source}: unknown format. Leadline reads Databento, LOBSTER, Tardis, Binance and Bybit files, and CSV or "
         "Parquet tables of levels or of bars."

@@ -1,28 +1,68 @@
-"""The feed of OHLCV bars. Rows have `bars`, their `interval`, and whether the time `stamps_close` already."""
+"""OHLCV bars: the reader of any vendor's table of them, and the rules that turn bars into events."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from leadline.data.config import Period
-from leadline.data.market import CLOSE, DAY_NS, HIGH, LOW, MISSING, NANO, OPEN, VOLUME, Ints, Trades, bar_gap_ns
+from leadline.data.config import Period, ReadConfig
+from leadline.data.io.row_block import RowBlock
+from leadline.data.market import CLOSE, DAY_NS, HIGH, LOW, MISSING, OPEN, VOLUME, Ints, Trades, bar_gap_ns
 from leadline.data.stats import ReadStats
 from leadline.data.store import Events
-from leadline.data.vendors.rows import Rows, preceding
+from leadline.data.vendors.columns import BAR_PRICES, Layout
+from leadline.data.vendors.dbn_records import BAR_INTERVAL_NS
+from leadline.data.vendors.rows import Rows, lag
+from leadline.data.vendors.tables import Table, TableReader
+from leadline.runs.settings import duration_ns
 from leadline.runtime.errors import LeadlineError
 
-INTERVAL_NS = {0x20: NANO, 0x21: 60 * NANO, 0x22: 3600 * NANO, 0x23: DAY_NS, 0x24: DAY_NS}  # by Databento's rtype
+
+class BarTableReader(TableReader):
+    kind = schema = "bars"
+    scan_columns = "volume", "rtype"
+
+    def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
+        super().__init__(table, layout, config)
+        self._interval_ns = duration_ns(config.data.bar_interval) if config.data.bar_interval else 0
+        self._stamps_close = config.data.bar_stamp == "close" if config.data.bar_stamp else "close" in layout.time_name
+        if "volume" not in layout.columns:
+            self.notes.append("The bars have no column of volume that Leadline knows. columns.volume can name one.")
+        if not (config.data.bar_stamp or self.is_databento or re.match("open|start|close", layout.time_name)):
+            self.notes.append(
+                "Each bar's time is taken as its open, and moved to its close. "
+                "If the times are closes already, add --set data.bar_stamp=close."
+            )
+
+    def scan_block(self, block: RowBlock, ts: Ints) -> Rows:
+        if not self._interval_ns and "rtype" in block:
+            self._interval_ns = BAR_INTERVAL_NS.get(int(block.parse("rtype", 0)[0][0]), 0)
+        if not self._interval_ns and len(steps := np.diff(np.unique(ts)).astype(np.int64)):
+            self._interval_ns = _infer_interval_ns(steps, self.name, allow_uneven=self._stamps_close)
+        return {"volume": block.sizes("volume", 0)} if "volume" in block else {}
+
+    def decode_block(self, block: RowBlock, size_decimals: int) -> Rows:
+        if not (self._interval_ns or self._stamps_close):
+            raise LeadlineError(
+                f"{self.name}: one bar does not show how long bars are. Add --set data.bar_interval=1min."
+            )
+        volume = block.sizes("volume", size_decimals) if "volume" in block else np.zeros(len(block), np.int64)
+        return {
+            "bars": np.stack([*(self.prices(block, name) for name in BAR_PRICES), volume], axis=1),
+            "interval": np.full(len(block), self._interval_ns),
+            "stamps_close": np.full(len(block), self._stamps_close),
+        }
 
 
-def usual_interval_ns(steps: Ints, where: str, *, uneven_ok: bool) -> int:
-    """From the steps between times. Too short a guess would stamp bars before they close."""
+def _infer_interval_ns(steps: Ints, where: str, *, allow_uneven: bool) -> int:
+    """Return the commonest step between times. Too short a guess would stamp bars before they close."""
     lengths, counts = np.unique(steps, return_counts=True)
-    usual = int(lengths[counts.argmax()])
-    if 27 * DAY_NS < usual < 32 * DAY_NS:
+    mode = int(lengths[counts.argmax()])
+    if 27 * DAY_NS < mode < 32 * DAY_NS:
         return 31 * DAY_NS
-    if np.mean(steps % usual == 0) >= 0.8:
-        return usual
-    if uneven_ok:
+    if np.mean(steps % mode == 0) >= 0.8:
+        return mode
+    if allow_uneven:
         return 0
     raise LeadlineError(
         f"{where}: the bars are of uneven length, so when each one closed is unknown. If their times are closes, add "
@@ -31,11 +71,12 @@ def usual_interval_ns(steps: Ints, where: str, *, uneven_ok: bool) -> int:
 
 
 def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, stats: ReadStats) -> Iterator[Events]:
-    """A bar is known when it closes, so that is its time."""
-    last_ts, last_event_ts, rolls, last_rolls, interval = -1, 0, 0, -1, 0
+    """Turn rows with `bars`, `interval` and `stamps_close` into events. A bar's time is its close, when it is known."""
+    last_ts = last_event_contract = -1
+    last_event_ts = rolls = interval = 0
     for rows in chunks:
         bars = rows["bars"]
-        ts = rows["ts"] + rows["interval"] * ~rows["stamps_close"]
+        ts = rows["ts"] + np.where(rows["stamps_close"], 0, rows["interval"])
         interval = interval or int(rows["interval"][0])
         stats.bar_shift_ns = max(stats.bar_shift_ns, int(ts[0] - rows["ts"][0]))
         if not np.isin(rows["interval"], (0, interval)).all():
@@ -44,7 +85,7 @@ def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, stats
         faults = (
             period.outside(ts - 1)
             | {  # the bar that closes at 16:00 is within hours that end then
-                "repeated_time": ts == preceding(ts, last_ts),
+                "repeated_time": ts == lag(ts, last_ts),
                 "empty_bar": (bars[:, :VOLUME] == MISSING).any(axis=1),
                 "inconsistent_bar": (bars[:, HIGH] < body.max(axis=1)) | (bars[:, LOW] > body.min(axis=1)),
             }
@@ -60,8 +101,8 @@ def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, stats
         if keep.any():
             ts, contract = ts[keep], contract[keep]
             gap_ns = gap_ns or bar_gap_ns(interval)
-            starts = (ts - preceding(ts, last_event_ts) > gap_ns) | (contract != preceding(contract, last_rolls))
+            starts = (ts - lag(ts, last_event_ts) > gap_ns) | (contract != lag(contract, last_event_contract))
             yield Events(ts, bars[keep], starts, Trades.none(), gap_ns)
-            last_event_ts, last_rolls = ts[-1], contract[-1]
+            last_event_ts, last_event_contract = ts[-1], contract[-1]
         if last_ts > period.end_ns:
             return

@@ -9,13 +9,15 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_up import T0, assert_same_events, csv_text, ticking, write
+from made_up import T0, assert_same_events, csv_text, read_in_small_blocks, ticking, write
 
 import leadline
 from leadline import LeadlineError
 from leadline.data.config import ReadConfig
-from leadline.data.io.block import RowBlock
-from leadline.data.io.times import TimeReader
+from leadline.data.io.files import HEAD_BYTES, InputFile
+from leadline.data.io.row_block import RowBlock
+from leadline.data.io.text import line_blocks
+from leadline.data.io.times import TimeParser
 from leadline.data.market import MISSING
 
 CLEAN = csv_text(ticking(20))
@@ -30,6 +32,9 @@ FORMS = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a bom": CLEAN.encode("utf-16-be"),
+    "little-endian utf-16 without a bom": CLEAN.encode("utf-16-le"),
+    "utf-16 with half a character at its end": CLEAN.encode("utf-16") + b"\n",
+    "windows-1252": f"Société Générale, in €\n{CLEAN}".encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
@@ -56,6 +61,22 @@ def test_saved_form_reads_the_same(tmp_path, form):
     assert_same_events(leadline.read(write(tmp_path / "a", FORMS[form])), leadline.read(write(tmp_path / "b", CLEAN)))
 
 
+def decoded(path):
+    return b"".join(line_blocks(InputFile(path), lambda line, line_before: False)).decode()
+
+
+@pytest.mark.parametrize("offset", [0, 1, HEAD_BYTES - 2, HEAD_BYTES - 1, 5 << 20])
+def test_utf_8_is_read_wherever_its_first_non_ascii_character_lies(tmp_path, offset):
+    text = ("12,345\n" * offset)[:offset] + "€é平\n"
+    assert decoded(write(tmp_path / "a", text)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_block_may_end_within_a_character_or_a_line_ending(tmp_path, monkeypatch, encoding):
+    read_in_small_blocks(monkeypatch, 5)
+    assert decoded(write(tmp_path / "a", ("a,é€\r\n" * 9).encode(encoding))) == "a,é€\n" * 9
+
+
 def test_comma_that_may_mark_thousands_is_not_guessed(tmp_path):
     path = write(tmp_path / "a", f"ts_recv;bid_px_00;ask_px_00;bid_sz_00;ask_sz_00\n{T0};1,250;1,375;1;1\n")
     with pytest.raises(LeadlineError, match=r"data\.decimal"):
@@ -76,7 +97,7 @@ def block(*cells):
 
 @pytest.mark.parametrize("cell", ["1709303400.5", "1709303400500", "1709303400500000", "1709303400500000000"])
 def test_epoch_unit_is_told_by_size(cell):
-    assert TimeReader(ReadConfig())(block(cell)).tolist() == [T0 + 500_000_000]
+    assert TimeParser(ReadConfig())(block(cell)).tolist() == [T0 + 500_000_000]
 
 
 @settings(derandomize=True, deadline=None)
@@ -87,7 +108,7 @@ def test_decimals_are_exact(value, style):
 
 
 @pytest.mark.parametrize("cell", ["1.2.3", "-", "1e", "1 2", "0x10", "inf", "1e30", "9223372037"])
-def test_what_is_no_number_is_refused(cell):
+def test_what_is_not_a_number_is_refused(cell):
     with pytest.raises(LeadlineError, match="not a number"):
         block(cell).numbers("x", 9)
 

@@ -1,0 +1,264 @@
+"""Selecting one instrument among those in the files, or a future's front month, and finding its tick and multiplier."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from leadline.data.config import DataConfig
+from leadline.data.grid import DEFAULT, DEFINED, GIVEN, INFERRED, Known
+from leadline.data.ingest.survey import Coverage, Survey, total_coverage
+from leadline.data.market import MISSING, NANO, BookKey, MarketKind, to_nanos
+from leadline.data.stats import ReadStats
+from leadline.data.vendors.databento import DefinitionReader
+from leadline.data.vendors.reader import Reader
+from leadline.runtime.errors import LeadlineError
+
+_MAX_LISTED = 20
+_CONTRACT = r"([A-Z0-9]{1,5}?)[FGHJKMNQUVXZ](?:20\d\d|\d{1,2})"
+
+
+@dataclass
+class Selection:
+    """The books and days to take from each reader. Readers with none are left out."""
+
+    symbol: str
+    books: dict[Reader, Survey]
+    publisher: str = ""
+    trades: dict[Reader, Survey] = field(default_factory=dict)
+    dropped: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def reader(self) -> Reader:
+        """The first reader of `books`. The others have the same schema, so its rules serve for all."""
+        return next(iter(self.books))
+
+    @property
+    def kind(self) -> MarketKind:
+        return "bars" if self.reader.kind == "bars" else "book"
+
+    def keep(self, reason: str, wanted: Callable[[BookKey, int], bool]) -> None:
+        """Keep the books and days that are `wanted`, and count the other records as dropped for `reason`."""
+        before = total_coverage(*self.books.values()).records
+        self.books = _filter_surveys(self.books, wanted)
+        self.dropped[reason] += before - total_coverage(*self.books.values()).records
+
+    def count_records(self, by: Callable[[BookKey], str]) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for survey in self.books.values():
+            for (book, _), coverage in survey.items():
+                counts[by(book)] += coverage.records
+        return counts
+
+
+def select_instrument(surveys: Mapping[Reader, Survey], config: DataConfig, prefer: BookKey | None) -> Selection:
+    """Select what to read. `prefer` names the book to take if there are several and the settings name none."""
+    first = next(iter(surveys))
+    where = first.name + (f" and {len(surveys) - 1} more" if len(surveys) > 1 else "")
+    priced = {reader: survey for reader, survey in surveys.items() if reader.kind not in ("trades", "definitions")}
+    if not priced:
+        raise LeadlineError(f"{where}: there are only {first.kind} here, and no book or bars. Give those files too.")
+    if not any(priced.values()):
+        raise LeadlineError(f"{where}: the file holds no records.")
+
+    selection = Selection("", _filter_surveys(priced, lambda book, day: True))
+    _select_symbol(selection, config.symbol, prefer.symbol if prefer else None, where)
+    _select_publisher(selection, config.publisher, prefer.publisher if prefer else "", where)
+    symbols = selection.count_records(lambda book: book.symbol)
+    if len(symbols) > 1 and all(map(_root_of, symbols)):
+        _follow_front_month(selection, where)
+    first = selection.reader
+    for other in selection.books:
+        if other.schema != first.schema:
+            raise LeadlineError(
+                f"{first.name} and {other.name} differ in kind ({first.format}, {other.format}). Give one kind."
+            )
+    _select_trades(selection, {reader: survey for reader, survey in surveys.items() if reader.kind == "trades"})
+    return selection
+
+
+def _filter_surveys(surveys: Mapping[Reader, Survey], wanted: Callable[[BookKey, int], bool]) -> dict[Reader, Survey]:
+    kept = {reader: {key: survey[key] for key in survey if wanted(*key)} for reader, survey in surveys.items()}
+    return {reader: survey for reader, survey in kept.items() if survey}
+
+
+def _format_counts(counts: Counter[str]) -> str:
+    shown = [
+        f"{name if name.isprintable() else repr(name)} ({count:,} records)"
+        for name, count in counts.most_common(_MAX_LISTED)
+    ]
+    return ", ".join(shown) + (f" and {len(counts) - _MAX_LISTED:,} more" if len(counts) > _MAX_LISTED else "")
+
+
+def _default_symbol(symbols: Counter[str], roots: Counter[str], prefer: str | None) -> str | None:
+    if prefer in symbols or prefer in roots:
+        return prefer
+    if len(symbols) == 1:
+        return next(iter(symbols))
+    # Some stocks look like contracts, as KLBN3 and KLBN4 do, but they share their "month".
+    several_months = len({symbol.rstrip("0123456789") for symbol in symbols}) > 1
+    if len(roots) == 1 and several_months and all(_root_of(symbol) or _is_spread(symbol) for symbol in symbols):
+        return next(iter(roots))
+    return None
+
+
+def _select_symbol(selection: Selection, wanted: str | None, prefer: str | None, where: str) -> None:
+    books = {book for survey in selection.books.values() for book, _ in survey}
+    symbols = selection.count_records(lambda book: book.symbol)
+    roots = selection.count_records(lambda book: _root_of(book.symbol) or "")
+    del roots[""]
+    is_listed = (wanted or "").upper().removesuffix(".FUT") in {*map(str.upper, symbols), *roots}
+    if all(book.guessed for book in books) and not is_listed and (len(symbols) == 1 or not roots):
+        selection.symbol = wanted or min(symbols)
+        if len(symbols) > 1:
+            selection.notes.append(f"These files name no instrument, and are read as one: {_format_counts(symbols)}.")
+        return
+
+    wanted = wanted or _default_symbol(symbols, roots, prefer)
+    listing = _format_counts(symbols)
+    if len(roots) < sum(map(bool, map(_root_of, symbols))):
+        listing += f". A root follows its front month: {_format_counts(roots)}"
+    if wanted is None:
+        raise LeadlineError(f"{where}: several instruments: {listing}. Choose one with --symbol.")
+
+    upper = wanted.upper()
+    tests: list[Callable[[BookKey], bool]] = [
+        lambda book: book.symbol == wanted,
+        lambda book: book.symbol.upper() == upper,
+        lambda book: book.instrument_id == wanted,
+    ]
+    matches = next(filter(None, (set(filter(test, books)) for test in tests)), set())
+    names = {book.symbol for book in matches}
+    if len(names) > 1:
+        raise LeadlineError(f"{where}: {wanted} stands for {' and '.join(sorted(names))}. Give one of those names.")
+    root = upper.removesuffix(".FUT")
+    if not matches and root in roots:
+        matches = {book for book in books if _root_of(book.symbol) == root}
+        names = {book.symbol for book in matches}
+        selection.keep("spread", lambda book, day: not (_is_spread(book.symbol) and book.symbol.startswith(root)))
+    if not matches:
+        raise LeadlineError(f"{where}: --symbol {wanted} does not name an instrument. There are: {listing}.")
+    selection.keep("other_instrument", lambda book, day: book in matches)
+    selection.symbol = names.pop() if len(names) == 1 else root
+
+
+def _select_publisher(selection: Selection, wanted: str | None, prefer: str, where: str) -> None:
+    """Keep one publisher. Each is a venue with a separate book, so they are never merged."""
+    publishers = selection.count_records(lambda book: book.publisher)
+    del publishers[""]  # a file that names none may belong to any
+    if wanted is None and prefer in publishers:
+        wanted = prefer
+    if wanted is None and len(publishers) > 1:
+        wanted = publishers.most_common(1)[0][0]
+        selection.notes.append(
+            f"Publishers: {_format_counts(publishers)}. Reading the busiest, {wanted}; data.publisher picks another."
+        )
+    selection.publisher = wanted or next(iter(publishers), "")
+    if wanted is not None:
+        if wanted not in publishers:
+            raise LeadlineError(f"{where}: no publisher {wanted}. There are: {_format_counts(publishers) or 'none'}.")
+        selection.keep("other_instrument", lambda book, day: book.publisher in (wanted, ""))
+
+
+def _follow_front_month(selection: Selection, where: str) -> None:
+    front = _front_months(selection.books.values())
+    if not front:
+        raise LeadlineError(
+            f"{where}: the front month follows the previous day's volume, so it takes two days of data. "
+            f"Choose a contract with --symbol: {_format_counts(selection.count_records(lambda book: book.symbol))}."
+        )
+    selection.keep("first_day", lambda book, day: day in front)
+    selection.keep("back_month", lambda book, day: book.symbol == front[day])
+    selection.notes.append(
+        f"Following the front month of {selection.symbol}, through {len(set(front.values()))} contracts."
+    )
+
+
+def _select_trades(selection: Selection, surveys: Mapping[Reader, Survey]) -> None:
+    if not surveys:
+        return
+    if any(reader.has_trades or reader.kind == "bars" for reader in selection.books):
+        selection.notes.append("The files of trades were not needed: the other files hold what traded.")
+        return
+    symbol_days = {(book.symbol, day) for survey in selection.books.values() for book, day in survey}
+    days = {day for _, day in symbol_days}
+    publishers = set(selection.count_records(lambda book: book.publisher))
+
+    def belongs(book: BookKey, day: int) -> bool:
+        named = (book.symbol, day) in symbol_days or (day in days and (book.guessed or book.symbol == selection.symbol))
+        return named and (book.publisher in publishers or "" in (book.publisher, *publishers))
+
+    selection.trades = _filter_surveys(surveys, belongs)
+    if not selection.trades:
+        raise LeadlineError(
+            f"{next(iter(surveys)).name}: it has no trades of {selection.symbol} on the days of the book. "
+            "Give the matching trades, or none. If the book names no instrument, give --symbol."
+        )
+
+
+def _root_of(symbol: str) -> str | None:
+    """Return ES for the outright contract ESH4, and None for anything else."""
+    match = re.fullmatch(_CONTRACT, symbol)
+    return match[1] if match else None
+
+
+def _is_spread(symbol: str) -> bool:
+    """Return whether `symbol` is like ESH4-ESM4, or the exchange's own ES:BF H4-M4-U4."""
+    return re.fullmatch(rf"{_CONTRACT}(-{_CONTRACT})+|[A-Z0-9]{{1,5}}:[A-Z0-9]{{2}}[ :].*", symbol) is not None
+
+
+def contract_of(book: BookKey) -> tuple[str, str]:
+    """Return the key that changes at a roll. Under a continuous symbol such as ES.c.0 only the id does.
+
+    Elsewhere a new id means nothing: some venues number their stocks anew each day.
+    """
+    if book.guessed and not _root_of(book.symbol):
+        return "", ""
+    return book.symbol, book.instrument_id if re.search(r"\.[cnv]\.\d+$", book.symbol) else ""
+
+
+def _front_months(surveys: Iterable[Survey]) -> Mapping[int, str]:
+    """Return for each day but the first the contract that traded most on the previous day with data.
+
+    Today's volume would be look-ahead. Where the files show no trades, records are counted instead.
+    """
+    days: dict[int, dict[str, Coverage]] = defaultdict(lambda: defaultdict(Coverage))
+    for survey in surveys:
+        for (book, day), coverage in survey.items():
+            days[day][book.symbol] += coverage
+    front = {}
+    for before, today in pairwise(sorted(days)):
+        # A contract that has expired since cannot be the front month.
+        ranked = [(day.volume, day.records, symbol) for symbol, day in days[before].items() if symbol in days[today]]
+        if ranked:
+            front[today] = max(ranked)[2]
+    return front
+
+
+def known_contract_spec(readers: Sequence[Reader], selection: Selection, config: DataConfig, stats: ReadStats) -> Known:
+    """Return the tick size, lot size and multiplier that the settings give, or else the definitions."""
+    books = {book for survey in selection.books.values() for book, _ in survey}
+    symbols = {selection.symbol, *(book.symbol for book in books)}
+    # Ids are reused, so they match only where the data has no contract's name.
+    ids = {book.instrument_id for book in books if book.symbol == book.instrument_id or contract_of(book)[1]}
+    sources = [reader for reader in readers if isinstance(reader, DefinitionReader)]
+    rows = {row for reader in sources for row in reader.read() if row.symbol in symbols or row.instrument_id in ids}
+    if sources and not rows:
+        stats.warnings.append(f"The definitions hold nothing on {selection.symbol}, so they were not used.")
+
+    defined_tick = math.gcd(*(row.tick_nanos for row in rows if 0 < row.tick_nanos < MISSING))
+    multipliers = sorted({row.multiplier_nanos / NANO for row in rows if 0 < row.multiplier_nanos < MISSING})
+    if len(multipliers) > 1 and not config.multiplier:
+        raise LeadlineError(
+            f"The definitions give {selection.symbol} the multipliers {multipliers}. Set data.multiplier."
+        )
+    return Known(
+        to_nanos(config.tick_size) if config.tick_size else defined_tick,
+        GIVEN if config.tick_size else DEFINED if defined_tick else INFERRED,
+        to_nanos(config.lot_size) if config.lot_size else 0,
+        config.multiplier or (multipliers[0] if multipliers else 1.0),
+        GIVEN if config.multiplier else DEFINED if multipliers else DEFAULT,
+    )

@@ -1,0 +1,143 @@
+"""A block of a table's rows, and the exact conversion of its cells to integers."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from leadline.data.market import MISSING, Ints, Mask
+from leadline.native import _core
+from leadline.runtime.errors import LeadlineError
+
+_MAX_EXACT_FLOAT = 1e15  # below this, rounding a scaled float64 recovers the decimal that it stood for
+
+
+class SizeOverflowError(Exception):
+    """A size does not fit in 64 bits with this many decimals."""
+
+
+@dataclass(frozen=True)
+class RowBlock:
+    columns: Mapping[str, pa.Array | pa.ChunkedArray]
+    location: str  # what precedes a line number in a message, such as "trades.csv, line"
+    lines: Ints
+    decimal_mark: str = "."
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def where(self, keep: Mask) -> "RowBlock":
+        if keep.all():
+            return self
+        columns = {name: cells.filter(keep) for name, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=self.lines[keep])
+
+    def error(self, name: str, row: int, cause: str) -> LeadlineError:
+        cell = self.text(name)[row].as_py()[:60]
+        return LeadlineError(f"{self.location} {self.lines[row]:,}, column {name}: {cell!r} {cause}.")
+
+    def reject(self, name: str, invalid: Mask, cause: str) -> None:
+        """Raise an error that quotes the first cell that `invalid` marks, if there is one."""
+        if invalid.any():
+            raise self.error(name, int(invalid.argmax()), cause)
+
+    def cells(self, name: str) -> pa.Array:
+        cells = self.columns[name]
+        return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+
+    def text(self, name: str) -> pa.Array:
+        """Return a column as trimmed strings, which are empty where it is null."""
+        cells = self.cells(name)
+        try:
+            if pa.types.is_dictionary(cells.type):
+                cells = cells.cast(pa.dictionary(cells.type.index_type, pa.string()))
+            return pc.utf8_trim(cells.cast(pa.string()).fill_null(""), " \t\0\u00a0")
+        except pa.ArrowException as error:
+            raise LeadlineError(
+                f"{self.location} {self.lines[0]:,}: column {name} holds {cells.type}, not plain values."
+            ) from error
+
+    def parse(self, name: str, decimals: int) -> tuple[Ints, int]:
+        """Return each cell times 10^decimals (MISSING if empty), and the first row that is not a number, or -1."""
+        cells = self.cells(name)
+        if pa.types.is_float64(cells.type) or pa.types.is_integer(cells.type):
+            with np.errstate(over="ignore"):
+                scaled = cells.to_numpy(zero_copy_only=False) * 10.0**decimals
+            if not (np.abs(scaled) >= _MAX_EXACT_FLOAT).any():
+                empty = np.isnan(scaled)
+                return np.where(empty, MISSING, np.rint(np.where(empty, 0, scaled)).astype(np.int64)), -1
+        if cells.type != pa.string() or cells.null_count:
+            cells = self.text(name)
+        values, bad_row = _parse(cells, decimals, self.decimal_mark)
+        return (values, bad_row) if bad_row < 0 else _parse(self._without_thousands(name), decimals, self.decimal_mark)
+
+    def numbers(self, name: str, decimals: int = 0, *, required: bool = False) -> Ints:
+        values, bad_row = self.parse(name, decimals)
+        if bad_row >= 0:
+            raise self.error(
+                name, bad_row, f"is not a number with the decimal mark {self.decimal_mark!r}, or is too large"
+            )
+        if required:
+            self.reject(name, values == MISSING, "is empty, and a number is needed")
+        return values
+
+    def sizes(self, name: str, decimals: int) -> Ints:
+        """Return each cell times 10^decimals, or 0 where it is empty."""
+        sizes, bad_row = self.parse(name, decimals)
+        if bad_row >= 0:
+            self.numbers(name)  # raises if fewer decimals would not help
+            raise SizeOverflowError(str(self.error(name, bad_row, "is too large a size")))
+        self.reject(name, sizes < 0, "is a negative size")
+        return np.where(sizes == MISSING, 0, sizes)
+
+    def identifiers(self, name: str) -> Ints:
+        """Return ids that may need all 64 bits. They wrap round, so compare them only for equality."""
+        try:
+            exact: Ints = self.text(name).cast(pa.uint64()).to_numpy().view(np.int64)
+        except pa.ArrowInvalid:
+            self.require_full_precision(name)
+            return self.numbers(name)
+        return exact
+
+    def require_full_precision(self, name: str) -> None:
+        """Reject long numbers that a spreadsheet has rounded, such as 1.70930E+18."""
+        if not pa.types.is_string(self.cells(name).type):
+            return
+        short = pc.match_substring_regex(self.text(name), r"^\d([.,]\d{0,6})?[eE]").to_numpy(zero_copy_only=False)
+        if short.all():
+            self.reject(
+                name, self.numbers(name) >= 10**11, "has lost digits, as in a spreadsheet. Export the file again"
+            )
+
+    def categories(self, name: str) -> tuple[list[str], Ints]:
+        """Return the distinct strings in a column, and each row's index among them."""
+        encoded = self.text(name).dictionary_encode()
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.int64)
+
+    def codes(self, name: str, meanings: Mapping[str, int]) -> Ints:
+        """Look each cell up in `meanings`, whose keys are in upper case."""
+        texts, index = self.categories(name)
+        codes: Ints = np.array([meanings.get(text.upper(), MISSING) for text in texts])[index]
+        self.reject(name, codes == MISSING, f"is not one of {', '.join(filter(None, meanings))}")
+        return codes
+
+    def _without_thousands(self, name: str) -> pa.Array:
+        text = self.text(name)
+        mark = "[ '\u00a0\u202f" + ("," if self.decimal_mark == "." else ".") + "]"
+        grouped = pc.match_substring_regex(
+            text, rf"^-?[1-9]\d{{0,2}}({mark}\d{{3}})+({re.escape(self.decimal_mark)}\d*)?$"
+        )
+        return pc.if_else(grouped, pc.replace_substring_regex(text, mark, ""), text)
+
+
+def _parse(cells: pa.Array, decimals: int, decimal_mark: str) -> tuple[Ints, int]:
+    _, offsets, text = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[cells.offset : cells.offset + len(cells) + 1]
+    values = np.empty(len(cells), np.int64)
+    return values, _core.parse_decimals(bounds, np.frombuffer(text or b"", np.uint8), decimals, decimal_mark, values)

@@ -1,0 +1,80 @@
+"""Files join into one market in any order, whether they overlap or not."""
+
+import threading
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from made_up import LAST, assert_same_events, bars_text, csv_text, dbn_bytes, record, ticking, write
+
+import leadline
+from leadline import LeadlineError, LeadlineWarning
+from leadline.data.ingest.merge import read_ahead
+from leadline.data.market import DAY_NS
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_cover_of_a_file_reads_as_that_file(read, seed):
+    rng = np.random.default_rng(seed)
+    fields = [{}, {"flags": 0}, {"action": "T", "side": "A", "price": 100.0, "size": 1, "flags": 0}, {"flags": LAST}]
+    records = [record(i // 4, bids=((100.0, 1 + i),), sequence=i, **fields[rng.integers(4)]) for i in range(120)]
+    cuts = [0, *np.sort(rng.choice(np.arange(8, 120, 9), 4, replace=False)), 120]
+    parts = [records[max(start - rng.integers(2) * rng.integers(8), 0) : stop] for start, stop in pairwise(cuts)]
+    parts += [records[50:70], parts[0]]
+    files = [rng.choice([dbn_bytes, csv_text])(parts[i]) for i in rng.permutation(len(parts))]
+    joined = read(*files, settings={"data.workers": 1 + seed % 3})
+    assert_same_events(joined, read(records))
+    assert joined.dropped["overlap"] == sum(map(len, parts)) - 120
+
+
+def test_file_may_fill_a_gap_in_another(read):
+    days = [ticking(3, day * DAY_NS) for day in range(3)]
+    assert_same_events(read(days[0] + days[2], days[1]), read(days[0] + days[1] + days[2]))
+
+
+def test_overlap_that_is_not_a_repeat_is_flagged(read):
+    whole = ticking(9)
+    for first, second in (
+        (ticking(5), ticking(9, start=500)),
+        (whole[:2] + whole[7:], whole[1:8]),
+        (whole, ticking(5, 2000)),
+    ):
+        with pytest.warns(LeadlineWarning, match="their records differ"):
+            read(first, second)
+
+
+def test_files_with_no_symbol_column_go_by_their_names(tmp_path):
+    def bars(name, price, minutes):
+        return write(tmp_path / name, bars_text([(minute, *[price] * 4, 1) for minute in minutes]))
+
+    early, late = bars("AAPL_2024-03-01.csv", 100, range(9)), bars("AAPL_2024-03-02.csv", 100, range(5, 12))
+    other = bars("MSFT.csv", 400, range(12))
+    assert (leadline.read([late, early]).symbol, len(leadline.read([late, early]))) == ("AAPL", 12)
+    assert leadline.read(tmp_path, symbol="MSFT").mid.tolist() == [400] * 12
+    assert leadline.read(other, symbol="Mine").symbol == "Mine"
+    for symbol in (None, "TSLA"):
+        with pytest.raises(LeadlineError, match="their records differ"):
+            leadline.read(tmp_path, symbol=symbol)
+
+
+def test_short_file_with_its_newest_row_first_is_refused(read):
+    with pytest.raises(LeadlineError, match="oldest first"):
+        read(ticking(20)[::-1])
+
+
+def test_different_kinds_are_refused(read):
+    with pytest.raises(LeadlineError, match="differ in kind"):
+        read(ticking(3), dbn_bytes(ticking(3, DAY_NS), "mbp-1"))
+
+
+def test_later_files_are_decoded_while_the_first_is_in_use(tmp_path):
+    done = threading.Event()
+
+    def second():
+        yield from ({"ts": np.array([i])} for i in (1, 2))
+        done.set()
+
+    streams = read_ahead([iter([{"ts": np.array([0])}]), second()], 2, tmp_path)
+    first = next(streams)
+    assert done.wait(30)
+    assert [rows["ts"][0] for chunks in (first, next(streams)) for rows in chunks] == [0, 1, 2]
