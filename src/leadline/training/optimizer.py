@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.99, 1e-8
-MAX_NONFINITE_STEPS = 20  # a trainer gives up after this many in a row
-BAD_STEPS = f"{MAX_NONFINITE_STEPS} steps in a row had a loss or gradient that was not finite"
 
 
 @dataclass(frozen=True)
