@@ -74,10 +74,10 @@ def test_features_are_finite_causal_mirrored_and_free_of_scale(read):
 
 
 @pytest.mark.parametrize(
-    ("lean", "low", "high"), [(0, 0.46, 0.54), (0.6, 0.7, 1)], ids=["random walk", "planted momentum"]
+    ("momentum", "low", "high"), [(0, 0.46, 0.54), (0.6, 0.7, 1)], ids=["random walk", "planted momentum"]
 )
-def test_forecaster_trains_on_bars_and_is_refused_on_books(read, tmp_path, device, lean, low, high):
-    market = read(bars_text(random_bars(12_000, lean=lean)))
+def test_forecaster_trains_on_bars_and_is_refused_on_books(read, tmp_path, device, momentum, low, high):
+    market = read(bars_text(random_bars(12_000, 0, momentum)))
     leadline.train(market, tmp_path / "run", horizons=[1, "5min"], steps=40, device=device, settings=TINY)
     model = leadline.load(tmp_path / "run", device=device)
     assert low < model.evaluate(market)["auc"]["1"] == pytest.approx(model.metrics["auc"]["1"])

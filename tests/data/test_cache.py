@@ -11,7 +11,7 @@ import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data import cache, reading, store
 from leadline.data.synthetic import synthetic_market, write_dbn
-from leadline.features.sets import compute_features
+from leadline.features import sets
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_second_read_maps_the_first_ones_events_and_features(data, conversions):
     assert len(conversions) == 1
     assert_same_events(first, second)
     assert isinstance(second.features.base, np.memmap)
-    np.testing.assert_array_equal(second.features, compute_features(synthetic_market(500)))
+    np.testing.assert_array_equal(second.features, sets.compute_features(synthetic_market(500)))
 
 
 def test_content_options_and_code_each_change_the_key(tmp_path, conversions, monkeypatch):
@@ -56,6 +56,9 @@ def test_content_options_and_code_each_change_the_key(tmp_path, conversions, mon
     leadline.read(path)
     leadline.read(path, settings={"data.workers": 3})
     assert len(conversions) == 4
+    monkeypatch.setattr("leadline.features.cache._FEATURE_CODE", "other features")
+    leadline.read(path)
+    assert len(conversions) == 5
 
 
 def flip(path):
@@ -115,12 +118,15 @@ def test_processes_fill_one_cache_at_once(tmp_path, folder):
     assert (sum("Converting into" in notes for _, notes in outputs), len(entries(folder))) == (2, 2)
 
 
-def test_failed_build_leaves_nothing_and_a_killed_ones_remains_are_swept(data, folder, monkeypatch):
+@pytest.mark.parametrize(
+    "stage", [(store.MarketWriter, "finish"), (sets, "feature_chunks")], ids=["events", "features"]
+)
+def test_failed_build_leaves_nothing_and_a_killed_ones_remains_are_swept(data, folder, monkeypatch, stage):
     def no_space(*_):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(LeadlineError, match="No space left"):
-        patch.setattr(store.MarketWriter, "finish", no_space)
+        patch.setattr(*stage, no_space)
         leadline.read(data)
     assert not entries(folder)
     (folder / f"market-{'0' * 32}.partial").mkdir()
@@ -128,14 +134,21 @@ def test_failed_build_leaves_nothing_and_a_killed_ones_remains_are_swept(data, f
     assert [path.suffix for path in entries(folder)] == [""]
 
 
-def test_cache_can_be_off_and_a_bad_place_is_an_error(data, folder):
+def test_cache_can_be_off_and_an_unwritable_folder_is_an_error(data, folder):
     assert len(leadline.read(data, settings={"cache.enabled": False})) == 500
     assert not folder.exists()
     with pytest.raises(LeadlineError, match="cannot keep the cache there"):
         leadline.read(data, settings={"cache.dir": data / "inside a file"})
 
 
-def test_prepare_says_what_it_needs_and_cache_lists_and_clears_only_its_own(cli, data, folder, conversions):
+def test_unwritable_default_folder_gives_a_warning_and_the_market(data, monkeypatch):
+    monkeypatch.delenv("LEADLINE_CACHE_DIR", raising=False)
+    monkeypatch.setattr(cache, "cache_folder", lambda: data / "inside a file")
+    with pytest.warns(LeadlineWarning, match="converted anew each time"):
+        assert leadline.read(data).features.shape == (500, 40)
+
+
+def test_prepare_says_what_it_needs_and_cache_lists_and_clears_only_its_entries(cli, data, folder, conversions):
     assert "needs up to" in cli("prepare", data)[2]
     assert cli("inspect", data)[0] == 0
     (folder / "market-notes").mkdir()

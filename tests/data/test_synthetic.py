@@ -6,7 +6,7 @@ import leadline
 from leadline.data.synthetic import synthetic_market, write_dbn
 
 
-def test_seed_decides_the_market():
+def test_seed_determines_the_market():
     assert_same_events(synthetic_market(500, seed=3), synthetic_market(500, seed=3))
     assert not np.array_equal(synthetic_market(500, seed=3).values, synthetic_market(500, seed=4).values)
 
@@ -21,13 +21,13 @@ def test_every_event_survives_a_reader_and_still_says_synthetic(tmp_path):
 
 
 @pytest.mark.parametrize("edge", [0, 0.5, 1])
-def test_moves_lean_by_the_edge_that_was_set(edge):
+def test_moves_drift_by_the_edge_that_was_set(edge):
     from scipy.signal import lfilter
 
     market = synthetic_market(400_000, edge=edge)
     moves, trades = np.diff(market.mid_half_ticks(), prepend=market.mid_half_ticks()[0]), market.trades
     prints, sides = (np.bincount(trades.event, weights, len(market)) for weights in (None, trades.side))
     pushes = np.sign(sides) * np.where(prints > 1, 1, -0.6) * (moves == 0)
-    lean = np.tanh(lfilter([1], [1, -0.99], pushes) / 2)[moves != 0]
+    drift = np.tanh(lfilter([1], [1, -0.99], pushes) / 2)[moves != 0]
     assert set(np.abs(moves)) == {0, 1}
-    assert moves[moves != 0] @ lean / (lean @ lean) == pytest.approx(edge, abs=0.04)
+    assert moves[moves != 0] @ drift / (drift @ drift) == pytest.approx(edge, abs=0.04)

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from made_up import csv_text, cut, mirrored, record, with_other_future, write
+from made_up import csv_text, cut, dbn_bytes, mirrored, record, with_other_future, write
 
 import leadline
 from leadline.data.synthetic import synthetic_market
 from leadline.features import sets as features
-from leadline.features.sets import BOOK, compute_features
+from leadline.features.sets import BOOK, BOOK_AND_LEVELS, compute_features
 
 
 @pytest.fixture(scope="module")
@@ -19,14 +19,14 @@ def market():
     return replace(market, values=levels * np.repeat(np.arange(10) < rng.integers(1, 11, (3000, 2, 1)), 2, axis=1))
 
 
-def test_there_are_forty_and_each_is_finite_and_varies(market):
+def test_there_are_forty_book_features_and_each_is_finite_and_varies(market):
     values = compute_features(market)
     assert values.shape == (3000, 40) == (3000, len(BOOK.names))
     assert np.isfinite(values).all()
     assert (values.std(axis=0) > 1e-3).all()
 
 
-def test_worked_example(tmp_path):
+def test_book_features_match_a_worked_example(tmp_path):
     records = [
         record(0, bids=((100, 6), (99, 4)), asks=((101, 2), (104, 8))),
         record(2000, action="T", side="B", price=101, size=2, flags=0),
@@ -86,3 +86,20 @@ def test_chunked_equals_whole(market, monkeypatch):
     whole = compute_features(market)
     monkeypatch.setattr(features, "CHUNK_EVENTS", 7)
     np.testing.assert_array_equal(compute_features(market), whole)
+
+
+def test_level_features_match_a_worked_example(tmp_path):
+    books = [
+        record(0, bids=((100.0, 2),), asks=((100.5, 6),)),
+        record(1, bids=((100.25, 4), (99.5, 8)), asks=((101.0, 4),)),
+    ]
+    inputs = BOOK_AND_LEVELS.compute(leadline.read(write(tmp_path / "data", dbn_bytes(books))))
+    # The previous mid is 100.25, the tick 0.25, and the mean best queue 4.
+    top, second = [np.log(4), 0, np.log(4), 2 * np.log(2)], [-np.log(4), -np.log(3), np.log(4), np.log(3)]
+    np.testing.assert_allclose(inputs[1, 40:], [*top, *second, *[0] * 32], atol=1e-6)
+
+
+def test_mirroring_flips_only_the_signed_level_features():
+    market = synthetic_market(9000)
+    plain, mirror = (BOOK_AND_LEVELS.compute(image) for image in (market, mirrored(market)))
+    np.testing.assert_allclose(mirror, plain * BOOK_AND_LEVELS.signs, atol=1e-5)

@@ -24,7 +24,9 @@ def top_ten(bids, asks):
 
 def replayed(book, columns, types):
     out = np.empty((len(columns[0]), 4, 10), np.int64)
-    book.replay(*(np.array(own, kind) for own, kind in zip(columns, types, strict=True)), np.ones(len(out), bool), out)
+    book.replay(
+        *(np.array(column, kind) for column, kind in zip(columns, types, strict=True)), np.ones(len(out), bool), out
+    )
     return out.tolist()
 
 
@@ -56,9 +58,9 @@ def test_order_book_equals_a_dictionary_of_orders(records):
         elif action == "C" and order_id in orders:
             orders[order_id][2] -= size
         sides = {"B": Counter(), "A": Counter(), "N": Counter()}
-        for own_side, own_price, left in orders.values():
-            if left > 0 and own_price != MISSING:
-                sides[own_side][own_price] += left
+        for order_side, order_price, left in orders.values():
+            if left > 0 and order_price != MISSING:
+                sides[order_side][order_price] += left
         expected.append(top_ten(sides["B"], sides["A"]))
     types = np.uint8, np.uint8, np.int64, np.int64, np.int64, np.uint8, bool
     assert replayed(_core.OrderBook(), list(zip(*records, strict=True)), types) == expected

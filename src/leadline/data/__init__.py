@@ -1,1 +1,1 @@
-"""From vendor files to a `Market`, and from a `Market` to features, labels and splits."""
+"""From vendor files to a `Market`, through the cache. `reading.py` is the way in."""

@@ -8,17 +8,17 @@ from typing import Self
 from zoneinfo import ZoneInfo
 
 import numpy as np
-
-from leadline.data.market import DAY_NS, NANO, Ints, Mask
+from numpy.typing import NDArray
 
 UNIT_DECIMALS = {"ns": 0, "us": 3, "ms": 6, "s": 9}
 MIN_EPOCH_COUNT = {"ns": 10**17, "us": 10**14, "ms": 10**11, "s": 10**8}
-_QUARTER_HOUR_NS = 900 * NANO  # clocks change only on these
+_SECOND_NS = 10**9
+_QUARTER_HOUR_S = 900  # UTC offsets change only on a quarter hour
 
 
 def epoch_unit(count: int) -> str | None:
-    """From 1973 to 2262, a count since 1970 has a different number of digits in each unit."""
-    return next((unit for unit, least in MIN_EPOCH_COUNT.items() if count >= least), None)
+    """Returns the unit of a count since 1970. From 1973 to 2262, each unit gives another number of digits."""
+    return next((unit for unit, min_count in MIN_EPOCH_COUNT.items() if count >= min_count), None)
 
 
 def epoch_ns(text: str) -> int:
@@ -36,7 +36,7 @@ def time_zone(name: str) -> ZoneInfo:
 
 
 def parse_time_ns(text: str) -> int:
-    """An ISO date or time. It is UTC unless it has an offset or ends in `@Zone`."""
+    """Parses an ISO date or time. It is UTC unless it has an offset or ends in `@Zone`."""
     written, _, zone = text.strip().partition("@")
     try:
         moment = datetime.datetime.fromisoformat(written)
@@ -47,15 +47,16 @@ def parse_time_ns(text: str) -> int:
     if moment.tzinfo is None:
         moment = moment.replace(tzinfo=time_zone(zone or "UTC"))
     fraction = re.search(r"[.,](\d+)", written)  # `datetime` stops at microseconds
-    return int(moment.replace(microsecond=0).timestamp()) * NANO + int(fraction[1][:9].ljust(9, "0") if fraction else 0)
+    fraction_ns = int(fraction[1][:9].ljust(9, "0")) if fraction else 0
+    return int(moment.replace(microsecond=0).timestamp()) * _SECOND_NS + fraction_ns
 
 
 @dataclass(frozen=True)
 class Hours:
-    """Local times of day, from `opens_ns` up to `closes_ns`. They may run over midnight."""
+    """Trading hours, in seconds after local midnight. They exclude the close, and may run over midnight."""
 
-    opens_ns: int
-    closes_ns: int
+    open_s: int
+    close_s: int
     zone: ZoneInfo
 
     @classmethod
@@ -64,17 +65,17 @@ class Hours:
         if not (match := re.fullmatch(rf"\s*{clock}\s*-\s*{clock}\s*(?:@(.+))?", text)):
             raise ValueError("write it like 09:30-16:00@America/New_York")
         parts = [int(part or 0) for part in match.groups()[:6]]
-        opens, closes = ((hour * 3600 + minute * 60 + second) * NANO for hour, minute, second in (parts[:3], parts[3:]))
+        opens, closes = (hour * 3600 + minute * 60 + second for hour, minute, second in (parts[:3], parts[3:]))
         if opens == closes:
             raise ValueError("the hours open and close at the same time")
         return cls(opens, closes, time_zone(match[7] or "UTC"))
 
-    def contain(self, ts: Ints) -> Mask:
-        quarters, which = np.unique(ts // _QUARTER_HOUR_NS, return_inverse=True)
-        offsets = [datetime.datetime.fromtimestamp(900 * int(q), self.zone).utcoffset() for q in quarters]
-        local = (
-            ts + np.array([int(offset.total_seconds()) if offset else 0 for offset in offsets])[which] * NANO
-        ) % DAY_NS
-        after, before = local >= self.opens_ns, local < self.closes_ns
-        inside: Mask = after & before if self.opens_ns < self.closes_ns else after | before
+    def contain(self, ts: NDArray[np.int64]) -> NDArray[np.bool_]:
+        seconds = ts // _SECOND_NS
+        quarters, quarter_index = np.unique(seconds // _QUARTER_HOUR_S, return_inverse=True)
+        offsets = [datetime.datetime.fromtimestamp(_QUARTER_HOUR_S * int(q), self.zone).utcoffset() for q in quarters]
+        offsets_s = np.array([int(offset.total_seconds()) if offset else 0 for offset in offsets])
+        local_s = (seconds + offsets_s[quarter_index]) % 86_400
+        after, before = local_s >= self.open_s, local_s < self.close_s
+        inside: NDArray[np.bool_] = after & before if self.open_s < self.close_s else after | before
         return inside

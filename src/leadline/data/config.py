@@ -7,31 +7,24 @@ from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 
 from leadline.data.clock import MIN_EPOCH_COUNT, Hours, parse_time_ns, time_zone
-from leadline.data.market import MISSING, Ints, Mask, iso
-from leadline.runs.settings import (
-    Config,
-    Duration,
-    PositiveDuration,
-    Section,
-    Size,
-    as_list,
-    parsed_by,
-)
+from leadline.runs.settings import Config, Duration, PositiveDuration, Section, Size, as_list, parsed_by
 
 DEFAULT_LATENCY = "1ms"  # of scores and of orders
 
 
 def _as_iso(value: Any) -> Any:
     if isinstance(value, Integral) and MIN_EPOCH_COUNT["ns"] <= int(value) < 2**63:  # as in `market.ts`
-        return iso(int(value))
+        return str(np.datetime_as_string(np.datetime64(int(value), "ns"), timezone="UTC"))
     return value.isoformat() if isinstance(value, datetime.date) else value
 
 
 def _as_columns(value: Any) -> Any:
-    """`4-13` stands for those column numbers."""
+    """Expands a range such as `4-13` into column numbers."""
     if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d{1,4})\s*-\s*(\d{1,4})\s*", value)):
         first, last = int(match[1]), int(match[2])
         return list(range(first, last + 1) if first <= last else range(first, last - 1, -1))
@@ -75,7 +68,7 @@ class DataConfig(Section):
 
 
 class ColumnsConfig(Section):
-    """Where things stand in a table: by name, or by number from 1."""
+    """Which column of a table holds each field: by name, or by number from 1."""
 
     time: str | None = None
     date: str | None = None
@@ -111,18 +104,18 @@ class SplitConfig(Section):
     test_from: Moment | None = None
 
     @model_validator(mode="after")
-    def _leave_some_to_train_on(self) -> Self:
+    def _leave_training_data(self) -> Self:
         if self.validation + self.test >= 1:
             raise ValueError("validation and test must add up to less than 1")
         return self
 
 
 class TunedConfig(Section):
-    """What a study did to find these settings."""
+    """The record of the study that chose these settings."""
 
     until: Moment | None = None  # it saw the events before this
     trials: int | None = Field(default=None, ge=1, le=10**12)
-    correlation: float | None = Field(default=None, ge=0, le=1)  # the mean, of their returns
+    correlation: float | None = Field(default=None, ge=0, le=1)  # the mean correlation of the trials' returns
     overfitting: float | None = Field(default=None, ge=0, le=1)
 
     @property
@@ -131,17 +124,18 @@ class TunedConfig(Section):
 
 
 def with_latest_tuning(config: Config, *others: TunedConfig) -> Config:
-    """What is built on tuned runs has seen all that their studies saw."""
-    return config.model_copy(update={"tuned": max([dict(config)["tuned"], *others], key=lambda own: own.until_ns)})
+    """Returns the config with the latest tuning: what builds on tuned runs has seen all that their studies saw."""
+    latest = max([dict(config)["tuned"], *others], key=lambda tuned: tuned.until_ns)
+    return config.model_copy(update={"tuned": latest})
 
 
 class Period:
     def __init__(self, config: DataConfig) -> None:
         self.start_ns = parse_time_ns(config.start) if config.start else -1
-        self.end_ns = parse_time_ns(config.end) if config.end else MISSING
+        self.end_ns = parse_time_ns(config.end) if config.end else 2**63 - 1
         self._hours = Hours.parse(config.hours) if config.hours else None
 
-    def outside(self, ts: Ints) -> dict[str, Mask]:
-        """By reason."""
+    def outside(self, ts: NDArray[np.int64]) -> dict[str, NDArray[np.bool_]]:
+        """Returns which times are left out, for each reason."""
         reasons = {"outside_dates": (ts < self.start_ns) | (ts >= self.end_ns)}
         return reasons | {"outside_hours": ~self._hours.contain(ts)} if self._hours else reasons

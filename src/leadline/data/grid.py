@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from leadline.data.market import DECIMALS, LEVELS, NANO, Instrument, Ints, Market, MarketKind, from_nanos, iso
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.threads import chunks
 
 GIVEN, DEFINED, INFERRED, DEFAULT = "given", "from the definition", "inferred from the data", "default"
 _IS_PRICE = {"book": np.repeat([True, False, True, False], LEVELS), "bars": np.array([True] * 4 + [False])}
@@ -26,13 +27,13 @@ class Known:
 
 
 def infer_tick_nanos(market: Market, events: int) -> int:
-    """The tick in nanos that the first events alone would give, so that later prices have no say in it."""
+    """Returns the tick that the first events alone would give, so that later prices have no say in it."""
     if market.instrument.origins.get("tick_size") != INFERRED:
         return market.instrument.tick_nanos
     is_price = _IS_PRICE[market.kind]
     divisor, largest = np.zeros((2, len(is_price)), np.uint64)
-    for start in range(0, events, 8192):
-        values = market.values[start : min(start + 8192, events)]
+    for rows in chunks(events, 8192):
+        values = market.values[rows]
         _core.measure_columns(values.reshape(len(values), -1).astype(np.int64), divisor, largest)
         if np.gcd.reduce(divisor[is_price]) == 1:
             break
@@ -40,7 +41,7 @@ def infer_tick_nanos(market: Market, events: int) -> int:
 
 
 class Grid:
-    """Prices come in units of 1e-9, and sizes in units of 10^-size_decimals."""
+    """Tracks the greatest common divisors of prices, in units of 1e-9, and of sizes, in units of 10^-size_decimals."""
 
     def __init__(self, kind: MarketKind, known: Known, size_decimals: int) -> None:
         self._is_price, self._known = _IS_PRICE[kind], known
@@ -49,7 +50,7 @@ class Grid:
         self._trade_divisor = 0
 
     def observe(self, ts: Ints, values: Ints, trade_sizes: Ints) -> None:
-        """Trade prices are left out: they may lie between ticks."""
+        """Takes in more events, and checks them. Trade prices are left out: they may lie between ticks."""
         values = values.reshape(len(ts), -1)
         _core.measure_columns(values, self._divisor, self._largest)
         self._trade_divisor = math.gcd(self._trade_divisor, int(np.gcd.reduce(trade_sizes)))
@@ -63,7 +64,8 @@ class Grid:
             )
 
     def instrument(self, symbol: str) -> Instrument:
-        known, lot = self._known, self._known.lot_nanos or NANO
+        known = self._known
+        lot = known.lot_nanos or NANO
         while self._size_divisor % lot:
             lot //= 10
         origins = {"tick_size": known.tick_origin, "lot_size": GIVEN if known.lot_nanos else INFERRED}
@@ -71,7 +73,7 @@ class Grid:
         return Instrument(symbol, known.tick_nanos or self._price_divisor or NANO, lot, known.multiplier, origins)
 
     def looks_noisy(self) -> bool:
-        """Whether the inferred tick is finer than any market's at such prices."""
+        """Returns whether the inferred tick is finer than any market's at such prices."""
         tick, highest = self._price_divisor, int(self._largest[self._is_price].max())
         return not self._known.tick_nanos and (tick == 1 or (tick < 100 and highest > tick * 10**7))
 
@@ -79,7 +81,7 @@ class Grid:
         return instrument.lot_nanos // self._size_nanos
 
     def units(self, instrument: Instrument) -> NDArray[np.uint64]:
-        """What to divide each column by."""
+        """Returns what to divide each column by, to get ticks and lots."""
         return np.where(self._is_price, instrument.tick_nanos, self.lot_units(instrument)).astype(np.uint64)
 
     def narrowest_type(self, instrument: Instrument) -> str:
@@ -94,10 +96,10 @@ class Grid:
         return math.gcd(int(np.gcd.reduce(self._divisor[~self._is_price])), self._trade_divisor) * self._size_nanos
 
     def _require_near_ticks(self, ts: Ints, prices: Ints) -> None:
-        """Allow what a trip through float32 does to a price, and no more."""
+        """Allows what a trip through float32 does to a price, and no more."""
         tick = self._known.tick_nanos
-        miss = np.minimum(prices % tick, -prices % tick)
-        if (off := miss > np.minimum(np.abs(prices) >> 23, tick // 10)).any():
+        distance = np.minimum(prices % tick, -prices % tick)
+        if (off := distance > np.minimum(np.abs(prices) >> 23, tick // 10)).any():
             raise LeadlineError(
                 f"The price {from_nanos(prices[off][0])} at {iso(ts[off.any(axis=1)][0])} is not a multiple of the "
                 f"tick size {from_nanos(tick)} ({self._known.tick_origin}). Give the right one with --tick-size."

@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from leadline.data.config import ReadConfig
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.threads import chunks, thread_map
-
-if TYPE_CHECKING:
-    from leadline.data.config import ReadConfig
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -30,7 +28,7 @@ BOOK_GAP_NS = 30 * 60 * NANO
 LATEST_NS = 84_000 * DAY_NS  # about the year 2200, which leaves room to add a horizon
 SYNTHETIC_SYMBOL = "SYNTHETIC"
 _ALL = slice(None)
-_CHUNK = 1 << 18  # events
+_CHUNK_EVENTS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Instrument:
     tick_nanos: int
     lot_nanos: int
     multiplier: float = 1.0
-    origins: Mapping[str, str] = field(default_factory=dict)  # where each of the three came from
+    origins: Mapping[str, str] = field(default_factory=dict)  # where the tick, lot and multiplier came from
     publisher: str = ""
 
     @property
@@ -49,7 +47,7 @@ class Instrument:
 
 @dataclass(frozen=True)
 class Trades:
-    """An event's trades happened before its book."""
+    """A table of trades, in order. Each happened before the book of its event."""
 
     event: Ints
     price_nanos: Ints  # not ticks: a trade may print off the grid
@@ -67,9 +65,9 @@ class Trades:
 
 @dataclass(frozen=True)
 class BookOutages:
-    """Where the feed showed no usable book, from a time until the next event."""
+    """A table of the periods in which the feed showed no usable book, each from `ts` until the next event."""
 
-    event: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # the one that ends it
+    event: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # that ends the outage
     ts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
 
 
@@ -84,31 +82,59 @@ class SourceFile:
     first_ts: int  # of the whole file, which shows how its times were read
 
 
+class MarketSummary(TypedDict):
+    """What `Market.summary` returns. Times are ISO text in UTC, and each file has `name`, `format` and `sha256`."""
+
+    symbol: str
+    kind: MarketKind
+    synthetic: bool
+    events: int
+    mid_changes: int
+    trades: int
+    start: str
+    end: str
+    levels: int
+    tick_size: float
+    lot_size: float
+    multiplier: float
+    origins: dict[str, str]
+    segments: int
+    feed_delay_ns: int | None
+    counts: dict[str, int]
+    dropped: dict[str, int]
+    files: list[dict[str, str]]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Market:
-    """The events of one instrument, as `leadline.read` returns them.
+    """The events of one instrument, as `leadline.read` returns them. `len(market)` counts them.
 
-    market = leadline.read("ESH4.mbp-10.dbn.zst")
-    len(market), market.symbol, market.tick_size, market.ts[0], market.mid[0]
+    Attributes:
+        ts: When each event could first be known, in UTC nanoseconds. It never decreases.
+
+    Example:
+        ```python
+        len(market), market.symbol, market.tick_size, market.ts[0], market.mid[0]
+        ```
     """
 
     instrument: Instrument
-    ts: Ints  # UTC nanoseconds at which the event could first be known; never decreasing
+    ts: Ints
     # Ticks and lots, as int32 where all fit. A book's are [events, 4, LEVELS], where an absent level has price and
     # size 0. Bars' are [events, 5].
     values: NDArray[np.signedinteger]
     trades: Trades
-    segment_starts: Ints  # the first event of each run without a break, starting with 0
+    segment_starts: Ints  # the index of each segment's first event, starting with 0
     dropped: Mapping[str, int] = field(default_factory=dict)
-    counts: Mapping[str, int] = field(default_factory=dict)  # what was read, and what was mended
+    counts: Mapping[str, int] = field(default_factory=dict)  # what was read, and what was repaired
     sources: tuple[SourceFile, ...] = ()
     gap_ns: int = BOOK_GAP_NS  # a longer silence starts a segment
     feed_delay_ns: int | None = None  # the median time from the exchange's stamp to receipt, where files have both
     bar_shift_ns: int = 0  # how far the files' times were moved, from each bar's open to its close
     outages: BookOutages = field(default_factory=BookOutages)
-    # From the cache. Not an argument, so that a changed copy of a market cannot keep the original's.
+    # Only `with_cached` sets these two, so that `dataclasses.replace` cannot pair new events with stale features.
     features: NDArray[np.float32] | None = field(default=None, init=False)
-    read_with: "ReadConfig | None" = field(default=None, init=False)  # a run stores this, to read files alike
+    read_with: ReadConfig | None = field(default=None, init=False)  # a run stores this, to read files alike
 
     def __len__(self) -> int:
         return len(self.ts)
@@ -118,49 +144,55 @@ class Market:
 
     @property
     def kind(self) -> MarketKind:
+        """`book` for an order book, or `bars` for OHLCV bars."""
         return "book" if self.values.ndim == 3 else "bars"
 
     @property
     def symbol(self) -> str:
+        """The instrument's symbol."""
         return self.instrument.symbol
 
     @property
     def venue(self) -> str:
-        """Whatever the files tell of where it trades."""
-        return " ".join(dict.fromkeys([self.instrument.publisher, *(own.format for own in self.sources)])).strip()
+        """The publisher and the files' formats, which are all that is known of where it trades."""
+        return " ".join(dict.fromkeys([self.instrument.publisher, *(file.format for file in self.sources)])).strip()
 
     @property
     def tick_size(self) -> float:
+        """The price increment, in the instrument's units."""
         return self.instrument.tick_nanos / NANO
 
     @property
     def lot_size(self) -> float:
+        """The size increment, in the instrument's units."""
         return self.instrument.lot_nanos / NANO
 
     @property
     def synthetic(self) -> bool:
+        """Whether the events come from Leadline's synthetic market."""
         return self.symbol == SYNTHETIC_SYMBOL
 
     @property
     def mid(self) -> NDArray[np.float64]:
-        """In the instrument's own units. For bars this is the close."""
+        """Each event's mid price, in the instrument's units. For bars this is the close."""
         mids, tick = np.empty(len(self)), float(self.instrument.tick_nanos)
-        thread_map(
-            lambda own: np.divide(self.mid_half_ticks(own) * tick, 2 * NANO, mids[own]), chunks(len(self), _CHUNK), 4
-        )
+        slices = chunks(len(self), _CHUNK_EVENTS)
+        thread_map(lambda rows: np.divide(self.mid_half_ticks(rows) * tick, 2 * NANO, mids[rows]), slices, 4)
         return mids
 
     def mid_half_ticks(self, events: slice | Ints = _ALL) -> Ints:
-        values = self.values
-        first, second = (
-            [values[events, CLOSE]] * 2 if self.kind == "bars" else [values[events, row, 0] for row in (BID_PX, ASK_PX)]
+        if self.kind == "bars":
+            bid = ask = self.values[events, CLOSE]
+        else:
+            bid, ask = self.values[events, BID_PX, 0], self.values[events, ASK_PX, 0]
+        mids = np.empty(len(bid), np.int64)
+        thread_map(
+            lambda rows: np.add(bid[rows], ask[rows], mids[rows], dtype=np.int64), chunks(len(bid), _CHUNK_EVENTS)
         )
-        mids = np.empty(len(first), np.int64)
-        thread_map(lambda own: np.add(first[own], second[own], mids[own], dtype=np.int64), chunks(len(mids), _CHUNK))
         return mids
 
     def window(self, start: int, stop: int) -> "Market":
-        """Some of the events, as a market of their own. Its features remember the events before them."""
+        """Returns a range of events as a market. Its cached features still reflect the events before them."""
 
         def within(table: Table) -> Table:
             rows = slice(*np.searchsorted(table.event, [start, stop]))
@@ -177,28 +209,43 @@ class Market:
             segment_starts=np.append(0, starts),
             outages=within(self.outages),
         )
-        object.__setattr__(part, "features", None if self.features is None else self.features[start:stop])
-        return part
+        return part if self.features is None else part.with_cached(self.features[start:stop])
+
+    def with_cached(self, values: NDArray[np.float32], read_with: ReadConfig | None = None) -> "Market":
+        """Returns a copy that holds the values of its standard features, and the settings that it was read with."""
+        market = replace(self)
+        vars(market).update(features=values, read_with=read_with)
+        return market
 
     def has_volume(self) -> bool:
         return bool(self.values[:, VOLUME].any() if self.kind == "bars" else len(self.trades.event))
 
     def resets(self) -> Mask:
-        """True at each segment's first event."""
+        """Returns a mask that is true at each segment's first event."""
         mask = np.zeros(len(self), dtype=bool)
         mask[self.segment_starts] = True
         return mask
 
     def depth(self, events: int) -> int:
-        """How many levels the first events ever show. Bars have none."""
+        """Returns how many levels the first events ever show. Bars have none."""
         shown = np.zeros(LEVELS, bool)
-        for rows in chunks(min(events, len(self)), _CHUNK) if self.kind == "book" else ():
-            if (shown := shown | self.values[rows].max(axis=0)[SIZES].any(axis=0)).all():
+        for rows in chunks(min(events, len(self)), _CHUNK_EVENTS) if self.kind == "book" else ():
+            shown |= self.values[rows].max(axis=0)[SIZES].any(axis=0)
+            if shown.all():
                 break
         return int(shown.sum())
 
-    def summary(self) -> dict[str, Any]:
-        """What `leadline inspect --json` prints."""
+    def summary(self) -> MarketSummary:
+        """Describes the instrument, the events, and what reading dropped.
+
+        Returns:
+            What `leadline inspect --json` prints, as a dict.
+
+        Example:
+            ```python
+            market.summary()["dropped"]
+            ```
+        """
         mids = self.mid_half_ticks()
         moved = mids[1:] != mids[:-1]
         return {
@@ -219,7 +266,7 @@ class Market:
             "feed_delay_ns": self.feed_delay_ns,
             "counts": dict(self.counts),
             "dropped": dict(self.dropped),
-            "files": [{"name": own.name, "format": own.format, "sha256": own.sha256} for own in self.sources],
+            "files": [{"name": file.name, "format": file.format, "sha256": file.sha256} for file in self.sources],
         }
 
 
@@ -250,5 +297,5 @@ class BookKey(NamedTuple):
 
 
 def bar_gap_ns(interval_ns: int) -> int:
-    """A long weekend is no break, nor is one missing bar."""
+    """Returns the longest silence within a segment of bars: a long weekend is no break, nor is one missing bar."""
     return max(4 * DAY_NS, 2 * interval_ns)

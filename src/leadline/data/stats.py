@@ -1,4 +1,4 @@
-"""The account that reading keeps of what it dropped and mended."""
+"""What reading counts: dropped and repaired rows, notes for the user, and the feed's delay."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from leadline.data.market import Ints, Mask
+
+_DROPPED_BITS = 16  # of a delay as a float32, which leaves bins under 1% wide
 
 
 @dataclass
@@ -26,24 +28,21 @@ class ReadStats:
         self.counts[name] += int(np.count_nonzero(mask))
 
     def sift(self, keep: Mask, faults: Mapping[str, Mask]) -> Mask:
-        """What is left of `keep` without the faults. A row counts under the first fault that it has."""
+        """Returns `keep` without the faulty rows, and counts each as dropped for the first fault that it has."""
         for reason, fault in faults.items():
             self.drop(reason, keep & fault)
             keep = keep & ~fault
         return keep
 
 
-_DROPPED_BITS = 16  # of a float32, which leaves bins under 1% wide
-
-
 def histogram(delays_ns: Ints) -> Ints:
-    """Two clocks may disagree, and a delay under 0 counts as 0."""
+    """Counts delays in logarithmic bins. Two clocks may disagree, so a delay under 0 counts as 0."""
     bins = np.maximum(delays_ns, 0).astype(np.float32).view(np.int32) >> _DROPPED_BITS
     return np.bincount(bins, minlength=1 << (31 - _DROPPED_BITS))
 
 
 def median_ns(counts: Ints) -> int | None:
-    """To two digits. None where one time merely copies the other, or the receiver's clock runs behind."""
+    """Returns a histogram's median to two digits, or None if it is 0, as when one time merely copies the other."""
     if not (middle := np.searchsorted(np.cumsum(counts), counts.sum() / 2)):
         return None
     centre = np.int32((2 * middle + 1) << (_DROPPED_BITS - 1)).view(np.float32)

@@ -1,4 +1,4 @@
-"""A seeded, made-up market with a planted edge. `native/synthetic.hpp` holds its rules."""
+"""A seeded, made-up market with a planted edge. native/data/synthetic.hpp holds its rules."""
 
 from pathlib import Path
 
@@ -6,19 +6,7 @@ import databento_dbn
 import numpy as np
 import zstandard
 
-from leadline.data.market import (
-    ASK_PX,
-    ASK_SZ,
-    BID_PX,
-    BID_SZ,
-    DAY_NS,
-    LEVELS,
-    NANO,
-    SYNTHETIC_SYMBOL,
-    Instrument,
-    Market,
-    Trades,
-)  # fmt: skip
+from leadline.data.market import DAY_NS, LEVELS, NANO, SYNTHETIC_SYMBOL, Instrument, Market, Trades
 from leadline.data.vendors.databento import F_LAST
 from leadline.data.vendors.dbn_records import MBP_10, SCHEMAS
 from leadline.native import _core
@@ -30,7 +18,7 @@ _TICK_NANOS = NANO // 4
 
 
 def synthetic_market(events: int, *, edge: float = 1.0, seed: int = 0) -> Market:
-    """With `edge` 0 the mid is a fair random walk. At 1 its moves lean as hard as they can."""
+    """Generates a market. With `edge` 0 the mid is a fair random walk, and with 1 it is as predictable as it gets."""
     if not 0 <= edge <= 1:
         raise LeadlineError(f"The synthetic market's edge must be from 0 to 1, not {edge}.")
     wait_ns, levels = np.empty(events, np.int64), np.empty((events, 4, LEVELS), np.int64)
@@ -39,14 +27,14 @@ def synthetic_market(events: int, *, edge: float = 1.0, seed: int = 0) -> Market
 
     event = np.repeat(np.arange(events), prints[:, 0])
     count, side, price, volume = prints[event].T
-    piece = np.arange(len(event)) - np.searchsorted(event, event)
-    trades = Trades(event, price * _TICK_NANOS, (volume + piece) // count, side.astype(np.int8))
+    fill_index = np.arange(len(event)) - np.searchsorted(event, event)
+    trades = Trades(event, price * _TICK_NANOS, (volume + fill_index) // count, side.astype(np.int8))
     instrument = Instrument(SYNTHETIC_SYMBOL, _TICK_NANOS, NANO)
     return Market(instrument, _START_NS + np.cumsum(wait_ns), levels, trades, np.zeros(1, np.int64))
 
 
 def write_dbn(market: Market, path: Path) -> None:
-    """Save a market of one segment and whole lots as Databento MBP-10 records, compressed with zstd."""
+    """Saves a market of one segment and whole lots as Databento MBP-10 records, compressed with zstd."""
     trades = market.trades
     event = np.sort(np.concatenate([trades.event, np.arange(len(market))]))
     is_trade = np.diff(event, append=len(market)) == 0  # an event's last record carries its book
@@ -61,12 +49,7 @@ def write_dbn(market: Market, path: Path) -> None:
     records["side"][is_trade] = np.frombuffer(b"ANB", np.uint8)[trades.side + 1]
     records["price"][is_trade], records["size"][is_trade] = trades.price_nanos, trades.size
     tick = market.instrument.tick_nanos
-    for name, row, unit in (
-        ("bid_px", BID_PX, tick),
-        ("ask_px", ASK_PX, tick),
-        ("bid_sz", BID_SZ, 1),
-        ("ask_sz", ASK_SZ, 1),
-    ):
+    for row, (name, unit) in enumerate({"bid_px": tick, "bid_sz": 1, "ask_px": tick, "ask_sz": 1}.items()):
         records["levels"][name] = market.values[event, row] * np.int64(unit)
 
     metadata = databento_dbn.Metadata(

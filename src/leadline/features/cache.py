@@ -1,12 +1,23 @@
 """Reading a market together with its features, which the cache then holds too."""
 
+import hashlib
+from pathlib import Path
+
 from leadline.data.config import ReadConfig
 from leadline.data.market import BookKey, Market
-from leadline.data.reading import read_market
+from leadline.data.reading import open_market
+from leadline.features import sets
+
+_FEATURE_CODE = hashlib.sha256(Path(sets.__file__).read_bytes()).hexdigest()  # every key covers the native part
 
 
 def read_with_features(
     source: object, config: ReadConfig, prefer: BookKey | None = None, *, announce: bool = False
 ) -> Market:
-    """`prefer` names the book to take if there are several and the settings choose none."""
-    return read_market(source, config, prefer, announce=announce)
+    """Reads a market. `prefer` names the book to take if there are several and the settings choose none."""
+    with open_market(source, config, prefer, _FEATURE_CODE, announce=announce) as stored:
+        if not stored.has_column("features"):
+            for chunk in sets.feature_chunks(stored.market()):
+                stored.append("features", chunk)
+            stored.save_index()
+        return stored.market().with_cached(stored.column("features"), config)

@@ -19,25 +19,26 @@ _SAMPLED_EVENTS = 100_000  # for a horizon's typical length
 
 
 class Labeller:
-    """No label reaches across a segment's start, nor across any event index in `cuts`."""
+    """Labels events. No label reaches across a boundary: a segment's start, or an event index in `cuts`."""
 
     def __init__(self, market: Market, cuts: Sequence[int] = ()) -> None:
         self._ts, self._mid = market.ts, market.mid_half_ticks()
-        self._walls = np.union1d(market.segment_starts, [*cuts, len(market)])
+        self._boundaries = np.union1d(market.segment_starts, [*cuts, len(market)])
 
     @property
     def mid_moves(self) -> bool:
         return bool(self._mid.min() < self._mid.max())
 
     def labels(self, events: Ints | range, horizons: Sequence[Horizon], latency_ns: int = 0) -> Labels:
-        """[events, horizons]. With a latency, the move is measured from the book that an order sent now would meet."""
+        """Returns [events, horizons]. With a latency, the move starts at the book that an order sent now would meet."""
         out = np.empty((len(events), len(horizons)), dtype=np.int8)
 
         def fill(rows: slice) -> None:
-            begin, wall = self._begins(own := _as_array(events[rows]), latency_ns)
+            indices = _as_array(events[rows])
+            begin, boundary = self._begins(indices, latency_ns)
             before = self._mid[begin]
             for h, horizon in enumerate(horizons):
-                end, known = self._ends(own, begin, wall, horizon, latency_ns)
+                end, known = self._ends(indices, begin, boundary, horizon, latency_ns)
                 after = self._mid.take(end, mode="clip")
                 out[rows, h] = np.where(known, np.subtract(after > before, after < before, dtype=np.int8), UNKNOWN)
 
@@ -45,12 +46,12 @@ class Labeller:
         return out
 
     def moves(self, events: range, horizon: Horizon, latency_ns: int) -> tuple[NDArray[np.float64], Mask]:
-        """In ticks, for the events whose move is known; and which those are."""
+        """Returns the known moves of the mid in ticks, and a mask of the events that they belong to."""
         begin, end, known = self._pairs(_as_array(events), horizon, latency_ns)
         return (self._mid[end[known]] - self._mid[begin[known]]) / 2, known
 
     def span(self, events: Ints | range, horizon: Horizon) -> int:
-        """How many events the horizon covers. For a duration this is the mean, which bursts weigh on most."""
+        """Returns how many events the horizon covers. For a duration this is the mean, which bursts dominate."""
         if isinstance(horizon, int):
             return horizon
         begin, end, _ = self._pairs(_sample(events), horizon)
@@ -63,24 +64,25 @@ class Labeller:
         return float(np.median(self._ts[end[known]] - self._ts[begin[known]])) if known.any() else None
 
     def _pairs(self, events: Ints, horizon: Horizon, latency_ns: int = 0) -> tuple[Ints, Ints, Mask]:
-        """The two events whose mids are compared, and whether the second may be seen."""
-        begin, wall = self._begins(events, latency_ns)
-        return begin, *self._ends(events, begin, wall, horizon, latency_ns)
+        """Returns the two events whose mids are compared, and whether the second lies before the next boundary."""
+        begin, boundary = self._begins(events, latency_ns)
+        return begin, *self._ends(events, begin, boundary, horizon, latency_ns)
 
     def _begins(self, events: Ints, latency_ns: int) -> tuple[Ints, Ints]:
-        """And the wall ahead of each event."""
-        wall = self._walls[np.searchsorted(self._walls, events, "right")]
-        return self._latest(self._ts[events] + latency_ns) if latency_ns else events, wall
+        """Returns the event at which each move starts, and the index of the boundary that follows each event."""
+        boundary = self._boundaries[np.searchsorted(self._boundaries, events, "right")]
+        return self._last_event_at(self._ts[events] + latency_ns) if latency_ns else events, boundary
 
-    def _ends(self, events: Ints, begin: Ints, wall: Ints, horizon: Horizon, latency_ns: int) -> tuple[Ints, Mask]:
+    def _ends(self, events: Ints, begin: Ints, boundary: Ints, horizon: Horizon, latency_ns: int) -> tuple[Ints, Mask]:
         if isinstance(horizon, int):
-            return (end := begin + horizon), end < wall
+            end = begin + horizon
+            return end, end < boundary
         until = self._ts[events] + latency_ns + duration_ns(horizon)
-        end = self._latest(until)
-        # The last mid before a wall may have changed unseen, so the segment must last through the horizon.
-        return end, (end < wall) & (self._ts[wall - 1] >= until)
+        end = self._last_event_at(until)
+        # The last mid before a boundary may have changed unseen, so the segment must outlast the horizon.
+        return end, (end < boundary) & (self._ts[boundary - 1] >= until)
 
-    def _latest(self, ts: Ints) -> Ints:
+    def _last_event_at(self, ts: Ints) -> Ints:
         return np.searchsorted(self._ts, ts, "right") - 1
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from leadline.data.market import LEVELS, Market, MarketKind
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.threads import chunks
 
 # In a market's mirror image bids are asks and up is down. There a signed feature is negated, and an unsigned one kept.
 SIGNED, UNSIGNED = -1, 1
@@ -19,7 +20,7 @@ CHUNK_EVENTS = 8192
 
 
 class FeatureSet(Protocol):
-    """Named columns that are computed from a market, each from the events up to its own row."""
+    """Named columns computed from a market, each row from the events up to it. A subclass inherits the properties."""
 
     kind: MarketKind
     version: int  # raise it when any value changes: a model only works with the version that it learned from
@@ -27,7 +28,7 @@ class FeatureSet(Protocol):
     imbalance: str  # the one feature that the simplest baseline sees
 
     def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
-        """Returns [events, features]. A book's distances count in ticks of `tick_nanos`, by default its own."""
+        """Returns [events, features]. A book's distances count in ticks of `tick_nanos`, by default the market's."""
 
     def __len__(self) -> int:
         return len(self.mirror)
@@ -56,84 +57,68 @@ class FeatureSpec(TypedDict):
 
 
 @dataclass
-class _BuiltIn:
+class StandardFeatures(FeatureSet):
+    """The features of a book or of bars, which the cache also holds."""
+
     kind: MarketKind
     version: int
-    mirror: Mapping[str, int]
     imbalance: str
-
-
-class StandardFeatures(_BuiltIn, FeatureSet):
-    """The features of a book or of bars, which the cache also holds."""
+    mirror: Mapping[str, int]
 
     def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
         same_tick = market.kind == "bars" or tick_nanos in (None, market.instrument.tick_nanos)
         if market.features is not None and same_tick:
             return market.features
         out = np.empty((len(market), len(self)), np.float32)
-        for index, chunk in enumerate(feature_chunks(market, tick_nanos)):
-            out[index * CHUNK_EVENTS :][: len(chunk)] = chunk
+        for rows, chunk in zip(chunks(len(market), CHUNK_EVENTS), feature_chunks(market, tick_nanos), strict=True):
+            out[rows] = chunk
         return out
 
 
-class LevelFeatures(_BuiltIn, FeatureSet):
+class LevelFeatures(StandardFeatures):
     """The book's features and then its ten levels, for models that learn features of their own."""
 
     def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
-        features, resets, market_tick = BOOK.compute(market, tick_nanos), market.resets(), market.instrument.tick_nanos
-        state = _core.LevelInputState(market_tick / (tick_nanos or market_tick))
+        standard, resets = BOOK.compute(market, tick_nanos), market.resets()
+        native = _core.LevelFeatures(_ticks_per_unit(market, tick_nanos))
         out = np.empty((len(market), len(self)), np.float32)
-        for start in range(0, len(market), CHUNK_EVENTS):
-            rows = slice(start, start + CHUNK_EVENTS)
-            levels = np.empty((len(resets[rows]), len(self) - len(BOOK)), np.float32)
-            state.run(market.values[rows].astype(np.int64, copy=False), resets[rows], levels)
-            np.concatenate([features[rows], levels], axis=1, out=out[rows])
+        for rows in chunks(len(market), CHUNK_EVENTS):
+            levels = np.empty((rows.stop - rows.start, len(self) - len(BOOK)), np.float32)
+            native.run(market.values[rows].astype(np.int64, copy=False), resets[rows], levels)
+            np.concatenate([standard[rows], levels], axis=1, out=out[rows])
         return out
 
 
-BOOK = StandardFeatures(
-    "book",
-    1,
-    {
-        **{f"imbalance_{depth}": SIGNED for depth in (1, 2, 3, 5, 10)},
-        "log_size_ratio": SIGNED,
-        "microprice_offset": SIGNED,
-        "spread": UNSIGNED,
-        "first_gap_skew": SIGNED,
-        "first_gap": UNSIGNED,
-        "mean_gap_skew": SIGNED,
-        "top_depth": UNSIGNED,
-        "full_depth": UNSIGNED,
-        **{f"order_flow_level_{band}": SIGNED for band in ("1", "2", "3", "4_5", "6_10")},
-        "signed_volume": SIGNED,
-        "volume": UNSIGNED,
-        "trade_count": UNSIGNED,
-        "mid_change": SIGNED,
-        "spread_change": UNSIGNED,
-        "time_since_event": UNSIGNED,
-        "events_since_move": UNSIGNED,
-        **{f"{flow}_mean_{n}": SIGNED for flow in ("mid_change", "order_flow", "signed_volume") for n in (5, 30, 200)},
-        **dict.fromkeys(["volatility_fast", "volatility_slow", "relative_spread"], UNSIGNED),
-        **dict.fromkeys(["event_rate_fast", "event_rate_slow", "trade_intensity"], UNSIGNED),
-    },
-    "imbalance_1",
-)
-BARS = StandardFeatures(
-    "bars",
-    1,
-    {
-        **{f"return_{lag}": SIGNED for lag in (1, 2, 3, 5, 10, 20, 60, 240)},
-        **dict.fromkeys(["bar_imbalance", "body", "opening_gap", "wick_skew"], SIGNED),
-        **{f"vwap_distance_{span}": SIGNED for span in (20, 200, "day")},
-        **{f"volume_pressure_{n}": SIGNED for n in (5, 30)},
-        **dict.fromkeys(["range", "atr_ratio", "volume", "volume_trend", "time_since_bar"], UNSIGNED),
-        **dict.fromkeys(["time_of_day_sin", "time_of_day_cos"], UNSIGNED),
-    },
-    "bar_imbalance",
-)
+_BOOK_MIRROR = {
+    **{f"imbalance_{depth}": SIGNED for depth in (1, 2, 3, 5, 10)},
+    **dict.fromkeys(["log_size_ratio", "microprice_offset"], SIGNED),
+    "spread": UNSIGNED,
+    "first_gap_skew": SIGNED,
+    "first_gap": UNSIGNED,
+    "mean_gap_skew": SIGNED,
+    **dict.fromkeys(["top_depth", "full_depth"], UNSIGNED),
+    **{f"order_flow_level_{band}": SIGNED for band in ("1", "2", "3", "4_5", "6_10")},
+    "signed_volume": SIGNED,
+    **dict.fromkeys(["volume", "trade_count"], UNSIGNED),
+    "mid_change": SIGNED,
+    **dict.fromkeys(["spread_change", "time_since_event", "events_since_move"], UNSIGNED),
+    **{f"{flow}_mean_{n}": SIGNED for flow in ("mid_change", "order_flow", "signed_volume") for n in (5, 30, 200)},
+    **dict.fromkeys(["volatility_fast", "volatility_slow", "relative_spread"], UNSIGNED),
+    **dict.fromkeys(["event_rate_fast", "event_rate_slow", "trade_intensity"], UNSIGNED),
+}
+_BAR_MIRROR = {
+    **{f"return_{lag}": SIGNED for lag in (1, 2, 3, 5, 10, 20, 60, 240)},
+    **dict.fromkeys(["bar_imbalance", "body", "opening_gap", "wick_skew"], SIGNED),
+    **{f"vwap_distance_{span}": SIGNED for span in (20, 200, "day")},
+    **{f"volume_pressure_{n}": SIGNED for n in (5, 30)},
+    **dict.fromkeys(["range", "atr_ratio", "volume", "volume_trend", "time_since_bar"], UNSIGNED),
+    **dict.fromkeys(["time_of_day_sin", "time_of_day_cos"], UNSIGNED),
+}
 _PER_LEVEL = {"price_skew": SIGNED, "size_skew": SIGNED, "price_sum": UNSIGNED, "size_sum": UNSIGNED}
 _LEVEL_MIRROR = {f"{name}_{level + 1}": sign for level in range(LEVELS) for name, sign in _PER_LEVEL.items()}
-BOOK_AND_LEVELS = LevelFeatures("book", BOOK.version, {**BOOK.mirror, **_LEVEL_MIRROR}, BOOK.imbalance)
+BOOK = StandardFeatures("book", version=1, imbalance="imbalance_1", mirror=_BOOK_MIRROR)
+BARS = StandardFeatures("bars", version=1, imbalance="bar_imbalance", mirror=_BAR_MIRROR)
+BOOK_AND_LEVELS = LevelFeatures("book", BOOK.version, BOOK.imbalance, _BOOK_MIRROR | _LEVEL_MIRROR)
 FEATURE_SETS: dict[MarketKind, FeatureSet] = {"book": BOOK, "bars": BARS}
 
 
@@ -160,16 +145,14 @@ def compute_features(market: Market, tick_nanos: int | None = None) -> NDArray[n
 
 def precompute_features(market: Market) -> Market:
     """Returns a copy of the market that holds its features, so that its windows remember the events before them."""
-    whole = market.window(0, len(market))
-    object.__setattr__(whole, "features", compute_features(market))
-    return whole
+    return market.with_cached(compute_features(market))
 
 
 def feature_chunks(market: Market, tick_nanos: int | None = None) -> Iterator[NDArray[np.float32]]:
-    own_tick, resets = market.instrument.tick_nanos, market.resets()
-    book, bars = _core.FeatureState(own_tick / (tick_nanos or own_tick)), _core.BarFeatureState()
-    for start in range(0, len(market), CHUNK_EVENTS):
-        rows = slice(start, min(start + CHUNK_EVENTS, len(market)))
+    """Yields the standard features a chunk at a time, so that memory stays bounded."""
+    resets = market.resets()
+    book, bars = _core.BookFeatures(_ticks_per_unit(market, tick_nanos)), _core.BarFeatures()
+    for rows in chunks(len(market), CHUNK_EVENTS):
         values = market.values[rows].astype(np.int64, copy=False)
         out = np.empty((len(values), len(FEATURE_SETS[market.kind])), np.float32)
         if market.kind == "book":
@@ -179,10 +162,14 @@ def feature_chunks(market: Market, tick_nanos: int | None = None) -> Iterator[ND
         yield out
 
 
+def _ticks_per_unit(market: Market, tick_nanos: int | None) -> float:
+    return market.instrument.tick_nanos / tick_nanos if tick_nanos else 1.0
+
+
 def trade_volumes(market: Market, rows: slice) -> NDArray[np.float64]:
-    """Each event's bought volume, sold volume and number of trades."""
+    """Returns [events, 3]: each event's buy volume, sell volume and number of trades."""
     trades = market.trades
-    own = slice(*np.searchsorted(trades.event, [rows.start, rows.stop]))
-    event, size, side = trades.event[own] - rows.start, trades.size[own], trades.side[own]
+    in_range = slice(*np.searchsorted(trades.event, [rows.start, rows.stop]))
+    event, size, side = trades.event[in_range] - rows.start, trades.size[in_range], trades.side[in_range]
     sums = [np.bincount(event, w, rows.stop - rows.start) for w in (size * (side > 0), size * (side < 0), None)]
     return np.stack(sums, axis=1, dtype=np.float64)

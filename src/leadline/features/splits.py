@@ -11,7 +11,7 @@ from leadline.data.market import DAY_NS, Ints, iso
 from leadline.runs.metrics import Span
 from leadline.runtime.errors import LeadlineError
 
-_ENOUGH_DAYS = 5
+_MIN_DAYS = 5  # for cuts to fall between days
 
 
 @dataclass(frozen=True)
@@ -32,33 +32,35 @@ class Split:
 
 
 def describe_span(ts: Ints, parts: Sequence[slice]) -> Span:
-    events = sum(own.stop - own.start for own in parts)
+    events = sum(part.stop - part.start for part in parts)
     return {"events": events, "start": iso(ts[parts[0].start]), "end": iso(ts[parts[-1].stop - 1])}
 
 
 def split_by_time(ts: Ints, config: SplitConfig) -> Split:
     if config.test_from is None:
-        first, second = cut_by_shares(ts, [1 - config.validation - config.test, config.validation, config.test])
+        validation_start, test_start = cut_by_shares(
+            ts, [1 - config.validation - config.test, config.validation, config.test]
+        )
     else:
-        second = int(np.searchsorted(ts, parse_time_ns(config.test_from)))
-        if not 0 < second < len(ts):
+        test_start = int(np.searchsorted(ts, parse_time_ns(config.test_from)))
+        if not 0 < test_start < len(ts):
             raise LeadlineError(
                 f"--test-from {config.test_from} is not within the data, {iso(ts[0])} to {iso(ts[-1])}."
             )
         validation = config.validation / (1 - config.test)
-        (first,) = cut_by_shares(ts[:second], [1 - validation, validation])
-    return Split(slice(0, first), slice(first, second), slice(second, len(ts)))
+        (validation_start,) = cut_by_shares(ts[:test_start], [1 - validation, validation])
+    return Split(slice(0, validation_start), slice(validation_start, test_start), slice(test_start, len(ts)))
 
 
 def cut_by_shares(ts: Ints, shares: list[float]) -> list[int]:
-    """Cuts fall between UTC days if there are enough, and if that leaves each part half its share or more."""
-    wanted = np.minimum(np.round(np.cumsum(shares)[:-1] * len(ts)).astype(np.int64), len(ts) - 1)
-    cuts = np.searchsorted(ts, ts[wanted])  # events of one instant stay together
+    """Returns the cuts. They fall between UTC days if there are enough, and each part keeps half its share."""
+    targets = np.minimum(np.round(np.cumsum(shares)[:-1] * len(ts)).astype(np.int64), len(ts) - 1)
+    cuts = np.searchsorted(ts, ts[targets])  # events of one instant stay together
 
     midnights = np.arange(ts[0] // DAY_NS, ts[-1] // DAY_NS + 1) * DAY_NS
     day_starts = np.unique(np.searchsorted(ts, midnights))
-    if len(day_starts) >= _ENOUGH_DAYS:
-        nearest = day_starts[np.abs(day_starts[:, None] - wanted).argmin(axis=0)]
+    if len(day_starts) >= _MIN_DAYS:
+        nearest = day_starts[np.abs(day_starts[:, None] - targets).argmin(axis=0)]
         if (np.diff([0, *nearest, len(ts)]) >= np.array(shares) * len(ts) / 2).all():
             cuts = nearest
     return list(map(int, cuts))

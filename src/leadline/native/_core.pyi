@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from numpy.typing import ArrayLike, NDArray
 
@@ -7,7 +7,7 @@ _Array: TypeAlias = NDArray[Any]
 
 def instruction_set() -> str: ...
 def parse_decimals(offsets: _Array, text: _Array, decimals: int, point: str, out: _Array) -> int:
-    """Return the index of the first cell that is no number, or -1."""
+    """Returns the index of the first cell that is no number, or -1."""
 
 def synthesize(seed: int, edge: float, wait_ns: _Array, levels: _Array, prints: _Array) -> None: ...
 
@@ -26,43 +26,69 @@ class OrderBook:
         emit: _Array,
         out: _Array,
     ) -> None:
-        """Empty the book before each `wipe` record, and write its levels after each `emit` record."""
+        """Empties the book before each `wipe` record, and writes its levels after each `emit` record."""
 
 class LevelBook:
     @property
     def evicted(self) -> int: ...
     def replay(self, side: _Array, price: _Array, size: _Array, wipe: _Array, emit: _Array, out: _Array) -> None:
-        """As for `OrderBook`. `side` is +1 for a bid, -1 for an ask, and 0 for a row that sets no level."""
+        """Works as `OrderBook.replay`. `side` is +1 for a bid, -1 for an ask, and 0 for a row that sets no level."""
 
 def unpack_levels(records: _Array, offset: int, depth: int, size_unit: int, out: _Array) -> None: ...
-def judge_books(levels: _Array, wanted: _Array, last_sound: _Array, out: _Array) -> None:
-    """Give each book a verdict. Changes are judged against `last_sound`, which follows the wanted books."""
-
 def measure_columns(values: _Array, divisor: _Array, largest: _Array) -> None: ...
 def divide_columns(values: _Array, unit: _Array, out: _Array) -> None: ...
 
-class BarFeatureState:
+STATUSES: tuple[str, ...]  # the name of each `Status` in data/events.hpp
+
+class EventBuilder:
+    """Applies the rules of data/events.hpp to whole numbers. An update that is not `valid` gets `bad_number`."""
+
+    gap_ns: int
+    last_ts: int
+    last_event_ts: int
+    outage_ts: int
+    waiting: list[list[int]]
+    num_waiting: Final[int]
+    def __init__(self, gap_ns: int) -> None: ...
+    def set_last_book(self, levels: _Array, /) -> None: ...
+    def mark_break(self) -> None: ...
+    def add_books(
+        self,
+        ts: _Array,
+        levels: _Array,
+        valid: _Array,
+        breaks: _Array,
+        trades: _Array,
+        book_precedes_trade: bool,
+        status: _Array,
+        outage_ts: _Array,
+    ) -> _Array:
+        """Takes trades as rows of (update, price, size, side), in order. Returns the events' trades in that form."""
+
+    def add_bars(self, ts: _Array, bars: _Array, valid: _Array, breaks: _Array, status: _Array) -> None: ...
+
+class BarFeatures:
     def run(self, ts: _Array, bars: _Array, reset: _Array, out: _Array) -> None: ...
 
-class FeatureState:
+class BookFeatures:
     def __init__(self, ticks_per_unit: float) -> None: ...
     def run(self, ts: _Array, levels: _Array, traded: _Array, reset: _Array, out: _Array) -> None: ...
 
-class LevelInputState:
+class LevelFeatures:
     def __init__(self, ticks_per_unit: float) -> None: ...
     def run(self, levels: _Array, reset: _Array, out: _Array) -> None: ...
 
-# These take the arrays of their namesakes in scan.hpp and cfc.hpp, each with a lane axis in front.
+# These take the arrays of their namesakes in nn/scan.hpp and nn/cfc.hpp, each with a batch axis in front.
 def scan_forward(*arrays: _Array, threads: int) -> None: ...
 def scan_backward(*arrays: _Array, threads: int) -> None: ...
 def cfc_forward(*arrays: _Array, threads: int) -> None: ...
 def cfc_backward(*arrays: _Array, threads: int) -> None: ...
 
 class Feed:
-    """A row holds a book as [4, 10] and then its three trade figures, or a bar."""
+    """A row holds a book as [4, 10] and then its three trade totals, or a bar."""
 
     def __init__(
-        self, width: int, tick: float, lot: float, gap_ns: int, depth: int, trading: float, dated: bool, /
+        self, width: int, tick: float, lot: float, gap_ns: int, depth: int, trade_rate: float, dated: bool, /
     ) -> None: ...
     @property
     def width(self) -> int: ...
@@ -72,9 +98,9 @@ class Feed:
     def replay(self, ts: _Array, rows: _Array, inputs: _Array, status: _Array) -> None: ...
 
 def step_feeds(
-    feeds: Sequence[Feed], ts: _Array, rows: _Array, active: _Array, inputs: _Array, status: _Array, doubts: _Array
+    feeds: Sequence[Feed], ts: _Array, rows: _Array, active: _Array, inputs: _Array, status: _Array, warnings: _Array
 ) -> None:
-    """A feed that is not active gets the status 0."""
+    """Steps each feed by its row. A feed that is not active gets the status `waiting`."""
 
 class Dense:
     def __init__(self, weight: _Array, bias: _Array, /) -> None: ...
@@ -100,8 +126,8 @@ class Stream:
         self,
         feed: Feed,
         chains: Sequence[Chain],
-        in_python: Callable[[_Array, bool], _Array] | None,
-        warn_of: Callable[[int], None],
+        python_logits: Callable[[_Array, bool], _Array] | None,
+        warn: Callable[[int], None],
     ) -> None: ...
     def step(
         self,
@@ -114,15 +140,59 @@ class Stream:
         sell_volume: float = 0,
         trade_count: float = 0,
         out: _Array | None = None,
-    ) -> _Array: ...
+    ) -> _Array:
+        """Takes one update of the book, and returns the forecast.
+
+        Args:
+            ts: When the update was received, in UTC nanoseconds.
+            bid_px: The bid prices, best first. Levels after the tenth are ignored.
+            bid_sz: The size at each bid. An absent level has size 0.
+            ask_px: The ask prices, best first.
+            ask_sz: The size at each ask.
+            buy_volume: What aggressive buyers took since the previous call.
+            sell_volume: What aggressive sellers took since the previous call.
+            trade_count: How many trades printed since the previous call.
+            out: A float32 or float64 vector of [horizons] to write into, so that the call allocates nothing.
+
+        Returns:
+            `p_up` for each horizon, shortest first. A book that cannot be used gives NaN, and `status` says why.
+
+        Example:
+            ```python
+            p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz, buy_volume=3, trade_count=1)
+            ```
+        """
+
     def step_bar(
         self, ts: int, open: float, high: float, low: float, close: float, volume: float = 0, out: _Array | None = None
-    ) -> _Array: ...
+    ) -> _Array:
+        """Takes one finished bar, and returns the forecast.
+
+        Args:
+            ts: When the bar closed, in UTC nanoseconds.
+            open: Its first price.
+            high: Its highest price.
+            low: Its lowest price.
+            close: Its last price.
+            volume: The quantity traded in it.
+            out: A float32 or float64 vector of [horizons] to write into.
+
+        Returns:
+            `p_up` for each horizon, as from `step`.
+
+        Example:
+            ```python
+            p_up = leadline.load("runs/bars").stream().step_bar(ts, 4800.0, 4801.5, 4799.75, 4801.0, 1200)
+            ```
+        """
+
     @property
-    def p_move(self) -> _Array: ...
-    def _catch_up(self, inputs: _Array, reset: _Array, terms: _Array) -> None: ...
+    def p_move(self) -> _Array:
+        """The probability that the mid moves, at each horizon, from the last call. It is a new array."""
+
+    def _catch_up(self, inputs: _Array, reset: _Array, logits: _Array) -> None: ...
     def _export_state(self) -> tuple[list[float], list[int]]: ...
-    def _import_state(self, reals: Sequence[float], wholes: Sequence[int], /) -> None: ...
+    def _import_state(self, floats: Sequence[float], ints: Sequence[int], /) -> None: ...
 
 STRATEGY_SLOTS: int
 USED_SLOTS: int

@@ -1,20 +1,20 @@
-"""From raw live updates to the simulator's stretches, by the rules with which files become events."""
+"""A paper account's live updates: checked, converted to ticks and lots, and passed to native/data/events.hpp."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from leadline.data.events import FAULTS, UNCHANGED
-from leadline.data.market import CLOSE, HIGH, LATEST_NS, LEVELS, LOW, NANO, OPEN, Ints, from_nanos
+from leadline.data.events import FIRST, NEW
+from leadline.data.market import LATEST_NS, LEVELS, NANO, PRICES, SIZES, VOLUME, Ints, from_nanos
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.structs import MAX_LOTS, NEVER
 
 _AGGRESSORS = {"buy": 1, "sell": -1, "": 0, None: 0, 1: 1, -1: -1, 0: 0}
-_FAULT_NAMES = {code: name for name, code in FAULTS.items()}
+_NO_BREAK = np.zeros(1, bool)
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Event:
     ts: int
     values: Ints  # flat, in ticks and lots
     trades: Ints  # [trades, 3]: price in nanos, lots, side
-    first: bool
-    outage_ts: int
+    first: bool  # of its segment
+    outage_ts: int  # the start of the outage that it ends, or NEVER
 
 
 class EventBuilderState(TypedDict):
@@ -37,63 +37,45 @@ class EventBuilderState(TypedDict):
     waiting: list[list[int]]
 
 
-@dataclass
-class EventBuilder:
-    """A mistake raises, and changes nothing. An update that is merely unusable gives None, and `status` says why."""
+class EventBuilder(_core.EventBuilder):
+    """A bad argument raises, and changes nothing. An update that is no event gives None, and `status` says why."""
 
-    contract: Contract
-    gap_ns: int
-    status: str = "waiting"
-    last_ts: int = -1  # of any usable update
-    last_event_ts: int = -1  # or -1 after a break
-    outage_ts: int = NEVER  # of the first unusable book since the last usable one
-    last_values: list[int] = field(default_factory=list)
-    waiting: list[list[int]] = field(default_factory=list)  # trades that came with no usable book, after their time
+    def __init__(self, contract: Contract, gap_ns: int) -> None:
+        super().__init__(gap_ns)
+        self.contract, self.status = contract, "waiting"
+        self.last_values: list[int] = []  # of the last event
 
     def book(self, ts: int, sides: dict[str, ArrayLike], trades: Any) -> Event | None:
-        ts, fresh = _time(ts), self._trades(trades)
+        times, trade_rows = _times(ts), self._trade_rows(trades)
         book = np.zeros((4, LEVELS))
         columns = [_numbers(name, values) for name, values in sides.items()]
         if len(columns[0]) != len(columns[1]) or len(columns[2]) != len(columns[3]):
             raise LeadlineError("A side's prices and sizes differ in their number of levels.")
         for row, column in zip(book, columns, strict=True):
             row[: len(column)] = column[:LEVELS]
-        absent = (book[1::2] == 0) | (np.isnan(book[1::2]) & np.isnan(book[::2]))
+        absent = (book[SIZES] == 0) | (np.isnan(book[SIZES]) & np.isnan(book[PRICES]))
         book[absent.repeat(2, axis=0)] = 0
-        sound = np.isfinite(book).all() and (book[1::2] >= 0).all()
+        valid = np.isfinite(book).all() and (book[SIZES] >= 0).all()
         levels = np.zeros((1, 4, LEVELS), np.int64)
-        if sound:
-            levels[0, ::2], levels[0, 1::2] = self._ticks(book[::2]), self._lots(book[1::2])
-        if ts < self.last_ts:
-            return self._skip("time_backwards")
-
-        self.waiting = [own for own in self.waiting if ts - own[0] <= self.gap_ns] + [[ts, *own] for own in fresh]
-        if not sound:
-            return self._lapse(ts, "bad_number")
-        last, verdict = np.array(self.last_values or [0] * levels.size).reshape(4, LEVELS), np.empty(1, np.uint8)
-        _core.judge_books(levels, np.ones(1, bool), last, verdict)
-        if fault := _FAULT_NAMES.get(int(verdict[0])):
-            return self._lapse(ts, fault)
-        same = verdict[0] == UNCHANGED and not self.waiting and ts - self.last_ts <= self.gap_ns
-        self.last_ts = ts
-        if same and self.last_event_ts >= 0:
-            self.outage_ts = NEVER
-            return self._skip("unchanged")
-        return self._event(ts, levels.ravel())
+        if valid:
+            levels[0, PRICES], levels[0, SIZES] = self._ticks(book[PRICES]), self._lots(book[SIZES])
+        status, outage_ts = np.empty(1, np.uint8), np.empty(1, np.int64)
+        placed = self.add_books(times, levels, np.array([valid]), _NO_BREAK, trade_rows, False, status, outage_ts)
+        return self._event(status[0], levels.ravel(), placed[:, 1:], int(outage_ts[0]))
 
     def bar(self, ts: int, bar: list[Any]) -> Event | None:
-        ts, numbers = _time(ts), _numbers("open, high, low, close and volume", bar)
-        if not np.isfinite(numbers).all() or numbers[4] < 0:
-            return self._skip("bad_number")
-        values = np.append(self._ticks(numbers[:4]), self._lots(numbers[4:]))
-        if ts <= self.last_ts:
-            return self._skip("time_backwards")
-        if values[HIGH] < max(values[OPEN], values[CLOSE]) or values[LOW] > min(values[OPEN], values[CLOSE]):
-            return self._skip("inconsistent_bar")
-        return self._event(ts, values)
+        times, numbers = _times(ts), _numbers("open, high, low, close and volume", bar)
+        valid = np.isfinite(numbers).all() and numbers[VOLUME] >= 0
+        values, status = np.zeros((1, 5), np.int64), np.empty(1, np.uint8)
+        if valid:
+            values[0] = np.append(self._ticks(numbers[:VOLUME]), self._lots(numbers[VOLUME:]))
+        self.add_bars(times, values, np.array([valid]), _NO_BREAK, status)
+        return self._event(status[0], values[0], np.zeros((0, 3), np.int64), NEVER)
 
     def copy(self) -> "EventBuilder":
-        return replace(self)
+        other = EventBuilder(self.contract, self.gap_ns)
+        other.restore(self.state())
+        return other
 
     def state(self) -> EventBuilderState:
         return EventBuilderState(
@@ -108,30 +90,20 @@ class EventBuilder:
     def restore(self, state: EventBuilderState) -> None:
         self.status, self.last_ts, self.last_event_ts = state["status"], state["last_ts"], state["last_event_ts"]
         self.outage_ts, self.last_values, self.waiting = state["lapse_ts"], state["last_values"], state["waiting"]
+        if self.contract.kind == "book" and self.last_values:
+            self.set_last_book(np.array(self.last_values).reshape(1, 4, LEVELS))
 
     def advance_clock(self, ts: int) -> None:
         self.last_ts = max(self.last_ts, ts)
 
-    def mark_break(self) -> None:
-        self.last_event_ts, self.waiting = -1, []
+    def _event(self, status: int, values: Ints, trades: Ints, outage_ts: int) -> Event | None:
+        self.status = _core.STATUSES[status]
+        if status not in (FIRST, NEW):
+            return None
+        self.last_values = values.tolist()
+        return Event(self.last_event_ts, values, trades, self.status == "first", outage_ts)
 
-    def _event(self, ts: int, values: Ints) -> Event:
-        first = self.last_event_ts < 0 or ts - self.last_event_ts > self.gap_ns
-        trades = np.array(self.waiting, np.int64).reshape(-1, 4)[:, 1:]
-        self.status, self.last_values, self.waiting = "first" if first else "new", values.tolist(), []
-        self.last_ts = self.last_event_ts = ts
-        outage_ts, self.outage_ts = self.outage_ts, NEVER
-        return Event(ts, values, trades, first, outage_ts)
-
-    def _lapse(self, ts: int, status: str) -> Event | None:
-        self.outage_ts = min(self.outage_ts, ts)
-        return self._skip(status)
-
-    def _skip(self, status: str) -> Event | None:
-        self.status = status
-        return None
-
-    def _trades(self, trades: Any) -> list[list[int]]:
+    def _trade_rows(self, trades: Any) -> Ints:
         try:
             rows = [
                 (float(price), float(size), _AGGRESSORS[side])
@@ -142,44 +114,45 @@ class EventBuilder:
                 '`trades` is a list of (price, size, side), where the side is the aggressor: "buy", "sell" or None.'
             ) from error
         if not all(abs(price) * NANO < 2**62 and size > 0 for price, size, _ in rows):
-            raise LeadlineError(f"`trades` holds a price or a size that cannot be: {rows}.")
+            raise LeadlineError(f"`trades` holds a price or a size that cannot be real: {rows}.")
         lots = self._lots(np.array([size for _, size, _ in rows])).tolist() if rows else []
-        return [[self._nanos(price), own, side] for (price, _, side), own in zip(rows, lots, strict=True)]
+        converted = [[0, self._nanos(price), size, side] for (price, _, side), size in zip(rows, lots, strict=True)]
+        return np.array(converted, np.int64).reshape(-1, 4)
 
     def _nanos(self, price: float) -> int:
         """A trade may print between ticks, but one within float noise of a tick is on it."""
         tick = self.contract.tick_nanos
         ticks = price * NANO / tick
-        return round(ticks) * tick if abs(ticks - round(ticks)) <= _slack(ticks) else round(price * NANO)
+        return round(ticks) * tick if abs(ticks - round(ticks)) <= _tolerance(ticks) else round(price * NANO)
 
     def _ticks(self, prices: NDArray[np.float64]) -> Ints:
-        return _counted(prices, self.contract.tick_nanos, self.contract.most_ticks, "price", "tick_size")
+        return _to_units(prices, self.contract.tick_nanos, self.contract.most_ticks, "price", "tick_size")
 
     def _lots(self, sizes: NDArray[np.float64]) -> Ints:
-        return _counted(sizes, self.contract.lot_nanos, MAX_LOTS, "size", "lot_size")
+        return _to_units(sizes, self.contract.lot_nanos, MAX_LOTS, "size", "lot_size")
 
 
-def _slack(count: Any) -> Any:
-    """What a trip through float32 can do to a whole number."""
+def _tolerance(count: Any) -> Any:
+    """Returns how far a trip through float32 can move a whole number."""
     return np.minimum(np.abs(count) * 2.0**-23, 0.25)
 
 
-def _counted(values: NDArray[np.float64], unit_nanos: int, most: int, what: str, setting: str) -> Ints:
+def _to_units(values: NDArray[np.float64], unit_nanos: int, max_units: int, what: str, setting: str) -> Ints:
     exact = values * (NANO / unit_nanos)
-    if (huge := np.abs(exact) > most).any():
+    if (huge := np.abs(exact) > max_units).any():
         raise LeadlineError(f"The {what} {values[huge][0]:g} would overflow the integer accounts.")
     whole = np.rint(exact)
-    if (off := np.abs(exact - whole) > _slack(exact)).any():
+    if (off := np.abs(exact - whole) > _tolerance(exact)).any():
         raise LeadlineError(
             f"The {what} {values[off][0]:.12g} is no multiple of {from_nanos(unit_nanos)}. Give the right {setting}=."
         )
     return whole.astype(np.int64)
 
 
-def _time(ts: Any) -> int:
+def _times(ts: Any) -> Ints:
     if not isinstance(ts, int | np.integer) or not 0 <= ts <= LATEST_NS:
         raise LeadlineError(f"`ts` must be a whole number of nanoseconds since 1970, not {ts!r}.")
-    return int(ts)
+    return np.array([ts], np.int64)
 
 
 def _numbers(name: str, values: Any) -> NDArray[np.float64]:

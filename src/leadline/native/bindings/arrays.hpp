@@ -38,7 +38,6 @@ void bind_books(nb::module_& module);
 void bind_copies(nb::module_& module);
 void bind_data(nb::module_& module);
 void bind_environment(nb::module_& module);
-void bind_feeds(nb::module_& module);
 void bind_nn(nb::module_& module);
 void bind_plasticity(nb::module_& module);
 void bind_sim(nb::module_& module);

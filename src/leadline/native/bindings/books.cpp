@@ -1,8 +1,8 @@
-// Bindings for reading: numbers from text, books from records, and checks on the result.
+// Bindings for reading: numbers from text, books from records, and columns in ticks and lots.
+#include "data/books.hpp"
+
 #include "arrays.hpp"
-#include "data/decimal.hpp"
-#include "data/order_book.hpp"
-#include "data/screening.hpp"
+#include "data/fixed_point.hpp"
 
 using namespace leadline;
 
@@ -22,7 +22,7 @@ int64_t parse_decimals(In<int32_t, 1> offsets, In<uint8_t, 1> text, int decimals
   return -1;
 }
 
-// `out` needs a book for each record that `emit` marks.
+// Checks that `out` has a book for each record that `emit` marks.
 Levels* emitted_books(const In<bool, 1>& emit, Out<int64_t, 3>& out) {
   require_shape("out", out, {size_t(std::count(emit.data(), emit.data() + emit.size(), true)), 4, kLevels});
   return reinterpret_cast<Levels*>(out.data());
@@ -64,20 +64,6 @@ void unpack(In<uint8_t, 2> records, size_t offset, size_t depth, int64_t size_un
   for (size_t i = 0; i < records.shape(0); ++i) unpack_levels(&records(i, offset), depth, size_unit, books[i]);
 }
 
-void judge_books(In<int64_t, 3> levels, In<bool, 1> wanted, Out<int64_t, 2> last_sound, Out<uint8_t, 1> out) {
-  require_shape("levels", levels, {out.size(), 4, kLevels});
-  require_length(out.size(), wanted);
-  require_shape("last_sound", last_sound, {4, kLevels});
-  nb::gil_scoped_release release;
-  const Levels* books = reinterpret_cast<const Levels*>(levels.data());
-  const Levels* last = reinterpret_cast<const Levels*>(last_sound.data());
-  for (size_t i = 0; i < out.size(); ++i) {
-    out(i) = judge(books[i], *last);
-    if (wanted(i) && out(i) == kChanged) last = books + i;
-  }
-  std::memmove(last_sound.data(), last, sizeof(Levels));
-}
-
 void measure(In<int64_t, 2> values, Out<uint64_t, 1> divisor, Out<uint64_t, 1> largest) {
   require_length(values.shape(1), divisor, largest);
   nb::gil_scoped_release release;
@@ -97,7 +83,6 @@ void divide(In<int64_t, 2> values, In<uint64_t, 1> unit, Out<int64_t, 2> out) {
 void bind_books(nb::module_& module) {
   module.def("parse_decimals", &parse_decimals, "offsets"_a, "text"_a, "decimals"_a, "point"_a, "out"_a.noconvert());
   module.def("unpack_levels", &unpack, "records"_a, "offset"_a, "depth"_a, "size_unit"_a, "out"_a.noconvert());
-  module.def("judge_books", &judge_books, "levels"_a, "wanted"_a, "last_sound"_a.noconvert(), "out"_a.noconvert());
   module.def("measure_columns", &measure, "values"_a, "divisor"_a.noconvert(), "largest"_a.noconvert());
   module.def("divide_columns", &divide, "values"_a, "unit"_a, "out"_a.noconvert());
   nb::class_<OrderBook>(module, "OrderBook")

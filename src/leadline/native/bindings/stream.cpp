@@ -1,25 +1,108 @@
-// The live step: a raw book in, and every horizon's probability out, in one call.
+// Bindings for live forecasts. A `Stream` takes a raw book and gives every horizon's probability in one call. A `Feed`
+// stops at the model's inputs: it replays many updates, or steps beside other instruments' feeds.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "arguments.hpp"
 #include "data/feed.hpp"
 #include "nn/chain.hpp"
-#include "saved_state.hpp"
 
 using namespace leadline;
 
 namespace {
 
+// A row holds a book as [4, 10] and then its three trade totals, or a bar.
+constexpr size_t kBookRow = 4 * kLevels + 3, kBarRow = 5;
+
+void require_rows(const Feed& feed, size_t count, const In<double, 2>& rows, const Out<float, 2>& inputs) {
+  require_shape("rows", rows, {count, feed.takes_bars() ? kBarRow : kBookRow});
+  require_shape("inputs", inputs, {count, size_t(feed.width())});
+}
+
+uint8_t step_row(Feed& feed, int64_t ts, const double* row, float* inputs) {
+  if (feed.takes_bars()) {
+    feed.step(ts, {row[0], row[1], row[2], row[3], row[4]});
+  } else {
+    LevelsOf<double> book;
+    std::memcpy(&book, row, sizeof book);
+    feed.step(ts, book, {row[kBookRow - 3], row[kBookRow - 2], row[kBookRow - 1]});
+  }
+  std::copy_n(feed.inputs(), feed.width(), inputs);
+  return uint8_t(feed.status());
+}
+
+void replay(Feed& feed, In<int64_t, 1> ts, In<double, 2> rows, Out<float, 2> inputs, Out<uint8_t, 1> status) {
+  require_rows(feed, ts.size(), rows, inputs);
+  require_length(ts.size(), status);
+  nb::gil_scoped_release release;
+  const SanityCheck check = feed.check;  // it is meant for the live updates that follow
+  for (size_t i = 0; i < ts.size(); ++i) status(i) = step_row(feed, ts(i), &rows(i, 0), &inputs(i, 0));
+  feed.check = check;
+}
+
+void step_feeds(const std::vector<Feed*>& feeds, In<int64_t, 1> ts, In<double, 2> rows, In<bool, 1> active,
+                Out<float, 2> inputs, Out<uint8_t, 1> status, Out<uint8_t, 1> warnings) {
+  require_length(feeds.size(), ts, active, status, warnings);
+  for (const Feed* feed : feeds) {
+    if (!feed) throw std::invalid_argument("a feed is None");
+    require_rows(*feed, feeds.size(), rows, inputs);
+  }
+  nb::gil_scoped_release release;
+  for (size_t i = 0; i < feeds.size(); ++i) {
+    status(i) = active(i) ? step_row(*feeds[i], ts(i), &rows(i, 0), &inputs(i, 0)) : uint8_t(kWaiting);
+    warnings(i) = feeds[i]->check.warnings;
+  }
+}
+
+// A state as plain lists of numbers, which do not depend on the compiler's layout. As a visitor, it appends each
+// field to the lists or, when restoring, overwrites the field from them.
+class SavedState {
+ public:
+  SavedState() = default;
+  SavedState(std::vector<double> floats, std::vector<int64_t> ints) : floats(floats), ints(ints), restoring_(true) {}
+
+  std::vector<double> floats;
+  std::vector<int64_t> ints;
+
+  template <typename... Fields>
+  void operator()(Fields&... fields) {
+    (visit(fields), ...);
+  }
+
+ private:
+  template <typename Field>
+  void visit(Field& field) {
+    if constexpr (std::is_array_v<Field>) {
+      for (auto& item : field) visit(item);
+    } else if constexpr (std::is_floating_point_v<Field>) {
+      exchange(field, floats, next_float_);
+    } else {
+      exchange(field, ints, next_int_);
+    }
+  }
+
+  template <typename Field, typename Stored>
+  void exchange(Field& field, std::vector<Stored>& stored, size_t& next) {
+    if (restoring_) {
+      field = Field(stored.at(next++));
+    } else {
+      stored.push_back(Stored(field));
+    }
+  }
+
+  bool restoring_ = false;
+  size_t next_float_ = 0, next_int_ = 0;
+};
+
 using Lists = std::pair<std::vector<double>, std::vector<int64_t>>;
 
 class Stream {
  public:
-  // `in_python(inputs, reset)` gives the term of any networks that have no chain. It may be None.
-  Stream(const Feed& feed, std::vector<Chain> chains, nb::object in_python, nb::object warn_of)
-      : feed(feed), chains_(chains), in_python_(in_python), warn_of_(warn_of) {
-    chances_.resize(chains.at(0).outputs());
-    unknown_.resize(chances_.size(), NAN);
+  // `python_logits(inputs, reset)` gives the residual logits of the networks that have no chain. It may be None.
+  Stream(const Feed& feed, std::vector<Chain> chains, nb::object python_logits, nb::object warn)
+      : feed(feed), chains_(chains), python_logits_(python_logits), warn_(warn) {
+    probabilities_.resize(chains.at(0).outputs());
+    nans_.resize(probabilities_.size(), NAN);
     for (const Chain& chain : chains) {
       if (chain.inputs() != feed.width() || chain.outputs() != 2 * horizons()) {
         throw std::invalid_argument("a chain does not fit the feed or the other chains");
@@ -29,19 +112,19 @@ class Stream {
 
   nb::object step(nb::handle ts, nb::handle bid_px, nb::handle bid_sz, nb::handle ask_px, nb::handle ask_sz,
                   nb::handle buy_volume, nb::handle sell_volume, nb::handle trade_count, nb::handle out) {
-    if (feed.takes_bars()) throw Mistake("This model learned from bars. Call step_bar.");
+    if (feed.takes_bars()) throw ArgumentError("This model learned from bars. Call step_bar.");
     LevelsOf<double> book = {};
     read_side("bid_px", bid_px, "bid_sz", bid_sz, book.bid);
     read_side("ask_px", ask_px, "ask_sz", ask_sz, book.ask);
-    const Traded traded = {read_number("buy_volume", buy_volume), read_number("sell_volume", sell_volume),
-                           read_number("trade_count", trade_count)};
+    const TradeTotals traded = {read_number("buy_volume", buy_volume), read_number("sell_volume", sell_volume),
+                                read_number("trade_count", trade_count)};
     const nb::object result = result_vector(out, horizons());
     return finish(feed.step(read_time(ts), book, traded), result);
   }
 
   nb::object step_bar(nb::handle ts, nb::handle open, nb::handle high, nb::handle low, nb::handle close,
                       nb::handle volume, nb::handle out) {
-    if (!feed.takes_bars()) throw Mistake("This model learned from books. Call step.");
+    if (!feed.takes_bars()) throw ArgumentError("This model learned from books. Call step.");
     const BarOf<double> bar = {read_number("open", open), read_number("high", high), read_number("low", low),
                                read_number("close", close), read_number("volume", volume)};
     const nb::object result = result_vector(out, horizons());
@@ -50,84 +133,84 @@ class Stream {
 
   nb::object p_move() const {
     const nb::object result = result_vector(nb::none(), horizons());
-    write_vector(result, shown() + 1, 2);
+    write_vector(result, last_result() + 1, 2);
     return result;
   }
 
-  // Events that the feed has already turned into inputs. Each row of `terms` holds what `in_python` gave for its
-  // event, and is overwritten with the probabilities.
-  void catch_up(In<float, 2> inputs, In<bool, 1> reset, Out<float, 2> terms) {
+  // Runs events that the feed has already turned into inputs. Each row of `logits` holds what `python_logits` gave for
+  // its event, and is overwritten with the probabilities.
+  void catch_up(In<float, 2> inputs, In<bool, 1> reset, Out<float, 2> logits) {
     require_shape("inputs", inputs, {reset.size(), size_t(feed.width())});
-    require_shape("terms", terms, {reset.size(), chances_.size()});
+    require_shape("logits", logits, {reset.size(), probabilities_.size()});
     nb::gil_scoped_release release;
     for (size_t i = 0; i < reset.size(); ++i) {
-      std::copy_n(&terms(i, 0), chances_.size(), chances_.data());
+      std::copy_n(&logits(i, 0), probabilities_.size(), probabilities_.data());
       forecast(&inputs(i, 0), reset(i));
-      std::copy_n(chances_.data(), chances_.size(), &terms(i, 0));
+      std::copy_n(probabilities_.data(), probabilities_.size(), &logits(i, 0));
     }
   }
 
   Lists export_state() {
     SavedState state;
     visit(state);
-    return {state.reals, state.wholes};
+    return {state.floats, state.ints};
   }
 
-  void import_state(std::vector<double> reals, std::vector<int64_t> wholes) {
-    const Lists own = export_state();
-    if (reals.size() != own.first.size() || wholes.size() != own.second.size()) {
+  void import_state(std::vector<double> floats, std::vector<int64_t> ints) {
+    const Lists current = export_state();
+    if (floats.size() != current.first.size() || ints.size() != current.second.size()) {
       throw std::invalid_argument("the state has another size");
     }
-    SavedState state(reals, wholes);
+    SavedState state(floats, ints);
     visit(state);
   }
 
   Feed feed;
 
  private:
-  int64_t horizons() const { return chances_.size() / 2; }
+  int64_t horizons() const { return probabilities_.size() / 2; }
 
-  const float* shown() const {
-    return is_event(feed.status()) || feed.status() == Status::kUnchanged ? chances_.data() : unknown_.data();
+  const float* last_result() const {
+    return is_event(feed.status()) || feed.status() == kUnchanged ? probabilities_.data() : nans_.data();
   }
 
   nb::object finish(Status status, const nb::object& result) {
     if (is_event(status)) {
       try {
-        start_logits(status == Status::kFirst);
+        start_logits(status == kFirst);
       } catch (...) {
         feed.reset();  // an interrupt left the feed an event ahead of the networks
         throw;
       }
-      forecast(feed.inputs(), status == Status::kFirst);
+      forecast(feed.inputs(), status == kFirst);
     }
-    write_vector(result, shown(), 2);
-    if (const int fresh = feed.audit.doubts & ~warned_) {
-      warned_ |= fresh;
-      warn_of_(fresh);
+    write_vector(result, last_result(), 2);
+    if (const int unreported = feed.check.warnings & ~warned_) {
+      warned_ |= unreported;
+      warn_(unreported);
     }
     return result;
   }
 
   void start_logits(bool reset) {
-    std::fill(chances_.begin(), chances_.end(), 0.f);
-    if (in_python_.is_none()) return;
+    std::fill(probabilities_.begin(), probabilities_.end(), 0.f);
+    if (python_logits_.is_none()) return;
     const nb::object inputs = result_vector(nb::none(), feed.width());
     write_vector(inputs, feed.inputs(), 1);
-    const auto term = nb::cast<In<float, 1>>(in_python_(inputs, reset));
-    require_length(chances_.size(), term);
-    std::copy_n(term.data(), chances_.size(), chances_.data());
+    const auto logits = nb::cast<In<float, 1>>(python_logits_(inputs, reset));
+    require_length(probabilities_.size(), logits);
+    std::copy_n(logits.data(), probabilities_.size(), probabilities_.data());
   }
 
-  // Adds the chains' terms to the logits that `chances_` holds, and makes them probabilities.
+  // Adds the chains' logits to those that `probabilities_` holds, and turns them into probabilities.
   void forecast(const float* inputs, bool reset) {
-    for (Chain& chain : chains_) chain.add_term(inputs, reset, chances_.data());
-    for (float& value : chances_) value = sigmoid(value);
+    for (Chain& chain : chains_) chain.add_term(inputs, reset, probabilities_.data());
+    for (float& value : probabilities_) value = sigmoid(value);
   }
 
   void visit(SavedState& state) {
     feed.visit(state);
-    for (float& value : chances_) state(value);
+    for (float& value : probabilities_) state(value);
     for (Chain& chain : chains_) {
       for (const auto& stage : chain.stages) {
         for (float& value : stage->state) state(value);
@@ -136,16 +219,50 @@ class Stream {
   }
 
   std::vector<Chain> chains_;
-  nb::object in_python_, warn_of_;
-  Floats chances_, unknown_;  // [horizons, 2]
-  int warned_ = 0;            // doubts
+  nb::object python_logits_, warn_;
+  Floats probabilities_, nans_;  // [horizons, 2]
+  int warned_ = 0;               // SanityCheck::Warning bits
 };
 
-constexpr char kStepHelp[] = R"(Take one book, best level first, and return `p_up` for each horizon.
+// For help(). The manual reads the same text from _core.pyi, and a test holds the two together.
+constexpr char kStepDoc[] = R"(Takes one update of the book, and returns the forecast.
 
-    p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz, buy_volume=3, trade_count=1)
+Args:
+    ts: When the update was received, in UTC nanoseconds.
+    bid_px: The bid prices, best first. Levels after the tenth are ignored.
+    bid_sz: The size at each bid. An absent level has size 0.
+    ask_px: The ask prices, best first.
+    ask_sz: The size at each ask.
+    buy_volume: What aggressive buyers took since the previous call.
+    sell_volume: What aggressive sellers took since the previous call.
+    trade_count: How many trades printed since the previous call.
+    out: A float32 or float64 vector of [horizons] to write into, so that the call allocates nothing.
 
-A book that cannot be used gives NaN, and `status` says why.)";
+Returns:
+    `p_up` for each horizon, shortest first. A book that cannot be used gives NaN, and `status` says why.
+
+Example:
+    ```python
+    p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz, buy_volume=3, trade_count=1)
+    ```)";
+constexpr char kStepBarDoc[] = R"(Takes one finished bar, and returns the forecast.
+
+Args:
+    ts: When the bar closed, in UTC nanoseconds.
+    open: Its first price.
+    high: Its highest price.
+    low: Its lowest price.
+    close: Its last price.
+    volume: The quantity traded in it.
+    out: A float32 or float64 vector of [horizons] to write into.
+
+Returns:
+    `p_up` for each horizon, as from `step`.
+
+Example:
+    ```python
+    p_up = leadline.load("runs/bars").stream().step_bar(ts, 4800.0, 4801.5, 4799.75, 4801.0, 1200)
+    ```)";
 
 }  // namespace
 
@@ -154,21 +271,37 @@ void bind_stream(nb::module_& module) {
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
-    } catch (const Mistake& mistake) {
-      PyErr_SetString(nb::module_::import_("leadline").attr("LeadlineError").ptr(), mistake.what());
+    } catch (const ArgumentError& error) {
+      PyErr_SetString(nb::module_::import_("leadline").attr("LeadlineError").ptr(), error.what());
     }
   });
+  nb::class_<Feed>(module, "Feed")
+      .def(
+          "__init__",
+          [](Feed* self, int width, double tick, double lot, int64_t gap_ns, int depth, double trade_rate, bool dated) {
+            if (width != kBarFeatures && width != kBookFeatures && width != kBookFeatures + kLevelFeatures) {
+              throw std::invalid_argument("no set of inputs has that width");
+            }
+            new (self) Feed(width, tick, lot, gap_ns, {depth, trade_rate, dated});
+          })
+      .def_prop_ro("width", &Feed::width)
+      .def_prop_ro("status", [](const Feed& feed) { return int(feed.status()); })
+      .def("reset", &Feed::reset)
+      .def("replay", &replay, "ts"_a, "rows"_a, "inputs"_a.noconvert(), "status"_a.noconvert());
+  module.def("step_feeds", &step_feeds, "feeds"_a, "ts"_a, "rows"_a, "active"_a, "inputs"_a.noconvert(),
+             "status"_a.noconvert(), "warnings"_a.noconvert());
   nb::class_<Stream>(module, "Stream")
       .def(nb::init<const Feed&, std::vector<Chain>, nb::object, nb::object>(), "feed"_a, "chains"_a,
-           "in_python"_a.none(), "warn_of"_a)
+           "python_logits"_a.none(), "warn"_a)
       .def("step", &Stream::step, "ts"_a.none(), "bid_px"_a.none(), "bid_sz"_a.none(), "ask_px"_a.none(),
            "ask_sz"_a.none(), "buy_volume"_a.none() = 0, "sell_volume"_a.none() = 0, "trade_count"_a.none() = 0,
-           "out"_a = nb::none(), kStepHelp)
+           "out"_a = nb::none(), kStepDoc)
       .def("step_bar", &Stream::step_bar, "ts"_a.none(), "open"_a.none(), "high"_a.none(), "low"_a.none(),
-           "close"_a.none(), "volume"_a.none() = 0, "out"_a = nb::none(), "As `step`, for a bar that closed at `ts`.")
-      .def_prop_ro("p_move", &Stream::p_move, "The chance of a move at each horizon, from the last call. A new array.")
+           "close"_a.none(), "volume"_a.none() = 0, "out"_a = nb::none(), kStepBarDoc)
+      .def_prop_ro("p_move", &Stream::p_move,
+                   "The probability that the mid moves, at each horizon, from the last call. It is a new array.")
       .def_ro("_feed", &Stream::feed)
-      .def("_catch_up", &Stream::catch_up, "inputs"_a, "reset"_a, "terms"_a.noconvert())
+      .def("_catch_up", &Stream::catch_up, "inputs"_a, "reset"_a, "logits"_a.noconvert())
       .def("_export_state", &Stream::export_state)
       .def("_import_state", &Stream::import_state);
 }

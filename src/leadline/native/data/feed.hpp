@@ -1,157 +1,180 @@
-// From raw live updates to a model's inputs, by the rules with which files become events (data/events.py).
+// One instrument's live feed: from raw updates, in the instrument's units, to a model's inputs. It never allocates.
 #pragma once
 
-#include "audit.hpp"
-#include "bar_features.hpp"
+#include <numeric>
+
+#include "events.hpp"
 #include "features.hpp"
-#include "level_inputs.hpp"
-#include "screening.hpp"
-#include "waiting_trades.hpp"
 
 namespace leadline {
 
-// forecast/live/feed.py names these in the same order.
-enum class Status : uint8_t {
-  kWaiting,
-  kFirst,
-  kNew,
-  kUnchanged,
-  kOneSided,
-  kOutOfOrder,
-  kCrossed,
-  kInconsistentBar,
-  kBadNumber,
-  kBackwards
+// Checks a feed's first books for mistakes that would give wrong forecasts and no error.
+struct SanityCheck {
+  // forecast/live/feed.py words these in the same order.
+  enum Warning : int { kOffGridPrice = 1, kCoarserTick = 2, kOtherDepth = 4, kNoTrades = 8, kTimeUnit = 16 };
+  static constexpr int kEvents = 2000;
+
+  // Of the training data: the most levels on a side, trades per event, and whether its times had dates.
+  int trained_depth;
+  double trained_trade_rate;
+  bool trained_with_dates;
+  int warnings = 0, events = 0, depth = 0;
+  int64_t price_gcd = 0;  // in ticks
+  bool saw_trade = false;
+
+  void observe(int64_t ts, const LevelsOf<double>& book, const TradeTotals& traded) {
+    if (events == kEvents) return;
+    for (const SideOf<double>* side : {&book.bid, &book.ask}) {
+      for (int i = 0; i < kLevels && side->size[i] > 0; ++i) {
+        depth = std::max(depth, i + 1);
+        if (price_gcd != 1) price_gcd = std::gcd(price_gcd, int64_t(side->price[i]));
+      }
+    }
+    saw_trade |= traded.count > 0;
+    if (++events < kEvents) return;
+    if (price_gcd > 1) warnings |= kCoarserTick;
+    if (2 * std::min(depth, trained_depth) <= std::max(depth, trained_depth)) warnings |= kOtherDepth;
+    if (!saw_trade && trained_trade_rate * kEvents >= 20) warnings |= kNoTrades;
+    // Today's date, counted in s, ms or µs.
+    if (trained_with_dates && ts > 1'000'000'000 && ts < 10'000'000'000'000'000) warnings |= kTimeUnit;
+  }
 };
 
-inline bool is_event(Status status) { return status == Status::kFirst || status == Status::kNew; }
+// A feed's waiting trades, as totals per update. Past its capacity, updates share the last entry and expire together.
+class TradeTotalsQueue {
+ public:
+  using Trades = TradeTotals;
+
+  void push(int64_t ts, const TradeTotals& traded) {
+    if (traded.buy_volume + traded.sell_volume + traded.count == 0) return;
+    if (size_ < kCapacity) totals_[size_++] = {};
+    times_[size_ - 1] = ts;
+    totals_[size_ - 1] += traded;
+  }
+
+  void expire(int64_t oldest_ts) {
+    for (int i = 0, size = std::exchange(size_, 0); i < size; ++i) {
+      const int64_t ts = std::exchange(times_[i], 0);  // saved states hold zeros in the unused entries
+      const TradeTotals traded = std::exchange(totals_[i], {});
+      if (ts >= oldest_ts) push(ts, traded);
+    }
+  }
+  bool empty() const { return size_ == 0; }
+
+  TradeTotals pop_all() {
+    TradeTotals sum = {};
+    for (int i = 0; i < size_; ++i) sum += totals_[i];
+    for (; size_ > 0; --size_) times_[size_ - 1] = 0, totals_[size_ - 1] = {};
+    return sum;
+  }
+
+  template <typename Visitor>
+  void visit(Visitor& visitor) {
+    visitor(size_, times_);
+    for (TradeTotals& traded : totals_) visitor(traded.buy_volume, traded.sell_volume, traded.count);
+    size_ = std::clamp(size_, 0, kCapacity);
+  }
+
+ private:
+  static constexpr int kCapacity = 64;
+  int size_ = 0;
+  int64_t times_[kCapacity] = {};
+  TradeTotals totals_[kCapacity] = {};
+};
 
 class Feed {
  public:
   // `width` is the number of inputs, and tells bars, books, and books with their levels apart.
-  Feed(int width, double tick, double lot, int64_t gap_ns, const Audit& audit)
-      : audit(audit), width_(width), tick_(tick), lot_(lot), gap_ns_(gap_ns) {}
+  Feed(int width, double tick, double lot, int64_t gap_ns, const SanityCheck& check)
+      : check(check), width_(width), tick_(tick), lot_(lot), events_{gap_ns} {}
 
-  Audit audit;
+  SanityCheck check;
 
   int width() const { return width_; }
   bool takes_bars() const { return width_ == kBarFeatures; }
   Status status() const { return status_; }
   const float* inputs() const { return inputs_; }  // of the last event
 
-  void reset() { *this = Feed(width_, tick_, lot_, gap_ns_, audit); }
+  void reset() { *this = Feed(width_, tick_, lot_, events_.gap_ns, check); }
 
-  // Both take the instrument's own units.
-  Status step(int64_t ts, const LevelsOf<double>& book, const Traded& traded) {
-    return status_ = take(ts, book, traded);
+  Status step(int64_t ts, const LevelsOf<double>& raw, const TradeTotals& raw_traded) {
+    const TradeTotals traded = {lots(raw_traded.buy_volume), lots(raw_traded.sell_volume), raw_traded.count};
+    if (ts < 0 || !is_size(traded.buy_volume) || !is_size(traded.sell_volume) || !is_size(traded.count)) {
+      return status_ = kBadNumber;
+    }
+    LevelsOf<double> book;
+    bool off_grid = false;
+    const bool valid = convert(raw.bid, book.bid, off_grid) && convert(raw.ask, book.ask, off_grid);
+    const auto outcome = events_.add_book(ts, valid ? &book : nullptr, traded);
+    status_ = outcome.status;
+    if (off_grid && status_ <= kUnchanged) check.warnings |= SanityCheck::kOffGridPrice;
+    if (status_ == kFirst) book_features_.reset(), level_features_.reset();
+    if (is_event(status_)) {
+      book_features_.step(ts, book, outcome.trades, inputs_);
+      if (width_ > kBookFeatures) level_features_.step(book, inputs_ + kBookFeatures);
+      check.observe(ts, book, outcome.trades);
+    }
+    return status_;
   }
-  Status step(int64_t ts, const BarOf<double>& bar) { return status_ = take(ts, bar); }
+
+  Status step(int64_t ts, const BarOf<double>& raw) {
+    const BarOf<double> bar = {snap(raw.open / tick_), snap(raw.high / tick_), snap(raw.low / tick_),
+                               snap(raw.close / tick_), lots(raw.volume)};
+    const bool priced = is_price(bar.open) && is_price(bar.high) && is_price(bar.low) && is_price(bar.close);
+    status_ = ts >= 0 && priced && is_size(bar.volume) ? events_.add_bar(ts, bar) : kBadNumber;
+    if (status_ == kFirst) bar_features_.reset();
+    if (is_event(status_)) bar_features_.step(ts, bar, inputs_);
+    return status_;
+  }
 
   // Saved states hold these in this order.
   template <typename Visitor>
   void visit(Visitor& visitor) {
-    visitor(status_, last_ts_, last_event_ts_);
+    visitor(status_, events_.last_ts, events_.last_event_ts);
     if (takes_bars()) return bar_features_.visit(visitor);
-    visitor(last_.bid.price, last_.bid.size, last_.ask.price, last_.ask.size);
-    waiting_.visit(visitor);
-    features_.visit(visitor);
-    level_inputs_.visit(visitor);
+    events_.last_book.visit(visitor);
+    events_.waiting.visit(visitor);
+    book_features_.visit(visitor);
+    level_features_.visit(visitor);
   }
 
  private:
-  // Within these, in ticks and lots, no feature overflows float32.
-  static constexpr double kMost = 1e18, kLeastSize = 1e-12;
-  static constexpr double kFinestPrice = 1 << 20;  // parts of a tick
+  static constexpr double kMaxValue = 1e18, kMinSize = 1e-12;  // in ticks and lots; within these no feature overflows
+  static constexpr double kStepsPerTick = 1 << 20;             // the resolution of a price between ticks
 
-  Status take(int64_t ts, const LevelsOf<double>& raw, const Traded& raw_traded) {
-    const Traded traded = {lots(raw_traded.buy_volume), lots(raw_traded.sell_volume), raw_traded.count};
-    if (ts < 0 || !is_size(traded.buy_volume) || !is_size(traded.sell_volume) || !is_size(traded.count)) {
-      return Status::kBadNumber;
-    }
-    if (ts < last_ts_) return Status::kBackwards;
-    waiting_.add(ts, traded);
-
-    LevelsOf<double> book;
-    bool stray = false;
-    if (!convert(raw.bid, book.bid, stray) || !convert(raw.ask, book.ask, stray)) return Status::kBadNumber;
-    const Verdict verdict = judge(book, last_);
-    if (verdict == kOneSided) return Status::kOneSided;
-    if (verdict == kOutOfOrder) return Status::kOutOfOrder;
-    if (verdict == kCrossed) return Status::kCrossed;
-
-    if (stray) audit.doubts |= kStrayPrice;
-    const Traded due = waiting_.take(ts - gap_ns_);
-    const bool same = verdict == kUnchanged && !any(due) && ts - last_ts_ <= gap_ns_;
-    last_ts_ = ts, last_ = book;
-    if (same) return Status::kUnchanged;
-    const Status status = begin_event(ts);
-    features_.step(ts, book, due, inputs_);
-    if (width_ > kFeatures) level_inputs_.step(book, inputs_ + kFeatures);
-    audit.see(ts, book, due);
-    return status;
-  }
-
-  Status take(int64_t ts, const BarOf<double>& raw) {
-    const BarOf<double> bar = {snapped(raw.open / tick_), snapped(raw.high / tick_), snapped(raw.low / tick_),
-                               snapped(raw.close / tick_), lots(raw.volume)};
-    const bool priced = is_price(bar.open) && is_price(bar.high) && is_price(bar.low) && is_price(bar.close);
-    if (ts < 0 || !priced || !is_size(bar.volume)) return Status::kBadNumber;
-    if (ts <= last_ts_) return Status::kBackwards;
-    if (bar.high < std::max(bar.open, bar.close) || bar.low > std::min(bar.open, bar.close)) {
-      return Status::kInconsistentBar;
-    }
-    last_ts_ = ts;
-    const Status status = begin_event(ts);
-    bar_features_.step(ts, bar, inputs_);
-    return status;
-  }
-
-  Status begin_event(int64_t ts) {
-    const bool first = last_event_ts_ < 0 || ts - last_event_ts_ > gap_ns_;
-    last_event_ts_ = ts;
-    if (first) features_.reset(), level_inputs_.reset(), bar_features_.reset();
-    return first ? Status::kFirst : Status::kNew;
-  }
-
-  bool convert(const SideOf<double>& raw, SideOf<double>& side, bool& stray) const {
+  // Converts to ticks and lots. Returns false if a number is out of range.
+  bool convert(const SideOf<double>& raw, SideOf<double>& side, bool& off_grid) const {
     for (int i = 0; i < kLevels; ++i) {
       const bool absent = raw.size[i] == 0 || (std::isnan(raw.size[i]) && std::isnan(raw.price[i]));
-      side.price[i] = absent ? 0 : ticks(raw.price[i], stray);
+      side.price[i] = absent ? 0 : ticks(raw.price[i]);
       side.size[i] = absent ? 0 : lots(raw.size[i]);
+      off_grid |= side.price[i] != std::rint(side.price[i]);
       if (!is_price(side.price[i]) || !is_size(side.size[i])) return false;
     }
     return true;
   }
 
   // Undoes what a trip through float32 does to a whole number, and no more.
-  static double snapped(double exact) {
+  static double snap(double exact) {
     const double whole = std::rint(exact);
     return std::abs(exact - whole) <= std::min(std::abs(exact) * 0x1p-23, 0.25) ? whole : exact;
   }
 
   // Adding 0 turns -0 into 0, since books compare as bytes.
-  double ticks(double price, bool& stray) const {
-    const double count = std::rint(snapped(price / tick_) * kFinestPrice) / kFinestPrice + 0.0;
-    stray |= count != std::rint(count);
-    return count;
-  }
+  double ticks(double price) const { return std::rint(snap(price / tick_) * kStepsPerTick) / kStepsPerTick + 0.0; }
+  double lots(double size) const { return snap(size / lot_); }
 
-  double lots(double size) const { return snapped(size / lot_); }
-
-  static bool is_price(double value) { return std::abs(value) <= kMost; }
-  static bool is_size(double value) { return value == 0 || (value >= kLeastSize && value <= kMost); }
+  static bool is_price(double value) { return std::abs(value) <= kMaxValue; }
+  static bool is_size(double value) { return value == 0 || (value >= kMinSize && value <= kMaxValue); }
 
   int width_;
   double tick_, lot_;
-  int64_t gap_ns_;
-  Status status_ = Status::kWaiting;
-  int64_t last_ts_ = -1, last_event_ts_ = -1;
-  LevelsOf<double> last_ = {};
-  WaitingTrades waiting_;
-  FeatureState<double> features_;
-  LevelInputState level_inputs_;
-  BarFeatureState bar_features_;
-  float inputs_[kFeatures + kLevelInputs] = {};
+  Status status_ = kWaiting;
+  EventBuilder<double, TradeTotalsQueue> events_;
+  BookFeatures<double> book_features_;
+  LevelFeatures level_features_;
+  BarFeatures bar_features_;
+  float inputs_[kBookFeatures + kLevelFeatures] = {};
 };
 
 }  // namespace leadline

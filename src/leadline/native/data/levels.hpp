@@ -1,4 +1,4 @@
-// The visible book: what every reader produces and the features consume.
+// The visible book and the bar: what every reader produces and the features consume.
 #pragma once
 
 #include <cstdint>
@@ -11,15 +11,23 @@ constexpr int64_t kUndefined = INT64_MAX;  // a missing number; also Databento's
 // Best level first. An absent level has price 0 and size 0. Files give whole numbers, and live feeds doubles.
 template <typename Number>
 struct SideOf {
-  Number price[kLevels];
-  Number size[kLevels];
+  Number price[kLevels], size[kLevels];
 };
 
 // One row of an [events, 4, 10] array.
 template <typename Number>
 struct LevelsOf {
-  SideOf<Number> bid;
-  SideOf<Number> ask;
+  SideOf<Number> bid, ask;
+
+  template <typename Visitor>
+  void visit(Visitor& visitor) {
+    visitor(bid.price, bid.size, ask.price, ask.size);
+  }
+};
+
+template <typename Number>
+struct BarOf {
+  Number open, high, low, close, volume;
 };
 
 using Side = SideOf<int64_t>;

@@ -8,12 +8,9 @@
 
 namespace leadline {
 
-// The trades of one event, all on one side and at one price.
+// The trades of one event, which share their price and their aggressor: +1 a buyer, -1 a seller.
 struct Prints {
-  int64_t prints;
-  int64_t side;  // +1 a buyer took, -1 a seller
-  int64_t price;
-  int64_t volume;  // of all the prints together
+  int64_t count, side, price, total_volume;
 };
 
 class SyntheticMarket {
@@ -22,8 +19,8 @@ class SyntheticMarket {
     for (int i = 0; i < kLevels; ++i) {
       book_.bid.price[i] = 20000 - i;
       book_.ask.price[i] = 20001 + i;
-      book_.bid.size[i] = fresh_queue();
-      book_.ask.size[i] = fresh_queue();
+      book_.bid.size[i] = new_queue();
+      book_.ask.size[i] = new_queue();
     }
   }
 
@@ -35,12 +32,12 @@ class SyntheticMarket {
     const double kind = uniform();
     if (kind < kMoveShare) {
       // The only place where the mid changes. With no edge this is a fair coin, whatever the queues hold.
-      const double lean = std::tanh(pressure_ / 2);
-      move_mid(chance(0.5 + 0.5 * edge_ * lean) ? +1 : -1, traded);
+      const double drift = std::tanh(pressure_ / 2);
+      move_mid(bernoulli(0.5 + 0.5 * edge_ * drift) ? +1 : -1, traded);
     } else if (kind < kMoveShare + kTradeShare) {
-      trade(chance(0.5) ? +1 : -1, traded);
+      trade(bernoulli(0.5) ? +1 : -1, traded);
     } else {
-      Side& side = chance(0.5) ? book_.bid : book_.ask;
+      Side& side = bernoulli(0.5) ? book_.bid : book_.ask;
       const double depth = uniform();
       add_or_cancel(side.size[int(depth * depth * kLevels)]);
     }
@@ -60,39 +57,39 @@ class SyntheticMarket {
     z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
     return ((z ^ (z >> 31)) >> 11) * 0x1p-53;
   }
-  bool chance(double p) { return uniform() < p; }
-  int64_t between(int64_t low, int64_t high) { return low + int64_t(uniform() * (high - low + 1)); }
-  int64_t fresh_queue() { return between(kMeanQueue / 2, kMeanQueue * 3 / 2); }
+  bool bernoulli(double p) { return uniform() < p; }
+  int64_t uniform_int(int64_t low, int64_t high) { return low + int64_t(uniform() * (high - low + 1)); }
+  int64_t new_queue() { return uniform_int(kMeanQueue / 2, kMeanQueue * 3 / 2); }
 
   void add_or_cancel(int64_t& queue) {
-    const int64_t size = between(1, 8);
-    queue += size < queue && chance(double(queue) / (queue + kMeanQueue)) ? -size : size;
+    const int64_t size = uniform_int(1, 8);
+    queue += size < queue && bernoulli(double(queue) / (queue + kMeanQueue)) ? -size : size;
   }
 
-  // A trade that leaves the price alone. One that prints in pieces is informed: the price will follow
-  // it. One that prints whole is noise, and the price will lean against it.
+  // Makes a trade that leaves the price alone. One that prints in three fills is informed, and the price tends to
+  // follow it. A single print is noise, and the price tends to revert.
   void trade(int sign, Prints& traded) {
     Side& resting = sign > 0 ? book_.ask : book_.bid;
-    const int64_t volume = between(3, 9);
+    const int64_t volume = uniform_int(3, 9);
     if (volume >= resting.size[0]) return add_or_cancel(resting.size[0]);
     resting.size[0] -= volume;
-    const bool informed = chance(0.5);
+    const bool informed = bernoulli(0.5);
     traded = {informed ? 3 : 1, sign, resting.price[0], volume};
     pressure_ += sign * (informed ? 1.0 : -0.6);
   }
 
-  // Half a tick: the far queue goes if the spread is one tick, else a new queue steps inside.
+  // Moves the mid by half a tick: the far queue goes if the spread is one tick, else a new queue steps inside.
   void move_mid(int sign, Prints& traded) {
     Side& near = sign > 0 ? book_.bid : book_.ask;
     Side& far = sign > 0 ? book_.ask : book_.bid;
     if (book_.ask.price[0] - book_.bid.price[0] == 1) {
-      if (chance(0.3)) traded = {1, sign, far.price[0], far.size[0]};
+      if (bernoulli(0.3)) traded = {1, sign, far.price[0], far.size[0]};
       std::rotate(far.size, far.size + 1, far.size + kLevels);
-      far.size[kLevels - 1] = fresh_queue();
+      far.size[kLevels - 1] = new_queue();
       for (int64_t& price : far.price) price += sign;
     } else {
       std::rotate(near.size, near.size + kLevels - 1, near.size + kLevels);
-      near.size[0] = fresh_queue();
+      near.size[0] = new_queue();
       for (int64_t& price : near.price) price += sign;
     }
   }

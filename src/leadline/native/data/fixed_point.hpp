@@ -1,6 +1,9 @@
-// Decimal text to fixed point, with no float in between: nanosecond times and prices stay exact.
+// Fixed-point numbers: parsing decimal text, and finding and dividing out a column's unit. No float comes between,
+// so nanosecond times and prices stay exact.
 #pragma once
 
+#include <algorithm>
+#include <numeric>
 #include <string_view>
 
 #include "levels.hpp"
@@ -60,23 +63,51 @@ inline bool parse_decimal(std::string_view text, int decimals, char point, int64
   }
   if (digits == 0) return false;
 
-  int64_t wanted = (whole_digits < 0 ? digits : whole_digits) + exponent + decimals, value = 0;
+  int64_t remaining = (whole_digits < 0 ? digits : whole_digits) + exponent + decimals, value = 0;
   const auto push = [&value](int digit) {
     return !__builtin_mul_overflow(value, 10, &value) && !__builtin_add_overflow(value, digit, &value);
   };
-  for (size_t i = 0; i < end && wanted >= 0; ++i) {
+  for (size_t i = 0; i < end && remaining >= 0; ++i) {
     if (text[i] == point) continue;
-    if (wanted-- > 0) {
+    if (remaining-- > 0) {
       if (!push(text[i] - '0')) return false;
     } else if (text[i] >= '5' && __builtin_add_overflow(value, 1, &value)) {
       return false;
     }
   }
-  for (; wanted > 0; --wanted) {
+  for (; remaining > 0; --remaining) {
     if (!push(0)) return false;
   }
   out = negative ? -value : value;
   return true;
+}
+
+inline uint64_t magnitude(int64_t value) { return value < 0 ? 0 - uint64_t(value) : uint64_t(value); }
+
+// Updates each column's greatest common divisor and largest magnitude. Most cells repeat the one above them.
+inline void measure_columns(const int64_t* values, size_t rows, size_t width, uint64_t* divisor, uint64_t* largest) {
+  for (size_t row = 0; row < rows; ++row, values += width) {
+    for (size_t i = 0; i < width; ++i) {
+      if (row && values[i] == (values - width)[i]) continue;
+      const uint64_t value = magnitude(values[i]);
+      largest[i] = std::max(largest[i], value);
+      if (divisor[i] == 0 || value % divisor[i]) divisor[i] = std::gcd(divisor[i], value);
+    }
+  }
+}
+
+// Divides each cell by its column's unit, and rounds to the nearest whole number.
+inline void divide_columns(const int64_t* values, size_t rows, size_t width, const uint64_t* unit, int64_t* out) {
+  for (size_t row = 0; row < rows; ++row, values += width, out += width) {
+    for (size_t i = 0; i < width; ++i) {
+      if (row && values[i] == (values - width)[i]) {
+        out[i] = (out - width)[i];
+      } else {
+        const uint64_t count = (magnitude(values[i]) + unit[i] / 2) / unit[i];
+        out[i] = int64_t(values[i] < 0 ? 0 - count : count);
+      }
+    }
+  }
 }
 
 }  // namespace leadline

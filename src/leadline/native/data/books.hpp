@@ -1,0 +1,168 @@
+// From a vendor's records to the ten visible levels: by price level, order by order, or from packed snapshots.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <stdexcept>
+#include <unordered_map>
+
+#include "levels.hpp"
+
+namespace leadline {
+
+constexpr size_t kMaxLevels = 2'000'000;  // a side; the deepest real books hold some tens of thousands
+
+// The size at every price of both sides.
+struct Depth {
+  struct Level {
+    int64_t size;
+    int64_t update;  // when it last changed
+  };
+  std::map<int64_t, Level> sides[2];  // by price: bids, then asks
+
+  Level& at(bool is_ask, int64_t price) {
+    if (sides[is_ask].size() > kMaxLevels) throw std::length_error("a side of the book has over 2,000,000 levels");
+    return sides[is_ask][price];
+  }
+
+  void clear() {
+    for (auto& side : sides) side.clear();
+  }
+
+  void write(Levels& out) const {
+    out = {};
+    write_side(sides[0].rbegin(), sides[0].rend(), out.bid);
+    write_side(sides[1].begin(), sides[1].end(), out.ask);
+  }
+
+ private:
+  template <typename Iterator>
+  static void write_side(Iterator level, Iterator end, Side& out) {
+    for (int i = 0; i < kLevels && level != end; ++i, ++level) {
+      out.price[i] = level->first;
+      out.size[i] = level->second.size;
+    }
+  }
+};
+
+// A book that is kept from changes to the sizes of its levels (L2).
+class LevelBook {
+ public:
+  void clear() { depth_.clear(); }
+
+  // Sizes are absolute, and 0 removes the level.
+  void set(bool is_ask, int64_t price, int64_t size) {
+    if (size > 0) {
+      depth_.at(is_ask, price) = {size, update_};
+    } else {
+      depth_.sides[is_ask].erase(price);
+    }
+  }
+
+  // A missed delete leaves a stale level that crosses the book. The side that changed later evicts it.
+  void finish_update(Levels& out) {
+    auto &bids = depth_.sides[0], &asks = depth_.sides[1];
+    while (!bids.empty() && !asks.empty()) {
+      const auto bid = std::prev(bids.end()), ask = asks.begin();
+      if (bid->first < ask->first || bid->second.update == ask->second.update) break;
+      bid->second.update < ask->second.update ? bids.erase(bid) : asks.erase(ask);
+      ++evicted_;
+    }
+    ++update_;
+    depth_.write(out);
+  }
+
+  int64_t evicted() const { return evicted_; }
+
+ private:
+  Depth depth_;
+  int64_t update_ = 0, evicted_ = 0;
+};
+
+// A book that is kept from order-by-order records (L3), with Databento's actions.
+class OrderBook {
+ public:
+  static constexpr uint8_t kTopOfBook = 64;
+
+  void clear() {
+    orders_.clear();
+    depth_.clear();
+  }
+
+  // Trades (T), fills (F) and N change nothing: the cancel or modify that follows a fill does.
+  void apply(uint8_t action, uint8_t side, int64_t price, int64_t size, int64_t order_id, uint8_t flags) {
+    if (action == 'R') return clear();
+    if (action != 'A' && action != 'M' && action != 'C') return;
+    if (size < 0) throw std::invalid_argument("an order has a negative size");
+    const bool has_side = side == 'B' || side == 'A';
+    const Order order{side == 'A', price, size};
+    if (flags & kTopOfBook) {
+      if (has_side) replace_side(order, action != 'C');
+      return;
+    }
+
+    const auto resting = orders_.find(order_id);
+    if (resting != orders_.end()) {
+      Order& old = resting->second;
+      const int64_t removed = action == 'C' ? std::min(size, old.size) : old.size;
+      change_level(old, -removed);
+      if ((old.size -= removed) == 0) orders_.erase(resting);
+    } else if (action != 'A') {
+      ++unknown_orders_;  // it rested before the file began; a modify still tells us where it is now
+    }
+    if (action != 'C' && has_side && price != kUndefined && size > 0) {
+      orders_[order_id] = order;
+      change_level(order, size);
+    }
+  }
+
+  void write(Levels& out) const { depth_.write(out); }
+
+  int64_t unknown_orders() const { return unknown_orders_; }
+
+ private:
+  struct Order {
+    bool is_ask;
+    int64_t price;
+    int64_t size;
+  };
+
+  void change_level(const Order& order, int64_t change) {
+    int64_t& size = depth_.at(order.is_ask, order.price).size;
+    if (__builtin_add_overflow(size, change, &size)) throw std::overflow_error("the size at one price is too large");
+    if (size <= 0) depth_.sides[order.is_ask].erase(order.price);
+  }
+
+  // A top-of-book feed sends the best quote, not orders.
+  void replace_side(const Order& quote, bool present) {
+    for (auto it = orders_.begin(); it != orders_.end();) {
+      it = it->second.is_ask == quote.is_ask ? orders_.erase(it) : std::next(it);
+    }
+    depth_.sides[quote.is_ask].clear();
+    if (present && quote.price != kUndefined) change_level(quote, quote.size);
+  }
+
+  std::unordered_map<int64_t, Order> orders_;
+  Depth depth_;
+  int64_t unknown_orders_ = 0;
+};
+
+// Unpacks Databento's levels: two int64 prices, two uint32 sizes and eight more bytes each, at any alignment.
+inline void unpack_levels(const uint8_t* packed, int depth, int64_t size_unit, Levels& out) {
+  out = {};
+  for (int i = 0; i < depth; ++i, packed += 32) {
+    int64_t prices[2];
+    uint32_t sizes[2];
+    std::memcpy(prices, packed, sizeof prices);
+    std::memcpy(sizes, packed + sizeof prices, sizeof sizes);
+    for (const int is_ask : {0, 1}) {
+      if (prices[is_ask] == kUndefined || sizes[is_ask] == 0) continue;
+      Side& side = is_ask ? out.ask : out.bid;
+      side.price[i] = prices[is_ask];
+      side.size[i] = sizes[is_ask] * size_unit;
+    }
+  }
+}
+
+}  // namespace leadline
