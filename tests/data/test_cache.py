@@ -78,11 +78,16 @@ def test_damaged_entry_is_rebuilt(data, folder, conversions, name, damage):
     assert len(conversions) == 2
 
 
-def test_very_large_column_is_checked_once_it_has_been_touched(data, folder, conversions, monkeypatch):
+def test_very_large_column_is_checked_only_once_it_has_been_touched(data, folder, conversions, monkeypatch):
     monkeypatch.setattr(store, "_ALWAYS_CHECKED_BYTES", 0)
-    leadline.read(data), leadline.read(data)
-    flip(entries(folder)[0] / "values")
-    os.utime(entries(folder)[0] / "values", ns=(1, 1))
+    leadline.read(data)
+    column = entries(folder)[0] / "values"
+    written = column.stat()
+    flip(column)
+    os.utime(column, ns=(written.st_atime_ns, written.st_mtime_ns))
+    leadline.read(data)
+    assert len(conversions) == 1
+    os.utime(column, ns=(1, 1))
     leadline.read(data)
     assert len(conversions) == 2
 

@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -184,7 +184,7 @@ def _published_as(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _acquire(lock: filelock.BaseFileLock) -> filelock.AcquireReturnProxy:
+def _acquire(lock: filelock.BaseFileLock) -> AbstractContextManager[object]:
     with suppress(filelock.Timeout):
         return lock.acquire(timeout=2)
     note("Waiting for another process that is converting the same files.")

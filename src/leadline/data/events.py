@@ -39,15 +39,15 @@ def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, stats: 
 
         status, outage_ts = np.empty(len(ts), np.uint8), np.empty(len(ts), np.int64)
         breaks = updates.breaks | ~in_period
-        placed = builder.add_books(
+        assigned = builder.add_books(
             ts, updates.levels, valid, breaks, trades, updates.book_precedes_trade, status, outage_ts
         )
         usable = stats.sift(valid, faults(status))
-        stats.dropped["trade_without_book"] += trade_count - len(placed) - builder.num_waiting
+        stats.dropped["trade_without_book"] += trade_count - len(assigned) - builder.num_waiting
         is_event = stats.sift(usable, {"unchanged": status == UNCHANGED}) if usable.any() else usable
 
         if is_event.any():
-            update, price, size, side = placed.T
+            update, price, size, side = assigned.T
             event_trades = Trades(np.cumsum(is_event)[update] - 1, price, size, side.astype(np.int8))
             ends_outage = (outage_ts < ts) & (status == NEW)
             outages = BookOutages(np.flatnonzero(ends_outage[is_event]), outage_ts[ends_outage])

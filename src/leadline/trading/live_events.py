@@ -60,8 +60,8 @@ class EventBuilder(_core.EventBuilder):
         if valid:
             levels[0, PRICES], levels[0, SIZES] = self._ticks(book[PRICES]), self._lots(book[SIZES])
         status, outage_ts = np.empty(1, np.uint8), np.empty(1, np.int64)
-        placed = self.add_books(times, levels, np.array([valid]), _NO_BREAK, trade_rows, False, status, outage_ts)
-        return self._event(status[0], levels.ravel(), placed[:, 1:], int(outage_ts[0]))
+        assigned = self.add_books(times, levels, np.array([valid]), _NO_BREAK, trade_rows, False, status, outage_ts)
+        return self._event(status[0], levels.ravel(), assigned[:, 1:], int(outage_ts[0]))
 
     def bar(self, ts: int, bar: list[Any]) -> Event | None:
         times, numbers = _times(ts), _numbers("open, high, low, close and volume", bar)

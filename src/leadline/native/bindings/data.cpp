@@ -29,7 +29,7 @@ nb::object add_books(Builder& builder, In<int64_t, 1> ts, In<int64_t, 3> levels,
   const Levels* books = as_books(levels, ts.size());
   require_length(ts.size(), valid, breaks, status, outage_ts);
   require_shape("trades", trades, {trades.shape(0), 4});
-  TradeQueue::Trades none, printed, placed;
+  TradeQueue::Trades none, printed, assigned;
   {
     nb::gil_scoped_release release;
     for (size_t i = 0, next = 0; i < ts.size(); ++i) {
@@ -40,14 +40,14 @@ nb::object add_books(Builder& builder, In<int64_t, 1> ts, In<int64_t, 3> levels,
       const auto outcome =
           builder.add_book(ts(i), valid(i) ? books + i : nullptr, book_precedes_trade ? none : printed);
       if (book_precedes_trade) builder.waiting.push(ts(i), printed);  // the next book is the first to show them
-      for (const auto& trade : outcome.trades) placed.push_back({int64_t(i), trade[1], trade[2], trade[3]});
+      for (const auto& trade : outcome.trades) assigned.push_back({int64_t(i), trade[1], trade[2], trade[3]});
       status(i) = outcome.status;
       outage_ts(i) = outcome.outage_ts;
       // This bounds the queue through a long outage.
       if (i + 1 == ts.size() && outcome.status != kTimeBackwards) builder.expire_trades(ts(i));
     }
   }
-  return nb::ndarray<nb::numpy, int64_t>(placed.data(), {placed.size(), 4}).cast(nb::rv_policy::copy);
+  return nb::ndarray<nb::numpy, int64_t>(assigned.data(), {assigned.size(), 4}).cast(nb::rv_policy::copy);
 }
 
 void add_bars(Builder& builder, In<int64_t, 1> ts, In<int64_t, 2> values, In<bool, 1> valid, In<bool, 1> breaks,
