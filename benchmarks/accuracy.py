@@ -32,7 +32,7 @@ def folder_of(out, market, settings, seed):
 
 
 def gain(metrics):
-    """How far the network, at full strength, lowers the logistic baseline's validation loss, in thousandths."""
+    """Returns how far the network, at full strength, lowers the logistic baseline's validation loss, in thousandths."""
     training = metrics["training"]
     return 1000 * (training["logistic_validation_loss"] - training["validation_loss"]) if training else 0
 
@@ -72,10 +72,10 @@ def main():
     print(f"| | Score | {' | '.join(files)} |")
     for label, settings in variants.items():
         paths = [[folder_of(args.out, name, settings, seed) / "metrics.json" for seed in seeds] for name in files]
-        markets = [[json.loads(path.read_text()) for path in own] for own in paths]
-        for place, (score, (read, digits)) in enumerate(SCORES[args.table].items()):
+        markets = [[json.loads(path.read_text()) for path in seed_paths] for seed_paths in paths]
+        for row, (score, (read, digits)) in enumerate(SCORES[args.table].items()):
             cells = (spread([read(run) for run in runs], digits) for runs in markets)
-            print(f"| {'' if place else label} | {score} | {' | '.join(cells)} |")
+            print(f"| {'' if row else label} | {score} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -19,13 +19,14 @@ from table import record
 
 from leadline.data.synthetic import synthetic_market
 from leadline.features.sets import trade_volumes
+from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.expected_move import ExpectedMoveFit
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.live.chains import is_native
-from leadline.forecast.model import ForecastModel
+from leadline.forecast.live.stream import streams_natively
 from leadline.forecast.models import TRUNKS, input_set
+from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
 from leadline.forecast.stored import ForecastRun
 from leadline.native import _core
@@ -38,30 +39,24 @@ ROUNDS, EVENTS, SLOW_EVENTS, BATCH_STEPS = 20, 20_000, 300, 200
 
 
 def build(name, market):
-    """A model with the five default horizons, its forecaster, and its inputs."""
+    """Returns a model with the five default horizons, its forecaster, and its inputs."""
     config = ForecastConfig(model=ModelConfig(name=name))
     data = prepare(market, config, input_set("book", config.model))
-    model = ForecastModel([config.model], "book", data.spans)
-    for scaler in model.linear.scaler, *(network.scaler for network in model.networks):
-        scaler.fit(data)
-    return (
-        model,
-        Forecaster(
-            ForecastRun(
-                model, config, Provenance.of(market, data.split, data.tick_nanos), ExpectedMoveFit({}, {}), {}, {}
-            )
-        ),
-        data.features[:SLOW_EVENTS].copy(),
-    )
+    model = ForecastModel(NetworkSum([config.model], "book", data.spans), data.spans)
+    for module in model.baselines, *model.predictor.networks:
+        module.scaler.fit(data)
+    provenance = Provenance.of(market, data.split, data.tick_nanos)
+    forecaster = Forecaster(ForecastRun(model, config, provenance, ExpectedMoveFit({}, {}), {}, {}))
+    return model, forecaster, data.features[:SLOW_EVENTS].copy()
 
 
 def columns(market, events):
-    """The arguments of `step`, each with the events first."""
+    """Returns the arguments of `step`, each with the events first."""
     books = market.values[:events] * [[market.tick_size], [1], [market.tick_size], [1]]
     return market.ts[:events], *books.transpose(1, 0, 2), *trade_volumes(market, slice(0, events)).T
 
 
-def warm(times):
+def after_warm_up(times):
     return times[len(times) // 10 :]
 
 
@@ -76,22 +71,22 @@ def time_live(live, updates):
         live.step(ts, bid_px, bid_sz, ask_px, ask_sz, bought, sold, count, out=out)
         times.append(clock() - start)
         assert live.status in ("first", "new")
-    return warm(times)
+    return after_warm_up(times)
 
 
 @torch.inference_mode()
 def time_pytorch(model, features):
-    state, reset, times = model.initial_state(1), torch.zeros(1, 1, dtype=torch.bool), []
+    state, reset, times = model.predictor.initial_state(1), torch.zeros(1, 1, dtype=torch.bool), []
     for inputs in torch.tensor(features)[:, None, None]:
         start = time.perf_counter_ns()
         logits, state = model(inputs, reset, state)
         logits.sigmoid()
         times.append(time.perf_counter_ns() - start)
-    return warm(times)
+    return after_warm_up(times)
 
 
 def onnx_step(model):
-    """The same model in ONNX Runtime, on one thread: a function from one event's features to its forecasts."""
+    """Returns a function from one event's features to its forecasts, which runs in ONNX Runtime on one thread."""
     import onnxruntime
 
     class Step(torch.nn.Module):
@@ -103,13 +98,13 @@ def onnx_step(model):
             logits, state = self.model(inputs, torch.zeros(1, 1, dtype=torch.bool), state)
             return logits.sigmoid(), *state
 
-    example = torch.zeros(1, 1, len(model.features)), *model.initial_state(1)
+    example = torch.zeros(1, 1, len(model.predictor.feature_set)), *model.predictor.initial_state(1)
     with mock.patch.multiple(layers, gated_scan=gated_scan, cfc_scan=cfc_scan):
         exported = torch.onnx.export(Step().eval(), example, dynamo=True, verbose=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
-    names, state = [own.name for own in session.get_inputs()], [own.numpy() for own in example[1:]]
+    names, state = [node.name for node in session.get_inputs()], [part.numpy() for part in example[1:]]
 
     def step(inputs):
         probabilities, *state[:] = session.run(None, dict(zip(names, (inputs, *state), strict=True)))
@@ -127,7 +122,7 @@ def time_onnx(step, features):
         start = time.perf_counter_ns()
         step(inputs)
         times.append(time.perf_counter_ns() - start)
-    return warm(times)
+    return after_warm_up(times)
 
 
 def time_batch(batch, updates, instruments, wait):
@@ -139,7 +134,7 @@ def time_batch(batch, updates, instruments, wait):
         wait()
         times.append(time.perf_counter_ns() - start)
     assert set(batch.status) == {"new"}
-    return median_and_tail(warm(times))
+    return median_and_tail(after_warm_up(times))
 
 
 def main():
@@ -159,12 +154,12 @@ def main():
     for _ in range(ROUNDS):
         onnx_times += time_onnx(peer, built[names[0]][2]) if peer else []
         for name, (model, forecaster, features) in built.items():
-            events = EVENTS if all(map(is_native, model.networks)) else SLOW_EVENTS
+            events = EVENTS if streams_natively(model) else SLOW_EVENTS
             live_times[name] += time_live(forecaster.stream(), [column[:events] for column in updates])
             plain_times[name] += time_pytorch(model, features)
     for name, (model, _, _) in built.items():
         (median, tail), plain = median_and_tail(live_times[name]), median_and_tail(plain_times[name])[0]
-        size = sum(own.numel() for own in model.parameters())
+        size = sum(weight.numel() for weight in model.parameters())
         print(f"{name:9} {size:10,} {median:9.1f} {tail:9.1f} {plain:9.1f} {plain / median:7.1f}", flush=True)
     for who, times in (
         ("Leadline", live_times[names[0]]),

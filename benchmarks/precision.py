@@ -1,4 +1,4 @@
-"""Test AUC after training in bf16, beside float32, at 1,024 lanes by 256 events of synthetic data. It needs a GPU."""
+"""Test AUC after training in bf16, beside float32, on synthetic batches of 1,024 windows of 256. It needs a GPU."""
 
 import argparse
 import multiprocessing
@@ -26,10 +26,10 @@ def main():
     parser.add_argument("--workers", type=int, default=1)
     args = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(args.workers) as pool:
-        found = pool.starmap(scores, product([args.events], PRECISIONS, range(args.seeds)))
-    for horizon in found[0]:
-        ours, plain = np.reshape([own[horizon] for own in found], (2, -1))
-        gaps = ", ".join(f"{own:+.4f}" for own in ours - plain)
+        aucs = pool.starmap(scores, product([args.events], PRECISIONS, range(args.seeds)))
+    for horizon in aucs[0]:
+        ours, plain = np.reshape([run[horizon] for run in aucs], (2, -1))
+        gaps = ", ".join(f"{gap:+.4f}" for gap in ours - plain)
         print(f"horizon {horizon:>5}: bf16 {ours.mean():.4f}, float32 {plain.mean():.4f}; by seed {gaps}")
 
 

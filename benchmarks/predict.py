@@ -23,14 +23,18 @@ model, forecaster, _ = build("ssm-cfc", market.window(0, min(args.events, 1_000_
 model.to(choose_device(args.device))
 features = compute_features(market)
 for segments in 64, 256, 1:
-    own = replace(
+    segmented = replace(
         market, values=market.values.astype(np.int32), segment_starts=np.arange(segments) * (len(market) // segments)
     )
-    object.__setattr__(own, "features", features)  # as the cache gives them
-    own = own if segments > 1 else own.window(0, len(own) // 32)
-    rate = len(own) / seconds_a_step(lambda own=own: forecaster.predict(own), lambda: None, 0) / 1e6
+    object.__setattr__(segmented, "features", features)  # as the cache gives them
+    segmented = segmented if segments > 1 else segmented.window(0, len(segmented) // 32)
+    rate = (
+        len(segmented)
+        / seconds_a_step(lambda segmented=segmented: forecaster.predict(segmented), lambda: None, 0)
+        / 1e6
+    )
     print(f"{segments:3} segments {rate:7.2f} M events/s", flush=True)
     if segments == 64:
         record("predict", rate)
         if args.profile:
-            print_profile(lambda own=own: forecaster.predict(own))
+            print_profile(lambda segmented=segmented: forecaster.predict(segmented))

@@ -60,14 +60,13 @@ def main():
             shared = [*files[:days], "--set", f"cache.dir={scratch}/cache"]
             training = ["-o", f"{scratch}/run", "--force", "--device", args.device]
             training += [] if args.whole else ["--steps", 50 * days]
-            for command, own in ("prepare", []), ("train", training):
-                seconds, peak = measure(command, *shared, *own)
+            for command, flags in ("prepare", []), ("train", training):
+                seconds, peak = measure(command, *shared, *flags)
                 print(f"{days:8}  {command:7}  {seconds:7.1f}  {seconds / days:13.2f}  {peak:10.2f}", flush=True)
             if args.whole:
                 done = json.loads(Path(scratch, "run", "metrics.json").read_text())["training"]
-                record(
-                    "whole", rate := done["updates"] * done["plan"]["lanes"] * done["plan"]["window"] / seconds / 1e6
-                )
+                rate = done["updates"] * done["plan"]["lanes"] * done["plan"]["window"] / seconds / 1e6
+                record("whole", rate)
                 print(f"{done['updates']:,} updates: {rate:.2f} M events trained a second, over the whole command")
 
 

@@ -16,12 +16,13 @@ import torch
 from table import record
 
 from leadline.data.synthetic import synthetic_market
+from leadline.features.sets import BOOK
+from leadline.forecast.baselines import Baselines
 from leadline.forecast.config import ControllerConfig, ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import TRUNKS, Network, input_set
-from leadline.forecast.plan import TrainingPlan, step_bytes_per_event
-from leadline.forecast.step import TrainStep
+from leadline.forecast.training.plan import TrainingPlan, step_bytes_per_event
+from leadline.forecast.training.step import TrainStep
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan
@@ -52,15 +53,13 @@ def layers_for(name):
 
         def opaque(scan):
             return torch.compiler.disable(
-                lambda *given: scan(*(x.float() if x.is_floating_point() else x for x in given))
+                lambda *inputs: scan(*(x.float() if x.is_floating_point() else x for x in inputs))
             )
 
-        plain = torch.compile(
-            lambda network, x, reset, state: (
-                network.heads((found := network.trunk(x, reset, state))[0]).float(),
-                found[1],
-            )
-        )
+        @torch.compile
+        def plain(network, x, reset, state):
+            hidden, state = network.trunk(x, reset, state)
+            return network.heads(hidden).float(), state
 
         def forward(network, x, reset, state, options):
             with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
@@ -74,7 +73,7 @@ def layers_for(name):
 
 
 def cudnn_gru(plan, device):
-    """Two layers of the same width under a linear head, in bf16, on a batch that is already there. It has no resets."""
+    """Times two layers of the same width under a linear head, in bf16, on one resident batch and with no resets."""
     gru, head = torch.nn.GRU(40, 128, 2, batch_first=True).to(device), torch.nn.Linear(128, 16).to(device)
     optimizer = torch.optim.AdamW([*gru.parameters(), *head.parameters()], fused=True)
     x, y = (torch.rand(plan.lanes, plan.window, width, device=device) for width in (40, 16))
@@ -97,7 +96,7 @@ def show(name, seconds, plan):
 
 
 def seconds_a_step(step, wait, seconds=0.3):
-    """The median over seven rounds of about so many seconds each, after warming up."""
+    """Returns the median over seven rounds of about so many seconds each, after warming up."""
 
     def timed(repeats):
         wait()
@@ -124,24 +123,26 @@ def print_profile(step):
 def fitted_model(market, config):
     data = prepare(market, config, input_set("book", config.model))
     with seeded(0, torch.device("cpu")):
-        model = ForecastModel([config.model], "book", data.spans)
-    model.fit_start(data)
-    return model, data
+        network = Network(config.model, "book", data.spans)
+    baselines = Baselines(BOOK, len(data.spans))
+    baselines.fit(data)
+    network.scaler.fit(data)
+    return network, baselines, data
 
 
-def measure(name, model, data, plan, config, device, *, graph=True, profile=False):
+def measure(name, network, baselines, data, plan, config, device, *, graph=True, profile=False):
     on_gpu, events = device.type == "cuda", plan.lanes * plan.window
-    step = TrainStep(copy.deepcopy(model).to(device), data, plan, config)
+    step = TrainStep(copy.deepcopy(network).to(device), copy.deepcopy(baselines).to(device), data, plan, config)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved() if on_gpu else 0
     run = capture(step, step.state().values()) if graph else step
-    with step.lanes.feeding(run) as fed:
+    with step.sampler.feeding(run) as fed:
         seconds = seconds_a_step(fed, torch.cuda.synchronize if on_gpu else lambda: None)
     assert step.optimizer.updates > 0 and step.optimizer.skipped == 0
     show(name, seconds, plan)
     if on_gpu and name in ("Leadline", *TRUNKS):
-        used, planned = torch.cuda.memory_reserved() - before, step_bytes_per_event(model.networks[0])
-        print(f"  memory: {used / events:,.0f} bytes an event, {planned:,} planned")
+        used, planned = torch.cuda.memory_reserved() - before, step_bytes_per_event(network)
+        print(f"  memory: {used / events:,.0f} bytes per event, {planned:,} planned")
         if profile:
             print_profile(run)
 
@@ -167,17 +168,17 @@ def main():
                 measure(name, *fitted_model(market, config), plan, config, device, profile=args.profile)
         return
 
-    model, data = fitted_model(market, ForecastConfig())
+    network, baselines, data = fitted_model(market, ForecastConfig())
     for name, (graph, precision) in VARIANTS.items():
         if not name.startswith(args.only) or (
             device.type != "cuda" and name not in ("Leadline", "PyTorch loops", args.only)
         ):
             continue
-        own_plan = replace(plan, shard_steps=12) if "shards" in name else plan
+        variant_plan = replace(plan, shard_steps=12) if "shards" in name else plan
         controllers = CONTROLLERS if "controllers" in name else ControllerConfig()
         config = ForecastConfig(controllers=controllers, train={"precision": precision})
         with layers_for(name), seeded(0, device), matmul_precision(tf32=precision != "float32"):
-            measure(name, model, data, own_plan, config, device, graph=graph, profile=args.profile)
+            measure(name, network, baselines, data, variant_plan, config, device, graph=graph, profile=args.profile)
     if "cuDNN GRU".startswith(args.only):
         cudnn_gru(plan, device)
 

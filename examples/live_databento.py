@@ -32,7 +32,7 @@ class Listener:
         self.book = np.zeros((4, 10))  # bid prices, bid sizes, ask prices, ask sizes
         self.p_up = np.zeros(len(live.horizons), np.float32)
         self.bought = self.sold = self.trades = 0
-        self.held = None  # the latest record of an update that may not be over
+        self.pending = None  # the latest record of an update that may not be over
 
     def on_record(self, record):
         if isinstance(record, dbn.Metadata) and record.schema not in (dbn.Schema.MBP_10, dbn.Schema.MBP_1):
@@ -40,16 +40,16 @@ class Listener:
         if not isinstance(record, dbn.MBP10Msg | dbn.MBP1Msg):
             return  # heartbeats, symbol mappings and so on
         ids = record.instrument_id, record.publisher_id
-        if any(wanted not in (None, own) for wanted, own in zip(self.ids, ids, strict=True)):
+        if any(wanted not in (None, actual) for wanted, actual in zip(self.ids, ids, strict=True)):
             return
         self.ids = ids
-        if self.held and ends_before(self.held, record):
+        if self.pending and ends_before(self.pending, record):
             self.finish_update()
-        self.held = record
+        self.pending = record
 
         if record.action == dbn.Action.CLEAR or record.flags & dbn.F_MAYBE_BAD_BOOK:
             self.live.reset()
-            self.held, self.bought, self.sold, self.trades = None, 0, 0, 0
+            self.pending, self.bought, self.sold, self.trades = None, 0, 0, 0
         elif record.action == dbn.Action.TRADE:
             self.bought += record.size * (record.side == dbn.Side.BID)
             self.sold += record.size * (record.side == dbn.Side.ASK)
@@ -58,27 +58,27 @@ class Listener:
             self.finish_update()
 
     def finish_update(self):
-        record = self.held
+        record = self.pending
         for index, level in enumerate(record.levels):  # an absent level has size 0, and its price is ignored
             self.book[:, index] = level.bid_px / 1e9, level.bid_sz, level.ask_px / 1e9, level.ask_sz
         self.live.step(record.ts_recv, *self.book, self.bought, self.sold, self.trades, out=self.p_up)
-        self.held, self.bought, self.sold, self.trades = None, 0, 0, 0
+        self.pending, self.bought, self.sold, self.trades = None, 0, 0, 0
         if self.live.status in ("first", "new"):
             self.on_forecast(record.ts_recv, self.p_up)
 
 
-def ends_before(held, record):
+def ends_before(pending, record):
     """A trade shows the book from before it, so it waits for the next record, which usually brings the change."""
-    if held.action in (dbn.Action.TRADE, dbn.Action.FILL):
-        return held.flags & dbn.F_LAST and held.sequence != record.sequence
-    return held.ts_recv != record.ts_recv
+    if pending.action in (dbn.Action.TRADE, dbn.Action.FILL):
+        return pending.flags & dbn.F_LAST and pending.sequence != record.sequence
+    return pending.ts_recv != record.ts_recv
 
 
 def records_of(path):
     decoder = dbn.DBNDecoder()
     with zstandard.open(path) if path.suffix == ".zst" else path.open("rb") as file:
-        while piece := file.read(1 << 16):
-            decoder.write(piece)
+        while chunk := file.read(1 << 16):
+            decoder.write(chunk)
             yield from decoder.decode()
 
 
@@ -108,7 +108,7 @@ def main():
     except dbn.DBNError as error:
         sys.exit(f"{args.file} is not a DBN file: {error}")
     if not printed_at:
-        sys.exit("No record of that instrument and publisher left a sound book.")
+        sys.exit("No record of that instrument and publisher left a valid book.")
     print("These were forecasts for instrument {} from publisher {}.".format(*listener.ids))
 
 

@@ -21,22 +21,12 @@ def model(run):
 
 
 def test_run_folder_holds_what_is_documented(run):
-    names = {
-        "config.toml",
-        "model.safetensors",
-        "metrics.json",
-        "signals.jsonl",
-        "report.html",
-        "checkpoint.safetensors",
-    }
-    assert {path.name for path in run.glob("[!.]*")} == names | {"manifest.json"}
+    names = "config.toml model.safetensors metrics.json signals.jsonl report.html checkpoint.safetensors manifest.json"
+    assert {path.name for path in run.glob("[!.]*")} == set(names.split())
     manifest = json.loads((run / "manifest.json").read_text())
     assert manifest["format_version"] == 1
     assert manifest["features"]["fingerprint"] and manifest["data"]["events_sha256"] and manifest["libraries"]["torch"]
-    assert (
-        max(run.iterdir(), key=lambda path: path.stat().st_mtime_ns).stat().st_mtime_ns
-        == (run / "metrics.json").stat().st_mtime_ns
-    )
+    assert max(path.stat().st_mtime_ns for path in run.iterdir()) == (run / "metrics.json").stat().st_mtime_ns
 
 
 def test_loaded_model_predicts_as_the_trained_one_on_any_device(market, tmp_path, device):
@@ -46,12 +36,12 @@ def test_loaded_model_predicts_as_the_trained_one_on_any_device(market, tmp_path
     assert np.array_equal(table["ts"], market.ts)
     assert leadline.load(tmp_path, device=device).predict(market).equals(table)
     on_cpu = leadline.load(tmp_path, device="cpu")
-    for own in (trained, on_cpu):
-        own._model.factors.fill_(1)
+    for each in (trained, on_cpu):
+        each.run.model.factors.fill_(1)
     np.testing.assert_allclose(on_cpu.predict(market)["p_up_30"], trained.predict(market)["p_up_30"], atol=1e-5)
 
 
-def test_own_data_is_scored_on_its_test_part_alone(model, market):
+def test_training_data_is_scored_on_its_test_part_alone(model, market):
     scores = model.evaluate(market)
     assert (scores["events"], scores["seen_events"]) == (5000, 15_000)
     assert scores["auc"] == pytest.approx(model.metrics["auc"])

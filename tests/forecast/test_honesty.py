@@ -30,7 +30,7 @@ def random_walk():
 
 
 def is_causal(model, market):
-    model._model.factors.fill_(1)  # or a network that validation switched off would pass unseen
+    model.run.model.factors.fill_(1)  # or a network that validation switched off would pass unseen
     before = predicted(model, market)
     for first in (1, 777, 2048, 3001):
         after = predicted(model, with_other_future(market, synthetic_market(len(market), seed=9), first))
@@ -43,7 +43,7 @@ def is_causal(model, market):
 def finds_nothing(model, market):
     """Both as shipped and with the network at full strength."""
     shipped = model.metrics["auc"]["30"]
-    model._model.factors.fill_(1)
+    model.run.model.factors.fill_(1)
     return max(abs(shipped - 0.5), abs(model.evaluate(market)["auc"]["30"] - 0.5)) <= 0.03
 
 
@@ -65,22 +65,30 @@ def test_network_beats_the_logistic_baseline_on_a_planted_signal(device):
 
 def test_test_part_has_no_say_in_the_model(market, tmp_path):
     changed = with_other_future(market, synthetic_market(len(market), seed=9), 15_000)
-    for name, own in ("a", market), ("b", changed):
-        leadline.train(own, tmp_path / name, steps=40, device="cpu", settings=TINY)
+    for name, data in ("a", market), ("b", changed):
+        leadline.train(data, tmp_path / name, steps=40, device="cpu", settings=TINY)
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
 
 def test_baselines_are_mirror_symmetric(run, market):
     scores, flipped = (leadline.load(run, device="cpu") for _ in range(2))
     for model in (scores, flipped):
-        model._model.factors.zero_()
+        model.run.model.factors.zero_()
     plain, mirror = scores.predict(market), flipped.predict(mirrored(market))
     np.testing.assert_allclose(plain["p_up_30"], 1 - mirror["p_up_30"].to_numpy(), atol=1e-6)
     np.testing.assert_allclose(plain["p_move_30"], mirror["p_move_30"], atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:.*no date in the name")
-@pytest.mark.parametrize("name", REAL_BOOKS)
-def test_real_books_train_with_no_settings_and_keep_up_with_the_baseline(real, name, device):
-    metrics = leadline.train(leadline.read(real(name)), device=device).metrics
-    assert metrics["auc"]["30"] >= metrics["baselines"]["logistic"]["auc"]["30"] - 0.005
+@pytest.mark.parametrize(("name", "min_gain"), [*zip(REAL_BOOKS, [0.015, -0.005, -0.005], strict=True)])
+def test_network_learns_from_real_books_with_no_settings(real, name, min_gain, device):
+    """It leads by 0.03 on the first book. On the two short ones validation may switch it off, which gains 0."""
+    market = leadline.read(real(name))
+    model = leadline.train(market, device=device)
+    metrics, baseline = model.metrics, model.metrics["baselines"]["logistic"]["auc"]["30"]
+    assert metrics["auc"]["30"] >= baseline + min_gain
+    # These two see the network at full strength, whatever validation chose.
+    assert metrics["training"]["validation_loss"] < metrics["training"]["logistic_validation_loss"]
+    model.run.model.factors.fill_(1)
+    gain = model.evaluate(market)["auc"]["30"] - baseline
+    assert gain != 0 and gain > -0.04

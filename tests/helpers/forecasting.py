@@ -2,13 +2,16 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
+from leadline.forecast import holdout
+from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig
-from leadline.forecast.model import ForecastModel
-from leadline.forecast.plan import TrainingPlan
-from leadline.forecast.step import TrainStep
+from leadline.forecast.predictor import ForecastModel
+from leadline.forecast.training.plan import TrainingPlan
+from leadline.forecast.training.step import TrainStep
 from leadline.runs.settings import build_config
 from leadline.runtime.device import matmul_precision, seeded
 from leadline.training.capture import capture
@@ -22,16 +25,23 @@ REAL_BOOKS = [
 ALL_CONTROLLERS = {f"controllers.{name}": True for name in ("uncertainty", "balance", "smoothness", "routing")}
 
 
-def make_step(data, device, lanes=8, window=32, shard_steps=0, settings=None, steps=100):
+def make_step(data, device, batch_size=8, window=32, shard_steps=0, settings=None, steps=100):
+    """Returns a training step, and the model that it trains. The baselines are not fitted, so their logits are 0."""
     config = build_config(ForecastConfig, settings or {})
     with seeded(0, torch.device(device)):
-        model = ForecastModel([config.model], "book", data.spans).to(device)
-        own = replace(data, features=data.features.copy())
-        return TrainStep(model, own, TrainingPlan(lanes, window, steps, 100, shard_steps), config), model
+        model = ForecastModel(NetworkSum([config.model], "book", data.spans), data.spans).to(device)
+        data = replace(data, features=data.features.copy())
+        plan = TrainingPlan(batch_size, window, steps, 100, shard_steps)
+        return TrainStep(model.predictor.networks[0], model.baselines, data, plan, config), model
 
 
-def assert_replay_equals_eager(data, lanes, window, tf32, settings=None):
-    eager, graphed = (make_step(data, "cuda", lanes, window, settings=settings)[0] for _ in range(2))
+def fixed_factors(value):
+    """Within this, runs use so much of their network, where validation might have switched it off."""
+    return mock.patch.object(holdout, "choose_factors", lambda baseline, *_: torch.full(baseline.shape[:2], value))
+
+
+def assert_replay_equals_eager(data, batch_size, window, tf32, settings=None):
+    eager, graphed = (make_step(data, "cuda", batch_size, window, settings=settings)[0] for _ in range(2))
     with matmul_precision(tf32=tf32):
         replay = capture(graphed, graphed.state().values())
         for _ in range(12):
@@ -41,7 +51,7 @@ def assert_replay_equals_eager(data, lanes, window, tf32, settings=None):
         assert torch.equal(tensor, graphed.state()[name]), name
 
 
-def read_signals(run):
+def read_telemetry(run):
     return [json.loads(line) for line in (run / "signals.jsonl").read_text().splitlines()]
 
 

@@ -5,31 +5,35 @@ import torch
 from made_up import shaken
 
 from leadline.features.sets import trade_volumes
+from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.expected_move import ExpectedMoveFit
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.model import ForecastModel
+from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
 from leadline.forecast.stored import ForecastRun
 from leadline.runtime.device import seeded
 
 SMALL = {"width": 6, "state": 3, "cell": 70, "head": 5, "context": 11}
+SPANS = {3: 3, 10: 10}
 
 
 def untrained(market, *names, device="cpu", sizes=SMALL):
-    """A forecaster with fitted baselines and random networks, each at full strength."""
+    """Returns a forecaster with fitted baselines and random networks, each at full strength."""
     config = ForecastConfig(train={"horizons": (3, 10)})
     with seeded(0, torch.device("cpu")):
-        model = ForecastModel([ModelConfig(name=name, **sizes) for name in names], market.kind, {3: 3, 10: 10})
-    data = prepare(market, config, model.features)
-    model.fit_start(data)
+        predictor = NetworkSum([ModelConfig(name=name, **sizes) for name in names], market.kind, SPANS)
+    model, data = ForecastModel(predictor, SPANS), prepare(market, config, predictor.feature_set)
+    model.baselines.fit(data)
+    for network in predictor.networks:
+        network.scaler.fit(data)
     provenance = Provenance.of(market, data.split, data.tick_nanos)
     return Forecaster(ForecastRun(shaken(model).to(device), config, provenance, ExpectedMoveFit({}, {}), {}, {}))
 
 
 def updates(market):
-    """The arguments of `step`, or of `step_bar`, for each event."""
+    """Yields the arguments of `step`, or of `step_bar`, for each event."""
     tick, lot = market.tick_size, market.lot_size
     for start in range(0, len(market), 10_000):
         part = slice(start, min(start + 10_000, len(market)))
@@ -41,7 +45,7 @@ def updates(market):
 
 
 def streamed(live, market, resets=()):
-    """[events, 2 * horizons], like `predicted`."""
+    """Returns the stream's probabilities as [events, 2 * horizons], as `predicted` does."""
     step, resets = live.step if market.kind == "book" else live.step_bar, set(resets)
     out = np.empty((len(market), 2, len(live.horizons)), np.float32)
     for event, update in enumerate(updates(market)):

@@ -1,1 +1,1 @@
-"""The price forecaster: its model, its training, its scores and its saved runs."""
+"""The price forecaster. `job.py` trains a `Predictor`, and a `Forecaster` predicts, scores and streams with it."""

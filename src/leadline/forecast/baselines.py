@@ -1,7 +1,4 @@
-"""Feature scaling and the two baselines. The logistic one is also the forecaster's linear path.
-
-Logits are [..., horizons, 2]: that the mid rises given that it moves, then that it moves.
-"""
+"""Feature scaling and the two baselines. The built-in models add their residual logits to the logistic one's."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -20,12 +17,13 @@ from leadline.forecast.dataset import Dataset
 from leadline.nn.heads import padded_linear
 from leadline.runtime.threads import chunks, thread_map
 
-RISE, MOVE = 0, 1  # the last axis of the logits
+# Logits are [..., horizons, 2]. The last axis holds that of `p_up`, a rise given a move, and that of `p_move`.
+UP_OUTPUT, MOVE_OUTPUT = 0, 1
 CLIP = 8.0  # standard deviations
 _MAX_FITTED_EVENTS = 200_000  # evenly spread; more would not move 20 coefficients
 _PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, against the mean loss; validation picks one
-_FITS_AT_ONCE = 5  # each holds about 150 MB
-_ROWS_A_THREAD = 8192
+_MAX_PARALLEL_FITS = 5  # each holds about 150 MB
+_ROWS_PER_THREAD = 8192
 
 Matrix = NDArray[np.float64]
 
@@ -53,8 +51,8 @@ class Scaler(nn.Module):
         self.fit_rows(data.features, data.split.train, data.feature_set.signs)
 
     def fit_rows(self, features: NDArray[np.float32], part: slice, signs: NDArray[np.float32]) -> None:
-        raw = _gathered(features[thinned(part, _MAX_FITTED_EVENTS), self.columns])
-        # Centring a signed feature would break the mirror.
+        raw = _to_float64(features[subsample(part, _MAX_FITTED_EVENTS), self.columns])
+        # Centring a signed feature would break the mirror symmetry.
         centre = np.where(signs[self.columns] < 0, 0, raw.mean(axis=0))
         spread = np.sqrt(np.square(raw - centre).mean(axis=0))
         self.centre.copy_(torch.from_numpy(centre))
@@ -62,8 +60,11 @@ class Scaler(nn.Module):
         self.inverse_scale.copy_(torch.from_numpy((spread > 1e-6) / np.maximum(spread, 1e-6)))
 
 
-class LinearPath(nn.Module):
-    """Mirror-symmetric: swapping bids and asks negates the rise logit, and leaves the move logit alone."""
+class Baselines(nn.Module):
+    """A logistic regression on all features, which calling this gives, and one on the imbalance alone.
+
+    Both are mirror-symmetric: swapping bids and asks negates the logit of `p_up`, and leaves that of `p_move` alone.
+    """
 
     weight: Tensor
     bias: Tensor
@@ -78,94 +79,109 @@ class LinearPath(nn.Module):
         for name in ("bias", "imbalance_weight", "imbalance_bias"):
             self.register_buffer(name, torch.zeros(horizons, 2))
 
+    @property
+    def device(self) -> torch.device:
+        return self.weight.device
+
     def forward(self, features: Tensor) -> Tensor:
         logits = padded_linear(self.scaler(features), self.weight.flatten(0, 1), self.bias.flatten())
         return logits.view(*features.shape[:-1], *self.bias.shape)
 
-    def top(self, features: Tensor) -> Tensor:
-        """The imbalance of the two best queues, or where a bar closed in its range."""
+    def imbalance_feature(self, features: Tensor) -> Tensor:
+        """Returns the imbalance of the two best queues, or where a bar closed in its range."""
         return features[..., self._imbalance]
 
-    def imbalance(self, top: Tensor, h: int, output: int) -> Tensor:
-        """One logit of the baseline that sees only `top`."""
-        weight, bias = (float(own[h, output]) for own in (self.imbalance_weight, self.imbalance_bias))
-        return (top if output == RISE else top.abs()) * weight + bias
+    def imbalance_logit(self, imbalance: Tensor, h: int, output: int) -> Tensor:
+        weight, bias = float(self.imbalance_weight[h, output]), float(self.imbalance_bias[h, output])
+        return (imbalance if output == UP_OUTPUT else imbalance.abs()) * weight + bias
+
+    def parameter_count(self) -> int:
+        """Counts the logistic regression's: each feature serves one output, and only `p_move` has an intercept."""
+        horizons, _, features = self.weight.shape
+        return horizons * (features + 1)
 
     def fit(self, data: Dataset) -> None:
-        """Fit on the training part, on the CPU. Validation chooses the penalty."""
+        """Fits on the training part, on the CPU. Validation chooses the penalty."""
         import sklearn.linear_model  # noqa: F401  # before the limit is set, since it brings a BLAS of its own
 
-        rows = [thinned(part, _MAX_FITTED_EVENTS) for part in (data.split.train, data.split.validation)]
-        raw = [torch.from_numpy(_gathered(data.features[own])) for own in rows]
-        flips = data.feature_set.signs[self.scaler.columns] < 0
+        parts = [subsample(part, _MAX_FITTED_EVENTS) for part in (data.split.train, data.split.validation)]
+        raw = [torch.from_numpy(_to_float64(data.features[part])) for part in parts]
+        signed = data.feature_set.signs[self.scaler.columns] < 0
+        columns = {UP_OUTPUT: signed, MOVE_OUTPUT: ~signed}
         self.scaler.fit(data)
-        scaled, top = [self.scaler(x).numpy() for x in raw], [self.top(x).numpy()[:, None].copy() for x in raw]
-        inputs = {RISE: [x[:, flips] for x in scaled], MOVE: [x[:, ~flips] for x in scaled]}
-        tops = {RISE: top, MOVE: [np.abs(x) for x in top]}
-        labels = [np.array(data.labels[own]) for own in rows]
+        scaled = [self.scaler(x).numpy() for x in raw]
+        inputs = {output: [x[:, mask] for x in scaled] for output, mask in columns.items()}
+        imbalances = {UP_OUTPUT: [self.imbalance_feature(x).numpy()[:, None].copy() for x in raw]}
+        imbalances[MOVE_OUTPUT] = [np.abs(x) for x in imbalances[UP_OUTPUT]]
+        labels = [np.array(data.labels[part]) for part in parts]
         del raw, scaled
 
         def fit_output(job: tuple[int, int]) -> None:
             output, h = job
-            own = [part[:, h] for part in labels]
-            weight, bias = _fit(inputs[output], own, output, _PENALTIES)
-            self.weight.numpy()[h, output, flips == (output == RISE)], self.bias[h, output] = weight, bias
-            weight, bias = _fit(tops[output], own, output, _PENALTIES[-1:])
+            targets = [part[:, h] for part in labels]
+            weight, bias = _fit_logistic(inputs[output], targets, output, _PENALTIES)
+            self.weight.numpy()[h, output, columns[output]], self.bias[h, output] = weight, bias
+            weight, bias = _fit_logistic(imbalances[output], targets, output, _PENALTIES[-1:])
             self.imbalance_weight[h, output], self.imbalance_bias[h, output] = float(weight[0]), bias
 
         with threadpool_limits(1, "blas"):
-            thread_map(fit_output, list(product((RISE, MOVE), range(len(data.horizons)))), _FITS_AT_ONCE)
+            thread_map(
+                fit_output, list(product((UP_OUTPUT, MOVE_OUTPUT), range(len(data.horizons)))), _MAX_PARALLEL_FITS
+            )
 
 
-def thinned(part: slice, most: int) -> slice:
-    return slice(part.start, part.stop, -((part.start - part.stop) // most))
+def subsample(part: slice, max_events: int) -> slice:
+    """Returns evenly spread events of the part."""
+    return slice(part.start, part.stop, -((part.start - part.stop) // max_events))
 
 
-def _gathered(rows: NDArray[np.float32]) -> Matrix:
-    """On threads, since in a large mapped cache each row costs a page fault."""
+def _to_float64(rows: NDArray[np.float32]) -> Matrix:
+    """Copies on threads, since in a large mapped cache each row costs a page fault."""
     out = np.empty_like(rows, np.float64, subok=False)
-    thread_map(lambda own: np.copyto(out[own], rows[own]), chunks(len(rows), _ROWS_A_THREAD))
+    thread_map(lambda chunk: np.copyto(out[chunk], rows[chunk]), chunks(len(rows), _ROWS_PER_THREAD))
     return out
 
 
-def outcomes(labels: Labels, output: int) -> tuple[Mask, Mask]:
-    """Which events have an outcome for this output, and for those, whether it happened."""
+def known_outcomes(labels: Labels, output: int) -> tuple[Mask, Mask]:
+    """Returns which events have an outcome for this output, and for those, whether it happened."""
     known, happened = outcome_masks(labels, output)
     return known, happened[known]
 
 
 def outcome_masks(labels: Any, output: int) -> tuple[Any, Any]:
-    """Of an array or a tensor: which events have an outcome, and where it happened if they do."""
-    return ((labels == UP) | (labels == DOWN), labels == UP) if output == RISE else (labels != UNKNOWN, labels != FLAT)
+    """Returns, for an array or a tensor of labels, which events have an outcome and at which it happened."""
+    if output == UP_OUTPUT:
+        return (labels == UP) | (labels == DOWN), labels == UP
+    return labels != UNKNOWN, labels != FLAT
 
 
 def total_log_loss(logits: Matrix, happened: Mask) -> float:
     return float(np.logaddexp(0, np.where(happened, -logits, logits)).sum())
 
 
-def _fit(
+def _fit_logistic(
     inputs: Sequence[Matrix], labels: Sequence[Labels], output: int, penalties: Sequence[float]
 ) -> tuple[Matrix, float]:
-    """Logistic regression. `inputs` and `labels` each hold the training part, then the validation part."""
+    """Fits a logistic regression. `inputs` and `labels` each hold the training part, then the validation part."""
     from sklearn.linear_model import LogisticRegression
 
-    (known, y), (check_known, check_y) = (outcomes(own, output) for own in labels)
-    x, check_x = inputs[0][known], inputs[1][check_known]
-    if output == RISE and len(y) > 1:
+    (known, y), (valid_known, valid_y) = (known_outcomes(part, output) for part in labels)
+    x, valid_x = inputs[0][known], inputs[1][valid_known]
+    if output == UP_OUTPUT and len(y) > 1:
         # With no intercept a mirrored sample has the same loss. Mirroring here only supplies both classes.
         mirrored = y != (np.arange(len(y)) % 2 == 0)
         x *= np.where(mirrored, -1.0, 1.0)[:, None]
         y ^= mirrored
     if y.all() or not y.any():
         odds = (y.sum() + 1) / ((~y).sum() + 1)
-        return np.zeros(x.shape[1]), float(np.log(odds)) if output == MOVE else 0.0
+        return np.zeros(x.shape[1]), float(np.log(odds)) if output == MOVE_OUTPUT else 0.0
 
-    model = LogisticRegression(fit_intercept=output == MOVE, solver="newton-cholesky", warm_start=True)
+    model = LogisticRegression(fit_intercept=output == MOVE_OUTPUT, solver="newton-cholesky", warm_start=True)
     fits = []
     for penalty in penalties:
         # Newer versions of scikit-learn take `alpha`, which is 1 / C, and warn of C.
         strength = {"alpha": penalty * len(y)} if "alpha" in model.get_params() else {"C": 1 / (penalty * len(y))}
         model.set_params(**strength).fit(x, y)
         weight, bias = model.coef_[0].copy(), float(model.intercept_[0])
-        fits.append((total_log_loss(check_x @ weight + bias, check_y), weight, bias))
+        fits.append((total_log_loss(valid_x @ weight + bias, valid_y), weight, bias))
     return min(fits, key=lambda fit: fit[0])[1:]

@@ -1,42 +1,71 @@
 """Several runs as one forecaster: a weighted mean of their logits, with weights from the validation part.
 
-Runs on the same events share their logistic path, so the mean is that path plus a share of each network's term.
+Runs on the same events share their logistic baseline, so the mean is that baseline plus a share of each network.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from leadline.data.config import with_latest_tuning
-from leadline.data.market import Market, Mask, require_market
-from leadline.forecast.baselines import MOVE, RISE, outcomes, thinned, total_log_loss
+from leadline.data.market import Market, MarketKind, Mask, require_market
+from leadline.features.labels import Horizon
+from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, Baselines, known_outcomes, subsample, total_log_loss
+from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.inference import Floats
-from leadline.forecast.logits import run_logits
-from leadline.forecast.model import ForecastModel
-from leadline.forecast.models import input_set
+from leadline.forecast.holdout import by_output, score_holdout
+from leadline.forecast.inference import Floats, predict_logits
+from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import events_digest
-from leadline.forecast.results import blank_facts, by_output, final_scores, save_run
-from leadline.forecast.stored import ForecastRun, make_manifest, read_run, tuning_of
-from leadline.forecast.verdict import with_tuning
-from leadline.runs import settings
+from leadline.forecast.stored import ForecastRun, make_manifest, read_run, save_run, tuning_of
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runtime.device import default_precision, seeded
+from leadline.runs.metrics.forecast import BlendMember, FitDetails
+from leadline.runs.settings import Settings, as_toml, build_config, read_toml
+from leadline.runtime.device import default_precision
 from leadline.runtime.errors import LeadlineError
 
 _MAX_FITTED_EVENTS = 500_000  # evenly spread
 
 
+class Blend(NetworkSum):
+    """The networks of finished runs, whose shares `fit` chooses. `members` is keyed by the runs' folders."""
+
+    def __init__(self, members: Mapping[str, ForecastRun], kind: MarketKind, spans: Mapping[Horizon, int]) -> None:
+        super().__init__([], kind, spans)
+        self._members = members
+        networks, self._member_shares = [], []
+        for member in members.values():
+            assert isinstance(member.model.predictor, NetworkSum)  # as every stored run's is
+            networks += copy.deepcopy(member.model.predictor.networks)
+            self._member_shares.append(member.model.predictor.shares * member.model.factors)
+        self.set_networks(networks, torch.cat(self._member_shares), kind)
+
+    def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
+        runs, keys = list(self._members.values()), list(map(str, data.horizons))
+        weights = _member_weights(runs, data, baselines.device)
+        shares = torch.cat([share * weight for share, weight in zip(self._member_shares, weights, strict=True)])
+        used = shares.flatten(1).any(1)  # the others would only cost time
+        networks = list(compress(self.networks, used.tolist()))
+        self.set_networks(networks, shares[used].to(baselines.device), self.feature_set.kind)
+        members = [
+            BlendMember(run=path, model=run.metrics["model"], weights=by_output(weight, keys))
+            for (path, run), weight in zip(self._members.items(), weights, strict=True)
+        ]
+        degraded = [key for key in keys if all(key in run.metrics["degraded"] for run in runs)]
+        self._members = {}  # or every stream would copy them
+        return FitResult("blend", self.parameter_count(), FitDetails(members=members, degraded=degraded))
+
+
 def read_members(runs: Sequence[RunFolder], out: RunFolder | None) -> list[ForecastRun]:
-    """Check all that can be checked without the data."""
+    """Returns the runs to blend, after every check that needs no data."""
     paths = [run.path.resolve() for run in runs]
     if len(set(paths)) < max(len(paths), 2):
         raise LeadlineError("A blend needs two runs or more, each named once.")
@@ -50,7 +79,7 @@ def read_members(runs: Sequence[RunFolder], out: RunFolder | None) -> list[Forec
     return members
 
 
-def _must_match(run: ForecastRun) -> dict[str, Any]:
+def _must_match(run: ForecastRun) -> dict[str, object]:
     return {
         "data": run.provenance.events_sha256,
         "split": run.metrics["parts"],
@@ -61,12 +90,9 @@ def _must_match(run: ForecastRun) -> dict[str, Any]:
 
 @default_precision()
 def blend_runs(
-    runs: Sequence[RunFolder],
-    members: Sequence[ForecastRun],
-    market: Market,
-    device: torch.device,
-    output: RunOutput,
+    runs: Sequence[RunFolder], members: Sequence[ForecastRun], market: Market, device: torch.device, output: RunOutput
 ) -> Forecaster:
+    """Fits the blend of the members, which `read_members` gave, then scores the test part and saves the run."""
     require_market(market)
     first = members[0]
     if events_digest(market) != first.provenance.events_sha256:
@@ -74,81 +100,62 @@ def blend_runs(
             f"These are not the events that {runs[0].path} was trained on. A blend's weights come from the runs' "
             "validation part, so give the same files, read in the same way."
         )
-    config = settings.build_config(ForecastConfig, {"train.horizons": first.model.horizons}, data_settings(runs[0]))
+    config = build_config(ForecastConfig, {"train.horizons": first.model.horizons}, data_settings(runs[0]))
     config = with_latest_tuning(config, *map(tuning_of, runs))
-    networks = [network for member in members for network in member.model.networks]
-    inputs = input_set(market.kind, *(network.config for network in networks))
-    data = prepare(market, config, inputs, first.provenance.tick_nanos)
-    weights = _weights(members, data, device)
-    shares = torch.cat([run.model.strengths * own for run, own in zip(members, weights, strict=True)])
-    used = shares.flatten(1).any(1)  # the others would only cost time
-    networks = list(compress(networks, used.tolist()))
+    provenance = replace(first.provenance, earlier=sum((member.provenance.earlier for member in members), ()))
+    blend = Blend(dict(zip((str(run.path) for run in runs), members, strict=True)), market.kind, first.model.spans)
+    data = prepare(market, config, blend.feature_set, provenance.tick_nanos)
 
-    with seeded(0, torch.device("cpu")):
-        model = ForecastModel([network.config for network in networks], market.kind, first.model.spans)
-    model.linear.load_state_dict(first.model.linear.state_dict())
-    for own, network in zip(model.networks, networks, strict=True):
-        own.load_state_dict(network.state_dict())
-    model.shares.copy_(shares[used])
-    model.factors.copy_(model.shares.sum(0) > 0)
-
-    keys = [str(horizon) for horizon in model.horizons]
-    earlier = tuple(own for member in members for own in member.provenance.earlier)
-    provenance = replace(first.provenance, earlier=earlier)
-    metrics, expected_move = final_scores(
-        model.to(device), market, data, provenance, config.score.latency, fit_factors=False
-    )
-    metrics = with_tuning(metrics, config.tuned) | blank_facts() | {"model": "blend"}
-    metrics["degraded"] = [key for key in keys if all(key in member.metrics["degraded"] for member in members)]
-    metrics["members"] = [
-        {"run": str(run.path), "model": member.metrics["model"], "weights": by_output(own.numpy(), keys)}
-        for run, member, own in zip(runs, members, weights, strict=True)
-    ]
-    run = ForecastRun(model, config, provenance, expected_move, metrics, {})
+    model = ForecastModel(blend, first.model.spans).to(device)
+    model.baselines.load_state_dict(first.model.baselines.state_dict())
+    fit = blend.fit(data.without_test(), model.baselines, None)
+    model.factors.copy_(blend.shares.sum(0) > 0)  # the members' own factors are in the shares
+    run = score_holdout(model, fit, market, data, config, provenance, fit_factors=False)
     if output.folder:
-        manifest = make_manifest(model, provenance) | {"blended": [own.config.model_dump() for own in networks]}
-        with output.writing(manifest, settings.as_toml(config, without=["cache", "model", "train", "controllers"])):
+        manifest = make_manifest(model, provenance)
+        manifest["blended"] = [network.config.model_dump() for network in blend.networks]
+        with output.writing(manifest, as_toml(config, without=["cache", "model", "train", "controllers"])):
             save_run(output.folder, run)
     return Forecaster(run)
 
 
-def data_settings(run: RunFolder) -> dict[str, Any]:
-    """How the run read, split and scored its files."""
-    stored = settings.read_toml(run.config)
+def data_settings(run: RunFolder) -> Settings:
+    """Returns the settings by which the run read, split and scored its files."""
+    stored = read_toml(run.config)
     return {name: value for name, value in stored.items() if name.startswith(("data.", "columns.", "split.", "score."))}
 
 
-def _weights(members: Sequence[ForecastRun], data: Dataset, device: torch.device) -> torch.Tensor:
-    """[members, horizons, 2]. Nothing after the validation part is looked at."""
+def _member_weights(members: Sequence[ForecastRun], data: Dataset, device: torch.device) -> Tensor:
+    """Returns [members, horizons, 2], fitted on the validation part. A degraded horizon gets no weight."""
     part = data.split.validation
-    rows = thinned(slice(0, part.stop - part.start), _MAX_FITTED_EVENTS)
-    terms = []
+    rows = subsample(slice(0, part.stop - part.start), _MAX_FITTED_EVENTS)
+    residuals = []
     for member in members:
-        model = copy.deepcopy(member.model).to(device)
-        found = run_logits(model, data.features[: part.stop], data.resets[: part.stop], part.start)[rows]
-        terms.append(found.terms.cpu().numpy() * member.model.factors.numpy()[..., None])
-    linear, labels = found.linear.cpu().numpy(), data.labels[part][rows]
+        logits = predict_logits(copy.deepcopy(member.model).to(device), data.features, data.resets, part.start)[rows]
+        residuals.append(logits.outputs.cpu().numpy() * member.model.factors.numpy()[..., None])
+    baseline, labels = logits.logistic.cpu().numpy(), data.labels[part][rows]
 
-    weights = np.zeros((len(members), *linear.shape[:2]), np.float32)
+    weights = np.zeros((len(members), *baseline.shape[:2]), np.float32)
     for h, horizon in enumerate(data.horizons):
-        sound = [index for index, member in enumerate(members) if str(horizon) not in member.metrics["degraded"]]
-        for output in (RISE, MOVE) if sound else ():
-            known, happened = outcomes(labels[:, h], output)
-            candidates = np.stack([terms[index][h, output, known] for index in sound], axis=1)
-            weights[sound, h, output] = simplex_weights(linear[h, output, known], candidates, happened)
+        usable = [index for index, member in enumerate(members) if str(horizon) not in member.metrics["degraded"]]
+        for output in (UP_OUTPUT, MOVE_OUTPUT) if usable else ():
+            known, happened = known_outcomes(labels[:, h], output)
+            candidates = np.stack([residuals[index][h, output, known] for index in usable], axis=1)
+            weights[usable, h, output] = simplex_weights(baseline[h, output, known], candidates, happened)
     return torch.from_numpy(weights)
 
 
-def simplex_weights(base: Floats, terms: Floats, happened: Mask) -> NDArray[np.float64]:
-    """The weights of the columns of `terms`, none negative and summing to 1, with the least log loss."""
+def simplex_weights(baseline: Floats, residuals: Floats, happened: Mask) -> NDArray[np.float64]:
+    """Returns the weights of the columns of `residuals`, none negative and summing to 1, with the lowest log loss."""
     from scipy.optimize import minimize
     from scipy.special import expit
 
-    count, wide = terms.shape[1], terms.astype(np.float64)
+    count, columns = residuals.shape[1], residuals.astype(np.float64)
+    scale = 1000 / max(len(baseline), 1)  # the gains are thousandths
 
     def loss_and_gradient(weights: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-        logits, scale = base + wide @ weights, 1000 / max(len(base), 1)  # the gains are thousandths
-        return scale * total_log_loss(logits, happened), scale * (expit(logits) - happened) @ wide
+        logits = baseline + columns @ weights
+        return scale * total_log_loss(logits, happened), scale * (expit(logits) - happened) @ columns
 
     sums_to_one = {"type": "eq", "fun": lambda weights: weights.sum() - 1}
     start, bounds = np.full(count, 1 / count), [(0, 1)] * count

@@ -11,6 +11,8 @@ from leadline.features.labels import Horizon
 from leadline.runs.settings import Duration, Section, Size, as_list, duration_ns
 
 DEFAULT_HORIZONS: tuple[Horizon, ...] = (30, 100, 300, 1000, 6000)
+# These keys suit one run's data or one machine, so a run that starts from another does not inherit them.
+PER_RUN_SETTINGS = "steps", "lanes", "window", "validate_every", "data_memory", "init", "tensorboard", "route_at"
 _ENOUGH_OUTCOMES = 4000
 
 
@@ -29,9 +31,7 @@ Horizons = Annotated[
     tuple[Annotated[Horizon, BeforeValidator(_as_horizon)], ...], BeforeValidator(as_list), Field(min_length=1)
 ]
 Weights = Annotated[tuple[Rate, ...], BeforeValidator(as_list)]
-
-
-_OWN_SIZES = {"tft": {"width": 32}, "deeplob": {"width": 16, "cell": 64}, "tlob": {"width": 8}}
+_DEFAULT_SIZES = {"tft": {"width": 32}, "deeplob": {"width": 16, "cell": 64}, "tlob": {"width": 8}}
 
 
 class ModelConfig(Section):
@@ -44,8 +44,8 @@ class ModelConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _own_sizes(cls, given: Any) -> Any:
-        return _OWN_SIZES.get(str(given.get("name")), {}) | given if isinstance(given, dict) else given
+    def _default_sizes(cls, fields: Any) -> Any:
+        return _DEFAULT_SIZES.get(str(fields.get("name")), {}) | fields if isinstance(fields, dict) else fields
 
 
 class ControllerConfig(Section):
@@ -84,7 +84,7 @@ class TrainConfig(Section):
     tensorboard: bool = False
 
     @model_validator(mode="after")
-    def _one_weight_a_horizon(self) -> Self:
+    def _one_weight_per_horizon(self) -> Self:
         horizons = self.horizons or DEFAULT_HORIZONS
         if len(set(horizons)) < len(horizons):
             raise ValueError("a horizon is listed twice")
@@ -93,15 +93,15 @@ class TrainConfig(Section):
         return self
 
     def weights(self, spans: Mapping[Horizon, int], train_events: int) -> list[float]:
-        """Each horizon's share of the loss. By default they are equal, once each has outcomes enough.
+        """Returns each horizon's share of the loss. By default they are equal, once each has enough outcomes.
 
         With few independent outcomes, a long horizon offers the shared layers only noise to memorise.
         """
         if self.horizon_weights is None:
             weights = [min(train_events / span, _ENOUGH_OUTCOMES) for span in spans.values()]
         else:
-            given = dict(zip(self.horizons or DEFAULT_HORIZONS, self.horizon_weights, strict=True))
-            weights = [given[horizon] for horizon in spans]
+            configured = dict(zip(self.horizons or DEFAULT_HORIZONS, self.horizon_weights, strict=True))
+            weights = [configured[horizon] for horizon in spans]
         return [weight / sum(weights) for weight in weights]
 
 

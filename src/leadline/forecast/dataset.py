@@ -1,6 +1,6 @@
 """A market made ready for training, or refused with the reason."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.threads import chunks
 
-_FITS_DEFAULT, _FITS_CHOSEN = 20, 3  # how often a horizon must fit into the validation part
+_MIN_SPANS_DEFAULT, _MIN_SPANS_CHOSEN = 20, 3  # how often a horizon must fit into the validation part
 _MIN_VALIDATION_EVENTS = 100
 
 
@@ -39,18 +39,24 @@ class Dataset:
     def event_bytes(self) -> int:
         return 4 * len(self.feature_set) + len(self.spans) + 1
 
+    def without_test(self) -> "Dataset":
+        """Returns a view whose features and resets also stop where the test part starts."""
+        events = self.split.test.start
+        return replace(self, features=self.features[:events], resets=self.resets[:events])
+
 
 def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nanos: int | None = None) -> Dataset:
-    """Distances count in the tick that the training part shows, unless another is given."""
+    """Splits and labels the market. Distances count in `tick_nanos`, by default the training part's tick."""
     split = split_by_time(market.ts, config.split)
     labeller = Labeller(market, split.cuts)
     spans = _spans_that_fit(market, labeller, split, config)
 
-    labels, problems = labeller.labels(range(split.test.start), list(spans)), dict[Horizon, str]()
-    for name, part in list(split.parts().items())[:2]:
+    labels = labeller.labels(range(split.test.start), list(spans))
+    problems: dict[Horizon, str] = {}
+    for name, part in ("training", split.train), ("validation", split.validation):
         for h, horizon in enumerate(spans):
-            own = labels[part, h]
-            if not any((np.abs(own[rows]) == UP).any() for rows in chunks(len(own), 1 << 20)):
+            column = labels[part, h]
+            if not any((np.abs(column[rows]) == UP).any() for rows in chunks(len(column), 1 << 20)):
                 problems.setdefault(
                     horizon, f"the mid never moves over horizon {horizon} within a segment of the {name} part"
                 )
@@ -68,21 +74,22 @@ def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nan
 
 def _spans_that_fit(market: Market, labeller: Labeller, split: Split, config: ForecastConfig) -> dict[Horizon, int]:
     chosen = config.train.horizons
-    fits, room = _FITS_CHOSEN if chosen else _FITS_DEFAULT, split.validation.stop - split.validation.start
+    min_spans = _MIN_SPANS_CHOSEN if chosen else _MIN_SPANS_DEFAULT
+    available = split.validation.stop - split.validation.start
     training = range(max(split.train.stop, 1))
-    lengths = {own: labeller.span(training, own) for own in chosen or DEFAULT_HORIZONS}
-    ordered = sorted(lengths, key=lambda own: (lengths[own], labeller.median_duration_ns(training, own) or 0))
+    spans = {horizon: labeller.span(training, horizon) for horizon in chosen or DEFAULT_HORIZONS}
+    ordered = sorted(spans, key=lambda horizon: (spans[horizon], labeller.median_duration_ns(training, horizon) or 0))
     deciding = ordered[-1] if chosen else ordered[0]
-    if room < (needed := max(fits * lengths[deciding], _MIN_VALIDATION_EVENTS)) or not split.train.stop:
+    if available < (needed := max(min_spans * spans[deciding], _MIN_VALIDATION_EVENTS)) or not split.train.stop:
         raise LeadlineError(
-            f"{market.symbol}: too few events to train on. Of {len(market):,}, the validation part has {room:,}, and "
-            f"horizon {deciding} needs {needed:,} there. Give more data, or shorter --horizons."
+            f"{market.symbol}: too few events to train on. Of {len(market):,}, the validation part has {available:,}, "
+            f"and horizon {deciding} needs {needed:,} there. Give more data, or shorter --horizons."
         )
     if not labeller.mid_moves:
         raise LeadlineError(f"{market.symbol}: the mid never moves, so there is nothing to learn. Give more data.")
-    if too_long := [horizon for horizon in ordered if fits * lengths[horizon] > room]:
+    if too_long := [horizon for horizon in ordered if min_spans * spans[horizon] > available]:
         note(
-            f"Horizons left out: {', '.join(map(str, too_long))}. Each must fit {fits} times into the "
-            f"{room:,} validation events."
+            f"Horizons left out: {', '.join(map(str, too_long))}. Each must fit {min_spans} times into the "
+            f"{available:,} validation events."
         )
-    return {horizon: lengths[horizon] for horizon in ordered if horizon not in too_long}
+    return {horizon: spans[horizon] for horizon in ordered if horizon not in too_long}

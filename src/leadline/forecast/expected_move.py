@@ -1,7 +1,4 @@
-"""From probabilities to the expected move in ticks, which a strategy can set against its costs.
-
-The lean, `p_move * (2 * p_up - 1)`, is the chance of a rise less that of a fall. The move is a multiple of it.
-"""
+"""From probabilities to the expected move in ticks, which a strategy can set against its costs."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,25 +9,25 @@ from torch import Tensor
 
 from leadline.data.market import Market
 from leadline.features.labels import Labeller
-from leadline.forecast.baselines import MOVE, RISE, thinned
-from leadline.forecast.bootstrap import block_of_event, standard_error
+from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, subsample
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.inference import Floats
-from leadline.forecast.logits import Logits
+from leadline.forecast.inference import Floats, Logits
+from leadline.forecast.scoring.bootstrap import block_of_event, standard_error
 
-_MAX_EVENTS = 500_000
+_MAX_FITTED_EVENTS = 500_000
 
-Chances = TypeVar("Chances", Floats, Tensor)
-
-
-def signed_probability(p_up: Chances, p_move: Chances) -> Chances:
-    leans: Chances = p_move * (2 * p_up - 1)
-    return leans
+Probabilities = TypeVar("Probabilities", Floats, Tensor)
 
 
-def signed_probability_of(probabilities: Chances) -> Chances:
-    """From [..., horizons, 2]."""
-    return signed_probability(probabilities[..., RISE], probabilities[..., MOVE])
+def signed_probability(p_up: Probabilities, p_move: Probabilities) -> Probabilities:
+    """Returns the probability of a rise less that of a fall. The expected move is a multiple of it."""
+    signed: Probabilities = p_move * (2 * p_up - 1)
+    return signed
+
+
+def signed_probability_of(probabilities: Probabilities) -> Probabilities:
+    """Returns `signed_probability` from [..., 2], the layout of the logits."""
+    return signed_probability(probabilities[..., UP_OUTPUT], probabilities[..., MOVE_OUTPUT])
 
 
 @dataclass(frozen=True)
@@ -42,26 +39,26 @@ class ExpectedMoveFit:
 
 
 def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns: int) -> ExpectedMoveFit:
-    """Least squares on the validation part, for the move that is left once an order has arrived.
+    """Fits the move that is left once an order has arrived, by least squares on the validation part's logits.
 
     The slope is shrunk by 1 - 1 / t², so one that is within its standard error of 0 becomes 0.
     """
     market = market.window(*data.split.cuts)
-    part, labeller = thinned(slice(0, len(market)), _MAX_EVENTS), Labeller(market)
-    events, logits = range(len(market))[part], logits[part]
-    fitted = ExpectedMoveFit({}, {})
+    rows, labeller = subsample(slice(0, len(market)), _MAX_FITTED_EVENTS), Labeller(market)
+    events, logits = range(len(market))[rows], logits[rows]
+    fit = ExpectedMoveFit({}, {})
     for h, (horizon, span) in enumerate(data.spans.items()):
-        leans = (
-            signed_probability_of(torch.stack([logits.of("model", h, output) for output in (RISE, MOVE)], 1).sigmoid())
-            .cpu()
-            .numpy()
-        )
+        probabilities = torch.stack([logits.of("model", h, output) for output in (UP_OUTPUT, MOVE_OUTPUT)], 1).sigmoid()
         moves, known = labeller.moves(events, horizon, latency_ns)
-        moves, own = moves * (market.instrument.tick_nanos / data.tick_nanos), leans[known].astype(np.float64)
-        slope, power = 0.0, float(np.mean(own * own)) if len(own) else 0.0
-        if power and (raw := float(np.mean(own * moves)) / power) > 0:
-            block = block_of_event(torch.from_numpy(np.flatnonzero(known)), len(known), -(-span // part.step))
-            error = standard_error(torch.from_numpy(own * (moves - raw * own)), block) / power
-            slope = raw * max(1 - (error / raw) ** 2, 0)
-        fitted.ticks_per_lean[str(horizon)], fitted.typical_ticks[str(horizon)] = slope, slope * power**0.5
-    return fitted
+        moves = moves * (market.instrument.tick_nanos / data.tick_nanos)
+        signed = signed_probability_of(probabilities).cpu().numpy()[known].astype(np.float64)
+        mean_square = float(np.mean(signed * signed)) if len(signed) else 0.0
+        raw_slope = float(np.mean(signed * moves)) / mean_square if mean_square else 0.0
+        slope = 0.0
+        if raw_slope > 0:
+            block = block_of_event(torch.from_numpy(np.flatnonzero(known)), len(known), -(-span // rows.step))
+            error = standard_error(torch.from_numpy(signed * (moves - raw_slope * signed)), block) / mean_square
+            slope = raw_slope * max(1 - (error / raw_slope) ** 2, 0)
+        fit.ticks_per_lean[str(horizon)] = slope
+        fit.typical_ticks[str(horizon)] = slope * mean_square**0.5
+    return fit

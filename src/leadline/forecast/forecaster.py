@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import pyarrow as pa
 import torch
@@ -11,29 +10,29 @@ import torch
 from leadline.data.market import Market
 from leadline.features.labels import Horizon
 from leadline.features.sets import FeatureSet
-from leadline.forecast.baselines import MOVE, RISE
-from leadline.forecast.inference import Floats, probabilities
+from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
+from leadline.forecast.inference import Floats, predict_logits, predict_probabilities
 from leadline.forecast.live.batch import BatchStream, per_instrument
 from leadline.forecast.live.feed import StreamSpec
 from leadline.forecast.live.stream import Stream
-from leadline.forecast.logits import run_logits
-from leadline.forecast.scores import score
+from leadline.forecast.scoring.scores import score
 from leadline.forecast.stored import ForecastRun, read_run
-from leadline.forecast.suitability import require_kind
-from leadline.forecast.verdict import with_tuning
 from leadline.forecast.warm_start import WarmStart
 from leadline.runs.folder import RunFolder
+from leadline.runs.metrics.forecast import Evaluation, ForecastMetrics
 from leadline.runs.settings import Settings
 from leadline.runtime.device import default_precision
 from leadline.runtime.errors import warn
 
 
 class Forecaster:
-    """What `leadline.train` and `leadline.load` return.
+    """A trained model of where the mid goes next. `leadline.train`, `leadline.blend` and `leadline.load` return one.
 
-    model = leadline.load("runs/es")
-    table = model.predict(market)
-    scores = model.evaluate(market)
+    Example:
+        ```python
+        model = leadline.load("runs/es")
+        print(model.horizons, model.metrics["summary"])
+        ```
     """
 
     def __init__(self, run: ForecastRun) -> None:
@@ -45,62 +44,88 @@ class Forecaster:
 
     @property
     def feature_set(self) -> FeatureSet:
-        return self.run.model.features
+        """The features that the model reads."""
+        return self.run.model.predictor.feature_set
 
     @property
     def device(self) -> torch.device:
+        """Where `predict`, `evaluate` and `stream_batch` run."""
         return self.run.model.device
 
     @property
     def horizons(self) -> tuple[Horizon, ...]:
-        """Shortest first: counts of events, or durations such as "500ms"."""
+        """The horizons, shortest first: counts of events, or durations such as "500ms"."""
         return self.run.model.horizons
 
     @property
-    def metrics(self) -> dict[str, Any]:
-        """The run's `metrics.json`: its scores on the test part."""
+    def metrics(self) -> ForecastMetrics:
+        """The run's `metrics.json`, with its scores on the test part."""
         return copy.deepcopy(self.run.metrics)
 
     @default_precision()
     def predict(self, market: Market) -> pa.Table:
-        """One row per event: `ts`, `mid`, and `p_up_<h>` and `p_move_<h>` for each horizon.
+        """Forecasts every event, each from the events up to it.
 
-        `p_up` is the chance of a rise given that the mid moves, and `p_move` the chance that it moves.
+        Args:
+            market: A book or bars, whichever the run learned from.
 
+        Returns:
+            One row per event: `ts`, `mid`, and for each horizon `p_move_<h>`, the probability that the mid moves,
+            and `p_up_<h>`, the probability that it rises given that it moves.
+
+        Example:
+            ```python
             table = model.predict(market)
-            lean = table["p_move_30"].to_numpy() * (2 * table["p_up_30"].to_numpy() - 1)
+            p_up = table[f"p_up_{model.horizons[0]}"].to_numpy()
+            ```
         """
         with ThreadPoolExecutor(1) as thread:
             mid = thread.submit(lambda: market.mid)
-            found = probabilities(self.run.model, self.compute_features(market), market.resets())
+            probabilities = predict_probabilities(self.run.model, self.compute_features(market), market.resets())
         columns = {"ts": pa.array(market.ts), "mid": pa.array(mid.result())}
-        for name, output in ("p_up", RISE), ("p_move", MOVE):
-            columns |= {f"{name}_{horizon}": pa.array(found[h, output]) for h, horizon in enumerate(self.horizons)}
+        for name, output in ("p_up", UP_OUTPUT), ("p_move", MOVE_OUTPUT):
+            for h, horizon in enumerate(self.horizons):
+                columns[f"{name}_{horizon}"] = pa.array(probabilities[h, output])
         return pa.table(columns, metadata={"symbol": market.symbol, "synthetic": str(market.synthetic).lower()})
 
     @default_precision()
-    def evaluate(self, market: Market) -> dict[str, Any]:
-        """Scores beside the baselines', on every event that the run did not learn from.
+    def evaluate(self, market: Market) -> Evaluation:
+        """Scores the model beside the baselines, on every event that the run did not learn from.
 
-        scores = model.evaluate(leadline.read("next-day.dbn.zst"))
-        scores["auc"]["30"], scores["baselines"]["logistic"]["auc"]["30"]
+        Args:
+            market: A book or bars, whichever the run learned from.
+
+        Returns:
+            The scores by the keys of `metrics.json`, and `seen_events`, the number of events left out.
+
+        Example:
+            ```python
+            scores = model.evaluate(market)
+            print(scores["auc"], scores["baselines"]["logistic"]["auc"])
+            ```
         """
         features = self.compute_features(market)
         seen = self.provenance.leave_out_seen(market)
         if notice := self.provenance.look_ahead_notice(market):
             warn(notice)
         first = seen.stop if seen.start == 0 else 0
-        logits = run_logits(self.run.model, features, market.resets(), first)
-        scores = score(logits, market, first, seen, self.run.config.score.latency)
-        return with_tuning(scores, self.run.config.tuned) | {"seen_events": seen.stop - seen.start}
+        logits = predict_logits(self.run.model, features, market.resets(), first)
+        return {**score(logits, market, first, seen, self.run.config), "seen_events": seen.stop - seen.start}
 
     def stream(self, *, tick_size: float | None = None, lot_size: float | None = None) -> Stream:
-        """A live forecaster on the CPU, which gives `predict`'s probabilities one update at a time.
+        """Opens a live forecaster on the CPU, which gives `predict`'s probabilities one update at a time.
 
-        For another instrument than the run's, give its tick size and lot size.
+        Args:
+            tick_size: The instrument's price step, if it is not the run's.
+            lot_size: The instrument's size step, if it is not the run's.
 
-            live = model.stream()
-            p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)
+        Returns:
+            A stream that has seen no update.
+
+        Example:
+            ```python
+            p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz)
+            ```
         """
         return Stream(StreamSpec(self.run.model, self.provenance, tick_size, lot_size))
 
@@ -111,28 +136,35 @@ class Forecaster:
         tick_size: float | Sequence[float] | None = None,
         lot_size: float | Sequence[float] | None = None,
     ) -> BatchStream:
-        """A live forecaster for many instruments at once, whose results stay on the model's device.
+        """Opens a live forecaster for many instruments at once, whose results stay on the model's device.
 
-        live = model.stream_batch(2, tick_size=[0.25, 0.01])
-        p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)  # a tensor of [2, horizons]
+        Args:
+            instruments: How many there are.
+            tick_size: One price step for all, or one for each. By default the run's.
+            lot_size: One size step for all, or one for each. By default the run's.
+
+        Returns:
+            A batch of streams that have seen no update.
+
+        Example:
+            ```python
+            batch = model.stream_batch(2, tick_size=[0.25, 0.01])
+            ```
         """
-        ticks, lots = (
-            per_instrument("tick_size", tick_size, instruments),
-            per_instrument("lot_size", lot_size, instruments),
-        )
-        return BatchStream(
-            [StreamSpec(self.run.model, self.provenance, *sizes) for sizes in zip(ticks, lots, strict=True)]
-        )
+        ticks = per_instrument("tick_size", tick_size, instruments)
+        lots = per_instrument("lot_size", lot_size, instruments)
+        specs = [StreamSpec(self.run.model, self.provenance, tick, lot) for tick, lot in zip(ticks, lots, strict=True)]
+        return BatchStream(specs)
 
     def warm_start(self) -> WarmStart:
         return self.run.warm_start()
 
     def require_kind(self, market: Market) -> None:
-        require_kind(self.run.model, market)
+        self.run.model.require_kind(market)
 
     def compute_features(self, market: Market) -> Floats:
-        require_kind(self.run.model, market)
-        return self.run.model.features.compute(market, self.provenance.tick_nanos_for(market))
+        self.require_kind(market)
+        return self.feature_set.compute(market, self.provenance.tick_nanos_for(market))
 
 
 @default_precision()

@@ -1,8 +1,12 @@
-"""Running a model over a market as live use would: every segment from its first event, in float32."""
+"""Running a model over a market as live use would: every segment from its first event, in float32.
+
+Whole segments are shared among sequences that run side by side as a batch, a chunk of steps at a time.
+"""
 
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -10,135 +14,173 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leadline.data.market import Mask
-from leadline.forecast.model import ForecastModel
-from leadline.nn.heads import DEFAULT_OPTIONS, ForwardOptions
-from leadline.runtime.device import gpu_memory_bytes, matmul_precision
+from leadline.data.market import Ints, Mask
+from leadline.forecast.predictor import ForecastModel
+from leadline.runtime.console import note
+from leadline.runtime.device import gpu_memory_bytes, matmul_precision, usable_bytes
 from leadline.runtime.transfers import PendingUpload, copy_runs, record_event, upload_batch
 
 Floats = NDArray[np.float32]
-Keep = Callable[[list[range], Tensor, Tensor], None]
-Finish = Callable[[Tensor, Tensor], Tensor]
+ChunkConsumer = Callable[[list[range], Tensor, Tensor], None]  # takes each sequence's events, features and outputs
+Columns = Callable[[Tensor, Tensor], Tensor]  # from features and outputs to [batch, steps, columns]
 
 _CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits a small card
-_CARD_BYTES_A_CHUNK, _FREE_BYTES_A_CHUNK, _MAX_CHUNKS_IN_ONE = 4 << 30, 1 << 30, 16
-_DEFAULT_FLOATS = 4096  # an event; a network that needs more gets shorter chunks
-_MAX_LANES = {"cpu": 1, "cuda": 128}
-_CHUNKS_AHEAD = 2  # threads copy while the device works
-_MIN_FUSED_EVENTS = 1 << 22  # fewer are over before the kernels would be compiled
+_CARD_BYTES_PER_CHUNK, _FREE_BYTES_PER_CHUNK, _MAX_MERGED_CHUNKS = 4 << 30, 1 << 30, 16
+_DEFAULT_FLOATS_PER_EVENT = 4096  # a predictor that needs more gets shorter chunks
+_MAX_BATCH_SIZE = {"cpu": 1, "cuda": 128}
+_PREFETCH_CHUNKS = 2  # threads copy while the device works
+_MIN_BULK_EVENTS = 1 << 22  # fewer are over before the fused kernels would be compiled
+_SCORING_BYTES_PER_EVENT = 120  # for the sorts and outcomes of one horizon
 
 
-def probabilities(model: ForecastModel, features: Floats, resets: Mask) -> Floats:
-    """[horizons, 2, events]"""
+@dataclass(frozen=True)
+class Logits:
+    """What the logits of a model and of its baselines are made from, held on the device where they are scored."""
 
-    def finish(inputs: Tensor, terms: Tensor) -> Tensor:
-        return model.combine(inputs, terms).sigmoid().flatten(2)
+    model: ForecastModel
+    outputs: Tensor  # [horizons, 2, events]: the predictor's, before the factors
+    logistic: Tensor  # [horizons, 2, events]
+    imbalance: Tensor  # [events]: the feature that the imbalance baseline reads
 
-    found = collected(model, features, resets, 0, finish, model.factors.numel(), torch.device("cpu"))
-    return found.numpy().reshape(*model.factors.shape, -1)
+    def __getitem__(self, events: slice | Ints) -> "Logits":
+        return Logits(self.model, self.outputs[..., events], self.logistic[..., events], self.imbalance[events])
+
+    def of(self, name: str, h: int, output: int) -> Tensor:
+        """Returns one logit for each event, from "model" or from the baseline "logistic" or "imbalance"."""
+        if name == "imbalance":
+            return self.model.baselines.imbalance_logit(self.imbalance, h, output)
+        if name == "logistic":
+            return self.logistic[h, output]
+        if not self.model.predictor.is_residual:
+            return self.outputs[h, output]
+        return self.logistic[h, output] + float(self.model.factors[h, output]) * self.outputs[h, output]
 
 
-def collected(
-    model: ForecastModel, features: Floats, resets: Mask, first: int, finish: Finish, rows: int, home: torch.device
+def predict_logits(model: ForecastModel, features: Floats, resets: Mask, first: int) -> Logits:
+    """Returns the logits of each event from `first` on. They stay on the model's device if it has room to score."""
+
+    def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
+        imbalance = model.baselines.imbalance_feature(inputs)
+        return torch.cat([outputs.flatten(2), model.baselines(inputs).flatten(2), imbalance[..., None]], 2)
+
+    device, width = model.device, 2 * model.factors.numel() + 1
+    needed_bytes = (len(features) - first) * (8 * width + _SCORING_BYTES_PER_EVENT)
+    if device.type == "cuda" and needed_bytes > usable_bytes(device):
+        note("The forecasts do not fit on the GPU, so they are scored on the CPU.")
+        device = torch.device("cpu")
+    table = _collect(model, features, resets, first, columns, width, device)
+    outputs, logistic = table[:-1].view(2, *model.factors.shape, -1)
+    return Logits(model, outputs, logistic, table[-1])
+
+
+def predict_probabilities(model: ForecastModel, features: Floats, resets: Mask) -> Floats:
+    """Returns [horizons, 2, events]."""
+
+    def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
+        return model.logits(inputs, outputs).sigmoid().flatten(2)
+
+    table = _collect(model, features, resets, 0, columns, model.factors.numel(), torch.device("cpu"))
+    return table.numpy().reshape(*model.factors.shape, -1)
+
+
+def _collect(
+    model: ForecastModel, features: Floats, resets: Mask, first: int, columns: Columns, width: int, to: torch.device
 ) -> Tensor:
-    """[rows, events from `first` on], on the device `home`. `finish` makes a chunk's [lanes, steps, rows]."""
+    """Returns the `width` columns of every chunk as [width, events from `first` on], on the device `to`."""
     count = len(features) - first
-    # NumPy asks for huge pages, which fill faster.
-    out = (
-        torch.as_tensor(np.empty((rows, count), np.float32))
-        if home.type == "cpu"
-        else torch.empty(rows, count, device=home)
-    )
+    if to.type == "cpu":  # NumPy asks for huge pages, which fill faster
+        out = torch.as_tensor(np.empty((width, count), np.float32))
+    else:
+        out = torch.empty(width, count, device=to)
 
-    def wanted(lanes: list[range]) -> list[tuple[int, int, int, int]]:
-        """The lane, the step of its first wanted event, that event's place in `out`, and how many there are."""
-        spans = ((lane, own.start, range(max(own.start, first), own.stop)) for lane, own in enumerate(lanes))
-        return [(lane, own.start - start, own.start - first, len(own)) for lane, start, own in spans if own]
+    def placements(sequences: list[range]) -> list[tuple[int, int, int, int]]:
+        """Returns each sequence's row, the step of its first wanted event, its index in `out`, and their number."""
+        wanted = [range(max(events.start, first), events.stop) for events in sequences]
+        return [
+            (row, events.start - sequences[row].start, events.start - first, len(events))
+            for row, events in enumerate(wanted)
+            if events
+        ]
 
-    def scatter(lanes: list[range], results: Floats, arrived: torch.cuda.Event | None) -> None:
-        lane, step, place, length = np.array(wanted(lanes), np.int64).reshape(-1, 4).T
-        row = np.arange(rows)[:, None]
-        runs = np.dstack(
-            np.broadcast_arrays((lane * rows + row) * results.shape[2] + step, row * count + place, length)
-        )
+    def scatter(sequences: list[range], results: Floats, arrived: torch.cuda.Event | None) -> None:
+        row, step, index, length = np.array(placements(sequences), np.int64).reshape(-1, 4).T
+        column = np.arange(width)[:, None]
+        source, target = (row * width + column) * results.shape[2] + step, column * count + index
+        runs = np.dstack(np.broadcast_arrays(source, target, length))
         if arrived:
             arrived.synchronize()
         copy_runs(results.reshape(-1), out.numpy().reshape(-1), runs)
 
-    def keep(lanes: list[range], inputs: Tensor, terms: Tensor) -> None:
-        results = finish(inputs, terms).transpose(1, 2)
+    def store(sequences: list[range], inputs: Tensor, outputs: Tensor) -> None:
+        results = columns(inputs, outputs).transpose(1, 2)
         if out.is_cuda:
-            for lane, step, place, length in wanted(lanes):
-                out[:, place : place + length] = results[lane, :, step : step + length]
+            for row, step, index, length in placements(sequences):
+                out[:, index : index + length] = results[row, :, step : step + length]
             return
         arriving = results.contiguous().to("cpu", non_blocking=True).numpy()
-        copying.append(thread.submit(scatter, lanes, arriving, record_event(model.device)))
-        if len(copying) > _CHUNKS_AHEAD:
-            copying.popleft().result()
+        copies.append(thread.submit(scatter, sequences, arriving, record_event(model.device)))
+        if len(copies) > _PREFETCH_CHUNKS:
+            copies.popleft().result()
 
-    copying = deque[Future[None]]()
+    copies = deque[Future[None]]()
     with ThreadPoolExecutor(1) as thread:
-        run_lanes(model, features, resets, first, keep)
-    for own in copying:
-        own.result()
+        predict_chunks(model, features, resets, first, store)
+    for copy in copies:
+        copy.result()
     return out
 
 
 @torch.no_grad()
-def run_lanes(model: ForecastModel, features: Floats, resets: Mask, first: int, keep: Keep) -> None:
-    """Shows `keep` each chunk: each lane's events, its inputs and its terms. A lane's later steps are padding."""
-    device, columns = model.device, [np.ascontiguousarray(own) for own in (features, resets)]
-    starts, stops = _lanes(resets, first, _MAX_LANES[device.type])
-    floats = max([_DEFAULT_FLOATS, *(network.trunk.floats_per_event for network in model.networks)])
-    steps = max(_chunk_events(device) * _DEFAULT_FLOATS // floats // len(starts), 1)
-    steps -= steps % 16 * (steps > 16)  # Triton builds each kernel again for lengths that 16 does not divide
-    whole = list(map(range, starts, stops))
-    fused = device.type == "cuda" and sum(map(len, whole)) >= _MIN_FUSED_EVENTS
-    options = (
-        ForwardOptions(operands=torch.float32)
-        if fused and all(own.fuses for own in model.networks)
-        else DEFAULT_OPTIONS
-    )
+def predict_chunks(model: ForecastModel, features: Floats, resets: Mask, first: int, consume: ChunkConsumer) -> None:
+    """Passes `consume` each chunk, from the segment that holds `first` on. Steps past a sequence's end are padding."""
+    device, predictor = model.device, model.predictor
+    arrays = [np.ascontiguousarray(array) for array in (features, resets)]
+    whole = _share_segments(resets, first, _MAX_BATCH_SIZE[device.type])
+    floats = max(_DEFAULT_FLOATS_PER_EVENT, predictor.floats_per_event)
+    steps = max(_chunk_events(device) * _DEFAULT_FLOATS_PER_EVENT // floats // len(whole), 1)
+    if steps > 16:
+        steps -= steps % 16  # Triton builds each kernel again for lengths that 16 does not divide
+    bulk = device.type == "cuda" and sum(map(len, whole)) >= _MIN_BULK_EVENTS
 
-    def gather(span: slice) -> tuple[list[range], PendingUpload]:
-        lanes = [own[span] for own in whole if span.start < len(own)]
-        length = min(-(-len(lanes[0]) // 16) * 16, steps) if fused else len(lanes[0])
-        return lanes, upload_batch(columns, lanes, length, device)
+    def upload(span: slice) -> tuple[list[range], PendingUpload]:
+        sequences = [events[span] for events in whole if span.start < len(events)]
+        length = min(-(-len(sequences[0]) // 16) * 16, steps) if bulk else len(sequences[0])
+        return sequences, upload_batch(arrays, sequences, length, device)
 
-    # The device waits for the first chunk, so that is half as long.
-    lead = steps // 64 * 32 if fused else 0
-    cuts = sorted({0, *range(lead, len(whole[0]), steps), len(whole[0])})
-    state, spans = model.initial_state(len(starts)), [slice(*own) for own in pairwise(cuts)]
+    first_steps = steps // 64 * 32 if bulk else 0  # the device waits for the first chunk, so that is half as long
+    cuts = sorted({0, *range(first_steps, len(whole[0]), steps), len(whole[0])})
+    spans = [slice(start, stop) for start, stop in pairwise(cuts)]
+    state = predictor.initial_state(len(whole))
     queued = deque[torch.cuda.Event | None]()
     with matmul_precision(tf32=False), ThreadPoolExecutor(1) as thread:
-        ahead = deque(thread.submit(gather, span) for span in spans[:_CHUNKS_AHEAD])
+        uploads = deque(thread.submit(upload, span) for span in spans[:_PREFETCH_CHUNKS])
         for index in range(len(spans)):
-            lanes, upload = ahead.popleft().result()
-            inputs, reset = upload.received()
-            ahead.extend(thread.submit(gather, span) for span in spans[index + _CHUNKS_AHEAD :][:1])
-            terms, state = model.term(inputs, reset, tuple(part[: len(lanes)] for part in state), options)
-            keep(lanes, inputs, terms)
+            sequences, pending = uploads.popleft().result()
+            inputs, chunk_resets = pending.received()
+            if index + _PREFETCH_CHUNKS < len(spans):
+                uploads.append(thread.submit(upload, spans[index + _PREFETCH_CHUNKS]))
+            state = tuple(part[: len(sequences)] for part in state)
+            outputs, state = predictor.predict(inputs, chunk_resets, state, bulk=bulk)
+            consume(sequences, inputs, outputs)
             queued.append(record_event(device))
-            if len(queued) > _CHUNKS_AHEAD and (oldest := queued.popleft()):
+            if len(queued) > _PREFETCH_CHUNKS and (oldest := queued.popleft()):
                 oldest.synchronize()  # or uploads would pile up on the device
 
 
 def _chunk_events(device: torch.device) -> int:
-    """A large card takes many at once, or it would wait for Python. Free memory counts only when it is short."""
+    """Returns a chunk's size. A large card takes more, or it would wait for Python, unless its memory is short."""
     if device.type != "cuda":
         return _CHUNK_EVENTS[device.type]
     share, free = gpu_memory_bytes(device)
     free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # emptying that cache is slow
-    fitting = min(share // _CARD_BYTES_A_CHUNK, free // _FREE_BYTES_A_CHUNK, _MAX_CHUNKS_IN_ONE)
-    return _CHUNK_EVENTS["cuda"] * max(fitting, 1)
+    merged = min(share // _CARD_BYTES_PER_CHUNK, free // _FREE_BYTES_PER_CHUNK, _MAX_MERGED_CHUNKS)
+    return _CHUNK_EVENTS["cuda"] * max(merged, 1)
 
 
-def _lanes(resets: Mask, first: int, most: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Share whole segments among lanes. Returns where each lane starts and stops, longest lane first."""
+def _share_segments(resets: Mask, first: int, max_sequences: int) -> list[range]:
+    """Returns sequences of whole segments and of about equal lengths, longest first."""
     segments = np.flatnonzero(resets)
     segments = segments[np.searchsorted(segments, first, "right") - 1 :]
-    even = np.linspace(segments[0], len(resets), most, endpoint=False)
+    even = np.linspace(segments[0], len(resets), max_sequences, endpoint=False)
     starts = np.unique(segments[np.searchsorted(segments, even, "right") - 1])
-    stops = np.append(starts[1:], len(resets))
-    order = np.argsort(starts - stops, kind="stable")
-    return starts[order], stops[order]
+    return sorted(map(range, starts, [*starts[1:], len(resets)]), key=len, reverse=True)

@@ -3,32 +3,25 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
-from leadline.forecast.config import ControllerConfig, ForecastConfig
+from leadline.forecast.builtin_predictors import check_model_settings, new_predictor
+from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster, load_forecaster
-from leadline.forecast.model import ForecastModel
-from leadline.forecast.models import TRUNKS, input_set
-from leadline.forecast.plan import TrainingPlan, make_plan
+from leadline.forecast.holdout import score_holdout
+from leadline.forecast.models import input_set
+from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
-from leadline.forecast.refresh import refresh_config, require_unseen_test
-from leadline.forecast.results import blank_facts, describe_training, final_scores, save_run
-from leadline.forecast.stored import TELEMETRY_PREFIX, ForecastRun, checked_manifest, make_manifest, read_run
-from leadline.forecast.suitability import require_kind
-from leadline.forecast.trainer import ForecastTrainer
-from leadline.forecast.verdict import with_tuning
-from leadline.forecast.warm_start import WarmStart
-from leadline.runs import formats
+from leadline.forecast.reading import refresh_config
+from leadline.forecast.stored import checked_manifest, make_manifest, read_run, save_run
+from leadline.forecast.warm_start import WarmStart, require_unseen_test
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.settings import Settings, as_toml, build_config
-from leadline.runs.tensors import load_tensors
 from leadline.runtime.console import note
-from leadline.runtime.device import default_precision, matmul_precision, seeded
+from leadline.runtime.device import default_precision, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.files import parsing
 from leadline.training.telemetry_log import require_tensorboard
 
 
@@ -38,8 +31,7 @@ def configure(settings: Settings, output: RunOutput) -> ForecastConfig:
         settings = {**_kept_settings(output.stored_settings(), settings), **settings}
         refreshes = settings.get("train.init")
         config = refresh_config(settings, output.folder) if refreshes else build_config(ForecastConfig, settings)
-    if config.model.name not in TRUNKS and (config.controllers != ControllerConfig() or config.train.tensorboard):
-        raise LeadlineError("The model logistic trains no network, so it takes no controllers and no --tensorboard.")
+    check_model_settings(config)
     if config.train.tensorboard:
         require_tensorboard(output.folder)
     return config
@@ -65,63 +57,34 @@ def train_forecaster(
     require_market(market)
     config = with_read_settings(config, market)
     if config.train.init and not output.resumed:
-        parent = read_run(RunFolder(Path(config.train.init).expanduser()))
-        require_kind(parent.model, market)
-        warm_start = parent.warm_start()
-    data, provenance = _prepare(market, config, output.resumed, warm_start)
+        warm_start = _warm_start_from(config.train.init, market)
+    data, provenance = _prepare_data(market, config, output.resumed, warm_start)
     if finished := output.finished_run():
         return load_forecaster(finished, device, {})
 
-    plan, checkpoint = None, None
-    if output.resumed:
-        checkpoint = load_tensors(output.resumed.checkpoint, formats.CHECKPOINT)
-        with parsing(checkpoint.path):
-            plan = TrainingPlan(**checkpoint.metadata["plan"])
-    elif config.model.name in TRUNKS:
-        plan = make_plan(data, config, device)
-    steps = f"; up to {plan.steps:,} steps of {plan.lanes} lanes by {plan.window} events" if plan else ""
-    note(
-        f"{market.symbol}{' (synthetic data)' if market.synthetic else ''}: {len(market):,} events, horizons "
-        f"{', '.join(map(str, data.horizons))}{steps}."
-    )
-
     with seeded(config.train.seed, device):
-        model = ForecastModel([config.model], market.kind, data.spans)
-        if not checkpoint:
-            model.fit_start(data)
-        if warm_start:  # its network keeps the scaling that it learned with
-            model.networks[0].load_state_dict(_tensors(warm_start, "networks.0."))
+        model = ForecastModel(new_predictor(config, data, device, output.resumed, warm_start), data.spans)
+        _announce(market, data)
+        model.baselines.fit(data)
         with output.writing(make_manifest(model, provenance), as_toml(config, without=["cache"])):
             model.to(device)
-            training, telemetry = {}, {}
-            if plan:
-                trainer = ForecastTrainer(model, data, plan, config, output.folder)
-                with matmul_precision(tf32=config.train.precision != "float32"):
-                    if checkpoint:
-                        trainer.resume(checkpoint)
-                    elif warm_start:
-                        trainer.warm_start(_tensors(warm_start, TELEMETRY_PREFIX))
-                    trainer.run()
-                state, telemetry = trainer.state, trainer.best_telemetry
-                if state.steps < plan.steps:
-                    note(f"Stopped early at update {state.steps:,}; the best was {state.best_update:,}.")
-                if not state.best_update:
-                    note("No update beat the starting weights on validation, so those are kept.")
-                training = describe_training(model, data, plan, config, state, telemetry)
-            metrics, expected_move = final_scores(
-                model, market, data, provenance, config.score.latency, fit_factors=True
-            )
-            metrics = with_tuning(metrics, config.tuned) | blank_facts()
-            metrics |= {"model": config.model.name, "init": config.train.init} | training
-            run = ForecastRun(model, config, provenance, expected_move, metrics, telemetry)
+            fit = model.predictor.fit(data.without_test(), model.baselines, output.folder)
+            run = score_holdout(model, fit, market, data, config, provenance, fit_factors=model.predictor.is_residual)
             if output.folder:
                 save_run(output.folder, run)
     return Forecaster(run)
 
 
-def _prepare(
+def _warm_start_from(init: str, market: Market) -> WarmStart:
+    parent = read_run(RunFolder(Path(init).expanduser()))
+    parent.model.require_kind(market)
+    return parent.warm_start()
+
+
+def _prepare_data(
     market: Market, config: ForecastConfig, resumed: RunFolder | None, warm_start: WarmStart | None
 ) -> tuple[Dataset, Provenance]:
+    """Returns the features and labels, in the tick of the run that training goes on from, if there is one."""
     inputs = input_set(market.kind, config.model)
     if resumed:
         checked_manifest(resumed)
@@ -143,5 +106,6 @@ def _prepare(
     return data, Provenance.of(market, data.split, data.tick_nanos, parent)
 
 
-def _tensors(warm_start: WarmStart, prefix: str) -> dict[str, Tensor]:
-    return {name: torch.tensor(array) for name, array in warm_start.under(prefix).items()}
+def _announce(market: Market, data: Dataset) -> None:
+    name = f"{market.symbol} (synthetic data)" if market.synthetic else market.symbol
+    note(f"{name}: {len(market):,} events, horizons {', '.join(map(str, data.horizons))}.")

@@ -1,4 +1,4 @@
-"""The ends of a step in Triton: its batch, the scaling and the loss. Each caller has the plain form, for the CPU."""
+"""Triton kernels for a step's batch, its scaling and its loss. Each caller has the plain form, for the CPU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,8 @@ from torch import Tensor
 from leadline.features import labels as codes
 
 _UP, _FLAT, _UNKNOWN = map(tl.constexpr, (codes.UP, codes.FLAT, codes.UNKNOWN))
-_BLOCK = 2048  # elements a program
+_ROWS = 32  # events per program, in gathering and scaling
+_LOSS_BLOCK = 2048  # elements per program
 
 
 @triton.jit
@@ -32,12 +33,13 @@ def gather_kernel(
     tl.store(out_labels + event * HORIZONS + h, label, present & (h < HORIZONS))
 
 
-def gathered(held: Sequence[Tensor], rows: Tensor, mirrored: Tensor, signs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """As `Lanes.next`."""
-    features, resets, labels = (own.new_empty(*rows.shape, *own.shape[1:]) for own in held)
-    sizes = [own for size in (len(signs), labels.shape[-1]) for own in (size, triton.next_power_of_2(size))]
-    tensors = *(own.contiguous() for own in held), rows, mirrored, signs, features, resets, labels
-    gather_kernel[(triton.cdiv(rows.numel(), 32),)](*tensors, rows.numel(), *sizes, 32)
+def gathered(columns: Sequence[Tensor], rows: Tensor, mirrored: Tensor, signs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns these rows of the features, resets and labels, mirrored where told, as `BatchSampler.next` does."""
+    features, resets, labels = (column.new_empty(*rows.shape, *column.shape[1:]) for column in columns)
+    inputs, horizons = len(signs), labels.shape[-1]
+    sizes = inputs, triton.next_power_of_2(inputs), horizons, triton.next_power_of_2(horizons)
+    tensors = *(column.contiguous() for column in columns), rows, mirrored, signs, features, resets, labels
+    gather_kernel[(triton.cdiv(rows.numel(), _ROWS),)](*tensors, rows.numel(), *sizes, _ROWS)
     return features, resets, labels
 
 
@@ -55,28 +57,27 @@ def scale_kernel(
 
 
 def scaled(features: Tensor, first: int, centre: Tensor, inverse_scale: Tensor, clip: float) -> Tensor:
-    """As `Scaler`, with no gradient."""
-    out, events, width = features.new_empty(*features.shape[:-1], len(centre)), features.shape[:-1].numel(), len(centre)
-    sizes = first, features.shape[-1], width, triton.next_power_of_2(width)
-    scale_kernel[(triton.cdiv(events, 32),)](
-        features.contiguous(), centre, inverse_scale, out, events, *sizes, clip, 32
-    )
+    """Returns what `Scaler` does, with no gradient."""
+    events, width = features.shape[:-1].numel(), len(centre)
+    out = features.new_empty(*features.shape[:-1], width)
+    sizes = first, features.shape[-1], width, triton.next_power_of_2(width), clip, _ROWS
+    scale_kernel[(triton.cdiv(events, _ROWS),)](features.contiguous(), centre, inverse_scale, out, events, *sizes)
     return out
 
 
 @triton.jit
 def loss_kernel(
-    logits: tl.tensor, labels: tl.tensor, slopes: tl.tensor, partial: tl.tensor, events: int,
+    logits: tl.tensor, labels: tl.tensor, gradients: tl.tensor, partial: tl.tensor, events: int,
     OUTPUTS: tl.constexpr, OUTPUTS_PAD: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     event, c = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, OUTPUTS_PAD)
     at, inside = event * OUTPUTS + c[None, :], (event < events) & (c[None, :] < OUTPUTS)
     x, label = tl.load(logits + at, inside, 0.0), tl.load(labels + at // 2, inside, _UNKNOWN)
-    rises = c[None, :] % 2 == 0
-    known = tl.where(rises, (label == _UP) | (label == -_UP), label != _UNKNOWN).to(tl.float32)
-    happened = tl.where(rises, label == _UP, label != _FLAT).to(tl.float32)
+    is_up = c[None, :] % 2 == 0
+    known = tl.where(is_up, (label == _UP) | (label == -_UP), label != _UNKNOWN).to(tl.float32)
+    happened = tl.where(is_up, label == _UP, label != _FLAT).to(tl.float32)
     loss = known * (tl.maximum(x, 0.0) - x * happened + tl.log(1 + tl.exp(-tl.abs(x))))
-    tl.store(slopes + at, known * (tl.sigmoid(x) - happened), inside)
+    tl.store(gradients + at, known * (tl.sigmoid(x) - happened), inside)
     partial += tl.program_id(0).to(tl.int64) * 2 * OUTPUTS
     tl.store(partial + c, tl.sum(loss, 0), c < OUTPUTS)
     tl.store(partial + OUTPUTS + c, tl.sum(known, 0), c < OUTPUTS)
@@ -86,11 +87,13 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         events, outputs = labels.shape[:-1].numel(), 2 * labels.shape[-1]
-        rows = max(_BLOCK // (wide := triton.next_power_of_2(outputs)), 1)
-        slopes, partial = torch.empty_like(logits), logits.new_empty(triton.cdiv(events, rows), 2, *logits.shape[-2:])
-        loss_kernel[(len(partial),)](logits, labels, slopes, partial, events, outputs, wide, rows)
-        sums, counts = (own.clone() for own in partial.sum(0))
-        ctx.save_for_backward(slopes)
+        padded = triton.next_power_of_2(outputs)
+        rows = max(_LOSS_BLOCK // padded, 1)
+        gradients = torch.empty_like(logits)
+        partial = logits.new_empty(triton.cdiv(events, rows), 2, *logits.shape[-2:])
+        loss_kernel[(len(partial),)](logits, labels, gradients, partial, events, outputs, padded, rows)
+        sums, counts = (total.clone() for total in partial.sum(0))
+        ctx.save_for_backward(gradients)
         ctx.mark_non_differentiable(counts)
         return sums, counts
 

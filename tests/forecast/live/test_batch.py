@@ -16,8 +16,8 @@ from leadline.forecast.models import TRUNKS
 def instruments(market, ticks):
     parts = [cut(market, 1000 * index, 1000 * index + 60) for index in range(len(ticks))]
     return [
-        replace(own, instrument=replace(own.instrument, tick_nanos=round(tick * 1e9)))
-        for own, tick in zip(parts, ticks, strict=True)
+        replace(part, instrument=replace(part.instrument, tick_nanos=round(tick * 1e9)))
+        for part, tick in zip(parts, ticks, strict=True)
     ]
 
 
@@ -29,17 +29,17 @@ def test_each_instrument_equals_a_stream_of_its_own_whatever_the_others_get(mark
     want, statuses = np.full((3, 2), np.nan), set()
     batch.warm_up(1, cut(markets[1], 0, 10)), alone[1].warm_up(cut(markets[1], 0, 10))
 
-    for event, rows in enumerate(zip(*(updates(cut(own, 10, 60)) for own in markets), strict=True)):
+    for event, rows in enumerate(zip(*(updates(cut(part, 10, 60)) for part in markets), strict=True)):
         columns = [np.array(column) for column in zip(*rows, strict=True)]
         columns[0][2] += 2 * BOOK_GAP_NS * (event >= 30)
         columns[1][rng.random(3) < 0.1, 0] = np.nan
         if event == 20:
             batch.reset(0), alone[0].reset()
-        for own in (columns, columns[:5]) if event % 7 == 0 else (columns,):  # the second is unchanged
+        for update in (columns, columns[:5]) if event % 7 == 0 else (columns,):  # the second is unchanged
             active = (rng.random(3) < 0.8) | (event in (0, 20))
-            got = batch.step(*own, active=active)
+            got = batch.step(*update, active=active)
             for index in np.flatnonzero(active):
-                want[index] = alone[index].step(*(column[index] for column in own))
+                want[index] = alone[index].step(*(column[index] for column in update))
             assert got.device.type == batch.p_move.device.type == device
             assert_agree(got.cpu(), want)
             assert_agree(batch.p_move.cpu(), [live.p_move for live in alone])
@@ -51,7 +51,7 @@ def test_each_instrument_equals_a_stream_of_its_own_whatever_the_others_get(mark
 def test_results_of_calls_that_were_never_waited_for_are_all_right(market, device):
     model, short = untrained(market, "ssm-cfc", device=device, sizes={}), cut(market, 0, 100)
     batch, alone = model.stream_batch(300), model.stream()
-    rows = [(ts, *(np.tile(own, (300, 1)) for own in rest[:4]), *rest[4:]) for ts, *rest in updates(short)]
+    rows = [(ts, *(np.tile(side, (300, 1)) for side in rest[:4]), *rest[4:]) for ts, *rest in updates(short)]
     got = torch.stack([batch.step(*row) for row in rows]).cpu()
     want = np.array([alone.step(*update) for update in updates(short)])
     assert_agree(got, np.broadcast_to(want[:, None], got.shape))
@@ -91,6 +91,6 @@ def test_batch_made_in_inference_mode_works_outside_it_and_is_freed_at_once(mark
     with torch.inference_mode():
         batch = model.stream_batch(1)
     assert batch.step(1, [[1]], [[1]], [[2]], [[1]]).isfinite().all()
-    alive = weakref.ref(batch._lanes)
+    alive = weakref.ref(batch._device_step)
     del batch
     assert alive() is None

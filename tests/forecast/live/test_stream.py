@@ -52,7 +52,7 @@ def test_every_model_streams_what_it_predicts_and_goes_on_from_a_warm_up_or_a_sa
 def test_million_synthetic_events_stream_as_they_are_predicted():
     market = synthetic_market(1_000_000, seed=3)
     model = leadline.train(cut(market, 0, 50_000), steps=30, device="cpu")
-    model._model.factors.fill_(1)
+    model.run.model.factors.fill_(1)
     assert_agree(streamed(model.stream(), market), predicted(model, market))
 
 
@@ -67,22 +67,22 @@ def test_real_files_stream_as_they_are_predicted(real, name):
 def test_stream_follows_a_routed_run(market, tmp_path):
     leadline.train(market, tmp_path, steps=40, device="cpu", settings=TINY | ALL_CONTROLLERS)
     model, short = leadline.load(tmp_path, device="cpu"), cut(market, 0, 2000)
-    model._model.factors.fill_(1)
+    model.run.model.factors.fill_(1)
     assert model.metrics["routing"]
     assert_agree(streamed(model.stream(), short), predicted(model, short))
 
 
-def spoiled(update, place, value, level=0):
-    parts = [own.copy() for own in update]
-    if place in (1, 2, 3, 4):
-        parts[place][level] = value
+def spoiled(update, index, value, level=0):
+    parts = [part.copy() for part in update]
+    if index in (1, 2, 3, 4):
+        parts[index][level] = value
     else:
-        parts[place] = value
+        parts[index] = value
     return parts
 
 
 @pytest.mark.parametrize(
-    ("status", "place", "value", "level"),
+    ("status", "index", "value", "level"),
     [
         ("crossed", 1, 1e6, 0),
         ("one_sided", 4, 0, slice(None)),
@@ -100,9 +100,9 @@ def spoiled(update, place, value, level=0):
         ("time_backwards", 0, 5, 0),
     ],
 )
-def test_unusable_update_gives_nan_and_leaves_no_trace(model, books, status, place, value, level):
+def test_unusable_update_gives_nan_and_leaves_no_trace(model, books, status, index, value, level):
     clean, live = after(model, books[:100]), after(model, books[:100])
-    assert np.isnan(live.step(*spoiled((*books[100][:5], *np.zeros(3)), place, value, level))).all()
+    assert np.isnan(live.step(*spoiled((*books[100][:5], *np.zeros(3)), index, value, level))).all()
     assert live.status == status and np.isnan(live.p_move).all()
     for update in books[100:110]:
         np.testing.assert_array_equal(live.step(*update), clean.step(*update))
@@ -119,7 +119,7 @@ def test_unchanged_book_gives_the_last_result_unless_it_traded(model, books):
     assert live.status == "new"
 
 
-def test_trades_of_an_unusable_book_go_to_the_next_sound_one(model, books):
+def test_trades_of_an_unusable_book_go_to_the_next_usable_one(model, books):
     clean, live = after(model, books[:100]), after(model, books[:100])
     live.step(*spoiled(books[100][:5], 1, 1e6), 7, 2, 3)
     np.testing.assert_array_equal(live.step(*books[100][:5], 1, 0, 1), clean.step(*books[100][:5], 8, 2, 4))
@@ -136,7 +136,7 @@ def test_each_waiting_trade_expires_by_its_own_time(model, books):
     ("mistake", "message"),
     [
         (lambda ts, bid, bids, ask, asks, *traded: (ts, 100 * bid, bids, 100 * ask, asks, *traded), "coarser grid"),
-        (lambda ts, *rest: (ts, *(own[:1] for own in rest[:4]), 1, 0, 1), "another depth"),
+        (lambda ts, *rest: (ts, *(side[:1] for side in rest[:4]), 1, 0, 1), "another depth"),
         (lambda *update: update[:5], "no trade"),
         (lambda ts, *rest: (ts // 10**6, *rest), "counts nanoseconds"),
     ],
@@ -176,8 +176,10 @@ def test_any_number_type_layout_or_depth_of_a_book_is_taken(model, books):
         np.testing.assert_array_equal(model.stream().step(int(ts), *map(change, book)), want)
     for kind in np.int64, np.int32, np.uint32, np.uint64:
         np.testing.assert_array_equal(model.stream().step(ts, book[0], kind(book[1]), book[2], kind(book[3])), want)
-    padded = [np.r_[own[:3], [np.nan] * 7] for own in book]
-    np.testing.assert_array_equal(model.stream().step(ts, *padded), model.stream().step(ts, *(own[:3] for own in book)))
+    padded = [np.r_[side[:3], [np.nan] * 7] for side in book]
+    np.testing.assert_array_equal(
+        model.stream().step(ts, *padded), model.stream().step(ts, *(side[:3] for side in book))
+    )
 
 
 def test_result_is_fresh_unless_out_is_given(model, books):
@@ -227,7 +229,7 @@ def test_wrong_argument_is_an_error_that_changes_nothing(model, books, change, m
 def test_interrupt_within_a_pytorch_network_resets_the_stream(market, books):
     model = untrained(market, "tft")
     live = after(model, books[:5])
-    with live._in_python.networks[0][0].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+    with live._python.stages[0].predict.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         live.step(*books[5])
     np.testing.assert_array_equal(live.step(*books[5]), model.stream().step(*books[5]))
 

@@ -1,34 +1,33 @@
-"""The three controllers that set the horizons against each other. Every slot has a value a horizon."""
+"""The three controllers that set the horizons against each other."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from leadline.forecast.controllers.base import Batch, Controller, Snapshot
+from leadline.nn.heads import ForwardOptions
 from leadline.training.telemetry import OPEN_LOOP, Gauge, Telemetry
 
-MIN_SMOOTHNESS = 1e-4
-_TINY = 1e-12
+_MIN_SMOOTHNESS = 1e-4
+_EPSILON = 1e-12
 
 
-def jitter(values: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean squared change of [lanes, steps, horizons] over the chosen neighbours, and whether there are any."""
-    count = pairs.sum(1).sum(0)
-    return (values.diff(dim=1).square() * pairs).sum(1).sum(0) / count.clamp(min=1), count > 0
-
-
-class Uncertainty:
+class Uncertainty(Controller):
     """Weighs a horizon by `1 / (2 · its loss)`: where a learned uncertainty would settle, with nothing to learn."""
 
     def __init__(self, horizons: int) -> None:
         self.gauges = [Gauge("loss_weight", "uncertainty", (horizons,), initial=1.0)]
 
-    def update(self, telemetry: Telemetry, present: Tensor) -> None:
-        telemetry.put("loss_weight", 0.5 / telemetry["horizon_loss"].clamp(min=1e-3), present)
+    def adjust_losses(self, losses: Tensor, gauges: Snapshot, batch: Batch) -> Tensor:
+        return losses * gauges["loss_weight"]
+
+    def update(self, telemetry: Telemetry, batch: Batch, finite: Tensor) -> None:
+        telemetry.put("loss_weight", 0.5 / telemetry["horizon_loss"].clamp(min=1e-3), batch.has_outcomes)
 
 
-class Balance:
-    """Lets the horizons with the higher losses pull up to twice as hard on the layers that all of them share."""
+class Balance(Controller):
+    """Scales up, by at most 2, the gradient that horizons with higher losses send into the shared trunk."""
 
     def __init__(self, horizons: int) -> None:
         self.gauges = [
@@ -36,22 +35,31 @@ class Balance:
             Gauge("loss_spread", "balance", pace=OPEN_LOOP),
         ]
 
-    def update(self, telemetry: Telemetry, present: Tensor) -> None:
-        losses, count = telemetry["horizon_loss"], present.sum()
-        apart = (losses - (losses * present).sum() / count.clamp(min=1)) * present
-        z = apart * (apart.square().sum() / count.clamp(min=1) + _TINY).rsqrt() * (count >= 3)
+    def adjust_forward(self, options: ForwardOptions, gauges: Snapshot) -> ForwardOptions:
+        return options._replace(trunk_gain=gauges["trunk_gain"])
+
+    def update(self, telemetry: Telemetry, batch: Batch, finite: Tensor) -> None:
+        losses, count = telemetry["horizon_loss"], batch.has_outcomes.sum()
+        deviations = (losses - (losses * batch.has_outcomes).sum() / count.clamp(min=1)) * batch.has_outcomes
+        z = deviations * (deviations.square().sum() / count.clamp(min=1) + _EPSILON).rsqrt() * (count >= 3)
         telemetry.observe("loss_spread", z.abs().amax(), count >= 3)
         telemetry["trunk_gain"].copy_((1 + z / telemetry["loss_spread"].clamp(min=1e-3)).clamp(1, 2))
 
 
-class Smoothness:
+class Smoothness(Controller):
     """Penalises a long horizon's forecast for jumping more than the shortest one's does, scaled to its length."""
 
-    def __init__(self, spans: Sequence[int], amplitude: float, device: torch.device) -> None:
-        self._shares = torch.tensor([spans[0] / span for span in spans], device=device)
-        self._amplitude = amplitude
-        self.gauges = [Gauge("smoothness", "smoothness", (len(spans),), initial=MIN_SMOOTHNESS)]
+    reads_jitter = True
 
-    def update(self, telemetry: Telemetry, present: Tensor) -> None:
-        target = (telemetry["jitter"][0] * self._shares).clamp(min=_TINY)
-        telemetry["smoothness"].copy_((self._amplitude * (telemetry["jitter"] / target - 1)).clamp(MIN_SMOOTHNESS, 1))
+    def __init__(self, spans: Sequence[int], amplitude: float, device: torch.device) -> None:
+        self._target_ratios = torch.tensor([spans[0] / span for span in spans], device=device)
+        self._amplitude = amplitude
+        self.gauges = [Gauge("smoothness", "smoothness", (len(spans),), initial=_MIN_SMOOTHNESS)]
+
+    def adjust_losses(self, losses: Tensor, gauges: Snapshot, batch: Batch) -> Tensor:
+        assert batch.jitter is not None
+        return losses + gauges["smoothness"] * batch.jitter
+
+    def update(self, telemetry: Telemetry, batch: Batch, finite: Tensor) -> None:
+        target = (telemetry["jitter"][0] * self._target_ratios).clamp(min=_EPSILON)
+        telemetry["smoothness"].copy_((self._amplitude * (telemetry["jitter"] / target - 1)).clamp(_MIN_SMOOTHNESS, 1))

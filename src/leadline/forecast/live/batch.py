@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leadline.data.market import LEVELS, Market
 from leadline.features.labels import Horizon
-from leadline.forecast.baselines import MOVE, RISE
+from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.live.feed import (
     FIRST,
     NEW,
@@ -19,10 +19,10 @@ from leadline.forecast.live.feed import (
     WAITING,
     StreamSpec,
     refuse_pickling,
-    replayed,
-    warn_of,
+    replay_feed,
+    warn_of_feed,
 )
-from leadline.forecast.model import ForecastModel
+from leadline.forecast.predictor import ForecastModel
 from leadline.native import _core
 from leadline.runtime.device import default_precision, matmul_precision
 from leadline.runtime.errors import LeadlineError
@@ -33,14 +33,13 @@ from leadline.training.capture import capture
 class _DeviceStep:
     """The part that is captured. It stands apart so that no cycle keeps a dropped stream's graph alive."""
 
-    def __init__(self, model: ForecastModel, lanes: int) -> None:
-        self._model, self.state = model, model.initial_state(lanes)
-        self.inputs = model.factors.new_zeros(lanes, len(model.features))
-        self.statuses = model.factors.new_zeros(lanes, dtype=torch.uint8)
-        # Of each instrument's last event; and the same with NaN where its last update could not be used.
-        self.probabilities, self.shown = (
-            model.factors.new_full((lanes, *model.factors.shape), torch.nan) for _ in range(2)
-        )
+    def __init__(self, model: ForecastModel, streams: int) -> None:
+        self._model = model
+        self.state = model.predictor.initial_state(streams)
+        self.inputs = model.factors.new_zeros(streams, len(model.predictor.feature_set))
+        self.statuses = model.factors.new_zeros(streams, dtype=torch.uint8)
+        self.probabilities = model.factors.new_full((streams, *model.factors.shape), torch.nan)  # of the last events
+        self.results = self.probabilities.clone()  # NaN where the last update could not be used
 
     def __call__(self) -> None:
         with default_precision(), torch.no_grad():
@@ -50,30 +49,33 @@ class _DeviceStep:
             for old, new in zip((*self.state, self.probabilities), (*state, logits[:, 0].sigmoid()), strict=True):
                 torch.where(is_event.view(-1, *[1] * (old.dim() - 1)), new, old, out=old)
             fresh = self.probabilities.masked_fill(statuses > UNCHANGED, torch.nan)
-            torch.where(statuses == WAITING, self.shown, fresh, out=self.shown)
+            torch.where(statuses == WAITING, self.results, fresh, out=self.results)
 
 
 class BatchStream:
-    """What `Forecaster.stream_batch` returns. Each instrument is treated as by a `Stream` of its own.
+    """A live forecaster for many instruments, each treated as by a `Stream`. `Forecaster.stream_batch` opens one.
 
-    live = model.stream_batch(500, tick_size=0.01)
-    p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)  # [500, horizons], on the model's device
+    Example:
+        ```python
+        batch = model.stream_batch(2)
+        ```
     """
 
     @torch.inference_mode(False)  # or these tensors could only ever be changed in that mode
-    def __init__(self, sources: Sequence[StreamSpec]) -> None:
-        self._sources, self._feeds = sources, [source.new_feed() for source in sources]
-        self._model = model = sources[0].model
-        count, on_gpu = len(sources), model.device.type == "cuda"
+    def __init__(self, specs: Sequence[StreamSpec]) -> None:
+        self._specs, self._model = specs, specs[0].model
+        self._feeds = [spec.new_feed() for spec in specs]
+        self._features = self._model.predictor.feature_set
+        count, on_gpu = len(specs), self._model.device.type == "cuda"
         self._staged = (
-            torch.zeros(count, len(model.features), dtype=torch.float32, pin_memory=on_gpu),
+            torch.zeros(count, len(self._features), dtype=torch.float32, pin_memory=on_gpu),
             torch.zeros(count, dtype=torch.uint8, pin_memory=on_gpu),
         )
         self._sent: torch.cuda.Event | None = None
-        self._doubts, self._warned = np.zeros(count, np.uint8), 0
-        self._lanes = lanes = _DeviceStep(model, count)
+        self._warning_flags, self._warned = np.zeros(count, np.uint8), 0
+        self._device_step = step = _DeviceStep(self._model, count)
         with matmul_precision(tf32=False):
-            self._advance = capture(lanes, [*lanes.state, lanes.probabilities, lanes.shown])
+            self._advance = capture(step, [*step.state, step.probabilities, step.results])
 
     __reduce__ = refuse_pickling
 
@@ -82,16 +84,18 @@ class BatchStream:
 
     @property
     def horizons(self) -> tuple[Horizon, ...]:
+        """The horizons of each result, shortest first."""
         return self._model.horizons
 
     @property
     def status(self) -> list[str]:
-        """What became of each instrument's last update."""
+        """What each instrument's last update was is_event for, such as `new`, `unchanged` or `crossed`."""
         return [STATUSES[feed.status] for feed in self._feeds]
 
     @property
     def p_move(self) -> Tensor:
-        return self._lanes.shown[..., MOVE].clone(memory_format=torch.contiguous_format)
+        """The probability of a move from the last call, as a new tensor of [instruments, horizons]."""
+        return self._device_step.results[..., MOVE_OUTPUT].clone(memory_format=torch.contiguous_format)
 
     def step(
         self,
@@ -106,19 +110,38 @@ class BatchStream:
         *,
         active: ArrayLike = True,
     ) -> Tensor:
-        """Books are [instruments, levels]; the rest hold a value for each instrument, or one for all.
+        """Takes one book for each instrument, without waiting for the GPU.
 
-        Instruments that are not `active` keep their last result. The call does not wait for the GPU.
+        Books are [instruments, levels], best level first. The rest hold a value for each instrument, or one for all.
+
+        Args:
+            ts: When the update was received, in UTC nanoseconds.
+            bid_px: The bid prices.
+            bid_sz: The size at each bid.
+            ask_px: The ask prices.
+            ask_sz: The size at each ask.
+            buy_volume: What buyers took since the last call.
+            sell_volume: What sellers took since the last call.
+            trade_count: The number of trades since the last call.
+            active: False for an instrument that has no update, and keeps its last result.
+
+        Returns:
+            `p_up` as [instruments, horizons] on the model's device, with NaN where a book could not be used.
+
+        Example:
+            ```python
+            p_up = batch.step(ts, [bid_px] * 2, [bid_sz] * 2, [ask_px] * 2, [ask_sz] * 2)
+            ```
         """
-        if self._model.features.kind != "book":
+        if self._features.kind != "book":
             raise LeadlineError("This model learned from bars. Call step_bar.")
         rows = np.zeros((len(self._feeds), 4 * LEVELS + 3))
         sides = {"bid_px": bid_px, "bid_sz": bid_sz, "ask_px": ask_px, "ask_sz": ask_sz}
         levels = [self._levels(name, values) for name, values in sides.items()]
         if levels[0].shape != levels[1].shape or levels[2].shape != levels[3].shape:
             raise LeadlineError("A side's prices and sizes differ in their number of levels.")
-        for index, own in enumerate(levels):
-            rows[:, index * LEVELS :][:, : min(own.shape[1], LEVELS)] = own[:, :LEVELS]
+        for index, side in enumerate(levels):
+            rows[:, index * LEVELS :][:, : min(side.shape[1], LEVELS)] = side[:, :LEVELS]
         rows[:, -3:] = self._columns(buy_volume=buy_volume, sell_volume=sell_volume, trade_count=trade_count)
         return self._step(ts, rows, active)
 
@@ -133,46 +156,85 @@ class BatchStream:
         *,
         active: ArrayLike = True,
     ) -> Tensor:
-        """As `step`, for bars that closed at `ts`."""
-        if self._model.features.kind != "bars":
+        """Takes one finished bar for each instrument. Each argument holds a value for each, or one for all.
+
+        Args:
+            ts: When the bar closed, in UTC nanoseconds.
+            open: Its first price.
+            high: Its highest price.
+            low: Its lowest price.
+            close: Its last price.
+            volume: The quantity traded in it.
+            active: False for an instrument that has no new bar, and keeps its last result.
+
+        Returns:
+            `p_up` as [instruments, horizons], as from `step`.
+
+        Example:
+            ```python
+            if model.metrics["kind"] == "bars":
+                p_up = batch.step_bar(ts, [100, 50], [101, 52], [99, 50], [101, 51], volume=1200)
+            ```
+        """
+        if self._features.kind != "bars":
             raise LeadlineError("This model learned from books. Call step.")
         return self._step(ts, self._columns(open=open, high=high, low=low, close=close, volume=volume), active)
 
     def reset(self, instrument: int | None = None) -> None:
-        """Forget one instrument's past, or that of all."""
+        """Forgets an instrument's past. Call it at a halt, at a roll, or when updates were lost.
+
+        Args:
+            instrument: Its number, from 0. By default all are reset.
+
+        Example:
+            ```python
+            batch.reset(1)
+            ```
+        """
         for feed in self._feeds if instrument is None else [self._feeds[self._checked(instrument)]]:
             feed.reset()
-        self._lanes.shown[slice(None) if instrument is None else instrument].fill_(torch.nan)
+        self._device_step.results[slice(None) if instrument is None else instrument].fill_(torch.nan)
 
     def warm_up(self, instrument: int, market: Market) -> None:
-        """Reset one instrument, then take in the last segment of its market."""
-        self._sources[self._checked(instrument)].require_suits(market)
-        model, state = self._model, self._model.initial_state(1)
+        """Resets one instrument, then takes in the last segment of its market.
+
+        Args:
+            instrument: Its number, from 0.
+            market: Its latest events.
+
+        Example:
+            ```python
+            batch.warm_up(0, earlier_today)
+            ```
+        """
+        self._specs[self._checked(instrument)].require_compatible(market)
+        model, step = self._model, self._device_step
+        state = model.predictor.initial_state(1)
         with default_precision(), torch.no_grad(), matmul_precision(tf32=False):
-            for *chunk, taken in replayed(self._feeds[instrument], market):
-                if not taken.any():
+            for *chunk, is_event in replay_feed(self._feeds[instrument], market):
+                if not is_event.any():
                     continue
-                inputs, resets = (torch.from_numpy(own[None]).to(model.device) for own in chunk)
+                inputs, resets = (torch.from_numpy(array[None]).to(model.device) for array in chunk)
                 logits, state = model(inputs, resets, state)
-                self._lanes.probabilities[instrument] = self._lanes.shown[instrument] = logits[0, -1].sigmoid()
-            for whole, own in zip(self._lanes.state, state, strict=True):
-                whole[instrument] = own[0]
+                step.probabilities[instrument] = step.results[instrument] = logits[0, -1].sigmoid()
+            for of_all, of_one in zip(step.state, state, strict=True):
+                of_all[instrument] = of_one[0]
 
     def _step(self, ts: ArrayLike, rows: NDArray[np.float64], active: ArrayLike) -> Tensor:
-        times, chosen = self._each("ts", ts, "iu", np.int64), self._each("active", active, "b", np.bool_)
+        times, is_active = self._broadcast("ts", ts, "iu", np.int64), self._broadcast("active", active, "b", np.bool_)
         if self._sent:
             self._sent.synchronize()  # the staging memory may still be on its way
         inputs, statuses = self._staged
-        _core.step_feeds(self._feeds, times, rows, chosen, inputs.numpy(), statuses.numpy(), self._doubts)
-        self._lanes.inputs.copy_(inputs, non_blocking=True)
-        self._lanes.statuses.copy_(statuses, non_blocking=True)
-        self._sent = record_event(self._lanes.inputs.device)
+        _core.step_feeds(self._feeds, times, rows, is_active, inputs.numpy(), statuses.numpy(), self._warning_flags)
+        self._device_step.inputs.copy_(inputs, non_blocking=True)
+        self._device_step.statuses.copy_(statuses, non_blocking=True)
+        self._sent = record_event(self._device_step.inputs.device)
         self._advance()
-        while (fresh := self._doubts & ~np.uint8(self._warned)).any():  # each kind of doubt once
-            instrument = int(fresh.argmax())
-            self._warned |= int(fresh[instrument])
-            warn_of(int(fresh[instrument]), f"The stream of instrument {instrument}")
-        return self._lanes.shown[..., RISE].clone(memory_format=torch.contiguous_format)
+        while (unreported := self._warning_flags & ~np.uint8(self._warned)).any():  # each kind of warning once
+            instrument = int(unreported.argmax())
+            self._warned |= int(unreported[instrument])
+            warn_of_feed(int(unreported[instrument]), f"The stream of instrument {instrument}")
+        return self._device_step.results[..., UP_OUTPUT].clone(memory_format=torch.contiguous_format)
 
     def _checked(self, instrument: int) -> int:
         if not (isinstance(instrument, int | np.integer) and 0 <= instrument < len(self._feeds)):
@@ -186,9 +248,9 @@ class BatchStream:
         return array
 
     def _columns(self, **columns: ArrayLike) -> NDArray[np.float64]:
-        return np.stack([self._each(name, values, "iuf", np.float64) for name, values in columns.items()], axis=1)
+        return np.stack([self._broadcast(name, values, "iuf", np.float64) for name, values in columns.items()], axis=1)
 
-    def _each(self, name: str, values: ArrayLike, kinds: str, dtype: type) -> NDArray[Any]:
+    def _broadcast(self, name: str, values: ArrayLike, kinds: str, dtype: type) -> NDArray[Any]:
         array, count = _on_host(name, values), len(self._feeds)
         if array.shape not in ((), (count,)) or array.dtype.kind not in kinds:
             wanted = {"iu": "whole number of nanoseconds", "b": "boolean", "iuf": "number"}[kinds]

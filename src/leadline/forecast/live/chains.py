@@ -1,4 +1,4 @@
-"""Copying a model's weights into the native stages of `native/stages.hpp`."""
+"""Copying a model's weights into the native stages of `native/nn/stages.hpp`, which a stream runs as chains."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from leadline.forecast.baselines import CLIP, Scaler
-from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import Network
-from leadline.forecast.models.gru import Gru
+from leadline.forecast.models.base import Gru
 from leadline.forecast.models.ssm_cfc import SsmCfc
+from leadline.forecast.predictor import ForecastModel
 from leadline.native import _core
 from leadline.nn.heads import GatedHeads
 from leadline.nn.layers import StateSpace
@@ -20,16 +20,17 @@ def is_native(network: Network) -> bool:
     return isinstance(network.trunk, SsmCfc | Gru)
 
 
-def native_chains(model: ForecastModel) -> list[_core.Chain]:
-    """The linear path, and each network that counts and has native stages. The model must be on the CPU."""
-    linear, width = model.linear, len(model.features)
-    path = [_scale(linear.scaler, width), _core.linear_stage(_dense(linear.weight.flatten(0, 1), linear.bias))]
-    chains = [_core.Chain(path, _flat(torch.ones_like(model.factors)))]
-    for network, strength in zip(model.networks, model.strengths, strict=True):
-        if is_native(network) and strength.any():
-            stages = [_scale(network.scaler, width), *_trunk(network), _heads(network.heads)]
-            chains.append(_core.Chain(stages, _flat(strength)))
-    return chains
+def baseline_chain(model: ForecastModel) -> _core.Chain:
+    """Returns the logistic baseline, with no weight unless the predictor adds to it. The model must be on the CPU."""
+    logistic, predictor = model.baselines, model.predictor
+    linear = _core.linear_stage(_dense(logistic.weight.flatten(0, 1), logistic.bias))
+    weights = torch.full_like(model.factors, predictor.is_residual)
+    return _core.Chain([_scale(logistic.scaler, len(predictor.feature_set)), linear], _flat(weights))
+
+
+def network_chain(network: Network, inputs: int, weights: Tensor) -> _core.Chain:
+    """Returns a native network, whose residual logits are multiplied by `weights`."""
+    return _core.Chain([_scale(network.scaler, inputs), *_trunk(network), _heads(network.heads)], _flat(weights))
 
 
 def _flat(tensor: Tensor) -> NDArray[Any]:
@@ -37,9 +38,8 @@ def _flat(tensor: Tensor) -> NDArray[Any]:
 
 
 def _dense(weight: Tensor, bias: Tensor | None = None) -> _core.Dense:
-    return _core.Dense(
-        _flat(weight).reshape(weight.shape), _flat(weight.new_zeros(len(weight)) if bias is None else bias)
-    )
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    return _core.Dense(_flat(weight).reshape(weight.shape), _flat(bias))
 
 
 def _linear(layer: nn.Linear) -> _core.Dense:
@@ -72,6 +72,6 @@ def _state_space(layer: StateSpace) -> _core.Stage:
 
 def _heads(heads: GatedHeads) -> _core.Stage:
     weights = heads.folded().transpose(0, 1).flatten(1, 2)  # [heads, gates and then main values, width]
-    biases = torch.cat([own.view(len(weights), -1) for own in (heads.gate_bias, heads.main_bias)], 1)
+    biases = torch.cat([bias.view(len(weights), -1) for bias in (heads.gate_bias, heads.main_bias)], 1)
     readouts = [_dense(weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return _core.heads_stage(_linear(heads.w1), readouts, _linear(heads.skip))

@@ -15,35 +15,38 @@ import torch
 from leadline.data.market import Market, Mask
 from leadline.features.labels import Horizon
 from leadline.forecast.inference import Floats
-from leadline.forecast.live.chains import is_native, native_chains
-from leadline.forecast.live.feed import STATUSES, StreamSpec, refuse_pickling, replayed, warn_of
-from leadline.forecast.model import ForecastModel
+from leadline.forecast.live.chains import baseline_chain
+from leadline.forecast.live.feed import STATUSES, StreamSpec, refuse_pickling, replay_feed, warn_of_feed
+from leadline.forecast.predictor import ForecastModel, PythonStage
 from leadline.native import _core
+from leadline.runs import formats
 from leadline.runtime.device import default_precision
 from leadline.runtime.errors import LeadlineError
 
-_MAGIC, _STATE_VERSION = b"leadline", 1
-_HEADER = struct.Struct("<8sI32s32s")  # then the version, and digests of the stream's identity and of the body
+_MAGIC = b"leadline"
+_HEADER = struct.Struct("<8sI32s32s")  # the magic, the version, and digests of the stream's identity and of the body
 
 
 class Stream(_core.Stream):
-    """What `Forecaster.stream` returns. docs/live.md says what each kind of update gives.
+    """A live forecaster for one instrument, which takes one update at a time. `Forecaster.stream` opens one.
 
-    live = model.stream()
-    live.warm_up(earlier_today)
-    p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)
+    Example:
+        ```python
+        live = model.stream()
+        p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)
+        ```
     """
 
-    def __init__(self, source: StreamSpec) -> None:
-        model = copy.deepcopy(source.model).cpu()
-        self._source, self._in_python = replace(source, model=model), _PyTorchNetworks(model)
-        in_python = self._in_python.step if self._in_python.networks else None
-        super().__init__(source.new_feed(), native_chains(model), in_python, warn_of)
-        identity = hashlib.sha256(json.dumps(source.units).encode())
+    def __init__(self, spec: StreamSpec) -> None:
+        model = copy.deepcopy(spec.model).cpu()
+        self._spec = replace(spec, model=model)
+        stages = model.predictor.stream(model.factors)
+        chains = [baseline_chain(model), *(stage for stage in stages if isinstance(stage, _core.Chain))]
+        self._python = _PythonStages([stage for stage in stages if isinstance(stage, PythonStage)], len(model.horizons))
+        super().__init__(spec.new_feed(), chains, self._python.step if self._python.stages else None, warn_of_feed)
         # By value alone, so that renaming a layer does not strand saved states.
-        for digest in sorted(hashlib.sha256(own.numpy().tobytes()).digest() for own in model.state_dict().values()):
-            identity.update(digest)
-        self._identity = identity.digest()
+        digests = sorted(hashlib.sha256(tensor.numpy().tobytes()).digest() for tensor in model.tensors().values())
+        self._identity = hashlib.sha256(json.dumps(spec.units).encode() + b"".join(digests)).digest()
 
     __reduce__ = refuse_pickling
 
@@ -52,85 +55,116 @@ class Stream(_core.Stream):
 
     @property
     def horizons(self) -> tuple[Horizon, ...]:
-        return self._source.model.horizons
+        """The horizons of each result, shortest first."""
+        return self._spec.model.horizons
 
     @property
     def status(self) -> str:
-        """What the last call made of its update, such as "new", "unchanged" or "crossed"."""
+        """What the last call made of its update, such as `new`, `unchanged` or `crossed`."""
         return STATUSES[self._feed.status]
 
     def reset(self) -> None:
-        """Forget everything, the clock too. Call it at a halt, a roll, or when updates were lost."""
+        """Forgets everything, the clock too. Call it at a halt, at a roll, or when updates were lost.
+
+        Example:
+            ```python
+            live.reset()
+            ```
+        """
         self._feed.reset()
 
     def warm_up(self, market: Market) -> None:
-        """Reset, then take in the market's last segment, so that the next `step` goes on from its end."""
-        self._source.require_suits(market)
-        deque(self._replay(market), maxlen=0)
+        """Resets, then takes in a market's last segment, so that the next `step` goes on from its end.
 
-    def _replay(self, market: Market, events: range | None = None) -> Iterator[Floats]:
-        """What `step` would give at each event of a segment, in chunks of [events, horizons, 2]."""
+        Args:
+            market: The instrument's latest events.
+
+        Example:
+            ```python
+            live.warm_up(earlier_today)
+            ```
+        """
+        self._spec.require_compatible(market)
+        deque(self.replay_segment(market), maxlen=0)
+
+    def replay_segment(self, market: Market, events: range | None = None) -> Iterator[Floats]:
+        """Resets, then yields the probabilities after each event of a segment, in chunks of [events, horizons, 2]."""
         last = np.full((1, 2 * len(self.horizons)), 0.5, np.float32)
-        for inputs, resets, taken in replayed(self._feed, market, events):
-            probabilities = self._in_python.run(inputs, resets)
+        for inputs, resets, is_event in replay_feed(self._feed, market, events):
+            probabilities = self._python.run(inputs, resets)  # logits, until the native call adds the rest in place
             self._catch_up(inputs, resets, probabilities)
-            shown = np.concatenate([last, probabilities])[np.cumsum(taken)]
-            last = shown[-1:]
-            yield shown.reshape(len(shown), -1, 2)
+            results = np.concatenate([last, probabilities])[np.cumsum(is_event)]
+            last = results[-1:]
+            yield results.reshape(len(results), -1, 2)
 
     def save_state(self) -> bytes:
-        """All that the stream remembers, for `restore_state` on a stream of the same run and units.
+        """Saves all that the stream remembers.
 
-        Path("state").write_bytes(live.save_state())
+        Returns:
+            Bytes for `restore_state`, on a stream of the same run, tick size and lot size.
+
+        Example:
+            ```python
+            Path("stream.state").write_bytes(live.save_state())
+            ```
         """
-        reals, wholes = self._export_state()
-        parts = [np.array(reals), np.array(wholes, np.int64), *(own.numpy() for own in self._in_python.parts())]
-        body = safetensors.numpy.save({str(index): np.ascontiguousarray(own) for index, own in enumerate(parts)})
-        return _HEADER.pack(_MAGIC, _STATE_VERSION, self._identity, hashlib.sha256(body).digest()) + body
+        floats, ints = self._export_state()
+        parts = [np.array(floats), np.array(ints, np.int64), *(part.numpy() for part in self._python.state_parts())]
+        body = safetensors.numpy.save({str(index): np.ascontiguousarray(part) for index, part in enumerate(parts)})
+        return _HEADER.pack(_MAGIC, formats.STREAM_STATE.version, self._identity, hashlib.sha256(body).digest()) + body
 
     def restore_state(self, state: bytes) -> None:
-        """Go on from a saved state. If it is refused, the stream stays as it was."""
+        """Goes on from a saved state. If that is refused, the stream stays as it was.
+
+        Args:
+            state: What `save_state` returned.
+
+        Example:
+            ```python
+            model.stream().restore_state(live.save_state())
+            ```
+        """
         if not isinstance(state, bytes | bytearray) or len(state) < _HEADER.size or not state.startswith(_MAGIC):
             raise LeadlineError("This is not a stream's state. Give the bytes that save_state() returned.")
-        (_, version, identity, digest), body = _HEADER.unpack_from(state), bytes(state[_HEADER.size :])
-        if version != _STATE_VERSION:
-            raise LeadlineError(f"The state has format version {version}, which is not known here. Upgrade Leadline.")
+        _, version, identity, digest = _HEADER.unpack_from(state)
+        formats.STREAM_STATE.require_known(version, "restore_state")
+        body = bytes(state[_HEADER.size :])
         if hashlib.sha256(body).digest() != digest:
             raise LeadlineError("The state is damaged or cut off. Use warm_up() instead.")
         if identity != self._identity:
             raise LeadlineError("The state is from another run, tick size or lot size. Use warm_up() instead.")
         parts = safetensors.numpy.load(body)
         self._import_state(parts["0"].tolist(), parts["1"].tolist())
-        self._in_python.restore([torch.tensor(parts[str(index)]) for index in range(2, len(parts))])
+        self._python.restore(torch.tensor(parts[str(index)]) for index in range(2, len(parts)))
 
 
-class _PyTorchNetworks:
-    """The networks that have no native stages."""
+def streams_natively(model: ForecastModel) -> bool:
+    """Returns whether every stage of a model on the CPU is native, even those that its factors switch off."""
+    return all(isinstance(stage, _core.Chain) for stage in model.predictor.stream(torch.ones_like(model.factors)))
 
-    def __init__(self, model: ForecastModel) -> None:
-        pairs = zip(model.networks, model.strengths, strict=True)
-        self.networks = [(network, weight) for network, weight in pairs if weight.any() and not is_native(network)]
-        self._zero = torch.zeros_like(model.factors)
-        self._states = [network.initial_state(1) for network, _ in self.networks]
 
-    def parts(self) -> list[torch.Tensor]:
+class _PythonStages:
+    """Runs the stages that have no native code, and holds their states."""
+
+    def __init__(self, stages: list[PythonStage], horizons: int) -> None:
+        self.stages, self._horizons = stages, horizons
+        self._states = [stage.initial_state for stage in stages]
+
+    def state_parts(self) -> list[torch.Tensor]:
         return [part for state in self._states for part in state]
 
-    def restore(self, parts: list[torch.Tensor]) -> None:
-        remaining = iter(parts)
-        self._states = [tuple(next(remaining) for _ in state) for state in self._states]
+    def restore(self, parts: Iterator[torch.Tensor]) -> None:
+        self._states = [tuple(next(parts) for _ in state) for state in self._states]
 
     def step(self, inputs: Floats, reset: bool) -> Floats:
         return self.run(inputs[None], np.array([reset])).ravel()
 
     def run(self, inputs: Floats, resets: Mask) -> Floats:
-        """Their term for each of these events, flat."""
-        total, batch = (
-            self._zero.repeat(len(inputs), 1, 1),
-            (torch.from_numpy(inputs[None]), torch.from_numpy(resets[None])),
-        )
+        """Returns their part of the logits, as [events, horizons * 2]."""
+        total = torch.zeros(len(inputs), self._horizons, 2, dtype=torch.float32, device="cpu")
+        batch = torch.from_numpy(inputs[None]), torch.from_numpy(resets[None])
         with default_precision(), torch.no_grad():
-            for index, (network, weight) in enumerate(self.networks if len(inputs) else ()):
-                term, self._states[index] = network(*batch, self._states[index])
-                total = total + weight * term[0]
+            for index, stage in enumerate(self.stages if len(inputs) else ()):
+                outputs, self._states[index] = stage.predict(*batch, self._states[index])
+                total = total + stage.weights * outputs[0]
         return total.flatten(1).numpy()

@@ -9,12 +9,12 @@ from leadline.features.labels import Horizon
 from leadline.features.sets import BOOK, BOOK_AND_LEVELS, FEATURE_SETS, FeatureSet
 from leadline.forecast.baselines import Scaler
 from leadline.forecast.config import ModelConfig, TrainConfig
-from leadline.forecast.models.base import State, Trunk
+from leadline.forecast.models.base import Gru, Trunk
 from leadline.forecast.models.deeplob import DeepLob
-from leadline.forecast.models.gru import Gru
 from leadline.forecast.models.ssm_cfc import SsmCfc
 from leadline.forecast.models.tft import TemporalFusion
 from leadline.forecast.models.tlob import Tlob
+from leadline.forecast.predictor import State
 from leadline.nn.fused import MAX_OUTPUTS
 from leadline.nn.heads import DEFAULT_OPTIONS, ForwardOptions, GatedHeads
 from leadline.runtime.errors import LeadlineError
@@ -32,29 +32,31 @@ TRUNKS: dict[str, type[Trunk]] = {
 
 
 def input_set(kind: MarketKind, *configs: ModelConfig) -> FeatureSet:
-    """All that these models read of a market."""
-    readers = [own.name for own in configs if own.name in TRUNKS and TRUNKS[own.name].reads_levels]
+    """Returns the feature set that holds all that these models read."""
+    readers = [config.name for config in configs if config.name in TRUNKS and TRUNKS[config.name].reads_levels]
     if readers and kind != "book":
         raise LeadlineError(f"The model {readers[0]} reads the levels of a book, and bars have none. Choose another.")
     return BOOK_AND_LEVELS if readers else FEATURE_SETS[kind]
 
 
 class Network(nn.Module):
-    """`(inputs, reset, state) -> (term, state)`, where the term is added to the linear path's logits."""
+    """A scaler, a trunk and the heads. `(inputs, reset, state)` gives residual logits and the next state."""
 
     def __init__(self, config: ModelConfig, kind: MarketKind, spans: Mapping[Horizon, int]) -> None:
         super().__init__()
-        self.config, trunk = config, TRUNKS[config.name]
+        self.config = config
+        trunk = TRUNKS[config.name]
         self.scaler = Scaler(slice(len(BOOK) if trunk.reads_levels else 0, len(input_set(kind, config))))
         self.trunk = trunk(config, len(self.scaler.centre), max(spans.values()))
         self.heads = GatedHeads(self.trunk.width, config.head, len(spans), outputs=2)
 
     @property
     def fuses(self) -> bool:
+        """Whether the kernels of `nn.fused` can run this network."""
         return isinstance(self.trunk, SsmCfc) and self.trunk.fuses and self.heads.skip.out_features <= MAX_OUTPUTS
 
-    def initial_state(self, lanes: int) -> State:
-        return tuple(self.scaler.centre.new_zeros(lanes, *shape) for shape in self.trunk.state_shapes)
+    def initial_state(self, batch_size: int) -> State:
+        return tuple(self.scaler.centre.new_zeros(batch_size, *shape) for shape in self.trunk.state_shapes)
 
     def forward(
         self, inputs: Tensor, reset: Tensor, state: State, options: ForwardOptions = DEFAULT_OPTIONS
@@ -70,11 +72,11 @@ class Network(nn.Module):
 
     def parameter_groups(self, config: TrainConfig) -> list[ParamGroup]:
         taus = [self.trunk.cfc.log_tau] if self.trunk.cfc else []
-        top = [*self.trunk.cell_parameters(), *self.heads.parameters()]
-        taken = {id(parameter) for parameter in top + taus}
-        others = [parameter for parameter in self.parameters() if id(parameter) not in taken]
+        cell_and_heads = [*self.trunk.cell_parameters(), *self.heads.parameters()]
+        grouped = {id(parameter) for parameter in cell_and_heads + taus}
+        others = [parameter for parameter in self.parameters() if id(parameter) not in grouped]
         return [
             ParamGroup(others, config.ssm_learning_rate, config.weight_decay),
-            ParamGroup(top, config.learning_rate, config.weight_decay),
+            ParamGroup(cell_and_heads, config.learning_rate, config.weight_decay),
             ParamGroup(taus, config.learning_rate / 10),
         ]

@@ -1,4 +1,4 @@
-"""What every trunk offers."""
+"""The trunk, which is the part of a network between its scaler and its heads: the base class, and the GRU."""
 
 import math
 from typing import ClassVar
@@ -7,18 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from leadline.forecast.config import ModelConfig
+from leadline.forecast.predictor import State
 from leadline.nn.layers import CfC
 from leadline.nn.recurrent import Recurrent
 
-State = tuple[Tensor, ...]  # all that a model remembers; each part has the lanes first
-
 
 class Trunk(nn.Module):
-    """`(x, reset, state) -> (hidden, state)`. `x` is [lanes, steps, inputs], scaled, and a fresh state is all zeros."""
+    """`(x, reset, state) -> (hidden, state)`. `x` is [batch, steps, inputs], scaled, and a fresh state is all zeros."""
 
-    reads_levels: ClassVar[bool] = False  # and not the features
+    reads_levels: ClassVar[bool] = False  # the book's levels, in place of the features
     width: int  # of `hidden`
-    state_shapes: list[tuple[int, ...]]  # of one lane
+    state_shapes: list[tuple[int, ...]]  # of one sequence's state
     floats_per_event: int  # activations and their gradients, at the peak of a training step
 
     def __init__(self, config: ModelConfig, inputs: int, longest_span: int) -> None:
@@ -30,15 +29,29 @@ class Trunk(nn.Module):
         return None
 
     def cell_parameters(self) -> list[nn.Parameter]:
-        """The recurrent cell's weights, which learn at the heads' rate."""
-        return [own for layer in self.modules() if isinstance(layer, Recurrent) for own in layer.parameters()]
+        """Returns the recurrent cell's weights, which learn at the heads' rate."""
+        return [weight for layer in self.modules() if isinstance(layer, Recurrent) for weight in layer.parameters()]
 
     def feature_weights(self, x: Tensor) -> Tensor | None:
-        """The weight that variable selection gives each input, with a mean of 1."""
+        """Returns the weight that variable selection gives each input, with a mean of 1, if the trunk has any."""
         return None
 
 
+class Gru(Trunk):
+    """The simplest trunk: one layer of gated recurrent units (Cho and others, 2014)."""
+
+    def __init__(self, config: ModelConfig, inputs: int, longest_span: int) -> None:
+        super().__init__(config, inputs, longest_span)
+        self.recurrent = Recurrent(nn.GRUCell, inputs, config.cell)
+        self.width, self.floats_per_event = config.cell, 20 * config.cell
+        self.state_shapes = [*self.recurrent.state_shapes]
+
+    def forward(self, x: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
+        hidden, state = self.recurrent(x, reset, state)
+        return hidden, state
+
+
 def level_sides(x: Tensor) -> Tensor:
-    """The level inputs as [..., levels, 4]: the ask's price and size, then the bid's."""
+    """Returns the level inputs as [..., levels, 4]: the ask's price and size, then the bid's."""
     skew, total = x.view(*x.shape[:-1], -1, 4).chunk(2, -1)
     return torch.cat([total + skew, total - skew], -1) * math.sqrt(0.5)

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from leadline.data.market import LEVELS
 from leadline.forecast.config import ModelConfig
-from leadline.forecast.models.base import State, Trunk, level_sides
+from leadline.forecast.models.base import Trunk, level_sides
+from leadline.forecast.predictor import State
 from leadline.nn.recurrent import Recurrent
 from leadline.nn.windows import ages, lagged
 
@@ -16,14 +17,14 @@ _INCEPTION_TAPS, _POOL_TAPS = (3, 5), 3
 
 def _filters(inputs: int, outputs: int) -> nn.Sequential:
     linear = nn.Linear(inputs, outputs)
-    # With the default initialisation, the signal fades away over eleven layers.
+    # With the default initialisation, the activations fade away over eleven layers.
     nn.init.kaiming_normal_(linear.weight, 0.01)
     nn.init.zeros_(linear.bias)
     return nn.Sequential(linear, nn.LeakyReLU(0.01))
 
 
 def _over_time(taps: int, filters: int) -> nn.Module:
-    """Starts close to passing the current event through. Seven random ones in a row would smear it beyond recovery."""
+    """Returns a convolution that starts near the identity. Seven random ones would smear the current event away."""
     layer = _filters(taps * filters, filters)
     weight = next(layer.parameters()).data.mul_(0.1)
     weight[:, :filters] += torch.eye(filters)
@@ -53,20 +54,21 @@ class DeepLob(Trunk):
 
     def forward(self, x: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
         age, count = ages(reset, state[0], max(_INCEPTION_TAPS))
-        after = [count]
+        next_state = [count]
 
         def taps(x: Tensor) -> list[Tensor]:
-            lags, history = lagged(x, age, state[len(after)])
-            after.append(history)
+            lags, history = lagged(x, age, state[len(next_state)])
+            next_state.append(history)
             return lags
 
-        x = level_sides(x).flatten(2)[..., None]  # [lanes, steps, columns, filters]
+        x = level_sides(x).flatten(2)[..., None]  # [batch, steps, columns, filters]
         for block, joined in enumerate(_JOINED):
             x = self.across[block](x.unflatten(2, (-1, joined)).flatten(3))
             for convolution in self.along[2 * block : 2 * block + 2]:
                 x = convolution(torch.cat(taps(x), -1))
         x = x[:, :, 0]
-        branches = [own(torch.cat(taps(first(x)), -1)) for first, own in zip(self.narrow, self.inception, strict=True)]
+        pairs = zip(self.narrow, self.inception, strict=True)
+        branches = [convolution(torch.cat(taps(narrow(x)), -1)) for narrow, convolution in pairs]
         branches.append(self.after_pool(torch.stack(taps(x)).amax(0)))
         hidden, cell = self.recurrent(torch.cat(branches, -1), reset, state[-2:])
-        return hidden, (*after, *cell)
+        return hidden, (*next_state, *cell)

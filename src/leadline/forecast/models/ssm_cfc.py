@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from leadline.forecast.config import ModelConfig
-from leadline.forecast.models.base import State, Trunk
+from leadline.forecast.models.base import Trunk
+from leadline.forecast.predictor import State
 from leadline.nn.fused import MAX_STATES, MAX_WIDTH
 from leadline.nn.layers import AttentionPool, CfC, FeatureGate, Norm, StateSpace
 
@@ -14,8 +15,7 @@ class SsmCfc(Trunk):
         super().__init__(config, inputs, longest_span)
         self.has_ssm, self._has_cfc = config.name != "cfc", config.name != "ssm"
         self.width, self.state_shapes, self.floats_per_event = inputs, [], 0
-        widths = inputs, config.width * self.has_ssm, config.cell * self._has_cfc
-        self.fuses = max(widths) <= MAX_WIDTH and config.state * self.has_ssm <= MAX_STATES
+        self.fuses = inputs <= MAX_WIDTH
         self.gate = FeatureGate(inputs)
         if self.has_ssm:
             self.first = StateSpace(inputs, config.width, config.state)
@@ -24,11 +24,13 @@ class SsmCfc(Trunk):
             self.second_norm = Norm(config.width)
             self.pool = AttentionPool(config.width)
             self.width = config.width
+            self.fuses &= config.width <= MAX_WIDTH and config.state <= MAX_STATES
             self.state_shapes += [(config.state,), (config.state,), (config.width + 1,)]
             self.floats_per_event += 12 * (config.width + config.state)
         if self._has_cfc:
             self.cell = CfC(self.width, config.cell, longest_tau=2 * longest_span)
             self.width = config.cell
+            self.fuses &= config.cell <= MAX_WIDTH
             self.state_shapes += [(config.cell,)]
             self.floats_per_event += 6 * config.cell
 
@@ -43,26 +45,26 @@ class SsmCfc(Trunk):
         return self.gate.weights(x)
 
     def forward(self, x: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
-        x, after = self.gate(x), list(state)
+        x, next_state = self.gate(x), list(state)
         if self.has_ssm:
-            x, after[0] = self.first(x, reset, state[0])
-            x, after[1] = self.second(self.first_norm(x), reset, state[1])
+            x, next_state[0] = self.first(x, reset, state[0])
+            x, next_state[1] = self.second(self.first_norm(x), reset, state[1])
             x = self.second_norm(x)
-            pooled, after[2] = self.pool(x, reset, state[2])
+            pooled, next_state[2] = self.pool(x, reset, state[2])
             x = x + pooled
         if self._has_cfc:
-            x, after[-1] = self.cell(x, reset, state[-1])
-        return x, tuple(after)
+            x, next_state[-1] = self.cell(x, reset, state[-1])
+        return x, tuple(next_state)
 
     def fused(self, x: Tensor, reset: Tensor, state: State, operands: torch.dtype) -> tuple[Tensor, State]:
-        """The same pass by the kernels of `nn.fused`, if its sizes allow. The result is [lanes * steps, width]."""
+        """Runs the same pass by the kernels of `nn.fused`, if its sizes allow. The result is [batch * steps, width]."""
         from leadline.nn.fused import cell, gate, pool, state_space
 
-        x, after = gate.gated(self.gate, x.flatten(0, 1), operands), list(state)
+        x, next_state = gate.gated(self.gate, x.flatten(0, 1), operands), list(state)
         if self.has_ssm:
-            x, after[0] = state_space.normed_block(self.first, self.first_norm, x, reset, state[0])
-            x, after[1] = state_space.normed_block(self.second, self.second_norm, x, reset, state[1])
-            x, after[2] = pool.with_pool(self.pool, x, reset, state[2])
+            x, next_state[0] = state_space.normed_block(self.first, self.first_norm, x, reset, state[0])
+            x, next_state[1] = state_space.normed_block(self.second, self.second_norm, x, reset, state[1])
+            x, next_state[2] = pool.with_pool(self.pool, x, reset, state[2])
         if self._has_cfc:
-            x, after[-1] = cell.cell_states(self.cell, x, reset, state[-1])
-        return x, tuple(after)
+            x, next_state[-1] = cell.cell_states(self.cell, x, reset, state[-1])
+        return x, tuple(next_state)

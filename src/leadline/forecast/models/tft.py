@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from leadline.forecast.config import ModelConfig
-from leadline.forecast.models.base import State, Trunk
+from leadline.forecast.models.base import Trunk
+from leadline.forecast.predictor import State
 from leadline.nn.gated import AddAndNorm, GatedResidual
 from leadline.nn.recurrent import Recurrent
 from leadline.nn.windows import SlidingAttention, ages
@@ -41,17 +42,17 @@ class _VariableSelection(nn.Module):
         self.widen = nn.Linear(variables * _EMBEDDING, width)
 
     def embedded_and_weights(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """[variables, embedding, events], and [events, variables] with a mean of 1."""
+        """Returns [variables, embedding, events], and [events, variables] with a mean of 1."""
         embedded = self.embed(x.flatten(0, -2).T[:, None])
         return embedded, self.score(embedded.flatten(0, 1).T).softmax(-1) * x.shape[-1]
 
     def forward(self, x: Tensor) -> Tensor:
         embedded, weights = self.embedded_and_weights(x)
         # A gated residual network for each variable. `widen` supplies its norm's scale and shift.
-        own = embedded + functional.glu(self.gated(self.second(functional.elu(self.first(embedded)))), 1)
-        own = own - own.mean(1, keepdim=True)
-        own = own * ((own.square().mean(1, keepdim=True) + 1e-5).rsqrt() * weights.T[:, None])
-        result: Tensor = self.widen(own.flatten(0, 1).T)
+        hidden = embedded + functional.glu(self.gated(self.second(functional.elu(self.first(embedded)))), 1)
+        hidden = hidden - hidden.mean(1, keepdim=True)
+        hidden = hidden * ((hidden.square().mean(1, keepdim=True) + 1e-5).rsqrt() * weights.T[:, None])
+        result: Tensor = self.widen(hidden.flatten(0, 1).T)
         return result.view(*x.shape[:-1], -1)
 
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from leadline.data.market import LEVELS
 from leadline.forecast.config import ModelConfig
-from leadline.forecast.models.base import State, Trunk, level_sides
+from leadline.forecast.models.base import Trunk, level_sides
+from leadline.forecast.predictor import State
 from leadline.nn.scan import gated_scan
 from leadline.nn.windows import SlidingAttention, ages
 
@@ -51,7 +52,7 @@ class _Block(nn.Module):
         self.over_levels = nn.Linear(width, 3 * width, bias=False)
 
     def forward(self, x: Tensor, age: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
-        """`x` is [lanes, steps, levels, width]. Over time, a token is a whole book."""
+        """`x` is [batch, steps, levels, width]. Over time, a token is a whole book."""
         books = x.flatten(2)
         attended, history = self.over_time(self.time_norm(books), age, history)
         books = books + attended
@@ -79,8 +80,8 @@ class Tlob(Trunk):
         age, count = ages(reset, state[0], self._context)
         x, sums = self.normalise(level_sides(x).flatten(2), reset, state[1])
         x = self.embed(x.unflatten(2, (LEVELS, -1))) + self.level_position.view(LEVELS, -1)
-        after = [count, sums]
+        next_state = [count, sums]
         for block, history in zip(self.blocks, state[2:], strict=True):
             x, history = block(x, age, history)
-            after.append(history)
-        return self.norm(x.flatten(2)), tuple(after)
+            next_state.append(history)
+        return self.norm(x.flatten(2)), tuple(next_state)

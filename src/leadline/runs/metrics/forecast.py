@@ -110,27 +110,33 @@ class BlendMember(TypedDict):
     weights: ByOutput
 
 
-class FitMetrics(TypedDict):
-    """What a model reports of its own fitting. A key is None where it does not apply."""
+class FitDetails(TypedDict, total=False):
+    """The keys of `ForecastMetrics` that only some models report."""
+
+    training: ForecastTraining
+    time_constants: list[float]
+    gate: dict[str, float]
+    routing: RoutingMetrics
+    degraded: list[str]
+    members: list[BlendMember]
+
+
+class ForecastMetrics(ForecastScores):
+    """A forecaster's metrics.json. A key is None where it does not apply."""
 
     model: str
     parameters: int
-    factors: ByOutput | None
+    init: str | None
+    parts: dict[str, Span]
+    validation: ValidationMetrics
+    expected_move: dict[str, ByHorizon[float]]
+    factors: ByOutput
     training: ForecastTraining | None
     time_constants: list[float] | None
     gate: dict[str, float] | None
     routing: RoutingMetrics | None
     degraded: list[str]
     members: list[BlendMember] | None
-
-
-class ForecastMetrics(ForecastScores, FitMetrics):
-    """A forecaster's metrics.json."""
-
-    validation: ValidationMetrics
-    expected_move: dict[str, ByHorizon[float]]
-    parts: dict[str, Span]
-    init: str | None
 
 
 class ComparedRun(HeadlineScores):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from forecasting import assert_same_run, interrupt_at, read_signals
+from forecasting import assert_same_run, interrupt_at, read_telemetry
 from made_up import TINY, cut
 
 import leadline
@@ -30,19 +30,21 @@ def test_refresh_starts_from_what_the_parent_learned_and_keeps_its_buckets(days,
     like = TINY | {"train.lanes": 64}  # which also sets the order of the validation's sums
     afresh = leadline.train(new, horizons=[30, 100], steps=20, device=device, settings=like).metrics["training"]
     model = leadline.train(new, tmp_path, init=parent, steps=20, device=device)
-    training, rows = model.metrics["training"], read_signals(tmp_path)
+    training, rows = model.metrics["training"], read_telemetry(tmp_path)
     assert training["validation_loss"] <= rows[0]["validation_loss"] < afresh["validation_loss"]
     assert training["logistic_validation_loss"] == afresh["logistic_validation_loss"]
     assert training["lifetime_updates"] == before.metrics["training"]["best_update"] + training["best_update"]
     assert (rows[0]["step"], rows[1]["routed"]) == (0, 1)
     assert model.metrics["routing"]["buckets"] == before.metrics["routing"]["buckets"]
-    assert torch.equal(*(own._model.networks[0].scaler.centre.cpu() for own in (model, before)))
+    assert torch.equal(*(each.run.model.predictor.networks[0].scaler.centre.cpu() for each in (model, before)))
 
 
 def test_parents_weights_are_kept_if_training_only_harms_them(days, parent, capsys):
     harm = {"train.learning_rate": 1.0}
     model = leadline.train(cut(days, 90_000, 120_000), init=parent, steps=20, device="cpu", settings=harm)
-    networks = [own._model.networks[0].state_dict() for own in (model, leadline.load(parent, device="cpu"))]
+    networks = [
+        each.run.model.predictor.networks[0].state_dict() for each in (model, leadline.load(parent, device="cpu"))
+    ]
     torch.testing.assert_close(*networks, atol=0, rtol=0)
     assert "No update beat" in capsys.readouterr().err
 
@@ -108,5 +110,5 @@ def test_resume_with_no_checkpoint_takes_another_model_or_parent_whole(days, par
         interrupt_at(patch, 1)
         leadline.train(new, tmp_path / "a", steps=3, device="cpu")
     shutil.copytree(tmp_path / "a", tmp_path / "b")
-    assert leadline.train(new, tmp_path / "a", resume=True, model="tlob", device="cpu")._config.model.width == 8
+    assert leadline.train(new, tmp_path / "a", resume=True, model="tlob", device="cpu").run.config.model.width == 8
     assert leadline.train(new, tmp_path / "b", resume=True, init=parent, steps=2, device="cpu").metrics["routing"]

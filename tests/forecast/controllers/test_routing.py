@@ -3,12 +3,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from forecasting import ALL_CONTROLLERS, assert_same_run, interrupt_at, make_step, read_signals
+from forecasting import ALL_CONTROLLERS, assert_same_run, interrupt_at, make_step, read_telemetry
 from made_up import TINY
 
 import leadline
 from leadline import LeadlineError
-from leadline.forecast.controllers.dead_buckets import DeadBuckets, members
+from leadline.forecast.controllers.dead_buckets import DeadBuckets, bucket_masks
 from leadline.training import loop
 from leadline.training.capture import capture
 from leadline.training.telemetry import Gauge, Telemetry
@@ -18,7 +18,7 @@ ROUTING = TINY | {"controllers.routing": True}
 
 def routed_step(data, device, route_at=1, steps=1000, **settings):
     step, model = make_step(data, device, settings=ROUTING | {"controllers.route_at": route_at} | settings, steps=steps)
-    return step, capture(step, step.state().values()), model.networks[0]
+    return step, capture(step, step.state().values()), model.predictor.networks[0]
 
 
 def test_buckets_and_bounds_on_worked_numbers(three_horizons, device):
@@ -47,12 +47,12 @@ def test_weights_keep_learning_after_routing_and_only_within_their_buckets(three
     for _ in range(60):
         run()
     assert all(not torch.equal(*pair) for pair in zip(before, network.parameters(), strict=True))
-    inside, optimizer = members(step.telemetry).repeat_interleave(2, 0), step.optimizer
+    inside, optimizer = bucket_masks(step.telemetry).repeat_interleave(2, 0), step.optimizer
     for flat in optimizer.weights, step.averaged_weights, optimizer.state()["mean"], optimizer.state()["square"]:
         assert torch.equal(optimizer.part(flat, network.heads.skip.weight) != 0, inside)
-    own, log_tau = step.telemetry["bucket"].long(), network.trunk.cfc.log_tau
-    assert (step.telemetry["log_tau_floor"][own] <= log_tau).all() and (
-        log_tau <= step.telemetry["log_tau_ceiling"][own]
+    bucket, log_tau = step.telemetry["bucket"].long(), network.trunk.cfc.log_tau
+    assert (step.telemetry["log_tau_floor"][bucket] <= log_tau).all() and (
+        log_tau <= step.telemetry["log_tau_ceiling"][bucket]
     ).all()
 
 
@@ -64,7 +64,7 @@ def test_damping_scales_the_update_of_the_skip_weights_alone(three_horizons, dev
         before = step.optimizer.weights.clone()
         run()
         update = step.optimizer.weights - before
-        return [step.optimizer.part(update, own) for own in (network.heads.skip.weight, network.heads.w1.weight)]
+        return [step.optimizer.part(update, weight) for weight in (network.heads.skip.weight, network.heads.w1.weight)]
 
     full, damped = next_update([1, 1, 1]), next_update([1, 0.5, 0.25])
     shares = full[0].new_tensor([1, 1, 0.5, 0.5, 0.25, 0.25])[:, None]
@@ -74,7 +74,7 @@ def test_damping_scales_the_update_of_the_skip_weights_alone(three_horizons, dev
 
 def test_forecast_that_jumps_more_than_its_labels_is_damped(three_horizons):
     step, run, _ = routed_step(three_horizons, "cpu")
-    step._model.linear.weight[2] = 1
+    step._baselines.weight[2] = 1
     for _ in range(3):
         run()
     jitter, target = step.telemetry["jitter"], step.telemetry["label_jitter"]
@@ -84,7 +84,7 @@ def test_forecast_that_jumps_more_than_its_labels_is_damped(three_horizons):
     )
 
 
-def test_routes_once_the_time_constants_move_less_than_usual(three_horizons):
+def test_routes_once_the_time_constants_move_less_than_at_first(three_horizons):
     step, run, network = routed_step(three_horizons, "cpu", route_at=None, steps=2000)
     drifts = []
     while not step.telemetry["routed"]:
@@ -102,7 +102,7 @@ def test_routes_at_half_the_steps_or_the_first_stall_and_early_stopping_starts_a
     assert leadline.train(market, steps=60, device="cpu", settings=ROUTING).metrics["routing"]["update"] == 30
     eager = {"train.min_steps": 0, "train.patience": 1, "train.validate_every": 5, "train.learning_rate": 0.3}
     metrics = leadline.train(market, tmp_path, steps=2000, device="cpu", settings=ROUTING | eager).metrics
-    losses = [row["validation_loss"] for row in read_signals(tmp_path) if "validation_loss" in row]
+    losses = [row["validation_loss"] for row in read_telemetry(tmp_path) if "validation_loss" in row]
     stall = 5 * next(i + 1 for i in range(1, len(losses)) if losses[i] >= min(losses[:i]))
     assert metrics["routing"]["update"] == stall + 1
     assert stall < metrics["training"]["best_update"] == metrics["training"]["updates"] - 5
@@ -173,7 +173,7 @@ def test_killed_bucket_walks_through_all_three_remedies_in_the_captured_step(thr
     assert list(stages) == [0, 1, 2, 3] and telemetry["remedies"].tolist() == [3, 0, 0]
     assert float(stages[1]["log_tau_ceiling"][0] - stages[0]["log_tau_ceiling"][0]) == pytest.approx(math.log(2))
     assert (stages[1]["bucket_size"].tolist(), stages[2]["bucket_size"].tolist()) == ([6, 5, 5], [10, 1, 5])
-    assert not network.heads.skip.weight[::2][~members(telemetry)].any()
+    assert not network.heads.skip.weight[::2][~bucket_masks(telemetry)].any()
     taus = cell.log_tau.detach()
     torch.testing.assert_close(
         taus[telemetry["bucket"] == 0], taus[telemetry["bucket"] == 1].expand(10), atol=0.01, rtol=0
@@ -191,7 +191,7 @@ def test_controllers_and_routing_survive_a_checkpoint(market, tmp_path, monkeypa
     leadline.train(market, tmp_path / "stopped", resume=True, device=device)
     routing = leadline.train(market, tmp_path / "alone", **arguments).metrics["routing"]
     assert_same_run(tmp_path / "stopped", tmp_path / "alone")
-    skip = leadline.load(tmp_path / "stopped", device="cpu")._model.networks[0].heads.skip.weight
+    skip = leadline.load(tmp_path / "stopped", device="cpu").run.model.predictor.networks[0].heads.skip.weight
     assert [row.nonzero().flatten().tolist() for row in skip[::2]] == [
         bucket["channels"] for bucket in routing["buckets"].values()
     ]

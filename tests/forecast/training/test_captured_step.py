@@ -30,8 +30,8 @@ def settings_of(name):
 class NoHostTensors(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         result = operation(*arguments, **(options or {}))
-        tensors = [own for own in tree_leaves([arguments, options, result]) if isinstance(own, torch.Tensor)]
-        assert all(own.is_meta for own in tensors), operation
+        tensors = [leaf for leaf in tree_leaves([arguments, options, result]) if isinstance(leaf, torch.Tensor)]
+        assert all(leaf.is_meta for leaf in tensors), operation
         return result
 
 
@@ -61,9 +61,9 @@ def test_graph_replay_equals_the_eager_step_with_the_fused_kernels(data):
     assert_replay_equals_eager(data, 128, 256, tf32=True, settings=settings)
 
 
-def test_step_that_is_not_finite_leaves_the_bus_and_the_buckets_alone(data, device):
+def test_step_that_is_not_finite_leaves_the_telemetry_and_the_buckets_alone(data, device):
     step, _ = make_step(data, device, settings=settings_of("ssm-cfc"))
-    run, features = capture(step, step.state().values()), step.lanes.held[0]
+    run, features = capture(step, step.state().values()), step.sampler.resident[0]
     for _ in range(6):  # before, at and after the routing
         run()
         before, kept = {name: tensor.clone() for name, tensor in step.state().items()}, features.clone()

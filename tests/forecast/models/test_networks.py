@@ -9,10 +9,10 @@ import torch
 from made_up import cut, shaken
 
 from leadline.forecast import inference
+from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ModelConfig
-from leadline.forecast.logits import run_logits
-from leadline.forecast.model import ForecastModel
 from leadline.forecast.models import tlob
+from leadline.forecast.predictor import ForecastModel
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan
@@ -31,7 +31,8 @@ SIZES = {
 @pytest.fixture(params=SIZES)
 def model(request, device):
     torch.manual_seed(0)
-    return shaken(ForecastModel([SIZES[request.param]], "book", {30: 30, 100: 100, "1s": 300})).to(device)
+    spans = {30: 30, 100: 100, "1s": 300}
+    return shaken(ForecastModel(NetworkSum([SIZES[request.param]], "book", spans), spans)).to(device)
 
 
 @pytest.fixture
@@ -40,41 +41,41 @@ def inputs(device):
     return torch.randn(5, 150, 80).to(device), (torch.rand(5, 150) < 0.01).to(device)
 
 
-def test_default_size():
-    model = ForecastModel([ModelConfig()], "book", {h: h for h in (30, 100, 300, 1000, 6000)})
+def test_default_network_has_about_133_000_parameters():
+    model = NetworkSum([ModelConfig()], "book", {h: h for h in (30, 100, 300, 1000, 6000)})
     assert 130_000 < sum(parameter.numel() for parameter in model.parameters()) < 136_000
 
 
 def test_later_events_never_change_an_earlier_forecast_and_earlier_ones_change_a_later(model, inputs):
     features, reset = inputs[0], torch.zeros_like(inputs[1])
-    before = model(features, reset, model.initial_state(5))[0]
+    before = model(features, reset, model.predictor.initial_state(5))[0]
     for event in (1, 63, 64, 100):
         changed = features.clone()
         changed[:, event] += 3 * torch.randn_like(changed[:, event])
-        after = model(changed, reset, model.initial_state(5))[0]
+        after = model(changed, reset, model.predictor.initial_state(5))[0]
         assert torch.equal(before[:, :event], after[:, :event])
         assert not torch.equal(before[:, event + 2], after[:, event + 2])
 
 
 @pytest.mark.parametrize("cuts", [[1] * 150, [7, 1, 100, 42]], ids=["single events", "uneven"])
 def test_chunked_equals_whole(model, inputs, cuts):
-    whole, last = model(*inputs, model.initial_state(5))
-    state, pieces = model.initial_state(5), []
+    whole, last = model(*inputs, model.predictor.initial_state(5))
+    state, chunks = model.predictor.initial_state(5), []
     for features, reset in zip(*(x.split(cuts, 1) for x in inputs), strict=True):
         logits, state = model(features, reset, state)
-        pieces.append(logits)
+        chunks.append(logits)
     assert whole.std() > 0.1
-    torch.testing.assert_close((torch.cat(pieces, 1), state), (whole, last), atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close((torch.cat(chunks, 1), state), (whole, last), atol=2e-5, rtol=1e-4)
 
 
-def test_lane_in_a_batch_equals_that_lane_alone(model, inputs):
-    alone = model(*(x[3:4] for x in inputs), model.initial_state(1))[0]
-    torch.testing.assert_close(model(*inputs, model.initial_state(5))[0][3:4], alone, atol=2e-5, rtol=1e-4)
+def test_sequence_in_a_batch_equals_that_sequence_alone(model, inputs):
+    alone = model(*(x[3:4] for x in inputs), model.predictor.initial_state(1))[0]
+    torch.testing.assert_close(model(*inputs, model.predictor.initial_state(5))[0][3:4], alone, atol=2e-5, rtol=1e-4)
 
 
 def test_outputs_and_gradients_match_plain_pytorch(model, inputs, monkeypatch):
     def run():
-        logits = model(*inputs, model.initial_state(5))[0]
+        logits = model(*inputs, model.predictor.initial_state(5))[0]
         return logits, *torch.autograd.grad(logits.square().mean(), list(model.parameters()))
 
     fast = run()
@@ -82,27 +83,28 @@ def test_outputs_and_gradients_match_plain_pytorch(model, inputs, monkeypatch):
     monkeypatch.setattr(tlob, "gated_scan", gated_scan)
     monkeypatch.setattr(layers, "cfc_scan", cfc_scan)
     for got, want in zip(fast, run(), strict=True):
-        assert want.norm() > 0 or model.networks[0].config.context == 1  # which leaves attention no choice
+        assert want.norm() > 0 or model.predictor.networks[0].config.context == 1  # which leaves attention no choice
         assert (got - want).norm() <= 1e-3 * want.norm()
 
 
 def test_each_segment_is_forecast_as_if_it_stood_alone(model, market, monkeypatch):
     monkeypatch.setattr(inference, "_CHUNK_EVENTS", {"cpu": 100, "cuda": 100})
-    monkeypatch.setattr(inference, "_MAX_LANES", {"cpu": 3, "cuda": 3})
+    monkeypatch.setattr(inference, "_MAX_BATCH_SIZE", {"cpu": 3, "cuda": 3})
     bounds = [0, 1, 130, 700, 760, 1000]
     broken = replace(cut(market, 0, 1000), segment_starts=np.array(bounds[:-1]))
 
-    def terms(own, first=0):
-        return run_logits(model, model.features.compute(own), own.resets(), first).terms.cpu().permute(2, 0, 1)
+    def residuals(part, first=0):
+        features = model.predictor.feature_set.compute(part)
+        return inference.predict_logits(model, features, part.resets(), first).outputs.cpu().permute(2, 0, 1)
 
-    alone = np.concatenate([terms(cut(market, start, stop)) for start, stop in pairwise(bounds)])
-    np.testing.assert_allclose(terms(broken), alone, atol=1e-4)
-    np.testing.assert_allclose(terms(broken, 400), alone[400:], atol=1e-4)
+    alone = np.concatenate([residuals(cut(market, start, stop)) for start, stop in pairwise(bounds)])
+    np.testing.assert_allclose(residuals(broken), alone, atol=1e-4)
+    np.testing.assert_allclose(residuals(broken, 400), alone[400:], atol=1e-4)
 
 
 @pytest.mark.parametrize(("free", "fraction", "chunks"), [(78, 1, 16), (3, 1, 4), (78, 0.25, 5), (0, 0.04, 1)])
 def test_chunks_grow_with_the_card_unless_others_have_taken_it(monkeypatch, free, fraction, chunks):
-    facts = {"mem_get_info": (free << 30, 80 << 30), "memory_reserved": 2 << 30, "memory_allocated": 1 << 30}
-    for name, value in (facts | {"get_per_process_memory_fraction": fraction}).items():
+    answers = {"mem_get_info": (free << 30, 80 << 30), "memory_reserved": 2 << 30, "memory_allocated": 1 << 30}
+    for name, value in (answers | {"get_per_process_memory_fraction": fraction}).items():
         monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
     assert inference._chunk_events(torch.device("cuda", 0)) == chunks * 65_536

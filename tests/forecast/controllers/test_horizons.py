@@ -8,18 +8,20 @@ import torch
 from forecasting import make_step
 from made_up import TINY
 
-from leadline.forecast.controllers.horizons import Balance, Smoothness, Uncertainty, jitter
+from leadline.forecast.controllers.base import Batch, jitter
+from leadline.forecast.controllers.horizons import Balance, Smoothness, Uncertainty
 from leadline.training.capture import capture
 from leadline.training.telemetry import Gauge, Telemetry
 
 CPU = torch.device("cpu")
 
 
-def updated(controller, present=None, telemetry=None, **readings):
+def updated(controller, has_outcomes=None, telemetry=None, **readings):
     ((name, values),) = readings.items()
     telemetry = telemetry or Telemetry([Gauge(name, "test", (len(values),)), *controller.gauges], CPU)
     telemetry[name].copy_(torch.tensor(values))
-    controller.update(telemetry, torch.tensor(present or [True] * len(values)))
+    batch = Batch(None, None, (), torch.tensor(has_outcomes or [True] * len(values)))
+    controller.update(telemetry, batch, torch.tensor(True))
     return telemetry
 
 
@@ -38,12 +40,8 @@ def test_balance_never_more_than_doubles():
     balance = Balance(4)
     telemetry = updated(balance, horizon_loss=[0.5, 0.5, 0.7, 0.7])
     telemetry["loss_spread.error_size"].fill_(100)  # so that the smoothed spread stays near 1
-    assert updated(balance, telemetry=telemetry, horizon_loss=[0.5, 0.5, 0.5, 0.9])["trunk_gain"].tolist() == [
-        1,
-        1,
-        1,
-        2,
-    ]
+    updated(balance, telemetry=telemetry, horizon_loss=[0.5, 0.5, 0.5, 0.9])
+    assert telemetry["trunk_gain"].tolist() == [1, 1, 1, 2]
 
 
 def test_balance_skips_a_masked_horizon_and_needs_three():
@@ -73,11 +71,11 @@ def trained(data, device, steps, **controllers):
 
 
 def second_gradient(data, device, **controllers):
-    """Of the heads' biases and of the CfC's input weights. Both runs make the same first step."""
+    """Returns the gradients of the heads' biases and of the CfC's input weights. The first steps are the same."""
     first, second = (trained(data, device, 1, **controllers) for _ in range(2))
     second[0]()
     means = [step.optimizer.state()["mean"] for step, _ in (first, second)]
-    (network,), part = second[1].networks, second[0].optimizer.part
+    (network,), part = second[1].predictor.networks, second[0].optimizer.part
     gradient = (means[1] - 0.9 * means[0]) * 10
     return (
         part(gradient, network.heads.skip.bias).view(3, 2),
@@ -104,16 +102,13 @@ def test_smoothness_calms_the_long_horizon_in_training_and_leaves_the_short_one(
     """Every label follows a feature that is white noise, so the best forecast jumps at every event."""
     rng = np.random.default_rng(0)
     features = rng.normal(size=three_horizons.features.shape).astype(np.float32)
-    labels = np.sign(features[:, :1] + rng.normal(size=(len(features), 3))).astype(np.int8)[
-        : len(three_horizons.labels)
-    ]
+    labels = np.sign(features[:, :1] + rng.normal(size=(len(features), 3))).astype(np.int8)
+    data = replace(three_horizons, features=features, labels=labels[: len(three_horizons.labels)])
     inputs = torch.tensor(features[None, :2000], device=device)
 
     def jitters(smoothness):
-        model = trained(replace(three_horizons, features=features, labels=labels), device, 300, smoothness=smoothness)[
-            1
-        ]
-        logits = model(inputs, torch.zeros_like(inputs[..., 0]).bool(), model.initial_state(1))[0]
+        _, model = trained(data, device, 300, smoothness=smoothness)
+        logits = model(inputs, torch.zeros_like(inputs[..., 0]).bool(), model.predictor.initial_state(1))[0]
         return logits[0, :, :, 0].sigmoid().diff(dim=0).square().mean(0)
 
     shares = jitters(True) / jitters(False)

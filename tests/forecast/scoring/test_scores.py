@@ -1,14 +1,16 @@
 import numpy as np
 import pytest
 import torch
+from forecasting import fixed_factors
+from made_up import TINY
 from scipy.signal import lfilter
 from sklearn.metrics import log_loss, roc_auc_score
 
 import leadline
-from leadline.forecast import logits
-from leadline.forecast.bootstrap import Estimate, auc, auc_estimate, block_of_event, standard_error
-from leadline.forecast.factors import choose_factors
-from leadline.forecast.verdict import compare, late_caveat, sentence
+from leadline.forecast import inference
+from leadline.forecast.holdout import choose_factors
+from leadline.forecast.scoring.bootstrap import Estimate, auc, auc_estimate, block_of_event, standard_error
+from leadline.forecast.scoring.verdict import compare, late_caveat, sentence
 
 
 def test_auc_equals_scikit_learns_with_ties(device):
@@ -29,18 +31,20 @@ def test_standard_error_is_that_of_the_blocks_means(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("room", [1 << 40, 0], ids=["on the card", "too large for it"])
 def test_scores_on_a_gpu_equal_the_cpus(run, market, monkeypatch, room):
-    def numbers(own):
-        if isinstance(own, dict | list):
-            return [number for part in (own.values() if isinstance(own, dict) else own) for number in numbers(part)]
-        return [own]
+    def numbers(value):
+        if isinstance(value, dict | list):
+            parts = value.values() if isinstance(value, dict) else value
+            return [number for part in parts for number in numbers(part)]
+        return [value]
 
-    monkeypatch.setattr(logits, "usable_bytes", lambda device: room)
-    there, again, here = (numbers(leadline.load(run, device=own).evaluate(market)) for own in ("cuda", "cuda", "cpu"))
+    monkeypatch.setattr(inference, "usable_bytes", lambda device: room)
+    there, again, here = (numbers(leadline.load(run, device=name).evaluate(market)) for name in ("cuda", "cuda", "cpu"))
     assert there == again and there == pytest.approx(here, abs=1e-3, rel=5e-3)
 
 
-def test_scores_can_be_recomputed_from_the_forecasts(run, market):
-    model = leadline.load(run, device="cpu")
+def test_scores_can_be_recomputed_from_the_forecasts(market):
+    with fixed_factors(0.5):  # or the logistic baseline's scores could pass for the model's
+        model = leadline.train(market, steps=40, device="cpu", settings=TINY)
     table = model.predict(market).slice(15_000)
     mid = table["mid"].to_numpy()
     change = mid[30:] - mid[:-30]
@@ -48,6 +52,7 @@ def test_scores_can_be_recomputed_from_the_forecasts(run, market):
     rose, up = change[change != 0] > 0, up[change != 0]
     metrics = model.metrics
     assert metrics["moves"]["30"] == len(rose) == sum(row["events"] for row in metrics["calibration"]["30"])
+    assert abs(metrics["log_loss"]["30"] - metrics["baselines"]["logistic"]["log_loss"]["30"]) > 2e-5
     assert metrics["auc"]["30"] == pytest.approx(roc_auc_score(rose, up), abs=1e-5)
     assert metrics["log_loss"]["30"] == pytest.approx(log_loss(rose, up), abs=1e-5)
     assert metrics["move_log_loss"]["30"] == pytest.approx(log_loss(change != 0, move), abs=1e-5)
@@ -58,8 +63,8 @@ def test_interval_covers_chance_although_labels_overlap():
     for _ in range(100):
         walk = rng.normal(size=6050).cumsum()
         scores = lfilter([1], [1, -0.98], rng.normal(size=6000)).astype(np.float32)
-        given = torch.from_numpy(scores), torch.from_numpy(walk[50:] > walk[:-50])
-        low, high = auc_estimate(*given, block_of_event(torch.arange(6000), 6000, 50)).interval()
+        outcomes = torch.from_numpy(scores), torch.from_numpy(walk[50:] > walk[:-50])
+        low, high = auc_estimate(*outcomes, block_of_event(torch.arange(6000), 6000, 50)).interval()
         covered += low <= 0.5 <= high
     assert 88 <= covered < 100
 
@@ -73,8 +78,8 @@ def test_factor_is_zero_for_noise_and_undoes_overconfidence():
     rng = np.random.default_rng(0)
     truth, noise = rng.normal(size=(2, 20_000)).astype(np.float32)
     labels = np.where(rng.random(20_000) < 1 / (1 + np.exp(-truth)), 1, -1).astype(np.int8)
-    terms = torch.tensor(np.stack([truth, 2 * truth, noise]))[:, None] * torch.tensor([[1], [0]])
-    factors = choose_factors(torch.zeros_like(terms), terms, torch.tensor(np.stack([labels] * 3, 1)), (1, 2, 3))
+    residuals = torch.tensor(np.stack([truth, 2 * truth, noise]))[:, None] * torch.tensor([[1], [0]])
+    factors = choose_factors(torch.zeros_like(residuals), residuals, torch.tensor(np.stack([labels] * 3, 1)), (1, 2, 3))
     assert factors[:, 0].tolist() == [1, 0.5, 0]
 
 
@@ -88,12 +93,10 @@ def test_factor_is_zero_for_noise_and_undoes_overconfidence():
         (0.9, 0.6, 0.6, 3, "too little data"),
     ],
 )
-def test_verdict(model, logistic, imbalance, blocks, result):
+def test_verdict_needs_a_clear_lead_over_both_baselines_and_over_chance(model, logistic, imbalance, blocks, result):
     rng, values = np.random.default_rng(0), {"model": model, "logistic": logistic, "imbalance": imbalance}
-    assert (
-        compare({name: Estimate(v, rng.normal(v, 0.01, 500), blocks) for name, v in values.items()}, 2)["result"]
-        == result
-    )
+    aucs = {name: Estimate(value, rng.normal(value, 0.01, 500), blocks) for name, value in values.items()}
+    assert compare(aucs, aucs, 2)["result"] == result
 
 
 def test_sentence_gives_losses_like_wins():

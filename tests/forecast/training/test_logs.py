@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from forecasting import ALL_CONTROLLERS, assert_same_run, interrupt_at, read_signals
+from forecasting import ALL_CONTROLLERS, assert_same_run, interrupt_at, read_telemetry
 from made_up import TINY
 from sklearn.metrics import roc_auc_score
 
@@ -15,8 +15,8 @@ from leadline.data.market import DAY_NS
 from leadline.training import loop
 
 
-def test_log_has_a_row_for_every_update_however_seldom_the_host_looks(market, run, tmp_path, monkeypatch):
-    rows = read_signals(run)
+def test_log_has_a_row_for_every_update_however_seldom_the_host_reads_it(market, run, tmp_path, monkeypatch):
+    rows = read_telemetry(run)
     assert [row["step"] for row in rows] == list(range(1, 41))
     assert [row["step"] for row in rows if "validation_loss" in row] == [23, 40]
     assert len({row["train_loss"] for row in rows}) == 40 and len(rows[0]["horizon_loss"]) == 2
@@ -37,7 +37,7 @@ def test_resumed_run_drops_the_rows_after_its_checkpoint_and_refuses_a_log_that_
         leadline.train(market, tmp_path, resume=True, device="cpu")
     (tmp_path / "signals.jsonl").write_text(whole + '{"step": 47, "train_lo')
     leadline.train(market, tmp_path, resume=True, device="cpu")
-    assert [row["step"] for row in read_signals(tmp_path)] == list(range(1, 61))
+    assert [row["step"] for row in read_telemetry(tmp_path)] == list(range(1, 61))
 
 
 def test_tensorboard_gets_the_same_numbers_and_a_replaced_run_leaves_none_behind(market, tmp_path):
@@ -45,7 +45,9 @@ def test_tensorboard_gets_the_same_numbers_and_a_replaced_run_leaves_none_behind
     for steps in 9, 5:
         leadline.train(market, tmp_path, steps=steps, force=True, settings=TINY | {"train.tensorboard": True})
     scalars = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("horizon_loss/100")
-    assert [own.value for own in scalars] == pytest.approx([row["horizon_loss"][1] for row in read_signals(tmp_path)])
+    assert [scalar.value for scalar in scalars] == pytest.approx(
+        [row["horizon_loss"][1] for row in read_telemetry(tmp_path)]
+    )
 
 
 def test_tensorboard_that_cannot_be_written_is_refused_before_training(market, tmp_path, monkeypatch):
@@ -91,4 +93,4 @@ def test_someone_elses_tensorboard_files_are_not_removed(market, tmp_path):
 def test_run_that_diverges_leaves_the_rows_that_led_there(market, tmp_path):
     with pytest.raises(LeadlineError, match="Training stopped"):
         leadline.train(market, tmp_path, device="cpu", settings=TINY | {"train.learning_rate": 1e30})
-    assert read_signals(tmp_path)[0]["step"] == 1
+    assert read_telemetry(tmp_path)[0]["step"] == 1

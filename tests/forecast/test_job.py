@@ -1,3 +1,5 @@
+"""Whole training runs: seeds, early stopping, resuming, and what a run may replace."""
+
 import shutil
 import subprocess
 import sys
@@ -7,104 +9,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from forecasting import assert_replay_equals_eager, assert_same_run, interrupt_at, make_step, read_signals
+from forecasting import assert_same_run, interrupt_at, read_telemetry
 from made_up import TINY, TINY_FLAGS, cut
 
 import leadline
 from leadline import LeadlineError
 from leadline.data.grid import INFERRED
 from leadline.data.synthetic import synthetic_market, write_dbn
-from leadline.features.labels import UNKNOWN
 from leadline.features.sets import BOOK
 from leadline.forecast import job
-from leadline.forecast import plan as planning
-from leadline.forecast.batches import BatchSampler
-from leadline.forecast.config import ForecastConfig, TrainConfig
+from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.models import Network
-from leadline.forecast.plan import TrainingPlan
-from leadline.forecast.step import loss_sums
 from leadline.training import loop
-from leadline.training.capture import capture
 
-CONFIG, CPU = ForecastConfig(), torch.device("cpu")
-
-
-@pytest.mark.parametrize("shard_steps", [0, 2])
-def test_lanes_run_through_the_training_part_and_its_mirror_image(data, shard_steps):
-    features = np.arange(1, 8, dtype=np.float32)[:, None].repeat(40, 1)
-    labels = np.int8([1, -1, 0, UNKNOWN, 1, 1, 1])[:, None]
-    own = replace(data, split=replace(data.split, train=slice(0, 5)), features=features, labels=labels)
-    lanes, windows = BatchSampler(own, TrainingPlan(2, 4, 1, 1, shard_steps), CPU), []
-    assert lanes.starts[1] == lanes.starts[0] + 5
-    lanes.starts[0] = 0
-    with lanes.feeding(lambda: windows.append(lanes.next())) as step:
-        step(), step(), step()
-    seen, resets, outcomes = (torch.cat(parts, 1)[0] for parts in zip(*windows, strict=True))
-    np.testing.assert_array_equal(seen, np.r_[features[:5], features[:5] * BOOK.signs, features[:2]])
-    assert resets.nonzero().flatten().tolist() == [0, 5, 10]
-    assert outcomes.flatten().tolist() == [1, -1, 0, UNKNOWN, 1, -1, 1, 0, UNKNOWN, -1, 1, -1]
-
-
-@pytest.mark.parametrize("memory", ["1B", "150kB"])
-def test_data_in_shards_gives_the_weights_that_data_held_whole_does(market, tmp_path, device, memory, capsys):
-    settings = TINY | {"train.lanes": 7}
-    leadline.train(market, tmp_path / "whole", steps=60, device=device, settings=settings)
-    leadline.train(
-        market, tmp_path / "shards", steps=60, device=device, settings=settings | {"train.data_memory": memory}
-    )
-    assert capsys.readouterr().err.count("in shards") == 1
-    assert (tmp_path / "whole/model.safetensors").read_bytes() == (tmp_path / "shards/model.safetensors").read_bytes()
-
-
-@pytest.mark.gpu
-def test_shards_keep_up_with_full_size_steps_that_run_far_ahead_of_the_host(data):
-    steps = [make_step(data, "cuda", 1024, 256, shard_steps)[0] for shard_steps in (0, 3)]
-    for own in steps:
-        with own.lanes.feeding(capture(own, own.state().values())) as step:
-            for _ in range(20):
-                step()
-    assert torch.equal(steps[0].optimizer.weights, steps[1].optimizer.weights)
-
-
-def test_loss_counts_a_rise_only_where_the_mid_moved():
-    sums, counts = loss_sums(torch.ones(1, 4, 1, 2), torch.tensor([[[1], [-1], [0], [UNKNOWN]]], dtype=torch.int8))
-    hit, miss = np.log1p(np.exp([-1, 1]))
-    assert counts.tolist() == [[2, 3]]
-    assert sums[0].tolist() == pytest.approx([hit + miss, 2 * hit + miss])
-
-
-def test_horizons_weigh_the_same_once_each_has_outcomes_enough():
-    assert TrainConfig().weights({30: 30, 90: 90}, 10**9) == [0.5, 0.5]
-    assert TrainConfig().weights({30: 30, 90: 90}, 9000) == [0.75, 0.25]
-    assert TrainConfig(horizons=(90, 30), horizon_weights=(4, 1)).weights({30: 30, 90: 90}, 9000) == [0.2, 0.8]
-
-
-def test_state_is_carried_from_step_to_step(data):
-    step, model = make_step(data, "cpu")
-    step.optimizer.rates.zero_()
-    twin = BatchSampler(data, TrainingPlan(8, 64, 1, 1), CPU)
-    twin.starts.copy_(step.lanes.starts)
-    step(), step()
-    expected = model(*twin.next()[:2], model.initial_state(8))[1]
-    torch.testing.assert_close(step.state()["lanes.state.3"], expected[3], atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("lanes", "window", "tf32"), [(8, 32, False), (37, 65, True), (1024, 256, True)])
-def test_graph_replay_equals_the_eager_step(data, lanes, window, tf32):
-    assert_replay_equals_eager(data, lanes, window, tf32)
-
-
-def test_step_that_is_not_finite_changes_nothing_and_is_counted(data, device):
-    step, _ = make_step(data, device)
-    run = capture(step, step.state().values())
-    run()
-    before = {name: tensor.clone() for name, tensor in step.state().items()}
-    step.lanes.held[0][:, 3] = torch.nan
-    run()
-    changed = {name for name, tensor in step.state().items() if not torch.equal(tensor, before[name])}
-    assert changed == {"optimizer.skipped", "optimizer.streak", "optimizer.longest_streak", "lanes.taken"}
+CONFIG = ForecastConfig()
 
 
 def test_run_of_bad_steps_stops_training_and_finishes_nothing(market, tmp_path, device):
@@ -125,7 +43,7 @@ def test_seed_decides_the_weights(market, tmp_path, device):
 def test_training_stops_when_validation_stalls_and_keeps_the_best(tmp_path):
     settings = TINY | {"train.patience": 3, "train.min_steps": 50, "train.validate_every": 10}
     model = leadline.train(synthetic_market(8000, edge=0), tmp_path, steps=5000, device="cpu", settings=settings)
-    training, rows = model.metrics["training"], read_signals(tmp_path)
+    training, rows = model.metrics["training"], read_telemetry(tmp_path)
     assert training["best_update"] == min(rows, key=lambda row: row.get("validation_loss", 9))["step"]
     assert training["updates"] == max(training["best_update"], 50) + 30
 
@@ -169,32 +87,6 @@ def test_resume_refuses_other_data_or_settings_and_leaves_a_finished_run_alone(m
     written = (run / "metrics.json").stat().st_mtime_ns
     assert leadline.train(market, run, resume=True).horizons == (30, 100)
     assert (run / "metrics.json").stat().st_mtime_ns == written
-
-
-def test_batch_shrinks_to_fit_memory_unless_it_was_set(data, monkeypatch, capsys):
-    lane_bytes = 32 * planning.step_bytes_per_event(Network(CONFIG.model, "book", data.spans))
-    monkeypatch.setattr(planning, "_free_bytes", lambda *_: 20 * lane_bytes)
-    assert planning.make_plan(data, CONFIG, CPU).lanes == 16
-    assert "Using 16 lanes" in capsys.readouterr().err
-    with pytest.raises(LeadlineError, match="needs about"):
-        planning.make_plan(data, ForecastConfig(train=TrainConfig(lanes=64)), CPU)
-
-
-@pytest.mark.gpu
-def test_large_market_trains_within_four_gigabytes(capsys):
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(3.5e9 / torch.cuda.mem_get_info()[1])
-    try:
-        metrics = leadline.train(
-            replace(synthetic_market(16_000_000), segment_starts=np.arange(0, 16_000_000, 100_000)),
-            steps=30,
-            device="cuda",
-        ).metrics
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert metrics["training"]["updates"] == 30
-    notes = capsys.readouterr().err
-    assert "lanes, to fit" in notes and "in shards" in notes
 
 
 def test_finished_run_survives_a_forced_one_that_diverges_at_once(market, run, tmp_path):

@@ -1,4 +1,4 @@
-"""Every model through the whole job, and runs blended or set side by side. On synthetic data."""
+"""Every built-in model through the whole job, and runs blended or compared. On synthetic data."""
 
 import copy
 import json
@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
-from forecasting import make_step
+from forecasting import fixed_factors, make_step
 from made_up import TINY, bars_text, cut, random_bars, with_other_future, write
 from scipy.special import expit, logit
 from streaming import assert_agree, predicted, streamed
@@ -17,7 +16,6 @@ import leadline
 from leadline import LeadlineError
 from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.features.sets import BOOK_AND_LEVELS
-from leadline.forecast import results
 from leadline.forecast.blend import simplex_weights
 from leadline.forecast.models import TRUNKS
 from leadline.training.capture import capture
@@ -27,10 +25,8 @@ SMALL = TINY | {"model.width": 4, "model.context": 8}
 
 @pytest.fixture(scope="module")
 def runs(market, tmp_path_factory):
-    """Each with its network at half strength, where validation might have switched it off."""
-    folder = tmp_path_factory.mktemp("rivals")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(results, "choose_factors", lambda linear, *_: torch.full(linear.shape[:2], 0.5))
+    folder = tmp_path_factory.mktemp("runs")
+    with fixed_factors(0.5):
         for name in "ssm-cfc", "gru", "deeplob", "logistic":
             leadline.train(market, folder / name, model=name, steps=60, device="cpu", settings=SMALL)
     return folder
@@ -38,16 +34,21 @@ def runs(market, tmp_path_factory):
 
 @pytest.mark.parametrize("name", [*TRUNKS, "logistic"])
 def test_model_trains_on_the_same_split_and_baselines_loads_again_and_is_causal(market, run, tmp_path, device, name):
-    trained = leadline.train(market, tmp_path, model=name, steps=20, device=device, settings=SMALL)
-    usual, model, short = json.loads((run / "metrics.json").read_text()), leadline.load(tmp_path), cut(market, 0, 3000)
-    assert trained.metrics.keys() == usual.keys() and trained.metrics["parts"] == usual["parts"]
+    with fixed_factors(0.5):
+        trained = leadline.train(market, tmp_path, model=name, steps=20, device=device, settings=SMALL)
+    default, model, short = (
+        json.loads((run / "metrics.json").read_text()),
+        leadline.load(tmp_path),
+        cut(market, 0, 3000),
+    )
+    assert trained.metrics.keys() == default.keys() and trained.metrics["parts"] == default["parts"]
     assert trained.metrics["baselines"]["logistic"]["auc"] == pytest.approx(
-        usual["baselines"]["logistic"]["auc"], abs=1e-5
+        default["baselines"]["logistic"]["auc"], abs=1e-5
     )
     assert trained.metrics["model"] == name
     assert_agree(predicted(model, short), predicted(copy.deepcopy(trained), short))
 
-    model._model.factors.fill_(1)
+    model.run.model.factors.fill_(1)
     before = predicted(model, short)
     for first in 1, 777, 2048:
         after = predicted(model, with_other_future(short, synthetic_market(3000, seed=9), first))
@@ -61,7 +62,7 @@ def test_network_learns_a_signal_in_the_previous_event(three_horizons, device, n
     labels = np.sign(np.roll(features[:, :1], 1, axis=0)).repeat(3, axis=1).astype(np.int8)
     data = replace(three_horizons, feature_set=BOOK_AND_LEVELS, features=features, labels=labels)
     step, model = make_step(data, device, settings={"model.name": name, "model.cell": 32, "model.head": 8}, steps=300)
-    model.linear.bias[:, 1] = 10  # every label is a move
+    model.baselines.bias[:, 1] = 10  # every label is a move
     run = capture(step, step.state().values())
     for _ in range(300):
         run()
@@ -86,9 +87,9 @@ def test_unknown_model_and_levels_of_bars_are_refused(market, tmp_path):
 
 def test_weights_find_the_mix_that_made_the_outcomes():
     rng = np.random.default_rng(0)
-    terms = rng.normal(size=(100_000, 3)).astype(np.float32)
-    happened = rng.random(len(terms)) < expit(0.3 + terms @ [0.7, 0.3, -0.5])
-    assert simplex_weights(np.full(len(terms), 0.3), terms, happened) == pytest.approx([0.7, 0.3, 0], abs=0.02)
+    residuals = rng.normal(size=(100_000, 3)).astype(np.float32)
+    happened = rng.random(len(residuals)) < expit(0.3 + residuals @ [0.7, 0.3, -0.5])
+    assert simplex_weights(np.full(len(residuals), 0.3), residuals, happened) == pytest.approx([0.7, 0.3, 0], abs=0.02)
 
 
 def test_blend_is_the_weighted_mean_of_its_runs_logits_and_outlives_them(runs, market, tmp_path, device):
@@ -96,16 +97,16 @@ def test_blend_is_the_weighted_mean_of_its_runs_logits_and_outlives_them(runs, m
     members, short = sorted((tmp_path / "runs").iterdir()), cut(market, 0, 500)
     metrics = leadline.blend(market, members, tmp_path / "blend", device=device).metrics
     weights = np.array(
-        [[*own["weights"]["up"].values(), *own["weights"]["move"].values()] for own in metrics["members"]]
+        [[*member["weights"]["up"].values(), *member["weights"]["move"].values()] for member in metrics["members"]]
     )
     assert weights.min() >= 0 and weights.sum(axis=0) == pytest.approx([1] * 4, abs=0.002)
     alone = [leadline.load(member, device="cpu") for member in members]
     for key, loss in metrics["validation"]["log_loss"].items():
-        assert loss <= min(own.metrics["validation"]["log_loss"][key] for own in alone) + 1e-6
+        assert loss <= min(member.metrics["validation"]["log_loss"][key] for member in alone) + 1e-6
 
     shutil.rmtree(tmp_path / "runs")
     blend = leadline.load(tmp_path / "blend", device=device)
-    mean = (np.array([logit(predicted(own, short)) for own in alone]) * weights[:, None]).sum(axis=0)
+    mean = (np.array([logit(predicted(member, short)) for member in alone]) * weights[:, None]).sum(axis=0)
     np.testing.assert_allclose(predicted(blend, short), expit(mean), atol=1e-3)
     assert_agree(streamed(blend.stream(), short), predicted(blend, short))
     assert blend.evaluate(market)["auc"] == pytest.approx(metrics["auc"], abs=1e-4)
@@ -113,13 +114,12 @@ def test_blend_is_the_weighted_mean_of_its_runs_logits_and_outlives_them(runs, m
 
 def test_test_part_has_no_say_in_a_blend(market, tmp_path):
     changed, weights = with_other_future(market, synthetic_market(len(market), seed=9), 15_000), []
-    for name, own in ("a", market), ("b", changed):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(results, "choose_factors", lambda linear, *_: torch.ones(linear.shape[:2]))
+    for name, data in ("a", market), ("b", changed):
+        with fixed_factors(1.0):
             for seed in 0, 1:
-                leadline.train(own, tmp_path / f"{name}{seed}", steps=20, seed=seed, device="cpu", settings=TINY)
-        blend = leadline.blend(own, [tmp_path / f"{name}{seed}" for seed in (0, 1)], device="cpu")
-        weights.append(blend._model.shares.tolist())
+                leadline.train(data, tmp_path / f"{name}{seed}", steps=20, seed=seed, device="cpu", settings=TINY)
+        blend = leadline.blend(data, [tmp_path / f"{name}{seed}" for seed in (0, 1)], device="cpu")
+        weights.append(blend.run.model.predictor.shares.tolist())
     assert weights[0] == weights[1]
 
 
@@ -128,7 +128,7 @@ def test_degraded_horizon_gets_no_weight(runs, market, tmp_path):
         path = shutil.copytree(runs / name, tmp_path / name) / "metrics.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | {"degraded": degraded}))
     metrics = leadline.blend(market, [tmp_path / "gru", tmp_path / "ssm-cfc"], device="cpu").metrics
-    assert [own["weights"]["up"] for own in metrics["members"]] == [{"30": 0, "100": 0}, {"30": 1, "100": 0}]
+    assert [member["weights"]["up"] for member in metrics["members"]] == [{"30": 0, "100": 0}, {"30": 1, "100": 0}]
     assert metrics["parameters"] == leadline.load(tmp_path / "ssm-cfc").metrics["parameters"]
     assert metrics["degraded"] == ["100"] and metrics["auc"]["100"] == metrics["baselines"]["logistic"]["auc"]["100"]
 

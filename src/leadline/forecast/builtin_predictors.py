@@ -1,0 +1,145 @@
+"""The predictors that `--model` names. Each adds the outputs of some networks to the logistic baseline's logits."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from leadline.data.market import MarketKind
+from leadline.features.labels import Horizon
+from leadline.forecast.baselines import Baselines
+from leadline.forecast.config import ControllerConfig, ForecastConfig, ModelConfig
+from leadline.forecast.dataset import Dataset
+from leadline.forecast.live.chains import is_native, network_chain
+from leadline.forecast.models import TRUNKS, Network, input_set
+from leadline.forecast.predictor import FitResult, Predictor, PythonStage, State
+from leadline.forecast.trainer import ForecastTrainer
+from leadline.forecast.training.plan import TrainingPlan, make_plan
+from leadline.forecast.warm_start import TELEMETRY_PREFIX, WarmStart
+from leadline.native import _core
+from leadline.nn.heads import ForwardOptions
+from leadline.runs import formats
+from leadline.runs.folder import RunFolder
+from leadline.runs.tensors import load_tensors
+from leadline.runtime.console import note
+from leadline.runtime.device import matmul_precision
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import parsing
+
+
+class NetworkSum(nn.Module):
+    """A weighted sum of finished networks, as which every built-in run is loaded. With none it is `logistic`."""
+
+    is_residual = True
+    shares: Tensor  # [networks, horizons, 2]: each network's weight, which is 1 except in a blend
+
+    def __init__(self, configs: Sequence[ModelConfig], kind: MarketKind, spans: Mapping[Horizon, int]) -> None:
+        super().__init__()
+        networks = [Network(config, kind, spans) for config in configs if config.name in TRUNKS]
+        self.set_networks(networks, torch.ones(len(networks), len(spans), 2), kind)
+
+    def set_networks(self, networks: Sequence[Network], shares: Tensor, kind: MarketKind) -> None:
+        self.networks = list(networks)
+        self._registered = nn.ModuleList(networks)  # so that they move with this module
+        self.register_buffer("shares", shares)
+        self.feature_set = input_set(kind, *(network.config for network in networks))
+        self.floats_per_event = max((network.trunk.floats_per_event for network in networks), default=0)
+
+    def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
+        return FitResult("logistic", self.parameter_count())
+
+    def initial_state(self, batch_size: int) -> State:
+        return tuple(part for network in self.networks for part in network.initial_state(batch_size))
+
+    def predict(self, features: Tensor, resets: Tensor, state: State, *, bulk: bool = False) -> tuple[Tensor, State]:
+        fused = bulk and all(network.fuses for network in self.networks)
+        options = ForwardOptions(operands=torch.float32 if fused else None)
+        total = features.new_zeros(()).expand(*resets.shape, *self.shares.shape[1:])
+        next_state: State = ()
+        for network, share in zip(self.networks, self.shares, strict=True):
+            network_state = state[len(next_state) :][: len(network.trunk.state_shapes)]
+            residual_logits, network_state = network(features, resets, network_state, options)
+            total = torch.addcmul(total, share, residual_logits)
+            next_state += network_state
+        return total, next_state
+
+    def stream(self, factors: Tensor) -> list[_core.Chain | PythonStage]:
+        return [
+            network_chain(network, len(self.feature_set), weights)
+            if is_native(network)
+            else PythonStage(network, network.initial_state(1), weights)
+            for network, weights in zip(self.networks, self.shares * factors, strict=True)
+            if weights.any()
+        ]
+
+    def save(self) -> dict[str, Tensor]:
+        return {"shares": self.shares, **self._registered.state_dict(prefix="networks.")}
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
+
+class NetworkPredictor(NetworkSum):
+    """One network, which `fit` trains from a checkpoint, from a warm start, or from random weights."""
+
+    def __init__(
+        self,
+        config: ForecastConfig,
+        data: Dataset,
+        device: torch.device,
+        resumed: RunFolder | None,
+        warm_start: WarmStart | None,
+    ) -> None:
+        checkpoint = load_tensors(resumed.checkpoint, formats.CHECKPOINT) if resumed else None
+        if checkpoint:
+            with parsing(checkpoint.path):
+                plan = TrainingPlan(**checkpoint.metadata["plan"])
+        else:
+            plan = make_plan(data, config, device)  # first, since it refuses a network that would not fit in memory
+        super().__init__([config.model], data.feature_set.kind, data.spans)
+        self._config, self._plan = config, plan
+        self._checkpoint, self._warm_start = checkpoint, warm_start
+        if warm_start:  # its network keeps the scaling that it learned with
+            self.networks[0].load_state_dict(_tensors(warm_start, "networks.0."))
+        else:
+            self.networks[0].scaler.fit(data)
+
+    def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
+        plan, config = self._plan, self._config
+        note(f"Training for up to {plan.steps:,} steps, on batches of {plan.lanes} windows of {plan.window} events.")
+        trainer = ForecastTrainer(self.networks[0], baselines, data, plan, config, folder)
+        with matmul_precision(tf32=config.train.precision != "float32"):
+            if self._checkpoint:
+                trainer.resume(self._checkpoint)
+            elif self._warm_start:
+                trainer.warm_start(_tensors(self._warm_start, TELEMETRY_PREFIX))
+            trainer.run()
+        if trainer.state.steps < plan.steps:
+            note(f"Stopped early at update {trainer.state.steps:,}; the best was {trainer.state.best_update:,}.")
+        if not trainer.state.best_update:
+            note("No update beat the starting weights on validation, so those are kept.")
+        return FitResult(config.model.name, self.parameter_count(), trainer.describe(), trainer.best_telemetry)
+
+
+def check_model_settings(config: ForecastConfig) -> None:
+    if config.model.name not in TRUNKS and (config.controllers != ControllerConfig() or config.train.tensorboard):
+        raise LeadlineError("The model logistic trains no network, so it takes no controllers and no --tensorboard.")
+
+
+def new_predictor(
+    config: ForecastConfig, data: Dataset, device: torch.device, resumed: RunFolder | None, warm_start: WarmStart | None
+) -> Predictor:
+    """Returns the predictor that the settings name, not yet fitted. Raises if it cannot train on this data."""
+    if config.model.name in TRUNKS:
+        return NetworkPredictor(config, data, device, resumed, warm_start)
+    return NetworkSum([], data.feature_set.kind, data.spans)
+
+
+def stored_predictor(config: ForecastConfig, manifest: formats.Document, spans: Mapping[Horizon, int]) -> Predictor:
+    """Returns a predictor of a stored run's shape, whose `save` gives the tensors to load the weights into."""
+    configs = [ModelConfig(**fields) for fields in manifest["blended"]] if "blended" in manifest else [config.model]
+    return NetworkSum(configs, manifest["features"]["kind"], spans)
+
+
+def _tensors(warm_start: WarmStart, prefix: str) -> dict[str, Tensor]:
+    return {name: torch.tensor(array) for name, array in warm_start.under(prefix).items()}

@@ -1,0 +1,108 @@
+"""The `Predictor` protocol that every model implements, and the `ForecastModel` that joins one to its baselines."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from leadline.data.market import Market, require_market
+from leadline.features.labels import Horizon
+from leadline.features.sets import FEATURE_SETS, FeatureSet
+from leadline.forecast.baselines import Baselines
+from leadline.forecast.dataset import Dataset
+from leadline.native import _core
+from leadline.runs.folder import RunFolder
+from leadline.runs.metrics.forecast import FitDetails
+from leadline.runtime.errors import LeadlineError
+
+State = tuple[Tensor, ...]  # all that a model remembers of earlier events; each part is [batch, ...]
+
+
+@dataclass(frozen=True)
+class FitResult:
+    name: str  # `model` in metrics.json
+    parameters: int
+    details: FitDetails = field(default_factory=FitDetails)
+    telemetry: Mapping[str, Tensor] = field(default_factory=dict)  # stored with the weights, for a warm start
+
+
+class PythonStage(NamedTuple):
+    """A part of a live stream that has no native code. Its outputs times `weights` are added to the logits."""
+
+    predict: Callable[[Tensor, Tensor, State], tuple[Tensor, State]]
+    initial_state: State
+    weights: Tensor  # [horizons, 2]
+
+
+class Predictor(Protocol):
+    """A model from features to logits. Splits, baselines, scores, live streams and trading are the same for all.
+
+    Its tensors arrive on the run's device. A predictor that is an `nn.Module` is moved there with the run.
+    """
+
+    feature_set: FeatureSet
+    # If true, its outputs are residual logits: validation chooses how much of them to add to the logistic baseline's.
+    is_residual: bool
+    floats_per_event: int = 0  # of working memory; a predictor that needs many gets shorter chunks
+
+    def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
+        """Learns from data that ends where the test part starts. Checkpoints and logs may go into the folder."""
+
+    def initial_state(self, batch_size: int) -> State:
+        return ()
+
+    def predict(self, features: Tensor, resets: Tensor, state: State, *, bulk: bool = False) -> tuple[Tensor, State]:
+        """Returns the outputs [batch, steps, horizons, 2] for unscaled features [batch, steps, features].
+
+        `resets` marks each segment's first event. Where a sequence is cut into calls must not change its outputs.
+        `bulk` says that enough events will follow to repay compiling kernels.
+        """
+
+    def stream(self, factors: Tensor) -> Sequence[_core.Chain | PythonStage]:
+        """Returns the stages whose sum is the outputs times `factors`, computed on the CPU an event at a time."""
+        return [PythonStage(self.predict, self.initial_state(1), factors)]
+
+    def save(self) -> Mapping[str, Tensor]:
+        """Returns the tensors to store in the run's model.safetensors."""
+
+
+class ForecastModel(nn.Module):
+    """A predictor with its baselines. Calling it gives the final logits, and the predictor's next state."""
+
+    factors: Tensor  # [horizons, 2]: what the predictor's outputs are multiplied by
+
+    def __init__(self, predictor: Predictor, spans: Mapping[Horizon, int]) -> None:
+        """`spans` gives each horizon's length in events."""
+        super().__init__()
+        self.predictor, self.spans = predictor, dict(spans)
+        self.horizons = tuple(spans)
+        self.baselines = Baselines(FEATURE_SETS[predictor.feature_set.kind], len(spans))
+        self.register_buffer("factors", torch.ones(len(spans), 2))
+
+    @property
+    def device(self) -> torch.device:
+        return self.factors.device
+
+    def forward(self, features: Tensor, resets: Tensor, state: State) -> tuple[Tensor, State]:
+        outputs, state = self.predictor.predict(features, resets, state)
+        return self.logits(features, outputs), state
+
+    def logits(self, features: Tensor, outputs: Tensor) -> Tensor:
+        """Returns the final logits, given the predictor's outputs for these features."""
+        if not self.predictor.is_residual:
+            return outputs
+        return torch.addcmul(self.baselines(features), self.factors, outputs)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns the weights by their stored names."""
+        return {"factors": self.factors, **self.baselines.state_dict(prefix="linear."), **self.predictor.save()}
+
+    def require_kind(self, market: Market) -> None:
+        require_market(market)
+        if market.kind != self.predictor.feature_set.kind:
+            raise LeadlineError(
+                f"The run learned from the kind of market {self.predictor.feature_set.kind!r}, and {market.symbol} is "
+                f"of the kind {market.kind!r}. Each kind has its own features, so train a run on this one."
+            )

@@ -1,0 +1,1 @@
+"""Scores of forecasts beside those of the baselines, their uncertainty, and the verdict."""
