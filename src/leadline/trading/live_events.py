@@ -27,7 +27,7 @@ class Event:
 
 
 class EventBuilderState(TypedDict):
-    """The keys under which a saved paper account holds an `EventBuilder`."""
+    """The keys under which a saved paper account holds its event builder."""
 
     status: str
     last_ts: int
