@@ -20,9 +20,11 @@ seeds = range(100, 100 + arguments.markets)  # not those of the tests
 
 for name, pull in ("no edge", 0), ("planted", PULL):
     with silenced(), warnings.catch_warnings(action="ignore"):
-        found, bests = zip(*tuned_verdicts(pull, seeds, strategy="momentum", sampler=arguments.sampler), strict=True)
-    means = {key: np.mean([own[key] for own in found]) for key in ("t_statistic", "overfitting")}
+        runs = tuned_verdicts(pull, seeds, strategy="momentum", sampler=arguments.sampler)
+        results, ideal_t_statistics = zip(*runs, strict=True)
+    edges = sum(metrics["verdict"] == "edge" for metrics in results)
+    means = {key: np.mean([metrics[key] for metrics in results]) for key in ("t_statistic", "overfitting")}
     print(
-        f"{name}: edge on {sum(own['verdict'] == 'edge' for own in found)} of {len(found)}; mean t-statistic "
-        f"{means['t_statistic']:.2f}, the best policy's {np.mean(bests):.2f}; overfitting {means['overfitting']:.2f}"
+        f"{name}: edge on {edges} of {len(results)}; mean t-statistic {means['t_statistic']:.2f}, "
+        f"the best policy's {np.mean(ideal_t_statistics):.2f}; overfitting {means['overfitting']:.2f}"
     )

@@ -29,23 +29,23 @@ def read_metrics(folder):
 
 
 def start(log, *arguments):
-    """The command in a process of its own, which writes to the file `log`."""
+    """Starts the command in a new process, which writes to the file `log`."""
     with log.open("w") as file:
         return subprocess.Popen([sys.executable, "-m", "leadline", *map(str, arguments)], stdout=file, stderr=file)
 
 
 def count_jobs(monkeypatch, stop_after=None):
-    """Note each job that runs in this process. Ctrl-C comes in the one after `stop_after`."""
-    from leadline.research import jobs
+    """Returns a list that gains each job run in this process, with its events. Ctrl-C comes after `stop_after` jobs."""
+    from leadline.research.walk_forward import jobs
 
-    seen, run = [], jobs._run
+    seen, run = [], jobs._train_and_trade
 
-    def counted(view, job, device):
+    def counted(market, job, device):
         if len(seen) == stop_after:
-            monkeypatch.setattr(jobs, "_run", run)
+            monkeypatch.setattr(jobs, "_train_and_trade", run)
             raise KeyboardInterrupt
-        seen.append((view, job))
-        return run(view, job, device)
+        seen.append((market, job))
+        return run(market, job, device)
 
-    monkeypatch.setattr(jobs, "_run", counted)
+    monkeypatch.setattr(jobs, "_train_and_trade", counted)
     return seen

@@ -23,20 +23,22 @@ def free_port():
 
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
-    return found
+    return result
 
 
 def postgres_programs():
-    found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
-    return found[-1].parent if found else None
+    installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+    return installed[-1].parent if installed else None
 
 
 class Postgres:
     def __init__(self, programs, folder):
-        self.programs, self.folder, self.port, self._names = programs, folder, free_port(), itertools.count()
+        self.programs, self.folder = programs, folder
+        self.port = free_port()
+        self._numbers = itertools.count()
         self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
         (folder / "password").write_text(PASSWORD)
         if self._user:
@@ -62,7 +64,7 @@ class Postgres:
         self._run("pg_ctl", "stop", "-w", "-D", "data", "-m", "fast")
 
     def new_database(self):
-        name = f"test{next(self._names)}"
+        name = f"test{next(self._numbers)}"
         self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "quant", name)
         return f"postgresql://quant:{PASSWORD}@127.0.0.1:{self.port}/{name}"
 
@@ -94,7 +96,7 @@ class RayCluster:
         assert self._process.poll() is None, log.read_text()
 
     def workers(self):
-        """The ids of its processes that run a job now."""
+        """Returns the ids of the cluster's processes that are running a job."""
         return [pid for pid, title in descendants(self._process.pid).items() if title.startswith("ray::leadline")]
 
     def stop(self):
@@ -105,11 +107,11 @@ class RayCluster:
 
 
 def descendants(pid):
-    """Their command lines, by id."""
-    found = {}
+    """Returns the command line of each of a process's descendants, by id."""
+    commands = {}
     with contextlib.suppress(OSError):
         for task in Path(f"/proc/{pid}/task").iterdir():
             with contextlib.suppress(OSError):
                 for child in map(int, (task / "children").read_text().split()):
-                    found |= {child: Path(f"/proc/{child}/cmdline").read_text()} | descendants(child)
-    return found
+                    commands |= {child: Path(f"/proc/{child}/cmdline").read_text()} | descendants(child)
+    return commands

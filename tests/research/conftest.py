@@ -36,7 +36,7 @@ def postgres_server():
 
 @pytest.fixture
 def postgres(postgres_server):
-    """The URL of a new database, with its password."""
+    """Returns the URL of a new database, with its password."""
     return postgres_server.new_database()
 
 

@@ -28,13 +28,15 @@ def runs(bars_file, tmp_path_factory):
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
-def place(request, monkeypatch):
+def location(request, monkeypatch):
     if request.param == "postgres":
         monkeypatch.setenv("LEADLINE_REGISTRY", request.getfixturevalue("postgres"))
     return os.environ["LEADLINE_REGISTRY"]
 
 
-def test_versions_and_aliases_give_back_the_same_runs(cli, runs, bars, bars_file, place, tmp_path, monkeypatch, caplog):
+def test_versions_and_aliases_give_back_the_same_runs(
+    cli, runs, bars, bars_file, location, tmp_path, monkeypatch, caplog
+):
     def models(*arguments):
         status, out, error = cli("models", *arguments)
         assert (status, PASSWORD in out + error) == (0, False), error
@@ -52,7 +54,9 @@ def test_versions_and_aliases_give_back_the_same_runs(cli, runs, bars, bars_file
     models("register", runs / "agent")
     assert leadline.load("models:/es@champion").predict(bars) == leadline.load(runs / "first").predict(bars)
     assert "is version 2, and was 1" in models("promote", "es", 2)
-    assert [leadline.load(f"models:/es{own}", registry=place).horizons for own in ("@champion", "/1", "/latest")] == [
+    assert [
+        leadline.load(f"models:/es{suffix}", registry=location).horizons for suffix in ("@champion", "/1", "/latest")
+    ] == [
         (5,),
         (3,),
         (5,),
@@ -64,7 +68,7 @@ def test_versions_and_aliases_give_back_the_same_runs(cli, runs, bars, bars_file
     assert first["metrics"]["auc"] == read_metrics(runs / "first")["auc"]
     assert first["data"]["events_sha256"] == trained_on["events_sha256"]
     assert first["data"]["files"] == [{"name": "bars.csv", "sha256": trained_on["files"][0]["sha256"]}]
-    assert all(own in models("list") for own in ("(logistic 0.", "(buy and hold"))
+    assert all(text in models("list") for text in ("(logistic 0.", "(buy and hold"))
 
     models("pull", "models:/agent/1", "-o", pulled := tmp_path / "pulled")
     for file in RunFolder(runs / "agent").files("agent"):
@@ -76,8 +80,8 @@ def test_versions_and_aliases_give_back_the_same_runs(cli, runs, bars, bars_file
         == read_metrics(pulled)["net_pnl"]
     )
     assert json.loads(cli("evaluate", "models:/es@champion", bars_file, "--json")[1])["horizons"] == [5]
-    if place.startswith("postgresql"):
-        assert leadline.tune(bars, trials=2, storage=place, name="beside", settings=MOMENTUM)["complete"] == 2
+    if location.startswith("postgresql"):
+        assert leadline.tune(bars, trials=2, storage=location, name="beside", settings=MOMENTUM)["complete"] == 2
 
     for command, message in [
         ("promote es 3", "has no version 3. It has: 1, 2."),
@@ -141,7 +145,7 @@ finally:
     print(os.environ["MLFLOW_DISABLE_TELEMETRY"], best.tags["kind"])
 """
     plain = {
-        name: own for name, own in os.environ.items() if not name.startswith(("MLFLOW", "PYTEST")) and name != "CI"
+        name: value for name, value in os.environ.items() if not name.startswith(("MLFLOW", "PYTEST")) and name != "CI"
     }
     done = subprocess.run([sys.executable, "-c", script], env=plain, capture_output=True, text=True)
     assert (done.returncode, done.stdout.splitlines()[-1], done.stderr) == (0, "true forecaster", "")

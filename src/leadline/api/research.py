@@ -1,10 +1,9 @@
 """Validation and tuning."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from leadline.api.arguments import Moment, PathLike, folder_of, user_settings, warn_of_reading
 from leadline.data.market import Market
+from leadline.runs.metrics.research import StudyMetrics, ValidationMetrics
+from leadline.runs.settings import Settings
 
 
 def validate(
@@ -25,26 +24,47 @@ def validate(
     resume: bool = False,
     force: bool = False,
     config: PathLike | None = None,
-    settings: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Walk a strategy or an agent forward through a market. Returns the metrics, and saves them if given `out`.
+    settings: Settings | None = None,
+) -> ValidationMetrics:
+    """Trains and trades a strategy or an agent fold by fold through a market, and says whether it has an edge.
 
-    found = leadline.validate(market, "checks/es", algo="ppo", folds=5, settings={"costs.taker_fee": 1.25})
-    print(found["verdict"], found["deflated_sharpe"])
+    Args:
+        market: What `read` returned.
+        out: The folder to save the validation in. Without one, nothing is saved.
+        strategy: `taker` (the default) or `maker`, on a forecaster; or one that learns nothing, such as `momentum`.
+        model: The forecaster's model, as for `train`.
+        algo: An agent's algorithm, to validate that instead: `dqn`, `ppo`, `iql` or `transformer`.
+        folds: How many consecutive test parts there are, 5 by default.
+        seeds: How many seeds each figure is the mean of. By default 3, or 1 if nothing is random.
+        steps: Optimiser updates in each fold.
+        seed: The first seed, 0 by default.
+        test_from: When the first test part starts. By default halfway, or at once if nothing is learned.
+        workers: How many processes run the jobs, shared out over the GPUs. By default this process runs them.
+        ray: A running Ray cluster to run the jobs on: `HOST:PORT` or `ray://HOST:PORT`.
+        device: `auto`, `cpu` or `cuda`.
+        resume: Run only the jobs that `out` does not hold yet.
+        force: Replace a validation that is already in `out`.
+        config: The path of a TOML file of settings, such as a study's `best.toml`.
+        settings: Values by `section.key`, which win over `config`. Named arguments win over both.
+
+    Returns:
+        The content of `metrics.json`, with `verdict`, `net_pnl`, `deflated_sharpe` and `folds`.
+
+    Example:
+        ```python
+        metrics = leadline.validate(market, strategy="momentum", folds=3, settings={"costs.taker_fee": 1.25})
+        print(metrics["verdict"], metrics["deflated_sharpe"])
+        ```
     """
     from leadline.research.request import ResearchRequest
-    from leadline.research.walk_forward import validate as validation
+    from leadline.research.walk_forward.validate import run_validation
 
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
-    given, folder = (
-        user_settings(config, settings, named, {"walk": {"folds": folds, "seeds": seeds}}),
-        folder_of("out", out),
-    )
-    request = ResearchRequest.checked(
-        validation.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
-    )
-    warn_of_reading(market, given, trading=True)
-    return validation.validate(market, request)
+    settings = user_settings(config, settings, named, {"walk.folds": folds, "walk.seeds": seeds})
+    folder = folder_of("out", out)
+    request = ResearchRequest.checked("validation", folder, settings, steps, seed, device, workers, ray, resume, force)
+    warn_of_reading(market, settings, trading=True)
+    return run_validation(market, request)
 
 
 def tune(
@@ -69,24 +89,50 @@ def tune(
     resume: bool = False,
     force: bool = False,
     config: PathLike | None = None,
-    settings: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Search for the best settings, without the final test part. Returns the metrics, and saves them if given `out`.
+    settings: Settings | None = None,
+) -> StudyMetrics:
+    """Searches for the best settings by walking each trial forward, without ever seeing the final test part.
 
-    study = leadline.tune(market, "studies/momentum", strategy="momentum", trials=50)
-    found = leadline.validate(market, settings=study["best_settings"])
+    Args:
+        market: What `read` returned.
+        out: The folder to save the study in, with `best.toml`. Without one or `storage`, nothing is saved.
+        trials: How many trials the study has in all, 40 by default.
+        sampler: `tpe` (the default), `cma-es` or `swarm`.
+        storage: A SQLite file or a PostgreSQL URL that holds the study. By default `study.db` in `out`.
+        name: The study's name in `storage`. By default that of the folder.
+        strategy: `taker` (the default) or `maker`, on a forecaster; or one that learns nothing, such as `momentum`.
+        model: The forecaster's model, as for `train`.
+        algo: An agent's algorithm, to tune that instead: `dqn`, `ppo`, `iql` or `transformer`.
+        folds: How many folds each trial walks through, 3 by default.
+        seeds: How many seeds each trial runs with, 1 by default.
+        steps: Optimiser updates in each fold.
+        seed: The seed of the sampler, and each trial's first. It is 0 by default.
+        test_from: When the final test part starts. By default it is the last quarter of the events.
+        workers: How many processes run the jobs, shared out over the GPUs. By default this process runs them.
+        ray: A running Ray cluster to run the jobs on: `HOST:PORT` or `ray://HOST:PORT`.
+        device: `auto`, `cpu` or `cuda`.
+        resume: Go on with the study in `out` or `storage`, which may be given more `trials`.
+        force: Replace a study that is already in `out`.
+        config: The path of a TOML file of settings. Its `[space]` section changes the search space.
+        settings: Values by `section.key`, which win over `config`. A setting that is given is not searched.
+
+    Returns:
+        The content of `metrics.json`, with `best`, `history`, and the `best_settings` to give to `validate`.
+
+    Example:
+        ```python
+        study = leadline.tune(market, strategy="momentum", trials=8)
+        metrics = leadline.validate(market, settings=study["best_settings"])
+        ```
     """
-    from leadline.research.request import ResearchRequest, require_tuning
-
-    require_tuning()
-    from leadline.research.tuning import storage as home
-    from leadline.research.tuning import tune as tuning
+    from leadline.research.request import ResearchRequest
 
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
-    own = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
-    given, folder = user_settings(config, settings, named, {"tune": own}), folder_of("out", out)
-    request = ResearchRequest.checked(
-        home.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
-    )
-    warn_of_reading(market, given, trading=True)
-    return tuning.tune(market, request, tuning.checked_home(request, storage, name))
+    tuning = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
+    settings = user_settings(config, settings, named, {"tune": tuning})
+    folder = folder_of("out", out)
+    request = ResearchRequest.checked("study", folder, settings, steps, seed, device, workers, ray, resume, force)
+    from leadline.research.tuning.tune import check_study, run_study  # only now is Optuna known to be installed
+
+    warn_of_reading(market, settings, trading=True)
+    return run_study(market, request, check_study(request, storage, name))

@@ -10,14 +10,8 @@ from leadline.runtime.errors import LeadlineError
 
 app = Typer(no_args_is_help=True, help="Versions and aliases of trained models, in MLflow's registry.")
 
-Place = Annotated[
-    str | None,
-    Option(
-        "--registry",
-        metavar="URL",
-        help="A SQLite file or a PostgreSQL URL. By default LEADLINE_REGISTRY, or your own file.",
-    ),
-]
+_LOCATION_HELP = "A SQLite file or a PostgreSQL URL. By default LEADLINE_REGISTRY, or your own file."
+Location = Annotated[str | None, Option("--registry", metavar="URL", help=_LOCATION_HELP)]
 
 
 @app.command()
@@ -25,19 +19,21 @@ def register(
     run: Annotated[Path, Argument(metavar="RUN", help="A forecaster's or an agent's folder.", show_default=False)],
     name: Annotated[str | None, Option("--name", metavar="NAME", help="By default the folder's.")] = None,
     alias: Annotated[str | None, Option("--alias", metavar="ALIAS", help="Also promote it to this.")] = None,
-    place: Place = None,
+    location: Location = None,
 ) -> None:
     """Store a finished run as a model's next version."""
-    from leadline.research.addresses import open_registry, require_names
+    from leadline.research.registry import open_registry, require_valid_names
     from leadline.runs.folder import RunFolder
 
-    (folder := RunFolder(run)).require_finished()
+    folder = RunFolder(run)
+    folder.require_finished()
     if folder.kind not in ("forecaster", "agent"):
         raise LeadlineError(f"{run} holds a {folder.kind}, and no model. Give what `train` or `agent train` wrote.")
-    require_names(name := run.resolve().name if name is None else name, alias)
-    with open_registry(place, create=True) as registry:
+    name = run.resolve().name if name is None else name
+    require_valid_names(name, alias)
+    with open_registry(location, create=True) as registry:
         version, is_new = registry.register(folder, name)
-        print(f"{run} is {'now' if is_new else 'already'} models:/{name}/{version['version']}, in {registry.place}")
+        print(f"{run} is {'now' if is_new else 'already'} models:/{name}/{version['version']}, in {registry.location}")
         if alias:
             print(registry.promote(version, alias))
 
@@ -46,21 +42,21 @@ def register(
 def list_(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="By default all.", show_default=False)] = None,
     as_json: Json = False,
-    place: Place = None,
+    location: Location = None,
 ) -> None:
     """List versions with their aliases and scores. With --json, also their settings and data hashes."""
     from leadline.cli.printing import print_json, print_models
-    from leadline.research.addresses import NoRegistry, open_registry
+    from leadline.research.registry import NoRegistry, open_registry
 
     try:
-        with open_registry(place) as registry:
+        with open_registry(location) as registry:
             if name is not None:
                 registry.find(f"{name}/latest")
-            listing = {"registry": registry.place, "versions": registry.versions(name)}
+            listing = {"registry": registry.location, "versions": registry.versions(name)}
     except NoRegistry as error:
         if name is not None:
             raise
-        listing = {"registry": error.place, "versions": []}
+        listing = {"registry": error.location, "versions": []}
     (print_json if as_json else print_models)(listing)
 
 
@@ -69,13 +65,13 @@ def promote(
     name: Annotated[str, Argument(metavar="NAME", show_default=False)],
     version: Annotated[str, Argument(metavar="VERSION", help="A number, or latest.", show_default=False)],
     alias: Annotated[str, Option("--alias", metavar="ALIAS")] = "champion",
-    place: Place = None,
+    location: Location = None,
 ) -> None:
     """Point an alias at a version."""
-    from leadline.research.addresses import open_registry, require_names
+    from leadline.research.registry import open_registry, require_valid_names
 
-    require_names(name, alias)
-    with open_registry(place) as registry:
+    require_valid_names(name, alias)
+    with open_registry(location) as registry:
         print(registry.promote(registry.find(f"{name}/{version}"), alias))
 
 
@@ -84,15 +80,17 @@ def pull(
     model: Annotated[str, Argument(metavar="models:/NAME@ALIAS", help="Or models:/NAME/VERSION.", show_default=False)],
     out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The folder to write.")],
     force: Force = False,
-    place: Place = None,
+    location: Location = None,
 ) -> None:
     """Write a registered version out as a run's folder."""
-    from leadline.research.addresses import open_registry
+    from leadline.research.registry import open_registry
     from leadline.runs.folder import RunFolder
 
-    with open_registry(place) as registry:
-        bundle = registry.bundle(version := registry.find(model))
-    (folder := RunFolder(out)).require_writable(version["kind"], resume=False, force=force)
+    with open_registry(location) as registry:
+        version = registry.find(model)
+        bundle = registry.read_bundle(version)
+    folder = RunFolder(out)
+    folder.require_writable(version["kind"], resume=False, force=force)
     with folder.locked():
         for file in folder.files(version["kind"]):
             file.unlink(missing_ok=True)

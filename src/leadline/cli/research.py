@@ -27,20 +27,21 @@ Workers = Annotated[int | None, Option(metavar="N", help="Run jobs in N processe
 Ray = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run jobs on this Ray cluster: HOST:PORT or ray://HOST:PORT.")
 ]
+Storage = Annotated[str | None, Option(metavar="URL", help="A PostgreSQL database. By default, SQLite in the folder.")]
+StudyName = Annotated[
+    str | None, Option("--name", metavar="NAME", help="The study's name there. By default the folder's.")
+]
 Resume = Annotated[bool, Option("--resume", help="Go on from the work that is finished.")]
 
 
-def _with_flags(given: Given, components: list[str] | None, warm: bool) -> Given:
-    return (
-        given
-        | ({"agent.components": ",".join(components)} if components else {})
-        | ({"walk.warm": True} if warm else {})
-    )
+def _with_flags(settings: Given, components: list[str] | None, warm: bool) -> Given:
+    flags = {"agent.components": ",".join(components or ()), "walk.warm": warm}
+    return settings | {name: value for name, value in flags.items() if value}
 
 
 @with_settings(WALKING, SUBJECT, COSTS, READING)
 def validate(
-    given: Given,
+    settings: Given,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The validation's folder.")],
     components: Components = None,
@@ -58,14 +59,12 @@ def validate(
     from leadline.cli.printing import print_json, print_validation
     from leadline.features.cache import read_with_features
     from leadline.research.request import ResearchRequest
-    from leadline.research.walk_forward import validate as validation
+    from leadline.research.walk_forward.validate import run_validation
     from leadline.runs.folder import RunFolder
 
-    folder, given = RunFolder(out), _with_flags(given, components, warm)
-    request = ResearchRequest.checked(
-        validation.KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
-    )
-    metrics = validation.validate(read_with_features(files, request.subject.config), request)
+    folder, settings = RunFolder(out), _with_flags(settings, components, warm)
+    request = ResearchRequest.checked("validation", folder, settings, steps, seed, device, workers, ray, resume, force)
+    metrics = run_validation(read_with_features(files, request.experiment.config), request)
     if as_json:
         print_json(metrics)
     else:
@@ -74,19 +73,15 @@ def validate(
 
 @with_settings(TUNING, SUBJECT, COSTS, READING)
 def tune(
-    given: Given,
+    settings: Given,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The study's folder.")],
     components: Components = None,
     steps: Steps = None,
     seed: Seed = None,
     warm: Warm = False,
-    storage: Annotated[
-        str | None, Option(metavar="URL", help="A PostgreSQL database. By default, SQLite in the folder.")
-    ] = None,
-    name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="The study's name there. By default the folder's.")
-    ] = None,
+    storage: Storage = None,
+    name: StudyName = None,
     workers: Workers = None,
     ray: Ray = None,
     resume: Resume = False,
@@ -95,21 +90,17 @@ def tune(
     device: Device = "auto",
 ) -> None:
     """Search for the best settings, without looking at the final test part."""
-    from leadline.research.request import ResearchRequest, require_tuning
-
-    require_tuning()
     from leadline.cli.printing import print_json, print_study
     from leadline.features.cache import read_with_features
-    from leadline.research.tuning import tune as tuning
-    from leadline.research.tuning.storage import KIND
+    from leadline.research.request import ResearchRequest
     from leadline.runs.folder import RunFolder
 
-    folder, given = RunFolder(out), _with_flags(given, components, warm)
-    request = ResearchRequest.checked(
-        KIND, folder, given, steps, seed, device, workers, ray, resume=resume, force=force
-    )
-    home = tuning.checked_home(request, storage, name)
-    metrics = tuning.tune(read_with_features(files, request.subject.config), request, home)
+    folder, settings = RunFolder(out), _with_flags(settings, components, warm)
+    request = ResearchRequest.checked("study", folder, settings, steps, seed, device, workers, ray, resume, force)
+    from leadline.research.tuning.tune import check_study, run_study  # only now is Optuna known to be installed
+
+    study_storage = check_study(request, storage, name)
+    metrics = run_study(read_with_features(files, request.experiment.config), request, study_storage)
     if as_json:
         print_json(metrics)
     else:

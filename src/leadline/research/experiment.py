@@ -1,28 +1,73 @@
-"""What is validated or tuned: a forecaster with a strategy, an agent, or a scripted strategy."""
+"""What is validated or tuned, and its settings: a forecaster with a strategy, an agent, or a scripted strategy."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field
 
 from leadline.agents.config import AgentConfig
+from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
 from leadline.data.market import Market
 from leadline.forecast.config import ForecastConfig
-from leadline.research.config import ResearchConfig
-from leadline.runs.settings import Config, as_mapping, build_config
+from leadline.runs.folder import RunOutput
+from leadline.runs.settings import Section, Settings, as_mapping, build_config, duration_ns
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.config import FORECASTING, BacktestConfig
 
 Kind = Literal["forecaster", "agent", "script"]
+SmallCount = Annotated[int, Field(ge=1, le=1000)]
 
-SEEDS: dict[Kind, str] = {"forecaster": "train.seed", "agent": "agent.seed", "script": "strategy.seed"}
-_STEPS: dict[Kind, str] = {"forecaster": "train.steps", "agent": "agent.steps"}
-_DEFAULT_SEEDS = 3
-_REFUSED = {
+SEED_SETTINGS: dict[Kind, str] = {"forecaster": "train.seed", "agent": "agent.seed", "script": "strategy.seed"}
+_STEPS_SETTINGS: dict[Kind, str] = {"forecaster": "train.steps", "agent": "agent.steps"}
+_KIND_NAMES: dict[Kind, str] = {"forecaster": "a forecaster", "agent": "an agent", "script": "a scripted strategy"}
+_DEFAULT_NUM_SEEDS = 3
+_REFUSED_SETTINGS = {
     "train.init": "those weights may have seen the test folds",
     "backtest.include_seen": "only unseen events are traded",
     **dict.fromkeys(("train.tensorboard", "agent.tensorboard"), "a fold keeps no log"),
 }
+
+
+def _parse_embargo(value: object) -> int | str:
+    if (text := str(value).strip()).isdecimal():
+        return int(text)
+    try:
+        duration_ns(text)
+    except ValueError:
+        raise ValueError("give a count of events, or a duration such as 30min") from None
+    return text
+
+
+class WalkConfig(Section):
+    folds: SmallCount = 5
+    seeds: SmallCount | None = None
+    window: Literal["expanding", "rolling"] = "expanding"
+    embargo: Annotated[int | str, BeforeValidator(_parse_embargo)] | None = None
+    warm: bool = False
+    tried: int = Field(default=0, ge=0, le=10**12)
+
+
+class TuneConfig(Section):
+    trials: int = Field(default=40, ge=1, le=10**6)
+    sampler: Literal["tpe", "cma-es", "swarm"] = "tpe"
+    batch: SmallCount | None = None
+    folds: SmallCount = 3
+    seeds: SmallCount = 1
+    objective: Literal["sharpe", "net_pnl", "auc"] = "sharpe"
+    prune: bool = True
+    default_space: bool = True
+
+    @property
+    def batch_size(self) -> int:
+        return self.batch or (4 if self.sampler == "tpe" else 8)
+
+
+class ResearchConfig(ReadConfig):
+    split: SplitConfig = SplitConfig()
+    tuned: TunedConfig = TunedConfig()
+    walk: WalkConfig = WalkConfig()
+    tune: TuneConfig = TuneConfig()
 
 
 class _Script(ResearchConfig, BacktestConfig):
@@ -37,111 +82,125 @@ class _Agent(ResearchConfig, AgentConfig):
     pass
 
 
-_CONFIGS: dict[Kind, type[ResearchConfig]] = {"forecaster": _Forecaster, "agent": _Agent, "script": _Script}
+_CONFIGS: dict[Kind, type[_Script | _Agent]] = {"forecaster": _Forecaster, "agent": _Agent, "script": _Script}
 SECTIONS = {name for config in _CONFIGS.values() for name in config.model_fields}  # of all commands
-_NAMES: dict[Kind, str] = {"forecaster": "a forecaster", "agent": "an agent", "script": "a scripted strategy"}
 
 
 @dataclass(frozen=True)
 class Experiment:
     kind: Kind
-    given: Mapping[str, Any]  # as `section.key`
+    user_settings: Settings
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], steps: object = None, seed: object = None) -> "Experiment":
-        """The settings tell the kind. `steps` and `seed` go to whichever learns."""
-        named, kind = {str(name): value for name, value in given.items()}, _kind_of(given)
-        if steps is not None and kind not in _STEPS:
-            raise LeadlineError("A scripted strategy learns nothing, so it takes no --steps.")
-        flags = {_STEPS.get(kind, ""): steps, SEEDS[kind]: seed}
-        subject = cls(kind, named | {name: value for name, value in flags.items() if value is not None})
-        subject.check()
-        return subject
+    def of(cls, settings: Settings, steps: object = None, seed: object = None) -> Self:
+        """Infers the kind from the settings, and checks them. `steps` and `seed` go to that kind's own settings."""
+        kind = _infer_kind(settings)
+        user_settings = {str(name): value for name, value in settings.items()}
+        if steps is not None:
+            if kind == "script":
+                raise LeadlineError("A scripted strategy learns nothing, so it takes no --steps.")
+            user_settings[_STEPS_SETTINGS[kind]] = steps
+        if seed is not None:
+            user_settings[SEED_SETTINGS[kind]] = seed
+        experiment = cls(kind, user_settings)
+        experiment.check()
+        return experiment
 
     @cached_property
-    def config(self) -> ResearchConfig:
-        return build_config(_CONFIGS[self.kind], self.given)
+    def config(self) -> _Script | _Agent:
+        return build_config(_CONFIGS[self.kind], self.user_settings)
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
-        """All of them, with the defaults."""
+    def settings(self) -> Settings:
+        """Every setting, with the defaults, as JSON values."""
         return as_mapping(self.config)
 
     @property
-    def chosen(self) -> dict[str, Any]:
-        """Those that were given, and those that tell the kind, as a file stores them."""
-        telling = "agent.algo", "model.name"
-        kept = (name for name in self.settings if name in (*self.given, *telling) and not name.startswith("cache."))
-        return {name: self.settings[name] for name in kept}
+    def settings_to_store(self) -> dict[str, object]:
+        """The user's settings, and those from which the kind is inferred."""
+        names = {*self.user_settings, "agent.algo", "model.name"}
+        return {name: value for name, value in self.settings.items() if name in names and not name.startswith("cache.")}
+
+    @property
+    def learns(self) -> bool:
+        return self.kind != "script"
 
     @property
     def strategy(self) -> str:
-        return "agent" if self.kind == "agent" else self.settings["strategy.name"] or "taker"
+        return "agent" if isinstance(self.config, _Agent) else self.config.strategy.name or "taker"
 
     @property
     def name(self) -> str:
-        if self.kind == "agent":
-            return f"the {self.settings['agent.algo'].upper()} agent"
-        forecasts = f" on {self.settings['model.name']} forecasts" if self.kind == "forecaster" else ""
+        if isinstance(self.config, _Agent):
+            return f"the {self.config.agent.algo.upper()} agent"
+        forecasts = f" on {self.config.model.name} forecasts" if isinstance(self.config, _Forecaster) else ""
         return f"the {self.strategy} strategy{forecasts}"
 
     @property
-    def is_random(self) -> bool:
-        return self.strategy == "random" if self.kind == "script" else self.settings.get("model.name") != "logistic"
+    def is_stochastic(self) -> bool:
+        if isinstance(self.config, _Forecaster):
+            return self.config.model.name != "logistic"
+        return self.strategy in ("agent", "random")
+
+    @property
+    def first_seed(self) -> int:
+        if isinstance(self.config, _Agent):
+            return self.config.agent.seed
+        return self.config.train.seed if isinstance(self.config, _Forecaster) else self.config.strategy.seed
 
     def seeds(self, count: int | None) -> range:
-        if (count or 1) > 1 and not self.is_random:
+        if (count or 1) > 1 and not self.is_stochastic:
             raise LeadlineError(f"Nothing is random in {self.name}, so more seeds would repeat one result.")
-        first = self.settings[SEEDS[self.kind]]
-        return range(first, first + (count or (_DEFAULT_SEEDS if self.is_random else 1)))
+        return range(self.first_seed, self.first_seed + (count or (_DEFAULT_NUM_SEEDS if self.is_stochastic else 1)))
 
-    def changed(self, values: Mapping[str, Any]) -> "Experiment":
-        return Experiment(self.kind, {**self.given, **values})
+    def with_settings(self, settings: Settings) -> "Experiment":
+        return Experiment(self.kind, {**self.user_settings, **settings})
 
-    def on(self, market: Market) -> "Experiment":
-        """With the settings that the market was read with."""
-        if not (read := market.read_with):
-            return self
-        values = as_mapping(read)
-        return self.changed(
-            {name: own for name, own in values.items() if name.startswith(("data.", "columns.")) and own is not None}
-        )
+    def with_read_settings(self, market: Market) -> "Experiment":
+        """Returns the experiment with the settings that the market was read with."""
+        read = as_mapping(market.read_with) if market.read_with else {}
+        names = [name for name in read if name.startswith(("data.", "columns.")) and read[name] is not None]
+        return self.with_settings({name: read[name] for name in names})
 
-    def part(self, kind: type[Config], values: Mapping[str, Any] | None = None) -> Config:
-        return build_config(kind, self.sections_of(kind), values or {})
+    def with_shared_latency(self) -> "Experiment":
+        """Fits forecasts for the latency that they are traded at, unless the user set both latencies."""
+        names = ("costs.latency", "score.latency") if self.kind == "forecaster" else ()
+        latency = next(filter(None, map(self.user_settings.get, names)), None)
+        return self.with_settings({name: latency for name in names if latency and name not in self.user_settings})
 
-    def sections_of(self, kind: type[Config]) -> dict[str, Any]:
-        """For one fold, which places its own parts."""
-        sections = set(kind.model_fields) - {"split", "tuned"}
-        return {name: value for name, value in self.with_latency().given.items() if name.split(".")[0] in sections}
+    def fold_settings(self, config_type: type[Section]) -> dict[str, object]:
+        """Returns the user's settings for one stage of a fold, without the split, which the fold decides."""
+        sections = set(config_type.model_fields) - {"split", "tuned"}
+        settings = self.with_shared_latency().user_settings
+        return {name: value for name, value in settings.items() if name.split(".")[0] in sections}
 
-    def with_latency(self) -> "Experiment":
-        """Forecasts are fitted for the latency that they are traded at, unless each has its own."""
-        names = ("costs.latency", "score.latency") * (self.kind == "forecaster")
-        latency = next(filter(None, map(self.given.get, names)), None)
-        return self.changed({name: latency for name in names if latency and name not in self.given})
+    def backtest_config(self) -> BacktestConfig:
+        return build_config(BacktestConfig, self.fold_settings(BacktestConfig))
 
     def check(self) -> None:
-        others = {name for own in _CONFIGS.values() for name in own.model_fields} - set(
-            _CONFIGS[self.kind].model_fields
-        )
-        if foreign := [name for name in self.given if name.split(".")[0] in others]:
-            raise LeadlineError(f"{foreign[0]} is no setting of {_NAMES[self.kind]}. Leave it out.")
-        for name, reason in _REFUSED.items():
+        """Raises for settings that no fold could run with, whatever the data."""
+        other_sections = SECTIONS - set(_CONFIGS[self.kind].model_fields)
+        if foreign := [name for name in self.user_settings if name.split(".")[0] in other_sections]:
+            raise LeadlineError(f"{foreign[0]} is no setting of {_KIND_NAMES[self.kind]}. Leave it out.")
+        for name, reason in _REFUSED_SETTINGS.items():
             if self.settings.get(name):
                 raise LeadlineError(f"Leave out {name}: {reason}.")
-        if not self.settings["risk.flat_at_end"]:
+        if not self.config.risk.flat_at_end:
             raise LeadlineError("Leave out risk.flat_at_end: a fold must pay for closing its position.")
-        if self.config.walk.warm and (self.kind == "script" or not self.is_random):
+        if self.config.walk.warm and not (self.learns and self.is_stochastic):
             raise LeadlineError(f"--warm carries a network's weights from fold to fold, and {self.name} has none.")
-        if self.kind != "script":
-            from leadline.research.learning import check
+        if self.kind == "agent":
+            from leadline.agents import job as agent_job
 
-            check(self)
+            agent_job.configure(self.fold_settings(AgentConfig), RunOutput("agent"))
+        elif self.kind == "forecaster":
+            from leadline.forecast import job as forecast_job
+
+            forecast_job.configure(self.fold_settings(ForecastConfig), RunOutput("forecaster"))
 
 
-def _kind_of(given: Mapping[str, Any]) -> Kind:
-    if strategy := build_config(BacktestConfig, {"strategy.name": given.get("strategy.name")}).strategy.name:
+def _infer_kind(settings: Settings) -> Kind:
+    if strategy := build_config(BacktestConfig, {"strategy.name": settings.get("strategy.name")}).strategy.name:
         return "forecaster" if strategy in FORECASTING else "script"
-    agents = set(AgentConfig.model_fields) - set(_Forecaster.model_fields)
-    return "agent" if any(name.split(".")[0] in agents for name in given) else "forecaster"
+    agent_sections = set(AgentConfig.model_fields) - set(_Forecaster.model_fields)
+    return "agent" if any(name.split(".")[0] in agent_sections for name in settings) else "forecaster"

@@ -1,190 +1,225 @@
-"""Versions and aliases in MLflow's registry. The runs' files are in the same database, so its URL is all that a
-machine needs.
+"""Versions and aliases of trained models, in MLflow's registry. Only opening one imports MLflow.
+
+Each version's files are a zipped bundle in the same database, so its URL is all that a machine needs.
 """
 
 import datetime
 import hashlib
 import json
 import logging
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict
 
-import sqlalchemy
-from mlflow import MlflowClient
+import platformdirs
 
-from leadline.research.addresses import NAME, SCHEME, NoRegistry, require_names
-from leadline.research.database import Database
+from leadline.runs import formats
 from leadline.runs.folder import RunFolder, RunKind
 from leadline.runs.settings import read_toml
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import parsing
+from leadline.runtime.installation import require_extra
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    import mlflow
+    import sqlalchemy
+
+SCHEME = "models:/"
+_NAME_PATTERN = r"[A-Za-z0-9][\w.-]{0,127}"
+_SOURCE_PREFIX = "leadline-bundle:"
 _SCORES = {"forecaster": ("auc", "auc_interval", "log_loss"), "agent": ("net_pnl", "fees", "sharpe", "max_drawdown")}
-_SOURCE = "leadline-bundle:"
-_BUNDLES = sqlalchemy.Table(
-    "leadline_bundles",
-    sqlalchemy.MetaData(),
-    sqlalchemy.Column("sha256", sqlalchemy.String(64), primary_key=True),
-    sqlalchemy.Column("content", sqlalchemy.LargeBinary, nullable=False),
-)
 
-Version = dict[str, Any]
+
+class ModelVersion(TypedDict):
+    name: str
+    version: int
+    aliases: list[str]
+    created: str
+    format_version: int
+    kind: RunKind
+    symbol: str
+    summary: str
+    sha256: str  # of the bundle
+    config: dict[str, object]
+    metrics: dict[str, object]
+    data: dict[str, object]
+
+
+class NoRegistry(LeadlineError):
+    def __init__(self, location: str) -> None:
+        advice = "Name another registry, or use `leadline models register`."
+        super().__init__(f"{location}: no model is registered here. {advice}")
+        self.location = location
+
+
+def require_valid_names(name: str, alias: str | None = None) -> None:
+    if not re.fullmatch(_NAME_PATTERN, name):
+        raise LeadlineError(f"A model's name is letters, digits, dots, hyphens and underscores, unlike {name!r}.")
+    if alias is not None and not re.fullmatch(r"(?i)(?!latest$|v?\d+$)[a-z0-9_-]{1,128}", alias):
+        raise LeadlineError(
+            f"An alias is letters, digits, hyphens and underscores, and neither a version nor latest, unlike {alias!r}."
+        )
 
 
 @contextmanager
-def connect(database: Database, *, create: bool) -> Iterator["Registry"]:
-    """Only registering makes tables, so that a mistyped place gains none."""
-    nothing = NoRegistry(str(database))
+def open_registry(location: object = None, *, create: bool = False) -> Iterator["Registry"]:
+    """Locks the registry for the block. Only `create` makes tables, so that a mistyped location gains none."""
+    require_extra("registry", "The model registry", "mlflow", "sqlalchemy", "alembic", "psycopg")
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # MLflow reads it as it is imported
+    import mlflow
+    import sqlalchemy
+
+    from leadline.research.database import Database
+
+    default = os.environ.get("LEADLINE_REGISTRY") or platformdirs.user_data_path("leadline") / "registry.db"
+    source = ("LEADLINE_REGISTRY", default) if location is None else ("--registry", location)
+    database = Database.named(*source)
     if not create and database.file and not database.file.exists():
-        raise nothing
+        raise NoRegistry(str(database))
     for name in "mlflow.store", "alembic":
         logging.getLogger(name).setLevel(logging.WARNING)
+    bundles = sqlalchemy.Table(
+        "leadline_bundles",
+        sqlalchemy.MetaData(),
+        sqlalchemy.Column("sha256", sqlalchemy.String(64), primary_key=True),
+        sqlalchemy.Column("content", sqlalchemy.LargeBinary, nullable=False),
+    )
     with database.connected() as engine:
-        if not create and not sqlalchemy.inspect(engine).has_table(_BUNDLES.name):
-            raise nothing
-        with database.claimed(engine, "registry", wait=True):
-            url = str(database.url)
-            client = MlflowClient(tracking_uri=url, registry_uri=url)
+        if not create and not sqlalchemy.inspect(engine).has_table(bundles.name):
+            raise NoRegistry(str(database))
+        with database.lock(engine, "registry", wait=True):
+            client = mlflow.MlflowClient(tracking_uri=str(database.url), registry_uri=str(database.url))
             client.search_registered_models(max_results=1)  # the first call makes MLflow's tables
-            _BUNDLES.create(engine, checkfirst=True)
-            yield Registry(client, engine, str(database))
+            bundles.create(engine, checkfirst=True)
+            yield Registry(client, engine, bundles, str(database))
 
 
+@dataclass(frozen=True)
 class Registry:
-    def __init__(self, client: MlflowClient, engine: sqlalchemy.Engine, place: str) -> None:
-        self._client, self._engine, self.place = client, engine, place
+    client: "mlflow.MlflowClient"
+    engine: "sqlalchemy.Engine"
+    bundles: "sqlalchemy.Table"
+    location: str
 
-    def register(self, folder: RunFolder, name: str) -> tuple[Version, bool]:
-        """The run's version, and whether that is new."""
-        tags = _tags(folder)
-        left_out = folder.checkpoint, *folder.tensorboard.glob("*")
-        files = [own for own in folder.files(cast(RunKind, tags["kind"])) if own.exists() and own not in left_out]
-        bundle = folder.zip(dict.fromkeys([*folder.files_to_load, *files]))
+    def register(self, folder: RunFolder, name: str) -> tuple[ModelVersion, bool]:
+        """Stores a run, and returns its version and whether that is new."""
+        tags, left_out = _run_tags(folder), (folder.checkpoint, *folder.tensorboard.glob("*"))
+        files = [file for file in folder.files(folder.read_manifest()["kind"]) if file.exists()]
+        bundle = folder.zip(file for file in dict.fromkeys(folder.files_to_load + files) if file not in left_out)
         digest = hashlib.sha256(bundle).hexdigest()
-        with self._engine.begin() as connection:  # written anew, which mends a damaged copy
-            connection.execute(_BUNDLES.delete().where(_BUNDLES.c.sha256 == digest))
-            connection.execute(_BUNDLES.insert().values(sha256=digest, content=bundle))
-        if same := [own for own in self.versions(name) if own["sha256"] == digest]:
+        with self.engine.begin() as connection:  # always written anew, which repairs a damaged copy
+            connection.execute(self.bundles.delete().filter_by(sha256=digest))
+            connection.execute(self.bundles.insert().values(sha256=digest, content=bundle))
+        if same := [version for version in self.versions(name) if version["sha256"] == digest]:
             return same[0], False
         if not self._models(name):
-            self._client.create_registered_model(name)
-        made = self._client.create_model_version(name, _SOURCE + digest, tags=tags, description=tags["summary"])
-        return self.find(f"{name}/{made.version}"), True
+            self.client.create_registered_model(name)
+        new = self.client.create_model_version(name, _SOURCE_PREFIX + digest, tags=tags, description=tags["summary"])
+        return self.find(f"{name}/{new.version}"), True
 
-    def versions(self, name: str | None = None) -> list[Version]:
-        """Oldest first. What other tools registered in the same database is left out."""
-        found = []
-        for model in self._models(name):
-            listed = _all_pages(self._client.search_model_versions, f"name = '{model.name}'")
-            found += [_described(own, model.aliases) for own in listed if own.source.startswith(_SOURCE)]
-        return sorted(found, key=lambda own: (own["name"], own["version"]))
+    def versions(self, name: str | None = None) -> list[ModelVersion]:
+        """Returns the versions by name, oldest first, without what other tools registered in the same database."""
+        versions = [
+            _parse_version(entry, model.aliases)
+            for model in self._models(name)
+            for entry in _all_pages(self.client.search_model_versions, f"name = '{model.name}'")
+            if entry.source.startswith(_SOURCE_PREFIX)
+        ]
+        return sorted(versions, key=lambda version: (version["name"], version["version"]))
 
-    def find(self, address: str) -> Version:
-        match = re.fullmatch(rf"({NAME})(?:@([\w-]+)|/(\d+|latest))", address.removeprefix(SCHEME))
+    def find(self, address: str) -> ModelVersion:
+        match = re.fullmatch(rf"({_NAME_PATTERN})(?:@([\w-]+)|/(\d+|latest))", address.removeprefix(SCHEME))
         if not match:
-            raise LeadlineError(
-                f"{address}: write it as models:/NAME@ALIAS, models:/NAME/VERSION or models:/NAME/latest."
-            )
+            forms = "models:/NAME@ALIAS, models:/NAME/VERSION or models:/NAME/latest"
+            raise LeadlineError(f"{address}: write it as {forms}.")
         name, alias, number = match.groups()
         if not (versions := self.versions(name)):
-            known = ", ".join(dict.fromkeys(own["name"] for own in self.versions())) or "none"
-            raise LeadlineError(f"{self.place} has no model named {name!r}. It has: {known}.")
-        for own in reversed(versions):
-            if "latest" in (alias, number) or alias in own["aliases"] or (number and int(number) == own["version"]):
-                return own
-        known = ", ".join(str(key) for own in versions for key in (own["aliases"] if alias else [own["version"]]))
-        raise LeadlineError(
-            f"{name} has no {'alias' if alias else 'version'} {alias or number}. It has: {known or 'none'}."
-        )
+            known = ", ".join(dict.fromkeys(version["name"] for version in self.versions())) or "none"
+            raise LeadlineError(f"{self.location} has no model named {name!r}. It has: {known}.")
+        if "latest" in (alias, number):
+            return versions[-1]
+        by_alias = {name: version for version in versions for name in version["aliases"]}
+        by_key = by_alias if alias else {str(version["version"]): version for version in versions}
+        if (key := alias or str(int(number))) not in by_key:
+            known = ", ".join(by_key) or "none"
+            raise LeadlineError(f"{name} has no {'alias' if alias else 'version'} {key}. It has: {known}.")
+        return by_key[key]
 
-    def promote(self, version: Version, alias: str) -> str:
-        """Says what changed."""
+    def promote(self, version: ModelVersion, alias: str) -> str:
+        """Points the alias at the version, and returns a sentence that says what changed."""
         name, number = version["name"], version["version"]
-        before = [own["version"] for own in self.versions(name) if alias in own["aliases"] and own["version"] != number]
-        self._client.set_registered_model_alias(name, alias, str(number))
-        return f"{SCHEME}{name}@{alias} is version {number}{f', and was {before[0]}' if before else ''}."
+        before = {other["version"] for other in self.versions(name) if alias in other["aliases"]} - {number}
+        self.client.set_registered_model_alias(name, alias, str(number))
+        return f"{SCHEME}{name}@{alias} is version {number}{f', and was {before.pop()}' if before else ''}."
 
-    def bundle(self, version: Version) -> bytes:
-        named = f"{version['name']} version {version['version']}"
-        if version["format_version"] != FORMAT_VERSION:
-            raise LeadlineError(f"{named} is stored in the format {version['format_version']}. Upgrade Leadline.")
-        with self._engine.connect() as connection:
-            content = connection.scalar(
-                sqlalchemy.select(_BUNDLES.c.content).where(_BUNDLES.c.sha256 == version["sha256"])
-            )
-        if content is None or hashlib.sha256(content).hexdigest() != version["sha256"]:
-            raise LeadlineError(f"{self.place}: the files of {named} are missing or damaged. Register its run again.")
-        return bytes(content)
+    def read_bundle(self, version: ModelVersion) -> bytes:
+        what = f"{version['name']} version {version['version']}"
+        formats.REGISTERED_MODEL.require_known(version["format_version"], what)
+        with self.engine.connect() as connection:
+            row = connection.execute(self.bundles.select().filter_by(sha256=version["sha256"])).first()
+        if row is None or hashlib.sha256(row.content).hexdigest() != version["sha256"]:
+            raise LeadlineError(f"{self.location}: the files of {what} are missing or damaged. Register its run again.")
+        return bytes(row.content)
 
     def _models(self, name: str | None) -> list[Any]:
         if name is not None:
-            require_names(name)
-        models = _all_pages(self._client.search_registered_models, name and f"name = '{name}'")
-        return [own for own in models if re.fullmatch(NAME, own.name)]
+            require_valid_names(name)
+        models = _all_pages(self.client.search_registered_models, name and f"name = '{name}'")
+        return [model for model in models if re.fullmatch(_NAME_PATTERN, model.name)]
 
 
-def _all_pages(search: Any, condition: str | None) -> list[Any]:
-    found = list(page := search(filter_string=condition))
-    while page.token:
-        found += (page := search(filter_string=condition, page_token=page.token))
-    return found
+def _all_pages(search: Callable[..., Any], condition: str | None) -> list[Any]:
+    pages = [search(filter_string=condition)]
+    while pages[-1].token:
+        pages.append(search(filter_string=condition, page_token=pages[-1].token))
+    return [entry for page in pages for entry in page]
 
 
-def _tags(folder: RunFolder) -> dict[str, str]:
-    """A tag for each figure and setting, which MLflow's own pages show and search."""
+def _run_tags(folder: RunFolder) -> dict[str, str]:
+    """Returns a tag for each score and setting, which MLflow's own pages show and search."""
     manifest, metrics = folder.read_manifest(), folder.read_metrics()
     with parsing(folder.path):
         kind, data = manifest["kind"], manifest["data"]
-        scores = {name: metrics[name] for name in _SCORES[kind]}
-        for name, own in metrics["baselines"].items():
-            scores[f"{name}_{_SCORES[kind][0]}"] = own[_SCORES[kind][0]]
+        scores, headline = {name: metrics[name] for name in _SCORES[kind]}, _SCORES[kind][0]
+        scores |= {f"{name}_{headline}": baseline[headline] for name, baseline in metrics["baselines"].items()}
         hashes = {"events_sha256": data["events_sha256"]}
-        hashes |= {f"file_{n}": {key: own[key] for key in ("name", "sha256")} for n, own in enumerate(data["files"], 1)}
-        plain = {
-            "format_version": FORMAT_VERSION,
-            "kind": kind,
-            "symbol": data["symbol"],
-            "summary": metrics["summary"],
-        }
-    groups = {"config": read_toml(folder.config), "metrics": scores, "data": hashes}
-    tags = {
-        f"{group}.{name}": json.dumps(own, default=str)
-        for group, values in groups.items()
-        for name, own in values.items()
-    }
-    return {name: str(own) for name, own in plain.items()} | tags
+        for number, file in enumerate(data["files"], 1):
+            hashes[f"file_{number}"] = {"name": file["name"], "sha256": file["sha256"]}
+        tags = {"kind": kind, "symbol": data["symbol"], "summary": metrics["summary"]}
+    for group, values in ("config", read_toml(folder.config)), ("metrics", scores), ("data", hashes):
+        tags |= {f"{group}.{name}": json.dumps(value, default=str) for name, value in values.items()}
+    return {"format_version": str(formats.REGISTERED_MODEL.version), **tags}
 
 
-def _tag_value(text: str) -> Any:
-    """A tag that was added with MLflow's own tools need not be JSON."""
+def _parse_tag(text: str) -> object:
     try:
         return json.loads(text)
-    except ValueError:
+    except ValueError:  # a tag that was added with MLflow's own tools need not be JSON
         return text
 
 
-def _described(version: Any, aliases: dict[str, Any]) -> Version:
-    tags: dict[str, str] = version.tags
+def _parse_version(entry: Any, aliases: dict[str, str]) -> ModelVersion:
+    tags = entry.tags
     config, metrics, data = (
-        {name.removeprefix(group): _tag_value(own) for name, own in sorted(tags.items()) if name.startswith(group)}
+        {name.removeprefix(group): _parse_tag(tags[name]) for name in sorted(tags) if name.startswith(group)}
         for group in ("config.", "metrics.", "data.")
     )
-    created = datetime.datetime.fromtimestamp(version.creation_timestamp // 1000, datetime.UTC)
+    files = [data[f"file_{number}"] for number in range(1, len(data)) if f"file_{number}" in data]
+    created = datetime.datetime.fromtimestamp(entry.creation_timestamp // 1000, datetime.UTC)
     return {
-        "name": version.name,
-        "version": int(version.version),
-        "aliases": sorted(alias for alias, own in aliases.items() if int(own) == int(version.version)),
+        "name": entry.name,
+        "version": int(entry.version),
+        "aliases": sorted(alias for alias, number in aliases.items() if int(number) == int(entry.version)),
         "created": f"{created:%Y-%m-%dT%H:%M:%SZ}",
         "format_version": int(tags["format_version"]),
-        **{name: tags[name] for name in ("kind", "symbol", "summary")},
-        "sha256": version.source.removeprefix(_SOURCE),
+        "kind": tags["kind"],
+        "symbol": tags["symbol"],
+        "summary": tags["summary"],
+        "sha256": entry.source.removeprefix(_SOURCE_PREFIX),
         "config": config,
         "metrics": metrics,
-        "data": {
-            "events_sha256": data.pop("events_sha256"),
-            "files": [data[f"file_{n + 1}"] for n in range(len(data)) if f"file_{n + 1}" in data],
-        },
+        "data": {"events_sha256": data["events_sha256"], "files": files},
     }

@@ -1,36 +1,36 @@
-"""What a validation and a study both settle first, and how both know their own work when they resume."""
+"""What a validation and a study share: the checks before they start, and those that let them resume."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
 from leadline.data.market import Market, require_market
 from leadline.features.sets import precompute_features
 from leadline.forecast.provenance import events_digest
 from leadline.research.executors import ExecutorConfig
 from leadline.research.experiment import Experiment
-from leadline.runs import settings
-from leadline.runs.folder import RunFolder, RunKind
-from leadline.runs.settings import READ_PREFIXES
+from leadline.runs.folder import RunFolder, RunKind, RunOutput
+from leadline.runs.formats import Document
+from leadline.runs.settings import READ_PREFIXES, Settings
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.installation import require_extra
-from leadline.trading.config import BacktestConfig
 from leadline.trading.trained_models import contract_of
 
-SPACE = "space."
+SPACE_PREFIX = "space."
 
 
 @dataclass(frozen=True)
 class ResearchRequest:
-    """All that can be checked before the data is read."""
+    """What to run, where, and into which folder: all that can be checked before the data is read."""
 
-    subject: Experiment
-    space: Mapping[str, Any]  # what the user said of it, without `space.`
-    place: ExecutorConfig
+    kind: RunKind
+    experiment: Experiment
+    space: Settings  # the user's [space] section, without the prefix
+    executor: ExecutorConfig
     folder: RunFolder | None
-    resume: bool
+    resume: bool  # a study in a database can resume without a folder
     force: bool
 
     @classmethod
@@ -38,87 +38,83 @@ class ResearchRequest:
         cls,
         kind: RunKind,
         folder: RunFolder | None,
-        given: Mapping[str, Any],
+        settings: Settings,
         steps: object,
         seed: object,
         device: str,
         workers: object,
         ray: object,
-        *,
         resume: bool,
         force: bool,
-    ) -> "ResearchRequest":
-        if folder:
-            folder.require_writable(kind, resume=resume, force=force)
-            if resume and folder.config.exists():
-                given = settings.read_toml(folder.config) | dict(given)
-        subject = Experiment.of({name: own for name, own in given.items() if not name.startswith(SPACE)}, steps, seed)
-        space = {name.removeprefix(SPACE): own for name, own in given.items() if name.startswith(SPACE)}
-        return cls(
-            subject,
-            space,
-            ExecutorConfig.checked(device, workers, ray, learns=subject.kind != "script"),
-            folder,
-            resume,
-            force,
-        )
+    ) -> Self:
+        if kind == "study":
+            require_extra("tune", "Tuning", "optuna", "cmaes", "sqlalchemy", "psycopg")
+        if folder or kind == "validation":
+            settings = {**RunOutput(kind, folder, resume, force).stored_settings(), **settings}
+        space = {name.removeprefix(SPACE_PREFIX): settings[name] for name in settings if name.startswith(SPACE_PREFIX)}
+        fixed = {name: value for name, value in settings.items() if not name.startswith(SPACE_PREFIX)}
+        experiment = Experiment.of(fixed, steps, seed)
+        executor = ExecutorConfig.checked(device, workers, ray, learns=experiment.learns)
+        return cls(kind, experiment, space, executor, folder, resume, force)
 
-    def warn_of_idle(self, work: str, *starts: str) -> None:
-        """Of given settings whose names start with one of `starts`, or that the subject never reads."""
-        unread = starts + ("walk.window", "walk.embargo") * (self.subject.kind == "script")
-        given = *self.subject.given, *(SPACE + name for name in self.space)
-        if idle := [name for name in given if name.startswith(unread)]:
-            warn(f"These settings have no effect on a {work} of {self.subject.name}: {', '.join(idle)}.")
+    def prepare_market(self, market: Market) -> Market:
+        """Returns the market with its features, so that every fold gets the same ones, cached or not."""
+        require_market(market)
+        contract_of(market, self.experiment.backtest_config(), [])
+        return precompute_features(market) if self.experiment.learns else market.window(0, len(market))
+
+    def warn_of_unused(self, *prefixes: str) -> None:
+        """Warns of the user's settings that have one of these prefixes, or that the experiment never reads."""
+        if not self.experiment.learns:
+            prefixes += "walk.window", "walk.embargo"
+        names = *self.experiment.user_settings, *(SPACE_PREFIX + name for name in self.space)
+        if unused := [name for name in names if name.startswith(prefixes)]:
+            warn(f"These settings have no effect on a {self.kind} of {self.experiment.name}: {', '.join(unused)}.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Locks the folder, and checks it again, since another process may have used it while the data was read."""
+        with self.folder.locked() if self.folder else nullcontext():
+            if self.folder:
+                self.folder.require_writable(self.kind, resume=self.resume, force=self.force)
+            yield
+
+    @contextmanager
+    def advising_resume(self, has_saved_work: Callable[[], bool]) -> Iterator[None]:
+        """Tells the user how to go on, if an error or Ctrl-C stops the block after some work was saved."""
+        advice = "Finished work is kept: repeat the command with --resume."
+        try:
+            yield
+        except LeadlineError as error:
+            if not has_saved_work():
+                raise
+            raise LeadlineError(f"{error} {advice}") from None
+        except KeyboardInterrupt:
+            if has_saved_work():
+                note(f"Stopped. {advice}")
+            elif self.folder and self.folder.metrics.exists():
+                note(f"Stopped before any job was done. {self.folder.path} still holds the earlier run.")
+            raise
 
 
-def require_tuning() -> None:
-    require_extra("tune", "Tuning", "optuna", "cmaes", "sqlalchemy", "psycopg")
-
-
-def prepared(market: Market, subject: Experiment) -> Market:
-    """With its features, so that every fold meets the same ones, whether or not they came from the cache."""
-    require_market(market)
-    contract_of(market, subject.part(BacktestConfig), [])
-    return market.window(0, len(market)) if subject.kind == "script" else precompute_features(market)
-
-
-def identity(market: Market, subject: Experiment) -> dict[str, Any]:
-    """What must stay the same for finished work to count."""
+def fingerprint(market: Market, experiment: Experiment) -> Document:
+    """Returns the data's identity and the settings, which are stored to check a resumed run against."""
     instrument, files = market.instrument, [vars(source) for source in market.sources]
     terms = [instrument.tick_nanos, instrument.lot_nanos, instrument.multiplier]
+    ignored = *READ_PREFIXES, "tune.trials"
     return {
         "data": {"symbol": market.symbol, "files": files, "events_sha256": events_digest(market), "terms": terms},
-        "settings": {
-            name: own for name, own in subject.settings.items() if not name.startswith((*READ_PREFIXES, "tune.trials"))
-        },
+        "settings": {name: value for name, value in experiment.settings.items() if not name.startswith(ignored)},
     }
 
 
-def require_same(where: str, before: Mapping[str, Any], now: Mapping[str, Any], free: tuple[str, ...]) -> None:
-    """Settings whose names start with one of `free` may differ."""
-    if any(before["data"][name] != now["data"][name] for name in ("events_sha256", "terms")):
+def require_same_fingerprint(where: str, stored: Document, current: Document, may_differ: tuple[str, ...]) -> None:
+    """Raises if the data or a setting has changed, except for settings with a prefix in `may_differ`."""
+    if any(stored["data"][name] != current["data"][name] for name in ("events_sha256", "terms")):
         raise LeadlineError(f"{where}: cannot resume, since it began on other data. Give it the same files.")
-    for name, began in before["settings"].items():
-        if (value := now["settings"].get(name)) != began and not name.startswith(free):
+    for name, began in stored["settings"].items():
+        if (value := current["settings"].get(name)) != began and not name.startswith(may_differ):
             raise LeadlineError(
                 f"{where}: cannot resume with {name} = {value}, since it began with "
                 f"{'the default' if began is None else began}. Give the same settings, or start again with --force."
             )
-
-
-@contextmanager
-def resumable(folder: RunFolder | None, is_kept: Callable[[], bool]) -> Iterator[None]:
-    """If the work stops, and `is_kept()` says that some is finished, tell the user."""
-    advice = "Finished work is kept: repeat the command with --resume."
-    try:
-        yield
-    except LeadlineError as error:
-        if not is_kept():
-            raise
-        raise LeadlineError(f"{error} {advice}") from None
-    except KeyboardInterrupt:
-        if is_kept():
-            note(f"Stopped. {advice}")
-        elif folder and folder.metrics.exists():
-            note(f"Stopped before any job was done. {folder.path} still holds the earlier run.")
-        raise

@@ -1,7 +1,7 @@
 """Bailey and López de Prado's deflated Sharpe ratio, and their probability of backtest overfitting.
 
-`by_seed` is [seeds, samples], or one seed's samples. Figures are each seed's, and then averaged: the seeds' mean return
-is smoother than any that one run has, and would flatter.
+`by_seed` is each sample's P&L as [seeds, samples], or one seed's as [samples]. A figure is computed for each seed and
+then averaged, since the seeds' mean P&L is smoother than any one run's, and would flatter.
 """
 
 import math
@@ -13,34 +13,39 @@ import numpy as np
 from scipy import special
 
 from leadline.data.market import Mask
+from leadline.runs.metrics.research import Deflation
 from leadline.trading.contract import Reals
 
 _BLOCKS = 16
-_SPLITS_AT_ONCE = 1000
+_SPLITS_PER_BATCH = 1000
 
 
-def sharpe_of(changes: Reals) -> float | None:
-    """For one sample's length."""
-    spread = changes.std(ddof=1) if len(changes) > 1 else 0
-    return float(changes.mean() / spread) if spread else None
+def mean_net_pnl(by_seed: Reals) -> float:
+    return round(float(by_seed.mean(0).sum()), 9)
 
 
-def independent_samples(changes: Reals) -> float:
-    """Fewer than there are, if gains follow gains: sums over √n samples in a row then vary more than they should."""
-    count, span = len(changes), math.isqrt(len(changes))
-    if not (variance := changes.var()):
+def _sharpe(pnl: Reals) -> float | None:
+    """Returns the Sharpe ratio per sample, or None if the P&L never varies."""
+    std = pnl.std(ddof=1) if len(pnl) > 1 else 0
+    return float(pnl.mean() / std) if std else None
+
+
+def independent_samples(pnl: Reals) -> float:
+    """Returns the effective sample size: n over the variance ratio of sums of √n samples in a row, and at most n."""
+    count, span = len(pnl), math.isqrt(len(pnl))
+    if not (variance := pnl.var()):
         return count
-    running = np.cumsum(np.append(0, changes - changes.mean()))
+    running = np.cumsum(np.append(0, pnl - pnl.mean()))
     return count / max(float(np.mean(np.square(running[span:] - running[:-span])) / (span * variance)), 1)
 
 
 def t_statistic(by_seed: Reals) -> float:
-    """The Sharpe ratio over the whole period. Never trading gives 0."""
-    return fmean((sharpe_of(own) or 0) * math.sqrt(independent_samples(own)) for own in np.atleast_2d(by_seed))
+    """Returns the Sharpe ratio over the whole period, which is 0 for never trading."""
+    return fmean((_sharpe(pnl) or 0) * math.sqrt(independent_samples(pnl)) for pnl in np.atleast_2d(by_seed))
 
 
-def luckiest(trials: int, correlation: float = 0) -> float:
-    """The expected largest of so many standard normal draws."""
+def expected_max_sharpe(trials: int, correlation: float = 0) -> float:
+    """Returns the expected best Sharpe ratio of so many worthless trials, in standard errors."""
     if trials == 1:
         return 0.0
     gamma = np.euler_gamma
@@ -51,24 +56,26 @@ def luckiest(trials: int, correlation: float = 0) -> float:
 def deflated_sharpe(
     sharpe: float, samples: float, skewness: float, kurtosis: float, trials: int, variance: float
 ) -> float:
-    """The confidence that the true ratio is above that of the luckiest trial. `variance` is of the trials' ratios.
+    """Returns the confidence that the true ratio beats the expected best of the trials, whose ratios have `variance`.
 
-    The shape of the returns may widen the standard error, and never narrows it: one lucky sample among zeros has so
-    much skewness that it would pass 0.95 alone.
+    Skewness and kurtosis may widen the standard error, and never narrow it: one lucky sample among zeros has so much
+    skewness that it would pass 0.95 alone.
     """
     widening = max(1 - skewness * sharpe + (kurtosis - 1) / 4 * sharpe**2, 1)
-    return float(special.ndtr((sharpe - math.sqrt(variance) * luckiest(trials)) * math.sqrt((samples - 1) / widening)))
+    benchmark = math.sqrt(variance) * expected_max_sharpe(trials)
+    return float(special.ndtr((sharpe - benchmark) * math.sqrt((samples - 1) / widening)))
 
 
-def deflation(by_seed: Reals, trials: int, correlation: float = 0) -> dict[str, float | None]:
-    """The trials' variance is what luck alone gives trials of this mean correlation: (1 - correlation) / (samples - 1).
+def deflate(by_seed: Reals, trials: int, correlation: float = 0) -> Deflation:
+    """Deflates with the variance that luck alone gives trials of this mean correlation.
 
     Their measured variance would also count true differences, such as the fees of a setting that trades too much.
     """
     seeds = np.atleast_2d(by_seed)
-    if not (scores := np.array([(own - own.mean()) / own.std() for own in seeds if sharpe_of(own) is not None])).size:
-        return dict.fromkeys(("deflated_sharpe", "skewness", "kurtosis"))
-    skewness, kurtosis = float(np.mean(scores**3)), float(np.mean(scores**4))
+    z_scores = np.array([(pnl - pnl.mean()) / pnl.std() for pnl in seeds if _sharpe(pnl) is not None])
+    if not z_scores.size:
+        return {"deflated_sharpe": None, "skewness": None, "kurtosis": None}
+    skewness, kurtosis = float(np.mean(z_scores**3)), float(np.mean(z_scores**4))
     samples = max(fmean(map(independent_samples, seeds)), 2)
     sharpe = t_statistic(seeds) / math.sqrt(samples)
     probability = deflated_sharpe(sharpe, samples, skewness, kurtosis, trials, (1 - correlation) / (samples - 1))
@@ -76,7 +83,7 @@ def deflation(by_seed: Reals, trials: int, correlation: float = 0) -> dict[str, 
 
 
 def mean_correlation(returns: Sequence[Sequence[float]], trials: int) -> float:
-    """Over all pairs of the trials. Those that have no returns here, or never traded, count as uncorrelated."""
+    """Returns the mean over all pairs of trials. One that has no returns, or never traded, counts as uncorrelated."""
     centred = np.array(returns) - np.mean(returns, 1, keepdims=True)
     lengths = np.linalg.norm(centred, axis=1, keepdims=True)
     units = np.divide(centred, lengths, out=np.zeros_like(centred), where=lengths > 0)
@@ -84,39 +91,38 @@ def mean_correlation(returns: Sequence[Sequence[float]], trials: int) -> float:
     return round(float(np.clip(pairs / max(trials * (trials - 1), 1), 0, 1)), 4)
 
 
-def diluted(correlation: float, trials: int, others: int) -> float:
-    """The mean correlation once there are other trials, of which nothing is known."""
+def diluted_correlation(correlation: float, trials: int, others: int) -> float:
+    """Returns the mean correlation once other trials are added, which count as uncorrelated."""
     return correlation * (trials * (trials - 1) / max((trials + others) * (trials + others - 1), 1))
 
 
 def block_sums(by_seed: Reals) -> list[list[float]]:
-    """For each block of time: the samples of all seeds, their sum and their sum of squares."""
-    return [[own.size, float(own.sum()), float(np.square(own).sum())] for own in np.array_split(by_seed, _BLOCKS, -1)]
+    """Returns the count, sum and sum of squares of all seeds' samples in each block of time."""
+    return [[pnl.size, float(pnl.sum()), float(np.square(pnl).sum())] for pnl in np.array_split(by_seed, _BLOCKS, -1)]
 
 
-def overfitting(candidates: list[list[list[float]]]) -> float | None:
-    """How often the best candidate on half of the blocks is under the median on the rest, over all such halves.
+def overfitting_probability(candidates: list[list[list[float]]]) -> float | None:
+    """Returns how often the best candidate on half of the blocks is under the median on the rest, over all halves.
 
     Each candidate is given by its `block_sums`. A rank at the median counts half, and equal bests share a split.
     """
     sums = np.array(candidates)
     if len(sums) < 2 or not sums[0, :, 0].all() or (sums == sums[0]).all():
         return None
-    halves = np.array(
-        [[block in own for block in range(_BLOCKS)] for own in combinations(range(_BLOCKS), _BLOCKS // 2)]
-    )
+    blocks = range(_BLOCKS)
+    halves = np.array([[block in half for block in blocks] for half in combinations(blocks, _BLOCKS // 2)])
     below = 0.0
-    for chosen in np.array_split(halves, len(halves) // _SPLITS_AT_ONCE):
-        inside, outside = _sharpes(chosen, sums), _sharpes(~chosen, sums)
-        bests = inside == inside.max(1, keepdims=True)
-        under = (1 - np.sign(outside - np.median(outside, 1, keepdims=True))) / 2
+    for masks in np.array_split(halves, len(halves) // _SPLITS_PER_BATCH):
+        in_sample, out_of_sample = _sharpes(masks, sums), _sharpes(~masks, sums)
+        bests = in_sample == in_sample.max(1, keepdims=True)
+        under = (1 - np.sign(out_of_sample - np.median(out_of_sample, 1, keepdims=True))) / 2
         below += ((under * bests).sum(1) / bests.sum(1)).sum()
     return below / len(halves)
 
 
-def _sharpes(chosen: Mask, sums: Reals) -> Reals:
-    """[splits, candidates]"""
-    count, total, squares = np.einsum("sb,cbk->ksc", chosen.astype(np.float64), sums)
-    spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-    ratios: Reals = np.divide(total / count, spread, out=np.zeros_like(total), where=spread > 0)
+def _sharpes(masks: Mask, sums: Reals) -> Reals:
+    """Returns the Sharpe ratios over the blocks that each mask selects, as [splits, candidates]."""
+    count, total, squares = np.einsum("sb,cbk->ksc", masks.astype(np.float64), sums)
+    std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
+    ratios: Reals = np.divide(total / count, std, out=np.zeros_like(total), where=std > 0)
     return ratios

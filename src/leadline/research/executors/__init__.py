@@ -1,44 +1,35 @@
-"""Where jobs run: in this process, in processes on this machine, or on a Ray cluster."""
+"""Where jobs run: in this process, in worker processes on this machine, or on a Ray cluster."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 from leadline.data.market import Market
-from leadline.research.executors.child import shared
-from leadline.research.executors.cluster import Address, Cluster
-from leadline.research.executors.local import Processes
-from leadline.research.jobs import FoldJob, FoldOutcome, attempt
+from leadline.research.executors.cluster import RayAddress, RayExecutor
+from leadline.research.executors.local import InProcessExecutor, ProcessExecutor
+from leadline.research.executors.worker import Job, Outcome, share_market
 from leadline.runtime.errors import LeadlineError
 
 
-class Workers(Protocol):
-    count: int
+class Executor(Protocol):
+    num_workers: int
 
-    def run(self, jobs: Iterator[tuple[int, FoldJob]]) -> Iterator[tuple[int, FoldOutcome]]:
-        """Each outcome with its job's number, as they finish. A job is drawn only when it can start."""
+    def run(self, jobs: Iterator[tuple[int, Job[Outcome]]]) -> Iterator[tuple[int, Outcome | None]]:
+        """Yields each job's index and outcome as it finishes. A job is drawn only when it can start.
 
-
-class _Here:
-    count = 1
-
-    def __init__(self, market: Market, device: str) -> None:
-        self._market, self._device = market, device
-
-    def run(self, jobs: Iterator[tuple[int, FoldJob]]) -> Iterator[tuple[int, FoldOutcome]]:
-        return ((number, attempt(self._market, job, self._device)) for number, job in jobs)
+        A job whose worker is killed runs once more. If that worker is killed too, the outcome is None.
+        """
 
 
 @dataclass(frozen=True)
 class ExecutorConfig:
     device: str
     workers: int | None
-    cluster: Address | None
+    cluster: RayAddress | None
 
     @classmethod
-    def checked(cls, device: str, workers: object, ray: object, *, learns: bool) -> "ExecutorConfig":
-        """All that can be found out before the data is read."""
+    def checked(cls, device: str, workers: object, ray: object, *, learns: bool) -> Self:
         if not (workers is None or (type(workers) is int and 1 <= workers <= 1024)):
             raise LeadlineError(f"--workers is a count of processes from 1 to 1,024, not {workers!r}.")
         if device not in ("auto", "cpu", "cuda"):
@@ -48,7 +39,7 @@ class ExecutorConfig:
         if ray is not None:
             if workers:
                 raise LeadlineError("--workers runs jobs on this machine, and --ray on a cluster. Give only one.")
-            return cls(device if learns else "cpu", None, Address.reached(ray))
+            return cls(device if learns else "cpu", None, RayAddress.checked(ray))
         if not learns:
             return cls("cpu", workers, None)
         from leadline.runtime.device import choose_device
@@ -56,17 +47,13 @@ class ExecutorConfig:
         return cls(choose_device(device).type, workers, None)
 
     @contextmanager
-    def open(self, market: Market) -> Iterator[Workers]:
-        if not (self.cluster or self.workers):
-            yield _Here(market, self.device)
-            return
-        with shared(market) as file:
-            pool = (
-                Cluster(file, self.device, self.cluster)
-                if self.cluster
-                else Processes(file, self.device, self.workers or 1)
-            )
-            try:
+    def open(self, market: Market) -> Iterator[Executor]:
+        if self.cluster:
+            with share_market(market) as shared, closing(RayExecutor(shared, self.cluster)) as cluster:
+                cluster.join(self.device)
+                yield cluster
+        elif self.workers:
+            with share_market(market) as shared, closing(ProcessExecutor(shared, self.device, self.workers)) as pool:
                 yield pool
-            finally:
-                pool.close()
+        else:
+            yield InProcessExecutor(market, self.device)

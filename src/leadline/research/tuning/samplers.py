@@ -11,22 +11,33 @@ from typing import Any
 
 import cmaes
 import numpy as np
-from optuna import Study
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna import Study, Trial
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
+from leadline.runs.metrics.research import Choice, Range, SearchSpace
 from leadline.trading.contract import Reals
 
-# Clerc and Kennedy's constriction
-_INERTIA, _PULL = 0.7298, 1.49618
-_FIRST_STEP = 0.25  # CMA-ES's, as a share of each range
+_INERTIA, _ACCELERATION = 0.7298, 1.49618  # Clerc and Kennedy's constriction coefficients
+_CMA_SIGMA = 0.25  # the first step size, as a share of each range
+
+
+def suggest_all(trial: Trial, space: SearchSpace) -> None:
+    """Draws each value that the trial does not have yet."""
+    for name, domain in space.items():
+        if isinstance(domain, list):
+            trial.suggest_categorical(name, domain)
+        elif isinstance(domain["low"], int):
+            trial.suggest_int(name, domain["low"], int(domain["high"]), log=domain["log"])
+        else:
+            trial.suggest_float(name, **domain)
 
 
 class Tpe(TPESampler):
-    """For one trial. It steers clear of those that are still running.
+    """Samples one trial, away from those that are still running.
 
-    Each draw starts from a seed of its own, so a trial that was killed with half of its values gets the same others.
+    Each draw has its own seed, so a trial that was killed with half of its values drawn gets the same other half.
     """
 
     def __init__(self, seed: int, number: int) -> None:
@@ -48,30 +59,31 @@ class Tpe(TPESampler):
         return TPESampler(seed=int(seed), constant_liar=True)
 
 
-class Population(BaseSampler):
-    """Points in the unit cube, a generation at a time. Trial n is member n % size, and the first is at `start`."""
+class PopulationSampler(BaseSampler):
+    """Samples the unit cube a generation at a time. Trial n is member n % size, and trial 0 is at `start`."""
 
-    def __init__(self, space: Mapping[str, BaseDistribution], start: Mapping[str, Any], size: int, seed: int) -> None:
-        self._space, self._size, self._random = dict(space), size, np.random.default_rng(seed)
-        self._start = np.array([_share(own, start[name]) for name, own in space.items()])
-        self._generation, self._points = 0, self._first()
+    def __init__(self, space: SearchSpace, start: Mapping[str, Choice], size: int, seed: int) -> None:
+        self._space, self._size, self._rng = space, size, np.random.default_rng(seed)
+        self._start = np.array([_to_unit(domain, start[name]) for name, domain in space.items()])
+        self._generation, self._points = 0, self._first_generation()
         self._points[0] = self._start
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return self._space
+        return {name: _distribution(domain) for name, domain in self._space.items()}
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        generation, member = divmod(trial.number, self._size)
+        generation, index = divmod(trial.number, self._size)
         while self._generation < generation:
-            trials = study.get_trials(deepcopy=False)[self._generation * self._size :][: self._size]
+            last = study.get_trials(deepcopy=False)[self._generation * self._size :][: self._size]
             sign = -1 if study.direction.name == "MAXIMIZE" else 1
-            losses = [sign * (own.value or 0) if own.state == TrialState.COMPLETE else math.inf for own in trials]
-            self._generation, self._points = self._generation + 1, self._next(np.array(losses))
-        return {
-            name: _value(own, at) for (name, own), at in zip(self._space.items(), self._points[member], strict=True)
-        }
+            losses = [
+                sign * (member.value or 0) if member.state == TrialState.COMPLETE else math.inf for member in last
+            ]
+            self._generation, self._points = self._generation + 1, self._next_generation(np.array(losses))
+        point = zip(self._space, self._points[index], strict=True)
+        return {name: _from_unit(self._space[name], coordinate) for name, coordinate in point}
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -79,69 +91,76 @@ class Population(BaseSampler):
         raise ValueError(f"{param_name} is not in the sampler's space")
 
     @abstractmethod
-    def _first(self) -> Reals:
-        """[size, settings]"""
+    def _first_generation(self) -> Reals:
+        """Returns the first points, as [size, settings]."""
 
     @abstractmethod
-    def _next(self, losses: Reals) -> Reals:
-        """Lower is better, and a trial that was pruned or failed is infinitely bad."""
+    def _next_generation(self, losses: Reals) -> Reals:
+        """Returns the next points, given the last ones' losses. That of a pruned or failed trial is infinite."""
 
 
-class Swarm(Population):
-    """Each particle is drawn to its own best point and to the swarm's. One that meets a wall stops there."""
+class Swarm(PopulationSampler):
+    """Accelerates each particle towards its best point and the swarm's. One that reaches a bound stops there."""
 
-    def _first(self) -> Reals:
-        points, aims = self._random.random((2, self._size, len(self._space)))
-        self._velocities, self._bests, self._least = (aims - points) / 2, points, np.full(self._size, math.inf)
-        first: Reals = points
-        return first
+    def _first_generation(self) -> Reals:
+        points: Reals = self._rng.random((self._size, len(self._space)))
+        self._velocities = (self._rng.random(points.shape) - points) / 2
+        self._bests, self._best_losses = points, np.full(self._size, math.inf)
+        return points
 
-    def _next(self, losses: Reals) -> Reals:
-        self._bests = np.where((losses <= self._least)[:, None], self._points, self._bests)
-        self._least = np.minimum(losses, self._least)
-        own, shared = _PULL * self._random.random((2, *self._points.shape))
-        pulls = own * (self._bests - self._points) + shared * (self._bests[self._least.argmin()] - self._points)
-        moved = self._points + _INERTIA * self._velocities + pulls
+    def _next_generation(self, losses: Reals) -> Reals:
+        self._bests = np.where((losses <= self._best_losses)[:, None], self._points, self._bests)
+        self._best_losses = np.minimum(losses, self._best_losses)
+        swarm_best = self._bests[self._best_losses.argmin()]
+        cognitive, social = _ACCELERATION * self._rng.random((2, *self._points.shape))
+        acceleration = cognitive * (self._bests - self._points) + social * (swarm_best - self._points)
+        moved = self._points + _INERTIA * self._velocities + acceleration
         points: Reals = moved.clip(0, 1)
         self._velocities = (points - self._points) * (points == moved)
         return points
 
 
-class CmaEs(Population):
-    def _first(self) -> Reals:
-        bounds, seed = np.tile([0.0, 1.0], (len(self._space), 1)), int(self._random.integers(2**31))
-        self._strategy = cmaes.CMA(self._start.copy(), _FIRST_STEP, bounds, seed=seed, population_size=self._size)
-        return self._asked()
+class CmaEs(PopulationSampler):
+    def _first_generation(self) -> Reals:
+        bounds, seed = np.tile([0.0, 1.0], (len(self._space), 1)), int(self._rng.integers(2**31))
+        self._optimizer = cmaes.CMA(self._start.copy(), _CMA_SIGMA, bounds, seed=seed, population_size=self._size)
+        return self._ask()
 
-    def _next(self, losses: Reals) -> Reals:
+    def _next_generation(self, losses: Reals) -> Reals:
         ranks = losses.argsort(kind="stable").argsort()
-        self._strategy.tell(list(zip(self._points, ranks.tolist(), strict=True)))
-        return self._asked()
+        self._optimizer.tell(list(zip(self._points, ranks.tolist(), strict=True)))
+        return self._ask()
 
-    def _asked(self) -> Reals:
-        return np.array([self._strategy.ask() for _ in range(self._size)])
-
-
-def _ends(distribution: Any) -> tuple[float, float]:
-    """On the scale that is searched. Each whole number gets a stretch of its own."""
-    margin = 0.5 * isinstance(distribution, IntDistribution)
-    low, high = distribution.low - margin, distribution.high + margin
-    return (math.log(low), math.log(high)) if distribution.log else (low, high)
+    def _ask(self) -> Reals:
+        return np.array([self._optimizer.ask() for _ in range(self._size)])
 
 
-def _share(distribution: Any, value: Any) -> float:
-    if isinstance(distribution, CategoricalDistribution):
-        return (distribution.choices.index(value) + 0.5) / len(distribution.choices)
-    low, high = _ends(distribution)
-    return float(((math.log(value) if distribution.log else value) - low) / (high - low))
+def _distribution(domain: Range | list[Choice]) -> BaseDistribution:
+    if isinstance(domain, list):
+        return CategoricalDistribution(domain)
+    if isinstance(domain["low"], int):
+        return IntDistribution(domain["low"], int(domain["high"]), domain["log"])
+    return FloatDistribution(**domain)
 
 
-def _value(distribution: Any, share: float) -> Any:
-    if isinstance(distribution, CategoricalDistribution):
-        return distribution.choices[min(int(share * len(distribution.choices)), len(distribution.choices) - 1)]
-    low, high = _ends(distribution)
-    value = low + float(share) * (high - low)
-    value = math.exp(value) if distribution.log else value
-    return min(
-        max(round(value) if isinstance(distribution, IntDistribution) else value, distribution.low), distribution.high
-    )
+def _bounds(domain: Range) -> tuple[float, float]:
+    """Returns the range's ends on the scale that is searched. Each integer gets an interval of width 1."""
+    margin = 0.5 if isinstance(domain["low"], int) else 0.0
+    low, high = domain["low"] - margin, domain["high"] + margin
+    return (math.log(low), math.log(high)) if domain["log"] else (low, high)
+
+
+def _to_unit(domain: Range | list[Choice], value: Any) -> float:
+    if isinstance(domain, list):
+        return (domain.index(value) + 0.5) / len(domain)
+    low, high = _bounds(domain)
+    return float(((math.log(value) if domain["log"] else value) - low) / (high - low))
+
+
+def _from_unit(domain: Range | list[Choice], coordinate: float) -> Choice:
+    if isinstance(domain, list):
+        return domain[min(int(coordinate * len(domain)), len(domain) - 1)]
+    low, high = _bounds(domain)
+    value = low + float(coordinate) * (high - low)
+    value = math.exp(value) if domain["log"] else value
+    return min(max(round(value) if isinstance(domain["low"], int) else value, domain["low"]), domain["high"])

@@ -1,19 +1,27 @@
-"""Where a study lives, and whether it may begin or go on there."""
+"""Where a study is stored, and whether it may begin or resume there."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Self
+
+import optuna
+import sqlalchemy
+from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 
 from leadline.research.database import Database
-from leadline.research.request import ResearchRequest
-from leadline.research.tuning.study import Store
+from leadline.research.request import ResearchRequest, require_same_fingerprint
+from leadline.runs import formats
 from leadline.runs.folder import RunFolder
+from leadline.runs.formats import Document
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import parsing
 
-KIND: Final = "study"
+_SCHEMA = "leadline_studies"  # Optuna and MLflow each have a table alembic_version, so they cannot share a schema
+_HEADER_ATTRIBUTE = "leadline"
+_DEFAULT_NAME = "study"
+_TRIALS_BEFORE_PRUNING = 5
 
 
 @dataclass(frozen=True)
@@ -22,46 +30,112 @@ class StudyStorage:
     name: str
 
     @classmethod
-    def checked(cls, request: ResearchRequest, storage: object, name: object) -> "StudyStorage":
+    def checked(cls, request: ResearchRequest, storage: object, name: object) -> Self:
         folder = request.folder
-        stored = stored_home(folder) if request.resume else {}
-        if storage is None and (stored.get("storage") or name is not None or (request.resume and not folder)):
-            where = f"The study is in {stored['storage']}" if stored.get("storage") else "That needs a database"
-            raise LeadlineError(f"{where}. Give its URL with --storage.")
+        linked = linked_study(folder) if request.resume else {}
         if storage is None:
-            return cls(None, KIND)
-        name = name or stored.get("name") or (folder and folder.path.resolve().name)
+            if linked.get("storage") or name is not None or (request.resume and not folder):
+                where = f"The study is in {linked['storage']}" if linked.get("storage") else "That needs a database"
+                raise LeadlineError(f"{where}. Give its URL with --storage.")
+            return cls(None, _DEFAULT_NAME)
+        name = name or linked.get("name") or (folder and folder.path.resolve().name)
         if not isinstance(name, str) or len(name) > 200:
             raise LeadlineError("Give the study a --name, of up to 200 characters.")
         database = Database.named("--storage", storage)
-        if folder and database.file and database.file.resolve() in [own.resolve() for own in folder.files(KIND)]:
+        if folder and database.file and database.file.resolve() in [file.resolve() for file in folder.files("study")]:
             raise LeadlineError(f"{database.file} is one of the folder's own files. Leave out --storage.")
         with database.connected():
             return cls(database, name)
 
-    def continued(self, store: Store, request: ResearchRequest, now: Mapping[str, Any]) -> dict[str, Any] | None:
-        """What the study to go on with began with. --force may replace one only if it is the folder's own."""
-        folder, stored, before = request.folder, dict[str, Any](), store.facts()
+    @property
+    def url(self) -> str | None:
+        """The named database's URL, without its password."""
+        return str(self.database) if self.database else None
+
+    def header_to_resume(self, session: "StudySession", request: ResearchRequest, current: Document) -> Document | None:
+        """Returns the header of the study to resume, or None for a new one. --force replaces only the folder's own."""
+        folder, header, linked = request.folder, session.header(), {}
         with suppress(LeadlineError):
-            stored = stored_home(folder)
-        if before and not request.resume and not (request.force and before["id"] == stored.get("id")):
-            raise LeadlineError(
-                f"{store.place} already has a study named {self.name!r}. Give --resume, or another --name."
-            )
+            linked = linked_study(folder)
         if not request.resume:
+            if header and not (request.force and header["id"] == linked.get("id")):
+                raise LeadlineError(
+                    f"{session.location} already has a study named {self.name!r}. Give --resume, or another --name."
+                )
             return None
-        was_made = self.database or (folder and folder.best.exists())
-        if stored and (before["id"] != stored["id"] if before else was_made):
-            raise LeadlineError(f"{store.place} does not hold this folder's study. Check --storage and --name.")
-        if before:
-            store.require_same(now)
+        should_exist = self.database or (folder and folder.best.exists())
+        if linked and (header["id"] != linked["id"] if header else should_exist):
+            raise LeadlineError(f"{session.location} does not hold this folder's study. Check --storage and --name.")
+        if header:
+            where, old, new = f"The study {self.name!r} in {session.location}", header["space"], current["space"]
+            require_same_fingerprint(where, header, current, ("walk.folds", "walk.seeds", "walk.tried"))
+            if changed := [name for name in {*old, *new} if old.get(name) != new.get(name)]:
+                raise LeadlineError(f"{where}: cannot resume with another search space, at {min(changed)}.")
         elif self.database:
-            note(f"{store.place} has no study named {self.name!r} to resume, so a new one begins.")
-        return before
+            note(f"{session.location} has no study named {self.name!r} to resume, so a new one begins.")
+        return header
 
 
-def stored_home(folder: RunFolder | None) -> dict[str, Any]:
+def linked_study(folder: RunFolder | None) -> Document:
+    """Returns the `id`, `name` and `storage` of the study that the folder's manifest names, or nothing."""
     if not (folder and folder.manifest.exists()):
         return {}
     with parsing(folder.manifest):
         return dict(folder.read_manifest()["study"])
+
+
+@dataclass(frozen=True)
+class StudySession:
+    """Exclusive access to one name in an Optuna storage, whether or not a study has that name yet."""
+
+    backend: BaseStorage
+    name: str
+    location: str  # for messages
+
+    def header(self) -> Document | None:
+        """Returns the id, fingerprint and search space that the study began with, or None if there is no study."""
+        if self.name not in optuna.get_all_study_names(self.backend):
+            return None
+        study = optuna.load_study(study_name=self.name, storage=self.backend)
+        header: Document | None = study.user_attrs.get(_HEADER_ATTRIBUTE)
+        if header:
+            formats.STUDY.require_known(header["format_version"], self.location)
+        elif study.trials:
+            raise LeadlineError(f"{self.location}: the study {self.name!r} is not Leadline's. Choose another --name.")
+        return header
+
+    def load_or_create(self, header: Document) -> optuna.Study:
+        pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING)
+        study = optuna.create_study(
+            storage=self.backend, study_name=self.name, direction="maximize", pruner=pruner, load_if_exists=True
+        )
+        if _HEADER_ATTRIBUTE not in study.user_attrs:
+            study.set_user_attr(_HEADER_ATTRIBUTE, {"format_version": formats.STUDY.version, **header})
+        return study
+
+    def reopen_trial(self, study: optuna.Study, number: int) -> optuna.Trial:
+        """Returns a trial that was still running when its process ended."""
+        study_id = self.backend.get_study_id_from_name(self.name)
+        return optuna.Trial(study, self.backend.get_trial_id_from_study_id_trial_number(study_id, number))
+
+
+@contextmanager
+def open_session(database: Database | None, name: str) -> Iterator[StudySession]:
+    """Locks the study's name in the database for the block. Without a database, the study is in memory."""
+    with ExitStack() as stack:
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        if database is None:
+            yield StudySession(InMemoryStorage(), name, "memory")
+            return
+        engine = stack.enter_context(database.connected())
+        if not stack.enter_context(database.lock(engine, f"study {name}", wait=False)):
+            raise LeadlineError(f"{database}: another process runs the study {name!r}. To share work out, use --ray.")
+        server_options = {"connect_args": {"options": f"-csearch_path={_SCHEMA}"}, "pool_pre_ping": True}
+        with database.lock(engine, "study tables", wait=True):
+            if not database.file and not sqlalchemy.inspect(engine).has_schema(_SCHEMA):
+                with engine.begin() as connection:
+                    connection.execute(sqlalchemy.schema.CreateSchema(_SCHEMA))
+            backend = RDBStorage(str(database.url), {} if database.file else server_options)
+        stack.callback(backend.engine.dispose)
+        yield StudySession(backend, name, str(database))

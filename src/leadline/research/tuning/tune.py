@@ -1,9 +1,7 @@
-"""The whole study, from a market to the best settings in a folder."""
+"""A study from start to end: its folds, its storage, the search, and the best settings in a folder."""
 
 import uuid
-from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
 
 import optuna
 
@@ -14,17 +12,16 @@ from leadline.report.numbers import moment
 from leadline.report.study import study_report
 from leadline.research.database import Database
 from leadline.research.experiment import Experiment
-from leadline.research.jobs import FoldJob, FoldResult
-from leadline.research.request import SPACE, ResearchRequest, identity, prepared, resumable
-from leadline.research.statistics import diluted
-from leadline.research.tuning.results import findings
-from leadline.research.tuning.search import Search
-from leadline.research.tuning.space import Space, make_space, starting_point
-from leadline.research.tuning.storage import KIND, StudyStorage, stored_home
-from leadline.research.tuning.study import Store, open_store
-from leadline.research.walk_forward.folds import make_folds, usual_test_start
-from leadline.research.walk_forward.job_cache import JobCache
-from leadline.research.walk_forward.walk import Candidate, Walk
+from leadline.research.request import SPACE_PREFIX, ResearchRequest, fingerprint
+from leadline.research.statistics import diluted_correlation
+from leadline.research.tuning.search import StudyRunner, search_metrics
+from leadline.research.tuning.space import make_space, starting_point
+from leadline.research.tuning.storage import StudySession, StudyStorage, linked_study, open_session
+from leadline.research.walk_forward.folds import default_test_start, make_folds
+from leadline.research.walk_forward.jobs import FoldJob, FoldResult
+from leadline.research.walk_forward.runner import Candidate, FoldRunner, JobCache
+from leadline.runs.formats import Document
+from leadline.runs.metrics.research import SearchMetrics, SearchSpace, StudyMetrics
 from leadline.runs.settings import toml_text
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError, warn_all
@@ -33,55 +30,54 @@ from leadline.runtime.files import write_text
 _MIN_POPULATION = 4
 
 
-def checked_home(request: ResearchRequest, storage: object, name: object) -> StudyStorage:
-    """After all that can be checked of a study before the data is read."""
-    subject, config = request.subject, request.subject.config.tune
-    if config.objective == "auc" and subject.kind != "forecaster":
-        raise LeadlineError(f"The objective auc scores forecasts, and {subject.name} makes none.")
+def check_study(request: ResearchRequest, storage: object, name: object) -> StudyStorage:
+    """Makes the checks that only a study needs before the data is read, and returns where it is stored."""
+    experiment, config = request.experiment, request.experiment.config.tune
+    if config.objective == "auc" and experiment.kind != "forecaster":
+        raise LeadlineError(f"The objective auc scores forecasts, and {experiment.name} makes none.")
     if config.sampler != "tpe" and config.batch_size < _MIN_POPULATION:
         raise LeadlineError(f"For {config.sampler}, tune.batch is the population. Give {_MIN_POPULATION} or more.")
-    subject.seeds(config.seeds)
+    experiment.seeds(config.seeds)
     return StudyStorage.checked(request, storage, name)
 
 
-def tune(market: Market, request: ResearchRequest, home: StudyStorage) -> dict[str, Any]:
-    whole, folder = prepared(market, request.subject), request.folder
-    subject, learns = request.subject.on(market), request.subject.kind != "script"
-    config, space = subject.config, make_space(subject, request.space, market.kind)
-    request.warn_of_idle("study", "walk.folds", "walk.seeds", "walk.tried")
-    test = split_by_time(whole.ts, config.split).test
-    seen = whole.window(0, test.start)  # all that any job gets
-    folds = make_folds(seen.ts, usual_test_start(seen.ts, learns=learns), config.tune.folds, config.walk, learns=learns)
-    now = identity(whole, subject) | {"space": space}
+def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -> StudyMetrics:
+    experiment, folder = request.experiment.with_read_settings(market), request.folder
+    market, config, learns = request.prepare_market(market), experiment.config, experiment.learns
+    space = make_space(experiment, request.space, market.kind)
+    request.warn_of_unused("walk.folds", "walk.seeds", "walk.tried")
+    holdout = split_by_time(market.ts, config.split).test
+    seen = market.window(0, holdout.start)  # all that any job gets
+    test_start = default_test_start(seen.ts, learns=learns)
+    folds = make_folds(seen.ts, test_start, config.tune.folds, config.walk, learns=learns)
+    current = fingerprint(market, experiment) | {"space": space}
 
-    with ExitStack() as stack:
-        if folder:
-            stack.enter_context(folder.locked())
-            folder.require_writable(KIND, resume=request.resume, force=request.force)
-        is_kept = False
-        stack.enter_context(resumable(folder, lambda: is_kept))
-        until = moment(iso(whole.ts[test.start]))
-        note(f"{market.symbol}: tuning {len(space)} settings of {subject.name}, on events before {until} UTC.")
-        walk = Walk(folds, stack.enter_context(request.place.open(seen)), JobCache(folder), in_full=False)
-        if walk.workers.count > (at_once := config.tune.batch_size * config.tune.seeds):
-            note(f"Only {at_once} jobs run at once. To use all the workers, start with a larger tune.batch.")
-        store, study = _begin(stack, request, home, subject, now, walk)
-        is_kept = bool(folder or home.database)
-        Search(store, study, subject, space, walk).run()
-        is_kept = False
-        metrics = findings(study, subject, synthetic=market.synthetic)
-        metrics |= {
+    is_resumable = False
+    with request.locked(), request.advising_resume(lambda: is_resumable), ExitStack() as stack:
+        until = iso(market.ts[holdout.start])
+        searched = f"{len(space)} settings of {experiment.name}"
+        note(f"{market.symbol}: tuning {searched}, on events before {moment(until)} UTC.")
+        runner = FoldRunner(folds, stack.enter_context(request.executor.open(seen)), JobCache(folder), detailed=False)
+        if runner.executor.num_workers > (concurrent_jobs := config.tune.batch_size * config.tune.seeds):
+            note(f"Only {concurrent_jobs} jobs run at once. To use all the workers, start with a larger tune.batch.")
+        session, study = _begin_or_resume(stack, request, storage, experiment, current, runner)
+        is_resumable = bool(folder or storage.database)
+        StudyRunner(session, study, experiment, space, runner).run()
+        is_resumable = False
+        search = search_metrics(study, experiment, synthetic=market.synthetic)
+        metrics: StudyMetrics = {
+            **search,
             "symbol": market.symbol,
             "synthetic": market.synthetic,
-            "subject": subject.name,
+            "subject": experiment.name,
             "sampler": config.tune.sampler,
-            "storage": home.database and str(home.database),
-            "name": home.name,
-            "folds": [fold.described(seen.ts) for fold in folds],
-            "final_test": describe_span(whole.ts, [test]),
+            "storage": storage.url,
+            "name": storage.name,
+            "folds": [fold.spans(seen.ts) for fold in folds],
+            "final_test": describe_span(market.ts, [holdout]),
             "space": space,
+            "best_settings": _best_settings(experiment, search, until),
         }
-        metrics["best_settings"] = _best_settings(subject, metrics)
         if folder:
             write_text(folder.best, toml_text(metrics["best_settings"]))
             folder.finish(study_report(metrics), metrics)
@@ -89,68 +85,68 @@ def tune(market: Market, request: ResearchRequest, home: StudyStorage) -> dict[s
     return metrics
 
 
-def _begin(
+def _begin_or_resume(
     stack: ExitStack,
     request: ResearchRequest,
-    home: StudyStorage,
-    subject: Experiment,
-    now: Mapping[str, Any],
-    walk: Walk,
-) -> tuple[Store, optuna.Study]:
-    """A new study writes nothing, and replaces nothing, until its first job has shown that the input is sound."""
-    folder, store = request.folder, None
-    stored = stored_home(folder) if request.resume else {}
-    database = home.database or (Database.at(folder.study) if folder else None)
-    if home.database or stored:
-        store = stack.enter_context(open_store(database, home.name))
-    before = store and home.continued(store, request, now)
-    first = None if before else _first_job(subject, now["space"], walk)
-    if store and not before and store.facts():
-        store.delete()
+    storage: StudyStorage,
+    experiment: Experiment,
+    current: Document,
+    runner: FoldRunner,
+) -> tuple[StudySession, optuna.Study]:
+    """Opens the study. A new one writes and replaces nothing until its first job has shown that the input is valid."""
+    folder = request.folder
+    linked = linked_study(folder) if request.resume else {}
+    database = storage.database or (Database.at(folder.study) if folder else None)
+    session = stack.enter_context(open_session(database, storage.name)) if storage.database or linked else None
+    resumed = storage.header_to_resume(session, request, current) if session else None
+    first_job = None if resumed else _run_first_job(experiment, current["space"], runner)
+    if session and not resumed and session.header():
+        optuna.delete_study(study_name=session.name, storage=session.backend)
 
-    facts = {"id": (before or stored).get("id") or uuid.uuid4().hex, **now}
+    study_id = (resumed or linked).get("id") or uuid.uuid4().hex
     if folder:
-        toml = toml_text(subject.chosen | {SPACE + name: own for name, own in request.space.items()})
-        if stored:
+        space = {SPACE_PREFIX + name: value for name, value in request.space.items()}
+        toml = toml_text(experiment.settings_to_store | space)
+        if linked:
             for stale in folder.metrics, folder.best, folder.report:
                 stale.unlink(missing_ok=True)
             write_text(folder.config, toml)
         else:
-            where = {"id": facts["id"], "name": home.name, "storage": home.database and str(home.database)}
-            folder.start(KIND, {"study": where, **now}, toml)
+            link = {"id": study_id, "name": storage.name, "storage": storage.url}
+            folder.start(request.kind, {"study": link, **current}, toml)
             folder.replace_earlier_run()
-    if first:
-        walk.shelf.put(*first)
-    store = store or stack.enter_context(open_store(database, home.name))
-    return store, store.open(facts)
+    if first_job:
+        runner.cache.put(*first_job)
+    session = session or stack.enter_context(open_session(database, storage.name))
+    return session, session.load_or_create({"id": study_id, **current})
 
 
-def _first_job(subject: Experiment, space: Space, walk: Walk) -> tuple[FoldJob, FoldResult] | None:
-    """Trial 0's. If that is refused, and so are the settings without the space's values, the input is at fault."""
+def _run_first_job(experiment: Experiment, space: SearchSpace, runner: FoldRunner) -> tuple[FoldJob, FoldResult] | None:
+    """Runs trial 0's first job. If that is refused, and so are the settings without the space's values, it raises."""
     reasons = []
-    for own in subject.changed(starting_point(subject, space)), subject:
+    for attempt in experiment.with_settings(starting_point(experiment, space)), experiment:
         try:
-            own.check()
+            attempt.check()
         except LeadlineError as error:
             reasons.append(str(error))
             continue
-        _, job = next(Candidate(own, own.seeds(1)).jobs(walk.folds, in_full=False))
-        ((_, outcome),) = walk.workers.run(iter([(0, job)]))
+        job = Candidate(attempt, attempt.seeds(1)).job(runner.folds[0], attempt.first_seed, detailed=False)
+        [(_, outcome)] = runner.executor.run(iter([(0, job)]))
         if isinstance(outcome, FoldResult):
             return job, outcome
-        if not outcome.is_mistake:
+        if not (outcome and outcome.is_input_error):
             return None
         reasons.append(f"Fold 1: {outcome.reason}")
     raise LeadlineError(reasons[0])
 
 
-def _best_settings(subject: Experiment, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """With what `validate` must know of the search. An earlier study's trials and events still count."""
-    earlier, chosen = subject.config.tuned, subject.changed(metrics["best"]["settings"]).with_latency().chosen
+def _best_settings(experiment: Experiment, search: SearchMetrics, until: str) -> dict[str, object]:
+    """Adds what `validate` must know of the search to the best trial's settings. An earlier study still counts."""
+    earlier, best = experiment.config.tuned, experiment.with_settings(search["best"]["settings"]).with_shared_latency()
     left_out = "tune.", "split.test", "data.end", "data.max_events"  # the settings are for later events too
-    return {name: own for name, own in chosen.items() if not name.startswith(left_out)} | {
-        "tuned.until": max(filter(None, (earlier.until, metrics["final_test"]["start"])), key=parse_time_ns),
-        "tuned.trials": metrics["trials"] + (earlier.trials or 0),
-        "tuned.correlation": diluted(metrics["trial_correlation"], metrics["trials"], earlier.trials or 0),
-        "tuned.overfitting": metrics["overfitting"],
+    return {name: value for name, value in best.settings_to_store.items() if not name.startswith(left_out)} | {
+        "tuned.until": max(filter(None, (earlier.until, until)), key=parse_time_ns),
+        "tuned.trials": search["trials"] + (earlier.trials or 0),
+        "tuned.correlation": diluted_correlation(search["trial_correlation"], search["trials"], earlier.trials or 0),
+        "tuned.overfitting": search["overfitting"],
     }

@@ -1,10 +1,8 @@
-"""The whole walk-forward validation, from a market to a verdict in a folder."""
+"""A walk-forward validation from start to end: the folds, their jobs, the verdict and the files."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from itertools import count
-from typing import Any, Final
+from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,90 +10,83 @@ import pyarrow.parquet
 
 from leadline.data.market import Market
 from leadline.report.validation import validation_report
-from leadline.research.request import SPACE, ResearchRequest, identity, prepared, require_same, resumable
-from leadline.research.walk_forward.folds import Fold, first_tested, make_folds
-from leadline.research.walk_forward.job_cache import JobCache
-from leadline.research.walk_forward.verdict import describe, sample_times
-from leadline.research.walk_forward.walk import Candidate, Walk
+from leadline.research.request import SPACE_PREFIX, ResearchRequest, fingerprint, require_same_fingerprint
+from leadline.research.walk_forward.folds import Fold, first_test_event, make_folds
+from leadline.research.walk_forward.runner import Candidate, FoldRunner, JobCache
+from leadline.research.walk_forward.verdict import validation_metrics
 from leadline.runs.folder import RunFolder
+from leadline.runs.metrics.research import ValidationCharts, ValidationMetrics
 from leadline.runs.settings import toml_text
 from leadline.runtime.console import note, progress
 from leadline.runtime.errors import LeadlineError, warn_all
 from leadline.runtime.files import atomic_write, parsing, write_text
 
-KIND: Final = "validation"
-_DRAWN_POINTS = 2000
+_CHART_POINTS = 2000
 
 
-def validate(market: Market, request: ResearchRequest) -> dict[str, Any]:
-    """Nothing is written until a job has finished."""
-    whole, folder = prepared(market, request.subject), request.folder
-    subject = request.subject.on(market)
-    config, learns = subject.config, subject.kind != "script"
-    folds = make_folds(
-        whole.ts, first_tested(whole.ts, config, learns=learns), config.walk.folds, config.walk, learns=learns
-    )
-    walker = Candidate(subject, subject.seeds(config.walk.seeds))
-    if request.resume and not folder:
-        raise LeadlineError("To resume a validation, give its folder as `out`.")
-    request.warn_of_idle(KIND, "tune.", SPACE)
+def run_validation(market: Market, request: ResearchRequest) -> ValidationMetrics:
+    """Validates, warns of the notices, and saves the result. Nothing is written until a job has finished."""
+    experiment, folder = request.experiment.with_read_settings(market), request.folder
+    market, config = request.prepare_market(market), experiment.config
+    test_start = first_test_event(market.ts, config, learns=experiment.learns)
+    folds = make_folds(market.ts, test_start, config.walk.folds, config.walk, learns=experiment.learns)
+    candidate = Candidate(experiment, experiment.seeds(config.walk.seeds))
+    request.warn_of_unused("tune.", SPACE_PREFIX)
 
-    with folder.locked() if folder else nullcontext():
+    with request.locked():
+        if folder and request.resume and folder.manifest.exists():
+            current = fingerprint(market, experiment)
+            with parsing(folder.manifest):
+                require_same_fingerprint(str(folder.path), folder.read_manifest(), current, ("tune.",))
+            if folder.metrics.exists():
+                note(f"{folder.path} is already finished.")
+                return cast(ValidationMetrics, folder.read_metrics())
+        elif folder:
+            toml = toml_text(experiment.settings_to_store)
+            folder.start(request.kind, fingerprint(market, experiment), toml, defer=True)
+        _run_folds(market, candidate, folds, request)
+        metrics = validation_metrics(market, candidate, folds)
         if folder:
-            folder.require_writable(KIND, resume=request.resume, force=request.force)
-            now = identity(whole, subject)
-            if request.resume and folder.manifest.exists():
-                with parsing(folder.manifest):
-                    require_same(str(folder.path), folder.read_manifest(), now, ("tune.",))
-                if folder.metrics.exists():
-                    note(f"{folder.path} is already finished.")
-                    return folder.read_metrics()
-            else:
-                folder.start(KIND, now, toml_text(subject.chosen), defer=True)
-        _walk(whole, walker, folds, request)
-        metrics = describe(whole, walker, folds)
-        if folder:
-            _save(folder, walker, metrics)
+            _save(folder, candidate, metrics)
     warn_all(metrics["notices"])
     return metrics
 
 
-def _walk(market: Market, walker: Candidate, folds: Sequence[Fold], request: ResearchRequest) -> None:
-    total, done, folder = len(folds) * len(walker.seeds), count(1), request.folder
-    seeds = f" and {len(walker.seeds)} seeds" * (len(walker.seeds) > 1)
-    note(f"{market.symbol}: validating {walker.subject.name} over {len(folds)} fold{'s' * (len(folds) > 1)}{seeds}.")
+def _run_folds(market: Market, candidate: Candidate, folds: Sequence[Fold], request: ResearchRequest) -> None:
+    experiment, total = candidate.experiment, len(folds) * len(candidate.seeds)
+    seeds = f" and {len(candidate.seeds)} seeds" if len(candidate.seeds) > 1 else ""
+    note(f"{market.symbol}: validating {experiment.name} over {len(folds)} fold{'s' if folds[1:] else ''}{seeds}.")
     with (
-        resumable(folder, lambda: bool(folder and walker.results)),
-        request.place.open(market) as workers,
-        progress("Validating", total, quiet=walker.subject.kind == "script") as show,
+        request.advising_resume(lambda: bool(request.folder and candidate.results)),
+        request.executor.open(market) as executor,
+        progress("Validating", total, quiet=not experiment.learns) as show,
     ):
-        walk = Walk(folds, workers, JobCache(folder), in_full=True)
-        for stage in walk.stages(in_turn=walker.subject.config.walk.warm):
-            for _ in walk.advance([walker], stage, lambda: show(number := next(done), f"{number} of {total} jobs")):
-                if walker.failure:
-                    raise LeadlineError(walker.failure.reason)
+        cache = JobCache(request.folder)
+        runner = FoldRunner(folds, executor, cache, detailed=True, progress=lambda n: show(n, f"{n} of {total} jobs"))
+        for stage in runner.stages(sequential=experiment.config.walk.warm):
+            for _ in runner.run([candidate], stage):
+                if candidate.failure:
+                    raise LeadlineError(candidate.failure.reason)
 
 
-def _save(folder: RunFolder, walker: Candidate, metrics: Mapping[str, Any]) -> None:
-    ts, profits = sample_times(walker), walker.changes().cumsum(1)
-    numbers = np.concatenate([np.full(own["samples"], own["fold"]) for own in metrics["folds"]])
-    columns = {
-        "equity": profits.mean(0),
-        **{f"equity_seed_{seed}": own for seed, own in zip(walker.seeds, profits, strict=True)},
+def _save(folder: RunFolder, candidate: Candidate, metrics: ValidationMetrics) -> None:
+    ts, profits = candidate.sample_times(), candidate.pnl_by_seed().cumsum(1)
+    equity = {
+        "ts": ts,
+        "fold": np.concatenate([np.full(fold["samples"], fold["fold"]) for fold in metrics["folds"]]),
+        "equity": metrics["equity"] + profits.mean(0),
+        **{f"equity_seed_{seed}": metrics["equity"] + profits[row] for row, seed in enumerate(candidate.seeds)},
     }
-    equity = pa.table({"ts": ts, "fold": numbers, **{name: metrics["equity"] + own for name, own in columns.items()}})
-    fills = [
-        result.fills.append_column("fold", [np.full(len(result.fills), fold)]).append_column(
-            "seed", [np.full(len(result.fills), seed)]
-        )
-        for (fold, seed), result in sorted(walker.results.items())
-        if result.fills is not None
-    ]
-    for path, table in (folder.equity, equity), (folder.fills, pa.concat_tables(fills)):
+    fills = []
+    for (fold, seed), result in sorted(candidate.results.items()):
+        if result.fills is not None:
+            with_fold = result.fills.append_column("fold", [np.full(len(result.fills), fold)])
+            fills.append(with_fold.append_column("seed", [np.full(len(result.fills), seed)]))
+    for path, table in (folder.equity, pa.table(equity)), (folder.fills, pa.concat_tables(fills)):
         with atomic_write(path) as file:
             pyarrow.parquet.write_table(table, file)
-    shown = np.unique(np.linspace(0, len(ts) - 1, _DRAWN_POINTS).astype(np.int64))
-    drawn = {"ms": (ts[shown] // 10**6).tolist(), "profits": profits[:, shown].round(9).tolist()}
-    write_text(folder.charts, json.dumps(drawn))
-    folder.finish(validation_report(metrics, drawn), metrics)
+    points = np.unique(np.linspace(0, len(ts) - 1, _CHART_POINTS).astype(np.int64))
+    charts = ValidationCharts(ms=(ts[points] // 10**6).tolist(), profits=profits[:, points].round(9).tolist())
+    write_text(folder.charts, json.dumps(charts))
+    folder.finish(validation_report(metrics, charts), metrics)
     JobCache(folder).clear()

@@ -1,161 +1,177 @@
-"""From a finished walk to its metrics and its verdict."""
+"""Turns the results of all folds and seeds into a validation's metrics and its verdict."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
 
 import numpy as np
+from scipy.signal import lfilter
 
-from leadline.data.market import Ints, Market
+from leadline.data.market import NANO, Ints, Market
 from leadline.features.splits import describe_span
 from leadline.report.numbers import money
 from leadline.research import statistics
-from leadline.research.jobs import FoldResult
+from leadline.research.statistics import mean_net_pnl, t_statistic
 from leadline.research.walk_forward.folds import Fold
-from leadline.research.walk_forward.regimes import by_regime
-from leadline.research.walk_forward.walk import Candidate
+from leadline.research.walk_forward.jobs import FoldResult
+from leadline.research.walk_forward.runner import Candidate
+from leadline.runs.metrics import research as stored
 from leadline.trading.contract import Reals
 from leadline.trading.equity_curve import EquityCurve
 from leadline.trading.metrics import MIN_ROUND_TRIPS, return_metrics
 
 MIN_SAMPLES = 100
 CONFIDENCE = 0.95
-_ADDED_UP = "net_pnl", "fees", "fills", "round_trips"
+_REGIME_WINDOW_SAMPLES = 60
+_TREND_THRESHOLD = 0.5  # in standard deviations of a random walk's mean move
+_HOUR_NS = 3600 * NANO
+_MAX_HOURLY_ROWS = 8  # with more, hours are grouped in threes
 
 
-def sample_times(walker: Candidate) -> Ints:
-    return np.concatenate([own.ts for own in walker.in_order[:: len(walker.seeds)]])
-
-
-def describe(market: Market, walker: Candidate, folds: Sequence[Fold]) -> dict[str, Any]:
+def validation_metrics(market: Market, candidate: Candidate, folds: Sequence[Fold]) -> stored.ValidationMetrics:
     """The headline figures are means over the seeds, since no seed could have been chosen beforehand."""
-    subject, results, count = walker.subject, walker.in_order, len(walker.seeds)
-    config, ts, by_seed, first = subject.config, sample_times(walker), walker.changes(), results[0].facts
-    trials = (config.tuned.trials or 1) + config.walk.tried
-    correlation = statistics.diluted(config.tuned.correlation or 0, config.tuned.trials or 1, config.walk.tried)
-    among_seeds = statistics.overfitting(list(map(statistics.block_sums, by_seed)))
-    metrics = {
+    experiment, results = candidate.experiment, candidate.ordered_results
+    walk, tuned, first = experiment.config.walk, experiment.config.tuned, results[0].metrics
+    ts, by_seed = candidate.sample_times(), candidate.pnl_by_seed()
+    trials = (tuned.trials or 1) + walk.tried
+    correlation = statistics.diluted_correlation(tuned.correlation or 0, tuned.trials or 1, walk.tried)
+    among_seeds = statistics.overfitting_probability(list(map(statistics.block_sums, by_seed)))
+    metrics: stored.OutOfSampleMetrics = {
         "symbol": market.symbol,
         "kind": market.kind,
         "synthetic": market.synthetic,
-        "subject": subject.name,
-        "strategy": subject.strategy,
+        "subject": experiment.name,
+        "strategy": experiment.strategy,
         **describe_span(market.ts, [slice(folds[0].test_start, folds[-1].stop)]),
-        **{name: first[name] for name in ("costs", "equity", "sample")},
-        "walk": None if subject.kind == "script" else {"window": config.walk.window, "warm": config.walk.warm},
-        **_totals(results, count),
-        **_returns(ts, by_seed, first["equity"], market.ts[folds[0].test_start]),
-        "max_drawdown": fmean(map(_drawdown, by_seed)),
-        "t_statistic": statistics.t_statistic(by_seed),
+        "costs": first["costs"],
+        "equity": first["equity"],
+        "sample": first["sample"],
+        "walk": {"window": walk.window, "warm": walk.warm} if experiment.learns else None,
+        **_totals(results, len(candidate.seeds)),
+        **_sample_metrics(ts, by_seed, first["equity"], market.ts[folds[0].test_start]),
+        "max_drawdown": fmean(map(_max_drawdown, by_seed)),
+        "t_statistic": t_statistic(by_seed),
         "independent_samples": round(fmean(map(statistics.independent_samples, by_seed))),
         "trials": trials,
         "trial_correlation": correlation,
-        "luckiest_t_statistic": statistics.luckiest(trials, correlation),
-        **statistics.deflation(by_seed, trials, correlation),
-        "overfitting": config.tuned.overfitting if config.tuned.trials else among_seeds,
-        "overfitting_among": "trials" if config.tuned.trials else "seeds",
-        "tuned_until": config.tuned.until,
-        "folds": [_fold(market, fold, results[count * row : count * (row + 1)]) for row, fold in enumerate(folds)],
-        "seeds": [
-            {"seed": seed, **_totals(results[row::count], 1), "t_statistic": statistics.t_statistic(by_seed[row])}
-            | {"max_drawdown": _drawdown(by_seed[row])}
-            for row, seed in enumerate(walker.seeds)
-        ],
+        "luckiest_t_statistic": statistics.expected_max_sharpe(trials, correlation),
+        **statistics.deflate(by_seed, trials, correlation),
+        "overfitting": tuned.overfitting if tuned.trials else among_seeds,
+        "overfitting_among": "trials" if tuned.trials else "seeds",
+        "tuned_until": tuned.until,
+        "folds": [_fold_metrics(market, fold, candidate.of_fold(fold.number)) for fold in folds],
+        "seeds": [_seed_metrics(candidate, seed, pnl) for seed, pnl in zip(candidate.seeds, by_seed, strict=True)],
         "regimes": by_regime(market, ts, by_seed),
-        "notices": notices_of(walker),
+        "notices": candidate.notices(),
     }
-    return judge(metrics) | metrics | {"notices": metrics["notices"] + _cautions(metrics)}
+    if metrics["net_pnl"] > 0 and (round_trips := metrics["round_trips"]) < MIN_ROUND_TRIPS:
+        metrics["notices"].append(f"The profit rests on {round_trips:.0f} round trips, which is few to judge by.")
+    return with_verdict(metrics)
 
 
-def judge(metrics: Mapping[str, Any]) -> dict[str, str]:
-    net, probability, trials = metrics["net_pnl"], metrics["deflated_sharpe"], metrics["trials"]
-    made = f"{'made' if net >= 0 else 'lost'} {money(abs(net))} out of sample" if metrics["fills"] else "never traded"
+def with_verdict(metrics: stored.OutOfSampleMetrics) -> stored.ValidationMetrics:
+    net_pnl, probability = metrics["net_pnl"], metrics["deflated_sharpe"] or 0
+    result = f"{'made' if net_pnl >= 0 else 'lost'} {money(abs(net_pnl))} out of sample"
+    if not metrics["fills"]:
+        result = "never traded"
     # Rounded down, so that a near miss never reads as 0.950.
-    deflated = f"a deflated Sharpe probability of {int(1000 * (probability or 0)) / 1000:.3f}"
-    deflated += f" after {trials:,} trials" * (trials > 1)
+    deflated = f"a deflated Sharpe probability of {int(1000 * probability) / 1000:.3f}"
+    if metrics["trials"] > 1:
+        deflated += f" after {metrics['trials']:,} trials"
     if metrics["samples"] < MIN_SAMPLES:
-        verdict, reason = (
-            "too little data",
-            f"{made}, over {metrics['samples']} return samples. A verdict needs {MIN_SAMPLES}",
-        )
-    elif net <= 0:
-        verdict, reason = "no edge", made
-    elif (probability or 0) < CONFIDENCE:
-        verdict, reason = (
-            "no edge",
-            f"{made}, which may well be luck: it has {deflated}, and an edge needs {CONFIDENCE}",
-        )
+        verdict, why = "too little data", f", over {metrics['samples']} return samples. A verdict needs {MIN_SAMPLES}"
+    elif net_pnl <= 0:
+        verdict, why = "no edge", ""
+    elif probability < CONFIDENCE:
+        verdict, why = "no edge", f", which may well be luck: it has {deflated}, and an edge needs {CONFIDENCE}"
     else:
-        verdict, reason = "edge", f"{made}, with {deflated}"
-    where = "on synthetic data, " * metrics["synthetic"]
-    return {"verdict": verdict, "summary": f"{verdict.capitalize()}: {where}{metrics['subject']} {reason}."}
+        verdict, why = "edge", f", with {deflated}"
+    subject = f"on synthetic data, {metrics['subject']}" if metrics["synthetic"] else metrics["subject"]
+    return {"verdict": verdict, "summary": f"{verdict.capitalize()}: {subject} {result}{why}.", **metrics}
 
 
-def notices_of(walker: Candidate) -> list[str]:
-    """Those that differ only in their numbers are told once, by the first fold that had one."""
-    alike: dict[str, list[tuple[int, str]]] = {}
-    for (fold, _), result in sorted(walker.results.items()):
-        for text in dict.fromkeys(result.facts["notices"]):
-            alike.setdefault(re.sub(r"-?\d[\d,.:T-]*", "", text), []).append((fold, text))
-    told = []
-    for found in alike.values():
-        (fold, text), others = found[0], len({own for own, _ in found}) - 1
-        everywhere = [own for _, own in found] == [text] * len(walker.results)
-        told.append(text if everywhere else f"Fold {fold}{f', and {others} more alike' * bool(others)}: {text}")
-    return told
+def by_regime(market: Market, ts: Ints, by_seed: Reals) -> dict[str, list[stored.RegimeMetrics]]:
+    """Splits the P&L by time of day, and by running means of the mid's moves over earlier samples alone."""
+    events = np.searchsorted(market.ts, ts, "right") - 1
+    segments, mids = np.searchsorted(market.segment_starts, events, "right"), market.mid_half_ticks(events)
+    moves = np.diff(mids, prepend=mids[0]) * (np.diff(segments, prepend=segments[0]) == 0).astype(np.float64)
+    decay, ones = 1 - 1 / _REGIME_WINDOW_SAMPLES, np.ones(len(ts))
+    total, squares, weight = (lfilter([0, 1], [1, -decay], series) for series in (moves, moves**2, ones))
+    squared_weight = lfilter([0, 1], [1, -(decay**2)], ones)
+    variance = squares / np.maximum(weight, 1)
+    trend = np.sign(total) * (np.abs(total) > _TREND_THRESHOLD * np.sqrt(variance * squared_weight))
+    terciles = np.searchsorted(np.quantile(variance, [1 / 3, 2 / 3]), variance)
 
-
-def _cautions(metrics: Mapping[str, Any]) -> list[str]:
-    if metrics["net_pnl"] <= 0 or metrics["round_trips"] >= MIN_ROUND_TRIPS:
-        return []
-    return [f"The profit rests on {metrics['round_trips']:.0f} round trips, which is few to judge by."]
-
-
-def _returns(ts: Ints, by_seed: Reals, equity: float, first_ts: int) -> dict[str, Any]:
-    joint, *each = (
-        return_metrics(EquityCurve(ts, np.cumsum(own), np.zeros(0, np.int64), 0, 0, {}), equity, first_ts)
-        for own in (by_seed.mean(0), *by_seed)
-    )
-    ratios = {
-        name: None if joint[name] is None else fmean(own[name] or 0 for own in each)
-        for name in ("sharpe", "annual_sharpe")
+    hours = (ts - 1) // _HOUR_NS % 24  # a sample's time is the end of its interval
+    span = 3 if len(np.unique(hours)) > _MAX_HOURLY_ROWS else 1
+    times = [f"{hour:02}:00 to {hour + span:02}:00" for hour in range(0, 24, span)]
+    return {
+        "volatility": _regime_rows(("low", "middle", "high"), terciles, by_seed),
+        "trend": _regime_rows(("falling", "sideways", "rising"), trend.astype(np.int64) + 1, by_seed),
+        "time_of_day": _regime_rows(times, hours // span, by_seed),
     }
-    return {"samples": joint["samples"], **ratios, "net_pnl_interval": joint["net_pnl_interval"]}
 
 
-def _totals(results: Sequence[FoldResult], seeds: int) -> dict[str, Any]:
-    def mean(values: list[float]) -> float:
-        return round(sum(values) / seeds, 9)
+def _regime_rows(names: Sequence[str], regimes: Ints, by_seed: Reals) -> list[stored.RegimeMetrics]:
+    groups = {name: np.atleast_2d(by_seed)[:, regimes == index] for index, name in enumerate(names)}
+    return [
+        {"regime": name, "samples": pnl.shape[1], "net_pnl": mean_net_pnl(pnl), "t_statistic": t_statistic(pnl)}
+        for name, pnl in groups.items()
+        if pnl.size
+    ]
 
-    totals: dict[str, Any] = {name: mean([own.facts[name] for own in results]) for name in _ADDED_UP}
-    beside = [own.facts["baselines"] for own in results]
-    names = [name for name in beside[0] if all(name in own for own in beside)]
-    return totals | {"baselines": {name: {"net_pnl": mean([own[name]["net_pnl"] for own in beside])} for name in names}}
+
+def _sample_metrics(ts: Ints, by_seed: Reals, equity: float, first_ts: int) -> stored.SampleMetrics:
+    mean, *seeds = (
+        return_metrics(EquityCurve(ts, np.cumsum(pnl), np.zeros(0, np.int64), 0, 0, {}), equity, first_ts)
+        for pnl in (by_seed.mean(0), *by_seed)
+    )
+    return {
+        "samples": mean["samples"],
+        "sharpe": None if mean["sharpe"] is None else fmean(seed["sharpe"] or 0 for seed in seeds),
+        "annual_sharpe": None if mean["annual_sharpe"] is None else fmean(seed["annual_sharpe"] or 0 for seed in seeds),
+        "net_pnl_interval": mean["net_pnl_interval"],
+    }
 
 
-def _fold(market: Market, fold: Fold, results: Sequence[FoldResult]) -> dict[str, Any]:
-    by_seed = np.stack([own.changes for own in results])
-    scores = {name: _mean_scores([own.facts.get(name) for own in results]) for name in ("auc", "logistic_auc")}
+def _totals(results: Sequence[FoldResult], num_seeds: int) -> stored.Totals:
+    def per_seed(values: Iterable[float]) -> float:
+        return round(sum(values) / num_seeds, 9)
+
+    jobs = [result.metrics for result in results]
+    names = [name for name in jobs[0]["baselines"] if all(name in job["baselines"] for job in jobs)]
+    return {
+        "net_pnl": per_seed(job["net_pnl"] for job in jobs),
+        "fees": per_seed(job["fees"] for job in jobs),
+        "fills": per_seed(job["fills"] for job in jobs),
+        "round_trips": per_seed(job["round_trips"] for job in jobs),
+        "baselines": {name: {"net_pnl": per_seed(job["baselines"][name]["net_pnl"] for job in jobs)} for name in names},
+    }
+
+
+def _fold_metrics(market: Market, fold: Fold, results: Sequence[FoldResult]) -> stored.FoldMetrics:
+    by_seed = np.stack([result.pnl for result in results])
     return {
         "fold": fold.number,
-        **fold.described(market.ts),
+        **fold.spans(market.ts),
         **_totals(results, len(results)),
-        "net_pnl_by_seed": [own.facts["net_pnl"] for own in results],
+        "net_pnl_by_seed": [result.metrics["net_pnl"] for result in results],
         "samples": by_seed.shape[1],
-        "t_statistic": statistics.t_statistic(by_seed),
-        **scores,
+        "t_statistic": t_statistic(by_seed),
+        "auc": _mean_auc([result.metrics.get("auc", {}) for result in results]),
+        "logistic_auc": _mean_auc([result.metrics.get("logistic_auc", {}) for result in results]),
     }
 
 
-def _mean_scores(seeds: Sequence[Any]) -> dict[str, float | None] | None:
-    if seeds[0] is None:
-        return None
-    return {
-        key: None if first is None else float(np.mean([own[key] for own in seeds])) for key, first in seeds[0].items()
-    }
+def _seed_metrics(candidate: Candidate, seed: int, pnl: Reals) -> stored.SeedMetrics:
+    totals = _totals(candidate.of_seed(seed), 1)
+    return {"seed": seed, **totals, "t_statistic": t_statistic(pnl), "max_drawdown": _max_drawdown(pnl)}
 
 
-def _drawdown(changes: Reals) -> float:
-    profit = np.cumsum(np.append(0, changes))
+def _mean_auc(seeds: Sequence[stored.AucByHorizon]) -> stored.AucByHorizon | None:
+    by_horizon = {horizon: np.array([seed[horizon] for seed in seeds]) for horizon in seeds[0]}
+    return {horizon: None if aucs[0] is None else float(aucs.mean()) for horizon, aucs in by_horizon.items()} or None
+
+
+def _max_drawdown(pnl: Reals) -> float:
+    profit = np.cumsum(np.append(0, pnl))
     return round(float((np.maximum.accumulate(profit) - profit).max()), 9)

@@ -14,8 +14,8 @@ from leadline.features.labels import UNKNOWN
 from leadline.features.sets import BARS, compute_features
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import prepare
-from leadline.research.config import ResearchConfig, WalkConfig
-from leadline.research.walk_forward.folds import first_tested, make_folds
+from leadline.research.experiment import ResearchConfig, WalkConfig
+from leadline.research.walk_forward.folds import first_test_event, make_folds
 from leadline.runs.settings import build_config, duration_ns
 from leadline.runtime.errors import LeadlineError
 
@@ -40,10 +40,12 @@ def test_no_training_label_overlaps_a_test_fold_or_its_embargo(seed, first, coun
     assert (len(folds), folds[0].test_start, folds[-1].stop) == (count, first, len(ts))
     assert all(one.stop == other.test_start for one, other in pairwise(folds))
     for fold in folds:
-        view = fold.view(market)
+        events = fold.events_of(market)
         try:
             data = prepare(
-                view, build_config(ForecastConfig, fold.split(view, SplitConfig()), {"train.horizons": [horizon]}), BARS
+                events,
+                build_config(ForecastConfig, fold.split_settings(events, SplitConfig()), {"train.horizons": [horizon]}),
+                BARS,
             )
         except LeadlineError:
             reject()
@@ -61,14 +63,14 @@ def test_rolling_folds_keep_their_length_and_expanding_ones_their_start():
         make_folds(MARKET.ts, 2000, 4, WalkConfig(window=name, embargo=10), learns=True)
         for name in ("rolling", "expanding")
     )
-    assert [(own.start, own.embargo_start) for own in rolling] == [(n, n + 1990) for n in (0, 500, 1000, 1500)]
-    assert [(own.start, own.embargo_start) for own in expanding] == [(0, n + 1990) for n in (0, 500, 1000, 1500)]
+    assert [(fold.start, fold.embargo_start) for fold in rolling] == [(n, n + 1990) for n in (0, 500, 1000, 1500)]
+    assert [(fold.start, fold.embargo_start) for fold in expanding] == [(0, n + 1990) for n in (0, 500, 1000, 1500)]
 
 
 def test_testing_never_starts_on_events_that_a_study_saw():
-    def first(learns=True, **given):
-        own = {name.replace("__", "."): value for name, value in given.items()}
-        return first_tested(MARKET.ts, build_config(ResearchConfig, own), learns=learns)
+    def first(learns=True, **named):
+        values = {name.replace("__", "."): value for name, value in named.items()}
+        return first_test_event(MARKET.ts, build_config(ResearchConfig, values), learns=learns)
 
     assert (first(), first(learns=False), first(split__test=0.1)) == (2000, 0, 3600)
     assert first(tuned__until=iso(MARKET.ts[3000])) == first(False, tuned__until=iso(MARKET.ts[3000])) == 3000
@@ -78,7 +80,7 @@ def test_testing_never_starts_on_events_that_a_study_saw():
         first(tuned__until="2030-01-01")
 
 
-def test_window_keeps_its_own_trades_lapses_breaks_and_features():
+def test_window_keeps_its_trades_outages_segments_and_features():
     whole = synthetic_market(3000)
     whole = replace(
         whole,

@@ -23,20 +23,20 @@ def test_command_writes_folds_equity_fills_and_a_verdict_that_agree(cli, bars, b
     assert (status, metrics) == (0, read_metrics(tmp_path))
     assert (metrics["verdict"], len(metrics["folds"]), metrics["trials"]) == ("edge", 3, 1)
     assert metrics["samples"] == metrics["events"] == pytest.approx(len(bars) / 2, rel=0.1)
-    assert metrics["net_pnl"] == pytest.approx(sum(own["net_pnl"] for own in metrics["folds"]))
+    assert metrics["net_pnl"] == pytest.approx(sum(fold["net_pnl"] for fold in metrics["folds"]))
     assert metrics["baselines"].keys() == {"flat", "buy_and_hold", "random"}
 
     equity, fills = (pq.read_table(tmp_path / f"{name}.parquet").to_pandas() for name in ("equity", "fills"))
     assert equity["equity"].iloc[-1] - 1e9 == pytest.approx(metrics["net_pnl"])
     cash = np.where(fills["side"] == "buy", -1, 1) * fills["price"] * fills["qty"] - fills["fee"]
-    assert cash.groupby(fills["fold"]).sum().tolist() == pytest.approx([own["net_pnl"] for own in metrics["folds"]])
+    assert cash.groupby(fills["fold"]).sum().tolist() == pytest.approx([fold["net_pnl"] for fold in metrics["folds"]])
     for fold in metrics["folds"]:
         assert fold["learning"]["end"] < fold["embargo"]["start"] < fold["test"]["start"]
         assert iso(fills["ts"][fills["fold"] == fold["fold"]].min()) >= fold["test"]["start"]
 
     page = (tmp_path / "report.html").read_text()
     assert all(
-        own in page for own in (metrics["summary"], "By regime", "deflated Sharpe", "probability of overfitting")
+        text in page for text in (metrics["summary"], "By regime", "deflated Sharpe", "probability of overfitting")
     )
     assert cli("report", tmp_path, "-o", tmp_path / "again.html")[0] == 0
     assert (tmp_path / "again.html").read_text() == page
@@ -49,7 +49,7 @@ def test_fold_is_the_same_whatever_comes_after_it(bars, settings, warm, device):
     values = bars.values.copy()
     values[4500:, :4] = 2 * values[4499, 3] - values[4500:, [0, 2, 1, 3]]
     options = {"folds": 2, "seeds": 1, "device": device, "settings": settings | {"walk.warm": warm}}
-    first, second = (leadline.validate(own, **options)["folds"] for own in (bars, replace(bars, values=values)))
+    first, second = (leadline.validate(market, **options)["folds"] for market in (bars, replace(bars, values=values)))
     assert first[0] == second[0]
     assert first[1] != second[1]
 
@@ -58,11 +58,11 @@ def test_headline_is_the_mean_of_seeds_that_differ(bars):
     metrics = leadline.validate(
         bars, strategy="random", seed=7, settings=FEES | {"walk.tried": 9, "risk.trailing_stop": 0}
     )
-    nets = [own["net_pnl"] for own in metrics["seeds"]]
-    assert [own["seed"] for own in metrics["seeds"]] == [7, 8, 9]
+    nets = [seed["net_pnl"] for seed in metrics["seeds"]]
+    assert [seed["seed"] for seed in metrics["seeds"]] == [7, 8, 9]
     assert len(set(nets)) == 3
     assert metrics["net_pnl"] == pytest.approx(np.mean(nets))
-    assert metrics["t_statistic"] == pytest.approx(np.mean([own["t_statistic"] for own in metrics["seeds"]]))
+    assert metrics["t_statistic"] == pytest.approx(np.mean([seed["t_statistic"] for seed in metrics["seeds"]]))
     assert (metrics["trials"], metrics["overfitting_among"], metrics["verdict"]) == (10, "seeds", "no edge")
     assert 0 <= metrics["overfitting"] <= 1
 
@@ -76,17 +76,17 @@ def test_settings_that_a_validation_never_reads_are_named(bars):
 def test_warm_agent_starts_from_the_weights_and_scaling_of_the_fold_before(bars, algo, monkeypatch):
     starts, begin = [], Trainer.__init__
 
-    def noted(self, arena, learner, folder):
-        scaling = {f"observer.{name}": own for name, own in arena.observer.state_dict().items()}
-        starts.append({name: own.clone() for name, own in (learner.learned() | scaling).items()})
-        begin(self, arena, learner, folder)
+    def recording(self, factory, learner, folder):
+        scaling = {f"observer.{name}": tensor for name, tensor in factory.observer.state_dict().items()}
+        starts.append({name: tensor.clone() for name, tensor in (learner.learned() | scaling).items()})
+        begin(self, factory, learner, folder)
 
-    monkeypatch.setattr(Trainer, "__init__", noted)
+    monkeypatch.setattr(Trainer, "__init__", recording)
     seen = count_jobs(monkeypatch)
-    own = {"agent.algo": algo, "walk.warm": True, "offline.decisions": 200, "offline.batch": 16, "ppo.rollout": 4}
-    leadline.validate(bars, folds=2, seeds=1, device="cpu", settings=AGENT | own)
-    handed = {name: torch.tensor(array) for name, array in seen[1][1].warm_start.tensors.items()}
-    assert all(torch.equal(own, handed[name]) for name, own in starts[1].items())
+    learning = {"agent.algo": algo, "walk.warm": True, "offline.decisions": 200, "offline.batch": 16, "ppo.rollout": 4}
+    leadline.validate(bars, folds=2, seeds=1, device="cpu", settings=AGENT | learning)
+    inherited = {name: torch.tensor(array) for name, array in seen[1][1].warm_start.tensors.items()}
+    assert all(torch.equal(tensor, inherited[name]) for name, tensor in starts[1].items())
     assert not torch.equal(starts[0]["optimizer.weights"], starts[1]["optimizer.weights"])
 
 
@@ -94,18 +94,18 @@ def test_warm_agent_starts_from_the_weights_and_scaling_of_the_fold_before(bars,
 def test_forecaster_inherits_only_in_a_warm_walk(bars, warm, monkeypatch):
     inherited, inherit = [], trainer.ForecastTrainer.warm_start
     monkeypatch.setattr(
-        trainer.ForecastTrainer, "warm_start", lambda self, own: inherited.append(own) or inherit(self, own)
+        trainer.ForecastTrainer, "warm_start", lambda self, state: inherited.append(state) or inherit(self, state)
     )
     leadline.validate(bars, folds=3, seeds=1, device="cpu", settings=NETWORK | {"walk.warm": warm})
-    assert [int(own["lifetime_updates"]) > 0 for own in inherited] == [True, True] * warm
+    assert [int(state["lifetime_updates"]) > 0 for state in inherited] == ([True, True] if warm else [])
 
 
 def test_book_walks_forward_and_a_short_one_is_too_little_data():
     settings = {"model.name": "logistic", "train.horizons": 10, "strategy.name": "maker", "walk.window": "rolling"}
     metrics = leadline.validate(synthetic_market(12_000), folds=2, device="cpu", settings=settings)
     assert (metrics["verdict"], metrics["samples"] < 100, metrics["fills"] > 0) == ("too little data", True, True)
-    assert all(own["auc"]["10"] > 0.6 for own in metrics["folds"])
-    assert sum("Fees are zero" in own for own in metrics["notices"]) == 1
+    assert all(fold["auc"]["10"] > 0.6 for fold in metrics["folds"])
+    assert sum("Fees are zero" in notice for notice in metrics["notices"]) == 1
 
 
 def test_stopped_validation_resumes_without_repeating_a_job(bars, tmp_path, monkeypatch):
@@ -161,4 +161,4 @@ def test_force_keeps_a_finished_validation_until_a_job_is_done(bars, tmp_path):
 def test_mistake_exits_with_2_and_writes_nothing(cli, bars_file, tmp_path, arguments, message):
     status, _, error = cli("validate", bars_file, "-o", tmp_path, *arguments.split())
     assert (status, message in error) == (2, True), error
-    assert {own.name for own in tmp_path.iterdir()} <= {".lock"}
+    assert {file.name for file in tmp_path.iterdir()} <= {".lock"}

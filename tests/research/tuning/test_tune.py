@@ -12,9 +12,9 @@ from servers import PASSWORD, free_port, wait_for
 import leadline
 from leadline.api.arguments import user_settings
 from leadline.data.market import iso
-from leadline.research import jobs
 from leadline.research.database import Database
-from leadline.research.tuning.study import open_store
+from leadline.research.tuning.storage import open_session
+from leadline.research.walk_forward import jobs
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 
@@ -45,16 +45,16 @@ def test_study_writes_settings_that_validate_counts_and_tests_on_later_events(cl
     assert (study / "report.html").read_text() == page
 
     assert cli("validate", bars_file, "-o", checked, "--config", study / "best.toml", "--tried", 6)[0] == 0
-    found = read_metrics(checked)
-    assert (found["trials"], found["start"]) == (30, metrics["final_test"]["start"])
-    assert (found["overfitting"], found["overfitting_among"]) == (metrics["overfitting"], "trials")
+    validated = read_metrics(checked)
+    assert (validated["trials"], validated["start"]) == (30, metrics["final_test"]["start"])
+    assert (validated["overfitting"], validated["overfitting_among"]) == (metrics["overfitting"], "trials")
     assert cli("backtest", bars_file, "-o", tmp_path / "all", "--config", study / "best.toml")[0] == 0
     assert "were tuned on events" in read_metrics(tmp_path / "all")["notices"][0]
 
 
 def test_best_settings_of_a_forecaster_serve_train_and_backtest_too(cli, bars_file, tmp_path):
-    given = flags(NETWORK | {"costs.latency": "5ms"})
-    assert cli("tune", bars_file, "-o", tmp_path / "study", "--trials", 2, "--folds", 1, *given)[0] == 0
+    network = flags(NETWORK | {"costs.latency": "5ms"})
+    assert cli("tune", bars_file, "-o", tmp_path / "study", "--trials", 2, "--folds", 1, *network)[0] == 0
     best = "--config", tmp_path / "study" / "best.toml"
     status, _, notes = cli("train", bars_file, "-o", tmp_path / "run", *best)
     assert (status, "were tuned" in notes) == (0, False)
@@ -82,10 +82,10 @@ def test_objective_never_sees_the_final_test_part(bars, settings, monkeypatch):
     values, seen = bars.values.copy(), count_jobs(monkeypatch)
     values[4500:, :4] = 2 * values[4499, 3] - values[4500:, [0, 2, 1, 3]]
     options = {"trials": 2, "folds": 2, "device": "cpu", "test_from": iso(bars.ts[4500]), "settings": settings}
-    first, second = (leadline.tune(own, **options) for own in (bars, replace(bars, values=values)))
+    first, second = (leadline.tune(market, **options) for market in (bars, replace(bars, values=values)))
     assert first["history"] == second["history"]
     assert first["complete"] == 2
-    assert max(view.ts[-1] for view, _ in seen) == bars.ts[4499]
+    assert max(events.ts[-1] for events, _ in seen) == bars.ts[4499]
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "cma-es", "swarm"])
@@ -135,7 +135,7 @@ def test_trials_that_diverge_or_do_not_fit_in_memory_fail_and_the_study_goes_on(
     space = {"agent.learning_rate": [1e30, 1e-3], "dqn.capacity": [500, 2**39], "agent.width": [16]}
     settings = AGENT | {"agent.learning_rate": 1e30, "agent.steps": 60, "tune.default_space": False, "space": space}
     metrics = leadline.tune(bars, trials=10, folds=1, device="cpu", settings=settings)
-    reasons = " ".join(own["failure"] or "" for own in metrics["history"])
+    reasons = " ".join(trial["failure"] or "" for trial in metrics["history"])
     assert "Training stopped" in reasons
     assert "would need about" in reasons
     assert (metrics["history"][0]["state"], metrics["failed"] + metrics["complete"]) == ("failed", 10)
@@ -146,16 +146,16 @@ def test_trials_that_diverge_or_do_not_fit_in_memory_fail_and_the_study_goes_on(
 def test_allocation_that_fails_fails_one_trial(bars, device, monkeypatch):
     import torch
 
-    run = jobs._run
+    run = jobs._train_and_trade
 
-    def greedy(view, job, own):
-        if job.subject.settings["strategy.lookback"] == 100:
+    def greedy(events, job, job_device):
+        if job.experiment.settings["strategy.lookback"] == 100:
             torch.empty(2**50, device=device)
-        return run(view, job, own)
+        return run(events, job, job_device)
 
-    monkeypatch.setattr(jobs, "_run", greedy)
+    monkeypatch.setattr(jobs, "_train_and_trade", greedy)
     history = leadline.tune(bars, trials=3, settings=MOMENTUM)["history"]
-    assert [own["state"] for own in history] == ["failed", "complete", "complete"]
+    assert [trial["state"] for trial in history] == ["failed", "complete", "complete"]
     assert "ran out of memory" in history[0]["failure"]
 
 
@@ -200,11 +200,11 @@ def test_study_killed_between_two_values_of_a_trial_draws_the_same(bars, tmp_pat
     options, stopped = {"trials": 16, "folds": 1, "settings": MOMENTUM}, set()
     whole, suggest = leadline.tune(bars, **options), optuna.Trial.suggest_int
 
-    def stopping(trial, *given, **more):
+    def stopping(trial, *args, **kwargs):
         if trial.number in {2, 13} - stopped:
             stopped.add(trial.number)
             raise KeyboardInterrupt
-        return suggest(trial, *given, **more)
+        return suggest(trial, *args, **kwargs)
 
     monkeypatch.setattr(optuna.Trial, "suggest_int", stopping)
     for _ in range(2):
@@ -226,7 +226,7 @@ def test_study_in_postgres_equals_sqlites_moves_between_folders_and_hides_the_pa
     elsewhere = "--trials", 16, "--storage", postgres, "--name", "first"
     assert "already has a study" in tune("second", *elsewhere)[1]
     assert "already has a study" in tune("second", *elsewhere, "--force")[1]
-    with open_store(Database.named("--storage", postgres), "first"):
+    with open_session(Database.named("--storage", postgres), "first"):
         assert "another process runs the study" in tune("second", *elsewhere, "--resume")[1]
     assert "Trial 7:" not in tune("second", *elsewhere, "--resume")[1]
     assert tune("plain", "--trials", 16)[0] == 0
@@ -235,22 +235,22 @@ def test_study_in_postgres_equals_sqlites_moves_between_folders_and_hides_the_pa
     assert read_metrics(tmp_path / "first")["trials"] == 2
     assert "does not hold this folder's study" in tune("second", *elsewhere, "--resume")[1]
     assert "authentication failed" in tune("third", "--storage", postgres.replace(PASSWORD, f"x@{PASSWORD}/:y"))[1]
-    assert not [own for own in tmp_path.rglob("*") if own.is_file() and PASSWORD.encode() in own.read_bytes()]
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and PASSWORD.encode() in file.read_bytes()]
 
 
 def test_database_that_goes_away_is_an_error_and_finished_jobs_are_kept(
     bars, tmp_path, postgres, postgres_server, monkeypatch
 ):
-    options, run, ran = {"trials": 12, "settings": MOMENTUM}, jobs._run, []
+    options, run, ran = {"trials": 12, "settings": MOMENTUM}, jobs._train_and_trade, []
 
-    def stopping(view, job, device):
+    def stopping(events, job, device):
         ran.append(job.key)
         if len(ran) == 15:
             postgres_server.stop()
-        return run(view, job, device)
+        return run(events, job, device)
 
     whole = leadline.tune(bars, **options)
-    monkeypatch.setattr(jobs, "_run", stopping)
+    monkeypatch.setattr(jobs, "_train_and_trade", stopping)
     try:
         with pytest.raises(leadline.LeadlineError, match=r"Cannot use the database postgresql://quant@.*--resume"):
             leadline.tune(bars, tmp_path, storage=postgres, **options)
@@ -284,8 +284,8 @@ def test_database_that_goes_away_is_an_error_and_finished_jobs_are_kept(
     ],
 )
 def test_mistake_exits_with_2_and_writes_nothing(cli, bars_file, tmp_path, arguments, message):
-    own = arguments.replace("PORT", str(free_port())).replace("OUT", str(tmp_path)).split()
-    status, _, error = cli("tune", bars_file, "-o", tmp_path, "--strategy", "momentum", *own)
+    words = arguments.replace("PORT", str(free_port())).replace("OUT", str(tmp_path)).split()
+    status, _, error = cli("tune", bars_file, "-o", tmp_path, "--strategy", "momentum", *words)
     assert (status, message in error, PASSWORD in error) == (2, True, False), error
     assert not list(tmp_path.iterdir())
 
