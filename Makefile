@@ -5,7 +5,7 @@ READY := .venv/.ready
 # The tests' tensors are small, so a process a core beats threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rfEs
 
-.PHONY: setup demo test test-slow check-install lint format bench sanitize
+.PHONY: setup demo test test-slow check-install lint docs format bench sanitize
 
 setup: $(READY)
 
@@ -33,6 +33,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 format: $(READY)
 	$(BIN)/ruff format .

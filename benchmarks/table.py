@@ -4,39 +4,40 @@ import json
 import os
 from pathlib import Path
 
-# Name: the work, its unit, and the target
-WORKS = {
-    "read": ("DBN to cached features, one core", "M records/s", ""),
-    "train": ("forecaster training, 1024 x 256", "M events/s", "60"),
-    "whole": ("leadline train from the cache", "M events/s", "80% of the step"),
-    "predict": ("batch prediction, 64 segments", "M events/s", "50"),
-    "live": ("live step from Python, one core", "µs", "1/60 of PyTorch"),
-    "simulate": ("backtest, one core", "M events/s", ""),
-    "sweep": ("sweep with queues and latency", "G account-events/s", "30"),
-    "dqn": ("DQN at batch 512", "updates/s", "4,000"),
-    "ppo": ("PPO", "M steps/s", "10"),
-    "plasticity": ("plasticity, one trial", "ms", "1/3 of NumPy"),
+# By name: the description and the unit
+BENCHMARKS = {
+    "read": ("DBN to cached features, one core", "M records/s"),
+    "train": ("forecaster training, 1024 x 256", "M events/s"),
+    "whole": ("leadline train from the cache", "M events/s"),
+    "predict": ("batch prediction, 64 segments", "M events/s"),
+    "live": ("live step from Python, one core", "µs"),
+    "simulate": ("backtest, one core", "M events/s"),
+    "sweep": ("sweep with queues and latency", "G account-events/s"),
+    "dqn": ("DQN at batch 512", "updates/s"),
+    "ppo": ("PPO", "M steps/s"),
+    "plasticity": ("plasticity, one trial", "ms"),
 }
 OURS = "Leadline"
 
 
-def record(work, value, who=OURS):
+def record(benchmark, value, implementation=OURS):
     if path := os.environ.get("LEADLINE_BENCH"):
         with Path(path).open("a") as file:
-            print(json.dumps([WORKS[work][0], who, float(value)]), file=file)
+            print(json.dumps([BENCHMARKS[benchmark][0], implementation, float(value)]), file=file)
 
 
-def figure(value):
+def format_value(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def main():
     rows = list(map(json.loads, Path(os.environ["LEADLINE_BENCH"]).read_text().splitlines()))
-    print("| Work | Unit | Target | Leadline | Beside |\n|---|---|---|---|---|")
-    for work, unit, target in WORKS.values():
-        found = {who: figure(value) for own, who, value in rows if own == work}
-        ours = found.pop(OURS, "not run")
-        print(f"| {work} | {unit} | {target} | {ours} | {'; '.join(f'{who} {own}' for who, own in found.items())} |")
+    print("| Benchmark | Unit | Leadline | Peers |\n|---|---|---|---|")
+    for description, unit in BENCHMARKS.values():
+        results = {implementation: format_value(value) for name, implementation, value in rows if name == description}
+        ours = results.pop(OURS, "not run")
+        peers = "; ".join(f"{peer} {value}" for peer, value in results.items())
+        print(f"| {description} | {unit} | {ours} | {peers} |")
 
 
 if __name__ == "__main__":
