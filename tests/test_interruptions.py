@@ -1,4 +1,4 @@
-"""Ctrl-C, `kill -9` and a full disk leave nothing that reads as finished, and the work goes on to the same end."""
+"""Ctrl-C, `kill -9` and a full disk leave nothing that reads as finished, and resuming gives the same result."""
 
 import errno
 import json
@@ -16,9 +16,9 @@ from servers import wait_for
 
 from leadline.data.synthetic import synthetic_market, write_dbn
 
-TRAINING = {name: own for name, own in NETWORK.items() if name.startswith(("train.", "model."))}
-# The command, how to make it last, and the file that shows it to be under way
-WORK = {
+TRAINING = {name: value for name, value in NETWORK.items() if name.startswith(("train.", "model."))}
+# The command, the flags that make it run longer, and the file that shows that it is under way
+COMMANDS = {
     "train": (["train", "--device", "cpu", *flags(TRAINING)], ["--steps", 100], "checkpoint.safetensors"),
     "agent": (
         ["agent", "train", "--device", "cpu", *flags(AGENT)],
@@ -38,47 +38,47 @@ def result(folder):
     return (folder / "metrics.json").read_bytes()
 
 
-def filling_after(room):
-    """An `fsync` that works so many times. After that, the end of what is new in a file is lost."""
-    writes, safe = count(), {}
+def fsync_failing_after(limit):
+    """Returns an `fsync` that works `limit` times, and then loses the end of a file's unsynced bytes."""
+    writes, synced_size = count(), {}
 
     def fsync(descriptor):
-        found = os.fstat(descriptor)
-        if next(writes) >= room:
-            os.ftruncate(descriptor, max(found.st_size - 5, safe.get(found.st_ino, 0)))
+        stat = os.fstat(descriptor)
+        if next(writes) >= limit:
+            os.ftruncate(descriptor, max(stat.st_size - 5, synced_size.get(stat.st_ino, 0)))
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        safe[found.st_ino] = found.st_size
+        synced_size[stat.st_ino] = stat.st_size
 
     return fsync
 
 
-@pytest.mark.parametrize("name", WORK)
-def test_disk_that_fills_at_any_write(cli, file, tmp_path, monkeypatch, name):
-    command = [*WORK[name][0], file, "-o"]
+@pytest.mark.parametrize("name", COMMANDS)
+def test_run_resumes_after_the_disk_fills_at_any_write(cli, file, tmp_path, monkeypatch, name):
+    command = [*COMMANDS[name][0], file, "-o"]
     assert cli(*command, tmp_path / "whole")[0] == 0
-    for room in count():
-        out = tmp_path / str(room)
+    for limit in count():
+        out = tmp_path / str(limit)
         with monkeypatch.context() as patch:
-            patch.setattr(os, "fsync", filling_after(room))
+            patch.setattr(os, "fsync", fsync_failing_after(limit))
             status, _, error = cli(*command, out)
         if not status:
             break
         assert (status, "No space left" in error, str(out) in error) == (2, True, True), error
         assert cli("report", out)[0] == 2
         status, _, error = cli(*command, out, "--resume")
-        assert status == 0, (room, error)
+        assert status == 0, (limit, error)
         assert result(out) == result(tmp_path / "whole")
-    assert room > 5
+    assert limit > 5
 
 
 @pytest.mark.parametrize(
-    ("name", "sent"), [*((own, signal.SIGINT) for own in WORK), ("agent", signal.SIGKILL)]
+    ("name", "sent"), [*((name, signal.SIGINT) for name in COMMANDS), ("agent", signal.SIGKILL)]
 )  # the others are killed in their own tests
-def test_signal(cli, file, tmp_path, name, sent):
-    command, longer, sign = WORK[name]
+def test_run_resumes_after_an_interrupt_or_a_kill(cli, file, tmp_path, name, sent):
+    command, longer, marker = COMMANDS[name]
     command, out, log = [*command, *longer, file, "-o"], tmp_path / "stopped", tmp_path / "log"
     process = start(log, *command, out)
-    wait_for((out / sign).exists)
+    wait_for((out / marker).exists)
     process.send_signal(sent)
     assert process.wait() == (130 if sent == signal.SIGINT else -sent)
     assert "Traceback" not in log.read_text()
@@ -89,8 +89,8 @@ def test_signal(cli, file, tmp_path, name, sent):
     assert result(out) == result(tmp_path / "whole")
 
 
-def with_files_under(size, *arguments):
-    """The system then refuses the writes of native code and of SQLite too."""
+def run_with_file_size_limit(size, *arguments):
+    """Runs a command under the system's limit, which also fails the writes of native code and of SQLite."""
     return subprocess.run(
         [sys.executable, "-m", "leadline", *map(str, arguments)],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
@@ -99,10 +99,10 @@ def with_files_under(size, *arguments):
     )
 
 
-def test_study_whose_database_cannot_grow(cli, file, tmp_path):
-    command = *WORK["tune"][0], file, "-o"
+def test_study_resumes_after_its_database_cannot_grow(cli, file, tmp_path):
+    command = *COMMANDS["tune"][0], file, "-o"
     assert cli(*command, tmp_path / "whole")[0] == 0
-    done = with_files_under(60_000, *command, tmp_path / "full")
+    done = run_with_file_size_limit(60_000, *command, tmp_path / "full")
     assert (done.returncode, "Cannot use the database" in done.stderr) == (2, True), done.stderr
     assert cli(*command, tmp_path / "full", "--resume")[0] == 0
     assert result(tmp_path / "full") == result(tmp_path / "whole")
@@ -113,9 +113,9 @@ def test_prepare_that_is_stopped_leaves_no_entry(cli, tmp_path, monkeypatch):
     write_dbn(synthetic_market(200_000), path := tmp_path / "book.dbn.zst")
 
     def entries():
-        return [own["events"] for own in json.loads(cli("cache", "--json")[1])["entries"] if own["events"]]
+        return [entry["events"] for entry in json.loads(cli("cache", "--json")[1])["entries"] if entry["events"]]
 
-    done = with_files_under(10**6, "prepare", path)
+    done = run_with_file_size_limit(10**6, "prepare", path)
     assert (done.returncode, "cannot write the converted data" in done.stderr, entries()) == (2, True, [])
     for sent in signal.SIGINT, signal.SIGKILL:
         process = start(tmp_path / "log", "prepare", path)

@@ -23,19 +23,19 @@ class Tags(HTMLParser):
 
 
 def chart_texts(page):
-    """Plotly reads tags in them."""
+    """Returns the strings that the page passes to Plotly, which interprets tags in them."""
     calls = "".join(re.findall(r'Plotly\.newPlot\(\s+"[^\n]*', page))
-    return [json.loads(own) for own in re.findall(r'"(?:[^"\\]|\\.)*"', calls)]
+    return [json.loads(text) for text in re.findall(r'"(?:[^"\\]|\\.)*"', calls)]
 
 
 def test_markup_stays_text(cli, tmp_path):
     header, *rows = write_bars(drifting_bars(2000, 0.1)[0], tmp_path / "plain.csv").read_text().splitlines()
-    (file := tmp_path / f"{NAME}.csv").write_text("\n".join([f"{header},symbol", *(f"{own},{SYMBOL}" for own in rows)]))
+    (file := tmp_path / f"{NAME}.csv").write_text("\n".join([f"{header},symbol", *(f"{row},{SYMBOL}" for row in rows)]))
     first, second = tmp_path / f"{NAME}1", tmp_path / f"{NAME}2"
-    learning = "--horizons", 3, "--steps", 2, "--set", "model.width=8"
+    training = "--horizons", 3, "--steps", 2, "--set", "model.width=8"
     commands = {
-        first: ["train", file, *learning],
-        second: ["train", file, *learning, "--init", first],
+        first: ["train", file, *training],
+        second: ["train", file, *training, "--init", first],
         tmp_path / "blend": ["blend", first, second, file],
         tmp_path / "backtest": ["backtest", file, "--run", first, *flags(FEES)],
         tmp_path / "agent": ["agent", "train", file, *flags(AGENT)],
@@ -49,6 +49,6 @@ def test_markup_stays_text(cli, tmp_path):
         page = (out / "report.html" if out.is_dir() else out).read_text()
         assert "img" not in Tags(page).names
         assert html.escape(NAME) in page
-        assert not [own for own in chart_texts(page) if "<img" in own]
+        assert not [text for text in chart_texts(page) if "<img" in text]
     assert "[red]" in printed
     assert SYMBOL in cli("inspect", file)[1]

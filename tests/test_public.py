@@ -12,7 +12,7 @@ from leadline.research.experiment import _CONFIGS
 from leadline.runs.settings import as_mapping
 
 PINNED = Path(__file__).with_name("public.json")
-# What docs/usage.md and the pages that it links offer of each class.
+# The public members of each class, which the pages under docs/reference list.
 MEMBERS = {
     "Market": "symbol kind tick_size lot_size synthetic ts mid summary",
     "Forecaster": "horizons metrics predict evaluate stream stream_batch",
@@ -34,11 +34,11 @@ MEMBERS = {
 }
 
 
-def described(thing):
+def signature_text(thing):
     if not inspect.isfunction(thing):
         return ""
     signature = inspect.signature(thing)
-    bare = [own.replace(annotation=own.empty) for own in signature.parameters.values()]
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
@@ -49,29 +49,28 @@ def python_names():
     from leadline.forecast.live.stream import Stream
     from leadline.trading.paper import Fill, Order, Step
 
-    things = {
-        f"{own.__name__}.{name}": getattr(own, name) for own in (leadline, leadline.plasticity) for name in own.__all__
-    }
+    modules = leadline, leadline.plasticity
+    exported = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
     returned = Stream, BatchStream, Step, Order, Fill, Context, Lesson, Batch
-    for kind in {own for own in (*things.values(), *returned) if inspect.isclass(own)}:
+    for kind in filter(inspect.isclass, {*exported.values(), *returned}):
         for name in MEMBERS.get(kind.__name__, "").split():
             assert hasattr(kind, name) or f".{name}" in (source := inspect.getsource(kind)) or f" {name}:" in source
-            yield f"{kind.__name__}.{name}{described(getattr(kind, name, None))}"
-    yield from (name + described(own) for name, own in things.items())
+            yield f"{kind.__name__}.{name}{signature_text(getattr(kind, name, None))}"
+    yield from (name + signature_text(value) for name, value in exported.items())
 
 
 def commands(command, name):
-    flags = (flag for own in command.params for flag in own.opts if flag.startswith("-"))
+    flags = (flag for parameter in command.params for flag in parameter.opts if flag.startswith("-"))
     yield " ".join([name, *sorted(flags)])
-    for word, own in getattr(command, "commands", {}).items():
-        yield from commands(own, f"{name} {word}")
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from commands(subcommand, f"{name} {word}")
 
 
 def interface():
     return {
         "python": sorted(python_names()),
         "commands": sorted(commands(typer.main.get_command(app), "leadline")),
-        "settings": sorted({name for own in _CONFIGS.values() for name in as_mapping(own())}),
+        "settings": sorted({name for config in _CONFIGS.values() for name in as_mapping(config())}),
     }
 
 

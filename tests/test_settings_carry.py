@@ -53,7 +53,7 @@ def test_settings_for_reading_come_too_late_for_a_market(file):
         leadline.backtest(market, settings=MOMENTUM | {"data.hours": "09:00-10:00"})
     with warnings.catch_warnings(record=True, action="always") as caught:
         leadline.backtest(market, settings=MOMENTUM | {"data.max_events": 500, "data.multiplier": 2})
-    assert not [own for own in caught if "read without" in str(own.message)]
+    assert not [warning for warning in caught if "read without" in str(warning.message)]
 
 
 def test_any_commands_settings_serve_to_read(file, tmp_path, cli):
@@ -65,18 +65,18 @@ def test_any_commands_settings_serve_to_read(file, tmp_path, cli):
             leadline.read(file, settings=settings)
 
 
-def test_paper_account_names_idle_settings():
+def test_paper_account_warns_of_unused_settings():
     with pytest.warns(UserWarning, match=r"no effect.*strategy\.threshold"):
         leadline.paper(None, "random", tick_size=1, lot_size=1, taker_rate=1e-4, settings={"strategy.threshold": 3})
 
 
-def test_a_rate_given_as_a_fee_is_questioned(file):
+def test_a_rate_given_as_a_fee_gets_a_notice(file):
     market = leadline.read(file)
     for fee in 1e-9, 1:
         notices = leadline.backtest(market, taker_fee=fee, settings=MOMENTUM).metrics["notices"]
-        assert any("--taker-rate" in own for own in notices) == (fee < 1)
+        assert any("--taker-rate" in notice for notice in notices) == (fee < 1)
 
 
-def test_a_markets_own_times_serve_as_moments(file):
+def test_a_markets_timestamps_serve_as_start_and_end(file):
     ts = leadline.read(file).ts
     assert np.array_equal(leadline.read(file, start=ts[5], end=int(ts[9])).ts, ts[6:10])  # the bars in between

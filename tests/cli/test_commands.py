@@ -46,9 +46,9 @@ def test_json_output_is_only_json(cli, demo):
     assert {"symbol", "mid_changes", "tick_size", "segments", "dropped"} < summary.keys()
     assert (summary["kind"], summary["events"]) == ("book", 500)
     scores = json.loads(cli("evaluate", run, data, "--json")[1])
-    for own in (scores, scores["baselines"]["logistic"], scores["baselines"]["imbalance"]):
-        assert own["auc_interval"]["30"][0] < own["auc"]["30"] < own["auc_interval"]["30"][1]
-        assert own["log_loss"]["30"] > 0 and own["calibration"]["30"]
+    for row in (scores, scores["baselines"]["logistic"], scores["baselines"]["imbalance"]):
+        assert row["auc_interval"]["30"][0] < row["auc"]["30"] < row["auc_interval"]["30"][1]
+        assert row["log_loss"]["30"] > 0 and row["calibration"]["30"]
 
 
 def test_unpacked_copy_of_a_training_file_is_still_seen(cli, demo, tmp_path):
@@ -86,7 +86,7 @@ MISTAKES = {
     "several instruments": (lambda: dbn_bytes(ticking(2) + ticking(2, symbol="X", instrument_id=2)), [], "--symbol"),
     "misspelt setting": (lambda: dbn_bytes(ticking(9)), ["--set", "train.stpes=3"], "train.steps"),
     "too few events": (lambda: dbn_bytes(ticking(900)), [], "too few events"),
-    "still mid": (lambda: dbn_bytes(ticking(5000)), [], "mid never moves"),
+    "constant mid": (lambda: dbn_bytes(ticking(5000)), [], "mid never moves"),
     "long horizon": (lambda: dbn_bytes(ticking(5000)), ["--horizons", "30,4000"], "horizon 4000"),
     "unknown device": (lambda: dbn_bytes(ticking(9)), ["--device", "tpu"], "Unknown device"),
 }
@@ -103,14 +103,14 @@ def test_mistake_gets_one_message_and_leaves_no_run(cli, tmp_path, case):
     assert not (tmp_path / "run").exists()
 
 
-def test_still_mid_is_no_mistake_outside_training(cli, demo, tmp_path):
+def test_constant_mid_is_no_mistake_outside_training(cli, demo, tmp_path):
     data = write(tmp_path / "data", dbn_bytes(ticking(50))[:-9])
     for command in (["inspect"], ["evaluate", demo[0]], ["predict", "-o", tmp_path / "p.parquet", demo[0]]):
         status, _, errors = cli(*command, data)
         assert (status, errors.count("Warning: "), "cut off" in errors) == (0, 1, True)
 
 
-def test_other_mistakes(cli, demo, tmp_path):
+def test_wrong_folders_settings_and_outputs_are_refused(cli, demo, tmp_path):
     run, data = demo
     assert "no run here" in cli("evaluate", tmp_path, data)[2]
     assert "was fixed when" in cli("evaluate", run, data, "--set", "model.width=8")[2]
@@ -155,7 +155,7 @@ def test_period_and_test_part_follow_their_flags(cli, demo, tmp_path):
     assert [time[11:19] for time in times] == ["00:00:10", "00:02:00", "00:02:29"]
 
 
-def test_evaluate_reads_the_runs_own_venue_and_knows_its_file_under_another_date(cli, tmp_path):
+def test_evaluate_reads_the_runs_venue_and_knows_its_file_under_another_date(cli, tmp_path):
     mids = 400 + synthetic_market(5000).mid_half_ticks() % 1000
     quotes = [(i * 10**6, ((float(mid), 1 + i % 9),), ((mid + 1.0, 1),)) for i, mid in enumerate(mids)]
     venues = [record(*quote, publisher_id=1 + n % 3 // 2) for quote in quotes for n in range(3)]
