@@ -1,16 +1,22 @@
-"""Results on the terminal."""
+"""Prints results on the terminal."""
 
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from leadline.data.cache import CacheSummary
+from leadline.data.market import MarketSummary
 from leadline.report.numbers import duration, interval, moment, money, number
+from leadline.runs.metrics import Span
+from leadline.runs.metrics.backtest import BacktestMetrics
+from leadline.runs.metrics.forecast import ForecastMetrics, ForecastScores, RunComparison
+from leadline.runs.metrics.research import StudyMetrics, ValidationMetrics
 from leadline.runtime.console import format_bytes
 from leadline.runtime.files import as_json
 
 
-def print_json(value: Mapping[str, Any]) -> None:
+def print_json(value: Mapping[str, object]) -> None:
     sys.stdout.write(as_json(value))
 
 
@@ -20,66 +26,51 @@ def print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
         print(f"{name:<{width}}  {value}")
 
 
-def _span(facts: Mapping[str, Any]) -> str:
-    return f"{moment(facts['start'])} to {moment(facts['end'])} UTC"
+def _period(span: Span) -> str:
+    return f"{moment(span['start'])} to {moment(span['end'])} UTC"
 
 
-def print_market(summary: Mapping[str, Any]) -> None:
-    def counted(counts: Mapping[str, int]) -> str:
+def print_market(summary: MarketSummary) -> None:
+    def counts_text(counts: Mapping[str, int]) -> str:
         return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()) or "nothing"
 
-    delay = summary["feed_delay_ns"]
-    print_pairs(
-        [
-            *(("file", f"{file['name']} ({file['format']})") for file in summary["files"]),
-            ("symbol", summary["symbol"] + (" (synthetic data)" if summary["synthetic"] else "")),
-            ("kind", summary["kind"]),
-            ("time", _span(summary)),
-            *(
-                (name.replace("_", " "), f"{summary[name]:,}")
-                for name in ("events", "mid_changes", "trades", "segments", "levels")
-                if summary["kind"] == "book" or name not in ("trades", "levels")
-            ),
-            *(
-                (name.replace("_", " "), f"{summary[name]:.10g} ({origin})")
-                for name, origin in summary["origins"].items()
-            ),
-            *(
-                []
-                if delay is None
-                else [("feed delay", f"{duration(delay / 1e9)} (median; a latency must include it)")]
-            ),
-            ("read", counted(summary["counts"])),
-            ("dropped", counted(summary["dropped"])),
-        ]
-    )
+    rows = [("file", f"{file['name']} ({file['format']})") for file in summary["files"]]
+    rows.append(("symbol", summary["symbol"] + (" (synthetic data)" if summary["synthetic"] else "")))
+    rows += [("kind", summary["kind"]), ("time", _period(summary))]
+    by_name: Mapping[str, object] = summary
+    for name in "events", "mid_changes", "trades", "segments", "levels":
+        if summary["kind"] == "book" or name not in ("trades", "levels"):
+            rows.append((name.replace("_", " "), f"{by_name[name]:,}"))
+    for name, origin in summary["origins"].items():
+        rows.append((name.replace("_", " "), f"{by_name[name]:.10g} ({origin})"))
+    if summary["feed_delay_ns"] is not None:
+        rows.append(("feed delay", f"{duration(summary['feed_delay_ns'] / 1e9)} (median; a latency must include it)"))
+    print_pairs([*rows, ("read", counts_text(summary["counts"])), ("dropped", counts_text(summary["dropped"]))])
 
 
-def print_scores(metrics: Mapping[str, Any]) -> None:
+def print_scores(metrics: ForecastScores) -> None:
     print(f"\n{metrics['summary']}\n")
     unseen = "" if metrics["tuned_until"] else "unseen "
-    print(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {_span(metrics)}")
-    rows: list[tuple[str, ...]] = [
-        ("horizon", "forecast", "AUC", "95% interval", f"{metrics['latency']} late", "log loss", "calib. error")
-    ]
+    print(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {_period(metrics)}")
+    rows = [["horizon", "forecast", "AUC", "95% interval", f"{metrics['latency']} late", "log loss", "calib. error"]]
     for key in map(str, metrics["horizons"]):
+        horizon = f"{key} ({duration(metrics['median_seconds'][key])})" if key.isdecimal() else key
         for name, scores in {"model": metrics, **metrics["baselines"]}.items():
-            lasts = f" ({duration(metrics['median_seconds'][key])})" if key.isdecimal() else ""
-            horizon = key + lasts if name == "model" else ""
-            others = (number(scores[column][key]) for column in ("auc_late", "log_loss", "calibration_error"))
-            rows.append((horizon, name, number(scores["auc"][key]), interval(scores["auc_interval"][key]), *others))
+            auc = number(scores["auc"][key]), interval(scores["auc_interval"][key])
+            others = scores["auc_late"][key], scores["log_loss"][key], scores["calibration_error"][key]
+            rows.append([horizon if name == "model" else "", name, *auc, *map(number, others)])
     _print_table(rows)
     print()
 
 
-def print_run(metrics: Mapping[str, Any], report: Path) -> None:
+def print_run(metrics: ForecastMetrics, report: Path) -> None:
     print_scores(metrics)
     off = [key for key, factor in metrics["factors"]["up"].items() if not factor]
     if off and metrics["model"] != "logistic":
         print(f"At {', '.join(off)}, p_up is the logistic baseline's: validation found no gain from a network.\n")
     if metrics["members"]:
         keys = list(map(str, metrics["horizons"]))
-        weights = [(own["run"], *(number(own["weights"]["up"][key], 2) for key in keys)) for own in metrics["members"]]
+        weights = [(run["run"], *(number(run["weights"]["up"][key], 2) for key in keys)) for run in metrics["members"]]
         _print_table([("weight in p_up", *keys), *weights])
         print()
     if metrics["degraded"]:
@@ -87,44 +78,39 @@ def print_run(metrics: Mapping[str, Any], report: Path) -> None:
     print(f"Report: {report}")
 
 
-def print_backtest(metrics: Mapping[str, Any], report: Path) -> None:
-    from leadline.report.backtest import BASELINE_NAMES, PART_NAMES, cost_line, metric_rows
+def print_backtest(metrics: BacktestMetrics, report: Path) -> None:
+    from leadline.report.backtest import PART_NAMES, baseline_line, cost_line, is_agent_run, metric_rows
 
     horizon = f", forecasts at horizon {metrics['horizon']}" if metrics["horizon"] else ""
-    print(f"\n{metrics['summary']}\n\n{metrics['symbol']}: {metrics['events']:,} events, {_span(metrics)}{horizon}")
+    print(f"\n{metrics['summary']}\n")
+    print(f"{metrics['symbol']}: {metrics['events']:,} events, {_period(metrics)}{horizon}")
     net, *others = metric_rows(metrics)
-    beside = ", ".join(f"{BASELINE_NAMES[key]} {money(own['net_pnl'])}" for key, own in metrics["baselines"].items())
     parts = ", ".join(f"{name} {money(metrics['pnl_parts'][key])}" for key, name in PART_NAMES.items())
-    rows = [
-        ("costs", cost_line(metrics)),
-        net,
-        (f"baselines, size {metrics['baselines']['random']['size']:,.10g}", beside),
-        ("made of", parts),
-        *others,
-    ]
+    baselines = f"baselines, size {metrics['baselines']['random']['size']:,.10g}", baseline_line(metrics)
+    rows = [("costs", cost_line(metrics)), net, baselines, ("made of", parts), *others]
     if sweep := metrics["sweep"]:
         chosen = ", ".join(f"{name} = {value}" for name, value in sweep["chosen"].items())
         rows.insert(0, ("sweep", f"{chosen}: best of {sweep['tried']:,} on validation, at {money(sweep['net_pnl'])}"))
-    if training := metrics.get("training"):
+    if is_agent_run(metrics):
+        training = metrics["training"]
         kept = f"kept update {training['best_update']:,} of {training['updates']:,}"
         rows.insert(0, (training["algo"], f"{kept}, which made {money(training['validation_net_pnl'])} on validation"))
     print_pairs(rows)
     print(f"\nReport: {report}")
 
 
-def print_validation(metrics: Mapping[str, Any], report: Path) -> None:
+def print_validation(metrics: ValidationMetrics, report: Path) -> None:
     from leadline.report.validation import fold_table, verdict_rows
 
-    print(
-        f"\n{metrics['summary']}\n\n{metrics['symbol']}: {metrics['events']:,} events out of sample, {_span(metrics)}"
-    )
+    print(f"\n{metrics['summary']}\n")
+    print(f"{metrics['symbol']}: {metrics['events']:,} events out of sample, {_period(metrics)}")
     print_pairs(verdict_rows(metrics))
     print()
     _print_table(fold_table(metrics))
     print(f"\nReport: {report}")
 
 
-def print_study(metrics: Mapping[str, Any], report: Path, best: Path) -> None:
+def print_study(metrics: StudyMetrics, report: Path, best: Path) -> None:
     from leadline.report.study import settings_table, study_rows
 
     print(f"\n{metrics['summary']}\n")
@@ -135,48 +121,40 @@ def print_study(metrics: Mapping[str, Any], report: Path, best: Path) -> None:
 
 
 def print_models(listing: Mapping[str, Any]) -> None:
-    def score(own: Mapping[str, Any]) -> str:
-        if "net_pnl" in own:
-            return f"net P&L {money(own['net_pnl'])} (buy and hold {money(own['buy_and_hold_net_pnl'])})"
-        key = next(iter(own["auc"]))
-        return f"AUC at {key} {number(own['auc'][key])} (logistic {number(own['logistic_auc'][key])})"
-
-    rows = [
-        (
-            own["name"],
-            str(own["version"]),
-            ", ".join(own["aliases"]),
-            own["kind"],
-            own["symbol"],
-            moment(own["created"]),
-            score(own["metrics"]),
-        )
-        for own in listing["versions"]
-    ]
-    print(f"{listing['registry']}: {len(rows)} version{'s' * (len(rows) != 1)}")
-    if rows:
-        _print_table([("name", "version", "aliases", "kind", "symbol", "registered (UTC)", "on its test part"), *rows])
+    rows = [("name", "version", "aliases", "kind", "symbol", "registered (UTC)", "on its test part")]
+    for version in listing["versions"]:
+        scores = version["metrics"]
+        if "net_pnl" in scores:
+            result = f"net P&L {money(scores['net_pnl'])} (buy and hold {money(scores['buy_and_hold_net_pnl'])})"
+        else:
+            key = next(iter(scores["auc"]))
+            result = f"AUC at {key} {number(scores['auc'][key])} (logistic {number(scores['logistic_auc'][key])})"
+        identity = version["name"], str(version["version"]), ", ".join(version["aliases"])
+        rows.append((*identity, version["kind"], version["symbol"], moment(version["created"]), result))
+    count = len(listing["versions"])
+    print(f"{listing['registry']}: {count} version{'' if count == 1 else 's'}")
+    if count:
+        _print_table(rows)
 
 
-def print_comparison(comparison: Mapping[str, Any]) -> None:
+def print_comparison(comparison: RunComparison) -> None:
     from leadline.report.comparison import COLUMNS, comparison_rows
 
     _print_table([COLUMNS, *comparison_rows(comparison)])
     synthetic = any(run["synthetic"] for run in comparison["runs"].values())
     print(f"\n{'Scores on synthetic data say nothing about a real market. ' if synthetic else ''}", end="")
-    print("Choose by validation: the best of several test scores is too high by luck.")
+    print("Choose by validation: the best of several test scores is biased upward.")
 
 
-def print_cache(summary: Mapping[str, Any]) -> None:
+def print_cache(summary: CacheSummary) -> None:
     print(f"{summary['dir']}: {format_bytes(summary['bytes'])} of {format_bytes(summary['max_bytes'])}")
-    rows: list[tuple[str, ...]] = [("symbol", "events", "size", "last used (UTC)", "files")]
+    rows = []
     for entry in summary["entries"]:
         files = ", ".join(entry["files"][:2]) + (f" and {len(entry['files']) - 2} more" if entry["files"][2:] else "")
-        rows.append(
-            (entry["symbol"], f"{entry['events']:,}", format_bytes(entry["bytes"]), moment(entry["last_used"]), files)
-        )
-    if summary["entries"]:
-        _print_table(rows)
+        size = format_bytes(entry["bytes"])
+        rows.append((entry["symbol"], f"{entry['events']:,}", size, moment(entry["last_used"]), files))
+    if rows:
+        _print_table([("symbol", "events", "size", "last used (UTC)", "files"), *rows])
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:

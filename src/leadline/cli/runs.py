@@ -1,7 +1,7 @@
 """Commands that work on finished runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -28,15 +28,20 @@ def report(
     _require_html(out)
     folder = RunFolder(run)
     folder.require_finished()
-    metrics, kind = folder.read_metrics(), folder.kind
-    if draw := {"backtest": backtest_report, "agent": backtest_report, "validation": validation_report}.get(kind or ""):
+    metrics: Any = folder.read_metrics()  # its layout depends on the kind of run
+    if folder.kind in ("backtest", "agent", "validation"):
         with parsing(folder.charts):
             charts = json.loads(folder.charts.read_bytes())
     with parsing(folder.metrics):
-        if draw:
-            page = draw(metrics, charts)
-        else:
-            page = study_report(metrics) if kind == "study" else forecast_report(metrics, folder.read_telemetry())
+        match folder.kind:
+            case "backtest" | "agent":
+                page = backtest_report(metrics, charts)
+            case "validation":
+                page = validation_report(metrics, charts)
+            case "study":
+                page = study_report(metrics)
+            case _:
+                page = forecast_report(metrics, folder.read_telemetry())
         summary = metrics["summary"]
     write_text(out or folder.report, page)
     print(f"{summary}\nReport: {out or folder.report}")

@@ -1,13 +1,15 @@
-"""How an agent's training went, for its report."""
+"""The training curves in an agent's report."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from markupsafe import Markup
 
-from leadline.report.page import BLUE, GUIDE, Table, chart, panels
+from leadline.report.page import BLUE, GUIDE, chart, panels
+from leadline.runs.formats import Document
+from leadline.runs.metrics.backtest import AgentTraining
 
 _MAX_POINTS = 200
 _TITLES = {
@@ -38,36 +40,40 @@ _TITLES = {
 }
 
 
-def learning_curves(signals: Sequence[Table], ranges: Mapping[str, Sequence[float]]) -> dict[str, dict[str, Any]]:
-    """Means over stretches of `signals.jsonl`, each with the limit of its healthy range. What is off is left out."""
+class LearningCurve(TypedDict):
+    step: list[float]
+    value: list[float]
+    limit: float | None  # of the metric's healthy range
+
+
+def learning_curves(telemetry: Sequence[Document], ranges: Mapping[str, Sequence[float]]) -> dict[str, LearningCurve]:
+    """Returns each logged metric, averaged down to a bounded number of points. Penalties that are off are left out."""
     curves = {}
-    for name in (name for own in _TITLES.values() for name in own):
-        pairs = np.array([(row["step"], row[name]) for row in signals if row.get(name) is not None]).reshape(-1, 2)
+    for name in (name for titles in _TITLES.values() for name in titles):
+        pairs = np.array([(row["step"], row[name]) for row in telemetry if row.get(name) is not None]).reshape(-1, 2)
         if len(pairs) and (pairs[:, 1].any() or "penalty" not in name):
-            steps, values = np.array([own.mean(0) for own in np.array_split(pairs, min(len(pairs), _MAX_POINTS))]).T
-            limit = next((own for own in ranges.get(name, ()) if 0 < own < math.inf), None)
-            curves[name] = {"step": steps.tolist(), "value": values.tolist(), "limit": limit}
+            steps, values = np.array([part.mean(0) for part in np.array_split(pairs, min(len(pairs), _MAX_POINTS))]).T
+            limit = next((bound for bound in ranges.get(name, ()) if 0 < bound < math.inf), None)
+            curves[name] = LearningCurve(step=steps.tolist(), value=values.tolist(), limit=limit)
     return curves
 
 
-def training_charts(curves: Table, training: Table) -> dict[str, Markup]:
+def training_charts(curves: Mapping[str, LearningCurve], training: AgentTraining) -> dict[str, Markup]:
     charts = {}
     for kind, titles in _TITLES.items():
-        names = [name for name in titles if name in curves]
-        figure, places = panels([titles[name] for name in names])
-        for name, panel in zip(names, places, strict=True):
-            steps, values, limit = (curves[name][key] for key in ("step", "value", "limit"))
-            mode = "lines+markers" if len(steps) <= 20 else "lines"
-            figure.add_scatter(x=steps, y=values, mode=mode, line={"color": BLUE, "width": 1.5}, name="", **panel)
-            if limit:
-                figure.add_scatter(
-                    x=[0, training["updates"]], y=[limit] * 2, mode="lines", line=GUIDE, name="limit", **panel
-                )
+        shown = {title: curves[name] for name, title in titles.items() if name in curves}
+        figure, cells = panels(list(shown))
+        for curve, cell in zip(shown.values(), cells, strict=True):
+            mode = "lines+markers" if len(curve["step"]) <= 20 else "lines"
+            line = {"color": BLUE, "width": 1.5}
+            figure.add_scatter(x=curve["step"], y=curve["value"], mode=mode, line=line, name="", **cell)
+            if curve["limit"]:
+                x, y = [0, training["updates"]], [curve["limit"]] * 2
+                figure.add_scatter(x=x, y=y, mode="lines", line=GUIDE, name="limit", **cell)
         if kind == "learning":
             figure.add_vline(training["best_update"], line=GUIDE)
         else:
             figure.update_yaxes(rangemode="tozero")
-        charts[kind] = chart(
-            kind, figure.update_layout(showlegend=False).update_xaxes(title={"text": "update", "standoff": 4})
-        )
+        figure.update_layout(showlegend=False).update_xaxes(title={"text": "update", "standoff": 4})
+        charts[kind] = chart(kind, figure)
     return charts

@@ -1,33 +1,82 @@
-"""A forecaster's report, from its `metrics.json` and `signals.jsonl`."""
+"""A forecaster's report, from its `metrics.json` and its training telemetry."""
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+import plotly.graph_objects as go
 from markupsafe import Markup
 
-from leadline.report.auc import auc_chart
-from leadline.report.numbers import named
-from leadline.report.page import BLUE, GREY, GUIDE, ORANGE, Table, chart, legend, panels, render
-from leadline.report.training import training_charts
+from leadline.report.numbers import duration, horizon_label
+from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, colours, legend, panels, render
+from leadline.runs.formats import Document
+from leadline.runs.metrics.forecast import ForecastMetrics, HeadlineScores, ModelScores, RoutingMetrics
 
 _COLOURS = {"model": BLUE, "logistic": ORANGE, "imbalance": GREY}
+_MAX_POINTS = 400
+_LOG_AXIS, _AXIS_FROM_ZERO = {"type": "log", "dtick": 1, "exponentformat": "power"}, {"rangemode": "tozero"}
+_CONTROLLER_PANELS: dict[str, tuple[str, Mapping[str, object]]] = {  # by gauge: the title and the y axis
+    "horizon_loss": ("smoothed loss", {}),
+    "loss_weight": ("uncertainty weight", {}),
+    "trunk_gain": ("balance gain", {}),
+    "jitter": ("jitter", _LOG_AXIS),
+    "smoothness": ("smoothness penalty", _LOG_AXIS),
+    "damping": ("skip damping", {"range": [0, 1.05]}),
+    "activity": ("bucket activity", _AXIS_FROM_ZERO),
+    "bucket_size": ("bucket size", _AXIS_FROM_ZERO),
+}
 
 
-def forecast_report(metrics: Table, signals: Sequence[Table]) -> str:
+def forecast_report(metrics: ForecastMetrics, telemetry: Sequence[Document]) -> str:
     predictors = {"model": metrics, **metrics["baselines"]}
-    keys = [str(horizon) for horizon in metrics["horizons"]]
+    horizons = [str(horizon) for horizon in metrics["horizons"]]
     charts = {
-        "auc": auc_chart(predictors, _COLOURS, keys, metrics["median_seconds"]),
-        "days": _by_day(predictors, keys),
-        "calibration": _calibration(predictors, keys),
-        **(training_charts(metrics, signals, keys) if metrics["training"] else {}),
+        "auc": auc_chart(predictors, _COLOURS, horizons, metrics["median_seconds"]),
+        "days": _auc_by_day_chart(predictors, horizons),
+        "calibration": _calibration_chart(predictors, horizons),
     }
-    return render("forecast.html", m=metrics, predictors=predictors, keys=keys, charts=charts)
+    if training := metrics["training"]:
+        routing, taus = metrics["routing"], metrics["time_constants"]
+        charts["learning"] = _loss_chart(telemetry, training["best_update"], routing)
+        charts["controllers"] = _controller_chart([row for row in telemetry if row["step"]], horizons, routing)
+        charts["taus"] = _time_constant_chart(taus, routing) if taus else None
+        charts["gate"] = _gate_chart(metrics["gate"]) if metrics["gate"] else None
+    return render("forecast.html", m=metrics, predictors=predictors, keys=horizons, charts=charts)
 
 
-def _calibration(predictors: Mapping[str, Table], keys: list[str]) -> Markup:
-    figure, places = panels([named(key) for key in keys])
-    for index, (key, panel) in enumerate(zip(keys, places, strict=True)):
-        figure.add_scatter(x=[0, 1], y=[0, 1], mode="lines", line=GUIDE, showlegend=False, hoverinfo="skip", **panel)
+def auc_chart(
+    predictors: Mapping[str, HeadlineScores],
+    palette: Mapping[str, str],
+    horizons: list[str],
+    median_seconds: Mapping[str, float | None],
+) -> Markup:
+    """Draws each predictor's AUC by horizon, with its interval."""
+    figure = go.Figure()
+    spacing = min(0.12, 0.7 / len(predictors))
+    for rank, (name, scores) in enumerate(predictors.items()):
+        points = [(scores["auc"].get(key), scores["auc_interval"].get(key)) for key in horizons]
+        below, above = (
+            [abs(bounds[end] - auc) if bounds and auc is not None else None for auc, bounds in points] for end in (0, 1)
+        )
+        figure.add_scatter(
+            x=[index + spacing * (rank - (len(predictors) - 1) / 2) for index in range(len(horizons))],
+            y=[auc for auc, _ in points],
+            error_y={"arrayminus": below, "array": above, "thickness": 1.5},
+            name=name,
+            mode="markers",
+            marker={"color": palette[name], "size": 10},
+            hovertemplate="%{y:.3f}",
+        )
+    figure.add_hline(0.5, line=GUIDE, annotation_text="chance", annotation_position="bottom left")
+    durations = {key: duration(seconds) for key, seconds in median_seconds.items() if key.isdecimal()}
+    labels = [f"{horizon_label(key)}<br>{durations.get(key, '')}" for key in horizons]
+    figure.update_xaxes(tickvals=list(range(len(labels))), ticktext=labels, range=[-0.5, len(labels) - 0.5])
+    return chart("auc", figure.update_xaxes(showgrid=False, zeroline=False).update_yaxes(title="AUC"))
+
+
+def _calibration_chart(predictors: Mapping[str, ModelScores], horizons: list[str]) -> Markup:
+    figure, cells = panels([horizon_label(key) for key in horizons])
+    for index, (key, cell) in enumerate(zip(horizons, cells, strict=True)):
+        figure.add_scatter(x=[0, 1], y=[0, 1], mode="lines", line=GUIDE, showlegend=False, hoverinfo="skip", **cell)
         for rank, (name, scores) in reversed(list(enumerate(predictors.items()))):  # the model on top
             bins = scores["calibration"][key]
             figure.add_scatter(
@@ -36,21 +85,21 @@ def _calibration(predictors: Mapping[str, Table], keys: list[str]) -> Markup:
                 mode="lines+markers",
                 line={"color": _COLOURS[name], "width": 1.5},
                 **legend(name, rank, shown=index == 0),
-                **panel,
+                **cell,
             )
-    every_bin = [row for scores in predictors.values() for bins in scores["calibration"].values() for row in bins]
-    reach = max((abs(row[axis] - 0.5) for row in every_bin for axis in ("forecast", "observed")), default=0.5) + 0.02
-    shown = [0.5 - reach, 0.5 + reach]
-    figure.update_xaxes(range=shown, title={"text": "forecast", "standoff": 4}).update_yaxes(range=shown)
+    all_bins = [row for scores in predictors.values() for bins in scores["calibration"].values() for row in bins]
+    radius = max((abs(p - 0.5) for row in all_bins for p in (row["forecast"], row["observed"])), default=0.5) + 0.02
+    limits = [0.5 - radius, 0.5 + radius]
+    figure.update_xaxes(range=limits, title={"text": "forecast", "standoff": 4}).update_yaxes(range=limits)
     return chart("calibration", figure.update_yaxes(title="share that rose", col=1))
 
 
-def _by_day(predictors: Mapping[str, Table], keys: list[str]) -> Markup | None:
-    days = list(predictors["model"]["auc_by_day"][keys[0]])
+def _auc_by_day_chart(predictors: Mapping[str, ModelScores], horizons: list[str]) -> Markup | None:
+    days = list(predictors["model"]["auc_by_day"][horizons[0]])
     if not days:
         return None
-    figure, places = panels([named(key) for key in keys])
-    for index, (key, panel) in enumerate(zip(keys, places, strict=True)):
+    figure, cells = panels([horizon_label(key) for key in horizons])
+    for index, (key, cell) in enumerate(zip(horizons, cells, strict=True)):
         for rank, (name, scores) in reversed(list(enumerate(predictors.items()))):
             figure.add_scatter(
                 x=days,
@@ -58,8 +107,83 @@ def _by_day(predictors: Mapping[str, Table], keys: list[str]) -> Markup | None:
                 mode="lines+markers" if len(days) < 40 else "lines",
                 line={"color": _COLOURS[name], "width": 1.5},
                 **legend(name, rank, shown=index == 0),
-                **panel,
+                **cell,
             )
-        figure.add_hline(0.5, line=GUIDE, **panel)
+        figure.add_hline(0.5, line=GUIDE, **cell)
     figure.update_xaxes(type="category" if len(days) <= 5 else "date").update_yaxes(matches="y")
     return chart("days", figure.update_yaxes(title="AUC", col=1))
+
+
+def _loss_chart(telemetry: Sequence[Document], best_update: int, routing: RoutingMetrics | None) -> Markup:
+    """Draws the losses at each validation. The training loss is the mean since the previous one."""
+    validations, losses = [], []
+    for row in telemetry:
+        if row["step"]:
+            losses.append(row["train_loss"])
+        if "validation_loss" in row:
+            validations.append({**row, "train_loss": np.mean(losses) if losses else None})
+            losses = []
+    figure = go.Figure()
+    for column, name, colour in (
+        ("train_loss", "training", GREEN),
+        ("validation_loss", "validation", BLUE),
+        ("logistic_validation_loss", "logistic baseline, validation", ORANGE),
+    ):
+        x, y = [row["step"] for row in validations], [row[column] for row in validations]
+        figure.add_scatter(x=x, y=y, name=name, mode="lines+markers", line={"color": colour}, marker={"size": 4})
+    figure.add_vline(best_update, line=GUIDE, annotation_text="kept", annotation_position="top left")
+    if routing and routing["update"]:
+        figure.add_vline(routing["update"], line=GUIDE, annotation_text="routed", annotation_position="bottom left")
+    return chart("learning", figure.update_xaxes(title="update").update_yaxes(title="log loss"))
+
+
+def _controller_chart(telemetry: Sequence[Document], horizons: list[str], routing: RoutingMetrics | None) -> Markup:
+    gauges = [gauge for gauge in _CONTROLLER_PANELS if gauge in telemetry[0]]
+    sampled = telemetry[:: len(telemetry) // _MAX_POINTS + 1]
+    figure, cells = panels([_CONTROLLER_PANELS[gauge][0] for gauge in gauges])
+    for index, (gauge, cell) in enumerate(zip(gauges, cells, strict=True)):
+        rows = [row for row in sampled if any(row[gauge])]  # a gauge is zero until it is first observed
+        for rank, (key, colour) in enumerate(colours(horizons).items()):
+            figure.add_scatter(
+                x=[row["step"] for row in rows],
+                y=[row[gauge][rank] for row in rows],
+                mode="lines",
+                line={"color": colour, "width": 1.5},
+                **legend(horizon_label(key), rank, shown=index == 0),
+                **cell,
+            )
+        figure.update_yaxes(**_CONTROLLER_PANELS[gauge][1], **cell)
+    if routing and routing["update"]:
+        figure.add_vline(routing["update"], line=GUIDE)
+    figure.update_xaxes(title={"text": "update", "standoff": 4}, range=[0, telemetry[-1]["step"]])
+    return chart("controllers", figure)
+
+
+def _time_constant_chart(taus: Sequence[float], routing: RoutingMetrics | None) -> Markup:
+    figure, start = go.Figure(), 0
+    for key, colour in colours(routing["buckets"] if routing else ["all"]).items():
+        y = sorted([taus[channel] for channel in routing["buckets"][key]["channels"]] if routing else taus)
+        x = list(range(start, start + len(y)))
+        figure.add_scatter(x=x, y=y, mode="markers", marker={"color": colour}, name=horizon_label(key))
+        if routing:
+            low, high = routing["buckets"][key]["tau_bounds"]
+            band = {"x0": start - 0.5, "x1": start + len(y) - 0.5, "y0": low, "y1": high}
+            figure.add_shape(type="rect", fillcolor=colour, opacity=0.12, line_width=0, **band)
+        start += len(y)
+    figure.update_yaxes(type="log", dtick=1, title="time constant, in events")
+    return chart("taus", figure.update_xaxes(title="channel, in order", zeroline=False))
+
+
+def _gate_chart(weights: Mapping[str, float]) -> Markup:
+    names = sorted(weights, key=weights.__getitem__)
+    figure = go.Figure()
+    figure.add_bar(
+        y=names,
+        x=[weights[name] - 1 for name in names],
+        base=1,
+        orientation="h",
+        marker_color=[BLUE if weights[name] > 1 else GREY for name in names],
+        hovertemplate="%{y}: %{x:.2f}<extra></extra>",
+    )
+    figure.update_xaxes(title="mean weight").update_yaxes(dtick=1)
+    return chart("gate", figure.update_layout(height=100 + 18 * len(names)))

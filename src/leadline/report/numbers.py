@@ -1,4 +1,4 @@
-"""How numbers are written, in reports and on the terminal."""
+"""Formats numbers and times for reports, messages and the terminal."""
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -22,13 +22,19 @@ def moment(iso: str) -> str:
     return iso[:19].replace("T", " ")
 
 
-def named(horizon: str) -> str:
+def horizon_label(horizon: str) -> str:
     return f"{horizon} events" if horizon.isdecimal() else horizon
 
 
 def money(value: float | None) -> str:
-    """With cents, or with three digits of an amount that they would hide."""
-    return "n/a" if value is None else f"{value:,.2f}" if abs(value) >= 0.1 or not value else f"{value:.3g}"
+    """Formats an amount with two decimals, or with three significant digits if it is under 0.1."""
+    if value is None:
+        return "n/a"
+    return f"{value:,.2f}" if abs(value) >= 0.1 or not value else f"{value:.3g}"
+
+
+def money_with_interval(value: float, bounds: list[float] | None) -> str:
+    return money(value) + (f" (95%: {money(bounds[0])} to {money(bounds[1])})" if bounds else "")
 
 
 def percent(value: float | None) -> str:

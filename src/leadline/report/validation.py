@@ -1,126 +1,117 @@
 """A walk-forward validation's report, from its `metrics.json` and `charts.json`."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 import plotly.graph_objects as go
 from markupsafe import Markup
 
-from leadline.report.backtest import BASELINE_NAMES, cost_line
-from leadline.report.numbers import moment, money, number
-from leadline.report.page import BLUE, GREY, GUIDE, ORANGE, Table, chart, panels, render
+from leadline.report.backtest import BASELINE_NAMES, baseline_line, cost_line
+from leadline.report.numbers import moment, money, money_with_interval, number
+from leadline.report.page import BLUE, GREY, GUIDE, ORANGE, chart, pnl_bars, render
+from leadline.runs.metrics import Span
+from leadline.runs.metrics.research import FoldMetrics, FoldSpans, ValidationCharts, ValidationMetrics
 
 _REGIMES = {"volatility": "volatility", "trend": "trend", "time_of_day": "time of day, UTC"}
-_PARTS = {"learning": GREY, "embargo": ORANGE, "test": BLUE}
 
 
-def validation_report(metrics: Table, drawn: Table) -> str:
-    charts = {"equity": _equity(metrics, drawn), "folds": timeline(metrics["folds"]), "regimes": _regimes(metrics)}
+def validation_report(metrics: ValidationMetrics, points: ValidationCharts) -> str:
+    by_regime = {
+        title: [(row["regime"].partition(" to")[0], row["net_pnl"]) for row in metrics["regimes"][key]]
+        for key, title in _REGIMES.items()
+    }
+    charts = {
+        "equity": _equity_chart(metrics["folds"], points),
+        "folds": fold_chart(metrics["folds"]),
+        "regimes": chart("regimes", pnl_bars(by_regime)),
+    }
     tables = {"rows": verdict_rows(metrics), "folds": fold_table(metrics), "regimes": _REGIMES}
     return render("validation.html", m=metrics, charts=charts, **tables)
 
 
-def verdict_rows(metrics: Table) -> list[tuple[str, str]]:
-    """For the report and the terminal alike."""
-    m, interval, seeds = metrics, metrics["net_pnl_interval"], metrics["seeds"]
-    net = money(m["net_pnl"]) + (f" (95%: {money(interval[0])} to {money(interval[1])})" if interval else "")
-    sharpe = number(m["sharpe"], 4) + " a sample" * (m["sharpe"] is not None)
+def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
+    """Returns the labelled statistics that both the report and the terminal show."""
+    net_pnl, seeds = money_with_interval(m["net_pnl"], m["net_pnl_interval"]), m["seeds"]
+    pnl_rows = [("net P&L", net_pnl)]
+    if len(seeds) > 1:
+        by_seed = ", ".join(money(seed["net_pnl"]) for seed in seeds)
+        pnl_rows = [(f"net P&L, mean of {len(seeds)} seeds", net_pnl), ("by seed", by_seed)]
+    sharpe = "n/a" if m["sharpe"] is None else f"{m['sharpe']:.4f} a sample"
     if m["annual_sharpe"] is not None:
-        sharpe = f"{number(m['annual_sharpe'], 2)} a year"
-    luck = f"; the luckiest of {m['trials']:,} trials would have {m['luckiest_t_statistic']:.2f}" * (m["trials"] > 1)
+        sharpe = f"{m['annual_sharpe']:.2f} a year"
+    t_statistic, trials = f"{m['t_statistic']:.2f}", f"{m['trials']:,} trial"
+    if m["trials"] > 1:
+        trials += "s"
+        t_statistic += f"; the expected maximum of {trials} with no edge is {m['luckiest_t_statistic']:.2f}"
     overfitting = "n/a: nothing was chosen among differing results"
     if m["overfitting"] is not None:
         overfitting = f"{m['overfitting']:.2f}, for choosing the best of the {m['overfitting_among']}"
-    each = [("by seed", ", ".join(money(own["net_pnl"]) for own in seeds))] * (len(seeds) > 1)
     return [
         ("costs", cost_line(m)),
-        ("net P&L" + f", mean of {len(seeds)} seeds" * (len(seeds) > 1), net),
-        *each,
-        (
-            "baselines",
-            ", ".join(f"{BASELINE_NAMES[key]} {money(own['net_pnl'])}" for key, own in m["baselines"].items()),
-        ),
+        *pnl_rows,
+        ("baselines", baseline_line(m)),
         ("fees paid, round trips", f"{money(m['fees'])}, {m['round_trips']:,.0f}"),
         ("max drawdown", money(m["max_drawdown"])),
         ("Sharpe", f"{sharpe}, over {m['samples']:,} samples, which count as {m['independent_samples']:,}"),
-        ("t-statistic", f"{m['t_statistic']:.2f}{luck}"),
-        (
-            "deflated Sharpe probability",
-            f"{number(m['deflated_sharpe'], 4)}, from {m['trials']:,} trial{'s' * (m['trials'] > 1)}",
-        ),
+        ("t-statistic", t_statistic),
+        ("deflated Sharpe probability", f"{number(m['deflated_sharpe'], 4)}, from {trials}"),
         ("probability of overfitting", overfitting),
     ]
 
 
-def fold_table(metrics: Table) -> list[list[str]]:
-    """The first row names the columns."""
-    folds, several = metrics["folds"], len(metrics["seeds"]) > 1
-    horizon = next(iter(folds[0]["auc"] or ()), None)
-    rows = [
-        [
-            "fold",
-            "tested from (UTC)",
-            "net P&L",
-            *["worst seed", "best seed"] * several,
-            "t",
-            "trips",
-            "buy and hold",
-            "random",
-        ]
-    ]
-    rows[0] += [f"AUC at {horizon}", "logistic"] * bool(horizon)
-    for own in folds:
-        ends = [money(pick(own["net_pnl_by_seed"])) for pick in (min, max)] * several
-        beside = [money(own["baselines"][name]["net_pnl"]) for name in ("buy_and_hold", "random")]
-        scores = [number(own[name].get(horizon)) for name in ("auc", "logistic_auc") if horizon]
-        counts = f"{own['t_statistic']:.2f}", f"{own['round_trips']:,.0f}"
-        rows.append(
-            [str(own["fold"]), moment(own["test"]["start"]), money(own["net_pnl"]), *ends, *counts, *beside, *scores]
-        )
-    return rows
+def fold_table(metrics: ValidationMetrics) -> list[list[str]]:
+    """Returns a header row, and then a row for each fold."""
+    horizon = next(iter(metrics["folds"][0]["auc"] or ()), None)
+    rows = []
+    for fold in metrics["folds"]:
+        row = {"fold": str(fold["fold"]), "tested from (UTC)": moment(fold["test"]["start"])}
+        row["net P&L"] = money(fold["net_pnl"])
+        if len(metrics["seeds"]) > 1:
+            row["worst seed"] = money(min(fold["net_pnl_by_seed"]))
+            row["best seed"] = money(max(fold["net_pnl_by_seed"]))
+        row["t"] = f"{fold['t_statistic']:.2f}"
+        row["trips"] = f"{fold['round_trips']:,.0f}"
+        row["buy and hold"] = money(fold["baselines"]["buy_and_hold"]["net_pnl"])
+        row["random"] = money(fold["baselines"]["random"]["net_pnl"])
+        if horizon:
+            row[f"AUC at {horizon}"] = number((fold["auc"] or {}).get(horizon))
+            row["logistic"] = number((fold["logistic_auc"] or {}).get(horizon))
+        rows.append(row)
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
-def timeline(folds: list[Table], final_test: Table | None = None) -> Markup:
-    figure, rows = go.Figure(), {f"fold {number}": own for number, own in enumerate(folds, 1)}
-    spans = {name: {label: own[name] for label, own in rows.items() if own[name]} for name in _PARTS}
-    for name, colour in (_PARTS | {"final test": "#000"}).items():
-        if own := spans.get(name, {"kept back": final_test} if final_test else {}):
-            x = [time for span in own.values() for time in (span["start"][:23], span["end"][:23], None)]
-            y = [label for label in own for _ in range(3)]
+def fold_chart(folds: Sequence[FoldSpans], final_test: Span | None = None) -> Markup:
+    """Draws each fold's parts along the time axis, and a study's held-out part."""
+    figure = go.Figure()
+    labels = [f"fold {index + 1}" for index in range(len(folds))] + ["held out"]
+    for name, colour, spans in (
+        ("learning", GREY, [fold["learning"] for fold in folds]),
+        ("embargo", ORANGE, [fold["embargo"] for fold in folds]),
+        ("test", BLUE, [fold["test"] for fold in folds]),
+        ("final test", "#000", [*(None for _ in folds), final_test]),
+    ):
+        if shown := {label: span for label, span in zip(labels, spans, strict=False) if span}:
+            x = [time for span in shown.values() for time in (span["start"][:23], span["end"][:23], None)]
+            y = [label for label in shown for _ in range(3)]
             figure.add_scatter(x=x, y=y, mode="lines", line={"color": colour, "width": 12}, name=name)
     figure.update_yaxes(autorange="reversed").update_xaxes(type="date", title="UTC")
     return chart("folds", figure.update_layout(height=150 + 26 * (len(folds) + bool(final_test))))
 
 
-def _equity(metrics: Table, drawn: Table) -> Markup:
-    figure, profits, folds = go.Figure(), drawn["profits"], metrics["folds"]
-    for index, own in enumerate(profits if len(profits) > 1 else ()):
-        line = {"line": {"color": "#9ecae1", "width": 1}, "name": "each seed", "legendgroup": "seeds"}
-        figure.add_scatter(x=drawn["ms"], y=own, mode="lines", showlegend=not index, **line)
-    mean = [sum(own) / len(own) for own in zip(*profits, strict=True)]
+def _equity_chart(folds: Sequence[FoldMetrics], points: ValidationCharts) -> Markup:
+    figure, profits = go.Figure(), points["profits"]
+    for index, of_seed in enumerate(profits if len(profits) > 1 else ()):
+        style = {"line": {"color": "#9ecae1", "width": 1}, "name": "each seed", "legendgroup": "seeds"}
+        figure.add_scatter(x=points["ms"], y=of_seed, mode="lines", showlegend=not index, **style)
+    mean = [sum(by_seed) / len(by_seed) for by_seed in zip(*profits, strict=True)]
     name = "mean of the seeds" if len(profits) > 1 else "this strategy"
-    figure.add_scatter(x=drawn["ms"], y=mean, mode="lines", line={"color": BLUE, "width": 2}, name=name)
-    edges = [folds[0]["test"]["start"][:23], *(own["test"]["end"][:23] for own in folds)]
+    figure.add_scatter(x=points["ms"], y=mean, mode="lines", line={"color": BLUE, "width": 2}, name=name)
+    edges = [folds[0]["test"]["start"][:23], *(fold["test"]["end"][:23] for fold in folds)]
     for key, colour in ("buy_and_hold", ORANGE), ("random", GREY):
-        sums = list(accumulate((own["baselines"][key]["net_pnl"] for own in folds), initial=0))
-        figure.add_scatter(
-            x=edges,
-            y=sums,
-            mode="lines+markers",
-            line={"color": colour, "dash": "dash", "width": 1},
-            name=BASELINE_NAMES[key],
-        )
+        sums = list(accumulate((fold["baselines"][key]["net_pnl"] for fold in folds), initial=0))
+        line = {"color": colour, "dash": "dash", "width": 1}
+        figure.add_scatter(x=edges, y=sums, mode="lines+markers", line=line, name=BASELINE_NAMES[key])
     for edge in edges[1:-1]:
         figure.add_vline(edge, line=GUIDE)
     figure.update_xaxes(type="date", title="UTC").update_yaxes(title="net P&L", tickformat=",.12~g")
     return chart("equity", figure.update_layout(height=420))
-
-
-def _regimes(metrics: Table) -> Markup:
-    figure, places = panels(list(_REGIMES.values()))
-    for key, place in zip(_REGIMES, places, strict=True):
-        names, nets = zip(
-            *((own["regime"].partition(" to")[0], own["net_pnl"]) for own in metrics["regimes"][key]), strict=True
-        )
-        figure.add_bar(x=names, y=nets, marker_color=[BLUE if net > 0 else ORANGE for net in nets], name="", **place)
-    figure.update_layout(showlegend=False).update_xaxes(type="category").update_yaxes(matches="y")
-    return chart("regimes", figure.update_yaxes(title="net P&L", col=1))
