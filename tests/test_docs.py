@@ -58,6 +58,7 @@ def files(tmp_path_factory):
     write_bars(replace(bars, values=bars.values - np.int32([980_000] * 4 + [0])), folder / "NQ-2024.csv.gz")
     (folder / "orders.csv").write_text(f"ts,side,qty,type\n{market.ts[7000]},buy,1,market\n")
     leadline.train(leadline.read(folder / FIRST_DAY), folder / "runs/es", steps=2, device="cpu")
+    leadline.train(leadline.read(folder / "NQ-2024.csv.gz"), folder / "runs/bars", model="logistic", device="cpu")
     leadline.train_agent(leadline.read(folder / FIRST_DAY), folder / "runs/agent", steps=2, device="cpu")
     leadline.tune(market, folder / "studies/es", strategy="momentum", trials=1)
     return folder
@@ -74,7 +75,8 @@ def names(files, tmp_path, monkeypatch):
     market = leadline.read(FIRST_DAY)
     bid_px, bid_sz, ask_px, ask_sz = market.values[-1] * np.array([[market.tick_size], [1]] * 2)
     return {
-        **{"leadline": leadline, "Path": Path, "market": market, "earlier_today": market},
+        **{"leadline": leadline, "np": np, "torch": torch, "Path": Path, "market": market, "earlier_today": market},
+        **{name: getattr(leadline.plasticity, name) for name in leadline.plasticity.__all__},
         **{"ts": int(market.ts[-1]) + 1, "bid_px": bid_px, "bid_sz": bid_sz, "ask_px": ask_px, "ask_sz": ask_sz},
         **{"model": leadline.load("runs/es", device="cpu"), "buy_volume": 0, "sell_volume": 0, "trade_count": 0},
     }
@@ -183,9 +185,10 @@ def test_reference_lists_exactly_the_public_names():
 
 @pytest.mark.parametrize("path", REFERENCE)
 def test_docstring_has_every_argument_the_result_and_an_example(path):
+    items = documented(path)
     # A record that is only ever handed to the user, such as a fill, has its fields described and needs no example.
-    is_record = not (is_importable(path) or REFERENCE[path])
-    for item in documented(path):
+    is_record = not is_importable(path) and not any(item.is_function for item in items)
+    for item in items:
         assert item.docstring, item.path
         if item.is_function:
             arguments = [parameter.name for parameter in item.parameters if parameter.name != "self"]
