@@ -60,7 +60,7 @@ def folder_of(argument: str, path: PathLike | None) -> RunFolder | None:
 
 
 def load_models(runs: object, device: str) -> list["Forecaster | Agent"]:
-    """Returns the models of a `Models` argument, loading those given as folders. None imports no PyTorch."""
+    """Returns the models of a `Models` argument, loading any folders. Without models, PyTorch is not imported."""
     if runs is None:
         return []
     from leadline.agents.agent import Agent, load_agent
