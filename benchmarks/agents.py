@@ -56,7 +56,7 @@ def leadline_rates(factory, device, profile):
             torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
         left_over = torch.cuda.memory_allocated() if on_gpu else 0  # the work space of earlier cases' streams
         learner, planned = learner_of(factory, device, settings)
-        env, lanes, acting = learner.env, settings["agent.lanes"], name.startswith("acting")
+        env, num_envs, acting = learner.env, settings["agent.lanes"], name.startswith("acting")
 
         @torch.no_grad()
         def act(env=env, policy=learner.policy):
@@ -66,13 +66,13 @@ def leadline_rates(factory, device, profile):
         seconds = seconds_a_step(run, wait)
         assert learner.optimizer.skipped == 0
         steps, updates = (
-            lanes * (learner.config.ppo.rollout if "PPO" in name else 1),
+            num_envs * (learner.config.ppo.rollout if "PPO" in name else 1),
             0 if acting else learner.updates_a_round,
         )
         peak = torch.cuda.max_memory_allocated() - left_over if on_gpu else 0
         memory = f"{peak / 1e6:7,.0f} MB of {planned / 1e6:,.0f} planned" if on_gpu else ""
         rates = f"{steps / seconds / 1e6:8.3f} M steps/s {updates / seconds:7,.0f} updates/s"
-        print(f"{name:22} {lanes:6,} lanes {rates} {memory}", flush=True)
+        print(f"{name:22} {num_envs:6,} envs {rates} {memory}", flush=True)
         if name == "DQN, 1 update a step":
             record("dqn", updates / seconds)
         if name == "PPO, MLP":

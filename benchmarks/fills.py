@@ -42,11 +42,11 @@ def random_orders(market, count, seed):
 
 def alone(market, orders):
     contract = Contract.of(market, 1.0)
-    terms, tape = ParamsBuilder("orders", contract).build(BacktestConfig()), ReplayInputs(market)
-    fills, pieces = np.zeros((len(orders), 2), np.int64), split_into_segments(tape.market, [slice(0, len(market))])
+    params, inputs = ParamsBuilder("orders", contract).build(BacktestConfig()), ReplayInputs(market)
+    fills, segments = np.zeros((len(orders), 2), np.int64), split_into_segments(inputs.market, [slice(0, len(market))])
     for row in range(len(orders)):
         for fill in replay(
-            CpuEngine(), tape, pieces, terms, SimOptions(file=orders[row : row + 1], journal=True)
+            CpuEngine(), inputs, segments, params, SimOptions(file=orders[row : row + 1], journal=True)
         ).journals[0]:
             fills[row] = fill["ts"], fill["price"] // 2
     return fills

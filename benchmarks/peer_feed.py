@@ -17,7 +17,7 @@ def records(market):
         zip(trades.side.tolist(), trades.price_nanos / market.instrument.tick_nanos, trades.size, strict=True)
     )
     for event, ts in enumerate(market.ts.tolist()):
-        rows += [(ts, True, *own) for own in prints[starts[event] : starts[event + 1]] if own[0]]
+        rows += [(ts, True, *trade) for trade in prints[starts[event] : starts[event + 1]] if trade[0]]
         values, changes = market.values[event].tolist(), []
         for side, prices, sizes in (1, *values[:2]), (-1, *values[2:]):
             shown, held = {price: size for price, size in zip(prices, sizes, strict=True) if size}, books[side]

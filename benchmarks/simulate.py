@@ -42,11 +42,15 @@ def timed(work, repeats=5):
     return statistics.median(seconds[1:]), result
 
 
-def one_core(tape, setup, peer):
-    events, terms = len(tape.market), setup.build(CONFIG)
+def one_core(inputs, setup, peer):
+    events, params = len(inputs.market), setup.build(CONFIG)
     seconds, outcome = timed(
         lambda: replay(
-            CpuEngine(), tape, split_into_segments(tape.market, [slice(0, events)]), terms, SimOptions(journal=True)
+            CpuEngine(),
+            inputs,
+            split_into_segments(inputs.market, [slice(0, events)]),
+            params,
+            SimOptions(journal=True),
         )
     )
     (account,) = outcome.accounts
@@ -54,28 +58,28 @@ def one_core(tape, setup, peer):
     print(f"Leadline, one core     {events / seconds / 1e6:7.2f} M events/s  {counts}")
     record("simulate", events / seconds / 1e6)
     if peer:
-        feed = records(tape.market)
-        found = ask_peer(peer, "maker", **feed, latency_ns=terms["latency_ns"][0])
+        feed = records(inputs.market)
+        found = ask_peer(peer, "maker", **feed, latency_ns=params["latency_ns"][0])
         counts = "{:,} orders, {:,} fills".format(*found["counts"])
         print(f"hftbacktest, one core  {events / found['seconds'] / 1e6:7.2f} M events/s  {counts}")
         print(f"  as {len(feed['ts']):,} records, at {len(feed['ts']) / found['seconds'] / 1e6:.2f} M a second")
         record("simulate", events / found["seconds"] / 1e6, "hftbacktest")
         with ThreadPoolExecutor(cores := core_count()) as pool:
-            each = pool.map(lambda _: ask_peer(peer, "maker", **feed, latency_ns=terms["latency_ns"][0]), range(cores))
-            rate = sum(events / own["seconds"] for own in each)
+            each = pool.map(lambda _: ask_peer(peer, "maker", **feed, latency_ns=params["latency_ns"][0]), range(cores))
+            rate = sum(events / result["seconds"] for result in each)
         print(f"hftbacktest, {cores} cores   {rate / 1e6:7.2f} M events/s, with a process on each")
         record("sweep", rate / 1e9, f"hftbacktest on {cores} cores")
 
 
-def on_gpu(tape, setup, accounts):
+def on_gpu(inputs, setup, accounts):
     import torch
 
     from leadline.runtime.device import choose_device
     from leadline.trading.simulator.gpu import GpuEngine
 
-    engine, events = GpuEngine(choose_device("cuda")), len(tape.market)
+    engine, events = GpuEngine(choose_device("cuda")), len(inputs.market)
     noise = lfilter([0.1], [1, -0.95], np.random.default_rng(0).normal(size=events))  # about 0.3 ticks
-    tape = replace(tape, moves=engine.to_device(noise.astype(np.float32)[:, None]))
+    inputs = replace(inputs, moves=engine.to_device(noise.astype(np.float32)[:, None]))
     print(torch.cuda.get_device_name())
     for queue in "conservative", "probabilistic":
         config = CONFIG.model_copy(update={"costs": CONFIG.costs.model_copy(update={"queue": queue})})
@@ -85,11 +89,11 @@ def on_gpu(tape, setup, accounts):
             "inventory_skew=0:2:16",
             f"pull=0.05:1:{max(accounts // 4096, 1)}",
         ]
-        grid = SweepGrid(parse_axes(sweep, config), config, Simulation(tape, setup))
+        grid = SweepGrid(parse_axes(sweep, config), config, Simulation(inputs, setup))
         for length in events // 10, events:
             torch.cuda.reset_peak_memory_stats()
             seconds, swept = timed(
-                lambda g=grid, n=length: g.run(engine, split_into_segments(tape.market, [slice(0, n)])),
+                lambda g=grid, n=length: g.run(engine, split_into_segments(inputs.market, [slice(0, n)])),
                 1,
             )
             print(

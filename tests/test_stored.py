@@ -13,7 +13,7 @@ import leadline
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
 
 
-@pytest.fixture(params=sorted((Path(__file__).parent / "fixtures").glob("format-*")), ids=lambda own: own.name)
+@pytest.fixture(params=sorted((Path(__file__).parent / "fixtures").glob("format-*")), ids=lambda path: path.name)
 def folder(request, tmp_path):
     return Path(shutil.copytree(request.param, tmp_path / "stored"))
 

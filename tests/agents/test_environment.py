@@ -14,7 +14,7 @@ import leadline
 from leadline import LeadlineError
 from leadline.agents.config import RewardConfig
 from leadline.agents.env.observations import ACCOUNT_INPUTS, ObservationBuilder
-from leadline.agents.env.trading_env import EpisodeData, Episodes, TradingEnv
+from leadline.agents.env.trading_env import EpisodeData, RandomEpisodes, TradingEnv
 from leadline.data.synthetic import synthetic_market
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
@@ -30,28 +30,28 @@ MARKET, IOC, PASSIVE = range(3)
 class World:
     def __init__(self, market, *settings, every=1, mode=None, device="cpu", unit=1):
         self.market, self.observer = market, ObservationBuilder(market.kind, every, None)
-        self.observations, self.pieces = (
-            self.observer.look(market, None),
+        self.observations, self.segments = (
+            self.observer.build(market, None),
             split_into_segments(market, [slice(0, len(market))]),
         )
         self.setup = ParamsBuilder("agent", Contract.of(market, 1.0), decide_every=every)
-        self.terms = self.setup.build(*(build_config(BacktestConfig, own) for own in settings))
-        episode_data = EpisodeData(market, self.observations, self.observer.signs, self.pieces, torch.device(device))
-        self.env = TradingEnv(episode_data, self.terms, mode or [range(len(market))] * len(settings), unit)
+        self.params = self.setup.build(*(build_config(BacktestConfig, values) for values in settings))
+        episode_data = EpisodeData(self.observations, self.segments, torch.device(device))
+        self.env = TradingEnv(episode_data, self.params, mode or [range(len(market))] * len(settings), unit)
 
     def step(self, *action):
-        return self.env.step(torch.tensor([action], device=self.env.observation.device).expand(len(self.terms), -1))
+        return self.env.step(torch.tensor([action], device=self.env.observation.device).expand(len(self.params), -1))
 
     def sees(self, name):
         return self.env.observation[0, ACCOUNT_INPUTS.index(name) - len(ACCOUNT_INPUTS)].item()
 
     @property
     def position(self):
-        return self.env.accounts()["ledger"]["position"][0]
+        return self.env.accounts()["exchange"]["position"][0]
 
 
-def random_actions(lanes, generator):
-    return torch.from_numpy(generator.integers(0, (4, 3, 3, 3), (lanes, 4)))
+def random_actions(num_envs, generator):
+    return torch.from_numpy(generator.integers(0, (4, 3, 3, 3), (num_envs, 4)))
 
 
 @pytest.mark.parametrize(("kind", "every"), [("book", 1), ("book", 7), ("bars", 1), ("bars", 3)])
@@ -59,33 +59,33 @@ def test_actions_replayed_through_the_backtester_give_the_environments_pnl_exact
     market, random = rough_market(2, kind, 600), np.random.default_rng(0)
     world = World(market, *map(rough_settings, range(40)), every=every, device=device)
     codes, earned = np.full((40, len(market)), -1), np.zeros(40)
-    while not (finished := world.env.lane_field("finished").cpu().numpy() > 0).all():
-        rows, actions = world.env.lane_field("row").cpu().numpy().copy(), random_actions(40, random)
+    while not (finished := world.env.env_field("finished").cpu().numpy() > 0).all():
+        rows, actions = world.env.env_field("row").cpu().numpy().copy(), random_actions(40, random)
         codes[~finished, rows[~finished]] = (actions.numpy() @ [27, 9, 3, 1])[~finished]
         earned += world.env.step(actions.to(device)).reward.cpu().numpy() * world.observations.volatility[rows]
     accounts = world.env.accounts()
-    nets = net_pnl(world.terms, accounts, world.setup.contract)
-    assert accounts["ledger"]["lots"].sum(0).all() and (every > 1 or accounts["guard"]["stopped_ts"].any())
+    nets = net_pnl(world.params, accounts, world.setup.contract)
+    assert accounts["exchange"]["lots"].sum(0).all() and (every > 1 or accounts["risk"]["stopped_ts"].any())
     np.testing.assert_allclose(earned * world.setup.contract.cash_unit, nets, atol=0.01)
-    for lane in range(40):
+    for env_index in range(40):
         replayed = replay(
             CpuEngine(),
-            ReplayInputs(market, targets=codes[lane]),
-            world.pieces,
-            world.terms[lane : lane + 1],
+            ReplayInputs(market, targets=codes[env_index]),
+            world.segments,
+            world.params[env_index : env_index + 1],
             SimOptions(),
         ).accounts
-        assert replayed["ledger"][0] == accounts["ledger"][lane]
-        assert net_pnl(world.terms[lane : lane + 1], replayed, world.setup.contract) == nets[lane]
+        assert replayed["exchange"][0] == accounts["exchange"][env_index]
+        assert net_pnl(world.params[env_index : env_index + 1], replayed, world.setup.contract) == nets[env_index]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["book", "bars"])
 def test_gpu_equals_cpu_to_the_bit(kind):
-    mode = Episodes(9, 1, True, RewardConfig(drawdown=1, inventory=0.1, tail=0.5), scripts=True)
+    mode = RandomEpisodes(9, 1, True, RewardConfig(drawdown=1, inventory=0.1, tail=0.5), scripts=True)
     worlds = [
-        World(rough_market(4, kind), *map(rough_settings, range(99)), every=3, mode=mode, device=own)
-        for own in ("cpu", "cuda")
+        World(rough_market(4, kind), *map(rough_settings, range(99)), every=3, mode=mode, device=device)
+        for device in ("cpu", "cuda")
     ]
     random = np.random.default_rng(0)
     for _ in range(60):
@@ -126,7 +126,7 @@ def test_passive_order_keeps_its_place_and_crosses_when_its_time_is_up(urgency, 
     assert positions == [0] * decisions + [2] and world.env.accounts()["counts"]["orders"][0] == 2
 
 
-def test_agent_sees_its_queue_and_a_fill_only_once_it_has_heard_of_it():
+def test_agent_sees_its_queue_and_a_fill_only_once_its_report_has_arrived():
     quiet = {100: 8}, {101: 8}
     events = (0, *quiet), (10, *quiet, (SELL, 100, 6)), (20, *quiet, (SELL, 100, 9)), (200, *quiet), (210, *quiet)
     world = World(book_market(*events), ROOMY | {"costs.response_latency": "100ms"}, unit=2)
@@ -142,29 +142,29 @@ def test_circuit_breaker_is_terminal_and_an_episodes_end_is_a_truncation():
     world = World(bids_market([100, 100, 50, 50, 50, 50]), ROOMY | {"risk.breaker": 0.25, "risk.equity": 300})
     assert [world.step(LONG, 0, MARKET, 2).terminal.item() for _ in range(3)] == [0, 0, 1]
 
-    world = World(bids_market([100] * 9000, size=10**4), ROOMY, mode=Episodes(3, 0, False, RewardConfig()))
-    steps = [[own.clone() for own in world.step(LONG, 0, MARKET, 2)] for _ in range(3)]
-    assert [(own[1].item(), own[2].item()) for own in steps] == [(0, 0), (0, 0), (0, 1)]
+    world = World(bids_market([100] * 9000, size=10**4), ROOMY, mode=RandomEpisodes(3, 0, False, RewardConfig()))
+    steps = [[tensor.clone() for tensor in world.step(LONG, 0, MARKET, 2)] for _ in range(3)]
+    assert [(step[1].item(), step[2].item()) for step in steps] == [(0, 0), (0, 0), (0, 1)]
     assert steps[-1][3][0, -len(ACCOUNT_INPUTS)] > 0 and world.sees("position") == 0  # where it ended, and the restart
 
 
 def test_penalties_are_logged_apart():
     market = bids_market([100] * 9000, size=10**4)
-    world = World(market, ROOMY, mode=Episodes(9, 0, False, RewardConfig(drawdown=0.5, inventory=0.25, tail=0.1)))
+    world = World(market, ROOMY, mode=RandomEpisodes(9, 0, False, RewardConfig(drawdown=0.5, inventory=0.25, tail=0.1)))
     step = world.step(LONG, 0, MARKET, 2)  # two lots pay half a tick each, which is also the least volatility
     np.testing.assert_allclose(world.env.reward_parts()[0], [-2, -1, -1, -0.3])
     assert step.reward.item() == pytest.approx(-4.3)
 
 
-def test_mirrored_lane_is_the_mirrored_market():
+def test_mirrored_env_is_the_mirrored_market():
     market, random = synthetic_market(3000), np.random.default_rng(0)
     flipped = mirrored(market)
     flipped = replace(
         flipped,
         trades=replace(flipped.trades, price_nanos=10**6 * market.instrument.tick_nanos - market.trades.price_nanos),
     )
-    plain, other = (World(own, NO_RULES | {"risk.position_limit": 4}, every=5) for own in (market, flipped))
-    plain.env.lane_field("mirrored").fill_(1)
+    plain, other = (World(version, NO_RULES | {"risk.position_limit": 4}, every=5) for version in (market, flipped))
+    plain.env.env_field("mirrored").fill_(1)
     for _ in range(300):
         actions = random_actions(1, random)
         torch.testing.assert_close(plain.env.step(actions), other.env.step(actions), atol=1e-5, rtol=0)
@@ -173,7 +173,9 @@ def test_mirrored_lane_is_the_mirrored_market():
 def test_later_events_never_change_what_is_seen():
     market = synthetic_market(2000)
     other = with_other_future(market, synthetic_market(2000, seed=5), 1000)
-    first, second = (ObservationBuilder("book", 10, None).look(own, None, slice(0, 600)) for own in (market, other))
+    first, second = (
+        ObservationBuilder("book", 10, None).build(version, None, slice(0, 600)) for version in (market, other)
+    )
     assert np.array_equal(first.features[:1000], second.features[:1000]) and (first.features != second.features).any()
     assert np.array_equal(first.volatility[:1000], second.volatility[:1000])
 
@@ -203,7 +205,7 @@ def test_agent_that_was_stopped_out_must_ask_for_another_side_first():
     assert (world.position, world.sees("barred")) == (2, 0)
 
 
-def test_stretch_that_ends_inside_a_segment_pays_to_close():
+def test_span_that_ends_inside_a_segment_pays_to_close():
     world = World(bids_market([100] * 20), ROOMY | {"risk.flat_at_end": True}, mode=[range(5)])
     assert sum(world.step(LONG, 0, MARKET, 2).reward.item() for _ in range(5)) == -4 and world.position == 0
 
@@ -222,5 +224,7 @@ def test_volatility_is_seen_in_the_runs_tick():
         instrument=replace(market.instrument, tick_nanos=market.instrument.tick_nanos // 100),
         values=market.values * [100, 100, 100, 100, 1],
     )
-    first, second = (ObservationBuilder("bars", 1, None).look(own, 10**9).features[:, -1] for own in (market, finer))
+    first, second = (
+        ObservationBuilder("bars", 1, None).build(version, 10**9).features[:, -1] for version in (market, finer)
+    )
     np.testing.assert_allclose(first, second, atol=1e-5)

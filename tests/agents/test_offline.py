@@ -14,12 +14,12 @@ from tasks import Bandit, Task, mean_return, trained
 
 import leadline
 from leadline import LeadlineError
-from leadline.agents.action_logs import read_log
 from leadline.agents.algorithms.iql import expectile_losses
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.factory import make_env_factory
+from leadline.agents.env.logged_actions import read_log
 from leadline.data.synthetic import synthetic_market, write_dbn
-from leadline.runs.settings import build_config
+from leadline.runs.settings import build_config, override
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 SMALL = {"agent.lanes": 32, "agent.width": 32, "offline.decisions": 8000, "agent.validations": 2}
@@ -31,13 +31,13 @@ class Dial(Task):
     branches, length, ends_for_good = (5,), 10, False
 
     def begin(self):
-        return torch.stack([torch.randint(2, (self.lanes,)).float(), torch.ones(self.lanes)], 1)
+        return torch.stack([torch.randint(2, (self.num_envs,)).float(), torch.ones(self.num_envs)], 1)
 
     def answer(self, actions):
-        return (actions[:, 0] - 4 * self.observation[:, 0]).abs(), self.begin(), False
+        return (actions[:, 0] - 4 * self.observation[:, 0]).abs(), self.reset(), False
 
     def scripted_actions(self):
-        return torch.full((self.lanes, 1), -1)
+        return torch.full((self.num_envs, 1), -1)
 
 
 def test_transformer_follows_its_target_return():
@@ -54,7 +54,7 @@ class Detour(Task):
     branches, length = (3,), 3
 
     def begin(self):
-        return torch.tensor([1.0, 0, 0]).repeat(self.lanes, 1)
+        return torch.tensor([1.0, 0, 0]).repeat(self.num_envs, 1)
 
     def answer(self, actions):
         chosen, last = actions[:, 0], self.observation[:, 2]
@@ -62,7 +62,7 @@ class Detour(Task):
         return reward, self.observation.roll(1, 1), chosen != 1
 
     def scripted_actions(self):
-        return torch.full((self.lanes, 1), -1)
+        return torch.full((self.num_envs, 1), -1)
 
 
 def test_iql_joins_the_best_pieces_of_random_trajectories():
@@ -86,14 +86,14 @@ def test_learner_takes_up_a_planted_edge_from_a_log(tmp_path, algo, device):
     assert agent.metrics["net_pnl"] > 0.8 * backtest(market, positions=targets, settings=SETTINGS).metrics["net_pnl"]
 
 
-def test_following_a_log_earns_what_its_strategy_did_and_mirrors_with_the_lane(tmp_path):
+def test_following_a_log_earns_what_its_strategy_did_and_mirrors_with_the_env(tmp_path):
     market, log = planted_bars(2000, 6), tmp_path / "log.parquet"
     leadline.log_actions(market, out=log, positions=best_positions(market), device="cpu", settings=SETTINGS)
     factory = make_env_factory(market, build_config(AgentConfig, SETTINGS, {"offline.logs": [str(log)]}), None)
     env = factory.logged_env(16, torch.device("cpu"))
-    rows, mirrored = (env.env.lane_field(name).numpy().copy() for name in ("row", "mirrored"))
+    rows, mirrored = (env.env.env_field(name).numpy().copy() for name in ("row", "mirrored"))
     step = env.step(env.scripted_actions())
-    held = env.env.accounts()["ledger"]["position"]
+    held = env.env.accounts()["exchange"]["position"]
     assert 0 < mirrored.sum() < 16 and (held == best_positions(market)[rows]).all() and step.reward.mean() > 0
 
 
@@ -104,9 +104,7 @@ def test_agents_log_holds_its_own_actions(tmp_path):
     )
     leadline.log_actions(market, agent, out=tmp_path / "log.parquet", device="cpu")
     codes = read_log(tmp_path / "log.parquet", market, 3000)
-    agent._config = agent._config.model_copy(
-        update={"backtest": agent._config.backtest.model_copy(update={"include_seen": True})}
-    )
+    agent.trading_config = override(agent.trading_config, {"backtest.include_seen": True})
     env = agent.gym_env(market)
     observation = env.reset()[0]
     for event in range(0, 1000, 10):
@@ -121,10 +119,10 @@ def test_agents_log_holds_its_own_actions(tmp_path):
 def test_later_events_never_change_a_logs_earlier_rows(strategy):
     market = synthetic_market(4000)
     logs = [
-        leadline.log_actions(own, strategy=strategy, device="cpu").to_pylist()
-        for own in (market, with_other_future(market, synthetic_market(4000, seed=5), 2000))
+        leadline.log_actions(version, strategy=strategy, device="cpu").to_pylist()
+        for version in (market, with_other_future(market, synthetic_market(4000, seed=5), 2000))
     ]
-    first, second = ([row for row in own if row["ts"] < market.ts[2000]] for own in logs)
+    first, second = ([row for row in log if row["ts"] < market.ts[2000]] for log in logs)
     assert first == second and len(first) > 3 and logs[0] != logs[1]
     assert first[-1]["type"] == ("passive" if strategy == "maker" else "market")
 
@@ -132,7 +130,7 @@ def test_later_events_never_change_a_logs_earlier_rows(strategy):
 def test_commands_log_and_train_and_the_run_outlives_its_logs(cli, tmp_path):
     write_dbn(synthetic_market(6000), file := tmp_path / "market.dbn.zst")
     logs = [tmp_path / f"{name}.parquet" for name in ("momentum", "vwap")]
-    assert all(cli("agent", "log", file, "-o", own, "--strategy", own.stem)[0] == 0 for own in logs)
+    assert all(cli("agent", "log", file, "-o", path, "--strategy", path.stem)[0] == 0 for path in logs)
     assert "--force" in cli("agent", "log", file, "-o", logs[0], "--strategy", "random")[2]
     flags = "-o", tmp_path / "run", "--algo", "iql", "--with", "grn", "--steps", 5, "--set", "offline.decisions=1000"
     assert cli("agent", "train", file, *flags, "--log", logs[0], "--log", logs[1])[0] == 0
@@ -158,14 +156,14 @@ ROW = {"ts": [0], "direction": ["long"], "size": ["full"], "type": ["market"], "
         ({"direction": [[1]]}, {}, "direction"),
         ({"type": None}, {}, "needs the column type"),
         ({"ts": [1.5]}, {}, "ts must hold"),
-        ({name: own * 2 for name, own in ROW.items()} | {"ts": [5, 4]}, {}, "row 2 is earlier"),
+        ({name: column * 2 for name, column in ROW.items()} | {"ts": [5, 4]}, {}, "row 2 is earlier"),
         ({}, {"symbol": "ESH4"}, "a log of ESH4"),
         ({}, {"format_version": 2}, "Upgrade Leadline"),
         ({}, {}, "only 0 events of the training part"),
     ],
 )
 def test_bad_log_is_refused(tmp_path, changes, facts, message):
-    columns = {name: own for name, own in (ROW | changes).items() if own}
+    columns = {name: column for name, column in (ROW | changes).items() if column}
     pq.write_table(pa.table(columns, metadata={"leadline": json.dumps(facts)}), log := tmp_path / "log.parquet")
     with pytest.raises(LeadlineError, match=message):
         leadline.train_agent(planted_bars(900, 0), algo="iql", logs=log, device="cpu", settings=SETTINGS)

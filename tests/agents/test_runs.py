@@ -70,7 +70,7 @@ def test_command_trains_and_backtest_repeats_its_test_result_with_its_costs(cli,
 
 
 @pytest.mark.parametrize(
-    "learner", [pytest.param(own, marks=[pytest.mark.slow] * (own == "everything")) for own in LEARNERS]
+    "learner", [pytest.param(name, marks=[pytest.mark.slow] * (name == "everything")) for name in LEARNERS]
 )
 def test_loaded_agent_acts_on_one_observation_as_its_backtest_did(tmp_path, learner):
     market = planted_bars(3000, 12)
@@ -118,8 +118,8 @@ def test_run_killed_and_resumed_equals_one_left_alone(tmp_path, monkeypatch, lea
 
 def test_test_part_has_no_say_in_the_weights(tmp_path):
     market = synthetic_market(6000)
-    for name, own in ("first", market), ("second", with_other_future(market, synthetic_market(6000, seed=3), 4500)):
-        leadline.train_agent(own, tmp_path / name, steps=20, device="cpu", settings=TINY)
+    for name, version in ("first", market), ("second", with_other_future(market, synthetic_market(6000, seed=3), 4500)):
+        leadline.train_agent(version, tmp_path / name, steps=20, device="cpu", settings=TINY)
     assert (tmp_path / "first/model.safetensors").read_bytes() == (tmp_path / "second/model.safetensors").read_bytes()
 
 
@@ -213,7 +213,7 @@ def test_backtest_keeps_the_agents_multiplier_and_warns_of_another_lot():
     other = replace(market, instrument=replace(market.instrument, multiplier=5, lot_nanos=10**6))
     other.instrument.origins["multiplier"] = "given"
     metrics = backtest(other, agent).metrics
-    assert metrics["costs"]["multiplier"] == 7 and any("a lot of 1," in own for own in metrics["notices"])
+    assert metrics["costs"]["multiplier"] == 7 and any("a lot of 1," in notice for notice in metrics["notices"])
 
 
 def test_idle_settings_and_missing_fees_are_told_before_training(cli, file, tmp_path):

@@ -26,8 +26,8 @@ def planted_bars(count, edge, seed=0):
     alone. With an edge over 1, the best policy thus holds the largest position in the last bar's direction.
     """
     noise, moves, side = np.random.default_rng(seed).normal(0, NOISE_TICKS, count), np.empty(count, np.int64), 1
-    for index, own in enumerate(noise.tolist()):
-        moves[index] = move = 2 * int((own + edge * side) // 2) + 1  # odd, so never 0
+    for index, shock in enumerate(noise.tolist()):
+        moves[index] = move = 2 * int((shock + edge * side) // 2) + 1  # odd, so never 0
         side = 1 if move > 0 else -1
     close = 10**6 + np.cumsum(moves)
     opened = close - moves
@@ -55,9 +55,9 @@ def drifting_bars(count, pull, seed=0):
     """
     draws, paths, drifts = np.random.default_rng(seed).random((count, _STEPS_A_BAR)), [], []
     distance = 0.0
-    for own in draws:
+    for draw in draws:
         drifts.append(pull * distance)
-        paths.append(np.where(own < (1 + drifts[-1] / _STEPS_A_BAR) / 2, 1, -1))
+        paths.append(np.where(draw < (1 + drifts[-1] / _STEPS_A_BAR) / 2, 1, -1))
         distance = (distance + paths[-1].sum()) * (1 - 1 / _MEMORY_BARS)
     prices = 10**6 + np.cumsum(paths).reshape(count, -1)
     prices = np.column_stack([np.append(10**6, prices[:-1, -1]), prices])

@@ -34,10 +34,10 @@ def book_market(*events, breaks=()):
     for row, (_, bids, asks, *_) in zip(values, events, strict=True):
         for side, levels in enumerate((bids, asks)):
             row[2 * side : 2 * side + 2, : len(levels)] = list(levels), list(levels.values())
-    prints = [(i, round(px * NANO), size, side) for i, own in enumerate(events) for side, px, size in own[3:]]
+    prints = [(i, round(px * NANO), size, side) for i, event in enumerate(events) for side, px, size in event[3:]]
     event, price, size, side = np.array(prints, np.int64).reshape(-1, 4).T.copy()
     trades = Trades(event, price, size, side.astype(np.int8))
-    return Market(PLAIN, np.array([at(own[0]) for own in events]), values, trades, np.array([0, *breaks]))
+    return Market(PLAIN, np.array([at(event[0]) for event in events]), values, trades, np.array([0, *breaks]))
 
 
 def bids_market(bids, step_ms=1000, size=100, breaks=()):
@@ -83,24 +83,26 @@ def fills_of(market, *orders, **costs):
     return listed(backtest(market, orders=order_table(*orders), settings={"costs": costs}))
 
 
-def setup_for(market, strategy):
+def builder_for(market, strategy):
     return ParamsBuilder(strategy, Contract.of(market, 1.0))
 
 
-def terms_for(market, strategy, *settings):
-    return setup_for(market, strategy).build(*(build_config(BacktestConfig, own) for own in settings))
+def params_for(market, strategy, *settings):
+    return builder_for(market, strategy).build(*(build_config(BacktestConfig, values) for values in settings))
 
 
 def simulate(market, strategy, *settings, engine=None, moves=None, targets=None, file=None, orders=False, journal=True):
     """An account for each mapping of settings, with made-up expected moves in place of a model's."""
-    tape = ReplayInputs(market, None if moves is None else np.array(moves, np.float32).reshape(len(market), -1))
-    tape = replace(tape, targets=np.array(targets)) if strategy == "positions" else tape
+    inputs = ReplayInputs(market, None if moves is None else np.array(moves, np.float32).reshape(len(market), -1))
+    inputs = replace(inputs, targets=np.array(targets)) if strategy == "positions" else inputs
     if strategy == "agent":
-        tape = replace(tape, targets=np.where(np.arange(len(market)) % 3, -1, np.array(targets) * 37 % 108))
-    team = SimOptions(tape.moves.shape[1] if strategy == "ensemble" else 0, journal=journal, keeps_orders=orders)
-    team = replace(team, file=file) if strategy == "orders" else team
-    terms = terms_for(market, strategy, *settings or [{}])
-    return replay(engine or CpuEngine(), tape, split_into_segments(tape.market, [slice(0, len(market))]), terms, team)
+        inputs = replace(inputs, targets=np.where(np.arange(len(market)) % 3, -1, np.array(targets) * 37 % 108))
+    options = SimOptions(inputs.moves.shape[1] if strategy == "ensemble" else 0, journal=journal, records_orders=orders)
+    options = replace(options, file=file) if strategy == "orders" else options
+    params = params_for(market, strategy, *settings or [{}])
+    return replay(
+        engine or CpuEngine(), inputs, split_into_segments(inputs.market, [slice(0, len(market))]), params, options
+    )
 
 
 def rough_market(seed, kind="book", events=400):
@@ -130,8 +132,12 @@ def rough_market(seed, kind="book", events=400):
         unchanged = rows and list(rows[-1][1:3]) == sides  # which no reader gives without a trade
         rows.append((ms, *sides, *trades, *([(0, bid, 1)] if unchanged else [])))
     market = book_market(*rows, breaks=breaks)
-    lapsed = np.flatnonzero((np.diff(market.ts) > 0) & (random.random(events - 1) < 0.05) & ~market.resets()[1:]) + 1
-    return replace(market, outages=BookOutages(lapsed, (market.ts[lapsed - 1] // 2 + market.ts[lapsed] // 2)))
+    interrupted = (
+        np.flatnonzero((np.diff(market.ts) > 0) & (random.random(events - 1) < 0.05) & ~market.resets()[1:]) + 1
+    )
+    return replace(
+        market, outages=BookOutages(interrupted, (market.ts[interrupted - 1] // 2 + market.ts[interrupted] // 2))
+    )
 
 
 def rough_inputs(market, seed):

@@ -15,8 +15,8 @@ def trade(account, market, events):
     """How many orders each event sent."""
     units, sent = [[market.tick_size], [market.lot_size]] * 2, []
     for event in events:
-        own = market.trades.where(market.trades.event == event)
-        prints = list(zip(own.price_nanos / 1e9, own.size, np.where(own.side > 0, "buy", "sell"), strict=True))
+        trades = market.trades.where(market.trades.event == event)
+        prints = list(zip(trades.price_nanos / 1e9, trades.size, np.where(trades.side > 0, "buy", "sell"), strict=True))
         sent.append(len(account.step(market.ts[event], *market.values[event] * units, trades=prints)[0]))
     return sent
 
@@ -25,10 +25,10 @@ def outputs(folder):
     book, found = leadline.read(folder / BOOK), {}
     for name in "forecaster", "gru", "blend":
         table = leadline.load(folder / name, device="cpu").predict(book)
-        found[name] = [own.as_py() for column in table.columns[2:] for own in column[::500]]
+        found[name] = [value.as_py() for column in table.columns[2:] for value in column[::500]]
     agent = leadline.load(folder / "agent", device="cpu")
     observations = 5 * np.sin(np.arange(20 * len(agent.observation_names), dtype=np.float32) ** 1.5).reshape(20, -1)
-    found["agent"] = [int(choice) for own in observations for choice in agent.act(own)]
+    found["agent"] = [int(choice) for obs in observations for choice in agent.act(obs)]
     (account := paper_account(folder)).restore_state((folder / "paper.state").read_bytes())
     found["paper"] = [sum(trade(account, book, range(200, 1000))), account.position, account.net_pnl]
     return found

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 import torch
 from made_up import cut, with_other_future
-from simulating import END, SPLIT, TEST, VALIDATION, backtest, bids_market, order_table, rough_settings, setup_for
+from simulating import END, SPLIT, TEST, VALIDATION, backtest, bids_market, builder_for, order_table, rough_settings
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning
@@ -42,7 +42,8 @@ def test_only_the_test_part_of_a_runs_own_files_is_traded_unless_the_user_insist
 def test_expected_move_comes_from_the_validation_part_alone(market, model):
     other = with_other_future(market, synthetic_market(END, seed=9), TEST)
     first, second = (
-        leadline.train(own, model="logistic", horizons=[30], device="cpu", settings=SPLIT) for own in (market, other)
+        leadline.train(version, model="logistic", horizons=[30], device="cpu", settings=SPLIT)
+        for version in (market, other)
     )
     assert first.metrics["expected_move"] == second.metrics["expected_move"]
 
@@ -77,7 +78,7 @@ def test_backtest_on_the_gpu_equals_the_cpus_and_keeps_its_forecasts_there(marke
     auto = backtest(market, model, strategy=strategy, sweep=sweep, settings=EAGER, device="auto")
     fetch = torch.Tensor.cpu
     monkeypatch.setattr(
-        torch.Tensor, "cpu", lambda own: pytest.fail("fetched") if own.is_floating_point() else fetch(own)
+        torch.Tensor, "cpu", lambda tensor: pytest.fail("fetched") if tensor.is_floating_point() else fetch(tensor)
     )
     on_gpu = backtest(market, model, strategy=strategy, sweep=sweep, settings=EAGER, device="cuda")
     assert on_cpu.sweep["fills"].to_numpy().any()
@@ -115,7 +116,7 @@ def test_each_account_of_a_sweep_equals_that_setting_run_alone(market):
         assert (alone["net_pnl"], alone["fills"]) == (net, fills)
 
 
-def test_every_pair_of_swept_settings_gives_the_terms_of_that_pair():
+def test_every_pair_of_swept_settings_gives_the_params_of_that_pair():
     config = BacktestConfig()
     values = {name: list(dict.fromkeys(rough_settings(seed)[name] for seed in range(9))) for name in rough_settings(0)}
     values |= {"strategy.inventory_skew": [0.5, 2], "strategy.skew": [0, 1], "costs.maker_rate": [0, 0.1]}
@@ -124,12 +125,12 @@ def test_every_pair_of_swept_settings_gives_the_terms_of_that_pair():
         grid = SweepGrid(
             parse_axes({name: values[name] for name in names}, config),
             config,
-            Simulation(ReplayInputs(market := bids_market([1])), setup_for(market, "maker")),
+            Simulation(ReplayInputs(market := bids_market([1])), builder_for(market, "maker")),
         )
-        terms = np.concatenate(list(grid.batches(3)))
+        params = np.concatenate(list(grid.batches(3)))
         assert (
-            terms.tobytes()
-            == grid.simulation.params.build(*(override(config, grid.settings(i)) for i in range(len(terms)))).tobytes()
+            params.tobytes()
+            == grid.simulation.params.build(*(override(config, grid.settings(i)) for i in range(len(params)))).tobytes()
         )
 
 
@@ -222,7 +223,7 @@ def test_zero_fees_an_unknown_multiplier_and_a_latency_under_the_feeds_delay_get
     market = replace(market, instrument=replace(market.instrument, origins={}), feed_delay_ns=5_000_000)
     with pytest.warns(LeadlineWarning) as caught:
         leadline.backtest(market, positions=[1, 1])
-    assert [str(own.message)[:14] for own in caught] == ["TEST has no kn", "Fees are zero,", "The latency, 1"]
+    assert [str(warning.message)[:14] for warning in caught] == ["TEST has no kn", "Fees are zero,", "The latency, 1"]
     with pytest.warns(LeadlineWarning, match="taker's, and that fee was left at zero"):
         leadline.backtest(market, positions=[1, 1], maker_fee=1, multiplier=1, latency="5ms")
     assert not leadline.backtest(market, positions=[1, 1], taker_fee=1, multiplier=1, latency="5ms").metrics["notices"]
@@ -234,7 +235,7 @@ def test_stored_settings_keep_a_forgotten_fee_apart_from_a_zero(tmp_path, taker_
     first = backtest(market, positions=[1, 1], out=tmp_path, maker_fee=1, taker_fee=taker_fee)
     again = backtest(market, positions=[1, 1], config=tmp_path / "config.toml")
     for result in first, again:
-        assert any("left at zero" in own for own in result.metrics["notices"]) == (taker_fee is None)
+        assert any("left at zero" in notice for notice in result.metrics["notices"]) == (taker_fee is None)
 
 
 def test_run_passes_on_its_latency_and_its_multiplier(file):

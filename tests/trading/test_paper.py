@@ -149,4 +149,4 @@ def test_cut_size_and_times_in_another_unit_get_one_warning_each():
     with pytest.warns(LeadlineWarning) as caught:
         for step in range(3):
             account.step(at(step) // 10**6, [100], [5 + step], [101], [5], None)
-    assert [str(own.message)[:16] for own in caught] == ["The size was cut", "The paper accoun"]
+    assert [str(warning.message)[:16] for warning in caught] == ["The size was cut", "The paper accoun"]

@@ -21,7 +21,7 @@ def test_trades_between_updates_follow_the_gap_and_are_owned_up_to(tmp_path):
     market = leadline.read([book, trades], settings={"data.max_gap": "1d"})
     assert market.counts["trades_between_updates"] == len(market.trades.event) == 49
     notices = leadline.backtest(market, strategy="maker", settings=FEES).metrics["notices"]
-    assert any("49 trades came between" in own for own in notices)
+    assert any("49 trades came between" in notice for notice in notices)
 
 
 @pytest.mark.parametrize(("shift", "count"), [(0, 25), (4 * 3600, 100), (0, 100)], ids=["short", "zone", "whole"])
@@ -33,4 +33,4 @@ def test_trades_that_miss_much_of_the_book_get_a_warning(tmp_path, shift, count)
     trades.write_text("time,side,price,size\n" + "".join(f"{t + shift},sell,100,1\n" for t in seconds[:count]))
     with warnings.catch_warnings(record=True, action="always") as caught:
         leadline.read([book, trades])
-    assert any("The trades run from" in str(own.message) for own in caught) == (count < 100 or shift > 0)
+    assert any("The trades run from" in str(warning.message) for warning in caught) == (count < 100 or shift > 0)

@@ -34,19 +34,19 @@ def test_masked_item_is_not_observed():
 
 
 @pytest.mark.parametrize(("boundary", "kept"), [("fold", [1, 7, 7]), ("run", [1, 1, 7])])
-def test_slots_reset_when_they_say(boundary, kept):
+def test_gauges_reset_when_they_say(boundary, kept):
     gauges = [Gauge(name, "test", resets=name, initial=1) for name in ("fold", "run", "never")]
     telemetry = Telemetry(gauges, torch.device("cpu"))
     telemetry.inherit(telemetry.named(torch.full((3,), 7.0)), boundary)
     assert telemetry.values.tolist() == kept
 
 
-def test_slot_has_one_producer():
+def test_gauge_has_one_producer():
     with pytest.raises(ValueError, match="a and b both produce x"):
         Telemetry([Gauge("x", "a"), Gauge("x", "b")], torch.device("cpu"))
 
 
-def test_ring_gives_every_update_once_and_in_order_whether_or_not_it_waits(device):
+def test_buffer_gives_every_update_once_and_in_order_whether_or_not_it_waits(device):
     telemetry = Telemetry([Gauge("hidden", "test", logged=False), Gauge("pair", "test", (2,))], torch.device(device))
     updates = torch.zeros((), dtype=torch.int64, device=device)
     telemetry_buffer, rows, latest = TelemetryBuffer(telemetry, updates), [], []

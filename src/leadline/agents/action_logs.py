@@ -1,60 +1,46 @@
-"""Logs of actions: making one from any strategy or agent, and following one in the environment.
-
-A log holds no observations or rewards. They come from playing it again, under the learner's own features and costs.
-"""
+"""Logging what a strategy or an agent does, for an offline learner. env/logged_actions.py reads a log back."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import torch
-from torch import Tensor
 
-from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, NEEDS_A_LIMIT, PLACE_VALUES, SHORT, TradingEnv
-from leadline.agents.env.vector import Wrapper
+from leadline.agents.env.logged_actions import decode_actions
+from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, NEEDS_A_LIMIT, SHORT
 from leadline.agents.strategy import PolicySimulation
-from leadline.data.market import Ints, Market, iso
+from leadline.data.market import Ints, Market
 from leadline.runs import formats
 from leadline.runs.settings import override
 from leadline.runtime.errors import LeadlineError, warn_all
-from leadline.runtime.files import atomic_write, parsing, require_absent
+from leadline.runtime.files import atomic_write, require_absent
 from leadline.trading.backtest import BacktestRequest, prepare_backtest
 from leadline.trading.notices import about_trading
 from leadline.trading.simulator.structs import FILL, ORDER_TYPES, SENT, Records
 
-_SIZES = np.array([len(own) for own in BRANCHES.values()])
 _PASSIVE, _URGENT = BRANCHES["type"].index("passive"), BRANCHES["urgency"].index("high")
 _STYLES = np.array([{"market": 0, "ioc": 1}.get(name, _PASSIVE) for name in ORDER_TYPES])
 
 
-def _decoded(codes: Ints) -> Ints:
-    """With a last axis of branches."""
-    actions: Ints = codes[..., None] // PLACE_VALUES % _SIZES
-    return actions
-
-
 def actions_of(journal: Records, ts: Ints, latency_ns: int, limit: int, *, quotes: bool) -> Ints:
-    """At each event, the action that comes nearest to what the strategy was then after: [events, branches].
+    """Returns the action at each event that is nearest to the strategy's target then, as [events, branches].
 
-    That is its position, and its last order while that is on its way. A maker's quotes have no side, so there it is the
+    That is its position, plus its last order while that is in flight. A maker's quotes have no side, so there it is the
     position alone. Nothing later than the event counts.
     """
-    fills, orders, events = journal[journal["entry"] == FILL], journal[journal["entry"] == SENT], np.arange(len(ts))
+    fills, orders, events = journal[journal["kind"] == FILL], journal[journal["kind"] == SENT], np.arange(len(ts))
     target = np.cumsum(np.bincount(fills["event"], fills["side"] * fills["lots"], len(ts))).astype(np.int64)
     style = np.zeros(len(ts), np.int64)
     if len(orders):
         sent_at = np.searchsorted(ts, orders["ts"], "right") - 1
         last = np.searchsorted(sent_at, events, "right") - 1
         order, before = orders[last], target[sent_at[last]]
-        travels = (last >= 0) & (ts <= order["ts"] + latency_ns) & (not quotes)
+        in_flight = (last >= 0) & (ts <= order["ts"] + latency_ns) & (not quotes)
         target, style = (
-            np.where(travels, before + order["side"] * order["lots"], target),
-            _STYLES[order["how"]] * (last >= 0),
+            np.where(in_flight, before + order["side"] * order["lots"], target),
+            _STYLES[order["subtype"]] * (last >= 0),
         )
     sizes = np.maximum(limit >> np.array([2, 1, 0]), 1)
     size = np.abs(np.abs(target)[:, None] - sizes).argmin(1)
@@ -68,7 +54,7 @@ def require_writable_log(out: Path, *, force: bool) -> None:
 
 
 def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.Table:
-    """Over all of the market, seen or not. Only the changes are kept."""
+    """Logs the request's strategy over all of the market, seen or not. Only changes of action are kept."""
     if not (limit := request.config.risk.position_limit):
         raise LeadlineError(NEEDS_A_LIMIT)
     prepared = prepare_backtest(
@@ -79,7 +65,7 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
     if isinstance(simulation, PolicySimulation):
         accounts, codes = simulation.roll_out(account.segments, params)
         events = np.flatnonzero(codes >= 0)
-        actions = _decoded(codes[events])
+        actions = decode_actions(codes[events])
     else:
         replayed = simulation.run(account.engine, account.segments, params, journal=True, orders=True)
         accounts, quotes = replayed.accounts, request.strategy.name == "maker"
@@ -90,96 +76,22 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
         actions = actions_of(replayed.journals[0], market.ts, int(params["latency_ns"][0]), limit, quotes=quotes)[
             events
         ]
-    if not accounts["ledger"]["fills"][0]:
+    if not accounts["exchange"]["fills"][0]:
         notices.append("The strategy never traded, so the log has nothing to teach.")
     new = np.append(True, (actions[1:] != actions[:-1]).any(1))
-    columns = {name: pa.array(own).take(actions[new, i]) for i, (name, own) in enumerate(BRANCHES.items())}
+    columns = {name: pa.array(choices).take(actions[new, i]) for i, (name, choices) in enumerate(BRANCHES.items())}
     tuned = max(
         [request.config.tuned.until_ns - 1, 0, *(model.provenance.learned_until_ts for model in request.models)]
     )
-    facts = {
+    metadata = {
         "format_version": formats.ACTION_LOG.version,
         "symbol": market.symbol,
         "last_ts": int(market.ts[-1]),
         "tuned_until_ts": tuned,
     }
-    table = pa.table({"ts": market.ts[events[new]], **columns}, metadata={"leadline": json.dumps(facts)})
+    table = pa.table({"ts": market.ts[events[new]], **columns}, metadata={"leadline": json.dumps(metadata)})
     warn_all(notices)
     if out:
         with atomic_write(out) as file:
             pq.write_table(table, file)
     return table
-
-
-def read_log(path: Path, market: Market, test_start: int) -> Ints:
-    """Each event's action as a code, or -1 outside the log's span. A row counts from the last event of its time on."""
-    if not path.is_file():
-        raise LeadlineError(f"{path}: no such log. `leadline agent log` writes one.")
-    try:
-        table = pq.read_table(path)
-    except pa.ArrowException as error:
-        raise LeadlineError(f"{path}: a log is a Parquet file, and this is none ({error}).") from error
-    if missing := [name for name in ("ts", *BRANCHES) if name not in table.column_names]:
-        raise LeadlineError(f"{path}: a log needs the column {missing[0]}. `leadline agent log` writes one.")
-    ts, codes = _times(path, table["ts"]), np.zeros(len(table), np.int64)
-    for (name, choices), place in zip(BRANCHES.items(), PLACE_VALUES, strict=True):
-        try:
-            found = pc.index_in(table[name].cast(pa.string()), pa.array(choices)).fill_null(-1).to_numpy()
-        except pa.ArrowException as error:
-            raise LeadlineError(f"{path}: the column {name} must hold text.") from error
-        if (found < 0).any():
-            row = int(found.argmin())
-            raise LeadlineError(
-                f"{path}: row {row + 1:,}: {name} is {table[name][row]}, not one of {', '.join(choices)}."
-            )
-        codes += place * found
-    with parsing(path):
-        usual = {
-            "format_version": formats.ACTION_LOG.version,
-            "symbol": market.symbol,
-            "last_ts": ts[-1],
-            "tuned_until_ts": 0,
-        }
-        facts = usual | json.loads((table.schema.metadata or {}).get(b"leadline", "{}"))
-    facts = formats.ACTION_LOG.upgrade(facts, path)
-    if facts["symbol"] != market.symbol:
-        raise LeadlineError(f"{path}: this is a log of {facts['symbol']}, and the market is {market.symbol}.")
-    if facts["tuned_until_ts"] > market.ts[test_start]:
-        raise LeadlineError(
-            f"{path}: it was fitted to events up to {iso(facts['tuned_until_ts'])}, and would pass on some of "
-            "the test part. Start that part later, with --test-from."
-        )
-    starts = np.maximum(np.searchsorted(market.ts, ts), np.searchsorted(market.ts, ts, "right") - 1)
-    rows = np.searchsorted(starts, np.arange(len(market)), "right") - 1
-    return np.where((rows >= 0) & (market.ts <= facts["last_ts"]), codes[rows], -1)
-
-
-def _times(path: Path, column: pa.ChunkedArray) -> Ints:
-    if pa.types.is_timestamp(column.type):
-        column = column.cast(pa.timestamp("ns", column.type.tz)).cast(pa.int64())
-    if not pa.types.is_integer(column.type) or column.null_count or not len(column):
-        raise LeadlineError(
-            f"{path}: ts must hold a timestamp, or nanoseconds since 1970, in each of one or more rows."
-        )
-    ts: Ints = column.to_numpy().astype(np.int64)
-    if (back := np.diff(ts) < 0).any():
-        raise LeadlineError(f"{path}: row {int(back.argmax()) + 2:,} is earlier than the one before it. Sort by ts.")
-    return ts
-
-
-class Following(Wrapper):
-    """The lanes take turns among the logs, whose actions stand in for the scripts'."""
-
-    def __init__(self, env: TradingEnv, logs: Sequence[Ints]) -> None:
-        super().__init__(env, env.observation)
-        device = env.observation.device
-        codes = np.stack([own[env.events] for own in logs])
-        self._actions = torch.from_numpy(_decoded(codes).astype(np.int8)).to(device)
-        self._log = torch.arange(len(env.observation), device=device) % len(logs)
-        self._row, self._mirrored = env.lane_field("row"), env.lane_field("mirrored")
-
-    def scripted_actions(self) -> Tensor:
-        actions = self._actions[self._log, self._row].long()
-        flips = (self._mirrored > 0) & ((actions[:, 0] == SHORT) | (actions[:, 0] == LONG))
-        actions[:, 0] = torch.where(flips, SHORT + LONG - actions[:, 0], actions[:, 0])
-        return actions

@@ -12,7 +12,7 @@ from leadline.agents.components.registry import assemble
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.gym_env import GymEnv
 from leadline.agents.env.observations import ObservationBuilder
-from leadline.agents.env.trading_env import TradingEnv, reward_unit
+from leadline.agents.env.trading_env import EpisodeData, TradingEnv, reward_unit
 from leadline.agents.networks.frame_stack import policy_of
 from leadline.agents.networks.policy import Policy
 from leadline.agents.strategy import PolicyStrategy
@@ -136,9 +136,12 @@ class Agent(TrainedPolicy):
         contract, _ = contract_of(market, config, [self])
         segments = split_into_segments(market, choose_periods(market, [self], config, sweeps=False).traded)
         simulation = self.strategy.prepare(StrategySetup(market, contract, config))
-        data, params = simulation.episode_data(segments, torch.device("cpu")), simulation.params.build(config)
+        data, params = (
+            EpisodeData(simulation.observations, segments, torch.device("cpu")),
+            simulation.params.build(config),
+        )
         env = TradingEnv(data, params, [range(len(data))], reward_unit(params, config.risk.kelly))
-        return GymEnv(env, self.strategy.observer, params, contract)
+        return GymEnv(env, params, contract)
 
 
 def model_tensors(policy: Policy, observer: ObservationBuilder) -> dict[str, torch.Tensor]:

@@ -23,28 +23,30 @@ _READ_BY = {
 }
 
 
-def unread_by(on: set[str]) -> tuple[str, ...]:
-    """How the names of the settings start that none of these learners and components reads."""
-    return tuple(start for start, readers in _READ_BY.items() if on.isdisjoint(readers))
+def unread_by(enabled: set[str]) -> tuple[str, ...]:
+    """Returns the prefixes of the settings that none of these algorithms and components reads."""
+    return tuple(prefix for prefix, readers in _READ_BY.items() if enabled.isdisjoint(readers))
 
 
-def _idle_settings(config: AgentConfig) -> list[str]:
-    on, usual = {config.agent.algo, *config.agent.components}, as_mapping(AgentConfig())
-    given = [name for name, value in as_mapping(config).items() if value != usual[name] and not name.endswith(".batch")]
-    overruled = ("dqn.low", "dqn.high") * ("adaptive" in on) + ("offline.noise",) * bool(config.offline.logs)
-    unread = unread_by(on)
-    looks_back = (
+def _unused_settings(config: AgentConfig) -> list[str]:
+    enabled, defaults = {config.agent.algo, *config.agent.components}, as_mapping(AgentConfig())
+    changed = [
+        name for name, value in as_mapping(config).items() if value != defaults[name] and not name.endswith(".batch")
+    ]
+    overruled = ("dqn.low", "dqn.high") * ("adaptive" in enabled) + ("offline.noise",) * bool(config.offline.logs)
+    unread = unread_by(enabled)
+    uses_history = (
         config.agent.history == 1
-        or on & {"ssm", "attention", "transformer"}
-        or on - {config.agent.algo, *BUILT_IN, "adaptive"}
+        or enabled & {"ssm", "attention", "transformer"}
+        or enabled - {config.agent.algo, *BUILT_IN, "adaptive"}
     )
-    return [name for name in given if name.startswith(unread + overruled + ("agent.history",) * (not looks_back))]
+    return [name for name in changed if name.startswith(unread + overruled + ("agent.history",) * (not uses_history))]
 
 
 def before_training(market: Market, config: AgentConfig, forecaster: Forecaster | None) -> list[str]:
     trading = config.trading
     notices = contract_of(market, trading, [forecaster] if forecaster else [])[1]
     notices += about_settings(trading, unused_settings("agent", market.kind, forecasts=False))
-    if idle := _idle_settings(config):
-        notices.append(f"These settings have no effect with this --algo and --with: {', '.join(idle)}.")
+    if unused := _unused_settings(config):
+        notices.append(f"These settings have no effect with this --algo and --with: {', '.join(unused)}.")
     return notices + [NO_FEES] * (not trading.costs.has_fees)

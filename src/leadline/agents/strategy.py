@@ -37,11 +37,11 @@ class PolicyRollout:
 
     def run(self) -> Records:
         """Returns the accounts at the end."""
-        self._env.begin()
+        self._env.reset()
         self._codes.fill_(NO_ACTION)
         for tensor in self._state:
             tensor.zero_()
-        while not self._env.lane_field("finished").all():
+        while not self._env.env_field("finished").all():
             for _ in range(_STEPS_PER_SYNC):
                 self._advance()
         return self._env.accounts()
@@ -55,8 +55,8 @@ class PolicyRollout:
         actions, state = self._policy.best(self._env.observation, self._state)
         for old, new in zip(self._state, state, strict=True):
             old.copy_(new)
-        finished = self._env.lane_field("finished")[:1] > 0
-        row = self._env.lane_field("row")[:1].masked_fill(finished, len(self._codes) - 1)
+        finished = self._env.env_field("finished")[:1] > 0
+        row = self._env.env_field("row")[:1].masked_fill(finished, len(self._codes) - 1)
         self._codes.index_copy_(0, row, (actions[:1] * self._place_values).sum(1))
         self._env.step(actions)
 
@@ -127,15 +127,15 @@ class PolicySimulation(Simulation):
         scripted = Simulation(replace(self.inputs, targets=actions), self.params)
         return scripted.run(engine, segments, params, journal=True, orders=orders)
 
-    def episode_data(self, segments: Sequence[range], device: torch.device) -> EpisodeData:
-        return EpisodeData(self.inputs.market, self.observations, self.strategy.observer.signs, segments, device)
-
     @default_precision()
     def roll_out(self, segments: Sequence[range], params: Records) -> tuple[Records, Ints]:
         """Returns an account for each row of `params`, and the first one's action at each event of the market."""
         if not params["position_limit"].all():
             raise LeadlineError(NEEDS_A_LIMIT)
-        data, unit = self.episode_data(segments, self.strategy.device), reward_unit(params, self.strategy.kelly)
+        data, unit = (
+            EpisodeData(self.observations, segments, self.strategy.device),
+            reward_unit(params, self.strategy.kelly),
+        )
         rollout = PolicyRollout(self.strategy.policy, data, params, [range(len(data))] * len(params), unit)
         require_no_overflow(accounts := rollout.run())
         actions = np.full(len(self.inputs.market), NO_ACTION)

@@ -10,28 +10,31 @@ from leadline.agents.networks.policy import Policy
 from leadline.agents.strategy import PolicyRollout
 from leadline.trading.simulator.params import net_pnl
 
-_MAX_STRETCHES, _MIN_STRETCHES = 256, 8
-_STRETCH_DECISIONS = 200, 1000  # the shortest that is wanted, and the longest
+_MIN_WINDOWS, _MAX_WINDOWS = 8, 256
+_TARGET_DECISIONS, _MAX_DECISIONS = 200, 1000  # in a window
 
 
-class Score(NamedTuple):
+class ValidationScore(NamedTuple):
     net_pnl: float
-    cautious: float  # less twice its standard error, so that a lucky bet does not beat weights that stay flat
-    flat_share: float  # of the stretches
+    lower_bound: float  # the P&L less twice its standard error, so that a lucky bet does not beat staying flat
+    flat_share: float  # of the windows, those with no fill
 
 
 class ValidationRollout:
-    """Stretches of the validation part, side by side, each with a new account."""
+    """Trades windows of the validation part side by side, each with a new account."""
 
     def __init__(self, factory: EnvFactory, policy: Policy, device: torch.device) -> None:
-        episode_data, every = factory.episode_data(factory.split.validation, device), factory.setup.decide_every
-        count = int(np.clip(len(episode_data) // (_STRETCH_DECISIONS[0] * every), _MIN_STRETCHES, _MAX_STRETCHES))
-        edges = np.linspace(0, len(episode_data), count + 1).astype(np.int64).tolist()
-        spans = [own[: _STRETCH_DECISIONS[1] * every] for own in map(range, edges[:-1], edges[1:])]
-        self._terms, self._contract = factory.terms.repeat(count), factory.setup.contract
-        self._play = PolicyRollout(policy, episode_data, self._terms, spans, factory.unit)
+        data, decide_every = factory.episode_data(factory.split.validation, device), factory.observer.decide_every
+        count = int(np.clip(len(data) // (_TARGET_DECISIONS * decide_every), _MIN_WINDOWS, _MAX_WINDOWS))
+        edges = np.linspace(0, len(data), count + 1).astype(np.int64).tolist()
+        windows = [window[: _MAX_DECISIONS * decide_every] for window in map(range, edges[:-1], edges[1:])]
+        self._params, self._contract = factory.params.repeat(count), factory.contract
+        self._rollout = PolicyRollout(policy, data, self._params, windows, factory.unit)
 
-    def __call__(self) -> Score:
-        nets = net_pnl(self._terms, accounts := self._play.run(), self._contract)
-        cautious = nets.sum() - 2 * nets.std(ddof=1) * np.sqrt(len(nets))
-        return Score(float(nets.sum()), float(cautious), float((accounts["ledger"]["fills"] == 0).mean()))
+    def __call__(self) -> ValidationScore:
+        accounts = self._rollout.run()
+        nets = net_pnl(self._params, accounts, self._contract)
+        lower_bound = nets.sum() - 2 * nets.std(ddof=1) * np.sqrt(len(nets))
+        return ValidationScore(
+            float(nets.sum()), float(lower_bound), float((accounts["exchange"]["fills"] == 0).mean())
+        )

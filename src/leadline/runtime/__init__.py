@@ -1,1 +1,1 @@
-"""What every learner shares: the device, the captured step, the optimiser, settings and run folders."""
+"""The machine: devices, threads, files, GPU kernels, errors and progress. It knows nothing of runs or markets."""

@@ -19,12 +19,12 @@ def note(message: str) -> None:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """No notes and no progress, for a job that is one of many."""
-    before = _SILENT.set(True)
+    """Suppresses notes and progress, for a job that is one of many."""
+    token = _SILENT.set(True)
     try:
         yield
     finally:
-        _SILENT.reset(before)
+        _SILENT.reset(token)
 
 
 def format_bytes(count: float) -> str:
@@ -33,7 +33,7 @@ def format_bytes(count: float) -> str:
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0, *, quiet: bool = False) -> Iterator[Callable[[int, str], None]]:
-    """Yield `show(done, status)`, which draws a bar on a terminal and writes a line per tenth in a log."""
+    """Yields `show(done, status)`, which draws a bar on a terminal and writes a line per tenth in a log."""
     if quiet or _SILENT.get():
         yield lambda done, status: None
         return

@@ -15,7 +15,7 @@ _GPU_RESERVE_BYTES = 400 << 20  # library workspaces, and the allocator's roundi
 
 
 def gpu_problem() -> str | None:
-    """Why the GPU cannot be used, or None if it can."""
+    """Returns why the GPU cannot be used, or None if it can."""
     if torch.version.cuda is None:
         return f"PyTorch {torch.__version__} was built without CUDA"
     if not torch.cuda.is_available():
@@ -39,7 +39,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def gpu_memory_bytes(device: torch.device) -> tuple[int, int]:
-    """This process's share of a GPU's memory, and what of that it can still take without PyTorch's cached blocks."""
+    """Returns this process's share of a GPU's memory, and how much of it is free, not counting PyTorch's cache."""
     free, total = torch.cuda.mem_get_info(device)
     share = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return share, min(free, share - torch.cuda.memory_reserved(device))
@@ -51,7 +51,7 @@ def free_gpu_bytes(device: torch.device) -> int:
 
 
 def usable_bytes(device: torch.device) -> int:
-    """What is free on a GPU, or half of the host's memory."""
+    """Returns what is free on a GPU, or half of the host's memory."""
     if device.type == "cuda":
         return free_gpu_bytes(device) - _GPU_RESERVE_BYTES
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
@@ -63,7 +63,7 @@ def uses_tf32() -> bool:
 
 @contextmanager
 def matmul_precision(*, tf32: bool) -> Iterator[None]:
-    """Set how the GPU multiplies float32 matrices, in PyTorch and in our kernels alike."""
+    """Sets how the GPU multiplies float32 matrices, in PyTorch and in our kernels alike."""
     switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.rnn]
     before = [switch.fp32_precision for switch in switches]
     for switch in switches:
@@ -77,7 +77,7 @@ def matmul_precision(*, tf32: bool) -> Iterator[None]:
 
 @contextmanager
 def default_precision() -> Iterator[None]:
-    """Set aside the caller's default type, autocast and `no_grad`."""
+    """Runs the block in float32 with gradients on, whatever the caller's default dtype, autocast and `no_grad`."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
@@ -89,7 +89,7 @@ def default_precision() -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed PyTorch for the block, and give the caller's random state back afterwards."""
+    """Seeds PyTorch for the block, and gives the caller's random state back afterwards."""
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":

@@ -8,12 +8,21 @@ _PASSWORD = re.compile(r"(?i)(:/+[^\s/:@]*:)\S+@|(?<=password=)[^\s&]+")
 
 
 def without_passwords(message: str) -> str:
-    """A URL that was given in the wrong place is repeated in an error."""
-    return _PASSWORD.sub(lambda found: f"{found[1]}***@" if found[1] else "***", message)
+    """Masks passwords, since an error may repeat a URL that was given in the wrong place."""
+    return _PASSWORD.sub(lambda match: f"{match[1]}***@" if match[1] else "***", message)
 
 
 class LeadlineError(ValueError):
-    """Bad input or settings. The message names the cause and what to try; the command exits with 2."""
+    """Bad input or settings. The message names the cause and what to try; a command exits with 2.
+
+    Example:
+        ```python
+        try:
+            leadline.read("no-such-file.csv")
+        except leadline.LeadlineError as error:
+            print(error)
+        ```
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(without_passwords(message))
@@ -24,7 +33,17 @@ class TrainingError(LeadlineError):
 
 
 class LeadlineWarning(UserWarning):
-    """The work went on, but not on quite what the user may think."""
+    """The category of Leadline's warnings: the work went on, but not on quite what the user may think.
+
+    Example:
+        ```python
+        import warnings
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", leadline.LeadlineWarning)  # a file that is cut off now raises
+            market = leadline.read("ESH4.mbp-10.dbn.zst")
+        ```
+    """
 
 
 def warn(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Writing files whole or not at all."""
+"""Writing files atomically, and reporting failures to write or parse them by the file's name."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from leadline.runtime.errors import LeadlineError
 
 @contextmanager
 def write_errors(path: Path) -> Iterator[None]:
-    """Report a full disk, and the like, with the file's name."""
+    """Reports a full disk, and the like, with the file's name."""
     try:
         yield
     except OSError as error:
@@ -23,7 +23,7 @@ def write_errors(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file beside `path`, and rename it into place once it is complete and on disk."""
+    """Yields a file beside `path`, and renames it into place once it is complete and on disk."""
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
         with write_errors(path):
@@ -48,8 +48,8 @@ def as_json(value: Any) -> str:
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("LEADLINE_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("leadline")
+    override = os.environ.get("LEADLINE_CACHE_DIR")
+    return Path(override).expanduser() if override else platformdirs.user_cache_path("leadline")
 
 
 def require_absent(path: Path, *, force: bool) -> None:

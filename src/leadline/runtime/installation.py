@@ -1,4 +1,4 @@
-"""The optional parts of an installation."""
+"""What is installed: the optional extras, and the versions of Leadline and its libraries."""
 
 import importlib.util
 import platform

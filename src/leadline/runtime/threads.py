@@ -7,7 +7,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_MAX_THREADS = 16  # each holds its own temporary arrays
+_MAX_THREADS = 16  # each holds temporary arrays
 
 
 def core_count() -> int:
@@ -18,9 +18,9 @@ def chunks(rows: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
-def thread_map(work: Callable[[Item], Result], items: Sequence[Item], most: int = _MAX_THREADS) -> list[Result]:
-    """The results in order. It pays where `work` releases the GIL, as NumPy and hashlib do for large arrays."""
-    if len(items) < 2 or (threads := min(core_count(), most)) < 2:
+def thread_map(work: Callable[[Item], Result], items: Sequence[Item], max_threads: int = _MAX_THREADS) -> list[Result]:
+    """Maps on threads, keeping the order. It pays where `work` releases the GIL, as NumPy and hashlib do for large arrays."""
+    if len(items) < 2 or (threads := min(core_count(), max_threads)) < 2:
         return list(map(work, items))
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, items))

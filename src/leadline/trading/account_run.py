@@ -94,12 +94,12 @@ class AccountRun:
         gross, total_fees = gross_profit(replayed.accounts)[0], fees_paid(params, replayed.accounts)[0]
         sample_ns = duration_ns(self.config.backtest.sample)
         curve = compute_equity_curve(market, segments, fills, fees, contract, equity, sample_ns)
-        stopped_ts = account["guard"]["stopped_ts"]
+        stopped_ts = account["risk"]["stopped_ts"]
         metrics: AccountMetrics = {
             "net_pnl": float(contract.money(gross - total_fees)),
             "gross_pnl": float(contract.money(gross)),
             "fees": float(contract.money(total_fees)),
-            "final_position": float(contract.quantities(account["ledger"]["position"])),
+            "final_position": float(contract.quantities(account["exchange"]["position"])),
             **return_metrics(curve, equity, self.first_ts),
             **trade_metrics(account, fills, fees, contract),
             **markout_metrics(market, segments, fills, contract, gross, total_fees),
@@ -155,7 +155,7 @@ def fills_table(fills: Records, fees: Reals, contract: Contract) -> pa.Table:
             "price": contract.prices(fills["price"]),
             "qty": contract.quantities(fills["lots"]),
             "fee": contract.money(fees),
-            "liquidity": pa.array(LIQUIDITY).take(np.ascontiguousarray(fills["how"])),
+            "liquidity": pa.array(LIQUIDITY).take(np.ascontiguousarray(fills["subtype"])),
             "order": np.ascontiguousarray(fills["order"]),
             "reason": pa.array(REASONS).take(np.ascontiguousarray(fills["reason"])),
         }

@@ -72,7 +72,7 @@ def round_trip_profits(fills: Records, fees: Reals) -> Reals:
 
 def trade_metrics(account: np.void, fills: Records, fees: Reals, contract: Contract) -> TradeMetrics:
     trips = contract.money(round_trip_profits(fills, fees))
-    totals, counts = account["ledger"], account["counts"]
+    totals, counts = account["exchange"], account["counts"]
     exits = {name: len(np.unique(fills["order"][fills["reason"] == code])) for code, name in enumerate(REASONS) if code}
     return {
         "fills": len(fills),
@@ -101,7 +101,7 @@ def markout_metrics(
         later, within = _later_events(market, fills, last, lag)
         mid = market.mid_half_ticks(later)
         for code, name in enumerate(LIQUIDITY):
-            weights = lots * (within & (fills["how"] == code))
+            weights = lots * (within & (fills["subtype"] == code))
             markouts[name][lag] = _ratio((weights * fills["side"] * (mid - fills["price"])).sum() / 2, weights.sum())
         if lag == _ADVERSE_AT[market.kind]:
             adverse = (fills["side"] * lots * (mid - fills["mid"])).sum()

@@ -121,7 +121,7 @@ def about_trading(account: AccountRun, result: RunResult) -> list[str]:
     if account.strategy_name == "positions" and any(exits.values()):
         listed = ", ".join(f"{count:,} by {name.replace('_', ' ')}" for name, count in exits.items() if count)
         notices.append(
-            f"Risk rules closed your positions ({listed}), and kept them closed at {counts['barred']:,} events. To "
+            f"Risk rules closed your positions ({listed}), and kept them closed at {counts['blocked']:,} events. To "
             "follow them as given, set risk.trailing_stop and the other rules to off."
         )
     if position := metrics["final_position"]:

@@ -127,7 +127,7 @@ class Paper:
         self._signals = [signal.live(tick, lot) for signal in signals]
         self._columns = sum(len(signal.keys) for signal in signals)
         members = self._columns if self._strategy == "ensemble" else 0
-        self._accounts = Accounts(CpuEngine(), self._params, SimOptions(members, journal=True, keeps_orders=True))
+        self._accounts = Accounts(CpuEngine(), self._params, SimOptions(members, journal=True, records_orders=True))
         self._events = EventBuilder(self._contract, gap_ns)
         self._warned: set[str] = set()
         self._warmed_up = False  # the streams go on from a warm-up, so the first event must not reset them
@@ -154,7 +154,7 @@ class Paper:
     @property
     def position(self) -> float:
         """The position at the exchange, in the instrument's units."""
-        return float(self._contract.quantities(self._accounts.read()["ledger"]["position"])[0])
+        return float(self._contract.quantities(self._accounts.read()["exchange"]["position"])[0])
 
     @property
     def net_pnl(self) -> float:
@@ -358,7 +358,7 @@ class Paper:
         closing = self._close_segment(event.ts) if event.first else _NO_ROWS
         rows = self._simulate(event, self._expected_moves(event))
         silent_since, self._events, self._warmed_up = self._events.last_ts, events, False
-        if (closing["entry"] == FILL).any():
+        if (closing["kind"] == FILL).any():
             warn(
                 f"After the silence since {iso(silent_since)}, the position was closed on the last book, as in a "
                 "backtest. If that was an outage, a real account would have held it throughout."
@@ -420,19 +420,19 @@ class Paper:
     def _to_step(self, journal: Records) -> Step:
         if not len(journal):
             return Step([], [])
-        contract, fills = self._contract, journal[journal["entry"] == FILL]
+        contract, fills = self._contract, journal[journal["kind"] == FILL]
         orders = [
             Order(
                 ts=int(row["ts"]),
-                action="cancel" if row["entry"] == CANCEL_SENT else "new",
+                action="cancel" if row["kind"] == CANCEL_SENT else "new",
                 order=int(row["order"]),
                 side="buy" if row["side"] > 0 else "sell",
                 qty=float(contract.quantities(row["lots"])),
-                type=ORDER_TYPES[row["how"]],
-                price=None if ORDER_TYPES[row["how"]] == "market" else float(contract.prices(row["price"])),
+                type=ORDER_TYPES[row["subtype"]],
+                price=None if ORDER_TYPES[row["subtype"]] == "market" else float(contract.prices(row["price"])),
                 reason=REASONS[row["reason"]],
             )
-            for row in journal[journal["entry"] != FILL]
+            for row in journal[journal["kind"] != FILL]
         ]
         table = fills_table(fills, fill_fees(self._params, fills), contract).to_pylist() if len(fills) else []
         return Step(orders, [Fill(**row) for row in table])

@@ -11,6 +11,31 @@ from leadline.runs import formats
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.live_events import EventBuilderState
 
+# The keys under which the format stores those fields of native/sim/state.hpp that it does not call by their names.
+_STORED_KEYS = {
+    "consumed_levels": "used_levels",
+    "next_report_ts": "next_news_ts",
+    "exchange": "ledger",
+    "sum_bound": "load",
+    "blocked": "barred",
+    "local": "belief",
+    "risk": "guard",
+    "blocked_side": "barred_side",
+    "atr": "range",
+    "strategy_state": "memory",
+    "mean_deviation": "usual_deviation",
+    "up_to_date": "settled",
+    "intent": "plan",
+    "status": "stage",
+    "local_leaves_qty": "believed_left",
+    "displayed": "shown",
+    "first_report": "first_news",
+    "later_report": "later_news",
+    "beyond_depth": "out_of_sight",
+    "leaves_qty": "left",
+    "queue_ahead": "ahead",
+}
+
 
 class PaperState(TypedDict):
     identity: dict[str, object]  # the settings, the instrument and the horizons, which must match to restore it
@@ -45,7 +70,7 @@ def decode_state(content: bytes) -> PaperState:
 def records_to_json(records: NDArray[Any]) -> object:
     if records.dtype.names is None:
         return records.tolist()
-    return {name: records_to_json(records[name]) for name in records.dtype.names}
+    return {_STORED_KEYS.get(name, name): records_to_json(records[name]) for name in records.dtype.names}
 
 
 def fill_records(records: NDArray[Any], stored: Any) -> None:
@@ -53,7 +78,7 @@ def fill_records(records: NDArray[Any], stored: Any) -> None:
     if records.dtype.names is None:
         records[...] = np.array(stored, records.dtype).reshape(records.shape)
     for name in records.dtype.names or ():
-        fill_records(records[name], stored[name])
+        fill_records(records[name], stored[_STORED_KEYS.get(name, name)])
 
 
 def _digest(state: PaperState) -> str:

@@ -41,7 +41,7 @@ class Simulation:
     ) -> ReplayResult:
         """Runs an account for each row of `params`. `journal` records its fills, and `orders` its orders too."""
         return replay(
-            engine, self.inputs, segments, params, replace(self.options, journal=journal, keeps_orders=orders)
+            engine, self.inputs, segments, params, replace(self.options, journal=journal, records_orders=orders)
         )
 
 

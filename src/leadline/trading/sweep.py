@@ -116,7 +116,7 @@ class SweepGrid:
             params = batch[order]
             accounts = self.simulation.run(engine, segments, params).accounts
             nets[done + order] = net_pnl(params, accounts, self.simulation.params.contract)
-            fills[done + order] = accounts["ledger"]["fills"]
+            fills[done + order] = accounts["exchange"]["fills"]
             done += len(batch)
         return SweepResult(self, nets, fills)
 

@@ -1,4 +1,4 @@
-"""Getting the bus's history to the host without making the GPU wait."""
+"""Logging telemetry: to the host without making the GPU wait, and from there to signals.jsonl and TensorBoard."""
 
 import json
 import math
@@ -18,38 +18,38 @@ from leadline.runtime.installation import require_extra
 from leadline.runtime.transfers import record_event
 from leadline.training.telemetry import Telemetry
 
-TelemetryRow = dict[str, Any]
+TelemetryRow = dict[str, Any]  # by the gauges' names: a number, None if it is not finite, or a list of those
 _ROWS = 128
 
 
 class TelemetryBuffer:
-    """Holds the logged slots of the last 128 updates, so drain it at least twice in as many."""
+    """A ring buffer of the logged gauges over the last 128 steps. Drain it at least twice in as many."""
 
     def __init__(self, telemetry: Telemetry, updates: Tensor, counters: Sequence[Tensor] = ()) -> None:
-        """`updates` numbers the rows. `counters` are brought along with them."""
+        """`updates` numbers the rows. `counters` are copied to the host with them."""
         self._telemetry, self._counters = telemetry, [updates, *counters]
         self._rows = telemetry.values.new_zeros(_ROWS, len(telemetry.logged_values))
-        self._copies = [_Copy(self._rows, len(self._counters)) for _ in range(2)]
+        self._copies = [_HostCopy(self._rows, len(self._counters)) for _ in range(2)]
         self.drained = 0  # the last update that the host has seen
 
     def record(self) -> None:
-        """The device's part, at the end of a step."""
+        """Appends the current values, on the device. Call it at the end of a step."""
         self._rows.index_copy_(0, (self._counters[0] % _ROWS)[None], self._telemetry.logged_values[None])
 
     def drain(self, *, wait: bool) -> tuple[list[TelemetryRow], list[int]] | None:
-        """New rows, and the counters. Unless told to wait, as they stood at the previous call, if that did not wait.
+        """Returns the new rows and the counters. Without `wait`, these are from the previous call's copy, if any.
 
         That copy was queued before the latest steps, so the GPU has work while the host reads it.
         """
         newer, older = self._copies = self._copies[::-1]
         newer.start(self._rows, torch.stack(self._counters))
-        chosen = newer if wait else older
-        if not chosen.pending:
+        copy = newer if wait else older
+        if not copy.pending:
             return None
-        values, (updates, *counters) = chosen.finish()
+        values, (updates, *counters) = copy.finish()
         older.pending = False
         if updates - self.drained > _ROWS:
-            raise RuntimeError("the ring was not drained in time")
+            raise RuntimeError("the telemetry buffer was not drained in time")
         rows = [self._row(step, values[step % _ROWS].tolist()) for step in range(self.drained + 1, updates + 1)]
         self.drained = updates
         return rows, counters
@@ -58,12 +58,12 @@ class TelemetryBuffer:
         row: TelemetryRow = {"step": step}
         numbers = (float(f"{value:.7g}") if math.isfinite(value) else None for value in values)
         for gauge in self._telemetry.logged:
-            own = [next(numbers) for _ in range(math.prod(gauge.shape))]
-            row[gauge.name] = own if gauge.shape else own[0]
+            items = [next(numbers) for _ in range(gauge.size)]
+            row[gauge.name] = items if gauge.shape else items[0]
         return row
 
 
-class _Copy:
+class _HostCopy:
     def __init__(self, rows: Tensor, counters: int) -> None:
         self._rows = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=rows.is_cuda)
         self._counters = torch.empty(counters, dtype=torch.int64, pin_memory=rows.is_cuda)
@@ -90,10 +90,10 @@ def require_tensorboard(folder: RunFolder | None) -> None:
 
 
 class TelemetryLog:
-    """The file only grows. A checkpoint notes its `size`, so that a resumed run can drop the rows after it."""
+    """Appends rows to signals.jsonl. A checkpoint notes its `size`, so that a resumed run can drop the rows after it."""
 
     def __init__(self, folder: RunFolder, size: int, next_step: int, labels: Sequence[str], tensorboard: bool) -> None:
-        """`labels` name the items of a slot that has several. Without them, those are numbered."""
+        """`labels` name the items of a gauge that has several. Without them, those are numbered."""
         self._path, self.size, self._labels = folder.telemetry, size, labels
         if size > (self._path.stat().st_size if self._path.exists() else 0):
             raise LeadlineError(f"{self._path}: shorter than at the checkpoint. Restore it, or train again.")
@@ -105,7 +105,7 @@ class TelemetryLog:
 
             self._writer = SummaryWriter(str(folder.tensorboard), purge_step=next_step)
 
-    def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
+    def append(self, rows: Sequence[TelemetryRow]) -> None:
         with write_errors(self._path), self._path.open("ab") as file:
             self.size += file.write("".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode())
             file.flush()
@@ -115,9 +115,13 @@ class TelemetryLog:
                 self._add_scalars(row)
             self._writer.flush()
 
-    def _add_scalars(self, row: Mapping[str, Any]) -> None:
+    def _add_scalars(self, row: TelemetryRow) -> None:
         for name, value in row.items():
-            tags = [f"{name}/{own}" for own in self._labels or range(len(value))] if isinstance(value, list) else [name]
+            tags = (
+                [f"{name}/{label}" for label in self._labels or range(len(value))]
+                if isinstance(value, list)
+                else [name]
+            )
             for tag, number in zip(tags, value if isinstance(value, list) else [value], strict=True):
                 if name != "step" and number is not None:
                     self._writer.add_scalar(tag, number, row["step"])

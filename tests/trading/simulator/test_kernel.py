@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from simulating import bids_market, terms_for
+from simulating import bids_market, params_for
 
 from leadline.native.cuda_kernels import ALL_KERNELS, SIMULATOR
 from leadline.trading.simulator.accounts import Accounts, CpuEngine, SimOptions
@@ -21,13 +21,15 @@ def test_kernels_that_backtests_ask_for_are_those_built_ahead_of_time():
         recipe_for(values, file=file, members=members, only_strategy=only)
         for values, (file, members), only in product(markets, teams, (None, *range(len(STRATEGIES))))
     }
-    assert asked == {own for own in ALL_KERNELS if own.source == SIMULATOR.source}
+    assert asked == {spec for spec in ALL_KERNELS if spec.source == SIMULATOR.source}
 
 
-@pytest.mark.parametrize(("field", "value"), [("working", 6), ("working", 1), ("used_levels", 21), ("in_segment", 1)])
+@pytest.mark.parametrize(
+    ("field", "value"), [("working", 6), ("working", 1), ("consumed_levels", 21), ("in_segment", 1)]
+)
 def test_impossible_state_is_refused(field, value):
     market = bids_market([100, 100])
-    accounts = Accounts(CpuEngine(), terms_for(market, "maker", {}), SimOptions())
+    accounts = Accounts(CpuEngine(), params_for(market, "maker", {}), SimOptions())
     accounts.state["accounts"].view(ACCOUNT)[field] = value
     with pytest.raises(ValueError, match=r"slots|side|levels|last event"):
         accounts.advance(next(ReplayInputs(market, np.zeros((2, 1), np.float32)).chunks([range(2)], 10)))

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from made_up import cut
-from simulating import NO_RULES, rough_inputs, rough_market, rough_settings, simulate, terms_for
+from simulating import NO_RULES, params_for, rough_inputs, rough_market, rough_settings, simulate
 
 from leadline.data.market import PRICES
 from leadline.trading.simulator import replay
@@ -34,25 +34,27 @@ def case(seed, kind):
 @given(seed=SEEDS)
 def test_cash_fees_and_position_reconcile_with_the_fills_and_the_orders(seed, kind, strategy):
     market, inputs, chosen = case(seed, kind)
-    outcome, terms = simulate(market, strategy, *chosen, orders=True, **inputs), terms_for(market, strategy, *chosen)
+    outcome, params = simulate(market, strategy, *chosen, orders=True, **inputs), params_for(market, strategy, *chosen)
     for i, (account, journal) in enumerate(zip(outcome.accounts, outcome.journals, strict=True)):
-        fills, orders, ledger = journal[journal["entry"] == FILL], journal[journal["entry"] == SENT], account["ledger"]
+        fills, orders, ledger = journal[journal["kind"] == FILL], journal[journal["kind"] == SENT], account["exchange"]
         signed = fills["side"] * fills["lots"]
         assert (ledger["position"], ledger["cash"]) == (signed.sum(), -(signed * fills["price"]).sum())
-        paid = fees_paid(terms, outcome.accounts)[i]
-        assert (paid, paid) == pytest.approx((fill_fees(terms[i : i + 1], fills).sum(), account["belief"]["fees"]))
-        assert (account["belief"]["position"], account["belief"]["cash"]) == (ledger["position"], ledger["cash"])
+        paid = fees_paid(params, outcome.accounts)[i]
+        assert (paid, paid) == pytest.approx((fill_fees(params[i : i + 1], fills).sum(), account["local"]["fees"]))
+        assert (account["local"]["position"], account["local"]["cash"]) == (ledger["position"], ledger["cash"])
         assert (fills["lots"] > 0).all() and (np.diff(fills["ts"]) >= 0).all() and not account["working"]
 
         if strategy == "orders":
             assert len(orders) + account["counts"]["outside"] == account["next_file_order"]
             orders = inputs["file"]
-        own = orders[fills["order"] - 1]
+        parents = orders[fills["order"] - 1]
         assert (np.bincount(fills["order"] - 1, fills["lots"], len(orders)) <= orders["lots"]).all()
-        kinds, limits = (own["type"], 2 * own["price"]) if strategy == "orders" else (own["how"], own["price"])
+        kinds, limits = (
+            (parents["type"], 2 * parents["price"]) if strategy == "orders" else (parents["subtype"], parents["price"])
+        )
         assert (fills["side"] * (limits - fills["price"]) >= 0)[kinds != 0].all()
         at_once = fills["reason"] == REASONS.index("segment_end")
-        assert (fills["ts"] >= own["ts"] + terms["latency_ns"][i])[~at_once].all()
+        assert (fills["ts"] >= parents["ts"] + params["latency_ns"][i])[~at_once].all()
 
 
 @SOME
@@ -60,19 +62,19 @@ def test_cash_fees_and_position_reconcile_with_the_fills_and_the_orders(seed, ki
 def test_limits_hold(seed, kind, strategy):
     market, inputs, chosen = case(seed, kind)
     outcome = simulate(market, strategy, *chosen, **inputs)
-    for terms, account, fills in zip(
-        terms_for(market, strategy, *chosen), outcome.accounts, outcome.journals, strict=True
+    for params, account, fills in zip(
+        params_for(market, strategy, *chosen), outcome.accounts, outcome.journals, strict=True
     ):
         positions = np.append(0, np.cumsum(fills["side"] * fills["lots"]))
-        assert np.abs(positions).max() <= (terms["position_limit"] or np.inf)
+        assert np.abs(positions).max() <= (params["position_limit"] or np.inf)
         ends = np.searchsorted(fills["event"], [*market.segment_starts[1:], len(market)])
-        assert not (terms["flat_at_end"] and positions[ends].any())
-        if stopped := account["guard"]["stopped_ts"]:
-            late = fills["ts"] > stopped + terms["latency_ns"]
+        assert not (params["flat_at_end"] and positions[ends].any())
+        if stopped := account["risk"]["stopped_ts"]:
+            late = fills["ts"] > stopped + params["latency_ns"]
             assert (fills["reason"][late] != 0).all()
 
 
-@pytest.mark.parametrize("strategy", [own for own in STRATEGIES if own not in ("random", "buy-and-hold", "agent")])
+@pytest.mark.parametrize("strategy", [name for name in STRATEGIES if name not in ("random", "buy-and-hold", "agent")])
 @SOME
 @given(seed=SEEDS)
 def test_mirroring_the_market_mirrors_the_result(seed, kind, strategy):
@@ -88,10 +90,10 @@ def test_mirroring_the_market_mirrors_the_result(seed, kind, strategy):
     flipped = {"moves": -inputs["moves"], "targets": -inputs["targets"], "file": file}
     plain = simulate(market, strategy, *chosen, **inputs)
     mirror = simulate(replace(market, values=values, trades=trades), strategy, *chosen, **flipped)
-    for own, other in zip(plain.journals, mirror.journals, strict=True):
+    for journal, other in zip(plain.journals, mirror.journals, strict=True):
         seen = [
             sorted(zip(a["ts"], s * a["side"], s * a["price"], a["lots"], a["reason"], strict=True))
-            for a, s in ((own, 1), (other, -1))
+            for a, s in ((journal, 1), (other, -1))
         ]
         assert seen[0] == seen[1]
 
@@ -106,21 +108,21 @@ def test_later_events_never_change_earlier_fills(seed, stop, kind, strategy):
         simulate(cut(market, 0, stop), strategy, *chosen, **early),
     )
     for pair in zip(whole.journals, part.journals, strict=True):
-        first, second = (own[own["ts"] < market.ts[stop - 1]].tolist() for own in pair)
+        first, second = (journal[journal["ts"] < market.ts[stop - 1]].tolist() for journal in pair)
         assert first == second
 
 
-def test_stretches_threads_and_neighbours_change_nothing(kind, strategy, monkeypatch):
+def test_chunks_threads_and_neighbours_change_nothing(kind, strategy, monkeypatch):
     market, inputs, chosen = case(3, kind)
     chosen.append(chosen[0] | NO_RULES | {"risk.flat_at_end": True})  # its segments may run side by side
     market = replace(market, segment_starts=np.array([0, 50, 51, 200, 390]))
     together = simulate(market, strategy, *chosen, **inputs)
     assert sum(map(len, together.journals))
     monkeypatch.setattr(replay, "_MAX_CHUNK_EVENTS", 7)
-    for own, account, journal in zip(chosen, together.accounts, together.journals, strict=True):
-        alone = simulate(market, strategy, own, engine=CpuEngine(3), **inputs)
+    for settings, account, journal in zip(chosen, together.accounts, together.journals, strict=True):
+        alone = simulate(market, strategy, settings, engine=CpuEngine(3), **inputs)
         assert alone.journals[0].tolist() == journal.tolist()
-        assert all(alone.accounts[0][part] == account[part] for part in ("ledger", "counts", "last_mid"))
+        assert all(alone.accounts[0][part] == account[part] for part in ("exchange", "counts", "last_mid"))
 
 
 @pytest.mark.gpu
@@ -138,7 +140,7 @@ def test_gpu_equals_cpu_to_the_bit(kind, strategy, monkeypatch):
         simulate(market, strategy, *chosen, engine=engine, orders=True, **inputs)
         for engine in (CpuEngine(), GpuEngine(torch.device("cuda", 0)))
     )
-    assert on_cpu.accounts["ledger"]["fills"].any() and on_cpu.accounts.tobytes() == on_gpu.accounts.tobytes()
-    assert [own.tobytes() for own in on_cpu.journals] == [own.tobytes() for own in on_gpu.journals]
+    assert on_cpu.accounts["exchange"]["fills"].any() and on_cpu.accounts.tobytes() == on_gpu.accounts.tobytes()
+    assert [journal.tobytes() for journal in on_cpu.journals] == [journal.tobytes() for journal in on_gpu.journals]
     swept = simulate(market, strategy, *chosen, engine=GpuEngine(torch.device("cuda", 0)), journal=False, **inputs)
     assert swept.accounts.tobytes() == on_cpu.accounts.tobytes()  # a sweep has a kernel of its own

@@ -74,7 +74,7 @@ def test_closing_more_than_the_book_shows_goes_a_tick_beyond_it():
 
 
 @pytest.mark.parametrize(("response", "ms"), [("0ms", 1001), ("999ms", 1001), ("1s", 2001), ("2.5s", 3001)])
-def test_strategy_acts_on_a_fill_only_once_it_has_heard_of_it(response, ms):
+def test_strategy_acts_on_a_fill_only_once_its_report_has_arrived(response, ms):
     settings = NO_RULES | {"costs.response_latency": response}
     assert listed(backtest(bids_market([100] * 6), positions=[1] + [0] * 5, settings=settings))[1][:2] == (ms, -1)
 
@@ -84,10 +84,10 @@ def test_risk_rules_do_not_know_of_a_fill_that_is_still_on_its_way():
     market = book_market((0, {100: 1}, {101: 1}), (10, {99: 1}, {101: 1}, (SELL, 99, 1)), *crash)
     settings = NO_RULES | {"risk.breaker": 0.25, "risk.equity": 100, "costs.response_latency": "100ms"}
     (account,) = simulate(market, "maker", settings).accounts
-    assert account["guard"]["stopped_ts"] == market.ts[4]
+    assert account["risk"]["stopped_ts"] == market.ts[4]
 
 
-def test_stop_never_moves_back_when_the_range_widens_and_the_user_hears_of_it():
+def test_stop_never_moves_back_when_the_range_widens_and_the_user_is_told():
     bars = [(100, 101, 99, 100)] * 2 + [(100, 130, 100, 100), (100, 100, 90, 90), (90, 90, 90, 90)]
     result = backtest(bar_market(*bars), positions=[1] * 5, settings={"costs.spread": 0})
     assert [fill[2:] for fill in listed(result, "reason")] == [(100, "strategy"), (96, "trailing_stop")]
@@ -96,7 +96,7 @@ def test_stop_never_moves_back_when_the_range_widens_and_the_user_hears_of_it():
     )
 
 
-def test_change_of_mind_during_a_slow_exit_lifts_the_bar():
+def test_new_target_during_a_slow_exit_unblocks_the_side():
     settings = NO_RULES | {"risk.max_hold": "1s", "costs.latency": "1500ms", "costs.response_latency": "0s"}
     fills = listed(backtest(bids_market([100] * 9), positions=[1, 1, 1, 1, 0, 1, 1, 1, 1], settings=settings))
     assert [fill[:2] for fill in fills[:3]] == [(1500, 1), (4500, -1), (6500, 1)]
@@ -104,10 +104,10 @@ def test_change_of_mind_during_a_slow_exit_lifts_the_bar():
 
 def test_holding_time_on_bars_counts_from_the_open():
     result = backtest(bar_market(*[(100, 100, 100, 100)] * 5), positions=[1] * 5, settings={"risk.max_hold": "1min"})
-    assert [own[0] for own in listed(result)] == [60_000, 120_000]
+    assert [fill[0] for fill in listed(result)] == [60_000, 120_000]
 
 
-def test_maker_hears_of_a_cut_size_and_baselines_take_the_size_that_was_held():
+def test_maker_is_warned_of_a_capped_size_and_baselines_take_the_size_that_was_held():
     market = book_market((0, {100: 1}, {101: 9}), (10, {100: 9}, {101: 9}, (SELL, 99, 50)))
     metrics = backtest(market, strategy="maker", settings={"strategy.size": 50}).metrics
     assert "The largest position was 1." in " ".join(metrics["notices"]) and metrics["baselines"]["random"]["size"] == 1

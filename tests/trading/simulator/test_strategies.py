@@ -13,8 +13,8 @@ def sent(market, strategy, settings=None, entry=SENT, **inputs):
     """Each order as (second, signed lots, type, price)."""
     (rows,) = simulate(market, strategy, QUIET | (settings or {}), orders=True, **inputs).journals
     return [
-        ((row["ts"] - START) // (1000 * MS), row["side"] * row["lots"], ORDER_TYPES[row["how"]], row["price"] / 2)
-        for row in rows[rows["entry"] == entry]
+        ((row["ts"] - START) // (1000 * MS), row["side"] * row["lots"], ORDER_TYPES[row["subtype"]], row["price"] / 2)
+        for row in rows[rows["kind"] == entry]
     ]
 
 
@@ -49,7 +49,7 @@ def test_maker_quotes_both_touches_and_follows_them():
     [(0.2, 0.25, [100, 101]), (0.3, 0.25, [100]), (1.6, "off", [100, 103]), (-0.6, 1, [99, 101])],
 )
 def test_forecast_pulls_or_moves_back_the_quote_that_it_threatens(move, pull, quotes):
-    assert [own[3] for own in sent(bids_market([100]), "maker", {"strategy.pull": pull}, moves=[move])] == quotes
+    assert [order[3] for order in sent(bids_market([100]), "maker", {"strategy.pull": pull}, moves=[move])] == quotes
 
 
 def test_inventory_moves_back_the_quote_that_would_add_to_it():
@@ -75,18 +75,18 @@ def test_ensemble_follows_the_member_that_has_earned_and_is_flat_until_one_has()
 @pytest.mark.parametrize(("strategy", "side"), [("momentum", 1), ("mean-reversion", -1)])
 def test_scripted_rules_take_a_side_on_an_unusual_move_and_leave_when_it_is_undone(strategy, side):
     orders = sent(bids_market([100] * 6 + [110, 110, 104, 104]), strategy, {"strategy.lookback": 4})
-    assert [own[:2] for own in orders] == [(6, side), (8, -side)]
+    assert [order[:2] for order in orders] == [(6, side), (8, -side)]
 
 
 def test_vwap_buys_under_the_segments_average_price_and_sells_on_reaching_it():
     events = [(0, {100: 9}, {101: 9}, (BUY, 101, 1), (SELL, 100, 1))]
     events += [(1000 * i, {bid: 9}, {bid + 1: 9 + i}) for i, bid in enumerate([100, 100, 100, 95, 99, 101], 1)]
-    assert [own[:2] for own in sent(book_market(*events), "vwap", {"strategy.lookback": 3})] == [(4, 1), (6, -1)]
+    assert [order[:2] for order in sent(book_market(*events), "vwap", {"strategy.lookback": 3})] == [(4, 1), (6, -1)]
 
 
 def test_random_draws_each_target_alike_and_follows_its_seed():
     market, settings = bids_market([100] * 6000, size=10**6), QUIET | {"strategy.lookback": 2}
     first, again, other = simulate(market, "random", settings, settings, settings | {"strategy.seed": 1}).journals
-    assert (first == again).all() and first.tolist() != other.tolist() and (first["entry"] == FILL).all()
+    assert (first == again).all() and first.tolist() != other.tolist() and (first["kind"] == FILL).all()
     counts = np.unique(np.cumsum(first["side"] * first["lots"]), return_counts=True)
     assert counts[0].tolist() == [-1, 0, 1] and counts[1].min() > 600

@@ -1,4 +1,4 @@
-"""One lane of the trading environment, for Gymnasium and the libraries that are built on it."""
+"""A single trading environment, for Gymnasium and the libraries that are built on it."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from leadline.agents.env.observations import ObservationBuilder
 from leadline.agents.env.trading_env import REWARD_PARTS, TradingEnv
 from leadline.forecast.baselines import CLIP
 from leadline.forecast.inference import Floats
@@ -18,36 +17,40 @@ from leadline.trading.simulator.structs import Records
 
 
 class GymEnv(gymnasium.Env[Floats, NDArray[np.integer]]):
-    """What `leadline.gym_env` returns.
+    """The agents' environment, with Gymnasium's interface. `leadline.gym_env` makes one.
 
-    env = leadline.gym_env(market)
-    observation, info = env.reset(seed=0)
-    observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
+    Example:
+        ```python
+        env = leadline.gym_env(market)
+        observation, info = env.reset(seed=0)
+        observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
+        ```
     """
 
-    def __init__(self, lanes: TradingEnv, observer: ObservationBuilder, terms: Records, contract: Contract) -> None:
-        self._lanes, self._terms, self._contract, self._open = lanes, terms, contract, False
-        self.observation_names = observer.names
-        self.observation_space = gymnasium.spaces.Box(-CLIP, CLIP, (len(observer.names),), np.float32)
-        self.action_space = gymnasium.spaces.MultiDiscrete(np.array(lanes.branches))
+    def __init__(self, env: TradingEnv, params: Records, contract: Contract) -> None:
+        self._env, self._params, self._contract, self._in_episode = env, params, contract, False
+        self.observation_names = env.names
+        self.observation_space = gymnasium.spaces.Box(-CLIP, CLIP, (len(env.names),), np.float32)
+        self.action_space = gymnasium.spaces.MultiDiscrete(np.array(env.branches))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Floats, dict[str, Any]]:
         super().reset(seed=seed)
-        self._lanes.begin(int(self.np_random.integers(2**62)))
-        self._open = True
-        return self._lanes.observation[0].numpy().copy(), {}
+        self._env.reset(int(self.np_random.integers(2**62)))
+        self._in_episode = True
+        return self._env.observation[0].numpy().copy(), {}
 
     def step(self, action: NDArray[np.integer]) -> tuple[Floats, float, bool, bool, dict[str, Any]]:
         """`info` holds the reward's parts, and at an episode's end its `net_pnl` in money."""
-        if not self._open:
+        if not self._in_episode:
             raise LeadlineError("Call reset() before the first step, and after an episode's end.")
-        if not self.action_space.contains(chosen := np.asarray(action)):
-            raise LeadlineError(
-                f"An action is four whole numbers from 0, under {self._lanes.branches}, not {action!r}."
-            )
-        step = self._lanes.step(torch.from_numpy(chosen[None].astype(np.int64)))
+        if not self.action_space.contains(choices := np.asarray(action)):
+            raise LeadlineError(f"An action is four whole numbers from 0, under {self._env.branches}, not {action!r}.")
+        step = self._env.step(torch.from_numpy(choices[None].astype(np.int64)))
         terminated, truncated = bool(step.terminal), bool(step.truncated)
-        info = dict(zip(REWARD_PARTS, self._lanes.reward_parts()[0].tolist(), strict=True))
+        info = dict(zip(REWARD_PARTS, self._env.reward_parts()[0].tolist(), strict=True))
         if terminated or truncated:
-            self._open, info["net_pnl"] = False, float(net_pnl(self._terms, self._lanes.accounts(), self._contract)[0])
+            self._in_episode, info["net_pnl"] = (
+                False,
+                float(net_pnl(self._params, self._env.accounts(), self._contract)[0]),
+            )
         return step.observation[0].numpy().copy(), float(step.reward), terminated, truncated, info

@@ -14,7 +14,7 @@ from leadline.forecast.expected_move import signed_probability
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import Floats
 
-ACCOUNT_INPUTS = (  # `show` in native/sim/environment.hpp
+ACCOUNT_INPUTS = (  # `write_observation` in native/sim/environment.hpp
     *("position", "open_orders", "open_profit", "time_held", "drawdown", "resting", "queue_ahead", "cap", "barred"),
 )
 _VOLATILITY_DECISIONS = 200
@@ -22,23 +22,29 @@ _VOLATILITY_DECISIONS = 200
 
 @dataclass(frozen=True)
 class Observations:
-    """A row an event."""
+    """The market's part of each observation, with a row for each event."""
 
+    market: Market
     names: tuple[str, ...]  # of the features, and then of the account's inputs
     features: Floats
+    signs: Floats  # of the features in the mirror image
     volatility: Floats  # of the mid from one decision to the next, in half ticks
 
 
-def volatility(market: Market, decide_every: int, least: float) -> Floats:
-    """A running mean of squares over past events alone."""
+def volatility(market: Market, decide_every: int, floor: float) -> Floats:
+    """Returns the mid's volatility per decision, from a running mean of squares over past events alone."""
     moves = np.diff(market.mid_half_ticks(), prepend=0) * ~market.resets()
-    keep = 1 - 1 / (_VOLATILITY_DECISIONS * decide_every)
-    sums, weights = (lfilter([1], [1, -keep], own) for own in (np.square(moves, dtype=np.float64), np.ones(len(moves))))
-    spread: Floats = np.sqrt(decide_every * sums / weights).clip(least).astype(np.float32)
-    return spread
+    decay = 1 - 1 / (_VOLATILITY_DECISIONS * decide_every)
+    sums, weights = (
+        lfilter([1], [1, -decay], series) for series in (np.square(moves, dtype=np.float64), np.ones(len(moves)))
+    )
+    sigma: Floats = np.sqrt(decide_every * sums / weights).clip(floor).astype(np.float32)
+    return sigma
 
 
 class ObservationBuilder(nn.Module):
+    """Computes and scales the observations. Its scaling is stored with the run."""
+
     def __init__(self, kind: MarketKind, decide_every: int, forecaster: Forecaster | None) -> None:
         super().__init__()
         self.kind, self.decide_every, self.forecaster = kind, decide_every, forecaster
@@ -56,10 +62,10 @@ class ObservationBuilder(nn.Module):
         return np.array(list(self.mirror.values()), np.float32)
 
     def build(self, market: Market, tick_nanos: int | None, fit_on: slice | None = None) -> Observations:
-        """Distances are seen in ticks of `tick_nanos`, and the volatility is at least half of one."""
+        """Distances count in ticks of `tick_nanos`, and the volatility is at least half of one."""
         tick = (tick_nanos or market.instrument.tick_nanos) / market.instrument.tick_nanos
-        spread = volatility(market, self.decide_every, tick)
-        columns = [compute_features(market, tick_nanos), np.log(spread / np.float32(tick))]
+        sigma = volatility(market, self.decide_every, tick)
+        columns = [compute_features(market, tick_nanos), np.log(sigma / np.float32(tick))]
         if self.forecaster:
             table = self.forecaster.predict(market)
             for horizon in self.forecaster.horizons:
@@ -71,4 +77,4 @@ class ObservationBuilder(nn.Module):
         rows: Tensor
         for rows in torch.from_numpy(raw).split(1 << 16):  # type: ignore[no-untyped-call]
             rows.copy_(self.scaler(rows))
-        return Observations(self.names, raw, spread)
+        return Observations(market, self.names, raw, self.signs, sigma)

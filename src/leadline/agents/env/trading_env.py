@@ -1,6 +1,6 @@
-"""The vector environment over the simulator. Its market, accounts and results all stay on one device."""
+"""The vectorised environment over the simulator. Its market, accounts and results all stay on one device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,11 @@ from leadline.agents.config import RewardConfig
 from leadline.agents.env.observations import ACCOUNT_INPUTS, Observations
 from leadline.agents.env.vector import Transition
 from leadline.data.market import Ints, Market
-from leadline.forecast.inference import Floats
 from leadline.native import _core
 from leadline.native.cuda_kernels import ENVIRONMENT
 from leadline.runtime.kernels.launching import load_kernel
 from leadline.trading.simulator.accounts import SimOptions
-from leadline.trading.simulator.gpu import addresses, block_size, view_macros
+from leadline.trading.simulator.gpu import block_size, device_struct, view_macros
 from leadline.trading.simulator.structs import (
     ACCOUNT,
     CONSUMED_LIQUIDITY,
@@ -31,7 +30,7 @@ from leadline.trading.simulator.structs import (
 )
 from leadline.training.telemetry import Gauge, Telemetry
 
-LANE, RULES, ARENA = map(np.dtype, _core.environment_types())
+ENV_STATE, ENV_CONFIG, ENV_BATCH = map(np.dtype, _core.environment_types())
 BRANCHES = {
     "direction": ("short", "hold", "long", "flat"),
     "size": ("small", "half", "full"),
@@ -39,27 +38,27 @@ BRANCHES = {
     "urgency": ("low", "medium", "high"),
 }
 SHORT, HOLD, LONG, FLAT = range(len(BRANCHES["direction"]))
+PLACE_VALUES = 27, 9, 3, 1  # of the branches in an action's code: `action_code` in native/sim/agent_actions.hpp
 NEEDS_A_LIMIT = "An agent's sizes are shares of risk.position_limit, so that rule cannot be off."
 REWARD_PARTS = "profit_reward", "drawdown_penalty", "inventory_penalty", "tail_penalty"
-_TERMINAL, _TRUNCATED, _HELD, _MOVE = range(len(REWARD_PARTS), len(REWARD_PARTS) + 4)  # `Outcome` in environment.hpp
-PLACE_VALUES = 27, 9, 3, 1  # of the branches in an action's code: `action_code` in agent.hpp
+# The columns after the reward's parts: `StepOutput` in native/sim/environment.hpp.
+_TERMINAL, _TRUNCATED, _EXPOSURE, _MOVE = range(len(REWARD_PARTS), len(REWARD_PARTS) + 4)
 _SCRIPTS = "random", "momentum", "random", "mean-reversion", "vwap"
+_CHECKPOINT_KEYS = {"consumed": "used", "states": "lanes"}
 
 
 class EpisodeData:
-    """Pieces of a market, end to end, with what the agent sees at each event."""
+    """Segments of a market, end to end on a device, with what the agent observes at each event."""
 
-    def __init__(
-        self, market: Market, observations: Observations, signs: Floats, pieces: Sequence[range], device: torch.device
-    ) -> None:
-        self.names = observations.names
-        self.events = np.concatenate([np.arange(own.start, own.stop) for own in pieces])
-        events, self.tick_nanos, self.device = self.events, market.instrument.tick_nanos, device
-        opens = np.zeros(len(events) + 1, np.int8)
-        opens[np.cumsum([0, *map(len, pieces)])] = 1
+    def __init__(self, observations: Observations, segments: Sequence[range], device: torch.device) -> None:
+        market = observations.market
+        self.names, self.tick_nanos, self.device = observations.names, market.instrument.tick_nanos, device
+        self.events = events = np.concatenate([np.arange(segment.start, segment.stop) for segment in segments])
+        segment_start = np.zeros(len(events) + 1, np.int8)
+        segment_start[np.cumsum([0, *map(len, segments)])] = 1
         trades = market.trades.where(np.isin(market.trades.event, events, kind="table"))
-        outages = np.full(len(market) * bool(len(market.outages.ts)), NEVER)
-        outages[market.outages.event] = market.outages.ts
+        outage_ts = np.full(len(market) if len(market.outages.ts) else 0, NEVER)
+        outage_ts[market.outages.event] = market.outages.ts
         columns = {
             "ts": market.ts[events],
             "values": market.values[events].reshape(len(events), -1),
@@ -67,13 +66,15 @@ class EpisodeData:
             "trade_size": trades.size,
             "trade_side": trades.side,
             "trade_start": np.append(np.searchsorted(trades.event, events), len(trades.event)),
-            "outage_ts": outages[events] if len(outages) else outages,
-            "opens": opens,
+            "outage_ts": outage_ts[events] if len(outage_ts) else outage_ts,
+            "segment_start": segment_start,
             "features": observations.features[events],
             "volatility": observations.volatility[events],
-            "signs": signs,
+            "signs": observations.signs,
         }
-        self.columns = {name: torch.from_numpy(np.ascontiguousarray(own)).to(device) for name, own in columns.items()}
+        self.columns = {
+            name: torch.from_numpy(np.ascontiguousarray(array)).to(device) for name, array in columns.items()
+        }
 
     def __len__(self) -> int:
         return len(self.events)
@@ -84,139 +85,130 @@ class EpisodeData:
 
 
 @dataclass(frozen=True)
-class Episodes:
-    """Training: each lane restarts at a random event, after `length` decisions."""
+class RandomEpisodes:
+    """The training mode: each episode starts at a random event, and lasts `length` decisions."""
 
     length: int
     seed: int
     mirror: bool
     reward: RewardConfig
-    scripts: bool = False
-    restarts: bool = True  # by itself
+    scripts: bool = False  # also compute what the scripted strategies would do
+    auto_reset: bool = True
 
 
-def reward_unit(terms: Records, kelly: bool) -> Ints:
-    """In lots: what each account can usually hold. The Kelly cap keeps it near its floor."""
-    units: Ints = (terms["position_limit"] // (4 if kelly else 1)).clip(1)
+def reward_unit(params: Records, kelly: bool) -> Ints:
+    """Returns the lots that each account can typically hold. The Kelly cap keeps that near its floor."""
+    units: Ints = (params["position_limit"] // (4 if kelly else 1)).clip(1)
     return units
 
 
-def lane_bytes(inputs: int) -> int:
-    return SimOptions().account_bytes + LANE.itemsize + 8 * inputs + 400
+def bytes_per_env(inputs: int) -> int:
+    return SimOptions().account_bytes + ENV_STATE.itemsize + 8 * inputs + 400
 
 
 class TradingEnv:
-    """A lane for each row of `terms`. With `spans` in place of episodes, each runs once over its rows of the course."""
+    """An env for each row of `params`. Given spans in place of random episodes, each runs once over its own rows."""
 
     branches = tuple(map(len, BRANCHES.values()))
 
-    def __init__(self, episode_data: EpisodeData, terms: Records, mode: Episodes | Sequence[range], unit: Ints) -> None:
-        count, width, device = len(terms), episode_data.columns["features"].shape[1], episode_data.device
-        self.names, self.events = episode_data.names, episode_data.events
-        lanes, rules = np.zeros(count, LANE), np.zeros(1, RULES)
-        rules["width"], lanes["unit"], lanes["stop"] = width, unit, len(episode_data)
-        if isinstance(mode, Episodes):
-            for name, value in {
-                "episode": mode.length,
-                "seed": mode.seed,
-                "restarts": mode.restarts,
-                "mirrors": mode.mirror,
-                **vars(mode.reward),
-            }.items():
-                rules[name] = value
-            lanes["script"] = np.resize(list(map(STRATEGIES.index, _SCRIPTS)), count) * mode.scripts
+    def __init__(self, data: EpisodeData, params: Records, mode: RandomEpisodes | Sequence[range], unit: Ints) -> None:
+        num_envs, width, device = len(params), data.columns["features"].shape[1], data.device
+        self.data, self.names = data, data.names
+        states, config = np.zeros(num_envs, ENV_STATE), np.zeros(1, ENV_CONFIG)
+        config["width"], states["unit"], states["stop"] = width, unit, len(data)
+        if isinstance(mode, RandomEpisodes):
+            config["episode"], config["seed"] = mode.length, mode.seed
+            config["restarts"], config["mirrors"] = mode.auto_reset, mode.mirror
+            for name, weight in mode.reward:
+                config[name] = weight
+            if mode.scripts:
+                states["script"] = np.resize(list(map(STRATEGIES.index, _SCRIPTS)), num_envs)
         else:
-            lanes["start"], lanes["stop"] = [own.start for own in mode], [own.stop for own in mode]
+            states["start"], states["stop"] = [span.start for span in mode], [span.stop for span in mode]
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-            return torch.zeros(count, *shape, dtype=dtype, device=device)
+            return torch.zeros(num_envs, *shape, dtype=dtype, device=device)
 
-        self._changing = {
+        self.observation = zeros(width + len(ACCOUNT_INPUTS), dtype=torch.float32)
+        self._mutable = {
             "accounts": zeros(ACCOUNT.itemsize // 8),
             "orders": zeros(_core.STRATEGY_SLOTS, ORDER.itemsize // 8),
-            "used": zeros(_core.USED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
-            "lanes": torch.tensor(as_words(lanes), device=device),
-            **{
-                name: zeros(width + len(ACCOUNT_INPUTS), dtype=torch.float32)
-                for name in ("observation", "last_observation")
-            },
+            "consumed": zeros(_core.CONSUMED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
+            "states": torch.tensor(as_words(states), device=device),
+            "observation": self.observation,
+            "last_observation": torch.zeros_like(self.observation),
             "outcome": zeros(_MOVE + 1, dtype=torch.float32),
             "scripted": zeros(),
         }
-        self.observation, self._actions, self._tick_nanos = (
-            self._changing["observation"],
-            zeros(len(BRANCHES)),
-            episode_data.tick_nanos,
-        )
-        fixed = {
-            "terms": torch.tensor(as_words(terms), device=device),
-            "rules": torch.tensor(as_words(rules)[0], device=device),
+        self._constant = data.columns | {
+            "params": torch.tensor(as_words(params), device=device),
+            "config": torch.tensor(as_words(config)[0], device=device),
         }
-        self._job = episode_data.columns | fixed | self._changing
+        self._actions = zeros(len(BRANCHES))
         self._advance = self._launcher(self._actions)
-        self._rest_of_script = torch.full((count, len(BRANCHES) - 1), -1, device=device)
+        self._unscripted_branches = torch.full((num_envs, len(BRANCHES) - 1), -1, device=device)
         self.gauges = [Gauge(name, "environment") for name in (*REWARD_PARTS, "exposure")]
-        self.begin()
+        self.reset()
 
-    def begin(self, draw: int = 0) -> None:
-        """Open every lane's account anew. With episodes, `draw` and the seed decide where."""
-        self.lane_field("episodes").fill_(draw)
+    def reset(self, draw: int = 0) -> None:
+        """Opens a new account in every env. With random episodes, `draw` and the seed decide where each starts."""
+        self.env_field("episodes").fill_(draw)
         self._launcher(self._actions[:0])()
 
     def step(self, actions: Tensor) -> Transition:
         self._actions.copy_(actions)
         self._advance()
-        outcome, last = self._changing["outcome"], self._changing["last_observation"]
+        outcome, next_obs = self._mutable["outcome"], self._mutable["last_observation"]
         reward = outcome[:, : len(REWARD_PARTS)].sum(1)
-        return Transition(reward, outcome[:, _TERMINAL], outcome[:, _TRUNCATED], last, outcome[:, _MOVE])
+        return Transition(reward, outcome[:, _TERMINAL], outcome[:, _TRUNCATED], next_obs, outcome[:, _MOVE])
 
     def scripted_actions(self) -> Tensor:
-        """Two lanes in five follow the random strategy, and one each momentum, mean reversion and VWAP.
+        """Two envs in five follow the random strategy, and one each momentum, mean reversion and VWAP.
 
         They give only the direction. A fixed size or type would take the blame for their losses.
         """
-        return torch.cat([self._changing["scripted"][:, None], self._rest_of_script], 1)
+        return torch.cat([self._mutable["scripted"][:, None], self._unscripted_branches], 1)
 
     def measure(self, telemetry: Telemetry) -> None:
-        means = self._changing["outcome"].mean(0)
+        means = self._mutable["outcome"].mean(0)
         telemetry.span(REWARD_PARTS).copy_(means[: len(REWARD_PARTS)])
-        telemetry["exposure"].copy_(means[_HELD])
+        telemetry["exposure"].copy_(means[_EXPOSURE])
 
     def health(self) -> dict[str, Tensor]:
-        sizes = self._changing["outcome"][:, : len(REWARD_PARTS)].abs().sum(0)
+        sizes = self._mutable["outcome"][:, : len(REWARD_PARTS)].abs().sum(0)
         return {"penalty_share": sizes[1:].sum() / sizes.sum().clamp(min=1e-12)}
 
     def state(self) -> dict[str, Tensor]:
-        return dict(self._changing)
+        return {_CHECKPOINT_KEYS.get(name, name): tensor for name, tensor in self._mutable.items()}
 
-    def lane_field(self, name: str) -> Tensor:
-        """A view of one of the lanes' whole numbers."""
-        return self._changing["lanes"][:, (LANE.names or ()).index(name)]
+    def env_field(self, name: str) -> Tensor:
+        """Returns a view of one integer field of every env's `EnvState`."""
+        return self._mutable["states"][:, (ENV_STATE.names or ()).index(name)]
 
     def account_fields(self, group: str, first: str, count: int = 1) -> Tensor:
-        """A view of neighbouring numbers of one type in the accounts: [lanes, count]."""
+        """Returns a view of adjacent fields of one type in every env's `Account`, as [envs, count]."""
         fields: Any = ACCOUNT.fields
-        inner, start = fields[group]
-        kind, offset = inner.fields[first]
-        accounts = self._changing["accounts"]
-        return (accounts.view(torch.float64) if kind.kind == "f" else accounts)[:, (start + offset) // 8 :][:, :count]
+        struct, start = fields[group]
+        dtype, offset = struct.fields[first]
+        accounts = self._mutable["accounts"]
+        return (accounts.view(torch.float64) if dtype.kind == "f" else accounts)[:, (start + offset) // 8 :][:, :count]
 
     def accounts(self) -> Records:
-        return self._changing["accounts"].cpu().numpy().copy().view(ACCOUNT)[:, 0]
+        return self._mutable["accounts"].cpu().numpy().copy().view(ACCOUNT)[:, 0]
 
     def reward_parts(self) -> NDArray[np.float32]:
-        return self._changing["outcome"][:, : len(REWARD_PARTS)].cpu().numpy().copy()
+        return self._mutable["outcome"][:, : len(REWARD_PARTS)].cpu().numpy().copy()
 
-    def _launcher(self, actions: Tensor) -> Any:
-        job, device, count = self._job | {"actions": actions}, actions.device, len(self._actions)
+    def _launcher(self, actions: Tensor) -> Callable[[], None]:
+        """Returns the native step, bound to this tensor of actions. With no actions, it resets the envs."""
+        tensors = self._constant | self._mutable | {"actions": actions}
+        device, num_envs, tick_nanos = actions.device, len(self._actions), self.data.tick_nanos
         if device.type != "cuda":
-            arrays = {name: own.numpy() for name, own in job.items()}
-            return lambda: _core.step_lanes(**arrays, tick_nanos=self._tick_nanos)
-        sizes = {"rows": len(job["ts"]), "count": count, "slots": _core.STRATEGY_SLOTS, "tick_nanos": self._tick_nanos}
-        structures = [
-            addresses(kind, dict.fromkeys(SIM_BATCH.names or (), 0) | job | sizes, device)
-            for kind in (SIM_BATCH, ARENA)
-        ]
-        kernel = load_kernel(device, ENVIRONMENT.variant(**view_macros(job["values"])), "step_lanes")
-        block = block_size(count, device)
-        return lambda: kernel.launch(count, block, *structures)
+            arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+            return lambda: _core.step_envs(**arrays, tick_nanos=tick_nanos)
+        sizes = {"rows": len(self.data), "count": num_envs, "slots": _core.STRATEGY_SLOTS, "tick_nanos": tick_nanos}
+        fields = dict.fromkeys(SIM_BATCH.names or (), 0) | tensors | sizes
+        structs = [device_struct(dtype, fields, device) for dtype in (SIM_BATCH, ENV_BATCH)]
+        kernel = load_kernel(device, ENVIRONMENT.variant(**view_macros(tensors["values"])), "step_envs")
+        block = block_size(num_envs, device)
+        return lambda: kernel.launch(num_envs, block, *structs)

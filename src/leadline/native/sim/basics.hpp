@@ -19,12 +19,12 @@ constexpr int64_t kNever = 0x7fffffffffffffff;
 constexpr int kDepth = 10;
 
 template <typename T>
-T least(T a, T b) {
+T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <typename T>
-T most(T a, T b) {
+T max(T a, T b) {
   return a < b ? b : a;
 }
 
@@ -39,20 +39,20 @@ int64_t sign(T value) {
 }
 
 // Rounds down, into the range from 0 to 2^53. NaN gives 0.
-inline int64_t whole(double value) { return value > 0 ? int64_t(least(value, 0x1p53)) : 0; }
+inline int64_t floor_count(double value) { return value > 0 ? int64_t(min(value, 0x1p53)) : 0; }
 
-// For x >= 1, to a relative 1e-15.
+// The natural logarithm for x >= 1, to a relative 1e-15.
 inline double logarithm(double x) {
   double halvings = 0;
   for (; x > 1.4142135623730951; x *= 0.5) ++halvings;
   const double z = (x - 1) / (x + 1);
   double series = 0;
-  for (int odd = 19; odd > 0; odd -= 2) series = 1.0 / odd + z * z * series;
+  for (int n = 19; n > 0; n -= 2) series = 1.0 / n + z * z * series;
   return halvings * 0.6931471805599453 + 2 * z * series;
 }
 
 // SplitMix64's output function.
-inline uint64_t scrambled(uint64_t z) {
+inline uint64_t splitmix64(uint64_t z) {
   z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
   z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
   return z ^ (z >> 31);

@@ -1,4 +1,4 @@
-// The GPU's entry point of the agents' environment: a thread a lane. The caller defines VIEW and NUMBER.
+// The GPU's entry point of the agents' environment: a thread for each env. The caller defines VIEW and NUMBER.
 
 // See simulator.cu.
 #define for _Pragma("unroll 1") for
@@ -6,14 +6,14 @@
 
 using namespace leadline::sim;
 
-extern "C" __global__ void __launch_bounds__(64, 4) step_lanes(const Job* given, const Arena* beside) {
-  Job job = *given;
-  job.file_orders = 0;
+extern "C" __global__ void __launch_bounds__(64, 4) step_envs(const SimBatch* shared, const EnvBatch* shared_envs) {
+  SimBatch batch = *shared;
+  batch.file_orders = 0;
   const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (index >= job.count) return;
-  const Arena arena = *beside;
-  Account account = job.accounts[index];
-  Lane lane = arena.lanes[index];
-  step_lane<VIEW, NUMBER>(job, arena, index, account, lane);
-  job.accounts[index] = account, arena.lanes[index] = lane;
+  if (index >= batch.count) return;
+  const EnvBatch envs = *shared_envs;
+  Account account = batch.accounts[index];
+  EnvState env = envs.states[index];
+  step_env<VIEW, NUMBER>(batch, envs, index, account, env);
+  batch.accounts[index] = account, envs.states[index] = env;
 }

@@ -1,141 +1,143 @@
-// The agents' environment: each lane is an account at its own place in the market, under the simulator's rules.
+// The agents' environment: each env is an account at its own position in the market, under the simulator's rules.
 //
-// A step takes an action at the lane's event, and runs on to the next decision.
+// A step takes an action at the env's event, and runs on to the next decision.
 #pragma once
 
 #include "simulator.hpp"
 
 namespace leadline::sim {
 
-constexpr int64_t kAccountInputs = 9;  // agents/observations.py names them
-enum Outcome : int64_t {
+constexpr int64_t kAccountInputs = 9;  // agents/env/observations.py names them
+enum StepOutput : int64_t {
   kProfitPart,
   kDrawdownPart,
   kInventoryPart,
   kTailPart,
   kTerminal,
   kTruncated,
-  kHeld,
+  kExposure,
   kMove,
-  kOutcomes
+  kStepOutputs
 };
 
-struct Lane {
+struct EnvState {
   int64_t row, start, stop;
-  int64_t script;  // a scripted Strategy whose advice is wanted, or 0
-  int64_t mirrored, episodes, decisions, held, cap, finished;
+  int64_t script;                                              // a scripted Strategy whose action is wanted too, or 0
+  int64_t mirrored, episodes, decisions, held, cap, finished;  // `held` counts decisions; `cap` is the risk rules'
   double profit, peak, value_at_risk;
   double unit;  // the lots that rewards and positions are scaled by
 };
 
-struct Rules {
+struct EnvConfig {
   int64_t width;    // of the market's features
-  int64_t episode;  // in decisions. With 0, each lane runs once, from its start to its stop.
+  int64_t episode;  // in decisions. With 0, each env runs once, from its start to its stop.
   int64_t restarts, seed, mirrors;
   double drawdown, inventory, tail;
 };
 
-// Beside a Job, which holds the market and the accounts.
-struct Arena {
-  const int64_t* trade_start;  // [rows + 1]
-  const int8_t* opens;         // [rows + 1]: a segment starts here, or the data ends
+// The envs' own arrays. A SimBatch beside it holds the market and the accounts.
+struct EnvBatch {
+  const int64_t* trade_start;   // [rows + 1]
+  const int8_t* segment_start;  // [rows + 1]: a segment starts here, or the data ends
   const float *features, *signs, *volatility;
-  const Rules* rules;
-  Lane* lanes;
-  const int64_t* actions;  // [lanes, 4], or null to begin
+  const EnvConfig* config;
+  EnvState* states;
+  const int64_t* actions;  // [envs, 4], or null to begin
   float *observation, *last_observation, *outcome;
   int64_t* scripted;
 };
 
 template <typename View, typename Number>
-struct Walker {
-  const Job& job;
-  const Arena& arena;
-  const Rules& rules;
-  Desk& desk;
-  Lane& lane;
+struct EnvStepper {
+  const SimBatch& batch;
+  const EnvBatch& envs;
+  const EnvConfig& config;
+  StrategyContext& ctx;
+  EnvState& env;
 
-  View view() const { return {static_cast<const Number*>(job.values) + lane.row * View::kWidth}; }
-  double scale() const { return lane.unit * double(arena.volatility[lane.row]); }
+  View view() const { return {static_cast<const Number*>(batch.values) + env.row * View::kWidth}; }
+  double scale() const { return env.unit * double(envs.volatility[env.row]); }
   Trades trades() const {
-    const int64_t* start = arena.trade_start + lane.row;
-    return {job.trade_price_nanos, job.trade_size, job.trade_side, start[0], start[1], job.tick_nanos};
+    const int64_t* start = envs.trade_start + env.row;
+    return {batch.trade_price_nanos, batch.trade_size, batch.trade_side, start[0], start[1], batch.tick_nanos};
   }
 
-  void arrive() {
-    const int64_t now = job.ts[lane.row], outage_ts = job.outage_ts ? job.outage_ts[lane.row] : kNever;
-    lane.cap = observe(desk, job, now, view(), trades(), {kAgent, 0, kNoAction, outage_ts});
-    if (lane.script) {
-      desk.account.memory.target = choose_target(desk, now, view(), trades(), {Strategy(lane.script), 0, 0, kNever});
+  void enter_event() {
+    const int64_t now = batch.ts[env.row], outage_ts = batch.outage_ts ? batch.outage_ts[env.row] : kNever;
+    env.cap = process_event(ctx, batch, now, view(), trades(), {kAgent, 0, kNoAction, outage_ts});
+    if (env.script) {
+      ctx.account.strategy_state.target =
+          choose_target(ctx, now, view(), trades(), {Strategy(env.script), 0, 0, kNever});
     }
   }
 
-  // Acts at the lane's event, and moves to the next. Returns false at the lane's stop.
-  bool leave(int64_t action) {
-    decide(desk, job.ts[lane.row], view(), trades(), {kAgent, 0, action, kNever}, lane.cap);
-    const bool stops = lane.row + 1 >= lane.stop;
-    if (stops || arena.opens[lane.row + 1]) close_segment(desk, job, view());
+  // Acts at the env's event, and moves to the next. Returns false at the env's stop.
+  bool act_and_advance(int64_t action) {
+    decide(ctx, batch.ts[env.row], view(), trades(), {kAgent, 0, action, kNever}, env.cap);
+    const bool stops = env.row + 1 >= env.stop;
+    if (stops || envs.segment_start[env.row + 1]) close_segment(ctx, batch, view());
     if (stops) return false;
-    return ++lane.row, true;
+    return ++env.row, true;
   }
 
   void restart(int64_t index) {
-    desk.account = {};
-    lane.decisions = lane.held = lane.finished = 0, lane.profit = lane.peak = 0;
-    lane.row = lane.start, lane.value_at_risk *= rules.restarts;
-    if (!rules.episode) return;
-    const uint64_t draw = scrambled(scrambled(scrambled(rules.seed + 1) + index) + ++lane.episodes);
-    lane.row = int64_t((draw >> 1) % uint64_t(most<int64_t>(job.rows - 1, 1))), lane.stop = job.rows;
-    lane.mirrored = rules.mirrors && (draw & 1);
+    ctx.account = {};
+    env.decisions = env.held = env.finished = 0, env.profit = env.peak = 0;
+    env.row = env.start, env.value_at_risk *= config.restarts;
+    if (!config.episode) return;
+    const uint64_t draw = splitmix64(splitmix64(splitmix64(config.seed + 1) + index) + ++env.episodes);
+    env.row = int64_t((draw >> 1) % uint64_t(max<int64_t>(batch.rows - 1, 1))), env.stop = batch.rows;
+    env.mirrored = config.mirrors && (draw & 1);
   }
 
-  // Only what the strategy has heard of. A mirrored lane sees bids as asks, and longs as shorts.
-  void show(float* out) const {
-    const float* features = arena.features + lane.row * rules.width;
-    for (int64_t i = 0; i < rules.width; ++i) out[i] = lane.mirrored ? features[i] * arena.signs[i] : features[i];
-    const Belief& belief = desk.account.belief;
-    const double side = lane.mirrored ? -1 : 1, profit = profit_at(belief, view().mid());
-    const auto squashed = [](double value, double usual) { return value / (absolute(value) + usual); };
+  // Shows only what the strategy knows. A mirrored env sees bids as asks, and longs as shorts.
+  void write_observation(float* out) const {
+    const float* features = envs.features + env.row * config.width;
+    for (int64_t i = 0; i < config.width; ++i) out[i] = env.mirrored ? features[i] * envs.signs[i] : features[i];
+    const LocalState& local = ctx.account.local;
+    const double side = env.mirrored ? -1 : 1, profit = profit_at(local, view().mid());
+    const auto softsign = [](double value, double scale) { return value / (absolute(value) + scale); };
     double resting = 0, ahead = 0;
-    for (int64_t i = 0; i < desk.account.working; ++i) {
-      const Order& order = desk.orders[i];
+    for (int64_t i = 0; i < ctx.account.working; ++i) {
+      const Order& order = ctx.orders[i];
       if (order.type != kPostOnly || order.cancel_ts != kNever) continue;
       resting = 1;
-      ahead =
-          order.arrival_ts >= job.ts[lane.row] ? 1 : least(order.ahead / double(most<int64_t>(order.shown, 1)), 1.0);
+      ahead = order.arrival_ts >= batch.ts[env.row]
+                  ? 1
+                  : min(order.queue_ahead / double(max<int64_t>(order.displayed, 1)), 1.0);
     }
-    const double own[kAccountInputs] = {
-        2 * squashed(side * double(belief.position), lane.unit),
-        2 * squashed(side * double(open_lots(desk, +1) - open_lots(desk, -1)), lane.unit),
-        belief.position ? squashed(profit - belief.profit_at_entry, 2 * scale()) : 0,
-        squashed(double(lane.held), 8),
-        squashed(desk.account.guard.peak_profit - profit, 4 * scale()),
+    const double account_inputs[kAccountInputs] = {
+        2 * softsign(side * double(local.position), env.unit),
+        2 * softsign(side * double(open_lots(ctx, +1) - open_lots(ctx, -1)), env.unit),
+        local.position ? softsign(profit - local.profit_at_entry, 2 * scale()) : 0,
+        softsign(double(env.held), 8),
+        softsign(ctx.account.risk.peak_profit - profit, 4 * scale()),
         resting,
         ahead,
-        squashed(double(most<int64_t>(lane.cap, 0)), lane.unit),
-        side * double(desk.account.guard.barred_side)};
-    for (int64_t i = 0; i < kAccountInputs; ++i) out[rules.width + i] = float(own[i]);
+        softsign(double(max<int64_t>(env.cap, 0)), env.unit),
+        side * double(ctx.account.risk.blocked_side)};
+    for (int64_t i = 0; i < kAccountInputs; ++i) out[config.width + i] = float(account_inputs[i]);
   }
 
   // The change in true equity, in units of the volatility that was known at the decision.
-  void reward(float* out, double scale) {
-    const Ledger& ledger = desk.account.ledger;
-    double profit = double(ledger.cash) + double(ledger.position) * double(view().mid());
-    for (int how = 0; how < 2; ++how) {
-      profit -=
-          desk.terms.fee_per_lot[how] * double(ledger.lots[how]) + desk.terms.fee_rate[how] * double(ledger.value[how]);
+  void write_reward(float* out, double scale) {
+    const ExchangeState& exchange = ctx.account.exchange;
+    double profit = double(exchange.cash) + double(exchange.position) * double(view().mid());
+    for (int liquidity = 0; liquidity < 2; ++liquidity) {
+      profit -= ctx.params.fee_per_lot[liquidity] * double(exchange.lots[liquidity]) +
+                ctx.params.fee_rate[liquidity] * double(exchange.value[liquidity]);
     }
-    const double gain = (profit - lane.profit) / scale, held = double(ledger.position) / lane.unit;
-    const double deeper = most(lane.peak - profit, 0.0) - (lane.peak - lane.profit);
-    lane.profit = profit, lane.peak = most(lane.peak, profit);
-    // The loss beyond the lane's running 95% quantile, over 5%, is what a step adds to the CVaR.
-    const double beyond = most(-gain - lane.value_at_risk, 0.0);
-    lane.value_at_risk = most(lane.value_at_risk + 0.1 * ((beyond > 0) - 0.05), 0.0);
+    const double gain = (profit - env.profit) / scale, held = double(exchange.position) / env.unit;
+    const double deeper = max(env.peak - profit, 0.0) - (env.peak - env.profit);
+    env.profit = profit, env.peak = max(env.peak, profit);
+    // The loss beyond the env's running 95% quantile, over 5%, is what a step adds to the CVaR.
+    const double beyond = max(-gain - env.value_at_risk, 0.0);
+    env.value_at_risk = max(env.value_at_risk + 0.1 * ((beyond > 0) - 0.05), 0.0);
     out[kProfitPart] = float(gain);
-    out[kDrawdownPart] = float(-rules.drawdown * most(deeper, 0.0) / scale);
-    out[kInventoryPart] = float(-rules.inventory * held * held);
-    out[kTailPart] = float(-rules.tail * least(beyond / 0.05, 3.0));
-    out[kHeld] = float(absolute(held));
+    out[kDrawdownPart] = float(-config.drawdown * max(deeper, 0.0) / scale);
+    out[kInventoryPart] = float(-config.inventory * held * held);
+    out[kTailPart] = float(-config.tail * min(beyond / 0.05, 3.0));
+    out[kExposure] = float(absolute(held));
   }
 };
 
@@ -144,44 +146,48 @@ inline int64_t mirrored_direction(int64_t direction, bool mirrored) {
 }
 
 template <template <typename> class ViewOf, typename Number>
-void step_lane(const Job& job, const Arena& arena, int64_t index, Account& account, Lane& lane) {
-  Journal unkept = {};
-  const Rules rules = *arena.rules;
-  Desk desk = {
-      job.terms[index], account, job.orders + index * kStrategySlots, kStrategySlots, job.used + index * kUsedSlots,
-      unkept,           0};
-  Walker<ViewOf<Number>, Number> walker = {job, arena, rules, desk, lane};
-  const int64_t width = rules.width + kAccountInputs;
-  float* outcome = arena.outcome + index * kOutcomes;
-  for (int64_t i = 0; i < kOutcomes; ++i) outcome[i] = 0;
+void step_env(const SimBatch& batch, const EnvBatch& envs, int64_t index, Account& account, EnvState& env) {
+  Journal no_journal = {};
+  const EnvConfig config = *envs.config;
+  StrategyContext ctx = {batch.params[index],
+                         account,
+                         batch.orders + index * kStrategySlots,
+                         kStrategySlots,
+                         batch.consumed + index * kConsumedSlots,
+                         no_journal,
+                         0};
+  EnvStepper<ViewOf<Number>, Number> stepper = {batch, envs, config, ctx, env};
+  const int64_t width = config.width + kAccountInputs;
+  float* outcome = envs.outcome + index * kStepOutputs;
+  for (int64_t i = 0; i < kStepOutputs; ++i) outcome[i] = 0;
 
-  bool begins = !arena.actions;
-  if (!begins && !lane.finished) {
-    const int64_t* chosen = arena.actions + 4 * index;
-    int64_t action = action_code(mirrored_direction(chosen[0], lane.mirrored), chosen[1], chosen[2], chosen[3]);
-    const int64_t side = sign(account.belief.position);
-    const double scale = walker.scale();
-    const int64_t mid = walker.view().mid();
-    bool goes_on;
-    while ((goes_on = walker.leave(action))) {
-      walker.arrive();
-      if (account.memory.events % desk.terms.decide_every == 0) break;
+  bool begins = !envs.actions;
+  if (!begins && !env.finished) {
+    const int64_t* chosen = envs.actions + 4 * index;
+    int64_t action = action_code(mirrored_direction(chosen[0], env.mirrored), chosen[1], chosen[2], chosen[3]);
+    const int64_t side = sign(account.local.position);
+    const double scale = stepper.scale();
+    const int64_t mid = stepper.view().mid();
+    bool running;
+    while ((running = stepper.act_and_advance(action))) {
+      stepper.enter_event();
+      if (account.strategy_state.events % ctx.params.decide_every == 0) break;
       action = kNoAction;
     }
-    lane.held = side && side == sign(account.belief.position) ? lane.held + 1 : 0;
-    walker.reward(outcome, scale);
-    outcome[kMove] = float(double((walker.view().mid() - mid) * (lane.mirrored ? -1 : 1)) * lane.unit / scale);
-    walker.show(arena.last_observation + index * width);
-    const bool stopped = account.guard.exiting == kBreaker && !account.belief.position && !account.working;
+    env.held = side && side == sign(account.local.position) ? env.held + 1 : 0;
+    stepper.write_reward(outcome, scale);
+    outcome[kMove] = float(double((stepper.view().mid() - mid) * (env.mirrored ? -1 : 1)) * env.unit / scale);
+    stepper.write_observation(envs.last_observation + index * width);
+    const bool stopped = account.risk.exiting == kBreaker && !account.local.position && !account.working;
     outcome[kTerminal] = stopped;
-    outcome[kTruncated] = !stopped && (!goes_on || ++lane.decisions == rules.episode);
-    lane.finished = outcome[kTerminal] + outcome[kTruncated] > 0;
-    begins = lane.finished && rules.restarts;
+    outcome[kTruncated] = !stopped && (!running || ++env.decisions == config.episode);
+    env.finished = outcome[kTerminal] + outcome[kTruncated] > 0;
+    begins = env.finished && config.restarts;
   }
-  if (begins) walker.restart(index), walker.arrive();
-  walker.show(arena.observation + index * width);
-  const int64_t advised = sign(account.memory.target);
-  arena.scripted[index] = mirrored_direction(advised ? kKeep + advised : kFlat, lane.mirrored);
+  if (begins) stepper.restart(index), stepper.enter_event();
+  stepper.write_observation(envs.observation + index * width);
+  const int64_t scripted_side = sign(account.strategy_state.target);
+  envs.scripted[index] = mirrored_direction(scripted_side ? kKeep + scripted_side : kFlat, env.mirrored);
 }
 
 }  // namespace leadline::sim

@@ -1,7 +1,7 @@
-// The risk rules. They act on what the strategy has heard, and their exits travel and pay like any order.
+// The risk rules. They act on the strategy's LocalState, and their exits travel and pay like any order.
 #pragma once
 
-#include "belief.hpp"
+#include "local_state.hpp"
 #include "orders.hpp"
 
 namespace leadline::sim {
@@ -9,97 +9,99 @@ namespace leadline::sim {
 constexpr int64_t kNoCap = int64_t(1) << 53;
 constexpr int64_t kAtrPeriods = 14;
 
-// Wilder's mean of true ranges. A period opens at the last one's close, so a gap counts.
-inline void widen_range(TrueRange& range, int64_t high, int64_t low) {
-  range.high = most(range.high, high), range.low = least(range.low, low);
+// The ATR is Wilder's mean of true ranges. A period opens at the last one's close, so a gap counts.
+inline void widen_period(AverageTrueRange& atr, int64_t high, int64_t low) {
+  atr.high = max(atr.high, high), atr.low = min(atr.low, low);
 }
 
-inline void finish_period(TrueRange& range, int64_t close) {
-  range.periods = least(range.periods + 1, kAtrPeriods);
-  range.mean += (double(range.high - range.low) - range.mean) / double(range.periods);
-  range.high = range.low = close;
+inline void finish_period(AverageTrueRange& atr, int64_t close) {
+  atr.periods = min(atr.periods + 1, kAtrPeriods);
+  atr.mean += (double(atr.high - atr.low) - atr.mean) / double(atr.periods);
+  atr.high = atr.low = close;
 }
 
-inline bool has_stop(const Desk& desk) {
-  return desk.terms.trailing_stop > 0 && desk.account.range.periods && desk.account.belief.position;
+inline bool has_stop(const StrategyContext& ctx) {
+  return ctx.params.trailing_stop > 0 && ctx.account.atr.periods && ctx.account.local.position;
 }
 
-// In half ticks: so many ATR, of at least a tick each, behind the best mid since entry. It only ever tightens.
-inline int64_t stop_price(Desk& desk) {
-  Belief& belief = desk.account.belief;
-  const double ticks = desk.terms.trailing_stop * most(desk.account.range.mean / 2, 1.0);
-  const int64_t down = whole(ticks), side = sign(belief.position);
-  const int64_t stop = belief.best_mid - side * 2 * (down + (double(down) < ticks));
-  if (!belief.has_stop || side * (stop - belief.stop) > 0) belief.stop = stop, belief.has_stop = true;
-  return belief.stop;
+// The trailing stop, in half ticks: so many ATR, of at least a tick each, behind the best mid since entry. It only ever
+// tightens.
+inline int64_t stop_price(StrategyContext& ctx) {
+  LocalState& local = ctx.account.local;
+  const double ticks = ctx.params.trailing_stop * max(ctx.account.atr.mean / 2, 1.0);
+  const int64_t down = floor_count(ticks), side = sign(local.position);
+  const int64_t stop = local.best_mid - side * 2 * (down + (double(down) < ticks));
+  if (!local.has_stop || side * (stop - local.stop) > 0) local.stop = stop, local.has_stop = true;
+  return local.stop;
 }
 
-inline int64_t margin_cap(const Terms& terms, double equity, int64_t mid) {
-  const double a_lot = terms.margin * double(absolute(mid));
-  if (a_lot <= 0 || (terms.position_limit && equity >= a_lot * double(terms.position_limit))) return kNoCap;
-  return whole(equity / a_lot);
+inline int64_t margin_cap(const AccountParams& params, double equity, int64_t mid) {
+  const double margin_per_lot = params.margin * double(absolute(mid));
+  if (margin_per_lot <= 0 || (params.position_limit && equity >= margin_per_lot * double(params.position_limit)))
+    return kNoCap;
+  return floor_count(equity / margin_per_lot);
 }
 
-inline int64_t limit_and_kelly_cap(const Desk& desk) {
-  const int64_t limit = desk.terms.position_limit;
+inline int64_t limit_and_kelly_cap(const StrategyContext& ctx) {
+  const int64_t limit = ctx.params.position_limit;
   if (!limit) return kNoCap;
-  return desk.terms.kelly ? most<int64_t>(1, whole(desk.account.belief.kelly * double(limit))) : limit;
+  return ctx.params.kelly ? max<int64_t>(1, floor_count(ctx.account.local.kelly * double(limit))) : limit;
 }
 
-inline void reduce_to(Desk& desk, int64_t now, int64_t lots, int64_t reason) {
-  desk.account.quotes.settled = false;
-  for (int i = 0; i < int(desk.account.working); ++i) cancel(desk, desk.orders[i], now);
-  const int64_t position = desk.account.belief.position, side = -sign(position);
-  send(desk, now, side, absolute(position) - lots - open_lots(desk, side), kMarket, 0, reason);
+inline void reduce_to(StrategyContext& ctx, int64_t now, int64_t lots, int64_t reason) {
+  ctx.account.quotes.up_to_date = false;
+  for (int i = 0; i < int(ctx.account.working); ++i) cancel_order(ctx, ctx.orders[i], now);
+  const int64_t position = ctx.account.local.position, side = -sign(position);
+  send_order(ctx, now, side, absolute(position) - lots - open_lots(ctx, side), kMarket, 0, reason);
 }
 
-// After an exit, a strategy that still wants the same side must first change its mind.
+// After an exit, a strategy that still wants the same side is blocked until it wants another.
 inline void begin_exit(Account& account, Reason reason) {
-  account.guard.exiting = reason;
-  account.guard.barred_side = sign(account.belief.position);
+  account.risk.exiting = reason;
+  account.risk.blocked_side = sign(account.local.position);
 }
 
-constexpr int64_t kOverruled = -1;
+constexpr int64_t kRiskOverride = -1;
 
-// Returns the most lots that the strategy may hold, or kOverruled while a rule is in charge.
-inline int64_t supervise(Desk& desk, int64_t now, int64_t mid) {
-  const Terms& terms = desk.terms;
-  Account& account = desk.account;
-  Belief& belief = account.belief;
-  Guard& guard = account.guard;
+// Returns the most lots that the strategy may hold, or kRiskOverride while a rule is closing the position.
+inline int64_t apply_risk_rules(StrategyContext& ctx, int64_t now, int64_t mid) {
+  const AccountParams& params = ctx.params;
+  Account& account = ctx.account;
+  LocalState& local = account.local;
+  RiskState& risk = account.risk;
 
-  const double profit = profit_at(belief, mid), equity = terms.equity + profit;
-  guard.peak_profit = most(guard.peak_profit, profit);
-  if (terms.breaker > 0 && guard.exiting != kBreaker &&
-      guard.peak_profit - profit >= terms.breaker * (terms.equity + guard.peak_profit)) {
+  const double profit = profit_at(local, mid), equity = params.equity + profit;
+  risk.peak_profit = max(risk.peak_profit, profit);
+  if (params.breaker > 0 && risk.exiting != kBreaker &&
+      risk.peak_profit - profit >= params.breaker * (params.equity + risk.peak_profit)) {
     begin_exit(account, kBreaker);
-    guard.stopped_ts = now;
+    risk.stopped_ts = now;
   }
-  if (guard.exiting != kBreaker && !belief.position && !account.working) guard.exiting = kOwnChoice;
+  if (risk.exiting != kBreaker && !local.position && !account.working) risk.exiting = kByStrategy;
 
-  if (const int64_t side = sign(belief.position); side && !guard.exiting) {
-    if (side * (mid - belief.best_mid) > 0) belief.best_mid = mid;
-    if (has_stop(desk) && side * (mid - stop_price(desk)) <= 0) {
+  if (const int64_t side = sign(local.position); side && !risk.exiting) {
+    if (side * (mid - local.best_mid) > 0) local.best_mid = mid;
+    if (has_stop(ctx) && side * (mid - stop_price(ctx)) <= 0) {
       begin_exit(account, kTrailingStop);
-    } else if (terms.hold_ns && now - belief.entered_ts >= terms.hold_ns) {
+    } else if (params.hold_ns && now - local.entered_ts >= params.hold_ns) {
       begin_exit(account, kHoldingTime);
     }
   }
-  if (guard.exiting) return reduce_to(desk, now, 0, guard.exiting), kOverruled;
+  if (risk.exiting) return reduce_to(ctx, now, 0, risk.exiting), kRiskOverride;
 
-  const int64_t affordable = margin_cap(terms, equity, mid);
-  if (absolute(belief.position) > affordable) return reduce_to(desk, now, affordable, kMargin), kOverruled;
-  return least(affordable, limit_and_kelly_cap(desk));
+  const int64_t affordable = margin_cap(params, equity, mid);
+  if (absolute(local.position) > affordable) return reduce_to(ctx, now, affordable, kMargin), kRiskOverride;
+  return min(affordable, limit_and_kelly_cap(ctx));
 }
 
 // Closes the position with no delay. `execute(order)` must fill all of it.
 template <typename Execute>
-void exit_at_once(Desk& desk, int64_t now, int64_t mid, Reason reason, const Execute& execute) {
-  const int64_t position = desk.account.belief.position;
+void exit_at_once(StrategyContext& ctx, int64_t now, int64_t mid, Reason reason, const Execute& execute) {
+  const int64_t position = ctx.account.local.position;
   if (!position) return;
-  Order order = new_order(desk, now, -sign(position), absolute(position), kMarket, 0, reason);
+  Order order = new_order(ctx, now, -sign(position), absolute(position), kMarket, 0, reason);
   execute(order);
-  believe(desk, order, now, mid);
+  apply_report(ctx, order, now, mid);
 }
 
 }  // namespace leadline::sim

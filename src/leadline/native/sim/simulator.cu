@@ -1,4 +1,4 @@
-// The GPU's entry point: a thread an account.
+// The GPU's entry point: a thread for each account.
 //
 // The caller defines VIEW (Book or Bar) and NUMBER. HAS_FILE and HAS_MEMBERS let the compiler drop what goes unused,
 // as does ONLY_STRATEGY, for a wide sweep: it is -1, or the one strategy of accounts that keep no journal.
@@ -11,23 +11,23 @@ using namespace leadline::sim;
 
 // A thread's own memory is interleaved with its neighbours', so copies of the state are read in whole lines.
 // The bound allows 255 registers, which on an H100 is a fifth faster than twice the threads with 128.
-extern "C" __global__ void __launch_bounds__(64, 4) simulate(const Job* given) {
-  Job job = *given;
-  if (!HAS_FILE) job.file_orders = 0, job.slots = kStrategySlots;
-  if (!HAS_MEMBERS) job.members = 0;
-  const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, own = index * (1 + job.members);
-  if (index >= job.count) return;
-  Terms terms = job.terms[index];
-  if (ONLY_STRATEGY >= 0) terms.strategy = ONLY_STRATEGY, job.journal_capacity = 0, job.keeps_orders = 0;
-  Account account = job.accounts[own];
-  Order* const stored = job.orders + own * job.slots;
+extern "C" __global__ void __launch_bounds__(64, 4) simulate(const SimBatch* shared) {
+  SimBatch batch = *shared;
+  if (!HAS_FILE) batch.file_orders = 0, batch.slots = kStrategySlots;
+  if (!HAS_MEMBERS) batch.members = 0;
+  const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, slot = index * (1 + batch.members);
+  if (index >= batch.count) return;
+  AccountParams params = batch.params[index];
+  if (ONLY_STRATEGY >= 0) params.strategy = ONLY_STRATEGY, batch.journal_capacity = 0, batch.records_orders = 0;
+  Account account = batch.accounts[slot];
+  Order* const stored = batch.orders + slot * batch.slots;
 #if HAS_FILE
-  run_account<VIEW, NUMBER>(job, index, terms, account, stored);
+  run_account<VIEW, NUMBER>(batch, index, params, account, stored);
 #else
   Order orders[kStrategySlots];
   for (int64_t i = 0; i < account.working; ++i) orders[i] = stored[i];
-  run_account<VIEW, NUMBER>(job, index, terms, account, orders);
+  run_account<VIEW, NUMBER>(batch, index, params, account, orders);
   for (int64_t i = 0; i < account.working; ++i) stored[i] = orders[i];
 #endif
-  job.accounts[own] = account;
+  batch.accounts[slot] = account;
 }

@@ -1,16 +1,17 @@
-// An account's terms and state. Every field has eight bytes, and all zeros is a new account.
+// An account's parameters and state. Every field has eight bytes, and all zeros is a new account.
 //
 // A side is +1 to buy and -1 to sell. Sizes count lots, and an order's price ticks. Mids and fill prices count half
-// ticks, and cash half ticks times lots. layout.hpp names each field for Python, and sim/codes.py each enum.
+// ticks, and cash half ticks times lots. bindings/sim_layout.hpp names each field for Python, and
+// trading/simulator/structs.py each enum.
 #pragma once
 
 #include "basics.hpp"
 
 namespace leadline::sim {
 
-enum Type : int64_t { kMarket, kLimit, kIoc, kPostOnly };
-enum Liquidity : int64_t { kMade, kTaken };
-enum Reason : int64_t { kOwnChoice, kBreaker, kMargin, kTrailingStop, kHoldingTime, kSegmentEnd };
+enum OrderType : int64_t { kMarket, kLimit, kIoc, kPostOnly };
+enum Liquidity : int64_t { kMakerFill, kTakerFill };
+enum Reason : int64_t { kByStrategy, kBreaker, kMargin, kTrailingStop, kHoldingTime, kSegmentEnd };
 enum Strategy : int64_t {
   kTaker,
   kMaker,
@@ -24,11 +25,11 @@ enum Strategy : int64_t {
   kHold,
   kAgent
 };
-enum Stage : int64_t { kInFlight, kResting, kEnded };
-enum Entry : int64_t { kFill, kSent, kCancelSent };
+enum OrderStatus : int64_t { kInFlight, kResting, kEnded };
+enum JournalKind : int64_t { kFill, kOrderSent, kCancelSent };
 
 // A risk rule is off at 0. Each number follows from one setting alone, which a sweep relies on.
-struct Terms {
+struct AccountParams {
   int64_t latency_ns, response_ns, probabilistic;
   int64_t queue_half_powers;           // or 0 for log(1 + x)
   double fee_per_lot[2], fee_rate[2];  // by Liquidity
@@ -41,71 +42,71 @@ struct Terms {
   int64_t position_limit, kelly, atr_ns, hold_ns, flat_at_end;
 };
 
-// Fills on their way back to the strategy.
-struct News {
+// Fills that are on their way back to the strategy, which learns of them at `ts`.
+struct ExecutionReport {
   int64_t ts, lots, value;
   double fee;
 };
 
 struct Order {
-  int64_t id, side, type, price, reason, stage;
-  int64_t left, believed_left;
+  int64_t id, side, type, price, reason, status;
+  int64_t leaves_qty, local_leaves_qty;  // at the exchange, and as far as the strategy knows
   int64_t arrival_ts, cancel_ts, end_known_ts;
-  double ahead;
-  int64_t shown, traded;  // the size last displayed at the price, and what has traded there since
-  News first_news, later_news;
+  double queue_ahead;
+  int64_t displayed, traded;  // the size last displayed at the price, and what has traded there since
+  ExecutionReport first_report, later_report;
 };
 
-// Liquidity that we took from a level, while it displayed `shown`.
-struct Used {
-  int64_t side, price, shown, lots, out_of_sight;
+// Liquidity that we took from a level, while it displayed `displayed`.
+struct ConsumedLiquidity {
+  int64_t side, price, displayed, lots, beyond_depth;
 };
 
-constexpr int64_t kUsedSlots = 2 * kDepth;
+constexpr int64_t kConsumedSlots = 2 * kDepth;
 
-// What really happened. Fees follow exactly from the lots and the value, for any rate.
-struct Ledger {
+// The account at the exchange. Fees follow exactly from the lots and the value, for any rate.
+struct ExchangeState {
   int64_t position, cash, fills, lots[2], value[2];
-  double load;  // a bound on every sum above
+  double sum_bound;  // an upper bound on every sum above, to detect overflow
 };
 
 struct Counts {
-  int64_t orders, ordered_lots, rejected, outside, waited, capped, barred, lots_beyond_book;
+  int64_t orders, ordered_lots, rejected, outside, waited, capped, blocked, lots_beyond_book;
 };
 
-// What the strategy has heard so far. Nothing that decides may look at the ledger.
-struct Belief {
+// The account as the strategy knows it, after the response latency. No decision may read the ExchangeState.
+struct LocalState {
   int64_t position, cash, entered_ts, best_mid, has_stop, stop;
   double fees, profit_at_entry, wins, losses, won, lost, kelly;
 };
 
-struct Guard {
+struct RiskState {
   double peak_profit;
-  int64_t stopped_ts, exiting, barred_side;
+  int64_t stopped_ts, exiting, blocked_side;  // `exiting` is the Reason of a forced exit under way, or 0
 };
 
-struct TrueRange {
+struct AverageTrueRange {
   double mean;
   int64_t periods, until_ts, high, low;
 };
 
-// Of a strategy, within a segment.
-struct Memory {
+// What a strategy remembers within a segment.
+struct StrategyState {
   int64_t target, events, first_mid;
-  double deviation, usual_deviation, volume, turnover;
+  double deviation, mean_deviation, volume, turnover;
 };
 
-// What the maker last wanted. Until that changes, or news comes, its orders need no new look.
-struct Quotes {
-  int64_t settled, bid, ask, cap;
+// What the maker last wanted. Until that changes, or a report arrives, its orders need no check.
+struct LastQuotes {
+  int64_t up_to_date, bid, ask, cap;
 };
 
 // What an agent's last action asked for.
-struct Plan {
+struct ActionState {
   int64_t live, target, style, urgency, cross_at_event;
 };
 
-struct Returns {
+struct ReturnStats {
   int64_t until_ts;
   double last_profit, count, sum, squares, sharpe;
 };
@@ -113,41 +114,41 @@ struct Returns {
 // It holds no list, so that a GPU thread can keep it in registers.
 struct Account {
   int64_t in_segment, overflowed, last_ts, last_mid;
-  int64_t working, next_message_ts, next_news_ts, next_file_order, used_levels;
-  Ledger ledger;
+  int64_t working, next_message_ts, next_report_ts, next_file_order, consumed_levels;
+  ExchangeState exchange;
   Counts counts;
-  Belief belief;
-  Guard guard;
-  TrueRange range;
-  Memory memory;
-  Quotes quotes;
-  Plan plan;
-  Returns returns;
+  LocalState local;
+  RiskState risk;
+  AverageTrueRange atr;
+  StrategyState strategy_state;
+  LastQuotes quotes;
+  ActionState intent;
+  ReturnStats returns;
 };
 
 struct FileOrder {
   int64_t ts, side, lots, type, price, cancel_ts;
 };
 
-// `how` is a fill's Liquidity, or an order's Type. `mid` is what a fill's price is judged against.
+// `subtype` is a fill's Liquidity, or an order's OrderType. `mid` is what a fill's price is judged against.
 struct JournalRow {
-  int64_t ts, entry, order, side, lots, price, how, reason, mid, event;
+  int64_t ts, kind, order, side, lots, price, subtype, reason, mid, event;
 };
 
-// It counts on past its capacity, so that the caller can repeat the work with more room.
+// A log of fills and orders. It counts on past its capacity, so that the caller can repeat the work with more room.
 struct Journal {
   JournalRow* rows;
   int64_t capacity, count;
-  bool keeps_orders;
+  bool records_orders;
 };
 
-// One account at work on one event.
-struct Desk {
-  const Terms& terms;
+// All that the rules need to run one account at one event.
+struct StrategyContext {
+  const AccountParams& params;
   Account& account;
-  Order* orders;  // the first `account.working` count; resting ones stand in price-time priority
+  Order* orders;  // the first `account.working` are in use; resting ones stand in price-time priority
   int64_t slots;
-  Used* used;  // the first `account.used_levels` count
+  ConsumedLiquidity* consumed;  // the first `account.consumed_levels` are in use
   Journal& journal;
   int64_t event;
 };

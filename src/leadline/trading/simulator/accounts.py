@@ -81,7 +81,7 @@ class SimOptions:
     members: int = 0  # an ensemble's shadow accounts, one for each signal
     file: Records = field(default_factory=lambda: np.zeros(0, FILE_ORDER))  # a table of orders to send
     journal: bool = False  # record the fills
-    keeps_orders: bool = False  # record orders and cancels too
+    records_orders: bool = False  # record orders and cancels too
     orders_may_wait: bool = False  # the market has outages, during which any number of orders may wait for a book
 
     @property
@@ -98,20 +98,20 @@ class SimOptions:
     @property
     def account_bytes(self) -> int:
         return (1 + self.members) * (
-            ACCOUNT.itemsize + self.slots * ORDER.itemsize + _core.USED_SLOTS * CONSUMED_LIQUIDITY.itemsize
+            ACCOUNT.itemsize + self.slots * ORDER.itemsize + _core.CONSUMED_SLOTS * CONSUMED_LIQUIDITY.itemsize
         )
 
 
 class Accounts:
     def __init__(self, engine: Engine, params: Records, options: SimOptions) -> None:
         self._engine, self._options, self._count = engine, options, len(params)
-        self._fixed = {"terms": engine.to_device(as_words(params)), "file": engine.to_device(as_words(options.file))}
+        self._fixed = {"params": engine.to_device(as_words(params)), "file": engine.to_device(as_words(options.file))}
         self._only_strategy = None if np.ptp(params["strategy"]) else int(params["strategy"][0])
         group = len(params), 1 + options.members
         self.state = {
             "accounts": engine.zeros(*group, ACCOUNT.itemsize // 8),
             "orders": engine.zeros(*group, options.slots, ORDER.itemsize // 8),
-            "used": engine.zeros(*group, _core.USED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
+            "consumed": engine.zeros(*group, _core.CONSUMED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
         }
         self._counts, self._journal = engine.zeros(len(params)), self._new_journal(0)
 
@@ -121,7 +121,7 @@ class Accounts:
         batch = {
             name: value if isinstance(value, int) else engine.to_device(value) for name, value in vars(chunk).items()
         }
-        batch |= self._fixed | {"journal_counts": self._counts, "keeps_orders": self._options.keeps_orders}
+        batch |= self._fixed | {"journal_counts": self._counts, "records_orders": self._options.records_orders}
         if not self._options.journal:
             engine.simulate(self._only_strategy, **batch, **self.state, journal=self._journal)
             return []

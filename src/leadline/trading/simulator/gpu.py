@@ -42,9 +42,9 @@ def recipe_for(values: Tensor, *, file: bool, members: bool, only_strategy: int 
     return SIMULATOR.variant(**view_macros(values), HAS_FILE=int(file), HAS_MEMBERS=int(members), ONLY_STRATEGY=only)
 
 
-def addresses(kind: np.dtype[Any], fields: Mapping[str, Any], device: torch.device) -> Tensor:
+def device_struct(dtype: np.dtype[Any], fields: Mapping[str, Any], device: torch.device) -> Tensor:
     """Returns a struct of pointers and integers, on the device. An empty tensor is a null pointer."""
-    values = [fields[name] for name in kind.names or ()]
+    values = [fields[name] for name in dtype.names or ()]
     words = [value.data_ptr() * bool(value.numel()) if isinstance(value, Tensor) else int(value) for value in values]
     return torch.tensor(words, device=device)
 
@@ -76,7 +76,7 @@ class GpuEngine:
         only_strategy = only_strategy if count >= _MIN_ACCOUNTS_TO_SPECIALISE else None
         recipe = recipe_for(values, file=batch["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
         kernel = load_kernel(self.device, recipe, "simulate")
-        kernel.launch(count, block_size(count, self.device), addresses(SIM_BATCH, batch, self.device))
+        kernel.launch(count, block_size(count, self.device), device_struct(SIM_BATCH, batch, self.device))
 
 
 def simulator_problem(device: torch.device) -> str | None:

@@ -60,14 +60,14 @@ class ParamsBuilder:
 
 def fees_paid(params: Records, accounts: Records) -> Reals:
     """Returns each account's total fees, in the cash unit."""
-    totals = accounts["ledger"]
+    totals = accounts["exchange"]
     fees: Reals = (params["fee_per_lot"] * totals["lots"] + params["fee_rate"] * totals["value"]).sum(-1)
     return fees
 
 
 def gross_profit(accounts: Records) -> Reals:
     """Returns each account's P&L before fees, in the cash unit, with its position marked at the last mid."""
-    totals = accounts["ledger"]
+    totals = accounts["exchange"]
     exact = totals["position"].astype(np.longdouble) * accounts["last_mid"] + totals["cash"]
     gross: Reals = exact.astype(np.float64)
     return gross
@@ -80,7 +80,7 @@ def net_pnl(params: Records, accounts: Records, contract: Contract) -> Reals:
 
 def fill_fees(params: Records, fills: Records) -> Reals:
     """Returns the fee of each of one account's fills, in the cash unit."""
-    per_lot, rate = params["fee_per_lot"][0, fills["how"]], params["fee_rate"][0, fills["how"]]
+    per_lot, rate = params["fee_per_lot"][0, fills["subtype"]], params["fee_rate"][0, fills["subtype"]]
     fees: Reals = fills["lots"] * (per_lot + rate * np.abs(fills["price"]))
     return fees
 

@@ -129,10 +129,10 @@ def _replay_on_threads(
         results = list(pool.map(lambda share: _replay_in_order(CpuEngine(), inputs, share, params, options), shares))
     accounts = np.concatenate([result.accounts for result in results])
     total = accounts[-1:].copy()
-    for group in "ledger", "counts":
+    for group in "exchange", "counts":
         for name in accounts[group].dtype.names or ():
             total[group][name] = accounts[group][name].sum(0)
-    largest = max(total["ledger"]["load"][0], accounts["counts"]["ordered_lots"].sum(dtype=np.float64))
+    largest = max(total["exchange"]["sum_bound"][0], accounts["counts"]["ordered_lots"].sum(dtype=np.float64))
     total["overflowed"] = accounts["overflowed"].any() or largest > 2.0**61
     journals = [journal for result in results for journal in result.journals]
     sent = accounts["counts"]["orders"]

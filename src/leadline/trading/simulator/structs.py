@@ -1,4 +1,4 @@
-"""The simulator's structures, and the names of its enums in the order of native/sim/state.hpp."""
+"""The simulator's structs, and the names of its enums in the order of native/sim/state.hpp."""
 
 from typing import Any
 
@@ -26,5 +26,5 @@ FILL, SENT, CANCEL_SENT = range(3)
 
 
 def as_words(records: Records) -> NDArray[Any]:
-    """The same memory, as the native code takes it."""
+    """Returns the same memory as rows of int64, which is how the native code takes it."""
     return records.view(np.int64).reshape(*records.shape, records.itemsize // 8)

@@ -31,7 +31,7 @@ def test_drawdown_counts_events_between_samples():
 
 def test_long_period_is_annualised_by_its_own_samples_a_year_and_calmar_is_clipped():
     closes = 1000 + np.cumsum(np.tile([1, 3], 20))
-    market = bar_market(*((own, own, own, own) for own in closes))
+    market = bar_market(*((close, close, close, close) for close in closes))
     market = replace(market, ts=market.ts[0] + 2 * DAY_NS * np.arange(40))
     metrics = backtest(market, positions=[1] * 40).metrics
     assert metrics["annual_sharpe"] == pytest.approx(metrics["sharpe"] * np.sqrt(40 / 78 * 365.25))
@@ -40,7 +40,7 @@ def test_long_period_is_annualised_by_its_own_samples_a_year_and_calmar_is_clipp
 
 def test_round_trips_come_from_the_position_and_a_reversal_splits_its_fill():
     orders = [(1, "buy", 1), (2, "buy", 1), (1001, "sell", 3), (2001, "buy", 1), (3001, "buy", 5)]
-    table = order_table(*((*own, "market") for own in orders))
+    table = order_table(*((*order, "market") for order in orders))
     metrics = backtest(bids_market([100, 111, 113, 100, 100]), orders=table, taker_fee=0.5).metrics
     assert (metrics["round_trips"], metrics["win_rate"], metrics["profit_factor"]) == (2, 0.5, (20 - 2) / (3 + 1))
 

@@ -87,12 +87,12 @@ def test_order_at_a_price_with_no_size_is_first_in_line():
     assert fills_of(market, (5, "sell", 5, "limit", 103)) == [(10, -1, 103)]
 
 
-def test_queue_is_frozen_out_of_sight():
+def test_queue_is_frozen_beyond_the_visible_depth():
     market = after((10, {105: 1, 104: 1}, {106: 1}), (20, {100: 40}, ASKS), (30, {100: 29}, ASKS, (SELL, 100, 11)))
     assert fills_of(market, JOIN) == [(30, 1, 100)]
 
 
-def test_order_placed_out_of_sight_joins_the_back_when_its_level_appears():
+def test_order_placed_beyond_the_visible_depth_joins_the_back_when_its_level_appears():
     seen = {98: 1, 97: 7}
     market = after((10, BIDS, ASKS, (SELL, 97, 99)), (20, seen, ASKS), (30, seen, ASKS, (SELL, 97, 9)))
     assert fills_of(market, (5, "buy", 5, "limit", 97)) == [(30, 2, 97)]
@@ -176,7 +176,7 @@ def test_orders_end_at_a_break_and_those_that_meet_no_market_are_reported():
     )
 
 
-def test_what_we_took_stays_gone_while_its_level_is_out_of_sight():
+def test_what_we_took_stays_gone_while_its_level_is_beyond_the_visible_depth():
     market = after((10, {98: 1}, {99: 1}), (20, BIDS, ASKS), (30, BIDS, ASKS))
     assert fills_of(market, (5, "buy", 2, "market"), (25, "buy", 1, "market")) == [(6, 2, 101), (26, 1, 102)]
 

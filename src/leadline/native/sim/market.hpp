@@ -1,11 +1,11 @@
-// The market, as the rules read it.
+// Views of a book, a bar and an event's trades, and the batch of events and accounts that one call simulates.
 #pragma once
 
 #include "state.hpp"
 
 namespace leadline::sim {
 
-constexpr int64_t kOutOfSight = -1;
+constexpr int64_t kBeyondDepth = -1;
 
 template <typename Number>
 struct Book {
@@ -13,14 +13,14 @@ struct Book {
   static constexpr int kWidth = 4 * kDepth;
   const Number* row;
 
-  // Where orders of this side rest.
+  // The levels on which orders of this side rest.
   int64_t price(int64_t side, int level) const { return row[(1 - int(side)) * kDepth + level]; }
   int64_t size(int64_t side, int level) const { return row[(2 - int(side)) * kDepth + level]; }
   int64_t mid() const { return price(+1, 0) + price(-1, 0); }
-  int64_t touch(int64_t side, const Terms&) const { return price(side, 0); }
-  int64_t cost_to_cross(const Terms&) const { return price(-1, 0) - price(+1, 0); }  // in half ticks
+  int64_t touch(int64_t side, const AccountParams&) const { return price(side, 0); }
+  int64_t cost_to_cross(const AccountParams&) const { return price(-1, 0) - price(+1, 0); }  // in half ticks
 
-  int64_t shown_at(int64_t side, int64_t wanted) const {
+  int64_t displayed_at(int64_t side, int64_t wanted) const {
     const Number* level = row + (1 - int(side)) * kDepth;
     for (int left = kDepth; left; --left, ++level) {
       const Number price = level[0], size = level[kDepth];  // both at once: a GPU would wait for each in turn
@@ -28,11 +28,11 @@ struct Book {
       if (price == wanted) return size;
       if ((price < wanted) == (int(side) > 0)) return 0;
     }
-    return kOutOfSight;
+    return kBeyondDepth;
   }
 };
 
-// Its prices come in half ticks.
+// A bar's prices are returned in half ticks.
 template <typename Number>
 struct Bar {
   static constexpr bool kIsBar = true;
@@ -40,11 +40,15 @@ struct Bar {
   const Number* row;
 
   int64_t open() const { return 2 * int64_t(row[0]); }
-  int64_t worst(int64_t side) const { return 2 * int64_t(row[side > 0 ? 2 : 1]); }  // for a holder of this side
+  int64_t worst(int64_t side) const {
+    return 2 * int64_t(row[side > 0 ? 2 : 1]);
+  }  // the low for a long, the high for a short
   int64_t mid() const { return 2 * int64_t(row[3]); }
   int64_t volume() const { return row[4]; }
-  int64_t touch(int64_t side, const Terms& terms) const { return row[3] - side * ((terms.half_spread + 1) / 2); }
-  int64_t cost_to_cross(const Terms& terms) const { return terms.half_spread + terms.slippage; }
+  int64_t touch(int64_t side, const AccountParams& params) const {
+    return row[3] - side * ((params.half_spread + 1) / 2);
+  }
+  int64_t cost_to_cross(const AccountParams& params) const { return params.half_spread + params.slippage; }
 };
 
 struct Trades {
@@ -53,8 +57,8 @@ struct Trades {
   int64_t begin, end, tick_nanos;
 };
 
-// A stretch of one segment, for many accounts. If `first` is 1, row 0 is the event that they saw last.
-struct Job {
+// A chunk of one segment, for many accounts. If `first` is 1, row 0 is the event that they saw last.
+struct SimBatch {
   const int64_t* ts;
   const void* values;
   const int64_t *trade_event, *trade_price_nanos, *trade_size;
@@ -63,15 +67,15 @@ struct Job {
   const int64_t *targets, *outage_ts;  // each is null, or has a value a row
   const FileOrder* file;
 
-  const Terms* terms;
-  Account* accounts;  // [count, 1 + members]
-  Order* orders;      // [count, 1 + members, slots]
-  Used* used;         // [count, 1 + members, kUsedSlots]
+  const AccountParams* params;
+  Account* accounts;            // [count, 1 + members]
+  Order* orders;                // [count, 1 + members, slots]
+  ConsumedLiquidity* consumed;  // [count, 1 + members, kConsumedSlots]
   JournalRow* journal;
   int64_t* journal_counts;
 
-  int64_t first, rows, trades, columns, file_orders, count, members, slots, journal_capacity, keeps_orders;
-  int64_t offset;  // the market's number for row 0
+  int64_t first, rows, trades, columns, file_orders, count, members, slots, journal_capacity, records_orders;
+  int64_t offset;  // the index of row 0 in the market
   int64_t tick_nanos;
   int64_t next_segment_ts;  // or -1 if the segment goes on
 };

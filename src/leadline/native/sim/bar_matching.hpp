@@ -1,0 +1,71 @@
+// How orders fill on bars. They are decided at a close and meet the next open, and every fill is known by its close.
+#pragma once
+
+#include "market.hpp"
+#include "risk.hpp"
+
+namespace leadline::sim {
+
+template <typename Number>
+void cross_at(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& bar, int64_t price) {
+  fill(ctx, order, now, order.leaves_qty, price + order.side * bar.cost_to_cross(ctx.params), kTakerFill, price);
+}
+
+// An order whose limit reaches the open plus half the spread takes there, and pays the slippage up to its limit.
+template <typename Number>
+void arrive(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& bar) {
+  if (order.cancel_ts <= ctx.account.last_ts) return end_order(ctx, order, now);
+  const int64_t limit_past_open = order.type == kMarket ? kNever : order.side * (2 * order.price - bar.open());
+  if (limit_past_open > 0 && limit_past_open >= ctx.params.half_spread) {
+    if (order.type == kPostOnly) return reject(ctx, order, now);
+    const int64_t price = bar.open() + order.side * min(limit_past_open, bar.cost_to_cross(ctx.params));
+    fill(ctx, order, now, order.leaves_qty, price, kTakerFill, bar.open());
+  }
+  rest_or_expire(ctx, order, now);
+}
+
+// A resting limit fills, at its price, only if the bar trades through it. A stop on the way there comes first.
+template <typename Number>
+void trade_through(StrategyContext& ctx, int64_t now, const Bar<Number>& bar, int64_t side) {
+  for (int i = 0; i < int(ctx.account.working); ++i) {
+    Order& order = ctx.orders[i];
+    const int64_t price = 2 * order.price;
+    if (order.status != kResting || order.side != side || side * (price - bar.worst(side)) <= 0) continue;
+    if (has_stop(ctx) && sign(ctx.account.local.position) == side && side * (price - stop_price(ctx)) <= 0) return;
+    fill(ctx, order, now, order.leaves_qty, price, kMakerFill, price + side * ctx.params.half_spread);
+    apply_report(ctx, order, now, price);
+  }
+}
+
+// The stop stands where the last close left it. A bar that opens beyond it fills it at the open.
+template <typename Number>
+void trigger_stop(StrategyContext& ctx, int64_t now, const Bar<Number>& bar) {
+  if (!has_stop(ctx)) return;
+  const int64_t side = sign(ctx.account.local.position), stop = stop_price(ctx);
+  if (side * (bar.worst(side) - stop) > 0) return;
+  const int64_t price = side * (bar.open() - stop) < 0 ? bar.open() : stop;
+  end_all_orders(ctx, now);
+  ctx.account.risk.blocked_side = side, ctx.account.intent.live = false;
+  exit_at_once(ctx, now, price, kTrailingStop, [&](Order& order) { cross_at(ctx, order, now, bar, price); });
+}
+
+// The bar is taken to go against the position first, so a stop comes before a target.
+template <typename Number>
+void match_event(StrategyContext& ctx, int64_t now, const Bar<Number>& bar, const Trades&) {
+  process_reports(ctx, now, bar.open());
+  int64_t side = sign(ctx.account.local.position);
+  if (!side) side = sign(2 * bar.open() - bar.worst(+1) - bar.worst(-1));  // the longer way from the open
+  if (!side) side = bar.mid() < bar.open() ? -1 : +1;
+  for (int turn = 0; turn < 2; ++turn, side = -side) {
+    trade_through(ctx, now, bar, side);
+    trigger_stop(ctx, now, bar);
+  }
+  if (ctx.account.local.entered_ts == now) ctx.account.local.entered_ts = ctx.account.last_ts;  // the bar's start
+}
+
+template <typename Number>
+void fill_at_once(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& bar) {
+  cross_at(ctx, order, now, bar, bar.mid());
+}
+
+}  // namespace leadline::sim

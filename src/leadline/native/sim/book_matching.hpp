@@ -1,0 +1,132 @@
+// How orders fill on a book. Our own orders are not in it, and never meet each other.
+#pragma once
+
+#include "orders.hpp"
+#include "queue.hpp"
+
+namespace leadline::sim {
+
+// What we took stays gone until that level's displayed size changes.
+template <typename Number>
+void restore_liquidity(StrategyContext& ctx, const Book<Number>& book) {
+  Account& account = ctx.account;
+  int64_t kept = 0;
+  for (int i = 0; i < int(account.consumed_levels); ++i) {
+    ConsumedLiquidity consumed = ctx.consumed[i];
+    const int64_t displayed = book.displayed_at(consumed.side, consumed.price);
+    consumed.beyond_depth = displayed == kBeyondDepth;
+    if (displayed == consumed.displayed || consumed.beyond_depth) ctx.consumed[kept++] = consumed;
+  }
+  account.consumed_levels = kept;
+}
+
+// Finds or adds the record of a visible level. Each has a slot, so if all are taken, one holds a level that has gone.
+inline ConsumedLiquidity& consumed_at(StrategyContext& ctx, int64_t side, int64_t price, int64_t displayed) {
+  int64_t& count = ctx.account.consumed_levels;
+  int64_t spare = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (ctx.consumed[i].side == side && ctx.consumed[i].price == price) return ctx.consumed[i];
+    if (ctx.consumed[i].beyond_depth) spare = i;
+  }
+  return ctx.consumed[count < kConsumedSlots ? count++ : spare] = {side, price, displayed, 0, false};
+}
+
+// Calls `visit` on each opposite level within the order's limit that has size left, for as long as it returns true.
+// A market order's price is the most levels that it may take, or 0 for all.
+template <typename Number, typename Visit>
+void walk_book(StrategyContext& ctx, const Order& order, const Book<Number>& book, const Visit& visit) {
+  const int64_t other = -order.side;
+  for (int level = 0; level < kDepth && book.size(other, level); ++level) {
+    const int64_t price = book.price(other, level);
+    if (order.type == kMarket ? order.price && level >= order.price : order.side * (order.price - price) < 0) return;
+    ConsumedLiquidity& consumed = consumed_at(ctx, other, price, book.size(other, level));
+    if (consumed.lots < consumed.displayed && !visit(consumed)) return;
+  }
+}
+
+// A taker pays each level's price. A resting order that the opposite quote has reached gets its own.
+template <typename Number>
+void take(StrategyContext& ctx, Order& order, int64_t now, const Book<Number>& book, Liquidity liquidity, int64_t mid) {
+  walk_book(ctx, order, book, [&](ConsumedLiquidity& consumed) {
+    const int64_t lots = min(order.leaves_qty, consumed.displayed - consumed.lots);
+    consumed.lots += lots;
+    fill(ctx, order, now, lots, 2 * (liquidity == kTakerFill ? consumed.price : order.price), liquidity, mid);
+    return order.leaves_qty > 0;
+  });
+}
+
+// An order meets the last book at or before its arrival.
+template <typename Number>
+void arrive(StrategyContext& ctx, Order& order, const Book<Number>& book) {
+  const int64_t now = order.arrival_ts;
+  if (order.type == kPostOnly) {
+    bool crosses = false;
+    walk_book(ctx, order, book, [&](ConsumedLiquidity&) { return crosses = true, false; });
+    if (crosses) return reject(ctx, order, now);
+  } else {
+    take(ctx, order, now, book, kTakerFill, book.mid());
+  }
+  rest_or_expire(ctx, order, now);
+  if (order.status == kResting) join_queue(order, book.displayed_at(order.side, order.price));
+}
+
+// While the feed shows no usable book, an order waits for the next one.
+inline void wait_for_book(StrategyContext& ctx, Order& order, int64_t next_ts) {
+  ++ctx.account.counts.waited;
+  if (order.cancel_ts < next_ts) return end_order(ctx, order, order.cancel_ts);
+  order.arrival_ts = next_ts;
+}
+
+// A trade at our price must first clear the queue, and one beyond it need not. Our orders share its size.
+inline void match_trade(StrategyContext& ctx, int64_t now, int64_t aggressor, int64_t price_nanos, int64_t size,
+                        int64_t tick_nanos) {
+  int64_t left = size;
+  for (int i = 0; i < int(ctx.account.working); ++i) {
+    Order& order = ctx.orders[i];
+    if ((int(order.status) != kResting) | (int(order.side) != -int(aggressor))) continue;
+    const int64_t order_nanos = order.price * tick_nanos;
+    if (order.side > 0 ? price_nanos > order_nanos : price_nanos < order_nanos) return;
+    if (price_nanos == order_nanos) {
+      order.traded = min(order.traded + size, max<int64_t>(order.displayed, 0));
+    } else {
+      order.queue_ahead = 0;
+    }
+    const int64_t lots = min(order.leaves_qty, deplete_queue(order, left));
+    fill(ctx, order, now, lots, 2 * order.price, kMakerFill, ctx.account.last_mid);
+    left -= lots;
+  }
+}
+
+// Matches resting orders against an event's trades, and then against its book.
+template <typename Number>
+void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book, const Trades& trades) {
+  Account& account = ctx.account;
+  if (account.consumed_levels) restore_liquidity(ctx, book);
+  if (!account.working) return;
+  const int64_t best_bid = book.price(+1, 0), best_ask = book.price(-1, 0);
+  for (int64_t i = trades.begin; i < trades.end; ++i) {
+    match_trade(ctx, now, trades.side[i], trades.price_nanos[i], trades.size[i], trades.tick_nanos);
+  }
+  for (int i = 0; i < int(account.working); ++i) {
+    Order& order = ctx.orders[i];
+    const int side = int(order.side);
+    const int64_t price = order.price;
+    if (int(order.status) != kResting) continue;
+    update_queue(ctx.params, order, book.displayed_at(side, price));
+    if (side > 0 ? price >= best_ask : price <= best_bid) {
+      take(ctx, order, now, book, kMakerFill, account.last_mid);
+    }
+  }
+}
+
+// Fills an exit that cannot wait. What the visible levels cannot take goes a tick beyond the last of them.
+template <typename Number>
+void fill_at_once(StrategyContext& ctx, Order& order, int64_t now, const Book<Number>& book) {
+  take(ctx, order, now, book, kTakerFill, book.mid());
+  int last = 0;
+  while (last + 1 < kDepth && book.size(-order.side, last + 1)) ++last;
+  ctx.account.counts.lots_beyond_book += order.leaves_qty;
+  fill(ctx, order, now, order.leaves_qty, 2 * (book.price(-order.side, last) + order.side), kTakerFill, book.mid());
+}
+
+}  // namespace leadline::sim
