@@ -28,8 +28,7 @@ from leadline.agents.algorithms.registry import make_learner
 from leadline.agents.components.registry import settled
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.factory import make_env_factory
-from leadline.agents.trainer import Trainer
-from leadline.agents.validation import ValidationRollout
+from leadline.agents.trainer import Trainer, ValidationRollout
 from leadline.data.synthetic import synthetic_market
 from leadline.runs.settings import build_config
 from leadline.runtime.device import choose_device, matmul_precision, seeded

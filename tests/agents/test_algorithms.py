@@ -141,7 +141,7 @@ def test_graph_replay_equals_the_eager_round(variant):
 
 def test_warm_start_mixes_the_scripts_and_fades_as_tau_anneals():
     learner = learner_on_book({"agent.steps": 20, "dqn.warm_start": 0.5, "agent.decide_every": 20})
-    assert learner.env.lane_field("script")[:5].tolist() == [3, 4, 3, 5, 6]  # random twice, and each of the others
+    assert learner.env.env_field("script")[:5].tolist() == [3, 4, 3, 5, 6]  # random twice, and each of the others
     learner.env.scripted_actions = lambda: torch.tensor([[3, -1, -1, -1]]).expand(8, -1)
     rows = []
     for _ in range(20):

@@ -273,10 +273,10 @@ def test_regime_label_follows_the_net_move_and_then_the_volatility():
 def test_aux_targets_are_the_markets_moves_after_the_observation():
     learner = learner_on_book({"agent.components": "aux", "agent.mirror": False})
     env, market = learner.unwrapped_env, synthetic_market(3000)
-    rows, scale = env.lane_field("row").clone(), env._job["volatility"]
+    rows, scale = env.env_field("row").clone(), env.data.columns["volatility"]
     mids = torch.tensor(market.mid_half_ticks())
     transition = env.step(torch.ones(8, 4).long())
-    torch.testing.assert_close(transition.move, (mids[env.lane_field("row")] - mids[rows]) / scale[rows])
+    torch.testing.assert_close(transition.move, (mids[env.env_field("row")] - mids[rows]) / scale[rows])
     assert transition.move.any() and learner.context.names == env.names
 
 
@@ -382,7 +382,7 @@ def test_mistake_in_a_users_component_is_reported_under_its_name(monkeypatch, ba
 @pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 def test_no_weights_are_kept_while_curiosity_pays_and_no_module_is_in_training_mode(monkeypatch):
     scores = iter(range(0, -99, -1))
-    monkeypatch.setattr("leadline.agents.validation.ValidationRollout.__call__", lambda self: (0, next(scores), 0))
+    monkeypatch.setattr("leadline.agents.trainer.ValidationRollout.__call__", lambda self: (0, next(scores), 0))
     agent = leadline.train_agent(synthetic_market(3000), components="curiosity", device="cpu", settings=SMALL)
     assert agent.metrics["training"]["best_update"] == 28
     assert not any(module.training for module in agent.strategy.policy.modules())

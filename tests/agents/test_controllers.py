@@ -189,15 +189,15 @@ def test_step_is_adams_with_the_tuned_hyperparameters_clip_decay_and_bounds(runn
 def test_new_accounts_start_from_the_pooled_trades_and_atr(running):
     after_a_round(running, trade_statistics=[0.8, 0.2, 8, 0.5], trades_closed=10**6)
     learner = running[0]
-    learner.unwrapped_env.lane_field("decisions")[0] = 0
-    learner.unwrapped_env.account_fields("range", "periods")[0] = 0
+    learner.unwrapped_env.env_field("decisions")[0] = 0
+    learner.unwrapped_env.account_fields("atr", "periods")[0] = 0
     learner.components["adaptive_risk"].on_round_start()
     account, telemetry = learner.unwrapped_env.accounts()[0], learner.telemetry
-    assert (account["belief"]["wins"], account["belief"]["kelly"]) == pytest.approx((80, 0.75), rel=0.15)
-    assert account["range"]["periods"] == 1 and telemetry["stop_distance"] > 0
-    assert account["range"]["mean"] == pytest.approx(telemetry["stop_distance"].item())
+    assert (account["local"]["wins"], account["local"]["kelly"]) == pytest.approx((80, 0.75), rel=0.15)
+    assert account["atr"]["periods"] == 1 and telemetry["stop_distance"] > 0
+    assert account["atr"]["mean"] == pytest.approx(telemetry["stop_distance"].item())
     learner.unwrapped_env.step(torch.ones(8, 4).long())
-    assert learner.unwrapped_env.lane_field("cap")[0] >= 2
+    assert learner.unwrapped_env.env_field("cap")[0] >= 2
 
 
 def test_new_fold_keeps_the_weights_and_the_slow_gauges_and_warms_up_again(running):

@@ -221,9 +221,9 @@ class PooledRiskStatistics(Component):
         super().attach(learner)
         env = learner.unwrapped_env
         assert isinstance(env, TradingEnv)
-        self._trades, self._kelly = env.account_fields("belief", "wins", 4), env.account_fields("belief", "kelly")
-        self._atr, self._atr_periods = env.account_fields("range", "mean"), env.account_fields("range", "periods")
-        self._decisions = env.lane_field("decisions")[:, None]
+        self._trades, self._kelly = env.account_fields("local", "wins", 4), env.account_fields("local", "kelly")
+        self._atr, self._atr_periods = env.account_fields("atr", "mean"), env.account_fields("atr", "periods")
+        self._decisions = env.env_field("decisions")[:, None]
         self._counted = learner.extra_state["counted_trades"] = self._trades.clone()
 
     def on_round_start(self) -> None:

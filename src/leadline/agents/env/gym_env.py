@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 
 from leadline.agents.env.trading_env import REWARD_PARTS, TradingEnv
 from leadline.forecast.baselines import CLIP
-from leadline.forecast.inference import Floats
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.params import net_pnl
 from leadline.trading.simulator.structs import Records
 
+Observation = NDArray[np.float32]
 
-class GymEnv(gymnasium.Env[Floats, NDArray[np.integer]]):
+
+class GymEnv(gymnasium.Env[Observation, NDArray[np.integer]]):
     """The agents' environment, with Gymnasium's interface. `leadline.gym_env` makes one.
 
     Example:
@@ -33,13 +34,15 @@ class GymEnv(gymnasium.Env[Floats, NDArray[np.integer]]):
         self.observation_space = gymnasium.spaces.Box(-CLIP, CLIP, (len(env.names),), np.float32)
         self.action_space = gymnasium.spaces.MultiDiscrete(np.array(env.branches))
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Floats, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
         self._env.reset(int(self.np_random.integers(2**62)))
         self._in_episode = True
         return self._env.observation[0].numpy().copy(), {}
 
-    def step(self, action: NDArray[np.integer]) -> tuple[Floats, float, bool, bool, dict[str, Any]]:
+    def step(self, action: NDArray[np.integer]) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """`info` holds the reward's parts, and at an episode's end its `net_pnl` in money."""
         if not self._in_episode:
             raise LeadlineError("Call reset() before the first step, and after an episode's end.")

@@ -90,7 +90,7 @@ class LoggedActions(Wrapper):
     """The envs take turns among the logs, whose actions stand in for the scripted strategies'."""
 
     def __init__(self, env: TradingEnv, logs: Sequence[Ints]) -> None:
-        super().__init__(env, env.observation)
+        super().__init__(env, env.observation, state_key="following")
         device = env.observation.device
         codes = np.stack([log[env.data.events] for log in logs])
         self._actions = torch.from_numpy(decode_actions(codes).astype(np.int8)).to(device)

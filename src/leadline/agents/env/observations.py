@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.signal import lfilter
 from torch import Tensor, nn
 
@@ -12,7 +13,6 @@ from leadline.features.sets import FEATURE_SETS, SIGNED, UNSIGNED, compute_featu
 from leadline.forecast.baselines import Scaler
 from leadline.forecast.expected_move import signed_probability
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.inference import Floats
 
 ACCOUNT_INPUTS = (  # `write_observation` in native/sim/environment.hpp
     *("position", "open_orders", "open_profit", "time_held", "drawdown", "resting", "queue_ahead", "cap", "barred"),
@@ -26,19 +26,19 @@ class Observations:
 
     market: Market
     names: tuple[str, ...]  # of the features, and then of the account's inputs
-    features: Floats
-    signs: Floats  # of the features in the mirror image
-    volatility: Floats  # of the mid from one decision to the next, in half ticks
+    features: NDArray[np.float32]
+    signs: NDArray[np.float32]  # of the features in the mirror image
+    volatility: NDArray[np.float32]  # of the mid from one decision to the next, in half ticks
 
 
-def volatility(market: Market, decide_every: int, floor: float) -> Floats:
+def volatility(market: Market, decide_every: int, floor: float) -> NDArray[np.float32]:
     """Returns the mid's volatility per decision, from a running mean of squares over past events alone."""
     moves = np.diff(market.mid_half_ticks(), prepend=0) * ~market.resets()
     decay = 1 - 1 / (_VOLATILITY_DECISIONS * decide_every)
     sums, weights = (
         lfilter([1], [1, -decay], series) for series in (np.square(moves, dtype=np.float64), np.ones(len(moves)))
     )
-    sigma: Floats = np.sqrt(decide_every * sums / weights).clip(floor).astype(np.float32)
+    sigma: NDArray[np.float32] = np.sqrt(decide_every * sums / weights).clip(floor).astype(np.float32)
     return sigma
 
 
@@ -58,7 +58,7 @@ class ObservationBuilder(nn.Module):
         return *self.mirror, *ACCOUNT_INPUTS
 
     @property
-    def signs(self) -> Floats:
+    def signs(self) -> NDArray[np.float32]:
         return np.array(list(self.mirror.values()), np.float32)
 
     def build(self, market: Market, tick_nanos: int | None, fit_on: slice | None = None) -> Observations:

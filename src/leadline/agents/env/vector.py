@@ -41,12 +41,12 @@ class VectorEnv(Protocol):
 
 
 class Wrapper:
-    """Forwards to another environment. Checkpoints store its observation as `state_key`, or by its class's name."""
+    """Forwards to another environment. Checkpoints store its observation as `state_key`."""
 
-    def __init__(self, env: VectorEnv, observation: Tensor, state_key: str | None = None) -> None:
+    def __init__(self, env: VectorEnv, observation: Tensor, state_key: str) -> None:
         self.env, self.observation = env, observation
         self.names, self.branches, self.gauges = env.names, env.branches, env.gauges
-        self._state_key = state_key or type(self).__name__.lower()
+        self._state_key = state_key
 
     def step(self, actions: Tensor) -> Transition:
         return self.env.step(actions)
