@@ -60,6 +60,6 @@ def require_memory(factory: EnvFactory, device: torch.device) -> None:
     if (total := sum(needs.values())) > available:
         largest = max(needs, key=lambda name: needs[name])
         raise TrainingError(
-            f"Training would need about {format_bytes(total)}, and {format_bytes(max(available, 0))} can be used on the "
-            f"{device.type}. The largest part is {format_bytes(needs[largest])} for {largest}: make that smaller."
+            f"Training would need about {format_bytes(total)}, and {format_bytes(max(available, 0))} can be used on "
+            f"the {device.type}. The largest part is {format_bytes(needs[largest])} for {largest}: make that smaller."
         )

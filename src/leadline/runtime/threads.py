@@ -19,7 +19,7 @@ def chunks(rows: int, size: int) -> list[slice]:
 
 
 def thread_map(work: Callable[[Item], Result], items: Sequence[Item], max_threads: int = _MAX_THREADS) -> list[Result]:
-    """Maps on threads, keeping the order. It pays where `work` releases the GIL, as NumPy and hashlib do for large arrays."""
+    """Maps on threads, keeping the order. It pays where `work` releases the GIL, as NumPy and hashlib do."""
     if len(items) < 2 or (threads := min(core_count(), max_threads)) < 2:
         return list(map(work, items))
     with ThreadPoolExecutor(threads) as pool:

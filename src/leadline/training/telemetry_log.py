@@ -90,7 +90,7 @@ def require_tensorboard(folder: RunFolder | None) -> None:
 
 
 class TelemetryLog:
-    """Appends rows to signals.jsonl. A checkpoint notes its `size`, so that a resumed run can drop the rows after it."""
+    """Appends rows to signals.jsonl. A checkpoint notes its `size`, so that a resumed run can drop later rows."""
 
     def __init__(self, folder: RunFolder, size: int, next_step: int, labels: Sequence[str], tensorboard: bool) -> None:
         """`labels` name the items of a gauge that has several. Without them, those are numbered."""

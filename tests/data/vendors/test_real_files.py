@@ -114,7 +114,7 @@ REFUSALS = {
     r"imbalance|statistics|status": "holds no book and no bars",
     r"test_data\.ohlcv-1d": "holds no records",
     r"test_data\.mbo|deribit": "no update leaves a two-sided",
-    r"20240809": "no snapshot",
+    r"20240809|nexousdt_2024072[45]": "no snapshot",
     r"unpaired": "half of a pair",
     r"bitstamp/orders": "log of orders",
     r"bitmex/orderbooks": "Map them under",

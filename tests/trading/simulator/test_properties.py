@@ -119,8 +119,8 @@ def test_chunks_threads_and_neighbours_change_nothing(kind, strategy, monkeypatc
     together = simulate(market, strategy, *chosen, **inputs)
     assert sum(map(len, together.journals))
     monkeypatch.setattr(replay, "_MAX_CHUNK_EVENTS", 7)
-    for settings, account, journal in zip(chosen, together.accounts, together.journals, strict=True):
-        alone = simulate(market, strategy, settings, engine=CpuEngine(3), **inputs)
+    for values, account, journal in zip(chosen, together.accounts, together.journals, strict=True):
+        alone = simulate(market, strategy, values, engine=CpuEngine(3), **inputs)
         assert alone.journals[0].tolist() == journal.tolist()
         assert all(alone.accounts[0][part] == account[part] for part in ("exchange", "counts", "last_mid"))
 
