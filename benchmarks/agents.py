@@ -16,13 +16,13 @@ import gymnasium
 import numpy as np
 import torch
 from table import record
-from train_step import print_profile, seconds_a_step
+from train_step import print_profile, seconds_per_step
 
-from leadline.agents.algorithms.registry import make_learner
-from leadline.agents.components.registry import settled
+from leadline.agents.algorithms import make_learner
+from leadline.agents.component_registry import resolve_config
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.factory import make_env_factory
-from leadline.agents.memory import needed_bytes
+from leadline.agents.preflight import needed_bytes
 from leadline.data.synthetic import synthetic_market
 from leadline.runs.settings import override
 from leadline.runtime.device import choose_device, matmul_precision
@@ -32,7 +32,7 @@ EVERYTHING = "iqn,ensemble,cql,curiosity,her,moe,regime-gate,aux,vsn,grn,attenti
 
 
 def learner_of(factory, device, settings):
-    factory = replace(factory, config=settled(override(factory.config, {"agent.steps": 10**6, **settings})))
+    factory = replace(factory, config=resolve_config(override(factory.config, {"agent.steps": 10**6, **settings})))
     env = factory.training_env(factory.config.agent.lanes, device)
     learner = make_learner(env, factory.config)
     learner.prepare()
@@ -60,14 +60,14 @@ def leadline_rates(factory, device, profile):
 
         @torch.no_grad()
         def act(env=env, policy=learner.policy):
-            env.step(policy.best(env.observation, ())[0])
+            env.step(policy.greedy_actions(env.observation, ())[0])
 
         run = capture(act if acting else learner, learner.state().values())
-        seconds = seconds_a_step(run, wait)
+        seconds = seconds_per_step(run, wait)
         assert learner.optimizer.skipped == 0
         steps, updates = (
             num_envs * (learner.config.ppo.rollout if "PPO" in name else 1),
-            0 if acting else learner.updates_a_round,
+            0 if acting else learner.updates_per_round,
         )
         peak = torch.cuda.max_memory_allocated() - left_over if on_gpu else 0
         memory = f"{peak / 1e6:7,.0f} MB of {planned / 1e6:,.0f} planned" if on_gpu else ""

@@ -21,14 +21,14 @@ import numpy as np
 import safetensors.torch
 import torch
 from agents import EVERYTHING, learner_of
-from train_step import seconds_a_step
+from train_step import seconds_per_step
 
 import leadline
-from leadline.agents.algorithms.registry import make_learner
-from leadline.agents.components.registry import settled
+from leadline.agents.algorithms import make_learner
+from leadline.agents.component_registry import resolve_config
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.factory import make_env_factory
-from leadline.agents.trainer import Trainer, ValidationRollout
+from leadline.agents.trainer import AgentTrainer, ValidationRollout
 from leadline.data.synthetic import synthetic_market
 from leadline.runs.settings import build_config
 from leadline.runtime.device import choose_device, matmul_precision, seeded
@@ -51,11 +51,11 @@ def percent_of_best_pnl(case, edge, seed):
     """Trains an agent, and returns its P&L as a percentage of the best possible, on validation and on test."""
     torch.set_num_threads(1)
     market, device = planted.planted_bars(BARS, edge, seed), torch.device("cpu")
-    config = settled(build_config(AgentConfig, planted.SETTINGS, SMALL, CASES[case], {"agent.seed": seed}))
+    config = resolve_config(build_config(AgentConfig, planted.SETTINGS, SMALL, CASES[case], {"agent.seed": seed}))
     factory = make_env_factory(market, config, None)
     with seeded(seed, device), contextlib.redirect_stderr(io.StringIO()):
         learner = make_learner(factory.training_env(128, device), factory.config, factory.divergence)
-        Trainer(factory, learner, None).run()
+        AgentTrainer(factory, learner, None).run()
     percentages = []
     for part in factory.split.validation, factory.split.test:
         targets = np.zeros(BARS)
@@ -86,7 +86,7 @@ def costs(cases, device):
     for case in cases:
         with matmul_precision(tf32=True):
             learner, _ = learner_of(factory, device, sizes | CASES[case])
-            seconds = seconds_a_step(capture(learner, learner.state().values()), wait, 0.05)
+            seconds = seconds_per_step(capture(learner, learner.state().values()), wait, 0.05)
             print(f"{case:12} {1e3 * seconds:6.2f} ms", flush=True)
 
 

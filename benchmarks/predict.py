@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from live import build
 from table import record
-from train_step import print_profile, seconds_a_step
+from train_step import print_profile, seconds_per_step
 
 from leadline.data.synthetic import synthetic_market
 from leadline.features.sets import compute_features
@@ -30,7 +30,7 @@ for segments in 64, 256, 1:
     segmented = segmented if segments > 1 else segmented.window(0, len(segmented) // 32)
     rate = (
         len(segmented)
-        / seconds_a_step(lambda segmented=segmented: forecaster.predict(segmented), lambda: None, 0)
+        / seconds_per_step(lambda segmented=segmented: forecaster.predict(segmented), lambda: None, 0)
         / 1e6
     )
     print(f"{segments:3} segments {rate:7.2f} M events/s", flush=True)

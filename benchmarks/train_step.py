@@ -85,7 +85,7 @@ def cudnn_gru(plan, device):
         torch.nn.functional.binary_cross_entropy_with_logits(logits.float(), y).backward()
         optimizer.step()
 
-    show("cuDNN GRU", seconds_a_step(step, torch.get_device_module(device).synchronize), plan)
+    show("cuDNN GRU", seconds_per_step(step, torch.get_device_module(device).synchronize), plan)
 
 
 def show(name, seconds, plan):
@@ -95,7 +95,7 @@ def show(name, seconds, plan):
         record("train", rate, name)
 
 
-def seconds_a_step(step, wait, seconds=0.3):
+def seconds_per_step(step, wait, seconds=0.3):
     """Returns the median over seven rounds of about so many seconds each, after warming up."""
 
     def timed(repeats):
@@ -137,7 +137,7 @@ def measure(name, network, baselines, data, plan, config, device, *, graph=True,
     before = torch.cuda.memory_reserved() if on_gpu else 0
     run = capture(step, step.state().values()) if graph else step
     with step.sampler.feeding(run) as fed:
-        seconds = seconds_a_step(fed, torch.cuda.synchronize if on_gpu else lambda: None)
+        seconds = seconds_per_step(fed, torch.cuda.synchronize if on_gpu else lambda: None)
     assert step.optimizer.updates > 0 and step.optimizer.skipped == 0
     show(name, seconds, plan)
     if on_gpu and name in ("Leadline", *TRUNKS):

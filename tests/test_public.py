@@ -8,7 +8,7 @@ import typer
 
 import leadline
 from leadline.cli import app
-from leadline.research.experiment import _CONFIGS
+from leadline.research.experiment import CONFIG_TYPES
 from leadline.runs.settings import as_mapping
 
 PINNED = Path(__file__).with_name("public.json")
@@ -44,7 +44,7 @@ def signature_text(thing):
 
 def python_names():
     from leadline.agents.components.base import Context, Lesson
-    from leadline.agents.replay import Batch
+    from leadline.agents.experience.replay import Batch
     from leadline.forecast.live.batch import BatchStream
     from leadline.forecast.live.stream import Stream
     from leadline.trading.paper import Fill, Order, Step
@@ -70,7 +70,7 @@ def interface():
     return {
         "python": sorted(python_names()),
         "commands": sorted(commands(typer.main.get_command(app), "leadline")),
-        "settings": sorted({name for config in _CONFIGS.values() for name in as_mapping(config())}),
+        "settings": sorted({name for config in CONFIG_TYPES.values() for name in as_mapping(config())}),
     }
 
 

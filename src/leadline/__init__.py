@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from leadline.agents.agent import Agent
+    from leadline.agents.component_registry import register_component
     from leadline.agents.components.base import Encoder, ExtraLoss, ReplayTransform
-    from leadline.agents.components.registry import register_component
     from leadline.api.agents import gym_env, log_actions, train_agent
     from leadline.api.forecast import blend, load, read, train
     from leadline.api.research import tune, validate
@@ -54,7 +54,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "leadline.agents.agent": ["Agent"],
     "leadline.agents.components.base": ["Encoder", "ExtraLoss", "ReplayTransform"],
-    "leadline.agents.components.registry": ["register_component"],
+    "leadline.agents.component_registry": ["register_component"],
     "leadline.api.agents": ["gym_env", "log_actions", "train_agent"],
     "leadline.api.forecast": ["blend", "load", "read", "train"],
     "leadline.api.research": ["tune", "validate"],

@@ -48,9 +48,9 @@ def cartpole(num_envs, seed):
 def mean_return(policy, episodes, seed):
     env, alive, total = cartpole(episodes, seed), torch.ones(episodes), 0
     while alive.any():
-        transition = env.step(policy.best(env.observation, ())[0])
+        transition = env.step(policy.greedy_actions(env.observation, ())[0])
         total += (alive * transition.reward).mean().item()
-        alive *= 1 - transition.terminal - transition.truncated
+        alive *= 1 - transition.terminated - transition.truncated
     return total
 
 
@@ -72,9 +72,9 @@ def test_cartpole_reaches_475(algo):
     with seeded(0, torch.device("cpu")):
         config = build_config(AgentConfig, merge_settings(None, CARTPOLE), {"agent.algo": algo, "agent.steps": 8000})
         learner = prepared_learner(cartpole(16, 0), config)
-        for done in range(1, learner.last_round + 1):
+        for done in range(1, learner.num_rounds + 1):
             learner()
-            if done % (learner.last_round // 20) == 0 and mean_return(learner.policy, 50, seed=100) > 499:
+            if done % (learner.num_rounds // 20) == 0 and mean_return(learner.policy, 50, seed=100) > 499:
                 break
     assert mean_return(learner.policy, 100, seed=1000) >= 475
 
@@ -108,7 +108,7 @@ def test_state_holds_all_that_a_round_depends_on(variant):
         with seeded(1, torch.device("cpu")):
             learner(), learner()
     torch.testing.assert_close(first.state(), second.state(), atol=0, rtol=0)
-    assert first.optimizer.updates == 5 * first.updates_a_round and not torch.equal(before, first.optimizer.weights)
+    assert first.optimizer.updates == 5 * first.updates_per_round and not torch.equal(before, first.optimizer.weights)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -161,10 +161,10 @@ def test_target_network_trails_the_online_network_by_tau():
 
 
 class TwoChoices(Bandit):
-    branches, ends_for_good = (2,), False
+    branches, terminates = (2,), False
 
     def rewards(self, obs, actions):
-        return torch.ones(self.lanes)
+        return torch.ones(self.num_envs)
 
 
 def test_target_network_evaluates_the_action_that_the_online_network_selects():

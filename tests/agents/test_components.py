@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import leadline
 from leadline import LeadlineError
-from leadline.agents.components import registry
+from leadline.agents import component_registry as registry
 from leadline.agents.components.encoders import input_group, load_balance_weight, token_columns
 from leadline.agents.components.extra_losses import regime_label
 from leadline.agents.env.vector import FrameStack
@@ -29,10 +29,10 @@ class Lock(Task):
 
     branches, length, code = (3,), 8, torch.tensor([2, 0, 1, 1, 2, 0, 2, 1])
 
-    def begin(self):
-        return functional.one_hot(torch.zeros(self.lanes).long(), 9).float()
+    def initial_obs(self):
+        return functional.one_hot(torch.zeros(self.num_envs).long(), 9).float()
 
-    def answer(self, actions):
+    def dynamics(self, actions):
         depth = self.observation.argmax(1)
         correct = actions[:, 0] == self.code[depth]
         return correct & (depth == 7), functional.one_hot((depth + 1) * correct, 9).float(), ~correct
@@ -47,13 +47,13 @@ def test_curiosity_opens_a_lock_that_the_plain_agent_never_does():
 class Bits(Task):
     """Each branch sets one bit. Only the desired pattern pays, which chance finds once in 4,096 steps."""
 
-    branches, length, ends_for_good = (2,) * 12, 4, False
+    branches, length, terminates = (2,) * 12, 4, False
     names = tuple(f"{prefix}bit{index}" for prefix in ("", "goal_") for index in range(12))
 
-    def begin(self):
-        return random_signs(self.lanes, 24)
+    def initial_obs(self):
+        return random_signs(self.num_envs, 24)
 
-    def answer(self, actions):
+    def dynamics(self, actions):
         bits, goal = 2.0 * actions - 1, self.observation[:, 12:]
         return (bits == goal).all(1), torch.cat([bits, goal], 1), False
 
@@ -89,7 +89,7 @@ class RareLoss(Bandit):
     branches = (2,)
 
     def rewards(self, observation, bets):
-        return bets * torch.where(torch.rand(self.lanes) < 0.1, -6, 1)
+        return bets * torch.where(torch.rand(self.num_envs) < 0.1, -6, 1)
 
 
 def test_cvar_avoids_a_rare_large_loss_that_the_mean_accepts():
@@ -102,10 +102,10 @@ class Cue(Task):
 
     branches, length = (2,), 6
 
-    def begin(self):
-        return torch.stack([random_signs(self.lanes), torch.ones(self.lanes)], 1)
+    def initial_obs(self):
+        return torch.stack([random_signs(self.num_envs), torch.ones(self.num_envs)], 1)
 
-    def answer(self, actions):
+    def dynamics(self, actions):
         self.cue = torch.where(self.age == 0, self.observation[:, 0], getattr(self, "cue", 0))
         next_obs = torch.stack([0 * self.age, 1.5 + self.age / 2], 1)
         return (self.age == 5) * self.cue * (2 * actions[:, 0] - 1), next_obs, False
@@ -120,7 +120,7 @@ def test_frame_stack_is_cleared_at_an_episodes_end_and_the_last_one_is_kept_for_
     env = FrameStack(Cue(1), 3)
     for _ in range(6):
         transition = env.step(torch.zeros(1, 1).long())
-    assert transition.observation.tolist() == [[0, 3, 0, 3.5, 0, 4]]
+    assert transition.next_obs.tolist() == [[0, 3, 0, 3.5, 0, 4]]
     assert env.observation.abs().tolist() == [[0, 0, 0, 0, 1, 1]]
 
 
@@ -135,8 +135,8 @@ class Regimes(Bandit):
 
     branches, names = (2,), ("spread", "imbalance_1")
 
-    def begin(self):
-        return random_signs(self.lanes, 2) + 0.1 * torch.randn(self.lanes, 2)
+    def initial_obs(self):
+        return random_signs(self.num_envs, 2) + 0.1 * torch.randn(self.num_envs, 2)
 
     def rewards(self, observation, side):
         return observation.sign().prod(1) * (2 * side - 1)
@@ -174,10 +174,10 @@ class Gap(Bandit):
     branches = (3,)
 
     def rewards(self, observation, action):
-        return torch.tensor([-1.0, -2, -9])[action] + 0.1 * torch.randn(self.lanes)
+        return torch.tensor([-1.0, -2, -9])[action] + 0.1 * torch.randn(self.num_envs)
 
     def scripted_actions(self):
-        return torch.randint(2, (self.lanes, 1))
+        return torch.randint(2, (self.num_envs, 1))
 
 
 def test_cql_and_iql_do_not_chase_a_choice_that_their_data_lacks(monkeypatch):
@@ -221,8 +221,8 @@ class Sizes(Bandit):
 
     branches, names = (4, 3, 3, 3), ("position", "x")
 
-    def begin(self):
-        return torch.tensor([0.0, 1]).repeat(self.lanes, 1)
+    def initial_obs(self):
+        return torch.tensor([0.0, 1]).repeat(self.num_envs, 1)
 
     def rewards(self, observation, direction, size, *_):
         return 0.2 * size
@@ -242,12 +242,12 @@ class Haystack(Bandit):
         *(f"{group}{i}" for group in ("order_flow", "volume", "spread", "return_") for i in range(25)),
     )
 
-    def begin(self):
-        return torch.randn(self.lanes, 101)
+    def initial_obs(self):
+        return torch.randn(self.num_envs, 101)
 
     def rewards(self, observation, side):
         self.move = 2 * observation[:, 0].sign()
-        return observation[:, 0].sign() * (2 * side - 1) + 3 * torch.randn(self.lanes)
+        return observation[:, 0].sign() * (2 * side - 1) + 3 * torch.randn(self.num_envs)
 
 
 @slow
@@ -283,8 +283,8 @@ def test_aux_targets_are_the_markets_moves_after_the_observation():
 class Parity(Bandit):
     branches = (2,)
 
-    def begin(self):
-        return random_signs(self.lanes, 8)
+    def initial_obs(self):
+        return random_signs(self.num_envs, 8)
 
     def rewards(self, observation, side):
         return observation.prod(1) * (2 * side - 1)

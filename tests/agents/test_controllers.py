@@ -241,17 +241,17 @@ class Patience(Task):
 
     branches, length = (2, 2), 2
 
-    def begin(self):
+    def initial_obs(self):
         return torch.stack(
-            [2.0 * torch.randint(2, (self.lanes,)) - 1, torch.zeros(self.lanes), torch.zeros(self.lanes)], 1
+            [2.0 * torch.randint(2, (self.num_envs,)) - 1, torch.zeros(self.num_envs), torch.zeros(self.num_envs)], 1
         )
 
-    def answer(self, actions):
+    def dynamics(self, actions):
         signal, _, saved = self.observation.T
         side, saves = actions.T
-        next_obs = self.begin()
+        next_obs = self.initial_obs()
         next_obs[:, 1], next_obs[:, 2] = 1, saves
-        return signal * (2 * side - 1) - saves + 4 * saved + 2 * torch.randn(self.lanes), next_obs, False
+        return signal * (2 * side - 1) - saves + 4 * saved + 2 * torch.randn(self.num_envs), next_obs, False
 
 
 @pytest.mark.parametrize("scale", [0.01, 100])
@@ -264,7 +264,7 @@ class Jackpot(Bandit):
     branches = (2,)
 
     def rewards(self, observation, bets):
-        return torch.where(bets > 0, torch.where(torch.rand(self.lanes) < 0.3, 900, -100), 50)
+        return torch.where(bets > 0, torch.where(torch.rand(self.num_envs) < 0.3, 900, -100), 50)
 
 
 def test_fixed_support_clips_large_rewards_and_an_adaptive_one_does_not():
@@ -274,10 +274,10 @@ def test_fixed_support_clips_large_rewards_and_an_adaptive_one_does_not():
 class Pennies(Bandit):
     """The bet's mean is -0.02, for a loss that is rarer than the clip rate."""
 
-    branches, lanes = (2,), 128
+    branches, num_envs = (2,), 128
 
     def rewards(self, observation, bets):
-        return bets * torch.where(torch.rand(self.lanes) < 0.005, -8, 0.02)
+        return bets * torch.where(torch.rand(self.num_envs) < 0.005, -8, 0.02)
 
 
 def test_adaptive_support_covers_a_rare_loss():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
-from made_up import mirrored, with_other_future
 from planted import SETTINGS, planted_bars
+from sample_data import mirrored, with_other_future
 from simulating import NO_RULES, SELL, bids_market, book_market, rough_market, rough_settings
 
 import leadline
@@ -140,7 +140,7 @@ def test_agent_sees_its_queue_and_a_fill_only_once_its_report_has_arrived():
 
 def test_circuit_breaker_is_terminal_and_an_episodes_end_is_a_truncation():
     world = World(bids_market([100, 100, 50, 50, 50, 50]), ROOMY | {"risk.breaker": 0.25, "risk.equity": 300})
-    assert [world.step(LONG, 0, MARKET, 2).terminal.item() for _ in range(3)] == [0, 0, 1]
+    assert [world.step(LONG, 0, MARKET, 2).terminated.item() for _ in range(3)] == [0, 0, 1]
 
     world = World(bids_market([100] * 9000, size=10**4), ROOMY, mode=RandomEpisodes(3, 0, False, RewardConfig()))
     steps = [[tensor.clone() for tensor in world.step(LONG, 0, MARKET, 2)] for _ in range(3)]

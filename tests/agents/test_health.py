@@ -11,9 +11,9 @@ from leadline.agents import health
 def test_health_warns_only_once_a_running_mean_is_out_of_range():
     means = {}
     for level in 1, 1, 3.5:
-        metrics = health.follow(means, {"q_level": level, "q_scale": 1, "edge_mass": math.nan})
+        metrics = health.update_means(means, {"q_level": level, "q_scale": 1, "edge_mass": math.nan})
     assert metrics == {"q_drift": 2.5} and not health.out_of_range(means)
-    health.follow(means, {"q_level": 9, "q_scale": 1})
+    health.update_means(means, {"q_level": 9, "q_scale": 1})
     assert health.out_of_range(means) == ["q_drift"]
 
 

@@ -5,13 +5,13 @@ import torch
 
 from leadline.agents.config import DqnConfig
 from leadline.agents.env.vector import Transition
+from leadline.agents.experience.replay import NStepBuffer, ReplayBuffer
 from leadline.agents.networks.value_heads import C51Head
-from leadline.agents.replay import NStepBuffer, ReplayBuffer
 
 pytest.importorskip("triton")
 
-from leadline.agents import kernels
-from leadline.agents.kernels import add_to_window, drawn
+from leadline.agents.experience.kernels import add_n_step, sample_prioritized
+from leadline.agents.networks import kernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -33,15 +33,15 @@ def test_c51_kernels_equal_the_references_in_values_and_gradients():
     next_logits, logits = outputs[:, :, 0], outputs[:, :, 1].clone().requires_grad_()
     td_target = head.td_target(next_logits, rows[:, 0], rows[:, 1])
     returns, discounts = rows.to(DEVICE).T[:2]
-    assert_close(kernels.goal(next_logits.to(DEVICE), returns, discounts, head.support.to(DEVICE), 1.0), td_target)
+    assert_close(kernels.td_target(next_logits.to(DEVICE), returns, discounts, head.support.to(DEVICE), 1.0), td_target)
 
     for target in td_target, torch.randn(7, 3, 21).softmax(-1):
         d_errors = torch.randn(7, 3)
-        results = kernels.errors(*on_device(logits, target)).cpu(), head.td_errors(logits, target)
+        results = kernels.kl_divergence(*on_device(logits, target)).cpu(), head.td_errors(logits, target)
         assert_close(*([errors, *torch.autograd.grad(errors, logits, d_errors)] for errors in results))
     for support in head.support, torch.randn(3, 21):
         head.support = support
-        assert_close(kernels.mean(*on_device(outputs, head.support)), head.expected_value(outputs))
+        assert_close(kernels.expected_value(*on_device(outputs, head.support)), head.expected_value(outputs))
 
 
 def test_samples_follow_the_priorities_and_never_land_on_an_empty_row():
@@ -49,8 +49,10 @@ def test_samples_follow_the_priorities_and_never_land_on_an_empty_row():
     replay, uniforms = ReplayBuffer(torch.zeros(5, 2), 1, 100, 1.0), torch.rand(2, 40, 1)
     replay.priorities[:73] = torch.randint(0, 3, (73,))
     uniforms[:, 0], uniforms[:, 1] = 0, 1 - 2**-20
-    assert_close(drawn(*on_device(replay._grid, uniforms, torch.tensor(0.4))), replay._sample_indices(uniforms, 0.4))
-    indices, _ = drawn(*on_device(replay._grid, torch.ones(2, 1, 1), torch.tensor(0.4)))
+    assert_close(
+        sample_prioritized(*on_device(replay._grid, uniforms, torch.tensor(0.4))), replay._sample_indices(uniforms, 0.4)
+    )
+    indices, _ = sample_prioritized(*on_device(replay._grid, torch.ones(2, 1, 1), torch.tensor(0.4)))
     assert indices == replay.priorities.nonzero().max()
 
 
@@ -59,7 +61,7 @@ def test_gumbel_argmax_equals_the_reference_and_stays_in_range_on_nan(count):
     torch.manual_seed(0)
     logits, exponentials = torch.randn(37, 3, count), torch.empty(37, 3, count).exponential_()
     logits[:, 1, -1], exponentials[0, 0, 2], logits[-1] = -torch.inf, 0, torch.nan
-    actual = kernels.choice(*on_device(logits, exponentials)).cpu()
+    actual = kernels.gumbel_argmax(*on_device(logits, exponentials)).cpu()
     assert torch.equal(actual[:-1], (logits - exponentials.clamp(min=1e-20).log()).argmax(-1)[:-1])
     assert not actual[-1].any()
 
@@ -68,7 +70,7 @@ def test_epsilon_greedy_explores_uniformly_and_follows_the_scripts_in_their_envs
     torch.manual_seed(0)
     greedy, scripted, ranks = torch.full((8000, 2), 9), torch.tensor([[7, -1]] * 8000), torch.arange(8000) / 8000
     arguments = greedy, torch.tensor([4, 3]), torch.tensor(0.3), scripted, ranks, torch.tensor(0.25)
-    actions = kernels.explored(*on_device(*arguments)).cpu()
+    actions = kernels.epsilon_greedy(*on_device(*arguments)).cpu()
     assert (actions[:2000, 0] == 7).all()
     for branch, count in (actions[2000:, 0], 4), (actions[:, 1], 3):
         frequencies = branch.bincount() / len(branch)
@@ -87,7 +89,7 @@ def test_n_step_kernel_equals_the_reference(n_step):
         reward, terminal, truncated, move = outcome.T
         buffer.add(obs, actions, Transition(reward, terminal, truncated, next_obs, move))
         *flags, move = outcome.to(DEVICE).T
-        add_to_window(rows, accumulating, *on_device(obs, actions), Transition(*flags, *on_device(next_obs), move), 0.8)
+        add_n_step(rows, accumulating, *on_device(obs, actions), Transition(*flags, *on_device(next_obs), move), 0.8)
         assert_close((rows, accumulating), (buffer.rows, buffer.accumulating))
 
 

@@ -45,7 +45,7 @@ def test_each_branch_is_its_value_plus_advantages_with_a_mean_of_zero():
     network.head.weight.data.zero_()
     network.head.bias.data = torch.tensor([10.0, 1, 2, 3, 6, -5, -1, -3])
     assert network(torch.zeros(1, 3))[0][0, :, :, 0].tolist() == [[8, 9, 10, 13], [-4, -6, 0, 0]]
-    assert network.best(torch.zeros(1, 3))[0].tolist() == [[3, 0]]
+    assert network.greedy_actions(torch.zeros(1, 3))[0].tolist() == [[3, 0]]
 
 
 def test_noise_is_drawn_for_the_batch_or_for_each_row_with_the_same_deviation():

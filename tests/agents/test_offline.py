@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from made_up import with_other_future
 from planted import SETTINGS, best_positions, planted_bars
+from sample_data import with_other_future
 from simulating import backtest
 from tasks import Bandit, Task, mean_return, trained
 
@@ -28,12 +28,12 @@ SMALL = {"agent.lanes": 32, "agent.width": 32, "offline.decisions": 8000, "agent
 class Dial(Task):
     """A choice pays its distance from a mark that the observation shows."""
 
-    branches, length, ends_for_good = (5,), 10, False
+    branches, length, terminates = (5,), 10, False
 
-    def begin(self):
+    def initial_obs(self):
         return torch.stack([torch.randint(2, (self.num_envs,)).float(), torch.ones(self.num_envs)], 1)
 
-    def answer(self, actions):
+    def dynamics(self, actions):
         return (actions[:, 0] - 4 * self.observation[:, 0]).abs(), self.reset(), False
 
     def scripted_actions(self):
@@ -53,10 +53,10 @@ class Detour(Task):
 
     branches, length = (3,), 3
 
-    def begin(self):
+    def initial_obs(self):
         return torch.tensor([1.0, 0, 0]).repeat(self.num_envs, 1)
 
-    def answer(self, actions):
+    def dynamics(self, actions):
         chosen, last = actions[:, 0], self.observation[:, 2]
         reward = torch.where(chosen == 1, 5 * last, torch.where((chosen == 0) & (self.age == 0), 1, -2))
         return reward, self.observation.roll(1, 1), chosen != 1

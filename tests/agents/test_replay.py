@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from leadline.agents.env.vector import Transition
-from leadline.agents.replay import NStepBuffer, ReplayBuffer
+from leadline.agents.experience.replay import NStepBuffer, ReplayBuffer
 
 
 @pytest.mark.parametrize(

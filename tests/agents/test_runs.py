@@ -7,8 +7,8 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from made_up import cut, with_other_future
 from planted import SETTINGS, planted_bars
+from sample_data import cut, with_other_future
 from simulating import backtest
 from tasks import EVERYTHING
 
@@ -97,7 +97,7 @@ def test_loaded_agent_acts_on_one_observation_as_its_backtest_did(tmp_path, lear
 def test_run_killed_and_resumed_equals_one_left_alone(tmp_path, monkeypatch, learner, device):
     market, given = synthetic_market(6000), {"steps": 96, "device": device, "settings": TINY | LEARNERS[learner]}
     leadline.train_agent(market, tmp_path / "whole", **given)
-    validate = trainer.Trainer.validate
+    validate = trainer.AgentTrainer.validate
 
     def interrupting(self):
         if self.state.steps > self.options.total_steps / 2:
@@ -105,7 +105,7 @@ def test_run_killed_and_resumed_equals_one_left_alone(tmp_path, monkeypatch, lea
         return validate(self)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trainer.Trainer, "validate", interrupting)
+        patch.setattr(trainer.AgentTrainer, "validate", interrupting)
         leadline.train_agent(market, tmp_path / "stopped", **given)
     with pytest.raises(LeadlineError, match="other data"):
         leadline.train_agent(cut(market, 0, 5000), tmp_path / "stopped", resume=True, device=device)
@@ -201,7 +201,7 @@ def test_force_keeps_the_old_run_until_the_new_one_has_a_checkpoint(tmp_path, mo
     market, given = planted_bars(1000, 0), {"steps": 4, "device": "cpu", "settings": SETTINGS | TINY}
     leadline.train_agent(market, tmp_path, **given)
     before = (tmp_path / "model.safetensors").read_bytes()
-    monkeypatch.setattr(trainer.Trainer, "validate", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(trainer.AgentTrainer, "validate", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         leadline.train_agent(market, tmp_path, force=True, seed=1, **given)
     assert (tmp_path / "model.safetensors").read_bytes() == before and leadline.load(tmp_path, device="cpu")

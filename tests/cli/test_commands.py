@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 import torch
 import zstandard
-from made_up import TINY_FLAGS, dbn_bytes, record, ticking, write
+from sample_data import TINY_FLAGS, dbn_bytes, record, ticking, write
 
 from leadline.cli import main
 from leadline.data.synthetic import synthetic_market

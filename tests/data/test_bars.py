@@ -3,7 +3,7 @@ from dataclasses import replace
 import databento_dbn as dbn
 import numpy as np
 import pytest
-from made_up import T0, TINY, bars_text, cut, dbn_bytes, random_bars, write
+from sample_data import T0, TINY, bars_text, cut, dbn_bytes, random_bars, write
 
 import leadline
 from leadline import LeadlineError

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from made_up import assert_same_events, dbn_bytes, ticking, write
+from sample_data import assert_same_events, dbn_bytes, ticking, write
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning
@@ -41,8 +41,8 @@ def test_second_read_maps_the_first_ones_events_and_features(data, conversions):
     first, second = leadline.read(data), leadline.read(data)
     assert len(conversions) == 1
     assert_same_events(first, second)
-    assert isinstance(second.features.base, np.memmap)
-    np.testing.assert_array_equal(second.features, sets.compute_features(synthetic_market(500)))
+    assert isinstance(second.cached_features.base, np.memmap)
+    np.testing.assert_array_equal(second.cached_features, sets.compute_features(synthetic_market(500)))
 
 
 def test_content_options_and_code_each_change_the_key(tmp_path, conversions, monkeypatch):
@@ -104,7 +104,7 @@ def test_least_recently_used_entry_goes_and_open_markets_stay_readable(data, fol
     monkeypatch.setenv("LEADLINE_CACHE_SIZE", "400kB")  # room for two
     markets = [leadline.read(data, max_events=count) for count in (490, 491, 490, 492, 490)]
     assert (len(entries(folder)), len(conversions)) == (2, 3)
-    np.testing.assert_array_equal(markets[1].features[:490], markets[0].features)
+    np.testing.assert_array_equal(markets[1].cached_features[:490], markets[0].cached_features)
     with pytest.warns(LeadlineWarning, match="not kept"):
         assert len(leadline.read(data, settings={"cache.max_size": "1kB"})) == 500
     assert not entries(folder)
@@ -150,7 +150,7 @@ def test_unwritable_default_folder_gives_a_warning_and_the_market(data, monkeypa
     monkeypatch.delenv("LEADLINE_CACHE_DIR", raising=False)
     monkeypatch.setattr(cache, "cache_folder", lambda: data / "inside a file")
     with pytest.warns(LeadlineWarning, match="converted anew each time"):
-        assert leadline.read(data).features.shape == (500, 40)
+        assert leadline.read(data).cached_features.shape == (500, 40)
 
 
 def test_prepare_says_what_it_needs_and_cache_lists_and_clears_only_its_entries(cli, data, folder, conversions):

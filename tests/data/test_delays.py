@@ -2,7 +2,7 @@
 
 import pandas as pd
 import pytest
-from made_up import binance_line, dbn_bytes, ticking, write
+from sample_data import binance_line, dbn_bytes, ticking, write
 
 import leadline
 

@@ -13,7 +13,7 @@ from leadline.data.stats import ReadStats
 from leadline.features.sets import BOOK
 from leadline.native import _core
 from leadline.trading.contract import Contract
-from leadline.trading.live_events import EventBuilder
+from leadline.trading.live_events import PaperEventBuilder
 
 GAP_NS, UPDATES = 100, 1500
 
@@ -53,7 +53,7 @@ def file_events(ts, levels, breaks, trades, batch_size):
 
 
 def paper_events(ts, levels, breaks, trades):
-    builder, events, statuses = EventBuilder(Contract("book", NANO, NANO, 1.0), GAP_NS), [], []
+    builder, events, statuses = PaperEventBuilder(Contract("book", NANO, NANO, 1.0), GAP_NS), [], []
     for i, time in enumerate(ts):
         builder, printed = builder.copy(), trades.where(trades.event == i)
         if breaks[i]:

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from made_up import assert_same_events
+from sample_data import assert_same_events
 
 import leadline
 from leadline.data.synthetic import synthetic_market, write_dbn

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from made_up import csv_text, cut, dbn_bytes, mirrored, record, with_other_future, write
+from sample_data import csv_text, cut, dbn_bytes, mirrored, record, with_other_future, write
 
 import leadline
 from leadline.data.synthetic import synthetic_market

@@ -1,5 +1,5 @@
 import pytest
-from made_up import TINY
+from sample_data import TINY
 
 import leadline
 from leadline.data.synthetic import synthetic_market

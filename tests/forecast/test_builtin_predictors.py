@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from forecasting import fixed_factors, make_step
-from made_up import TINY, bars_text, cut, random_bars, with_other_future, write
+from sample_data import TINY, bars_text, cut, random_bars, with_other_future, write
 from scipy.special import expit, logit
 from streaming import assert_agree, predicted, streamed
 

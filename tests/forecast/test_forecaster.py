@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from made_up import TINY, cut
+from sample_data import TINY, cut
 
 import leadline
 from leadline import LeadlineError

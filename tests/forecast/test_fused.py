@@ -161,11 +161,11 @@ def test_batch_scaling_and_loss_equal_the_plain_ones(market):
 
 
 def test_norm_equals_pytorchs():
-    from leadline.nn.fused.norm import normed
+    from leadline.nn.layer_norm import layer_norm
 
     layer, x = torch.nn.LayerNorm(21).requires_grad_(False), 5 + torch.randn(3, 11, 21)
     layer.weight.normal_(), layer.bias.normal_()
-    torch.testing.assert_close(layer(x), normed(layer.to(DEVICE), x.to(DEVICE)).cpu())
+    torch.testing.assert_close(layer(x), layer_norm(layer.to(DEVICE), x.to(DEVICE)).cpu())
 
 
 @pytest.mark.gpu

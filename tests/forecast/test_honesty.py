@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from forecasting import REAL_BOOKS
-from made_up import TINY, mirrored, with_other_future
+from sample_data import TINY, mirrored, with_other_future
 from streaming import predicted
 
 import leadline

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from forecasting import assert_same_run, interrupt_at, read_telemetry
-from made_up import TINY, TINY_FLAGS, cut
+from sample_data import TINY, TINY_FLAGS, cut
 
 import leadline
 from leadline import LeadlineError

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from made_up import cut
+from sample_data import cut
 from sklearn.metrics import roc_auc_score
 from streaming import assert_agree, predicted, streamed, updates
 

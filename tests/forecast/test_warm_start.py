@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from forecasting import assert_same_run, interrupt_at, read_telemetry
-from made_up import TINY, cut
+from sample_data import TINY, cut
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning

@@ -40,7 +40,7 @@ class GymVector:
     def scripted_actions(self) -> None:
         return None
 
-    def measure(self, telemetry: Telemetry) -> None:
+    def record_gauges(self, telemetry: Telemetry) -> None:
         """A Gymnasium task has no gauges."""
 
     def health(self) -> dict[str, Tensor]:

@@ -12,14 +12,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from leadline.agents import kernels as agents
 from leadline.agents.env.vector import Transition
+from leadline.agents.experience import kernels as replay
+from leadline.agents.networks import kernels as agents
 from leadline.forecast import kernels as forecast
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.models import Network
 from leadline.nn.cfc import kernels as cfc
-from leadline.nn.fused.norm import normed
 from leadline.nn.heads import ForwardOptions
+from leadline.nn.layer_norm import layer_norm
 from leadline.nn.scan import kernels as scan
 from leadline.runtime.device import matmul_precision
 from leadline.training.optimizer import AdamW, ParamGroup
@@ -59,22 +60,22 @@ def other_kernels():
             with matmul_precision(tf32=tf32):
                 cfc.forward(x.shape, x, x, x, flags, *[x] * 4)
                 cfc.backward(x.shape, x, x, flags, *[x] * 6)
-    normed(torch.nn.LayerNorm(40), floats)
+    layer_norm(torch.nn.LayerNorm(40), floats)
     agents.column_sums(floats[0])
-    agents.choice(floats, floats)
+    agents.gumbel_argmax(floats, floats)
     actions = torch.zeros(16, 4, dtype=torch.int64)
-    agents.explored(actions, actions[0], floats[0, 0], actions, floats[0, 0], floats[0, 0])
+    agents.epsilon_greedy(actions, actions[0], floats[0, 0], actions, floats[0, 0], floats[0, 0])
     forecast.gathered([floats[0], flags[0], labels[0]], flags.long(), flags, floats[0, 0])
     forecast.scaled(floats, 0, floats[0, 0], floats[0, 0], 8.0)
     forecast.loss_sums(torch.zeros(16, 16, 5, 2), labels)
     optimizer = AdamW([ParamGroup([torch.nn.Parameter(floats)], 1)], steps=9, warm_up_steps=2)
     optimizer.fused_step(floats.flatten(), torch.zeros(()))
     outputs, column = torch.zeros(16, 4, 4, 51), floats[0, :, 0]
-    agents.drawn(torch.zeros(512, 512), floats[:2], column[0])
-    agents.mean(outputs, outputs[0, 0])
-    agents.errors(outputs[:, 0], agents.goal(outputs[:, 0], column, column, outputs[0, 0], 0.4))
+    replay.sample_prioritized(torch.zeros(512, 512), floats[:2], column[0])
+    agents.expected_value(outputs, outputs[0, 0])
+    agents.kl_divergence(outputs[:, 0], agents.td_target(outputs[:, 0], column, column, outputs[0, 0], 0.4))
     step = Transition(column, column, column, floats[0], column)
-    agents.add_to_window(torch.zeros(2, 16, 88), floats, floats[0], labels[0].long(), step, 0.8)
+    replay.add_n_step(torch.zeros(2, 16, 88), floats, floats[0], labels[0].long(), step, 0.8)
 
 
 def show(name, built):

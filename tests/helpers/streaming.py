@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from made_up import shaken
+from sample_data import with_noisy_weights
 
 from leadline.features.sets import trade_volumes
 from leadline.forecast.builtin_predictors import NetworkSum
@@ -29,7 +29,9 @@ def untrained(market, *names, device="cpu", sizes=SMALL):
     for network in predictor.networks:
         network.scaler.fit(data)
     provenance = Provenance.of(market, data.split, data.tick_nanos)
-    return Forecaster(ForecastRun(shaken(model).to(device), config, provenance, ExpectedMoveFit({}, {}), {}, {}))
+    return Forecaster(
+        ForecastRun(with_noisy_weights(model).to(device), config, provenance, ExpectedMoveFit({}, {}), {}, {})
+    )
 
 
 def updates(market):

@@ -2,7 +2,7 @@
 
 import torch
 
-from leadline.agents.algorithms.registry import make_learner
+from leadline.agents.algorithms import make_learner
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.factory import make_env_factory
 from leadline.agents.env.vector import Transition
@@ -30,36 +30,36 @@ def learner_on_book(settings, device="cpu"):
 
 
 class Task:
-    """A `VectorEnv` from `begin` and `answer`, which returns rewards, next observations and failures."""
+    """A `VectorEnv` from `initial_obs` and `dynamics`, which returns rewards, next observations and failures."""
 
     length = 1  # of an episode
-    ends_for_good = True  # or else an episode is truncated
+    terminates = True  # or else an episode is truncated
     scale = 1.0  # of the rewards
-    lanes = 16
+    num_envs = 16
 
     def __init__(self, num_envs=None):
-        self.lanes = num_envs or self.lanes
+        self.num_envs = num_envs or self.num_envs
         self.gauges = []
-        self.age, self.move = torch.zeros(self.lanes), torch.zeros(self.lanes)
-        self.observation = self.begin()
+        self.age, self.move = torch.zeros(self.num_envs), torch.zeros(self.num_envs)
+        self.observation = self.initial_obs()
 
     @property
     def names(self):
         return tuple(f"x{index}" for index in range(self.observation.shape[1]))
 
     def step(self, actions):
-        reward, next_obs, failed = self.answer(actions)
+        reward, next_obs, failed = self.dynamics(actions)
         self.age += 1
         done = (self.age >= self.length) | failed
         self.age *= ~done
-        self.observation.copy_(torch.where(done[:, None], self.begin(), next_obs))
-        terminal = (done & self.ends_for_good).float()
+        self.observation.copy_(torch.where(done[:, None], self.initial_obs(), next_obs))
+        terminal = (done & self.terminates).float()
         return Transition(self.scale * reward.float(), terminal, done.float() - terminal, next_obs, self.move)
 
     def scripted_actions(self):
         return None
 
-    def measure(self, telemetry):
+    def record_gauges(self, telemetry):
         pass
 
     def health(self):
@@ -72,10 +72,10 @@ class Task:
 class Bandit(Task):
     """Episodes of one step, for which `rewards` gives the rewards."""
 
-    def begin(self):
-        return torch.ones(self.lanes, 1)
+    def initial_obs(self):
+        return torch.ones(self.num_envs, 1)
 
-    def answer(self, actions):
+    def dynamics(self, actions):
         return self.rewards(self.observation, *actions.T), self.observation.clone(), False
 
 
@@ -85,7 +85,7 @@ def trained(task, components, steps, settings=None, seed=0):
             AgentConfig, QUICK, {"agent.components": components, "agent.steps": steps}, settings or {}
         )
         learner = prepared_learner(task(), config)
-        for _ in range(learner.last_round):
+        for _ in range(learner.num_rounds):
             learner()
     assert learner.optimizer.skipped == 0
     return learner
@@ -98,13 +98,15 @@ def mean_return(learner, num_envs=1000):
         task, state = type(learner.unwrapped_env)(num_envs), learner.policy.initial_state(num_envs)
         alive, total = torch.ones(num_envs), 0
         while alive.any():
-            actions, state = learner.policy.best(task.observation, state)
+            actions, state = learner.policy.greedy_actions(task.observation, state)
             transition = task.step(actions)
             total += (alive * transition.reward).mean().item()
-            alive *= 1 - transition.terminal - transition.truncated
+            alive *= 1 - transition.terminated - transition.truncated
     return total / task.scale
 
 
 @torch.no_grad()
 def greedy_action(learner, *observation):
-    return learner.policy.best(torch.tensor([observation or [1.0]]), learner.policy.initial_state(1))[0][0].tolist()
+    return learner.policy.greedy_actions(torch.tensor([observation or [1.0]]), learner.policy.initial_state(1))[0][
+        0
+    ].tolist()

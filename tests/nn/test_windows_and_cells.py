@@ -4,18 +4,18 @@ from torch import nn
 
 from leadline.nn.heads import ForwardOptions, GatedHeads
 from leadline.nn.recurrent import Recurrent
-from leadline.nn.windows import SlidingAttention, ages, lagged
+from leadline.nn.windows import SlidingAttention, lagged_inputs, segment_ages
 from leadline.runtime.device import matmul_precision
 
 
 def test_age_counts_from_the_segments_start_over_chunks():
-    age, count = ages(torch.tensor([[False, False, True, False]]), torch.tensor([[3.0]]), 4)
+    age, count = segment_ages(torch.tensor([[False, False, True, False]]), torch.tensor([[3.0]]), 4)
     assert (age.tolist(), count.tolist()) == ([[3, 4, 0, 1]], [[2]])
 
 
 def test_lags_are_zero_before_the_segment():
     x, history = torch.tensor([[3.0, 4, 5]])[..., None], torch.tensor([[1.0, 2]])[..., None]
-    lags, history = lagged(x, torch.tensor([[2, 0, 1]]), history)
+    lags, history = lagged_inputs(x, torch.tensor([[2, 0, 1]]), history)
     assert [tensor.flatten().tolist() for tensor in (*lags, history)] == [[3, 4, 5], [2, 0, 4], [1, 0, 0], [4, 5]]
 
 
@@ -23,7 +23,7 @@ def test_lags_are_zero_before_the_segment():
 def test_sliding_attention_equals_a_loop_over_events(heads):
     torch.manual_seed(0)
     layer, x, reset = SlidingAttention(6, heads, 9), torch.randn(1, 140, 6), torch.rand(1, 140) < 0.05
-    age = ages(reset, torch.zeros(1, 1), 9)[0]
+    age = segment_ages(reset, torch.zeros(1, 1), 9)[0]
     got = layer(x, age, torch.zeros(1, *layer.state_shape))[0][0]
     queries, keys_and_value = (linear(x[0]).view(140, -1, 6 // heads) for linear in (layer.query, layer.keys_and_value))
     for t in range(140):
@@ -44,7 +44,7 @@ def test_whole_sequence_kernel_between_resets_equals_the_cell_stepped(cell_type,
         hidden, last = method(x, reset, state)
         return hidden, last, torch.autograd.grad(hidden.square().sum(), list(layer.parameters()))
 
-    torch.testing.assert_close(run(layer.in_chunks), run(layer.in_steps), atol=1e-10, rtol=1e-10)
+    torch.testing.assert_close(run(layer.chunk_by_chunk), run(layer.step_by_step), atol=1e-10, rtol=1e-10)
 
 
 def test_a_sequence_may_be_longer_than_cudnn_allows(device):
@@ -53,7 +53,7 @@ def test_a_sequence_may_be_longer_than_cudnn_allows(device):
     reset, state = torch.zeros(1, 70_000, dtype=torch.bool, device=device), (torch.zeros(1, 3, device=device),)
     with torch.no_grad(), matmul_precision(tf32=False):
         whole, _ = layer(x, reset, state)
-        stepped, _ = layer.in_steps(x[:, 65_530:65_540], reset[:, :10], (whole[:, 65_529],))
+        stepped, _ = layer.step_by_step(x[:, 65_530:65_540], reset[:, :10], (whole[:, 65_529],))
     torch.testing.assert_close(whole[:, 65_530:65_540], stepped, atol=1e-5, rtol=1e-4)
 
 

@@ -1,5 +1,5 @@
 import pytest
-from made_up import TINY
+from sample_data import TINY
 from simulating import SPLIT
 
 import leadline

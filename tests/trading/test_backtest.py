@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
-from made_up import cut, with_other_future
+from sample_data import cut, with_other_future
 from simulating import END, SPLIT, TEST, VALIDATION, backtest, bids_market, builder_for, order_table, rough_settings
 
 import leadline

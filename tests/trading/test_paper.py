@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from made_up import TINY, cut
+from sample_data import TINY, cut
 from simulating import END, TEST, at, backtest, rough_market
 
 import leadline

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from leadline.agents.algorithms.registry import ALGORITHMS
-from leadline.agents.components.registry import assemble
+from leadline.agents.algorithms import ALGORITHMS
+from leadline.agents.component_registry import build_components
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.gym_env import GymEnv
 from leadline.agents.env.observations import ObservationBuilder
 from leadline.agents.env.trading_env import EpisodeData, TradingEnv, reward_unit
-from leadline.agents.networks.frame_stack import policy_of
-from leadline.agents.networks.policy import Policy
+from leadline.agents.networks.policy import Policy, make_policy
 from leadline.agents.strategy import PolicyStrategy
 from leadline.data.market import Market, require_market
 from leadline.features.sets import FEATURE_SETS, feature_spec, stored_feature_set
@@ -100,7 +99,7 @@ class Agent(TrainedPolicy):
             raise LeadlineError(f"An observation is {count} finite numbers, in the order of observation_names.")
         with default_precision(), torch.no_grad(), matmul_precision(tf32=False):
             obs = torch.from_numpy(values[None]).to(self.strategy.device)
-            actions, self._state = self.strategy.policy.best(obs, self._state)
+            actions, self._state = self.strategy.policy.greedy_actions(obs, self._state)
         return np.array(actions[0].tolist())
 
     def reset(self) -> None:
@@ -180,8 +179,8 @@ def load_agent(folder: RunFolder, device: torch.device) -> Agent:
     folder.require_finished()
     observer, config = load_observer(folder, device), build_config(AgentConfig, read_toml(folder.config))
     with seeded(0, torch.device("cpu")):
-        context, components = assemble(observer.names, TradingEnv.branches, config)
-        policy = policy_of(
+        context, components = build_components(observer.names, TradingEnv.branches, config)
+        policy = make_policy(
             ALGORITHMS[config.agent.algo].make_network(context, components), context, len(observer.names)
         )
     load_tensors(folder.model, formats.MODEL).copy_into(model_tensors(policy, observer))

@@ -133,9 +133,9 @@ class AgentConfig(ReadConfig):
     def trading(self) -> BacktestConfig:
         return BacktestConfig(costs=self.costs, risk=self.risk, backtest=self.backtest, tuned=self.tuned)
 
-    def lanes(self, device_type: str) -> int:
+    def num_envs(self, device_type: str) -> int:
         on_cpu, on_gpu = (256, 2048) if self.agent.algo == "ppo" else (128, 512)
         return self.agent.lanes or (on_gpu if device_type == "cuda" else on_cpu)
 
-    def batch(self, device_type: str) -> int:
+    def batch_size(self, device_type: str) -> int:
         return (self.offline if self.is_offline else self.dqn).batch or (512 if device_type == "cuda" else 256)

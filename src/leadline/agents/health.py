@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _EMA_RATE = 0.3
-SETTLED_AFTER = 0.3  # the fraction of the run before which Q-values climb and actions are random
+WARN_AFTER = 0.3  # the fraction of the run before which Q-values climb and actions are random
 
 
 class Range(NamedTuple):
@@ -32,7 +32,7 @@ RANGES = {
 }
 
 
-def follow(means: dict[str, float], measured: Mapping[str, float]) -> dict[str, float]:
+def update_means(means: dict[str, float], measured: Mapping[str, float]) -> dict[str, float]:
     """Updates the running `means`, and returns the health metrics among the measurements, rounded for the log."""
     values = {name: value for name, value in measured.items() if math.isfinite(value)}
     if {"q_level", "q_scale"} <= values.keys():

@@ -6,14 +6,13 @@ import torch
 
 from leadline.agents import health
 from leadline.agents.agent import Agent, TrainedPolicy, load_agent, load_observer, make_manifest, model_tensors
+from leadline.agents.algorithms import make_learner
 from leadline.agents.algorithms.learner import Learner
-from leadline.agents.algorithms.registry import make_learner
-from leadline.agents.components.registry import settled
+from leadline.agents.component_registry import resolve_config
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.factory import EnvFactory, make_env_factory
-from leadline.agents.memory import require_memory
-from leadline.agents.notices import before_training
-from leadline.agents.trainer import AgentTrainerState, Trainer
+from leadline.agents.preflight import before_training, require_memory
+from leadline.agents.trainer import AgentTrainer, AgentTrainerState
 from leadline.data.config import DEFAULT_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
@@ -22,7 +21,7 @@ from leadline.forecast.provenance import Provenance
 from leadline.forecast.stored import checked_manifest, tuning_of
 from leadline.forecast.warm_start import WarmStart
 from leadline.report.agent import learning_curves
-from leadline.report.numbers import money
+from leadline.report.formatting import money
 from leadline.runs import formats
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.metrics.backtest import AgentMetrics, AgentTraining
@@ -47,7 +46,7 @@ def configure(settings: Settings, output: RunOutput, forecaster: RunFolder | Non
         forecaster.require_finished()
         checked_manifest(forecaster)
         inherited["costs.latency"] = read_toml(forecaster.config).get("score.latency", DEFAULT_LATENCY)
-    config = settled(build_config(AgentConfig, inherited, output.stored_settings(), settings))
+    config = resolve_config(build_config(AgentConfig, inherited, output.stored_settings(), settings))
     if forecaster:
         config = with_latest_tuning(config, tuning_of(forecaster))
     if config.offline.logs and not config.is_offline:
@@ -77,8 +76,8 @@ def train_agent(
         model = load_forecaster(forecaster, device, {}) if forecaster else None
 
     # Stored in the run's settings, these sizes let it resume on another kind of device.
-    num_envs, batch_setting = config.lanes(device.type), "offline.batch" if config.is_offline else "dqn.batch"
-    sizes = {"agent.lanes": num_envs, batch_setting: config.batch(device.type)}
+    num_envs, batch_setting = config.num_envs(device.type), "offline.batch" if config.is_offline else "dqn.batch"
+    sizes = {"agent.lanes": num_envs, batch_setting: config.batch_size(device.type)}
     stored_config = override(with_read_settings(config, market), sizes)
     factory = make_env_factory(market, stored_config, model)
     if resumed:
@@ -89,10 +88,10 @@ def train_agent(
         # A resumed offline learner has its data in the checkpoint.
         learner = _make_learner(factory, device, use_logs=not resumed)
         warn_all(warned := before_training(market, stored_config if resumed else config, model))
-        trainer = Trainer(factory, learner, folder)
+        trainer = AgentTrainer(factory, learner, folder)
         note(
             f"{market.symbol}{' (synthetic data)' if market.synthetic else ''}: {config.agent.algo} in "
-            f"{num_envs:,} environments, for {learner.last_round * learner.updates_a_round:,} updates."
+            f"{num_envs:,} environments, for {learner.num_rounds * learner.updates_per_round:,} updates."
         )
         copied = forecaster.files_to_load if forecaster else []
         copies = {folder.forecaster / file.name: file.read_bytes() for file in copied} if folder else {}
@@ -119,8 +118,8 @@ def train_fold(
         learner = _make_learner(factory, device, use_logs=True)
         if earlier:
             learner.start_fold({name: tensor.to(device) for name, tensor in earlier.items()})
-        Trainer(factory, learner, None).run()
-    tensors = learner.lasting() | factory.observer.state_dict(prefix=_OBSERVER_PREFIX)
+        AgentTrainer(factory, learner, None).run()
+    tensors = learner.warm_start_state() | factory.observer.state_dict(prefix=_OBSERVER_PREFIX)
     arrays = {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
     return TrainedPolicy(learner.policy, factory.observer, config, factory.provenance), WarmStart(arrays)
 
@@ -128,7 +127,7 @@ def train_fold(
 def _make_learner(factory: EnvFactory, device: torch.device, *, use_logs: bool) -> Learner[Any]:
     config = factory.config
     make_env = factory.logged_env if use_logs and config.offline.logs else factory.training_env
-    return make_learner(make_env(config.lanes(device.type), device), config, factory.divergence)
+    return make_learner(make_env(config.num_envs(device.type), device), config, factory.divergence)
 
 
 def _require_same_forecaster(folder: RunFolder, forecaster: RunFolder) -> None:
@@ -160,11 +159,11 @@ def _finish(
     training: AgentTraining = {
         "algo": config.agent.algo,
         "device": learner.rounds.device.type,
-        "updates": state.steps * learner.updates_a_round,
+        "updates": state.steps * learner.updates_per_round,
         "components": list(config.agent.components),
-        "decisions": learner.decisions,
+        "decisions": learner.num_transitions,
         "skipped_steps": state.skipped,
-        "best_update": state.best_round * learner.updates_a_round,
+        "best_update": state.best_round * learner.updates_per_round,
         "validation_net_pnl": round(state.best_net_pnl, 9),
         "health": {name: float(f"{value:.4g}") for name, value in state.health.items() if name in health.RANGES},
     }

@@ -52,7 +52,7 @@ class PolicyRollout:
 
     @torch.no_grad()
     def _step(self) -> None:
-        actions, state = self._policy.best(self._env.observation, self._state)
+        actions, state = self._policy.greedy_actions(self._env.observation, self._state)
         for old, new in zip(self._state, state, strict=True):
             old.copy_(new)
         finished = self._env.env_field("finished")[:1] > 0

@@ -14,7 +14,7 @@ from leadline.agents.algorithms.learner import Learner
 from leadline.agents.env.factory import EnvFactory
 from leadline.agents.networks.policy import Policy
 from leadline.agents.strategy import PolicyRollout
-from leadline.report.numbers import money
+from leadline.report.formatting import money
 from leadline.runs.folder import RunFolder
 from leadline.runtime.console import note
 from leadline.trading.simulator.params import net_pnl
@@ -35,19 +35,19 @@ class AgentTrainerState(loop.TrainerState):
     warned: list[str] = field(default_factory=list)
 
 
-class Trainer(loop.Trainer[AgentTrainerState]):
+class AgentTrainer(loop.Trainer[AgentTrainerState]):
     def __init__(self, factory: EnvFactory, learner: Learner[Any], folder: RunFolder | None) -> None:
         config, device = factory.config.agent, learner.rounds.device
         self._learner = learner
         self._validation = ValidationRollout(factory, learner.policy, device)
-        self._best = {name: tensor.clone() for name, tensor in learner.learned().items()}
+        self._best = {name: tensor.clone() for name, tensor in learner.policy_tensors().items()}
         options = loop.LoopOptions(
-            total_steps=learner.last_round,
-            validate_every=-(-learner.last_round // config.validations),
+            total_steps=learner.num_rounds,
+            validate_every=-(-learner.num_rounds // config.validations),
             rate_settings="agent.learning_rate",
             tensorboard=config.tensorboard,
-            monitor_every=max(learner.last_round // _HEALTH_CHECKS, 5),
-            updates_per_step=learner.updates_a_round,
+            monitor_every=max(learner.num_rounds // _HEALTH_CHECKS, 5),
+            updates_per_step=learner.updates_per_round,
         )
         super().__init__(AgentTrainerState(), options, learner.telemetry_buffer, device, folder)
 
@@ -61,9 +61,11 @@ class Trainer(loop.Trainer[AgentTrainerState]):
         state = self.state
         net_pnl, score, flat_share = self._validation()
         logged = {**self._check_health({"flat_share": flat_share}), "validation_net_pnl": net_pnl}
-        if state.steps >= self._learner.first_kept_round and (state.best_score is None or score >= state.best_score):
+        if state.steps >= self._learner.first_eligible_round and (
+            state.best_score is None or score >= state.best_score
+        ):
             state.best_round, state.best_score, state.best_net_pnl = state.steps, score, net_pnl
-            for name, tensor in self._learner.learned().items():
+            for name, tensor in self._learner.policy_tensors().items():
                 self._best[name].copy_(tensor)
         return logged
 
@@ -71,7 +73,7 @@ class Trainer(loop.Trainer[AgentTrainerState]):
         return self._check_health({name: float(value) for name, value in self._learner.health().items()})
 
     def restore_best(self) -> None:
-        for name, tensor in self._learner.learned().items():
+        for name, tensor in self._learner.policy_tensors().items():
             tensor.copy_(self._best[name])
 
     def checkpoint_tensors(self) -> dict[str, Tensor]:
@@ -85,9 +87,9 @@ class Trainer(loop.Trainer[AgentTrainerState]):
     def _check_health(self, measured: dict[str, float]) -> dict[str, float | None]:
         """Updates the running means, and warns once of each that leaves its range. Returns the values to log."""
         state, total = self.state, self.options.total_steps
-        logged = health.follow(state.health, measured)
+        logged = health.update_means(state.health, measured)
         for name in health.out_of_range(state.health):
-            if name not in state.warned and health.SETTLED_AFTER * total < state.steps < total:
+            if name not in state.warned and health.WARN_AFTER * total < state.steps < total:
                 state.warned.append(name)
                 note(f"At update {self.updates:,}: {health.RANGES[name].warning}")
         return dict(logged)

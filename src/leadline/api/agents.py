@@ -5,9 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from leadline.api.arguments import Models, Moment, PathLike, folder_of, load_models, user_settings, warn_of_reading
+from leadline.api.arguments import (
+    Models,
+    PathLike,
+    Timestamp,
+    folder_of,
+    load_models,
+    user_settings,
+    warn_of_unused_read_settings,
+)
 from leadline.data.market import Market
-from leadline.research.addresses import fetched
+from leadline.research.registry import fetch_runs
 from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Settings
 from leadline.runtime.errors import LeadlineError
@@ -29,7 +37,7 @@ def train_agent(
     run: PathLike | None = None,
     steps: int | None = None,
     seed: int | None = None,
-    test_from: Moment | None = None,
+    test_from: Timestamp | None = None,
     device: str = "auto",
     resume: bool = False,
     force: bool = False,
@@ -65,7 +73,7 @@ def train_agent(
     from leadline.agents import job
     from leadline.runtime.device import choose_device
 
-    folder, forecaster = folder_of("out", out), folder_of("run", fetched(run))
+    folder, forecaster = folder_of("out", out), folder_of("run", fetch_runs(run))
     paths = [logs] if isinstance(logs, str | os.PathLike) else logs
     if not isinstance(paths, list | tuple | None) or not all(isinstance(p, str | os.PathLike) for p in paths or ()):
         raise LeadlineError("`logs` is the path of a log, or a list of them.")
@@ -74,7 +82,7 @@ def train_agent(
     settings = user_settings(config, settings, named)
     output = RunOutput("agent", folder, resume, force)
     agent_config = job.configure(settings, output, forecaster)
-    warn_of_reading(market, settings)
+    warn_of_unused_read_settings(market, settings)
     return job.train_agent(market, agent_config, forecaster, choose_device(device), output)
 
 
@@ -120,12 +128,12 @@ def log_actions(
 
     if path := None if out is None else Path(out).expanduser():
         require_writable_log(path, force=force)
-    models = load_models(fetched(run), device)
+    models = load_models(fetch_runs(run), device)
     settings = user_settings(config, settings, {"strategy.name": strategy})
     backtest_config = configure(models, settings)
     request = BacktestRequest.checked(backtest_config, models, orders=orders, positions=positions, device=device)
     if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
-        warn_of_reading(market, settings, trading=True)
+        warn_of_unused_read_settings(market, settings, trading=True)
     return make_log(market, request, path)
 
 
@@ -161,10 +169,10 @@ def gym_env(
     from leadline.forecast.forecaster import load_forecaster
     from leadline.runtime.device import choose_device, default_precision
 
-    folder = folder_of("run", fetched(run))
+    folder = folder_of("run", fetch_runs(run))
     settings = user_settings(config, settings)
     agent_config = configure(settings, RunOutput("agent"), folder)
-    warn_of_reading(market, settings, trading=True)
+    warn_of_unused_read_settings(market, settings, trading=True)
     with default_precision():
         forecaster = load_forecaster(folder, choose_device("cpu"), {}) if folder else None
         return make_env_factory(market, agent_config, forecaster).gym_env(part)

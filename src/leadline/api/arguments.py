@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from leadline.forecast.forecaster import Forecaster
 
 PathLike = str | os.PathLike[str]
-Moment = str | datetime.date | int
+Timestamp = str | datetime.date | int
 Models: TypeAlias = "Forecaster | Agent | PathLike | Sequence[Forecaster | PathLike] | None"
 
 
@@ -43,7 +43,7 @@ def _is_known_section(name: str, *others: str) -> bool:
     return name.split(".")[0] in {*SECTIONS, *others}
 
 
-def warn_of_reading(market: Market, settings: Settings, *, trading: bool = False) -> None:
+def warn_of_unused_read_settings(market: Market, settings: Settings, *, trading: bool = False) -> None:
     """Warns of settings for reading that have no effect, since the market has been read already."""
     require_market(market)
     used, wanted = as_mapping(market.read_with or ReadConfig()), as_mapping(reading_config(settings))

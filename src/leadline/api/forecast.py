@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from leadline.api.arguments import (
-    Moment,
     PathLike,
+    Timestamp,
     folder_of,
     load_models,
     reading_config,
     user_settings,
-    warn_of_reading,
+    warn_of_unused_read_settings,
 )
 from leadline.data.market import Market
 from leadline.features.cache import read_with_features
-from leadline.research.addresses import fetched, is_address
+from leadline.research.registry import fetch_runs, is_address
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.settings import Settings
 from leadline.runtime.errors import LeadlineError
@@ -34,8 +34,8 @@ def read(
     tick_size: float | None = None,
     lot_size: float | None = None,
     max_events: int | None = None,
-    start: Moment | None = None,
-    end: Moment | None = None,
+    start: Timestamp | None = None,
+    end: Timestamp | None = None,
     hours: str | None = None,
     config: PathLike | None = None,
     settings: Settings | None = None,
@@ -75,7 +75,7 @@ def train(
     model: str | None = None,
     init: PathLike | None = None,
     horizons: Sequence[int | str] | None = None,
-    test_from: Moment | None = None,
+    test_from: Timestamp | None = None,
     steps: int | None = None,
     seed: int | None = None,
     device: str = "auto",
@@ -121,7 +121,7 @@ def train(
     settings = user_settings(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
     output = RunOutput("forecaster", folder, resume, force)
     forecast_config = configure(settings, output)
-    warn_of_reading(market, settings)
+    warn_of_unused_read_settings(market, settings)
     return train_forecaster(market, forecast_config, choose_device(device), output)
 
 
@@ -143,7 +143,7 @@ def load(run: PathLike, *, device: str = "auto", registry: PathLike | None = Non
     """
     if registry is not None and not is_address(run):
         raise LeadlineError("`registry` goes with an address such as models:/NAME@ALIAS, and not with a folder.")
-    return load_models(Path(fetched(run, registry)), device)[0]
+    return load_models(Path(fetch_runs(run, registry)), device)[0]
 
 
 def blend(

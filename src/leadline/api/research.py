@@ -1,6 +1,6 @@
 """Validation and tuning."""
 
-from leadline.api.arguments import Moment, PathLike, folder_of, user_settings, warn_of_reading
+from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
 from leadline.data.market import Market
 from leadline.runs.metrics.research import StudyMetrics, ValidationMetrics
 from leadline.runs.settings import Settings
@@ -17,7 +17,7 @@ def validate(
     seeds: int | None = None,
     steps: int | None = None,
     seed: int | None = None,
-    test_from: Moment | None = None,
+    test_from: Timestamp | None = None,
     workers: int | None = None,
     ray: str | None = None,
     device: str = "auto",
@@ -63,7 +63,7 @@ def validate(
     settings = user_settings(config, settings, named, {"walk.folds": folds, "walk.seeds": seeds})
     folder = folder_of("out", out)
     request = ResearchRequest.checked("validation", folder, settings, steps, seed, device, workers, ray, resume, force)
-    warn_of_reading(market, settings, trading=True)
+    warn_of_unused_read_settings(market, settings, trading=True)
     return run_validation(market, request)
 
 
@@ -82,7 +82,7 @@ def tune(
     seeds: int | None = None,
     steps: int | None = None,
     seed: int | None = None,
-    test_from: Moment | None = None,
+    test_from: Timestamp | None = None,
     workers: int | None = None,
     ray: str | None = None,
     device: str = "auto",
@@ -134,5 +134,5 @@ def tune(
     request = ResearchRequest.checked("study", folder, settings, steps, seed, device, workers, ray, resume, force)
     from leadline.research.tuning.tune import check_study, run_study  # only now is Optuna known to be installed
 
-    warn_of_reading(market, settings, trading=True)
+    warn_of_unused_read_settings(market, settings, trading=True)
     return run_study(market, request, check_study(request, storage, name))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from leadline.api.arguments import Models, PathLike, folder_of, load_models, user_settings, warn_of_reading
+from leadline.api.arguments import Models, PathLike, folder_of, load_models, user_settings, warn_of_unused_read_settings
 from leadline.data.market import Market
-from leadline.research.addresses import fetched
+from leadline.research.registry import fetch_runs
 from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Settings
 
@@ -79,13 +79,13 @@ def backtest(
     fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
-    models = load_models(fetched(run), device)
+    models = load_models(fetch_runs(run), device)
     settings = user_settings(config, settings, named)
     request = BacktestRequest.checked(
         configure(models, settings), models, orders=orders, positions=positions, sweep=sweep, device=device
     )
     if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
-        warn_of_reading(market, settings, trading=True)
+        warn_of_unused_read_settings(market, settings, trading=True)
     return run_backtest(market, request, output)
 
 
@@ -140,5 +140,5 @@ def paper(
     fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "data": {"tick_size": tick_size, "lot_size": lot_size}}
-    models = load_models(fetched(run), "cpu")
+    models = load_models(fetch_runs(run), "cpu")
     return open_paper(models, configure(models, user_settings(config, settings, named)), bars=bars)

@@ -5,7 +5,18 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from leadline.cli.options import AGENT, COSTS, READING, STRATEGY, Device, Files, Force, Given, fetch, with_settings
+from leadline.cli.options import (
+    AGENT,
+    COSTS,
+    READING,
+    STRATEGY,
+    CommandSettings,
+    Device,
+    Files,
+    Force,
+    resolve_addresses,
+    with_settings,
+)
 from leadline.cli.trading import Orders, Positions, Runs, market_and_request
 
 app = Typer(no_args_is_help=True, help="Trading agents, which learn inside the simulator.")
@@ -14,11 +25,12 @@ app = Typer(no_args_is_help=True, help="Trading agents, which learn inside the s
 @app.command()
 @with_settings(AGENT, COSTS, READING)
 def train(
-    settings: Given,
+    settings: CommandSettings,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The run's folder.")],
     run: Annotated[
-        Path | None, Option("--run", metavar="RUN", help="A forecaster whose outputs the agent sees.", callback=fetch)
+        Path | None,
+        Option("--run", metavar="RUN", help="A forecaster whose outputs the agent sees.", callback=resolve_addresses),
     ] = None,
     components: Annotated[
         list[str] | None,
@@ -41,7 +53,7 @@ def train(
     from leadline.agents.job import configure, train_agent
     from leadline.cli.printing import print_backtest
     from leadline.features.cache import read_with_features
-    from leadline.forecast.reading import book_key_of, inherited_read_settings
+    from leadline.forecast.inherited_settings import book_key_of, inherited_read_settings
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runtime.device import choose_device
 
@@ -63,7 +75,7 @@ def train(
 @app.command()
 @with_settings(STRATEGY, COSTS, READING)
 def log(
-    settings: Given,
+    settings: CommandSettings,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="LOG.parquet", help="Where to write it.")],
     runs: Runs = None,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from leadline.cli.options import READING, Files, Given, Json, with_settings
+from leadline.cli.options import READING, CommandSettings, Files, Json, with_settings
 
 
 class CacheAction(StrEnum):
@@ -14,7 +14,7 @@ class CacheAction(StrEnum):
 
 
 @with_settings(READING)
-def inspect(settings: Given, files: Files, as_json: Json = False) -> None:
+def inspect(settings: CommandSettings, files: Files, as_json: Json = False) -> None:
     """Show what was read from the files, and what was dropped."""
     from leadline.api.forecast import read
     from leadline.cli.printing import print_json, print_market
@@ -23,7 +23,7 @@ def inspect(settings: Given, files: Files, as_json: Json = False) -> None:
 
 
 @with_settings(READING)
-def prepare(settings: Given, files: Files, as_json: Json = False) -> None:
+def prepare(settings: CommandSettings, files: Files, as_json: Json = False) -> None:
     """Convert files into the cache ahead of time. Every command that reads them then starts at once."""
     from leadline.api.arguments import reading_config
     from leadline.cli.printing import print_json, print_market
@@ -35,7 +35,7 @@ def prepare(settings: Given, files: Files, as_json: Json = False) -> None:
 
 @with_settings()
 def cache(
-    settings: Given,
+    settings: CommandSettings,
     action: Annotated[CacheAction, Argument(help="Clearing spares entries that are being built.")] = CacheAction.list,
     as_json: Json = False,
 ) -> None:

@@ -13,7 +13,7 @@ def doctor(as_json: Json = False) -> None:
 
     from leadline.cli.printing import print_json, print_pairs
     from leadline.native import _core
-    from leadline.nn.check import kernel_problem
+    from leadline.nn.self_test import kernel_problem
     from leadline.runtime.device import gpu_problem
     from leadline.runtime.installation import library_versions
     from leadline.runtime.threads import core_count

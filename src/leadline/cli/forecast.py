@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from leadline.cli.options import FORECASTER, READING, Device, Files, Force, Given, Json, Run, with_settings
+from leadline.cli.options import FORECASTER, READING, CommandSettings, Device, Files, Force, Json, Run, with_settings
 from leadline.runtime.errors import LeadlineError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _DEMO_FILE = "synthetic.mbp-10.dbn.zst"
 
 @with_settings(FORECASTER)
 def demo(
-    settings: Given,
+    settings: CommandSettings,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The run's folder.")] = Path("runs/demo"),
     edge: Annotated[float, Option(help="The planted edge, from 0 (a random walk) to 1.")] = 1.0,
     force: Force = False,
@@ -48,7 +48,7 @@ def demo(
 
 @with_settings(READING, FORECASTER)
 def train(
-    settings: Given,
+    settings: CommandSettings,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The run's folder.")],
     resume: Annotated[bool, Option("--resume", help="Continue from the folder's checkpoint.")] = False,
@@ -60,8 +60,8 @@ def train(
     """Train a forecaster, and score it beside the baselines on data that it never saw."""
     from leadline.cli.printing import print_run
     from leadline.features.cache import read_with_features
+    from leadline.forecast.inherited_settings import book_key_of
     from leadline.forecast.job import configure, train_forecaster
-    from leadline.forecast.reading import book_key_of
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runtime.device import choose_device
 
@@ -81,7 +81,7 @@ def train(
 
 
 @with_settings(READING)
-def evaluate(settings: Given, run: Run, files: Files, as_json: Json = False, device: Device = "auto") -> None:
+def evaluate(settings: CommandSettings, run: Run, files: Files, as_json: Json = False, device: Device = "auto") -> None:
     """Score a run on files. Events that it learned from are left out."""
     from leadline.cli.printing import print_json, print_scores
 
@@ -91,7 +91,7 @@ def evaluate(settings: Given, run: Run, files: Files, as_json: Json = False, dev
 
 @with_settings(READING)
 def predict(
-    settings: Given,
+    settings: CommandSettings,
     run: Run,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="OUT.parquet", help="The file to write.")],
@@ -115,8 +115,10 @@ def predict(
     print(f"Wrote {len(table):,} forecasts for {'synthetic data' if market.synthetic else market.symbol} to {out}")
 
 
-def _load_and_read(run: Path, files: list[Path], device: str, settings: Given) -> tuple["Forecaster", "Market"]:
-    from leadline.forecast.reading import load_and_read
+def _load_and_read(
+    run: Path, files: list[Path], device: str, settings: CommandSettings
+) -> tuple["Forecaster", "Market"]:
+    from leadline.forecast.inherited_settings import load_and_read
     from leadline.runs.folder import RunFolder
     from leadline.runtime.device import choose_device
 

@@ -9,19 +9,22 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 Command = Callable[..., None]
-Given = dict[str, object]  # unchecked values by `section.key`
+CommandSettings = dict[str, object]  # unchecked values by `section.key`
 
 
-def fetch(runs: Any) -> Any:
+def resolve_addresses(runs: Any) -> Any:
     """Replaces each registry address by the folder that its run is fetched into."""
-    from leadline.research.addresses import fetched
+    from leadline.research.registry import fetch_runs
 
-    return fetched(runs)
+    return fetch_runs(runs)
 
 
 Files = Annotated[list[Path], Argument(metavar="FILE...", help="Data files, folders or globs.", show_default=False)]
 Run = Annotated[
-    Path, Argument(metavar="RUN", help="A run's folder, or models:/NAME@ALIAS.", show_default=False, callback=fetch)
+    Path,
+    Argument(
+        metavar="RUN", help="A run's folder, or models:/NAME@ALIAS.", show_default=False, callback=resolve_addresses
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Force = Annotated[bool, Option("--force", help="Replace a run that is already in the folder.")]
@@ -67,7 +70,7 @@ AGENT = {
     "agent.seed": FORECASTER["train.seed"],
     "split.test_from": FORECASTER["split.test_from"],
 }
-SUBJECT = {
+EXPERIMENT = {
     "model.name": FORECASTER["model.name"],
     "train.horizons": FORECASTER["train.horizons"],
     "strategy.name": (
@@ -78,7 +81,7 @@ SUBJECT = {
     "walk.window": ("NAME", "expanding (the default), or rolling, which keeps the first fold's length."),
     "walk.embargo": ("N|30min", "Left out before each test fold. By default 1% of the events before the first."),
 }
-WALKING = {
+WALK_FORWARD = {
     "walk.folds": ("N", "How many test folds, 5 by default."),
     "walk.seeds": ("N", "How many seeds, 3 by default where anything is random."),
     "walk.tried": ("N", "How many other settings you have tried on this data, besides a study's trials."),

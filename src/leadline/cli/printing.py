@@ -7,7 +7,7 @@ from typing import Any
 
 from leadline.data.cache import CacheSummary
 from leadline.data.market import MarketSummary
-from leadline.report.numbers import duration, interval, moment, money, number
+from leadline.report.formatting import duration, interval, money, number, timestamp
 from leadline.runs.metrics import Span
 from leadline.runs.metrics.backtest import BacktestMetrics
 from leadline.runs.metrics.forecast import ForecastMetrics, ForecastScores, RunComparison
@@ -27,7 +27,7 @@ def print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
 
 
 def _period(span: Span) -> str:
-    return f"{moment(span['start'])} to {moment(span['end'])} UTC"
+    return f"{timestamp(span['start'])} to {timestamp(span['end'])} UTC"
 
 
 def print_market(summary: MarketSummary) -> None:
@@ -130,7 +130,7 @@ def print_models(listing: Mapping[str, Any]) -> None:
             key = next(iter(scores["auc"]))
             result = f"AUC at {key} {number(scores['auc'][key])} (logistic {number(scores['logistic_auc'][key])})"
         identity = version["name"], str(version["version"]), ", ".join(version["aliases"])
-        rows.append((*identity, version["kind"], version["symbol"], moment(version["created"]), result))
+        rows.append((*identity, version["kind"], version["symbol"], timestamp(version["created"]), result))
     count = len(listing["versions"])
     print(f"{listing['registry']}: {count} version{'' if count == 1 else 's'}")
     if count:
@@ -152,7 +152,7 @@ def print_cache(summary: CacheSummary) -> None:
     for entry in summary["entries"]:
         files = ", ".join(entry["files"][:2]) + (f" and {len(entry['files']) - 2} more" if entry["files"][2:] else "")
         size = format_bytes(entry["bytes"])
-        rows.append((entry["symbol"], f"{entry['events']:,}", size, moment(entry["last_used"]), files))
+        rows.append((entry["symbol"], f"{entry['events']:,}", size, timestamp(entry["last_used"]), files))
     if rows:
         _print_table([("symbol", "events", "size", "last used (UTC)", "files"), *rows])
 

@@ -7,14 +7,14 @@ from typer import Option
 
 from leadline.cli.options import (
     COSTS,
+    EXPERIMENT,
     READING,
-    SUBJECT,
     TUNING,
-    WALKING,
+    WALK_FORWARD,
+    CommandSettings,
     Device,
     Files,
     Force,
-    Given,
     Json,
     with_settings,
 )
@@ -34,14 +34,14 @@ StudyName = Annotated[
 Resume = Annotated[bool, Option("--resume", help="Go on from the work that is finished.")]
 
 
-def _with_flags(settings: Given, components: list[str] | None, warm: bool) -> Given:
+def _with_flags(settings: CommandSettings, components: list[str] | None, warm: bool) -> CommandSettings:
     flags = {"agent.components": ",".join(components or ()), "walk.warm": warm}
     return settings | {name: value for name, value in flags.items() if value}
 
 
-@with_settings(WALKING, SUBJECT, COSTS, READING)
+@with_settings(WALK_FORWARD, EXPERIMENT, COSTS, READING)
 def validate(
-    settings: Given,
+    settings: CommandSettings,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The validation's folder.")],
     components: Components = None,
@@ -71,9 +71,9 @@ def validate(
         print_validation(metrics, folder.report)
 
 
-@with_settings(TUNING, SUBJECT, COSTS, READING)
+@with_settings(TUNING, EXPERIMENT, COSTS, READING)
 def tune(
-    settings: Given,
+    settings: CommandSettings,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The study's folder.")],
     components: Components = None,

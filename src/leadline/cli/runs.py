@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from leadline.cli.options import READING, Device, Force, Given, Json, with_settings
+from leadline.cli.options import READING, CommandSettings, Device, Force, Json, with_settings
 from leadline.runtime.errors import LeadlineError
 
 
@@ -56,7 +56,7 @@ def compare(
 ) -> None:
     """Print and plot runs side by side."""
     from leadline.cli.printing import print_comparison, print_json
-    from leadline.forecast.comparison import compare_runs
+    from leadline.forecast.scoring.comparison import compare_runs
     from leadline.report.comparison import comparison_report
     from leadline.runs.folder import RunFolder
     from leadline.runtime.files import write_text
@@ -75,7 +75,7 @@ def compare(
 
 @with_settings(READING)
 def blend(
-    settings: Given,
+    settings: CommandSettings,
     paths: Annotated[
         list[Path], Argument(metavar="RUN... FILE...", help="The runs, and the files that they were trained on.")
     ],
@@ -88,7 +88,7 @@ def blend(
     from leadline.features.cache import read_with_features
     from leadline.forecast.blend import blend_runs, data_settings, read_members
     from leadline.forecast.config import ForecastConfig
-    from leadline.forecast.reading import book_key_of
+    from leadline.forecast.inherited_settings import book_key_of
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runs.settings import READ_PREFIXES, TunedName, build_config
     from leadline.runtime.device import choose_device

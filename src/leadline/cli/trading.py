@@ -5,7 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from leadline.cli.options import COSTS, READING, STRATEGY, Device, Files, Force, Given, Json, fetch, with_settings
+from leadline.cli.options import (
+    COSTS,
+    READING,
+    STRATEGY,
+    CommandSettings,
+    Device,
+    Files,
+    Force,
+    Json,
+    resolve_addresses,
+    with_settings,
+)
 
 if TYPE_CHECKING:
     from leadline.data.market import Market
@@ -13,14 +24,16 @@ if TYPE_CHECKING:
 
 Runs = Annotated[
     list[Path] | None,
-    Option("--run", metavar="RUN", help="A forecaster or an agent. The ensemble takes several.", callback=fetch),
+    Option(
+        "--run", metavar="RUN", help="A forecaster or an agent. The ensemble takes several.", callback=resolve_addresses
+    ),
 ]
 Orders = Annotated[Path | None, Option(metavar="FILE", help="Replay your own orders.")]
 Positions = Annotated[Path | None, Option(metavar="FILE", help="Follow your own target positions.")]
 
 
 def market_and_request(
-    settings: Given,
+    settings: CommandSettings,
     files: Files,
     runs: Runs,
     orders: Orders,
@@ -38,7 +51,7 @@ def market_and_request(
     models = load_models(runs or None, device)
     book = None
     if runs:
-        from leadline.forecast.reading import book_key_of, inherited_read_settings
+        from leadline.forecast.inherited_settings import book_key_of, inherited_read_settings
 
         settings = inherited_read_settings(RunFolder(runs[0]), settings) | settings
         book = book_key_of(RunFolder(runs[0]))
@@ -49,7 +62,7 @@ def market_and_request(
 
 @with_settings(STRATEGY, COSTS, READING)
 def backtest(
-    settings: Given,
+    settings: CommandSettings,
     files: Files,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The backtest's folder.")],
     runs: Runs = None,

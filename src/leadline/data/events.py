@@ -32,8 +32,8 @@ def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, stats: 
     for updates in batches:
         ts = updates.ts
         stats.counts["updates"] += len(ts)
-        in_period = stats.sift(np.ones(len(ts), dtype=bool), period.outside(ts))
-        valid = stats.sift(in_period, updates.unusable)
+        in_period = stats.drop_faulty(np.ones(len(ts), dtype=bool), period.outside(ts))
+        valid = stats.drop_faulty(in_period, updates.unusable)
         trades = np.stack([*vars(updates.trades).values()], axis=1, dtype=np.int64)[in_period[updates.trades.event]]
         trade_count = builder.num_waiting + len(trades)
 
@@ -42,9 +42,9 @@ def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, stats: 
         assigned = builder.add_books(
             ts, updates.levels, valid, breaks, trades, updates.book_precedes_trade, status, outage_ts
         )
-        usable = stats.sift(valid, faults(status))
+        usable = stats.drop_faulty(valid, faults(status))
         stats.dropped["trade_without_book"] += trade_count - len(assigned) - builder.num_waiting
-        is_event = stats.sift(usable, {"unchanged": status == UNCHANGED}) if usable.any() else usable
+        is_event = stats.drop_faulty(usable, {"unchanged": status == UNCHANGED}) if usable.any() else usable
 
         if is_event.any():
             update, price, size, side = assigned.T

@@ -11,12 +11,12 @@ from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.threads import chunks
 
-GIVEN, DEFINED, INFERRED, DEFAULT = "given", "from the definition", "inferred from the data", "default"
+FROM_SETTINGS, FROM_DEFINITION, INFERRED, DEFAULT = "given", "from the definition", "inferred from the data", "default"
 _IS_PRICE = {"book": np.repeat([True, False, True, False], LEVELS), "bars": np.array([True] * 4 + [False])}
 
 
 @dataclass(frozen=True)
-class Known:
+class InstrumentSpec:
     """What the settings or a definition say of an instrument. A size of 0 is to be inferred."""
 
     tick_nanos: int = 0
@@ -43,7 +43,7 @@ def infer_tick_nanos(market: Market, events: int) -> int:
 class Grid:
     """Tracks the greatest common divisors of prices, in units of 1e-9, and of sizes, in units of 10^-size_decimals."""
 
-    def __init__(self, kind: MarketKind, known: Known, size_decimals: int) -> None:
+    def __init__(self, kind: MarketKind, known: InstrumentSpec, size_decimals: int) -> None:
         self._is_price, self._known = _IS_PRICE[kind], known
         self._size_nanos: int = 10 ** (DECIMALS - size_decimals)
         self._divisor, self._largest = np.zeros((2, len(self._is_price)), np.uint64)
@@ -68,11 +68,11 @@ class Grid:
         lot = known.lot_nanos or NANO
         while self._size_divisor % lot:
             lot //= 10
-        origins = {"tick_size": known.tick_origin, "lot_size": GIVEN if known.lot_nanos else INFERRED}
+        origins = {"tick_size": known.tick_origin, "lot_size": FROM_SETTINGS if known.lot_nanos else INFERRED}
         origins["multiplier"] = known.multiplier_origin
         return Instrument(symbol, known.tick_nanos or self._price_divisor or NANO, lot, known.multiplier, origins)
 
-    def looks_noisy(self) -> bool:
+    def tick_is_float_noise(self) -> bool:
         """Returns whether the inferred tick is finer than any market's at such prices."""
         tick, highest = self._price_divisor, int(self._largest[self._is_price].max())
         return not self._known.tick_nanos and (tick == 1 or (tick < 100 and highest > tick * 10**7))

@@ -133,7 +133,7 @@ class Market:
     bar_shift_ns: int = 0  # how far the files' times were moved, from each bar's open to its close
     outages: BookOutages = field(default_factory=BookOutages)
     # Only `with_cached` sets these two, so that `dataclasses.replace` cannot pair new events with stale features.
-    features: NDArray[np.float32] | None = field(default=None, init=False)
+    cached_features: NDArray[np.float32] | None = field(default=None, init=False)
     read_with: ReadConfig | None = field(default=None, init=False)  # a run stores this, to read files alike
 
     def __len__(self) -> int:
@@ -209,12 +209,12 @@ class Market:
             segment_starts=np.append(0, starts),
             outages=within(self.outages),
         )
-        return part if self.features is None else part.with_cached(self.features[start:stop])
+        return part if self.cached_features is None else part.with_cached(self.cached_features[start:stop])
 
     def with_cached(self, values: NDArray[np.float32], read_with: ReadConfig | None = None) -> "Market":
         """Returns a copy that holds the values of its standard features, and the settings that it was read with."""
         market = replace(self)
-        vars(market).update(features=values, read_with=read_with)
+        vars(market).update(cached_features=values, read_with=read_with)
         return market
 
     def has_volume(self) -> bool:
@@ -299,3 +299,6 @@ class BookKey(NamedTuple):
 def bar_gap_ns(interval_ns: int) -> int:
     """Returns the longest silence within a segment of bars: a long weekend is no break, nor is one missing bar."""
     return max(4 * DAY_NS, 2 * interval_ns)
+
+
+Floats = NDArray[np.float32]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from leadline.data.cache import Cache, make_key, without_cache
 from leadline.data.config import ReadConfig
-from leadline.data.convert import convert, worker_count
+from leadline.data.ingest.convert import convert, worker_count
 from leadline.data.market import BookKey, Market
 from leadline.data.store import StoredMarket
 from leadline.data.vendors import open_readers

@@ -27,7 +27,7 @@ class ReadStats:
     def count(self, name: str, mask: Mask) -> None:
         self.counts[name] += int(np.count_nonzero(mask))
 
-    def sift(self, keep: Mask, faults: Mapping[str, Mask]) -> Mask:
+    def drop_faulty(self, keep: Mask, faults: Mapping[str, Mask]) -> Mask:
         """Returns `keep` without the faulty rows, and counts each as dropped for the first fault that it has."""
         for reason, fault in faults.items():
             self.drop(reason, keep & fault)
@@ -35,13 +35,13 @@ class ReadStats:
         return keep
 
 
-def histogram(delays_ns: Ints) -> Ints:
+def delay_histogram(delays_ns: Ints) -> Ints:
     """Counts delays in logarithmic bins. Two clocks may disagree, so a delay under 0 counts as 0."""
     bins = np.maximum(delays_ns, 0).astype(np.float32).view(np.int32) >> _DROPPED_BITS
     return np.bincount(bins, minlength=1 << (31 - _DROPPED_BITS))
 
 
-def median_ns(counts: Ints) -> int | None:
+def median_delay_ns(counts: Ints) -> int | None:
     """Returns a histogram's median to two digits, or None if it is 0, as when one time merely copies the other."""
     if not (middle := np.searchsorted(np.cumsum(counts), counts.sum() / 2)):
         return None

@@ -67,8 +67,8 @@ class StandardFeatures(FeatureSet):
 
     def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
         same_tick = market.kind == "bars" or tick_nanos in (None, market.instrument.tick_nanos)
-        if market.features is not None and same_tick:
-            return market.features
+        if market.cached_features is not None and same_tick:
+            return market.cached_features
         out = np.empty((len(market), len(self)), np.float32)
         for rows, chunk in zip(chunks(len(market), CHUNK_EVENTS), feature_chunks(market, tick_nanos), strict=True):
             out[rows] = chunk

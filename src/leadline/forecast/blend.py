@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.data.config import with_latest_tuning
-from leadline.data.market import Market, MarketKind, Mask, require_market
+from leadline.data.market import Floats, Market, MarketKind, Mask, require_market
 from leadline.features.labels import Horizon
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, Baselines, known_outcomes, subsample, total_log_loss
 from leadline.forecast.builtin_predictors import NetworkSum
@@ -22,7 +22,7 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.holdout import by_output, score_holdout
-from leadline.forecast.inference import Floats, predict_logits
+from leadline.forecast.inference import predict_logits
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import events_digest
 from leadline.forecast.stored import ForecastRun, make_manifest, read_run, save_run, tuning_of

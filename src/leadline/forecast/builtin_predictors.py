@@ -13,8 +13,8 @@ from leadline.forecast.dataset import Dataset
 from leadline.forecast.live.chains import is_native, network_chain
 from leadline.forecast.models import TRUNKS, Network, input_set
 from leadline.forecast.predictor import FitResult, Predictor, PythonStage, State
-from leadline.forecast.trainer import ForecastTrainer
 from leadline.forecast.training.plan import TrainingPlan, make_plan
+from leadline.forecast.training.trainer import ForecastTrainer
 from leadline.forecast.warm_start import TELEMETRY_PREFIX, WarmStart
 from leadline.native import _core
 from leadline.nn.heads import ForwardOptions

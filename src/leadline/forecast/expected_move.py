@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.data.market import Market
+from leadline.data.market import Floats, Market
 from leadline.features.labels import Labeller
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, subsample
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.inference import Floats, Logits
+from leadline.forecast.inference import Logits
 from leadline.forecast.scoring.bootstrap import block_of_event, standard_error
 
 _MAX_FITTED_EVENTS = 500_000

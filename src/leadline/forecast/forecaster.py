@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import torch
 
-from leadline.data.market import Market
+from leadline.data.market import Floats, Market
 from leadline.features.labels import Horizon
 from leadline.features.sets import FeatureSet
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
-from leadline.forecast.inference import Floats, predict_logits, predict_probabilities
+from leadline.forecast.inference import predict_logits, predict_probabilities
 from leadline.forecast.live.batch import BatchStream, per_instrument
 from leadline.forecast.live.feed import StreamSpec
 from leadline.forecast.live.stream import Stream

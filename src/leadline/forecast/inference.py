@@ -11,16 +11,14 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from leadline.data.market import Ints, Mask
+from leadline.data.market import Floats, Ints, Mask
 from leadline.forecast.predictor import ForecastModel
 from leadline.runtime.console import note
 from leadline.runtime.device import gpu_memory_bytes, matmul_precision, usable_bytes
-from leadline.runtime.transfers import PendingUpload, copy_runs, record_event, upload_batch
+from leadline.runtime.transfers import PendingUpload, copy_ranges, record_event, upload_batch
 
-Floats = NDArray[np.float32]
 ChunkConsumer = Callable[[list[range], Tensor, Tensor], None]  # takes each sequence's events, features and outputs
 Columns = Callable[[Tensor, Tensor], Tensor]  # from features and outputs to [batch, steps, columns]
 
@@ -109,7 +107,7 @@ def _collect(
         runs = np.dstack(np.broadcast_arrays(source, target, length))
         if arrived:
             arrived.synchronize()
-        copy_runs(results.reshape(-1), out.numpy().reshape(-1), runs)
+        copy_ranges(results.reshape(-1), out.numpy().reshape(-1), runs)
 
     def store(sequences: list[range], inputs: Tensor, outputs: Tensor) -> None:
         results = columns(inputs, outputs).transpose(1, 2)

@@ -11,10 +11,10 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster, load_forecaster
 from leadline.forecast.holdout import score_holdout
+from leadline.forecast.inherited_settings import refresh_config
 from leadline.forecast.models import input_set
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
-from leadline.forecast.reading import refresh_config
 from leadline.forecast.stored import checked_manifest, make_manifest, read_run, save_run
 from leadline.forecast.warm_start import WarmStart, require_unseen_test
 from leadline.runs.folder import RunFolder, RunOutput

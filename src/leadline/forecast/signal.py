@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.data.market import NANO, Market
+from leadline.data.market import NANO, Floats, Market
 from leadline.forecast.expected_move import signed_probability, signed_probability_of
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.inference import Floats, predict_chunks
+from leadline.forecast.inference import predict_chunks
 from leadline.forecast.live.stream import streams_natively
 from leadline.runtime.console import progress
 from leadline.runtime.device import default_precision

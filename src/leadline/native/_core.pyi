@@ -195,15 +195,15 @@ class Stream:
     def _import_state(self, floats: Sequence[float], ints: Sequence[int], /) -> None: ...
 
 STRATEGY_SLOTS: int
-USED_SLOTS: int
+CONSUMED_SLOTS: int
 
 def simulator_types() -> tuple[list[Any], ...]: ...
-def simulate(**job: Any) -> None:
-    """The arguments are `Job`'s arrays and numbers in sim/tape.hpp, without its sizes, and `threads`."""
+def simulate(**arrays: Any) -> None:
+    """The arguments are `SimBatch`'s arrays and numbers in sim/market.hpp, without its sizes, and `threads`."""
 
 def environment_types() -> tuple[list[Any], ...]: ...
-def step_lanes(**job: Any) -> None:
-    """The arguments are the arrays of `Arena` in sim/environment.hpp, those of `Job` that it reads, and the tick."""
+def step_envs(**arrays: Any) -> None:
+    """The arguments are the arrays of `EnvBatch` in sim/environment.hpp, those of `SimBatch` that it reads, and the tick."""
 
 class DefaultFloats:
     """Within it, this thread rounds to nearest and keeps subnormals."""
@@ -211,8 +211,8 @@ class DefaultFloats:
     def __enter__(self) -> None: ...
     def __exit__(self, *problem: object) -> None: ...
 
-def plasticity(**job: Any) -> None:
+def plasticity(**arrays: Any) -> None:
     """The arguments are the arrays of `Batch` in plasticity/plasticity.hpp, and `threads`."""
 
-def copy_runs(source: Any, target: Any, runs: Any, threads: int) -> None:
+def copy_ranges(source: Any, target: Any, runs: Any, threads: int) -> None:
     """Between two arrays of bytes. Each run is a row of: from where, to where, and how many."""

@@ -47,7 +47,7 @@ LEADLINE_INLINE float inline_tanh(float x) { return 2 * sigmoid(2 * x) - 1; }
 
 // Calls work(i) for every i below `count`. The calls share nothing, so the number of threads never changes a result.
 template <typename Work>
-void for_each_lane(int64_t count, int64_t threads, const Work& work) {
+void parallel_for(int64_t count, int64_t threads, const Work& work) {
   threads = std::max<int64_t>(1, std::min(threads, count));
   const auto worker = [&](int64_t first) {
     for (int64_t i = first; i < count; i += threads) work(i);

@@ -63,7 +63,7 @@ class GatedHeads(nn.Module):
         nn.init.zeros_(self.skip.weight)
         nn.init.zeros_(self.skip.bias)
 
-    def folded(self) -> Tensor:
+    def folded_weights(self) -> Tensor:
         """Returns `gate` and `main` times W2, [2, heads, outputs, d_hidden]. Nothing else reads z = W2·hidden."""
         return torch.stack([self.gate, self.main]) @ self.w2
 
@@ -71,9 +71,9 @@ class GatedHeads(nn.Module):
         """Returns the block-diagonal matrix from all heads' hidden units to their gates, then their main values."""
         heads, outputs, d_hidden = self.main.shape
         diagonal = torch.eye(heads, dtype=self.main.dtype, device=self.main.device)[:, None, :, None]
-        return (self.folded()[:, :, :, None] * diagonal).view(2 * heads * outputs, heads * d_hidden)
+        return (self.folded_weights()[:, :, :, None] * diagonal).view(2 * heads * outputs, heads * d_hidden)
 
-    def masked_skip(self, options: ForwardOptions) -> Tensor:
+    def masked_skip_weight(self, options: ForwardOptions) -> Tensor:
         if options.skip_mask is None:
             return self.skip.weight
         return (self.skip.weight.view(*self.main.shape[:2], -1) * options.skip_mask[:, None]).flatten(0, 1)
@@ -83,5 +83,5 @@ class GatedHeads(nn.Module):
         readout = self.readout()
         hidden = functional.gelu(padded_linear(h, self.w1.weight, self.w1.bias, options.trunk_gain))
         gate, main = padded_linear(hidden, readout, torch.cat([self.gate_bias, self.main_bias])).chunk(2, -1)
-        direct = padded_linear(h, self.masked_skip(options), self.skip.bias, options.trunk_gain)
+        direct = padded_linear(h, self.masked_skip_weight(options), self.skip.bias, options.trunk_gain)
         return (direct + torch.sigmoid(gate) * main).view(*h.shape[:-1], *self.main.shape[:2])

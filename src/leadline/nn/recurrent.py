@@ -23,9 +23,9 @@ class Recurrent(nn.Module):
     def forward(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
         # Finding the resets makes the host wait, which the GPU's training step and live step must not.
         stepped = not x.is_cpu and (torch.is_grad_enabled() or x.shape[1] == 1)
-        return self.in_steps(x, reset, state) if stepped else self.in_chunks(x, reset, state)
+        return self.step_by_step(x, reset, state) if stepped else self.chunk_by_chunk(x, reset, state)
 
-    def in_steps(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
+    def step_by_step(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
         outputs = []
         for inputs, keep in zip(x.unbind(1), (~reset[..., None]).unbind(1), strict=True):
             state = tuple(part * keep for part in state)
@@ -33,7 +33,7 @@ class Recurrent(nn.Module):
             outputs.append(state[0])
         return torch.stack(outputs, 1), state
 
-    def in_chunks(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
+    def chunk_by_chunk(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
         """Runs PyTorch's whole-sequence kernel on each chunk between two steps at which some sequence resets."""
         cuts = sorted({*range(0, x.shape[1], _MAX_CHUNK_STEPS), *reset.any(0).nonzero().flatten().tolist(), x.shape[1]})
         # With biases, one layer, no dropout, one direction, batch first.

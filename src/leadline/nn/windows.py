@@ -12,14 +12,14 @@ from torch.nn import functional
 _BLOCK = 64  # queries that share one matmul
 
 
-def ages(reset: Tensor, count: Tensor, max_age: int) -> tuple[Tensor, Tensor]:
+def segment_ages(reset: Tensor, count: Tensor, max_age: int) -> tuple[Tensor, Tensor]:
     """Returns each event's age, capped, and the next `count`: the events so far in each segment, [batch, 1]."""
     position = torch.arange(reset.shape[1], dtype=count.dtype, device=count.device)
     age = position - torch.where(reset, position, -count).cummax(1).values
     return age.clamp(max=max_age), (age[:, -1:] + 1).clamp(max=max_age)
 
 
-def lagged(x: Tensor, age: Tensor, history: Tensor) -> tuple[list[Tensor], Tensor]:
+def lagged_inputs(x: Tensor, age: Tensor, history: Tensor) -> tuple[list[Tensor], Tensor]:
     """Returns `x` at each lag from 0 to the length of `history`, zero before the segment, and the next history."""
     seq_len, max_lag = x.shape[1], history.shape[1]
     joined = torch.cat([history, x], 1)

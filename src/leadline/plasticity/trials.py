@@ -12,7 +12,7 @@ from leadline.native import _core
 from leadline.plasticity import backends, inputs
 from leadline.plasticity.inputs import Floats, Indices, Prepared, Synapses, Trial, is_array, reject
 from leadline.runtime.installation import library_versions
-from leadline.runtime.kernels.usage import KernelUsage
+from leadline.runtime.kernels.receipts import KernelUsage
 
 COMPARTMENTS = "B2B'2a", "a1", "y2a'1", "y5B'2a"
 """The default names of the mushroom body's compartments."""
@@ -33,6 +33,13 @@ class Result:
         final_trace: The traces after the last tick, [KCs].
         snapshots: The traces at each command, [commands, KCs].
         delta_after: The synapses' new deltas in mV, [synapses].
+
+    Example:
+        ```python
+        kc, base = np.int32([2, 5]), np.ones(2, np.float32)
+        prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
+        print(run(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base).delta_after)
+        ```
     """
 
     sampled_trace: Floats
@@ -92,9 +99,11 @@ def run(
         The traces and the new deltas.
 
     Example:
+        ```python
         kc, base = np.int32([2, 5]), np.ones(2, np.float32)
         prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
         delta = run(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base, eta_mv=0.1).delta_after
+        ```
     """
     trial = {"prepared": prepared, "compartment": compartment, "delta_before": delta_before, "d": d, "frozen": frozen}
     trial |= {"eta_mv": eta_mv, "floor_fraction": floor_fraction, "decay": decay}
@@ -140,9 +149,11 @@ def run_many(
         A result for each trial.
 
     Example:
+        ```python
         kc, base = np.int32([2, 5]), np.ones(2, np.float32)
         prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
         results = run_many(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base, decay=[0.5, 0.9])
+        ```
     """
     arguments: dict[str, Any] = {"prepared": prepared, "compartment": compartment, "delta_before": delta_before, "d": d}
     arguments |= {"frozen": frozen, "eta_mv": eta_mv, "floor_fraction": floor_fraction, "decay": decay}

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
 
 import numpy as np
 from markupsafe import Markup
 
 from leadline.report.page import BLUE, GUIDE, chart, panels
 from leadline.runs.formats import Document
-from leadline.runs.metrics.backtest import AgentTraining
+from leadline.runs.metrics.backtest import AgentTraining, LearningCurve
 
 _MAX_POINTS = 200
 _TITLES = {
@@ -38,12 +37,6 @@ _TITLES = {
         "penalty_share": "penalties' share",
     },
 }
-
-
-class LearningCurve(TypedDict):
-    step: list[float]
-    value: list[float]
-    limit: float | None  # of the metric's healthy range
 
 
 def learning_curves(telemetry: Sequence[Document], ranges: Mapping[str, Sequence[float]]) -> dict[str, LearningCurve]:

@@ -1,14 +1,14 @@
 """A backtest's report, from its `metrics.json` and `charts.json`. Both are bounded, so the page is too."""
 
 from collections.abc import Mapping
-from typing import TypeGuard, cast
+from typing import TypeGuard
 
 import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.subplots import make_subplots
 
-from leadline.report.agent import LearningCurve, training_charts
-from leadline.report.numbers import money, money_with_interval, number, percent
+from leadline.report.agent import training_charts
+from leadline.report.formatting import money, money_with_interval, number, percent
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, pnl_bars, render
 from leadline.runs.metrics.backtest import AgentMetrics, BacktestCharts, BacktestMetrics, HeatMap
 from leadline.runs.metrics.research import ValidationMetrics
@@ -34,7 +34,7 @@ def backtest_report(metrics: BacktestMetrics, points: BacktestCharts) -> str:
     if points["sweep"] and metrics["sweep"]:
         charts["sweep"] = _sweep_chart(points["sweep"], metrics["sweep"]["chosen"])
     if "learning" in points and is_agent_run(metrics):
-        charts |= training_charts(cast(dict[str, LearningCurve], points["learning"]), metrics["training"])
+        charts |= training_charts(points["learning"], metrics["training"])
     baselines = {key: BASELINE_NAMES[key] for key in metrics["baselines"]}
     values = {"rows": metric_rows(metrics), "baselines": baselines, "shown_fills": len(points["fills"]["ms"])}
     return render("backtest.html", m=metrics, charts=charts, costs=cost_line(metrics), **values)

@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 
 from leadline.report.forecast import auc_chart
-from leadline.report.numbers import interval, number
+from leadline.report.formatting import interval, number
 from leadline.report.page import GREY, GUIDE, ORANGE, chart, colours, render
 from leadline.runs.metrics.forecast import ComparedRun, HeadlineScores, RunComparison
 

@@ -6,7 +6,7 @@ import numpy as np
 import plotly.graph_objects as go
 from markupsafe import Markup
 
-from leadline.report.numbers import duration, horizon_label
+from leadline.report.formatting import duration, horizon_label
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, colours, legend, panels, render
 from leadline.runs.formats import Document
 from leadline.runs.metrics.forecast import ForecastMetrics, HeadlineScores, ModelScores, RoutingMetrics

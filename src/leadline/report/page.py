@@ -10,7 +10,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 from plotly.subplots import make_subplots
 
-from leadline.report.numbers import interval, moment, money, number
+from leadline.report.formatting import interval, money, number, timestamp
 
 # These stay distinct under any common colour blindness.
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#7a8590"
@@ -65,5 +65,5 @@ def render(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("leadline.report"), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters.update(number=number, interval=interval, timestamp=moment, money=money, count="{:,}".format)
+    environment.filters.update(number=number, interval=interval, timestamp=timestamp, money=money, count="{:,}".format)
     return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), **values)

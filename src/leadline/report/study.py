@@ -6,7 +6,7 @@ from itertools import accumulate
 import plotly.graph_objects as go
 from markupsafe import Markup
 
-from leadline.report.numbers import moment, money, number
+from leadline.report.formatting import money, number, timestamp
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, chart, render
 from leadline.report.validation import fold_chart
 from leadline.runs.metrics.research import StudyMetrics
@@ -37,7 +37,7 @@ def study_rows(m: StudyMetrics) -> list[tuple[str, str]]:
         expected_max = m["luckiest_t_statistic"]
         rows.append(("with no edge", f"the best of {m['trials']:,} would have a t-statistic of {expected_max:.2f}"))
     rows.append(("probability of overfitting", number(m["overfitting"], 2)))
-    rows.append(("held out", f"{test['events']:,} events, {moment(test['start'])} to {moment(test['end'])} UTC"))
+    rows.append(("held out", f"{test['events']:,} events, {timestamp(test['start'])} to {timestamp(test['end'])} UTC"))
     return rows
 
 

@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 
 from leadline.report.backtest import BASELINE_NAMES, baseline_line, cost_line
-from leadline.report.numbers import moment, money, money_with_interval, number
+from leadline.report.formatting import money, money_with_interval, number, timestamp
 from leadline.report.page import BLUE, GREY, GUIDE, ORANGE, chart, pnl_bars, render
 from leadline.runs.metrics import Span
 from leadline.runs.metrics.research import FoldMetrics, FoldSpans, ValidationCharts, ValidationMetrics
@@ -64,7 +64,7 @@ def fold_table(metrics: ValidationMetrics) -> list[list[str]]:
     horizon = next(iter(metrics["folds"][0]["auc"] or ()), None)
     rows = []
     for fold in metrics["folds"]:
-        row = {"fold": str(fold["fold"]), "tested from (UTC)": moment(fold["test"]["start"])}
+        row = {"fold": str(fold["fold"]), "tested from (UTC)": timestamp(fold["test"]["start"])}
         row["net P&L"] = money(fold["net_pnl"])
         if len(metrics["seeds"]) > 1:
             row["worst seed"] = money(min(fold["net_pnl_by_seed"]))

@@ -82,8 +82,8 @@ class _Agent(ResearchConfig, AgentConfig):
     pass
 
 
-_CONFIGS: dict[Kind, type[_Script | _Agent]] = {"forecaster": _Forecaster, "agent": _Agent, "script": _Script}
-SECTIONS = {name for config in _CONFIGS.values() for name in config.model_fields}  # of all commands
+CONFIG_TYPES: dict[Kind, type[_Script | _Agent]] = {"forecaster": _Forecaster, "agent": _Agent, "script": _Script}
+SECTIONS = {name for config in CONFIG_TYPES.values() for name in config.model_fields}  # of all commands
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Experiment:
 
     @cached_property
     def config(self) -> _Script | _Agent:
-        return build_config(_CONFIGS[self.kind], self.user_settings)
+        return build_config(CONFIG_TYPES[self.kind], self.user_settings)
 
     @cached_property
     def settings(self) -> Settings:
@@ -179,7 +179,7 @@ class Experiment:
 
     def check(self) -> None:
         """Raises for settings that no fold could run with, whatever the data."""
-        other_sections = SECTIONS - set(_CONFIGS[self.kind].model_fields)
+        other_sections = SECTIONS - set(CONFIG_TYPES[self.kind].model_fields)
         if foreign := [name for name in self.user_settings if name.split(".")[0] in other_sections]:
             raise LeadlineError(f"{foreign[0]} is no setting of {_KIND_NAMES[self.kind]}. Leave it out.")
         for name, reason in _REFUSED_SETTINGS.items():

@@ -3,15 +3,19 @@
 Each version's files are a zipped bundle in the same database, so its URL is all that a machine needs.
 """
 
+import atexit
 import datetime
 import hashlib
 import json
 import logging
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import platformdirs
@@ -223,3 +227,23 @@ def _parse_version(entry: Any, aliases: dict[str, str]) -> ModelVersion:
         "metrics": metrics,
         "data": {"events_sha256": data["events_sha256"], "files": files},
     }
+
+
+def is_address(run: object) -> bool:
+    return isinstance(run, str | os.PathLike) and os.fspath(run).startswith(SCHEME)
+
+
+def fetch_runs(runs: Any, registry: object = None) -> Any:
+    """Replaces an address, or each one in a list, with a folder that lasts as long as this process."""
+    if isinstance(runs, list | tuple):
+        return [fetch_runs(run, registry) for run in runs]
+    if not is_address(runs):
+        return runs
+    with open_registry(registry) as opened:
+        version = opened.find(os.fspath(runs))
+        bundle = opened.read_bundle(version)
+    scratch = tempfile.mkdtemp(prefix="leadline-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    folder = RunFolder(Path(scratch, f"model-{version['version']}"))
+    folder.unzip(bundle)
+    return folder.path

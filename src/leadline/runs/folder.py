@@ -18,7 +18,7 @@ from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import as_json, atomic_write, parsing, write_text
 from leadline.runtime.installation import library_versions
-from leadline.runtime.kernels.usage import KernelUsage
+from leadline.runtime.kernels.receipts import KernelUsage
 
 RunKind = Literal["forecaster", "agent", "backtest", "validation", "study"]
 

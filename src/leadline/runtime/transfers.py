@@ -31,11 +31,11 @@ def empty_host_tensor(shape: Sequence[int], dtype: DTypeLike, *, pinned: bool) -
     return torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device="cpu", pin_memory=pinned)
 
 
-def copy_runs(source: NDArray[Any], target: NDArray[Any], ranges: ArrayLike) -> None:
+def copy_ranges(source: NDArray[Any], target: NDArray[Any], ranges: ArrayLike) -> None:
     """Copies rows between two contiguous arrays. Each range is (first source row, first target row, rows)."""
     in_bytes = np.asarray(ranges, np.int64).reshape(-1, 3) * (source.itemsize * math.prod(source.shape[1:]))
     source_bytes, target_bytes = (np.frombuffer(array.data, np.uint8) for array in (source, target))
-    _core.copy_runs(source_bytes, target_bytes, in_bytes, min(core_count(), _COPY_THREADS))
+    _core.copy_ranges(source_bytes, target_bytes, in_bytes, min(core_count(), _COPY_THREADS))
 
 
 def to_device(column: NDArray[Any], device: torch.device) -> Tensor:
@@ -94,7 +94,7 @@ def upload_batch(
         for column in columns:
             staged = empty_host_tensor((len(sequences), seq_len, *column.shape[1:]), column.dtype, pinned=on_gpu)
             batch = staged.numpy()
-            copy_runs(column, batch.reshape(-1, *column.shape[1:]), ranges)
+            copy_ranges(column, batch.reshape(-1, *column.shape[1:]), ranges)
             for index, rows in enumerate(sequences):
                 if len(rows) < seq_len:
                     batch[index, len(rows) :] = 0

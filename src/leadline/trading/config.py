@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from leadline.data.config import DEFAULT_LATENCY, Multiplier, ReadConfig, SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS
 from leadline.runs.settings import PositiveDuration, Section, Settings, as_mapping, duration_ns, parsed_by
-from leadline.trading.simulator.structs import MAX_LOTS
+from leadline.trading.contract import MAX_LOTS
 
 
 def _require_latency(text: str) -> None:

@@ -12,6 +12,7 @@ from leadline.runtime.errors import LeadlineError
 
 Reals = NDArray[np.float64]
 
+MAX_LOTS = 10**15  # of one order or position, which a float64 holds exactly
 _MAX_COUNT = 2**53  # of ticks or lots
 _QUOTE_ROOM_TICKS = 2 * 10**6  # how far from the market a strategy's price can lie
 # Symbols of contracts that are worth a fixed sum of dollars and settle in the coin, and the venues where that holds.

@@ -10,8 +10,8 @@ from leadline.data.events import FIRST, NEW
 from leadline.data.market import LATEST_NS, LEVELS, NANO, PRICES, SIZES, VOLUME, Ints, from_nanos
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
-from leadline.trading.contract import Contract
-from leadline.trading.simulator.structs import MAX_LOTS, NEVER
+from leadline.trading.contract import MAX_LOTS, Contract
+from leadline.trading.simulator.structs import NEVER
 
 _AGGRESSORS = {"buy": 1, "sell": -1, "": 0, None: 0, 1: 1, -1: -1, 0: 0}
 _NO_BREAK = np.zeros(1, bool)
@@ -37,7 +37,7 @@ class EventBuilderState(TypedDict):
     waiting: list[list[int]]
 
 
-class EventBuilder(_core.EventBuilder):
+class PaperEventBuilder(_core.EventBuilder):
     """A bad argument raises, and changes nothing. An update that is no event gives None, and `status` says why."""
 
     def __init__(self, contract: Contract, gap_ns: int) -> None:
@@ -72,8 +72,8 @@ class EventBuilder(_core.EventBuilder):
         self.add_bars(times, values, np.array([valid]), _NO_BREAK, status)
         return self._event(status[0], values[0], np.zeros((0, 3), np.int64), NEVER)
 
-    def copy(self) -> "EventBuilder":
-        other = EventBuilder(self.contract, self.gap_ns)
+    def copy(self) -> "PaperEventBuilder":
+        other = PaperEventBuilder(self.contract, self.gap_ns)
         other.restore(self.state())
         return other
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from leadline.data.market import DAY_NS, Ints, Market, Mask
-from leadline.report.numbers import money
+from leadline.report.formatting import money
 from leadline.runs.metrics.backtest import MarkoutMetrics, ReturnMetrics, RunMetrics, TradeMetrics
 from leadline.runs.settings import duration_ns
 from leadline.trading.contract import Contract, Reals

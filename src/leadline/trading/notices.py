@@ -6,7 +6,7 @@ import numpy as np
 
 from leadline.data.market import Market, from_nanos, iso
 from leadline.forecast.provenance import Provenance
-from leadline.report.numbers import duration, money
+from leadline.report.formatting import duration, money
 from leadline.runs.settings import as_mapping, duration_ns
 from leadline.trading.account_run import AccountRun, RunResult
 from leadline.trading.config import BacktestConfig, RiskConfig

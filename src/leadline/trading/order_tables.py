@@ -18,8 +18,8 @@ from leadline.data.io.text import CellTest, CsvFile, find_columns, normalise_nam
 from leadline.data.io.times import TimeParser
 from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, Mask, from_nanos, iso
 from leadline.runtime.errors import LeadlineError
-from leadline.trading.contract import Contract
-from leadline.trading.simulator.structs import FILE_ORDER, MAX_LOTS, NEVER, ORDER_TYPES, Records
+from leadline.trading.contract import MAX_LOTS, Contract
+from leadline.trading.simulator.structs import FILE_ORDER, NEVER, ORDER_TYPES, Records
 
 _TIME = "ts", "tsevent", "time", "timestamp", "datetime", "indexlevel0"
 _ORDER_COLUMNS = {

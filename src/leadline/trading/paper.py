@@ -31,7 +31,7 @@ from leadline.trading.account_run import fills_table
 from leadline.trading.builtin_strategies import choose_rule
 from leadline.trading.config import BacktestConfig, unused_settings
 from leadline.trading.contract import Contract, require_linear
-from leadline.trading.live_events import Event, EventBuilder
+from leadline.trading.live_events import Event, PaperEventBuilder
 from leadline.trading.paper_state import PaperState, decode_state, encode_state, fill_records, records_to_json
 from leadline.trading.simulator.accounts import Accounts, Chunk, CpuEngine, SimOptions
 from leadline.trading.simulator.params import ParamsBuilder, fees_paid, fill_fees, net_pnl, require_no_overflow
@@ -128,7 +128,7 @@ class Paper:
         self._columns = sum(len(signal.keys) for signal in signals)
         members = self._columns if self._strategy == "ensemble" else 0
         self._accounts = Accounts(CpuEngine(), self._params, SimOptions(members, journal=True, records_orders=True))
-        self._events = EventBuilder(self._contract, gap_ns)
+        self._events = PaperEventBuilder(self._contract, gap_ns)
         self._warned: set[str] = set()
         self._warmed_up = False  # the streams go on from a warm-up, so the first event must not reset them
         self._identity = {
@@ -345,7 +345,7 @@ class Paper:
         self._events.restore(saved["gate"])
         self._warmed_up = saved["warm"]
 
-    def _trade(self, events: EventBuilder, event: Event | None) -> Step:
+    def _trade(self, events: PaperEventBuilder, event: Event | None) -> Step:
         """`events` is a copy that has seen the update. It replaces the account's once nothing can refuse the update."""
         if event is None:
             self._events = events

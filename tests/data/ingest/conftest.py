@@ -1,5 +1,5 @@
 import pytest
-from made_up import dbn_bytes, write
+from sample_data import dbn_bytes, write
 
 import leadline
 

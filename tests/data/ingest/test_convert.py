@@ -1,7 +1,7 @@
 """Conversion keeps only the chosen dates and hours."""
 
 import pytest
-from made_up import dbn_bytes, record, ticking
+from sample_data import dbn_bytes, record, ticking
 
 from leadline import LeadlineError
 from leadline.data.market import BID_SZ, DAY_NS, NANO, iso

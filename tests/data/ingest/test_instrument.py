@@ -1,7 +1,7 @@
 """Front months and instrument definitions."""
 
 import pytest
-from made_up import T0, bars_text, record, ticking
+from sample_data import T0, bars_text, record, ticking
 
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.market import DAY_NS

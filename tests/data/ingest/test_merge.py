@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from made_up import LAST, assert_same_events, bars_text, csv_text, dbn_bytes, record, ticking, write
+from sample_data import LAST, assert_same_events, bars_text, csv_text, dbn_bytes, record, ticking, write
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning

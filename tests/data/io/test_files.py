@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 import zstandard
-from made_up import PACKERS, write
+from sample_data import PACKERS, write
 
 from leadline.data.io.files import InputFile
 

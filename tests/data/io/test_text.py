@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_up import T0, assert_same_events, csv_text, read_in_small_blocks, ticking, write
+from sample_data import T0, assert_same_events, csv_text, read_in_small_blocks, ticking, write
 
 import leadline
 from leadline import LeadlineError

@@ -1,5 +1,5 @@
 import pytest
-from made_up import read_in_small_blocks, write
+from sample_data import read_in_small_blocks, write
 
 import leadline
 

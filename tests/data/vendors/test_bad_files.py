@@ -5,7 +5,7 @@ import gzip
 import numpy as np
 import pytest
 import zstandard
-from made_up import PACKERS, assert_same_events, csv_text, cut, dbn_bytes, record, ticking, write
+from sample_data import PACKERS, assert_same_events, csv_text, cut, dbn_bytes, record, ticking, write
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning

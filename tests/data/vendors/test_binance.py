@@ -1,7 +1,7 @@
 from functools import partial
 
 import pytest
-from made_up import T0, assert_same_events, binance_line
+from sample_data import T0, assert_same_events, binance_line
 
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.market import BID_SZ

@@ -1,6 +1,6 @@
 import json
 
-from made_up import T0
+from sample_data import T0
 
 from leadline.data.market import BID_SZ
 

@@ -1,5 +1,5 @@
 import pytest
-from made_up import write
+from sample_data import write
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
-from made_up import (
+from sample_data import (
     PACKERS,
     T0,
     bars_text,
@@ -88,7 +88,7 @@ def test_mangled_bytes_give_a_market_or_an_error(tmp_path, name, request):
     for data in [content, *(mangled(content, rng) for _ in range(request.config.getoption("mangles")))]:
         try:
             market = leadline.read(write(tmp_path / "A_message", data), settings={"cache.enabled": False})
-            assert (np.diff(market.ts) >= 0).all() and np.isfinite(market.features).all()
+            assert (np.diff(market.ts) >= 0).all() and np.isfinite(market.cached_features).all()
             outcomes.add("read")
         except LeadlineError:
             outcomes.add("refused")

@@ -133,4 +133,4 @@ def test_every_file_reads_or_is_refused_with_the_reason(real):
             with pytest.raises(LeadlineError, match=reason):
                 leadline.read(path)
         else:
-            assert np.isfinite(leadline.read(path).features).all()
+            assert np.isfinite(leadline.read(path).cached_features).all()

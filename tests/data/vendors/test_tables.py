@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
-from made_up import PACKERS, T0, assert_same_events, csv_text, dbn_bytes, record, ticking, write
+from sample_data import PACKERS, T0, assert_same_events, csv_text, dbn_bytes, record, ticking, write
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning

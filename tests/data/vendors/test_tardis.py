@@ -1,5 +1,5 @@
 import pytest
-from made_up import T0, tardis_text
+from sample_data import T0, tardis_text
 
 from leadline import LeadlineError
 from leadline.data.market import ASK_PX, BID_PX, BID_SZ

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from forecasting import make_step
-from made_up import TINY
+from sample_data import TINY
 
 from leadline.forecast.controllers.base import Batch, jitter
 from leadline.forecast.controllers.horizons import Balance, Smoothness, Uncertainty

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from forecasting import ALL_CONTROLLERS, assert_same_run, interrupt_at, make_step, read_telemetry
-from made_up import TINY
+from sample_data import TINY
 
 import leadline
 from leadline import LeadlineError

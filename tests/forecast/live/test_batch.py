@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from made_up import bars_text, cut, random_bars, write
+from sample_data import bars_text, cut, random_bars, write
 from streaming import assert_agree, untrained, updates
 
 import leadline

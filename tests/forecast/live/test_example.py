@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from made_up import cut, dbn_bytes, ticking, write
+from sample_data import cut, dbn_bytes, ticking, write
 from streaming import assert_agree, predicted, untrained
 
 import leadline

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from forecasting import ALL_CONTROLLERS, REAL_BOOKS
-from made_up import TINY, bars_text, cut, random_bars, write
+from sample_data import TINY, bars_text, cut, random_bars, write
 from streaming import assert_agree, predicted, streamed, untrained, updates
 
 import leadline
@@ -212,7 +212,7 @@ def test_step_given_out_allocates_no_python_memory(model, books):
         ({"ask_px": ["a"] * 10}, "`ask_px` must be a vector"),
         ({"bid_sz": np.ones(9)}, "differ in length"),
         ({"buy_volume": "3"}, "`buy_volume` must be a number"),
-        ({"out": np.zeros(3)}, "a place for each horizon"),
+        ({"out": np.zeros(3)}, "an element for each horizon"),
         ({"out": np.zeros(2, int)}, "float32 or float64"),
         ({"out": np.broadcast_to(0.0, 2)}, "writable"),
         ({"out": [0, 0]}, "NumPy vector"),

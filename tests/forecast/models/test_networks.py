@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from made_up import cut, shaken
+from sample_data import cut, with_noisy_weights
 
 from leadline.forecast import inference
 from leadline.forecast.builtin_predictors import NetworkSum
@@ -32,7 +32,7 @@ SIZES = {
 def model(request, device):
     torch.manual_seed(0)
     spans = {30: 30, 100: 100, "1s": 300}
-    return shaken(ForecastModel(NetworkSum([SIZES[request.param]], "book", spans), spans)).to(device)
+    return with_noisy_weights(ForecastModel(NetworkSum([SIZES[request.param]], "book", spans), spans)).to(device)
 
 
 @pytest.fixture

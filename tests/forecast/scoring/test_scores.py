@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from forecasting import fixed_factors
-from made_up import TINY
+from sample_data import TINY
 from scipy.signal import lfilter
 from sklearn.metrics import log_loss, roc_auc_score
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from forecasting import ALL_CONTROLLERS, assert_replay_equals_eager, make_step
-from made_up import TINY
+from sample_data import TINY
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 

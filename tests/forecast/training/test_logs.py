@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from forecasting import ALL_CONTROLLERS, assert_same_run, interrupt_at, read_telemetry
-from made_up import TINY
+from sample_data import TINY
 from sklearn.metrics import roc_auc_score
 
 import leadline

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from forecasting import assert_replay_equals_eager, make_step
-from made_up import TINY
+from sample_data import TINY
 
 import leadline
 from leadline import LeadlineError

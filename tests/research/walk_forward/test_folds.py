@@ -87,12 +87,12 @@ def test_window_keeps_its_trades_outages_segments_and_features():
         segment_starts=np.array([0, 1000, 1500, 2500]),
         outages=BookOutages(np.array([9, 1200]), np.array([1, 2])),
     )
-    object.__setattr__(whole, "features", compute_features(whole))
+    whole = whole.with_cached(compute_features(whole))
     part = whole.window(1000, 2500)
     assert (part.segment_starts.tolist(), part.outages.event.tolist(), part.outages.ts.tolist()) == (
         [0, 500],
         [200],
         [2],
     )
-    assert np.array_equal(compute_features(replace(part)), whole.features[1000:2500])
-    assert np.array_equal(part.features, whole.features[1000:2500])
+    assert np.array_equal(compute_features(replace(part)), whole.cached_features[1000:2500])
+    assert np.array_equal(part.cached_features, whole.cached_features[1000:2500])

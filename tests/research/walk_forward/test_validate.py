@@ -8,10 +8,10 @@ import torch
 from researching import AGENT, FEES, MOMENTUM, NETWORK, count_jobs, flags, read_metrics
 
 import leadline
-from leadline.agents.trainer import Trainer
+from leadline.agents.trainer import AgentTrainer
 from leadline.data.market import iso
 from leadline.data.synthetic import synthetic_market
-from leadline.forecast import trainer
+from leadline.forecast.training import trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
 
@@ -74,14 +74,14 @@ def test_settings_that_a_validation_never_reads_are_named(bars):
 
 @pytest.mark.parametrize("algo", ["dqn", "ppo", "iql", "transformer"])
 def test_warm_agent_starts_from_the_weights_and_scaling_of_the_fold_before(bars, algo, monkeypatch):
-    starts, begin = [], Trainer.__init__
+    starts, begin = [], AgentTrainer.__init__
 
     def recording(self, factory, learner, folder):
         scaling = {f"observer.{name}": tensor for name, tensor in factory.observer.state_dict().items()}
-        starts.append({name: tensor.clone() for name, tensor in (learner.learned() | scaling).items()})
+        starts.append({name: tensor.clone() for name, tensor in (learner.policy_tensors() | scaling).items()})
         begin(self, factory, learner, folder)
 
-    monkeypatch.setattr(Trainer, "__init__", recording)
+    monkeypatch.setattr(AgentTrainer, "__init__", recording)
     seen = count_jobs(monkeypatch)
     learning = {"agent.algo": algo, "walk.warm": True, "offline.decisions": 200, "offline.batch": 16, "ppo.rollout": 4}
     leadline.validate(bars, folds=2, seeds=1, device="cpu", settings=AGENT | learning)

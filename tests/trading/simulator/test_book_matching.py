@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from made_up import read_in_small_blocks
+from sample_data import read_in_small_blocks
 from simulating import BUY, SELL, at, backtest, bids_market, book_market, fills_of, listed, order_table
 
 import leadline

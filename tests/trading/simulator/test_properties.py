@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from made_up import cut
+from sample_data import cut
 from simulating import NO_RULES, params_for, rough_inputs, rough_market, rough_settings, simulate
 
 from leadline.data.market import PRICES

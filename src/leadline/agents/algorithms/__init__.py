@@ -1,1 +1,17 @@
 """The learning algorithms, a file each."""
+
+from typing import Any
+
+from leadline.agents.algorithms.decision_transformer import DecisionTransformer
+from leadline.agents.algorithms.dqn import DQN
+from leadline.agents.algorithms.iql import IQL
+from leadline.agents.algorithms.learner import Learner
+from leadline.agents.algorithms.ppo import PPO
+from leadline.agents.config import AgentConfig
+from leadline.agents.env.vector import VectorEnv
+
+ALGORITHMS: dict[str, type[Learner[Any]]] = {"dqn": DQN, "ppo": PPO, "iql": IQL, "transformer": DecisionTransformer}
+
+
+def make_learner(env: VectorEnv, config: AgentConfig, divergence: float = 0.0) -> Learner[Any]:
+    return ALGORITHMS[config.agent.algo](env, config, divergence)

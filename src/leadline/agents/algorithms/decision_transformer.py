@@ -54,7 +54,7 @@ class TransformerNetwork(Network):
             x = block(x, age)
         return self.log_probs(self.head(x[:, -1]))
 
-    def best(self, obs: Tensor, state: State = ()) -> tuple[Tensor, State]:
+    def greedy_actions(self, obs: Tensor, state: State = ()) -> tuple[Tensor, State]:
         return self(obs, self.target[None]).argmax(-1), state
 
 

@@ -19,10 +19,10 @@ from leadline.agents.components.base import (
 )
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv
+from leadline.agents.experience.replay import NStepBuffer, ReplayBuffer
 from leadline.agents.networks.layers import Linear, Noise, NoisyLinear, Trunk
 from leadline.agents.networks.policy import Network, State, sample_categorical
 from leadline.agents.networks.value_heads import C51Head, CategoricalHead, ValueHead
-from leadline.agents.replay import NStepBuffer, ReplayBuffer
 from leadline.training.capture import SideBranch
 
 _LEARNING_STARTS = 8  # steps that fill the replay buffer before the first update
@@ -54,7 +54,7 @@ class QNetwork(Network):
         outputs = torch.bmm(self.dueling.expand(len(obs), -1, -1), streams.unflatten(1, (-1, self.returns.num_atoms)))
         return self.returns.mask_atoms(outputs.unflatten(1, self.log_action_mask.shape)), features
 
-    def best(self, obs: Tensor, state: State = ()) -> tuple[Tensor, State]:
+    def greedy_actions(self, obs: Tensor, state: State = ()) -> tuple[Tensor, State]:
         outputs, features = self(obs)
         return self.argmax(self.returns.expected_value(outputs), features, obs, exploring=False), state
 
@@ -82,13 +82,13 @@ class DQN(Learner[QNetwork]):
         self._transforms = [item for item in self.components.values() if isinstance(item, ReplayTransform)]
         self.n_step_buffer = NStepBuffer(self.env.observation, branches, config.dqn.n_step, config.agent.discount)
         self.replay = ReplayBuffer(self.env.observation, branches, config.capacity, config.dqn.priority)
-        self._batch_size = config.batch(device.type)
+        self._batch_size = config.batch_size(device.type)
         self._num_choices = torch.tensor(env.branches, device=device)
         # An env follows its script while its rank is under `scripted_share`.
         self._env_ranks = torch.arange(self.num_envs, device=device)[:, None] / self.num_envs
         self._schedules = self._make_schedules().to(device)
         rows = torch.arange(1, _SCHEDULE_STEPS + 1, device=device)
-        self._schedule_starts = -(-rows * self.last_round // _SCHEDULE_STEPS)  # the round at which each row begins
+        self._schedule_starts = -(-rows * self.num_rounds // _SCHEDULE_STEPS)  # the round at which each row begins
         self._act_stream, self._env_stream = SideBranch(device), SideBranch(device)
         self._side_stream, self._target_stream = SideBranch(device), SideBranch(device)
         view = LearnerView(
@@ -128,7 +128,7 @@ class DQN(Learner[QNetwork]):
             actions = self._select_actions()
             with self._env_stream.fork():
                 new_rows, reward = self._step_envs(actions)
-        for _ in range(self.updates_a_round - 1):
+        for _ in range(self.updates_per_round - 1):
             self._update()
         return *self._update(new_rows), reward
 
@@ -146,9 +146,11 @@ class DQN(Learner[QNetwork]):
         scripted, scripted_share = self.env.scripted_actions(), self.telemetry["scripted_share"]
         if self.config.dqn.explore == "epsilon":
             if actions.is_cuda and scripted is not None:
-                from leadline.agents import kernels
+                from leadline.agents.networks import kernels
 
-                return kernels.explored(actions, self._num_choices, epsilon, scripted, self._env_ranks, scripted_share)
+                return kernels.epsilon_greedy(
+                    actions, self._num_choices, epsilon, scripted, self._env_ranks, scripted_share
+                )
             random_actions = network.random_actions(self.num_envs)
             actions = torch.where(torch.rand(actions.shape, device=self.device) < epsilon, random_actions, actions)
         if scripted is not None:
@@ -169,7 +171,7 @@ class DQN(Learner[QNetwork]):
             for component in self._transforms:
                 batch = component.transform(batch)
             with self._side_stream.fork():
-                next_actions, _ = network.best(batch.later)
+                next_actions, _ = network.greedy_actions(batch.later)
             with self._target_stream.fork():
                 next_outputs, next_features = self._target_network(batch.later)
         outputs, features = network(batch.observation, "per_batch")

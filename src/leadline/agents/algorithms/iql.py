@@ -35,7 +35,7 @@ class IQLNetwork(Network):
         values: Tensor = self.critic(torch.cat([features, (actions[..., None] == self.choices).flatten(1)], 1))
         return values[:, 0]
 
-    def best(self, obs: Tensor, state: State = ()) -> tuple[Tensor, State]:
+    def greedy_actions(self, obs: Tensor, state: State = ()) -> tuple[Tensor, State]:
         return self.log_probs(self.actor(self.trunk(obs))).argmax(-1), state
 
 

@@ -8,13 +8,12 @@ from typing import ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from leadline.agents.component_registry import build_components
 from leadline.agents.components.base import Component, Context
-from leadline.agents.components.registry import assemble
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import FrameStack, VectorEnv
-from leadline.agents.networks.frame_stack import policy_of
-from leadline.agents.networks.policy import Network
-from leadline.agents.replay import Batch, NStepBuffer, ReplayBuffer
+from leadline.agents.experience.replay import Batch, NStepBuffer, ReplayBuffer
+from leadline.agents.networks.policy import Network, make_policy
 from leadline.runtime.errors import LeadlineError
 from leadline.training.optimizer import AdamW, ParamGroup
 from leadline.training.telemetry import Gauge, Telemetry
@@ -30,7 +29,7 @@ def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Learner(ABC, Generic[NetworkT]):
-    """Calling a learner runs one round: it acts, if it is online, and makes `updates_a_round` optimiser updates.
+    """Calling a learner runs one round: it acts, if it is online, and makes `updates_per_round` optimiser updates.
 
     A round never waits for the host, so that it can be captured as one CUDA graph.
     """
@@ -40,21 +39,23 @@ class Learner(ABC, Generic[NetworkT]):
     max_grad_norm: ClassVar[float] = 1.0
     is_online: ClassVar[bool] = True
 
-    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float = 0.0, updates_a_round: int = 1) -> None:
+    def __init__(
+        self, env: VectorEnv, config: AgentConfig, divergence: float = 0.0, updates_per_round: int = 1
+    ) -> None:
         self.device, self.num_envs = env.observation.device, len(env.observation)
-        self.context, self.components = assemble(env.names, env.branches, config, divergence)
+        self.context, self.components = build_components(env.names, env.branches, config, divergence)
         self.config = self.context.config
         self.network = self.make_network(self.context, self.components).to(self.device).eval()
-        self.policy = policy_of(self.network, self.context, len(env.names))
+        self.policy = make_policy(self.network, self.context, len(env.names))
         self.unwrapped_env = env
         for component in self.components.values():
             env = component.wrap_env(env)
         self.env = FrameStack(env, self.context.history) if self.context.history > 1 else env
 
-        self.updates_a_round = updates_a_round
+        self.updates_per_round = updates_per_round
         self.rounds = torch.zeros((), dtype=torch.int64, device=self.device)  # done so far
-        self.last_round = -(-config.agent.steps // updates_a_round)
-        steps = self.last_round * updates_a_round
+        self.num_rounds = -(-config.agent.steps // updates_per_round)
+        steps = self.num_rounds * updates_per_round
         warm_up_steps = min(_WARM_UP_UPDATES, steps // 10)
         group = ParamGroup(list(self.network.parameters()), config.agent.learning_rate)
         self.optimizer = AdamW([group], steps=steps, warm_up_steps=warm_up_steps, clip_norm=self.max_grad_norm)
@@ -80,14 +81,14 @@ class Learner(ABC, Generic[NetworkT]):
     def _algorithm_state(self) -> dict[str, Tensor]: ...
 
     @property
-    def decisions(self) -> int:
+    def num_transitions(self) -> int:
         """The number of transitions that the whole run learns from."""
-        return self.last_round * self.num_envs
+        return self.num_rounds * self.num_envs
 
     @property
-    def first_kept_round(self) -> float:
+    def first_eligible_round(self) -> float:
         """The round from which weights may be kept as the best, since no component biases them any longer."""
-        return self.last_round * max((component.biased_until for component in self.components.values()), default=0)
+        return self.num_rounds * max((component.biased_until for component in self.components.values()), default=0)
 
     def prepare(self) -> None:
         """Does what must happen once, before the first round of a new run."""
@@ -97,7 +98,7 @@ class Learner(ABC, Generic[NetworkT]):
         with torch.no_grad():
             torch.stack([*metrics, self.optimizer.gradient_norm], out=self.telemetry.span(self._metric_names))
             if self.is_online:
-                self.env.measure(self.telemetry)
+                self.env.record_gauges(self.telemetry)
             self.rounds += 1
             self.telemetry_buffer.record()
 
@@ -105,25 +106,25 @@ class Learner(ABC, Generic[NetworkT]):
         """Measures the health metrics. It runs between rounds, outside the graph."""
         return self.env.health() if self.is_online else {}
 
-    def learned(self) -> dict[str, Tensor]:
+    def policy_tensors(self) -> dict[str, Tensor]:
         """Returns the weights and the persistent buffers, which are all that the policy depends on."""
         persistent = self.network.state_dict()
         buffers = {name: buffer for name, buffer in self.network.named_buffers() if name in persistent}
         return {"optimizer.weights": self.optimizer.weights} | _prefixed("buffer", buffers)
 
-    def lasting(self) -> dict[str, Tensor]:
+    def warm_start_state(self) -> dict[str, Tensor]:
         """Returns the policy's tensors and the gauges, which `start_fold` takes."""
-        return self.learned() | _prefixed("signals", self.telemetry.named(self.telemetry.values))
+        return self.policy_tensors() | _prefixed("signals", self.telemetry.named(self.telemetry.values))
 
     def state(self) -> dict[str, Tensor]:
         """Returns every tensor that a round changes and a later round reads."""
         state = _prefixed("optimizer", self.optimizer.state()) | _prefixed("env", self.env.state())
-        state |= _prefixed("extra", self._extra_state) | self.lasting()
+        state |= _prefixed("extra", self._extra_state) | self.warm_start_state()
         return state | {"rounds": self.rounds} | self._algorithm_state()
 
     def start_fold(self, previous: Mapping[str, Tensor]) -> None:
         """Warm-starts from the previous fold's weights, and from those of its gauges that outlast a fold."""
-        for name, tensor in self.learned().items():
+        for name, tensor in self.policy_tensors().items():
             tensor.copy_(previous[name])
         if (target_weights := self.state().get("target")) is not None:
             target_weights.copy_(self.optimizer.weights)
@@ -148,10 +149,10 @@ class OfflineLearner(Learner[NetworkT]):
         super().__init__(env, config)
         self._n_step_buffer = NStepBuffer(self.env.observation, len(env.branches), n_step, config.agent.discount)
         self.dataset = ReplayBuffer(self.env.observation, len(env.branches), self.config.capacity, alpha=0)
-        self._batch_size = config.batch(self.device.type)
+        self._batch_size = config.batch_size(self.device.type)
 
     @property
-    def decisions(self) -> int:
+    def num_transitions(self) -> int:
         return self.dataset.capacity
 
     def prepare(self) -> None:

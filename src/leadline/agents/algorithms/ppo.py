@@ -38,12 +38,12 @@ class ActorCritic(Network):
         features = self.trunk(obs)
         if self.memory:
             resets = torch.zeros_like(features[..., 0], dtype=torch.bool) if resets is None else resets
-            hidden, state = self.memory.in_steps(features, resets, state)
+            hidden, state = self.memory.step_by_step(features, resets, state)
             features = features + hidden
         outputs = self.head(features)
         return self.log_probs(outputs[..., :-1]), outputs[..., -1] * self.value_scale, state
 
-    def best(self, obs: Tensor, state: State) -> tuple[Tensor, State]:
+    def greedy_actions(self, obs: Tensor, state: State) -> tuple[Tensor, State]:
         log_probs, _, state = self(obs[:, None], None, state)
         return log_probs[:, 0].argmax(-1), state
 
@@ -87,8 +87,8 @@ class PPO(Learner[ActorCritic]):
         self._done = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
 
     @property
-    def decisions(self) -> int:
-        return super().decisions * self.config.ppo.rollout
+    def num_transitions(self) -> int:
+        return super().num_transitions * self.config.ppo.rollout
 
     def _round(self) -> Sequence[Tensor]:
         config = self.config.ppo
@@ -111,8 +111,11 @@ class PPO(Learner[ActorCritic]):
             log_probs, value, state = self.network(obs[:, None], done[:, None], state)
             actions = sample_categorical(log_probs[:, 0])
             transition = self.env.step(actions)
-            terminal, done = transition.terminal.clone(), torch.logical_or(transition.terminal, transition.truncated)
-            reward, next_obs = transition.reward, transition.observation.clone()
+            terminal, done = (
+                transition.terminated.clone(),
+                torch.logical_or(transition.terminated, transition.truncated),
+            )
+            reward, next_obs = transition.reward, transition.next_obs.clone()
             steps.append((obs, actions, log_probs[:, 0], value[:, 0], reward, terminal, done, next_obs, *state))
         columns = [torch.stack(column, 1) for column in zip(*steps, strict=True)]
         obs, actions, log_probs, values, rewards, terminal, dones, *next_obs_and_state = columns

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.trading_env import BRANCHES
 from leadline.agents.env.vector import VectorEnv
-from leadline.agents.replay import Batch, NStepBuffer, ReplayBuffer
+from leadline.agents.experience.replay import Batch, NStepBuffer, ReplayBuffer
 from leadline.features.sets import FEATURE_SETS, UNSIGNED
 from leadline.training.optimizer import AdamW
 from leadline.training.telemetry import Gauge, Telemetry
@@ -30,6 +30,7 @@ class Context:
         branches: The number of choices in each branch of an action: direction, size, order type and urgency.
 
     Example:
+        ```python
         class Gain(leadline.Encoder):
             def __init__(self, context):
                 super().__init__(context)
@@ -37,6 +38,7 @@ class Context:
 
             def encode(self, features, window):
                 return features * self.gain
+        ```
     """
 
     names: tuple[str, ...]
@@ -88,9 +90,11 @@ class Lesson:
         features: The trunk's features of `batch.observation`, as [batch, width].
 
     Example:
+        ```python
         class SmallValues(leadline.ExtraLoss):
             def loss(self, lesson):
                 return 1e-3 * lesson.values.square().mean()
+        ```
     """
 
     batch: Batch
@@ -199,9 +203,11 @@ class Encoder(Component, ABC):
         context: The task's and the network's sizes. A subclass's `__init__` passes it on.
 
     Example:
+        ```python
         class Squash(leadline.Encoder):
             def encode(self, features, window):
                 return features.tanh()
+        ```
     """
 
     stage: ClassVar[Literal["inputs", "time", "top"]] = "top"  # where in `Trunk` it runs
@@ -218,8 +224,10 @@ class Encoder(Component, ABC):
             The new features, as [batch, width].
 
         Example:
+            ```python
             def encode(self, features, window):
                 return features + window[:, -1, :1]
+            ```
         """
 
 
@@ -230,9 +238,11 @@ class ExtraLoss(Component, ABC):
         context: The task's and the network's sizes. A subclass's `__init__` passes it on.
 
     Example:
+        ```python
         class Shrink(leadline.ExtraLoss):
             def loss(self, lesson):
                 return 1e-3 * lesson.features.square().mean()
+        ```
     """
 
     @abstractmethod
@@ -246,8 +256,10 @@ class ExtraLoss(Component, ABC):
             A scalar tensor, which is added to the loss as it is.
 
         Example:
+            ```python
             def loss(self, lesson):
                 return 1e-3 * lesson.values.abs().mean()
+            ```
         """
 
 
@@ -258,9 +270,11 @@ class ReplayTransform(Component, ABC):
         context: The task's and the network's sizes. A subclass's `__init__` passes it on.
 
     Example:
+        ```python
         class Myopic(leadline.ReplayTransform):
             def transform(self, batch):
                 return batch._replace(discounts=0.5 * batch.discounts)
+        ```
     """
 
     @abstractmethod
@@ -274,6 +288,8 @@ class ReplayTransform(Component, ABC):
             `batch._replace(...)`, with tensors of the same shapes.
 
         Example:
+            ```python
             def transform(self, batch):
                 return batch._replace(returns=batch.returns.clamp(-5, 5))
+            ```
         """

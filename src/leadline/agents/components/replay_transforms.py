@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, ExtraLoss, LearnerView, Lesson, ReplayTransform
 from leadline.agents.env.vector import Transition, VectorEnv, Wrapper
-from leadline.agents.replay import Batch
+from leadline.agents.experience.replay import Batch
 from leadline.runtime.errors import LeadlineError
 from leadline.training.telemetry import Gauge
 
@@ -75,13 +75,13 @@ class GoalEnv(Wrapper):
 
     def step(self, actions: Tensor) -> Transition:
         transition = self.env.step(actions)
-        next_obs = torch.cat([transition.observation, self.observation[:, -2:]], 1)
+        next_obs = torch.cat([transition.next_obs, self.observation[:, -2:]], 1)
         reached = (next_obs[:, self._column] - self._goal).abs() <= _GOAL_TOLERANCE
         reward = transition.reward + self._has_goal * reached
         self.observation[:, :-2] = self.env.observation
-        done = transition.terminal + transition.truncated > 0
+        done = transition.terminated + transition.truncated > 0
         self._goal.copy_(torch.where(done, self._sample_goals(), self._goal))
-        return transition._replace(reward=reward, observation=next_obs)
+        return transition._replace(reward=reward, next_obs=next_obs)
 
 
 class HindsightReplay(ReplayTransform):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Component, Context, Encoder, ExtraLoss, LearnerView, Lesson, ReplayTransform
-from leadline.agents.replay import Batch
+from leadline.agents.experience.replay import Batch
 from leadline.training.telemetry import OPEN_LOOP, Gauge
 
 _FAST_EMA_RATE, _SLOW_EMA_RATE = 0.1, 0.001

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Component, Context, LearnerView, Lesson, ReplayTransform
+from leadline.agents.experience.replay import Batch
 from leadline.agents.networks.value_heads import CategoricalHead, project
-from leadline.agents.replay import Batch
 from leadline.training.telemetry import OPEN_LOOP, Gauge
 
 _REWARD_EMA_RATE = 0.002  # slow, since every Q-value that was learned is in units of the reward scale

@@ -49,11 +49,11 @@ class GymEnv(gymnasium.Env[Observation, NDArray[np.integer]]):
         if not self.action_space.contains(choices := np.asarray(action)):
             raise LeadlineError(f"An action is four whole numbers from 0, under {self._env.branches}, not {action!r}.")
         step = self._env.step(torch.from_numpy(choices[None].astype(np.int64)))
-        terminated, truncated = bool(step.terminal), bool(step.truncated)
+        terminated, truncated = bool(step.terminated), bool(step.truncated)
         info = dict(zip(REWARD_PARTS, self._env.reward_parts()[0].tolist(), strict=True))
         if terminated or truncated:
             self._in_episode, info["net_pnl"] = (
                 False,
                 float(net_pnl(self._params, self._env.accounts(), self._contract)[0]),
             )
-        return step.observation[0].numpy().copy(), float(step.reward), terminated, truncated, info
+        return step.next_obs[0].numpy().copy(), float(step.reward), terminated, truncated, info

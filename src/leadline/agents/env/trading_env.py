@@ -169,7 +169,7 @@ class TradingEnv:
         """
         return torch.cat([self._mutable["scripted"][:, None], self._unscripted_branches], 1)
 
-    def measure(self, telemetry: Telemetry) -> None:
+    def record_gauges(self, telemetry: Telemetry) -> None:
         means = self._mutable["outcome"].mean(0)
         telemetry.span(REWARD_PARTS).copy_(means[: len(REWARD_PARTS)])
         telemetry["exposure"].copy_(means[_EXPOSURE])

@@ -13,9 +13,9 @@ class Transition(NamedTuple):
     """Holds the outcome of a step, with a row per env. The flags are 0 or 1. The next step may overwrite it."""
 
     reward: Tensor
-    terminal: Tensor
+    terminated: Tensor
     truncated: Tensor
-    observation: Tensor  # where the step ended, before any auto-reset
+    next_obs: Tensor  # where the step ended, before any auto-reset
     move: Tensor  # of the market, in units of its volatility
 
 
@@ -32,7 +32,7 @@ class VectorEnv(Protocol):
     def scripted_actions(self) -> Tensor | None:
         """Returns what scripted strategies would do now, if the task has any. A branch that they leave open is -1."""
 
-    def measure(self, telemetry: Telemetry) -> None:
+    def record_gauges(self, telemetry: Telemetry) -> None:
         """Records the last step in its gauges."""
 
     def health(self) -> dict[str, Tensor]: ...
@@ -54,8 +54,8 @@ class Wrapper:
     def scripted_actions(self) -> Tensor | None:
         return self.env.scripted_actions()
 
-    def measure(self, telemetry: Telemetry) -> None:
-        self.env.measure(telemetry)
+    def record_gauges(self, telemetry: Telemetry) -> None:
+        self.env.record_gauges(telemetry)
 
     def health(self) -> dict[str, Tensor]:
         return self.env.health()
@@ -74,7 +74,7 @@ class FrameStack(Wrapper):
     def step(self, actions: Tensor) -> Transition:
         transition = self.env.step(actions)
         earlier = self.observation[:, self._inputs :]
-        next_obs = torch.cat([earlier, transition.observation], 1)
-        kept = earlier * (1 - transition.terminal - transition.truncated)[:, None]
+        next_obs = torch.cat([earlier, transition.next_obs], 1)
+        kept = earlier * (1 - transition.terminated - transition.truncated)[:, None]
         torch.cat([kept, self.env.observation], 1, out=self.observation)
-        return transition._replace(observation=next_obs)
+        return transition._replace(next_obs=next_obs)

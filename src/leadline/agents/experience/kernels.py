@@ -1,7 +1,11 @@
 """Triton kernels for the replay buffers. Each replaces a chain of small kernels, whose reference is in `replay.py`."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from leadline.agents.env.vector import Transition
 
 
 @triton.jit
@@ -55,3 +59,24 @@ def n_step_kernel(
         tl.debug_barrier()  # every thread has read the row that the next iteration overwrites
         tl.store(rows + (source - num_envs) * width + c, tl.where(active > 0, updated, row), c < width)
         tl.store(accumulating + source - num_envs, active * (nonterminal - truncated))
+
+
+def sample_prioritized(grid: Tensor, uniforms: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """Computes `ReplayBuffer._sample_indices`."""
+    batch_size, side = uniforms.shape[1], len(grid)
+    indices, weights = uniforms.new_empty(batch_size, dtype=torch.int64), uniforms.new_empty(batch_size)
+    sample_kernel[(batch_size,)](
+        grid, grid.sum(1), uniforms, beta, indices, weights, side, triton.next_power_of_2(side)
+    )
+    return indices, weights
+
+
+def add_n_step(
+    rows: Tensor, accumulating: Tensor, obs: Tensor, actions: Tensor, transition: Transition, gamma: float
+) -> None:
+    """Computes `NStepBuffer.add`."""
+    matrices = (matrix.contiguous() for matrix in (obs, actions, transition.next_obs))
+    vectors = transition.reward, transition.terminated, transition.truncated, transition.move
+    sizes = *(vector.stride(0) for vector in vectors), len(rows), obs.shape[1], actions.shape[1]
+    width = triton.next_power_of_2(rows.shape[2])
+    n_step_kernel[(len(actions),)](rows, accumulating, *matrices, *vectors, *sizes, float(gamma), width)

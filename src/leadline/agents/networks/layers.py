@@ -18,7 +18,7 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cuda:
-            from leadline.agents import kernels
+            from leadline.agents.networks import kernels
 
             return kernels.linear(x, self.weight, self.bias)
         return super().forward(x)

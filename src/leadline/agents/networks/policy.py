@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from leadline.agents.components.base import Component, Context
 
@@ -16,7 +17,7 @@ class Policy(nn.Module, ABC):
         return ()
 
     @abstractmethod
-    def best(self, obs: Tensor, state: State) -> tuple[Tensor, State]:
+    def greedy_actions(self, obs: Tensor, state: State) -> tuple[Tensor, State]:
         """Returns the greedy actions, as [num_envs, branches], and the next state."""
 
 
@@ -43,7 +44,30 @@ def sample_categorical(logits: Tensor) -> Tensor:
     """Samples along the last axis by the Gumbel-max trick. Unlike `multinomial`, it never waits for the host."""
     exponentials = torch.empty_like(logits).exponential_()
     if logits.is_cuda:
-        from leadline.agents import kernels
+        from leadline.agents.networks import kernels
 
-        return kernels.choice(logits, exponentials)
+        return kernels.gumbel_argmax(logits, exponentials)
     return (logits - exponentials.clamp(min=1e-20).log()).argmax(-1)
+
+
+class FrameStackPolicy(Policy):
+    """Gives a network the inputs that wrappers gave it in training: earlier observations, and zeros for goals."""
+
+    def __init__(self, network: Network, context: Context) -> None:
+        super().__init__()
+        self.network = network
+        self._inputs, self._history = context.inputs, context.history
+
+    def initial_state(self, num_envs: int) -> State:
+        earlier = self.network.log_action_mask.new_zeros(num_envs, (self._history - 1) * self._inputs)
+        return earlier, *self.network.initial_state(num_envs)
+
+    def greedy_actions(self, obs: Tensor, state: State) -> tuple[Tensor, State]:
+        stacked_obs = torch.cat([state[0], functional.pad(obs, (0, self._inputs - obs.shape[1]))], 1)
+        actions, network_state = self.network.greedy_actions(stacked_obs, state[1:])
+        return actions, (stacked_obs[:, self._inputs :], *network_state)
+
+
+def make_policy(network: Network, context: Context, env_inputs: int) -> Policy:
+    """Returns a policy that takes the unwrapped environment's observations, which have `env_inputs` inputs."""
+    return network if context.history * context.inputs == env_inputs else FrameStackPolicy(network, context)

@@ -53,17 +53,17 @@ class CategoricalHead(ValueHead):
 
     def expected_value(self, outputs: Tensor) -> Tensor:
         if _can_fuse(outputs) and not (outputs.requires_grad and torch.is_grad_enabled()):
-            from leadline.agents import kernels
+            from leadline.agents.networks import kernels
 
-            return kernels.mean(outputs, self.support)
+            return kernels.expected_value(outputs, self.support)
         return (outputs.softmax(-1) * self.support[:, None]).sum(-1)
 
     def td_errors(self, outputs: Tensor, td_target: Tensor) -> Tensor:
         """Returns the KL divergence. As a priority, the cross-entropy would mostly measure the market's noise."""
         if _can_fuse(outputs):
-            from leadline.agents import kernels
+            from leadline.agents.networks import kernels
 
-            return kernels.errors(outputs, td_target)
+            return kernels.kl_divergence(outputs, td_target)
         return torch.addcmul(td_target.xlogy(td_target), outputs.log_softmax(-1), td_target, value=-1).sum(-1)
 
     def td_error_gradients(self, outputs: Tensor, td_target: Tensor) -> Tensor:
@@ -86,8 +86,8 @@ class C51Head(CategoricalHead):
 
     def td_target(self, next_outputs: Tensor, returns: Tensor, discounts: Tensor) -> Tensor:
         if _can_fuse(next_outputs):
-            from leadline.agents import kernels
+            from leadline.agents.networks import kernels
 
-            return kernels.goal(next_outputs, returns, discounts, self.support, self._delta_z)
+            return kernels.td_target(next_outputs, returns, discounts, self.support, self._delta_z)
         target_atoms = torch.addcmul(returns[:, None, None], discounts[:, None, None], self.support)
         return project(next_outputs.softmax(-1).mean(1, keepdim=True), target_atoms, self.support, self._delta_z)

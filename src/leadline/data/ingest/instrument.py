@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from leadline.data.config import DataConfig
-from leadline.data.grid import DEFAULT, DEFINED, GIVEN, INFERRED, Known
+from leadline.data.grid import DEFAULT, FROM_DEFINITION, FROM_SETTINGS, INFERRED, InstrumentSpec
 from leadline.data.ingest.survey import Coverage, Survey, total_coverage
 from leadline.data.market import MISSING, NANO, BookKey, MarketKind, to_nanos
 from leadline.data.stats import ReadStats
@@ -238,7 +238,9 @@ def _front_months(surveys: Iterable[Survey]) -> Mapping[int, str]:
     return front
 
 
-def known_contract_spec(readers: Sequence[Reader], selection: Selection, config: DataConfig, stats: ReadStats) -> Known:
+def known_contract_spec(
+    readers: Sequence[Reader], selection: Selection, config: DataConfig, stats: ReadStats
+) -> InstrumentSpec:
     """Return the tick size, lot size and multiplier that the settings give, or else the definitions."""
     books = {book for survey in selection.books.values() for book, _ in survey}
     symbols = {selection.symbol, *(book.symbol for book in books)}
@@ -255,10 +257,10 @@ def known_contract_spec(readers: Sequence[Reader], selection: Selection, config:
         raise LeadlineError(
             f"The definitions give {selection.symbol} the multipliers {multipliers}. Set data.multiplier."
         )
-    return Known(
+    return InstrumentSpec(
         to_nanos(config.tick_size) if config.tick_size else defined_tick,
-        GIVEN if config.tick_size else DEFINED if defined_tick else INFERRED,
+        FROM_SETTINGS if config.tick_size else FROM_DEFINITION if defined_tick else INFERRED,
         to_nanos(config.lot_size) if config.lot_size else 0,
         config.multiplier or (multipliers[0] if multipliers else 1.0),
-        GIVEN if config.multiplier else DEFINED if multipliers else DEFAULT,
+        FROM_SETTINGS if config.multiplier else FROM_DEFINITION if multipliers else DEFAULT,
     )

@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from leadline.data.config import Period, ReadConfig
+from leadline.data.events import FIRST, faults
 from leadline.data.io.row_block import RowBlock
-from leadline.data.market import CLOSE, DAY_NS, HIGH, LOW, MISSING, OPEN, VOLUME, Ints, Trades, bar_gap_ns
+from leadline.data.market import DAY_NS, MISSING, VOLUME, Ints, Trades, bar_gap_ns
 from leadline.data.stats import ReadStats
 from leadline.data.store import Events
 from leadline.data.vendors.columns import BAR_PRICES, Layout
 from leadline.data.vendors.dbn_records import BAR_INTERVAL_NS
 from leadline.data.vendors.rows import Rows, lag
 from leadline.data.vendors.tables import Table, TableReader
+from leadline.native import _core
 from leadline.runs.settings import duration_ns
 from leadline.runtime.errors import LeadlineError
 
@@ -72,8 +74,8 @@ def _infer_interval_ns(steps: Ints, where: str, *, allow_uneven: bool) -> int:
 
 def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, stats: ReadStats) -> Iterator[Events]:
     """Turn rows with `bars`, `interval` and `stamps_close` into events. A bar's time is its close, when it is known."""
-    last_ts = last_event_contract = -1
-    last_event_ts = rolls = interval = 0
+    builder = _core.EventBuilder(0)
+    last_ts, interval = -1, 0
     for rows in chunks:
         bars = rows["bars"]
         ts = rows["ts"] + np.where(rows["stamps_close"], 0, rows["interval"])
@@ -81,28 +83,20 @@ def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, stats
         stats.bar_shift_ns = max(stats.bar_shift_ns, int(ts[0] - rows["ts"][0]))
         if not np.isin(rows["interval"], (0, interval)).all():
             raise LeadlineError("The files' bars differ in length. Give files of one length, or set data.bar_interval.")
-        body = bars[:, [OPEN, CLOSE]]
-        faults = (
-            period.outside(ts - 1)
-            | {  # the bar that closes at 16:00 is within hours that end then
-                "repeated_time": ts == lag(ts, last_ts),
-                "empty_bar": (bars[:, :VOLUME] == MISSING).any(axis=1),
-                "inconsistent_bar": (bars[:, HIGH] < body.max(axis=1)) | (bars[:, LOW] > body.min(axis=1)),
-            }
-        )
-        keep = stats.sift(np.ones(len(ts), dtype=bool), faults)
-        if np.count_nonzero(faults["repeated_time"]) > max(len(ts) / 4, 5):
+        rejected = period.outside(ts - 1)  # the bar that closes at 16:00 is within hours that end then
+        rejected["repeated_time"] = ts == lag(ts, last_ts)
+        rejected["empty_bar"] = (bars[:, :VOLUME] == MISSING).any(axis=1)
+        keep = stats.drop_faulty(np.ones(len(ts), dtype=bool), rejected)
+        if np.count_nonzero(rejected["repeated_time"]) > max(len(ts) / 4, 5):
             raise LeadlineError(
                 "Many bars share their time with another. If they are of several instruments, name that column with "
                 "columns.symbol; if the time is in another column, with columns.time."
             )
-        contract = rolls + np.cumsum(rows["roll"])
-        last_ts, rolls = ts[-1], contract[-1]
+        builder.gap_ns = gap_ns or bar_gap_ns(interval)
+        builder.add_bars(ts, bars, keep, rows["roll"], status := np.empty(len(ts), np.uint8))
+        keep, last_ts = stats.drop_faulty(keep, faults(status)), ts[-1]
         if keep.any():
-            ts, contract = ts[keep], contract[keep]
-            gap_ns = gap_ns or bar_gap_ns(interval)
-            starts = (ts - lag(ts, last_event_ts) > gap_ns) | (contract != lag(contract, last_event_contract))
-            yield Events(ts, bars[keep], starts, Trades.none(), gap_ns)
-            last_event_ts, last_event_contract = ts[-1], contract[-1]
+            gap_ns = builder.gap_ns
+            yield Events(ts[keep], bars[keep], status[keep] == FIRST, Trades.none(), gap_ns)
         if last_ts > period.end_ns:
             return

@@ -214,7 +214,9 @@ def book_updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: Rea
             stats.dropped["unknown_order"] = orders.unknown_orders
             stats.drop("empty_order", (rows["action"] == ord("A")) & (rows["price"] == MISSING) & (rows["size"] > 0))
 
-        traded = stats.sift(rows["action"] == _TRADE, {"empty_trade": (rows["price"] == MISSING) | (rows["size"] == 0)})
+        traded = stats.drop_faulty(
+            rows["action"] == _TRADE, {"empty_trade": (rows["price"] == MISSING) | (rows["size"] == 0)}
+        )
         sides = _aggressor_sign(rows["side"][traded])
         trades = Trades(update_of_row(ends)[traded], rows["price"][traded], rows["size"][traded], sides)
         maybe_bad = any_in_update(rows["flags"] & F_MAYBE_BAD_BOOK != 0, ends)

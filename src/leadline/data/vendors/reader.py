@@ -8,7 +8,7 @@ from typing import Literal
 from leadline.data.events import Updates
 from leadline.data.io.files import InputFile
 from leadline.data.market import BookKey, Ints, Mask
-from leadline.data.stats import ReadStats, histogram
+from leadline.data.stats import ReadStats, delay_histogram
 from leadline.data.vendors.rows import Rows
 from leadline.runtime.errors import LeadlineError
 
@@ -61,7 +61,7 @@ class Reader(ABC):
         raise NotImplementedError
 
     def count_delays(self, delays_ns: Ints) -> None:
-        self.delays = histogram(delays_ns) + (0 if self.delays is None else self.delays)
+        self.delays = delay_histogram(delays_ns) + (0 if self.delays is None else self.delays)
 
     def book_index(self, book: BookKey) -> int:
         """Return the index of `book` in `books`, adding it if it is new."""

@@ -71,7 +71,7 @@ def _state_space(layer: StateSpace) -> _core.Stage:
 
 
 def _heads(heads: GatedHeads) -> _core.Stage:
-    weights = heads.folded().transpose(0, 1).flatten(1, 2)  # [heads, gates and then main values, width]
+    weights = heads.folded_weights().transpose(0, 1).flatten(1, 2)  # [heads, gates and then main values, width]
     biases = torch.cat([bias.view(len(weights), -1) for bias in (heads.gate_bias, heads.main_bias)], 1)
     readouts = [_dense(weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return _core.heads_stage(_linear(heads.w1), readouts, _linear(heads.skip))

@@ -7,9 +7,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from leadline.data.market import DAY_NS, NANO, Market, Mask
+from leadline.data.market import DAY_NS, NANO, Floats, Market, Mask
 from leadline.features.sets import trade_volumes
-from leadline.forecast.inference import Floats
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
 from leadline.native import _core

@@ -12,9 +12,8 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from leadline.data.market import Market, Mask
+from leadline.data.market import Floats, Market, Mask
 from leadline.features.labels import Horizon
-from leadline.forecast.inference import Floats
 from leadline.forecast.live.chains import baseline_chain
 from leadline.forecast.live.feed import STATUSES, StreamSpec, refuse_pickling, replay_feed, warn_of_feed
 from leadline.forecast.predictor import ForecastModel, PythonStage

@@ -8,7 +8,7 @@ from leadline.forecast.config import ModelConfig
 from leadline.forecast.models.base import Trunk, level_sides
 from leadline.forecast.predictor import State
 from leadline.nn.recurrent import Recurrent
-from leadline.nn.windows import ages, lagged
+from leadline.nn.windows import lagged_inputs, segment_ages
 
 _TAPS = 4
 _JOINED = 2, 2, LEVELS  # columns that each block joins: price with size, then ask with bid, then all levels
@@ -53,11 +53,11 @@ class DeepLob(Trunk):
         ]
 
     def forward(self, x: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
-        age, count = ages(reset, state[0], max(_INCEPTION_TAPS))
+        age, count = segment_ages(reset, state[0], max(_INCEPTION_TAPS))
         next_state = [count]
 
         def taps(x: Tensor) -> list[Tensor]:
-            lags, history = lagged(x, age, state[len(next_state)])
+            lags, history = lagged_inputs(x, age, state[len(next_state)])
             next_state.append(history)
             return lags
 

@@ -60,11 +60,11 @@ class SsmCfc(Trunk):
         """Runs the same pass by the kernels of `nn.fused`, if its sizes allow. The result is [batch * steps, width]."""
         from leadline.nn.fused import cell, gate, pool, state_space
 
-        x, next_state = gate.gated(self.gate, x.flatten(0, 1), operands), list(state)
+        x, next_state = gate.feature_gate(self.gate, x.flatten(0, 1), operands), list(state)
         if self.has_ssm:
-            x, next_state[0] = state_space.normed_block(self.first, self.first_norm, x, reset, state[0])
-            x, next_state[1] = state_space.normed_block(self.second, self.second_norm, x, reset, state[1])
-            x, next_state[2] = pool.with_pool(self.pool, x, reset, state[2])
+            x, next_state[0] = state_space.state_space_with_norm(self.first, self.first_norm, x, reset, state[0])
+            x, next_state[1] = state_space.state_space_with_norm(self.second, self.second_norm, x, reset, state[1])
+            x, next_state[2] = pool.add_attention_pool(self.pool, x, reset, state[2])
         if self._has_cfc:
-            x, next_state[-1] = cell.cell_states(self.cell, x, reset, state[-1])
+            x, next_state[-1] = cell.cfc_layer(self.cell, x, reset, state[-1])
         return x, tuple(next_state)

@@ -12,9 +12,9 @@ from torch.nn import functional
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.models.base import Trunk
 from leadline.forecast.predictor import State
-from leadline.nn.gated import AddAndNorm, GatedResidual
+from leadline.nn.layers import AddAndNorm, GatedResidual
 from leadline.nn.recurrent import Recurrent
-from leadline.nn.windows import SlidingAttention, ages
+from leadline.nn.windows import SlidingAttention, segment_ages
 
 _HEADS = 4
 _EMBEDDING = 8  # of one variable; at the full width, these would take most of the step
@@ -73,7 +73,7 @@ class TemporalFusion(Trunk):
         return self.selection.embedded_and_weights(x)[1].view_as(x)
 
     def forward(self, x: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
-        age, count = ages(reset, state[0], self._context)
+        age, count = segment_ages(reset, state[0], self._context)
         selected = self.selection(x)
         local, cell = self.recurrent(selected, reset, state[2:])
         local = self.after_lstm(local, selected)

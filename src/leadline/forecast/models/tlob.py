@@ -14,7 +14,7 @@ from leadline.forecast.config import ModelConfig
 from leadline.forecast.models.base import Trunk, level_sides
 from leadline.forecast.predictor import State
 from leadline.nn.scan import gated_scan
-from leadline.nn.windows import SlidingAttention, ages
+from leadline.nn.windows import SlidingAttention, segment_ages
 
 _BLOCKS = 4
 _MIN_VARIANCE = 0.01  # a price that stood still for a while would otherwise be rounding noise, magnified
@@ -77,7 +77,7 @@ class Tlob(Trunk):
         self.floats_per_event = 20 * inputs + _BLOCKS * (40 * self.width + 3 * (config.context + 64 + LEVELS**2))
 
     def forward(self, x: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
-        age, count = ages(reset, state[0], self._context)
+        age, count = segment_ages(reset, state[0], self._context)
         x, sums = self.normalise(level_sides(x).flatten(2), reset, state[1])
         x = self.embed(x.unflatten(2, (LEVELS, -1))) + self.level_position.view(LEVELS, -1)
         next_state = [count, sums]

@@ -88,7 +88,7 @@ inline nb::object result_vector(nb::handle out, npy_intp length) {
   PyArrayObject* array = as_vector(out);
   const bool is_real = array && (PyArray_TYPE(array) == NPY_FLOAT || PyArray_TYPE(array) == NPY_DOUBLE);
   if (!is_real || PyArray_DIM(array, 0) != length || !PyArray_ISWRITEABLE(array)) {
-    reject("out", "a writable float32 or float64 NumPy vector with a place for each horizon", out);
+    reject("out", "a writable float32 or float64 NumPy vector with an element for each horizon", out);
   }
   return nb::borrow(out);
 }

@@ -13,7 +13,7 @@ struct Range {
   int64_t from, to, bytes;
 };
 
-void copy_runs(In<uint8_t, 1> source, Out<uint8_t, 1> target, In<int64_t, 2> runs, int64_t threads) {
+void copy_ranges(In<uint8_t, 1> source, Out<uint8_t, 1> target, In<int64_t, 2> runs, int64_t threads) {
   require_shape("runs", runs, {runs.shape(0), 3});
   std::vector<Range> chunks;
   int64_t total = 0;
@@ -29,7 +29,7 @@ void copy_runs(In<uint8_t, 1> source, Out<uint8_t, 1> target, In<int64_t, 2> run
     total += range.bytes;
   }
   nb::gil_scoped_release release;
-  leadline::for_each_lane(int64_t(chunks.size()), std::min(threads, total / (4 * kChunkBytes)), [&](int64_t i) {
+  leadline::parallel_for(int64_t(chunks.size()), std::min(threads, total / (4 * kChunkBytes)), [&](int64_t i) {
     std::memcpy(target.data() + chunks[i].to, source.data() + chunks[i].from, chunks[i].bytes);
   });
 }
@@ -37,5 +37,5 @@ void copy_runs(In<uint8_t, 1> source, Out<uint8_t, 1> target, In<int64_t, 2> run
 }  // namespace
 
 void bind_copies(nb::module_& module) {
-  module.def("copy_runs", &copy_runs, "source"_a, "target"_a.noconvert(), "runs"_a, "threads"_a);
+  module.def("copy_ranges", &copy_ranges, "source"_a, "target"_a.noconvert(), "ranges"_a, "threads"_a);
 }

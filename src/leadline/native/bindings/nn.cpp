@@ -34,7 +34,7 @@ struct Batch {
   template <typename Work>
   void run(int64_t threads, const Work& work) const {
     nb::gil_scoped_release release;
-    leadline::for_each_lane(size, threads, [&](int64_t b) {
+    leadline::parallel_for(size, threads, [&](int64_t b) {
       work([&](const auto& array) { return array.data() + b * (array.size() / size); });
     });
   }
@@ -93,7 +93,7 @@ void bind_nn(nb::module_& module) {
   module.def("scan_backward", &scan_backward, "z"_a, "v"_a, "reset"_a, "initial"_a, "states"_a, "d_states"_a,
              "d_z"_a.noconvert(), "d_v"_a.noconvert(), "d_initial"_a.noconvert(), "threads"_a);
   module.def("cfc_forward", &cfc_forward, "drive"_a, "transposed"_a, "rate"_a, "reset"_a, "initial"_a,
-             "states"_a.noconvert(), "befores"_a.noconvert(), "targets"_a.noconvert(), "threads"_a);
-  module.def("cfc_backward", &cfc_backward, "recurrent"_a, "rate"_a, "reset"_a, "befores"_a, "targets"_a, "d_states"_a,
+             "states"_a.noconvert(), "h_prevs"_a.noconvert(), "targets"_a.noconvert(), "threads"_a);
+  module.def("cfc_backward", &cfc_backward, "recurrent"_a, "rate"_a, "reset"_a, "h_prevs"_a, "targets"_a, "d_states"_a,
              "d_drive"_a.noconvert(), "d_rate"_a.noconvert(), "d_initial"_a.noconvert(), "threads"_a);
 }

@@ -90,8 +90,8 @@ void run(In<int64_t, 2> trials, In<float, 2> factors, In<float, 1> decays, In<in
     throw std::invalid_argument("plasticity: an index is out of bounds");
   }
   nb::gil_scoped_release release;
-  leadline::for_each_lane(batch.table_count, threads, [&](int64_t table) { fill_table(batch, table); });
-  leadline::for_each_lane(batch.trial_count, threads, [&](int64_t index) {
+  leadline::parallel_for(batch.table_count, threads, [&](int64_t table) { fill_table(batch, table); });
+  leadline::parallel_for(batch.trial_count, threads, [&](int64_t index) {
     for (int64_t cell = 0; cell < batch.cells; ++cell) trace_cell(batch, index, cell);
     update_synapses(batch, index, batch.after + index * batch.synapses);
   });

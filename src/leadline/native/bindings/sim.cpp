@@ -65,7 +65,7 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_even
   for (int64_t i = 0; i < batch.file_orders; ++i) require(absolute(batch.file[i].side) == 1, "an order has no side");
 
   nb::gil_scoped_release release;
-  leadline::for_each_lane(
+  leadline::parallel_for(
       count, threads, [&](int64_t index) { (is_bars ? run_one<Bar, Number> : run_one<Book, Number>)(batch, index); });
 }
 

@@ -204,7 +204,7 @@ class Stream {
 
   // Adds the chains' logits to those that `probabilities_` holds, and turns them into probabilities.
   void forecast(const float* inputs, bool reset) {
-    for (Chain& chain : chains_) chain.add_term(inputs, reset, probabilities_.data());
+    for (Chain& chain : chains_) chain.add_logits(inputs, reset, probabilities_.data());
     for (float& value : probabilities_) value = sigmoid(value);
   }
 

@@ -22,7 +22,7 @@ class Chain {
   int64_t inputs() const { return stages[0]->inputs; }
   int64_t outputs() const { return weights_.size(); }
 
-  void add_term(const float* x, bool reset, float* logits) {
+  void add_logits(const float* x, bool reset, float* logits) {
     for (const auto& stage : stages) {
       if (reset) std::fill(stage->state.begin(), stage->state.end(), 0.f);
       x = stage->step(x);

@@ -68,7 +68,9 @@ def cfc_scan(drive: Tensor, recurrent: Tensor, rate: Tensor, reset: Tensor, init
         initial: The state before the first step, [batch, d_model].
 
     Example:
+        ```python
         states = cfc_scan(inputs @ w.T + b, r, -torch.expm1(-1 / tau), reset, initial)
+        ```
     """
     batch, seq_len, d_model = drive.shape
     check_tensor("drive", drive, drive, batch, seq_len, d_model)

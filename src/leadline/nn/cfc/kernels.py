@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Size, Tensor
 
-from leadline.nn.fused.tiles import tanh
+from leadline.nn.tiles import tanh
 from leadline.runtime.device import uses_tf32
 
 _MAX_TILE = 128  # a float32 tile takes 64 kB, which any card since Ampere has in shared memory

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from leadline.nn import tiles
 from leadline.nn.cfc import cfc_scan
-from leadline.nn.fused import linear, tiles
-from leadline.nn.fused.tiles import Launcher, dims, load, load_row, store, tanh
+from leadline.nn.fused import linear
 from leadline.nn.layers import CfC
+from leadline.nn.tiles import Launcher, dims, load, load_row, store, tanh
 
 FORWARD, BACKWARD, RECURRENT_GRAD = Launcher(8, 8, 4), Launcher(8, 4, 4), Launcher(32, 4, 3, 2)
 
@@ -105,7 +106,7 @@ class _FusedCfC(torch.autograd.Function):
         return d_x, None, None, d_weight, d_bias, *tiles.sum_partials(partials, recurrent), d_rate.sum(0)
 
 
-def cell_states(layer: CfC, x: Tensor, reset: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def cfc_layer(layer: CfC, x: Tensor, reset: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """Returns all states for `x`, [batch * seq_len, d_in], and the final one, which is float32 and has a gradient."""
     if x.dtype == torch.float32 and not torch.is_grad_enabled():
         drive = linear.forward(x, layer.w.weight, layer.w.bias, x.dtype).unflatten(0, reset.shape)

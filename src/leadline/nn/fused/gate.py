@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.nn.fused import tiles
-from leadline.nn.fused.tiles import Launcher, dims, dot, load, load_row, rounded, store, store_row
+from leadline.nn import tiles
 from leadline.nn.layers import FeatureGate
+from leadline.nn.tiles import Launcher, dims, dot, load, load_row, rounded, store, store_row
 
 FORWARD, BACKWARD = Launcher(64, 4, 3, 2), Launcher(64, 4, 2, 2)
 
@@ -70,7 +70,7 @@ class _FusedGate(torch.autograd.Function):
         return None, *tiles.sum_partials(partials, weight, bias), None
 
 
-def gated(layer: FeatureGate, x: Tensor, operands: torch.dtype) -> Tensor:
+def feature_gate(layer: FeatureGate, x: Tensor, operands: torch.dtype) -> Tensor:
     """Reweights float32 features, [events, features], and returns them in the operands' dtype."""
     out: Tensor = _FusedGate.apply(x.contiguous(), layer.score.weight, layer.score.bias, operands)
     return out

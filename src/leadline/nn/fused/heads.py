@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.nn.fused import tiles
-from leadline.nn.fused.tiles import Launcher, dims, dot, load, load_row, store, store_row
+from leadline.nn import tiles
 from leadline.nn.heads import ForwardOptions, GatedHeads
+from leadline.nn.tiles import Launcher, dims, dot, load, load_row, store, store_row
 
 FORWARD, FORWARD_FP32 = Launcher(64, 4, 2, 3), Launcher(64, 4, 2, 2)
 BACKWARD, WEIGHT_GRAD = Launcher(128, 8, 2), Launcher(64, 2, 2, 4)
@@ -157,5 +157,5 @@ def head_logits(layer: GatedHeads, h: Tensor, options: ForwardOptions) -> Tensor
     readout = layer.readout().unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
     weights = layer.w1.weight, layer.w1.bias, readout, torch.stack([layer.gate_bias, layer.main_bias], 1)
     output_gain = gain[:, None].expand(heads, outputs).contiguous().view(-1)
-    logits: Tensor = _FusedHeads.apply(h, output_gain, *weights, layer.masked_skip(options), layer.skip.bias)
+    logits: Tensor = _FusedHeads.apply(h, output_gain, *weights, layer.masked_skip_weight(options), layer.skip.bias)
     return logits.view(-1, heads, outputs)

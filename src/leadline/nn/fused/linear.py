@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.nn.fused import tiles
-from leadline.nn.fused.tiles import Launcher, dims, dot, load, load_row, store, store_row
+from leadline.nn import tiles
+from leadline.nn.tiles import Launcher, dims, dot, load, load_row, store, store_row
 
 FORWARD, FORWARD_FP32, BACKWARD = Launcher(64, 4, 3, 4), Launcher(32, 4, 2, 2), Launcher(64, 8, 3)
 

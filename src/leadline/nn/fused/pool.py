@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.nn.fused import tiles
-from leadline.nn.fused.tiles import Launcher, dims, dot, load, load_row, rounded, store, store_row, tanh
+from leadline.nn import tiles
 from leadline.nn.layers import AttentionPool
+from leadline.nn.tiles import Launcher, dims, dot, load, load_row, rounded, store, store_row, tanh
 
 FORWARD, FORWARD_FP32, BACKWARD = Launcher(16, 2, 1), Launcher(32, 8, 2), Launcher(16, 2, 1)
 
@@ -127,7 +127,7 @@ class _FusedPool(torch.autograd.Function):
         return d_x, None, None, *tiles.sum_partials(partials, query, logit)
 
 
-def with_pool(layer: AttentionPool, x: Tensor, reset: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def add_attention_pool(layer: AttentionPool, x: Tensor, reset: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `x + layer(x)` for `x`, [batch * seq_len, d_model], and the final state."""
     out, final = _FusedPool.apply(x, reset, state.contiguous(), layer.query * x.shape[1] ** -0.5, layer.decay_logit)
     return out, final

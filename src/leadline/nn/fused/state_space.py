@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from leadline.nn.fused import linear, tiles
-from leadline.nn.fused.tiles import Launcher, dims, dot, load, load_row, rounded, store, store_row
+from leadline.nn import tiles
+from leadline.nn.fused import linear
 from leadline.nn.layers import StateSpace
 from leadline.nn.scan import kernels as scan
+from leadline.nn.tiles import Launcher, dims, dot, load, load_row, rounded, store, store_row
 
 FORWARD, FORWARD_FP32, BACKWARD = Launcher(32, 4, 3, 4), Launcher(32, 4, 2, 2), Launcher(32, 4, 2, 2)
 _EPSILON = tl.constexpr(1e-5)  # LayerNorm's default
@@ -107,13 +108,16 @@ class _FusedBlock(torch.autograd.Function):
         return d_x, None, None, *d_gate_parameters, d_w_in, d_bias, *tiles.sum_partials(partials, w_c, gamma, beta)
 
 
-def normed_block(
+def state_space_with_norm(
     layer: StateSpace, norm: nn.LayerNorm, x: Tensor, reset: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Returns `norm(layer(x))` for `x`, [batch * seq_len, d_in], and the final state."""
     w_gates, gate_bias = layer.gates()
     w_in, bias = layer.w_in.weight, layer.w_in.bias
-    folded = w_gates @ w_in, torch.addmv(gate_bias, w_gates, bias)  # the gates are linear in x, so skip the wide layer
+    folded_weights = (
+        w_gates @ w_in,
+        torch.addmv(gate_bias, w_gates, bias),
+    )  # the gates are linear in x, so skip the wide layer
     weights = w_in, bias, layer.w_c.weight, norm.weight, norm.bias
-    out, final = _FusedBlock.apply(x, reset, state.contiguous(), *folded, *weights)
+    out, final = _FusedBlock.apply(x, reset, state.contiguous(), *folded_weights, *weights)
     return out, final

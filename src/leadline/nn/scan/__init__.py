@@ -46,8 +46,10 @@ def gated_scan(z: Tensor, v: Tensor, reset: Tensor, initial: Tensor) -> Tensor:
         initial: The state before the first step, [batch, d_state].
 
     Example:
+        ```python
         states = gated_scan(z, v, reset, initial)
         later = gated_scan(next_z, next_v, next_reset, states[:, -1])
+        ```
     """
     batch, seq_len, d_state = v.shape
     check_tensor("v", v, v, batch, seq_len, d_state)

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from operator import methodcaller
 from typing import IO, NamedTuple, Protocol, TypeVar
 
-import loky  # type: ignore[import-untyped]
+import loky
 
 from leadline.data.market import Market
 from leadline.runtime.errors import LeadlineError

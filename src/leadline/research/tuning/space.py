@@ -129,8 +129,8 @@ def _searchable_settings(experiment: Experiment, kind: MarketKind) -> list[str]:
     config, is_forecaster = experiment.config, experiment.kind == "forecaster"
     prefixes = _STRATEGY_PREFIXES if config.tune.objective == "auc" else tuple[str, ...]()
     if isinstance(config, AgentConfig):
-        from leadline.agents.components.registry import BUILT_IN
-        from leadline.agents.notices import unread_by
+        from leadline.agents.component_registry import BUILT_IN
+        from leadline.agents.preflight import unread_by
 
         prefixes += unread_by({config.agent.algo, *BUILT_IN})
     elif is_forecaster and not experiment.is_stochastic:

@@ -8,7 +8,7 @@ import optuna
 from leadline.data.clock import parse_time_ns
 from leadline.data.market import Market, iso
 from leadline.features.splits import describe_span, split_by_time
-from leadline.report.numbers import moment
+from leadline.report.formatting import timestamp
 from leadline.report.study import study_report
 from leadline.research.database import Database
 from leadline.research.experiment import Experiment
@@ -56,7 +56,7 @@ def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -
     with request.locked(), request.advising_resume(lambda: is_resumable), ExitStack() as stack:
         until = iso(market.ts[holdout.start])
         searched = f"{len(space)} settings of {experiment.name}"
-        note(f"{market.symbol}: tuning {searched}, on events before {moment(until)} UTC.")
+        note(f"{market.symbol}: tuning {searched}, on events before {timestamp(until)} UTC.")
         runner = FoldRunner(folds, stack.enter_context(request.executor.open(seen)), JobCache(folder), detailed=False)
         if runner.executor.num_workers > (concurrent_jobs := config.tune.batch_size * config.tune.seeds):
             note(f"Only {concurrent_jobs} jobs run at once. To use all the workers, start with a larger tune.batch.")

@@ -24,7 +24,7 @@ from leadline.runs.metrics.research import AucByHorizon
 from leadline.runs.settings import READ_PREFIXES
 from leadline.runtime.console import silenced
 from leadline.runtime.errors import LeadlineError, LeadlineWarning, TrainingError, warn_all
-from leadline.runtime.kernels.usage import KernelUsage, Receipt
+from leadline.runtime.kernels.receipts import KernelUsage, Receipt
 from leadline.trading.backtest import BacktestRequest, prepare_backtest, run_prepared
 from leadline.trading.builtin_strategies import choose_strategy
 from leadline.trading.contract import Reals
@@ -139,7 +139,7 @@ def _one_thread() -> Iterator[None]:
 def _train(market: Market, job: FoldJob, device: str) -> tuple[list[TrainedModel], _Extras, WarmStart | None]:
     """Returns the model to trade, its scores, and what the next fold of a warm walk starts from."""
     from leadline.agents import job as agent_job
-    from leadline.agents.notices import before_training
+    from leadline.agents.preflight import before_training
     from leadline.forecast import job as forecast_job
     from leadline.runtime.device import choose_device
 

@@ -24,7 +24,7 @@ from leadline.runs import formats
 from leadline.runs.folder import RunFolder
 from leadline.runtime.console import note
 from leadline.runtime.files import atomic_write
-from leadline.runtime.kernels.usage import record_used
+from leadline.runtime.kernels.receipts import record_used
 from leadline.trading.contract import Reals
 
 _KILLED = FoldFailure("Its worker was killed twice, most likely for lack of memory.")

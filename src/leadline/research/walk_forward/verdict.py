@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 
 from leadline.data.market import NANO, Ints, Market
 from leadline.features.splits import describe_span
-from leadline.report.numbers import money
+from leadline.report.formatting import money
 from leadline.research import statistics
 from leadline.research.statistics import mean_net_pnl, t_statistic
 from leadline.research.walk_forward.folds import Fold

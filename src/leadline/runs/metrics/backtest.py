@@ -116,8 +116,14 @@ class HeatMap(TypedDict):
     net_pnl: list[list[float]]
 
 
+class LearningCurve(TypedDict):
+    step: list[float]
+    value: list[float]
+    limit: float | None  # of the metric's healthy range
+
+
 class BacktestCharts(TypedDict):
     curves: dict[str, list[float]]
     fills: dict[str, list[float]]
     sweep: HeatMap | None
-    learning: NotRequired[object]  # an agent's; report/agent.py both makes and draws it
+    learning: NotRequired[dict[str, LearningCurve]]  # an agent's

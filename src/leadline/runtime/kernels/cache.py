@@ -20,7 +20,7 @@ from leadline.native.cuda_kernels import KernelSpec
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.files import atomic_write, cache_folder, write_text
 from leadline.runtime.kernels.compiler import KernelBuild
-from leadline.runtime.kernels.usage import BuildInputs, Receipt
+from leadline.runtime.kernels.receipts import BuildInputs, Receipt
 
 FORMAT_VERSION = 1
 CUBIN, LOG, RECEIPT = "kernel.cubin", "build.log", "receipt.json"

@@ -13,7 +13,7 @@ from typing import Any
 
 from leadline.native.cuda_kernels import KernelSpec
 from leadline.runtime.errors import LeadlineError
-from leadline.runtime.kernels.usage import BuildInputs, CompilerIdentity
+from leadline.runtime.kernels.receipts import BuildInputs, CompilerIdentity
 
 NATIVE = Path(__file__).parents[2] / "native"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)".*', re.MULTILINE)

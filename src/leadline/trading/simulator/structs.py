@@ -13,7 +13,6 @@ ACCOUNT_PARAMS, ACCOUNT, ORDER, CONSUMED_LIQUIDITY, FILE_ORDER, JOURNAL_ROW, SIM
     np.dtype, _core.simulator_types()
 )
 NEVER = np.iinfo(np.int64).max
-MAX_LOTS = 10**15  # of one order or position, which a float64 holds exactly
 
 ORDER_TYPES = "market", "limit", "ioc", "post_only"
 LIQUIDITY = "maker", "taker"

@@ -23,9 +23,11 @@ class Batch(NamedTuple):
         discounts: The factors on the values of `later`, as [batch]. They are 0 after a terminal step.
 
     Example:
+        ```python
         class LossAversion(leadline.ReplayTransform):
             def transform(self, batch):
                 return batch._replace(returns=batch.returns + 0.5 * batch.returns.clamp(max=0))
+        ```
     """
 
     observation: Tensor
@@ -67,9 +69,9 @@ class NStepBuffer:
     def add(self, obs: Tensor, actions: Tensor, transition: Transition) -> Tensor:
         """Adds a step, and returns the rows that it completes, which began n - 1 steps ago."""
         if self.rows.is_cuda:
-            from leadline.agents.kernels import add_to_window
+            from leadline.agents.experience.kernels import add_n_step
 
-            add_to_window(self.rows, self.accumulating, obs, actions, transition, self._discount)
+            add_n_step(self.rows, self.accumulating, obs, actions, transition, self._discount)
             return self.rows[0]
         self.rows.copy_(self.rows.roll(-1, 0))
         self.accumulating.copy_(self.accumulating.roll(-1, 0))[-1].fill_(1)
@@ -82,9 +84,9 @@ class NStepBuffer:
         active = self.accumulating > 0
         returns.addcmul_(discounts * self.accumulating, transition.reward)
         moves.addcmul_(self.accumulating[..., None], torch.stack([transition.move, transition.move.square()], 1))
-        discounts.mul_(torch.where(active, self._discount * (1 - transition.terminal), 1))
-        next_obs.copy_(torch.where(active[..., None], transition.observation, next_obs))
-        self.accumulating.mul_(1 - transition.terminal - transition.truncated)
+        discounts.mul_(torch.where(active, self._discount * (1 - transition.terminated), 1))
+        next_obs.copy_(torch.where(active[..., None], transition.next_obs, next_obs))
+        self.accumulating.mul_(1 - transition.terminated - transition.truncated)
         return self.rows[0]
 
 
@@ -125,9 +127,11 @@ class ReplayBuffer:
 
     def _sample_indices(self, uniforms: Tensor, beta: Tensor | float) -> tuple[Tensor, Tensor]:
         if uniforms.is_cuda:
-            from leadline.agents.kernels import drawn
+            from leadline.agents.experience.kernels import sample_prioritized
 
-            return drawn(self._grid, uniforms, torch.as_tensor(beta, dtype=uniforms.dtype, device=uniforms.device))
+            return sample_prioritized(
+                self._grid, uniforms, torch.as_tensor(beta, dtype=uniforms.dtype, device=uniforms.device)
+            )
         row_cdf = self._grid.sum(1)[None].cumsum(1)[0]
         row = torch.searchsorted(row_cdf, uniforms[0, :, 0] * row_cdf[-1], right=True).clamp_(max=len(row_cdf) - 1)
         column_cdf = self._grid[row].cumsum(1)

@@ -18,7 +18,7 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * 1e6:.3g} µs"
 
 
-def moment(iso: str) -> str:
+def timestamp(iso: str) -> str:
     return iso[:19].replace("T", " ")
 
 

@@ -17,7 +17,7 @@ from leadline.data.ingest.merge import FileSpan, join_trades, merged_rows, spans
 from leadline.data.ingest.survey import survey_files, total_coverage
 from leadline.data.io.row_block import SizeOverflowError
 from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, SourceFile, iso
-from leadline.data.stats import ReadStats, median_ns
+from leadline.data.stats import ReadStats, median_delay_ns
 from leadline.data.store import Events, MarketWriter
 from leadline.data.vendors.bars import bar_events
 from leadline.data.vendors.reader import Reader
@@ -74,7 +74,7 @@ def convert(
         if not writer.events:
             raise _no_events_error(selection, stats)
         instrument = replace(grid.instrument(selection.symbol), publisher=selection.publisher)
-        if selection.kind == "book" and grid.looks_noisy():
+        if selection.kind == "book" and grid.tick_is_float_noise():
             stats.warnings.append(
                 "The prices were rounded to nine decimals. If their last digits are float noise, give --tick-size."
             )
@@ -135,7 +135,7 @@ def _collect_diagnostics(selection: Selection, stats: ReadStats) -> None:
             "event. If a finer time is in another column, name it with columns.time."
         )
     delays = [reader.delays for reader in selection.books if reader.delays is not None]
-    stats.feed_delay_ns = median_ns(reduce(np.add, delays)) if delays else None
+    stats.feed_delay_ns = median_delay_ns(reduce(np.add, delays)) if delays else None
 
 
 def _missing_trade_warnings(selection: Selection, period: Period) -> list[str]:

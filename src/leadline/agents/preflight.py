@@ -2,12 +2,20 @@
 
 import torch
 
+from leadline.agents.component_registry import BUILT_IN
+from leadline.agents.config import AgentConfig
 from leadline.agents.env.factory import EnvFactory
 from leadline.agents.env.trading_env import EpisodeData, bytes_per_env
-from leadline.agents.replay import row_width
+from leadline.agents.experience.replay import row_width
+from leadline.data.market import Market
+from leadline.forecast.forecaster import Forecaster
+from leadline.runs.settings import as_mapping
 from leadline.runtime.console import format_bytes
 from leadline.runtime.device import usable_bytes
 from leadline.runtime.errors import TrainingError
+from leadline.trading.config import unused_settings
+from leadline.trading.notices import NO_FEES, about_settings
+from leadline.trading.trained_models import contract_of
 
 _HEAD_OUTPUTS = 17  # of the dueling heads: 13 choices and 4 values
 _WORK_SPACE = 400 << 20  # mostly cuBLAS's, for each stream. With this, the plan covers each case of the benchmark.
@@ -17,7 +25,7 @@ def needed_bytes(factory: EnvFactory, device: torch.device) -> dict[str, int]:
     """Returns each part's bytes, by the settings that decide it. State counts twice: capturing a graph copies it."""
     config, observed = factory.config, len(factory.observer.names)
     history, enabled, sizes = config.agent.history or 1, set(config.agent.components), config.components
-    inputs, num_envs, width = observed * history, config.lanes(device.type), config.agent.width
+    inputs, num_envs, width = observed * history, config.num_envs(device.type), config.agent.width
     # Floats that a sample holds on its way through the trunk, and the trunk's parameters.
     trunk = width * (
         history * (2 + 4 * len(enabled & {"ssm", "attention"}))
@@ -34,7 +42,7 @@ def needed_bytes(factory: EnvFactory, device: torch.device) -> dict[str, int]:
         * (32 if "adaptive" in enabled else 16)
         * weights,
     }
-    row, batch = 4 * row_width(inputs, 4), config.batch(device.type)
+    row, batch = 4 * row_width(inputs, 4), config.batch_size(device.type)
     if config.agent.algo == "ppo":
         ppo = config.ppo
         learned = (width * (36 if ppo.policy == "lstm" else 4) + 2 * trunk) // ppo.minibatches
@@ -63,3 +71,46 @@ def require_memory(factory: EnvFactory, device: torch.device) -> None:
             f"Training would need about {format_bytes(total)}, and {format_bytes(max(available, 0))} can be used on "
             f"the {device.type}. The largest part is {format_bytes(needs[largest])} for {largest}: make that smaller."
         )
+
+
+_READ_BY = {
+    "dqn.": ("dqn",),
+    "ppo.": ("ppo",),
+    "offline.": ("iql", "transformer"),
+    **dict.fromkeys(("offline.expectile", "offline.greed"), ("iql",)),
+    **dict.fromkeys(("offline.horizon", "offline.target_return"), ("transformer",)),
+    "components.cvar": ("iqn",),
+    **dict.fromkeys(("components.heads", "components.optimism", "components.shrink"), ("ensemble",)),
+    **{f"components.{name}": (name,) for name in ("cql", "curiosity", "aux")},
+    "components.goal": ("her",),
+    "components.experts": ("moe",),
+}
+
+
+def unread_by(enabled: set[str]) -> tuple[str, ...]:
+    """Returns the prefixes of the settings that none of these algorithms and components reads."""
+    return tuple(prefix for prefix, readers in _READ_BY.items() if enabled.isdisjoint(readers))
+
+
+def _unused_settings(config: AgentConfig) -> list[str]:
+    enabled, defaults = {config.agent.algo, *config.agent.components}, as_mapping(AgentConfig())
+    changed = [
+        name for name, value in as_mapping(config).items() if value != defaults[name] and not name.endswith(".batch")
+    ]
+    overruled = ("dqn.low", "dqn.high") * ("adaptive" in enabled) + ("offline.noise",) * bool(config.offline.logs)
+    unread = unread_by(enabled)
+    uses_history = (
+        config.agent.history == 1
+        or enabled & {"ssm", "attention", "transformer"}
+        or enabled - {config.agent.algo, *BUILT_IN, "adaptive"}
+    )
+    return [name for name in changed if name.startswith(unread + overruled + ("agent.history",) * (not uses_history))]
+
+
+def before_training(market: Market, config: AgentConfig, forecaster: Forecaster | None) -> list[str]:
+    trading = config.trading
+    notices = contract_of(market, trading, [forecaster] if forecaster else [])[1]
+    notices += about_settings(trading, unused_settings("agent", market.kind, forecasts=False))
+    if unused := _unused_settings(config):
+        notices.append(f"These settings have no effect with this --algo and --with: {', '.join(unused)}.")
+    return notices + [NO_FEES] * (not trading.costs.has_fees)

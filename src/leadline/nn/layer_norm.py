@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from leadline.nn.fused.tiles import dims, load, load_row, rounded, store
+from leadline.nn.tiles import dims, load, load_row, rounded, store
 
 _ROWS = 16
 
@@ -21,7 +21,7 @@ def forward_kernel(
     store(out_ptr, tl.program_id(0) * ROWS, rows, IN, x * load_row(w_ptr, IN, IN_PAD) + load_row(b_ptr, IN, IN_PAD))
 
 
-def normed(layer: nn.LayerNorm, x: Tensor) -> Tensor:
+def layer_norm(layer: nn.LayerNorm, x: Tensor) -> Tensor:
     x = x.contiguous()
     out, rows = torch.empty_like(x), x.shape[:-1].numel()
     grid = (triton.cdiv(rows, _ROWS),)

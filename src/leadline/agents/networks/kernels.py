@@ -7,32 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leadline.agents.env.vector import Transition
-from leadline.agents.experience.kernels import n_step_kernel, sample_kernel
-from leadline.nn.fused.tiles import rounded
+from leadline.nn.tiles import rounded
 
 _ROWS = 4  # of atoms per program: a warp each
-
-
-def drawn(grid: Tensor, uniforms: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """Computes `ReplayBuffer._sample_indices`."""
-    batch_size, side = uniforms.shape[1], len(grid)
-    indices, weights = uniforms.new_empty(batch_size, dtype=torch.int64), uniforms.new_empty(batch_size)
-    sample_kernel[(batch_size,)](
-        grid, grid.sum(1), uniforms, beta, indices, weights, side, triton.next_power_of_2(side)
-    )
-    return indices, weights
-
-
-def add_to_window(
-    rows: Tensor, accumulating: Tensor, obs: Tensor, actions: Tensor, transition: Transition, gamma: float
-) -> None:
-    """Computes `NStepBuffer.add`."""
-    matrices = (matrix.contiguous() for matrix in (obs, actions, transition.observation))
-    vectors = transition.reward, transition.terminal, transition.truncated, transition.move
-    sizes = *(vector.stride(0) for vector in vectors), len(rows), obs.shape[1], actions.shape[1]
-    width = triton.next_power_of_2(rows.shape[2])
-    n_step_kernel[(len(actions),)](rows, accumulating, *matrices, *vectors, *sizes, float(gamma), width)
 
 
 @triton.jit
@@ -48,7 +25,7 @@ def gumbel_argmax_kernel(
     tl.store(samples + row, tl.argmax(scores, 1), row < rows)
 
 
-def choice(logits: Tensor, exponentials: Tensor) -> Tensor:
+def gumbel_argmax(logits: Tensor, exponentials: Tensor) -> Tensor:
     """Computes `sample_categorical` from its exponential random numbers."""
     samples, columns = logits.new_empty(logits.shape[:-1], dtype=torch.int64), logits.shape[-1]
     tensors = logits.contiguous(), exponentials.contiguous(), samples
@@ -71,7 +48,7 @@ def epsilon_greedy_kernel(
     tl.store(actions + i, tl.where(is_scripted, script, action), mask)
 
 
-def explored(
+def epsilon_greedy(
     greedy: Tensor, num_choices: Tensor, epsilon: Tensor, scripted: Tensor, ranks: Tensor, scripted_share: Tensor
 ) -> Tensor:
     """Computes the end of `DQN._select_actions`, with other random numbers. `num_choices` is by branch."""
@@ -101,7 +78,7 @@ def expected_value_kernel(
     tl.store(q + row, tl.sum(rounded(probs * z), 1, keep_dims=True), row < rows)
 
 
-def mean(logits: Tensor, support: Tensor) -> Tensor:
+def expected_value(logits: Tensor, support: Tensor) -> Tensor:
     """Computes `CategoricalHead.expected_value`, with no gradient."""
     q, atoms = logits.new_empty(logits.shape[:-1]), logits.shape[-1]
     sizes = q.numel(), q.shape[-1], len(support), atoms, triton.next_power_of_2(atoms), _ROWS
@@ -127,7 +104,7 @@ def td_target_kernel(
     tl.store(targets + row * atoms + atom, projected, atom < atoms)
 
 
-def goal(next_logits: Tensor, returns: Tensor, discounts: Tensor, support: Tensor, delta_z: float) -> Tensor:
+def td_target(next_logits: Tensor, returns: Tensor, discounts: Tensor, support: Tensor, delta_z: float) -> Tensor:
     """Computes `C51Head.td_target`."""
     batch_size, branches, atoms = next_logits.shape
     targets = next_logits.new_empty(batch_size, 1, atoms)
@@ -165,7 +142,7 @@ class _KLDivergence(torch.autograd.Function):
         return ctx.saved_tensors[0] * d_kl[..., None], None
 
 
-def errors(logits: Tensor, targets: Tensor) -> Tensor:
+def kl_divergence(logits: Tensor, targets: Tensor) -> Tensor:
     """Computes `CategoricalHead.td_errors`."""
     kl: Tensor = _KLDivergence.apply(logits.contiguous(), targets.contiguous())
     return kl

@@ -208,10 +208,10 @@ def bars_text(rows, header="time,open,high,low,close,volume"):
     return header + "\n" + "".join(lines)
 
 
-def random_bars(count, seed=0, lean=0.0):
-    """Return rows of bars whose price changes are an AR(1) process with the coefficient `lean`."""
+def random_bars(count, seed=0, autocorrelation=0.0):
+    """Return rows of bars whose price changes are an AR(1) process with the coefficient `autocorrelation`."""
     rng = np.random.default_rng(seed)
-    close = 5000 + np.round(lfilter([1], [1, -lean], rng.normal(0, 4, count))).cumsum()
+    close = 5000 + np.round(lfilter([1], [1, -autocorrelation], rng.normal(0, 4, count))).cumsum()
     opened = np.r_[5000, close[:-1]]
     high, low = (
         np.maximum(opened, close) + rng.integers(3, size=count),
@@ -223,7 +223,7 @@ def random_bars(count, seed=0, lean=0.0):
     ]
 
 
-def shaken(model, seed=0):
+def with_noisy_weights(model, seed=0):
     """Add noise to every weight, so that each layer shows in the output."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():

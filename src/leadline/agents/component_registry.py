@@ -12,7 +12,7 @@ from leadline.agents.components import encoders, extra_losses, replay_transforms
 from leadline.agents.components.base import Component, Context, Encoder, ExtraLoss, Lesson, ReplayTransform
 from leadline.agents.config import AgentConfig
 from leadline.agents.controllers import CONTROLLERS
-from leadline.agents.replay import Batch
+from leadline.agents.experience.replay import Batch
 from leadline.runs import settings
 from leadline.runtime.errors import LeadlineError
 
@@ -44,12 +44,14 @@ def register_component(name: str, kind: type[Component]) -> None:
         kind: A subclass of one or more of `Encoder`, `ExtraLoss` and `ReplayTransform`.
 
     Example:
+        ```python
         class Shrink(leadline.ExtraLoss):
             def loss(self, lesson):
                 return 1e-3 * lesson.features.square().mean()
 
         leadline.register_component("shrink", Shrink)
         agent = leadline.train_agent(market, components=["shrink"], steps=100)
+        ```
     """
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9-]*", name)):
         raise LeadlineError(f"A component's name is lower-case letters, digits and hyphens, unlike {name!r}.")
@@ -104,7 +106,7 @@ def _look_up(name: str) -> dict[str, type[Component]]:
     return {name: known[name]}
 
 
-def settled(config: AgentConfig) -> AgentConfig:
+def resolve_config(config: AgentConfig) -> AgentConfig:
     """Adds the settings that follow from the algorithm and the components, and refuses those that conflict."""
     algo = config.agent.algo
     need_history = ["the transformer"] if algo == "transformer" else []
@@ -130,11 +132,11 @@ def settled(config: AgentConfig) -> AgentConfig:
     return settings.override(config, {"agent.history": history})
 
 
-def assemble(
+def build_components(
     names: Sequence[str], branches: tuple[int, ...], config: AgentConfig, divergence: float = 0.0
 ) -> tuple[Context, dict[str, Component]]:
     """Builds the context, with any inputs that the components add, and the components in the order that they run."""
-    context = Context(tuple(names), branches, settled(config), divergence)
+    context = Context(tuple(names), branches, resolve_config(config), divergence)
     order = [*BUILT_IN, *sorted(_REGISTERED), _ADAPTIVE]
     requested = [item for name in sorted(config.agent.components, key=order.index) for item in _look_up(name).items()]
     requested.sort(key=lambda item: item[1].run_order)
