@@ -18,9 +18,8 @@ from leadline.data.market import NANO
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.accounts import CpuEngine, SimOptions
-from leadline.trading.simulator.params import ParamsBuilder
 from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
-from leadline.trading.simulator.structs import FILE_ORDER, ORDER_TYPES
+from leadline.trading.simulator.structs import FILE_ORDER, ORDER_TYPES, ParamsBuilder
 
 LATENCY_NS = 1_000_000
 

@@ -23,12 +23,11 @@ from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.expected_move import ExpectedMoveFit
-from leadline.forecast.forecaster import Forecaster
+from leadline.forecast.forecaster import Forecaster, ForecastRun
 from leadline.forecast.live.stream import streams_natively
 from leadline.forecast.models import TRUNKS, input_set
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
-from leadline.forecast.stored import ForecastRun
 from leadline.native import _core
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan

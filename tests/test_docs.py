@@ -1,5 +1,6 @@
 """The reference is complete, and all code in the docs and the docstrings runs: on small files, for a few steps."""
 
+import doctest
 import functools
 import json
 import re
@@ -166,8 +167,7 @@ def section(item, kind):
 
 
 def examples(item):
-    text = item.docstring.value.partition("Example:\n")[2] if item.docstring else ""
-    return [code for _, code in CODE_BLOCK.findall(re.sub(r"(?m)^    ", "", text))]
+    return [example.source for example in doctest.DocTestParser().get_examples(item.docstring.value)]
 
 
 def is_importable(path):

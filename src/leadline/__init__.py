@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from leadline.data.market import Market
     from leadline.forecast.forecaster import Forecaster
     from leadline.runtime.errors import LeadlineError, LeadlineWarning
+    from leadline.trading.backtest import Backtest
     from leadline.trading.paper import Paper
-    from leadline.trading.result import Backtest
 
 __all__ = [
     "Agent",
@@ -63,7 +63,7 @@ _NAMES_BY_MODULE = {
     "leadline.forecast.forecaster": ["Forecaster"],
     "leadline.runtime.errors": ["LeadlineError", "LeadlineWarning"],
     "leadline.trading.paper": ["Paper"],
-    "leadline.trading.result": ["Backtest"],
+    "leadline.trading.backtest": ["Backtest"],
 }
 
 

@@ -12,9 +12,8 @@ from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.accounts import CpuEngine, SimOptions
-from leadline.trading.simulator.params import ParamsBuilder
 from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
-from leadline.trading.simulator.structs import FILE_ORDER, NEVER
+from leadline.trading.simulator.structs import FILE_ORDER, NEVER, ParamsBuilder
 
 START, MS = 19_800 * DAY_NS, 1_000_000
 BUY, SELL = 1, -1

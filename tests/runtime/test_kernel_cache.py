@@ -10,7 +10,7 @@ import pytest
 from leadline import LeadlineError, LeadlineWarning
 from leadline.native import cuda_kernels
 from leadline.native.cuda_kernels import ALL_KERNELS, ENVIRONMENT, PLASTICITY, SIMULATOR, KernelSpec
-from leadline.runtime.kernels import compiler
+from leadline.runtime.kernels import cache as kernel_cache
 from leadline.runtime.kernels.cache import CUBIN, LOG, RECEIPT, InvalidEntry, KernelCache, read_entry
 
 pytest.importorskip("cuda.core")
@@ -31,12 +31,12 @@ def sources(tmp_path, monkeypatch):
     )
     (tmp_path / "outer.hpp").write_text('#include "inner.hpp"\n')
     (tmp_path / "inner.hpp").write_text("inline float stepped(float a, float b, float c) { return a * b + c; }\n")
-    monkeypatch.setattr(compiler, "NATIVE", tmp_path)
+    monkeypatch.setattr(kernel_cache, "NATIVE", tmp_path)
     return tmp_path
 
 
 def forbid_compiling(monkeypatch):
-    monkeypatch.setattr(compiler.KernelBuild, "compile", lambda build: pytest.fail(f"{build.inputs} was compiled"))
+    monkeypatch.setattr(kernel_cache.KernelBuild, "compile", lambda build: pytest.fail(f"{build.inputs} was compiled"))
 
 
 def overwrite(path, content):
@@ -65,7 +65,7 @@ def test_kernel_compiles_without_a_gpu(cache, spec, arch):
 
 
 def test_every_cuda_source_is_declared():
-    on_disk = {path.relative_to(compiler.NATIVE).as_posix() for path in compiler.NATIVE.rglob("*.cu")}
+    on_disk = {path.relative_to(kernel_cache.NATIVE).as_posix() for path in kernel_cache.NATIVE.rglob("*.cu")}
     assert on_disk == {spec.source for spec in ALL_KERNELS}
 
 
@@ -77,8 +77,8 @@ def test_key_covers_the_source_its_headers_the_options_the_compiler_and_the_arch
     for name in "small.cu", "outer.hpp", "inner.hpp":
         (sources / name).write_text((sources / name).read_text() + "\n")
         built.append(cache.fetch(SMALL, "sm_80"))
-    patched = compiler.identity() | {"sha256": "0" * 64}
-    monkeypatch.setattr(compiler, "identity", lambda: patched)
+    patched = kernel_cache.identity() | {"sha256": "0" * 64}
+    monkeypatch.setattr(kernel_cache, "identity", lambda: patched)
     built.append(cache.fetch(SMALL, "sm_80"))
     assert all(kernel.is_new for kernel in built)
     forbid_compiling(monkeypatch)

@@ -7,7 +7,7 @@ import pytest
 from simulating import NO_RULES, SELL, backtest, bar_market, bids_market, book_market, order_table
 
 from leadline.data.market import DAY_NS
-from leadline.trading import equity_curve as curves
+from leadline.trading import metrics as curves
 
 EACH_SECOND = NO_RULES | {"backtest.sample": "1s", "risk.equity": 1000}
 

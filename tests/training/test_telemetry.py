@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Gauge, Telemetry
-from leadline.training.telemetry_log import TelemetryBuffer
+from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Gauge, Telemetry, TelemetryBuffer
 
 
 def smoothed(observations, pace=OPEN_LOOP):

@@ -21,7 +21,7 @@ from leadline.forecast.forecaster import load_forecaster
 from leadline.forecast.provenance import Provenance
 from leadline.runs import formats
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics.backtest import AgentMetrics
+from leadline.runs.metrics import AgentMetrics
 from leadline.runs.settings import build_config, read_toml
 from leadline.runs.tensors import load_tensors
 from leadline.runtime.device import default_precision, matmul_precision, seeded
@@ -45,11 +45,9 @@ class TrainedPolicy:
 class Agent(TrainedPolicy):
     """A trained trading agent. `leadline.train_agent` returns one, as does `leadline.load` for an agent's run.
 
-    Example:
-        ```python
-        agent = leadline.load("runs/agent")
-        result = leadline.backtest(market, agent)
-        ```
+    Examples:
+        >>> agent = leadline.load("runs/agent")
+        >>> result = leadline.backtest(market, agent)
     """
 
     def __init__(
@@ -85,11 +83,9 @@ class Agent(TrainedPolicy):
         Returns:
             The choice on each of the four branches: direction, size, order type and urgency.
 
-        Example:
-            ```python
-            observation, info = agent.gym_env(market).reset()
-            direction, size, order_type, urgency = agent.act(observation)
-            ```
+        Examples:
+            >>> observation, info = agent.gym_env(market).reset()
+            >>> direction, size, order_type, urgency = agent.act(observation)
         """
         try:
             values = np.array(observation, np.float32)
@@ -105,10 +101,8 @@ class Agent(TrainedPolicy):
     def reset(self) -> None:
         """Clears the agent's memory of earlier observations. Call it at the start of an episode.
 
-        Example:
-            ```python
-            agent.reset()
-            ```
+        Examples:
+            >>> agent.reset()
         """
         self._state = self.strategy.policy.initial_state(1)
 
@@ -122,12 +116,10 @@ class Agent(TrainedPolicy):
         Returns:
             An environment with one episode, over all the other events.
 
-        Example:
-            ```python
-            env = agent.gym_env(market)
-            observation, info = env.reset()
-            observation, reward, terminated, truncated, info = env.step(agent.act(observation))
-            ```
+        Examples:
+            >>> env = agent.gym_env(market)
+            >>> observation, info = env.reset()
+            >>> observation, reward, terminated, truncated, info = env.step(agent.act(observation))
         """
         require_market(market)
         self.strategy.require_kind(market)

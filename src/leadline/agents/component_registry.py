@@ -43,15 +43,12 @@ def register_component(name: str, kind: type[Component]) -> None:
         name: The name to give in `components`: lower-case letters, digits and hyphens, and not a built-in's.
         kind: A subclass of one or more of `Encoder`, `ExtraLoss` and `ReplayTransform`.
 
-    Example:
-        ```python
-        class Shrink(leadline.ExtraLoss):
-            def loss(self, lesson):
-                return 1e-3 * lesson.features.square().mean()
-
-        leadline.register_component("shrink", Shrink)
-        agent = leadline.train_agent(market, components=["shrink"], steps=100)
-        ```
+    Examples:
+        >>> class Shrink(leadline.ExtraLoss):
+        ...     def loss(self, lesson):
+        ...         return 1e-3 * lesson.features.square().mean()
+        >>> leadline.register_component("shrink", Shrink)
+        >>> agent = leadline.train_agent(market, components=["shrink"], steps=100)
     """
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9-]*", name)):
         raise LeadlineError(f"A component's name is lower-case letters, digits and hyphens, unlike {name!r}.")

@@ -16,23 +16,21 @@ from leadline.agents.trainer import AgentTrainer, AgentTrainerState
 from leadline.data.config import DEFAULT_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
-from leadline.forecast.forecaster import load_forecaster
+from leadline.forecast.forecaster import checked_manifest, load_forecaster, tuning_of
 from leadline.forecast.provenance import Provenance
-from leadline.forecast.stored import checked_manifest, tuning_of
 from leadline.forecast.warm_start import WarmStart
 from leadline.report.agent import learning_curves
 from leadline.report.formatting import money
 from leadline.runs import formats
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.metrics.backtest import AgentMetrics, AgentTraining
+from leadline.runs.metrics import AgentMetrics, AgentTraining
 from leadline.runs.settings import Settings, as_toml, build_config, override, read_toml
 from leadline.runs.tensors import load_tensors, save_tensors
 from leadline.runtime.console import note
 from leadline.runtime.device import default_precision, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError, warn_all
-from leadline.trading.backtest import BacktestRequest, compute_backtest
-from leadline.trading.result import Backtest
-from leadline.training.telemetry_log import require_tensorboard
+from leadline.trading.backtest import Backtest, BacktestRequest, compute_backtest
+from leadline.training.telemetry import require_tensorboard
 
 _OBSERVER_PREFIX = "observer."
 

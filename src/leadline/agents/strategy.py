@@ -14,9 +14,8 @@ from leadline.forecast.provenance import Provenance
 from leadline.runtime.device import default_precision, matmul_precision
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.simulator.accounts import Engine
-from leadline.trading.simulator.params import ParamsBuilder, require_no_overflow
 from leadline.trading.simulator.replay import ReplayInputs, ReplayResult
-from leadline.trading.simulator.structs import Records
+from leadline.trading.simulator.structs import ParamsBuilder, Records, require_no_overflow
 from leadline.trading.strategy import Simulation, StrategySetup
 from leadline.training.capture import capture
 

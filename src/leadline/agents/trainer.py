@@ -17,7 +17,7 @@ from leadline.agents.strategy import PolicyRollout
 from leadline.report.formatting import money
 from leadline.runs.folder import RunFolder
 from leadline.runtime.console import note
-from leadline.trading.simulator.params import net_pnl
+from leadline.trading.simulator.structs import net_pnl
 from leadline.training import loop
 from leadline.training.capture import capture
 

@@ -65,10 +65,8 @@ def train_agent(
     Returns:
         The agent, with its backtest in `metrics`.
 
-    Example:
-        ```python
-        agent = leadline.train_agent(market, "runs/agent", algo="ppo", settings={"costs.taker_fee": 1.25})
-        ```
+    Examples:
+        >>> agent = leadline.train_agent(market, "runs/agent", algo="ppo", settings={"costs.taker_fee": 1.25})
     """
     from leadline.agents import job
     from leadline.runtime.device import choose_device
@@ -116,11 +114,9 @@ def log_actions(
     Returns:
         A row at each change of action, with the columns `ts`, `direction`, `size`, `type` and `urgency`.
 
-    Example:
-        ```python
-        leadline.log_actions(market, out="momentum.parquet", strategy="momentum")
-        agent = leadline.train_agent(market, algo="iql", logs="momentum.parquet")
-        ```
+    Examples:
+        >>> leadline.log_actions(market, out="momentum.parquet", strategy="momentum")
+        >>> agent = leadline.train_agent(market, algo="iql", logs="momentum.parquet")
     """
     from leadline.agents.action_logs import make_log, require_writable_log
     from leadline.trading.backtest import BacktestRequest
@@ -157,12 +153,10 @@ def gym_env(
     Returns:
         The environment. An action is four choices, each counted from 0: direction, size, order type and urgency.
 
-    Example:
-        ```python
-        env = leadline.gym_env(market, settings={"costs.taker_fee": 1.25})
-        observation, info = env.reset(seed=0)
-        observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
-        ```
+    Examples:
+        >>> env = leadline.gym_env(market, settings={"costs.taker_fee": 1.25})
+        >>> observation, info = env.reset(seed=0)
+        >>> observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
     """
     from leadline.agents.env.factory import make_env_factory
     from leadline.agents.job import configure

@@ -58,10 +58,8 @@ def read(
     Returns:
         The instrument's events, in time order.
 
-    Example:
-        ```python
-        market = leadline.read("ESH4.mbp-10.dbn.zst", tick_size=0.25, settings={"data.max_gap": "5min"})
-        ```
+    Examples:
+        >>> market = leadline.read("ESH4.mbp-10.dbn.zst", tick_size=0.25, settings={"data.max_gap": "5min"})
     """
     named = {"symbol": symbol, "format": format, "tick_size": tick_size, "lot_size": lot_size, "max_events": max_events}
     settings = user_settings(config, settings, {"data": named | {"start": start, "end": end, "hours": hours}})
@@ -105,11 +103,9 @@ def train(
     Returns:
         The forecaster, with its test scores in `metrics`.
 
-    Example:
-        ```python
-        model = leadline.train(market, out="runs/es", horizons=[30, 100], settings={"model.width": 64})
-        print(model.metrics["summary"])
-        ```
+    Examples:
+        >>> model = leadline.train(market, out="runs/es", horizons=[30, 100], settings={"model.width": 64})
+        >>> print(model.metrics["summary"])
     """
     from leadline.forecast.job import configure, train_forecaster
     from leadline.runtime.device import choose_device
@@ -136,10 +132,8 @@ def load(run: PathLike, *, device: str = "auto", registry: PathLike | None = Non
     Returns:
         The forecaster or the agent that the run trained.
 
-    Example:
-        ```python
-        model = leadline.load("runs/es", device="cpu")
-        ```
+    Examples:
+        >>> model = leadline.load("runs/es", device="cpu")
     """
     if registry is not None and not is_address(run):
         raise LeadlineError("`registry` goes with an address such as models:/NAME@ALIAS, and not with a folder.")
@@ -161,11 +155,9 @@ def blend(
     Returns:
         The blend, with each run's weights in `metrics["members"]`.
 
-    Example:
-        ```python
-        leadline.train(market, "runs/es-gru", model="gru")
-        model = leadline.blend(market, ["runs/es", "runs/es-gru"], out="runs/es-blend")
-        ```
+    Examples:
+        >>> leadline.train(market, "runs/es-gru", model="gru")
+        >>> model = leadline.blend(market, ["runs/es", "runs/es-gru"], out="runs/es-blend")
     """
     from leadline.forecast.blend import blend_runs, read_members
     from leadline.runtime.device import choose_device

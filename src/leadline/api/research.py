@@ -2,7 +2,7 @@
 
 from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
 from leadline.data.market import Market
-from leadline.runs.metrics.research import StudyMetrics, ValidationMetrics
+from leadline.runs.metrics import StudyMetrics, ValidationMetrics
 from leadline.runs.settings import Settings
 
 
@@ -50,11 +50,9 @@ def validate(
     Returns:
         The content of `metrics.json`, with `verdict`, `net_pnl`, `deflated_sharpe` and `folds`.
 
-    Example:
-        ```python
-        metrics = leadline.validate(market, strategy="momentum", folds=3, settings={"costs.taker_fee": 1.25})
-        print(metrics["verdict"], metrics["deflated_sharpe"])
-        ```
+    Examples:
+        >>> metrics = leadline.validate(market, strategy="momentum", folds=3, settings={"costs.taker_fee": 1.25})
+        >>> print(metrics["verdict"], metrics["deflated_sharpe"])
     """
     from leadline.research.request import ResearchRequest
     from leadline.research.walk_forward.validate import run_validation
@@ -119,11 +117,9 @@ def tune(
     Returns:
         The content of `metrics.json`, with `best`, `history`, and the `best_settings` to give to `validate`.
 
-    Example:
-        ```python
-        study = leadline.tune(market, strategy="momentum", trials=8)
-        metrics = leadline.validate(market, settings=study["best_settings"])
-        ```
+    Examples:
+        >>> study = leadline.tune(market, strategy="momentum", trials=8)
+        >>> metrics = leadline.validate(market, settings=study["best_settings"])
     """
     from leadline.research.request import ResearchRequest
 

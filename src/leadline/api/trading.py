@@ -10,8 +10,8 @@ from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Settings
 
 if TYPE_CHECKING:
+    from leadline.trading.backtest import Backtest
     from leadline.trading.paper import Paper
-    from leadline.trading.result import Backtest
 
 
 def backtest(
@@ -66,11 +66,9 @@ def backtest(
     Returns:
         The metrics, the fills and the equity curve.
 
-    Example:
-        ```python
-        result = leadline.backtest(market, model, taker_fee=1.25, multiplier=50, sweep={"threshold": "0:1:11"})
-        print(result.metrics["summary"])
-        ```
+    Examples:
+        >>> result = leadline.backtest(market, model, taker_fee=1.25, multiplier=50, sweep={"threshold": "0:1:11"})
+        >>> print(result.metrics["summary"])
     """
     from leadline.trading.backtest import BacktestRequest, run_backtest
     from leadline.trading.trained_models import configure
@@ -128,11 +126,9 @@ def paper(
     Returns:
         The account, with no position.
 
-    Example:
-        ```python
-        account = leadline.paper("runs/es", "taker", taker_fee=1.25, multiplier=50)
-        orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
-        ```
+    Examples:
+        >>> account = leadline.paper("runs/es", "taker", taker_fee=1.25, multiplier=50)
+        >>> orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
     """
     from leadline.trading.paper import open_paper
     from leadline.trading.trained_models import configure

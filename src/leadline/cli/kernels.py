@@ -20,8 +20,7 @@ def build(
 
     from leadline.native.cuda_kernels import ALL_KERNELS
     from leadline.runtime.console import progress
-    from leadline.runtime.kernels.cache import KernelCache
-    from leadline.runtime.kernels.compiler import supported_architectures
+    from leadline.runtime.kernels.cache import KernelCache, supported_architectures
     from leadline.runtime.threads import core_count
 
     archs = list(dict.fromkeys(_local_architectures() if arch is None else map(str.strip, arch.split(","))))

@@ -8,10 +8,15 @@ from typing import Any
 from leadline.data.cache import CacheSummary
 from leadline.data.market import MarketSummary
 from leadline.report.formatting import duration, interval, money, number, timestamp
-from leadline.runs.metrics import Span
-from leadline.runs.metrics.backtest import BacktestMetrics
-from leadline.runs.metrics.forecast import ForecastMetrics, ForecastScores, RunComparison
-from leadline.runs.metrics.research import StudyMetrics, ValidationMetrics
+from leadline.runs.metrics import (
+    BacktestMetrics,
+    ForecastMetrics,
+    ForecastScores,
+    RunComparison,
+    Span,
+    StudyMetrics,
+    ValidationMetrics,
+)
 from leadline.runtime.console import format_bytes
 from leadline.runtime.files import as_json
 

@@ -112,10 +112,8 @@ class Market:
     Attributes:
         ts: When each event could first be known, in UTC nanoseconds. It never decreases.
 
-    Example:
-        ```python
-        len(market), market.symbol, market.tick_size, market.ts[0], market.mid[0]
-        ```
+    Examples:
+        >>> len(market), market.symbol, market.tick_size, market.ts[0], market.mid[0]
     """
 
     instrument: Instrument
@@ -241,10 +239,8 @@ class Market:
         Returns:
             What `leadline inspect --json` prints, as a dict.
 
-        Example:
-            ```python
-            market.summary()["dropped"]
-            ```
+        Examples:
+            >>> market.summary()["dropped"]
         """
         mids = self.mid_half_ticks()
         moved = mids[1:] != mids[:-1]

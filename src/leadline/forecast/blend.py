@@ -20,14 +20,13 @@ from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, Baselines, known
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
-from leadline.forecast.forecaster import Forecaster
+from leadline.forecast.forecaster import Forecaster, ForecastRun, make_manifest, read_run, save_run, tuning_of
 from leadline.forecast.holdout import by_output, score_holdout
 from leadline.forecast.inference import predict_logits
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import events_digest
-from leadline.forecast.stored import ForecastRun, make_manifest, read_run, save_run, tuning_of
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.metrics.forecast import BlendMember, FitDetails
+from leadline.runs.metrics import BlendMember, FitDetails
 from leadline.runs.settings import Settings, as_toml, build_config, read_toml
 from leadline.runtime.device import default_precision
 from leadline.runtime.errors import LeadlineError

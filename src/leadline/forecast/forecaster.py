@@ -1,38 +1,119 @@
-"""A trained forecaster, and loading one from its run."""
+"""A trained forecaster: its run on disk, and the public `Forecaster` that predicts, scores and streams with it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from typing import cast
 
 import pyarrow as pa
 import torch
+from torch import Tensor
 
+from leadline.data.config import TunedConfig
 from leadline.data.market import Floats, Market
 from leadline.features.labels import Horizon
-from leadline.features.sets import FeatureSet
+from leadline.features.sets import FeatureSet, feature_spec, stored_feature_set
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
+from leadline.forecast.builtin_predictors import stored_predictor
+from leadline.forecast.config import ForecastConfig
+from leadline.forecast.expected_move import ExpectedMoveFit
 from leadline.forecast.inference import predict_logits, predict_probabilities
 from leadline.forecast.live.batch import BatchStream, per_instrument
 from leadline.forecast.live.feed import StreamSpec
 from leadline.forecast.live.stream import Stream
+from leadline.forecast.predictor import ForecastModel
+from leadline.forecast.provenance import Provenance
 from leadline.forecast.scoring.scores import score
-from leadline.forecast.stored import ForecastRun, read_run
-from leadline.forecast.warm_start import WarmStart
+from leadline.forecast.warm_start import TELEMETRY_PREFIX, WarmStart
+from leadline.report.forecast import forecast_report
+from leadline.runs import formats
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics.forecast import Evaluation, ForecastMetrics
-from leadline.runs.settings import Settings
-from leadline.runtime.device import default_precision
-from leadline.runtime.errors import warn
+from leadline.runs.metrics import Evaluation, ForecastMetrics
+from leadline.runs.settings import Settings, build_config, read_toml
+from leadline.runs.tensors import load_tensors, save_tensors
+from leadline.runtime.device import default_precision, seeded
+from leadline.runtime.errors import LeadlineError, warn
+from leadline.runtime.files import parsing, write_text
+
+
+@dataclass(frozen=True)
+class ForecastRun:
+    model: ForecastModel
+    config: ForecastConfig
+    provenance: Provenance
+    expected_move: ExpectedMoveFit
+    metrics: ForecastMetrics
+    telemetry: Mapping[str, Tensor]  # as it stood with the kept weights
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns what model.safetensors holds."""
+        return self.model.tensors() | {TELEMETRY_PREFIX + name: value for name, value in self.telemetry.items()}
+
+    def warm_start(self) -> WarmStart:
+        arrays = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.tensors().items()}
+        return WarmStart(arrays, self.model.horizons, self.provenance)
+
+
+def make_manifest(model: ForecastModel, provenance: Provenance) -> dict[str, object]:
+    return {
+        "horizons": model.horizons,
+        "spans": list(model.spans.values()),
+        "features": feature_spec(model.predictor.feature_set),
+        "data": provenance.to_json(),
+    }
+
+
+def save_run(folder: RunFolder, run: ForecastRun) -> None:
+    folder.replace_earlier_run()
+    if not folder.telemetry.exists():
+        write_text(folder.telemetry, "")
+    save_tensors(folder.model, formats.MODEL, run.tensors(), {"expected_move": asdict(run.expected_move)})
+    folder.finish(forecast_report(run.metrics, folder.read_telemetry()), run.metrics)
+
+
+def checked_manifest(folder: RunFolder) -> formats.Document:
+    """Returns the manifest, or raises unless it is a forecaster's whose features this Leadline computes."""
+    manifest = folder.read_manifest()
+    with parsing(folder.manifest):
+        if manifest["kind"] != "forecaster":
+            raise LeadlineError(f"{folder.path}: this is a run of the kind {manifest['kind']!r}, not a forecaster's.")
+        stored_feature_set(manifest["features"], folder.path)
+    return manifest
+
+
+def read_run(folder: RunFolder, overrides: Settings | None = None) -> ForecastRun:
+    """Returns a finished run, with its model on the CPU."""
+    folder.require_finished()
+    manifest = checked_manifest(folder)
+    config = build_config(ForecastConfig, read_toml(folder.config), overrides or {})
+    with parsing(folder.manifest), seeded(0, torch.device("cpu")):
+        spans = dict(zip(manifest["horizons"], manifest["spans"], strict=True))
+        model = ForecastModel(stored_predictor(config, manifest, spans), spans)
+        provenance = Provenance.from_json(manifest["data"])
+    metrics = cast(ForecastMetrics, folder.read_metrics())
+    stored = load_tensors(folder.model, formats.MODEL)
+    stored.copy_into(model.tensors())
+    with parsing(folder.model):
+        expected_move = ExpectedMoveFit(**stored.metadata["expected_move"])
+    telemetry = {
+        name.removeprefix(TELEMETRY_PREFIX): value
+        for name, value in stored.tensors.items()
+        if name.startswith(TELEMETRY_PREFIX)
+    }
+    return ForecastRun(model, config, provenance, expected_move, metrics, telemetry)
+
+
+def tuning_of(folder: RunFolder) -> TunedConfig:
+    return build_config(ForecastConfig, read_toml(folder.config)).tuned
 
 
 class Forecaster:
     """A trained model of where the mid goes next. `leadline.train`, `leadline.blend` and `leadline.load` return one.
 
-    Example:
-        ```python
-        model = leadline.load("runs/es")
-        print(model.horizons, model.metrics["summary"])
-        ```
+    Examples:
+        >>> model = leadline.load("runs/es")
+        >>> print(model.horizons, model.metrics["summary"])
     """
 
     def __init__(self, run: ForecastRun) -> None:
@@ -73,11 +154,9 @@ class Forecaster:
             One row per event: `ts`, `mid`, and for each horizon `p_move_<h>`, the probability that the mid moves,
             and `p_up_<h>`, the probability that it rises given that it moves.
 
-        Example:
-            ```python
-            table = model.predict(market)
-            p_up = table[f"p_up_{model.horizons[0]}"].to_numpy()
-            ```
+        Examples:
+            >>> table = model.predict(market)
+            >>> p_up = table[f"p_up_{model.horizons[0]}"].to_numpy()
         """
         with ThreadPoolExecutor(1) as thread:
             mid = thread.submit(lambda: market.mid)
@@ -98,11 +177,9 @@ class Forecaster:
         Returns:
             The scores by the keys of `metrics.json`, and `seen_events`, the number of events left out.
 
-        Example:
-            ```python
-            scores = model.evaluate(market)
-            print(scores["auc"], scores["baselines"]["logistic"]["auc"])
-            ```
+        Examples:
+            >>> scores = model.evaluate(market)
+            >>> print(scores["auc"], scores["baselines"]["logistic"]["auc"])
         """
         features = self.compute_features(market)
         seen = self.provenance.leave_out_seen(market)
@@ -122,10 +199,8 @@ class Forecaster:
         Returns:
             A stream that has seen no update.
 
-        Example:
-            ```python
-            p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz)
-            ```
+        Examples:
+            >>> p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz)
         """
         return Stream(StreamSpec(self.run.model, self.provenance, tick_size, lot_size))
 
@@ -146,10 +221,8 @@ class Forecaster:
         Returns:
             A batch of streams that have seen no update.
 
-        Example:
-            ```python
-            batch = model.stream_batch(2, tick_size=[0.25, 0.01])
-            ```
+        Examples:
+            >>> batch = model.stream_batch(2, tick_size=[0.25, 0.01])
         """
         ticks = per_instrument("tick_size", tick_size, instruments)
         lots = per_instrument("lot_size", lot_size, instruments)

@@ -11,13 +11,13 @@ from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.expected_move import fit_expected_moves
+from leadline.forecast.forecaster import ForecastRun
 from leadline.forecast.inference import predict_logits
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import Provenance
 from leadline.forecast.scoring.bootstrap import Outcomes, auc, standard_error
 from leadline.forecast.scoring.scores import score, validation_scores
-from leadline.forecast.stored import ForecastRun
-from leadline.runs.metrics.forecast import ByOutput, ForecastMetrics
+from leadline.runs.metrics import ByOutput, ForecastMetrics
 from leadline.runs.settings import duration_ns
 from leadline.runtime.transfers import to_device
 

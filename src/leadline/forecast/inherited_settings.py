@@ -8,9 +8,8 @@ import torch
 from leadline.data.market import BookKey, Market
 from leadline.features.cache import read_with_features
 from leadline.forecast.config import PER_RUN_SETTINGS, ForecastConfig
-from leadline.forecast.forecaster import Forecaster, load_forecaster
+from leadline.forecast.forecaster import Forecaster, checked_manifest, load_forecaster
 from leadline.forecast.provenance import Provenance
-from leadline.forecast.stored import checked_manifest
 from leadline.runs.folder import RunFolder
 from leadline.runs.formats import Document
 from leadline.runs.settings import Settings, as_mapping, build_config, read_toml

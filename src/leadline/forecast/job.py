@@ -9,20 +9,26 @@ from leadline.data.reading import with_read_settings
 from leadline.forecast.builtin_predictors import check_model_settings, new_predictor
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
-from leadline.forecast.forecaster import Forecaster, load_forecaster
+from leadline.forecast.forecaster import (
+    Forecaster,
+    checked_manifest,
+    load_forecaster,
+    make_manifest,
+    read_run,
+    save_run,
+)
 from leadline.forecast.holdout import score_holdout
 from leadline.forecast.inherited_settings import refresh_config
 from leadline.forecast.models import input_set
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
-from leadline.forecast.stored import checked_manifest, make_manifest, read_run, save_run
 from leadline.forecast.warm_start import WarmStart, require_unseen_test
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.settings import Settings, as_toml, build_config
 from leadline.runtime.console import note
 from leadline.runtime.device import default_precision, seeded
 from leadline.runtime.errors import LeadlineError
-from leadline.training.telemetry_log import require_tensorboard
+from leadline.training.telemetry import require_tensorboard
 
 
 def configure(settings: Settings, output: RunOutput) -> ForecastConfig:

@@ -14,7 +14,7 @@ from leadline.forecast.baselines import Baselines
 from leadline.forecast.dataset import Dataset
 from leadline.native import _core
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics.forecast import FitDetails
+from leadline.runs.metrics import FitDetails
 from leadline.runtime.errors import LeadlineError
 
 State = tuple[Tensor, ...]  # all that a model remembers of earlier events; each part is [batch, ...]

@@ -157,10 +157,8 @@ class Stream:
         Returns:
             `p_up` for each horizon, shortest first. A book that cannot be used gives NaN, and `status` says why.
 
-        Example:
-            ```python
-            p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz, buy_volume=3, trade_count=1)
-            ```
+        Examples:
+            >>> p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz, buy_volume=3, trade_count=1)
         """
 
     def step_bar(
@@ -180,10 +178,8 @@ class Stream:
         Returns:
             `p_up` for each horizon, as from `step`.
 
-        Example:
-            ```python
-            p_up = leadline.load("runs/bars").stream().step_bar(ts, 4800.0, 4801.5, 4799.75, 4801.0, 1200)
-            ```
+        Examples:
+            >>> p_up = leadline.load("runs/bars").stream().step_bar(ts, 4800.0, 4801.5, 4799.75, 4801.0, 1200)
         """
 
     @property
@@ -203,7 +199,7 @@ def simulate(**arrays: Any) -> None:
 
 def environment_types() -> tuple[list[Any], ...]: ...
 def step_envs(**arrays: Any) -> None:
-    """The arguments are the arrays of `EnvBatch` in sim/environment.hpp, those of `SimBatch` that it reads, and the tick."""
+    """The arguments are `EnvBatch`'s arrays in sim/environment.hpp, those of `SimBatch` that it reads, and the tick."""
 
 class DefaultFloats:
     """Within it, this thread rounds to nearest and keeps subnormals."""

@@ -23,11 +23,9 @@ Indices = NDArray[np.int32]
 class Prepared:
     """A trial's spikes by cell, from `prepare_events`. Cell `kc[i]` has `spike_steps[offsets[i] : offsets[i + 1]]`.
 
-    Example:
-        ```python
-        kc = np.int32([2, 5])
-        prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
-        ```
+    Examples:
+        >>> kc = np.int32([2, 5])
+        >>> prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
     """
 
     kc: Indices
@@ -74,10 +72,8 @@ def prepare_events(
     Returns:
         The spikes and commands, for any number of calls to `run` or `run_many`.
 
-    Example:
-        ```python
-        prepared = prepare_events(np.int32([3, 3, 8]), np.int32([0, 5, 5]), np.int32([2, 5]), 10, [4, 9])
-        ```
+    Examples:
+        >>> prepared = prepare_events(np.int32([3, 3, 8]), np.int32([0, 5, 5]), np.int32([2, 5]), 10, [4, 9])
     """
     started = time.perf_counter()
     kc, steps, commands, n_neurons = _check_trial_layout("", kc, steps, command_steps, n_neurons)

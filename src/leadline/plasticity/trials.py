@@ -34,12 +34,10 @@ class Result:
         snapshots: The traces at each command, [commands, KCs].
         delta_after: The synapses' new deltas in mV, [synapses].
 
-    Example:
-        ```python
-        kc, base = np.int32([2, 5]), np.ones(2, np.float32)
-        prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
-        print(run(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base).delta_after)
-        ```
+    Examples:
+        >>> kc, base = np.int32([2, 5]), np.ones(2, np.float32)
+        >>> prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
+        >>> print(run(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base).delta_after)
     """
 
     sampled_trace: Floats
@@ -98,12 +96,10 @@ def run(
     Returns:
         The traces and the new deltas.
 
-    Example:
-        ```python
-        kc, base = np.int32([2, 5]), np.ones(2, np.float32)
-        prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
-        delta = run(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base, eta_mv=0.1).delta_after
-        ```
+    Examples:
+        >>> kc, base = np.int32([2, 5]), np.ones(2, np.float32)
+        >>> prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
+        >>> delta = run(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base, eta_mv=0.1).delta_after
     """
     trial = {"prepared": prepared, "compartment": compartment, "delta_before": delta_before, "d": d, "frozen": frozen}
     trial |= {"eta_mv": eta_mv, "floor_fraction": floor_fraction, "decay": decay}
@@ -148,12 +144,10 @@ def run_many(
     Returns:
         A result for each trial.
 
-    Example:
-        ```python
-        kc, base = np.int32([2, 5]), np.ones(2, np.float32)
-        prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
-        results = run_many(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base, decay=[0.5, 0.9])
-        ```
+    Examples:
+        >>> kc, base = np.int32([2, 5]), np.ones(2, np.float32)
+        >>> prepared = prepare_events(np.int32([1, 3]), kc, kc, steps=10, command_steps=[4])
+        >>> results = run_many(prepared, kc, ["a1", "a1"], "a1", np.zeros_like(base), base, decay=[0.5, 0.9])
     """
     arguments: dict[str, Any] = {"prepared": prepared, "compartment": compartment, "delta_before": delta_before, "d": d}
     arguments |= {"frozen": frozen, "eta_mv": eta_mv, "floor_fraction": floor_fraction, "decay": decay}

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from leadline.report.page import BLUE, GUIDE, chart, panels
 from leadline.runs.formats import Document
-from leadline.runs.metrics.backtest import AgentTraining, LearningCurve
+from leadline.runs.metrics import AgentTraining, LearningCurve
 
 _MAX_POINTS = 200
 _TITLES = {

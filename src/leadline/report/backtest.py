@@ -10,8 +10,7 @@ from plotly.subplots import make_subplots
 from leadline.report.agent import training_charts
 from leadline.report.formatting import money, money_with_interval, number, percent
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, pnl_bars, render
-from leadline.runs.metrics.backtest import AgentMetrics, BacktestCharts, BacktestMetrics, HeatMap
-from leadline.runs.metrics.research import ValidationMetrics
+from leadline.runs.metrics import AgentMetrics, BacktestCharts, BacktestMetrics, HeatMap, ValidationMetrics
 
 PART_NAMES = {"spread": "spread", "adverse_selection": "adverse selection", "holding": "holding", "fees": "fees"}
 BASELINE_NAMES = {

@@ -8,7 +8,7 @@ from markupsafe import Markup
 from leadline.report.forecast import auc_chart
 from leadline.report.formatting import interval, number
 from leadline.report.page import GREY, GUIDE, ORANGE, chart, colours, render
-from leadline.runs.metrics.forecast import ComparedRun, HeadlineScores, RunComparison
+from leadline.runs.metrics import ComparedRun, HeadlineScores, RunComparison
 
 _SCORE_COLUMNS = "test AUC", "95% interval", "late", "log loss"
 COLUMNS = "horizon", "run", "model", "validation AUC", *_SCORE_COLUMNS, "over logistic", "verdict"

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from leadline.report.formatting import duration, horizon_label
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, colours, legend, panels, render
 from leadline.runs.formats import Document
-from leadline.runs.metrics.forecast import ForecastMetrics, HeadlineScores, ModelScores, RoutingMetrics
+from leadline.runs.metrics import ForecastMetrics, HeadlineScores, ModelScores, RoutingMetrics
 
 _COLOURS = {"model": BLUE, "logistic": ORANGE, "imbalance": GREY}
 _MAX_POINTS = 400

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from leadline.report.formatting import money, number, timestamp
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, chart, render
 from leadline.report.validation import fold_chart
-from leadline.runs.metrics.research import StudyMetrics
+from leadline.runs.metrics import StudyMetrics
 
 _MAX_FAILURES_SHOWN = 20
 

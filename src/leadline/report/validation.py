@@ -9,8 +9,7 @@ from markupsafe import Markup
 from leadline.report.backtest import BASELINE_NAMES, baseline_line, cost_line
 from leadline.report.formatting import money, money_with_interval, number, timestamp
 from leadline.report.page import BLUE, GREY, GUIDE, ORANGE, chart, pnl_bars, render
-from leadline.runs.metrics import Span
-from leadline.runs.metrics.research import FoldMetrics, FoldSpans, ValidationCharts, ValidationMetrics
+from leadline.runs.metrics import FoldMetrics, FoldSpans, Span, ValidationCharts, ValidationMetrics
 
 _REGIMES = {"volatility": "volatility", "trend": "trend", "time_of_day": "time of day, UTC"}
 

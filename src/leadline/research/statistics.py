@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from leadline.data.market import Mask
-from leadline.runs.metrics.research import Deflation
+from leadline.runs.metrics import Deflation
 from leadline.trading.contract import Reals
 
 _BLOCKS = 16

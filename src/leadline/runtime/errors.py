@@ -15,13 +15,11 @@ def without_passwords(message: str) -> str:
 class LeadlineError(ValueError):
     """Bad input or settings. The message names the cause and what to try; a command exits with 2.
 
-    Example:
-        ```python
-        try:
-            leadline.read("no-such-file.csv")
-        except leadline.LeadlineError as error:
-            print(error)
-        ```
+    Examples:
+        >>> try:
+        ...     leadline.read("no-such-file.csv")
+        ... except leadline.LeadlineError as error:
+        ...     print(error)
     """
 
     def __init__(self, message: str) -> None:
@@ -35,14 +33,11 @@ class TrainingError(LeadlineError):
 class LeadlineWarning(UserWarning):
     """The category of Leadline's warnings: the work went on, but not on quite what the user may think.
 
-    Example:
-        ```python
-        import warnings
-
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", leadline.LeadlineWarning)  # a file that is cut off now raises
-            market = leadline.read("ESH4.mbp-10.dbn.zst")
-        ```
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", leadline.LeadlineWarning)  # a file that is cut off now raises
+        ...     market = leadline.read("ESH4.mbp-10.dbn.zst")
     """
 
 

@@ -7,16 +7,23 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.market import Market, iso
-from leadline.runs.metrics.backtest import AccountMetrics, Baseline, CostCase
+from leadline.runs.metrics import AccountMetrics, Baseline, CostCase
 from leadline.runs.settings import duration_ns, duration_text
 from leadline.trading.config import FEES, NO_RISK, BacktestConfig, StrategyConfig
 from leadline.trading.contract import MAX_LOTS, Contract, Reals
-from leadline.trading.equity_curve import EquityCurve, compute_equity_curve
-from leadline.trading.metrics import markout_metrics, return_metrics, trade_metrics
+from leadline.trading.metrics import EquityCurve, compute_equity_curve, markout_metrics, return_metrics, trade_metrics
 from leadline.trading.simulator.accounts import Engine
-from leadline.trading.simulator.params import ParamsBuilder, fees_paid, fill_fees, gross_profit, net_pnl
 from leadline.trading.simulator.replay import ReplayInputs
-from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records
+from leadline.trading.simulator.structs import (
+    LIQUIDITY,
+    REASONS,
+    ParamsBuilder,
+    Records,
+    fees_paid,
+    fill_fees,
+    gross_profit,
+    net_pnl,
+)
 from leadline.trading.strategy import Simulation
 
 _LATENCIES_NS = 0, 10**5, 10**6, 10**7, 10**8, 10**9

@@ -4,31 +4,78 @@ The market goes down once: `prepare_backtest` hands it to the strategy, whose `S
 Fills come back, and `metrics.py` measures them.
 """
 
+import copy
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import pyarrow as pa
+import pyarrow.parquet
+
 from leadline.data.market import Market
 from leadline.data.reading import with_read_settings
 from leadline.features.splits import describe_span, tuned_notice
-from leadline.runs.folder import RunOutput
-from leadline.runs.metrics.backtest import BacktestCharts, BacktestMetrics, RunMetrics
+from leadline.report.backtest import backtest_report
+from leadline.runs.folder import RunFolder, RunOutput
+from leadline.runs.metrics import BacktestCharts, BacktestMetrics, RunMetrics
 from leadline.runs.settings import as_toml, override
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError, warn_all
+from leadline.runtime.files import atomic_write, write_text
 from leadline.runtime.threads import core_count
 from leadline.trading import notices
 from leadline.trading.account_run import AccountRun, RunResult
 from leadline.trading.builtin_strategies import choose_strategy
 from leadline.trading.config import BacktestConfig, risk_rules, unused_settings
 from leadline.trading.metrics import verdict_of
-from leadline.trading.result import Backtest
 from leadline.trading.simulator.accounts import CpuEngine, Engine
 from leadline.trading.simulator.replay import split_into_segments
 from leadline.trading.strategy import Strategy, StrategySetup
 from leadline.trading.sweep import SweepAxes, SweepGrid, SweepResult, SweepSpec, parse_axes
 from leadline.trading.trained_models import Periods, TradingAgent, TrainedModel, choose_periods, contract_of
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Backtest:
+    """The result of `leadline.backtest`.
+
+    Attributes:
+        fills: One row a fill: `ts`, `side`, `price`, `qty`, `fee`, `liquidity`, `order` and `reason`.
+        equity: One row a sample of the account: `ts`, `equity` and `position`.
+        sweep: One row a swept setting, with its `net_pnl` and `fills` on the validation part; None without a sweep.
+
+    Examples:
+        >>> result = leadline.backtest(market, model, taker_fee=1.25)
+        >>> result.metrics["net_pnl"], result.fills.to_pandas()
+    """
+
+    _metrics: BacktestMetrics
+    fills: pa.Table
+    equity: pa.Table
+    sweep: pa.Table | None
+    charts: BacktestCharts
+
+    def __repr__(self) -> str:
+        return f"<Backtest: {self._metrics['summary']}>"
+
+    @property
+    def metrics(self) -> BacktestMetrics:
+        """A copy of the folder's `metrics.json`, as a dict."""
+        return copy.deepcopy(self._metrics)
+
+    def save(self, folder: RunFolder) -> None:
+        """Writes the tables, the report and the metrics into a folder whose run has been started."""
+        report = backtest_report(self._metrics, self.charts)
+        folder.replace_earlier_run()
+        for path, table in (folder.fills, self.fills), (folder.equity, self.equity), (folder.sweep, self.sweep):
+            if table is not None:
+                with atomic_write(path) as file:
+                    pyarrow.parquet.write_table(table, file)
+        write_text(folder.charts, json.dumps(self.charts))
+        folder.finish(report, self._metrics)
+
 
 _MIN_GPU_ACCOUNTS = 512
 

@@ -12,8 +12,8 @@ from leadline.runtime.threads import core_count
 from leadline.trading.config import FORECASTING, BacktestConfig
 from leadline.trading.order_tables import read_orders, read_positions
 from leadline.trading.simulator.accounts import SimOptions
-from leadline.trading.simulator.params import ParamsBuilder
 from leadline.trading.simulator.replay import ReplayInputs
+from leadline.trading.simulator.structs import ParamsBuilder
 from leadline.trading.strategy import Simulation, Strategy, StrategySetup
 from leadline.trading.trained_models import TradingAgent, TrainedModel
 

@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 
 from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.config import DataConfig, ReadConfig
-from leadline.data.io.arrow import ArrowTable, is_table
 from leadline.data.io.files import InputFile, find_files
-from leadline.data.io.row_block import RowBlock
+from leadline.data.io.row_block import ArrowTable, RowBlock, is_table
 from leadline.data.io.text import CellTest, CsvFile, find_columns, normalise_name
 from leadline.data.io.times import TimeParser
 from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, Mask, from_nanos, iso

@@ -34,8 +34,20 @@ from leadline.trading.contract import Contract, require_linear
 from leadline.trading.live_events import Event, PaperEventBuilder
 from leadline.trading.paper_state import PaperState, decode_state, encode_state, fill_records, records_to_json
 from leadline.trading.simulator.accounts import Accounts, Chunk, CpuEngine, SimOptions
-from leadline.trading.simulator.params import ParamsBuilder, fees_paid, fill_fees, net_pnl, require_no_overflow
-from leadline.trading.simulator.structs import CANCEL_SENT, FILL, JOURNAL_ROW, NEVER, ORDER_TYPES, REASONS, Records
+from leadline.trading.simulator.structs import (
+    CANCEL_SENT,
+    FILL,
+    JOURNAL_ROW,
+    NEVER,
+    ORDER_TYPES,
+    REASONS,
+    ParamsBuilder,
+    Records,
+    fees_paid,
+    fill_fees,
+    net_pnl,
+    require_no_overflow,
+)
 from leadline.trading.trained_models import TradingAgent, TrainedModel, choose_multiplier, unknown_multiplier_notice
 
 if TYPE_CHECKING:
@@ -108,11 +120,9 @@ class Step(NamedTuple):
 class Paper:
     """A paper account, which trades live updates by the backtest's rules. `leadline.paper` opens one.
 
-    Example:
-        ```python
-        account = leadline.paper("runs/es", "taker", taker_fee=1.25)
-        orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
-        ```
+    Examples:
+        >>> account = leadline.paper("runs/es", "taker", taker_fee=1.25)
+        >>> orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
     """
 
     def __init__(
@@ -188,10 +198,8 @@ class Paper:
         Returns:
             The orders sent and the fills, both empty if the update was no event. `status` then says why.
 
-        Example:
-            ```python
-            orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
-            ```
+        Examples:
+            >>> orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
         """
         if self._contract.kind != "book":
             raise LeadlineError("This account trades bars. Call step_bar.")
@@ -212,11 +220,9 @@ class Paper:
         Returns:
             The orders sent and the fills, as from `step`.
 
-        Example:
-            ```python
-            bars = leadline.paper(strategy="momentum", bars=True, tick_size=0.25, lot_size=1, taker_fee=1.25)
-            orders, fills = bars.step_bar(ts, 4800.0, 4801.5, 4799.75, 4801.0, 1200)
-            ```
+        Examples:
+            >>> bars = leadline.paper(strategy="momentum", bars=True, tick_size=0.25, lot_size=1, taker_fee=1.25)
+            >>> orders, fills = bars.step_bar(ts, 4800.0, 4801.5, 4799.75, 4801.0, 1200)
         """
         if self._contract.kind != "bars":
             raise LeadlineError("This account trades a book. Call step.")
@@ -229,10 +235,8 @@ class Paper:
         Returns:
             The cancels, and the fills that closed the position.
 
-        Example:
-            ```python
-            orders, fills = account.end_segment()
-            ```
+        Examples:
+            >>> orders, fills = account.end_segment()
         """
         rows = self._close_segment(NEVER)
         self._events.mark_break()
@@ -248,10 +252,8 @@ class Paper:
         Returns:
             All the orders and fills.
 
-        Example:
-            ```python
-            orders, fills = leadline.paper(model, "maker", maker_fee=0.5, taker_fee=1.25).replay(market)
-            ```
+        Examples:
+            >>> orders, fills = leadline.paper(model, "maker", maker_fee=0.5, taker_fee=1.25).replay(market)
         """
         require_market(market)
         if not self._config.costs.linear:
@@ -279,10 +281,8 @@ class Paper:
         Args:
             market: The events up to now. Only its last segment is used.
 
-        Example:
-            ```python
-            leadline.paper(model, "taker", taker_fee=1.25).warm_up(earlier_today)
-            ```
+        Examples:
+            >>> leadline.paper(model, "taker", taker_fee=1.25).warm_up(earlier_today)
         """
         require_market(market)
         if self._events.last_event_ts >= 0:
@@ -298,10 +298,8 @@ class Paper:
         Returns:
             The state, for `restore_state` on an account that was opened alike.
 
-        Example:
-            ```python
-            Path("account.state").write_bytes(account.save_state())
-            ```
+        Examples:
+            >>> Path("account.state").write_bytes(account.save_state())
         """
         accounts, orders, consumed = map(records_to_json, self._accounts.records())
         state = PaperState(
@@ -321,10 +319,8 @@ class Paper:
         Args:
             state: What `save_state` gave on an account with the same run, strategy, instrument and settings.
 
-        Example:
-            ```python
-            account.restore_state(account.save_state())
-            ```
+        Examples:
+            >>> account.restore_state(account.save_state())
         """
         saved = decode_state(state)
         if saved["identity"] != self._identity:

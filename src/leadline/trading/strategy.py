@@ -9,9 +9,8 @@ from leadline.forecast.provenance import Provenance
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.accounts import Engine, SimOptions
-from leadline.trading.simulator.params import ParamsBuilder
 from leadline.trading.simulator.replay import ReplayInputs, ReplayResult, replay
-from leadline.trading.simulator.structs import Records
+from leadline.trading.simulator.structs import ParamsBuilder, Records
 
 
 @dataclass(frozen=True)

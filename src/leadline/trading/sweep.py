@@ -9,15 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.market import Ints
-from leadline.runs.metrics import Span
-from leadline.runs.metrics.backtest import HeatMap, SweepSummary
+from leadline.runs.metrics import HeatMap, Span, SweepSummary
 from leadline.runs.settings import as_mapping, duration_ns, duration_text, full_name, override
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Reals
 from leadline.trading.simulator.accounts import Engine
-from leadline.trading.simulator.params import net_pnl
-from leadline.trading.simulator.structs import Records
+from leadline.trading.simulator.structs import Records, net_pnl
 from leadline.trading.strategy import Simulation
 
 _MAX_SETTINGS, _MAX_AXIS_VALUES = 10**7, 10**6

@@ -17,7 +17,7 @@ from leadline.runtime.console import note, progress
 from leadline.runtime.device import random_state, set_random_state
 from leadline.runtime.errors import LeadlineError, TrainingError
 from leadline.runtime.files import parsing
-from leadline.training.telemetry_log import TelemetryBuffer, TelemetryLog, TelemetryRow
+from leadline.training.telemetry import TelemetryBuffer, TelemetryLog, TelemetryRow
 
 CHECKPOINT_SECONDS = 30
 MAX_NONFINITE_STEPS = 20  # in a row, at which training is given up

@@ -1,12 +1,22 @@
-"""Telemetry: all that a learner measures and its controllers decide, as gauges in one tensor on the device."""
+"""Telemetry: a learner's gauges in one tensor on the device, and their way to signals.jsonl and TensorBoard."""
 
+import json
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from leadline.runs.folder import RunFolder
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import write_errors
+from leadline.runtime.installation import require_extra
+from leadline.runtime.transfers import record_event
 
 # The smallest and the largest share of its error by which one observation moves a smoothed gauge.
 OPEN_LOOP, CLOSED_LOOP = (0.01, 1.0), (0.4, 1.0)
@@ -91,3 +101,116 @@ class Telemetry:
         for name, gauge in self._gauges.items():
             if name in stored and gauge.resets not in ("fold", boundary):
                 self[name].copy_(stored[name])
+
+
+TelemetryRow = dict[str, Any]  # by the gauges' names: a number, None if it is not finite, or a list of those
+_ROWS = 128
+
+
+class TelemetryBuffer:
+    """A ring buffer of the logged gauges over the last 128 steps. Drain it at least twice in as many."""
+
+    def __init__(self, telemetry: Telemetry, updates: Tensor, counters: Sequence[Tensor] = ()) -> None:
+        """`updates` numbers the rows. `counters` are copied to the host with them."""
+        self._telemetry, self._counters = telemetry, [updates, *counters]
+        self._rows = telemetry.values.new_zeros(_ROWS, len(telemetry.logged_values))
+        self._copies = [_HostCopy(self._rows, len(self._counters)) for _ in range(2)]
+        self.drained = 0  # the last update that the host has seen
+
+    def record(self) -> None:
+        """Appends the current values, on the device. Call it at the end of a step."""
+        self._rows.index_copy_(0, (self._counters[0] % _ROWS)[None], self._telemetry.logged_values[None])
+
+    def drain(self, *, wait: bool) -> tuple[list[TelemetryRow], list[int]] | None:
+        """Returns the new rows and the counters. Without `wait`, these are from the previous call's copy, if any.
+
+        That copy was queued before the latest steps, so the GPU has work while the host reads it.
+        """
+        newer, older = self._copies = self._copies[::-1]
+        newer.start(self._rows, torch.stack(self._counters))
+        copy = newer if wait else older
+        if not copy.pending:
+            return None
+        values, (updates, *counters) = copy.finish()
+        older.pending = False
+        if updates - self.drained > _ROWS:
+            raise RuntimeError("the telemetry buffer was not drained in time")
+        rows = [self._row(step, values[step % _ROWS].tolist()) for step in range(self.drained + 1, updates + 1)]
+        self.drained = updates
+        return rows, counters
+
+    def _row(self, step: int, values: list[float]) -> TelemetryRow:
+        row: TelemetryRow = {"step": step}
+        numbers = (float(f"{value:.7g}") if math.isfinite(value) else None for value in values)
+        for gauge in self._telemetry.logged:
+            items = [next(numbers) for _ in range(gauge.size)]
+            row[gauge.name] = items if gauge.shape else items[0]
+        return row
+
+
+class _HostCopy:
+    def __init__(self, rows: Tensor, counters: int) -> None:
+        self._rows = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=rows.is_cuda)
+        self._counters = torch.empty(counters, dtype=torch.int64, pin_memory=rows.is_cuda)
+        self._arrived: torch.cuda.Event | None = None
+        self.pending = False
+
+    def start(self, rows: Tensor, counters: Tensor) -> None:
+        self._rows.copy_(rows, non_blocking=True)
+        self._counters.copy_(counters, non_blocking=True)
+        self._arrived = record_event(rows.device)
+        self.pending = True
+
+    def finish(self) -> tuple[NDArray[np.float32], list[int]]:
+        if self._arrived:
+            self._arrived.synchronize()
+        self.pending = False
+        return self._rows.numpy(), self._counters.tolist()
+
+
+def require_tensorboard(folder: RunFolder | None) -> None:
+    if folder is None:
+        raise LeadlineError("TensorBoard's files go into the run's folder. Give one as `out`.")
+    require_extra("tensorboard", "--tensorboard", "tensorboard")
+
+
+class TelemetryLog:
+    """Appends rows to signals.jsonl. A checkpoint notes its `size`, so that a resumed run can drop later rows."""
+
+    def __init__(self, folder: RunFolder, size: int, next_step: int, labels: Sequence[str], tensorboard: bool) -> None:
+        """`labels` name the items of a gauge that has several. Without them, those are numbered."""
+        self._path, self.size, self._labels = folder.telemetry, size, labels
+        if size > (self._path.stat().st_size if self._path.exists() else 0):
+            raise LeadlineError(f"{self._path}: shorter than at the checkpoint. Restore it, or train again.")
+        with write_errors(self._path), self._path.open("ab") as file:
+            file.truncate(size)
+        self._writer: Any = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(folder.tensorboard), purge_step=next_step)
+
+    def append(self, rows: Sequence[TelemetryRow]) -> None:
+        with write_errors(self._path), self._path.open("ab") as file:
+            self.size += file.write("".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode())
+            file.flush()
+            os.fsync(file.fileno())
+        if self._writer:
+            for row in rows:
+                self._add_scalars(row)
+            self._writer.flush()
+
+    def _add_scalars(self, row: TelemetryRow) -> None:
+        for name, value in row.items():
+            tags = (
+                [f"{name}/{label}" for label in self._labels or range(len(value))]
+                if isinstance(value, list)
+                else [name]
+            )
+            for tag, number in zip(tags, value if isinstance(value, list) else [value], strict=True):
+                if name != "step" and number is not None:
+                    self._writer.add_scalar(tag, number, row["step"])
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()

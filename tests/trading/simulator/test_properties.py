@@ -12,8 +12,7 @@ from simulating import NO_RULES, params_for, rough_inputs, rough_market, rough_s
 from leadline.data.market import PRICES
 from leadline.trading.simulator import replay
 from leadline.trading.simulator.accounts import CpuEngine
-from leadline.trading.simulator.params import fees_paid, fill_fees
-from leadline.trading.simulator.structs import FILL, REASONS, SENT, STRATEGIES
+from leadline.trading.simulator.structs import FILL, REASONS, SENT, STRATEGIES, fees_paid, fill_fees
 
 SEEDS = st.integers(0, 10**9)
 SOME = settings(max_examples=12, deadline=None, derandomize=True, phases=[Phase.generate])  # a seed does not shrink

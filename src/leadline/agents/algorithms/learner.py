@@ -16,8 +16,7 @@ from leadline.agents.experience.replay import Batch, NStepBuffer, ReplayBuffer
 from leadline.agents.networks.policy import Network, make_policy
 from leadline.runtime.errors import LeadlineError
 from leadline.training.optimizer import AdamW, ParamGroup
-from leadline.training.telemetry import Gauge, Telemetry
-from leadline.training.telemetry_log import TelemetryBuffer
+from leadline.training.telemetry import Gauge, Telemetry, TelemetryBuffer
 
 _WARM_UP_UPDATES = 50
 

@@ -29,16 +29,14 @@ class Context:
         names: The name of each input of an observation, in order.
         branches: The number of choices in each branch of an action: direction, size, order type and urgency.
 
-    Example:
-        ```python
-        class Gain(leadline.Encoder):
-            def __init__(self, context):
-                super().__init__(context)
-                self.gain = torch.nn.Parameter(torch.ones(context.width))
-
-            def encode(self, features, window):
-                return features * self.gain
-        ```
+    Examples:
+        >>> class Gain(leadline.Encoder):
+        ...     def __init__(self, context):
+        ...         super().__init__(context)
+        ...         self.gain = torch.nn.Parameter(torch.ones(context.width))
+        ...
+        ...     def encode(self, features, window):
+        ...         return features * self.gain
     """
 
     names: tuple[str, ...]
@@ -89,12 +87,10 @@ class Lesson:
         batch: The sampled transitions, after every `ReplayTransform`.
         features: The trunk's features of `batch.observation`, as [batch, width].
 
-    Example:
-        ```python
-        class SmallValues(leadline.ExtraLoss):
-            def loss(self, lesson):
-                return 1e-3 * lesson.values.square().mean()
-        ```
+    Examples:
+        >>> class SmallValues(leadline.ExtraLoss):
+        ...     def loss(self, lesson):
+        ...         return 1e-3 * lesson.values.square().mean()
     """
 
     batch: Batch
@@ -202,12 +198,10 @@ class Encoder(Component, ABC):
     Args:
         context: The task's and the network's sizes. A subclass's `__init__` passes it on.
 
-    Example:
-        ```python
-        class Squash(leadline.Encoder):
-            def encode(self, features, window):
-                return features.tanh()
-        ```
+    Examples:
+        >>> class Squash(leadline.Encoder):
+        ...     def encode(self, features, window):
+        ...         return features.tanh()
     """
 
     stage: ClassVar[Literal["inputs", "time", "top"]] = "top"  # where in `Trunk` it runs
@@ -223,11 +217,9 @@ class Encoder(Component, ABC):
         Returns:
             The new features, as [batch, width].
 
-        Example:
-            ```python
-            def encode(self, features, window):
-                return features + window[:, -1, :1]
-            ```
+        Examples:
+            >>> def encode(self, features, window):
+            ...     return features + window[:, -1, :1]
         """
 
 
@@ -237,12 +229,10 @@ class ExtraLoss(Component, ABC):
     Args:
         context: The task's and the network's sizes. A subclass's `__init__` passes it on.
 
-    Example:
-        ```python
-        class Shrink(leadline.ExtraLoss):
-            def loss(self, lesson):
-                return 1e-3 * lesson.features.square().mean()
-        ```
+    Examples:
+        >>> class Shrink(leadline.ExtraLoss):
+        ...     def loss(self, lesson):
+        ...         return 1e-3 * lesson.features.square().mean()
     """
 
     @abstractmethod
@@ -255,11 +245,9 @@ class ExtraLoss(Component, ABC):
         Returns:
             A scalar tensor, which is added to the loss as it is.
 
-        Example:
-            ```python
-            def loss(self, lesson):
-                return 1e-3 * lesson.values.abs().mean()
-            ```
+        Examples:
+            >>> def loss(self, lesson):
+            ...     return 1e-3 * lesson.values.abs().mean()
         """
 
 
@@ -269,12 +257,10 @@ class ReplayTransform(Component, ABC):
     Args:
         context: The task's and the network's sizes. A subclass's `__init__` passes it on.
 
-    Example:
-        ```python
-        class Myopic(leadline.ReplayTransform):
-            def transform(self, batch):
-                return batch._replace(discounts=0.5 * batch.discounts)
-        ```
+    Examples:
+        >>> class Myopic(leadline.ReplayTransform):
+        ...     def transform(self, batch):
+        ...         return batch._replace(discounts=0.5 * batch.discounts)
     """
 
     @abstractmethod
@@ -287,9 +273,7 @@ class ReplayTransform(Component, ABC):
         Returns:
             `batch._replace(...)`, with tensors of the same shapes.
 
-        Example:
-            ```python
-            def transform(self, batch):
-                return batch._replace(returns=batch.returns.clamp(-5, 5))
-            ```
+        Examples:
+            >>> def transform(self, batch):
+            ...     return batch._replace(returns=batch.returns.clamp(-5, 5))
         """

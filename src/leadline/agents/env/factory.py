@@ -20,9 +20,8 @@ from leadline.forecast.provenance import Provenance
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.params import ParamsBuilder
 from leadline.trading.simulator.replay import split_into_segments
-from leadline.trading.simulator.structs import Records
+from leadline.trading.simulator.structs import ParamsBuilder, Records
 from leadline.trading.trained_models import contract_of
 
 _DECIDE_EVERY = {"book": 10, "bars": 1}

@@ -11,8 +11,7 @@ from leadline.agents.env.trading_env import REWARD_PARTS, TradingEnv
 from leadline.forecast.baselines import CLIP
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.params import net_pnl
-from leadline.trading.simulator.structs import Records
+from leadline.trading.simulator.structs import Records, net_pnl
 
 Observation = NDArray[np.float32]
 
@@ -20,12 +19,10 @@ Observation = NDArray[np.float32]
 class GymEnv(gymnasium.Env[Observation, NDArray[np.integer]]):
     """The agents' environment, with Gymnasium's interface. `leadline.gym_env` makes one.
 
-    Example:
-        ```python
-        env = leadline.gym_env(market)
-        observation, info = env.reset(seed=0)
-        observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
-        ```
+    Examples:
+        >>> env = leadline.gym_env(market)
+        >>> observation, info = env.reset(seed=0)
+        >>> observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
     """
 
     def __init__(self, env: TradingEnv, params: Records, contract: Contract) -> None:

@@ -22,12 +22,10 @@ class Batch(NamedTuple):
         returns: The discounted sums of the rewards between the two observations, as [batch].
         discounts: The factors on the values of `later`, as [batch]. They are 0 after a terminal step.
 
-    Example:
-        ```python
-        class LossAversion(leadline.ReplayTransform):
-            def transform(self, batch):
-                return batch._replace(returns=batch.returns + 0.5 * batch.returns.clamp(max=0))
-        ```
+    Examples:
+        >>> class LossAversion(leadline.ReplayTransform):
+        ...     def transform(self, batch):
+        ...         return batch._replace(returns=batch.returns + 0.5 * batch.returns.clamp(max=0))
     """
 
     observation: Tensor

@@ -7,8 +7,8 @@ in `_OPENERS`, or for a table in `_TABLE_READERS`, with its header in `columns.p
 from collections.abc import Callable
 
 from leadline.data.config import ReadConfig
-from leadline.data.io.arrow import ArrowTable, is_table
 from leadline.data.io.files import InputFile, find_files
+from leadline.data.io.row_block import ArrowTable, is_table
 from leadline.data.io.text import line_blocks
 from leadline.data.vendors import bars, binance, bybit, columns, databento, lobster, tables, tardis
 from leadline.data.vendors.reader import Reader

@@ -14,9 +14,8 @@ import numpy as np
 
 from leadline.data.config import ColumnsConfig, ReadConfig
 from leadline.data.events import Updates
-from leadline.data.io.arrow import ArrowTable
 from leadline.data.io.files import InputFile
-from leadline.data.io.row_block import RowBlock
+from leadline.data.io.row_block import ArrowTable, RowBlock
 from leadline.data.io.text import CsvFile, first_lines, normalise_name
 from leadline.data.io.times import TimeParser
 from leadline.data.market import DECIMALS, MISSING, BookKey, Ints

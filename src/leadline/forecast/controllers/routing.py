@@ -15,7 +15,7 @@ from leadline.forecast.controllers.base import Batch, Controller, Snapshot, jitt
 from leadline.forecast.controllers.dead_buckets import COPY, DeadBuckets, bucket_masks
 from leadline.forecast.models import Network
 from leadline.nn.heads import ForwardOptions
-from leadline.runs.metrics.forecast import FitDetails, RoutingBucket
+from leadline.runs.metrics import FitDetails, RoutingBucket
 from leadline.training.optimizer import AdamW
 from leadline.training.telemetry import OPEN_LOOP, Gauge, Telemetry
 

@@ -55,10 +55,8 @@ class _DeviceStep:
 class BatchStream:
     """A live forecaster for many instruments, each treated as by a `Stream`. `Forecaster.stream_batch` opens one.
 
-    Example:
-        ```python
-        batch = model.stream_batch(2)
-        ```
+    Examples:
+        >>> batch = model.stream_batch(2)
     """
 
     @torch.inference_mode(False)  # or these tensors could only ever be changed in that mode
@@ -128,10 +126,8 @@ class BatchStream:
         Returns:
             `p_up` as [instruments, horizons] on the model's device, with NaN where a book could not be used.
 
-        Example:
-            ```python
-            p_up = batch.step(ts, [bid_px] * 2, [bid_sz] * 2, [ask_px] * 2, [ask_sz] * 2)
-            ```
+        Examples:
+            >>> p_up = batch.step(ts, [bid_px] * 2, [bid_sz] * 2, [ask_px] * 2, [ask_sz] * 2)
         """
         if self._features.kind != "book":
             raise LeadlineError("This model learned from bars. Call step_bar.")
@@ -170,11 +166,9 @@ class BatchStream:
         Returns:
             `p_up` as [instruments, horizons], as from `step`.
 
-        Example:
-            ```python
-            if model.metrics["kind"] == "bars":
-                p_up = batch.step_bar(ts, [100, 50], [101, 52], [99, 50], [101, 51], volume=1200)
-            ```
+        Examples:
+            >>> if model.metrics["kind"] == "bars":
+            ...     p_up = batch.step_bar(ts, [100, 50], [101, 52], [99, 50], [101, 51], volume=1200)
         """
         if self._features.kind != "bars":
             raise LeadlineError("This model learned from books. Call step.")
@@ -186,10 +180,8 @@ class BatchStream:
         Args:
             instrument: Its number, from 0. By default all are reset.
 
-        Example:
-            ```python
-            batch.reset(1)
-            ```
+        Examples:
+            >>> batch.reset(1)
         """
         for feed in self._feeds if instrument is None else [self._feeds[self._checked(instrument)]]:
             feed.reset()
@@ -202,10 +194,8 @@ class BatchStream:
             instrument: Its number, from 0.
             market: Its latest events.
 
-        Example:
-            ```python
-            batch.warm_up(0, earlier_today)
-            ```
+        Examples:
+            >>> batch.warm_up(0, earlier_today)
         """
         self._specs[self._checked(instrument)].require_compatible(market)
         model, step = self._model, self._device_step

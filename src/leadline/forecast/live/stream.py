@@ -29,11 +29,9 @@ _HEADER = struct.Struct("<8sI32s32s")  # the magic, the version, and digests of 
 class Stream(_core.Stream):
     """A live forecaster for one instrument, which takes one update at a time. `Forecaster.stream` opens one.
 
-    Example:
-        ```python
-        live = model.stream()
-        p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)
-        ```
+    Examples:
+        >>> live = model.stream()
+        >>> p_up = live.step(ts, bid_px, bid_sz, ask_px, ask_sz)
     """
 
     def __init__(self, spec: StreamSpec) -> None:
@@ -65,10 +63,8 @@ class Stream(_core.Stream):
     def reset(self) -> None:
         """Forgets everything, the clock too. Call it at a halt, at a roll, or when updates were lost.
 
-        Example:
-            ```python
-            live.reset()
-            ```
+        Examples:
+            >>> live.reset()
         """
         self._feed.reset()
 
@@ -78,10 +74,8 @@ class Stream(_core.Stream):
         Args:
             market: The instrument's latest events.
 
-        Example:
-            ```python
-            live.warm_up(earlier_today)
-            ```
+        Examples:
+            >>> live.warm_up(earlier_today)
         """
         self._spec.require_compatible(market)
         deque(self.replay_segment(market), maxlen=0)
@@ -102,10 +96,8 @@ class Stream(_core.Stream):
         Returns:
             Bytes for `restore_state`, on a stream of the same run, tick size and lot size.
 
-        Example:
-            ```python
-            Path("stream.state").write_bytes(live.save_state())
-            ```
+        Examples:
+            >>> Path("stream.state").write_bytes(live.save_state())
         """
         floats, ints = self._export_state()
         parts = [np.array(floats), np.array(ints, np.int64), *(part.numpy() for part in self._python.state_parts())]
@@ -118,10 +110,8 @@ class Stream(_core.Stream):
         Args:
             state: What `save_state` returned.
 
-        Example:
-            ```python
-            model.stream().restore_state(live.save_state())
-            ```
+        Examples:
+            >>> model.stream().restore_state(live.save_state())
         """
         if not isinstance(state, bytes | bytearray) or len(state) < _HEADER.size or not state.startswith(_MAGIC):
             raise LeadlineError("This is not a stream's state. Give the bytes that save_state() returned.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics.forecast import ComparedRun, ForecastMetrics, HeadlineScores, RunComparison
+from leadline.runs.metrics import ComparedRun, ForecastMetrics, HeadlineScores, RunComparison
 from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.files import parsing
 

@@ -21,7 +21,7 @@ from leadline.forecast.scoring.bootstrap import (
     sort_values,
 )
 from leadline.forecast.scoring.verdict import compare, late_caveat, mark_in_sample, sentence
-from leadline.runs.metrics.forecast import ByHorizon, CalibrationBin, ForecastScores, ModelScores, ValidationScores
+from leadline.runs.metrics import ByHorizon, CalibrationBin, ForecastScores, ModelScores, ValidationScores
 from leadline.runs.settings import duration_ns
 from leadline.runtime.transfers import to_device
 

@@ -7,7 +7,7 @@ from leadline.data.clock import parse_time_ns
 from leadline.data.config import TunedConfig
 from leadline.features.splits import tuned_notice
 from leadline.forecast.scoring.bootstrap import Estimate
-from leadline.runs.metrics.forecast import BaselineComparison, ByHorizon, ForecastScores, Verdict
+from leadline.runs.metrics import BaselineComparison, ByHorizon, ForecastScores, Verdict
 from leadline.runtime.errors import warn
 
 BETTER: Final = "better"

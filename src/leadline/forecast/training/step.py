@@ -16,8 +16,7 @@ from leadline.forecast.training.batches import BatchSampler
 from leadline.forecast.training.plan import TrainingPlan, operand_type
 from leadline.nn.heads import ForwardOptions
 from leadline.training.optimizer import AdamW
-from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Gauge, Telemetry
-from leadline.training.telemetry_log import TelemetryBuffer
+from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Gauge, Telemetry, TelemetryBuffer
 
 _WARM_UP_STEPS = 100
 

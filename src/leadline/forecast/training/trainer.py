@@ -19,7 +19,7 @@ from leadline.forecast.training.plan import BURN_IN_EVENTS, VALIDATION_EVENTS, T
 from leadline.forecast.training.step import TrainStep, horizon_losses, loss_sums
 from leadline.nn.heads import ForwardOptions
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics.forecast import FitDetails, ForecastTraining
+from leadline.runs.metrics import FitDetails, ForecastTraining
 from leadline.training.capture import capture
 from leadline.training.loop import LoopOptions, Trainer, TrainerState
 

@@ -241,10 +241,8 @@ Args:
 Returns:
     `p_up` for each horizon, shortest first. A book that cannot be used gives NaN, and `status` says why.
 
-Example:
-    ```python
-    p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz, buy_volume=3, trade_count=1)
-    ```)";
+Examples:
+    >>> p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz, buy_volume=3, trade_count=1))";
 constexpr char kStepBarDoc[] = R"(Takes one finished bar, and returns the forecast.
 
 Args:
@@ -259,10 +257,8 @@ Args:
 Returns:
     `p_up` for each horizon, as from `step`.
 
-Example:
-    ```python
-    p_up = leadline.load("runs/bars").stream().step_bar(ts, 4800.0, 4801.5, 4799.75, 4801.0, 1200)
-    ```)";
+Examples:
+    >>> p_up = leadline.load("runs/bars").stream().step_bar(ts, 4800.0, 4801.5, 4799.75, 4801.0, 1200))";
 
 }  // namespace
 

@@ -67,10 +67,8 @@ def cfc_scan(drive: Tensor, recurrent: Tensor, rate: Tensor, reset: Tensor, init
         reset: Bool [batch, seq_len]. The state is zeroed before each step where it is true.
         initial: The state before the first step, [batch, d_model].
 
-    Example:
-        ```python
-        states = cfc_scan(inputs @ w.T + b, r, -torch.expm1(-1 / tau), reset, initial)
-        ```
+    Examples:
+        >>> states = cfc_scan(inputs @ w.T + b, r, -torch.expm1(-1 / tau), reset, initial)
     """
     batch, seq_len, d_model = drive.shape
     check_tensor("drive", drive, drive, batch, seq_len, d_model)

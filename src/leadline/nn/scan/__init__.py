@@ -45,11 +45,9 @@ def gated_scan(z: Tensor, v: Tensor, reset: Tensor, initial: Tensor) -> Tensor:
         reset: Bool [batch, seq_len]. The state is zeroed before each step where it is true.
         initial: The state before the first step, [batch, d_state].
 
-    Example:
-        ```python
-        states = gated_scan(z, v, reset, initial)
-        later = gated_scan(next_z, next_v, next_reset, states[:, -1])
-        ```
+    Examples:
+        >>> states = gated_scan(z, v, reset, initial)
+        >>> later = gated_scan(next_z, next_v, next_reset, states[:, -1])
     """
     batch, seq_len, d_state = v.shape
     check_tensor("v", v, v, batch, seq_len, d_state)

@@ -16,7 +16,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
-from leadline.runs.metrics.research import Choice, Range, SearchSpace
+from leadline.runs.metrics import Choice, Range, SearchSpace
 from leadline.trading.contract import Reals
 
 _INERTIA, _ACCELERATION = 0.7298, 1.49618  # Clerc and Kennedy's constriction coefficients

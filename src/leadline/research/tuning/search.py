@@ -17,7 +17,7 @@ from leadline.research.tuning import samplers
 from leadline.research.tuning.space import starting_point
 from leadline.research.tuning.storage import StudySession
 from leadline.research.walk_forward.runner import Candidate, FoldRunner
-from leadline.runs.metrics.research import SearchMetrics, SearchSpace, TrialMetrics
+from leadline.runs.metrics import SearchMetrics, SearchSpace, TrialMetrics
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 

@@ -8,7 +8,7 @@ from leadline.agents.config import AgentConfig
 from leadline.data.market import MarketKind
 from leadline.forecast.config import ForecastConfig
 from leadline.research.experiment import SEED_SETTINGS, Experiment
-from leadline.runs.metrics.research import Choice, Range, SearchSpace
+from leadline.runs.metrics import Choice, Range, SearchSpace
 from leadline.runs.settings import Settings, as_mapping, full_name
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.config import unused_settings

@@ -21,7 +21,7 @@ from leadline.research.walk_forward.folds import default_test_start, make_folds
 from leadline.research.walk_forward.jobs import FoldJob, FoldResult
 from leadline.research.walk_forward.runner import Candidate, FoldRunner, JobCache
 from leadline.runs.formats import Document
-from leadline.runs.metrics.research import SearchMetrics, SearchSpace, StudyMetrics
+from leadline.runs.metrics import SearchMetrics, SearchSpace, StudyMetrics
 from leadline.runs.settings import toml_text
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError, warn_all

@@ -10,7 +10,7 @@ from leadline.data.config import SplitConfig
 from leadline.data.market import Ints, Market, iso
 from leadline.features.splits import cut_by_shares, describe_span, split_by_time
 from leadline.research.experiment import ResearchConfig, WalkConfig
-from leadline.runs.metrics.research import FoldSpans
+from leadline.runs.metrics import FoldSpans
 from leadline.runs.settings import duration_ns
 from leadline.runtime.errors import LeadlineError
 

@@ -19,8 +19,7 @@ from leadline.forecast.warm_start import WarmStart
 from leadline.research.experiment import Experiment
 from leadline.research.walk_forward.folds import Fold
 from leadline.runs.folder import RunOutput
-from leadline.runs.metrics.backtest import Baseline
-from leadline.runs.metrics.research import AucByHorizon
+from leadline.runs.metrics import AucByHorizon, Baseline
 from leadline.runs.settings import READ_PREFIXES
 from leadline.runtime.console import silenced
 from leadline.runtime.errors import LeadlineError, LeadlineWarning, TrainingError, warn_all

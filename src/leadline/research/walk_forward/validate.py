@@ -15,7 +15,7 @@ from leadline.research.walk_forward.folds import Fold, first_test_event, make_fo
 from leadline.research.walk_forward.runner import Candidate, FoldRunner, JobCache
 from leadline.research.walk_forward.verdict import validation_metrics
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics.research import ValidationCharts, ValidationMetrics
+from leadline.runs.metrics import ValidationCharts, ValidationMetrics
 from leadline.runs.settings import toml_text
 from leadline.runtime.console import note, progress
 from leadline.runtime.errors import LeadlineError, warn_all

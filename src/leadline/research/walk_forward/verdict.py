@@ -14,10 +14,9 @@ from leadline.research.statistics import mean_net_pnl, t_statistic
 from leadline.research.walk_forward.folds import Fold
 from leadline.research.walk_forward.jobs import FoldResult
 from leadline.research.walk_forward.runner import Candidate
-from leadline.runs.metrics import research as stored
+from leadline.runs import metrics as stored
 from leadline.trading.contract import Reals
-from leadline.trading.equity_curve import EquityCurve
-from leadline.trading.metrics import MIN_ROUND_TRIPS, return_metrics
+from leadline.trading.metrics import MIN_ROUND_TRIPS, EquityCurve, return_metrics
 
 MIN_SAMPLES = 100
 CONFIDENCE = 0.95

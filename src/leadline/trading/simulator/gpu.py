@@ -16,9 +16,8 @@ from leadline.runtime.kernels.launching import load_kernel
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.accounts import CpuEngine, SimOptions
-from leadline.trading.simulator.params import ParamsBuilder
 from leadline.trading.simulator.replay import ReplayInputs, replay
-from leadline.trading.simulator.structs import SIM_BATCH, STRATEGIES
+from leadline.trading.simulator.structs import SIM_BATCH, STRATEGIES, ParamsBuilder
 
 _MIN_ACCOUNTS_TO_SPECIALISE = 128  # building a kernel for one strategy takes some seconds
 _MAX_BLOCK, _WARPS_PER_SM = 64, 8  # from the kernels' launch bounds

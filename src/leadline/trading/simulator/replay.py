@@ -10,8 +10,7 @@ import numpy as np
 from leadline.data.market import Ints, Market
 from leadline.runtime.console import progress
 from leadline.trading.simulator.accounts import Accounts, Array, Chunk, CpuEngine, Engine, SimOptions
-from leadline.trading.simulator.params import require_no_overflow
-from leadline.trading.simulator.structs import JOURNAL_ROW, NEVER, STRATEGIES, Records
+from leadline.trading.simulator.structs import JOURNAL_ROW, NEVER, STRATEGIES, Records, require_no_overflow
 
 _MAX_CHUNK_EVENTS = 1 << 18
 _CACHED_CHUNK_EVENTS = 4096  # on a CPU, many accounts take turns on events that stay in its cache

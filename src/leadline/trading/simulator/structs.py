@@ -1,11 +1,18 @@
-"""The simulator's structs, and the names of its enums in the order of native/sim/state.hpp."""
+"""The simulator's structs as NumPy records: building `AccountParams` from settings, and reading P&L back."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from leadline.data.market import NANO
 from leadline.native import _core
+from leadline.runs.settings import duration_ns
+from leadline.runtime.errors import LeadlineError
+from leadline.trading.config import BacktestConfig, risk_rules
+from leadline.trading.contract import Contract, Reals
 
 Records = NDArray[np.void]
 
@@ -27,3 +34,83 @@ FILL, SENT, CANCEL_SENT = range(3)
 def as_words(records: Records) -> NDArray[Any]:
     """Returns the same memory as rows of int64, which is how the native code takes it."""
     return records.view(np.int64).reshape(*records.shape, records.itemsize // 8)
+
+
+@dataclass(frozen=True)
+class ParamsBuilder:
+    """Holds what an account's parameters depend on besides the settings."""
+
+    strategy: str
+    contract: Contract
+    columns: Mapping[str | None, int] = field(default_factory=lambda: {None: 0})  # of the moves, by `strategy.horizon`
+    decide_every: int = 1  # events between an agent's decisions
+
+    def _fields(self, config: BacktestConfig) -> dict[str, object]:
+        costs, strategy, contract = config.costs, config.strategy, self.contract
+        risk = risk_rules(self.strategy, config)
+        has_latency = contract.kind == "book"
+        gets_reports = has_latency and self.strategy != "orders"  # a table of orders never reacts to a fill
+        weight = costs.queue_weight
+        return {
+            "latency_ns": has_latency * duration_ns(costs.latency),
+            "response_ns": gets_reports * duration_ns(costs.response_latency or costs.latency),
+            "probabilistic": costs.queue == "probabilistic",
+            "queue_half_powers": 0 if weight == "log" else round(2 * weight),
+            "fee_per_lot": tuple(
+                fee * contract.lot_nanos / NANO / contract.cash_unit for fee in (costs.maker_fee, costs.taker_fee)
+            ),
+            "fee_rate": (costs.maker_rate, costs.taker_rate),
+            "half_spread": costs.spread,
+            "slippage": round(2 * costs.slippage),
+            "strategy": STRATEGIES.index(self.strategy),
+            "column": self.columns.get(strategy.horizon, 0),
+            "sample_ns": duration_ns(config.backtest.sample),
+            **{name: value for name, value in vars(strategy).items() if name not in ("name", "horizon")},
+            "decide_every": self.decide_every,
+            "per_size": 1 / strategy.size,
+            "equity": config.risk.equity / contract.cash_unit,
+            **{name: getattr(risk, name) for name in ("margin", "breaker", "trailing_stop", "position_limit", "kelly")},
+            "atr_ns": duration_ns(risk.atr_interval),
+            "hold_ns": duration_ns(risk.max_hold) if risk.max_hold else 0,
+            "flat_at_end": risk.flat_at_end,
+        }
+
+    def build(self, *configs: BacktestConfig) -> Records:
+        """Returns a row of `AccountParams` for each configuration."""
+        rows = [self._fields(config) for config in configs]
+        return np.array([tuple(row[name] for name in ACCOUNT_PARAMS.names or ()) for row in rows], ACCOUNT_PARAMS)
+
+
+def fees_paid(params: Records, accounts: Records) -> Reals:
+    """Returns each account's total fees, in the cash unit."""
+    totals = accounts["exchange"]
+    fees: Reals = (params["fee_per_lot"] * totals["lots"] + params["fee_rate"] * totals["value"]).sum(-1)
+    return fees
+
+
+def gross_profit(accounts: Records) -> Reals:
+    """Returns each account's P&L before fees, in the cash unit, with its position marked at the last mid."""
+    totals = accounts["exchange"]
+    exact = totals["position"].astype(np.longdouble) * accounts["last_mid"] + totals["cash"]
+    gross: Reals = exact.astype(np.float64)
+    return gross
+
+
+def net_pnl(params: Records, accounts: Records, contract: Contract) -> Reals:
+    net: Reals = contract.money(gross_profit(accounts) - fees_paid(params, accounts))
+    return net
+
+
+def fill_fees(params: Records, fills: Records) -> Reals:
+    """Returns the fee of each of one account's fills, in the cash unit."""
+    per_lot, rate = params["fee_per_lot"][0, fills["subtype"]], params["fee_rate"][0, fills["subtype"]]
+    fees: Reals = fills["lots"] * (per_lot + rate * np.abs(fills["price"]))
+    return fees
+
+
+def require_no_overflow(accounts: Records) -> None:
+    if accounts["overflowed"].any():
+        raise LeadlineError(
+            "The traded value would overflow the integer accounts, which count lots times half ticks up to 2.3e18. "
+            "Trade smaller sizes or a shorter period, or give a larger --lot-size or --tick-size."
+        )

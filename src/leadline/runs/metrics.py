@@ -1,0 +1,444 @@
+"""The layouts of metrics.json and charts.json for each kind of run. The user docs define every key."""
+
+from typing import Literal, NotRequired, TypeAlias, TypedDict, TypeVar
+
+
+class Span(TypedDict):
+    """A range of events: how many, and the times of the first and the last."""
+
+    events: int
+    start: str
+    end: str
+
+
+_Return = TypedDict("_Return", {"return": float})  # a keyword cannot name a field
+
+
+class ReturnMetrics(_Return):
+    samples: int
+    sharpe: float | None
+    sortino: float | None
+    annualised: bool
+    annual_sharpe: float | None
+    annual_sortino: float | None
+    max_drawdown: float
+    max_drawdown_share: float
+    calmar: float
+    cvar: float
+    net_pnl_interval: list[float] | None
+
+
+class TradeMetrics(TypedDict):
+    fills: int
+    orders: int
+    rejected: int
+    fill_ratio: float | None
+    volume: dict[str, float]
+    turnover: float
+    round_trips: int
+    win_rate: float | None
+    profit_factor: float | None
+    forced_exits: dict[str, int]
+
+
+class MarkoutMetrics(TypedDict):
+    markouts: dict[str, dict[str, float | None]]
+    pnl_parts: dict[str, float]
+    adverse_selection_at: str
+
+
+class AccountMetrics(ReturnMetrics, TradeMetrics, MarkoutMetrics):
+    net_pnl: float
+    gross_pnl: float
+    fees: float
+    final_position: float
+    stopped_at: str | None
+
+
+class RunMetrics(Span, AccountMetrics):
+    """One account's metrics, with what was traded."""
+
+    symbol: str
+    kind: str
+    synthetic: bool
+    strategy: str
+    horizon: str | None
+    seen_events_left_out: int
+    seen_events_traded: int
+    equity: float
+    sample: str
+    costs: dict[str, float | str | None]
+    notices: list[str]
+
+
+class Baseline(TypedDict):
+    net_pnl: float
+    size: float
+
+
+class CostCase(TypedDict):
+    """The net P&L at another latency, another multiple of the fees, or another fee."""
+
+    latency: NotRequired[str]
+    factor: NotRequired[float]
+    fee: NotRequired[float]
+    net_pnl: float
+
+
+class SweepSummary(Span):
+    tried: int
+    chosen: dict[str, object]
+    net_pnl: float
+    profitable: int
+
+
+class AgentTraining(TypedDict):
+    algo: str
+    device: str
+    updates: int
+    components: list[str]
+    decisions: int
+    skipped_steps: int
+    best_update: int
+    validation_net_pnl: float
+    health: dict[str, float]
+
+
+class BacktestMetrics(RunMetrics):
+    verdict: str
+    summary: str
+    baselines: dict[str, Baseline]
+    by_latency: list[CostCase]
+    by_fees: list[CostCase]
+    sweep: SweepSummary | None
+
+
+class AgentMetrics(BacktestMetrics):
+    training: AgentTraining
+    parts: dict[str, Span]
+
+
+class HeatMap(TypedDict):
+    axes: dict[str, list[object]]
+    net_pnl: list[list[float]]
+
+
+class LearningCurve(TypedDict):
+    step: list[float]
+    value: list[float]
+    limit: float | None  # of the metric's healthy range
+
+
+class BacktestCharts(TypedDict):
+    curves: dict[str, list[float]]
+    fills: dict[str, list[float]]
+    sweep: HeatMap | None
+    learning: NotRequired[dict[str, LearningCurve]]  # an agent's
+
+
+_Value = TypeVar("_Value")
+ByHorizon: TypeAlias = dict[str, _Value]  # keyed by the horizon as text, such as "30" or "500ms"
+Verdict = Literal["better", "no clear difference", "worse", "too little data"]
+
+
+class CalibrationBin(TypedDict):
+    events: int
+    forecast: float
+    observed: float
+
+
+class HeadlineScores(TypedDict):
+    auc: ByHorizon[float | None]
+    auc_interval: ByHorizon[list[float] | None]
+    auc_late: ByHorizon[float | None]
+    log_loss: ByHorizon[float | None]
+
+
+class ModelScores(HeadlineScores):
+    """The scores of one model or baseline: for `p_up`, and with the prefix `move_` for `p_move`."""
+
+    calibration_error: ByHorizon[float | None]
+    calibration: ByHorizon[list[CalibrationBin]]
+    auc_by_day: ByHorizon[dict[str, float | None]]
+    move_auc: ByHorizon[float | None]
+    move_auc_interval: ByHorizon[list[float] | None]
+    move_log_loss: ByHorizon[float | None]
+    move_calibration_error: ByHorizon[float | None]
+    move_calibration: ByHorizon[list[CalibrationBin]]
+
+
+class BaselineComparison(TypedDict):
+    """The model against the baselines at one horizon. The gains are keyed by baseline."""
+
+    result: Verdict
+    auc_gain: dict[str, float]
+    auc_gain_interval: dict[str, list[float]]
+    result_late: Verdict
+
+
+class ForecastScores(Span, ModelScores):
+    """The keys that metrics.json and `evaluate` share."""
+
+    format_version: int
+    symbol: str
+    kind: str
+    synthetic: bool
+    summary: str
+    horizons: list[int | str]
+    latency: str
+    median_seconds: ByHorizon[float | None]
+    moves: ByHorizon[int]
+    baselines: dict[str, ModelScores]
+    comparison: ByHorizon[BaselineComparison]
+    tuned_until: str | None
+
+
+class Evaluation(ForecastScores):
+    seen_events: int
+
+
+class ValidationScores(TypedDict):
+    auc: ByHorizon[float | None]
+    log_loss: ByHorizon[float]
+    move_log_loss: ByHorizon[float]
+
+
+class ValidationPartMetrics(ValidationScores):
+    baselines: dict[str, ValidationScores]
+    seen: bool
+
+
+class ByOutput(TypedDict):
+    up: ByHorizon[float]
+    move: ByHorizon[float]
+
+
+class ForecastTraining(TypedDict):
+    device: str
+    plan: dict[str, int]
+    controllers: list[str]
+    updates: int
+    lifetime_updates: int
+    skipped_steps: int
+    best_update: int
+    validation_loss: float | None
+    logistic_validation_loss: float | None
+
+
+class RoutingBucket(TypedDict):
+    channels: list[int]
+    tau_bounds: list[float]
+    remedies: int
+
+
+class RoutingMetrics(TypedDict):
+    update: int
+    buckets: ByHorizon[RoutingBucket]
+
+
+class BlendMember(TypedDict):
+    run: str
+    model: str
+    weights: ByOutput
+
+
+class FitDetails(TypedDict, total=False):
+    """The keys of `ForecastMetrics` that only some models report."""
+
+    training: ForecastTraining
+    time_constants: list[float]
+    gate: dict[str, float]
+    routing: RoutingMetrics
+    degraded: list[str]
+    members: list[BlendMember]
+
+
+class ForecastMetrics(ForecastScores):
+    """A forecaster's metrics.json. A key is None where it does not apply."""
+
+    model: str
+    parameters: int
+    init: str | None
+    parts: dict[str, Span]
+    validation: ValidationPartMetrics
+    expected_move: dict[str, ByHorizon[float]]
+    factors: ByOutput
+    training: ForecastTraining | None
+    time_constants: list[float] | None
+    gate: dict[str, float] | None
+    routing: RoutingMetrics | None
+    degraded: list[str]
+    members: list[BlendMember] | None
+
+
+class ComparedRun(HeadlineScores):
+    model: str
+    symbol: str
+    synthetic: bool
+    parameters: int
+    horizons: list[int | str]
+    latency: str
+    median_seconds: ByHorizon[float | None]
+    degraded: list[str]
+    validation: ValidationPartMetrics
+    tuned_until: str | None
+    result: ByHorizon[Verdict]
+    result_late: ByHorizon[Verdict]
+    auc_gain: ByHorizon[float | None]  # over the logistic baseline
+    baselines: dict[str, HeadlineScores]
+    validation_losses: list[list[float]]  # pairs of the step, and the loss less the logistic baseline's
+
+
+class RunComparison(TypedDict):
+    """What `leadline compare --json` prints. The runs are keyed by their folders."""
+
+    format_version: int
+    same_data: bool
+    horizons: list[str]
+    runs: dict[str, ComparedRun]
+
+
+AucByHorizon = dict[str, float | None]
+
+
+class FoldSpans(TypedDict):
+    learning: Span | None  # None for a scripted strategy
+    embargo: Span | None
+    test: Span
+
+
+class NetPnl(TypedDict):
+    net_pnl: float
+
+
+class Totals(NetPnl):
+    """Sums over folds, as means over seeds."""
+
+    fees: float
+    fills: float
+    round_trips: float
+    baselines: dict[str, NetPnl]
+
+
+class FoldMetrics(FoldSpans, Totals):
+    fold: int
+    net_pnl_by_seed: list[float]
+    samples: int
+    t_statistic: float
+    auc: AucByHorizon | None
+    logistic_auc: AucByHorizon | None
+
+
+class SeedMetrics(Totals):
+    seed: int
+    t_statistic: float
+    max_drawdown: float
+
+
+class RegimeMetrics(NetPnl):
+    regime: str
+    samples: int
+    t_statistic: float
+
+
+class WalkSettings(TypedDict):
+    window: str
+    warm: bool
+
+
+class SampleMetrics(TypedDict):
+    samples: int
+    sharpe: float | None
+    annual_sharpe: float | None
+    net_pnl_interval: list[float] | None
+
+
+class Deflation(TypedDict):
+    deflated_sharpe: float | None
+    skewness: float | None
+    kurtosis: float | None
+
+
+class OutOfSampleMetrics(Span, Totals, SampleMetrics, Deflation):
+    symbol: str
+    kind: str
+    synthetic: bool
+    subject: str
+    strategy: str
+    costs: dict[str, float | str | None]
+    equity: float
+    sample: str
+    walk: WalkSettings | None
+    max_drawdown: float
+    t_statistic: float
+    independent_samples: int
+    trials: int
+    trial_correlation: float
+    luckiest_t_statistic: float
+    overfitting: float | None
+    overfitting_among: str
+    tuned_until: str | None
+    folds: list[FoldMetrics]
+    seeds: list[SeedMetrics]
+    regimes: dict[str, list[RegimeMetrics]]
+    notices: list[str]
+
+
+class ValidationMetrics(OutOfSampleMetrics):
+    verdict: str
+    summary: str
+
+
+class ValidationCharts(TypedDict):
+    ms: list[int]
+    profits: list[list[float]]  # [seeds, points]
+
+
+class Range(TypedDict):
+    low: float  # both ends are ints if the setting is one
+    high: float
+    log: bool
+
+
+Choice = bool | int | float | str | None
+SearchSpace = dict[str, Range | list[Choice]]  # by `section.key`
+
+
+class TrialMetrics(TypedDict):
+    trial: int
+    state: str
+    value: float | None  # of a pruned trial, over its first folds alone
+    net_pnl: float | None  # None unless the trial is complete, like `fills`
+    fills: float | None
+    failure: str | None
+    settings: dict[str, Choice]
+
+
+class SearchMetrics(TypedDict):
+    summary: str
+    objective: str
+    objective_name: str
+    trials: int
+    complete: int
+    pruned: int
+    failed: int
+    best: TrialMetrics
+    trial_correlation: float
+    luckiest_t_statistic: float
+    overfitting: float | None
+    importance: dict[str, float] | None
+    history: list[TrialMetrics]
+    notices: list[str]
+
+
+class StudyMetrics(SearchMetrics):
+    symbol: str
+    synthetic: bool
+    subject: str
+    sampler: str
+    storage: str | None
+    name: str
+    folds: list[FoldSpans]
+    final_test: Span
+    space: SearchSpace
+    best_settings: dict[str, object]
