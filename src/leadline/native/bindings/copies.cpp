@@ -13,12 +13,12 @@ struct Range {
   int64_t from, to, bytes;
 };
 
-void copy_ranges(In<uint8_t, 1> source, Out<uint8_t, 1> target, In<int64_t, 2> runs, int64_t threads) {
-  require_shape("runs", runs, {runs.shape(0), 3});
+void copy_ranges(In<uint8_t, 1> source, Out<uint8_t, 1> target, In<int64_t, 2> ranges, int64_t threads) {
+  require_shape("ranges", ranges, {ranges.shape(0), 3});
   std::vector<Range> chunks;
   int64_t total = 0;
-  for (size_t i = 0; i < runs.shape(0); ++i) {
-    const Range range = {runs(i, 0), runs(i, 1), runs(i, 2)};
+  for (size_t i = 0; i < ranges.shape(0); ++i) {
+    const Range range = {ranges(i, 0), ranges(i, 1), ranges(i, 2)};
     if (range.from < 0 || range.to < 0 || range.bytes < 0 || range.bytes > int64_t(source.size()) - range.from ||
         range.bytes > int64_t(target.size()) - range.to) {
       throw std::invalid_argument("a range lies outside its array");

@@ -1,6 +1,9 @@
-// Bindings that run the recurrences over a batch, one sequence at a time.
+// Bindings that run the recurrences over a batch, and that build a live network's stages from its weights.
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
 #include "arrays.hpp"
-#include "nn/recurrences.hpp"
+#include "nn/chain.hpp"
 
 namespace {
 
@@ -30,14 +33,18 @@ struct Batch {
     require_shape("rate", rate, {width});
   }
 
-  // Calls work(row) for each sequence, where row(array) points at that sequence's part of the array.
-  template <typename Work>
-  void run(int64_t threads, const Work& work) const {
+  // Calls `recurrence` for each sequence, with that sequence's part of every array. All share a plain pointer.
+  template <typename Recurrence, typename... Arguments>
+  void run(int64_t threads, Recurrence recurrence, const Arguments&... arguments) const {
     nb::gil_scoped_release release;
-    leadline::parallel_for(size, threads, [&](int64_t b) {
-      work([&](const auto& array) { return array.data() + b * (array.size() / size); });
-    });
+    leadline::parallel_for(size, threads, [&](int64_t b) { recurrence(seq_len, width, part(arguments, b)...); });
   }
+
+  template <typename Array>
+  auto part(const Array& array, int64_t b) const {
+    return array.data() + b * (array.size() / size);
+  }
+  const float* part(const float* shared, int64_t) const { return shared; }
 };
 
 void scan_forward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initial, Out<float, 3> states,
@@ -45,9 +52,7 @@ void scan_forward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initia
   const Batch batch(z, reset);
   batch.require_sequences(v, states);
   batch.require_states(initial);
-  batch.run(threads, [&](const auto& row) {
-    leadline::scan_forward(batch.seq_len, batch.width, row(z), row(v), row(reset), row(initial), row(states));
-  });
+  batch.run(threads, leadline::scan_forward, z, v, reset, initial, states);
 }
 
 void scan_backward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initial, Sequence states, Sequence d_states,
@@ -55,10 +60,7 @@ void scan_backward(Sequence z, Sequence v, In<bool, 2> reset, In<float, 2> initi
   const Batch batch(z, reset);
   batch.require_sequences(v, states, d_states, d_z, d_v);
   batch.require_states(initial, d_initial);
-  batch.run(threads, [&](const auto& row) {
-    leadline::scan_backward(batch.seq_len, batch.width, row(z), row(v), row(reset), row(initial), row(states),
-                            row(d_states), row(d_z), row(d_v), row(d_initial));
-  });
+  batch.run(threads, leadline::scan_backward, z, v, reset, initial, states, d_states, d_z, d_v, d_initial);
 }
 
 void cfc_forward(Sequence drive, In<float, 2> transposed, In<float, 1> rate, In<bool, 2> reset, In<float, 2> initial,
@@ -67,10 +69,8 @@ void cfc_forward(Sequence drive, In<float, 2> transposed, In<float, 1> rate, In<
   batch.require_cell(transposed, rate);
   batch.require_sequences(states, h_prevs, targets);
   batch.require_states(initial);
-  batch.run(threads, [&](const auto& row) {
-    leadline::cfc_forward(batch.seq_len, batch.width, row(drive), transposed.data(), rate.data(), row(reset),
-                          row(initial), row(states), row(h_prevs), row(targets));
-  });
+  batch.run(threads, leadline::cfc_forward, drive, transposed.data(), rate.data(), reset, initial, states, h_prevs,
+            targets);
 }
 
 void cfc_backward(In<float, 2> recurrent, In<float, 1> rate, In<bool, 2> reset, Sequence h_prevs, Sequence targets,
@@ -80,10 +80,8 @@ void cfc_backward(In<float, 2> recurrent, In<float, 1> rate, In<bool, 2> reset, 
   batch.require_cell(recurrent, rate);
   batch.require_sequences(targets, d_states, d_drive);
   batch.require_states(d_rate, d_initial);
-  batch.run(threads, [&](const auto& row) {
-    leadline::cfc_backward(batch.seq_len, batch.width, recurrent.data(), rate.data(), row(reset), row(h_prevs),
-                           row(targets), row(d_states), row(d_drive), row(d_rate), row(d_initial));
-  });
+  batch.run(threads, leadline::cfc_backward, recurrent.data(), rate.data(), reset, h_prevs, targets, d_states, d_drive,
+            d_rate, d_initial);
 }
 
 }  // namespace
@@ -96,4 +94,24 @@ void bind_nn(nb::module_& module) {
              "states"_a.noconvert(), "h_prevs"_a.noconvert(), "targets"_a.noconvert(), "threads"_a);
   module.def("cfc_backward", &cfc_backward, "recurrent"_a, "rate"_a, "reset"_a, "h_prevs"_a, "targets"_a, "d_states"_a,
              "d_drive"_a.noconvert(), "d_rate"_a.noconvert(), "d_initial"_a.noconvert(), "threads"_a);
+}
+
+void bind_stages(nb::module_& module) {
+  using namespace leadline;
+  nb::class_<Dense>(module, "Dense").def("__init__", [](Dense* self, In<float, 2> weight, In<float, 1> bias) {
+    require_length(weight.shape(0), bias);
+    require_fit(weight.size() > 0);
+    new (self) Dense(weight.data(), bias.data(), weight.shape(0), weight.shape(1));
+  });
+  nb::class_<Stage>(module, "Stage");
+  nb::class_<Chain>(module, "Chain").def(nb::init<std::vector<StagePtr>, Floats>());
+  module.def("scale_stage", &scale_stage);
+  module.def("linear_stage", &linear_stage);
+  module.def("gate_stage", &gate_stage);
+  module.def("state_space_stage", &state_space_stage);
+  module.def("norm_stage", &norm_stage);
+  module.def("pool_stage", &pool_stage);
+  module.def("cfc_stage", &cfc_stage);
+  module.def("gru_stage", &gru_stage);
+  module.def("heads_stage", &heads_stage);
 }

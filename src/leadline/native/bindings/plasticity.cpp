@@ -1,3 +1,4 @@
+// The CPU back end of plasticity, which checks every index before it runs.
 #include "plasticity/plasticity.hpp"
 
 #include <cfenv>
@@ -6,7 +7,7 @@
 #include "simd.hpp"
 
 #if defined(__FAST_MATH__) || (defined(__FLT_EVAL_METHOD__) && __FLT_EVAL_METHOD__ > 0 && __FLT_EVAL_METHOD__ < 16)
-#error "Leadline needs float operations that are each rounded to their trial type. Build it without fast-math or x87."
+#error "Leadline needs float operations that are each rounded to their own type. Build it without fast-math or x87."
 #endif
 
 namespace {
@@ -22,8 +23,8 @@ struct DefaultFloats {
 
 LEADLINE_CLONES void update_synapses(const Batch batch, int64_t index, float* __restrict after) {
   const Trial trial = batch.trials[index];
-  const float *before = batch.before + trial.before_row * batch.synapses,
-              *sampled = batch.sampled + index * batch.cells;
+  const float* before = batch.before + trial.before_row * batch.synapses;
+  const float* sampled = batch.sampled + index * batch.cells;
   const float minus_eta = batch.factors[2 * index], minus_floor = batch.factors[2 * index + 1];
   const auto compartment = int32_t(trial.compartment);
   if (trial.frozen) return void(std::copy_n(before, batch.synapses, after));

@@ -1,17 +1,15 @@
 // A sequence of stages. Its output, weighted, is added to the logits.
 #pragma once
 
-#include <memory>
-#include <stdexcept>
-
 #include "stages.hpp"
 
 namespace leadline {
 
 class Chain {
  public:
-  Chain(std::vector<std::shared_ptr<Stage>> stages, Floats weights) : stages(stages), weights_(weights) {
+  Chain(std::vector<StagePtr> stages, Floats weights) : stages(stages), weights_(weights) {
     if (stages.empty()) throw std::invalid_argument("a chain needs a stage");
+    for (const StagePtr& stage : stages) require_fit(stage != nullptr);
     for (size_t i = 0; i < stages.size(); ++i) {
       if (stages[i]->outputs != (i + 1 < stages.size() ? stages[i + 1]->inputs : outputs())) {
         throw std::invalid_argument("a stage's outputs do not fit what follows it");
@@ -25,12 +23,12 @@ class Chain {
   void add_logits(const float* x, bool reset, float* logits) {
     for (const auto& stage : stages) {
       if (reset) std::fill(stage->state.begin(), stage->state.end(), 0.f);
-      x = stage->step(x);
+      x = stage->step(x, stage->state);
     }
     for (int64_t i = 0; i < outputs(); ++i) logits[i] += weights_[i] * x[i];
   }
 
-  std::vector<std::shared_ptr<Stage>> stages;
+  std::vector<StagePtr> stages;
 
  private:
   Floats weights_;

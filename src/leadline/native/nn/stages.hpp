@@ -1,23 +1,33 @@
-// The layers of nn/, one event at a time. Each stage keeps its readout state and result, so a step allocates nothing.
+// The layers of the Python package `nn`, one event at a time.
 #pragma once
 
 #include <cmath>
+#include <functional>
+#include <memory>
+#include <stdexcept>
 
 #include "dense.hpp"
 #include "recurrences.hpp"
 
 namespace leadline {
 
-class Stage {
- public:
-  Stage(int64_t inputs, int64_t outputs, int64_t state_size = 0)
-      : inputs(inputs), outputs(outputs), state(state_size) {}
-  virtual ~Stage() = default;
-  virtual const float* step(const float* x) = 0;
+// One layer. Its `step` holds the weights and the result's memory, so that it allocates nothing.
+struct Stage {
+  using Step = std::function<const float*(const float* x, Floats& state)>;
 
-  const int64_t inputs, outputs;
-  Floats state;
+  int64_t inputs, outputs;
+  Floats state;  // recurrent: it is zeroed at a reset, and saved with the stream
+  Step step;
 };
+using StagePtr = std::shared_ptr<Stage>;
+
+inline StagePtr make_stage(int64_t inputs, int64_t outputs, int64_t state_size, Stage::Step step) {
+  return std::make_shared<Stage>(Stage{inputs, outputs, Floats(state_size), step});
+}
+
+inline void require_fit(bool sizes_fit) {
+  if (!sizes_fit) throw std::invalid_argument("the sizes of a stage's weights do not fit each other");
+}
 
 // Sums term(i) in sixteen running sums, so that the loop vectorises without the compiler reordering anything.
 template <typename Term>
@@ -50,59 +60,6 @@ LEADLINE_CLONES void vectorised(const Loop loop) {
   loop();
 }
 
-class Scale : public Stage {
- public:
-  Scale(int64_t inputs, int64_t first, Floats centre, Floats inverse_scale, float clip)
-      : Stage(inputs, centre.size()),
-        first_(first),
-        clip_(clip),
-        centre_(centre),
-        inverse_(inverse_scale),
-        y_(outputs) {}
-
-  const float* step(const float* x) override {
-    for (int64_t i = 0; i < outputs; ++i) {
-      const float scaled = std::clamp((x[first_ + i] - centre_[i]) * inverse_[i], -clip_, clip_);
-      y_[i] = std::abs(scaled) < 1e-15f ? 0 : scaled;  // decaying means become subnormal, which multiply slowly
-    }
-    return y_.data();
-  }
-
- private:
-  int64_t first_;
-  float clip_;
-  Floats centre_, inverse_, y_;
-};
-
-class Linear : public Stage {
- public:
-  explicit Linear(Dense dense) : Stage(dense.inputs, dense.outputs), dense_(dense) {}
-  const float* step(const float* x) override { return dense_(x); }
-
- private:
-  Dense dense_;
-};
-
-class FeatureGate : public Stage {
- public:
-  explicit FeatureGate(Dense score) : Stage(score.inputs, score.inputs), score_(score) {}
-
-  const float* step(const float* x) override {
-    float* y = score_(x);
-    const int64_t n = outputs;
-    const float max_score = *std::max_element(y, y + n);
-    LEADLINE_LOOP({
-      for (int64_t i = 0; i < n; ++i) y[i] = inline_exp(std::max(y[i] - max_score, -40.f));
-      const float scale = n / sum_of(n, [&](int64_t i) { return y[i]; });
-      for (int64_t i = 0; i < n; ++i) y[i] *= scale * x[i];
-    });
-    return y;
-  }
-
- private:
-  Dense score_;
-};
-
 // One step of the gated scan.
 inline void scan_step(const float* z, const float* v, Floats& state, Floats& scratch) {
   constexpr bool kNoReset = false;
@@ -110,98 +67,99 @@ inline void scan_step(const float* z, const float* v, Floats& state, Floats& scr
   state.swap(scratch);
 }
 
-class StateSpace : public Stage {
- public:
-  // `gates` gives the decay logits, then the values.
-  StateSpace(Dense in, Dense gates, Dense out)
-      : Stage(in.inputs, in.outputs, out.inputs), in_(in), gates_(gates), out_(out), scratch_(state) {}
+// Standardises and clips the inputs from `first` on.
+inline StagePtr scale_stage(int64_t inputs, int64_t first, Floats centre, Floats inverse_scale, float clip) {
+  const int64_t n = centre.size();
+  require_fit(centre.size() == inverse_scale.size() && first >= 0 && first + n <= inputs && clip > 0);
+  return make_stage(inputs, n, 0, [=, y = Floats(n)](const float* x, Floats&) mutable {
+    for (int64_t i = 0; i < n; ++i) {
+      const float scaled = std::clamp((x[first + i] - centre[i]) * inverse_scale[i], -clip, clip);
+      y[i] = std::abs(scaled) < 1e-15f ? 0 : scaled;  // decaying means become subnormal, which multiply slowly
+    }
+    return y.data();
+  });
+}
 
-  const float* step(const float* x) override {
-    float* u = in_(x);
-    const float* gates = gates_(u);
-    scan_step(gates, gates + state.size(), state, scratch_);
-    const float* from_state = out_(state.data());
-    for (int64_t i = 0; i < outputs; ++i) u[i] += from_state[i];
+inline StagePtr linear_stage(Dense dense) {
+  return make_stage(dense.inputs, dense.outputs, 0, [=](const float* x, Floats&) mutable { return dense(x); });
+}
+
+inline StagePtr gate_stage(Dense score) {
+  const int64_t n = score.inputs;
+  require_fit(score.outputs == n);
+  return make_stage(n, n, 0, [=](const float* x, Floats&) mutable {
+    float* y = score(x);
+    const float max_score = *std::max_element(y, y + n);
+    LEADLINE_LOOP({
+      for (int64_t i = 0; i < n; ++i) y[i] = inline_exp(std::max(y[i] - max_score, -40.f));
+      const float scale = n / sum_of(n, [&](int64_t i) { return y[i]; });
+      for (int64_t i = 0; i < n; ++i) y[i] *= scale * x[i];
+    });
+    return y;
+  });
+}
+
+// `w_gates` gives the decay logits, then the values.
+inline StagePtr state_space_stage(Dense w_in, Dense w_gates, Dense w_c) {
+  const int64_t n = w_in.outputs, d_state = w_c.inputs;
+  require_fit(w_gates.inputs == n && w_gates.outputs == 2 * d_state && w_c.outputs == n);
+  return make_stage(w_in.inputs, n, d_state, [=, scratch = Floats(d_state)](const float* x, Floats& state) mutable {
+    float* u = w_in(x);
+    const float* gates = w_gates(u);
+    scan_step(gates, gates + d_state, state, scratch);
+    const float* from_state = w_c(state.data());
+    for (int64_t i = 0; i < n; ++i) u[i] += from_state[i];
     return u;
-  }
+  });
+}
 
- private:
-  Dense in_, gates_, out_;
-  Floats scratch_;
-};
+inline StagePtr norm_stage(Floats weight, Floats bias, float epsilon) {
+  const int64_t n = weight.size();
+  require_fit(weight.size() == bias.size());
+  return make_stage(n, n, 0, [=, y = Floats(n)](const float* x, Floats&) mutable {
+    const float mean = sum_of(n, [&](int64_t i) { return x[i]; }) / n;
+    const float variance = sum_of(n, [&](int64_t i) { return (x[i] - mean) * (x[i] - mean); }) / n;
+    const float scale = 1 / std::sqrt(variance + epsilon);
+    for (int64_t i = 0; i < n; ++i) y[i] = (x[i] - mean) * scale * weight[i] + bias[i];
+    return y.data();
+  });
+}
 
-class LayerNorm : public Stage {
- public:
-  LayerNorm(Floats weight, Floats bias, float epsilon)
-      : Stage(weight.size(), weight.size()), weight_(weight), bias_(bias), y_(outputs), epsilon_(epsilon) {}
+// Gives its input plus the pooled mean. The state is the weighted sum of the inputs, then the sum of the weights.
+inline StagePtr pool_stage(Floats query, float decay_logit) {
+  const int64_t n = query.size();
+  Floats decay_logits(n + 1, decay_logit), y(n + 1), scratch(n + 1);
+  return make_stage(n, n, n + 1, [=](const float* x, Floats& state) mutable {
+    const float score = sum_of(n, [&](int64_t i) { return x[i] * query[i]; }) / std::sqrt(float(n));
+    const float weight = y[n] = inline_exp(5 * inline_tanh(score));
+    for (int64_t i = 0; i < n; ++i) y[i] = weight * x[i];
+    scan_step(decay_logits.data(), y.data(), state, scratch);
+    const float scale = 1 / state[n];
+    for (int64_t i = 0; i < n; ++i) y[i] = x[i] + state[i] * scale;
+    return y.data();
+  });
+}
 
-  const float* step(const float* x) override {
-    const float mean = sum_of(outputs, [&](int64_t i) { return x[i]; }) / outputs;
-    const float variance = sum_of(outputs, [&](int64_t i) { return (x[i] - mean) * (x[i] - mean); }) / outputs;
-    const float scale = 1 / std::sqrt(variance + epsilon_);
-    for (int64_t i = 0; i < outputs; ++i) y_[i] = (x[i] - mean) * scale * weight_[i] + bias_[i];
-    return y_.data();
-  }
-
- private:
-  Floats weight_, bias_, y_;
-  float epsilon_;
-};
-
-// Returns its input plus the pooled mean.
-class AttentionPool : public Stage {
- public:
-  AttentionPool(Floats query, float decay_logit)
-      : Stage(query.size(), query.size(), query.size() + 1),
-        query_(query),
-        decay_logits_(state.size(), decay_logit),
-        y_(state),
-        scratch_(state) {}
-
-  const float* step(const float* x) override {
-    const float score = sum_of(outputs, [&](int64_t i) { return x[i] * query_[i]; }) / std::sqrt(float(outputs));
-    const float weight = y_[outputs] = inline_exp(5 * inline_tanh(score));
-    for (int64_t i = 0; i < outputs; ++i) y_[i] = weight * x[i];
-    scan_step(decay_logits_.data(), y_.data(), state, scratch_);
-    const float scale = 1 / state[outputs];
-    for (int64_t i = 0; i < outputs; ++i) y_[i] = x[i] + state[i] * scale;
-    return y_.data();
-  }
-
- private:
-  Floats query_, decay_logits_, y_, scratch_;
-};
-
-class Cfc : public Stage {
- public:
-  Cfc(Dense drive, Dense recurrent, Floats rate)
-      : Stage(drive.inputs, drive.outputs, drive.outputs), drive_(drive), recurrent_(recurrent), rate_(rate) {}
-
-  const float* step(const float* x) override {
+inline StagePtr cfc_stage(Dense w_drive, Dense w_recurrent, Floats rates) {
+  const int64_t n = w_drive.outputs;
+  require_fit(w_recurrent.inputs == n && w_recurrent.outputs == n && int64_t(rates.size()) == n);
+  return make_stage(w_drive.inputs, n, n, [=](const float* x, Floats& state) mutable {
     float* h = state.data();
-    const float *drive = drive_(x), *feedback = recurrent_(h), *rate = rate_.data();
-    const int64_t n = outputs;
+    const float *drive = w_drive(x), *feedback = w_recurrent(h), *rate = rates.data();
     LEADLINE_LOOP({
       for (int64_t i = 0; i < n; ++i) h[i] += rate[i] * (inline_tanh(drive[i] + feedback[i]) - h[i]);
     });
     return h;
-  }
+  });
+}
 
- private:
-  Dense drive_, recurrent_;
-  Floats rate_;
-};
-
-class Gru : public Stage {
- public:
-  // Each layer gives the reset gate, the update gate and the candidate, in PyTorch's order.
-  Gru(Dense drive, Dense recurrent)
-      : Stage(drive.inputs, recurrent.inputs, recurrent.inputs), drive_(drive), recurrent_(recurrent) {}
-
-  const float* step(const float* x) override {
+// Each layer gives the reset gate, the update gate and the candidate, in PyTorch's order.
+inline StagePtr gru_stage(Dense w_drive, Dense w_recurrent) {
+  const int64_t n = w_recurrent.inputs;
+  require_fit(w_drive.outputs == 3 * n && w_recurrent.outputs == 3 * n);
+  return make_stage(w_drive.inputs, n, n, [=](const float* x, Floats& state) mutable {
     float* h = state.data();
-    const float *drive = drive_(x), *feedback = recurrent_(h);
-    const int64_t n = outputs;
+    const float *drive = w_drive(x), *feedback = w_recurrent(h);
     LEADLINE_LOOP({
       for (int64_t i = 0; i < n; ++i) {
         const float candidate = inline_tanh(drive[2 * n + i] + sigmoid(drive[i] + feedback[i]) * feedback[2 * n + i]);
@@ -209,34 +167,25 @@ class Gru : public Stage {
       }
     });
     return h;
-  }
+  });
+}
 
- private:
-  Dense drive_, recurrent_;
-};
-
-class GatedHeads : public Stage {
- public:
-  // Each head's readout gives its two gates, then its two main values.
-  GatedHeads(Dense hidden, std::vector<Dense> readouts, Dense skip)
-      : Stage(skip.inputs, skip.outputs), hidden_(hidden), skip_(skip), readouts_(readouts) {}
-
-  const float* step(const float* x) override {
-    float *hidden = hidden_(x), *logits = skip_(x);
-    const int64_t n = hidden_.outputs;
+// Each head's readout gives its two gates, then its two main values.
+inline StagePtr heads_stage(Dense w_hidden, std::vector<Dense> readouts, Dense skip) {
+  const int64_t n = w_hidden.outputs, heads = readouts.size();
+  require_fit(skip.inputs == w_hidden.inputs && skip.outputs == 2 * heads);
+  for (const Dense& readout : readouts) require_fit(readout.outputs == 4 && readout.inputs * heads == n);
+  return make_stage(skip.inputs, skip.outputs, 0, [=](const float* x, Floats&) mutable {
+    float *hidden = w_hidden(x), *logits = skip(x);
     LEADLINE_LOOP({
       for (int64_t i = 0; i < n; ++i) hidden[i] = gelu(hidden[i]);
     });
-    for (size_t head = 0; head < readouts_.size(); ++head) {
-      const float* readout = readouts_[head](hidden + head * readouts_[head].inputs);
+    for (int64_t head = 0; head < heads; ++head) {
+      const float* readout = readouts[head](hidden + head * readouts[head].inputs);
       for (int i = 0; i < 2; ++i) logits[2 * head + i] += sigmoid(readout[i]) * readout[2 + i];
     }
     return logits;
-  }
-
- private:
-  Dense hidden_, skip_;
-  std::vector<Dense> readouts_;
-};
+  });
+}
 
 }  // namespace leadline

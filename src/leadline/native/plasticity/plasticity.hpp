@@ -1,6 +1,6 @@
 // Eligibility traces and their one update, for the CPU and the GPU.
 //
-// A spike leaves a trace i exactly 1, since it adds 1 to something that is not negative and the cap is 1. So a trace
+// A spike leaves a trace at exactly 1, since it adds 1 to something that is not negative and the cap is 1. So a trace
 // depends only on the ticks since its last spike, and one table of repeated products serves every cell.
 #pragma once
 
@@ -34,7 +34,7 @@ struct Batch {
   int64_t trial_count, cells, synapses, table_count;
 };
 
-// Entry k is the trace k ticks after a spike. A table ends i the last tick, or where the products stop changing.
+// Entry k is the trace k ticks after a spike. A table ends at the last tick, or where the products stop changing.
 inline void fill_table(const Batch& batch, int64_t table) {
   const float decay = batch.decays[table];
   float trace = 1;
