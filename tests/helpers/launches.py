@@ -1,7 +1,7 @@
 """Compile every Triton kernel as the product launches it, with no GPU: python tests/helpers/launches.py 90
 
 It prints a line for each: its name, the bytes of shared memory, and how many forbidden instructions it has. Those are
-atomics, which make sums depend on timing, and Hopper's wgmma, for which see `nn/fused/tiles.py`.
+atomics, which make sums depend on timing, and Hopper's wgmma, for which see `nn/tiles.py`.
 """
 
 import sys

@@ -1,7 +1,4 @@
-"""Layers that look back over a fixed number of events. Each carries those events as its state.
-
-`age` is [batch, seq_len]: how many events of its segment lie before each event. Nothing older is ever read.
-"""
+"""Layers that look back over a fixed number of events. Each carries those events as its state."""
 
 import math
 
@@ -9,11 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_BLOCK = 64  # queries that share one matmul
+_QUERY_BLOCK = 64  # queries that share one matmul
 
 
 def segment_ages(reset: Tensor, count: Tensor, max_age: int) -> tuple[Tensor, Tensor]:
-    """Returns each event's age, capped, and the next `count`: the events so far in each segment, [batch, 1]."""
+    """Returns each event's age, capped, and the next `count`: the events so far in each segment, [batch, 1].
+
+    `age` is [batch, seq_len]: how many events of its segment lie before each event. Nothing older is ever read.
+    """
     position = torch.arange(reset.shape[1], dtype=count.dtype, device=count.device)
     age = position - torch.where(reset, position, -count).cummax(1).values
     return age.clamp(max=max_age), (age[:, -1:] + 1).clamp(max=max_age)
@@ -48,7 +48,7 @@ class SlidingAttention(nn.Module):
 
     def forward(self, x: Tensor, age: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
         seq_len, max_lag, head_dim = x.shape[1], history.shape[1], self._head_dim
-        block = min(seq_len, _BLOCK)
+        block = min(seq_len, _QUERY_BLOCK)
         padding = -seq_len % block
         span = block + max_lag
         joined = torch.cat([history, self.keys_and_value(x)], 1)

@@ -45,15 +45,11 @@ def gpu_memory_bytes(device: torch.device) -> tuple[int, int]:
     return share, min(free, share - torch.cuda.memory_reserved(device))
 
 
-def free_gpu_bytes(device: torch.device) -> int:
-    torch.cuda.empty_cache()
-    return gpu_memory_bytes(device)[1]
-
-
 def usable_bytes(device: torch.device) -> int:
     """Returns what is free on a GPU, or half of the host's memory."""
     if device.type == "cuda":
-        return free_gpu_bytes(device) - _GPU_RESERVE_BYTES
+        torch.cuda.empty_cache()
+        return gpu_memory_bytes(device)[1] - _GPU_RESERVE_BYTES
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 

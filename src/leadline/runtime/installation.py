@@ -6,6 +6,8 @@ from importlib import metadata
 
 from leadline.runtime.errors import LeadlineError
 
+_LIBRARIES = "torch", "triton", "cuda-core", "numpy", "pyarrow", "scikit-learn", "databento-dbn", "safetensors"
+
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
@@ -14,22 +16,9 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
         )
 
 
-_LIBRARIES = (
-    "leadline",
-    "torch",
-    "triton",
-    "cuda-core",
-    "numpy",
-    "pyarrow",
-    "scikit-learn",
-    "databento-dbn",
-    "safetensors",
-)
-
-
 def library_versions() -> dict[str, str | None]:
     versions: dict[str, str | None] = {"python": platform.python_version()}
-    for name in _LIBRARIES:
+    for name in "leadline", *_LIBRARIES:
         try:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:

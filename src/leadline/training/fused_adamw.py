@@ -1,18 +1,14 @@
-"""One AdamW step on a GPU, as three Triton kernels where PyTorch launches about fifty."""
+"""The three Triton kernels of `AdamW.fused_step`, where PyTorch launches about fifty."""
 
-from collections.abc import Mapping
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-_BLOCK = tl.constexpr(1024)
+BLOCK = tl.constexpr(1024)
 
 
 @triton.jit
 def square_sums_kernel(grad_ptr: tl.tensor, partials_ptr: tl.tensor, size: int, clip_size: int) -> None:
-    offs = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    offs = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     grad = tl.load(grad_ptr + offs, offs < size, 0.0)
     tl.store(partials_ptr + 2 * tl.program_id(0), tl.sum(grad * grad, 0))
     tl.store(partials_ptr + 2 * tl.program_id(0) + 1, tl.sum(tl.where(offs < clip_size, grad * grad, 0.0), 0))
@@ -25,9 +21,9 @@ def scalars_kernel(
     steps: float, warm_up: float, clip_norm: float, BETA1: tl.constexpr, BETA2: tl.constexpr,
 ) -> None:  # fmt: skip
     """Updates the counters, and computes the four factors that all weights share. It runs as one warp."""
-    squares, clip_squares = tl.zeros([_BLOCK], tl.float32), tl.zeros([_BLOCK], tl.float32)
-    for start in range(0, blocks, _BLOCK):
-        offs = start + tl.arange(0, _BLOCK)
+    squares, clip_squares = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, blocks, BLOCK):
+        offs = start + tl.arange(0, BLOCK)
         squares += tl.load(partials_ptr + 2 * offs, offs < blocks, 0.0)
         clip_squares += tl.load(partials_ptr + 2 * offs + 1, offs < blocks, 0.0)
     norm = tl.sqrt(tl.sum(squares, 0))
@@ -56,7 +52,7 @@ def update_kernel(
     decay_ptr: tl.tensor, finite_ptr: tl.tensor, factors_ptr: tl.tensor, size: int, clip_size: int,
     BETA1: tl.constexpr, BETA2: tl.constexpr, EPSILON: tl.constexpr,
 ) -> None:  # fmt: skip
-    offs = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    offs = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = (offs < size) & (tl.load(finite_ptr) != 0)
     grad = tl.load(grad_ptr + offs, mask, 0.0) * tl.where(offs < clip_size, tl.load(factors_ptr), 1.0)
     weight, m, v = tl.load(weight_ptr + offs, mask), tl.load(m_ptr + offs, mask), tl.load(v_ptr + offs, mask, 0.0)
@@ -68,21 +64,3 @@ def update_kernel(
     tl.store(weight_ptr + offs, weight - change, mask)
     tl.store(m_ptr + offs, m, mask)
     tl.store(v_ptr + offs, v, mask)
-
-
-def step(
-    state: Mapping[str, Tensor], gradient: Tensor, loss: Tensor, rates: Tensor, decays: Tensor, *,
-    steps: int, warm_up_steps: int, clip_size: int, clip_norm: float, betas: tuple[float, float], epsilon: float,
-) -> Tensor:  # fmt: skip
-    """Changes the tensors of `AdamW.state()` in place, and returns whether the loss and the gradient were finite."""
-    size = len(gradient)
-    blocks = triton.cdiv(size, _BLOCK.value)
-    partials, factors = gradient.new_empty(blocks, 2), gradient.new_empty(4)
-    finite = loss.new_empty((), dtype=torch.bool)
-    counters = (state[name] for name in ("updates", "skipped", "streak", "longest_streak", "gradient_norm"))
-    schedule = float(steps), float(warm_up_steps)
-    square_sums_kernel[(blocks,)](gradient, partials, size, clip_size)
-    scalars_kernel[(1,)](partials, loss, *counters, finite, factors, blocks, *schedule, clip_norm, *betas, num_warps=1)
-    vectors = gradient, state["weights"], state["mean"], state["square"], rates, decays
-    update_kernel[(blocks,)](*vectors, finite, factors, size, clip_size, *betas, epsilon)
-    return finite

@@ -102,12 +102,19 @@ class AdamW:
 
     def fused_step(self, gradient: Tensor, loss: Tensor) -> Tensor:
         """Does the rest of `minimize` in Triton, from the flat gradient."""
-        from leadline.training import fused_adamw
+        from leadline.training.fused_adamw import BLOCK, scalars_kernel, square_sums_kernel, update_kernel
 
-        return fused_adamw.step(
-            self.state(), gradient, loss, self.rates, self.decays, steps=self.steps, warm_up_steps=self.warm_up_steps,
-            clip_size=self._clip_size, clip_norm=self._clip_norm, betas=(_BETA1, _BETA2), epsilon=_EPSILON,
-        )  # fmt: skip
+        sizes = len(gradient), self._clip_size
+        blocks = math.ceil(len(gradient) / BLOCK.value)
+        partials, factors = gradient.new_empty(blocks, 2), gradient.new_empty(4)
+        finite = loss.new_empty((), dtype=torch.bool)
+        square_sums_kernel[(blocks,)](gradient, partials, *sizes)
+        counters = self.updates, self.skipped, self._streak, self.longest_streak, self.gradient_norm
+        settings = float(self.steps), float(self.warm_up_steps), self._clip_norm, _BETA1, _BETA2
+        scalars_kernel[(1,)](partials, loss, *counters, finite, factors, blocks, *settings, num_warps=1)
+        vectors = gradient, self.weights, self._mean, self._square, self.rates, self.decays
+        update_kernel[(blocks,)](*vectors, finite, factors, *sizes, _BETA1, _BETA2, _EPSILON)
+        return finite
 
     def _adamw(self, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the next weights, first moment and second moment."""

@@ -5,11 +5,9 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.runs.folder import RunFolder
@@ -22,6 +20,9 @@ from leadline.runtime.transfers import record_event
 OPEN_LOOP, CLOSED_LOOP = (0.01, 1.0), (0.4, 1.0)
 _ERROR_SMOOTHING = 0.02
 _SMOOTHING_STATE = "seen", "error", "error_size"  # the hidden gauges behind a smoothed one
+_ROWS = 128  # of a `TelemetryBuffer`
+
+TelemetryRow = dict[str, Any]  # by the gauges' names: a number, None if it is not finite, or a list of those
 
 
 @dataclass(frozen=True)
@@ -103,8 +104,10 @@ class Telemetry:
                 self[name].copy_(stored[name])
 
 
-TelemetryRow = dict[str, Any]  # by the gauges' names: a number, None if it is not finite, or a list of those
-_ROWS = 128
+class _HostCopy(NamedTuple):
+    rows: Tensor
+    counters: Tensor
+    arrived: torch.cuda.Event | None
 
 
 class TelemetryBuffer:
@@ -114,7 +117,7 @@ class TelemetryBuffer:
         """`updates` numbers the rows. `counters` are copied to the host with them."""
         self._telemetry, self._counters = telemetry, [updates, *counters]
         self._rows = telemetry.values.new_zeros(_ROWS, len(telemetry.logged_values))
-        self._copies = [_HostCopy(self._rows, len(self._counters)) for _ in range(2)]
+        self._unread: _HostCopy | None = None
         self.drained = 0  # the last update that the host has seen
 
     def record(self) -> None:
@@ -126,15 +129,19 @@ class TelemetryBuffer:
 
         That copy was queued before the latest steps, so the GPU has work while the host reads it.
         """
-        newer, older = self._copies = self._copies[::-1]
-        newer.start(self._rows, torch.stack(self._counters))
-        copy = newer if wait else older
-        if not copy.pending:
+        # A non-blocking copy from a GPU lands in pinned memory, which PyTorch reuses.
+        host_rows = self._rows.to("cpu", non_blocking=True, copy=True)
+        host_counters = torch.stack(self._counters).to("cpu", non_blocking=True)
+        latest = _HostCopy(host_rows, host_counters, record_event(self._rows.device))
+        copy, self._unread = (latest, None) if wait else (self._unread, latest)
+        if copy is None:
             return None
-        values, (updates, *counters) = copy.finish()
-        older.pending = False
+        if copy.arrived:
+            copy.arrived.synchronize()
+        updates, *counters = copy.counters.tolist()
         if updates - self.drained > _ROWS:
             raise RuntimeError("the telemetry buffer was not drained in time")
+        values = copy.rows.numpy()
         rows = [self._row(step, values[step % _ROWS].tolist()) for step in range(self.drained + 1, updates + 1)]
         self.drained = updates
         return rows, counters
@@ -146,26 +153,6 @@ class TelemetryBuffer:
             items = [next(numbers) for _ in range(gauge.size)]
             row[gauge.name] = items if gauge.shape else items[0]
         return row
-
-
-class _HostCopy:
-    def __init__(self, rows: Tensor, counters: int) -> None:
-        self._rows = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=rows.is_cuda)
-        self._counters = torch.empty(counters, dtype=torch.int64, pin_memory=rows.is_cuda)
-        self._arrived: torch.cuda.Event | None = None
-        self.pending = False
-
-    def start(self, rows: Tensor, counters: Tensor) -> None:
-        self._rows.copy_(rows, non_blocking=True)
-        self._counters.copy_(counters, non_blocking=True)
-        self._arrived = record_event(rows.device)
-        self.pending = True
-
-    def finish(self) -> tuple[NDArray[np.float32], list[int]]:
-        if self._arrived:
-            self._arrived.synchronize()
-        self.pending = False
-        return self._rows.numpy(), self._counters.tolist()
 
 
 def require_tensorboard(folder: RunFolder | None) -> None:
@@ -202,12 +189,11 @@ class TelemetryLog:
 
     def _add_scalars(self, row: TelemetryRow) -> None:
         for name, value in row.items():
-            tags = (
-                [f"{name}/{label}" for label in self._labels or range(len(value))]
-                if isinstance(value, list)
-                else [name]
-            )
-            for tag, number in zip(tags, value if isinstance(value, list) else [value], strict=True):
+            scalars = {name: value}
+            if isinstance(value, list):
+                labels = self._labels or range(len(value))
+                scalars = {f"{name}/{label}": item for label, item in zip(labels, value, strict=True)}
+            for tag, number in scalars.items():
                 if name != "step" and number is not None:
                     self._writer.add_scalar(tag, number, row["step"])
 

@@ -114,10 +114,8 @@ def state_space_with_norm(
     """Returns `norm(layer(x))` for `x`, [batch * seq_len, d_in], and the final state."""
     w_gates, gate_bias = layer.gates()
     w_in, bias = layer.w_in.weight, layer.w_in.bias
-    folded_weights = (
-        w_gates @ w_in,
-        torch.addmv(gate_bias, w_gates, bias),
-    )  # the gates are linear in x, so skip the wide layer
+    # The gates are linear in x, so they can skip the wide layer.
+    folded_weights = w_gates @ w_in, torch.addmv(gate_bias, w_gates, bias)
     weights = w_in, bias, layer.w_c.weight, norm.weight, norm.bias
     out, final = _FusedBlock.apply(x, reset, state.contiguous(), *folded_weights, *weights)
     return out, final

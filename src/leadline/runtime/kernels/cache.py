@@ -1,11 +1,7 @@
-"""Compiles a kernel with NVRTC, which needs no GPU and no driver.
+"""Compiles kernels with NVRTC, which needs no GPU and no driver, and keeps them on disk.
 
-Each source file is read once and compiled from memory, so what is hashed is what is compiled. Every option is spelt
-out, and the result is machine code, which no driver compiles again.
-
-The disk cache of compiled kernels. An entry is a folder named by its key, with a receipt that every load checks.
-
-An entry is written under a temporary name while its key's lock is held, renamed when complete, and never changed.
+An entry of the cache is a folder named by its key, with a receipt that every load checks. It is written under a
+temporary name while its key's lock is held, renamed when complete, and never changed.
 """
 
 import functools
@@ -30,10 +26,26 @@ from leadline.runtime.kernels.receipts import BuildInputs, CompilerIdentity, Rec
 
 NATIVE = Path(__file__).parents[2] / "native"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)".*', re.MULTILINE)
+FORMAT_VERSION = 1
+CUBIN, LOG, RECEIPT = "kernel.cubin", "build.log", "receipt.json"
+
+
+class CachedKernel(NamedTuple):
+    cubin: bytes  # the very bytes that were checked
+    receipt: Receipt
+    is_new: bool = False
+
+
+class InvalidEntry(Exception):
+    """An entry may not be loaded. The message says why."""
 
 
 class KernelBuild:
-    """One kernel's source and options, for one architecture."""
+    """One kernel's source and options, for one architecture.
+
+    Each source file is read once and compiled from memory, so what is hashed is what is compiled. Every option is
+    spelt out, and the result is machine code, which no driver compiles again.
+    """
 
     def __init__(self, spec: KernelSpec, arch: str) -> None:
         compiler = identity()  # first, since it explains a missing package
@@ -115,20 +127,6 @@ def identity() -> CompilerIdentity:
 
 def supported_architectures() -> list[str]:
     return [f"sm_{number}" for number in _nvrtc().nvrtcGetSupportedArchs()[1]]
-
-
-FORMAT_VERSION = 1
-CUBIN, LOG, RECEIPT = "kernel.cubin", "build.log", "receipt.json"
-
-
-class CachedKernel(NamedTuple):
-    cubin: bytes  # the very bytes that were checked
-    receipt: Receipt
-    is_new: bool = False
-
-
-class InvalidEntry(Exception):
-    """An entry may not be loaded. The message says why."""
 
 
 class KernelCache:
