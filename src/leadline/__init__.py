@@ -15,50 +15,29 @@ if TYPE_CHECKING:
     from leadline.agents.agent import Agent
     from leadline.agents.component_registry import register_component
     from leadline.agents.components.base import Encoder, ExtraLoss, ReplayTransform
-    from leadline.api.agents import gym_env, log_actions, train_agent
     from leadline.api.forecast import blend, load, read, train
     from leadline.api.research import tune, validate
-    from leadline.api.trading import backtest, paper
+    from leadline.api.trading import backtest, gym_env, log_actions, paper, train_agent
     from leadline.data.market import Market
     from leadline.forecast.forecaster import Forecaster
     from leadline.runtime.errors import LeadlineError, LeadlineWarning
     from leadline.trading.backtest import Backtest
     from leadline.trading.paper import Paper
 
-__all__ = [
-    "Agent",
-    "Backtest",
-    "Encoder",
-    "ExtraLoss",
-    "Forecaster",
-    "LeadlineError",
-    "LeadlineWarning",
-    "Market",
-    "Paper",
-    "ReplayTransform",
-    "backtest",
-    "blend",
-    "gym_env",
-    "load",
-    "log_actions",
-    "paper",
-    "read",
-    "register_component",
-    "train",
-    "train_agent",
-    "tune",
-    "validate",
-]
+__all__ = ["LeadlineError", "LeadlineWarning", "Market", "read"]
+__all__ += ["Forecaster", "blend", "load", "train"]
+__all__ += ["Backtest", "Paper", "backtest", "paper", "tune", "validate"]
+__all__ += ["Agent", "gym_env", "log_actions", "train_agent"]
+__all__ += ["Encoder", "ExtraLoss", "ReplayTransform", "register_component"]
 
 # Each is imported on first use, so that `import leadline` and `leadline --help` stay instant.
 _NAMES_BY_MODULE = {
     "leadline.agents.agent": ["Agent"],
     "leadline.agents.components.base": ["Encoder", "ExtraLoss", "ReplayTransform"],
     "leadline.agents.component_registry": ["register_component"],
-    "leadline.api.agents": ["gym_env", "log_actions", "train_agent"],
     "leadline.api.forecast": ["blend", "load", "read", "train"],
     "leadline.api.research": ["tune", "validate"],
-    "leadline.api.trading": ["backtest", "paper"],
+    "leadline.api.trading": ["backtest", "gym_env", "log_actions", "paper", "train_agent"],
     "leadline.data.market": ["Market"],
     "leadline.forecast.forecaster": ["Forecaster"],
     "leadline.runtime.errors": ["LeadlineError", "LeadlineWarning"],

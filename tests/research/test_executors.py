@@ -18,7 +18,7 @@ from servers import RayCluster, descendants, wait_for
 import leadline
 from leadline.research.executors import ExecutorConfig, local
 from leadline.research.executors import cluster as clusters
-from leadline.research.executors.worker import Worker, share_market
+from leadline.research.executors.local import Worker, share_market
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
 

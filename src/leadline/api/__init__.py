@@ -1,1 +1,1 @@
-"""The public functions. Each imports what it needs when it runs, so reading never imports PyTorch."""
+"""The public functions. Only those that need PyTorch import it, when they run, so reading never does."""

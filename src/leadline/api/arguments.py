@@ -5,10 +5,11 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from leadline.data.config import ReadConfig
 from leadline.data.market import Market, require_market
+from leadline.research.registry import fetch_runs
 from leadline.runs.folder import RunFolder
 from leadline.runs.settings import READ_PREFIXES, Settings, TunedName, as_mapping, build_config, merge_settings
 from leadline.runtime.errors import LeadlineError, warn
@@ -60,14 +61,14 @@ def folder_of(argument: str, path: PathLike | None) -> RunFolder | None:
 
 
 def load_models(runs: object, device: str) -> list["Forecaster | Agent"]:
-    """Returns the models of a `Models` argument, loading any folders. Without models, PyTorch is not imported."""
+    """Returns the models of a `Models` argument, loading stored runs. Without models, PyTorch is not imported."""
     if runs is None:
         return []
     from leadline.agents.agent import Agent, load_agent
     from leadline.forecast.forecaster import Forecaster, load_forecaster
     from leadline.runtime.device import choose_device
 
-    listed: list[Any] = list(runs) if isinstance(runs, list | tuple) else [runs]
+    listed = fetch_runs(runs if isinstance(runs, list | tuple) else [runs])
     if wrong := [run for run in listed if not isinstance(run, Forecaster | Agent | str | os.PathLike)]:
         raise LeadlineError(f"A forecaster, an agent or a run's folder is needed, not a {type(wrong[0]).__name__}.")
     target = functools.cache(lambda: choose_device(device))  # `auto` prints its choice, so choose at most once

@@ -5,15 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from leadline.api.arguments import (
-    PathLike,
-    Timestamp,
-    folder_of,
-    load_models,
-    reading_config,
-    user_settings,
-    warn_of_unused_read_settings,
-)
+from leadline.api import arguments
+from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
 from leadline.data.market import Market
 from leadline.features.cache import read_with_features
 from leadline.research.registry import fetch_runs, is_address
@@ -63,7 +56,7 @@ def read(
     """
     named = {"symbol": symbol, "format": format, "tick_size": tick_size, "lot_size": lot_size, "max_events": max_events}
     settings = user_settings(config, settings, {"data": named | {"start": start, "end": end, "hours": hours}})
-    return read_with_features(source, reading_config(settings))
+    return read_with_features(source, arguments.reading_config(settings))
 
 
 def train(
@@ -137,7 +130,7 @@ def load(run: PathLike, *, device: str = "auto", registry: PathLike | None = Non
     """
     if registry is not None and not is_address(run):
         raise LeadlineError("`registry` goes with an address such as models:/NAME@ALIAS, and not with a folder.")
-    return load_models(Path(fetch_runs(run, registry)), device)[0]
+    return arguments.load_models(Path(fetch_runs(run, registry)), device)[0]
 
 
 def blend(

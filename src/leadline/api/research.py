@@ -2,6 +2,8 @@
 
 from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
 from leadline.data.market import Market
+from leadline.research.request import ResearchRequest
+from leadline.research.walk_forward.validate import run_validation
 from leadline.runs.metrics import StudyMetrics, ValidationMetrics
 from leadline.runs.settings import Settings
 
@@ -54,13 +56,10 @@ def validate(
         >>> metrics = leadline.validate(market, strategy="momentum", folds=3, settings={"costs.taker_fee": 1.25})
         >>> print(metrics["verdict"], metrics["deflated_sharpe"])
     """
-    from leadline.research.request import ResearchRequest
-    from leadline.research.walk_forward.validate import run_validation
-
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
     settings = user_settings(config, settings, named, {"walk.folds": folds, "walk.seeds": seeds})
     folder = folder_of("out", out)
-    request = ResearchRequest.checked("validation", folder, settings, steps, seed, device, workers, ray, resume, force)
+    request = ResearchRequest("validation", folder, settings, steps, seed, device, workers, ray, resume, force)
     warn_of_unused_read_settings(market, settings, trading=True)
     return run_validation(market, request)
 
@@ -121,14 +120,12 @@ def tune(
         >>> study = leadline.tune(market, strategy="momentum", trials=8)
         >>> metrics = leadline.validate(market, settings=study["best_settings"])
     """
-    from leadline.research.request import ResearchRequest
-
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
     tuning = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
     settings = user_settings(config, settings, named, {"tune": tuning})
     folder = folder_of("out", out)
-    request = ResearchRequest.checked("study", folder, settings, steps, seed, device, workers, ray, resume, force)
-    from leadline.research.tuning.tune import check_study, run_study  # only now is Optuna known to be installed
+    request = ResearchRequest("study", folder, settings, steps, seed, device, workers, ray, resume, force)
+    from leadline.research.tuning.tune import check_study, run_study
 
     warn_of_unused_read_settings(market, settings, trading=True)
     return run_study(market, request, check_study(request, storage, name))

@@ -1,17 +1,26 @@
-"""Backtests and paper accounts."""
+"""Backtests, paper accounts and trading agents: all that trades in the simulator."""
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from leadline.api.arguments import Models, PathLike, folder_of, load_models, user_settings, warn_of_unused_read_settings
+import pyarrow
+
+from leadline.api import arguments
+from leadline.api.arguments import Models, PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
 from leadline.data.market import Market
 from leadline.research.registry import fetch_runs
 from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Settings
+from leadline.runtime.errors import LeadlineError
+from leadline.trading.backtest import Backtest, BacktestRequest, run_backtest
+from leadline.trading.paper import Paper, open_paper
+from leadline.trading.trained_models import configure
 
 if TYPE_CHECKING:
-    from leadline.trading.backtest import Backtest
-    from leadline.trading.paper import Paper
+    from leadline.agents.agent import Agent
+    from leadline.agents.env.gym_env import GymEnv
 
 
 def backtest(
@@ -35,7 +44,7 @@ def backtest(
     force: bool = False,
     config: PathLike | None = None,
     settings: Settings | None = None,
-) -> "Backtest":
+) -> Backtest:
     """Trades a strategy over a market, with queues, latency and fees.
 
     Args:
@@ -70,14 +79,11 @@ def backtest(
         >>> result = leadline.backtest(market, model, taker_fee=1.25, multiplier=50, sweep={"threshold": "0:1:11"})
         >>> print(result.metrics["summary"])
     """
-    from leadline.trading.backtest import BacktestRequest, run_backtest
-    from leadline.trading.trained_models import configure
-
     output = RunOutput("backtest", folder_of("out", out), force=force)
     fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
-    models = load_models(fetch_runs(run), device)
+    models = arguments.load_models(run, device)
     settings = user_settings(config, settings, named)
     request = BacktestRequest.checked(
         configure(models, settings), models, orders=orders, positions=positions, sweep=sweep, device=device
@@ -103,7 +109,7 @@ def paper(
     multiplier: float | None = None,
     config: PathLike | None = None,
     settings: Settings | None = None,
-) -> "Paper":
+) -> Paper:
     """Opens a paper account, which trades live updates by the backtest's rules and sends no order anywhere.
 
     Args:
@@ -130,11 +136,151 @@ def paper(
         >>> account = leadline.paper("runs/es", "taker", taker_fee=1.25, multiplier=50)
         >>> orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
     """
-    from leadline.trading.paper import open_paper
-    from leadline.trading.trained_models import configure
-
     fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "data": {"tick_size": tick_size, "lot_size": lot_size}}
-    models = load_models(fetch_runs(run), "cpu")
+    models = arguments.load_models(run, "cpu")
     return open_paper(models, configure(models, user_settings(config, settings, named)), bars=bars)
+
+
+def train_agent(
+    market: Market,
+    out: PathLike | None = None,
+    *,
+    algo: str | None = None,
+    components: str | Sequence[str] | None = None,
+    logs: PathLike | Sequence[PathLike] | None = None,
+    run: PathLike | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    test_from: Timestamp | None = None,
+    device: str = "auto",
+    resume: bool = False,
+    force: bool = False,
+    config: PathLike | None = None,
+    settings: Settings | None = None,
+) -> "Agent":
+    """Trains a trading agent in the simulator, and backtests it beside simple strategies on the test part.
+
+    Args:
+        market: What `read` returned.
+        out: The folder to save the run in. Without one, nothing is saved.
+        algo: `dqn` (the default) or `ppo`, or offline `iql` or `transformer`.
+        components: The names of built-in or registered components, as a list or as `iqn,aux`. None by default.
+        logs: The files of `log_actions` that an offline learner learns from. Without any, it gets scripted actions.
+        run: The folder or registry address of a forecaster whose outputs the agent observes.
+        steps: The number of optimiser updates, 3,000 by default.
+        seed: The random seed, 0 by default.
+        test_from: Start the test part at this time, written as for `read`. By default it is the last 25%.
+        device: `auto`, `cpu` or `cuda`.
+        resume: Continue from the checkpoint in `out`.
+        force: Replace a run that is already in `out`.
+        config: The path of a TOML file of settings.
+        settings: Values by `section.key`, costs included, which win over `config`. Named arguments win over both.
+
+    Returns:
+        The agent, with its backtest in `metrics`.
+
+    Examples:
+        >>> agent = leadline.train_agent(market, "runs/agent", algo="ppo", settings={"costs.taker_fee": 1.25})
+    """
+    from leadline.agents import job
+    from leadline.runtime.device import choose_device
+
+    folder, forecaster = folder_of("out", out), folder_of("run", fetch_runs(run))
+    paths = [logs] if isinstance(logs, str | os.PathLike) else logs
+    if not isinstance(paths, list | tuple | None) or not all(isinstance(p, str | os.PathLike) for p in paths or ()):
+        raise LeadlineError("`logs` is the path of a log, or a list of them.")
+    agent = {"algo": algo, "components": components, "steps": steps, "seed": seed}
+    named = {"agent": agent, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))}
+    settings = user_settings(config, settings, named)
+    output = RunOutput("agent", folder, resume, force)
+    agent_config = job.configure(settings, output, forecaster)
+    warn_of_unused_read_settings(market, settings)
+    return job.train_agent(market, agent_config, forecaster, choose_device(device), output)
+
+
+def log_actions(
+    market: Market,
+    run: Models = None,
+    *,
+    out: PathLike | None = None,
+    strategy: str | None = None,
+    orders: object = None,
+    positions: object = None,
+    device: str = "auto",
+    force: bool = False,
+    config: PathLike | None = None,
+    settings: Settings | None = None,
+) -> pyarrow.Table:
+    """Records what a strategy or an agent does over a whole market, for an offline learner.
+
+    Args:
+        market: What `read` returned. All of it is traded, even events that `run` learned from.
+        run: A forecaster, an agent or a run's folder, as for `backtest`.
+        out: The Parquet file to write. Without one, nothing is saved.
+        strategy: A built-in strategy's name, as for `backtest`.
+        orders: Your own orders, as for `backtest`.
+        positions: Your own target positions, as for `backtest`.
+        device: `auto`, `cpu` or `cuda`.
+        force: Replace the file `out` if it exists.
+        config: The path of a TOML file of settings.
+        settings: Values by `section.key`, costs included, which win over `config`. Named arguments win over both.
+
+    Returns:
+        A row at each change of action, with the columns `ts`, `direction`, `size`, `type` and `urgency`.
+
+    Examples:
+        >>> leadline.log_actions(market, out="momentum.parquet", strategy="momentum")
+        >>> agent = leadline.train_agent(market, algo="iql", logs="momentum.parquet")
+    """
+    from leadline.agents.action_logs import make_log, require_writable_log
+
+    if path := None if out is None else Path(out).expanduser():
+        require_writable_log(path, force=force)
+    models = arguments.load_models(run, device)
+    settings = user_settings(config, settings, {"strategy.name": strategy})
+    backtest_config = configure(models, settings)
+    request = BacktestRequest.checked(backtest_config, models, orders=orders, positions=positions, device=device)
+    if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
+        warn_of_unused_read_settings(market, settings, trading=True)
+    return make_log(market, request, path)
+
+
+def gym_env(
+    market: Market,
+    part: str = "training",
+    *,
+    run: PathLike | None = None,
+    config: PathLike | None = None,
+    settings: Settings | None = None,
+) -> "GymEnv":
+    """Makes the agents' trading environment for Gymnasium, on the CPU, for learners of your own.
+
+    Args:
+        market: What `read` returned.
+        part: `training` gives random episodes. `validation` and `test` are one episode each.
+        run: The folder or registry address of a forecaster whose outputs join the observations.
+        config: The path of a TOML file of settings.
+        settings: Values by `section.key`, costs included, which win over `config`.
+
+    Returns:
+        The environment. An action is four choices, each counted from 0: direction, size, order type and urgency.
+
+    Examples:
+        >>> env = leadline.gym_env(market, settings={"costs.taker_fee": 1.25})
+        >>> observation, info = env.reset(seed=0)
+        >>> observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
+    """
+    from leadline.agents import job
+    from leadline.agents.env.factory import make_env_factory
+    from leadline.forecast.forecaster import load_forecaster
+    from leadline.runtime.device import choose_device, default_precision
+
+    folder = folder_of("run", fetch_runs(run))
+    settings = user_settings(config, settings)
+    agent_config = job.configure(settings, RunOutput("agent"), folder)
+    warn_of_unused_read_settings(market, settings, trading=True)
+    with default_precision():
+        forecaster = load_forecaster(folder, choose_device("cpu"), {}) if folder else None
+        return make_env_factory(market, agent_config, forecaster).gym_env(part)

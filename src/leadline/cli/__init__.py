@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 import leadline
-from leadline.cli import agents, data, doctor, forecast, kernels, models, plasticity, research, runs, trading
+from leadline.cli import data, forecast, plasticity, research, runs, system, trading
 from leadline.runtime.errors import LeadlineError, LeadlineWarning, without_passwords
 
 
@@ -38,14 +38,14 @@ for command in (
     research.tune,
     runs.report,
     runs.compare,
-    runs.blend,
-    doctor.doctor,
+    forecast.blend,
+    system.doctor,
     plasticity.plasticity,
 ):
     app.command()(command)
-app.add_typer(agents.app, name="agent")
-app.add_typer(models.app, name="models")
-app.add_typer(kernels.app, name="kernels")
+app.add_typer(trading.agent_app, name="agent")
+app.add_typer(runs.models_app, name="models")
+app.add_typer(system.kernels_app, name="kernels")
 
 
 def _print_version(requested: bool) -> None:
@@ -66,13 +66,9 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("always", LeadlineWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
         try:
             app(arguments, prog_name="leadline")
         except (LeadlineError, OSError, MemoryError) as error:
             print(f"Error: {'not enough memory. ' if isinstance(error, MemoryError) else ''}{error}", file=sys.stderr)
             sys.exit(2)
-
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"Warning: {message}", file=sys.stderr)

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from leadline.cli.options import READING, CommandSettings, Files, Json, with_settings
+from leadline.cli.printing import print_cache, print_json, print_market
 
 
 class CacheAction(StrEnum):
@@ -17,7 +18,6 @@ class CacheAction(StrEnum):
 def inspect(settings: CommandSettings, files: Files, as_json: Json = False) -> None:
     """Show what was read from the files, and what was dropped."""
     from leadline.api.forecast import read
-    from leadline.cli.printing import print_json, print_market
 
     (print_json if as_json else print_market)(read(files, settings=settings).summary())
 
@@ -26,7 +26,6 @@ def inspect(settings: CommandSettings, files: Files, as_json: Json = False) -> N
 def prepare(settings: CommandSettings, files: Files, as_json: Json = False) -> None:
     """Convert files into the cache ahead of time. Every command that reads them then starts at once."""
     from leadline.api.arguments import reading_config
-    from leadline.cli.printing import print_json, print_market
     from leadline.features.cache import read_with_features
 
     config = reading_config({**settings, "cache.enabled": True})
@@ -41,7 +40,6 @@ def cache(
 ) -> None:
     """List or clear the cache of converted files."""
     from leadline.api.arguments import reading_config
-    from leadline.cli.printing import print_cache, print_json
     from leadline.data.cache import Cache
     from leadline.runtime.console import format_bytes, note
 

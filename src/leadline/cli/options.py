@@ -19,15 +19,17 @@ def resolve_addresses(runs: Any) -> Any:
     return fetch_runs(runs)
 
 
-Files = Annotated[list[Path], Argument(metavar="FILE...", help="Data files, folders or globs.", show_default=False)]
+positional = functools.partial(Argument, show_default=False)
+out_option = functools.partial(Option, "--out", "-o")
+run_option = functools.partial(Option, "--run", metavar="RUN", callback=resolve_addresses)
+
+Files = Annotated[list[Path], positional(metavar="FILE...", help="Data files, folders or globs.")]
 Run = Annotated[
-    Path,
-    Argument(
-        metavar="RUN", help="A run's folder, or models:/NAME@ALIAS.", show_default=False, callback=resolve_addresses
-    ),
+    Path, positional(metavar="RUN", help="A run's folder, or models:/NAME@ALIAS.", callback=resolve_addresses)
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Force = Annotated[bool, Option("--force", help="Replace a run that is already in the folder.")]
+Resume = Annotated[bool, Option("--resume", help="Continue from the folder's checkpoint.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to compute.")]
 
 # Flags that stand for a setting. Each has a placeholder and a help text, and is named after its key,
@@ -49,12 +51,8 @@ FORECASTER = {
     "train.seed": ("N", "The random seed, 0 by default."),
     "split.test_from": ("TIME", "Start the test part at this date or time."),
 }
-STRATEGY = {
-    "strategy.name": (
-        "NAME",
-        "taker (the default with a run), maker, ensemble, random, momentum, mean-reversion or vwap.",
-    ),
-}
+_STRATEGIES = "taker (the default with a run), maker, ensemble, random, momentum, mean-reversion or vwap."
+STRATEGY = {"strategy.name": ("NAME", _STRATEGIES)}
 COSTS = {
     "costs.latency": ("1ms", "From an event's receipt until an order reaches the exchange, the feed's delay included."),
     "costs.queue": ("NAME", "conservative (the default) or probabilistic."),
@@ -70,13 +68,11 @@ AGENT = {
     "agent.seed": FORECASTER["train.seed"],
     "split.test_from": FORECASTER["split.test_from"],
 }
+_TESTABLE = "taker (the default), maker or ensemble, with a forecaster; or momentum, mean-reversion, vwap or random."
 EXPERIMENT = {
     "model.name": FORECASTER["model.name"],
     "train.horizons": FORECASTER["train.horizons"],
-    "strategy.name": (
-        "NAME",
-        "taker (the default), maker or ensemble, with a forecaster; or momentum, mean-reversion, vwap or random.",
-    ),
+    "strategy.name": ("NAME", _TESTABLE),
     "agent.algo": ("NAME", "An agent instead: dqn, ppo, iql or transformer."),
     "walk.window": ("NAME", "expanding (the default), or rolling, which keeps the first fold's length."),
     "walk.embargo": ("N|30min", "Left out before each test fold. By default 1% of the events before the first."),
@@ -95,32 +91,32 @@ TUNING = {
     "tune.seeds": ("N", "Seeds for each trial, 1 by default."),
     "split.test_from": ("TIME", "Hold out the events from here on. By default, the last quarter."),
 }
-_COMMON_OPTIONS = {
-    "config": Annotated[Path | None, Option("--config", metavar="FILE.toml", help="A file of settings.")],
-    "assignments": Annotated[
-        list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting; may be repeated.")
-    ],
-}
+ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE.toml", help="A file of settings.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting; may be repeated.")
+]
 
 
 def with_settings(*groups: dict[str, tuple[str, str]]) -> Callable[[Command], Command]:
     """Gives a command `--config`, `--set` and the flags of `groups`. It gets them merged, as its first argument."""
-    flags = {
-        name.removesuffix(".name").split(".")[-1]: (name, *texts) for group in groups for name, texts in group.items()
-    }
-    annotations: dict[str, Any] = {
-        key: Annotated[str | None, Option(f"--{key.replace('_', '-')}", metavar=placeholder, help=text)]
-        for key, (_, placeholder, text) in flags.items()
-    }
-    annotations |= _COMMON_OPTIONS
+    setting_names: dict[str, str] = {}  # by parameter
+    annotations: dict[str, Any] = {}
+    for group in groups:
+        for name, (placeholder, text) in group.items():
+            key = name.removesuffix(".name").split(".")[-1]
+            setting_names[key] = name
+            annotations[key] = Annotated[
+                str | None, Option(f"--{key.replace('_', '-')}", metavar=placeholder, help=text)
+            ]
+    annotations |= {"config": ConfigFile, "assignments": Assignments}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command, assigned=("__name__", "__doc__"))
-        def run(config: Path | None, assignments: list[str] | None, **arguments: Any) -> None:
+        def run(config: ConfigFile, assignments: Assignments, **arguments: Any) -> None:
             from leadline.api.arguments import user_settings
             from leadline.runs.settings import parse_assignments
 
-            named = {name: arguments.pop(key) for key, (name, *_) in flags.items()}
+            named = {name: arguments.pop(key) for key, name in setting_names.items()}
             command(user_settings(config, parse_assignments(assignments or ()), named), **arguments)
 
         _, *parameters = inspect.signature(command).parameters.values()
@@ -131,3 +127,8 @@ def with_settings(*groups: dict[str, tuple[str, str]]) -> Callable[[Command], Co
         return run
 
     return decorate
+
+
+def with_flags(settings: CommandSettings, flags: dict[str, object]) -> CommandSettings:
+    """Adds the settings that a command's own flags stand for. A flag that is off or empty changes nothing."""
+    return settings | {name: value for name, value in flags.items() if value}

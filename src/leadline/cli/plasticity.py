@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from leadline.cli.options import out_option, positional
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import require_absent
 
 
 def plasticity(
-    trial: Annotated[Path, Argument(metavar="TRIAL.npz", help="Arrays named as the arguments.", show_default=False)],
-    out: Annotated[Path, Option("--out", "-o", metavar="RESULT.npz", help="The file to write.")],
+    trial: Annotated[Path, positional(metavar="TRIAL.npz", help="Arrays named as the arguments.")],
+    out: Annotated[Path, out_option(metavar="RESULT.npz", help="The file to write.")],
     force: Annotated[bool, Option("--force", help="Replace the file.")] = False,
     device: Annotated[str, Option(metavar="cpu|cuda|auto|reference", help="All give the same bits.")] = "cpu",
 ) -> None:
@@ -19,8 +21,7 @@ def plasticity(
 
     if out.suffix.lower() != ".npz" or out.resolve() == trial.resolve():
         raise LeadlineError(f"{out}: give the result a new name that ends in .npz.")
-    if out.exists() and not force:
-        raise LeadlineError(f"{out} is already there. Choose another name, or replace it with --force.")
+    require_absent(out, force=force)
     if device not in ("cpu", "cuda", "auto", "reference"):
         raise LeadlineError(f"Unknown device {device!r}. Use cpu, cuda, auto or reference.")
     if device == "auto":

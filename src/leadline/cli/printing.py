@@ -1,28 +1,21 @@
-"""Prints results on the terminal."""
+"""Prints results on the terminal. Every command imports this, so it must import nothing heavy until it prints."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from leadline.data.cache import CacheSummary
-from leadline.data.market import MarketSummary
-from leadline.report.formatting import duration, interval, money, number, timestamp
-from leadline.runs.metrics import (
-    BacktestMetrics,
-    ForecastMetrics,
-    ForecastScores,
-    RunComparison,
-    Span,
-    StudyMetrics,
-    ValidationMetrics,
-)
-from leadline.runtime.console import format_bytes
+from leadline.report.formatting import duration, money, number, period, score_cells, timestamp
+from leadline.runs import metrics as stored
 from leadline.runtime.files import as_json
+
+if TYPE_CHECKING:
+    from leadline.data.cache import CacheSummary
+    from leadline.data.market import MarketSummary
+    from leadline.research.registry import ModelListing
 
 
 def print_json(value: Mapping[str, object]) -> None:
-    sys.stdout.write(as_json(value))
+    print(as_json(value), end="")
 
 
 def print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
@@ -31,17 +24,13 @@ def print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
         print(f"{name:<{width}}  {value}")
 
 
-def _period(span: Span) -> str:
-    return f"{timestamp(span['start'])} to {timestamp(span['end'])} UTC"
-
-
-def print_market(summary: MarketSummary) -> None:
+def print_market(summary: "MarketSummary") -> None:
     def counts_text(counts: Mapping[str, int]) -> str:
         return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()) or "nothing"
 
     rows = [("file", f"{file['name']} ({file['format']})") for file in summary["files"]]
     rows.append(("symbol", summary["symbol"] + (" (synthetic data)" if summary["synthetic"] else "")))
-    rows += [("kind", summary["kind"]), ("time", _period(summary))]
+    rows += [("kind", summary["kind"]), ("time", period(summary))]
     by_name: Mapping[str, object] = summary
     for name in "events", "mid_changes", "trades", "segments", "levels":
         if summary["kind"] == "book" or name not in ("trades", "levels"):
@@ -53,22 +42,21 @@ def print_market(summary: MarketSummary) -> None:
     print_pairs([*rows, ("read", counts_text(summary["counts"])), ("dropped", counts_text(summary["dropped"]))])
 
 
-def print_scores(metrics: ForecastScores) -> None:
+def print_scores(metrics: stored.ForecastScores) -> None:
     print(f"\n{metrics['summary']}\n")
     unseen = "" if metrics["tuned_until"] else "unseen "
-    print(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {_period(metrics)}")
+    print(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {period(metrics)}")
     rows = [["horizon", "forecast", "AUC", "95% interval", f"{metrics['latency']} late", "log loss", "calib. error"]]
     for key in map(str, metrics["horizons"]):
         horizon = f"{key} ({duration(metrics['median_seconds'][key])})" if key.isdecimal() else key
         for name, scores in {"model": metrics, **metrics["baselines"]}.items():
-            auc = number(scores["auc"][key]), interval(scores["auc_interval"][key])
-            others = scores["auc_late"][key], scores["log_loss"][key], scores["calibration_error"][key]
-            rows.append([horizon if name == "model" else "", name, *auc, *map(number, others)])
+            calibration_error = number(scores["calibration_error"][key])
+            rows.append([horizon if name == "model" else "", name, *score_cells(scores, key), calibration_error])
     _print_table(rows)
     print()
 
 
-def print_run(metrics: ForecastMetrics, report: Path) -> None:
+def print_run(metrics: stored.ForecastMetrics, report: Path) -> None:
     print_scores(metrics)
     off = [key for key, factor in metrics["factors"]["up"].items() if not factor]
     if off and metrics["model"] != "logistic":
@@ -83,12 +71,12 @@ def print_run(metrics: ForecastMetrics, report: Path) -> None:
     print(f"Report: {report}")
 
 
-def print_backtest(metrics: BacktestMetrics, report: Path) -> None:
+def print_backtest(metrics: stored.BacktestMetrics, report: Path) -> None:
     from leadline.report.backtest import PART_NAMES, baseline_line, cost_line, is_agent_run, metric_rows
 
     horizon = f", forecasts at horizon {metrics['horizon']}" if metrics["horizon"] else ""
     print(f"\n{metrics['summary']}\n")
-    print(f"{metrics['symbol']}: {metrics['events']:,} events, {_period(metrics)}{horizon}")
+    print(f"{metrics['symbol']}: {metrics['events']:,} events, {period(metrics)}{horizon}")
     net, *others = metric_rows(metrics)
     parts = ", ".join(f"{name} {money(metrics['pnl_parts'][key])}" for key, name in PART_NAMES.items())
     baselines = f"baselines, size {metrics['baselines']['random']['size']:,.10g}", baseline_line(metrics)
@@ -104,19 +92,19 @@ def print_backtest(metrics: BacktestMetrics, report: Path) -> None:
     print(f"\nReport: {report}")
 
 
-def print_validation(metrics: ValidationMetrics, report: Path) -> None:
-    from leadline.report.validation import fold_table, verdict_rows
+def print_validation(metrics: stored.ValidationMetrics, report: Path) -> None:
+    from leadline.report.research import fold_table, verdict_rows
 
     print(f"\n{metrics['summary']}\n")
-    print(f"{metrics['symbol']}: {metrics['events']:,} events out of sample, {_period(metrics)}")
+    print(f"{metrics['symbol']}: {metrics['events']:,} events out of sample, {period(metrics)}")
     print_pairs(verdict_rows(metrics))
     print()
     _print_table(fold_table(metrics))
     print(f"\nReport: {report}")
 
 
-def print_study(metrics: StudyMetrics, report: Path, best: Path) -> None:
-    from leadline.report.study import settings_table, study_rows
+def print_study(metrics: stored.StudyMetrics, report: Path, best: Path) -> None:
+    from leadline.report.research import settings_table, study_rows
 
     print(f"\n{metrics['summary']}\n")
     print_pairs(study_rows(metrics))
@@ -125,7 +113,7 @@ def print_study(metrics: StudyMetrics, report: Path, best: Path) -> None:
     print(f"\nReport: {report}\nThis is no verdict. For one: leadline validate FILE... -o DIR --config {best}")
 
 
-def print_models(listing: Mapping[str, Any]) -> None:
+def print_models(listing: "ModelListing") -> None:
     rows = [("name", "version", "aliases", "kind", "symbol", "registered (UTC)", "on its test part")]
     for version in listing["versions"]:
         scores = version["metrics"]
@@ -142,16 +130,18 @@ def print_models(listing: Mapping[str, Any]) -> None:
         _print_table(rows)
 
 
-def print_comparison(comparison: RunComparison) -> None:
-    from leadline.report.comparison import COLUMNS, comparison_rows
+def print_comparison(comparison: stored.RunComparison) -> None:
+    from leadline.report.forecast import COMPARISON_COLUMNS, comparison_rows
 
-    _print_table([COLUMNS, *comparison_rows(comparison)])
+    _print_table([COMPARISON_COLUMNS, *comparison_rows(comparison)])
     synthetic = any(run["synthetic"] for run in comparison["runs"].values())
     print(f"\n{'Scores on synthetic data say nothing about a real market. ' if synthetic else ''}", end="")
     print("Choose by validation: the best of several test scores is biased upward.")
 
 
-def print_cache(summary: CacheSummary) -> None:
+def print_cache(summary: "CacheSummary") -> None:
+    from leadline.runtime.console import format_bytes
+
     print(f"{summary['dir']}: {format_bytes(summary['bytes'])} of {format_bytes(summary['max_bytes'])}")
     rows = []
     for entry in summary["entries"]:

@@ -5,45 +5,27 @@ from typing import Annotated
 
 from typer import Option
 
-from leadline.cli.options import (
-    COSTS,
-    EXPERIMENT,
-    READING,
-    TUNING,
-    WALK_FORWARD,
-    CommandSettings,
-    Device,
-    Files,
-    Force,
-    Json,
-    with_settings,
-)
+from leadline.cli import options
+from leadline.cli.options import CommandSettings, Device, Files, Force, Json, out_option
+from leadline.cli.printing import print_json, print_study, print_validation
 
 Components = Annotated[list[str] | None, Option("--with", metavar="NAME,...", help="An agent's components.")]
 Steps = Annotated[str | None, Option(metavar="N", help="Optimiser updates in each fold.")]
 Seed = Annotated[str | None, Option(metavar="N", help="The first random seed, 0 by default.")]
 Warm = Annotated[bool, Option("--warm", help="Start each fold from the weights of the one before.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Run jobs in N processes, shared out over the GPUs.")]
-Ray = Annotated[
-    str | None, Option(metavar="ADDRESS", help="Run jobs on this Ray cluster: HOST:PORT or ray://HOST:PORT.")
-]
+_RAY_HELP = "Run jobs on this Ray cluster: HOST:PORT or ray://HOST:PORT."
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help=_RAY_HELP)]
 Storage = Annotated[str | None, Option(metavar="URL", help="A PostgreSQL database. By default, SQLite in the folder.")]
-StudyName = Annotated[
-    str | None, Option("--name", metavar="NAME", help="The study's name there. By default the folder's.")
-]
+Name = Annotated[str | None, Option("--name", metavar="NAME", help="The study's name there. By default the folder's.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from the work that is finished.")]
 
 
-def _with_flags(settings: CommandSettings, components: list[str] | None, warm: bool) -> CommandSettings:
-    flags = {"agent.components": ",".join(components or ()), "walk.warm": warm}
-    return settings | {name: value for name, value in flags.items() if value}
-
-
-@with_settings(WALK_FORWARD, EXPERIMENT, COSTS, READING)
+@options.with_settings(options.WALK_FORWARD, options.EXPERIMENT, options.COSTS, options.READING)
 def validate(
     settings: CommandSettings,
     files: Files,
-    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The validation's folder.")],
+    out: Annotated[Path, out_option(metavar="DIR", help="The validation's folder.")],
     components: Components = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -56,14 +38,14 @@ def validate(
     device: Device = "auto",
 ) -> None:
     """Walk a strategy or an agent forward through the files, and say whether its edge is real."""
-    from leadline.cli.printing import print_json, print_validation
     from leadline.features.cache import read_with_features
     from leadline.research.request import ResearchRequest
     from leadline.research.walk_forward.validate import run_validation
     from leadline.runs.folder import RunFolder
 
-    folder, settings = RunFolder(out), _with_flags(settings, components, warm)
-    request = ResearchRequest.checked("validation", folder, settings, steps, seed, device, workers, ray, resume, force)
+    folder = RunFolder(out)
+    settings = options.with_flags(settings, {"agent.components": ",".join(components or ()), "walk.warm": warm})
+    request = ResearchRequest("validation", folder, settings, steps, seed, device, workers, ray, resume, force)
     metrics = run_validation(read_with_features(files, request.experiment.config), request)
     if as_json:
         print_json(metrics)
@@ -71,17 +53,17 @@ def validate(
         print_validation(metrics, folder.report)
 
 
-@with_settings(TUNING, EXPERIMENT, COSTS, READING)
+@options.with_settings(options.TUNING, options.EXPERIMENT, options.COSTS, options.READING)
 def tune(
     settings: CommandSettings,
     files: Files,
-    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The study's folder.")],
+    out: Annotated[Path, out_option(metavar="DIR", help="The study's folder.")],
     components: Components = None,
     steps: Steps = None,
     seed: Seed = None,
     warm: Warm = False,
     storage: Storage = None,
-    name: StudyName = None,
+    name: Name = None,
     workers: Workers = None,
     ray: Ray = None,
     resume: Resume = False,
@@ -90,14 +72,14 @@ def tune(
     device: Device = "auto",
 ) -> None:
     """Search for the best settings, without looking at the final test part."""
-    from leadline.cli.printing import print_json, print_study
     from leadline.features.cache import read_with_features
     from leadline.research.request import ResearchRequest
     from leadline.runs.folder import RunFolder
 
-    folder, settings = RunFolder(out), _with_flags(settings, components, warm)
-    request = ResearchRequest.checked("study", folder, settings, steps, seed, device, workers, ray, resume, force)
-    from leadline.research.tuning.tune import check_study, run_study  # only now is Optuna known to be installed
+    folder = RunFolder(out)
+    settings = options.with_flags(settings, {"agent.components": ",".join(components or ()), "walk.warm": warm})
+    request = ResearchRequest("study", folder, settings, steps, seed, device, workers, ray, resume, force)
+    from leadline.research.tuning.tune import check_study, run_study
 
     study_storage = check_study(request, storage, name)
     metrics = run_study(read_with_features(files, request.experiment.config), request, study_storage)

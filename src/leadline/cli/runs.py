@@ -1,29 +1,29 @@
-"""Commands that work on finished runs."""
+"""Commands that work on finished runs: their reports, and the model registry."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option, Typer
 
-from leadline.cli.options import READING, CommandSettings, Device, Force, Json, with_settings
+from leadline.cli.options import Force, Json, out_option, positional
+from leadline.cli.printing import print_comparison, print_json, print_models
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.files import parsing, write_text
+
+models_app = Typer(no_args_is_help=True, help="Versions and aliases of trained models, in MLflow's registry.")
+
+_LOCATION_HELP = "A SQLite file or a PostgreSQL URL. By default LEADLINE_REGISTRY, or your own file."
+Location = Annotated[str | None, Option("--registry", metavar="URL", help=_LOCATION_HELP)]
 
 
 def report(
-    run: Annotated[Path, Argument(metavar="RUN", help="A finished folder of any kind.", show_default=False)],
-    out: Annotated[
-        Path | None, Option("--out", "-o", metavar="FILE.html", help="By default, the run's report.html.")
-    ] = None,
+    run: Annotated[Path, positional(metavar="RUN", help="A finished folder of any kind.")],
+    out: Annotated[Path | None, out_option(metavar="FILE.html", help="By default, the run's report.html.")] = None,
 ) -> None:
     """Write the report of a run, a backtest, a validation or a study again."""
-    import json
-
-    from leadline.report.backtest import backtest_report
-    from leadline.report.forecast import forecast_report
-    from leadline.report.study import study_report
-    from leadline.report.validation import validation_report
+    from leadline.report import backtest, forecast, research
     from leadline.runs.folder import RunFolder
-    from leadline.runtime.files import parsing, write_text
 
     _require_html(out)
     folder = RunFolder(run)
@@ -35,31 +35,29 @@ def report(
     with parsing(folder.metrics):
         match folder.kind:
             case "backtest" | "agent":
-                page = backtest_report(metrics, charts)
+                page = backtest.backtest_report(metrics, charts)
             case "validation":
-                page = validation_report(metrics, charts)
+                page = research.validation_report(metrics, charts)
             case "study":
-                page = study_report(metrics)
+                page = research.study_report(metrics)
             case _:
-                page = forecast_report(metrics, folder.read_telemetry())
+                page = forecast.forecast_report(metrics, folder.read_telemetry())
         summary = metrics["summary"]
     write_text(out or folder.report, page)
     print(f"{summary}\nReport: {out or folder.report}")
 
 
 def compare(
-    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Finished runs.", show_default=False)],
+    runs: Annotated[list[Path], positional(metavar="RUN...", help="Finished runs.")],
     out: Annotated[
-        Path | None, Option("--out", "-o", metavar="FILE.html", help="By default compare.html, or none with --json.")
+        Path | None, out_option(metavar="FILE.html", help="By default compare.html, or none with --json.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Print and plot runs side by side."""
-    from leadline.cli.printing import print_comparison, print_json
     from leadline.forecast.scoring.comparison import compare_runs
-    from leadline.report.comparison import comparison_report
+    from leadline.report.forecast import comparison_report
     from leadline.runs.folder import RunFolder
-    from leadline.runtime.files import write_text
 
     _require_html(out)
     comparison = compare_runs([RunFolder(run) for run in runs])
@@ -73,45 +71,80 @@ def compare(
         print(f"Charts: {out}")
 
 
-@with_settings(READING)
-def blend(
-    settings: CommandSettings,
-    paths: Annotated[
-        list[Path], Argument(metavar="RUN... FILE...", help="The runs, and the files that they were trained on.")
-    ],
-    out: Annotated[Path, Option("--out", "-o", metavar="RUN", help="The blend's folder.")],
-    force: Force = False,
-    device: Device = "auto",
-) -> None:
-    """Blend runs into one forecaster, with weights from their validation part."""
-    from leadline.cli.printing import print_run
-    from leadline.features.cache import read_with_features
-    from leadline.forecast.blend import blend_runs, data_settings, read_members
-    from leadline.forecast.config import ForecastConfig
-    from leadline.forecast.inherited_settings import book_key_of
-    from leadline.runs.folder import RunFolder, RunOutput
-    from leadline.runs.settings import READ_PREFIXES, TunedName, build_config
-    from leadline.runtime.device import choose_device
-
-    # A vendor's download may hold a manifest.json too, so the settings tell a run apart.
-    runs = [run for run in map(RunFolder, paths) if run.config.is_file() and run.manifest.is_file()]
-    files = [path for path in paths if path not in [run.path for run in runs]]
-    for_reading = {name: value for name, value in settings.items() if name.startswith(READ_PREFIXES)}
-    if fixed := [name for name in settings if name not in for_reading and not isinstance(name, TunedName)]:
-        raise LeadlineError(f"A blend takes {fixed[0]} from its runs. Leave it out.")
-    if missing := [path for path in files if not path.exists() and not set("*?[") & set(str(path))]:
-        raise LeadlineError(f"{missing[0]}: no such run or file.")
-    folder = RunFolder(out)
-    members = read_members(runs, folder)
-    output = RunOutput("forecaster", folder, force=force)
-    if not files:
-        raise LeadlineError("After the runs, give the files that they were trained on.")
-    torch_device = choose_device(device)
-    config = build_config(ForecastConfig, data_settings(runs[0]), for_reading)
-    market = read_with_features(files, config, book_key_of(runs[0]))
-    print_run(blend_runs(runs, members, market, torch_device, output).metrics, folder.report)
-
-
 def _require_html(out: Path | None) -> None:
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise LeadlineError(f"{out}: give the report a name that ends in .html.")
+
+
+@models_app.command()
+def register(
+    run: Annotated[Path, positional(metavar="RUN", help="A forecaster's or an agent's folder.")],
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="By default the folder's.")] = None,
+    alias: Annotated[str | None, Option("--alias", metavar="ALIAS", help="Also promote it to this.")] = None,
+    location: Location = None,
+) -> None:
+    """Store a finished run as a model's next version."""
+    from leadline.research.registry import open_registry, require_valid_names
+    from leadline.runs.folder import RunFolder
+
+    folder = RunFolder(run)
+    folder.require_finished()
+    if folder.kind not in ("forecaster", "agent"):
+        raise LeadlineError(f"{run} holds a {folder.kind}, and no model. Give what `train` or `agent train` wrote.")
+    name = run.resolve().name if name is None else name
+    require_valid_names(name, alias)
+    with open_registry(location, create=True) as registry:
+        version, is_new = registry.register(folder, name)
+        print(f"{run} is {'now' if is_new else 'already'} models:/{name}/{version['version']}, in {registry.location}")
+        if alias:
+            print(registry.promote(version, alias))
+
+
+@models_app.command("list")
+def list_(
+    name: Annotated[str | None, positional(metavar="[NAME]", help="By default all.")] = None,
+    as_json: Json = False,
+    location: Location = None,
+) -> None:
+    """List versions with their aliases and scores. With --json, also their settings and data hashes."""
+    from leadline.research.registry import list_models
+
+    (print_json if as_json else print_models)(list_models(location, name))
+
+
+@models_app.command()
+def promote(
+    name: Annotated[str, positional(metavar="NAME")],
+    version: Annotated[str, positional(metavar="VERSION", help="A number, or latest.")],
+    alias: Annotated[str, Option("--alias", metavar="ALIAS")] = "champion",
+    location: Location = None,
+) -> None:
+    """Point an alias at a version."""
+    from leadline.research.registry import open_registry, require_valid_names
+
+    require_valid_names(name, alias)
+    with open_registry(location) as registry:
+        print(registry.promote(registry.find(f"{name}/{version}"), alias))
+
+
+@models_app.command()
+def pull(
+    model: Annotated[str, positional(metavar="models:/NAME@ALIAS", help="Or models:/NAME/VERSION.")],
+    out: Annotated[Path, out_option(metavar="RUN", help="The folder to write.")],
+    force: Force = False,
+    location: Location = None,
+) -> None:
+    """Write a registered version out as a run's folder."""
+    from leadline.research.registry import open_registry
+    from leadline.runs.folder import RunFolder
+
+    with open_registry(location) as registry:
+        version = registry.find(model)
+        bundle = registry.read_bundle(version)
+    folder = RunFolder(out)
+    folder.require_writable(version["kind"], force=force)
+    with folder.locked():
+        for file in folder.files(version["kind"]):
+            file.unlink(missing_ok=True)
+        folder.unzip(bundle)
+    print(f"Wrote models:/{version['name']}/{version['version']} to {out}")

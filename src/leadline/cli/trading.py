@@ -1,38 +1,32 @@
-"""Commands that trade."""
+"""Commands that trade in the simulator: backtests, and agents."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Option, Typer
 
-from leadline.cli.options import (
-    COSTS,
-    READING,
-    STRATEGY,
-    CommandSettings,
-    Device,
-    Files,
-    Force,
-    Json,
-    resolve_addresses,
-    with_settings,
-)
+from leadline.cli import options
+from leadline.cli.options import CommandSettings, Device, Files, Force, Json, Resume, out_option, run_option
+from leadline.cli.printing import print_backtest, print_json
 
 if TYPE_CHECKING:
     from leadline.data.market import Market
     from leadline.trading.backtest import BacktestRequest
 
-Runs = Annotated[
-    list[Path] | None,
-    Option(
-        "--run", metavar="RUN", help="A forecaster or an agent. The ensemble takes several.", callback=resolve_addresses
-    ),
-]
+agent_app = Typer(no_args_is_help=True, help="Trading agents, which learn inside the simulator.")
+
+Runs = Annotated[list[Path] | None, run_option(help="A forecaster or an agent. The ensemble takes several.")]
 Orders = Annotated[Path | None, Option(metavar="FILE", help="Replay your own orders.")]
 Positions = Annotated[Path | None, Option(metavar="FILE", help="Follow your own target positions.")]
+_SWEEP_HELP = "Choose among N values of a setting, on validation data. May be repeated."
+_LOGS_HELP = "Actions for iql or transformer to learn from. May be repeated."
+_COMPONENTS_HELP = (
+    "Components: iqn, ensemble, cql, curiosity, her, moe, regime-gate, aux, vsn, grn, attention, ssm, adaptive; "
+    "or none."
+)
 
 
-def market_and_request(
+def _market_and_request(
     settings: CommandSettings,
     files: Files,
     runs: Runs,
@@ -60,35 +54,86 @@ def market_and_request(
     return read_with_features(files, config, book), request
 
 
-@with_settings(STRATEGY, COSTS, READING)
+@options.with_settings(options.STRATEGY, options.COSTS, options.READING)
 def backtest(
     settings: CommandSettings,
     files: Files,
-    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The backtest's folder.")],
+    out: Annotated[Path, out_option(metavar="DIR", help="The backtest's folder.")],
     runs: Runs = None,
     orders: Orders = None,
     positions: Positions = None,
-    sweep: Annotated[
-        list[str] | None,
-        Option(metavar="KEY=A:B:N", help="Choose among N values of a setting, on validation data. May be repeated."),
-    ] = None,
+    sweep: Annotated[list[str] | None, Option(metavar="KEY=A:B:N", help=_SWEEP_HELP)] = None,
     include_seen: Annotated[bool, Option("--include-seen", help="Also trade the run's in-sample events.")] = False,
     as_json: Json = False,
     force: Force = False,
     device: Device = "auto",
 ) -> None:
     """Trade a strategy over the files, with queues, latency and fees."""
-    from leadline.cli.printing import print_backtest, print_json
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.trading.backtest import run_backtest
 
     folder = RunFolder(out)
     output = RunOutput("backtest", folder, force=force)
-    if include_seen:
-        settings["backtest.include_seen"] = True
-    market, request = market_and_request(settings, files, runs, orders, positions, device, sweep)
+    settings = options.with_flags(settings, {"backtest.include_seen": include_seen})
+    market, request = _market_and_request(settings, files, runs, orders, positions, device, sweep)
     metrics = run_backtest(market, request, output).metrics
     if as_json:
         print_json(metrics)
     else:
         print_backtest(metrics, folder.report)
+
+
+@agent_app.command()
+@options.with_settings(options.AGENT, options.COSTS, options.READING)
+def train(
+    settings: CommandSettings,
+    files: Files,
+    out: Annotated[Path, out_option(metavar="RUN", help="The run's folder.")],
+    run: Annotated[Path | None, run_option(help="A forecaster whose outputs the agent sees.")] = None,
+    components: Annotated[list[str] | None, Option("--with", metavar="NAME,...", help=_COMPONENTS_HELP)] = None,
+    logs: Annotated[list[Path] | None, Option("--log", metavar="FILE", help=_LOGS_HELP)] = None,
+    resume: Resume = False,
+    force: Force = False,
+    device: Device = "auto",
+) -> None:
+    """Train an agent, and backtest it beside simple strategies on data that it never saw."""
+    from leadline.agents.job import configure, train_agent
+    from leadline.features.cache import read_with_features
+    from leadline.forecast.inherited_settings import book_key_of, inherited_read_settings
+    from leadline.runs.folder import RunFolder, RunOutput
+    from leadline.runtime.device import choose_device
+
+    folder, forecaster = RunFolder(out), RunFolder(run) if run else None
+    if components:
+        settings["agent.components"] = ",".join(components)
+    if logs:
+        settings["offline.logs"] = list(map(str, logs))
+    if forecaster:
+        forecaster.require_finished()
+        settings = inherited_read_settings(forecaster, settings) | settings
+    output = RunOutput("agent", folder, resume, force)
+    config, torch_device = configure(settings, output, forecaster), choose_device(device)
+    earlier_run = folder if resume and folder.manifest.exists() else forecaster
+    market = read_with_features(files, config, book_key_of(earlier_run) if earlier_run else None)
+    print_backtest(train_agent(market, config, forecaster, torch_device, output).metrics, folder.report)
+
+
+@agent_app.command()
+@options.with_settings(options.STRATEGY, options.COSTS, options.READING)
+def log(
+    settings: CommandSettings,
+    files: Files,
+    out: Annotated[Path, out_option(metavar="LOG.parquet", help="Where to write it.")],
+    runs: Runs = None,
+    orders: Orders = None,
+    positions: Positions = None,
+    force: Annotated[bool, Option("--force", help="Replace the file.")] = False,
+    device: Device = "auto",
+) -> None:
+    """Log what a strategy or an agent does, for an offline learner."""
+    from leadline.agents.action_logs import make_log, require_writable_log
+
+    require_writable_log(out, force=force)
+    market, request = _market_and_request(settings, files, runs, orders, positions, device)
+    table = make_log(market, request, out)
+    print(f"Wrote {out} (rows: {len(table):,}). Learn from it with: agent train --algo iql --log {out}")

@@ -1,18 +1,27 @@
-"""A forecaster's report, from its `metrics.json` and its training telemetry."""
+"""A forecaster's report, from its `metrics.json` and its telemetry; and the comparison of several forecasters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import plotly.graph_objects as go
 from markupsafe import Markup
 
-from leadline.report.formatting import duration, horizon_label
-from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, colours, legend, panels, render
+from leadline.report.formatting import duration, horizon_label, number, score_cells
+from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, colours, panels, render
 from leadline.runs.formats import Document
-from leadline.runs.metrics import ForecastMetrics, HeadlineScores, ModelScores, RoutingMetrics
+from leadline.runs.metrics import (
+    ComparedRun,
+    ForecastMetrics,
+    HeadlineScores,
+    ModelScores,
+    RoutingMetrics,
+    RunComparison,
+)
 
 _COLOURS = {"model": BLUE, "logistic": ORANGE, "imbalance": GREY}
 _MAX_POINTS = 400
+_SCORE_COLUMNS = "test AUC", "95% interval", "late", "log loss"
+COMPARISON_COLUMNS = "horizon", "run", "model", "validation AUC", *_SCORE_COLUMNS, "over logistic", "verdict"
 _LOG_AXIS, _AXIS_FROM_ZERO = {"type": "log", "dtick": 1, "exponentformat": "power"}, {"rangemode": "tozero"}
 _CONTROLLER_PANELS: dict[str, tuple[str, Mapping[str, object]]] = {  # by gauge: the title and the y axis
     "horizon_loss": ("smoothed loss", {}),
@@ -30,7 +39,7 @@ def forecast_report(metrics: ForecastMetrics, telemetry: Sequence[Document]) -> 
     predictors = {"model": metrics, **metrics["baselines"]}
     horizons = [str(horizon) for horizon in metrics["horizons"]]
     charts = {
-        "auc": auc_chart(predictors, _COLOURS, horizons, metrics["median_seconds"]),
+        "auc": _auc_chart(predictors, _COLOURS, horizons, metrics["median_seconds"]),
         "days": _auc_by_day_chart(predictors, horizons),
         "calibration": _calibration_chart(predictors, horizons),
     }
@@ -43,7 +52,7 @@ def forecast_report(metrics: ForecastMetrics, telemetry: Sequence[Document]) -> 
     return render("forecast.html", m=metrics, predictors=predictors, keys=horizons, charts=charts)
 
 
-def auc_chart(
+def _auc_chart(
     predictors: Mapping[str, HeadlineScores],
     palette: Mapping[str, str],
     horizons: list[str],
@@ -73,20 +82,20 @@ def auc_chart(
     return chart("auc", figure.update_xaxes(showgrid=False, zeroline=False).update_yaxes(title="AUC"))
 
 
+def _series_options(name: str, rank: int, colour: str, cell: Mapping[str, int]) -> dict[str, object]:
+    """Returns the trace options for one panel's line of a series that every panel draws, with one legend entry."""
+    legend = {"legendgroup": name, "legendrank": rank, "showlegend": cell["row"] == cell["col"] == 1}
+    return {"name": name, "line": {"color": colour, "width": 1.5}, **legend, **cell}
+
+
 def _calibration_chart(predictors: Mapping[str, ModelScores], horizons: list[str]) -> Markup:
     figure, cells = panels([horizon_label(key) for key in horizons])
-    for index, (key, cell) in enumerate(zip(horizons, cells, strict=True)):
+    for key, cell in zip(horizons, cells, strict=True):
         figure.add_scatter(x=[0, 1], y=[0, 1], mode="lines", line=GUIDE, showlegend=False, hoverinfo="skip", **cell)
         for rank, (name, scores) in reversed(list(enumerate(predictors.items()))):  # the model on top
             bins = scores["calibration"][key]
-            figure.add_scatter(
-                x=[row["forecast"] for row in bins],
-                y=[row["observed"] for row in bins],
-                mode="lines+markers",
-                line={"color": _COLOURS[name], "width": 1.5},
-                **legend(name, rank, shown=index == 0),
-                **cell,
-            )
+            x, y = [row["forecast"] for row in bins], [row["observed"] for row in bins]
+            figure.add_scatter(x=x, y=y, mode="lines+markers", **_series_options(name, rank, _COLOURS[name], cell))
     all_bins = [row for scores in predictors.values() for bins in scores["calibration"].values() for row in bins]
     radius = max((abs(p - 0.5) for row in all_bins for p in (row["forecast"], row["observed"])), default=0.5) + 0.02
     limits = [0.5 - radius, 0.5 + radius]
@@ -99,16 +108,11 @@ def _auc_by_day_chart(predictors: Mapping[str, ModelScores], horizons: list[str]
     if not days:
         return None
     figure, cells = panels([horizon_label(key) for key in horizons])
-    for index, (key, cell) in enumerate(zip(horizons, cells, strict=True)):
+    mode = "lines+markers" if len(days) < 40 else "lines"
+    for key, cell in zip(horizons, cells, strict=True):
         for rank, (name, scores) in reversed(list(enumerate(predictors.items()))):
-            figure.add_scatter(
-                x=days,
-                y=list(scores["auc_by_day"][key].values()),
-                mode="lines+markers" if len(days) < 40 else "lines",
-                line={"color": _COLOURS[name], "width": 1.5},
-                **legend(name, rank, shown=index == 0),
-                **cell,
-            )
+            aucs = list(scores["auc_by_day"][key].values())
+            figure.add_scatter(x=days, y=aucs, mode=mode, **_series_options(name, rank, _COLOURS[name], cell))
         figure.add_hline(0.5, line=GUIDE, **cell)
     figure.update_xaxes(type="category" if len(days) <= 5 else "date").update_yaxes(matches="y")
     return chart("days", figure.update_yaxes(title="AUC", col=1))
@@ -141,17 +145,11 @@ def _controller_chart(telemetry: Sequence[Document], horizons: list[str], routin
     gauges = [gauge for gauge in _CONTROLLER_PANELS if gauge in telemetry[0]]
     sampled = telemetry[:: len(telemetry) // _MAX_POINTS + 1]
     figure, cells = panels([_CONTROLLER_PANELS[gauge][0] for gauge in gauges])
-    for index, (gauge, cell) in enumerate(zip(gauges, cells, strict=True)):
+    for gauge, cell in zip(gauges, cells, strict=True):
         rows = [row for row in sampled if any(row[gauge])]  # a gauge is zero until it is first observed
         for rank, (key, colour) in enumerate(colours(horizons).items()):
-            figure.add_scatter(
-                x=[row["step"] for row in rows],
-                y=[row[gauge][rank] for row in rows],
-                mode="lines",
-                line={"color": colour, "width": 1.5},
-                **legend(horizon_label(key), rank, shown=index == 0),
-                **cell,
-            )
+            x, y = [row["step"] for row in rows], [row[gauge][rank] for row in rows]
+            figure.add_scatter(x=x, y=y, mode="lines", **_series_options(horizon_label(key), rank, colour, cell))
         figure.update_yaxes(**_CONTROLLER_PANELS[gauge][1], **cell)
     if routing and routing["update"]:
         figure.add_vline(routing["update"], line=GUIDE)
@@ -176,14 +174,55 @@ def _time_constant_chart(taus: Sequence[float], routing: RoutingMetrics | None) 
 
 def _gate_chart(weights: Mapping[str, float]) -> Markup:
     names = sorted(weights, key=weights.__getitem__)
-    figure = go.Figure()
-    figure.add_bar(
-        y=names,
-        x=[weights[name] - 1 for name in names],
-        base=1,
-        orientation="h",
-        marker_color=[BLUE if weights[name] > 1 else GREY for name in names],
-        hovertemplate="%{y}: %{x:.2f}<extra></extra>",
-    )
+    excess = [weights[name] - 1 for name in names]  # over a uniform share
+    colour = [BLUE if value > 0 else GREY for value in excess]
+    hover = "%{y}: %{x:.2f}<extra></extra>"
+    figure = go.Figure().add_bar(x=excess, y=names, base=1, orientation="h", marker_color=colour, hovertemplate=hover)
     figure.update_xaxes(title="mean weight").update_yaxes(dtick=1)
     return chart("gate", figure.update_layout(height=100 + 18 * len(names)))
+
+
+def comparison_rows(comparison: RunComparison) -> Iterator[tuple[str, ...]]:
+    """Yields the runs for each horizon, in their order. Baselines follow once, or after each run if the data differ."""
+    for key in comparison["horizons"]:
+        runs = {name: run for name, run in comparison["runs"].items() if key in run["auc"]}
+        for index, (name, run) in enumerate(runs.items()):
+            verdict: str = run["result"][key]
+            if verdict == "better" and run["result_late"][key] != "better":
+                verdict += ", but not when late"
+            if key in run["degraded"]:
+                verdict += " (degraded)"
+            validation = run["validation"]
+            validation_auc = number(validation["auc"][key]) + (" (seen)" if validation["seen"] else "")
+            gain = "n/a" if run["auc_gain"][key] is None else f"{run['auc_gain'][key]:+.3f}"
+            yield "" if index else key, name, run["model"], validation_auc, *score_cells(run, key), gain, verdict
+            if index == len(runs) - 1 or not comparison["same_data"]:
+                for baseline, scores in run["baselines"].items():
+                    validated = validation["baselines"].get(baseline)
+                    validation_auc = number(validated["auc"][key]) if validated else ""
+                    yield "", "(baseline)", baseline, validation_auc, *score_cells(scores, key), "", ""
+
+
+def comparison_report(comparison: RunComparison) -> str:
+    runs = comparison["runs"]
+    first = next(iter(runs.values()))
+    palette = colours(runs) | {"logistic baseline": ORANGE, "imbalance baseline": GREY}
+    baselines = {f"{name} baseline": scores for name, scores in first["baselines"].items() if comparison["same_data"]}
+    seconds = first["median_seconds"] if comparison["same_data"] else {}
+    auc = _auc_chart({**runs, **baselines}, palette, comparison["horizons"], seconds)
+    charts = {"auc": auc, "losses": _validation_loss_chart(runs, palette)}
+    return render(
+        "comparison.html", c=comparison, columns=COMPARISON_COLUMNS, rows=comparison_rows(comparison), charts=charts
+    )
+
+
+def _validation_loss_chart(runs: Mapping[str, ComparedRun], palette: Mapping[str, str]) -> Markup | None:
+    figure = go.Figure()
+    for name, run in runs.items():
+        if run["validation_losses"]:
+            x, y = zip(*run["validation_losses"], strict=True)
+            line = {"color": palette[name]}
+            figure.add_scatter(x=x, y=y, name=name, mode="lines+markers", line=line, marker={"size": 4})
+    figure.add_hline(0, line=GUIDE).update_layout(showlegend=True)
+    figure.update_xaxes(title="update").update_yaxes(title="log loss over logistic")
+    return chart("losses", figure) if figure.data else None

@@ -1,4 +1,6 @@
-"""Formats numbers and times for reports, messages and the terminal."""
+"""Formats numbers, times and scores for reports, messages and the terminal."""
+
+from leadline.runs.metrics import HeadlineScores, Span
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -22,6 +24,10 @@ def timestamp(iso: str) -> str:
     return iso[:19].replace("T", " ")
 
 
+def period(span: Span) -> str:
+    return f"{timestamp(span['start'])} to {timestamp(span['end'])} UTC"
+
+
 def horizon_label(horizon: str) -> str:
     return f"{horizon} events" if horizon.isdecimal() else horizon
 
@@ -39,3 +45,9 @@ def money_with_interval(value: float, bounds: list[float] | None) -> str:
 
 def percent(value: float | None) -> str:
     return "n/a" if value is None else f"{100 * value:.3g}%"
+
+
+def score_cells(scores: HeadlineScores, horizon: str) -> tuple[str, ...]:
+    """Returns the AUC, its interval, the late AUC and the log loss."""
+    auc = number(scores["auc"][horizon]), interval(scores["auc_interval"][horizon])
+    return *auc, number(scores["auc_late"][horizon]), number(scores["log_loss"][horizon])

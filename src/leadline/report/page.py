@@ -24,11 +24,6 @@ def colours(names: Iterable[str]) -> dict[str, str]:
     return dict(zip(names, cycle(_SERIES_COLOURS)))
 
 
-def legend(name: str, rank: int, *, shown: bool) -> dict[str, object]:
-    """Returns the trace options that give one legend entry to a series that every panel draws."""
-    return {"name": name, "legendgroup": name, "legendrank": rank, "showlegend": shown}
-
-
 def panels(titles: Sequence[str]) -> tuple[go.Figure, list[dict[str, int]]]:
     """Returns a grid of subplots, and the row and column of each."""
     columns, rows = min(len(titles), _PANELS_PER_ROW), -(-len(titles) // _PANELS_PER_ROW)

@@ -18,6 +18,7 @@ from leadline.trading.config import FORECASTING, BacktestConfig
 Kind = Literal["forecaster", "agent", "script"]
 SmallCount = Annotated[int, Field(ge=1, le=1000)]
 
+SPACE_PREFIX = "space."  # of the settings that give a study's ranges
 SEED_SETTINGS: dict[Kind, str] = {"forecaster": "train.seed", "agent": "agent.seed", "script": "strategy.seed"}
 _STEPS_SETTINGS: dict[Kind, str] = {"forecaster": "train.steps", "agent": "agent.steps"}
 _KIND_NAMES: dict[Kind, str] = {"forecaster": "a forecaster", "agent": "an agent", "script": "a scripted strategy"}
@@ -197,6 +198,14 @@ class Experiment:
             from leadline.forecast import job as forecast_job
 
             forecast_job.configure(self.fold_settings(ForecastConfig), RunOutput("forecaster"))
+
+    def problem(self) -> str | None:
+        """Returns why `check` refuses these settings, or None if it takes them."""
+        try:
+            self.check()
+        except LeadlineError as error:
+            return str(error)
+        return None
 
 
 def _infer_kind(settings: Settings) -> Kind:

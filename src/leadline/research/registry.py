@@ -13,7 +13,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -22,6 +22,7 @@ import platformdirs
 
 from leadline.runs import formats
 from leadline.runs.folder import RunFolder, RunKind
+from leadline.runs.metrics import AucByHorizon
 from leadline.runs.settings import read_toml
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import parsing
@@ -37,6 +38,15 @@ _SOURCE_PREFIX = "leadline-bundle:"
 _SCORES = {"forecaster": ("auc", "auc_interval", "log_loss"), "agent": ("net_pnl", "fees", "sharpe", "max_drawdown")}
 
 
+class ListedScores(TypedDict, total=False):
+    """The scores that a listing shows: a forecaster has the first two, and an agent the others."""
+
+    auc: AucByHorizon
+    logistic_auc: AucByHorizon
+    net_pnl: float
+    buy_and_hold_net_pnl: float
+
+
 class ModelVersion(TypedDict):
     name: str
     version: int
@@ -48,11 +58,16 @@ class ModelVersion(TypedDict):
     summary: str
     sha256: str  # of the bundle
     config: dict[str, object]
-    metrics: dict[str, object]
+    metrics: ListedScores
     data: dict[str, object]
 
 
-class NoRegistry(LeadlineError):
+class ModelListing(TypedDict):
+    registry: str
+    versions: list[ModelVersion]
+
+
+class _NoRegistry(LeadlineError):
     def __init__(self, location: str) -> None:
         advice = "Name another registry, or use `leadline models register`."
         super().__init__(f"{location}: no model is registered here. {advice}")
@@ -82,7 +97,7 @@ def open_registry(location: object = None, *, create: bool = False) -> Iterator[
     source = ("LEADLINE_REGISTRY", default) if location is None else ("--registry", location)
     database = Database.named(*source)
     if not create and database.file and not database.file.exists():
-        raise NoRegistry(str(database))
+        raise _NoRegistry(str(database))
     for name in "mlflow.store", "alembic":
         logging.getLogger(name).setLevel(logging.WARNING)
     bundles = sqlalchemy.Table(
@@ -93,7 +108,7 @@ def open_registry(location: object = None, *, create: bool = False) -> Iterator[
     )
     with database.connected() as engine:
         if not create and not sqlalchemy.inspect(engine).has_table(bundles.name):
-            raise NoRegistry(str(database))
+            raise _NoRegistry(str(database))
         with database.lock(engine, "registry", wait=True):
             client = mlflow.MlflowClient(tracking_uri=str(database.url), registry_uri=str(database.url))
             client.search_registered_models(max_results=1)  # the first call makes MLflow's tables
@@ -175,6 +190,19 @@ class Registry:
         return [model for model in models if re.fullmatch(_NAME_PATTERN, model.name)]
 
 
+def list_models(location: str | None, name: str | None) -> ModelListing:
+    """Returns the versions of one model, which must exist, or of all. A registry that is not there yet has none."""
+    try:
+        with open_registry(location) as registry:
+            if name is not None:
+                registry.find(f"{name}/latest")
+            return {"registry": registry.location, "versions": registry.versions(name)}
+    except _NoRegistry as error:
+        if name is not None:
+            raise
+        return {"registry": error.location, "versions": []}
+
+
 def _all_pages(search: Callable[..., Any], condition: str | None) -> list[Any]:
     pages = [search(filter_string=condition)]
     while pages[-1].token:
@@ -198,19 +226,18 @@ def _run_tags(folder: RunFolder) -> dict[str, str]:
     return {"format_version": str(formats.REGISTERED_MODEL.version), **tags}
 
 
-def _parse_tag(text: str) -> object:
-    try:
-        return json.loads(text)
-    except ValueError:  # a tag that was added with MLflow's own tools need not be JSON
-        return text
+def _parse_tags(tags: dict[str, str], prefix: str) -> Any:
+    """Returns the JSON object that `_run_tags` spread over the tags with this prefix."""
+    values = {name.removeprefix(prefix): tags[name] for name in sorted(tags) if name.startswith(prefix)}
+    for name, text in values.items():
+        with suppress(ValueError):  # a tag that was added with MLflow's own tools need not be JSON
+            values[name] = json.loads(text)
+    return values
 
 
 def _parse_version(entry: Any, aliases: dict[str, str]) -> ModelVersion:
     tags = entry.tags
-    config, metrics, data = (
-        {name.removeprefix(group): _parse_tag(tags[name]) for name in sorted(tags) if name.startswith(group)}
-        for group in ("config.", "metrics.", "data.")
-    )
+    data = _parse_tags(tags, "data.")
     files = [data[f"file_{number}"] for number in range(1, len(data)) if f"file_{number}" in data]
     created = datetime.datetime.fromtimestamp(entry.creation_timestamp // 1000, datetime.UTC)
     return {
@@ -223,8 +250,8 @@ def _parse_version(entry: Any, aliases: dict[str, str]) -> ModelVersion:
         "symbol": tags["symbol"],
         "summary": tags["summary"],
         "sha256": entry.source.removeprefix(_SOURCE_PREFIX),
-        "config": config,
-        "metrics": metrics,
+        "config": _parse_tags(tags, "config."),
+        "metrics": _parse_tags(tags, "metrics."),
         "data": {"events_sha256": data["events_sha256"], "files": files},
     }
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Self
 
 from leadline.data.market import Market, require_market
 from leadline.features.sets import precompute_features
 from leadline.forecast.provenance import events_digest
 from leadline.research.executors import ExecutorConfig
-from leadline.research.experiment import Experiment
+from leadline.research.experiment import SPACE_PREFIX, Experiment
 from leadline.runs.folder import RunFolder, RunKind, RunOutput
 from leadline.runs.formats import Document
 from leadline.runs.settings import READ_PREFIXES, Settings
@@ -18,24 +16,12 @@ from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.installation import require_extra
 from leadline.trading.trained_models import contract_of
 
-SPACE_PREFIX = "space."
 
-
-@dataclass(frozen=True)
 class ResearchRequest:
     """What to run, where, and into which folder: all that can be checked before the data is read."""
 
-    kind: RunKind
-    experiment: Experiment
-    space: Settings  # the user's [space] section, without the prefix
-    executor: ExecutorConfig
-    folder: RunFolder | None
-    resume: bool  # a study in a database can resume without a folder
-    force: bool
-
-    @classmethod
-    def checked(
-        cls,
+    def __init__(
+        self,
         kind: RunKind,
         folder: RunFolder | None,
         settings: Settings,
@@ -46,16 +32,19 @@ class ResearchRequest:
         ray: object,
         resume: bool,
         force: bool,
-    ) -> Self:
+    ) -> None:
+        self.kind = kind
+        self.folder = folder
+        self.resume = resume  # a study in a database can resume without a folder
+        self.force = force
         if kind == "study":
             require_extra("tune", "Tuning", "optuna", "cmaes", "sqlalchemy", "psycopg")
         if folder or kind == "validation":
             settings = {**RunOutput(kind, folder, resume, force).stored_settings(), **settings}
-        space = {name.removeprefix(SPACE_PREFIX): settings[name] for name in settings if name.startswith(SPACE_PREFIX)}
+        self.space = {name: value for name, value in settings.items() if name.startswith(SPACE_PREFIX)}
         fixed = {name: value for name, value in settings.items() if not name.startswith(SPACE_PREFIX)}
-        experiment = Experiment.of(fixed, steps, seed)
-        executor = ExecutorConfig.checked(device, workers, ray, learns=experiment.learns)
-        return cls(kind, experiment, space, executor, folder, resume, force)
+        self.experiment = Experiment.of(fixed, steps, seed)
+        self.executor = ExecutorConfig.checked(device, workers, ray, learns=self.experiment.learns)
 
     def prepare_market(self, market: Market) -> Market:
         """Returns the market with its features, so that every fold gets the same ones, cached or not."""
@@ -67,8 +56,7 @@ class ResearchRequest:
         """Warns of the user's settings that have one of these prefixes, or that the experiment never reads."""
         if not self.experiment.learns:
             prefixes += "walk.window", "walk.embargo"
-        names = *self.experiment.user_settings, *(SPACE_PREFIX + name for name in self.space)
-        if unused := [name for name in names if name.startswith(prefixes)]:
+        if unused := [name for name in (*self.experiment.user_settings, *self.space) if name.startswith(prefixes)]:
             warn(f"These settings have no effect on a {self.kind} of {self.experiment.name}: {', '.join(unused)}.")
 
     @contextmanager

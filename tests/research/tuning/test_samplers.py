@@ -38,7 +38,7 @@ def test_same_seed_repeats_every_trial_and_another_does_not(sampler):
 
 
 def space_of(settings, user_space=None, kind="bars"):
-    return make_space(Experiment.of(settings), merge_settings(None, user_space or {}), kind)
+    return make_space(Experiment.of(settings), merge_settings(None, {"space": user_space or {}}), kind)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from itertools import islice
 from typing import Any, Self
 
 from leadline.data.market import Market
-from leadline.research.executors.worker import Job, Outcome, SharedMarket, Worker, worker_market
+from leadline.research.executors.local import Job, Outcome, SharedMarket, Worker, worker_market
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.installation import require_extra

@@ -19,6 +19,8 @@ from optuna.trial import FrozenTrial, TrialState
 from leadline.runs.metrics import Choice, Range, SearchSpace
 from leadline.trading.contract import Reals
 
+Distributions = dict[str, BaseDistribution]
+
 _INERTIA, _ACCELERATION = 0.7298, 1.49618  # Clerc and Kennedy's constriction coefficients
 _CMA_SIGMA = 0.25  # the first step size, as a share of each range
 
@@ -44,15 +46,11 @@ class Tpe(TPESampler):
         super().__init__(constant_liar=True)
         self._entropy = seed, number
 
-    def sample_relative(
-        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Distributions) -> dict[str, Any]:
         return self._seeded("").sample_relative(study, trial, search_space)
 
-    def sample_independent(
-        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
-        return self._seeded(param_name).sample_independent(study, trial, param_name, param_distribution)
+    def sample_independent(self, study: Study, trial: FrozenTrial, name: str, distribution: BaseDistribution) -> Any:
+        return self._seeded(name).sample_independent(study, trial, name, distribution)
 
     def _seeded(self, name: str) -> TPESampler:
         seed = np.random.SeedSequence([*self._entropy, *name.encode()]).generate_state(1)[0]
@@ -68,27 +66,21 @@ class PopulationSampler(BaseSampler):
         self._generation, self._points = 0, self._first_generation()
         self._points[0] = self._start
 
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
         return {name: _distribution(domain) for name, domain in self._space.items()}
 
-    def sample_relative(
-        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Distributions) -> dict[str, Any]:
         generation, index = divmod(trial.number, self._size)
         while self._generation < generation:
             last = study.get_trials(deepcopy=False)[self._generation * self._size :][: self._size]
             sign = -1 if study.direction.name == "MAXIMIZE" else 1
-            losses = [
-                sign * (member.value or 0) if member.state == TrialState.COMPLETE else math.inf for member in last
-            ]
+            losses = [sign * (past.value or 0) if past.state == TrialState.COMPLETE else math.inf for past in last]
             self._generation, self._points = self._generation + 1, self._next_generation(np.array(losses))
         point = zip(self._space, self._points[index], strict=True)
         return {name: _from_unit(self._space[name], coordinate) for name, coordinate in point}
 
-    def sample_independent(
-        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
-        raise ValueError(f"{param_name} is not in the sampler's space")
+    def sample_independent(self, study: Study, trial: FrozenTrial, name: str, distribution: BaseDistribution) -> Any:
+        raise ValueError(f"{name} is not in the sampler's space")
 
     @abstractmethod
     def _first_generation(self) -> Reals:

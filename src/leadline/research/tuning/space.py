@@ -7,7 +7,7 @@ from typing import Any
 from leadline.agents.config import AgentConfig
 from leadline.data.market import MarketKind
 from leadline.forecast.config import ForecastConfig
-from leadline.research.experiment import SEED_SETTINGS, Experiment
+from leadline.research.experiment import SEED_SETTINGS, SPACE_PREFIX, Experiment
 from leadline.runs.metrics import Choice, Range, SearchSpace
 from leadline.runs.settings import Settings, as_mapping, full_name
 from leadline.runtime.errors import LeadlineError
@@ -145,7 +145,8 @@ def _group_by_setting(experiment: Experiment, user_space: Settings, kind: Market
     """Gathers `section.key.low`, `.high` and `.log` into one range. A bare `section.key` holds a list of choices."""
     searchable = _searchable_settings(experiment, kind)
     domains: dict[str, Any] = {}
-    for written, value in user_space.items():
+    for setting, value in user_space.items():
+        written = setting.removeprefix(SPACE_PREFIX)
         key, _, part = written.rpartition(".")
         is_range = part in ("low", "high", "log") and key not in ("", "dqn")  # dqn.low and dqn.high are settings
         name = full_name(key if is_range else written, searchable, f"cannot be searched for {experiment.name}")
@@ -184,12 +185,8 @@ def _as_choice(value: Any) -> Any:
 
 def _rejection(experiment: Experiment, name: str, values: Sequence[object]) -> str | None:
     """Returns why the experiment refuses one of these values for a setting, or None if it takes them all."""
-    try:
-        for value in values:
-            experiment.with_settings({name: value}).check()
-    except LeadlineError as error:
-        return str(error)
-    return None
+    problems = (experiment.with_settings({name: value}).problem() for value in values)
+    return next(filter(None, problems), None)
 
 
 def starting_point(experiment: Experiment, space: SearchSpace) -> dict[str, Choice]:

@@ -1,29 +1,41 @@
-"""A job trains on one fold and trades its test part, with one seed and one set of settings."""
+"""A job trains on one fold and trades its test part, with one seed and one set of settings.
+
+`FoldRunner` runs candidates' jobs on an executor. Finished jobs are cached, so a run that is resumed repeats none.
+"""
 
 import gc
 import hashlib
 import json
+import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
 
 from leadline.agents.config import AgentConfig
 from leadline.data.market import Ints, Market
 from leadline.forecast.config import ForecastConfig
+from leadline.forecast.provenance import Provenance
 from leadline.forecast.warm_start import WarmStart
-from leadline.research.experiment import Experiment
+from leadline.research.executors import Executor
+from leadline.research.experiment import SEED_SETTINGS, Experiment
 from leadline.research.walk_forward.folds import Fold
-from leadline.runs.folder import RunOutput
+from leadline.runs import formats
+from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.metrics import AucByHorizon, Baseline
 from leadline.runs.settings import READ_PREFIXES
-from leadline.runtime.console import silenced
+from leadline.runtime.console import note, silenced
 from leadline.runtime.errors import LeadlineError, LeadlineWarning, TrainingError, warn_all
-from leadline.runtime.kernels.receipts import KernelUsage, Receipt
+from leadline.runtime.files import atomic_write
+from leadline.runtime.kernels.receipts import KernelUsage, Receipt, record_used
 from leadline.trading.backtest import BacktestRequest, prepare_backtest, run_prepared
 from leadline.trading.builtin_strategies import choose_strategy
 from leadline.trading.contract import Reals
@@ -157,3 +169,164 @@ def _train(market: Market, job: FoldJob, device: str) -> tuple[list[TrainedModel
     model = forecast_job.train_forecaster(market, config, choose_device(device), output, job.warm_start)
     auc, logistic_auc = model.metrics["auc"], model.metrics["baselines"]["logistic"]["auc"]
     return [model], {"auc": auc, "logistic_auc": logistic_auc}, model.warm_start() if warm else None
+
+
+@dataclass(eq=False)
+class Candidate:
+    """One experiment, with its results so far."""
+
+    experiment: Experiment
+    seeds: range
+    results: dict[tuple[int, int], FoldResult] = field(default_factory=dict)  # by fold number and seed
+    failure: FoldFailure | None = None
+
+    def job(self, fold: Fold, seed: int, *, detailed: bool) -> FoldJob:
+        experiment, previous = self.experiment, self.results.get((fold.number - 1, seed))
+        if experiment.is_stochastic:
+            experiment = experiment.with_settings({SEED_SETTINGS[experiment.kind]: seed})
+        return FoldJob(experiment, fold, detailed, previous.warm_start if previous else None)
+
+    @property
+    def ordered_results(self) -> list[FoldResult]:
+        """The results by fold, and within a fold by seed."""
+        return [self.results[key] for key in sorted(self.results)]
+
+    def of_fold(self, number: int) -> list[FoldResult]:
+        return [self.results[number, seed] for seed in self.seeds]
+
+    def of_seed(self, seed: int) -> list[FoldResult]:
+        return [self.results[key] for key in sorted(self.results) if key[1] == seed]
+
+    def sample_times(self) -> Ints:
+        return np.concatenate([result.ts for result in self.of_seed(self.seeds[0])])
+
+    def pnl_by_seed(self) -> Reals:
+        """Returns each sample's P&L over the folds so far, as [seeds, samples]."""
+        return np.stack([np.concatenate([result.pnl for result in self.of_seed(seed)]) for seed in self.seeds])
+
+    def notices(self) -> list[str]:
+        """Returns the jobs' notices. Those that differ only in their numbers are told once, by the first fold."""
+        groups: dict[str, list[tuple[int, str]]] = {}
+        for (fold, _), result in sorted(self.results.items()):
+            for text in dict.fromkeys(result.metrics["notices"]):
+                groups.setdefault(re.sub(r"-?\d[\d,.:T-]*", "", text), []).append((fold, text))
+        notices = []
+        for group in groups.values():
+            folds, texts = zip(*group, strict=True)
+            in_every_job = len(texts) == len(self.results) and len(set(texts)) == 1
+            others = f", and {len(set(folds)) - 1} more alike" if len(set(folds)) > 1 else ""
+            notices.append(texts[0] if in_every_job else f"Fold {folds[0]}{others}: {texts[0]}")
+        return notices
+
+
+class JobCache:
+    """Keeps each finished job in a file of the run's folder, or in memory if there is no folder."""
+
+    def __init__(self, folder: RunFolder | None) -> None:
+        self._folder = folder
+        self._in_memory: dict[str, FoldResult] = {}
+
+    def get(self, job: FoldJob) -> FoldResult | None:
+        if not self._folder:
+            return self._in_memory.get(job.key)
+        path = self._folder.jobs / f"{job.key}.safetensors"
+        if self._folder.holds_earlier_run or not path.exists():
+            return None
+        try:
+            return _load_result(path)
+        except (safetensors.SafetensorError, OSError, ValueError, LookupError):
+            note(f"{path} is damaged, so that job runs again.")
+            return None
+
+    def put(self, job: FoldJob, result: FoldResult) -> None:
+        if not self._folder:
+            self._in_memory[job.key] = result
+            return
+        self._folder.replace_earlier_run()
+        record_used(result.metrics["kernels"])  # they may have run in a worker
+        self._folder.record_kernels()
+        _save_result(self._folder.jobs / f"{job.key}.safetensors", result)
+
+    def clear(self) -> None:
+        self._in_memory.clear()
+        if self._folder:
+            for path in *self._folder.jobs.glob("*.safetensors"), *self._folder.jobs.glob(".*.partial"):
+                path.unlink()
+            with suppress(OSError):
+                self._folder.jobs.rmdir()
+
+
+@dataclass(frozen=True)
+class FoldRunner:
+    folds: Sequence[Fold]
+    executor: Executor
+    cache: JobCache
+    detailed: bool  # as in `FoldJob`
+    progress: Callable[[int], None] = lambda done: None  # is told how many results a candidate has
+
+    def stages(self, *, sequential: bool) -> list[Sequence[Fold]]:
+        """Returns the folds in groups that may run at once."""
+        return [[fold] for fold in self.folds] if sequential else [self.folds]
+
+    def run(self, candidates: Sequence[Candidate], folds: Sequence[Fold]) -> Iterator[Candidate]:
+        """Yields each candidate once it has all its results for these folds, or a failure."""
+        work = [(candidate, fold, seed) for candidate in candidates for fold in folds for seed in candidate.seeds]
+        jobs = [candidate.job(fold, seed, detailed=self.detailed) for candidate, fold, seed in work]
+        remaining = {candidate: len(folds) * len(candidate.seeds) for candidate in candidates}
+        for index, outcome in self._outcomes(jobs, is_needed=lambda index: work[index][0].failure is None):
+            candidate, fold, seed = work[index]
+            if candidate.failure:
+                continue
+            if isinstance(outcome, FoldFailure):
+                where = f"Fold {fold.number}, seed {seed}" if len(candidate.seeds) > 1 else f"Fold {fold.number}"
+                candidate.failure = FoldFailure(f"{where}: {outcome.reason}", outcome.is_input_error)
+            else:
+                candidate.results[fold.number, seed] = outcome
+                remaining[candidate] -= 1
+                self.progress(len(candidate.results))
+            if candidate.failure or not remaining[candidate]:
+                yield candidate
+
+    def _outcomes(
+        self, jobs: Sequence[FoldJob], is_needed: Callable[[int], bool]
+    ) -> Iterator[tuple[int, FoldResult | FoldFailure]]:
+        missing = []
+        for index, job in enumerate(jobs):
+            if cached := self.cache.get(job):
+                yield index, cached
+            else:
+                missing.append(index)
+        for index, outcome in self.executor.run((index, jobs[index]) for index in missing if is_needed(index)):
+            if isinstance(outcome, FoldResult):
+                self.cache.put(jobs[index], outcome)
+            yield index, outcome or FoldFailure("Its worker was killed twice, most likely for lack of memory.")
+
+
+def _save_result(path: Path, result: FoldResult) -> None:
+    fills = pa.BufferOutputStream()
+    if result.fills is not None:
+        with pa.ipc.new_stream(fills, result.fills.schema) as writer:
+            writer.write_table(result.fills)
+    arrays: dict[str, NDArray[np.generic]] = {"ts": result.ts, "changes": result.pnl}
+    arrays["fills"] = np.frombuffer(fills.getvalue().to_pybytes(), np.uint8)
+    header = {"format_version": formats.FOLD_RESULT.version, "facts": result.metrics, "warm_start": None}
+    if start := result.warm_start:
+        arrays |= {f"warm_start.{name}": array for name, array in start.tensors.items()}
+        provenance = start.provenance and start.provenance.to_json()
+        header["warm_start"] = {"horizons": start.horizons, "provenance": provenance}
+    with atomic_write(path) as file:
+        file.write(safetensors.numpy.save(arrays, {"leadline": json.dumps(header)}))
+
+
+def _load_result(path: Path) -> FoldResult:
+    with safetensors.safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()["leadline"])
+    stored = formats.FOLD_RESULT.upgrade(header | {"arrays": safetensors.numpy.load_file(path)}, path)
+    ts, pnl, fills = (stored["arrays"].pop(name) for name in ("ts", "changes", "fills"))
+    warm_start = None
+    if start := stored["warm_start"]:
+        tensors = {name.removeprefix("warm_start."): array for name, array in stored["arrays"].items()}
+        provenance = start["provenance"] and Provenance.from_json(start["provenance"])
+        warm_start = WarmStart(tensors, tuple(start["horizons"]), provenance)
+    fills_table = pa.ipc.open_stream(fills.tobytes()).read_all() if len(fills) else None
+    return FoldResult(ts, pnl, stored["facts"], fills_table, warm_start)

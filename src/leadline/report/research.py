@@ -1,17 +1,18 @@
-"""A walk-forward validation's report, from its `metrics.json` and `charts.json`."""
+"""The reports of a walk-forward validation and of a study, from their `metrics.json` and `charts.json`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import plotly.graph_objects as go
 from markupsafe import Markup
 
 from leadline.report.backtest import BASELINE_NAMES, baseline_line, cost_line
-from leadline.report.formatting import money, money_with_interval, number, timestamp
-from leadline.report.page import BLUE, GREY, GUIDE, ORANGE, chart, pnl_bars, render
-from leadline.runs.metrics import FoldMetrics, FoldSpans, Span, ValidationCharts, ValidationMetrics
+from leadline.report.formatting import money, money_with_interval, number, period, timestamp
+from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, pnl_bars, render
+from leadline.runs.metrics import FoldMetrics, FoldSpans, Span, StudyMetrics, ValidationCharts, ValidationMetrics
 
 _REGIMES = {"volatility": "volatility", "trend": "trend", "time_of_day": "time of day, UTC"}
+_MAX_FAILURES_SHOWN = 20
 
 
 def validation_report(metrics: ValidationMetrics, points: ValidationCharts) -> str:
@@ -21,7 +22,7 @@ def validation_report(metrics: ValidationMetrics, points: ValidationCharts) -> s
     }
     charts = {
         "equity": _equity_chart(metrics["folds"], points),
-        "folds": fold_chart(metrics["folds"]),
+        "folds": _fold_chart(metrics["folds"]),
         "regimes": chart("regimes", pnl_bars(by_regime)),
     }
     tables = {"rows": verdict_rows(metrics), "folds": fold_table(metrics), "regimes": _REGIMES}
@@ -79,7 +80,7 @@ def fold_table(metrics: ValidationMetrics) -> list[list[str]]:
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
-def fold_chart(folds: Sequence[FoldSpans], final_test: Span | None = None) -> Markup:
+def _fold_chart(folds: Sequence[FoldSpans], final_test: Span | None = None) -> Markup:
     """Draws each fold's parts along the time axis, and a study's held-out part."""
     figure = go.Figure()
     labels = [f"fold {index + 1}" for index in range(len(folds))] + ["held out"]
@@ -114,3 +115,71 @@ def _equity_chart(folds: Sequence[FoldMetrics], points: ValidationCharts) -> Mar
         figure.add_vline(edge, line=GUIDE)
     figure.update_xaxes(type="date", title="UTC").update_yaxes(title="net P&L", tickformat=",.12~g")
     return chart("equity", figure.update_layout(height=420))
+
+
+def study_report(metrics: StudyMetrics) -> str:
+    charts = {
+        "history": _history_chart(metrics),
+        "importance": metrics["importance"] and _importance_chart(metrics["importance"]),
+        "folds": _fold_chart(metrics["folds"], metrics["final_test"]),
+    }
+    failures = [trial for trial in metrics["history"] if trial["failure"]][:_MAX_FAILURES_SHOWN]
+    tables = {"rows": study_rows(metrics), "settings": settings_table(metrics), "failures": failures}
+    return render("study.html", m=metrics, charts=charts, **tables)
+
+
+def study_rows(m: StudyMetrics) -> list[tuple[str, str]]:
+    """Returns the labelled results that both the report and the terminal show."""
+    best, test = m["best"], m["final_test"]
+    counts = f"{m['complete']:,} complete, {m['pruned']:,} pruned, {m['failed']:,} failed"
+    rows = [
+        ("trials", f"{counts}; sampler {m['sampler']}"),
+        ("best", f"trial {best['trial']}, with a net P&L of {money(best['net_pnl'])} from {best['fills']:,.0f} fills"),
+    ]
+    if m["objective"] == "sharpe":
+        expected_max = m["luckiest_t_statistic"]
+        rows.append(("with no edge", f"the best of {m['trials']:,} would have a t-statistic of {expected_max:.2f}"))
+    rows.append(("probability of overfitting", number(m["overfitting"], 2)))
+    rows.append(("held out", f"{test['events']:,} events, {period(test)}"))
+    return rows
+
+
+def settings_table(metrics: StudyMetrics) -> list[list[str]]:
+    """Returns a header row, and then the searched settings from the most important down."""
+    importance = metrics["importance"] or {}
+    rows = [["setting", "best", "start", "searched", "importance"]]
+    for name in sorted(metrics["space"], key=lambda name: -importance.get(name, 0)):
+        domain = metrics["space"][name]
+        if isinstance(domain, list):
+            searched = ", ".join(map(_setting_text, domain))
+        else:
+            searched = f"{domain['low']:g} to {domain['high']:g}" + (" (log)" if domain["log"] else "")
+        values = (_setting_text(trial["settings"][name]) for trial in (metrics["best"], metrics["history"][0]))
+        rows.append([name, *values, searched, number(importance.get(name), 2)])
+    return rows
+
+
+def _setting_text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _history_chart(metrics: StudyMetrics) -> Markup:
+    figure = go.Figure()
+    for state, colour, symbol in ("pruned", GREY, "circle-open"), ("complete", BLUE, "circle"):
+        rows = [row for row in metrics["history"] if row["state"] == state]
+        x, y = [row["trial"] for row in rows], [row["value"] for row in rows]
+        figure.add_scatter(x=x, y=y, mode="markers", marker={"color": colour, "symbol": symbol, "size": 8}, name=state)
+    best = list(accumulate((value for value in y if value is not None), max))  # of the complete trials
+    figure.add_scatter(x=x, y=best, mode="lines", line={"color": GREEN, "shape": "hv"}, name="best so far")
+    if metrics["objective"] == "sharpe":
+        ends, level = [0, metrics["trials"] - 1], metrics["luckiest_t_statistic"]
+        figure.add_scatter(x=ends, y=[level, level], mode="lines", line=GUIDE, name="expected maximum with no edge")
+    return chart("history", figure.update_xaxes(title="trial").update_yaxes(title=metrics["objective_name"]))
+
+
+def _importance_chart(shares: Mapping[str, float]) -> Markup:
+    figure = go.Figure(go.Bar(x=list(shares.values()), y=list(shares), orientation="h", marker_color=BLUE))
+    figure.update_yaxes(autorange="reversed").update_xaxes(title="share")
+    return chart("importance", figure.update_layout(height=130 + 24 * len(shares)))

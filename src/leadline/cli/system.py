@@ -1,27 +1,61 @@
-"""Commands for the cache of GPU kernels. Neither needs a GPU."""
+"""Commands about this machine: its hardware and libraries, and its cache of GPU kernels."""
 
+import platform
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import Annotated
 
 from typer import Exit, Option, Typer
 
 from leadline.cli.options import Json
+from leadline.cli.printing import print_json, print_pairs
 from leadline.runtime.errors import LeadlineError
+from leadline.runtime.threads import core_count
 
-app = Typer(no_args_is_help=True, help="Build and check the CUDA C++ kernels.")
+kernels_app = Typer(no_args_is_help=True, help="Build and check the CUDA C++ kernels.")
 
 
-@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Show the hardware and libraries, and check the fast kernels against their references."""
+    import torch
+
+    from leadline.native import _core
+    from leadline.nn.self_test import kernel_problem
+    from leadline.runtime.device import gpu_problem
+    from leadline.runtime.installation import library_versions
+    from leadline.trading.simulator.gpu import simulator_problem
+
+    no_gpu = gpu_problem()
+    gpus = [] if no_gpu else [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    problems = {name: kernel_problem(torch.device(name)) for name in (["cpu"] if no_gpu else ["cpu", "cuda"])}
+    if not no_gpu:
+        problems["cuda"] = problems["cuda"] or simulator_problem(torch.device("cuda", torch.cuda.current_device()))
+    report: dict[str, str | None] = {
+        "system": platform.platform(),
+        "cpu": f"{core_count()} cores, {torch.get_num_threads()} threads in use, {_core.instruction_set()}",
+        "gpu": "; ".join(f"{c.name}, {c.total_memory / 1e9:.0f} GB, sm_{c.major}{c.minor}" for c in gpus)
+        or f"none: {no_gpu}",
+        "cuda": torch.version.cuda,
+        **{f"{name}_kernels": f"FAILED: {problem}" if problem else "ok" for name, problem in problems.items()},
+        **library_versions(),
+    }
+    if as_json:
+        print_json(report)
+    else:
+        print_pairs([(name.replace("_", " "), value or "not installed") for name, value in report.items()])
+    if any(problems.values()):
+        raise Exit(1)
+
+
+@kernels_app.command()
 def build(
     arch: Annotated[str | None, Option(metavar="sm_80,sm_90", help="By default, those of this machine's GPUs.")] = None,
 ) -> None:
     """Build every kernel ahead of time, so that no later run compiles one."""
-    from concurrent.futures import ThreadPoolExecutor
-    from itertools import product
-
     from leadline.native.cuda_kernels import ALL_KERNELS
     from leadline.runtime.console import progress
     from leadline.runtime.kernels.cache import KernelCache, supported_architectures
-    from leadline.runtime.threads import core_count
 
     archs = list(dict.fromkeys(_local_architectures() if arch is None else map(str.strip, arch.split(","))))
     if unknown := [name for name in archs if name not in supported_architectures()]:
@@ -29,23 +63,16 @@ def build(
     cache = KernelCache()
     targets = list(product(ALL_KERNELS, archs))
     built = 0
-    pool = ThreadPoolExecutor(core_count())
-    try:
-        with progress("Building", len(targets)) as show:
-            for done, kernel in enumerate(pool.map(lambda target: cache.fetch(*target), targets), 1):
-                built += kernel.is_new
-                show(done, f"{done} of {len(targets)}")
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(core_count()) as pool, progress("Building", len(targets)) as show:
+        for done, kernel in enumerate(pool.map(lambda target: cache.fetch(*target), targets), 1):
+            built += kernel.is_new
+            show(done, f"{done} of {len(targets)}")
     print(f"{cache.folder}: {len(targets)} kernels for {', '.join(archs)}, of which {built} were built now.")
 
 
-@app.command()
+@kernels_app.command()
 def verify(as_json: Json = False) -> None:
     """Check every cached kernel against its receipt. Exits with 1 if one fails."""
-    from collections import Counter
-
-    from leadline.cli.printing import print_json
     from leadline.runtime.kernels.cache import CachedKernel, KernelCache
 
     cache = KernelCache()
