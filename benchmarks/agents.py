@@ -104,11 +104,11 @@ def peer_rates(factory, device):
 
     shared = {"policy_kwargs": {"net_arch": [128, 128], "activation_fn": torch.nn.ReLU}, "device": device}
     rate = timed(DQN("MlpPolicy", Flattened(factory.gym_env("training")), batch_size=512, train_freq=1, **shared), 800)
-    print(f"Stable-Baselines3 DQN       1 lane  {rate:8,.0f} steps/s   {rate:7,.0f} updates/s")
+    print(f"Stable-Baselines3 DQN       1 env   {rate:8,.0f} steps/s   {rate:7,.0f} updates/s")
     record("dqn", rate, "Stable-Baselines3")
     envs = DummyVecEnv([lambda: factory.gym_env("training")] * 64)
     rate = timed(PPO("MlpPolicy", envs, n_steps=32, batch_size=512, n_epochs=2, **shared), 16_384)
-    print(f"Stable-Baselines3 PPO      64 lanes {rate:8,.0f} steps/s")
+    print(f"Stable-Baselines3 PPO      64 envs  {rate:8,.0f} steps/s")
     record("ppo", rate / 1e6, "Stable-Baselines3")
 
 
@@ -125,7 +125,7 @@ def main():
     )
     with matmul_precision(tf32=True):
         leadline_rates(make_env_factory(market, AgentConfig(), None), device, args.profile)
-        if importlib.util.find_spec("stable_baselines3"):  # each of its lanes holds a copy of the market
+        if importlib.util.find_spec("stable_baselines3"):  # each of its envs holds a copy of the market
             peer_rates(make_env_factory(synthetic_market(50_000), AgentConfig(), None), device)
 
 

@@ -207,7 +207,7 @@ class Prize(Bandit):
 def test_ensemble_tries_what_it_has_not_seen_where_a_greedy_agent_settles(monkeypatch):
     monkeypatch.setattr("leadline.agents.algorithms.dqn._EXPLORATION_FRACTION", 1e-9)
     monkeypatch.setattr("leadline.agents.algorithms.dqn._LEARNING_STARTS", 1)
-    monkeypatch.setattr(Prize, "lanes", 1)
+    monkeypatch.setattr(Prize, "num_envs", 1)
     settings = {"dqn.head": "mse", "dqn.epsilon": 0, "components.optimism": 10}
     plain, ensemble = (
         sum(greedy_action(trained(Prize, name, 400, settings, seed)) == [5] for seed in range(4))

@@ -191,7 +191,7 @@ def test_new_accounts_start_from_the_pooled_trades_and_atr(running):
     learner = running[0]
     learner.unwrapped_env.env_field("decisions")[0] = 0
     learner.unwrapped_env.account_fields("atr", "periods")[0] = 0
-    learner.components["adaptive_risk"].on_round_start()
+    learner.components["adaptive_risk"].on_round_start(learner._view)
     account, telemetry = learner.unwrapped_env.accounts()[0], learner.telemetry
     assert (account["local"]["wins"], account["local"]["kelly"]) == pytest.approx((80, 0.75), rel=0.15)
     assert account["atr"]["periods"] == 1 and telemetry["stop_distance"] > 0

@@ -30,10 +30,8 @@ MARKET, IOC, PASSIVE = range(3)
 class World:
     def __init__(self, market, *settings, every=1, mode=None, device="cpu", unit=1):
         self.market, self.observer = market, ObservationBuilder(market.kind, every, None)
-        self.observations, self.segments = (
-            self.observer.build(market, None),
-            split_into_segments(market, [slice(0, len(market))]),
-        )
+        self.observations = self.observer.build(market, None)
+        self.segments = split_into_segments(market, [slice(0, len(market))])
         self.setup = ParamsBuilder("agent", Contract.of(market, 1.0), decide_every=every)
         self.params = self.setup.build(*(build_config(BacktestConfig, values) for values in settings))
         episode_data = EpisodeData(self.observations, self.segments, torch.device(device))
@@ -152,7 +150,7 @@ def test_penalties_are_logged_apart():
     market = bids_market([100] * 9000, size=10**4)
     world = World(market, ROOMY, mode=RandomEpisodes(9, 0, False, RewardConfig(drawdown=0.5, inventory=0.25, tail=0.1)))
     step = world.step(LONG, 0, MARKET, 2)  # two lots pay half a tick each, which is also the least volatility
-    np.testing.assert_allclose(world.env.reward_parts()[0], [-2, -1, -1, -0.3])
+    np.testing.assert_allclose(world.env.reward_parts[0], [-2, -1, -1, -0.3])
     assert step.reward.item() == pytest.approx(-4.3)
 
 

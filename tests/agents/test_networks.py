@@ -6,8 +6,7 @@ import torch
 from leadline.agents.algorithms.dqn import QNetwork
 from leadline.agents.components.base import Context
 from leadline.agents.config import AgentConfig, DqnConfig
-from leadline.agents.networks.layers import NoisyLinear
-from leadline.agents.networks.policy import sample_categorical
+from leadline.agents.networks.policy import NoisyLinear, sample_categorical
 from leadline.agents.networks.value_heads import project
 
 

@@ -14,10 +14,10 @@ from tasks import Bandit, Task, mean_return, trained
 
 import leadline
 from leadline import LeadlineError
-from leadline.agents.algorithms.iql import expectile_losses
+from leadline.agents.action_logs import logged_env, read_log
+from leadline.agents.algorithms.offline import expectile_losses
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.factory import make_env_factory
-from leadline.agents.env.logged_actions import read_log
 from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.runs.settings import build_config, override
 
@@ -90,7 +90,7 @@ def test_following_a_log_earns_what_its_strategy_did_and_mirrors_with_the_env(tm
     market, log = planted_bars(2000, 6), tmp_path / "log.parquet"
     leadline.log_actions(market, out=log, positions=best_positions(market), device="cpu", settings=SETTINGS)
     factory = make_env_factory(market, build_config(AgentConfig, SETTINGS, {"offline.logs": [str(log)]}), None)
-    env = factory.logged_env(16, torch.device("cpu"))
+    env = logged_env(factory, 16, torch.device("cpu"))
     rows, mirrored = (env.env.env_field(name).numpy().copy() for name in ("row", "mirrored"))
     step = env.step(env.scripted_actions())
     held = env.env.accounts()["exchange"]["position"]

@@ -107,6 +107,5 @@ def mean_return(learner, num_envs=1000):
 
 @torch.no_grad()
 def greedy_action(learner, *observation):
-    return learner.policy.greedy_actions(torch.tensor([observation or [1.0]]), learner.policy.initial_state(1))[0][
-        0
-    ].tolist()
+    actions, _ = learner.policy.greedy_actions(torch.tensor([observation or [1.0]]), learner.policy.initial_state(1))
+    return actions[0].tolist()

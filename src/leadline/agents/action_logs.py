@@ -1,27 +1,46 @@
-"""Logging what a strategy or an agent does, for an offline learner. env/logged_actions.py reads a log back."""
+"""Logs of what a strategy or an agent did, for an offline learner: writing one, reading it, and following it.
+
+A log holds no observations or rewards. They come from replaying it, under the learner's own features and costs.
+"""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import torch
 
-from leadline.agents.env.logged_actions import decode_actions
-from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, NEEDS_A_LIMIT, SHORT
-from leadline.agents.strategy import PolicySimulation
-from leadline.data.market import Ints, Market
-from leadline.runs import formats
+from leadline.agents.agent import PolicySimulation
+from leadline.agents.env.factory import MIN_DECISIONS, EnvFactory
+from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, NEEDS_A_LIMIT, PLACE_VALUES, SHORT, TradingEnv
+from leadline.agents.env.vector import Wrapper
+from leadline.data.market import Ints, Market, iso
+from leadline.runs.formats import ACTION_LOG
 from leadline.runs.settings import override
+from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError, warn_all
-from leadline.runtime.files import atomic_write, require_absent
+from leadline.runtime.files import atomic_write, parsing, require_absent
 from leadline.trading.backtest import BacktestRequest, prepare_backtest
 from leadline.trading.notices import about_trading
 from leadline.trading.simulator.structs import FILL, ORDER_TYPES, SENT, Records
 
 _PASSIVE, _URGENT = BRANCHES["type"].index("passive"), BRANCHES["urgency"].index("high")
 _STYLES = np.array([{"market": 0, "ioc": 1}.get(name, _PASSIVE) for name in ORDER_TYPES])
+
+
+def _decode_actions(codes: Ints) -> Ints:
+    """Returns each code's choice on every branch, along a new last axis."""
+    actions: Ints = codes[..., None] // PLACE_VALUES % np.array(TradingEnv.branches)
+    return actions
+
+
+def _metadata(symbol: str, last_ts: int, tuned_until_ts: int) -> dict[str, int | str]:
+    version = ACTION_LOG.version
+    return {"format_version": version, "symbol": symbol, "last_ts": last_ts, "tuned_until_ts": tuned_until_ts}
 
 
 def actions_of(journal: Records, ts: Ints, latency_ns: int, limit: int, *, quotes: bool) -> Ints:
@@ -38,10 +57,8 @@ def actions_of(journal: Records, ts: Ints, latency_ns: int, limit: int, *, quote
         last = np.searchsorted(sent_at, events, "right") - 1
         order, before = orders[last], target[sent_at[last]]
         in_flight = (last >= 0) & (ts <= order["ts"] + latency_ns) & (not quotes)
-        target, style = (
-            np.where(in_flight, before + order["side"] * order["lots"], target),
-            _STYLES[order["subtype"]] * (last >= 0),
-        )
+        target = np.where(in_flight, before + order["side"] * order["lots"], target)
+        style = _STYLES[order["subtype"]] * (last >= 0)
     sizes = np.maximum(limit >> np.array([2, 1, 0]), 1)
     size = np.abs(np.abs(target)[:, None] - sizes).argmin(1)
     return np.column_stack([np.array([SHORT, FLAT, LONG])[np.sign(target) + 1], size, style, np.full(len(ts), _URGENT)])
@@ -57,15 +74,14 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
     """Logs the request's strategy over all of the market, seen or not. Only changes of action are kept."""
     if not (limit := request.config.risk.position_limit):
         raise LeadlineError(NEEDS_A_LIMIT)
-    prepared = prepare_backtest(
-        market, replace(request, config=override(request.config, {"backtest.include_seen": True}))
-    )
+    config = override(request.config, {"backtest.include_seen": True})
+    prepared = prepare_backtest(market, replace(request, config=config))
     account, notices = prepared.account, list(prepared.notices)
     simulation, params = account.simulation, account.simulation.params.build(account.config)
     if isinstance(simulation, PolicySimulation):
         accounts, codes = simulation.roll_out(account.segments, params)
         events = np.flatnonzero(codes >= 0)
-        actions = decode_actions(codes[events])
+        actions = _decode_actions(codes[events])
     else:
         replayed = simulation.run(account.engine, account.segments, params, journal=True, orders=True)
         accounts, quotes = replayed.accounts, request.strategy.name == "maker"
@@ -73,25 +89,102 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
         if quotes or (_STYLES[simulation.options.file["type"]] == _PASSIVE).any():
             notices.append("A log has no prices, so it shows a resting order only by its fills, and after them.")
         events = np.flatnonzero(np.append(np.diff(market.ts) > 0, True))  # the last of each time
-        actions = actions_of(replayed.journals[0], market.ts, int(params["latency_ns"][0]), limit, quotes=quotes)[
-            events
-        ]
+        latency_ns = int(params["latency_ns"][0])
+        actions = actions_of(replayed.journals[0], market.ts, latency_ns, limit, quotes=quotes)[events]
     if not accounts["exchange"]["fills"][0]:
         notices.append("The strategy never traded, so the log has nothing to teach.")
+
     new = np.append(True, (actions[1:] != actions[:-1]).any(1))
     columns = {name: pa.array(choices).take(actions[new, i]) for i, (name, choices) in enumerate(BRANCHES.items())}
-    tuned = max(
-        [request.config.tuned.until_ns - 1, 0, *(model.provenance.learned_until_ts for model in request.models)]
-    )
-    metadata = {
-        "format_version": formats.ACTION_LOG.version,
-        "symbol": market.symbol,
-        "last_ts": int(market.ts[-1]),
-        "tuned_until_ts": tuned,
-    }
+    learned_until = [model.provenance.learned_until_ts for model in request.models]
+    metadata = _metadata(market.symbol, int(market.ts[-1]), max(config.tuned.until_ns - 1, 0, *learned_until))
     table = pa.table({"ts": market.ts[events[new]], **columns}, metadata={"leadline": json.dumps(metadata)})
     warn_all(notices)
     if out:
         with atomic_write(out) as file:
             pq.write_table(table, file)
     return table
+
+
+def read_log(path: Path, market: Market, test_start: int) -> Ints:
+    """Returns each event's action code, or -1 outside the log's span. A row holds from the last event of its time."""
+    if not path.is_file():
+        raise LeadlineError(f"{path}: no such log. `leadline agent log` writes one.")
+    try:
+        table = pq.read_table(path)
+    except pa.ArrowException as error:
+        raise LeadlineError(f"{path}: a log is a Parquet file, and this is none ({error}).") from error
+    if missing := [name for name in ("ts", *BRANCHES) if name not in table.column_names]:
+        raise LeadlineError(f"{path}: a log needs the column {missing[0]}. `leadline agent log` writes one.")
+    ts, codes = _timestamps_ns(path, table["ts"]), np.zeros(len(table), np.int64)
+    for (name, choices), place_value in zip(BRANCHES.items(), PLACE_VALUES, strict=True):
+        column = table[name]
+        try:
+            choice = pc.index_in(column.cast(pa.string()), pa.array(choices)).fill_null(-1).to_numpy()
+        except pa.ArrowException as error:
+            raise LeadlineError(f"{path}: the column {name} must hold text.") from error
+        if (choice < 0).any():
+            row = int(choice.argmin())
+            raise LeadlineError(f"{path}: row {row + 1:,}: {name} is {column[row]}, not one of {', '.join(choices)}.")
+        codes += place_value * choice
+    with parsing(path):
+        defaults = _metadata(market.symbol, int(ts[-1]), tuned_until_ts=0)
+        metadata = defaults | json.loads((table.schema.metadata or {}).get(b"leadline", "{}"))
+    metadata = ACTION_LOG.upgrade(metadata, path)
+    if metadata["symbol"] != market.symbol:
+        raise LeadlineError(f"{path}: this is a log of {metadata['symbol']}, and the market is {market.symbol}.")
+    if metadata["tuned_until_ts"] > market.ts[test_start]:
+        raise LeadlineError(
+            f"{path}: it was fitted to events up to {iso(metadata['tuned_until_ts'])}, and would pass on some of "
+            "the test part. Start that part later, with --test-from."
+        )
+    starts = np.maximum(np.searchsorted(market.ts, ts), np.searchsorted(market.ts, ts, "right") - 1)
+    rows = np.searchsorted(starts, np.arange(len(market)), "right") - 1
+    return np.where((rows >= 0) & (market.ts <= metadata["last_ts"]), codes[rows], -1)
+
+
+def _timestamps_ns(path: Path, column: pa.ChunkedArray) -> Ints:
+    if pa.types.is_timestamp(column.type):
+        column = column.cast(pa.timestamp("ns", column.type.tz)).cast(pa.int64())
+    if not pa.types.is_integer(column.type) or column.null_count or not len(column):
+        raise LeadlineError(
+            f"{path}: ts must hold a timestamp, or nanoseconds since 1970, in each of one or more rows."
+        )
+    ts: Ints = column.to_numpy().astype(np.int64)
+    if (back := np.diff(ts) < 0).any():
+        raise LeadlineError(f"{path}: row {int(back.argmax()) + 2:,} is earlier than the one before it. Sort by ts.")
+    return ts
+
+
+class LoggedActions(Wrapper):
+    """The envs take turns among the logs, whose actions stand in for the scripted strategies'."""
+
+    def __init__(self, env: TradingEnv, logs: Sequence[Ints]) -> None:
+        super().__init__(env, env.observation, state_key="following")
+        device = env.observation.device
+        codes = np.stack([log[env.data.events] for log in logs])
+        self._actions = torch.from_numpy(_decode_actions(codes).astype(np.int8)).to(device)
+        self._log = torch.arange(len(env.observation), device=device) % len(logs)
+        self._row, self._mirrored = env.env_field("row"), env.env_field("mirrored")
+
+    def scripted_actions(self) -> torch.Tensor:
+        actions = self._actions[self._log, self._row].long()
+        flips = (self._mirrored > 0) & ((actions[:, 0] == SHORT) | (actions[:, 0] == LONG))
+        actions[:, 0] = torch.where(flips, SHORT + LONG - actions[:, 0], actions[:, 0])
+        return actions
+
+
+def logged_env(factory: EnvFactory, num_envs: int, device: torch.device) -> LoggedActions:
+    """Returns an environment that follows the configured logs, on the training events that all of them cover."""
+    market, paths, train = factory.market, factory.config.offline.logs, factory.split.train
+    logs = [read_log(Path(path).expanduser(), market, factory.split.test.start) for path in paths]
+    covered = train.start + np.flatnonzero(np.all([codes[train] >= 0 for codes in logs], 0))
+    if len(covered) < MIN_DECISIONS * factory.observer.decide_every:
+        raise LeadlineError(
+            f"{', '.join(paths)}: only {len(covered):,} events of the training part, which runs from "
+            f"{iso(market.ts[train.start])} to {iso(market.ts[train.stop - 1])}, are logged."
+        )
+    if len(logs) > num_envs:
+        raise LeadlineError(f"Each of the {len(logs)} logs needs an environment. Raise agent.lanes.")
+    note(f"The logs cover {len(covered):,} of the training part's {train.stop - train.start:,} events.")
+    return LoggedActions(factory.training_env(num_envs, device, part=slice(covered[0], covered[-1] + 1)), logs)

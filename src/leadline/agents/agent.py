@@ -1,6 +1,8 @@
-"""A trained agent, what its run stores, and loading it again."""
+"""A trained agent: its greedy rollout, its `Strategy` for backtests, the public `Agent`, and what its run stores."""
 
 import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -11,11 +13,10 @@ from leadline.agents.algorithms import ALGORITHMS
 from leadline.agents.component_registry import build_components
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.gym_env import GymEnv
-from leadline.agents.env.observations import ObservationBuilder
-from leadline.agents.env.trading_env import EpisodeData, TradingEnv, reward_unit
+from leadline.agents.env.observations import ObservationBuilder, Observations
+from leadline.agents.env.trading_env import NEEDS_A_LIMIT, PLACE_VALUES, EpisodeData, TradingEnv, reward_unit
 from leadline.agents.networks.policy import Policy, make_policy
-from leadline.agents.strategy import PolicyStrategy
-from leadline.data.market import Market, require_market
+from leadline.data.market import Ints, Market, from_nanos, require_market
 from leadline.features.sets import FEATURE_SETS, feature_spec, stored_feature_set
 from leadline.forecast.forecaster import load_forecaster
 from leadline.forecast.provenance import Provenance
@@ -27,9 +28,130 @@ from leadline.runs.tensors import load_tensors
 from leadline.runtime.device import default_precision, matmul_precision, seeded
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import parsing
-from leadline.trading.simulator.replay import split_into_segments
-from leadline.trading.strategy import StrategySetup
+from leadline.trading.simulator.accounts import Engine
+from leadline.trading.simulator.replay import ReplayInputs, ReplayResult, split_into_segments
+from leadline.trading.simulator.structs import ParamsBuilder, Records, require_no_overflow
+from leadline.trading.strategy import Simulation, StrategySetup
 from leadline.trading.trained_models import choose_periods, contract_of
+from leadline.training.capture import capture
+
+NO_ACTION = -1  # between two decisions
+_STEPS_PER_SYNC = 32
+_GRID_EFFECTS = {
+    "lot": "Its sizes are shares of risk.position_limit, which counts lots, so scale that to match.",
+    "tick": "Costs that count ticks, such as the spread on bars, change with it.",
+}
+
+
+class PolicyRollout:
+    """Lets a policy trade each env's span of the data once, with no exploration. It can run again with new weights."""
+
+    def __init__(self, policy: Policy, env: TradingEnv) -> None:
+        self._policy, self._env = policy, env
+        self._state = policy.initial_state(len(env.params))
+        # An action for each row of the data, and a spare one that is written once the env has finished.
+        self._codes = torch.full((len(env.data) + 1,), NO_ACTION, device=env.data.device)
+        self._place_values = self._codes.new_tensor(PLACE_VALUES)
+        with matmul_precision(tf32=False):
+            self._advance = capture(self._step, [*self._env.state().values(), *self._state, self._codes])
+
+    def run(self) -> Records:
+        """Returns the accounts at the end."""
+        self._env.reset()
+        self._codes.fill_(NO_ACTION)
+        for tensor in self._state:
+            tensor.zero_()
+        while not self._env.env_field("finished").all():
+            for _ in range(_STEPS_PER_SYNC):
+                self._advance()
+        return self._env.accounts()
+
+    def actions(self) -> Ints:
+        """Returns the first env's action at each row of the data in the last run, as the simulator's codes."""
+        return np.array(self._codes[:-1].cpu().numpy())
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        actions, state = self._policy.greedy_actions(self._env.observation, self._state)
+        for old, new in zip(self._state, state, strict=True):
+            old.copy_(new)
+        finished = self._env.env_field("finished")[:1] > 0
+        row = self._env.env_field("row")[:1].masked_fill(finished, len(self._codes) - 1)
+        self._codes.index_copy_(0, row, (actions[:1] * self._place_values).sum(1))
+        self._env.step(actions)
+
+
+@dataclass(frozen=True)
+class PolicyStrategy:
+    policy: Policy
+    observer: ObservationBuilder
+    provenance: tuple[Provenance]
+    kelly: bool  # whether it trained under the Kelly cap, which scales the positions that it observes
+    name: str = "agent"
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.policy.parameters()).device
+
+    @default_precision()
+    def prepare(self, setup: StrategySetup) -> "PolicySimulation":
+        market = setup.market
+        self.require_kind(market)
+        return PolicySimulation(
+            ReplayInputs(market),
+            ParamsBuilder(self.name, setup.contract, decide_every=self.observer.decide_every),
+            notices=self._grid_notices(market),
+            strategy=self,
+            observations=self.observer.build(market, self.provenance[0].tick_nanos_for(market)),
+        )
+
+    def require_kind(self, market: Market) -> None:
+        if market.kind != self.observer.kind:
+            raise LeadlineError(
+                f"The agent learned on the kind of market {self.observer.kind!r}, and this one is of the kind "
+                f"{market.kind!r}. Each kind has its own features, so train an agent on this one."
+            )
+
+    def _grid_notices(self, market: Market) -> list[str]:
+        (run,), instrument = self.provenance, market.instrument
+        grids = {"lot": (run.lot_nanos, instrument.lot_nanos), "tick": (run.tick_nanos, instrument.tick_nanos)}
+        return [
+            f"The agent learned with a {name} of {from_nanos(then)}, and this data's is {from_nanos(now)}. "
+            + _GRID_EFFECTS[name]
+            for name, (then, now) in grids.items()
+            if then != now and market.symbol == run.symbol
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySimulation(Simulation):
+    """A policy observes its own account, so it trades in its environment, which has the simulator's rules."""
+
+    strategy: PolicyStrategy
+    observations: Observations
+
+    def run(
+        self, engine: Engine, segments: Sequence[range], params: Records, *, journal: bool = False, orders: bool = False
+    ) -> ReplayResult:
+        accounts, actions = self.roll_out(segments, params)
+        if not journal:
+            return ReplayResult(accounts, [])
+        # The environment keeps no journal, so the fills come from replaying the same actions.
+        scripted = Simulation(replace(self.inputs, targets=actions), self.params)
+        return scripted.run(engine, segments, params, journal=True, orders=orders)
+
+    @default_precision()
+    def roll_out(self, segments: Sequence[range], params: Records) -> tuple[Records, Ints]:
+        """Returns an account for each row of `params`, and the first one's action at each event of the market."""
+        if not params["position_limit"].all():
+            raise LeadlineError(NEEDS_A_LIMIT)
+        data = EpisodeData(self.observations, segments, self.strategy.device)
+        env = TradingEnv(data, params, [range(len(data))] * len(params), reward_unit(params, self.strategy.kelly))
+        rollout = PolicyRollout(self.strategy.policy, env)
+        require_no_overflow(accounts := rollout.run())
+        actions = np.full(len(self.inputs.market), NO_ACTION)
+        actions[data.events] = rollout.actions()
+        return accounts, actions
 
 
 class TrainedPolicy:
@@ -50,16 +172,9 @@ class Agent(TrainedPolicy):
         >>> result = leadline.backtest(market, agent)
     """
 
-    def __init__(
-        self,
-        policy: Policy,
-        observer: ObservationBuilder,
-        config: AgentConfig,
-        provenance: Provenance,
-        metrics: AgentMetrics,
-    ) -> None:
-        super().__init__(policy, observer, config, provenance)
-        self._metrics, self._state = metrics, policy.initial_state(1)
+    def __init__(self, trained: TrainedPolicy, metrics: AgentMetrics) -> None:
+        super().__init__(trained.strategy.policy, trained.strategy.observer, trained.config, trained.provenance)
+        self._metrics, self._state = metrics, self.strategy.policy.initial_state(1)
 
     def __repr__(self) -> str:
         return f"<Agent ({self.config.agent.algo}) of {self.provenance.symbol}>"
@@ -127,18 +242,15 @@ class Agent(TrainedPolicy):
         contract, _ = contract_of(market, config, [self])
         segments = split_into_segments(market, choose_periods(market, [self], config, sweeps=False).traded)
         simulation = self.strategy.prepare(StrategySetup(market, contract, config))
-        data, params = (
-            EpisodeData(simulation.observations, segments, torch.device("cpu")),
-            simulation.params.build(config),
-        )
+        data = EpisodeData(simulation.observations, segments, torch.device("cpu"))
+        params = simulation.params.build(config)
         env = TradingEnv(data, params, [range(len(data))], reward_unit(params, config.risk.kelly))
-        return GymEnv(env, params, contract)
+        return GymEnv(env, contract)
 
 
 def model_tensors(policy: Policy, observer: ObservationBuilder) -> dict[str, torch.Tensor]:
     """Returns what model.safetensors holds."""
-    modules = {"policy": policy, "observer": observer}
-    return {f"{part}.{name}": value for part, module in modules.items() for name, value in module.state_dict().items()}
+    return policy.state_dict(prefix="policy.") | observer.state_dict(prefix="observer.")
 
 
 def make_manifest(observer: ObservationBuilder, provenance: Provenance) -> dict[str, object]:
@@ -172,9 +284,8 @@ def load_agent(folder: RunFolder, device: torch.device) -> Agent:
     observer, config = load_observer(folder, device), build_config(AgentConfig, read_toml(folder.config))
     with seeded(0, torch.device("cpu")):
         context, components = build_components(observer.names, TradingEnv.branches, config)
-        policy = make_policy(
-            ALGORITHMS[config.agent.algo].make_network(context, components), context, len(observer.names)
-        )
+        network = ALGORITHMS[config.agent.algo].network_class(context, components)
+    policy = make_policy(network, context, len(observer.names))
     load_tensors(folder.model, formats.MODEL).copy_into(model_tensors(policy, observer))
     metrics = cast(AgentMetrics, folder.read_metrics())
-    return Agent(policy.to(device).eval(), observer, config, Provenance.read(folder), metrics)
+    return Agent(TrainedPolicy(policy.to(device).eval(), observer, config, Provenance.read(folder)), metrics)

@@ -11,7 +11,7 @@ from torch import Tensor
 from leadline.agents.components import encoders, extra_losses, replay_transforms
 from leadline.agents.components.base import Component, Context, Encoder, ExtraLoss, Lesson, ReplayTransform
 from leadline.agents.config import AgentConfig
-from leadline.agents.controllers import CONTROLLERS
+from leadline.agents.controllers import acting, optimization, returns
 from leadline.agents.experience.replay import Batch
 from leadline.runs import settings
 from leadline.runtime.errors import LeadlineError
@@ -30,6 +30,19 @@ BUILT_IN: dict[str, type[Component]] = {
     "her": replay_transforms.HindsightReplay,
     "regime-gate": extra_losses.RegimeGate,
     "aux": extra_losses.AuxiliaryHeads,
+}
+_CONTROLLERS: dict[str, type[Component]] = {  # of `adaptive`, in the order that they run; checkpoints store the keys
+    "scale": returns.RewardNormalization,
+    "polyak": returns.AdaptiveTau,
+    "trading": acting.TradingActivity,
+    "support": returns.AdaptiveSupport,
+    "noise": acting.ExplorationNoise,
+    "levels": acting.QuantileLevels,
+    "warm_up": optimization.WarmUp,
+    "steps": optimization.AdaptiveAdam,
+    "risk": acting.PooledRiskStatistics,
+    "bounds": optimization.OutlierClipping,
+    "shares": optimization.LossWeighting,
 }
 _REGISTERED: dict[str, type[Component]] = {}
 _ADAPTIVE = "adaptive"
@@ -94,7 +107,7 @@ def _with_shape_checks(name: str, cls: Any) -> type[Component]:
 def _look_up(name: str) -> dict[str, type[Component]]:
     """Returns the classes that a name stands for: one, or all the controllers for `adaptive`."""
     if name == _ADAPTIVE:
-        return {f"{name}_{controller}": cls for controller, cls in CONTROLLERS.items()}
+        return {f"{name}_{controller}": cls for controller, cls in _CONTROLLERS.items()}
     if name not in (known := BUILT_IN | _REGISTERED):
         raise LeadlineError(
             f"Unknown component {name!r}. The known ones are {', '.join([*known, _ADAPTIVE])}. One of your own "

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from leadline.agents import health
+from leadline.agents.action_logs import logged_env
 from leadline.agents.agent import Agent, TrainedPolicy, load_agent, load_observer, make_manifest, model_tensors
 from leadline.agents.algorithms import make_learner
 from leadline.agents.algorithms.learner import Learner
@@ -12,7 +12,7 @@ from leadline.agents.component_registry import resolve_config
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.factory import EnvFactory, make_env_factory
 from leadline.agents.preflight import before_training, require_memory
-from leadline.agents.trainer import AgentTrainer, AgentTrainerState
+from leadline.agents.trainer import HEALTH_RANGES, AgentTrainer, AgentTrainerState, out_of_range
 from leadline.data.config import DEFAULT_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
@@ -106,16 +106,14 @@ def train_fold(
     market: Market, config: AgentConfig, device: torch.device, warm_start: WarmStart | None
 ) -> tuple[TrainedPolicy, WarmStart]:
     """Returns the policy, and what the next fold may start from. Warm weights keep the scaling that they know."""
-    earlier = {name: torch.tensor(array) for name, array in warm_start.tensors.items()} if warm_start else {}
-    scaling = (
-        {name: earlier[_OBSERVER_PREFIX + name] for name in warm_start.under(_OBSERVER_PREFIX)} if warm_start else {}
-    )
+    previous = warm_start or WarmStart({})
+    scaling = {name: torch.tensor(array) for name, array in previous.under(_OBSERVER_PREFIX).items()}
     factory = make_env_factory(market, config, None, scaling)
     require_memory(factory, device)
     with seeded(config.agent.seed, device), matmul_precision(tf32=True):
         learner = _make_learner(factory, device, use_logs=True)
-        if earlier:
-            learner.start_fold({name: tensor.to(device) for name, tensor in earlier.items()})
+        if previous.tensors:
+            learner.start_fold({name: torch.tensor(array, device=device) for name, array in previous.tensors.items()})
         AgentTrainer(factory, learner, None).run()
     tensors = learner.warm_start_state() | factory.observer.state_dict(prefix=_OBSERVER_PREFIX)
     arrays = {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
@@ -124,8 +122,8 @@ def train_fold(
 
 def _make_learner(factory: EnvFactory, device: torch.device, *, use_logs: bool) -> Learner[Any]:
     config = factory.config
-    make_env = factory.logged_env if use_logs and config.offline.logs else factory.training_env
-    return make_learner(make_env(config.num_envs(device.type), device), config, factory.divergence)
+    make_env = logged_env if use_logs and config.offline.logs else EnvFactory.training_env
+    return make_learner(make_env(factory, config.num_envs(device.type), device), config, factory.divergence)
 
 
 def _require_same_forecaster(folder: RunFolder, forecaster: RunFolder) -> None:
@@ -156,27 +154,26 @@ def _finish(
     result, _ = compute_backtest(market, BacktestRequest(config.trading, trained.strategy, [trained]))
     training: AgentTraining = {
         "algo": config.agent.algo,
-        "device": learner.rounds.device.type,
+        "device": learner.device.type,
         "updates": state.steps * learner.updates_per_round,
         "components": list(config.agent.components),
         "decisions": learner.num_transitions,
         "skipped_steps": state.skipped,
         "best_update": state.best_round * learner.updates_per_round,
         "validation_net_pnl": round(state.best_net_pnl, 9),
-        "health": {name: float(f"{value:.4g}") for name, value in state.health.items() if name in health.RANGES},
+        "health": {name: float(f"{value:.4g}") for name, value in state.health.items() if name in HEALTH_RANGES},
     }
     metrics: AgentMetrics = {**result.metrics, "training": training, "parts": factory.split.described(market.ts)}
-    unhealthy = [name for name in health.out_of_range(state.health) if name != "flat_share" or not metrics["fills"]]
+    unhealthy = [name for name in out_of_range(state.health) if name != "flat_share" or not metrics["fills"]]
     metrics["notices"] += [notice for notice in warned if notice not in metrics["notices"]]
-    metrics["notices"] += [health.RANGES[name].warning for name in unhealthy]
+    metrics["notices"] += [HEALTH_RANGES[name].warning for name in unhealthy]
     if state.best_net_pnl < 0:
-        metrics["notices"].append(
-            f"Even the kept weights lost {money(-state.best_net_pnl)} on validation. Staying flat did better."
-        )
+        loss = money(-state.best_net_pnl)
+        metrics["notices"].append(f"Even the kept weights lost {loss} on validation. Staying flat did better.")
     if folder:
         save_tensors(folder.model, formats.MODEL, model_tensors(learner.policy, factory.observer), {})
-        bounds = {name: healthy[:2] for name, healthy in health.RANGES.items()}
+        bounds = {name: healthy[:2] for name, healthy in HEALTH_RANGES.items()}
         result.charts["learning"] = learning_curves(folder.read_telemetry(), bounds)
         Backtest(metrics, result.fills, result.equity, None, result.charts).save(folder)
     warn_all(notice for notice in metrics["notices"] if notice not in warned)
-    return Agent(learner.policy, factory.observer, config, factory.provenance, metrics)
+    return Agent(trained, metrics)

@@ -1,4 +1,4 @@
-"""Whether a setting fits in memory, worked out before anything is allocated."""
+"""The checks before training: whether the run fits in memory, and which of its settings deserve a notice."""
 
 import torch
 
@@ -19,6 +19,19 @@ from leadline.trading.trained_models import contract_of
 
 _HEAD_OUTPUTS = 17  # of the dueling heads: 13 choices and 4 values
 _WORK_SPACE = 400 << 20  # mostly cuBLAS's, for each stream. With this, the plan covers each case of the benchmark.
+# By a setting's prefix: the algorithms and components that read it.
+_READ_BY = {
+    "dqn.": ("dqn",),
+    "ppo.": ("ppo",),
+    "offline.": ("iql", "transformer"),
+    **dict.fromkeys(("offline.expectile", "offline.greed"), ("iql",)),
+    **dict.fromkeys(("offline.horizon", "offline.target_return"), ("transformer",)),
+    "components.cvar": ("iqn",),
+    **dict.fromkeys(("components.heads", "components.optimism", "components.shrink"), ("ensemble",)),
+    **{f"components.{name}": (name,) for name in ("cql", "curiosity", "aux")},
+    "components.goal": ("her",),
+    "components.experts": ("moe",),
+}
 
 
 def needed_bytes(factory: EnvFactory, device: torch.device) -> dict[str, int]:
@@ -26,21 +39,17 @@ def needed_bytes(factory: EnvFactory, device: torch.device) -> dict[str, int]:
     config, observed = factory.config, len(factory.observer.names)
     history, enabled, sizes = config.agent.history or 1, set(config.agent.components), config.components
     inputs, num_envs, width = observed * history, config.num_envs(device.type), config.agent.width
+    experts = sizes.experts if "moe" in enabled else 0
     # Floats that a sample holds on its way through the trunk, and the trunk's parameters.
-    trunk = width * (
-        history * (2 + 4 * len(enabled & {"ssm", "attention"}))
-        + 2 * sizes.experts * ("moe" in enabled)
-        + 2 * len(enabled)
-    )
-    weights = width * (inputs + width * (9 + 2 * len(enabled) + sizes.experts * ("moe" in enabled)))
+    trunk = width * (history * (2 + 4 * len(enabled & {"ssm", "attention"})) + 2 * experts + 2 * len(enabled))
+    weights = width * (inputs + width * (9 + 2 * len(enabled) + experts))
+    weight_copies = 32 if "adaptive" in enabled else 16
+    events = factory.split.test.start - factory.split.train.start
     needs = {
-        "the data": (factory.split.test.start - factory.split.train.start)
-        * EpisodeData.event_bytes(factory.market, observed),
+        "the data": events * EpisodeData.event_bytes(factory.market, observed),
         "agent.lanes": 2 * num_envs * bytes_per_env(inputs),
         "PyTorch's work space": _WORK_SPACE,
-        "agent.width and components.experts" if "moe" in enabled else "agent.width": 4
-        * (32 if "adaptive" in enabled else 16)
-        * weights,
+        "agent.width and components.experts" if experts else "agent.width": 4 * weight_copies * weights,
     }
     row, batch = 4 * row_width(inputs, 4), config.batch_size(device.type)
     if config.agent.algo == "ppo":
@@ -73,20 +82,6 @@ def require_memory(factory: EnvFactory, device: torch.device) -> None:
         )
 
 
-_READ_BY = {
-    "dqn.": ("dqn",),
-    "ppo.": ("ppo",),
-    "offline.": ("iql", "transformer"),
-    **dict.fromkeys(("offline.expectile", "offline.greed"), ("iql",)),
-    **dict.fromkeys(("offline.horizon", "offline.target_return"), ("transformer",)),
-    "components.cvar": ("iqn",),
-    **dict.fromkeys(("components.heads", "components.optimism", "components.shrink"), ("ensemble",)),
-    **{f"components.{name}": (name,) for name in ("cql", "curiosity", "aux")},
-    "components.goal": ("her",),
-    "components.experts": ("moe",),
-}
-
-
 def unread_by(enabled: set[str]) -> tuple[str, ...]:
     """Returns the prefixes of the settings that none of these algorithms and components reads."""
     return tuple(prefix for prefix, readers in _READ_BY.items() if enabled.isdisjoint(readers))
@@ -94,17 +89,16 @@ def unread_by(enabled: set[str]) -> tuple[str, ...]:
 
 def _unused_settings(config: AgentConfig) -> list[str]:
     enabled, defaults = {config.agent.algo, *config.agent.components}, as_mapping(AgentConfig())
-    changed = [
-        name for name, value in as_mapping(config).items() if value != defaults[name] and not name.endswith(".batch")
-    ]
-    overruled = ("dqn.low", "dqn.high") * ("adaptive" in enabled) + ("offline.noise",) * bool(config.offline.logs)
+    changed = [name for name, value in as_mapping(config).items() if value != defaults[name]]
     unread = unread_by(enabled)
-    uses_history = (
-        config.agent.history == 1
-        or enabled & {"ssm", "attention", "transformer"}
-        or enabled - {config.agent.algo, *BUILT_IN, "adaptive"}
-    )
-    return [name for name in changed if name.startswith(unread + overruled + ("agent.history",) * (not uses_history))]
+    if "adaptive" in enabled:
+        unread += "dqn.low", "dqn.high"
+    if config.offline.logs:
+        unread += ("offline.noise",)
+    users_components = enabled - {config.agent.algo, *BUILT_IN, "adaptive"}
+    if config.agent.history != 1 and not users_components and enabled.isdisjoint({"ssm", "attention", "transformer"}):
+        unread += ("agent.history",)
+    return [name for name in changed if name.startswith(unread) and not name.endswith(".batch")]
 
 
 def before_training(market: Market, config: AgentConfig, forecaster: Forecaster | None) -> list[str]:
@@ -113,4 +107,4 @@ def before_training(market: Market, config: AgentConfig, forecaster: Forecaster 
     notices += about_settings(trading, unused_settings("agent", market.kind, forecasts=False))
     if unused := _unused_settings(config):
         notices.append(f"These settings have no effect with this --algo and --with: {', '.join(unused)}.")
-    return notices + [NO_FEES] * (not trading.costs.has_fees)
+    return notices if trading.costs.has_fees else [*notices, NO_FEES]

@@ -1,11 +1,10 @@
-"""The learning algorithms, a file each."""
+"""The learning algorithms, by their names in `agent.algo`."""
 
 from typing import Any
 
-from leadline.agents.algorithms.decision_transformer import DecisionTransformer
 from leadline.agents.algorithms.dqn import DQN
-from leadline.agents.algorithms.iql import IQL
 from leadline.agents.algorithms.learner import Learner
+from leadline.agents.algorithms.offline import IQL, DecisionTransformer
 from leadline.agents.algorithms.ppo import PPO
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv

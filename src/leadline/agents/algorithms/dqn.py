@@ -8,20 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from leadline.agents.algorithms.learner import Learner
-from leadline.agents.components.base import (
-    Component,
-    Context,
-    ExtraLoss,
-    LearnerView,
-    Lesson,
-    ReplayTransform,
-    gather_actions,
-)
+from leadline.agents.components import base
+from leadline.agents.components.base import Component, Context, Lesson, gather_actions
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv
 from leadline.agents.experience.replay import NStepBuffer, ReplayBuffer
-from leadline.agents.networks.layers import Linear, Noise, NoisyLinear, Trunk
-from leadline.agents.networks.policy import Network, State, sample_categorical
+from leadline.agents.networks.policy import Linear, Network, Noise, NoisyLinear, State, Trunk, sample_categorical
 from leadline.agents.networks.value_heads import C51Head, CategoricalHead, ValueHead
 from leadline.training.capture import SideBranch
 
@@ -71,17 +63,20 @@ class DQN(Learner[QNetwork]):
     metric_names = "loss", "q_value", "reward"
     schedule_names = "tau", "epsilon", "scripted_share", "importance", "progress"
     max_grad_norm = 10.0
-    make_network = staticmethod(QNetwork)
+    network_class = QNetwork
 
-    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float = 0.0) -> None:
+    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float) -> None:
         super().__init__(env, config, divergence, config.dqn.updates_per_step)
         config, device, branches = self.config, self.device, len(env.branches)
         self._target_network, self._target_weights = self._make_target_network()
         self._target_copies = dict(zip(self.network.parts.values(), self._target_network.parts.values(), strict=True))
-        self._losses = {name: loss for name, loss in self.components.items() if isinstance(loss, ExtraLoss)}
-        self._transforms = [item for item in self.components.values() if isinstance(item, ReplayTransform)]
+        self._losses = {name: loss for name, loss in self.components.items() if isinstance(loss, base.ExtraLoss)}
+        self._transforms = [item for item in self.components.values() if isinstance(item, base.ReplayTransform)]
         self.n_step_buffer = NStepBuffer(self.env.observation, branches, config.dqn.n_step, config.agent.discount)
         self.replay = ReplayBuffer(self.env.observation, branches, config.capacity, config.dqn.priority)
+        self._algorithm_state |= {f"replay.{name}": tensor for name, tensor in self.replay.state().items()}
+        self._algorithm_state |= {"window": self.n_step_buffer.rows, "growing": self.n_step_buffer.accumulating}
+
         self._batch_size = config.batch_size(device.type)
         self._num_choices = torch.tensor(env.branches, device=device)
         # An env follows its script while its rank is under `scripted_share`.
@@ -91,12 +86,13 @@ class DQN(Learner[QNetwork]):
         self._schedule_starts = -(-rows * self.num_rounds // _SCHEDULE_STEPS)  # the round at which each row begins
         self._act_stream, self._env_stream = SideBranch(device), SideBranch(device)
         self._side_stream, self._target_stream = SideBranch(device), SideBranch(device)
-        view = LearnerView(
+
+        self._view = base.LearnerView(
             self.telemetry, self.network, self.optimizer, self.components, self.unwrapped_env, self.n_step_buffer,
             self.replay, self.rounds, self._extra_state,
         )  # fmt: skip
         for component in self.components.values():
-            component.attach(view)
+            component.attach(self._view)
 
     def _make_schedules(self) -> Tensor:
         """Returns a table with a column for each of `schedule_names`, and rows from the run's start to its end."""
@@ -123,7 +119,7 @@ class DQN(Learner[QNetwork]):
         torch.index_select(self._schedules, 0, row, out=self.telemetry.span(self.schedule_names)[None])
         with torch.no_grad():
             for component in self.components.values():
-                component.on_round_start()
+                component.on_round_start(self._view)
         with self._act_stream.fork():
             actions = self._select_actions()
             with self._env_stream.fork():
@@ -226,8 +222,3 @@ class DQN(Learner[QNetwork]):
         for component in self.components.values():
             metrics |= component.health(lesson)
         return metrics
-
-    def _algorithm_state(self) -> dict[str, Tensor]:
-        replay = {f"replay.{name}": tensor for name, tensor in self.replay.state().items()}
-        n_step = {"window": self.n_step_buffer.rows, "growing": self.n_step_buffer.accumulating}
-        return replay | {"target": self._target_weights} | n_step

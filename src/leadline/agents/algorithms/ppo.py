@@ -11,8 +11,7 @@ from leadline.agents.algorithms.learner import Learner
 from leadline.agents.components.base import Component, Context
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv
-from leadline.agents.networks.layers import Linear, Trunk
-from leadline.agents.networks.policy import Network, State, sample_categorical
+from leadline.agents.networks.policy import Linear, Network, State, Trunk, sample_categorical
 from leadline.nn.recurrent import Recurrent
 from leadline.runtime.errors import LeadlineError
 
@@ -75,20 +74,19 @@ class PPO(Learner[ActorCritic]):
     """A round collects a rollout, and then makes `ppo.epochs` passes over it in minibatches of whole envs."""
 
     metric_names = "loss", "value_loss", "entropy", "clipped_share", "reward"
-    make_network = staticmethod(ActorCritic)
+    network_class = ActorCritic
 
-    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float = 0.0) -> None:
+    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float) -> None:
         num_envs, minibatches = len(env.observation), config.ppo.minibatches
         if num_envs % minibatches:
             raise LeadlineError(f"agent.lanes, {num_envs:,}, must be a multiple of ppo.minibatches, {minibatches:,}.")
         super().__init__(env, config, divergence, config.ppo.epochs * minibatches)
+        self.num_transitions *= config.ppo.rollout
         # These two carry over from one rollout to the next.
         self._lstm_state = self.network.initial_state(num_envs)
         self._done = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
-
-    @property
-    def num_transitions(self) -> int:
-        return super().num_transitions * self.config.ppo.rollout
+        self._algorithm_state["ended"] = self._done
+        self._algorithm_state |= {f"memory.{index}": tensor for index, tensor in enumerate(self._lstm_state)}
 
     def _round(self) -> Sequence[Tensor]:
         config = self.config.ppo
@@ -111,10 +109,8 @@ class PPO(Learner[ActorCritic]):
             log_probs, value, state = self.network(obs[:, None], done[:, None], state)
             actions = sample_categorical(log_probs[:, 0])
             transition = self.env.step(actions)
-            terminal, done = (
-                transition.terminated.clone(),
-                torch.logical_or(transition.terminated, transition.truncated),
-            )
+            terminal = transition.terminated.clone()
+            done = torch.logical_or(transition.terminated, transition.truncated)
             reward, next_obs = transition.reward, transition.next_obs.clone()
             steps.append((obs, actions, log_probs[:, 0], value[:, 0], reward, terminal, done, next_obs, *state))
         columns = [torch.stack(column, 1) for column in zip(*steps, strict=True)]
@@ -145,6 +141,3 @@ class PPO(Learner[ActorCritic]):
 
     def health(self) -> dict[str, Tensor]:
         return super().health() | {"action_entropy": self.telemetry["entropy"] / math.log(math.prod(self.env.branches))}
-
-    def _algorithm_state(self) -> dict[str, Tensor]:
-        return {"ended": self._done} | {f"memory.{index}": tensor for index, tensor in enumerate(self._lstm_state)}

@@ -175,10 +175,10 @@ class Component(nn.Module):
         return env
 
     def attach(self, learner: LearnerView) -> None:
-        """Takes what it needs of the learner, before the first round."""
+        """Takes what its other hooks need of the learner, before the first round."""
         self.telemetry = learner.telemetry
 
-    def on_round_start(self) -> None:
+    def on_round_start(self, learner: LearnerView) -> None:
         """Runs before acting and learning, once the round's scheduled values are in the telemetry."""
 
     def adjust_scores(self, scores: Tensor, features: Tensor, stacked_obs: Tensor, *, exploring: bool) -> Tensor:

@@ -124,13 +124,9 @@ class ConservativeQ(ExtraLoss):
         self.log_action_mask = nn.Buffer(context.action_mask().log(), persistent=False)
         self.gauges = [Gauge("cql_weight", "cql"), Gauge("scripted_data", "cql")]
 
-    def attach(self, learner: LearnerView) -> None:
-        super().attach(learner)
-        self._rounds = learner.rounds
-        self._steps_in_replay = learner.replay.capacity // learner.replay.num_envs
-
-    def on_round_start(self) -> None:
-        rate = 1 / (self._rounds + 1).clamp(max=self._steps_in_replay)  # a mean over the steps that the buffer holds
+    def on_round_start(self, learner: LearnerView) -> None:
+        steps_in_replay = learner.replay.capacity // learner.replay.num_envs
+        rate = 1 / (learner.rounds + 1).clamp(max=steps_in_replay)  # a mean over the steps that the buffer holds
         scripted_data = self.telemetry["scripted_data"].lerp_(self.telemetry["scripted_share"], rate)
         self.telemetry["cql_weight"].lerp_(self.context.config.components.cql * (1 - scripted_data), _CQL_EMA_RATE)
 

@@ -31,10 +31,8 @@ class Curiosity(ReplayTransform, ExtraLoss):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        inputs = context.inputs + context.action_mask().numel()
-        self.model = nn.Sequential(
-            nn.Linear(inputs, context.width), nn.ReLU(), nn.Linear(context.width, context.inputs)
-        )
+        inputs, width = context.inputs + context.action_mask().numel(), context.width
+        self.model = nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, context.inputs))
         self.choices = nn.Buffer(torch.arange(max(context.branches)), persistent=False)
         self.gauges = [Gauge("surprise", "curiosity")]
 

@@ -35,12 +35,8 @@ class ExplorationNoise(Component):
             Gauge("noise_scale", "noise", self.num_choices.shape),
         ]
 
-    def attach(self, learner: LearnerView) -> None:
-        super().attach(learner)
-        self._n_step_buffer = learner.n_step_buffer
-
-    def on_round_start(self) -> None:
-        telemetry, actions = self.telemetry, self._n_step_buffer.latest_actions
+    def on_round_start(self, learner: LearnerView) -> None:
+        telemetry, actions = self.telemetry, learner.n_step_buffer.latest_actions
         frequencies = (actions[..., None] == self.choices).float().mean(0)
         smoothed = telemetry["action_shares"].lerp_(frequencies, min(len(actions) / _ENTROPY_SAMPLE_SIZE, 1))
         probs = smoothed / smoothed.sum(1, keepdim=True)
@@ -112,7 +108,7 @@ class TradingActivity(Component):
             *_readiness_gauges("readiness", "trading"),
         ]
 
-    def on_round_start(self) -> None:
+    def on_round_start(self, learner: LearnerView) -> None:
         telemetry, context = self.telemetry, self.context
         trade_rate, ends_in_position, exit_rate, begins_in_position = telemetry["conduct"]
         holding_time = begins_in_position / exit_rate.clamp(min=1e-3)
@@ -169,17 +165,12 @@ class QuantileLevels(Component):
             *_readiness_gauges("iqn_readiness", "levels"),
         ]
 
-    def attach(self, learner: LearnerView) -> None:
-        super().attach(learner)
+    def on_round_start(self, learner: LearnerView) -> None:
+        telemetry, final_level = self.telemetry, self.context.config.components.cvar
         iqn = learner.components["iqn"]
         assert isinstance(iqn, ImplicitQuantiles)
-        self._iqn_buffers = iqn.reported, iqn.cvar_level  # as attributes, they would be saved a second time
-
-    def on_round_start(self) -> None:
-        telemetry, final_level = self.telemetry, self.context.config.components.cvar
-        reported, level = self._iqn_buffers
-        reported.copy_(telemetry["quantile_levels"].copy_(skewed_levels(self.default_levels, telemetry["skew"])))
-        level.copy_(telemetry["cvar_level"].copy_(cvar_level(final_level, telemetry["iqn_readiness"])))
+        iqn.reported.copy_(telemetry["quantile_levels"].copy_(skewed_levels(self.default_levels, telemetry["skew"])))
+        iqn.cvar_level.copy_(telemetry["cvar_level"].copy_(cvar_level(final_level, telemetry["iqn_readiness"])))
 
     def on_update(self, lesson: Lesson) -> None:
         td_target = lesson.intermediates["iqn_td_target"]
@@ -226,7 +217,7 @@ class PooledRiskStatistics(Component):
         self._decisions = env.env_field("decisions")[:, None]
         self._counted = learner.extra_state["counted_trades"] = self._trades.clone()
 
-    def on_round_start(self) -> None:
+    def on_round_start(self, learner: LearnerView) -> None:
         telemetry, is_new = self.telemetry, self._decisions == 0
         per_trade, num_pooled = telemetry["trade_statistics"], telemetry["trades_closed"]
         closed = ((self._trades - self._counted) * ~is_new).sum(0).float()

@@ -32,16 +32,13 @@ class WarmUp(Component):
         *(Gauge(name, "warm-up", resets="run", logged=False) for name in ("slow_norm", "norm_count")),
     )
 
-    def attach(self, learner: LearnerView) -> None:
-        super().attach(learner)
-        self._norm = learner.optimizer.gradient_norm
-
-    def on_round_start(self) -> None:
-        telemetry, measured = self.telemetry, self._norm > 0
+    def on_round_start(self, learner: LearnerView) -> None:
+        telemetry, norm = self.telemetry, learner.optimizer.gradient_norm
+        measured = norm > 0
         # The slow EMA starts as a plain mean, or the first gradient would dominate it for a thousand rounds.
         count = telemetry["norm_count"].add_(measured).clamp(1, 1 / _SLOW_EMA_RATE)
-        slow_norm = telemetry["slow_norm"].lerp_(self._norm, measured / count)
-        rate_factor, clip_factor = warm_up_factors(telemetry["fast_norm"].lerp_(self._norm, _FAST_EMA_RATE), slow_norm)
+        slow_norm = telemetry["slow_norm"].lerp_(norm, measured / count)
+        rate_factor, clip_factor = warm_up_factors(telemetry["fast_norm"].lerp_(norm, _FAST_EMA_RATE), slow_norm)
         telemetry["rate_share"].copy_(rate_factor)
         telemetry["clip_share"].copy_(clip_factor)
 
@@ -154,7 +151,7 @@ class OutlierClipping(Encoder, ReplayTransform):
             *(Gauge(name, "bounds") for name in ("return_bound", "feature_bound")),
         ]
 
-    def on_round_start(self) -> None:
+    def on_round_start(self, learner: LearnerView) -> None:
         return_bound, feature_bound = map(outlier_bound, self.telemetry["percentiles"], _MIN_BOUNDS)
         self.telemetry["return_bound"].copy_(return_bound)
         self.most.copy_(self.telemetry["feature_bound"].copy_(feature_bound))

@@ -29,13 +29,9 @@ class RewardNormalization(ReplayTransform):
         *(Gauge(name, "scale", resets="run", logged=False) for name in ("reward_square", "reward_count")),
     )
 
-    def attach(self, learner: LearnerView) -> None:
-        super().attach(learner)
-        self._n_step_buffer = learner.n_step_buffer
-
-    def on_round_start(self) -> None:
+    def on_round_start(self, learner: LearnerView) -> None:
         telemetry = self.telemetry
-        mean_square = self._n_step_buffer.completed_returns.square().mean()
+        mean_square = learner.n_step_buffer.completed_returns.square().mean()
         valid = mean_square.isfinite() & (mean_square + telemetry["reward_square"] > 0)
         rate = (1 / telemetry["reward_count"].add_(valid)).clamp(min=_REWARD_EMA_RATE)
         telemetry.put("reward_square", telemetry["reward_square"].lerp(mean_square, rate), valid)
@@ -58,7 +54,7 @@ class AdaptiveTau(Component):
 
     gauges = Gauge("usual_q", "polyak", resets="run", logged=False), Gauge("relative_q_drift", "polyak")
 
-    def on_round_start(self) -> None:
+    def on_round_start(self, learner: LearnerView) -> None:
         self.telemetry["tau"].copy_(damped_tau(self.telemetry["tau"], self.telemetry["relative_q_drift"]))
 
     def on_update(self, lesson: Lesson) -> None:
@@ -122,7 +118,7 @@ class AdaptiveSupport(Component, CategoricalHead):
         self._unprojected = next_outputs.softmax(-1), target_atoms
         return project(*self._unprojected, self.support, self.gap) * self.active
 
-    def on_round_start(self) -> None:
+    def on_round_start(self, learner: LearnerView) -> None:
         telemetry, config = self.telemetry, self.context.config
         count = telemetry["atom_count"].copy_(atom_count(telemetry["atom_half_width"]))[:, None]
         centre, half_width = telemetry["atom_centre"][:, None], telemetry["atom_half_width"][:, None]

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.gym_env import GymEnv
-from leadline.agents.env.logged_actions import LoggedActions, read_log
 from leadline.agents.env.observations import ObservationBuilder, Observations
 from leadline.agents.env.trading_env import NEEDS_A_LIMIT, EpisodeData, RandomEpisodes, TradingEnv, reward_unit
 from leadline.data.grid import infer_tick_nanos
@@ -25,7 +24,7 @@ from leadline.trading.simulator.structs import ParamsBuilder, Records
 from leadline.trading.trained_models import contract_of
 
 _DECIDE_EVERY = {"book": 10, "bars": 1}
-_MIN_DECISIONS = 20  # in each part
+MIN_DECISIONS = 20  # in each part
 
 
 @dataclass(frozen=True)
@@ -72,21 +71,6 @@ class EnvFactory:
         data = self.episode_data(part or self.split.train, device)
         return TradingEnv(data, self.params.repeat(num_envs), episodes, self.unit)
 
-    def logged_env(self, num_envs: int, device: torch.device) -> LoggedActions:
-        """Returns an environment that follows the configured logs, on the training events that all of them cover."""
-        paths, train = self.config.offline.logs, self.split.train
-        logs = [read_log(Path(path).expanduser(), self.market, self.split.test.start) for path in paths]
-        covered = train.start + np.flatnonzero(np.all([codes[train] >= 0 for codes in logs], 0))
-        if len(covered) < _MIN_DECISIONS * self.observer.decide_every:
-            raise LeadlineError(
-                f"{', '.join(paths)}: only {len(covered):,} events of the training part, which runs from "
-                f"{iso(self.market.ts[train.start])} to {iso(self.market.ts[train.stop - 1])}, are logged."
-            )
-        if len(logs) > num_envs:
-            raise LeadlineError(f"Each of the {len(logs)} logs needs an environment. Raise agent.lanes.")
-        note(f"The logs cover {len(covered):,} of the training part's {train.stop - train.start:,} events.")
-        return LoggedActions(self.training_env(num_envs, device, part=slice(covered[0], covered[-1] + 1)), logs)
-
     def gym_env(self, part: str) -> GymEnv:
         """The training part gives random episodes, and each other part is one episode."""
         if part not in self.split.parts():
@@ -97,14 +81,11 @@ class EnvFactory:
         else:
             data = self.episode_data(self.split.parts()[part], device)
             env = TradingEnv(data, self.params, [range(len(data))], self.unit)
-        return GymEnv(env, self.params, self.contract)
+        return GymEnv(env, self.contract)
 
 
 def make_env_factory(
-    market: Market,
-    config: AgentConfig,
-    forecaster: Forecaster | None,
-    scaling: Mapping[str, torch.Tensor] | None = None,
+    market: Market, config: AgentConfig, forecaster: Forecaster | None, scaling: Mapping[str, Tensor] | None = None
 ) -> EnvFactory:
     """Checks and splits the market, and computes its observations. `scaling` is an earlier observer's, to reuse."""
     contract, _ = contract_of(market, config.trading, [forecaster] if forecaster else [])
@@ -117,10 +98,10 @@ def make_env_factory(
     split = Split(slice(first, cuts[0]), slice(*cuts), slice(cuts[1], len(market)))
     decide_every = config.agent.decide_every or _DECIDE_EVERY[market.kind]
     for name, part in split.parts().items():
-        if (events := part.stop - part.start) < _MIN_DECISIONS * decide_every:
+        if (events := part.stop - part.start) < MIN_DECISIONS * decide_every:
             raise LeadlineError(
                 f"{market.symbol}: too few events to train an agent on. The {name} part has {events:,}, and "
-                f"{_MIN_DECISIONS} decisions take {_MIN_DECISIONS * decide_every:,}. Give more data."
+                f"{MIN_DECISIONS} decisions take {MIN_DECISIONS * decide_every:,}. Give more data."
             )
     if forecaster and forecaster.provenance.seen_events(market).stop > split.test.start:
         raise LeadlineError("The forecaster was tuned on some of the agent's test part. Start that part later.")
@@ -146,9 +127,8 @@ def _first_out_of_sample(market: Market, forecaster: Forecaster) -> int:
     if not first and not market.synthetic:
         first = int(np.searchsorted(market.ts, until))
     if first == len(market):
-        raise LeadlineError(
-            f"An agent trains only on data after its forecaster's training part, so from {iso(until)} on."
-        )
+        start = iso(until)
+        raise LeadlineError(f"An agent trains only on data after its forecaster's training part, so from {start} on.")
     if first:
         note(f"Leaving out {first:,} events that are no later than the forecaster's training part.")
     return int(first)

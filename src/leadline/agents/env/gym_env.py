@@ -11,7 +11,7 @@ from leadline.agents.env.trading_env import REWARD_PARTS, TradingEnv
 from leadline.forecast.baselines import CLIP
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.structs import Records, net_pnl
+from leadline.trading.simulator.structs import net_pnl
 
 Observation = NDArray[np.float32]
 
@@ -25,8 +25,9 @@ class GymEnv(gymnasium.Env[Observation, NDArray[np.integer]]):
         >>> observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
     """
 
-    def __init__(self, env: TradingEnv, params: Records, contract: Contract) -> None:
-        self._env, self._params, self._contract, self._in_episode = env, params, contract, False
+    def __init__(self, env: TradingEnv, contract: Contract) -> None:
+        self._env, self._contract = env, contract
+        self._in_episode = False
         self.observation_names = env.names
         self.observation_space = gymnasium.spaces.Box(-CLIP, CLIP, (len(env.names),), np.float32)
         self.action_space = gymnasium.spaces.MultiDiscrete(np.array(env.branches))
@@ -47,10 +48,8 @@ class GymEnv(gymnasium.Env[Observation, NDArray[np.integer]]):
             raise LeadlineError(f"An action is four whole numbers from 0, under {self._env.branches}, not {action!r}.")
         step = self._env.step(torch.from_numpy(choices[None].astype(np.int64)))
         terminated, truncated = bool(step.terminated), bool(step.truncated)
-        info = dict(zip(REWARD_PARTS, self._env.reward_parts()[0].tolist(), strict=True))
+        info = dict(zip(REWARD_PARTS, self._env.reward_parts[0].tolist(), strict=True))
         if terminated or truncated:
-            self._in_episode, info["net_pnl"] = (
-                False,
-                float(net_pnl(self._params, self._env.accounts(), self._contract)[0]),
-            )
+            self._in_episode = False
+            info["net_pnl"] = float(net_pnl(self._env.params, self._env.accounts(), self._contract)[0])
         return step.next_obs[0].numpy().copy(), float(step.reward), terminated, truncated, info

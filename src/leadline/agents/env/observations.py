@@ -35,9 +35,8 @@ def volatility(market: Market, decide_every: int, floor: float) -> NDArray[np.fl
     """Returns the mid's volatility per decision, from a running mean of squares over past events alone."""
     moves = np.diff(market.mid_half_ticks(), prepend=0) * ~market.resets()
     decay = 1 - 1 / (_VOLATILITY_DECISIONS * decide_every)
-    sums, weights = (
-        lfilter([1], [1, -decay], series) for series in (np.square(moves, dtype=np.float64), np.ones(len(moves)))
-    )
+    sums = lfilter([1], [1, -decay], np.square(moves, dtype=np.float64))
+    weights = lfilter([1], [1, -decay], np.ones(len(moves)))
     sigma: NDArray[np.float32] = np.sqrt(decide_every * sums / weights).clip(floor).astype(np.float32)
     return sigma
 
@@ -48,18 +47,12 @@ class ObservationBuilder(nn.Module):
     def __init__(self, kind: MarketKind, decide_every: int, forecaster: Forecaster | None) -> None:
         super().__init__()
         self.kind, self.decide_every, self.forecaster = kind, decide_every, forecaster
-        self.mirror = {**FEATURE_SETS[kind].mirror, "log_volatility": UNSIGNED}
+        mirror = {**FEATURE_SETS[kind].mirror, "log_volatility": UNSIGNED}
         for horizon in forecaster.horizons if forecaster else ():
-            self.mirror |= {f"lean_{horizon}": SIGNED, f"p_move_{horizon}": UNSIGNED}
-        self.scaler = Scaler(slice(0, len(self.mirror)))
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return *self.mirror, *ACCOUNT_INPUTS
-
-    @property
-    def signs(self) -> NDArray[np.float32]:
-        return np.array(list(self.mirror.values()), np.float32)
+            mirror |= {f"lean_{horizon}": SIGNED, f"p_move_{horizon}": UNSIGNED}
+        self.names = *mirror, *ACCOUNT_INPUTS
+        self.signs = np.array(list(mirror.values()), np.float32)
+        self.scaler = Scaler(slice(0, len(mirror)))
 
     def build(self, market: Market, tick_nanos: int | None, fit_on: slice | None = None) -> Observations:
         """Distances count in ticks of `tick_nanos`, and the volatility is at least half of one."""

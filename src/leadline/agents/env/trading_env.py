@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.agents.config import RewardConfig
@@ -16,18 +15,10 @@ from leadline.data.market import Ints, Market
 from leadline.native import _core
 from leadline.native.cuda_kernels import ENVIRONMENT
 from leadline.runtime.kernels.launching import load_kernel
+from leadline.trading.simulator import structs
 from leadline.trading.simulator.accounts import SimOptions
 from leadline.trading.simulator.gpu import block_size, device_struct, view_macros
-from leadline.trading.simulator.structs import (
-    ACCOUNT,
-    CONSUMED_LIQUIDITY,
-    NEVER,
-    ORDER,
-    SIM_BATCH,
-    STRATEGIES,
-    Records,
-    as_words,
-)
+from leadline.trading.simulator.structs import ACCOUNT, SIM_BATCH, Records, as_words
 from leadline.training.telemetry import Gauge, Telemetry
 
 ENV_STATE, ENV_CONFIG, ENV_BATCH = map(np.dtype, _core.environment_types())
@@ -57,9 +48,9 @@ class EpisodeData:
         segment_start = np.zeros(len(events) + 1, np.int8)
         segment_start[np.cumsum([0, *map(len, segments)])] = 1
         trades = market.trades.where(np.isin(market.trades.event, events, kind="table"))
-        outage_ts = np.full(len(market) if len(market.outages.ts) else 0, NEVER)
+        outage_ts = np.full(len(market) if len(market.outages.ts) else 0, structs.NEVER)
         outage_ts[market.outages.event] = market.outages.ts
-        columns = {
+        arrays = {
             "ts": market.ts[events],
             "values": market.values[events].reshape(len(events), -1),
             "trade_price_nanos": trades.price_nanos,
@@ -72,9 +63,7 @@ class EpisodeData:
             "volatility": observations.volatility[events],
             "signs": observations.signs,
         }
-        self.columns = {
-            name: torch.from_numpy(np.ascontiguousarray(array)).to(device) for name, array in columns.items()
-        }
+        self.columns = {name: torch.from_numpy(np.ascontiguousarray(arrays[name])).to(device) for name in arrays}
 
     def __len__(self) -> int:
         return len(self.events)
@@ -113,7 +102,7 @@ class TradingEnv:
 
     def __init__(self, data: EpisodeData, params: Records, mode: RandomEpisodes | Sequence[range], unit: Ints) -> None:
         num_envs, width, device = len(params), data.columns["features"].shape[1], data.device
-        self.data, self.names = data, data.names
+        self.data, self.names, self.params = data, data.names, params
         states, config = np.zeros(num_envs, ENV_STATE), np.zeros(1, ENV_CONFIG)
         config["width"], states["unit"], states["stop"] = width, unit, len(data)
         if isinstance(mode, RandomEpisodes):
@@ -122,7 +111,7 @@ class TradingEnv:
             for name, weight in mode.reward:
                 config[name] = weight
             if mode.scripts:
-                states["script"] = np.resize(list(map(STRATEGIES.index, _SCRIPTS)), num_envs)
+                states["script"] = np.resize(list(map(structs.STRATEGIES.index, _SCRIPTS)), num_envs)
         else:
             states["start"], states["stop"] = [span.start for span in mode], [span.stop for span in mode]
 
@@ -132,14 +121,15 @@ class TradingEnv:
         self.observation = zeros(width + len(ACCOUNT_INPUTS), dtype=torch.float32)
         self._mutable = {
             "accounts": zeros(ACCOUNT.itemsize // 8),
-            "orders": zeros(_core.STRATEGY_SLOTS, ORDER.itemsize // 8),
-            "consumed": zeros(_core.CONSUMED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
+            "orders": zeros(_core.STRATEGY_SLOTS, structs.ORDER.itemsize // 8),
+            "consumed": zeros(_core.CONSUMED_SLOTS, structs.CONSUMED_LIQUIDITY.itemsize // 8),
             "states": torch.tensor(as_words(states), device=device),
             "observation": self.observation,
             "last_observation": torch.zeros_like(self.observation),
             "outcome": zeros(_MOVE + 1, dtype=torch.float32),
             "scripted": zeros(),
         }
+        self.reward_parts = self._mutable["outcome"][:, : len(REWARD_PARTS)]  # of the last step
         self._constant = data.columns | {
             "params": torch.tensor(as_words(params), device=device),
             "config": torch.tensor(as_words(config)[0], device=device),
@@ -159,7 +149,7 @@ class TradingEnv:
         self._actions.copy_(actions)
         self._advance()
         outcome, next_obs = self._mutable["outcome"], self._mutable["last_observation"]
-        reward = outcome[:, : len(REWARD_PARTS)].sum(1)
+        reward = self.reward_parts.sum(1)
         return Transition(reward, outcome[:, _TERMINAL], outcome[:, _TRUNCATED], next_obs, outcome[:, _MOVE])
 
     def scripted_actions(self) -> Tensor:
@@ -175,7 +165,7 @@ class TradingEnv:
         telemetry["exposure"].copy_(means[_EXPOSURE])
 
     def health(self) -> dict[str, Tensor]:
-        sizes = self._mutable["outcome"][:, : len(REWARD_PARTS)].abs().sum(0)
+        sizes = self.reward_parts.abs().sum(0)
         return {"penalty_share": sizes[1:].sum() / sizes.sum().clamp(min=1e-12)}
 
     def state(self) -> dict[str, Tensor]:
@@ -196,9 +186,6 @@ class TradingEnv:
     def accounts(self) -> Records:
         return self._mutable["accounts"].cpu().numpy().copy().view(ACCOUNT)[:, 0]
 
-    def reward_parts(self) -> NDArray[np.float32]:
-        return self._mutable["outcome"][:, : len(REWARD_PARTS)].cpu().numpy().copy()
-
     def _launcher(self, actions: Tensor) -> Callable[[], None]:
         """Returns the native step, bound to this tensor of actions. With no actions, it resets the envs."""
         tensors = self._constant | self._mutable | {"actions": actions}
@@ -208,7 +195,7 @@ class TradingEnv:
             return lambda: _core.step_envs(**arrays, tick_nanos=tick_nanos)
         sizes = {"rows": len(self.data), "count": num_envs, "slots": _core.STRATEGY_SLOTS, "tick_nanos": tick_nanos}
         fields = dict.fromkeys(SIM_BATCH.names or (), 0) | tensors | sizes
-        structs = [device_struct(dtype, fields, device) for dtype in (SIM_BATCH, ENV_BATCH)]
+        arguments = [device_struct(dtype, fields, device) for dtype in (SIM_BATCH, ENV_BATCH)]
         kernel = load_kernel(device, ENVIRONMENT.variant(**view_macros(tensors["values"])), "step_envs")
         block = block_size(num_envs, device)
-        return lambda: kernel.launch(num_envs, block, *structs)
+        return lambda: kernel.launch(num_envs, block, *arguments)

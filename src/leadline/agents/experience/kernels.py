@@ -9,28 +9,6 @@ from leadline.agents.env.vector import Transition
 
 
 @triton.jit
-def _inverse_cdf(weights: tl.tensor, side: int, uniform: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
-    """Returns the index at which the cumulative sum passes `uniform` of the total. Its weight is never zero."""
-    index = tl.arange(0, SIDE)
-    weight = tl.load(weights + index, index < side, 0.0)
-    passed = (weight > 0) & (tl.cumsum(weight, 0) > uniform * tl.sum(weight, 0))
-    first_passed = tl.min(tl.where(passed, index, SIDE), 0)
-    return tl.minimum(first_passed, tl.max(tl.where(weight > 0, index, 0), 0)).to(tl.int64)
-
-
-@triton.jit
-def sample_kernel(
-    grid: tl.tensor, row_sums: tl.tensor, uniforms: tl.tensor, beta: tl.tensor, indices: tl.tensor,
-    weights: tl.tensor, side: int, SIDE: tl.constexpr,
-) -> None:  # fmt: skip
-    sample = tl.program_id(0)
-    start = side * _inverse_cdf(row_sums, side, tl.load(uniforms + sample), SIDE)
-    index = start + _inverse_cdf(grid + start, side, tl.load(uniforms + tl.num_programs(0) + sample), SIDE)
-    tl.store(indices + sample, index)
-    tl.store(weights + sample, tl.exp(-tl.load(beta) * tl.log(tl.load(grid + index))))
-
-
-@triton.jit
 def n_step_kernel(
     rows: tl.tensor, accumulating: tl.tensor, obs: tl.tensor, actions: tl.tensor, next_obs: tl.tensor,
     rewards: tl.tensor, terminals: tl.tensor, truncations: tl.tensor, moves: tl.tensor,
@@ -61,16 +39,6 @@ def n_step_kernel(
         tl.store(accumulating + source - num_envs, active * (nonterminal - truncated))
 
 
-def sample_prioritized(grid: Tensor, uniforms: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """Computes `ReplayBuffer._sample_indices`."""
-    batch_size, side = uniforms.shape[1], len(grid)
-    indices, weights = uniforms.new_empty(batch_size, dtype=torch.int64), uniforms.new_empty(batch_size)
-    sample_kernel[(batch_size,)](
-        grid, grid.sum(1), uniforms, beta, indices, weights, side, triton.next_power_of_2(side)
-    )
-    return indices, weights
-
-
 def add_n_step(
     rows: Tensor, accumulating: Tensor, obs: Tensor, actions: Tensor, transition: Transition, gamma: float
 ) -> None:
@@ -80,3 +48,34 @@ def add_n_step(
     sizes = *(vector.stride(0) for vector in vectors), len(rows), obs.shape[1], actions.shape[1]
     width = triton.next_power_of_2(rows.shape[2])
     n_step_kernel[(len(actions),)](rows, accumulating, *matrices, *vectors, *sizes, float(gamma), width)
+
+
+@triton.jit
+def _inverse_cdf(weights: tl.tensor, side: int, uniform: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    """Returns the index at which the cumulative sum passes `uniform` of the total. Its weight is never zero."""
+    index = tl.arange(0, SIDE)
+    weight = tl.load(weights + index, index < side, 0.0)
+    passed = (weight > 0) & (tl.cumsum(weight, 0) > uniform * tl.sum(weight, 0))
+    first_passed = tl.min(tl.where(passed, index, SIDE), 0)
+    return tl.minimum(first_passed, tl.max(tl.where(weight > 0, index, 0), 0)).to(tl.int64)
+
+
+@triton.jit
+def sample_kernel(
+    grid: tl.tensor, row_sums: tl.tensor, uniforms: tl.tensor, beta: tl.tensor, indices: tl.tensor,
+    weights: tl.tensor, side: int, SIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    sample = tl.program_id(0)
+    start = side * _inverse_cdf(row_sums, side, tl.load(uniforms + sample), SIDE)
+    index = start + _inverse_cdf(grid + start, side, tl.load(uniforms + tl.num_programs(0) + sample), SIDE)
+    tl.store(indices + sample, index)
+    tl.store(weights + sample, tl.exp(-tl.load(beta) * tl.log(tl.load(grid + index))))
+
+
+def sample_prioritized(grid: Tensor, uniforms: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """Computes `ReplayBuffer._sample_indices`."""
+    batch_size, side = uniforms.shape[1], len(grid)
+    indices, weights = uniforms.new_empty(batch_size, dtype=torch.int64), uniforms.new_empty(batch_size)
+    sizes = side, triton.next_power_of_2(side)
+    sample_kernel[(batch_size,)](grid, grid.sum(1), uniforms, beta, indices, weights, *sizes)
+    return indices, weights

@@ -127,9 +127,8 @@ class ReplayBuffer:
         if uniforms.is_cuda:
             from leadline.agents.experience.kernels import sample_prioritized
 
-            return sample_prioritized(
-                self._grid, uniforms, torch.as_tensor(beta, dtype=uniforms.dtype, device=uniforms.device)
-            )
+            beta = torch.as_tensor(beta, dtype=uniforms.dtype, device=uniforms.device)
+            return sample_prioritized(self._grid, uniforms, beta)
         row_cdf = self._grid.sum(1)[None].cumsum(1)[0]
         row = torch.searchsorted(row_cdf, uniforms[0, :, 0] * row_cdf[-1], right=True).clamp_(max=len(row_cdf) - 1)
         column_cdf = self._grid[row].cumsum(1)

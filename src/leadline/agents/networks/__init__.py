@@ -1,1 +1,1 @@
-"""What the algorithms build their networks from: the policy interface, layers, value heads and GPU kernels."""
+"""What the algorithms build their networks from: the policy and its layers, value heads and GPU kernels."""

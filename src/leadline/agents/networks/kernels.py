@@ -1,4 +1,4 @@
-"""Triton kernels for acting, C51 and linear layers. Each replaces a chain of small kernels in its caller."""
+"""Triton kernels for sampling actions, C51 and linear layers. The function that calls each holds its reference."""
 
 from typing import Any
 
