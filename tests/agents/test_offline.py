@@ -34,7 +34,7 @@ class Dial(Task):
         return torch.stack([torch.randint(2, (self.num_envs,)).float(), torch.ones(self.num_envs)], 1)
 
     def dynamics(self, actions):
-        return (actions[:, 0] - 4 * self.observation[:, 0]).abs(), self.reset(), False
+        return (actions[:, 0] - 4 * self.observation[:, 0]).abs(), self.initial_obs(), False
 
     def scripted_actions(self):
         return torch.full((self.num_envs, 1), -1)
