@@ -22,8 +22,7 @@ from leadline.features.sets import trade_volumes
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.expected_move import ExpectedMoveFit
-from leadline.forecast.forecaster import Forecaster, ForecastRun
+from leadline.forecast.forecaster import ExpectedMoveFit, Forecaster, ForecastRun
 from leadline.forecast.live.stream import streams_natively
 from leadline.forecast.models import TRUNKS, input_set
 from leadline.forecast.predictor import ForecastModel

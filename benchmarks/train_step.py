@@ -21,8 +21,8 @@ from leadline.forecast.baselines import Baselines
 from leadline.forecast.config import ControllerConfig, ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.models import TRUNKS, Network, input_set
-from leadline.forecast.training.plan import TrainingPlan, step_bytes_per_event
-from leadline.forecast.training.step import TrainStep
+from leadline.forecast.training.batches import TrainingPlan, step_bytes_per_event
+from leadline.forecast.training.trainer import TrainStep
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan

@@ -17,7 +17,7 @@ from leadline.forecast.baselines import CLIP, Scaler
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.models import Network
-from leadline.forecast.training.step import loss_sums
+from leadline.forecast.training.trainer import loss_sums
 from leadline.nn import cfc, layers
 from leadline.nn.cfc import reference
 from leadline.nn.heads import ForwardOptions

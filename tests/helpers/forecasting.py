@@ -10,8 +10,8 @@ from leadline.forecast import holdout
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.predictor import ForecastModel
-from leadline.forecast.training.plan import TrainingPlan
-from leadline.forecast.training.step import TrainStep
+from leadline.forecast.training.batches import TrainingPlan
+from leadline.forecast.training.trainer import TrainStep
 from leadline.runs.settings import build_config
 from leadline.runtime.device import matmul_precision, seeded
 from leadline.training.capture import capture

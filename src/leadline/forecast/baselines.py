@@ -1,7 +1,6 @@
 """Feature scaling and the two baselines. The built-in models add their residual logits to the logistic one's."""
 
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -124,10 +123,9 @@ class Baselines(nn.Module):
             weight, bias = _fit_logistic(imbalances[output], targets, output, _PENALTIES[-1:])
             self.imbalance_weight[h, output], self.imbalance_bias[h, output] = float(weight[0]), bias
 
+        jobs = [(output, h) for output in (UP_OUTPUT, MOVE_OUTPUT) for h in range(len(data.horizons))]
         with threadpool_limits(1, "blas"):
-            thread_map(
-                fit_output, list(product((UP_OUTPUT, MOVE_OUTPUT), range(len(data.horizons)))), _MAX_PARALLEL_FITS
-            )
+            thread_map(fit_output, jobs, _MAX_PARALLEL_FITS)
 
 
 def subsample(part: slice, max_events: int) -> slice:
@@ -140,12 +138,6 @@ def _to_float64(rows: NDArray[np.float32]) -> Matrix:
     out = np.empty_like(rows, np.float64, subok=False)
     thread_map(lambda chunk: np.copyto(out[chunk], rows[chunk]), chunks(len(rows), _ROWS_PER_THREAD))
     return out
-
-
-def known_outcomes(labels: Labels, output: int) -> tuple[Mask, Mask]:
-    """Returns which events have an outcome for this output, and for those, whether it happened."""
-    known, happened = outcome_masks(labels, output)
-    return known, happened[known]
 
 
 def outcome_masks(labels: Any, output: int) -> tuple[Any, Any]:
@@ -165,8 +157,9 @@ def _fit_logistic(
     """Fits a logistic regression. `inputs` and `labels` each hold the training part, then the validation part."""
     from sklearn.linear_model import LogisticRegression
 
-    (known, y), (valid_known, valid_y) = (known_outcomes(part, output) for part in labels)
-    x, valid_x = inputs[0][known], inputs[1][valid_known]
+    (known, happened), (valid_known, valid_happened) = (outcome_masks(part, output) for part in labels)
+    x, y = inputs[0][known], happened[known]
+    valid_x, valid_y = inputs[1][valid_known], valid_happened[valid_known]
     if output == UP_OUTPUT and len(y) > 1:
         # With no intercept a mirrored sample has the same loss. Mirroring here only supplies both classes.
         mirrored = y != (np.arange(len(y)) % 2 == 0)

@@ -16,7 +16,7 @@ from torch import Tensor
 from leadline.data.config import with_latest_tuning
 from leadline.data.market import Floats, Market, MarketKind, Mask, require_market
 from leadline.features.labels import Horizon
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, Baselines, known_outcomes, subsample, total_log_loss
+from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, Baselines, outcome_masks, subsample, total_log_loss
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
@@ -60,7 +60,9 @@ class Blend(NetworkSum):
         ]
         degraded = [key for key in keys if all(key in run.metrics["degraded"] for run in runs)]
         self._members = {}  # or every stream would copy them
-        return FitResult("blend", self.parameter_count(), FitDetails(members=members, degraded=degraded))
+        details = FitDetails(members=members, degraded=degraded)
+        # The members' own factors are in the shares.
+        return FitResult("blend", self.parameter_count(), details, factors=self.shares.sum(0) > 0)
 
 
 def read_members(runs: Sequence[RunFolder], out: RunFolder | None) -> list[ForecastRun]:
@@ -108,8 +110,7 @@ def blend_runs(
     model = ForecastModel(blend, first.model.spans).to(device)
     model.baselines.load_state_dict(first.model.baselines.state_dict())
     fit = blend.fit(data.without_test(), model.baselines, None)
-    model.factors.copy_(blend.shares.sum(0) > 0)  # the members' own factors are in the shares
-    run = score_holdout(model, fit, market, data, config, provenance, fit_factors=False)
+    run = score_holdout(model, fit, market, data, config, provenance)
     if output.folder:
         manifest = make_manifest(model, provenance)
         manifest["blended"] = [network.config.model_dump() for network in blend.networks]
@@ -138,9 +139,9 @@ def _member_weights(members: Sequence[ForecastRun], data: Dataset, device: torch
     for h, horizon in enumerate(data.horizons):
         usable = [index for index, member in enumerate(members) if str(horizon) not in member.metrics["degraded"]]
         for output in (UP_OUTPUT, MOVE_OUTPUT) if usable else ():
-            known, happened = known_outcomes(labels[:, h], output)
+            known, happened = outcome_masks(labels[:, h], output)
             candidates = np.stack([residuals[index][h, output, known] for index in usable], axis=1)
-            weights[usable, h, output] = simplex_weights(baseline[h, output, known], candidates, happened)
+            weights[usable, h, output] = simplex_weights(baseline[h, output, known], candidates, happened[known])
     return torch.from_numpy(weights)
 
 

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from leadline.data.market import MarketKind
 from leadline.features.labels import Horizon
 from leadline.forecast.baselines import Baselines
-from leadline.forecast.config import ControllerConfig, ForecastConfig, ModelConfig
+from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.live.chains import is_native, network_chain
 from leadline.forecast.models import TRUNKS, Network, input_set
 from leadline.forecast.predictor import FitResult, Predictor, PythonStage, State
-from leadline.forecast.training.plan import TrainingPlan, make_plan
-from leadline.forecast.training.trainer import ForecastTrainer
+from leadline.forecast.training.batches import TrainingPlan, make_plan
+from leadline.forecast.training.trainer import ForecastTrainer, TrainStep
 from leadline.forecast.warm_start import TELEMETRY_PREFIX, WarmStart
 from leadline.native import _core
 from leadline.nn.heads import ForwardOptions
@@ -23,7 +23,6 @@ from leadline.runs.folder import RunFolder
 from leadline.runs.tensors import load_tensors
 from leadline.runtime.console import note
 from leadline.runtime.device import matmul_precision
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import parsing
 
 
@@ -107,7 +106,7 @@ class NetworkPredictor(NetworkSum):
     def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
         plan, config = self._plan, self._config
         note(f"Training for up to {plan.steps:,} steps, on batches of {plan.lanes} windows of {plan.window} events.")
-        trainer = ForecastTrainer(self.networks[0], baselines, data, plan, config, folder)
+        trainer = ForecastTrainer(TrainStep(self.networks[0], baselines, data, plan, config), folder)
         with matmul_precision(tf32=config.train.precision != "float32"):
             if self._checkpoint:
                 trainer.resume(self._checkpoint)
@@ -119,11 +118,6 @@ class NetworkPredictor(NetworkSum):
         if not trainer.state.best_update:
             note("No update beat the starting weights on validation, so those are kept.")
         return FitResult(config.model.name, self.parameter_count(), trainer.describe(), trainer.best_telemetry)
-
-
-def check_model_settings(config: ForecastConfig) -> None:
-    if config.model.name not in TRUNKS and (config.controllers != ControllerConfig() or config.train.tensorboard):
-        raise LeadlineError("The model logistic trains no network, so it takes no controllers and no --tensorboard.")
 
 
 def new_predictor(

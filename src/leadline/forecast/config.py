@@ -11,9 +11,14 @@ from leadline.features.labels import Horizon
 from leadline.runs.settings import Duration, Section, Size, as_list, duration_ns
 
 DEFAULT_HORIZONS: tuple[Horizon, ...] = (30, 100, 300, 1000, 6000)
+_ENOUGH_OUTCOMES = 4000
+
 # These keys suit one run's data or one machine, so a run that starts from another does not inherit them.
 PER_RUN_SETTINGS = "steps", "lanes", "window", "validate_every", "data_memory", "init", "tensorboard", "route_at"
-_ENOUGH_OUTCOMES = 4000
+FIXED_BY_TRAINING = "model.", "train.", "controllers.", "split."
+# These say how a run's files are written, so a command that is given the run reads its own files by them.
+_FORM = "max_gap", "hours", "fixed_point", "decimal", "day_first", "time_unit", "timezone", "bar_stamp", "bar_interval"
+FILE_FORMAT_SETTINGS = "columns.", *(f"data.{name}" for name in _FORM)
 
 
 def _as_horizon(value: Any) -> Horizon:

@@ -17,11 +17,9 @@ from leadline.features.sets import FeatureSet, feature_spec, stored_feature_set
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.builtin_predictors import stored_predictor
 from leadline.forecast.config import ForecastConfig
-from leadline.forecast.expected_move import ExpectedMoveFit
 from leadline.forecast.inference import predict_logits, predict_probabilities
 from leadline.forecast.live.batch import BatchStream, per_instrument
-from leadline.forecast.live.feed import StreamSpec
-from leadline.forecast.live.stream import Stream
+from leadline.forecast.live.stream import Stream, StreamSpec
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
 from leadline.forecast.scoring.scores import score
@@ -38,6 +36,14 @@ from leadline.runtime.files import parsing, write_text
 
 
 @dataclass(frozen=True)
+class ExpectedMoveFit:
+    """The coefficients that strategies trade by, keyed by horizon. They are stored with the model, by these names."""
+
+    ticks_per_lean: dict[str, float]  # the expected move per unit of signed probability
+    typical_ticks: dict[str, float]  # the root mean square of the expected move on the validation part
+
+
+@dataclass(frozen=True)
 class ForecastRun:
     model: ForecastModel
     config: ForecastConfig
@@ -49,10 +55,6 @@ class ForecastRun:
     def tensors(self) -> dict[str, Tensor]:
         """Returns what model.safetensors holds."""
         return self.model.tensors() | {TELEMETRY_PREFIX + name: value for name, value in self.telemetry.items()}
-
-    def warm_start(self) -> WarmStart:
-        arrays = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.tensors().items()}
-        return WarmStart(arrays, self.model.horizons, self.provenance)
 
 
 def make_manifest(model: ForecastModel, provenance: Provenance) -> dict[str, object]:
@@ -96,11 +98,8 @@ def read_run(folder: RunFolder, overrides: Settings | None = None) -> ForecastRu
     stored.copy_into(model.tensors())
     with parsing(folder.model):
         expected_move = ExpectedMoveFit(**stored.metadata["expected_move"])
-    telemetry = {
-        name.removeprefix(TELEMETRY_PREFIX): value
-        for name, value in stored.tensors.items()
-        if name.startswith(TELEMETRY_PREFIX)
-    }
+    names = [name for name in stored.tensors if name.startswith(TELEMETRY_PREFIX)]
+    telemetry = {name.removeprefix(TELEMETRY_PREFIX): stored.tensors[name] for name in names}
     return ForecastRun(model, config, provenance, expected_move, metrics, telemetry)
 
 
@@ -230,7 +229,8 @@ class Forecaster:
         return BatchStream(specs)
 
     def warm_start(self) -> WarmStart:
-        return self.run.warm_start()
+        arrays = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.run.tensors().items()}
+        return WarmStart(arrays, self.horizons, self.provenance)
 
     def require_kind(self, market: Market) -> None:
         self.run.model.require_kind(market)

@@ -1,38 +1,34 @@
-"""What follows fitting: the last choices on the validation part, and only then the scores on the test part."""
+"""What follows fitting: factors and expected moves from the validation part, and only then the test part's scores."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from leadline.data.market import Market
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
+from leadline.features.labels import Labeller
+from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, subsample
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.expected_move import fit_expected_moves
-from leadline.forecast.forecaster import ForecastRun
-from leadline.forecast.inference import predict_logits
+from leadline.forecast.expected_move import signed_probability_of
+from leadline.forecast.forecaster import ExpectedMoveFit, ForecastRun
+from leadline.forecast.inference import Logits, predict_logits
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import Provenance
-from leadline.forecast.scoring.bootstrap import Outcomes, auc, standard_error
+from leadline.forecast.scoring.bootstrap import Outcomes, auc, block_of_event, standard_error
 from leadline.forecast.scoring.scores import score, validation_scores
 from leadline.runs.metrics import ByOutput, ForecastMetrics
 from leadline.runs.settings import duration_ns
 from leadline.runtime.transfers import to_device
 
 _CANDIDATE_FACTORS = [tenths / 10 for tenths in range(11)]
+_MAX_FITTED_EVENTS = 500_000
 
 
 def score_holdout(
-    model: ForecastModel,
-    fit: FitResult,
-    market: Market,
-    data: Dataset,
-    config: ForecastConfig,
-    provenance: Provenance,
-    *,
-    fit_factors: bool,
+    model: ForecastModel, fit: FitResult, market: Market, data: Dataset, config: ForecastConfig, provenance: Provenance
 ) -> ForecastRun:
     """Returns the finished run. One pass of the model serves both the validation and the test part."""
     validation = data.split.validation
@@ -40,7 +36,9 @@ def score_holdout(
     validation_events = validation.stop - validation.start
     on_validation, on_test = logits[:validation_events], logits[validation_events:]
     labels = to_device(data.labels[validation], logits.outputs.device)
-    if fit_factors:
+    if fit.factors is not None:
+        model.factors.copy_(fit.factors)
+    elif model.predictor.is_residual:
         model.factors.copy_(choose_factors(on_validation.logistic, on_validation.outputs, labels, data.spans.values()))
     expected_move = fit_expected_moves(market, data, on_validation, duration_ns(config.score.latency))
 
@@ -69,10 +67,8 @@ def score_holdout(
 
 def by_output(values: Tensor, keys: list[str]) -> ByOutput:
     """Returns [horizons, 2] as metrics.json holds it."""
-    up, move = (
-        {key: round(value, 3) for key, value in zip(keys, values[:, output].tolist(), strict=True)}
-        for output in (UP_OUTPUT, MOVE_OUTPUT)
-    )
+    up = {key: round(float(values[h, UP_OUTPUT]), 3) for h, key in enumerate(keys)}
+    move = {key: round(float(values[h, MOVE_OUTPUT]), 3) for h, key in enumerate(keys)}
     return {"up": up, "move": move}
 
 
@@ -101,3 +97,29 @@ def _best_factor(baseline: Tensor, residual: Tensor, outcomes: Outcomes) -> floa
     best = next(keeps_auc, 0.0)
     gains = outcomes.losses(baseline) - outcomes.losses(baseline + best * residual)
     return best if gains.mean(dtype=torch.float64) > standard_error(gains, outcomes.block) else 0.0
+
+
+def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns: int) -> ExpectedMoveFit:
+    """Fits the move that is left once an order has arrived, by least squares on the validation part's logits.
+
+    The slope is shrunk by 1 - 1 / t², so one that is within its standard error of 0 becomes 0.
+    """
+    market = market.window(*data.split.cuts)
+    rows, labeller = subsample(slice(0, len(market)), _MAX_FITTED_EVENTS), Labeller(market)
+    events, logits = range(len(market))[rows], logits[rows]
+    fit = ExpectedMoveFit({}, {})
+    for h, (horizon, span) in enumerate(data.spans.items()):
+        probabilities = torch.stack([logits.of("model", h, output) for output in (UP_OUTPUT, MOVE_OUTPUT)], 1).sigmoid()
+        moves, known = labeller.moves(events, horizon, latency_ns)
+        moves = moves * (market.instrument.tick_nanos / data.tick_nanos)
+        signed = signed_probability_of(probabilities).cpu().numpy()[known].astype(np.float64)
+        mean_square = float(np.mean(signed * signed)) if len(signed) else 0.0
+        raw_slope = float(np.mean(signed * moves)) / mean_square if mean_square else 0.0
+        slope = 0.0
+        if raw_slope > 0:
+            block = block_of_event(torch.from_numpy(np.flatnonzero(known)), len(known), -(-span // rows.step))
+            error = standard_error(torch.from_numpy(signed * (moves - raw_slope * signed)), block) / mean_square
+            slope = raw_slope * max(1 - (error / raw_slope) ** 2, 0)
+        fit.ticks_per_lean[str(horizon)] = slope
+        fit.typical_ticks[str(horizon)] = slope * mean_square**0.5
+    return fit

@@ -133,22 +133,22 @@ def predict_chunks(model: ForecastModel, features: Floats, resets: Mask, first: 
     """Passes `consume` each chunk, from the segment that holds `first` on. Steps past a sequence's end are padding."""
     device, predictor = model.device, model.predictor
     arrays = [np.ascontiguousarray(array) for array in (features, resets)]
-    whole = _share_segments(resets, first, _MAX_BATCH_SIZE[device.type])
+    batch = _share_segments(resets, first, _MAX_BATCH_SIZE[device.type])
     floats = max(_DEFAULT_FLOATS_PER_EVENT, predictor.floats_per_event)
-    steps = max(_chunk_events(device) * _DEFAULT_FLOATS_PER_EVENT // floats // len(whole), 1)
+    steps = max(_chunk_events(device) * _DEFAULT_FLOATS_PER_EVENT // floats // len(batch), 1)
     if steps > 16:
         steps -= steps % 16  # Triton builds each kernel again for lengths that 16 does not divide
-    bulk = device.type == "cuda" and sum(map(len, whole)) >= _MIN_BULK_EVENTS
+    bulk = device.type == "cuda" and sum(map(len, batch)) >= _MIN_BULK_EVENTS
 
     def upload(span: slice) -> tuple[list[range], PendingUpload]:
-        sequences = [events[span] for events in whole if span.start < len(events)]
+        sequences = [events[span] for events in batch if span.start < len(events)]
         length = min(-(-len(sequences[0]) // 16) * 16, steps) if bulk else len(sequences[0])
         return sequences, upload_batch(arrays, sequences, length, device)
 
     first_steps = steps // 64 * 32 if bulk else 0  # the device waits for the first chunk, so that is half as long
-    cuts = sorted({0, *range(first_steps, len(whole[0]), steps), len(whole[0])})
+    cuts = sorted({0, *range(first_steps, len(batch[0]), steps), len(batch[0])})
     spans = [slice(start, stop) for start, stop in pairwise(cuts)]
-    state = predictor.initial_state(len(whole))
+    state = predictor.initial_state(len(batch))
     queued = deque[torch.cuda.Event | None]()
     with matmul_precision(tf32=False), ThreadPoolExecutor(1) as thread:
         uploads = deque(thread.submit(upload, span) for span in spans[:_PREFETCH_CHUNKS])

@@ -1,4 +1,4 @@
-"""Training a forecaster, from a market to a finished run."""
+"""Training a forecaster: choosing its settings, then going from a market to a finished run."""
 
 from pathlib import Path
 
@@ -6,25 +6,18 @@ import torch
 
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
-from leadline.forecast.builtin_predictors import check_model_settings, new_predictor
-from leadline.forecast.config import ForecastConfig
+from leadline.forecast.builtin_predictors import new_predictor
+from leadline.forecast.config import FILE_FORMAT_SETTINGS, PER_RUN_SETTINGS, ControllerConfig, ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
-from leadline.forecast.forecaster import (
-    Forecaster,
-    checked_manifest,
-    load_forecaster,
-    make_manifest,
-    read_run,
-    save_run,
-)
+from leadline.forecast.forecaster import Forecaster, checked_manifest, load_forecaster, make_manifest, save_run
 from leadline.forecast.holdout import score_holdout
-from leadline.forecast.inherited_settings import refresh_config
-from leadline.forecast.models import input_set
+from leadline.forecast.models import TRUNKS, input_set
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
-from leadline.forecast.warm_start import WarmStart, require_unseen_test
+from leadline.forecast.warm_start import WarmStart
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.settings import Settings, as_toml, build_config
+from leadline.runs.formats import Document
+from leadline.runs.settings import Settings, as_toml, build_config, read_toml
 from leadline.runtime.console import note
 from leadline.runtime.device import default_precision, seeded
 from leadline.runtime.errors import LeadlineError
@@ -36,8 +29,9 @@ def configure(settings: Settings, output: RunOutput) -> ForecastConfig:
     if not (config := output.resumed_config(ForecastConfig, settings)):
         settings = {**_kept_settings(output.stored_settings(), settings), **settings}
         refreshes = settings.get("train.init")
-        config = refresh_config(settings, output.folder) if refreshes else build_config(ForecastConfig, settings)
-    check_model_settings(config)
+        config = _refresh_config(settings, output.folder) if refreshes else build_config(ForecastConfig, settings)
+    if config.model.name not in TRUNKS and (config.controllers != ControllerConfig() or config.train.tensorboard):
+        raise LeadlineError("The model logistic trains no network, so it takes no controllers and no --tensorboard.")
     if config.train.tensorboard:
         require_tensorboard(output.folder)
     return config
@@ -52,6 +46,48 @@ def _kept_settings(stored: Settings, settings: Settings) -> Settings:
     return stored
 
 
+def _refresh_config(overrides: Settings, out: RunFolder | None) -> ForecastConfig:
+    """Returns the settings of the run that `train.init` names, under the user's. Its model and horizons are fixed."""
+    parent = _parent_folder(str(overrides["train.init"]), out)
+    horizons, metrics = checked_manifest(parent)["horizons"], parent.read_metrics()
+    if not metrics.get("training"):
+        model = metrics.get("model")
+        advice = "Refresh its members and blend them again." if metrics.get("members") else "Train it without --init."
+        raise LeadlineError(f"{parent.path}: this {model} run has no network of its own to go on from. {advice}")
+    inherited: Document = {
+        name: value
+        for name, value in read_toml(parent.config).items()
+        if name.startswith(("model.", "controllers.", "train.", "score.", "tuned.", *FILE_FORMAT_SETTINGS))
+        and name.split(".")[1] not in PER_RUN_SETTINGS
+    }
+    inherited.setdefault("train.horizons", horizons)
+    if len(inherited.get("train.horizon_weights") or horizons) != len(inherited["train.horizons"]):
+        del inherited["train.horizon_weights"]  # they were for the default horizons, of which some did not fit
+    before, config = build_config(ForecastConfig, inherited), build_config(ForecastConfig, inherited, overrides)
+    changed = [f"model.{key}" for key, value in config.model if value != getattr(before.model, key)]
+    if set(config.train.horizons or ()) != set(before.train.horizons or ()):
+        changed.append("train.horizons")
+    if changed:
+        raise LeadlineError(
+            f"A refreshed run keeps the model and the horizons of {parent.path}. Leave out {changed[0]}."
+        )
+    return config
+
+
+def _parent_folder(init: str, out: RunFolder | None) -> RunFolder:
+    if init.startswith("models:/"):
+        raise LeadlineError(
+            "--init takes a run's folder. Copy the registered run into one with `leadline models pull`."
+        )
+    parent = RunFolder(Path(init).expanduser())
+    if not parent.manifest.is_file():
+        raise LeadlineError(f"{parent.path}: no run here to start from. It was named by --init, or by train.init.")
+    parent.require_finished()
+    if out and out.path.resolve() == parent.path.resolve():
+        raise LeadlineError(f"{parent.path}: a refreshed run needs a folder of its own, so that this one is kept.")
+    return parent
+
+
 @default_precision()
 def train_forecaster(
     market: Market, config: ForecastConfig, device: torch.device, output: RunOutput, warm_start: WarmStart | None = None
@@ -63,28 +99,25 @@ def train_forecaster(
     require_market(market)
     config = with_read_settings(config, market)
     if config.train.init and not output.resumed:
-        warm_start = _warm_start_from(config.train.init, market)
+        parent = load_forecaster(RunFolder(Path(config.train.init).expanduser()), torch.device("cpu"), {})
+        parent.require_kind(market)
+        warm_start = parent.warm_start()
     data, provenance = _prepare_data(market, config, output.resumed, warm_start)
     if finished := output.finished_run():
         return load_forecaster(finished, device, {})
 
     with seeded(config.train.seed, device):
         model = ForecastModel(new_predictor(config, data, device, output.resumed, warm_start), data.spans)
-        _announce(market, data)
+        name = f"{market.symbol} (synthetic data)" if market.synthetic else market.symbol
+        note(f"{name}: {len(market):,} events, horizons {', '.join(map(str, data.horizons))}.")
         model.baselines.fit(data)
         with output.writing(make_manifest(model, provenance), as_toml(config, without=["cache"])):
             model.to(device)
             fit = model.predictor.fit(data.without_test(), model.baselines, output.folder)
-            run = score_holdout(model, fit, market, data, config, provenance, fit_factors=model.predictor.is_residual)
+            run = score_holdout(model, fit, market, data, config, provenance)
             if output.folder:
                 save_run(output.folder, run)
     return Forecaster(run)
-
-
-def _warm_start_from(init: str, market: Market) -> WarmStart:
-    parent = read_run(RunFolder(Path(init).expanduser()))
-    parent.model.require_kind(market)
-    return parent.warm_start()
 
 
 def _prepare_data(
@@ -108,10 +141,5 @@ def _prepare_data(
             f"{list(data.horizons)} on this data, so its heads do not fit. Train without --init."
         )
     note(f"Starting from the run {source}.")
-    require_unseen_test(parent, market, data.split)
+    parent.require_unseen_test(market, data.split)
     return data, Provenance.of(market, data.split, data.tick_nanos, parent)
-
-
-def _announce(market: Market, data: Dataset) -> None:
-    name = f"{market.symbol} (synthetic data)" if market.synthetic else market.symbol
-    note(f"{name}: {len(market):,} events, horizons {', '.join(map(str, data.horizons))}.")

@@ -26,6 +26,7 @@ class FitResult:
     parameters: int
     details: FitDetails = field(default_factory=FitDetails)
     telemetry: Mapping[str, Tensor] = field(default_factory=dict)  # stored with the weights, for a warm start
+    factors: Tensor | None = None  # [horizons, 2], if the predictor chose the `ForecastModel`'s factors itself
 
 
 class PythonStage(NamedTuple):

@@ -18,7 +18,7 @@ from leadline.features.splits import Split
 from leadline.runs.folder import RunFolder
 from leadline.runs.formats import Document
 from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.files import parsing
 from leadline.runtime.threads import chunks, thread_map
 
@@ -141,6 +141,19 @@ class Provenance:
         if events_digest(market) != self.events_sha256:
             raise LeadlineError(f"{run}: cannot resume, since the run began on other data. Give it the same files.")
 
+    def require_unseen_test(self, market: Market, split: Split) -> None:
+        """Raises if this run, whose weights a new one is to start from, learned from the new run's test part."""
+        seen, test_ts = self.seen_events(market), market.ts[split.test.start]
+        if seen.stop > split.test.start:
+            raise LeadlineError(
+                f"The run to start from learned from events up to {iso(market.ts[seen.stop - 1])}, and the test part "
+                f"starts at {iso(test_ts)}, so its scores would mean nothing. Give later data, or a later --test-from."
+            )
+        if self.training_events(market).stop > split.validation.start:
+            warn("The run to start from was trained on some of this validation part, which will favour its weights.")
+        if self.learned_until_ts > test_ts and not market.synthetic:
+            warn(f"The run to start from learned up to {iso(self.learned_until_ts)}, later than this test part starts.")
+
     def locate(self, market: Market, until_ts: int) -> slice:
         """Returns where this run's own events before `until_ts` lie in the market; empty if it holds other data."""
         bounds = np.array([self.first_ts, until_ts])
@@ -160,10 +173,8 @@ class Provenance:
 
 def span_of(ranges: Sequence[slice]) -> slice:
     """Returns the smallest range of events that covers all of these, ignoring the empty ones."""
-    filled = [events for events in ranges if events.start < events.stop]
-    if not filled:
-        return slice(0, 0)
-    return slice(min(events.start for events in filled), max(events.stop for events in filled))
+    filled = [part for part in ranges if part.start < part.stop]
+    return slice(min(part.start for part in filled), max(part.stop for part in filled)) if filled else slice(0, 0)
 
 
 def events_digest(market: Market) -> str:

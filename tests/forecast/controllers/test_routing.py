@@ -8,7 +8,7 @@ from sample_data import TINY
 
 import leadline
 from leadline import LeadlineError
-from leadline.forecast.controllers.dead_buckets import DeadBuckets, bucket_masks
+from leadline.forecast.controllers.routing import bucket_masks, dead_bucket_gauges, treat_dead_bucket
 from leadline.training import loop
 from leadline.training.capture import capture
 from leadline.training.telemetry import Gauge, Telemetry
@@ -74,7 +74,7 @@ def test_damping_scales_the_update_of_the_skip_weights_alone(three_horizons, dev
 
 def test_forecast_that_jumps_more_than_its_labels_is_damped(three_horizons):
     step, run, _ = routed_step(three_horizons, "cpu")
-    step._baselines.weight[2] = 1
+    step.baselines.weight[2] = 1
     for _ in range(3):
         run()
     jitter, target = step.telemetry["jitter"], step.telemetry["label_jitter"]
@@ -112,9 +112,10 @@ class Buckets:
     """Three buckets of four channels, with the time constants 1 to 12."""
 
     def __init__(self):
-        self.dead = DeadBuckets(3)
         others = [Gauge(name, "test", (3,)) for name in ("log_tau_floor", "log_tau_ceiling", "label_variance")]
-        self.telemetry = Telemetry([*self.dead.gauges, *others, Gauge("bucket", "test", (12,))], torch.device("cpu"))
+        self.telemetry = Telemetry(
+            [*dead_bucket_gauges(3), *others, Gauge("bucket", "test", (12,))], torch.device("cpu")
+        )
         self.telemetry["bucket"].copy_(torch.arange(12) // 4)
         self.telemetry["log_tau_floor"].copy_(torch.tensor([1.0, 5, 9]).log())
         self.telemetry["log_tau_ceiling"].copy_(torch.tensor([4.0, 8, 12]).log())
@@ -127,7 +128,7 @@ class Buckets:
         lively = torch.tensor([0.3, 0.3, 0.3, 0.3, 0, 0, 0, 0, 0.6, 0.9, 0.7, 0.8])
         for _ in range(steps):
             activity = torch.where(self.telemetry["bucket"] == 1, middle, lively)
-            self.dead.update(self.telemetry, activity, [self.log_tau], torch.tensor(True))
+            treat_dead_bucket(self.telemetry, activity, [self.log_tau], torch.tensor(True))
         return self.telemetry["remedies"].tolist()
 
     def bounds(self):

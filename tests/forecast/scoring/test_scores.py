@@ -10,7 +10,7 @@ import leadline
 from leadline.forecast import inference
 from leadline.forecast.holdout import choose_factors
 from leadline.forecast.scoring.bootstrap import Estimate, auc, auc_estimate, block_of_event, standard_error
-from leadline.forecast.scoring.verdict import compare, late_caveat, sentence
+from leadline.forecast.scoring.scores import compare, late_caveat, sentence
 
 
 def test_auc_equals_scikit_learns_with_ties(device):

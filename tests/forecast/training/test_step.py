@@ -15,10 +15,9 @@ from leadline.features.labels import UNKNOWN
 from leadline.features.sets import BOOK
 from leadline.forecast.config import ForecastConfig, TrainConfig
 from leadline.forecast.models import Network
-from leadline.forecast.training import plan as planning
-from leadline.forecast.training.batches import BatchSampler
-from leadline.forecast.training.plan import TrainingPlan
-from leadline.forecast.training.step import loss_sums
+from leadline.forecast.training import batches
+from leadline.forecast.training.batches import BatchSampler, TrainingPlan
+from leadline.forecast.training.trainer import loss_sums
 from leadline.training.capture import capture
 
 CONFIG, CPU = ForecastConfig(), torch.device("cpu")
@@ -102,12 +101,12 @@ def test_step_that_is_not_finite_changes_nothing_and_is_counted(data, device):
 
 
 def test_batch_shrinks_to_fit_memory_unless_it_was_set(data, monkeypatch, capsys):
-    window_bytes = 32 * planning.step_bytes_per_event(Network(CONFIG.model, "book", data.spans))
-    monkeypatch.setattr(planning, "_free_bytes", lambda *_: 20 * window_bytes)
-    assert planning.make_plan(data, CONFIG, CPU).lanes == 16
+    window_bytes = 32 * batches.step_bytes_per_event(Network(CONFIG.model, "book", data.spans))
+    monkeypatch.setattr(batches, "_free_bytes", lambda *_: 20 * window_bytes)
+    assert batches.make_plan(data, CONFIG, CPU).lanes == 16
     assert "(train.lanes) of 16," in capsys.readouterr().err
     with pytest.raises(LeadlineError, match="needs about"):
-        planning.make_plan(data, ForecastConfig(train=TrainConfig(lanes=64)), CPU)
+        batches.make_plan(data, ForecastConfig(train=TrainConfig(lanes=64)), CPU)
 
 
 @pytest.mark.gpu

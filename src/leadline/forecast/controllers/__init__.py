@@ -1,17 +1,77 @@
-"""Rules that tune a network's training as it runs, behind the `Controller` interface. docs/controllers.md has them."""
+"""Rules that tune a network's training as it runs, behind the `Controller` interface. docs/controllers.md has them.
+
+The three that set the horizons against each other are here, with the choice among all four. `routing` is the fourth.
+"""
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from leadline.forecast.config import ControllerConfig
-from leadline.forecast.controllers.base import Controller
-from leadline.forecast.controllers.horizons import Balance, Smoothness, Uncertainty
+from leadline.forecast.controllers.base import Batch, Controller, Snapshot
 from leadline.forecast.controllers.routing import Routing
 from leadline.forecast.models import Network
+from leadline.nn.heads import ForwardOptions
 from leadline.runtime.console import note
 from leadline.runtime.errors import LeadlineError
 from leadline.training.optimizer import AdamW
+from leadline.training.telemetry import OPEN_LOOP, Gauge, Telemetry
+
+_MIN_SMOOTHNESS = 1e-4
+_EPSILON = 1e-12
+
+
+class Uncertainty(Controller):
+    """Weighs a horizon by `1 / (2 · its loss)`: where a learned uncertainty would settle, with nothing to learn."""
+
+    def __init__(self, horizons: int) -> None:
+        self.gauges = [Gauge("loss_weight", "uncertainty", (horizons,), initial=1.0)]
+
+    def adjust_losses(self, losses: Tensor, gauges: Snapshot, batch: Batch) -> Tensor:
+        return losses * gauges["loss_weight"]
+
+    def update(self, telemetry: Telemetry, batch: Batch, finite: Tensor) -> None:
+        telemetry.put("loss_weight", 0.5 / telemetry["horizon_loss"].clamp(min=1e-3), batch.has_outcomes)
+
+
+class Balance(Controller):
+    """Scales up, by at most 2, the gradient that horizons with higher losses send into the shared trunk."""
+
+    def __init__(self, horizons: int) -> None:
+        self.gauges = [
+            Gauge("trunk_gain", "balance", (horizons,), initial=1.0),
+            Gauge("loss_spread", "balance", pace=OPEN_LOOP),
+        ]
+
+    def adjust_forward(self, options: ForwardOptions, gauges: Snapshot) -> ForwardOptions:
+        return options._replace(trunk_gain=gauges["trunk_gain"])
+
+    def update(self, telemetry: Telemetry, batch: Batch, finite: Tensor) -> None:
+        losses, count = telemetry["horizon_loss"], batch.has_outcomes.sum()
+        deviations = (losses - (losses * batch.has_outcomes).sum() / count.clamp(min=1)) * batch.has_outcomes
+        z = deviations * (deviations.square().sum() / count.clamp(min=1) + _EPSILON).rsqrt() * (count >= 3)
+        telemetry.observe("loss_spread", z.abs().amax(), count >= 3)
+        telemetry["trunk_gain"].copy_((1 + z / telemetry["loss_spread"].clamp(min=1e-3)).clamp(1, 2))
+
+
+class Smoothness(Controller):
+    """Penalises a long horizon's forecast for jumping more than the shortest one's does, scaled to its length."""
+
+    reads_jitter = True
+
+    def __init__(self, spans: Sequence[int], amplitude: float, device: torch.device) -> None:
+        self._target_ratios = torch.tensor([spans[0] / span for span in spans], device=device)
+        self._amplitude = amplitude
+        self.gauges = [Gauge("smoothness", "smoothness", (len(spans),), initial=_MIN_SMOOTHNESS)]
+
+    def adjust_losses(self, losses: Tensor, gauges: Snapshot, batch: Batch) -> Tensor:
+        assert batch.jitter is not None
+        return losses + gauges["smoothness"] * batch.jitter
+
+    def update(self, telemetry: Telemetry, batch: Batch, finite: Tensor) -> None:
+        target = (telemetry["jitter"][0] * self._target_ratios).clamp(min=_EPSILON)
+        telemetry["smoothness"].copy_((self._amplitude * (telemetry["jitter"] / target - 1)).clamp(_MIN_SMOOTHNESS, 1))
 
 
 def check_controllers(config: ControllerConfig, network: Network, horizons: int, steps: int) -> None:

@@ -8,20 +8,11 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from leadline.data.events import FIRST, NEW, UNCHANGED, WAITING
 from leadline.data.market import LEVELS, Market
 from leadline.features.labels import Horizon
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
-from leadline.forecast.live.feed import (
-    FIRST,
-    NEW,
-    STATUSES,
-    UNCHANGED,
-    WAITING,
-    StreamSpec,
-    refuse_pickling,
-    replay_feed,
-    warn_of_feed,
-)
+from leadline.forecast.live.stream import StreamSpec, refuse_pickling, replay_feed, warn_of_feed
 from leadline.forecast.predictor import ForecastModel
 from leadline.native import _core
 from leadline.runtime.device import default_precision, matmul_precision
@@ -65,10 +56,8 @@ class BatchStream:
         self._feeds = [spec.new_feed() for spec in specs]
         self._features = self._model.predictor.feature_set
         count, on_gpu = len(specs), self._model.device.type == "cuda"
-        self._staged = (
-            torch.zeros(count, len(self._features), dtype=torch.float32, pin_memory=on_gpu),
-            torch.zeros(count, dtype=torch.uint8, pin_memory=on_gpu),
-        )
+        self._staged_inputs = torch.zeros(count, len(self._features), dtype=torch.float32, pin_memory=on_gpu)
+        self._staged_statuses = torch.zeros(count, dtype=torch.uint8, pin_memory=on_gpu)
         self._sent: torch.cuda.Event | None = None
         self._warning_flags, self._warned = np.zeros(count, np.uint8), 0
         self._device_step = step = _DeviceStep(self._model, count)
@@ -87,8 +76,8 @@ class BatchStream:
 
     @property
     def status(self) -> list[str]:
-        """What each instrument's last update was is_event for, such as `new`, `unchanged` or `crossed`."""
-        return [STATUSES[feed.status] for feed in self._feeds]
+        """What became of each instrument's last update, such as `new`, `unchanged` or `crossed`."""
+        return [_core.STATUSES[feed.status] for feed in self._feeds]
 
     @property
     def p_move(self) -> Tensor:
@@ -214,7 +203,7 @@ class BatchStream:
         times, is_active = self._broadcast("ts", ts, "iu", np.int64), self._broadcast("active", active, "b", np.bool_)
         if self._sent:
             self._sent.synchronize()  # the staging memory may still be on its way
-        inputs, statuses = self._staged
+        inputs, statuses = self._staged_inputs, self._staged_statuses
         _core.step_feeds(self._feeds, times, rows, is_active, inputs.numpy(), statuses.numpy(), self._warning_flags)
         self._device_step.inputs.copy_(inputs, non_blocking=True)
         self._device_step.statuses.copy_(statuses, non_blocking=True)

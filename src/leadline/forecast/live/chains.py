@@ -13,7 +13,6 @@ from leadline.forecast.models.ssm_cfc import SsmCfc
 from leadline.forecast.predictor import ForecastModel
 from leadline.native import _core
 from leadline.nn.heads import GatedHeads
-from leadline.nn.layers import StateSpace
 
 
 def is_native(network: Network) -> bool:
@@ -59,15 +58,12 @@ def _trunk(network: Network) -> list[_core.Stage]:
     stages = [_core.gate_stage(_linear(trunk.gate.score))]
     if trunk.has_ssm:
         for layer, norm in (trunk.first, trunk.first_norm), (trunk.second, trunk.second_norm):
-            stages += [_state_space(layer), _core.norm_stage(_flat(norm.weight), _flat(norm.bias), norm.eps)]
+            stages.append(_core.state_space_stage(_linear(layer.w_in), _dense(*layer.gates()), _linear(layer.w_c)))
+            stages.append(_core.norm_stage(_flat(norm.weight), _flat(norm.bias), norm.eps))
         stages.append(_core.pool_stage(_flat(trunk.pool.query), trunk.pool.decay_logit.item()))
     if cfc := trunk.cfc:
         stages.append(_core.cfc_stage(_linear(cfc.w), _dense(cfc.r), _flat(cfc.rate())))
     return stages
-
-
-def _state_space(layer: StateSpace) -> _core.Stage:
-    return _core.state_space_stage(_linear(layer.w_in), _dense(*layer.gates()), _linear(layer.w_c))
 
 
 def _heads(heads: GatedHeads) -> _core.Stage:

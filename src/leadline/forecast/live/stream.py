@@ -1,29 +1,110 @@
-"""A live forecaster for one instrument. Its `step` is native, with no Python between the caller and the arithmetic."""
+"""A live forecaster for one instrument, and the units and native feed that a batch of streams also uses.
+
+`Stream.step` is native, with no Python between the caller and the arithmetic.
+"""
 
 import copy
 import hashlib
 import json
+import math
 import struct
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import numpy as np
 import safetensors.numpy
 import torch
 
-from leadline.data.market import Floats, Market, Mask
+from leadline.data.events import FIRST, NEW
+from leadline.data.market import DAY_NS, NANO, Floats, Market, Mask
 from leadline.features.labels import Horizon
+from leadline.features.sets import trade_volumes
 from leadline.forecast.live.chains import baseline_chain
-from leadline.forecast.live.feed import STATUSES, StreamSpec, refuse_pickling, replay_feed, warn_of_feed
 from leadline.forecast.predictor import ForecastModel, PythonStage
+from leadline.forecast.provenance import Provenance
 from leadline.native import _core
 from leadline.runs import formats
 from leadline.runtime.device import default_precision
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.errors import LeadlineError, warn
 
+_WARNINGS = (  # by the bits of `SanityCheck::Warning` in native/data/feed.hpp
+    "got a price between its ticks, and uses it as it is. For another instrument, make it with that one's tick_size=.",
+    "has had only prices on a coarser grid than its tick. Check their unit, or make it with the right tick_size=.",
+    "gets books of another depth than the run learned from, which distorts its forecasts.",
+    "has had no trade, and the run learned from trades. Give buy_volume, sell_volume and trade_count.",
+    "gets times in the first months of 1970. `ts` counts nanoseconds.",
+)
+_CHUNK_EVENTS = 2048
 _MAGIC = b"leadline"
 _HEADER = struct.Struct("<8sI32s32s")  # the magic, the version, and digests of the stream's identity and of the body
+
+
+@dataclass(frozen=True)
+class StreamSpec:
+    """A model, and the units of the instrument that it is to forecast."""
+
+    model: ForecastModel
+    provenance: Provenance
+    tick_size: float | None  # None for the run's
+    lot_size: float | None
+
+    def __post_init__(self) -> None:
+        for name, size in ("tick_size", self.tick_size), ("lot_size", self.lot_size):
+            if size is not None and not (isinstance(size, int | float | np.number) and 0 < size < math.inf):
+                raise LeadlineError(f"`{name}` must be a positive number, not {size!r}.")
+
+    @property
+    def units(self) -> tuple[float, float, int]:
+        """The tick, the lot, and the silence in nanoseconds that starts a segment."""
+        tick = self.tick_size or self.provenance.tick_nanos / NANO
+        lot = self.lot_size or self.provenance.lot_nanos / NANO
+        return float(tick), float(lot), self.provenance.gap_ns
+
+    def new_feed(self) -> _core.Feed:
+        run, inputs = self.provenance, len(self.model.predictor.feature_set)
+        return _core.Feed(inputs, *self.units, run.depth, run.trading, run.first_ts > 365 * DAY_NS)
+
+    def require_compatible(self, market: Market) -> None:
+        self.model.require_kind(market)
+        tick = (self.provenance.tick_nanos_for(market) or market.instrument.tick_nanos) / NANO
+        if self.tick_size is None and market.kind == "book" and tick != self.units[0]:
+            raise LeadlineError(
+                f"{market.symbol} has the tick size {tick:g}, and the stream counts in the run's, {self.units[0]:g}. "
+                "Give tick_size= when you make the stream."
+            )
+
+
+def replay_feed(feed: _core.Feed, market: Market, events: range | None = None) -> Iterator[tuple[Floats, Mask, Mask]]:
+    """Resets the feed and passes it a segment, by default the last.
+
+    Yields, in chunks, the inputs and the resets of the rows that it took as events, and a mask of those rows.
+    """
+    feed.reset()
+    tick, lot = market.tick_size, market.lot_size
+    events = events or range(market.segment_starts[-1], len(market))
+    for start in events[::_CHUNK_EVENTS]:
+        part = slice(start, min(start + _CHUNK_EVENTS, events.stop))
+        if market.kind == "book":
+            books = market.values[part] * np.array([[tick], [lot], [tick], [lot]])
+            rows = np.hstack([books.reshape(len(books), -1), trade_volumes(market, part) * [lot, lot, 1]])
+        else:
+            rows = market.values[part] * np.array([tick] * 4 + [lot])
+        inputs, status = np.empty((len(rows), feed.width), np.float32), np.empty(len(rows), np.uint8)
+        feed.replay(market.ts[part], rows, inputs, status)
+        is_event = (status == FIRST) | (status == NEW)
+        yield inputs[is_event], status[is_event] == FIRST, is_event
+
+
+def warn_of_feed(flags: int, subject: str = "The stream") -> None:
+    for bit, text in enumerate(_WARNINGS):
+        if flags >> bit & 1:
+            warn(f"{subject} {text}")
+
+
+def refuse_pickling(stream: object) -> NoReturn:
+    raise TypeError("A stream cannot be copied or pickled. Make another, and use warm_up() or save_state().")
 
 
 class Stream(_core.Stream):
@@ -58,7 +139,7 @@ class Stream(_core.Stream):
     @property
     def status(self) -> str:
         """What the last call made of its update, such as `new`, `unchanged` or `crossed`."""
-        return STATUSES[self._feed.status]
+        return _core.STATUSES[self._feed.status]
 
     def reset(self) -> None:
         """Forgets everything, the clock too. Call it at a halt, at a roll, or when updates were lost.

@@ -39,6 +39,7 @@ def compare_runs(folders: Sequence[RunFolder]) -> RunComparison:
 
 
 def _compared_run(folder: RunFolder, metrics: ForecastMetrics) -> ComparedRun:
+    log = [row for row in folder.read_telemetry() if "validation_loss" in row]
     return {
         "model": metrics["model"],
         "symbol": metrics["symbol"],
@@ -55,11 +56,7 @@ def _compared_run(folder: RunFolder, metrics: ForecastMetrics) -> ComparedRun:
         "result_late": {key: row["result_late"] for key, row in metrics["comparison"].items()},
         "auc_gain": {key: row["auc_gain"].get("logistic") for key, row in metrics["comparison"].items()},
         "baselines": {name: _headline(scores) for name, scores in metrics["baselines"].items()},
-        "validation_losses": [
-            [row["step"], row["validation_loss"] - row["logistic_validation_loss"]]
-            for row in folder.read_telemetry()
-            if "validation_loss" in row
-        ],
+        "validation_losses": [[row["step"], row["validation_loss"] - row["logistic_validation_loss"]] for row in log],
     }
 
 

@@ -1,28 +1,25 @@
-"""Scores per horizon, for the model and in the same way for each baseline."""
+"""Scores per horizon, for the model and in the same way for each baseline, and the verdict on whether it wins."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from leadline.data.clock import parse_time_ns
 from leadline.data.market import DAY_NS, NANO, Ints, Market, iso
 from leadline.features.labels import Labeller
+from leadline.features.splits import tuned_notice
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Logits
-from leadline.forecast.scoring.bootstrap import (
-    Estimate,
-    Outcomes,
-    auc,
-    auc_estimate,
-    bin_edges,
-    group_sums,
-    sort_values,
-)
-from leadline.forecast.scoring.verdict import compare, late_caveat, mark_in_sample, sentence
-from leadline.runs.metrics import ByHorizon, CalibrationBin, ForecastScores, ModelScores, ValidationScores
+from leadline.forecast.scoring import bootstrap
+from leadline.forecast.scoring.bootstrap import Estimate, Outcomes, auc, auc_estimate
+from leadline.runs import metrics
+from leadline.runs.metrics import BaselineComparison, ByHorizon, CalibrationBin, ForecastScores, ValidationScores
 from leadline.runs.settings import duration_ns
+from leadline.runtime.errors import warn
 from leadline.runtime.transfers import to_device
 
 FORMAT_VERSION = 1
@@ -30,6 +27,8 @@ BASELINES = "logistic", "imbalance"
 _SCORED = "model", *BASELINES
 _CALIBRATION_BINS = 10
 _MIN_EVENTS_PER_DAY = 100
+
+Aucs = Mapping[str, Estimate | None]  # of "model" and of each baseline
 
 
 class _OutputScores(NamedTuple):
@@ -42,6 +41,9 @@ class _OutputScores(NamedTuple):
     calibration_error: float | None
     calibration: list[CalibrationBin]
     auc_by_day: dict[str, float | None]
+
+
+_ScoreTable = ByHorizon[dict[str, _OutputScores]]  # by horizon, then by "model" or a baseline's name
 
 
 def score(logits: Logits, market: Market, first: int, skipped: slice, config: ForecastConfig) -> ForecastScores:
@@ -84,7 +86,12 @@ def score(logits: Logits, market: Market, first: int, skipped: slice, config: Fo
         "comparison": comparison,
         "tuned_until": None,
     }
-    mark_in_sample(scores, config.tuned)
+    if notice := tuned_notice(config.tuned, parse_time_ns(scores["start"])):
+        warn(notice)
+        scores["tuned_until"] = config.tuned.until
+        scores["summary"] += (
+            " These scores are in-sample: they include events from before the end of the study that tuned the settings."
+        )
     return scores
 
 
@@ -101,12 +108,7 @@ def validation_scores(logits: Logits, name: str, labels: Tensor) -> ValidationSc
     return scores
 
 
-def _tabulate(
-    name: str,
-    up: ByHorizon[dict[str, _OutputScores]],
-    late: ByHorizon[dict[str, Estimate | None]],
-    move: ByHorizon[dict[str, _OutputScores]],
-) -> ModelScores:
+def _tabulate(name: str, up: _ScoreTable, late: Mapping[str, Aucs], move: _ScoreTable) -> metrics.ModelScores:
     """Returns the scores of the model or a baseline, keyed first by score and then by horizon."""
     return {
         "auc": {key: _value(up[key][name].auc) for key in up},
@@ -128,7 +130,7 @@ def _value(estimate: Estimate | None) -> float | None:
     return estimate.value if estimate else None
 
 
-def _auc_estimates(logits: Logits, h: int, outcomes: Outcomes) -> dict[str, Estimate | None]:
+def _auc_estimates(logits: Logits, h: int, outcomes: Outcomes) -> Aucs:
     return {
         name: auc_estimate(logits.of(name, h, outcomes.output)[outcomes.events], outcomes.happened, outcomes.block)
         for name in _SCORED
@@ -168,11 +170,71 @@ def _calibration(logits: Tensor, happened: Tensor) -> list[CalibrationBin]:
     """Returns the mean forecast and the observed frequency, in bins of about equal size."""
     if not len(logits):
         return []
-    ordered = sort_values(logits)
-    edges = torch.cat([bin_edges(ordered, _CALIBRATION_BINS), ordered[-1:]])
+    ordered = bootstrap.sort_values(logits)
+    edges = torch.cat([bootstrap.bin_edges(ordered, _CALIBRATION_BINS), ordered[-1:]])
     sizes, positives = (
         torch.searchsorted(values, edges, right=True).diff(prepend=edges.new_zeros(1, dtype=torch.int64))
-        for values in (ordered, sort_values(logits[happened]))
+        for values in (ordered, bootstrap.sort_values(logits[happened]))
     )
-    totals = zip(sizes.tolist(), group_sums(ordered.sigmoid(), sizes).tolist(), positives.tolist(), strict=True)
+    forecasts = bootstrap.group_sums(ordered.sigmoid(), sizes)
+    totals = zip(sizes.tolist(), forecasts.tolist(), positives.tolist(), strict=True)
     return [{"events": n, "forecast": forecast / n, "observed": hits / n} for n, forecast, hits in totals if n]
+
+
+def compare(aucs: Aucs, late_aucs: Aucs, horizons: int) -> BaselineComparison:
+    """Compares the model with the baselines at one horizon, acting at once and acting after the latency."""
+    level = 1 - 0.05 / horizons  # Bonferroni's correction, or enough horizons would show a win by luck
+    return {
+        "result": _verdict(aucs, level),
+        "auc_gain": {name: gain.value for name, gain in _gains(aucs).items()},
+        "auc_gain_interval": _gain_intervals(aucs, level),
+        "result_late": _verdict(late_aucs, level),
+    }
+
+
+def _verdict(aucs: Aucs, level: float) -> metrics.Verdict:
+    """Better means above every baseline and above chance, and worse means below any baseline."""
+    interval = model.interval(level) if (model := aucs["model"]) else None
+    if interval is None:
+        return "too little data"
+    gains = _gain_intervals(aucs, level).values()
+    if any(high < 0 for _, high in gains):
+        return "worse"
+    return "better" if interval[0] > 0.5 and all(low > 0 for low, _ in gains) else "no clear difference"
+
+
+def _gains(aucs: Aucs) -> dict[str, Estimate]:
+    model = aucs["model"]
+    return {name: model - baseline for name, baseline in aucs.items() if name != "model" and model and baseline}
+
+
+def _gain_intervals(aucs: Aucs, level: float) -> dict[str, list[float]]:
+    return {name: list(interval) for name, gain in _gains(aucs).items() if (interval := gain.interval(level))}
+
+
+def sentence(comparison: ByHorizon[BaselineComparison], synthetic: bool) -> str:
+    words = "better", "no clear difference", "worse", "too little data"
+    better, same, worse, unknown = ([key for key in comparison if comparison[key]["result"] == word] for word in words)
+    if len(unknown) == len(comparison):
+        text = "there is too little data to tell whether the model beats the baselines"
+    else:
+        if not better:
+            text = "the model does not clearly beat the baselines at any horizon"
+        elif len(better) == len(comparison) > 1:
+            text = "the model beats both baselines at every horizon"
+        else:
+            text = f"the model beats both baselines at {_listed(better)}"
+            text += f", but not clearly at {_listed(same)}" if same else ""
+        text += f"; a baseline beats it at {_listed(worse)}" if worse else ""
+        text += f"; there is too little data to tell at {_listed(unknown)}" if unknown else ""
+    return f"On synthetic data, {text}." if synthetic else f"{text[0].upper()}{text[1:]}."
+
+
+def late_caveat(comparison: ByHorizon[BaselineComparison], latency: str) -> str:
+    """Returns a second sentence if a win may lie wholly in moves that are over before an order could arrive."""
+    lost = [key for key, row in comparison.items() if row["result"] == "better" and row["result_late"] != "better"]
+    return f" Acting {latency} late, it has no clear lead at {_listed(lost)}." if lost else ""
+
+
+def _listed(keys: list[str]) -> str:
+    return f"horizon {keys[0]}" if len(keys) == 1 else f"horizons {', '.join(keys[:-1])} and {keys[-1]}"

@@ -1,1 +1,1 @@
-"""Training a network by gradient descent: the plan, the batches, one step, and the trainer that repeats it."""
+"""Training a network by gradient descent: its batches, and the trainer that takes a step on each."""

@@ -1,26 +1,124 @@
-"""Where each training step's events come from.
+"""A run's batches: sizing them to the data and the free memory, and bringing their events to the device.
 
 Each row of the batch runs through the training part and then through its mirror image, a window at a time. If the part
 fits, all of it is held on the device. If not, the device holds two shards, each with every row's next few windows, and
 one is refilled while the other is used. Both ways give the same batches.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.features.labels import UNKNOWN
+from leadline.forecast.config import ForecastConfig
+from leadline.forecast.controllers import check_controllers
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.training.plan import TrainingPlan
+from leadline.forecast.models import Network
+from leadline.runs.settings import size_bytes
+from leadline.runtime.console import format_bytes, note
+from leadline.runtime.device import seeded, usable_bytes
+from leadline.runtime.errors import LeadlineError, TrainingError
 from leadline.runtime.threads import chunks, thread_map
 from leadline.runtime.transfers import as_tensor, record_event, to_device
 
+_EPOCHS = 24
+_MIN_STEPS = 400
+_STEPS_PER_EPOCH = 32  # the batch grows with the data to keep about this many
+_MIN_BATCH_SIZE = 64  # a window holds about one independent outcome, so fewer make a noisy gradient
+_MAX_BATCH_SIZE = {"cpu": 64, "cuda": 1024}
+_EVENTS_PER_WINDOW_EVENT = 1800  # the window doubles with the data, from 32 events to 256
+_BURN_IN_EVENTS, _VALIDATION_EVENTS = 1024, 7168  # of each sequence that validation runs
+_MAX_VALIDATION_BATCH_SIZE = {"cpu": 16, "cuda": 256}
+_MAX_SMALL_SIZE = 256  # a model with no size above this is sure to fit in memory
+_MAX_SHARD_BYTES = 256 << 20  # as much is pinned on the host
 _STRIPS_PER_THREAD = 128
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """The sizes that a run trains with. Checkpoints and metrics.json store them by these names."""
+
+    lanes: int  # the batch size, as `train.lanes`
+    window: int
+    steps: int
+    validate_every: int
+    shard_steps: int = 0  # how many steps a shard lasts, or 0 if the whole training part is on the device
+
+
+def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> TrainingPlan:
+    """Chooses the sizes that the settings leave open. Raises if the run cannot work."""
+    train, events = config.train, data.split.train.stop
+    # A large network may not fit, so it is made of shapes alone. PyTorch takes seconds to load the code for that.
+    is_large = max(size for _, size in config.model if isinstance(size, int)) > _MAX_SMALL_SIZE
+    with torch.device("meta") if is_large else seeded(0, torch.device("cpu")):
+        network = Network(config.model, data.feature_set.kind, data.spans)
+    if train.precision == "bf16" and not network.fuses:
+        raise LeadlineError(
+            "train.precision = bf16 serves ssm-cfc, ssm and cfc, at up to 128 channels, 16 states and 16 horizons. "
+            "Leave it out."
+        )
+
+    # The data may take half of the GPU. On a CPU it stays in the cache's files, and takes nothing.
+    free, data_bytes, on_gpu = _free_bytes(data, network, device), events * data.event_bytes, device.type == "cuda"
+    allowed = size_bytes(train.data_memory) if train.data_memory else free / 2 if on_gpu else math.inf
+    sharded = data_bytes > allowed
+    shard_bytes = int(min(allowed / 2, _MAX_SHARD_BYTES))
+    free -= 2 * shard_bytes if sharded else data_bytes if on_gpu else 0
+
+    window = train.window or min(max(2 ** int(math.log2(events / _EVENTS_PER_WINDOW_EVENT)), 32), 256)
+    preferred = 2 ** round(math.log2(max(events / (_STEPS_PER_EPOCH * window), 1)))
+    batch_size = train.lanes or min(max(preferred, _MIN_BATCH_SIZE), _MAX_BATCH_SIZE[device.type])
+    batch_size = _fit_batch(network, batch_size, window, free, may_shrink=not train.lanes)
+
+    steps_per_epoch = events / (batch_size * window)
+    steps = train.steps or max(round(_EPOCHS * steps_per_epoch), _MIN_STEPS)
+    check_controllers(config.controllers, network, len(data.horizons), steps)
+    validate_every = train.validate_every or max(min(round(steps_per_epoch / 2), 1000), 20)
+    if not sharded:
+        return TrainingPlan(batch_size, window, steps, validate_every)
+    note(f"The training data takes {format_bytes(data_bytes)}, so it is brought to the device in shards.")
+    batch_bytes = (batch_size + 1) // 2 * window * data.event_bytes  # a window and its mirror image share their rows
+    return TrainingPlan(batch_size, window, steps, validate_every, max(shard_bytes // batch_bytes, 1))
+
+
+def step_bytes_per_event(network: Network) -> int:
+    """Estimates the activations and their gradients at the peak. The benchmark prints this beside the measurement."""
+    horizons, _, head = network.heads.main.shape
+    return 4 * (300 + network.trunk.floats_per_event + horizons * (4 * head + 30))
+
+
+def _fit_batch(network: Network, batch_size: int, window: int, free: int, *, may_shrink: bool) -> int:
+    """Returns the batch size, or a smaller power of two if it would not fit in `free` bytes."""
+    state_bytes = 4 * 4 * sum(math.prod(shape) for shape in network.trunk.state_shapes)  # with a step's copies
+    window_bytes = window * step_bytes_per_event(network) + state_bytes
+    if batch_size * window_bytes <= free:
+        return batch_size
+    if not may_shrink or window_bytes > free:
+        raise TrainingError(
+            f"A batch of {batch_size:,} windows of {window:,} events needs about "
+            f"{batch_size * window_bytes / 1e9:,.1f} GB, and {max(free, 0) / 1e9:,.1f} GB are free beside the data and "
+            "the model. Lower train.lanes, train.window, or the model's sizes."
+        )
+    batch_size = 1 << int(math.log2(free / window_bytes))
+    note(f"Using a batch size (train.lanes) of {batch_size}, to fit the {free / 1e9:.1f} GB that are free.")
+    return batch_size
+
+
+def _free_bytes(data: Dataset, network: Network, device: torch.device) -> int:
+    """Returns the memory that is left for the training data and the steps."""
+    model_bytes = 4 * 16 * sum(parameter.numel() for parameter in network.parameters())  # with the optimiser's copies
+    if device.type != "cuda":
+        return usable_bytes(device) - model_bytes
+    validation_events = _validation_batch_size(data, device) * (_BURN_IN_EVENTS + _VALIDATION_EVENTS)
+    return usable_bytes(device) - validation_events * data.event_bytes - model_bytes
 
 
 class BatchSampler:
@@ -122,3 +220,24 @@ class _ShardLoader:
                 halves[shard % 2].copy_(staged, non_blocking=True)
         if self._stream:
             self._stream.synchronize()
+
+
+def _validation_batch_size(data: Dataset, device: torch.device) -> int:
+    events = data.split.validation.stop - data.split.validation.start
+    return min(-(-events // _VALIDATION_EVENTS), _MAX_VALIDATION_BATCH_SIZE[device.type])
+
+
+def validation_chunks(data: Dataset, plan: TrainingPlan, device: torch.device) -> list[tuple[Tensor, ...]]:
+    """Returns the features, resets and labels that training validates on, in chunks of steps.
+
+    For speed, many sequences run side by side, each after a burn-in that warms its state. The scores in a run's
+    metrics do not come from here: they run every segment from its start.
+    """
+    part, batch_size = data.split.validation, _validation_batch_size(data, device)
+    length = part.stop - part.start
+    offsets = np.arange(-min(_BURN_IN_EVENTS, part.start), min(length // batch_size, _VALIDATION_EVENTS))
+    events = part.start + np.arange(batch_size)[:, None] * length // batch_size + offsets
+    labels = np.where(offsets[:, None] < 0, np.int8(UNKNOWN), data.labels[events])
+    columns = [torch.from_numpy(array).to(device) for array in (data.features[events], data.resets[events], labels)]
+    steps = max(plan.lanes * plan.window // batch_size, 1)  # no larger than a training step, which is known to fit
+    return list(zip(*(torch.split(column, steps, 1) for column in columns), strict=True))

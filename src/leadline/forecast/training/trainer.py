@@ -9,21 +9,143 @@ from typing import ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from leadline.features.labels import UNKNOWN
-from leadline.forecast.baselines import Baselines, subsample
+from leadline.features.labels import FLAT, UNKNOWN, UP
+from leadline.forecast.baselines import UP_OUTPUT, Baselines, subsample
 from leadline.forecast.config import ForecastConfig
+from leadline.forecast.controllers import make_controllers
+from leadline.forecast.controllers.base import Batch, jitter
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.models import Network
-from leadline.forecast.training.plan import BURN_IN_EVENTS, VALIDATION_EVENTS, TrainingPlan, validation_batch_size
-from leadline.forecast.training.step import TrainStep, horizon_losses, loss_sums
+from leadline.forecast.predictor import State
+from leadline.forecast.training.batches import BatchSampler, TrainingPlan, validation_chunks
 from leadline.nn.heads import ForwardOptions
 from leadline.runs.folder import RunFolder
 from leadline.runs.metrics import FitDetails, ForecastTraining
 from leadline.training.capture import capture
 from leadline.training.loop import LoopOptions, Trainer, TrainerState
+from leadline.training.optimizer import AdamW
+from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Gauge, Telemetry, TelemetryBuffer
 
+_WARM_UP_STEPS = 100
+_MIN_FUSED_EVENTS = 1 << 15  # per step; smaller runs are over before the kernels would be compiled
 _GATE_SAMPLE_EVENTS = 20_000
+
+
+def loss_sums(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the summed cross-entropy, and the number of outcomes in each sum. Both are [horizons, 2]."""
+    if logits.is_cuda:
+        from leadline.forecast import kernels
+
+        return kernels.loss_sums(logits, labels)
+    moved = labels.abs() == UP
+    known = torch.stack([moved, labels != UNKNOWN], -1).float()
+    happened = torch.stack([labels == UP, labels != FLAT], -1).float()
+    losses = functional.binary_cross_entropy_with_logits(logits, happened, known, reduction="none")
+    return losses.sum(1).sum(0), known.sum(1).sum(0)
+
+
+def horizon_losses(sums: Tensor, counts: Tensor) -> Tensor:
+    return (sums / counts.clamp(min=1)).mean(1)
+
+
+class TrainStep:
+    """Trains the network's residual logits on one batch per call. It never waits for the host, so it captures."""
+
+    def __init__(
+        self, network: Network, baselines: Baselines, data: Dataset, plan: TrainingPlan, config: ForecastConfig
+    ) -> None:
+        device, train = baselines.device, config.train
+        self.network, self.baselines = network, baselines
+        self.data, self.plan, self.config = data, plan, config
+        precision = train.precision or ("bf16" if plan.lanes * plan.window >= _MIN_FUSED_EVENTS else "tf32")
+        # The type that the fused kernels multiply in, or None if this run does without them.
+        self.operands = torch.bfloat16 if device.type == "cuda" and precision == "bf16" and network.fuses else None
+        self.sampler = BatchSampler(data, plan, device)
+        self._recurrent_state = network.initial_state(plan.lanes)
+        self._horizon_weights = baselines.bias.new_tensor(train.weights(data.spans, data.split.train.stop))
+        warm_up = min(_WARM_UP_STEPS, plan.steps // 10)
+        self.optimizer = AdamW(network.parameter_groups(train), steps=plan.steps, warm_up_steps=warm_up, clip_norm=1.0)
+        self.averaged_weights = self.optimizer.weights.clone()  # these are validated and kept
+
+        spans = list(data.spans.values())
+        self.controllers = make_controllers(config.controllers, spans, network, self.optimizer, self.averaged_weights)
+        self._measures_jitter = any(controller.reads_jitter for controller in self.controllers)
+        gauges = [
+            *(Gauge(name, "step") for name in ("train_loss", "gradient_norm", "learning_rate", "skipped_steps")),
+            Gauge("lifetime_updates", "step", resets="never", logged=False),
+            Gauge("horizon_loss", "step", (len(spans),), pace=OPEN_LOOP),
+        ]
+        if self._measures_jitter:
+            gauges.append(Gauge("jitter", "step", (len(spans),), pace=CLOSED_LOOP))
+        gauges += [gauge for controller in self.controllers for gauge in controller.gauges]
+        self.telemetry = Telemetry(gauges, device)
+        counters = [self.optimizer.skipped, self.optimizer.longest_streak]
+        self.telemetry_buffer = TelemetryBuffer(self.telemetry, self.optimizer.updates, counters)
+
+    def state(self) -> dict[str, Tensor]:
+        """Returns every tensor that a step changes and a later step reads, by its name in a checkpoint."""
+        return {
+            **{f"optimizer.{name}": tensor for name, tensor in self.optimizer.state().items()},
+            **{f"lanes.state.{index}": tensor for index, tensor in enumerate(self._recurrent_state)},
+            "lanes.starts": self.sampler.starts,
+            "lanes.taken": self.sampler.batches_taken,
+            "averaged_weights": self.averaged_weights,
+            **{f"signals.{name}": tensor for name, tensor in self.telemetry.named(self.telemetry.values).items()},
+        }
+
+    def weighted(self, losses: Tensor) -> Tensor:
+        """Returns the weighted sum of the horizons' losses."""
+        return (losses * self._horizon_weights).sum()
+
+    def __call__(self) -> None:
+        telemetry, optimizer, train = self.telemetry, self.optimizer, self.config.train
+        values_before = telemetry.values.clone()
+        snapshot = telemetry.named(values_before)  # the loss is made from this copy, since the gauges will change
+        features, resets, labels = self.sampler.next()
+        options = ForwardOptions(operands=self.operands)
+        for controller in self.controllers:
+            options = controller.adjust_forward(options, snapshot)
+        residual_logits, state = self.network(features, resets, self._recurrent_state, options)
+        logits = self.baselines(features) + residual_logits
+
+        sums, counts = loss_sums(logits, labels)
+        adjusted = losses = horizon_losses(sums, counts)
+        batch = Batch(labels, resets, state, counts.amin(1) > 0)
+        if self._measures_jitter:
+            batch.jitter, has_pairs = jitter(logits[..., UP_OUTPUT].sigmoid(), batch.neighbours)
+        for controller in self.controllers:
+            adjusted = controller.adjust_losses(adjusted, snapshot, batch)
+        objective = self.weighted(adjusted)
+        if self.network.trunk.cfc:
+            # Noisy labels can push every channel of the CfC to ±1, from where no gradient brings it back.
+            objective = objective + train.saturation_penalty * state[-1].mul(0.99).atanh().square().mean()
+        telemetry["learning_rate"].copy_(optimizer.schedule() * train.learning_rate)
+        for controller in self.controllers:
+            controller.before_optimizer_step(telemetry)
+        finite = optimizer.minimize(objective)
+
+        with torch.no_grad():
+            self._carry_over(state, finite)
+            telemetry["train_loss"].copy_(self.weighted(losses))
+            telemetry["gradient_norm"].copy_(optimizer.gradient_norm)
+            telemetry["skipped_steps"].copy_(optimizer.skipped)
+            telemetry["lifetime_updates"].add_(1)
+            telemetry.observe("horizon_loss", losses, batch.has_outcomes)
+            if batch.jitter is not None:
+                telemetry.observe("jitter", batch.jitter, has_pairs)
+            for controller in self.controllers:
+                controller.update(telemetry, batch, finite)
+            torch.where(finite, telemetry.values, values_before, out=telemetry.values)
+            self.telemetry_buffer.record()
+
+    def _carry_over(self, state: State, finite: Tensor) -> None:
+        # The average spans the last quarter of the updates, until that is `average_steps` of them.
+        rate = (4 / (self.optimizer.updates + 3)).clamp(min=1 / self.config.train.average_steps)
+        averaged = self.averaged_weights.lerp(self.optimizer.weights, rate)
+        for old, new in (*zip(self._recurrent_state, state, strict=True), (self.averaged_weights, averaged)):
+            torch.where(finite, new, old, out=old)
 
 
 @dataclass
@@ -38,29 +160,19 @@ class ForecastTrainerState(TrainerState):
 
 
 class ForecastTrainer(Trainer[ForecastTrainerState]):
-    def __init__(
-        self,
-        network: Network,
-        baselines: Baselines,
-        data: Dataset,
-        plan: TrainingPlan,
-        config: ForecastConfig,
-        folder: RunFolder | None,
-    ) -> None:
-        self._network, self._baselines = network, baselines
-        self._data, self._plan, self._config = data, plan, config
-        self._step = TrainStep(network, baselines, data, plan, config)
-        self._validation_chunks = _validation_chunks(data, plan, baselines.device)
-        self._best_weights = self._step.optimizer.weights.clone()
-        self._best_telemetry = self._step.telemetry.values.clone()
+    def __init__(self, step: TrainStep, folder: RunFolder | None) -> None:
+        self._step = step
+        self._validation_chunks = validation_chunks(step.data, step.plan, step.baselines.device)
+        self._best_weights = step.optimizer.weights.clone()
+        self._best_telemetry = step.telemetry.values.clone()
         options = LoopOptions(
-            total_steps=plan.steps,
-            validate_every=plan.validate_every,
+            total_steps=step.plan.steps,
+            validate_every=step.plan.validate_every,
             rate_settings="train.learning_rate and train.ssm_learning_rate",
-            tensorboard=config.train.tensorboard,
-            labels=[str(horizon) for horizon in data.horizons],
+            tensorboard=step.config.train.tensorboard,
+            labels=[str(horizon) for horizon in step.data.horizons],
         )
-        super().__init__(ForecastTrainerState(), options, self._step.telemetry_buffer, baselines.device, folder)
+        super().__init__(ForecastTrainerState(), options, step.telemetry_buffer, step.baselines.device, folder)
 
     @property
     def best_telemetry(self) -> dict[str, Tensor]:
@@ -86,7 +198,7 @@ class ForecastTrainer(Trainer[ForecastTrainerState]):
         if not state.routed and any(controller.in_second_phase(step.telemetry) for controller in step.controllers):
             state.routed = True
             state.best_loss = None  # early stopping starts again
-        if state.steps > self._config.train.min_steps:  # a network often shows nothing for its first few hundred
+        if state.steps > step.config.train.min_steps:  # a network often shows nothing for its first few hundred
             state.stale_validations += 1
         if state.best_loss is None or loss < state.best_loss:
             state.best_loss, state.best_update, state.stale_validations = loss, state.steps, 0
@@ -100,42 +212,40 @@ class ForecastTrainer(Trainer[ForecastTrainerState]):
     @torch.no_grad()
     def _validation_losses(self) -> tuple[float, float]:
         """Returns the loss with the network, and that of the logistic baseline alone."""
-        state = self._network.initial_state(validation_batch_size(self._data, self.device))
-        options = ForwardOptions(operands=self._step.operands)
-        totals = torch.zeros(3, len(self._data.horizons), 2, device=self.device)
+        step = self._step
+        state = step.network.initial_state(batch_size=len(self._validation_chunks[0][0]))
+        totals = torch.zeros(3, len(step.data.horizons), 2, device=self.device)
         for features, resets, labels in self._validation_chunks:
             features = features.contiguous()
-            residual_logits, state = self._network(features, resets, state, options)
-            logistic = self._baselines(features)
+            residual_logits, state = step.network(features, resets, state, ForwardOptions(operands=step.operands))
+            logistic = step.baselines(features)
             totals += torch.stack([loss_sums(logistic + residual_logits, labels)[0], *loss_sums(logistic, labels)])
-        loss, logistic_loss = (float(self._step.weighted(horizon_losses(sums, totals[2]))) for sums in totals[:2])
+        loss, logistic_loss = (float(step.weighted(horizon_losses(sums, totals[2]))) for sums in totals[:2])
         return loss, logistic_loss
 
     def should_stop_early(self) -> bool:
         if not self.state.routed and any(controller.has_second_phase for controller in self._step.controllers):
             return False
-        return 0 < self._config.train.patience <= self.state.stale_validations
+        return 0 < self._step.config.train.patience <= self.state.stale_validations
 
     def restore_best(self) -> None:
         self._step.optimizer.weights.copy_(self._best_weights)
 
     def checkpoint_tensors(self) -> dict[str, Tensor]:
-        ones = torch.ones_like(self._baselines.bias)  # the format holds the shares and factors, which training leaves
+        step = self._step
+        ones = torch.ones_like(step.baselines.bias)  # the format holds the shares and factors, which training leaves
         return {
-            **self._step.state(),
+            **step.state(),
             "model.shares": ones[None],
             "model.factors": ones,
-            **dict(self._baselines.named_buffers("model.linear")),
-            **dict(self._network.named_buffers("model.networks.0")),
-            **{
-                f"best_signals.{name}": value
-                for name, value in self._step.telemetry.named(self._best_telemetry).items()
-            },
+            **dict(step.baselines.named_buffers("model.linear")),
+            **dict(step.network.named_buffers("model.networks.0")),
+            **{f"best_signals.{name}": value for name, value in step.telemetry.named(self._best_telemetry).items()},
             "best_weights": self._best_weights,
         }
 
     def checkpoint_metadata(self) -> dict[str, object]:
-        return {"plan": asdict(self._plan)}
+        return {"plan": asdict(self._step.plan)}
 
     def status(self) -> str:
         return "" if self.state.best_loss is None else f"best validation loss {self.state.best_loss:.4f}"
@@ -143,12 +253,12 @@ class ForecastTrainer(Trainer[ForecastTrainerState]):
     @torch.no_grad()
     def describe(self) -> FitDetails:
         """Returns what metrics.json says of the trained network."""
-        network, data, telemetry = self._network, self._data, self.best_telemetry
+        network, data, telemetry = self._step.network, self._step.data, self.best_telemetry
         details = FitDetails()
         details["training"] = ForecastTraining(
             device=self.device.type,
-            plan=asdict(self._plan),
-            controllers=[name for name, value in self._config.controllers if value is True],
+            plan=asdict(self._step.plan),
+            controllers=[name for name, value in self._step.config.controllers if value is True],
             updates=self.state.steps,
             lifetime_updates=int(telemetry["lifetime_updates"]),
             skipped_steps=self.state.skipped,
@@ -165,19 +275,3 @@ class ForecastTrainer(Trainer[ForecastTrainerState]):
         for controller in self._step.controllers:
             details |= controller.describe(telemetry, self.options.labels)
         return details
-
-
-def _validation_chunks(data: Dataset, plan: TrainingPlan, device: torch.device) -> list[tuple[Tensor, ...]]:
-    """Returns the features, resets and labels that training validates on, in chunks of steps.
-
-    For speed, many sequences run side by side, each after a burn-in that warms its state. The scores in a run's
-    metrics do not come from here: they run every segment from its start.
-    """
-    part, batch_size = data.split.validation, validation_batch_size(data, device)
-    length = part.stop - part.start
-    offsets = np.arange(-min(BURN_IN_EVENTS, part.start), min(length // batch_size, VALIDATION_EVENTS))
-    events = part.start + np.arange(batch_size)[:, None] * length // batch_size + offsets
-    labels = np.where(offsets[:, None] < 0, np.int8(UNKNOWN), data.labels[events])
-    columns = [torch.from_numpy(array).to(device) for array in (data.features[events], data.resets[events], labels)]
-    steps = max(plan.lanes * plan.window // batch_size, 1)  # no larger than a training step, which is known to fit
-    return list(zip(*(torch.split(column, steps, 1) for column in columns), strict=True))
