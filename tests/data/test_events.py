@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from leadline.data.config import DataConfig, Period
-from leadline.data.events import FIRST, NEW, Updates, book_events
+from leadline.data.events import FIRST, NEW, ReadStats, Updates, book_events
 from leadline.data.market import LEVELS, MISSING, NANO, Trades
-from leadline.data.stats import ReadStats
 from leadline.features.sets import BOOK
 from leadline.native import _core
 from leadline.trading.contract import Contract

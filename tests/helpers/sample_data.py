@@ -20,7 +20,7 @@ from leadline.data import cache
 from leadline.data.io import text
 from leadline.data.io.files import HEAD_BYTES, InputFile
 from leadline.data.market import NANO, BookOutages, Trades
-from leadline.data.vendors import dbn_records
+from leadline.data.vendors import databento
 
 T0 = 1_709_303_400 * NANO  # 2024-03-01 14:30:00 UTC
 LAST, TOB, SNAPSHOT, BAD_BOOK = 128, 64, 32, 4
@@ -176,7 +176,7 @@ def read_in_small_blocks(monkeypatch, size=977):
         return (data[i : i + step] for i in range(0, len(data), step))
 
     monkeypatch.setattr(InputFile, "blocks", small)
-    monkeypatch.setattr(dbn_records, "_BLOCK_BYTES", size)
+    monkeypatch.setattr(databento, "_BLOCK_BYTES", size)
     monkeypatch.setattr(text, "_BLOCK_CHARS", size)
     monkeypatch.setattr(cache, "code_fingerprint", lambda: f"blocks of {size}")
 

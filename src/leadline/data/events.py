@@ -1,5 +1,6 @@
-"""Turning a vendor's finished updates into events, by the rules in native/data/events.hpp."""
+"""Turning a vendor's updates into events, by the rules in native/data/events.hpp, and counting what is dropped."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -7,11 +8,50 @@ import numpy as np
 
 from leadline.data.config import Period
 from leadline.data.market import BookOutages, Ints, Mask, Trades
-from leadline.data.stats import ReadStats
-from leadline.data.store import Events
 from leadline.native import _core
 
 WAITING, FIRST, NEW, UNCHANGED = range(4)  # the first of `_core.STATUSES`; the rest are faults
+_DROPPED_BITS = 16  # of a delay as a float32, which leaves bins under 1% wide
+
+
+@dataclass
+class ReadStats:
+    """What reading counts: dropped and repaired rows, notes for the user, and the feed's delay."""
+
+    dropped: Counter[str] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)
+    # Kept with a cached market, and shown each time that it is read.
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    feed_delay_ns: int | None = None
+    bar_shift_ns: int = 0
+
+    def drop(self, reason: str, mask: Mask) -> None:
+        self.dropped[reason] += int(np.count_nonzero(mask))
+
+    def count(self, name: str, mask: Mask) -> None:
+        self.counts[name] += int(np.count_nonzero(mask))
+
+    def drop_faulty(self, keep: Mask, faults: Mapping[str, Mask]) -> Mask:
+        """Returns `keep` without the faulty rows, and counts each as dropped for the first fault that it has."""
+        for reason, fault in faults.items():
+            self.drop(reason, keep & fault)
+            keep = keep & ~fault
+        return keep
+
+
+def delay_histogram(delays_ns: Ints) -> Ints:
+    """Counts delays in logarithmic bins. Two clocks may disagree, so a delay under 0 counts as 0."""
+    bins = np.maximum(delays_ns, 0).astype(np.float32).view(np.int32) >> _DROPPED_BITS
+    return np.bincount(bins, minlength=1 << (31 - _DROPPED_BITS))
+
+
+def median_delay_ns(counts: Ints) -> int | None:
+    """Returns a histogram's median to two digits, or None if it is 0, as when one time merely copies the other."""
+    if not (middle := np.searchsorted(np.cumsum(counts), counts.sum() / 2)):
+        return None
+    centre = np.int32((2 * middle + 1) << (_DROPPED_BITS - 1)).view(np.float32)
+    return round(float(f"{centre:.2g}"))
 
 
 @dataclass(frozen=True)
@@ -24,6 +64,22 @@ class Updates:
     trades: Trades  # `event` indexes these updates
     unusable: Mapping[str, Mask] = field(default_factory=dict)  # by reason, where the vendor says so
     book_precedes_trade: bool = False
+
+
+@dataclass(frozen=True)
+class Events:
+    """One or more consecutive events, in the readers' units."""
+
+    ts: Ints
+    values: Ints
+    starts: Mask  # of segments
+    trades: Trades
+    gap_ns: int
+    outages: BookOutages = field(default_factory=BookOutages)
+
+    def first(self, count: int) -> "Events":
+        trades, outages = self.trades.window(0, count), self.outages.window(0, count)
+        return Events(self.ts[:count], self.values[:count], self.starts[:count], trades, self.gap_ns, outages)
 
 
 def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, stats: ReadStats) -> Iterator[Events]:
@@ -42,7 +98,7 @@ def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, stats: 
         assigned = builder.add_books(
             ts, updates.levels, valid, breaks, trades, updates.book_precedes_trade, status, outage_ts
         )
-        usable = stats.drop_faulty(valid, faults(status))
+        usable = stats.drop_faulty(valid, fault_masks(status))
         stats.dropped["trade_without_book"] += trade_count - len(assigned) - builder.num_waiting
         is_event = stats.drop_faulty(usable, {"unchanged": status == UNCHANGED}) if usable.any() else usable
 
@@ -58,6 +114,5 @@ def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, stats: 
     stats.dropped["trade_without_book"] += builder.num_waiting
 
 
-def faults(status: np.typing.NDArray[np.uint8]) -> dict[str, Mask]:
-    """Returns which updates have each fault."""
+def fault_masks(status: np.typing.NDArray[np.uint8]) -> dict[str, Mask]:
     return {name: status == code for code, name in enumerate(_core.STATUSES) if code > UNCHANGED}

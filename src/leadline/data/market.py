@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
+from typing import Literal, NamedTuple, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from leadline.runtime.errors import LeadlineError
 from leadline.runtime.threads import chunks, thread_map
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 MarketKind = Literal["book", "bars"]
 
@@ -31,6 +32,15 @@ _ALL = slice(None)
 _CHUNK_EVENTS = 1 << 18
 
 
+class BookKey(NamedTuple):
+    """One venue's book of one instrument."""
+
+    symbol: str
+    instrument_id: str = ""
+    publisher: str = ""
+    guessed: bool = False  # the data names no instrument, so the symbol comes from the file's name
+
+
 @dataclass(frozen=True)
 class Instrument:
     symbol: str
@@ -46,10 +56,23 @@ class Instrument:
 
 
 @dataclass(frozen=True)
-class Trades:
-    """A table of trades, in order. Each happened before the book of its event."""
+class _EventTable:
+    """Columns whose rows each belong to an event, in order."""
 
     event: Ints
+
+    def where(self, keep: Mask | slice) -> Self:
+        return type(self)(*(column[keep] for column in vars(self).values()))
+
+    def window(self, start: int, stop: int) -> Self:
+        rows = self.where(slice(*np.searchsorted(self.event, [start, stop])))
+        return replace(rows, event=rows.event - start)
+
+
+@dataclass(frozen=True)
+class Trades(_EventTable):
+    """A table of trades. Each happened before the book of its event."""
+
     price_nanos: Ints  # not ticks: a trade may print off the grid
     size: Ints  # lots
     side: NDArray[np.int8]  # the aggressor: +1 bought, -1 sold, 0 unknown or hidden
@@ -59,19 +82,13 @@ class Trades:
         nothing = np.zeros(0, np.int64)
         return cls(nothing, nothing, nothing, np.zeros(0, np.int8))
 
-    def where(self, keep: Mask) -> "Trades":
-        return Trades(*(column[keep] for column in vars(self).values()))
-
 
 @dataclass(frozen=True)
-class BookOutages:
+class BookOutages(_EventTable):
     """A table of the periods in which the feed showed no usable book, each from `ts` until the next event."""
 
     event: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # that ends the outage
     ts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
-
-
-Table = TypeVar("Table", Trades, BookOutages)
 
 
 @dataclass(frozen=True)
@@ -131,7 +148,7 @@ class Market:
     bar_shift_ns: int = 0  # how far the files' times were moved, from each bar's open to its close
     outages: BookOutages = field(default_factory=BookOutages)
     # Only `with_cached` sets these two, so that `dataclasses.replace` cannot pair new events with stale features.
-    cached_features: NDArray[np.float32] | None = field(default=None, init=False)
+    cached_features: Floats | None = field(default=None, init=False)
     read_with: ReadConfig | None = field(default=None, init=False)  # a run stores this, to read files alike
 
     def __len__(self) -> int:
@@ -184,32 +201,24 @@ class Market:
         else:
             bid, ask = self.values[events, BID_PX, 0], self.values[events, ASK_PX, 0]
         mids = np.empty(len(bid), np.int64)
-        thread_map(
-            lambda rows: np.add(bid[rows], ask[rows], mids[rows], dtype=np.int64), chunks(len(bid), _CHUNK_EVENTS)
-        )
+        slices = chunks(len(bid), _CHUNK_EVENTS)
+        thread_map(lambda rows: np.add(bid[rows], ask[rows], mids[rows], dtype=np.int64), slices)
         return mids
 
     def window(self, start: int, stop: int) -> "Market":
         """Returns a range of events as a market. Its cached features still reflect the events before them."""
-
-        def within(table: Table) -> Table:
-            rows = slice(*np.searchsorted(table.event, [start, stop]))
-            columns: dict[str, Any] = {name: column[rows] for name, column in vars(table).items()}
-            columns["event"] = columns["event"] - start
-            return replace(table, **columns)
-
         starts = self.segment_starts[(self.segment_starts > start) & (self.segment_starts < stop)] - start
         part = replace(
             self,
             ts=self.ts[start:stop],
             values=self.values[start:stop],
-            trades=within(self.trades),
+            trades=self.trades.window(start, stop),
             segment_starts=np.append(0, starts),
-            outages=within(self.outages),
+            outages=self.outages.window(start, stop),
         )
         return part if self.cached_features is None else part.with_cached(self.cached_features[start:stop])
 
-    def with_cached(self, values: NDArray[np.float32], read_with: ReadConfig | None = None) -> "Market":
+    def with_cached(self, values: Floats, read_with: ReadConfig | None = None) -> "Market":
         """Returns a copy that holds the values of its standard features, and the settings that it was read with."""
         market = replace(self)
         vars(market).update(cached_features=values, read_with=read_with)
@@ -283,18 +292,6 @@ def from_nanos(value: int | np.int64) -> str:
     return f"{Decimal(int(value)).scaleb(-DECIMALS).normalize():f}"
 
 
-class BookKey(NamedTuple):
-    """One venue's book of one instrument."""
-
-    symbol: str
-    instrument_id: str = ""
-    publisher: str = ""
-    guessed: bool = False  # the data names no instrument, so the symbol comes from the file's name
-
-
 def bar_gap_ns(interval_ns: int) -> int:
     """Returns the longest silence within a segment of bars: a long weekend is no break, nor is one missing bar."""
     return max(4 * DAY_NS, 2 * interval_ns)
-
-
-Floats = NDArray[np.float32]

@@ -1,17 +1,38 @@
-"""From whatever the user points at to a stored market, through the cache."""
+"""From whatever the user points at to a stored market, through the cache.
 
-from collections.abc import Callable
+Converting surveys the files, selects an instrument, decodes in parallel, and forms the events in order.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from functools import partial, reduce
+from itertools import compress
 from pathlib import Path
 
+import numpy as np
+
 from leadline.data.cache import Cache, make_key, without_cache
-from leadline.data.config import ReadConfig
-from leadline.data.ingest.convert import convert, worker_count
-from leadline.data.market import BookKey, Market
-from leadline.data.store import StoredMarket
+from leadline.data.config import DataConfig, Period, ReadConfig
+from leadline.data.events import Events, ReadStats, book_events, median_delay_ns
+from leadline.data.grid import Grid
+from leadline.data.io.row_block import SizeOverflowError
+from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Market, SourceFile, iso
+from leadline.data.merge import FileSpan, join_trades, merged_rows, spans_by_time
+from leadline.data.selection import Selection, instrument_spec, select_instrument, survey_files, total_coverage
+from leadline.data.store import MarketWriter, StoredMarket
 from leadline.data.vendors import open_readers
-from leadline.runs.settings import Config
+from leadline.data.vendors.bars import bar_events
+from leadline.data.vendors.reader import Reader
+from leadline.data.vendors.rows import Rows
+from leadline.runs.settings import Config, duration_ns
+from leadline.runtime.console import progress
+from leadline.runtime.errors import LeadlineError
+from leadline.runtime.threads import core_count
+
+_PEAK_EVENT_BYTES = {"book": 340, "bars": 150}
+_QUIET_BYTES = 20 << 20  # inputs smaller than this convert in a moment, and need no progress bar
 
 
 def open_market(
@@ -24,13 +45,11 @@ def open_market(
     """
     readers = open_readers(source, config)
     inputs = [file for reader in readers for file in reader.inputs]
-    with ThreadPoolExecutor(worker_count(config.data)) as pool:
+    with ThreadPoolExecutor(_worker_count(config.data)) as pool:
         # Names count too: they can give a symbol or a date.
         contents = sorted(pool.map(lambda file: (file.name, file.sha256), inputs))
 
-    def build(folder: Path, reserve: Callable[[int], None]) -> None:
-        convert(readers, config.data, prefer, folder, reserve)
-
+    build = partial(convert, readers, config.data, prefer)
     if not (config.cache.enabled and inputs and (cache := Cache(config.cache)).is_writable(required=announce)):
         return without_cache(build)
     parts = caller_fingerprint, contents, config.data.model_dump(exclude={"workers"}), config.columns
@@ -45,3 +64,143 @@ def with_read_settings(config: Config, market: Market) -> Config:
     """Returns the config with the settings that the market was read with, which a run stores."""
     read = market.read_with
     return config.model_copy(update={"data": read.data, "columns": read.columns}) if read else config
+
+
+def _worker_count(config: DataConfig) -> int:
+    return config.workers or min(core_count(), 8)
+
+
+def convert(
+    readers: Sequence[Reader], config: DataConfig, prefer: BookKey | None, folder: Path, reserve: Callable[[int], None]
+) -> None:
+    """Write the market into `folder`. `reserve` is first told how many bytes of disk that may take."""
+    quiet = sum(file.size for reader in readers for file in reader.inputs) < _QUIET_BYTES
+    workers = _worker_count(config)
+    surveys = survey_files(readers, workers, quiet=quiet)
+    selection = select_instrument(surveys, config, prefer)
+    sources = tuple(
+        SourceFile(file.name, reader.format, file.sha256, total_coverage(surveys[reader]).first_ts)
+        for reader in (*selection.books, *selection.trades)
+        for file in reader.inputs
+    )
+
+    def write_market(size_decimals: int) -> None:
+        stats = ReadStats(+selection.dropped, notes=list(selection.notes))
+        spans = _spans_in_period(selection, Period(config), stats)
+        max_events = min(sum(span.coverage.updates for span in spans), config.max_events or 2**63)
+        reserve(max_events * _PEAK_EVENT_BYTES[selection.kind] + 10_000)
+        grid = Grid(selection.kind, instrument_spec(readers, selection, config, stats), size_decimals)
+        writer = MarketWriter(folder, grid)
+        total = max(sum(span.coverage.records for span in spans), 1)
+        merge = partial(merged_rows, size_decimals=size_decimals, workers=workers, scratch=folder, stats=stats)
+        with (
+            progress("Converting", total, quiet=quiet) as show_progress,
+            closing(merge(spans)) as rows,
+            closing(merge(spans_by_time(selection.trades))) as trades,
+        ):
+            for events in _events(selection, _counted(rows, stats), trades, config, stats):
+                writer.add(events.first(config.max_events - writer.events) if config.max_events else events)
+                show_progress(min(stats.counts["records"], total), f"{writer.events:,} events")
+                if writer.events == config.max_events:
+                    break
+
+        _collect_diagnostics(selection, stats)
+        _warn_of_missing_trades(selection, Period(config), stats)
+        if not writer.events:
+            raise _no_events_error(selection, stats)
+        instrument = replace(grid.instrument(selection.symbol), publisher=selection.publisher)
+        if selection.kind == "book" and grid.tick_is_float_noise():
+            stats.warnings.append(
+                "The prices were rounded to nine decimals. If their last digits are float noise, give --tick-size."
+            )
+        writer.finish(instrument, sources, stats)
+
+    # Sizes get all nine decimals, unless some are so large that they then overflow.
+    for size_decimals in (DECIMALS, 6, 3, 0):
+        try:
+            return write_market(size_decimals)
+        except SizeOverflowError as error:
+            if size_decimals == 0:
+                raise LeadlineError(str(error)) from error
+
+
+def _spans_in_period(selection: Selection, period: Period, stats: ReadStats) -> list[FileSpan]:
+    """Leave out files that cannot matter. An incremental book needs those before the start as well."""
+    first_needed = period.start_ns - (40 * DAY_NS if selection.kind == "bars" else 0)
+    if selection.reader.is_incremental:
+        first_needed = -1
+    spans = spans_by_time(selection.books)
+    needed = [span.coverage.first_ts <= period.end_ns and span.coverage.last_ts >= first_needed for span in spans]
+    stats.dropped["outside_dates"] += sum(span.coverage.updates for span in compress(spans, np.logical_not(needed)))
+    return list(compress(spans, needed))
+
+
+def _counted(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[Rows]:
+    for rows in chunks:
+        stats.counts["records"] += len(rows["ts"])
+        yield rows
+
+
+def _events(
+    selection: Selection, rows: Iterator[Rows], trades: Iterator[Rows], config: DataConfig, stats: ReadStats
+) -> Iterator[Events]:
+    gap_ns = duration_ns(config.max_gap) if config.max_gap else None
+    if selection.kind == "bars":
+        return bar_events(rows, Period(config), gap_ns, stats)
+    gap_ns = gap_ns or BOOK_GAP_NS
+    updates = selection.reader.updates(rows, gap_ns, stats)
+    if selection.trades:
+        updates = join_trades(updates, trades, gap_ns, stats)
+    return book_events(updates, Period(config), gap_ns, stats)
+
+
+def _collect_diagnostics(selection: Selection, stats: ReadStats) -> None:
+    for reader in (*selection.books, *selection.trades):
+        stats.dropped.update(reader.dropped)
+        stats.notes += reader.notes
+        stats.warnings += reader.warnings
+        stats.warnings += [
+            f"{file.name}: the file is cut off at its end. Its whole records were read."
+            for file in reader.inputs
+            if file.truncated
+        ]
+    if selection.reader.schema.startswith("mbp") and 0 < 20 * stats.counts["updates"] < stats.counts["records"]:
+        stats.warnings.append(
+            f"{stats.counts['records']:,} rows share only {stats.counts['updates']:,} times, and each time is one "
+            "event. If a finer time is in another column, name it with columns.time."
+        )
+    delays = [reader.delays for reader in selection.books if reader.delays is not None]
+    stats.feed_delay_ns = median_delay_ns(reduce(np.add, delays)) if delays else None
+
+
+def _warn_of_missing_trades(selection: Selection, period: Period, stats: ReadStats) -> None:
+    """Warn if separate trades begin late or end early, by far more than their mean interval."""
+    book = total_coverage(*selection.books.values())
+    traded = total_coverage(*selection.trades.values())
+    first, last = max(book.first_ts, period.start_ns), min(book.last_ts, period.end_ns)
+    if not traded.records or last <= first:
+        return
+    covered = max(min(last, traded.last_ts) - max(first, traded.first_ts), 0)
+    mean_interval_ns = (traded.last_ts - traded.first_ts) / traded.records
+    overlaps = traded.first_ts <= last and traded.last_ts >= first
+    if overlaps and last - first - covered < max((last - first) / 10, 20 * mean_interval_ns, 60 * NANO):
+        return
+    stats.warnings.append(
+        f"The trades run from {iso(traded.first_ts)} to {iso(traded.last_ts)}, and the book from {iso(first)} to "
+        f"{iso(last)}. Elsewhere the book has no trades. Check that the files are whole, and in one time zone."
+    )
+
+
+def _no_events_error(selection: Selection, stats: ReadStats) -> LeadlineError:
+    dropped = +stats.dropped
+    reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in dropped.items())
+    problem = "no bar is usable" if selection.kind == "bars" else "no update leaves a two-sided, uncrossed book"
+    advice = ""
+    if dropped["outside_dates"] or dropped["outside_hours"]:
+        whole = total_coverage(*selection.books.values())
+        problem = "no event lies within the chosen dates and hours"
+        advice = f" The data runs from {iso(whole.first_ts)} to {iso(whole.last_ts)}."
+    elif dropped["awaiting_snapshot"]:
+        problem = "there is no snapshot to start the book from"
+        advice = " If it continues another file, give that one too."
+    return LeadlineError(f"{selection.reader.name}: {problem} (dropped: {reasons or 'nothing'}).{advice}")

@@ -10,32 +10,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from leadline.data.events import Events, ReadStats
 from leadline.data.grid import Grid
-from leadline.data.market import BookOutages, Instrument, Ints, Market, Mask, SourceFile, Trades
-from leadline.data.stats import ReadStats
+from leadline.data.market import BookOutages, Instrument, Market, SourceFile, Trades
 from leadline.native import _core
 
 _FORMAT_VERSION = 1
 _INDEX_FILE = "market.json"
 _CHUNK_EVENTS = 8192
 _ALWAYS_CHECKED_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class Events:
-    """One or more consecutive events, in the readers' units."""
-
-    ts: Ints
-    values: Ints
-    starts: Mask  # of segments
-    trades: Trades
-    gap_ns: int
-    outages: BookOutages = field(default_factory=BookOutages)
-
-    def first(self, count: int) -> "Events":
-        trades = self.trades.where(self.trades.event < count)
-        outages = BookOutages(*(column[self.outages.event < count] for column in vars(self.outages).values()))
-        return Events(self.ts[:count], self.values[:count], self.starts[:count], trades, self.gap_ns, outages)
 
 
 @dataclass
@@ -104,10 +87,10 @@ class StoredMarket:
 
     def column(self, name: str) -> NDArray[Any]:
         """Maps a column. It stays readable if the folder is then renamed or removed."""
-        shape, dtype = tuple(self.index["columns"][name]["shape"]), self.index["columns"][name]["dtype"]
-        return (
-            np.asarray(np.memmap(self.folder / name, dtype, "r", shape=shape)) if shape[0] else np.zeros(shape, dtype)
-        )
+        column = self.index["columns"][name]
+        if not column["shape"][0]:
+            return np.zeros(column["shape"], column["dtype"])
+        return np.asarray(np.memmap(self.folder / name, column["dtype"], "r", shape=tuple(column["shape"])))
 
     def market(self) -> Market:
         return Market(

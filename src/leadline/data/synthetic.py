@@ -7,8 +7,7 @@ import numpy as np
 import zstandard
 
 from leadline.data.market import DAY_NS, LEVELS, NANO, SYNTHETIC_SYMBOL, Instrument, Market, Trades
-from leadline.data.vendors.databento import F_LAST
-from leadline.data.vendors.dbn_records import MBP_10, SCHEMAS
+from leadline.data.vendors.databento import F_LAST, MBP_10, SCHEMAS
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import atomic_write

@@ -12,8 +12,7 @@ def parse_decimals(offsets: _Array, text: _Array, decimals: int, point: str, out
 def synthesize(seed: int, edge: float, wait_ns: _Array, levels: _Array, prints: _Array) -> None: ...
 
 class OrderBook:
-    @property
-    def unknown_orders(self) -> int: ...
+    unknown_orders: Final[int]
     def replay(
         self,
         action: _Array,
@@ -29,8 +28,7 @@ class OrderBook:
         """Empties the book before each `wipe` record, and writes its levels after each `emit` record."""
 
 class LevelBook:
-    @property
-    def evicted(self) -> int: ...
+    evicted: Final[int]
     def replay(self, side: _Array, price: _Array, size: _Array, wipe: _Array, emit: _Array, out: _Array) -> None:
         """Works as `OrderBook.replay`. `side` is +1 for a bid, -1 for an ask, and 0 for a row that sets no level."""
 

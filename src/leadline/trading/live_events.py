@@ -104,11 +104,9 @@ class PaperEventBuilder(_core.EventBuilder):
         return Event(self.last_event_ts, values, trades, self.status == "first", outage_ts)
 
     def _trade_rows(self, trades: Any) -> Ints:
+        trades = () if trades is None else trades
         try:
-            rows = [
-                (float(price), float(size), _AGGRESSORS[side])
-                for price, size, side in (() if trades is None else trades)
-            ]
+            rows = [(float(price), float(size), _AGGRESSORS[side]) for price, size, side in trades]
         except (TypeError, ValueError, KeyError) as error:
             raise LeadlineError(
                 '`trades` is a list of (price, size, side), where the side is the aggressor: "buy", "sell" or None.'

@@ -200,12 +200,10 @@ def _is_present(block: RowBlock, name: str) -> Mask:
 def _lots(block: RowBlock, name: str, contract: Contract) -> Ints:
     """Return a column of sizes in lots. They are parsed with nine decimals, or with three if that overflows."""
     decimals = DECIMALS if block.parse(name, DECIMALS)[1] < 0 or contract.lot_nanos % 10**6 else 3
-    counts, lot = block.numbers(name, decimals, required=True), contract.lot_nanos // 10 ** (DECIMALS - decimals)
-    block.reject(
-        name, counts % lot != 0, f"is not a whole number of lots of {from_nanos(contract.lot_nanos)} (see --lot-size)"
-    )
-    block.reject(name, np.abs(counts // lot) > MAX_LOTS, "would overflow the integer accounts")
-    lots: Ints = counts // lot
+    lot = contract.lot_nanos // 10 ** (DECIMALS - decimals)
+    lots, rest = np.divmod(block.numbers(name, decimals, required=True), lot)
+    block.reject(name, rest != 0, f"is not a whole number of lots of {from_nanos(contract.lot_nanos)} (see --lot-size)")
+    block.reject(name, np.abs(lots) > MAX_LOTS, "would overflow the integer accounts")
     return lots
 
 

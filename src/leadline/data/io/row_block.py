@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 
 _MAX_EXACT_FLOAT = 1e15  # below this, rounding a scaled float64 recovers the decimal that it stood for
+_BLOCK_ROWS = 32_768
 
 
 class SizeOverflowError(Exception):
@@ -84,9 +85,8 @@ class RowBlock:
     def numbers(self, name: str, decimals: int = 0, *, required: bool = False) -> Ints:
         values, bad_row = self.parse(name, decimals)
         if bad_row >= 0:
-            raise self.error(
-                name, bad_row, f"is not a number with the decimal mark {self.decimal_mark!r}, or is too large"
-            )
+            cause = f"is not a number with the decimal mark {self.decimal_mark!r}, or is too large"
+            raise self.error(name, bad_row, cause)
         if required:
             self.reject(name, values == MISSING, "is empty, and a number is needed")
         return values
@@ -115,9 +115,8 @@ class RowBlock:
             return
         short = pc.match_substring_regex(self.text(name), r"^\d([.,]\d{0,6})?[eE]").to_numpy(zero_copy_only=False)
         if short.all():
-            self.reject(
-                name, self.numbers(name) >= 10**11, "has lost digits, as in a spreadsheet. Export the file again"
-            )
+            is_long = self.numbers(name) >= 10**11
+            self.reject(name, is_long, "has lost digits, as in a spreadsheet. Export the file again")
 
     def categories(self, name: str) -> tuple[list[str], Ints]:
         """Return the distinct strings in a column, and each row's index among them."""
@@ -134,10 +133,8 @@ class RowBlock:
     def _without_thousands(self, name: str) -> pa.Array:
         text = self.text(name)
         mark = "[ '\u00a0\u202f" + ("," if self.decimal_mark == "." else ".") + "]"
-        grouped = pc.match_substring_regex(
-            text, rf"^-?[1-9]\d{{0,2}}({mark}\d{{3}})+({re.escape(self.decimal_mark)}\d*)?$"
-        )
-        return pc.if_else(grouped, pc.replace_substring_regex(text, mark, ""), text)
+        grouped = rf"^-?[1-9]\d{{0,2}}({mark}\d{{3}})+({re.escape(self.decimal_mark)}\d*)?$"
+        return pc.if_else(pc.match_substring_regex(text, grouped), pc.replace_substring_regex(text, mark, ""), text)
 
 
 def _parse(cells: pa.Array, decimals: int, decimal_mark: str) -> tuple[Ints, int]:
@@ -145,9 +142,6 @@ def _parse(cells: pa.Array, decimals: int, decimal_mark: str) -> tuple[Ints, int
     bounds = np.frombuffer(offsets, np.int32)[cells.offset : cells.offset + len(cells) + 1]
     values = np.empty(len(cells), np.int64)
     return values, _core.parse_decimals(bounds, np.frombuffer(text or b"", np.uint8), decimals, decimal_mark, values)
-
-
-_BLOCK_ROWS = 32_768
 
 
 def is_table(source: object) -> bool:
@@ -184,12 +178,11 @@ class ArrowTable:
         @contextmanager
         def open_file() -> Iterator[pyarrow.parquet.ParquetFile]:
             with _arrow_errors(source), source.path.open("rb") as file, tempfile.TemporaryFile() as unpacked:
-                compressed = file.read(4) != b"PAR1"
-                if compressed:  # Parquet is read from its end, which a stream cannot offer
+                seekable: IO[bytes] = file
+                if file.read(4) != b"PAR1":  # it is compressed, and Parquet is read from its end
                     unpacked.writelines(source.blocks(1 << 20))
-                yield pyarrow.parquet.ParquetFile(
-                    unpacked if compressed else file, pre_buffer=False, buffer_size=1 << 20
-                )
+                    seekable = unpacked
+                yield pyarrow.parquet.ParquetFile(seekable, pre_buffer=False, buffer_size=1 << 20)
 
         def batches(indices: list[int]) -> Iterator[pa.RecordBatch]:
             with open_file() as file:

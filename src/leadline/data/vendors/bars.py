@@ -6,13 +6,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from leadline.data.config import Period, ReadConfig
-from leadline.data.events import FIRST, faults
+from leadline.data.events import FIRST, Events, ReadStats, fault_masks
 from leadline.data.io.row_block import RowBlock
 from leadline.data.market import DAY_NS, MISSING, VOLUME, Ints, Trades, bar_gap_ns
-from leadline.data.stats import ReadStats
-from leadline.data.store import Events
 from leadline.data.vendors.columns import BAR_PRICES, Layout
-from leadline.data.vendors.dbn_records import BAR_INTERVAL_NS
+from leadline.data.vendors.databento import BAR_INTERVAL_NS
 from leadline.data.vendors.rows import Rows, lag
 from leadline.data.vendors.tables import Table, TableReader
 from leadline.native import _core
@@ -94,7 +92,7 @@ def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, stats
             )
         builder.gap_ns = gap_ns or bar_gap_ns(interval)
         builder.add_bars(ts, bars, keep, rows["roll"], status := np.empty(len(ts), np.uint8))
-        keep, last_ts = stats.drop_faulty(keep, faults(status)), ts[-1]
+        keep, last_ts = stats.drop_faulty(keep, fault_masks(status)), ts[-1]
         if keep.any():
             gap_ns = builder.gap_ns
             yield Events(ts[keep], bars[keep], status[keep] == FIRST, Trades.none(), gap_ns)

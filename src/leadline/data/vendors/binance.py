@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from leadline.data.vendors.json_stream import JsonStreamReader, Message
+from leadline.data.vendors.streams import JsonStreamReader, Message
 
 
 class BinanceReader(JsonStreamReader):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from leadline.data.vendors.json_stream import JsonStreamReader, Message
+from leadline.data.vendors.streams import JsonStreamReader, Message
 
 
 class BybitReader(JsonStreamReader):

@@ -125,9 +125,8 @@ def _find_levels(
             part = f"{'bid' if match['side'][0] == 'b' else 'ask'}_{'size' if match['size'] else 'price'}"
             level = int((match[1] or match[3] or match[5] or "-1")[:9])
             if matched[part].setdefault(level, index) != index and not getattr(mapping, part):
-                raise LeadlineError(
-                    f"{where}: the columns {header[matched[part][level]]} and {header[index]} mean the same."
-                )
+                earlier = header[matched[part][level]]
+                raise LeadlineError(f"{where}: the columns {earlier} and {header[index]} mean the same.")
     numbers = sorted({level for by_level in matched.values() for level in by_level} - {-1}) or [-1]  # -1: no number
     if len(numbers) > MAX_LEVELS:
         raise LeadlineError(f"{where}: {len(numbers):,} levels are more than the limit of {MAX_LEVELS:,}.")

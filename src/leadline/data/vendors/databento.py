@@ -1,9 +1,11 @@
-"""Databento: the reader of its DBN files, and the rules that turn its records into book updates."""
+"""Databento: the layout of DBN versions 1 to 3, its reader, and the rules that turn its records into book updates."""
 
 import datetime
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import databento_dbn
@@ -11,17 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.config import ReadConfig
-from leadline.data.events import Updates
+from leadline.data.events import ReadStats, Updates
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import SizeOverflowError
 from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, NANO, BookKey, Ints, Mask, Trades
-from leadline.data.stats import ReadStats
-from leadline.data.vendors import dbn_records
-from leadline.data.vendors.reader import Reader, RowFilter
-from leadline.data.vendors.rows import Rows, any_in_update, lag, lead, take, update_of_row, whole_updates
+from leadline.data.vendors.reader import Reader, RowFilter, any_in_update, update_of_row, whole_updates
+from leadline.data.vendors.rows import Rows, lag, lead, take
 from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 
+MBP_10 = 0x0A
+BAR_INTERVAL_NS = {0x20: NANO, 0x21: 60 * NANO, 0x22: 3600 * NANO, 0x23: DAY_NS, 0x24: DAY_NS}  # by record type
+_KNOWN_TYPES = {int(rtype) for rtype in databento_dbn.RType.variants()}
+_READ_BYTES, _BLOCK_BYTES = 128 << 10, 4 << 20
+_MAX_METADATA_BYTES = 1 << 30
 F_LAST, F_SNAPSHOT, F_MAYBE_BAD_BOOK = 128, 32, 4
 ACTIONS, SIDES = b"ACMRTFN", b"ABN"
 _IS_ACTION, _IS_SIDE = (np.isin(np.arange(256), list(codes)) for codes in (ACTIONS, SIDES))
@@ -29,16 +34,75 @@ _TRADE, _FILL, _CLEAR = b"TFR"
 _MAX_SNAPSHOT_GAP_NS = 10 * NANO  # records further apart belong to two snapshots
 
 
+_HEADER = [("length", "u1"), ("rtype", "u1"), ("publisher_id", "<u2"), ("instrument_id", "<u4"), ("ts_event", "<i8")]
+_ORDER = [("price", "<i8"), ("size", "<u4")]
+_ACTION = [("action", "u1"), ("side", "u1")]
+_TIMES = [("ts_recv", "<i8"), ("ts_in_delta", "<i4"), ("sequence", "<u4")]
+_LEVEL = np.dtype([("bid_px", "<i8"), ("ask_px", "<i8"), ("bid_sz", "<u4"), ("ask_sz", "<u4"), ("counts", "<u4", 2)])
+_TRADE_FIELDS = [*_HEADER, *_ORDER, *_ACTION, ("flags", "u1"), ("depth", "u1"), *_TIMES]
+_MBP_1 = np.dtype([*_TRADE_FIELDS, ("levels", _LEVEL, (1,))])
+_LEVELS_OFFSET = np.dtype(_TRADE_FIELDS).itemsize
+_MBO = np.dtype([*_HEADER, ("order_id", "<i8"), *_ORDER, ("flags", "u1"), ("channel", "u1"), *_ACTION, *_TIMES])
+_BAR = np.dtype([*_HEADER, ("prices", "<i8", 4), ("volume", "<u8")])
+
+# Each schema's layout, and its record types. Sampled quotes have MBP-1's layout, with some fields unused.
+SCHEMAS: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
+    "mbo": (_MBO, (0xA0,)),
+    "mbp-10": (np.dtype([*_TRADE_FIELDS, ("levels", _LEVEL, (LEVELS,))]), (MBP_10,)),
+    "mbp-1": (_MBP_1, (0x01,)),
+    "cmbp-1": (_MBP_1, (0xB1,)),
+    "tbbo": (_MBP_1, (0x01, 0xC5)),
+    "tcbbo": (_MBP_1, (0xC2,)),
+    **dict.fromkeys(("bbo-1s", "bbo-1m", "cbbo-1s", "cbbo-1m"), (_MBP_1, (192, 193, 195, 196))),
+    **{f"ohlcv-{name}": (_BAR, (0x20 + index, 0x11)) for index, name in enumerate(("1s", "1m", "1h", "1d", "eod"))},
+    "trades": (np.dtype(_TRADE_FIELDS), (0x00,)),
+}
+
+
 def open_dbn(source: InputFile, head: bytes, config: ReadConfig) -> Reader | None:
     if not (head.startswith(b"DBN") and head[3:4] < b" "):  # the fourth byte is the version
         return None
-    metadata, start = dbn_records.read_metadata(source)
-    schema = dbn_records.infer_schema(source, start) if metadata.schema is None else str(metadata.schema)
+    metadata, start = _read_metadata(source)
+    schema = _infer_schema(source, start) if metadata.schema is None else str(metadata.schema)
     if schema == "definition":
         return DefinitionReader((source,), partial(_read_definitions, source))
-    if schema not in dbn_records.SCHEMAS:
+    if schema not in SCHEMAS:
         raise LeadlineError(f"{source}: the schema is {schema}, which holds no book and no bars.")
     return DbnReader(source, metadata, start, schema)
+
+
+def _read_metadata(source: InputFile) -> tuple[databento_dbn.Metadata, int]:
+    """Return the metadata, and the position of the first record."""
+    data, end = bytearray(), 8
+    for block in source.blocks(1 << 16):
+        data += block
+        end = 8 + int.from_bytes(data[4:8], "little")
+        if len(data) >= end or end > _MAX_METADATA_BYTES:
+            break
+    if len(data) < end:
+        raise LeadlineError(f"{source}: the DBN header is corrupt or cut off. Download the file again.")
+    with _decoder_errors(source):
+        return databento_dbn.Metadata.decode(bytes(data[:end])), end
+
+
+@contextmanager
+def _decoder_errors(source: InputFile) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in the vendor's decoder is not an Exception
+        raise LeadlineError(f"{source}: cannot read the DBN header or records ({error}). Download it again.") from error
+
+
+def _infer_schema(source: InputFile, start: int) -> str:
+    """Return the richest schema among the first records of a live capture, whose header names none."""
+    data = next(source.blocks(start + _BLOCK_BYTES))
+    offset, seen = start, set()
+    while offset + 2 <= len(data) and data[offset]:
+        seen.add(data[offset + 1])
+        offset += 4 * data[offset]
+    return next((name for name, (_, rtypes) in SCHEMAS.items() if rtypes[0] in seen), "mixed")
 
 
 class DbnReader(Reader):
@@ -50,10 +114,11 @@ class DbnReader(Reader):
         self.is_incremental = schema == "mbo"
         # A sampled quote repeats the latest trade, which says nothing of the others.
         self.has_trades = self.kind != "bars" and "bbo-" not in schema
-        layout, self._rtypes = dbn_records.SCHEMAS[schema]
+        layout, self._rtypes = SCHEMAS[schema]
         # A live capture may follow each record with the time that it was sent.
         self._layout = np.dtype([*layout.descr, ("ts_out", "<i8")]) if metadata.ts_out else layout
-        self._symbols = dbn_records.call_decoder(source, lambda: _SymbolMap(metadata))
+        with _decoder_errors(source):
+            self._symbols = _SymbolMap(metadata)
 
     @property
     def format(self) -> str:
@@ -99,7 +164,7 @@ class DbnReader(Reader):
         else:
             rows["levels"] = np.empty((count, 4, LEVELS), np.int64)
             packed, depth = records.view(np.uint8).reshape(count, -1), records["levels"].shape[1]
-            _core.unpack_levels(packed, dbn_records.LEVELS_OFFSET, depth, size_unit, rows["levels"])
+            _core.unpack_levels(packed, _LEVELS_OFFSET, depth, size_unit, rows["levels"])
         return rows
 
     def _decode_bars(self, records: NDArray[Any], size_unit: int) -> Rows:
@@ -107,22 +172,59 @@ class DbnReader(Reader):
             raise SizeOverflowError(f"{self.name}: a volume is too large. The file may be corrupt.")
         return {
             "bars": np.column_stack([records["prices"], records["volume"].astype(np.int64) * size_unit]),
-            "interval": np.full(len(records), dbn_records.BAR_INTERVAL_NS[self._rtypes[0]]),
+            "interval": np.full(len(records), BAR_INTERVAL_NS[self._rtypes[0]]),
             "stamps_close": np.zeros(len(records), dtype=bool),
         }
 
     def _chunks(self) -> Iterator[tuple[NDArray[Any], Rows]]:
-        others = 0
-
-        def count_other() -> None:
-            nonlocal others
-            self.dropped["other_record_type"] = others = others + 1
-
-        for records in dbn_records.read_records(self._source, self._start, self._layout, self._rtypes, count_other):
+        for records in self._records():
             ts = records["ts_event" if self.kind == "bars" else "ts_recv"].copy()
             if ts.min() < 0 or ts.max() > LATEST_NS:
                 raise LeadlineError(f"{self.name}: a record is corrupt: it has no valid time. Download it again.")
             yield records, {"ts": ts, "book": self._book_indices(records, ts // DAY_NS)}
+
+    def _records(self) -> Iterator[NDArray[Any]]:
+        """Yield the schema's records in chunks, each valid until the next, and count those of other types."""
+        position = others = 0  # `position` is the buffer's, in the decompressed file
+        # One buffer serves throughout: fresh memory for each block would cost more than decompressing it.
+        buffer, filled = np.empty(_BLOCK_BYTES, np.uint8), 0
+        for block in chain(self._source.blocks(_READ_BYTES), [b""]):
+            if not block or filled + len(block) > len(buffer):
+                runs, used, skipped = self._split_runs(buffer[:filled], position)
+                if skipped:
+                    others += skipped
+                    self.dropped["other_record_type"] = others
+                if runs:
+                    yield runs[0] if len(runs) == 1 else np.concatenate(runs)
+                position, rest = position + used, buffer[used:filled].copy()
+                filled = len(rest)
+                if filled + len(block) > len(buffer):
+                    buffer = np.empty(filled + len(block), np.uint8)
+                buffer[:filled] = rest
+            buffer[filled : filled + len(block)] = np.frombuffer(block, np.uint8)
+            filled += len(block)
+        self._source.truncated |= filled > 0
+
+    def _split_runs(self, data: NDArray[np.uint8], position: int) -> tuple[list[NDArray[Any]], int, int]:
+        """Return the runs of whole records, the offset of their end, and how many records were of other types."""
+        runs, skipped = [], 0
+        offset = min(max(self._start - position, 0), len(data))
+        while offset + 2 <= len(data):
+            size, rtype = 4 * int(data[offset]), int(data[offset + 1])
+            if size < 16 or rtype not in _KNOWN_TYPES or (rtype in self._rtypes and size != self._layout.itemsize):
+                at = position + offset
+                raise LeadlineError(f"{self.name}: the record at byte {at:,} is corrupt. Download it again.")
+            if offset + size > len(data):
+                break
+            if rtype in self._rtypes:
+                run = np.frombuffer(data, self._layout, (len(data) - offset) // size, offset)
+                other = (run["length"] != size // 4) | (run["rtype"] != rtype)
+                runs.append(run[: other.argmax()] if other.any() else run)
+                size = runs[-1].nbytes
+            else:
+                skipped += 1
+            offset += size
+        return runs, offset, skipped
 
     def _book_indices(self, records: NDArray[Any], day: Ints) -> Ints:
         """Return each record's book. Instrument ids change meaning from day to day, so the day is part of the key."""
@@ -185,17 +287,15 @@ class DefinitionReader(Reader):
 
 def _read_definitions(source: InputFile) -> Iterator[Definition]:
     decoder = databento_dbn.DBNDecoder()
-
-    def decode(block: bytes) -> list[Definition]:
-        decoder.write(block)
-        return [
-            Definition(msg.raw_symbol, str(msg.instrument_id), msg.min_price_increment, msg.unit_of_measure_qty)
-            for msg in decoder.decode()
-            if isinstance(msg, databento_dbn.InstrumentDefMsg)
-        ]
-
     for block in source.blocks(1 << 20):
-        yield from dbn_records.call_decoder(source, partial(decode, block))
+        with _decoder_errors(source):
+            decoder.write(block)
+            definitions = [
+                Definition(msg.raw_symbol, str(msg.instrument_id), msg.min_price_increment, msg.unit_of_measure_qty)
+                for msg in decoder.decode()
+                if isinstance(msg, databento_dbn.InstrumentDefMsg)
+            ]
+        yield from definitions
 
 
 def book_updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
@@ -214,9 +314,8 @@ def book_updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: Rea
             stats.dropped["unknown_order"] = orders.unknown_orders
             stats.drop("empty_order", (rows["action"] == ord("A")) & (rows["price"] == MISSING) & (rows["size"] > 0))
 
-        traded = stats.drop_faulty(
-            rows["action"] == _TRADE, {"empty_trade": (rows["price"] == MISSING) | (rows["size"] == 0)}
-        )
+        is_empty = (rows["price"] == MISSING) | (rows["size"] == 0)
+        traded = stats.drop_faulty(rows["action"] == _TRADE, {"empty_trade": is_empty})
         sides = _aggressor_sign(rows["side"][traded])
         trades = Trades(update_of_row(ends)[traded], rows["price"][traded], rows["size"][traded], sides)
         maybe_bad = any_in_update(rows["flags"] & F_MAYBE_BAD_BOOK != 0, ends)

@@ -9,25 +9,14 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from leadline.data.config import DataConfig, ReadConfig
-from leadline.data.events import Updates
+from leadline.data.events import ReadStats, Updates
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import CsvFile
 from leadline.data.market import ASK_PX, BID_PX, DAY_NS, DECIMALS, LEVELS, MISSING, NANO, BookKey, Ints, Mask, Trades
-from leadline.data.stats import ReadStats
 from leadline.data.vendors.columns import MAX_LEVELS
-from leadline.data.vendors.reader import Reader, RowFilter
-from leadline.data.vendors.rows import (
-    Rows,
-    any_in_update,
-    forward_fill,
-    last_of_run,
-    pad_levels,
-    row_count,
-    take,
-    update_of_row,
-    whole_updates,
-)
+from leadline.data.vendors.reader import Reader, RowFilter, any_in_update, update_of_row, whole_updates
+from leadline.data.vendors.rows import Rows, forward_fill, last_of_run, pad_levels, row_count, take
 from leadline.data.vendors.tables import parse_levels
 from leadline.runtime.errors import LeadlineError
 

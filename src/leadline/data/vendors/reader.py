@@ -1,18 +1,20 @@
-"""The interface that every vendor's reader implements."""
+"""The interface that every vendor's reader implements, and the grouping of records into updates that they share."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
-from leadline.data.events import Updates
+import numpy as np
+
+from leadline.data.events import ReadStats, Updates, delay_histogram
 from leadline.data.io.files import InputFile
 from leadline.data.market import BookKey, Ints, Mask
-from leadline.data.stats import ReadStats, delay_histogram
-from leadline.data.vendors.rows import Rows
+from leadline.data.vendors.rows import Rows, concat, row_count, take
 from leadline.runtime.errors import LeadlineError
 
 MAX_BOOKS = 2_000_000
+MAX_UPDATE_RECORDS = 2_000_000
 
 RowFilter = Callable[[Rows], Mask]  # marks the rows to keep, by their `ts` and `book`
 
@@ -71,3 +73,41 @@ class Reader(ABC):
             self._index_of_book[book] = len(self.books)
             self.books.append(book)
         return self._index_of_book[book]
+
+
+def whole_updates(chunks: Iterable[Rows], mark: Callable[[Rows], Rows], stats: ReadStats) -> Iterator[Rows]:
+    """Recut chunks so that each stops at the end of an update.
+
+    `mark` returns more columns, and may look one row ahead. Its `ends` marks the last row of each update.
+    """
+    pending: Rows = {}
+    for chunk in chunks:
+        rows = concat(pending, chunk)
+        marks = mark(rows)
+        cut = _last_end(marks["ends"][:-1])
+        pending = take(rows, slice(cut, None))
+        if row_count(pending) > MAX_UPDATE_RECORDS:
+            raise LeadlineError(
+                f"One update has more than the limit of {MAX_UPDATE_RECORDS:,} records. Check the time column."
+            )
+        if cut:
+            yield take(rows | marks, slice(cut))
+    if pending:
+        marks = mark(pending)
+        cut = _last_end(marks["ends"])
+        stats.dropped["unfinished_update"] += int(cut < len(marks["ends"]))
+        if cut:
+            yield take(pending | marks, slice(cut))
+
+
+def _last_end(ends: Mask) -> int:
+    """Return how many rows there are up to the end of the last update."""
+    return len(ends) - int(ends[::-1].argmax()) if ends.any() else 0
+
+
+def update_of_row(ends: Mask) -> Ints:
+    return np.cumsum(ends) - ends
+
+
+def any_in_update(flag: Mask, ends: Mask) -> Mask:
+    return np.diff(np.cumsum(flag)[ends], prepend=0) > 0

@@ -13,13 +13,12 @@ from itertools import product
 import numpy as np
 
 from leadline.data.config import ColumnsConfig, ReadConfig
-from leadline.data.events import Updates
+from leadline.data.events import ReadStats, Updates
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import ArrowTable, RowBlock
 from leadline.data.io.text import CsvFile, first_lines, normalise_name
 from leadline.data.io.times import TimeParser
 from leadline.data.market import DECIMALS, MISSING, BookKey, Ints
-from leadline.data.stats import ReadStats
 from leadline.data.vendors.columns import BAR_PRICES, LEVEL_PARTS, Layout, looks_like_header
 from leadline.data.vendors.databento import ACTIONS, SIDES, Definition, DefinitionReader, book_updates, is_live
 from leadline.data.vendors.reader import Reader, RowFilter

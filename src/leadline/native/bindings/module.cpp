@@ -3,7 +3,6 @@
 
 NB_MODULE(_core, module) {
   module.def("instruction_set", &leadline::instruction_set);
-  bind_books(module);
   bind_copies(module);
   bind_data(module);
   bind_nn(module);

@@ -3,7 +3,14 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
-#include "arguments.hpp"
+#include <algorithm>
+#include <cstring>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
+
+#include "arrays.hpp"
 #include "data/feed.hpp"
 #include "nn/chain.hpp"
 
@@ -13,6 +20,14 @@ namespace {
 
 // A row holds a book as [4, 10] and then its three trade totals, or a bar.
 constexpr size_t kBookRow = 4 * kLevels + 3, kBarRow = 5;
+
+void init_feed(Feed* self, int width, double tick, double lot, int64_t gap_ns, int depth, double trade_rate,
+               bool dated) {
+  if (width != kBarFeatures && width != kBookFeatures && width != kBookFeatures + kLevelFeatures) {
+    throw std::invalid_argument("no set of inputs has that width");
+  }
+  new (self) Feed(width, tick, lot, gap_ns, {depth, trade_rate, dated});
+}
 
 void require_rows(const Feed& feed, size_t count, const In<double, 2>& rows, const Out<float, 2>& inputs) {
   require_shape("rows", rows, {count, feed.takes_bars() ? kBarRow : kBookRow});
@@ -54,47 +69,124 @@ void step_feeds(const std::vector<Feed*>& feeds, In<int64_t, 1> ts, In<double, 2
   }
 }
 
+[[noreturn]] void raise_error(const std::string& message) {
+  PyErr_SetString(nb::module_::import_("leadline").attr("LeadlineError").ptr(), message.c_str());
+  throw nb::python_error();
+}
+
+[[noreturn]] void reject(const char* name, const char* expected, nb::handle value) {
+  PyErr_Clear();
+  raise_error(std::string("`") + name + "` must be " + expected + ", not " + nb::repr(value).c_str() + ".");
+}
+
+// A stream reads its arguments straight from NumPy's structures. nanobind's arrays and the buffer protocol both
+// allocate for each array, and together cost a microsecond a call.
+int64_t read_time(nb::handle ts) {
+  if (PyArray_IsScalar(ts.ptr(), Long)) return PyArrayScalar_VAL(ts.ptr(), Long);
+  const int64_t value = PyLong_AsLongLong(ts.ptr());
+  if (value == -1 && PyErr_Occurred()) reject("ts", "a whole number of nanoseconds since 1970", ts);
+  return value;
+}
+
+double read_number(const char* name, nb::handle number) {
+  if (PyArray_IsScalar(number.ptr(), Long)) return PyArrayScalar_VAL(number.ptr(), Long);
+  const double value = PyLong_Check(number.ptr()) ? PyLong_AsDouble(number.ptr()) : PyFloat_AsDouble(number.ptr());
+  if (value == -1 && PyErr_Occurred()) reject(name, "a number", number);
+  return value;
+}
+
+// Returns null unless the value is a NumPy vector in this machine's byte order.
+PyArrayObject* as_vector(nb::handle value) {
+  auto* array = reinterpret_cast<PyArrayObject*>(value.ptr());
+  return PyArray_Check(value.ptr()) && PyArray_NDIM(array) == 1 && PyArray_ISNOTSWAPPED(array) ? array : nullptr;
+}
+
+template <typename Number>
+int64_t copy_levels(PyArrayObject* array, double* out) {
+  for (int64_t i = 0; i < std::min<int64_t>(PyArray_DIM(array, 0), kLevels); ++i) {
+    Number value;
+    std::memcpy(&value, PyArray_GETPTR1(array, i), sizeof value);
+    out[i] = value;
+  }
+  return PyArray_DIM(array, 0);
+}
+
+// Copies up to ten levels, and returns how many there are.
+int64_t read_levels(const char* name, nb::handle values, double* out) {
+  if (PyArrayObject* array = as_vector(values)) {
+    const int type = PyArray_TYPE(array);
+    if (type == NPY_DOUBLE) return copy_levels<double>(array, out);
+    if (type == NPY_FLOAT) return copy_levels<float>(array, out);
+    if (type == NPY_LONG) return copy_levels<long>(array, out);
+    if (type == NPY_INT) return copy_levels<int>(array, out);
+    if (type == NPY_UINT) return copy_levels<unsigned>(array, out);
+  }
+  const nb::object converted = nb::steal(PyArray_FROMANY(values.ptr(), NPY_DOUBLE, 1, 1, NPY_ARRAY_FORCECAST));
+  if (!converted || !as_vector(converted)) reject(name, "a vector of numbers, best level first", values);
+  return copy_levels<double>(as_vector(converted), out);
+}
+
+void read_side(const char* price_name, nb::handle prices, const char* size_name, nb::handle sizes,
+               SideOf<double>& side) {
+  if (read_levels(price_name, prices, side.price) != read_levels(size_name, sizes, side.size)) {
+    raise_error(std::string("`") + price_name + "` and `" + size_name + "` differ in length.");
+  }
+}
+
+// Returns the array for the result: `out` itself, or a new one.
+nb::object result_vector(nb::handle out, npy_intp length) {
+  if (out.is_none()) {
+    if (PyObject* array = PyArray_SimpleNew(1, &length, NPY_FLOAT)) return nb::steal(array);
+    throw nb::python_error();
+  }
+  PyArrayObject* array = as_vector(out);
+  const bool is_real = array && (PyArray_TYPE(array) == NPY_FLOAT || PyArray_TYPE(array) == NPY_DOUBLE);
+  if (!is_real || PyArray_DIM(array, 0) != length || !PyArray_ISWRITEABLE(array)) {
+    reject("out", "a writable float32 or float64 NumPy vector with an element for each horizon", out);
+  }
+  return nb::borrow(out);
+}
+
+// Writes every `stride`th of `values` into what `result_vector` gave.
+void write_vector(nb::handle result, const float* values, int stride) {
+  PyArrayObject* array = as_vector(result);
+  for (npy_intp i = 0; i < PyArray_DIM(array, 0); ++i, values += stride) {
+    const double wide = *values;
+    const void* source = PyArray_TYPE(array) == NPY_FLOAT ? static_cast<const void*>(values) : &wide;
+    std::memcpy(PyArray_GETPTR1(array, i), source, PyArray_ITEMSIZE(array));
+  }
+}
+
 // A state as plain lists of numbers, which do not depend on the compiler's layout. As a visitor, it appends each
 // field to the lists or, when restoring, overwrites the field from them.
-class SavedState {
- public:
-  SavedState() = default;
-  SavedState(std::vector<double> floats, std::vector<int64_t> ints) : floats(floats), ints(ints), restoring_(true) {}
-
+struct SavedState {
   std::vector<double> floats;
   std::vector<int64_t> ints;
+  bool restoring = false;
+  size_t next_float = 0, next_int = 0;
 
   template <typename... Fields>
   void operator()(Fields&... fields) {
     (visit(fields), ...);
   }
 
- private:
   template <typename Field>
   void visit(Field& field) {
     if constexpr (std::is_array_v<Field>) {
       for (auto& item : field) visit(item);
     } else if constexpr (std::is_floating_point_v<Field>) {
-      exchange(field, floats, next_float_);
+      exchange(field, floats, next_float);
     } else {
-      exchange(field, ints, next_int_);
+      exchange(field, ints, next_int);
     }
   }
 
   template <typename Field, typename Stored>
   void exchange(Field& field, std::vector<Stored>& stored, size_t& next) {
-    if (restoring_) {
-      field = Field(stored.at(next++));
-    } else {
-      stored.push_back(Stored(field));
-    }
+    if (!restoring) return stored.push_back(Stored(field));
+    field = Field(stored.at(next++));
   }
-
-  bool restoring_ = false;
-  size_t next_float_ = 0, next_int_ = 0;
 };
-
-using Lists = std::pair<std::vector<double>, std::vector<int64_t>>;
 
 class Stream {
  public:
@@ -112,7 +204,7 @@ class Stream {
 
   nb::object step(nb::handle ts, nb::handle bid_px, nb::handle bid_sz, nb::handle ask_px, nb::handle ask_sz,
                   nb::handle buy_volume, nb::handle sell_volume, nb::handle trade_count, nb::handle out) {
-    if (feed.takes_bars()) throw ArgumentError("This model learned from bars. Call step_bar.");
+    if (feed.takes_bars()) raise_error("This model learned from bars. Call step_bar.");
     LevelsOf<double> book = {};
     read_side("bid_px", bid_px, "bid_sz", bid_sz, book.bid);
     read_side("ask_px", ask_px, "ask_sz", ask_sz, book.ask);
@@ -124,7 +216,7 @@ class Stream {
 
   nb::object step_bar(nb::handle ts, nb::handle open, nb::handle high, nb::handle low, nb::handle close,
                       nb::handle volume, nb::handle out) {
-    if (!feed.takes_bars()) throw ArgumentError("This model learned from books. Call step.");
+    if (!feed.takes_bars()) raise_error("This model learned from books. Call step.");
     const BarOf<double> bar = {read_number("open", open), read_number("high", high), read_number("low", low),
                                read_number("close", close), read_number("volume", volume)};
     const nb::object result = result_vector(out, horizons());
@@ -150,18 +242,18 @@ class Stream {
     }
   }
 
-  Lists export_state() {
+  std::pair<std::vector<double>, std::vector<int64_t>> export_state() {
     SavedState state;
     visit(state);
     return {state.floats, state.ints};
   }
 
   void import_state(std::vector<double> floats, std::vector<int64_t> ints) {
-    const Lists current = export_state();
+    const auto current = export_state();
     if (floats.size() != current.first.size() || ints.size() != current.second.size()) {
       throw std::invalid_argument("the state has another size");
     }
-    SavedState state(floats, ints);
+    SavedState state = {floats, ints, /*restoring=*/true};
     visit(state);
   }
 
@@ -264,22 +356,8 @@ Examples:
 
 void bind_stream(nb::module_& module) {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
-  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const ArgumentError& error) {
-      PyErr_SetString(nb::module_::import_("leadline").attr("LeadlineError").ptr(), error.what());
-    }
-  });
   nb::class_<Feed>(module, "Feed")
-      .def(
-          "__init__",
-          [](Feed* self, int width, double tick, double lot, int64_t gap_ns, int depth, double trade_rate, bool dated) {
-            if (width != kBarFeatures && width != kBookFeatures && width != kBookFeatures + kLevelFeatures) {
-              throw std::invalid_argument("no set of inputs has that width");
-            }
-            new (self) Feed(width, tick, lot, gap_ns, {depth, trade_rate, dated});
-          })
+      .def("__init__", &init_feed)
       .def_prop_ro("width", &Feed::width)
       .def_prop_ro("status", [](const Feed& feed) { return int(feed.status()); })
       .def("reset", &Feed::reset)

@@ -49,6 +49,8 @@ struct Depth {
 // A book that is kept from changes to the sizes of its levels (L2).
 class LevelBook {
  public:
+  int64_t evicted = 0;
+
   void clear() { depth_.clear(); }
 
   // Sizes are absolute, and 0 removes the level.
@@ -67,23 +69,22 @@ class LevelBook {
       const auto bid = std::prev(bids.end()), ask = asks.begin();
       if (bid->first < ask->first || bid->second.update == ask->second.update) break;
       bid->second.update < ask->second.update ? bids.erase(bid) : asks.erase(ask);
-      ++evicted_;
+      ++evicted;
     }
     ++update_;
     depth_.write(out);
   }
 
-  int64_t evicted() const { return evicted_; }
-
  private:
   Depth depth_;
-  int64_t update_ = 0, evicted_ = 0;
+  int64_t update_ = 0;
 };
 
 // A book that is kept from order-by-order records (L3), with Databento's actions.
 class OrderBook {
  public:
   static constexpr uint8_t kTopOfBook = 64;
+  int64_t unknown_orders = 0;
 
   void clear() {
     orders_.clear();
@@ -109,7 +110,7 @@ class OrderBook {
       change_level(old, -removed);
       if ((old.size -= removed) == 0) orders_.erase(resting);
     } else if (action != 'A') {
-      ++unknown_orders_;  // it rested before the file began; a modify still tells us where it is now
+      ++unknown_orders;  // it rested before the file began; a modify still tells us where it is now
     }
     if (action != 'C' && has_side && price != kUndefined && size > 0) {
       orders_[order_id] = order;
@@ -118,8 +119,6 @@ class OrderBook {
   }
 
   void write(Levels& out) const { depth_.write(out); }
-
-  int64_t unknown_orders() const { return unknown_orders_; }
 
  private:
   struct Order {
@@ -145,7 +144,6 @@ class OrderBook {
 
   std::unordered_map<int64_t, Order> orders_;
   Depth depth_;
-  int64_t unknown_orders_ = 0;
 };
 
 // Unpacks Databento's levels: two int64 prices, two uint32 sizes and eight more bytes each, at any alignment.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <charconv>
 #include <numeric>
 #include <string_view>
 
@@ -22,18 +23,12 @@ inline bool take_sign(std::string_view& text) {
   return negative;
 }
 
-inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
 inline bool parse_exponent(std::string_view text, int64_t& out) {
   const bool negative = take_sign(text);
-  if (text.empty() || text.size() > 3) return false;
-  out = 0;
-  for (const char c : text) {
-    if (!is_digit(c)) return false;
-    out = out * 10 + (c - '0');
-  }
-  if (negative) out = -out;
-  return true;
+  unsigned value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  out = negative ? -int64_t(value) : value;
+  return text.size() <= 3 && error == std::errc() && end == text.data() + text.size();
 }
 
 inline bool is_missing(std::string_view text) {
@@ -52,7 +47,7 @@ inline bool parse_decimal(std::string_view text, int decimals, char point, int64
   int64_t digits = 0, whole_digits = -1, exponent = 0;
   size_t end = 0;
   for (; end < text.size(); ++end) {
-    if (is_digit(text[end])) {
+    if (text[end] >= '0' && text[end] <= '9') {
       ++digits;
     } else if (text[end] == point && whole_digits < 0) {
       whole_digits = digits;

@@ -1,9 +1,9 @@
-"""The base of the readers of recorded streams, which have a JSON message a line, perhaps after its receive time."""
+"""Recorded streams of level diffs: parsing their JSON lines, following their update ids, and keeping their book."""
 
 import json
 import re
 from abc import abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress
 from typing import Any, NamedTuple, Self
@@ -13,21 +13,21 @@ import pyarrow as pa
 
 from leadline.data.clock import epoch_ns
 from leadline.data.config import ReadConfig
-from leadline.data.events import Updates
+from leadline.data.events import ReadStats, Updates
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import first_lines, line_blocks
-from leadline.data.market import DECIMALS, LATEST_NS, BookKey, Ints
-from leadline.data.stats import ReadStats
-from leadline.data.vendors.level_diffs import apply_diffs, synchronise
-from leadline.data.vendors.reader import Reader, RowFilter
-from leadline.data.vendors.rows import Rows, last_of_run, take, whole_updates
+from leadline.data.market import DECIMALS, LATEST_NS, LEVELS, BookKey, Ints, Trades
+from leadline.data.vendors.reader import Reader, RowFilter, any_in_update, update_of_row, whole_updates
+from leadline.data.vendors.rows import Rows, concat, last_of_run, row_count, take
+from leadline.native import _core
 from leadline.runtime.errors import LeadlineError
 
 _LINE = re.compile(rb"\s*([\d.]*)[\s,:]*(\{.*)")
 _DECODER = json.JSONDecoder(parse_float=str)  # a price must not pass through a float
 _MS_NS = 1_000_000
 _TRADE_KINDS = {"trade", "aggTrade"}
+_MAX_BUFFERED = 20_000  # messages; a snapshot takes a second or so to arrive
 
 
 class Message(NamedTuple):
@@ -50,6 +50,8 @@ class Message(NamedTuple):
 
 
 class JsonStreamReader(Reader):
+    """Reads a JSON message a line, perhaps after its receive time."""
+
     venue: str
     signature: str  # a pattern that only this venue's messages match
     is_incremental = True
@@ -95,7 +97,7 @@ class JsonStreamReader(Reader):
 
     def updates(self, chunks: Iterable[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
         """Make an update of each depth message. Trades join the next one."""
-        diffs = whole_updates(synchronise(chunks, stats), lambda rows: {"ends": rows["ends"] & ~rows["traded"]}, stats)
+        diffs = whole_updates(_synchronise(chunks, stats), lambda rows: {"ends": rows["ends"] & ~rows["traded"]}, stats)
         return apply_diffs(diffs, self.name, gap_ns, stats)
 
     def _level_rows(self, messages: Sequence[Message], lines: Ints, rows: Rows, size_decimals: int) -> Rows:
@@ -184,3 +186,129 @@ def _flatten(levels: list[list[Any]]) -> tuple[Any, ...]:
     if len(cells) != 2 * len(levels) or set(map(type, levels)) - {list}:
         raise ValueError("a level is not a price and a size")
     return cells
+
+
+class _Header(NamedTuple):
+    start: int  # the range of its rows
+    stop: int
+    ts: int
+    traded: bool
+    snapshot: bool
+    restarts: bool  # a snapshot that counts whatever its id
+    roll: bool
+    first_id: int
+    last_id: int
+    previous_id: int  # -1 where the ids count one by one instead, as on spot markets
+
+
+def _synchronise(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[Rows]:
+    """Yield the rows of the messages to apply, in order, with `wipe` and `breaks`. `ends` marks a message's last row.
+
+    A book starts from a snapshot, which arrives some messages after it was taken. So diffs are buffered until it comes;
+    those that it already contains are dropped, and the rest take its time. A gap in the ids loses the book until the
+    next snapshot.
+    """
+    sequencer = _Sequencer(stats)
+    pending: Rows = {}
+    for chunk in whole_updates(chunks, lambda rows: {"ends": rows["ends"]}, stats):
+        rows = concat(pending, chunk)
+        stops = row_count(pending) + np.flatnonzero(chunk["ends"]) + 1
+        starts = np.r_[row_count(pending), stops[:-1]]
+        columns = (starts, stops, *(rows[name][starts] for name in _Header._fields[2:]))
+        for fields in zip(*(column.tolist() for column in columns), strict=True):
+            sequencer.process(_Header(*fields))
+
+        if applied := sequencer.applied:
+            start, stop, ts, wipe, breaks = (np.array(column) for column in zip(*applied, strict=True))
+            message = np.repeat(np.arange(len(start)), stop - start)
+            within = np.arange(len(message)) - np.searchsorted(message, message)
+            flags = {"wipe": wipe[message] & (within == 0), "breaks": breaks[message]}
+            yield take(rows, start[message] + within) | flags | {"ts": ts[message]}
+            applied.clear()
+        first = sequencer.buffered[0].start if sequencer.buffered else row_count(rows)
+        pending = take(rows, slice(first, None))
+        sequencer.buffered = deque(
+            diff._replace(start=diff.start - first, stop=diff.stop - first) for diff in sequencer.buffered
+        )
+    stats.dropped["awaiting_snapshot"] += len(sequencer.buffered)
+
+
+class _Sequencer:
+    def __init__(self, stats: ReadStats) -> None:
+        self._stats = stats
+        self.buffered: deque[_Header] = deque()
+        self.applied: list[tuple[int, int, int, bool, bool]] = []  # start, stop, ts, wipe, breaks
+        self._last_id: int | None = None  # None while there is no book
+        self._after_snapshot = False
+
+    def process(self, message: _Header) -> None:
+        if message.roll:
+            self._last_id = None
+        if message.traded and self._last_id is None:
+            self._stats.dropped["trade_without_book"] += 1
+        elif message.traded:
+            self._apply(message)
+        elif message.snapshot:
+            self._on_snapshot(message)
+        else:
+            self._on_diff(message)
+
+    def _on_snapshot(self, message: _Header) -> None:
+        if self._last_id is not None and message.last_id <= self._last_id and not message.restarts:
+            self._stats.dropped["stale_message"] += 1
+            return
+        self.applied.append((message.start, message.stop, message.ts, True, self._last_id is None))
+        self._last_id, self._after_snapshot = message.last_id, True
+        pending, self.buffered = self.buffered, deque()
+        if message.restarts:
+            self._stats.dropped["awaiting_snapshot"] += len(pending)
+        else:
+            for diff in pending:
+                self._on_diff(diff._replace(ts=message.ts))
+
+    def _on_diff(self, message: _Header) -> None:
+        last = self._last_id
+        is_chained = message.previous_id >= 0
+        if last is not None:
+            # On futures, the diff that ends at the snapshot's id is the one that must come first.
+            if message.last_id < last or (message.last_id == last and not (is_chained and self._after_snapshot)):
+                self._stats.dropped["stale_message"] += 1
+                return
+            linked = message.previous_id == last or (self._after_snapshot and message.first_id <= last)
+            if linked if is_chained else message.first_id <= last + 1:
+                self._apply(message)
+                self._last_id, self._after_snapshot = message.last_id, False
+                return
+            self._stats.counts["sequence_gaps"] += 1
+            self._last_id = None
+        self.buffered.append(message)
+        if len(self.buffered) > _MAX_BUFFERED:
+            self.buffered.popleft()
+            self._stats.dropped["awaiting_snapshot"] += 1
+
+    def _apply(self, message: _Header) -> None:
+        self.applied.append((message.start, message.stop, message.ts, False, False))
+
+
+def apply_diffs(chunks: Iterable[Rows], where: str, gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
+    """Keep a book from chunks of whole updates, and yield its levels at the end of each.
+
+    The rows have `side` (+1 bid, -1 ask, 0 neither), `price` and `size`, and the masks `ends`, `traded`, `wipe` (the
+    book is cleared first) and `breaks` (a new segment starts).
+    """
+    book = _core.LevelBook()
+    for rows in chunks:
+        ends, traded = rows["ends"], rows["traded"]
+        levels = np.empty((np.count_nonzero(ends), 4, LEVELS), np.int64)
+        try:
+            book.replay(np.where(traded, 0, rows["side"]), rows["price"], rows["size"], rows["wipe"], ends, levels)
+        except ValueError as error:
+            raise LeadlineError(f"{where}: {error}, which is the limit.") from error
+        stats.counts["stale_levels_evicted"] = book.evicted
+        ts, breaks = rows["ts"][ends], any_in_update(rows["breaks"], ends)
+        trades = Trades(update_of_row(ends), rows["price"], rows["size"], rows["side"]).where(traded)
+        wait_ns = ts[trades.event] - rows["ts"][traded]
+        lost = breaks[trades.event] | (wait_ns > gap_ns)
+        stats.drop("trade_without_book", lost)
+        stats.count("trades_between_updates", (wait_ns > 0) & ~lost)
+        yield Updates(ts, levels, breaks, trades.where(~lost))

@@ -1,23 +1,90 @@
-"""Selecting one instrument among those in the files, or a future's front month, and finding its tick and multiplier."""
+"""Surveying which books the files hold on which days, and selecting one instrument or a future's front month."""
 
 import math
 import re
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+import numpy as np
+
 from leadline.data.config import DataConfig
+from leadline.data.events import ReadStats
 from leadline.data.grid import DEFAULT, FROM_DEFINITION, FROM_SETTINGS, INFERRED, InstrumentSpec
-from leadline.data.ingest.survey import Coverage, Survey, total_coverage
-from leadline.data.market import MISSING, NANO, BookKey, MarketKind, to_nanos
-from leadline.data.stats import ReadStats
+from leadline.data.market import DAY_NS, MISSING, NANO, BookKey, Ints, MarketKind, to_nanos
 from leadline.data.vendors.databento import DefinitionReader
 from leadline.data.vendors.reader import Reader
+from leadline.data.vendors.rows import Rows
+from leadline.runtime.console import progress
 from leadline.runtime.errors import LeadlineError
 
+MAX_DAYS = 1 << 17  # more than int64 nanoseconds reach, so `book * MAX_DAYS + day` names a book on a day
 _MAX_LISTED = 20
 _CONTRACT = r"([A-Z0-9]{1,5}?)[FGHJKMNQUVXZ](?:20\d\d|\d{1,2})"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The counts and the time range of some records. `+` combines two."""
+
+    records: int = 0
+    updates: int = 0  # an upper bound
+    volume: float = 0
+    first_ts: int = MISSING
+    last_ts: int = -1
+
+    def __add__(self, other: "Coverage") -> "Coverage":
+        totals = self.records + other.records, self.updates + other.updates, self.volume + other.volume
+        return Coverage(*totals, min(self.first_ts, other.first_ts), max(self.last_ts, other.last_ts))
+
+
+Survey = dict[tuple[BookKey, int], Coverage]  # by book and UTC day
+
+
+def total_coverage(*surveys: Survey) -> Coverage:
+    return sum((coverage for survey in surveys for coverage in survey.values()), Coverage())
+
+
+def survey_files(readers: Sequence[Reader], workers: int, *, quiet: bool) -> dict[Reader, Survey]:
+    stop = threading.Event()
+    inputs = [file for reader in readers for file in reader.inputs[:1]]
+    for file in inputs:
+        file.position = 0
+    total_bytes = sum(file.size for file in inputs)
+    with ThreadPoolExecutor(workers) as pool, progress("Scanning", total_bytes, quiet=quiet) as show_progress:
+        try:
+            futures = [pool.submit(_survey_file, reader, stop) for reader in readers]
+            for future in futures:
+                while wait([future], timeout=0.2).not_done:
+                    show_progress(sum(file.position for file in inputs), "")
+                future.result()
+        finally:
+            stop.set()
+    return {reader: future.result() for reader, future in zip(readers, futures, strict=True)}
+
+
+def book_day_keys(rows: Rows) -> Ints:
+    return np.asarray(rows["book"] * MAX_DAYS + rows["ts"] // DAY_NS)
+
+
+def _survey_file(reader: Reader, stop: threading.Event) -> Survey:
+    survey: Survey = {}
+    chunks = reader.scan()
+    while not stop.is_set() and (rows := next(chunks, None)):
+        keys = book_day_keys(rows)
+        order = np.argsort(keys, kind="stable")
+        starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+        ones, ts = np.ones(len(keys), np.int64), rows["ts"][order]
+        counted = ones, rows.get("ends", ones).astype(np.int64), rows.get("volume", 0 * ones).astype(np.float64)
+        sums = [np.add.reduceat(column[order], starts) for column in counted]
+        columns = keys[order][starts], *sums, np.minimum.reduceat(ts, starts), np.maximum.reduceat(ts, starts)
+        for key, *fields in zip(*(column.tolist() for column in columns), strict=True):
+            book_day = reader.books[key // MAX_DAYS], key % MAX_DAYS
+            survey[book_day] = survey.get(book_day, Coverage()) + Coverage(*fields)
+    return survey
 
 
 @dataclass
@@ -71,11 +138,9 @@ def select_instrument(surveys: Mapping[Reader, Survey], config: DataConfig, pref
     if len(symbols) > 1 and all(map(_root_of, symbols)):
         _follow_front_month(selection, where)
     first = selection.reader
-    for other in selection.books:
-        if other.schema != first.schema:
-            raise LeadlineError(
-                f"{first.name} and {other.name} differ in kind ({first.format}, {other.format}). Give one kind."
-            )
+    if other := next((reader for reader in selection.books if reader.schema != first.schema), None):
+        formats = f"{first.format}, {other.format}"
+        raise LeadlineError(f"{first.name} and {other.name} differ in kind ({formats}). Give one kind.")
     _select_trades(selection, {reader: survey for reader, survey in surveys.items() if reader.kind == "trades"})
     return selection
 
@@ -86,10 +151,8 @@ def _filter_surveys(surveys: Mapping[Reader, Survey], wanted: Callable[[BookKey,
 
 
 def _format_counts(counts: Counter[str]) -> str:
-    shown = [
-        f"{name if name.isprintable() else repr(name)} ({count:,} records)"
-        for name, count in counts.most_common(_MAX_LISTED)
-    ]
+    top = counts.most_common(_MAX_LISTED)
+    shown = [f"{name if name.isprintable() else repr(name)} ({count:,} records)" for name, count in top]
     return ", ".join(shown) + (f" and {len(counts) - _MAX_LISTED:,} more" if len(counts) > _MAX_LISTED else "")
 
 
@@ -172,9 +235,8 @@ def _follow_front_month(selection: Selection, where: str) -> None:
         )
     selection.keep("first_day", lambda book, day: day in front)
     selection.keep("back_month", lambda book, day: book.symbol == front[day])
-    selection.notes.append(
-        f"Following the front month of {selection.symbol}, through {len(set(front.values()))} contracts."
-    )
+    contracts = set(front.values())
+    selection.notes.append(f"Following the front month of {selection.symbol}, through {len(contracts)} contracts.")
 
 
 def _select_trades(selection: Selection, surveys: Mapping[Reader, Survey]) -> None:
@@ -238,7 +300,7 @@ def _front_months(surveys: Iterable[Survey]) -> Mapping[int, str]:
     return front
 
 
-def known_contract_spec(
+def instrument_spec(
     readers: Sequence[Reader], selection: Selection, config: DataConfig, stats: ReadStats
 ) -> InstrumentSpec:
     """Return the tick size, lot size and multiplier that the settings give, or else the definitions."""

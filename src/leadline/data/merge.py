@@ -11,11 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from leadline.data.events import Updates
-from leadline.data.ingest.instrument import contract_of
-from leadline.data.ingest.survey import MAX_DAYS, Coverage, Survey, book_day_keys, total_coverage
+from leadline.data.events import ReadStats, Updates
 from leadline.data.market import MISSING, NANO, Ints, Trades, iso
-from leadline.data.stats import ReadStats
+from leadline.data.selection import MAX_DAYS, Coverage, Survey, book_day_keys, contract_of, total_coverage
 from leadline.data.vendors.databento import is_live
 from leadline.data.vendors.reader import Reader
 from leadline.data.vendors.rows import Rows, concat, lag, row_count, take

@@ -9,8 +9,8 @@ from sample_data import LAST, assert_same_events, bars_text, csv_text, dbn_bytes
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning
-from leadline.data.ingest.merge import read_ahead
 from leadline.data.market import DAY_NS
+from leadline.data.merge import read_ahead
 
 
 @pytest.mark.parametrize("seed", range(12))
