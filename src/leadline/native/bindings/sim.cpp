@@ -1,12 +1,59 @@
-// Bindings for the simulator. Its structures cross the boundary as rows of eight-byte words.
-#include "sim/simulator.hpp"
-#include "sim_checks.hpp"
+// Bindings for the simulator and the agents' environment. Their structures cross as rows of eight-byte words.
 #include "sim_layout.hpp"
 #include "simd.hpp"
 
 using namespace leadline::sim;
 
 namespace {
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+// Returns the array's data, once it has this shape.
+template <typename Array, typename... Sizes>
+auto* data_of(const char* name, const Array& array, Sizes... shape) {
+  require_shape(name, array, {size_t(shape)...});
+  return array.data();
+}
+
+// Likewise for an array of structures, whose words are one more axis.
+template <typename Struct, typename Array, typename... Sizes>
+Struct* structs_of(const char* name, const Array& array, Sizes... shape) {
+  return reinterpret_cast<Struct*>(data_of(name, array, shape..., sizeof(Struct) / 8));
+}
+
+// Fills in what the simulator and the environment both take: the market, and the accounts' parameters.
+template <typename Number>
+SimBatch new_batch(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_price_nanos, In<int64_t, 1> trade_size,
+                   In<int8_t, 1> trade_side, In<int64_t, 1> outage_ts, In<int64_t, 2> params, int64_t tick_nanos) {
+  SimBatch batch = {};
+  batch.rows = ts.size(), batch.trades = trade_size.size(), batch.count = params.shape(0);
+  batch.ts = ts.data(), batch.trade_size = trade_size.data(), batch.tick_nanos = tick_nanos;
+  const bool is_bars = values.shape(1) == Bar<Number>::kWidth;
+  batch.values = data_of("values", values, batch.rows, is_bars ? Bar<Number>::kWidth : Book<Number>::kWidth);
+  batch.trade_price_nanos = data_of("trade_price_nanos", trade_price_nanos, batch.trades);
+  batch.trade_side = data_of("trade_side", trade_side, batch.trades);
+  if (outage_ts.size()) batch.outage_ts = data_of("outage_ts", outage_ts, batch.rows);
+  batch.params = structs_of<const AccountParams>("params", params, batch.count);
+  require(batch.rows > 0 && tick_nanos > 0, "no events, or no tick");
+  return batch;
+}
+
+// Checks all that the rules use as an index or a divisor. `index` counts an ensemble's members too.
+void check_account(const SimBatch& batch, int64_t index) {
+  const AccountParams& params = batch.params[index / (1 + batch.members)];
+  const Account& account = batch.accounts[index];
+  const Order* orders = batch.orders + index * batch.slots;
+  const ConsumedLiquidity* consumed = batch.consumed + index * kConsumedSlots;
+  require(params.column >= 0 && params.column < max<int64_t>(batch.columns, 1), "no such column of moves");
+  require(params.lookback > 0 && params.sample_ns > 0 && params.decide_every > 0, "a length is not positive");
+  require(account.working >= 0 && account.working <= batch.slots, "more orders than slots");
+  require(account.consumed_levels >= 0 && account.consumed_levels <= kConsumedSlots, "too many consumed levels");
+  require(account.next_file_order >= 0 && account.next_file_order <= batch.file_orders, "no such order");
+  for (int64_t i = 0; i < account.working; ++i) require(absolute(orders[i].side) == 1, "an order has no side");
+  for (int64_t i = 0; i < account.consumed_levels; ++i) require(absolute(consumed[i].side) == 1, "a level has no side");
+}
 
 template <template <typename> class View, typename Number>
 __attribute__((flatten)) void run_one(const SimBatch batch, int64_t index) {
@@ -24,70 +71,106 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_even
               Out<int64_t, 4> orders, Out<int64_t, 4> consumed, Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts,
               int64_t first, bool records_orders, int64_t offset, int64_t tick_nanos, int64_t next_segment_ts,
               int64_t threads) {
-  const size_t rows = ts.size(), count = params.shape(0), group = accounts.shape(1), slots = orders.shape(2);
-  const bool is_bars = values.shape(1) == Bar<Number>::kWidth;
-  require_shape("values", values, {rows, size_t(is_bars ? Bar<Number>::kWidth : Book<Number>::kWidth)});
-  require_length(trade_event.size(), trade_price_nanos, trade_size, trade_side);
-  require_shape("moves", moves, {rows});
-  require_shape("file", file, {file.shape(0), kWords<FileOrder>});
-  require_shape("params", params, {count, kWords<AccountParams>});
-  require_shape("accounts", accounts, {count, group, kWords<Account>});
-  require_shape("orders", orders, {count, group, slots, kWords<Order>});
-  require_shape("consumed", consumed, {count, group, kConsumedSlots, kWords<ConsumedLiquidity>});
-  require_shape("journal", journal, {count, journal.shape(1), kWords<JournalRow>});
-  require_length(count, journal_counts);
-  if (outage_ts.size()) require_length(rows, outage_ts);
-  if (targets.size()) require_length(rows, targets);
-  require(rows > 0 && (first == 0 || first == 1) && tick_nanos > 0, "no events, or no tick");
-  require(group > 0 && group - 1 <= moves.shape(1), "each member needs a column of moves");
-
-  SimBatch batch = {};
-  batch.ts = ts.data(), batch.values = values.data(), batch.moves = moves.data();
-  batch.trade_event = trade_event.data(), batch.trade_price_nanos = trade_price_nanos.data();
-  batch.trade_size = trade_size.data(), batch.trade_side = trade_side.data();
-  batch.targets = targets.size() ? targets.data() : nullptr;
-  batch.outage_ts = outage_ts.size() ? outage_ts.data() : nullptr;
-  batch.file = reinterpret_cast<const FileOrder*>(file.data());
-  batch.params = reinterpret_cast<const AccountParams*>(params.data());
-  batch.accounts = reinterpret_cast<Account*>(accounts.data());
-  batch.orders = reinterpret_cast<Order*>(orders.data()),
-  batch.consumed = reinterpret_cast<ConsumedLiquidity*>(consumed.data());
-  batch.journal = reinterpret_cast<JournalRow*>(journal.data()), batch.journal_counts = journal_counts.data();
-  batch.first = first, batch.rows = rows, batch.trades = trade_event.size(), batch.columns = moves.shape(1);
-  batch.file_orders = file.shape(0), batch.count = count, batch.members = group - 1, batch.slots = slots;
+  SimBatch batch = new_batch(ts, values, trade_price_nanos, trade_size, trade_side, outage_ts, params, tick_nanos);
+  const int64_t group = accounts.shape(1);
+  batch.first = first, batch.offset = offset, batch.next_segment_ts = next_segment_ts;
+  batch.members = group - 1, batch.slots = orders.shape(2);
+  batch.columns = moves.shape(1), batch.file_orders = file.shape(0);
   batch.journal_capacity = journal.shape(1), batch.records_orders = records_orders;
-  batch.offset = offset, batch.tick_nanos = tick_nanos, batch.next_segment_ts = next_segment_ts;
-  for (size_t i = 0; i < count * group; ++i) {
-    require(!batch.accounts[i].in_segment || first == 1, "the last event is missing");
-    check_account(batch, batch.params[i / group], batch.accounts[i], batch.orders + i * slots,
-                  batch.consumed + i * kConsumedSlots);
+  batch.trade_event = data_of("trade_event", trade_event, batch.trades);
+  batch.moves = data_of("moves", moves, batch.rows);
+  if (targets.size()) batch.targets = data_of("targets", targets, batch.rows);
+  batch.file = structs_of<const FileOrder>("file", file, batch.file_orders);
+  batch.accounts = structs_of<Account>("accounts", accounts, batch.count, group);
+  batch.orders = structs_of<Order>("orders", orders, batch.count, group, batch.slots);
+  batch.consumed = structs_of<ConsumedLiquidity>("consumed", consumed, batch.count, group, kConsumedSlots);
+  batch.journal = structs_of<JournalRow>("journal", journal, batch.count, batch.journal_capacity);
+  batch.journal_counts = data_of("journal_counts", journal_counts, batch.count);
+
+  require(batch.first == 0 || batch.first == 1, "`first` is neither 0 nor 1");
+  require(group > 0 && batch.members <= batch.columns, "each member needs a column of moves");
+  for (int64_t i = 0; i < batch.count * group; ++i) {
+    require(!batch.accounts[i].in_segment || batch.first == 1, "the last event is missing");
+    check_account(batch, i);
   }
   for (int64_t i = 0; i < batch.file_orders; ++i) require(absolute(batch.file[i].side) == 1, "an order has no side");
 
+  const auto run = values.shape(1) == Bar<Number>::kWidth ? run_one<Bar, Number> : run_one<Book, Number>;
   nb::gil_scoped_release release;
-  leadline::parallel_for(
-      count, threads, [&](int64_t index) { (is_bars ? run_one<Bar, Number> : run_one<Book, Number>)(batch, index); });
+  leadline::parallel_for(batch.count, threads, [&](int64_t index) { run(batch, index); });
+}
+
+template <template <typename> class View, typename Number>
+__attribute__((flatten)) void step_all(const SimBatch batch, const EnvBatch envs) {
+  for (int64_t i = 0; i < batch.count; ++i) step_env<View, Number>(batch, envs, i, batch.accounts[i], envs.states[i]);
 }
 
 template <typename Number>
-void bind_simulate(nb::module_& module) {
+void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_price_nanos, In<int64_t, 1> trade_size,
+               In<int8_t, 1> trade_side, In<int64_t, 1> outage_ts, In<int64_t, 2> params, Out<int64_t, 2> accounts,
+               Out<int64_t, 3> orders, Out<int64_t, 3> consumed, In<int64_t, 1> trade_start,
+               In<int8_t, 1> segment_start, In<float, 2> features, In<float, 1> signs, In<float, 1> volatility,
+               In<int64_t, 1> config, Out<int64_t, 2> states, In<int64_t, 2> actions, Out<float, 2> observation,
+               Out<float, 2> last_observation, Out<float, 2> outcome, Out<int64_t, 1> scripted, int64_t tick_nanos) {
+  SimBatch batch = new_batch(ts, values, trade_price_nanos, trade_size, trade_side, outage_ts, params, tick_nanos);
+  batch.slots = kStrategySlots;
+  batch.accounts = structs_of<Account>("accounts", accounts, batch.count);
+  batch.orders = structs_of<Order>("orders", orders, batch.count, batch.slots);
+  batch.consumed = structs_of<ConsumedLiquidity>("consumed", consumed, batch.count, kConsumedSlots);
+
+  EnvBatch envs = {};
+  envs.config = structs_of<const EnvConfig>("config", config);
+  const int64_t width = envs.config->width;
+  envs.trade_start = data_of("trade_start", trade_start, batch.rows + 1);
+  envs.segment_start = data_of("segment_start", segment_start, batch.rows + 1);
+  envs.features = data_of("features", features, batch.rows, width);
+  envs.signs = data_of("signs", signs, width);
+  envs.volatility = data_of("volatility", volatility, batch.rows);
+  envs.states = structs_of<EnvState>("states", states, batch.count);
+  if (actions.size()) envs.actions = data_of("actions", actions, batch.count, 4);
+  envs.observation = data_of("observation", observation, batch.count, width + kAccountInputs);
+  envs.last_observation = data_of("last_observation", last_observation, batch.count, width + kAccountInputs);
+  envs.outcome = data_of("outcome", outcome, batch.count, kStepOutputs);
+  envs.scripted = data_of("scripted", scripted, batch.count);
+
+  require(envs.trade_start[0] == 0 && envs.trade_start[batch.rows] == batch.trades, "the trades' starts do not fit");
+  for (int64_t i = 0; i < batch.count; ++i) {
+    const EnvState& env = envs.states[i];
+    require(0 <= env.start && env.start < env.stop && 0 <= env.row && env.row < env.stop && env.stop <= batch.rows,
+            "an env is outside the market");
+    check_account(batch, i);
+  }
+  for (int64_t i = 0; envs.actions && i < 4 * batch.count; ++i) {
+    require(0 <= envs.actions[i] && envs.actions[i] < (i % 4 ? 3 : 4), "no such action");
+  }
+
+  nb::gil_scoped_release release;
+  (values.shape(1) == Bar<Number>::kWidth ? step_all<Bar, Number> : step_all<Book, Number>)(batch, envs);
+}
+
+template <typename Number>
+void bind_for(nb::module_& module) {
   module.def("simulate", &simulate<Number>, "ts"_a, "values"_a.noconvert(), "trade_event"_a, "trade_price_nanos"_a,
              "trade_size"_a, "trade_side"_a, "moves"_a, "targets"_a, "outage_ts"_a, "file"_a, "params"_a,
              "accounts"_a.noconvert(), "orders"_a.noconvert(), "consumed"_a.noconvert(), "journal"_a.noconvert(),
              "journal_counts"_a.noconvert(), "first"_a, "records_orders"_a, "offset"_a, "tick_nanos"_a,
              "next_segment_ts"_a, "threads"_a);
+  module.def("step_envs", &step_envs<Number>, "ts"_a, "values"_a.noconvert(), "trade_price_nanos"_a, "trade_size"_a,
+             "trade_side"_a, "outage_ts"_a, "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(),
+             "consumed"_a.noconvert(), "trade_start"_a, "segment_start"_a, "features"_a, "signs"_a, "volatility"_a,
+             "config"_a, "states"_a.noconvert(), "actions"_a, "observation"_a.noconvert(),
+             "last_observation"_a.noconvert(), "outcome"_a.noconvert(), "scripted"_a.noconvert(), "tick_nanos"_a);
 }
 
 }  // namespace
 
 void bind_sim(nb::module_& module) {
-  bind_simulate<int32_t>(module);
-  bind_simulate<int64_t>(module);
+  bind_for<int32_t>(module);
+  bind_for<int64_t>(module);
   module.attr("STRATEGY_SLOTS") = kStrategySlots;
   module.attr("CONSUMED_SLOTS") = kConsumedSlots;
-  module.def("simulator_types", [] {
-    return nb::make_tuple(fields_of<AccountParams>(), fields_of<Account>(), fields_of<Order>(),
-                          fields_of<ConsumedLiquidity>(), fields_of<FileOrder>(), fields_of<JournalRow>(),
-                          fields_of<SimBatch>());
-  });
+  module.def("simulator_types",
+             types_of<AccountParams, Account, Order, ConsumedLiquidity, FileOrder, JournalRow, SimBatch>);
 }
+
+void bind_environment(nb::module_& module) { module.def("environment_types", types_of<EnvState, EnvConfig, EnvBatch>); }

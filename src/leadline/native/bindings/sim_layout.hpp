@@ -94,4 +94,9 @@ LEADLINE_FIELDS(EnvBatch, F(trade_start), F(segment_start), F(features), F(signs
 #undef F
 #undef LEADLINE_FIELDS
 
+template <typename... Structs>
+nb::tuple types_of() {
+  return nb::make_tuple(fields_of<Structs>()...);
+}
+
 }  // namespace leadline::sim

@@ -22,8 +22,9 @@ enum StepOutput : int64_t {
 
 struct EnvState {
   int64_t row, start, stop;
-  int64_t script;                                              // a scripted Strategy whose action is wanted too, or 0
-  int64_t mirrored, episodes, decisions, held, cap, finished;  // `held` counts decisions; `cap` is the risk rules'
+  int64_t script;  // a scripted Strategy whose action is wanted too, or 0
+  // `held` counts the decisions that the position has kept its side; `cap` is what `apply_risk_rules` last returned.
+  int64_t mirrored, episodes, decisions, held, cap, finished;
   double profit, peak, value_at_risk;
   double unit;  // the lots that rewards and positions are scaled by
 };
@@ -35,14 +36,14 @@ struct EnvConfig {
   double drawdown, inventory, tail;
 };
 
-// The envs' own arrays. A SimBatch beside it holds the market and the accounts.
+// The envs' arrays. A SimBatch beside it holds the market and the accounts.
 struct EnvBatch {
   const int64_t* trade_start;   // [rows + 1]
   const int8_t* segment_start;  // [rows + 1]: a segment starts here, or the data ends
   const float *features, *signs, *volatility;
   const EnvConfig* config;
   EnvState* states;
-  const int64_t* actions;  // [envs, 4], or null to begin
+  const int64_t* actions;  // [envs, 4], or null to reset the envs
   float *observation, *last_observation, *outcome;
   int64_t* scripted;
 };
@@ -102,9 +103,8 @@ struct EnvStepper {
       const Order& order = ctx.orders[i];
       if (order.type != kPostOnly || order.cancel_ts != kNever) continue;
       resting = 1;
-      ahead = order.arrival_ts >= batch.ts[env.row]
-                  ? 1
-                  : min(order.queue_ahead / double(max<int64_t>(order.displayed, 1)), 1.0);
+      const bool in_flight = order.arrival_ts >= batch.ts[env.row];
+      ahead = in_flight ? 1 : min(order.queue_ahead / double(max<int64_t>(order.displayed, 1)), 1.0);
     }
     const double account_inputs[kAccountInputs] = {
         2 * softsign(side * double(local.position), env.unit),

@@ -40,9 +40,8 @@ struct Bar {
   const Number* row;
 
   int64_t open() const { return 2 * int64_t(row[0]); }
-  int64_t worst(int64_t side) const {
-    return 2 * int64_t(row[side > 0 ? 2 : 1]);
-  }  // the low for a long, the high for a short
+  // The low for a long, and the high for a short.
+  int64_t worst(int64_t side) const { return 2 * int64_t(row[side > 0 ? 2 : 1]); }
   int64_t mid() const { return 2 * int64_t(row[3]); }
   int64_t volume() const { return row[4]; }
   int64_t touch(int64_t side, const AccountParams& params) const {
@@ -64,7 +63,7 @@ struct SimBatch {
   const int64_t *trade_event, *trade_price_nanos, *trade_size;
   const int8_t* trade_side;
   const float* moves;                  // [rows, columns]: expected moves, in ticks
-  const int64_t *targets, *outage_ts;  // each is null, or has a value a row
+  const int64_t *targets, *outage_ts;  // [rows], or null
   const FileOrder* file;
 
   const AccountParams* params;

@@ -1,7 +1,6 @@
 // The risk rules. They act on the strategy's LocalState, and their exits travel and pay like any order.
 #pragma once
 
-#include "local_state.hpp"
 #include "orders.hpp"
 
 namespace leadline::sim {
@@ -24,8 +23,7 @@ inline bool has_stop(const StrategyContext& ctx) {
   return ctx.params.trailing_stop > 0 && ctx.account.atr.periods && ctx.account.local.position;
 }
 
-// The trailing stop, in half ticks: so many ATR, of at least a tick each, behind the best mid since entry. It only ever
-// tightens.
+// Returns the stop in half ticks. It trails the best mid since entry by ATRs of at least a tick, and only tightens.
 inline int64_t stop_price(StrategyContext& ctx) {
   LocalState& local = ctx.account.local;
   const double ticks = ctx.params.trailing_stop * max(ctx.account.atr.mean / 2, 1.0);

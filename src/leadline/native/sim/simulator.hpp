@@ -60,8 +60,8 @@ void close_segment(StrategyContext& ctx, const SimBatch& batch, const View& last
   Account& account = ctx.account;
   const int64_t now = account.last_ts;
   if constexpr (!View::kIsBar) {
-    process_arrivals(ctx, batch, batch.file_orders ? min(batch.next_segment_ts, now + kLastBookNs + 1) : now + 1, last,
-                     kNever);
+    const int64_t until_ts = batch.file_orders ? min(batch.next_segment_ts, now + kLastBookNs + 1) : now + 1;
+    process_arrivals(ctx, batch, until_ts, last, kNever);
   }
   for (int i = 0; i < int(account.working); ++i) {
     if (ctx.orders[i].status != kEnded) cancel_order(ctx, ctx.orders[i], now);
@@ -116,10 +116,10 @@ void decide(StrategyContext& ctx, int64_t now, const View& view, const Trades& t
   } else if (input.strategy == kAgent) {
     execute_action(ctx, now, view, input.target, cap);
   } else if (input.strategy != kFile) {
-    account.strategy_state.target = choose_target(ctx, now, view, trades, input);
-    if (sign(account.strategy_state.target) != account.risk.blocked_side) account.risk.blocked_side = 0;
-    if (cap != kRiskOverride)
-      trade_to_target(ctx, now, view, account.strategy_state.target, cap, input.strategy == kTaker);
+    int64_t& target = account.strategy_state.target;
+    target = choose_target(ctx, now, view, trades, input);
+    if (sign(target) != account.risk.blocked_side) account.risk.blocked_side = 0;
+    if (cap != kRiskOverride) trade_to_target(ctx, now, view, target, cap, input.strategy == kTaker);
   }
   account.last_ts = now, account.last_mid = view.mid(), ++account.strategy_state.events;
 }
@@ -141,13 +141,8 @@ void run_account(const SimBatch& batch, int64_t index, const AccountParams& para
   StrategyContext ctx = {params, account, orders, batch.slots, batch.consumed + slot * kConsumedSlots, journal, 0};
   const auto member_context = [&](int64_t member) -> StrategyContext {
     const int64_t at = first_member + member;
-    return {params,
-            batch.accounts[at],
-            batch.orders + at * batch.slots,
-            batch.slots,
-            batch.consumed + at * kConsumedSlots,
-            no_journal,
-            0};
+    ConsumedLiquidity* consumed = batch.consumed + at * kConsumedSlots;
+    return {params, batch.accounts[at], batch.orders + at * batch.slots, batch.slots, consumed, no_journal, 0};
   };
   const auto view_at = [&](int64_t row) { return View{static_cast<const Number*>(batch.values) + row * View::kWidth}; };
 

@@ -101,7 +101,7 @@ struct LastQuotes {
   int64_t up_to_date, bid, ask, cap;
 };
 
-// What an agent's last action asked for.
+// What an agent's last action asked for. It is `live` until it has been carried out or overridden.
 struct ActionState {
   int64_t live, target, style, urgency, cross_at_event;
 };
@@ -111,7 +111,7 @@ struct ReturnStats {
   double last_profit, count, sum, squares, sharpe;
 };
 
-// It holds no list, so that a GPU thread can keep it in registers.
+// An account holds no list, so that a GPU thread can keep it in registers.
 struct Account {
   int64_t in_segment, overflowed, last_ts, last_mid;
   int64_t working, next_message_ts, next_report_ts, next_file_order, consumed_levels;

@@ -27,52 +27,47 @@ double round_trip_cost(const AccountParams& params, const View& view) {
          params.fee_rate[kTakerFill] * double(absolute(view.mid()));
 }
 
-// The mid, less the segment's volume-weighted price so far. Prices count from its first mid, to keep their digits.
+// Returns the mid less the segment's volume-weighted price so far. Prices count from its first mid, to keep their
+// digits.
 template <typename View>
-double above_vwap(StrategyState& strategy_state, const View& view, const Trades& trades) {
-  const auto add = [&](double lots, double price) {
-    strategy_state.volume += lots, strategy_state.turnover += lots * price;
-  };
+double above_vwap(StrategyState& state, const View& view, const Trades& trades) {
+  const auto add = [&](double lots, double price) { state.volume += lots, state.turnover += lots * price; };
   if constexpr (View::kIsBar) {
-    add(double(view.volume()), double(view.worst(+1) + view.worst(-1) + view.mid() - 3 * strategy_state.first_mid) / 3);
+    add(double(view.volume()), double(view.worst(+1) + view.worst(-1) + view.mid() - 3 * state.first_mid) / 3);
   }
   for (int64_t i = trades.begin; i < trades.end; ++i) {
     const int64_t ticks = trades.price_nanos[i] / trades.tick_nanos, rest = trades.price_nanos[i] % trades.tick_nanos;
-    add(double(trades.size[i]),
-        double(2 * ticks - strategy_state.first_mid) + 2 * double(rest) / double(trades.tick_nanos));
+    add(double(trades.size[i]), double(2 * ticks - state.first_mid) + 2 * double(rest) / double(trades.tick_nanos));
   }
-  return strategy_state.volume > 0
-             ? double(view.mid() - strategy_state.first_mid) - strategy_state.turnover / strategy_state.volume
-             : 0;
+  return state.volume > 0 ? double(view.mid() - state.first_mid) - state.turnover / state.volume : 0;
 }
 
 // The scripted rules act when the mid is `band` times as far from its reference as it usually is.
 template <typename View>
 int64_t scripted_target(StrategyContext& ctx, Strategy strategy, const View& view, const Trades& trades) {
   const AccountParams& params = ctx.params;
-  StrategyState& strategy_state = ctx.account.strategy_state;
-  const double rate = 1 / double(min(strategy_state.events + 1, params.lookback));
-  strategy_state.deviation = strategy == kVwap
-                                 ? above_vwap(strategy_state, view, trades)
-                                 : (strategy_state.deviation + double(view.mid() - ctx.account.last_mid)) * (1 - rate);
-  strategy_state.mean_deviation += rate * (absolute(strategy_state.deviation) - strategy_state.mean_deviation);
-  if (strategy_state.events < params.lookback) return 0;
-  const double signal = strategy == kMomentum ? strategy_state.deviation : -strategy_state.deviation;
-  return hold_or_switch(strategy_state.target, signal, params.band * strategy_state.mean_deviation, 0, params.size);
+  StrategyState& state = ctx.account.strategy_state;
+  const double rate = 1 / double(min(state.events + 1, params.lookback));
+  state.deviation = strategy == kVwap ? above_vwap(state, view, trades)
+                                      : (state.deviation + double(view.mid() - ctx.account.last_mid)) * (1 - rate);
+  state.mean_deviation += rate * (absolute(state.deviation) - state.mean_deviation);
+  if (state.events < params.lookback) return 0;
+  const double signal = strategy == kMomentum ? state.deviation : -state.deviation;
+  return hold_or_switch(state.target, signal, params.band * state.mean_deviation, 0, params.size);
 }
 
 template <typename View>
 int64_t choose_target(StrategyContext& ctx, int64_t now, const View& view, const Trades& trades,
                       const StrategyInput& input) {
   const AccountParams& params = ctx.params;
-  const StrategyState& strategy_state = ctx.account.strategy_state;
+  const StrategyState& state = ctx.account.strategy_state;
   switch (input.strategy) {
     case kTaker:  // an entry that missed is not chased once the signal has faded
       return hold_or_switch(ctx.account.local.position, input.move, round_trip_cost(params, view) + params.threshold,
                             params.exit_threshold, params.size);
     case kRandom:
-      if (strategy_state.events % params.lookback) return strategy_state.target;
-      return (int64_t(splitmix64(splitmix64(params.seed + 0x9e3779b97f4a7c15) + now + strategy_state.events) % 3) - 1) *
+      if (state.events % params.lookback) return state.target;
+      return (int64_t(splitmix64(splitmix64(params.seed + 0x9e3779b97f4a7c15) + now + state.events) % 3) - 1) *
              params.size;
     case kMomentum:
     case kReversion:
