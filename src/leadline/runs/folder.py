@@ -198,10 +198,9 @@ class RunFolder:
         """Writes the files of `zip` into this folder, the metrics last, so that half a run never reads as finished."""
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             known = set(self.files("agent"))  # which include all of a forecaster's
-            if unknown := [name for name in archive.namelist() if self.path / name not in known]:
-                raise LeadlineError(
-                    f"The stored run holds {unknown[0]!r}, which is no file of a run. Upgrade Leadline."
-                )
+            for name in archive.namelist():
+                if self.path / name not in known:
+                    raise LeadlineError(f"The stored run holds {name!r}, which is no file of a run. Upgrade Leadline.")
             for name in sorted(archive.namelist(), key=lambda name: name == self.metrics.name):
                 with atomic_write(self.path / name) as file:
                     file.write(archive.read(name))

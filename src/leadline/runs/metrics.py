@@ -2,6 +2,10 @@
 
 from typing import Literal, NotRequired, TypeAlias, TypedDict, TypeVar
 
+_Value = TypeVar("_Value")
+ByHorizon: TypeAlias = dict[str, _Value]  # keyed by the horizon as text, such as "30" or "500ms"
+_Return = TypedDict("_Return", {"return": float})  # a keyword cannot name a field
+
 
 class Span(TypedDict):
     """A range of events: how many, and the times of the first and the last."""
@@ -11,21 +15,35 @@ class Span(TypedDict):
     end: str
 
 
-_Return = TypedDict("_Return", {"return": float})  # a keyword cannot name a field
+# Backtests and agents
+class TradedSpan(Span):
+    """What was traded, and how."""
+
+    symbol: str
+    kind: str
+    synthetic: bool
+    strategy: str
+    costs: dict[str, float | str | None]
+    equity: float
+    sample: str
+    notices: list[str]
 
 
-class ReturnMetrics(_Return):
+class SampleMetrics(TypedDict):
     samples: int
     sharpe: float | None
+    annual_sharpe: float | None
+    net_pnl_interval: list[float] | None
+
+
+class ReturnMetrics(SampleMetrics, _Return):
     sortino: float | None
     annualised: bool
-    annual_sharpe: float | None
     annual_sortino: float | None
     max_drawdown: float
     max_drawdown_share: float
     calmar: float
     cvar: float
-    net_pnl_interval: list[float] | None
 
 
 class TradeMetrics(TypedDict):
@@ -55,20 +73,10 @@ class AccountMetrics(ReturnMetrics, TradeMetrics, MarkoutMetrics):
     stopped_at: str | None
 
 
-class RunMetrics(Span, AccountMetrics):
-    """One account's metrics, with what was traded."""
-
-    symbol: str
-    kind: str
-    synthetic: bool
-    strategy: str
+class RunMetrics(TradedSpan, AccountMetrics):
     horizon: str | None
     seen_events_left_out: int
     seen_events_traded: int
-    equity: float
-    sample: str
-    costs: dict[str, float | str | None]
-    notices: list[str]
 
 
 class Baseline(TypedDict):
@@ -136,8 +144,7 @@ class BacktestCharts(TypedDict):
     learning: NotRequired[dict[str, LearningCurve]]  # an agent's
 
 
-_Value = TypeVar("_Value")
-ByHorizon: TypeAlias = dict[str, _Value]  # keyed by the horizon as text, such as "30" or "500ms"
+# Forecasters
 Verdict = Literal["better", "no clear difference", "worse", "too little data"]
 
 
@@ -176,21 +183,24 @@ class BaselineComparison(TypedDict):
     result_late: Verdict
 
 
-class ForecastScores(Span, ModelScores):
-    """The keys that metrics.json and `evaluate` share."""
-
-    format_version: int
+class ScoringSetup(TypedDict):
     symbol: str
-    kind: str
     synthetic: bool
-    summary: str
     horizons: list[int | str]
     latency: str
     median_seconds: ByHorizon[float | None]
+    tuned_until: str | None
+
+
+class ForecastScores(Span, ScoringSetup, ModelScores):
+    """The keys that metrics.json and `evaluate` share."""
+
+    format_version: int
+    kind: str
+    summary: str
     moves: ByHorizon[int]
     baselines: dict[str, ModelScores]
     comparison: ByHorizon[BaselineComparison]
-    tuned_until: str | None
 
 
 class Evaluation(ForecastScores):
@@ -271,17 +281,11 @@ class ForecastMetrics(ForecastScores):
     members: list[BlendMember] | None
 
 
-class ComparedRun(HeadlineScores):
+class ComparedRun(ScoringSetup, HeadlineScores):
     model: str
-    symbol: str
-    synthetic: bool
     parameters: int
-    horizons: list[int | str]
-    latency: str
-    median_seconds: ByHorizon[float | None]
     degraded: list[str]
     validation: ValidationPartMetrics
-    tuned_until: str | None
     result: ByHorizon[Verdict]
     result_late: ByHorizon[Verdict]
     auc_gain: ByHorizon[float | None]  # over the logistic baseline
@@ -298,7 +302,8 @@ class RunComparison(TypedDict):
     runs: dict[str, ComparedRun]
 
 
-AucByHorizon = dict[str, float | None]
+# Walk-forward validation
+AucByHorizon = ByHorizon[float | None]
 
 
 class FoldSpans(TypedDict):
@@ -346,28 +351,14 @@ class WalkSettings(TypedDict):
     warm: bool
 
 
-class SampleMetrics(TypedDict):
-    samples: int
-    sharpe: float | None
-    annual_sharpe: float | None
-    net_pnl_interval: list[float] | None
-
-
 class Deflation(TypedDict):
     deflated_sharpe: float | None
     skewness: float | None
     kurtosis: float | None
 
 
-class OutOfSampleMetrics(Span, Totals, SampleMetrics, Deflation):
-    symbol: str
-    kind: str
-    synthetic: bool
+class OutOfSampleMetrics(TradedSpan, Totals, SampleMetrics, Deflation):
     subject: str
-    strategy: str
-    costs: dict[str, float | str | None]
-    equity: float
-    sample: str
     walk: WalkSettings | None
     max_drawdown: float
     t_statistic: float
@@ -381,7 +372,6 @@ class OutOfSampleMetrics(Span, Totals, SampleMetrics, Deflation):
     folds: list[FoldMetrics]
     seeds: list[SeedMetrics]
     regimes: dict[str, list[RegimeMetrics]]
-    notices: list[str]
 
 
 class ValidationMetrics(OutOfSampleMetrics):
@@ -394,6 +384,7 @@ class ValidationCharts(TypedDict):
     profits: list[list[float]]  # [seeds, points]
 
 
+# Studies
 class Range(TypedDict):
     low: float  # both ends are ints if the setting is one
     high: float

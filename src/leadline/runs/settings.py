@@ -117,10 +117,8 @@ def toml_text(settings: Settings) -> str:
 
 def as_toml(config: Section, without: Iterable[str] = ()) -> str:
     """Returns a configuration as TOML, without the named sections or `section.key` settings."""
-    left_out = set(without)
-    return toml_text(
-        {name: value for name, value in as_mapping(config).items() if not {name, _section(name)} & left_out}
-    )
+    settings, left_out = as_mapping(config), set(without)
+    return toml_text({name: value for name, value in settings.items() if not {name, _section(name)} & left_out})
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:

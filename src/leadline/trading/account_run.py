@@ -12,18 +12,9 @@ from leadline.runs.settings import duration_ns, duration_text
 from leadline.trading.config import FEES, NO_RISK, BacktestConfig, StrategyConfig
 from leadline.trading.contract import MAX_LOTS, Contract, Reals
 from leadline.trading.metrics import EquityCurve, compute_equity_curve, markout_metrics, return_metrics, trade_metrics
+from leadline.trading.simulator import structs
 from leadline.trading.simulator.accounts import Engine
 from leadline.trading.simulator.replay import ReplayInputs
-from leadline.trading.simulator.structs import (
-    LIQUIDITY,
-    REASONS,
-    ParamsBuilder,
-    Records,
-    fees_paid,
-    fill_fees,
-    gross_profit,
-    net_pnl,
-)
 from leadline.trading.strategy import Simulation
 
 _LATENCIES_NS = 0, 10**5, 10**6, 10**7, 10**8, 10**9
@@ -36,7 +27,7 @@ _MAX_CHART_FILLS = 3000
 class RunResult:
     contract: Contract
     account: np.void  # as it stood at the end
-    fills: Records
+    fills: structs.Records
     fees: Reals  # of each fill, in the cash unit
     curve: EquityCurve
     metrics: AccountMetrics
@@ -47,10 +38,6 @@ class RunResult:
 
     def fills_table(self) -> pa.Table:
         return fills_table(self.fills, self.fees, self.contract)
-
-    def equity_table(self, starting_equity: float) -> pa.Table:
-        equity, position = starting_equity + self.curve.profit, self.contract.quantities(self.curve.position)
-        return pa.table({"ts": self.curve.ts, "equity": equity, "position": position})
 
     def fills_chart(self) -> dict[str, list[float]]:
         fills = self.fills[:: len(self.fills) // _MAX_CHART_FILLS + 1]
@@ -97,8 +84,8 @@ class AccountRun:
         (account,), (fills,) = replayed.accounts, replayed.journals
         if self.simulation.order_numbers is not None:
             fills["order"] = self.simulation.order_numbers[fills["order"] - 1]
-        fees = fill_fees(params, fills)
-        gross, total_fees = gross_profit(replayed.accounts)[0], fees_paid(params, replayed.accounts)[0]
+        fees = structs.fill_fees(params, fills)
+        gross, total_fees = structs.gross_profit(replayed.accounts)[0], structs.fees_paid(params, replayed.accounts)[0]
         sample_ns = duration_ns(self.config.backtest.sample)
         curve = compute_equity_curve(market, segments, fills, fees, contract, equity, sample_ns)
         stopped_ts = account["risk"]["stopped_ts"]
@@ -124,7 +111,7 @@ class AccountRun:
             names += ["momentum", "mean-reversion", *(["vwap"] if self.market.has_volume() else [])]
         baselines, size = {"flat": Baseline(net_pnl=0.0, size=0.0)}, float(self.contract.quantities(np.array(lots)))
         for name in names:
-            simulation = Simulation(ReplayInputs(self.market), ParamsBuilder(name, self.contract))
+            simulation = Simulation(ReplayInputs(self.market), structs.ParamsBuilder(name, self.contract))
             (net,) = replace(self, simulation=simulation).net_pnls([config])
             baselines[name.replace("-", "_")] = Baseline(net_pnl=net, size=size)
         return baselines
@@ -151,19 +138,18 @@ class AccountRun:
         """Runs an account for each configuration, side by side."""
         params = self.simulation.params.build(*configs)
         accounts = self.simulation.run(self.engine, self.segments, params).accounts
-        return [float(net) for net in net_pnl(params, accounts, self.contract)]
+        return [float(net) for net in structs.net_pnl(params, accounts, self.contract)]
 
 
-def fills_table(fills: Records, fees: Reals, contract: Contract) -> pa.Table:
-    return pa.table(
-        {
-            "ts": np.ascontiguousarray(fills["ts"]),
-            "side": pa.array(["sell", "buy"]).take((fills["side"] > 0).astype(np.int64)),
-            "price": contract.prices(fills["price"]),
-            "qty": contract.quantities(fills["lots"]),
-            "fee": contract.money(fees),
-            "liquidity": pa.array(LIQUIDITY).take(np.ascontiguousarray(fills["subtype"])),
-            "order": np.ascontiguousarray(fills["order"]),
-            "reason": pa.array(REASONS).take(np.ascontiguousarray(fills["reason"])),
-        }
-    )
+def fills_table(fills: structs.Records, fees: Reals, contract: Contract) -> pa.Table:
+    columns = {
+        "ts": np.ascontiguousarray(fills["ts"]),
+        "side": pa.array(["sell", "buy"]).take((fills["side"] > 0).astype(np.int64)),
+        "price": contract.prices(fills["price"]),
+        "qty": contract.quantities(fills["lots"]),
+        "fee": contract.money(fees),
+        "liquidity": pa.array(structs.LIQUIDITY).take(np.ascontiguousarray(fills["subtype"])),
+        "order": np.ascontiguousarray(fills["order"]),
+        "reason": pa.array(structs.REASONS).take(np.ascontiguousarray(fills["reason"])),
+    }
+    return pa.table(columns)

@@ -36,6 +36,34 @@ from leadline.trading.strategy import Strategy, StrategySetup
 from leadline.trading.sweep import SweepAxes, SweepGrid, SweepResult, SweepSpec, parse_axes
 from leadline.trading.trained_models import Periods, TradingAgent, TrainedModel, choose_periods, contract_of
 
+_MIN_GPU_ACCOUNTS = 512
+
+
+@dataclass(frozen=True)
+class BacktestRequest:
+    """What to trade and how: all that can be checked before the data is read."""
+
+    config: BacktestConfig
+    strategy: Strategy
+    models: Sequence[TrainedModel] = ()  # the events that they learned from are left out
+    axes: SweepAxes = field(default_factory=dict)
+    device: str = "cpu"
+    events: slice | None = None  # trade just these of the unseen events
+
+    @classmethod
+    def checked(
+        cls,
+        config: BacktestConfig,
+        models: Sequence[TrainedModel],
+        *,
+        orders: object = None,
+        positions: object = None,
+        sweep: SweepSpec | None = None,
+        device: str = "cpu",
+    ) -> Self:
+        axes = parse_axes(sweep, config) if sweep else {}
+        return cls(config, choose_strategy(config, models, orders, positions), models, axes, device)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Backtest:
@@ -77,50 +105,11 @@ class Backtest:
         folder.finish(report, self._metrics)
 
 
-_MIN_GPU_ACCOUNTS = 512
-
-
-@dataclass(frozen=True)
-class BacktestRequest:
-    """What to trade and how: all that can be checked before the data is read."""
-
-    config: BacktestConfig
-    strategy: Strategy
-    models: Sequence[TrainedModel] = ()  # the events that they learned from are left out
-    axes: SweepAxes = field(default_factory=dict)
-    device: str = "cpu"
-    events: slice | None = None  # trade just these of the unseen events
-
-    @classmethod
-    def checked(
-        cls,
-        config: BacktestConfig,
-        models: Sequence[TrainedModel],
-        *,
-        orders: object = None,
-        positions: object = None,
-        sweep: SweepSpec | None = None,
-        device: str = "cpu",
-    ) -> Self:
-        axes = parse_axes(sweep, config) if sweep else {}
-        return cls(config, choose_strategy(config, models, orders, positions), models, axes, device)
-
-
-@dataclass(frozen=True)
-class PreparedBacktest:
-    """The account to run, with the settings that any sweep chose."""
-
-    account: AccountRun
-    periods: Periods
-    sweep: SweepResult | None
-    notices: list[str]
-
-
 def run_backtest(market: Market, request: BacktestRequest, output: RunOutput) -> Backtest:
     """Backtests, warns of the notices, and saves the result. Nothing is written until it is complete."""
     result, config = compute_backtest(market, request)
-    manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
     if output.folder:
+        manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
         toml = as_toml(with_read_settings(config, market), without=["cache", *config.costs.fees_not_given])
         with output.writing(manifest, toml):
             result.save(output.folder)
@@ -144,11 +133,21 @@ def compute_backtest(market: Market, request: BacktestRequest) -> tuple[Backtest
         "by_fees": by_fees,
         "sweep": sweep.summary(describe_span(market.ts, [prepared.periods.validation])) if sweep else None,
     }
-    charts = BacktestCharts(
-        curves=result.curve.chart, fills=result.fills_chart(), sweep=sweep.heat_map() if sweep else None
-    )
-    equity = result.equity_table(account.config.risk.equity)
+    curve = result.curve
+    charts = BacktestCharts(curves=curve.chart, fills=result.fills_chart(), sweep=sweep.heat_map() if sweep else None)
+    position = account.contract.quantities(curve.position)
+    equity = pa.table({"ts": curve.ts, "equity": account.config.risk.equity + curve.profit, "position": position})
     return Backtest(metrics, result.fills_table(), equity, sweep.table if sweep else None, charts), account.config
+
+
+@dataclass(frozen=True)
+class PreparedBacktest:
+    """The account to run, with the settings that any sweep chose."""
+
+    account: AccountRun
+    periods: Periods
+    sweep: SweepResult | None
+    notices: list[str]
 
 
 def prepare_backtest(market: Market, request: BacktestRequest) -> PreparedBacktest:

@@ -85,14 +85,10 @@ class OrderTable:
     def prepare(self, setup: StrategySetup) -> Simulation:
         orders = read_orders(self.source, setup.market, setup.contract, _table_config(setup))
         options = SimOptions(file=orders.records)
-        if options.slots > _MANY_ORDERS:
-            note(
-                f"Up to {options.slots:,} orders stand at once, and each event visits them all. Cancels make it faster."
-            )
-        params = ParamsBuilder(self.name, setup.contract)
-        return Simulation(
-            ReplayInputs(setup.market), params, options, order_numbers=orders.numbers, notices=orders.notices
-        )
+        if (slots := options.slots) > _MANY_ORDERS:
+            note(f"Up to {slots:,} orders stand at once, and each event visits them all. Cancels make it faster.")
+        inputs, params = ReplayInputs(setup.market), ParamsBuilder(self.name, setup.contract)
+        return Simulation(inputs, params, options, order_numbers=orders.numbers, notices=orders.notices)
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,13 @@ FORECASTING = "taker", "maker", "ensemble"  # the strategies that trade on forec
 FEES = "maker_fee", "taker_fee", "maker_rate", "taker_rate"
 
 Latency = Annotated[str, parsed_by(_require_latency)]
-Off = BeforeValidator(_number_or_off)
+ZeroIfOff = BeforeValidator(_number_or_off)
+NoneIfOff = BeforeValidator(lambda value: None if _is_off(value) else value)
 Fee = Annotated[float, Field(ge=-1e9, le=1e9)]
 Rate = Annotated[float, Field(gt=-1, lt=1)]
 Ticks = Annotated[float, Field(ge=-1e9, le=1e9)]
 NonNegative = Annotated[float, Field(ge=0, le=1e9)]
-Fraction = Annotated[float, Field(ge=0, le=1), Off]
+Fraction = Annotated[float, Field(ge=0, le=1), ZeroIfOff]
 
 
 class CostConfig(Section):
@@ -92,15 +93,13 @@ class RiskConfig(Section):
     """A rule is off at 0."""
 
     equity: float = Field(default=100_000.0, gt=0, le=1e15)
-    position_limit: Annotated[int, Field(ge=0, le=MAX_LOTS), Off] = 4
+    position_limit: Annotated[int, Field(ge=0, le=MAX_LOTS), ZeroIfOff] = 4
     margin: Fraction = 0.1
     breaker: Fraction = 0.25
     kelly: bool = True
-    trailing_stop: Annotated[float, Field(ge=0, le=1000), Off] = 2.0
+    trailing_stop: Annotated[float, Field(ge=0, le=1000), ZeroIfOff] = 2.0
     atr_interval: PositiveDuration = "1min"
-    max_hold: Annotated[PositiveDuration | None, BeforeValidator(lambda value: None if _is_off(value) else value)] = (
-        None
-    )
+    max_hold: Annotated[PositiveDuration | None, NoneIfOff] = None
     flat_at_end: bool = True
 
 
@@ -125,14 +124,12 @@ class BacktestConfig(ReadConfig):
 
 NO_RISK = RiskConfig(position_limit=0, margin=0, breaker=0, kelly=False, trailing_stop=0, flat_at_end=False)
 
-
-_SCRIPTED = "size", "lookback", "band"
-_READ_BY = {
+_READ_BY = {  # the settings in `strategy` that each strategy reads
     "taker": ("size", "horizon", "threshold", "exit_threshold"),
     "maker": ("size", "horizon", "pull", "skew", "inventory_skew"),
     "ensemble": ("size", "threshold", "exit_threshold"),
     "random": ("size", "lookback", "seed"),
-    **dict.fromkeys(("momentum", "mean-reversion", "vwap"), _SCRIPTED),
+    **dict.fromkeys(("momentum", "mean-reversion", "vwap"), ("size", "lookback", "band")),
 }
 _UNUSED_ON = {
     "book": ("costs.spread", "costs.slippage"),

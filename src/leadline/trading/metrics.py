@@ -14,6 +14,13 @@ from leadline.runs.settings import duration_ns
 from leadline.trading.contract import Contract, Reals
 from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records
 
+MIN_ROUND_TRIPS = 30  # for a profit to count as more than luck
+_MIN_DAYS = 20  # with a sample, to annualise
+_YEAR_NS = 365.25 * DAY_NS
+_BLOCKS, _MIN_SAMPLES = 30, 10  # for the interval of the net P&L
+_MARKOUTS = {"book": ("100ms", "1s", "10s", "1min"), "bars": ("1 bar", "5 bars", "20 bars")}
+_ADVERSE_AT = {"book": "1s", "bars": "1 bar"}
+_SUBJECTS = {"orders": "The order file", "positions": "The position table", "agent": "The agent"}
 _CHUNK_EVENTS = 1 << 18
 _CHART_POINTS = 2000
 
@@ -51,10 +58,8 @@ def compute_equity_curve(
             profit = contract.money(cash[booked] + position * mid.astype(np.float64) - paid[booked])
             peaks = np.maximum(np.maximum.accumulate(profit), peak)
             drawdown, peak = peaks - profit, peaks[-1]
-            max_drawdown, max_share = (
-                max(max_drawdown, drawdown.max()),
-                max(max_share, (drawdown / (equity + peaks)).max()),
-            )
+            max_drawdown = max(max_drawdown, drawdown.max())
+            max_share = max(max_share, (drawdown / (equity + peaks)).max())
 
             last = np.diff(ts // sample_ns, append=market.ts[stop] // sample_ns if stop < segment.stop else -1) != 0
             samples.append((ts[last], profit[last], position[last]))
@@ -76,24 +81,9 @@ def _downsample(
     """Returns a row for each point: its last values, with its deepest drawdown and its extreme positions."""
     starts = np.flatnonzero(np.diff(point, prepend=-1))
     ends = np.append(starts[1:], len(point)) - 1
-    extremes = (
-        np.maximum.reduceat(drawdown, starts),
-        np.maximum.reduceat(highest, starts),
-        np.minimum.reduceat(lowest, starts),
-    )
-    return point[ends], ts[ends], mid[ends], profit[ends], *extremes
-
-
-MIN_ROUND_TRIPS = 30  # for a profit to count as more than luck
-MIN_DAYS = 20  # with a sample, to annualise
-_YEAR_NS = 365.25 * DAY_NS
-_BLOCKS, _MIN_SAMPLES = 30, 10
-_MARKOUTS = {"book": ("100ms", "1s", "10s", "1min"), "bars": ("1 bar", "5 bars", "20 bars")}
-_ADVERSE_AT = {"book": "1s", "bars": "1 bar"}
-
-
-def _ratio(numerator: float, denominator: float) -> float | None:
-    return float(numerator / denominator) if denominator > 0 else None
+    deepest = np.maximum.reduceat(drawdown, starts)
+    highest, lowest = np.maximum.reduceat(highest, starts), np.minimum.reduceat(lowest, starts)
+    return point[ends], ts[ends], mid[ends], profit[ends], deepest, highest, lowest
 
 
 def return_metrics(curve: EquityCurve, equity: float, first_ts: int) -> ReturnMetrics:
@@ -101,7 +91,7 @@ def return_metrics(curve: EquityCurve, equity: float, first_ts: int) -> ReturnMe
     count, mean, net = len(changes), changes.mean(), curve.profit[-1]
     sharpe = _ratio(mean, changes.std(ddof=1)) if count > 1 else None
     sortino = _ratio(mean, np.sqrt(np.mean(np.minimum(changes, 0) ** 2)))
-    annualised = len(np.unique(curve.ts // DAY_NS)) >= MIN_DAYS
+    annualised = len(np.unique(curve.ts // DAY_NS)) >= _MIN_DAYS
     years = (curve.ts[-1] - first_ts) / _YEAR_NS if annualised else 1
     per_year = float(np.sqrt(count / years))
     calmar = _ratio(net / equity / years, curve.max_drawdown_share)
@@ -196,10 +186,7 @@ def _later_events(market: Market, fills: Records, last: Ints, lag: str) -> tuple
 def verdict_of(metrics: RunMetrics, *, tuned_on_it: bool) -> tuple[str, str]:
     """Returns the verdict in a few words, and as a sentence."""
     net, interval, trips = metrics["net_pnl"], metrics["net_pnl_interval"], metrics["round_trips"]
-    name = metrics["strategy"]
-    subject = {"orders": "The order file", "positions": "The position table", "agent": "The agent"}.get(
-        name, f"The {name} strategy"
-    )
+    subject = _SUBJECTS.get(metrics["strategy"], f"The {metrics['strategy']} strategy")
     if metrics["synthetic"]:
         subject = f"On synthetic data, {subject[0].lower()}{subject[1:]}"
     over = f"over {trips:,} round trip{'s' * (trips != 1)}"
@@ -222,3 +209,7 @@ def verdict_of(metrics: RunMetrics, *, tuned_on_it: bool) -> tuple[str, str]:
     else:
         verdict, text = "profitable", f"makes {money(net)} after costs {over}, which is more than noise"
     return verdict, f"{subject} {text}."
+
+
+def _ratio(numerator: float, denominator: float) -> float | None:
+    return float(numerator / denominator) if denominator > 0 else None

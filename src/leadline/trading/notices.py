@@ -40,9 +40,8 @@ def about_forecasts(account: AccountRun, result: RunResult, seen_events: int) ->
     if inputs.moves is None:
         return notices
     moves = inputs.moves if account.signal_column is None else inputs.moves[:, account.signal_column]
-    largest = max(
-        float(abs(moves[segment.start - inputs.moves_from :][: len(segment)]).max()) for segment in account.segments
-    )
+    traded_moves = (moves[segment.start - inputs.moves_from :][: len(segment)] for segment in account.segments)
+    largest = max(float(abs(part).max()) for part in traded_moves)
     if not largest:
         notices.append("On the validation part the forecasts told nothing of the move, so the expected move is 0.")
     elif not result.metrics["orders"] and account.strategy_name != "maker":
@@ -95,15 +94,13 @@ def about_costs(account: AccountRun, result: RunResult, swept: list[str]) -> lis
         )
     if swept and not result.metrics["orders"]:
         notices.append("The sweep's choice never trades here. Not trading is what wins when every other setting loses.")
-    if chosen := [name for name in swept if name.startswith("costs.")]:
-        notices.append(
-            f"The sweep also chose {', '.join(chosen)}. It favours the lowest costs, which may not be yours."
-        )
+    if chosen := ", ".join(name for name in swept if name.startswith("costs.")):
+        notices.append(f"The sweep also chose {chosen}. It favours the lowest costs, which may not be yours.")
     return notices
 
 
 def about_trading(account: AccountRun, result: RunResult) -> list[str]:
-    market, segments, metrics = account.market, account.segments, result.metrics
+    market, contract, segments, metrics = account.market, account.contract, account.segments, result.metrics
     counts, file_orders, notices = result.account["counts"], len(account.simulation.options.file), []
     if (outside := file_orders - counts["orders"]) > 0:
         notices.append(
@@ -113,10 +110,8 @@ def about_trading(account: AccountRun, result: RunResult) -> list[str]:
     if counts["waited"]:
         notices.append(f"{counts['waited']:,} orders arrived while the feed showed no usable book, and waited for one.")
     if counts["capped"]:
-        held = account.contract.quantities(np.array(result.max_position_lots))
-        notices.append(
-            f"{size_was_capped(account.config.risk, account.contract)} The largest position was {held:,.10g}."
-        )
+        held = contract.quantities(np.array(result.max_position_lots))
+        notices.append(f"{size_was_capped(account.config.risk, contract)} The largest position was {held:,.10g}.")
     exits = {name: metrics["forced_exits"][name] for name in ("trailing_stop", "holding_time", "margin")}
     if account.strategy_name == "positions" and any(exits.values()):
         listed = ", ".join(f"{count:,} by {name.replace('_', ' ')}" for name, count in exits.items() if count)

@@ -9,52 +9,25 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from leadline.data.clock import MIN_EPOCH_COUNT
-from leadline.data.market import (
-    ASK_PX,
-    BID_PX,
-    BOOK_GAP_NS,
-    CLOSE,
-    LEVELS,
-    NANO,
-    SYNTHETIC_SYMBOL,
-    Market,
-    MarketKind,
-    bar_gap_ns,
-    iso,
-    require_market,
-    to_nanos,
-)
-from leadline.runs.settings import duration_ns
+from leadline.data.market import ASK_PX, BID_PX, CLOSE, LEVELS, NANO, Market, iso, require_market
 from leadline.runtime.errors import LeadlineError, warn, warn_all
 from leadline.trading import notices
 from leadline.trading.account_run import fills_table
 from leadline.trading.builtin_strategies import choose_rule
 from leadline.trading.config import BacktestConfig, unused_settings
-from leadline.trading.contract import Contract, require_linear
+from leadline.trading.contract import require_linear
 from leadline.trading.live_events import Event, PaperEventBuilder
 from leadline.trading.paper_state import PaperState, decode_state, encode_state, fill_records, records_to_json
+from leadline.trading.simulator import structs
 from leadline.trading.simulator.accounts import Accounts, Chunk, CpuEngine, SimOptions
-from leadline.trading.simulator.structs import (
-    CANCEL_SENT,
-    FILL,
-    JOURNAL_ROW,
-    NEVER,
-    ORDER_TYPES,
-    REASONS,
-    ParamsBuilder,
-    Records,
-    fees_paid,
-    fill_fees,
-    net_pnl,
-    require_no_overflow,
-)
-from leadline.trading.trained_models import TradingAgent, TrainedModel, choose_multiplier, unknown_multiplier_notice
+from leadline.trading.simulator.structs import FILL, NEVER, ORDER_TYPES, ParamsBuilder, Records
+from leadline.trading.trained_models import TradingAgent, TrainedModel, live_contract_of, live_gap_ns
 
 if TYPE_CHECKING:
     from leadline.forecast.signal import Signal
 
 _NO_TRADES = np.zeros((0, 3), np.int64)
-_NO_ROWS = np.zeros(0, JOURNAL_ROW)
+_NO_ROWS = np.zeros(0, structs.JOURNAL_ROW)
 
 
 class Order(NamedTuple):
@@ -131,9 +104,8 @@ class Paper:
         self._contract, self._strategy, self._config = builder.contract, builder.strategy, config
         self._params = builder.build(config)
         tick, lot = self._contract.tick_nanos / NANO, self._contract.lot_nanos / NANO
-        self._units = (
-            np.array([tick] * 4 + [lot]) if self._contract.kind == "bars" else np.repeat([tick, lot] * 2, LEVELS)
-        )
+        self._is_bars = self._contract.kind == "bars"
+        self._units = np.array([tick] * 4 + [lot]) if self._is_bars else np.repeat([tick, lot] * 2, LEVELS)
         self._signals = [signal.live(tick, lot) for signal in signals]
         self._columns = sum(len(signal.keys) for signal in signals)
         members = self._columns if self._strategy == "ensemble" else 0
@@ -169,12 +141,12 @@ class Paper:
     @property
     def net_pnl(self) -> float:
         """The P&L after fees, with the position marked at the last mid."""
-        return float(net_pnl(self._params, self._accounts.read(), self._contract)[0])
+        return float(structs.net_pnl(self._params, self._accounts.read(), self._contract)[0])
 
     @property
     def fees(self) -> float:
         """The fees paid so far."""
-        return float(self._contract.money(fees_paid(self._params, self._accounts.read()))[0])
+        return float(self._contract.money(structs.fees_paid(self._params, self._accounts.read()))[0])
 
     def step(
         self,
@@ -201,7 +173,7 @@ class Paper:
         Examples:
             >>> orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
         """
-        if self._contract.kind != "book":
+        if self._is_bars:
             raise LeadlineError("This account trades bars. Call step_bar.")
         events, sides = self._events.copy(), {"bid_px": bid_px, "bid_sz": bid_sz, "ask_px": ask_px, "ask_sz": ask_sz}
         return self._trade(events, events.book(ts, sides, trades))
@@ -224,7 +196,7 @@ class Paper:
             >>> bars = leadline.paper(strategy="momentum", bars=True, tick_size=0.25, lot_size=1, taker_fee=1.25)
             >>> orders, fills = bars.step_bar(ts, 4800.0, 4801.5, 4799.75, 4801.0, 1200)
         """
-        if self._contract.kind != "bars":
+        if not self._is_bars:
             raise LeadlineError("This account trades a book. Call step.")
         events = self._events.copy()
         return self._trade(events, events.bar(ts, [open, high, low, close, volume]))
@@ -334,9 +306,8 @@ class Paper:
             for stream, backup in zip(streams, backups, strict=True):
                 stream.restore_state(backup)
             raise LeadlineError("The state is from an account with another run.") from error
-        for records, stored in zip(
-            self._accounts.records(), (saved["accounts"], saved["orders"], saved["used"]), strict=True
-        ):
+        stored_records = saved["accounts"], saved["orders"], saved["used"]
+        for records, stored in zip(self._accounts.records(), stored_records, strict=True):
             fill_records(records, stored)
         self._events.restore(saved["gate"])
         self._warmed_up = saved["warm"]
@@ -348,8 +319,7 @@ class Paper:
             return Step([], [])
         if event.first and not self._accounts.read()["last_ts"][0]:
             values, risk = event.values, self._config.risk
-            is_bar = self._contract.kind == "bars"
-            mid = 2 * values[CLOSE] if is_bar else values[BID_PX * LEVELS] + values[ASK_PX * LEVELS]
+            mid = 2 * values[CLOSE] if self._is_bars else values[BID_PX * LEVELS] + values[ASK_PX * LEVELS]
             self._contract.require_margin(risk.equity, risk.margin, int(mid))
         closing = self._close_segment(event.ts) if event.first else _NO_ROWS
         rows = self._simulate(event, self._expected_moves(event))
@@ -373,7 +343,7 @@ class Paper:
         for signal in self._signals:
             if event.first and not self._warmed_up:
                 signal.stream.reset()
-            if self._contract.kind == "bars":
+            if self._is_bars:
                 p_up = signal.stream.step_bar(event.ts, *values)
             else:
                 bid_px, bid_sz, ask_px, ask_sz = values.reshape(4, LEVELS)
@@ -410,7 +380,7 @@ class Paper:
             next_segment_ts=next_segment_ts,
         )
         (journal,) = self._accounts.advance(chunk)
-        require_no_overflow(self._accounts.records()[0])
+        structs.require_no_overflow(self._accounts.records()[0])
         return journal
 
     def _to_step(self, journal: Records) -> Step:
@@ -420,17 +390,17 @@ class Paper:
         orders = [
             Order(
                 ts=int(row["ts"]),
-                action="cancel" if row["kind"] == CANCEL_SENT else "new",
+                action="cancel" if row["kind"] == structs.CANCEL_SENT else "new",
                 order=int(row["order"]),
                 side="buy" if row["side"] > 0 else "sell",
                 qty=float(contract.quantities(row["lots"])),
                 type=ORDER_TYPES[row["subtype"]],
                 price=None if ORDER_TYPES[row["subtype"]] == "market" else float(contract.prices(row["price"])),
-                reason=REASONS[row["reason"]],
+                reason=structs.REASONS[row["reason"]],
             )
             for row in journal[journal["kind"] != FILL]
         ]
-        table = fills_table(fills, fill_fees(self._params, fills), contract).to_pylist() if len(fills) else []
+        table = fills_table(fills, structs.fill_fees(self._params, fills), contract).to_pylist() if len(fills) else []
         return Step(orders, [Fill(**row) for row in table])
 
 
@@ -439,34 +409,13 @@ def open_paper(models: Sequence[TrainedModel], config: BacktestConfig, *, bars: 
     forecasters = [model for model in models if not isinstance(model, TradingAgent)]
     if len(forecasters) < len(models):
         raise LeadlineError("A paper account takes a forecaster's run, not an agent's.")
-    strategy, data = choose_rule(config, forecasters), config.data
-    kinds: set[MarketKind] = {model.feature_set.kind for model in forecasters} | ({"bars"} if bars else set())
-    if len(kinds) > 1:
-        raise LeadlineError("A run that learned from books cannot trade bars, or beside one that learned from bars.")
-    kind: MarketKind = kinds.pop() if kinds else "book"
-    run = forecasters[0].provenance if forecasters else None
-    tick_nanos = to_nanos(data.tick_size) if data.tick_size else run and run.tick_nanos
-    lot_nanos = to_nanos(data.lot_size) if data.lot_size else run and run.lot_nanos
-    if not (tick_nanos and lot_nanos):
-        raise LeadlineError("Without a run, a paper account needs tick_size= and lot_size=.")
-    # With a tick size of its own, it may be another instrument than the run's.
-    symbol = run.symbol if run and tick_nanos == run.tick_nanos else "The instrument"
-    if run and not config.costs.linear:
-        require_linear(symbol, run.venue)
-    multiplier = choose_multiplier(config, forecasters, symbol, data.multiplier)
-    contract = Contract(kind, tick_nanos, lot_nanos, multiplier or 1.0)
-
-    if data.max_gap:
-        gap_ns = duration_ns(data.max_gap)
-    elif run and run.gap_ns:
-        gap_ns = run.gap_ns
-    else:
-        gap_ns = bar_gap_ns(duration_ns(data.bar_interval or "0s")) if kind == "bars" else BOOK_GAP_NS
+    strategy = choose_rule(config, forecasters)
+    contract, contract_notices = live_contract_of(config, forecasters, bars=bars)
+    gap_ns = live_gap_ns(config, forecasters, contract.kind)
     signals, columns = strategy.signals([config.strategy.horizon])
     account = Paper(ParamsBuilder(strategy.name, contract, columns), config, signals, gap_ns)
     if not config.costs.has_fees:
         warn(notices.NO_FEES)
-    warn_all(notices.about_settings(config, unused_settings(strategy.name, kind, forecasts=bool(signals))))
-    if not multiplier and symbol != SYNTHETIC_SYMBOL:
-        warn(unknown_multiplier_notice(symbol))
+    warn_all(notices.about_settings(config, unused_settings(strategy.name, contract.kind, forecasts=bool(signals))))
+    warn_all(contract_notices)
     return account

@@ -48,9 +48,8 @@ class PaperState(TypedDict):
 
 
 def encode_state(state: PaperState) -> bytes:
-    return json.dumps(
-        {"format_version": formats.PAPER_STATE.version, "sha256": _digest(state), "paper": state}
-    ).encode()
+    document = {"format_version": formats.PAPER_STATE.version, "sha256": _digest(state), "paper": state}
+    return json.dumps(document).encode()
 
 
 def decode_state(content: bytes) -> PaperState:

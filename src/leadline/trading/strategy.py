@@ -39,9 +39,8 @@ class Simulation:
         self, engine: Engine, segments: Sequence[range], params: Records, *, journal: bool = False, orders: bool = False
     ) -> ReplayResult:
         """Runs an account for each row of `params`. `journal` records its fills, and `orders` its orders too."""
-        return replay(
-            engine, self.inputs, segments, params, replace(self.options, journal=journal, records_orders=orders)
-        )
+        options = replace(self.options, journal=journal, records_orders=orders)
+        return replay(engine, self.inputs, segments, params, options)
 
 
 class Strategy(Protocol):

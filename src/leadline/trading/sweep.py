@@ -20,12 +20,12 @@ from leadline.trading.strategy import Simulation
 
 _MAX_SETTINGS, _MAX_AXIS_VALUES = 10**7, 10**6
 _MAX_CHART_VALUES = 100
+_BATCH_BYTES = 512 << 20  # of the accounts that run at once
 _SECTIONS = "strategy.", "risk.", "costs."
 _FIXED = "strategy.name", "costs.multiplier", "costs.linear"
 
 SweepSpec = Mapping[str, object] | Sequence[str] | str
 SweepAxes = dict[str, list[Any]]  # each swept setting's values, of that setting's type
-_BATCH_BYTES = 512 << 20  # of the accounts that run at once
 
 
 def parse_axes(spec: SweepSpec, config: BacktestConfig) -> SweepAxes:
@@ -142,10 +142,11 @@ class SweepResult:
 
     @property
     def table(self) -> pa.Table:
-        axes, coordinates = self.grid.axes, np.unravel_index(np.arange(len(self.fills)), self.grid.shape)
-        columns = {
-            name: _column(values).take(rows) for (name, values), rows in zip(axes.items(), coordinates, strict=True)
-        }
+        coordinates = np.unravel_index(np.arange(len(self.fills)), self.grid.shape)
+        columns = {}
+        for (name, values), rows in zip(self.grid.axes.items(), coordinates, strict=True):
+            has_one_type = len(set(map(type, values))) == 1
+            columns[name] = pa.array(values if has_one_type else list(map(str, values))).take(rows)
         return pa.table(columns | {"net_pnl": self.net_pnl, "fills": self.fills})
 
     def summary(self, span: Span) -> SweepSummary:
@@ -170,7 +171,3 @@ class SweepResult:
             "axes": {name: [values[at] for at in coordinates] for (name, values), coordinates in axes},
             "net_pnl": np.atleast_2d(plane.T).tolist(),
         }
-
-
-def _column(values: list[Any]) -> pa.Array:
-    return pa.array(values if len(set(map(type, values))) == 1 else list(map(str, values)))

@@ -1,14 +1,14 @@
-"""What trading takes from the runs that it is given: default settings, the multiplier, and which events are unseen."""
+"""What trading takes from the runs that it is given: default settings, the contract, and which events are unseen."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
-from leadline.data.config import SplitConfig, TunedConfig, with_latest_tuning
-from leadline.data.market import Market, require_market
+from leadline.data.config import SplitConfig, with_latest_tuning
+from leadline.data.market import BOOK_GAP_NS, SYNTHETIC_SYMBOL, Market, MarketKind, bar_gap_ns, require_market, to_nanos
 from leadline.features.splits import split_by_time
 from leadline.forecast.provenance import Provenance, span_of
-from leadline.runs.settings import Settings, build_config
+from leadline.runs.settings import Settings, build_config, duration_ns
 from leadline.runtime.errors import LeadlineError
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract, require_in_range, require_linear
@@ -35,7 +35,8 @@ TrainedModel: TypeAlias = "Forecaster | TradingAgent"
 def configure(models: Sequence[TrainedModel], settings: Settings) -> BacktestConfig:
     """Returns the checked configuration. The first model's own settings are the defaults."""
     inherited = _inherited_settings(models[0]) if models else {}
-    return with_latest_tuning(build_config(BacktestConfig, inherited, settings), *map(_tuning_of, models))
+    configs = [model.trading_config if isinstance(model, TradingAgent) else model.run.config for model in models]
+    return with_latest_tuning(build_config(BacktestConfig, inherited, settings), *(config.tuned for config in configs))
 
 
 def _inherited_settings(model: TrainedModel) -> Settings:
@@ -45,36 +46,58 @@ def _inherited_settings(model: TrainedModel) -> Settings:
     return {name: value for name, value in model.trading_config.stated().items() if name != "costs.multiplier"}
 
 
-def _tuning_of(model: TrainedModel) -> TunedConfig:
-    return (model.trading_config if isinstance(model, TradingAgent) else model.run.config).tuned
-
-
-def choose_multiplier(
-    config: BacktestConfig, models: Sequence[TrainedModel], symbol: str, from_data: float | None
-) -> float | None:
-    """A setting wins, then one that an agent trained under, then the data's own, then what a run's data had."""
-    same_symbol = [model for model in models if model.provenance.symbol == symbol]
-    of_agents = [model.trading_config.costs.multiplier for model in same_symbol if isinstance(model, TradingAgent)]
-    of_runs = [model.provenance.multiplier for model in same_symbol]
-    return next(filter(None, (config.costs.multiplier, *of_agents, from_data, *of_runs)), None)
-
-
-def unknown_multiplier_notice(symbol: str) -> str:
-    return (
-        f"{symbol} has no known multiplier, so 1 is used. That suits shares and coins; for a future, give --multiplier."
-    )
-
-
 def contract_of(market: Market, config: BacktestConfig, models: Sequence[TrainedModel]) -> tuple[Contract, list[str]]:
     """Returns the market's contract, and a notice if its multiplier is not known."""
     require_market(market)
     if not config.costs.linear:
         require_linear(market.symbol, market.venue)
     from_data = config.data.multiplier or (market.instrument.multiplier if market.instrument.has_multiplier else None)
-    multiplier = choose_multiplier(config, models, market.symbol, from_data)
-    contract = Contract.of(market, multiplier or 1.0)
+    multiplier, notices = _choose_multiplier(config, models, market.symbol, from_data)
+    contract = Contract.of(market, multiplier)
     require_in_range(contract, market)
-    return contract, [] if multiplier or market.synthetic else [unknown_multiplier_notice(market.symbol)]
+    return contract, [] if market.synthetic else notices
+
+
+def live_contract_of(
+    config: BacktestConfig, models: Sequence["Forecaster"], *, bars: bool
+) -> tuple[Contract, list[str]]:
+    """Like `contract_of`, with no market: the instrument is the first run's, or the one that the settings describe."""
+    kinds: set[MarketKind] = {model.feature_set.kind for model in models} | ({"bars"} if bars else set())
+    if len(kinds) > 1:
+        raise LeadlineError("A run that learned from books cannot trade bars, or beside one that learned from bars.")
+    data, run = config.data, models[0].provenance if models else None
+    tick_nanos = to_nanos(data.tick_size) if data.tick_size else run and run.tick_nanos
+    lot_nanos = to_nanos(data.lot_size) if data.lot_size else run and run.lot_nanos
+    if not (tick_nanos and lot_nanos):
+        raise LeadlineError("Without a run, a paper account needs tick_size= and lot_size=.")
+    # With a tick size of its own, it may be another instrument than the run's.
+    symbol = run.symbol if run and tick_nanos == run.tick_nanos else "The instrument"
+    if run and not config.costs.linear:
+        require_linear(symbol, run.venue)
+    multiplier, notices = _choose_multiplier(config, models, symbol, data.multiplier)
+    contract = Contract(kinds.pop() if kinds else "book", tick_nanos, lot_nanos, multiplier)
+    return contract, [] if symbol == SYNTHETIC_SYMBOL else notices
+
+
+def live_gap_ns(config: BacktestConfig, models: Sequence["Forecaster"], kind: MarketKind) -> int:
+    """Returns the silence that ends a paper account's segment: as set, as the first run's data had, or the default."""
+    if config.data.max_gap:
+        return duration_ns(config.data.max_gap)
+    default_ns = bar_gap_ns(duration_ns(config.data.bar_interval or "0s")) if kind == "bars" else BOOK_GAP_NS
+    return (models[0].provenance.gap_ns if models else None) or default_ns
+
+
+def _choose_multiplier(
+    config: BacktestConfig, models: Sequence[TrainedModel], symbol: str, from_data: float | None
+) -> tuple[float, list[str]]:
+    """A setting wins, then one that an agent trained under, then the data's own, then what a run's data had."""
+    same_symbol = [model for model in models if model.provenance.symbol == symbol]
+    of_agents = [model.trading_config.costs.multiplier for model in same_symbol if isinstance(model, TradingAgent)]
+    of_runs = [model.provenance.multiplier for model in same_symbol]
+    if multiplier := next(filter(None, (config.costs.multiplier, *of_agents, from_data, *of_runs)), None):
+        return multiplier, []
+    advice = "That suits shares and coins; for a future, give --multiplier."
+    return 1.0, [f"{symbol} has no known multiplier, so 1 is used. {advice}"]
 
 
 @dataclass(frozen=True)

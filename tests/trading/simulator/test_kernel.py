@@ -9,19 +9,34 @@ from simulating import bids_market, params_for
 
 from leadline.native.cuda_kernels import ALL_KERNELS, SIMULATOR
 from leadline.trading.simulator.accounts import Accounts, CpuEngine, SimOptions
-from leadline.trading.simulator.gpu import recipe_for
+from leadline.trading.simulator.gpu import kernel_for
 from leadline.trading.simulator.replay import ReplayInputs
 from leadline.trading.simulator.structs import ACCOUNT, STRATEGIES
 
 
 def test_kernels_that_backtests_ask_for_are_those_built_ahead_of_time():
     markets = [torch.zeros(1, width, dtype=kind) for width in (5, 40) for kind in (torch.int32, torch.int64)]
-    teams = (False, False), (True, False), (False, True)
+    options = (False, False), (True, False), (False, True)
     asked = {
-        recipe_for(values, file=file, members=members, only_strategy=only)
-        for values, (file, members), only in product(markets, teams, (None, *range(len(STRATEGIES))))
+        kernel_for(values, file=file, members=members, only_strategy=only)
+        for values, (file, members), only in product(markets, options, (None, *range(len(STRATEGIES))))
     }
     assert asked == {spec for spec in ALL_KERNELS if spec.source == SIMULATOR.source}
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "error"),
+    [
+        ("consumed", lambda array: array[:, :, 1:].copy(), ValueError),
+        ("accounts", lambda array: array.astype(np.int32), TypeError),  # a converted copy would swallow the writes
+    ],
+)
+def test_array_of_another_shape_or_type_is_refused(name, change, error):
+    market = bids_market([100, 100])
+    accounts = Accounts(CpuEngine(), params_for(market, "maker", {}), SimOptions())
+    accounts.state[name] = change(accounts.state[name])
+    with pytest.raises(error):
+        accounts.advance(next(ReplayInputs(market).chunks([range(2)], 10)))
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.native import _core
-from leadline.trading.simulator.structs import (
-    ACCOUNT,
-    CONSUMED_LIQUIDITY,
-    FILE_ORDER,
-    JOURNAL_ROW,
-    NEVER,
-    ORDER,
-    ORDER_TYPES,
-    Records,
-    as_words,
-)
+from leadline.trading.simulator import structs
+from leadline.trading.simulator.structs import ACCOUNT, CONSUMED_LIQUIDITY, JOURNAL_ROW, NEVER, ORDER, Records, as_words
 
 Array = Any  # a NumPy array on the CPU, and a tensor on the GPU
 
@@ -79,7 +70,7 @@ class SimOptions:
     """The options that all accounts of a run share."""
 
     members: int = 0  # an ensemble's shadow accounts, one for each signal
-    file: Records = field(default_factory=lambda: np.zeros(0, FILE_ORDER))  # a table of orders to send
+    file: Records = field(default_factory=lambda: np.zeros(0, structs.FILE_ORDER))  # a table of orders to send
     journal: bool = False  # record the fills
     records_orders: bool = False  # record orders and cancels too
     orders_may_wait: bool = False  # the market has outages, during which any number of orders may wait for a book
@@ -91,21 +82,24 @@ class SimOptions:
             return _core.STRATEGY_SLOTS
         if self.orders_may_wait:
             return len(self.file)
-        rests = np.isin(self.file["type"], [ORDER_TYPES.index("limit"), ORDER_TYPES.index("post_only")])
+        rests = np.isin(self.file["type"], [structs.ORDER_TYPES.index(name) for name in ("limit", "post_only")])
         cancels = np.sort(np.where(rests, self.file["cancel_ts"], NEVER))
         return int((np.cumsum(rests) - np.searchsorted(cancels, self.file["ts"])).max()) + 1
 
     @property
     def account_bytes(self) -> int:
-        return (1 + self.members) * (
-            ACCOUNT.itemsize + self.slots * ORDER.itemsize + _core.CONSUMED_SLOTS * CONSUMED_LIQUIDITY.itemsize
-        )
+        lists = self.slots * ORDER.itemsize + _core.CONSUMED_SLOTS * CONSUMED_LIQUIDITY.itemsize
+        return (1 + self.members) * (ACCOUNT.itemsize + lists)
 
 
 class Accounts:
+    """An account for each row of `params`, held on the engine's device. They advance together, a chunk at a time."""
+
     def __init__(self, engine: Engine, params: Records, options: SimOptions) -> None:
         self._engine, self._options, self._count = engine, options, len(params)
+        self._counts, self._journal = engine.zeros(len(params)), self._new_journal(0)
         self._fixed = {"params": engine.to_device(as_words(params)), "file": engine.to_device(as_words(options.file))}
+        self._fixed |= {"journal_counts": self._counts, "records_orders": options.records_orders}
         self._only_strategy = None if np.ptp(params["strategy"]) else int(params["strategy"][0])
         group = len(params), 1 + options.members
         self.state = {
@@ -113,15 +107,12 @@ class Accounts:
             "orders": engine.zeros(*group, options.slots, ORDER.itemsize // 8),
             "consumed": engine.zeros(*group, _core.CONSUMED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
         }
-        self._counts, self._journal = engine.zeros(len(params)), self._new_journal(0)
 
     def advance(self, chunk: Chunk) -> list[Records]:
         """Returns each account's new journal rows, if `SimOptions.journal` is on."""
         engine = self._engine
-        batch = {
-            name: value if isinstance(value, int) else engine.to_device(value) for name, value in vars(chunk).items()
-        }
-        batch |= self._fixed | {"journal_counts": self._counts, "records_orders": self._options.records_orders}
+        arrays = {name: engine.to_device(value) for name, value in vars(chunk).items() if not isinstance(value, int)}
+        batch = vars(chunk) | arrays | self._fixed
         if not self._options.journal:
             engine.simulate(self._only_strategy, **batch, **self.state, journal=self._journal)
             return []

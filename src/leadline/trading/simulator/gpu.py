@@ -35,9 +35,10 @@ def view_macros(values: Tensor) -> dict[str, str]:
     return {"VIEW": "Bar" if values.shape[1] == 5 else "Book", "NUMBER": number}
 
 
-def recipe_for(values: Tensor, *, file: bool, members: bool, only_strategy: int | None) -> KernelSpec:
-    general = only_strategy is None or file or members
-    only = ANY_STRATEGY if general else STRATEGY_KERNELS.get(STRATEGIES[only_strategy or 0], ANY_STRATEGY)
+def kernel_for(values: Tensor, *, file: bool, members: bool, only_strategy: int | None) -> KernelSpec:
+    only = ANY_STRATEGY
+    if only_strategy is not None and not (file or members):
+        only = STRATEGY_KERNELS.get(STRATEGIES[only_strategy], ANY_STRATEGY)
     return SIMULATOR.variant(**view_macros(values), HAS_FILE=int(file), HAS_MEMBERS=int(members), ONLY_STRATEGY=only)
 
 
@@ -73,8 +74,8 @@ class GpuEngine:
         batch |= {"file_orders": len(batch["file"]), "count": count, "members": group - 1, "slots": slots}
         batch["journal_capacity"] = batch["journal"].shape[1]
         only_strategy = only_strategy if count >= _MIN_ACCOUNTS_TO_SPECIALISE else None
-        recipe = recipe_for(values, file=batch["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
-        kernel = load_kernel(self.device, recipe, "simulate")
+        spec = kernel_for(values, file=batch["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
+        kernel = load_kernel(self.device, spec, "simulate")
         kernel.launch(count, block_size(count, self.device), device_struct(SIM_BATCH, batch, self.device))
 
 
@@ -83,10 +84,8 @@ def simulator_problem(device: torch.device) -> str | None:
     market = synthetic_market(2000)
     params = ParamsBuilder("maker", Contract.of(market, 1.0)).build(BacktestConfig())
     try:
-        on_cpu, on_gpu = (
-            replay(engine, ReplayInputs(market), [range(len(market))], params, SimOptions()).accounts
-            for engine in (CpuEngine(), GpuEngine(device))
-        )
+        on_cpu = replay(CpuEngine(), ReplayInputs(market), [range(len(market))], params, SimOptions()).accounts
+        on_gpu = replay(GpuEngine(device), ReplayInputs(market), [range(len(market))], params, SimOptions()).accounts
     except LeadlineError as error:
         return str(error)
     return None if on_cpu.tobytes() == on_gpu.tobytes() else "the simulator differs from the CPU's"

@@ -21,6 +21,7 @@ ACCOUNT_PARAMS, ACCOUNT, ORDER, CONSUMED_LIQUIDITY, FILE_ORDER, JOURNAL_ROW, SIM
 )
 NEVER = np.iinfo(np.int64).max
 
+# The enums of native/sim/state.hpp, in their order.
 ORDER_TYPES = "market", "limit", "ioc", "post_only"
 LIQUIDITY = "maker", "taker"
 REASONS = "strategy", "circuit_breaker", "margin", "trailing_stop", "holding_time", "segment_end"
@@ -45,20 +46,23 @@ class ParamsBuilder:
     columns: Mapping[str | None, int] = field(default_factory=lambda: {None: 0})  # of the moves, by `strategy.horizon`
     decide_every: int = 1  # events between an agent's decisions
 
+    def build(self, *configs: BacktestConfig) -> Records:
+        """Returns a row of `AccountParams` for each configuration."""
+        rows = [self._fields(config) for config in configs]
+        return np.array([tuple(row[name] for name in ACCOUNT_PARAMS.names or ()) for row in rows], ACCOUNT_PARAMS)
+
     def _fields(self, config: BacktestConfig) -> dict[str, object]:
         costs, strategy, contract = config.costs, config.strategy, self.contract
         risk = risk_rules(self.strategy, config)
         has_latency = contract.kind == "book"
         gets_reports = has_latency and self.strategy != "orders"  # a table of orders never reacts to a fill
-        weight = costs.queue_weight
+        fees = costs.maker_fee, costs.taker_fee
         return {
-            "latency_ns": has_latency * duration_ns(costs.latency),
-            "response_ns": gets_reports * duration_ns(costs.response_latency or costs.latency),
+            "latency_ns": duration_ns(costs.latency) if has_latency else 0,
+            "response_ns": duration_ns(costs.response_latency or costs.latency) if gets_reports else 0,
             "probabilistic": costs.queue == "probabilistic",
-            "queue_half_powers": 0 if weight == "log" else round(2 * weight),
-            "fee_per_lot": tuple(
-                fee * contract.lot_nanos / NANO / contract.cash_unit for fee in (costs.maker_fee, costs.taker_fee)
-            ),
+            "queue_half_powers": 0 if costs.queue_weight == "log" else round(2 * costs.queue_weight),
+            "fee_per_lot": tuple(fee * contract.lot_nanos / NANO / contract.cash_unit for fee in fees),
             "fee_rate": (costs.maker_rate, costs.taker_rate),
             "half_spread": costs.spread,
             "slippage": round(2 * costs.slippage),
@@ -74,11 +78,6 @@ class ParamsBuilder:
             "hold_ns": duration_ns(risk.max_hold) if risk.max_hold else 0,
             "flat_at_end": risk.flat_at_end,
         }
-
-    def build(self, *configs: BacktestConfig) -> Records:
-        """Returns a row of `AccountParams` for each configuration."""
-        rows = [self._fields(config) for config in configs]
-        return np.array([tuple(row[name] for name in ACCOUNT_PARAMS.names or ()) for row in rows], ACCOUNT_PARAMS)
 
 
 def fees_paid(params: Records, accounts: Records) -> Reals:
