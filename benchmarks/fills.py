@@ -44,9 +44,8 @@ def alone(market, orders):
     params, inputs = ParamsBuilder("orders", contract).build(BacktestConfig()), ReplayInputs(market)
     fills, segments = np.zeros((len(orders), 2), np.int64), split_into_segments(inputs.market, [slice(0, len(market))])
     for row in range(len(orders)):
-        for fill in replay(
-            CpuEngine(), inputs, segments, params, SimOptions(file=orders[row : row + 1], journal=True)
-        ).journals[0]:
+        options = SimOptions(file=orders[row : row + 1], journal=True)
+        for fill in replay(CpuEngine(), inputs, segments, params, options).journals[0]:
             fills[row] = fill["ts"], fill["price"] // 2
     return fills
 
@@ -60,9 +59,9 @@ def together(market, orders):
     columns |= {"side": np.where(orders["side"] > 0, "buy", "sell"), "type": np.array(ORDER_TYPES)[orders["type"]]}
     with warnings.catch_warnings(action="ignore"):
         table = pa.table(columns | {"price": orders["price"] * market.tick_size})
-        found = leadline.backtest(market, orders=table, device="cpu").fills
-    fills, ticks = np.zeros((len(orders), 2), np.int64), np.rint(found["price"].to_numpy() / market.tick_size)
-    fills[found["order"].to_numpy() - 1] = np.column_stack([found["ts"].to_numpy(), ticks.astype(np.int64)])
+        filled = leadline.backtest(market, orders=table, device="cpu").fills
+    fills, ticks = np.zeros((len(orders), 2), np.int64), np.rint(filled["price"].to_numpy() / market.tick_size)
+    fills[filled["order"].to_numpy() - 1] = np.column_stack([filled["ts"].to_numpy(), ticks.astype(np.int64)])
     return fills
 
 
@@ -87,10 +86,9 @@ def main():
     actions = np.vstack(
         [np.column_stack([orders[name], rows, 0 * rows + i]) for i, name in enumerate(("ts", "cancel_ts"))]
     )
-    given = {"orders": np.column_stack([orders[name] for name in ("side", "type", "price")]), "latency_ns": LATENCY_NS}
-    theirs = ask_peer(args.peer, "orders", **records(market), **given, actions=actions[actions[:, 0].argsort()])[
-        "fills"
-    ]
+    table = np.column_stack([orders[name] for name in ("side", "type", "price")])
+    feed, actions = records(market), actions[actions[:, 0].argsort()]
+    theirs = ask_peer(args.peer, "orders", **feed, orders=table, latency_ns=LATENCY_NS, actions=actions)["fills"]
     rested = (theirs[:, 0] > orders["ts"] + LATENCY_NS).sum()
     print(
         f"{market}\n{len(orders):,} orders. hftbacktest fills {(theirs[:, 0] > 0).sum():,}, {rested:,} after resting."

@@ -15,13 +15,13 @@ from numba import njit
 GTC, GTX, IOC, LIMIT, MARKET, FILLED = hft.GTC, hft.GTX, hft.order.IOC, hft.LIMIT, hft.MARKET, hft.FILLED
 
 
-def open_backtest(given):
-    events = np.zeros(len(given["ts"]), hft.event_dtype)
-    kind = np.where(given["traded"], hft.TRADE_EVENT, hft.DEPTH_EVENT)
-    events["ev"] = kind | np.where(given["side"] > 0, hft.BUY_EVENT, hft.SELL_EVENT) | hft.EXCH_EVENT | hft.LOCAL_EVENT
-    events["exch_ts"] = events["local_ts"] = given["ts"]
-    events["px"], events["qty"] = given["price"], given["size"]
-    latency = int(given["latency_ns"])
+def open_backtest(inputs):
+    events = np.zeros(len(inputs["ts"]), hft.event_dtype)
+    kind = np.where(inputs["traded"], hft.TRADE_EVENT, hft.DEPTH_EVENT)
+    events["ev"] = kind | np.where(inputs["side"] > 0, hft.BUY_EVENT, hft.SELL_EVENT) | hft.EXCH_EVENT | hft.LOCAL_EVENT
+    events["exch_ts"] = events["local_ts"] = inputs["ts"]
+    events["px"], events["qty"] = inputs["price"], inputs["size"]
+    latency = int(inputs["latency_ns"])
     asset = hft.BacktestAsset().data([events]).linear_asset(1.0).constant_order_latency(latency, latency)
     asset = asset.risk_adverse_queue_model().no_partial_fill_exchange().trading_value_fee_model(0.0, 0.0)
     asset = asset.tick_size(1.0).lot_size(1.0).roi_lb(events["px"].min() - 50).roi_ub(events["px"].max() + 50)
@@ -35,14 +35,14 @@ def replay_orders(backtest, orders, actions, fills):
     for ts, row, cancels in actions:
         backtest.elapse(ts - backtest.current_timestamp)
         side, kind, price = orders[row]
-        lasts, sort = (GTC, GTC, IOC, GTX)[kind], MARKET if kind == 0 else LIMIT
+        time_in_force, order_type = (GTC, GTC, IOC, GTX)[kind], MARKET if kind == 0 else LIMIT
         if cancels:
             if backtest.orders(0).get(row).cancellable:
                 backtest.cancel(0, row, False)
         elif side > 0:
-            backtest.submit_buy_order(0, row, price, 1.0, lasts, sort, False)
+            backtest.submit_buy_order(0, row, price, 1.0, time_in_force, order_type, False)
         else:
-            backtest.submit_sell_order(0, row, price, 1.0, lasts, sort, False)
+            backtest.submit_sell_order(0, row, price, 1.0, time_in_force, order_type, False)
     backtest.elapse(10**10)
     for row in range(len(orders)):
         order = backtest.orders(0).get(row)
@@ -51,7 +51,7 @@ def replay_orders(backtest, orders, actions, fills):
 
 
 @njit
-def make(backtest):
+def make_market(backtest):
     """One post-only lot at the touch on each side, within a position of one lot, looked at on every event."""
     sent = 0
     while backtest.wait_next_feed(False, 10**15) == 2:
@@ -76,16 +76,16 @@ def make(backtest):
 
 def main():
     job, source, target = sys.argv[1:]
-    given = dict(np.load(source))
+    inputs = dict(np.load(source))
     if job == "orders":
-        (backtest, _events), fills = open_backtest(given), np.zeros((len(given["orders"]), 2), np.int64)
-        replay_orders(backtest, given["orders"], given["actions"], fills)
+        (backtest, _events), fills = open_backtest(inputs), np.zeros((len(inputs["orders"]), 2), np.int64)
+        replay_orders(backtest, inputs["orders"], inputs["actions"], fills)
         return np.savez(target, fills=fills)
     seconds = []
     for _ in range(6):  # the first compiles
-        backtest, _events = open_backtest(given)
+        backtest, _events = open_backtest(inputs)
         start = time.perf_counter()
-        counts = make(backtest)
+        counts = make_market(backtest)
         seconds.append(time.perf_counter() - start)
         backtest.close()
     np.savez(target, seconds=np.median(seconds[1:]), counts=counts)

@@ -20,20 +20,20 @@ def records(market):
         rows += [(ts, True, *trade) for trade in prints[starts[event] : starts[event + 1]] if trade[0]]
         values, changes = market.values[event].tolist(), []
         for side, prices, sizes in (1, *values[:2]), (-1, *values[2:]):
-            shown, held = {price: size for price, size in zip(prices, sizes, strict=True) if size}, books[side]
-            in_view = [price for price in held if len(shown) < LEVELS or side * (price - prices[-1]) > 0]
-            for price in [price for price in in_view if price not in shown]:
+            displayed, held = {price: size for price, size in zip(prices, sizes, strict=True) if size}, books[side]
+            in_view = [price for price in held if len(displayed) < LEVELS or side * (price - prices[-1]) > 0]
+            for price in [price for price in in_view if price not in displayed]:
                 rows.append((ts, False, side, price, 0))
                 del held[price]
-            changes += [(ts, False, side, price, size) for price, size in shown.items() if held.get(price) != size]
-            held |= shown
+            changes += [(ts, False, side, price, size) for price, size in displayed.items() if held.get(price) != size]
+            held |= displayed
         rows += changes
     return dict(zip(("ts", "traded", "side", "price", "size"), map(np.array, zip(*rows, strict=True)), strict=True))
 
 
-def ask_peer(python, job, **given):
+def ask_peer(python, job, **inputs):
     with tempfile.TemporaryDirectory() as scratch:
-        source, target = Path(scratch, "given.npz"), Path(scratch, "found.npz")
-        np.savez(source, **given)
+        source, target = Path(scratch, "inputs.npz"), Path(scratch, "outputs.npz")
+        np.savez(source, **inputs)
         subprocess.run([python, Path(__file__).with_name("peer.py"), job, source, target], check=True)
         return dict(np.load(target))

@@ -11,6 +11,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from peer_feed import ask_peer, records
@@ -42,28 +43,21 @@ def timed(work, repeats=5):
     return statistics.median(seconds[1:]), result
 
 
-def one_core(inputs, setup, peer):
-    events, params = len(inputs.market), setup.build(CONFIG)
-    seconds, outcome = timed(
-        lambda: replay(
-            CpuEngine(),
-            inputs,
-            split_into_segments(inputs.market, [slice(0, events)]),
-            params,
-            SimOptions(journal=True),
-        )
-    )
-    (account,) = outcome.accounts
-    counts = f"{account['counts']['orders']:,} orders, {account['ledger']['fills']:,} fills"
+def one_core(inputs, builder, peer):
+    events, params = len(inputs.market), builder.build(CONFIG)
+    segments = split_into_segments(inputs.market, [slice(0, events)])
+    seconds, result = timed(lambda: replay(CpuEngine(), inputs, segments, params, SimOptions(journal=True)))
+    (account,) = result.accounts
+    counts = f"{account['counts']['orders']:,} orders, {account['exchange']['fills']:,} fills"
     print(f"Leadline, one core     {events / seconds / 1e6:7.2f} M events/s  {counts}")
     record("simulate", events / seconds / 1e6)
     if peer:
         feed = records(inputs.market)
-        found = ask_peer(peer, "maker", **feed, latency_ns=params["latency_ns"][0])
-        counts = "{:,} orders, {:,} fills".format(*found["counts"])
-        print(f"hftbacktest, one core  {events / found['seconds'] / 1e6:7.2f} M events/s  {counts}")
-        print(f"  as {len(feed['ts']):,} records, at {len(feed['ts']) / found['seconds'] / 1e6:.2f} M a second")
-        record("simulate", events / found["seconds"] / 1e6, "hftbacktest")
+        answer = ask_peer(peer, "maker", **feed, latency_ns=params["latency_ns"][0])
+        counts = "{:,} orders, {:,} fills".format(*answer["counts"])
+        print(f"hftbacktest, one core  {events / answer['seconds'] / 1e6:7.2f} M events/s  {counts}")
+        print(f"  as {len(feed['ts']):,} records, at {len(feed['ts']) / answer['seconds'] / 1e6:.2f} M a second")
+        record("simulate", events / answer["seconds"] / 1e6, "hftbacktest")
         with ThreadPoolExecutor(cores := core_count()) as pool:
             each = pool.map(lambda _: ask_peer(peer, "maker", **feed, latency_ns=params["latency_ns"][0]), range(cores))
             rate = sum(events / result["seconds"] for result in each)
@@ -71,7 +65,7 @@ def one_core(inputs, setup, peer):
         record("sweep", rate / 1e9, f"hftbacktest on {cores} cores")
 
 
-def on_gpu(inputs, setup, accounts):
+def on_gpu(inputs, builder, accounts):
     import torch
 
     from leadline.runtime.device import choose_device
@@ -89,13 +83,11 @@ def on_gpu(inputs, setup, accounts):
             "inventory_skew=0:2:16",
             f"pull=0.05:1:{max(accounts // 4096, 1)}",
         ]
-        grid = SweepGrid(parse_axes(sweep, config), config, Simulation(inputs, setup))
+        grid = SweepGrid(parse_axes(sweep, config), config, Simulation(inputs, builder))
         for length in events // 10, events:
             torch.cuda.reset_peak_memory_stats()
-            seconds, swept = timed(
-                lambda g=grid, n=length: g.run(engine, split_into_segments(inputs.market, [slice(0, n)])),
-                1,
-            )
+            segments = split_into_segments(inputs.market, [slice(0, length)])
+            seconds, swept = timed(partial(grid.run, engine, segments), repeats=1)
             print(
                 f"{queue:13} {len(swept.fills):,} accounts, {length:9,} events  "
                 f"{len(swept.fills) * length / seconds / 1e9:6.1f} G account-events/s  "
@@ -117,11 +109,11 @@ def main():
 
     market = leadline.read(args.file) if args.file else synthetic_market(args.events)
     market = replace(market, values=market.values.astype(np.int32) if market.synthetic else market.values)  # as cached
-    setup = ParamsBuilder("maker", Contract.of(market, 1.0))
+    builder = ParamsBuilder("maker", Contract.of(market, 1.0))
     print(market)
-    one_core(ReplayInputs(market), setup, args.peer)
+    one_core(ReplayInputs(market), builder, args.peer)
     if args.device == "cuda":
-        on_gpu(ReplayInputs(market), setup, args.accounts)
+        on_gpu(ReplayInputs(market), builder, args.accounts)
 
 
 if __name__ == "__main__":

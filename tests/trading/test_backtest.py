@@ -48,9 +48,11 @@ def test_expected_move_comes_from_the_validation_part_alone(market, model):
     assert first.metrics["expected_move"] == second.metrics["expected_move"]
 
     table, slope = first.predict(market), first.metrics["expected_move"]["ticks_per_lean"]["30"]
-    lean = (table["p_move_30"].to_numpy() * (2 * table["p_up_30"].to_numpy() - 1))[VALIDATION : TEST - 30]
+    signed_probability = (table["p_move_30"].to_numpy() * (2 * table["p_up_30"].to_numpy() - 1))[VALIDATION : TEST - 30]
     moved = (market.mid[30:] - market.mid[:-30])[VALIDATION : TEST - 30] / market.tick_size
-    assert 0.8 < slope / (lean @ moved / (lean @ lean)) < 1.02  # shrunk a little
+    assert (
+        0.8 < slope / (signed_probability @ moved / (signed_probability @ signed_probability)) < 1.02
+    )  # shrunk a little
 
 
 def test_with_no_edge_the_expected_move_is_too_small_to_trade_and_the_result_says_why():
@@ -64,9 +66,9 @@ def test_strategies_get_predicts_forecasts_on_the_models_device(market, run, dev
     moves, table = expected_moves([Signal(model, ["100", "30"])], broken, 1000, threads=2), model.predict(broken)
     assert moves.device.type == device
     for column, key in zip(moves.cpu().T, ("100", "30"), strict=True):
-        lean = table[f"p_move_{key}"].to_numpy() * (2 * table[f"p_up_{key}"].to_numpy() - 1)
+        signed_probability = table[f"p_move_{key}"].to_numpy() * (2 * table[f"p_up_{key}"].to_numpy() - 1)
         np.testing.assert_allclose(
-            column, model.metrics["expected_move"]["ticks_per_lean"][key] * lean[1000:], atol=1e-4
+            column, model.metrics["expected_move"]["ticks_per_lean"][key] * signed_probability[1000:], atol=1e-4
         )
 
 
@@ -89,14 +91,14 @@ def test_backtest_on_the_gpu_equals_the_cpus_and_keeps_its_forecasts_there(marke
 def test_sweep_chooses_on_validation_and_reports_that_choice_on_the_test_part(market, model):
     sweep = ["threshold=-1:0.5:4", "horizon=30,100", "latency=1ms:3ms:2"]
     result = backtest(market, model, sweep=sweep)
-    rows, found = result.sweep.to_pylist(), result.metrics["sweep"]
+    rows, summary = result.sweep.to_pylist(), result.metrics["sweep"]
     best = max(rows, key=lambda row: row["net_pnl"])
     assert (
-        found["tried"] == len(rows) == 16
-        and found["chosen"].items() <= best.items()
-        and found["events"] == TEST - VALIDATION
+        summary["tried"] == len(rows) == 16
+        and summary["chosen"].items() <= best.items()
+        and summary["events"] == TEST - VALIDATION
     )
-    assert result.fills == backtest(market, model, settings=found["chosen"]).fills
+    assert result.fills == backtest(market, model, settings=summary["chosen"]).fills
     assert "also chose costs.latency" in " ".join(result.metrics["notices"])
 
     other = with_other_future(market, synthetic_market(END, seed=9), TEST)
@@ -148,9 +150,9 @@ def test_memory_of_a_sweep_does_not_grow_with_accounts_times_events(market):
     def peak(accounts, events):
         tracemalloc.start()
         backtest(cut(market, 0, events), strategy="maker", sweep={"inventory_skew": f"0:1:{accounts}"})
-        most = tracemalloc.get_traced_memory()[1]
+        peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return most
+        return peak_bytes
 
     peak(2, 3000)
     assert peak(2000, 30_000) - peak(2000, 3000) < 2000 * 4050 / 4  # under a quarter byte an added account-event

@@ -132,7 +132,7 @@ def test_state_of_another_account_or_a_damaged_one_is_refused(market, run):
     state = account.save_state()
     other_run = leadline.train(market, model="logistic", horizons=[30, 100], device="cpu")
     fixed = {"strategy.horizon": json.loads(state)["paper"]["identity"]["horizons"][0][0]}
-    for given, message in (
+    for state_bytes, message in (
         (state[:-9], "damaged"),
         (state.replace(b'"warm": false', b'"warm": true'), "damaged"),
         (state.replace(b'"format_version": 1', b'"format_version": 9'), "Upgrade"),
@@ -140,7 +140,7 @@ def test_state_of_another_account_or_a_damaged_one_is_refused(market, run):
         (leadline.paper(other_run, **COSTS, settings=fixed).save_state(), "another run"),
     ):
         with pytest.raises(LeadlineError, match=message):
-            account.restore_state(given)
+            account.restore_state(state_bytes)
     assert account.save_state() == state
 
 

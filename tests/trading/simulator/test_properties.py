@@ -35,12 +35,16 @@ def test_cash_fees_and_position_reconcile_with_the_fills_and_the_orders(seed, ki
     market, inputs, chosen = case(seed, kind)
     outcome, params = simulate(market, strategy, *chosen, orders=True, **inputs), params_for(market, strategy, *chosen)
     for i, (account, journal) in enumerate(zip(outcome.accounts, outcome.journals, strict=True)):
-        fills, orders, ledger = journal[journal["kind"] == FILL], journal[journal["kind"] == SENT], account["exchange"]
+        fills, orders, exchange = (
+            journal[journal["kind"] == FILL],
+            journal[journal["kind"] == SENT],
+            account["exchange"],
+        )
         signed = fills["side"] * fills["lots"]
-        assert (ledger["position"], ledger["cash"]) == (signed.sum(), -(signed * fills["price"]).sum())
+        assert (exchange["position"], exchange["cash"]) == (signed.sum(), -(signed * fills["price"]).sum())
         paid = fees_paid(params, outcome.accounts)[i]
         assert (paid, paid) == pytest.approx((fill_fees(params[i : i + 1], fills).sum(), account["local"]["fees"]))
-        assert (account["local"]["position"], account["local"]["cash"]) == (ledger["position"], ledger["cash"])
+        assert (account["local"]["position"], account["local"]["cash"]) == (exchange["position"], exchange["cash"])
         assert (fills["lots"] > 0).all() and (np.diff(fills["ts"]) >= 0).all() and not account["working"]
 
         if strategy == "orders":
