@@ -17,16 +17,15 @@ import leadline
 from leadline.data.market import NANO
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.accounts import CpuEngine, SimOptions
-from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
-from leadline.trading.simulator.structs import FILE_ORDER, ORDER_TYPES, ParamsBuilder
+from leadline.trading.simulator.replay import CpuEngine, ReplayInputs, SimOptions, replay, split_into_segments
+from leadline.trading.simulator.structs import ORDER_TYPES, TABLE_ORDER, ParamsBuilder
 
 LATENCY_NS = 1_000_000
 
 
 def random_orders(market, count, seed):
     """Half come just after an event, in the thick of trading. Prices lie from 2 ticks across to 12 behind the touch."""
-    random, orders = np.random.default_rng(seed), np.zeros(count, FILE_ORDER)
+    random, orders = np.random.default_rng(seed), np.zeros(count, TABLE_ORDER)
     segment = max(split_into_segments(market, [slice(0, len(market))]), key=len)  # hftbacktest knows no breaks
     start, stop = market.ts[segment[0]] + NANO, market.ts[segment[-1]] - 62 * NANO
     busy = random.choice(market.ts[(market.ts > start) & (market.ts < stop)], count) + random.integers(1, 10**5, count)
@@ -44,7 +43,7 @@ def alone(market, orders):
     params, inputs = ParamsBuilder("orders", contract).build(BacktestConfig()), ReplayInputs(market)
     fills, segments = np.zeros((len(orders), 2), np.int64), split_into_segments(inputs.market, [slice(0, len(market))])
     for row in range(len(orders)):
-        options = SimOptions(file=orders[row : row + 1], journal=True)
+        options = SimOptions(order_table=orders[row : row + 1], journal=True)
         for fill in replay(CpuEngine(), inputs, segments, params, options).journals[0]:
             fills[row] = fill["ts"], fill["price"] // 2
     return fills

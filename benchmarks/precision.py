@@ -8,7 +8,7 @@ import numpy as np
 
 import leadline
 from leadline.data.synthetic import synthetic_market
-from leadline.runtime.console import silenced
+from leadline.runtime.messages import silenced
 
 PRECISIONS = "bf16", "float32"
 

@@ -24,8 +24,7 @@ from leadline.runs.settings import build_config
 from leadline.runtime.threads import core_count
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.accounts import CpuEngine, SimOptions
-from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
+from leadline.trading.simulator.replay import CpuEngine, ReplayInputs, SimOptions, replay, split_into_segments
 from leadline.trading.simulator.structs import ParamsBuilder
 from leadline.trading.strategy import Simulation
 from leadline.trading.sweep import SweepGrid, parse_axes

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from leadline.runtime.console import silenced
+from leadline.runtime.messages import silenced
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "helpers"))
 from planted import PULL, tuned_verdicts

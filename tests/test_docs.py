@@ -24,7 +24,7 @@ from leadline.native import cuda_kernels
 from leadline.research.experiment import Experiment
 from leadline.runs.settings import merge_settings
 
-pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

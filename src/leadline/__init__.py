@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from leadline.api.trading import backtest, gym_env, log_actions, paper, train_agent
     from leadline.data.market import Market
     from leadline.forecast.forecaster import Forecaster
-    from leadline.runtime.errors import LeadlineError, LeadlineWarning
+    from leadline.runtime.messages import LeadlineError, LeadlineWarning
     from leadline.trading.backtest import Backtest
     from leadline.trading.paper import Paper
 
@@ -40,7 +40,7 @@ _NAMES_BY_MODULE = {
     "leadline.api.trading": ["backtest", "gym_env", "log_actions", "paper", "train_agent"],
     "leadline.data.market": ["Market"],
     "leadline.forecast.forecaster": ["Forecaster"],
-    "leadline.runtime.errors": ["LeadlineError", "LeadlineWarning"],
+    "leadline.runtime.messages": ["LeadlineError", "LeadlineWarning"],
     "leadline.trading.paper": ["Paper"],
     "leadline.trading.backtest": ["Backtest"],
 }

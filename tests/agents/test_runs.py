@@ -16,7 +16,7 @@ import leadline
 from leadline import LeadlineError
 from leadline.agents import trainer
 from leadline.data.synthetic import synthetic_market, write_dbn
-from leadline.trading.trained_models import configure
+from leadline.trading.trained_models import backtest_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 
@@ -227,7 +227,7 @@ def test_loaded_agent_passes_on_which_fees_were_given(tmp_path, fees):
     settings = TINY | fees | {"costs.maker_fee": 1}
     trained = leadline.train_agent(synthetic_market(6000), tmp_path, steps=8, device="cpu", settings=settings)
     for agent in trained, leadline.load(tmp_path, device="cpu"):
-        assert ("costs.taker_fee" in configure([agent], {}).costs.fees_not_given) == (not fees)
+        assert ("costs.taker_fee" in backtest_config([agent], {}).costs.fees_not_given) == (not fees)
 
 
 def test_unhealthy_run_is_warned_of_in_plain_words_and_drawn(tmp_path):

@@ -56,7 +56,7 @@ def test_content_options_and_code_each_change_the_key(tmp_path, conversions, mon
     leadline.read(path)
     leadline.read(path, settings={"data.workers": 3})
     assert len(conversions) == 4
-    monkeypatch.setattr("leadline.features.cache._FEATURE_CODE", "other features")
+    monkeypatch.setattr("leadline.features.reading._FEATURE_CODE", "other features")
     leadline.read(path)
     assert len(conversions) == 5
 

@@ -30,7 +30,7 @@ AWKWARD = {"width": 21, "state": 5, "cell": 19, "head": 23}
 POOL_DECAY = "trunk.pool.decay_logit"
 
 
-def errors(sizes, batch_size, steps, operands, horizons=3, steered=True, gradients=True, float64=False):
+def errors(sizes, batch_size, steps, fused_dtype, horizons=3, steered=True, gradients=True, float64=False):
     """Returns the errors of the fused logits, states and gradients, each as a share of the plain one's norm."""
     torch.manual_seed(0)
     network = Network(ModelConfig(**sizes), "book", {span: span for span in range(10, 10 + horizons)})
@@ -46,9 +46,9 @@ def errors(sizes, batch_size, steps, operands, horizons=3, steered=True, gradien
     steering = [torch.rand(horizons), (torch.rand(horizons, network.trunk.width) < 0.5).float()] if steered else []
 
     @torch.set_grad_enabled(gradients)
-    def results(device, operands, dtype=torch.float32):
+    def results(device, fused_dtype, dtype=torch.float32):
         model = copy.deepcopy(network).to(device, dtype)
-        options = ForwardOptions(*(tensor.to(device, dtype) for tensor in steering), operands=operands)
+        options = ForwardOptions(*(tensor.to(device, dtype) for tensor in steering), fused_dtype=fused_dtype)
         start = tuple(part.to(device, dtype) for part in state)
         logits, end = model(x.to(device, dtype), reset.to(device), start, options)
         values = {"logits": logits, **dict(enumerate(end))}
@@ -69,7 +69,7 @@ def errors(sizes, batch_size, steps, operands, horizons=3, steered=True, gradien
             plain = results("cpu", None, torch.float64)
     else:
         plain = results("cpu", None)
-    fused = results(DEVICE, operands)
+    fused = results(DEVICE, fused_dtype)
     distances = {name: (fused[name] - value).norm() for name, value in plain.items()}
     if scan_logits:
         # The pool divides one scan by another of the same decay, so the decay's gradient is the difference of their
@@ -131,8 +131,8 @@ def test_long_prediction_equals_the_cpus_and_ignores_the_future(run, market, mon
 
 @pytest.mark.parametrize("sizes", [{"width": 129}, {"cell": 129}, {"state": 17}, {"name": "gru"}])
 def test_network_beyond_the_kernels_takes_the_plain_layers(sizes):
-    assert Network(ModelConfig(), "book", {30: 30}).fuses
-    assert not Network(ModelConfig(**sizes), "book", {30: 30}).fuses
+    assert Network(ModelConfig(), "book", {30: 30}).supports_fused
+    assert not Network(ModelConfig(**sizes), "book", {30: 30}).supports_fused
 
 
 def test_batch_scaling_and_loss_equal_the_plain_ones(market):

@@ -43,9 +43,9 @@ def compiling(architecture, show):
 def fused_network(horizons=5, **sizes):
     network = Network(ModelConfig(**sizes), "book", dict(enumerate(range(1, horizons + 1))))
     x, reset = torch.zeros(16, 16, 40), torch.zeros(16, 16, dtype=torch.bool)
-    network(x, reset, network.initial_state(16), ForwardOptions(operands=torch.bfloat16))[0].sum().backward()
+    network(x, reset, network.initial_state(16), ForwardOptions(fused_dtype=torch.bfloat16))[0].sum().backward()
     with torch.no_grad():
-        network(x, reset, network.initial_state(16), ForwardOptions(operands=torch.float32))
+        network(x, reset, network.initial_state(16), ForwardOptions(fused_dtype=torch.float32))
 
 
 def other_kernels():

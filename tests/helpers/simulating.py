@@ -11,9 +11,8 @@ from leadline.data.market import DAY_NS, LEVELS, NANO, BookOutages, Instrument, 
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.accounts import CpuEngine, SimOptions
-from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
-from leadline.trading.simulator.structs import FILE_ORDER, NEVER, ParamsBuilder
+from leadline.trading.simulator.replay import CpuEngine, ReplayInputs, SimOptions, replay, split_into_segments
+from leadline.trading.simulator.structs import NEVER, TABLE_ORDER, ParamsBuilder
 
 START, MS = 19_800 * DAY_NS, 1_000_000
 BUY, SELL = 1, -1
@@ -90,14 +89,16 @@ def params_for(market, strategy, *settings):
     return builder_for(market, strategy).build(*(build_config(BacktestConfig, values) for values in settings))
 
 
-def simulate(market, strategy, *settings, engine=None, moves=None, targets=None, file=None, orders=False, journal=True):
+def simulate(
+    market, strategy, *settings, engine=None, moves=None, targets=None, order_table=None, orders=False, journal=True
+):
     """An account for each mapping of settings, with made-up expected moves in place of a model's."""
     inputs = ReplayInputs(market, None if moves is None else np.array(moves, np.float32).reshape(len(market), -1))
     inputs = replace(inputs, targets=np.array(targets)) if strategy == "positions" else inputs
     if strategy == "agent":
         inputs = replace(inputs, targets=np.where(np.arange(len(market)) % 3, -1, np.array(targets) * 37 % 108))
     options = SimOptions(inputs.moves.shape[1] if strategy == "ensemble" else 0, journal=journal, records_orders=orders)
-    options = replace(options, file=file) if strategy == "orders" else options
+    options = replace(options, order_table=order_table) if strategy == "orders" else options
     params = params_for(market, strategy, *settings or [{}])
     return replay(
         engine or CpuEngine(), inputs, split_into_segments(inputs.market, [slice(0, len(market))]), params, options
@@ -142,19 +143,23 @@ def rough_market(seed, kind="book", events=400):
 def rough_inputs(market, seed):
     """What each strategy needs besides the market."""
     random, count = np.random.default_rng(seed), 120
-    file, event = np.zeros(count, FILE_ORDER), np.sort(random.integers(0, len(market), count))
-    file["ts"] = np.sort(market.ts[event] + random.choice([0, 1, MS], count))
-    file["side"], file["lots"] = random.choice([BUY, SELL], count), random.integers(1, 12, count)
-    file["type"], file["price"] = (
+    order_table, event = np.zeros(count, TABLE_ORDER), np.sort(random.integers(0, len(market), count))
+    order_table["ts"] = np.sort(market.ts[event] + random.choice([0, 1, MS], count))
+    order_table["side"], order_table["lots"] = random.choice([BUY, SELL], count), random.integers(1, 12, count)
+    order_table["type"], order_table["price"] = (
         random.integers(0, 4, count),
         market.mid[event].round() + random.integers(-8, 9, count),
     )
     span = market.ts[-1] - market.ts[0]
-    file["cancel_ts"] = np.where(
-        random.random(count) < 0.2, NEVER, file["ts"] + random.choice([0, MS, span // 20], count)
+    order_table["cancel_ts"] = np.where(
+        random.random(count) < 0.2, NEVER, order_table["ts"] + random.choice([0, MS, span // 20], count)
     )
     moves = np.repeat(random.normal(0, 2, (len(market), 3)), 4, axis=0)[: len(market)]
-    return {"moves": moves, "targets": np.repeat(random.integers(-6, 7, len(market)), 3)[: len(market)], "file": file}
+    return {
+        "moves": moves,
+        "targets": np.repeat(random.integers(-6, 7, len(market)), 3)[: len(market)],
+        "order_table": order_table,
+    }
 
 
 def rough_settings(seed):

@@ -3,8 +3,7 @@ import torch
 from torch import nn
 
 from leadline.nn.heads import ForwardOptions, GatedHeads
-from leadline.nn.recurrent import Recurrent
-from leadline.nn.windows import SlidingAttention, lagged_inputs, segment_ages
+from leadline.nn.layers import Recurrent, SlidingAttention, lagged_inputs, segment_ages
 from leadline.runtime.device import matmul_precision
 
 

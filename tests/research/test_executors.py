@@ -20,7 +20,7 @@ from leadline.research.executors import ExecutorConfig, local
 from leadline.research.executors import cluster as clusters
 from leadline.research.executors.local import Worker, share_market
 
-pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 
 
 @pytest.mark.parametrize("settings", [NETWORK, AGENT], ids=["forecaster", "agent"])

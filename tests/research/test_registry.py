@@ -14,7 +14,7 @@ from servers import PASSWORD
 import leadline
 from leadline.runs.folder import RunFolder
 
-pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 
 
 @pytest.fixture(scope="module")

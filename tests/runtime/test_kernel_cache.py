@@ -51,8 +51,8 @@ def flip_bit(content, at):
 @pytest.mark.parametrize(
     ("spec", "arch"),
     [
-        (SIMULATOR.variant(VIEW="Bar", NUMBER="int64_t", HAS_FILE=1, HAS_MEMBERS=0, ONLY_STRATEGY=-1), "sm_80"),
-        (SIMULATOR.variant(VIEW="Book", NUMBER="int32_t", HAS_FILE=0, HAS_MEMBERS=0, ONLY_STRATEGY="kMaker"), "sm_90"),
+        (SIMULATOR.variant(VIEW="Bar", NUMBER="int64_t", HAS_TABLE=1, HAS_MEMBERS=0, ONLY_STRATEGY=-1), "sm_80"),
+        (SIMULATOR.variant(VIEW="Book", NUMBER="int32_t", HAS_TABLE=0, HAS_MEMBERS=0, ONLY_STRATEGY="kMaker"), "sm_90"),
         (ENVIRONMENT.variant(VIEW="Book", NUMBER="int32_t"), "sm_86"),
         (PLASTICITY, "sm_90"),
     ],
@@ -187,7 +187,7 @@ def test_command_builds_ahead_of_time_so_that_nothing_compiles_later(cache, sour
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
+@pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 def test_runs_record_the_receipts_of_their_kernels(tmp_path):
     from planted import drifting_bars
     from researching import AGENT, MOMENTUM

@@ -7,14 +7,14 @@ import pytest
 from simulating import NO_RULES, SELL, backtest, bar_market, bids_market, book_market, order_table
 
 from leadline.data.market import DAY_NS
-from leadline.trading import metrics as curves
+from leadline.trading import metrics as trading_metrics
 
 EACH_SECOND = NO_RULES | {"backtest.sample": "1s", "risk.equity": 1000}
 
 
 @pytest.mark.parametrize("chunk", [2, 100])
 def test_returns_and_drawdown(chunk, monkeypatch):
-    monkeypatch.setattr(curves, "_CHUNK_EVENTS", chunk)
+    monkeypatch.setattr(trading_metrics, "_CHUNK_EVENTS", chunk)
     result = backtest(bids_market([100, 104, 98, 107, 107]), positions=[1] * 5, settings=EACH_SECOND, taker_fee=0.5)
     assert result.equity["equity"].to_pylist() == [1000, 1003, 997, 1006, 1005]
     changes, m = np.array([0, 3, -6, 9, -1]), result.metrics

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Gauge, Telemetry, TelemetryBuffer
+from leadline.training.telemetry import FAST_SMOOTHING, SLOW_SMOOTHING, Gauge, Telemetry, TelemetryBuffer
 
 
-def smoothed(observations, pace=OPEN_LOOP):
-    telemetry, values = Telemetry([Gauge("x", "test", pace=pace)], torch.device("cpu")), []
+def smoothed(observations, smoothing=SLOW_SMOOTHING):
+    telemetry, values = Telemetry([Gauge("x", "test", smoothing=smoothing)], torch.device("cpu")), []
     for observation in observations:
         telemetry.observe("x", torch.tensor(float(observation)))
         values.append(float(telemetry["x"]))
@@ -16,7 +16,7 @@ def test_smoothing_on_worked_numbers():
     # The second error is the only one so far, so it is followed in full. The third is -1, after which the mean
     # error is 0.0192 and its mean size 0.0592.
     assert smoothed([10, 12, 11]) == pytest.approx([10, 12, 12 - 0.0192 / 0.0592])
-    assert smoothed([10, 12, 11], CLOSED_LOOP) == pytest.approx([10, 12, 11.6])
+    assert smoothed([10, 12, 11], FAST_SMOOTHING) == pytest.approx([10, 12, 11.6])
 
 
 def test_smoothing_ignores_noise_and_follows_a_trend():
@@ -26,7 +26,7 @@ def test_smoothing_ignores_noise_and_follows_a_trend():
 
 
 def test_masked_item_is_not_observed():
-    telemetry = Telemetry([Gauge("x", "test", (2,), pace=OPEN_LOOP)], torch.device("cpu"))
+    telemetry = Telemetry([Gauge("x", "test", (2,), smoothing=SLOW_SMOOTHING)], torch.device("cpu"))
     telemetry.observe("x", torch.tensor([3, torch.nan]), torch.tensor([True, False]))
     telemetry.observe("x", torch.tensor([torch.nan, 5]), torch.tensor([False, True]))
     assert telemetry["x"].tolist() == [3, 5] and telemetry.values.isfinite().all()

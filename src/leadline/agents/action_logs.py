@@ -19,11 +19,10 @@ from leadline.agents.env.factory import MIN_DECISIONS, EnvFactory
 from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, NEEDS_A_LIMIT, PLACE_VALUES, SHORT, TradingEnv
 from leadline.agents.env.vector import Wrapper
 from leadline.data.market import Ints, Market, iso
-from leadline.runs.formats import ACTION_LOG
 from leadline.runs.settings import override
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError, warn_all
+from leadline.runs.versions import ACTION_LOG
 from leadline.runtime.files import atomic_write, parsing, require_absent
+from leadline.runtime.messages import LeadlineError, note, warn_all
 from leadline.trading.backtest import BacktestRequest, prepare_backtest
 from leadline.trading.notices import about_trading
 from leadline.trading.simulator.structs import FILL, ORDER_TYPES, SENT, Records
@@ -86,7 +85,7 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
         replayed = simulation.run(account.engine, account.segments, params, journal=True, orders=True)
         accounts, quotes = replayed.accounts, request.strategy.name == "maker"
         notices += about_trading(account, account.run())
-        if quotes or (_STYLES[simulation.options.file["type"]] == _PASSIVE).any():
+        if quotes or (_STYLES[simulation.options.order_table["type"]] == _PASSIVE).any():
             notices.append("A log has no prices, so it shows a resting order only by its fills, and after them.")
         events = np.flatnonzero(np.append(np.diff(market.ts) > 0, True))  # the last of each time
         latency_ns = int(params["latency_ns"][0])

@@ -20,16 +20,15 @@ from leadline.data.market import Ints, Market, from_nanos, require_market
 from leadline.features.sets import FEATURE_SETS, feature_spec, stored_feature_set
 from leadline.forecast.forecaster import load_forecaster
 from leadline.forecast.provenance import Provenance
-from leadline.runs import formats
+from leadline.runs import versions
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics import AgentMetrics
+from leadline.runs.schemas import AgentMetrics
 from leadline.runs.settings import build_config, read_toml
 from leadline.runs.tensors import load_tensors
 from leadline.runtime.device import default_precision, matmul_precision, seeded
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import parsing
-from leadline.trading.simulator.accounts import Engine
-from leadline.trading.simulator.replay import ReplayInputs, ReplayResult, split_into_segments
+from leadline.runtime.messages import LeadlineError
+from leadline.trading.simulator.replay import Engine, ReplayInputs, ReplayResult, split_into_segments
 from leadline.trading.simulator.structs import ParamsBuilder, Records, require_no_overflow
 from leadline.trading.strategy import Simulation, StrategySetup
 from leadline.trading.trained_models import choose_periods, contract_of
@@ -286,6 +285,6 @@ def load_agent(folder: RunFolder, device: torch.device) -> Agent:
         context, components = build_components(observer.names, TradingEnv.branches, config)
         network = ALGORITHMS[config.agent.algo].network_class(context, components)
     policy = make_policy(network, context, len(observer.names))
-    load_tensors(folder.model, formats.MODEL).copy_into(model_tensors(policy, observer))
+    load_tensors(folder.model, versions.MODEL).copy_into(model_tensors(policy, observer))
     metrics = cast(AgentMetrics, folder.read_metrics())
     return Agent(TrainedPolicy(policy.to(device).eval(), observer, config, Provenance.read(folder)), metrics)

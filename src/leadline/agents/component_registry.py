@@ -14,7 +14,7 @@ from leadline.agents.config import AgentConfig
 from leadline.agents.controllers import acting, optimization, returns
 from leadline.agents.experience.replay import Batch
 from leadline.runs import settings
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 # Those of equal `run_order` run in this order, however they were asked for.
 BUILT_IN: dict[str, type[Component]] = {

@@ -17,28 +17,26 @@ from leadline.data.config import DEFAULT_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
 from leadline.forecast.forecaster import checked_manifest, load_forecaster, tuning_of
-from leadline.forecast.provenance import Provenance
-from leadline.forecast.warm_start import WarmStart
-from leadline.report.agent import learning_curves
+from leadline.forecast.provenance import Provenance, WarmStart
+from leadline.report.backtest import learning_curves
 from leadline.report.formatting import money
-from leadline.runs import formats
+from leadline.runs import versions
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.metrics import AgentMetrics, AgentTraining
+from leadline.runs.schemas import AgentMetrics, AgentTraining
 from leadline.runs.settings import Settings, as_toml, build_config, override, read_toml
 from leadline.runs.tensors import load_tensors, save_tensors
-from leadline.runtime.console import note
 from leadline.runtime.device import default_precision, matmul_precision, seeded
-from leadline.runtime.errors import LeadlineError, warn_all
+from leadline.runtime.messages import LeadlineError, note, warn_all
 from leadline.trading.backtest import Backtest, BacktestRequest, compute_backtest
 from leadline.training.telemetry import require_tensorboard
 
 _OBSERVER_PREFIX = "observer."
 
 
-def configure(settings: Settings, output: RunOutput, forecaster: RunFolder | None = None) -> AgentConfig:
+def agent_config(settings: Settings, output: RunOutput, forecaster: RunFolder | None = None) -> AgentConfig:
     """Returns the checked configuration. A resumed run keeps its own."""
-    if resumed := output.resumed_config(AgentConfig, settings):
-        return resumed
+    if resume_from := output.resumed_config(AgentConfig, settings):
+        return resume_from
     inherited = {}
     if forecaster:
         forecaster.require_finished()
@@ -60,14 +58,14 @@ def train_agent(
 ) -> Agent:
     """Trains, backtests the test part and saves the run. Nothing is written until every check has passed."""
     require_market(market)
-    folder, resumed = output.folder, output.resumed
-    if resumed:
-        model = load_observer(resumed, device).forecaster
-        Provenance.read(resumed).require_same_events(market, resumed.path)
+    folder, resume_from = output.folder, output.resume_from
+    if resume_from:
+        model = load_observer(resume_from, device).forecaster
+        Provenance.read(resume_from).require_same_events(market, resume_from.path)
         if forecaster:
-            _require_same_forecaster(resumed, forecaster)
+            _require_same_forecaster(resume_from, forecaster)
         if output.finished_run():
-            return load_agent(resumed, device)
+            return load_agent(resume_from, device)
     else:
         if folder and output.resume and not forecaster and RunFolder(folder.forecaster).metrics.exists():
             forecaster = RunFolder(folder.forecaster)
@@ -78,14 +76,14 @@ def train_agent(
     sizes = {"agent.lanes": num_envs, batch_setting: config.batch_size(device.type)}
     stored_config = override(with_read_settings(config, market), sizes)
     factory = make_env_factory(market, stored_config, model)
-    if resumed:
-        _require_same_contract(resumed, factory.provenance)
+    if resume_from:
+        _require_same_contract(resume_from, factory.provenance)
     require_memory(factory, device)
 
     with seeded(config.agent.seed, device), matmul_precision(tf32=True):
         # A resumed offline learner has its data in the checkpoint.
-        learner = _make_learner(factory, device, use_logs=not resumed)
-        warn_all(warned := before_training(market, stored_config if resumed else config, model))
+        learner = _make_learner(factory, device, use_logs=not resume_from)
+        warn_all(warned := before_training(market, stored_config if resume_from else config, model))
         trainer = AgentTrainer(factory, learner, folder)
         note(
             f"{market.symbol}{' (synthetic data)' if market.synthetic else ''}: {config.agent.algo} in "
@@ -95,8 +93,8 @@ def train_agent(
         copies = {folder.forecaster / file.name: file.read_bytes() for file in copied} if folder else {}
         toml = as_toml(stored_config, without=["cache", *stored_config.costs.fees_not_given])
         with output.writing(make_manifest(factory.observer, factory.provenance), toml, copies):
-            if resumed:
-                trainer.resume(load_tensors(resumed.checkpoint, formats.CHECKPOINT))
+            if resume_from:
+                trainer.resume(load_tensors(resume_from.checkpoint, versions.CHECKPOINT))
             trainer.run()
             return _finish(factory, learner, trainer.state, folder, warned)
 
@@ -171,7 +169,7 @@ def _finish(
         loss = money(-state.best_net_pnl)
         metrics["notices"].append(f"Even the kept weights lost {loss} on validation. Staying flat did better.")
     if folder:
-        save_tensors(folder.model, formats.MODEL, model_tensors(learner.policy, factory.observer), {})
+        save_tensors(folder.model, versions.MODEL, model_tensors(learner.policy, factory.observer), {})
         bounds = {name: healthy[:2] for name, healthy in HEALTH_RANGES.items()}
         result.charts["learning"] = learning_curves(folder.read_telemetry(), bounds)
         Backtest(metrics, result.fills, result.equity, None, result.charts).save(folder)

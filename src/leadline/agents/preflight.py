@@ -10,9 +10,8 @@ from leadline.agents.experience.replay import row_width
 from leadline.data.market import Market
 from leadline.forecast.forecaster import Forecaster
 from leadline.runs.settings import as_mapping
-from leadline.runtime.console import format_bytes
 from leadline.runtime.device import usable_bytes
-from leadline.runtime.errors import TrainingError
+from leadline.runtime.messages import TrainingError, format_bytes
 from leadline.trading.config import unused_settings
 from leadline.trading.notices import NO_FEES, about_settings
 from leadline.trading.trained_models import contract_of

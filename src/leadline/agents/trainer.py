@@ -17,7 +17,7 @@ from leadline.agents.env.trading_env import TradingEnv
 from leadline.agents.networks.policy import Policy
 from leadline.report.formatting import money
 from leadline.runs.folder import RunFolder
-from leadline.runtime.console import note
+from leadline.runtime.messages import note
 from leadline.trading.simulator.structs import net_pnl
 from leadline.training import loop
 from leadline.training.capture import capture

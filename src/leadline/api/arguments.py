@@ -12,7 +12,7 @@ from leadline.data.market import Market, require_market
 from leadline.research.registry import fetch_runs
 from leadline.runs.folder import RunFolder
 from leadline.runs.settings import READ_PREFIXES, Settings, TunedName, as_mapping, build_config, merge_settings
-from leadline.runtime.errors import LeadlineError, warn
+from leadline.runtime.messages import LeadlineError, warn
 
 if TYPE_CHECKING:
     from leadline.agents.agent import Agent

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from leadline.api import arguments
 from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
 from leadline.data.market import Market
-from leadline.features.cache import read_with_features
+from leadline.features.reading import read_with_features
 from leadline.research.registry import fetch_runs, is_address
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.settings import Settings
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 if TYPE_CHECKING:
     from leadline.agents.agent import Agent
@@ -100,7 +100,7 @@ def train(
         >>> model = leadline.train(market, out="runs/es", horizons=[30, 100], settings={"model.width": 64})
         >>> print(model.metrics["summary"])
     """
-    from leadline.forecast.job import configure, train_forecaster
+    from leadline.forecast.job import forecast_config, train_forecaster
     from leadline.runtime.device import choose_device
 
     folder = folder_of("out", out)
@@ -109,9 +109,9 @@ def train(
     named = {"horizons": horizons, "steps": steps, "seed": seed, "init": init and os.fspath(init)}
     settings = user_settings(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
     output = RunOutput("forecaster", folder, resume, force)
-    forecast_config = configure(settings, output)
+    checked = forecast_config(settings, output)
     warn_of_unused_read_settings(market, settings)
-    return train_forecaster(market, forecast_config, choose_device(device), output)
+    return train_forecaster(market, checked, choose_device(device), output)
 
 
 def load(run: PathLike, *, device: str = "auto", registry: PathLike | None = None) -> "Forecaster | Agent":

@@ -4,7 +4,7 @@ from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings
 from leadline.data.market import Market
 from leadline.research.request import ResearchRequest
 from leadline.research.walk_forward.validate import run_validation
-from leadline.runs.metrics import StudyMetrics, ValidationMetrics
+from leadline.runs.schemas import StudyMetrics, ValidationMetrics
 from leadline.runs.settings import Settings
 
 

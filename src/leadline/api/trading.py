@@ -13,10 +13,10 @@ from leadline.data.market import Market
 from leadline.research.registry import fetch_runs
 from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Settings
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.backtest import Backtest, BacktestRequest, run_backtest
 from leadline.trading.paper import Paper, open_paper
-from leadline.trading.trained_models import configure
+from leadline.trading.trained_models import backtest_config
 
 if TYPE_CHECKING:
     from leadline.agents.agent import Agent
@@ -86,7 +86,7 @@ def backtest(
     models = arguments.load_models(run, device)
     settings = user_settings(config, settings, named)
     request = BacktestRequest.checked(
-        configure(models, settings), models, orders=orders, positions=positions, sweep=sweep, device=device
+        backtest_config(models, settings), models, orders=orders, positions=positions, sweep=sweep, device=device
     )
     if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
         warn_of_unused_read_settings(market, settings, trading=True)
@@ -140,7 +140,7 @@ def paper(
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "data": {"tick_size": tick_size, "lot_size": lot_size}}
     models = arguments.load_models(run, "cpu")
-    return open_paper(models, configure(models, user_settings(config, settings, named)), bars=bars)
+    return open_paper(models, backtest_config(models, user_settings(config, settings, named)), bars=bars)
 
 
 def train_agent(
@@ -195,7 +195,7 @@ def train_agent(
     named = {"agent": agent, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))}
     settings = user_settings(config, settings, named)
     output = RunOutput("agent", folder, resume, force)
-    agent_config = job.configure(settings, output, forecaster)
+    agent_config = job.agent_config(settings, output, forecaster)
     warn_of_unused_read_settings(market, settings)
     return job.train_agent(market, agent_config, forecaster, choose_device(device), output)
 
@@ -240,8 +240,8 @@ def log_actions(
         require_writable_log(path, force=force)
     models = arguments.load_models(run, device)
     settings = user_settings(config, settings, {"strategy.name": strategy})
-    backtest_config = configure(models, settings)
-    request = BacktestRequest.checked(backtest_config, models, orders=orders, positions=positions, device=device)
+    checked = backtest_config(models, settings)
+    request = BacktestRequest.checked(checked, models, orders=orders, positions=positions, device=device)
     if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
         warn_of_unused_read_settings(market, settings, trading=True)
     return make_log(market, request, path)
@@ -279,7 +279,7 @@ def gym_env(
 
     folder = folder_of("run", fetch_runs(run))
     settings = user_settings(config, settings)
-    agent_config = job.configure(settings, RunOutput("agent"), folder)
+    agent_config = job.agent_config(settings, RunOutput("agent"), folder)
     warn_of_unused_read_settings(market, settings, trading=True)
     with default_precision():
         forecaster = load_forecaster(folder, choose_device("cpu"), {}) if folder else None

@@ -9,7 +9,7 @@ from typer.core import TyperGroup
 
 import leadline
 from leadline.cli import data, forecast, plasticity, research, runs, system, trading
-from leadline.runtime.errors import LeadlineError, LeadlineWarning, without_passwords
+from leadline.runtime.messages import LeadlineError, LeadlineWarning, without_passwords
 
 
 class _RedactingGroup(TyperGroup):

@@ -26,7 +26,7 @@ def inspect(settings: CommandSettings, files: Files, as_json: Json = False) -> N
 def prepare(settings: CommandSettings, files: Files, as_json: Json = False) -> None:
     """Convert files into the cache ahead of time. Every command that reads them then starts at once."""
     from leadline.api.arguments import reading_config
-    from leadline.features.cache import read_with_features
+    from leadline.features.reading import read_with_features
 
     config = reading_config({**settings, "cache.enabled": True})
     (print_json if as_json else print_market)(read_with_features(files, config, announce=True).summary())
@@ -41,7 +41,7 @@ def cache(
     """List or clear the cache of converted files."""
     from leadline.api.arguments import reading_config
     from leadline.data.cache import Cache
-    from leadline.runtime.console import format_bytes, note
+    from leadline.runtime.messages import format_bytes, note
 
     store = Cache(reading_config(settings).cache)
     if action == CacheAction.clear:

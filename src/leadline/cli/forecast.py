@@ -8,8 +8,8 @@ from typer import Argument, Option
 from leadline.cli import options
 from leadline.cli.options import CommandSettings, Device, Files, Force, Json, Resume, Run, out_option
 from leadline.cli.printing import print_backtest, print_json, print_run, print_scores
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import atomic_write, require_absent
+from leadline.runtime.messages import LeadlineError
 
 _DEMO_EVENTS = 200_000
 _DEMO_COSTS = {"costs": {"multiplier": 50, "maker_fee": 0.5, "taker_fee": 1.25}}  # a tick is then worth 12.50
@@ -27,13 +27,13 @@ def demo(
     """Train and backtest on a built-in synthetic market."""
     from leadline.api.trading import backtest
     from leadline.data.synthetic import synthetic_market, write_dbn
-    from leadline.forecast.job import configure, train_forecaster
+    from leadline.forecast.job import forecast_config, train_forecaster
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runtime.device import choose_device
 
     folder, backtest_folder = RunFolder(out), RunFolder(out / "backtest")
     output = RunOutput("forecaster", folder, force=force)
-    config = configure(settings, output)
+    config = forecast_config(settings, output)
     backtest_folder.require_writable("backtest", force=force)
     market = synthetic_market(config.data.max_events or _DEMO_EVENTS, edge=edge, seed=config.train.seed)
     model = train_forecaster(market, config, choose_device(device), output)
@@ -56,16 +56,16 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Train a forecaster, and score it beside the baselines on data that it never saw."""
-    from leadline.features.cache import read_with_features
-    from leadline.forecast.inherited_settings import book_key_of
-    from leadline.forecast.job import configure, train_forecaster
+    from leadline.features.reading import read_with_features
+    from leadline.forecast.forecaster import book_key_of
+    from leadline.forecast.job import forecast_config, train_forecaster
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runtime.device import choose_device
 
     folder = RunFolder(out)
     settings = options.with_flags(settings, {"train.init": init and str(init), "train.tensorboard": tensorboard})
     output = RunOutput("forecaster", folder, resume, force)
-    config, torch_device = configure(settings, output), choose_device(device)
+    config, torch_device = forecast_config(settings, output), choose_device(device)
     book = None
     if config.train.init:
         resuming = resume and folder.checkpoint.exists()
@@ -77,7 +77,7 @@ def train(
 @options.with_settings(options.READING)
 def evaluate(settings: CommandSettings, run: Run, files: Files, as_json: Json = False, device: Device = "auto") -> None:
     """Score a run on files. Events that it learned from are left out."""
-    from leadline.forecast.inherited_settings import load_and_read
+    from leadline.forecast.forecaster import load_and_read
     from leadline.runs.folder import RunFolder
     from leadline.runtime.device import choose_device
 
@@ -102,7 +102,7 @@ def predict(
     require_absent(out, force=force)
     import pyarrow.parquet
 
-    from leadline.forecast.inherited_settings import load_and_read
+    from leadline.forecast.forecaster import load_and_read
     from leadline.runs.folder import RunFolder
     from leadline.runtime.device import choose_device
 
@@ -124,10 +124,10 @@ def blend(
     device: Device = "auto",
 ) -> None:
     """Blend runs into one forecaster, with weights from their validation part."""
-    from leadline.features.cache import read_with_features
+    from leadline.features.reading import read_with_features
     from leadline.forecast.blend import blend_runs, data_settings, read_members
     from leadline.forecast.config import ForecastConfig
-    from leadline.forecast.inherited_settings import book_key_of
+    from leadline.forecast.forecaster import book_key_of
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runs.settings import READ_PREFIXES, TunedName, build_config
     from leadline.runtime.device import choose_device

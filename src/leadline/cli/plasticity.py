@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from leadline.cli.options import out_option, positional
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import require_absent
+from leadline.runtime.messages import LeadlineError
 
 
 def plasticity(

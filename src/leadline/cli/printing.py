@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from leadline.report.formatting import duration, money, number, period, score_cells, timestamp
-from leadline.runs import metrics as stored
+from leadline.runs import schemas
 from leadline.runtime.files import as_json
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def print_market(summary: "MarketSummary") -> None:
     print_pairs([*rows, ("read", counts_text(summary["counts"])), ("dropped", counts_text(summary["dropped"]))])
 
 
-def print_scores(metrics: stored.ForecastScores) -> None:
+def print_scores(metrics: schemas.ForecastScores) -> None:
     print(f"\n{metrics['summary']}\n")
     unseen = "" if metrics["tuned_until"] else "unseen "
     print(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {period(metrics)}")
@@ -56,7 +56,7 @@ def print_scores(metrics: stored.ForecastScores) -> None:
     print()
 
 
-def print_run(metrics: stored.ForecastMetrics, report: Path) -> None:
+def print_run(metrics: schemas.ForecastMetrics, report: Path) -> None:
     print_scores(metrics)
     off = [key for key, factor in metrics["factors"]["up"].items() if not factor]
     if off and metrics["model"] != "logistic":
@@ -71,7 +71,7 @@ def print_run(metrics: stored.ForecastMetrics, report: Path) -> None:
     print(f"Report: {report}")
 
 
-def print_backtest(metrics: stored.BacktestMetrics, report: Path) -> None:
+def print_backtest(metrics: schemas.BacktestMetrics, report: Path) -> None:
     from leadline.report.backtest import PART_NAMES, baseline_line, cost_line, is_agent_run, metric_rows
 
     horizon = f", forecasts at horizon {metrics['horizon']}" if metrics["horizon"] else ""
@@ -92,7 +92,7 @@ def print_backtest(metrics: stored.BacktestMetrics, report: Path) -> None:
     print(f"\nReport: {report}")
 
 
-def print_validation(metrics: stored.ValidationMetrics, report: Path) -> None:
+def print_validation(metrics: schemas.ValidationMetrics, report: Path) -> None:
     from leadline.report.research import fold_table, verdict_rows
 
     print(f"\n{metrics['summary']}\n")
@@ -103,7 +103,7 @@ def print_validation(metrics: stored.ValidationMetrics, report: Path) -> None:
     print(f"\nReport: {report}")
 
 
-def print_study(metrics: stored.StudyMetrics, report: Path, best: Path) -> None:
+def print_study(metrics: schemas.StudyMetrics, report: Path, best: Path) -> None:
     from leadline.report.research import settings_table, study_rows
 
     print(f"\n{metrics['summary']}\n")
@@ -130,7 +130,7 @@ def print_models(listing: "ModelListing") -> None:
         _print_table(rows)
 
 
-def print_comparison(comparison: stored.RunComparison) -> None:
+def print_comparison(comparison: schemas.RunComparison) -> None:
     from leadline.report.forecast import COMPARISON_COLUMNS, comparison_rows
 
     _print_table([COMPARISON_COLUMNS, *comparison_rows(comparison)])
@@ -140,7 +140,7 @@ def print_comparison(comparison: stored.RunComparison) -> None:
 
 
 def print_cache(summary: "CacheSummary") -> None:
-    from leadline.runtime.console import format_bytes
+    from leadline.runtime.messages import format_bytes
 
     print(f"{summary['dir']}: {format_bytes(summary['bytes'])} of {format_bytes(summary['max_bytes'])}")
     rows = []

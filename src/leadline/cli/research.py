@@ -38,7 +38,7 @@ def validate(
     device: Device = "auto",
 ) -> None:
     """Walk a strategy or an agent forward through the files, and say whether its edge is real."""
-    from leadline.features.cache import read_with_features
+    from leadline.features.reading import read_with_features
     from leadline.research.request import ResearchRequest
     from leadline.research.walk_forward.validate import run_validation
     from leadline.runs.folder import RunFolder
@@ -72,7 +72,7 @@ def tune(
     device: Device = "auto",
 ) -> None:
     """Search for the best settings, without looking at the final test part."""
-    from leadline.features.cache import read_with_features
+    from leadline.features.reading import read_with_features
     from leadline.research.request import ResearchRequest
     from leadline.runs.folder import RunFolder
 

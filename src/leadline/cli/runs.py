@@ -8,8 +8,8 @@ from typer import Option, Typer
 
 from leadline.cli.options import Force, Json, out_option, positional
 from leadline.cli.printing import print_comparison, print_json, print_models
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import parsing, write_text
+from leadline.runtime.messages import LeadlineError
 
 models_app = Typer(no_args_is_help=True, help="Versions and aliases of trained models, in MLflow's registry.")
 

@@ -37,19 +37,19 @@ def _market_and_request(
 ) -> tuple["Market", "BacktestRequest"]:
     """Checks what is to be traded, and only then reads the files, as the first run read its own."""
     from leadline.api.arguments import load_models
-    from leadline.features.cache import read_with_features
+    from leadline.features.reading import read_with_features
     from leadline.runs.folder import RunFolder
     from leadline.trading.backtest import BacktestRequest
-    from leadline.trading.trained_models import configure
+    from leadline.trading.trained_models import backtest_config
 
     models = load_models(runs or None, device)
     book = None
     if runs:
-        from leadline.forecast.inherited_settings import book_key_of, inherited_read_settings
+        from leadline.forecast.forecaster import book_key_of, inherited_read_settings
 
         settings = inherited_read_settings(RunFolder(runs[0]), settings) | settings
         book = book_key_of(RunFolder(runs[0]))
-    config = configure(models, settings)
+    config = backtest_config(models, settings)
     request = BacktestRequest.checked(config, models, orders=orders, positions=positions, sweep=sweep, device=device)
     return read_with_features(files, config, book), request
 
@@ -97,9 +97,9 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Train an agent, and backtest it beside simple strategies on data that it never saw."""
-    from leadline.agents.job import configure, train_agent
-    from leadline.features.cache import read_with_features
-    from leadline.forecast.inherited_settings import book_key_of, inherited_read_settings
+    from leadline.agents.job import agent_config, train_agent
+    from leadline.features.reading import read_with_features
+    from leadline.forecast.forecaster import book_key_of, inherited_read_settings
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runtime.device import choose_device
 
@@ -112,7 +112,7 @@ def train(
         forecaster.require_finished()
         settings = inherited_read_settings(forecaster, settings) | settings
     output = RunOutput("agent", folder, resume, force)
-    config, torch_device = configure(settings, output, forecaster), choose_device(device)
+    config, torch_device = agent_config(settings, output, forecaster), choose_device(device)
     earlier_run = folder if resume and folder.manifest.exists() else forecaster
     market = read_with_features(files, config, book_key_of(earlier_run) if earlier_run else None)
     print_backtest(train_agent(market, config, forecaster, torch_device, output).metrics, folder.report)

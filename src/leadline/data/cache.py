@@ -23,9 +23,8 @@ from leadline.data.market import NANO, iso
 from leadline.data.store import StoredMarket
 from leadline.native import _core
 from leadline.runs.settings import size_bytes
-from leadline.runtime.console import format_bytes, note
-from leadline.runtime.errors import LeadlineError, warn, warn_all
 from leadline.runtime.files import cache_folder
+from leadline.runtime.messages import LeadlineError, format_bytes, note, warn, warn_all
 
 _DEFAULT_MAX_SIZE = "200GB"
 _ENTRY_NAME = re.compile(r"market-([0-9a-f]{32})(\.partial)?")  # nothing else is ever removed

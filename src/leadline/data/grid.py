@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from leadline.data.market import DECIMALS, LEVELS, NANO, Instrument, Ints, Market, MarketKind, from_nanos, iso
 from leadline.native import _core
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import chunks
 
 FROM_SETTINGS, FROM_DEFINITION, INFERRED, DEFAULT = "given", "from the definition", "inferred from the data", "default"

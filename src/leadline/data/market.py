@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.config import ReadConfig
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import chunks, thread_map
 
 Ints = NDArray[np.int64]
-Floats = NDArray[np.float32]
+Float32Array = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 MarketKind = Literal["book", "bars"]
 
@@ -148,7 +148,7 @@ class Market:
     bar_shift_ns: int = 0  # how far the files' times were moved, from each bar's open to its close
     outages: BookOutages = field(default_factory=BookOutages)
     # Only `with_cached` sets these two, so that `dataclasses.replace` cannot pair new events with stale features.
-    cached_features: Floats | None = field(default=None, init=False)
+    cached_features: Float32Array | None = field(default=None, init=False)
     read_with: ReadConfig | None = field(default=None, init=False)  # a run stores this, to read files alike
 
     def __len__(self) -> int:
@@ -218,7 +218,7 @@ class Market:
         )
         return part if self.cached_features is None else part.with_cached(self.cached_features[start:stop])
 
-    def with_cached(self, values: Floats, read_with: ReadConfig | None = None) -> "Market":
+    def with_cached(self, values: Float32Array, read_with: ReadConfig | None = None) -> "Market":
         """Returns a copy that holds the values of its standard features, and the settings that it was read with."""
         market = replace(self)
         vars(market).update(cached_features=values, read_with=read_with)

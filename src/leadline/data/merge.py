@@ -15,9 +15,8 @@ from leadline.data.events import ReadStats, Updates
 from leadline.data.market import MISSING, NANO, Ints, Trades, iso
 from leadline.data.selection import MAX_DAYS, Coverage, Survey, book_day_keys, contract_of, total_coverage
 from leadline.data.vendors.databento import is_live
-from leadline.data.vendors.reader import Reader
-from leadline.data.vendors.rows import Rows, concat, lag, row_count, take
-from leadline.runtime.errors import LeadlineError
+from leadline.data.vendors.reader import Reader, Rows, concat, lag, row_count, take
+from leadline.runtime.messages import LeadlineError
 
 _MAX_STEP_BACK_NS = 60 * NANO
 _DIGEST_COLUMNS = "price", "size", "action", "side", "order_id", "sequence", "levels", "bars", "last_id"

@@ -24,11 +24,9 @@ from leadline.data.selection import Selection, instrument_spec, select_instrumen
 from leadline.data.store import MarketWriter, StoredMarket
 from leadline.data.vendors import open_readers
 from leadline.data.vendors.bars import bar_events
-from leadline.data.vendors.reader import Reader
-from leadline.data.vendors.rows import Rows
+from leadline.data.vendors.reader import Reader, Rows
 from leadline.runs.settings import Config, duration_ns
-from leadline.runtime.console import progress
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError, progress
 from leadline.runtime.threads import core_count
 
 _PEAK_EVENT_BYTES = {"book": 340, "bars": 150}
@@ -36,7 +34,7 @@ _QUIET_BYTES = 20 << 20  # inputs smaller than this convert in a moment, and nee
 
 
 def open_market(
-    source: object, config: ReadConfig, prefer: BookKey | None, caller_fingerprint: str, *, announce: bool
+    source: object, config: ReadConfig, preferred_book: BookKey | None, caller_fingerprint: str, *, announce: bool
 ) -> AbstractContextManager[StoredMarket]:
     """Opens the source's cache entry for a `with` block, and converts the files first if there is none.
 
@@ -49,14 +47,14 @@ def open_market(
         # Names count too: they can give a symbol or a date.
         contents = sorted(pool.map(lambda file: (file.name, file.sha256), inputs))
 
-    build = partial(convert, readers, config.data, prefer)
+    build = partial(convert, readers, config.data, preferred_book)
     if not (config.cache.enabled and inputs and (cache := Cache(config.cache)).is_writable(required=announce)):
         return without_cache(build)
     parts = caller_fingerprint, contents, config.data.model_dump(exclude={"workers"}), config.columns
     key = make_key(*parts)
     # The entry made with no preference serves if it holds the preferred book.
-    if prefer and cache.instrument_of(key) != (prefer.symbol, prefer.publisher):
-        key = make_key(*parts, prefer)
+    if preferred_book and cache.instrument_of(key) != (preferred_book.symbol, preferred_book.publisher):
+        key = make_key(*parts, preferred_book)
     return cache.open(key, build, announce=announce)
 
 
@@ -71,13 +69,17 @@ def _worker_count(config: DataConfig) -> int:
 
 
 def convert(
-    readers: Sequence[Reader], config: DataConfig, prefer: BookKey | None, folder: Path, reserve: Callable[[int], None]
+    readers: Sequence[Reader],
+    config: DataConfig,
+    preferred_book: BookKey | None,
+    folder: Path,
+    reserve: Callable[[int], None],
 ) -> None:
     """Write the market into `folder`. `reserve` is first told how many bytes of disk that may take."""
     quiet = sum(file.size for reader in readers for file in reader.inputs) < _QUIET_BYTES
     workers = _worker_count(config)
     surveys = survey_files(readers, workers, quiet=quiet)
-    selection = select_instrument(surveys, config, prefer)
+    selection = select_instrument(surveys, config, preferred_book)
     sources = tuple(
         SourceFile(file.name, reader.format, file.sha256, total_coverage(surveys[reader]).first_ts)
         for reader in (*selection.books, *selection.trades)

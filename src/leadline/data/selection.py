@@ -16,10 +16,8 @@ from leadline.data.events import ReadStats
 from leadline.data.grid import DEFAULT, FROM_DEFINITION, FROM_SETTINGS, INFERRED, InstrumentSpec
 from leadline.data.market import DAY_NS, MISSING, NANO, BookKey, Ints, MarketKind, to_nanos
 from leadline.data.vendors.databento import DefinitionReader
-from leadline.data.vendors.reader import Reader
-from leadline.data.vendors.rows import Rows
-from leadline.runtime.console import progress
-from leadline.runtime.errors import LeadlineError
+from leadline.data.vendors.reader import Reader, Rows
+from leadline.runtime.messages import LeadlineError, progress
 
 MAX_DAYS = 1 << 17  # more than int64 nanoseconds reach, so `book * MAX_DAYS + day` names a book on a day
 _MAX_LISTED = 20
@@ -121,8 +119,10 @@ class Selection:
         return counts
 
 
-def select_instrument(surveys: Mapping[Reader, Survey], config: DataConfig, prefer: BookKey | None) -> Selection:
-    """Select what to read. `prefer` names the book to take if there are several and the settings name none."""
+def select_instrument(
+    surveys: Mapping[Reader, Survey], config: DataConfig, preferred_book: BookKey | None
+) -> Selection:
+    """Select what to read. `preferred_book` names the book to take if there are several and the settings name none."""
     first = next(iter(surveys))
     where = first.name + (f" and {len(surveys) - 1} more" if len(surveys) > 1 else "")
     priced = {reader: survey for reader, survey in surveys.items() if reader.kind not in ("trades", "definitions")}
@@ -132,8 +132,8 @@ def select_instrument(surveys: Mapping[Reader, Survey], config: DataConfig, pref
         raise LeadlineError(f"{where}: the file holds no records.")
 
     selection = Selection("", _filter_surveys(priced, lambda book, day: True))
-    _select_symbol(selection, config.symbol, prefer.symbol if prefer else None, where)
-    _select_publisher(selection, config.publisher, prefer.publisher if prefer else "", where)
+    _select_symbol(selection, config.symbol, preferred_book.symbol if preferred_book else None, where)
+    _select_publisher(selection, config.publisher, preferred_book.publisher if preferred_book else "", where)
     symbols = selection.count_records(lambda book: book.symbol)
     if len(symbols) > 1 and all(map(_root_of, symbols)):
         _follow_front_month(selection, where)
@@ -156,9 +156,9 @@ def _format_counts(counts: Counter[str]) -> str:
     return ", ".join(shown) + (f" and {len(counts) - _MAX_LISTED:,} more" if len(counts) > _MAX_LISTED else "")
 
 
-def _default_symbol(symbols: Counter[str], roots: Counter[str], prefer: str | None) -> str | None:
-    if prefer in symbols or prefer in roots:
-        return prefer
+def _default_symbol(symbols: Counter[str], roots: Counter[str], preferred_book: str | None) -> str | None:
+    if preferred_book in symbols or preferred_book in roots:
+        return preferred_book
     if len(symbols) == 1:
         return next(iter(symbols))
     # Some stocks look like contracts, as KLBN3 and KLBN4 do, but they share their "month".
@@ -168,7 +168,7 @@ def _default_symbol(symbols: Counter[str], roots: Counter[str], prefer: str | No
     return None
 
 
-def _select_symbol(selection: Selection, wanted: str | None, prefer: str | None, where: str) -> None:
+def _select_symbol(selection: Selection, wanted: str | None, preferred_book: str | None, where: str) -> None:
     books = {book for survey in selection.books.values() for book, _ in survey}
     symbols = selection.count_records(lambda book: book.symbol)
     roots = selection.count_records(lambda book: _root_of(book.symbol) or "")
@@ -180,7 +180,7 @@ def _select_symbol(selection: Selection, wanted: str | None, prefer: str | None,
             selection.notes.append(f"These files name no instrument, and are read as one: {_format_counts(symbols)}.")
         return
 
-    wanted = wanted or _default_symbol(symbols, roots, prefer)
+    wanted = wanted or _default_symbol(symbols, roots, preferred_book)
     listing = _format_counts(symbols)
     if len(roots) < sum(map(bool, map(_root_of, symbols))):
         listing += f". A root follows its front month: {_format_counts(roots)}"
@@ -208,12 +208,12 @@ def _select_symbol(selection: Selection, wanted: str | None, prefer: str | None,
     selection.symbol = names.pop() if len(names) == 1 else root
 
 
-def _select_publisher(selection: Selection, wanted: str | None, prefer: str, where: str) -> None:
+def _select_publisher(selection: Selection, wanted: str | None, preferred_book: str, where: str) -> None:
     """Keep one publisher. Each is a venue with a separate book, so they are never merged."""
     publishers = selection.count_records(lambda book: book.publisher)
     del publishers[""]  # a file that names none may belong to any
-    if wanted is None and prefer in publishers:
-        wanted = prefer
+    if wanted is None and preferred_book in publishers:
+        wanted = preferred_book
     if wanted is None and len(publishers) > 1:
         wanted = publishers.most_common(1)[0][0]
         selection.notes.append(

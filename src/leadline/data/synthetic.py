@@ -9,8 +9,8 @@ import zstandard
 from leadline.data.market import DAY_NS, LEVELS, NANO, SYNTHETIC_SYMBOL, Instrument, Market, Trades
 from leadline.data.vendors.databento import F_LAST, MBP_10, SCHEMAS
 from leadline.native import _core
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import atomic_write
+from leadline.runtime.messages import LeadlineError
 
 _START_NS = 10_959 * DAY_NS  # 2000-01-03
 _TICK_NANOS = NANO // 4

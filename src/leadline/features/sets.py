@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from leadline.data.market import LEVELS, Market, MarketKind
 from leadline.native import _core
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import chunks
 
 # In a market's mirror image bids are asks and up is down. There a signed feature is negated, and an unsigned one kept.
@@ -24,27 +24,27 @@ class FeatureSet(Protocol):
 
     kind: MarketKind
     version: int  # raise it when any value changes: a model only works with the version that it learned from
-    mirror: Mapping[str, int]  # SIGNED or UNSIGNED for each feature, in the order of the columns
-    imbalance: str  # the one feature that the simplest baseline sees
+    sign_by_name: Mapping[str, int]  # SIGNED or UNSIGNED for each feature, in the order of the columns
+    baseline_feature: str  # the one feature that the simplest baseline sees
 
     def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
         """Returns [events, features]. A book's distances count in ticks of `tick_nanos`, by default the market's."""
 
     def __len__(self) -> int:
-        return len(self.mirror)
+        return len(self.sign_by_name)
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(self.mirror)
+        return tuple(self.sign_by_name)
 
     @property
     def signs(self) -> NDArray[np.float32]:
-        return np.array(list(self.mirror.values()), dtype=np.float32)
+        return np.array(list(self.sign_by_name.values()), dtype=np.float32)
 
     @property
     def fingerprint(self) -> str:
         """A hash of the definitions and not of the code, so a refactor leaves it alone."""
-        return hashlib.sha256(repr((self.version, self.mirror)).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((self.version, self.sign_by_name)).encode()).hexdigest()[:16]
 
 
 class FeatureSpec(TypedDict):
@@ -62,8 +62,8 @@ class StandardFeatures(FeatureSet):
 
     kind: MarketKind
     version: int
-    imbalance: str
-    mirror: Mapping[str, int]
+    baseline_feature: str
+    sign_by_name: Mapping[str, int]
 
     def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
         same_tick = market.kind == "bars" or tick_nanos in (None, market.instrument.tick_nanos)
@@ -89,7 +89,7 @@ class LevelFeatures(StandardFeatures):
         return out
 
 
-_BOOK_MIRROR = {
+_BOOK_FEATURES = {
     **{f"imbalance_{depth}": SIGNED for depth in (1, 2, 3, 5, 10)},
     **dict.fromkeys(["log_size_ratio", "microprice_offset"], SIGNED),
     "spread": UNSIGNED,
@@ -106,7 +106,7 @@ _BOOK_MIRROR = {
     **dict.fromkeys(["volatility_fast", "volatility_slow", "relative_spread"], UNSIGNED),
     **dict.fromkeys(["event_rate_fast", "event_rate_slow", "trade_intensity"], UNSIGNED),
 }
-_BAR_MIRROR = {
+_BAR_FEATURES = {
     **{f"return_{lag}": SIGNED for lag in (1, 2, 3, 5, 10, 20, 60, 240)},
     **dict.fromkeys(["bar_imbalance", "body", "opening_gap", "wick_skew"], SIGNED),
     **{f"vwap_distance_{span}": SIGNED for span in (20, 200, "day")},
@@ -115,10 +115,10 @@ _BAR_MIRROR = {
     **dict.fromkeys(["time_of_day_sin", "time_of_day_cos"], UNSIGNED),
 }
 _PER_LEVEL = {"price_skew": SIGNED, "size_skew": SIGNED, "price_sum": UNSIGNED, "size_sum": UNSIGNED}
-_LEVEL_MIRROR = {f"{name}_{level + 1}": sign for level in range(LEVELS) for name, sign in _PER_LEVEL.items()}
-BOOK = StandardFeatures("book", version=1, imbalance="imbalance_1", mirror=_BOOK_MIRROR)
-BARS = StandardFeatures("bars", version=1, imbalance="bar_imbalance", mirror=_BAR_MIRROR)
-BOOK_AND_LEVELS = LevelFeatures("book", BOOK.version, BOOK.imbalance, _BOOK_MIRROR | _LEVEL_MIRROR)
+_LEVEL_FEATURES = {f"{name}_{level + 1}": sign for level in range(LEVELS) for name, sign in _PER_LEVEL.items()}
+BOOK = StandardFeatures("book", version=1, baseline_feature="imbalance_1", sign_by_name=_BOOK_FEATURES)
+BARS = StandardFeatures("bars", version=1, baseline_feature="bar_imbalance", sign_by_name=_BAR_FEATURES)
+BOOK_AND_LEVELS = LevelFeatures("book", BOOK.version, BOOK.baseline_feature, _BOOK_FEATURES | _LEVEL_FEATURES)
 FEATURE_SETS: dict[MarketKind, FeatureSet] = {"book": BOOK, "bars": BARS}
 
 

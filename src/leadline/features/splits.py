@@ -8,8 +8,8 @@ import numpy as np
 from leadline.data.clock import parse_time_ns
 from leadline.data.config import SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS, Ints, iso
-from leadline.runs.metrics import Span
-from leadline.runtime.errors import LeadlineError
+from leadline.runs.schemas import Span
+from leadline.runtime.messages import LeadlineError
 
 _MIN_DAYS = 5  # for cuts to fall between days
 

@@ -72,7 +72,7 @@ class Baselines(nn.Module):
 
     def __init__(self, features: FeatureSet, horizons: int) -> None:
         super().__init__()
-        self._imbalance = features.names.index(features.imbalance)
+        self._imbalance = features.names.index(features.baseline_feature)
         self.scaler = Scaler(slice(0, len(features)))
         self.register_buffer("weight", torch.zeros(horizons, 2, len(features)))
         for name in ("bias", "imbalance_weight", "imbalance_bias"):

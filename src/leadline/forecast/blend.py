@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.data.config import with_latest_tuning
-from leadline.data.market import Floats, Market, MarketKind, Mask, require_market
+from leadline.data.market import Float32Array, Market, MarketKind, Mask, require_market
 from leadline.features.labels import Horizon
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, Baselines, outcome_masks, subsample, total_log_loss
 from leadline.forecast.builtin_predictors import NetworkSum
@@ -26,10 +26,10 @@ from leadline.forecast.inference import predict_logits
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import events_digest
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.metrics import BlendMember, FitDetails
+from leadline.runs.schemas import BlendMember, FitDetails
 from leadline.runs.settings import Settings, as_toml, build_config, read_toml
 from leadline.runtime.device import default_precision
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 _MAX_FITTED_EVENTS = 500_000  # evenly spread
 
@@ -145,7 +145,7 @@ def _member_weights(members: Sequence[ForecastRun], data: Dataset, device: torch
     return torch.from_numpy(weights)
 
 
-def simplex_weights(baseline: Floats, residuals: Floats, happened: Mask) -> NDArray[np.float64]:
+def simplex_weights(baseline: Float32Array, residuals: Float32Array, happened: Mask) -> NDArray[np.float64]:
     """Returns the weights of the columns of `residuals`, none negative and summing to 1, with the lowest log loss."""
     from scipy.optimize import minimize
     from scipy.special import expit

@@ -13,21 +13,21 @@ from leadline.forecast.dataset import Dataset
 from leadline.forecast.live.chains import is_native, network_chain
 from leadline.forecast.models import TRUNKS, Network, input_set
 from leadline.forecast.predictor import FitResult, Predictor, PythonStage, State
+from leadline.forecast.provenance import TELEMETRY_PREFIX, WarmStart
 from leadline.forecast.training.batches import TrainingPlan, make_plan
 from leadline.forecast.training.trainer import ForecastTrainer, TrainStep
-from leadline.forecast.warm_start import TELEMETRY_PREFIX, WarmStart
 from leadline.native import _core
 from leadline.nn.heads import ForwardOptions
-from leadline.runs import formats
+from leadline.runs import versions
 from leadline.runs.folder import RunFolder
 from leadline.runs.tensors import load_tensors
-from leadline.runtime.console import note
 from leadline.runtime.device import matmul_precision
 from leadline.runtime.files import parsing
+from leadline.runtime.messages import note
 
 
 class NetworkSum(nn.Module):
-    """A weighted sum of finished networks, as which every built-in run is loaded. With none it is `logistic`."""
+    """A weighted sum of trained networks. Every built-in run loads as one, and `logistic` has no networks."""
 
     is_residual = True
     shares: Tensor  # [networks, horizons, 2]: each network's weight, which is 1 except in a blend
@@ -51,8 +51,8 @@ class NetworkSum(nn.Module):
         return tuple(part for network in self.networks for part in network.initial_state(batch_size))
 
     def predict(self, features: Tensor, resets: Tensor, state: State, *, bulk: bool = False) -> tuple[Tensor, State]:
-        fused = bulk and all(network.fuses for network in self.networks)
-        options = ForwardOptions(operands=torch.float32 if fused else None)
+        fused = bulk and all(network.supports_fused for network in self.networks)
+        options = ForwardOptions(fused_dtype=torch.float32 if fused else None)
         total = features.new_zeros(()).expand(*resets.shape, *self.shares.shape[1:])
         next_state: State = ()
         for network, share in zip(self.networks, self.shares, strict=True):
@@ -86,10 +86,10 @@ class NetworkPredictor(NetworkSum):
         config: ForecastConfig,
         data: Dataset,
         device: torch.device,
-        resumed: RunFolder | None,
+        resume_from: RunFolder | None,
         warm_start: WarmStart | None,
     ) -> None:
-        checkpoint = load_tensors(resumed.checkpoint, formats.CHECKPOINT) if resumed else None
+        checkpoint = load_tensors(resume_from.checkpoint, versions.CHECKPOINT) if resume_from else None
         if checkpoint:
             with parsing(checkpoint.path):
                 plan = TrainingPlan(**checkpoint.metadata["plan"])
@@ -121,15 +121,19 @@ class NetworkPredictor(NetworkSum):
 
 
 def new_predictor(
-    config: ForecastConfig, data: Dataset, device: torch.device, resumed: RunFolder | None, warm_start: WarmStart | None
+    config: ForecastConfig,
+    data: Dataset,
+    device: torch.device,
+    resume_from: RunFolder | None,
+    warm_start: WarmStart | None,
 ) -> Predictor:
     """Returns the predictor that the settings name, not yet fitted. Raises if it cannot train on this data."""
-    if config.model.name in TRUNKS:
-        return NetworkPredictor(config, data, device, resumed, warm_start)
-    return NetworkSum([], data.feature_set.kind, data.spans)
+    if config.model.name == "logistic":
+        return NetworkSum([], data.feature_set.kind, data.spans)
+    return NetworkPredictor(config, data, device, resume_from, warm_start)
 
 
-def stored_predictor(config: ForecastConfig, manifest: formats.Document, spans: Mapping[Horizon, int]) -> Predictor:
+def stored_predictor(config: ForecastConfig, manifest: versions.Document, spans: Mapping[Horizon, int]) -> Predictor:
     """Returns a predictor of a stored run's shape, whose `save` gives the tensors to load the weights into."""
     configs = [ModelConfig(**fields) for fields in manifest["blended"]] if "blended" in manifest else [config.model]
     return NetworkSum(configs, manifest["features"]["kind"], spans)

@@ -11,8 +11,7 @@ from leadline.features.labels import UP, Horizon, Labeller, Labels
 from leadline.features.sets import FeatureSet
 from leadline.features.splits import Split, split_by_time
 from leadline.forecast.config import DEFAULT_HORIZONS, ForecastConfig
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError, note
 from leadline.runtime.threads import chunks
 
 _MIN_SPANS_DEFAULT, _MIN_SPANS_CHOSEN = 20, 3  # how often a horizon must fit into the validation part

@@ -1,9 +1,10 @@
-"""A trained forecaster: its run on disk, and the public `Forecaster` that predicts, scores and streams with it."""
+"""A trained forecaster: its run on disk, the public `Forecaster`, and reading files as the run read its own."""
 
 import copy
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import cast
 
 import pyarrow as pa
@@ -11,28 +12,28 @@ import torch
 from torch import Tensor
 
 from leadline.data.config import TunedConfig
-from leadline.data.market import Floats, Market
+from leadline.data.market import BookKey, Float32Array, Market
 from leadline.features.labels import Horizon
+from leadline.features.reading import read_with_features
 from leadline.features.sets import FeatureSet, feature_spec, stored_feature_set
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.builtin_predictors import stored_predictor
-from leadline.forecast.config import ForecastConfig
+from leadline.forecast.config import FILE_FORMAT_SETTINGS, FIXED_BY_TRAINING, ForecastConfig
 from leadline.forecast.inference import predict_logits, predict_probabilities
 from leadline.forecast.live.batch import BatchStream, per_instrument
 from leadline.forecast.live.stream import Stream, StreamSpec
 from leadline.forecast.predictor import ForecastModel
-from leadline.forecast.provenance import Provenance
+from leadline.forecast.provenance import TELEMETRY_PREFIX, Provenance, WarmStart
 from leadline.forecast.scoring.scores import score
-from leadline.forecast.warm_start import TELEMETRY_PREFIX, WarmStart
 from leadline.report.forecast import forecast_report
-from leadline.runs import formats
+from leadline.runs import versions
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics import Evaluation, ForecastMetrics
-from leadline.runs.settings import Settings, build_config, read_toml
+from leadline.runs.schemas import Evaluation, ForecastMetrics
+from leadline.runs.settings import Settings, as_mapping, build_config, read_toml
 from leadline.runs.tensors import load_tensors, save_tensors
 from leadline.runtime.device import default_precision, seeded
-from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.files import parsing, write_text
+from leadline.runtime.messages import LeadlineError, note, warn
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,14 @@ def make_manifest(model: ForecastModel, provenance: Provenance) -> dict[str, obj
 
 
 def save_run(folder: RunFolder, run: ForecastRun) -> None:
-    folder.replace_earlier_run()
+    folder.commit_start()
     if not folder.telemetry.exists():
         write_text(folder.telemetry, "")
-    save_tensors(folder.model, formats.MODEL, run.tensors(), {"expected_move": asdict(run.expected_move)})
+    save_tensors(folder.model, versions.MODEL, run.tensors(), {"expected_move": asdict(run.expected_move)})
     folder.finish(forecast_report(run.metrics, folder.read_telemetry()), run.metrics)
 
 
-def checked_manifest(folder: RunFolder) -> formats.Document:
+def checked_manifest(folder: RunFolder) -> versions.Document:
     """Returns the manifest, or raises unless it is a forecaster's whose features this Leadline computes."""
     manifest = folder.read_manifest()
     with parsing(folder.manifest):
@@ -94,7 +95,7 @@ def read_run(folder: RunFolder, overrides: Settings | None = None) -> ForecastRu
         model = ForecastModel(stored_predictor(config, manifest, spans), spans)
         provenance = Provenance.from_json(manifest["data"])
     metrics = cast(ForecastMetrics, folder.read_metrics())
-    stored = load_tensors(folder.model, formats.MODEL)
+    stored = load_tensors(folder.model, versions.MODEL)
     stored.copy_into(model.tensors())
     with parsing(folder.model):
         expected_move = ExpectedMoveFit(**stored.metadata["expected_move"])
@@ -235,7 +236,7 @@ class Forecaster:
     def require_kind(self, market: Market) -> None:
         self.run.model.require_kind(market)
 
-    def compute_features(self, market: Market) -> Floats:
+    def compute_features(self, market: Market) -> Float32Array:
         self.require_kind(market)
         return self.feature_set.compute(market, self.provenance.tick_nanos_for(market))
 
@@ -245,3 +246,38 @@ def load_forecaster(folder: RunFolder, device: torch.device, overrides: Settings
     run = read_run(folder, overrides)
     run.model.to(device)
     return Forecaster(run)
+
+
+def load_and_read(
+    folder: RunFolder, files: Sequence[Path], device: torch.device, overrides: Settings
+) -> tuple[Forecaster, Market]:
+    """Returns a run, and the files read as its own were. From files of several instruments it takes the run's."""
+    folder.require_finished()
+    checked_manifest(folder)
+    stored = read_toml(folder.config)
+    before = as_mapping(build_config(ForecastConfig, stored))
+    for name, value in as_mapping(build_config(ForecastConfig, stored, overrides)).items():
+        if name.startswith(FIXED_BY_TRAINING) and value != before[name]:
+            raise LeadlineError(f"The setting {name} was fixed when {folder.path} was trained. Leave it out here.")
+    model = load_forecaster(folder, device, overrides)
+    config = build_config(ForecastConfig, inherited_read_settings(folder, overrides), overrides)
+    return model, read_with_features(files, config, book_key_of(folder))
+
+
+def inherited_read_settings(folder: RunFolder, overrides: Settings) -> dict[str, object]:
+    """Returns the run's settings for the format of its files, less those that are overridden."""
+    stored = read_toml(folder.config)
+    inherited = {
+        name: stored[name] for name in stored if name.startswith(FILE_FORMAT_SETTINGS) and name not in overrides
+    }
+    if any(name.startswith("columns.") for name in overrides):
+        inherited = {name: value for name, value in inherited.items() if not name.startswith("columns.")}
+    if inherited:
+        note(f"Reading as the run did, with its {', '.join(inherited)}.")
+    return inherited
+
+
+def book_key_of(folder: RunFolder) -> BookKey:
+    """Returns the run's instrument and venue, to take from files that hold several."""
+    provenance = Provenance.read(folder)
+    return BookKey(provenance.symbol, publisher=provenance.publisher)

@@ -12,14 +12,14 @@ from leadline.features.labels import Labeller
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, subsample
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.expected_move import signed_probability_of
 from leadline.forecast.forecaster import ExpectedMoveFit, ForecastRun
 from leadline.forecast.inference import Logits, predict_logits
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import Provenance
 from leadline.forecast.scoring.bootstrap import Outcomes, auc, block_of_event, standard_error
 from leadline.forecast.scoring.scores import score, validation_scores
-from leadline.runs.metrics import ByOutput, ForecastMetrics
+from leadline.forecast.signal import signed_probability_of
+from leadline.runs.schemas import ByOutput, ForecastMetrics
 from leadline.runs.settings import duration_ns
 from leadline.runtime.transfers import to_device
 

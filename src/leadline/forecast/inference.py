@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.data.market import Floats, Ints, Mask
+from leadline.data.market import Float32Array, Ints, Mask
 from leadline.forecast.predictor import ForecastModel
-from leadline.runtime.console import note
 from leadline.runtime.device import gpu_memory_bytes, matmul_precision, usable_bytes
+from leadline.runtime.messages import note
 from leadline.runtime.transfers import PendingUpload, copy_ranges, record_event, upload_batch
 
 ChunkConsumer = Callable[[list[range], Tensor, Tensor], None]  # takes each sequence's events, features and outputs
@@ -54,7 +54,7 @@ class Logits:
         return self.logistic[h, output] + float(self.model.factors[h, output]) * self.outputs[h, output]
 
 
-def predict_logits(model: ForecastModel, features: Floats, resets: Mask, first: int) -> Logits:
+def predict_logits(model: ForecastModel, features: Float32Array, resets: Mask, first: int) -> Logits:
     """Returns the logits of each event from `first` on. They stay on the model's device if it has room to score."""
 
     def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def predict_logits(model: ForecastModel, features: Floats, resets: Mask, first: 
     return Logits(model, outputs, logistic, table[-1])
 
 
-def predict_probabilities(model: ForecastModel, features: Floats, resets: Mask) -> Floats:
+def predict_probabilities(model: ForecastModel, features: Float32Array, resets: Mask) -> Float32Array:
     """Returns [horizons, 2, events]."""
 
     def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
@@ -82,7 +82,13 @@ def predict_probabilities(model: ForecastModel, features: Floats, resets: Mask) 
 
 
 def _collect(
-    model: ForecastModel, features: Floats, resets: Mask, first: int, columns: Columns, width: int, to: torch.device
+    model: ForecastModel,
+    features: Float32Array,
+    resets: Mask,
+    first: int,
+    columns: Columns,
+    width: int,
+    to: torch.device,
 ) -> Tensor:
     """Returns the `width` columns of every chunk as [width, events from `first` on], on the device `to`."""
     count = len(features) - first
@@ -100,7 +106,7 @@ def _collect(
             if events
         ]
 
-    def scatter(sequences: list[range], results: Floats, arrived: torch.cuda.Event | None) -> None:
+    def scatter(sequences: list[range], results: Float32Array, arrived: torch.cuda.Event | None) -> None:
         row, step, index, length = np.array(placements(sequences), np.int64).reshape(-1, 4).T
         column = np.arange(width)[:, None]
         source, target = (row * width + column) * results.shape[2] + step, column * count + index
@@ -129,7 +135,9 @@ def _collect(
 
 
 @torch.no_grad()
-def predict_chunks(model: ForecastModel, features: Floats, resets: Mask, first: int, consume: ChunkConsumer) -> None:
+def predict_chunks(
+    model: ForecastModel, features: Float32Array, resets: Mask, first: int, consume: ChunkConsumer
+) -> None:
     """Passes `consume` each chunk, from the segment that holds `first` on. Steps past a sequence's end are padding."""
     device, predictor = model.device, model.predictor
     arrays = [np.ascontiguousarray(array) for array in (features, resets)]

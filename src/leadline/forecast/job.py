@@ -13,23 +13,21 @@ from leadline.forecast.forecaster import Forecaster, checked_manifest, load_fore
 from leadline.forecast.holdout import score_holdout
 from leadline.forecast.models import TRUNKS, input_set
 from leadline.forecast.predictor import ForecastModel
-from leadline.forecast.provenance import Provenance
-from leadline.forecast.warm_start import WarmStart
+from leadline.forecast.provenance import Provenance, WarmStart
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.formats import Document
 from leadline.runs.settings import Settings, as_toml, build_config, read_toml
-from leadline.runtime.console import note
+from leadline.runs.versions import Document
 from leadline.runtime.device import default_precision, seeded
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError, note
 from leadline.training.telemetry import require_tensorboard
 
 
-def configure(settings: Settings, output: RunOutput) -> ForecastConfig:
+def forecast_config(settings: Settings, output: RunOutput) -> ForecastConfig:
     """Returns the checked configuration. A resumed run keeps its own."""
     if not (config := output.resumed_config(ForecastConfig, settings)):
         settings = {**_kept_settings(output.stored_settings(), settings), **settings}
-        refreshes = settings.get("train.init")
-        config = _refresh_config(settings, output.folder) if refreshes else build_config(ForecastConfig, settings)
+        warm_starts = settings.get("train.init")
+        config = _warm_start_config(settings, output.folder) if warm_starts else build_config(ForecastConfig, settings)
     if config.model.name not in TRUNKS and (config.controllers != ControllerConfig() or config.train.tensorboard):
         raise LeadlineError("The model logistic trains no network, so it takes no controllers and no --tensorboard.")
     if config.train.tensorboard:
@@ -46,14 +44,14 @@ def _kept_settings(stored: Settings, settings: Settings) -> Settings:
     return stored
 
 
-def _refresh_config(overrides: Settings, out: RunFolder | None) -> ForecastConfig:
+def _warm_start_config(overrides: Settings, out: RunFolder | None) -> ForecastConfig:
     """Returns the settings of the run that `train.init` names, under the user's. Its model and horizons are fixed."""
     parent = _parent_folder(str(overrides["train.init"]), out)
     horizons, metrics = checked_manifest(parent)["horizons"], parent.read_metrics()
     if not metrics.get("training"):
         model = metrics.get("model")
         advice = "Refresh its members and blend them again." if metrics.get("members") else "Train it without --init."
-        raise LeadlineError(f"{parent.path}: this {model} run has no network of its own to go on from. {advice}")
+        raise LeadlineError(f"{parent.path}: this {model} run has no network of its own to start from. {advice}")
     inherited: Document = {
         name: value
         for name, value in read_toml(parent.config).items()
@@ -69,7 +67,7 @@ def _refresh_config(overrides: Settings, out: RunFolder | None) -> ForecastConfi
         changed.append("train.horizons")
     if changed:
         raise LeadlineError(
-            f"A refreshed run keeps the model and the horizons of {parent.path}. Leave out {changed[0]}."
+            f"A run started with --init keeps the model and the horizons of {parent.path}. Leave out {changed[0]}."
         )
     return config
 
@@ -84,7 +82,9 @@ def _parent_folder(init: str, out: RunFolder | None) -> RunFolder:
         raise LeadlineError(f"{parent.path}: no run here to start from. It was named by --init, or by train.init.")
     parent.require_finished()
     if out and out.path.resolve() == parent.path.resolve():
-        raise LeadlineError(f"{parent.path}: a refreshed run needs a folder of its own, so that this one is kept.")
+        raise LeadlineError(
+            f"{parent.path}: a run started with --init needs a folder of its own, so that this one is kept."
+        )
     return parent
 
 
@@ -98,16 +98,16 @@ def train_forecaster(
     """
     require_market(market)
     config = with_read_settings(config, market)
-    if config.train.init and not output.resumed:
+    if config.train.init and not output.resume_from:
         parent = load_forecaster(RunFolder(Path(config.train.init).expanduser()), torch.device("cpu"), {})
         parent.require_kind(market)
         warm_start = parent.warm_start()
-    data, provenance = _prepare_data(market, config, output.resumed, warm_start)
+    data, provenance = _prepare_data(market, config, output.resume_from, warm_start)
     if finished := output.finished_run():
         return load_forecaster(finished, device, {})
 
     with seeded(config.train.seed, device):
-        model = ForecastModel(new_predictor(config, data, device, output.resumed, warm_start), data.spans)
+        model = ForecastModel(new_predictor(config, data, device, output.resume_from, warm_start), data.spans)
         name = f"{market.symbol} (synthetic data)" if market.synthetic else market.symbol
         note(f"{name}: {len(market):,} events, horizons {', '.join(map(str, data.horizons))}.")
         model.baselines.fit(data)
@@ -121,14 +121,14 @@ def train_forecaster(
 
 
 def _prepare_data(
-    market: Market, config: ForecastConfig, resumed: RunFolder | None, warm_start: WarmStart | None
+    market: Market, config: ForecastConfig, resume_from: RunFolder | None, warm_start: WarmStart | None
 ) -> tuple[Dataset, Provenance]:
     """Returns the features and labels, in the tick of the run that training goes on from, if there is one."""
     inputs = input_set(market.kind, config.model)
-    if resumed:
-        checked_manifest(resumed)
-        provenance = Provenance.read(resumed)
-        provenance.require_same_events(market, resumed.path)
+    if resume_from:
+        checked_manifest(resume_from)
+        provenance = Provenance.read(resume_from)
+        provenance.require_same_events(market, resume_from.path)
         return prepare(market, config, inputs, provenance.tick_nanos), provenance
     if not (warm_start and (parent := warm_start.provenance)):
         data = prepare(market, config, inputs)

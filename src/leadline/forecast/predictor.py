@@ -14,8 +14,8 @@ from leadline.forecast.baselines import Baselines
 from leadline.forecast.dataset import Dataset
 from leadline.native import _core
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics import FitDetails
-from leadline.runtime.errors import LeadlineError
+from leadline.runs.schemas import FitDetails
+from leadline.runtime.messages import LeadlineError
 
 State = tuple[Tensor, ...]  # all that a model remembers of earlier events; each part is [batch, ...]
 
@@ -66,7 +66,7 @@ class Predictor(Protocol):
         return [PythonStage(self.predict, self.initial_state(1), factors)]
 
     def save(self) -> Mapping[str, Tensor]:
-        """Returns the tensors to store in the run's model.safetensors."""
+        """Returns the tensors for the run's model.safetensors. Loading copies the stored values back into them."""
 
 
 class ForecastModel(nn.Module):

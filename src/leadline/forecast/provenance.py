@@ -1,25 +1,26 @@
-"""What a run was trained on, and recognising those events in a market so that they are never scored.
+"""What a run was trained on, so that those events are never scored, and what it hands to a run that starts from it.
 
 File hashes alone would miss a file that was unpacked, converted or cut. So a run also keeps digests of some of its
 events, each a time with the best bid and ask or the bar, from which no price can be read back.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from leadline.data.grid import INFERRED
 from leadline.data.market import SYNTHETIC_SYMBOL, Market, SourceFile, iso
+from leadline.features.labels import Horizon
 from leadline.features.splits import Split
 from leadline.runs.folder import RunFolder
-from leadline.runs.formats import Document
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError, warn
+from leadline.runs.versions import Document
 from leadline.runtime.files import parsing
+from leadline.runtime.messages import LeadlineError, note, warn
 from leadline.runtime.threads import chunks, thread_map
 
 _LANDMARKS = 512
@@ -191,3 +192,19 @@ def _event_digest(market: Market, event: int) -> str:
     units = [tick, lot] * 2 if market.kind == "book" else [tick] * 4 + [lot]
     top = [int(value) * unit for value, unit in zip(values, units, strict=True)]
     return hashlib.sha256(repr((int(market.ts[event]), top)).encode()).hexdigest()[:4]
+
+
+TELEMETRY_PREFIX = "signals."  # before the gauges' names among a forecaster's stored tensors
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """A model's weights as NumPy arrays, so that a process can pass them on without importing PyTorch."""
+
+    tensors: Mapping[str, NDArray[Any]]  # weights and telemetry, by the names under which the model stores them
+    horizons: tuple[Horizon, ...] = ()  # a forecaster's
+    provenance: Provenance | None = None  # a forecaster's
+
+    def under(self, prefix: str) -> dict[str, NDArray[Any]]:
+        """Returns the tensors whose names start with the prefix, without it."""
+        return {name.removeprefix(prefix): array for name, array in self.tensors.items() if name.startswith(prefix)}

@@ -4,20 +4,22 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.data.market import NANO, Floats, Market
-from leadline.forecast.expected_move import signed_probability, signed_probability_of
+from leadline.data.market import NANO, Float32Array, Market
+from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import predict_chunks
 from leadline.forecast.live.stream import streams_natively
-from leadline.runtime.console import progress
 from leadline.runtime.device import default_precision
+from leadline.runtime.messages import progress
 
 _QUIET_EVENTS = 500_000  # fewer show no progress bar
+Probabilities = TypeVar("Probabilities", Float32Array, Tensor)
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Signal:
     def live(self, tick_size: float, lot_size: float) -> "LiveSignal":
         return LiveSignal(self, tick_size, lot_size)
 
-    def slopes(self, model_ticks_per_tick: float = 1) -> Floats:
+    def slopes(self, model_ticks_per_tick: float = 1) -> Float32Array:
         """Returns each horizon's expected move per unit of signed probability, in the market's ticks."""
         fitted = self.model.run.expected_move.ticks_per_lean
         return np.array([fitted[key] / model_ticks_per_tick for key in self.keys], np.float32)
@@ -47,7 +49,7 @@ class LiveSignal:
         self.stream = signal.model.stream(tick_size=tick_size, lot_size=lot_size)
         self._indices, self._slopes = signal.horizon_indices, signal.slopes()
 
-    def expected_moves(self, p_up: Floats) -> Floats:
+    def expected_moves(self, p_up: Float32Array) -> Float32Array:
         """Returns the expected move in ticks at each of the signal's horizons, given the stream's last result."""
         return signed_probability(p_up, self.stream.p_move)[self._indices] * self._slopes
 
@@ -68,7 +70,7 @@ def expected_moves(signals: Sequence[Signal], market: Market, first: int, thread
     return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
 
 
-def _signed_by_streams(signal: Signal, market: Market, first: int, tick_nanos: int, threads: int) -> Floats:
+def _signed_by_streams(signal: Signal, market: Market, first: int, tick_nanos: int, threads: int) -> Float32Array:
     """Returns the signed probabilities by the live stream's arithmetic, so that paper trading meets the same bits."""
     out, indices = np.empty((len(market) - first, len(signal.keys)), np.float32), signal.horizon_indices
     bounds = pairwise([*market.segment_starts.tolist(), len(market)])
@@ -113,3 +115,14 @@ def _signed_by_chunks(signal: Signal, market: Market, first: int) -> Tensor:
 
     predict_chunks(model, signal.model.compute_features(market), market.resets(), first, store)
     return out
+
+
+def signed_probability(p_up: Probabilities, p_move: Probabilities) -> Probabilities:
+    """Returns the probability of a rise less that of a fall. The expected move is a multiple of it."""
+    signed: Probabilities = p_move * (2 * p_up - 1)
+    return signed
+
+
+def signed_probability_of(probabilities: Probabilities) -> Probabilities:
+    """Returns `signed_probability` from [..., 2], the layout of the logits."""
+    return signed_probability(probabilities[..., UP_OUTPUT], probabilities[..., MOVE_OUTPUT])

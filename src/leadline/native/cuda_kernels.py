@@ -37,16 +37,16 @@ STRATEGY_KERNELS = {
     "taker": "kTaker",
     "maker": "kMaker",
     "momentum": "kMomentum",
-    "mean-reversion": "kReversion",
+    "mean-reversion": "kMeanReversion",
     "vwap": "kVwap",
 }
 
 _VIEWS = list(product(("Book", "Bar"), ("int32_t", "int64_t")))  # VIEW and NUMBER
-_SIM_OPTIONS = [(1, 0, ANY_STRATEGY), (0, 1, ANY_STRATEGY)]  # HAS_FILE, HAS_MEMBERS and ONLY_STRATEGY
+_SIM_OPTIONS = [(1, 0, ANY_STRATEGY), (0, 1, ANY_STRATEGY)]  # HAS_TABLE, HAS_MEMBERS and ONLY_STRATEGY
 _SIM_OPTIONS += [(0, 0, strategy) for strategy in (ANY_STRATEGY, *STRATEGY_KERNELS.values())]
 ALL_KERNELS = (
     *(
-        _with_macros(SIMULATOR, VIEW=view, NUMBER=number, HAS_FILE=file, HAS_MEMBERS=members, ONLY_STRATEGY=strategy)
+        _with_macros(SIMULATOR, VIEW=view, NUMBER=number, HAS_TABLE=file, HAS_MEMBERS=members, ONLY_STRATEGY=strategy)
         for (view, number), (file, members, strategy) in product(_VIEWS, _SIM_OPTIONS)
     ),
     *(_with_macros(ENVIRONMENT, VIEW=view, NUMBER=number) for view, number in _VIEWS),

@@ -13,7 +13,7 @@ class ForwardOptions(NamedTuple):
 
     trunk_gain: Tensor | None = None  # [heads]: scales the gradient that each head sends to the trunk
     skip_mask: Tensor | None = None  # [heads, d_model]: the inputs that each head's skip weights may read
-    operands: torch.dtype | None = None  # if set, the fused kernels run, and their matmuls take this dtype
+    fused_dtype: torch.dtype | None = None  # if set, the fused kernels run, and their matmuls take this dtype
 
 
 DEFAULT_OPTIONS = ForwardOptions()

@@ -4,6 +4,8 @@ A recurrent layer takes its state and returns the next one, so a sequence may be
 """
 
 import math
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,9 @@ from leadline.nn.cfc import cfc_scan
 from leadline.nn.scan import gated_scan
 
 _MAX_NORM_KERNEL_WIDTH = 128
+States = tuple[Tensor, ...]
+_MAX_CHUNK_STEPS = 32_768  # cuDNN refuses sequences of 65,536 steps
+_QUERY_BLOCK = 64  # queries that share one matmul
 
 
 class Norm(nn.LayerNorm):
@@ -132,3 +137,107 @@ class CfC(nn.Module):
     def forward(self, x: Tensor, reset: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         states = cfc_scan(self.w(x), self.r, self.rate(), reset, state)
         return states, states[:, -1]
+
+
+class Recurrent(nn.Module):
+    """A GRU, whose state is `(h,)`, or an LSTM, whose state is `(h, c)`."""
+
+    def __init__(self, cell_type: type[nn.GRUCell] | type[nn.LSTMCell], d_in: int, d_model: int) -> None:
+        super().__init__()
+        self.cell = cell_type(d_in, d_model)
+        self._is_lstm = cell_type is nn.LSTMCell
+        self.state_shapes = [(d_model,)] * (2 if self._is_lstm else 1)
+
+    def forward(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
+        # Finding the resets makes the host wait, which the GPU's training step and live step must not.
+        stepped = not x.is_cpu and (torch.is_grad_enabled() or x.shape[1] == 1)
+        return self.step_by_step(x, reset, state) if stepped else self.chunk_by_chunk(x, reset, state)
+
+    def step_by_step(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
+        outputs = []
+        for inputs, keep in zip(x.unbind(1), (~reset[..., None]).unbind(1), strict=True):
+            state = tuple(part * keep for part in state)
+            state = self.cell(inputs, state) if self._is_lstm else (self.cell(inputs, state[0]),)
+            outputs.append(state[0])
+        return torch.stack(outputs, 1), state
+
+    def chunk_by_chunk(self, x: Tensor, reset: Tensor, state: States) -> tuple[Tensor, States]:
+        """Runs PyTorch's whole-sequence kernel on each chunk between two steps at which some sequence resets."""
+        cuts = sorted({*range(0, x.shape[1], _MAX_CHUNK_STEPS), *reset.any(0).nonzero().flatten().tolist(), x.shape[1]})
+        # With biases, one layer, no dropout, one direction, batch first.
+        options: tuple[Any, ...] = self._weights(), True, 1, 0.0, torch.is_grad_enabled(), False, True
+        outputs = []
+        for start, stop in pairwise(cuts):
+            chunk = x[:, start:stop]
+            hx = [(part * ~reset[:, start, None])[None] for part in state]
+            output, *last = torch.lstm(chunk, hx, *options) if self._is_lstm else torch.gru(chunk, hx[0], *options)
+            state = tuple(part[0] for part in last)
+            outputs.append(output)
+        return torch.cat(outputs, 1), state
+
+    def _weights(self) -> list[Tensor]:
+        """Returns the cell's weights: on a GPU as views of one flat buffer, which cuDNN wants."""
+        weights: list[Tensor] = list(self.cell.parameters())
+        if weights[0].is_cpu:
+            return weights
+        parts = torch.split(nn.utils.parameters_to_vector(weights), [weight.numel() for weight in weights])
+        return [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+
+
+def segment_ages(reset: Tensor, count: Tensor, max_age: int) -> tuple[Tensor, Tensor]:
+    """Returns each event's age, capped, and the next `count`: the events so far in each segment, [batch, 1].
+
+    `age` is [batch, seq_len]: how many events of its segment lie before each event. Nothing older is ever read.
+    """
+    position = torch.arange(reset.shape[1], dtype=count.dtype, device=count.device)
+    age = position - torch.where(reset, position, -count).cummax(1).values
+    return age.clamp(max=max_age), (age[:, -1:] + 1).clamp(max=max_age)
+
+
+def lagged_inputs(x: Tensor, age: Tensor, history: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Returns `x` at each lag from 0 to the length of `history`, zero before the segment, and the next history."""
+    seq_len, max_lag = x.shape[1], history.shape[1]
+    joined = torch.cat([history, x], 1)
+    age = age.view(*age.shape, *[1] * (x.dim() - 2))
+    earlier = [joined[:, max_lag - lag : max_lag - lag + seq_len] * (age >= lag) for lag in range(1, max_lag + 1)]
+    return [x, *earlier], joined[:, seq_len:]
+
+
+class SlidingAttention(nn.Module):
+    """Each event attends to itself and the `context - 1` before it. A learned bias for each lag tells their order.
+
+    All heads read the same values and their weights are averaged: the temporal fusion transformer's form, which
+    with one head is plain attention.
+    """
+
+    def __init__(self, d_model: int, heads: int, context: int) -> None:
+        super().__init__()
+        self._head_dim = max(d_model // heads, 1)
+        self.query = nn.Linear(d_model, heads * self._head_dim)
+        self.keys_and_value = nn.Linear(d_model, (heads + 1) * self._head_dim, bias=False)
+        self.out = nn.Linear(self._head_dim, d_model)
+        # Oldest first. Each head starts with a different range.
+        slopes = 0.25 ** torch.arange(1, heads + 1)[:, None]
+        self.lag_bias = nn.Parameter((-slopes * torch.arange(context - 1, -1, -1)).flatten())
+        self.state_shape = context - 1, (heads + 1) * self._head_dim
+
+    def forward(self, x: Tensor, age: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
+        seq_len, max_lag, head_dim = x.shape[1], history.shape[1], self._head_dim
+        block = min(seq_len, _QUERY_BLOCK)
+        padding = -seq_len % block
+        span = block + max_lag
+        joined = torch.cat([history, self.keys_and_value(x)], 1)
+        # [batch, blocks, heads + 1, head_dim, span], and [batch, blocks, heads, block, head_dim]
+        windows = functional.pad(joined, (0, 0, 0, padding)).unfold(1, span, block).unflatten(2, (-1, head_dim))
+        queries = functional.pad(self.query(x) / math.sqrt(head_dim), (0, 0, 0, padding))
+        queries = queries.unflatten(1, (-1, block)).unflatten(-1, (-1, head_dim)).transpose(2, 3)
+
+        # Reading rows of length span + 1 as rows of length span shifts each one right by its index.
+        bias = functional.pad(self.lag_bias.view(-1, 1, max_lag + 1).expand(-1, block, -1), (0, block), value=-math.inf)
+        bias = bias.flatten(1)[:, : block * span].unflatten(1, (block, span))
+        positions = torch.arange(span, device=x.device)
+        lag = positions[:block, None] + max_lag - positions
+        too_old = lag > functional.pad(age, (0, padding)).unflatten(1, (-1, block))[:, :, None, :, None]
+        weights = (queries @ windows[:, :, :-1] + bias).masked_fill(too_old, -math.inf).softmax(-1).mean(2)
+        mixed = (weights @ windows[:, :, -1].mT).flatten(1, 2)[:, :seq_len]
+        return self.out(mixed), joined[:, seq_len:]

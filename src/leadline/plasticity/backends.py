@@ -13,7 +13,7 @@ from leadline.native import _core
 from leadline.native.cuda_kernels import PLASTICITY
 from leadline.plasticity import reference
 from leadline.plasticity.inputs import Floats, Synapses, Trial
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import core_count
 
 # A trace stops changing within this many times 1 / (1 - decay) ticks: a product that changes it takes off at least 2/3

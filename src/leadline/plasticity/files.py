@@ -11,8 +11,8 @@ import numpy as np
 
 from leadline.plasticity.inputs import prepare_events
 from leadline.plasticity.trials import Result, run
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import atomic_write
+from leadline.runtime.messages import LeadlineError
 
 FORMAT_VERSION = 1
 _EVENT_PARAMETERS = inspect.signature(prepare_events).parameters

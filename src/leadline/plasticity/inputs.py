@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]

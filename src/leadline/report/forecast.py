@@ -8,8 +8,7 @@ from markupsafe import Markup
 
 from leadline.report.formatting import duration, horizon_label, number, score_cells
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, colours, panels, render
-from leadline.runs.formats import Document
-from leadline.runs.metrics import (
+from leadline.runs.schemas import (
     ComparedRun,
     ForecastMetrics,
     HeadlineScores,
@@ -17,6 +16,7 @@ from leadline.runs.metrics import (
     RoutingMetrics,
     RunComparison,
 )
+from leadline.runs.versions import Document
 
 _COLOURS = {"model": BLUE, "logistic": ORANGE, "imbalance": GREY}
 _MAX_POINTS = 400

@@ -1,6 +1,6 @@
 """Formats numbers, times and scores for reports, messages and the terminal."""
 
-from leadline.runs.metrics import HeadlineScores, Span
+from leadline.runs.schemas import HeadlineScores, Span
 
 
 def number(value: float | None, digits: int = 3) -> str:

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from leadline.report.backtest import BASELINE_NAMES, baseline_line, cost_line
 from leadline.report.formatting import money, money_with_interval, number, period, timestamp
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, pnl_bars, render
-from leadline.runs.metrics import FoldMetrics, FoldSpans, Span, StudyMetrics, ValidationCharts, ValidationMetrics
+from leadline.runs.schemas import FoldMetrics, FoldSpans, Span, StudyMetrics, ValidationCharts, ValidationMetrics
 
 _REGIMES = {"volatility": "volatility", "trend": "trend", "time_of_day": "time of day, UTC"}
 _MAX_FAILURES_SHOWN = 20

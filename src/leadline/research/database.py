@@ -18,7 +18,7 @@ import filelock
 import sqlalchemy
 from sqlalchemy.exc import SQLAlchemyError
 
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 # With these, a server that stops answering is given up within seconds.
 _TIMEOUTS = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}

@@ -12,7 +12,7 @@ from leadline.data.market import Market
 from leadline.forecast.config import ForecastConfig
 from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Section, Settings, as_mapping, build_config, duration_ns
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import FORECASTING, BacktestConfig
 
 Kind = Literal["forecaster", "agent", "script"]
@@ -193,11 +193,11 @@ class Experiment:
         if self.kind == "agent":
             from leadline.agents import job as agent_job
 
-            agent_job.configure(self.fold_settings(AgentConfig), RunOutput("agent"))
+            agent_job.agent_config(self.fold_settings(AgentConfig), RunOutput("agent"))
         elif self.kind == "forecaster":
             from leadline.forecast import job as forecast_job
 
-            forecast_job.configure(self.fold_settings(ForecastConfig), RunOutput("forecaster"))
+            forecast_job.forecast_config(self.fold_settings(ForecastConfig), RunOutput("forecaster"))
 
     def problem(self) -> str | None:
         """Returns why `check` refuses these settings, or None if it takes them."""

@@ -20,13 +20,13 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 import platformdirs
 
-from leadline.runs import formats
+from leadline.runs import versions
 from leadline.runs.folder import RunFolder, RunKind
-from leadline.runs.metrics import AucByHorizon
+from leadline.runs.schemas import AucByHorizon
 from leadline.runs.settings import read_toml
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import parsing
 from leadline.runtime.installation import require_extra
+from leadline.runtime.messages import LeadlineError
 
 if TYPE_CHECKING:
     import mlflow
@@ -176,7 +176,7 @@ class Registry:
 
     def read_bundle(self, version: ModelVersion) -> bytes:
         what = f"{version['name']} version {version['version']}"
-        formats.REGISTERED_MODEL.require_known(version["format_version"], what)
+        versions.REGISTERED_MODEL.require_known(version["format_version"], what)
         with self.engine.connect() as connection:
             row = connection.execute(self.bundles.select().filter_by(sha256=version["sha256"])).first()
         if row is None or hashlib.sha256(row.content).hexdigest() != version["sha256"]:
@@ -223,7 +223,7 @@ def _run_tags(folder: RunFolder) -> dict[str, str]:
         tags = {"kind": kind, "symbol": data["symbol"], "summary": metrics["summary"]}
     for group, values in ("config", read_toml(folder.config)), ("metrics", scores), ("data", hashes):
         tags |= {f"{group}.{name}": json.dumps(value, default=str) for name, value in values.items()}
-    return {"format_version": str(formats.REGISTERED_MODEL.version), **tags}
+    return {"format_version": str(versions.REGISTERED_MODEL.version), **tags}
 
 
 def _parse_tags(tags: dict[str, str], prefix: str) -> Any:

@@ -9,11 +9,10 @@ from leadline.forecast.provenance import events_digest
 from leadline.research.executors import ExecutorConfig
 from leadline.research.experiment import SPACE_PREFIX, Experiment
 from leadline.runs.folder import RunFolder, RunKind, RunOutput
-from leadline.runs.formats import Document
 from leadline.runs.settings import READ_PREFIXES, Settings
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError, warn
+from leadline.runs.versions import Document
 from leadline.runtime.installation import require_extra
+from leadline.runtime.messages import LeadlineError, note, warn
 from leadline.trading.trained_models import contract_of
 
 

@@ -13,24 +13,24 @@ import numpy as np
 from scipy import special
 
 from leadline.data.market import Mask
-from leadline.runs.metrics import Deflation
-from leadline.trading.contract import Reals
+from leadline.runs.schemas import Deflation
+from leadline.trading.contract import Float64Array
 
 _BLOCKS = 16
 _SPLITS_PER_BATCH = 1000
 
 
-def mean_net_pnl(by_seed: Reals) -> float:
+def mean_net_pnl(by_seed: Float64Array) -> float:
     return round(float(by_seed.mean(0).sum()), 9)
 
 
-def _sharpe(pnl: Reals) -> float | None:
+def _sharpe(pnl: Float64Array) -> float | None:
     """Returns the Sharpe ratio per sample, or None if the P&L never varies."""
     std = pnl.std(ddof=1) if len(pnl) > 1 else 0
     return float(pnl.mean() / std) if std else None
 
 
-def independent_samples(pnl: Reals) -> float:
+def independent_samples(pnl: Float64Array) -> float:
     """Returns the effective sample size: n over the variance ratio of sums of √n samples in a row, and at most n."""
     count, span = len(pnl), math.isqrt(len(pnl))
     if not (variance := pnl.var()):
@@ -39,7 +39,7 @@ def independent_samples(pnl: Reals) -> float:
     return count / max(float(np.mean(np.square(running[span:] - running[:-span])) / (span * variance)), 1)
 
 
-def t_statistic(by_seed: Reals) -> float:
+def t_statistic(by_seed: Float64Array) -> float:
     """Returns the Sharpe ratio over the whole period, which is 0 for never trading."""
     return fmean((_sharpe(pnl) or 0) * math.sqrt(independent_samples(pnl)) for pnl in np.atleast_2d(by_seed))
 
@@ -66,7 +66,7 @@ def deflated_sharpe(
     return float(special.ndtr((sharpe - benchmark) * math.sqrt((samples - 1) / widening)))
 
 
-def deflate(by_seed: Reals, trials: int, correlation: float = 0) -> Deflation:
+def deflate(by_seed: Float64Array, trials: int, correlation: float = 0) -> Deflation:
     """Deflates with the variance that luck alone gives trials of this mean correlation.
 
     Their measured variance would also count true differences, such as the fees of a setting that trades too much.
@@ -96,7 +96,7 @@ def diluted_correlation(correlation: float, trials: int, others: int) -> float:
     return correlation * (trials * (trials - 1) / max((trials + others) * (trials + others - 1), 1))
 
 
-def block_sums(by_seed: Reals) -> list[list[float]]:
+def block_sums(by_seed: Float64Array) -> list[list[float]]:
     """Returns the count, sum and sum of squares of all seeds' samples in each block of time."""
     return [[pnl.size, float(pnl.sum()), float(np.square(pnl).sum())] for pnl in np.array_split(by_seed, _BLOCKS, -1)]
 
@@ -120,9 +120,9 @@ def overfitting_probability(candidates: list[list[list[float]]]) -> float | None
     return below / len(halves)
 
 
-def _sharpes(masks: Mask, sums: Reals) -> Reals:
+def _sharpes(masks: Mask, sums: Float64Array) -> Float64Array:
     """Returns the Sharpe ratios over the blocks that each mask selects, as [splits, candidates]."""
     count, total, squares = np.einsum("sb,cbk->ksc", masks.astype(np.float64), sums)
     std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-    ratios: Reals = np.divide(total / count, std, out=np.zeros_like(total), where=std > 0)
+    ratios: Float64Array = np.divide(total / count, std, out=np.zeros_like(total), where=std > 0)
     return ratios

@@ -11,14 +11,13 @@ from typing import Literal, NamedTuple
 
 import filelock
 
-from leadline.runs import formats
-from leadline.runs.formats import Document
+from leadline.runs import versions
 from leadline.runs.settings import READ_PREFIXES, Config, Settings, as_mapping, build_config, read_toml
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runs.versions import Document
 from leadline.runtime.files import as_json, atomic_write, parsing, write_text
 from leadline.runtime.installation import library_versions
 from leadline.runtime.kernels.receipts import KernelUsage
+from leadline.runtime.messages import LeadlineError, note
 
 RunKind = Literal["forecaster", "agent", "backtest", "validation", "study"]
 
@@ -135,19 +134,19 @@ class RunFolder:
         *,
         defer: bool = False,
     ) -> None:
-        """Begins a run. A finished run in its place is kept until `replace_earlier_run` is called.
+        """Begins a run. A finished run in its place is kept until `commit_start` is called.
 
         With `defer`, nothing at all is written until then. `copies` are further files to write at the start.
         """
         self._pending = _PendingStart(kind, manifest, config_toml, copies or {})
         if not defer and not self.metrics.exists():
-            self.replace_earlier_run()
+            self.commit_start()
 
     @property
-    def holds_earlier_run(self) -> bool:
+    def start_is_pending(self) -> bool:
         return self._pending is not None
 
-    def replace_earlier_run(self) -> None:
+    def commit_start(self) -> None:
         """Deletes the earlier run's files and writes the new manifest and settings, unless that is already done."""
         if self._pending is None:
             return
@@ -157,7 +156,7 @@ class RunFolder:
         for path, content in copies.items():
             with atomic_write(path) as copy:
                 copy.write(content)
-        header = {"format_version": formats.MANIFEST.version, "kind": kind}
+        header = {"format_version": versions.MANIFEST.version, "kind": kind}
         write_text(self.manifest, as_json({**header, **manifest, "libraries": library_versions(), "kernels": []}))
         write_text(self.config, config_toml)
 
@@ -175,7 +174,7 @@ class RunFolder:
 
     def read_manifest(self) -> Document:
         with parsing(self.manifest):
-            return formats.MANIFEST.upgrade(json.loads(self.manifest.read_bytes()), self.manifest)
+            return versions.MANIFEST.upgrade(json.loads(self.manifest.read_bytes()), self.manifest)
 
     def read_metrics(self) -> Document:
         with parsing(self.metrics):
@@ -217,14 +216,14 @@ class RunOutput:
     folder: RunFolder | None = None
     resume: bool = False
     force: bool = False
-    resumed: RunFolder | None = field(init=False)  # the folder, if it has a checkpoint or a result to go on from
+    resume_from: RunFolder | None = field(init=False)  # the folder, if it has a checkpoint or a result to go on from
 
     def __post_init__(self) -> None:
         if self.folder:
             self.folder.require_writable(self.kind, resume=self.resume, force=self.force)
         elif self.resume:
             raise LeadlineError("To resume a run, give its folder as `out`.")
-        self.resumed = self.folder if self.folder and self.resume and self.folder.has_progress else None
+        self.resume_from = self.folder if self.folder and self.resume and self.folder.has_progress else None
 
     def stored_settings(self) -> Settings:
         """Returns the settings that the run to resume began with, or none."""
@@ -232,9 +231,9 @@ class RunOutput:
 
     def resumed_config(self, config_type: type[Config], settings: Settings) -> Config | None:
         """Returns the resumed run's configuration, or None for a new run. Raises if `settings` contradict it."""
-        if not self.resumed:
+        if not self.resume_from:
             return None
-        stored = read_toml(self.resumed.config)
+        stored = read_toml(self.resume_from.config)
         config = build_config(config_type, stored, settings)
         before = as_mapping(build_config(config_type, stored))
         for name, value in as_mapping(config).items():
@@ -242,17 +241,17 @@ class RunOutput:
             if value != before[name] and not name.startswith(READ_PREFIXES):
                 began = "the default" if before[name] is None else before[name]
                 raise LeadlineError(
-                    f"{self.resumed.path}: cannot resume with {name} = {value}, since the run began with {began}. "
+                    f"{self.resume_from.path}: cannot resume with {name} = {value}, since the run began with {began}. "
                     "Leave the setting out, or start again with --force."
                 )
         return config
 
     def finished_run(self) -> RunFolder | None:
         """Returns the folder, and says so, if the run to resume is already finished."""
-        if not (self.resumed and self.resumed.metrics.exists()):
+        if not (self.resume_from and self.resume_from.metrics.exists()):
             return None
-        note(f"{self.resumed.path} is already finished.")
-        return self.resumed
+        note(f"{self.resume_from.path} is already finished.")
+        return self.resume_from
 
     @contextmanager
     def writing(
@@ -262,9 +261,9 @@ class RunOutput:
         with self.folder.locked() if self.folder else nullcontext():
             if self.folder:
                 # Another process may have used the folder while the data was being read.
-                unchanged = self.folder.has_progress == bool(self.resumed)
+                unchanged = self.folder.has_progress == bool(self.resume_from)
                 self.folder.require_writable(self.kind, resume=self.resume and unchanged, force=self.force)
-                if not self.resumed:
+                if not self.resume_from:
                     if self.resume:
                         note(f"{self.folder.path} has no checkpoint, so training starts afresh.")
                     self.folder.start(self.kind, manifest, config_toml, copies)

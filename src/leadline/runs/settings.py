@@ -12,8 +12,8 @@ from typing import Annotated, Any, TypeVar
 import tomli_w
 from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, TypeAdapter, ValidationError
 
-from leadline.runs import formats
-from leadline.runtime.errors import LeadlineError
+from leadline.runs import versions
+from leadline.runtime.messages import LeadlineError
 
 Settings = Mapping[str, object]  # unchecked values by `section.key`; `build_config` gives them their types
 READ_PREFIXES = "data.", "columns.", "cache."  # the settings that say how files are read
@@ -100,7 +100,7 @@ def read_toml(path: Path) -> dict[str, object]:
         raise LeadlineError(f"{path}: cannot read the settings: {error.strerror}.") from error
     except ValueError as error:
         raise LeadlineError(f"{path}: not valid TOML: {error}.") from error
-    document = formats.SETTINGS.upgrade({"format_version": formats.SETTINGS.version} | document, path)
+    document = versions.SETTINGS.upgrade({"format_version": versions.SETTINGS.version} | document, path)
     del document["format_version"]
     return _flatten(document)
 
@@ -112,7 +112,7 @@ def toml_text(settings: Settings) -> str:
         section, key = name.split(".", 1)
         if value is not None:
             sections.setdefault(section, {})[key] = value
-    return tomli_w.dumps({"format_version": formats.SETTINGS.version, **sections})
+    return tomli_w.dumps({"format_version": versions.SETTINGS.version, **sections})
 
 
 def as_toml(config: Section, without: Iterable[str] = ()) -> str:

@@ -9,7 +9,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from leadline.runs.formats import Document, Format
+from leadline.runs.versions import Document, Format
 from leadline.runtime.files import atomic_write, parsing
 
 

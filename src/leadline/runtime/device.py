@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError, note
 
 _GPU_RESERVE_BYTES = 400 << 20  # library workspaces, and the allocator's rounding
 

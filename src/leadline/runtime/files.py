@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import platformdirs
 
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import importlib.util
 import platform
 from importlib import metadata
 
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 _LIBRARIES = "torch", "triton", "cuda-core", "numpy", "pyarrow", "scikit-learn", "databento-dbn", "safetensors"
 

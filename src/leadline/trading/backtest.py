@@ -1,6 +1,6 @@
 """A backtest from start to end: the request, the sweep, one account's run, and the result beside its baselines.
 
-The market goes down once: `prepare_backtest` hands it to the strategy, whose `Simulation` replays it to the simulator.
+`prepare_backtest` gives the market to the strategy, whose `Simulation` replays it to the simulator.
 Fills come back, and `metrics.py` measures them.
 """
 
@@ -19,19 +19,17 @@ from leadline.data.reading import with_read_settings
 from leadline.features.splits import describe_span, tuned_notice
 from leadline.report.backtest import backtest_report
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.metrics import BacktestCharts, BacktestMetrics, RunMetrics
+from leadline.runs.schemas import BacktestCharts, BacktestMetrics, TradingMetrics
 from leadline.runs.settings import as_toml, override
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError, warn_all
 from leadline.runtime.files import atomic_write, write_text
+from leadline.runtime.messages import LeadlineError, note, warn_all
 from leadline.runtime.threads import core_count
 from leadline.trading import notices
-from leadline.trading.account_run import AccountRun, RunResult
+from leadline.trading.account_backtest import AccountBacktest, AccountResult
 from leadline.trading.builtin_strategies import choose_strategy
 from leadline.trading.config import BacktestConfig, risk_rules, unused_settings
 from leadline.trading.metrics import verdict_of
-from leadline.trading.simulator.accounts import CpuEngine, Engine
-from leadline.trading.simulator.replay import split_into_segments
+from leadline.trading.simulator.replay import CpuEngine, Engine, split_into_segments
 from leadline.trading.strategy import Strategy, StrategySetup
 from leadline.trading.sweep import SweepAxes, SweepGrid, SweepResult, SweepSpec, parse_axes
 from leadline.trading.trained_models import Periods, TradingAgent, TrainedModel, choose_periods, contract_of
@@ -96,7 +94,7 @@ class Backtest:
     def save(self, folder: RunFolder) -> None:
         """Writes the tables, the report and the metrics into a folder whose run has been started."""
         report = backtest_report(self._metrics, self.charts)
-        folder.replace_earlier_run()
+        folder.commit_start()
         for path, table in (folder.fills, self.fills), (folder.equity, self.equity), (folder.sweep, self.sweep):
             if table is not None:
                 with atomic_write(path) as file:
@@ -144,7 +142,7 @@ def compute_backtest(market: Market, request: BacktestRequest) -> tuple[Backtest
 class PreparedBacktest:
     """The account to run, with the settings that any sweep chose."""
 
-    account: AccountRun
+    account: AccountBacktest
     periods: Periods
     sweep: SweepResult | None
     notices: list[str]
@@ -177,18 +175,18 @@ def prepare_backtest(market: Market, request: BacktestRequest) -> PreparedBackte
         config = override(config, sweep.best_settings)
     if request.device != "cuda":
         engine = CpuEngine(core_count())  # one account is faster there
-    account = AccountRun(engine, simulation, split_into_segments(market, periods.traded), config)
+    account = AccountBacktest(engine, simulation, split_into_segments(market, periods.traded), config)
     early_notices = [*contract_notices, *simulation.notices, *notices.about_settings(config, unused)]
     return PreparedBacktest(account, periods, sweep, early_notices)
 
 
-def run_prepared(prepared: PreparedBacktest, request: BacktestRequest) -> tuple[RunResult, RunMetrics]:
+def run_prepared(prepared: PreparedBacktest, request: BacktestRequest) -> tuple[AccountResult, TradingMetrics]:
     """Runs the account, and returns its result with its metrics and notices."""
     account, periods = prepared.account, prepared.periods
     market, config, simulation = account.market, account.config, account.simulation
     result = account.run()
     seen_traded = periods.seen_events if config.backtest.include_seen else 0
-    metrics: RunMetrics = {
+    metrics: TradingMetrics = {
         "symbol": market.symbol,
         "kind": market.kind,
         "synthetic": market.synthetic,
@@ -220,7 +218,7 @@ def _choose_engine(request: BacktestRequest) -> Engine:
     if request.device == "auto" and accounts < _MIN_GPU_ACCOUNTS:
         forecasters = [model for model in request.models if not isinstance(model, TradingAgent)]
         if not request.models or any(model.device.type == "cuda" for model in forecasters):
-            note(f"Simulating on the CPU, as for any run of under {_MIN_GPU_ACCOUNTS} settings.")
+            note(f"Simulating on the CPU: the GPU is for sweeps of {_MIN_GPU_ACCOUNTS} settings or more.")
     elif request.device != "cpu":
         from leadline.runtime.device import choose_device
         from leadline.trading.simulator.gpu import GpuEngine

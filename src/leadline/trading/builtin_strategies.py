@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 from leadline.data.config import DataConfig
 from leadline.forecast.provenance import Provenance
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError, note
 from leadline.runtime.threads import core_count
 from leadline.trading.config import FORECASTING, BacktestConfig
 from leadline.trading.order_tables import read_orders, read_positions
-from leadline.trading.simulator.accounts import SimOptions
-from leadline.trading.simulator.replay import ReplayInputs
+from leadline.trading.simulator.replay import ReplayInputs, SimOptions
 from leadline.trading.simulator.structs import ParamsBuilder
 from leadline.trading.strategy import Simulation, Strategy, StrategySetup
 from leadline.trading.trained_models import TradingAgent, TrainedModel
@@ -84,7 +82,7 @@ class OrderTable:
 
     def prepare(self, setup: StrategySetup) -> Simulation:
         orders = read_orders(self.source, setup.market, setup.contract, _table_config(setup))
-        options = SimOptions(file=orders.records)
+        options = SimOptions(order_table=orders.records)
         if (slots := options.slots) > _MANY_ORDERS:
             note(f"Up to {slots:,} orders stand at once, and each event visits them all. Cancels make it faster.")
         inputs, params = ReplayInputs(setup.market), ParamsBuilder(self.name, setup.contract)

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.market import NANO, PRICES, Market, MarketKind
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
-Reals = NDArray[np.float64]
+Float64Array = NDArray[np.float64]
 
 MAX_LOTS = 10**15  # of one order or position, which a float64 holds exactly
 _MAX_COUNT = 2**53  # of ticks or lots
@@ -54,10 +54,10 @@ class Contract:
         """The largest price that the rules can work with."""
         return min(2**62 // self.tick_nanos, _MAX_COUNT) - _QUOTE_ROOM_TICKS
 
-    def prices(self, half_ticks: NDArray[Any]) -> Reals:
+    def prices(self, half_ticks: NDArray[Any]) -> Float64Array:
         return half_ticks.astype(np.float64) * self.tick_nanos / (2 * NANO)
 
-    def quantities(self, lots: NDArray[Any]) -> Reals:
+    def quantities(self, lots: NDArray[Any]) -> Float64Array:
         return lots.astype(np.float64) * self.lot_nanos / NANO
 
     def money(self, cash: Any) -> Any:

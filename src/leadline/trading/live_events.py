@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from leadline.data.events import FIRST, NEW
 from leadline.data.market import LATEST_NS, LEVELS, NANO, PRICES, SIZES, VOLUME, Ints, from_nanos
 from leadline.native import _core
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.contract import MAX_LOTS, Contract
 from leadline.trading.simulator.structs import NEVER
 

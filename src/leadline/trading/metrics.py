@@ -9,9 +9,9 @@ from scipy import special
 
 from leadline.data.market import DAY_NS, Ints, Market, Mask
 from leadline.report.formatting import money
-from leadline.runs.metrics import MarkoutMetrics, ReturnMetrics, RunMetrics, TradeMetrics
+from leadline.runs.schemas import MarkoutMetrics, ReturnMetrics, TradeMetrics, TradingMetrics
 from leadline.runs.settings import duration_ns
-from leadline.trading.contract import Contract, Reals
+from leadline.trading.contract import Contract, Float64Array
 from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records
 
 MIN_ROUND_TRIPS = 30  # for a profit to count as more than luck
@@ -30,7 +30,7 @@ class EquityCurve:
     """An account's P&L in money, sampled at the last event of each interval of the clock and of each segment."""
 
     ts: Ints
-    profit: Reals
+    profit: Float64Array
     position: Ints  # lots
     max_drawdown: float  # over every event
     max_drawdown_share: float  # of the peak equity
@@ -41,7 +41,7 @@ def compute_equity_curve(
     market: Market,
     segments: Sequence[range],
     fills: Records,
-    fees: Reals,
+    fees: Float64Array,
     contract: Contract,
     equity: float,
     sample_ns: int,
@@ -76,7 +76,7 @@ def compute_equity_curve(
 
 
 def _downsample(
-    point: Ints, ts: Ints, mid: Ints, profit: Reals, drawdown: Reals, highest: Ints, lowest: Ints
+    point: Ints, ts: Ints, mid: Ints, profit: Float64Array, drawdown: Float64Array, highest: Ints, lowest: Ints
 ) -> tuple[Any, ...]:
     """Returns a row for each point: its last values, with its deepest drawdown and its extreme positions."""
     starts = np.flatnonzero(np.diff(point, prepend=-1))
@@ -111,7 +111,7 @@ def return_metrics(curve: EquityCurve, equity: float, first_ts: int) -> ReturnMe
     }
 
 
-def _total_interval(changes: Reals) -> list[float] | None:
+def _total_interval(changes: Float64Array) -> list[float] | None:
     """Returns a 95% interval for the total. It sums blocks of time, since neighbouring samples are correlated."""
     if len(changes) < _MIN_SAMPLES:
         return None
@@ -120,18 +120,18 @@ def _total_interval(changes: Reals) -> list[float] | None:
     return [float(sums.sum() - half_width), float(sums.sum() + half_width)]
 
 
-def round_trip_profits(fills: Records, fees: Reals) -> Reals:
+def round_trip_profits(fills: Records, fees: Float64Array) -> Float64Array:
     """Returns each round trip's net P&L, in the cash unit. A trip ends when the position reaches or passes 0."""
     after = np.cumsum(fills["side"] * fills["lots"])
     before = after - fills["side"] * fills["lots"]
     closes = (before != 0) & (np.sign(after) != np.sign(before))
     cash = np.cumsum(-fills["side"] * fills["lots"] * fills["price"]) + after * fills["price"] * closes
     paid = np.cumsum(fees) - fees * np.abs(after) / fills["lots"]
-    profits: Reals = np.diff(cash[closes], prepend=0) - np.diff(paid[closes], prepend=0)
+    profits: Float64Array = np.diff(cash[closes], prepend=0) - np.diff(paid[closes], prepend=0)
     return profits
 
 
-def trade_metrics(account: np.void, fills: Records, fees: Reals, contract: Contract) -> TradeMetrics:
+def trade_metrics(account: np.void, fills: Records, fees: Float64Array, contract: Contract) -> TradeMetrics:
     trips = contract.money(round_trip_profits(fills, fees))
     totals, counts = account["exchange"], account["counts"]
     exits = {name: len(np.unique(fills["order"][fills["reason"] == code])) for code, name in enumerate(REASONS) if code}
@@ -183,7 +183,7 @@ def _later_events(market: Market, fills: Records, last: Ints, lag: str) -> tuple
     return np.minimum(np.searchsorted(market.ts, until, "right") - 1, last), until <= market.ts[last]
 
 
-def verdict_of(metrics: RunMetrics, *, tuned_on_it: bool) -> tuple[str, str]:
+def verdict_of(metrics: TradingMetrics, *, tuned_on_it: bool) -> tuple[str, str]:
     """Returns the verdict in a few words, and as a sentence."""
     net, interval, trips = metrics["net_pnl"], metrics["net_pnl_interval"], metrics["round_trips"]
     subject = _SUBJECTS.get(metrics["strategy"], f"The {metrics['strategy']} strategy")

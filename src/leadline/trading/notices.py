@@ -8,7 +8,7 @@ from leadline.data.market import Market, from_nanos, iso
 from leadline.forecast.provenance import Provenance
 from leadline.report.formatting import duration, money
 from leadline.runs.settings import as_mapping, duration_ns
-from leadline.trading.account_run import AccountRun, RunResult
+from leadline.trading.account_backtest import AccountBacktest, AccountResult
 from leadline.trading.config import BacktestConfig, RiskConfig
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.structs import LIQUIDITY
@@ -33,7 +33,7 @@ def about_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
     return [f"These settings have no effect on this strategy and kind of data: {', '.join(names)}."] if names else []
 
 
-def about_forecasts(account: AccountRun, result: RunResult, seen_events: int) -> list[str]:
+def about_forecasts(account: AccountBacktest, result: AccountResult, seen_events: int) -> list[str]:
     notices, inputs = [], account.simulation.inputs
     if seen_events:
         notices.append(f"These results are in-sample: the model learned from {seen_events:,} of the traded events.")
@@ -45,7 +45,7 @@ def about_forecasts(account: AccountRun, result: RunResult, seen_events: int) ->
     if not largest:
         notices.append("On the validation part the forecasts told nothing of the move, so the expected move is 0.")
     elif not result.metrics["orders"] and account.strategy_name != "maker":
-        cause = "no paper account made money" if account.strategy_name == "ensemble" else "that never paid for crossing"
+        cause = "no member made money" if account.strategy_name == "ensemble" else "that never paid for crossing"
         notices.append(
             f"The expected move reached {largest:.2g} ticks, and {cause}. A taker needs the spread, two fees and "
             f"strategy.threshold ({account.config.strategy.threshold:g}). The maker strategy can use a smaller edge."
@@ -53,7 +53,7 @@ def about_forecasts(account: AccountRun, result: RunResult, seen_events: int) ->
     return notices
 
 
-def about_data(market: Market, result: RunResult) -> list[str]:
+def about_data(market: Market, result: AccountResult) -> list[str]:
     if any("bbo" in source.format for source in market.sources):
         return [
             "This data shows the book only at trades or at intervals. Orders meet stale quotes, and a trade may fill "
@@ -71,7 +71,7 @@ def about_data(market: Market, result: RunResult) -> list[str]:
     return []
 
 
-def about_costs(account: AccountRun, result: RunResult, swept: list[str]) -> list[str]:
+def about_costs(account: AccountBacktest, result: AccountResult, swept: list[str]) -> list[str]:
     costs, market, contract = account.config.costs, account.market, account.contract
     notices = [NO_FEES]
     if costs.has_fees:
@@ -99,16 +99,18 @@ def about_costs(account: AccountRun, result: RunResult, swept: list[str]) -> lis
     return notices
 
 
-def about_trading(account: AccountRun, result: RunResult) -> list[str]:
+def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
     market, contract, segments, metrics = account.market, account.contract, account.segments, result.metrics
-    counts, file_orders, notices = result.account["counts"], len(account.simulation.options.file), []
-    if (outside := file_orders - counts["orders"]) > 0:
+    counts, table_rows, notices = result.account["counts"], len(account.simulation.options.order_table), []
+    if (outside := table_rows - counts["orders"]) > 0:
         notices.append(
-            f"{outside:,} of {file_orders:,} orders met no market, and were left out: they fall in a break, or outside "
+            f"{outside:,} of {table_rows:,} orders met no market, and were left out: they fall in a break, or outside "
             f"the traded events, {iso(account.first_ts)} to {iso(market.ts[segments[-1].stop - 1])}."
         )
-    if counts["waited"]:
-        notices.append(f"{counts['waited']:,} orders arrived while the feed showed no usable book, and waited for one.")
+    if counts["waited_for_book"]:
+        notices.append(
+            f"{counts['waited_for_book']:,} orders arrived while the feed showed no usable book, and waited for one."
+        )
     if counts["capped"]:
         held = contract.quantities(np.array(result.max_position_lots))
         notices.append(f"{size_was_capped(account.config.risk, contract)} The largest position was {held:,.10g}.")
@@ -152,7 +154,7 @@ def size_was_capped(risk: RiskConfig, contract: Contract) -> str:
     return f"The size was cut by {' or '.join(caps)}. A lot is {from_nanos(contract.lot_nanos)}. {advice}."
 
 
-def _about_carried_positions(account: AccountRun, result: RunResult) -> list[str]:
+def _about_carried_positions(account: AccountBacktest, result: AccountResult) -> list[str]:
     before_break = np.array([segment.stop - 1 for segment in account.segments[:-1]], np.int64)
     after_break = np.array([segment.start for segment in account.segments[1:]], np.int64)
     fills, market = result.fills, account.market

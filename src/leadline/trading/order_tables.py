@@ -16,9 +16,9 @@ from leadline.data.io.row_block import ArrowTable, RowBlock, is_table
 from leadline.data.io.text import CellTest, CsvFile, find_columns, normalise_name
 from leadline.data.io.times import TimeParser
 from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, Mask, from_nanos, iso
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.contract import MAX_LOTS, Contract
-from leadline.trading.simulator.structs import FILE_ORDER, NEVER, ORDER_TYPES, Records
+from leadline.trading.simulator.structs import NEVER, ORDER_TYPES, TABLE_ORDER, Records
 
 _TIME = "ts", "tsevent", "time", "timestamp", "datetime", "indexlevel0"
 _ORDER_COLUMNS = {
@@ -45,10 +45,10 @@ class Orders:
 
 def read_orders(source: object, market: Market, contract: Contract, config: DataConfig) -> Orders:
     """Read the orders in a file or a table, with prices in ticks and sizes in lots."""
-    parts = [np.zeros(0, FILE_ORDER)]
+    parts = [np.zeros(0, TABLE_ORDER)]
     parse_ts, parse_cancel_ts = (_time_parser(market, config, name) for name in ("ts", "cancel_ts"))
     for block in _read_blocks(source, "orders", _ORDER_COLUMNS, market, config):
-        orders = np.zeros(len(block), FILE_ORDER)
+        orders = np.zeros(len(block), TABLE_ORDER)
         orders["ts"] = parse_ts(block)
         orders["side"] = block.codes("side", {"BUY": 1, "SELL": -1})
         types = pc.replace_substring_regex(block.text("type"), "(?i)^post[- ]?only$", "post_only")

@@ -10,16 +10,16 @@ from numpy.typing import ArrayLike, NDArray
 
 from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.market import ASK_PX, BID_PX, CLOSE, LEVELS, NANO, Market, iso, require_market
-from leadline.runtime.errors import LeadlineError, warn, warn_all
+from leadline.runtime.messages import LeadlineError, warn, warn_all
 from leadline.trading import notices
-from leadline.trading.account_run import fills_table
+from leadline.trading.account_backtest import fills_table
 from leadline.trading.builtin_strategies import choose_rule
 from leadline.trading.config import BacktestConfig, unused_settings
 from leadline.trading.contract import require_linear
 from leadline.trading.live_events import Event, PaperEventBuilder
 from leadline.trading.paper_state import PaperState, decode_state, encode_state, fill_records, records_to_json
 from leadline.trading.simulator import structs
-from leadline.trading.simulator.accounts import Accounts, Chunk, CpuEngine, SimOptions
+from leadline.trading.simulator.replay import Accounts, Chunk, CpuEngine, SimOptions
 from leadline.trading.simulator.structs import FILL, NEVER, ORDER_TYPES, ParamsBuilder, Records
 from leadline.trading.trained_models import TradingAgent, TrainedModel, live_contract_of, live_gap_ns
 
@@ -374,8 +374,8 @@ class Paper:
             moves=np.tile(moves, (len(rows), 1)),
             targets=np.zeros(0, np.int64),
             outage_ts=np.full(len(rows), event.outage_ts if event else NEVER),
-            first=int(continues),
-            offset=0,
+            overlap=int(continues),
+            first_event=0,
             tick_nanos=self._contract.tick_nanos,
             next_segment_ts=next_segment_ts,
         )

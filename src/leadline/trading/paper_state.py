@@ -7,12 +7,17 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.runs import formats
-from leadline.runtime.errors import LeadlineError
+from leadline.runs import versions
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.live_events import EventBuilderState
 
 # The keys under which the format stores those fields of native/sim/state.hpp that it does not call by their names.
 _STORED_KEYS = {
+    "signal_column": "column",
+    "inverse_size": "per_size",
+    "next_table_row": "next_file_order",
+    "outside_segments": "outside",
+    "waited_for_book": "waited",
     "consumed_levels": "used_levels",
     "next_report_ts": "next_news_ts",
     "exchange": "ledger",
@@ -48,14 +53,14 @@ class PaperState(TypedDict):
 
 
 def encode_state(state: PaperState) -> bytes:
-    document = {"format_version": formats.PAPER_STATE.version, "sha256": _digest(state), "paper": state}
+    document = {"format_version": versions.PAPER_STATE.version, "sha256": _digest(state), "paper": state}
     return json.dumps(document).encode()
 
 
 def decode_state(content: bytes) -> PaperState:
     try:
         stored = json.loads(content)
-        formats.PAPER_STATE.require_known(stored["format_version"], "restore_state")
+        versions.PAPER_STATE.require_known(stored["format_version"], "restore_state")
         state: PaperState = stored["paper"]
         if _digest(state) != stored["sha256"]:
             raise ValueError("the checksum differs")

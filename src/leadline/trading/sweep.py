@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.market import Ints
-from leadline.runs.metrics import HeatMap, Span, SweepSummary
+from leadline.runs.schemas import HeatMap, Span, SweepSummary
 from leadline.runs.settings import as_mapping, duration_ns, duration_text, full_name, override
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import BacktestConfig
-from leadline.trading.contract import Reals
-from leadline.trading.simulator.accounts import Engine
+from leadline.trading.contract import Float64Array
+from leadline.trading.simulator.replay import Engine
 from leadline.trading.simulator.structs import Records, net_pnl
 from leadline.trading.strategy import Simulation
 
@@ -133,7 +133,7 @@ class SweepResult:
     """Each setting's result. The best has the highest net P&L, and of equals the first."""
 
     grid: SweepGrid
-    net_pnl: Reals
+    net_pnl: Float64Array
     fills: Ints
 
     @property

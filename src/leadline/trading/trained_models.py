@@ -9,7 +9,7 @@ from leadline.data.market import BOOK_GAP_NS, SYNTHETIC_SYMBOL, Market, MarketKi
 from leadline.features.splits import split_by_time
 from leadline.forecast.provenance import Provenance, span_of
 from leadline.runs.settings import Settings, build_config, duration_ns
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract, require_in_range, require_linear
 from leadline.trading.strategy import Strategy
@@ -32,7 +32,7 @@ class TradingAgent(Protocol):
 TrainedModel: TypeAlias = "Forecaster | TradingAgent"
 
 
-def configure(models: Sequence[TrainedModel], settings: Settings) -> BacktestConfig:
+def backtest_config(models: Sequence[TrainedModel], settings: Settings) -> BacktestConfig:
     """Returns the checked configuration. The first model's own settings are the defaults."""
     inherited = _inherited_settings(models[0]) if models else {}
     configs = [model.trading_config if isinstance(model, TradingAgent) else model.run.config for model in models]

@@ -10,13 +10,12 @@ from typing import ClassVar, Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
-from leadline.runs import formats
+from leadline.runs import versions
 from leadline.runs.folder import RunFolder
 from leadline.runs.tensors import TensorFile, save_tensors
-from leadline.runtime.console import note, progress
 from leadline.runtime.device import random_state, set_random_state
-from leadline.runtime.errors import LeadlineError, TrainingError
 from leadline.runtime.files import parsing
+from leadline.runtime.messages import LeadlineError, TrainingError, note, progress
 from leadline.training.telemetry import TelemetryBuffer, TelemetryLog, TelemetryRow
 
 CHECKPOINT_SECONDS = 30
@@ -115,8 +114,9 @@ class Trainer(ABC, Generic[State]):
         checkpoint.copy_into(self.checkpoint_tensors())
         self.state = self.state.from_checkpoint(checkpoint)
         self._telemetry.drained = self.state.steps
-        if checkpoint.metadata["device"] == self.device.type:
-            set_random_state(checkpoint.tensors["random"], self.device)
+        with parsing(checkpoint.path):
+            if checkpoint.metadata["device"] == self.device.type:
+                set_random_state(checkpoint.tensors["random"], self.device)
         note(f"Resuming from update {self.updates:,}.")
 
     def validate_start(self) -> None:
@@ -136,7 +136,7 @@ class Trainer(ABC, Generic[State]):
                 note(f"Stopped. Repeat the command with --resume, and no --force, to go on from update {update:,}.")
             raise
         except LeadlineError:
-            if self._folder and self._unlogged and not self._folder.holds_earlier_run:
+            if self._folder and self._unlogged and not self._folder.start_is_pending:
                 self._write_log()  # it shows how training went wrong
             raise
         finally:
@@ -186,7 +186,7 @@ class Trainer(ABC, Generic[State]):
     def _write_log(self) -> None:
         rows, self._unlogged = self._unlogged, []
         if self._folder:
-            self._folder.replace_earlier_run()
+            self._folder.commit_start()
             if not self._log:
                 first_step = rows[0]["step"] if rows else self.updates + 1
                 self._log = TelemetryLog(
@@ -202,7 +202,7 @@ class Trainer(ABC, Generic[State]):
             self._folder.record_kernels()
             tensors = self.checkpoint_tensors() | {"random": random_state(self.device)}
             metadata = self.checkpoint_metadata() | {"history": self.state.to_json(), "device": self.device.type}
-            save_tensors(self._folder.checkpoint, formats.CHECKPOINT, tensors, metadata)
+            save_tensors(self._folder.checkpoint, versions.CHECKPOINT, tensors, metadata)
         self._saved_steps = self.state.steps
 
 

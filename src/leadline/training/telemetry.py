@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from leadline.runs.folder import RunFolder
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.files import write_errors
 from leadline.runtime.installation import require_extra
+from leadline.runtime.messages import LeadlineError
 from leadline.runtime.transfers import record_event
 
 # The smallest and the largest share of its error by which one observation moves a smoothed gauge.
-OPEN_LOOP, CLOSED_LOOP = (0.01, 1.0), (0.4, 1.0)
+SLOW_SMOOTHING, FAST_SMOOTHING = (0.01, 1.0), (0.4, 1.0)
 _ERROR_SMOOTHING = 0.02
 _SMOOTHING_STATE = "seen", "error", "error_size"  # the hidden gauges behind a smoothed one
 _ROWS = 128  # of a `TelemetryBuffer`
@@ -32,7 +32,7 @@ class Gauge:
     shape: tuple[int, ...] = ()
     resets: Literal["fold", "run", "never"] = "fold"  # a run that goes on with new data starts a fold
     initial: float = 0.0
-    pace: tuple[float, float] | None = None  # the bounds on its smoothing rate, if it is smoothed
+    smoothing: tuple[float, float] | None = None  # the bounds on its smoothing rate, if it is smoothed
     logged: bool = True
 
     @property
@@ -52,8 +52,8 @@ class Telemetry:
             if gauge.name in self._gauges:
                 raise ValueError(f"{self._gauges[gauge.name].producer} and {gauge.producer} both produce {gauge.name}")
             self._gauges[gauge.name] = gauge
-            for name in (f"{gauge.name}.{suffix}" for suffix in _SMOOTHING_STATE if gauge.pace):
-                self._gauges[name] = replace(gauge, name=name, initial=0.0, pace=None, logged=False)
+            for name in (f"{gauge.name}.{suffix}" for suffix in _SMOOTHING_STATE if gauge.smoothing):
+                self._gauges[name] = replace(gauge, name=name, initial=0.0, smoothing=None, logged=False)
         self.logged = [gauge for gauge in self._gauges.values() if gauge.logged]
         self._order = self.logged + [gauge for gauge in self._gauges.values() if not gauge.logged]
         initial = [gauge.initial for gauge in self._order for _ in range(gauge.size)]
@@ -85,15 +85,15 @@ class Telemetry:
 
     def observe(self, name: str, observation: Tensor, where: Tensor | None = None) -> None:
         """Moves a gauge toward an observation: slowly while its errors cancel out, and quickly while they do not."""
-        pace = self._gauges[name].pace
-        assert pace is not None
+        smoothing = self._gauges[name].smoothing
+        assert smoothing is not None
         value = self[name]
         seen, mean_error, mean_size = (self[f"{name}.{suffix}"] for suffix in _SMOOTHING_STATE)
         where = torch.ones_like(seen, dtype=torch.bool) if where is None else where
         smooths, error = where & (seen > 0), observation - value
         torch.where(smooths, mean_error.lerp(error, _ERROR_SMOOTHING), mean_error, out=mean_error)
         torch.where(smooths, mean_size.lerp(error.abs(), _ERROR_SMOOTHING), mean_size, out=mean_size)
-        rate = (mean_error.abs() / mean_size.clamp(min=1e-30)).clamp(*pace)
+        rate = (mean_error.abs() / mean_size.clamp(min=1e-30)).clamp(*smoothing)
         self.put(name, torch.where(smooths, value + rate * error, observation), where)
         seen.masked_fill_(where, 1)
 

@@ -12,7 +12,7 @@ import leadline
 from leadline import LeadlineError
 from leadline.data.config import ReadConfig
 from leadline.data.vendors import databento, open_readers
-from leadline.data.vendors.rows import last_of_run
+from leadline.data.vendors.reader import last_of_run
 from leadline.native._core import OrderBook
 
 BITMEX = {"time": 1, "time_offset": 2, "symbol": 3}

@@ -57,7 +57,7 @@ def test_graph_replay_equals_the_eager_step(data, name):
 @pytest.mark.gpu
 def test_graph_replay_equals_the_eager_step_with_the_fused_kernels(data):
     settings = ALL_CONTROLLERS | {"controllers.route_at": 4}
-    assert make_step(data, "cuda", 128, 256, settings=settings)[0].operands == torch.bfloat16
+    assert make_step(data, "cuda", 128, 256, settings=settings)[0].fused_dtype == torch.bfloat16
     assert_replay_equals_eager(data, 128, 256, tf32=True, settings=settings)
 
 

@@ -5,7 +5,7 @@ from leadline.research.experiment import Experiment
 from leadline.research.tuning.samplers import CmaEs, Swarm, suggest_all
 from leadline.research.tuning.space import make_space, starting_point
 from leadline.runs.settings import merge_settings
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 PLANE = {name: {"low": -2.048, "high": 2.048, "log": False} for name in "xy"}
 

@@ -18,7 +18,7 @@ from leadline.research.walk_forward import jobs
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 
-pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 
 
 def test_study_writes_settings_that_validate_counts_and_tests_on_later_events(cli, bars_file, tmp_path):

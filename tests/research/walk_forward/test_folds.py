@@ -17,7 +17,7 @@ from leadline.forecast.dataset import prepare
 from leadline.research.experiment import ResearchConfig, WalkConfig
 from leadline.research.walk_forward.folds import first_test_event, make_folds
 from leadline.runs.settings import build_config, duration_ns
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 MARKET = drifting_bars(4000, 0)[0]
 

@@ -15,7 +15,7 @@ from stored import BARS
 import leadline
 from leadline.research.walk_forward import jobs
 
-pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 HERE = Path(__file__).parent
 
 

@@ -13,7 +13,7 @@ from leadline.data.market import iso
 from leadline.data.synthetic import synthetic_market
 from leadline.forecast.training import trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 
 
 def test_command_writes_folds_equity_fills_and_a_verdict_that_agree(cli, bars, bars_file, tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from planted import PULL, tuned_verdicts
 
-pytestmark = pytest.mark.filterwarnings("ignore::leadline.runtime.errors.LeadlineWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 
 
 def test_no_edge_is_called_one_at_most_three_times_in_twenty():

@@ -8,9 +8,8 @@ import torch
 from simulating import bids_market, params_for
 
 from leadline.native.cuda_kernels import ALL_KERNELS, SIMULATOR
-from leadline.trading.simulator.accounts import Accounts, CpuEngine, SimOptions
 from leadline.trading.simulator.gpu import kernel_for
-from leadline.trading.simulator.replay import ReplayInputs
+from leadline.trading.simulator.replay import Accounts, CpuEngine, ReplayInputs, SimOptions
 from leadline.trading.simulator.structs import ACCOUNT, STRATEGIES
 
 
@@ -18,8 +17,8 @@ def test_kernels_that_backtests_ask_for_are_those_built_ahead_of_time():
     markets = [torch.zeros(1, width, dtype=kind) for width in (5, 40) for kind in (torch.int32, torch.int64)]
     options = (False, False), (True, False), (False, True)
     asked = {
-        kernel_for(values, file=file, members=members, only_strategy=only)
-        for values, (file, members), only in product(markets, options, (None, *range(len(STRATEGIES))))
+        kernel_for(values, has_table=has_table, members=members, only_strategy=only)
+        for values, (has_table, members), only in product(markets, options, (None, *range(len(STRATEGIES))))
     }
     assert asked == {spec for spec in ALL_KERNELS if spec.source == SIMULATOR.source}
 

@@ -11,7 +11,7 @@ from simulating import NO_RULES, params_for, rough_inputs, rough_market, rough_s
 
 from leadline.data.market import PRICES
 from leadline.trading.simulator import replay
-from leadline.trading.simulator.accounts import CpuEngine
+from leadline.trading.simulator.replay import CpuEngine
 from leadline.trading.simulator.structs import FILL, REASONS, SENT, STRATEGIES, fees_paid, fill_fees
 
 SEEDS = st.integers(0, 10**9)
@@ -48,8 +48,8 @@ def test_cash_fees_and_position_reconcile_with_the_fills_and_the_orders(seed, ki
         assert (fills["lots"] > 0).all() and (np.diff(fills["ts"]) >= 0).all() and not account["working"]
 
         if strategy == "orders":
-            assert len(orders) + account["counts"]["outside"] == account["next_file_order"]
-            orders = inputs["file"]
+            assert len(orders) + account["counts"]["outside_segments"] == account["next_table_row"]
+            orders = inputs["order_table"]
         parents = orders[fills["order"] - 1]
         assert (np.bincount(fills["order"] - 1, fills["lots"], len(orders)) <= orders["lots"]).all()
         kinds, limits = (
@@ -85,12 +85,12 @@ def test_mirroring_the_market_mirrors_the_result(seed, kind, strategy):
     market, inputs, chosen = case(seed, kind)
     values = market.values[:, [2, 3, 0, 1]] if kind == "book" else market.values[:, [0, 2, 1, 3, 4]]
     values[:, PRICES if kind == "book" else slice(4)] *= -1
-    trades, file = (
+    trades, order_table = (
         replace(market.trades, price_nanos=-market.trades.price_nanos, side=-market.trades.side),
-        inputs["file"].copy(),
+        inputs["order_table"].copy(),
     )
-    file["side"], file["price"] = -file["side"], -file["price"]
-    flipped = {"moves": -inputs["moves"], "targets": -inputs["targets"], "file": file}
+    order_table["side"], order_table["price"] = -order_table["side"], -order_table["price"]
+    flipped = {"moves": -inputs["moves"], "targets": -inputs["targets"], "order_table": order_table}
     plain = simulate(market, strategy, *chosen, **inputs)
     mirror = simulate(replace(market, values=values, trades=trades), strategy, *chosen, **flipped)
     for journal, other in zip(plain.journals, mirror.journals, strict=True):

@@ -11,8 +11,8 @@ from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv
 from leadline.agents.experience.replay import Batch, NStepBuffer, ReplayBuffer
 from leadline.agents.networks.policy import Network, State, Trunk
-from leadline.nn.windows import SlidingAttention
-from leadline.runtime.errors import LeadlineError
+from leadline.nn.layers import SlidingAttention
+from leadline.runtime.messages import LeadlineError
 
 _TAU = 0.02  # the rate of IQL's target network
 _MAX_WEIGHT = 100  # of a sample in IQL's advantage-weighted regression

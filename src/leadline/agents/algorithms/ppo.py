@@ -12,8 +12,8 @@ from leadline.agents.components.base import Component, Context
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv
 from leadline.agents.networks.policy import Linear, Network, State, Trunk, sample_categorical
-from leadline.nn.recurrent import Recurrent
-from leadline.runtime.errors import LeadlineError
+from leadline.nn.layers import Recurrent
+from leadline.runtime.messages import LeadlineError
 
 
 class ActorCritic(Network):

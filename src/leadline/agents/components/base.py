@@ -17,7 +17,9 @@ from leadline.features.sets import FEATURE_SETS, UNSIGNED
 from leadline.training.optimizer import AdamW
 from leadline.training.telemetry import Gauge, Telemetry
 
-_UNSIGNED = {name for features in FEATURE_SETS.values() for name, sign in features.mirror.items() if sign == UNSIGNED}
+_UNSIGNED = {
+    name for features in FEATURE_SETS.values() for name, sign in features.sign_by_name.items() if sign == UNSIGNED
+}
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, Encoder, ExtraLoss, Lesson
 from leadline.agents.env.observations import ACCOUNT_INPUTS
-from leadline.nn.layers import FeatureGate, GatedResidual, StateSpace
-from leadline.nn.windows import SlidingAttention
+from leadline.nn.layers import FeatureGate, GatedResidual, SlidingAttention, StateSpace
 from leadline.training.telemetry import Gauge
 
 _INPUT_GROUPS = {

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from leadline.agents.components.base import Context, ExtraLoss, LearnerView, Lesson, ReplayTransform
 from leadline.agents.env.vector import Transition, VectorEnv, Wrapper
 from leadline.agents.experience.replay import Batch
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.training.telemetry import Gauge
 
 _MAX_SURPRISE = 10  # times the batch's mean

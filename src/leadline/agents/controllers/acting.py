@@ -7,7 +7,7 @@ from leadline.agents.components.base import Component, Context, LearnerView, Les
 from leadline.agents.components.extra_losses import REPORTED_QUANTILES, ImplicitQuantiles
 from leadline.agents.components.replay_transforms import HAS_GOAL
 from leadline.agents.env.trading_env import HOLD, TradingEnv
-from leadline.training.telemetry import OPEN_LOOP, Gauge, Telemetry
+from leadline.training.telemetry import SLOW_SMOOTHING, Gauge, Telemetry
 
 _TARGET_ENTROPY = 0.7  # of the maximum
 _NOISE_GAIN, _NOISE_LEVEL_RANGE = 0.005, (1e-3, 1.0)
@@ -56,7 +56,7 @@ def loss_readiness(loss: Tensor, peak: Tensor) -> Tensor:
 
 
 def _readiness_gauges(name: str, producer: str) -> list[Gauge]:
-    loss = Gauge(f"{name}_loss", producer, pace=OPEN_LOOP, logged=False)
+    loss = Gauge(f"{name}_loss", producer, smoothing=SLOW_SMOOTHING, logged=False)
     return [Gauge(name, producer), loss, Gauge(f"{name}_peak", producer, logged=False)]
 
 
@@ -101,7 +101,7 @@ class TradingActivity(Component):
         self.signs[0] = torch.tensor(_DIRECTION_SIGNS)
         self.gauges = [
             # The fractions of decisions that change sides, end in a position, exit one, and begin in one.
-            Gauge("conduct", "trading", (4,), pace=OPEN_LOOP, logged=False),
+            Gauge("conduct", "trading", (4,), smoothing=SLOW_SMOOTHING, logged=False),
             *(Gauge(name, "trading") for name in _ACTIVITY_GAUGES),
             Gauge("discount", "trading", (len(context.branches),), initial=context.config.agent.discount),
             Gauge("divergence", "trading", initial=context.divergence),
@@ -159,7 +159,7 @@ class QuantileLevels(Component):
         super().__init__(context)
         self.default_levels = nn.Buffer(torch.tensor(REPORTED_QUANTILES), persistent=False)
         self.gauges = [
-            Gauge("skew", "levels", pace=OPEN_LOOP),
+            Gauge("skew", "levels", smoothing=SLOW_SMOOTHING),
             Gauge("quantile_levels", "levels", self.default_levels.shape),
             Gauge("cvar_level", "levels"),
             *_readiness_gauges("iqn_readiness", "levels"),

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from leadline.agents.components.base import Component, Context, Encoder, ExtraLoss, LearnerView, Lesson, ReplayTransform
 from leadline.agents.experience.replay import Batch
-from leadline.training.telemetry import OPEN_LOOP, Gauge
+from leadline.training.telemetry import SLOW_SMOOTHING, Gauge
 
 _FAST_EMA_RATE, _SLOW_EMA_RATE = 0.1, 0.001
 _GROUPS = "parts", "trunk", "head"  # of parameters, by the network's attribute that holds them
@@ -71,9 +71,9 @@ class AdaptiveAdam(Component):
         *(Gauge(name, "steps", (len(_GROUPS),)) for name in _HYPERPARAMETERS),
         *(Gauge(name, "steps") for name in _LIMITS),
         # The cosine of successive gradients, that of the step and the weights, and the gradient's norm.
-        Gauge("group_signals", "steps", (3, len(_GROUPS)), pace=OPEN_LOOP, logged=False),
+        Gauge("group_signals", "steps", (3, len(_GROUPS)), smoothing=SLOW_SMOOTHING, logged=False),
         # The winsorised norm, and the 99th percentiles of weights and gradients.
-        Gauge("usual_sizes", "steps", (3,), pace=OPEN_LOOP, logged=False),
+        Gauge("usual_sizes", "steps", (3,), smoothing=SLOW_SMOOTHING, logged=False),
         Gauge("beta_products", "steps", (2, len(_GROUPS)), initial=1, logged=False),
     )
 
@@ -147,7 +147,7 @@ class OutlierClipping(Encoder, ReplayTransform):
         super().__init__(context)
         self.most = nn.Buffer(torch.tensor(_MIN_BOUNDS[1]))  # the bound on features, which the trained agent keeps
         self.gauges = [
-            Gauge("percentiles", "bounds", (2,), "run", pace=OPEN_LOOP, logged=False),
+            Gauge("percentiles", "bounds", (2,), "run", smoothing=SLOW_SMOOTHING, logged=False),
             *(Gauge(name, "bounds") for name in ("return_bound", "feature_bound")),
         ]
 
@@ -191,7 +191,10 @@ class LossWeighting(ExtraLoss):
         super().__init__(context)
         mask = context.action_mask()
         self.uniform_policy = nn.Buffer(mask / mask.sum(1, keepdim=True), persistent=False)
-        self.gauges = [Gauge("flatness", "shares", pace=OPEN_LOOP), Gauge("loss_shares", "shares", (3,), initial=1)]
+        self.gauges = [
+            Gauge("flatness", "shares", smoothing=SLOW_SMOOTHING),
+            Gauge("loss_shares", "shares", (3,), initial=1),
+        ]
 
     def loss(self, lesson: Lesson) -> Tensor:
         extras = zip(_WEIGHTED_LOSSES, self.telemetry["loss_shares"] - 1, strict=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from leadline.agents.components.base import Component, Context, LearnerView, Lesson, ReplayTransform
 from leadline.agents.experience.replay import Batch
 from leadline.agents.networks.value_heads import CategoricalHead, project
-from leadline.training.telemetry import OPEN_LOOP, Gauge
+from leadline.training.telemetry import SLOW_SMOOTHING, Gauge
 
 _REWARD_EMA_RATE = 0.002  # slow, since every Q-value that was learned is in units of the reward scale
 _Q_EMA_RATE = 0.01
@@ -102,7 +102,7 @@ class AdaptiveSupport(Component, CategoricalHead):
         self.patience = nn.Buffer(torch.ones(branches, 1))  # each branch raises the discounts to this power
         self.atom_indices = nn.Buffer(torch.arange(_MAX_ATOMS), persistent=False)
         self.gauges = [
-            Gauge("target_moments", "support", (2, branches), "run", pace=OPEN_LOOP, logged=False),
+            Gauge("target_moments", "support", (2, branches), "run", smoothing=SLOW_SMOOTHING, logged=False),
             Gauge("headroom", "support", (branches,), "run", _INITIAL_HEADROOM),
             Gauge("atom_half_width", "support", (branches,), "run", _INITIAL_HEADROOM),
             Gauge("farthest_target", "support", (branches,), "run", logged=False),

@@ -16,8 +16,7 @@ from leadline.data.market import Ints, Market, iso
 from leadline.features.splits import Split, split_by_time
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.provenance import Provenance
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError, note
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.replay import split_into_segments
 from leadline.trading.simulator.structs import ParamsBuilder, Records

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from leadline.agents.env.trading_env import REWARD_PARTS, TradingEnv
 from leadline.forecast.baselines import CLIP
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.structs import net_pnl
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from leadline.data.market import Market, MarketKind
 from leadline.features.sets import FEATURE_SETS, SIGNED, UNSIGNED, compute_features
 from leadline.forecast.baselines import Scaler
-from leadline.forecast.expected_move import signed_probability
 from leadline.forecast.forecaster import Forecaster
+from leadline.forecast.signal import signed_probability
 
 ACCOUNT_INPUTS = (  # `write_observation` in native/sim/environment.hpp
     *("position", "open_orders", "open_profit", "time_held", "drawdown", "resting", "queue_ahead", "cap", "barred"),
@@ -47,7 +47,7 @@ class ObservationBuilder(nn.Module):
     def __init__(self, kind: MarketKind, decide_every: int, forecaster: Forecaster | None) -> None:
         super().__init__()
         self.kind, self.decide_every, self.forecaster = kind, decide_every, forecaster
-        mirror = {**FEATURE_SETS[kind].mirror, "log_volatility": UNSIGNED}
+        mirror = {**FEATURE_SETS[kind].sign_by_name, "log_volatility": UNSIGNED}
         for horizon in forecaster.horizons if forecaster else ():
             mirror |= {f"lean_{horizon}": SIGNED, f"p_move_{horizon}": UNSIGNED}
         self.names = *mirror, *ACCOUNT_INPUTS

@@ -16,8 +16,8 @@ from leadline.native import _core
 from leadline.native.cuda_kernels import ENVIRONMENT
 from leadline.runtime.kernels.launching import load_kernel
 from leadline.trading.simulator import structs
-from leadline.trading.simulator.accounts import SimOptions
 from leadline.trading.simulator.gpu import block_size, device_struct, view_macros
+from leadline.trading.simulator.replay import SimOptions
 from leadline.trading.simulator.structs import ACCOUNT, SIM_BATCH, Records, as_words
 from leadline.training.telemetry import Gauge, Telemetry
 

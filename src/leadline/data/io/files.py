@@ -19,7 +19,7 @@ from typing import IO, Any
 import pyarrow as pa
 import zstandard
 
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 HEAD_BYTES = 256 << 10
 _OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from leadline.data.io.files import InputFile
 from leadline.data.market import MISSING, Ints, Mask
 from leadline.native import _core
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 _MAX_EXACT_FLOAT = 1e15  # below this, rounding a scaled float64 recovers the decimal that it stood for
 _BLOCK_ROWS = 32_768

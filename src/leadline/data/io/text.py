@@ -18,7 +18,7 @@ import pyarrow.csv
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import RowBlock
 from leadline.data.market import Mask
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 CellTest = Callable[[list[str]], bool]  # takes the cells of one line
 

@@ -12,7 +12,7 @@ from leadline.data.io.row_block import ArrowTable, is_table
 from leadline.data.io.text import line_blocks
 from leadline.data.vendors import bars, binance, bybit, columns, databento, lobster, tables, tardis
 from leadline.data.vendors.reader import Reader
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 _TABLE_READERS: dict[columns.Content, Callable[[tables.Table, columns.Layout, ReadConfig], Reader]] = {
     "levels": tables.BookTableReader,

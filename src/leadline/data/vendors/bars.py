@@ -11,11 +11,11 @@ from leadline.data.io.row_block import RowBlock
 from leadline.data.market import DAY_NS, MISSING, VOLUME, Ints, Trades, bar_gap_ns
 from leadline.data.vendors.columns import BAR_PRICES, Layout
 from leadline.data.vendors.databento import BAR_INTERVAL_NS
-from leadline.data.vendors.rows import Rows, lag
+from leadline.data.vendors.reader import Rows, lag
 from leadline.data.vendors.tables import Table, TableReader
 from leadline.native import _core
 from leadline.runs.settings import duration_ns
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 
 class BarTableReader(TableReader):

@@ -8,7 +8,7 @@ from typing import Literal
 from leadline.data.config import ColumnsConfig
 from leadline.data.io.text import find_columns, normalise_name
 from leadline.data.market import LEVELS
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 MAX_COLUMNS, MAX_LEVELS = 10_000, 1000
 LEVEL_PARTS = "bid_price", "bid_size", "ask_price", "ask_size"

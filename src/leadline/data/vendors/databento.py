@@ -17,10 +17,19 @@ from leadline.data.events import ReadStats, Updates
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import SizeOverflowError
 from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, NANO, BookKey, Ints, Mask, Trades
-from leadline.data.vendors.reader import Reader, RowFilter, any_in_update, update_of_row, whole_updates
-from leadline.data.vendors.rows import Rows, lag, lead, take
+from leadline.data.vendors.reader import (
+    Reader,
+    RowFilter,
+    Rows,
+    any_in_update,
+    lag,
+    lead,
+    take,
+    update_of_row,
+    whole_updates,
+)
 from leadline.native import _core
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 MBP_10 = 0x0A
 BAR_INTERVAL_NS = {0x20: NANO, 0x21: 60 * NANO, 0x22: 3600 * NANO, 0x23: DAY_NS, 0x24: DAY_NS}  # by record type

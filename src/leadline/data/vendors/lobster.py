@@ -15,10 +15,21 @@ from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import CsvFile
 from leadline.data.market import ASK_PX, BID_PX, DAY_NS, DECIMALS, LEVELS, MISSING, NANO, BookKey, Ints, Mask, Trades
 from leadline.data.vendors.columns import MAX_LEVELS
-from leadline.data.vendors.reader import Reader, RowFilter, any_in_update, update_of_row, whole_updates
-from leadline.data.vendors.rows import Rows, forward_fill, last_of_run, pad_levels, row_count, take
+from leadline.data.vendors.reader import (
+    Reader,
+    RowFilter,
+    Rows,
+    any_in_update,
+    forward_fill,
+    last_of_run,
+    pad_levels,
+    row_count,
+    take,
+    update_of_row,
+    whole_updates,
+)
 from leadline.data.vendors.tables import parse_levels
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 ADD, EXECUTION, HIDDEN, CROSS, HALT = 1, 4, 5, 6, 7
 PRICE_DECIMALS = 5  # prices are dollars times 10,000, so this many more make units of 1e-9

@@ -18,10 +18,20 @@ from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import first_lines, line_blocks
 from leadline.data.market import DECIMALS, LATEST_NS, LEVELS, BookKey, Ints, Trades
-from leadline.data.vendors.reader import Reader, RowFilter, any_in_update, update_of_row, whole_updates
-from leadline.data.vendors.rows import Rows, concat, last_of_run, row_count, take
+from leadline.data.vendors.reader import (
+    Reader,
+    RowFilter,
+    Rows,
+    any_in_update,
+    concat,
+    last_of_run,
+    row_count,
+    take,
+    update_of_row,
+    whole_updates,
+)
 from leadline.native import _core
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 _LINE = re.compile(rb"\s*([\d.]*)[\s,:]*(\{.*)")
 _DECODER = json.JSONDecoder(parse_float=str)  # a price must not pass through a float

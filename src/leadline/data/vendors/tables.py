@@ -21,9 +21,8 @@ from leadline.data.io.times import TimeParser
 from leadline.data.market import DECIMALS, MISSING, BookKey, Ints
 from leadline.data.vendors.columns import BAR_PRICES, LEVEL_PARTS, Layout, looks_like_header
 from leadline.data.vendors.databento import ACTIONS, SIDES, Definition, DefinitionReader, book_updates, is_live
-from leadline.data.vendors.reader import Reader, RowFilter
-from leadline.data.vendors.rows import Rows, pad_levels, take
-from leadline.runtime.errors import LeadlineError
+from leadline.data.vendors.reader import Reader, RowFilter, Rows, pad_levels, take
+from leadline.runtime.messages import LeadlineError
 
 Table = CsvFile | ArrowTable
 

@@ -13,10 +13,9 @@ from leadline.forecast.controllers.base import Batch, Controller, Snapshot
 from leadline.forecast.controllers.routing import Routing
 from leadline.forecast.models import Network
 from leadline.nn.heads import ForwardOptions
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError, note
 from leadline.training.optimizer import AdamW
-from leadline.training.telemetry import OPEN_LOOP, Gauge, Telemetry
+from leadline.training.telemetry import SLOW_SMOOTHING, Gauge, Telemetry
 
 _MIN_SMOOTHNESS = 1e-4
 _EPSILON = 1e-12
@@ -41,7 +40,7 @@ class Balance(Controller):
     def __init__(self, horizons: int) -> None:
         self.gauges = [
             Gauge("trunk_gain", "balance", (horizons,), initial=1.0),
-            Gauge("loss_spread", "balance", pace=OPEN_LOOP),
+            Gauge("loss_spread", "balance", smoothing=SLOW_SMOOTHING),
         ]
 
     def adjust_forward(self, options: ForwardOptions, gauges: Snapshot) -> ForwardOptions:

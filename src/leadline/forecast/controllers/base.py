@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leadline.forecast.predictor import State
 from leadline.nn.heads import ForwardOptions
-from leadline.runs.metrics import FitDetails
+from leadline.runs.schemas import FitDetails
 from leadline.training.telemetry import Gauge, Telemetry
 
 Snapshot = Mapping[str, Tensor]  # a copy of the gauges, by name

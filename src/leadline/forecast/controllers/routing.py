@@ -15,9 +15,9 @@ from leadline.features.labels import UNKNOWN
 from leadline.forecast.controllers.base import Batch, Controller, Snapshot, jitter
 from leadline.forecast.models import Network
 from leadline.nn.heads import ForwardOptions
-from leadline.runs.metrics import FitDetails, RoutingBucket
+from leadline.runs.schemas import FitDetails, RoutingBucket
 from leadline.training.optimizer import AdamW
-from leadline.training.telemetry import OPEN_LOOP, Gauge, Telemetry
+from leadline.training.telemetry import SLOW_SMOOTHING, Gauge, Telemetry
 
 _DRIFT_SAMPLE_STEPS = 100  # after warm-up, to learn how fast the time constants typically move
 WIDEN, BORROW, COPY = 1, 2, 3  # the remedies; after the last, the horizon counts as degraded
@@ -48,7 +48,7 @@ class Routing(Controller):
         self._quartile_ranks = [torch.tensor(f(ranks).astype(np.int64), device=device) for f in (np.floor, np.ceil)]
         self._quartile_fractions = torch.tensor(ranks % 1, dtype=torch.float32, device=device)
         self.gauges = [
-            Gauge("tau_drift", "routing", pace=OPEN_LOOP),
+            Gauge("tau_drift", "routing", smoothing=SLOW_SMOOTHING),
             Gauge("watched_drifts", "routing", (_DRIFT_SAMPLE_STEPS,), logged=False),
             Gauge("drift_threshold", "routing"),
             Gauge("validation_stalled", "routing", logged=False),
@@ -57,8 +57,8 @@ class Routing(Controller):
             Gauge("bucket", "routing", (channels,), resets="run", logged=False),
             Gauge("log_tau_floor", "routing", (horizons,), resets="run"),
             Gauge("log_tau_ceiling", "routing", (horizons,), resets="run"),
-            Gauge("label_jitter", "routing", (horizons,), pace=OPEN_LOOP),
-            Gauge("label_variance", "routing", (horizons,), pace=OPEN_LOOP, logged=False),
+            Gauge("label_jitter", "routing", (horizons,), smoothing=SLOW_SMOOTHING),
+            Gauge("label_variance", "routing", (horizons,), smoothing=SLOW_SMOOTHING, logged=False),
             Gauge("damping", "routing", (horizons,), initial=1.0),
             *dead_bucket_gauges(horizons),
         ]
@@ -161,7 +161,7 @@ def _median(values: Tensor) -> Tensor:
 def dead_bucket_gauges(horizons: int) -> list[Gauge]:
     shape = (horizons,)
     return [
-        Gauge("activity", "dead buckets", shape, resets="run", pace=(0.4, 0.4)),
+        Gauge("activity", "dead buckets", shape, resets="run", smoothing=(0.4, 0.4)),
         Gauge("first_activity", "dead buckets", shape, resets="run", logged=False),
         Gauge("routed_steps", "dead buckets", resets="run", logged=False),
         Gauge("quiet_steps", "dead buckets", shape, logged=False),

@@ -16,7 +16,7 @@ from leadline.forecast.live.stream import StreamSpec, refuse_pickling, replay_fe
 from leadline.forecast.predictor import ForecastModel
 from leadline.native import _core
 from leadline.runtime.device import default_precision, matmul_precision
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.runtime.transfers import record_event
 from leadline.training.capture import capture
 

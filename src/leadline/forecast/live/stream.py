@@ -18,16 +18,16 @@ import safetensors.numpy
 import torch
 
 from leadline.data.events import FIRST, NEW
-from leadline.data.market import DAY_NS, NANO, Floats, Market, Mask
+from leadline.data.market import DAY_NS, NANO, Float32Array, Market, Mask
 from leadline.features.labels import Horizon
 from leadline.features.sets import trade_volumes
 from leadline.forecast.live.chains import baseline_chain
 from leadline.forecast.predictor import ForecastModel, PythonStage
 from leadline.forecast.provenance import Provenance
 from leadline.native import _core
-from leadline.runs import formats
+from leadline.runs import versions
 from leadline.runtime.device import default_precision
-from leadline.runtime.errors import LeadlineError, warn
+from leadline.runtime.messages import LeadlineError, warn
 
 _WARNINGS = (  # by the bits of `SanityCheck::Warning` in native/data/feed.hpp
     "got a price between its ticks, and uses it as it is. For another instrument, make it with that one's tick_size=.",
@@ -76,7 +76,9 @@ class StreamSpec:
             )
 
 
-def replay_feed(feed: _core.Feed, market: Market, events: range | None = None) -> Iterator[tuple[Floats, Mask, Mask]]:
+def replay_feed(
+    feed: _core.Feed, market: Market, events: range | None = None
+) -> Iterator[tuple[Float32Array, Mask, Mask]]:
     """Resets the feed and passes it a segment, by default the last.
 
     Yields, in chunks, the inputs and the resets of the rows that it took as events, and a mask of those rows.
@@ -161,7 +163,7 @@ class Stream(_core.Stream):
         self._spec.require_compatible(market)
         deque(self.replay_segment(market), maxlen=0)
 
-    def replay_segment(self, market: Market, events: range | None = None) -> Iterator[Floats]:
+    def replay_segment(self, market: Market, events: range | None = None) -> Iterator[Float32Array]:
         """Resets, then yields the probabilities after each event of a segment, in chunks of [events, horizons, 2]."""
         last = np.full((1, 2 * len(self.horizons)), 0.5, np.float32)
         for inputs, resets, is_event in replay_feed(self._feed, market, events):
@@ -183,7 +185,7 @@ class Stream(_core.Stream):
         floats, ints = self._export_state()
         parts = [np.array(floats), np.array(ints, np.int64), *(part.numpy() for part in self._python.state_parts())]
         body = safetensors.numpy.save({str(index): np.ascontiguousarray(part) for index, part in enumerate(parts)})
-        return _HEADER.pack(_MAGIC, formats.STREAM_STATE.version, self._identity, hashlib.sha256(body).digest()) + body
+        return _HEADER.pack(_MAGIC, versions.STREAM_STATE.version, self._identity, hashlib.sha256(body).digest()) + body
 
     def restore_state(self, state: bytes) -> None:
         """Goes on from a saved state. If that is refused, the stream stays as it was.
@@ -197,7 +199,7 @@ class Stream(_core.Stream):
         if not isinstance(state, bytes | bytearray) or len(state) < _HEADER.size or not state.startswith(_MAGIC):
             raise LeadlineError("This is not a stream's state. Give the bytes that save_state() returned.")
         _, version, identity, digest = _HEADER.unpack_from(state)
-        formats.STREAM_STATE.require_known(version, "restore_state")
+        versions.STREAM_STATE.require_known(version, "restore_state")
         body = bytes(state[_HEADER.size :])
         if hashlib.sha256(body).digest() != digest:
             raise LeadlineError("The state is damaged or cut off. Use warm_up() instead.")
@@ -226,10 +228,10 @@ class _PythonStages:
     def restore(self, parts: Iterator[torch.Tensor]) -> None:
         self._states = [tuple(next(parts) for _ in state) for state in self._states]
 
-    def step(self, inputs: Floats, reset: bool) -> Floats:
+    def step(self, inputs: Float32Array, reset: bool) -> Float32Array:
         return self.run(inputs[None], np.array([reset])).ravel()
 
-    def run(self, inputs: Floats, resets: Mask) -> Floats:
+    def run(self, inputs: Float32Array, resets: Mask) -> Float32Array:
         """Returns their part of the logits, as [events, horizons * 2]."""
         total = torch.zeros(len(inputs), self._horizons, 2, dtype=torch.float32, device="cpu")
         batch = torch.from_numpy(inputs[None]), torch.from_numpy(resets[None])

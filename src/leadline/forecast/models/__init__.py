@@ -17,7 +17,7 @@ from leadline.forecast.models.tlob import Tlob
 from leadline.forecast.predictor import State
 from leadline.nn.fused import MAX_OUTPUTS
 from leadline.nn.heads import DEFAULT_OPTIONS, ForwardOptions, GatedHeads
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.training.optimizer import ParamGroup
 
 TRUNKS: dict[str, type[Trunk]] = {
@@ -51,9 +51,11 @@ class Network(nn.Module):
         self.heads = GatedHeads(self.trunk.width, config.head, len(spans), outputs=2)
 
     @property
-    def fuses(self) -> bool:
+    def supports_fused(self) -> bool:
         """Whether the kernels of `nn.fused` can run this network."""
-        return isinstance(self.trunk, SsmCfc) and self.trunk.fuses and self.heads.skip.out_features <= MAX_OUTPUTS
+        return (
+            isinstance(self.trunk, SsmCfc) and self.trunk.supports_fused and self.heads.skip.out_features <= MAX_OUTPUTS
+        )
 
     def initial_state(self, batch_size: int) -> State:
         return tuple(self.scaler.centre.new_zeros(batch_size, *shape) for shape in self.trunk.state_shapes)
@@ -61,11 +63,11 @@ class Network(nn.Module):
     def forward(
         self, inputs: Tensor, reset: Tensor, state: State, options: ForwardOptions = DEFAULT_OPTIONS
     ) -> tuple[Tensor, State]:
-        if options.operands:
+        if options.fused_dtype:
             from leadline.nn.fused.heads import head_logits
 
             assert isinstance(self.trunk, SsmCfc)
-            hidden, state = self.trunk.fused(self.scaler(inputs), reset.contiguous(), state, options.operands)
+            hidden, state = self.trunk.fused(self.scaler(inputs), reset.contiguous(), state, options.fused_dtype)
             return head_logits(self.heads, hidden, options).unflatten(0, reset.shape), state
         hidden, state = self.trunk(self.scaler(inputs), reset, state)
         return self.heads(hidden, options), state

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.predictor import State
-from leadline.nn.layers import CfC
-from leadline.nn.recurrent import Recurrent
+from leadline.nn.layers import CfC, Recurrent
 
 
 class Trunk(nn.Module):

@@ -7,8 +7,7 @@ from leadline.data.market import LEVELS
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.models.base import Trunk, level_sides
 from leadline.forecast.predictor import State
-from leadline.nn.recurrent import Recurrent
-from leadline.nn.windows import lagged_inputs, segment_ages
+from leadline.nn.layers import Recurrent, lagged_inputs, segment_ages
 
 _TAPS = 4
 _JOINED = 2, 2, LEVELS  # columns that each block joins: price with size, then ask with bid, then all levels

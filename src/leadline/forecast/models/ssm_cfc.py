@@ -15,7 +15,7 @@ class SsmCfc(Trunk):
         super().__init__(config, inputs, longest_span)
         self.has_ssm, self._has_cfc = config.name != "cfc", config.name != "ssm"
         self.width, self.state_shapes, self.floats_per_event = inputs, [], 0
-        self.fuses = inputs <= MAX_WIDTH
+        self.supports_fused = inputs <= MAX_WIDTH
         self.gate = FeatureGate(inputs)
         if self.has_ssm:
             self.first = StateSpace(inputs, config.width, config.state)
@@ -24,13 +24,13 @@ class SsmCfc(Trunk):
             self.second_norm = Norm(config.width)
             self.pool = AttentionPool(config.width)
             self.width = config.width
-            self.fuses &= config.width <= MAX_WIDTH and config.state <= MAX_STATES
+            self.supports_fused &= config.width <= MAX_WIDTH and config.state <= MAX_STATES
             self.state_shapes += [(config.state,), (config.state,), (config.width + 1,)]
             self.floats_per_event += 12 * (config.width + config.state)
         if self._has_cfc:
             self.cell = CfC(self.width, config.cell, longest_tau=2 * longest_span)
             self.width = config.cell
-            self.fuses &= config.cell <= MAX_WIDTH
+            self.supports_fused &= config.cell <= MAX_WIDTH
             self.state_shapes += [(config.cell,)]
             self.floats_per_event += 6 * config.cell
 
@@ -56,11 +56,11 @@ class SsmCfc(Trunk):
             x, next_state[-1] = self.cell(x, reset, state[-1])
         return x, tuple(next_state)
 
-    def fused(self, x: Tensor, reset: Tensor, state: State, operands: torch.dtype) -> tuple[Tensor, State]:
+    def fused(self, x: Tensor, reset: Tensor, state: State, fused_dtype: torch.dtype) -> tuple[Tensor, State]:
         """Runs the same pass by the kernels of `nn.fused`, if its sizes allow. The result is [batch * steps, width]."""
         from leadline.nn.fused import cell, gate, pool, state_space
 
-        x, next_state = gate.feature_gate(self.gate, x.flatten(0, 1), operands), list(state)
+        x, next_state = gate.feature_gate(self.gate, x.flatten(0, 1), fused_dtype), list(state)
         if self.has_ssm:
             x, next_state[0] = state_space.state_space_with_norm(self.first, self.first_norm, x, reset, state[0])
             x, next_state[1] = state_space.state_space_with_norm(self.second, self.second_norm, x, reset, state[1])

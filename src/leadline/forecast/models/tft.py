@@ -12,9 +12,7 @@ from torch.nn import functional
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.models.base import Trunk
 from leadline.forecast.predictor import State
-from leadline.nn.layers import AddAndNorm, GatedResidual
-from leadline.nn.recurrent import Recurrent
-from leadline.nn.windows import SlidingAttention, segment_ages
+from leadline.nn.layers import AddAndNorm, GatedResidual, Recurrent, SlidingAttention, segment_ages
 
 _HEADS = 4
 _EMBEDDING = 8  # of one variable; at the full width, these would take most of the step

@@ -13,8 +13,8 @@ from leadline.data.market import LEVELS
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.models.base import Trunk, level_sides
 from leadline.forecast.predictor import State
+from leadline.nn.layers import SlidingAttention, segment_ages
 from leadline.nn.scan import gated_scan
-from leadline.nn.windows import SlidingAttention, segment_ages
 
 _BLOCKS = 4
 _MIN_VARIANCE = 0.01  # a price that stood still for a while would otherwise be rounding noise, magnified

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import cast
 
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics import ComparedRun, ForecastMetrics, HeadlineScores, RunComparison
-from leadline.runtime.errors import LeadlineError, warn
+from leadline.runs.schemas import ComparedRun, ForecastMetrics, HeadlineScores, RunComparison
 from leadline.runtime.files import parsing
+from leadline.runtime.messages import LeadlineError, warn
 
 FORMAT_VERSION = 1
 

@@ -16,10 +16,10 @@ from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Logits
 from leadline.forecast.scoring import bootstrap
 from leadline.forecast.scoring.bootstrap import Estimate, Outcomes, auc, auc_estimate
-from leadline.runs import metrics
-from leadline.runs.metrics import BaselineComparison, ByHorizon, CalibrationBin, ForecastScores, ValidationScores
+from leadline.runs import schemas
+from leadline.runs.schemas import BaselineComparison, ByHorizon, CalibrationBin, ForecastScores, ValidationScores
 from leadline.runs.settings import duration_ns
-from leadline.runtime.errors import warn
+from leadline.runtime.messages import warn
 from leadline.runtime.transfers import to_device
 
 FORMAT_VERSION = 1
@@ -108,7 +108,7 @@ def validation_scores(logits: Logits, name: str, labels: Tensor) -> ValidationSc
     return scores
 
 
-def _tabulate(name: str, up: _ScoreTable, late: Mapping[str, Aucs], move: _ScoreTable) -> metrics.ModelScores:
+def _tabulate(name: str, up: _ScoreTable, late: Mapping[str, Aucs], move: _ScoreTable) -> schemas.ModelScores:
     """Returns the scores of the model or a baseline, keyed first by score and then by horizon."""
     return {
         "auc": {key: _value(up[key][name].auc) for key in up},
@@ -192,7 +192,7 @@ def compare(aucs: Aucs, late_aucs: Aucs, horizons: int) -> BaselineComparison:
     }
 
 
-def _verdict(aucs: Aucs, level: float) -> metrics.Verdict:
+def _verdict(aucs: Aucs, level: float) -> schemas.Verdict:
     """Better means above every baseline and above chance, and worse means below any baseline."""
     interval = model.interval(level) if (model := aucs["model"]) else None
     if interval is None:

@@ -23,9 +23,8 @@ from leadline.forecast.controllers import check_controllers
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.models import Network
 from leadline.runs.settings import size_bytes
-from leadline.runtime.console import format_bytes, note
 from leadline.runtime.device import seeded, usable_bytes
-from leadline.runtime.errors import LeadlineError, TrainingError
+from leadline.runtime.messages import LeadlineError, TrainingError, format_bytes, note
 from leadline.runtime.threads import chunks, thread_map
 from leadline.runtime.transfers import as_tensor, record_event, to_device
 
@@ -60,7 +59,7 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Tr
     is_large = max(size for _, size in config.model if isinstance(size, int)) > _MAX_SMALL_SIZE
     with torch.device("meta") if is_large else seeded(0, torch.device("cpu")):
         network = Network(config.model, data.feature_set.kind, data.spans)
-    if train.precision == "bf16" and not network.fuses:
+    if train.precision == "bf16" and not network.supports_fused:
         raise LeadlineError(
             "train.precision = bf16 serves ssm-cfc, ssm and cfc, at up to 128 channels, 16 states and 16 horizons. "
             "Leave it out."

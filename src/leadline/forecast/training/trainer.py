@@ -22,13 +22,13 @@ from leadline.forecast.predictor import State
 from leadline.forecast.training.batches import BatchSampler, TrainingPlan, validation_chunks
 from leadline.nn.heads import ForwardOptions
 from leadline.runs.folder import RunFolder
-from leadline.runs.metrics import FitDetails, ForecastTraining
+from leadline.runs.schemas import FitDetails, ForecastTraining
 from leadline.training.capture import capture
 from leadline.training.loop import LoopOptions, Trainer, TrainerState
 from leadline.training.optimizer import AdamW
-from leadline.training.telemetry import CLOSED_LOOP, OPEN_LOOP, Gauge, Telemetry, TelemetryBuffer
+from leadline.training.telemetry import FAST_SMOOTHING, SLOW_SMOOTHING, Gauge, Telemetry, TelemetryBuffer
 
-_WARM_UP_STEPS = 100
+_LR_WARMUP_STEPS = 100
 _MIN_FUSED_EVENTS = 1 << 15  # per step; smaller runs are over before the kernels would be compiled
 _GATE_SAMPLE_EVENTS = 20_000
 
@@ -51,7 +51,7 @@ def horizon_losses(sums: Tensor, counts: Tensor) -> Tensor:
 
 
 class TrainStep:
-    """Trains the network's residual logits on one batch per call. It never waits for the host, so it captures."""
+    """Trains the residual logits on one batch per call. It never waits for the host, as a CUDA graph needs."""
 
     def __init__(
         self, network: Network, baselines: Baselines, data: Dataset, plan: TrainingPlan, config: ForecastConfig
@@ -61,11 +61,13 @@ class TrainStep:
         self.data, self.plan, self.config = data, plan, config
         precision = train.precision or ("bf16" if plan.lanes * plan.window >= _MIN_FUSED_EVENTS else "tf32")
         # The type that the fused kernels multiply in, or None if this run does without them.
-        self.operands = torch.bfloat16 if device.type == "cuda" and precision == "bf16" and network.fuses else None
+        self.fused_dtype = (
+            torch.bfloat16 if device.type == "cuda" and precision == "bf16" and network.supports_fused else None
+        )
         self.sampler = BatchSampler(data, plan, device)
         self._recurrent_state = network.initial_state(plan.lanes)
         self._horizon_weights = baselines.bias.new_tensor(train.weights(data.spans, data.split.train.stop))
-        warm_up = min(_WARM_UP_STEPS, plan.steps // 10)
+        warm_up = min(_LR_WARMUP_STEPS, plan.steps // 10)
         self.optimizer = AdamW(network.parameter_groups(train), steps=plan.steps, warm_up_steps=warm_up, clip_norm=1.0)
         self.averaged_weights = self.optimizer.weights.clone()  # these are validated and kept
 
@@ -75,10 +77,10 @@ class TrainStep:
         gauges = [
             *(Gauge(name, "step") for name in ("train_loss", "gradient_norm", "learning_rate", "skipped_steps")),
             Gauge("lifetime_updates", "step", resets="never", logged=False),
-            Gauge("horizon_loss", "step", (len(spans),), pace=OPEN_LOOP),
+            Gauge("horizon_loss", "step", (len(spans),), smoothing=SLOW_SMOOTHING),
         ]
         if self._measures_jitter:
-            gauges.append(Gauge("jitter", "step", (len(spans),), pace=CLOSED_LOOP))
+            gauges.append(Gauge("jitter", "step", (len(spans),), smoothing=FAST_SMOOTHING))
         gauges += [gauge for controller in self.controllers for gauge in controller.gauges]
         self.telemetry = Telemetry(gauges, device)
         counters = [self.optimizer.skipped, self.optimizer.longest_streak]
@@ -104,7 +106,7 @@ class TrainStep:
         values_before = telemetry.values.clone()
         snapshot = telemetry.named(values_before)  # the loss is made from this copy, since the gauges will change
         features, resets, labels = self.sampler.next()
-        options = ForwardOptions(operands=self.operands)
+        options = ForwardOptions(fused_dtype=self.fused_dtype)
         for controller in self.controllers:
             options = controller.adjust_forward(options, snapshot)
         residual_logits, state = self.network(features, resets, self._recurrent_state, options)
@@ -127,7 +129,7 @@ class TrainStep:
         finite = optimizer.minimize(objective)
 
         with torch.no_grad():
-            self._carry_over(state, finite)
+            self._update_state_and_average(state, finite)
             telemetry["train_loss"].copy_(self.weighted(losses))
             telemetry["gradient_norm"].copy_(optimizer.gradient_norm)
             telemetry["skipped_steps"].copy_(optimizer.skipped)
@@ -140,7 +142,7 @@ class TrainStep:
             torch.where(finite, telemetry.values, values_before, out=telemetry.values)
             self.telemetry_buffer.record()
 
-    def _carry_over(self, state: State, finite: Tensor) -> None:
+    def _update_state_and_average(self, state: State, finite: Tensor) -> None:
         # The average spans the last quarter of the updates, until that is `average_steps` of them.
         rate = (4 / (self.optimizer.updates + 3)).clamp(min=1 / self.config.train.average_steps)
         averaged = self.averaged_weights.lerp(self.optimizer.weights, rate)
@@ -217,7 +219,7 @@ class ForecastTrainer(Trainer[ForecastTrainerState]):
         totals = torch.zeros(3, len(step.data.horizons), 2, device=self.device)
         for features, resets, labels in self._validation_chunks:
             features = features.contiguous()
-            residual_logits, state = step.network(features, resets, state, ForwardOptions(operands=step.operands))
+            residual_logits, state = step.network(features, resets, state, ForwardOptions(fused_dtype=step.fused_dtype))
             logistic = step.baselines(features)
             totals += torch.stack([loss_sums(logistic + residual_logits, labels)[0], *loss_sums(logistic, labels)])
         loss, logistic_loss = (float(step.weighted(horizon_losses(sums, totals[2]))) for sums in totals[:2])
@@ -233,7 +235,7 @@ class ForecastTrainer(Trainer[ForecastTrainerState]):
 
     def checkpoint_tensors(self) -> dict[str, Tensor]:
         step = self._step
-        ones = torch.ones_like(step.baselines.bias)  # the format holds the shares and factors, which training leaves
+        ones = torch.ones_like(step.baselines.bias)  # the format needs shares and factors, both 1 while training
         return {
             **step.state(),
             "model.shares": ones[None],

@@ -36,7 +36,6 @@ void require_length(size_t length, const Columns&... columns) {
 
 void bind_copies(nb::module_& module);
 void bind_data(nb::module_& module);
-void bind_environment(nb::module_& module);
 void bind_nn(nb::module_& module);
 void bind_plasticity(nb::module_& module);
 void bind_sim(nb::module_& module);

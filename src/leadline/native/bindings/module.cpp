@@ -8,7 +8,6 @@ NB_MODULE(_core, module) {
   bind_nn(module);
   bind_plasticity(module);
   bind_sim(module);
-  bind_environment(module);
   bind_stages(module);
   bind_stream(module);
 }

@@ -3,7 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arrays.hpp"
-#include "nn/chain.hpp"
+#include "nn/stages.hpp"
 
 namespace {
 

@@ -46,11 +46,12 @@ void check_account(const SimBatch& batch, int64_t index) {
   const Account& account = batch.accounts[index];
   const Order* orders = batch.orders + index * batch.slots;
   const ConsumedLiquidity* consumed = batch.consumed + index * kConsumedSlots;
-  require(params.column >= 0 && params.column < max<int64_t>(batch.columns, 1), "no such column of moves");
+  require(params.signal_column >= 0 && params.signal_column < max<int64_t>(batch.columns, 1),
+          "no such column of moves");
   require(params.lookback > 0 && params.sample_ns > 0 && params.decide_every > 0, "a length is not positive");
   require(account.working >= 0 && account.working <= batch.slots, "more orders than slots");
   require(account.consumed_levels >= 0 && account.consumed_levels <= kConsumedSlots, "too many consumed levels");
-  require(account.next_file_order >= 0 && account.next_file_order <= batch.file_orders, "no such order");
+  require(account.next_table_row >= 0 && account.next_table_row <= batch.table_rows, "no such order");
   for (int64_t i = 0; i < account.working; ++i) require(absolute(orders[i].side) == 1, "an order has no side");
   for (int64_t i = 0; i < account.consumed_levels; ++i) require(absolute(consumed[i].side) == 1, "a level has no side");
 }
@@ -67,33 +68,34 @@ __attribute__((flatten)) void run_one(const SimBatch batch, int64_t index) {
 template <typename Number>
 void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_event, In<int64_t, 1> trade_price_nanos,
               In<int64_t, 1> trade_size, In<int8_t, 1> trade_side, In<float, 2> moves, In<int64_t, 1> targets,
-              In<int64_t, 1> outage_ts, In<int64_t, 2> file, In<int64_t, 2> params, Out<int64_t, 3> accounts,
+              In<int64_t, 1> outage_ts, In<int64_t, 2> order_table, In<int64_t, 2> params, Out<int64_t, 3> accounts,
               Out<int64_t, 4> orders, Out<int64_t, 4> consumed, Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts,
-              int64_t first, bool records_orders, int64_t offset, int64_t tick_nanos, int64_t next_segment_ts,
+              int64_t overlap, bool records_orders, int64_t first_event, int64_t tick_nanos, int64_t next_segment_ts,
               int64_t threads) {
   SimBatch batch = new_batch(ts, values, trade_price_nanos, trade_size, trade_side, outage_ts, params, tick_nanos);
   const int64_t group = accounts.shape(1);
-  batch.first = first, batch.offset = offset, batch.next_segment_ts = next_segment_ts;
+  batch.overlap = overlap, batch.first_event = first_event, batch.next_segment_ts = next_segment_ts;
   batch.members = group - 1, batch.slots = orders.shape(2);
-  batch.columns = moves.shape(1), batch.file_orders = file.shape(0);
+  batch.columns = moves.shape(1), batch.table_rows = order_table.shape(0);
   batch.journal_capacity = journal.shape(1), batch.records_orders = records_orders;
   batch.trade_event = data_of("trade_event", trade_event, batch.trades);
   batch.moves = data_of("moves", moves, batch.rows);
   if (targets.size()) batch.targets = data_of("targets", targets, batch.rows);
-  batch.file = structs_of<const FileOrder>("file", file, batch.file_orders);
+  batch.order_table = structs_of<const TableOrder>("order_table", order_table, batch.table_rows);
   batch.accounts = structs_of<Account>("accounts", accounts, batch.count, group);
   batch.orders = structs_of<Order>("orders", orders, batch.count, group, batch.slots);
   batch.consumed = structs_of<ConsumedLiquidity>("consumed", consumed, batch.count, group, kConsumedSlots);
   batch.journal = structs_of<JournalRow>("journal", journal, batch.count, batch.journal_capacity);
   batch.journal_counts = data_of("journal_counts", journal_counts, batch.count);
 
-  require(batch.first == 0 || batch.first == 1, "`first` is neither 0 nor 1");
+  require(batch.overlap == 0 || batch.overlap == 1, "`overlap` is neither 0 nor 1");
   require(group > 0 && batch.members <= batch.columns, "each member needs a column of moves");
   for (int64_t i = 0; i < batch.count * group; ++i) {
-    require(!batch.accounts[i].in_segment || batch.first == 1, "the last event is missing");
+    require(!batch.accounts[i].in_segment || batch.overlap == 1, "the last event is missing");
     check_account(batch, i);
   }
-  for (int64_t i = 0; i < batch.file_orders; ++i) require(absolute(batch.file[i].side) == 1, "an order has no side");
+  for (int64_t i = 0; i < batch.table_rows; ++i)
+    require(absolute(batch.order_table[i].side) == 1, "an order has no side");
 
   const auto run = values.shape(1) == Bar<Number>::kWidth ? run_one<Bar, Number> : run_one<Book, Number>;
   nb::gil_scoped_release release;
@@ -137,7 +139,7 @@ void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_pri
   for (int64_t i = 0; i < batch.count; ++i) {
     const EnvState& env = envs.states[i];
     require(0 <= env.start && env.start < env.stop && 0 <= env.row && env.row < env.stop && env.stop <= batch.rows,
-            "an env is outside the market");
+            "an env is outside_segments the market");
     check_account(batch, i);
   }
   for (int64_t i = 0; envs.actions && i < 4 * batch.count; ++i) {
@@ -151,9 +153,9 @@ void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_pri
 template <typename Number>
 void bind_for(nb::module_& module) {
   module.def("simulate", &simulate<Number>, "ts"_a, "values"_a.noconvert(), "trade_event"_a, "trade_price_nanos"_a,
-             "trade_size"_a, "trade_side"_a, "moves"_a, "targets"_a, "outage_ts"_a, "file"_a, "params"_a,
+             "trade_size"_a, "trade_side"_a, "moves"_a, "targets"_a, "outage_ts"_a, "order_table"_a, "params"_a,
              "accounts"_a.noconvert(), "orders"_a.noconvert(), "consumed"_a.noconvert(), "journal"_a.noconvert(),
-             "journal_counts"_a.noconvert(), "first"_a, "records_orders"_a, "offset"_a, "tick_nanos"_a,
+             "journal_counts"_a.noconvert(), "overlap"_a, "records_orders"_a, "first_event"_a, "tick_nanos"_a,
              "next_segment_ts"_a, "threads"_a);
   module.def("step_envs", &step_envs<Number>, "ts"_a, "values"_a.noconvert(), "trade_price_nanos"_a, "trade_size"_a,
              "trade_side"_a, "outage_ts"_a, "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(),
@@ -170,7 +172,6 @@ void bind_sim(nb::module_& module) {
   module.attr("STRATEGY_SLOTS") = kStrategySlots;
   module.attr("CONSUMED_SLOTS") = kConsumedSlots;
   module.def("simulator_types",
-             types_of<AccountParams, Account, Order, ConsumedLiquidity, FileOrder, JournalRow, SimBatch>);
+             types_of<AccountParams, Account, Order, ConsumedLiquidity, TableOrder, JournalRow, SimBatch>);
+  module.def("environment_types", types_of<EnvState, EnvConfig, EnvBatch>);
 }
-
-void bind_environment(nb::module_& module) { module.def("environment_types", types_of<EnvState, EnvConfig, EnvBatch>); }

@@ -12,7 +12,7 @@
 
 #include "arrays.hpp"
 #include "data/feed.hpp"
-#include "nn/chain.hpp"
+#include "nn/stages.hpp"
 
 using namespace leadline;
 

@@ -10,7 +10,7 @@ namespace leadline {
 
 // Checks a feed's first books for mistakes that would give wrong forecasts and no error.
 struct SanityCheck {
-  // forecast/live/feed.py words these in the same order.
+  // forecast/live/stream.py words these in the same order.
   enum Warning : int { kOffGridPrice = 1, kCoarserTick = 2, kOtherDepth = 4, kNoTrades = 8, kTimeUnit = 16 };
   static constexpr int kEvents = 2000;
 

@@ -54,7 +54,7 @@ template <typename Number>
 void match_event(StrategyContext& ctx, int64_t now, const Bar<Number>& bar, const Trades&) {
   process_reports(ctx, now, bar.open());
   int64_t side = sign(ctx.account.local.position);
-  if (!side) side = sign(2 * bar.open() - bar.worst(+1) - bar.worst(-1));  // the longer way from the open
+  if (!side) side = sign(2 * bar.open() - bar.low() - bar.high());  // the longer way from the open
   if (!side) side = bar.mid() < bar.open() ? -1 : +1;
   for (int turn = 0; turn < 2; ++turn, side = -side) {
     trade_through(ctx, now, bar, side);

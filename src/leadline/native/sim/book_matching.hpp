@@ -1,47 +1,10 @@
-// How orders queue and fill on a book. Our own orders are not in it, and never meet each other.
+// How orders fill on a book. Our own orders are not in it, and never meet each other.
 #pragma once
 
-#include "market.hpp"
 #include "orders.hpp"
+#include "queue_model.hpp"
 
 namespace leadline::sim {
-
-constexpr double kUnknownQueue = 1e300;
-
-// All that is displayed on arrival is ahead. Beyond the visible depth, the order joins the back once its level shows.
-inline void join_queue(Order& order, int64_t displayed) {
-  order.displayed = displayed, order.traded = 0;
-  order.queue_ahead = displayed == kBeyondDepth ? kUnknownQueue : double(displayed);
-}
-
-// A trade at the price depletes the queue. Returns its excess, in whole lots.
-inline int64_t deplete_queue(Order& order, int64_t lots) {
-  const double excess = double(lots) - order.queue_ahead;
-  order.queue_ahead = max(-excess, 0.0);
-  return floor_count(excess + 1e-9);  // a fractional queue may miss a whole number by rounding
-}
-
-inline double queue_weight(const AccountParams& params, double lots) {
-  if (!params.queue_half_powers) return logarithm(1 + lots);
-  double weight = params.queue_half_powers % 2 ? sqrt(lots) : 1;
-  for (int64_t i = 2; i <= params.queue_half_powers; i += 2) weight *= lots;
-  return weight;
-}
-
-// The queue ahead never exceeds the displayed size. In the probabilistic model, a fall that trades do not explain comes
-// from ahead of us with the weight f(ahead) / (f(ahead) + f(behind)). Beyond the visible depth, the queue is frozen.
-inline void update_queue(const AccountParams& params, Order& order, int64_t displayed) {
-  if (displayed == order.displayed || displayed == kBeyondDepth) return;
-  const int64_t expected = order.displayed - order.traded;
-  if (params.probabilistic && displayed < expected && order.queue_ahead > 0) {
-    const double fall = double(expected - displayed);
-    const double ahead = queue_weight(params, order.queue_ahead);
-    const double behind = queue_weight(params, max(double(expected) - order.queue_ahead, 0.0));
-    if (ahead > 0) order.queue_ahead = max(order.queue_ahead - fall * (ahead / (ahead + behind)), 0.0);
-  }
-  order.queue_ahead = min(order.queue_ahead, double(displayed));
-  order.displayed = displayed, order.traded = 0;
-}
 
 // What we took stays gone until that level's displayed size changes.
 template <typename Number>
@@ -109,7 +72,7 @@ void arrive(StrategyContext& ctx, Order& order, const Book<Number>& book) {
 
 // While the feed shows no usable book, an order waits for the next one.
 inline void wait_for_book(StrategyContext& ctx, Order& order, int64_t next_ts) {
-  ++ctx.account.counts.waited;
+  ++ctx.account.counts.waited_for_book;
   if (order.cancel_ts < next_ts) return end_order(ctx, order, order.cancel_ts);
   order.arrival_ts = next_ts;
 }

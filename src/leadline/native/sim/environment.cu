@@ -8,7 +8,7 @@ using namespace leadline::sim;
 
 extern "C" __global__ void __launch_bounds__(64, 4) step_envs(const SimBatch* shared, const EnvBatch* shared_envs) {
   SimBatch batch = *shared;
-  batch.file_orders = 0;
+  batch.table_rows = 0;
   const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= batch.count) return;
   const EnvBatch envs = *shared_envs;

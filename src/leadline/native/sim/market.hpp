@@ -16,7 +16,7 @@ struct Book {
   // The levels on which orders of this side rest.
   int64_t price(int64_t side, int level) const { return row[(1 - int(side)) * kDepth + level]; }
   int64_t size(int64_t side, int level) const { return row[(2 - int(side)) * kDepth + level]; }
-  int64_t mid() const { return price(+1, 0) + price(-1, 0); }
+  int64_t mid() const { return price(+1, 0) + price(-1, 0); }  // in half ticks
   int64_t touch(int64_t side, const AccountParams&) const { return price(side, 0); }
   int64_t cost_to_cross(const AccountParams&) const { return price(-1, 0) - price(+1, 0); }  // in half ticks
 
@@ -41,6 +41,8 @@ struct Bar {
 
   int64_t open() const { return 2 * int64_t(row[0]); }
   // The low for a long, and the high for a short.
+  int64_t high() const { return 2 * int64_t(row[1]); }
+  int64_t low() const { return 2 * int64_t(row[2]); }
   int64_t worst(int64_t side) const { return 2 * int64_t(row[side > 0 ? 2 : 1]); }
   int64_t mid() const { return 2 * int64_t(row[3]); }
   int64_t volume() const { return row[4]; }
@@ -56,7 +58,7 @@ struct Trades {
   int64_t begin, end, tick_nanos;
 };
 
-// A chunk of one segment, for many accounts. If `first` is 1, row 0 is the event that they saw last.
+// A chunk of one segment, for many accounts. If `overlap` is 1, row 0 is the event that they saw last.
 struct SimBatch {
   const int64_t* ts;
   const void* values;
@@ -64,7 +66,7 @@ struct SimBatch {
   const int8_t* trade_side;
   const float* moves;                  // [rows, columns]: expected moves, in ticks
   const int64_t *targets, *outage_ts;  // [rows], or null
-  const FileOrder* file;
+  const TableOrder* order_table;
 
   const AccountParams* params;
   Account* accounts;            // [count, 1 + members]
@@ -73,8 +75,8 @@ struct SimBatch {
   JournalRow* journal;
   int64_t* journal_counts;
 
-  int64_t first, rows, trades, columns, file_orders, count, members, slots, journal_capacity, records_orders;
-  int64_t offset;  // the index of row 0 in the market
+  int64_t overlap, rows, trades, columns, table_rows, count, members, slots, journal_capacity, records_orders;
+  int64_t first_event;  // the index of row 0 in the market
   int64_t tick_nanos;
   int64_t next_segment_ts;  // or -1 if the segment goes on
 };

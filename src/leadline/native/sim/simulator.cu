@@ -1,6 +1,6 @@
 // The GPU's entry point: a thread for each account.
 //
-// The caller defines VIEW (Book or Bar) and NUMBER. HAS_FILE and HAS_MEMBERS let the compiler drop what goes unused,
+// The caller defines VIEW (Book or Bar) and NUMBER. HAS_TABLE and HAS_MEMBERS let the compiler drop what goes unused,
 // as does ONLY_STRATEGY, for a wide sweep: it is -1, or the one strategy of accounts that keep no journal.
 
 // Loops here run two or three times. Unrolled, they triple the code, and cost a quarter of the speed on an H100.
@@ -13,7 +13,7 @@ using namespace leadline::sim;
 // The bound allows 255 registers, which on an H100 is a fifth faster than twice the threads with 128.
 extern "C" __global__ void __launch_bounds__(64, 4) simulate(const SimBatch* shared) {
   SimBatch batch = *shared;
-  if (!HAS_FILE) batch.file_orders = 0, batch.slots = kStrategySlots;
+  if (!HAS_TABLE) batch.table_rows = 0, batch.slots = kStrategySlots;
   if (!HAS_MEMBERS) batch.members = 0;
   const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, slot = index * (1 + batch.members);
   if (index >= batch.count) return;
@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(64, 4) simulate(const SimBatch* sha
   if (ONLY_STRATEGY >= 0) params.strategy = ONLY_STRATEGY, batch.journal_capacity = 0, batch.records_orders = 0;
   Account account = batch.accounts[slot];
   Order* const stored = batch.orders + slot * batch.slots;
-#if HAS_FILE
+#if HAS_TABLE
   run_account<VIEW, NUMBER>(batch, index, params, account, stored);
 #else
   Order orders[kStrategySlots];

@@ -12,7 +12,7 @@
 namespace leadline::sim {
 
 constexpr int64_t kStrategySlots = 5;           // two quotes a side, and an exit
-constexpr int64_t kLastBookNs = 1'000'000'000;  // how long a segment's last book still serves a file's orders
+constexpr int64_t kLastBookNs = 1'000'000'000;  // how long a segment's last book still serves a table's orders
 
 // Delivers the orders and cancels that reach the exchange before `now`.
 // `view` is the book that stood until then, or the bar that has just closed.
@@ -20,14 +20,14 @@ template <typename View>
 void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, int64_t outage_ts) {
   Account& account = ctx.account;
   const int64_t before_ts = View::kIsBar ? account.last_ts + 1 : now;
-  for (bool more = true; more;) {  // a file's orders go one by one, so that few are ever in flight
-    const FileOrder* next = batch.file + account.next_file_order;
-    more = account.next_file_order < batch.file_orders && next->ts + ctx.params.latency_ns < before_ts;
+  for (bool more = true; more;) {  // a table's orders go one by one, so that few are ever in flight
+    const TableOrder* next = batch.order_table + account.next_table_row;
+    more = account.next_table_row < batch.table_rows && next->ts + ctx.params.latency_ns < before_ts;
     if (more) {
-      ++account.next_file_order;
+      ++account.next_table_row;
       const int64_t price = next->type == kMarket ? 0 : next->price;
       if (Order* order = send_order(ctx, next->ts, next->side, next->lots, next->type, price)) {
-        order->id = account.next_file_order;
+        order->id = account.next_table_row;
         if (next->cancel_ts != kNever) cancel_order(ctx, *order, next->cancel_ts);
       }
     }
@@ -46,8 +46,8 @@ void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_t now, 
 
 inline void open_segment(StrategyContext& ctx, const SimBatch& batch, int64_t now, int64_t mid, int64_t first_price) {
   Account& account = ctx.account;
-  for (; account.next_file_order < batch.file_orders; ++account.next_file_order, ++account.counts.outside) {
-    if (batch.file[account.next_file_order].ts + ctx.params.latency_ns >= now) break;
+  for (; account.next_table_row < batch.table_rows; ++account.next_table_row, ++account.counts.outside_segments) {
+    if (batch.order_table[account.next_table_row].ts + ctx.params.latency_ns >= now) break;
   }
   account.in_segment = true, account.last_ts = now, account.last_mid = mid;
   account.intent = {}, account.strategy_state = {}, account.strategy_state.first_mid = mid;
@@ -60,7 +60,7 @@ void close_segment(StrategyContext& ctx, const SimBatch& batch, const View& last
   Account& account = ctx.account;
   const int64_t now = account.last_ts;
   if constexpr (!View::kIsBar) {
-    const int64_t until_ts = batch.file_orders ? min(batch.next_segment_ts, now + kLastBookNs + 1) : now + 1;
+    const int64_t until_ts = batch.table_rows ? min(batch.next_segment_ts, now + kLastBookNs + 1) : now + 1;
     process_arrivals(ctx, batch, until_ts, last, kNever);
   }
   for (int i = 0; i < int(account.working); ++i) {
@@ -80,7 +80,7 @@ template <typename View>
 void update_atr(StrategyContext& ctx, int64_t now, const View& view) {
   AverageTrueRange& atr = ctx.account.atr;
   if constexpr (View::kIsBar) {
-    widen_period(atr, view.worst(-1), view.worst(+1));
+    widen_period(atr, view.high(), view.low());
     finish_period(atr, view.mid());
   } else {
     if (now >= atr.until_ts) finish_period(atr, ctx.account.last_mid), atr.until_ts = now + ctx.params.atr_ns;
@@ -102,7 +102,7 @@ int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_t now, 
   } else {
     open_segment(ctx, batch, now, mid, mid);
   }
-  if (input.strategy == kFile) return kRiskOverride;
+  if (input.strategy == kOrderTable) return kRiskOverride;
   update_atr(ctx, now, view);
   return apply_risk_rules(ctx, now, mid);
 }
@@ -115,7 +115,7 @@ void decide(StrategyContext& ctx, int64_t now, const View& view, const Trades& t
     if (cap != kRiskOverride) quote(ctx, now, view, input.move, cap);
   } else if (input.strategy == kAgent) {
     execute_action(ctx, now, view, input.target, cap);
-  } else if (input.strategy != kFile) {
+  } else if (input.strategy != kOrderTable) {
     int64_t& target = account.strategy_state.target;
     target = choose_target(ctx, now, view, trades, input);
     if (sign(target) != account.risk.blocked_side) account.risk.blocked_side = 0;
@@ -149,12 +149,12 @@ void run_account(const SimBatch& batch, int64_t index, const AccountParams& para
   Trades trades = {batch.trade_price_nanos, batch.trade_size, batch.trade_side, 0, 0, batch.tick_nanos};
   const auto event_of = [&](int64_t trade) { return trade < batch.trades ? batch.trade_event[trade] : kNever; };
   int64_t next_trade_event = event_of(0);
-  for (int row = int(batch.first); row < int(batch.rows); ++row) {
-    ctx.event = batch.offset + row;
+  for (int row = int(batch.overlap); row < int(batch.rows); ++row) {
+    ctx.event = batch.first_event + row;
     for (trades.begin = trades.end; next_trade_event <= ctx.event;) next_trade_event = event_of(++trades.end);
     const int64_t now = batch.ts[row];
     const float* moves = batch.moves + row * batch.columns;
-    StrategyInput input = {Strategy(params.strategy), batch.columns ? moves[params.column] : 0,
+    StrategyInput input = {Strategy(params.strategy), batch.columns ? moves[params.signal_column] : 0,
                            batch.targets ? batch.targets[row] : 0, batch.outage_ts ? batch.outage_ts[row] : kNever};
     for (int64_t member = 0; member < batch.members; ++member) {
       StrategyContext shadow = member_context(member);
@@ -168,7 +168,7 @@ void run_account(const SimBatch& batch, int64_t index, const AccountParams& para
   }
 
   if (batch.next_segment_ts >= 0 && account.in_segment) {
-    ctx.event = batch.offset + batch.rows - 1;
+    ctx.event = batch.first_event + batch.rows - 1;
     for (int64_t member = 0; member < batch.members; ++member) {
       StrategyContext shadow = member_context(member);
       close_segment(shadow, batch, view_at(batch.rows - 1));

@@ -18,11 +18,11 @@ enum Strategy : int64_t {
   kEnsemble,
   kRandom,
   kMomentum,
-  kReversion,
+  kMeanReversion,
   kVwap,
-  kTargets,
-  kFile,
-  kHold,
+  kPositionTable,
+  kOrderTable,
+  kBuyAndHold,
   kAgent
 };
 enum OrderStatus : int64_t { kInFlight, kResting, kEnded };
@@ -35,8 +35,8 @@ struct AccountParams {
   double fee_per_lot[2], fee_rate[2];  // by Liquidity
   int64_t half_spread, slippage;       // on bars, in half ticks
 
-  int64_t strategy, column, size, seed, lookback, sample_ns, decide_every;
-  double threshold, exit_threshold, pull, skew, inventory_skew, per_size, band;
+  int64_t strategy, signal_column, size, seed, lookback, sample_ns, decide_every;
+  double threshold, exit_threshold, pull, skew, inventory_skew, inverse_size, band;
 
   double equity, margin, breaker, trailing_stop;
   int64_t position_limit, kelly, atr_ns, hold_ns, flat_at_end;
@@ -49,8 +49,8 @@ struct ExecutionReport {
 };
 
 struct Order {
-  int64_t id, side, type, price, reason, status;
-  int64_t leaves_qty, local_leaves_qty;  // at the exchange, and as far as the strategy knows
+  int64_t id, side, type, price, reason, status;  // a market order's price is the most levels to take, or 0
+  int64_t leaves_qty, local_leaves_qty;           // at the exchange, and as far as the strategy knows
   int64_t arrival_ts, cancel_ts, end_known_ts;
   double queue_ahead;
   int64_t displayed, traded;  // the size last displayed at the price, and what has traded there since
@@ -71,7 +71,7 @@ struct ExchangeState {
 };
 
 struct Counts {
-  int64_t orders, ordered_lots, rejected, outside, waited, capped, blocked, lots_beyond_book;
+  int64_t orders, ordered_lots, rejected, outside_segments, waited_for_book, capped, blocked, lots_beyond_book;
 };
 
 // The account as the strategy knows it, after the response latency. No decision may read the ExchangeState.
@@ -114,7 +114,7 @@ struct ReturnStats {
 // An account holds no list, so that a GPU thread can keep it in registers.
 struct Account {
   int64_t in_segment, overflowed, last_ts, last_mid;
-  int64_t working, next_message_ts, next_report_ts, next_file_order, consumed_levels;
+  int64_t working, next_message_ts, next_report_ts, next_table_row, consumed_levels;
   ExchangeState exchange;
   Counts counts;
   LocalState local;
@@ -126,7 +126,7 @@ struct Account {
   ReturnStats returns;
 };
 
-struct FileOrder {
+struct TableOrder {
   int64_t ts, side, lots, type, price, cancel_ts;
 };
 

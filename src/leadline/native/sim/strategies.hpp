@@ -20,7 +20,7 @@ inline int64_t hold_or_switch(int64_t held, double signal, double entry, double 
   return double(sign(held)) * signal < exit ? 0 : held;
 }
 
-// The spread and two taker fees, in ticks.
+// The spread and two taker fees, in ticks. One way in half ticks equals a round trip in ticks.
 template <typename View>
 double round_trip_cost(const AccountParams& params, const View& view) {
   return double(view.cost_to_cross(params)) + params.fee_per_lot[kTakerFill] +
@@ -33,7 +33,7 @@ template <typename View>
 double above_vwap(StrategyState& state, const View& view, const Trades& trades) {
   const auto add = [&](double lots, double price) { state.volume += lots, state.turnover += lots * price; };
   if constexpr (View::kIsBar) {
-    add(double(view.volume()), double(view.worst(+1) + view.worst(-1) + view.mid() - 3 * state.first_mid) / 3);
+    add(double(view.volume()), double(view.low() + view.high() + view.mid() - 3 * state.first_mid) / 3);
   }
   for (int64_t i = trades.begin; i < trades.end; ++i) {
     const int64_t ticks = trades.price_nanos[i] / trades.tick_nanos, rest = trades.price_nanos[i] % trades.tick_nanos;
@@ -70,10 +70,10 @@ int64_t choose_target(StrategyContext& ctx, int64_t now, const View& view, const
       return (int64_t(splitmix64(splitmix64(params.seed + 0x9e3779b97f4a7c15) + now + state.events) % 3) - 1) *
              params.size;
     case kMomentum:
-    case kReversion:
+    case kMeanReversion:
     case kVwap:
       return scripted_target(ctx, input.strategy, view, trades);
-    case kHold:
+    case kBuyAndHold:
       return params.size;
     default:
       return input.target;
@@ -97,7 +97,8 @@ void trade_to_target(StrategyContext& ctx, int64_t now, const View& view, int64_
 
 constexpr int64_t kNoQuote = kNever;
 
-inline void keep_quote(StrategyContext& ctx, int64_t now, int64_t side, int64_t price, int64_t cap) {
+// Cancels quotes at other prices, and sends one at `price`. A side has at most two orders, one being cancelled.
+inline void update_quote(StrategyContext& ctx, int64_t now, int64_t side, int64_t price, int64_t cap) {
   int64_t open = 0;
   int orders = 0;
   bool has_live_quote = false;
@@ -113,21 +114,21 @@ inline void keep_quote(StrategyContext& ctx, int64_t now, int64_t side, int64_t 
   }
 }
 
-// A post-only quote a side, at the touch. The forecast and the inventory move one back, and the forecast can pull it.
+// Quotes post-only at the touch on both sides. Skew backs off the adverse side; a forecast over `pull` cancels it.
 template <typename View>
 void quote(StrategyContext& ctx, int64_t now, const View& view, double move, int64_t cap) {
   constexpr double kFarthestTicks = 1000;
   const AccountParams& params = ctx.params;
   const double shift =
-      params.skew * move - params.inventory_skew * (double(ctx.account.local.position) * params.per_size);
+      params.skew * move - params.inventory_skew * (double(ctx.account.local.position) * params.inverse_size);
   const int64_t ticks_back = floor_count(min(absolute(shift), kFarthestTicks) + 0.5);
   const bool pulled = absolute(move) > params.pull;
   const int64_t bid = pulled && move < 0 ? kNoQuote : view.touch(+1, params) - (shift < 0 ? ticks_back : 0);
   const int64_t ask = pulled && move > 0 ? kNoQuote : view.touch(-1, params) + (shift > 0 ? ticks_back : 0);
   ctx.account.counts.capped += params.size > cap;
   LastQuotes& last = ctx.account.quotes;
-  if (!last.up_to_date || bid != last.bid || cap != last.cap) keep_quote(ctx, now, +1, bid, cap);
-  if (!last.up_to_date || ask != last.ask || cap != last.cap) keep_quote(ctx, now, -1, ask, cap);
+  if (!last.up_to_date || bid != last.bid || cap != last.cap) update_quote(ctx, now, +1, bid, cap);
+  if (!last.up_to_date || ask != last.ask || cap != last.cap) update_quote(ctx, now, -1, ask, cap);
   last = {true, bid, ask, cap};
 }
 

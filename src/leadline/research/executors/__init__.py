@@ -8,7 +8,7 @@ from typing import Protocol, Self
 from leadline.data.market import Market
 from leadline.research.executors.cluster import RayAddress, RayExecutor
 from leadline.research.executors.local import InProcessExecutor, Job, Outcome, ProcessExecutor, share_market
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 
 class Executor(Protocol):

@@ -20,9 +20,8 @@ from typing import Any, Self
 
 from leadline.data.market import Market
 from leadline.research.executors.local import Job, Outcome, SharedMarket, Worker, worker_market
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.installation import require_extra
+from leadline.runtime.messages import LeadlineError, note
 
 _CONNECT_SECONDS, _JOIN_SECONDS, _POLL_SECONDS = 5, 30, 2
 _QUEUED_JOBS_PER_WORKER = 4  # jobs that wait are what makes a cluster scale up

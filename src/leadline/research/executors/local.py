@@ -23,8 +23,7 @@ from typing import IO, NamedTuple, Protocol, TypeVar
 import loky
 
 from leadline.data.market import Market
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError, note
 
 Outcome = TypeVar("Outcome", covariant=True)
 _ALIGNMENT_BYTES = 64

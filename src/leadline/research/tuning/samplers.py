@@ -16,8 +16,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
-from leadline.runs.metrics import Choice, Range, SearchSpace
-from leadline.trading.contract import Reals
+from leadline.runs.schemas import Choice, Range, SearchSpace
+from leadline.trading.contract import Float64Array
 
 Distributions = dict[str, BaseDistribution]
 
@@ -83,47 +83,47 @@ class PopulationSampler(BaseSampler):
         raise ValueError(f"{name} is not in the sampler's space")
 
     @abstractmethod
-    def _first_generation(self) -> Reals:
+    def _first_generation(self) -> Float64Array:
         """Returns the first points, as [size, settings]."""
 
     @abstractmethod
-    def _next_generation(self, losses: Reals) -> Reals:
+    def _next_generation(self, losses: Float64Array) -> Float64Array:
         """Returns the next points, given the last ones' losses. That of a pruned or failed trial is infinite."""
 
 
 class Swarm(PopulationSampler):
     """Accelerates each particle towards its best point and the swarm's. One that reaches a bound stops there."""
 
-    def _first_generation(self) -> Reals:
-        points: Reals = self._rng.random((self._size, len(self._space)))
+    def _first_generation(self) -> Float64Array:
+        points: Float64Array = self._rng.random((self._size, len(self._space)))
         self._velocities = (self._rng.random(points.shape) - points) / 2
         self._bests, self._best_losses = points, np.full(self._size, math.inf)
         return points
 
-    def _next_generation(self, losses: Reals) -> Reals:
+    def _next_generation(self, losses: Float64Array) -> Float64Array:
         self._bests = np.where((losses <= self._best_losses)[:, None], self._points, self._bests)
         self._best_losses = np.minimum(losses, self._best_losses)
         swarm_best = self._bests[self._best_losses.argmin()]
         cognitive, social = _ACCELERATION * self._rng.random((2, *self._points.shape))
         acceleration = cognitive * (self._bests - self._points) + social * (swarm_best - self._points)
         moved = self._points + _INERTIA * self._velocities + acceleration
-        points: Reals = moved.clip(0, 1)
+        points: Float64Array = moved.clip(0, 1)
         self._velocities = (points - self._points) * (points == moved)
         return points
 
 
 class CmaEs(PopulationSampler):
-    def _first_generation(self) -> Reals:
+    def _first_generation(self) -> Float64Array:
         bounds, seed = np.tile([0.0, 1.0], (len(self._space), 1)), int(self._rng.integers(2**31))
         self._optimizer = cmaes.CMA(self._start.copy(), _CMA_SIGMA, bounds, seed=seed, population_size=self._size)
         return self._ask()
 
-    def _next_generation(self, losses: Reals) -> Reals:
+    def _next_generation(self, losses: Float64Array) -> Float64Array:
         ranks = losses.argsort(kind="stable").argsort()
         self._optimizer.tell(list(zip(self._points, ranks.tolist(), strict=True)))
         return self._ask()
 
-    def _ask(self) -> Reals:
+    def _ask(self) -> Float64Array:
         return np.array([self._optimizer.ask() for _ in range(self._size)])
 
 

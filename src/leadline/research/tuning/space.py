@@ -8,9 +8,9 @@ from leadline.agents.config import AgentConfig
 from leadline.data.market import MarketKind
 from leadline.forecast.config import ForecastConfig
 from leadline.research.experiment import SEED_SETTINGS, SPACE_PREFIX, Experiment
-from leadline.runs.metrics import Choice, Range, SearchSpace
+from leadline.runs.schemas import Choice, Range, SearchSpace
 from leadline.runs.settings import Settings, as_mapping, full_name
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import unused_settings
 
 _NETWORK_PREFIXES = "model.", "train.", "controllers."

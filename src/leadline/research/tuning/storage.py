@@ -11,12 +11,11 @@ from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 
 from leadline.research.database import Database
 from leadline.research.request import ResearchRequest, require_same_fingerprint
-from leadline.runs import formats
+from leadline.runs import versions
 from leadline.runs.folder import RunFolder
-from leadline.runs.formats import Document
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError
+from leadline.runs.versions import Document
 from leadline.runtime.files import parsing
+from leadline.runtime.messages import LeadlineError, note
 
 _SCHEMA = "leadline_studies"  # Optuna and MLflow each have a table alembic_version, so they cannot share a schema
 _HEADER_ATTRIBUTE = "leadline"
@@ -99,7 +98,7 @@ class StudySession:
         study = optuna.load_study(study_name=self.name, storage=self.backend)
         header: Document | None = study.user_attrs.get(_HEADER_ATTRIBUTE)
         if header:
-            formats.STUDY.require_known(header["format_version"], self.location)
+            versions.STUDY.require_known(header["format_version"], self.location)
         elif study.trials:
             raise LeadlineError(f"{self.location}: the study {self.name!r} is not Leadline's. Choose another --name.")
         return header
@@ -110,7 +109,7 @@ class StudySession:
             storage=self.backend, study_name=self.name, direction="maximize", pruner=pruner, load_if_exists=True
         )
         if _HEADER_ATTRIBUTE not in study.user_attrs:
-            study.set_user_attr(_HEADER_ATTRIBUTE, {"format_version": formats.STUDY.version, **header})
+            study.set_user_attr(_HEADER_ATTRIBUTE, {"format_version": versions.STUDY.version, **header})
         return study
 
     def reopen_trial(self, study: optuna.Study, number: int) -> optuna.Trial:

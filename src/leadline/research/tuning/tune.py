@@ -29,12 +29,11 @@ from leadline.research.tuning.space import make_space, starting_point
 from leadline.research.tuning.storage import StudySession, StudyStorage, linked_study, open_session
 from leadline.research.walk_forward.folds import default_test_start, make_folds
 from leadline.research.walk_forward.jobs import Candidate, FoldJob, FoldResult, FoldRunner, JobCache
-from leadline.runs.formats import Document
-from leadline.runs.metrics import SearchMetrics, SearchSpace, StudyMetrics, TrialMetrics
+from leadline.runs.schemas import SearchMetrics, SearchSpace, StudyMetrics, TrialMetrics
 from leadline.runs.settings import toml_text
-from leadline.runtime.console import note
-from leadline.runtime.errors import LeadlineError, warn_all
+from leadline.runs.versions import Document
 from leadline.runtime.files import write_text
+from leadline.runtime.messages import LeadlineError, note, warn_all
 
 _MIN_POPULATION = 4
 _FIRST_FOLD_BLOCKS = 64
@@ -112,12 +111,12 @@ def _begin_or_resume(
     linked = linked_study(folder) if request.resume else {}
     database = storage.database or (Database.at(folder.study) if folder else None)
     session = stack.enter_context(open_session(database, storage.name)) if storage.database or linked else None
-    resumed = storage.header_to_resume(session, request, current) if session else None
-    first_job = None if resumed else _run_first_job(experiment, current["space"], runner)
-    if session and not resumed and session.header():
+    resume_from = storage.header_to_resume(session, request, current) if session else None
+    first_job = None if resume_from else _run_first_job(experiment, current["space"], runner)
+    if session and not resume_from and session.header():
         optuna.delete_study(study_name=session.name, storage=session.backend)
 
-    study_id = (resumed or linked).get("id") or uuid.uuid4().hex
+    study_id = (resume_from or linked).get("id") or uuid.uuid4().hex
     if folder:
         toml = toml_text(experiment.settings_to_store | request.space)
         if linked:
@@ -127,7 +126,7 @@ def _begin_or_resume(
         else:
             link = {"id": study_id, "name": storage.name, "storage": storage.url}
             folder.start(request.kind, {"study": link, **current}, toml)
-            folder.replace_earlier_run()
+            folder.commit_start()
     if first_job:
         runner.cache.put(*first_job)
     session = session or stack.enter_context(open_session(database, storage.name))

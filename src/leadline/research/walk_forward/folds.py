@@ -10,9 +10,9 @@ from leadline.data.config import SplitConfig
 from leadline.data.market import Ints, Market, iso
 from leadline.features.splits import cut_by_shares, describe_span, split_by_time
 from leadline.research.experiment import ResearchConfig, WalkConfig
-from leadline.runs.metrics import FoldSpans
+from leadline.runs.schemas import FoldSpans
 from leadline.runs.settings import duration_ns
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 _TEST_SHARE = 0.5
 _EMBARGO_SHARE = 0.01  # of the events before the first test

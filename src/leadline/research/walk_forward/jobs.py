@@ -23,22 +23,20 @@ from numpy.typing import NDArray
 from leadline.agents.config import AgentConfig
 from leadline.data.market import Ints, Market
 from leadline.forecast.config import ForecastConfig
-from leadline.forecast.provenance import Provenance
-from leadline.forecast.warm_start import WarmStart
+from leadline.forecast.provenance import Provenance, WarmStart
 from leadline.research.executors import Executor
 from leadline.research.experiment import SEED_SETTINGS, Experiment
 from leadline.research.walk_forward.folds import Fold
-from leadline.runs import formats
+from leadline.runs import versions
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.metrics import AucByHorizon, Baseline
+from leadline.runs.schemas import AucByHorizon, Baseline
 from leadline.runs.settings import READ_PREFIXES
-from leadline.runtime.console import note, silenced
-from leadline.runtime.errors import LeadlineError, LeadlineWarning, TrainingError, warn_all
 from leadline.runtime.files import atomic_write
 from leadline.runtime.kernels.receipts import KernelUsage, Receipt, record_used
+from leadline.runtime.messages import LeadlineError, LeadlineWarning, TrainingError, note, silenced, warn_all
 from leadline.trading.backtest import BacktestRequest, prepare_backtest, run_prepared
 from leadline.trading.builtin_strategies import choose_strategy
-from leadline.trading.contract import Reals
+from leadline.trading.contract import Float64Array
 from leadline.trading.trained_models import TrainedModel
 
 _OUT_OF_MEMORY = "out of memory", "can't allocate memory", "ALLOC_FAILED"  # PyTorch has no one type of error for it
@@ -65,7 +63,7 @@ class JobMetrics(_Extras):
 @dataclass(frozen=True)
 class FoldResult:
     ts: Ints  # of the return samples
-    pnl: Reals  # of each sample, in money
+    pnl: Float64Array  # of each sample, in money
     metrics: JobMetrics
     fills: pa.Table | None
     warm_start: WarmStart | None  # for the next fold
@@ -157,7 +155,7 @@ def _train(market: Market, job: FoldJob, device: str) -> tuple[list[TrainedModel
     experiment, warm = job.experiment, job.experiment.config.walk.warm
     split = job.fold.split_settings(market, experiment.config.split)
     if experiment.kind == "agent":
-        agent_config = agent_job.configure(experiment.fold_settings(AgentConfig) | split, RunOutput("agent"))
+        agent_config = agent_job.agent_config(experiment.fold_settings(AgentConfig) | split, RunOutput("agent"))
         warn_all(before_training(market, agent_config, None))
         policy, next_start = agent_job.train_fold(market, agent_config, choose_device(device), job.warm_start)
         return [policy], {}, next_start if warm else None
@@ -165,7 +163,7 @@ def _train(market: Market, job: FoldJob, device: str) -> tuple[list[TrainedModel
     settings, output = experiment.fold_settings(ForecastConfig) | split, RunOutput("forecaster")
     if job.warm_start:  # of the default horizons, it keeps only those that fitted the first fold
         settings.setdefault("train.horizons", job.warm_start.horizons)
-    config = forecast_job.configure(settings, output)
+    config = forecast_job.forecast_config(settings, output)
     model = forecast_job.train_forecaster(market, config, choose_device(device), output, job.warm_start)
     auc, logistic_auc = model.metrics["auc"], model.metrics["baselines"]["logistic"]["auc"]
     return [model], {"auc": auc, "logistic_auc": logistic_auc}, model.warm_start() if warm else None
@@ -200,7 +198,7 @@ class Candidate:
     def sample_times(self) -> Ints:
         return np.concatenate([result.ts for result in self.of_seed(self.seeds[0])])
 
-    def pnl_by_seed(self) -> Reals:
+    def pnl_by_seed(self) -> Float64Array:
         """Returns each sample's P&L over the folds so far, as [seeds, samples]."""
         return np.stack([np.concatenate([result.pnl for result in self.of_seed(seed)]) for seed in self.seeds])
 
@@ -230,7 +228,7 @@ class JobCache:
         if not self._folder:
             return self._in_memory.get(job.key)
         path = self._folder.jobs / f"{job.key}.safetensors"
-        if self._folder.holds_earlier_run or not path.exists():
+        if self._folder.start_is_pending or not path.exists():
             return None
         try:
             return _load_result(path)
@@ -242,7 +240,7 @@ class JobCache:
         if not self._folder:
             self._in_memory[job.key] = result
             return
-        self._folder.replace_earlier_run()
+        self._folder.commit_start()
         record_used(result.metrics["kernels"])  # they may have run in a worker
         self._folder.record_kernels()
         _save_result(self._folder.jobs / f"{job.key}.safetensors", result)
@@ -309,7 +307,7 @@ def _save_result(path: Path, result: FoldResult) -> None:
             writer.write_table(result.fills)
     arrays: dict[str, NDArray[np.generic]] = {"ts": result.ts, "changes": result.pnl}
     arrays["fills"] = np.frombuffer(fills.getvalue().to_pybytes(), np.uint8)
-    header = {"format_version": formats.FOLD_RESULT.version, "facts": result.metrics, "warm_start": None}
+    header = {"format_version": versions.FOLD_RESULT.version, "facts": result.metrics, "warm_start": None}
     if start := result.warm_start:
         arrays |= {f"warm_start.{name}": array for name, array in start.tensors.items()}
         provenance = start.provenance and start.provenance.to_json()
@@ -321,7 +319,7 @@ def _save_result(path: Path, result: FoldResult) -> None:
 def _load_result(path: Path) -> FoldResult:
     with safetensors.safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()["leadline"])
-    stored = formats.FOLD_RESULT.upgrade(header | {"arrays": safetensors.numpy.load_file(path)}, path)
+    stored = versions.FOLD_RESULT.upgrade(header | {"arrays": safetensors.numpy.load_file(path)}, path)
     ts, pnl, fills = (stored["arrays"].pop(name) for name in ("ts", "changes", "fills"))
     warm_start = None
     if start := stored["warm_start"]:

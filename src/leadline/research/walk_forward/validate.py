@@ -20,13 +20,12 @@ from leadline.research.request import ResearchRequest, fingerprint, require_same
 from leadline.research.statistics import mean_net_pnl, t_statistic
 from leadline.research.walk_forward.folds import Fold, first_test_event, make_folds
 from leadline.research.walk_forward.jobs import Candidate, FoldResult, FoldRunner, JobCache
-from leadline.runs import metrics as stored
+from leadline.runs import schemas
 from leadline.runs.folder import RunFolder
 from leadline.runs.settings import toml_text
-from leadline.runtime.console import note, progress
-from leadline.runtime.errors import LeadlineError, warn_all
 from leadline.runtime.files import atomic_write, parsing, write_text
-from leadline.trading.contract import Reals
+from leadline.runtime.messages import LeadlineError, note, progress, warn_all
+from leadline.trading.contract import Float64Array
 from leadline.trading.metrics import MIN_ROUND_TRIPS, EquityCurve, return_metrics
 
 MIN_SAMPLES = 100
@@ -38,7 +37,7 @@ _MAX_HOURLY_ROWS = 8  # with more, hours are grouped in threes
 _CHART_POINTS = 2000
 
 
-def run_validation(market: Market, request: ResearchRequest) -> stored.ValidationMetrics:
+def run_validation(market: Market, request: ResearchRequest) -> schemas.ValidationMetrics:
     """Validates, warns of the notices, and saves the result. Nothing is written until a job has finished."""
     experiment, folder = request.experiment.with_read_settings(market), request.folder
     market, config = request.prepare_market(market), experiment.config
@@ -54,7 +53,7 @@ def run_validation(market: Market, request: ResearchRequest) -> stored.Validatio
                 require_same_fingerprint(str(folder.path), folder.read_manifest(), current, ("tune.",))
             if folder.metrics.exists():
                 note(f"{folder.path} is already finished.")
-                return cast(stored.ValidationMetrics, folder.read_metrics())
+                return cast(schemas.ValidationMetrics, folder.read_metrics())
         elif folder:
             toml = toml_text(experiment.settings_to_store)
             folder.start(request.kind, fingerprint(market, experiment), toml, defer=True)
@@ -83,7 +82,7 @@ def _run_folds(market: Market, candidate: Candidate, folds: Sequence[Fold], requ
                     raise LeadlineError(candidate.failure.reason)
 
 
-def _validation_metrics(market: Market, candidate: Candidate, folds: Sequence[Fold]) -> stored.ValidationMetrics:
+def _validation_metrics(market: Market, candidate: Candidate, folds: Sequence[Fold]) -> schemas.ValidationMetrics:
     """The headline figures are means over the seeds, since no seed could have been chosen beforehand."""
     experiment, results = candidate.experiment, candidate.ordered_results
     walk, tuned, first = experiment.config.walk, experiment.config.tuned, results[0].metrics
@@ -91,7 +90,7 @@ def _validation_metrics(market: Market, candidate: Candidate, folds: Sequence[Fo
     trials = (tuned.trials or 1) + walk.tried
     correlation = statistics.diluted_correlation(tuned.correlation or 0, tuned.trials or 1, walk.tried)
     among_seeds = statistics.overfitting_probability(list(map(statistics.block_sums, by_seed)))
-    metrics: stored.OutOfSampleMetrics = {
+    metrics: schemas.OutOfSampleMetrics = {
         "symbol": market.symbol,
         "kind": market.kind,
         "synthetic": market.synthetic,
@@ -124,7 +123,7 @@ def _validation_metrics(market: Market, candidate: Candidate, folds: Sequence[Fo
     return with_verdict(metrics)
 
 
-def with_verdict(metrics: stored.OutOfSampleMetrics) -> stored.ValidationMetrics:
+def with_verdict(metrics: schemas.OutOfSampleMetrics) -> schemas.ValidationMetrics:
     net_pnl, probability = metrics["net_pnl"], metrics["deflated_sharpe"] or 0
     result = f"{'made' if net_pnl >= 0 else 'lost'} {money(abs(net_pnl))} out of sample"
     if not metrics["fills"]:
@@ -145,7 +144,7 @@ def with_verdict(metrics: stored.OutOfSampleMetrics) -> stored.ValidationMetrics
     return {"verdict": verdict, "summary": f"{verdict.capitalize()}: {subject} {result}{why}.", **metrics}
 
 
-def by_regime(market: Market, ts: Ints, by_seed: Reals) -> dict[str, list[stored.RegimeMetrics]]:
+def by_regime(market: Market, ts: Ints, by_seed: Float64Array) -> dict[str, list[schemas.RegimeMetrics]]:
     """Splits the P&L by time of day, and by running means of the mid's moves over earlier samples alone."""
     events = np.searchsorted(market.ts, ts, "right") - 1
     segments, mids = np.searchsorted(market.segment_starts, events, "right"), market.mid_half_ticks(events)
@@ -167,7 +166,7 @@ def by_regime(market: Market, ts: Ints, by_seed: Reals) -> dict[str, list[stored
     }
 
 
-def _regime_rows(names: Sequence[str], regimes: Ints, by_seed: Reals) -> list[stored.RegimeMetrics]:
+def _regime_rows(names: Sequence[str], regimes: Ints, by_seed: Float64Array) -> list[schemas.RegimeMetrics]:
     groups = {name: np.atleast_2d(by_seed)[:, regimes == index] for index, name in enumerate(names)}
     return [
         {"regime": name, "samples": pnl.shape[1], "net_pnl": mean_net_pnl(pnl), "t_statistic": t_statistic(pnl)}
@@ -176,7 +175,7 @@ def _regime_rows(names: Sequence[str], regimes: Ints, by_seed: Reals) -> list[st
     ]
 
 
-def _sample_metrics(ts: Ints, by_seed: Reals, equity: float, first_ts: int) -> stored.SampleMetrics:
+def _sample_metrics(ts: Ints, by_seed: Float64Array, equity: float, first_ts: int) -> schemas.SampleMetrics:
     mean, *seeds = (
         return_metrics(EquityCurve(ts, np.cumsum(pnl), np.zeros(0, np.int64), 0, 0, {}), equity, first_ts)
         for pnl in (by_seed.mean(0), *by_seed)
@@ -189,7 +188,7 @@ def _sample_metrics(ts: Ints, by_seed: Reals, equity: float, first_ts: int) -> s
     }
 
 
-def _totals(results: Sequence[FoldResult], num_seeds: int) -> stored.Totals:
+def _totals(results: Sequence[FoldResult], num_seeds: int) -> schemas.Totals:
     def per_seed(values: Iterable[float]) -> float:
         return round(sum(values) / num_seeds, 9)
 
@@ -204,7 +203,7 @@ def _totals(results: Sequence[FoldResult], num_seeds: int) -> stored.Totals:
     }
 
 
-def _fold_metrics(market: Market, fold: Fold, results: Sequence[FoldResult]) -> stored.FoldMetrics:
+def _fold_metrics(market: Market, fold: Fold, results: Sequence[FoldResult]) -> schemas.FoldMetrics:
     by_seed = np.stack([result.pnl for result in results])
     return {
         "fold": fold.number,
@@ -218,22 +217,22 @@ def _fold_metrics(market: Market, fold: Fold, results: Sequence[FoldResult]) -> 
     }
 
 
-def _seed_metrics(candidate: Candidate, seed: int, pnl: Reals) -> stored.SeedMetrics:
+def _seed_metrics(candidate: Candidate, seed: int, pnl: Float64Array) -> schemas.SeedMetrics:
     totals = _totals(candidate.of_seed(seed), 1)
     return {"seed": seed, **totals, "t_statistic": t_statistic(pnl), "max_drawdown": _max_drawdown(pnl)}
 
 
-def _mean_auc(seeds: Sequence[stored.AucByHorizon]) -> stored.AucByHorizon | None:
+def _mean_auc(seeds: Sequence[schemas.AucByHorizon]) -> schemas.AucByHorizon | None:
     by_horizon = {horizon: np.array([seed[horizon] for seed in seeds]) for horizon in seeds[0]}
     return {horizon: None if aucs[0] is None else float(aucs.mean()) for horizon, aucs in by_horizon.items()} or None
 
 
-def _max_drawdown(pnl: Reals) -> float:
+def _max_drawdown(pnl: Float64Array) -> float:
     profit = np.cumsum(np.append(0, pnl))
     return round(float((np.maximum.accumulate(profit) - profit).max()), 9)
 
 
-def _save(folder: RunFolder, candidate: Candidate, metrics: stored.ValidationMetrics) -> None:
+def _save(folder: RunFolder, candidate: Candidate, metrics: schemas.ValidationMetrics) -> None:
     ts, profits = candidate.sample_times(), candidate.pnl_by_seed().cumsum(1)
     equity = {
         "ts": ts,
@@ -250,7 +249,7 @@ def _save(folder: RunFolder, candidate: Candidate, metrics: stored.ValidationMet
         with atomic_write(path) as file:
             pyarrow.parquet.write_table(table, file)
     points = np.unique(np.linspace(0, len(ts) - 1, _CHART_POINTS).astype(np.int64))
-    charts = stored.ValidationCharts(ms=(ts[points] // 10**6).tolist(), profits=profits[:, points].round(9).tolist())
+    charts = schemas.ValidationCharts(ms=(ts[points] // 10**6).tolist(), profits=profits[:, points].round(9).tolist())
     write_text(folder.charts, json.dumps(charts))
     folder.finish(validation_report(metrics, charts), metrics)
     JobCache(folder).clear()

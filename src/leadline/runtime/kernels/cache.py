@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import filelock
 
 from leadline.native.cuda_kernels import KernelSpec
-from leadline.runtime.errors import LeadlineError, warn
 from leadline.runtime.files import atomic_write, cache_folder, write_text
 from leadline.runtime.kernels.receipts import BuildInputs, CompilerIdentity, Receipt
+from leadline.runtime.messages import LeadlineError, warn
 
 NATIVE = Path(__file__).parents[2] / "native"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)".*', re.MULTILINE)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from leadline.native.cuda_kernels import KernelSpec
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.kernels.cache import KernelCache
 from leadline.runtime.kernels.receipts import record_used
+from leadline.runtime.messages import LeadlineError
 
 
 class Kernel:

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from leadline.data.synthetic import synthetic_market
 from leadline.native.cuda_kernels import ANY_STRATEGY, SIMULATOR, STRATEGY_KERNELS, KernelSpec
-from leadline.runtime.errors import LeadlineError
 from leadline.runtime.kernels.launching import load_kernel
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.accounts import CpuEngine, SimOptions
-from leadline.trading.simulator.replay import ReplayInputs, replay
+from leadline.trading.simulator.replay import CpuEngine, ReplayInputs, SimOptions, replay
 from leadline.trading.simulator.structs import SIM_BATCH, STRATEGIES, ParamsBuilder
 
 _MIN_ACCOUNTS_TO_SPECIALISE = 128  # building a kernel for one strategy takes some seconds
@@ -35,11 +34,13 @@ def view_macros(values: Tensor) -> dict[str, str]:
     return {"VIEW": "Bar" if values.shape[1] == 5 else "Book", "NUMBER": number}
 
 
-def kernel_for(values: Tensor, *, file: bool, members: bool, only_strategy: int | None) -> KernelSpec:
+def kernel_for(values: Tensor, *, has_table: bool, members: bool, only_strategy: int | None) -> KernelSpec:
     only = ANY_STRATEGY
-    if only_strategy is not None and not (file or members):
+    if only_strategy is not None and not (has_table or members):
         only = STRATEGY_KERNELS.get(STRATEGIES[only_strategy], ANY_STRATEGY)
-    return SIMULATOR.variant(**view_macros(values), HAS_FILE=int(file), HAS_MEMBERS=int(members), ONLY_STRATEGY=only)
+    return SIMULATOR.variant(
+        **view_macros(values), HAS_TABLE=int(has_table), HAS_MEMBERS=int(members), ONLY_STRATEGY=only
+    )
 
 
 def device_struct(dtype: np.dtype[Any], fields: Mapping[str, Any], device: torch.device) -> Tensor:
@@ -71,10 +72,10 @@ class GpuEngine:
     def simulate(self, only_strategy: int | None, **batch: Any) -> None:
         (count, group, slots, _), values = batch["orders"].shape, batch["values"]
         batch |= {"rows": len(values), "trades": len(batch["trade_event"]), "columns": batch["moves"].shape[1]}
-        batch |= {"file_orders": len(batch["file"]), "count": count, "members": group - 1, "slots": slots}
+        batch |= {"table_rows": len(batch["order_table"]), "count": count, "members": group - 1, "slots": slots}
         batch["journal_capacity"] = batch["journal"].shape[1]
         only_strategy = only_strategy if count >= _MIN_ACCOUNTS_TO_SPECIALISE else None
-        spec = kernel_for(values, file=batch["file_orders"] > 0, members=group > 1, only_strategy=only_strategy)
+        spec = kernel_for(values, has_table=batch["table_rows"] > 0, members=group > 1, only_strategy=only_strategy)
         kernel = load_kernel(self.device, spec, "simulate")
         kernel.launch(count, block_size(count, self.device), device_struct(SIM_BATCH, batch, self.device))
 

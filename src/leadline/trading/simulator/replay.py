@@ -1,21 +1,167 @@
-"""Replaying a market to accounts, a chunk at a time, so that memory never grows with the number of events."""
+"""Replaying a market to many accounts on a CPU or a GPU, a chunk at a time, so that memory does not grow with it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from leadline.data.market import Ints, Market
-from leadline.runtime.console import progress
-from leadline.trading.simulator.accounts import Accounts, Array, Chunk, CpuEngine, Engine, SimOptions
-from leadline.trading.simulator.structs import JOURNAL_ROW, NEVER, STRATEGIES, Records, require_no_overflow
+from leadline.native import _core
+from leadline.runtime.messages import progress
+from leadline.trading.simulator import structs
+from leadline.trading.simulator.structs import (
+    ACCOUNT,
+    CONSUMED_LIQUIDITY,
+    JOURNAL_ROW,
+    NEVER,
+    ORDER,
+    STRATEGIES,
+    Records,
+    as_words,
+    require_no_overflow,
+)
 
+Array = Any  # a NumPy array on the CPU, and a tensor on the GPU
 _MAX_CHUNK_EVENTS = 1 << 18
 _CACHED_CHUNK_EVENTS = 4096  # on a CPU, many accounts take turns on events that stay in its cache
 _LAUNCH_WORK = 1 << 31  # account-events: a fraction of a second, which a display's GPU can spare
 _QUIET_WORK = 10**8  # account-events that need no progress bar on a CPU
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive events of one segment. `SimBatch` in native/sim/market.hpp describes the fields."""
+
+    ts: NDArray[np.int64]
+    values: NDArray[np.signedinteger]  # [rows, 40 or 5]
+    trade_event: NDArray[np.int64]
+    trade_price_nanos: NDArray[np.int64]
+    trade_size: NDArray[np.int64]
+    trade_side: NDArray[np.int8]
+    moves: Array
+    targets: NDArray[np.int64]
+    outage_ts: NDArray[np.int64]
+    overlap: int  # 1 if row 0 repeats the previous chunk's last event
+    first_event: int  # the index of row 0 in the market
+    tick_nanos: int
+    next_segment_ts: int
+
+
+class Engine(Protocol):
+    """The device that holds the accounts and runs the simulator."""
+
+    @property
+    def threads(self) -> int: ...
+    def to_device(self, array: Array) -> Array: ...
+    def to_host(self, array: Array) -> NDArray[Any]: ...
+    def zeros(self, *shape: int) -> Array: ...
+    def copy(self, array: Array) -> Array: ...
+    def simulate(self, only_strategy: int | None, **batch: Any) -> None:
+        """`only_strategy` is given if all accounts have it, and keep no journal."""
+
+
+@dataclass(frozen=True)
+class CpuEngine:
+    threads: int = 1
+
+    def to_device(self, array: Array) -> Array:
+        return np.ascontiguousarray(array if isinstance(array, np.ndarray) else array.cpu().numpy())
+
+    def to_host(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def zeros(self, *shape: int) -> Array:
+        return np.zeros(shape, np.int64)
+
+    def copy(self, array: Array) -> Array:
+        return array.copy()
+
+    def simulate(self, only_strategy: int | None, **batch: Any) -> None:
+        _core.simulate(**batch, threads=self.threads)
+
+
+@dataclass(frozen=True)
+class SimOptions:
+    """The options that all accounts of a run share."""
+
+    members: int = 0  # an ensemble's shadow accounts, one for each signal
+    order_table: Records = field(default_factory=lambda: np.zeros(0, structs.TABLE_ORDER))  # a table of orders to send
+    journal: bool = False  # record the fills
+    records_orders: bool = False  # record orders and cancels too
+    orders_may_wait: bool = False  # the market has outages, during which any number of orders may wait for a book
+
+    @property
+    def slots(self) -> int:
+        """The most orders that an account can have at once."""
+        if not len(self.order_table):
+            return _core.STRATEGY_SLOTS
+        if self.orders_may_wait:
+            return len(self.order_table)
+        rests = np.isin(self.order_table["type"], [structs.ORDER_TYPES.index(name) for name in ("limit", "post_only")])
+        cancels = np.sort(np.where(rests, self.order_table["cancel_ts"], NEVER))
+        return int((np.cumsum(rests) - np.searchsorted(cancels, self.order_table["ts"])).max()) + 1
+
+    @property
+    def account_bytes(self) -> int:
+        lists = self.slots * ORDER.itemsize + _core.CONSUMED_SLOTS * CONSUMED_LIQUIDITY.itemsize
+        return (1 + self.members) * (ACCOUNT.itemsize + lists)
+
+
+class Accounts:
+    """An account for each row of `params`, held on the engine's device. They advance together, a chunk at a time."""
+
+    def __init__(self, engine: Engine, params: Records, options: SimOptions) -> None:
+        self._engine, self._options, self._count = engine, options, len(params)
+        self._counts, self._journal = engine.zeros(len(params)), self._new_journal(0)
+        self._fixed = {
+            "params": engine.to_device(as_words(params)),
+            "order_table": engine.to_device(as_words(options.order_table)),
+        }
+        self._fixed |= {"journal_counts": self._counts, "records_orders": options.records_orders}
+        self._only_strategy = None if np.ptp(params["strategy"]) else int(params["strategy"][0])
+        group = len(params), 1 + options.members
+        self.state = {
+            "accounts": engine.zeros(*group, ACCOUNT.itemsize // 8),
+            "orders": engine.zeros(*group, options.slots, ORDER.itemsize // 8),
+            "consumed": engine.zeros(*group, _core.CONSUMED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
+        }
+
+    def advance(self, chunk: Chunk) -> list[Records]:
+        """Returns each account's new journal rows, if `SimOptions.journal` is on."""
+        engine = self._engine
+        arrays = {name: engine.to_device(value) for name, value in vars(chunk).items() if not isinstance(value, int)}
+        batch = vars(chunk) | arrays | self._fixed
+        if not self._options.journal:
+            engine.simulate(self._only_strategy, **batch, **self.state, journal=self._journal)
+            return []
+        if self._journal.shape[1] < (expected_rows := len(chunk.ts) // 4 + 16):
+            self._journal = self._new_journal(expected_rows)
+        while True:  # with too little room, the chunk is run again
+            state = {name: engine.copy(array) for name, array in self.state.items()}
+            engine.simulate(None, **batch, **state, journal=self._journal)
+            counts = engine.to_host(self._counts).tolist()
+            if max(counts) <= self._journal.shape[1]:
+                break
+            self._journal = self._new_journal(2 * max(counts))
+        self.state = state
+        rows = engine.to_host(self._journal[:, : max(counts)])
+        return [journal[:count].copy().view(JOURNAL_ROW)[:, 0] for journal, count in zip(rows, counts, strict=True)]
+
+    def read(self) -> Records:
+        """Returns a copy of the accounts, without an ensemble's members."""
+        return self._engine.to_host(self.state["accounts"][:, 0]).copy().view(ACCOUNT)[:, 0]
+
+    def records(self) -> tuple[Records, Records, Records]:
+        """Returns writable views of the accounts, their orders and their consumed liquidity. For the CPU only."""
+        accounts, orders, consumed = self.state.values()
+        return accounts.view(ACCOUNT), orders.view(ORDER), consumed.view(CONSUMED_LIQUIDITY)
+
+    def _new_journal(self, rows: int) -> Array:
+        return self._engine.zeros(self._count, rows, JOURNAL_ROW.itemsize // 8)
 
 
 def split_into_segments(market: Market, periods: Sequence[slice]) -> list[range]:
@@ -55,8 +201,8 @@ class ReplayInputs:
                     moves=np.zeros((count, 0), np.float32) if moves is None else moves,
                     targets=self.targets[rows],
                     outage_ts=self._outage_ts(rows),
-                    first=overlap,
-                    offset=rows.start,
+                    overlap=overlap,
+                    first_event=rows.start,
                     tick_nanos=market.instrument.tick_nanos,
                     next_segment_ts=next_ts if stop == segment.stop else -1,
                 )
@@ -107,7 +253,7 @@ def _replay_in_order(
     for chunk in inputs.chunks(segments, length):
         for journal, rows in zip(journals, accounts.advance(chunk), strict=True):
             journal.append(rows)
-        done += len(chunk.ts) - chunk.first
+        done += len(chunk.ts) - chunk.overlap
         show(done, "")
     return ReplayResult(accounts.read(), [np.concatenate(journal) for journal in journals])
 

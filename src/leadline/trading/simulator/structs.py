@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from leadline.data.market import NANO
 from leadline.native import _core
 from leadline.runs.settings import duration_ns
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import BacktestConfig, risk_rules
-from leadline.trading.contract import Contract, Reals
+from leadline.trading.contract import Contract, Float64Array
 
 Records = NDArray[np.void]
 
-ACCOUNT_PARAMS, ACCOUNT, ORDER, CONSUMED_LIQUIDITY, FILE_ORDER, JOURNAL_ROW, SIM_BATCH = map(
+ACCOUNT_PARAMS, ACCOUNT, ORDER, CONSUMED_LIQUIDITY, TABLE_ORDER, JOURNAL_ROW, SIM_BATCH = map(
     np.dtype, _core.simulator_types()
 )
 NEVER = np.iinfo(np.int64).max
@@ -67,11 +67,11 @@ class ParamsBuilder:
             "half_spread": costs.spread,
             "slippage": round(2 * costs.slippage),
             "strategy": STRATEGIES.index(self.strategy),
-            "column": self.columns.get(strategy.horizon, 0),
+            "signal_column": self.columns.get(strategy.horizon, 0),
             "sample_ns": duration_ns(config.backtest.sample),
             **{name: value for name, value in vars(strategy).items() if name not in ("name", "horizon")},
             "decide_every": self.decide_every,
-            "per_size": 1 / strategy.size,
+            "inverse_size": 1 / strategy.size,
             "equity": config.risk.equity / contract.cash_unit,
             **{name: getattr(risk, name) for name in ("margin", "breaker", "trailing_stop", "position_limit", "kelly")},
             "atr_ns": duration_ns(risk.atr_interval),
@@ -80,30 +80,30 @@ class ParamsBuilder:
         }
 
 
-def fees_paid(params: Records, accounts: Records) -> Reals:
+def fees_paid(params: Records, accounts: Records) -> Float64Array:
     """Returns each account's total fees, in the cash unit."""
     totals = accounts["exchange"]
-    fees: Reals = (params["fee_per_lot"] * totals["lots"] + params["fee_rate"] * totals["value"]).sum(-1)
+    fees: Float64Array = (params["fee_per_lot"] * totals["lots"] + params["fee_rate"] * totals["value"]).sum(-1)
     return fees
 
 
-def gross_profit(accounts: Records) -> Reals:
+def gross_profit(accounts: Records) -> Float64Array:
     """Returns each account's P&L before fees, in the cash unit, with its position marked at the last mid."""
     totals = accounts["exchange"]
     exact = totals["position"].astype(np.longdouble) * accounts["last_mid"] + totals["cash"]
-    gross: Reals = exact.astype(np.float64)
+    gross: Float64Array = exact.astype(np.float64)
     return gross
 
 
-def net_pnl(params: Records, accounts: Records, contract: Contract) -> Reals:
-    net: Reals = contract.money(gross_profit(accounts) - fees_paid(params, accounts))
+def net_pnl(params: Records, accounts: Records, contract: Contract) -> Float64Array:
+    net: Float64Array = contract.money(gross_profit(accounts) - fees_paid(params, accounts))
     return net
 
 
-def fill_fees(params: Records, fills: Records) -> Reals:
+def fill_fees(params: Records, fills: Records) -> Float64Array:
     """Returns the fee of each of one account's fills, in the cash unit."""
     per_lot, rate = params["fee_per_lot"][0, fills["subtype"]], params["fee_rate"][0, fills["subtype"]]
-    fees: Reals = fills["lots"] * (per_lot + rate * np.abs(fills["price"]))
+    fees: Float64Array = fills["lots"] * (per_lot + rate * np.abs(fills["price"]))
     return fees
 
 

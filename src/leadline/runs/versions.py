@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from leadline.runtime.errors import LeadlineError
+from leadline.runtime.messages import LeadlineError
 
 Document = dict[str, Any]  # a file's content as it was parsed; its layout depends on the version
 Migration = Callable[[Document, Path], Document]  # to the next version; the path is the file's
@@ -74,5 +74,5 @@ FOLD_RESULT = Format("fold's result", (_unpack_warm_start,))
 STUDY = Format("study")
 REGISTERED_MODEL = Format("registered model")
 ACTION_LOG = Format("log")
-STREAM_STATE = Format("state")
-PAPER_STATE = Format("state")
+STREAM_STATE = Format("stream's state")
+PAPER_STATE = Format("paper account's state")

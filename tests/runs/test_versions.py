@@ -12,7 +12,7 @@ from simulating import backtest
 import leadline
 from leadline import LeadlineError
 from leadline.data.synthetic import synthetic_market
-from leadline.runs import formats
+from leadline.runs import versions
 from leadline.runs.tensors import load_tensors, save_tensors
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -54,7 +54,7 @@ def test_migrations_run_in_order_from_the_stored_version():
     def append(step):
         return lambda document, path: document | {"steps": document["steps"] + step}
 
-    versioned = formats.Format("thing", (append("a"), append("b")))
+    versioned = versions.Format("thing", (append("a"), append("b")))
     upgraded = [versioned.upgrade({"format_version": version, "steps": ""}, Path("file")) for version in (1, 2, 3)]
     assert upgraded == [{"format_version": 3, "steps": steps} for steps in ("ab", "b", "")]
 
@@ -66,10 +66,10 @@ def test_version_1_model_gets_its_coefficients_from_its_metrics_and_is_not_rewri
 
 def test_version_1_model_trades_like_the_same_model_in_the_current_version(market, old_run):
     before = fills_of(market, old_run)
-    stored = load_tensors(old_run / "model.safetensors", formats.MODEL)
-    save_tensors(stored.path, formats.MODEL, stored.tensors, stored.metadata)
+    stored = load_tensors(old_run / "model.safetensors", versions.MODEL)
+    save_tensors(stored.path, versions.MODEL, stored.tensors, stored.metadata)
     remove_expected_move(old_run)
-    assert stored_metadata(old_run)["format_version"] == formats.MODEL.version
+    assert stored_metadata(old_run)["format_version"] == versions.MODEL.version
     assert fills_of(market, old_run) == before
 
 
@@ -81,7 +81,7 @@ def test_new_run_trades_without_the_expected_move_in_its_metrics(market, tmp_pat
 
 
 def test_model_of_a_later_version_is_refused(old_run):
-    stored, later = load_tensors(old_run / "model.safetensors", formats.MODEL), formats.MODEL.version + 1
-    save_tensors(stored.path, formats.MODEL, stored.tensors, stored.metadata | {"format_version": later})
+    stored, later = load_tensors(old_run / "model.safetensors", versions.MODEL), versions.MODEL.version + 1
+    save_tensors(stored.path, versions.MODEL, stored.tensors, stored.metadata | {"format_version": later})
     with pytest.raises(LeadlineError, match=rf"model.safetensors: the model has format version {later}.*Upgrade"):
         leadline.load(old_run, device="cpu")

@@ -73,7 +73,7 @@ class AccountMetrics(ReturnMetrics, TradeMetrics, MarkoutMetrics):
     stopped_at: str | None
 
 
-class RunMetrics(TradedSpan, AccountMetrics):
+class TradingMetrics(TradedSpan, AccountMetrics):
     horizon: str | None
     seen_events_left_out: int
     seen_events_traded: int
@@ -112,7 +112,7 @@ class AgentTraining(TypedDict):
     health: dict[str, float]
 
 
-class BacktestMetrics(RunMetrics):
+class BacktestMetrics(TradingMetrics):
     verdict: str
     summary: str
     baselines: dict[str, Baseline]

@@ -7,14 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.market import Market, iso
-from leadline.runs.metrics import AccountMetrics, Baseline, CostCase
+from leadline.runs.schemas import AccountMetrics, Baseline, CostCase
 from leadline.runs.settings import duration_ns, duration_text
 from leadline.trading.config import FEES, NO_RISK, BacktestConfig, StrategyConfig
-from leadline.trading.contract import MAX_LOTS, Contract, Reals
+from leadline.trading.contract import MAX_LOTS, Contract, Float64Array
 from leadline.trading.metrics import EquityCurve, compute_equity_curve, markout_metrics, return_metrics, trade_metrics
 from leadline.trading.simulator import structs
-from leadline.trading.simulator.accounts import Engine
-from leadline.trading.simulator.replay import ReplayInputs
+from leadline.trading.simulator.replay import Engine, ReplayInputs
 from leadline.trading.strategy import Simulation
 
 _LATENCIES_NS = 0, 10**5, 10**6, 10**7, 10**8, 10**9
@@ -24,11 +23,11 @@ _MAX_CHART_FILLS = 3000
 
 
 @dataclass(frozen=True)
-class RunResult:
+class AccountResult:
     contract: Contract
     account: np.void  # as it stood at the end
     fills: structs.Records
-    fees: Reals  # of each fill, in the cash unit
+    fees: Float64Array  # of each fill, in the cash unit
     curve: EquityCurve
     metrics: AccountMetrics
 
@@ -46,7 +45,7 @@ class RunResult:
 
 
 @dataclass(frozen=True)
-class AccountRun:
+class AccountBacktest:
     """One strategy with one set of settings, on these segments of its market."""
 
     engine: Engine
@@ -77,7 +76,7 @@ class AccountRun:
             return None
         return self.simulation.params.columns[self.config.strategy.horizon]
 
-    def run(self) -> RunResult:
+    def run(self) -> AccountResult:
         market, segments, contract, equity = self.market, self.segments, self.contract, self.config.risk.equity
         params = self.simulation.params.build(self.config)
         replayed = self.simulation.run(self.engine, segments, params, journal=True)
@@ -99,9 +98,9 @@ class AccountRun:
             **markout_metrics(market, segments, fills, contract, gross, total_fees),
             "stopped_at": iso(stopped_ts) if stopped_ts else None,
         }
-        return RunResult(contract, account, fills, fees, curve, metrics)
+        return AccountResult(contract, account, fills, fees, curve, metrics)
 
-    def baselines(self, result: RunResult) -> dict[str, Baseline]:
+    def baselines(self, result: AccountResult) -> dict[str, Baseline]:
         """Runs simple strategies on the same events and costs, at the result's largest position, with no risk rule."""
         lots = min(result.max_position_lots, MAX_LOTS) or self.config.strategy.size
         risk = NO_RISK.model_copy(update={"flat_at_end": True})
@@ -141,7 +140,7 @@ class AccountRun:
         return [float(net) for net in structs.net_pnl(params, accounts, self.contract)]
 
 
-def fills_table(fills: structs.Records, fees: Reals, contract: Contract) -> pa.Table:
+def fills_table(fills: structs.Records, fees: Float64Array, contract: Contract) -> pa.Table:
     columns = {
         "ts": np.ascontiguousarray(fills["ts"]),
         "side": pa.array(["sell", "buy"]).take((fills["side"] > 0).astype(np.int64)),

@@ -12,10 +12,10 @@ _FEATURE_CODE = hashlib.sha256(Path(sets.__file__).read_bytes()).hexdigest()  # 
 
 
 def read_with_features(
-    source: object, config: ReadConfig, prefer: BookKey | None = None, *, announce: bool = False
+    source: object, config: ReadConfig, preferred_book: BookKey | None = None, *, announce: bool = False
 ) -> Market:
-    """Reads a market. `prefer` names the book to take if there are several and the settings choose none."""
-    with open_market(source, config, prefer, _FEATURE_CODE, announce=announce) as stored:
+    """Reads a market. `preferred_book` names the book to take if there are several and the settings choose none."""
+    with open_market(source, config, preferred_book, _FEATURE_CODE, announce=announce) as stored:
         if not stored.has_column("features"):
             for chunk in sets.feature_chunks(stored.market()):
                 stored.append("features", chunk)
