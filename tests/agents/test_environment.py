@@ -13,8 +13,7 @@ from simulating import NO_RULES, SELL, bids_market, book_market, rough_market, r
 import leadline
 from leadline import LeadlineError
 from leadline.agents.config import RewardConfig
-from leadline.agents.env.observations import ACCOUNT_INPUTS, ObservationBuilder
-from leadline.agents.env.trading_env import EpisodeData, RandomEpisodes, TradingEnv
+from leadline.agents.env.trading_env import ACCOUNT_INPUTS, EpisodeData, ObservationBuilder, RandomEpisodes, TradingEnv
 from leadline.data.synthetic import synthetic_market
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig

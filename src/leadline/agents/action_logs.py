@@ -146,9 +146,8 @@ def _timestamps_ns(path: Path, column: pa.ChunkedArray) -> Ints:
     if pa.types.is_timestamp(column.type):
         column = column.cast(pa.timestamp("ns", column.type.tz)).cast(pa.int64())
     if not pa.types.is_integer(column.type) or column.null_count or not len(column):
-        raise LeadlineError(
-            f"{path}: ts must hold a timestamp, or nanoseconds since 1970, in each of one or more rows."
-        )
+        expected = "a timestamp, or nanoseconds since 1970, in each of one or more rows"
+        raise LeadlineError(f"{path}: ts must hold {expected}.")
     ts: Ints = column.to_numpy().astype(np.int64)
     if (back := np.diff(ts) < 0).any():
         raise LeadlineError(f"{path}: row {int(back.argmax()) + 2:,} is earlier than the one before it. Sort by ts.")

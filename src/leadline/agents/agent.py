@@ -13,8 +13,15 @@ from leadline.agents.algorithms import ALGORITHMS
 from leadline.agents.component_registry import build_components
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.gym_env import GymEnv
-from leadline.agents.env.observations import ObservationBuilder, Observations
-from leadline.agents.env.trading_env import NEEDS_A_LIMIT, PLACE_VALUES, EpisodeData, TradingEnv, reward_unit
+from leadline.agents.env.trading_env import (
+    NEEDS_A_LIMIT,
+    PLACE_VALUES,
+    EpisodeData,
+    ObservationBuilder,
+    Observations,
+    TradingEnv,
+    reward_unit,
+)
 from leadline.agents.networks.policy import Policy, make_policy
 from leadline.data.market import Ints, Market, from_nanos, require_market
 from leadline.features.sets import FEATURE_SETS, feature_spec, stored_feature_set
@@ -96,13 +103,10 @@ class PolicyStrategy:
     def prepare(self, setup: StrategySetup) -> "PolicySimulation":
         market = setup.market
         self.require_kind(market)
-        return PolicySimulation(
-            ReplayInputs(market),
-            ParamsBuilder(self.name, setup.contract, decide_every=self.observer.decide_every),
-            notices=self._grid_notices(market),
-            strategy=self,
-            observations=self.observer.build(market, self.provenance[0].tick_nanos_for(market)),
-        )
+        params = ParamsBuilder(self.name, setup.contract, decide_every=self.observer.decide_every)
+        notices = self._grid_notices(market)
+        observations = self.observer.build(market, self.provenance[0].tick_nanos_for(market))
+        return PolicySimulation(ReplayInputs(market), params, notices=notices, strategy=self, observations=observations)
 
     def require_kind(self, market: Market) -> None:
         if market.kind != self.observer.kind:
@@ -243,8 +247,7 @@ class Agent(TrainedPolicy):
         simulation = self.strategy.prepare(StrategySetup(market, contract, config))
         data = EpisodeData(simulation.observations, segments, torch.device("cpu"))
         params = simulation.params.build(config)
-        env = TradingEnv(data, params, [range(len(data))], reward_unit(params, config.risk.kelly))
-        return GymEnv(env, contract)
+        return GymEnv(TradingEnv(data, params, [range(len(data))], reward_unit(params, config.risk.kelly)), contract)
 
 
 def model_tensors(policy: Policy, observer: ObservationBuilder) -> dict[str, torch.Tensor]:

@@ -128,9 +128,8 @@ def _require_same_forecaster(folder: RunFolder, forecaster: RunFolder) -> None:
     forecaster.require_finished()
     copy = RunFolder(folder.forecaster).model
     if not copy.exists() or copy.read_bytes() != forecaster.model.read_bytes():
-        raise LeadlineError(
-            f"{folder.path}: cannot resume, since the run did not begin with the forecaster {forecaster.path}."
-        )
+        reason = f"the run did not begin with the forecaster {forecaster.path}"
+        raise LeadlineError(f"{folder.path}: cannot resume, since {reason}.")
 
 
 def _require_same_contract(folder: RunFolder, now: Provenance) -> None:

@@ -85,8 +85,7 @@ class AccountBacktest:
             fills["order"] = self.simulation.order_numbers[fills["order"] - 1]
         fees = structs.fill_fees(params, fills)
         gross, total_fees = structs.gross_profit(replayed.accounts)[0], structs.fees_paid(params, replayed.accounts)[0]
-        sample_ns = duration_ns(self.config.backtest.sample)
-        curve = compute_equity_curve(market, segments, fills, fees, contract, equity, sample_ns)
+        curve = compute_equity_curve(market, segments, fills, params, contract, equity)
         stopped_ts = account["risk"]["stopped_ts"]
         metrics: AccountMetrics = {
             "net_pnl": float(contract.money(gross - total_fees)),

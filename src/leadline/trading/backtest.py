@@ -17,6 +17,7 @@ import pyarrow.parquet
 from leadline.data.market import Market
 from leadline.data.reading import with_read_settings
 from leadline.features.splits import describe_span, tuned_notice
+from leadline.forecast.provenance import span_of
 from leadline.report.backtest import backtest_report
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.schemas import BacktestCharts, BacktestMetrics, TradingMetrics
@@ -160,7 +161,8 @@ def prepare_backtest(market: Market, request: BacktestRequest) -> PreparedBackte
         periods = replace(periods, traded=[request.events])
     engine = _choose_engine(request)
 
-    risk, first = risk_rules(strategy.name, config), periods.first_event
+    risk = risk_rules(strategy.name, config)
+    first = int(span_of([*periods.traded, periods.validation]).start)
     contract.require_margin(  # in a sweep, of its poorest account
         equity=min(axes.get("risk.equity", [risk.equity])),
         margin=max(axes.get("risk.margin", [risk.margin])),

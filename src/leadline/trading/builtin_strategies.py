@@ -1,15 +1,14 @@
-"""The built-in strategies: the simulator's own rules, with or without forecasts, and users' orders or positions."""
+"""The simulator's own rules as strategies, with or without forecasts, and choosing the strategy that was asked for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
-from leadline.data.config import DataConfig
 from leadline.forecast.provenance import Provenance
-from leadline.runtime.messages import LeadlineError, note
+from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import core_count
 from leadline.trading.config import FORECASTING, BacktestConfig
-from leadline.trading.order_tables import read_orders, read_positions
+from leadline.trading.order_tables import TableStrategy
 from leadline.trading.simulator.replay import ReplayInputs, SimOptions
 from leadline.trading.simulator.structs import ParamsBuilder
 from leadline.trading.strategy import Simulation, Strategy, StrategySetup
@@ -18,8 +17,6 @@ from leadline.trading.trained_models import TradingAgent, TrainedModel
 if TYPE_CHECKING:
     from leadline.forecast.forecaster import Forecaster
     from leadline.forecast.signal import Signal
-
-_MANY_ORDERS = 2000
 
 
 @dataclass(frozen=True)
@@ -43,12 +40,10 @@ class RuleStrategy:
 
         signals, columns = self.signals(setup.horizons)
         moves = expected_moves(signals, market, setup.first_event, core_count())
-        return Simulation(
-            ReplayInputs(market, moves, setup.first_event),
-            ParamsBuilder(self.name, setup.contract, columns),
-            SimOptions(members=moves.shape[1] if self.name == "ensemble" else 0),
-            horizons=[key for signal in signals for key in signal.keys],
-        )
+        params = ParamsBuilder(self.name, setup.contract, columns)
+        options = SimOptions(members=moves.shape[1] if self.name == "ensemble" else 0)
+        horizons = [key for signal in signals for key in signal.keys]
+        return Simulation(ReplayInputs(market, moves, setup.first_event), params, options, horizons)
 
     def signals(self, horizons: Sequence[str | None]) -> tuple[list["Signal"], dict[str | None, int]]:
         """Returns the signals, and the column for each value of `strategy.horizon`. An ensemble takes every horizon."""
@@ -60,9 +55,8 @@ class RuleStrategy:
             return [Signal(model, list(map(str, model.horizons))) for model in self.forecasters], {None: 0}
         model, *others = self.forecasters
         if others:
-            raise LeadlineError(
-                f"Only the ensemble takes several runs, not {self.name}. `leadline blend` makes them one."
-            )
+            advice = "`leadline blend` makes them one."
+            raise LeadlineError(f"Only the ensemble takes several runs, not {self.name}. {advice}")
         typical = model.run.expected_move.typical_ticks
         # A longer horizon has the noisier slope, so it must promise clearly more.
         default = next(key for key, ticks in typical.items() if ticks >= max(typical.values()) / 2)
@@ -70,37 +64,6 @@ class RuleStrategy:
         if unknown := [key for key in keys.values() if key not in typical]:
             raise LeadlineError(f"strategy.horizon = {unknown[0]}: the run's horizons are {', '.join(typical)}.")
         return [Signal(model, list(keys.values()))], {horizon: column for column, horizon in enumerate(keys)}
-
-
-@dataclass(frozen=True)
-class OrderTable:
-    """Sends a user's orders at their own times."""
-
-    name: ClassVar[str] = "orders"
-    provenance: ClassVar[Sequence[Provenance]] = ()
-    source: object  # a file or a table
-
-    def prepare(self, setup: StrategySetup) -> Simulation:
-        orders = read_orders(self.source, setup.market, setup.contract, _table_config(setup))
-        options = SimOptions(order_table=orders.records)
-        if (slots := options.slots) > _MANY_ORDERS:
-            note(f"Up to {slots:,} orders stand at once, and each event visits them all. Cancels make it faster.")
-        inputs, params = ReplayInputs(setup.market), ParamsBuilder(self.name, setup.contract)
-        return Simulation(inputs, params, options, order_numbers=orders.numbers, notices=orders.notices)
-
-
-@dataclass(frozen=True)
-class PositionTable:
-    """Follows a user's target positions with market orders."""
-
-    name: ClassVar[str] = "positions"
-    provenance: ClassVar[Sequence[Provenance]] = ()
-    source: object  # a file, a table, or a number for each event
-
-    def prepare(self, setup: StrategySetup) -> Simulation:
-        targets, notices = read_positions(self.source, setup.market, setup.contract, _table_config(setup))
-        params = ParamsBuilder(self.name, setup.contract)
-        return Simulation(ReplayInputs(setup.market, targets=targets), params, notices=notices)
 
 
 def choose_strategy(
@@ -115,9 +78,9 @@ def choose_strategy(
             raise LeadlineError("An agent is a strategy by itself. Give no other run, strategy, orders or positions.")
         return agents[0].strategy
     if orders is not None:
-        return OrderTable(orders)
+        return TableStrategy("orders", orders)
     if positions is not None:
-        return PositionTable(positions)
+        return TableStrategy("positions", positions)
     return choose_rule(config, [model for model in models if not isinstance(model, TradingAgent)])
 
 
@@ -131,9 +94,3 @@ def choose_rule(config: BacktestConfig, forecasters: Sequence["Forecaster"]) -> 
     if name in ("taker", "ensemble") and not forecasters:
         raise LeadlineError(f"The {name} strategy trades on forecasts. Give it a run with --run.")
     return RuleStrategy(name, forecasters if name in FORECASTING else ())
-
-
-def _table_config(setup: StrategySetup) -> DataConfig:
-    """A user's table is read as the market was, except for the settings that the backtest itself was given."""
-    overrides = setup.config.data.model_dump(exclude_unset=True)
-    return (setup.market.read_with or setup.config).data.model_copy(update=overrides)

@@ -93,9 +93,6 @@ class PaperEventBuilder(_core.EventBuilder):
         if self.contract.kind == "book" and self.last_values:
             self.set_last_book(np.array(self.last_values).reshape(1, 4, LEVELS))
 
-    def advance_clock(self, ts: int) -> None:
-        self.last_ts = max(self.last_ts, ts)
-
     def _event(self, status: int, values: Ints, trades: Ints, outage_ts: int) -> Event | None:
         self.status = _core.STATUSES[status]
         if status not in (FIRST, NEW):
@@ -141,9 +138,8 @@ def _to_units(values: NDArray[np.float64], unit_nanos: int, max_units: int, what
         raise LeadlineError(f"The {what} {values[huge][0]:g} would overflow the integer accounts.")
     whole = np.rint(exact)
     if (off := np.abs(exact - whole) > _tolerance(exact)).any():
-        raise LeadlineError(
-            f"The {what} {values[off][0]:.12g} is no multiple of {from_nanos(unit_nanos)}. Give the right {setting}=."
-        )
+        unit = from_nanos(unit_nanos)
+        raise LeadlineError(f"The {what} {values[off][0]:.12g} is no multiple of {unit}. Give the right {setting}=.")
     return whole.astype(np.int64)
 
 

@@ -12,7 +12,7 @@ from leadline.report.formatting import money
 from leadline.runs.schemas import MarkoutMetrics, ReturnMetrics, TradeMetrics, TradingMetrics
 from leadline.runs.settings import duration_ns
 from leadline.trading.contract import Contract, Float64Array
-from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records
+from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records, fill_fees
 
 MIN_ROUND_TRIPS = 30  # for a profit to count as more than luck
 _MIN_DAYS = 20  # with a sample, to annualise
@@ -38,14 +38,9 @@ class EquityCurve:
 
 
 def compute_equity_curve(
-    market: Market,
-    segments: Sequence[range],
-    fills: Records,
-    fees: Float64Array,
-    contract: Contract,
-    equity: float,
-    sample_ns: int,
+    market: Market, segments: Sequence[range], fills: Records, params: Records, contract: Contract, equity: float
 ) -> EquityCurve:
+    fees, sample_ns = fill_fees(params, fills), int(params["sample_ns"][0])
     signed = fills["side"] * fills["lots"]
     positions, cash, paid = (np.append(0, np.cumsum(change)) for change in (signed, -signed * fills["price"], fees))
     fill_events, width = np.ascontiguousarray(fills["event"]), -(-sum(map(len, segments)) // _CHART_POINTS)

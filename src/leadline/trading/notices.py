@@ -7,7 +7,7 @@ import numpy as np
 from leadline.data.market import Market, from_nanos, iso
 from leadline.forecast.provenance import Provenance
 from leadline.report.formatting import duration, money
-from leadline.runs.settings import as_mapping, duration_ns
+from leadline.runs.settings import duration_ns
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
 from leadline.trading.config import BacktestConfig, RiskConfig
 from leadline.trading.contract import Contract
@@ -28,8 +28,7 @@ def about_models(market: Market, runs: Sequence[Provenance]) -> list[str]:
 
 
 def about_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
-    defaults = as_mapping(BacktestConfig())
-    names = [name for name, value in as_mapping(config).items() if name in unused and value != defaults[name]]
+    names = [name for name in config.stated() if name in unused]
     return [f"These settings have no effect on this strategy and kind of data: {', '.join(names)}."] if names else []
 
 
@@ -107,13 +106,11 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
             f"{outside:,} of {table_rows:,} orders met no market, and were left out: they fall in a break, or outside "
             f"the traded events, {iso(account.first_ts)} to {iso(market.ts[segments[-1].stop - 1])}."
         )
-    if counts["waited_for_book"]:
-        notices.append(
-            f"{counts['waited_for_book']:,} orders arrived while the feed showed no usable book, and waited for one."
-        )
+    if waited := counts["waited_for_book"]:
+        notices.append(f"{waited:,} orders arrived while the feed showed no usable book, and waited for one.")
     if counts["capped"]:
-        held = contract.quantities(np.array(result.max_position_lots))
-        notices.append(f"{size_was_capped(account.config.risk, contract)} The largest position was {held:,.10g}.")
+        largest = contract.quantities(np.array(result.max_position_lots))
+        notices.append(f"{size_was_capped(account.config.risk, contract)} The largest position was {largest:,.10g}.")
     exits = {name: metrics["forced_exits"][name] for name in ("trailing_stop", "holding_time", "margin")}
     if account.strategy_name == "positions" and any(exits.values()):
         listed = ", ".join(f"{count:,} by {name.replace('_', ' ')}" for name, count in exits.items() if count)
@@ -121,10 +118,8 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
             f"Risk rules closed your positions ({listed}), and kept them closed at {counts['blocked']:,} events. To "
             "follow them as given, set risk.trailing_stop and the other rules to off."
         )
-    if position := metrics["final_position"]:
-        notices.append(
-            f"A position of {position:,.10g} is still open. It is marked at the mid, with no cost to close it."
-        )
+    if held := metrics["final_position"]:
+        notices.append(f"A position of {held:,.10g} is still open. It is marked at the mid, with no cost to close it.")
     if account.strategy_name in ("momentum", "mean-reversion", "vwap"):
         waiting = sum(min(len(segment), account.config.strategy.lookback) for segment in segments)
         if 2 * waiting > sum(map(len, segments)):

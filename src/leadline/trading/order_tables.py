@@ -1,10 +1,10 @@
-"""Reading a user's table of orders, or of target positions. docs/backtest.md gives their columns."""
+"""A user's table of orders, or of target positions, as a strategy. docs/backtest.md gives their columns."""
 
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow.compute as pc
@@ -16,9 +16,12 @@ from leadline.data.io.row_block import ArrowTable, RowBlock, is_table
 from leadline.data.io.text import CellTest, CsvFile, find_columns, normalise_name
 from leadline.data.io.times import TimeParser
 from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, Mask, from_nanos, iso
-from leadline.runtime.messages import LeadlineError
+from leadline.forecast.provenance import Provenance
+from leadline.runtime.messages import LeadlineError, note
 from leadline.trading.contract import MAX_LOTS, Contract
-from leadline.trading.simulator.structs import NEVER, ORDER_TYPES, TABLE_ORDER, Records
+from leadline.trading.simulator.replay import ReplayInputs, SimOptions
+from leadline.trading.simulator.structs import NEVER, ORDER_TYPES, TABLE_ORDER, ParamsBuilder, Records
+from leadline.trading.strategy import Simulation, StrategySetup
 
 _TIME = "ts", "tsevent", "time", "timestamp", "datetime", "indexlevel0"
 _ORDER_COLUMNS = {
@@ -34,17 +37,37 @@ _OPTIONAL = "price", "cancel_ts"
 _SYMBOL = {"symbol": ("symbol", "rawsymbol", "ticker", "instrument")}
 _UNSUPPORTED = r"cancel|expir|timeinforce|^tif$|goodt|validuntil|stop|trigger"  # would change an order's meaning
 _TYPES = {name.upper(): code for code, name in enumerate(ORDER_TYPES)}
+_MANY_ORDERS = 2000
 
 
 @dataclass(frozen=True)
-class Orders:
-    records: Records  # sorted by time
-    numbers: Ints  # each order's row in the table, from 1
-    notices: list[str]
+class TableStrategy:
+    """Sends a user's orders at their own times, or follows a user's target positions with market orders."""
+
+    name: Literal["orders", "positions"]
+    source: object  # a file or a table; for positions, also a number for each event
+    provenance: Sequence[Provenance] = ()
+
+    def prepare(self, setup: StrategySetup) -> Simulation:
+        market, params = setup.market, ParamsBuilder(self.name, setup.contract)
+        # The table is read as the market was, except for the settings that the backtest itself was given.
+        overrides = setup.config.data.model_dump(exclude_unset=True)
+        config = (market.read_with or setup.config).data.model_copy(update=overrides)
+        if self.name == "positions":
+            targets, notices = _read_positions(self.source, market, setup.contract, config)
+            return Simulation(ReplayInputs(market, targets=targets), params, notices=notices)
+
+        orders = _read_orders(self.source, market, setup.contract, config)
+        by_time = np.argsort(orders["ts"], kind="stable")
+        options = SimOptions(order_table=orders[by_time])
+        if (slots := options.slots) > _MANY_ORDERS:
+            note(f"Up to {slots:,} orders stand at once, and each event visits them all. Cancels make it faster.")
+        notices = _look_ahead_notices(orders["ts"], market, "orders")
+        return Simulation(ReplayInputs(market), params, options, order_numbers=by_time + 1, notices=notices)
 
 
-def read_orders(source: object, market: Market, contract: Contract, config: DataConfig) -> Orders:
-    """Read the orders in a file or a table, with prices in ticks and sizes in lots."""
+def _read_orders(source: object, market: Market, contract: Contract, config: DataConfig) -> Records:
+    """Returns the orders in a file or a table, with prices in ticks and sizes in lots."""
     parts = [np.zeros(0, TABLE_ORDER)]
     parse_ts, parse_cancel_ts = (_time_parser(market, config, name) for name in ("ts", "cancel_ts"))
     for block in _read_blocks(source, "orders", _ORDER_COLUMNS, market, config):
@@ -65,13 +88,11 @@ def read_orders(source: object, market: Market, contract: Contract, config: Data
             orders["cancel_ts"][has_cancel] = parse_cancel_ts(block.where(has_cancel))
             block.reject("cancel_ts", orders["cancel_ts"] < orders["ts"], "is before the order's own time")
         parts.append(orders)
-    records = np.concatenate(parts)
-    order = np.argsort(records["ts"], kind="stable")
-    return Orders(records[order], order + 1, _look_ahead_notices(records["ts"], market, "orders"))
+    return np.concatenate(parts)
 
 
-def read_positions(source: Any, market: Market, contract: Contract, config: DataConfig) -> tuple[Ints, list[str]]:
-    """Return each event's target in lots, and notices. A row holds from the first event at or after its time."""
+def _read_positions(source: Any, market: Market, contract: Contract, config: DataConfig) -> tuple[Ints, list[str]]:
+    """Returns each event's target in lots, and notices. A row holds from the first event at or after its time."""
     if hasattr(source, "rename_axis") and source.ndim == 1 and source.index.dtype.kind == "M":  # a pandas time series
         source = source.rename("position").rename_axis("ts").to_frame()
     if not isinstance(source, str | os.PathLike) and not hasattr(source, "columns"):
@@ -101,14 +122,14 @@ def read_positions(source: Any, market: Market, contract: Contract, config: Data
 
 
 def _are_bar_opens(ts: Ints, market: Market) -> bool:
-    """Return whether `ts` are bars' opens. One bar's open is another's close, so only a gap tells them apart."""
+    """Returns whether `ts` are bars' opens. One bar's open is another's close, so only a gap tells them apart."""
     at_open, at_close = np.isin(ts, market.ts - market.bar_shift_ns), np.isin(ts, market.ts)
     only_close = at_close & ~at_open & (ts < market.ts[-1])  # the data may have been cut shorter than the table
     return bool((at_open & ~at_close).any() and not only_close.any() and at_open.mean() > 0.5)
 
 
 def _look_ahead_notices(ts: Ints, market: Market, what: str) -> list[str]:
-    """Warn of times that all could be the opens of bars, which are known only at their closes."""
+    """Warns of times that all could be the opens of bars, which are known only at their closes."""
     at_open = np.isin(ts, market.ts - market.bar_shift_ns)
     if not market.bar_shift_ns or not at_open.any() or (np.isin(ts, market.ts) & ~at_open)[ts < market.ts[-1]].any():
         return []
@@ -124,9 +145,8 @@ def _lots_per_event(source: Any, market: Market, contract: Contract) -> Ints:
     except (ValueError, TypeError) as error:
         raise LeadlineError(f"`positions` must be numbers, a table or a file ({error}).") from error
     if values.shape != (len(market),):
-        raise LeadlineError(
-            f"`positions` has the shape {values.shape}. It needs one for each of {len(market):,} events."
-        )
+        expected = f"It needs one for each of {len(market):,} events."
+        raise LeadlineError(f"`positions` has the shape {values.shape}. {expected}")
     exact = values * (NANO / contract.lot_nanos)
     lots = np.rint(np.nan_to_num(exact))
     for invalid, cause in (
@@ -198,7 +218,7 @@ def _is_present(block: RowBlock, name: str) -> Mask:
 
 
 def _lots(block: RowBlock, name: str, contract: Contract) -> Ints:
-    """Return a column of sizes in lots. They are parsed with nine decimals, or with three if that overflows."""
+    """Returns a column of sizes in lots. They are parsed with nine decimals, or with three if that overflows."""
     decimals = DECIMALS if block.parse(name, DECIMALS)[1] < 0 or contract.lot_nanos % 10**6 else 3
     lot = contract.lot_nanos // 10 ** (DECIMALS - decimals)
     lots, rest = np.divmod(block.numbers(name, decimals, required=True), lot)

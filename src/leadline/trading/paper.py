@@ -98,9 +98,7 @@ class Paper:
         >>> orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
     """
 
-    def __init__(
-        self, builder: ParamsBuilder, config: BacktestConfig, signals: Sequence["Signal"], gap_ns: int
-    ) -> None:
+    def __init__(self, builder: ParamsBuilder, config: BacktestConfig, signals: list["Signal"], gap_ns: int) -> None:
         self._contract, self._strategy, self._config = builder.contract, builder.strategy, config
         self._params = builder.build(config)
         tick, lot = self._contract.tick_nanos / NANO, self._contract.lot_nanos / NANO
@@ -262,7 +260,7 @@ class Paper:
         for signal in self._signals:
             signal.stream.warm_up(market)
         self._warmed_up = True
-        self._events.advance_clock(int(market.ts[-1]))
+        self._events.last_ts = max(self._events.last_ts, int(market.ts[-1]))
 
     def save_state(self) -> bytes:
         """Saves all that the account remembers.

@@ -108,10 +108,6 @@ class Periods:
     validation: slice  # empty without a sweep
     seen_events: int  # how many of the market's events a run learned from
 
-    @property
-    def first_event(self) -> int:
-        return int(span_of([*self.traded, self.validation]).start)
-
 
 def choose_periods(market: Market, models: Sequence[TrainedModel], config: BacktestConfig, *, sweeps: bool) -> Periods:
     include_seen, runs = config.backtest.include_seen, [model.provenance for model in models]

@@ -142,11 +142,9 @@ class DQN(Learner[QNetwork]):
         scripted, scripted_share = self.env.scripted_actions(), self.telemetry["scripted_share"]
         if self.config.dqn.explore == "epsilon":
             if actions.is_cuda and scripted is not None:
-                from leadline.agents.networks import kernels
+                from leadline.agents.networks.kernels import epsilon_greedy
 
-                return kernels.epsilon_greedy(
-                    actions, self._num_choices, epsilon, scripted, self._env_ranks, scripted_share
-                )
+                return epsilon_greedy(actions, self._num_choices, epsilon, scripted, self._env_ranks, scripted_share)
             random_actions = network.random_actions(self.num_envs)
             actions = torch.where(torch.rand(actions.shape, device=self.device) < epsilon, random_actions, actions)
         if scripted is not None:

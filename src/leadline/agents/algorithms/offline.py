@@ -21,12 +21,13 @@ _TARGET_QUANTILE = 0.95  # of the dataset's returns, which is the transformer's 
 
 
 class OfflineLearner(Learner[NetworkT]):
-    """Learns from a dataset of `n_step` transitions, which it collects once from scripted or logged actions."""
+    """Learns from a dataset of n-step transitions, which it collects once from scripted or logged actions."""
 
     is_online = False
 
-    def __init__(self, env: VectorEnv, config: AgentConfig, n_step: int) -> None:
-        super().__init__(env, config, divergence=0.0)
+    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float) -> None:
+        super().__init__(env, config, divergence)
+        n_step = config.offline.horizon if config.agent.algo == "transformer" else 1
         self._n_step_buffer = NStepBuffer(self.env.observation, len(env.branches), n_step, config.agent.discount)
         self.dataset = ReplayBuffer(self.env.observation, len(env.branches), self.config.capacity, alpha=0)
         self._batch_size = config.batch_size(self.device.type)
@@ -86,7 +87,7 @@ class IQL(OfflineLearner[IQLNetwork]):
     network_class = IQLNetwork
 
     def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float) -> None:
-        super().__init__(env, config, n_step=1)
+        super().__init__(env, config, divergence)
         self._target_network, self._target_weights = self._make_target_network()
         self._expectiles = env.observation.new_tensor([config.offline.expectile, 1 - config.offline.expectile])
 
@@ -113,9 +114,8 @@ class _TransformerBlock(nn.Module):
     def __init__(self, width: int, history: int) -> None:
         super().__init__()
         self.norm, self.attention = nn.LayerNorm(width), SlidingAttention(width, _NUM_HEADS, history)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
-        )
+        hidden = 2 * width
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
 
     def forward(self, x: Tensor, age: Tensor) -> Tensor:
         x = x + self.attention(self.norm(x), age, x.new_zeros(len(x), *self.attention.state_shape))[0]
@@ -156,9 +156,6 @@ class DecisionTransformer(OfflineLearner[TransformerNetwork]):
 
     metric_names = ("loss",)
     network_class = TransformerNetwork
-
-    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float) -> None:
-        super().__init__(env, config, n_step=config.offline.horizon)
 
     def prepare(self) -> None:
         super().prepare()

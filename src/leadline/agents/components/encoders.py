@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Context, Encoder, ExtraLoss, Lesson
-from leadline.agents.env.observations import ACCOUNT_INPUTS
+from leadline.agents.env.trading_env import ACCOUNT_INPUTS
 from leadline.nn.layers import FeatureGate, GatedResidual, SlidingAttention, StateSpace
 from leadline.training.telemetry import Gauge
 

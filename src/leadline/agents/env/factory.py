@@ -9,8 +9,15 @@ from torch import Tensor
 
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.gym_env import GymEnv
-from leadline.agents.env.observations import ObservationBuilder, Observations
-from leadline.agents.env.trading_env import NEEDS_A_LIMIT, EpisodeData, RandomEpisodes, TradingEnv, reward_unit
+from leadline.agents.env.trading_env import (
+    NEEDS_A_LIMIT,
+    EpisodeData,
+    ObservationBuilder,
+    Observations,
+    RandomEpisodes,
+    TradingEnv,
+    reward_unit,
+)
 from leadline.data.grid import infer_tick_nanos
 from leadline.data.market import Ints, Market, iso
 from leadline.features.splits import Split, split_by_time
@@ -76,11 +83,9 @@ class EnvFactory:
             raise LeadlineError(f"`part` is one of {', '.join(self.split.parts())}, not {part!r}.")
         device = torch.device("cpu")
         if part == "training":
-            env = self.training_env(1, device, auto_reset=False)
-        else:
-            data = self.episode_data(self.split.parts()[part], device)
-            env = TradingEnv(data, self.params, [range(len(data))], self.unit)
-        return GymEnv(env, self.contract)
+            return GymEnv(self.training_env(1, device, auto_reset=False), self.contract)
+        data = self.episode_data(self.split.parts()[part], device)
+        return GymEnv(TradingEnv(data, self.params, [range(len(data))], self.unit), self.contract)
 
 
 def make_env_factory(

@@ -14,6 +14,7 @@ from leadline.trading.contract import Contract
 from leadline.trading.simulator.structs import net_pnl
 
 Observation = NDArray[np.float32]
+Info = dict[str, Any]
 
 
 class GymEnv(gymnasium.Env[Observation, NDArray[np.integer]]):
@@ -32,15 +33,13 @@ class GymEnv(gymnasium.Env[Observation, NDArray[np.integer]]):
         self.observation_space = gymnasium.spaces.Box(-CLIP, CLIP, (len(env.names),), np.float32)
         self.action_space = gymnasium.spaces.MultiDiscrete(np.array(env.branches))
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Observation, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
         super().reset(seed=seed)
         self._env.reset(int(self.np_random.integers(2**62)))
         self._in_episode = True
         return self._env.observation[0].numpy().copy(), {}
 
-    def step(self, action: NDArray[np.integer]) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+    def step(self, action: NDArray[np.integer]) -> tuple[Observation, float, bool, bool, Info]:
         """`info` holds the reward's parts, and at an episode's end its `net_pnl` in money."""
         if not self._in_episode:
             raise LeadlineError("Call reset() before the first step, and after an episode's end.")

@@ -139,7 +139,7 @@ void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_pri
   for (int64_t i = 0; i < batch.count; ++i) {
     const EnvState& env = envs.states[i];
     require(0 <= env.start && env.start < env.stop && 0 <= env.row && env.row < env.stop && env.stop <= batch.rows,
-            "an env is outside_segments the market");
+            "an env is outside the market");
     check_account(batch, i);
   }
   for (int64_t i = 0; envs.actions && i < 4 * batch.count; ++i) {

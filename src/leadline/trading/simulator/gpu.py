@@ -38,9 +38,8 @@ def kernel_for(values: Tensor, *, has_table: bool, members: bool, only_strategy:
     only = ANY_STRATEGY
     if only_strategy is not None and not (has_table or members):
         only = STRATEGY_KERNELS.get(STRATEGIES[only_strategy], ANY_STRATEGY)
-    return SIMULATOR.variant(
-        **view_macros(values), HAS_TABLE=int(has_table), HAS_MEMBERS=int(members), ONLY_STRATEGY=only
-    )
+    macros = view_macros(values)
+    return SIMULATOR.variant(**macros, HAS_TABLE=int(has_table), HAS_MEMBERS=int(members), ONLY_STRATEGY=only)
 
 
 def device_struct(dtype: np.dtype[Any], fields: Mapping[str, Any], device: torch.device) -> Tensor:

@@ -13,17 +13,7 @@ from leadline.data.market import Ints, Market
 from leadline.native import _core
 from leadline.runtime.messages import progress
 from leadline.trading.simulator import structs
-from leadline.trading.simulator.structs import (
-    ACCOUNT,
-    CONSUMED_LIQUIDITY,
-    JOURNAL_ROW,
-    NEVER,
-    ORDER,
-    STRATEGIES,
-    Records,
-    as_words,
-    require_no_overflow,
-)
+from leadline.trading.simulator.structs import ACCOUNT, CONSUMED_LIQUIDITY, JOURNAL_ROW, NEVER, ORDER, Records
 
 Array = Any  # a NumPy array on the CPU, and a tensor on the GPU
 _MAX_CHUNK_EVENTS = 1 << 18
@@ -111,59 +101,6 @@ class SimOptions:
         return (1 + self.members) * (ACCOUNT.itemsize + lists)
 
 
-class Accounts:
-    """An account for each row of `params`, held on the engine's device. They advance together, a chunk at a time."""
-
-    def __init__(self, engine: Engine, params: Records, options: SimOptions) -> None:
-        self._engine, self._options, self._count = engine, options, len(params)
-        self._counts, self._journal = engine.zeros(len(params)), self._new_journal(0)
-        self._fixed = {
-            "params": engine.to_device(as_words(params)),
-            "order_table": engine.to_device(as_words(options.order_table)),
-        }
-        self._fixed |= {"journal_counts": self._counts, "records_orders": options.records_orders}
-        self._only_strategy = None if np.ptp(params["strategy"]) else int(params["strategy"][0])
-        group = len(params), 1 + options.members
-        self.state = {
-            "accounts": engine.zeros(*group, ACCOUNT.itemsize // 8),
-            "orders": engine.zeros(*group, options.slots, ORDER.itemsize // 8),
-            "consumed": engine.zeros(*group, _core.CONSUMED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
-        }
-
-    def advance(self, chunk: Chunk) -> list[Records]:
-        """Returns each account's new journal rows, if `SimOptions.journal` is on."""
-        engine = self._engine
-        arrays = {name: engine.to_device(value) for name, value in vars(chunk).items() if not isinstance(value, int)}
-        batch = vars(chunk) | arrays | self._fixed
-        if not self._options.journal:
-            engine.simulate(self._only_strategy, **batch, **self.state, journal=self._journal)
-            return []
-        if self._journal.shape[1] < (expected_rows := len(chunk.ts) // 4 + 16):
-            self._journal = self._new_journal(expected_rows)
-        while True:  # with too little room, the chunk is run again
-            state = {name: engine.copy(array) for name, array in self.state.items()}
-            engine.simulate(None, **batch, **state, journal=self._journal)
-            counts = engine.to_host(self._counts).tolist()
-            if max(counts) <= self._journal.shape[1]:
-                break
-            self._journal = self._new_journal(2 * max(counts))
-        self.state = state
-        rows = engine.to_host(self._journal[:, : max(counts)])
-        return [journal[:count].copy().view(JOURNAL_ROW)[:, 0] for journal, count in zip(rows, counts, strict=True)]
-
-    def read(self) -> Records:
-        """Returns a copy of the accounts, without an ensemble's members."""
-        return self._engine.to_host(self.state["accounts"][:, 0]).copy().view(ACCOUNT)[:, 0]
-
-    def records(self) -> tuple[Records, Records, Records]:
-        """Returns writable views of the accounts, their orders and their consumed liquidity. For the CPU only."""
-        accounts, orders, consumed = self.state.values()
-        return accounts.view(ACCOUNT), orders.view(ORDER), consumed.view(CONSUMED_LIQUIDITY)
-
-    def _new_journal(self, rows: int) -> Array:
-        return self._engine.zeros(self._count, rows, JOURNAL_ROW.itemsize // 8)
-
-
 def split_into_segments(market: Market, periods: Sequence[slice]) -> list[range]:
     """Cuts the periods at each of the market's breaks. Each range is then traded as a segment."""
     starts, segments = market.segment_starts, []
@@ -222,6 +159,74 @@ class ReplayResult:
     journals: list[Records]  # one an account, if `SimOptions.journal` is on
 
 
+class Accounts:
+    """An account for each row of `params`, held on the engine's device. They advance together, a chunk at a time."""
+
+    def __init__(self, engine: Engine, params: Records, options: SimOptions) -> None:
+        self._engine, self._options, self._count = engine, options, len(params)
+        self._counts, self._journal = engine.zeros(len(params)), self._new_journal(0)
+        self._fixed = {
+            "params": engine.to_device(structs.as_words(params)),
+            "order_table": engine.to_device(structs.as_words(options.order_table)),
+        }
+        self._fixed |= {"journal_counts": self._counts, "records_orders": options.records_orders}
+        self._only_strategy = None if np.ptp(params["strategy"]) else int(params["strategy"][0])
+        group = len(params), 1 + options.members
+        self.state = {
+            "accounts": engine.zeros(*group, ACCOUNT.itemsize // 8),
+            "orders": engine.zeros(*group, options.slots, ORDER.itemsize // 8),
+            "consumed": engine.zeros(*group, _core.CONSUMED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
+        }
+
+    def run(
+        self, inputs: ReplayInputs, segments: Sequence[range], show: Callable[[int, str], None] = lambda *_: None
+    ) -> ReplayResult:
+        """Advances through the segments in order. `show` is told how many events are done."""
+        takes_turns = isinstance(self._engine, CpuEngine) and self._count > self._engine.threads
+        length = _CACHED_CHUNK_EVENTS if takes_turns else min(_MAX_CHUNK_EVENTS, max(_LAUNCH_WORK // self._count, 1))
+        journals = [[np.zeros(0, JOURNAL_ROW)] for _ in range(self._count)] if self._options.journal else []
+        done = 0
+        for chunk in inputs.chunks(segments, length):
+            for journal, rows in zip(journals, self.advance(chunk), strict=True):
+                journal.append(rows)
+            done += len(chunk.ts) - chunk.overlap
+            show(done, "")
+        return ReplayResult(self.read(), [np.concatenate(journal) for journal in journals])
+
+    def advance(self, chunk: Chunk) -> list[Records]:
+        """Returns each account's new journal rows, if `SimOptions.journal` is on."""
+        engine = self._engine
+        arrays = {name: engine.to_device(value) for name, value in vars(chunk).items() if not isinstance(value, int)}
+        batch = vars(chunk) | arrays | self._fixed
+        if not self._options.journal:
+            engine.simulate(self._only_strategy, **batch, **self.state, journal=self._journal)
+            return []
+        if self._journal.shape[1] < (expected_rows := len(chunk.ts) // 4 + 16):
+            self._journal = self._new_journal(expected_rows)
+        while True:  # with too little room, the chunk is run again
+            state = {name: engine.copy(array) for name, array in self.state.items()}
+            engine.simulate(None, **batch, **state, journal=self._journal)
+            counts = engine.to_host(self._counts).tolist()
+            if max(counts) <= self._journal.shape[1]:
+                break
+            self._journal = self._new_journal(2 * max(counts))
+        self.state = state
+        rows = engine.to_host(self._journal[:, : max(counts)])
+        return [journal[:count].copy().view(JOURNAL_ROW)[:, 0] for journal, count in zip(rows, counts, strict=True)]
+
+    def read(self) -> Records:
+        """Returns a copy of the accounts, without an ensemble's members."""
+        return self._engine.to_host(self.state["accounts"][:, 0]).copy().view(ACCOUNT)[:, 0]
+
+    def records(self) -> tuple[Records, Records, Records]:
+        """Returns writable views of the accounts, their orders and their consumed liquidity. For the CPU only."""
+        accounts, orders, consumed = self.state.values()
+        return accounts.view(ACCOUNT), orders.view(ORDER), consumed.view(CONSUMED_LIQUIDITY)
+
+    def _new_journal(self, rows: int) -> Array:
+        return self._engine.zeros(self._count, rows, JOURNAL_ROW.itemsize // 8)
+
+
 def replay(
     engine: Engine, inputs: ReplayInputs, segments: Sequence[range], params: Records, options: SimOptions
 ) -> ReplayResult:
@@ -233,34 +238,14 @@ def replay(
         if len(params) == 1 and min(engine.threads, len(segments)) > 1 and _segments_are_independent(params[0]):
             result = _replay_on_threads(engine.threads, inputs, segments, params, options)
         else:
-            result = _replay_in_order(engine, inputs, segments, params, options, show)
-    require_no_overflow(result.accounts)
+            result = Accounts(engine, params, options).run(inputs, segments, show)
+    structs.require_no_overflow(result.accounts)
     return result
-
-
-def _replay_in_order(
-    engine: Engine,
-    inputs: ReplayInputs,
-    segments: Sequence[range],
-    params: Records,
-    options: SimOptions,
-    show: Callable[[int, str], None] = lambda done, status: None,
-) -> ReplayResult:
-    takes_turns = isinstance(engine, CpuEngine) and len(params) > engine.threads
-    length = _CACHED_CHUNK_EVENTS if takes_turns else min(_MAX_CHUNK_EVENTS, max(_LAUNCH_WORK // len(params), 1))
-    accounts, done = Accounts(engine, params, options), 0
-    journals = [[np.zeros(0, JOURNAL_ROW)] for _ in params] if options.journal else []
-    for chunk in inputs.chunks(segments, length):
-        for journal, rows in zip(journals, accounts.advance(chunk), strict=True):
-            journal.append(rows)
-        done += len(chunk.ts) - chunk.overlap
-        show(done, "")
-    return ReplayResult(accounts.read(), [np.concatenate(journal) for journal in journals])
 
 
 def _segments_are_independent(params: np.void) -> bool:
     has_history = params["margin"] or params["breaker"] or (params["kelly"] and params["position_limit"])
-    return bool(params["flat_at_end"] and not has_history and STRATEGIES[params["strategy"]] != "ensemble")
+    return bool(params["flat_at_end"] and not has_history and structs.STRATEGIES[params["strategy"]] != "ensemble")
 
 
 def _replay_on_threads(
@@ -271,7 +256,7 @@ def _replay_on_threads(
     thread_of = (np.cumsum(sizes) - sizes // 2 - 1) * threads // sizes.sum()
     shares = [[segments[i] for i in np.flatnonzero(thread_of == thread).tolist()] for thread in np.unique(thread_of)]
     with ThreadPoolExecutor(threads) as pool:
-        results = list(pool.map(lambda share: _replay_in_order(CpuEngine(), inputs, share, params, options), shares))
+        results = list(pool.map(lambda share: Accounts(CpuEngine(), params, options).run(inputs, share), shares))
     accounts = np.concatenate([result.accounts for result in results])
     total = accounts[-1:].copy()
     for group in "exchange", "counts":

@@ -16,9 +16,8 @@ from leadline.trading.contract import Contract, Float64Array
 
 Records = NDArray[np.void]
 
-ACCOUNT_PARAMS, ACCOUNT, ORDER, CONSUMED_LIQUIDITY, TABLE_ORDER, JOURNAL_ROW, SIM_BATCH = map(
-    np.dtype, _core.simulator_types()
-)
+_DTYPES = [np.dtype(fields) for fields in _core.simulator_types()]
+ACCOUNT_PARAMS, ACCOUNT, ORDER, CONSUMED_LIQUIDITY, TABLE_ORDER, JOURNAL_ROW, SIM_BATCH = _DTYPES
 NEVER = np.iinfo(np.int64).max
 
 # The enums of native/sim/state.hpp, in their order.
@@ -91,8 +90,7 @@ def gross_profit(accounts: Records) -> Float64Array:
     """Returns each account's P&L before fees, in the cash unit, with its position marked at the last mid."""
     totals = accounts["exchange"]
     exact = totals["position"].astype(np.longdouble) * accounts["last_mid"] + totals["cash"]
-    gross: Float64Array = exact.astype(np.float64)
-    return gross
+    return np.asarray(exact, np.float64)
 
 
 def net_pnl(params: Records, accounts: Records, contract: Contract) -> Float64Array:
