@@ -18,7 +18,7 @@ def test_ranges_land_where_they_are_sent_and_nowhere_else():
 
 @pytest.mark.parametrize("row_range", [(-1, 0, 1), (0, -1, 1), (0, 0, -1), (3, 0, 2), (0, 5, 2)])
 def test_range_outside_an_array_is_refused(row_range):
-    with pytest.raises(ValueError, match="outside_segments"):
+    with pytest.raises(ValueError, match="outside"):
         copy_ranges(np.ones(4, bool), np.zeros(6, bool), [row_range])
 
 

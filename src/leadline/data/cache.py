@@ -29,8 +29,8 @@ from leadline.runtime.messages import LeadlineError, format_bytes, note, warn, w
 _DEFAULT_MAX_SIZE = "200GB"
 _ENTRY_NAME = re.compile(r"market-([0-9a-f]{32})(\.partial)?")  # nothing else is ever removed
 
-# Writes a market into a folder. It first calls its second argument with how many bytes that may take.
-Build = Callable[[Path, Callable[[int], None]], None]
+Reserve = Callable[[int], None]  # is told how many bytes of disk a build may take, before it writes
+Build = Callable[[Path, Reserve], None]  # writes a market into a folder
 
 
 class Entry(NamedTuple):

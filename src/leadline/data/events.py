@@ -66,6 +66,20 @@ class Updates:
     book_precedes_trade: bool = False
 
 
+def update_of_row(ends: Mask) -> Ints:
+    return np.cumsum(ends) - ends
+
+
+def any_in_update(flag: Mask, ends: Mask) -> Mask:
+    return np.diff(np.cumsum(flag)[ends], prepend=0) > 0
+
+
+def forward_fill(flag: Mask, valid: Mask, initial: bool) -> Mask:
+    """Returns for each row the flag of the last `valid` row up to it, or `initial` if there is none."""
+    index = np.maximum.accumulate(np.where(valid, np.arange(len(valid)), -1))
+    return np.where(index < 0, initial, flag[index])
+
+
 @dataclass(frozen=True)
 class Events:
     """One or more consecutive events, in the readers' units."""

@@ -1,7 +1,7 @@
 """Finding an instrument's tick and lot sizes, or checking the ones that are already known."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,17 +13,6 @@ from leadline.runtime.threads import chunks
 
 FROM_SETTINGS, FROM_DEFINITION, INFERRED, DEFAULT = "given", "from the definition", "inferred from the data", "default"
 _IS_PRICE = {"book": np.repeat([True, False, True, False], LEVELS), "bars": np.array([True] * 4 + [False])}
-
-
-@dataclass(frozen=True)
-class InstrumentSpec:
-    """What the settings or a definition say of an instrument. A size of 0 is to be inferred."""
-
-    tick_nanos: int = 0
-    tick_origin: str = INFERRED
-    lot_nanos: int = 0
-    multiplier: float = 1.0
-    multiplier_origin: str = DEFAULT
 
 
 def infer_tick_nanos(market: Market, events: int) -> int:
@@ -41,19 +30,24 @@ def infer_tick_nanos(market: Market, events: int) -> int:
 
 
 class Grid:
-    """Tracks the greatest common divisors of prices, in units of 1e-9, and of sizes, in units of 10^-size_decimals."""
+    """Tracks the greatest common divisors of prices, in units of 1e-9, and of sizes, in units of 10^-size_decimals.
 
-    def __init__(self, kind: MarketKind, known: InstrumentSpec, size_decimals: int) -> None:
+    `known` is what the settings or a definition say of the instrument. A tick or a lot of 0 is to be inferred.
+    """
+
+    def __init__(self, kind: MarketKind, known: Instrument, size_decimals: int) -> None:
         self._is_price, self._known = _IS_PRICE[kind], known
         self._size_nanos: int = 10 ** (DECIMALS - size_decimals)
         self._divisor, self._largest = np.zeros((2, len(self._is_price)), np.uint64)
-        self._trade_divisor = 0
+        self._price_divisor = self._size_divisor = 0  # both in units of 1e-9
 
     def observe(self, ts: Ints, values: Ints, trade_sizes: Ints) -> None:
         """Takes in more events, and checks them. Trade prices are left out: they may lie between ticks."""
         values = values.reshape(len(ts), -1)
         _core.measure_columns(values, self._divisor, self._largest)
-        self._trade_divisor = math.gcd(self._trade_divisor, int(np.gcd.reduce(trade_sizes)))
+        self._price_divisor = int(np.gcd.reduce(self._divisor[self._is_price]))
+        for sizes in self._divisor[~self._is_price], trade_sizes:
+            self._size_divisor = math.gcd(self._size_divisor, int(np.gcd.reduce(sizes)) * self._size_nanos)
         tick, lot = self._known.tick_nanos, self._known.lot_nanos
         if tick and self._price_divisor % tick:
             self._require_near_ticks(ts, values[:, self._is_price])
@@ -63,44 +57,32 @@ class Grid:
                 f"{from_nanos(self._size_divisor)}. Correct --lot-size or leave it out."
             )
 
-    def instrument(self, symbol: str) -> Instrument:
-        known = self._known
-        lot = known.lot_nanos or NANO
+    def instrument(self) -> Instrument:
+        lot = self._known.lot_nanos or NANO
         while self._size_divisor % lot:
             lot //= 10
-        origins = {"tick_size": known.tick_origin, "lot_size": FROM_SETTINGS if known.lot_nanos else INFERRED}
-        origins["multiplier"] = known.multiplier_origin
-        return Instrument(symbol, known.tick_nanos or self._price_divisor or NANO, lot, known.multiplier, origins)
+        return replace(self._known, tick_nanos=self._known.tick_nanos or self._price_divisor or NANO, lot_nanos=lot)
 
     def tick_is_float_noise(self) -> bool:
         """Returns whether the inferred tick is finer than any market's at such prices."""
         tick, highest = self._price_divisor, int(self._largest[self._is_price].max())
         return not self._known.tick_nanos and (tick == 1 or (tick < 100 and highest > tick * 10**7))
 
-    def lot_units(self, instrument: Instrument) -> int:
-        return instrument.lot_nanos // self._size_nanos
-
-    def units(self, instrument: Instrument) -> NDArray[np.uint64]:
+    def units(self) -> NDArray[np.uint64]:
         """Returns what to divide each column by, to get ticks and lots."""
-        return np.where(self._is_price, instrument.tick_nanos, self.lot_units(instrument)).astype(np.uint64)
+        instrument = self.instrument()
+        lot_units = instrument.lot_nanos // self._size_nanos
+        return np.where(self._is_price, instrument.tick_nanos, lot_units).astype(np.uint64)
 
-    def narrowest_type(self, instrument: Instrument) -> str:
-        return "int32" if (self._largest // self.units(instrument)).max() < 2**30 else "int64"
-
-    @property
-    def _price_divisor(self) -> int:
-        return int(np.gcd.reduce(self._divisor[self._is_price]))
-
-    @property
-    def _size_divisor(self) -> int:
-        return math.gcd(int(np.gcd.reduce(self._divisor[~self._is_price])), self._trade_divisor) * self._size_nanos
+    def narrowest_type(self) -> str:
+        return "int32" if (self._largest // self.units()).max() < 2**30 else "int64"
 
     def _require_near_ticks(self, ts: Ints, prices: Ints) -> None:
         """Allows what a trip through float32 does to a price, and no more."""
-        tick = self._known.tick_nanos
+        tick, origin = self._known.tick_nanos, self._known.origins["tick_size"]
         distance = np.minimum(prices % tick, -prices % tick)
         if (off := distance > np.minimum(np.abs(prices) >> 23, tick // 10)).any():
             raise LeadlineError(
                 f"The price {from_nanos(prices[off][0])} at {iso(ts[off.any(axis=1)][0])} is not a multiple of the "
-                f"tick size {from_nanos(tick)} ({self._known.tick_origin}). Give the right one with --tick-size."
+                f"tick size {from_nanos(tick)} ({origin}). Give the right one with --tick-size."
             )

@@ -3,24 +3,23 @@
 Converting surveys the files, selects an instrument, decodes in parallel, and forms the events in order.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing
-from dataclasses import replace
 from functools import partial, reduce
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
-from leadline.data.cache import Cache, make_key, without_cache
+from leadline.data.cache import Cache, Reserve, make_key, without_cache
 from leadline.data.config import DataConfig, Period, ReadConfig
 from leadline.data.events import Events, ReadStats, book_events, median_delay_ns
 from leadline.data.grid import Grid
 from leadline.data.io.row_block import SizeOverflowError
 from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Market, SourceFile, iso
 from leadline.data.merge import FileSpan, join_trades, merged_rows, spans_by_time
-from leadline.data.selection import Selection, instrument_spec, select_instrument, survey_files, total_coverage
+from leadline.data.selection import Selection, known_instrument, select_instrument, survey_files, total_coverage
 from leadline.data.store import MarketWriter, StoredMarket
 from leadline.data.vendors import open_readers
 from leadline.data.vendors.bars import bar_events
@@ -69,13 +68,9 @@ def _worker_count(config: DataConfig) -> int:
 
 
 def convert(
-    readers: Sequence[Reader],
-    config: DataConfig,
-    preferred_book: BookKey | None,
-    folder: Path,
-    reserve: Callable[[int], None],
+    readers: list[Reader], config: DataConfig, preferred_book: BookKey | None, folder: Path, reserve: Reserve
 ) -> None:
-    """Write the market into `folder`. `reserve` is first told how many bytes of disk that may take."""
+    """Write the market into `folder`."""
     quiet = sum(file.size for reader in readers for file in reader.inputs) < _QUIET_BYTES
     workers = _worker_count(config)
     surveys = survey_files(readers, workers, quiet=quiet)
@@ -91,7 +86,7 @@ def convert(
         spans = _spans_in_period(selection, Period(config), stats)
         max_events = min(sum(span.coverage.updates for span in spans), config.max_events or 2**63)
         reserve(max_events * _PEAK_EVENT_BYTES[selection.kind] + 10_000)
-        grid = Grid(selection.kind, instrument_spec(readers, selection, config, stats), size_decimals)
+        grid = Grid(selection.kind, known_instrument(readers, selection, config, stats), size_decimals)
         writer = MarketWriter(folder, grid)
         total = max(sum(span.coverage.records for span in spans), 1)
         merge = partial(merged_rows, size_decimals=size_decimals, workers=workers, scratch=folder, stats=stats)
@@ -110,12 +105,11 @@ def convert(
         _warn_of_missing_trades(selection, Period(config), stats)
         if not writer.events:
             raise _no_events_error(selection, stats)
-        instrument = replace(grid.instrument(selection.symbol), publisher=selection.publisher)
         if selection.kind == "book" and grid.tick_is_float_noise():
             stats.warnings.append(
                 "The prices were rounded to nine decimals. If their last digits are float noise, give --tick-size."
             )
-        writer.finish(instrument, sources, stats)
+        writer.finish(sources, stats)
 
     # Sizes get all nine decimals, unless some are so large that they then overflow.
     for size_decimals in (DECIMALS, 6, 3, 0):
@@ -161,11 +155,9 @@ def _collect_diagnostics(selection: Selection, stats: ReadStats) -> None:
         stats.dropped.update(reader.dropped)
         stats.notes += reader.notes
         stats.warnings += reader.warnings
-        stats.warnings += [
-            f"{file.name}: the file is cut off at its end. Its whole records were read."
-            for file in reader.inputs
-            if file.truncated
-        ]
+        for file in reader.inputs:
+            if file.truncated:
+                stats.warnings.append(f"{file.name}: the file is cut off at its end. Its whole records were read.")
     if selection.reader.schema.startswith("mbp") and 0 < 20 * stats.counts["updates"] < stats.counts["records"]:
         stats.warnings.append(
             f"{stats.counts['records']:,} rows share only {stats.counts['updates']:,} times, and each time is one "

@@ -13,8 +13,8 @@ import numpy as np
 
 from leadline.data.config import DataConfig
 from leadline.data.events import ReadStats
-from leadline.data.grid import DEFAULT, FROM_DEFINITION, FROM_SETTINGS, INFERRED, InstrumentSpec
-from leadline.data.market import DAY_NS, MISSING, NANO, BookKey, Ints, MarketKind, to_nanos
+from leadline.data.grid import DEFAULT, FROM_DEFINITION, FROM_SETTINGS, INFERRED
+from leadline.data.market import DAY_NS, MISSING, NANO, BookKey, Instrument, Ints, MarketKind, to_nanos
 from leadline.data.vendors.databento import DefinitionReader
 from leadline.data.vendors.reader import Reader, Rows
 from leadline.runtime.messages import LeadlineError, progress
@@ -119,9 +119,7 @@ class Selection:
         return counts
 
 
-def select_instrument(
-    surveys: Mapping[Reader, Survey], config: DataConfig, preferred_book: BookKey | None
-) -> Selection:
+def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferred_book: BookKey | None) -> Selection:
     """Select what to read. `preferred_book` names the book to take if there are several and the settings name none."""
     first = next(iter(surveys))
     where = first.name + (f" and {len(surveys) - 1} more" if len(surveys) > 1 else "")
@@ -300,10 +298,8 @@ def _front_months(surveys: Iterable[Survey]) -> Mapping[int, str]:
     return front
 
 
-def instrument_spec(
-    readers: Sequence[Reader], selection: Selection, config: DataConfig, stats: ReadStats
-) -> InstrumentSpec:
-    """Return the tick size, lot size and multiplier that the settings give, or else the definitions."""
+def known_instrument(readers: list[Reader], selection: Selection, config: DataConfig, stats: ReadStats) -> Instrument:
+    """Return the instrument as the settings give it, or else the definitions. A tick or a lot that neither has is 0."""
     books = {book for survey in selection.books.values() for book, _ in survey}
     symbols = {selection.symbol, *(book.symbol for book in books)}
     # Ids are reused, so they match only where the data has no contract's name.
@@ -316,13 +312,13 @@ def instrument_spec(
     defined_tick = math.gcd(*(row.tick_nanos for row in rows if 0 < row.tick_nanos < MISSING))
     multipliers = sorted({row.multiplier_nanos / NANO for row in rows if 0 < row.multiplier_nanos < MISSING})
     if len(multipliers) > 1 and not config.multiplier:
-        raise LeadlineError(
-            f"The definitions give {selection.symbol} the multipliers {multipliers}. Set data.multiplier."
-        )
-    return InstrumentSpec(
-        to_nanos(config.tick_size) if config.tick_size else defined_tick,
-        FROM_SETTINGS if config.tick_size else FROM_DEFINITION if defined_tick else INFERRED,
-        to_nanos(config.lot_size) if config.lot_size else 0,
-        config.multiplier or (multipliers[0] if multipliers else 1.0),
-        FROM_SETTINGS if config.multiplier else FROM_DEFINITION if multipliers else DEFAULT,
-    )
+        raise LeadlineError(f"The definitions give {selection.symbol} multipliers {multipliers}. Set data.multiplier.")
+    tick = to_nanos(config.tick_size) if config.tick_size else defined_tick
+    lot = to_nanos(config.lot_size) if config.lot_size else 0
+    multiplier = config.multiplier or (multipliers[0] if multipliers else 1.0)
+    origins = {
+        "tick_size": FROM_SETTINGS if config.tick_size else FROM_DEFINITION if defined_tick else INFERRED,
+        "lot_size": FROM_SETTINGS if lot else INFERRED,
+        "multiplier": FROM_SETTINGS if config.multiplier else FROM_DEFINITION if multipliers else DEFAULT,
+    }
+    return Instrument(selection.symbol, tick, lot, multiplier, origins, selection.publisher)

@@ -125,12 +125,13 @@ class MarketWriter:
         stored.index["gap_ns"] = events.gap_ns
         self.events += len(events.ts)
 
-    def finish(self, instrument: Instrument, sources: tuple[SourceFile, ...], stats: ReadStats) -> None:
+    def finish(self, sources: tuple[SourceFile, ...], stats: ReadStats) -> None:
         """Converts to ticks and lots, which are only known now, and writes the index."""
-        self._stored.divide("values", self._grid.units(instrument), self._grid.narrowest_type(instrument))
-        self._stored.divide("trade_size", np.array([self._grid.lot_units(instrument)], np.uint64), "int64")
+        units = self._grid.units()
+        self._stored.divide("values", units, self._grid.narrowest_type())
+        self._stored.divide("trade_size", units[-1:], "int64")  # the last column holds sizes
         self._stored.index |= {
-            "instrument": asdict(instrument),
+            "instrument": asdict(self._grid.instrument()),
             "feed_delay_ns": stats.feed_delay_ns,
             "bar_shift_ns": stats.bar_shift_ns,
             "sources": [asdict(source) for source in sources],

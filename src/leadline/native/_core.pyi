@@ -4,6 +4,7 @@ from typing import Any, Final, TypeAlias
 from numpy.typing import ArrayLike, NDArray
 
 _Array: TypeAlias = NDArray[Any]
+_Logits: TypeAlias = Callable[[_Array, bool], _Array]  # from an event's inputs, and whether it starts a segment
 
 def instruction_set() -> str: ...
 def parse_decimals(offsets: _Array, text: _Array, decimals: int, point: str, out: _Array) -> int:
@@ -85,13 +86,11 @@ def cfc_backward(*arrays: _Array, threads: int) -> None: ...
 class Feed:
     """A row holds a book as [4, 10] and then its three trade totals, or a bar."""
 
+    width: Final[int]
+    status: Final[int]
     def __init__(
         self, width: int, tick: float, lot: float, gap_ns: int, depth: int, trade_rate: float, dated: bool, /
     ) -> None: ...
-    @property
-    def width(self) -> int: ...
-    @property
-    def status(self) -> int: ...
     def reset(self) -> None: ...
     def replay(self, ts: _Array, rows: _Array, inputs: _Array, status: _Array) -> None: ...
 
@@ -121,11 +120,7 @@ def heads_stage(hidden: Dense, readouts: Sequence[Dense], skip: Dense, /) -> Sta
 class Stream:
     _feed: Feed
     def __init__(
-        self,
-        feed: Feed,
-        chains: Sequence[Chain],
-        python_logits: Callable[[_Array, bool], _Array] | None,
-        warn: Callable[[int], None],
+        self, feed: Feed, chains: Sequence[Chain], python_logits: _Logits | None, warn: Callable[[int], None]
     ) -> None: ...
     def step(
         self,
@@ -208,5 +203,5 @@ class DefaultFloats:
 def plasticity(**arrays: Any) -> None:
     """The arguments are the arrays of `Batch` in plasticity/plasticity.hpp, and `threads`."""
 
-def copy_ranges(source: Any, target: Any, runs: Any, threads: int) -> None:
-    """Between two arrays of bytes. Each run is a row of: from where, to where, and how many."""
+def copy_ranges(source: Any, target: Any, ranges: Any, threads: int) -> None:
+    """Between two arrays of bytes. Each range is a row of: from where, to where, and how many."""

@@ -68,7 +68,7 @@ class InputFile:
 
     def siblings(self) -> list["InputFile"]:
         if self.member is not None:
-            return _members(self.path)
+            return _files_in(self.path)
         return [InputFile(path) for path in sorted(self.path.parent.iterdir()) if path.is_file()]
 
     def blocks(self, size: int) -> Iterator[bytes]:
@@ -116,7 +116,7 @@ def find_files(source: object) -> list[InputFile]:
             )
         with _read_errors(name):
             for path in _expand(Path(name).expanduser()):
-                files |= {file.identity: file for file in (_members(path) if _is_archive(path) else [InputFile(path)])}
+                files |= {file.identity: file for file in _files_in(path)}
     if not files:
         raise LeadlineError("No files were given.")
     return list(files.values())
@@ -137,12 +137,11 @@ def _expand(path: Path) -> list[Path]:
     raise LeadlineError(f"{path}: no such file.")
 
 
-def _is_archive(path: Path) -> bool:
+def _files_in(path: Path) -> list[InputFile]:
+    """Return the members of a zip archive, or else the file itself."""
     with path.open("rb") as file:
-        return file.read(2) == b"PK" and zipfile.is_zipfile(file)
-
-
-def _members(path: Path) -> list[InputFile]:
+        if not (file.read(2) == b"PK" and zipfile.is_zipfile(file)):
+            return [InputFile(path)]
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name[-1:] != "/" and not _SIDE_FILE.fullmatch(Path(name).name)]
     if "[Content_Types].xml" in names:

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow.csv import ConvertOptions, InvalidRow, ParseOptions, ReadOptions, read_csv
 
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import RowBlock
@@ -135,17 +135,17 @@ class CsvFile:
         if self.trust_last_line:
             return False
         cells, before = (_split(text.decode(), self.delimiter) for text in (line, line_before))
-        if len(cells) < len(self.header) or line.count(b'"') % 2:
+        if len(cells) < len(self.header) or line.count(b'"') % 2 or cells[-1] == "-":
             return True
         if not before or cells[-1] == before[-1]:
-            return cells[-1] == "-"
+            return False
         # A number may well be the start of the one above it, as 10 is of 100. Anything else is suspect.
-        return cells[-1] == "-" or (before[-1].startswith(cells[-1]) and not cells[-1][-1:].isdigit())
+        return before[-1].startswith(cells[-1]) and not cells[-1][-1:].isdigit()
 
     def _parse(self, text: bytes, columns: Sequence[int], first_line: int) -> pa.Table:
         ragged = []
 
-        def on_ragged_row(row: pyarrow.csv.InvalidRow) -> str:
+        def on_ragged_row(row: InvalidRow) -> str:
             ragged.append(row)
             return "error"
 
@@ -159,13 +159,11 @@ class CsvFile:
         if b' "' in text:
             text = re.sub(rb'(?m)(^|%b) +"' % re.escape(self.delimiter.encode()), rb'\1"', text)
         try:
-            return pyarrow.csv.read_csv(
+            return read_csv(
                 pa.BufferReader(text),
-                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=all_names),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self.delimiter, ignore_empty_lines=False, invalid_row_handler=on_ragged_row
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted),
+                ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=all_names),
+                ParseOptions(delimiter=self.delimiter, ignore_empty_lines=False, invalid_row_handler=on_ragged_row),
+                ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted),
             )
         except pa.ArrowInvalid as error:
             if not ragged:

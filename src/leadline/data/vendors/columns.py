@@ -51,7 +51,7 @@ class Layout:
     time_name: str  # normalised
 
 
-def find_layout(header: Sequence[str], mapping: ColumnsConfig, where: object) -> Layout:
+def find_layout(header: list[str], mapping: ColumnsConfig, where: object) -> Layout:
     """Return the table's layout, or raise an error that says what the table lacks."""
     if len(header) > MAX_COLUMNS:
         raise LeadlineError(f"{where}: {len(header):,} columns are more than the limit of {MAX_COLUMNS:,}.")
@@ -115,9 +115,7 @@ def _classify(roles: set[str], has_levels: bool) -> Content | None:
     return next((content for content, needed in needs.items() if needed <= roles), None)
 
 
-def _find_levels(
-    header: Sequence[str], names: Sequence[str], mapping: ColumnsConfig, where: object
-) -> dict[str, list[int]]:
+def _find_levels(header: list[str], names: list[str], mapping: ColumnsConfig, where: object) -> dict[str, list[int]]:
     """Return the indices of each part's columns, best level first, or nothing if the table has no levels."""
     matched: dict[str, dict[int, int]] = {part: {} for part in LEVEL_PARTS}
     for index, name in enumerate(names):

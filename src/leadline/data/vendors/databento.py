@@ -13,21 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.config import ReadConfig
-from leadline.data.events import ReadStats, Updates
+from leadline.data.events import ReadStats, Updates, any_in_update, update_of_row
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import SizeOverflowError
 from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, NANO, BookKey, Ints, Mask, Trades
-from leadline.data.vendors.reader import (
-    Reader,
-    RowFilter,
-    Rows,
-    any_in_update,
-    lag,
-    lead,
-    take,
-    update_of_row,
-    whole_updates,
-)
+from leadline.data.vendors.reader import Reader, RowFilter, Rows, lag, lead, take, whole_updates
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
 

@@ -9,26 +9,14 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from leadline.data.config import DataConfig, ReadConfig
-from leadline.data.events import ReadStats, Updates
+from leadline.data.events import ReadStats, Updates, any_in_update, forward_fill, update_of_row
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import CsvFile
 from leadline.data.market import ASK_PX, BID_PX, DAY_NS, DECIMALS, LEVELS, MISSING, NANO, BookKey, Ints, Mask, Trades
 from leadline.data.vendors.columns import MAX_LEVELS
-from leadline.data.vendors.reader import (
-    Reader,
-    RowFilter,
-    Rows,
-    any_in_update,
-    forward_fill,
-    last_of_run,
-    pad_levels,
-    row_count,
-    take,
-    update_of_row,
-    whole_updates,
-)
-from leadline.data.vendors.tables import parse_levels
+from leadline.data.vendors.reader import Reader, RowFilter, Rows, last_of_run, row_count, take, whole_updates
+from leadline.data.vendors.tables import pad_levels, parse_levels
 from leadline.runtime.messages import LeadlineError
 
 ADD, EXECUTION, HIDDEN, CROSS, HALT = 1, 4, 5, 6, 7
@@ -152,7 +140,7 @@ class LobsterReader(Reader):
             traded = np.isin(kind, (EXECUTION, HIDDEN, CROSS))
             # A halt lasts until the resume message. An execution also shows that trading is back.
             is_halt = kind == HALT
-            halted = forward_fill(is_halt & (rows["price"] != _RESUME), traded | is_halt, was_halted).astype(bool)
+            halted = forward_fill(is_halt & (rows["price"] != _RESUME), traded | is_halt, was_halted)
             was_halted = halted[-1]
             # `direction` is the resting order's side. It says nothing dependable for hidden orders and crosses.
             side = np.where(kind == EXECUTION, -rows["direction"], 0).astype(np.int8)

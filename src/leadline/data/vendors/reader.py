@@ -1,4 +1,4 @@
-"""The interface that every vendor's reader implements, and the grouping of records into updates that they share."""
+"""The interface that every vendor's reader implements, and the operations on chunks of rows that they share."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from leadline.data.events import ReadStats, Updates, delay_histogram
 from leadline.data.io.files import InputFile
-from leadline.data.market import LEVELS, MISSING, PRICES, SIZES, BookKey, Ints, Mask
+from leadline.data.market import BookKey, Ints, Mask
 from leadline.runtime.messages import LeadlineError
 
 Rows = dict[str, NDArray[Any]]  # columns of one length
@@ -46,22 +46,6 @@ def lag(column: NDArray[Any], first: int) -> NDArray[Any]:
 def last_of_run(column: Ints) -> Mask:
     """Mark the last row of each run of equal values, which must not be negative."""
     return np.asarray(lead(column, -1) != column)
-
-
-def forward_fill(values: NDArray[Any], valid: Mask, initial: int) -> NDArray[Any]:
-    """Return for each row the value of the last `valid` row up to it, or `initial` if there is none."""
-    index = np.maximum.accumulate(np.where(valid, np.arange(len(valid)), -1))
-    return np.where(index < 0, initial, values[index])
-
-
-def pad_levels(levels: Ints) -> Ints:
-    """Pad [rows, 4, depth] to ten levels, and zero those that lack a price or a size."""
-    prices, sizes = levels[:, PRICES], levels[:, SIZES]
-    present = (prices != MISSING) & (sizes > 0)
-    out = np.zeros((len(levels), 4, LEVELS), np.int64)
-    np.multiply(prices, present, out=out[:, PRICES, : levels.shape[2]])
-    np.multiply(sizes, present, out=out[:, SIZES, : levels.shape[2]])
-    return out
 
 
 class Reader(ABC):
@@ -148,11 +132,3 @@ def whole_updates(chunks: Iterable[Rows], mark: Callable[[Rows], Rows], stats: R
 def _last_end(ends: Mask) -> int:
     """Return how many rows there are up to the end of the last update."""
     return len(ends) - int(ends[::-1].argmax()) if ends.any() else 0
-
-
-def update_of_row(ends: Mask) -> Ints:
-    return np.cumsum(ends) - ends
-
-
-def any_in_update(flag: Mask, ends: Mask) -> Mask:
-    return np.diff(np.cumsum(flag)[ends], prepend=0) > 0

@@ -13,23 +13,12 @@ import pyarrow as pa
 
 from leadline.data.clock import epoch_ns
 from leadline.data.config import ReadConfig
-from leadline.data.events import ReadStats, Updates
+from leadline.data.events import ReadStats, Updates, any_in_update, update_of_row
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import first_lines, line_blocks
 from leadline.data.market import DECIMALS, LATEST_NS, LEVELS, BookKey, Ints, Trades
-from leadline.data.vendors.reader import (
-    Reader,
-    RowFilter,
-    Rows,
-    any_in_update,
-    concat,
-    last_of_run,
-    row_count,
-    take,
-    update_of_row,
-    whole_updates,
-)
+from leadline.data.vendors.reader import Reader, RowFilter, Rows, concat, last_of_run, row_count, take, whole_updates
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
 

@@ -18,10 +18,10 @@ from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import ArrowTable, RowBlock
 from leadline.data.io.text import CsvFile, first_lines, normalise_name
 from leadline.data.io.times import TimeParser
-from leadline.data.market import DECIMALS, MISSING, BookKey, Ints
+from leadline.data.market import DECIMALS, LEVELS, MISSING, PRICES, SIZES, BookKey, Ints
 from leadline.data.vendors.columns import BAR_PRICES, LEVEL_PARTS, Layout, looks_like_header
 from leadline.data.vendors.databento import ACTIONS, SIDES, Definition, DefinitionReader, book_updates, is_live
-from leadline.data.vendors.reader import Reader, RowFilter, Rows, pad_levels, take
+from leadline.data.vendors.reader import Reader, RowFilter, Rows, take
 from leadline.runtime.messages import LeadlineError
 
 Table = CsvFile | ArrowTable
@@ -243,3 +243,13 @@ def _read_definitions(table: Table, layout: Layout) -> Iterator[Definition]:
             fixed = (whole != MISSING) & (whole >= (1000 if name == "min_price_increment" else 10**9))
             numbers.append((whole if fixed.any() or name not in block else block.numbers(name, DECIMALS)).tolist())
         yield from map(Definition, symbols, ids, *numbers)
+
+
+def pad_levels(levels: Ints) -> Ints:
+    """Pad [rows, 4, depth] to ten levels, and zero those that lack a price or a size."""
+    prices, sizes = levels[:, PRICES], levels[:, SIZES]
+    present = (prices != MISSING) & (sizes > 0)
+    out = np.zeros((len(levels), 4, LEVELS), np.int64)
+    np.multiply(prices, present, out=out[:, PRICES, : levels.shape[2]])
+    np.multiply(sizes, present, out=out[:, SIZES, : levels.shape[2]])
+    return out

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from leadline.data.events import ReadStats, Updates
+from leadline.data.events import ReadStats, Updates, forward_fill
 from leadline.data.io.row_block import RowBlock
 from leadline.data.market import Ints
-from leadline.data.vendors.reader import Rows, forward_fill, lag, last_of_run, lead, take, whole_updates
+from leadline.data.vendors.reader import Rows, lag, last_of_run, lead, take, whole_updates
 from leadline.data.vendors.streams import apply_diffs
 from leadline.data.vendors.tables import TableReader
 
@@ -41,7 +41,7 @@ def _from_first_snapshot(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[R
     for rows in chunks:
         snapshot, ts = rows["snapshot"], rows["ts"]
         wipe = snapshot & (~lag(snapshot, in_snapshot) | (ts != lag(ts, last_ts)) | rows["roll"])
-        usable = forward_fill(snapshot, snapshot | rows["roll"], has_book).astype(bool)
+        usable = forward_fill(snapshot, snapshot | rows["roll"], has_book)
         breaks = usable & (rows["roll"] | ~lag(usable, has_book))
         in_snapshot, last_ts, has_book = snapshot[-1], ts[-1], usable[-1]
         stats.drop("awaiting_snapshot", ~usable)

@@ -34,7 +34,6 @@ void require_length(size_t length, const Columns&... columns) {
   (require_shape("column", columns, {length}), ...);
 }
 
-void bind_copies(nb::module_& module);
 void bind_data(nb::module_& module);
 void bind_nn(nb::module_& module);
 void bind_plasticity(nb::module_& module);
