@@ -20,7 +20,7 @@ from leadline.forecast.models import Network
 from leadline.forecast.training.trainer import loss_sums
 from leadline.nn import cfc, layers
 from leadline.nn.cfc import reference
-from leadline.nn.heads import ForwardOptions
+from leadline.nn.layers import ForwardOptions
 from leadline.nn.scan.reference import gated_scan
 from leadline.runtime import transfers
 

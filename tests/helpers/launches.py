@@ -19,8 +19,8 @@ from leadline.forecast import kernels as forecast
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.models import Network
 from leadline.nn.cfc import kernels as cfc
-from leadline.nn.heads import ForwardOptions
 from leadline.nn.layer_norm import layer_norm
+from leadline.nn.layers import ForwardOptions
 from leadline.nn.scan import kernels as scan
 from leadline.runtime.device import matmul_precision
 from leadline.training.optimizer import AdamW, ParamGroup

@@ -3,8 +3,7 @@
 import torch
 from torch.nn import functional
 
-from leadline.nn.heads import GatedHeads
-from leadline.nn.layers import AttentionPool, CfC, FeatureGate, StateSpace
+from leadline.nn.layers import AttentionPool, CfC, FeatureGate, GatedHeads, StateSpace
 
 NO_RESET = torch.zeros(1, 6, dtype=torch.bool)
 

@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from leadline.nn.heads import ForwardOptions, GatedHeads
-from leadline.nn.layers import Recurrent, SlidingAttention, lagged_inputs, segment_ages
+from leadline.nn.layers import ForwardOptions, GatedHeads, Recurrent, SlidingAttention, lagged_inputs, segment_ages
 from leadline.runtime.device import matmul_precision
 
 

@@ -38,9 +38,8 @@ def describe_span(ts: Ints, parts: Sequence[slice]) -> Span:
 
 def split_by_time(ts: Ints, config: SplitConfig) -> Split:
     if config.test_from is None:
-        validation_start, test_start = cut_by_shares(
-            ts, [1 - config.validation - config.test, config.validation, config.test]
-        )
+        training = 1 - config.validation - config.test
+        validation_start, test_start = cut_by_shares(ts, [training, config.validation, config.test])
     else:
         test_start = int(np.searchsorted(ts, parse_time_ns(config.test_from)))
         if not 0 < test_start < len(ts):

@@ -13,7 +13,7 @@ from leadline.data.market import Mask
 from leadline.features.labels import DOWN, FLAT, UNKNOWN, UP, Labels
 from leadline.features.sets import FeatureSet
 from leadline.forecast.dataset import Dataset
-from leadline.nn.heads import padded_linear
+from leadline.nn.layers import padded_linear
 from leadline.runtime.threads import chunks, thread_map
 
 # Logits are [..., horizons, 2]. The last axis holds that of `p_up`, a rise given a move, and that of `p_move`.

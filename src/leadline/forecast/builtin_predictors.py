@@ -10,20 +10,22 @@ from leadline.features.labels import Horizon
 from leadline.forecast.baselines import Baselines
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.live.chains import is_native, network_chain
+from leadline.forecast.live.chains import network_stage
 from leadline.forecast.models import TRUNKS, Network, input_set
 from leadline.forecast.predictor import FitResult, Predictor, PythonStage, State
 from leadline.forecast.provenance import TELEMETRY_PREFIX, WarmStart
 from leadline.forecast.training.batches import TrainingPlan, make_plan
 from leadline.forecast.training.trainer import ForecastTrainer, TrainStep
 from leadline.native import _core
-from leadline.nn.heads import ForwardOptions
+from leadline.nn.layers import ForwardOptions
 from leadline.runs import versions
 from leadline.runs.folder import RunFolder
 from leadline.runs.tensors import load_tensors
 from leadline.runtime.device import matmul_precision
 from leadline.runtime.files import parsing
 from leadline.runtime.messages import note
+
+StartPoint = RunFolder | WarmStart | None  # a run to resume, an earlier model, or None for random weights
 
 
 class NetworkSum(nn.Module):
@@ -63,13 +65,8 @@ class NetworkSum(nn.Module):
         return total, next_state
 
     def stream(self, factors: Tensor) -> list[_core.Chain | PythonStage]:
-        return [
-            network_chain(network, len(self.feature_set), weights)
-            if is_native(network)
-            else PythonStage(network, network.initial_state(1), weights)
-            for network, weights in zip(self.networks, self.shares * factors, strict=True)
-            if weights.any()
-        ]
+        pairs = zip(self.networks, self.shares * factors, strict=True)
+        return [network_stage(network, len(self.feature_set), weights) for network, weights in pairs if weights.any()]
 
     def save(self) -> dict[str, Tensor]:
         return {"shares": self.shares, **self._registered.state_dict(prefix="networks.")}
@@ -81,15 +78,8 @@ class NetworkSum(nn.Module):
 class NetworkPredictor(NetworkSum):
     """One network, which `fit` trains from a checkpoint, from a warm start, or from random weights."""
 
-    def __init__(
-        self,
-        config: ForecastConfig,
-        data: Dataset,
-        device: torch.device,
-        resume_from: RunFolder | None,
-        warm_start: WarmStart | None,
-    ) -> None:
-        checkpoint = load_tensors(resume_from.checkpoint, versions.CHECKPOINT) if resume_from else None
+    def __init__(self, config: ForecastConfig, data: Dataset, device: torch.device, start: StartPoint) -> None:
+        checkpoint = load_tensors(start.checkpoint, versions.CHECKPOINT) if isinstance(start, RunFolder) else None
         if checkpoint:
             with parsing(checkpoint.path):
                 plan = TrainingPlan(**checkpoint.metadata["plan"])
@@ -97,9 +87,9 @@ class NetworkPredictor(NetworkSum):
             plan = make_plan(data, config, device)  # first, since it refuses a network that would not fit in memory
         super().__init__([config.model], data.feature_set.kind, data.spans)
         self._config, self._plan = config, plan
-        self._checkpoint, self._warm_start = checkpoint, warm_start
-        if warm_start:  # its network keeps the scaling that it learned with
-            self.networks[0].load_state_dict(_tensors(warm_start, "networks.0."))
+        self._checkpoint, self._start = checkpoint, start
+        if isinstance(start, WarmStart):  # its network keeps the scaling that it learned with
+            self.networks[0].load_state_dict(_tensors(start, "networks.0."))
         else:
             self.networks[0].scaler.fit(data)
 
@@ -110,8 +100,8 @@ class NetworkPredictor(NetworkSum):
         with matmul_precision(tf32=config.train.precision != "float32"):
             if self._checkpoint:
                 trainer.resume(self._checkpoint)
-            elif self._warm_start:
-                trainer.warm_start(_tensors(self._warm_start, TELEMETRY_PREFIX))
+            elif isinstance(self._start, WarmStart):
+                trainer.warm_start(_tensors(self._start, TELEMETRY_PREFIX))
             trainer.run()
         if trainer.state.steps < plan.steps:
             note(f"Stopped early at update {trainer.state.steps:,}; the best was {trainer.state.best_update:,}.")
@@ -120,17 +110,11 @@ class NetworkPredictor(NetworkSum):
         return FitResult(config.model.name, self.parameter_count(), trainer.describe(), trainer.best_telemetry)
 
 
-def new_predictor(
-    config: ForecastConfig,
-    data: Dataset,
-    device: torch.device,
-    resume_from: RunFolder | None,
-    warm_start: WarmStart | None,
-) -> Predictor:
+def new_predictor(config: ForecastConfig, data: Dataset, device: torch.device, start: StartPoint) -> Predictor:
     """Returns the predictor that the settings name, not yet fitted. Raises if it cannot train on this data."""
     if config.model.name == "logistic":
         return NetworkSum([], data.feature_set.kind, data.spans)
-    return NetworkPredictor(config, data, device, resume_from, warm_start)
+    return NetworkPredictor(config, data, device, start)
 
 
 def stored_predictor(config: ForecastConfig, manifest: versions.Document, spans: Mapping[Horizon, int]) -> Predictor:

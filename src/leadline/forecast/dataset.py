@@ -56,9 +56,8 @@ def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nan
         for h, horizon in enumerate(spans):
             column = labels[part, h]
             if not any((np.abs(column[rows]) == UP).any() for rows in chunks(len(column), 1 << 20)):
-                problems.setdefault(
-                    horizon, f"the mid never moves over horizon {horizon} within a segment of the {name} part"
-                )
+                problem = f"the mid never moves over horizon {horizon} within a segment of the {name} part"
+                problems.setdefault(horizon, problem)
     kept = {horizon: span for horizon, span in spans.items() if horizon not in problems}
     for horizon, problem in problems.items():
         if config.train.horizons or not kept:

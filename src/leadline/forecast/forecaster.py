@@ -267,14 +267,12 @@ def load_and_read(
 def inherited_read_settings(folder: RunFolder, overrides: Settings) -> dict[str, object]:
     """Returns the run's settings for the format of its files, less those that are overridden."""
     stored = read_toml(folder.config)
-    inherited = {
-        name: stored[name] for name in stored if name.startswith(FILE_FORMAT_SETTINGS) and name not in overrides
-    }
+    names = [name for name in stored if name.startswith(FILE_FORMAT_SETTINGS) and name not in overrides]
     if any(name.startswith("columns.") for name in overrides):
-        inherited = {name: value for name, value in inherited.items() if not name.startswith("columns.")}
-    if inherited:
-        note(f"Reading as the run did, with its {', '.join(inherited)}.")
-    return inherited
+        names = [name for name in names if not name.startswith("columns.")]
+    if names:
+        note(f"Reading as the run did, with its {', '.join(names)}.")
+    return {name: stored[name] for name in names}
 
 
 def book_key_of(folder: RunFolder) -> BookKey:

@@ -16,8 +16,7 @@ from leadline.forecast.forecaster import ExpectedMoveFit, ForecastRun
 from leadline.forecast.inference import Logits, predict_logits
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import Provenance
-from leadline.forecast.scoring.bootstrap import Outcomes, auc, block_of_event, standard_error
-from leadline.forecast.scoring.scores import score, validation_scores
+from leadline.forecast.scoring.scores import Outcomes, auc, block_of_event, score, standard_error, validation_scores
 from leadline.forecast.signal import signed_probability_of
 from leadline.runs.schemas import ByOutput, ForecastMetrics
 from leadline.runs.settings import duration_ns

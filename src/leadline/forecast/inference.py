@@ -61,12 +61,12 @@ def predict_logits(model: ForecastModel, features: Float32Array, resets: Mask, f
         imbalance = model.baselines.imbalance_feature(inputs)
         return torch.cat([outputs.flatten(2), model.baselines(inputs).flatten(2), imbalance[..., None]], 2)
 
-    device, width = model.device, 2 * model.factors.numel() + 1
+    on_gpu, width = model.device.type == "cuda", 2 * model.factors.numel() + 1
     needed_bytes = (len(features) - first) * (8 * width + _SCORING_BYTES_PER_EVENT)
-    if device.type == "cuda" and needed_bytes > usable_bytes(device):
+    if on_gpu and needed_bytes > usable_bytes(model.device):
         note("The forecasts do not fit on the GPU, so they are scored on the CPU.")
-        device = torch.device("cpu")
-    table = _collect(model, features, resets, first, columns, width, device)
+        on_gpu = False
+    table = _collect(model, features, resets, first, columns, width, on_gpu)
     outputs, logistic = table[:-1].view(2, *model.factors.shape, -1)
     return Logits(model, outputs, logistic, table[-1])
 
@@ -77,25 +77,19 @@ def predict_probabilities(model: ForecastModel, features: Float32Array, resets: 
     def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
         return model.logits(inputs, outputs).sigmoid().flatten(2)
 
-    table = _collect(model, features, resets, 0, columns, model.factors.numel(), torch.device("cpu"))
+    table = _collect(model, features, resets, 0, columns, model.factors.numel(), on_gpu=False)
     return table.numpy().reshape(*model.factors.shape, -1)
 
 
 def _collect(
-    model: ForecastModel,
-    features: Float32Array,
-    resets: Mask,
-    first: int,
-    columns: Columns,
-    width: int,
-    to: torch.device,
+    model: ForecastModel, features: Float32Array, resets: Mask, first: int, columns: Columns, width: int, on_gpu: bool
 ) -> Tensor:
-    """Returns the `width` columns of every chunk as [width, events from `first` on], on the device `to`."""
+    """Returns the `width` columns of every chunk as [width, events from `first` on]."""
     count = len(features) - first
-    if to.type == "cpu":  # NumPy asks for huge pages, which fill faster
+    if on_gpu:
+        out = torch.empty(width, count, device=model.device)
+    else:  # NumPy asks for huge pages, which fill faster
         out = torch.as_tensor(np.empty((width, count), np.float32))
-    else:
-        out = torch.empty(width, count, device=to)
 
     def placements(sequences: list[range]) -> list[tuple[int, int, int, int]]:
         """Returns each sequence's row, the step of its first wanted event, its index in `out`, and their number."""
@@ -117,7 +111,7 @@ def _collect(
 
     def store(sequences: list[range], inputs: Tensor, outputs: Tensor) -> None:
         results = columns(inputs, outputs).transpose(1, 2)
-        if out.is_cuda:
+        if on_gpu:
             for row, step, index, length in placements(sequences):
                 out[:, index : index + length] = results[row, :, step : step + length]
             return

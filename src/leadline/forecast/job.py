@@ -6,7 +6,7 @@ import torch
 
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
-from leadline.forecast.builtin_predictors import new_predictor
+from leadline.forecast.builtin_predictors import StartPoint, new_predictor
 from leadline.forecast.config import FILE_FORMAT_SETTINGS, PER_RUN_SETTINGS, ControllerConfig, ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster, checked_manifest, load_forecaster, make_manifest, save_run
@@ -98,16 +98,17 @@ def train_forecaster(
     """
     require_market(market)
     config = with_read_settings(config, market)
+    start = output.resume_from or warm_start
     if config.train.init and not output.resume_from:
         parent = load_forecaster(RunFolder(Path(config.train.init).expanduser()), torch.device("cpu"), {})
         parent.require_kind(market)
-        warm_start = parent.warm_start()
-    data, provenance = _prepare_data(market, config, output.resume_from, warm_start)
+        start = parent.warm_start()
+    data, provenance = _prepare_data(market, config, start)
     if finished := output.finished_run():
         return load_forecaster(finished, device, {})
 
     with seeded(config.train.seed, device):
-        model = ForecastModel(new_predictor(config, data, device, output.resume_from, warm_start), data.spans)
+        model = ForecastModel(new_predictor(config, data, device, start), data.spans)
         name = f"{market.symbol} (synthetic data)" if market.synthetic else market.symbol
         note(f"{name}: {len(market):,} events, horizons {', '.join(map(str, data.horizons))}.")
         model.baselines.fit(data)
@@ -120,24 +121,22 @@ def train_forecaster(
     return Forecaster(run)
 
 
-def _prepare_data(
-    market: Market, config: ForecastConfig, resume_from: RunFolder | None, warm_start: WarmStart | None
-) -> tuple[Dataset, Provenance]:
+def _prepare_data(market: Market, config: ForecastConfig, start: StartPoint) -> tuple[Dataset, Provenance]:
     """Returns the features and labels, in the tick of the run that training goes on from, if there is one."""
     inputs = input_set(market.kind, config.model)
-    if resume_from:
-        checked_manifest(resume_from)
-        provenance = Provenance.read(resume_from)
-        provenance.require_same_events(market, resume_from.path)
+    if isinstance(start, RunFolder):
+        checked_manifest(start)
+        provenance = Provenance.read(start)
+        provenance.require_same_events(market, start.path)
         return prepare(market, config, inputs, provenance.tick_nanos), provenance
-    if not (warm_start and (parent := warm_start.provenance)):
+    if not (start and (parent := start.provenance)):
         data = prepare(market, config, inputs)
         return data, Provenance.of(market, data.split, data.tick_nanos)
     data = prepare(market, config, inputs, parent.tick_nanos_for(market))
     source = config.train.init or "the fold before"
-    if data.horizons != warm_start.horizons:
+    if data.horizons != start.horizons:
         raise LeadlineError(
-            f"From short to long, the horizons are {list(warm_start.horizons)} in {source} and "
+            f"From short to long, the horizons are {list(start.horizons)} in {source} and "
             f"{list(data.horizons)} on this data, so its heads do not fit. Train without --init."
         )
     note(f"Starting from the run {source}.")

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -45,16 +46,11 @@ def capture(step: Callable[[], None], state: Iterable[Tensor]) -> Callable[[], N
     for tensor, value in zip(tensors, saved, strict=True):
         tensor.copy_(value)
     set_random_state(rng_state, device)
-    return _Replay(graph, step)
+    return partial(_replay, graph, step)
 
 
-class _Replay:
-    def __init__(self, graph: torch.cuda.CUDAGraph, step: Callable[[], None]) -> None:
-        self._graph = graph
-        self._step = step  # the graph holds bare addresses; this keeps the tensors behind them alive
-
-    def __call__(self) -> None:
-        self._graph.replay()
+def _replay(graph: torch.cuda.CUDAGraph, step: Callable[[], None]) -> None:
+    graph.replay()  # it holds bare addresses, and `step` keeps the tensors behind them alive
 
 
 class SideBranch:

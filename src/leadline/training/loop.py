@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,15 +32,6 @@ class TrainerState:
     steps: int = 0
     skipped: int = 0  # updates whose loss or gradient was not finite
     log_bytes: int = 0  # the telemetry log's size, to which a resumed run truncates it
-
-    def to_json(self) -> dict[str, object]:
-        return {self.steps_key if name == "steps" else name: value for name, value in asdict(self).items()}
-
-    @classmethod
-    def from_checkpoint(cls, checkpoint: TensorFile) -> Self:
-        with parsing(checkpoint.path):
-            fields = dict(checkpoint.metadata["history"])
-            return cls(steps=fields.pop(cls.steps_key), **fields)
 
 
 @dataclass(frozen=True)
@@ -112,11 +103,12 @@ class Trainer(ABC, Generic[State]):
 
     def resume(self, checkpoint: TensorFile) -> None:
         checkpoint.copy_into(self.checkpoint_tensors())
-        self.state = self.state.from_checkpoint(checkpoint)
-        self._telemetry.drained = self.state.steps
         with parsing(checkpoint.path):
+            history = dict(checkpoint.metadata["history"])
+            self.state = type(self.state)(steps=history.pop(self.state.steps_key), **history)
             if checkpoint.metadata["device"] == self.device.type:
                 set_random_state(checkpoint.tensors["random"], self.device)
+        self._telemetry.drained = self.state.steps
         note(f"Resuming from update {self.updates:,}.")
 
     def validate_start(self) -> None:
@@ -201,7 +193,9 @@ class Trainer(ABC, Generic[State]):
         if self._folder:
             self._folder.record_kernels()
             tensors = self.checkpoint_tensors() | {"random": random_state(self.device)}
-            metadata = self.checkpoint_metadata() | {"history": self.state.to_json(), "device": self.device.type}
+            fields = asdict(self.state)
+            history = {self.state.steps_key: fields.pop("steps"), **fields}
+            metadata = self.checkpoint_metadata() | {"history": history, "device": self.device.type}
             save_tensors(self._folder.checkpoint, versions.CHECKPOINT, tensors, metadata)
         self._saved_steps = self.state.steps
 

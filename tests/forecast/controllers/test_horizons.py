@@ -8,8 +8,7 @@ import torch
 from forecasting import make_step
 from sample_data import TINY
 
-from leadline.forecast.controllers import Balance, Smoothness, Uncertainty
-from leadline.forecast.controllers.base import Batch, jitter
+from leadline.forecast.controllers import Balance, Batch, Smoothness, Uncertainty, jitter
 from leadline.training.capture import capture
 from leadline.training.telemetry import Gauge, Telemetry
 

@@ -9,8 +9,16 @@ from sklearn.metrics import log_loss, roc_auc_score
 import leadline
 from leadline.forecast import inference
 from leadline.forecast.holdout import choose_factors
-from leadline.forecast.scoring.bootstrap import Estimate, auc, auc_estimate, block_of_event, standard_error
-from leadline.forecast.scoring.scores import compare, late_caveat, sentence
+from leadline.forecast.scoring.scores import (
+    Estimate,
+    auc,
+    auc_estimate,
+    block_of_event,
+    compare,
+    late_caveat,
+    sentence,
+    standard_error,
+)
 
 
 def test_auc_equals_scikit_learns_with_ties(device):

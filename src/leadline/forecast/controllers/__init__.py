@@ -1,24 +1,82 @@
 """Rules that tune a network's training as it runs, behind the `Controller` interface. docs/controllers.md has them.
 
-The three that set the horizons against each other are here, with the choice among all four. `routing` is the fourth.
+The interface is here, with the three that set the horizons against each other. `routing` is the fourth.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from leadline.forecast.config import ControllerConfig
-from leadline.forecast.controllers.base import Batch, Controller, Snapshot
-from leadline.forecast.controllers.routing import Routing
 from leadline.forecast.models import Network
-from leadline.nn.heads import ForwardOptions
+from leadline.forecast.predictor import State
+from leadline.nn.layers import ForwardOptions
+from leadline.runs.schemas import FitDetails
 from leadline.runtime.messages import LeadlineError, note
-from leadline.training.optimizer import AdamW
 from leadline.training.telemetry import SLOW_SMOOTHING, Gauge, Telemetry
 
 _MIN_SMOOTHNESS = 1e-4
 _EPSILON = 1e-12
+
+Snapshot = Mapping[str, Tensor]  # a copy of the gauges, by name
+
+
+@dataclass
+class Batch:
+    """What controllers see of a step's batch, after the forward pass."""
+
+    labels: Tensor  # [batch, steps, horizons]
+    resets: Tensor  # [batch, steps]
+    state: State  # the network's, after the last step
+    has_outcomes: Tensor  # [horizons]: whether both outputs had any
+    jitter: Tensor | None = None  # [horizons]: that of `p_up`, if a controller reads it
+
+    @cached_property
+    def neighbours(self) -> Tensor:
+        """[batch, steps - 1, 1]: whether each event and the next lie in one segment."""
+        return ~self.resets[:, 1:, None]
+
+
+class Controller:
+    """Acts on what earlier steps measured, and then takes in this one. Every hook does nothing by default.
+
+    The first four hooks run inside the captured step, so they never branch on a tensor or read one on the host.
+    """
+
+    gauges: list[Gauge]
+    reads_jitter = False
+    has_second_phase = False  # if so, early stopping waits for that phase, and starts again with it
+
+    def adjust_forward(self, options: ForwardOptions, gauges: Snapshot) -> ForwardOptions:
+        return options
+
+    def adjust_losses(self, losses: Tensor, gauges: Snapshot, batch: Batch) -> Tensor:
+        return losses
+
+    def before_optimizer_step(self, telemetry: Telemetry) -> None:
+        pass
+
+    def update(self, telemetry: Telemetry, batch: Batch, finite: Tensor) -> None:
+        """Called after the optimiser's step. Unless that was `finite`, the step puts the gauges back afterwards."""
+
+    def in_second_phase(self, telemetry: Telemetry) -> bool:
+        return False
+
+    def on_plateau(self, telemetry: Telemetry) -> None:
+        """Called after a validation that did not beat the best one."""
+
+    def describe(self, gauges: Snapshot, horizons: Sequence[str]) -> FitDetails:
+        """Returns the controller's entries in metrics.json, from the gauges as they stood with the kept weights."""
+        return FitDetails()
+
+
+def jitter(values: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the mean squared change of [batch, steps, horizons] over the chosen pairs, and whether there are any."""
+    count = pairs.sum(1).sum(0)
+    return (values.diff(dim=1).square() * pairs).sum(1).sum(0) / count.clamp(min=1), count > 0
 
 
 class Uncertainty(Controller):
@@ -84,19 +142,3 @@ def check_controllers(config: ControllerConfig, network: Network, horizons: int,
         raise LeadlineError(f"Routing needs a channel for each horizon. Set model.cell to {horizons} or more.")
     if (config.route_at or 0) >= steps:
         raise LeadlineError(f"controllers.route_at must lie before the last of the {steps:,} steps.")
-
-
-def make_controllers(
-    config: ControllerConfig, spans: Sequence[int], network: Network, optimizer: AdamW, averaged_weights: Tensor
-) -> list[Controller]:
-    """Returns the chosen controllers, in the order in which they act and their gauges are stored."""
-    controllers: list[Controller] = []
-    if config.uncertainty:
-        controllers.append(Uncertainty(len(spans)))
-    if config.balance:
-        controllers.append(Balance(len(spans)))
-    if config.smoothness:
-        controllers.append(Smoothness(spans, config.smoothness_amplitude, averaged_weights.device))
-    if config.routing:
-        controllers.append(Routing(network, optimizer, averaged_weights, config.route_at))
-    return controllers

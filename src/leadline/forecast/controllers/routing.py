@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from leadline.features.labels import UNKNOWN
-from leadline.forecast.controllers.base import Batch, Controller, Snapshot, jitter
+from leadline.forecast.controllers import Batch, Controller, Snapshot, jitter
 from leadline.forecast.models import Network
-from leadline.nn.heads import ForwardOptions
+from leadline.nn.layers import ForwardOptions
 from leadline.runs.schemas import FitDetails, RoutingBucket
 from leadline.training.optimizer import AdamW
 from leadline.training.telemetry import SLOW_SMOOTHING, Gauge, Telemetry

@@ -10,13 +10,9 @@ from leadline.forecast.baselines import CLIP, Scaler
 from leadline.forecast.models import Network
 from leadline.forecast.models.base import Gru
 from leadline.forecast.models.ssm_cfc import SsmCfc
-from leadline.forecast.predictor import ForecastModel
+from leadline.forecast.predictor import ForecastModel, PythonStage
 from leadline.native import _core
-from leadline.nn.heads import GatedHeads
-
-
-def is_native(network: Network) -> bool:
-    return isinstance(network.trunk, SsmCfc | Gru)
+from leadline.nn.layers import GatedHeads
 
 
 def baseline_chain(model: ForecastModel) -> _core.Chain:
@@ -27,9 +23,11 @@ def baseline_chain(model: ForecastModel) -> _core.Chain:
     return _core.Chain([_scale(logistic.scaler, len(predictor.feature_set)), linear], _flat(weights))
 
 
-def network_chain(network: Network, inputs: int, weights: Tensor) -> _core.Chain:
-    """Returns a native network, whose residual logits are multiplied by `weights`."""
-    return _core.Chain([_scale(network.scaler, inputs), *_trunk(network), _heads(network.heads)], _flat(weights))
+def network_stage(network: Network, inputs: int, weights: Tensor) -> _core.Chain | PythonStage:
+    """Returns the network, in native code if its trunk has any. Its residual logits are multiplied by `weights`."""
+    if not isinstance(network.trunk, SsmCfc | Gru):
+        return PythonStage(network, network.initial_state(1), weights)
+    return _core.Chain([_scale(network.scaler, inputs), *_trunk(network.trunk), _heads(network.heads)], _flat(weights))
 
 
 def _flat(tensor: Tensor) -> NDArray[Any]:
@@ -49,12 +47,10 @@ def _scale(scaler: Scaler, width: int) -> _core.Stage:
     return _core.scale_stage(width, scaler.columns.start, _flat(scaler.centre), _flat(scaler.inverse_scale), CLIP)
 
 
-def _trunk(network: Network) -> list[_core.Stage]:
-    trunk = network.trunk
+def _trunk(trunk: SsmCfc | Gru) -> list[_core.Stage]:
     if isinstance(trunk, Gru):
         cell = trunk.recurrent.cell
         return [_core.gru_stage(_dense(cell.weight_ih, cell.bias_ih), _dense(cell.weight_hh, cell.bias_hh))]
-    assert isinstance(trunk, SsmCfc)
     stages = [_core.gate_stage(_linear(trunk.gate.score))]
     if trunk.has_ssm:
         for layer, norm in (trunk.first, trunk.first_norm), (trunk.second, trunk.second_norm):

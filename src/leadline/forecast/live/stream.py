@@ -183,7 +183,8 @@ class Stream(_core.Stream):
             >>> Path("stream.state").write_bytes(live.save_state())
         """
         floats, ints = self._export_state()
-        parts = [np.array(floats), np.array(ints, np.int64), *(part.numpy() for part in self._python.state_parts())]
+        parts = [np.array(floats), np.array(ints, np.int64)]
+        parts += [part.numpy() for state in self._python.states for part in state]
         body = safetensors.numpy.save({str(index): np.ascontiguousarray(part) for index, part in enumerate(parts)})
         return _HEADER.pack(_MAGIC, versions.STREAM_STATE.version, self._identity, hashlib.sha256(body).digest()) + body
 
@@ -207,7 +208,8 @@ class Stream(_core.Stream):
             raise LeadlineError("The state is from another run, tick size or lot size. Use warm_up() instead.")
         parts = safetensors.numpy.load(body)
         self._import_state(parts["0"].tolist(), parts["1"].tolist())
-        self._python.restore(torch.tensor(parts[str(index)]) for index in range(2, len(parts)))
+        tensors = (torch.tensor(parts[str(index)]) for index in range(2, len(parts)))
+        self._python.states = [tuple(next(tensors) for _ in old) for old in self._python.states]
 
 
 def streams_natively(model: ForecastModel) -> bool:
@@ -220,13 +222,7 @@ class _PythonStages:
 
     def __init__(self, stages: list[PythonStage], horizons: int) -> None:
         self.stages, self._horizons = stages, horizons
-        self._states = [stage.initial_state for stage in stages]
-
-    def state_parts(self) -> list[torch.Tensor]:
-        return [part for state in self._states for part in state]
-
-    def restore(self, parts: Iterator[torch.Tensor]) -> None:
-        self._states = [tuple(next(parts) for _ in state) for state in self._states]
+        self.states = [stage.initial_state for stage in stages]
 
     def step(self, inputs: Float32Array, reset: bool) -> Float32Array:
         return self.run(inputs[None], np.array([reset])).ravel()
@@ -237,6 +233,6 @@ class _PythonStages:
         batch = torch.from_numpy(inputs[None]), torch.from_numpy(resets[None])
         with default_precision(), torch.no_grad():
             for index, stage in enumerate(self.stages if len(inputs) else ()):
-                outputs, self._states[index] = stage.predict(*batch, self._states[index])
+                outputs, self.states[index] = stage.predict(*batch, self.states[index])
                 total = total + stage.weights * outputs[0]
         return total.flatten(1).numpy()

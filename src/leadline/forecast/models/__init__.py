@@ -16,7 +16,7 @@ from leadline.forecast.models.tft import TemporalFusion
 from leadline.forecast.models.tlob import Tlob
 from leadline.forecast.predictor import State
 from leadline.nn.fused import MAX_OUTPUTS
-from leadline.nn.heads import DEFAULT_OPTIONS, ForwardOptions, GatedHeads
+from leadline.nn.layers import DEFAULT_OPTIONS, ForwardOptions, GatedHeads
 from leadline.runtime.messages import LeadlineError
 from leadline.training.optimizer import ParamGroup
 
@@ -53,9 +53,8 @@ class Network(nn.Module):
     @property
     def supports_fused(self) -> bool:
         """Whether the kernels of `nn.fused` can run this network."""
-        return (
-            isinstance(self.trunk, SsmCfc) and self.trunk.supports_fused and self.heads.skip.out_features <= MAX_OUTPUTS
-        )
+        outputs = self.heads.skip.out_features
+        return isinstance(self.trunk, SsmCfc) and self.trunk.supports_fused and outputs <= MAX_OUTPUTS
 
     def initial_state(self, batch_size: int) -> State:
         return tuple(self.scaler.centre.new_zeros(batch_size, *shape) for shape in self.trunk.state_shapes)

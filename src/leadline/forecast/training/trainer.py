@@ -14,13 +14,13 @@ from torch.nn import functional
 from leadline.features.labels import FLAT, UNKNOWN, UP
 from leadline.forecast.baselines import UP_OUTPUT, Baselines, subsample
 from leadline.forecast.config import ForecastConfig
-from leadline.forecast.controllers import make_controllers
-from leadline.forecast.controllers.base import Batch, jitter
+from leadline.forecast.controllers import Balance, Batch, Controller, Smoothness, Uncertainty, jitter
+from leadline.forecast.controllers.routing import Routing
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.models import Network
 from leadline.forecast.predictor import State
 from leadline.forecast.training.batches import BatchSampler, TrainingPlan, validation_chunks
-from leadline.nn.heads import ForwardOptions
+from leadline.nn.layers import ForwardOptions
 from leadline.runs.folder import RunFolder
 from leadline.runs.schemas import FitDetails, ForecastTraining
 from leadline.training.capture import capture
@@ -60,10 +60,8 @@ class TrainStep:
         self.network, self.baselines = network, baselines
         self.data, self.plan, self.config = data, plan, config
         precision = train.precision or ("bf16" if plan.lanes * plan.window >= _MIN_FUSED_EVENTS else "tf32")
-        # The type that the fused kernels multiply in, or None if this run does without them.
-        self.fused_dtype = (
-            torch.bfloat16 if device.type == "cuda" and precision == "bf16" and network.supports_fused else None
-        )
+        fused = device.type == "cuda" and precision == "bf16" and network.supports_fused
+        self.fused_dtype = torch.bfloat16 if fused else None  # the type that the fused kernels multiply in
         self.sampler = BatchSampler(data, plan, device)
         self._recurrent_state = network.initial_state(plan.lanes)
         self._horizon_weights = baselines.bias.new_tensor(train.weights(data.spans, data.split.train.stop))
@@ -71,8 +69,17 @@ class TrainStep:
         self.optimizer = AdamW(network.parameter_groups(train), steps=plan.steps, warm_up_steps=warm_up, clip_norm=1.0)
         self.averaged_weights = self.optimizer.weights.clone()  # these are validated and kept
 
-        spans = list(data.spans.values())
-        self.controllers = make_controllers(config.controllers, spans, network, self.optimizer, self.averaged_weights)
+        spans, chosen = list(data.spans.values()), config.controllers
+        self.controllers: list[Controller] = []  # in the order in which they act and their gauges are stored
+        if chosen.uncertainty:
+            self.controllers.append(Uncertainty(len(spans)))
+        if chosen.balance:
+            self.controllers.append(Balance(len(spans)))
+        if chosen.smoothness:
+            self.controllers.append(Smoothness(spans, chosen.smoothness_amplitude, device))
+        if chosen.routing:
+            self.controllers.append(Routing(network, self.optimizer, self.averaged_weights, chosen.route_at))
+
         self._measures_jitter = any(controller.reads_jitter for controller in self.controllers)
         gauges = [
             *(Gauge(name, "step") for name in ("train_loss", "gradient_norm", "learning_rate", "skipped_steps")),

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from leadline.nn import tiles
-from leadline.nn.heads import ForwardOptions, GatedHeads
+from leadline.nn.layers import ForwardOptions, GatedHeads
 from leadline.nn.tiles import Launcher, dims, dot, load, load_row, store, store_row
 
 FORWARD, FORWARD_FP32 = Launcher(64, 4, 2, 3), Launcher(64, 4, 2, 2)
