@@ -85,9 +85,8 @@ def backtest(
     named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
     models = arguments.load_models(run, device)
     settings = user_settings(config, settings, named)
-    request = BacktestRequest.checked(
-        backtest_config(models, settings), models, orders=orders, positions=positions, sweep=sweep, device=device
-    )
+    checked = backtest_config(models, settings)
+    request = BacktestRequest.checked(checked, models, orders=orders, positions=positions, sweep=sweep, device=device)
     if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
         warn_of_unused_read_settings(market, settings, trading=True)
     return run_backtest(market, request, output)

@@ -14,6 +14,7 @@ from leadline.runtime.messages import LeadlineError
 _DEMO_EVENTS = 200_000
 _DEMO_COSTS = {"costs": {"multiplier": 50, "maker_fee": 0.5, "taker_fee": 1.25}}  # a tick is then worth 12.50
 _DEMO_FILE = "synthetic.mbp-10.dbn.zst"
+_BLEND_HELP = "The runs, and the files that they were trained on."
 
 
 @options.with_settings(options.FORECASTER)
@@ -116,9 +117,7 @@ def predict(
 @options.with_settings(options.READING)
 def blend(
     settings: CommandSettings,
-    paths: Annotated[
-        list[Path], Argument(metavar="RUN... FILE...", help="The runs, and the files that they were trained on.")
-    ],
+    paths: Annotated[list[Path], Argument(metavar="RUN... FILE...", help=_BLEND_HELP)],
     out: Annotated[Path, out_option(metavar="RUN", help="The blend's folder.")],
     force: Force = False,
     device: Device = "auto",

@@ -24,9 +24,8 @@ out_option = functools.partial(Option, "--out", "-o")
 run_option = functools.partial(Option, "--run", metavar="RUN", callback=resolve_addresses)
 
 Files = Annotated[list[Path], positional(metavar="FILE...", help="Data files, folders or globs.")]
-Run = Annotated[
-    Path, positional(metavar="RUN", help="A run's folder, or models:/NAME@ALIAS.", callback=resolve_addresses)
-]
+_RUN_HELP = "A run's folder, or models:/NAME@ALIAS."
+Run = Annotated[Path, positional(metavar="RUN", help=_RUN_HELP, callback=resolve_addresses)]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Force = Annotated[bool, Option("--force", help="Replace a run that is already in the folder.")]
 Resume = Annotated[bool, Option("--resume", help="Continue from the folder's checkpoint.")]
@@ -105,9 +104,8 @@ def with_settings(*groups: dict[str, tuple[str, str]]) -> Callable[[Command], Co
         for name, (placeholder, text) in group.items():
             key = name.removesuffix(".name").split(".")[-1]
             setting_names[key] = name
-            annotations[key] = Annotated[
-                str | None, Option(f"--{key.replace('_', '-')}", metavar=placeholder, help=text)
-            ]
+            flag = f"--{key.replace('_', '-')}"
+            annotations[key] = Annotated[str | None, Option(flag, metavar=placeholder, help=text)]
     annotations |= {"config": ConfigFile, "assignments": Assignments}
 
     def decorate(command: Command) -> Command:

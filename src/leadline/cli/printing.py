@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from leadline.report.formatting import duration, money, number, period, score_cells, timestamp
 from leadline.runs import schemas
 from leadline.runtime.files import as_json
+from leadline.runtime.messages import format_bytes
 
 if TYPE_CHECKING:
     from leadline.data.cache import CacheSummary
@@ -140,8 +141,6 @@ def print_comparison(comparison: schemas.RunComparison) -> None:
 
 
 def print_cache(summary: "CacheSummary") -> None:
-    from leadline.runtime.messages import format_bytes
-
     print(f"{summary['dir']}: {format_bytes(summary['bytes'])} of {format_bytes(summary['max_bytes'])}")
     rows = []
     for entry in summary["entries"]:

@@ -13,6 +13,7 @@ from leadline.runtime.messages import LeadlineError
 
 models_app = Typer(no_args_is_help=True, help="Versions and aliases of trained models, in MLflow's registry.")
 
+_CHARTS_HELP = "By default compare.html, or none with --json."
 _LOCATION_HELP = "A SQLite file or a PostgreSQL URL. By default LEADLINE_REGISTRY, or your own file."
 Location = Annotated[str | None, Option("--registry", metavar="URL", help=_LOCATION_HELP)]
 
@@ -49,9 +50,7 @@ def report(
 
 def compare(
     runs: Annotated[list[Path], positional(metavar="RUN...", help="Finished runs.")],
-    out: Annotated[
-        Path | None, out_option(metavar="FILE.html", help="By default compare.html, or none with --json.")
-    ] = None,
+    out: Annotated[Path | None, out_option(metavar="FILE.html", help=_CHARTS_HELP)] = None,
     as_json: Json = False,
 ) -> None:
     """Print and plot runs side by side."""

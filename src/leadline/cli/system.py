@@ -10,7 +10,7 @@ from typer import Exit, Option, Typer
 
 from leadline.cli.options import Json
 from leadline.cli.printing import print_json, print_pairs
-from leadline.runtime.messages import LeadlineError
+from leadline.runtime.messages import LeadlineError, progress
 from leadline.runtime.threads import core_count
 
 kernels_app = Typer(no_args_is_help=True, help="Build and check the CUDA C++ kernels.")
@@ -55,7 +55,6 @@ def build(
     """Build every kernel ahead of time, so that no later run compiles one."""
     from leadline.native.cuda_kernels import ALL_KERNELS
     from leadline.runtime.kernels.cache import KernelCache, supported_architectures
-    from leadline.runtime.messages import progress
 
     archs = list(dict.fromkeys(_local_architectures() if arch is None else map(str.strip, arch.split(","))))
     if unknown := [name for name in archs if name not in supported_architectures()]:

@@ -6,20 +6,12 @@ from typing import TypeGuard
 
 import numpy as np
 import plotly.graph_objects as go
-from markupsafe import Markup
 from plotly.subplots import make_subplots
 
 from leadline.report.formatting import money, money_with_interval, number, percent
-from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, panels, pnl_bars, render
-from leadline.runs.schemas import (
-    AgentMetrics,
-    AgentTraining,
-    BacktestCharts,
-    BacktestMetrics,
-    HeatMap,
-    LearningCurve,
-    ValidationMetrics,
-)
+from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, panels, pnl_bars, render
+from leadline.runs import schemas
+from leadline.runs.schemas import LearningCurve
 from leadline.runs.versions import Document
 
 PART_NAMES = {"spread": "spread", "adverse_selection": "adverse selection", "holding": "holding", "fees": "fees"}
@@ -60,7 +52,7 @@ _TITLES = {
 }
 
 
-def backtest_report(metrics: BacktestMetrics, points: BacktestCharts) -> str:
+def backtest_report(metrics: schemas.BacktestMetrics, points: schemas.BacktestCharts) -> str:
     charts = {
         "equity": _equity_chart(metrics["equity"], points["curves"]),
         "trades": _fills_chart(points["curves"], points["fills"]),
@@ -70,17 +62,17 @@ def backtest_report(metrics: BacktestMetrics, points: BacktestCharts) -> str:
     if points["sweep"] and metrics["sweep"]:
         charts["sweep"] = _sweep_chart(points["sweep"], metrics["sweep"]["chosen"])
     if "learning" in points and is_agent_run(metrics):
-        charts |= training_charts(points["learning"], metrics["training"])
+        charts |= _training_charts(points["learning"], metrics["training"])
     baselines = {key: BASELINE_NAMES[key] for key in metrics["baselines"]}
     values = {"rows": metric_rows(metrics), "baselines": baselines, "shown_fills": len(points["fills"]["ms"])}
-    return render("backtest.html", m=metrics, charts=charts, costs=cost_line(metrics), **values)
+    return render("backtest.html", charts, m=metrics, costs=cost_line(metrics), **values)
 
 
-def is_agent_run(metrics: BacktestMetrics) -> TypeGuard[AgentMetrics]:
+def is_agent_run(metrics: schemas.BacktestMetrics) -> TypeGuard[schemas.AgentMetrics]:
     return "training" in metrics
 
 
-def cost_line(metrics: BacktestMetrics | ValidationMetrics) -> str:
+def cost_line(metrics: schemas.TradedSpan) -> str:
     costs = metrics["costs"]
     parts = [f"latency {costs['latency']}, {costs['queue']} queue"]
     if metrics["kind"] == "bars":
@@ -92,11 +84,11 @@ def cost_line(metrics: BacktestMetrics | ValidationMetrics) -> str:
     return ", ".join([*parts, f"multiplier {costs['multiplier']:g}"])
 
 
-def baseline_line(metrics: BacktestMetrics | ValidationMetrics) -> str:
+def baseline_line(metrics: schemas.BacktestMetrics | schemas.ValidationMetrics) -> str:
     return ", ".join(f"{BASELINE_NAMES[key]} {money(row['net_pnl'])}" for key, row in metrics["baselines"].items())
 
 
-def metric_rows(m: BacktestMetrics) -> list[tuple[str, str]]:
+def metric_rows(m: schemas.BacktestMetrics) -> list[tuple[str, str]]:
     """Returns the labelled metrics that both the report and the terminal show."""
     exits = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in m["forced_exits"].items() if count)
     ratios = f"{number(m['sharpe'])}, {number(m['sortino'])} a sample; the period is too short to annualise"
@@ -127,18 +119,17 @@ def _time_series_figure() -> go.Figure:
     return figure.update_layout(height=460).update_xaxes(type="date").update_xaxes(title="UTC", row=2)
 
 
-def _equity_chart(initial_equity: float, curves: Mapping[str, list[float]]) -> Markup:
+def _equity_chart(initial_equity: float, curves: Mapping[str, list[float]]) -> go.Figure:
     figure = _time_series_figure()
     equity = [initial_equity + profit for profit in curves["profit"]]
     figure.add_scatter(x=curves["ms"], y=equity, mode="lines", line={"color": BLUE, "width": 1.5}, name="equity")
     area = {"line": {"color": ORANGE, "width": 1}, "fill": "tozeroy", "name": "drawdown", "row": 2, "col": 1}
     figure.add_scatter(x=curves["ms"], y=curves["drawdown"], mode="lines", **area)
     figure.add_hline(initial_equity, line=GUIDE, row=1, col=1).update_layout(showlegend=False)
-    figure.update_yaxes(title="equity", tickformat=",.12~g", row=1).update_yaxes(title="drawdown", row=2)
-    return chart("equity", figure)
+    return figure.update_yaxes(title="equity", tickformat=",.12~g", row=1).update_yaxes(title="drawdown", row=2)
 
 
-def _fills_chart(curves: Mapping[str, list[float]], fills: Mapping[str, list[float]]) -> Markup:
+def _fills_chart(curves: Mapping[str, list[float]], fills: Mapping[str, list[float]]) -> go.Figure:
     figure = _time_series_figure()
     figure.add_scatter(x=curves["ms"], y=curves["mid"], mode="lines", line={"color": GREY, "width": 1}, name="price")
     for side, name, colour, symbol in (1, "buys", GREEN, "triangle-up"), (-1, "sells", ORANGE, "triangle-down"):
@@ -148,11 +139,10 @@ def _fills_chart(curves: Mapping[str, list[float]], fills: Mapping[str, list[flo
     line = {"mode": "lines", "line": {"color": BLUE, "width": 0.7, "shape": "hv"}, "showlegend": False}
     for name, fill in ("most_position", None), ("least_position", "tonexty"):
         figure.add_scatter(x=curves["ms"], y=curves[name], fill=fill, name="position", row=2, col=1, **line)
-    figure.update_yaxes(title="price", tickformat=",.12~g", row=1).update_yaxes(title="position", row=2)
-    return chart("trades", figure)
+    return figure.update_yaxes(title="price", tickformat=",.12~g", row=1).update_yaxes(title="position", row=2)
 
 
-def _attribution_chart(metrics: BacktestMetrics) -> Markup:
+def _attribution_chart(metrics: schemas.BacktestMetrics) -> go.Figure:
     values = [*(metrics["pnl_parts"][name] for name in PART_NAMES), metrics["net_pnl"]]
     colours = {"increasing": GREEN, "decreasing": ORANGE, "totals": BLUE}
     steps = go.Waterfall(
@@ -165,10 +155,10 @@ def _attribution_chart(metrics: BacktestMetrics) -> Markup:
         connector={"line": GUIDE},
         **{name: {"marker": {"color": colour}} for name, colour in colours.items()},
     )
-    return chart("parts", go.Figure(steps).update_layout(height=340))
+    return go.Figure(steps).update_layout(height=340)
 
 
-def _cost_sensitivity_chart(metrics: BacktestMetrics) -> Markup:
+def _cost_sensitivity_chart(metrics: schemas.BacktestMetrics) -> go.Figure:
     groups, fees = {}, metrics["by_fees"]
     if metrics["by_latency"]:
         groups["latency"] = [(row["latency"], row["net_pnl"]) for row in metrics["by_latency"]]
@@ -176,10 +166,10 @@ def _cost_sensitivity_chart(metrics: BacktestMetrics) -> Markup:
         groups["fees, as a multiple of yours"] = [(f"{row['factor']:g}", row["net_pnl"]) for row in fees]
     else:
         groups["fee per contract"] = [(f"{row['fee']:g}", row["net_pnl"]) for row in fees]
-    return chart("costs", pnl_bars(groups))
+    return pnl_bars(groups)
 
 
-def _sweep_chart(grid: HeatMap, chosen: Mapping[str, object]) -> Markup:
+def _sweep_chart(grid: schemas.HeatMap, chosen: Mapping[str, object]) -> go.Figure:
     names = list(grid["axes"])
     labels = [[_label(value) for value in values] for values in grid["axes"].values()]
     x, y = labels if len(labels) == 2 else (labels[0], ["net P&L"])
@@ -190,7 +180,7 @@ def _sweep_chart(grid: HeatMap, chosen: Mapping[str, object]) -> Markup:
     marker = {"symbol": "circle-open", "size": 14, "color": "#000", "line": {"width": 2}}
     figure.add_scatter(x=best[:1], y=best[1:2], mode="markers", marker=marker, name="chosen")
     figure.update_xaxes(title=names[0], type="category").update_yaxes(title="".join(names[1:]), type="category")
-    return chart("sweep", figure.update_layout(height=440 if len(labels) == 2 else 240, showlegend=False))
+    return figure.update_layout(height=440 if len(labels) == 2 else 240, showlegend=False)
 
 
 def _label(value: object) -> str:
@@ -209,7 +199,7 @@ def learning_curves(telemetry: Sequence[Document], ranges: Mapping[str, Sequence
     return curves
 
 
-def training_charts(curves: Mapping[str, LearningCurve], training: AgentTraining) -> dict[str, Markup]:
+def _training_charts(curves: Mapping[str, LearningCurve], training: schemas.AgentTraining) -> dict[str, go.Figure]:
     charts = {}
     for kind, titles in _TITLES.items():
         shown = {title: curves[name] for name, title in titles.items() if name in curves}
@@ -225,6 +215,5 @@ def training_charts(curves: Mapping[str, LearningCurve], training: AgentTraining
             figure.add_vline(training["best_update"], line=GUIDE)
         else:
             figure.update_yaxes(rangemode="tozero")
-        figure.update_layout(showlegend=False).update_xaxes(title={"text": "update", "standoff": 4})
-        charts[kind] = chart(kind, figure)
+        charts[kind] = figure.update_layout(showlegend=False).update_xaxes(title={"text": "update", "standoff": 4})
     return charts

@@ -4,18 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import plotly.graph_objects as go
-from markupsafe import Markup
 
 from leadline.report.formatting import duration, horizon_label, number, score_cells
-from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, colours, panels, render
-from leadline.runs.schemas import (
-    ComparedRun,
-    ForecastMetrics,
-    HeadlineScores,
-    ModelScores,
-    RoutingMetrics,
-    RunComparison,
-)
+from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, colours, panels, render
+from leadline.runs import schemas
+from leadline.runs.schemas import RoutingMetrics
 from leadline.runs.versions import Document
 
 _COLOURS = {"model": BLUE, "logistic": ORANGE, "imbalance": GREY}
@@ -35,7 +28,7 @@ _CONTROLLER_PANELS: dict[str, tuple[str, Mapping[str, object]]] = {  # by gauge:
 }
 
 
-def forecast_report(metrics: ForecastMetrics, telemetry: Sequence[Document]) -> str:
+def forecast_report(metrics: schemas.ForecastMetrics, telemetry: Sequence[Document]) -> str:
     predictors = {"model": metrics, **metrics["baselines"]}
     horizons = [str(horizon) for horizon in metrics["horizons"]]
     charts = {
@@ -49,15 +42,15 @@ def forecast_report(metrics: ForecastMetrics, telemetry: Sequence[Document]) -> 
         charts["controllers"] = _controller_chart([row for row in telemetry if row["step"]], horizons, routing)
         charts["taus"] = _time_constant_chart(taus, routing) if taus else None
         charts["gate"] = _gate_chart(metrics["gate"]) if metrics["gate"] else None
-    return render("forecast.html", m=metrics, predictors=predictors, keys=horizons, charts=charts)
+    return render("forecast.html", charts, m=metrics, predictors=predictors, keys=horizons)
 
 
 def _auc_chart(
-    predictors: Mapping[str, HeadlineScores],
+    predictors: Mapping[str, schemas.HeadlineScores],
     palette: Mapping[str, str],
     horizons: list[str],
     median_seconds: Mapping[str, float | None],
-) -> Markup:
+) -> go.Figure:
     """Draws each predictor's AUC by horizon, with its interval."""
     figure = go.Figure()
     spacing = min(0.12, 0.7 / len(predictors))
@@ -79,7 +72,7 @@ def _auc_chart(
     durations = {key: duration(seconds) for key, seconds in median_seconds.items() if key.isdecimal()}
     labels = [f"{horizon_label(key)}<br>{durations.get(key, '')}" for key in horizons]
     figure.update_xaxes(tickvals=list(range(len(labels))), ticktext=labels, range=[-0.5, len(labels) - 0.5])
-    return chart("auc", figure.update_xaxes(showgrid=False, zeroline=False).update_yaxes(title="AUC"))
+    return figure.update_xaxes(showgrid=False, zeroline=False).update_yaxes(title="AUC")
 
 
 def _series_options(name: str, rank: int, colour: str, cell: Mapping[str, int]) -> dict[str, object]:
@@ -88,7 +81,7 @@ def _series_options(name: str, rank: int, colour: str, cell: Mapping[str, int]) 
     return {"name": name, "line": {"color": colour, "width": 1.5}, **legend, **cell}
 
 
-def _calibration_chart(predictors: Mapping[str, ModelScores], horizons: list[str]) -> Markup:
+def _calibration_chart(predictors: Mapping[str, schemas.ModelScores], horizons: list[str]) -> go.Figure:
     figure, cells = panels([horizon_label(key) for key in horizons])
     for key, cell in zip(horizons, cells, strict=True):
         figure.add_scatter(x=[0, 1], y=[0, 1], mode="lines", line=GUIDE, showlegend=False, hoverinfo="skip", **cell)
@@ -100,10 +93,10 @@ def _calibration_chart(predictors: Mapping[str, ModelScores], horizons: list[str
     radius = max((abs(p - 0.5) for row in all_bins for p in (row["forecast"], row["observed"])), default=0.5) + 0.02
     limits = [0.5 - radius, 0.5 + radius]
     figure.update_xaxes(range=limits, title={"text": "forecast", "standoff": 4}).update_yaxes(range=limits)
-    return chart("calibration", figure.update_yaxes(title="share that rose", col=1))
+    return figure.update_yaxes(title="share that rose", col=1)
 
 
-def _auc_by_day_chart(predictors: Mapping[str, ModelScores], horizons: list[str]) -> Markup | None:
+def _auc_by_day_chart(predictors: Mapping[str, schemas.ModelScores], horizons: list[str]) -> go.Figure | None:
     days = list(predictors["model"]["auc_by_day"][horizons[0]])
     if not days:
         return None
@@ -115,10 +108,10 @@ def _auc_by_day_chart(predictors: Mapping[str, ModelScores], horizons: list[str]
             figure.add_scatter(x=days, y=aucs, mode=mode, **_series_options(name, rank, _COLOURS[name], cell))
         figure.add_hline(0.5, line=GUIDE, **cell)
     figure.update_xaxes(type="category" if len(days) <= 5 else "date").update_yaxes(matches="y")
-    return chart("days", figure.update_yaxes(title="AUC", col=1))
+    return figure.update_yaxes(title="AUC", col=1)
 
 
-def _loss_chart(telemetry: Sequence[Document], best_update: int, routing: RoutingMetrics | None) -> Markup:
+def _loss_chart(telemetry: Sequence[Document], best_update: int, routing: RoutingMetrics | None) -> go.Figure:
     """Draws the losses at each validation. The training loss is the mean since the previous one."""
     validations, losses = [], []
     for row in telemetry:
@@ -138,10 +131,10 @@ def _loss_chart(telemetry: Sequence[Document], best_update: int, routing: Routin
     figure.add_vline(best_update, line=GUIDE, annotation_text="kept", annotation_position="top left")
     if routing and routing["update"]:
         figure.add_vline(routing["update"], line=GUIDE, annotation_text="routed", annotation_position="bottom left")
-    return chart("learning", figure.update_xaxes(title="update").update_yaxes(title="log loss"))
+    return figure.update_xaxes(title="update").update_yaxes(title="log loss")
 
 
-def _controller_chart(telemetry: Sequence[Document], horizons: list[str], routing: RoutingMetrics | None) -> Markup:
+def _controller_chart(telemetry: Sequence[Document], horizons: list[str], routing: RoutingMetrics | None) -> go.Figure:
     gauges = [gauge for gauge in _CONTROLLER_PANELS if gauge in telemetry[0]]
     sampled = telemetry[:: len(telemetry) // _MAX_POINTS + 1]
     figure, cells = panels([_CONTROLLER_PANELS[gauge][0] for gauge in gauges])
@@ -153,11 +146,10 @@ def _controller_chart(telemetry: Sequence[Document], horizons: list[str], routin
         figure.update_yaxes(**_CONTROLLER_PANELS[gauge][1], **cell)
     if routing and routing["update"]:
         figure.add_vline(routing["update"], line=GUIDE)
-    figure.update_xaxes(title={"text": "update", "standoff": 4}, range=[0, telemetry[-1]["step"]])
-    return chart("controllers", figure)
+    return figure.update_xaxes(title={"text": "update", "standoff": 4}, range=[0, telemetry[-1]["step"]])
 
 
-def _time_constant_chart(taus: Sequence[float], routing: RoutingMetrics | None) -> Markup:
+def _time_constant_chart(taus: Sequence[float], routing: RoutingMetrics | None) -> go.Figure:
     figure, start = go.Figure(), 0
     for key, colour in colours(routing["buckets"] if routing else ["all"]).items():
         y = sorted([taus[channel] for channel in routing["buckets"][key]["channels"]] if routing else taus)
@@ -169,20 +161,20 @@ def _time_constant_chart(taus: Sequence[float], routing: RoutingMetrics | None) 
             figure.add_shape(type="rect", fillcolor=colour, opacity=0.12, line_width=0, **band)
         start += len(y)
     figure.update_yaxes(type="log", dtick=1, title="time constant, in events")
-    return chart("taus", figure.update_xaxes(title="channel, in order", zeroline=False))
+    return figure.update_xaxes(title="channel, in order", zeroline=False)
 
 
-def _gate_chart(weights: Mapping[str, float]) -> Markup:
+def _gate_chart(weights: Mapping[str, float]) -> go.Figure:
     names = sorted(weights, key=weights.__getitem__)
     excess = [weights[name] - 1 for name in names]  # over a uniform share
     colour = [BLUE if value > 0 else GREY for value in excess]
     hover = "%{y}: %{x:.2f}<extra></extra>"
     figure = go.Figure().add_bar(x=excess, y=names, base=1, orientation="h", marker_color=colour, hovertemplate=hover)
     figure.update_xaxes(title="mean weight").update_yaxes(dtick=1)
-    return chart("gate", figure.update_layout(height=100 + 18 * len(names)))
+    return figure.update_layout(height=100 + 18 * len(names))
 
 
-def comparison_rows(comparison: RunComparison) -> Iterator[tuple[str, ...]]:
+def comparison_rows(comparison: schemas.RunComparison) -> Iterator[tuple[str, ...]]:
     """Yields the runs for each horizon, in their order. Baselines follow once, or after each run if the data differ."""
     for key in comparison["horizons"]:
         runs = {name: run for name, run in comparison["runs"].items() if key in run["auc"]}
@@ -203,7 +195,7 @@ def comparison_rows(comparison: RunComparison) -> Iterator[tuple[str, ...]]:
                     yield "", "(baseline)", baseline, validation_auc, *score_cells(scores, key), "", ""
 
 
-def comparison_report(comparison: RunComparison) -> str:
+def comparison_report(comparison: schemas.RunComparison) -> str:
     runs = comparison["runs"]
     first = next(iter(runs.values()))
     palette = colours(runs) | {"logistic baseline": ORANGE, "imbalance baseline": GREY}
@@ -211,12 +203,10 @@ def comparison_report(comparison: RunComparison) -> str:
     seconds = first["median_seconds"] if comparison["same_data"] else {}
     auc = _auc_chart({**runs, **baselines}, palette, comparison["horizons"], seconds)
     charts = {"auc": auc, "losses": _validation_loss_chart(runs, palette)}
-    return render(
-        "comparison.html", c=comparison, columns=COMPARISON_COLUMNS, rows=comparison_rows(comparison), charts=charts
-    )
+    return render("comparison.html", charts, c=comparison, columns=COMPARISON_COLUMNS, rows=comparison_rows(comparison))
 
 
-def _validation_loss_chart(runs: Mapping[str, ComparedRun], palette: Mapping[str, str]) -> Markup | None:
+def _validation_loss_chart(runs: Mapping[str, schemas.ComparedRun], palette: Mapping[str, str]) -> go.Figure | None:
     figure = go.Figure()
     for name, run in runs.items():
         if run["validation_losses"]:
@@ -225,4 +215,4 @@ def _validation_loss_chart(runs: Mapping[str, ComparedRun], palette: Mapping[str
             figure.add_scatter(x=x, y=y, name=name, mode="lines+markers", line=line, marker={"size": 4})
     figure.add_hline(0, line=GUIDE).update_layout(showlegend=True)
     figure.update_xaxes(title="update").update_yaxes(title="log loss over logistic")
-    return chart("losses", figure) if figure.data else None
+    return figure if figure.data else None

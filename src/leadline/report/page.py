@@ -42,7 +42,7 @@ def pnl_bars(groups: Mapping[str, Sequence[tuple[str, float]]]) -> go.Figure:
     return figure.update_yaxes(title="net P&L", col=1)
 
 
-def chart(name: str, figure: go.Figure) -> Markup:
+def _chart_html(name: str, figure: go.Figure) -> Markup:
     # Plotly interprets tags in a series' name, which may be a folder's.
     figure.for_each_trace(lambda trace: trace.update(name=trace.name and html.escape(trace.name, quote=False)))
     figure.update_layout(
@@ -56,9 +56,10 @@ def chart(name: str, figure: go.Figure) -> Markup:
     return Markup(figure.to_html(full_html=False, include_plotlyjs=False, div_id=name, config=config))
 
 
-def render(template: str, **values: object) -> str:
+def render(template: str, charts: Mapping[str, go.Figure | None], **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("leadline.report"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(number=number, interval=interval, timestamp=timestamp, money=money, count="{:,}".format)
-    return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), **values)
+    drawn = {name: None if figure is None else _chart_html(name, figure) for name, figure in charts.items()}
+    return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), charts=drawn, **values)

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import plotly.graph_objects as go
-from markupsafe import Markup
 
 from leadline.report.backtest import BASELINE_NAMES, baseline_line, cost_line
 from leadline.report.formatting import money, money_with_interval, number, period, timestamp
-from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, chart, pnl_bars, render
+from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, pnl_bars, render
 from leadline.runs.schemas import FoldMetrics, FoldSpans, Span, StudyMetrics, ValidationCharts, ValidationMetrics
 
 _REGIMES = {"volatility": "volatility", "trend": "trend", "time_of_day": "time of day, UTC"}
@@ -23,10 +22,10 @@ def validation_report(metrics: ValidationMetrics, points: ValidationCharts) -> s
     charts = {
         "equity": _equity_chart(metrics["folds"], points),
         "folds": _fold_chart(metrics["folds"]),
-        "regimes": chart("regimes", pnl_bars(by_regime)),
+        "regimes": pnl_bars(by_regime),
     }
     tables = {"rows": verdict_rows(metrics), "folds": fold_table(metrics), "regimes": _REGIMES}
-    return render("validation.html", m=metrics, charts=charts, **tables)
+    return render("validation.html", charts, m=metrics, **tables)
 
 
 def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
@@ -80,7 +79,7 @@ def fold_table(metrics: ValidationMetrics) -> list[list[str]]:
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
-def _fold_chart(folds: Sequence[FoldSpans], final_test: Span | None = None) -> Markup:
+def _fold_chart(folds: Sequence[FoldSpans], final_test: Span | None = None) -> go.Figure:
     """Draws each fold's parts along the time axis, and a study's held-out part."""
     figure = go.Figure()
     labels = [f"fold {index + 1}" for index in range(len(folds))] + ["held out"]
@@ -95,10 +94,10 @@ def _fold_chart(folds: Sequence[FoldSpans], final_test: Span | None = None) -> M
             y = [label for label in shown for _ in range(3)]
             figure.add_scatter(x=x, y=y, mode="lines", line={"color": colour, "width": 12}, name=name)
     figure.update_yaxes(autorange="reversed").update_xaxes(type="date", title="UTC")
-    return chart("folds", figure.update_layout(height=150 + 26 * (len(folds) + bool(final_test))))
+    return figure.update_layout(height=150 + 26 * (len(folds) + bool(final_test)))
 
 
-def _equity_chart(folds: Sequence[FoldMetrics], points: ValidationCharts) -> Markup:
+def _equity_chart(folds: Sequence[FoldMetrics], points: ValidationCharts) -> go.Figure:
     figure, profits = go.Figure(), points["profits"]
     for index, of_seed in enumerate(profits if len(profits) > 1 else ()):
         style = {"line": {"color": "#9ecae1", "width": 1}, "name": "each seed", "legendgroup": "seeds"}
@@ -114,18 +113,18 @@ def _equity_chart(folds: Sequence[FoldMetrics], points: ValidationCharts) -> Mar
     for edge in edges[1:-1]:
         figure.add_vline(edge, line=GUIDE)
     figure.update_xaxes(type="date", title="UTC").update_yaxes(title="net P&L", tickformat=",.12~g")
-    return chart("equity", figure.update_layout(height=420))
+    return figure.update_layout(height=420)
 
 
 def study_report(metrics: StudyMetrics) -> str:
     charts = {
         "history": _history_chart(metrics),
-        "importance": metrics["importance"] and _importance_chart(metrics["importance"]),
+        "importance": _importance_chart(metrics["importance"]) if metrics["importance"] else None,
         "folds": _fold_chart(metrics["folds"], metrics["final_test"]),
     }
     failures = [trial for trial in metrics["history"] if trial["failure"]][:_MAX_FAILURES_SHOWN]
     tables = {"rows": study_rows(metrics), "settings": settings_table(metrics), "failures": failures}
-    return render("study.html", m=metrics, charts=charts, **tables)
+    return render("study.html", charts, m=metrics, **tables)
 
 
 def study_rows(m: StudyMetrics) -> list[tuple[str, str]]:
@@ -165,7 +164,7 @@ def _setting_text(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _history_chart(metrics: StudyMetrics) -> Markup:
+def _history_chart(metrics: StudyMetrics) -> go.Figure:
     figure = go.Figure()
     for state, colour, symbol in ("pruned", GREY, "circle-open"), ("complete", BLUE, "circle"):
         rows = [row for row in metrics["history"] if row["state"] == state]
@@ -176,10 +175,10 @@ def _history_chart(metrics: StudyMetrics) -> Markup:
     if metrics["objective"] == "sharpe":
         ends, level = [0, metrics["trials"] - 1], metrics["luckiest_t_statistic"]
         figure.add_scatter(x=ends, y=[level, level], mode="lines", line=GUIDE, name="expected maximum with no edge")
-    return chart("history", figure.update_xaxes(title="trial").update_yaxes(title=metrics["objective_name"]))
+    return figure.update_xaxes(title="trial").update_yaxes(title=metrics["objective_name"])
 
 
-def _importance_chart(shares: Mapping[str, float]) -> Markup:
+def _importance_chart(shares: Mapping[str, float]) -> go.Figure:
     figure = go.Figure(go.Bar(x=list(shares.values()), y=list(shares), orientation="h", marker_color=BLUE))
     figure.update_yaxes(autorange="reversed").update_xaxes(title="share")
-    return chart("importance", figure.update_layout(height=130 + 24 * len(shares)))
+    return figure.update_layout(height=130 + 24 * len(shares))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import filelock
 
@@ -20,13 +20,7 @@ from leadline.runtime.kernels.receipts import KernelUsage
 from leadline.runtime.messages import LeadlineError, note
 
 RunKind = Literal["forecaster", "agent", "backtest", "validation", "study"]
-
-
-class _PendingStart(NamedTuple):
-    kind: RunKind
-    manifest: Mapping[str, object]
-    config_toml: str
-    copies: Mapping[Path, bytes]
+Copies = Mapping[Path, bytes] | None  # further files to write as a run starts
 
 
 class RunFolder:
@@ -48,7 +42,7 @@ class RunFolder:
         self.jobs = path / "jobs"  # the finished folds of a validation or a study that is under way
         self.best, self.study = path / "best.toml", path / "study.db"
         self._kernels = KernelUsage()  # counts from now: a folder is named before the work on it begins
-        self._pending: _PendingStart | None = None
+        self._pending: tuple[RunKind, dict[Path, bytes]] | None = None  # a run that is started, and its first files
 
     def files(self, kind: RunKind) -> list[Path]:
         """Returns every file that a run of this kind may write."""
@@ -125,22 +119,12 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(
-        self,
-        kind: RunKind,
-        manifest: Mapping[str, object],
-        config_toml: str,
-        copies: Mapping[Path, bytes] | None = None,
-        *,
-        defer: bool = False,
-    ) -> None:
-        """Begins a run. A finished run in its place is kept until `commit_start` is called.
-
-        With `defer`, nothing at all is written until then. `copies` are further files to write at the start.
-        """
-        self._pending = _PendingStart(kind, manifest, config_toml, copies or {})
-        if not defer and not self.metrics.exists():
-            self.commit_start()
+    def start(self, kind: RunKind, manifest: Mapping[str, object], config_toml: str, copies: Copies = None) -> None:
+        """Begins a run, but writes nothing until `commit_start`."""
+        header = {"format_version": versions.MANIFEST.version, "kind": kind}
+        manifest_json = as_json({**header, **manifest, "libraries": library_versions(), "kernels": []})
+        files = {self.manifest: manifest_json.encode(), self.config: config_toml.encode(errors="replace")}
+        self._pending = kind, {**(copies or {}), **files}
 
     @property
     def start_is_pending(self) -> bool:
@@ -150,15 +134,13 @@ class RunFolder:
         """Deletes the earlier run's files and writes the new manifest and settings, unless that is already done."""
         if self._pending is None:
             return
-        (kind, manifest, config_toml, copies), self._pending = self._pending, None
-        for file in self.files(kind):
-            file.unlink(missing_ok=True)
-        for path, content in copies.items():
-            with atomic_write(path) as copy:
-                copy.write(content)
-        header = {"format_version": versions.MANIFEST.version, "kind": kind}
-        write_text(self.manifest, as_json({**header, **manifest, "libraries": library_versions(), "kernels": []}))
-        write_text(self.config, config_toml)
+        kind, files = self._pending
+        self._pending = None
+        for path in self.files(kind):
+            path.unlink(missing_ok=True)
+        for path, content in files.items():
+            with atomic_write(path) as file:
+                file.write(content)
 
     def record_kernels(self) -> None:
         """Adds the receipts of the GPU kernels used so far to the manifest."""
@@ -254,9 +236,7 @@ class RunOutput:
         return self.resume_from
 
     @contextmanager
-    def writing(
-        self, manifest: Mapping[str, object], config_toml: str, copies: Mapping[Path, bytes] | None = None
-    ) -> Iterator[None]:
+    def writing(self, manifest: Mapping[str, object], config_toml: str, copies: Copies = None) -> Iterator[None]:
         """Locks the folder for the block, and starts the run there unless it is resumed."""
         with self.folder.locked() if self.folder else nullcontext():
             if self.folder:
@@ -267,4 +247,6 @@ class RunOutput:
                     if self.resume:
                         note(f"{self.folder.path} has no checkpoint, so training starts afresh.")
                     self.folder.start(self.kind, manifest, config_toml, copies)
+                    if not self.folder.metrics.exists():  # a finished run stays until the new one has work to save
+                        self.folder.commit_start()
             yield

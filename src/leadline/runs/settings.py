@@ -118,7 +118,7 @@ def toml_text(settings: Settings) -> str:
 def as_toml(config: Section, without: Iterable[str] = ()) -> str:
     """Returns a configuration as TOML, without the named sections or `section.key` settings."""
     settings, left_out = as_mapping(config), set(without)
-    return toml_text({name: value for name, value in settings.items() if not {name, _section(name)} & left_out})
+    return toml_text({name: value for name, value in settings.items() if not {name, name.split(".")[0]} & left_out})
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
@@ -155,7 +155,7 @@ def build_config(config_type: type[Config], *layers: Settings) -> Config:
     sections: dict[str, dict[str, object]] = {}
     for layer in layers:
         for name, value in layer.items():
-            if isinstance(name, TunedName) and _section(name) not in config_type.model_fields:
+            if isinstance(name, TunedName) and name.split(".")[0] not in config_type.model_fields:
                 continue
             if name not in known:
                 raise LeadlineError(f"Unknown setting {name!r}. {_suggestion(name, list(known))}")
@@ -184,10 +184,6 @@ def full_name(key: str, known: list[str], problem: str) -> str:
     if matches := [name for name in known if key in (name, name.split(".")[1])]:
         return matches[0]
     raise LeadlineError(f"The setting {key!r} {problem}. {_suggestion(key, known)}")
-
-
-def _section(name: str) -> str:
-    return name.split(".")[0]
 
 
 def _validated(config_type: type[Config], values: Mapping[str, object], *section: str) -> Config:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Self
 
 import optuna
 import sqlalchemy
@@ -19,45 +18,43 @@ from leadline.runtime.messages import LeadlineError, note
 
 _SCHEMA = "leadline_studies"  # Optuna and MLflow each have a table alembic_version, so they cannot share a schema
 _HEADER_ATTRIBUTE = "leadline"
-_DEFAULT_NAME = "study"
 _TRIALS_BEFORE_PRUNING = 5
 
 
-@dataclass(frozen=True)
 class StudyStorage:
-    database: Database | None  # if the user named one
-    name: str
+    """The database that the user named for a request's study, if any, and the study's name."""
 
-    @classmethod
-    def checked(cls, request: ResearchRequest, storage: object, name: object) -> Self:
-        folder = request.folder
+    def __init__(self, request: ResearchRequest, location: object, name: object) -> None:
+        self.request, folder = request, request.folder
+        self.database: Database | None = None
+        self.name = "study"
         linked = linked_study(folder) if request.resume else {}
-        if storage is None:
+        if location is None:
             if linked.get("storage") or name is not None or (request.resume and not folder):
                 where = f"The study is in {linked['storage']}" if linked.get("storage") else "That needs a database"
                 raise LeadlineError(f"{where}. Give its URL with --storage.")
-            return cls(None, _DEFAULT_NAME)
+            return
         name = name or linked.get("name") or (folder and folder.path.resolve().name)
         if not isinstance(name, str) or len(name) > 200:
             raise LeadlineError("Give the study a --name, of up to 200 characters.")
-        database = Database.named("--storage", storage)
+        database = Database.named("--storage", location)
         if folder and database.file and database.file.resolve() in [file.resolve() for file in folder.files("study")]:
             raise LeadlineError(f"{database.file} is one of the folder's own files. Leave out --storage.")
         with database.connected():
-            return cls(database, name)
+            self.database, self.name = database, name
 
     @property
     def url(self) -> str | None:
         """The named database's URL, without its password."""
         return str(self.database) if self.database else None
 
-    def header_to_resume(self, session: "StudySession", request: ResearchRequest, current: Document) -> Document | None:
+    def header_to_resume(self, session: "StudySession", current: Document) -> Document | None:
         """Returns the header of the study to resume, or None for a new one. --force replaces only the folder's own."""
-        folder, header, linked = request.folder, session.header(), {}
+        folder, header, linked = self.request.folder, session.header(), {}
         with suppress(LeadlineError):
             linked = linked_study(folder)
-        if not request.resume:
-            if header and not (request.force and header["id"] == linked.get("id")):
+        if not self.request.resume:
+            if header and not (self.request.force and header["id"] == linked.get("id")):
                 raise LeadlineError(
                     f"{session.location} already has a study named {self.name!r}. Give --resume, or another --name."
                 )

@@ -51,7 +51,7 @@ def check_study(request: ResearchRequest, storage: object, name: object) -> Stud
     if config.sampler != "tpe" and config.batch_size < _MIN_POPULATION:
         raise LeadlineError(f"For {config.sampler}, tune.batch is the population. Give {_MIN_POPULATION} or more.")
     experiment.seeds(config.seeds)
-    return StudyStorage.checked(request, storage, name)
+    return StudyStorage(request, storage, name)
 
 
 def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -> StudyMetrics:
@@ -73,7 +73,7 @@ def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -
         runner = FoldRunner(folds, stack.enter_context(request.executor.open(seen)), JobCache(folder), detailed=False)
         if runner.executor.num_workers > (concurrent_jobs := config.tune.batch_size * config.tune.seeds):
             note(f"Only {concurrent_jobs} jobs run at once. To use all the workers, start with a larger tune.batch.")
-        session, study = _begin_or_resume(stack, request, storage, experiment, current, runner)
+        session, study = _begin_or_resume(stack, storage, experiment, current, runner)
         is_resumable = bool(folder or storage.database)
         _Search(session, study, experiment, space, runner).run()
         is_resumable = False
@@ -99,19 +99,14 @@ def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -
 
 
 def _begin_or_resume(
-    stack: ExitStack,
-    request: ResearchRequest,
-    storage: StudyStorage,
-    experiment: Experiment,
-    current: Document,
-    runner: FoldRunner,
+    stack: ExitStack, storage: StudyStorage, experiment: Experiment, current: Document, runner: FoldRunner
 ) -> tuple[StudySession, optuna.Study]:
     """Opens the study. A new one writes and replaces nothing until its first job has shown that the input is valid."""
-    folder = request.folder
+    request, folder = storage.request, storage.request.folder
     linked = linked_study(folder) if request.resume else {}
     database = storage.database or (Database.at(folder.study) if folder else None)
     session = stack.enter_context(open_session(database, storage.name)) if storage.database or linked else None
-    resume_from = storage.header_to_resume(session, request, current) if session else None
+    resume_from = storage.header_to_resume(session, current) if session else None
     first_job = None if resume_from else _run_first_job(experiment, current["space"], runner)
     if session and not resume_from and session.header():
         optuna.delete_study(study_name=session.name, storage=session.backend)
@@ -194,7 +189,7 @@ class _Search:
         for stage in self.fold_runner.stages(sequential=config.tune.prune or config.walk.warm):
             for candidate in self.fold_runner.run(list(active), stage):
                 if candidate.failure:
-                    self._fail(active.pop(candidate), candidate.failure.reason)
+                    self._fail(active.pop(candidate), candidate.failure)
                 elif stage[-1] is self.fold_runner.folds[-1]:
                     self._complete(active.pop(candidate), candidate)
                 elif self._report_to_pruner(active[candidate], candidate, stage[-1].number) and may_prune:

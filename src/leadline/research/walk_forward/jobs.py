@@ -176,7 +176,7 @@ class Candidate:
     experiment: Experiment
     seeds: range
     results: dict[tuple[int, int], FoldResult] = field(default_factory=dict)  # by fold number and seed
-    failure: FoldFailure | None = None
+    failure: str | None = None
 
     def job(self, fold: Fold, seed: int, *, detailed: bool) -> FoldJob:
         experiment, previous = self.experiment, self.results.get((fold.number - 1, seed))
@@ -277,7 +277,7 @@ class FoldRunner:
                 continue
             if isinstance(outcome, FoldFailure):
                 where = f"Fold {fold.number}, seed {seed}" if len(candidate.seeds) > 1 else f"Fold {fold.number}"
-                candidate.failure = FoldFailure(f"{where}: {outcome.reason}", outcome.is_input_error)
+                candidate.failure = f"{where}: {outcome.reason}"
             else:
                 candidate.results[fold.number, seed] = outcome
                 remaining[candidate] -= 1

@@ -55,8 +55,7 @@ def run_validation(market: Market, request: ResearchRequest) -> schemas.Validati
                 note(f"{folder.path} is already finished.")
                 return cast(schemas.ValidationMetrics, folder.read_metrics())
         elif folder:
-            toml = toml_text(experiment.settings_to_store)
-            folder.start(request.kind, fingerprint(market, experiment), toml, defer=True)
+            folder.start(request.kind, fingerprint(market, experiment), toml_text(experiment.settings_to_store))
         _run_folds(market, candidate, folds, request)
         metrics = _validation_metrics(market, candidate, folds)
         if folder:
@@ -79,7 +78,7 @@ def _run_folds(market: Market, candidate: Candidate, folds: Sequence[Fold], requ
         for stage in runner.stages(sequential=experiment.config.walk.warm):
             for _ in runner.run([candidate], stage):
                 if candidate.failure:
-                    raise LeadlineError(candidate.failure.reason)
+                    raise LeadlineError(candidate.failure)
 
 
 def _validation_metrics(market: Market, candidate: Candidate, folds: Sequence[Fold]) -> schemas.ValidationMetrics:
