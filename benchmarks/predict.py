@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from live import build
@@ -25,16 +26,12 @@ features = compute_features(market)
 for segments in 64, 256, 1:
     segmented = replace(
         market, values=market.values.astype(np.int32), segment_starts=np.arange(segments) * (len(market) // segments)
-    )
-    object.__setattr__(segmented, "features", features)  # as the cache gives them
+    ).with_cached(features)
     segmented = segmented if segments > 1 else segmented.window(0, len(segmented) // 32)
-    rate = (
-        len(segmented)
-        / seconds_per_step(lambda segmented=segmented: forecaster.predict(segmented), lambda: None, 0)
-        / 1e6
-    )
+    predict = partial(forecaster.predict, segmented)
+    rate = len(segmented) / seconds_per_step(predict, lambda: None, 0) / 1e6
     print(f"{segments:3} segments {rate:7.2f} M events/s", flush=True)
     if segments == 64:
         record("predict", rate)
         if args.profile:
-            print_profile(lambda segmented=segmented: forecaster.predict(segmented))
+            print_profile(predict)

@@ -7,7 +7,7 @@
 
 namespace leadline::sim {
 
-constexpr int64_t kAccountInputs = 9;  // agents/env/observations.py names them
+constexpr int64_t kAccountInputs = 9;  // agents/env/trading_env.py names them
 enum StepOutput : int64_t {
   kProfitPart,
   kDrawdownPart,
