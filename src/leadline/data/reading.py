@@ -4,7 +4,6 @@ Converting surveys the files, selects an instrument, decodes in parallel, and fo
 """
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing
 from functools import partial, reduce
 from itertools import compress
@@ -26,7 +25,7 @@ from leadline.data.vendors.bars import bar_events
 from leadline.data.vendors.reader import Reader, Rows
 from leadline.runs.settings import Config, duration_ns
 from leadline.runtime.messages import LeadlineError, progress
-from leadline.runtime.threads import core_count
+from leadline.runtime.threads import core_count, thread_map
 
 _PEAK_EVENT_BYTES = {"book": 340, "bars": 150}
 _QUIET_BYTES = 20 << 20  # inputs smaller than this convert in a moment, and need no progress bar
@@ -42,9 +41,8 @@ def open_market(
     """
     readers = open_readers(source, config)
     inputs = [file for reader in readers for file in reader.inputs]
-    with ThreadPoolExecutor(_worker_count(config.data)) as pool:
-        # Names count too: they can give a symbol or a date.
-        contents = sorted(pool.map(lambda file: (file.name, file.sha256), inputs))
+    # Names count too: they can give a symbol or a date.
+    contents = sorted(thread_map(lambda file: (file.name, file.sha256), inputs, _worker_count(config.data)))
 
     build = partial(convert, readers, config.data, preferred_book)
     if not (config.cache.enabled and inputs and (cache := Cache(config.cache)).is_writable(required=announce)):

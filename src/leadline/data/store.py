@@ -45,9 +45,6 @@ class StoredMarket:
         checksum = zlib.crc32(json.dumps(self.index).encode())
         (self.folder / _INDEX_FILE).write_text(json.dumps({"crc32": checksum, "index": self.index}))
 
-    def has_column(self, name: str) -> bool:
-        return name in self.index["columns"]
-
     def append(self, name: str, rows: NDArray[Any], *, checksum: bool = True) -> None:
         rows = np.ascontiguousarray(rows)
         empty = {"dtype": rows.dtype.name, "shape": [0, *rows.shape[1:]], "crc32": 0}

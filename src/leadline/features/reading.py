@@ -16,7 +16,7 @@ def read_with_features(
 ) -> Market:
     """Reads a market. `preferred_book` names the book to take if there are several and the settings choose none."""
     with open_market(source, config, preferred_book, _FEATURE_CODE, announce=announce) as stored:
-        if not stored.has_column("features"):
+        if "features" not in stored.index["columns"]:
             for chunk in sets.feature_chunks(stored.market()):
                 stored.append("features", chunk)
             stored.save_index()

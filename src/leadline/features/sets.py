@@ -168,8 +168,7 @@ def _ticks_per_unit(market: Market, tick_nanos: int | None) -> float:
 
 def trade_volumes(market: Market, rows: slice) -> NDArray[np.float64]:
     """Returns [events, 3]: each event's buy volume, sell volume and number of trades."""
-    trades = market.trades
-    in_range = slice(*np.searchsorted(trades.event, [rows.start, rows.stop]))
-    event, size, side = trades.event[in_range] - rows.start, trades.size[in_range], trades.side[in_range]
-    sums = [np.bincount(event, w, rows.stop - rows.start) for w in (size * (side > 0), size * (side < 0), None)]
+    trades = market.trades.window(rows.start, rows.stop)
+    weights = trades.size * (trades.side > 0), trades.size * (trades.side < 0), None
+    sums = [np.bincount(trades.event, weight, rows.stop - rows.start) for weight in weights]
     return np.stack(sums, axis=1, dtype=np.float64)
