@@ -26,14 +26,16 @@ MARKET, IOC, PASSIVE = range(3)
 
 
 class World:
-    def __init__(self, market, *settings, every=1, mode=None, device="cpu", unit=1):
+    def __init__(self, market, *settings, every=1, mode=(), device="cpu", unit=1):
         self.market, self.observer = market, ObservationBuilder(market.kind, every, None)
         self.observations = self.observer.build(market, None)
         self.segments = split_into_segments(market, [slice(0, len(market))])
         self.setup = ParamsBuilder("agent", Contract.of(market, 1.0), decide_every=every)
         self.params = self.setup.build(*(build_config(BacktestConfig, values) for values in settings))
         episode_data = EpisodeData(self.observations, self.segments, torch.device(device))
-        self.env = TradingEnv(episode_data, self.params, mode or [range(len(market))] * len(settings), unit)
+        self.env = TradingEnv(episode_data, self.params, mode, kelly=False)
+        self.env.env_field("unit").view(torch.float64).fill_(unit)
+        self.env.reset()
 
     def step(self, *action):
         return self.env.step(torch.tensor([action], device=self.env.observation.device).expand(len(self.params), -1))

@@ -15,8 +15,9 @@ import pyarrow.parquet as pq
 import torch
 
 from leadline.agents.agent import PolicySimulation
+from leadline.agents.config import NEEDS_A_LIMIT
 from leadline.agents.env.factory import MIN_DECISIONS, EnvFactory
-from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, NEEDS_A_LIMIT, PLACE_VALUES, SHORT, TradingEnv
+from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, PLACE_VALUES, SHORT, TradingEnv
 from leadline.agents.env.vector import Wrapper
 from leadline.data.market import Ints, Market, iso
 from leadline.runs.settings import override

@@ -11,17 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from leadline.agents.algorithms import ALGORITHMS
 from leadline.agents.component_registry import build_components
-from leadline.agents.config import AgentConfig
+from leadline.agents.config import NEEDS_A_LIMIT, AgentConfig
 from leadline.agents.env.gym_env import GymEnv
-from leadline.agents.env.trading_env import (
-    NEEDS_A_LIMIT,
-    PLACE_VALUES,
-    EpisodeData,
-    ObservationBuilder,
-    Observations,
-    TradingEnv,
-    reward_unit,
-)
+from leadline.agents.env.trading_env import PLACE_VALUES, EpisodeData, ObservationBuilder, Observations, TradingEnv
 from leadline.agents.networks.policy import Policy, make_policy
 from leadline.data.market import Ints, Market, from_nanos, require_market
 from leadline.features.sets import FEATURE_SETS, feature_spec, stored_feature_set
@@ -149,8 +141,7 @@ class PolicySimulation(Simulation):
         if not params["position_limit"].all():
             raise LeadlineError(NEEDS_A_LIMIT)
         data = EpisodeData(self.observations, segments, self.strategy.device)
-        env = TradingEnv(data, params, [range(len(data))] * len(params), reward_unit(params, self.strategy.kelly))
-        rollout = PolicyRollout(self.strategy.policy, env)
+        rollout = PolicyRollout(self.strategy.policy, TradingEnv(data, params, kelly=self.strategy.kelly))
         require_no_overflow(accounts := rollout.run())
         actions = np.full(len(self.inputs.market), NO_ACTION)
         actions[data.events] = rollout.actions()
@@ -246,8 +237,7 @@ class Agent(TrainedPolicy):
         segments = split_into_segments(market, choose_periods(market, [self], config, sweeps=False).traded)
         simulation = self.strategy.prepare(StrategySetup(market, contract, config))
         data = EpisodeData(simulation.observations, segments, torch.device("cpu"))
-        params = simulation.params.build(config)
-        return GymEnv(TradingEnv(data, params, [range(len(data))], reward_unit(params, config.risk.kelly)), contract)
+        return GymEnv(TradingEnv(data, simulation.params.build(config), kelly=config.risk.kelly), contract)
 
 
 def model_tensors(policy: Policy, observer: ObservationBuilder) -> dict[str, torch.Tensor]:

@@ -9,6 +9,7 @@ from leadline.forecast.config import Count, Rate, Strength
 from leadline.runs.settings import Section, as_list
 from leadline.trading.config import BacktestConfig, CostConfig, RiskConfig, ScopeConfig
 
+NEEDS_A_LIMIT = "An agent's sizes are shares of risk.position_limit, so that rule cannot be off."
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 

@@ -80,12 +80,12 @@ class ValidationRollout:
         count = int(np.clip(len(data) // (_TARGET_DECISIONS * decide_every), _MIN_WINDOWS, _MAX_WINDOWS))
         edges = np.linspace(0, len(data), count + 1).astype(np.int64).tolist()
         windows = [window[: _MAX_DECISIONS * decide_every] for window in map(range, edges[:-1], edges[1:])]
-        self._params, self._contract = factory.params.repeat(count), factory.contract
-        self._rollout = PolicyRollout(policy, TradingEnv(data, self._params, windows, factory.unit))
+        self._env = TradingEnv(data, factory.params.repeat(count), windows, kelly=factory.config.risk.kelly)
+        self._rollout, self._contract = PolicyRollout(policy, self._env), factory.contract
 
     def __call__(self) -> ValidationScore:
         accounts = self._rollout.run()
-        nets = net_pnl(self._params, accounts, self._contract)
+        nets = net_pnl(self._env.params, accounts, self._contract)
         lower_bound = nets.sum() - 2 * nets.std(ddof=1) * np.sqrt(len(nets))
         flat_share = (accounts["exchange"]["fills"] == 0).mean()
         return ValidationScore(float(nets.sum()), float(lower_bound), float(flat_share))

@@ -7,19 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadline.agents.config import AgentConfig
+from leadline.agents.config import NEEDS_A_LIMIT, AgentConfig
 from leadline.agents.env.gym_env import GymEnv
-from leadline.agents.env.trading_env import (
-    NEEDS_A_LIMIT,
-    EpisodeData,
-    ObservationBuilder,
-    Observations,
-    RandomEpisodes,
-    TradingEnv,
-    reward_unit,
-)
+from leadline.agents.env.trading_env import EpisodeData, ObservationBuilder, Observations, RandomEpisodes, TradingEnv
 from leadline.data.grid import infer_tick_nanos
-from leadline.data.market import Ints, Market, iso
+from leadline.data.market import Market, iso
 from leadline.features.splits import Split, split_by_time
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.provenance import Provenance
@@ -51,10 +43,6 @@ class EnvFactory:
         return ParamsBuilder("agent", self.contract, decide_every=self.observer.decide_every).build(self.config.trading)
 
     @property
-    def unit(self) -> Ints:
-        return reward_unit(self.params, self.config.risk.kelly)
-
-    @property
     def divergence(self) -> float:
         """The mean symmetric KL divergence between normals fitted to each feature in training and in validation."""
         train, validation = (
@@ -75,7 +63,7 @@ class EnvFactory:
         scripts = config.is_offline or (agent.algo == "dqn" and config.dqn.warm_start > 0)
         episodes = RandomEpisodes(agent.episode, agent.seed, agent.mirror, config.reward, scripts, auto_reset)
         data = self.episode_data(part or self.split.train, device)
-        return TradingEnv(data, self.params.repeat(num_envs), episodes, self.unit)
+        return TradingEnv(data, self.params.repeat(num_envs), episodes, kelly=config.risk.kelly)
 
     def gym_env(self, part: str) -> GymEnv:
         """The training part gives random episodes, and each other part is one episode."""
@@ -85,7 +73,7 @@ class EnvFactory:
         if part == "training":
             return GymEnv(self.training_env(1, device, auto_reset=False), self.contract)
         data = self.episode_data(self.split.parts()[part], device)
-        return GymEnv(TradingEnv(data, self.params, [range(len(data))], self.unit), self.contract)
+        return GymEnv(TradingEnv(data, self.params, kelly=self.config.risk.kelly), self.contract)
 
 
 def make_env_factory(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from leadline.agents.config import RewardConfig
 from leadline.agents.env.vector import Transition
-from leadline.data.market import Ints, Market, MarketKind
+from leadline.data.market import Market, MarketKind
 from leadline.features.sets import FEATURE_SETS, SIGNED, UNSIGNED, compute_features
 from leadline.forecast.baselines import Scaler
 from leadline.forecast.forecaster import Forecaster
@@ -35,7 +35,6 @@ BRANCHES = {
 }
 SHORT, HOLD, LONG, FLAT = range(len(BRANCHES["direction"]))
 PLACE_VALUES = 27, 9, 3, 1  # of the branches in an action's code: `action_code` in native/sim/agent_actions.hpp
-NEEDS_A_LIMIT = "An agent's sizes are shares of risk.position_limit, so that rule cannot be off."
 REWARD_PARTS = "profit_reward", "drawdown_penalty", "inventory_penalty", "tail_penalty"
 # The columns after the reward's parts: `StepOutput` in native/sim/environment.hpp.
 _TERMINAL, _TRUNCATED, _EXPOSURE, _MOVE = range(len(REWARD_PARTS), len(REWARD_PARTS) + 4)
@@ -147,26 +146,24 @@ class RandomEpisodes:
     auto_reset: bool = True
 
 
-def reward_unit(params: Records, kelly: bool) -> Ints:
-    """Returns the lots that each account can typically hold. The Kelly cap keeps that near its floor."""
-    units: Ints = (params["position_limit"] // (4 if kelly else 1)).clip(1)
-    return units
-
-
 def bytes_per_env(inputs: int) -> int:
     return SimOptions().account_bytes + ENV_STATE.itemsize + 8 * inputs + 400
 
 
 class TradingEnv:
-    """An env for each row of `params`. Given spans in place of random episodes, each runs once over its own rows."""
+    """An env for each row of `params`. Without random episodes, each runs once: over its span, or all of the data."""
 
     branches = tuple(map(len, BRANCHES.values()))
 
-    def __init__(self, data: EpisodeData, params: Records, mode: RandomEpisodes | Sequence[range], unit: Ints) -> None:
+    def __init__(
+        self, data: EpisodeData, params: Records, mode: RandomEpisodes | Sequence[range] = (), *, kelly: bool
+    ) -> None:
         num_envs, width, device = len(params), data.columns["features"].shape[1], data.device
         self.data, self.names, self.params = data, data.names, params
         states, config = np.zeros(num_envs, ENV_STATE), np.zeros(1, ENV_CONFIG)
-        config["width"], states["unit"], states["stop"] = width, unit, len(data)
+        config["width"], states["stop"] = width, len(data)
+        # The reward's unit is the lots that an account can typically hold. The Kelly cap keeps that near its floor.
+        states["unit"] = (params["position_limit"] // (4 if kelly else 1)).clip(1)
         if isinstance(mode, RandomEpisodes):
             config["episode"], config["seed"] = mode.length, mode.seed
             config["restarts"], config["mirrors"] = mode.auto_reset, mode.mirror
@@ -174,7 +171,7 @@ class TradingEnv:
                 config[name] = weight
             if mode.scripts:
                 states["script"] = np.resize(list(map(structs.STRATEGIES.index, _SCRIPTS)), num_envs)
-        else:
+        elif mode:
             states["start"], states["stop"] = [span.start for span in mode], [span.stop for span in mode]
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
