@@ -85,8 +85,7 @@ def backtest(
     named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
     models = arguments.load_models(run, device)
     settings = user_settings(config, settings, named)
-    checked = backtest_config(models, settings)
-    request = BacktestRequest.checked(checked, models, orders=orders, positions=positions, sweep=sweep, device=device)
+    request = BacktestRequest.checked(settings, models, orders=orders, positions=positions, sweep=sweep, device=device)
     if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
         warn_of_unused_read_settings(market, settings, trading=True)
     return run_backtest(market, request, output)
@@ -239,8 +238,7 @@ def log_actions(
         require_writable_log(path, force=force)
     models = arguments.load_models(run, device)
     settings = user_settings(config, settings, {"strategy.name": strategy})
-    checked = backtest_config(models, settings)
-    request = BacktestRequest.checked(checked, models, orders=orders, positions=positions, device=device)
+    request = BacktestRequest.checked(settings, models, orders=orders, positions=positions, device=device)
     if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
         warn_of_unused_read_settings(market, settings, trading=True)
     return make_log(market, request, path)

@@ -40,7 +40,6 @@ def _market_and_request(
     from leadline.features.reading import read_with_features
     from leadline.runs.folder import RunFolder
     from leadline.trading.backtest import BacktestRequest
-    from leadline.trading.trained_models import backtest_config
 
     models = load_models(runs or None, device)
     book = None
@@ -49,9 +48,8 @@ def _market_and_request(
 
         settings = inherited_read_settings(RunFolder(runs[0]), settings) | settings
         book = book_key_of(RunFolder(runs[0]))
-    config = backtest_config(models, settings)
-    request = BacktestRequest.checked(config, models, orders=orders, positions=positions, sweep=sweep, device=device)
-    return read_with_features(files, config, book), request
+    request = BacktestRequest.checked(settings, models, orders=orders, positions=positions, sweep=sweep, device=device)
+    return read_with_features(files, request.config, book), request
 
 
 @options.with_settings(options.STRATEGY, options.COSTS, options.READING)

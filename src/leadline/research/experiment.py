@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field
 
@@ -145,9 +145,7 @@ class Experiment:
 
     @property
     def first_seed(self) -> int:
-        if isinstance(self.config, _Agent):
-            return self.config.agent.seed
-        return self.config.train.seed if isinstance(self.config, _Forecaster) else self.config.strategy.seed
+        return cast(int, self.settings[SEED_SETTINGS[self.kind]])
 
     def seeds(self, count: int | None) -> range:
         if (count or 1) > 1 and not self.is_stochastic:

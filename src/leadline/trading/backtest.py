@@ -21,11 +21,11 @@ from leadline.forecast.provenance import span_of
 from leadline.report.backtest import backtest_report
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.schemas import BacktestCharts, BacktestMetrics, TradingMetrics
-from leadline.runs.settings import as_toml, override
+from leadline.runs.settings import Settings, as_toml, override
 from leadline.runtime.files import atomic_write, write_text
 from leadline.runtime.messages import LeadlineError, note, warn_all
 from leadline.runtime.threads import core_count
-from leadline.trading import notices
+from leadline.trading import notices, trained_models
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
 from leadline.trading.builtin_strategies import choose_strategy
 from leadline.trading.config import BacktestConfig, risk_rules, unused_settings
@@ -52,7 +52,7 @@ class BacktestRequest:
     @classmethod
     def checked(
         cls,
-        config: BacktestConfig,
+        settings: Settings,
         models: Sequence[TrainedModel],
         *,
         orders: object = None,
@@ -60,6 +60,7 @@ class BacktestRequest:
         sweep: SweepSpec | None = None,
         device: str = "cpu",
     ) -> Self:
+        config = trained_models.backtest_config(models, settings)
         axes = parse_axes(sweep, config) if sweep else {}
         return cls(config, choose_strategy(config, models, orders, positions), models, axes, device)
 
