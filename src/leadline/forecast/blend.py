@@ -20,7 +20,7 @@ from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, Baselines, outco
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
-from leadline.forecast.forecaster import Forecaster, ForecastRun, make_manifest, read_run, save_run, tuning_of
+from leadline.forecast.forecaster import Forecaster, ForecastRun, make_manifest, read_run, save_run
 from leadline.forecast.holdout import by_output, score_holdout
 from leadline.forecast.inference import predict_logits
 from leadline.forecast.predictor import FitResult, ForecastModel
@@ -102,7 +102,7 @@ def blend_runs(
             "validation part, so give the same files, read in the same way."
         )
     config = build_config(ForecastConfig, {"train.horizons": first.model.horizons}, data_settings(runs[0]))
-    config = with_latest_tuning(config, *map(tuning_of, runs))
+    config = with_latest_tuning(config, *(member.config.tuned for member in members))
     provenance = replace(first.provenance, earlier=sum((member.provenance.earlier for member in members), ()))
     blend = Blend(dict(zip((str(run.path) for run in runs), members, strict=True)), market.kind, first.model.spans)
     data = prepare(market, config, blend.feature_set, provenance.tick_nanos)

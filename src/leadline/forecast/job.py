@@ -129,16 +129,15 @@ def _prepare_data(market: Market, config: ForecastConfig, start: StartPoint) -> 
         provenance = Provenance.read(start)
         provenance.require_same_events(market, start.path)
         return prepare(market, config, inputs, provenance.tick_nanos), provenance
-    if not (start and (parent := start.provenance)):
-        data = prepare(market, config, inputs)
-        return data, Provenance.of(market, data.split, data.tick_nanos)
-    data = prepare(market, config, inputs, parent.tick_nanos_for(market))
-    source = config.train.init or "the fold before"
-    if data.horizons != start.horizons:
-        raise LeadlineError(
-            f"From short to long, the horizons are {list(start.horizons)} in {source} and "
-            f"{list(data.horizons)} on this data, so its heads do not fit. Train without --init."
-        )
-    note(f"Starting from the run {source}.")
-    parent.require_unseen_test(market, data.split)
+    parent = start.provenance if start else None
+    data = prepare(market, config, inputs, parent.tick_nanos_for(market) if parent else None)
+    if start and parent:
+        source = config.train.init or "the fold before"
+        if data.horizons != start.horizons:
+            raise LeadlineError(
+                f"From short to long, the horizons are {list(start.horizons)} in {source} and "
+                f"{list(data.horizons)} on this data, so its heads do not fit. Train without --init."
+            )
+        note(f"Starting from the run {source}.")
+        parent.require_unseen_test(market, data.split)
     return data, Provenance.of(market, data.split, data.tick_nanos, parent)
