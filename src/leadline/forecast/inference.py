@@ -4,7 +4,7 @@ Whole segments are shared among sequences that run side by side as a batch, a ch
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,7 +19,7 @@ from leadline.runtime.device import gpu_memory_bytes, matmul_precision, usable_b
 from leadline.runtime.messages import note
 from leadline.runtime.transfers import PendingUpload, copy_ranges, record_event, upload_batch
 
-ChunkConsumer = Callable[[list[range], Tensor, Tensor], None]  # takes each sequence's events, features and outputs
+Chunk = tuple[list[range], Tensor, Tensor]  # each sequence's events, features and outputs
 Columns = Callable[[Tensor, Tensor], Tensor]  # from features and outputs to [batch, steps, columns]
 
 _CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits a small card
@@ -66,7 +66,7 @@ def predict_logits(model: ForecastModel, features: Float32Array, resets: Mask, f
     if on_gpu and needed_bytes > usable_bytes(model.device):
         note("The forecasts do not fit on the GPU, so they are scored on the CPU.")
         on_gpu = False
-    table = _collect(model, features, resets, first, columns, width, on_gpu)
+    table = predict_columns(model, features, resets, first, columns, width, on_gpu)
     outputs, logistic = table[:-1].view(2, *model.factors.shape, -1)
     return Logits(model, outputs, logistic, table[-1])
 
@@ -77,11 +77,12 @@ def predict_probabilities(model: ForecastModel, features: Float32Array, resets: 
     def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
         return model.logits(inputs, outputs).sigmoid().flatten(2)
 
-    table = _collect(model, features, resets, 0, columns, model.factors.numel(), on_gpu=False)
+    table = predict_columns(model, features, resets, 0, columns, model.factors.numel(), on_gpu=False)
     return table.numpy().reshape(*model.factors.shape, -1)
 
 
-def _collect(
+@torch.no_grad()
+def predict_columns(
     model: ForecastModel, features: Float32Array, resets: Mask, first: int, columns: Columns, width: int, on_gpu: bool
 ) -> Tensor:
     """Returns the `width` columns of every chunk as [width, events from `first` on]."""
@@ -109,30 +110,25 @@ def _collect(
             arrived.synchronize()
         copy_ranges(results.reshape(-1), out.numpy().reshape(-1), runs)
 
-    def store(sequences: list[range], inputs: Tensor, outputs: Tensor) -> None:
-        results = columns(inputs, outputs).transpose(1, 2)
-        if on_gpu:
-            for row, step, index, length in placements(sequences):
-                out[:, index : index + length] = results[row, :, step : step + length]
-            return
-        arriving = results.contiguous().to("cpu", non_blocking=True).numpy()
-        copies.append(thread.submit(scatter, sequences, arriving, record_event(model.device)))
-        if len(copies) > _PREFETCH_CHUNKS:
-            copies.popleft().result()
-
     copies = deque[Future[None]]()
-    with ThreadPoolExecutor(1) as thread:
-        predict_chunks(model, features, resets, first, store)
+    with matmul_precision(tf32=False), ThreadPoolExecutor(1) as thread:
+        for sequences, inputs, outputs in _predict_chunks(model, features, resets, first):
+            results = columns(inputs, outputs).transpose(1, 2)
+            if on_gpu:
+                for row, step, index, length in placements(sequences):
+                    out[:, index : index + length] = results[row, :, step : step + length]
+                continue
+            arriving = results.contiguous().to("cpu", non_blocking=True).numpy()
+            copies.append(thread.submit(scatter, sequences, arriving, record_event(model.device)))
+            if len(copies) > _PREFETCH_CHUNKS:
+                copies.popleft().result()
     for copy in copies:
         copy.result()
     return out
 
 
-@torch.no_grad()
-def predict_chunks(
-    model: ForecastModel, features: Float32Array, resets: Mask, first: int, consume: ChunkConsumer
-) -> None:
-    """Passes `consume` each chunk, from the segment that holds `first` on. Steps past a sequence's end are padding."""
+def _predict_chunks(model: ForecastModel, features: Float32Array, resets: Mask, first: int) -> Iterator[Chunk]:
+    """Yields each chunk, from the segment that holds `first` on. Steps past a sequence's end are padding."""
     device, predictor = model.device, model.predictor
     arrays = [np.ascontiguousarray(array) for array in (features, resets)]
     batch = _share_segments(resets, first, _MAX_BATCH_SIZE[device.type])
@@ -152,7 +148,7 @@ def predict_chunks(
     spans = [slice(start, stop) for start, stop in pairwise(cuts)]
     state = predictor.initial_state(len(batch))
     queued = deque[torch.cuda.Event | None]()
-    with matmul_precision(tf32=False), ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1) as thread:
         uploads = deque(thread.submit(upload, span) for span in spans[:_PREFETCH_CHUNKS])
         for index in range(len(spans)):
             sequences, pending = uploads.popleft().result()
@@ -161,7 +157,7 @@ def predict_chunks(
                 uploads.append(thread.submit(upload, spans[index + _PREFETCH_CHUNKS]))
             state = tuple(part[: len(sequences)] for part in state)
             outputs, state = predictor.predict(inputs, chunk_resets, state, bulk=bulk)
-            consume(sequences, inputs, outputs)
+            yield sequences, inputs, outputs
             queued.append(record_event(device))
             if len(queued) > _PREFETCH_CHUNKS and (oldest := queued.popleft()):
                 oldest.synchronize()  # or uploads would pile up on the device

@@ -13,7 +13,7 @@ from torch import Tensor
 from leadline.data.market import NANO, Float32Array, Market
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.inference import predict_chunks
+from leadline.forecast.inference import predict_columns
 from leadline.forecast.live.stream import streams_natively
 from leadline.runtime.device import default_precision
 from leadline.runtime.messages import progress
@@ -103,18 +103,12 @@ def _signed_by_streams(signal: Signal, market: Market, first: int, tick_nanos: i
 def _signed_by_chunks(signal: Signal, market: Market, first: int) -> Tensor:
     """Returns the signed probabilities by `predict`'s arithmetic, on the model's device."""
     model = signal.model.run.model
-    out = torch.empty(len(market) - first, len(signal.keys), device=model.device)
 
-    def store(sequences: list[range], inputs: Tensor, outputs: Tensor) -> None:
-        starts, stops = np.array([(events.start, events.stop) for events in sequences]).T
-        events = starts[:, None] + np.arange(inputs.shape[1])
-        wanted = np.flatnonzero((events >= first) & (events < stops[:, None]))
-        targets, sources = (torch.from_numpy(rows).to(out.device) for rows in (events.ravel()[wanted] - first, wanted))
-        signed = signed_probability_of(model.logits(inputs, outputs).sigmoid())
-        out[targets] = signed.flatten(0, 1)[sources][:, signal.horizon_indices]
+    def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
+        return signed_probability_of(model.logits(inputs, outputs).sigmoid())[..., signal.horizon_indices]
 
-    predict_chunks(model, signal.model.compute_features(market), market.resets(), first, store)
-    return out
+    features, on_gpu = signal.model.compute_features(market), model.device.type == "cuda"
+    return predict_columns(model, features, market.resets(), first, columns, len(signal.keys), on_gpu).T.contiguous()
 
 
 def signed_probability(p_up: Probabilities, p_move: Probabilities) -> Probabilities:
