@@ -34,6 +34,21 @@ def _as_columns(value: Any) -> Any:
 Step = Annotated[Decimal, Field(ge=Decimal("1e-9"), le=10**9)]
 Multiplier = Annotated[float, Field(ge=1e-12, le=1e12)]
 Moment = Annotated[str, BeforeValidator(_as_iso), parsed_by(parse_time_ns)]
+Format = Literal[
+    "dbn",
+    "json",
+    "csv",
+    "parquet",
+    "feather",
+    "tardis",
+    "lobster",
+    "binance",
+    "bybit",
+    "okx",
+    "coinbase",
+    "kraken",
+    "hftbacktest",
+]
 TimeUnit = Literal["s", "ms", "us", "ns"]
 Columns = Annotated[tuple[str, ...], BeforeValidator(_as_columns)]
 
@@ -41,7 +56,7 @@ Columns = Annotated[tuple[str, ...], BeforeValidator(_as_columns)]
 class DataConfig(Section):
     symbol: str | None = None
     publisher: str | None = None
-    format: Literal["dbn", "csv", "parquet", "tardis", "lobster", "binance", "bybit"] | None = None
+    format: Format | None = None
     tick_size: Step | None = None
     lot_size: Step | None = None
     multiplier: Multiplier | None = None

@@ -15,12 +15,13 @@ from leadline.data.cache import Cache, Reserve, make_key, without_cache
 from leadline.data.config import DataConfig, Period, ReadConfig
 from leadline.data.events import Events, ReadStats, book_events, median_delay_ns
 from leadline.data.grid import Grid
+from leadline.data.halts import apply_halts
 from leadline.data.io.row_block import SizeOverflowError
 from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Market, SourceFile, iso
 from leadline.data.merge import FileSpan, join_trades, merged_rows, spans_by_time
 from leadline.data.selection import Selection, known_instrument, select_instrument, survey_files, total_coverage
+from leadline.data.sources import open_readers
 from leadline.data.store import MarketWriter, StoredMarket
-from leadline.data.vendors import open_readers
 from leadline.data.vendors.bars import bar_events
 from leadline.data.vendors.reader import Reader, Rows
 from leadline.runs.settings import Config, duration_ns
@@ -42,7 +43,9 @@ def open_market(
     readers = open_readers(source, config)
     inputs = [file for reader in readers for file in reader.inputs]
     # Names count too: they can give a symbol or a date.
-    contents = sorted(thread_map(lambda file: (file.name, file.sha256), inputs, _worker_count(config.data)))
+    contents = sorted(
+        thread_map(lambda file: (file.name, file.symbol, file.sha256), inputs, _worker_count(config.data))
+    )
 
     build = partial(convert, readers, config.data, preferred_book)
     if not (config.cache.enabled and inputs and (cache := Cache(config.cache)).is_writable(required=announce)):
@@ -145,7 +148,7 @@ def _events(
     updates = selection.reader.updates(rows, gap_ns, stats)
     if selection.trades:
         updates = join_trades(updates, trades, gap_ns, stats)
-    return book_events(updates, Period(config), gap_ns, stats)
+    return book_events(apply_halts(updates, selection, stats), Period(config), gap_ns, stats)
 
 
 def _collect_diagnostics(selection: Selection, stats: ReadStats) -> None:

@@ -93,6 +93,7 @@ class Selection:
     books: dict[Reader, Survey]
     publisher: str = ""
     trades: dict[Reader, Survey] = field(default_factory=dict)
+    statuses: list[Reader] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 
@@ -123,7 +124,7 @@ def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferr
     """Select what to read. `preferred_book` names the book to take if there are several and the settings name none."""
     first = next(iter(surveys))
     where = first.name + (f" and {len(surveys) - 1} more" if len(surveys) > 1 else "")
-    priced = {reader: survey for reader, survey in surveys.items() if reader.kind not in ("trades", "definitions")}
+    priced = {reader: survey for reader, survey in surveys.items() if reader.kind in ("book", "bars")}
     if not priced:
         raise LeadlineError(f"{where}: there are only {first.kind} here, and no book or bars. Give those files too.")
     if not any(priced.values()):
@@ -139,6 +140,8 @@ def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferr
     if other := next((reader for reader in selection.books if reader.schema != first.schema), None):
         formats = f"{first.format}, {other.format}"
         raise LeadlineError(f"{first.name} and {other.name} differ in kind ({formats}). Give one kind.")
+    selection.statuses = [reader for reader in surveys if reader.kind == "status"]
+    selection.notes += [f"Passed over {reader.name}: {reader.schema}." for reader in surveys if reader.kind == "unused"]
     _select_trades(selection, {reader: survey for reader, survey in surveys.items() if reader.kind == "trades"})
     return selection
 

@@ -11,7 +11,8 @@ import pytest
 import leadline
 from leadline import LeadlineError
 from leadline.data.config import ReadConfig
-from leadline.data.vendors import databento, open_readers
+from leadline.data.sources import open_readers
+from leadline.data.vendors import databento
 from leadline.data.vendors.reader import last_of_run
 from leadline.native._core import OrderBook
 

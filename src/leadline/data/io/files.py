@@ -37,6 +37,7 @@ class InputFile:
     def __init__(self, path: Path, member: str | None = None) -> None:
         self.path, self.member = path, member
         self.name = Path(member or path).name
+        self.symbol = self.guess_symbol()  # for data that names no instrument
         self.truncated = False  # known once it has been read to its end
         self.position = 0  # how many of its `size` bytes the current pass has consumed
 

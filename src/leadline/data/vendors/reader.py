@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from leadline.data.config import ReadConfig
 from leadline.data.events import ReadStats, Updates, delay_histogram
 from leadline.data.io.files import InputFile
 from leadline.data.market import BookKey, Ints, Mask
@@ -54,9 +55,10 @@ class Reader(ABC):
     `scan` and `decode` keep no book, so files can be read in parallel. `updates` holds the vendor's rules.
     """
 
-    kind: Literal["book", "bars", "trades", "definitions"] = "book"
+    kind: Literal["book", "bars", "trades", "definitions", "status", "unused"] = "book"
     schema: str  # readers join into one market only if this is the same; final after `scan`, as `kind` is
     has_trades = False  # if so, a separate file of trades would count them twice
+    has_sizes = True  # if not, every quoted level is given a size of 1
     is_incremental = False  # if so, the book at any time depends on all earlier files
 
     def __init__(self, inputs: tuple[InputFile, ...], name: str) -> None:
@@ -102,6 +104,26 @@ class Reader(ABC):
             self._index_of_book[book] = len(self.books)
             self.books.append(book)
         return self._index_of_book[book]
+
+
+class UnusedFile(Reader):
+    """A file that Leadline knows and has no use for. It is passed over, with a note of what it holds."""
+
+    kind = "unused"
+
+    def __init__(self, inputs: tuple[InputFile, ...], holds: str) -> None:
+        super().__init__(inputs, str(inputs[0]) if inputs else "The table")
+        self.schema = holds  # such as "liquidations" or "funding rates"
+
+    def scan(self) -> Iterator[Rows]:
+        return iter(())
+
+    def decode(self, keep: RowFilter, size_decimals: int) -> Iterator[Rows]:
+        return iter(())
+
+
+# Takes a file and its first decompressed bytes. Returns None if the file is in another format.
+Opener = Callable[[InputFile, bytes, ReadConfig], Reader | None]
 
 
 def whole_updates(chunks: Iterable[Rows], mark: Callable[[Rows], Rows], stats: ReadStats) -> Iterator[Rows]:

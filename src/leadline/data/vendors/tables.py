@@ -13,22 +13,18 @@ from itertools import product
 import numpy as np
 
 from leadline.data.config import ColumnsConfig, ReadConfig
-from leadline.data.events import ReadStats, Updates
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import ArrowTable, RowBlock
 from leadline.data.io.text import CsvFile, first_lines, normalise_name
 from leadline.data.io.times import TimeParser
-from leadline.data.market import DECIMALS, LEVELS, MISSING, PRICES, SIZES, BookKey, Ints
+from leadline.data.market import DECIMALS, LEVELS, MISSING, PRICES, SIZES, BookKey, Ints, Mask
 from leadline.data.vendors.columns import BAR_PRICES, LEVEL_PARTS, Layout, looks_like_header
-from leadline.data.vendors.databento import ACTIONS, SIDES, Definition, DefinitionReader, book_updates, is_live
 from leadline.data.vendors.reader import Reader, RowFilter, Rows, take
 from leadline.runtime.messages import LeadlineError
 
 Table = CsvFile | ArrowTable
 
 _KEY_COLUMNS = "time", "date", "time_offset", "symbol", "instrument_id", "publisher_id", "exchange"
-_ACTIONS = {chr(code): code for code in ACTIONS} | {"": ord("N")}
-_SIDES = {chr(code): code for code in SIDES} | {"": ord("N"), "BUY": ord("B"), "SELL": ord("A")}
 _AGGRESSORS = {"BUY": 1, "B": 1, "SELL": -1, "S": -1, "A": -1, "UNKNOWN": 0, "N": 0, "": 0}
 _MIN_FIXED_POINT = 10**6  # as fixed point this is a price of 0.001; as a decimal, a million
 _NUMBER = r"[-+]?[\d.,]+([eE][-+]?\d+)?"
@@ -85,7 +81,7 @@ class TableReader(Reader):
         self._is_tardis = layout.time_name == "localtimestamp" and "exchange" in layout.columns
         # Only Databento's export may have fixed-point prices without the setting.
         self._fixed_point = config.data.fixed_point if self.is_databento else bool(config.data.fixed_point)
-        self._default_symbol = table.inputs[0].guess_symbol() if table.inputs else "table"
+        self._default_symbol = table.inputs[0].symbol if table.inputs else "table"
 
     @property
     def format(self) -> str:
@@ -104,8 +100,12 @@ class TableReader(Reader):
                 rows, block = take(rows, kept), block.where(kept)
                 if "exchange_time" in block and self.kind != "bars":
                     with suppress(LeadlineError):  # nothing else needs that column, so it may be blank or malformed
-                        self.count_delays((rows["ts"] - self._parse_exchange_time(block))[is_live(_parse_flags(block))])
+                        self.count_delays((rows["ts"] - self._parse_exchange_time(block))[self.is_live(block)])
                 yield rows | self.decode_block(block, size_decimals)
+
+    def is_live(self, block: RowBlock) -> Mask:
+        """Marks the rows that show the feed's delay, as a snapshot's rows do not."""
+        return np.ones(len(block), dtype=bool)
 
     def scan_block(self, block: RowBlock, ts: Ints) -> Rows:
         """Return the columns that `scan` yields besides `ts` and `book`."""
@@ -148,61 +148,6 @@ class TableReader(Reader):
         return block.numbers(name, 0 if self._fixed_point else DECIMALS, required=required)
 
 
-class BookTableReader(TableReader):
-    """Reads levels or orders. A plain table of levels is read as Databento's MBP with the other columns left out."""
-
-    scan_columns = "action", "size", "flags"
-
-    def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
-        super().__init__(table, layout, config)
-        has_order_columns = {"side", "price", "size"} <= set(layout.columns)
-        if not (self.is_databento or has_order_columns):
-            for name in ("action", "side", "price", "size", "flags", "sequence"):
-                layout.columns.pop(name, None)
-        self.has_trades = "action" in layout.columns
-        self.is_incremental = not layout.depth
-        self._book_schema = f"mbp-{layout.depth}" if layout.depth else "mbo"
-        # One level with actions is TBBO, until `scan` meets a record that is not a trade.
-        self.schema = "tbbo" if layout.depth == 1 and self.has_trades else self._book_schema
-
-    def updates(self, chunks: Iterable[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
-        return book_updates(chunks, self, gap_ns, stats)
-
-    def _times_and_books(self, block: RowBlock) -> Rows:
-        rows = super()._times_and_books(block)
-        if self.layout.time_name == "tsevent":
-            # A snapshot's records carry their orders' old times. They were known with the next live record.
-            ts, live = rows["ts"], np.flatnonzero(is_live(_parse_flags(block)))
-            rows["ts"] = np.append(ts[live], ts.max())[np.searchsorted(live, np.arange(len(ts)))]
-        return rows
-
-    def scan_block(self, block: RowBlock, ts: Ints) -> Rows:
-        if not (self.has_trades and "size" in block):
-            return {}
-        traded = block.codes("action", _ACTIONS) == ord("T")
-        if not traded.all():
-            self.schema = self._book_schema
-        return {"volume": traded * block.sizes("size", 0)}
-
-    def decode_block(self, block: RowBlock, size_decimals: int) -> Rows:
-        count, depth = len(block), self.layout.depth
-        unset = np.full(count, ord("N"))
-        rows: Rows = {
-            "flags": _parse_flags(block),
-            "action": (block.codes("action", _ACTIONS) if self.has_trades else unset).astype(np.uint8),
-            "side": (block.codes("side", _SIDES) if self.has_trades and "side" in block else unset).astype(np.uint8),
-            "size": block.sizes("size", size_decimals) if "size" in block else np.zeros(count, np.int64),
-            "sequence": block.identifiers("sequence") if "sequence" in block else np.full(count, -1),
-            "standalone": np.full(count, self.schema == "tbbo"),
-        }
-        if depth:
-            rows["levels"] = pad_levels(parse_levels(block, depth, self.prices, size_decimals))
-        else:
-            rows["order_id"] = block.identifiers("order_id")
-        rows["price"] = self.prices(block, "price") if "price" in block else np.full(count, MISSING)
-        return rows
-
-
 class TradeTableReader(TableReader):
     kind = schema = "trades"
 
@@ -218,31 +163,6 @@ def parse_levels(block: RowBlock, depth: int, prices: Callable[[RowBlock, str], 
         name = f"{part} {level + 1}"
         levels[row, level] = prices(block, name) if "price" in part else block.sizes(name, size_decimals)
     return levels.transpose(2, 0, 1)
-
-
-def _parse_flags(block: RowBlock) -> np.typing.NDArray[np.uint8]:
-    if "flags" not in block:
-        return np.zeros(len(block), np.uint8)
-    flags = block.numbers("flags", required=True)
-    block.reject("flags", (flags < -128) | (flags > 255), "does not fit in the one byte of flags")
-    return flags.astype(np.uint8)
-
-
-def open_definitions(table: Table, layout: Layout, config: ReadConfig) -> Reader:
-    return DefinitionReader(table.inputs, lambda: _read_definitions(table, layout))
-
-
-def _read_definitions(table: Table, layout: Layout) -> Iterator[Definition]:
-    names = "symbol", "instrument_id", "min_price_increment", "unit_of_measure_qty"
-    for block in table.blocks({name: layout.columns[name] for name in names if name in layout.columns}):
-        symbols, ids = (block.text(name).to_pylist() if name in block else [""] * len(block) for name in names[:2])
-        numbers = []
-        for name in names[2:]:
-            whole = block.numbers(name) if name in block else np.full(len(block), MISSING)
-            # No tick is a thousand, and no contract a billion of anything, except in fixed point.
-            fixed = (whole != MISSING) & (whole >= (1000 if name == "min_price_increment" else 10**9))
-            numbers.append((whole if fixed.any() or name not in block else block.numbers(name, DECIMALS)).tolist())
-        yield from map(Definition, symbols, ids, *numbers)
 
 
 def pad_levels(levels: Ints) -> Ints:
