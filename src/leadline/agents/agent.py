@@ -26,7 +26,7 @@ from leadline.runs.settings import build_config, read_toml
 from leadline.runs.tensors import load_tensors
 from leadline.runtime.device import default_precision, matmul_precision, seeded
 from leadline.runtime.files import parsing
-from leadline.runtime.messages import LeadlineError
+from leadline.runtime.messages import LeadlineError, printable
 from leadline.trading.simulator.replay import Engine, ReplayInputs, ReplayResult, split_into_segments
 from leadline.trading.simulator.structs import ParamsBuilder, Records, require_no_overflow
 from leadline.trading.strategy import Simulation, StrategySetup
@@ -171,7 +171,7 @@ class Agent(TrainedPolicy):
         self._metrics, self._state = metrics, self.strategy.policy.initial_state(1)
 
     def __repr__(self) -> str:
-        return f"<Agent ({self.config.agent.algo}) of {self.provenance.symbol}>"
+        return f"<Agent ({self.config.agent.algo}) of {printable(self.provenance.symbol)}>"
 
     @property
     def metrics(self) -> AgentMetrics:

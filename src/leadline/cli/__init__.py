@@ -9,18 +9,18 @@ from typer.core import TyperGroup
 
 import leadline
 from leadline.cli import data, forecast, plasticity, research, runs, system, trading
-from leadline.runtime.messages import LeadlineError, LeadlineWarning, without_passwords
+from leadline.runtime.messages import LeadlineError, LeadlineWarning, note, printable, without_passwords
 
 
 class _RedactingGroup(TyperGroup):
-    """Hides passwords in Typer's usage errors, which repeat the arguments."""
+    """Hides passwords and control characters in Typer's usage errors, which repeat the arguments."""
 
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
         except Exception as error:
             if isinstance(message := vars(error).get("message"), str):
-                vars(error)["message"] = without_passwords(message)
+                vars(error)["message"] = printable(without_passwords(message))
             raise
 
 
@@ -65,9 +65,9 @@ def _options(version: Version = False) -> None:
 def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("always", LeadlineWarning)
-        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: print(printable(f"Warning: {message}"), file=sys.stderr)
         try:
             app(arguments, prog_name="leadline")
         except (LeadlineError, OSError, MemoryError) as error:
-            print(f"Error: {'not enough memory. ' if isinstance(error, MemoryError) else ''}{error}", file=sys.stderr)
+            note(f"Error: {'not enough memory. ' if isinstance(error, MemoryError) else ''}{error}")
             sys.exit(2)

@@ -9,7 +9,7 @@ from leadline.cli import options
 from leadline.cli.options import CommandSettings, Device, Files, Force, Json, Resume, Run, out_option
 from leadline.cli.printing import print_backtest, print_json, print_run, print_scores
 from leadline.runtime.files import atomic_write, require_absent
-from leadline.runtime.messages import LeadlineError
+from leadline.runtime.messages import LeadlineError, print_lines
 
 _DEMO_EVENTS = 200_000
 _DEMO_COSTS = {"costs": {"multiplier": 50, "maker_fee": 0.5, "taker_fee": 1.25}}  # a tick is then worth 12.50
@@ -42,7 +42,7 @@ def demo(
     print_run(model.metrics, folder.report)
     result = backtest(market, model, out=backtest_folder.path, device=device, force=force, settings=_DEMO_COSTS)
     print_backtest(result.metrics, backtest_folder.report)
-    print(f"Synthetic data, to try the other commands on: {out / _DEMO_FILE}")
+    print_lines(f"Synthetic data, to try the other commands on: {out / _DEMO_FILE}")
 
 
 @options.with_settings(options.READING, options.FORECASTER)
@@ -111,7 +111,8 @@ def predict(
     table = model.predict(market)
     with atomic_write(out) as file:
         pyarrow.parquet.write_table(table, file)
-    print(f"Wrote {len(table):,} forecasts for {'synthetic data' if market.synthetic else market.symbol} to {out}")
+    subject = "synthetic data" if market.synthetic else market.symbol
+    print_lines(f"Wrote {len(table):,} forecasts for {subject} to {out}")
 
 
 @options.with_settings(options.READING)

@@ -7,7 +7,7 @@ from typer import Option
 
 from leadline.cli.options import out_option, positional
 from leadline.runtime.files import require_absent
-from leadline.runtime.messages import LeadlineError
+from leadline.runtime.messages import LeadlineError, print_lines
 
 
 def plasticity(
@@ -32,4 +32,4 @@ def plasticity(
     save_result(result, out)
     audit = result.audit
     counts = ", ".join(f"{name} {audit[name]:,}" for name in ("steps", "kcs", "commands", "synapses"))
-    print(f"Wrote {out}, by the back end {audit['backend']}: {counts}.")
+    print_lines(f"Wrote {out}, by the back end {audit['backend']}: {counts}.")

@@ -9,7 +9,7 @@ from typer import Option, Typer
 from leadline.cli.options import Force, Json, out_option, positional
 from leadline.cli.printing import print_comparison, print_json, print_models
 from leadline.runtime.files import parsing, write_text
-from leadline.runtime.messages import LeadlineError
+from leadline.runtime.messages import LeadlineError, print_lines
 
 models_app = Typer(no_args_is_help=True, help="Versions and aliases of trained models, in MLflow's registry.")
 
@@ -45,7 +45,7 @@ def report(
                 page = forecast.forecast_report(metrics, folder.read_telemetry())
         summary = metrics["summary"]
     write_text(out or folder.report, page)
-    print(f"{summary}\nReport: {out or folder.report}")
+    print_lines(summary, f"Report: {out or folder.report}")
 
 
 def compare(
@@ -67,7 +67,7 @@ def compare(
         print_json(comparison)
     else:
         print_comparison(comparison)
-        print(f"Charts: {out}")
+        print_lines(f"Charts: {out}")
 
 
 def _require_html(out: Path | None) -> None:
@@ -94,9 +94,10 @@ def register(
     require_valid_names(name, alias)
     with open_registry(location, create=True) as registry:
         version, is_new = registry.register(folder, name)
-        print(f"{run} is {'now' if is_new else 'already'} models:/{name}/{version['version']}, in {registry.location}")
+        address = f"models:/{name}/{version['version']}"
+        print_lines(f"{run} is {'now' if is_new else 'already'} {address}, in {registry.location}")
         if alias:
-            print(registry.promote(version, alias))
+            print_lines(registry.promote(version, alias))
 
 
 @models_app.command("list")
@@ -123,7 +124,7 @@ def promote(
 
     require_valid_names(name, alias)
     with open_registry(location) as registry:
-        print(registry.promote(registry.find(f"{name}/{version}"), alias))
+        print_lines(registry.promote(registry.find(f"{name}/{version}"), alias))
 
 
 @models_app.command()
@@ -146,4 +147,4 @@ def pull(
         for file in folder.files(version["kind"]):
             file.unlink(missing_ok=True)
         folder.unzip(bundle)
-    print(f"Wrote models:/{version['name']}/{version['version']} to {out}")
+    print_lines(f"Wrote models:/{version['name']}/{version['version']} to {out}")

@@ -10,7 +10,7 @@ from typer import Exit, Option, Typer
 
 from leadline.cli.options import Json
 from leadline.cli.printing import print_json, print_pairs
-from leadline.runtime.messages import LeadlineError, progress
+from leadline.runtime.messages import LeadlineError, print_lines, progress
 from leadline.runtime.threads import core_count
 
 kernels_app = Typer(no_args_is_help=True, help="Build and check the CUDA C++ kernels.")
@@ -66,7 +66,8 @@ def build(
         for done, kernel in enumerate(pool.map(lambda target: cache.fetch(*target), targets), 1):
             built += kernel.is_new
             show(done, f"{done} of {len(targets)}")
-    print(f"{cache.folder}: {len(targets)} kernels for {', '.join(archs)}, of which {built} were built now.")
+    kernels = f"{len(targets)} kernels for {', '.join(archs)}"
+    print_lines(f"{cache.folder}: {kernels}, of which {built} were built now.")
 
 
 @kernels_app.command()
@@ -83,14 +84,14 @@ def verify(as_json: Json = False) -> None:
     if as_json:
         print_json({"dir": str(cache.folder), "sound": valid, "unsound": invalid})
     else:
-        print(f"{cache.folder}: {len(valid)} valid, {len(invalid)} invalid")
+        print_lines(f"{cache.folder}: {len(valid)} valid, {len(invalid)} invalid")
         builds = Counter((receipt["inputs"]["arch"], receipt["inputs"]["compiler"]["version"]) for receipt in valid)
         for (arch, compiler), count in sorted(builds.items()):
-            print(f"{count} for {arch}, by {compiler}")
+            print_lines(f"{count} for {arch}, by {compiler}")
         for path, problem in invalid.items():
-            print(f"FAILED {path}: {problem}")
+            print_lines(f"FAILED {path}: {problem}")
         if invalid:
-            print("Those are never loaded. A run or `leadline kernels build` replaces the ones that it needs.")
+            print_lines("Those are never loaded. A run or `leadline kernels build` replaces the ones that it needs.")
     if invalid:
         raise Exit(1)
 

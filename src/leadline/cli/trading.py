@@ -8,6 +8,7 @@ from typer import Option, Typer
 from leadline.cli import options
 from leadline.cli.options import CommandSettings, Device, Files, Force, Json, Resume, out_option, run_option
 from leadline.cli.printing import print_backtest, print_json
+from leadline.runtime.messages import print_lines
 
 if TYPE_CHECKING:
     from leadline.data.market import Market
@@ -134,4 +135,4 @@ def log(
     require_writable_log(out, force=force)
     market, request = _market_and_request(settings, files, runs, orders, positions, device)
     table = make_log(market, request, out)
-    print(f"Wrote {out} (rows: {len(table):,}). Learn from it with: agent train --algo iql --log {out}")
+    print_lines(f"Wrote {out} (rows: {len(table):,}). Learn from it with: agent train --algo iql --log {out}")

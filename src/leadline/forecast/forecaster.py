@@ -33,7 +33,7 @@ from leadline.runs.settings import Settings, as_mapping, build_config, read_toml
 from leadline.runs.tensors import load_tensors, save_tensors
 from leadline.runtime.device import default_precision, seeded
 from leadline.runtime.files import parsing, write_text
-from leadline.runtime.messages import LeadlineError, note, warn
+from leadline.runtime.messages import LeadlineError, note, printable, warn
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Forecaster:
         self.provenance = run.provenance
 
     def __repr__(self) -> str:
-        return f"<Forecaster of {self.provenance.symbol} at horizons {list(self.horizons)}>"
+        return f"<Forecaster of {printable(self.provenance.symbol)} at horizons {list(self.horizons)}>"
 
     @property
     def feature_set(self) -> FeatureSet:

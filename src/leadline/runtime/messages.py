@@ -1,4 +1,4 @@
-"""What the user is told: errors, warnings, notes and progress. All go to stderr, which leaves stdout to results."""
+"""What the user is told: errors, warnings, notes and progress. They go to stderr, and only results to stdout."""
 
 import re
 import sys
@@ -8,7 +8,19 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _PASSWORD = re.compile(r"(?i)(:/+[^\s/:@]*:)\S+@|(?<=password=)[^\s&]+")
+# Controls, line separators, the marks that reorder text, and the surrogates that stand for a file name's bad bytes
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _SILENT = ContextVar("silent", default=False)
+
+
+def printable(text: str) -> str:
+    """Writes control characters as escapes, so that no symbol, name or cell can steer the terminal or forge a line."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def print_lines(*lines: str) -> None:
+    """Prints a command's results on stdout."""
+    print(*map(printable, lines), sep="\n")
 
 
 def without_passwords(message: str) -> str:
@@ -27,7 +39,7 @@ class LeadlineError(ValueError):
     """
 
     def __init__(self, message: str) -> None:
-        super().__init__(without_passwords(message))
+        super().__init__(printable(without_passwords(message)))
 
 
 class TrainingError(LeadlineError):
@@ -46,7 +58,7 @@ class LeadlineWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, LeadlineWarning, stacklevel=2)
+    warnings.warn(printable(message), LeadlineWarning, stacklevel=2)
 
 
 def warn_all(messages: Iterable[str]) -> None:
@@ -56,7 +68,7 @@ def warn_all(messages: Iterable[str]) -> None:
 
 def note(message: str) -> None:
     if not _SILENT.get():
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
