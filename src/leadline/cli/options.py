@@ -35,6 +35,7 @@ Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to compute."
 # or after its section if the key is `name`.
 READING = {
     "data.symbol": ("NAME", "The instrument's name or id, or a futures root, if there are several."),
+    "data.default_symbol": ("NAME", "The symbol for files that name no instrument. They are then read as one."),
     "data.format": ("NAME", "Insist on one format."),
     "data.tick_size": ("NUMBER", "The price step. By default it is defined or inferred."),
     "data.lot_size": ("NUMBER", "The size step. By default it is inferred."),

@@ -55,6 +55,7 @@ Columns = Annotated[tuple[str, ...], BeforeValidator(_as_columns)]
 
 class DataConfig(Section):
     symbol: str | None = None
+    default_symbol: str | None = None
     publisher: str | None = None
     format: Format | None = None
     tick_size: Step | None = None
@@ -69,6 +70,7 @@ class DataConfig(Section):
     fixed_point: bool | None = None
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
+    clock: Annotated[str, Field(pattern=r"^HHMM(SS[a-z]{0,9})?$")] | None = None
     time_unit: TimeUnit | None = None
     timezone: Annotated[str, parsed_by(time_zone)] | None = None
     bar_stamp: Literal["open", "close"] | None = None
@@ -90,6 +92,7 @@ class ColumnsConfig(Section):
     time_offset: str | None = None
     time_offset_unit: TimeUnit | None = None
     symbol: str | None = None
+    exchange: str | None = None
     bid_price: Columns | None = None
     bid_size: Columns | None = None
     ask_price: Columns | None = None
@@ -99,6 +102,11 @@ class ColumnsConfig(Section):
     low: str | None = None
     close: str | None = None
     volume: str | None = None
+
+    def mapped(self) -> list[tuple[str, str]]:
+        """Returns each column that is mapped, after its role."""
+        given = {role: value for role, value in self if value and role != "time_offset_unit"}
+        return [(role, column) for role, value in given.items() for column in np.atleast_1d(value).tolist()]
 
 
 class CacheConfig(Section):

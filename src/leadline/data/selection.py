@@ -8,15 +8,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
 from leadline.data.config import DataConfig
 from leadline.data.events import ReadStats
 from leadline.data.grid import DEFAULT, FROM_DEFINITION, FROM_SETTINGS, INFERRED
+from leadline.data.io.file_names import distinctive_words, listed
 from leadline.data.market import DAY_NS, MISSING, NANO, BookKey, Instrument, Ints, MarketKind, to_nanos
+from leadline.data.vendors.bars import share_interval
 from leadline.data.vendors.databento import DefinitionReader
-from leadline.data.vendors.reader import Reader, Rows
+from leadline.data.vendors.reader import Reader, Rows, lag
 from leadline.runtime.messages import LeadlineError, progress
 
 MAX_DAYS = 1 << 17  # more than int64 nanoseconds reach, so `book * MAX_DAYS + day` names a book on a day
@@ -33,10 +36,13 @@ class Coverage:
     volume: float = 0
     first_ts: int = MISSING
     last_ts: int = -1
+    steps_back: int = 0  # records stamped before their book's previous one in the file
+    steps_forward: int = 0
 
     def __add__(self, other: "Coverage") -> "Coverage":
         totals = self.records + other.records, self.updates + other.updates, self.volume + other.volume
-        return Coverage(*totals, min(self.first_ts, other.first_ts), max(self.last_ts, other.last_ts))
+        steps = self.steps_back + other.steps_back, self.steps_forward + other.steps_forward
+        return Coverage(*totals, min(self.first_ts, other.first_ts), max(self.last_ts, other.last_ts), *steps)
 
 
 Survey = dict[tuple[BookKey, int], Coverage]  # by book and UTC day
@@ -70,19 +76,34 @@ def book_day_keys(rows: Rows) -> Ints:
 
 def _survey_file(reader: Reader, stop: threading.Event) -> Survey:
     survey: Survey = {}
-    chunks = reader.scan()
+    chunks, latest_ts = reader.scan(), dict[int, int]()
     while not stop.is_set() and (rows := next(chunks, None)):
         keys = book_day_keys(rows)
         order = np.argsort(keys, kind="stable")
         starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
         ones, ts = np.ones(len(keys), np.int64), rows["ts"][order]
         counted = ones, rows.get("ends", ones).astype(np.int64), rows.get("volume", 0 * ones).astype(np.float64)
+        steps_ns = _steps_ns(rows, latest_ts)
         sums = [np.add.reduceat(column[order], starts) for column in counted]
-        columns = keys[order][starts], *sums, np.minimum.reduceat(ts, starts), np.maximum.reduceat(ts, starts)
+        steps = [np.add.reduceat(mask[order], starts, dtype=np.int64) for mask in (steps_ns < 0, steps_ns > 0)]
+        columns = keys[order][starts], *sums, np.minimum.reduceat(ts, starts), np.maximum.reduceat(ts, starts), *steps
         for key, *fields in zip(*(column.tolist() for column in columns), strict=True):
             book_day = reader.books[key // MAX_DAYS], key % MAX_DAYS
             survey[book_day] = survey.get(book_day, Coverage()) + Coverage(*fields)
     return survey
+
+
+def _steps_ns(rows: Rows, latest_ts: dict[int, int]) -> Ints:
+    """Returns the time from each book's previous record. `latest_ts` carries the last times to the next chunk."""
+    order = np.argsort(rows["book"], kind="stable")
+    book, ts = rows["book"][order], rows["ts"][order]
+    starts = np.flatnonzero(np.diff(book, prepend=-1))
+    previous_ts, books = lag(ts, 0), book[starts].tolist()
+    previous_ts[starts] = list(map(latest_ts.get, books, ts[starts].tolist()))
+    latest_ts.update(zip(books, ts[np.r_[starts[1:], len(ts)] - 1].tolist(), strict=True))
+    steps_ns = np.empty_like(ts)
+    steps_ns[order] = ts - previous_ts
+    return steps_ns
 
 
 @dataclass
@@ -93,6 +114,7 @@ class Selection:
     books: dict[Reader, Survey]
     publisher: str = ""
     trades: dict[Reader, Survey] = field(default_factory=dict)
+    other_symbols: set[str] = field(default_factory=set)  # of the books that were not chosen
     statuses: list[Reader] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
@@ -126,23 +148,30 @@ def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferr
     where = first.name + (f" and {len(surveys) - 1} more" if len(surveys) > 1 else "")
     priced = {reader: survey for reader, survey in surveys.items() if reader.kind in ("book", "bars")}
     if not priced:
-        raise LeadlineError(f"{where}: there are only {first.kind} here, and no book or bars. Give those files too.")
+        holds = " and ".join({reader.schema if reader.kind == "unused" else reader.kind: 0 for reader in surveys})
+        raise LeadlineError(f"{where}: this holds only {holds}, and no book or bars. Give those files too.")
     if not any(priced.values()):
         raise LeadlineError(f"{where}: the file holds no records.")
 
     selection = Selection("", _filter_surveys(priced, lambda book, day: True))
-    _select_symbol(selection, config.symbol, preferred_book.symbol if preferred_book else None, where)
+    all_symbols = set(selection.count_records(lambda book: book.symbol))
+    _select_symbol(selection, config, preferred_book.symbol if preferred_book else None, where)
     _select_publisher(selection, config.publisher, preferred_book.publisher if preferred_book else "", where)
     symbols = selection.count_records(lambda book: book.symbol)
-    if len(symbols) > 1 and all(map(_root_of, symbols)):
+    selection.other_symbols = all_symbols - set(symbols)
+    if len(symbols) > 1 and all(_root_of(symbol) == selection.symbol for symbol in symbols):
         _follow_front_month(selection, where)
     first = selection.reader
     if other := next((reader for reader in selection.books if reader.schema != first.schema), None):
         formats = f"{first.format}, {other.format}"
         raise LeadlineError(f"{first.name} and {other.name} differ in kind ({formats}). Give one kind.")
     selection.statuses = [reader for reader in surveys if reader.kind == "status"]
-    selection.notes += [f"Passed over {reader.name}: {reader.schema}." for reader in surveys if reader.kind == "unused"]
-    _select_trades(selection, {reader: survey for reader, survey in surveys.items() if reader.kind == "trades"})
+    share_interval({reader: total_coverage(survey).first_ts for reader, survey in selection.books.items()})
+    unused = [reader for reader in surveys if reader.kind == "unused"]
+    for holds in dict.fromkeys(reader.schema for reader in unused):
+        selection.notes.append(f"Passed over as {holds}: {_file_names(r for r in unused if r.schema == holds)}.")
+    trades = {reader: survey for reader, survey in surveys.items() if reader.kind == "trades"}
+    _select_trades(selection, trades, config.default_symbol)
     return selection
 
 
@@ -151,13 +180,17 @@ def _filter_surveys(surveys: Mapping[Reader, Survey], wanted: Callable[[BookKey,
     return {reader: survey for reader, survey in kept.items() if survey}
 
 
+def _file_names(readers: Iterable[Reader]) -> str:
+    return listed([Path(reader.name).name for reader in readers])
+
+
 def _format_counts(counts: Counter[str]) -> str:
     top = counts.most_common(_MAX_LISTED)
     shown = [f"{name if name.isprintable() else repr(name)} ({count:,} records)" for name, count in top]
     return ", ".join(shown) + (f" and {len(counts) - _MAX_LISTED:,} more" if len(counts) > _MAX_LISTED else "")
 
 
-def _default_symbol(symbols: Counter[str], roots: Counter[str], preferred_book: str | None) -> str | None:
+def _only_choice(symbols: Counter[str], roots: Counter[str], preferred_book: str | None) -> str | None:
     if preferred_book in symbols or preferred_book in roots:
         return preferred_book
     if len(symbols) == 1:
@@ -169,56 +202,76 @@ def _default_symbol(symbols: Counter[str], roots: Counter[str], preferred_book: 
     return None
 
 
-def _select_symbol(selection: Selection, wanted: str | None, preferred_book: str | None, where: str) -> None:
-    books = {book for survey in selection.books.values() for book, _ in survey}
-    symbols = selection.count_records(lambda book: book.symbol)
-    roots = selection.count_records(lambda book: _root_of(book.symbol) or "")
-    del roots[""]
-    is_listed = (wanted or "").upper().removesuffix(".FUT") in {*map(str.upper, symbols), *roots}
-    if all(book.guessed for book in books) and not is_listed and (len(symbols) == 1 or not roots):
-        selection.symbol = wanted or min(symbols)
-        if len(symbols) > 1:
-            selection.notes.append(f"These files name no instrument, and are read as one: {_format_counts(symbols)}.")
-        return
+def _is_named(book: BookKey, symbol: str) -> bool:
+    """Returns whether a book that goes by its file's name, such as AAPL_quotes, has `symbol` in that name."""
+    words = distinctive_words(book.symbol)
+    return book.guessed and symbol.upper() in map(str.upper, [*words, "_".join(words)])
 
-    wanted = wanted or _default_symbol(symbols, roots, preferred_book)
-    listing = _format_counts(symbols)
-    if len(roots) < sum(map(bool, map(_root_of, symbols))):
-        listing += f". A root follows its front month: {_format_counts(roots)}"
-    if wanted is None:
-        raise LeadlineError(f"{where}: several instruments: {listing}. Choose one with --symbol.")
 
+def _matching_books(books: set[BookKey], wanted: str) -> set[BookKey]:
     upper = wanted.upper()
     tests: list[Callable[[BookKey], bool]] = [
         lambda book: book.symbol == wanted,
         lambda book: book.symbol.upper() == upper,
         lambda book: book.instrument_id == wanted,
+        lambda book: _root_of(book.symbol) == upper.removesuffix(".FUT"),
+        lambda book: _is_named(book, wanted),
     ]
-    matches = next(filter(None, (set(filter(test, books)) for test in tests)), set())
-    names = {book.symbol for book in matches}
-    if len(names) > 1:
-        raise LeadlineError(f"{where}: {wanted} stands for {' and '.join(sorted(names))}. Give one of those names.")
-    root = upper.removesuffix(".FUT")
-    if not matches and root in roots:
-        matches = {book for book in books if _root_of(book.symbol) == root}
-        names = {book.symbol for book in matches}
+    return next(filter(None, (set(filter(test, books)) for test in tests)), set())
+
+
+def _select_symbol(selection: Selection, config: DataConfig, preferred_book: str | None, where: str) -> None:
+    books = {book for survey in selection.books.values() for book, _ in survey}
+    nameless = {book for book in books if book.guessed}
+    wanted, given = config.symbol, config.default_symbol
+    matches = _matching_books(books, wanted) if wanted else set()
+    if given and nameless and wanted in (None, given) and not any(book.guessed for book in matches):
+        matches = nameless | _matching_books(books, given)
+        if wanted or matches == books:
+            selection.keep("other_instrument", lambda book, day: book in matches)
+            selection.symbol = given
+            return
+
+    symbols = selection.count_records(lambda book: book.symbol)
+    roots = selection.count_records(lambda book: _root_of(book.symbol) or "")
+    del roots[""]
+    listing = _format_counts(symbols)
+    if len(roots) < sum(map(bool, map(_root_of, symbols))):
+        listing += f". A root follows its front month: {_format_counts(roots)}"
+    if given and not (nameless or wanted or _matching_books(books, given)):
+        selection.notes.append(f"The data names its instrument, so the default symbol {given} is not used.")
+    wanted = wanted or _only_choice(symbols, roots, preferred_book)
+    if wanted is None:
+        joining = " If the files that name none are one instrument, name it with --default-symbol." if nameless else ""
+        raise LeadlineError(f"{where}: several instruments: {listing}. Choose one with --symbol.{joining}")
+    if not (matches := _matching_books(books, wanted)):
+        naming = f" To give that name to data that has none, use --default-symbol {wanted}." if nameless else ""
+        raise LeadlineError(f"{where}: --symbol {wanted} does not name an instrument. There are: {listing}.{naming}")
+
+    names, root = {book.symbol for book in matches}, wanted.upper().removesuffix(".FUT")
+    if all(_root_of(name) == root for name in names):
         selection.keep("spread", lambda book, day: not (_is_spread(book.symbol) and book.symbol.startswith(root)))
-    if not matches:
-        raise LeadlineError(f"{where}: --symbol {wanted} does not name an instrument. There are: {listing}.")
+        selection.symbol = min(names) if len(names) == 1 else root
+    elif len(names) > 1:
+        raise LeadlineError(f"{where}: {wanted} stands for {' and '.join(sorted(names))}. Give one of those names.")
+    else:
+        is_part_of_name = all(book.guessed and book.symbol.upper() != root for book in matches)
+        selection.symbol = wanted if is_part_of_name else min(names)
     selection.keep("other_instrument", lambda book, day: book in matches)
-    selection.symbol = names.pop() if len(names) == 1 else root
 
 
 def _select_publisher(selection: Selection, wanted: str | None, preferred_book: str, where: str) -> None:
     """Keep one publisher. Each is a venue with a separate book, so they are never merged."""
     publishers = selection.count_records(lambda book: book.publisher)
     del publishers[""]  # a file that names none may belong to any
+    wanted = wanted and wanted.lower()
     if wanted is None and preferred_book in publishers:
         wanted = preferred_book
     if wanted is None and len(publishers) > 1:
         wanted = publishers.most_common(1)[0][0]
         selection.notes.append(
-            f"Publishers: {_format_counts(publishers)}. Reading the busiest, {wanted}; data.publisher picks another."
+            f"Each venue has its own book: {_format_counts(publishers)}. Reading the busiest, {wanted}; "
+            "data.publisher picks another."
         )
     selection.publisher = wanted or next(iter(publishers), "")
     if wanted is not None:
@@ -240,7 +293,8 @@ def _follow_front_month(selection: Selection, where: str) -> None:
     selection.notes.append(f"Following the front month of {selection.symbol}, through {len(contracts)} contracts.")
 
 
-def _select_trades(selection: Selection, surveys: Mapping[Reader, Survey]) -> None:
+def _select_trades(selection: Selection, surveys: Mapping[Reader, Survey], default_symbol: str | None) -> None:
+    """Chooses the trades of the selected books. Trades that name no instrument go by their file's name."""
     if not surveys:
         return
     if any(reader.has_trades or reader.kind == "bars" for reader in selection.books):
@@ -249,17 +303,34 @@ def _select_trades(selection: Selection, surveys: Mapping[Reader, Survey]) -> No
     symbol_days = {(book.symbol, day) for survey in selection.books.values() for book, day in survey}
     days = {day for _, day in symbol_days}
     publishers = set(selection.count_records(lambda book: book.publisher))
+    book_files = {reader.inputs[0].symbol for reader in selection.books if reader.inputs}
+
+    def is_of_instrument(book: BookKey) -> bool:
+        if not book.guessed:
+            return book.symbol == selection.symbol
+        if _is_named(book, selection.symbol) or _is_named(book, _root_of(selection.symbol) or selection.symbol):
+            return True
+        if not selection.other_symbols and (book.symbol in book_files or not distinctive_words(book.symbol)):
+            return True
+        return default_symbol == selection.symbol and book.symbol not in selection.other_symbols
 
     def belongs(book: BookKey, day: int) -> bool:
-        named = (book.symbol, day) in symbol_days or (day in days and (book.guessed or book.symbol == selection.symbol))
+        named = (book.symbol, day) in symbol_days or (day in days and is_of_instrument(book))
         return named and (book.publisher in publishers or "" in (book.publisher, *publishers))
 
-    selection.trades = _filter_surveys(surveys, belongs)
-    if not selection.trades:
+    matching = _filter_surveys(surveys, belongs)
+    if not matching:
         raise LeadlineError(
-            f"{next(iter(surveys)).name}: it has no trades of {selection.symbol} on the days of the book. "
-            "Give the matching trades, or none. If the book names no instrument, give --symbol."
+            f"{next(iter(surveys)).name}: it has no trades of {selection.symbol} on the days of the book. Give the "
+            "matching trades, or none. If the book or the trades name no instrument, give --default-symbol."
         )
+    # An aggregated trade repeats single ones, so it serves only on days that have none of those.
+    single = {reader: survey for reader, survey in matching.items() if not reader.is_aggregated}
+    aggregated = {reader: survey for reader, survey in matching.items() if reader.is_aggregated}
+    covered = {day for survey in single.values() for _, day in survey}
+    selection.trades = single | _filter_surveys(aggregated, lambda book, day: day not in covered)
+    if unused := [reader for reader in surveys if reader not in selection.trades]:
+        selection.notes.append(f"Passed over as repeats, or as trades of another book or day: {_file_names(unused)}.")
 
 
 def _root_of(symbol: str) -> str | None:

@@ -1,43 +1,35 @@
-"""Finding the user's files in folders, globs and zip archives, and decompressing them as they are read."""
+"""Finding the user's files in folders, globs and archives, and reading their bytes."""
 
-import bz2
 import glob
-import gzip
 import hashlib
-import lzma
 import os
 import re
-import struct
+import tarfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import pyarrow as pa
-import zstandard
-
+from leadline.data.io.compression import CODEC_ERRORS, decompress
+from leadline.data.io.file_names import symbol_in_name
 from leadline.runtime.messages import LeadlineError
 
 HEAD_BYTES = 256 << 10
-_OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
-_CODEC_ERRORS = zlib.error, lzma.LZMAError, zstandard.ZstdError, zipfile.BadZipFile, struct.error, EOFError
-# What downloads put beside the data. These are skipped in a folder or an archive.
-_SIDE_FILE = re.compile(
-    r"\..*|_success|(condition|manifest|meta|metadata|symbology)\.(json|csv)|.*readme.*|licen[cs]e.*|.*\.(md|checksum)",
-    re.IGNORECASE,
+# Hidden files, and what downloads and file managers put beside the data. No table has such a name.
+_NEVER_DATA = re.compile(
+    r"\..*|__MACOSX|_SUCCESS|(?i:thumbs\.db|desktop\.ini|symbology\.(json|csv)|.+\.(md|rst|pdf|checksum|sha256|md5))"
 )
 
 
 class InputFile:
-    """A file, or a member of a zip archive."""
+    """A file, or a member of an archive."""
 
-    def __init__(self, path: Path, member: str | None = None) -> None:
-        self.path, self.member = path, member
+    def __init__(self, path: Path, member: str | None = None, tar_entry: tarfile.TarInfo | None = None) -> None:
+        self.path, self.member, self._tar_entry = path, member, tar_entry
         self.name = Path(member or path).name
-        self.symbol = self.guess_symbol()  # for data that names no instrument
+        self.symbol = symbol_in_name(str(self))  # for data that names no instrument
         self.truncated = False  # known once it has been read to its end
         self.position = 0  # how many of its `size` bytes the current pass has consumed
 
@@ -52,6 +44,8 @@ class InputFile:
     def size(self) -> int:
         if self.member is None:
             return self.path.stat().st_size
+        if self._tar_entry:
+            return self._tar_entry.size
         with zipfile.ZipFile(self.path) as archive:
             return archive.getinfo(self.member).file_size
 
@@ -60,17 +54,12 @@ class InputFile:
         with self._open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def guess_symbol(self) -> str:
-        """Return the symbol in a folder such as symbol=AAPL, or else the name up to any date or part number."""
-        if folder := re.search(r"/(?:symbol|ticker)=([^/]+)/", str(self)):
-            return folder[1]
-        stem = self.name.split(".")[0]
-        return re.split(r"[-_ ]\d", stem)[0] or stem
-
     def siblings(self) -> list["InputFile"]:
+        """Returns all files in the same folder or archive."""
         if self.member is not None:
-            return _files_in(self.path)
-        return [InputFile(path) for path in sorted(self.path.parent.iterdir()) if path.is_file()]
+            return _members(self.path)
+        with _read_errors(self.path.parent):
+            return [InputFile(path) for path in sorted(self.path.parent.iterdir()) if path.is_file()]
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """Yield the decompressed content, in blocks of at least `size` bytes, except for the last."""
@@ -78,7 +67,7 @@ class InputFile:
         pending_bytes = 0
         with self._open() as file:
             try:
-                for data in _decompress(file, size):
+                for data in decompress(file, size):
                     pending.append(data)
                     pending_bytes += len(data)
                     if pending_bytes >= size:
@@ -102,13 +91,18 @@ class InputFile:
             if self.member is None:
                 with self.path.open("rb") as file:
                     yield file
+            elif self._tar_entry:
+                with tarfile.open(self.path) as tar:
+                    yield tar.extractfile(self._tar_entry)
             else:
                 with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as file:
                     yield file
 
 
-def find_files(source: object) -> list[InputFile]:
-    names = [source] if isinstance(source, str | os.PathLike) or not isinstance(source, Iterable) else source
+def find_files(source: object, skipped: list[str] | None = None) -> list[InputFile]:
+    """Returns the files that `source` names. The names of hidden files, checksums and the like go into `skipped`."""
+    names = [source] if isinstance(source, str | os.PathLike) or not isinstance(source, Iterable) else list(source)
+    skipped = [] if skipped is None else skipped
     files: dict[object, InputFile] = {}
     for name in names:
         if not isinstance(name, str | os.PathLike):
@@ -116,85 +110,73 @@ def find_files(source: object) -> list[InputFile]:
                 f"Cannot read a {type(name).__name__}. Give a path, a glob, a folder, a list of those, or one table."
             )
         with _read_errors(name):
-            for path in _expand(Path(name).expanduser()):
-                files |= {file.identity: file for file in _files_in(path)}
+            for path in _expand(Path(name).expanduser(), skipped):
+                files |= {file.identity: file for file in _files_in(path, skipped)}
     if not files:
         raise LeadlineError("No files were given.")
     return list(files.values())
 
 
-def _expand(path: Path) -> list[Path]:
+def _expand(path: Path, skipped: list[str]) -> list[Path]:
     if path.is_dir():
-        inside = (file for file in sorted(path.rglob("*")) if file.is_file())
-        if files := [file for file in inside if not any(map(_SIDE_FILE.fullmatch, file.relative_to(path).parts))]:
+        if files := list(_walk(path, set(), skipped)):
             return files
         raise LeadlineError(f"{path}: the folder holds no files of data.")
     if path.is_file():
         return [path]
     if path.exists():
         raise LeadlineError(f"{path}: this is a pipe or a device, and the data is read more than once. Save it first.")
-    if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
-        return [file for match in map(Path, matches) if match.exists() for file in _expand(match)]
+    if path.is_symlink():
+        raise LeadlineError(f"{path}: this is a link to {path.readlink()}, which is not there. Mend or remove it.")
+    for folder in (Path(match) for parent in path.parents[:1] for match in _glob(parent)):
+        if folder.is_dir() and not os.access(folder, os.R_OK):  # which a glob would pass over in silence
+            raise LeadlineError(f"{folder}: cannot read it: Permission denied.")
+    if matches := _glob(path):
+        return [file for match in matches for file in _expand(Path(match), skipped)]
     raise LeadlineError(f"{path}: no such file.")
 
 
-def _files_in(path: Path) -> list[InputFile]:
-    """Return the members of a zip archive, or else the file itself."""
-    with path.open("rb") as file:
-        if not (file.read(2) == b"PK" and zipfile.is_zipfile(file)):
-            return [InputFile(path)]
-    with zipfile.ZipFile(path) as archive:
-        names = [name for name in archive.namelist() if name[-1:] != "/" and not _SIDE_FILE.fullmatch(Path(name).name)]
-    if "[Content_Types].xml" in names:
+def _glob(pattern: Path) -> list[str]:
+    return sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207
+
+
+def _walk(folder: Path, visited: set[Path], skipped: list[str]) -> Iterator[Path]:
+    """Yields the files at any depth. Links are followed, and a folder is entered once, so a loop of them ends."""
+    visited.add(folder.resolve())
+    with _read_errors(folder):
+        for path in sorted(folder.iterdir()):
+            if _NEVER_DATA.fullmatch(path.name):
+                skipped.append(path.name)
+            elif not path.is_dir():
+                yield from _expand(path, skipped)
+            elif path.resolve() not in visited:
+                yield from _walk(path, visited, skipped)
+
+
+def _files_in(path: Path, skipped: list[str]) -> list[InputFile]:
+    """Returns the members of an archive, or else the file itself."""
+    with _read_errors(path):
+        files = _members(path)
+    if any(file.member == "[Content_Types].xml" for file in files):
         raise LeadlineError(f"{path}: this is an office document. Save the sheet as CSV.")
-    if not names:
+    unwanted = {file for file in files if file.member and _NEVER_DATA.fullmatch(file.name)}
+    if len(unwanted) == len(files):
         raise LeadlineError(f"{path}: the archive holds no files of data.")
-    return [InputFile(path, name) for name in sorted(names)]
+    skipped += sorted(file.name for file in unwanted)
+    return [file for file in files if file not in unwanted]
 
 
-def _decompress(file: IO[bytes], size: int) -> Iterator[bytes]:
-    """Recognise the codec by content. A truncated stream yields what precedes the cut, and then raises EOFError."""
-    magic = file.read(6)
-    file.seek(0)
-    if magic[:4] == zstandard.FRAME_HEADER or magic[1:4] == b"\x2a\x4d\x18":  # a frame, or a skippable one
-        return _decompress_zstd(file, size)
-    if magic[:4] == b"PK\x03\x04":
-        return _decompress_truncated_zip(file)
-    stream: Any = next((opener(file) for start, opener in _OPENERS.items() if magic.startswith(start)), file)
-    return iter(lambda: stream.read1(size), b"")  # `read` would lose what it had when the stream stops short
-
-
-def _decompress_zstd(file: IO[bytes], size: int) -> Iterator[bytes]:
-    """Decompress with Arrow. Where it fails, go over the file again with zstandard, to recover the rest."""
-    stream, offset = pa.CompressedInputStream(file, "zstd"), 0
-    try:
-        while data := stream.read(size):
-            offset += len(data)
-            yield data
-    except OSError as error:
-        # Arrow drops the output of a failed read, and refuses the windows of `zstd --long=28` and up.
-        file.seek(0)
-        decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-        frame = decompressor.decompressobj()
-        while packed := frame.unused_data or file.read(4096):
-            frame = decompressor.decompressobj() if frame.eof else frame
-            data = frame.decompress(packed)
-            yield data[max(offset, 0) :]
-            offset -= len(data)
-        if not frame.eof:
-            raise EOFError from error
-
-
-def _decompress_truncated_zip(file: IO[bytes]) -> Iterator[bytes]:
-    """Yield the first member of an archive that has lost the directory at its end."""
-    method, name_bytes, extra_bytes = struct.unpack("<8xH16xHH", file.read(30))
-    if method != zipfile.ZIP_DEFLATED:
-        raise zipfile.BadZipFile("the archive has no directory")
-    file.read(name_bytes + extra_bytes)
-    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-    while not inflater.eof and (data := file.read(16384)):
-        yield inflater.decompress(data)
-    raise EOFError
+def _members(path: Path) -> list[InputFile]:
+    with path.open("rb") as file:
+        start = file.read(512)
+        is_zip = start.startswith(b"PK") and zipfile.is_zipfile(file)
+    if is_zip:
+        with zipfile.ZipFile(path) as archive:
+            return [InputFile(path, name) for name in sorted(archive.namelist()) if not name.endswith("/")]
+    if start[257:262] == b"ustar" or re.search(r"(?i)\.(tar\.(gz|bz2|xz)|tgz)$", path.name):
+        with tarfile.open(path) as tar:
+            return [InputFile(path, entry.name, entry) for entry in tar if not entry.isdir()]
+    return [InputFile(path)]
 
 
 @contextmanager
@@ -203,7 +185,13 @@ def _read_errors(where: object) -> Iterator[None]:
         yield
     except LeadlineError:
         raise
-    except (*_CODEC_ERRORS, OSError, RuntimeError, ValueError) as error:  # RuntimeError: an encrypted archive
+    except (
+        *CODEC_ERRORS,
+        tarfile.TarError,
+        OSError,
+        RuntimeError,
+        ValueError,
+    ) as error:  # RuntimeError: an encrypted archive
         if isinstance(error, OSError) and error.strerror:
             raise LeadlineError(f"{where}: cannot read it: {error.strerror}.") from error
         raise LeadlineError(f"{where}: the compressed data is corrupt ({error}). Download it again.") from error

@@ -1,4 +1,4 @@
-"""Blocks of table rows, from Parquet, memory or parsed text, and the exact conversion of their cells to integers."""
+"""Blocks of table rows, from Parquet, Feather, memory or text, and the exact conversion of their cells to integers."""
 
 import re
 import tempfile
@@ -18,6 +18,9 @@ from leadline.runtime.messages import LeadlineError
 
 _MAX_EXACT_FLOAT = 1e15  # below this, rounding a scaled float64 recovers the decimal that it stood for
 _BLOCK_ROWS = 32_768
+SPACE, CURRENCY_SIGN = "[ \u00a0\u2009\u202f]", r"(?:US|[ACR]|HK)?\$|[€£¥₹₩]"
+# Ways to write that there is no number. CTP fills an empty level with the largest double.
+_NO_NUMBER = r"(?i)^(#?n/a|<na>|nan|none|null|--?|-?1[.,]?79769\d*(e\+?308|\d{300}.*))$"
 
 
 class SizeOverflowError(Exception):
@@ -62,7 +65,7 @@ class RowBlock:
         try:
             if pa.types.is_dictionary(cells.type):
                 cells = cells.cast(pa.dictionary(cells.type.index_type, pa.string()))
-            return pc.utf8_trim(cells.cast(pa.string()).fill_null(""), " \t\0\u00a0")
+            return pc.utf8_trim(cells.cast(pa.string()).fill_null(""), " \t\0\u00a0\u202f")
         except pa.ArrowException as error:
             raise LeadlineError(
                 f"{self.location} {self.lines[0]:,}: column {name} holds {cells.type}, not plain values."
@@ -80,7 +83,7 @@ class RowBlock:
         if cells.type != pa.string() or cells.null_count:
             cells = self.text(name)
         values, bad_row = _parse(cells, decimals, self.decimal_mark)
-        return (values, bad_row) if bad_row < 0 else _parse(self._without_thousands(name), decimals, self.decimal_mark)
+        return (values, bad_row) if bad_row < 0 else _parse(self._bare_numbers(name), decimals, self.decimal_mark)
 
     def numbers(self, name: str, decimals: int = 0, *, required: bool = False) -> Ints:
         values, bad_row = self.parse(name, decimals)
@@ -91,12 +94,14 @@ class RowBlock:
             self.reject(name, values == MISSING, "is empty, and a number is needed")
         return values
 
-    def sizes(self, name: str, decimals: int) -> Ints:
-        """Return each cell times 10^decimals, or 0 where it is empty."""
+    def sizes(self, name: str, decimals: int, unknown: int = 0) -> Ints:
+        """Return each cell times 10^decimals, or 0 where it is empty or `unknown`."""
         sizes, bad_row = self.parse(name, decimals)
         if bad_row >= 0:
             self.numbers(name)  # raises if fewer decimals would not help
             raise SizeOverflowError(str(self.error(name, bad_row, "is too large a size")))
+        if unknown:
+            sizes = np.where(sizes == unknown * 10**decimals, 0, sizes)
         self.reject(name, sizes < 0, "is a negative size")
         return np.where(sizes == MISSING, 0, sizes)
 
@@ -130,10 +135,11 @@ class RowBlock:
         self.reject(name, codes == MISSING, f"is not one of {', '.join(filter(None, meanings))}")
         return codes
 
-    def _without_thousands(self, name: str) -> pa.Array:
-        text = self.text(name)
-        mark = "[ '\u00a0\u202f" + ("," if self.decimal_mark == "." else ".") + "]"
-        grouped = rf"^-?[1-9]\d{{0,2}}({mark}\d{{3}})+({re.escape(self.decimal_mark)}\d*)?$"
+    def _bare_numbers(self, name: str) -> pa.Array:
+        """Returns a column's text without currency signs, thousands marks, or words for a missing value."""
+        text = pc.replace_substring_regex(self.text(name), f"{SPACE}*(?:{CURRENCY_SIGN}){SPACE}*|{_NO_NUMBER}", "")
+        mark = f"{SPACE}|['\u2019" + ("," if self.decimal_mark == "." else ".") + "]"
+        grouped = rf"^-?[1-9]\d{{0,2}}(({mark})\d{{3}})+({re.escape(self.decimal_mark)}\d*)?$"
         return pc.if_else(pc.match_substring_regex(text, grouped), pc.replace_substring_regex(text, mark, ""), text)
 
 
@@ -157,19 +163,27 @@ class ArrowTable:
     inputs: tuple[InputFile, ...]
     header: list[str]
     batches: Callable[[list[int]], Iterable[pa.RecordBatch]]  # reads the columns at the given positions
+    tickers: tuple[str, ...] = ()  # each column's, where the header has two levels
 
     def __str__(self) -> str:
         return self.name
 
     @classmethod
     def in_memory(cls, source: Any) -> Self:
+        tickers: tuple[str, ...] = ()
         with _arrow_errors("The table"):
             if type(source).__module__.startswith("pandas"):
                 table = _from_pandas(source)
             else:
                 table = pa.table(source.collect() if hasattr(source, "collect") else source)
-        header = _header(table.schema)
-        return cls("The table", "table", (), header, lambda indices: table.select(indices).to_batches(_BLOCK_ROWS))
+            header = _header(table.schema)
+            if getattr(getattr(source, "columns", None), "nlevels", 1) == 2:
+                header, tickers = _two_levels(list(source.columns), header)
+
+        def batches(indices: list[int]) -> Iterator[pa.RecordBatch]:
+            yield from table.select(indices).to_batches(_BLOCK_ROWS)
+
+        return cls("The table", "table", (), header, batches, tickers)
 
     @classmethod
     def parquet(cls, source: InputFile) -> Self:
@@ -177,12 +191,8 @@ class ArrowTable:
 
         @contextmanager
         def open_file() -> Iterator[pyarrow.parquet.ParquetFile]:
-            with _arrow_errors(source), source.path.open("rb") as file, tempfile.TemporaryFile() as unpacked:
-                seekable: IO[bytes] = file
-                if file.read(4) != b"PAR1":  # it is compressed, and Parquet is read from its end
-                    unpacked.writelines(source.blocks(1 << 20))
-                    seekable = unpacked
-                yield pyarrow.parquet.ParquetFile(seekable, pre_buffer=False, buffer_size=1 << 20)
+            with _seekable(source, b"PAR1") as file:
+                yield pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
 
         def batches(indices: list[int]) -> Iterator[pa.RecordBatch]:
             with open_file() as file:
@@ -196,6 +206,20 @@ class ArrowTable:
             schema = file.schema_arrow
         return cls(str(source), "Parquet", (source,), _header(schema), batches)
 
+    @classmethod
+    def feather(cls, source: InputFile) -> Self:
+        def batches(indices: list[int]) -> Iterator[pa.RecordBatch]:
+            with _seekable(source, b"ARROW1") as file:
+                options = pa.ipc.IpcReadOptions(included_fields=indices, use_threads=False)
+                reader = pa.ipc.open_file(file, options=options)
+                for number in range(reader.num_record_batches):
+                    source.position = source.size * number // reader.num_record_batches
+                    yield from pa.table(reader.get_batch(number)).to_batches(_BLOCK_ROWS)
+
+        with _seekable(source, b"ARROW1") as file:
+            schema = pa.ipc.open_file(file).schema
+        return cls(str(source), "Feather", (source,), _header(schema), batches)
+
     def blocks(self, columns: Mapping[str, int]) -> Iterator[RowBlock]:
         indices, row = sorted(set(columns.values())), 1
         for batch in self.batches(indices):
@@ -203,6 +227,25 @@ class ArrowTable:
                 cells = {name: batch.column(indices.index(index)) for name, index in columns.items()}
                 yield RowBlock(cells, f"{self}, row", row + np.arange(len(batch)))
             row += len(batch)
+
+
+@contextmanager
+def _seekable(source: InputFile, magic: bytes) -> Iterator[IO[bytes]]:
+    """Opens a file that is read from its end. If it is compressed or in an archive, it is unpacked first."""
+    with _arrow_errors(source), source.path.open("rb") as file, tempfile.TemporaryFile() as unpacked:
+        is_packed = file.read(len(magic)) != magic
+        if is_packed:
+            unpacked.writelines(source.blocks(1 << 20))
+        yield unpacked if is_packed else file
+
+
+def _two_levels(columns: list[tuple[Any, Any]], header: list[str]) -> tuple[list[str], tuple[str, ...]]:
+    """Returns the names and the tickers of a frame's columns, as yfinance gives them. Its index follows in `header`."""
+    names, tickers = ([str(cell) for cell in level] for level in zip(*columns, strict=True))
+    if "close" in map(str.lower, tickers):
+        names, tickers = tickers, names
+    index = header[len(columns) :]
+    return names + index, (*tickers, *[""] * len(index))
 
 
 def _from_pandas(frame: Any) -> pa.Table:

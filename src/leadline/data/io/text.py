@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, InvalidRow, ParseOptions, ReadOptions, read_csv
 
 from leadline.data.io.files import InputFile
-from leadline.data.io.row_block import RowBlock
+from leadline.data.io.row_block import CURRENCY_SIGN, SPACE, RowBlock
 from leadline.data.market import Mask
 from leadline.runtime.messages import LeadlineError
 
@@ -26,6 +26,7 @@ MAX_LINE_CHARS = 16 << 20
 _BLOCK_CHARS, _READ_BYTES = 4 << 20, 128 << 10
 _HEADER_SEARCH_LINES = 50
 _SAMPLE_LINES = 500  # these show the decimal mark
+_NOT_OF_A_NUMBER = re.compile(f"{CURRENCY_SIGN}|{SPACE}|['\u2019]")
 
 
 class _BlockStream(io.BufferedIOBase):
@@ -85,6 +86,7 @@ class CsvFile:
     header: list[str]  # the first record, where there is no header
     skipped_lines: int
     header_line: bytes  # as it was saved, or empty
+    tickers: tuple[str, ...] = ()  # each column's, where the header has two levels
     trust_last_line: bool = False  # parse a last line with no line feed even if it looks cut off
     container = "CSV"
 
@@ -112,10 +114,13 @@ class CsvFile:
                 has_header = is_header(cells)
                 if has_header or is_record(cells):
                     start, header_line = (number + 1, line.encode()) if has_header else (number, b"")
+                    tickers: list[str] = []
+                    if has_header and (levels := _two_levels(lines, number, delimiter)):
+                        start, cells, tickers = levels
                     sample = lines[start:-1] or lines[start:]  # the head may end within its last line
                     rows = [_split(row, delimiter) for row in sample if row != line or not has_header]
                     mark = decimal_mark or _infer_decimal_mark(source, delimiter, list(chain(*rows)))
-                    return cls(source, delimiter, mark, _match_width(cells, rows), start, header_line)
+                    return cls(source, delimiter, mark, _match_width(cells, rows), start, header_line, tuple(tickers))
         return None
 
     def blocks(self, columns: Mapping[str, int]) -> Iterator[RowBlock]:
@@ -182,6 +187,20 @@ def _split(line: str, delimiter: str) -> list[str]:
         return []
 
 
+def _two_levels(lines: list[str], number: int, delimiter: str) -> tuple[int, list[str], list[str]] | None:
+    """Returns the first line of data, the names and the tickers, if line `number` is in a header as yfinance saves it.
+
+    That has a line of names and a line of tickers, in either order, and then one with only the index's name.
+    """
+    for last, other in (number + 2, number + 1), (number + 1, number - 1):
+        if other >= 0 and last < len(lines):
+            names, tickers, index = (_split(lines[line], delimiter) for line in (number, other, last))
+            is_header = len(tickers) == len(names) and all(tickers[1:-1]) and tickers[0] in ("Ticker", "")
+            if is_header and index and not any(index[1:]):
+                return last + 1, [index[0], *names[1:]], ["", *tickers[1:]]
+    return None
+
+
 def _match_width(header: list[str], rows: Sequence[list[str]]) -> list[str]:
     """Return the header as wide as the rows. Some programs end only one of the two with a delimiter."""
     rows = [row for row in rows if any(row)]
@@ -191,7 +210,10 @@ def _match_width(header: list[str], rows: Sequence[list[str]]) -> list[str]:
 
 
 def _infer_decimal_mark(source: InputFile, delimiter: str, cells: Sequence[str]) -> str:
-    with_comma = [cell for cell in cells if "," in cell and re.fullmatch(r"-?\d+,\d+([eE].*)?", cell)]
+    cells = _NOT_OF_A_NUMBER.sub("", "\n".join(cells)).split("\n")
+    with_comma = [
+        cell for cell in cells if "," in cell and re.fullmatch(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE].*)?", cell)
+    ]
     if any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in with_comma):
         return ","
     with_point = [cell for cell in cells if re.fullmatch(r"-?[\d,]+\.\d+", cell)]

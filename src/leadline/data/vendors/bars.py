@@ -1,57 +1,120 @@
 """OHLCV bars: the reader of any vendor's table of them, and the rules that turn bars into events."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from leadline.data.config import Period, ReadConfig
 from leadline.data.events import FIRST, Events, ReadStats, fault_masks
-from leadline.data.io.row_block import RowBlock
-from leadline.data.market import DAY_NS, MISSING, VOLUME, Ints, Trades, bar_gap_ns
+from leadline.data.io.row_block import RowBlock, SizeOverflowError
+from leadline.data.market import CLOSE, DAY_NS, MISSING, NANO, VOLUME, Ints, Trades, bar_gap_ns
 from leadline.data.vendors.columns import BAR_PRICES, Layout
-from leadline.data.vendors.databento import BAR_INTERVAL_NS
-from leadline.data.vendors.reader import Rows, lag
+from leadline.data.vendors.reader import Reader, Rows, lag
 from leadline.data.vendors.tables import Table, TableReader
 from leadline.native import _core
 from leadline.runs.settings import duration_ns
 from leadline.runtime.messages import LeadlineError
 
+_MAX_SAMPLED_TIMES = 200_000
+_RECENT_BARS = 100  # these show today's tick: a vendor may have divided older prices for a split
+
 
 class BarTableReader(TableReader):
     kind = schema = "bars"
-    scan_columns = "volume", "rtype"
+    is_sortable = True
 
     def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
         super().__init__(table, layout, config)
-        self._interval_ns = duration_ns(config.data.bar_interval) if config.data.bar_interval else 0
-        self._stamps_close = config.data.bar_stamp == "close" if config.data.bar_stamp else "close" in layout.time_name
+        self.interval_ns = duration_ns(config.data.bar_interval) if config.data.bar_interval else 0
+        self.stamps_close = config.data.bar_stamp == "close" if config.data.bar_stamp else "close" in layout.time_name
+        self.scan_columns = ("volume", "adj_close", *BAR_PRICES) if "adj_close" in layout.columns else ("volume",)
+        self._is_adjusted, self._latest_ts = False, -1
+        self._times = np.zeros(0, np.int64)  # distinct and sorted, to show how long a bar is
         if "volume" not in layout.columns:
             self.notes.append("The bars have no column of volume that Leadline knows. columns.volume can name one.")
-        if not (config.data.bar_stamp or self.is_databento or re.match("open|start|close", layout.time_name)):
+        if not (config.data.bar_stamp or self.vendor or re.match("open|start|close", layout.time_name)):
             self.notes.append(
                 "Each bar's time is taken as its open, and moved to its close. "
                 "If the times are closes already, add --set data.bar_stamp=close."
             )
 
+    def scan(self) -> Iterator[Rows]:
+        yield from super().scan()
+        if len(self._times) > 1:
+            self.interval_ns = _infer_interval_ns(np.diff(self._times), self.name, allow_uneven=self.stamps_close)
+        self._times = np.zeros(0, np.int64)
+        if self._is_adjusted:
+            self.notes.append("The bars are scaled by Adj Close / Close, so splits and dividends make no gain or loss.")
+        else:
+            self.printed_tick_nanos = 0
+
     def scan_block(self, block: RowBlock, ts: Ints) -> Rows:
-        if not self._interval_ns and "rtype" in block:
-            self._interval_ns = BAR_INTERVAL_NS.get(int(block.parse("rtype", 0)[0][0]), 0)
-        if not self._interval_ns and len(steps := np.diff(np.unique(ts)).astype(np.int64)):
-            self._interval_ns = _infer_interval_ns(steps, self.name, allow_uneven=self._stamps_close)
-        return {"volume": block.sizes("volume", 0)} if "volume" in block else {}
+        if not self.interval_ns and len(self._times) < _MAX_SAMPLED_TIMES:
+            self._times = np.union1d(self._times, ts)
+        if "adj_close" in block:
+            prices = self._printed_prices(block)
+            self._is_adjusted |= bool((np.abs(self._adjustment(block, prices) - 1) > 0).any())
+            if ts.max() > self._latest_ts:
+                latest = prices[np.argsort(ts)[-_RECENT_BARS:]]
+                self._latest_ts, self.printed_tick_nanos = ts.max(), int(np.gcd.reduce(latest[latest != MISSING]))
+        return {"volume": self._volume(block, 0)}
 
     def decode_block(self, block: RowBlock, size_decimals: int) -> Rows:
-        if not (self._interval_ns or self._stamps_close):
+        if not (self.interval_ns or self.stamps_close):
             raise LeadlineError(
                 f"{self.name}: one bar does not show how long bars are. Add --set data.bar_interval=1min."
             )
-        volume = block.sizes("volume", size_decimals) if "volume" in block else np.zeros(len(block), np.int64)
+        prices, volume = self._printed_prices(block), self._volume(block, size_decimals)
+        if self._is_adjusted:
+            factor, unit = self._adjustment(block, prices), 10**size_decimals
+            is_empty = (prices == MISSING) | np.isnan(factor)[:, None]
+            factor = np.nan_to_num(factor, nan=1)
+            prices = np.where(is_empty, MISSING, np.rint(prices * ~is_empty * factor[:, None]).astype(np.int64))
+            # The value traded stays what it was. Whole shares stay whole.
+            if (volume / factor).max() >= MISSING:
+                raise SizeOverflowError(f"{self.name}: an adjusted volume is too large.")
+            step = np.where(volume % unit == 0, unit, 1)
+            volume = np.rint(volume / step / factor).astype(np.int64) * step
         return {
-            "bars": np.stack([*(self.prices(block, name) for name in BAR_PRICES), volume], axis=1),
-            "interval": np.full(len(block), self._interval_ns),
-            "stamps_close": np.full(len(block), self._stamps_close),
+            "bars": np.column_stack([prices, volume]),
+            "interval": np.full(len(block), self.interval_ns),
+            "stamps_close": np.full(len(block), self.stamps_close),
         }
+
+    def _times_and_books(self, block: RowBlock) -> Rows:
+        rows = super()._times_and_books(block)
+        if self.stamps_close:  # Binance closes a bar at its last millisecond or microsecond, 14:30:59.999
+            short_ns = -rows["ts"] % NANO
+            rows["ts"] = rows["ts"] + np.where(np.isin(short_ns, (1000, 1_000_000)), short_ns, 0)
+        return rows
+
+    def _printed_prices(self, block: RowBlock) -> Ints:
+        return np.stack([self.prices(block, name) for name in BAR_PRICES], axis=1)
+
+    def _adjustment(self, block: RowBlock, prices: Ints) -> NDArray[np.float64]:
+        """Returns Adj Close / Close. It is 1 where the close is empty or they agree to float32's precision."""
+        adjusted, close = self.prices(block, "adj_close"), prices[:, CLOSE]
+        has_close = (close != MISSING) & (close > 0)
+        factor = np.divide(adjusted, close, out=np.ones(len(block)), where=has_close)
+        factor[has_close & ((adjusted == MISSING) | (adjusted <= 0))] = np.nan
+        return np.where(np.abs(factor - 1) < 2.0**-22, 1, factor)
+
+    def _volume(self, block: RowBlock, decimals: int) -> Ints:
+        if "volume" not in block:
+            return np.zeros(len(block), np.int64)
+        return block.sizes("volume", decimals, unknown=-1)  # as IBKR writes it in bars of quotes
+
+
+def share_interval(first_times: Mapping[Reader, int]) -> None:
+    """Gives files with one bar each, as a day's file of daily bars is, the length that the files show together."""
+    readers = [reader for reader in first_times if isinstance(reader, BarTableReader) and not reader.stamps_close]
+    interval_ns = max((reader.interval_ns for reader in readers), default=0)
+    if not interval_ns and len(steps := np.diff(np.unique([first_times[reader] for reader in readers]))) > 2:
+        interval_ns = _infer_interval_ns(steps.astype(np.int64), readers[0].name, allow_uneven=False)
+    for reader in readers:
+        reader.interval_ns = reader.interval_ns or interval_ns
 
 
 def _infer_interval_ns(steps: Ints, where: str, *, allow_uneven: bool) -> int:

@@ -1,46 +1,67 @@
-"""Working out what a table holds, and in which columns, from its header and the user's mapping."""
+"""Working out what a table holds, and in which columns, from its header, its vendor and the user's mapping."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from leadline.data.config import ColumnsConfig
 from leadline.data.io.text import find_columns, normalise_name
 from leadline.data.market import LEVELS
+from leadline.data.vendors.vendor_tables import VendorTable, describe
 from leadline.runtime.messages import LeadlineError
 
 MAX_COLUMNS, MAX_LEVELS = 10_000, 1000
 LEVEL_PARTS = "bid_price", "bid_size", "ask_price", "ask_size"
 BAR_PRICES = "open", "high", "low", "close"
-Content = Literal["levels", "orders", "diffs", "bars", "trades", "definitions"]
+Content = Literal["levels", "orders", "diffs", "bars", "trades", "definitions", "databento", "unused"]
 
 # Names are compared in lower case, without anything but letters and digits. Earlier ones are preferred.
+_DATE_NAMES = "date", "trad(e|ing)(date|day)", "(dt)?yyyymmdd"
 _TIME_NAMES = (
     *("tsrecv", "localtimestamp", "localts", "(recv|received?|receipt)(time|timestamp|ts|at)"),
     *("closetime", "tsevent", "eventtime", "timestamp", "datetime", "ts", "time", "opentime", "starttime"),
-    *("transactiontime", "timem", "unix", "epoch", "indexlevel0", "date", "index"),
+    *("transact(ion)?time", "timem", "unix", "epoch", "indexlevel0", "(gmt|utc|local|created|trade|quote)time"),
+    *(*_DATE_NAMES, "index", "t", "(etc)?utc"),
 )
-_TIME_PATTERNS = *(f"{name}(utc|[mun]?s)?" for name in _TIME_NAMES), ""
+_TIME_PATTERNS = *(f"{name}(utc|gmt|[mun]?s)?" for name in _TIME_NAMES), ""
 _EXCHANGE_TIME = {"tsrecv": "tsevent", "localtimestamp": "timestamp"}  # by the receive time beside it
-_SIZE = "size|sz|amount|qty|quantity|volume|vol"
+_SIZE = "size|siz|sz|amount|qty|quantity|volume|vol"
 _NAMES = {
     "symbol": (
-        *("rawsymbol", "symbol", "ticker", "instrument", "sym", "pair", "contract", "asset"),
-        *("(product|inst|stock|security)id", "symroot", "ric", "(ts|stock)?code", "name"),
+        *("rawsymbol", "symbol", "ticker", "instrument(name)?", "sym", "pair", "contract", "asset"),
+        *("(product|inst|stock|security)id", "symroot", "ric", "(ts|stock)?code", "name", "market"),
     ),
+    "symbol_suffix": ("symsuffix",),
+    "exchange": ("exchange(id|code|name)?", "venue", "exch", "ex"),
     **{name: (name, f"{name}price", name[0]) for name in BAR_PRICES},
+    "last": ("last",),
+    "adj_close": ("adj(usted)?close", "closeadj(usted)?"),
     "volume": ("volume", "tickvol(ume)?", "vol", "v", "(base|total)volume", "volume.+"),
     "price": ("price", "px"),
     "size": tuple(_SIZE.split("|")),
+    "buyer_is_maker": ("isbuyermaker", "buyerismaker"),
+    "off_book": ("(is)?block(trade)?(id)?", "(is)?rpi(trade)?"),
+    "update_id": ("updateid",),
     **{name: (name.replace("_", ""),) for name in ("instrument_id", "publisher_id", "order_id", "is_snapshot")},
     **{name: (name.replace("_", ""),) for name in ("min_price_increment", "unit_of_measure_qty")},
-    **{name: (name,) for name in ("action", "side", "flags", "sequence", "rtype", "exchange")},
+    **{name: (name,) for name in ("action", "side", "flags", "sequence", "rtype")},
 }
 _LEVEL = re.compile(
     rf"(?:best|(?:level|lvl|l)(\d+))?(?P<side>bid|ask|offer|[ab](?=[psqv]\d))s?(?:level|l)?(\d+)?"
-    rf"(?:price|prc|px|p|(?P<size>{_SIZE}|[qv]|(?<=[ab\d])s))?s?(?:level|l)?(\d+)?"
+    rf"(?:price|prc|px|p|(?P<size>{_SIZE}|quantities|[qv]|(?<=[ab\d])s))?s?(?:level|l)?(\d+)?"
 )
+_OWN_ORDERS = "a trader's own orders or fills"
+# Tables that look like trades, or like nothing that is read: a word in the file's name, or a column, gives them away.
+_NOT_TRADES = {
+    "liquidations": ("liquidations?|forceorders?", "liquidation(id|price)"),
+    "block trades": ("block(trades?)?", "blockrfqid"),
+    "funding rates": ("funding(rates?)?", "(last)?fundingrate"),
+    _OWN_ORDERS: (
+        "(my|user)?(orders?(?!.book)|fills?|positions?)|(my|user).?trades?",
+        "fees?|commission|(realized)?pnl|cl(ient)?ord(er)?id|cancelts|timeinforce|tif",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -49,28 +70,36 @@ class Layout:
     columns: dict[str, int]  # each role's column; a level's roles are named like "bid_price 1"
     depth: int
     time_name: str  # normalised
+    header: list[str]
+    vendor: VendorTable
+    holds: str = ""  # what an unused table is
 
 
-def find_layout(header: list[str], mapping: ColumnsConfig, where: object) -> Layout:
-    """Return the table's layout, or raise an error that says what the table lacks."""
+def find_layout(header: list[str], mapping: ColumnsConfig, vendor: VendorTable, file_name: str, where: str) -> Layout:
+    """Returns the table's layout, or raises an error that says what the table lacks."""
     if len(header) > MAX_COLUMNS:
         raise LeadlineError(f"{where}: {len(header):,} columns are more than the limit of {MAX_COLUMNS:,}.")
     names = list(map(normalise_name, header))
+    chosen = _chosen_columns(header, mapping, vendor, where)
     # Of two columns with one name the first is taken: pandas writes its index, the receive time, there.
-    columns = find_columns(header, _NAMES | {"time": _TIME_PATTERNS})
-    if (time := columns.get("time")) is not None:
-        if names[time] != "date" and "date" in names:
-            columns["date"] = names.index("date")
-        if _EXCHANGE_TIME.get(names[time]) in names and not mapping.time:
-            columns["exchange_time"] = names.index(_EXCHANGE_TIME[names[time]])
-    for role, mapped_to in mapping:
-        if isinstance(mapped_to, str) and role != "time_offset_unit":
-            columns[role] = _resolve(header, role, mapped_to, where)
-    levels = _find_levels(header, names, mapping, where)
+    columns = find_columns(header, _NAMES | {"time": _TIME_PATTERNS, "date": _DATE_NAMES})
+    if "time" in columns and _EXCHANGE_TIME.get(names[columns["time"]]) in names and "time" not in chosen:
+        columns["exchange_time"] = names.index(_EXCHANGE_TIME[names[columns["time"]]])
+    for role, indices in chosen.items():
+        columns.pop(role, None)
+        columns |= {role: indices[0]} if indices and role not in LEVEL_PARTS else {}
+    if columns.get("date") == columns.get("time"):
+        columns.pop("date", None)
+    levels = _find_levels(header, chosen, is_bars=_has_bars(columns, header) or "close" in chosen, where=where)
     for part, indices in levels.items():
         columns |= {f"{part} {level + 1}": index for level, index in enumerate(indices[:LEVELS])}
+    if "last" in columns and _has_bars(columns, header):
+        columns.setdefault("close", columns["last"])
 
-    content = _classify(set(columns), bool(levels))
+    content = _classify(set(columns), bool(levels), file_name, vendor)
+    time_name = names[columns["time"]] if "time" in columns else ""
+    if holds := vendor.holds or (_other_content(names, file_name) if content in ("trades", None) else ""):
+        return Layout("unused", columns, 0, time_name, header, vendor, holds)
     shown = ", ".join(name[:30] for name in header[:8]) + (", ..." if len(header) > 8 else "")
     shown = "".join(filter(str.isprintable, shown))
     if content is None and {"action", "price"} <= set(columns):
@@ -81,18 +110,37 @@ def find_layout(header: list[str], mapping: ColumnsConfig, where: object) -> Lay
             f"{where}: unknown format: the table has no {lacking} "
             f"that Leadline knows by name ({shown}). Map them under [columns] in a --config file."
         )
-    depth = min(len(levels.get("bid_price", ())), LEVELS)
-    return Layout(content, columns, depth, names[columns["time"]] if "time" in columns else "")
+    return Layout(content, columns, min(len(levels.get("bid_price", ())), LEVELS), time_name, header, vendor)
 
 
-def looks_like_header(cells: Sequence[str]) -> bool:
+def looks_like_header(cells: Sequence[str], file_name: str) -> bool:
+    if len(cells) < 3:
+        return False
     names = list(map(normalise_name, cells[: MAX_COLUMNS + 1]))
-    has_levels = sum(bool(_LEVEL.fullmatch(name)) for name in names) >= 4
-    return len(cells) > 2 and _classify(set(find_columns(names, _NAMES)), has_levels) is not None
+    columns, vendor = find_columns(names, _NAMES), describe("", names, ())
+    has_levels = len({match["side"][0] for name in names if (match := _LEVEL.fullmatch(name))}) > 1
+    if vendor.holds or vendor.columns or _has_bars(columns, names):
+        return True
+    is_other = bool(_other_content(names, file_name) and find_columns(names, {"time": [".*time(stamp)?|ts|date"]}))
+    return is_other or _classify(set(columns), has_levels, file_name, vendor) is not None
 
 
-def _resolve(header: Sequence[str], role: str, mapped_to: str, where: object) -> int:
-    """Return the index of a column that the user mapped, by name or by number from 1."""
+def _chosen_columns(
+    header: Sequence[str], mapping: ColumnsConfig, vendor: VendorTable, where: str
+) -> dict[str, list[int]]:
+    """Returns the columns of each role that the user or the vendor's description names. The user's choice wins."""
+    names = list(map(normalise_name, header))
+    chosen = {role: [names.index(name)] if name in names and name else [] for role, name in vendor.columns.items()}
+    mapped: dict[str, list[int]] = {}
+    for role, column in mapping.mapped():
+        mapped.setdefault(role, []).append(_resolve(header, role, column, where))
+    if "time" in mapped and mapped["time"] != chosen.get("time"):
+        chosen = {role: chosen[role] for role in chosen if role not in ("date", "time_offset", "trading_day")}
+    return chosen | mapped
+
+
+def _resolve(header: Sequence[str], role: str, mapped_to: str, where: str) -> int:
+    """Returns the index of a column that the user mapped, by name or by number from 1."""
     mapped_to = mapped_to.strip()
     if mapped_to.isdecimal() and 1 <= int(mapped_to) <= len(header):
         return int(mapped_to) - 1
@@ -102,7 +150,14 @@ def _resolve(header: Sequence[str], role: str, mapped_to: str, where: object) ->
     raise LeadlineError(f"{where}: columns.{role} names {mapped_to!r}, which is none of its {len(header)} columns.")
 
 
-def _classify(roles: set[str], has_levels: bool) -> Content | None:
+def _has_bars(columns: Mapping[str, int], header: Sequence[str]) -> bool:
+    """`Last` is a bar's close, unless a bid stands beside it: then the rows are quotes, with the day's range."""
+    if not {"open", "high", "low"} <= set(columns):
+        return False
+    return "close" in columns or ("last" in columns and not find_columns(header, {"bid": ["(best)?bid(price)?1?"]}))
+
+
+def _classify(roles: set[str], has_levels: bool, file_name: str, vendor: VendorTable) -> Content | None:
     if has_levels:
         return "levels"
     needs: dict[Content, set[str]] = {
@@ -110,33 +165,54 @@ def _classify(roles: set[str], has_levels: bool) -> Content | None:
         "bars": set(BAR_PRICES),
         "orders": {"action", "side", "price", "size", "order_id"},
         "diffs": {"is_snapshot", "side", "price", "size"},
-        "trades": {"side", "price", "size", *(["rtype"] if "action" in roles else [])},
+        "trades": {"price", "size", *(["rtype"] if "action" in roles else [])},
+        "databento": {"rtype"},
     }
+    if not (roles & {"side", "buyer_is_maker"} or "trade" in file_name.lower() or vendor.vendor in ("Polygon", "TAQ")):
+        del needs["trades"]
     return next((content for content, needed in needs.items() if needed <= roles), None)
 
 
-def _find_levels(header: list[str], names: list[str], mapping: ColumnsConfig, where: object) -> dict[str, list[int]]:
-    """Return the indices of each part's columns, best level first, or nothing if the table has no levels."""
+def _other_content(names: Sequence[str], file_name: str) -> str:
+    """Returns what a table holds, if its name or its columns show that it is not the market's trades."""
+    if "action" in names:
+        return ""
+    words = re.sub(r"^[A-Z]+\W*_", "", file_name).lower()  # BLOCK_trades.csv holds a ticker's trades
+    for holds, (in_name, in_header) in _NOT_TRADES.items():
+        if re.search(f"(?<![a-z])({in_name})(?![a-z])", words) or any(re.fullmatch(in_header, name) for name in names):
+            return holds
+    # An exchange's trades may have a type too, but then they have an id, or their name says what they are.
+    is_traded = "trade" in file_name.lower() or bool({"id", "tradeid"} & set(names))
+    return _OWN_ORDERS if {"type", "ordertype"} & set(names) and "side" in names and not is_traded else ""
+
+
+def _find_levels(
+    header: list[str], chosen: Mapping[str, list[int]], *, is_bars: bool, where: str
+) -> dict[str, list[int]]:
+    """Returns the indices of each part's columns, best level first. A table may have no levels, or no sizes."""
     matched: dict[str, dict[int, int]] = {part: {} for part in LEVEL_PARTS}
-    for index, name in enumerate(names):
+    for index, name in enumerate(map(normalise_name, header)):
         if match := _LEVEL.fullmatch(name):
             part = f"{'bid' if match['side'][0] == 'b' else 'ask'}_{'size' if match['size'] else 'price'}"
             level = int((match[1] or match[3] or match[5] or "-1")[:9])
-            if matched[part].setdefault(level, index) != index and not getattr(mapping, part):
+            if matched[part].setdefault(level, index) != index and part not in chosen:
                 earlier = header[matched[part][level]]
-                raise LeadlineError(f"{where}: the columns {earlier} and {header[index]} mean the same.")
+                raise LeadlineError(
+                    f"{where}: the columns {earlier} and {header[index]} mean the same. Choose with columns.{part}."
+                )
     numbers = sorted({level for by_level in matched.values() for level in by_level} - {-1}) or [-1]  # -1: no number
     if len(numbers) > MAX_LEVELS:
         raise LeadlineError(f"{where}: {len(numbers):,} levels are more than the limit of {MAX_LEVELS:,}.")
-    mapped = any(getattr(mapping, part) for part in LEVEL_PARTS)
-    is_bars = mapping.close or set(BAR_PRICES) <= set(names)
-    if not mapped and (not any(matched.values()) or (is_bars and not all(matched.values()))):
+    is_mapped = any(part in chosen for part in LEVEL_PARTS)
+    if not is_mapped and (not any(matched.values()) or (is_bars and not all(matched.values()))):
         return {}
+    if not any(matched[part] or part in chosen for part in ("bid_size", "ask_size")):
+        del matched["bid_size"], matched["ask_size"]
 
     levels = {}
     for part, by_level in matched.items():
-        if mapped_to := getattr(mapping, part):
-            levels[part] = [_resolve(header, part, column, where) for column in mapped_to]
+        if part in chosen:
+            levels[part] = chosen[part]
             continue
         first = min(numbers[0], 1)
         wanted = range(first, min(numbers[-1] + 1, first + LEVELS))

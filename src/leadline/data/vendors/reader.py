@@ -58,6 +58,9 @@ class Reader(ABC):
     kind: Literal["book", "bars", "trades", "definitions", "status", "unused"] = "book"
     schema: str  # readers join into one market only if this is the same; final after `scan`, as `kind` is
     has_trades = False  # if so, a separate file of trades would count them twice
+    is_sortable = False  # if so, each row stands alone, and its place in the file says nothing of when it was known
+    is_aggregated = False  # if so, one of its trades stands for several, and a file of single trades is preferred
+    printed_tick_nanos = 0  # where prices are adjusted for splits and dividends, the tick that they were printed on
     has_sizes = True  # if not, every quoted level is given a size of 1
     is_incremental = False  # if so, the book at any time depends on all earlier files
 

@@ -1,95 +1,54 @@
-"""Readers of tables of levels, orders, trades and definitions, whether in CSV, in Parquet or in memory.
-
-They read Databento's exports, Tardis's snapshots, quotes and trades, and any table that `columns.py` understands.
-"""
+"""Readers of tables of levels and of trades, whether in CSV, in Parquet, in Feather or in memory."""
 
 import re
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
 from leadline.data.config import ColumnsConfig, ReadConfig
-from leadline.data.io.files import InputFile
+from leadline.data.events import ReadStats, Updates, any_in_update
+from leadline.data.io.list_cells import holds_lists, list_items
 from leadline.data.io.row_block import ArrowTable, RowBlock
-from leadline.data.io.text import CsvFile, first_lines, normalise_name
+from leadline.data.io.text import CsvFile, normalise_name
 from leadline.data.io.times import TimeParser
-from leadline.data.market import DECIMALS, LEVELS, MISSING, PRICES, SIZES, BookKey, Ints, Mask
-from leadline.data.vendors.columns import BAR_PRICES, LEVEL_PARTS, Layout, looks_like_header
-from leadline.data.vendors.reader import Reader, RowFilter, Rows, take
+from leadline.data.market import DAY_NS, DECIMALS, LEVELS, MISSING, NANO, PRICES, SIZES, BookKey, Ints, Mask, Trades
+from leadline.data.vendors.columns import LEVEL_PARTS, Layout
+from leadline.data.vendors.reader import Reader, RowFilter, Rows, last_of_run, lead, take, whole_updates
 from leadline.runtime.messages import LeadlineError
 
 Table = CsvFile | ArrowTable
 
-_KEY_COLUMNS = "time", "date", "time_offset", "symbol", "instrument_id", "publisher_id", "exchange"
+_NAME_COLUMNS = "symbol", "symbol_suffix", "instrument_id", "publisher_id", "exchange"
+_TIME_COLUMNS = "time", "date", "time_offset", "trading_day"
 _AGGRESSORS = {"BUY": 1, "B": 1, "SELL": -1, "S": -1, "A": -1, "UNKNOWN": 0, "N": 0, "": 0}
-_MIN_FIXED_POINT = 10**6  # as fixed point this is a price of 0.001; as a decimal, a million
-_NUMBER = r"[-+]?[\d.,]+([eE][-+]?\d+)?"
-
-
-def find_known_csv(source: InputFile, head: bytes, config: ReadConfig) -> CsvFile | None:
-    """Open a table with a header that Leadline knows, or else one that the user's mapping fits."""
-    mapped = [
-        (role, column)
-        for role, value in config.columns
-        if value and role != "time_offset_unit"
-        for column in ([value] if isinstance(value, str) else value)
-    ]
-    names = {normalise_name(column) for _, column in mapped if not column.strip().isdecimal()}
-    indices = [(role, int(column) - 1) for role, column in mapped if column.strip().isdecimal()]
-
-    def is_wide_enough(cells: list[str]) -> bool:
-        return bool(mapped) and len(cells) > max([2, *(index for _, index in indices)])
-
-    def is_header(cells: list[str]) -> bool:
-        if not names:
-            return looks_like_header(cells)
-        return is_wide_enough(cells) and names <= set(map(normalise_name, cells))
-
-    def is_record(cells: list[str]) -> bool:
-        prices = [index for role, index in indices if role.endswith("price") or role in BAR_PRICES]
-        return not names and is_wide_enough(cells) and any(re.fullmatch(_NUMBER, cells[index]) for index in prices)
-
-    return CsvFile.open(source, head, config.data.decimal, is_header, is_record)
-
-
-def find_any_csv(source: InputFile, head: bytes, config: ReadConfig) -> CsvFile | None:
-    """Open anything that has cells, so that an error can say what is wrong with it."""
-
-    def has_cells(cells: list[str]) -> bool:
-        return len(cells) > 3 and " ".join(cells).replace("\0", "").isprintable() and "\ufffd" not in "".join(cells)
-
-    top = first_lines(head, 1)[0]
-    is_text_table = re.search("[,;\t|]", top) and not re.match(r"\s*[\[{]", top)
-    return CsvFile.open(source, head, config.data.decimal, has_cells) if is_text_table else None
+_HOUR_NS = 3600 * NANO
 
 
 class TableReader(Reader):
     """The base of the readers of tables. It finds each row's time and book, and leaves the rest to `decode_block`."""
 
     scan_columns: tuple[str, ...] = ()  # the columns that `scan_block` needs
+    vendor = ""
 
     def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
         super().__init__(table.inputs, str(table))
         self._table, self.layout = table, layout
         self._parse_time = TimeParser(config)
         self._parse_exchange_time = TimeParser(config.model_copy(update={"columns": ColumnsConfig()}), "exchange_time")
+        self.fixed_point = bool(config.data.fixed_point)
         self.is_databento = layout.time_name in ("tsrecv", "tsevent") or "rtype" in layout.columns
-        self._is_tardis = layout.time_name == "localtimestamp" and "exchange" in layout.columns
-        # Only Databento's export may have fixed-point prices without the setting.
-        self._fixed_point = config.data.fixed_point if self.is_databento else bool(config.data.fixed_point)
-        self._default_symbol = table.inputs[0].symbol if table.inputs else "table"
 
     @property
     def format(self) -> str:
-        vendor = "Databento " if self.is_databento else "Tardis " if self._is_tardis else ""
-        return f"{vendor}{self._table.container} {self.schema}"
+        return f"{self.vendor or self.layout.vendor.vendor} {self._table.container} {self.schema}".lstrip()
 
     def scan(self) -> Iterator[Rows]:
-        for block in self._blocks([*_KEY_COLUMNS, *self.scan_columns]):
+        for block in self._blocks([*_TIME_COLUMNS, *_NAME_COLUMNS, *self.scan_columns]):
             rows = self._times_and_books(block)
             yield rows | self.scan_block(block, rows["ts"])
 
@@ -108,65 +67,164 @@ class TableReader(Reader):
         return np.ones(len(block), dtype=bool)
 
     def scan_block(self, block: RowBlock, ts: Ints) -> Rows:
-        """Return the columns that `scan` yields besides `ts` and `book`."""
+        """Returns the columns that `scan` yields besides `ts` and `book`."""
         return {}
 
     @abstractmethod
     def decode_block(self, block: RowBlock, size_decimals: int) -> Rows:
-        """Return the columns that `decode` yields besides `ts` and `book`."""
+        """Returns the columns that `decode` yields besides `ts` and `book`."""
+
+    def book_key(self, symbol: str, instrument_id: str, venue: str, day: int) -> BookKey:
+        """Returns the book of the rows that have these cells on this UTC day. Any of the cells may be empty."""
+        known = self.layout.vendor
+        if name := symbol or instrument_id or known.symbol:
+            return BookKey(name, instrument_id, venue or known.venue)
+        return BookKey(self.inputs[0].symbol if self.inputs else "table", "", venue, guessed=True)
+
+    def prices(self, block: RowBlock, name: str, *, required: bool = False) -> Ints:
+        """Returns a column in units of 1e-9."""
+        return block.numbers(name, 0 if self.fixed_point else DECIMALS, required=required)
 
     def _blocks(self, names: Iterable[str]) -> Iterator[RowBlock]:
         return self._table.blocks({name: self.layout.columns[name] for name in names if name in self.layout.columns})
 
     def _times_and_books(self, block: RowBlock) -> Rows:
-        key = np.zeros(len(block), np.int64)
-        names = "symbol", "instrument_id", "publisher_id", "exchange"
-        categories = [block.categories(name) if name in block else ([""], key) for name in names]
+        ts = self._parse_time(block)
+        if "trading_day" in block:
+            ts = ts - _night_session_lead_ns(block, ts)
+        key = days = ts // DAY_NS
+        zeros = np.zeros(len(block), np.int64)
+        categories = [block.categories(name) if name in block else ([""], zeros) for name in _NAME_COLUMNS]
         for labels, codes in categories:
-            key = key * len(labels) + codes
+            if len(labels) > 1:
+                key = np.unique(key, return_inverse=True)[1] * len(labels) + codes
         _, firsts, inverse = np.unique(key, return_index=True, return_inverse=True)
         indices = []
         for first in firsts:
-            symbol, *ids = (labels[codes[first]] for labels, codes in categories)
+            root, suffix, *ids = (labels[codes[first]] for labels, codes in categories)
             instrument_id, publisher, exchange = (text.removesuffix(".0") for text in ids)  # ids saved as floats
-            # Outside Tardis, a column of exchanges says where the best quote came from, within one book.
-            venue = publisher or (exchange.lower() if self._is_tardis else "")
-            name = unicodedata.normalize("NFC", symbol) or instrument_id
-            book = BookKey(name or self._default_symbol, instrument_id, venue, guessed=not name)
+            symbol = unicodedata.normalize("NFC", f"{root}.{suffix}" if suffix else root)
+            book = self.book_key(symbol, instrument_id, publisher or exchange.lower(), int(days[first]))
             indices.append(self.book_index(book))
-        return {"ts": self._parse_time(block), "book": np.array(indices)[inverse]}
+        return {"ts": ts, "book": np.array(indices)[inverse]}
 
-    def prices(self, block: RowBlock, name: str, *, required: bool = False) -> Ints:
-        """Return a column in units of 1e-9. The first prices show whether the table is in those units already."""
-        if self._fixed_point is None:
-            prices = block.numbers(name)
-            defined = prices[(prices != MISSING) & (prices != 0)]
-            if len(defined):
-                self._fixed_point = bool(np.median(np.abs(defined)) >= _MIN_FIXED_POINT)
-                if self._fixed_point and not {"rtype", "publisher_id"} & set(self.layout.columns):
-                    self.notes.append("Prices are taken as units of 1e-9. If not, add --set data.fixed_point=false.")
-        return block.numbers(name, 0 if self._fixed_point else DECIMALS, required=required)
+
+def _night_session_lead_ns(block: RowBlock, ts: Ints) -> Ints:
+    """Returns by how much CTP's rows are dated ahead: a night session may carry the date of the next trading day.
+
+    It opens on the weekday before, since none precedes a holiday. Zhengzhou, with symbols like SR405, dates it rightly.
+    """
+    day, clock_ns = np.divmod(ts + 8 * _HOUR_NS, DAY_NS)
+    symbols, index = block.categories("symbol") if "symbol" in block else ([""], np.zeros(len(block), np.int64))
+    is_zhengzhou = np.array([bool(re.fullmatch(r"[A-Z]+\d{3}", symbol)) for symbol in symbols])[index]
+    has_trading_day = np.array(block.text("date")) == np.array(block.text("trading_day")) if "date" in block else False
+    is_early, is_late = clock_ns < 6 * _HOUR_NS, clock_ns >= 18 * _HOUR_NS
+    evening = np.busday_offset(day.astype("datetime64[D]"), -1, roll="forward").astype(np.int64)
+    return np.where(has_trading_day & ~is_zhengzhou & (is_early | is_late), day - evening - is_early, 0) * DAY_NS
+
+
+class LevelTableReader(TableReader):
+    """Reads rows that each hold a whole book, with a column for each level or a list of them in a cell."""
+
+    def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
+        super().__init__(table, layout, config)
+        self.has_sizes = "bid_size 1" in layout.columns
+        self.is_sortable = layout.time_name != "localtimestamp"  # a recorder's rows are in the order of receipt
+        self.scan_columns = ("bid_price 1",) if layout.depth == 1 else ()
+        self._has_lists = False
+        self.schema = f"mbp-{layout.depth}" + ("" if self.has_sizes else " without sizes")
+
+    def scan_block(self, block: RowBlock, ts: Ints) -> Rows:
+        if "bid_price 1" in block and not self._has_lists and holds_lists(block, "bid_price 1"):
+            self._has_lists, self.schema = True, f"mbp-{LEVELS}"
+            self.has_sizes = self.has_sizes or len(list_items(block, "bid_price 1", 1)[0]) == 2
+        return {}
+
+    def decode_block(self, block: RowBlock, size_decimals: int) -> Rows:
+        rows = {"sequence": block.identifiers("update_id")} if "update_id" in block else {}
+        depth = LEVELS if self._has_lists else self.layout.depth
+        levels = parse_levels(_unpack_lists(block) if self._has_lists else block, depth, self.prices, size_decimals)
+        if not self.has_sizes:
+            levels[:, SIZES] = (levels[:, PRICES] != 0) * 10**size_decimals
+        return rows | {"levels": pad_levels(levels)}
+
+    def updates(self, chunks: Iterable[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
+        def mark_ends(rows: Rows) -> Rows:
+            return {"ends": last_of_run(rows["ts"]) | lead(rows["roll"], False)}
+
+        if self.layout.vendor.blank_is_unchanged:
+            chunks = _with_unchanged_sides(chunks, gap_ns)
+        for rows in whole_updates(chunks, mark_ends, stats):
+            ends = rows["ends"]
+            levels = rows["levels"] if ends.all() else rows["levels"].compress(ends, axis=0)
+            yield Updates(rows["ts"][ends], levels, any_in_update(rows["roll"], ends), Trades.none())
+
+
+def _unpack_lists(block: RowBlock) -> RowBlock:
+    """Returns the block with a column for each level's prices and sizes."""
+    columns = {}
+    for side, part in product(("bid", "ask"), ("price", "size")):
+        if f"{side}_{part} 1" in block:
+            for level, fields in enumerate(list_items(block, f"{side}_{part} 1", LEVELS), 1):
+                parts = ("price", "size") if len(fields) == 2 else (part,)
+                columns |= {f"{side}_{name} {level}": cells for name, cells in zip(parts, fields, strict=True)}
+    return replace(block, columns=columns)
+
+
+def _with_unchanged_sides(chunks: Iterable[Rows], gap_ns: int) -> Iterator[Rows]:
+    """Fills each empty side with the last one given, unless a roll or a gap lies between."""
+    last_ts, last_levels = 0, np.zeros((1, 4, LEVELS), np.int64)
+    for rows in chunks:
+        levels = np.concatenate([last_levels, rows["levels"]])
+        is_first = np.r_[True, rows["roll"] | (np.diff(rows["ts"], prepend=last_ts) > gap_ns)]
+        for side in levels[:, :2], levels[:, 2:]:
+            side[:] = side[np.maximum.accumulate(np.arange(len(side)) * (is_first | (side[:, 1, 0] > 0)))]
+        last_ts, last_levels = rows["ts"][-1], levels[-1:]
+        yield rows | {"levels": levels[1:]}
 
 
 class TradeTableReader(TableReader):
     kind = schema = "trades"
 
+    def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
+        super().__init__(table, layout, config)
+        self.is_sortable = layout.time_name != "localtimestamp"
+        self.is_aggregated = "aggtradeid" in map(normalise_name, layout.header)
+
+    def decode(self, keep: RowFilter, size_decimals: int) -> Iterator[Rows]:
+        self.dropped.clear()
+        for rows in super().decode(keep, size_decimals):
+            off_book = rows.pop("off_book")
+            self.dropped["off_book_trade"] += int(np.count_nonzero(off_book))
+            if not off_book.all():
+                yield take(rows, ~off_book) if off_book.any() else rows
+
     def decode_block(self, block: RowBlock, size_decimals: int) -> Rows:
-        side = block.codes("side", _AGGRESSORS).astype(np.int8)
-        return {"side": side, "price": self.prices(block, "price"), "size": block.sizes("size", size_decimals)}
+        side, off_book = np.zeros(len(block), np.int64), np.zeros(len(block), dtype=bool)
+        if "side" in block:
+            side = block.codes("side", _AGGRESSORS)
+        elif "buyer_is_maker" in block:
+            side = block.codes("buyer_is_maker", {"TRUE": -1, "FALSE": 1, "1": -1, "0": 1})
+        if "off_book" in block:
+            labels, index = block.categories("off_book")
+            off_book = ~np.isin(np.char.upper(labels), ["", "0", "0.0", "FALSE", "N", "NO", "NAN", "NONE", "NULL"])[
+                index
+            ]
+        price, size = self.prices(block, "price"), block.sizes("size", size_decimals)
+        return {"side": side.astype(np.int8), "price": price, "size": size, "off_book": off_book}
 
 
 def parse_levels(block: RowBlock, depth: int, prices: Callable[[RowBlock, str], Ints], size_decimals: int) -> Ints:
-    """Return [rows, 4, depth] from columns named like "bid_price 1". `prices` parses a column of prices."""
-    levels = np.empty((4, depth, len(block)), np.int64)
+    """Returns [rows, 4, depth] from columns named like "bid_price 1". `prices` parses a column of prices."""
+    levels = np.zeros((4, depth, len(block)), np.int64)
     for (row, part), level in product(enumerate(LEVEL_PARTS), range(depth)):
-        name = f"{part} {level + 1}"
-        levels[row, level] = prices(block, name) if "price" in part else block.sizes(name, size_decimals)
+        if (name := f"{part} {level + 1}") in block:
+            levels[row, level] = prices(block, name) if "price" in part else block.sizes(name, size_decimals)
     return levels.transpose(2, 0, 1)
 
 
 def pad_levels(levels: Ints) -> Ints:
-    """Pad [rows, 4, depth] to ten levels, and zero those that lack a price or a size."""
+    """Pads [rows, 4, depth] to ten levels, and zeroes those that lack a price or a size."""
     prices, sizes = levels[:, PRICES], levels[:, SIZES]
     present = (prices != MISSING) & (sizes > 0)
     out = np.zeros((len(levels), 4, LEVELS), np.int64)
