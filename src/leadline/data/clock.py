@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 UNIT_DECIMALS = {"ns": 0, "us": 3, "ms": 6, "s": 9}
 MIN_EPOCH_COUNT = {"ns": 10**17, "us": 10**14, "ms": 10**11, "s": 10**8}
 _SECOND_NS = 10**9
+_DAY_S = 86_400
 _QUARTER_HOUR_S = 900  # UTC offsets change only on a quarter hour
+_EPOCH = datetime.datetime(1970, 1, 1)
 
 
 def epoch_unit(count: int) -> str | None:
@@ -33,6 +35,31 @@ def time_zone(name: str) -> ZoneInfo:
         return ZoneInfo(name.strip())
     except (KeyError, ValueError, OSError):
         raise ValueError(f"{name!r} is not a time zone such as UTC or America/New_York") from None
+
+
+def utc_readings(
+    local: NDArray[np.int64], zone: ZoneInfo, abbreviation: str = ""
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Returns the UTC times that a zone's clock times may mean, [2, rows], and where `abbreviation` was in force.
+
+    The first reading is the earlier in an hour that the clocks repeat, and the later in one that they skip. Elsewhere
+    the two are equal, as they are where `abbreviation` tells them apart.
+    """
+
+    def offsets_s(second: int) -> list[int]:
+        moments = [(_EPOCH + datetime.timedelta(seconds=second)).replace(tzinfo=zone, fold=fold) for fold in (0, 1)]
+        named = [moment for moment in moments if moment.tzname() == abbreviation]
+        offsets = [second - int(moment.timestamp()) for moment in named or moments]
+        return [offsets[0], offsets[-1], bool(named)]
+
+    seconds = local // _SECOND_NS
+    days, day_index = np.unique(seconds // _DAY_S * _DAY_S, return_inverse=True)
+    starts, ends = (np.array([offsets_s(day + after) for day in days.tolist()]) for after in (0, _DAY_S - 1))
+    found = starts[day_index]
+    if (changing := (starts != ends).any(axis=1)[day_index]).any():
+        quarters, quarter_index = np.unique(seconds[changing] // _QUARTER_HOUR_S, return_inverse=True)
+        found[changing] = np.array([offsets_s(q * _QUARTER_HOUR_S) for q in quarters.tolist()])[quarter_index]
+    return local - found[:, :2].T * _SECOND_NS, found[:, 2] == 1
 
 
 def parse_time_ns(text: str) -> int:
@@ -75,7 +102,7 @@ class Hours:
         quarters, quarter_index = np.unique(seconds // _QUARTER_HOUR_S, return_inverse=True)
         offsets = [datetime.datetime.fromtimestamp(_QUARTER_HOUR_S * int(q), self.zone).utcoffset() for q in quarters]
         offsets_s = np.array([int(offset.total_seconds()) if offset else 0 for offset in offsets])
-        local_s = (seconds + offsets_s[quarter_index]) % 86_400
+        local_s = (seconds + offsets_s[quarter_index]) % _DAY_S
         after, before = local_s >= self.open_s, local_s < self.close_s
         inside: NDArray[np.bool_] = after & before if self.open_s < self.close_s else after | before
         return inside
