@@ -161,6 +161,8 @@ def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferr
     selection.other_symbols = all_symbols - set(symbols)
     if len(symbols) > 1 and all(_root_of(symbol) == selection.symbol for symbol in symbols):
         _follow_front_month(selection, where)
+    _require_one_contract(selection, where)
+    _select_deepest(selection)
     first = selection.reader
     if other := next((reader for reader in selection.books if reader.schema != first.schema), None):
         formats = f"{first.format}, {other.format}"
@@ -280,6 +282,40 @@ def _select_publisher(selection: Selection, wanted: str | None, preferred_book: 
         selection.keep("other_instrument", lambda book, day: book.publisher in (wanted, ""))
 
 
+def _require_one_contract(selection: Selection, where: str) -> None:
+    """Refuses ids that share a symbol and trade at the same time, as the options on one stock do."""
+    by_day: dict[int, dict[str, Coverage]] = defaultdict(lambda: defaultdict(Coverage))
+    for survey in selection.books.values():
+        for (book, day), coverage in survey.items():
+            if book.instrument_id:
+                by_day[day][book.instrument_id] += coverage
+    for by_id in by_day.values():
+        ranges = sorted((coverage.first_ts, coverage.last_ts) for coverage in by_id.values())
+        if any(later[0] <= earlier[1] for earlier, later in pairwise(ranges)):
+            listing = _format_counts(selection.count_records(lambda book: book.instrument_id))
+            raise LeadlineError(
+                f"{where}: {selection.symbol} stands for several instruments: {listing}. Choose one with --symbol."
+            )
+
+
+def _select_deepest(selection: Selection) -> None:
+    """Where one book is given at several depths, keeps the deepest, if that has all the days."""
+
+    def depth(reader: Reader) -> float:
+        levels = re.match(r"mbp-(\d+)", reader.schema)
+        return math.inf if reader.is_incremental else int(levels[1]) if levels else 0
+
+    if any(reader.kind == "bars" for reader in selection.books):
+        return
+    max_depth = max(map(depth, selection.books))
+    deepest = {reader: survey for reader, survey in selection.books.items() if depth(reader) == max_depth}
+    days = {day for survey in deepest.values() for _, day in survey}
+    shallow = [reader for reader in selection.books if reader not in deepest]
+    if shallow and all(day in days for reader in shallow for _, day in selection.books[reader]):
+        selection.books = deepest
+        selection.notes.append(f"Passed over as the same book with fewer levels: {_file_names(shallow)}.")
+
+
 def _follow_front_month(selection: Selection, where: str) -> None:
     front = _front_months(selection.books.values())
     if not front:
@@ -345,13 +381,14 @@ def _is_spread(symbol: str) -> bool:
 
 
 def contract_of(book: BookKey) -> tuple[str, str]:
-    """Return the key that changes at a roll. Under a continuous symbol such as ES.c.0 only the id does.
+    """Return the key that changes at a roll. Under ES.c.0, or ES with a column of expiries, only the id does.
 
     Elsewhere a new id means nothing: some venues number their stocks anew each day.
     """
     if book.guessed and not _root_of(book.symbol):
         return "", ""
-    return book.symbol, book.instrument_id if re.search(r"\.[cnv]\.\d+$", book.symbol) else ""
+    is_chain = re.search(r"\.[cnv]\.\d+$", book.symbol) or book.instrument_id.startswith(f"{book.symbol} ")
+    return book.symbol, book.instrument_id if is_chain else ""
 
 
 def _front_months(surveys: Iterable[Survey]) -> Mapping[int, str]:

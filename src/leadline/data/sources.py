@@ -47,6 +47,8 @@ def _csv(source: InputFile, head: bytes, config: ReadConfig) -> CsvFile | None:
     indices = [(role, int(column) - 1) for role, column in mapped if column.isdecimal()]
     prices = [index for role, index in indices if role.endswith("price") or role in columns.BAR_PRICES]
 
+    has_other_header = False  # if so, the records below it are no vendor's, whatever their shape
+
     def is_wide_enough(cells: list[str]) -> bool:
         return len(cells) > max([2, *(index for _, index in indices)])
 
@@ -58,8 +60,11 @@ def _csv(source: InputFile, head: bytes, config: ReadConfig) -> CsvFile | None:
         return columns.looks_like_header(cells, source.name)
 
     def is_record(cells: list[str]) -> bool:
+        nonlocal has_other_header
         if not prices:
-            return is_known_record(cells)
+            is_known = is_known_record(cells)
+            has_other_header |= not is_known and sum(map(bool, cells)) > 3
+            return is_known and not has_other_header
         return not names and is_wide_enough(cells) and any(re.fullmatch(_NUMBER, cells[index]) for index in prices)
 
     return CsvFile.open(source, head, config.data.decimal, is_header, is_record)

@@ -128,9 +128,12 @@ def _expand(path: Path, skipped: list[str]) -> list[Path]:
         raise LeadlineError(f"{path}: this is a pipe or a device, and the data is read more than once. Save it first.")
     if path.is_symlink():
         raise LeadlineError(f"{path}: this is a link to {path.readlink()}, which is not there. Mend or remove it.")
-    for folder in (Path(match) for parent in path.parents[:1] for match in _glob(parent)):
-        if folder.is_dir() and not os.access(folder, os.R_OK):  # which a glob would pass over in silence
-            raise LeadlineError(f"{folder}: cannot read it: Permission denied.")
+    # A glob would pass over a folder that it cannot read, or a link to a disk that is not mounted.
+    for pattern in (parent for parent in path.parents if glob.escape(str(parent)) != str(parent)):
+        for folder in map(Path, _glob(pattern)):
+            with _read_errors(folder):
+                if not folder.is_file():
+                    os.scandir(folder).close()
     if matches := _glob(path):
         return [file for match in matches for file in _expand(Path(match), skipped)]
     raise LeadlineError(f"{path}: no such file.")

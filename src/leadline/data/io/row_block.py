@@ -20,7 +20,7 @@ _MAX_EXACT_FLOAT = 1e15  # below this, rounding a scaled float64 recovers the de
 _BLOCK_ROWS = 32_768
 SPACE, CURRENCY_SIGN = "[ \u00a0\u2009\u202f]", r"(?:US|[ACR]|HK)?\$|[€£¥₹₩]"
 # Ways to write that there is no number. CTP fills an empty level with the largest double.
-_NO_NUMBER = r"(?i)^(#?n/a|<na>|nan|none|null|--?|-?1[.,]?79769\d*(e\+?308|\d{300}.*))$"
+_NO_NUMBER = r"(?i)^(#?n/a|<na>|nan|none|null|--|-?1[.,]?79769\d*(e\+?308|\d{300}.*))$"
 
 
 class SizeOverflowError(Exception):
@@ -172,12 +172,12 @@ class ArrowTable:
     def in_memory(cls, source: Any) -> Self:
         tickers: tuple[str, ...] = ()
         with _arrow_errors("The table"):
-            if type(source).__module__.startswith("pandas"):
+            if is_pandas := type(source).__module__.startswith("pandas"):
                 table = _from_pandas(source)
             else:
                 table = pa.table(source.collect() if hasattr(source, "collect") else source)
             header = _header(table.schema)
-            if getattr(getattr(source, "columns", None), "nlevels", 1) == 2:
+            if is_pandas and source.columns.nlevels == 2:
                 header, tickers = _two_levels(list(source.columns), header)
 
         def batches(indices: list[int]) -> Iterator[pa.RecordBatch]:

@@ -30,10 +30,13 @@ _SIZE = "size|siz|sz|amount|qty|quantity|volume|vol"
 _NAMES = {
     "symbol": (
         *("rawsymbol", "symbol", "ticker", "instrument(name)?", "sym", "pair", "contract", "asset"),
-        *("(product|inst|stock|security)id", "symroot", "ric", "(ts|stock)?code", "name", "market"),
+        *("(product|inst|stock|security)id", "symroot", "ric", "(ts|stock)?code", "name"),
     ),
     "symbol_suffix": ("symsuffix",),
-    "exchange": ("exchange(id|code|name)?", "venue", "exch", "ex"),
+    "expiry": ("expiry(date)?", "expiration(date)?", "exdate", "contractmonth"),
+    "strike": ("strike(price)?",),
+    "right": ("right", "cpflag", "putcall", "callput", "optiontype"),
+    "exchange": ("exchange(id|code|name)?", "venue", "exch", "ex", "market"),
     **{name: (name, f"{name}price", name[0]) for name in BAR_PRICES},
     "last": ("last",),
     "adj_close": ("adj(usted)?close", "closeadj(usted)?"),
@@ -41,7 +44,7 @@ _NAMES = {
     "price": ("price", "px"),
     "size": tuple(_SIZE.split("|")),
     "buyer_is_maker": ("isbuyermaker", "buyerismaker"),
-    "off_book": ("(is)?block(trade)?(id)?", "(is)?rpi(trade)?"),
+    "off_book": ("(is)?block(trade)?(id)?", "(is)?rpi(trade)?", "trfid"),
     "update_id": ("updateid",),
     **{name: (name.replace("_", ""),) for name in ("instrument_id", "publisher_id", "order_id", "is_snapshot")},
     **{name: (name.replace("_", ""),) for name in ("min_price_increment", "unit_of_measure_qty")},
@@ -57,6 +60,8 @@ _NOT_TRADES = {
     "liquidations": ("liquidations?|forceorders?", "liquidation(id|price)"),
     "block trades": ("block(trades?)?", "blockrfqid"),
     "funding rates": ("funding(rates?)?", "(last)?fundingrate"),
+    "tickers": ("tickers?|open.?interest|mark.?prices?", "openinterest"),
+    "trading status": ("status(es)?|halts?", "tradingstatus"),
     _OWN_ORDERS: (
         "(my|user)?(orders?(?!.book)|fills?|positions?)|(my|user).?trades?",
         "fees?|commission|(realized)?pnl|cl(ient)?ord(er)?id|cancelts|timeinforce|tif",

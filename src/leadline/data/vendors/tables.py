@@ -23,7 +23,7 @@ from leadline.runtime.messages import LeadlineError
 
 Table = CsvFile | ArrowTable
 
-_NAME_COLUMNS = "symbol", "symbol_suffix", "instrument_id", "publisher_id", "exchange"
+_NAME_COLUMNS = "symbol", "symbol_suffix", "instrument_id", "publisher_id", "exchange", "expiry", "strike", "right"
 _TIME_COLUMNS = "time", "date", "time_offset", "trading_day"
 _AGGRESSORS = {"BUY": 1, "B": 1, "SELL": -1, "S": -1, "A": -1, "UNKNOWN": 0, "N": 0, "": 0}
 _HOUR_NS = 3600 * NANO
@@ -102,8 +102,10 @@ class TableReader(Reader):
         indices = []
         for first in firsts:
             root, suffix, *ids = (labels[codes[first]] for labels, codes in categories)
-            instrument_id, publisher, exchange = (text.removesuffix(".0") for text in ids)  # ids saved as floats
+            instrument_id, publisher, exchange, *terms = (text.removesuffix(".0") for text in ids)  # saved as floats
             symbol = unicodedata.normalize("NFC", f"{root}.{suffix}" if suffix else root)
+            if any(terms) and not instrument_id:  # a chain of options or futures under the underlying's symbol
+                instrument_id = " ".join(filter(None, [symbol, *terms]))
             book = self.book_key(symbol, instrument_id, publisher or exchange.lower(), int(days[first]))
             indices.append(self.book_index(book))
         return {"ts": ts, "book": np.array(indices)[inverse]}

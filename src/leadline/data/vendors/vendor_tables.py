@@ -12,7 +12,7 @@ class VendorTable:
     """A description fits a table if all of `path`, `has` and `record` do. Several may fit, and then all apply."""
 
     vendor: str = ""
-    path: str = ""  # a pattern. Its groups, joined, are the symbol, except for one named `venue` or `minutes`.
+    path: str = ""  # a pattern. Its groups, joined, are the symbol, except for one named `minutes`.
     has: str = ""  # normalised names of columns
     record: str = ""  # a pattern for the first record of a table with no header, with commas between its cells
 
@@ -21,22 +21,22 @@ class VendorTable:
     settings: Mapping[str, object] = field(default_factory=dict)  # defaults for the section `data`
     holds: str = ""  # if it is neither a book, bars nor trades
     blank_is_unchanged: bool = False
-    # Found in the path:
-    symbol: str = ""
     venue: str = ""
+    symbol: str = ""  # as found in the path
 
 
 _NUMBER, _COUNT, _FLAG = r"-?[.\d]+(?:[eE][-+]?\d+)?", r"\d{13}(?:\d{3})?", r"(?i:true|false)"
 _OHLC = ",".join([_NUMBER] * 4)
-_DATED = r"-\d{4}-\d\d(?:-\d\d)?\b[^/]*$"
-_BINANCE_MARKET = r"(?:.*/(?P<venue>spot|um|cm)/)?"
-_BINANCE_KIND = r"(?:\d+(?:[smhdw]|mo)|trades|aggTrades|bookTicker)"
+_BINANCE_FILE = r"-(?:\d+(?:[smhdw]|mo)|trades|aggTrades|bookTicker)-\d{4}-\d\d[^/]*(?:(?<=\.zip)/[^/]*)?$"
 _KLINES = "open_time,open,high,low,close,volume,close_time,quote_volume,count,taker_volume,taker_quote_volume,ignore"
 _AGG_TRADES = "agg_trade_id,price,quantity,first_trade_id,last_trade_id,transact_time,is_buyer_maker,is_best_match"
 _BEST_QUOTE = {"bid_price": "bestbid", "ask_price": "bestask"}
 
 VENDOR_TABLES = (
-    VendorTable("Binance", path=rf"^{_BINANCE_MARKET}(?:.*/)?([A-Z0-9]+(?:_PERP|_\d{{6}})?)-{_BINANCE_KIND}{_DATED}"),
+    VendorTable("Binance", path=rf"/([A-Z0-9]+(?:_PERP|_\d{{6}})?){_BINANCE_FILE}"),
+    VendorTable(path=f"/spot/.*{_BINANCE_FILE}", venue="binance"),
+    VendorTable(path=f"/um/.*{_BINANCE_FILE}", venue="binance-futures"),
+    VendorTable(path=f"/cm/.*{_BINANCE_FILE}", venue="binance-delivery"),
     VendorTable("Binance", path=r"/((?:markPrice|indexPrice|premiumIndex)Klines/)(\w+)/"),
     VendorTable("Binance", record=rf"{_COUNT},{_OHLC},{_NUMBER},{_COUNT}(,{_NUMBER}){{5}}", header=_KLINES),
     VendorTable(
@@ -133,7 +133,7 @@ def describe(path: str, header: Sequence[str], first_record: Sequence[str]) -> V
             holds=known.holds or entry.holds,
             blank_is_unchanged=known.blank_is_unchanged or entry.blank_is_unchanged,
             symbol="".join(unnamed) or known.symbol,
-            venue=named.get("venue") or known.venue,
+            venue=known.venue or entry.venue,
         )
     return known
 
