@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from leadline.data.config import ReadConfig
-from leadline.data.io.file_names import distinctive_names, listed
+from leadline.data.io.file_names import distinctive_names, distinctive_words, listed
 from leadline.data.io.files import InputFile, find_files
 from leadline.data.io.row_block import ArrowTable, is_table
 from leadline.data.io.text import CsvFile, first_lines, line_blocks, normalise_name
@@ -63,7 +63,7 @@ def _csv(source: InputFile, head: bytes, config: ReadConfig) -> CsvFile | None:
         nonlocal has_other_header
         if not prices:
             is_known = is_known_record(cells)
-            has_other_header |= not is_known and sum(map(bool, cells)) > 3
+            has_other_header |= not is_known and sum(bool(re.match(r"[^-\d]", cell)) for cell in cells) > 3
             return is_known and not has_other_header
         return not names and is_wide_enough(cells) and any(re.fullmatch(_NUMBER, cells[index]) for index in prices)
 
@@ -188,7 +188,9 @@ def _name_files(readers: Sequence[Reader]) -> None:
     candidates: dict[str, list[str]] = defaultdict(list)
     for file, name in zip(files[:priced], names, strict=False):
         candidates[name].append(file.symbol)
-    symbols = {name: min(found) for name, found in candidates.items()}
+    symbols = {
+        name: min(filter(distinctive_words, found), default=name or min(found)) for name, found in candidates.items()
+    }
     uses = Counter(symbols.values())
     for file, name in zip(files, names, strict=True):
         file.symbol = symbols[name] if uses[symbols.get(name, "")] == 1 else name or file.symbol

@@ -43,7 +43,8 @@ def distinctive_words(name: str) -> list[str]:
 def distinctive_names(paths: Sequence[str]) -> list[str]:
     """Returns a name for each file, which files of one instrument share. It is empty if nothing tells the file apart.
 
-    Where a file's own name says nothing, as in AAPL/2024-03-01.csv, the folders below the common one count.
+    Where a file's own name says nothing, as in AAPL/2024-03-01.csv, the folders below the common one count, or
+    else that one, if it is in capitals.
     """
     paths = [os.path.abspath(path) for path in paths]  # noqa: PTH100
     root = os.path.commonpath(paths) if paths else ""
@@ -52,7 +53,8 @@ def distinctive_names(paths: Sequence[str]) -> list[str]:
         *folders, name = PurePath(path).relative_to(root).parts or [PurePath(path).name]
         words = distinctive_words(name) or [word for folder in folders for word in distinctive_words(folder)]
         names.append(symbol_in_name(path) if re.search("/(symbol|ticker)=", path) else "_".join(words))
-    return names
+    folder = PurePath(root).parent.name if len(set(paths)) == 1 else PurePath(root).name
+    return [folder] * len(names) if folder.isupper() and not any(names) else names
 
 
 def listed(names: Sequence[str], limit: int = 5) -> str:
