@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
+import pyarrow as pa
 
 from leadline.data.config import ColumnsConfig, ReadConfig
 from leadline.data.events import ReadStats, Updates, any_in_update
@@ -38,7 +39,7 @@ class TableReader(Reader):
     def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
         super().__init__(table.inputs, str(table))
         self._table, self.layout = table, layout
-        self._parse_time = TimeParser(config)
+        self._parse_time = TimeParser(config, blocks=lambda: self._blocks(("time", "date", "symbol")))
         self._parse_exchange_time = TimeParser(config.model_copy(update={"columns": ColumnsConfig()}), "exchange_time")
         self.fixed_point = bool(config.data.fixed_point)
         self.is_databento = layout.time_name in ("tsrecv", "tsevent") or "rtype" in layout.columns
@@ -164,7 +165,7 @@ class LevelTableReader(TableReader):
 
 def _unpack_lists(block: RowBlock) -> RowBlock:
     """Returns the block with a column for each level's prices and sizes."""
-    columns = {}
+    columns: dict[str, pa.Array] = {}
     for side, part in product(("bid", "ask"), ("price", "size")):
         if f"{side}_{part} 1" in block:
             for level, fields in enumerate(list_items(block, f"{side}_{part} 1", LEVELS), 1):
