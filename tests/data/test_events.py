@@ -39,7 +39,7 @@ def file_events(ts, levels, breaks, trades, batch_size):
         batches.append(
             Updates(ts[start:stop], levels[start:stop], breaks[start:stop], Trades(update - start, *columns))
         )
-    for batch in book_events(batches, Period(DataConfig()), GAP_NS, stats):
+    for batch in book_events(batches, Period(DataConfig()), _core.EventBuilder(GAP_NS), stats, None):
         rows, outages = (
             np.column_stack([*vars(batch.trades).values()]),
             dict(zip(*vars(batch.outages).values(), strict=True)),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from leadline.report.formatting import duration, money, number, period, score_cells, timestamp
 from leadline.runs import schemas
 from leadline.runtime.files import as_json
-from leadline.runtime.messages import format_bytes
+from leadline.runtime.messages import format_bytes, print_lines, printable
 
 if TYPE_CHECKING:
     from leadline.data.cache import CacheSummary
@@ -22,7 +22,7 @@ def print_json(value: Mapping[str, object]) -> None:
 def print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
     width = max(len(name) for name, _ in pairs)
     for name, value in pairs:
-        print(f"{name:<{width}}  {value}")
+        print_lines(f"{name:<{width}}  {value}")
 
 
 def print_market(summary: "MarketSummary") -> None:
@@ -36,17 +36,20 @@ def print_market(summary: "MarketSummary") -> None:
     for name in "events", "mid_changes", "trades", "segments", "levels":
         if summary["kind"] == "book" or name not in ("trades", "levels"):
             rows.append((name.replace("_", " "), f"{by_name[name]:,}"))
+    if not summary["has_sizes"]:
+        rows.append(("sizes", "none: the quotes have prices only"))
     for name, origin in summary["origins"].items():
-        rows.append((name.replace("_", " "), f"{by_name[name]:.10g} ({origin})"))
+        unknown = name == "tick_size" and not summary["spread_ticks"]
+        rows.append((name.replace("_", " "), origin if unknown else f"{by_name[name]:.10g} ({origin})"))
     if summary["feed_delay_ns"] is not None:
         rows.append(("feed delay", f"{duration(summary['feed_delay_ns'] / 1e9)} (median; a latency must include it)"))
     print_pairs([*rows, ("read", counts_text(summary["counts"])), ("dropped", counts_text(summary["dropped"]))])
 
 
 def print_scores(metrics: schemas.ForecastScores) -> None:
-    print(f"\n{metrics['summary']}\n")
+    print_lines("", metrics["summary"], "")
     unseen = "" if metrics["tuned_until"] else "unseen "
-    print(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {period(metrics)}")
+    print_lines(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {period(metrics)}")
     rows = [["horizon", "forecast", "AUC", "95% interval", f"{metrics['latency']} late", "log loss", "calib. error"]]
     for key in map(str, metrics["horizons"]):
         horizon = f"{key} ({duration(metrics['median_seconds'][key])})" if key.isdecimal() else key
@@ -54,30 +57,32 @@ def print_scores(metrics: schemas.ForecastScores) -> None:
             calibration_error = number(scores["calibration_error"][key])
             rows.append([horizon if name == "model" else "", name, *score_cells(scores, key), calibration_error])
     _print_table(rows)
-    print()
+    print_lines("")
 
 
 def print_run(metrics: schemas.ForecastMetrics, report: Path) -> None:
     print_scores(metrics)
     off = [key for key, factor in metrics["factors"]["up"].items() if not factor]
     if off and metrics["model"] != "logistic":
-        print(f"At {', '.join(off)}, p_up is the logistic baseline's: validation found no gain from a network.\n")
+        print_lines(
+            f"At {', '.join(off)}, p_up is the logistic baseline's: validation found no gain from a network.", ""
+        )
     if metrics["members"]:
         keys = list(map(str, metrics["horizons"]))
         weights = [(run["run"], *(number(run["weights"]["up"][key], 2) for key in keys)) for run in metrics["members"]]
         _print_table([("weight in p_up", *keys), *weights])
-        print()
+        print_lines("")
     if metrics["degraded"]:
-        print(f"Degraded horizons, whose channels went quiet in training: {', '.join(metrics['degraded'])}")
-    print(f"Report: {report}")
+        print_lines(f"Degraded horizons, whose channels went quiet in training: {', '.join(metrics['degraded'])}")
+    print_lines(f"Report: {report}")
 
 
 def print_backtest(metrics: schemas.BacktestMetrics, report: Path) -> None:
     from leadline.report.backtest import PART_NAMES, baseline_line, cost_line, is_agent_run, metric_rows
 
     horizon = f", forecasts at horizon {metrics['horizon']}" if metrics["horizon"] else ""
-    print(f"\n{metrics['summary']}\n")
-    print(f"{metrics['symbol']}: {metrics['events']:,} events, {period(metrics)}{horizon}")
+    print_lines("", metrics["summary"], "")
+    print_lines(f"{metrics['symbol']}: {metrics['events']:,} events, {period(metrics)}{horizon}")
     net, *others = metric_rows(metrics)
     parts = ", ".join(f"{name} {money(metrics['pnl_parts'][key])}" for key, name in PART_NAMES.items())
     baselines = f"baselines, size {metrics['baselines']['random']['size']:,.10g}", baseline_line(metrics)
@@ -90,28 +95,29 @@ def print_backtest(metrics: schemas.BacktestMetrics, report: Path) -> None:
         kept = f"kept update {training['best_update']:,} of {training['updates']:,}"
         rows.insert(0, (training["algo"], f"{kept}, which made {money(training['validation_net_pnl'])} on validation"))
     print_pairs(rows)
-    print(f"\nReport: {report}")
+    print_lines("", f"Report: {report}")
 
 
 def print_validation(metrics: schemas.ValidationMetrics, report: Path) -> None:
     from leadline.report.research import fold_table, verdict_rows
 
-    print(f"\n{metrics['summary']}\n")
-    print(f"{metrics['symbol']}: {metrics['events']:,} events out of sample, {period(metrics)}")
+    print_lines("", metrics["summary"], "")
+    print_lines(f"{metrics['symbol']}: {metrics['events']:,} events out of sample, {period(metrics)}")
     print_pairs(verdict_rows(metrics))
-    print()
+    print_lines("")
     _print_table(fold_table(metrics))
-    print(f"\nReport: {report}")
+    print_lines("", f"Report: {report}")
 
 
 def print_study(metrics: schemas.StudyMetrics, report: Path, best: Path) -> None:
     from leadline.report.research import settings_table, study_rows
 
-    print(f"\n{metrics['summary']}\n")
+    print_lines("", metrics["summary"], "")
     print_pairs(study_rows(metrics))
-    print()
+    print_lines("")
     _print_table(settings_table(metrics))
-    print(f"\nReport: {report}\nThis is no verdict. For one: leadline validate FILE... -o DIR --config {best}")
+    print_lines("", f"Report: {report}")
+    print_lines(f"This is no verdict. For one: leadline validate FILE... -o DIR --config {best}")
 
 
 def print_models(listing: "ModelListing") -> None:
@@ -126,7 +132,7 @@ def print_models(listing: "ModelListing") -> None:
         identity = version["name"], str(version["version"]), ", ".join(version["aliases"])
         rows.append((*identity, version["kind"], version["symbol"], timestamp(version["created"]), result))
     count = len(listing["versions"])
-    print(f"{listing['registry']}: {count} version{'' if count == 1 else 's'}")
+    print_lines(f"{listing['registry']}: {count} version{'' if count == 1 else 's'}")
     if count:
         _print_table(rows)
 
@@ -136,12 +142,12 @@ def print_comparison(comparison: schemas.RunComparison) -> None:
 
     _print_table([COMPARISON_COLUMNS, *comparison_rows(comparison)])
     synthetic = any(run["synthetic"] for run in comparison["runs"].values())
-    print(f"\n{'Scores on synthetic data say nothing about a real market. ' if synthetic else ''}", end="")
-    print("Choose by validation: the best of several test scores is biased upward.")
+    caveat = "Scores on synthetic data say nothing about a real market. " if synthetic else ""
+    print_lines("", f"{caveat}Choose by validation: the best of several test scores is biased upward.")
 
 
 def print_cache(summary: "CacheSummary") -> None:
-    print(f"{summary['dir']}: {format_bytes(summary['bytes'])} of {format_bytes(summary['max_bytes'])}")
+    print_lines(f"{summary['dir']}: {format_bytes(summary['bytes'])} of {format_bytes(summary['max_bytes'])}")
     rows = []
     for entry in summary["entries"]:
         files = ", ".join(entry["files"][:2]) + (f" and {len(entry['files']) - 2} more" if entry["files"][2:] else "")
@@ -152,6 +158,7 @@ def print_cache(summary: "CacheSummary") -> None:
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        print_lines("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

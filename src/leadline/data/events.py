@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from leadline.data.config import Period
-from leadline.data.market import BookOutages, Ints, Mask, Trades
+from leadline.data.market import ASK_PX, BID_PX, BookOutages, Instrument, Ints, Mask, Trades
 from leadline.native import _core
 
 WAITING, FIRST, NEW, UNCHANGED = range(4)  # the first of `_core.STATUSES`; the rest are faults
@@ -25,6 +25,7 @@ class ReadStats:
     warnings: list[str] = field(default_factory=list)
     feed_delay_ns: int | None = None
     bar_shift_ns: int = 0
+    blank_bars: int = 0  # the empty bars that have no price at all, and so lose nothing
 
     def drop(self, reason: str, mask: Mask) -> None:
         self.dropped[reason] += int(np.count_nonzero(mask))
@@ -96,11 +97,20 @@ class Events:
         return Events(self.ts[:count], self.values[:count], self.starts[:count], trades, self.gap_ns, outages)
 
 
-def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, stats: ReadStats) -> Iterator[Events]:
-    """Yields the events, and counts what is dropped. How the updates are cut into batches never changes the result."""
+def event_builder(gap_ns: int, instrument: Instrument) -> _core.EventBuilder:
     builder = _core.EventBuilder(gap_ns)
+    builder.keeps_repeats = not instrument.has_sizes
+    builder.widen_locked_by = instrument.tick_nanos if instrument.widens_locked else 0
+    return builder
+
+
+def book_events(
+    batches: Iterable[Updates], period: Period, builder: _core.EventBuilder, stats: ReadStats, max_events: int | None
+) -> Iterator[Events]:
+    """Yields the events, and counts what is dropped. How the updates are cut into batches never changes the result."""
+    room = max_events or 2**62
     for updates in batches:
-        ts = updates.ts
+        ts, levels = updates.ts, np.require(updates.levels, np.int64, ["C", "W"])
         stats.counts["updates"] += len(ts)
         in_period = stats.drop_faulty(np.ones(len(ts), dtype=bool), period.outside(ts))
         valid = stats.drop_faulty(in_period, updates.unusable)
@@ -109,20 +119,22 @@ def book_events(batches: Iterable[Updates], period: Period, gap_ns: int, stats: 
 
         status, outage_ts = np.empty(len(ts), np.uint8), np.empty(len(ts), np.int64)
         breaks = updates.breaks | ~in_period
-        assigned = builder.add_books(
-            ts, updates.levels, valid, breaks, trades, updates.book_precedes_trade, status, outage_ts
-        )
-        usable = stats.drop_faulty(valid, fault_masks(status))
+        is_locked = levels[:, BID_PX, 0] == levels[:, ASK_PX, 0] if builder.widen_locked_by else np.False_
+        assigned = builder.add_books(ts, levels, valid, breaks, trades, updates.book_precedes_trade, status, outage_ts)
+        is_event = (status == FIRST) | (status == NEW)
+        wanted = valid & (np.cumsum(is_event) - is_event < room)  # what follows must not sway how it is read
+        room -= int(is_event.sum())
+        stats.drop_faulty(wanted, fault_masks(status) | {"unchanged": status == UNCHANGED})
+        stats.count("widened_locked_books", wanted & is_event & is_locked)
         stats.dropped["trade_without_book"] += trade_count - len(assigned) - builder.num_waiting
-        is_event = stats.drop_faulty(usable, {"unchanged": status == UNCHANGED}) if usable.any() else usable
 
         if is_event.any():
             update, price, size, side = assigned.T
             event_trades = Trades(np.cumsum(is_event)[update] - 1, price, size, side.astype(np.int8))
             ends_outage = (outage_ts < ts) & (status == NEW)
             outages = BookOutages(np.flatnonzero(ends_outage[is_event]), outage_ts[ends_outage])
-            levels = updates.levels if is_event.all() else updates.levels.compress(is_event, axis=0)
-            yield Events(ts[is_event], levels, status[is_event] == FIRST, event_trades, gap_ns, outages)
+            levels = levels if is_event.all() else levels.compress(is_event, axis=0)
+            yield Events(ts[is_event], levels, status[is_event] == FIRST, event_trades, builder.gap_ns, outages)
         if ts[-1] >= period.end_ns:
             break
     stats.dropped["trade_without_book"] += builder.num_waiting

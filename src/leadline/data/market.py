@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.config import ReadConfig
-from leadline.runtime.messages import LeadlineError
+from leadline.runtime.messages import LeadlineError, printable
 from leadline.runtime.threads import chunks, thread_map
 
 Ints = NDArray[np.int64]
@@ -49,6 +49,10 @@ class Instrument:
     multiplier: float = 1.0
     origins: Mapping[str, str] = field(default_factory=dict)  # where the tick, lot and multiplier came from
     publisher: str = ""
+    # The least real spread. It is 0 if the prices lie on no grid, and over 1 if bars are held finer than they trade.
+    spread_ticks: int = 1
+    has_sizes: bool = True  # if not, every quoted level has the size of one lot
+    widens_locked: bool = False  # books that rounding locked were kept, with each side a tick further out
 
     @property
     def has_multiplier(self) -> bool:
@@ -100,7 +104,10 @@ class SourceFile:
 
 
 class MarketSummary(TypedDict):
-    """What `Market.summary` returns. Times are ISO text in UTC, and each file has `name`, `format` and `sha256`."""
+    """What `Market.summary` returns. Times are ISO text in UTC, and each file has `name`, `format` and `sha256`.
+
+    `spread_ticks` is the least real spread: 1, or 0 if the tick is unknown, or more if bars are held on a finer grid.
+    """
 
     symbol: str
     kind: MarketKind
@@ -111,7 +118,9 @@ class MarketSummary(TypedDict):
     start: str
     end: str
     levels: int
+    has_sizes: bool
     tick_size: float
+    spread_ticks: int
     lot_size: float
     multiplier: float
     origins: dict[str, str]
@@ -155,7 +164,7 @@ class Market:
         return len(self.ts)
 
     def __repr__(self) -> str:
-        return f"<Market {self.symbol}: {len(self):,} events, {iso(self.ts[0])} to {iso(self.ts[-1])}>"
+        return f"<Market {printable(self.symbol)}: {len(self):,} events, {iso(self.ts[0])} to {iso(self.ts[-1])}>"
 
     @property
     def kind(self) -> MarketKind:
@@ -263,7 +272,9 @@ class Market:
             "start": iso(self.ts[0]),
             "end": iso(self.ts[-1]),
             "levels": self.depth(len(self)),
+            "has_sizes": self.instrument.has_sizes,
             "tick_size": self.tick_size,
+            "spread_ticks": self.instrument.spread_ticks,
             "lot_size": self.lot_size,
             "multiplier": self.instrument.multiplier,
             "origins": dict(self.instrument.origins),

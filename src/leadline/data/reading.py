@@ -5,6 +5,8 @@ Converting surveys the files, selects an instrument, decodes in parallel, and fo
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import compress
 from pathlib import Path
@@ -13,15 +15,18 @@ import numpy as np
 
 from leadline.data.cache import Cache, Reserve, make_key, without_cache
 from leadline.data.config import DataConfig, Period, ReadConfig
-from leadline.data.events import Events, ReadStats, book_events, median_delay_ns
-from leadline.data.grid import Grid
+from leadline.data.events import Events, ReadStats, book_events, event_builder, median_delay_ns
+from leadline.data.grid import are_noisy, noisy_lot_nanos, with_tick
 from leadline.data.halts import apply_halts
 from leadline.data.io.row_block import SizeOverflowError
-from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Market, SourceFile, iso
+from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Instrument, Market, SourceFile, iso
 from leadline.data.merge import FileSpan, join_trades, merged_rows, spans_by_time
+from leadline.data.quality import is_locked_by_rounding, likely_cause, require_mostly_usable
+from leadline.data.repairs import Rounding, repair_notes
 from leadline.data.selection import Selection, known_instrument, select_instrument, survey_files, total_coverage
 from leadline.data.sources import open_readers
 from leadline.data.store import MarketWriter, StoredMarket
+from leadline.data.stream_selection import select_streams
 from leadline.data.vendors.bars import bar_events
 from leadline.data.vendors.reader import Reader, Rows
 from leadline.runs.settings import Config, duration_ns
@@ -48,8 +53,9 @@ def open_market(
     )
 
     build = partial(convert, readers, config.data, preferred_book)
-    if not (config.cache.enabled and inputs and (cache := Cache(config.cache)).is_writable(required=announce)):
+    if not (config.cache.enabled and inputs):
         return without_cache(build)
+    cache = Cache(config.cache)
     parts = caller_fingerprint, contents, config.data.model_dump(exclude={"workers"}), config.columns
     key = make_key(*parts)
     # The entry made with no preference serves if it holds the preferred book.
@@ -74,7 +80,7 @@ def convert(
     """Write the market into `folder`."""
     quiet = sum(file.size for reader in readers for file in reader.inputs) < _QUIET_BYTES
     workers = _worker_count(config)
-    surveys = survey_files(readers, workers, quiet=quiet)
+    surveys = select_streams(survey_files(readers, workers, quiet=quiet))
     selection = select_instrument(surveys, config, preferred_book)
     sources = tuple(
         SourceFile(file.name, reader.format, file.sha256, total_coverage(surveys[reader]).first_ts)
@@ -82,35 +88,46 @@ def convert(
         for file in reader.inputs
     )
 
-    def write_market(size_decimals: int) -> None:
-        stats = ReadStats(+selection.dropped, notes=list(selection.notes))
+    def write_events(
+        instrument: Instrument, rounding: Rounding | None, size_decimals: int, stats: ReadStats
+    ) -> MarketWriter:
         spans = _spans_in_period(selection, Period(config), stats)
         max_events = min(sum(span.coverage.updates for span in spans), config.max_events or 2**63)
         reserve(max_events * _PEAK_EVENT_BYTES[selection.kind] + 10_000)
-        grid = Grid(selection.kind, known_instrument(readers, selection, config, stats), size_decimals)
-        writer = MarketWriter(folder, grid)
+        writer = MarketWriter(folder, selection.kind, size_decimals, has_sizes=instrument.has_sizes)
         total = max(sum(span.coverage.records for span in spans), 1)
         merge = partial(merged_rows, size_decimals=size_decimals, workers=workers, scratch=folder, stats=stats)
         with (
-            progress("Converting", total, quiet=quiet) as show_progress,
+            progress("Rounding" if rounding else "Converting", total, quiet=quiet) as show_progress,
             closing(merge(spans)) as rows,
             closing(merge(spans_by_time(selection.trades))) as trades,
         ):
-            for events in _events(selection, _counted(rows, stats), trades, config, stats):
+            for events in _events(selection, _counted(rows, stats), trades, instrument, rounding, config, stats):
                 writer.add(events.first(config.max_events - writer.events) if config.max_events else events)
                 show_progress(min(stats.counts["records"], total), f"{writer.events:,} events")
                 if writer.events == config.max_events:
                     break
-
         _collect_diagnostics(selection, stats)
         _warn_of_missing_trades(selection, Period(config), stats)
         if not writer.events:
             raise _no_events_error(selection, stats)
-        if selection.kind == "book" and grid.tick_is_float_noise():
-            stats.warnings.append(
-                "The prices were rounded to nine decimals. If their last digits are float noise, give --tick-size."
-            )
-        writer.finish(sources, stats)
+        return writer
+
+    def write_market(size_decimals: int) -> None:
+        stats = ReadStats(+selection.dropped, notes=list(selection.notes))
+        known = known_instrument(readers, selection, config, stats)
+        known = replace(known, has_sizes=all(reader.has_sizes for reader in selection.books))
+        first_stats = deepcopy(stats)
+        writer = write_events(known, None, size_decimals, first_stats)
+        instrument, rounding = _plan_repairs(selection, known, writer, first_stats)
+        if rounding:  # it can change which updates are events, so they are formed again
+            writer = write_events(instrument, rounding, size_decimals, stats)
+        else:
+            stats = first_stats
+        if writer.events != config.max_events:
+            require_mostly_usable(selection.reader, writer.events, stats, config.max_dropped)
+        stats.notes += repair_notes(instrument, stats)
+        writer.finish(instrument, sources, stats)
 
     # Sizes get all nine decimals, unless some are so large that they then overflow.
     for size_decimals in (DECIMALS, 6, 3, 0):
@@ -139,16 +156,39 @@ def _counted(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[Rows]:
 
 
 def _events(
-    selection: Selection, rows: Iterator[Rows], trades: Iterator[Rows], config: DataConfig, stats: ReadStats
+    selection: Selection,
+    rows: Iterator[Rows],
+    trades: Iterator[Rows],
+    instrument: Instrument,
+    rounding: Rounding | None,
+    config: DataConfig,
+    stats: ReadStats,
 ) -> Iterator[Events]:
     gap_ns = duration_ns(config.max_gap) if config.max_gap else None
     if selection.kind == "bars":
-        return bar_events(rows, Period(config), gap_ns, stats)
+        bars = (rounding.bars(chunk, stats) for chunk in rows) if rounding else rows
+        return bar_events(bars, Period(config), gap_ns, stats)
     gap_ns = gap_ns or BOOK_GAP_NS
     updates = selection.reader.updates(rows, gap_ns, stats)
     if selection.trades:
         updates = join_trades(updates, trades, gap_ns, stats)
-    return book_events(apply_halts(updates, selection, stats), Period(config), gap_ns, stats)
+    if rounding:
+        updates = (rounding.book(batch, stats) for batch in updates)
+    builder = event_builder(gap_ns, instrument)
+    return book_events(apply_halts(updates, selection, stats), Period(config), builder, stats, config.max_events)
+
+
+def _plan_repairs(
+    selection: Selection, known: Instrument, writer: MarketWriter, stats: ReadStats
+) -> tuple[Instrument, Rounding | None]:
+    """Returns the instrument as its events show it, and the rounding that they need, if any."""
+    latest = max(selection.books, key=lambda reader: total_coverage(selection.books[reader]).last_ts)
+    prices = writer.prices()
+    instrument = with_tick(known, selection.kind, prices, latest.printed_tick_nanos)
+    instrument = replace(instrument, widens_locked=is_locked_by_rounding(writer.events, stats))
+    tick, lot = instrument.tick_nanos, noisy_lot_nanos(writer.sizes())
+    needed = prices.divisor % tick or lot or instrument.widens_locked or are_noisy(writer.trade_prices(), tick)
+    return instrument, Rounding(tick, lot) if needed else None
 
 
 def _collect_diagnostics(selection: Selection, stats: ReadStats) -> None:
@@ -190,12 +230,12 @@ def _no_events_error(selection: Selection, stats: ReadStats) -> LeadlineError:
     dropped = +stats.dropped
     reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in dropped.items())
     problem = "no bar is usable" if selection.kind == "bars" else "no update leaves a two-sided, uncrossed book"
-    advice = ""
+    advice = likely_cause(stats)
     if dropped["outside_dates"] or dropped["outside_hours"]:
         whole = total_coverage(*selection.books.values())
         problem = "no event lies within the chosen dates and hours"
-        advice = f" The data runs from {iso(whole.first_ts)} to {iso(whole.last_ts)}."
+        advice = f"The data runs from {iso(whole.first_ts)} to {iso(whole.last_ts)}."
     elif dropped["awaiting_snapshot"]:
         problem = "there is no snapshot to start the book from"
-        advice = " If it continues another file, give that one too."
-    return LeadlineError(f"{selection.reader.name}: {problem} (dropped: {reasons or 'nothing'}).{advice}")
+        advice = "If it continues another file, give that one too."
+    return LeadlineError(f"{selection.reader.name}: {problem} (dropped: {reasons or 'nothing'}). {advice}".strip())

@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,13 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.events import Events, ReadStats
-from leadline.data.grid import Grid
-from leadline.data.market import BookOutages, Instrument, Market, SourceFile, Trades
+from leadline.data.grid import IS_PRICE, Sample, lot_of
+from leadline.data.market import (
+    DECIMALS,
+    PRICES,
+    VOLUME,
+    BookOutages,
+    Instrument,
+    Ints,
+    Market,
+    MarketKind,
+    SourceFile,
+    Trades,
+    from_nanos,
+)
 from leadline.native import _core
+from leadline.runtime.messages import LeadlineError
 
 _FORMAT_VERSION = 1
 _INDEX_FILE = "market.json"
 _CHUNK_EVENTS = 8192
+_SAMPLE_CELLS = 1 << 16  # from which the tick is found
 _ALWAYS_CHECKED_BYTES = 1 << 30
 
 
@@ -103,13 +117,19 @@ class StoredMarket:
 
 
 class MarketWriter:
-    def __init__(self, folder: Path, grid: Grid) -> None:
-        self._stored, self._grid = StoredMarket(folder), grid
-        self.events = 0
+    """Stores events in the readers' units, and tracks the greatest common divisors of their prices and sizes."""
+
+    def __init__(self, folder: Path, kind: MarketKind, size_decimals: int, *, has_sizes: bool) -> None:
+        self._stored, self._kind, self._is_price = StoredMarket(folder), kind, IS_PRICE[kind]
+        self._is_size = ~self._is_price & has_sizes
+        self._size_nanos: int = 10 ** (DECIMALS - size_decimals)
+        self._divisor, self._largest = np.zeros((2, len(self._is_price)), np.uint64)
+        self._trade_size_divisor = self.events = 0
 
     def add(self, events: Events) -> None:
         stored, trades = self._stored, events.trades
-        self._grid.observe(events.ts, events.values, trades.size)
+        _core.measure_columns(events.values.reshape(len(events.ts), -1), self._divisor, self._largest)
+        self._trade_size_divisor = math.gcd(self._trade_size_divisor, int(np.gcd.reduce(trades.size)))
         stored.append("ts", events.ts)
         stored.append("values", events.values, checksum=False)
         stored.append("segment_starts", self.events + np.flatnonzero(events.starts))
@@ -122,13 +142,44 @@ class MarketWriter:
         stored.index["gap_ns"] = events.gap_ns
         self.events += len(events.ts)
 
-    def finish(self, sources: tuple[SourceFile, ...], stats: ReadStats) -> None:
-        """Converts to ticks and lots, which are only known now, and writes the index."""
-        units = self._grid.units()
-        self._stored.divide("values", units, self._grid.narrowest_type())
-        self._stored.divide("trade_size", units[-1:], "int64")  # the last column holds sizes
+    def prices(self) -> Sample:
+        """Samples the prices of the book or the bars. Those of trades may lie between ticks."""
+        values = self._sample("values")
+        prices = values[:, PRICES] if self._kind == "book" else values[:, :VOLUME]
+        return Sample(prices, int(np.gcd.reduce(self._divisor[self._is_price])))
+
+    def trade_prices(self) -> Ints:
+        return self._sample("trade_price")
+
+    def sizes(self) -> Ints:
+        """Samples the sizes of levels, bars and trades, unless some are too large to count in units of 1e-9."""
+        values = self._sample("values").reshape(-1, len(self._is_size))[:, self._is_size]
+        sizes = np.append(values, self._sample("trade_size"))
+        return sizes if self._size_nanos == 1 else sizes[:0]
+
+    def _sample(self, name: str) -> Ints:
+        column = self._stored.column(name)
+        return column[:: column.size // _SAMPLE_CELLS + 1].copy()
+
+    def _lot_nanos(self, known_nanos: int) -> int:
+        divisor = math.gcd(self._trade_size_divisor, *self._divisor[self._is_size].tolist()) * self._size_nanos
+        if known_nanos and (divisor % known_nanos or known_nanos % self._size_nanos):
+            raise LeadlineError(
+                f"Not every size is a multiple of the lot size {from_nanos(known_nanos)}: their greatest common "
+                f"divisor is {from_nanos(divisor)}. Correct --lot-size or leave it out."
+            )
+        return known_nanos or lot_of(divisor)
+
+    def finish(self, instrument: Instrument, sources: tuple[SourceFile, ...], stats: ReadStats) -> None:
+        """Converts to ticks and lots, and writes the index. A lot of 0 is inferred."""
+        instrument = replace(instrument, lot_nanos=self._lot_nanos(instrument.lot_nanos))
+        lot = np.uint64(instrument.lot_nanos // self._size_nanos)
+        units = np.where(self._is_size, lot, np.maximum(self._divisor, 1))  # a size that stands in becomes one lot
+        units[self._is_price] = instrument.tick_nanos
+        self._stored.divide("values", units, "int32" if (self._largest // units).max() < 2**30 else "int64")
+        self._stored.divide("trade_size", np.array([lot]), "int64")
         self._stored.index |= {
-            "instrument": asdict(self._grid.instrument()),
+            "instrument": asdict(instrument),
             "feed_delay_ns": stats.feed_delay_ns,
             "bar_shift_ns": stats.bar_shift_ns,
             "sources": [asdict(source) for source in sources],

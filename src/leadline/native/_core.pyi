@@ -46,6 +46,8 @@ class EventBuilder:
     last_ts: int
     last_event_ts: int
     outage_ts: int
+    widen_locked_by: int  # `add_books` widens locked books in place
+    keeps_repeats: bool
     waiting: list[list[int]]
     num_waiting: Final[int]
     def __init__(self, gap_ns: int) -> None: ...
@@ -89,7 +91,16 @@ class Feed:
     width: Final[int]
     status: Final[int]
     def __init__(
-        self, width: int, tick: float, lot: float, gap_ns: int, depth: int, trade_rate: float, dated: bool, /
+        self,
+        width: int,
+        tick: float,
+        lot: float,
+        gap_ns: int,
+        depth: int,
+        trade_rate: float,
+        dated: bool,
+        has_sizes: bool = True,
+        widens_locked: bool = False,
     ) -> None: ...
     def reset(self) -> None: ...
     def replay(self, ts: _Array, rows: _Array, inputs: _Array, status: _Array) -> None: ...

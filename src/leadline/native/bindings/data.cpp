@@ -95,10 +95,11 @@ const BarOf<int64_t>* as_bars(const In<int64_t, 2>& bars, size_t rows) {
   return reinterpret_cast<const BarOf<int64_t>*>(bars.data());
 }
 
-nb::object add_books(Builder& builder, In<int64_t, 1> ts, In<int64_t, 3> levels, In<bool, 1> valid, In<bool, 1> breaks,
+nb::object add_books(Builder& builder, In<int64_t, 1> ts, Out<int64_t, 3> levels, In<bool, 1> valid, In<bool, 1> breaks,
                      In<int64_t, 2> trades, bool book_precedes_trade, Out<uint8_t, 1> status,
                      Out<int64_t, 1> outage_ts) {
-  const Levels* books = as_books(levels, ts.size());
+  require_shape("levels", levels, {ts.size(), 4, kLevels});
+  Levels* books = reinterpret_cast<Levels*>(levels.data());
   require_length(ts.size(), valid, breaks, status, outage_ts);
   require_shape("trades", trades, {trades.shape(0), 4});
   TradeQueue::Trades none, printed, assigned;
@@ -191,21 +192,23 @@ void bind_data(nb::module_& module) {
       .def_ro("evicted", &LevelBook::evicted)
       .def("replay", &replay_levels, "side"_a, "price"_a, "size"_a, "wipe"_a, "emit"_a, "out"_a.noconvert());
   module.attr("STATUSES") = nb::make_tuple("waiting", "first", "new", "unchanged", "one_sided", "levels_out_of_order",
-                                           "crossed", "inconsistent_bar", "bad_number", "time_backwards");
+                                           "crossed", "inconsistent_bar", "bad_number", "time_backwards", "locked");
   nb::class_<Builder>(module, "EventBuilder")
       .def(nb::init<int64_t>(), "gap_ns"_a)
       .def_rw("gap_ns", &Builder::gap_ns)
       .def_rw("last_ts", &Builder::last_ts)
       .def_rw("last_event_ts", &Builder::last_event_ts)
       .def_rw("outage_ts", &Builder::outage_ts)
+      .def_rw("widen_locked_by", &Builder::widen_locked_by)
+      .def_rw("keeps_repeats", &Builder::keeps_repeats)
       .def_prop_ro("num_waiting", [](const Builder& self) { return self.waiting.trades.size(); })
       .def_prop_rw(
           "waiting", [](const Builder& self) { return self.waiting.trades; },
           [](Builder& self, TradeQueue::Trades trades) { self.waiting.trades = trades; })
       .def("set_last_book", [](Builder& self, In<int64_t, 3> levels) { self.last_book = *as_books(levels, 1); })
       .def("mark_break", &Builder::mark_break)
-      .def("add_books", &add_books, "ts"_a, "levels"_a, "valid"_a, "breaks"_a, "trades"_a, "book_precedes_trade"_a,
-           "status"_a.noconvert(), "outage_ts"_a.noconvert())
+      .def("add_books", &add_books, "ts"_a, "levels"_a.noconvert(), "valid"_a, "breaks"_a, "trades"_a,
+           "book_precedes_trade"_a, "status"_a.noconvert(), "outage_ts"_a.noconvert())
       .def("add_bars", &add_bars, "ts"_a, "bars"_a, "valid"_a, "breaks"_a, "status"_a.noconvert());
   nb::class_<BookFeatures<int64_t>>(module, "BookFeatures")
       .def(nb::init<double>(), "ticks_per_unit"_a)

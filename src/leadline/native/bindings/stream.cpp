@@ -21,12 +21,12 @@ namespace {
 // A row holds a book as [4, 10] and then its three trade totals, or a bar.
 constexpr size_t kBookRow = 4 * kLevels + 3, kBarRow = 5;
 
-void init_feed(Feed* self, int width, double tick, double lot, int64_t gap_ns, int depth, double trade_rate,
-               bool dated) {
+void init_feed(Feed* self, int width, double tick, double lot, int64_t gap_ns, int depth, double trade_rate, bool dated,
+               bool has_sizes, bool widens_locked) {
   if (width != kBarFeatures && width != kBookFeatures && width != kBookFeatures + kLevelFeatures) {
     throw std::invalid_argument("no set of inputs has that width");
   }
-  new (self) Feed(width, tick, lot, gap_ns, {depth, trade_rate, dated});
+  new (self) Feed(width, tick, lot, gap_ns, {depth, trade_rate, dated}, has_sizes, widens_locked);
 }
 
 void require_rows(const Feed& feed, size_t count, const In<double, 2>& rows, const Out<float, 2>& inputs) {
@@ -360,7 +360,8 @@ Examples:
 void bind_stream(nb::module_& module) {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   nb::class_<Feed>(module, "Feed")
-      .def("__init__", &init_feed)
+      .def("__init__", &init_feed, "width"_a, "tick"_a, "lot"_a, "gap_ns"_a, "depth"_a, "trade_rate"_a, "dated"_a,
+           "has_sizes"_a = true, "widens_locked"_a = false)
       .def_prop_ro("width", &Feed::width)
       .def_prop_ro("status", [](const Feed& feed) { return int(feed.status()); })
       .def("reset", &Feed::reset)

@@ -1,6 +1,6 @@
 // The rules that turn updates into events. File reading, live forecasts and paper accounts all use them.
 //
-// A book is an event if it is two-sided, ordered and uncrossed, and if its ten levels changed or a trade printed.
+// A book is an event if it is two-sided and ordered, with a spread, and if its ten levels changed or a trade printed.
 // Trades that come with an unusable book wait for the next event, unless a break or a gap comes first.
 #pragma once
 
@@ -25,7 +25,8 @@ enum Status : uint8_t {
   kCrossed,
   kInconsistentBar,
   kBadNumber,
-  kTimeBackwards
+  kTimeBackwards,
+  kLocked
 };
 
 inline bool is_event(Status status) { return status == kFirst || status == kNew; }
@@ -48,7 +49,17 @@ Status check_book(const LevelsOf<Number>& book) {
   };
   if (is_empty(book.bid) || is_empty(book.ask)) return kOneSided;
   if (!is_ordered(book.bid, false) || !is_ordered(book.ask, true)) return kLevelsOutOfOrder;
-  return book.bid.price[0] >= book.ask.price[0] ? kCrossed : kNew;
+  if (book.bid.price[0] == book.ask.price[0]) return kLocked;
+  return book.bid.price[0] > book.ask.price[0] ? kCrossed : kNew;
+}
+
+// Moves the best level outward by `step`, which is negative for bids. It joins the next level if it reaches that.
+template <typename Number>
+void widen(SideOf<Number>& side, Number step) {
+  side.price[0] += step;
+  if (side.size[1] == 0 || (step > 0 ? side.price[0] < side.price[1] : side.price[0] > side.price[1])) return;
+  side.size[1] += side.size[0];
+  for (Number* column : {side.price, side.size}) *std::copy(column + 1, column + kLevels, column) = 0;
 }
 
 // The waiting trades of files and paper accounts, each kept whole. feed.hpp has a queue that never allocates.
@@ -80,20 +91,29 @@ struct EventBuilder {
   int64_t outage_ts = kUndefined;  // of the first unusable book since the last usable one
   LevelsOf<Number> last_book = {};
   Queue waiting = {};
+  // Where rounding locks books, the tick; else 0. The true quotes lie within it, so a tick outward flatters no taker.
+  Number widen_locked_by = 0;
+  bool keeps_repeats = false;  // for quotes with no sizes, where a repeat at a new time stands for a change of size
 
-  // `book` is null if the caller already knows it to be unusable.
-  Outcome add_book(int64_t ts, const LevelsOf<Number>* book, const typename Queue::Trades& trades) {
+  // `book` is null if the caller already knows it to be unusable. It may be widened.
+  Outcome add_book(int64_t ts, LevelsOf<Number>* book, const typename Queue::Trades& trades) {
     if (ts < last_ts) return {kTimeBackwards};
     waiting.push(ts, trades);
-    if (const Status fault = book ? check_book(*book) : kBadNumber; fault != kNew) {
+    const Status fault = book ? check_book(*book) : kBadNumber;
+    if (fault == kLocked && widen_locked_by) {
+      widen(book->bid, -widen_locked_by), widen(book->ask, widen_locked_by);
+    } else if (fault != kNew) {
       outage_ts = std::min(outage_ts, ts);
       return {fault};
     }
     expire_trades(ts);
     const bool continues = last_event_ts >= 0 && ts - last_ts <= gap_ns;
     const int64_t outage_start = std::exchange(outage_ts, kUndefined);
+    const bool may_repeat = keeps_repeats && ts > last_ts;
     last_ts = ts;
-    if (continues && waiting.empty() && std::memcmp(book, &last_book, sizeof last_book) == 0) return {kUnchanged};
+    if (continues && !may_repeat && waiting.empty() && std::memcmp(book, &last_book, sizeof last_book) == 0) {
+      return {kUnchanged};
+    }
     last_book = *book;
     return {start_event(ts), waiting.pop_all(), outage_start};
   }

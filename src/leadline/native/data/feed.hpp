@@ -85,8 +85,11 @@ class TradeTotalsQueue {
 class Feed {
  public:
   // `width` is the number of inputs, and tells bars, books, and books with their levels apart.
-  Feed(int width, double tick, double lot, int64_t gap_ns, const SanityCheck& check)
-      : check(check), width_(width), tick_(tick), lot_(lot), events_{gap_ns} {}
+  // `has_sizes` and `widens_locked` say how the run's own data was read.
+  Feed(int width, double tick, double lot, int64_t gap_ns, const SanityCheck& check, bool has_sizes, bool widens_locked)
+      : check(check), width_(width), tick_(tick), lot_(lot), has_sizes_(has_sizes), events_{gap_ns} {
+    events_.keeps_repeats = !has_sizes, events_.widen_locked_by = widens_locked;
+  }
 
   SanityCheck check;
 
@@ -95,7 +98,7 @@ class Feed {
   Status status() const { return status_; }
   const float* inputs() const { return inputs_; }  // of the last event
 
-  void reset() { *this = Feed(width_, tick_, lot_, events_.gap_ns, check); }
+  void reset() { *this = Feed(width_, tick_, lot_, events_.gap_ns, check, has_sizes_, events_.widen_locked_by); }
 
   Status step(int64_t ts, const LevelsOf<double>& raw, const TradeTotals& raw_traded) {
     const TradeTotals traded = {lots(raw_traded.buy_volume), lots(raw_traded.sell_volume), raw_traded.count};
@@ -147,7 +150,7 @@ class Feed {
     for (int i = 0; i < kLevels; ++i) {
       const bool absent = raw.size[i] == 0 || (std::isnan(raw.size[i]) && std::isnan(raw.price[i]));
       side.price[i] = absent ? 0 : ticks(raw.price[i]);
-      side.size[i] = absent ? 0 : lots(raw.size[i]);
+      side.size[i] = absent ? 0 : has_sizes_ ? lots(raw.size[i]) : 1;
       off_grid |= side.price[i] != std::rint(side.price[i]);
       if (!is_price(side.price[i]) || !is_size(side.size[i])) return false;
     }
@@ -157,7 +160,7 @@ class Feed {
   // Undoes what a trip through float32 does to a whole number, and no more.
   static double snap(double exact) {
     const double whole = std::rint(exact);
-    return std::abs(exact - whole) <= std::min(std::abs(exact) * 0x1p-23, 0.25) ? whole : exact;
+    return std::abs(exact - whole) <= std::abs(exact) * 0x1p-23 ? whole : exact;
   }
 
   // Adding 0 turns -0 into 0, since books compare as bytes.
@@ -169,6 +172,7 @@ class Feed {
 
   int width_;
   double tick_, lot_;
+  bool has_sizes_;
   Status status_ = kWaiting;
   EventBuilder<double, TradeTotalsQueue> events_;
   BookFeatures<double> book_features_;
