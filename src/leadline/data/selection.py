@@ -161,6 +161,7 @@ def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferr
     selection.other_symbols = all_symbols - set(symbols)
     if len(symbols) > 1 and all(_root_of(symbol) == selection.symbol for symbol in symbols):
         _follow_front_month(selection, where)
+    _require_lasting_id(selection, config.default_symbol, where)
     _require_one_contract(selection, where)
     _select_deepest(selection)
     first = selection.reader
@@ -168,6 +169,8 @@ def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferr
         formats = f"{first.format}, {other.format}"
         raise LeadlineError(f"{first.name} and {other.name} differ in kind ({formats}). Give one kind.")
     selection.statuses = [reader for reader in surveys if reader.kind == "status"]
+    if selection.statuses and selection.kind == "bars":
+        selection.notes.append(f"Passed over, since bars need no trading status: {_file_names(selection.statuses)}.")
     share_interval({reader: total_coverage(survey).first_ts for reader, survey in selection.books.items()})
     unused = [reader for reader in surveys if reader.kind == "unused"]
     for holds in dict.fromkeys(reader.schema for reader in unused):
@@ -225,6 +228,8 @@ def _matching_books(books: set[BookKey], wanted: str) -> set[BookKey]:
 def _select_symbol(selection: Selection, config: DataConfig, preferred_book: str | None, where: str) -> None:
     books = {book for survey in selection.books.values() for book, _ in survey}
     nameless = {book for book in books if book.guessed}
+    if len(id_days := _days_of_daily_ids(selection)) == len({day for _, day in id_days}):  # one id a day
+        nameless |= {book for book, _ in id_days}
     wanted, given = config.symbol, config.default_symbol
     matches = _matching_books(books, wanted) if wanted else set()
     if given and nameless and wanted in (None, given) and not any(book.guessed for book in matches):
@@ -282,6 +287,22 @@ def _select_publisher(selection: Selection, wanted: str | None, preferred_book: 
         selection.keep("other_instrument", lambda book, day: book.publisher in (wanted, ""))
 
 
+def _days_of_daily_ids(selection: Selection) -> set[tuple[BookKey, int]]:
+    return {key for reader, survey in selection.books.items() for key in survey if key[0] in reader.daily_ids}
+
+
+def _require_lasting_id(selection: Selection, default_symbol: str | None, where: str) -> None:
+    days = {day for _, day in _days_of_daily_ids(selection)}
+    if days and default_symbol:
+        selection.symbol = default_symbol
+    elif len(days) > 1:
+        raise LeadlineError(
+            f"{where}: the files give only the id {selection.symbol}, on {len(days)} days, and this venue may number "
+            "its instruments anew each day. Put the download's symbology.json beside them. If it is one instrument "
+            "throughout, name it with --default-symbol."
+        )
+
+
 def _require_one_contract(selection: Selection, where: str) -> None:
     """Refuses ids that share a symbol and trade at the same time, as the options on one stock do."""
     by_day: dict[int, dict[str, Coverage]] = defaultdict(lambda: defaultdict(Coverage))
@@ -302,8 +323,8 @@ def _select_deepest(selection: Selection) -> None:
     """Where one book is given at several depths, keeps the deepest, if that has all the days."""
 
     def depth(reader: Reader) -> float:
-        levels = re.match(r"mbp-(\d+)", reader.schema)
-        return math.inf if reader.is_incremental else int(levels[1]) if levels else 0
+        levels = re.search(r"(?<=mbp-)\d+|\d+(?=-level)", reader.schema)
+        return math.inf if reader.is_incremental else int(levels[0]) if levels else 0
 
     if any(reader.kind == "bars" for reader in selection.books):
         return

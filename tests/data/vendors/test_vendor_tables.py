@@ -243,3 +243,15 @@ def test_currency_signs_and_thousands_marks_are_left_out(read, price):
 @pytest.mark.parametrize("price", ["5\u00a0099,75", "5.099,75", "5 099,75 €"])
 def test_decimal_comma_shows_through_thousands_marks(read, price):
     assert read("X.csv", ["time;bid;bid_size;ask;ask_size", f"{T0};{price};1;5100;1"]).mid.tolist() == [5099.875]
+
+
+@pytest.mark.parametrize("size", ["0", ""])
+def test_sizes_that_are_all_empty_are_no_sizes(read, size):
+    market = read("X.csv", ["time,bid,bid_size,ask,ask_size", *(f"{T0 + n},1{n},{size},20,{size}" for n in range(3))])
+    assert (len(market), market.summary()["has_sizes"]) == (3, False)
+
+
+def test_damaged_first_record_is_not_taken_for_a_title(read):
+    damaged, sound = klines()
+    with pytest.raises(LeadlineError, match="line 2, column open: '#DIV/0!'"):
+        read("X.csv", ["My klines", damaged.replace("10.5", "#DIV/0!", 1), sound])

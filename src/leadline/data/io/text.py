@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise, product
 from typing import Any, Self
 
 import numpy as np
@@ -115,6 +115,8 @@ class CsvFile:
                 if has_header or is_record(cells):
                     start, header_line = (number + 1, line.encode()) if has_header else (number, b"")
                     tickers: list[str] = []
+                    while not has_header and start and _is_damaged_record(_split(lines[start - 1], delimiter), cells):
+                        start -= 1
                     if has_header and (levels := _two_levels(lines, number, delimiter)):
                         start, cells, tickers = levels
                     sample = lines[start:-1] or lines[start:]  # the head may end within its last line
@@ -187,17 +189,24 @@ def _split(line: str, delimiter: str) -> list[str]:
         return []
 
 
+def _is_damaged_record(cells: list[str], record: list[str]) -> bool:
+    """Returns whether the line above a table's first sound record is a record too, rather than a title or a header."""
+    numbers = [cell for cell in cells if re.match(r"[-+]?\d", cell)]
+    is_pandas_header = numbers == list(map(str, range(len(numbers))))
+    return len(cells) == len(record) and 2 * len(numbers) >= len(cells) and not is_pandas_header
+
+
 def _two_levels(lines: list[str], number: int, delimiter: str) -> tuple[int, list[str], list[str]] | None:
     """Returns the first line of data, the names and the tickers, if line `number` is in a header as yfinance saves it.
 
     That has a line of names and a line of tickers, in either order, and then one with only the index's name.
     """
-    for last, other in (number + 2, number + 1), (number + 1, number - 1):
-        if other >= 0 and last < len(lines):
-            names, tickers, index = (_split(lines[line], delimiter) for line in (number, other, last))
-            is_header = len(tickers) == len(names) and all(tickers[1:-1]) and tickers[0] in ("Ticker", "")
-            if is_header and index and not any(index[1:]):
-                return last + 1, [index[0], *names[1:]], ["", *tickers[1:]]
+    rows = {at: _split(lines[at], delimiter) for at in range(max(number - 1, 0), min(number + 5, len(lines)))}
+    names, below = rows[number], [at for at in rows if at > number and any(rows[at])]
+    for other, last in [*pairwise(below[:2]), *product([number - 1], below[:1])]:
+        tickers, index = rows.get(other, []), rows[last]
+        if len(tickers) == len(names) and tickers[0] in ("Ticker", "") and all(tickers[1:-1]) and not any(index[1:]):
+            return last + 1, [index[0], *names[1:]], ["", *tickers[1:]]
     return None
 
 

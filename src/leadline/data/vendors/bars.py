@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from leadline.data.config import Period, ReadConfig
 from leadline.data.events import FIRST, Events, ReadStats, fault_masks
+from leadline.data.grid import snap_tick_nanos
 from leadline.data.io.row_block import RowBlock, SizeOverflowError
 from leadline.data.market import CLOSE, DAY_NS, MISSING, NANO, VOLUME, Ints, Trades, bar_gap_ns
 from leadline.data.vendors.columns import BAR_PRICES, Layout
@@ -18,7 +19,7 @@ from leadline.runs.settings import duration_ns
 from leadline.runtime.messages import LeadlineError
 
 _MAX_SAMPLED_TIMES = 200_000
-_RECENT_BARS = 100  # these show today's tick: a vendor may have divided older prices for a split
+_RECENT_BARS = 200  # these show today's tick: a vendor may have divided older prices for a split
 
 
 class BarTableReader(TableReader):
@@ -58,7 +59,7 @@ class BarTableReader(TableReader):
             self._is_adjusted |= bool((np.abs(self._adjustment(block, prices) - 1) > 0).any())
             if ts.max() > self._latest_ts:
                 latest = prices[np.argsort(ts)[-_RECENT_BARS:]]
-                self._latest_ts, self.printed_tick_nanos = ts.max(), int(np.gcd.reduce(latest[latest != MISSING]))
+                self._latest_ts, self.printed_tick_nanos = ts.max(), snap_tick_nanos(latest[latest != MISSING])
         return {"volume": self._volume(block, 0)}
 
     def decode_block(self, block: RowBlock, size_decimals: int) -> Rows:
@@ -147,6 +148,8 @@ def bar_events(chunks: Iterable[Rows], period: Period, gap_ns: int | None, stats
         rejected = period.outside(ts - 1)  # the bar that closes at 16:00 is within hours that end then
         rejected["repeated_time"] = ts == lag(ts, last_ts)
         rejected["empty_bar"] = (bars[:, :VOLUME] == MISSING).any(axis=1)
+        is_outside = rejected["outside_dates"] | rejected.get("outside_hours", False) | rejected["repeated_time"]
+        stats.blank_bars += int(np.count_nonzero(~is_outside & (bars[:, :VOLUME] == MISSING).all(axis=1)))
         keep = stats.drop_faulty(np.ones(len(ts), dtype=bool), rejected)
         if np.count_nonzero(rejected["repeated_time"]) > max(len(ts) / 4, 5):
             raise LeadlineError(

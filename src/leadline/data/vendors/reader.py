@@ -61,6 +61,7 @@ class Reader(ABC):
     is_sortable = False  # if so, each row stands alone, and its place in the file says nothing of when it was known
     is_aggregated = False  # if so, one of its trades stands for several, and a file of single trades is preferred
     printed_tick_nanos = 0  # where prices are adjusted for splits and dividends, the tick that they were printed on
+    side_files: tuple[InputFile, ...] = ()  # these hold no records, but decide what the records mean
     has_sizes = True  # if not, every quoted level is given a size of 1
     is_incremental = False  # if so, the book at any time depends on all earlier files
 
@@ -71,6 +72,7 @@ class Reader(ABC):
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.books: list[BookKey] = []
+        self.daily_ids: set[BookKey] = set()  # books known only by an id that may mean another the next day
         self._index_of_book: dict[BookKey, int] = {}
 
     @property

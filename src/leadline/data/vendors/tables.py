@@ -131,16 +131,19 @@ class LevelTableReader(TableReader):
 
     def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
         super().__init__(table, layout, config)
-        self.has_sizes = "bid_size 1" in layout.columns
         self.is_sortable = layout.time_name != "localtimestamp"  # a recorder's rows are in the order of receipt
-        self.scan_columns = ("bid_price 1",) if layout.depth == 1 else ()
-        self._has_lists = False
-        self.schema = f"mbp-{layout.depth}" + ("" if self.has_sizes else " without sizes")
+        self.scan_columns = ("bid_price 1", "bid_size 1", "ask_size 1")
+        self._has_lists = self.has_sizes = False  # columns of sizes may be there, and all be empty or 0
+        self.schema = "levels"
 
     def scan_block(self, block: RowBlock, ts: Ints) -> Rows:
-        if "bid_price 1" in block and not self._has_lists and holds_lists(block, "bid_price 1"):
-            self._has_lists, self.schema = True, f"mbp-{LEVELS}"
-            self.has_sizes = self.has_sizes or len(list_items(block, "bid_price 1", 1)[0]) == 2
+        if not self.has_sizes:
+            self._has_lists |= holds_lists(block, "bid_price 1")
+            block = _unpack_lists(block) if self._has_lists else block
+            sizes = (block.parse(name, DECIMALS) for name in ("bid_size 1", "ask_size 1") if name in block)
+            self.has_sizes = any(bad_row >= 0 or (~np.isin(size, (0, MISSING))).any() for size, bad_row in sizes)
+            depth = LEVELS if self._has_lists else self.layout.depth
+            self.schema = f"{depth}-level book" + ("" if self.has_sizes else " without sizes")
         return {}
 
     def decode_block(self, block: RowBlock, size_decimals: int) -> Rows:

@@ -139,6 +139,5 @@ def describe(path: str, header: Sequence[str], first_record: Sequence[str]) -> V
 
 
 def _fits_record(entry: VendorTable, cells: Sequence[str]) -> bool:
-    return len(cells) < 20 and bool(
-        re.fullmatch(entry.record, ",".join(cell.replace(",", ".") for cell in cells if cell))
-    )
+    record = ",".join(cell.replace(",", ".").removesuffix(".0") for cell in cells[:20])
+    return bool(re.fullmatch(entry.record, record.rstrip(",")))
