@@ -62,6 +62,7 @@ class Reader(ABC):
     is_aggregated = False  # if so, one of its trades stands for several, and a file of single trades is preferred
     printed_tick_nanos = 0  # where prices are adjusted for splits and dividends, the tick that they were printed on
     side_files: tuple[InputFile, ...] = ()  # these hold no records, but decide what the records mean
+    cache_key = ""  # what else decides how the files are read, besides their names, contents and the settings
     has_sizes = True  # if not, every quoted level is given a size of 1
     is_incremental = False  # if so, the book at any time depends on all earlier files
 

@@ -41,6 +41,7 @@ class TableReader(Reader):
         self._table, self.layout = table, layout
         self._parse_time = TimeParser(config, blocks=lambda: self._blocks(("time", "date", "symbol")))
         self._parse_exchange_time = TimeParser(config.model_copy(update={"columns": ColumnsConfig()}), "exchange_time")
+        self.cache_key = repr(layout.vendor)  # which may come from the names of folders
         self.fixed_point = bool(config.data.fixed_point)
         self.is_databento = layout.time_name in ("tsrecv", "tsevent") or "rtype" in layout.columns
 
