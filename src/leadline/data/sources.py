@@ -62,9 +62,9 @@ def _csv(source: InputFile, head: bytes, config: ReadConfig) -> CsvFile | None:
     def is_record(cells: list[str]) -> bool:
         nonlocal has_other_header
         if not prices:
-            is_known = is_known_record(cells)
-            has_other_header |= not is_known and sum(bool(re.match(r"[^-\d]", cell)) for cell in cells) > 3
-            return is_known and not has_other_header
+            is_known = is_known_record(cells, is_below_header=has_other_header)
+            has_other_header |= sum(bool(re.match(r"[^-\d]", cell)) for cell in cells) > 3
+            return is_known
         return not names and is_wide_enough(cells) and any(re.fullmatch(_NUMBER, cells[index]) for index in prices)
 
     return CsvFile.open(source, head, config.data.decimal, is_header, is_record)
@@ -159,16 +159,18 @@ def _open_table(table: tables.Table, config: ReadConfig) -> Iterator[Reader]:
     is_headless = isinstance(table, CsvFile) and not table.header_line
     by_shape = is_headless and not (config.columns.close or config.columns.bid_price)
     path = str(table.inputs[0].path.absolute() / (table.inputs[0].member or "")) if table.inputs else ""
-    vendor = describe(path, () if is_headless else header, header if by_shape else ())
-    header = vendor.header.split(",")[: len(header)] if vendor.header else header
+    record = header if by_shape else []
+    if names := describe(path, (), record).header:
+        header = names.split(",")[: len(header)]
+    vendor = describe(path, header, record)
     defaults = {name: value for name, value in vendor.settings.items() if getattr(config.data, name) is None}
     config = config.model_copy(update={"data": config.data.model_copy(update=defaults)})
 
     for ticker in dict.fromkeys(filter(None, table.tickers)) or [""]:
         others = {index for index, owner in enumerate(table.tickers) if owner not in (ticker, "")}
-        names = ["other" if index in others else name for index, name in enumerate(header)]
+        shown = ["other" if index in others else name for index, name in enumerate(header)]
         known = replace(vendor, symbol=ticker or vendor.symbol)
-        layout = columns.find_layout(names, config.columns, known, file_name, str(table))
+        layout = columns.find_layout(shown, config.columns, known, file_name, str(table))
         if layout.content == "unused":
             yield UnusedFile(table.inputs, layout.holds)
         elif layout.content == "levels" and not {"action", "rtype"} & set(layout.columns):

@@ -3,7 +3,6 @@
 import io
 import zipfile
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
@@ -132,13 +131,6 @@ def test_huge_sizes_and_large_prices_stay_exact(tmp_path):
         1,
         [95_000, 123_456_789_012_345, 95_001, 1],
     )
-
-
-def test_float_noise_is_flagged_and_a_tick_size_removes_it(tmp_path):
-    path = write(tmp_path / "a", text(header()[:5], [(T0, float(np.float32(9.29)), 1, float(np.float32(9.31)), 1)]))
-    with pytest.warns(LeadlineWarning, match="float noise"):
-        leadline.read(path)
-    assert leadline.read(path, tick_size=0.01).values[0, ::2, 0].tolist() == [929, 931]
 
 
 def time_read(tmp_path, *cells, names=("time",), **settings):

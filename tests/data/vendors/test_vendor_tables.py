@@ -255,3 +255,56 @@ def test_damaged_first_record_is_not_taken_for_a_title(read):
     damaged, sound = klines()
     with pytest.raises(LeadlineError, match="line 2, column open: '#DIV/0!'"):
         read("X.csv", ["My klines", damaged.replace("10.5", "#DIV/0!", 1), sound])
+
+
+def test_ctps_own_order_of_columns_is_known_under_a_chinese_header(tmp_path):
+    header = ",".join(["交易日", "合约代码", *["申买价一"] * 42])
+    row = ["20240301", "ag2406", "", "", *[0] * 16, "09:00:00", 500, 10, 1, 11, 2, *[0] * 17, "20240301"]
+    market = leadline.read(write(tmp_path / "a.csv", f"{header}\n{','.join(map(str, row))}\n".encode("gbk")))
+    assert (market.symbol, market.mid.tolist(), times(market)) == ("ag2406", [10.5], ["2024-03-01T01:00:00.500"])
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        f"instrument_name,trade_id,side,price,size,created_time,source\nBTC-USDT,1,sell,10.25,3,{MS + 50},0\n",
+        f"trade_id/撮合id,side/交易方向,size/数量,price/价格,created_time/成交时间\n1,SELL,3,10.25,{MS + 50}\n",
+        f"1,SELL,3,10.25,{MS + 50}\n",
+    ],
+)
+def test_okxs_trades_join_their_book(tmp_path, lines):
+    write(tmp_path / "BTC-USDT-trades-2024-03-01.csv", lines.encode("gbk"))
+    write(
+        tmp_path / "book.csv",
+        f"time,symbol,bid,bid_size,ask,ask_size\n{MS},BTC-USDT,10,1,11,1\n{MS + 99},BTC-USDT,10,2,11,1\n",
+    )
+    trades = leadline.read(tmp_path).trades
+    assert (trades.size.tolist(), trades.side.tolist()) == ([3], [-1])
+
+
+def test_polygons_trades_have_no_side_and_those_reported_off_the_exchanges_are_dropped(read):
+    quotes = [
+        "ticker,ask_exchange,ask_price,ask_size,bid_exchange,bid_price,bid_size,participant_timestamp,sip_timestamp"
+    ]
+    quotes += [f"A,{venue},11,{venue},8,10,1,{T0},{T0 + venue}" for venue in (4, 12)]
+    trades = ["ticker,exchange,price,sip_timestamp,size,trf_id", f"A,12,11,{T0 + 5},3,0", f"A,4,10,{T0 + 6},900,202"]
+    market = read("quotes_v1/2024-03-01.csv", quotes, "trades_v1/2024-03-01.csv", trades)
+    assert ((market.ts - T0).tolist(), market.trades.size.tolist(), market.trades.side.tolist()) == ([4, 12], [3], [0])
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("ES 03-24.Last.txt", ["20240301 143000 5000000;10;10;11;2"]),
+        ("DAT_ASCII_EURUSD_T_202403.csv", ["20240301 093000500,10,11,0"]),
+        (
+            "a.csv",
+            ["time,tickAttribBidAsk,priceBid,priceAsk,sizeBid,sizeAsk", "2024-03-01 14:30:00.5+00:00,x,10,11,1,2"],
+        ),
+        ("a.csv", ["time,bid,ask,last,volume,time_msc,flags", f"{MS // 1000},10,11,0,0,{MS + 500},6"]),
+        ("a.csv", ["Local time,Ask,Bid,AskVolume,BidVolume", "01.03.2024 17:30:00.500 GMT+0300,11,10,1,1"]),
+    ],
+)
+def test_ticks_have_their_quote_and_their_time(read, name, lines):
+    market = read(name, lines)
+    assert (market.mid.tolist(), times(market)) == ([10.5], ["2024-03-01T14:30:00.500"])

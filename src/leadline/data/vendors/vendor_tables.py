@@ -15,6 +15,7 @@ class VendorTable:
     path: str = ""  # a pattern. Its groups, joined, are the symbol, except for one named `minutes`.
     has: str = ""  # normalised names of columns
     record: str = ""  # a pattern for the first record of a table with no header, with commas between its cells
+    is_unmistakable: bool = False  # if so, the record counts even below a header that is not understood
 
     header: str = ""  # the names of such a table's columns
     columns: Mapping[str, str] = field(default_factory=dict)  # a normalised name for each role, or "" for none
@@ -30,6 +31,13 @@ _OHLC = ",".join([_NUMBER] * 4)
 _BINANCE_FILE = r"-(?:\d+(?:[smhdw]|mo)|trades|aggTrades|bookTicker)-\d{4}-\d\d[^/]*(?:(?<=\.zip)/[^/]*)?$"
 _KLINES = "open_time,open,high,low,close,volume,close_time,quote_volume,count,taker_volume,taker_quote_volume,ignore"
 _AGG_TRADES = "agg_trade_id,price,quantity,first_trade_id,last_trade_id,transact_time,is_buyer_maker,is_best_match"
+_CTP = ",".join(
+    [
+        *("TradingDay", "InstrumentID", *["other"] * 18, "UpdateTime", "UpdateMillisec"),
+        *(f"{part}{level}" for level in range(1, 6) for part in ("BidPrice", "BidVolume", "AskPrice", "AskVolume")),
+        *("AveragePrice", "ActionDay"),
+    ]
+)
 _BEST_QUOTE = {"bid_price": "bestbid", "ask_price": "bestask"}
 
 VENDOR_TABLES = (
@@ -63,9 +71,13 @@ VENDOR_TABLES = (
         | {"time_offset": "updatemillisec", "symbol": "instrumentid", "instrument_id": ""},
         settings={"timezone": "Asia/Shanghai"},
     ),
+    VendorTable(
+        record=r"\d{8},\w[^,]*(,[^,]*){18},\d\d?:\d\d:\d\d,\d+(,[^,]*){21},\d{8}", header=_CTP, is_unmistakable=True
+    ),
     VendorTable("CTP", has="actionday updatetime updatemillisec", columns={"date": "actionday"}),
     VendorTable("Dukascopy", has="gmttime", settings={"day_first": True}),
     VendorTable("Dukascopy", has="localtime ask bid askvolume bidvolume", settings={"day_first": True}),
+    VendorTable("Dukascopy", has="localtime open high low close volume", settings={"day_first": True}),
     VendorTable(
         "IBKR",
         has="pricebid priceask sizebid sizeask",
@@ -97,6 +109,8 @@ VENDOR_TABLES = (
     VendorTable(path=r"\.(?:Last|Bid|Ask)\.txt", record=r"\d{8} \d{6}.*", settings={"bar_stamp": "close"}),
     VendorTable("HistData", path=r"DAT_(?:ASCII|MT)_([A-Z0-9]+)_(?:M1|T)_[^/]*$", settings={"timezone": "Etc/GMT+5"}),
     VendorTable(record=rf"\d{{8}} \d{{9}},{_NUMBER},{_NUMBER},\d+", header="time,bid,ask,volume"),
+    VendorTable("OKX", path=r"/([A-Z0-9]+-[A-Z]+(?:-SWAP|-\d{6})?)-(?:(?:agg)?trades|candlesticks)-\d{4}-\d\d[^/]*$"),
+    VendorTable("OKX", record=rf"\d+,(?i:buy|sell),{_NUMBER},{_NUMBER},{_COUNT}", header="id,side,size,price,time"),
     VendorTable("Polygon", has="windowstart", columns={"time": "windowstart"}, settings={"bar_stamp": "open"}),
     VendorTable(path="/minute_aggs", has="windowstart", settings={"bar_interval": "1min"}),
     VendorTable("Polygon", has="siptimestamp", columns={"time": "siptimestamp"}),
@@ -110,8 +124,9 @@ VENDOR_TABLES = (
 )
 
 
-def is_known_record(cells: Sequence[str]) -> bool:
-    return any(entry.header and _fits_record(entry, cells) for entry in VENDOR_TABLES)
+def is_known_record(cells: Sequence[str], *, is_below_header: bool) -> bool:
+    entries = (entry for entry in VENDOR_TABLES if entry.header and (entry.is_unmistakable or not is_below_header))
+    return any(_fits_record(entry, cells) for entry in entries)
 
 
 def describe(path: str, header: Sequence[str], first_record: Sequence[str]) -> VendorTable:
@@ -139,5 +154,5 @@ def describe(path: str, header: Sequence[str], first_record: Sequence[str]) -> V
 
 
 def _fits_record(entry: VendorTable, cells: Sequence[str]) -> bool:
-    record = ",".join(cell.replace(",", ".").removesuffix(".0") for cell in cells[:20])
+    record = ",".join(cell.replace(",", ".").removesuffix(".0") for cell in cells[:50])
     return bool(re.fullmatch(entry.record, record.rstrip(",")))
