@@ -11,6 +11,7 @@ from leadline.data.io.files import InputFile, find_files
 from leadline.data.io.row_block import ArrowTable, is_table
 from leadline.data.io.text import CsvFile, first_lines, line_blocks, normalise_name
 from leadline.data.vendors import FEEDS, bars, columns, databento, databento_tables, lobster, tables, tardis
+from leadline.data.vendors.databento_json import json_table
 from leadline.data.vendors.reader import Reader, UnusedFile
 from leadline.data.vendors.vendor_tables import describe, is_known_record
 from leadline.runtime.messages import LeadlineError, note
@@ -37,7 +38,7 @@ def _feather(source: InputFile, head: bytes, config: ReadConfig) -> ArrowTable |
 
 
 def _json_export(source: InputFile, head: bytes, config: ReadConfig) -> ArrowTable | None:
-    return databento_tables.json_table(source, head)
+    return json_table(source, head)
 
 
 def _csv(source: InputFile, head: bytes, config: ReadConfig) -> CsvFile | None:
@@ -78,6 +79,7 @@ _OPENERS: dict[Callable[[InputFile, bytes, ReadConfig], Opened | None], tuple[st
     _feather: ("feather",),
     _json_export: ("json",),
     **{opener: (name,) for name, opener in FEEDS.items()},
+    lobster.open_named_half: ("lobster",),
     _csv: ("csv", "tardis", "binance", "bybit", "okx", "kraken"),
     lobster.open_half: ("lobster",),
 }
@@ -173,12 +175,9 @@ def _open_table(table: tables.Table, config: ReadConfig) -> Iterator[Reader]:
         layout = columns.find_layout(shown, config.columns, known, file_name, str(table))
         if layout.content == "unused":
             yield UnusedFile(table.inputs, layout.holds)
-        elif layout.content == "levels" and not {"action", "rtype"} & set(layout.columns):
-            yield tables.LevelTableReader(table, layout, config)
         else:
-            yield databento_tables.open_export(table, layout, config) or _TABLE_READERS[layout.content](
-                table, layout, config
-            )
+            export = databento_tables.open_export(table, layout, config)
+            yield export or _TABLE_READERS[layout.content](table, layout, config)
 
 
 def _name_files(readers: Sequence[Reader]) -> None:

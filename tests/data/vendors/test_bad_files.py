@@ -34,7 +34,7 @@ REFUSED = {
     "dbn header only": (dbn_bytes([]), "no records"),
     "cut dbn header": (DBN[:60], "header is corrupt or cut off"),
     "future dbn": (spliced(DBN, 3, b"\x09"), "cannot read the DBN header"),
-    "no book": (dbn_bytes([], "status"), "schema is status"),
+    "no book": (dbn_bytes([], "status"), "holds only status"),
     "corrupt record": (spliced(DBN, len(DBN) - 3680, b"\xff" * 40), f"byte {len(DBN) - 3680:,} is corrupt"),
     "corrupt gzip": (spliced(gzip.compress(CSV), -8, b"1234"), "compressed data is corrupt"),
     "corrupt zstd": (spliced(zstandard.compress(DBN), 9, b"\xff" * 99), "corrupt"),

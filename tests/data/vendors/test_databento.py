@@ -87,7 +87,7 @@ def test_dropped_updates_are_counted_by_reason(read):
     market = read([bid(0, 5), bid(1, 5), *faulty, bid(5, 6), trade(6, 1, flags=0)])
     assert best_bid_sizes(market) == [5, 6]
     assert market.dropped == dict.fromkeys(
-        ["unchanged", "one_sided", "crossed", "levels_out_of_order", "unfinished_update"], 1
+        ["unchanged", "one_sided", "locked", "levels_out_of_order", "unfinished_update"], 1
     )
 
 

@@ -112,7 +112,7 @@ REFUSALS = {
     r"frag": "DBN fragment",
     r"definition": "only definitions",
     r"trades": "only trades",
-    r"imbalance|statistics|status": "holds no book and no bars",
+    r"imbalance|statistics|status": "no book or bars",
     r"test_data\.ohlcv-1d": "holds no records",
     r"test_data\.mbo|deribit": "no update leaves a two-sided",
     r"20240809|nexousdt_2024072[45]": "no snapshot",

@@ -1,11 +1,8 @@
 """Databento: the layout of DBN versions 1 to 3, its reader, and the rules that turn its records into book updates."""
 
-import datetime
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import databento_dbn
@@ -16,16 +13,17 @@ from leadline.data.config import ReadConfig
 from leadline.data.events import ReadStats, Updates, any_in_update, update_of_row
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import SizeOverflowError
-from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, NANO, BookKey, Ints, Mask, Trades
-from leadline.data.vendors.reader import Reader, RowFilter, Rows, lag, lead, take, whole_updates
+from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, NANO, Ints, Mask, Trades
+from leadline.data.vendors.databento_records import Run, decoder_errors, read_metadata, record_runs
+from leadline.data.vendors.databento_symbols import SymbolMap, book_of, find_symbology, header_symbols
+from leadline.data.vendors.reader import Reader, RowFilter, Rows, UnusedFile, lag, lead, take, whole_updates
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
 
-MBP_10 = 0x0A
+MBP_10, _STATUS, _DEFINITION, _SYMBOL_MAPPING = 0x0A, 0x12, 0x13, 0x16
 BAR_INTERVAL_NS = {0x20: NANO, 0x21: 60 * NANO, 0x22: 3600 * NANO, 0x23: DAY_NS, 0x24: DAY_NS}  # by record type
-_KNOWN_TYPES = {int(rtype) for rtype in databento_dbn.RType.variants()}
-_READ_BYTES, _BLOCK_BYTES = 128 << 10, 4 << 20
-_MAX_METADATA_BYTES = 1 << 30
+CONSOLIDATED = "cmbp-1", "tcbbo", "cbbo-1s", "cbbo-1m"
+_BLOCK_BYTES = _SAMPLE_BYTES = 4 << 20
 F_LAST, F_SNAPSHOT, F_MAYBE_BAD_BOOK = 128, 32, 4
 ACTIONS, SIDES = b"ACMRTFN", b"ABN"
 _IS_ACTION, _IS_SIDE = (np.isin(np.arange(256), list(codes)) for codes in (ACTIONS, SIDES))
@@ -43,8 +41,17 @@ _MBP_1 = np.dtype([*_TRADE_FIELDS, ("levels", _LEVEL, (1,))])
 _LEVELS_OFFSET = np.dtype(_TRADE_FIELDS).itemsize
 _MBO = np.dtype([*_HEADER, ("order_id", "<i8"), *_ORDER, ("flags", "u1"), ("channel", "u1"), *_ACTION, *_TIMES])
 _BAR = np.dtype([*_HEADER, ("prices", "<i8", 4), ("volume", "<u8")])
+_STATUS_FIELDS = [
+    *_HEADER,
+    ("ts_recv", "<i8"),
+    ("action", "<u2"),
+    ("cause", "V4"),
+    ("is_trading", "u1"),
+    ("rest", "V9"),
+]
+_SAMPLED = {"cbbo-1s": 192, "bbo-1s": 195, "cbbo-1m": 193, "bbo-1m": 196}
 
-# Each schema's layout, and its record types. Sampled quotes have MBP-1's layout, with some fields unused.
+# Each schema's layout and record types, its own first. Sampled quotes have MBP-1's layout, with some fields unused.
 SCHEMAS: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
     "mbo": (_MBO, (0xA0,)),
     "mbp-10": (np.dtype([*_TRADE_FIELDS, ("levels", _LEVEL, (LEVELS,))]), (MBP_10,)),
@@ -52,79 +59,73 @@ SCHEMAS: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
     "cmbp-1": (_MBP_1, (0xB1,)),
     "tbbo": (_MBP_1, (0x01, 0xC5)),
     "tcbbo": (_MBP_1, (0xC2,)),
-    **dict.fromkeys(("bbo-1s", "bbo-1m", "cbbo-1s", "cbbo-1m"), (_MBP_1, (192, 193, 195, 196))),
+    **{name: (_MBP_1, (rtype, *_SAMPLED.values())) for name, rtype in _SAMPLED.items()},
     **{f"ohlcv-{name}": (_BAR, (0x20 + index, 0x11)) for index, name in enumerate(("1s", "1m", "1h", "1d", "eod"))},
     "trades": (np.dtype(_TRADE_FIELDS), (0x00,)),
+    "status": (np.dtype(_STATUS_FIELDS), (_STATUS,)),
 }
+# The schema of each record type, richest first. TBBO may also have MBP-1's type.
+SCHEMA_OF_RTYPE = {rtypes[0]: name for name, (_, rtypes) in SCHEMAS.items() if name != "tbbo"} | {0xC5: "tbbo"}
 
 
 def open_dbn(source: InputFile, head: bytes, config: ReadConfig) -> Reader | None:
     if not (head.startswith(b"DBN") and head[3:4] < b" "):  # the fourth byte is the version
         return None
-    metadata, start = _read_metadata(source)
+    metadata, start = read_metadata(source)
     schema = _infer_schema(source, start) if metadata.schema is None else str(metadata.schema)
     if schema == "definition":
         return DefinitionReader((source,), partial(_read_definitions, source))
     if schema not in SCHEMAS:
-        raise LeadlineError(f"{source}: the schema is {schema}, which holds no book and no bars.")
+        return UnusedFile((source,), f"Databento {schema}")
     return DbnReader(source, metadata, start, schema)
 
 
-def _read_metadata(source: InputFile) -> tuple[databento_dbn.Metadata, int]:
-    """Return the metadata, and the position of the first record."""
-    data, end = bytearray(), 8
-    for block in source.blocks(1 << 16):
-        data += block
-        end = 8 + int.from_bytes(data[4:8], "little")
-        if len(data) >= end or end > _MAX_METADATA_BYTES:
-            break
-    if len(data) < end:
-        raise LeadlineError(f"{source}: the DBN header is corrupt or cut off. Download the file again.")
-    with _decoder_errors(source):
-        return databento_dbn.Metadata.decode(bytes(data[:end])), end
-
-
-@contextmanager
-def _decoder_errors(source: InputFile) -> Iterator[None]:
-    try:
-        yield
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # a panic in the vendor's decoder is not an Exception
-        raise LeadlineError(f"{source}: cannot read the DBN header or records ({error}). Download it again.") from error
-
-
 def _infer_schema(source: InputFile, start: int) -> str:
-    """Return the richest schema among the first records of a live capture, whose header names none."""
-    data = next(source.blocks(start + _BLOCK_BYTES))
-    offset, seen = start, set()
-    while offset + 2 <= len(data) and data[offset]:
-        seen.add(data[offset + 1])
-        offset += 4 * data[offset]
-    return next((name for name, (_, rtypes) in SCHEMAS.items() if rtypes[0] in seen), "mixed")
+    """Returns the richest schema of a live capture, whose header names none, going by where its prices begin."""
+    seen, has_quotes, priced_blocks = set[int](), False, 0
+    for runs in record_runs(source, start, {}, _SAMPLE_BYTES):
+        seen.update(int(run[0, 1]) for run in runs)
+        has_quotes = has_quotes or any((run[:, 28:29] != _TRADE).any() for run in runs if run[0, 1] == 0x01)
+        priced_blocks += any(SCHEMA_OF_RTYPE.get(rtype) not in (None, "trades", "status") for rtype in seen)
+        if priced_blocks == 2:
+            break
+    others = "definition" if _DEFINITION in seen else "records of other kinds"
+    schema = next((name for rtype, name in SCHEMA_OF_RTYPE.items() if rtype in seen), others)
+    return "tbbo" if schema == "mbp-1" and not has_quotes else schema
 
 
 class DbnReader(Reader):
     def __init__(self, source: InputFile, metadata: databento_dbn.Metadata, start: int, schema: str) -> None:
         super().__init__((source,), str(source))
         self._source, self._start, self._dbn_schema = source, start, schema
-        self.kind = "bars" if schema.startswith("ohlcv") else "trades" if schema == "trades" else "book"
-        self.schema = {"tcbbo": "tbbo", "cmbp-1": "mbp-1"}.get(schema, "bars" if self.kind == "bars" else schema)
+        if schema.startswith("ohlcv"):
+            self.kind = "bars"
+        elif schema in ("trades", "status"):
+            self.kind = "trades" if schema == "trades" else "status"
+        self.schema = "bars" if self.kind == "bars" else schema
         self.is_incremental = schema == "mbo"
         # A sampled quote repeats the latest trade, which says nothing of the others.
-        self.has_trades = self.kind != "bars" and "bbo-" not in schema
-        layout, self._rtypes = SCHEMAS[schema]
+        self.has_trades = self.kind in ("book", "trades") and schema not in _SAMPLED
+        self.statuses: list[Rows] = []  # those among a live capture's other records, once it is scanned
+        layout, rtypes = SCHEMAS[schema]
+        self._rtypes = rtypes if metadata.schema else rtypes[:1] + (0xC5,) * (schema == "tbbo")
         # A live capture may follow each record with the time that it was sent.
-        self._layout = np.dtype([*layout.descr, ("ts_out", "<i8")]) if metadata.ts_out else layout
-        with _decoder_errors(source):
-            self._symbols = _SymbolMap(metadata)
+        ts_out = [("ts_out", "<i8")] if metadata.ts_out else []
+        self._layout, self._status_layout = np.dtype([*layout.descr, *ts_out]), np.dtype([*_STATUS_FIELDS, *ts_out])
+        with decoder_errors(source):
+            self._symbols, is_mapped = header_symbols(metadata), bool(metadata.mappings)
+        is_single = str(metadata.stype_in) == "raw_symbol" and len(metadata.symbols) == 1 and not is_mapped
+        self._requested = metadata.symbols[0] if is_single and metadata.symbols[0] != "ALL_SYMBOLS" else ""
+        self._symbology = None if is_mapped and str(metadata.stype_in) != "instrument_id" else find_symbology(source)
+        self.side_files = (self._symbology.source,) if self._symbology else ()
 
     @property
     def format(self) -> str:
         return f"Databento DBN {self._dbn_schema}"
 
     def scan(self) -> Iterator[Rows]:
-        for records, rows in self._chunks():
+        self.statuses = []
+        for records, rows in self._chunks(self.statuses):
             if self.kind == "bars":
                 rows["volume"] = records["volume"].copy()
             elif self.has_trades:
@@ -132,11 +133,13 @@ class DbnReader(Reader):
             yield rows
 
     def decode(self, keep: RowFilter, size_decimals: int) -> Iterator[Rows]:
-        for records, rows in self._chunks():
+        for records, rows in self._chunks([]):
             kept = keep(rows)
             if not kept.all():
                 records, rows = records[kept], take(rows, kept)
-            if len(records):
+            if len(records) and self.kind == "status":
+                yield rows | _decode_statuses(records)
+            elif len(records):
                 decode = self._decode_bars if self.kind == "bars" else self._decode_records
                 yield rows | decode(records, 10**size_decimals)
 
@@ -155,7 +158,7 @@ class DbnReader(Reader):
             return {"side": _aggressor_sign(rows["side"]), "price": rows["price"], "size": rows["size"]}
         if self.has_trades:  # a sampled quote carries its last trade's time
             self.count_delays((records["ts_recv"] - records["ts_event"])[is_live(rows["flags"])])
-        has_sequence = not self._dbn_schema.startswith(("c", "tc"))  # the consolidated schemas have none
+        has_sequence = self.schema not in CONSOLIDATED
         rows["sequence"] = records["sequence"].astype(np.int64) if has_sequence else np.full(count, -1)
         rows["standalone"] = np.full(count, "bbo" in self.schema)
         if self.schema == "mbo":
@@ -175,89 +178,62 @@ class DbnReader(Reader):
             "stamps_close": np.zeros(len(records), dtype=bool),
         }
 
-    def _chunks(self) -> Iterator[tuple[NDArray[Any], Rows]]:
-        for records in self._records():
-            ts = records["ts_event" if self.kind == "bars" else "ts_recv"].copy()
-            if ts.min() < 0 or ts.max() > LATEST_NS:
-                raise LeadlineError(f"{self.name}: a record is corrupt: it has no valid time. Download it again.")
-            yield records, {"ts": ts, "book": self._book_indices(records, ts // DAY_NS)}
+    def _chunks(self, statuses: list[Rows]) -> Iterator[tuple[NDArray[Any], Rows]]:
+        """Yields the schema's records, valid until the next chunk, and their times and books. Fills `statuses` too."""
+        live_symbols, others = SymbolMap(), 0
+        sizes = {_STATUS: self._status_layout.itemsize} | dict.fromkeys(self._rtypes, self._layout.itemsize)
+        for block in record_runs(self._source, self._start, sizes, _BLOCK_BYTES):
+            for is_mapping, group in groupby(block, lambda run: run[0, 1] == _SYMBOL_MAPPING):
+                if is_mapping:  # it holds for the records after it
+                    for record in (record for run in group for record in run):
+                        live_symbols.add_message(record.tobytes())
+                    continue
+                own: list[Run] = []
+                status: list[Run] = []
+                for run in group:
+                    if (rtype := int(run[0, 1])) in sizes:
+                        (own if rtype in self._rtypes else status).append(run)
+                    else:
+                        self.dropped["other_record_type"] = others = others + len(run)
+                if status:
+                    records = _as_records(status, self._status_layout)
+                    statuses.append(self._times_and_books(records, live_symbols) | _decode_statuses(records))
+                if own:
+                    records = _as_records(own, self._layout)
+                    yield records, self._times_and_books(records, live_symbols)
 
-    def _records(self) -> Iterator[NDArray[Any]]:
-        """Yield the schema's records in chunks, each valid until the next, and count those of other types."""
-        position = others = 0  # `position` is the buffer's, in the decompressed file
-        # One buffer serves throughout: fresh memory for each block would cost more than decompressing it.
-        buffer, filled = np.empty(_BLOCK_BYTES, np.uint8), 0
-        for block in chain(self._source.blocks(_READ_BYTES), [b""]):
-            if not block or filled + len(block) > len(buffer):
-                runs, used, skipped = self._split_runs(buffer[:filled], position)
-                if skipped:
-                    others += skipped
-                    self.dropped["other_record_type"] = others
-                if runs:
-                    yield runs[0] if len(runs) == 1 else np.concatenate(runs)
-                position, rest = position + used, buffer[used:filled].copy()
-                filled = len(rest)
-                if filled + len(block) > len(buffer):
-                    buffer = np.empty(filled + len(block), np.uint8)
-                buffer[:filled] = rest
-            buffer[filled : filled + len(block)] = np.frombuffer(block, np.uint8)
-            filled += len(block)
-        self._source.truncated |= filled > 0
-
-    def _split_runs(self, data: NDArray[np.uint8], position: int) -> tuple[list[NDArray[Any]], int, int]:
-        """Return the runs of whole records, the offset of their end, and how many records were of other types."""
-        runs, skipped = [], 0
-        offset = min(max(self._start - position, 0), len(data))
-        while offset + 2 <= len(data):
-            size, rtype = 4 * int(data[offset]), int(data[offset + 1])
-            if size < 16 or rtype not in _KNOWN_TYPES or (rtype in self._rtypes and size != self._layout.itemsize):
-                at = position + offset
-                raise LeadlineError(f"{self.name}: the record at byte {at:,} is corrupt. Download it again.")
-            if offset + size > len(data):
-                break
-            if rtype in self._rtypes:
-                run = np.frombuffer(data, self._layout, (len(data) - offset) // size, offset)
-                other = (run["length"] != size // 4) | (run["rtype"] != rtype)
-                runs.append(run[: other.argmax()] if other.any() else run)
-                size = runs[-1].nbytes
-            else:
-                skipped += 1
-            offset += size
-        return runs, offset, skipped
-
-    def _book_indices(self, records: NDArray[Any], day: Ints) -> Ints:
-        """Return each record's book. Instrument ids change meaning from day to day, so the day is part of the key."""
+    def _times_and_books(self, records: NDArray[Any], live_symbols: SymbolMap) -> Rows:
+        ts = records["ts_recv" if "ts_recv" in (records.dtype.names or ()) else "ts_event"].copy()
+        if ts.min() < 0 or ts.max() > LATEST_NS:
+            raise LeadlineError(f"{self.name}: a record is corrupt: it has no valid time. Download it again.")
+        day = ts // DAY_NS  # instrument ids change meaning from day to day
         keys = (day - day.min()) << 47 ^ records["publisher_id"].astype(np.int64) << 32 ^ records["instrument_id"]
         if (keys == keys[0]).all():
             keys = keys[:1]
         _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
-        indices = []
+        # Each venue has a status of its own, also in a consolidated feed.
+        is_consolidated, indices = self.schema in CONSOLIDATED and records["rtype"][0] != _STATUS, []
         for first in firsts:
             instrument_id, publisher = str(records["instrument_id"][first]), str(records["publisher_id"][first])
-            symbol = self._symbols.symbol(instrument_id, int(day[first]))
-            indices.append(self.book_index(BookKey(symbol, instrument_id, publisher)))
-        return np.array(indices)[inverse] if len(keys) > 1 else np.full(len(records), indices[0])
+            symbol = self._symbol(instrument_id, int(day[first]), live_symbols)
+            book = book_of(self, symbol, instrument_id, publisher, is_consolidated=is_consolidated)
+            indices.append(self.book_index(book))
+        return {"ts": ts, "book": np.array(indices)[inverse] if len(keys) > 1 else np.full(len(records), indices[0])}
+
+    def _symbol(self, instrument_id: str, day: int, live_symbols: SymbolMap) -> str:
+        """Returns "" if nothing names the id. The file's own mappings hold for all its records, whatever their day."""
+        for symbols in live_symbols, self._symbols:
+            if symbol := symbols.symbol(instrument_id, day, or_nearest=True):
+                return symbol
+        return self._requested or (self._symbology.symbols.symbol(instrument_id, day) if self._symbology else "")
 
 
-class _SymbolMap:
-    """Tells which symbol an instrument id stood for on a given day."""
+def _as_records(runs: list[Run], layout: np.dtype[Any]) -> NDArray[Any]:
+    return (runs[0] if len(runs) == 1 else np.concatenate(runs)).reshape(-1).view(layout)
 
-    def __init__(self, metadata: databento_dbn.Metadata) -> None:
-        self._spans: dict[str, list[tuple[int, int, str]]] = defaultdict(list)
-        epoch, by_id = datetime.date(1970, 1, 1), str(metadata.stype_in) == "instrument_id"
-        for requested, intervals in metadata.mappings.items():
-            for interval in intervals:
-                first, stop = (interval["start_date"] - epoch).days, (interval["end_date"] - epoch).days
-                instrument_id, symbol = (requested, interval["symbol"]) if by_id else (interval["symbol"], requested)
-                self._spans[instrument_id].append((first, stop, symbol))
-        is_single = str(metadata.stype_in) == "raw_symbol" and len(metadata.symbols) == 1 and not self._spans
-        self._default = metadata.symbols[0] if is_single and metadata.symbols[0] != "ALL_SYMBOLS" else None
 
-    def symbol(self, instrument_id: str, day: int) -> str:
-        """Return the symbol of the mapping that covers `day`, or else of the nearest one."""
-        spans = self._spans.get(instrument_id, [])
-        by_distance = [(max(first - day, day + 1 - stop, 0), symbol) for first, stop, symbol in spans]
-        return min(by_distance)[1] if spans else self._default or instrument_id
+def _decode_statuses(records: NDArray[Any]) -> Rows:
+    return {name: records[name].copy() for name in ("action", "is_trading")}
 
 
 class Definition(NamedTuple):
@@ -287,7 +263,7 @@ class DefinitionReader(Reader):
 def _read_definitions(source: InputFile) -> Iterator[Definition]:
     decoder = databento_dbn.DBNDecoder()
     for block in source.blocks(1 << 20):
-        with _decoder_errors(source):
+        with decoder_errors(source):
             decoder.write(block)
             definitions = [
                 Definition(msg.raw_symbol, str(msg.instrument_id), msg.min_price_increment, msg.unit_of_measure_qty)
@@ -319,7 +295,8 @@ def book_updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: Rea
         trades = Trades(update_of_row(ends)[traded], rows["price"][traded], rows["size"][traded], sides)
         maybe_bad = any_in_update(rows["flags"] & F_MAYBE_BAD_BOOK != 0, ends)
         breaks = any_in_update(rows["cleared"] | rows["roll"], ends) | maybe_bad
-        yield Updates(rows["ts"][ends], levels, breaks, trades, {"maybe_bad_book": maybe_bad}, reader.schema == "tbbo")
+        book_precedes_trade = reader.schema in ("tbbo", "tcbbo")
+        yield Updates(rows["ts"][ends], levels, breaks, trades, {"maybe_bad_book": maybe_bad}, book_precedes_trade)
 
 
 def is_live(flags: NDArray[np.uint8]) -> Mask:
@@ -361,7 +338,9 @@ def _mark_ends(rows: Rows, gap_ns: int) -> Rows:
     snapshot_next = lead(snapshot, False)
     ends = last | ((wait_ns != 0) & ~(snapshot & snapshot_next))
     # A trade belongs with the change that it causes, which may come in a later packet.
-    continues = (lead(rows["sequence"], -1) == rows["sequence"]) & (rows["sequence"] != -1)
+    # Some datasets, such as EQUS.MINI, number every record 0.
+    sequence = rows["sequence"]
+    continues = (lead(sequence, -1) == sequence) & (sequence != -1) & ((sequence != 0) | (wait_ns == 0))
     ends = np.where((action == _TRADE) | (action == _FILL), last & ~continues, ends)
     cleared = (action == _CLEAR) & ~snapshot_next
     # Nothing reaches across a break, or on into the next snapshot.
