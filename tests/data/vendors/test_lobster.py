@@ -1,5 +1,6 @@
+import numpy as np
 import pytest
-from sample_data import write
+from sample_data import assert_same_events, read_in_small_blocks, write
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning
@@ -69,3 +70,84 @@ def test_shorter_half_is_a_cut_if_the_rows_agree_and_an_error_if_not(tmp_path):
     messages.write_text(messages.read_text().replace("1000000", "990000"))
     with pytest.raises(LeadlineError, match="not a pair"):
         leadline.read([messages, books])
+
+
+def flow(count=40):
+    """Returns rows in which each message explains its book's change."""
+    sizes = np.arange(1, count + 1) * np.where(np.arange(count) % 3 == 2, -1, 1)
+    totals = 100 + sizes.cumsum()
+    return [
+        row(34200 + index, 1 if size > 0 else 2, abs(size), bid_size=totals[index]) for index, size in enumerate(sizes)
+    ]
+
+
+def edit(path, line, change):
+    """Replaces a line, counted from 1, with the lines that `change` gives."""
+    lines = path.read_text().splitlines()
+    lines[line - 1 : line] = change(lines[line - 1])
+    path.write_text("\n".join(lines) + "\n")
+
+
+DAMAGE = {
+    "empty first cell": lambda line: [line[line.index(",") :]],
+    "word": lambda line: ["oops" + line[line.index(",") :]],
+    "cut short": lambda line: [line[:9]],
+    "blank": lambda line: [""],
+    "blank cells": lambda line: ["," * line.count(",")],
+    "commented": lambda line: ["#" + line],
+    "missing": lambda line: [],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("line", [1, 20, 38])
+@pytest.mark.parametrize("half", [0, 1], ids=["message", "orderbook"])
+def test_bad_row_never_puts_a_pair_out_of_step(tmp_path, half, line, damage):
+    pair = write_pair(tmp_path, flow())
+    edit(pair[half], line, DAMAGE[damage])
+    cause = f"line {line}, column" if damage in ("empty first cell", "word") else f"line ({line}|{line + 1}|{line + 2})"
+    with pytest.raises(LeadlineError, match=cause):
+        leadline.read(pair)
+
+
+@pytest.mark.parametrize("size", [None, 61], ids=["whole", "in small blocks"])
+def test_rows_missing_from_both_files_at_different_places_are_refused(tmp_path, monkeypatch, size):
+    if size:
+        read_in_small_blocks(monkeypatch, size)
+    pair = write_pair(tmp_path, flow())
+    edit(pair[0], 10, DAMAGE["missing"])
+    edit(pair[1], 16, DAMAGE["missing"])
+    with pytest.raises(LeadlineError, match="out of step by line 10 of the messages"):
+        leadline.read(pair, max_events=20)
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        ("Time,Type,OrderID,Size,Price,Direction", ""),
+        ("time,type,id,size,price,side", "ask_price_1,ask_size_1,bid_price_1,bid_size_1,ap2,as2,bp2,bs2"),
+        ("0,1,2,3,4,5", "0,1,2,3,4,5,6,7"),
+    ],
+)
+def test_added_headers_comments_and_blank_lines_change_nothing(tmp_path, headers):
+    pair = write_pair(tmp_path, flow())
+    expected = leadline.read(pair)
+    edit(pair[0], 9, lambda line: ["", line])
+    edit(pair[1], 20, lambda line: ["# checked", line])
+    for path, header in zip(pair, headers, strict=True):
+        path.write_text(f"{header}\n{path.read_text()}")
+    assert_same_events(leadline.read(tmp_path), expected)
+
+
+def test_pair_that_was_thinned_alike_is_read(tmp_path):
+    assert len(leadline.read(write_pair(tmp_path, flow()[::2]))) == 20
+
+
+def test_symbol_is_never_taken_from_the_request(tmp_path):
+    settings = {"data.date": "2012-06-21"}
+    pair = write_pair(tmp_path, flow(), "{}.csv")
+    with pytest.raises(LeadlineError, match="MSFT does not name an instrument"):
+        leadline.read(pair, symbol="MSFT", settings=settings)
+    assert leadline.read(pair, default_symbol="MSFT", settings=settings).symbol == "MSFT"
+    assert leadline.read(write_pair(tmp_path, flow(), "AMZN_{}_20k.csv"), settings=settings).symbol == "AMZN"
+    assert leadline.read(write_pair(tmp_path, flow()), default_symbol="MSFT").symbol == "ABC"

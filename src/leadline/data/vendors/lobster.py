@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -13,17 +14,18 @@ from leadline.data.events import ReadStats, Updates, any_in_update, forward_fill
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import CsvFile
-from leadline.data.market import ASK_PX, BID_PX, DAY_NS, DECIMALS, LEVELS, MISSING, NANO, BookKey, Ints, Mask, Trades
+from leadline.data.market import DAY_NS, DECIMALS, LEVELS, MISSING, NANO, PRICES, SIZES, BookKey, Ints, Mask, Trades
 from leadline.data.vendors.columns import MAX_LEVELS
+from leadline.data.vendors.lobster_pairing import ADD, CROSS, EXECUTION, HALT, HIDDEN, PairCheck
 from leadline.data.vendors.reader import Reader, RowFilter, Rows, last_of_run, row_count, take, whole_updates
 from leadline.data.vendors.tables import pad_levels, parse_levels
 from leadline.runtime.messages import LeadlineError
 
-ADD, EXECUTION, HIDDEN, CROSS, HALT = 1, 4, 5, 6, 7
 PRICE_DECIMALS = 5  # prices are dollars times 10,000, so this many more make units of 1e-9
 _RESUME = 10**PRICE_DECIMALS  # a halt message's price: -1 halts, 0 reopens quoting, 1 resumes trading
 _PARTNER = {"message": "orderbook", "orderbook": "message"}
 _SUFFIXES = r"(\.(csv|txt|gz|zst|bz2|xz|zip))*"
+_OWN_NAME = r"(.+)_\d{4}-\d\d-\d\d_\d+_\d+_message_\d+"  # the ticker, date, first and last millisecond, and depth
 _MESSAGE_COLUMNS = "time", "type", "order_id", "size", "price", "direction"
 _LEVEL_COLUMNS = "ask_price", "ask_size", "bid_price", "bid_size"
 _EMPTY_PRICE = 9_999_999_999 * 10**PRICE_DECIMALS  # the price of an empty level, with either sign
@@ -43,6 +45,13 @@ class Half(NamedTuple):
 def open_half(source: InputFile, head: bytes, config: ReadConfig) -> Half | None:
     table = CsvFile.open(source, head, config.data.decimal, is_record=lambda cells: _classify(cells) is not None)
     return Half(*shape, table) if table and (shape := _classify(table.header)) else None
+
+
+def open_named_half(source: InputFile, head: bytes, config: ReadConfig) -> Half | None:
+    """Opens a half whose partner lies beside it. With a header added, it would pass for a table of its own."""
+    half = open_half(source, head, config) if re.search("message|orderbook", source.name.lower()) else None
+    has_header = half and half.table.skipped_lines
+    return half if half and has_header and _find_partner(half, [], config) else None
 
 
 def _classify(cells: list[str]) -> tuple[str, int] | None:
@@ -89,13 +98,22 @@ def _find_partner(half: Half, halves: Sequence[Half], config: ReadConfig) -> Hal
     file = half.table.source
     stem = re.sub(f"{_SUFFIXES}$", "", file.name.lower())
     pattern = re.escape(stem.replace(half.kind, _PARTNER[half.kind])) + _SUFFIXES
-    files = sorted((other.table.source for other in halves), key=lambda other: other.path.parent != file.path.parent)
-    for candidate in [*files, *file.siblings()]:
-        if half.kind in stem and re.fullmatch(pattern, candidate.name.lower()):
-            partner = open_half(candidate, candidate.head(), config)
-            if partner and partner.kind != half.kind:
-                return partner
-    return None
+
+    def first_partner(files: Iterable[InputFile], *, beside: bool) -> Half | None:
+        for other in files:
+            is_named = half.kind in stem and re.fullmatch(pattern, other.name.lower())
+            if is_named and beside == (PurePath(str(other)).parent == PurePath(str(file)).parent):
+                partner = open_half(other, other.head(), config)
+                if partner and partner.kind != half.kind:
+                    return partner
+        return None
+
+    given = [other.table.source for other in halves]
+    return (
+        first_partner(given, beside=True)
+        or first_partner(file.siblings(), beside=True)
+        or first_partner(given, beside=False)
+    )
 
 
 class LobsterReader(Reader):
@@ -105,33 +123,38 @@ class LobsterReader(Reader):
     def __init__(self, messages: Half, books: Half, config: DataConfig) -> None:
         super().__init__((messages.table.source, books.table.source), str(messages.table))
         self._messages, self._books = messages, books
-        name = self.inputs[0].name
-        self.book_index(BookKey(name.split("_")[0] if "_" in name else config.symbol or name.split(".")[0]))
+        self._depth = min(len(books.table.header) // 4, LEVELS)
         self._midnight_ns = self._find_midnight_ns(config.date)
         if len(books.table.header) > 4 * MAX_LEVELS + 1:
             raise LeadlineError(f"{books.table}: there are more levels than the limit of {MAX_LEVELS:,}.")
 
     def scan(self) -> Iterator[Rows]:
+        file = self.inputs[0]
+        named = re.match(_OWN_NAME, file.name)
+        guess = re.sub(r"(?i)[-_ ]messages?(?![a-z]).*", "", file.symbol)
+        self.book_index(BookKey(named[1]) if named else BookKey(guess, guessed=True))
         return map(self._times_and_books, self._messages.blocks(["time"]))
 
     def decode(self, keep: RowFilter, size_decimals: int) -> Iterator[Rows]:
         """Yield the rows of both files side by side, up to the end of the shorter."""
         streams = self._message_rows(size_decimals), self._book_rows(size_decimals)
         pending: list[Rows] = [{}, {}]
-        adds = missing_adds = 0
+        check = PairCheck(f"{self.name} and {self.inputs[1].name}", self._depth)
         while True:
             pending = [rows if row_count(rows) else next(rest, {}) for rows, rest in zip(pending, streams, strict=True)]
             if not (common := min(map(row_count, pending))):
                 break
             rows = take(pending[0], slice(common)) | take(pending[1], slice(common))
             pending = [take(rows, slice(common, None)) for rows in pending]
-            in_book = _adds_in_book(rows)
-            adds += len(in_book)
-            missing_adds += int(np.count_nonzero(~in_book))
+            check.add(rows, rows.pop("message_line"), rows.pop("book_line"))
             if (kept := keep(rows)).any():
-                yield take(rows, kept) | {"levels": pad_levels(rows["levels"][kept])}
+                yield take(rows, kept) if not kept.all() else rows
         extra = max(row_count(rows) + sum(map(row_count, rest)) for rows, rest in zip(pending, streams, strict=True))
-        self._check_pair(adds, missing_adds, extra)
+        check.finish(extra)
+        if extra:
+            self.dropped["unpaired_row"] = extra
+            pair = " and ".join(file.name for file in self.inputs)
+            self.warnings.append(f"{pair}: one is cut off {extra:,} rows before the other. The rows of both were read.")
 
     def updates(self, chunks: Iterable[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
         was_halted = False
@@ -148,17 +171,6 @@ class LobsterReader(Reader):
             breaks = any_in_update(is_halt, ends)
             yield Updates(rows["ts"][ends], rows["levels"][ends], breaks, trades, {"halted": halted[ends]})
 
-    def _check_pair(self, adds: int, missing_adds: int, extra: int) -> None:
-        pair = " and ".join(file.name for file in self.inputs)
-        if missing_adds > adds / 20:
-            mismatch = f"{missing_adds:,} of {adds:,} new orders do not show in the book beside them"
-            if extra:
-                raise LeadlineError(f"{pair} are not a pair: their lengths differ by {extra:,} rows, and {mismatch}.")
-            self.warnings.append(f"{pair} may not be a pair: {mismatch}.")
-        elif extra:
-            self.dropped["unpaired_row"] = extra
-            self.warnings.append(f"{pair}: one is cut off {extra:,} rows before the other. The rows of both were read.")
-
     def _times_and_books(self, block: RowBlock) -> Rows:
         since_midnight = block.numbers("time", DECIMALS, required=True)
         block.reject("time", (since_midnight < 0) | (since_midnight > DAY_NS), "is not a second of the day")
@@ -170,13 +182,20 @@ class LobsterReader(Reader):
             block.reject("type", (kind < ADD) | (kind > HALT), "is not a message type from 1 to 7")
             block.reject("direction", np.abs(direction) > 1, "is not 1 or -1")
             price, size = block.numbers("price", PRICE_DECIMALS, required=True), block.sizes("size", size_decimals)
-            yield self._times_and_books(block) | {"type": kind, "price": price, "size": size, "direction": direction}
+            _require_cells(block, "size", size == 0)
+            rows = {"type": kind, "price": price, "size": size, "direction": direction, "message_line": block.lines}
+            yield self._times_and_books(block) | rows
 
     def _book_rows(self, size_decimals: int) -> Iterator[Rows]:
-        depth = min(len(self._books.table.header) // 4, LEVELS)
-        names = [f"{part} {level + 1}" for level in range(depth) for part in _LEVEL_COLUMNS]
+        names = [f"{part} {level + 1}" for level in range(self._depth) for part in _LEVEL_COLUMNS]
         for block in self._books.blocks(names):
-            yield {"levels": parse_levels(block, depth, _parse_prices, size_decimals)}
+            levels = parse_levels(block, self._depth, _parse_prices, size_decimals)
+            # A level that is not there may be left blank, but not half of one.
+            is_half = (levels[:, PRICES] == MISSING) != (levels[:, SIZES] == 0)
+            for side, level in np.argwhere(is_half.any(axis=0)):
+                for part in "price", "size":
+                    _require_cells(block, f"{('bid', 'ask')[side]}_{part} {level + 1}", is_half[:, side, level])
+            yield {"levels": pad_levels(levels), "book_line": block.lines}
 
     def _find_midnight_ns(self, date: datetime.date | None) -> int:
         name = self.inputs[0].name
@@ -199,10 +218,6 @@ def _parse_prices(block: RowBlock, name: str) -> Ints:
     return np.where(np.abs(prices) == _EMPTY_PRICE, MISSING, prices)
 
 
-def _adds_in_book(rows: Rows) -> Mask:
-    """Return whether each new order shows in the book, leaving out those deeper than the levels read."""
-    adds = take(rows, rows["type"] == ADD)
-    buys, price = adds["direction"][:, None] > 0, adds["price"][:, None]
-    side = np.where(buys, adds["levels"][:, BID_PX], adds["levels"][:, ASK_PX])
-    deeper = (side[:, -1] != MISSING) & np.where(buys, price < side, price > side)[:, -1]
-    return np.asarray((side == price).any(axis=1)[~deeper])
+def _require_cells(block: RowBlock, name: str, needed: Mask) -> None:
+    if needed.any():
+        block.where(needed).numbers(name, required=True)
