@@ -5,11 +5,22 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from sample_data import LAST, assert_same_events, bars_text, csv_text, dbn_bytes, record, ticking, write
+from sample_data import (
+    LAST,
+    assert_same_events,
+    bars_text,
+    csv_text,
+    dbn_bytes,
+    random_bars,
+    read_in_small_blocks,
+    record,
+    ticking,
+    write,
+)
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning
-from leadline.data.market import DAY_NS
+from leadline.data.market import DAY_NS, NANO
 from leadline.data.merge import read_ahead
 
 
@@ -32,15 +43,42 @@ def test_file_may_fill_a_gap_in_another(read):
     assert_same_events(read(days[0] + days[2], days[1]), read(days[0] + days[1] + days[2]))
 
 
-def test_overlap_that_is_not_a_repeat_is_flagged(read):
-    whole = ticking(9)
-    for first, second in (
-        (ticking(5), ticking(9, start=500)),
-        (whole[:2] + whole[7:], whole[1:8]),
-        (whole, ticking(5, 2000)),
-    ):
+@pytest.mark.parametrize("seed", range(20))
+def test_files_fill_each_others_holes_even_within_an_instant(read, monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    records = [record(i // 3, bids=((100.0, 1 + i),), sequence=i) for i in range(300)]
+    (a, b), (c, d), (e, f) = 20 + 90 * np.arange(3)[:, None] + [0, 30] + rng.integers(20, size=(3, 2))
+    margin = seed % 4 * 4
+    main = records[:a] + records[b:c] + records[d:e] + records[f:]
+    patches = [records[a - margin : b + margin] + records[e - margin : f + margin], records[c - margin : d]]
+    if seed % 2:
+        read_in_small_blocks(monkeypatch)
+    joined = read(*patches, main)
+    assert_same_events(joined, read(records))
+    assert joined.dropped.get("overlap", 0) == 5 * margin
+
+
+def test_scattered_missing_bars_are_filled_from_a_patch(read):
+    bars = random_bars(40)
+    files = bars_text([bar for bar in bars if bar not in bars[3::4]]), bars_text(bars[3::4])
+    with pytest.raises(LeadlineError, match=r"data\.bar_interval"):
+        read(*files)
+    assert_same_events(read(*files, settings={"data.bar_interval": "1min"}), read(bars_text(bars)))
+
+
+def test_overlap_that_is_not_a_repeat_is_flagged_and_left_out(read):
+    for first, second, records in (ticking(5), ticking(9, start=500), 10), (ticking(9), ticking(5, 2000), 9):
         with pytest.warns(LeadlineWarning, match="their records differ"):
-            read(first, second)
+            assert read(first, second).counts["records"] == records
+
+
+def test_second_recorder_fills_only_the_first_ones_outage(read):
+    def recorded(seconds, delay_ns):
+        return [record(second * NANO + delay_ns, bids=((100.0, 1 + second),)) for second in seconds]
+
+    with pytest.warns(LeadlineWarning, match="their records differ"):
+        market = read(recorded([*range(30), *range(70, 100)], 0), recorded(range(99), 5000))
+    assert market.values[:, 1, 0].tolist() == list(range(1, 101))
 
 
 def test_files_with_no_symbol_column_go_by_their_names(tmp_path):
@@ -51,13 +89,12 @@ def test_files_with_no_symbol_column_go_by_their_names(tmp_path):
     other = bars("MSFT.csv", 400, range(12))
     assert (leadline.read([late, early]).symbol, len(leadline.read([late, early]))) == ("AAPL", 12)
     assert leadline.read(tmp_path, symbol="MSFT").mid.tolist() == [400] * 12
-    assert leadline.read(other, symbol="Mine").symbol == "Mine"
-    for symbol in (None, "TSLA"):
-        with pytest.raises(LeadlineError, match="their records differ"):
-            leadline.read(tmp_path, symbol=symbol)
+    assert leadline.read(other, default_symbol="Mine").symbol == "Mine"
+    with pytest.raises(LeadlineError, match="their records differ"):
+        leadline.read(tmp_path, default_symbol="Mine")
 
 
-def test_short_file_with_its_newest_row_first_is_refused(read):
+def test_records_that_build_on_each_other_are_refused_newest_first(read):
     with pytest.raises(LeadlineError, match="oldest first"):
         read(ticking(20)[::-1])
 

@@ -3,6 +3,7 @@
 Converting surveys the files, selects an instrument, decodes in parallel, and forms the events in order.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from copy import deepcopy
@@ -20,13 +21,14 @@ from leadline.data.grid import are_noisy, noisy_lot_nanos, with_tick
 from leadline.data.halts import apply_halts
 from leadline.data.io.row_block import SizeOverflowError
 from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Instrument, Market, SourceFile, iso
-from leadline.data.merge import FileSpan, join_trades, merged_rows, spans_by_time
+from leadline.data.merge import join_trades, merged_rows
 from leadline.data.quality import is_locked_by_rounding, likely_cause, require_mostly_usable
 from leadline.data.repairs import Rounding, repair_notes
-from leadline.data.selection import Selection, known_instrument, select_instrument, survey_files, total_coverage
+from leadline.data.selection import Selection, known_instrument, select_instrument
 from leadline.data.sources import open_readers
 from leadline.data.store import MarketWriter, StoredMarket
 from leadline.data.stream_selection import select_streams
+from leadline.data.survey import FileSpan, spans_by_time, survey_files, total_coverage
 from leadline.data.vendors.bars import bar_events
 from leadline.data.vendors.reader import Reader, Rows
 from leadline.runs.settings import Config, duration_ns
@@ -48,15 +50,15 @@ def open_market(
     readers = open_readers(source, config)
     inputs = [file for reader in readers for file in reader.inputs]
     # Names count too: they can give a symbol or a date.
-    contents = sorted(
-        thread_map(lambda file: (file.name, file.symbol, file.sha256), inputs, _worker_count(config.data))
-    )
+    files = dict.fromkeys([*inputs, *(file for reader in readers for file in reader.side_files)])
+    contents = sorted(thread_map(lambda file: (file.name, file.symbol, file.sha256), files, _worker_count(config.data)))
+    contexts = sorted({(reader.inputs[0].sha256, reader.cache_key) for reader in readers if reader.inputs})
 
     build = partial(convert, readers, config.data, preferred_book)
     if not (config.cache.enabled and inputs):
         return without_cache(build)
     cache = Cache(config.cache)
-    parts = caller_fingerprint, contents, config.data.model_dump(exclude={"workers"}), config.columns
+    parts = caller_fingerprint, contents, contexts, config.data.model_dump(exclude={"workers"}), config.columns
     key = make_key(*parts)
     # The entry made with no preference serves if it holds the preferred book.
     if preferred_book and cache.instrument_of(key) != (preferred_book.symbol, preferred_book.publisher):
@@ -195,11 +197,12 @@ def _collect_diagnostics(selection: Selection, stats: ReadStats) -> None:
     for reader in (*selection.books, *selection.trades):
         stats.dropped.update(reader.dropped)
         stats.notes += reader.notes
-        stats.warnings += reader.warnings
+        stats.warnings += dict.fromkeys(reader.warnings)  # each pass over the file may add them again
         for file in reader.inputs:
             if file.truncated:
                 stats.warnings.append(f"{file.name}: the file is cut off at its end. Its whole records were read.")
-    if selection.reader.schema.startswith("mbp") and 0 < 20 * stats.counts["updates"] < stats.counts["records"]:
+    has_whole_books = re.match(r"mbp|\d+-level", selection.reader.schema)
+    if has_whole_books and 0 < 20 * stats.counts["updates"] < stats.counts["records"]:
         stats.warnings.append(
             f"{stats.counts['records']:,} rows share only {stats.counts['updates']:,} times, and each time is one "
             "event. If a finer time is in another column, name it with columns.time."

@@ -1,109 +1,26 @@
-"""Surveying which books the files hold on which days, and selecting one instrument or a future's front month."""
+"""Selecting what to read from a survey: one instrument or a future's front month, its venue and its trades."""
 
 import math
 import re
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-
-import numpy as np
 
 from leadline.data.config import DataConfig
 from leadline.data.events import ReadStats
 from leadline.data.grid import DEFAULT, FROM_DEFINITION, FROM_SETTINGS, INFERRED
 from leadline.data.io.file_names import distinctive_words, listed
-from leadline.data.market import DAY_NS, MISSING, NANO, BookKey, Instrument, Ints, MarketKind, to_nanos
+from leadline.data.market import MISSING, NANO, BookKey, Instrument, MarketKind, to_nanos
+from leadline.data.survey import Coverage, Survey, total_coverage
 from leadline.data.vendors.bars import share_interval
 from leadline.data.vendors.databento import DefinitionReader
-from leadline.data.vendors.reader import Reader, Rows, lag
-from leadline.runtime.messages import LeadlineError, progress
+from leadline.data.vendors.reader import Reader
+from leadline.runtime.messages import LeadlineError
 
-MAX_DAYS = 1 << 17  # more than int64 nanoseconds reach, so `book * MAX_DAYS + day` names a book on a day
 _MAX_LISTED = 20
 _CONTRACT = r"([A-Z0-9]{1,5}?)[FGHJKMNQUVXZ](?:20\d\d|\d{1,2})"
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """The counts and the time range of some records. `+` combines two."""
-
-    records: int = 0
-    updates: int = 0  # an upper bound
-    volume: float = 0
-    first_ts: int = MISSING
-    last_ts: int = -1
-    steps_back: int = 0  # records stamped before their book's previous one in the file
-    steps_forward: int = 0
-
-    def __add__(self, other: "Coverage") -> "Coverage":
-        totals = self.records + other.records, self.updates + other.updates, self.volume + other.volume
-        steps = self.steps_back + other.steps_back, self.steps_forward + other.steps_forward
-        return Coverage(*totals, min(self.first_ts, other.first_ts), max(self.last_ts, other.last_ts), *steps)
-
-
-Survey = dict[tuple[BookKey, int], Coverage]  # by book and UTC day
-
-
-def total_coverage(*surveys: Survey) -> Coverage:
-    return sum((coverage for survey in surveys for coverage in survey.values()), Coverage())
-
-
-def survey_files(readers: Sequence[Reader], workers: int, *, quiet: bool) -> dict[Reader, Survey]:
-    stop = threading.Event()
-    inputs = [file for reader in readers for file in reader.inputs[:1]]
-    for file in inputs:
-        file.position = 0
-    total_bytes = sum(file.size for file in inputs)
-    with ThreadPoolExecutor(workers) as pool, progress("Scanning", total_bytes, quiet=quiet) as show_progress:
-        try:
-            futures = [pool.submit(_survey_file, reader, stop) for reader in readers]
-            for future in futures:
-                while wait([future], timeout=0.2).not_done:
-                    show_progress(sum(file.position for file in inputs), "")
-                future.result()
-        finally:
-            stop.set()
-    return {reader: future.result() for reader, future in zip(readers, futures, strict=True)}
-
-
-def book_day_keys(rows: Rows) -> Ints:
-    return np.asarray(rows["book"] * MAX_DAYS + rows["ts"] // DAY_NS)
-
-
-def _survey_file(reader: Reader, stop: threading.Event) -> Survey:
-    survey: Survey = {}
-    chunks, latest_ts = reader.scan(), dict[int, int]()
-    while not stop.is_set() and (rows := next(chunks, None)):
-        keys = book_day_keys(rows)
-        order = np.argsort(keys, kind="stable")
-        starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-        ones, ts = np.ones(len(keys), np.int64), rows["ts"][order]
-        counted = ones, rows.get("ends", ones).astype(np.int64), rows.get("volume", 0 * ones).astype(np.float64)
-        steps_ns = _steps_ns(rows, latest_ts)
-        sums = [np.add.reduceat(column[order], starts) for column in counted]
-        steps = [np.add.reduceat(mask[order], starts, dtype=np.int64) for mask in (steps_ns < 0, steps_ns > 0)]
-        columns = keys[order][starts], *sums, np.minimum.reduceat(ts, starts), np.maximum.reduceat(ts, starts), *steps
-        for key, *fields in zip(*(column.tolist() for column in columns), strict=True):
-            book_day = reader.books[key // MAX_DAYS], key % MAX_DAYS
-            survey[book_day] = survey.get(book_day, Coverage()) + Coverage(*fields)
-    return survey
-
-
-def _steps_ns(rows: Rows, latest_ts: dict[int, int]) -> Ints:
-    """Returns the time from each book's previous record. `latest_ts` carries the last times to the next chunk."""
-    order = np.argsort(rows["book"], kind="stable")
-    book, ts = rows["book"][order], rows["ts"][order]
-    starts = np.flatnonzero(np.diff(book, prepend=-1))
-    previous_ts, books = lag(ts, 0), book[starts].tolist()
-    previous_ts[starts] = list(map(latest_ts.get, books, ts[starts].tolist()))
-    latest_ts.update(zip(books, ts[np.r_[starts[1:], len(ts)] - 1].tolist(), strict=True))
-    steps_ns = np.empty_like(ts)
-    steps_ns[order] = ts - previous_ts
-    return steps_ns
 
 
 @dataclass
@@ -159,7 +76,7 @@ def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferr
     _select_publisher(selection, config.publisher, preferred_book.publisher if preferred_book else "", where)
     symbols = selection.count_records(lambda book: book.symbol)
     selection.other_symbols = all_symbols - set(symbols)
-    if len(symbols) > 1 and all(_root_of(symbol) == selection.symbol for symbol in symbols):
+    if len(symbols) > 1 and all(root_of(symbol) == selection.symbol for symbol in symbols):
         _follow_front_month(selection, where)
     _require_lasting_id(selection, config.default_symbol, where)
     _require_one_contract(selection, where)
@@ -202,7 +119,7 @@ def _only_choice(symbols: Counter[str], roots: Counter[str], preferred_book: str
         return next(iter(symbols))
     # Some stocks look like contracts, as KLBN3 and KLBN4 do, but they share their "month".
     several_months = len({symbol.rstrip("0123456789") for symbol in symbols}) > 1
-    if len(roots) == 1 and several_months and all(_root_of(symbol) or _is_spread(symbol) for symbol in symbols):
+    if len(roots) == 1 and several_months and all(root_of(symbol) or _is_spread(symbol) for symbol in symbols):
         return next(iter(roots))
     return None
 
@@ -219,7 +136,7 @@ def _matching_books(books: set[BookKey], wanted: str) -> set[BookKey]:
         lambda book: book.symbol == wanted,
         lambda book: book.symbol.upper() == upper,
         lambda book: book.instrument_id == wanted,
-        lambda book: _root_of(book.symbol) == upper.removesuffix(".FUT"),
+        lambda book: root_of(book.symbol) == upper.removesuffix(".FUT"),
         lambda book: _is_named(book, wanted),
     ]
     return next(filter(None, (set(filter(test, books)) for test in tests)), set())
@@ -240,10 +157,10 @@ def _select_symbol(selection: Selection, config: DataConfig, preferred_book: str
             return
 
     symbols = selection.count_records(lambda book: book.symbol)
-    roots = selection.count_records(lambda book: _root_of(book.symbol) or "")
+    roots = selection.count_records(lambda book: root_of(book.symbol) or "")
     del roots[""]
     listing = _format_counts(symbols)
-    if len(roots) < sum(map(bool, map(_root_of, symbols))):
+    if len(roots) < sum(map(bool, map(root_of, symbols))):
         listing += f". A root follows its front month: {_format_counts(roots)}"
     if given and not (nameless or wanted or _matching_books(books, given)):
         selection.notes.append(f"The data names its instrument, so the default symbol {given} is not used.")
@@ -256,7 +173,7 @@ def _select_symbol(selection: Selection, config: DataConfig, preferred_book: str
         raise LeadlineError(f"{where}: --symbol {wanted} does not name an instrument. There are: {listing}.{naming}")
 
     names, root = {book.symbol for book in matches}, wanted.upper().removesuffix(".FUT")
-    if all(_root_of(name) == root for name in names):
+    if all(root_of(name) == root for name in names):
         selection.keep("spread", lambda book, day: not (_is_spread(book.symbol) and book.symbol.startswith(root)))
         selection.symbol = min(names) if len(names) == 1 else root
     elif len(names) > 1:
@@ -365,7 +282,7 @@ def _select_trades(selection: Selection, surveys: Mapping[Reader, Survey], defau
     def is_of_instrument(book: BookKey) -> bool:
         if not book.guessed:
             return book.symbol == selection.symbol
-        if _is_named(book, selection.symbol) or _is_named(book, _root_of(selection.symbol) or selection.symbol):
+        if _is_named(book, selection.symbol) or _is_named(book, root_of(selection.symbol) or selection.symbol):
             return True
         if not selection.other_symbols and (book.symbol in book_files or not distinctive_words(book.symbol)):
             return True
@@ -390,7 +307,7 @@ def _select_trades(selection: Selection, surveys: Mapping[Reader, Survey], defau
         selection.notes.append(f"Passed over as repeats, or as trades of another book or day: {_file_names(unused)}.")
 
 
-def _root_of(symbol: str) -> str | None:
+def root_of(symbol: str) -> str | None:
     """Return ES for the outright contract ESH4, and None for anything else."""
     match = re.fullmatch(_CONTRACT, symbol)
     return match[1] if match else None
@@ -406,7 +323,7 @@ def contract_of(book: BookKey) -> tuple[str, str]:
 
     Elsewhere a new id means nothing: some venues number their stocks anew each day.
     """
-    if book.guessed and not _root_of(book.symbol):
+    if book.guessed and not root_of(book.symbol):
         return "", ""
     is_chain = re.search(r"\.[cnv]\.\d+$", book.symbol) or book.instrument_id.startswith(f"{book.symbol} ")
     return book.symbol, book.instrument_id if is_chain else ""

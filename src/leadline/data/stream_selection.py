@@ -1,6 +1,6 @@
 """Choosing among the streams that recordings hold of one book, such as several depths or speeds."""
 
-from leadline.data.selection import Survey
+from leadline.data.survey import Survey
 from leadline.data.vendors.reader import Reader
 
 

@@ -58,7 +58,8 @@ class Reader(ABC):
     kind: Literal["book", "bars", "trades", "definitions", "status", "unused"] = "book"
     schema: str  # readers join into one market only if this is the same; final after `scan`, as `kind` is
     has_trades = False  # if so, a separate file of trades would count them twice
-    is_sortable = False  # if so, each row stands alone, and its place in the file says nothing of when it was known
+    is_sortable = False  # if so, each row stands alone
+    is_in_receive_order = False  # if so, a recorder stamped and wrote each row as it arrived
     is_aggregated = False  # if so, one of its trades stands for several, and a file of single trades is preferred
     printed_tick_nanos = 0  # where prices are adjusted for splits and dividends, the tick that they were printed on
     side_files: tuple[InputFile, ...] = ()  # these hold no records, but decide what the records mean
@@ -143,10 +144,7 @@ def whole_updates(chunks: Iterable[Rows], mark: Callable[[Rows], Rows], stats: R
         marks = mark(rows)
         cut = _last_end(marks["ends"][:-1])
         pending = take(rows, slice(cut, None))
-        if row_count(pending) > MAX_UPDATE_RECORDS:
-            raise LeadlineError(
-                f"One update has more than the limit of {MAX_UPDATE_RECORDS:,} records. Check the time column."
-            )
+        require_bounded_update(pending)
         if cut:
             yield take(rows | marks, slice(cut))
     if pending:
@@ -155,6 +153,13 @@ def whole_updates(chunks: Iterable[Rows], mark: Callable[[Rows], Rows], stats: R
         stats.dropped["unfinished_update"] += int(cut < len(marks["ends"]))
         if cut:
             yield take(pending | marks, slice(cut))
+
+
+def require_bounded_update(rows: Rows) -> None:
+    if row_count(rows) > MAX_UPDATE_RECORDS:
+        raise LeadlineError(
+            f"One update has more than the limit of {MAX_UPDATE_RECORDS:,} records. Check the time column."
+        )
 
 
 def _last_end(ends: Mask) -> int:

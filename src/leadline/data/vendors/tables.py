@@ -27,6 +27,7 @@ Table = CsvFile | ArrowTable
 _NAME_COLUMNS = "symbol", "symbol_suffix", "instrument_id", "publisher_id", "exchange", "expiry", "strike", "right"
 _TIME_COLUMNS = "time", "date", "time_offset", "trading_day"
 _AGGRESSORS = {"BUY": 1, "B": 1, "SELL": -1, "S": -1, "A": -1, "UNKNOWN": 0, "N": 0, "": 0}
+_NOT_SET = "", "0", "0.0", "FALSE", "N", "NO", "NAN", "NONE", "NULL"
 _HOUR_NS = 3600 * NANO
 
 
@@ -41,9 +42,9 @@ class TableReader(Reader):
         self._table, self.layout = table, layout
         self._parse_time = TimeParser(config, blocks=lambda: self._blocks(("time", "date", "symbol")))
         self._parse_exchange_time = TimeParser(config.model_copy(update={"columns": ColumnsConfig()}), "exchange_time")
+        self.is_in_receive_order = layout.time_name == "localtimestamp"
         self.cache_key = repr(layout.vendor)  # which may come from the names of folders
         self.fixed_point = bool(config.data.fixed_point)
-        self.is_databento = layout.time_name in ("tsrecv", "tsevent") or "rtype" in layout.columns
 
     @property
     def format(self) -> str:
@@ -130,9 +131,10 @@ def _night_session_lead_ns(block: RowBlock, ts: Ints) -> Ints:
 class LevelTableReader(TableReader):
     """Reads rows that each hold a whole book, with a column for each level or a list of them in a cell."""
 
+    is_sortable = True
+
     def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
         super().__init__(table, layout, config)
-        self.is_sortable = layout.time_name != "localtimestamp"  # a recorder's rows are in the order of receipt
         self.scan_columns = ("bid_price 1", "bid_size 1", "ask_size 1")
         self._has_lists = self.has_sizes = False  # columns of sizes may be there, and all be empty or 0
         self.schema = "levels"
@@ -148,7 +150,7 @@ class LevelTableReader(TableReader):
         return {}
 
     def decode_block(self, block: RowBlock, size_decimals: int) -> Rows:
-        rows = {"sequence": block.identifiers("update_id")} if "update_id" in block else {}
+        rows = {"update_id": block.identifiers("update_id")} if "update_id" in block else {}
         depth = LEVELS if self._has_lists else self.layout.depth
         levels = parse_levels(_unpack_lists(block) if self._has_lists else block, depth, self.prices, size_decimals)
         if not self.has_sizes:
@@ -192,10 +194,10 @@ def _with_unchanged_sides(chunks: Iterable[Rows], gap_ns: int) -> Iterator[Rows]
 
 class TradeTableReader(TableReader):
     kind = schema = "trades"
+    is_sortable = True
 
     def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
         super().__init__(table, layout, config)
-        self.is_sortable = layout.time_name != "localtimestamp"
         self.is_aggregated = "aggtradeid" in map(normalise_name, layout.header)
 
     def decode(self, keep: RowFilter, size_decimals: int) -> Iterator[Rows]:
@@ -214,9 +216,7 @@ class TradeTableReader(TableReader):
             side = block.codes("buyer_is_maker", {"TRUE": -1, "FALSE": 1, "1": -1, "0": 1})
         if "off_book" in block:
             labels, index = block.categories("off_book")
-            off_book = ~np.isin(np.char.upper(labels), ["", "0", "0.0", "FALSE", "N", "NO", "NAN", "NONE", "NULL"])[
-                index
-            ]
+            off_book = ~np.isin(np.char.upper(labels), _NOT_SET)[index]
         price, size = self.prices(block, "price"), block.sizes("size", size_decimals)
         return {"side": side.astype(np.int8), "price": price, "size": size, "off_book": off_book}
 
