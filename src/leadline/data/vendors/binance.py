@@ -1,30 +1,84 @@
-"""Binance's recorded depth and trade streams, spot and futures, with their REST snapshots."""
+"""Binance's recorded depth, quote and trade streams, spot and futures, with their REST snapshots."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
-from leadline.data.vendors.streams import JsonStreamReader, Message
+from leadline.data.market import LEVELS
+from leadline.data.vendors.messages import Feed, Message, Stream
+
+_PARTIAL_CHANNEL = re.compile(r"depth(\d+)")
+_SYMBOL = re.compile(r'"s": ?"(\w+)"')
+_EVENTS = r"depthUpdate|trade|aggTrade|bookTicker|forceOrder|\w*(kline|Ticker|PriceUpdate)"
 
 
-class BinanceReader(JsonStreamReader):
+class Binance(Feed):
     venue = "Binance"
-    signature = r'"depthUpdate"|"lastUpdateId"|"stream"\s*:\s*"\w+@'
+    signature = rf'"lastUpdateId"|"stream"\s*:\s*"(\w+@|!)|"e"\s*:\s*"({_EVENTS})"|"B"\s*:\s*"[\d.]+",\s*"a"\s*:'
 
-    def parse(self, line: dict[str, Any]) -> list[Message]:
-        data, stream = line.get("data", line), line.get("stream", "")
-        if not isinstance(data, dict):
+    def __init__(self) -> None:
+        super().__init__()
+        self._with_diffs: set[tuple[str, bool]] = set()  # a symbol, and whether it is of futures
+
+    def skips(self, line: str) -> bool:
+        """Skip the best quotes of a book that has diffs. They are most lines."""
+        symbol = "bookTicker" in line[:120] and _SYMBOL.search(line)
+        return bool(symbol and (symbol[1], '"e"' in line) in self._with_diffs)
+
+    def parse(self, line: Any) -> list[Message]:
+        data = line.get("data", line) if isinstance(line, dict) else None
+        if not isinstance(data, dict):  # a list of all tickers, or of all mark prices
             return []
-        event = data.get("e")
-        exchange_ms = int(data["E"]) if "E" in data else None
-        if "lastUpdateId" in data:
-            symbol = data.get("symbol") or stream.partition("@")[0].upper()
-            last_id = int(data["lastUpdateId"])
-            return [Message.depth(symbol, exchange_ms, "snapshot", data["bids"], data["asks"], 0, last_id)]
-        if event == "depthUpdate":
-            kind = "snapshot" if re.search(r"@depth\d", stream) else "diff"  # @depth20 sends its levels whole
+        name, _, channel = line.get("stream", "").partition("@")
+        event, time = data.get("e"), data.get("E")
+        if event in ("trade", "aggTrade"):
+            return _trade(data)
+        if event == "depthUpdate" and not channel.startswith("rpi"):  # that one adds orders that few may trade with
+            symbol, is_futures = data["s"], "pu" in data
+            stream = _depth_stream(symbol, is_futures, channel)
             ids = int(data["U"]), int(data["u"]), int(data.get("pu", -1))
-            return [Message.depth(data["s"], exchange_ms, kind, data["b"], data["a"], *ids)]
-        # Other values of X are the insurance fund's trades and the like, which never met the book.
-        if event in ("trade", "aggTrade") and data.get("X", "MARKET") == "MARKET" and float(data["q"]) > 0:
-            return [Message.trade(data["s"], exchange_ms, event, not data["m"], data["p"], data["q"])]
+            if stream.content == "books":
+                return [Message.depth(stream, time, "snapshot", data["b"], data["a"], ids)]
+            self._with_diffs.add((symbol, is_futures))
+            return [Message.depth(stream, time, "diff", data["b"], data["a"], ids)]
+        if "lastUpdateId" in data:
+            return [_snapshot(data, data.get("symbol") or name.upper(), channel)]
+        if event == "bookTicker" or (event is None and data.keys() >= {"u", "s", "b", "B", "a", "A"}):
+            stream = Stream(data["s"], _publisher(data["s"], event is not None), "bookTicker", "books", 1)
+            bid, ask = [data["b"], data["B"]], [data["a"], data["A"]]
+            return [Message.depth(stream, time, "snapshot", [bid], [ask], (0, int(data["u"]), -1))]
         return []
+
+
+def _publisher(symbol: str, is_futures: bool) -> str:
+    return "binance" if not is_futures else "binance-delivery" if "USD_" in symbol else "binance-futures"
+
+
+@lru_cache(maxsize=4096)
+def _depth_stream(symbol: str, is_futures: bool, channel: str) -> Stream:
+    if partial := _PARTIAL_CHANNEL.match(channel):
+        return Stream(symbol, _publisher(symbol, is_futures), channel, "books", int(partial[1]))
+    return Stream(symbol, _publisher(symbol, is_futures), channel or "depth", "diffs")
+
+
+def _snapshot(data: dict[str, Any], symbol: str, channel: str) -> Message:
+    """Translate a REST snapshot or spot's partial depth. Without the stream's name they differ only in their depth."""
+    bids, asks, publisher = data["bids"], data["asks"], _publisher(symbol, "E" in data)
+    if _PARTIAL_CHANNEL.match(channel):
+        stream = _depth_stream(symbol, False, channel)
+    else:
+        depth = 5 if len(bids) == len(asks) == 5 else LEVELS
+        stream = Stream(symbol, publisher, "snapshot", "snapshots", depth, publisher_is_sure=False)
+    return Message.depth(stream, data.get("E"), "snapshot", bids, asks, (0, int(data["lastUpdateId"]), -1))
+
+
+def _trade(data: dict[str, Any]) -> list[Message]:
+    size = data.get("nq", data["q"])  # nq leaves out what traded with RPI orders, which the book does not show
+    # Other values of X are the insurance fund's trades and the like, which never met the book.
+    if data.get("X", "MARKET") != "MARKET" or not float(size) > 0:
+        return []
+    symbol, event = data["s"], data["e"]
+    is_sure = "M" in data or "X" in data or "nq" in data
+    publisher = _publisher(symbol, "M" not in data)
+    stream = Stream(symbol, publisher, event, "trades" if event == "trade" else "aggregates", LEVELS, is_sure)
+    return [Message.trade(stream, data["E"], not data["m"], data["p"], size)]

@@ -7,8 +7,8 @@ import numpy as np
 from leadline.data.events import ReadStats, Updates, forward_fill
 from leadline.data.io.row_block import RowBlock
 from leadline.data.market import Ints
+from leadline.data.vendors.diffs import apply_diffs
 from leadline.data.vendors.reader import Rows, lag, last_of_run, lead, take, whole_updates
-from leadline.data.vendors.streams import apply_diffs
 from leadline.data.vendors.tables import TableReader
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <cstring>
 #include <map>
 #include <stdexcept>
@@ -49,16 +50,27 @@ struct Depth {
 // A book that is kept from changes to the sizes of its levels (L2).
 class LevelBook {
  public:
+  // Commands, which `set` takes in place of a size.
+  static constexpr int64_t kClearThrough = -1;  // removes a side's levels from its best one to `price`, inclusive
+  static constexpr int64_t kLimitDepth = -2;  // until the next clear, each update leaves at most `price` levels a side
   int64_t evicted = 0;
 
-  void clear() { depth_.clear(); }
+  void clear() {
+    depth_.clear();
+    max_depth_ = SIZE_MAX;
+  }
 
   // Sizes are absolute, and 0 removes the level.
   void set(bool is_ask, int64_t price, int64_t size) {
+    auto& side = depth_.sides[is_ask];
     if (size > 0) {
       depth_.at(is_ask, price) = {size, update_};
+    } else if (size == kClearThrough) {
+      is_ask ? side.erase(side.begin(), side.upper_bound(price)) : side.erase(side.lower_bound(price), side.end());
+    } else if (size == kLimitDepth) {
+      max_depth_ = price;
     } else {
-      depth_.sides[is_ask].erase(price);
+      side.erase(price);
     }
   }
 
@@ -71,6 +83,8 @@ class LevelBook {
       bid->second.update < ask->second.update ? bids.erase(bid) : asks.erase(ask);
       ++evicted;
     }
+    while (bids.size() > max_depth_) bids.erase(bids.begin());
+    while (asks.size() > max_depth_) asks.erase(std::prev(asks.end()));
     ++update_;
     depth_.write(out);
   }
@@ -78,6 +92,7 @@ class LevelBook {
  private:
   Depth depth_;
   int64_t update_ = 0;
+  size_t max_depth_ = SIZE_MAX;
 };
 
 // A book that is kept from order-by-order records (L3), with Databento's actions.
