@@ -1,6 +1,5 @@
 """Ctrl-C, `kill -9` and a full disk leave nothing that reads as finished, and resuming gives the same result."""
 
-import errno
 import json
 import os
 import resource
@@ -11,7 +10,7 @@ from itertools import count
 
 import pytest
 from planted import drifting_bars
-from researching import AGENT, MOMENTUM, NETWORK, flags, start, write_bars
+from researching import AGENT, MOMENTUM, NETWORK, flags, fsync_failing_after, start, write_bars
 from servers import wait_for
 
 from leadline.data.synthetic import synthetic_market, write_dbn
@@ -36,20 +35,6 @@ def file(tmp_path_factory):
 
 def result(folder):
     return (folder / "metrics.json").read_bytes()
-
-
-def fsync_failing_after(limit):
-    """Returns an `fsync` that works `limit` times, and then loses the end of a file's unsynced bytes."""
-    writes, synced_size = count(), {}
-
-    def fsync(descriptor):
-        stat = os.fstat(descriptor)
-        if next(writes) >= limit:
-            os.ftruncate(descriptor, max(stat.st_size - 5, synced_size.get(stat.st_ino, 0)))
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        synced_size[stat.st_ino] = stat.st_size
-
-    return fsync
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -197,7 +197,7 @@ def test_agent_finds_no_free_money_in_real_data(real, name):
     assert agent.metrics["verdict"] != "profitable"
 
 
-def test_force_keeps_the_old_run_until_the_new_one_has_a_checkpoint(tmp_path, monkeypatch):
+def test_force_keeps_the_old_run_when_the_new_one_is_stopped(tmp_path, monkeypatch):
     market, given = planted_bars(1000, 0), {"steps": 4, "device": "cpu", "settings": SETTINGS | TINY}
     leadline.train_agent(market, tmp_path, **given)
     before = (tmp_path / "model.safetensors").read_bytes()

@@ -1,8 +1,11 @@
 """What the tests of validation and tuning share."""
 
+import errno
 import json
+import os
 import subprocess
 import sys
+from itertools import count
 
 import numpy as np
 
@@ -49,3 +52,17 @@ def count_jobs(monkeypatch, stop_after=None):
 
     monkeypatch.setattr(jobs, "_train_and_trade", counted)
     return seen
+
+
+def fsync_failing_after(limit):
+    """Returns an `fsync` that works `limit` times, and then loses the end of a file's unsynced bytes."""
+    writes, synced_size = count(), {}
+
+    def fsync(descriptor):
+        stat = os.fstat(descriptor)
+        if next(writes) >= limit:
+            os.ftruncate(descriptor, max(stat.st_size - 5, synced_size.get(stat.st_ino, 0)))
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        synced_size[stat.st_ino] = stat.st_size
+
+    return fsync

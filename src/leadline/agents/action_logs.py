@@ -20,9 +20,10 @@ from leadline.agents.env.factory import MIN_DECISIONS, EnvFactory
 from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, PLACE_VALUES, SHORT, TradingEnv
 from leadline.agents.env.vector import Wrapper
 from leadline.data.market import Ints, Market, iso
+from leadline.runs.ownership import require_replaceable
 from leadline.runs.settings import override
 from leadline.runs.versions import ACTION_LOG
-from leadline.runtime.files import atomic_write, parsing, require_absent
+from leadline.runtime.files import atomic_write, parsing
 from leadline.runtime.messages import LeadlineError, note, warn_all
 from leadline.trading.backtest import BacktestRequest, prepare_backtest
 from leadline.trading.notices import about_trading
@@ -64,10 +65,10 @@ def actions_of(journal: Records, ts: Ints, latency_ns: int, limit: int, *, quote
     return np.column_stack([np.array([SHORT, FLAT, LONG])[np.sign(target) + 1], size, style, np.full(len(ts), _URGENT)])
 
 
-def require_writable_log(out: Path, *, force: bool) -> None:
+def require_writable_log(out: Path, *, force: bool, inputs: Sequence[object]) -> None:
     if out.suffix != ".parquet":
         raise LeadlineError(f"{out}: a log is a Parquet file, so end its name with .parquet.")
-    require_absent(out, force=force)
+    require_replaceable(out, force=force, inputs=inputs)
 
 
 def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.Table:
@@ -101,6 +102,7 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
     table = pa.table({"ts": market.ts[events[new]], **columns}, metadata={"leadline": json.dumps(metadata)})
     warn_all(notices)
     if out:
+        require_replaceable(out, force=True, sources=market.sources)
         with atomic_write(out) as file:
             pq.write_table(table, file)
     return table

@@ -106,6 +106,7 @@ class PolicyStrategy:
                 f"The agent learned on the kind of market {self.observer.kind!r}, and this one is of the kind "
                 f"{market.kind!r}. Each kind has its own features, so train an agent on this one."
             )
+        self.provenance[0].require_same_sizes(market)
 
     def _grid_notices(self, market: Market) -> list[str]:
         (run,), instrument = self.provenance, market.instrument
@@ -278,6 +279,6 @@ def load_agent(folder: RunFolder, device: torch.device) -> Agent:
         context, components = build_components(observer.names, TradingEnv.branches, config)
         network = ALGORITHMS[config.agent.algo].network_class(context, components)
     policy = make_policy(network, context, len(observer.names))
-    load_tensors(folder.model, versions.MODEL).copy_into(model_tensors(policy, observer))
+    load_tensors(folder.model, versions.MODEL).load_weights(model_tensors(policy, observer))
     metrics = cast(AgentMetrics, folder.read_metrics())
     return Agent(TrainedPolicy(policy.to(device).eval(), observer, config, Provenance.read(folder)), metrics)

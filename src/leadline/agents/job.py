@@ -22,6 +22,7 @@ from leadline.report.backtest import learning_curves
 from leadline.report.formatting import money
 from leadline.runs import versions
 from leadline.runs.folder import RunFolder, RunOutput
+from leadline.runs.ownership import require_unread
 from leadline.runs.schemas import AgentMetrics, AgentTraining
 from leadline.runs.settings import Settings, as_toml, build_config, override, read_toml
 from leadline.runs.tensors import load_tensors, save_tensors
@@ -47,6 +48,9 @@ def agent_config(settings: Settings, output: RunOutput, forecaster: RunFolder | 
         config = with_latest_tuning(config, tuning_of(forecaster))
     if config.offline.logs and not config.is_offline:
         raise LeadlineError(f"Logs are for --algo iql and transformer. {config.agent.algo.upper()} learns by acting.")
+    if output.destination:
+        run_files = forecaster.files_to_load if forecaster and not output.resume else []
+        require_unread(output.destination.files("agent"), [*config.offline.logs, *run_files])
     if config.agent.tensorboard:
         require_tensorboard(output.folder)
     return config
@@ -92,7 +96,7 @@ def train_agent(
         copied = forecaster.files_to_load if forecaster else []
         copies = {folder.forecaster / file.name: file.read_bytes() for file in copied} if folder else {}
         toml = as_toml(stored_config, without=["cache", *stored_config.costs.fees_not_given])
-        with output.writing(make_manifest(factory.observer, factory.provenance), toml, copies):
+        with output.writing(market.sources, make_manifest(factory.observer, factory.provenance), toml, copies):
             if resume_from:
                 trainer.resume(load_tensors(resume_from.checkpoint, versions.CHECKPOINT))
             trainer.run()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from leadline.data.config import ReadConfig
 from leadline.data.market import Market, require_market
-from leadline.research.registry import fetch_runs
+from leadline.research.registry import fetching
 from leadline.runs.folder import RunFolder
 from leadline.runs.settings import READ_PREFIXES, Settings, TunedName, as_mapping, build_config, merge_settings
 from leadline.runtime.messages import LeadlineError, warn
@@ -60,6 +60,13 @@ def folder_of(argument: str, path: PathLike | None) -> RunFolder | None:
     return None if path is None else RunFolder(Path(path).expanduser())
 
 
+def files_of_runs(runs: object) -> list[Path]:
+    """Returns the files of the folders in a `Models` argument."""
+    listed = runs if isinstance(runs, list | tuple) else [runs]
+    folders = [RunFolder(Path(run).expanduser()) for run in listed if isinstance(run, str | os.PathLike)]
+    return [file for folder in folders for file in folder.files("agent")]  # which include all of a forecaster's
+
+
 def load_models(runs: object, device: str) -> list["Forecaster | Agent"]:
     """Returns the models of a `Models` argument, loading stored runs. Without models, PyTorch is not imported."""
     if runs is None:
@@ -68,7 +75,7 @@ def load_models(runs: object, device: str) -> list["Forecaster | Agent"]:
     from leadline.forecast.forecaster import Forecaster, load_forecaster
     from leadline.runtime.device import choose_device
 
-    listed = fetch_runs(runs if isinstance(runs, list | tuple) else [runs])
+    listed = runs if isinstance(runs, list | tuple) else [runs]
     if wrong := [run for run in listed if not isinstance(run, Forecaster | Agent | str | os.PathLike)]:
         raise LeadlineError(f"A forecaster, an agent or a run's folder is needed, not a {type(wrong[0]).__name__}.")
     target = functools.cache(lambda: choose_device(device))  # `auto` prints its choice, so choose at most once
@@ -77,4 +84,5 @@ def load_models(runs: object, device: str) -> list["Forecaster | Agent"]:
         folder = RunFolder(Path(path).expanduser())
         return load_agent(folder, target()) if folder.kind == "agent" else load_forecaster(folder, target(), {})
 
-    return [run if isinstance(run, Forecaster | Agent) else load(run) for run in listed]
+    with fetching(listed) as fetched:
+        return [run if isinstance(run, Forecaster | Agent) else load(run) for run in fetched]

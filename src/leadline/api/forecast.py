@@ -9,7 +9,7 @@ from leadline.api import arguments
 from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
 from leadline.data.market import Market
 from leadline.features.reading import read_with_features
-from leadline.research.registry import fetch_runs, is_address
+from leadline.research.registry import fetching, is_address
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.settings import Settings
 from leadline.runtime.messages import LeadlineError
@@ -23,6 +23,7 @@ def read(
     source: object,
     *,
     symbol: str | None = None,
+    default_symbol: str | None = None,
     format: str | None = None,
     tick_size: float | None = None,
     lot_size: float | None = None,
@@ -37,8 +38,10 @@ def read(
 
     Args:
         source: A file, a glob, a folder, a list of those, or a pandas, Polars or Arrow table.
-        symbol: The instrument's name or id, or a futures root such as `ES`. Needed if there are several.
-        format: Insists on `dbn`, `csv`, `parquet`, `tardis`, `lobster`, `binance` or `bybit`. Else the content decides.
+        symbol: The instrument's name or id, or a futures root such as `ES`. It chooses among several.
+        default_symbol: The symbol for files and tables that name no instrument. They are then read as one.
+        format: Insists on `dbn`, `json`, `csv`, `parquet`, `feather`, `tardis`, `lobster`, `binance`, `bybit`, `okx`,
+            `coinbase`, `kraken` or `hftbacktest`. Otherwise the content decides.
         tick_size: The price step. By default it comes from a definition file, or is inferred from the prices.
         lot_size: The size step. By default it is inferred from the sizes.
         max_events: Stop after this many events.
@@ -54,8 +57,9 @@ def read(
     Examples:
         >>> market = leadline.read("ESH4.mbp-10.dbn.zst", tick_size=0.25, settings={"data.max_gap": "5min"})
     """
-    named = {"symbol": symbol, "format": format, "tick_size": tick_size, "lot_size": lot_size, "max_events": max_events}
-    settings = user_settings(config, settings, {"data": named | {"start": start, "end": end, "hours": hours}})
+    instrument = {"symbol": symbol, "default_symbol": default_symbol, "tick_size": tick_size, "lot_size": lot_size}
+    period = {"start": start, "end": end, "hours": hours, "max_events": max_events}
+    settings = user_settings(config, settings, {"data": {"format": format, **instrument, **period}})
     return read_with_features(source, arguments.reading_config(settings))
 
 
@@ -108,7 +112,7 @@ def train(
         raise LeadlineError(f"`init` is the folder of a run, not a {type(init).__name__}.")
     named = {"horizons": horizons, "steps": steps, "seed": seed, "init": init and os.fspath(init)}
     settings = user_settings(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
-    output = RunOutput("forecaster", folder, resume, force)
+    output = RunOutput("forecaster", folder, resume, force, [config])
     checked = forecast_config(settings, output)
     warn_of_unused_read_settings(market, settings)
     return train_forecaster(market, checked, choose_device(device), output)
@@ -130,7 +134,8 @@ def load(run: PathLike, *, device: str = "auto", registry: PathLike | None = Non
     """
     if registry is not None and not is_address(run):
         raise LeadlineError("`registry` goes with an address such as models:/NAME@ALIAS, and not with a folder.")
-    return arguments.load_models(Path(fetch_runs(run, registry)), device)[0]
+    with fetching(run, registry) as folder:
+        return arguments.load_models(Path(folder), device)[0]
 
 
 def blend(

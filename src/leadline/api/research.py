@@ -59,7 +59,9 @@ def validate(
     named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
     settings = user_settings(config, settings, named, {"walk.folds": folds, "walk.seeds": seeds})
     folder = folder_of("out", out)
-    request = ResearchRequest("validation", folder, settings, steps, seed, device, workers, ray, resume, force)
+    request = ResearchRequest(
+        "validation", folder, settings, steps, seed, device, workers, ray, resume, force, [config]
+    )
     warn_of_unused_read_settings(market, settings, trading=True)
     return run_validation(market, request)
 
@@ -124,7 +126,7 @@ def tune(
     tuning = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
     settings = user_settings(config, settings, named, {"tune": tuning})
     folder = folder_of("out", out)
-    request = ResearchRequest("study", folder, settings, steps, seed, device, workers, ray, resume, force)
+    request = ResearchRequest("study", folder, settings, steps, seed, device, workers, ray, resume, force, [config])
     from leadline.research.tuning.tune import check_study, run_study
 
     warn_of_unused_read_settings(market, settings, trading=True)

@@ -10,7 +10,7 @@ import pyarrow
 from leadline.api import arguments
 from leadline.api.arguments import Models, PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
 from leadline.data.market import Market
-from leadline.research.registry import fetch_runs
+from leadline.research.registry import fetching
 from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Settings
 from leadline.runtime.messages import LeadlineError
@@ -79,7 +79,7 @@ def backtest(
         >>> result = leadline.backtest(market, model, taker_fee=1.25, multiplier=50, sweep={"threshold": "0:1:11"})
         >>> print(result.metrics["summary"])
     """
-    output = RunOutput("backtest", folder_of("out", out), force=force)
+    output = RunOutput("backtest", folder_of("out", out), force=force, inputs=[config, orders, positions])
     fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
     named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
@@ -185,17 +185,18 @@ def train_agent(
     from leadline.agents import job
     from leadline.runtime.device import choose_device
 
-    folder, forecaster = folder_of("out", out), folder_of("run", fetch_runs(run))
     paths = [logs] if isinstance(logs, str | os.PathLike) else logs
     if not isinstance(paths, list | tuple | None) or not all(isinstance(p, str | os.PathLike) for p in paths or ()):
         raise LeadlineError("`logs` is the path of a log, or a list of them.")
     agent = {"algo": algo, "components": components, "steps": steps, "seed": seed}
     named = {"agent": agent, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))}
     settings = user_settings(config, settings, named)
-    output = RunOutput("agent", folder, resume, force)
-    agent_config = job.agent_config(settings, output, forecaster)
-    warn_of_unused_read_settings(market, settings)
-    return job.train_agent(market, agent_config, forecaster, choose_device(device), output)
+    output = RunOutput("agent", folder_of("out", out), resume, force, [config])
+    with fetching(run) as fetched:
+        forecaster = folder_of("run", fetched)
+        agent_config = job.agent_config(settings, output, forecaster)
+        warn_of_unused_read_settings(market, settings)
+        return job.train_agent(market, agent_config, forecaster, choose_device(device), output)
 
 
 def log_actions(
@@ -235,7 +236,7 @@ def log_actions(
     from leadline.agents.action_logs import make_log, require_writable_log
 
     if path := None if out is None else Path(out).expanduser():
-        require_writable_log(path, force=force)
+        require_writable_log(path, force=force, inputs=[orders, positions, *arguments.files_of_runs(run)])
     models = arguments.load_models(run, device)
     settings = user_settings(config, settings, {"strategy.name": strategy})
     request = BacktestRequest.checked(settings, models, orders=orders, positions=positions, device=device)
@@ -274,10 +275,10 @@ def gym_env(
     from leadline.forecast.forecaster import load_forecaster
     from leadline.runtime.device import choose_device, default_precision
 
-    folder = folder_of("run", fetch_runs(run))
     settings = user_settings(config, settings)
-    agent_config = job.agent_config(settings, RunOutput("agent"), folder)
-    warn_of_unused_read_settings(market, settings, trading=True)
-    with default_precision():
+    with fetching(run) as fetched, default_precision():
+        folder = folder_of("run", fetched)
+        agent_config = job.agent_config(settings, RunOutput("agent"), folder)
+        warn_of_unused_read_settings(market, settings, trading=True)
         forecaster = load_forecaster(folder, choose_device("cpu"), {}) if folder else None
         return make_env_factory(market, agent_config, forecaster).gym_env(part)

@@ -1,5 +1,6 @@
 """The `leadline` command. Commands import what they need when they run, so that `--help` is instant."""
 
+import signal
 import sys
 import warnings
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ from typer.core import TyperGroup
 import leadline
 from leadline.cli import data, forecast, plasticity, research, runs, system, trading
 from leadline.runtime.messages import LeadlineError, LeadlineWarning, note, printable, without_passwords
+from leadline.runtime.termination import unwinding_on_sigterm
 
 
 class _RedactingGroup(TyperGroup):
@@ -63,7 +65,7 @@ def _options(version: Version = False) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with warnings.catch_warnings():
+    with unwinding_on_sigterm(lambda: sys.exit(128 + signal.SIGTERM)), warnings.catch_warnings():
         warnings.simplefilter("always", LeadlineWarning)
         warnings.showwarning = lambda message, *_, **__: print(printable(f"Warning: {message}"), file=sys.stderr)
         try:

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from leadline.cli import options
 from leadline.cli.options import CommandSettings, Device, Files, Force, Json, Resume, Run, out_option
 from leadline.cli.printing import print_backtest, print_json, print_run, print_scores
-from leadline.runtime.files import atomic_write, require_absent
+from leadline.runs.ownership import require_replaceable
+from leadline.runtime.files import atomic_write
 from leadline.runtime.messages import LeadlineError, print_lines
 
 _DEMO_EVENTS = 200_000
@@ -20,6 +21,7 @@ _BLEND_HELP = "The runs, and the files that they were trained on."
 @options.with_settings(options.FORECASTER)
 def demo(
     settings: CommandSettings,
+    context: Context,
     out: Annotated[Path, out_option(metavar="DIR", help="The run's folder.")] = Path("runs/demo"),
     edge: Annotated[float, Option(help="The planted edge, from 0 (a random walk) to 1.")] = 1.0,
     force: Force = False,
@@ -33,9 +35,10 @@ def demo(
     from leadline.runtime.device import choose_device
 
     folder, backtest_folder = RunFolder(out), RunFolder(out / "backtest")
-    output = RunOutput("forecaster", folder, force=force)
+    output = RunOutput("forecaster", folder, force=force, inputs=[context.params["config"]])
     config = forecast_config(settings, output)
-    backtest_folder.require_writable("backtest", force=force)
+    RunOutput("backtest", backtest_folder, force=force)  # which checks it
+    require_replaceable(out / _DEMO_FILE, force=True)
     market = synthetic_market(config.data.max_events or _DEMO_EVENTS, edge=edge, seed=config.train.seed)
     model = train_forecaster(market, config, choose_device(device), output)
     write_dbn(market, out / _DEMO_FILE)
@@ -48,6 +51,7 @@ def demo(
 @options.with_settings(options.READING, options.FORECASTER)
 def train(
     settings: CommandSettings,
+    context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="RUN", help="The run's folder.")],
     resume: Resume = False,
@@ -65,12 +69,11 @@ def train(
 
     folder = RunFolder(out)
     settings = options.with_flags(settings, {"train.init": init and str(init), "train.tensorboard": tensorboard})
-    output = RunOutput("forecaster", folder, resume, force)
+    output = RunOutput("forecaster", folder, resume, force, [context.params["config"]])
     config, torch_device = forecast_config(settings, output), choose_device(device)
     book = None
     if config.train.init:
-        resuming = resume and folder.checkpoint.exists()
-        book = book_key_of(folder if resuming else RunFolder(Path(config.train.init).expanduser()))
+        book = book_key_of(output.resume_from or RunFolder(Path(config.train.init).expanduser()))
     model = train_forecaster(read_with_features(files, config, book), config, torch_device, output)
     print_run(model.metrics, folder.report)
 
@@ -98,9 +101,7 @@ def predict(
     """Write a run's forecasts for every event, as Parquet."""
     if out.suffix.lower() not in (".parquet", ".pq"):
         raise LeadlineError(f"{out}: forecasts are written as Parquet. Give a name that ends in .parquet.")
-    if out.resolve() in [file.resolve() for file in files]:
-        raise LeadlineError(f"{out} is one of the files to read. Write the forecasts to another.")
-    require_absent(out, force=force)
+    require_replaceable(out, force=force, inputs=files)
     import pyarrow.parquet
 
     from leadline.forecast.forecaster import load_and_read
@@ -109,6 +110,7 @@ def predict(
 
     model, market = load_and_read(RunFolder(run), files, choose_device(device), settings)
     table = model.predict(market)
+    require_replaceable(out, force=force, sources=market.sources)
     with atomic_write(out) as file:
         pyarrow.parquet.write_table(table, file)
     subject = "synthetic data" if market.synthetic else market.symbol
@@ -118,6 +120,7 @@ def predict(
 @options.with_settings(options.READING)
 def blend(
     settings: CommandSettings,
+    context: Context,
     paths: Annotated[list[Path], Argument(metavar="RUN... FILE...", help=_BLEND_HELP)],
     out: Annotated[Path, out_option(metavar="RUN", help="The blend's folder.")],
     force: Force = False,
@@ -142,7 +145,7 @@ def blend(
         raise LeadlineError(f"{missing[0]}: no such run or file.")
     folder = RunFolder(out)
     members = read_members(runs, folder)
-    output = RunOutput("forecaster", folder, force=force)
+    output = RunOutput("forecaster", folder, force=force, inputs=[context.params["config"]])
     if not files:
         raise LeadlineError("After the runs, give the files that they were trained on.")
     torch_device = choose_device(device)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from leadline.cli.options import out_option, positional
-from leadline.runtime.files import require_absent
+from leadline.runs.ownership import require_replaceable
 from leadline.runtime.messages import LeadlineError, print_lines
 
 
@@ -21,7 +21,7 @@ def plasticity(
 
     if out.suffix.lower() != ".npz" or out.resolve() == trial.resolve():
         raise LeadlineError(f"{out}: give the result a new name that ends in .npz.")
-    require_absent(out, force=force)
+    require_replaceable(out, force=force, inputs=[trial])
     if device not in ("cpu", "cuda", "auto", "reference"):
         raise LeadlineError(f"Unknown device {device!r}. Use cpu, cuda, auto or reference.")
     if device == "auto":

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from leadline.cli import options
 from leadline.cli.options import CommandSettings, Device, Files, Force, Json, out_option
@@ -24,6 +24,7 @@ Resume = Annotated[bool, Option("--resume", help="Go on from the work that is fi
 @options.with_settings(options.WALK_FORWARD, options.EXPERIMENT, options.COSTS, options.READING)
 def validate(
     settings: CommandSettings,
+    context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="DIR", help="The validation's folder.")],
     components: Components = None,
@@ -43,9 +44,9 @@ def validate(
     from leadline.research.walk_forward.validate import run_validation
     from leadline.runs.folder import RunFolder
 
-    folder = RunFolder(out)
+    folder, inputs = RunFolder(out), [context.params["config"]]
     settings = options.with_flags(settings, {"agent.components": ",".join(components or ()), "walk.warm": warm})
-    request = ResearchRequest("validation", folder, settings, steps, seed, device, workers, ray, resume, force)
+    request = ResearchRequest("validation", folder, settings, steps, seed, device, workers, ray, resume, force, inputs)
     metrics = run_validation(read_with_features(files, request.experiment.config), request)
     if as_json:
         print_json(metrics)
@@ -56,6 +57,7 @@ def validate(
 @options.with_settings(options.TUNING, options.EXPERIMENT, options.COSTS, options.READING)
 def tune(
     settings: CommandSettings,
+    context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="DIR", help="The study's folder.")],
     components: Components = None,
@@ -76,9 +78,9 @@ def tune(
     from leadline.research.request import ResearchRequest
     from leadline.runs.folder import RunFolder
 
-    folder = RunFolder(out)
+    folder, inputs = RunFolder(out), [context.params["config"]]
     settings = options.with_flags(settings, {"agent.components": ",".join(components or ()), "walk.warm": warm})
-    request = ResearchRequest("study", folder, settings, steps, seed, device, workers, ray, resume, force)
+    request = ResearchRequest("study", folder, settings, steps, seed, device, workers, ray, resume, force, inputs)
     from leadline.research.tuning.tune import check_study, run_study
 
     study_storage = check_study(request, storage, name)

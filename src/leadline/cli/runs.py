@@ -8,6 +8,7 @@ from typer import Option, Typer
 
 from leadline.cli.options import Force, Json, out_option, positional
 from leadline.cli.printing import print_comparison, print_json, print_models
+from leadline.runs.ownership import require_replaceable
 from leadline.runtime.files import parsing, write_text
 from leadline.runtime.messages import LeadlineError, print_lines
 
@@ -44,7 +45,7 @@ def report(
             case _:
                 page = forecast.forecast_report(metrics, folder.read_telemetry())
         summary = metrics["summary"]
-    write_text(out or folder.report, page)
+    _write_report(out or folder.report, page)
     print_lines(summary, f"Report: {out or folder.report}")
 
 
@@ -62,12 +63,17 @@ def compare(
     comparison = compare_runs([RunFolder(run) for run in runs])
     if out or not as_json:
         out = out or Path("compare.html")
-        write_text(out, comparison_report(comparison))
+        _write_report(out, comparison_report(comparison))
     if as_json:
         print_json(comparison)
     else:
         print_comparison(comparison)
         print_lines(f"Charts: {out}")
+
+
+def _write_report(path: Path, page: str) -> None:
+    require_replaceable(path, force=True)
+    write_text(path, page)
 
 
 def _require_html(out: Path | None) -> None:
@@ -136,15 +142,14 @@ def pull(
 ) -> None:
     """Write a registered version out as a run's folder."""
     from leadline.research.registry import open_registry
-    from leadline.runs.folder import RunFolder
+    from leadline.runs.folder import RunFolder, RunOutput
 
     with open_registry(location) as registry:
         version = registry.find(model)
         bundle = registry.read_bundle(version)
-    folder = RunFolder(out)
-    folder.require_writable(version["kind"], force=force)
-    with folder.locked():
-        for file in folder.files(version["kind"]):
-            file.unlink(missing_ok=True)
-        folder.unzip(bundle)
+    output = RunOutput(version["kind"], RunFolder(out), force=force)
+    with output.locked(sources=()):
+        assert output.folder
+        output.folder.remove_run(version["kind"])
+        output.folder.unzip(bundle)
     print_lines(f"Wrote models:/{version['name']}/{version['version']} to {out}")

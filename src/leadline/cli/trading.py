@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option, Typer
+from typer import Context, Option, Typer
 
 from leadline.cli import options
 from leadline.cli.options import CommandSettings, Device, Files, Force, Json, Resume, out_option, run_option
@@ -56,6 +56,7 @@ def _market_and_request(
 @options.with_settings(options.STRATEGY, options.COSTS, options.READING)
 def backtest(
     settings: CommandSettings,
+    context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="DIR", help="The backtest's folder.")],
     runs: Runs = None,
@@ -72,7 +73,7 @@ def backtest(
     from leadline.trading.backtest import run_backtest
 
     folder = RunFolder(out)
-    output = RunOutput("backtest", folder, force=force)
+    output = RunOutput("backtest", folder, force=force, inputs=[context.params["config"], orders, positions, *files])
     settings = options.with_flags(settings, {"backtest.include_seen": include_seen})
     market, request = _market_and_request(settings, files, runs, orders, positions, device, sweep)
     metrics = run_backtest(market, request, output).metrics
@@ -86,6 +87,7 @@ def backtest(
 @options.with_settings(options.AGENT, options.COSTS, options.READING)
 def train(
     settings: CommandSettings,
+    context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="RUN", help="The run's folder.")],
     run: Annotated[Path | None, run_option(help="A forecaster whose outputs the agent sees.")] = None,
@@ -110,9 +112,9 @@ def train(
     if forecaster:
         forecaster.require_finished()
         settings = inherited_read_settings(forecaster, settings) | settings
-    output = RunOutput("agent", folder, resume, force)
+    output = RunOutput("agent", folder, resume, force, [context.params["config"]])
     config, torch_device = agent_config(settings, output, forecaster), choose_device(device)
-    earlier_run = folder if resume and folder.manifest.exists() else forecaster
+    earlier_run = output.folder if resume and folder.manifest.exists() else forecaster
     market = read_with_features(files, config, book_key_of(earlier_run) if earlier_run else None)
     print_backtest(train_agent(market, config, forecaster, torch_device, output).metrics, folder.report)
 
@@ -131,8 +133,9 @@ def log(
 ) -> None:
     """Log what a strategy or an agent does, for an offline learner."""
     from leadline.agents.action_logs import make_log, require_writable_log
+    from leadline.api.arguments import files_of_runs
 
-    require_writable_log(out, force=force)
+    require_writable_log(out, force=force, inputs=[orders, positions, *files, *files_of_runs(runs)])
     market, request = _market_and_request(settings, files, runs, orders, positions, device)
     table = make_log(market, request, out)
     print_lines(f"Wrote {out} (rows: {len(table):,}). Learn from it with: agent train --algo iql --log {out}")

@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -23,8 +23,9 @@ from leadline.data.market import NANO, iso
 from leadline.data.store import StoredMarket
 from leadline.native import _core
 from leadline.runs.settings import size_bytes
-from leadline.runtime.files import cache_folder
+from leadline.runtime.files import cache_folder, scratch_folder
 from leadline.runtime.messages import LeadlineError, format_bytes, note, warn, warn_all
+from leadline.runtime.termination import unwinding_on_sigterm
 
 _DEFAULT_MAX_SIZE = "200GB"
 _ENTRY_NAME = re.compile(r"market-([0-9a-f]{32})(\.partial)?")  # nothing else is ever removed
@@ -75,22 +76,29 @@ class Cache:
         except ValueError as error:
             raise LeadlineError(f"LEADLINE_CACHE_SIZE: {error}.") from error
 
-    def is_writable(self, *, required: bool) -> bool:
-        """Tries the folder. A failure raises if the cache is required or the user chose it, and otherwise warns."""
+    def open(self, key: str, build: Build, *, announce: bool) -> AbstractContextManager[StoredMarket]:
+        """Opens an entry for a `with` block. A cache that cannot be written still gives the entries that it has."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
+            with suppress(filelock.Timeout), self._lock(key).acquire(timeout=0):
+                pass  # in a shared cache, the lock may be another user's
         except OSError as error:
+            if (stored := StoredMarket.load(self.folder / f"market-{key}")) and stored.is_intact():
+                if announce:
+                    note(f"Already in the cache at {self.folder}.")
+                _show_messages(stored)
+                return nullcontext(stored)
             problem = f"{self.folder}: cannot keep the cache there ({error.strerror}). Set LEADLINE_CACHE_DIR"
-            if self._chosen_by_user or required:
+            if announce or (self._chosen_by_user and not self.folder.is_dir()):
                 raise LeadlineError(f"{problem} to a folder that can be written.") from error
-            warn(f"{problem}; until then, files are converted anew each time.")
-            return False
-        return True
+            warn(f"{problem}; until then, files that it lacks are converted anew each time.")
+            return without_cache(build)
+        return self._open_locked(key, build, announce=announce)
 
     @contextmanager
-    def open(self, key: str, build: Build, *, announce: bool) -> Iterator[StoredMarket]:
-        """Yields the entry, locked. One that was missing or damaged is built first, and published after the block."""
+    def _open_locked(self, key: str, build: Build, *, announce: bool) -> Iterator[StoredMarket]:
+        """Yields the entry. One that was missing or damaged is built first, and published after the block."""
         path = self.folder / f"market-{key}"
         with _acquire(self._lock(key)), _disk_errors(self.folder):
             stored = StoredMarket.load(path)
@@ -108,7 +116,8 @@ class Cache:
             try:
                 os.utime(path, ns=(time.time_ns(),) * 2)  # the system's own stamps tie within a few milliseconds
             except PermissionError:
-                os.utime(path)  # only an entry's owner may give a time
+                with suppress(PermissionError):
+                    os.utime(path)  # only an entry's owner may give a time
             _show_messages(stored)
             if (size := _size(path)) > self.max_bytes:
                 shutil.rmtree(path)
@@ -142,10 +151,11 @@ class Cache:
         """Removes what killed builds left, and the least recently used entries. Returns what was removed."""
         entries, removed = self.entries(), []
         total = sum(entry.size for entry in entries)
+        spared = OSError if max_bytes else FileNotFoundError  # only clearing must fail at another user's entry
         for entry in sorted(entries, key=lambda entry: (not entry.path.suffix, entry.used_at)):
             if total > max_bytes or entry.path.suffix or not max_bytes:
-                with suppress(filelock.Timeout), self._lock(entry.key).acquire(timeout=0):
-                    shutil.rmtree(entry.path, ignore_errors=True)
+                with suppress(filelock.Timeout, spared), self._lock(entry.key).acquire(timeout=0):
+                    shutil.rmtree(entry.path)
                     total -= entry.size
                     removed.append(entry)
         return removed
@@ -164,9 +174,9 @@ class Cache:
 @contextmanager
 def without_cache(build: Build) -> Iterator[StoredMarket]:
     """Yields a market that is built in a temporary folder, which is removed after the block."""
-    with _disk_errors(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="leadline-") as folder:
-        build(Path(folder), functools.partial(_require_disk, Path(folder)))
-        yield (stored := _load_built(Path(folder)))
+    with _disk_errors(Path(tempfile.gettempdir())), scratch_folder() as folder:
+        build(folder, functools.partial(_require_disk, folder))
+        yield (stored := _load_built(folder))
         _show_messages(stored)
 
 
@@ -175,12 +185,13 @@ def _published_as(path: Path) -> Iterator[Path]:
     """Yields an empty folder, which is renamed to `path` if the block succeeds, and removed if it fails."""
     partial = path.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        yield partial
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with unwinding_on_sigterm():
+        try:
+            partial.mkdir()
+            yield partial
+            partial.rename(path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def _acquire(lock: filelock.BaseFileLock) -> AbstractContextManager[object]:

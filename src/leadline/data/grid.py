@@ -106,8 +106,11 @@ def with_tick(known: Instrument, kind: MarketKind, prices: Sample, printed_tick_
             f"{known.symbol}: {example} a multiple of the tick size {from_nanos(tick)} ({known.origins['tick_size']}): "
             f"the prices lie on a grid of {from_nanos(found)}. Give the right one with --tick-size."
         )
-    tick = tick or found
-    step = _step_that_keeps_ranges(values, tick) if kind == "bars" and prices.divisor % tick else tick
+    step = tick = tick or found
+    if kind == "bars" and prices.divisor % tick:
+        # Prints at halves or eighths of a large tick cost nothing to keep.
+        can_keep = not (known.tick_nanos or tick % prices.divisor) and prices.divisor > max(tick // 10, _CENT)
+        step = prices.divisor if can_keep else _step_that_keeps_ranges(values, tick)
     return replace(known, tick_nanos=step, spread_ticks=tick // step)
 
 
@@ -141,7 +144,7 @@ class _Noise:
         return np.asarray(np.minimum(self._printing, unit / 10) + ulps * self._ulp)
 
     def fits(self, unit: int, ulps: float) -> Mask:
-        return np.abs(self.values - nearest(self.values, unit)) <= self.tolerance(unit, ulps)
+        return np.asarray(np.abs(self.values - nearest(self.values, unit)) <= self.tolerance(unit, ulps))
 
 
 def _denoised_divisor(values: Ints, units: list[int]) -> int:

@@ -192,7 +192,8 @@ def _checksums(rows: Rows, times: Ints) -> Ints:
     live = is_live(rows["flags"]) if "flags" in rows else ~rows.get("snapshot", np.zeros(row_count(rows), bool))
     cells = rows["levels"][:, :, 0] if "levels" in rows else rows["bars"] if "bars" in rows else rows["price"][:, None]
     sums = np.zeros((row_count(rows) + 1, 2), np.int64)
-    np.cumsum(np.stack([live, live * cells.sum(axis=1)], axis=1), axis=0, out=sums[1:])
+    totals = cells.sum(axis=1) + rows.get("size", 0) + rows.get("action", 0)
+    np.cumsum(np.stack([live, live * totals], axis=1), axis=0, out=sums[1:])
     return np.asarray(sums[np.searchsorted(rows["ts"], times, "right")] - sums[np.searchsorted(rows["ts"], times)])
 
 

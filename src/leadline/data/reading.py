@@ -50,7 +50,7 @@ def open_market(
     readers = open_readers(source, config)
     inputs = [file for reader in readers for file in reader.inputs]
     # Names count too: they can give a symbol or a date.
-    files = dict.fromkeys([*inputs, *(file for reader in readers for file in reader.side_files)])
+    files = list({*inputs, *(file for reader in readers for file in reader.side_files)})
     contents = sorted(thread_map(lambda file: (file.name, file.symbol, file.sha256), files, _worker_count(config.data)))
     contexts = sorted({(reader.inputs[0].sha256, reader.cache_key) for reader in readers if reader.inputs})
 

@@ -62,7 +62,7 @@ def repair_notes(instrument: Instrument, stats: ReadStats) -> list[str]:
         )
     elif instrument.spread_ticks > 1:
         real = from_nanos(instrument.tick_nanos * instrument.spread_ticks)
-        notes.append(f"The tick of {real} would flatten some bars, so prices count in {tick}. Costs count in {real}.")
+        notes.append(f"Costs count in ticks of {real}. Some bars move by less, so prices are held in steps of {tick}.")
     if widened := stats.counts["widened_locked_books"]:
         notes.append(
             f"{widened:,} books were locked, so many that the prices must have been rounded. They are kept, with "

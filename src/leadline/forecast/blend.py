@@ -114,7 +114,8 @@ def blend_runs(
     if output.folder:
         manifest = make_manifest(model, provenance)
         manifest["blended"] = [network.config.model_dump() for network in blend.networks]
-        with output.writing(manifest, as_toml(config, without=["cache", "model", "train", "controllers"])):
+        toml = as_toml(config, without=["cache", "model", "train", "controllers"])
+        with output.writing(market.sources, manifest, toml):
             save_run(output.folder, run)
     return Forecaster(run)
 

@@ -102,6 +102,7 @@ class NetworkPredictor(NetworkSum):
                 trainer.resume(self._checkpoint)
             elif isinstance(self._start, WarmStart):
                 trainer.warm_start(_tensors(self._start, TELEMETRY_PREFIX))
+            self._checkpoint = self._start = None  # the fitted model is kept and copied, and needs neither
             trainer.run()
         if trainer.state.steps < plan.steps:
             note(f"Stopped early at update {trainer.state.steps:,}; the best was {trainer.state.best_update:,}.")

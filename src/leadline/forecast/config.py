@@ -17,8 +17,9 @@ _ENOUGH_OUTCOMES = 4000
 PER_RUN_SETTINGS = "steps", "lanes", "window", "validate_every", "data_memory", "init", "tensorboard", "route_at"
 FIXED_BY_TRAINING = "model.", "train.", "controllers.", "split."
 # These say how a run's files are written, so a command that is given the run reads its own files by them.
-_FORM = "max_gap", "hours", "fixed_point", "decimal", "day_first", "time_unit", "timezone", "bar_stamp", "bar_interval"
-FILE_FORMAT_SETTINGS = "columns.", *(f"data.{name}" for name in _FORM)
+_NUMBERS = "fixed_point", "decimal", "max_dropped"
+_TIMES = "max_gap", "hours", "day_first", "clock", "time_unit", "timezone", "bar_stamp", "bar_interval"
+FILE_FORMAT_SETTINGS = "columns.", *(f"data.{name}" for name in (*_NUMBERS, *_TIMES))
 
 
 def _as_horizon(value: Any) -> Horizon:

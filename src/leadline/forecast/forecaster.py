@@ -68,7 +68,6 @@ def make_manifest(model: ForecastModel, provenance: Provenance) -> dict[str, obj
 
 
 def save_run(folder: RunFolder, run: ForecastRun) -> None:
-    folder.commit_start()
     if not folder.telemetry.exists():
         write_text(folder.telemetry, "")
     save_tensors(folder.model, versions.MODEL, run.tensors(), {"expected_move": asdict(run.expected_move)})
@@ -96,7 +95,7 @@ def read_run(folder: RunFolder, overrides: Settings | None = None) -> ForecastRu
         provenance = Provenance.from_json(manifest["data"])
     metrics = cast(ForecastMetrics, folder.read_metrics())
     stored = load_tensors(folder.model, versions.MODEL)
-    stored.copy_into(model.tensors())
+    stored.load_weights(model.tensors())
     with parsing(folder.model):
         expected_move = ExpectedMoveFit(**stored.metadata["expected_move"])
     names = [name for name in stored.tensors if name.startswith(TELEMETRY_PREFIX)]
@@ -235,6 +234,7 @@ class Forecaster:
 
     def require_kind(self, market: Market) -> None:
         self.run.model.require_kind(market)
+        self.provenance.require_same_sizes(market)
 
     def compute_features(self, market: Market) -> Float32Array:
         self.require_kind(market)

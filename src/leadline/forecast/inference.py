@@ -16,7 +16,7 @@ from torch import Tensor
 from leadline.data.market import Float32Array, Ints, Mask
 from leadline.forecast.predictor import ForecastModel
 from leadline.runtime.device import gpu_memory_bytes, matmul_precision, usable_bytes
-from leadline.runtime.messages import note
+from leadline.runtime.messages import TrainingError, note
 from leadline.runtime.transfers import PendingUpload, copy_ranges, record_event, upload_batch
 
 Chunk = tuple[list[range], Tensor, Tensor]  # each sequence's events, features and outputs
@@ -124,7 +124,17 @@ def predict_columns(
                 copies.popleft().result()
     for copy in copies:
         copy.result()
-    return out
+    return require_finite(out)
+
+
+def require_finite(forecasts: Tensor) -> Tensor:
+    """Returns the forecasts, or raises if one is NaN or infinite: scores and strategies would take it for a number."""
+    if not forecasts.sum().isfinite():
+        raise TrainingError(
+            "The model's forecasts are not finite, so its weights are damaged or its training diverged. Restore the "
+            "run's model.safetensors, or train again."
+        )
+    return forecasts
 
 
 def _predict_chunks(model: ForecastModel, features: Float32Array, resets: Mask, first: int) -> Iterator[Chunk]:

@@ -27,7 +27,7 @@ def forecast_config(settings: Settings, output: RunOutput) -> ForecastConfig:
     if not (config := output.resumed_config(ForecastConfig, settings)):
         settings = {**_kept_settings(output.stored_settings(), settings), **settings}
         warm_starts = settings.get("train.init")
-        config = _warm_start_config(settings, output.folder) if warm_starts else build_config(ForecastConfig, settings)
+        config = _warm_start_config(settings, output) if warm_starts else build_config(ForecastConfig, settings)
     if config.model.name not in TRUNKS and (config.controllers != ControllerConfig() or config.train.tensorboard):
         raise LeadlineError("The model logistic trains no network, so it takes no controllers and no --tensorboard.")
     if config.train.tensorboard:
@@ -44,9 +44,9 @@ def _kept_settings(stored: Settings, settings: Settings) -> Settings:
     return stored
 
 
-def _warm_start_config(overrides: Settings, out: RunFolder | None) -> ForecastConfig:
+def _warm_start_config(overrides: Settings, output: RunOutput) -> ForecastConfig:
     """Returns the settings of the run that `train.init` names, under the user's. Its model and horizons are fixed."""
-    parent = _parent_folder(str(overrides["train.init"]), out)
+    parent = _parent_folder(str(overrides["train.init"]), output.destination)
     horizons, metrics = checked_manifest(parent)["horizons"], parent.read_metrics()
     if not metrics.get("training"):
         model = metrics.get("model")
@@ -112,7 +112,7 @@ def train_forecaster(
         name = f"{market.symbol} (synthetic data)" if market.synthetic else market.symbol
         note(f"{name}: {len(market):,} events, horizons {', '.join(map(str, data.horizons))}.")
         model.baselines.fit(data)
-        with output.writing(make_manifest(model, provenance), as_toml(config, without=["cache"])):
+        with output.writing(market.sources, make_manifest(model, provenance), as_toml(config, without=["cache"])):
             model.to(device)
             fit = model.predictor.fit(data.without_test(), model.baselines, output.folder)
             run = score_holdout(model, fit, market, data, config, provenance)

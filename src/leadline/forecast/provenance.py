@@ -1,22 +1,24 @@
 """What a run was trained on, so that those events are never scored, and what it hands to a run that starts from it.
 
 File hashes alone would miss a file that was unpacked, converted or cut. So a run also keeps digests of some of its
-events, each a time with the best bid and ask or the bar, from which no price can be read back.
+events, each a time with the best bid and ask or the bar, from which no price can be read back. Its passages hold no
+times, and so find a copy with other dates.
 """
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.grid import INFERRED
+from leadline.data.grid import is_tick_uncertain
 from leadline.data.market import SYNTHETIC_SYMBOL, Market, SourceFile, iso
 from leadline.features.labels import Horizon
 from leadline.features.splits import Split
+from leadline.forecast.passages import Passages, choose_passages, find_copies, top_units
 from leadline.runs.folder import RunFolder
 from leadline.runs.versions import Document
 from leadline.runtime.files import parsing
@@ -24,6 +26,7 @@ from leadline.runtime.messages import LeadlineError, note, warn
 from leadline.runtime.threads import chunks, thread_map
 
 _LANDMARKS = 512
+_MIN_SHIFTED_LANDMARKS = 8
 _DIGEST_CHUNK_ROWS = 1 << 18  # stored digests depend on it
 
 
@@ -48,6 +51,13 @@ class Provenance:
     test_from_ts: int
     landmarks: dict[str, str]  # digests of evenly spread events, by their time
     earlier: tuple["Provenance", ...] = ()  # the runs that this one was built on, oldest first
+    # Runs of format version 1 lack the rest.
+    passages: Passages = field(default_factory=dict, compare=False)
+    validation_from: int = field(default=0, compare=False)  # the events at `validation_from_ts` and `test_from_ts`
+    test_from: int = field(default=0, compare=False)
+    spread_nanos: int | None = field(default=None, compare=False)  # the least real spread; 0 if prices lay on no grid
+    has_sizes: bool = True
+    widens_locked: bool = False
 
     @classmethod
     def of(cls, market: Market, split: Split, tick_nanos: int, parent: "Provenance | None" = None) -> Self:
@@ -70,8 +80,14 @@ class Provenance:
             first_ts=int(market.ts[0]),
             validation_from_ts=int(market.ts[split.validation.start]),
             test_from_ts=int(market.ts[test_start]),
-            landmarks={str(market.ts[event]): _event_digest(market, event) for event in landmarks},
+            landmarks={str(market.ts[event]): _event_digest(market, event, market.ts[event]) for event in landmarks},
             earlier=parent.lineage if parent else (),
+            passages=choose_passages(market, test_start),
+            validation_from=int(split.validation.start),
+            test_from=int(test_start),
+            spread_nanos=instrument.spread_ticks * instrument.tick_nanos,
+            has_sizes=instrument.has_sizes,
+            widens_locked=instrument.widens_locked,
         )
 
     @classmethod
@@ -100,16 +116,16 @@ class Provenance:
 
     def tick_nanos_for(self, market: Market) -> int | None:
         """Returns the run's tick where it overrules the market's: a short file can show too coarse a tick."""
-        inherits = market.symbol == self.symbol and market.instrument.origins.get("tick_size") == INFERRED
+        inherits = market.symbol == self.symbol and (is_tick_uncertain(market) or self.spread_nanos == 0)
         return self.tick_nanos if inherits else None
 
     def seen_events(self, market: Market) -> slice:
         """Returns the range of the market that spans the lineage's training and validation parts."""
-        return span_of([run.locate(market, run.test_from_ts) for run in self.lineage])
+        return span_of([run._locate(market, run.test_from_ts, run.test_from) for run in self.lineage])
 
     def training_events(self, market: Market) -> slice:
         """Returns the range of the market that spans the lineage's training parts alone."""
-        return span_of([run.locate(market, run.validation_from_ts) for run in self.lineage])
+        return span_of([run._locate(market, run.validation_from_ts, run.validation_from) for run in self.lineage])
 
     def leave_out_seen(self, market: Market) -> slice:
         """Returns `seen_events`, and tells the user how many those are. Raises if no other event is left."""
@@ -129,7 +145,7 @@ class Provenance:
         """Returns a warning if some of the market's unseen events are older than what the run learned from."""
         seen, until_ts = self.seen_events(market), self.learned_until_ts
         count = seen.stop - seen.start
-        # The run's own file may have been given another date, so there an event's position counts and not its time.
+        # The run's own data may have been given another date, so there an event's position counts and not its time.
         older = seen.start if count and not self.earlier else np.searchsorted(market.ts, until_ts) - count
         if older <= 0 or market.synthetic or self.symbol == SYNTHETIC_SYMBOL:
             return None
@@ -141,6 +157,14 @@ class Provenance:
     def require_same_events(self, market: Market, run: Path) -> None:
         if events_digest(market) != self.events_sha256:
             raise LeadlineError(f"{run}: cannot resume, since the run began on other data. Give it the same files.")
+
+    def require_same_sizes(self, market: Market) -> None:
+        if market.instrument.has_sizes != self.has_sizes:
+            learned, given = ("with", "none") if self.has_sizes else ("without", "them")
+            raise LeadlineError(
+                f"The run learned from quotes {learned} sizes, and these of {market.symbol} have {given}, so its "
+                "features would mean something else. Train a run on this kind of data."
+            )
 
     def require_unseen_test(self, market: Market, split: Split) -> None:
         """Raises if this run, whose weights a new one is to start from, learned from the new run's test part."""
@@ -155,21 +179,36 @@ class Provenance:
         if self.learned_until_ts > test_ts and not market.synthetic:
             warn(f"The run to start from learned up to {iso(self.learned_until_ts)}, later than this test part starts.")
 
-    def locate(self, market: Market, until_ts: int) -> slice:
-        """Returns where this run's own events before `until_ts` lie in the market; empty if it holds other data."""
-        bounds = np.array([self.first_ts, until_ts])
+    def _locate(self, market: Market, until_ts: int, until: int) -> slice:
+        """Returns where this run's own events before a time, which is that of the event `until`, lie in the market."""
+        by_time = known = slice(0, 0)
+        if (shift_ns := self._shift_ns(market)) is not None:
+            times = np.array([self.first_ts, until_ts, self.test_from_ts]) + shift_ns
+            start, stop, test_start = np.searchsorted(market.ts, times).tolist()
+            by_time, known = slice(start, stop), slice(start, test_start)
+        return span_of([by_time, find_copies(self.passages, until, market, known)]) if self.passages else by_time
+
+    def _shift_ns(self, market: Market) -> int | None:
+        """Returns how much later the market's times are than this run's, if files or landmarks show it as a copy."""
         first_ts = {file.sha256: file.first_ts for file in self.files}
         # The same file may have been given another date or time zone.
         shifts = [file.first_ts - first_ts[file.sha256] for file in market.sources if file.sha256 in first_ts]
         if shifts and market.symbol == self.symbol:
-            return slice(*map(int, np.searchsorted(market.ts, bounds + shifts[0])))
+            return shifts[0]
+        if (matches := self._landmarks_match(market, 0)) and np.mean(matches) >= 0.5:
+            return 0
+        # Without passages, a copy with other dates is known if it starts with the run's first event.
+        matches = [] if self.test_from else self._landmarks_match(market, int(market.ts[0]) - self.first_ts)
+        is_copy = len(matches) >= _MIN_SHIFTED_LANDMARKS and np.mean(matches) >= 0.9
+        return int(market.ts[0]) - self.first_ts if is_copy else None
+
+    def _landmarks_match(self, market: Market, shift_ns: int) -> list[bool]:
+        """Returns, for each landmark at whose shifted time the market has events, whether one of them matches it."""
         matches = []
         for ts, digest in self.landmarks.items():
-            if same_time := range(*np.searchsorted(market.ts, [int(ts), int(ts) + 1])):
-                matches.append(any(_event_digest(market, event) == digest for event in same_time))
-        if matches and np.mean(matches) >= 0.5:
-            return slice(*map(int, np.searchsorted(market.ts, bounds)))
-        return slice(0, 0)
+            if same_time := range(*np.searchsorted(market.ts, [int(ts) + shift_ns, int(ts) + shift_ns + 1])):
+                matches.append(any(_event_digest(market, event, int(ts)) == digest for event in same_time))
+        return matches
 
 
 def span_of(ranges: Sequence[slice]) -> slice:
@@ -186,12 +225,10 @@ def events_digest(market: Market) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-def _event_digest(market: Market, event: int) -> str:
-    tick, lot = market.instrument.tick_nanos, market.instrument.lot_nanos
+def _event_digest(market: Market, event: int, ts: int) -> str:
     values = market.values[event, :, 0] if market.kind == "book" else market.values[event]
-    units = [tick, lot] * 2 if market.kind == "book" else [tick] * 4 + [lot]
-    top = [int(value) * unit for value, unit in zip(values, units, strict=True)]
-    return hashlib.sha256(repr((int(market.ts[event]), top)).encode()).hexdigest()[:4]
+    top = [int(value) * unit for value, unit in zip(values, top_units(market), strict=True)]
+    return hashlib.sha256(repr((int(ts), top)).encode()).hexdigest()[:4]
 
 
 TELEMETRY_PREFIX = "signals."  # before the gauges' names among a forecaster's stored tensors

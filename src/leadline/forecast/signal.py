@@ -13,7 +13,7 @@ from torch import Tensor
 from leadline.data.market import NANO, Float32Array, Market
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.inference import predict_columns
+from leadline.forecast.inference import predict_columns, require_finite
 from leadline.forecast.live.stream import streams_natively
 from leadline.runtime.device import default_precision
 from leadline.runtime.messages import progress
@@ -66,7 +66,7 @@ def expected_moves(signals: Sequence[Signal], market: Market, first: int, thread
         else:
             signed = _signed_by_chunks(signal, market, first)
         slopes = torch.from_numpy(signal.slopes(market.instrument.tick_nanos / tick_nanos))
-        columns.append(signed.mul_(slopes.to(signed.device)).to(signals[0].model.device))
+        columns.append(require_finite(signed.mul_(slopes.to(signed.device))).to(signals[0].model.device))
     return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
 
 

@@ -10,21 +10,19 @@ import json
 import logging
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import platformdirs
 
 from leadline.runs import versions
+from leadline.runs.checksum import read_checked
 from leadline.runs.folder import RunFolder, RunKind
 from leadline.runs.schemas import AucByHorizon
 from leadline.runs.settings import read_toml
-from leadline.runtime.files import parsing
+from leadline.runtime.files import parsing, scratch_folder
 from leadline.runtime.installation import require_extra
 from leadline.runtime.messages import LeadlineError
 
@@ -125,6 +123,8 @@ class Registry:
 
     def register(self, folder: RunFolder, name: str) -> tuple[ModelVersion, bool]:
         """Stores a run, and returns its version and whether that is new."""
+        with parsing(folder.model):
+            read_checked(folder.model, versions.MODEL)
         tags, left_out = _run_tags(folder), (folder.checkpoint, *folder.tensorboard.glob("*"))
         files = [file for file in folder.files(folder.read_manifest()["kind"]) if file.exists()]
         bundle = folder.zip(file for file in dict.fromkeys(folder.files_to_load + files) if file not in left_out)
@@ -260,17 +260,22 @@ def is_address(run: object) -> bool:
     return isinstance(run, str | os.PathLike) and os.fspath(run).startswith(SCHEME)
 
 
-def fetch_runs(runs: Any, registry: object = None) -> Any:
-    """Replaces an address, or each one in a list, with a folder that lasts as long as this process."""
-    if isinstance(runs, list | tuple):
-        return [fetch_runs(run, registry) for run in runs]
-    if not is_address(runs):
-        return runs
-    with open_registry(registry) as opened:
-        version = opened.find(os.fspath(runs))
-        bundle = opened.read_bundle(version)
-    scratch = tempfile.mkdtemp(prefix="leadline-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    folder = RunFolder(Path(scratch, f"model-{version['version']}"))
-    folder.unzip(bundle)
-    return folder.path
+@contextmanager
+def fetching(runs: Any, registry: object = None) -> Iterator[Any]:
+    """Replaces an address, or each one in a list, with a folder that lasts for the block."""
+    with ExitStack() as stack:
+        if isinstance(runs, list | tuple):
+            runs = [stack.enter_context(fetching(run, registry)) for run in runs]
+        elif is_address(runs):
+            with open_registry(registry) as opened:
+                version = opened.find(os.fspath(runs))
+                bundle = opened.read_bundle(version)
+            runs = stack.enter_context(scratch_folder()) / f"model-{version['version']}"
+            RunFolder(runs).unzip(bundle)
+        yield runs
+
+
+def fetch_runs(runs: Any) -> Any:
+    """Like `fetching`, for a command: the folders last as long as its process."""
+    atexit.register((stack := ExitStack()).close)
+    return stack.enter_context(fetching(runs))

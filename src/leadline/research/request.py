@@ -1,7 +1,7 @@
 """What a validation and a study share: the checks before they start, and those that let them resume."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from leadline.data.market import Market, require_market
 from leadline.features.sets import precompute_features
@@ -31,15 +31,16 @@ class ResearchRequest:
         ray: object,
         resume: bool,
         force: bool,
+        inputs: Sequence[object] = (),
     ) -> None:
         self.kind = kind
-        self.folder = folder
         self.resume = resume  # a study in a database can resume without a folder
         self.force = force
         if kind == "study":
             require_extra("tune", "Tuning", "optuna", "cmaes", "sqlalchemy", "psycopg")
-        if folder or kind == "validation":
-            settings = {**RunOutput(kind, folder, resume, force).stored_settings(), **settings}
+        self.output = RunOutput(kind, folder, resume and bool(folder or kind == "validation"), force, inputs)
+        self.folder = self.output.folder
+        settings = {**self.output.stored_settings(), **settings}
         self.space = {name: value for name, value in settings.items() if name.startswith(SPACE_PREFIX)}
         fixed = {name: value for name, value in settings.items() if not name.startswith(SPACE_PREFIX)}
         self.experiment = Experiment.of(fixed, steps, seed)
@@ -59,17 +60,9 @@ class ResearchRequest:
             warn(f"These settings have no effect on a {self.kind} of {self.experiment.name}: {', '.join(unused)}.")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Locks the folder, and checks it again, since another process may have used it while the data was read."""
-        with self.folder.locked() if self.folder else nullcontext():
-            if self.folder:
-                self.folder.require_writable(self.kind, resume=self.resume, force=self.force)
-            yield
-
-    @contextmanager
     def advising_resume(self, has_saved_work: Callable[[], bool]) -> Iterator[None]:
         """Tells the user how to go on, if an error or Ctrl-C stops the block after some work was saved."""
-        advice = "Finished work is kept: repeat the command with --resume."
+        advice = f"Finished work is kept: repeat the command with --resume{', and no --force' if self.force else ''}."
         try:
             yield
         except LeadlineError as error:
@@ -79,8 +72,8 @@ class ResearchRequest:
         except KeyboardInterrupt:
             if has_saved_work():
                 note(f"Stopped. {advice}")
-            elif self.folder and self.folder.metrics.exists():
-                note(f"Stopped before any job was done. {self.folder.path} still holds the earlier run.")
+            elif (destination := self.output.destination) and destination.metrics.exists():
+                note(f"Stopped before any job was done. {destination.path} still holds the earlier run.")
             raise
 
 

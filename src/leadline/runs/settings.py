@@ -106,11 +106,11 @@ def read_toml(path: Path) -> dict[str, object]:
 
 
 def toml_text(settings: Settings) -> str:
-    """Returns the settings as a TOML document, without those that are None."""
+    """Returns the settings as a TOML document, without those that are None or list it: TOML has no such value."""
     sections: dict[str, dict[str, object]] = {}
     for name, value in settings.items():
         section, key = name.split(".", 1)
-        if value is not None:
+        if None not in (value if isinstance(value, list | tuple) else [value]):
             sections.setdefault(section, {})[key] = value
     return tomli_w.dumps({"format_version": versions.SETTINGS.version, **sections})
 

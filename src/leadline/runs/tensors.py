@@ -1,16 +1,16 @@
 """Models and checkpoints as safetensors files, with their metadata as JSON."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from leadline.runs.checksum import read_checked, write_checked
 from leadline.runs.versions import Document, Format
-from leadline.runtime.files import atomic_write, parsing
+from leadline.runtime.files import parsing
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,20 @@ class TensorFile:
                     raise ValueError(f"{name} does not have the size that the run's settings give it")
                 target.copy_(self.tensors[name])
 
+    def load_weights(self, targets: Mapping[str, Tensor]) -> None:
+        """Like `copy_into`, for a model's weights. A file without a checksum can show its damage only by its values."""
+        self.copy_into(targets)
+        with parsing(self.path):
+            if name := next((name for name, target in targets.items() if not target.isfinite().all()), None):
+                raise ValueError(f"{name} is not finite")
+
 
 def save_tensors(path: Path, format: Format, tensors: Mapping[str, Tensor], metadata: Mapping[str, object]) -> None:
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    # One metadata key: safetensors orders several at random, and equal runs should be equal files.
-    header = {"leadline": json.dumps({"format_version": format.version, **metadata})}
-    with atomic_write(path) as file:
-        file.write(safetensors.torch.save(copies, header))
+    write_checked(path, format, metadata, partial(safetensors.torch.save, copies))
 
 
 def load_tensors(path: Path, format: Format) -> TensorFile:
     with parsing(path):
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                names, metadata = file.keys(), json.loads(file.metadata()["leadline"])
-                return TensorFile(path, {name: file.get_tensor(name) for name in names}, format.upgrade(metadata, path))
-        except safetensors.SafetensorError as error:
-            raise ValueError(error) from error
+        metadata = format.upgrade(read_checked(path, format), path)
+        return TensorFile(path, safetensors.torch.load_file(path), metadata)

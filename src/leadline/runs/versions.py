@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from leadline.runtime.files import parsing
 from leadline.runtime.messages import LeadlineError
 
 Document = dict[str, Any]  # a file's content as it was parsed; its layout depends on the version
@@ -22,6 +23,7 @@ Migration = Callable[[Document, Path], Document]  # to the next version; the pat
 class Format:
     name: str
     migrations: tuple[Migration, ...] = ()  # the first takes version 1 to version 2, and so on
+    checksum_since: int = 1  # of a safetensors file: the first version that has one
 
     @property
     def version(self) -> int:
@@ -45,8 +47,8 @@ class Format:
 
 def _add_expected_move(metadata: Document, path: Path) -> Document:
     """Version 1 kept a forecaster's trading coefficients in the metrics.json beside its weights."""
-    metrics = json.loads(path.with_name("metrics.json").read_bytes())
-    return metadata | {"expected_move": metrics.get("expected_move")}
+    with parsing(metrics := path.with_name("metrics.json")):
+        return metadata | {"expected_move": json.loads(metrics.read_bytes()).get("expected_move")}
 
 
 def _unpack_warm_start(result: Document, path: Path) -> Document:
@@ -66,11 +68,24 @@ def _unpack_warm_start(result: Document, path: Path) -> Document:
     return result | {"arrays": arrays, "warm_start": warm_start}
 
 
-MANIFEST = Format("run")
-SETTINGS = Format("settings file")
-MODEL = Format("model", (_add_expected_move,))
-CHECKPOINT = Format("checkpoint")
-FOLD_RESULT = Format("fold's result", (_unpack_warm_start,))
+def _add_default_symbol(settings: Document, path: Path) -> Document:
+    """In version 1, `data.symbol` also named the files that name no instrument."""
+    data = settings.get("data")
+    if isinstance(data, dict) and "symbol" in data:
+        return settings | {"data": {"default_symbol": data["symbol"], **data}}
+    return settings
+
+
+def _with_optional_keys(document: Document, path: Path) -> Document:
+    """The next version only adds keys that readers can do without: a checksum, or more of a run's provenance."""
+    return document
+
+
+MANIFEST = Format("run", (_with_optional_keys,))
+SETTINGS = Format("settings file", (_add_default_symbol,))
+MODEL = Format("model", (_add_expected_move, _with_optional_keys), checksum_since=3)
+CHECKPOINT = Format("checkpoint", (_with_optional_keys,), checksum_since=2)
+FOLD_RESULT = Format("fold's result", (_unpack_warm_start, _with_optional_keys), checksum_since=3)
 STUDY = Format("study")
 REGISTERED_MODEL = Format("registered model")
 ACTION_LOG = Format("log")

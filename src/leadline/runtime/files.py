@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any, BinaryIO
 import platformdirs
 
 from leadline.runtime.messages import LeadlineError
+from leadline.runtime.termination import unwinding_on_sigterm
 
 
 @contextmanager
@@ -25,17 +28,30 @@ def write_errors(path: Path) -> Iterator[None]:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yields a file beside `path`, and renames it into place once it is complete and on disk."""
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
-    try:
-        with write_errors(path):
+    with unwinding_on_sigterm(), write_errors(path):
+        try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def remove_partials(folder: Path, names: str) -> None:
+    """Removes what a killed `atomic_write` left of the files whose names match this regular expression."""
+    for path in folder.glob(".*.partial"):
+        if re.fullmatch(rf"\.({names})\.\d+\.partial", path.name):
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix="leadline-") as folder:
+        yield Path(folder)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -50,11 +66,6 @@ def as_json(value: Any) -> str:
 def cache_folder() -> Path:
     override = os.environ.get("LEADLINE_CACHE_DIR")
     return Path(override).expanduser() if override else platformdirs.user_cache_path("leadline")
-
-
-def require_absent(path: Path, *, force: bool) -> None:
-    if path.exists() and not force:
-        raise LeadlineError(f"{path} exists. Choose another name, or replace it with --force.")
 
 
 @contextmanager

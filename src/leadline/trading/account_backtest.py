@@ -116,7 +116,8 @@ class AccountBacktest:
 
     def cost_sensitivity(self) -> tuple[list[CostCase], list[CostCase]]:
         """Returns the net P&L at other latencies, and at other fees. The strategy runs again for each."""
-        costs, tick_size, multiplier = self.config.costs, self.market.tick_size, self.contract.multiplier
+        costs, multiplier = self.config.costs, self.contract.multiplier
+        tick_size = self.market.tick_size * self.contract.spread_ticks
         latencies_ns = sorted({*_LATENCIES_NS, duration_ns(costs.latency)}) if self.contract.kind == "book" else []
         cases = [CostCase(latency=duration_text(latency_ns), net_pnl=0) for latency_ns in latencies_ns]
         changes: list[dict[str, object]] = [{"latency": case["latency"]} for case in cases]

@@ -23,7 +23,7 @@ from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.schemas import BacktestCharts, BacktestMetrics, TradingMetrics
 from leadline.runs.settings import Settings, as_toml, override
 from leadline.runtime.files import atomic_write, write_text
-from leadline.runtime.messages import LeadlineError, note, warn_all
+from leadline.runtime.messages import LeadlineError, note, printable, warn_all
 from leadline.runtime.threads import core_count
 from leadline.trading import notices, trained_models
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
@@ -86,7 +86,7 @@ class Backtest:
     charts: BacktestCharts
 
     def __repr__(self) -> str:
-        return f"<Backtest: {self._metrics['summary']}>"
+        return f"<Backtest: {printable(self._metrics['summary'])}>"
 
     @property
     def metrics(self) -> BacktestMetrics:
@@ -96,7 +96,6 @@ class Backtest:
     def save(self, folder: RunFolder) -> None:
         """Writes the tables, the report and the metrics into a folder whose run has been started."""
         report = backtest_report(self._metrics, self.charts)
-        folder.commit_start()
         for path, table in (folder.fills, self.fills), (folder.equity, self.equity), (folder.sweep, self.sweep):
             if table is not None:
                 with atomic_write(path) as file:
@@ -111,7 +110,7 @@ def run_backtest(market: Market, request: BacktestRequest, output: RunOutput) ->
     if output.folder:
         manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
         toml = as_toml(with_read_settings(config, market), without=["cache", *config.costs.fees_not_given])
-        with output.writing(manifest, toml):
+        with output.writing(market.sources, manifest, toml):
             result.save(output.folder)
     warn_all(result.metrics["notices"])
     return result

@@ -33,10 +33,13 @@ class Contract:
     tick_nanos: int
     lot_nanos: int
     multiplier: float
+    spread_ticks: int = 1  # the ticks in one unit of a bar's spread and slippage
 
     @classmethod
     def of(cls, market: Market, multiplier: float) -> Self:
-        return cls(market.kind, market.instrument.tick_nanos, market.instrument.lot_nanos, multiplier)
+        require_tick(market)
+        instrument = market.instrument
+        return cls(market.kind, instrument.tick_nanos, instrument.lot_nanos, multiplier, instrument.spread_ticks)
 
     def __post_init__(self) -> None:
         if self.tick_nanos > 10**12:
@@ -71,6 +74,14 @@ class Contract:
                 f"The account is too small for one lot, whose margin is {needed:,.2f}: the equity is "
                 f"{equity:,.2f}. Raise risk.equity, or check --multiplier and --lot-size."
             )
+
+
+def require_tick(market: Market) -> None:
+    if not market.instrument.spread_ticks:
+        raise LeadlineError(
+            f"{market.symbol}: its prices lie on no grid, as adjusted prices do, so the tick and what a trade costs "
+            "are unknown. Give the real tick with --tick-size (0.01 for US shares), and the prices are rounded to it."
+        )
 
 
 def require_linear(symbol: str, venue: str) -> None:

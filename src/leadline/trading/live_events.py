@@ -74,6 +74,7 @@ class PaperEventBuilder(_core.EventBuilder):
 
     def copy(self) -> "PaperEventBuilder":
         other = PaperEventBuilder(self.contract, self.gap_ns)
+        other.widen_locked_by, other.keeps_repeats = self.widen_locked_by, self.keeps_repeats
         other.restore(self.state())
         return other
 
@@ -129,7 +130,7 @@ class PaperEventBuilder(_core.EventBuilder):
 
 def _tolerance(count: Any) -> Any:
     """Returns how far a trip through float32 can move a whole number."""
-    return np.minimum(np.abs(count) * 2.0**-23, 0.25)
+    return np.abs(count) * 2.0**-23
 
 
 def _to_units(values: NDArray[np.float64], unit_nanos: int, max_units: int, what: str, setting: str) -> Ints:

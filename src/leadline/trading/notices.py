@@ -53,6 +53,25 @@ def about_forecasts(account: AccountBacktest, result: AccountResult, seen_events
 
 
 def about_data(market: Market, result: AccountResult) -> list[str]:
+    return _about_quotes(market) + _about_timing(market, result)
+
+
+def _about_quotes(market: Market) -> list[str]:
+    notices = []
+    if not market.instrument.has_sizes:
+        notices.append(
+            "The quotes have no sizes, so the depth was unknown. A taker got its whole size at the quote, which may "
+            "flatter a large order. A resting order had no place in a queue: it filled only if the market went past it."
+        )
+    if widened := market.counts.get("widened_locked_books"):
+        notices.append(
+            f"{widened:,} books that rounding had locked were traded at a spread of two ticks, which is more than the "
+            "true one. A trade filled a resting order only if it went past its price."
+        )
+    return notices
+
+
+def _about_timing(market: Market, result: AccountResult) -> list[str]:
     if any("bbo" in source.format for source in market.sources):
         return [
             "This data shows the book only at trades or at intervals. Orders meet stale quotes, and a trade may fill "

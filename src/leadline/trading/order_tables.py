@@ -11,11 +11,13 @@ import pyarrow.compute as pc
 
 from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.config import DataConfig, ReadConfig
+from leadline.data.grid import are_noisy, nearest
 from leadline.data.io.files import InputFile, find_files
 from leadline.data.io.row_block import ArrowTable, RowBlock, is_table
 from leadline.data.io.text import CellTest, CsvFile, find_columns, normalise_name
 from leadline.data.io.times import TimeParser
 from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, Mask, from_nanos, iso
+from leadline.data.selection import root_of
 from leadline.forecast.provenance import Provenance
 from leadline.runtime.messages import LeadlineError, note
 from leadline.trading.contract import MAX_LOTS, Contract
@@ -185,7 +187,8 @@ def _read_blocks(
     for block in table.blocks(indices | find_columns(table.header, _SYMBOL)):
         if "symbol" in block:
             names, index = block.categories("symbol")
-            other = np.array([not name.upper().startswith(market.symbol.upper()) for name in names])[index]
+            is_other = [market.symbol.upper() not in (name, root_of(name)) for name in map(str.upper, names)]
+            other = np.array(is_other)[index]
             block.reject("symbol", other, f"is not {market.symbol}. Keep only its rows, or remove the column")
         yield block
     if any(file.truncated for file in table.inputs):
@@ -230,6 +233,7 @@ def _lots(block: RowBlock, name: str, contract: Contract) -> Ints:
 def _ticks(block: RowBlock, contract: Contract) -> Ints:
     nanos, tick = block.numbers("price", DECIMALS), contract.tick_nanos
     block.reject("price", nanos == MISSING, "is empty, and only a market order needs no price")
+    nanos = nearest(nanos, tick) if are_noisy(nanos, tick) else nanos
     block.reject("price", nanos % tick != 0, f"is off the tick grid of {from_nanos(tick)} (see --tick-size)")
     block.reject("price", np.abs(nanos // tick) > contract.most_ticks, "would overflow the integer accounts")
     return nanos // tick

@@ -2,92 +2,47 @@
 
 import base64
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from leadline.data.clock import MIN_EPOCH_COUNT
-from leadline.data.market import ASK_PX, BID_PX, CLOSE, LEVELS, NANO, Market, iso, require_market
+from leadline.data.grid import is_plausible_tick
+from leadline.data.market import ASK_PX, BID_PX, CLOSE, LEVELS, NANO, Instrument, Market, iso, require_market
 from leadline.runtime.messages import LeadlineError, warn, warn_all
 from leadline.trading import notices
-from leadline.trading.account_backtest import fills_table
 from leadline.trading.builtin_strategies import choose_rule
 from leadline.trading.config import BacktestConfig, unused_settings
-from leadline.trading.contract import require_linear
+from leadline.trading.contract import require_linear, require_tick
 from leadline.trading.live_events import Event, PaperEventBuilder
 from leadline.trading.paper_state import PaperState, decode_state, encode_state, fill_records, records_to_json
+from leadline.trading.paper_steps import Step, step_of
 from leadline.trading.simulator import structs
-from leadline.trading.simulator.replay import Accounts, Chunk, CpuEngine, SimOptions
-from leadline.trading.simulator.structs import FILL, NEVER, ORDER_TYPES, ParamsBuilder, Records
-from leadline.trading.trained_models import TradingAgent, TrainedModel, live_contract_of, live_gap_ns
+from leadline.trading.simulator.replay import (
+    Accounts,
+    Chunk,
+    CpuEngine,
+    SimOptions,
+    simulated_trade_prices,
+    simulated_values,
+)
+from leadline.trading.simulator.structs import FILL, NEVER, ParamsBuilder, Records
+from leadline.trading.trained_models import (
+    UNKNOWN_TICK,
+    TradingAgent,
+    TrainedModel,
+    is_tick_of_run,
+    live_contract_of,
+    live_gap_ns,
+)
 
 if TYPE_CHECKING:
+    from leadline.forecast.provenance import Provenance
     from leadline.forecast.signal import Signal
 
 _NO_TRADES = np.zeros((0, 3), np.int64)
 _NO_ROWS = np.zeros(0, structs.JOURNAL_ROW)
-
-
-class Order(NamedTuple):
-    """An order or a cancel that a paper account sent.
-
-    Attributes:
-        ts: When it was sent, in UTC nanoseconds.
-        action: `new` or `cancel`.
-        order: The order's number.
-        side: `buy` or `sell`.
-        qty: Its quantity, in the instrument's units.
-        type: `market`, `limit`, `ioc` or `post_only`.
-        price: Its limit, or None for a market order.
-        reason: `strategy`, or the risk rule that sent it.
-    """
-
-    ts: int
-    action: str
-    order: int
-    side: str
-    qty: float
-    type: str
-    price: float | None
-    reason: str
-
-
-class Fill(NamedTuple):
-    """A fill of a paper account, with the columns of a backtest's `fills`.
-
-    Attributes:
-        ts: When it happened at the exchange, in UTC nanoseconds.
-        side: `buy` or `sell`.
-        price: Its price.
-        qty: Its quantity, in the instrument's units.
-        fee: What it cost, in money.
-        liquidity: `maker` or `taker`.
-        order: The number of the order that was filled.
-        reason: `strategy`, or the risk rule that sent the order.
-    """
-
-    ts: int
-    side: str
-    price: float
-    qty: float
-    fee: float
-    liquidity: str
-    order: int
-    reason: str
-
-
-class Step(NamedTuple):
-    """What one call to a paper account led to.
-
-    Attributes:
-        orders: The orders and cancels that were sent.
-        fills: The fills that happened.
-    """
-
-    orders: list[Order]
-    fills: list[Fill]
 
 
 class Paper:
@@ -104,16 +59,21 @@ class Paper:
         tick, lot = self._contract.tick_nanos / NANO, self._contract.lot_nanos / NANO
         self._is_bars = self._contract.kind == "bars"
         self._units = np.array([tick] * 4 + [lot]) if self._is_bars else np.repeat([tick, lot] * 2, LEVELS)
-        self._signals = [signal.live(tick, lot) for signal in signals]
+        self._runs, tick_nanos = [signal.model.provenance for signal in signals], self._contract.tick_nanos
+        model_ticks = [run.tick_nanos if is_tick_of_run(tick_nanos, run) else tick_nanos for run in self._runs]
+        self._signals = [signal.live(nanos / NANO, lot) for signal, nanos in zip(signals, model_ticks, strict=True)]
+        self._ticks_per_model_tick = [nanos / tick_nanos for nanos in model_ticks]
         self._columns = sum(len(signal.keys) for signal in signals)
         members = self._columns if self._strategy == "ensemble" else 0
         self._accounts = Accounts(CpuEngine(), self._params, SimOptions(members, journal=True, records_orders=True))
         self._events = PaperEventBuilder(self._contract, gap_ns)
+        for run in self._runs:
+            self._read_like(run)
         self._warned: set[str] = set()
         self._warmed_up = False  # the streams go on from a warm-up, so the first event must not reset them
         self._identity = {
             "terms": records_to_json(self._params),
-            **asdict(self._contract),
+            **{name: getattr(self._contract, name) for name in ("kind", "tick_nanos", "lot_nanos", "multiplier")},
             "gap_ns": gap_ns,
             "horizons": [signal.keys for signal in signals],
         }
@@ -211,7 +171,7 @@ class Paper:
         rows = self._close_segment(NEVER)
         self._events.mark_break()
         self._warmed_up = False
-        return self._to_step(rows)
+        return step_of(rows, self._params, self._contract)
 
     def replay(self, market: Market) -> Step:
         """Steps through a market's events, and ends a segment at each of its breaks. Its last segment stays open.
@@ -225,13 +185,13 @@ class Paper:
         Examples:
             >>> orders, fills = leadline.paper(model, "maker", maker_fee=0.5, taker_fee=1.25).replay(market)
         """
-        require_market(market)
-        if not self._config.costs.linear:
-            require_linear(market.symbol, market.venue)
+        self._require_tradable(market)
+        self._read_like(market.instrument)
         steps, tick, lot, trades = [], market.tick_size, market.lot_size, market.trades
         outages = dict(zip(market.outages.event.tolist(), market.outages.ts.tolist(), strict=True))
         trade_starts, breaks = np.searchsorted(trades.event, np.arange(len(market) + 1)), market.resets()
-        for event, (ts, values) in enumerate(zip(market.ts, market.values, strict=True)):
+        for event, ts in enumerate(market.ts):
+            (values,) = simulated_values(market, slice(event, event + 1))
             if event and breaks[event]:
                 steps.append(self.end_segment())
             if market.kind == "bars":
@@ -241,7 +201,7 @@ class Paper:
                 self.step(outages[event], [], [], [], [])
             rows = slice(trade_starts[event], trade_starts[event + 1])
             prints = zip(trades.price_nanos[rows] / NANO, trades.size[rows] * lot, trades.side[rows], strict=True)
-            bid_px, bid_sz, ask_px, ask_sz = values * np.array([[tick], [lot], [tick], [lot]])
+            bid_px, bid_sz, ask_px, ask_sz = values.reshape(4, LEVELS) * np.array([[tick], [lot], [tick], [lot]])
             steps.append(self.step(ts, bid_px, bid_sz, ask_px, ask_sz, prints))
         return Step([order for step in steps for order in step.orders], [fill for step in steps for fill in step.fills])
 
@@ -310,6 +270,25 @@ class Paper:
         self._events.restore(saved["gate"])
         self._warmed_up = saved["warm"]
 
+    def _read_like(self, source: "Instrument | Provenance") -> None:
+        """Forms events by the rules that a market, or a run's data, was read with."""
+        self._events.keeps_repeats |= not source.has_sizes
+        self._events.widen_locked_by |= source.widens_locked  # a tick
+
+    def _require_tradable(self, market: Market) -> None:
+        require_market(market)
+        require_tick(market)
+        if not self._config.costs.linear:
+            require_linear(market.symbol, market.venue)
+        for run in self._runs:
+            run.require_same_sizes(market)
+        instrument, contract = market.instrument, self._contract
+        needed = instrument.spread_ticks * instrument.tick_nanos // (contract.spread_ticks * contract.tick_nanos)
+        if instrument.spread_ticks > 1 and self._config.costs.spread < needed:
+            raise LeadlineError(
+                f"{market.symbol} is held on a finer grid than it trades on. Set costs.spread={needed}."
+            )
+
     def _trade(self, events: PaperEventBuilder, event: Event | None) -> Step:
         """`events` is a copy that has seen the update. It replaces the account's once nothing can refuse the update."""
         if event is None:
@@ -318,6 +297,10 @@ class Paper:
         if event.first and not self._accounts.read()["last_ts"][0]:
             values, risk = event.values, self._config.risk
             mid = 2 * values[CLOSE] if self._is_bars else values[BID_PX * LEVELS] + values[ASK_PX * LEVELS]
+            least_spread = self._contract.tick_nanos * self._contract.spread_ticks
+            is_free = not is_plausible_tick(least_spread, int(mid) * self._contract.tick_nanos / 2)
+            if self._is_bars and is_free and not self._config.data.tick_size:  # not every run records its grid
+                raise LeadlineError(UNKNOWN_TICK)
             self._contract.require_margin(risk.equity, risk.margin, int(mid))
         closing = self._close_segment(event.ts) if event.first else _NO_ROWS
         rows = self._simulate(event, self._expected_moves(event))
@@ -333,12 +316,12 @@ class Paper:
         if "ts" not in self._warned and event.ts < MIN_EPOCH_COUNT["ns"]:
             self._warned.add("ts")
             warn(f"The paper account gets times in {iso(event.ts)[:4]}. `ts` counts nanoseconds.")
-        return self._to_step(np.concatenate([closing, rows]))
+        return step_of(np.concatenate([closing, rows]), self._params, self._contract)
 
     def _expected_moves(self, event: Event) -> NDArray[np.float32]:
         moves, values = [np.zeros(0, np.float32)], event.values * self._units
         size, side = event.trades[:, 1] * self._units[-1], event.trades[:, 2]
-        for signal in self._signals:
+        for signal, scale in zip(self._signals, self._ticks_per_model_tick, strict=True):
             if event.first and not self._warmed_up:
                 signal.stream.reset()
             if self._is_bars:
@@ -347,7 +330,7 @@ class Paper:
                 bid_px, bid_sz, ask_px, ask_sz = values.reshape(4, LEVELS)
                 volumes = size[side > 0].sum(), size[side < 0].sum(), len(size)
                 p_up = signal.stream.step(event.ts, bid_px, bid_sz, ask_px, ask_sz, *volumes)
-            moves.append(signal.expected_moves(p_up))
+            moves.append(signal.expected_moves(p_up) * np.float32(scale))
         return np.concatenate(moves)
 
     def _close_segment(self, next_ts: int) -> Records:
@@ -366,7 +349,7 @@ class Paper:
             ts=np.array([ts for ts, _ in rows]),
             values=np.array([values for _, values in rows]),
             trade_event=np.zeros(len(price), np.int64),
-            trade_price_nanos=price,
+            trade_price_nanos=simulated_trade_prices(price, side, widens_locked=bool(self._events.widen_locked_by)),
             trade_size=size,
             trade_side=side.astype(np.int8),
             moves=np.tile(moves, (len(rows), 1)),
@@ -380,26 +363,6 @@ class Paper:
         (journal,) = self._accounts.advance(chunk)
         structs.require_no_overflow(self._accounts.records()[0])
         return journal
-
-    def _to_step(self, journal: Records) -> Step:
-        if not len(journal):
-            return Step([], [])
-        contract, fills = self._contract, journal[journal["kind"] == FILL]
-        orders = [
-            Order(
-                ts=int(row["ts"]),
-                action="cancel" if row["kind"] == structs.CANCEL_SENT else "new",
-                order=int(row["order"]),
-                side="buy" if row["side"] > 0 else "sell",
-                qty=float(contract.quantities(row["lots"])),
-                type=ORDER_TYPES[row["subtype"]],
-                price=None if ORDER_TYPES[row["subtype"]] == "market" else float(contract.prices(row["price"])),
-                reason=structs.REASONS[row["reason"]],
-            )
-            for row in journal[journal["kind"] != FILL]
-        ]
-        table = fills_table(fills, structs.fill_fees(self._params, fills), contract).to_pylist() if len(fills) else []
-        return Step(orders, [Fill(**row) for row in table])
 
 
 def open_paper(models: Sequence[TrainedModel], config: BacktestConfig, *, bars: bool) -> Paper:

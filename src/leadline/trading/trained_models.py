@@ -30,6 +30,7 @@ class TradingAgent(Protocol):
 
 
 TrainedModel: TypeAlias = "Forecaster | TradingAgent"
+UNKNOWN_TICK = "The run learned from prices on no grid, so what a trade costs is unknown. Give the real tick_size=."
 
 
 def backtest_config(models: Sequence[TrainedModel], settings: Settings) -> BacktestConfig:
@@ -70,13 +71,22 @@ def live_contract_of(
     lot_nanos = to_nanos(data.lot_size) if data.lot_size else run and run.lot_nanos
     if not (tick_nanos and lot_nanos):
         raise LeadlineError("Without a run, a paper account needs tick_size= and lot_size=.")
+    if run and run.spread_nanos == 0 and not data.tick_size:
+        raise LeadlineError(UNKNOWN_TICK)
+    spread_ticks = max((run.spread_nanos or 0) // tick_nanos, 1) if run and tick_nanos == run.tick_nanos else 1
     # With a tick size of its own, it may be another instrument than the run's.
-    symbol = run.symbol if run and tick_nanos == run.tick_nanos else "The instrument"
+    symbol = run.symbol if run and is_tick_of_run(tick_nanos, run) else "The instrument"
     if run and not config.costs.linear:
         require_linear(symbol, run.venue)
     multiplier, notices = _choose_multiplier(config, models, symbol, data.multiplier)
-    contract = Contract(kinds.pop() if kinds else "book", tick_nanos, lot_nanos, multiplier)
+    contract = Contract(kinds.pop() if kinds else "book", tick_nanos, lot_nanos, multiplier, spread_ticks)
     return contract, [] if symbol == SYNTHETIC_SYMBOL else notices
+
+
+def is_tick_of_run(tick_nanos: int, run: Provenance) -> bool:
+    """Returns whether this can be the tick of the run's own instrument, as any can if its prices lay on no grid."""
+    had_no_grid = run.tick_nanos == 1 if run.spread_nanos is None else not run.spread_nanos
+    return had_no_grid or tick_nanos in (run.tick_nanos, run.spread_nanos)
 
 
 def live_gap_ns(config: BacktestConfig, models: Sequence["Forecaster"], kind: MarketKind) -> int:

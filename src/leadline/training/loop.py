@@ -128,7 +128,7 @@ class Trainer(ABC, Generic[State]):
                 note(f"Stopped. Repeat the command with --resume, and no --force, to go on from update {update:,}.")
             raise
         except LeadlineError:
-            if self._folder and self._unlogged and not self._folder.start_is_pending:
+            if self._folder and self._unlogged:
                 self._write_log()  # it shows how training went wrong
             raise
         finally:
@@ -178,7 +178,6 @@ class Trainer(ABC, Generic[State]):
     def _write_log(self) -> None:
         rows, self._unlogged = self._unlogged, []
         if self._folder:
-            self._folder.commit_start()
             if not self._log:
                 first_step = rows[0]["step"] if rows else self.updates + 1
                 self._log = TelemetryLog(

@@ -58,8 +58,8 @@ def open_export(table: Table, layout: Layout, config: ReadConfig) -> Reader | No
     )
     if layout.content == "orders" or ("bid_size 1" in roles and has_actions):
         return BookExport(table, layout, config)
-    reader = {"levels": LevelExport, "bars": BarExport, "trades": TradeExport}.get(layout.content)
-    return reader(table, layout, config) if reader and may_be_export else None
+    readers: dict[str, type[Export]] = {"levels": LevelExport, "bars": BarExport, "trades": TradeExport}
+    return readers[layout.content](table, layout, config) if may_be_export and layout.content in readers else None
 
 
 def _may_be_export(layout: Layout) -> bool:

@@ -64,10 +64,12 @@ class StreamSpec:
 
     def new_feed(self) -> _core.Feed:
         run, inputs = self.provenance, len(self.model.predictor.feature_set)
-        return _core.Feed(inputs, *self.units, run.depth, run.trading, run.first_ts > 365 * DAY_NS)
+        dated = run.first_ts > 365 * DAY_NS
+        return _core.Feed(inputs, *self.units, run.depth, run.trading, dated, run.has_sizes, run.widens_locked)
 
     def require_compatible(self, market: Market) -> None:
         self.model.require_kind(market)
+        self.provenance.require_same_sizes(market)
         tick = (self.provenance.tick_nanos_for(market) or market.instrument.tick_nanos) / NANO
         if self.tick_size is None and market.kind == "book" and tick != self.units[0]:
             raise LeadlineError(

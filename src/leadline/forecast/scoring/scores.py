@@ -197,6 +197,8 @@ def score(logits: Logits, market: Market, first: int, skipped: slice, config: Fo
         "comparison": comparison,
         "tuned_until": None,
     }
+    if not market.instrument.has_sizes:
+        scores["summary"] += " The quotes have no sizes, so size features and the imbalance baseline are constant."
     if notice := tuned_notice(config.tuned, parse_time_ns(scores["start"])):
         warn(notice)
         scores["tuned_until"] = config.tuned.until

@@ -25,10 +25,10 @@ class StudyStorage:
     """The database that the user named for a request's study, if any, and the study's name."""
 
     def __init__(self, request: ResearchRequest, location: object, name: object) -> None:
-        self.request, folder = request, request.folder
+        self.request, folder = request, request.output.destination
         self.database: Database | None = None
         self.name = "study"
-        linked = linked_study(folder) if request.resume else {}
+        linked = linked_study(request.folder) if request.resume else {}
         if location is None:
             if linked.get("storage") or name is not None or (request.resume and not folder):
                 where = f"The study is in {linked['storage']}" if linked.get("storage") else "That needs a database"
@@ -48,26 +48,44 @@ class StudyStorage:
         """The named database's URL, without its password."""
         return str(self.database) if self.database else None
 
+    @property
+    def working_database(self) -> Database | None:
+        """The named database, unless the study replaces a finished one. Until it is whole, it has a file of its own."""
+        return None if self.request.output.is_replacing else self.database
+
+    def open_replaced(self, stack: ExitStack) -> "StudySession | None":
+        """Locks the name that a replacement will take in the named database, if there is one."""
+        output = self.request.output
+        if not (self.database and output.is_replacing):
+            return None
+        session = stack.enter_context(open_session(self.database, self.name))
+        if (header := session.header()) and header["id"] not in map(_linked_id, (output.destination, output.folder)):
+            raise self._name_is_taken(session)
+        return session
+
+    def _name_is_taken(self, session: "StudySession") -> LeadlineError:
+        taken = f"{session.location} already has a study named {self.name!r}"
+        return LeadlineError(f"{taken}. Give --resume, or another --name.")
+
     def header_to_resume(self, session: "StudySession", current: Document) -> Document | None:
         """Returns the header of the study to resume, or None for a new one. --force replaces only the folder's own."""
-        folder, header, linked = self.request.folder, session.header(), {}
-        with suppress(LeadlineError):
-            linked = linked_study(folder)
+        folder, header = self.request.folder, session.header()
         if not self.request.resume:
-            if header and not (self.request.force and header["id"] == linked.get("id")):
-                raise LeadlineError(
-                    f"{session.location} already has a study named {self.name!r}. Give --resume, or another --name."
-                )
+            if header and not (self.request.force and header["id"] == _linked_id(folder)):
+                raise self._name_is_taken(session)
             return None
-        should_exist = self.database or (folder and folder.best.exists())
-        if linked and (header["id"] != linked["id"] if header else should_exist):
-            raise LeadlineError(f"{session.location} does not hold this folder's study. Check --storage and --name.")
+        linked, should_exist = linked_study(folder), self.working_database or (folder and folder.best.exists())
+        has_moved = self.request.output.is_replacing and (linked["storage"], linked["name"]) != (self.url, self.name)
+        if has_moved or (linked and (header["id"] != linked["id"] if header else should_exist)):
+            raise LeadlineError(
+                f"{self.url or session.location} does not hold this folder's study. Check --storage and --name."
+            )
         if header:
             where, old, new = f"The study {self.name!r} in {session.location}", header["space"], current["space"]
             require_same_fingerprint(where, header, current, ("walk.folds", "walk.seeds", "walk.tried"))
             if changed := [name for name in {*old, *new} if old.get(name) != new.get(name)]:
                 raise LeadlineError(f"{where}: cannot resume with another search space, at {min(changed)}.")
-        elif self.database:
+        elif self.working_database:
             note(f"{session.location} has no study named {self.name!r} to resume, so a new one begins.")
         return header
 
@@ -78,6 +96,12 @@ def linked_study(folder: RunFolder | None) -> Document:
         return {}
     with parsing(folder.manifest):
         return dict(folder.read_manifest()["study"])
+
+
+def _linked_id(folder: RunFolder | None) -> str | None:
+    with suppress(LeadlineError):  # --force also replaces a study whose manifest is damaged
+        return linked_study(folder).get("id")
+    return None
 
 
 @dataclass(frozen=True)
@@ -108,6 +132,12 @@ class StudySession:
         if _HEADER_ATTRIBUTE not in study.user_attrs:
             study.set_user_attr(_HEADER_ATTRIBUTE, {"format_version": versions.STUDY.version, **header})
         return study
+
+    def replace_study(self, source: "StudySession") -> None:
+        """Gives this name a copy of the study in another storage."""
+        if self.name in optuna.get_all_study_names(self.backend):
+            optuna.delete_study(study_name=self.name, storage=self.backend)
+        optuna.copy_study(from_study_name=self.name, from_storage=source.backend, to_storage=self.backend)
 
     def reopen_trial(self, study: optuna.Study, number: int) -> optuna.Trial:
         """Returns a trial that was still running when its process ended."""

@@ -66,13 +66,14 @@ def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -
     current = fingerprint(market, experiment) | {"space": space}
 
     is_resumable = False
-    with request.locked(), request.advising_resume(lambda: is_resumable), ExitStack() as stack:
+    with request.output.locked(market.sources), request.advising_resume(lambda: is_resumable), ExitStack() as stack:
         until = iso(market.ts[holdout.start])
         searched = f"{len(space)} settings of {experiment.name}"
         note(f"{market.symbol}: tuning {searched}, on events before {timestamp(until)} UTC.")
         runner = FoldRunner(folds, stack.enter_context(request.executor.open(seen)), JobCache(folder), detailed=False)
         if runner.executor.num_workers > (concurrent_jobs := config.tune.batch_size * config.tune.seeds):
             note(f"Only {concurrent_jobs} jobs run at once. To use all the workers, start with a larger tune.batch.")
+        replaced = storage.open_replaced(stack)
         session, study = _begin_or_resume(stack, storage, experiment, current, runner)
         is_resumable = bool(folder or storage.database)
         _Search(session, study, experiment, space, runner).run()
@@ -93,7 +94,11 @@ def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -
         }
         if folder:
             write_text(folder.best, toml_text(metrics["best_settings"]))
+            if replaced:
+                replaced.replace_study(session)
             folder.finish(study_report(metrics), metrics)
+            if replaced:
+                folder.study.unlink()
     warn_all(metrics["notices"])
     return metrics
 
@@ -104,8 +109,8 @@ def _begin_or_resume(
     """Opens the study. A new one writes and replaces nothing until its first job has shown that the input is valid."""
     request, folder = storage.request, storage.request.folder
     linked = linked_study(folder) if request.resume else {}
-    database = storage.database or (Database.at(folder.study) if folder else None)
-    session = stack.enter_context(open_session(database, storage.name)) if storage.database or linked else None
+    database = storage.working_database or (Database.at(folder.study) if folder else None)
+    session = stack.enter_context(open_session(database, storage.name)) if storage.working_database or linked else None
     resume_from = storage.header_to_resume(session, current) if session else None
     first_job = None if resume_from else _run_first_job(experiment, current["space"], runner)
     if session and not resume_from and session.header():

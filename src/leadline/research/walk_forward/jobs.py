@@ -9,14 +9,14 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
-import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
@@ -28,10 +28,10 @@ from leadline.research.executors import Executor
 from leadline.research.experiment import SEED_SETTINGS, Experiment
 from leadline.research.walk_forward.folds import Fold
 from leadline.runs import versions
+from leadline.runs.checksum import read_checked, write_checked
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.schemas import AucByHorizon, Baseline
 from leadline.runs.settings import READ_PREFIXES
-from leadline.runtime.files import atomic_write
 from leadline.runtime.kernels.receipts import KernelUsage, Receipt, record_used
 from leadline.runtime.messages import LeadlineError, LeadlineWarning, TrainingError, note, silenced, warn_all
 from leadline.trading.backtest import BacktestRequest, prepare_backtest, run_prepared
@@ -232,7 +232,7 @@ class JobCache:
             return None
         try:
             return _load_result(path)
-        except (safetensors.SafetensorError, OSError, ValueError, LookupError):
+        except (OSError, ValueError, LookupError, TypeError):
             note(f"{path} is damaged, so that job runs again.")
             return None
 
@@ -248,10 +248,7 @@ class JobCache:
     def clear(self) -> None:
         self._in_memory.clear()
         if self._folder:
-            for path in *self._folder.jobs.glob("*.safetensors"), *self._folder.jobs.glob(".*.partial"):
-                path.unlink()
-            with suppress(OSError):
-                self._folder.jobs.rmdir()
+            self._folder.remove_jobs()
 
 
 @dataclass(frozen=True)
@@ -307,18 +304,16 @@ def _save_result(path: Path, result: FoldResult) -> None:
             writer.write_table(result.fills)
     arrays: dict[str, NDArray[np.generic]] = {"ts": result.ts, "changes": result.pnl}
     arrays["fills"] = np.frombuffer(fills.getvalue().to_pybytes(), np.uint8)
-    header = {"format_version": versions.FOLD_RESULT.version, "facts": result.metrics, "warm_start": None}
+    header: dict[str, object] = {"facts": result.metrics, "warm_start": None}
     if start := result.warm_start:
         arrays |= {f"warm_start.{name}": array for name, array in start.tensors.items()}
         provenance = start.provenance and start.provenance.to_json()
         header["warm_start"] = {"horizons": start.horizons, "provenance": provenance}
-    with atomic_write(path) as file:
-        file.write(safetensors.numpy.save(arrays, {"leadline": json.dumps(header)}))
+    write_checked(path, versions.FOLD_RESULT, header, partial(safetensors.numpy.save, arrays))
 
 
 def _load_result(path: Path) -> FoldResult:
-    with safetensors.safe_open(path, "numpy") as file:
-        header = json.loads(file.metadata()["leadline"])
+    header = read_checked(path, versions.FOLD_RESULT)
     stored = versions.FOLD_RESULT.upgrade(header | {"arrays": safetensors.numpy.load_file(path)}, path)
     ts, pnl, fills = (stored["arrays"].pop(name) for name in ("ts", "changes", "fills"))
     warm_start = None

@@ -46,7 +46,7 @@ def run_validation(market: Market, request: ResearchRequest) -> schemas.Validati
     candidate = Candidate(experiment, experiment.seeds(config.walk.seeds))
     request.warn_of_unused("tune.", SPACE_PREFIX)
 
-    with request.locked():
+    with request.output.locked(market.sources):
         if folder and request.resume and folder.manifest.exists():
             current = fingerprint(market, experiment)
             with parsing(folder.manifest):

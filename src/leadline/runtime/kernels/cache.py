@@ -181,11 +181,14 @@ class KernelCache:
         receipt = _make_receipt(build.inputs, files)
         partial = entry.with_name(f".{entry.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
-        for name, content in (files | {RECEIPT: _canonical_json(receipt)}).items():
-            with atomic_write(partial / name) as file:
-                file.write(content)
-            (partial / name).chmod(0o444)
-        partial.rename(entry)
+        try:
+            for name, content in (files | {RECEIPT: _canonical_json(receipt)}).items():
+                with atomic_write(partial / name) as file:
+                    file.write(content)
+                (partial / name).chmod(0o444)
+            partial.rename(entry)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
         return CachedKernel(cubin, receipt, is_new=True)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import Ints, Market
+from leadline.data.market import SIZES, Ints, Market
 from leadline.native import _core
 from leadline.runtime.messages import progress
 from leadline.trading.simulator import structs
@@ -19,6 +19,7 @@ Array = Any  # a NumPy array on the CPU, and a tensor on the GPU
 _MAX_CHUNK_EVENTS = 1 << 18
 _CACHED_CHUNK_EVENTS = 4096  # on a CPU, many accounts take turns on events that stay in its cache
 _LAUNCH_WORK = 1 << 31  # account-events: a fraction of a second, which a display's GPU can spare
+_UNKNOWN_DEPTH_LOTS = 2**30
 _QUIET_WORK = 10**8  # account-events that need no progress bar on a CPU
 
 
@@ -101,6 +102,20 @@ class SimOptions:
         return (1 + self.members) * (ACCOUNT.itemsize + lists)
 
 
+def simulated_values(market: Market, events: slice | Ints) -> NDArray[np.signedinteger]:
+    """Returns the events as [rows, 40 or 5]. A quote with no size fills any taker, and no trade clears its queue."""
+    values = market.values[events]
+    if not market.instrument.has_sizes:
+        values = values.copy()
+        values[:, SIZES] *= _UNKNOWN_DEPTH_LOTS
+    return values.reshape(len(values), -1)
+
+
+def simulated_trade_prices(price_nanos: Ints, side: NDArray[np.signedinteger], *, widens_locked: bool) -> Ints:
+    """Widening hides the queue at a locked price, so trades then stop just short of theirs, and fill nothing at it."""
+    return price_nanos - side if widens_locked else price_nanos
+
+
 def split_into_segments(market: Market, periods: Sequence[slice]) -> list[range]:
     """Cuts the periods at each of the market's breaks. Each range is then traded as a segment."""
     starts, segments = market.segment_starts, []
@@ -130,9 +145,11 @@ class ReplayInputs:
                 moves = self.moves[rows.start - self.moves_from :][:count] if self.moves is not None else None
                 yield Chunk(
                     ts=market.ts[rows],
-                    values=market.values[rows].reshape(count, -1),
+                    values=simulated_values(market, rows),
                     trade_event=trades.event[prints],
-                    trade_price_nanos=trades.price_nanos[prints],
+                    trade_price_nanos=simulated_trade_prices(
+                        trades.price_nanos[prints], trades.side[prints], widens_locked=market.instrument.widens_locked
+                    ),
                     trade_size=trades.size[prints],
                     trade_side=trades.side[prints],
                     moves=np.zeros((count, 0), np.float32) if moves is None else moves,
