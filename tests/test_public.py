@@ -47,7 +47,7 @@ def python_names():
     from leadline.agents.experience.replay import Batch
     from leadline.forecast.live.batch import BatchStream
     from leadline.forecast.live.stream import Stream
-    from leadline.trading.paper import Fill, Order, Step
+    from leadline.trading.paper_steps import Fill, Order, Step
 
     modules = leadline, leadline.plasticity
     exported = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}

@@ -5,6 +5,7 @@ import shutil
 import signal
 from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -75,7 +76,7 @@ def test_runs_own_settings_are_not_replaced_while_they_are_an_input(cli, file, r
 
 def test_report_does_not_replace_another_page(cli, run, tmp_path):
     (page := tmp_path / "index.html").write_text("<!doctype html><p>mine")
-    for command in ("report", run), ("compare", run, run):
+    for command in ("report", run), ("compare", run, shutil.copytree(run, tmp_path / "copy")):
         assert (cli(*command, "-o", page)[0], page.read_text()) == (2, "<!doctype html><p>mine")
         assert [cli(*command, "-o", tmp_path / "own.html")[0] for _ in range(2)] == [0, 0]
 
@@ -109,7 +110,7 @@ def test_force_keeps_the_old_result_if_the_disk_fills_at_any_write(cli, file, tm
 def test_replacement_that_was_stopped_while_moving_in_is_completed(cli, file, run, tmp_path, monkeypatch):
     shutil.copytree(run, out := tmp_path / "run")
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "move", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        patch.setattr(shutil, "move", mock.Mock(side_effect=KeyboardInterrupt))
         assert cli(*COMMANDS["train"][0], file, "-o", out, "--seed", 5, "--force")[0] == 130
     assert leadline.load(out, device="cpu").run.config.train.seed == 5
 
@@ -124,7 +125,7 @@ def test_sigterm_leaves_no_temporary_files(tmp_path, monkeypatch, command):
     wait_for(lambda: list(scratch.glob("*/ts")))
     process.terminate()
     assert process.wait() == 128 + signal.SIGTERM
-    assert [path.name for path in scratch.iterdir() if path.suffix != ".lock"] == []
+    assert [path.name for path in scratch.iterdir() if path.name != "locks"] == []
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
@@ -164,6 +165,8 @@ def test_forecast_that_is_not_finite_is_an_error(file, run):
             use(market)
     with pytest.raises(LeadlineError, match="not finite"):
         model.stream().warm_up(market)
+    with pytest.raises(LeadlineError, match="not finite"):
+        model.stream().step_bar(int(market.ts[0]), 100, 101, 99, 100, 5)
 
 
 def test_stored_run_without_a_checksum_is_refused_if_a_weight_is_not_finite(tmp_path):

@@ -84,7 +84,7 @@ def test_books_that_rounding_locked_are_kept_and_cost_more_than_a_tick():
 
 def test_file_that_is_mostly_faulty_is_refused_with_the_cause_and_the_advice_works():
     frame = quotes()
-    frame.loc[100:, ["bid", "ask"]] = frame.loc[100:, ["ask", "bid"]].to_numpy()
+    frame.loc[100:, ["bid", "ask"]] = frame.loc[100:, ["ask", "bid"]].to_numpy(copy=True)
     with pytest.raises(LeadlineError, match=r"75% of the data would be dropped, mostly as crossed.*data\.max_dropped"):
         leadline.read(frame)
     assert len(leadline.read(frame, settings={"data.max_dropped": 1})) == 100

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import signal
 import subprocess
 import sys
 from itertools import count
@@ -34,7 +35,13 @@ def read_metrics(folder):
 def start(log, *arguments):
     """Starts the command in a new process, which writes to the file `log`."""
     with log.open("w") as file:
-        return subprocess.Popen([sys.executable, "-m", "leadline", *map(str, arguments)], stdout=file, stderr=file)
+        command = [sys.executable, "-m", "leadline", *map(str, arguments)]
+        # A shell's background job ignores Ctrl-C, and its children would too.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            return subprocess.Popen(command, stdout=file, stderr=file)
+        finally:
+            signal.signal(signal.SIGINT, before)
 
 
 def count_jobs(monkeypatch, stop_after=None):

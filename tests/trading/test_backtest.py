@@ -140,7 +140,8 @@ def test_notices_tell_of_a_later_model_another_instrument_idle_settings_and_spar
     later = replace(market, instrument=replace(market.instrument, symbol="LATER"), ts=market.ts + 10**15, sources=())
     model = leadline.train(cut(later, 0, 20_000), model="logistic", horizons=[30], device="cpu")
     sources = (replace(market.sources[0], format="Databento DBN tbbo"),)
-    earlier = replace(cut(market, 0, 500), instrument=replace(market.instrument, symbol="EARLIER"), sources=sources)
+    instrument = replace(market.instrument, symbol="EARLIER")
+    earlier = replace(synthetic_market(500, seed=9), instrument=instrument, sources=sources)
     notices = " ".join(backtest(earlier, model, settings={"costs.slippage": 1}).metrics["notices"])
     for words in "could not have had its weights", "learned from LATER", "data: costs.slippage.", "stale quotes":
         assert words in notices

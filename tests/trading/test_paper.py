@@ -91,7 +91,8 @@ def maker():
 @pytest.mark.parametrize(
     ("book", "status"),
     [
-        (([101], [5], [101], [5]), "crossed"),
+        (([101], [5], [101], [5]), "locked"),
+        (([102], [5], [101], [5]), "crossed"),
         (([], [], [101], [5]), "one_sided"),
         (([99, 100], [5, 5], [101], [5]), "levels_out_of_order"),
         (([np.inf], [5], [101], [5]), "bad_number"),

@@ -32,10 +32,10 @@ def top_units(market: Market) -> list[int]:
 def choose_passages(market: Market, stop: int) -> Passages:
     """Returns evenly spread passages of the events before `stop`. Each occurs only once in the market."""
     events, states = _changes(market)
-    if (count := int(np.searchsorted(events, stop)) - _LENGTH + 1) < 1:
+    if (last := int(np.searchsorted(events, stop)) - _LENGTH) < 1:
         return {}
     passages = {}
-    for first in np.unique(np.linspace(0, count - 1, _COUNT).astype(np.int64)):
+    for first in np.unique(np.linspace(1, last, _COUNT).astype(np.int64)):  # event 0 may be no change in a longer copy
         if len(np.unique(passage := states[first : first + _LENGTH])) >= _MIN_STATES:
             passages[f"{_digests(passage)[0]:016x}"] = events[[first, first + _LENGTH - 1]].tolist()
     occurrences = np.bincount(_search(events, states, tuple(passages))[0], minlength=len(passages))

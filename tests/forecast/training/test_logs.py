@@ -85,7 +85,7 @@ def test_report_shows_controllers_buckets_and_each_days_auc(market, tmp_path):
 def test_someone_elses_tensorboard_files_are_not_removed(market, tmp_path):
     (tmp_path / "tensorboard").mkdir()
     (theirs := tmp_path / "tensorboard/events.out.tfevents.1").touch()
-    with pytest.raises(LeadlineError, match="already holds"):
+    with pytest.raises(LeadlineError, match="Leadline did not write this file"):
         leadline.train(market, tmp_path, steps=1, device="cpu")
     assert theirs.exists()
 

@@ -21,6 +21,7 @@ from leadline.data.events import FIRST, NEW
 from leadline.data.market import DAY_NS, NANO, Float32Array, Market, Mask
 from leadline.features.labels import Horizon
 from leadline.features.sets import trade_volumes
+from leadline.forecast.inference import require_finite
 from leadline.forecast.live.chains import baseline_chain
 from leadline.forecast.predictor import ForecastModel, PythonStage
 from leadline.forecast.provenance import Provenance
@@ -171,6 +172,7 @@ class Stream(_core.Stream):
         for inputs, resets, is_event in replay_feed(self._feed, market, events):
             probabilities = self._python.run(inputs, resets)  # logits, until the native call adds the rest in place
             self._catch_up(inputs, resets, probabilities)
+            require_finite(torch.from_numpy(probabilities))
             results = np.concatenate([last, probabilities])[np.cumsum(is_event)]
             last = results[-1:]
             yield results.reshape(len(results), -1, 2)

@@ -278,6 +278,10 @@ class Stream {
         throw;
       }
       forecast(feed.inputs(), status == kFirst);
+      if (std::any_of(probabilities_.begin(), probabilities_.end(), [](float p) { return std::isnan(p); })) {
+        feed.reset();
+        raise_error("The model's forecast is not finite, so its weights are damaged. Load the run again.");
+      }
     }
     write_vector(result, last_result(), 2);
     if (const int unreported = feed.check.warnings & ~warned_) {
