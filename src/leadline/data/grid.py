@@ -149,10 +149,9 @@ class _Noise:
 
 def _denoised_divisor(values: Ints, units: list[int]) -> int:
     """Returns the greatest common divisor that the values had before they went through a float or were cut short."""
-    values = np.unique(values[values != 0])
-    divisor = int(np.gcd.reduce(values))
-    if not divisor % _CENT:
+    if not (divisor := int(np.gcd.reduce(values, axis=None))) % _CENT:
         return divisor
+    values = np.unique(values[values != 0])
     noise = _Noise(values)
     for unit in units:
         for ulps in (0.5, 2) if unit > divisor else ():  # stored as float32, or computed in it

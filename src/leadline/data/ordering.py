@@ -24,8 +24,9 @@ def ordered_rows(span: FileSpan, size_decimals: int, scratch: Path) -> Iterator[
     # In a recorder's file, a small step back is its clock's, and the order of the rows is the true one.
     allowed_step_back_ns = _MAX_STEP_BACK_NS if reader.is_in_receive_order else 0
     is_shuffled = is_newest_first or coverage.max_step_back_ns > allowed_step_back_ns
-    has_several_books = len({book for book, _ in span.survey}) > 1  # contracts may follow each other by name
-    if reader.is_sortable and (is_shuffled or (has_several_books and not reader.is_in_receive_order)):
+    # Contracts may follow each other by name, each in order.
+    is_grouped = len({book for book, _ in span.survey}) > 1 and not reader.is_in_time_order
+    if reader.is_sortable and (is_shuffled or (is_grouped and not reader.is_in_receive_order)):
         decoded = _sorted(decoded, scratch, is_newest_first=is_newest_first)
     return _delayed(decoded, reader.name)
 

@@ -47,9 +47,13 @@ class Selection:
 
     def keep(self, reason: str, wanted: Callable[[BookKey, int], bool]) -> None:
         """Keep the books and days that are `wanted`, and count the other records as dropped for `reason`."""
-        before = total_coverage(*self.books.values()).records
+        before = self._records
         self.books = _filter_surveys(self.books, wanted)
-        self.dropped[reason] += before - total_coverage(*self.books.values()).records
+        self.dropped[reason] += before - self._records
+
+    @property
+    def _records(self) -> int:
+        return sum(coverage.records for survey in self.books.values() for coverage in survey.values())
 
     def count_records(self, by: Callable[[BookKey], str]) -> Counter[str]:
         counts: Counter[str] = Counter()
@@ -70,7 +74,7 @@ def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferr
     if not any(priced.values()):
         raise LeadlineError(f"{where}: the file holds no records.")
 
-    selection = Selection("", _filter_surveys(priced, lambda book, day: True))
+    selection = Selection("", {reader: survey for reader, survey in priced.items() if survey})
     all_symbols = set(selection.count_records(lambda book: book.symbol))
     _select_symbol(selection, config, preferred_book.symbol if preferred_book else None, where)
     _select_publisher(selection, config.publisher, preferred_book.publisher if preferred_book else "", where)
@@ -98,7 +102,7 @@ def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferr
 
 
 def _filter_surveys(surveys: Mapping[Reader, Survey], wanted: Callable[[BookKey, int], bool]) -> dict[Reader, Survey]:
-    kept = {reader: {key: survey[key] for key in survey if wanted(*key)} for reader, survey in surveys.items()}
+    kept = {reader: {key: part for key, part in survey.items() if wanted(*key)} for reader, survey in surveys.items()}
     return {reader: survey for reader, survey in kept.items() if survey}
 
 
@@ -157,7 +161,9 @@ def _select_symbol(selection: Selection, config: DataConfig, preferred_book: str
             return
 
     symbols = selection.count_records(lambda book: book.symbol)
-    roots = selection.count_records(lambda book: root_of(book.symbol) or "")
+    roots: Counter[str] = Counter()
+    for symbol, records in symbols.items():
+        roots[root_of(symbol) or ""] += records
     del roots[""]
     listing = _format_counts(symbols)
     if len(roots) < sum(map(bool, map(root_of, symbols))):
@@ -174,7 +180,8 @@ def _select_symbol(selection: Selection, config: DataConfig, preferred_book: str
 
     names, root = {book.symbol for book in matches}, wanted.upper().removesuffix(".FUT")
     if all(root_of(name) == root for name in names):
-        selection.keep("spread", lambda book, day: not (_is_spread(book.symbol) and book.symbol.startswith(root)))
+        spreads = {symbol for symbol in symbols if _is_spread(symbol) and symbol.startswith(root)}
+        selection.keep("spread", lambda book, day: book.symbol not in spreads)
         selection.symbol = min(names) if len(names) == 1 else root
     elif len(names) > 1:
         raise LeadlineError(f"{where}: {wanted} stands for {' and '.join(sorted(names))}. Give one of those names.")
@@ -205,7 +212,13 @@ def _select_publisher(selection: Selection, wanted: str | None, preferred_book: 
 
 
 def _days_of_daily_ids(selection: Selection) -> set[tuple[BookKey, int]]:
-    return {key for reader, survey in selection.books.items() for key in survey if key[0] in reader.daily_ids}
+    return {
+        key
+        for reader, survey in selection.books.items()
+        if reader.daily_ids
+        for key in survey
+        if key[0] in reader.daily_ids
+    }
 
 
 def _require_lasting_id(selection: Selection, default_symbol: str | None, where: str) -> None:

@@ -60,6 +60,8 @@ class StoredMarket:
         (self.folder / _INDEX_FILE).write_text(json.dumps({"crc32": checksum, "index": self.index}))
 
     def append(self, name: str, rows: NDArray[Any], *, checksum: bool = True) -> None:
+        if not len(rows) and name in self.index["columns"]:
+            return
         rows = np.ascontiguousarray(rows)
         empty = {"dtype": rows.dtype.name, "shape": [0, *rows.shape[1:]], "crc32": 0}
         column = self.index["columns"].setdefault(name, empty)

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from leadline.data.market import DAY_NS, MISSING, BookKey, Ints, Mask
-from leadline.data.vendors.reader import Reader, RowFilter, Rows, lag
+from leadline.data.vendors.reader import Reader, RowFilter, Rows, lag, take
 from leadline.runtime.messages import progress
 
 _MAX_DAYS = 1 << 17  # more than int64 nanoseconds reach, so `book * _MAX_DAYS + day` names a book on a day
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Coverage:
     """The counts and the time range of some records. `+` combines two."""
 
@@ -100,12 +100,20 @@ def _book_day_keys(rows: Rows) -> Ints:
     return np.asarray(rows["book"] * _MAX_DAYS + rows["ts"] // DAY_NS)
 
 
+def _sorting(keys: Ints) -> Ints | slice:
+    """Returns the index that sorts the keys. Most are sorted already, and a slice copies nothing."""
+    return np.argsort(keys, kind="stable") if (keys[1:] < keys[:-1]).any() else slice(None)
+
+
 def _survey_file(reader: Reader, stop: threading.Event) -> Survey:
     survey: Survey = {}
-    chunks, latest_ts = reader.scan(), dict[int, int]()
+    chunks, latest_ts, last_ts = reader.scan(), dict[int, int](), 0
     while not stop.is_set() and (rows := next(chunks, None)):
+        reader.is_in_time_order &= bool((rows["ts"] >= lag(rows["ts"], last_ts)).all())
+        last_ts = rows["ts"][-1]
+        rows = take(rows, _sorting(rows["book"].astype(np.min_scalar_type(len(reader.books)))))  # short ones sort fast
         keys = _book_day_keys(rows)
-        order = np.argsort(keys, kind="stable")
+        order = _sorting(keys)
         starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
         ones, ts, steps_ns = np.ones(len(keys), np.int64), rows["ts"][order], _steps_ns(rows, latest_ts)[order]
         counted = ones, rows.get("ends", ones).astype(np.int64), rows.get("volume", 0 * ones).astype(np.float64)
@@ -119,18 +127,15 @@ def _survey_file(reader: Reader, stop: threading.Event) -> Survey:
         )
         for key, *fields in zip(*(column.tolist() for column in columns), strict=True):
             book_day = reader.books[key // _MAX_DAYS], key % _MAX_DAYS
-            survey[book_day] = survey.get(book_day, Coverage()) + Coverage(*fields)
+            survey[book_day] = survey[book_day] + Coverage(*fields) if book_day in survey else Coverage(*fields)
     return survey
 
 
 def _steps_ns(rows: Rows, latest_ts: dict[int, int]) -> Ints:
-    """Returns the time from each book's previous record. `latest_ts` carries the last times to the next chunk."""
-    order = np.argsort(rows["book"], kind="stable")
-    book, ts = rows["book"][order], rows["ts"][order]
+    """Returns the time since each book's previous record, for rows sorted by book. `latest_ts` carries over."""
+    book, ts = rows["book"], rows["ts"]
     starts = np.flatnonzero(np.diff(book, prepend=-1))
     previous_ts, books = lag(ts, 0), book[starts].tolist()
     previous_ts[starts] = list(map(latest_ts.get, books, ts[starts].tolist()))
     latest_ts.update(zip(books, ts[np.r_[starts[1:], len(ts)] - 1].tolist(), strict=True))
-    steps_ns = np.empty_like(ts)
-    steps_ns[order] = ts - previous_ts
-    return steps_ns
+    return np.asarray(ts - previous_ts)

@@ -78,8 +78,10 @@ class RowBlock:
             with np.errstate(over="ignore"):
                 scaled = cells.to_numpy(zero_copy_only=False) * 10.0**decimals
             if not (np.abs(scaled) >= _MAX_EXACT_FLOAT).any():
-                empty = np.isnan(scaled)
-                return np.where(empty, MISSING, np.rint(np.where(empty, 0, scaled)).astype(np.int64)), -1
+                scaled[empty := np.isnan(scaled)] = 0
+                values = np.rint(scaled, out=scaled).astype(np.int64)
+                values[empty] = MISSING
+                return values, -1
         if cells.type != pa.string() or cells.null_count:
             cells = self.text(name)
         values, bad_row = _parse(cells, decimals, self.decimal_mark)

@@ -219,7 +219,10 @@ def _match_width(header: list[str], rows: Sequence[list[str]]) -> list[str]:
 
 
 def _infer_decimal_mark(source: InputFile, delimiter: str, cells: Sequence[str]) -> str:
-    cells = _NOT_OF_A_NUMBER.sub("", "\n".join(cells)).split("\n")
+    text = "\n".join(cells)
+    if "," not in text and delimiter != ";":
+        return "."
+    cells = _NOT_OF_A_NUMBER.sub("", text).split("\n")
     with_comma = [
         cell for cell in cells if "," in cell and re.fullmatch(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE].*)?", cell)
     ]
@@ -259,7 +262,7 @@ def find_columns(header: Sequence[str], patterns: Mapping[str, Sequence[str]]) -
     for role, alternatives in patterns.items():
         for pattern in alternatives:
             # A column with no name counts only in the first position, where an index stands.
-            for index, name in enumerate(names if pattern else names[:1]):
-                if role not in columns and re.fullmatch(pattern, name):
-                    columns[role] = index
+            if (name := next(filter(re.compile(pattern).fullmatch, names if pattern else names[:1]), None)) is not None:
+                columns[role] = names.index(name)
+                break
     return columns

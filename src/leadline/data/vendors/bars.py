@@ -12,7 +12,7 @@ from leadline.data.grid import snap_tick_nanos
 from leadline.data.io.row_block import RowBlock, SizeOverflowError
 from leadline.data.market import CLOSE, DAY_NS, MISSING, NANO, VOLUME, Ints, Trades, bar_gap_ns
 from leadline.data.vendors.columns import BAR_PRICES, Layout
-from leadline.data.vendors.reader import Reader, Rows, lag
+from leadline.data.vendors.reader import Reader, Rows, lag, last_of_run
 from leadline.data.vendors.tables import Table, TableReader
 from leadline.native import _core
 from leadline.runs.settings import duration_ns
@@ -53,7 +53,8 @@ class BarTableReader(TableReader):
 
     def scan_block(self, block: RowBlock, ts: Ints) -> Rows:
         if not self.interval_ns and len(self._times) < _MAX_SAMPLED_TIMES:
-            self._times = np.union1d(self._times, ts)
+            times = np.sort(np.append(self._times, ts), kind="stable")  # which is quick on runs that are in order
+            self._times = times[last_of_run(times)]
         if "adj_close" in block:
             prices = self._printed_prices(block)
             self._is_adjusted |= bool((np.abs(self._adjustment(block, prices) - 1) > 0).any())

@@ -119,7 +119,7 @@ def find_layout(header: list[str], mapping: ColumnsConfig, vendor: VendorTable, 
 
 
 def looks_like_header(cells: Sequence[str], file_name: str) -> bool:
-    if len(cells) < 3:
+    if len(cells) < 3 or not any(map(str.isalpha, "".join(cells))):
         return False
     names = list(map(normalise_name, cells[: MAX_COLUMNS + 1]))
     columns, vendor = find_columns(names, _NAMES), describe("", names, ())

@@ -213,9 +213,9 @@ class DbnReader(Reader):
         _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
         # Each venue has a status of its own, also in a consolidated feed.
         is_consolidated, indices = self.schema in CONSOLIDATED and records["rtype"][0] != _STATUS, []
-        for first in firsts:
-            instrument_id, publisher = str(records["instrument_id"][first]), str(records["publisher_id"][first])
-            symbol = self._symbol(instrument_id, int(day[first]), live_symbols)
+        ids, publishers = (map(str, records[name][firsts].tolist()) for name in ("instrument_id", "publisher_id"))
+        for instrument_id, publisher, its_day in zip(ids, publishers, day[firsts].tolist(), strict=True):
+            symbol = self._symbol(instrument_id, its_day, live_symbols)
             book = book_of(self, symbol, instrument_id, publisher, is_consolidated=is_consolidated)
             indices.append(self.book_index(book))
         return {"ts": ts, "book": np.array(indices)[inverse] if len(keys) > 1 else np.full(len(records), indices[0])}

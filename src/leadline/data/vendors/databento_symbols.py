@@ -52,10 +52,11 @@ class SymbolMap:
 
     def symbol(self, instrument_id: str, day: int, *, or_nearest: bool = False) -> str:
         """Returns the symbol of the latest mapping that covers `day`, or "" if there is none."""
-        spans = reversed(self._spans.get(instrument_id, []))
-        by_distance = [(max(first - day, day + 1 - stop, 0), symbol) for first, stop, symbol in spans]
-        distance, symbol = min(by_distance, key=lambda pair: pair[0], default=(0, ""))
-        return symbol if or_nearest or not distance else ""
+        spans = self._spans.get(instrument_id, [])[::-1]
+        for first, stop, symbol in spans:
+            if first <= day < stop:
+                return symbol
+        return min(spans, key=lambda span: max(span[0] - day, day + 1 - span[1]))[2] if spans and or_nearest else ""
 
 
 def header_symbols(metadata: databento_dbn.Metadata) -> SymbolMap:

@@ -169,7 +169,8 @@ class LobsterReader(Reader):
             side = np.where(kind == EXECUTION, -rows["direction"], 0).astype(np.int8)
             trades = Trades(update_of_row(ends), rows["price"], rows["size"], side).where(traded & (rows["size"] > 0))
             breaks = any_in_update(is_halt, ends)
-            yield Updates(rows["ts"][ends], rows["levels"][ends], breaks, trades, {"halted": halted[ends]})
+            levels = rows["levels"].compress(ends, axis=0)
+            yield Updates(rows["ts"][ends], levels, breaks, trades, {"halted": halted[ends]})
 
     def _times_and_books(self, block: RowBlock) -> Rows:
         since_midnight = block.numbers("time", DECIMALS, required=True)

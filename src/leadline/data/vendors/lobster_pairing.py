@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from leadline.data.market import ASK_PX, BID_PX, LEVELS, Ints, Mask
+from leadline.data.market import ASK_PX, BID_PX, Ints, Mask
 from leadline.data.vendors.reader import Rows
 from leadline.runtime.messages import LeadlineError
 
@@ -16,7 +16,7 @@ class PairCheck:
 
     def __init__(self, where: str, depth: int) -> None:
         self._where, self._depth = where, depth
-        self._last_book = np.zeros((0, 4, LEVELS), np.int64)
+        self._last_book = np.zeros((0, 4, depth), np.int64)
         # The changes that the last messages told of, and those of the last books that none explained
         self._recent = np.zeros((2, _MAX_SHIFT), np.int64)
         self._explained = self._unexplained = self._adds = self._missing_adds = 0
@@ -28,7 +28,7 @@ class PairCheck:
             row = mask.argmax()
             return f"line {message_lines[row]:,} of the messages and {book_lines[row]:,} of the book" * bool(mask[row])
 
-        levels = rows["levels"]
+        levels = rows["levels"][:, :, : self._depth]
         before = np.concatenate([self._last_book if len(self._last_book) else levels[:1], levels[:-1]])
         self._last_book, shown = levels[-1:], _book_changes(before, levels)
         told = rows["price"] * _HASH + np.where(rows["type"] == ADD, rows["size"], -rows["size"])
@@ -77,8 +77,8 @@ class PairCheck:
 
 def _book_changes(before: Ints, after: Ints) -> Ints:
     """Returns a hash of the price and the change in size at the best level that differs, or 0 where none does."""
-    rows, differs = np.arange(len(after)), before != after
-    side, level = np.divmod((differs[:, ::2] | differs[:, 1::2]).reshape(len(after), -1).argmax(axis=1), LEVELS)
+    rows, differs, depth = np.arange(len(after)), before != after, after.shape[2]
+    side, level = np.divmod((differs[:, ::2] | differs[:, 1::2]).reshape(len(after), -1).argmax(axis=1), depth)
     old_price, old_size, price, size = (
         book[rows, 2 * side + part, level] for book in (before, after) for part in (0, 1)
     )

@@ -59,7 +59,7 @@ class TableReader(Reader):
         for block in self._blocks(self.layout.columns):
             rows = self._times_and_books(block)
             if (kept := keep(rows)).any():
-                rows, block = take(rows, kept), block.where(kept)
+                rows, block = rows if kept.all() else take(rows, kept), block.where(kept)
                 if "exchange_time" in block and self.kind != "bars":
                     with suppress(LeadlineError):  # nothing else needs that column, so it may be blank or malformed
                         self.count_delays((rows["ts"] - self._parse_exchange_time(block))[self.is_live(block)])
@@ -101,7 +101,8 @@ class TableReader(Reader):
         for labels, codes in categories:
             if len(labels) > 1:
                 key = np.unique(key, return_inverse=True)[1] * len(labels) + codes
-        _, firsts, inverse = np.unique(key, return_index=True, return_inverse=True)
+        is_one_book = (key == key[0]).all()
+        firsts, inverse = ([0], zeros) if is_one_book else np.unique(key, return_index=True, return_inverse=True)[1:]
         indices = []
         for first in firsts:
             root, suffix, *ids = (labels[codes[first]] for labels, codes in categories)
