@@ -64,9 +64,6 @@ void step_feeds(const std::vector<Feed*>& feeds, In<int64_t, 1> ts, In<double, 2
   }
   nb::gil_scoped_release release;
   for (size_t i = 0; i < feeds.size(); ++i) {
-    // Thousands of feeds do not fit in the cache, so the next one loads while this one steps.
-    const char* next = reinterpret_cast<const char*>(feeds[std::min(i + 1, feeds.size() - 1)]);
-    for (size_t offset = 0; offset < sizeof(Feed); offset += 64) __builtin_prefetch(next + offset);
     status(i) = active(i) ? step_row(*feeds[i], ts(i), &rows(i, 0), &inputs(i, 0)) : uint8_t(kWaiting);
     warnings(i) = feeds[i]->check.warnings;
   }

@@ -149,22 +149,30 @@ class Feed {
   bool convert(const SideOf<double>& raw, SideOf<double>& side, bool& off_grid) const {
     for (int i = 0; i < kLevels; ++i) {
       const bool absent = raw.size[i] == 0 || (std::isnan(raw.size[i]) && std::isnan(raw.price[i]));
-      side.price[i] = absent ? 0 : ticks(raw.price[i]);
+      side.price[i] = absent ? 0 : ticks(raw.price[i], off_grid);
       side.size[i] = absent ? 0 : has_sizes_ ? lots(raw.size[i]) : 1;
-      off_grid |= side.price[i] != std::rint(side.price[i]);
       if (!is_price(side.price[i]) || !is_size(side.size[i])) return false;
     }
     return true;
   }
 
-  // Undoes what a trip through float32 does to a whole number, and no more.
+  // Whether a trip through float32 can have made `exact` of `whole`.
+  static bool is_near(double exact, double whole) { return std::abs(exact - whole) <= std::abs(exact) * 0x1p-23; }
+
   static double snap(double exact) {
     const double whole = std::rint(exact);
-    return std::abs(exact - whole) <= std::abs(exact) * 0x1p-23 ? whole : exact;
+    return is_near(exact, whole) ? whole : exact;
   }
 
   // Adding 0 turns -0 into 0, since books compare as bytes.
-  double ticks(double price) const { return std::rint(snap(price / tick_) * kStepsPerTick) / kStepsPerTick + 0.0; }
+  double ticks(double price, bool& off_grid) const {
+    const double exact = price / tick_, whole = std::rint(exact);
+    if (is_near(exact, whole)) return whole + 0.0;
+    const double between = std::rint(exact * kStepsPerTick) / kStepsPerTick + 0.0;
+    off_grid |= between != whole;
+    return between;
+  }
+
   double lots(double size) const { return snap(size / lot_); }
 
   static bool is_price(double value) { return std::abs(value) <= kMaxValue; }
