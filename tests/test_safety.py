@@ -8,6 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from planted import drifting_bars
 from researching import AGENT, FEES, MOMENTUM, NETWORK, flags, fsync_failing_after, start, write_bars
@@ -167,6 +169,8 @@ def test_forecast_that_is_not_finite_is_an_error(file, run):
         model.stream().warm_up(market)
     with pytest.raises(LeadlineError, match="not finite"):
         model.stream().step_bar(int(market.ts[0]), 100, 101, 99, 100, 5)
+    with pytest.raises(LeadlineError, match="not finite"):
+        model.stream_batch(2)
 
 
 def test_stored_run_without_a_checksum_is_refused_if_a_weight_is_not_finite(tmp_path):
@@ -175,3 +179,22 @@ def test_stored_run_without_a_checksum_is_refused_if_a_weight_is_not_finite(tmp_
     path.write_bytes(path.read_bytes()[:-400] + b"\xff" * 400)
     with pytest.raises(LeadlineError, match=r"model\.safetensors: missing or damaged.*not finite"):
         leadline.load(out, device="cpu")
+
+
+@pytest.mark.parametrize("name", ["checkpoint.safetensors", "tensorboard"])
+def test_file_that_was_put_into_a_run_is_never_replaced(cli, file, run, tmp_path, name):
+    shutil.copytree(run, out := tmp_path / "run")
+    (out / name).write_text("mine")
+    before = contents(out)
+    assert (cli(*COMMANDS["train"][0], file, "-o", out, "--force")[0], contents(out) == before) == (2, True)
+
+
+def test_table_with_the_columns_of_a_result_is_not_taken_for_one(cli, file, run, tmp_path):
+    pq.write_table(pa.table({"ts": [1], "equity": [2.0], "position": [3]}), path := tmp_path / "mine.parquet")
+    assert (cli("predict", run, file, "-o", path, "--force")[0], len(pq.read_table(path))) == (2, 1)
+
+
+def test_input_that_a_glob_names_is_not_replaced(cli, file, tmp_path):
+    assert cli(*COMMANDS["backtest"][0], file, "-o", tmp_path)[0] == 0
+    status, _, error = cli("backtest", file, "--positions", tmp_path / "equ*", "-o", tmp_path, "--force")
+    assert (status, "one of the files to read" in error) == (2, True)

@@ -1,6 +1,7 @@
 """Settings that one step passes on to the next, and those that come too late."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from planted import drifting_bars
 from researching import AGENT, FEES, MOMENTUM, NETWORK, write_bars
 
 import leadline
-from leadline.data.market import iso
+from leadline.data.market import DAY_NS, iso
 from leadline.runs.settings import read_toml, toml_text
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -80,3 +81,12 @@ def test_a_rate_given_as_a_fee_gets_a_notice(file):
 def test_a_markets_timestamps_serve_as_start_and_end(file):
     ts = leadline.read(file).ts
     assert np.array_equal(leadline.read(file, start=ts[5], end=int(ts[9])).ts, ts[6:10])  # the bars in between
+
+
+def test_study_knows_a_later_copy_of_its_data(file, tmp_path):
+    market = leadline.read(file)
+    leadline.tune(market, tmp_path, trials=2, settings=MOMENTUM)
+    copy, best = replace(market, ts=market.ts + 364 * DAY_NS), tmp_path / "best.toml"
+    events = [leadline.validate(data, config=best, folds=2)["events"] for data in (market, copy)]
+    assert events[0] == events[1] < len(market) / 2
+    assert any("were tuned on events" in notice for notice in leadline.backtest(copy, config=best).metrics["notices"])

@@ -111,3 +111,18 @@ def test_quotes_with_no_sizes_say_so_in_scores_and_fills_and_stream_as_they_pred
 def test_real_books_that_rounding_locked_are_kept(real):
     summary = leadline.read(real("standx")).summary()
     assert summary["counts"]["widened_locked_books"] > 1000 and "crossed" not in summary["dropped"]
+
+
+def test_each_tickers_tick_is_its_own_beside_adj_close():
+    frames = [bars(tick).assign(ticker=name) for name, tick in (("ES", 0.25), ("P", 0.0001))]
+    frame = pd.concat([part.assign(adj_close=part["close"] * np.repeat([0.9, 1], 200)) for part in frames])
+    assert [leadline.read(frame, symbol=name).tick_size for name in ("ES", "P")] == [0.25, 0.0001]
+
+
+def test_costs_count_in_todays_tick_where_older_prices_were_divided_for_a_split():
+    frame = bars(count=800)
+    frame.loc[:499, OHLC] = ((frame.loc[:499, OHLC] + 950) / 20).round(9)
+    market = leadline.read(frame)
+    order = pd.DataFrame({"ts": [market.ts[700]], "side": "buy", "qty": 1, "type": "market"})
+    fill = leadline.backtest(market, orders=order, **COSTS).fills["price"][0].as_py()
+    assert (market.tick_size, fill) == (0.0005, pytest.approx(frame["open"][701] + 0.005))

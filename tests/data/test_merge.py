@@ -115,3 +115,18 @@ def test_later_files_are_decoded_while_the_first_is_in_use(tmp_path):
     first = next(streams)
     assert done.wait(30)
     assert [rows["ts"][0] for chunks in (first, next(streams)) for rows in chunks] == [0, 1, 2]
+
+
+def test_bar_that_was_saved_again_once_finished_wins(tmp_path):
+    rows = [(0, 5, 5, 5, 5, 9), (1, 5, 5, 5, 5, 1), (1, 5, 6, 5, 6, 9), (1, "", "", "", "", ""), (2, 6, 6, 6, 6, 9)]
+    assert leadline.read(write(tmp_path / "A.csv", bars_text(rows))).mid.tolist() == [5, 6, 6]
+
+
+@pytest.mark.parametrize("holes", [(10, 20), (10, 17, 28), (10, 11, 12)])
+@pytest.mark.parametrize("are_blank", [False, True])
+def test_few_bars_patch_the_holes_of_another_file(tmp_path, holes, are_blank):
+    rows = random_bars(40)
+    holed = [(row[0], *[""] * 5) if row[0] in holes else row for row in rows if are_blank or row[0] not in holes]
+    write(tmp_path / "A_1.csv", bars_text(holed))
+    write(tmp_path / "A_2.csv", bars_text([rows[minute] for minute in holes]))
+    assert leadline.read(tmp_path).mid.tolist() == [row[4] for row in rows]

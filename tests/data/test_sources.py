@@ -210,3 +210,33 @@ def test_tar_archive_is_a_folder(tmp_path, suffix):
             entry.size = len(text)
             archive.addfile(entry, io.BytesIO(text.encode()))
     assert leadline.read(tmp_path / f"all.{suffix}").mid.tolist() == [1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "symbol"),
+    [
+        ("AAPL/1min.csv", "MSFT/1min.csv", "MSFT"),
+        ("AAPL/download.csv", "MSFT/download.csv", "MSFT"),
+        ("1988.HK.csv", "2020.HK.csv", "2020.HK"),
+        ("00001.csv", "00005.csv", "00005"),
+        ("ES 03-24.csv", "ES 06-24.csv", "ES 06-24"),
+        ("AAPL.csv", "BRK.B.csv", "BRK.B"),
+    ],
+)
+def test_ticker_that_looks_like_a_date_a_count_or_an_extension_is_kept_whole(folder, first, second, symbol):
+    market = leadline.read(folder({first: bars(180), second: bars(400, day=1)}), symbol=symbol)
+    assert (market.symbol, market.mid.tolist()) == (symbol, [400] * 3)
+
+
+def test_folders_of_venues_are_separate_books(folder):
+    path = folder({f"exchange={venue}/symbol=X/0.csv": quotes(day + 10, day) for day, venue in enumerate("ab")})
+    assert leadline.read(path, settings={"data.publisher": "b"}).mid.tolist() == [11.5] * 3
+
+
+@pytest.mark.parametrize("column", ["tradingsymbol", "Stock", "isin", "conId", "thing"])
+def test_instruments_in_one_table_are_never_mixed_whatever_their_column_is_called(folder, column):
+    rows = [f"{T0 + n // 2 * NANO},{price},{n + 1},{price}.01,1,S{price}\n" for n, price in enumerate([100, 300] * 30)]
+    path = folder({"quotes.csv": f"ts,bid,bid_size,ask,ask_size,{column}\n" + "".join(rows)})
+    with pytest.raises(LeadlineError, match=r"several instruments.*(--symbol|columns\.symbol)"):
+        leadline.read(path)
+    assert set(leadline.read(path, symbol="S100", settings={"columns.symbol": column}).mid) == {100.005}

@@ -20,6 +20,7 @@ from leadline.agents.env.factory import MIN_DECISIONS, EnvFactory
 from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, PLACE_VALUES, SHORT, TradingEnv
 from leadline.agents.env.vector import Wrapper
 from leadline.data.market import Ints, Market, iso
+from leadline.forecast.passages import tuning_in
 from leadline.runs.ownership import require_replaceable
 from leadline.runs.settings import override
 from leadline.runs.versions import ACTION_LOG
@@ -98,7 +99,8 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
     new = np.append(True, (actions[1:] != actions[:-1]).any(1))
     columns = {name: pa.array(choices).take(actions[new, i]) for i, (name, choices) in enumerate(BRANCHES.items())}
     learned_until = [model.provenance.learned_until_ts for model in request.models]
-    metadata = _metadata(market.symbol, int(market.ts[-1]), max(config.tuned.until_ns - 1, 0, *learned_until))
+    tuned_until_ns = tuning_in(market, config.tuned).until_ns
+    metadata = _metadata(market.symbol, int(market.ts[-1]), max(tuned_until_ns - 1, 0, *learned_until))
     table = pa.table({"ts": market.ts[events[new]], **columns}, metadata={"leadline": json.dumps(metadata)})
     warn_all(notices)
     if out:

@@ -138,6 +138,7 @@ class TunedConfig(Section):
     """The record of the study that chose these settings."""
 
     until: Moment | None = None  # it saw the events before this
+    passages: str | None = Field(default=None, pattern=r"^([0-9a-f]{16}:[0-8]?\d{1,18}( |$))*$")  # to know a copy
     trials: int | None = Field(default=None, ge=1, le=10**12)
     correlation: float | None = Field(default=None, ge=0, le=1)  # the mean correlation of the trials' returns
     overfitting: float | None = Field(default=None, ge=0, le=1)

@@ -37,6 +37,7 @@ _PRICE_UNITS = sorted({*_DECIMAL_UNITS, *(NANO >> halvings for halvings in range
 _MAX_TICKS_IN_PRICE = {10: 2 * 10**7, 100: 2 * 10**6, 1000: 2 * 10**6}
 _MAX_CHANCE = 1e-4  # that numbers fit a grid by luck
 _STRETCH_BARS = 20
+RECENT_BARS = 200  # these show today's tick: a vendor may have divided older prices for a split
 _MIN_EVIDENCE = 20  # prices that must agree before some are taken for strays
 
 
@@ -111,6 +112,9 @@ def with_tick(known: Instrument, kind: MarketKind, prices: Sample, printed_tick_
         # Prints at halves or eighths of a large tick cost nothing to keep.
         can_keep = not (known.tick_nanos or tick % prices.divisor) and prices.divisor > max(tick // 10, _CENT)
         step = prices.divisor if can_keep else _step_that_keeps_ranges(values, tick)
+    if kind == "bars" and not (known.tick_nanos or printed_tick_nanos):
+        recent = np.unique(nearest(values[-RECENT_BARS:], tick))
+        tick = int(np.gcd.reduce(recent)) if len(recent) >= _MIN_EVIDENCE else tick
     return replace(known, tick_nanos=step, spread_ticks=tick // step)
 
 

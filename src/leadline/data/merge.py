@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from leadline.data.events import ReadStats, Updates
+from leadline.data.futures import contract_of
 from leadline.data.market import MISSING, Trades
 from leadline.data.ordering import ordered_rows
 from leadline.data.overlaps import merged, overlapping_groups, plan_overlaps
-from leadline.data.selection import contract_of
 from leadline.data.survey import FileSpan
 from leadline.data.vendors.reader import Rows, concat, lag, row_count, take
 from leadline.runtime.threads import thread_map

@@ -144,6 +144,8 @@ def _union(earlier: Rows, later: Rows, plan: Overlap, stats: ReadStats) -> Rows:
     if len(plan.refused) and (is_refused := np.isin(later["ts"], plan.refused)).any():
         _report_mismatch(plan, later["ts"][is_refused][0], stats)
         later = take(later, ~is_refused)
+    if row_count(earlier) and "bars" in earlier:  # a blank bar is a hole
+        earlier = take(earlier, (earlier["bars"][:, 0] != MISSING) | ~np.isin(earlier["ts"], later["ts"]))
     parts = [rows for rows in (earlier, later) if row_count(rows)]
     if len(parts) == 2:
         shared = np.intersect1d(earlier["ts"], later["ts"])

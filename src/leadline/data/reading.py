@@ -29,7 +29,7 @@ from leadline.data.sources import open_readers
 from leadline.data.store import MarketWriter, StoredMarket
 from leadline.data.stream_selection import select_streams
 from leadline.data.survey import FileSpan, spans_by_time, survey_files, total_coverage
-from leadline.data.vendors.bars import bar_events
+from leadline.data.vendors.bars import bar_events, printed_tick_nanos
 from leadline.data.vendors.reader import Reader, Rows
 from leadline.runs.settings import Config, duration_ns
 from leadline.runtime.messages import LeadlineError, progress
@@ -184,9 +184,8 @@ def _plan_repairs(
     selection: Selection, known: Instrument, writer: MarketWriter, stats: ReadStats
 ) -> tuple[Instrument, Rounding | None]:
     """Returns the instrument as its events show it, and the rounding that they need, if any."""
-    latest = max(selection.books, key=lambda reader: total_coverage(selection.books[reader]).last_ts)
     prices = writer.prices()
-    instrument = with_tick(known, selection.kind, prices, latest.printed_tick_nanos)
+    instrument = with_tick(known, selection.kind, prices, printed_tick_nanos(selection.books))
     instrument = replace(instrument, widens_locked=is_locked_by_rounding(writer.events, stats))
     tick, lot = instrument.tick_nanos, noisy_lot_nanos(writer.sizes())
     needed = prices.divisor % tick or lot or instrument.widens_locked or are_noisy(writer.trade_prices(), tick)

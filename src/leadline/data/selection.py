@@ -10,6 +10,7 @@ from pathlib import Path
 
 from leadline.data.config import DataConfig
 from leadline.data.events import ReadStats
+from leadline.data.futures import contract_of, front_months, is_spread, root_of
 from leadline.data.grid import DEFAULT, FROM_DEFINITION, FROM_SETTINGS, INFERRED
 from leadline.data.io.file_names import distinctive_words, listed
 from leadline.data.market import MISSING, NANO, BookKey, Instrument, MarketKind, to_nanos
@@ -20,7 +21,6 @@ from leadline.data.vendors.reader import Reader
 from leadline.runtime.messages import LeadlineError
 
 _MAX_LISTED = 20
-_CONTRACT = r"([A-Z0-9]{1,5}?)[FGHJKMNQUVXZ](?:20\d\d|\d{1,2})"
 
 
 @dataclass
@@ -92,7 +92,9 @@ def select_instrument(surveys: dict[Reader, Survey], config: DataConfig, preferr
     selection.statuses = [reader for reader in surveys if reader.kind == "status"]
     if selection.statuses and selection.kind == "bars":
         selection.notes.append(f"Passed over, since bars need no trading status: {_file_names(selection.statuses)}.")
-    share_interval({reader: total_coverage(survey).first_ts for reader, survey in selection.books.items()})
+    if selection.kind == "bars":
+        coverages = {reader: total_coverage(survey) for reader, survey in selection.books.items()}
+        share_interval({reader: (whole.first_ts, whole.last_ts) for reader, whole in coverages.items()})
     unused = [reader for reader in surveys if reader.kind == "unused"]
     for holds in dict.fromkeys(reader.schema for reader in unused):
         selection.notes.append(f"Passed over as {holds}: {_file_names(r for r in unused if r.schema == holds)}.")
@@ -123,7 +125,7 @@ def _only_choice(symbols: Counter[str], roots: Counter[str], preferred_book: str
         return next(iter(symbols))
     # Some stocks look like contracts, as KLBN3 and KLBN4 do, but they share their "month".
     several_months = len({symbol.rstrip("0123456789") for symbol in symbols}) > 1
-    if len(roots) == 1 and several_months and all(root_of(symbol) or _is_spread(symbol) for symbol in symbols):
+    if len(roots) == 1 and several_months and all(root_of(symbol) or is_spread(symbol) for symbol in symbols):
         return next(iter(roots))
     return None
 
@@ -180,7 +182,7 @@ def _select_symbol(selection: Selection, config: DataConfig, preferred_book: str
 
     names, root = {book.symbol for book in matches}, wanted.upper().removesuffix(".FUT")
     if all(root_of(name) == root for name in names):
-        spreads = {symbol for symbol in symbols if _is_spread(symbol) and symbol.startswith(root)}
+        spreads = {symbol for symbol in symbols if is_spread(symbol) and symbol.startswith(root)}
         selection.keep("spread", lambda book, day: book.symbol not in spreads)
         selection.symbol = min(names) if len(names) == 1 else root
     elif len(names) > 1:
@@ -268,7 +270,7 @@ def _select_deepest(selection: Selection) -> None:
 
 
 def _follow_front_month(selection: Selection, where: str) -> None:
-    front = _front_months(selection.books.values())
+    front = front_months(selection.books.values())
     if not front:
         raise LeadlineError(
             f"{where}: the front month follows the previous day's volume, so it takes two days of data. "
@@ -318,46 +320,6 @@ def _select_trades(selection: Selection, surveys: Mapping[Reader, Survey], defau
     selection.trades = single | _filter_surveys(aggregated, lambda book, day: day not in covered)
     if unused := [reader for reader in surveys if reader not in selection.trades]:
         selection.notes.append(f"Passed over as repeats, or as trades of another book or day: {_file_names(unused)}.")
-
-
-def root_of(symbol: str) -> str | None:
-    """Return ES for the outright contract ESH4, and None for anything else."""
-    match = re.fullmatch(_CONTRACT, symbol)
-    return match[1] if match else None
-
-
-def _is_spread(symbol: str) -> bool:
-    """Return whether `symbol` is like ESH4-ESM4, or the exchange's own ES:BF H4-M4-U4."""
-    return re.fullmatch(rf"{_CONTRACT}(-{_CONTRACT})+|[A-Z0-9]{{1,5}}:[A-Z0-9]{{2}}[ :].*", symbol) is not None
-
-
-def contract_of(book: BookKey) -> tuple[str, str]:
-    """Return the key that changes at a roll. Under ES.c.0, or ES with a column of expiries, only the id does.
-
-    Elsewhere a new id means nothing: some venues number their stocks anew each day.
-    """
-    if book.guessed and not root_of(book.symbol):
-        return "", ""
-    is_chain = re.search(r"\.[cnv]\.\d+$", book.symbol) or book.instrument_id.startswith(f"{book.symbol} ")
-    return book.symbol, book.instrument_id if is_chain else ""
-
-
-def _front_months(surveys: Iterable[Survey]) -> Mapping[int, str]:
-    """Return for each day but the first the contract that traded most on the previous day with data.
-
-    Today's volume would be look-ahead. Where the files show no trades, records are counted instead.
-    """
-    days: dict[int, dict[str, Coverage]] = defaultdict(lambda: defaultdict(Coverage))
-    for survey in surveys:
-        for (book, day), coverage in survey.items():
-            days[day][book.symbol] += coverage
-    front = {}
-    for before, today in pairwise(sorted(days)):
-        # A contract that has expired since cannot be the front month.
-        ranked = [(day.volume, day.records, symbol) for symbol, day in days[before].items() if symbol in days[today]]
-        if ranked:
-            front[today] = max(ranked)[2]
-    return front
 
 
 def known_instrument(readers: list[Reader], selection: Selection, config: DataConfig, stats: ReadStats) -> Instrument:

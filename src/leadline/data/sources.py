@@ -10,21 +10,21 @@ from leadline.data.io.file_names import distinctive_names, distinctive_words, li
 from leadline.data.io.files import InputFile, find_files
 from leadline.data.io.row_block import ArrowTable, is_table
 from leadline.data.io.text import CsvFile, first_lines, line_blocks, normalise_name
-from leadline.data.vendors import FEEDS, bars, columns, databento, databento_tables, lobster, tables, tardis
+from leadline.data.vendors import FEEDS, bars, columns, databento, databento_tables, levels, lobster, tables, tardis
 from leadline.data.vendors.databento_json import json_table
 from leadline.data.vendors.reader import Reader, UnusedFile
 from leadline.data.vendors.vendor_tables import describe, is_known_record
 from leadline.runtime.messages import LeadlineError, note
 
 _TABLE_READERS: dict[columns.Content, Callable[[tables.Table, columns.Layout, ReadConfig], Reader]] = {
-    "levels": tables.LevelTableReader,
+    "levels": levels.LevelTableReader,
     "diffs": tardis.IncrementalL2Reader,
     "bars": bars.BarTableReader,
     "trades": tables.TradeTableReader,
 }
 # What downloads put beside the data. A ticker may have such a name too, so the file's top decides.
 _SIDE_FILE = re.compile(
-    r"(?i)(condition|manifest|meta|metadata|symbology)\.(json|csv)|.*readme.*|licen[cs]e.*|.*\.(md|checksum)"
+    r"(?i)(condition|manifest|meta|metadata|symbology)\.(json|csv)|.*readme.*|licen[cs]e.*|.*\.(md|checksum)|dat_.*\.txt"
 )
 _NUMBER = r"[-+]?[\d.,]+([eE][-+]?\d+)?"
 
@@ -164,7 +164,7 @@ def _open_table(table: tables.Table, config: ReadConfig) -> Iterator[Reader]:
     record = header if by_shape else []
     if names := describe(path, (), record).header:
         header = names.split(",")[: len(header)]
-    vendor = describe(path, header, record)
+    vendor = describe(path, header, record, table.first_row if isinstance(table, CsvFile) else ())
     defaults = {name: value for name, value in vendor.settings.items() if getattr(config.data, name) is None}
     config = config.model_copy(update={"data": config.data.model_copy(update=defaults)})
 
@@ -190,8 +190,14 @@ def _name_files(readers: Sequence[Reader]) -> None:
     for file, name in zip(files[:priced], names, strict=False):
         candidates[name].append(file.symbol)
     symbols = {
-        name: min(filter(distinctive_words, found), default=name or min(found)) for name, found in candidates.items()
+        name: min((symbol for symbol in found if _is_part_of(symbol, name)), default=name or min(found))
+        for name, found in candidates.items()
     }
     uses = Counter(symbols.values())
     for file, name in zip(files, names, strict=True):
         file.symbol = symbols[name] if uses[symbols.get(name, "")] == 1 else name or file.symbol
+
+
+def _is_part_of(symbol: str, name: str) -> bool:
+    words = distinctive_words(symbol)
+    return bool(words) and words[0] in name

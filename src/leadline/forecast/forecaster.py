@@ -266,8 +266,9 @@ def load_and_read(
 
 def inherited_read_settings(folder: RunFolder, overrides: Settings) -> dict[str, object]:
     """Returns the run's settings for the format of its files, less those that are overridden."""
-    stored = read_toml(folder.config)
+    stored, defaults = read_toml(folder.config), as_mapping(ForecastConfig())
     names = [name for name in stored if name.startswith(FILE_FORMAT_SETTINGS) and name not in overrides]
+    names = [name for name in names if stored[name] != defaults.get(name)]
     if any(name.startswith("columns.") for name in overrides):
         names = [name for name in names if not name.startswith("columns.")]
     if names:

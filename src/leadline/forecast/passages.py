@@ -1,26 +1,36 @@
 """Recognising a copy of a market whatever its times are, by passages: runs of changes of its best quotes or bars.
 
-A run stores the digests of some passages, so the arithmetic here must never change.
+Runs and studies store the digests of some passages, so the arithmetic here must never change.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import Ints, Market
+from leadline.data.config import TunedConfig
+from leadline.data.market import LATEST_NS, VOLUME, Ints, Market, iso
 from leadline.runtime.threads import chunks, thread_map
 
-Passages = Mapping[str, Sequence[int]]  # each one's first and last event, by its digest, in the market's order
+# By digest, in the market's order: each passage's first and last event, and the time of its first.
+Passages = Mapping[str, Sequence[int]]
 Digests = NDArray[np.uint64]
 
-_LENGTH = 64  # in changes; a power of two
-_MIN_STATES = 12  # a quote that only flickers among a few states may do the same on another day
-_COUNT = 512
+_COUNT, _STUDY_COUNT = 512, 16  # for each view
 _CHUNK_EVENTS = 1 << 16
 _FILTER_BITS = 20
 _FOUND = WeakKeyDictionary[Market, dict[tuple[str, ...], Ints]]()  # a command asks several times
+
+
+class _View(NamedTuple):
+    """A market as a sequence of states."""
+
+    events: Ints  # those that change the state
+    states: Digests
+    length: int  # of a passage, a power of two. The less a state tells, the longer it must be.
+    min_states: int  # a market that only flickers among a few may do the same on another day
 
 
 def top_units(market: Market) -> list[int]:
@@ -29,17 +39,19 @@ def top_units(market: Market) -> list[int]:
     return [tick, lot] * 2 if market.kind == "book" else [tick] * 4 + [lot]
 
 
-def choose_passages(market: Market, stop: int) -> Passages:
+def choose_passages(market: Market, stop: int, count: int = _COUNT) -> Passages:
     """Returns evenly spread passages of the events before `stop`. Each occurs only once in the market."""
-    events, states = _changes(market)
-    if (last := int(np.searchsorted(events, stop)) - _LENGTH) < 1:
-        return {}
-    passages = {}
-    for first in np.unique(np.linspace(1, last, _COUNT).astype(np.int64)):  # event 0 may be no change in a longer copy
-        if len(np.unique(passage := states[first : first + _LENGTH])) >= _MIN_STATES:
-            passages[f"{_digests(passage)[0]:016x}"] = events[[first, first + _LENGTH - 1]].tolist()
-    occurrences = np.bincount(_search(events, states, tuple(passages))[0], minlength=len(passages))
-    return {digest: span for (digest, span), times in zip(passages.items(), occurrences, strict=True) if times == 1}
+    passages, views = {}, _views(market)
+    for events, states, length, min_states in views:
+        last = int(np.searchsorted(events, stop)) - length
+        # Event 0 may be no change in a longer copy.
+        for first in np.unique(np.linspace(1, last, count).astype(np.int64)) if last > 0 else ():
+            if len(np.unique(passage := states[first : first + length])) >= min_states:
+                span = events[[first, first + length - 1]].tolist()
+                passages[f"{_digests(passage, length)[0]:016x}"] = [*span, int(market.ts[span[0]])]
+    occurrences = np.bincount(_search(views, tuple(passages))[0], minlength=len(passages))
+    unique = [item for item, times in zip(passages.items(), occurrences, strict=True) if times == 1]
+    return dict(sorted(unique, key=lambda item: item[1]))
 
 
 def find_copies(passages: Passages, stop: int, market: Market, known: slice) -> slice:
@@ -48,52 +60,90 @@ def find_copies(passages: Passages, stop: int, market: Market, known: slice) -> 
     A passage that is found stands for all the events up to the far ends of its neighbours, since a copy that was cut
     may end anywhere before those.
     """
-    found = _FOUND.setdefault(market, {})
-    if (digests := tuple(passages)) not in found:
-        found[digests] = _search(*_changes(market), digests)
-    index, first, last = found[digests][:, (found[digests][1] < known.start) | (found[digests][2] >= known.stop)]
+    found = _found(market, tuple(passages))
+    index, first, last = found[:, (found[1] < known.start) | (found[2] >= known.stop)]
     if not len(index):
         return slice(0, 0)
-    firsts, lasts = np.array(list(passages.values())).T
-    starts, stops = np.append(0, firsts)[index], np.minimum(np.append(lasts[1:] + 1, stop), stop)[index]
+    firsts, lasts, _ = np.array(list(passages.values())).T
+    next_stops = np.append(np.maximum.accumulate(lasts)[1:] + 1, stop)
+    starts, stops = np.append(0, firsts)[index], np.minimum(next_stops, stop)[index]
     starts, stops = starts + first - firsts[index], stops + last - lasts[index]
     if not (before_stop := np.append(0, firsts)[index] < stop).any():
         return slice(0, 0)
     return slice(*np.clip([starts[before_stop].min(), stops[before_stop].max()], 0, len(market)).tolist())
 
 
-def _search(events: Ints, states: Digests, digests: Sequence[str]) -> Ints:
+def common_shift_ns(passages: Passages, market: Market) -> int | None:
+    """Returns how much later the passages lie in this market, if most of those that it has agree on that."""
+    index, first, _ = _found(market, tuple(passages))
+    times = np.array([ts for _, _, ts in passages.values()], np.int64)
+    shifts, counts = np.unique(market.ts[first] - times[index], return_counts=True)
+    return int(shifts[counts.argmax()]) if len(index) > 1 and 2 * counts.max() > len(index) else None
+
+
+def study_passages(market: Market, stop: int) -> str:
+    """Returns the setting `tuned.passages`: a few digests, each with how long before the event `stop` it begins."""
+    passages = choose_passages(market, stop, _STUDY_COUNT)
+    return " ".join(f"{digest}:{market.ts[stop] - ts}" for digest, (_, _, ts) in passages.items())
+
+
+def tuning_in(market: Market, tuned: TunedConfig) -> TunedConfig:
+    """Returns the record with `until` moved to where the study ended in this market, if that is a later copy."""
+    if not (leads_ns := dict(passage.split(":") for passage in (tuned.passages or "").split())):
+        return tuned
+    index, first, _ = _found(market, tuple(leads_ns))
+    ends = market.ts[first] + np.array(list(leads_ns.values()), np.int64)[index]
+    until_ns = min(int(ends.max(initial=0)), LATEST_NS)
+    return tuned.model_copy(update={"until": iso(until_ns)}) if until_ns > tuned.until_ns else tuned
+
+
+def _found(market: Market, digests: tuple[str, ...]) -> Ints:
+    if digests not in (found := _FOUND.setdefault(market, {})):
+        found[digests] = _search(_views(market), digests)
+    return found[digests]
+
+
+def _search(views: Sequence[_View], digests: Sequence[str]) -> Ints:
     """Returns [3, occurrences]: the passage's index in `digests`, and its first and last event in the market."""
     indices = {int(digest, 16): index for index, digest in enumerate(digests)}
     may_match = np.zeros(1 << _FILTER_BITS, bool)
     may_match[[digest >> (64 - _FILTER_BITS) for digest in indices]] = True
 
-    def search(rows: slice) -> list[tuple[int, int, int]]:
-        here, at = _digests(states[rows.start : rows.stop + _LENGTH - 1]), events[rows.start :]
+    def search(part: tuple[_View, slice]) -> list[tuple[int, int, int]]:
+        (events, states, length, _), rows = part
+        here, at = _digests(states[rows.start : rows.stop + length - 1], length), events[rows.start :]
         candidates = np.flatnonzero(may_match[here >> np.uint64(64 - _FILTER_BITS)])
-        return [(indices[key], at[i], at[i + _LENGTH - 1]) for i in candidates if (key := int(here[i])) in indices]
+        return [(indices[key], at[i], at[i + length - 1]) for i in candidates if (key := int(here[i])) in indices]
 
-    matches = thread_map(search, chunks(len(states) - _LENGTH + 1, _CHUNK_EVENTS))
-    return np.array([match for part in matches for match in part], np.int64).reshape(-1, 3).T
+    parts = [(view, rows) for view in views for rows in chunks(len(view.states) - view.length + 1, _CHUNK_EVENTS)]
+    return np.array([match for part in thread_map(search, parts) for match in part], np.int64).reshape(-1, 3).T
 
 
-def _changes(market: Market) -> tuple[Ints, Digests]:
-    """Returns the events that change the best quotes or the bar, and a digest of what each changes them to."""
-    states, units = np.zeros(len(market), np.uint64), np.array(top_units(market), np.uint64)
+def _views(market: Market) -> list[_View]:
+    """Books go by their best quotes. Bars go by their prices, and by their ups and downs, which survive adjusting."""
+    is_book = market.kind == "book"
+    states, shapes = np.zeros(len(market), np.uint64), np.zeros(0 if is_book else len(market), np.uint64)
+    units = np.array(top_units(market)[:4], np.uint64)
 
     def digest(rows: slice) -> None:
-        values = market.values[rows, :, 0] if market.kind == "book" else market.values[rows]
+        values = market.values[rows, :, 0] if is_book else market.values[rows, :VOLUME]
         for nanos in (values.astype(np.uint64) * units).T:
             states[rows] = _mixed(states[rows]) + nanos
+        if not is_book:  # the high, the low and the close against the last bar's, and the close against the open
+            before = market.values[np.maximum(np.arange(rows.start, rows.start + len(values)) - 1, 0), 1:VOLUME]
+            signs = np.sign(np.column_stack([values[:, 1:] - before, values[:, 3] - values[:, 0]]))
+            shapes[rows] = 1 + (signs + 1) @ 3 ** np.arange(4)
 
     thread_map(digest, chunks(len(market), _CHUNK_EVENTS))
     events = np.flatnonzero(np.append(True, states[1:] != states[:-1]))
-    return events, states[events]
+    if is_book:
+        return [_View(events, states[events], 32 if market.instrument.has_sizes else 64, 12)]
+    return [_View(events, states[events], 16, 14), _View(np.arange(len(market)), shapes, 32, 8)]
 
 
-def _digests(states: Digests) -> Digests:
+def _digests(states: Digests, length: int) -> Digests:
     """Returns the digest of the passage that starts at each state. Each step joins two runs of half the length."""
-    for power in range(_LENGTH.bit_length() - 1):
+    for power in range(length.bit_length() - 1):
         states = _mixed(_mixed(states[: -(1 << power)]) + states[1 << power :])
     return states
 

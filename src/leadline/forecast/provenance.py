@@ -1,8 +1,8 @@
 """What a run was trained on, so that those events are never scored, and what it hands to a run that starts from it.
 
 File hashes alone would miss a file that was unpacked, converted or cut. So a run also keeps digests of some of its
-events, each a time with the best bid and ask or the bar, from which no price can be read back. Its passages hold no
-times, and so find a copy with other dates.
+events, each a time with the best bid and ask or the bar, from which no price can be read back. Its passages' digests
+hold no times, and so find a copy with other dates.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from leadline.data.grid import is_tick_uncertain
 from leadline.data.market import SYNTHETIC_SYMBOL, Market, SourceFile, iso
 from leadline.features.labels import Horizon
 from leadline.features.splits import Split
-from leadline.forecast.passages import Passages, choose_passages, find_copies, top_units
+from leadline.forecast.passages import Passages, choose_passages, common_shift_ns, find_copies, top_units
 from leadline.runs.folder import RunFolder
 from leadline.runs.versions import Document
 from leadline.runtime.files import parsing
@@ -189,7 +189,7 @@ class Provenance:
         return span_of([by_time, find_copies(self.passages, until, market, known)]) if self.passages else by_time
 
     def _shift_ns(self, market: Market) -> int | None:
-        """Returns how much later the market's times are than this run's, if files or landmarks show it as a copy."""
+        """Returns how much later the market's times are than this run's, if it is known as a copy."""
         first_ts = {file.sha256: file.first_ts for file in self.files}
         # The same file may have been given another date or time zone.
         shifts = [file.first_ts - first_ts[file.sha256] for file in market.sources if file.sha256 in first_ts]
@@ -197,8 +197,10 @@ class Provenance:
             return shifts[0]
         if (matches := self._landmarks_match(market, 0)) and np.mean(matches) >= 0.5:
             return 0
+        if self.passages:
+            return common_shift_ns(self.passages, market)
         # Without passages, a copy with other dates is known if it starts with the run's first event.
-        matches = [] if self.test_from else self._landmarks_match(market, int(market.ts[0]) - self.first_ts)
+        matches = self._landmarks_match(market, int(market.ts[0]) - self.first_ts)
         is_copy = len(matches) >= _MIN_SHIFTED_LANDMARKS and np.mean(matches) >= 0.9
         return int(market.ts[0]) - self.first_ts if is_copy else None
 

@@ -27,6 +27,7 @@ from leadline.runtime.termination import unwinding_on_sigterm
 
 RunKind = Literal["forecaster", "agent", "backtest", "validation", "study"]
 Copies = Mapping[Path, bytes] | None  # further files to write as a run starts
+TENSORBOARD_SUFFIX = ".leadline"  # the folder may be shared with other programs
 _JOB_NAME = r"[0-9a-f]{24}\.safetensors"
 
 
@@ -70,13 +71,17 @@ class RunFolder:
         }
         return [self.metrics, self.report, *by_kind[kind], self.config, self.manifest]
 
+    def _subfolders(self, kind: RunKind) -> list[Path]:
+        by_kind = {"forecaster": [self.tensorboard], "agent": [self.tensorboard, self.forecaster], "backtest": []}
+        return [self.replacement.path, *by_kind.get(kind, [self.jobs])]
+
     @property
     def _job_files(self) -> list[Path]:
         return [path for path in self.jobs.glob("*") if re.fullmatch(_JOB_NAME, path.name)]
 
     @property
     def _tensorboard_files(self) -> list[Path]:
-        return list(self.tensorboard.glob("events.out.tfevents.*"))
+        return list(self.tensorboard.glob(f"events.out.tfevents.*{TENSORBOARD_SUFFIX}"))
 
     @property
     def files_to_load(self) -> list[Path]:
@@ -99,13 +104,12 @@ class RunFolder:
         return self.checkpoint.exists() or self.study.exists() or bool(self._job_files)
 
     def _foreign_files(self, kind: RunKind) -> Iterator[Path]:
-        """Yields the files of others that have the names of a run's. A run's manifest vouches for the rarer names."""
+        """Yields the files of others that have the names of a run's. A run's manifest vouches for its JSON."""
         has_run = is_leadlines(self.manifest) and self.manifest.stat().st_size
         for path in filter(os.path.lexists, self.files(kind)):
-            if not has_run or (path.suffix in (".html", ".toml", ".parquet") and not is_leadlines(path)):
+            if not has_run or (path.suffix not in (".json", ".jsonl", TENSORBOARD_SUFFIX) and not is_leadlines(path)):
                 yield path
-        if self.config.exists() and b"tensorboard = true" not in self.config.read_bytes():
-            yield from set(self._tensorboard_files) & set(self.files(kind))
+        yield from (path for path in self._subfolders(kind) if os.path.lexists(path) and not path.is_dir())
         if self._lock.exists() and self._lock.stat().st_size:  # locking would empty it
             yield self._lock
 
@@ -285,7 +289,8 @@ class RunOutput:
 
     def _check(self, destination: RunFolder, sources: Sequence[Source] = ()) -> tuple[RunFolder, RunFolder | None]:
         """Raises if the run may not be written. Returns `folder` and `resume_from` as they are now."""
-        kept = [destination.config] if self.resume else []  # a resumed run keeps its settings
+        # A resumed run keeps its settings, but a study may be given more trials.
+        kept = [destination.config] if self.resume and self.kind != "study" else []
         require_unread([path for path in destination.files(self.kind) if path not in kept], self.inputs, sources)
         destination.require_writable(self.kind, resume=self.resume, force=self.force)
         is_forced = self.force or (self.resume and destination.replacement.manifest.exists())

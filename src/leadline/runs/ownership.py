@@ -1,5 +1,6 @@
 """What a command may replace: only files that Leadline wrote, and never one that the command reads."""
 
+import glob
 import hashlib
 import os
 import re
@@ -11,6 +12,7 @@ from typing import Protocol
 from leadline.runtime.messages import LeadlineError
 
 _HEAD_BYTES = 4096
+_PARQUET = ".parquet", ".pq"
 _MANIFEST = re.compile(rb'\{\s*"format_version": \d+,\s*"kind": "(forecaster|agent|backtest|validation|study)"')
 _REPORT = re.compile(rb"(?s)<!doctype html>.*<link rel=\"icon\" href=\"data:,\">.*<style>\s+body \{[^}]*#1c2630;")
 # The columns of forecasts, a log of actions, fills, an equity curve and a sweep
@@ -37,28 +39,33 @@ def require_replaceable(
     require_unread([path], inputs, sources)
     if os.path.lexists(path) and not is_leadlines(path):
         raise not_leadlines(path)
+    # A run's own tables have no metadata, and are known by columns that anyone's table may have.
+    if path.suffix in _PARQUET and path.exists() and path.stat().st_size and not _metadata_keys(path):
+        raise not_leadlines(path)
     if path.exists() and not force:
         raise LeadlineError(f"{path} exists. Choose another name, or replace it with --force.")
 
 
 def require_unread(outputs: Iterable[Path], inputs: Iterable[object], sources: Sequence[Source] = ()) -> None:
     """Raises if an output is, under any name, one of the paths among `inputs`, or a table among a market's sources."""
-    paths = [Path(item).expanduser() for item in inputs if isinstance(item, str | os.PathLike)]
+    names = [str(Path(item).expanduser()) for item in inputs if isinstance(item, str | os.PathLike)]
+    paths = [Path(match) for name in names for match in (name, *glob.glob(name, recursive=True))]  # noqa: PTH207
     digests = {source.sha256 for source in sources}
     for output in filter(Path.is_file, outputs):
         is_named = any(path.exists() and path.samefile(output) for path in paths)
-        if is_named or (digests and output.suffix in (".parquet", ".pq") and _sha256(output) in digests):
+        if is_named or (digests and output.suffix in _PARQUET and _sha256(output) in digests):
             raise LeadlineError(f"{output} is one of the files to read, so it cannot be replaced. Choose another -o.")
 
 
 def not_leadlines(path: Path) -> LeadlineError:
     return LeadlineError(
-        f"{path}: Leadline did not write this file, so even --force does not replace it. Move it, or choose another -o."
+        f"{path}: Leadline did not write this file, or it has been damaged since, so even --force does not replace it. "
+        "Move or delete it, or choose another -o."
     )
 
 
 def is_leadlines(path: Path) -> bool:
-    """Tells by its content whether Leadline wrote a manifest, settings, a report, a table, a result or a market."""
+    """Tells by its content whether Leadline wrote a file."""
     try:
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
@@ -67,11 +74,16 @@ def is_leadlines(path: Path) -> bool:
         return False
 
 
+def _metadata_keys(path: Path) -> set[bytes]:
+    import pyarrow.parquet
+
+    return set(pyarrow.parquet.read_schema(path).metadata or ())
+
+
 def _is_table(path: Path, head: bytes) -> bool:
     import pyarrow.parquet
 
-    schema = pyarrow.parquet.read_schema(path)
-    metadata, names = set(schema.metadata or ()), " ".join(schema.names)
+    metadata, names = _metadata_keys(path), " ".join(pyarrow.parquet.read_schema(path).names)
     # Users write logs of their own too, and only Leadline's have its metadata.
     expected = {b"leadline"} if "urgency" in names else {b"symbol", b"synthetic"} if "p_up" in names else set()
     return metadata == expected and bool(_TABLES.fullmatch(names))
@@ -98,7 +110,9 @@ _RECOGNISERS: dict[str, Callable[[Path, bytes], bool]] = {
     ".json": lambda path, head: bool(_MANIFEST.match(head)),
     ".toml": lambda path, head: bool(re.search(rb"(?m)^format_version = \d", head)),
     **dict.fromkeys((".html", ".htm"), lambda path, head: bool(_REPORT.match(head))),
-    **dict.fromkeys((".parquet", ".pq"), _is_table),
+    **dict.fromkeys(_PARQUET, _is_table),
+    ".safetensors": lambda path, head: b'{"__metadata__":{"leadline":' in head,
+    ".db": lambda path, head: head.startswith(b"SQLite") and b"leadline" in path.read_bytes(),
     ".npz": _is_plasticity_result,
     ".zst": _is_synthetic_market,
 }

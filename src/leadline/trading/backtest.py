@@ -17,6 +17,7 @@ import pyarrow.parquet
 from leadline.data.market import Market
 from leadline.data.reading import with_read_settings
 from leadline.features.splits import describe_span, tuned_notice
+from leadline.forecast.passages import tuning_in
 from leadline.forecast.provenance import span_of
 from leadline.report.backtest import backtest_report
 from leadline.runs.folder import RunFolder, RunOutput
@@ -121,7 +122,8 @@ def compute_backtest(market: Market, request: BacktestRequest) -> tuple[Backtest
     prepared = prepare_backtest(market, request)
     account, sweep = prepared.account, prepared.sweep
     result, run_metrics = run_prepared(prepared, request)
-    verdict, summary = verdict_of(run_metrics, tuned_on_it=account.config.tuned.until_ns > account.first_ts)
+    tuned_until_ns = tuning_in(market, account.config.tuned).until_ns
+    verdict, summary = verdict_of(run_metrics, tuned_on_it=tuned_until_ns > account.first_ts)
     by_latency, by_fees = account.cost_sensitivity()
     metrics: BacktestMetrics = {
         "verdict": verdict,
@@ -202,7 +204,7 @@ def run_prepared(prepared: PreparedBacktest, request: BacktestRequest) -> tuple[
         "costs": config.costs.model_dump() | {"multiplier": account.contract.multiplier},
         **result.metrics,
         "notices": [
-            *filter(None, [tuned_notice(config.tuned, account.first_ts)]),
+            *filter(None, [tuned_notice(tuning_in(account.market, config.tuned), account.first_ts)]),
             *notices.about_forecasts(account, result, seen_traded),
             *notices.about_models(market, request.strategy.provenance),
             *prepared.notices,

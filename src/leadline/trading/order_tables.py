@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 
 from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.config import DataConfig, ReadConfig
+from leadline.data.futures import root_of
 from leadline.data.grid import are_noisy, nearest
 from leadline.data.io.files import InputFile, find_files
 from leadline.data.io.row_block import ArrowTable, RowBlock, is_table
 from leadline.data.io.text import CellTest, CsvFile, find_columns, normalise_name
 from leadline.data.io.times import TimeParser
 from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, Mask, from_nanos, iso
-from leadline.data.selection import root_of
 from leadline.forecast.provenance import Provenance
 from leadline.runtime.messages import LeadlineError, note
 from leadline.trading.contract import MAX_LOTS, Contract

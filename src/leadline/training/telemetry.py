@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from leadline.runs.folder import RunFolder
+from leadline.runs.folder import TENSORBOARD_SUFFIX, RunFolder
 from leadline.runtime.files import write_errors
 from leadline.runtime.installation import require_extra
 from leadline.runtime.messages import LeadlineError
@@ -175,7 +175,9 @@ class TelemetryLog:
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._writer = SummaryWriter(str(folder.tensorboard), purge_step=next_step)
+            self._writer = SummaryWriter(
+                str(folder.tensorboard), purge_step=next_step, filename_suffix=TENSORBOARD_SUFFIX
+            )
 
     def append(self, rows: Sequence[TelemetryRow]) -> None:
         with write_errors(self._path), self._path.open("ab") as file:

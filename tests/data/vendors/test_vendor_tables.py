@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pytest
@@ -308,3 +309,116 @@ def test_polygons_trades_have_no_side_and_those_reported_off_the_exchanges_are_d
 def test_ticks_have_their_quote_and_their_time(read, name, lines):
     market = read(name, lines)
     assert (market.mid.tolist(), times(market)) == ([10.5], ["2024-03-01T14:30:00.500"])
+
+
+@pytest.mark.parametrize(
+    ("column", "hour"), [("Time (EET)", 12), ("time_et", 19), ("Europe/Zurich", 13), ("Date/Time", 14)]
+)
+def test_zone_in_the_name_of_the_time_column_counts(read, column, hour):
+    market = read("x.csv", [f"{column},open,high,low,close", *(f"2024.03.01 14:3{n}:00,{BAR}" for n in (0, 1))])
+    assert times(market)[0] == f"2024-03-01T{hour}:31:00.000"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "bid,bsize,ask,asize",
+        "BEST_BID,BEST_BIDSIZESHARES,BEST_ASK,BEST_ASKSIZESHARES",
+        "price_bid,size_bid,price_ask,size_ask",
+        "BID,BIDSIZ,OFR,OFRSIZ",
+    ],
+)
+def test_sizes_are_found_under_other_names(read, names):
+    assert read("x.csv", [f"ts,{names}", f"{T0},10,7,11,8"]).values[0, :, 0].tolist() == [10, 7, 11, 8]
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("ES.Last.txt", [f"20240301 14300{n} 0000000;10.5;10.25;10.5;{n + 2}" for n in range(3)]),
+        (
+            "sierra.txt",
+            ["Date, Time, Open, High, Low, Last, Volume, NumberOfTrades, BidVolume, AskVolume"]
+            + [f"2024/3/1, 14:30:0{n}.000, 0, 10.5, 10.25, 10.5, {n + 2}, 1, 0, {n + 2}" for n in range(3)],
+        ),
+        (
+            "metatrader.csv",
+            ["<DATE>\t<TIME>\t<BID>\t<ASK>\t<LAST>\t<VOLUME>\t<FLAGS>", "2024.03.01\t14:30:00\t10.25\t10.5\t\t\t6"]
+            + [f"2024.03.01\t14:30:0{n}\t\t\t10.5\t{n + 1}\t56" for n in (1, 2)],
+        ),
+    ],
+    ids=["NinjaTrader", "Sierra Chart", "MetaTrader"],
+)
+def test_ticks_with_a_quote_and_a_trade_keep_both(read, name, lines):
+    market = read(name, lines)
+    assert market.mid.tolist() == [10.375] * 3
+    assert (market.trades.event.tolist(), market.trades.size.tolist()) == ([1, 2], [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("rows", "first"),
+    [
+        (["20240311,SR405,21:00:00", "20240311,SR405,21:00:01", "20240311,SR405,09:00:00"], "08T13"),
+        (["20240308,SR405,21:00:00", "20240308,SR405,21:00:01", "20240311,SR405,09:00:00"], "08T13"),
+        (["20240311,SR405,09:00:00", "20240311,SR405,09:00:01", "20240311,SR405,21:00:00"], "11T01"),
+        (["20240311,rb2405,21:00:00", "20240311,rb2405,21:00:01", "20240311,rb2405,21:00:02"], "08T13"),
+    ],
+)
+def test_night_session_gets_its_true_date_where_the_action_day_is_blank(read, rows, first):
+    header = "TradingDay,InstrumentID,UpdateTime,UpdateMillisec,BidPrice1,BidVolume1,AskPrice1,AskVolume1,ActionDay"
+    market = read("x.csv", [header, *(f"{row},0,10,{n + 1},11,1," for n, row in enumerate(rows))])
+    assert (times(market)[0][8:13], market.values[:, BID_SZ, 0].tolist()) == (first, [1, 2, 3])
+
+
+def test_quoted_list_of_conditions_is_no_decimal_comma(read):
+    header = "ticker,ask_price,ask_size,bid_price,bid_size,conditions,sip_timestamp"
+    assert read("x.csv", [header, f'A,10.5,2,10.25,1,"1,81",{T0}']).mid.tolist() == [10.375]
+
+
+def test_trades_reported_off_any_exchange_are_dropped(read):
+    quotes = ["DATE,TIME_M,SYM_ROOT,BID,BIDSIZ,ASK,ASKSIZ", *(f"20240301,9:30:0{n},A,10,{n},11,1" for n in (1, 5))]
+    trades = ["DATE,TIME_M,EX,SYM_ROOT,SIZE,PRICE", "20240301,9:30:02,N,A,3,11", "20240301,9:30:03,D,A,4,11"]
+    market = read("q.csv", quotes, "t.csv", trades)
+    assert (market.trades.size.tolist(), market.dropped["off_book_trade"]) == ([3], 1)
+
+
+def test_history_from_before_1970_is_read_from_then_on(read):
+    days = "1969-12-30", "1969-12-31", "1970-01-01", "1970-01-02"
+    market = read("IBM.csv", ["Date,Open,High,Low,Close", *(f"{day},{BAR}" for day in days)])
+    assert (len(market), market.dropped["before_1970"]) == (2, 2)
+
+
+def test_date_with_an_hour_is_no_count_of_seconds(read):
+    market = read("x.csv", ["datetime,open,high,low,close", f"2024030114,{BAR}", f"2024030115,{BAR}"])
+    assert times(market) == ["2024-03-01T15:00:00.000", "2024-03-01T16:00:00.000"]
+
+
+def test_frame_of_several_tickers_is_read_after_it_was_saved(tmp_path):
+    columns = pd.MultiIndex.from_product([["Close", "High", "Low", "Open"], ["A", "B"]])
+    frame = pd.DataFrame([[10.5, 20.5] * 4] * 3, pd.date_range("2024-03-01", periods=3, name="Date"), columns)
+    frame.to_parquet(tmp_path / "x.parquet")
+    frame.reset_index().to_csv(tmp_path / "x.csv", index=False)
+    for source in tmp_path / "x.parquet", tmp_path / "x.csv", frame.reset_index():
+        assert leadline.read(source, symbol="B").mid.tolist() == [20.5] * 3
+
+
+@pytest.mark.parametrize("price", ["1\u00a0500,25", "1.500,25 €", "1\u00a0500,25\u00a0€"])
+def test_numbers_as_excel_saves_them_in_europe(tmp_path, price):
+    rows = [f"2024-03-0{day};{';'.join([price] * 4)}\n" for day in (1, 2)]
+    (path := tmp_path / "x.csv").write_text("Date;Open;High;Low;Close\n" + "".join(rows), "cp1252")
+    assert leadline.read(path).mid.tolist() == [1500.25] * 2
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_lists_may_have_the_worst_level_first(as_text):
+    bids, asks = [[price, 1] for price in range(80, 100)], [[price, 2] for price in range(100, 120)]
+    sides = {"bids": [json.dumps(bids) if as_text else bids], "asks": [json.dumps(asks) if as_text else asks]}
+    book = leadline.read(pa.table({"ts": [T0], **sides})).values[0]
+    assert book.tolist() == [[*range(99, 89, -1)], [1] * 10, [*range(100, 110)], [2] * 10]
+
+
+def test_recorder_may_wrap_each_message_with_its_receive_time(read):
+    snapshot = {"type": "snapshot", "product_id": "BTC-USD", "bids": [["99", "1"]], "asks": [["101", "2"]]}
+    for line in {"recv_ts": MS, "msg": snapshot}, {"local_timestamp": MS, **snapshot}:
+        market = read("x.jsonl", [json.dumps(line)])
+        assert (market.ts.tolist(), market.mid.tolist()) == ([T0], [100])

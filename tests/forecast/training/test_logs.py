@@ -85,9 +85,9 @@ def test_report_shows_controllers_buckets_and_each_days_auc(market, tmp_path):
 def test_someone_elses_tensorboard_files_are_not_removed(market, tmp_path):
     (tmp_path / "tensorboard").mkdir()
     (theirs := tmp_path / "tensorboard/events.out.tfevents.1").touch()
-    with pytest.raises(LeadlineError, match="Leadline did not write this file"):
-        leadline.train(market, tmp_path, steps=1, device="cpu")
-    assert theirs.exists()
+    for _ in range(2):
+        leadline.train(market, tmp_path, steps=1, device="cpu", force=True, settings=TINY | {"train.tensorboard": True})
+    assert (theirs.exists(), len(list(theirs.parent.iterdir()))) == (True, 2)
 
 
 def test_run_that_diverges_leaves_the_rows_that_led_there(market, tmp_path):

@@ -70,7 +70,8 @@ def test_rolling_folds_keep_their_length_and_expanding_ones_their_start():
 def test_testing_never_starts_on_events_that_a_study_saw():
     def first(learns=True, **named):
         values = {name.replace("__", "."): value for name, value in named.items()}
-        return first_test_event(MARKET.ts, build_config(ResearchConfig, values), learns=learns)
+        config = build_config(ResearchConfig, values)
+        return first_test_event(MARKET.ts, config.split, config.tuned, learns=learns)
 
     assert (first(), first(learns=False), first(split__test=0.1)) == (2000, 0, 3600)
     assert first(tuned__until=iso(MARKET.ts[3000])) == first(False, tuned__until=iso(MARKET.ts[3000])) == 3000

@@ -90,7 +90,7 @@ class RowBlock:
     def numbers(self, name: str, decimals: int = 0, *, required: bool = False) -> Ints:
         values, bad_row = self.parse(name, decimals)
         if bad_row >= 0:
-            cause = f"is not a number with the decimal mark {self.decimal_mark!r}, or is too large"
+            cause = f"is not a number with the decimal mark {self.decimal_mark!r} (data.decimal), or is too large"
             raise self.error(name, bad_row, cause)
         if required:
             self.reject(name, values == MISSING, "is empty, and a number is needed")
@@ -139,8 +139,10 @@ class RowBlock:
 
     def _bare_numbers(self, name: str) -> pa.Array:
         """Returns a column's text without currency signs, thousands marks, or words for a missing value."""
-        text = pc.replace_substring_regex(self.text(name), f"{SPACE}*(?:{CURRENCY_SIGN}){SPACE}*|{_NO_NUMBER}", "")
-        mark = f"{SPACE}|['\u2019" + ("," if self.decimal_mark == "." else ".") + "]"
+        # Excel's one-byte no-break space and euro sign are both decoded as U+FFFD.
+        signs = f"{SPACE}*(?:{CURRENCY_SIGN}){SPACE}*|[ \ufffd]\ufffd$"
+        text = pc.replace_substring_regex(self.text(name), f"{signs}|{_NO_NUMBER}", "")
+        mark = f"{SPACE}|['\u2019\ufffd" + ("," if self.decimal_mark == "." else ".") + "]"
         grouped = rf"^-?[1-9]\d{{0,2}}(({mark})\d{{3}})+({re.escape(self.decimal_mark)}\d*)?$"
         return pc.if_else(pc.match_substring_regex(text, grouped), pc.replace_substring_regex(text, mark, ""), text)
 
@@ -163,8 +165,8 @@ class ArrowTable:
     name: str
     container: str  # as the name of the format shows it
     inputs: tuple[InputFile, ...]
-    header: list[str]
     batches: Callable[[list[int]], Iterable[pa.RecordBatch]]  # reads the columns at the given positions
+    header: list[str]
     tickers: tuple[str, ...] = ()  # each column's, where the header has two levels
 
     def __str__(self) -> str:
@@ -172,20 +174,16 @@ class ArrowTable:
 
     @classmethod
     def in_memory(cls, source: Any) -> Self:
-        tickers: tuple[str, ...] = ()
         with _arrow_errors("The table"):
-            if is_pandas := type(source).__module__.startswith("pandas"):
+            if type(source).__module__.startswith("pandas"):
                 table = _from_pandas(source)
             else:
                 table = pa.table(source.collect() if hasattr(source, "collect") else source)
-            header = _header(table.schema)
-            if is_pandas and source.columns.nlevels == 2:
-                header, tickers = _two_levels(list(source.columns), header)
 
         def batches(indices: list[int]) -> Iterator[pa.RecordBatch]:
             yield from table.select(indices).to_batches(_BLOCK_ROWS)
 
-        return cls("The table", "table", (), header, batches, tickers)
+        return cls("The table", "table", (), batches, *_header(table.schema))
 
     @classmethod
     def parquet(cls, source: InputFile) -> Self:
@@ -206,7 +204,7 @@ class ArrowTable:
 
         with open_file() as file:
             schema = file.schema_arrow
-        return cls(str(source), "Parquet", (source,), _header(schema), batches)
+        return cls(str(source), "Parquet", (source,), batches, *_header(schema))
 
     @classmethod
     def feather(cls, source: InputFile) -> Self:
@@ -220,7 +218,7 @@ class ArrowTable:
 
         with _seekable(source, b"ARROW1") as file:
             schema = pa.ipc.open_file(file).schema
-        return cls(str(source), "Feather", (source,), _header(schema), batches)
+        return cls(str(source), "Feather", (source,), batches, *_header(schema))
 
     def blocks(self, columns: Mapping[str, int]) -> Iterator[RowBlock]:
         indices, row = sorted(set(columns.values())), 1
@@ -241,15 +239,6 @@ def _seekable(source: InputFile, magic: bytes) -> Iterator[IO[bytes]]:
         yield unpacked if is_packed else file
 
 
-def _two_levels(columns: list[tuple[Any, Any]], header: list[str]) -> tuple[list[str], tuple[str, ...]]:
-    """Returns the names and the tickers of a frame's columns, as yfinance gives them. Its index follows in `header`."""
-    names, tickers = ([str(cell) for cell in level] for level in zip(*columns, strict=True))
-    if "close" in map(str.lower, tickers):
-        names, tickers = tickers, names
-    index = header[len(columns) :]
-    return names + index, (*tickers, *[""] * len(index))
-
-
 def _from_pandas(frame: Any) -> pa.Table:
     """Convert a frame together with its index, which often holds the time."""
     try:
@@ -265,12 +254,17 @@ def _from_pandas(frame: Any) -> pa.Table:
     return pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "string")) if mixed else frame)
 
 
-def _header(schema: pa.Schema) -> list[str]:
-    """Return the column names. An unnamed pandas index is renamed unless it holds times, so as not to pass for them."""
-    return [
+def _header(schema: pa.Schema) -> tuple[list[str], tuple[str, ...]]:
+    """Returns the columns' names, and their tickers if pandas had two levels of names, as yfinance gives them."""
+    # An unnamed pandas index is renamed unless it holds times, so as not to pass for them.
+    header = [
         "row" if field.name.startswith("__index_level") and not pa.types.is_temporal(field.type) else field.name
         for field in schema
     ]
+    pairs = [match.groups() if (match := re.fullmatch(r"\('(.*)', '(.*)'\)", name)) else (name, "") for name in header]
+    if any(second.lower() == "close" for _, second in pairs):
+        pairs = [(second, first) if second else (first, "") for first, second in pairs]
+    return [name for name, _ in pairs], tuple(ticker for _, ticker in pairs)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ MAX_LINE_CHARS = 16 << 20
 _BLOCK_CHARS, _READ_BYTES = 4 << 20, 128 << 10
 _HEADER_SEARCH_LINES = 50
 _SAMPLE_LINES = 500  # these show the decimal mark
-_NOT_OF_A_NUMBER = re.compile(f"{CURRENCY_SIGN}|{SPACE}|['\u2019]")
+_NOT_OF_A_NUMBER = re.compile(f"{CURRENCY_SIGN}|{SPACE}|['\u2019\ufffd]")
 
 
 class _BlockStream(io.BufferedIOBase):
@@ -87,6 +87,7 @@ class CsvFile:
     skipped_lines: int
     header_line: bytes  # as it was saved, or empty
     tickers: tuple[str, ...] = ()  # each column's, where the header has two levels
+    first_row: tuple[str, ...] = ()
     trust_last_line: bool = False  # parse a last line with no line feed even if it looks cut off
     container = "CSV"
 
@@ -122,7 +123,8 @@ class CsvFile:
                     sample = lines[start:-1] or lines[start:]  # the head may end within its last line
                     rows = [_split(row, delimiter) for row in sample if row != line or not has_header]
                     mark = decimal_mark or _infer_decimal_mark(source, delimiter, list(chain(*rows)))
-                    return cls(source, delimiter, mark, _match_width(cells, rows), start, header_line, tuple(tickers))
+                    header, first_row = _match_width(cells, rows), tuple(next(filter(any, rows), ()))
+                    return cls(source, delimiter, mark, header, start, header_line, tuple(tickers), first_row)
         return None
 
     def blocks(self, columns: Mapping[str, int]) -> Iterator[RowBlock]:
@@ -200,6 +202,7 @@ def _two_levels(lines: list[str], number: int, delimiter: str) -> tuple[int, lis
     """Returns the first line of data, the names and the tickers, if line `number` is in a header as yfinance saves it.
 
     That has a line of names and a line of tickers, in either order, and then one with only the index's name.
+    Saved without its index, it has only the first two.
     """
     rows = {at: _split(lines[at], delimiter) for at in range(max(number - 1, 0), min(number + 5, len(lines)))}
     names, below = rows[number], [at for at in rows if at > number and any(rows[at])]
@@ -207,6 +210,9 @@ def _two_levels(lines: list[str], number: int, delimiter: str) -> tuple[int, lis
         tickers, index = rows.get(other, []), rows[last]
         if len(tickers) == len(names) and tickers[0] in ("Ticker", "") and all(tickers[1:-1]) and not any(index[1:]):
             return last + 1, [index[0], *names[1:]], ["", *tickers[1:]]
+    tickers = rows[below[0]] if below else []
+    if len(tickers) == len(names) and not tickers[0] and all(re.search("[A-Z]", cell) for cell in tickers[1:]):
+        return below[0] + 1, names, tickers
     return None
 
 
@@ -226,12 +232,15 @@ def _infer_decimal_mark(source: InputFile, delimiter: str, cells: Sequence[str])
     with_comma = [
         cell for cell in cells if "," in cell and re.fullmatch(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE].*)?", cell)
     ]
+    with_point = [cell for cell in cells if re.fullmatch(r"-?[\d,]+\.\d+", cell)]
+    has_sure_point = any(not re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in with_point)
+    if delimiter == "," and has_sure_point:  # then a quoted "1,81" is a list
+        return "."
     if any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in with_comma):
         return ","
-    with_point = [cell for cell in cells if re.fullmatch(r"-?[\d,]+\.\d+", cell)]
     ambiguous = [] if with_point else with_comma
     # Semicolons come from the locales that write five thousand as 5.000.
-    if delimiter == ";" and with_point and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in with_point):
+    if delimiter == ";" and with_point and not has_sure_point:
         ambiguous = with_point
     if ambiguous:
         raise LeadlineError(

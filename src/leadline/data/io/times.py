@@ -45,9 +45,15 @@ class TimeParser:
     """
 
     def __init__(
-        self, config: ReadConfig, column: str = "time", blocks: Callable[[], Iterable[RowBlock]] | None = None
+        self,
+        config: ReadConfig,
+        column: str = "time",
+        blocks: Callable[[], Iterable[RowBlock]] | None = None,
+        zone: str = "",
     ) -> None:
         self._column, self._blocks = column, blocks
+        self._zone = zone  # as the header names it, for the cells that name none
+        self.allows_before_1970 = False
         self._config = config.data
         self._offset_unit = config.columns.time_offset_unit or "ms"
         self._unit: str | None = config.data.time_unit
@@ -65,7 +71,7 @@ class TimeParser:
             times = np.where(np.isin(block.lines, self._second_pass_lines), readings[1], times)
         if "time_offset" in block:
             times = times + block.numbers("time_offset", UNIT_DECIMALS[self._offset_unit], required=True)
-        block.reject(self._column, (times < 0) | (times > LATEST_NS), _OUT_OF_RANGE)
+        block.reject(self._column, ((times < 0) & (not self.allows_before_1970)) | (times > LATEST_NS), _OUT_OF_RANGE)
         return times
 
     def _whole_table(self, block: RowBlock) -> Iterable[RowBlock]:
@@ -82,6 +88,9 @@ class TimeParser:
         if self._needs_date:
             return self._from_date_and_clock(block)
         first = _first_cell(block, self._column)
+        if not self._unit and re.fullmatch(COMPACT_DATE + r"([01]\d|2[0-3])", first):  # a date and an hour
+            block = replace(block, columns={self._column: pc.utf8_rpad(block.text(self._column), 12, "0")})
+            first = _first_cell(block, self._column)
         is_count = re.fullmatch(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?", first)
         if is_count and (self._unit or not re.fullmatch(_COMPACT_TIME, first)):
             return self._from_counts(block)[None]
@@ -226,7 +235,7 @@ class TimeParser:
 
     def _from_local(self, block: RowBlock, local: Ints, zones: pa.Array | None = None) -> Ints:
         """Return the readings of times in the zones that they name, or else in `data.timezone`, or else in UTC."""
-        names = [""] if zones is None else zones.unique().to_pylist()
+        names = [self._zone] if zones is None else zones.unique().to_pylist()
         if names == ["UTC"] or (names == [""] and not self._config.timezone):
             return local[None]
         block.reject(self._column, (local < -DAY_NS) | (local > LATEST_NS + DAY_NS), _OUT_OF_RANGE)

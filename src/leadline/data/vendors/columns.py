@@ -7,6 +7,7 @@ from typing import Literal
 
 from leadline.data.config import ColumnsConfig
 from leadline.data.io.text import find_columns, normalise_name
+from leadline.data.io.time_text import SEASONAL_ZONE_NAMES, ZONE_NAMES
 from leadline.data.market import LEVELS
 from leadline.data.vendors.vendor_tables import VendorTable, describe
 from leadline.runtime.messages import LeadlineError
@@ -22,6 +23,7 @@ _TIME_NAMES = (
     *("tsrecv", "localtimestamp", "localts", "(recv|received?|receipt)(time|timestamp|ts|at)"),
     *("closetime", "tsevent", "eventtime", "timestamp", "datetime", "ts", "time", "opentime", "starttime"),
     *("transact(ion)?time", "timem", "unix", "epoch", "indexlevel0", "(gmt|utc|local|created|trade|quote)time"),
+    "participanttimestamp",
     *(*_DATE_NAMES, "index", "t", "(etc)?utc"),
 )
 _TIME_PATTERNS = *(f"{name}(utc|gmt|[mun]?s)?" for name in _TIME_NAMES), ""
@@ -30,7 +32,12 @@ _SIZE = "size|siz|sz|amount|qty|quantity|volume|vol"
 _NAMES = {
     "symbol": (
         *("rawsymbol", "symbol", "ticker", "instrument(name)?", "sym", "pair", "contract", "asset"),
-        *("(product|inst|stock|security)id", "symroot", "ric", "(ts|stock)?code", "name"),
+        *("(product|inst|stock|security)id", "symroot", "ric", "(ts|stock|sec|security|wind)?code"),
+        *("name", "[a-z]+symbol", "(symbol|stock|security|product)(name)?", "coin", "currencypair", "isin", "cusip"),
+        *(
+            "permno",
+            "(orderbook|con|asset|sec|symbol|token)id",
+        ),
     ),
     "symbol_suffix": ("symsuffix",),
     "expiry": ("expiry(date)?", "expiration(date)?", "exdate", "contractmonth"),
@@ -39,7 +46,7 @@ _NAMES = {
     "exchange": ("exchange(id|code|name)?", "venue", "exch", "ex", "market"),
     **{name: (name, f"{name}price", name[0]) for name in BAR_PRICES},
     "last": ("last",),
-    "adj_close": ("adj(usted)?close", "closeadj(usted)?"),
+    "adj_close": ("adj(usted)?close", "closeadj(usted)?", "adjusted"),
     "volume": ("volume", "tickvol(ume)?", "vol", "v", "(base|total)volume", "volume.+"),
     "price": ("price", "px"),
     "size": tuple(_SIZE.split("|")),
@@ -51,8 +58,13 @@ _NAMES = {
     **{name: (name,) for name in ("action", "side", "flags", "sequence", "rtype")},
 }
 _LEVEL = re.compile(
-    rf"(?:best|(?:level|lvl|l)(\d+))?(?P<side>bid|ask|offer|[ab](?=[psqv]\d))s?(?:level|l)?(\d+)?"
-    rf"(?:price|prc|px|p|(?P<size>{_SIZE}|quantities|[qv]|(?<=[ab\d])s))?s?(?:level|l)?(\d+)?"
+    rf"(?:best|(?:level|lvl|l)(\d+))?(?P<side>bid|ask|offer|ofr|[ab](?=[psqv]\d|size|price|qty))s?(?:level|l)?(\d+)?"
+    rf"(?:price|prc|px|p|(?P<size>{_SIZE}|(?:size)?shares|quantities|[qv]|(?<=[ab\d])s))?s?(?:level|l)?(\d+)?"
+)
+_SIDE_LAST = re.compile(rf"^(price|px|{_SIZE})(bid|ask)")
+_ZONE_IN_NAME = re.compile(
+    rf"(?i)(?:^|[ _(\[]+)((?:Africa|America|Asia|Australia|Europe|Pacific|US)/[\w/]+)[)\]]?$"
+    rf"|[ _(\[]+(CST|IST|{'|'.join(sorted({*ZONE_NAMES, *SEASONAL_ZONE_NAMES} - {'Z', 'GMT'}))})[)\]]?$"
 )
 _OWN_ORDERS = "a trader's own orders or fills"
 # Tables that look like trades, or like nothing that is read: a word in the file's name, or a column, gives them away.
@@ -79,6 +91,12 @@ class Layout:
     vendor: VendorTable
     holds: str = ""  # what an unused table is
 
+    @property
+    def time_zone(self) -> str:
+        """The zone that the time's column is named after, as `Time (EET)` is, or ""."""
+        match = _ZONE_IN_NAME.search(self.header[self.columns["time"]]) if "time" in self.columns else None
+        return (match[1] or match[2].upper()) if match else ""
+
 
 def find_layout(header: list[str], mapping: ColumnsConfig, vendor: VendorTable, file_name: str, where: str) -> Layout:
     """Returns the table's layout, or raises an error that says what the table lacks."""
@@ -88,6 +106,9 @@ def find_layout(header: list[str], mapping: ColumnsConfig, vendor: VendorTable, 
     chosen = _chosen_columns(header, mapping, vendor, where)
     # Of two columns with one name the first is taken: pandas writes its index, the receive time, there.
     columns = find_columns(header, _NAMES | {"time": _TIME_PATTERNS, "date": _DATE_NAMES})
+    if columns.get("time") == columns.get("date"):  # which may both be missing
+        unzoned = [_ZONE_IN_NAME.sub("", name) or ("time" if name else "") for name in header]
+        columns |= find_columns(unzoned, {"time": _TIME_PATTERNS, "date": _DATE_NAMES})
     if "time" in columns and _EXCHANGE_TIME.get(names[columns["time"]]) in names and "time" not in chosen:
         columns["exchange_time"] = names.index(_EXCHANGE_TIME[names[columns["time"]]])
     for role, indices in chosen.items():
@@ -123,7 +144,7 @@ def looks_like_header(cells: Sequence[str], file_name: str) -> bool:
         return False
     names = list(map(normalise_name, cells[: MAX_COLUMNS + 1]))
     columns, vendor = find_columns(names, _NAMES), describe("", names, ())
-    has_levels = len({match["side"][0] for name in names if (match := _LEVEL.fullmatch(name))}) > 1
+    has_levels = len({match["side"][0] for name in names if (match := _match_level(name))}) > 1
     if vendor.holds or vendor.columns or _has_bars(columns, names):
         return True
     is_other = bool(_other_content(names, file_name) and find_columns(names, {"time": [".*time(stamp)?|ts|date"]}))
@@ -191,13 +212,17 @@ def _other_content(names: Sequence[str], file_name: str) -> str:
     return _OWN_ORDERS if {"type", "ordertype"} & set(names) and "side" in names and not is_traded else ""
 
 
+def _match_level(name: str) -> re.Match[str] | None:
+    return _LEVEL.fullmatch(_SIDE_LAST.sub(r"\2\1", name))
+
+
 def _find_levels(
     header: list[str], chosen: Mapping[str, list[int]], *, is_bars: bool, where: str
 ) -> dict[str, list[int]]:
     """Returns the indices of each part's columns, best level first. A table may have no levels, or no sizes."""
     matched: dict[str, dict[int, int]] = {part: {} for part in LEVEL_PARTS}
     for index, name in enumerate(map(normalise_name, header)):
-        if match := _LEVEL.fullmatch(name):
+        if match := _match_level(name):
             part = f"{'bid' if match['side'][0] == 'b' else 'ask'}_{'size' if match['size'] else 'price'}"
             level = int((match[1] or match[3] or match[5] or "-1")[:9])
             if matched[part].setdefault(level, index) != index and part not in chosen:
@@ -211,7 +236,7 @@ def _find_levels(
     is_mapped = any(part in chosen for part in LEVEL_PARTS)
     if not is_mapped and (not any(matched.values()) or (is_bars and not all(matched.values()))):
         return {}
-    if not any(matched[part] or part in chosen for part in ("bid_size", "ask_size")):
+    if not any(chosen.get(part, matched[part]) for part in ("bid_size", "ask_size")):
         del matched["bid_size"], matched["ask_size"]
 
     levels = {}

@@ -47,7 +47,7 @@ def json_table(source: InputFile, head: bytes) -> ArrowTable | None:
                 ) from error
             line += text.count(b"\n")
 
-    return ArrowTable(str(source), "JSON", (source,), header, batches)
+    return ArrowTable(str(source), "JSON", (source,), batches, header)
 
 
 def _first_record(head: bytes) -> dict[str, Any] | None:

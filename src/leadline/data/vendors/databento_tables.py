@@ -25,15 +25,9 @@ from leadline.data.vendors.databento import (
 )
 from leadline.data.vendors.databento_scale import PriceScale, has_databento_names
 from leadline.data.vendors.databento_symbols import book_of, find_symbology
+from leadline.data.vendors.levels import LevelTableReader, pad_levels, parse_levels
 from leadline.data.vendors.reader import Reader, Rows, UnusedFile
-from leadline.data.vendors.tables import (
-    LevelTableReader,
-    Table,
-    TableReader,
-    TradeTableReader,
-    pad_levels,
-    parse_levels,
-)
+from leadline.data.vendors.tables import Table, TableReader, TradeTableReader
 
 _ACTIONS = {chr(code): code for code in ACTIONS} | {"": ord("N")}
 _SIDES = {chr(code): code for code in SIDES} | {"": ord("N"), "BUY": ord("B"), "SELL": ord("A")}

@@ -16,9 +16,9 @@ from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import CsvFile
 from leadline.data.market import DAY_NS, DECIMALS, LEVELS, MISSING, NANO, PRICES, SIZES, BookKey, Ints, Mask, Trades
 from leadline.data.vendors.columns import MAX_LEVELS
+from leadline.data.vendors.levels import pad_levels, parse_levels
 from leadline.data.vendors.lobster_pairing import ADD, CROSS, EXECUTION, HALT, HIDDEN, PairCheck
 from leadline.data.vendors.reader import Reader, RowFilter, Rows, last_of_run, row_count, take, whole_updates
-from leadline.data.vendors.tables import pad_levels, parse_levels
 from leadline.runtime.messages import LeadlineError
 
 PRICE_DECIMALS = 5  # prices are dollars times 10,000, so this many more make units of 1e-9

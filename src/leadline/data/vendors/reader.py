@@ -62,7 +62,6 @@ class Reader(ABC):
     is_in_receive_order = False  # if so, a recorder stamped and wrote each row as it arrived
     is_in_time_order = True  # across all its books, as far as it has been surveyed
     is_aggregated = False  # if so, one of its trades stands for several, and a file of single trades is preferred
-    printed_tick_nanos = 0  # where prices are adjusted for splits and dividends, the tick that they were printed on
     side_files: tuple[InputFile, ...] = ()  # these hold no records, but decide what the records mean
     cache_key = ""  # what else decides how the files are read, besides their names, contents and the settings
     has_sizes = True  # if not, every quoted level is given a size of 1

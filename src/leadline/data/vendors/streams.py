@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, compress
+from itertools import chain, compress, product
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,8 @@ from leadline.runtime.messages import LeadlineError
 # What precedes the JSON: a receive time, if there is one. Files that were joined have a BOM within them.
 _LINE = re.compile(r"[\s\ufeff]*([\d.]*|\d{4}-\d\d-\d\d[T ]\d\d:[\d:.+Z-]*[\dZ])[\s,:]*(?=[{[])")
 _KEEP_ALIVE = re.compile(r'[\d\s\ufeff.,:TZ+-]*"?p[io]ng"?\s*|[\s\ufeff]*')
+# A recorder may put the receive time into the JSON: among the message's own keys, or beside the whole message.
+_RECEIVE_TIMES = frozenset(map("_".join, product(("recv", "receive", "local"), ("ts", "time", "timestamp"))))
 _DECODER = json.JSONDecoder(parse_float=str)  # a price must not pass through a float
 _MAX_UNTIMED = 20_000  # messages that wait for a later one's time
 NO_TIME = 0
@@ -185,8 +187,12 @@ class RecordingReader(Reader):
             value, end = _DECODER.raw_decode(line, match.end())
             if line[end:].strip():
                 raise ValueError("text follows the JSON")
+            received = match[1]
+            if isinstance(value, dict) and (keys := _RECEIVE_TIMES.intersection(value)):
+                received = value.pop(min(keys))
+                value = next(iter(value.values())) if len(value) == 1 else value
             messages = feed.parse(value)
-            received_ns = time_ns(match[1]) if messages else None
+            received_ns = time_ns(received) if messages else None
             for message in messages:
                 if not isinstance(message.stream.symbol, str):
                     raise ValueError("the symbol is not text")

@@ -1,4 +1,4 @@
-"""Tardis's incremental L2, where each row sets the size at one price. `tables.py` reads its other files."""
+"""Tardis's incremental L2, where each row sets the size at one price. `levels.py` reads its other files."""
 
 from collections.abc import Iterable, Iterator
 

@@ -12,6 +12,7 @@ from leadline.data.events import FIRST, NEW, UNCHANGED, WAITING
 from leadline.data.market import LEVELS, Market
 from leadline.features.labels import Horizon
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
+from leadline.forecast.inference import require_finite
 from leadline.forecast.live.stream import StreamSpec, refuse_pickling, replay_feed, warn_of_feed
 from leadline.forecast.predictor import ForecastModel
 from leadline.native import _core
@@ -26,6 +27,9 @@ class _DeviceStep:
 
     def __init__(self, model: ForecastModel, streams: int) -> None:
         self._model = model
+        with default_precision(), torch.no_grad():
+            trial = model.factors.new_ones(1, 2, len(model.predictor.feature_set))
+            require_finite(model(trial, trial[..., 0] == 0, model.predictor.initial_state(1))[0])
         self.state = model.predictor.initial_state(streams)
         self.inputs = model.factors.new_zeros(streams, len(model.predictor.feature_set))
         self.statuses = model.factors.new_zeros(streams, dtype=torch.uint8)
@@ -213,6 +217,8 @@ class BatchStream:
             instrument = int(unreported.argmax())
             self._warned |= int(unreported[instrument])
             warn_of_feed(int(unreported[instrument]), f"The stream of instrument {instrument}")
+        if self._model.device.type == "cpu":  # a GPU is not waited for, so it has only the trial on opening
+            require_finite(self._device_step.results[(statuses == FIRST) | (statuses == NEW)])
         return self._device_step.results[..., UP_OUTPUT].clone(memory_format=torch.contiguous_format)
 
     def _checked(self, instrument: int) -> int:

@@ -22,6 +22,7 @@ from leadline.features.splits import tuned_notice
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, outcome_masks
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Logits
+from leadline.forecast.passages import tuning_in
 from leadline.runs import schemas
 from leadline.runs.schemas import BaselineComparison, ByHorizon, CalibrationBin, ForecastScores, ValidationScores
 from leadline.runs.settings import duration_ns
@@ -199,9 +200,9 @@ def score(logits: Logits, market: Market, first: int, skipped: slice, config: Fo
     }
     if not market.instrument.has_sizes:
         scores["summary"] += " The quotes have no sizes, so size features and the imbalance baseline are constant."
-    if notice := tuned_notice(config.tuned, parse_time_ns(scores["start"])):
+    if notice := tuned_notice(tuned := tuning_in(market, config.tuned), parse_time_ns(scores["start"])):
         warn(notice)
-        scores["tuned_until"] = config.tuned.until
+        scores["tuned_until"] = tuned.until
         scores["summary"] += (
             " These scores are in-sample: they include events from before the end of the study that tuned the settings."
         )

@@ -17,6 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 from leadline.data.clock import parse_time_ns
 from leadline.data.market import Market, iso
 from leadline.features.splits import describe_span, split_by_time
+from leadline.forecast.passages import study_passages
 from leadline.report.formatting import timestamp
 from leadline.report.research import study_report
 from leadline.research import statistics
@@ -90,7 +91,7 @@ def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -
             "folds": [fold.spans(seen.ts) for fold in folds],
             "final_test": describe_span(market.ts, [holdout]),
             "space": space,
-            "best_settings": _best_settings(experiment, search, until),
+            "best_settings": _best_settings(experiment, search, until, study_passages(market, int(holdout.start))),
         }
         if folder:
             write_text(folder.best, toml_text(metrics["best_settings"]))
@@ -299,12 +300,13 @@ def _importance(study: optuna.Study, complete: list[FrozenTrial]) -> dict[str, f
     return {name: round(float(share), 4) for name, share in shares.items()}
 
 
-def _best_settings(experiment: Experiment, search: SearchMetrics, until: str) -> dict[str, object]:
+def _best_settings(experiment: Experiment, search: SearchMetrics, until: str, passages: str) -> dict[str, object]:
     """Adds what `validate` must know of the search to the best trial's settings. An earlier study still counts."""
     earlier, best = experiment.config.tuned, experiment.with_settings(search["best"]["settings"]).with_shared_latency()
     left_out = "tune.", "split.test", "data.end", "data.max_events"  # the settings are for later events too
     return {name: value for name, value in best.settings_to_store.items() if not name.startswith(left_out)} | {
         "tuned.until": max(filter(None, (earlier.until, until)), key=parse_time_ns),
+        "tuned.passages": " ".join(filter(None, (earlier.passages, passages))),
         "tuned.trials": search["trials"] + (earlier.trials or 0),
         "tuned.correlation": diluted_correlation(search["trial_correlation"], search["trials"], earlier.trials or 0),
         "tuned.overfitting": search["overfitting"],

@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 
 from leadline.data.clock import parse_time_ns
-from leadline.data.config import SplitConfig
+from leadline.data.config import SplitConfig, TunedConfig
 from leadline.data.market import Ints, Market, iso
 from leadline.features.splits import cut_by_shares, describe_span, split_by_time
-from leadline.research.experiment import ResearchConfig, WalkConfig
+from leadline.research.experiment import WalkConfig
 from leadline.runs.schemas import FoldSpans
 from leadline.runs.settings import duration_ns
 from leadline.runtime.messages import LeadlineError
@@ -55,9 +55,9 @@ def default_test_start(ts: Ints, *, learns: bool) -> int:
     return cut_by_shares(ts, [1 - _TEST_SHARE, _TEST_SHARE])[0] if learns else 0
 
 
-def first_test_event(ts: Ints, config: ResearchConfig, *, learns: bool) -> int:
+def first_test_event(ts: Ints, split: SplitConfig, tuned: TunedConfig, *, learns: bool) -> int:
     """Returns where testing starts, which is never at an event that a study has seen."""
-    split, until = config.split, config.tuned.until
+    until = tuned.until
     unseen = int(np.searchsorted(ts, parse_time_ns(until))) if until else 0
     if unseen == len(ts):
         raise LeadlineError(f"These settings were tuned on events up to {until}. Give data that goes on after that.")

@@ -12,6 +12,7 @@ from scipy.signal import lfilter
 
 from leadline.data.market import NANO, Ints, Market
 from leadline.features.splits import describe_span
+from leadline.forecast.passages import tuning_in
 from leadline.report.formatting import money
 from leadline.report.research import validation_report
 from leadline.research import statistics
@@ -41,7 +42,7 @@ def run_validation(market: Market, request: ResearchRequest) -> schemas.Validati
     """Validates, warns of the notices, and saves the result. Nothing is written until a job has finished."""
     experiment, folder = request.experiment.with_read_settings(market), request.folder
     market, config = request.prepare_market(market), experiment.config
-    test_start = first_test_event(market.ts, config, learns=experiment.learns)
+    test_start = first_test_event(market.ts, config.split, tuning_in(market, config.tuned), learns=experiment.learns)
     folds = make_folds(market.ts, test_start, config.walk.folds, config.walk, learns=experiment.learns)
     candidate = Candidate(experiment, experiment.seeds(config.walk.seeds))
     request.warn_of_unused("tune.", SPACE_PREFIX)
