@@ -104,10 +104,13 @@ class RunFolder:
         return self.checkpoint.exists() or self.study.exists() or bool(self._job_files)
 
     def _foreign_files(self, kind: RunKind) -> Iterator[Path]:
-        """Yields the files of others that have the names of a run's. A run's manifest vouches for its JSON."""
+        """Yields the files of others that have the names of a run's. A run's manifest vouches for some."""
         has_run = is_leadlines(self.manifest) and self.manifest.stat().st_size
+        vouched = [".json", ".jsonl", TENSORBOARD_SUFFIX]
+        if has_run and b'"storage": null' in self.manifest.read_bytes():  # a study that is kept in its folder
+            vouched.append(".db")
         for path in filter(os.path.lexists, self.files(kind)):
-            if not has_run or (path.suffix not in (".json", ".jsonl", TENSORBOARD_SUFFIX) and not is_leadlines(path)):
+            if not has_run or (path.suffix not in vouched and not is_leadlines(path)):
                 yield path
         yield from (path for path in self._subfolders(kind) if os.path.lexists(path) and not path.is_dir())
         if self._lock.exists() and self._lock.stat().st_size:  # locking would empty it

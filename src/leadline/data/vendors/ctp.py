@@ -44,6 +44,6 @@ def has_night_before_its_day(times: Iterable[Ints]) -> bool:
         before, last_ts = lag(ts, ts[0] if last_ts is None else last_ts), ts[-1]
         days, clocks_ns = np.divmod(np.stack([before, ts]) + _SHANGHAI_NS, DAY_NS)
         is_crossing = (days[0] == days[1]) & ((clocks_ns[0] >= _EVENING_NS) != (clocks_ns[1] >= _EVENING_NS))
-        direction += np.sign(ts - before).sum()
+        direction += np.sign(ts - before)[~is_crossing].sum()
         first_crossing = first_crossing or np.sign(ts - before)[is_crossing][:1].sum()
     return bool(first_crossing * direction < 0)
