@@ -422,3 +422,21 @@ def test_recorder_may_wrap_each_message_with_its_receive_time(read):
     for line in {"recv_ts": MS, "msg": snapshot}, {"local_timestamp": MS, **snapshot}:
         market = read("x.jsonl", [json.dumps(line)])
         assert (market.ts.tolist(), market.mid.tolist()) == ([T0], [100])
+
+
+@pytest.mark.parametrize("mark", [",", "\u00a0"])
+def test_thousands_marks_in_every_column_change_nothing(read, mark):
+    rows = [(T0 // 10**9 + 60 * n, 2039.8, 2040, 2039.6, 2039.9, 7.03, 1079) for n in range(3)]
+    marked = [",".join(f'"{cell:,}"'.replace(",", mark) for cell in row) for row in rows]
+    assert_same_events(read("a/X_1.csv", marked), read("b/X_1.csv", [",".join(map(str, row)) for row in rows]))
+
+
+@pytest.mark.parametrize("price", ["\u22121.5", "(1.5)", "1.5-"])
+def test_negative_price_as_accountants_write_it(read, price):
+    lines = ["close_time,open,high,low,close", f"{T0},{','.join([price] * 4)}"]
+    assert read("x.csv", lines).mid.tolist() == [-1.5]
+
+
+def test_volume_in_coins_is_preferred_to_that_in_dollars(read):
+    market = read("x.csv", ["close_time,open,high,low,close,Volume USDT,Volume ABC", f"{T0},{BAR},21,2"])
+    assert market.values[0, VOLUME] == 2

@@ -19,6 +19,7 @@ from leadline.runtime.messages import LeadlineError
 _MAX_EXACT_FLOAT = 1e15  # below this, rounding a scaled float64 recovers the decimal that it stood for
 _BLOCK_ROWS = 32_768
 SPACE, CURRENCY_SIGN = "[ \u00a0\u2009\u202f]", r"(?:US|[ACR]|HK)?\$|[€£¥₹₩]"
+THOUSANDS_MARK = "[,.' \u00a0\u2009\u202f\u2019\ufffd]"  # in any locale
 # Ways to write that there is no number. CTP fills an empty level with the largest double.
 _NO_NUMBER = r"(?i)^(#?n/a|<na>|nan|none|null|--|-?1[.,]?79769\d*(e\+?308|\d{300}.*))$"
 
@@ -142,7 +143,8 @@ class RowBlock:
         # Excel's one-byte no-break space and euro sign are both decoded as U+FFFD.
         signs = f"{SPACE}*(?:{CURRENCY_SIGN}){SPACE}*|[ \ufffd]\ufffd$"
         text = pc.replace_substring_regex(self.text(name), f"{signs}|{_NO_NUMBER}", "")
-        mark = f"{SPACE}|['\u2019\ufffd" + ("," if self.decimal_mark == "." else ".") + "]"
+        text = pc.replace_substring_regex(text, "^\u2212(.+)$|^\\((.+)\\)$|^([^-]+)-$", r"-\1\2\3")  # negatives
+        mark = THOUSANDS_MARK.replace(self.decimal_mark, "")
         grouped = rf"^-?[1-9]\d{{0,2}}(({mark})\d{{3}})+({re.escape(self.decimal_mark)}\d*)?$"
         return pc.if_else(pc.match_substring_regex(text, grouped), pc.replace_substring_regex(text, mark, ""), text)
 

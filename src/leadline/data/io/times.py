@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from leadline.data.clock import MIN_EPOCH_COUNT, UNIT_DECIMALS, epoch_unit, time_zone, utc_readings
 from leadline.data.config import ReadConfig
-from leadline.data.io.row_block import RowBlock
+from leadline.data.io.row_block import THOUSANDS_MARK, RowBlock
 from leadline.data.io.time_text import (
     COMPACT_DATE,
     SEASONAL_ZONE_NAMES,
@@ -75,10 +75,11 @@ class TimeParser:
         return times
 
     def _whole_table(self, block: RowBlock) -> Iterable[RowBlock]:
-        return self._blocks() if self._blocks else [block]
+        return (_ungrouped(part, self._column, "date") for part in self._blocks()) if self._blocks else [block]
 
     def _readings(self, block: RowBlock) -> Ints:
         """Return the UTC times as [1, rows], or as [2, rows] with both readings of any hour that the clocks repeat."""
+        block = _ungrouped(block, self._column, "date")
         cells = block.cells(self._column)
         if pa.types.is_timestamp(cells.type):
             times = self._from_typed(block)
@@ -294,3 +295,12 @@ class TimeParser:
 def _first_cell(block: RowBlock, name: str) -> str:
     first = replace(block, columns={name: block.columns[name][:1]})
     return str(first.text(name)[0].as_py())
+
+
+def _ungrouped(block: RowBlock, *names: str) -> RowBlock:
+    """Returns the block without the thousands marks that a spreadsheet has put into these columns of whole numbers."""
+    for name in names:
+        if name in block and re.fullmatch(rf"[1-9]\d{{0,2}}({THOUSANDS_MARK}\d{{3}}){{2,}}", _first_cell(block, name)):
+            digits = pc.replace_substring_regex(block.text(name), THOUSANDS_MARK, "")
+            block = replace(block, columns={**block.columns, name: digits})
+    return block

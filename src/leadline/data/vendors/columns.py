@@ -47,7 +47,7 @@ _NAMES = {
     **{name: (name, f"{name}price", name[0]) for name in BAR_PRICES},
     "last": ("last",),
     "adj_close": ("adj(usted)?close", "closeadj(usted)?", "adjusted"),
-    "volume": ("volume", "tickvol(ume)?", "vol", "v", "(base|total)volume", "volume.+"),
+    "volume": ("volume", "tickvol(ume)?", "vol", "v", "(base|total)volume", "volume(?!usd|eur|quote).+", "volume.+"),
     "price": ("price", "px"),
     "size": tuple(_SIZE.split("|")),
     "buyer_is_maker": ("isbuyermaker", "buyerismaker"),

@@ -127,7 +127,9 @@ class TableReader(Reader):
             symbol = unicodedata.normalize("NFC", f"{root}.{suffix}" if suffix else root)
             if any(terms) and not instrument_id:  # a chain of options or futures under the underlying's symbol
                 instrument_id = " ".join(filter(None, [symbol, *terms]))
-            book = self.book_key(symbol, instrument_id, publisher or exchange.lower(), int(days[first]))
+            book = self.book_key(
+                symbol, instrument_id, publisher or unicodedata.normalize("NFKC", exchange).lower(), int(days[first])
+            )
             indices.append(self.book_index(book))
         return {"ts": ts, "book": np.array(indices)[inverse]}
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from leadline.data.io.row_block import THOUSANDS_MARK
 from leadline.data.io.text import normalise_name
 
 
@@ -30,6 +31,7 @@ class VendorTable:
 
 
 _NUMBER, _COUNT, _FLAG = r"-?[.\d]+(?:[eE][-+]?\d+)?", r"\d{13}(?:\d{3})?", r"(?i:true|false)"
+_GROUPING = re.compile(rf"(?<=\d){THOUSANDS_MARK}(?=\d{{3}}(\D|$))")
 _OHLC = ",".join([_NUMBER] * 4)
 _BINANCE_FILE = r"-(?:\d+(?:[smhdw]|mo)|trades|aggTrades|bookTicker)-\d{4}-\d\d[^/]*(?:(?<=\.zip)/[^/]*)?$"
 _KLINES = "open_time,open,high,low,close,volume,close_time,quote_volume,count,taker_volume,taker_quote_volume,ignore"
@@ -177,5 +179,6 @@ def describe(
 def _fits(pattern: str, cells: Sequence[str]) -> bool:
     if not pattern:
         return True
-    record = ",".join(cell.replace(",", ".").removesuffix(".0") for cell in cells[:50])
+    ungrouped = (cell if ":" in cell else _GROUPING.sub("", cell) for cell in cells[:50])
+    record = ",".join(cell.replace(",", ".").removesuffix(".0") for cell in ungrouped)
     return bool(re.fullmatch(pattern, record.rstrip(",")))
