@@ -219,7 +219,7 @@ def test_backtest_keeps_the_agents_multiplier_and_warns_of_another_lot():
 def test_idle_settings_and_missing_fees_are_told_before_training(cli, file, tmp_path):
     err = cli("agent", "train", file, "-o", tmp_path, "--steps", 10, "--set", "ppo.policy=lstm", *FLAGS)[2]
     before, after = err.split("Training", 1)
-    assert "ppo.policy" in before and "Fees are zero" in before and "Fees are zero" not in after
+    assert "ppo.policy" in before and "No fee was given" in before and "No fee was given" not in after
 
 
 @pytest.mark.parametrize("fees", [{}, {"costs.taker_fee": 0}], ids=["forgotten", "on purpose"])

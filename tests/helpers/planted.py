@@ -31,7 +31,9 @@ def planted_bars(count, edge, seed=0):
         side = 1 if move > 0 else -1
     close = 10**6 + np.cumsum(moves)
     opened = close - moves
-    values = np.column_stack([opened, np.maximum(opened, close), np.minimum(opened, close), close, np.full(count, 10)])
+    values = np.column_stack(
+        [opened, np.maximum(opened, close), np.minimum(opened, close), close, np.full(count, 1000)]
+    )
     ts = 11_000 * DAY_NS + 60 * NANO * np.arange(count)
     return Market(
         Instrument(SYNTHETIC_SYMBOL, NANO, NANO), ts, values.astype(np.int32), Trades.none(), np.zeros(1, np.int64)
@@ -43,7 +45,7 @@ def best_positions(market, lots=4):
 
 
 _STEPS_A_BAR, _MEMORY_BARS = 16, 10
-FREE = {"costs.spread": 0, "costs.multiplier": 1, "risk.equity": 1e9}
+FREE = {"costs.spread": 0, "costs.taker_fee": 0, "costs.multiplier": 1, "risk.equity": 1e9}
 
 
 def drifting_bars(count, pull, seed=0):
@@ -61,7 +63,7 @@ def drifting_bars(count, pull, seed=0):
         distance = (distance + paths[-1].sum()) * (1 - 1 / _MEMORY_BARS)
     prices = 10**6 + np.cumsum(paths).reshape(count, -1)
     prices = np.column_stack([np.append(10**6, prices[:-1, -1]), prices])
-    values = np.column_stack([prices[:, 0], prices.max(1), prices.min(1), prices[:, -1], np.full(count, 10)])
+    values = np.column_stack([prices[:, 0], prices.max(1), prices.min(1), prices[:, -1], np.full(count, 1000)])
     ts = 11_000 * DAY_NS + 60 * NANO * np.arange(count)
     instrument = Instrument(SYNTHETIC_SYMBOL, NANO, NANO)
     return Market(instrument, ts, values.astype(np.int32), Trades.none(), np.zeros(1, np.int64)), np.array(drifts)

@@ -45,7 +45,7 @@ def bids_market(bids, step_ms=1000, size=100, breaks=()):
 
 def bar_market(*bars, breaks=()):
     """A bar is (open, high, low, close). The first closes at 0 ms, and each takes a minute."""
-    values = np.array([(*bar, 10)[:5] for bar in bars], np.int32)
+    values = np.array([(*bar, 10**6)[:5] for bar in bars], np.int32)
     return Market(PLAIN, at(0) + 60_000 * MS * np.arange(len(bars)), values, Trades.none(), np.array([0, *breaks]))
 
 
@@ -105,6 +105,11 @@ def simulate(
     )
 
 
+def with_a_planned_break(market):
+    """The first break could be foreseen, and any others could not."""
+    return replace(market, planned_breaks=market.ts[market.segment_starts[1:2]].tolist())
+
+
 def rough_market(seed, kind="book", events=400):
     """Jumps, holes, short books, shared times, stray and sideless trades, and breaks."""
     random = np.random.default_rng(seed)
@@ -114,7 +119,8 @@ def rough_market(seed, kind="book", events=400):
         closes = opens + random.integers(-5, 6, events)
         reach = random.integers(0, 6, (2, events))
         high, low = np.maximum(opens, closes) + reach[0], np.minimum(opens, closes) - reach[1]
-        return bar_market(*zip(opens, high, low, closes, random.integers(0, 9, events), strict=True), breaks=breaks)
+        volume = random.integers(0, 9, events)
+        return with_a_planned_break(bar_market(*zip(opens, high, low, closes, volume, strict=True), breaks=breaks))
     rows, ms, bid, sizes = [], 0.0, 1000, {}
     for _ in range(events):
         ms += random.choice([0, 0.3, 1, 4, 300])
@@ -131,7 +137,7 @@ def rough_market(seed, kind="book", events=400):
         ]
         unchanged = rows and list(rows[-1][1:3]) == sides  # which no reader gives without a trade
         rows.append((ms, *sides, *trades, *([(0, bid, 1)] if unchanged else [])))
-    market = book_market(*rows, breaks=breaks)
+    market = with_a_planned_break(book_market(*rows, breaks=breaks))
     interrupted = (
         np.flatnonzero((np.diff(market.ts) > 0) & (random.random(events - 1) < 0.05) & ~market.resets()[1:]) + 1
     )
@@ -174,6 +180,7 @@ def rough_settings(seed):
         "costs.taker_rate": [0, 1e-5],
         "costs.spread": [0, 1, 2],
         "costs.slippage": [0, 0.5],
+        "costs.volume_share": [0, 0.3, 1],
         "strategy.size": [1, 2, 7],
         "strategy.lookback": [3, 20],
         "strategy.threshold": [-1, 0.25],

@@ -97,7 +97,7 @@ def test_overfitting_is_a_half_for_noise_and_nothing_for_a_real_lead():
 )
 def test_verdict_needs_samples_a_profit_and_confidence(samples, net, probability, verdict):
     metrics = {"samples": samples, "net_pnl": net, "deflated_sharpe": probability}
-    judged = with_verdict(metrics | {"trials": 3, "fills": 9, "synthetic": True, "subject": "it"})
+    judged = with_verdict(metrics | {"trials": 3, "fills": 9, "synthetic": True, "subject": "it"}, states_a_fee=True)
     assert judged["verdict"] == verdict
     assert "on synthetic data" in judged["summary"]
     assert ("0.950" in judged["summary"]) == (verdict == "edge")

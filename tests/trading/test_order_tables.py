@@ -115,7 +115,7 @@ def bars():
     opens = pd.date_range("2024-03-01", periods=300, freq="min")
     close = 1000 + np.random.default_rng(0).choice([-5, 5], 300).cumsum()
     frame = pd.DataFrame({"ts_event": opens, "open": np.r_[1000, close[:-1]], "close": close})
-    frame = frame.assign(high=frame[["open", "close"]].max(axis=1), low=frame[["open", "close"]].min(axis=1), volume=1)
+    frame = frame.assign(high=frame[["open", "close"]].max(axis=1), low=frame[["open", "close"]].min(axis=1), volume=99)
     return leadline.read(frame, tick_size=1), pd.Series(np.sign(frame.close - frame.open).to_numpy(), opens)
 
 
@@ -124,9 +124,9 @@ def test_positions_with_the_bar_files_stamps_do_not_see_their_bar_ahead(bars):
     honest = backtest(market, positions=direction.to_numpy()).fills
     for given in direction, direction[::-1], direction.shift(freq="min"), direction.shift(freq="min")[::-1]:
         assert backtest(market, positions=given).fills == honest
-    assert "sees that bar ahead" in " ".join(backtest(market, positions=direction[1:]).metrics["notices"])
-    orders = pd.DataFrame({"ts": direction.index, "side": "buy", "qty": 1, "type": "market"})
-    assert "sees that bar ahead" in " ".join(backtest(market, orders=orders).metrics["notices"])
+    later = backtest(market, positions=direction[1:])
+    assert later.fills["ts"].to_pylist()[-50:] == honest["ts"].to_pylist()[-50:]
+    assert "acted on at that bar's close" in " ".join(later.metrics["notices"])
 
 
 def test_positions_outside_the_data_are_reported_and_a_time_zone_is_followed():

@@ -120,12 +120,12 @@ def test_mistakes_and_old_updates_change_nothing(maker):
     assert maker.step(at(9), *BOOK) == ([], []) and maker.status == "unchanged"
 
 
-def test_long_silence_closes_the_position_on_the_last_book(maker):
+def test_position_is_held_over_a_long_silence(maker):
     maker.step(at(5), *BOOK, [(99, 1, "sell")])
-    with pytest.warns(LeadlineWarning, match="If that was an outage"):
-        orders, (fill,) = maker.step(at(3_600_000), [50], [1], [51], [1])
-    assert (orders[0].action, orders[0].order) == ("cancel", 2)
-    assert (fill.ts, fill.side, fill.price, fill.reason, maker.status) == (at(5), "sell", 100, "segment_end", "first")
+    with pytest.warns(LeadlineWarning, match="held over the silence"):
+        orders, fills = maker.step(at(3_600_000), [50], [1], [51], [1])
+    assert (orders[0].action, orders[0].order, fills, maker.status) == ("cancel", 2, [], "first")
+    assert (maker.position, maker.net_pnl) == (1, pytest.approx(2 * (50.5 - 100) + 0.01))
 
 
 def test_state_of_another_account_or_a_damaged_one_is_refused(market, run):
@@ -136,7 +136,7 @@ def test_state_of_another_account_or_a_damaged_one_is_refused(market, run):
     for state_bytes, message in (
         (state[:-9], "damaged"),
         (state.replace(b'"warm": false', b'"warm": true'), "damaged"),
-        (state.replace(b'"format_version": 1', b'"format_version": 9'), "Upgrade"),
+        (state.replace(b'"format_version": 2', b'"format_version": 9'), "Upgrade"),
         (leadline.paper(run, "maker", **COSTS).save_state(), "another strategy"),
         (leadline.paper(other_run, **COSTS, settings=fixed).save_state(), "another run"),
     ):

@@ -106,4 +106,4 @@ def before_training(market: Market, config: AgentConfig, forecaster: Forecaster 
     notices += about_settings(trading, unused_settings("agent", market.kind, forecasts=False))
     if unused := _unused_settings(config):
         notices.append(f"These settings have no effect with this --algo and --with: {', '.join(unused)}.")
-    return notices if trading.costs.has_fees else [*notices, NO_FEES]
+    return notices if trading.costs.states_a_fee else [*notices, NO_FEES]

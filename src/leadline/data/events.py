@@ -25,6 +25,7 @@ class ReadStats:
     warnings: list[str] = field(default_factory=list)
     feed_delay_ns: int | None = None
     bar_shift_ns: int = 0
+    roll_ts: list[int] = field(default_factory=list)
     blank_bars: int = 0  # the empty bars that have no price at all, and so lose nothing
 
     def drop(self, reason: str, mask: Mask) -> None:

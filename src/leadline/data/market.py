@@ -1,8 +1,9 @@
 """One instrument's events, in columns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cached_property
 from typing import Literal, NamedTuple, Self, TypedDict
 
 import numpy as np
@@ -27,6 +28,7 @@ MISSING = np.iinfo(np.int64).max
 DAY_NS = 86_400 * NANO
 BOOK_GAP_NS = 30 * 60 * NANO
 LATEST_NS = 84_000 * DAY_NS  # about the year 2200, which leaves room to add a horizon
+UNKNOWN_MULTIPLIER = "unknown: this is a future"
 SYNTHETIC_SYMBOL = "SYNTHETIC"
 _ALL = slice(None)
 _CHUNK_EVENTS = 1 << 18
@@ -56,7 +58,7 @@ class Instrument:
 
     @property
     def has_multiplier(self) -> bool:
-        return self.origins.get("multiplier", "default") != "default"
+        return self.origins.get("multiplier", "default") not in ("default", UNKNOWN_MULTIPLIER)
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,7 @@ class Market:
     feed_delay_ns: int | None = None  # the median time from the exchange's stamp to receipt, where files have both
     bar_shift_ns: int = 0  # how far the files' times were moved, from each bar's open to its close
     outages: BookOutages = field(default_factory=BookOutages)
+    planned_breaks: Sequence[int] = ()  # the times of the events that follow a roll or the end of `data.hours`
     # Only `with_cached` sets these two, so that `dataclasses.replace` cannot pair new events with stale features.
     cached_features: Float32Array | None = field(default=None, init=False)
     read_with: ReadConfig | None = field(default=None, init=False)  # a run stores this, to read files alike
@@ -233,6 +236,7 @@ class Market:
         vars(market).update(cached_features=values, read_with=read_with)
         return market
 
+    @cached_property
     def has_volume(self) -> bool:
         return bool(self.values[:, VOLUME].any() if self.kind == "bars" else len(self.trades.event))
 

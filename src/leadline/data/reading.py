@@ -15,12 +15,13 @@ from pathlib import Path
 import numpy as np
 
 from leadline.data.cache import Cache, Reserve, make_key, without_cache
+from leadline.data.clock import Hours
 from leadline.data.config import DataConfig, Period, ReadConfig
 from leadline.data.events import Events, ReadStats, book_events, event_builder, median_delay_ns
 from leadline.data.grid import are_noisy, noisy_lot_nanos, with_tick
 from leadline.data.halts import apply_halts
 from leadline.data.io.row_block import SizeOverflowError
-from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Instrument, Market, SourceFile, iso
+from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Instrument, Ints, Market, SourceFile, iso
 from leadline.data.merge import join_trades, merged_rows
 from leadline.data.quality import is_locked_by_rounding, likely_cause, require_mostly_usable
 from leadline.data.repairs import Rounding, repair_notes
@@ -36,6 +37,7 @@ from leadline.runtime.messages import LeadlineError, progress
 from leadline.runtime.threads import core_count, thread_map
 
 _PEAK_EVENT_BYTES = {"book": 340, "bars": 150}
+_SOON_NS = np.arange(30, 301, 30) * NANO  # a book that stops longer before the hours do was halted
 _QUIET_BYTES = 20 << 20  # inputs smaller than this convert in a moment, and need no progress bar
 
 
@@ -129,7 +131,7 @@ def convert(
         if writer.events != config.max_events:
             require_mostly_usable(selection.reader, writer.events, stats, config.max_dropped)
         stats.notes += repair_notes(instrument, stats)
-        writer.finish(instrument, sources, stats)
+        writer.finish(instrument, sources, stats, _planned_breaks(*writer.breaks(), stats.roll_ts, config))
 
     # Sizes get all nine decimals, unless some are so large that they then overflow.
     for size_decimals in (DECIMALS, 6, 3, 0):
@@ -154,6 +156,7 @@ def _spans_in_period(selection: Selection, period: Period, stats: ReadStats) -> 
 def _counted(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[Rows]:
     for rows in chunks:
         stats.counts["records"] += len(rows["ts"])
+        stats.roll_ts += rows["ts"][rows["roll"]].tolist()
         yield rows
 
 
@@ -190,6 +193,16 @@ def _plan_repairs(
     tick, lot = instrument.tick_nanos, noisy_lot_nanos(writer.sizes())
     needed = prices.divisor % tick or lot or instrument.widens_locked or are_noisy(writer.trade_prices(), tick)
     return instrument, Rounding(tick, lot) if needed else None
+
+
+def _planned_breaks(before_ts: Ints, after_ts: Ints, roll_ts: list[int], config: DataConfig) -> list[int]:
+    """Returns those of the times after the breaks that follow a roll, or the end of the hours."""
+    # A bar's event comes at its close, and its roll at its stamp, which may be the close of the bar before.
+    is_planned = np.searchsorted(roll_ts, before_ts) < np.searchsorted(roll_ts, after_ts, "right")
+    if config.hours:
+        soon_ts = np.minimum(before_ts[:, None] + _SOON_NS, after_ts[:, None] - 1)
+        is_planned |= ~Hours.parse(config.hours).contain(soon_ts.ravel()).reshape(soon_ts.shape).all(axis=1)
+    return list(after_ts[is_planned].tolist())
 
 
 def _collect_diagnostics(selection: Selection, stats: ReadStats) -> None:

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
+from leadline.data.cme import UNITS_OF_UNCLEAR_SCALE, cme_multiplier, future_root
 from leadline.data.config import DataConfig
 from leadline.data.events import ReadStats
 from leadline.data.futures import contract_of, front_months, is_spread, root_of
-from leadline.data.grid import DEFAULT, FROM_DEFINITION, FROM_SETTINGS, INFERRED
+from leadline.data.grid import DEFAULT, FROM_CME, FROM_DEFINITION, FROM_SETTINGS, INFERRED
 from leadline.data.io.file_names import distinctive_words, listed
-from leadline.data.market import MISSING, NANO, BookKey, Instrument, MarketKind, to_nanos
+from leadline.data.market import MISSING, NANO, UNKNOWN_MULTIPLIER, BookKey, Instrument, MarketKind, to_nanos
 from leadline.data.survey import Coverage, Survey, total_coverage
 from leadline.data.vendors.bars import share_interval
-from leadline.data.vendors.databento import DefinitionReader
+from leadline.data.vendors.databento import Definition, DefinitionReader
 from leadline.data.vendors.reader import Reader
 from leadline.runtime.messages import LeadlineError
 
@@ -334,15 +335,32 @@ def known_instrument(readers: list[Reader], selection: Selection, config: DataCo
         stats.warnings.append(f"The definitions hold nothing on {selection.symbol}, so they were not used.")
 
     defined_tick = math.gcd(*(row.tick_nanos for row in rows if 0 < row.tick_nanos < MISSING))
-    multipliers = sorted({row.multiplier_nanos / NANO for row in rows if 0 < row.multiplier_nanos < MISSING})
-    if len(multipliers) > 1 and not config.multiplier:
-        raise LeadlineError(f"The definitions give {selection.symbol} multipliers {multipliers}. Set data.multiplier.")
+    multiplier, origin = _multiplier(rows, books, selection, config)
     tick = to_nanos(config.tick_size) if config.tick_size else defined_tick
     lot = to_nanos(config.lot_size) if config.lot_size else 0
-    multiplier = config.multiplier or (multipliers[0] if multipliers else 1.0)
     origins = {
         "tick_size": FROM_SETTINGS if config.tick_size else FROM_DEFINITION if defined_tick else INFERRED,
         "lot_size": FROM_SETTINGS if lot else INFERRED,
-        "multiplier": FROM_SETTINGS if config.multiplier else FROM_DEFINITION if multipliers else DEFAULT,
+        "multiplier": origin,
     }
     return Instrument(selection.symbol, tick, lot, multiplier, origins, selection.publisher)
+
+
+def _multiplier(
+    rows: set[Definition], books: set[BookKey], selection: Selection, config: DataConfig
+) -> tuple[float, str]:
+    """Returns the money that a point of price is worth, and where that comes from."""
+    if config.multiplier:
+        return config.multiplier, FROM_SETTINGS
+    clear = (row for row in rows if 0 < row.quantity_nanos < MISSING and row.unit not in UNITS_OF_UNCLEAR_SCALE)
+    defined = sorted({row.quantity_nanos / NANO for row in clear})
+    if len(defined) > 1:
+        raise LeadlineError(f"The definitions give {selection.symbol} multipliers {defined}. Set data.multiplier.")
+    symbols = {selection.symbol, *(book.symbol for book in books), *(row.symbol for row in rows)}
+    listed = next(filter(None, (cme_multiplier(symbol, selection.publisher) for symbol in sorted(symbols))), None)
+    # Without its unit, a quantity of a hundred times the multiplier is one that is quoted in cents or percent.
+    if defined and not (listed and math.isclose(defined[0], 100 * listed)):
+        return defined[0], FROM_DEFINITION
+    if listed:
+        return listed, FROM_CME
+    return 1.0, UNKNOWN_MULTIPLIER if selection.publisher == "1" or any(map(future_root, symbols)) else DEFAULT

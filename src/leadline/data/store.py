@@ -114,6 +114,7 @@ class StoredMarket:
             self.column("segment_starts"),
             outages=BookOutages(self.column("outage_event"), self.column("outage_ts")),
             sources=tuple(SourceFile(**source) for source in self.index["sources"]),
+            planned_breaks=self.index["planned_breaks"],
             **{name: self.index[name] for name in ("dropped", "counts", "gap_ns", "feed_delay_ns", "bar_shift_ns")},
         )
 
@@ -159,6 +160,11 @@ class MarketWriter:
         sizes = np.append(values, self._sample("trade_size"))
         return sizes if self._size_nanos == 1 else sizes[:0]
 
+    def breaks(self) -> tuple[Ints, Ints]:
+        """Returns the times of the events before and after each break."""
+        ts, starts = self._stored.column("ts"), self._stored.column("segment_starts")[1:]
+        return ts[starts - 1], ts[starts]
+
     def _sample(self, name: str) -> Ints:
         column = self._stored.column(name)
         return column[:: column.size // _SAMPLE_CELLS + 1].copy()
@@ -172,7 +178,9 @@ class MarketWriter:
             )
         return known_nanos or lot_of(divisor)
 
-    def finish(self, instrument: Instrument, sources: tuple[SourceFile, ...], stats: ReadStats) -> None:
+    def finish(
+        self, instrument: Instrument, sources: tuple[SourceFile, ...], stats: ReadStats, planned_breaks: list[int]
+    ) -> None:
         """Converts to ticks and lots, and writes the index. A lot of 0 is inferred."""
         instrument = replace(instrument, lot_nanos=self._lot_nanos(instrument.lot_nanos))
         lot = np.uint64(instrument.lot_nanos // self._size_nanos)
@@ -184,6 +192,7 @@ class MarketWriter:
             "instrument": asdict(instrument),
             "feed_delay_ns": stats.feed_delay_ns,
             "bar_shift_ns": stats.bar_shift_ns,
+            "planned_breaks": planned_breaks,
             "sources": [asdict(source) for source in sources],
             "dropped": dict(+stats.dropped),
             "counts": dict(+stats.counts),

@@ -110,7 +110,7 @@ class RunFolder:
         if has_run and b'"storage": null' in self.manifest.read_bytes():  # a study that is kept in its folder
             vouched.append(".db")
         for path in filter(os.path.lexists, self.files(kind)):
-            if not has_run or (path.suffix not in vouched and not is_leadlines(path)):
+            if not (has_run and (path.suffix in vouched or path.parent == self.jobs or is_leadlines(path))):
                 yield path
         yield from (path for path in self._subfolders(kind) if os.path.lexists(path) and not path.is_dir())
         if self._lock.exists() and self._lock.stat().st_size:  # locking would empty it

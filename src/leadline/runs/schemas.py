@@ -46,6 +46,13 @@ class ReturnMetrics(SampleMetrics, _Return):
     cvar: float
 
 
+class BreakEven(TypedDict):
+    """The fee on every fill that would leave no P&L: per contract, share or coin, or else as a share of the value."""
+
+    fee: float
+    rate: float
+
+
 class TradeMetrics(TypedDict):
     fills: int
     orders: int
@@ -70,6 +77,7 @@ class AccountMetrics(ReturnMetrics, TradeMetrics, MarkoutMetrics):
     gross_pnl: float
     fees: float
     final_position: float
+    break_even: BreakEven | None
     stopped_at: str | None
 
 
@@ -368,6 +376,7 @@ class OutOfSampleMetrics(TradedSpan, Totals, SampleMetrics, Deflation):
     luckiest_t_statistic: float
     overfitting: float | None
     overfitting_among: str
+    break_even: BreakEven | None
     tuned_until: str | None
     folds: list[FoldMetrics]
     seeds: list[SeedMetrics]

@@ -68,12 +68,23 @@ def _unpack_warm_start(result: Document, path: Path) -> Document:
     return result | {"arrays": arrays, "warm_start": warm_start}
 
 
-def _add_default_symbol(settings: Document, path: Path) -> Document:
-    """In version 1, `data.symbol` also named the files that name no instrument."""
-    data = settings.get("data")
+def _keep_meaning(settings: Document, path: Path) -> Document:
+    """In version 1, `data.symbol` also named the files that name no instrument, and a bar's volume limited no fill."""
+    data, costs = settings.get("data"), settings.get("costs", {})
     if isinstance(data, dict) and "symbol" in data:
-        return settings | {"data": {"default_symbol": data["symbol"], **data}}
+        settings = settings | {"data": {"default_symbol": data["symbol"], **data}}
+    if isinstance(costs, dict) and settings.keys() & {"costs", "strategy", "risk", "agent", "walk", "tune"}:
+        settings = settings | {"costs": {"volume_share": 0, **costs}}
     return settings
+
+
+def _add_volume_share(document: Document, path: Path) -> Document:
+    """In version 1 a bar's volume limited no fill of a paper account, which goes on under that rule."""
+    state = document["paper"]
+    state["identity"]["terms"]["volume_share"] = [0.0]
+    counts = state["accounts"]["counts"]
+    counts["cut_by_volume"] = [[[0] for _ in members] for members in counts["orders"]]
+    return document | {"paper": state | {"has_volume": False}}
 
 
 def _with_optional_keys(document: Document, path: Path) -> Document:
@@ -82,7 +93,7 @@ def _with_optional_keys(document: Document, path: Path) -> Document:
 
 
 MANIFEST = Format("run", (_with_optional_keys,))
-SETTINGS = Format("settings file", (_add_default_symbol,))
+SETTINGS = Format("settings file", (_keep_meaning,))
 MODEL = Format("model", (_add_expected_move, _with_optional_keys), checksum_since=3)
 CHECKPOINT = Format("checkpoint", (_with_optional_keys,), checksum_since=2)
 FOLD_RESULT = Format("fold's result", (_unpack_warm_start, _with_optional_keys), checksum_since=3)
@@ -90,4 +101,4 @@ STUDY = Format("study")
 REGISTERED_MODEL = Format("registered model")
 ACTION_LOG = Format("log")
 STREAM_STATE = Format("stream's state")
-PAPER_STATE = Format("paper account's state")
+PAPER_STATE = Format("paper account's state", (_add_volume_share,))

@@ -11,7 +11,14 @@ from leadline.runs.schemas import AccountMetrics, Baseline, CostCase
 from leadline.runs.settings import duration_ns, duration_text
 from leadline.trading.config import FEES, NO_RISK, BacktestConfig, StrategyConfig
 from leadline.trading.contract import MAX_LOTS, Contract, Float64Array
-from leadline.trading.metrics import EquityCurve, compute_equity_curve, markout_metrics, return_metrics, trade_metrics
+from leadline.trading.metrics import (
+    EquityCurve,
+    break_even,
+    compute_equity_curve,
+    markout_metrics,
+    return_metrics,
+    trade_metrics,
+)
 from leadline.trading.simulator import structs
 from leadline.trading.simulator.replay import Engine, ReplayInputs
 from leadline.trading.strategy import Simulation
@@ -87,13 +94,15 @@ class AccountBacktest:
         gross, total_fees = structs.gross_profit(replayed.accounts)[0], structs.fees_paid(params, replayed.accounts)[0]
         curve = compute_equity_curve(market, segments, fills, params, contract, equity)
         stopped_ts = account["risk"]["stopped_ts"]
+        trades = trade_metrics(account, fills, fees, contract)
         metrics: AccountMetrics = {
             "net_pnl": float(contract.money(gross - total_fees)),
             "gross_pnl": float(contract.money(gross)),
             "fees": float(contract.money(total_fees)),
             "final_position": float(contract.quantities(account["exchange"]["position"])),
             **return_metrics(curve, equity, self.first_ts),
-            **trade_metrics(account, fills, fees, contract),
+            **trades,
+            "break_even": break_even(float(contract.money(gross)), sum(trades["volume"].values()), trades["turnover"]),
             **markout_metrics(market, segments, fills, contract, gross, total_fees),
             "stopped_at": iso(stopped_ts) if stopped_ts else None,
         }
@@ -106,7 +115,7 @@ class AccountBacktest:
         config = self.config.model_copy(update={"risk": risk, "strategy": StrategyConfig(size=lots)})
         names = ["buy-and-hold", "random"]
         if self.strategy_name == "agent":  # the scripts that it may have learned from
-            names += ["momentum", "mean-reversion", *(["vwap"] if self.market.has_volume() else [])]
+            names += ["momentum", "mean-reversion", *(["vwap"] if self.market.has_volume else [])]
         baselines, size = {"flat": Baseline(net_pnl=0.0, size=0.0)}, float(self.contract.quantities(np.array(lots)))
         for name in names:
             simulation = Simulation(ReplayInputs(self.market), structs.ParamsBuilder(name, self.contract))

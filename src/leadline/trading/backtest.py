@@ -123,7 +123,9 @@ def compute_backtest(market: Market, request: BacktestRequest) -> tuple[Backtest
     account, sweep = prepared.account, prepared.sweep
     result, run_metrics = run_prepared(prepared, request)
     tuned_until_ns = tuning_in(market, account.config.tuned).until_ns
-    verdict, summary = verdict_of(run_metrics, tuned_on_it=tuned_until_ns > account.first_ts)
+    verdict, summary = verdict_of(
+        run_metrics, tuned_on_it=tuned_until_ns > account.first_ts, states_a_fee=account.config.costs.states_a_fee
+    )
     by_latency, by_fees = account.cost_sensitivity()
     metrics: BacktestMetrics = {
         "verdict": verdict,

@@ -32,7 +32,7 @@ class RuleStrategy:
 
     def prepare(self, setup: StrategySetup) -> Simulation:
         market = setup.market
-        if self.name == "vwap" and not market.has_volume():
+        if self.name == "vwap" and not market.has_volume:
             raise LeadlineError(f"The vwap strategy needs trades or volume, and this data of {market.symbol} has none.")
         if not self.forecasters:
             return Simulation(ReplayInputs(market), ParamsBuilder(self.name, setup.contract))

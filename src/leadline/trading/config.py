@@ -63,11 +63,17 @@ class CostConfig(Section):
     multiplier: Multiplier | None = None
     spread: int = Field(default=1, ge=0, le=10**6)
     slippage: float = Field(default=0.0, ge=0, le=10**6, multiple_of=0.5)
+    volume_share: Fraction = 0.1
     linear: bool = False
 
     @property
     def has_fees(self) -> bool:
         return any(getattr(self, name) for name in FEES)
+
+    @property
+    def states_a_fee(self) -> bool:
+        """Whether any fee was given, even as zero."""
+        return bool(self.model_fields_set & set(FEES))
 
     @property
     def fees_not_given(self) -> set[str]:
@@ -132,7 +138,7 @@ _READ_BY = {  # the settings in `strategy` that each strategy reads
     **dict.fromkeys(("momentum", "mean-reversion", "vwap"), ("size", "lookback", "band")),
 }
 _UNUSED_ON = {
-    "book": ("costs.spread", "costs.slippage"),
+    "book": ("costs.spread", "costs.slippage", "costs.volume_share"),
     "bars": ("costs.latency", "costs.response_latency", "costs.queue", "costs.queue_weight", "risk.atr_interval"),
 }
 

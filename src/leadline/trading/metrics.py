@@ -9,11 +9,12 @@ from scipy import special
 
 from leadline.data.market import DAY_NS, Ints, Market, Mask
 from leadline.report.formatting import money
-from leadline.runs.schemas import MarkoutMetrics, ReturnMetrics, TradeMetrics, TradingMetrics
+from leadline.runs.schemas import BreakEven, MarkoutMetrics, ReturnMetrics, TradeMetrics, TradingMetrics
 from leadline.runs.settings import duration_ns
 from leadline.trading.contract import Contract, Float64Array
 from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records, fill_fees
 
+NO_COSTS = "costs not given"
 MIN_ROUND_TRIPS = 30  # for a profit to count as more than luck
 _MIN_DAYS = 20  # with a sample, to annualise
 _YEAR_NS = 365.25 * DAY_NS
@@ -178,24 +179,41 @@ def _later_events(market: Market, fills: Records, last: Ints, lag: str) -> tuple
     return np.minimum(np.searchsorted(market.ts, until, "right") - 1, last), until <= market.ts[last]
 
 
-def verdict_of(metrics: TradingMetrics, *, tuned_on_it: bool) -> tuple[str, str]:
+def break_even(gross_pnl: float, quantity: float, turnover: float) -> BreakEven | None:
+    """Returns the fee per unit, and as a share of the value, that would take all the gross P&L."""
+    return {"fee": gross_pnl / quantity, "rate": gross_pnl / turnover} if quantity and turnover else None
+
+
+def without_fees(fees: BreakEven | None) -> str:
+    """Says that costs were not given, and what they could be."""
+    if not fees or fees["fee"] <= 0:
+        return "Costs were not given, and any fee would make it worse"
+    each = f"{money(fees['fee'])} a contract, share or coin, or {10_000 * fees['rate']:.3g} basis points"
+    return f"Costs were not given, and a fee of {each}, would break even"
+
+
+def verdict_of(metrics: TradingMetrics, *, tuned_on_it: bool, states_a_fee: bool) -> tuple[str, str]:
     """Returns the verdict in a few words, and as a sentence."""
     net, interval, trips = metrics["net_pnl"], metrics["net_pnl_interval"], metrics["round_trips"]
     subject = _SUBJECTS.get(metrics["strategy"], f"The {metrics['strategy']} strategy")
     if metrics["synthetic"]:
         subject = f"On synthetic data, {subject[0].lower()}{subject[1:]}"
     over = f"over {trips:,} round trip{'s' * (trips != 1)}"
+    is_in_sample = metrics["seen_events_traded"] or tuned_on_it
     if not metrics["fills"]:
         verdict, text = "no trades", "never got a fill" if metrics["orders"] else "never traded"
+    elif not (states_a_fee or (net > 0 and is_in_sample)):
+        result = f"{'makes' if net >= 0 else 'loses'} {money(abs(net))} before fees {over}"
+        verdict, text = NO_COSTS, f"{result}. {without_fees(metrics['break_even'])}"
     elif net <= 0:
         verdict = "loses after costs" if net else "breaks even"
         text = f"{verdict}: {money(net)} {over}"
         if metrics["gross_pnl"] > 0:
             text += f", though it makes {money(metrics['gross_pnl'])} before fees"
-    elif metrics["seen_events_traded"] or tuned_on_it:
-        learned = metrics["seen_events_traded"]
+    elif is_in_sample:
+        learned, costs = metrics["seen_events_traded"], "after costs" if states_a_fee else "before fees"
         seen = "that the model learned from" if learned else "from before the end of the study that tuned it"
-        verdict, text = "in-sample", f"makes {money(net)} after costs, but on data {seen}"
+        verdict, text = "in-sample", f"makes {money(net)} {costs}, but on data {seen}"
     elif interval is None or trips < MIN_ROUND_TRIPS:
         verdict = "too little data"
         text = f"makes {money(net)} after costs {over}, which is too little to tell from luck"

@@ -9,12 +9,12 @@ from leadline.forecast.provenance import Provenance
 from leadline.report.formatting import duration, money
 from leadline.runs.settings import duration_ns
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
-from leadline.trading.config import BacktestConfig, RiskConfig
+from leadline.trading.config import BacktestConfig, RiskConfig, risk_rules
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.structs import LIQUIDITY
 
 NO_FEES = (
-    "Fees are zero, which flatters every strategy. Give --maker-fee and --taker-fee, in money per contract, or "
+    "No fee was given, which flatters every strategy. Give --maker-fee and --taker-fee, in money per contract, or "
     "--maker-rate and --taker-rate, as shares of the value."
 )
 _MIN_PLAUSIBLE_FEE = 1e-7  # as a share of the value. Index futures pay about fifty times that.
@@ -28,7 +28,8 @@ def about_models(market: Market, runs: Sequence[Provenance]) -> list[str]:
 
 
 def about_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
-    names = [name for name in config.stated() if name in unused]
+    off = set() if config.costs.volume_share else {"costs.volume_share"}
+    names = [name for name in config.stated() if name in unused - off]
     return [f"These settings have no effect on this strategy and kind of data: {', '.join(names)}."] if names else []
 
 
@@ -92,7 +93,7 @@ def _about_timing(market: Market, result: AccountResult) -> list[str]:
 def about_costs(account: AccountBacktest, result: AccountResult, swept: list[str]) -> list[str]:
     costs, market, contract = account.config.costs, account.market, account.contract
     notices = [NO_FEES]
-    if costs.has_fees:
+    if costs.states_a_fee:
         notices = [
             f"Some fills are a {kind}'s, and that fee was left at zero. Give --{kind}-fee or --{kind}-rate."
             for kind in LIQUIDITY
@@ -126,7 +127,12 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
             f"the traded events, {iso(account.first_ts)} to {iso(market.ts[segments[-1].stop - 1])}."
         )
     if waited := counts["waited_for_book"]:
-        notices.append(f"{waited:,} orders arrived while the feed showed no usable book, and waited for one.")
+        notices.append(f"{waited:,} orders arrived while the market seemed closed or had no usable book, and waited.")
+    if cut := counts["cut_by_volume"]:
+        notices.append(
+            f"{cut:,} times an order got less than it asked for, since only {account.config.costs.volume_share:.3g} of "
+            "a bar's volume can fill (costs.volume_share). The rest of a market order expires."
+        )
     if counts["capped"]:
         largest = contract.quantities(np.array(result.max_position_lots))
         notices.append(f"{size_was_capped(account.config.risk, contract)} The largest position was {largest:,.10g}.")
@@ -178,7 +184,7 @@ def _about_carried_positions(account: AccountBacktest, result: AccountResult) ->
         return []
     jumps = market.mid_half_ticks(after_break) - market.mid_half_ticks(before_break)
     gain = float(account.contract.money((carried * jumps.astype(np.float64)).sum()))
-    return [
-        f"A position was carried over {np.count_nonzero(carried):,} of the data's breaks, which made {money(gain)}. "
-        "Where a break is a contract roll, that is not real."
-    ]
+    held = f"A position was carried over {np.count_nonzero(carried):,} of the data's breaks, which made {money(gain)}."
+    if risk_rules(account.strategy_name, account.config).flat_at_end:
+        return [f"{held} No one could foresee those. To close before each day's end, give --hours."]
+    return [f"{held} Where a break is a contract roll, that is not real."]

@@ -39,6 +39,10 @@ _OPTIONAL = "price", "cancel_ts"
 _SYMBOL = {"symbol": ("symbol", "rawsymbol", "ticker", "instrument")}
 _UNSUPPORTED = r"cancel|expir|timeinforce|^tif$|goodt|validuntil|stop|trigger"  # would change an order's meaning
 _TYPES = {name.upper(): code for code, name in enumerate(ORDER_TYPES)}
+_MOVED_TO_CLOSES = (
+    "The bar files stamp each bar's open, and so may the {}, so each is acted on at that bar's close. Stamp one "
+    "with the open of the last bar that it was worked out from."
+)
 _MANY_ORDERS = 2000
 
 
@@ -60,11 +64,16 @@ class TableStrategy:
             return Simulation(ReplayInputs(market, targets=targets), params, notices=notices)
 
         orders = _read_orders(self.source, market, setup.contract, config)
+        is_early = _carry_bar_opens(orders["ts"], market)
+        orders["ts"] += is_early  # a nanosecond into the bar, it waits for the close
+        orders["cancel_ts"] += (
+            (orders["cancel_ts"] < NEVER) & is_early.any() & _is_bar_open(orders["cancel_ts"], market)
+        )
         by_time = np.argsort(orders["ts"], kind="stable")
         options = SimOptions(order_table=orders[by_time])
         if (slots := options.slots) > _MANY_ORDERS:
             note(f"Up to {slots:,} orders stand at once, and each event visits them all. Cancels make it faster.")
-        notices = _look_ahead_notices(orders["ts"], market, "orders")
+        notices = [_MOVED_TO_CLOSES.format("orders")] if is_early.any() else []
         return Simulation(ReplayInputs(market), params, options, order_numbers=by_time + 1, notices=notices)
 
 
@@ -104,13 +113,11 @@ def _read_positions(source: Any, market: Market, contract: Contract, config: Dat
     for block in _read_blocks(source, "positions", _POSITION_COLUMNS, market, config):
         parts.append(np.stack([parse_ts(block), _lots(block, "position", contract)]))
     ts, lots = np.concatenate(parts, axis=1)
-    if np.array_equal(ts, market.ts):
-        return lots, []
-    if _are_bar_opens(ts, market):
-        ts = ts + market.bar_shift_ns
-        notices = ["The positions carry the times of the bars' opens, so each is acted on at its bar's close."]
-    else:
-        notices = _look_ahead_notices(ts, market, "positions")
+    order = np.argsort(ts, kind="stable")
+    if np.array_equal(ts[order], market.ts):
+        return lots[order], []
+    is_early = _carry_bar_opens(ts, market)
+    ts, notices = ts + is_early * market.bar_shift_ns, [_MOVED_TO_CLOSES.format("positions")] if is_early.any() else []
     if outside := np.count_nonzero((ts < market.ts[0] - market.bar_shift_ns) | (ts > market.ts[-1])):
         notices.append(
             f"{outside:,} of {len(ts):,} positions lie outside the data, {iso(market.ts[0])} to {iso(market.ts[-1])}. "
@@ -123,22 +130,18 @@ def _read_positions(source: Any, market: Market, contract: Contract, config: Dat
     return np.append(0, lots)[np.searchsorted(ts, market.ts, "right")], notices
 
 
-def _are_bar_opens(ts: Ints, market: Market) -> bool:
-    """Returns whether `ts` are bars' opens. One bar's open is another's close, so only a gap tells them apart."""
-    at_open, at_close = np.isin(ts, market.ts - market.bar_shift_ns), np.isin(ts, market.ts)
+def _is_bar_open(ts: Ints, market: Market) -> Mask:
+    return np.isin(ts, market.ts - market.bar_shift_ns) & bool(market.bar_shift_ns)
+
+
+def _carry_bar_opens(ts: Ints, market: Market) -> Mask:
+    """Marks the times that may be the files' own stamps of bars, whose prices are known only at their closes.
+
+    One bar's open is another's close. Only a close before a gap shows that a table's times are closes.
+    """
+    at_open, at_close = _is_bar_open(ts, market), np.isin(ts, market.ts)
     only_close = at_close & ~at_open & (ts < market.ts[-1])  # the data may have been cut shorter than the table
-    return bool((at_open & ~at_close).any() and not only_close.any() and at_open.mean() > 0.5)
-
-
-def _look_ahead_notices(ts: Ints, market: Market, what: str) -> list[str]:
-    """Warns of times that all could be the opens of bars, which are known only at their closes."""
-    at_open = np.isin(ts, market.ts - market.bar_shift_ns)
-    if not market.bar_shift_ns or not at_open.any() or (np.isin(ts, market.ts) & ~at_open)[ts < market.ts[-1]].any():
-        return []
-    return [
-        f"The bar files stamp each bar's open, and the {what} are acted on at their own times. If one carries the "
-        "stamp of the bar that it was worked out from, it sees that bar ahead: add the bar's length to its time."
-    ]
+    return at_open & (not only_close.any() or bool((at_open & ~at_close).any()))
 
 
 def _lots_per_event(source: Any, market: Market, contract: Contract) -> Ints:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.grid import is_plausible_tick
-from leadline.data.market import ASK_PX, BID_PX, CLOSE, LEVELS, NANO, Instrument, Market, iso, require_market
+from leadline.data.market import ASK_PX, BID_PX, CLOSE, LEVELS, NANO, VOLUME, Instrument, Market, iso, require_market
 from leadline.runtime.messages import LeadlineError, warn, warn_all
 from leadline.trading import notices
 from leadline.trading.builtin_strategies import choose_rule
@@ -19,15 +19,19 @@ from leadline.trading.live_events import Event, PaperEventBuilder
 from leadline.trading.paper_state import PaperState, decode_state, encode_state, fill_records, records_to_json
 from leadline.trading.paper_steps import Step, step_of
 from leadline.trading.simulator import structs
+from leadline.trading.simulator.exchange_view import (
+    UNKNOWN_VOLUME,
+    simulated_outages,
+    simulated_trade_prices,
+    simulated_values,
+)
 from leadline.trading.simulator.replay import (
     Accounts,
     Chunk,
     CpuEngine,
     SimOptions,
-    simulated_trade_prices,
-    simulated_values,
 )
-from leadline.trading.simulator.structs import FILL, NEVER, ParamsBuilder, Records
+from leadline.trading.simulator.structs import NEVER, ParamsBuilder, Records
 from leadline.trading.trained_models import (
     UNKNOWN_TICK,
     TradingAgent,
@@ -71,8 +75,8 @@ class Paper:
             self._read_like(run)
         self._warned: set[str] = set()
         self._warmed_up = False  # the streams go on from a warm-up, so the first event must not reset them
-        self._identity = {
-            "terms": records_to_json(self._params),
+        self._has_volume = False  # until a bar has some, the feed may give none
+        self._identity: dict[str, object] = {
             **{name: getattr(self._contract, name) for name in ("kind", "tick_nanos", "lot_nanos", "multiplier")},
             "gap_ns": gap_ns,
             "horizons": [signal.keys for signal in signals],
@@ -159,8 +163,11 @@ class Paper:
         events = self._events.copy()
         return self._trade(events, events.bar(ts, [open, high, low, close, volume]))
 
-    def end_segment(self) -> Step:
-        """Ends every order and closes the position. Call it at a halt, a roll, lost updates or the day's end.
+    def end_segment(self, *, halted: bool = False) -> Step:
+        """Ends every order and closes the position. Call it at a roll or at the day's end.
+
+        Args:
+            halted: Trading has already stopped, or updates were lost. The position is then held over the break.
 
         Returns:
             The cancels, and the fills that closed the position.
@@ -168,7 +175,7 @@ class Paper:
         Examples:
             >>> orders, fills = account.end_segment()
         """
-        rows = self._close_segment(NEVER)
+        rows = self._close_segment(NEVER, is_foreseen=not halted)
         self._events.mark_break()
         self._warmed_up = False
         return step_of(rows, self._params, self._contract)
@@ -188,14 +195,16 @@ class Paper:
         self._require_tradable(market)
         self._read_like(market.instrument)
         steps, tick, lot, trades = [], market.tick_size, market.lot_size, market.trades
-        outages = dict(zip(market.outages.event.tolist(), market.outages.ts.tolist(), strict=True))
+        closed, planned = simulated_outages(market), set(market.planned_breaks)
+        outages = dict(zip(closed.event.tolist(), closed.ts.tolist(), strict=True))
+        self._has_volume |= market.kind == "bars" and market.has_volume
         trade_starts, breaks = np.searchsorted(trades.event, np.arange(len(market) + 1)), market.resets()
         for event, ts in enumerate(market.ts):
             (values,) = simulated_values(market, slice(event, event + 1))
             if event and breaks[event]:
-                steps.append(self.end_segment())
+                steps.append(self.end_segment(halted=int(ts) not in planned))
             if market.kind == "bars":
-                steps.append(self.step_bar(ts, *values * np.array([tick] * 4 + [lot])))
+                steps.append(self.step_bar(ts, *market.values[event] * np.array([tick] * 4 + [lot])))
                 continue
             if event in outages:
                 self.step(outages[event], [], [], [], [])
@@ -233,7 +242,8 @@ class Paper:
         """
         accounts, orders, consumed = map(records_to_json, self._accounts.records())
         state = PaperState(
-            identity=self._identity,
+            identity={"terms": records_to_json(self._params), **self._identity},
+            has_volume=self._has_volume,
             accounts=accounts,
             orders=orders,
             used=consumed,
@@ -253,7 +263,12 @@ class Paper:
             >>> account.restore_state(account.save_state())
         """
         saved = decode_state(state)
-        if saved["identity"] != self._identity:
+        params, identity = self._params.copy(), dict(saved["identity"])
+        fill_records(params, identity.pop("terms"))
+        expected = self._params.copy()
+        if "volume_share" not in self._config.costs.model_fields_set:  # the account goes on under its own rule
+            expected["volume_share"] = params["volume_share"]
+        if identity != self._identity or params != expected:
             raise LeadlineError("The state is from an account with another strategy, instrument or setting.")
         streams = [signal.stream for signal in self._signals]
         backups = [stream.save_state() for stream in streams]
@@ -268,7 +283,7 @@ class Paper:
         for records, stored in zip(self._accounts.records(), stored_records, strict=True):
             fill_records(records, stored)
         self._events.restore(saved["gate"])
-        self._warmed_up = saved["warm"]
+        self._warmed_up, self._has_volume, self._params[:] = saved["warm"], saved["has_volume"], params
 
     def _read_like(self, source: "Instrument | Provenance") -> None:
         """Forms events by the rules that a market, or a run's data, was read with."""
@@ -302,14 +317,13 @@ class Paper:
             if self._is_bars and is_free and not self._config.data.tick_size:  # not every run records its grid
                 raise LeadlineError(UNKNOWN_TICK)
             self._contract.require_margin(risk.equity, risk.margin, int(mid))
-        closing = self._close_segment(event.ts) if event.first else _NO_ROWS
+        is_after_gap = event.first and self._events.last_event_ts >= 0
+        closing = self._close_segment(event.ts, is_foreseen=False) if event.first else _NO_ROWS
+        self._has_volume |= self._is_bars and bool(event.values[VOLUME])
         rows = self._simulate(event, self._expected_moves(event))
         silent_since, self._events, self._warmed_up = self._events.last_ts, events, False
-        if (closing["kind"] == FILL).any():
-            warn(
-                f"After the silence since {iso(silent_since)}, the position was closed on the last book, as in a "
-                "backtest. If that was an outage, a real account would have held it throughout."
-            )
+        if is_after_gap and self.position:
+            warn(f"The position was held over the silence since {iso(silent_since)}. end_segment() closes one.")
         if "capped" not in self._warned and self._accounts.read()["counts"]["capped"][0]:
             self._warned.add("capped")
             warn(notices.size_was_capped(self._config.risk, self._contract))
@@ -333,21 +347,26 @@ class Paper:
             moves.append(signal.expected_moves(p_up) * np.float32(scale))
         return np.concatenate(moves)
 
-    def _close_segment(self, next_ts: int) -> Records:
+    def _close_segment(self, next_ts: int, *, is_foreseen: bool) -> Records:
         if self._events.last_event_ts < 0:
             return _NO_ROWS
-        return self._simulate(None, np.zeros(self._columns, np.float32), next_ts)
+        return self._simulate(None, np.zeros(self._columns, np.float32), next_ts, is_foreseen)
 
-    def _simulate(self, event: Event | None, moves: NDArray[np.float32], next_segment_ts: int = -1) -> Records:
+    def _simulate(
+        self, event: Event | None, moves: NDArray[np.float32], next_segment_ts: int = -1, is_foreseen: bool = False
+    ) -> Records:
         """Simulates the step from the segment's previous event, if any, to this one. Returns the journal's rows."""
         continues = not (event and event.first)
         rows = [(self._events.last_event_ts, self._events.last_values)] if continues else []
         if event:
             rows.append((event.ts, event.values.tolist()))
         price, size, side = (event.trades if event else _NO_TRADES).T
+        values = np.array([values for _, values in rows])
+        if self._is_bars and not self._has_volume:
+            values[:, VOLUME] = UNKNOWN_VOLUME
         chunk = Chunk(
             ts=np.array([ts for ts, _ in rows]),
-            values=np.array([values for _, values in rows]),
+            values=values,
             trade_event=np.zeros(len(price), np.int64),
             trade_price_nanos=simulated_trade_prices(price, side, widens_locked=bool(self._events.widen_locked_by)),
             trade_size=size,
@@ -359,6 +378,7 @@ class Paper:
             first_event=0,
             tick_nanos=self._contract.tick_nanos,
             next_segment_ts=next_segment_ts,
+            end_is_foreseen=is_foreseen,
         )
         (journal,) = self._accounts.advance(chunk)
         structs.require_no_overflow(self._accounts.records()[0])
@@ -375,7 +395,7 @@ def open_paper(models: Sequence[TrainedModel], config: BacktestConfig, *, bars: 
     gap_ns = live_gap_ns(config, forecasters, contract.kind)
     signals, columns = strategy.signals([config.strategy.horizon])
     account = Paper(ParamsBuilder(strategy.name, contract, columns), config, signals, gap_ns)
-    if not config.costs.has_fees:
+    if not config.costs.states_a_fee:
         warn(notices.NO_FEES)
     warn_all(notices.about_settings(config, unused_settings(strategy.name, contract.kind, forecasts=bool(signals))))
     warn_all(contract_notices)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
@@ -49,6 +50,7 @@ class PaperState(TypedDict):
     used: object  # the consumed liquidity
     gate: EventBuilderState
     warm: bool
+    has_volume: bool
     streams: list[str]  # each forecaster's state, in base64
 
 
@@ -61,9 +63,9 @@ def decode_state(content: bytes) -> PaperState:
     try:
         stored = json.loads(content)
         versions.PAPER_STATE.require_known(stored["format_version"], "restore_state")
-        state: PaperState = stored["paper"]
-        if _digest(state) != stored["sha256"]:
+        if _digest(stored["paper"]) != stored["sha256"]:
             raise ValueError("the checksum differs")
+        state: PaperState = versions.PAPER_STATE.upgrade(stored, Path())["paper"]
     except LeadlineError:
         raise
     except (ValueError, TypeError, LookupError) as error:

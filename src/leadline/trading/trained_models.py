@@ -4,8 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
+from leadline.data.cme import cme_multiplier, future_root
 from leadline.data.config import SplitConfig, with_latest_tuning
-from leadline.data.market import BOOK_GAP_NS, SYNTHETIC_SYMBOL, Market, MarketKind, bar_gap_ns, require_market, to_nanos
+from leadline.data.market import (
+    BOOK_GAP_NS,
+    SYNTHETIC_SYMBOL,
+    UNKNOWN_MULTIPLIER,
+    Market,
+    MarketKind,
+    bar_gap_ns,
+    require_market,
+    to_nanos,
+)
 from leadline.features.splits import split_by_time
 from leadline.forecast.provenance import Provenance, span_of
 from leadline.runs.settings import Settings, build_config, duration_ns
@@ -54,6 +64,8 @@ def contract_of(market: Market, config: BacktestConfig, models: Sequence[Trained
         require_linear(market.symbol, market.venue)
     from_data = config.data.multiplier or (market.instrument.multiplier if market.instrument.has_multiplier else None)
     multiplier, notices = _choose_multiplier(config, models, market.symbol, from_data)
+    if notices and market.instrument.origins.get("multiplier") == UNKNOWN_MULTIPLIER:
+        _require_no_money(config, market.symbol)
     contract = Contract.of(market, multiplier)
     require_in_range(contract, market)
     return contract, [] if market.synthetic else notices
@@ -78,7 +90,10 @@ def live_contract_of(
     symbol = run.symbol if run and is_tick_of_run(tick_nanos, run) else "The instrument"
     if run and not config.costs.linear:
         require_linear(symbol, run.venue)
-    multiplier, notices = _choose_multiplier(config, models, symbol, data.multiplier)
+    from_data = data.multiplier or (cme_multiplier(symbol, run.publisher) if run else None)
+    multiplier, notices = _choose_multiplier(config, models, symbol, from_data)
+    if notices and future_root(symbol):
+        _require_no_money(config, symbol)
     contract = Contract(kinds.pop() if kinds else "book", tick_nanos, lot_nanos, multiplier, spread_ticks)
     return contract, [] if symbol == SYNTHETIC_SYMBOL else notices
 
@@ -108,6 +123,15 @@ def _choose_multiplier(
         return multiplier, []
     advice = "That suits shares and coins; for a future, give --multiplier."
     return 1.0, [f"{symbol} has no known multiplier, so 1 is used. {advice}"]
+
+
+def _require_no_money(config: BacktestConfig, symbol: str) -> None:
+    """Without a multiplier the P&L counts points of price, and no fee in money can be taken from that."""
+    if config.costs.maker_fee or config.costs.taker_fee:
+        raise LeadlineError(
+            f"{symbol} seems to be a future, and its multiplier is not known, so a fee per contract cannot be set "
+            "against its P&L. Give the money that a point is worth with --multiplier (1 for a share)."
+        )
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def test_book_walks_forward_and_a_short_one_is_too_little_data():
     metrics = leadline.validate(synthetic_market(12_000), folds=2, device="cpu", settings=settings)
     assert (metrics["verdict"], metrics["samples"] < 100, metrics["fills"] > 0) == ("too little data", True, True)
     assert all(fold["auc"]["10"] > 0.6 for fold in metrics["folds"])
-    assert sum("Fees are zero" in notice for notice in metrics["notices"]) == 1
+    assert sum("No fee was given" in notice for notice in metrics["notices"]) == 1
 
 
 def test_stopped_validation_resumes_without_repeating_a_job(bars, tmp_path, monkeypatch):

@@ -4,7 +4,18 @@ import math
 
 import pytest
 from sample_data import read_in_small_blocks
-from simulating import BUY, SELL, at, backtest, bids_market, book_market, fills_of, listed, order_table
+from simulating import (
+    BUY,
+    SELL,
+    at,
+    backtest,
+    bids_market,
+    book_market,
+    fills_of,
+    listed,
+    order_table,
+    with_a_planned_break,
+)
 
 import leadline
 
@@ -53,14 +64,14 @@ def test_post_only_that_would_cross_is_rejected_and_counted():
     assert (result.metrics["rejected"], result.metrics["fill_ratio"]) == (1, 0.5)
 
 
-def test_what_we_took_stays_gone_until_that_level_changes():
+def test_what_we_took_stays_gone_when_that_level_shrinks():
     market = after((10, {100: 11}, {101: 2, 102: 3}), (20, BIDS, {101: 1, 102: 3}), (30, BIDS, ASKS))
     orders = [(ms, "buy", 2, "market") for ms in (5, 15, 25)]
-    assert fills_of(market, *orders) == [(6, 2, 101), (16, 2, 102), (26, 1, 101), (26, 1, 102)]
+    assert fills_of(market, *orders) == [(6, 2, 101), (16, 2, 102), (26, 1, 102)]
 
 
 def test_rest_of_a_crossing_limit_order_cannot_take_the_same_size_again():
-    market = after((10, {100: 11}, ASKS), (20, BIDS, {101: 1}))
+    market = after((10, {100: 11}, ASKS), (20, BIDS, {101: 3}))
     assert fills_of(market, (5, "buy", 5, "limit", 101)) == [(6, 2, 101), (20, 1, 101)]
 
 
@@ -77,8 +88,8 @@ def test_size_that_joins_later_is_behind_us():
     assert fills_of(after((10, {100: 500}, ASKS), (20, {100: 489}, ASKS, (SELL, 100, 11))), JOIN) == [(20, 1, 100)]
 
 
-@pytest.mark.parametrize("trade", [(0, 100, 99), (0, 99, 99), (BUY, 100, 99), (SELL, 100.5, 99), (SELL, 101, 99)])
-def test_trades_with_no_side_on_our_side_or_short_of_our_price_are_ignored(trade):
+@pytest.mark.parametrize("trade", [(0, 100.5, 99), (BUY, 100, 99), (SELL, 100.5, 99), (SELL, 101, 99)])
+def test_trades_with_no_side_at_the_mid_on_our_side_or_short_of_our_price_are_ignored(trade):
     assert fills_of(after((10, BIDS, ASKS, trade), (20, BIDS, ASKS, (SELL, 100, 11))), JOIN) == [(20, 1, 100)]
 
 
@@ -168,7 +179,8 @@ def test_orders_end_at_a_break_and_those_that_meet_no_market_are_reported():
         (0, BIDS, ASKS), (10, BIDS, ASKS), (9000, {90: 1}, {91: 1}), (9010, {90: 1}, {91: 2}), breaks=[2]
     )
     late = [(ms, "buy", 1, "market") for ms in (-5, 500, 5000, 8999.5, 20_000)]
-    result = backtest(market, orders=order_table(JOIN, *late))
+    assert listed(backtest(market, orders=order_table(*late))) == [(9000.5, 1, 91)]
+    result = backtest(with_a_planned_break(market), orders=order_table(JOIN, *late))
     assert listed(result) == [(501, 1, 101), (9000.5, 1, 91)]
     notices = " ".join(result.metrics["notices"])
     assert (
@@ -192,4 +204,6 @@ def test_order_waits_while_the_feed_shows_no_usable_book(tmp_path, monkeypatch, 
     orders = [(ms, "buy", 1, "market") for ms in (998, 999, 30_000)] + [(30_000, "buy", 1, "limit", 130, 40_000)]
     result = backtest(market, orders=order_table(*orders))
     assert listed(result) == [(999, 1, 101), (60_000, 1, 120), (60_000, 1, 120)]
-    assert "3 orders arrived while the feed showed no usable book" in " ".join(result.metrics["notices"])
+    assert "3 orders arrived while the market seemed closed or had no usable book" in " ".join(
+        result.metrics["notices"]
+    )

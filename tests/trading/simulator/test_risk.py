@@ -1,14 +1,29 @@
 """A worked example of each risk rule. Events are a second apart, and the strategy follows the given targets."""
 
 import pytest
-from simulating import NO_RULES, SELL, backtest, bar_market, bids_market, book_market, listed, simulate
+from simulating import (
+    NO_RULES,
+    SELL,
+    backtest,
+    bar_market,
+    bids_market,
+    book_market,
+    listed,
+    simulate,
+    with_a_planned_break,
+)
 
 from leadline import LeadlineError
 
 
 def follow(bids, targets, breaks=(), multiplier=1, **rules):
     settings = NO_RULES | {f"risk.{name}": value for name, value in rules.items()}
-    return backtest(bids_market(bids, breaks=breaks), positions=targets, settings=settings, multiplier=multiplier)
+    return backtest(
+        with_a_planned_break(bids_market(bids, breaks=breaks)),
+        positions=targets,
+        settings=settings,
+        multiplier=multiplier,
+    )
 
 
 def test_position_limit_cuts_the_target_and_says_so():
@@ -55,7 +70,7 @@ def test_longest_holding_time_forces_an_exit_that_pays_the_spread():
     assert result.metrics["forced_exits"]["holding_time"] == 1 and result.metrics["net_pnl"] == -1
 
 
-def test_position_is_closed_at_each_segments_end_unless_that_is_off():
+def test_position_is_closed_at_each_foreseen_end_unless_that_is_off():
     bids, targets = [100, 100, 500, 500], [1] * 4
     assert [fill[1:] for fill in listed(follow(bids, targets, breaks=[2]), "reason")] == [
         (1, 101, "strategy"),

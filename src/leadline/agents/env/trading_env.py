@@ -21,6 +21,12 @@ from leadline.native import _core
 from leadline.native.cuda_kernels import ENVIRONMENT
 from leadline.runtime.kernels.launching import load_kernel
 from leadline.trading.simulator import structs
+from leadline.trading.simulator.exchange_view import (
+    foreseen_ends,
+    simulated_outages,
+    simulated_trade_prices,
+    simulated_values,
+)
 from leadline.trading.simulator.gpu import block_size, device_struct, view_macros
 from leadline.trading.simulator.replay import SimOptions
 from leadline.trading.simulator.structs import ACCOUNT, SIM_BATCH, Records, as_words
@@ -107,14 +113,16 @@ class EpisodeData:
         self.names, self.tick_nanos, self.device = observations.names, market.instrument.tick_nanos, device
         self.events = events = np.concatenate([np.arange(segment.start, segment.stop) for segment in segments])
         segment_start = np.zeros(len(events) + 1, np.int8)
-        segment_start[np.cumsum([0, *map(len, segments)])] = 1
+        is_foreseen = np.array([True, *foreseen_ends(market, segments)])
+        segment_start[np.cumsum([0, *map(len, segments)])] = np.where(is_foreseen, 1, 2)  # as `SegmentStart`
         trades = market.trades.where(np.isin(market.trades.event, events, kind="table"))
-        outage_ts = np.full(len(market) if len(market.outages.ts) else 0, structs.NEVER)
-        outage_ts[market.outages.event] = market.outages.ts
+        outages, widens_locked = simulated_outages(market), market.instrument.widens_locked
+        outage_ts = np.full(len(market) if len(outages.ts) else 0, structs.NEVER)
+        outage_ts[outages.event] = outages.ts
         arrays = {
             "ts": market.ts[events],
-            "values": market.values[events].reshape(len(events), -1),
-            "trade_price_nanos": trades.price_nanos,
+            "values": simulated_values(market, events),
+            "trade_price_nanos": simulated_trade_prices(trades.price_nanos, trades.side, widens_locked=widens_locked),
             "trade_size": trades.size,
             "trade_side": trades.side,
             "trade_start": np.append(np.searchsorted(trades.event, events), len(trades.event)),

@@ -54,7 +54,7 @@ _NAMES = {
     "off_book": ("(is)?block(trade)?(id)?", "(is)?rpi(trade)?", "trfid"),
     "update_id": ("updateid",),
     **{name: (name.replace("_", ""),) for name in ("instrument_id", "publisher_id", "order_id", "is_snapshot")},
-    **{name: (name.replace("_", ""),) for name in ("min_price_increment", "unit_of_measure_qty")},
+    **{name: (name.replace("_", ""),) for name in ("min_price_increment", "unit_of_measure_qty", "unit_of_measure")},
     **{name: (name,) for name in ("action", "side", "flags", "sequence", "rtype")},
 }
 _LEVEL = re.compile(

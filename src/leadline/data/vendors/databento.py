@@ -241,7 +241,8 @@ class Definition(NamedTuple):
     instrument_id: str
     tick_nanos: int
     # From `unit_of_measure_qty`. Despite its name, `contract_multiplier` counts delivery periods.
-    multiplier_nanos: int
+    quantity_nanos: int
+    unit: str  # of that quantity
 
 
 class DefinitionReader(Reader):
@@ -266,7 +267,13 @@ def _read_definitions(source: InputFile) -> Iterator[Definition]:
         with decoder_errors(source):
             decoder.write(block)
             definitions = [
-                Definition(msg.raw_symbol, str(msg.instrument_id), msg.min_price_increment, msg.unit_of_measure_qty)
+                Definition(
+                    msg.raw_symbol,
+                    str(msg.instrument_id),
+                    msg.min_price_increment,
+                    msg.unit_of_measure_qty,
+                    msg.unit_of_measure,
+                )
                 for msg in decoder.decode()
                 if isinstance(msg, databento_dbn.InstrumentDefMsg)
             ]

@@ -205,7 +205,9 @@ def _parse_flags(block: RowBlock) -> np.typing.NDArray[np.uint8]:
 
 def _read_definitions(table: Table, layout: Layout, config: ReadConfig) -> Iterator[Definition]:
     keys, amounts = ("symbol", "instrument_id"), ("min_price_increment", "unit_of_measure_qty")
-    columns = {name: layout.columns[name] for name in ("time", *keys, *amounts) if name in layout.columns}
+    columns = {
+        name: layout.columns[name] for name in ("time", "unit_of_measure", *keys, *amounts) if name in layout.columns
+    }
     scale = PriceScale(layout, str(table))
     for block in table.blocks(columns):
         scale.observe(block, tuple(name for name in amounts if name in block))
@@ -216,4 +218,5 @@ def _read_definitions(table: Table, layout: Layout, config: ReadConfig) -> Itera
         numbers = (
             block.numbers(name, decimals).tolist() if name in block else [MISSING] * len(block) for name in amounts
         )
-        yield from map(Definition, *names, *numbers)
+        units = block.text("unit_of_measure").to_pylist() if "unit_of_measure" in block else [""] * len(block)
+        yield from map(Definition, *names, *numbers, units)

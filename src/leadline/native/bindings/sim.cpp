@@ -71,10 +71,11 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_even
               In<int64_t, 1> outage_ts, In<int64_t, 2> order_table, In<int64_t, 2> params, Out<int64_t, 3> accounts,
               Out<int64_t, 4> orders, Out<int64_t, 4> consumed, Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts,
               int64_t overlap, bool records_orders, int64_t first_event, int64_t tick_nanos, int64_t next_segment_ts,
-              int64_t threads) {
+              bool end_is_foreseen, int64_t threads) {
   SimBatch batch = new_batch(ts, values, trade_price_nanos, trade_size, trade_side, outage_ts, params, tick_nanos);
   const int64_t group = accounts.shape(1);
   batch.overlap = overlap, batch.first_event = first_event, batch.next_segment_ts = next_segment_ts;
+  batch.end_is_foreseen = end_is_foreseen;
   batch.members = group - 1, batch.slots = orders.shape(2);
   batch.columns = moves.shape(1), batch.table_rows = order_table.shape(0);
   batch.journal_capacity = journal.shape(1), batch.records_orders = records_orders;
@@ -156,7 +157,7 @@ void bind_for(nb::module_& module) {
              "trade_size"_a, "trade_side"_a, "moves"_a, "targets"_a, "outage_ts"_a, "order_table"_a, "params"_a,
              "accounts"_a.noconvert(), "orders"_a.noconvert(), "consumed"_a.noconvert(), "journal"_a.noconvert(),
              "journal_counts"_a.noconvert(), "overlap"_a, "records_orders"_a, "first_event"_a, "tick_nanos"_a,
-             "next_segment_ts"_a, "threads"_a);
+             "next_segment_ts"_a, "end_is_foreseen"_a, "threads"_a);
   module.def("step_envs", &step_envs<Number>, "ts"_a, "values"_a.noconvert(), "trade_price_nanos"_a, "trade_size"_a,
              "trade_side"_a, "outage_ts"_a, "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(),
              "consumed"_a.noconvert(), "trade_start"_a, "segment_start"_a, "features"_a, "signs"_a, "volatility"_a,

@@ -54,10 +54,10 @@ class FieldList {
   }
 
 LEADLINE_FIELDS(AccountParams, F(latency_ns), F(response_ns), F(probabilistic), F(queue_half_powers), F(fee_per_lot),
-                F(fee_rate), F(half_spread), F(slippage), F(strategy), F(signal_column), F(size), F(seed), F(lookback),
-                F(sample_ns), F(decide_every), F(threshold), F(exit_threshold), F(pull), F(skew), F(inventory_skew),
-                F(inverse_size), F(band), F(equity), F(margin), F(breaker), F(trailing_stop), F(position_limit),
-                F(kelly), F(atr_ns), F(hold_ns), F(flat_at_end))
+                F(fee_rate), F(half_spread), F(slippage), F(volume_share), F(strategy), F(signal_column), F(size),
+                F(seed), F(lookback), F(sample_ns), F(decide_every), F(threshold), F(exit_threshold), F(pull), F(skew),
+                F(inventory_skew), F(inverse_size), F(band), F(equity), F(margin), F(breaker), F(trailing_stop),
+                F(position_limit), F(kelly), F(atr_ns), F(hold_ns), F(flat_at_end))
 LEADLINE_FIELDS(ExecutionReport, F(ts), F(lots), F(value), F(fee))
 LEADLINE_FIELDS(Order, F(id), F(side), F(type), F(price), F(reason), F(status), F(leaves_qty), F(local_leaves_qty),
                 F(arrival_ts), F(cancel_ts), F(end_known_ts), F(queue_ahead), F(displayed), F(traded), F(first_report),
@@ -65,7 +65,7 @@ LEADLINE_FIELDS(Order, F(id), F(side), F(type), F(price), F(reason), F(status), 
 LEADLINE_FIELDS(ConsumedLiquidity, F(side), F(price), F(displayed), F(lots), F(beyond_depth))
 LEADLINE_FIELDS(ExchangeState, F(position), F(cash), F(fills), F(lots), F(value), F(sum_bound))
 LEADLINE_FIELDS(Counts, F(orders), F(ordered_lots), F(rejected), F(outside_segments), F(waited_for_book), F(capped),
-                F(blocked), F(lots_beyond_book))
+                F(blocked), F(lots_beyond_book), F(cut_by_volume))
 LEADLINE_FIELDS(LocalState, F(position), F(cash), F(entered_ts), F(best_mid), F(has_stop), F(stop), F(fees),
                 F(profit_at_entry), F(wins), F(losses), F(won), F(lost), F(kelly))
 LEADLINE_FIELDS(RiskState, F(peak_profit), F(stopped_ts), F(exiting), F(blocked_side))
@@ -85,7 +85,7 @@ LEADLINE_FIELDS(SimBatch, F(ts), F(values), F(trade_event), F(trade_price_nanos)
                 F(moves), F(targets), F(outage_ts), F(order_table), F(params), F(accounts), F(orders), F(consumed),
                 F(journal), F(journal_counts), F(overlap), F(rows), F(trades), F(columns), F(table_rows), F(count),
                 F(members), F(slots), F(journal_capacity), F(records_orders), F(first_event), F(tick_nanos),
-                F(next_segment_ts))
+                F(next_segment_ts), F(end_is_foreseen))
 LEADLINE_FIELDS(EnvState, F(row), F(start), F(stop), F(script), F(mirrored), F(episodes), F(decisions), F(held), F(cap),
                 F(finished), F(profit), F(peak), F(value_at_risk), F(unit))
 LEADLINE_FIELDS(EnvConfig, F(width), F(episode), F(restarts), F(seed), F(mirrors), F(drawdown), F(inventory), F(tail))

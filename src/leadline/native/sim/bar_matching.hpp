@@ -6,6 +6,22 @@
 
 namespace leadline::sim {
 
+// Returns how many lots may fill in a bar. The share is rounded up, so that any bar that traded offers one.
+template <typename Number>
+int64_t fillable_lots(const AccountParams& params, const Bar<Number>& bar) {
+  if (params.volume_share <= 0 || bar.volume() < 0) return kNoCap;
+  const double lots = params.volume_share * double(bar.volume());
+  const int64_t whole = floor_count(lots);
+  return whole + (lots - double(whole) > 1e-9);
+}
+
+// Returns how much of an order the bar can still fill, and takes that from it.
+inline int64_t take_volume(StrategyContext& ctx, const Order& order) {
+  const int64_t lots = min(order.leaves_qty, ctx.bar_lots);
+  ctx.bar_lots -= lots, ctx.account.counts.cut_by_volume += lots < order.leaves_qty;
+  return lots;
+}
+
 template <typename Number>
 void cross_at(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& bar, int64_t price) {
   fill(ctx, order, now, order.leaves_qty, price + order.side * bar.cost_to_cross(ctx.params), kTakerFill, price);
@@ -19,7 +35,7 @@ void arrive(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& 
   if (limit_past_open > 0 && limit_past_open >= ctx.params.half_spread) {
     if (order.type == kPostOnly) return reject(ctx, order, now);
     const int64_t price = bar.open() + order.side * min(limit_past_open, bar.cost_to_cross(ctx.params));
-    fill(ctx, order, now, order.leaves_qty, price, kTakerFill, bar.open());
+    fill(ctx, order, now, take_volume(ctx, order), price, kTakerFill, bar.open());
   }
   rest_or_expire(ctx, order, now);
 }
@@ -32,8 +48,10 @@ void trade_through(StrategyContext& ctx, int64_t now, const Bar<Number>& bar, in
     const int64_t price = 2 * order.price;
     if (order.status != kResting || order.side != side || side * (price - bar.worst(side)) <= 0) continue;
     if (has_stop(ctx) && sign(ctx.account.local.position) == side && side * (price - stop_price(ctx)) <= 0) return;
-    fill(ctx, order, now, order.leaves_qty, price, kMakerFill, price + side * ctx.params.half_spread);
-    apply_report(ctx, order, now, price);
+    if (const int64_t lots = take_volume(ctx, order)) {
+      fill(ctx, order, now, lots, price, kMakerFill, price + side * ctx.params.half_spread);
+      apply_report(ctx, order, now, price);
+    }
   }
 }
 

@@ -6,7 +6,7 @@
 
 namespace leadline::sim {
 
-// What we took stays gone until that level's displayed size changes.
+// What we took stays gone. Only size that is added can be taken again, and a fall comes from what we left.
 template <typename Number>
 void restore_liquidity(StrategyContext& ctx, const Book<Number>& book) {
   Account& account = ctx.account;
@@ -15,7 +15,8 @@ void restore_liquidity(StrategyContext& ctx, const Book<Number>& book) {
     ConsumedLiquidity consumed = ctx.consumed[i];
     const int64_t displayed = book.displayed_at(consumed.side, consumed.price);
     consumed.beyond_depth = displayed == kBeyondDepth;
-    if (displayed == consumed.displayed || consumed.beyond_depth) ctx.consumed[kept++] = consumed;
+    if (!consumed.beyond_depth) consumed.displayed = displayed, consumed.lots = min(consumed.lots, displayed);
+    if (consumed.lots) ctx.consumed[kept++] = consumed;
   }
   account.consumed_levels = kept;
 }
@@ -72,7 +73,8 @@ void arrive(StrategyContext& ctx, Order& order, const Book<Number>& book) {
 
 // While the feed shows no usable book, an order waits for the next one.
 inline void wait_for_book(StrategyContext& ctx, Order& order, int64_t next_ts) {
-  ++ctx.account.counts.waited_for_book;
+  ctx.account.counts.waited_for_book += order.displayed != kBeyondDepth;
+  order.displayed = kBeyondDepth;  // so that it is counted once
   if (order.cancel_ts < next_ts) return end_order(ctx, order, order.cancel_ts);
   order.arrival_ts = next_ts;
 }
@@ -97,6 +99,13 @@ inline void match_trade(StrategyContext& ctx, int64_t now, int64_t aggressor, in
   }
 }
 
+// A trade that names no aggressor was a buy if it printed above the last mid, and a sale if below.
+inline int64_t aggressor_of(const Trades& trades, int64_t i, int64_t last_mid) {
+  if (trades.side[i]) return trades.side[i];
+  const int64_t half = last_mid / 2, above = trades.price_nanos[i] - half * trades.tick_nanos;
+  return sign(2 * double(above) - double((last_mid - 2 * half) * trades.tick_nanos));
+}
+
 // Matches resting orders against an event's trades, and then against its book.
 template <typename Number>
 void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book, const Trades& trades) {
@@ -105,7 +114,8 @@ void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book, co
   if (!account.working) return;
   const int64_t best_bid = book.price(+1, 0), best_ask = book.price(-1, 0);
   for (int64_t i = trades.begin; i < trades.end; ++i) {
-    match_trade(ctx, now, trades.side[i], trades.price_nanos[i], trades.size[i], trades.tick_nanos);
+    match_trade(ctx, now, aggressor_of(trades, i, account.last_mid), trades.price_nanos[i], trades.size[i],
+                trades.tick_nanos);
   }
   for (int i = 0; i < int(account.working); ++i) {
     Order& order = ctx.orders[i];

@@ -20,6 +20,8 @@ enum StepOutput : int64_t {
   kStepOutputs
 };
 
+enum SegmentStart : int8_t { kNoStart, kAfterForeseenEnd, kAfterHalt };
+
 struct EnvState {
   int64_t row, start, stop;
   int64_t script;  // a scripted Strategy whose action is wanted too, or 0
@@ -39,7 +41,7 @@ struct EnvConfig {
 // The envs' arrays. A SimBatch beside it holds the market and the accounts.
 struct EnvBatch {
   const int64_t* trade_start;   // [rows + 1]
-  const int8_t* segment_start;  // [rows + 1]: a segment starts here, or the data ends
+  const int8_t* segment_start;  // [rows + 1]: a SegmentStart
   const float *features, *signs, *volatility;
   const EnvConfig* config;
   EnvState* states;
@@ -76,7 +78,8 @@ struct EnvStepper {
   bool act_and_advance(int64_t action) {
     decide(ctx, batch.ts[env.row], view(), trades(), {kAgent, 0, action, kNever}, env.cap);
     const bool stops = env.row + 1 >= env.stop;
-    if (stops || envs.segment_start[env.row + 1]) close_segment(ctx, batch, view());
+    const int8_t ahead = envs.segment_start[env.row + 1];
+    if (stops || ahead) close_segment(ctx, batch, view(), stops || ahead == kAfterForeseenEnd);
     if (stops) return false;
     return ++env.row, true;
   }

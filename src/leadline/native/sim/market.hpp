@@ -45,7 +45,7 @@ struct Bar {
   int64_t low() const { return 2 * int64_t(row[2]); }
   int64_t worst(int64_t side) const { return 2 * int64_t(row[side > 0 ? 2 : 1]); }
   int64_t mid() const { return 2 * int64_t(row[3]); }
-  int64_t volume() const { return row[4]; }
+  int64_t volume() const { return row[4]; }  // negative if the data has none
   int64_t touch(int64_t side, const AccountParams& params) const {
     return row[3] - side * ((params.half_spread + 1) / 2);
   }
@@ -79,6 +79,7 @@ struct SimBatch {
   int64_t first_event;  // the index of row 0 in the market
   int64_t tick_nanos;
   int64_t next_segment_ts;  // or -1 if the segment goes on
+  int64_t end_is_foreseen;  // if the segment ends here
 };
 
 }  // namespace leadline::sim

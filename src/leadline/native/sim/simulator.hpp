@@ -12,7 +12,7 @@
 namespace leadline::sim {
 
 constexpr int64_t kStrategySlots = 5;           // two quotes a side, and an exit
-constexpr int64_t kLastBookNs = 1'000'000'000;  // how long a segment's last book still serves a table's orders
+constexpr int64_t kLastBookNs = 1'000'000'000;  // how long a foreseen end's last book still serves a table's orders
 
 // Delivers the orders and cancels that reach the exchange before `now`.
 // `view` is the book that stood until then, or the bar that has just closed.
@@ -54,14 +54,14 @@ inline void open_segment(StrategyContext& ctx, const SimBatch& batch, int64_t no
   account.atr = {0, 0, now + ctx.params.atr_ns, first_price, first_price};
 }
 
-// Every order ends. With `flat_at_end`, the position is closed on the last book, or at the last close.
+// Every order ends. With `flat_at_end`, an end that was foreseen also closes the position, on the last book or close.
 template <typename View>
-void close_segment(StrategyContext& ctx, const SimBatch& batch, const View& last) {
+void close_segment(StrategyContext& ctx, const SimBatch& batch, const View& last, bool is_foreseen) {
   Account& account = ctx.account;
   const int64_t now = account.last_ts;
   if constexpr (!View::kIsBar) {
     const int64_t until_ts = batch.table_rows ? min(batch.next_segment_ts, now + kLastBookNs + 1) : now + 1;
-    process_arrivals(ctx, batch, until_ts, last, kNever);
+    if (is_foreseen) process_arrivals(ctx, batch, until_ts, last, kNever);
   }
   for (int i = 0; i < int(account.working); ++i) {
     if (ctx.orders[i].status != kEnded) cancel_order(ctx, ctx.orders[i], now);
@@ -70,7 +70,7 @@ void close_segment(StrategyContext& ctx, const SimBatch& batch, const View& last
   const int64_t entered_ts = account.local.entered_ts;
   process_reports(ctx, kNever - 1, last.mid());
   if (account.local.entered_ts != entered_ts) account.local.entered_ts = now;
-  if (ctx.params.flat_at_end) {
+  if (ctx.params.flat_at_end && is_foreseen) {
     exit_at_once(ctx, now, last.mid(), kSegmentEnd, [&](Order& order) { fill_at_once(ctx, order, now, last); });
   }
   account.in_segment = account.consumed_levels = account.risk.blocked_side = 0;
@@ -93,6 +93,7 @@ template <typename View>
 int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, const Trades& trades,
                       const StrategyInput& input) {
   const int64_t mid = view.mid();
+  if constexpr (View::kIsBar) ctx.bar_lots = fillable_lots(ctx.params, view);
   if (ctx.account.in_segment) {
     process_arrivals(ctx, batch, now, View::kIsBar ? view : View{view.row - View::kWidth}, input.outage_ts);
     match_event(ctx, now, view, trades);
@@ -171,9 +172,9 @@ void run_account(const SimBatch& batch, int64_t index, const AccountParams& para
     ctx.event = batch.first_event + batch.rows - 1;
     for (int64_t member = 0; member < batch.members; ++member) {
       StrategyContext shadow = member_context(member);
-      close_segment(shadow, batch, view_at(batch.rows - 1));
+      close_segment(shadow, batch, view_at(batch.rows - 1), batch.end_is_foreseen);
     }
-    close_segment(ctx, batch, view_at(batch.rows - 1));
+    close_segment(ctx, batch, view_at(batch.rows - 1), batch.end_is_foreseen);
   }
   batch.journal_counts[index] = journal.count;
 }

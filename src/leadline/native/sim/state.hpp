@@ -34,6 +34,7 @@ struct AccountParams {
   int64_t queue_half_powers;           // or 0 for log(1 + x)
   double fee_per_lot[2], fee_rate[2];  // by Liquidity
   int64_t half_spread, slippage;       // on bars, in half ticks
+  double volume_share;                 // the most of a bar's volume that may fill, or 0 for no limit
 
   int64_t strategy, signal_column, size, seed, lookback, sample_ns, decide_every;
   double threshold, exit_threshold, pull, skew, inventory_skew, inverse_size, band;
@@ -57,7 +58,7 @@ struct Order {
   ExecutionReport first_report, later_report;
 };
 
-// Liquidity that we took from a level, while it displayed `displayed`.
+// Liquidity that we took from a level, which last displayed `displayed`.
 struct ConsumedLiquidity {
   int64_t side, price, displayed, lots, beyond_depth;
 };
@@ -72,6 +73,7 @@ struct ExchangeState {
 
 struct Counts {
   int64_t orders, ordered_lots, rejected, outside_segments, waited_for_book, capped, blocked, lots_beyond_book;
+  int64_t cut_by_volume;
 };
 
 // The account as the strategy knows it, after the response latency. No decision may read the ExchangeState.
@@ -151,6 +153,7 @@ struct StrategyContext {
   ConsumedLiquidity* consumed;  // the first `account.consumed_levels` are in use
   Journal& journal;
   int64_t event;
+  int64_t bar_lots = 0;  // how many more may fill in this bar
 };
 
 }  // namespace leadline::sim

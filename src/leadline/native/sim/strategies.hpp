@@ -33,7 +33,8 @@ template <typename View>
 double above_vwap(StrategyState& state, const View& view, const Trades& trades) {
   const auto add = [&](double lots, double price) { state.volume += lots, state.turnover += lots * price; };
   if constexpr (View::kIsBar) {
-    add(double(view.volume()), double(view.low() + view.high() + view.mid() - 3 * state.first_mid) / 3);
+    add(double(max<int64_t>(view.volume(), 0)),
+        double(view.low() + view.high() + view.mid() - 3 * state.first_mid) / 3);
   }
   for (int64_t i = trades.begin; i < trades.end; ++i) {
     const int64_t ticks = trades.price_nanos[i] / trades.tick_nanos, rest = trades.price_nanos[i] % trades.tick_nanos;

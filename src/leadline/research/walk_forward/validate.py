@@ -27,7 +27,7 @@ from leadline.runs.settings import toml_text
 from leadline.runtime.files import atomic_write, parsing, write_text
 from leadline.runtime.messages import LeadlineError, note, progress, warn_all
 from leadline.trading.contract import Float64Array
-from leadline.trading.metrics import MIN_ROUND_TRIPS, EquityCurve, return_metrics
+from leadline.trading.metrics import MIN_ROUND_TRIPS, NO_COSTS, EquityCurve, break_even, return_metrics, without_fees
 
 MIN_SAMPLES = 100
 CONFIDENCE = 0.95
@@ -112,6 +112,7 @@ def _validation_metrics(market: Market, candidate: Candidate, folds: Sequence[Fo
         **statistics.deflate(by_seed, trials, correlation),
         "overfitting": tuned.overfitting if tuned.trials else among_seeds,
         "overfitting_among": "trials" if tuned.trials else "seeds",
+        "break_even": _break_even(results),
         "tuned_until": tuned.until,
         "folds": [_fold_metrics(market, fold, candidate.of_fold(fold.number)) for fold in folds],
         "seeds": [_seed_metrics(candidate, seed, pnl) for seed, pnl in zip(candidate.seeds, by_seed, strict=True)],
@@ -120,10 +121,10 @@ def _validation_metrics(market: Market, candidate: Candidate, folds: Sequence[Fo
     }
     if metrics["net_pnl"] > 0 and (round_trips := metrics["round_trips"]) < MIN_ROUND_TRIPS:
         metrics["notices"].append(f"The profit rests on {round_trips:.0f} round trips, which is few to judge by.")
-    return with_verdict(metrics)
+    return with_verdict(metrics, states_a_fee=experiment.config.costs.states_a_fee)
 
 
-def with_verdict(metrics: schemas.OutOfSampleMetrics) -> schemas.ValidationMetrics:
+def with_verdict(metrics: schemas.OutOfSampleMetrics, *, states_a_fee: bool) -> schemas.ValidationMetrics:
     net_pnl, probability = metrics["net_pnl"], metrics["deflated_sharpe"] or 0
     result = f"{'made' if net_pnl >= 0 else 'lost'} {money(abs(net_pnl))} out of sample"
     if not metrics["fills"]:
@@ -134,6 +135,8 @@ def with_verdict(metrics: schemas.OutOfSampleMetrics) -> schemas.ValidationMetri
         deflated += f" after {metrics['trials']:,} trials"
     if metrics["samples"] < MIN_SAMPLES:
         verdict, why = "too little data", f", over {metrics['samples']} return samples. A verdict needs {MIN_SAMPLES}"
+    elif metrics["fills"] and not states_a_fee:
+        verdict, why = NO_COSTS, f" before fees, with {deflated}. {without_fees(metrics['break_even'])}"
     elif net_pnl <= 0:
         verdict, why = "no edge", ""
     elif probability < CONFIDENCE:
@@ -186,6 +189,14 @@ def _sample_metrics(ts: Ints, by_seed: Float64Array, equity: float, first_ts: in
         "annual_sharpe": None if mean["annual_sharpe"] is None else fmean(seed["annual_sharpe"] or 0 for seed in seeds),
         "net_pnl_interval": mean["net_pnl_interval"],
     }
+
+
+def _break_even(results: Sequence[FoldResult]) -> schemas.BreakEven | None:
+    fills = pa.concat_tables(result.fills for result in results if result.fills is not None)
+    qty, price = (fills[name].to_numpy() for name in ("qty", "price"))
+    gross_pnl = sum(result.metrics["net_pnl"] + result.metrics["fees"] for result in results)
+    multiplier = cast(float, results[0].metrics["costs"]["multiplier"])
+    return break_even(gross_pnl, float(qty.sum()), float(qty @ np.abs(price)) * multiplier)
 
 
 def _totals(results: Sequence[FoldResult], num_seeds: int) -> schemas.Totals:

@@ -3,23 +3,29 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import SIZES, Ints, Market
+from leadline.data.market import BookOutages, Ints, Market
 from leadline.native import _core
 from leadline.runtime.messages import progress
 from leadline.trading.simulator import structs
+from leadline.trading.simulator.exchange_view import (
+    foreseen_ends,
+    simulated_outages,
+    simulated_trade_prices,
+    simulated_values,
+)
 from leadline.trading.simulator.structs import ACCOUNT, CONSUMED_LIQUIDITY, JOURNAL_ROW, NEVER, ORDER, Records
 
 Array = Any  # a NumPy array on the CPU, and a tensor on the GPU
 _MAX_CHUNK_EVENTS = 1 << 18
 _CACHED_CHUNK_EVENTS = 4096  # on a CPU, many accounts take turns on events that stay in its cache
 _LAUNCH_WORK = 1 << 31  # account-events: a fraction of a second, which a display's GPU can spare
-_UNKNOWN_DEPTH_LOTS = 2**30
 _QUIET_WORK = 10**8  # account-events that need no progress bar on a CPU
 
 
@@ -40,6 +46,7 @@ class Chunk:
     first_event: int  # the index of row 0 in the market
     tick_nanos: int
     next_segment_ts: int
+    end_is_foreseen: bool
 
 
 class Engine(Protocol):
@@ -102,20 +109,6 @@ class SimOptions:
         return (1 + self.members) * (ACCOUNT.itemsize + lists)
 
 
-def simulated_values(market: Market, events: slice | Ints) -> NDArray[np.signedinteger]:
-    """Returns the events as [rows, 40 or 5]. A quote with no size fills any taker, and no trade clears its queue."""
-    values = market.values[events]
-    if not market.instrument.has_sizes:
-        values = values.copy()
-        values[:, SIZES] *= _UNKNOWN_DEPTH_LOTS
-    return values.reshape(len(values), -1)
-
-
-def simulated_trade_prices(price_nanos: Ints, side: NDArray[np.signedinteger], *, widens_locked: bool) -> Ints:
-    """Widening hides the queue at a locked price, so trades then stop just short of theirs, and fill nothing at it."""
-    return price_nanos - side if widens_locked else price_nanos
-
-
 def split_into_segments(market: Market, periods: Sequence[slice]) -> list[range]:
     """Cuts the periods at each of the market's breaks. Each range is then traded as a segment."""
     starts, segments = market.segment_starts, []
@@ -134,10 +127,16 @@ class ReplayInputs:
     moves_from: int = 0
     targets: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # positions in lots, or an agent's actions
 
+    @cached_property
+    def outages(self) -> BookOutages:
+        return simulated_outages(self.market)
+
     def chunks(self, segments: Sequence[range], length: int) -> Iterator[Chunk]:
         market, trades = self.market, self.market.trades
         next_starts_ts = [*(int(market.ts[segment.start]) for segment in segments[1:]), NEVER]
-        for segment, next_ts in zip(segments, next_starts_ts, strict=True):
+        for segment, next_ts, is_foreseen in zip(
+            segments, next_starts_ts, foreseen_ends(market, segments), strict=True
+        ):
             for start in segment[::length]:
                 overlap, stop = int(start > segment.start), min(start + length, segment.stop)
                 rows, prints = slice(start - overlap, stop), slice(*np.searchsorted(trades.event, [start, stop]))
@@ -159,11 +158,12 @@ class ReplayInputs:
                     first_event=rows.start,
                     tick_nanos=market.instrument.tick_nanos,
                     next_segment_ts=next_ts if stop == segment.stop else -1,
+                    end_is_foreseen=is_foreseen,
                 )
 
     def _outage_ts(self, rows: slice) -> Ints:
         """Returns when the outage before each row began, or NEVER; or an empty array if the rows have no outage."""
-        outages = self.market.outages
+        outages = self.outages
         within = slice(*np.searchsorted(outages.event, [rows.start, rows.stop]))
         times = np.full(rows.stop - rows.start if within.start < within.stop else 0, NEVER)
         times[outages.event[within] - rows.start] = outages.ts[within]
@@ -248,11 +248,12 @@ def replay(
     engine: Engine, inputs: ReplayInputs, segments: Sequence[range], params: Records, options: SimOptions
 ) -> ReplayResult:
     """Runs an account for each row of `params` over the segments."""
-    options = replace(options, orders_may_wait=bool(len(inputs.market.outages.ts)))
+    options = replace(options, orders_may_wait=bool(len(inputs.outages.ts)))
     events = sum(map(len, segments))
     quiet = events * len(params) * (1 + options.members) < _QUIET_WORK * (1 if isinstance(engine, CpuEngine) else 1000)
     with progress("Simulating", max(events, 1), quiet=quiet) as show:
-        if len(params) == 1 and min(engine.threads, len(segments)) > 1 and _segments_are_independent(params[0]):
+        may_share = len(params) == 1 and min(engine.threads, len(segments)) > 1
+        if may_share and _segments_are_independent(params[0]) and all(foreseen_ends(inputs.market, segments)):
             result = _replay_on_threads(engine.threads, inputs, segments, params, options)
         else:
             result = Accounts(engine, params, options).run(inputs, segments, show)

@@ -65,6 +65,7 @@ class ParamsBuilder:
             "fee_rate": (costs.maker_rate, costs.taker_rate),
             "half_spread": costs.spread * contract.spread_ticks,
             "slippage": round(2 * costs.slippage) * contract.spread_ticks,
+            "volume_share": 0 if has_latency else costs.volume_share,
             "strategy": STRATEGIES.index(self.strategy),
             "signal_column": self.columns.get(strategy.horizon, 0),
             "sample_ns": duration_ns(config.backtest.sample),

@@ -1,0 +1,49 @@
+"""What a point of price is worth in CME's common futures, with prices as the exchange displays them."""
+
+import re
+
+from leadline.data.futures import root_of
+
+# In dollars. Grains and livestock are quoted in cents, and Treasuries in percent of par.
+_ROOTS_BY_MULTIPLIER = {
+    0.1: "MBT MET",
+    0.5: "MYM",
+    2: "MNQ",
+    5: "MES M2K YM NKD BTC",
+    10: "MGC",
+    20: "NQ",
+    50: "ES RTY ETH PL ZC ZS ZW KE ZO",
+    100: "EMD GC PA MCL ZM",
+    400: "LE HE",
+    500: "GF QM",
+    600: "ZL",
+    1000: "CL BZ SIL ZF ZN TN ZB UB",
+    2000: "ZT",
+    2500: "SR3 QG MHG",
+    4167: "ZQ SR1",
+    5000: "SI",
+    6250: "M6B",
+    10_000: "NG M6A",
+    12_500: "M6E",
+    25_000: "HG",
+    42_000: "HO RB",
+    62_500: "6B",
+    100_000: "6A 6C 6N",
+    125_000: "6E 6S",
+    500_000: "6M",
+    12_500_000: "6J",
+}
+_MULTIPLIERS = {root: float(value) for value, roots in _ROOTS_BY_MULTIPLIER.items() for root in roots.split()}
+_VENUES = r"|1|x?(cme|cbo?t|nym|cec)|glbx|globex|nymex|comex"  # 1 is Databento's id, and many files name none
+# A contract of so many of these may be quoted in cents or in percent, which its definition does not say.
+UNITS_OF_UNCLEAR_SCALE = "BU", "LBS", "USD"
+
+
+def future_root(symbol: str) -> str | None:
+    """Returns ES for ESH4, ES.c.0 or ES 03-24. A bare ES may be a share."""
+    match = re.fullmatch(r"([A-Z0-9]{1,5})(\.[cnv]\.\d+| \d\d-\d\d)", symbol)
+    return match[1] if match else root_of(symbol)
+
+
+def cme_multiplier(symbol: str, publisher: str) -> float | None:
+    return _MULTIPLIERS.get(future_root(symbol) or "") if re.fullmatch(_VENUES, publisher) else None
