@@ -30,7 +30,9 @@ from leadline.trading.strategy import Simulation
 from leadline.trading.sweep import SweepGrid, parse_axes
 
 # Equity is ample, so that no account stops early and idles.
-CONFIG = build_config(BacktestConfig, {"risk.equity": 1e9, "costs.maker_fee": 0.01, "costs.taker_fee": 0.02})
+CONFIG = build_config(
+    BacktestConfig, {"risk.enabled": True, "risk.equity": 1e9, "costs.maker_fee": 0.01, "costs.taker_fee": 0.02}
+)
 
 
 def timed(work, repeats=5):

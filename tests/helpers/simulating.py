@@ -138,6 +138,10 @@ def rough_market(seed, kind="book", events=400):
         unchanged = rows and list(rows[-1][1:3]) == sides  # which no reader gives without a trade
         rows.append((ms, *sides, *trades, *([(0, bid, 1)] if unchanged else [])))
     market = with_a_planned_break(book_market(*rows, breaks=breaks))
+    lead_ns = random.choice([0, 0, MS // 2, 400 * MS], len(market.trades.event))
+    lead_ns = np.minimum(lead_ns, np.diff(market.ts, prepend=market.ts[0])[market.trades.event])
+    lead_ns = lead_ns[np.lexsort([-lead_ns, market.trades.event])]
+    market = replace(market, trades=replace(market.trades, lead_ns=lead_ns), sample_ns=5 * MS * (seed % 3 == 1))
     interrupted = (
         np.flatnonzero((np.diff(market.ts) > 0) & (random.random(events - 1) < 0.05) & ~market.resets()[1:]) + 1
     )
@@ -185,6 +189,7 @@ def rough_settings(seed):
         "strategy.lookback": [3, 20],
         "strategy.threshold": [-1, 0.25],
         "strategy.seed": [0, 1],
+        "risk.enabled": [True],
         "risk.equity": [400, 1500, 100_000],
         "risk.position_limit": [1, 4, 9],
         "risk.kelly": [True, False],

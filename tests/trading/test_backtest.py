@@ -139,11 +139,15 @@ def test_every_pair_of_swept_settings_gives_the_params_of_that_pair():
 def test_notices_tell_of_a_later_model_another_instrument_idle_settings_and_sparse_quotes(market):
     later = replace(market, instrument=replace(market.instrument, symbol="LATER"), ts=market.ts + 10**15, sources=())
     model = leadline.train(cut(later, 0, 20_000), model="logistic", horizons=[30], device="cpu")
-    sources = (replace(market.sources[0], format="Databento DBN tbbo"),)
     instrument = replace(market.instrument, symbol="EARLIER")
-    earlier = replace(synthetic_market(500, seed=9), instrument=instrument, sources=sources)
+    earlier = replace(synthetic_market(500, seed=9), instrument=instrument, sample_ns=10**9)
     notices = " ".join(backtest(earlier, model, settings={"costs.slippage": 1}).metrics["notices"])
-    for words in "could not have had its weights", "learned from LATER", "data: costs.slippage.", "stale quotes":
+    for words in (
+        "could not have had its weights",
+        "learned from LATER",
+        "data: costs.slippage.",
+        "only samples the book",
+    ):
         assert words in notices
 
 
@@ -169,7 +173,7 @@ def test_memory_of_a_sweep_does_not_grow_with_accounts_times_events(market):
         (["--strategy", "ensemble"], "Give it a run"),
         (["--multiplier", "0"], "costs.multiplier"),
         (["--taker-fee", "1e30"], "costs.taker_fee"),
-        (["--multiplier", "1e6"], "too small for one lot"),
+        (["--multiplier", "1e6", "--set", "risk.margin=0.1"], "too small for one lot"),
         (["--set", "strategy.size=-1"], "strategy.size"),
         (["--set", "risk.max_hold=5"], "needs a number and a unit"),
         (["--set", "costs.queue_weight=1.3"], "steps of 0.5"),
@@ -181,7 +185,7 @@ def test_memory_of_a_sweep_does_not_grow_with_accounts_times_events(market):
         (["--sweep", "latency=0:5:3"], "needs a number and a unit"),
         (["--sweep", "skew=0:1:9999", "--sweep", "pull=0:1:9999"], "more than the limit"),
         (["--sweep", "size=1:2:2", "--include-seen"], "cannot go with"),
-        (["--sweep", "equity=1,100000"], "too small for one lot"),
+        (["--sweep", "equity=1,100000", "--set", "risk.enabled=true"], "too small for one lot"),
         (["--set", "strategy.size=0.01"], "counts whole lots"),
         (["--orders", "any.csv"], "only one of"),
     ],

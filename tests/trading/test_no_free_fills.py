@@ -11,6 +11,7 @@ from simulating import BUY, SELL, at, backtest, bar_market, bids_market, book_ma
 import leadline
 from leadline import LeadlineError
 from leadline.data.market import DAY_NS, NANO
+from leadline.features.labels import Labeller
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 MINUTE = 60_000
@@ -147,3 +148,72 @@ def test_validation_claims_no_edge_without_a_fee():
     verdicts = [leadline.validate(market, strategy="mean-reversion", settings=settings | fee) for fee in ({}, FREE)]
     assert [metrics["verdict"] for metrics in verdicts] == ["costs not given", "edge"]
     assert verdicts[0]["break_even"]["fee"] == pytest.approx(verdicts[0]["net_pnl"] / verdicts[0]["fills"], rel=0.6)
+
+
+def test_positions_are_traded_as_given_unless_the_risk_rules_are_asked_for():
+    market = bids_market([100] * 4, size=500)
+    assert listed(backtest(market, positions=[100] * 4))[0] == (1, 100, 101)
+    ruled = backtest(market, positions=[100] * 4, settings={"risk.enabled": True})
+    assert listed(ruled)[0] == (1, 1, 101)
+    assert any("the Kelly cap" in notice and "at 4 events" in notice for notice in ruled.metrics["notices"])
+    assert (
+        listed(backtest(market, positions=[100] * 4, settings={"risk.enabled": True, "risk.kelly": False}))[0][1] == 4
+    )
+
+
+def test_stored_settings_follow_the_switch_for_the_risk_rules(tmp_path):
+    market, positions = bids_market([100] * 4, size=500), [100] * 4
+    for enabled, lots in (True, 100), (False, 1):
+        backtest(market, positions=positions, out=tmp_path, force=True, settings={"risk.enabled": enabled})
+        again = backtest(
+            market, positions=positions, config=tmp_path / "config.toml", settings={"risk.enabled": not enabled}
+        )
+        assert listed(again)[0][1] == lots
+
+
+def test_paper_account_is_restored_with_the_rules_that_it_was_saved_under():
+    def account(**risk):
+        return leadline.paper(None, "random", tick_size=1, lot_size=1, settings={"strategy.size": 9, "risk": risk})
+
+    restored, state = account(), account(enabled=True).save_state()
+    restored.restore_state(state)
+    assert restored.save_state() == state
+    assert {order.qty for order in restored.replay(bids_market([100] * 900)).orders} <= {1, 2}
+    with pytest.raises(LeadlineError, match="another strategy, instrument or setting"):
+        account(enabled=False).restore_state(state)
+
+
+@pytest.mark.parametrize(("sent", "cancel", "filled"), [(10.9, None, []), (10.0, None, [10.1]), (10.0, 10.5, [10.1])])
+def test_trade_meets_the_orders_that_stood_at_its_own_time(tmp_path, sent, cancel, filled):
+    quotes(range(30), [100] * 30).to_csv(tmp_path / "quotes.csv", index=False)
+    (tmp_path / "trades.csv").write_text(f"ts,side,price,size\n{T0 + 10_100_000_000},sell,90,5\n")
+    order = {"ts": [T0 + round(sent * NANO)], "side": "buy", "qty": 1, "type": "limit", "price": 95}
+    order |= {"cancel_ts": T0 + round(cancel * NANO)} if cancel else {}
+    fills = backtest(leadline.read(tmp_path), orders=pd.DataFrame(order)).fills
+    assert [(ts - T0) / NANO for ts in fills["ts"].to_pylist()] == filled
+
+
+def test_taker_on_snapshots_gets_the_next_ones_price_unless_that_showed_no_change():
+    market = leadline.read(quotes([*range(0, 60, 3), 90], [100, *[105] * 19, 120]))
+    orders = pd.DataFrame({"ts": T0 + np.array([0, 60]) * NANO, "side": "buy", "qty": 1, "type": "market"})
+    assert (market.summary()["sampled"], backtest(market, orders=orders).fills["price"].to_pylist()) == (
+        True,
+        [106, 106],
+    )
+
+
+def test_post_only_order_on_snapshots_rests_at_once_and_is_picked_off():
+    market = replace(book_market((0, {100: 5}, {101: 5}), (3000, {90: 5}, {91: 5})), sample_ns=4 * NANO)
+    assert fills_of(market, (0, "buy", 1, "post_only", 100), (0, "sell", 1, "ioc", 100)) == [(3000, 1, 100)]
+
+
+def test_book_of_every_change_is_not_taken_for_samples():
+    seconds = np.random.default_rng(0).exponential(1, 500).cumsum()
+    frame = quotes(np.zeros(500, int), [100] * 500).assign(ts=T0 + (seconds * NANO).astype(np.int64))
+    assert not leadline.read(frame).summary()["sampled"]
+
+
+def test_late_label_on_snapshots_starts_at_the_next_one():
+    market = bids_market([100, 105, 105, 105], step_ms=3000)
+    labels = [Labeller(replace(market, sample_ns=ns)).labels(range(1), [1, "4s"], 10**6) for ns in (0, 4 * NANO)]
+    assert np.concatenate(labels).tolist() == [[1, 1], [0, 0]]

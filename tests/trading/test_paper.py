@@ -146,7 +146,9 @@ def test_state_of_another_account_or_a_damaged_one_is_refused(market, run):
 
 
 def test_cut_size_and_times_in_another_unit_get_one_warning_each():
-    account = leadline.paper(None, "maker", tick_size=1, lot_size=1, **COSTS, settings={"strategy.size": 100})
+    account = leadline.paper(
+        None, "maker", tick_size=1, lot_size=1, **COSTS, settings={"risk.enabled": True, "strategy.size": 100}
+    )
     with pytest.warns(LeadlineWarning) as caught:
         for step in range(3):
             account.step(at(step) // 10**6, [100], [5 + step], [101], [5], None)

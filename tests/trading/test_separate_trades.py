@@ -4,14 +4,13 @@ import warnings
 
 import numpy as np
 import pytest
-from researching import FEES
 
 import leadline
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def test_trades_between_updates_follow_the_gap_and_are_owned_up_to(tmp_path):
+def test_trades_between_updates_follow_the_gap_and_keep_their_times(tmp_path):
     seconds = 1_700_000_000 + 10_000 * np.arange(50)
     book, trades = tmp_path / "book.csv", tmp_path / "trades.csv"
     rows = (f"{ts},100,{5 + index % 2},101,5\n" for index, ts in enumerate(seconds))
@@ -20,8 +19,7 @@ def test_trades_between_updates_follow_the_gap_and_are_owned_up_to(tmp_path):
     assert leadline.read([book, trades]).dropped["trade_without_book"] == 49
     market = leadline.read([book, trades], settings={"data.max_gap": "1d"})
     assert market.counts["trades_between_updates"] == len(market.trades.event) == 49
-    notices = leadline.backtest(market, strategy="maker", settings=FEES).metrics["notices"]
-    assert any("49 trades came between" in notice for notice in notices)
+    assert set(market.trades.lead_ns) == {500 * 10**9}
 
 
 @pytest.mark.parametrize(("shift", "count"), [(0, 25), (4 * 3600, 100), (0, 100)], ids=["short", "zone", "whole"])

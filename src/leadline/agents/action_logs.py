@@ -74,6 +74,8 @@ def require_writable_log(out: Path, *, force: bool, inputs: Sequence[object]) ->
 
 def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.Table:
     """Logs the request's strategy over all of the market, seen or not. Only changes of action are kept."""
+    if "enabled" not in request.config.risk.model_fields_set:  # as for the agent that will learn from it
+        request = replace(request, config=override(request.config, {"risk.enabled": True}))
     if not (limit := request.config.risk.position_limit):
         raise LeadlineError(NEEDS_A_LIMIT)
     config = override(request.config, {"backtest.include_seen": True})

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
 from leadline.forecast.config import Count, Rate, Strength
 from leadline.runs.settings import Section, as_list
-from leadline.trading.config import BacktestConfig, CostConfig, RiskConfig, ScopeConfig
+from leadline.trading.config import AgentRiskConfig, BacktestConfig, CostConfig, ScopeConfig
 
 NEEDS_A_LIMIT = "An agent's sizes are shares of risk.position_limit, so that rule cannot be off."
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -111,7 +111,7 @@ class AgentConfig(ReadConfig):
     split: SplitConfig = SplitConfig()
     tuned: TunedConfig = TunedConfig()
     costs: CostConfig = CostConfig()
-    risk: RiskConfig = RiskConfig()
+    risk: AgentRiskConfig = AgentRiskConfig()
     backtest: ScopeConfig = ScopeConfig()
     agent: LearnerConfig = LearnerConfig()
     reward: RewardConfig = RewardConfig()

@@ -36,6 +36,8 @@ def print_market(summary: "MarketSummary") -> None:
     for name in "events", "mid_changes", "trades", "segments", "levels":
         if summary["kind"] == "book" or name not in ("trades", "levels"):
             rows.append((name.replace("_", " "), f"{by_name[name]:,}"))
+    if summary["sampled"]:
+        rows.append(("book", "sampled: an order that takes meets the next sample"))
     if not summary["has_sizes"]:
         rows.append(("sizes", "none: the quotes have prices only"))
     for name, origin in summary["origins"].items():

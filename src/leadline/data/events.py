@@ -130,8 +130,8 @@ def book_events(
         stats.dropped["trade_without_book"] += trade_count - len(assigned) - builder.num_waiting
 
         if is_event.any():
-            update, price, size, side = assigned.T
-            event_trades = Trades(np.cumsum(is_event)[update] - 1, price, size, side.astype(np.int8))
+            update, price, size, side, lead_ns = assigned.T
+            event_trades = Trades(np.cumsum(is_event)[update] - 1, price, size, side.astype(np.int8), lead_ns)
             ends_outage = (outage_ts < ts) & (status == NEW)
             outages = BookOutages(np.flatnonzero(ends_outage[is_event]), outage_ts[ends_outage])
             levels = levels if is_event.all() else levels.compress(is_event, axis=0)

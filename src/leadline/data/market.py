@@ -82,6 +82,11 @@ class Trades(_EventTable):
     price_nanos: Ints  # not ticks: a trade may print off the grid
     size: Ints  # lots
     side: NDArray[np.int8]  # the aggressor: +1 bought, -1 sold, 0 unknown or hidden
+    lead_ns: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # how long before its event; by default 0
+
+    def __post_init__(self) -> None:
+        if not len(self.lead_ns):
+            vars(self)["lead_ns"] = np.zeros(len(self.event), np.int64)
 
     @classmethod
     def none(cls) -> "Trades":
@@ -128,6 +133,7 @@ class MarketSummary(TypedDict):
     origins: dict[str, str]
     segments: int
     feed_delay_ns: int | None
+    sampled: bool
     counts: dict[str, int]
     dropped: dict[str, int]
     files: list[dict[str, str]]
@@ -158,6 +164,8 @@ class Market:
     feed_delay_ns: int | None = None  # the median time from the exchange's stamp to receipt, where files have both
     bar_shift_ns: int = 0  # how far the files' times were moved, from each bar's open to its close
     outages: BookOutages = field(default_factory=BookOutages)
+    # Where the book is only sampled, a new sample follows within this time, unless nothing has changed. Else it is 0.
+    sample_ns: int = 0
     planned_breaks: Sequence[int] = ()  # the times of the events that follow a roll or the end of `data.hours`
     # Only `with_cached` sets these two, so that `dataclasses.replace` cannot pair new events with stale features.
     cached_features: Float32Array | None = field(default=None, init=False)
@@ -284,6 +292,7 @@ class Market:
             "origins": dict(self.instrument.origins),
             "segments": len(self.segment_starts),
             "feed_delay_ns": self.feed_delay_ns,
+            "sampled": bool(self.sample_ns),
             "counts": dict(self.counts),
             "dropped": dict(self.dropped),
             "files": [{"name": file.name, "format": file.format, "sha256": file.sha256} for file in self.sources],

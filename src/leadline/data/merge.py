@@ -58,7 +58,7 @@ def join_trades(batches: Iterable[Updates], chunks: Iterator[Rows], gap_ns: int,
             # Before the first book, or in a gap between two, nobody can say which book a trade met.
             no_book = ((ts - lag(ts, last_ts) > gap_ns) | updates.breaks)[update] & (rows["ts"] < ts[update])
             faults = {"empty_trade": (rows["price"] == MISSING) | (rows["size"] == 0), "trade_without_book": no_book}
-            trades = Trades(update, rows["price"], rows["size"], rows["side"])
+            trades = Trades(update, rows["price"], rows["size"], rows["side"], ts[update] - rows["ts"])
             kept = stats.drop_faulty(np.ones(due, dtype=bool), faults)
             stats.count("trades_between_updates", kept & (rows["ts"] < ts[update]))
             updates = replace(updates, trades=trades.where(kept))

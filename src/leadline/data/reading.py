@@ -15,13 +15,12 @@ from pathlib import Path
 import numpy as np
 
 from leadline.data.cache import Cache, Reserve, make_key, without_cache
-from leadline.data.clock import Hours
 from leadline.data.config import DataConfig, Period, ReadConfig
 from leadline.data.events import Events, ReadStats, book_events, event_builder, median_delay_ns
 from leadline.data.grid import are_noisy, noisy_lot_nanos, with_tick
 from leadline.data.halts import apply_halts
 from leadline.data.io.row_block import SizeOverflowError
-from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Instrument, Ints, Market, SourceFile, iso
+from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Instrument, Market, SourceFile, iso
 from leadline.data.merge import join_trades, merged_rows
 from leadline.data.quality import is_locked_by_rounding, likely_cause, require_mostly_usable
 from leadline.data.repairs import Rounding, repair_notes
@@ -30,6 +29,7 @@ from leadline.data.sources import open_readers
 from leadline.data.store import MarketWriter, StoredMarket
 from leadline.data.stream_selection import select_streams
 from leadline.data.survey import FileSpan, spans_by_time, survey_files, total_coverage
+from leadline.data.timing import timing_of
 from leadline.data.vendors.bars import bar_events, printed_tick_nanos
 from leadline.data.vendors.reader import Reader, Rows
 from leadline.runs.settings import Config, duration_ns
@@ -37,7 +37,6 @@ from leadline.runtime.messages import LeadlineError, progress
 from leadline.runtime.threads import core_count, thread_map
 
 _PEAK_EVENT_BYTES = {"book": 340, "bars": 150}
-_SOON_NS = np.arange(30, 301, 30) * NANO  # a book that stops longer before the hours do was halted
 _QUIET_BYTES = 20 << 20  # inputs smaller than this convert in a moment, and need no progress bar
 
 
@@ -131,7 +130,7 @@ def convert(
         if writer.events != config.max_events:
             require_mostly_usable(selection.reader, writer.events, stats, config.max_dropped)
         stats.notes += repair_notes(instrument, stats)
-        writer.finish(instrument, sources, stats, _planned_breaks(*writer.breaks(), stats.roll_ts, config))
+        writer.finish(instrument, sources, stats, timing_of(writer.timeline(), selection.reader, stats.roll_ts, config))
 
     # Sizes get all nine decimals, unless some are so large that they then overflow.
     for size_decimals in (DECIMALS, 6, 3, 0):
@@ -193,16 +192,6 @@ def _plan_repairs(
     tick, lot = instrument.tick_nanos, noisy_lot_nanos(writer.sizes())
     needed = prices.divisor % tick or lot or instrument.widens_locked or are_noisy(writer.trade_prices(), tick)
     return instrument, Rounding(tick, lot) if needed else None
-
-
-def _planned_breaks(before_ts: Ints, after_ts: Ints, roll_ts: list[int], config: DataConfig) -> list[int]:
-    """Returns those of the times after the breaks that follow a roll, or the end of the hours."""
-    # A bar's event comes at its close, and its roll at its stamp, which may be the close of the bar before.
-    is_planned = np.searchsorted(roll_ts, before_ts) < np.searchsorted(roll_ts, after_ts, "right")
-    if config.hours:
-        soon_ts = np.minimum(before_ts[:, None] + _SOON_NS, after_ts[:, None] - 1)
-        is_planned |= ~Hours.parse(config.hours).contain(soon_ts.ravel()).reshape(soon_ts.shape).all(axis=1)
-    return list(after_ts[is_planned].tolist())
 
 
 def _collect_diagnostics(selection: Selection, stats: ReadStats) -> None:

@@ -25,6 +25,7 @@ from leadline.data.market import (
     Trades,
     from_nanos,
 )
+from leadline.data.timing import Timeline, Timing
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
 
@@ -110,11 +111,12 @@ class StoredMarket:
             Instrument(**self.index["instrument"]),
             self.column("ts"),
             self.column("values"),
-            Trades(*map(self.column, ("trade_event", "trade_price", "trade_size", "trade_side"))),
+            Trades(*map(self.column, ("trade_event", "trade_price", "trade_size", "trade_side", "trade_lead"))),
             self.column("segment_starts"),
             outages=BookOutages(self.column("outage_event"), self.column("outage_ts")),
             sources=tuple(SourceFile(**source) for source in self.index["sources"]),
             planned_breaks=self.index["planned_breaks"],
+            sample_ns=self.index["sample_ns"],
             **{name: self.index[name] for name in ("dropped", "counts", "gap_ns", "feed_delay_ns", "bar_shift_ns")},
         )
 
@@ -140,6 +142,7 @@ class MarketWriter:
         stored.append("trade_price", trades.price_nanos)
         stored.append("trade_size", trades.size, checksum=False)
         stored.append("trade_side", trades.side)
+        stored.append("trade_lead", trades.lead_ns)
         stored.append("outage_event", self.events + events.outages.event)
         stored.append("outage_ts", events.outages.ts)
         stored.index["gap_ns"] = events.gap_ns
@@ -160,10 +163,8 @@ class MarketWriter:
         sizes = np.append(values, self._sample("trade_size"))
         return sizes if self._size_nanos == 1 else sizes[:0]
 
-    def breaks(self) -> tuple[Ints, Ints]:
-        """Returns the times of the events before and after each break."""
-        ts, starts = self._stored.column("ts"), self._stored.column("segment_starts")[1:]
-        return ts[starts - 1], ts[starts]
+    def timeline(self) -> Timeline:
+        return Timeline(*map(self._stored.column, ("ts", "segment_starts", "trade_event")))
 
     def _sample(self, name: str) -> Ints:
         column = self._stored.column(name)
@@ -178,9 +179,7 @@ class MarketWriter:
             )
         return known_nanos or lot_of(divisor)
 
-    def finish(
-        self, instrument: Instrument, sources: tuple[SourceFile, ...], stats: ReadStats, planned_breaks: list[int]
-    ) -> None:
+    def finish(self, instrument: Instrument, sources: tuple[SourceFile, ...], stats: ReadStats, timing: Timing) -> None:
         """Converts to ticks and lots, and writes the index. A lot of 0 is inferred."""
         instrument = replace(instrument, lot_nanos=self._lot_nanos(instrument.lot_nanos))
         lot = np.uint64(instrument.lot_nanos // self._size_nanos)
@@ -192,7 +191,7 @@ class MarketWriter:
             "instrument": asdict(instrument),
             "feed_delay_ns": stats.feed_delay_ns,
             "bar_shift_ns": stats.bar_shift_ns,
-            "planned_breaks": planned_breaks,
+            **timing._asdict(),
             "sources": [asdict(source) for source in sources],
             "dropped": dict(+stats.dropped),
             "counts": dict(+stats.counts),

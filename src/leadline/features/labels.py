@@ -22,7 +22,7 @@ class Labeller:
     """Labels events. No label reaches across a boundary: a segment's start, or an event index in `cuts`."""
 
     def __init__(self, market: Market, cuts: Sequence[int] = ()) -> None:
-        self._ts, self._mid = market.ts, market.mid_half_ticks()
+        self._ts, self._mid, self._sample_ns = market.ts, market.mid_half_ticks(), market.sample_ns
         self._boundaries = np.union1d(market.segment_starts, [*cuts, len(market)])
 
     @property
@@ -71,14 +71,20 @@ class Labeller:
     def _begins(self, events: Ints, latency_ns: int) -> tuple[Ints, Ints]:
         """Returns the event at which each move starts, and the index of the boundary that follows each event."""
         boundary = self._boundaries[np.searchsorted(self._boundaries, events, "right")]
-        return self._last_event_at(self._ts[events] + latency_ns) if latency_ns else events, boundary
+        if not latency_ns:
+            return events, boundary
+        begin = self._last_event_at(arrival_ts := self._ts[events] + latency_ns)
+        if self._sample_ns:  # an order that arrives between two samples meets the later
+            wait_ns = self._ts.take(begin + 1, mode="clip") - arrival_ts
+            begin += (self._ts[begin] < arrival_ts) & (wait_ns > 0) & (wait_ns <= self._sample_ns)
+        return begin, boundary
 
     def _ends(self, events: Ints, begin: Ints, boundary: Ints, horizon: Horizon, latency_ns: int) -> tuple[Ints, Mask]:
         if isinstance(horizon, int):
             end = begin + horizon
             return end, end < boundary
         until = self._ts[events] + latency_ns + duration_ns(horizon)
-        end = self._last_event_at(until)
+        end = np.maximum(self._last_event_at(until), begin)
         # The last mid before a boundary may have changed unseen, so the segment must outlast the horizon.
         return end, (end < boundary) & (self._ts[boundary - 1] >= until)
 

@@ -58,6 +58,7 @@ class Provenance:
     spread_nanos: int | None = field(default=None, compare=False)  # the least real spread; 0 if prices lay on no grid
     has_sizes: bool = True
     widens_locked: bool = False
+    sample_ns: int = field(default=0, compare=False)
 
     @classmethod
     def of(cls, market: Market, split: Split, tick_nanos: int, parent: "Provenance | None" = None) -> Self:
@@ -88,6 +89,7 @@ class Provenance:
             spread_nanos=instrument.spread_ticks * instrument.tick_nanos,
             has_sizes=instrument.has_sizes,
             widens_locked=instrument.widens_locked,
+            sample_ns=market.sample_ns,
         )
 
     @classmethod
@@ -221,7 +223,16 @@ def span_of(ranges: Sequence[slice]) -> slice:
 
 def events_digest(market: Market) -> str:
     """Returns the SHA-256 of the SHA-256s of each column's chunks, which lets all cores share the work."""
-    columns = market.ts, market.values, market.segment_starts, *vars(market.trades).values()
+    trades = market.trades
+    columns = (
+        market.ts,
+        market.values,
+        market.segment_starts,
+        trades.event,
+        trades.price_nanos,
+        trades.size,
+        trades.side,
+    )
     blocks = [column[rows] for column in columns for rows in chunks(len(column), _DIGEST_CHUNK_ROWS)]
     digests = thread_map(lambda block: hashlib.sha256(np.ascontiguousarray(block).data).digest(), blocks)
     return hashlib.sha256(b"".join(digests)).hexdigest()

@@ -64,7 +64,7 @@ class EventBuilder:
         status: _Array,
         outage_ts: _Array,
     ) -> _Array:
-        """Takes trades as rows of (update, price, size, side), in order. Returns the events' trades in that form."""
+        """Takes trades as rows of (update, price, size, side, lead_ns), in order, and returns the events' alike."""
 
     def add_bars(self, ts: _Array, bars: _Array, valid: _Array, breaks: _Array, status: _Array) -> None: ...
 

@@ -174,7 +174,9 @@ class Experiment:
         return {name: value for name, value in settings.items() if name.split(".")[0] in sections}
 
     def backtest_config(self) -> BacktestConfig:
-        return build_config(BacktestConfig, self.fold_settings(BacktestConfig))
+        return build_config(
+            BacktestConfig, {"risk.enabled": self.config.risk.enabled}, self.fold_settings(BacktestConfig)
+        )
 
     def check(self) -> None:
         """Raises for settings that no fold could run with, whatever the data."""

@@ -6,6 +6,7 @@ layout. Files on disk are never rewritten. Add a folder of fixtures for the new 
 
 import io
 import json
+import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,12 +70,16 @@ def _unpack_warm_start(result: Document, path: Path) -> Document:
 
 
 def _keep_meaning(settings: Document, path: Path) -> Document:
-    """In version 1, `data.symbol` also named the files that name no instrument, and a bar's volume limited no fill."""
-    data, costs = settings.get("data"), settings.get("costs", {})
+    """Version 1 had the risk rules on and no limit on a bar's volume, and `data.symbol` also named nameless files."""
+    data, costs, risk = settings.get("data"), settings.get("costs", {}), settings.get("risk", {})
     if isinstance(data, dict) and "symbol" in data:
         settings = settings | {"data": {"default_symbol": data["symbol"], **data}}
-    if isinstance(costs, dict) and settings.keys() & {"costs", "strategy", "risk", "agent", "walk", "tune"}:
-        settings = settings | {"costs": {"volume_share": 0, **costs}}
+    # A validation or a study stores only what the user gave, which may say nothing of trading.
+    manifest = path.with_name("manifest.json")
+    is_research = manifest.is_file() and re.search(rb'"kind": "(validation|study)"', manifest.read_bytes()[:100])
+    trades = is_research or settings.keys() & {"costs", "strategy", "risk", "agent", "walk", "tune"}
+    if trades and isinstance(costs, dict) and isinstance(risk, dict):
+        settings = settings | {"costs": {"volume_share": 0, **costs}, "risk": {"enabled": True, **risk}}
     return settings
 
 
@@ -84,7 +89,7 @@ def _add_volume_share(document: Document, path: Path) -> Document:
     state["identity"]["terms"]["volume_share"] = [0.0]
     counts = state["accounts"]["counts"]
     counts["cut_by_volume"] = [[[0] for _ in members] for members in counts["orders"]]
-    return document | {"paper": state | {"has_volume": False}}
+    return document | {"paper": state | {"has_volume": False, "sample_ns": 0}}
 
 
 def _with_optional_keys(document: Document, path: Path) -> Document:

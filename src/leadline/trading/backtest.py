@@ -110,7 +110,7 @@ def run_backtest(market: Market, request: BacktestRequest, output: RunOutput) ->
     result, config = compute_backtest(market, request)
     if output.folder:
         manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
-        toml = as_toml(with_read_settings(config, market), without=["cache", *config.costs.fees_not_given])
+        toml = as_toml(with_read_settings(config, market), without=["cache", *config.not_given])
         with output.writing(market.sources, manifest, toml):
             result.save(output.folder)
     warn_all(result.metrics["notices"])
@@ -210,7 +210,7 @@ def run_prepared(prepared: PreparedBacktest, request: BacktestRequest) -> tuple[
             *notices.about_forecasts(account, result, seen_traded),
             *notices.about_models(market, request.strategy.provenance),
             *prepared.notices,
-            *notices.about_data(market, result),
+            *notices.about_data(market),
             *notices.about_costs(account, result, list(request.axes)),
             *notices.about_trading(account, result),
         ],

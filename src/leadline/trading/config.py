@@ -95,18 +95,36 @@ class StrategyConfig(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
 
 
-class RiskConfig(Section):
-    """A rule is off at 0."""
+STANDARD_RISK_RULES = {"position_limit": 4, "margin": 0.1, "breaker": 0.25, "kelly": True, "trailing_stop": 2.0}
 
+
+class RiskConfig(Section):
+    """A rule is off at 0. With `enabled`, those that are not given have their standard values."""
+
+    enabled: bool = False
     equity: float = Field(default=100_000.0, gt=0, le=1e15)
-    position_limit: Annotated[int, Field(ge=0, le=MAX_LOTS), ZeroIfOff] = 4
-    margin: Fraction = 0.1
-    breaker: Fraction = 0.25
-    kelly: bool = True
-    trailing_stop: Annotated[float, Field(ge=0, le=1000), ZeroIfOff] = 2.0
+    position_limit: Annotated[int, Field(ge=0, le=MAX_LOTS), ZeroIfOff] = 0
+    margin: Fraction = 0.0
+    breaker: Fraction = 0.0
+    kelly: bool = False
+    trailing_stop: Annotated[float, Field(ge=0, le=1000), ZeroIfOff] = 0.0
     atr_interval: PositiveDuration = "1min"
     max_hold: Annotated[PositiveDuration | None, NoneIfOff] = None
     flat_at_end: bool = True
+
+    def model_post_init(self, context: object, /) -> None:
+        if self.enabled:  # they still count as not given, so that a stored config follows `enabled`
+            vars(self).update({name: STANDARD_RISK_RULES[name] for name in self.rules_not_given})
+
+    @property
+    def rules_not_given(self) -> set[str]:
+        return STANDARD_RISK_RULES.keys() - self.model_fields_set
+
+
+class AgentRiskConfig(RiskConfig):
+    """An agent's sizes are shares of the position limit, and it learns under all the rules."""
+
+    enabled: bool = True
 
 
 class ScopeConfig(Section):
@@ -122,13 +140,22 @@ class BacktestConfig(ReadConfig):
     risk: RiskConfig = RiskConfig()
     backtest: ScopeConfig = ScopeConfig()
 
+    @property
+    def not_given(self) -> set[str]:
+        """The fees and risk rules that were left out. Stored settings omit them too."""
+        return self.costs.fees_not_given | {f"risk.{name}" for name in self.risk.rules_not_given}
+
     def stated(self) -> Settings:
-        """Returns the settings that differ from their defaults, and the fees that were given even as zero."""
-        defaults, fees = as_mapping(BacktestConfig()), {f"costs.{name}" for name in FEES} - self.costs.fees_not_given
-        return {name: value for name, value in as_mapping(self).items() if value != defaults[name] or name in fees}
+        """Returns the settings that differ from their defaults, and the fees and risk rules that were given at all."""
+        defaults, none_given = as_mapping(BacktestConfig()), BacktestConfig().not_given
+        return {
+            name: value
+            for name, value in as_mapping(self).items()
+            if (name not in self.not_given if name in none_given else value != defaults[name])
+        }
 
 
-NO_RISK = RiskConfig(position_limit=0, margin=0, breaker=0, kelly=False, trailing_stop=0, flat_at_end=False)
+NO_RISK = RiskConfig(flat_at_end=False)
 
 _READ_BY = {  # the settings in `strategy` that each strategy reads
     "taker": ("size", "horizon", "threshold", "exit_threshold"),

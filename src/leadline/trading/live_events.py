@@ -1,6 +1,7 @@
 """A paper account's live updates: checked, converted to ticks and lots, and passed to native/data/events.hpp."""
 
 from dataclasses import dataclass
+from operator import index
 from typing import Any, TypedDict
 
 import numpy as np
@@ -21,7 +22,7 @@ _NO_BREAK = np.zeros(1, bool)
 class Event:
     ts: int
     values: Ints  # flat, in ticks and lots
-    trades: Ints  # [trades, 3]: price in nanos, lots, side
+    trades: Ints  # [trades, 4]: price in nanos, lots, side, and how long before the event it printed
     first: bool  # of its segment
     outage_ts: int  # the start of the outage that it ends, or NEVER
 
@@ -46,7 +47,8 @@ class PaperEventBuilder(_core.EventBuilder):
         self.last_values: list[int] = []  # of the last event
 
     def book(self, ts: int, sides: dict[str, ArrayLike], trades: Any) -> Event | None:
-        times, trade_rows = _times(ts), self._trade_rows(trades)
+        times = _times(ts)
+        trade_rows = self._trade_rows(trades, int(times[0]))
         book = np.zeros((4, LEVELS))
         columns = [_numbers(name, values) for name, values in sides.items()]
         if len(columns[0]) != len(columns[1]) or len(columns[2]) != len(columns[3]):
@@ -70,7 +72,7 @@ class PaperEventBuilder(_core.EventBuilder):
         if valid:
             values[0] = np.append(self._ticks(numbers[:VOLUME]), self._lots(numbers[VOLUME:]))
         self.add_bars(times, values, np.array([valid]), _NO_BREAK, status)
-        return self._event(status[0], values[0], np.zeros((0, 3), np.int64), NEVER)
+        return self._event(status[0], values[0], np.zeros((0, 4), np.int64), NEVER)
 
     def copy(self) -> "PaperEventBuilder":
         other = PaperEventBuilder(self.contract, self.gap_ns)
@@ -101,19 +103,23 @@ class PaperEventBuilder(_core.EventBuilder):
         self.last_values = values.tolist()
         return Event(self.last_event_ts, values, trades, self.status == "first", outage_ts)
 
-    def _trade_rows(self, trades: Any) -> Ints:
-        trades = () if trades is None else trades
+    def _trade_rows(self, trades: Any, now: int) -> Ints:
         try:
-            rows = [(float(price), float(size), _AGGRESSORS[side]) for price, size, side in trades]
+            timed = [trade if len(trade) == 4 else (*trade, now) for trade in (() if trades is None else trades)]
+            rows = [(float(price), float(size), _AGGRESSORS[side], index(ts)) for price, size, side, ts in timed]
         except (TypeError, ValueError, KeyError) as error:
             raise LeadlineError(
-                '`trades` is a list of (price, size, side), where the side is the aggressor: "buy", "sell" or None.'
+                '`trades` is a list of (price, size, side), where the side is the aggressor: "buy", "sell" or None. '
+                "Each may end with its own time."
             ) from error
-        if not all(abs(price) * NANO < 2**62 and size > 0 for price, size, _ in rows):
-            raise LeadlineError(f"`trades` holds a price or a size that cannot be real: {rows}.")
-        lots = self._lots(np.array([size for _, size, _ in rows])).tolist() if rows else []
-        converted = [[0, self._nanos(price), size, side] for (price, _, side), size in zip(rows, lots, strict=True)]
-        return np.array(converted, np.int64).reshape(-1, 4)
+        if not all(abs(price) * NANO < 2**62 and size > 0 and ts >= 0 for price, size, _, ts in rows):
+            raise LeadlineError(f"`trades` holds a price, a size or a time that cannot be real: {rows}.")
+        lots = self._lots(np.array([size for _, size, _, _ in rows])).tolist() if rows else []
+        converted = [
+            [0, self._nanos(price), size, side, max(now - ts, 0)]
+            for (price, _, side, ts), size in zip(rows, lots, strict=True)
+        ]
+        return np.array(converted, np.int64).reshape(-1, 5)
 
     def _nanos(self, price: float) -> int:
         """A trade may print between ticks, but one within float noise of a tick is on it."""

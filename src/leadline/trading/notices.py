@@ -1,5 +1,6 @@
 """What a reader must know before trusting a backtest's numbers."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,8 +29,8 @@ def about_models(market: Market, runs: Sequence[Provenance]) -> list[str]:
 
 
 def about_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
-    off = set() if config.costs.volume_share else {"costs.volume_share"}
-    names = [name for name in config.stated() if name in unused - off]
+    is_rule = re.compile(r"risk\.|costs\.volume_share").match  # one that is off needs no effect
+    names = [name for name, value in config.stated().items() if name in unused and (value or not is_rule(name))]
     return [f"These settings have no effect on this strategy and kind of data: {', '.join(names)}."] if names else []
 
 
@@ -53,8 +54,8 @@ def about_forecasts(account: AccountBacktest, result: AccountResult, seen_events
     return notices
 
 
-def about_data(market: Market, result: AccountResult) -> list[str]:
-    return _about_quotes(market) + _about_timing(market, result)
+def about_data(market: Market) -> list[str]:
+    return _about_quotes(market) + _about_timing(market)
 
 
 def _about_quotes(market: Market) -> list[str]:
@@ -72,22 +73,12 @@ def _about_quotes(market: Market) -> list[str]:
     return notices
 
 
-def _about_timing(market: Market, result: AccountResult) -> list[str]:
-    if any("bbo" in source.format for source in market.sources):
-        return [
-            "This data shows the book only at trades or at intervals. Orders meet stale quotes, and a trade may fill "
-            "an order that came after it, so these fills cannot be trusted. Use MBP-1 or deeper data."
-        ]
-    late_trades, trade_events = market.counts.get("trades_between_updates"), market.trades.event
-    if result.metrics["volume"]["maker"] and len(trade_events) and late_trades:
-        sample = np.unique(trade_events[:: -(-len(trade_events) // 100_000)])
-        wait = duration(float(np.quantile(market.ts[sample] - market.ts[np.maximum(sample - 1, 0)], 0.9)) / 1e9)
-        return [
-            f"In this data {late_trades:,} trades came between two updates of the book, and count as of the later one. "
-            "Such a trade may fill an order that arrived after it. To limit that, add the time between such updates to "
-            f"--latency: nine in ten are within {wait}."
-        ]
-    return []
+def _about_timing(market: Market) -> list[str]:
+    if not market.sample_ns:
+        return []
+    return [
+        "This data only samples the book, so an order that took got the prices of the next sample, and not the last."
+    ]
 
 
 def about_costs(account: AccountBacktest, result: AccountResult, swept: list[str]) -> list[str]:
@@ -135,14 +126,14 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
         )
     if counts["capped"]:
         largest = contract.quantities(np.array(result.max_position_lots))
-        notices.append(f"{size_was_capped(account.config.risk, contract)} The largest position was {largest:,.10g}.")
-    exits = {name: metrics["forced_exits"][name] for name in ("trailing_stop", "holding_time", "margin")}
-    if account.strategy_name == "positions" and any(exits.values()):
-        listed = ", ".join(f"{count:,} by {name.replace('_', ' ')}" for name, count in exits.items() if count)
         notices.append(
-            f"Risk rules closed your positions ({listed}), and kept them closed at {counts['blocked']:,} events. To "
-            "follow them as given, set risk.trailing_stop and the other rules to off."
+            f"{size_was_capped(account.config.risk, contract)} That held at {counts['capped']:,} events, and "
+            f"the largest position was {largest:,.10g}."
         )
+    exits = {name: metrics["forced_exits"][name] for name in ("trailing_stop", "holding_time", "margin")}
+    if any(exits.values()):
+        listed = ", ".join(f"{count:,} by {name.replace('_', ' ')}" for name, count in exits.items() if count)
+        notices.append(f"Risk rules closed positions ({listed}), and kept them closed at {counts['blocked']:,} events.")
     if held := metrics["final_position"]:
         notices.append(f"A position of {held:,.10g} is still open. It is marked at the mid, with no cost to close it.")
     if account.strategy_name in ("momentum", "mean-reversion", "vwap"):

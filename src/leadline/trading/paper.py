@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.grid import is_plausible_tick
 from leadline.data.market import ASK_PX, BID_PX, CLOSE, LEVELS, NANO, VOLUME, Instrument, Market, iso, require_market
+from leadline.runs.settings import override
 from leadline.runtime.messages import LeadlineError, warn, warn_all
 from leadline.trading import notices
 from leadline.trading.builtin_strategies import choose_rule
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
     from leadline.forecast.provenance import Provenance
     from leadline.forecast.signal import Signal
 
-_NO_TRADES = np.zeros((0, 3), np.int64)
+_NO_TRADES = np.zeros((0, 4), np.int64)
 _NO_ROWS = np.zeros(0, structs.JOURNAL_ROW)
 
 
@@ -75,6 +76,7 @@ class Paper:
             self._read_like(run)
         self._warned: set[str] = set()
         self._warmed_up = False  # the streams go on from a warm-up, so the first event must not reset them
+        self._sample_ns = max((run.sample_ns for run in self._runs), default=0)
         self._has_volume = False  # until a bar has some, the feed may give none
         self._identity: dict[str, object] = {
             **{name: getattr(self._contract, name) for name in ("kind", "tick_nanos", "lot_nanos", "multiplier")},
@@ -117,7 +119,8 @@ class Paper:
         bid_sz: ArrayLike,
         ask_px: ArrayLike,
         ask_sz: ArrayLike,
-        trades: Iterable[tuple[float, float, str | int | None]] | None = (),
+        trades: Iterable[tuple[float, float, str | int | None] | tuple[float, float, str | int | None, int]]
+        | None = (),
     ) -> Step:
         """Trades one update of the book.
 
@@ -128,6 +131,7 @@ class Paper:
             ask_px: The ask prices, best first.
             ask_sz: The size at each ask.
             trades: The trades that led to this book, each as (price, size, aggressor): "buy", "sell" or None.
+                One that was received before the book ends with that time, and fills no order that came after it.
 
         Returns:
             The orders sent and the fills, both empty if the update was no event. `status` then says why.
@@ -197,6 +201,7 @@ class Paper:
         steps, tick, lot, trades = [], market.tick_size, market.lot_size, market.trades
         closed, planned = simulated_outages(market), set(market.planned_breaks)
         outages = dict(zip(closed.event.tolist(), closed.ts.tolist(), strict=True))
+        self._sample_ns = market.sample_ns
         self._has_volume |= market.kind == "bars" and market.has_volume
         trade_starts, breaks = np.searchsorted(trades.event, np.arange(len(market) + 1)), market.resets()
         for event, ts in enumerate(market.ts):
@@ -209,7 +214,8 @@ class Paper:
             if event in outages:
                 self.step(outages[event], [], [], [], [])
             rows = slice(trade_starts[event], trade_starts[event + 1])
-            prints = zip(trades.price_nanos[rows] / NANO, trades.size[rows] * lot, trades.side[rows], strict=True)
+            prices, sizes = trades.price_nanos[rows] / NANO, trades.size[rows] * lot
+            prints = zip(prices, sizes, trades.side[rows], ts - trades.lead_ns[rows], strict=True)
             bid_px, bid_sz, ask_px, ask_sz = values.reshape(4, LEVELS) * np.array([[tick], [lot], [tick], [lot]])
             steps.append(self.step(ts, bid_px, bid_sz, ask_px, ask_sz, prints))
         return Step([order for step in steps for order in step.orders], [fill for step in steps for fill in step.fills])
@@ -244,6 +250,7 @@ class Paper:
         state = PaperState(
             identity={"terms": records_to_json(self._params), **self._identity},
             has_volume=self._has_volume,
+            sample_ns=self._sample_ns,
             accounts=accounts,
             orders=orders,
             used=consumed,
@@ -265,9 +272,13 @@ class Paper:
         saved = decode_state(state)
         params, identity = self._params.copy(), dict(saved["identity"])
         fill_records(params, identity.pop("terms"))
+        # Where nothing else is asked for, the account goes on under the rules that it was saved under.
+        risk, costs = self._config.risk, self._config.costs
+        rules = {name: "risk" for name in risk.rules_not_given if "enabled" not in risk.model_fields_set}
+        rules |= {} if "volume_share" in costs.model_fields_set else {"volume_share": "costs"}
         expected = self._params.copy()
-        if "volume_share" not in self._config.costs.model_fields_set:  # the account goes on under its own rule
-            expected["volume_share"] = params["volume_share"]
+        for name in rules:
+            expected[name] = params[name]
         if identity != self._identity or params != expected:
             raise LeadlineError("The state is from an account with another strategy, instrument or setting.")
         streams = [signal.stream for signal in self._signals]
@@ -284,6 +295,8 @@ class Paper:
             fill_records(records, stored)
         self._events.restore(saved["gate"])
         self._warmed_up, self._has_volume, self._params[:] = saved["warm"], saved["has_volume"], params
+        self._sample_ns = saved["sample_ns"]
+        self._config = override(self._config, {f"{rules[name]}.{name}": params[name].item() for name in rules})
 
     def _read_like(self, source: "Instrument | Provenance") -> None:
         """Forms events by the rules that a market, or a run's data, was read with."""
@@ -360,7 +373,7 @@ class Paper:
         rows = [(self._events.last_event_ts, self._events.last_values)] if continues else []
         if event:
             rows.append((event.ts, event.values.tolist()))
-        price, size, side = (event.trades if event else _NO_TRADES).T
+        price, size, side, lead_ns = (event.trades if event else _NO_TRADES).T
         values = np.array([values for _, values in rows])
         if self._is_bars and not self._has_volume:
             values[:, VOLUME] = UNKNOWN_VOLUME
@@ -370,6 +383,7 @@ class Paper:
             trade_event=np.zeros(len(price), np.int64),
             trade_price_nanos=simulated_trade_prices(price, side, widens_locked=bool(self._events.widen_locked_by)),
             trade_size=size,
+            trade_lead_ns=lead_ns,
             trade_side=side.astype(np.int8),
             moves=np.tile(moves, (len(rows), 1)),
             targets=np.zeros(0, np.int64),
@@ -377,6 +391,7 @@ class Paper:
             overlap=int(continues),
             first_event=0,
             tick_nanos=self._contract.tick_nanos,
+            sample_ns=self._sample_ns,
             next_segment_ts=next_segment_ts,
             end_is_foreseen=is_foreseen,
         )

@@ -51,6 +51,7 @@ class PaperState(TypedDict):
     gate: EventBuilderState
     warm: bool
     has_volume: bool
+    sample_ns: int
     streams: list[str]  # each forecaster's state, in base64
 
 

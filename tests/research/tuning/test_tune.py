@@ -28,7 +28,7 @@ def test_study_writes_settings_that_validate_counts_and_tests_on_later_events(cl
     assert (status, metrics) == (0, read_metrics(study))
     assert metrics["complete"] + metrics["pruned"] == 24 > metrics["complete"]
     assert metrics["history"][0]["settings"] == {
-        "risk.trailing_stop": 2,
+        "risk.trailing_stop": 0,
         "strategy.band": 1.5,
         "strategy.lookback": 100,
     }

@@ -104,11 +104,9 @@ def test_risk_rules_do_not_know_of_a_fill_that_is_still_on_its_way():
 
 def test_stop_never_moves_back_when_the_range_widens_and_the_user_is_told():
     bars = [(100, 101, 99, 100)] * 2 + [(100, 130, 100, 100), (100, 100, 90, 90), (90, 90, 90, 90)]
-    result = backtest(bar_market(*bars), positions=[1] * 5, settings={"costs.spread": 0})
+    result = backtest(bar_market(*bars), positions=[1] * 5, settings={"costs.spread": 0, "risk.trailing_stop": 2})
     assert [fill[2:] for fill in listed(result, "reason")] == [(100, "strategy"), (96, "trailing_stop")]
-    assert "closed your positions (1 by trailing stop), and kept them closed at 2" in " ".join(
-        result.metrics["notices"]
-    )
+    assert "closed positions (1 by trailing stop), and kept them closed at 2" in " ".join(result.metrics["notices"])
 
 
 def test_new_target_during_a_slow_exit_unblocks_the_side():
@@ -124,6 +122,6 @@ def test_holding_time_on_bars_counts_from_the_open():
 
 def test_maker_is_warned_of_a_capped_size_and_baselines_take_the_size_that_was_held():
     market = book_market((0, {100: 1}, {101: 9}), (10, {100: 9}, {101: 9}, (SELL, 99, 50)))
-    metrics = backtest(market, strategy="maker", settings={"strategy.size": 50}).metrics
-    assert "The largest position was 1." in " ".join(metrics["notices"]) and metrics["baselines"]["random"]["size"] == 1
+    metrics = backtest(market, strategy="maker", settings={"strategy.size": 50, "risk.enabled": True}).metrics
+    assert "the largest position was 1." in " ".join(metrics["notices"]) and metrics["baselines"]["random"]["size"] == 1
     assert follow([100] * 2, [70] * 2).metrics["baselines"]["buy_and_hold"] == {"net_pnl": -70, "size": 70}

@@ -110,7 +110,8 @@ class EpisodeData:
 
     def __init__(self, observations: Observations, segments: Sequence[range], device: torch.device) -> None:
         market = observations.market
-        self.names, self.tick_nanos, self.device = observations.names, market.instrument.tick_nanos, device
+        self.names, self.device = observations.names, device
+        self.scalars = {"tick_nanos": market.instrument.tick_nanos, "sample_ns": market.sample_ns}
         self.events = events = np.concatenate([np.arange(segment.start, segment.stop) for segment in segments])
         segment_start = np.zeros(len(events) + 1, np.int8)
         is_foreseen = np.array([True, *foreseen_ends(market, segments)])
@@ -124,6 +125,7 @@ class EpisodeData:
             "values": simulated_values(market, events),
             "trade_price_nanos": simulated_trade_prices(trades.price_nanos, trades.side, widens_locked=widens_locked),
             "trade_size": trades.size,
+            "trade_lead_ns": trades.lead_ns,
             "trade_side": trades.side,
             "trade_start": np.append(np.searchsorted(trades.event, events), len(trades.event)),
             "outage_ts": outage_ts[events] if len(outage_ts) else outage_ts,
@@ -139,7 +141,7 @@ class EpisodeData:
 
     @staticmethod
     def event_bytes(market: Market, inputs: int) -> int:
-        return int(market.values[0].nbytes + 4 * inputs + 29 + 17 * len(market.trades.event) // len(market))
+        return int(market.values[0].nbytes + 4 * inputs + 29 + 25 * len(market.trades.event) // len(market))
 
 
 @dataclass(frozen=True)
@@ -256,11 +258,11 @@ class TradingEnv:
     def _launcher(self, actions: Tensor) -> Callable[[], None]:
         """Returns the native step, bound to this tensor of actions. With no actions, it resets the envs."""
         tensors = self._constant | self._mutable | {"actions": actions}
-        device, num_envs, tick_nanos = actions.device, len(self._actions), self.data.tick_nanos
+        device, num_envs, scalars = actions.device, len(self._actions), self.data.scalars
         if device.type != "cuda":
             arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-            return lambda: _core.step_envs(**arrays, tick_nanos=tick_nanos)
-        sizes = {"rows": len(self.data), "count": num_envs, "slots": _core.STRATEGY_SLOTS, "tick_nanos": tick_nanos}
+            return lambda: _core.step_envs(**arrays, **scalars)
+        sizes = {"rows": len(self.data), "count": num_envs, "slots": _core.STRATEGY_SLOTS, **scalars}
         fields = dict.fromkeys(SIM_BATCH.names or (), 0) | tensors | sizes
         arguments = [device_struct(dtype, fields, device) for dtype in (SIM_BATCH, ENV_BATCH)]
         kernel = load_kernel(device, ENVIRONMENT.variant(**view_macros(tensors["values"])), "step_envs")

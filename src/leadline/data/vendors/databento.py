@@ -299,7 +299,9 @@ def book_updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: Rea
         is_empty = (rows["price"] == MISSING) | (rows["size"] == 0)
         traded = stats.drop_faulty(rows["action"] == _TRADE, {"empty_trade": is_empty})
         sides = _aggressor_sign(rows["side"][traded])
-        trades = Trades(update_of_row(ends)[traded], rows["price"][traded], rows["size"][traded], sides)
+        update = update_of_row(ends)[traded]
+        lead_ns = rows["ts"][ends][update] - rows["ts"][traded]
+        trades = Trades(update, rows["price"][traded], rows["size"][traded], sides, lead_ns)
         maybe_bad = any_in_update(rows["flags"] & F_MAYBE_BAD_BOOK != 0, ends)
         breaks = any_in_update(rows["cleared"] | rows["roll"], ends) | maybe_bad
         book_precedes_trade = reader.schema in ("tbbo", "tcbbo")

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -170,4 +171,4 @@ def replay_updates(
         lost = breaks[trades.event] | (wait_ns > gap_ns)
         stats.drop("trade_without_book", lost)
         stats.count("trades_between_updates", (wait_ns > 0) & ~lost)
-        yield Updates(ts, levels, breaks, trades.where(~lost))
+        yield Updates(ts, levels, breaks, replace(trades, lead_ns=wait_ns).where(~lost))

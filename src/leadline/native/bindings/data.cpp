@@ -101,26 +101,29 @@ nb::object add_books(Builder& builder, In<int64_t, 1> ts, Out<int64_t, 3> levels
   require_shape("levels", levels, {ts.size(), 4, kLevels});
   Levels* books = reinterpret_cast<Levels*>(levels.data());
   require_length(ts.size(), valid, breaks, status, outage_ts);
-  require_shape("trades", trades, {trades.shape(0), 4});
-  TradeQueue::Trades none, printed, assigned;
+  require_shape("trades", trades, {trades.shape(0), 5});
+  TradeQueue::Trades none, printed;
+  std::vector<std::array<int64_t, 5>> assigned;
   {
     nb::gil_scoped_release release;
     for (size_t i = 0, next = 0; i < ts.size(); ++i) {
       for (printed.clear(); next < trades.shape(0) && trades(next, 0) == int64_t(i); ++next) {
-        printed.push_back({ts(i), trades(next, 1), trades(next, 2), trades(next, 3)});
+        printed.push_back({ts(i) - trades(next, 4), trades(next, 1), trades(next, 2), trades(next, 3)});
       }
       if (breaks(i)) builder.mark_break();
       const auto outcome =
           builder.add_book(ts(i), valid(i) ? books + i : nullptr, book_precedes_trade ? none : printed);
       if (book_precedes_trade) builder.waiting.push(ts(i), printed);  // the next book is the first to show them
-      for (const auto& trade : outcome.trades) assigned.push_back({int64_t(i), trade[1], trade[2], trade[3]});
+      for (const auto& trade : outcome.trades) {
+        assigned.push_back({int64_t(i), trade[1], trade[2], trade[3], ts(i) - trade[0]});
+      }
       status(i) = outcome.status;
       outage_ts(i) = outcome.outage_ts;
       // This bounds the queue through a long outage.
       if (i + 1 == ts.size() && outcome.status != kTimeBackwards) builder.expire_trades(ts(i));
     }
   }
-  return nb::ndarray<nb::numpy, int64_t>(assigned.data(), {assigned.size(), 4}).cast(nb::rv_policy::copy);
+  return nb::ndarray<nb::numpy, int64_t>(assigned.data(), {assigned.size(), 5}).cast(nb::rv_policy::copy);
 }
 
 void add_bars(Builder& builder, In<int64_t, 1> ts, In<int64_t, 2> values, In<bool, 1> valid, In<bool, 1> breaks,

@@ -26,13 +26,15 @@ Struct* structs_of(const char* name, const Array& array, Sizes... shape) {
 // Fills in what the simulator and the environment both take: the market, and the accounts' parameters.
 template <typename Number>
 SimBatch new_batch(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_price_nanos, In<int64_t, 1> trade_size,
-                   In<int8_t, 1> trade_side, In<int64_t, 1> outage_ts, In<int64_t, 2> params, int64_t tick_nanos) {
+                   In<int64_t, 1> trade_lead_ns, In<int8_t, 1> trade_side, In<int64_t, 1> outage_ts,
+                   In<int64_t, 2> params, int64_t tick_nanos, int64_t sample_ns) {
   SimBatch batch = {};
   batch.rows = ts.size(), batch.trades = trade_size.size(), batch.count = params.shape(0);
   batch.ts = ts.data(), batch.trade_size = trade_size.data(), batch.tick_nanos = tick_nanos;
   const bool is_bars = values.shape(1) == Bar<Number>::kWidth;
   batch.values = data_of("values", values, batch.rows, is_bars ? Bar<Number>::kWidth : Book<Number>::kWidth);
   batch.trade_price_nanos = data_of("trade_price_nanos", trade_price_nanos, batch.trades);
+  batch.trade_lead_ns = data_of("trade_lead_ns", trade_lead_ns, batch.trades), batch.sample_ns = sample_ns;
   batch.trade_side = data_of("trade_side", trade_side, batch.trades);
   if (outage_ts.size()) batch.outage_ts = data_of("outage_ts", outage_ts, batch.rows);
   batch.params = structs_of<const AccountParams>("params", params, batch.count);
@@ -67,12 +69,13 @@ __attribute__((flatten)) void run_one(const SimBatch batch, int64_t index) {
 
 template <typename Number>
 void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_event, In<int64_t, 1> trade_price_nanos,
-              In<int64_t, 1> trade_size, In<int8_t, 1> trade_side, In<float, 2> moves, In<int64_t, 1> targets,
-              In<int64_t, 1> outage_ts, In<int64_t, 2> order_table, In<int64_t, 2> params, Out<int64_t, 3> accounts,
-              Out<int64_t, 4> orders, Out<int64_t, 4> consumed, Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts,
-              int64_t overlap, bool records_orders, int64_t first_event, int64_t tick_nanos, int64_t next_segment_ts,
-              bool end_is_foreseen, int64_t threads) {
-  SimBatch batch = new_batch(ts, values, trade_price_nanos, trade_size, trade_side, outage_ts, params, tick_nanos);
+              In<int64_t, 1> trade_size, In<int64_t, 1> trade_lead_ns, In<int8_t, 1> trade_side, In<float, 2> moves,
+              In<int64_t, 1> targets, In<int64_t, 1> outage_ts, In<int64_t, 2> order_table, In<int64_t, 2> params,
+              Out<int64_t, 3> accounts, Out<int64_t, 4> orders, Out<int64_t, 4> consumed, Out<int64_t, 3> journal,
+              Out<int64_t, 1> journal_counts, int64_t overlap, bool records_orders, int64_t first_event,
+              int64_t tick_nanos, int64_t sample_ns, int64_t next_segment_ts, bool end_is_foreseen, int64_t threads) {
+  SimBatch batch = new_batch(ts, values, trade_price_nanos, trade_size, trade_lead_ns, trade_side, outage_ts, params,
+                             tick_nanos, sample_ns);
   const int64_t group = accounts.shape(1);
   batch.overlap = overlap, batch.first_event = first_event, batch.next_segment_ts = next_segment_ts;
   batch.end_is_foreseen = end_is_foreseen;
@@ -110,12 +113,14 @@ __attribute__((flatten)) void step_all(const SimBatch batch, const EnvBatch envs
 
 template <typename Number>
 void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_price_nanos, In<int64_t, 1> trade_size,
-               In<int8_t, 1> trade_side, In<int64_t, 1> outage_ts, In<int64_t, 2> params, Out<int64_t, 2> accounts,
-               Out<int64_t, 3> orders, Out<int64_t, 3> consumed, In<int64_t, 1> trade_start,
+               In<int64_t, 1> trade_lead_ns, In<int8_t, 1> trade_side, In<int64_t, 1> outage_ts, In<int64_t, 2> params,
+               Out<int64_t, 2> accounts, Out<int64_t, 3> orders, Out<int64_t, 3> consumed, In<int64_t, 1> trade_start,
                In<int8_t, 1> segment_start, In<float, 2> features, In<float, 1> signs, In<float, 1> volatility,
                In<int64_t, 1> config, Out<int64_t, 2> states, In<int64_t, 2> actions, Out<float, 2> observation,
-               Out<float, 2> last_observation, Out<float, 2> outcome, Out<int64_t, 1> scripted, int64_t tick_nanos) {
-  SimBatch batch = new_batch(ts, values, trade_price_nanos, trade_size, trade_side, outage_ts, params, tick_nanos);
+               Out<float, 2> last_observation, Out<float, 2> outcome, Out<int64_t, 1> scripted, int64_t tick_nanos,
+               int64_t sample_ns) {
+  SimBatch batch = new_batch(ts, values, trade_price_nanos, trade_size, trade_lead_ns, trade_side, outage_ts, params,
+                             tick_nanos, sample_ns);
   batch.slots = kStrategySlots;
   batch.accounts = structs_of<Account>("accounts", accounts, batch.count);
   batch.orders = structs_of<Order>("orders", orders, batch.count, batch.slots);
@@ -154,15 +159,16 @@ void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_pri
 template <typename Number>
 void bind_for(nb::module_& module) {
   module.def("simulate", &simulate<Number>, "ts"_a, "values"_a.noconvert(), "trade_event"_a, "trade_price_nanos"_a,
-             "trade_size"_a, "trade_side"_a, "moves"_a, "targets"_a, "outage_ts"_a, "order_table"_a, "params"_a,
-             "accounts"_a.noconvert(), "orders"_a.noconvert(), "consumed"_a.noconvert(), "journal"_a.noconvert(),
-             "journal_counts"_a.noconvert(), "overlap"_a, "records_orders"_a, "first_event"_a, "tick_nanos"_a,
-             "next_segment_ts"_a, "end_is_foreseen"_a, "threads"_a);
+             "trade_size"_a, "trade_lead_ns"_a, "trade_side"_a, "moves"_a, "targets"_a, "outage_ts"_a, "order_table"_a,
+             "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(), "consumed"_a.noconvert(),
+             "journal"_a.noconvert(), "journal_counts"_a.noconvert(), "overlap"_a, "records_orders"_a, "first_event"_a,
+             "tick_nanos"_a, "sample_ns"_a, "next_segment_ts"_a, "end_is_foreseen"_a, "threads"_a);
   module.def("step_envs", &step_envs<Number>, "ts"_a, "values"_a.noconvert(), "trade_price_nanos"_a, "trade_size"_a,
-             "trade_side"_a, "outage_ts"_a, "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(),
-             "consumed"_a.noconvert(), "trade_start"_a, "segment_start"_a, "features"_a, "signs"_a, "volatility"_a,
-             "config"_a, "states"_a.noconvert(), "actions"_a, "observation"_a.noconvert(),
-             "last_observation"_a.noconvert(), "outcome"_a.noconvert(), "scripted"_a.noconvert(), "tick_nanos"_a);
+             "trade_lead_ns"_a, "trade_side"_a, "outage_ts"_a, "params"_a, "accounts"_a.noconvert(),
+             "orders"_a.noconvert(), "consumed"_a.noconvert(), "trade_start"_a, "segment_start"_a, "features"_a,
+             "signs"_a, "volatility"_a, "config"_a, "states"_a.noconvert(), "actions"_a, "observation"_a.noconvert(),
+             "last_observation"_a.noconvert(), "outcome"_a.noconvert(), "scripted"_a.noconvert(), "tick_nanos"_a,
+             "sample_ns"_a);
 }
 
 }  // namespace

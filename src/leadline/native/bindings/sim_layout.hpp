@@ -81,11 +81,11 @@ LEADLINE_FIELDS(Account, F(in_segment), F(overflowed), F(last_ts), F(last_mid), 
 LEADLINE_FIELDS(TableOrder, F(ts), F(side), F(lots), F(type), F(price), F(cancel_ts))
 LEADLINE_FIELDS(JournalRow, F(ts), F(kind), F(order), F(side), F(lots), F(price), F(subtype), F(reason), F(mid),
                 F(event))
-LEADLINE_FIELDS(SimBatch, F(ts), F(values), F(trade_event), F(trade_price_nanos), F(trade_size), F(trade_side),
-                F(moves), F(targets), F(outage_ts), F(order_table), F(params), F(accounts), F(orders), F(consumed),
-                F(journal), F(journal_counts), F(overlap), F(rows), F(trades), F(columns), F(table_rows), F(count),
-                F(members), F(slots), F(journal_capacity), F(records_orders), F(first_event), F(tick_nanos),
-                F(next_segment_ts), F(end_is_foreseen))
+LEADLINE_FIELDS(SimBatch, F(ts), F(values), F(trade_event), F(trade_price_nanos), F(trade_size), F(trade_lead_ns),
+                F(trade_side), F(moves), F(targets), F(outage_ts), F(order_table), F(params), F(accounts), F(orders),
+                F(consumed), F(journal), F(journal_counts), F(overlap), F(rows), F(trades), F(columns), F(table_rows),
+                F(count), F(members), F(slots), F(journal_capacity), F(records_orders), F(first_event), F(tick_nanos),
+                F(sample_ns), F(next_segment_ts), F(end_is_foreseen))
 LEADLINE_FIELDS(EnvState, F(row), F(start), F(stop), F(script), F(mirrored), F(episodes), F(decisions), F(held), F(cap),
                 F(finished), F(profit), F(peak), F(value_at_risk), F(unit))
 LEADLINE_FIELDS(EnvConfig, F(width), F(episode), F(restarts), F(seed), F(mirrors), F(drawdown), F(inventory), F(tail))

@@ -69,7 +69,7 @@ void trigger_stop(StrategyContext& ctx, int64_t now, const Bar<Number>& bar) {
 
 // The bar is taken to go against the position first, so a stop comes before a target.
 template <typename Number>
-void match_event(StrategyContext& ctx, int64_t now, const Bar<Number>& bar, const Trades&) {
+void match_event(StrategyContext& ctx, int64_t now, const Bar<Number>& bar) {
   process_reports(ctx, now, bar.open());
   int64_t side = sign(ctx.account.local.position);
   if (!side) side = sign(2 * bar.open() - bar.low() - bar.high());  // the longer way from the open

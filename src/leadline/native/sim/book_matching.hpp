@@ -71,10 +71,18 @@ void arrive(StrategyContext& ctx, Order& order, const Book<Number>& book) {
   if (order.status == kResting) join_queue(order, book.displayed_at(order.side, order.price));
 }
 
-// While the feed shows no usable book, an order waits for the next one.
-inline void wait_for_book(StrategyContext& ctx, Order& order, int64_t next_ts) {
+template <typename Number>
+bool would_take(const Order& order, const Book<Number>& book) {
+  return order.type == kMarket ||
+         (order.type != kPostOnly && order.side * (order.price - book.price(-order.side, 0)) >= 0);
+}
+
+inline void count_wait(StrategyContext& ctx, Order& order) {
   ctx.account.counts.waited_for_book += order.displayed != kBeyondDepth;
   order.displayed = kBeyondDepth;  // so that it is counted once
+}
+
+inline void wait_for_book(StrategyContext& ctx, Order& order, int64_t next_ts) {
   if (order.cancel_ts < next_ts) return end_order(ctx, order, order.cancel_ts);
   order.arrival_ts = next_ts;
 }
@@ -106,17 +114,13 @@ inline int64_t aggressor_of(const Trades& trades, int64_t i, int64_t last_mid) {
   return sign(2 * double(above) - double((last_mid - 2 * half) * trades.tick_nanos));
 }
 
-// Matches resting orders against an event's trades, and then against its book.
+// Matches resting orders against an event's book.
 template <typename Number>
-void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book, const Trades& trades) {
+void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book) {
   Account& account = ctx.account;
   if (account.consumed_levels) restore_liquidity(ctx, book);
   if (!account.working) return;
   const int64_t best_bid = book.price(+1, 0), best_ask = book.price(-1, 0);
-  for (int64_t i = trades.begin; i < trades.end; ++i) {
-    match_trade(ctx, now, aggressor_of(trades, i, account.last_mid), trades.price_nanos[i], trades.size[i],
-                trades.tick_nanos);
-  }
   for (int i = 0; i < int(account.working); ++i) {
     Order& order = ctx.orders[i];
     const int side = int(order.side);

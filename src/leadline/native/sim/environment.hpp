@@ -62,7 +62,8 @@ struct EnvStepper {
   double scale() const { return env.unit * double(envs.volatility[env.row]); }
   Trades trades() const {
     const int64_t* start = envs.trade_start + env.row;
-    return {batch.trade_price_nanos, batch.trade_size, batch.trade_side, start[0], start[1], batch.tick_nanos};
+    return {batch.trade_price_nanos, batch.trade_size, batch.trade_lead_ns, batch.trade_side, start[0], start[1],
+            batch.tick_nanos};
   }
 
   void enter_event() {

@@ -53,7 +53,7 @@ struct Bar {
 };
 
 struct Trades {
-  const int64_t *price_nanos, *size;
+  const int64_t *price_nanos, *size, *lead_ns;
   const int8_t* side;
   int64_t begin, end, tick_nanos;
 };
@@ -62,7 +62,7 @@ struct Trades {
 struct SimBatch {
   const int64_t* ts;
   const void* values;
-  const int64_t *trade_event, *trade_price_nanos, *trade_size;
+  const int64_t *trade_event, *trade_price_nanos, *trade_size, *trade_lead_ns;
   const int8_t* trade_side;
   const float* moves;                  // [rows, columns]: expected moves, in ticks
   const int64_t *targets, *outage_ts;  // [rows], or null
@@ -78,6 +78,7 @@ struct SimBatch {
   int64_t overlap, rows, trades, columns, table_rows, count, members, slots, journal_capacity, records_orders;
   int64_t first_event;  // the index of row 0 in the market
   int64_t tick_nanos;
+  int64_t sample_ns;        // as in `Market`
   int64_t next_segment_ts;  // or -1 if the segment goes on
   int64_t end_is_foreseen;  // if the segment ends here
 };

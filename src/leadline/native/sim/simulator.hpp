@@ -1,7 +1,7 @@
 // The rules of trading, for the CPU and the GPU alike. docs/simulator.md states them.
 //
-// At each event: messages that arrived before it meet the last book, resting orders meet the event, the execution
-// reports that are due reach the strategy, the risk rules apply, and then the strategy decides.
+// At each event: messages and trades that came before it take their turns on the last book, resting orders meet the
+// new one, the execution reports that are due reach the strategy, the risk rules apply, and the strategy decides.
 #pragma once
 
 #include "agent_actions.hpp"
@@ -14,10 +14,15 @@ namespace leadline::sim {
 constexpr int64_t kStrategySlots = 5;           // two quotes a side, and an exit
 constexpr int64_t kLastBookNs = 1'000'000'000;  // how long a foreseen end's last book still serves a table's orders
 
+// When the last book stopped showing what an order could get, if it did. Such an order waits for the next book.
+struct StaleBook {
+  int64_t outage_ts, taker_ts, next_book_ts;  // the second is for orders that would take, on a sampled book
+};
+
 // Delivers the orders and cancels that reach the exchange before `now`.
 // `view` is the book that stood until then, or the bar that has just closed.
 template <typename View>
-void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, int64_t outage_ts) {
+void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, StaleBook stale) {
   Account& account = ctx.account;
   const int64_t before_ts = View::kIsBar ? account.last_ts + 1 : now;
   for (bool more = true; more;) {  // a table's orders go one by one, so that few are ever in flight
@@ -34,13 +39,32 @@ void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_t now, 
     deliver_messages(ctx, more ? next->ts + ctx.params.latency_ns + 1 : before_ts, [&](Order& order) {
       if constexpr (View::kIsBar) {
         arrive(ctx, order, now, view);
-      } else if (order.arrival_ts >= outage_ts) {
-        wait_for_book(ctx, order, now);
+      } else if (order.arrival_ts >= stale.outage_ts) {
+        count_wait(ctx, order), wait_for_book(ctx, order, stale.next_book_ts);
+      } else if (order.arrival_ts >= stale.taker_ts && would_take(order, view)) {
+        wait_for_book(ctx, order, stale.next_book_ts);
       } else {
         arrive(ctx, order, view);
       }
     });
     if (more) process_reports(ctx, now, View::kIsBar ? view.mid() : account.last_mid);
+  }
+}
+
+// Takes the messages and the trades since the last book in the order of their times.
+template <typename View>
+void process_arrivals_and_trades(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& last,
+                                 const Trades& trades, int64_t outage_ts) {
+  const Account& account = ctx.account;
+  // Had a sample been due sooner, it would have shown the last book again.
+  const int64_t taker_ts = batch.sample_ns ? max(account.last_ts + 1, now - batch.sample_ns) : kNever;
+  for (int64_t i = trades.begin;; ++i) {
+    const int64_t ts = i < trades.end ? max(now - trades.lead_ns[i], account.last_ts) : now;
+    process_arrivals(ctx, batch, ts, last, {outage_ts, taker_ts, now});
+    if (i >= trades.end) return;
+    if (!account.working) continue;
+    const int64_t aggressor = aggressor_of(trades, i, account.last_mid);
+    match_trade(ctx, ts, aggressor, trades.price_nanos[i], trades.size[i], trades.tick_nanos);
   }
 }
 
@@ -61,7 +85,7 @@ void close_segment(StrategyContext& ctx, const SimBatch& batch, const View& last
   const int64_t now = account.last_ts;
   if constexpr (!View::kIsBar) {
     const int64_t until_ts = batch.table_rows ? min(batch.next_segment_ts, now + kLastBookNs + 1) : now + 1;
-    if (is_foreseen) process_arrivals(ctx, batch, until_ts, last, kNever);
+    if (is_foreseen) process_arrivals(ctx, batch, until_ts, last, {kNever, kNever, kNever});
   }
   for (int i = 0; i < int(account.working); ++i) {
     if (ctx.orders[i].status != kEnded) cancel_order(ctx, ctx.orders[i], now);
@@ -95,8 +119,12 @@ int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_t now, 
   const int64_t mid = view.mid();
   if constexpr (View::kIsBar) ctx.bar_lots = fillable_lots(ctx.params, view);
   if (ctx.account.in_segment) {
-    process_arrivals(ctx, batch, now, View::kIsBar ? view : View{view.row - View::kWidth}, input.outage_ts);
-    match_event(ctx, now, view, trades);
+    if constexpr (View::kIsBar) {
+      process_arrivals(ctx, batch, now, view, {});
+    } else {
+      process_arrivals_and_trades(ctx, batch, now, View{view.row - View::kWidth}, trades, input.outage_ts);
+    }
+    match_event(ctx, now, view);
     process_reports(ctx, now, mid);
   } else if constexpr (View::kIsBar) {
     open_segment(ctx, batch, now, mid, view.open());
@@ -147,7 +175,8 @@ void run_account(const SimBatch& batch, int64_t index, const AccountParams& para
   };
   const auto view_at = [&](int64_t row) { return View{static_cast<const Number*>(batch.values) + row * View::kWidth}; };
 
-  Trades trades = {batch.trade_price_nanos, batch.trade_size, batch.trade_side, 0, 0, batch.tick_nanos};
+  Trades trades = {batch.trade_price_nanos, batch.trade_size, batch.trade_lead_ns, batch.trade_side, 0, 0,
+                   batch.tick_nanos};
   const auto event_of = [&](int64_t trade) { return trade < batch.trades ? batch.trade_event[trade] : kNever; };
   int64_t next_trade_event = event_of(0);
   for (int row = int(batch.overlap); row < int(batch.rows); ++row) {

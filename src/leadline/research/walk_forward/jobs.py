@@ -85,7 +85,7 @@ class FoldJob:
     @property
     def key(self) -> str:
         """Names the job's result in the cache, so the same job must keep the same key in every release."""
-        ignored = *READ_PREFIXES, "tune.", "tuned.passages"
+        ignored = *READ_PREFIXES, "tune.", "tuned.passages", "risk.enabled"  # the rules' values say what that does
         settings = {name: value for name, value in self.experiment.settings.items() if not name.startswith(ignored)}
         if not settings["costs.volume_share"]:  # as before there was such a setting
             del settings["costs.volume_share"]

@@ -38,6 +38,7 @@ class Chunk:
     trade_event: NDArray[np.int64]
     trade_price_nanos: NDArray[np.int64]
     trade_size: NDArray[np.int64]
+    trade_lead_ns: NDArray[np.int64]
     trade_side: NDArray[np.int8]
     moves: Array
     targets: NDArray[np.int64]
@@ -45,6 +46,7 @@ class Chunk:
     overlap: int  # 1 if row 0 repeats the previous chunk's last event
     first_event: int  # the index of row 0 in the market
     tick_nanos: int
+    sample_ns: int
     next_segment_ts: int
     end_is_foreseen: bool
 
@@ -90,7 +92,7 @@ class SimOptions:
     order_table: Records = field(default_factory=lambda: np.zeros(0, structs.TABLE_ORDER))  # a table of orders to send
     journal: bool = False  # record the fills
     records_orders: bool = False  # record orders and cancels too
-    orders_may_wait: bool = False  # the market has outages, during which any number of orders may wait for a book
+    orders_may_wait: bool = False  # between samples and in outages, any number of orders may wait for a book
 
     @property
     def slots(self) -> int:
@@ -150,6 +152,7 @@ class ReplayInputs:
                         trades.price_nanos[prints], trades.side[prints], widens_locked=market.instrument.widens_locked
                     ),
                     trade_size=trades.size[prints],
+                    trade_lead_ns=trades.lead_ns[prints],
                     trade_side=trades.side[prints],
                     moves=np.zeros((count, 0), np.float32) if moves is None else moves,
                     targets=self.targets[rows],
@@ -157,6 +160,7 @@ class ReplayInputs:
                     overlap=overlap,
                     first_event=rows.start,
                     tick_nanos=market.instrument.tick_nanos,
+                    sample_ns=market.sample_ns,
                     next_segment_ts=next_ts if stop == segment.stop else -1,
                     end_is_foreseen=is_foreseen,
                 )
@@ -248,7 +252,7 @@ def replay(
     engine: Engine, inputs: ReplayInputs, segments: Sequence[range], params: Records, options: SimOptions
 ) -> ReplayResult:
     """Runs an account for each row of `params` over the segments."""
-    options = replace(options, orders_may_wait=bool(len(inputs.outages.ts)))
+    options = replace(options, orders_may_wait=bool(len(inputs.outages.ts) or inputs.market.sample_ns))
     events = sum(map(len, segments))
     quiet = events * len(params) * (1 + options.members) < _QUIET_WORK * (1 if isinstance(engine, CpuEngine) else 1000)
     with progress("Simulating", max(events, 1), quiet=quiet) as show:

@@ -1,0 +1,58 @@
+"""What a market's times show: whether its book is only sampled, and which of its breaks could be foreseen."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from leadline.data.clock import Hours
+from leadline.data.config import DataConfig
+from leadline.data.market import DAY_NS, NANO, Ints
+from leadline.data.vendors.reader import Reader
+
+_SOON_NS = np.arange(30, 301, 30) * NANO  # a book that stops longer before the hours do was halted
+_MIN_STEPS, _MAX_STEPS = 10, 1 << 16
+_EVERY_CHANGE = r"mbo|c?mbp-\d+|LOBSTER|hftbacktest L3"  # the schemas that leave none out
+
+
+class Timeline(NamedTuple):
+    ts: Ints
+    segment_starts: Ints
+    trade_event: Ints
+
+
+class Timing(NamedTuple):
+    """The fields of `Market` with these names."""
+
+    sample_ns: int
+    planned_breaks: list[int]
+
+
+def timing_of(timeline: Timeline, reader: Reader, roll_ts: list[int], config: DataConfig) -> Timing:
+    may_be_sampled = reader.kind == "book" and not re.fullmatch(_EVERY_CHANGE, reader.schema)
+    return Timing(_sample_ns(timeline, reader) if may_be_sampled else 0, _planned_breaks(timeline, roll_ts, config))
+
+
+def _sample_ns(timeline: Timeline, reader: Reader) -> int:
+    """Events come in bursts. Samples come no sooner than their interval after each other, or else only at trades."""
+    if interval := re.fullmatch(r"c?bbo-1([sm])", reader.schema):
+        return {"s": 1, "m": 60}[interval[1]] * NANO * 3 // 2
+    if reader.schema in ("tbbo", "tcbbo"):
+        return DAY_NS
+    rows = np.arange(1, len(timeline.ts), len(timeline.ts) // _MAX_STEPS + 1)
+    steps = timeline.ts[rows] - timeline.ts[rows - 1]
+    if len(steps := steps[steps > 0]) >= _MIN_STEPS and (low := np.quantile(steps, [0.05, 0.25]))[0] >= low[1] / 2:
+        usual = np.median(steps[steps <= 1.5 * low[1]])
+        return int(np.clip(np.quantile(steps, 0.95), 1.5 * usual, 4 * usual))  # some samples come late
+    traded = np.count_nonzero(np.diff(timeline.trade_event, prepend=-1))
+    return DAY_NS if traded >= max(0.9 * len(timeline.ts), _MIN_STEPS) else 0
+
+
+def _planned_breaks(timeline: Timeline, roll_ts: list[int], config: DataConfig) -> list[int]:
+    before_ts, after_ts = timeline.ts[timeline.segment_starts[1:] - 1], timeline.ts[timeline.segment_starts[1:]]
+    # A bar's event comes at its close, and its roll at its stamp, which may be the close of the bar before.
+    is_planned = np.searchsorted(roll_ts, before_ts) < np.searchsorted(roll_ts, after_ts, "right")
+    if config.hours:
+        soon_ts = np.minimum(before_ts[:, None] + _SOON_NS, after_ts[:, None] - 1)
+        is_planned |= ~Hours.parse(config.hours).contain(soon_ts.ravel()).reshape(soon_ts.shape).all(axis=1)
+    return list(after_ts[is_planned].tolist())
