@@ -90,7 +90,7 @@ def test_files_feeds_and_paper_accounts_make_the_same_events(batch_size):
     assert events == from_paper and paper_statuses == feed_statuses
 
     ts, starts, books, trades, outages = zip(*events, strict=True)
-    traded = np.array([totals(*np.reshape(rows, (-1, 3)).T[1:]) for rows in trades], float)
+    traded = np.array([totals(*np.reshape(rows, (-1, 4)).T[1:3]) for rows in trades], float)
     expected = np.empty_like(features)
     _core.BookFeatures(1).run(np.array(ts), np.reshape(books, (-1, 4, LEVELS)), traded, np.array(starts), expected)
     np.testing.assert_array_equal(features, expected)

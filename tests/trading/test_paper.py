@@ -100,7 +100,7 @@ def maker():
 )
 def test_unusable_book_is_passed_over_and_its_trades_wait_for_the_next(maker, book, status):
     assert maker.step(at(5), *book, [(100, 6, "sell")]) == ([], []) and maker.status == status
-    assert [(fill.ts, fill.price, fill.fee) for fill in maker.step(at(6), *BOOK).fills] == [(at(6), 100, -0.01)]
+    assert [(fill.ts, fill.price, fill.fee) for fill in maker.step(at(6), *BOOK).fills] == [(at(5), 100, -0.01)]
 
 
 def test_mistakes_and_old_updates_change_nothing(maker):
