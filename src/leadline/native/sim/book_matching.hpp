@@ -12,11 +12,11 @@ void restore_liquidity(StrategyContext& ctx, const Book<Number>& book) {
   Account& account = ctx.account;
   int64_t kept = 0;
   for (int i = 0; i < int(account.consumed_levels); ++i) {
-    ConsumedLiquidity consumed = ctx.consumed[i];
-    const int64_t displayed = book.displayed_at(consumed.side, consumed.price);
+    ConsumedLiquidity& consumed = ctx.consumed[i];
+    const int64_t displayed = book.displayed_far_from_touch(consumed.side, consumed.price);
     consumed.beyond_depth = displayed == kBeyondDepth;
     if (!consumed.beyond_depth) consumed.displayed = displayed, consumed.lots = min(consumed.lots, displayed);
-    if (consumed.lots) ctx.consumed[kept++] = consumed;
+    if (consumed.lots && kept++ != i) ctx.consumed[kept - 1] = consumed;
   }
   account.consumed_levels = kept;
 }

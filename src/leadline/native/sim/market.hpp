@@ -30,6 +30,15 @@ struct Book {
     }
     return kBeyondDepth;
   }
+
+  // The same, but quicker for a deep level: in most books it lies as many levels from the touch as ticks.
+  int64_t displayed_far_from_touch(int64_t side, int64_t wanted) const {
+    const int level = int(min<int64_t>(max<int64_t>(side * (price(side, 0) - wanted), 0), kDepth - 1));
+    const int64_t found = price(side, level), found_size = size(side, level);
+    if (found_size && found == wanted) return found_size;
+    if (found_size && level == kDepth - 1 && side * (found - wanted) > 0) return kBeyondDepth;
+    return displayed_at(side, wanted);
+  }
 };
 
 // A bar's prices are returned in half ticks.

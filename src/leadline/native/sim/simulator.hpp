@@ -56,6 +56,7 @@ template <typename View>
 void process_arrivals_and_trades(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& last,
                                  const Trades& trades, int64_t outage_ts) {
   const Account& account = ctx.account;
+  if (trades.begin == trades.end && account.next_message_ts >= now && !batch.table_rows) return;  // as most often
   // Had a sample been due sooner, it would have shown the last book again.
   const int64_t taker_ts = batch.sample_ns ? max(account.last_ts + 1, now - batch.sample_ns) : kNever;
   for (int64_t i = trades.begin;; ++i) {
