@@ -217,3 +217,9 @@ def test_late_label_on_snapshots_starts_at_the_next_one():
     market = bids_market([100, 105, 105, 105], step_ms=3000)
     labels = [Labeller(replace(market, sample_ns=ns)).labels(range(1), [1, "4s"], 10**6) for ns in (0, 4 * NANO)]
     assert np.concatenate(labels).tolist() == [[1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("symbol", ["SYM2", "KLBN3", "ES"])
+def test_share_that_looks_like_a_future_has_the_multiplier_one(symbol):
+    market = leadline.read(quotes(range(4), [100, 101, 102, 103], symbol=symbol))
+    assert backtest(market, positions=[1] * 4, taker_fee=0.25).metrics["net_pnl"] == 1.5

@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+
 from leadline.data.futures import root_of
 
 # In dollars. Grains and livestock are quoted in cents, and Treasuries in percent of par.
@@ -39,11 +41,21 @@ _VENUES = r"|1|x?(cme|cbo?t|nym|cec)|glbx|globex|nymex|comex"  # 1 is Databento'
 UNITS_OF_UNCLEAR_SCALE = "BU", "LBS", "USD"
 
 
-def future_root(symbol: str) -> str | None:
+def _root(symbol: str) -> str | None:
     """Returns ES for ESH4, ES.c.0 or ES 03-24. A bare ES may be a share."""
     match = re.fullmatch(r"([A-Z0-9]{1,5})(\.[cnv]\.\d+| \d\d-\d\d)", symbol)
     return match[1] if match else root_of(symbol)
 
 
 def cme_multiplier(symbol: str, publisher: str) -> float | None:
-    return _MULTIPLIERS.get(future_root(symbol) or "") if re.fullmatch(_VENUES, publisher) else None
+    return _MULTIPLIERS.get(_root(symbol) or "") if re.fullmatch(_VENUES, publisher) else None
+
+
+def looks_like_future(symbol: str, ts: int) -> bool:
+    """Returns whether a symbol names a contract that could be trading at this time. KLBN3 and SYM2 are shares."""
+    if not (root := root_of(symbol)):
+        return _root(symbol) is not None
+    month, year = "FGHJKMNQUVXZ".index(symbol[len(root)]), symbol[len(root) + 1 :]
+    now = int(np.datetime64(ts, "ns").astype("datetime64[M]").astype(np.int64)) + 12 * 1970
+    months_ahead = (12 * int(year) + month - now + 1) % (12 * 10 ** len(year))
+    return bool(months_ahead <= (14 if len(year) == 1 else 120))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from leadline.data.cme import UNITS_OF_UNCLEAR_SCALE, cme_multiplier, future_root
+from leadline.data.cme import UNITS_OF_UNCLEAR_SCALE, cme_multiplier, looks_like_future
 from leadline.data.config import DataConfig
 from leadline.data.events import ReadStats
 from leadline.data.futures import contract_of, front_months, is_spread, root_of
@@ -363,4 +363,6 @@ def _multiplier(
         return defined[0], FROM_DEFINITION
     if listed:
         return listed, FROM_CME
-    return 1.0, UNKNOWN_MULTIPLIER if selection.publisher == "1" or any(map(future_root, symbols)) else DEFAULT
+    first_ts = total_coverage(*selection.books.values()).first_ts
+    is_future = selection.publisher == "1" or any(looks_like_future(symbol, first_ts) for symbol in symbols)
+    return 1.0, UNKNOWN_MULTIPLIER if is_future else DEFAULT

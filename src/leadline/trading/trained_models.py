@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
-from leadline.data.cme import cme_multiplier, future_root
+from leadline.data.cme import cme_multiplier, looks_like_future
 from leadline.data.config import SplitConfig, with_latest_tuning
 from leadline.data.market import (
     BOOK_GAP_NS,
@@ -92,7 +92,7 @@ def live_contract_of(
         require_linear(symbol, run.venue)
     from_data = data.multiplier or (cme_multiplier(symbol, run.publisher) if run else None)
     multiplier, notices = _choose_multiplier(config, models, symbol, from_data)
-    if notices and future_root(symbol):
+    if notices and run and looks_like_future(symbol, run.first_ts):
         _require_no_money(config, symbol)
     contract = Contract(kinds.pop() if kinds else "book", tick_nanos, lot_nanos, multiplier, spread_ticks)
     return contract, [] if symbol == SYNTHETIC_SYMBOL else notices
