@@ -10,14 +10,15 @@ from leadline.data.market import LEVELS
 
 
 def records(market):
-    """Each event's trades, then its changed levels, removals first. A level that only leaves view is left alone."""
+    """Each event's trades at their own times, then its changed levels. One that only leaves view is left alone."""
     trades, rows, books = market.trades, [], {1: {}, -1: {}}
     starts = np.searchsorted(trades.event, np.arange(len(market) + 1)).tolist()
-    prints = list(
-        zip(trades.side.tolist(), trades.price_nanos / market.instrument.tick_nanos, trades.size, strict=True)
-    )
+    prices = trades.price_nanos / market.instrument.tick_nanos
+    prints = list(zip(trades.lead_ns.tolist(), trades.side.tolist(), prices, trades.size, strict=True))
     for event, ts in enumerate(market.ts.tolist()):
-        rows += [(ts, True, *trade) for trade in prints[starts[event] : starts[event + 1]] if trade[0]]
+        rows += [
+            (ts - lead_ns, True, *trade) for lead_ns, *trade in prints[starts[event] : starts[event + 1]] if trade[0]
+        ]
         values, changes = market.values[event].tolist(), []
         for side, prices, sizes in (1, *values[:2]), (-1, *values[2:]):
             displayed, held = {price: size for price, size in zip(prices, sizes, strict=True) if size}, books[side]
