@@ -83,7 +83,8 @@ def _metadata_keys(path: Path) -> set[bytes]:
 def _is_table(path: Path, head: bytes) -> bool:
     import pyarrow.parquet
 
-    metadata, names = _metadata_keys(path), " ".join(pyarrow.parquet.read_schema(path).names)
+    schema = pyarrow.parquet.read_schema(path)
+    metadata, names = set(schema.metadata or ()), " ".join(schema.names)
     # Users write logs of their own too, and only Leadline's have its metadata.
     expected = {b"leadline"} if "urgency" in names else {b"symbol", b"synthetic"} if "p_up" in names else set()
     return metadata == expected and bool(_TABLES.fullmatch(names))

@@ -147,11 +147,12 @@ class BacktestConfig(ReadConfig):
 
     def stated(self) -> Settings:
         """Returns the settings that differ from their defaults, and the fees and risk rules that were given at all."""
-        defaults, none_given = as_mapping(BacktestConfig()), BacktestConfig().not_given
+        default = BacktestConfig()
+        default_values, optional, not_given = as_mapping(default), default.not_given, self.not_given
         return {
             name: value
             for name, value in as_mapping(self).items()
-            if (name not in self.not_given if name in none_given else value != defaults[name])
+            if (name not in not_given if name in optional else value != default_values[name])
         }
 
 

@@ -55,10 +55,6 @@ def about_forecasts(account: AccountBacktest, result: AccountResult, seen_events
 
 
 def about_data(market: Market) -> list[str]:
-    return _about_quotes(market) + _about_timing(market)
-
-
-def _about_quotes(market: Market) -> list[str]:
     notices = []
     if not market.instrument.has_sizes:
         notices.append(
@@ -70,15 +66,12 @@ def _about_quotes(market: Market) -> list[str]:
             f"{widened:,} books that rounding had locked were traded at a spread of two ticks, which is more than the "
             "true one. A trade filled a resting order only if it went past its price."
         )
+    if market.sample_ns:
+        notices.append(
+            "This data only samples the book, so an order that took got the prices of the next sample, and not the "
+            "last."
+        )
     return notices
-
-
-def _about_timing(market: Market) -> list[str]:
-    if not market.sample_ns:
-        return []
-    return [
-        "This data only samples the book, so an order that took got the prices of the next sample, and not the last."
-    ]
 
 
 def about_costs(account: AccountBacktest, result: AccountResult, swept: list[str]) -> list[str]:

@@ -131,7 +131,9 @@ def _read_positions(source: Any, market: Market, contract: Contract, config: Dat
 
 
 def _is_bar_open(ts: Ints, market: Market) -> Mask:
-    return np.isin(ts, market.ts - market.bar_shift_ns) & bool(market.bar_shift_ns)
+    if not market.bar_shift_ns:
+        return np.zeros(len(ts), bool)
+    return np.isin(ts, market.ts - market.bar_shift_ns)
 
 
 def _carry_bar_opens(ts: Ints, market: Market) -> Mask:
@@ -139,7 +141,10 @@ def _carry_bar_opens(ts: Ints, market: Market) -> Mask:
 
     One bar's open is another's close. Only a close before a gap shows that a table's times are closes.
     """
-    at_open, at_close = _is_bar_open(ts, market), np.isin(ts, market.ts)
+    at_open = _is_bar_open(ts, market)
+    if not at_open.any():
+        return at_open
+    at_close = np.isin(ts, market.ts)
     only_close = at_close & ~at_open & (ts < market.ts[-1])  # the data may have been cut shorter than the table
     return at_open & (not only_close.any() or bool((at_open & ~at_close).any()))
 
