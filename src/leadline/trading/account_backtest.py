@@ -13,7 +13,6 @@ from leadline.trading.config import FEES, NO_RISK, BacktestConfig, StrategyConfi
 from leadline.trading.contract import MAX_LOTS, Contract, Float64Array
 from leadline.trading.metrics import (
     EquityCurve,
-    break_even,
     compute_equity_curve,
     markout_metrics,
     return_metrics,
@@ -22,6 +21,7 @@ from leadline.trading.metrics import (
 from leadline.trading.simulator import structs
 from leadline.trading.simulator.replay import Engine, ReplayInputs
 from leadline.trading.strategy import Simulation
+from leadline.trading.verdict import break_even
 
 _LATENCIES_NS = 0, 10**5, 10**6, 10**7, 10**8, 10**9
 _FEE_FACTORS = 0, 0.5, 1, 1.5, 2, 3

@@ -30,11 +30,11 @@ from leadline.trading import notices, trained_models
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
 from leadline.trading.builtin_strategies import choose_strategy
 from leadline.trading.config import BacktestConfig, risk_rules, unused_settings
-from leadline.trading.metrics import verdict_of
 from leadline.trading.simulator.replay import CpuEngine, Engine, split_into_segments
 from leadline.trading.strategy import Strategy, StrategySetup
 from leadline.trading.sweep import SweepAxes, SweepGrid, SweepResult, SweepSpec, parse_axes
 from leadline.trading.trained_models import Periods, TradingAgent, TrainedModel, choose_periods, contract_of
+from leadline.trading.verdict import verdict_of
 
 _MIN_GPU_ACCOUNTS = 512
 

@@ -1,27 +1,22 @@
-"""One account's equity curve, metrics and verdict, from its fills. docs/backtest.md defines them."""
+"""One account's equity curve and metrics, from its fills. docs/backtest.md defines them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from leadline.data.market import DAY_NS, Ints, Market, Mask
-from leadline.report.formatting import money
-from leadline.runs.schemas import BreakEven, MarkoutMetrics, ReturnMetrics, TradeMetrics, TradingMetrics
+from leadline.runs.schemas import MarkoutMetrics, ReturnMetrics, TradeMetrics
 from leadline.runs.settings import duration_ns
 from leadline.trading.contract import Contract, Float64Array
 from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records, fill_fees
+from leadline.trading.verdict import total_interval
 
-NO_COSTS = "costs not given"
-MIN_ROUND_TRIPS = 30  # for a profit to count as more than luck
 _MIN_DAYS = 20  # with a sample, to annualise
 _YEAR_NS = 365.25 * DAY_NS
-_BLOCKS, _MIN_SAMPLES = 30, 10  # for the interval of the net P&L
 _MARKOUTS = {"book": ("100ms", "1s", "10s", "1min"), "bars": ("1 bar", "5 bars", "20 bars")}
 _ADVERSE_AT = {"book": "1s", "bars": "1 bar"}
-_SUBJECTS = {"orders": "The order file", "positions": "The position table", "agent": "The agent"}
 _CHUNK_EVENTS = 1 << 18
 _CHART_POINTS = 2000
 
@@ -103,17 +98,8 @@ def return_metrics(curve: EquityCurve, equity: float, first_ts: int) -> ReturnMe
         "max_drawdown_share": curve.max_drawdown_share,
         "calmar": float(100 * np.sign(net) if calmar is None else np.clip(calmar, -100, 100)),
         "cvar": float(np.sort(changes)[: -(-count // 20)].mean()),
-        "net_pnl_interval": _total_interval(changes),
+        "net_pnl_interval": total_interval(changes),
     }
-
-
-def _total_interval(changes: Float64Array) -> list[float] | None:
-    """Returns a 95% interval for the total. It sums blocks of time, since neighbouring samples are correlated."""
-    if len(changes) < _MIN_SAMPLES:
-        return None
-    sums = np.array([block.sum() for block in np.array_split(changes, min(len(changes), _BLOCKS))])
-    half_width = special.stdtrit(len(sums) - 1, 0.975) * sums.std(ddof=1) * np.sqrt(len(sums))
-    return [float(sums.sum() - half_width), float(sums.sum() + half_width)]
 
 
 def round_trip_profits(fills: Records, fees: Float64Array) -> Float64Array:
@@ -177,51 +163,6 @@ def _later_events(market: Market, fills: Records, last: Ints, lag: str) -> tuple
         return np.minimum(later, last), (later <= last) & (fills["reason"] != REASONS.index("segment_end"))
     until = fills["ts"] + duration_ns(lag)
     return np.minimum(np.searchsorted(market.ts, until, "right") - 1, last), until <= market.ts[last]
-
-
-def break_even(gross_pnl: float, quantity: float, turnover: float) -> BreakEven | None:
-    """Returns the fee per unit, and as a share of the value, that would take all the gross P&L."""
-    return {"fee": gross_pnl / quantity, "rate": gross_pnl / turnover} if quantity and turnover else None
-
-
-def without_fees(fees: BreakEven | None) -> str:
-    """Says that costs were not given, and what they could be."""
-    if not fees or fees["fee"] <= 0:
-        return "Costs were not given, and any fee would make it worse"
-    each = f"{money(fees['fee'])} a contract, share or coin, or {10_000 * fees['rate']:.3g} basis points"
-    return f"Costs were not given, and a fee of {each}, would break even"
-
-
-def verdict_of(metrics: TradingMetrics, *, tuned_on_it: bool, states_a_fee: bool) -> tuple[str, str]:
-    """Returns the verdict in a few words, and as a sentence."""
-    net, interval, trips = metrics["net_pnl"], metrics["net_pnl_interval"], metrics["round_trips"]
-    subject = _SUBJECTS.get(metrics["strategy"], f"The {metrics['strategy']} strategy")
-    if metrics["synthetic"]:
-        subject = f"On synthetic data, {subject[0].lower()}{subject[1:]}"
-    over = f"over {trips:,} round trip{'s' * (trips != 1)}"
-    is_in_sample = metrics["seen_events_traded"] or tuned_on_it
-    if not metrics["fills"]:
-        verdict, text = "no trades", "never got a fill" if metrics["orders"] else "never traded"
-    elif not (states_a_fee or (net > 0 and is_in_sample)):
-        result = f"{'makes' if net >= 0 else 'loses'} {money(abs(net))} before fees {over}"
-        verdict, text = NO_COSTS, f"{result}. {without_fees(metrics['break_even'])}"
-    elif net <= 0:
-        verdict = "loses after costs" if net else "breaks even"
-        text = f"{verdict}: {money(net)} {over}"
-        if metrics["gross_pnl"] > 0:
-            text += f", though it makes {money(metrics['gross_pnl'])} before fees"
-    elif is_in_sample:
-        learned, costs = metrics["seen_events_traded"], "after costs" if states_a_fee else "before fees"
-        seen = "that the model learned from" if learned else "from before the end of the study that tuned it"
-        verdict, text = "in-sample", f"makes {money(net)} {costs}, but on data {seen}"
-    elif interval is None or trips < MIN_ROUND_TRIPS:
-        verdict = "too little data"
-        text = f"makes {money(net)} after costs {over}, which is too little to tell from luck"
-    elif interval[0] <= 0:
-        verdict, text = "within noise", f"makes {money(net)} after costs {over}, which may well be luck"
-    else:
-        verdict, text = "profitable", f"makes {money(net)} after costs {over}, which is more than noise"
-    return verdict, f"{subject} {text}."
 
 
 def _ratio(numerator: float, denominator: float) -> float | None:

@@ -27,7 +27,8 @@ from leadline.runs.settings import toml_text
 from leadline.runtime.files import atomic_write, parsing, write_text
 from leadline.runtime.messages import LeadlineError, note, progress, warn_all
 from leadline.trading.contract import Float64Array
-from leadline.trading.metrics import MIN_ROUND_TRIPS, NO_COSTS, EquityCurve, break_even, return_metrics, without_fees
+from leadline.trading.metrics import EquityCurve, return_metrics
+from leadline.trading.verdict import MIN_ROUND_TRIPS, NO_COSTS, break_even, without_fees
 
 MIN_SAMPLES = 100
 CONFIDENCE = 0.95
