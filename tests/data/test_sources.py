@@ -146,6 +146,13 @@ def test_block_trades_among_the_trades_are_dropped(folder):
     assert (market.trades.size.tolist(), market.dropped) == ([5], {"off_book_trade": 1})
 
 
+def test_ccxt_trades_are_the_markets_unless_they_name_an_order(folder):
+    rows = [f"{T0 + NANO},{n},{order},,buy,taker,11,{n},55,\n" for n, order in ((5, ""), (7, "A17"))]
+    trades = "timestamp,id,order,type,side,takerOrMaker,price,amount,cost,fee\n" + "".join(rows)
+    market = leadline.read(folder({"ES.csv": quotes(), "ES_trades.csv": trades}))
+    assert (market.trades.size.tolist(), market.dropped) == ([5], {"off_book_trade": 1})
+
+
 def test_trades_that_name_no_instrument_go_by_their_files_name(folder):
     other_trades = TRADES.replace(",5,", ",7,")
     files = {

@@ -70,6 +70,7 @@ class DataConfig(Section):
     fixed_point: bool | None = None
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
+    year_first: bool | None = None
     clock: Annotated[str, Field(pattern=r"^HHMM(SS[a-z]{0,9})?$")] | None = None
     time_unit: TimeUnit | None = None
     timezone: Annotated[str, parsed_by(time_zone)] | None = None

@@ -94,3 +94,16 @@ def test_batch_made_in_inference_mode_works_outside_it_and_is_freed_at_once(mark
     alive = weakref.ref(batch._device_step)
     del batch
     assert alive() is None
+
+
+def test_forecast_that_stops_being_finite_is_an_error_until_a_reset(market, device):
+    model = untrained(market, "ssm-cfc", device=device)
+    batch, rows = model.stream_batch(1), [[np.array([cell]) for cell in row] for row in updates(cut(market, 0, 9))]
+    batch.step(*rows[0])
+    weight = model.run.model.baselines.weight
+    good = weight.clone()
+    weight.fill_(torch.nan)
+    with pytest.raises(LeadlineError, match="not finite"):
+        [batch.step(*row) for row in rows[1:4]]
+    weight.copy_(good), batch.reset()
+    assert all(batch.step(*row).isfinite().all() for row in rows[4:])

@@ -58,6 +58,8 @@ class TimeParser:
         self._offset_unit = config.columns.time_offset_unit or "ms"
         self._unit: str | None = config.data.time_unit
         self._date_order = {None: None, True: _DAY_FIRST, False: _MONTH_FIRST}[config.data.day_first]
+        if config.data.year_first:
+            self._date_order = _YEAR_FIRST
         self._clock_width = len(config.data.clock or "")
         self._needs_date: bool | None = None
         self._second_pass_lines: Ints | None = None
@@ -159,8 +161,13 @@ class TimeParser:
         order = _DAY_FIRST if (first > 12).any() else _MONTH_FIRST
         # 24/03/13 and 24/03/14 are a day apart, and not a year.
         days, valid = days_since_1970(*dates[_YEAR_FIRST])
-        if valid.all() and np.ptp(days) < np.ptp(days_since_1970(*dates[order])[0]):
-            return _YEAR_FIRST
+        if valid.all() and self._config.year_first is None:
+            other_days = days_since_1970(*dates[order])[0]
+            if np.ptp(days) < np.ptp(other_days):
+                return _YEAR_FIRST
+            if len(days) == 1 and days != other_days and re.match(r"\d\d-", _first_cell(block, column)):
+                cause = "may have the year first or last. Say which with --set data.year_first=true or false"
+                raise block.error(column, 0, cause)
         if not ((dates[1:] > 12).any() or (self._blocks and (first == middle).all())):
             cause = "may have the day or the month first. Say which with --set data.day_first=true or false"
             raise block.error(column, 0, cause)

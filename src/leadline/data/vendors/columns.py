@@ -124,7 +124,8 @@ def find_layout(header: list[str], mapping: ColumnsConfig, vendor: VendorTable, 
 
     content = _classify(set(columns), bool(levels), file_name, vendor)
     time_name = names[columns["time"]] if "time" in columns else ""
-    if holds := vendor.holds or (_other_content(names, file_name) if content in ("trades", None) else ""):
+    telling = [] if "off_book" in vendor.columns else names  # that column tells each row apart
+    if holds := vendor.holds or (_other_content(telling, file_name) if content in ("trades", None) else ""):
         return Layout("unused", columns, 0, time_name, header, vendor, holds)
     shown = ", ".join(name[:30] for name in header[:8]) + (", ..." if len(header) > 8 else "")
     shown = "".join(filter(str.isprintable, shown))

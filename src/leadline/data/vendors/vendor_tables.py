@@ -82,6 +82,8 @@ VENDOR_TABLES = (
         record=r"\d{8},\w[^,]*(,[^,]*){18},\d\d?:\d\d:\d\d,\d+(,[^,]*){21},\d{8}", header=_CTP, is_unmistakable=True
     ),
     VendorTable("CTP", has="actionday updatetime updatemillisec", columns={"date": "actionday"}),
+    # Its own fills have the same columns as the market's trades, and name their order.
+    VendorTable("ccxt", has="order takerormaker cost fee", columns={"off_book": "order"}),
     VendorTable("Dukascopy", has="gmttime", settings={"day_first": True}),
     VendorTable("Dukascopy", has="localtime ask bid askvolume bidvolume", settings={"day_first": True}),
     VendorTable("Dukascopy", has="localtime open high low close volume", settings={"day_first": True}),

@@ -1,5 +1,6 @@
 """A live forecaster for many instruments. Books become inputs on the host, and the model is one graph on the device."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class _DeviceStep:
         self.statuses = model.factors.new_zeros(streams, dtype=torch.uint8)
         self.probabilities = model.factors.new_full((streams, *model.factors.shape), torch.nan)  # of the last events
         self.results = self.probabilities.clone()  # NaN where the last update could not be used
+        self.fault = model.factors.new_zeros(())  # NaN once any event's forecast was not finite
 
     def __call__(self) -> None:
         with default_precision(), torch.no_grad():
@@ -45,6 +47,7 @@ class _DeviceStep:
                 torch.where(is_event.view(-1, *[1] * (old.dim() - 1)), new, old, out=old)
             fresh = self.probabilities.masked_fill(statuses > UNCHANGED, torch.nan)
             torch.where(statuses == WAITING, self.results, fresh, out=self.results)
+            self.fault += 0 * torch.where(is_event, self.probabilities, 0).sum()
 
 
 class BatchStream:
@@ -62,11 +65,12 @@ class BatchStream:
         count, on_gpu = len(specs), self._model.device.type == "cuda"
         self._staged_inputs = torch.zeros(count, len(self._features), dtype=torch.float32, pin_memory=on_gpu)
         self._staged_statuses = torch.zeros(count, dtype=torch.uint8, pin_memory=on_gpu)
+        self._fault = torch.zeros((), pin_memory=on_gpu)
         self._sent: torch.cuda.Event | None = None
         self._warning_flags, self._warned = np.zeros(count, np.uint8), 0
         self._device_step = step = _DeviceStep(self._model, count)
         with matmul_precision(tf32=False):
-            self._advance = capture(step, [*step.state, step.probabilities, step.results])
+            self._advance = capture(step, [*step.state, step.probabilities, step.results, step.fault])
 
     __reduce__ = refuse_pickling
 
@@ -217,8 +221,11 @@ class BatchStream:
             instrument = int(unreported.argmax())
             self._warned |= int(unreported[instrument])
             warn_of_feed(int(unreported[instrument]), f"The stream of instrument {instrument}")
-        if self._model.device.type == "cpu":  # a GPU is not waited for, so it has only the trial on opening
-            require_finite(self._device_step.results[(statuses == FIRST) | (statuses == NEW)])
+        self._fault.copy_(self._device_step.fault, non_blocking=True)  # from a GPU it comes within two more calls
+        if not math.isfinite(self._fault):
+            fault = self._device_step.fault.clone()
+            self._fault.copy_(self._device_step.fault.zero_())
+            require_finite(fault)
         return self._device_step.results[..., UP_OUTPUT].clone(memory_format=torch.contiguous_format)
 
     def _checked(self, instrument: int) -> int:
