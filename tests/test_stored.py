@@ -9,6 +9,9 @@ from researching import read_metrics
 from stored import BARS, BOOK, outputs
 
 import leadline
+from leadline.runs import versions
+from leadline.runs.tensors import load_tensors
+from leadline.trading.simulator.structs import ACCOUNT
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 
@@ -56,3 +59,15 @@ def test_checkpoint_resumes_and_a_study_grows(cli, folder):
 
     before = read_metrics(folder / "study")["history"]
     assert leadline.tune(leadline.read(folder / BARS), folder / "study", resume=True, trials=5)["history"][:4] == before
+
+
+def test_agents_checkpoint_resumes_with_its_accounts(cli, folder):
+    words = load_tensors(folder / "agent/checkpoint.safetensors", versions.CHECKPOINT).tensors["env.accounts"]
+    accounts = words.numpy().view(ACCOUNT)[:, 0]
+    assert accounts["exchange"]["fills"].any() and not accounts["exchange"]["funding"].any()
+    assert (accounts["local"]["cash"] == accounts["exchange"]["cash"]).all()
+    assert (accounts["counts"]["orders"] >= accounts["exchange"]["fills"]).all()
+    before = read_metrics(folder / "agent")
+    (folder / "agent/metrics.json").unlink()
+    status, _, notes = cli("agent", "train", folder / BARS, "-o", folder / "agent", "--resume", "--device", "cpu")
+    assert (status, "Resuming" in notes, read_metrics(folder / "agent")["net_pnl"]) == (0, True, before["net_pnl"])

@@ -60,7 +60,15 @@ def paper_events(ts, levels, breaks, trades):
         sides = dict(zip(["bid_px", "bid_sz", "ask_px", "ask_sz"], levels[i], strict=True))
         if event := builder.book(time, sides, zip(printed.price_nanos / NANO, printed.size, printed.side, strict=True)):
             outage_ts = event.outage_ts if event.outage_ts < time and not event.first else MISSING
-            events.append((event.ts, event.first, event.values.tolist(), event.trades.tolist(), outage_ts))
+            events.append(
+                (
+                    event.ts,
+                    event.first,
+                    event.values.tolist(),
+                    np.column_stack([*vars(event.trades).values()])[:, 1:].tolist(),
+                    outage_ts,
+                )
+            )
         statuses.append(builder.status)
     return events, statuses
 
@@ -90,7 +98,7 @@ def test_files_feeds_and_paper_accounts_make_the_same_events(batch_size):
     assert events == from_paper and paper_statuses == feed_statuses
 
     ts, starts, books, trades, outages = zip(*events, strict=True)
-    traded = np.array([totals(*np.reshape(rows, (-1, 4)).T[1:3]) for rows in trades], float)
+    traded = np.array([totals(*np.reshape(rows, (-1, 6)).T[1:3]) for rows in trades], float)
     expected = np.empty_like(features)
     _core.BookFeatures(1).run(np.array(ts), np.reshape(books, (-1, 4, LEVELS)), traded, np.array(starts), expected)
     np.testing.assert_array_equal(features, expected)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 import leadline
-from leadline.data.market import DAY_NS, LEVELS, NANO, BookOutages, Instrument, Market, Trades
+from leadline.data.market import DAY_NS, LEVELS, NANO, BookOutages, Funding, Instrument, Market, Trades
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
@@ -82,7 +82,9 @@ def fills_of(market, *orders, **costs):
 
 
 def builder_for(market, strategy):
-    return ParamsBuilder(strategy, Contract.of(market, 1.0))
+    return ParamsBuilder(
+        strategy, Contract.of(market, market.instrument.multiplier, is_inverse=market.instrument.is_inverse)
+    )
 
 
 def params_for(market, strategy, *settings):
@@ -110,6 +112,26 @@ def with_a_planned_break(market):
     return replace(market, planned_breaks=market.ts[market.segment_starts[1:2]].tolist())
 
 
+def as_inverse(market):
+    return replace(market, instrument=replace(market.instrument, is_inverse=True, multiplier=1e6))
+
+
+def with_rough_funding(market, random):
+    """Rates in 1024ths and whole marks, so that their sums are exact in any order."""
+    ts = np.sort(random.choice(market.ts, 8) - random.choice([0, 1, MS], 8))
+    return replace(market, funding=Funding(ts, random.integers(-3, 4, 8) / 1024, random.choice([0, 1000 * NANO], 8)))
+
+
+def with_rough_matches(market, random):
+    """Each trade filled an old order and a recent one."""
+    trades, count = market.trades, len(market.trades.event)
+    old = random.integers(0, trades.size + 1)
+    recent_ts = market.ts[trades.event] - random.choice([1, 5 * MS, 900 * MS], count)
+    matches = np.column_stack([old, 0 * old, trades.size - old, recent_ts]).reshape(-1, 2)
+    trades = replace(trades, match_start=2 * np.arange(count), match_stop=2 * np.arange(count) + 2)
+    return replace(market, trades=trades, matches=matches)
+
+
 def rough_market(seed, kind="book", events=400):
     """Jumps, holes, short books, shared times, stray and sideless trades, and breaks."""
     random = np.random.default_rng(seed)
@@ -120,7 +142,8 @@ def rough_market(seed, kind="book", events=400):
         reach = random.integers(0, 6, (2, events))
         high, low = np.maximum(opens, closes) + reach[0], np.minimum(opens, closes) - reach[1]
         volume = random.integers(0, 9, events)
-        return with_a_planned_break(bar_market(*zip(opens, high, low, closes, volume, strict=True), breaks=breaks))
+        bars = bar_market(*zip(opens, high, low, closes, volume, strict=True), breaks=breaks)
+        return with_rough_funding(with_a_planned_break(bars), random)
     rows, ms, bid, sizes = [], 0.0, 1000, {}
     for _ in range(events):
         ms += random.choice([0, 0.3, 1, 4, 300])
@@ -145,9 +168,8 @@ def rough_market(seed, kind="book", events=400):
     interrupted = (
         np.flatnonzero((np.diff(market.ts) > 0) & (random.random(events - 1) < 0.05) & ~market.resets()[1:]) + 1
     )
-    return replace(
-        market, outages=BookOutages(interrupted, (market.ts[interrupted - 1] // 2 + market.ts[interrupted] // 2))
-    )
+    outages = BookOutages(interrupted, (market.ts[interrupted - 1] // 2 + market.ts[interrupted] // 2))
+    return with_rough_matches(with_rough_funding(replace(market, outages=outages), random), random)
 
 
 def rough_inputs(market, seed):
@@ -177,7 +199,7 @@ def rough_settings(seed):
     choices = {
         "costs.latency": ["0ms", "1ms", "5ms", "1s"],
         "costs.response_latency": ["0ms", "1ms", "400ms"],
-        "costs.queue": ["conservative", "probabilistic"],
+        "costs.queue": ["order-level", "conservative", "probabilistic"],
         "costs.queue_weight": [0.5, 2, 3.5, "log"],
         "costs.maker_fee": [-0.02, 0, 0.03],
         "costs.taker_fee": [0, 0.07],

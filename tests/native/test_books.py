@@ -24,9 +24,14 @@ def top_ten(bids, asks):
 
 def replayed(book, columns, types):
     out = np.empty((len(columns[0]), 4, 10), np.int64)
-    book.replay(
-        *(np.array(column, kind) for column, kind in zip(columns, types, strict=True)), np.ones(len(out), bool), out
-    )
+    arrays = [
+        *(np.array(column, kind) for column, kind in zip(columns, types, strict=True)),
+        np.ones(len(out), bool),
+        out,
+    ]
+    if isinstance(book, _core.OrderBook):
+        arrays = [np.arange(len(out)), *arrays, np.empty(len(out), np.int64)]
+    book.replay(*arrays)
     return out.tolist()
 
 

@@ -186,33 +186,13 @@ def test_memory_of_a_sweep_does_not_grow_with_accounts_times_events(market):
         (["--sweep", "skew=0:1:9999", "--sweep", "pull=0:1:9999"], "more than the limit"),
         (["--sweep", "size=1:2:2", "--include-seen"], "cannot go with"),
         (["--sweep", "equity=1,100000", "--set", "risk.enabled=true"], "too small for one lot"),
-        (["--set", "strategy.size=0.01"], "counts whole lots"),
+        (["--set", "strategy.size=0.01"], "not a whole number of lots"),
         (["--orders", "any.csv"], "only one of"),
     ],
 )
 def test_bad_setting_is_refused_with_its_cause_and_writes_nothing(cli, file, tmp_path, arguments, message):
     status, _, err = cli("backtest", file, "-o", tmp_path / "out", "--strategy", "maker", *arguments)
     assert status == 2 and message in err and not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    ("symbol", "venue", "refused"),
-    [
-        ("BTCUSD_PERP", "", True),
-        ("XBTUSD", "", True),
-        ("BTC-PERPETUAL", "deribit", True),
-        ("BTCUSD", "bybit", True),
-        ("BTCUSD", "bitstamp", False),
-        ("BTCUSDT", "bybit", False),
-    ],
-)
-def test_inverse_contract_is_refused(symbol, venue, refused):
-    market = bids_market([100, 100])
-    market = replace(market, instrument=replace(market.instrument, symbol=symbol, publisher=venue))
-    if refused:
-        with pytest.raises(LeadlineError, match="inverse contract"):
-            backtest(market, positions=[1, 1])
-    assert backtest(market, positions=[1, 1], settings={"costs.linear": refused}).metrics["net_pnl"] == -1
 
 
 def test_amount_that_would_overflow_is_refused():

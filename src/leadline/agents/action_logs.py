@@ -76,7 +76,7 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
     """Logs the request's strategy over all of the market, seen or not. Only changes of action are kept."""
     if "enabled" not in request.config.risk.model_fields_set:  # as for the agent that will learn from it
         request = replace(request, config=override(request.config, {"risk.enabled": True}))
-    if not (limit := request.config.risk.position_limit):
+    if not request.config.risk.position_limit:
         raise LeadlineError(NEEDS_A_LIMIT)
     config = override(request.config, {"backtest.include_seen": True})
     prepared = prepare_backtest(market, replace(request, config=config))
@@ -93,7 +93,7 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
         if quotes or (_STYLES[simulation.options.order_table["type"]] == _PASSIVE).any():
             notices.append("A log has no prices, so it shows a resting order only by its fills, and after them.")
         events = np.flatnonzero(np.append(np.diff(market.ts) > 0, True))  # the last of each time
-        latency_ns = int(params["latency_ns"][0])
+        latency_ns, limit = int(params["latency_ns"][0]), int(params["position_limit"][0])
         actions = actions_of(replayed.journals[0], market.ts, latency_ns, limit, quotes=quotes)[events]
     if not accounts["exchange"]["fills"][0]:
         notices.append("The strategy never traded, so the log has nothing to teach.")

@@ -36,7 +36,7 @@ from leadline.training.capture import capture
 NO_ACTION = -1  # between two decisions
 _STEPS_PER_SYNC = 32
 _GRID_EFFECTS = {
-    "lot": "Its sizes are shares of risk.position_limit, which counts lots, so scale that to match.",
+    "lot": "Its sizes are shares of risk.position_limit, so give that in the instrument's units to keep them.",
     "tick": "Costs that count ticks, such as the spread on bars, change with it.",
 }
 

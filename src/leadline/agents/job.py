@@ -95,7 +95,7 @@ def train_agent(
         )
         copied = forecaster.files_to_load if forecaster else []
         copies = {folder.forecaster / file.name: file.read_bytes() for file in copied} if folder else {}
-        toml = as_toml(stored_config, without=["cache", *stored_config.trading.not_given])
+        toml = as_toml(factory.config, without=["cache", *stored_config.trading.not_given])
         with output.writing(market.sources, make_manifest(factory.observer, factory.provenance), toml, copies):
             if resume_from:
                 trainer.resume(load_tensors(resume_from.checkpoint, versions.CHECKPOINT))

@@ -37,7 +37,8 @@ def read(
     """Reads one instrument's order book or bars. Files are converted once, and then come from the cache.
 
     Args:
-        source: A file, a glob, a folder, a list of those, or a pandas, Polars or Arrow table.
+        source: A file, a glob, a folder, a pandas, Polars or Arrow table, or a list of those. Trades, best quotes and
+            funding rates go with their book.
         symbol: The instrument's name or id, or a futures root such as `ES`. It chooses among several.
         default_symbol: The symbol for files and tables that name no instrument. They are then read as one.
         format: Insists on `dbn`, `json`, `csv`, `parquet`, `feather`, `tardis`, `lobster`, `binance`, `bybit`, `okx`,

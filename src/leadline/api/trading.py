@@ -39,6 +39,7 @@ def backtest(
     maker_rate: float | None = None,
     taker_rate: float | None = None,
     multiplier: float | None = None,
+    contract: str | None = None,
     include_seen: bool = False,
     device: str = "auto",
     force: bool = False,
@@ -60,12 +61,16 @@ def backtest(
         sweep: Settings to choose among on the validation part, as in `{"threshold": "0:1:11", "horizon": [30, 100]}`.
             `A:B:N` means N evenly spaced values.
         latency: From an event's receipt until an order reaches the exchange. By default the run's, or `1ms`.
-        queue: The queue model: `conservative` (the default) or `probabilistic`.
+        queue: The queue model: `order-level` (the default, and `conservative` where the data has only levels),
+            `conservative` or `probabilistic`.
         maker_fee: Money per contract, share or coin for a resting order's fill, 0 by default. A rebate is negative.
         taker_fee: The same for a fill that crosses the spread.
         maker_rate: A maker's fee as a share of the traded value, 0 by default: 0.0002 is 2 basis points.
         taker_rate: The same for a taker.
         multiplier: Money per point of price, for one contract. By default the data's or the run's, or else 1.
+            For an inverse contract it is the size in the quote currency.
+        contract: `linear` or `inverse`, where the symbol and the venue do not show it. An inverse contract's money,
+            fees included, is in the coin.
         include_seen: Also trade the events that the run learned from. The result is then in-sample.
         device: `auto`, `cpu` or `cuda`.
         force: Replace a backtest that is already in `out`.
@@ -81,7 +86,7 @@ def backtest(
     """
     output = RunOutput("backtest", folder_of("out", out), force=force, inputs=[config, orders, positions])
     fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
-    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
+    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, "contract": contract, **fees}
     named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
     models = arguments.load_models(run, device)
     settings = user_settings(config, settings, named)
@@ -105,6 +110,7 @@ def paper(
     maker_rate: float | None = None,
     taker_rate: float | None = None,
     multiplier: float | None = None,
+    contract: str | None = None,
     config: PathLike | None = None,
     settings: Settings | None = None,
 ) -> Paper:
@@ -118,12 +124,16 @@ def paper(
         lot_size: The size step. By default the run's, and needed without a run.
         bars: Whether an account without a run trades bars rather than a book.
         latency: From an update's receipt until an order reaches the exchange. By default the run's, or `1ms`.
-        queue: The queue model: `conservative` (the default) or `probabilistic`.
+        queue: The queue model: `order-level` (the default, and `conservative` where the data has only levels),
+            `conservative` or `probabilistic`.
         maker_fee: Money per contract, share or coin for a resting order's fill, 0 by default. A rebate is negative.
         taker_fee: The same for a fill that crosses the spread.
         maker_rate: A maker's fee as a share of the traded value, 0 by default: 0.0002 is 2 basis points.
         taker_rate: The same for a taker.
         multiplier: Money per point of price, for one contract. By default the run's, or else 1.
+            For an inverse contract it is the size in the quote currency.
+        contract: `linear` or `inverse`, where the symbol and the venue do not show it. An inverse contract's money,
+            fees included, is in the coin.
         config: The path of a TOML file of settings.
         settings: Values by `section.key`, which win over `config`. Named arguments win over both.
 
@@ -135,7 +145,7 @@ def paper(
         >>> orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
     """
     fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
-    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, **fees}
+    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, "contract": contract, **fees}
     named = {"costs": costs, "strategy.name": strategy, "data": {"tick_size": tick_size, "lot_size": lot_size}}
     models = arguments.load_models(run, "cpu")
     return open_paper(models, backtest_config(models, user_settings(config, settings, named)), bars=bars)

@@ -55,12 +55,13 @@ _STRATEGIES = "taker (the default with a run), maker, ensemble, random, momentum
 STRATEGY = {"strategy.name": ("NAME", _STRATEGIES)}
 COSTS = {
     "costs.latency": ("1ms", "From an event's receipt until an order reaches the exchange, the feed's delay included."),
-    "costs.queue": ("NAME", "conservative (the default) or probabilistic."),
+    "costs.queue": ("NAME", "order-level (the default, where the data has orders), conservative or probabilistic."),
     "costs.maker_fee": ("X", "Money per contract for a resting order's fill. A rebate is negative."),
     "costs.taker_fee": ("X", "Money per contract for a fill that crosses the spread."),
     "costs.maker_rate": ("X", "A maker's fee as a share of the value: 0.0002 is 2 basis points."),
     "costs.taker_rate": ("X", "A taker's fee as a share of the value."),
-    "costs.multiplier": ("X", "Money per point of price, for one contract."),
+    "costs.multiplier": ("X", "Money per point of price, for one contract. For an inverse one, its size."),
+    "costs.contract": ("NAME", "linear or inverse. By default the symbol and the venue tell."),
 }
 AGENT = {
     "agent.algo": ("NAME", "dqn (the default), ppo, or offline: iql or transformer."),

@@ -38,6 +38,12 @@ def print_market(summary: "MarketSummary") -> None:
             rows.append((name.replace("_", " "), f"{by_name[name]:,}"))
     if summary["sampled"]:
         rows.append(("book", "sampled: an order that takes meets the next sample"))
+    if summary["order_level"]:
+        rows.append(("queues", "order-level: an order's place is known exactly"))
+    if summary["contract"] == "inverse":
+        rows.append(("contract", "inverse: the multiplier is its size in the quote currency, and money is in the coin"))
+    if summary["funding_payments"]:
+        rows.append(("funding payments", f"{summary['funding_payments']:,}"))
     if not summary["has_sizes"]:
         rows.append(("sizes", "none: the quotes have prices only"))
     for name, origin in summary["origins"].items():
@@ -80,13 +86,13 @@ def print_run(metrics: schemas.ForecastMetrics, report: Path) -> None:
 
 
 def print_backtest(metrics: schemas.BacktestMetrics, report: Path) -> None:
-    from leadline.report.backtest import PART_NAMES, baseline_line, cost_line, is_agent_run, metric_rows
+    from leadline.report.backtest import baseline_line, cost_line, is_agent_run, metric_rows, pnl_parts
 
     horizon = f", forecasts at horizon {metrics['horizon']}" if metrics["horizon"] else ""
     print_lines("", metrics["summary"], "")
     print_lines(f"{metrics['symbol']}: {metrics['events']:,} events, {period(metrics)}{horizon}")
     net, *others = metric_rows(metrics)
-    parts = ", ".join(f"{name} {money(metrics['pnl_parts'][key])}" for key, name in PART_NAMES.items())
+    parts = ", ".join(f"{name} {money(value)}" for name, value in pnl_parts(metrics).items())
     baselines = f"baselines, size {metrics['baselines']['random']['size']:,.10g}", baseline_line(metrics)
     rows = [("costs", cost_line(metrics)), net, baselines, ("made of", parts), *others]
     if sweep := metrics["sweep"]:

@@ -1,4 +1,4 @@
-"""What a point of price is worth in CME's common futures, with prices as the exchange displays them."""
+"""CME's common futures: what a point is worth, with prices as the exchange displays them, and how orders match."""
 
 import re
 
@@ -39,6 +39,13 @@ _MULTIPLIERS = {root: float(value) for value, roots in _ROOTS_BY_MULTIPLIER.item
 _VENUES = r"|1|x?(cme|cbo?t|nym|cec)|glbx|globex|nymex|comex"  # 1 is Databento's id, and many files name none
 # A contract of so many of these may be quoted in cents or in percent, which its definition does not say.
 UNITS_OF_UNCLEAR_SCALE = "BU", "LBS", "USD"
+# CME's codes for matching that shares some of each trade by size, and the common products that have it.
+PRO_RATA_ALGORITHMS = set("CKOQY")
+_PRO_RATA_ROOTS = ["SR3", "SR1", "GE", "ZQ", "ZT", "ZC", "ZS", "ZW", "KE", "ZO", "ZL", "ZM"]
+
+
+def shares_trades_by_size(symbol: str, publisher: str) -> bool:
+    return _root(symbol) in _PRO_RATA_ROOTS and bool(re.fullmatch(_VENUES, publisher))
 
 
 def _root(symbol: str) -> str | None:

@@ -76,6 +76,7 @@ class DataConfig(Section):
     timezone: Annotated[str, parsed_by(time_zone)] | None = None
     bar_stamp: Literal["open", "close"] | None = None
     bar_interval: Duration | None = None
+    merge_quotes: bool = True
     max_dropped: float = Field(default=0.25, ge=0, le=1)
     workers: int | None = Field(default=None, ge=1, le=256)
 

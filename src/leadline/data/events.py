@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from leadline.data.config import Period
-from leadline.data.market import ASK_PX, BID_PX, BookOutages, Instrument, Ints, Mask, Trades
+from leadline.data.market import ASK_PX, BID_PX, BookOutages, Instrument, Ints, Mask, Trades, no_matches
 from leadline.native import _core
 
 WAITING, FIRST, NEW, UNCHANGED = range(4)  # the first of `_core.STATUSES`; the rest are faults
@@ -26,6 +28,7 @@ class ReadStats:
     feed_delay_ns: int | None = None
     bar_shift_ns: int = 0
     roll_ts: list[int] = field(default_factory=list)
+    quote_ts: list[int] = field(default_factory=list)  # the first times of any best quotes that are merged in
     blank_bars: int = 0  # the empty bars that have no price at all, and so lose nothing
 
     def drop(self, reason: str, mask: Mask) -> None:
@@ -63,9 +66,17 @@ class Updates:
     ts: Ints
     levels: Ints  # [updates, 4, LEVELS]
     breaks: Mask  # a halt, a clear, lost updates or a roll came just before this one
-    trades: Trades  # `event` indexes these updates
+    trades: Trades = field(default_factory=Trades.none)  # `event` indexes these updates
     unusable: Mapping[str, Mask] = field(default_factory=dict)  # by reason, where the vendor says so
     book_precedes_trade: bool = False
+    matches: Ints = field(default_factory=no_matches)  # the trades' ranges count from the first of these
+    exchange_order: Ints | None = None  # the exchange's own number or time for each, to merge two streams by
+
+
+def with_matches(trades: Trades, counts: Ints, traded: Mask) -> Trades:
+    """Gives the trades their ranges of matches. `counts` has a number for each record, and `traded` marks theirs."""
+    stops = np.cumsum(counts)
+    return replace(trades, match_start=(stops - counts)[traded], match_stop=stops[traded])
 
 
 def update_of_row(ends: Mask) -> Ints:
@@ -76,10 +87,10 @@ def any_in_update(flag: Mask, ends: Mask) -> Mask:
     return np.diff(np.cumsum(flag)[ends], prepend=0) > 0
 
 
-def forward_fill(flag: Mask, valid: Mask, initial: bool) -> Mask:
-    """Returns for each row the flag of the last `valid` row up to it, or `initial` if there is none."""
+def forward_fill(values: NDArray[Any], valid: Mask, initial: int) -> NDArray[Any]:
+    """Returns for each row the value of the last `valid` row up to it, or `initial` if there is none."""
     index = np.maximum.accumulate(np.where(valid, np.arange(len(valid)), -1))
-    return np.where(index < 0, initial, flag[index])
+    return np.where(index < 0, initial, values[index])
 
 
 @dataclass(frozen=True)
@@ -92,10 +103,18 @@ class Events:
     trades: Trades
     gap_ns: int
     outages: BookOutages = field(default_factory=BookOutages)
+    matches: Ints = field(default_factory=no_matches)  # new ones; the trades' ranges count from the market's first
 
     def first(self, count: int) -> "Events":
         trades, outages = self.trades.window(0, count), self.outages.window(0, count)
-        return Events(self.ts[:count], self.values[:count], self.starts[:count], trades, self.gap_ns, outages)
+        return replace(
+            self,
+            ts=self.ts[:count],
+            values=self.values[:count],
+            starts=self.starts[:count],
+            trades=trades,
+            outages=outages,
+        )
 
 
 def event_builder(gap_ns: int, instrument: Instrument) -> _core.EventBuilder:
@@ -109,13 +128,17 @@ def book_events(
     batches: Iterable[Updates], period: Period, builder: _core.EventBuilder, stats: ReadStats, max_events: int | None
 ) -> Iterator[Events]:
     """Yields the events, and counts what is dropped. How the updates are cut into batches never changes the result."""
-    room = max_events or 2**62
+    room, matches, match_count = max_events or 2**62, [no_matches()], 0
     for updates in batches:
         ts, levels = updates.ts, np.require(updates.levels, np.int64, ["C", "W"])
         stats.counts["updates"] += len(ts)
         in_period = stats.drop_faulty(np.ones(len(ts), dtype=bool), period.outside(ts))
         valid = stats.drop_faulty(in_period, updates.unusable)
         trades = np.stack([*vars(updates.trades).values()], axis=1, dtype=np.int64)[in_period[updates.trades.event]]
+        if len(updates.matches) and len(trades):
+            trades[:, -2:] += match_count
+            matches.append(updates.matches)
+            match_count += len(updates.matches)
         trade_count = builder.num_waiting + len(trades)
 
         status, outage_ts = np.empty(len(ts), np.uint8), np.empty(len(ts), np.int64)
@@ -130,12 +153,13 @@ def book_events(
         stats.dropped["trade_without_book"] += trade_count - len(assigned) - builder.num_waiting
 
         if is_event.any():
-            update, price, size, side, lead_ns = assigned.T
-            event_trades = Trades(np.cumsum(is_event)[update] - 1, price, size, side.astype(np.int8), lead_ns)
+            update, price, size, side, *others = assigned.T
+            event_trades = Trades(np.cumsum(is_event)[update] - 1, price, size, side.astype(np.int8), *others)
             ends_outage = (outage_ts < ts) & (status == NEW)
             outages = BookOutages(np.flatnonzero(ends_outage[is_event]), outage_ts[ends_outage])
             levels = levels if is_event.all() else levels.compress(is_event, axis=0)
-            yield Events(ts[is_event], levels, status[is_event] == FIRST, event_trades, builder.gap_ns, outages)
+            starts, new_matches, matches = status[is_event] == FIRST, np.concatenate(matches), [no_matches()]
+            yield Events(ts[is_event], levels, starts, event_trades, builder.gap_ns, outages, new_matches)
         if ts[-1] >= period.end_ns:
             break
     stats.dropped["trade_without_book"] += builder.num_waiting

@@ -26,6 +26,7 @@ from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import chunks
 
 FROM_SETTINGS, FROM_DEFINITION, INFERRED, DEFAULT = "given", "from the definition", "inferred from the data", "default"
+FROM_VENUE = "the venue's size for such contracts"
 FROM_CME = "from the table of CME's contracts"
 NO_GRID = "unknown: the prices lie on no grid"
 IS_PRICE = {"book": np.repeat([True, False, True, False], LEVELS), "bars": np.array([True] * 4 + [False])}

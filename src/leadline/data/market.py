@@ -55,6 +55,8 @@ class Instrument:
     spread_ticks: int = 1
     has_sizes: bool = True  # if not, every quoted level has the size of one lot
     widens_locked: bool = False  # books that rounding locked were kept, with each side a tick further out
+    is_inverse: bool = False  # its multiplier is then its size in the quote currency, and it settles in the coin
+    is_pro_rata: bool = False  # the venue shares at least part of each trade by size, and not by time
 
     @property
     def has_multiplier(self) -> bool:
@@ -83,10 +85,13 @@ class Trades(_EventTable):
     size: Ints  # lots
     side: NDArray[np.int8]  # the aggressor: +1 bought, -1 sold, 0 unknown or hidden
     lead_ns: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # how long before its event; by default 0
+    match_start: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # its rows of `Market.matches`, if any
+    match_stop: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
 
     def __post_init__(self) -> None:
-        if not len(self.lead_ns):
-            vars(self)["lead_ns"] = np.zeros(len(self.event), np.int64)
+        for name in "lead_ns", "match_start", "match_stop":
+            if not len(getattr(self, name)):
+                vars(self)[name] = np.zeros(len(self.event), np.int64)
 
     @classmethod
     def none(cls) -> "Trades":
@@ -103,6 +108,19 @@ class BookOutages(_EventTable):
 
 
 @dataclass(frozen=True)
+class Funding:
+    """A perpetual's payments, in order. A long pays the rate on its value at the mark price, and a short gets it."""
+
+    ts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    rate: NDArray[np.float64] = field(default_factory=lambda: np.zeros(0))
+    mark_nanos: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # or 0 if unknown
+
+
+def no_matches() -> Ints:
+    return np.zeros((0, 2), np.int64)
+
+
+@dataclass(frozen=True)
 class SourceFile:
     name: str
     format: str
@@ -114,6 +132,7 @@ class MarketSummary(TypedDict):
     """What `Market.summary` returns. Times are ISO text in UTC, and each file has `name`, `format` and `sha256`.
 
     `spread_ticks` is the least real spread: 1, or 0 if the tick is unknown, or more if bars are held on a finer grid.
+    `order_level` says whether the data shows an order's place in the queue, and `contract` is `linear` or `inverse`.
     """
 
     symbol: str
@@ -134,6 +153,9 @@ class MarketSummary(TypedDict):
     segments: int
     feed_delay_ns: int | None
     sampled: bool
+    order_level: bool
+    contract: str
+    funding_payments: int
     counts: dict[str, int]
     dropped: dict[str, int]
     files: list[dict[str, str]]
@@ -167,6 +189,9 @@ class Market:
     # Where the book is only sampled, a new sample follows within this time, unless nothing has changed. Else it is 0.
     sample_ns: int = 0
     planned_breaks: Sequence[int] = ()  # the times of the events that follow a roll or the end of `data.hours`
+    # From order-level data: each resting order's lots in a trade, and since when it had its place, as [matches, 2].
+    matches: Ints = field(default_factory=no_matches)
+    funding: Funding = field(default_factory=Funding)
     # Only `with_cached` sets these two, so that `dataclasses.replace` cannot pair new events with stale features.
     cached_features: Float32Array | None = field(default=None, init=False)
     read_with: ReadConfig | None = field(default=None, init=False)  # a run stores this, to read files alike
@@ -293,6 +318,11 @@ class Market:
             "segments": len(self.segment_starts),
             "feed_delay_ns": self.feed_delay_ns,
             "sampled": bool(self.sample_ns),
+            "order_level": bool(len(self.matches)),
+            "contract": "inverse" if self.instrument.is_inverse else "linear",
+            "funding_payments": int(
+                np.count_nonzero((self.funding.ts > self.ts[0]) & (self.funding.ts <= self.ts[-1]))
+            ),
             "counts": dict(self.counts),
             "dropped": dict(self.dropped),
             "files": [{"name": file.name, "format": file.format, "sha256": file.sha256} for file in self.sources],

@@ -14,22 +14,25 @@ from pathlib import Path
 
 import numpy as np
 
+from leadline.data.best_quotes import merge_quotes
 from leadline.data.cache import Cache, Reserve, make_key, without_cache
 from leadline.data.config import DataConfig, Period, ReadConfig
 from leadline.data.events import Events, ReadStats, book_events, event_builder, median_delay_ns
 from leadline.data.grid import are_noisy, noisy_lot_nanos, with_tick
 from leadline.data.halts import apply_halts
+from leadline.data.instruments import known_instrument
 from leadline.data.io.row_block import SizeOverflowError
 from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Instrument, Market, SourceFile, iso
 from leadline.data.merge import join_trades, merged_rows
 from leadline.data.quality import is_locked_by_rounding, likely_cause, require_mostly_usable
 from leadline.data.repairs import Rounding, repair_notes
-from leadline.data.selection import Selection, known_instrument, select_instrument
+from leadline.data.selection import Selection, select_instrument
+from leadline.data.side_files import funding_of, select_side_files
 from leadline.data.sources import open_readers
 from leadline.data.store import MarketWriter, StoredMarket
 from leadline.data.stream_selection import select_streams
 from leadline.data.survey import FileSpan, spans_by_time, survey_files, total_coverage
-from leadline.data.timing import timing_of
+from leadline.data.timing import shows_every_change, timing_of
 from leadline.data.vendors.bars import bar_events, printed_tick_nanos
 from leadline.data.vendors.reader import Reader, Rows
 from leadline.runs.settings import Config, duration_ns
@@ -56,7 +59,7 @@ def open_market(
     contexts = sorted({(reader.inputs[0].sha256, reader.cache_key) for reader in readers if reader.inputs})
 
     build = partial(convert, readers, config.data, preferred_book)
-    if not (config.cache.enabled and inputs):
+    if not (config.cache.enabled and all(reader.inputs for reader in readers)):
         return without_cache(build)
     cache = Cache(config.cache)
     parts = caller_fingerprint, contents, contexts, config.data.model_dump(exclude={"workers"}), config.columns
@@ -85,17 +88,19 @@ def convert(
     workers = _worker_count(config)
     surveys = select_streams(survey_files(readers, workers, quiet=quiet))
     selection = select_instrument(surveys, config, preferred_book)
-    sources = tuple(
-        SourceFile(file.name, reader.format, file.sha256, total_coverage(surveys[reader]).first_ts)
-        for reader in (*selection.books, *selection.trades)
-        for file in reader.inputs
-    )
+    select_side_files(selection, surveys, config)
+    sources: dict[object, SourceFile] = {}
+    for reader in *selection.books, *selection.trades, *selection.quotes, *selection.funding:
+        first_ts = total_coverage(surveys[reader]).first_ts
+        for file in reader.inputs:
+            sources.setdefault(file.identity, SourceFile(file.name, reader.format, file.sha256, first_ts))
 
     def write_events(
         instrument: Instrument, rounding: Rounding | None, size_decimals: int, stats: ReadStats
     ) -> MarketWriter:
         spans = _spans_in_period(selection, Period(config), stats)
-        max_events = min(sum(span.coverage.updates for span in spans), config.max_events or 2**63)
+        quote_spans = spans_by_time(selection.quotes)
+        max_events = min(sum(span.coverage.updates for span in spans + quote_spans), config.max_events or 2**63)
         reserve(max_events * _PEAK_EVENT_BYTES[selection.kind] + 10_000)
         writer = MarketWriter(folder, selection.kind, size_decimals, has_sizes=instrument.has_sizes)
         total = max(sum(span.coverage.records for span in spans), 1)
@@ -104,8 +109,11 @@ def convert(
             progress("Rounding" if rounding else "Converting", total, quiet=quiet) as show_progress,
             closing(merge(spans)) as rows,
             closing(merge(spans_by_time(selection.trades))) as trades,
+            closing(merge(quote_spans)) as quotes,
         ):
-            for events in _events(selection, _counted(rows, stats), trades, instrument, rounding, config, stats):
+            for events in _events(
+                selection, _counted(rows, stats), trades, quotes, instrument, rounding, config, stats
+            ):
                 writer.add(events.first(config.max_events - writer.events) if config.max_events else events)
                 show_progress(min(stats.counts["records"], total), f"{writer.events:,} events")
                 if writer.events == config.max_events:
@@ -130,7 +138,11 @@ def convert(
         if writer.events != config.max_events:
             require_mostly_usable(selection.reader, writer.events, stats, config.max_dropped)
         stats.notes += repair_notes(instrument, stats)
-        writer.finish(instrument, sources, stats, timing_of(writer.timeline(), selection.reader, stats.roll_ts, config))
+        top = next(iter(selection.quotes), selection.reader)
+        if top.has_receive_times and not shows_every_change(top) and (selection.quotes or writer.has_one_level):
+            writer.place_late_trades()
+        writer.add_funding(funding_of(selection))
+        writer.finish(instrument, tuple(sources.values()), stats, timing_of(writer.timeline(), top, stats, config))
 
     # Sizes get all nine decimals, unless some are so large that they then overflow.
     for size_decimals in (DECIMALS, 6, 3, 0):
@@ -163,6 +175,7 @@ def _events(
     selection: Selection,
     rows: Iterator[Rows],
     trades: Iterator[Rows],
+    quotes: Iterator[Rows],
     instrument: Instrument,
     rounding: Rounding | None,
     config: DataConfig,
@@ -176,6 +189,9 @@ def _events(
     updates = selection.reader.updates(rows, gap_ns, stats)
     if selection.trades:
         updates = join_trades(updates, trades, gap_ns, stats)
+    if selection.quotes:
+        quote_updates = next(iter(selection.quotes)).updates(quotes, gap_ns, ReadStats())
+        updates = merge_quotes(updates, quote_updates, gap_ns, stats)
     if rounding:
         updates = (rounding.book(batch, stats) for batch in updates)
     builder = event_builder(gap_ns, instrument)
@@ -195,7 +211,7 @@ def _plan_repairs(
 
 
 def _collect_diagnostics(selection: Selection, stats: ReadStats) -> None:
-    for reader in (*selection.books, *selection.trades):
+    for reader in dict.fromkeys([*selection.books, *selection.trades, *selection.funding]):
         stats.dropped.update(reader.dropped)
         stats.notes += reader.notes
         stats.warnings += dict.fromkeys(reader.warnings)  # each pass over the file may add them again

@@ -12,6 +12,7 @@ from leadline.data.io.row_block import ArrowTable, is_table
 from leadline.data.io.text import CsvFile, first_lines, line_blocks, normalise_name
 from leadline.data.vendors import FEEDS, bars, columns, databento, databento_tables, levels, lobster, tables, tardis
 from leadline.data.vendors.databento_json import json_table
+from leadline.data.vendors.funding import FundingTableReader
 from leadline.data.vendors.reader import Reader, UnusedFile
 from leadline.data.vendors.vendor_tables import describe, is_known_record
 from leadline.runtime.messages import LeadlineError, note
@@ -21,6 +22,7 @@ _TABLE_READERS: dict[columns.Content, Callable[[tables.Table, columns.Layout, Re
     "diffs": tardis.IncrementalL2Reader,
     "bars": bars.BarTableReader,
     "trades": tables.TradeTableReader,
+    "funding": FundingTableReader,
 }
 # What downloads put beside the data. A ticker may have such a name too, so the file's top decides.
 _SIDE_FILE = re.compile(
@@ -87,9 +89,10 @@ _OPENERS: dict[Callable[[InputFile, bytes, ReadConfig], Opened | None], tuple[st
 
 def open_readers(source: object, config: ReadConfig) -> list[Reader]:
     """Returns a reader for each file, LOBSTER pair or in-memory table that `source` names."""
-    if is_table(source):
-        return list(_open_table(ArrowTable.in_memory(source), config))
-    readers: list[Reader] = []
+    items = source if isinstance(source, list | tuple) else [source]
+    readers = [reader for item in filter(is_table, items) for reader in _open_table(ArrowTable.in_memory(item), config)]
+    if readers and not (source := [item for item in items if not is_table(item)]):
+        return readers
     halves, skipped = [], list[str]()
     files = find_files(source, skipped)
     for file in files:
@@ -104,7 +107,7 @@ def open_readers(source: object, config: ReadConfig) -> list[Reader]:
     readers += lobster.pair_up(halves, config)
     if not readers:
         raise LeadlineError(f"{files[0].path.parent}: there are no files of data.")
-    _name_files(readers)
+    _name_files([reader for reader in readers if reader.inputs])
     return readers
 
 
@@ -184,7 +187,7 @@ def _name_files(readers: Sequence[Reader]) -> None:
     """Gives the files of one instrument one symbol, and those of two instruments two, as far as their names show."""
     files = [reader.inputs[0] for reader in readers if reader.kind in ("book", "bars")]
     priced = len(files)
-    files += [reader.inputs[0] for reader in readers if reader.kind == "trades"]
+    files += [reader.inputs[0] for reader in readers if reader.kind in ("trades", "funding")]
     names = distinctive_names(list(map(str, files)))
     candidates: dict[str, list[str]] = defaultdict(list)
     for file, name in zip(files[:priced], names, strict=False):

@@ -17,6 +17,7 @@ from leadline.data.market import (
     PRICES,
     VOLUME,
     BookOutages,
+    Funding,
     Instrument,
     Ints,
     Market,
@@ -31,6 +32,8 @@ from leadline.runtime.messages import LeadlineError
 
 _FORMAT_VERSION = 1
 _INDEX_FILE = "market.json"
+_TRADE_COLUMNS = "trade_event", "trade_price", "trade_size", "trade_side", "trade_lead", "match_start", "match_stop"
+_FUNDING_COLUMNS = "funding_ts", "funding_rate", "funding_mark"
 _CHUNK_EVENTS = 8192
 _SAMPLE_CELLS = 1 << 16  # from which the tick is found
 _ALWAYS_CHECKED_BYTES = 1 << 30
@@ -72,6 +75,10 @@ class StoredMarket:
         if checksum and len(rows):
             column["crc32"] = zlib.crc32(rows.data, column["crc32"])
 
+    def rewrite(self, name: str, rows: NDArray[Any]) -> None:
+        del self.index["columns"][name]
+        self.append(name, rows)
+
     def divide(self, name: str, units: NDArray[np.uint64], dtype: str) -> None:
         """Divides a column in place and takes its checksum. The result is no larger, so writes stay behind reads."""
         column, path = self.index["columns"][name], self.folder / name
@@ -111,9 +118,11 @@ class StoredMarket:
             Instrument(**self.index["instrument"]),
             self.column("ts"),
             self.column("values"),
-            Trades(*map(self.column, ("trade_event", "trade_price", "trade_size", "trade_side", "trade_lead"))),
+            Trades(*map(self.column, _TRADE_COLUMNS)),
             self.column("segment_starts"),
             outages=BookOutages(self.column("outage_event"), self.column("outage_ts")),
+            matches=self.column("matches"),
+            funding=Funding(*map(self.column, _FUNDING_COLUMNS)),
             sources=tuple(SourceFile(**source) for source in self.index["sources"]),
             planned_breaks=self.index["planned_breaks"],
             sample_ns=self.index["sample_ns"],
@@ -143,6 +152,9 @@ class MarketWriter:
         stored.append("trade_size", trades.size, checksum=False)
         stored.append("trade_side", trades.side)
         stored.append("trade_lead", trades.lead_ns)
+        stored.append("match_start", trades.match_start)
+        stored.append("match_stop", trades.match_stop)
+        stored.append("matches", events.matches)
         stored.append("outage_event", self.events + events.outages.event)
         stored.append("outage_ts", events.outages.ts)
         stored.index["gap_ns"] = events.gap_ns
@@ -166,6 +178,22 @@ class MarketWriter:
     def timeline(self) -> Timeline:
         return Timeline(*map(self._stored.column, ("ts", "segment_starts", "trade_event")))
 
+    @property
+    def has_one_level(self) -> bool:
+        return self._kind == "book" and not self._largest.reshape(4, -1)[:, 1:].any()
+
+    def place_late_trades(self) -> None:
+        """Moves the time of each trade that arrived after the quote that shows it. Its event stays the same."""
+        names = "ts", "values", "trade_event", "trade_price", "trade_size", "trade_side"
+        lead_ns = self._stored.column("trade_lead").copy()
+        ts, values, event, price, size, side = map(self._stored.column, names)
+        _core.place_trades(ts, values, event, price, size, side, lead_ns)
+        self._stored.rewrite("trade_lead", lead_ns)
+
+    def add_funding(self, funding: Funding) -> None:
+        for name, column in zip(_FUNDING_COLUMNS, vars(funding).values(), strict=True):
+            self._stored.append(name, column)
+
     def _sample(self, name: str) -> Ints:
         column = self._stored.column(name)
         return column[:: column.size // _SAMPLE_CELLS + 1].copy()
@@ -187,6 +215,9 @@ class MarketWriter:
         units[self._is_price] = instrument.tick_nanos
         self._stored.divide("values", units, "int32" if (self._largest // units).max() < 2**30 else "int64")
         self._stored.divide("trade_size", np.array([lot]), "int64")
+        if len(matches := self._stored.column("matches").copy()):
+            matches[:, 0] = np.rint(matches[:, 0] / lot)  # these may carry a float's noise
+            self._stored.rewrite("matches", matches)
         self._stored.index |= {
             "instrument": asdict(instrument),
             "feed_delay_ns": stats.feed_delay_ns,

@@ -1,6 +1,7 @@
 """Choosing among the streams that recordings hold of one book, such as several depths or speeds.
 
 Each is a view of the same book with its own ids and timing, so mixing them would make a book that never was.
+Only best quotes are merged, by `best_quotes.py`.
 """
 
 from collections import defaultdict
@@ -47,6 +48,7 @@ def select_streams(surveys: dict[Reader, Survey]) -> dict[Reader, Survey]:
             channel.has_snapshot |= stream in reader.with_snapshot
             channel.has_time |= stream in reader.with_time
     chosen = {book: _choose(list(by_name.values())) for book, by_name in channels.items()}
+    quotes = {book: _choose_quotes(channels[book], chosen[book]) for book in channels}
     notes = {book: note for book in channels if (note := _note(channels[book], chosen[book]))}
     with_depth = {book for reader in readers for stream, book in books[reader].items() if not stream.is_trades}
 
@@ -56,13 +58,30 @@ def select_streams(surveys: dict[Reader, Survey]) -> dict[Reader, Survey]:
         if depth_books := {book for stream, book in kept.items() if not stream.is_trades}:
             kept = {stream: book for stream, book in kept.items() if book in with_depth}  # not other markets' trades
         # Each note comes from one file, so that it is shown once.
-        reader.read_streams(kept, {book: notes.pop(book) for book in depth_books if book in notes})
-        survey: Survey = {}
-        for (key, day), coverage in surveys[reader].items():
-            if book := kept.get(reader.streams[key]):
-                survey[book, day] = survey.get((book, day), Coverage()) + coverage
-        surveys[reader] = survey
+        best = {stream: book for stream, book in books[reader].items() if _name(stream) in quotes[book]}
+        reader.read_streams(kept, best, {book: notes.pop(book) for book in depth_books if book in notes})
+        whole = surveys[reader]
+        surveys[reader] = _survey_of(kept, reader, whole)
+        if quote_reader := reader.best_quotes():
+            surveys[quote_reader] = _survey_of(best, reader, whole)
+    for other in [reader for reader in surveys if reader not in readers]:
+        if quote_reader := other.best_quotes():
+            surveys[quote_reader] = surveys[other]
     return surveys
+
+
+def _survey_of(books: Mapping[Stream, BookKey], reader: RecordingReader, whole: Survey) -> Survey:
+    survey: Survey = {}
+    for (key, day), coverage in whole.items():
+        if book := books.get(reader.streams[key]):
+            survey[book, day] = survey.get((book, day), Coverage()) + coverage
+    return survey
+
+
+def _choose_quotes(channels: Mapping[tuple[str, int], _Channel], chosen: set[tuple[str, int]]) -> set[tuple[str, int]]:
+    """Returns the name of the best quotes to merge into the chosen depth, if there are any."""
+    is_deep = any(depth > 1 and not channels[name, depth].stream.is_trades for name, depth in chosen)
+    return {name for name, channel in channels.items() if is_deep and channel.depth == 1 and channel.has_snapshot}
 
 
 def _name(stream: Stream) -> tuple[str, int]:
@@ -137,7 +156,7 @@ def _in_turn(ranked: Sequence[_Channel]) -> list[_Channel]:
 
 
 def _note(channels: Mapping[tuple[str, int], _Channel], chosen: set[tuple[str, int]]) -> str | None:
-    """Say which depth is read, if another is left out. Best quotes beside depth are too common to mention."""
+    """Say which depth is read, if another is left out."""
     depths = {name: channel for name, channel in channels.items() if not channel.stream.is_trades and channel.depth > 1}
     read, left = (
         ", ".join(f"{name[0]} ({depths[name].coverage.records:,} messages)" for name in sorted(names))

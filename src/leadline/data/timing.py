@@ -7,11 +7,13 @@ import numpy as np
 
 from leadline.data.clock import Hours
 from leadline.data.config import DataConfig
+from leadline.data.events import ReadStats
 from leadline.data.market import DAY_NS, NANO, Ints
 from leadline.data.vendors.reader import Reader
 
 _SOON_NS = np.arange(30, 301, 30) * NANO  # a book that stops longer before the hours do was halted
 _MIN_STEPS, _MAX_STEPS = 10, 1 << 16
+_MAX_BURST_STEP_NS = 500_000  # a recorder takes in a burst at its own even pace
 _EVERY_CHANGE = r"mbo|c?mbp-\d+|LOBSTER|hftbacktest L3"  # the schemas that leave none out
 
 
@@ -28,9 +30,16 @@ class Timing(NamedTuple):
     planned_breaks: list[int]
 
 
-def timing_of(timeline: Timeline, reader: Reader, roll_ts: list[int], config: DataConfig) -> Timing:
-    may_be_sampled = reader.kind == "book" and not re.fullmatch(_EVERY_CHANGE, reader.schema)
-    return Timing(_sample_ns(timeline, reader) if may_be_sampled else 0, _planned_breaks(timeline, roll_ts, config))
+def shows_every_change(reader: Reader) -> bool:
+    return bool(re.fullmatch(_EVERY_CHANGE, reader.schema))
+
+
+def timing_of(timeline: Timeline, reader: Reader, stats: ReadStats, config: DataConfig) -> Timing:
+    """`reader` is that of the best quotes where those are merged in, and then their times tell of sampling."""
+    breaks, nothing = _planned_breaks(timeline, stats.roll_ts, config), np.zeros(0, np.int64)
+    if stats.quote_ts:
+        timeline = Timeline(np.array(stats.quote_ts), nothing, nothing)
+    return Timing(0 if reader.kind == "bars" or shows_every_change(reader) else _sample_ns(timeline, reader), breaks)
 
 
 def _sample_ns(timeline: Timeline, reader: Reader) -> int:
@@ -43,7 +52,8 @@ def _sample_ns(timeline: Timeline, reader: Reader) -> int:
     steps = timeline.ts[rows] - timeline.ts[rows - 1]
     if len(steps := steps[steps > 0]) >= _MIN_STEPS and (low := np.quantile(steps, [0.05, 0.25]))[0] >= low[1] / 2:
         usual = np.median(steps[steps <= 1.5 * low[1]])
-        return int(np.clip(np.quantile(steps, 0.95), 1.5 * usual, 4 * usual))  # some samples come late
+        if usual >= min(_MAX_BURST_STEP_NS, steps.mean() / 10):
+            return int(np.clip(np.quantile(steps, 0.95), 1.5 * usual, 4 * usual))  # some samples come late
     traded = np.count_nonzero(np.diff(timeline.trade_event, prepend=-1))
     return DAY_NS if traded >= max(0.9 * len(timeline.ts), _MIN_STEPS) else 0
 

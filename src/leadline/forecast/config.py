@@ -18,8 +18,8 @@ PER_RUN_SETTINGS = "steps", "lanes", "window", "validate_every", "data_memory", 
 FIXED_BY_TRAINING = "model.", "train.", "controllers.", "split."
 # These say how a run's files are written, so a command that is given the run reads its own files by them.
 _NUMBERS = "fixed_point", "decimal", "max_dropped"
-_TIMES = "max_gap", "hours", "day_first", "clock", "time_unit", "timezone", "bar_stamp", "bar_interval"
-FILE_FORMAT_SETTINGS = "columns.", *(f"data.{name}" for name in (*_NUMBERS, *_TIMES))
+_TIMES = "max_gap", "hours", "day_first", "year_first", "clock", "time_unit", "timezone", "bar_stamp", "bar_interval"
+FILE_FORMAT_SETTINGS = "columns.", *(f"data.{name}" for name in (*_NUMBERS, *_TIMES, "merge_quotes"))
 
 
 def _as_horizon(value: Any) -> Horizon:

@@ -59,6 +59,7 @@ class Provenance:
     has_sizes: bool = True
     widens_locked: bool = False
     sample_ns: int = field(default=0, compare=False)
+    is_inverse: bool = False
 
     @classmethod
     def of(cls, market: Market, split: Split, tick_nanos: int, parent: "Provenance | None" = None) -> Self:
@@ -90,6 +91,7 @@ class Provenance:
             has_sizes=instrument.has_sizes,
             widens_locked=instrument.widens_locked,
             sample_ns=market.sample_ns,
+            is_inverse=instrument.is_inverse,
         )
 
     @classmethod

@@ -16,6 +16,7 @@ class OrderBook:
     unknown_orders: Final[int]
     def replay(
         self,
+        ts: _Array,
         action: _Array,
         side: _Array,
         price: _Array,
@@ -25,8 +26,25 @@ class OrderBook:
         wipe: _Array,
         emit: _Array,
         out: _Array,
-    ) -> None:
-        """Empties the book before each `wipe` record, and writes its levels after each `emit` record."""
+        match_counts: _Array,
+    ) -> _Array:
+        """Empties the book before each `wipe` record, and writes its levels after each `emit` record.
+
+        Returns the size and the priority time of each order that a trade filled, and writes how many each record has.
+        """
+
+class OrderTimes:
+    def replay(self, ts: _Array, order_id: _Array, change: _Array, priority_ts: _Array) -> None:
+        """`change` is the size that each message adds to its order, or takes from it."""
+
+class BestQuotes:
+    def merge(self, sequence: _Array, is_quote: _Array, breaks: _Array, levels: _Array, is_fresh: _Array) -> None:
+        """Replaces each book by the merged one, and marks the quotes that were older than what was known."""
+
+def place_trades(
+    ts: _Array, levels: _Array, event: _Array, price: _Array, size: _Array, side: _Array, lead_ns: _Array
+) -> None:
+    """Moves each trade that an earlier book shows to just before that book, by lengthening its lead."""
 
 class LevelBook:
     evicted: Final[int]

@@ -14,7 +14,6 @@ from leadline.runs import schemas
 from leadline.runs.schemas import LearningCurve
 from leadline.runs.versions import Document
 
-PART_NAMES = {"spread": "spread", "adverse_selection": "adverse selection", "holding": "holding", "fees": "fees"}
 BASELINE_NAMES = {
     "flat": "staying flat",
     "buy_and_hold": "buy and hold",
@@ -81,7 +80,13 @@ def cost_line(metrics: schemas.TradedSpan) -> str:
         parts.append(f"{side} fee {costs[f'{side}_fee']:g}")
         if rate := float(costs[f"{side}_rate"] or 0):
             parts[-1] += f" {'+' if rate > 0 else '-'} {percent(abs(rate))}"
+    if costs.get("contract") == "inverse":
+        return ", ".join([*parts, f"an inverse contract of {costs['multiplier']:g}, with money in the coin"])
     return ", ".join([*parts, f"multiplier {costs['multiplier']:g}"])
+
+
+def pnl_parts(metrics: schemas.BacktestMetrics) -> dict[str, float]:
+    return {name.replace("_", " "): value for name, value in metrics["pnl_parts"].items()}
 
 
 def baseline_line(metrics: schemas.BacktestMetrics | schemas.ValidationMetrics) -> str:
@@ -99,6 +104,7 @@ def metric_rows(m: schemas.BacktestMetrics) -> list[tuple[str, str]]:
     return [
         ("net P&L", money_with_interval(m["net_pnl"], m["net_pnl_interval"])),
         ("gross P&L, fees paid", f"{money(m['gross_pnl'])}, {money(m['fees'])}"),
+        *([("funding paid", money(m["funding"]))] if m.get("funding") else []),
         ("Sharpe, Sortino", ratios),
         ("max drawdown", f"{money(m['max_drawdown'])} ({percent(m['max_drawdown_share'])} of peak equity)"),
         ("Calmar", number(m["calmar"], 2) + ("" if m["annualised"] else " (not annualised)")),
@@ -143,12 +149,12 @@ def _fills_chart(curves: Mapping[str, list[float]], fills: Mapping[str, list[flo
 
 
 def _attribution_chart(metrics: schemas.BacktestMetrics) -> go.Figure:
-    values = [*(metrics["pnl_parts"][name] for name in PART_NAMES), metrics["net_pnl"]]
+    values = [*(parts := pnl_parts(metrics)).values(), metrics["net_pnl"]]
     colours = {"increasing": GREEN, "decreasing": ORANGE, "totals": BLUE}
     steps = go.Waterfall(
-        x=[*PART_NAMES.values(), "net P&L"],
+        x=[*parts, "net P&L"],
         y=values,
-        measure=["relative"] * len(PART_NAMES) + ["total"],
+        measure=["relative"] * len(parts) + ["total"],
         text=list(map(money, values)),
         textposition="outside",
         cliponaxis=False,

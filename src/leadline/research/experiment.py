@@ -1,6 +1,6 @@
 """What is validated or tuned, and its settings: a forecaster with a strategy, an agent, or a scripted strategy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Literal, Self, cast
 
@@ -14,6 +14,7 @@ from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Section, Settings, as_mapping, build_config, duration_ns
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import FORECASTING, BacktestConfig
+from leadline.trading.quantities import lots_text
 
 Kind = Literal["forecaster", "agent", "script"]
 SmallCount = Annotated[int, Field(ge=1, le=1000)]
@@ -91,6 +92,7 @@ SECTIONS = {name for config in CONFIG_TYPES.values() for name in config.model_fi
 class Experiment:
     kind: Kind
     user_settings: Settings
+    searched_in_lots: frozenset[str] = frozenset()  # the quantities that a study's samplers give as counts of lots
 
     @classmethod
     def of(cls, settings: Settings, steps: object = None, seed: object = None) -> Self:
@@ -153,7 +155,9 @@ class Experiment:
         return range(self.first_seed, self.first_seed + (count or (_DEFAULT_NUM_SEEDS if self.is_stochastic else 1)))
 
     def with_settings(self, settings: Settings) -> "Experiment":
-        return Experiment(self.kind, {**self.user_settings, **settings})
+        counts = {name: settings.get(name) for name in self.searched_in_lots}
+        in_lots = {name: lots_text(count) for name, count in counts.items() if count and isinstance(count, int)}
+        return replace(self, user_settings={**self.user_settings, **settings, **in_lots})
 
     def with_read_settings(self, market: Market) -> "Experiment":
         """Returns the experiment with the settings that the market was read with."""

@@ -76,12 +76,14 @@ class AccountMetrics(ReturnMetrics, TradeMetrics, MarkoutMetrics):
     net_pnl: float
     gross_pnl: float
     fees: float
+    funding: float
     final_position: float
     break_even: BreakEven | None
     stopped_at: str | None
 
 
 class TradingMetrics(TradedSpan, AccountMetrics):
+    contract: str
     horizon: str | None
     seen_events_left_out: int
     seen_events_traded: int

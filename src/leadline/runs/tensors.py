@@ -42,5 +42,5 @@ def save_tensors(path: Path, format: Format, tensors: Mapping[str, Tensor], meta
 
 def load_tensors(path: Path, format: Format) -> TensorFile:
     with parsing(path):
-        metadata = format.upgrade(read_checked(path, format), path)
-        return TensorFile(path, safetensors.torch.load_file(path), metadata)
+        stored = format.upgrade(read_checked(path, format) | {"tensors": safetensors.torch.load_file(path)}, path)
+        return TensorFile(path, stored.pop("tensors"), stored)

@@ -9,6 +9,7 @@ import json
 import re
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,27 +70,83 @@ def _unpack_warm_start(result: Document, path: Path) -> Document:
     return result | {"arrays": arrays, "warm_start": warm_start}
 
 
-def _keep_meaning(settings: Document, path: Path) -> Document:
-    """Version 1 had the risk rules on and no limit on a bar's volume, and `data.symbol` also named nameless files."""
-    data, costs, risk = settings.get("data"), settings.get("costs", {}), settings.get("risk", {})
-    if isinstance(data, dict) and "symbol" in data:
-        settings = settings | {"data": {"default_symbol": data["symbol"], **data}}
-    # A validation or a study stores only what the user gave, which may say nothing of trading.
-    manifest = path.with_name("manifest.json")
-    is_research = manifest.is_file() and re.search(rb'"kind": "(validation|study)"', manifest.read_bytes()[:100])
-    trades = is_research or settings.keys() & {"costs", "strategy", "risk", "agent", "walk", "tune"}
-    if trades and isinstance(costs, dict) and isinstance(risk, dict):
-        settings = settings | {"costs": {"volume_share": 0, **costs}, "risk": {"enabled": True, **risk}}
+_QUANTITY = re.compile(r"(\w+\.)*(size|position_limit)(\.low|\.high)?")
+
+
+def _respelled(settings: Document) -> Document:
+    """Version 1 counted quantities in lots, and had a switch for linear contracts. Keys are bare or `section.key`."""
+
+    def in_lots(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(in_lots, value))
+        return f"{value} lot{'s' * (str(value) != '1')}" if re.fullmatch(r"[1-9]\d*", str(value)) else value
+
+    settings = {key: in_lots(value) if _QUANTITY.fullmatch(key) else value for key, value in settings.items()}
+    for key in settings.keys() & {"linear", "costs.linear"}:
+        if settings.pop(key):
+            settings[key.replace("linear", "contract")] = "linear"
     return settings
 
 
-def _add_volume_share(document: Document, path: Path) -> Document:
-    """In version 1 a bar's volume limited no fill of a paper account, which goes on under that rule."""
+def as_in_job_keys(settings: Document) -> Document:
+    """Spells settings as version 1 did, wherever it could say the same: a finished job is found by their hash."""
+    spelled = {
+        name: int(value.split()[0]) if re.fullmatch(r"\d+ lots?", str(value)) else value
+        for name, value in settings.items()
+    }
+    if spelled["costs.contract"] != "inverse":
+        spelled["costs.linear"] = bool(spelled.pop("costs.contract"))
+    return {name: value for name, value in spelled.items() if value or name != "costs.volume_share"}
+
+
+def _respell_settings(document: Document, path: Path) -> Document:
+    """A validation and a study hold their settings, to check a resumed run against."""
+    return document | {"settings": _respelled(document["settings"])} if "settings" in document else document
+
+
+def _keep_meaning(settings: Document, path: Path) -> Document:
+    """Writes out the defaults of version 1, where `data.symbol` also named nameless files."""
+    manifest: Document = {}
+    with suppress(OSError, ValueError, TypeError):
+        manifest |= json.loads(path.with_name("manifest.json").read_bytes())
+    defaults: dict[str, Document] = {"data": {}}
+    if isinstance(data := settings.get("data"), dict) and "symbol" in data:
+        defaults["data"]["default_symbol"] = data["symbol"]
+    if re.search(r"(Binance|Bybit)[ \w]* stream'", str(manifest.get("data"))):
+        defaults["data"]["merge_quotes"] = False
+    # A validation or a study stores only what the user gave, which may say nothing of trading.
+    trading = {"costs", "strategy", "risk", "agent", "walk", "tune"}
+    if settings.keys() & trading or manifest.get("kind") in ("validation", "study"):
+        defaults |= {"costs": {"volume_share": 0, "queue": "conservative"}, "risk": {"enabled": True}}
+    for name in *defaults, "strategy", "space":
+        if isinstance(section := settings.get(name, {}), dict) and (section := defaults.get(name, {}) | section):
+            settings = settings | {name: section if name == "data" else _respelled(section)}
+    return settings
+
+
+def _add_account_fields(document: Document, path: Path) -> Document:
+    """What a paper account of version 1 lacks is zero, so it goes on under the rules that it had."""
     state = document["paper"]
-    state["identity"]["terms"]["volume_share"] = [0.0]
-    counts = state["accounts"]["counts"]
-    counts["cut_by_volume"] = [[[0] for _ in members] for members in counts["orders"]]
+    state["identity"]["terms"] |= {"volume_share": [0.0], "order_level": [0], "inverse": [0]}
+    accounts = state["accounts"]
+    zeros = [[[0] for _ in members] for members in accounts["working"]]
+    accounts |= {"parked_bids": zeros, "parked_asks": zeros}
+    accounts["counts"]["cut_by_volume"] = zeros
+    accounts["ledger"] |= {"funding": zeros, "coin_cash": zeros, "coin_value": [zeros, zeros]}
+    for report in "first_news", "later_news":
+        state["orders"][report]["fees"] = state["orders"][report].pop("fee")
     return document | {"paper": state | {"has_volume": False, "sample_ns": 0}}
+
+
+def _widen_accounts(checkpoint: Document, path: Path) -> Document:
+    """An agent's checkpoint holds its accounts as rows of words, and version 1 had fewer."""
+    import torch
+
+    if (accounts := checkpoint["tensors"].get("env.accounts")) is None:
+        return checkpoint
+    exchange, counts, rest = accounts.tensor_split([17, 25], dim=1)
+    padded = [torch.nn.functional.pad(part, (0, added)) for part, added in ((exchange, 4), (counts, 1), (rest, 2))]
+    return checkpoint | {"tensors": checkpoint["tensors"] | {"env.accounts": torch.cat(padded, 1)}}
 
 
 def _with_optional_keys(document: Document, path: Path) -> Document:
@@ -97,13 +154,13 @@ def _with_optional_keys(document: Document, path: Path) -> Document:
     return document
 
 
-MANIFEST = Format("run", (_with_optional_keys,))
+MANIFEST = Format("run", (_respell_settings,))
 SETTINGS = Format("settings file", (_keep_meaning,))
 MODEL = Format("model", (_add_expected_move, _with_optional_keys), checksum_since=3)
-CHECKPOINT = Format("checkpoint", (_with_optional_keys,), checksum_since=2)
+CHECKPOINT = Format("checkpoint", (_widen_accounts,), checksum_since=2)
 FOLD_RESULT = Format("fold's result", (_unpack_warm_start, _with_optional_keys), checksum_since=3)
-STUDY = Format("study")
+STUDY = Format("study", (_respell_settings,))
 REGISTERED_MODEL = Format("registered model")
 ACTION_LOG = Format("log")
 STREAM_STATE = Format("stream's state")
-PAPER_STATE = Format("paper account's state", (_add_volume_share,))
+PAPER_STATE = Format("paper account's state", (_add_account_fields,))

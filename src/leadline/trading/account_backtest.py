@@ -18,6 +18,7 @@ from leadline.trading.metrics import (
     return_metrics,
     trade_metrics,
 )
+from leadline.trading.quantities import lots_text
 from leadline.trading.simulator import structs
 from leadline.trading.simulator.replay import Engine, ReplayInputs
 from leadline.trading.strategy import Simulation
@@ -73,6 +74,14 @@ class AccountBacktest:
         return self.simulation.params.strategy
 
     @property
+    def costs(self) -> dict[str, float | str | None]:
+        """The settings of costs, with what the data settles filled in. Levels alone have no order-level queue."""
+        costs, contract = self.config.costs, self.contract
+        queue = "conservative" if costs.queue == "order-level" and not len(self.market.matches) else costs.queue
+        kind = "inverse" if contract.is_inverse else "linear"
+        return costs.model_dump() | {"multiplier": contract.multiplier, "contract": kind, "queue": queue}
+
+    @property
     def first_ts(self) -> int:
         return int(self.market.ts[self.segments[0].start])
 
@@ -87,32 +96,36 @@ class AccountBacktest:
         market, segments, contract, equity = self.market, self.segments, self.contract, self.config.risk.equity
         params = self.simulation.params.build(self.config)
         replayed = self.simulation.run(self.engine, segments, params, journal=True)
-        (account,), (fills,) = replayed.accounts, replayed.journals
+        (account,), (journal,) = replayed.accounts, replayed.journals
+        fills = journal[journal["kind"] == structs.FILL]
         if self.simulation.order_numbers is not None:
             fills["order"] = self.simulation.order_numbers[fills["order"] - 1]
-        fees = structs.fill_fees(params, fills)
-        gross, total_fees = structs.gross_profit(replayed.accounts)[0], structs.fees_paid(params, replayed.accounts)[0]
-        curve = compute_equity_curve(market, segments, fills, params, contract, equity)
+        fees, funding = structs.fill_fees(params, fills, contract), account["exchange"]["funding"]
+        gross = structs.gross_profit(replayed.accounts, contract)[0]
+        total_fees = structs.fees_paid(params, replayed.accounts, contract)[0]
+        curve = compute_equity_curve(market, segments, journal, params, contract, equity)
         stopped_ts = account["risk"]["stopped_ts"]
-        trades = trade_metrics(account, fills, fees, contract)
+        trades = trade_metrics(account, journal, params, contract)
+        before_fees = float(contract.money(gross - funding))
         metrics: AccountMetrics = {
-            "net_pnl": float(contract.money(gross - total_fees)),
+            "net_pnl": float(contract.money(gross - (total_fees + funding))),
             "gross_pnl": float(contract.money(gross)),
             "fees": float(contract.money(total_fees)),
+            "funding": float(contract.money(funding)),
             "final_position": float(contract.quantities(account["exchange"]["position"])),
             **return_metrics(curve, equity, self.first_ts),
             **trades,
-            "break_even": break_even(float(contract.money(gross)), sum(trades["volume"].values()), trades["turnover"]),
-            **markout_metrics(market, segments, fills, contract, gross, total_fees),
+            "break_even": break_even(before_fees, sum(trades["volume"].values()), trades["turnover"]),
+            **markout_metrics(market, segments, fills, contract, gross, {"fees": total_fees, "funding": funding}),
             "stopped_at": iso(stopped_ts) if stopped_ts else None,
         }
         return AccountResult(contract, account, fills, fees, curve, metrics)
 
     def baselines(self, result: AccountResult) -> dict[str, Baseline]:
         """Runs simple strategies on the same events and costs, at the result's largest position, with no risk rule."""
-        lots = min(result.max_position_lots, MAX_LOTS) or self.config.strategy.size
+        lots = min(result.max_position_lots, MAX_LOTS) or int(self.simulation.params.build(self.config)["size"][0])
         risk = NO_RISK.model_copy(update={"flat_at_end": True})
-        config = self.config.model_copy(update={"risk": risk, "strategy": StrategyConfig(size=lots)})
+        config = self.config.model_copy(update={"risk": risk, "strategy": StrategyConfig(size=lots_text(lots))})
         names = ["buy-and-hold", "random"]
         if self.strategy_name == "agent":  # the scripts that it may have learned from
             names += ["momentum", "mean-reversion", *(["vwap"] if self.market.has_volume else [])]
@@ -125,8 +138,7 @@ class AccountBacktest:
 
     def cost_sensitivity(self) -> tuple[list[CostCase], list[CostCase]]:
         """Returns the net P&L at other latencies, and at other fees. The strategy runs again for each."""
-        costs, multiplier = self.config.costs, self.contract.multiplier
-        tick_size = self.market.tick_size * self.contract.spread_ticks
+        costs, tick_value = self.config.costs, self.contract.tick_value(int(self.market.mid_half_ticks(slice(1))[0]))
         latencies_ns = sorted({*_LATENCIES_NS, duration_ns(costs.latency)}) if self.contract.kind == "book" else []
         cases = [CostCase(latency=duration_text(latency_ns), net_pnl=0) for latency_ns in latencies_ns]
         changes: list[dict[str, object]] = [{"latency": case["latency"]} for case in cases]
@@ -134,7 +146,7 @@ class AccountBacktest:
             cases += [CostCase(factor=factor, net_pnl=0) for factor in _FEE_FACTORS]
             changes += [{name: factor * getattr(costs, name) for name in FEES} for factor in _FEE_FACTORS]
         else:  # with no fees to scale, some are tried per contract
-            fees = [float(f"{ticks * tick_size * multiplier:.3g}") for ticks in _FEE_TICKS]
+            fees = [float(f"{ticks * tick_value:.3g}") for ticks in _FEE_TICKS]
             cases += [CostCase(fee=fee, net_pnl=0) for fee in fees]
             changes += [{"maker_fee": fee, "taker_fee": fee} for fee in fees]
         configs = [self.config.model_copy(update={"costs": costs.model_copy(update=change)}) for change in changes]

@@ -29,7 +29,7 @@ from leadline.runtime.threads import core_count
 from leadline.trading import notices, trained_models
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
 from leadline.trading.builtin_strategies import choose_strategy
-from leadline.trading.config import BacktestConfig, risk_rules, unused_settings
+from leadline.trading.config import BacktestConfig, risk_rules, unused_settings, with_default_equity
 from leadline.trading.simulator.replay import CpuEngine, Engine, split_into_segments
 from leadline.trading.strategy import Strategy, StrategySetup
 from leadline.trading.sweep import SweepAxes, SweepGrid, SweepResult, SweepSpec, parse_axes
@@ -165,12 +165,14 @@ def prepare_backtest(market: Market, request: BacktestRequest) -> PreparedBackte
         periods = replace(periods, traded=[request.events])
     engine = _choose_engine(request)
 
-    risk = risk_rules(strategy.name, config)
     first = int(span_of([*periods.traded, periods.validation]).start)
+    first_mid = int(market.mid_half_ticks(slice(first, first + 1))[0])
+    config = with_default_equity(config, contract, first_mid)
+    risk = risk_rules(strategy.name, config)
     contract.require_margin(  # in a sweep, of its poorest account
         equity=min(axes.get("risk.equity", [risk.equity])),
         margin=max(axes.get("risk.margin", [risk.margin])),
-        mid_half_ticks=int(market.mid_half_ticks(slice(first, first + 1))[0]),
+        mid_half_ticks=first_mid,
     )
     horizons = axes.get("strategy.horizon", [config.strategy.horizon])
     simulation = strategy.prepare(StrategySetup(market, contract, config, first, horizons))
@@ -203,7 +205,8 @@ def run_prepared(prepared: PreparedBacktest, request: BacktestRequest) -> tuple[
         "seen_events_traded": seen_traded,
         "equity": config.risk.equity,
         "sample": config.backtest.sample,
-        "costs": config.costs.model_dump() | {"multiplier": account.contract.multiplier},
+        "costs": account.costs,
+        "contract": str(account.costs["contract"]),
         **result.metrics,
         "notices": [
             *filter(None, [tuned_notice(tuning_in(account.market, config.tuned), account.first_ts)]),
@@ -211,6 +214,7 @@ def run_prepared(prepared: PreparedBacktest, request: BacktestRequest) -> tuple[
             *notices.about_models(market, request.strategy.provenance),
             *prepared.notices,
             *notices.about_data(market),
+            *notices.about_venue(account, result),
             *notices.about_costs(account, result, list(request.axes)),
             *notices.about_trading(account, result),
         ],

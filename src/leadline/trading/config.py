@@ -1,14 +1,24 @@
 """Settings of a backtest. docs/settings.md explains each."""
 
-import re
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import BeforeValidator, Field
 
 from leadline.data.config import DEFAULT_LATENCY, Multiplier, ReadConfig, SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS
-from leadline.runs.settings import PositiveDuration, Section, Settings, as_mapping, duration_ns, parsed_by
-from leadline.trading.contract import MAX_LOTS
+from leadline.runs.settings import (
+    Config,
+    PositiveDuration,
+    Section,
+    Settings,
+    as_mapping,
+    duration_ns,
+    override,
+    parsed_by,
+)
+from leadline.trading.contract import Contract
+from leadline.trading.quantities import Quantity, as_quantity
 
 
 def _require_latency(text: str) -> None:
@@ -26,15 +36,13 @@ def _number_or_off(value: object) -> object:
     return 0 if _is_off(value) else value
 
 
+def _quantity_or_off(value: object) -> Quantity:
+    return 0 if _is_off(value) else as_quantity(value)
+
+
 def _check_queue_weight(value: object) -> object:
     if value != "log" and str(value).removesuffix(".0") not in [f"{halves / 2:g}" for halves in range(1, 17)]:
         raise ValueError("give log, or a power from 0.5 to 8 in steps of 0.5")
-    return value
-
-
-def _check_whole_lots(value: object) -> object:
-    if re.fullmatch(r"\d*\.\d*[1-9]\d*", str(value)):
-        raise ValueError("it counts whole lots, whose size `leadline inspect` shows")
     return value
 
 
@@ -54,7 +62,7 @@ Fraction = Annotated[float, Field(ge=0, le=1), ZeroIfOff]
 class CostConfig(Section):
     latency: Latency = DEFAULT_LATENCY
     response_latency: Latency | None = None
-    queue: Literal["conservative", "probabilistic"] = "conservative"
+    queue: Literal["order-level", "conservative", "probabilistic"] = "order-level"
     queue_weight: Annotated[float | Literal["log"], BeforeValidator(_check_queue_weight)] = 2.0
     maker_fee: Fee = 0.0
     taker_fee: Fee = 0.0
@@ -64,7 +72,7 @@ class CostConfig(Section):
     spread: int = Field(default=1, ge=0, le=10**6)
     slippage: float = Field(default=0.0, ge=0, le=10**6, multiple_of=0.5)
     volume_share: Fraction = 0.1
-    linear: bool = False
+    contract: Literal["linear", "inverse"] | None = None
 
     @property
     def has_fees(self) -> bool:
@@ -83,7 +91,7 @@ class CostConfig(Section):
 
 class StrategyConfig(Section):
     name: Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"] | None = None
-    size: Annotated[int, BeforeValidator(_check_whole_lots)] = Field(default=1, ge=1, le=MAX_LOTS)
+    size: Annotated[Quantity, BeforeValidator(as_quantity)] = "1 lot"
     horizon: str | None = None
     threshold: Ticks = 0.25
     exit_threshold: Ticks = 0.0
@@ -95,7 +103,7 @@ class StrategyConfig(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
 
 
-STANDARD_RISK_RULES = {"position_limit": 4, "margin": 0.1, "breaker": 0.25, "kelly": True, "trailing_stop": 2.0}
+STANDARD_RISK_RULES = {"position_limit": "4 lots", "margin": 0.1, "breaker": 0.25, "kelly": True, "trailing_stop": 2.0}
 
 
 class RiskConfig(Section):
@@ -103,7 +111,7 @@ class RiskConfig(Section):
 
     enabled: bool = False
     equity: float = Field(default=100_000.0, gt=0, le=1e15)
-    position_limit: Annotated[int, Field(ge=0, le=MAX_LOTS), ZeroIfOff] = 0
+    position_limit: Annotated[Quantity, BeforeValidator(_quantity_or_off)] = 0
     margin: Fraction = 0.0
     breaker: Fraction = 0.0
     kelly: bool = False
@@ -169,6 +177,14 @@ _UNUSED_ON = {
     "book": ("costs.spread", "costs.slippage", "costs.volume_share"),
     "bars": ("costs.latency", "costs.response_latency", "costs.queue", "costs.queue_weight", "risk.atr_interval"),
 }
+
+
+def with_default_equity(config: Config, contract: Contract, mid_half_ticks: int) -> Config:
+    """An inverse contract's equity is in the coin. Unless it is given, it is what the default buys at this price."""
+    risk: RiskConfig = dict(config)["risk"]
+    if not contract.is_inverse or "equity" in risk.model_fields_set:
+        return config
+    return override(config, {"risk.equity": float(f"{risk.equity / contract.prices(np.array(mid_half_ticks)):.3g}")})
 
 
 def risk_rules(strategy: str, config: BacktestConfig) -> RiskConfig:

@@ -1,13 +1,13 @@
 """The traded contract: converting ticks and lots to money, and checking that the integer accounts can hold it."""
 
-import re
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import NANO, PRICES, Market, MarketKind
+from leadline.data.market import BID_PX, LOW, NANO, PRICES, Market, MarketKind
+from leadline.report.formatting import money
 from leadline.runtime.messages import LeadlineError
 
 Float64Array = NDArray[np.float64]
@@ -15,16 +15,6 @@ Float64Array = NDArray[np.float64]
 MAX_LOTS = 10**15  # of one order or position, which a float64 holds exactly
 _MAX_COUNT = 2**53  # of ticks or lots
 _QUOTE_ROOM_TICKS = 2 * 10**6  # how far from the market a strategy's price can lie
-# Symbols of contracts that are worth a fixed sum of dollars and settle in the coin, and the venues where that holds.
-_INVERSE = {
-    r"[A-Z0-9]+USD_(PERP|\d{6})": "",  # Binance
-    r"XBT(USD|EUR|[FGHJKMNQUVXZ]\d\d)": "^(?!.*kraken)",  # BitMEX
-    r"(BTC|ETH)-(PERPETUAL|\d\d?[A-Z]{3}\d\d)": "^(?!.*bybit)",  # Deribit
-    r"[A-Z0-9]+-USD-(SWAP|\d{6})": "",  # OKX
-    r"[PF]I_[A-Z]+USD(_\d{6})?": "",  # Kraken
-    r"[A-Z0-9]+USD([FGHJKMNQUVXZ]\d\d)?": "bybit",
-    r"[A-Z0-9]+(-USD|_[CN][WQ])": "huobi-dm",
-}
 
 
 @dataclass(frozen=True)
@@ -34,12 +24,14 @@ class Contract:
     lot_nanos: int
     multiplier: float
     spread_ticks: int = 1  # the ticks in one unit of a bar's spread and slippage
+    is_inverse: bool = False
 
     @classmethod
-    def of(cls, market: Market, multiplier: float) -> Self:
+    def of(cls, market: Market, multiplier: float, *, is_inverse: bool = False) -> Self:
         require_tick(market)
         instrument = market.instrument
-        return cls(market.kind, instrument.tick_nanos, instrument.lot_nanos, multiplier, instrument.spread_ticks)
+        grid = instrument.tick_nanos, instrument.lot_nanos
+        return cls(market.kind, *grid, multiplier, instrument.spread_ticks, is_inverse)
 
     def __post_init__(self) -> None:
         if self.tick_nanos > 10**12:
@@ -49,8 +41,19 @@ class Contract:
 
     @property
     def cash_unit(self) -> float:
-        """The simulator's unit of cash: the money that half a tick is worth on one lot."""
+        """The money in the simulator's unit of cash, which native/sim/money.hpp defines."""
+        if self.is_inverse:
+            return 2 * self.lot_nanos / self.tick_nanos * self.multiplier
         return self.tick_nanos * self.lot_nanos / (2 * NANO * NANO) * self.multiplier
+
+    def lot_worth(self, half_ticks: Any) -> Any:
+        """Returns what a long lot is worth at these prices, in the cash unit and up to a constant. Integers stay so."""
+        return -1 / np.maximum(half_ticks, 1) if self.is_inverse else half_ticks
+
+    def tick_value(self, half_ticks: int) -> float:
+        """Returns the money that the least real spread is worth on one contract, near this price."""
+        gain = self.lot_worth(half_ticks + 2 * self.spread_ticks) - self.lot_worth(half_ticks)
+        return float(gain * self.cash_unit * NANO / self.lot_nanos)
 
     @property
     def most_ticks(self) -> int:
@@ -65,14 +68,16 @@ class Contract:
 
     def money(self, cash: Any) -> Any:
         """Converts from the cash unit, and rounds off the digits that only show floating-point error."""
-        return np.round(cash * self.cash_unit, max(9, 3 - int(np.log10(self.cash_unit)))) + 0.0
+        return (
+            np.round(cash * self.cash_unit, 14 if self.is_inverse else max(9, 3 - int(np.log10(self.cash_unit)))) + 0.0
+        )
 
     def require_margin(self, equity: float, margin: float, mid_half_ticks: int) -> None:
-        needed = margin * abs(mid_half_ticks) * self.cash_unit
+        needed = margin * abs(self.lot_worth(mid_half_ticks)) * self.cash_unit
         if needed > equity:
             raise LeadlineError(
-                f"The account is too small for one lot, whose margin is {needed:,.2f}: the equity is "
-                f"{equity:,.2f}. Raise risk.equity, or check --multiplier and --lot-size."
+                f"The account is too small for one lot, whose margin is {money(needed)}: the equity is "
+                f"{money(equity)}. Raise risk.equity, or check --multiplier and --lot-size."
             )
 
 
@@ -84,17 +89,10 @@ def require_tick(market: Market) -> None:
         )
 
 
-def require_linear(symbol: str, venue: str) -> None:
-    for pattern, venues in _INVERSE.items():
-        if re.fullmatch(pattern, symbol.upper()) and re.search(venues, venue.lower()):
-            raise LeadlineError(
-                f"{symbol} is an inverse contract, whose profit is not linear in its price, and Leadline's accounts "
-                "are linear. Use the linear contract's data. If this one is linear, add --set costs.linear=true."
-            )
-
-
 def require_in_range(contract: Contract, market: Market) -> None:
     values = market.values
+    if contract.is_inverse and (values[:, BID_PX, 0] if market.kind == "book" else values[:, LOW]).min() <= 0:
+        raise LeadlineError(f"{market.symbol}: some prices are not above 0, so it cannot be an inverse contract.")
     if np.iinfo(values.dtype).max > contract.most_ticks:
         prices = values[:, PRICES] if market.kind == "book" else values[:, :4]
         if max(int(prices.max()), -int(prices.min())) > contract.most_ticks or values.max() > _MAX_COUNT:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from leadline.data.events import FIRST, NEW
-from leadline.data.market import LATEST_NS, LEVELS, NANO, PRICES, SIZES, VOLUME, Ints, from_nanos
+from leadline.data.market import LATEST_NS, LEVELS, NANO, PRICES, SIZES, VOLUME, Ints, Trades, from_nanos
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.contract import MAX_LOTS, Contract
@@ -22,7 +22,7 @@ _NO_BREAK = np.zeros(1, bool)
 class Event:
     ts: int
     values: Ints  # flat, in ticks and lots
-    trades: Ints  # [trades, 4]: price in nanos, lots, side, and how long before the event it printed
+    trades: Trades
     first: bool  # of its segment
     outage_ts: int  # the start of the outage that it ends, or NEVER
 
@@ -63,7 +63,7 @@ class PaperEventBuilder(_core.EventBuilder):
             levels[0, PRICES], levels[0, SIZES] = self._ticks(book[PRICES]), self._lots(book[SIZES])
         status, outage_ts = np.empty(1, np.uint8), np.empty(1, np.int64)
         assigned = self.add_books(times, levels, np.array([valid]), _NO_BREAK, trade_rows, False, status, outage_ts)
-        return self._event(status[0], levels.ravel(), assigned[:, 1:], int(outage_ts[0]))
+        return self._event(status[0], levels.ravel(), Trades(*assigned.T), int(outage_ts[0]))
 
     def bar(self, ts: int, bar: list[Any]) -> Event | None:
         times, numbers = _times(ts), _numbers("open, high, low, close and volume", bar)
@@ -72,7 +72,7 @@ class PaperEventBuilder(_core.EventBuilder):
         if valid:
             values[0] = np.append(self._ticks(numbers[:VOLUME]), self._lots(numbers[VOLUME:]))
         self.add_bars(times, values, np.array([valid]), _NO_BREAK, status)
-        return self._event(status[0], values[0], np.zeros((0, 4), np.int64), NEVER)
+        return self._event(status[0], values[0], Trades.none(), NEVER)
 
     def copy(self) -> "PaperEventBuilder":
         other = PaperEventBuilder(self.contract, self.gap_ns)
@@ -87,16 +87,17 @@ class PaperEventBuilder(_core.EventBuilder):
             last_event_ts=self.last_event_ts,
             lapse_ts=self.outage_ts,
             last_values=self.last_values,
-            waiting=self.waiting,
+            waiting=[trade[:4] for trade in self.waiting],  # live trades have no matches
         )
 
     def restore(self, state: EventBuilderState) -> None:
         self.status, self.last_ts, self.last_event_ts = state["status"], state["last_ts"], state["last_event_ts"]
-        self.outage_ts, self.last_values, self.waiting = state["lapse_ts"], state["last_values"], state["waiting"]
+        self.outage_ts, self.last_values = state["lapse_ts"], state["last_values"]
+        self.waiting = [[*trade, 0, 0] for trade in state["waiting"]]
         if self.contract.kind == "book" and self.last_values:
             self.set_last_book(np.array(self.last_values).reshape(1, 4, LEVELS))
 
-    def _event(self, status: int, values: Ints, trades: Ints, outage_ts: int) -> Event | None:
+    def _event(self, status: int, values: Ints, trades: Trades, outage_ts: int) -> Event | None:
         self.status = _core.STATUSES[status]
         if status not in (FIRST, NEW):
             return None
@@ -116,10 +117,10 @@ class PaperEventBuilder(_core.EventBuilder):
             raise LeadlineError(f"`trades` holds a price, a size or a time that cannot be real: {rows}.")
         lots = self._lots(np.array([size for _, size, _, _ in rows])).tolist() if rows else []
         converted = [
-            [0, self._nanos(price), size, side, max(now - ts, 0)]
+            [0, self._nanos(price), size, side, max(now - ts, 0), 0, 0]
             for (price, _, side, ts), size in zip(rows, lots, strict=True)
         ]
-        return np.array(converted, np.int64).reshape(-1, 5)
+        return np.array(converted, np.int64).reshape(-1, 7)
 
     def _nanos(self, price: float) -> int:
         """A trade may print between ticks, but one within float noise of a tick is on it."""

@@ -1,6 +1,6 @@
 """One account's equity curve and metrics, from its fills. docs/backtest.md defines them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from leadline.data.market import DAY_NS, Ints, Market, Mask
 from leadline.runs.schemas import MarkoutMetrics, ReturnMetrics, TradeMetrics
 from leadline.runs.settings import duration_ns
 from leadline.trading.contract import Contract, Float64Array
-from leadline.trading.simulator.structs import LIQUIDITY, REASONS, Records, fill_fees
+from leadline.trading.simulator.structs import FILL, LIQUIDITY, REASONS, Records, fill_fees, traded_value
 from leadline.trading.verdict import total_interval
 
 _MIN_DAYS = 20  # with a sample, to annualise
@@ -34,19 +34,20 @@ class EquityCurve:
 
 
 def compute_equity_curve(
-    market: Market, segments: Sequence[range], fills: Records, params: Records, contract: Contract, equity: float
+    market: Market, segments: Sequence[range], journal: Records, params: Records, contract: Contract, equity: float
 ) -> EquityCurve:
-    fees, sample_ns = fill_fees(params, fills), int(params["sample_ns"][0])
-    signed = fills["side"] * fills["lots"]
-    positions, cash, paid = (np.append(0, np.cumsum(change)) for change in (signed, -signed * fills["price"], fees))
-    fill_events, width = np.ascontiguousarray(fills["event"]), -(-sum(map(len, segments)) // _CHART_POINTS)
+    costs, sample_ns = fill_fees(params, journal, contract) + journal["funding"], int(params["sample_ns"][0])
+    signed = journal["side"] * journal["lots"]
+    flows = signed, -signed * contract.lot_worth(journal["price"]), costs
+    positions, cash, paid = (np.append(0, np.cumsum(flow)) for flow in flows)
+    fill_events, width = np.ascontiguousarray(journal["event"]), -(-sum(map(len, segments)) // _CHART_POINTS)
     samples, points, peak, max_drawdown, max_share, done = [], [], 0.0, 0.0, 0.0, 0
     for segment in segments:
         for start in segment[::_CHUNK_EVENTS]:
             stop = min(start + _CHUNK_EVENTS, segment.stop)
             booked = np.searchsorted(fill_events, np.arange(start, stop), "right")
             ts, mid, position = market.ts[start:stop], market.mid_half_ticks(slice(start, stop)), positions[booked]
-            profit = contract.money(cash[booked] + position * mid.astype(np.float64) - paid[booked])
+            profit = contract.money(cash[booked] + position * contract.lot_worth(mid.astype(np.float64)) - paid[booked])
             peaks = np.maximum(np.maximum.accumulate(profit), peak)
             drawdown, peak = peaks - profit, peaks[-1]
             max_drawdown = max(max_drawdown, drawdown.max())
@@ -102,19 +103,19 @@ def return_metrics(curve: EquityCurve, equity: float, first_ts: int) -> ReturnMe
     }
 
 
-def round_trip_profits(fills: Records, fees: Float64Array) -> Float64Array:
+def round_trip_profits(journal: Records, params: Records, contract: Contract) -> Float64Array:
     """Returns each round trip's net P&L, in the cash unit. A trip ends when the position reaches or passes 0."""
-    after = np.cumsum(fills["side"] * fills["lots"])
-    before = after - fills["side"] * fills["lots"]
-    closes = (before != 0) & (np.sign(after) != np.sign(before))
-    cash = np.cumsum(-fills["side"] * fills["lots"] * fills["price"]) + after * fills["price"] * closes
-    paid = np.cumsum(fees) - fees * np.abs(after) / fills["lots"]
+    signed, worth = journal["side"] * journal["lots"], contract.lot_worth(journal["price"])
+    after, fees = np.cumsum(signed), fill_fees(params, journal, contract)
+    closes = (after != signed) & (np.sign(after) != np.sign(after - signed))
+    cash = np.cumsum(-signed * worth) + after * worth * closes
+    paid = np.cumsum(fees + journal["funding"]) - fees * np.abs(after) / np.maximum(journal["lots"], 1)
     profits: Float64Array = np.diff(cash[closes], prepend=0) - np.diff(paid[closes], prepend=0)
     return profits
 
 
-def trade_metrics(account: np.void, fills: Records, fees: Float64Array, contract: Contract) -> TradeMetrics:
-    trips = contract.money(round_trip_profits(fills, fees))
+def trade_metrics(account: np.void, journal: Records, params: Records, contract: Contract) -> TradeMetrics:
+    trips, fills = contract.money(round_trip_profits(journal, params, contract)), journal[journal["kind"] == FILL]
     totals, counts = account["exchange"], account["counts"]
     exits = {name: len(np.unique(fills["order"][fills["reason"] == code])) for code, name in enumerate(REASONS) if code}
     return {
@@ -123,7 +124,7 @@ def trade_metrics(account: np.void, fills: Records, fees: Float64Array, contract
         "rejected": int(counts["rejected"]),
         "fill_ratio": _ratio(totals["lots"].sum(), counts["ordered_lots"]),
         "volume": dict(zip(LIQUIDITY, contract.quantities(totals["lots"]).tolist(), strict=True)),
-        "turnover": float(contract.money(totals["value"].sum())),
+        "turnover": float(contract.money(traded_value(np.asarray(account), contract).sum())),
         "round_trips": len(trips),
         "win_rate": _ratio((trips > 0).sum(), len(trips)),
         "profit_factor": _ratio(trips[trips > 0].sum(), -trips[trips < 0].sum()),
@@ -132,14 +133,20 @@ def trade_metrics(account: np.void, fills: Records, fees: Float64Array, contract
 
 
 def markout_metrics(
-    market: Market, segments: Sequence[range], fills: Records, contract: Contract, gross: float, fees: float
+    market: Market,
+    segments: Sequence[range],
+    fills: Records,
+    contract: Contract,
+    gross: float,
+    costs: Mapping[str, float],
 ) -> MarkoutMetrics:
-    """`gross` and `fees` are in the cash unit. The four parts of the P&L add up to its net."""
+    """`gross` and `costs` are in the cash unit. The parts of the P&L add up to its net."""
     stops = np.array([segment.stop for segment in segments])
     last = stops[np.searchsorted(stops, fills["event"], "right")] - 1
     lots = fills["lots"].astype(np.float64)
     markouts: dict[str, dict[str, float | None]] = {name: {} for name in LIQUIDITY}
-    spread, adverse = (fills["side"] * lots * (fills["mid"] - fills["price"])).sum(), 0.0
+    worth = contract.lot_worth
+    spread, adverse = (fills["side"] * lots * (worth(fills["mid"]) - worth(fills["price"]))).sum(), 0.0
     for lag in _MARKOUTS[market.kind]:
         later, within = _later_events(market, fills, last, lag)
         mid = market.mid_half_ticks(later)
@@ -147,8 +154,9 @@ def markout_metrics(
             weights = lots * (within & (fills["subtype"] == code))
             markouts[name][lag] = _ratio((weights * fills["side"] * (mid - fills["price"])).sum() / 2, weights.sum())
         if lag == _ADVERSE_AT[market.kind]:
-            adverse = (fills["side"] * lots * (mid - fills["mid"])).sum()
-    parts = {"spread": spread, "adverse_selection": adverse, "holding": gross - spread - adverse, "fees": -fees}
+            adverse = (fills["side"] * lots * (worth(mid) - worth(fills["mid"]))).sum()
+    parts = {"spread": spread, "adverse_selection": adverse, "holding": gross - spread - adverse}
+    parts |= {name: -paid for name, paid in costs.items() if paid or name == "fees"}
     return {
         "markouts": markouts,
         "pnl_parts": {name: float(contract.money(value)) for name, value in parts.items()},

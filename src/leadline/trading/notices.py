@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from leadline.data.market import Market, from_nanos, iso
+from leadline.data.crypto import is_perpetual
+from leadline.data.market import DAY_NS, Market, from_nanos, iso
 from leadline.forecast.provenance import Provenance
 from leadline.report.formatting import duration, money
 from leadline.runs.settings import duration_ns
@@ -18,6 +19,7 @@ NO_FEES = (
     "No fee was given, which flatters every strategy. Give --maker-fee and --taker-fee, in money per contract, or "
     "--maker-rate and --taker-rate, as shares of the value."
 )
+_FUNDING_NS = DAY_NS // 3  # most venues settle at 00:00, 08:00 and 16:00 UTC
 _MIN_PLAUSIBLE_FEE = 1e-7  # as a share of the value. Index futures pay about fifty times that.
 
 
@@ -74,6 +76,27 @@ def about_data(market: Market) -> list[str]:
     return notices
 
 
+def about_venue(account: AccountBacktest, result: AccountResult) -> list[str]:
+    market, notices = account.market, []
+    if market.instrument.is_pro_rata and market.kind == "book" and result.metrics["volume"]["maker"]:
+        notices.append(
+            f"The exchange matches {market.symbol} partly pro rata, and the simulator first in, first out. Real "
+            "resting orders would fill at other times and in other sizes."
+        )
+    if len(market.funding.ts) or is_perpetual(market.symbol, market.venue):
+        last_ts, known = market.ts[account.segments[-1].stop - 1], np.append(-DAY_NS, market.funding.ts)
+        usual = np.arange(account.first_ts // _FUNDING_NS + 1, last_ts // _FUNDING_NS + 1) * _FUNDING_NS
+        positions = np.append(0, np.cumsum(result.fills["side"] * result.fills["lots"]))
+        held = usual[positions[np.searchsorted(result.fills["ts"], usual)] != 0]
+        is_unknown = held - known[np.searchsorted(known, held, "right") - 1] >= _FUNDING_NS
+        if is_unknown.any() and not (len(known) > 1 and last_ts - account.first_ts < _FUNDING_NS):
+            notices.append(
+                f"A position in this perpetual was held over {np.count_nonzero(is_unknown):,} of the usual funding "
+                "times that have no rate, so those were left out. Give a file of funding rates with the data."
+            )
+    return notices
+
+
 def about_costs(account: AccountBacktest, result: AccountResult, swept: list[str]) -> list[str]:
     costs, market, contract = account.config.costs, account.market, account.contract
     notices = [NO_FEES]
@@ -83,7 +106,7 @@ def about_costs(account: AccountBacktest, result: AccountResult, swept: list[str
             for kind in LIQUIDITY
             if result.metrics["volume"][kind] and {f"costs.{kind}_fee", f"costs.{kind}_rate"} <= costs.fees_not_given
         ]
-    notional = abs(contract.prices(market.mid_half_ticks(slice(1)))[0]) * contract.multiplier
+    notional = abs(contract.lot_worth(market.mid_half_ticks(slice(1))[0])) * contract.cash_unit / market.lot_size
     for kind, fee in zip(LIQUIDITY, (costs.maker_fee, costs.taker_fee), strict=True):
         if 0 < abs(fee) < _MIN_PLAUSIBLE_FEE * notional:
             notices.append(
@@ -135,8 +158,8 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
             notices.append("The strategy waits strategy.lookback events in each segment, which is most of this data.")
     if counts["lots_beyond_book"]:
         notices.append(
-            f"At a segment's end, {counts['lots_beyond_book']:,} lots found no visible size, and were closed a tick "
-            "beyond the last level. The true cost may be higher."
+            f"At a segment's end, a quantity of {contract.quantities(counts['lots_beyond_book']):,.10g} found no "
+            "visible size, and was closed a tick beyond the last level. The true cost may be higher."
         )
     if metrics["stopped_at"]:
         notices.append(f"The circuit breaker stopped the account at {metrics['stopped_at']}.")
@@ -148,7 +171,7 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
 def size_was_capped(risk: RiskConfig, contract: Contract) -> str:
     caps, advice = [], "Raise risk.equity"
     if risk.position_limit:
-        caps.append(f"the position limit of {risk.position_limit:,} lots")
+        caps.append(f"the position limit of {risk.position_limit}")
         advice = "Set risk.position_limit=off, or raise it"
         if risk.kelly:
             caps.append("the Kelly cap (which starts at one lot)")
@@ -166,7 +189,8 @@ def _about_carried_positions(account: AccountBacktest, result: AccountResult) ->
     carried = positions[np.searchsorted(fills["event"], before_break, "right")]
     if not carried.any():
         return []
-    jumps = market.mid_half_ticks(after_break) - market.mid_half_ticks(before_break)
+    worth = account.contract.lot_worth
+    jumps = worth(market.mid_half_ticks(after_break)) - worth(market.mid_half_ticks(before_break))
     gain = float(account.contract.money((carried * jumps.astype(np.float64)).sum()))
     held = f"A position was carried over {np.count_nonzero(carried):,} of the data's breaks, which made {money(gain)}."
     if risk_rules(account.strategy_name, account.config).flat_at_end:

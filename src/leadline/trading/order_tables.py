@@ -19,7 +19,7 @@ from leadline.data.io.text import CellTest, CsvFile, find_columns, normalise_nam
 from leadline.data.io.times import TimeParser
 from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, Mask, from_nanos, iso
 from leadline.forecast.provenance import Provenance
-from leadline.runtime.messages import LeadlineError, note
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.contract import MAX_LOTS, Contract
 from leadline.trading.simulator.replay import ReplayInputs, SimOptions
 from leadline.trading.simulator.structs import NEVER, ORDER_TYPES, TABLE_ORDER, ParamsBuilder, Records
@@ -43,7 +43,6 @@ _MOVED_TO_CLOSES = (
     "The bar files stamp each bar's open, and so may the {}, so each is acted on at that bar's close. Stamp one "
     "with the open of the last bar that it was worked out from."
 )
-_MANY_ORDERS = 2000
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,6 @@ class TableStrategy:
         )
         by_time = np.argsort(orders["ts"], kind="stable")
         options = SimOptions(order_table=orders[by_time])
-        if (slots := options.slots) > _MANY_ORDERS:
-            note(f"Up to {slots:,} orders stand at once, and each event visits them all. Cancels make it faster.")
         notices = [_MOVED_TO_CLOSES.format("orders")] if is_early.any() else []
         return Simulation(ReplayInputs(market), params, options, order_numbers=by_time + 1, notices=notices)
 
@@ -95,7 +92,7 @@ def _read_orders(source: object, market: Market, contract: Contract, config: Dat
                 raise block.error("type", int(priced.argmax()), "needs a price, and the table has no such column")
             orders["price"][priced] = _ticks(block.where(priced), contract)
         orders["cancel_ts"] = NEVER
-        if "cancel_ts" in block and (has_cancel := _is_present(block, "cancel_ts")).any():
+        if "cancel_ts" in block and (has_cancel := block.is_present("cancel_ts")).any():
             orders["cancel_ts"][has_cancel] = parse_cancel_ts(block.where(has_cancel))
             block.reject("cancel_ts", orders["cancel_ts"] < orders["ts"], "is before the order's own time")
         parts.append(orders)
@@ -221,11 +218,6 @@ def _open_file(file: InputFile, config: DataConfig, is_header: CellTest) -> CsvF
 def _time_parser(market: Market, config: DataConfig, column: str) -> TimeParser:
     unit = "ns" if market.ts[0] < MIN_EPOCH_COUNT["ns"] else None  # before 1973, a count does not show its unit
     return TimeParser(ReadConfig(data=config.model_copy(update={"time_unit": unit})), column)
-
-
-def _is_present(block: RowBlock, name: str) -> Mask:
-    blank = pc.match_substring_regex(block.text(name), "(?i)^(|nan|nat|n/?a|null|none|<na>)$")
-    return ~np.asarray(blank.to_numpy(zero_copy_only=False), bool)
 
 
 def _lots(block: RowBlock, name: str, contract: Contract) -> Ints:

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,22 +10,37 @@ from numpy.typing import ArrayLike, NDArray
 
 from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.grid import is_plausible_tick
-from leadline.data.market import ASK_PX, BID_PX, CLOSE, LEVELS, NANO, VOLUME, Instrument, Market, iso, require_market
+from leadline.data.market import (
+    ASK_PX,
+    BID_PX,
+    CLOSE,
+    LEVELS,
+    NANO,
+    VOLUME,
+    Instrument,
+    Ints,
+    Market,
+    iso,
+    no_matches,
+    require_market,
+)
 from leadline.runs.settings import override
 from leadline.runtime.messages import LeadlineError, warn, warn_all
 from leadline.trading import notices
 from leadline.trading.builtin_strategies import choose_rule
-from leadline.trading.config import BacktestConfig, unused_settings
-from leadline.trading.contract import require_linear, require_tick
+from leadline.trading.config import BacktestConfig, unused_settings, with_default_equity
+from leadline.trading.contract import require_tick
 from leadline.trading.live_events import Event, PaperEventBuilder
 from leadline.trading.paper_state import PaperState, decode_state, encode_state, fill_records, records_to_json
 from leadline.trading.paper_steps import Step, step_of
+from leadline.trading.quantities import lots_text
 from leadline.trading.simulator import structs
 from leadline.trading.simulator.exchange_view import (
     UNKNOWN_VOLUME,
     simulated_outages,
-    simulated_trade_prices,
+    simulated_prints,
     simulated_values,
+    trade_prints,
 )
 from leadline.trading.simulator.replay import (
     Accounts,
@@ -46,7 +62,9 @@ if TYPE_CHECKING:
     from leadline.forecast.provenance import Provenance
     from leadline.forecast.signal import Signal
 
-_NO_TRADES = np.zeros((0, 4), np.int64)
+_Prints = tuple[Records, Ints]  # as from `simulated_prints`
+_NO_PRINTS: _Prints = np.zeros(0, structs.PRINT), no_matches()
+_SIDES = "bid_px", "bid_sz", "ask_px", "ask_sz"
 _NO_ROWS = np.zeros(0, structs.JOURNAL_ROW)
 
 
@@ -60,7 +78,7 @@ class Paper:
 
     def __init__(self, builder: ParamsBuilder, config: BacktestConfig, signals: list["Signal"], gap_ns: int) -> None:
         self._contract, self._strategy, self._config = builder.contract, builder.strategy, config
-        self._params = builder.build(config)
+        self._builder, self._params = builder, builder.build(config)
         tick, lot = self._contract.tick_nanos / NANO, self._contract.lot_nanos / NANO
         self._is_bars = self._contract.kind == "bars"
         self._units = np.array([tick] * 4 + [lot]) if self._is_bars else np.repeat([tick, lot] * 2, LEVELS)
@@ -104,13 +122,18 @@ class Paper:
 
     @property
     def net_pnl(self) -> float:
-        """The P&L after fees, with the position marked at the last mid."""
+        """The P&L after fees and funding, with the position marked at the last mid."""
         return float(structs.net_pnl(self._params, self._accounts.read(), self._contract)[0])
 
     @property
     def fees(self) -> float:
         """The fees paid so far."""
-        return float(self._contract.money(structs.fees_paid(self._params, self._accounts.read()))[0])
+        return float(self._contract.money(structs.fees_paid(self._params, self._accounts.read(), self._contract))[0])
+
+    @property
+    def funding(self) -> float:
+        """The funding paid so far. It is negative if more was received."""
+        return float(self._contract.money(self._accounts.read()["exchange"]["funding"])[0])
 
     def step(
         self,
@@ -141,7 +164,7 @@ class Paper:
         """
         if self._is_bars:
             raise LeadlineError("This account trades bars. Call step_bar.")
-        events, sides = self._events.copy(), {"bid_px": bid_px, "bid_sz": bid_sz, "ask_px": ask_px, "ask_sz": ask_sz}
+        events, sides = self._events.copy(), dict(zip(_SIDES, (bid_px, bid_sz, ask_px, ask_sz), strict=True))
         return self._trade(events, events.book(ts, sides, trades))
 
     def step_bar(self, ts: int, open: float, high: float, low: float, close: float, volume: float = 0) -> Step:
@@ -166,6 +189,24 @@ class Paper:
             raise LeadlineError("This account trades a book. Call step.")
         events = self._events.copy()
         return self._trade(events, events.bar(ts, [open, high, low, close, volume]))
+
+    def settle_funding(self, rate: float, mark_price: float | None = None) -> None:
+        """Pays a perpetual's funding on the present position. Call it at each funding time.
+
+        Args:
+            rate: The share of its value that a long pays and a short gets, such as 0.0001.
+            mark_price: The price that values the position. By default the last mid.
+
+        Examples:
+            >>> account.settle_funding(0.0001)
+        """
+        if not (isinstance(rate, Real) and abs(rate) < 1 and (mark_price is None or 0 < mark_price < np.inf)):
+            raise LeadlineError("`rate` is a share such as 0.0001, and `mark_price` a price above 0.")
+        accounts = self._accounts.records()[0]
+        mark = accounts["last_mid"] if mark_price is None else 2 * mark_price * NANO / self._contract.tick_nanos
+        paid = accounts["exchange"]["position"] * rate * np.abs(self._contract.lot_worth(mark))
+        accounts["exchange"]["funding"] += paid
+        accounts["local"]["paid"] += paid
 
     def end_segment(self, *, halted: bool = False) -> Step:
         """Ends every order and closes the position. Call it at a roll or at the day's end.
@@ -204,20 +245,26 @@ class Paper:
         self._sample_ns = market.sample_ns
         self._has_volume |= market.kind == "bars" and market.has_volume
         trade_starts, breaks = np.searchsorted(trades.event, np.arange(len(market) + 1)), market.resets()
-        for event, ts in enumerate(market.ts):
-            (values,) = simulated_values(market, slice(event, event + 1))
-            if event and breaks[event]:
+        prints, matched = simulated_prints(market, 0, len(market))
+        print_starts = np.searchsorted(prints["event"], np.arange(len(market) + 1))
+        prints["event"] = 0
+        prints["size"] = np.rint(prints["size"] * (lots := market.instrument.lot_nanos / self._contract.lot_nanos))
+        matched = np.column_stack([np.rint(matched[:, 0] * lots).astype(np.int64), matched[:, 1]])
+        for index, ts in enumerate(market.ts):
+            if index and breaks[index]:
                 steps.append(self.end_segment(halted=int(ts) not in planned))
+            if index in outages:
+                self.step(outages[index], [], [], [], [])
+            events = self._events.copy()
             if market.kind == "bars":
-                steps.append(self.step_bar(ts, *market.values[event] * np.array([tick] * 4 + [lot])))
-                continue
-            if event in outages:
-                self.step(outages[event], [], [], [], [])
-            rows = slice(trade_starts[event], trade_starts[event + 1])
-            prices, sizes = trades.price_nanos[rows] / NANO, trades.size[rows] * lot
-            prints = zip(prices, sizes, trades.side[rows], ts - trades.lead_ns[rows], strict=True)
-            bid_px, bid_sz, ask_px, ask_sz = values.reshape(4, LEVELS) * np.array([[tick], [lot], [tick], [lot]])
-            steps.append(self.step(ts, bid_px, bid_sz, ask_px, ask_sz, prints))
+                event = events.bar(ts, list(market.values[index] * np.array([tick] * 4 + [lot])))
+            else:
+                rows = slice(trade_starts[index], trade_starts[index + 1])
+                prices, sizes = trades.price_nanos[rows] / NANO, trades.size[rows] * lot
+                book = simulated_values(market, slice(index, index + 1)).reshape(4, LEVELS) * ([[tick], [lot]] * 2)
+                traded = zip(prices, sizes, trades.side[rows], ts - trades.lead_ns[rows], strict=True)
+                event = events.book(ts, dict(zip(_SIDES, book, strict=True)), traded)
+            steps.append(self._trade(events, event, (prints[print_starts[index] : print_starts[index + 1]], matched)))
         return Step([order for step in steps for order in step.orders], [fill for step in steps for fill in step.fills])
 
     def warm_up(self, market: Market) -> None:
@@ -274,10 +321,14 @@ class Paper:
         fill_records(params, identity.pop("terms"))
         # Where nothing else is asked for, the account goes on under the rules that it was saved under.
         risk, costs = self._config.risk, self._config.costs
-        rules = {name: "risk" for name in risk.rules_not_given if "enabled" not in risk.model_fields_set}
-        rules |= {} if "volume_share" in costs.model_fields_set else {"volume_share": "costs"}
+        rules = set() if "enabled" in risk.model_fields_set else risk.rules_not_given
+        is_open = {
+            "volume_share": "volume_share" not in costs.model_fields_set,
+            "order_level": "queue" not in costs.model_fields_set,
+            "equity": self._contract.is_inverse and "equity" not in risk.model_fields_set,
+        }
         expected = self._params.copy()
-        for name in rules:
+        for name in *rules, *filter(is_open.get, is_open):
             expected[name] = params[name]
         if identity != self._identity or params != expected:
             raise LeadlineError("The state is from an account with another strategy, instrument or setting.")
@@ -296,7 +347,10 @@ class Paper:
         self._events.restore(saved["gate"])
         self._warmed_up, self._has_volume, self._params[:] = saved["warm"], saved["has_volume"], params
         self._sample_ns = saved["sample_ns"]
-        self._config = override(self._config, {f"{rules[name]}.{name}": params[name].item() for name in rules})
+        settings = {f"risk.{name}": params[name].item() for name in rules}
+        if settings.get("risk.position_limit"):
+            settings["risk.position_limit"] = lots_text(settings["risk.position_limit"])
+        self._config = override(self._config, settings)
 
     def _read_like(self, source: "Instrument | Provenance") -> None:
         """Forms events by the rules that a market, or a run's data, was read with."""
@@ -306,8 +360,15 @@ class Paper:
     def _require_tradable(self, market: Market) -> None:
         require_market(market)
         require_tick(market)
-        if not self._config.costs.linear:
-            require_linear(market.symbol, market.venue)
+        if (market.kind == "bars") != self._is_bars:
+            raise LeadlineError(
+                f"This account trades {'bars' if self._is_bars else 'a book'}, and the market is not that."
+            )
+        if market.instrument.is_inverse and not (self._contract.is_inverse or self._config.costs.contract):
+            raise LeadlineError(
+                f'{market.symbol} is an inverse contract. Open the account with contract="inverse" and '
+                f"multiplier={market.instrument.multiplier:g}."
+            )
         for run in self._runs:
             run.require_same_sizes(market)
         instrument, contract = market.instrument, self._contract
@@ -317,23 +378,29 @@ class Paper:
                 f"{market.symbol} is held on a finer grid than it trades on. Set costs.spread={needed}."
             )
 
-    def _trade(self, events: PaperEventBuilder, event: Event | None) -> Step:
-        """`events` is a copy that has seen the update. It replaces the account's once nothing can refuse the update."""
+    def _trade(self, events: PaperEventBuilder, event: Event | None, prints: _Prints | None = None) -> Step:
+        """`events` is a copy that has seen the update. It replaces the account's once nothing can refuse the update.
+
+        A market's `prints` know more than an update's trades: funding, and which orders each trade filled.
+        """
         if event is None:
             self._events = events
             return Step([], [])
         if event.first and not self._accounts.read()["last_ts"][0]:
-            values, risk = event.values, self._config.risk
+            values = event.values
             mid = 2 * values[CLOSE] if self._is_bars else values[BID_PX * LEVELS] + values[ASK_PX * LEVELS]
             least_spread = self._contract.tick_nanos * self._contract.spread_ticks
             is_free = not is_plausible_tick(least_spread, int(mid) * self._contract.tick_nanos / 2)
             if self._is_bars and is_free and not self._config.data.tick_size:  # not every run records its grid
                 raise LeadlineError(UNKNOWN_TICK)
-            self._contract.require_margin(risk.equity, risk.margin, int(mid))
+            config = with_default_equity(self._config, self._contract, int(mid))
+            self._contract.require_margin(config.risk.equity, config.risk.margin, int(mid))
+            self._params["equity"] = self._builder.build(config)["equity"]
         is_after_gap = event.first and self._events.last_event_ts >= 0
         closing = self._close_segment(event.ts, is_foreseen=False) if event.first else _NO_ROWS
         self._has_volume |= self._is_bars and bool(event.values[VOLUME])
-        rows = self._simulate(event, self._expected_moves(event))
+        prints = prints or (trade_prints(event.trades, widens_locked=bool(self._events.widen_locked_by)), no_matches())
+        rows = self._simulate(event, self._expected_moves(event), prints)
         silent_since, self._events, self._warmed_up = self._events.last_ts, events, False
         if is_after_gap and self.position:
             warn(f"The position was held over the silence since {iso(silent_since)}. end_segment() closes one.")
@@ -347,7 +414,7 @@ class Paper:
 
     def _expected_moves(self, event: Event) -> NDArray[np.float32]:
         moves, values = [np.zeros(0, np.float32)], event.values * self._units
-        size, side = event.trades[:, 1] * self._units[-1], event.trades[:, 2]
+        size, side = event.trades.size * self._units[-1], event.trades.side
         for signal, scale in zip(self._signals, self._ticks_per_model_tick, strict=True):
             if event.first and not self._warmed_up:
                 signal.stream.reset()
@@ -363,28 +430,29 @@ class Paper:
     def _close_segment(self, next_ts: int, *, is_foreseen: bool) -> Records:
         if self._events.last_event_ts < 0:
             return _NO_ROWS
-        return self._simulate(None, np.zeros(self._columns, np.float32), next_ts, is_foreseen)
+        return self._simulate(None, np.zeros(self._columns, np.float32), _NO_PRINTS, next_ts, is_foreseen)
 
     def _simulate(
-        self, event: Event | None, moves: NDArray[np.float32], next_segment_ts: int = -1, is_foreseen: bool = False
+        self,
+        event: Event | None,
+        moves: NDArray[np.float32],
+        prints: _Prints,
+        next_segment_ts: int = -1,
+        is_foreseen: bool = False,
     ) -> Records:
         """Simulates the step from the segment's previous event, if any, to this one. Returns the journal's rows."""
         continues = not (event and event.first)
         rows = [(self._events.last_event_ts, self._events.last_values)] if continues else []
         if event:
             rows.append((event.ts, event.values.tolist()))
-        price, size, side, lead_ns = (event.trades if event else _NO_TRADES).T
         values = np.array([values for _, values in rows])
         if self._is_bars and not self._has_volume:
             values[:, VOLUME] = UNKNOWN_VOLUME
         chunk = Chunk(
             ts=np.array([ts for ts, _ in rows]),
             values=values,
-            trade_event=np.zeros(len(price), np.int64),
-            trade_price_nanos=simulated_trade_prices(price, side, widens_locked=bool(self._events.widen_locked_by)),
-            trade_size=size,
-            trade_lead_ns=lead_ns,
-            trade_side=side.astype(np.int8),
+            prints=structs.as_words(prints[0]),
+            matched=prints[1],
             moves=np.tile(moves, (len(rows), 1)),
             targets=np.zeros(0, np.int64),
             outage_ts=np.full(len(rows), event.outage_ts if event else NEVER),

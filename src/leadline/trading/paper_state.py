@@ -37,6 +37,7 @@ _STORED_KEYS = {
     "displayed": "shown",
     "first_report": "first_news",
     "later_report": "later_news",
+    "paid": "fees",
     "beyond_depth": "out_of_sight",
     "leaves_qty": "left",
     "queue_ahead": "ahead",

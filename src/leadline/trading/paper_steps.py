@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from leadline.trading.account_backtest import fills_table
 from leadline.trading.contract import Contract
 from leadline.trading.simulator import structs
@@ -84,7 +86,7 @@ def step_of(journal: Records, params: Records, contract: Contract) -> Step:
             price=None if ORDER_TYPES[row["subtype"]] == "market" else float(contract.prices(row["price"])),
             reason=structs.REASONS[row["reason"]],
         )
-        for row in journal[journal["kind"] != FILL]
+        for row in journal[np.isin(journal["kind"], (structs.SENT, structs.CANCEL_SENT))]
     ]
-    table = fills_table(fills, structs.fill_fees(params, fills), contract).to_pylist() if len(fills) else []
+    table = fills_table(fills, structs.fill_fees(params, fills, contract), contract).to_pylist() if len(fills) else []
     return Step(orders, [Fill(**row) for row in table])

@@ -14,6 +14,7 @@ from leadline.runs.settings import as_mapping, duration_ns, duration_text, full_
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Float64Array
+from leadline.trading.quantities import lots_in, lots_text
 from leadline.trading.simulator.replay import Engine
 from leadline.trading.simulator.structs import Records, net_pnl
 from leadline.trading.strategy import Simulation
@@ -22,7 +23,7 @@ _MAX_SETTINGS, _MAX_AXIS_VALUES = 10**7, 10**6
 _MAX_CHART_VALUES = 100
 _BATCH_BYTES = 512 << 20  # of the accounts that run at once
 _SECTIONS = "strategy.", "risk.", "costs."
-_FIXED = "strategy.name", "costs.multiplier", "costs.linear"
+_FIXED = "strategy.name", "costs.multiplier", "costs.contract"
 
 SweepSpec = Mapping[str, object] | Sequence[str] | str
 SweepAxes = dict[str, list[Any]]  # each swept setting's values, of that setting's type
@@ -64,6 +65,8 @@ def _axis_values(name: str, values: Any, config: BacktestConfig) -> list[Any]:
     if len(ends) != 2 or not count.isdecimal() or not 1 <= int(count) <= _MAX_AXIS_VALUES:
         raise LeadlineError(f"--sweep {name}={values}: write it as A:B:N, for 1 to {_MAX_AXIS_VALUES:,} values.")
     low, high = (_value_of(override(config, {name: end}), name) for end in ends)
+    if (fewest := lots_in(low)) and (most := lots_in(high)):
+        return [lots_text(round(step)) for step in np.linspace(fewest, most, int(count)).tolist()]
     try:
         is_duration = isinstance(low, str)
         first, last = (duration_ns(end) if is_duration else float(end) for end in (low, high))
@@ -72,7 +75,7 @@ def _axis_values(name: str, values: Any, config: BacktestConfig) -> list[Any]:
     steps = np.linspace(first, last, int(count)).tolist()
     if is_duration:
         return [duration_text(round(step)) for step in steps]
-    return [round(step) if isinstance(low, int) else float(f"{round(step, 15):.10g}") for step in steps]
+    return [round(step) if type(low) is type(high) is int else float(f"{round(step, 15):.10g}") for step in steps]
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ class SweepResult:
         coordinates = np.unravel_index(np.arange(len(self.fills)), self.grid.shape)
         columns = {}
         for (name, values), rows in zip(self.grid.axes.items(), coordinates, strict=True):
-            has_one_type = len(set(map(type, values))) == 1
+            has_one_type = len({isinstance(value, int | float) or type(value) for value in values}) == 1
             columns[name] = pa.array(values if has_one_type else list(map(str, values))).take(rows)
         return pa.table(columns | {"net_pnl": self.net_pnl, "fills": self.fills})
 

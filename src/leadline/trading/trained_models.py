@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
 from leadline.data.cme import cme_multiplier, looks_like_future
 from leadline.data.config import SplitConfig, with_latest_tuning
+from leadline.data.crypto import inverse_contract_size
+from leadline.data.grid import FROM_VENUE
 from leadline.data.market import (
     BOOK_GAP_NS,
     SYNTHETIC_SYMBOL,
@@ -21,7 +23,7 @@ from leadline.forecast.provenance import Provenance, span_of
 from leadline.runs.settings import Settings, build_config, duration_ns
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import BacktestConfig
-from leadline.trading.contract import Contract, require_in_range, require_linear
+from leadline.trading.contract import Contract, require_in_range
 from leadline.trading.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -54,19 +56,21 @@ def _inherited_settings(model: TrainedModel) -> Settings:
     """A forecaster passes on the latency that it was scored with, and an agent its costs and risk rules."""
     if not isinstance(model, TradingAgent):
         return {"costs.latency": model.run.config.score.latency}
-    return {name: value for name, value in model.trading_config.stated().items() if name != "costs.multiplier"}
+    stated = model.trading_config.stated()
+    return {name: value for name, value in stated.items() if name != "costs.multiplier"}
 
 
 def contract_of(market: Market, config: BacktestConfig, models: Sequence[TrainedModel]) -> tuple[Contract, list[str]]:
     """Returns the market's contract, and a notice if its multiplier is not known."""
     require_market(market)
-    if not config.costs.linear:
-        require_linear(market.symbol, market.venue)
-    from_data = config.data.multiplier or (market.instrument.multiplier if market.instrument.has_multiplier else None)
-    multiplier, notices = _choose_multiplier(config, models, market.symbol, from_data)
-    if notices and market.instrument.origins.get("multiplier") == UNKNOWN_MULTIPLIER:
+    instrument = market.instrument
+    is_inverse, origin = _is_inverse(config, by_data=instrument.is_inverse), instrument.origins.get("multiplier")
+    is_known = instrument.has_multiplier and (is_inverse or origin != FROM_VENUE)
+    from_data = config.data.multiplier or (instrument.multiplier if is_known else None)
+    multiplier, notices = _choose_multiplier(config, models, market.symbol, from_data, is_inverse=is_inverse)
+    if notices and (is_inverse or origin == UNKNOWN_MULTIPLIER):
         _require_no_money(config, market.symbol)
-    contract = Contract.of(market, multiplier)
+    contract = Contract.of(market, multiplier, is_inverse=is_inverse)
     require_in_range(contract, market)
     return contract, [] if market.synthetic else notices
 
@@ -88,13 +92,15 @@ def live_contract_of(
     spread_ticks = max((run.spread_nanos or 0) // tick_nanos, 1) if run and tick_nanos == run.tick_nanos else 1
     # With a tick size of its own, it may be another instrument than the run's.
     symbol = run.symbol if run and is_tick_of_run(tick_nanos, run) else "The instrument"
-    if run and not config.costs.linear:
-        require_linear(symbol, run.venue)
-    from_data = data.multiplier or (cme_multiplier(symbol, run.publisher) if run else None)
-    multiplier, notices = _choose_multiplier(config, models, symbol, from_data)
-    if notices and run and looks_like_future(symbol, run.first_ts):
+    inverse_size = inverse_contract_size(symbol, run.venue) if run else None
+    is_inverse = _is_inverse(config, by_data=bool(inverse_size or (run and run.is_inverse and symbol == run.symbol)))
+    listed = cme_multiplier(symbol, run.publisher) if run else None
+    if run and is_inverse and not run.multiplier:
+        listed = inverse_size
+    multiplier, notices = _choose_multiplier(config, models, symbol, data.multiplier or listed, is_inverse=is_inverse)
+    if notices and (is_inverse or (run and looks_like_future(symbol, run.first_ts))):
         _require_no_money(config, symbol)
-    contract = Contract(kinds.pop() if kinds else "book", tick_nanos, lot_nanos, multiplier, spread_ticks)
+    contract = Contract(kinds.pop() if kinds else "book", tick_nanos, lot_nanos, multiplier, spread_ticks, is_inverse)
     return contract, [] if symbol == SYNTHETIC_SYMBOL else notices
 
 
@@ -112,16 +118,22 @@ def live_gap_ns(config: BacktestConfig, models: Sequence["Forecaster"], kind: Ma
     return (models[0].provenance.gap_ns if models else None) or default_ns
 
 
+def _is_inverse(config: BacktestConfig, *, by_data: bool) -> bool:
+    return config.costs.contract == "inverse" if config.costs.contract else by_data
+
+
 def _choose_multiplier(
-    config: BacktestConfig, models: Sequence[TrainedModel], symbol: str, from_data: float | None
+    config: BacktestConfig, models: Sequence[TrainedModel], symbol: str, from_data: float | None, *, is_inverse: bool
 ) -> tuple[float, list[str]]:
     """A setting wins, then one that an agent trained under, then the data's own, then what a run's data had."""
     same_symbol = [model for model in models if model.provenance.symbol == symbol]
     of_agents = [model.trading_config.costs.multiplier for model in same_symbol if isinstance(model, TradingAgent)]
-    of_runs = [model.provenance.multiplier for model in same_symbol]
+    of_runs = [model.provenance.multiplier for model in same_symbol if is_inverse or not model.provenance.is_inverse]
     if multiplier := next(filter(None, (config.costs.multiplier, *of_agents, from_data, *of_runs)), None):
         return multiplier, []
     advice = "That suits shares and coins; for a future, give --multiplier."
+    if is_inverse:
+        advice = "Give the contract's size in the quote currency with --multiplier."
     return 1.0, [f"{symbol} has no known multiplier, so 1 is used. {advice}"]
 
 

@@ -43,7 +43,7 @@ def test_each_event_is_read_once_at_its_local_time(read):
     assert (market.symbol.lower(), ((market.ts - T0) // 10**6).tolist()) == ("abcusdt", [0, 3, 7])
     assert bids(market) == [[100, 99, 98], [100, 99, 98], [99, 98]]
     assert (market.trades.event.tolist(), market.trades.size.tolist(), market.trades.side.tolist()) == ([2], [2], [-1])
-    assert market.dropped == {"awaiting_snapshot": 1, "other_record_type": 2}
+    assert market.dropped == {"awaiting_snapshot": 1, "other_record_type": 1}
 
 
 def test_clear_reaches_its_price_and_a_bare_snapshot_replaces_the_book(read):

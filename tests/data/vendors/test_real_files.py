@@ -25,7 +25,7 @@ def test_book_rebuilt_from_mbo_equals_the_vendors_mbp_after_every_sequence(real)
     (reader,) = open_readers(real("databento-csv/mbo.csv.gz"), ReadConfig())
     (rows,) = reader.decode(lambda rows: rows["ts"] > 0, size_decimals=9)
     last = last_of_run(rows["sequence"])
-    levels = databento.replay_orders(OrderBook(), rows | {"wipe": np.zeros_like(last)}, last, "")
+    levels, *_ = databento.replay_orders(OrderBook(), rows | {"wipe": np.zeros_like(last)}, last, "")
     rebuilt = dict(zip(rows["sequence"][last].tolist(), levels.tolist(), strict=True))
 
     with gzip.open(real("databento-csv/mbp.csv.gz"), "rt", newline="") as file:
@@ -70,7 +70,7 @@ def test_dbn_versions_read_alike(real, schema):
     ],
 )
 def test_every_message_of_a_stream_is_accounted_for(real, name, messages, trades, mid_changes, tick):
-    summary = leadline.read(real(name)).summary()
+    summary = leadline.read(real(name), settings={"data.merge_quotes": False}).summary()
     dropped = summary["dropped"]
     assert summary["counts"]["updates"] + dropped.get("stale_message", 0) == messages + 1  # and the snapshot
     assert summary["trades"] + dropped.get("trade_without_book", 0) == trades

@@ -74,7 +74,7 @@ def test_bybit_depths_in_one_file_keep_one_book_and_every_trade(read):
     trades = [bybit_trade(100 * i + 10) for i in range(1, 600)]
     market = read(text(bybit(1, 600) + bybit(50, 600) + bybit(500, 600) + trades))
     assert (len(market.segment_starts), len(market.trades.event), depths(market)) == (1, 599, {10})
-    assert_same_events(market, read(text(bybit(500, 600) + trades)))
+    assert_same_events(market, read(text(bybit(1, 600) + bybit(500, 600) + trades)))
 
 
 def test_faster_depth_is_read_and_a_note_says_so(tmp_path, capsys):

@@ -1,18 +1,28 @@
 """What must hold for every strategy, on rough random markets with random settings."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from sample_data import cut
-from simulating import NO_RULES, params_for, rough_inputs, rough_market, rough_settings, simulate
+from simulating import (
+    NO_RULES,
+    as_inverse,
+    builder_for,
+    params_for,
+    rough_inputs,
+    rough_market,
+    rough_settings,
+    simulate,
+)
 
 from leadline.data.market import PRICES
 from leadline.trading.simulator import replay
 from leadline.trading.simulator.replay import CpuEngine
-from leadline.trading.simulator.structs import FILL, REASONS, SENT, STRATEGIES, fees_paid, fill_fees
+from leadline.trading.simulator.structs import FILL, REASONS, SENT, STRATEGIES, fees_paid, fill_fees, net_pnl
 
 SEEDS = st.integers(0, 10**9)
 SOME = settings(max_examples=12, deadline=None, derandomize=True, phases=[Phase.generate])  # a seed does not shrink
@@ -34,6 +44,7 @@ def case(seed, kind):
 def test_cash_fees_and_position_reconcile_with_the_fills_and_the_orders(seed, kind, strategy):
     market, inputs, chosen = case(seed, kind)
     outcome, params = simulate(market, strategy, *chosen, orders=True, **inputs), params_for(market, strategy, *chosen)
+    contract = builder_for(market, strategy).contract
     for i, (account, journal) in enumerate(zip(outcome.accounts, outcome.journals, strict=True)):
         fills, orders, exchange = (
             journal[journal["kind"] == FILL],
@@ -42,8 +53,9 @@ def test_cash_fees_and_position_reconcile_with_the_fills_and_the_orders(seed, ki
         )
         signed = fills["side"] * fills["lots"]
         assert (exchange["position"], exchange["cash"]) == (signed.sum(), -(signed * fills["price"]).sum())
-        paid = fees_paid(params, outcome.accounts)[i]
-        assert (paid, paid) == pytest.approx((fill_fees(params[i : i + 1], fills).sum(), account["local"]["fees"]))
+        fees, funding = fees_paid(params, outcome.accounts, contract)[i], journal["funding"].sum()
+        assert (fees, exchange["funding"]) == pytest.approx((fill_fees(params[[i]], fills, contract).sum(), funding))
+        assert account["local"]["paid"] == pytest.approx(fees + funding)
         assert (account["local"]["position"], account["local"]["cash"]) == (exchange["position"], exchange["cash"])
         assert (fills["lots"] > 0).all() and (np.diff(fills["ts"]) >= 0).all() and not account["working"]
 
@@ -68,6 +80,7 @@ def test_limits_hold(seed, kind, strategy):
     for params, account, fills in zip(
         params_for(market, strategy, *chosen), outcome.accounts, outcome.journals, strict=True
     ):
+        fills = fills[fills["kind"] == FILL]
         positions = np.append(0, np.cumsum(fills["side"] * fills["lots"]))
         assert np.abs(positions).max() <= (params["position_limit"] or np.inf)
         ends = np.searchsorted(fills["event"], [*market.segment_starts[1:2], len(market)])  # those foreseen
@@ -92,7 +105,8 @@ def test_mirroring_the_market_mirrors_the_result(seed, kind, strategy):
     order_table["side"], order_table["price"] = -order_table["side"], -order_table["price"]
     flipped = {"moves": -inputs["moves"], "targets": -inputs["targets"], "order_table": order_table}
     plain = simulate(market, strategy, *chosen, **inputs)
-    mirror = simulate(replace(market, values=values, trades=trades), strategy, *chosen, **flipped)
+    funding = replace(market.funding, rate=-market.funding.rate)
+    mirror = simulate(replace(market, values=values, trades=trades, funding=funding), strategy, *chosen, **flipped)
     for journal, other in zip(plain.journals, mirror.journals, strict=True):
         seen = [
             sorted(zip(a["ts"], s * a["side"], s * a["price"], a["lots"], a["reason"], strict=True))
@@ -128,14 +142,46 @@ def test_chunks_threads_and_neighbours_change_nothing(kind, strategy, monkeypatc
         assert all(alone.accounts[0][part] == account[part] for part in ("exchange", "counts", "last_mid"))
 
 
+@pytest.mark.parametrize("strategy", ["orders"])
+@pytest.mark.parametrize("room", [0, 2])
+@SOME
+@given(seed=SEEDS)
+def test_parking_far_orders_changes_no_fill(seed, room, kind, strategy):
+    market, inputs, chosen = case(seed, kind)
+    parked = simulate(market, strategy, *chosen, **inputs)
+    with mock.patch.object(replay.SimOptions, "parked_slots", room):
+        plain = simulate(market, strategy, *chosen, **inputs)
+    for first, second in zip(parked.journals, plain.journals, strict=True):
+        assert len(first) and sorted(first.tolist()) == sorted(second.tolist())
+
+
+@SOME
+@given(seed=SEEDS)
+def test_inverse_account_equals_the_sum_of_its_fills(seed, kind, strategy):
+    market, inputs, chosen = case(seed, kind)
+    market = as_inverse(market)
+    outcome, params = simulate(market, strategy, *chosen, **inputs), params_for(market, strategy, *chosen)
+    contract = builder_for(market, strategy).contract
+    for i, (account, journal) in enumerate(zip(outcome.accounts, outcome.journals, strict=True)):
+        fills, funding = journal[journal["kind"] == FILL], journal["funding"].sum()
+        gross = (fills["side"] * fills["lots"] * (1 / fills["price"] - 1 / account["last_mid"])).sum()
+        net = gross - fill_fees(params[[i]], fills, contract).sum() - funding
+        known = -account["local"]["position"] / account["last_mid"] - account["local"]["paid"]
+        assert [net_pnl(params, outcome.accounts, contract)[i], contract.money(known)] == pytest.approx(
+            [contract.money(net)] * 2, abs=1e-9
+        )
+
+
 @pytest.mark.gpu
-def test_gpu_equals_cpu_to_the_bit(kind, strategy, monkeypatch):
+@pytest.mark.parametrize("is_inverse", [False, True])
+def test_gpu_equals_cpu_to_the_bit(kind, strategy, is_inverse, monkeypatch):
     import torch
 
     from leadline.trading.simulator.gpu import GpuEngine
 
     monkeypatch.setattr(replay, "_MAX_CHUNK_EVENTS", 1111)
     market = rough_market(5, kind, events=3000)
+    market = as_inverse(market) if is_inverse else market
     if strategy == "vwap":
         market = replace(market, values=market.values.astype(np.int64))
     inputs, chosen = rough_inputs(market, 5), [rough_settings(i) for i in range(150)]

@@ -29,7 +29,7 @@ def follow(bids, targets, breaks=(), multiplier=1, **rules):
 def test_position_limit_cuts_the_target_and_says_so():
     result = follow([100] * 3, [9, -9, 0], position_limit=4)
     assert [fill[1] for fill in listed(result)] == [4, -8, 4]
-    assert "cut by the position limit of 4 lots" in " ".join(result.metrics["notices"])
+    assert "cut by the position limit of 4." in " ".join(result.metrics["notices"])
 
 
 def test_margin_caps_the_position_by_current_equity_and_forces_it_down():
@@ -85,7 +85,7 @@ def test_closing_more_than_the_book_shows_goes_a_tick_beyond_it():
     market = book_market((0, {100: 9}, {101: 9}), (10, {100: 1, 98: 2}, {101: 9}))
     result = backtest(market, positions=[5, 5], settings=NO_RULES)
     assert listed(result)[1:] == [(10, -1, 100), (10, -2, 98), (10, -2, 97)]
-    assert "2 lots found no visible size" in " ".join(result.metrics["notices"])
+    assert "a quantity of 2 found no visible size" in " ".join(result.metrics["notices"])
 
 
 @pytest.mark.parametrize(("response", "ms"), [("0ms", 1001), ("999ms", 1001), ("1s", 2001), ("2.5s", 3001)])

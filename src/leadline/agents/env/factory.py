@@ -16,6 +16,7 @@ from leadline.features.splits import Split, split_by_time
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.provenance import Provenance
 from leadline.runtime.messages import LeadlineError, note
+from leadline.trading.config import with_default_equity
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.replay import split_into_segments
 from leadline.trading.simulator.structs import ParamsBuilder, Records
@@ -97,7 +98,9 @@ def make_env_factory(
             )
     if forecaster and forecaster.provenance.seen_events(market).stop > split.test.start:
         raise LeadlineError("The forecaster was tuned on some of the agent's test part. Start that part later.")
-    contract.require_margin(config.risk.equity, config.risk.margin, int(market.mid_half_ticks(np.array([first]))[0]))
+    first_mid = int(market.mid_half_ticks(np.array([first]))[0])
+    config = with_default_equity(config, contract, first_mid)
+    contract.require_margin(config.risk.equity, config.risk.margin, first_mid)
 
     observer = ObservationBuilder(market.kind, decide_every, forecaster)
     tick_nanos = infer_tick_nanos(market, split.train.stop)
@@ -107,7 +110,7 @@ def make_env_factory(
     provenance = Provenance.of(market, split, tick_nanos, forecaster.provenance if forecaster else None)
     if config.costs.multiplier or not provenance.multiplier:
         multiplier = contract.multiplier if contract.multiplier != 1 else config.costs.multiplier
-        provenance = replace(provenance, multiplier=multiplier)
+        provenance = replace(provenance, multiplier=multiplier, is_inverse=contract.is_inverse)
     return EnvFactory(market, config, contract, split, observer, observations, provenance)
 
 

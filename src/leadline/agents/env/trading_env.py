@@ -24,7 +24,7 @@ from leadline.trading.simulator import structs
 from leadline.trading.simulator.exchange_view import (
     foreseen_ends,
     simulated_outages,
-    simulated_trade_prices,
+    simulated_prints,
     simulated_values,
 )
 from leadline.trading.simulator.gpu import block_size, device_struct, view_macros
@@ -116,18 +116,16 @@ class EpisodeData:
         segment_start = np.zeros(len(events) + 1, np.int8)
         is_foreseen = np.array([True, *foreseen_ends(market, segments)])
         segment_start[np.cumsum([0, *map(len, segments)])] = np.where(is_foreseen, 1, 2)  # as `SegmentStart`
-        trades = market.trades.where(np.isin(market.trades.event, events, kind="table"))
-        outages, widens_locked = simulated_outages(market), market.instrument.widens_locked
+        prints, matched = simulated_prints(market, segments[0].start, segments[-1].stop)
+        prints, outages = prints[np.isin(prints["event"], events, kind="table")], simulated_outages(market)
         outage_ts = np.full(len(market) if len(outages.ts) else 0, structs.NEVER)
         outage_ts[outages.event] = outages.ts
         arrays = {
             "ts": market.ts[events],
             "values": simulated_values(market, events),
-            "trade_price_nanos": simulated_trade_prices(trades.price_nanos, trades.side, widens_locked=widens_locked),
-            "trade_size": trades.size,
-            "trade_lead_ns": trades.lead_ns,
-            "trade_side": trades.side,
-            "trade_start": np.append(np.searchsorted(trades.event, events), len(trades.event)),
+            "prints": as_words(prints),
+            "matched": matched.copy(),
+            "print_start": np.append(np.searchsorted(prints["event"], events), len(prints)),
             "outage_ts": outage_ts[events] if len(outage_ts) else outage_ts,
             "segment_start": segment_start,
             "features": observations.features[events],
@@ -141,7 +139,8 @@ class EpisodeData:
 
     @staticmethod
     def event_bytes(market: Market, inputs: int) -> int:
-        return int(market.values[0].nbytes + 4 * inputs + 29 + 25 * len(market.trades.event) // len(market))
+        print_bytes = structs.PRINT.itemsize * len(market.trades.event) + market.matches.nbytes
+        return int(market.values[0].nbytes + 4 * inputs + 29 + print_bytes // len(market))
 
 
 @dataclass(frozen=True)

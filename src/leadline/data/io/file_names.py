@@ -17,6 +17,7 @@ _DATES_AND_PARTS = re.compile(
 _COUNT = re.compile(rf"\d{{1,3}}|0000\d|{_YEAR}|\d{{8,}}")  # a part, a year or a time; other numbers are stocks' codes
 _ORDINARY_WORD = re.compile(
     r"(?i)(agg|order)?(data|book|orderbook|depth|level|quote|tick|snapshot|trade|print|tape|bar|candle|kline|ohlcv?|price"
+    r"|(funding)?rate|funding"
     r"|lob|l|mbp|mbo|t?bbo|nbbo|market|table|file|part|chunk|day|date|week|month|year|q|h|am|pm|morning|afternoon|night"
     r"|train|val|valid|validation|test|copy|jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
     r"|sep(tember)?|oct(ober)?|nov(ember)?|dec(ember)?|daily|hourly|weekly|monthly|intraday|minute|history|historical"

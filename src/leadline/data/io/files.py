@@ -107,7 +107,7 @@ def find_files(source: object, skipped: list[str] | None = None) -> list[InputFi
     for name in names:
         if not isinstance(name, str | os.PathLike):
             raise LeadlineError(
-                f"Cannot read a {type(name).__name__}. Give a path, a glob, a folder, a list of those, or one table."
+                f"Cannot read a {type(name).__name__}. Give a path, a glob, a folder, a table, or a list of those."
             )
         with _read_errors(name):
             for path in _expand(Path(name).expanduser(), skipped):

@@ -126,6 +126,11 @@ class RowBlock:
             is_long = self.numbers(name) >= 10**11
             self.reject(name, is_long, "has lost digits, as in a spreadsheet. Export the file again")
 
+    def is_present(self, name: str) -> Mask:
+        """Marks the cells that are not empty, and hold no word for that."""
+        blank = pc.match_substring_regex(self.text(name), "(?i)^(|nan|nat|n/?a|null|none|<na>)$")
+        return ~np.asarray(blank.to_numpy(zero_copy_only=False), bool)
+
     def categories(self, name: str) -> tuple[list[str], Ints]:
         """Return the distinct strings in a column, and each row's index among them."""
         encoded = self.text(name).dictionary_encode()

@@ -4,30 +4,25 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from leadline.data.market import LEVELS
+from leadline.data.market import LEVELS, BookKey
 from leadline.data.vendors.messages import Feed, Message, Stream
 
 _PARTIAL_CHANNEL = re.compile(r"depth(\d+)")
-_SYMBOL = re.compile(r'"s": ?"(\w+)"')
 _EVENTS = r"depthUpdate|trade|aggTrade|bookTicker|forceOrder|\w*(kline|Ticker|PriceUpdate)"
 
 
 class Binance(Feed):
     venue = "Binance"
     signature = rf'"lastUpdateId"|"stream"\s*:\s*"(\w+@|!)|"e"\s*:\s*"({_EVENTS})"|"B"\s*:\s*"[\d.]+",\s*"a"\s*:'
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._with_diffs: set[tuple[str, bool]] = set()  # a symbol, and whether it is of futures
-
-    def skips(self, line: str) -> bool:
-        """Skip the best quotes of a book that has diffs. They are most lines."""
-        symbol = "bookTicker" in line[:120] and _SYMBOL.search(line)
-        return bool(symbol and (symbol[1], '"e"' in line) in self._with_diffs)
+    quote_mark, depth_mark = "bookTicker", "depthUpdate"
 
     def parse(self, line: Any) -> list[Message]:
-        data = line.get("data", line) if isinstance(line, dict) else None
-        if not isinstance(data, dict):  # a list of all tickers, or of all mark prices
+        data = line.get("data", line) if isinstance(line, dict) else line
+        for item in data if isinstance(data, list) else [data]:
+            if isinstance(item, dict) and item.get("e") == "markPriceUpdate" and item.get("r"):
+                book = BookKey(item["s"], publisher=_publisher(item["s"], True))
+                self.note_funding(book, item["E"], item["T"], item["r"], item["p"])
+        if not (isinstance(line, dict) and isinstance(data, dict)):  # a list of all tickers, or of all mark prices
             return []
         name, _, channel = line.get("stream", "").partition("@")
         event, time = data.get("e"), data.get("E")
@@ -37,16 +32,14 @@ class Binance(Feed):
             symbol, is_futures = data["s"], "pu" in data
             stream = _depth_stream(symbol, is_futures, channel)
             ids = int(data["U"]), int(data["u"]), int(data.get("pu", -1))
-            if stream.content == "books":
-                return [Message.depth(stream, time, "snapshot", data["b"], data["a"], ids)]
-            self._with_diffs.add((symbol, is_futures))
-            return [Message.depth(stream, time, "diff", data["b"], data["a"], ids)]
+            is_whole = stream.content == "books"
+            return [Message.depth(stream, time, "snapshot" if is_whole else "diff", data["b"], data["a"], ids, ids[1])]
         if "lastUpdateId" in data:
             return [_snapshot(data, data.get("symbol") or name.upper(), channel)]
         if event == "bookTicker" or (event is None and data.keys() >= {"u", "s", "b", "B", "a", "A"}):
             stream = Stream(data["s"], _publisher(data["s"], event is not None), "bookTicker", "books", 1)
             bid, ask = [data["b"], data["B"]], [data["a"], data["A"]]
-            return [Message.depth(stream, time, "snapshot", [bid], [ask], (0, int(data["u"]), -1))]
+            return [Message.depth(stream, time, "snapshot", [bid], [ask], (0, int(data["u"]), -1), int(data["u"]))]
         return []
 
 
@@ -69,7 +62,8 @@ def _snapshot(data: dict[str, Any], symbol: str, channel: str) -> Message:
     else:
         depth = 5 if len(bids) == len(asks) == 5 else LEVELS
         stream = Stream(symbol, publisher, "snapshot", "snapshots", depth, publisher_is_sure=False)
-    return Message.depth(stream, data.get("E"), "snapshot", bids, asks, (0, int(data["lastUpdateId"]), -1))
+    last_id = int(data["lastUpdateId"])
+    return Message.depth(stream, data.get("E"), "snapshot", bids, asks, (0, last_id, -1), last_id)
 
 
 def _trade(data: dict[str, Any]) -> list[Message]:

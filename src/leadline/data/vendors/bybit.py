@@ -2,12 +2,18 @@
 
 from typing import Any
 
+from leadline.data.market import BookKey
 from leadline.data.vendors.messages import Feed, Message, Stream
 
 
 class Bybit(Feed):
     venue = "Bybit"
     signature = r'"topic"\s*:\s*"(orderbook|publicTrade|tickers|kline|liquidation|allLiquidation|insurance)\.'
+    quote_mark = "orderbook.1."
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._tickers: dict[str, dict[str, str]] = {}  # by symbol. A message holds only what has changed.
 
     def parse(self, line: Any) -> list[Message]:
         channel = line.get("topic", "").rpartition(".")[0]
@@ -16,7 +22,12 @@ class Bybit(Feed):
             book, update_id = line["data"], int(line["data"]["u"])
             stream = Stream(book["s"], "bybit", channel, "diffs", int(depth))
             is_snapshot, ids = line["type"] == "snapshot", (update_id, update_id, -1)
-            return [Message.depth(stream, line["ts"], "restart" if is_snapshot else "diff", book["b"], book["a"], ids)]
+            sides, order = (book["b"], book["a"]), int(book["seq"]) if "seq" in book else None
+            return [Message.depth(stream, line["ts"], "restart" if is_snapshot else "diff", *sides, ids, order)]
+        if name == "tickers" and isinstance(changes := line.get("data"), dict) and "symbol" in changes:
+            (ticker := self._tickers.setdefault(changes["symbol"], {})).update(changes)
+            due, rate, mark_price = (ticker.get(key, "") for key in ("nextFundingTime", "fundingRate", "markPrice"))
+            self.note_funding(BookKey(ticker["symbol"], publisher="bybit"), line["ts"], due, rate, mark_price or "0")
         if name == "publicTrade":
             return [
                 Message.trade(

@@ -15,7 +15,7 @@ from leadline.runtime.messages import LeadlineError
 MAX_COLUMNS, MAX_LEVELS = 10_000, 1000
 LEVEL_PARTS = "bid_price", "bid_size", "ask_price", "ask_size"
 BAR_PRICES = "open", "high", "low", "close"
-Content = Literal["levels", "orders", "diffs", "bars", "trades", "definitions", "databento", "unused"]
+Content = Literal["levels", "orders", "diffs", "bars", "trades", "funding", "definitions", "databento", "unused"]
 
 # Names are compared in lower case, without anything but letters and digits. Earlier ones are preferred.
 _DATE_NAMES = "date", "trad(e|ing)(date|day)", "(dt)?yyyymmdd"
@@ -26,6 +26,7 @@ _TIME_NAMES = (
     "participanttimestamp",
     *(*_DATE_NAMES, "index", "t", "(etc)?utc"),
 )
+_FUNDING_TIME = "(next)?funding(rate)?(time|timestamp|ts|date|datetime)(utc|[mun]s)?", "calctime", "settle(ment)?time"
 _TIME_PATTERNS = *(f"{name}(utc|gmt|[mun]?s)?" for name in _TIME_NAMES), ""
 _EXCHANGE_TIME = {"tsrecv": "tsevent", "localtimestamp": "timestamp"}  # by the receive time beside it
 _SIZE = "size|siz|sz|amount|qty|quantity|volume|vol"
@@ -53,8 +54,9 @@ _NAMES = {
     "buyer_is_maker": ("isbuyermaker", "buyerismaker"),
     "off_book": ("(is)?block(trade)?(id)?", "(is)?rpi(trade)?", "trfid"),
     "update_id": ("updateid",),
+    "funding_rate": ("reali[sz]edrate", "(last)?fundingrate", "funding"),
     **{name: (name.replace("_", ""),) for name in ("instrument_id", "publisher_id", "order_id", "is_snapshot")},
-    **{name: (name.replace("_", ""),) for name in ("min_price_increment", "unit_of_measure_qty", "unit_of_measure")},
+    **{name: (name.replace("_", ""),) for name in ("min_price_increment", "unit_of_measure_qty", "mark_price")},
     **{name: (name,) for name in ("action", "side", "flags", "sequence", "rtype")},
 }
 _LEVEL = re.compile(
@@ -123,6 +125,8 @@ def find_layout(header: list[str], mapping: ColumnsConfig, vendor: VendorTable, 
         columns.setdefault("close", columns["last"])
 
     content = _classify(set(columns), bool(levels), file_name, vendor)
+    if content is None and not vendor.holds and (funding := _funding_columns(columns, names, file_name)):
+        content, columns = "funding", funding
     time_name = names[columns["time"]] if "time" in columns else ""
     telling = [] if "off_book" in vendor.columns else names  # that column tells each row apart
     if holds := vendor.holds or (_other_content(telling, file_name) if content in ("trades", None) else ""):
@@ -140,10 +144,26 @@ def find_layout(header: list[str], mapping: ColumnsConfig, vendor: VendorTable, 
     return Layout(content, columns, min(len(levels.get("bid_price", ())), LEVELS), time_name, header, vendor)
 
 
+def _funding_columns(columns: Mapping[str, int], names: Sequence[str], file_name: str) -> dict[str, int]:
+    """Returns the columns of a table of funding rates, or none. A ticker's rate needs the time that it is due."""
+    found = find_columns(names, {"funding_rate": ["rate"]}) if "funding" in file_name.lower() else {}
+    found |= {**columns, **find_columns(names, {"funding_time": _FUNDING_TIME})}
+    is_ticker = bool({"openinterest", "lastprice", "indexprice"} & set(names))
+    if "time" not in found and "funding_time" in found:
+        found["time"] = found.pop("funding_time")
+    return found if {"time", "funding_rate"} <= set(found) and ("funding_time" in found or not is_ticker) else {}
+
+
 def looks_like_header(cells: Sequence[str], file_name: str) -> bool:
-    if len(cells) < 3 or not any(map(str.isalpha, "".join(cells))):
+    if len(cells) < 2 or not any(map(str.isalpha, "".join(cells))):
         return False
     names = list(map(normalise_name, cells[: MAX_COLUMNS + 1]))
+    if _funding_columns(
+        find_columns(names, {"time": _TIME_NAMES, "funding_rate": _NAMES["funding_rate"]}), names, file_name
+    ):
+        return True
+    if len(cells) < 3:
+        return False
     columns, vendor = find_columns(names, _NAMES), describe("", names, ())
     has_levels = len({match["side"][0] for name in names if (match := _match_level(name))}) > 1
     if vendor.holds or vendor.columns or _has_bars(columns, names):

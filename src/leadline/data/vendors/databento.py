@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.config import ReadConfig
-from leadline.data.events import ReadStats, Updates, any_in_update, update_of_row
+from leadline.data.events import ReadStats, Updates, any_in_update, update_of_row, with_matches
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import SizeOverflowError
-from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, NANO, Ints, Mask, Trades
+from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, NANO, Ints, Mask, Trades, no_matches
 from leadline.data.vendors.databento_records import Run, decoder_errors, read_metadata, record_runs
 from leadline.data.vendors.databento_symbols import SymbolMap, book_of, find_symbology, header_symbols
 from leadline.data.vendors.reader import Reader, RowFilter, Rows, UnusedFile, lag, lead, take, whole_updates
@@ -243,6 +243,14 @@ class Definition(NamedTuple):
     # From `unit_of_measure_qty`. Despite its name, `contract_multiplier` counts delivery periods.
     quantity_nanos: int
     unit: str  # of that quantity
+    currency: str  # of the price
+    settlement_currency: str
+    match_algorithm: str
+
+    @property
+    def is_inverse(self) -> bool:
+        """Whether its size is a sum of the price's own currency, while it settles in another."""
+        return self.unit == self.currency != "" and self.settlement_currency not in ("", self.currency)
 
 
 class DefinitionReader(Reader):
@@ -273,6 +281,9 @@ def _read_definitions(source: InputFile) -> Iterator[Definition]:
                     msg.min_price_increment,
                     msg.unit_of_measure_qty,
                     msg.unit_of_measure,
+                    msg.currency,
+                    msg.settl_currency,
+                    str(msg.match_algorithm),
                 )
                 for msg in decoder.decode()
                 if isinstance(msg, databento_dbn.InstrumentDefMsg)
@@ -288,11 +299,11 @@ def book_updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: Rea
     """
     orders = _core.OrderBook()
     for rows in whole_updates(_with_wipes(chunks), lambda rows: _mark_ends(rows, gap_ns), stats):
-        ends = rows["ends"]
+        ends, matches, match_counts = rows["ends"], no_matches(), None
         if "levels" in rows:
             levels = rows["levels"] if ends.all() else rows["levels"].compress(ends, axis=0)
         else:
-            levels = replay_orders(orders, rows, ends, reader.name)
+            levels, matches, match_counts = replay_orders(orders, rows, ends, reader.name)
             stats.dropped["unknown_order"] = orders.unknown_orders
             stats.drop("empty_order", (rows["action"] == ord("A")) & (rows["price"] == MISSING) & (rows["size"] > 0))
 
@@ -302,10 +313,12 @@ def book_updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: Rea
         update = update_of_row(ends)[traded]
         lead_ns = rows["ts"][ends][update] - rows["ts"][traded]
         trades = Trades(update, rows["price"][traded], rows["size"][traded], sides, lead_ns)
+        trades = trades if match_counts is None else with_matches(trades, match_counts, traded)
         maybe_bad = any_in_update(rows["flags"] & F_MAYBE_BAD_BOOK != 0, ends)
         breaks = any_in_update(rows["cleared"] | rows["roll"], ends) | maybe_bad
         book_precedes_trade = reader.schema in ("tbbo", "tcbbo")
-        yield Updates(rows["ts"][ends], levels, breaks, trades, {"maybe_bad_book": maybe_bad}, book_precedes_trade)
+        unusable = {"maybe_bad_book": maybe_bad}
+        yield Updates(rows["ts"][ends], levels, breaks, trades, unusable, book_precedes_trade, matches)
 
 
 def is_live(flags: NDArray[np.uint8]) -> Mask:
@@ -327,17 +340,17 @@ def _with_wipes(chunks: Iterable[Rows]) -> Iterator[Rows]:
         yield rows | {"wipe": rows["roll"] | (snapshot & ~continues)}
 
 
-def replay_orders(orders: _core.OrderBook, rows: Rows, emit: Mask, where: str) -> Ints:
-    """Apply MBO records, and return the levels after each one that `emit` marks."""
-    levels = np.empty((np.count_nonzero(emit), 4, LEVELS), np.int64)
-    columns = {name: rows[name] for name in ("action", "side", "price", "size", "order_id", "flags", "wipe")}
+def replay_orders(orders: _core.OrderBook, rows: Rows, emit: Mask, where: str) -> tuple[Ints, Ints, Ints]:
+    """Applies MBO records. Returns the levels after each that `emit` marks, the matches, and each one's count."""
+    levels, counts = np.empty((np.count_nonzero(emit), 4, LEVELS), np.int64), np.empty(len(emit), np.int64)
+    columns = {name: rows[name] for name in ("ts", "action", "side", "price", "size", "order_id", "flags", "wipe")}
     try:
-        orders.replay(**columns, emit=emit, out=levels)
+        matches = orders.replay(**columns, emit=emit, out=levels, match_counts=counts)
     except OverflowError as error:
         raise SizeOverflowError(f"{where}: {error}.") from error
     except ValueError as error:
         raise LeadlineError(f"{where}: {error}.") from error
-    return levels
+    return levels, matches, counts
 
 
 def _mark_ends(rows: Rows, gap_ns: int) -> Rows:

@@ -205,18 +205,17 @@ def _parse_flags(block: RowBlock) -> np.typing.NDArray[np.uint8]:
 
 def _read_definitions(table: Table, layout: Layout, config: ReadConfig) -> Iterator[Definition]:
     keys, amounts = ("symbol", "instrument_id"), ("min_price_increment", "unit_of_measure_qty")
-    columns = {
-        name: layout.columns[name] for name in ("time", "unit_of_measure", *keys, *amounts) if name in layout.columns
-    }
+    texts = "unit_of_measure", "currency", "settl_currency", "match_algorithm"
+    columns = {name: layout.columns[name] for name in ("time", *keys, *amounts) if name in layout.columns}
+    columns |= find_columns(layout.header, {name: [name.replace("_", "")] for name in texts})
     scale = PriceScale(layout, str(table))
     for block in table.blocks(columns):
         scale.observe(block, tuple(name for name in amounts if name in block))
     # The setting may be meant for the book's table, so it only settles a doubt.
     decimals = 0 if scale.is_fixed_point(config.data.fixed_point) else DECIMALS
     for block in table.blocks(columns):
-        names = (block.text(name).to_pylist() if name in block else [""] * len(block) for name in keys)
+        cells = {name: block.text(name).to_pylist() if name in block else [""] * len(block) for name in keys + texts}
         numbers = (
             block.numbers(name, decimals).tolist() if name in block else [MISSING] * len(block) for name in amounts
         )
-        units = block.text("unit_of_measure").to_pylist() if "unit_of_measure" in block else [""] * len(block)
-        yield from map(Definition, *names, *numbers, units)
+        yield from map(Definition, *(cells[name] for name in keys), *numbers, *(cells[name] for name in texts))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leadline.data.events import ReadStats, Updates, any_in_update, update_of_row
-from leadline.data.market import LEVELS, NANO, Ints, Mask, Trades
+from leadline.data.events import ReadStats, Updates, any_in_update, forward_fill, update_of_row, with_matches
+from leadline.data.market import LEVELS, NANO, Ints, Mask, Trades, no_matches
 from leadline.data.vendors.reader import Rows, concat, row_count, take, whole_updates
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
@@ -146,23 +146,25 @@ def apply_diffs(chunks: Iterable[Rows], where: str, gap_ns: int, stats: ReadStat
     """
     book = _core.LevelBook()
 
-    def replay(rows: Rows, levels: Ints) -> None:
+    def replay(rows: Rows, levels: Ints, match_counts: Ints) -> Ints:
         side = np.where(rows["traded"], 0, rows["side"])
         book.replay(side, rows["price"], rows["size"], rows["wipe"], rows["ends"], levels)
         stats.counts["stale_levels_evicted"] = book.evicted
+        return no_matches()
 
     return replay_updates(chunks, replay, where, gap_ns, stats)
 
 
 def replay_updates(
-    chunks: Iterable[Rows], replay: Callable[[Rows, Ints], None], where: str, gap_ns: int, stats: ReadStats
+    chunks: Iterable[Rows], replay: Callable[[Rows, Ints, Ints], Ints], where: str, gap_ns: int, stats: ReadStats
 ) -> Iterator[Updates]:
-    """Yield each chunk's updates with their trades. `replay` applies the rows to a book, and writes its levels."""
+    """Yield each chunk's updates with their trades. `replay` applies the rows to a book, as `OrderBook.replay`."""
+    last_order = 0
     for rows in chunks:
         ends, traded = rows["ends"], rows["traded"]
         levels = np.empty((np.count_nonzero(ends), 4, LEVELS), np.int64)
         try:
-            replay(rows, levels)
+            matches = replay(rows, levels, match_counts := np.zeros(len(ends), np.int64))
         except (ValueError, OverflowError) as error:
             raise LeadlineError(f"{where}: {error}, which is the limit.") from error
         ts, breaks = rows["ts"][ends], any_in_update(rows["breaks"], ends)
@@ -171,4 +173,9 @@ def replay_updates(
         lost = breaks[trades.event] | (wait_ns > gap_ns)
         stats.drop("trade_without_book", lost)
         stats.count("trades_between_updates", (wait_ns > 0) & ~lost)
-        yield Updates(ts, levels, breaks, replace(trades, lead_ns=wait_ns).where(~lost))
+        trades = with_matches(replace(trades, lead_ns=wait_ns), match_counts, traded).where(~lost)
+        order = None
+        if "exchange_order" in rows:
+            order = forward_fill(rows["exchange_order"], ~traded, last_order)[ends]
+            last_order = order[-1]
+        yield Updates(ts, levels, breaks, trades, matches=matches, exchange_order=order)

@@ -1,8 +1,10 @@
 """hftbacktest's arrays of events, in .npz or .npy files."""
 
+import copy
 import datetime
 import io
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -15,6 +17,7 @@ from leadline.data.events import ReadStats, Updates, forward_fill
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import RowBlock
 from leadline.data.market import DAY_NS, DECIMALS, LATEST_NS, MISSING, BookKey, Ints, Mask
+from leadline.data.vendors.databento import F_SNAPSHOT
 from leadline.data.vendors.diffs import CLEAR_THROUGH, apply_diffs, book_updates, replay_updates
 from leadline.data.vendors.reader import Reader, RowFilter, Rows, UnusedFile, lag, last_of_run, take
 from leadline.native import _core
@@ -58,14 +61,15 @@ def open_events(source: InputFile, head: bytes, config: ReadConfig) -> Reader | 
 
 
 class EventReader(Reader):
-    is_incremental = True
-    schema = "hftbacktest"
+    is_incremental = has_receive_times = True
+    schema = order_key = "hftbacktest"
 
     def __init__(self, source: InputFile, dtype: np.dtype, offset: int, count: int, config: ReadConfig) -> None:
         super().__init__((source,), str(source))
         self._source, self._dtype, self._offset, self._count = source, dtype, offset, count
         self._date = config.data.date
         self._level = ""  # a key of _TYPES, once scanned
+        self._has_quotes = False
         self.book_index(BookKey(source.symbol, guessed=True))
 
     def scan(self) -> Iterator[Rows]:
@@ -77,14 +81,23 @@ class EventReader(Reader):
         self.schema, self.has_trades = f"hftbacktest {self._level or 'trades'}", TRADE in types
         if not self._level and types:
             self.kind = "trades" if self.has_trades else "unused"
+        self._has_quotes = self._level == "L2" and BBO in types
+
+    def best_quotes(self) -> Reader | None:
+        if not self._has_quotes:
+            return None
+        quotes = copy.copy(self)
+        quotes.kind, quotes._level, quotes.dropped = "quotes", "L1", Counter()
+        return quotes
 
     def decode(self, keep: RowFilter, size_decimals: int) -> Iterator[Rows]:
         wanted = (TRADE, CLEAR, *_TYPES[self._level]) if self._level else (TRADE,)
+        wanted = (BBO,) if self.kind == "quotes" else wanted
         self.dropped.clear()
         for events in self._events():
             events = take(events, keep(events))
             useful = np.isin(events["type"], wanted)
-            self.dropped["other_record_type"] += int(np.count_nonzero(~useful))
+            self.dropped["other_record_type"] += int(np.count_nonzero(~useful & (events["type"] != BBO)))
             if useful.any():
                 rows = take(events, useful)
                 self.count_delays((rows["ts"] - rows["exch_ts"])[rows["exch_ts"] > 0])
@@ -95,16 +108,22 @@ class EventReader(Reader):
         rows = map(_with_breaks, book_updates(self._from_first_book(chunks, stats), _ends, stats))
         if self._level != "L3":
             return apply_diffs(rows, self.name, gap_ns, stats)
-        book = _core.OrderBook()
+        book, cleared_ts = _core.OrderBook(), -1
 
-        def replay(rows: Rows, levels: Ints) -> None:
-            types, known_before = rows["type"], book.unknown_orders
-            action = np.select([types == code for code in (ADD, CANCEL, MODIFY, CLEAR)], list(b"ACMR"), ord("N"))
+        def replay(rows: Rows, levels: Ints, match_counts: Ints) -> Ints:
+            nonlocal cleared_ts
+            types, ts, known_before = rows["type"], rows["ts"], book.unknown_orders
+            action = np.select(
+                [types == code for code in (ADD, CANCEL, MODIFY, CLEAR, TRADE)], list(b"ACMRT"), ord("N")
+            )
+            last_clear_ts = forward_fill(ts, types == CLEAR, cleared_ts)
+            flags, cleared_ts = np.where(ts == last_clear_ts, F_SNAPSHOT, 0).astype(np.uint8), last_clear_ts[-1]
             side = np.array(list(b"NBA"), np.uint8)[rows["side"]]
             size = np.where((types == CANCEL) & (rows["size"] == 0), MISSING, np.maximum(rows["size"], 0))
-            columns = action.astype(np.uint8), side, rows["price"], size, rows["order_id"], np.zeros_like(side)
-            book.replay(*columns, rows["wipe"], rows["ends"], levels)
+            columns = action.astype(np.uint8), side, rows["price"], size, rows["order_id"], flags
+            matches = book.replay(ts, *columns, rows["wipe"], rows["ends"], levels, match_counts)
             stats.dropped["unknown_order"] += book.unknown_orders - known_before
+            return matches
 
         return replay_updates(rows, replay, self.name, gap_ns, stats)
 
@@ -140,6 +159,7 @@ class EventReader(Reader):
             "size": np.where(clears, CLEAR_THROUGH, size),
             "traded": rows["type"] == TRADE,
             "snapshot": clears | (rows["type"] == SNAPSHOT),
+            **({"exchange_order": rows["exch_ts"]} if self.gives_exchange_order else {}),
         }
 
     def _events(self) -> Iterator[Rows]:

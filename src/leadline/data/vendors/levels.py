@@ -86,7 +86,9 @@ class LevelTableReader(TableReader):
                 trades = Trades(update_of_row(ends), rows["price"], rows["size"], np.zeros(len(ends), np.int8))
                 trades = trades.where((rows["price"] != MISSING) & (rows["size"] > 0))
             breaks = any_in_update(rows["roll"], ends)
-            yield Updates(rows["ts"][ends], levels, breaks, trades, {}, self.layout.vendor.quote_precedes_trade)
+            order = rows["exchange_order"][ends] if self.gives_exchange_order else None
+            quote_is_first = self.layout.vendor.quote_precedes_trade
+            yield Updates(rows["ts"][ends], levels, breaks, trades, {}, quote_is_first, exchange_order=order)
 
     def _unpack_lists(self, block: RowBlock) -> RowBlock:
         """Returns the block with a column for each level's prices and sizes."""

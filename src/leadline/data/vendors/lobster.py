@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from leadline.data.config import DataConfig, ReadConfig
-from leadline.data.events import ReadStats, Updates, any_in_update, forward_fill, update_of_row
+from leadline.data.events import ReadStats, Updates, any_in_update, forward_fill, update_of_row, with_matches
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import CsvFile
@@ -19,6 +19,7 @@ from leadline.data.vendors.columns import MAX_LEVELS
 from leadline.data.vendors.levels import pad_levels, parse_levels
 from leadline.data.vendors.lobster_pairing import ADD, CROSS, EXECUTION, HALT, HIDDEN, PairCheck
 from leadline.data.vendors.reader import Reader, RowFilter, Rows, last_of_run, row_count, take, whole_updates
+from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
 
 PRICE_DECIMALS = 5  # prices are dollars times 10,000, so this many more make units of 1e-9
@@ -157,7 +158,7 @@ class LobsterReader(Reader):
             self.warnings.append(f"{pair}: one is cut off {extra:,} rows before the other. The rows of both were read.")
 
     def updates(self, chunks: Iterable[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
-        was_halted = False
+        was_halted, orders = False, _core.OrderTimes()
         for rows in whole_updates(chunks, lambda rows: {"ends": last_of_run(rows["ts"])}, stats):
             ends, kind = rows["ends"], rows["type"]
             traded = np.isin(kind, (EXECUTION, HIDDEN, CROSS))
@@ -168,9 +169,14 @@ class LobsterReader(Reader):
             # `direction` is the resting order's side. It says nothing dependable for hidden orders and crosses.
             side = np.where(kind == EXECUTION, -rows["direction"], 0).astype(np.int8)
             trades = Trades(update_of_row(ends), rows["price"], rows["size"], side).where(traded & (rows["size"] > 0))
+            change = rows["size"] * np.select([kind == ADD, kind <= EXECUTION], [1, -1], 0) * (rows["order_id"] > 0)
+            orders.replay(rows["ts"], rows["order_id"], change, priority_ts := np.empty(len(kind), np.int64))
+            is_matched = (kind == EXECUTION) & (change < 0)
+            trades = with_matches(trades, is_matched.astype(np.int64), traded & (rows["size"] > 0))
+            matches = np.column_stack([rows["size"], priority_ts])[is_matched]
             breaks = any_in_update(is_halt, ends)
             levels = rows["levels"].compress(ends, axis=0)
-            yield Updates(rows["ts"][ends], levels, breaks, trades, {"halted": halted[ends]})
+            yield Updates(rows["ts"][ends], levels, breaks, trades, {"halted": halted[ends]}, matches=matches)
 
     def _times_and_books(self, block: RowBlock) -> Rows:
         since_midnight = block.numbers("time", DECIMALS, required=True)
@@ -185,7 +191,7 @@ class LobsterReader(Reader):
             price, size = block.numbers("price", PRICE_DECIMALS, required=True), block.sizes("size", size_decimals)
             _require_cells(block, "size", size == 0)
             rows = {"type": kind, "price": price, "size": size, "direction": direction, "message_line": block.lines}
-            yield self._times_and_books(block) | rows
+            yield self._times_and_books(block) | rows | {"order_id": _order_ids(block)}
 
     def _book_rows(self, size_decimals: int) -> Iterator[Rows]:
         names = [f"{part} {level + 1}" for level in range(self._depth) for part in _LEVEL_COLUMNS]
@@ -212,6 +218,13 @@ class LobsterReader(Reader):
         if not 1970 <= date.year < 2200:
             raise LeadlineError(f"{self.name}: the date {date} is outside the years 1970 to 2200.")
         return int(datetime.datetime.combine(date, datetime.time(), ZoneInfo("America/New_York")).timestamp()) * NANO
+
+
+def _order_ids(block: RowBlock) -> Ints:
+    """Returns the ids, or 0 where they are missing or a spreadsheet has rounded them. Only queues need them."""
+    ids, bad_row = block.parse("order_id", 0)
+    is_rounded = "E+" in block.text("order_id")[0].as_py().upper()
+    return np.where((ids == MISSING) | (bad_row >= 0 or is_rounded), 0, ids)
 
 
 def _parse_prices(block: RowBlock, name: str) -> Ints:

@@ -6,7 +6,8 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple, Self
 
 from leadline.data.clock import epoch_ns, parse_time_ns
-from leadline.data.market import LEVELS
+from leadline.data.market import LATEST_NS, LEVELS, NANO, BookKey
+from leadline.data.vendors.reader import FundingByBook, FundingRate
 
 NO_IDS = 0, 0, 0  # each such message follows the one before it
 
@@ -38,6 +39,7 @@ class Message(NamedTuple):
     asks: tuple[Any, ...]
     ids: tuple[int, int, int] = NO_IDS  # the first and last that it covers, and the previous message's last, or -1
     max_depth: int = 0  # from this snapshot on, levels past so many are dropped with no message
+    order: int | None = None  # a number that all of the book's streams share. Without one, the time serves.
 
     @classmethod
     def depth(
@@ -48,11 +50,12 @@ class Message(NamedTuple):
         bids: Sequence[list[Any]],
         asks: Sequence[list[Any]],
         ids: tuple[int, int, int] = NO_IDS,
+        order: int | None = None,
     ) -> Self:
         """Return a message of levels, each a price and a size."""
-        if not -1 <= min(ids) <= max(ids) < 2**63:
+        if not (-1 <= min(ids) <= max(ids) < 2**63 and 0 <= (order or 0) < 2**63):
             raise ValueError("an id is out of range")
-        return cls(stream, time_ns(time), kind, _flatten(bids), _flatten(asks), ids)
+        return cls(stream, time_ns(time), kind, _flatten(bids), _flatten(asks), ids, 0, order)
 
     @classmethod
     def trade(cls, stream: Stream, time: int | str | None, is_buy: bool, price: Any, size: Any) -> Self:
@@ -65,17 +68,24 @@ class Feed(ABC):
 
     venue: str
     signature: str  # a pattern that only this venue's messages match
+    quote_mark = depth_mark = "\n"  # text near the start of a line, which shows it to be best quotes, or depth
 
     def __init__(self) -> None:
         self.warning: str | None = None
+        self.funding: FundingByBook = {}
 
     @abstractmethod
     def parse(self, line: Any) -> list[Message]:
         """Return the messages in one line's JSON, or none if it is of no use."""
 
-    def skips(self, line: str) -> bool:
-        """Return whether a line is of no use, where that shows without parsing it."""
-        return False
+    def note_funding(self, book: BookKey, time: int | str, due: int | str, rate: str, mark_price: str = "0") -> None:
+        """Records what the next funding will be. Dated futures leave the rate and its time empty."""
+        if rate and (due_ts := time_ns(due)) and (ts := time_ns(time)):
+            if not (abs(float(rate)) < 1 and 0 <= float(mark_price) < 1e9 and due_ts <= LATEST_NS):
+                raise ValueError("the funding rate, its time or the mark price is out of range")
+            FundingRate(ts, due_ts, float(rate), round(float(mark_price) * NANO)).add_to(
+                self.funding.setdefault(book, {})
+            )
 
 
 def time_ns(time: int | str | None) -> int | None:

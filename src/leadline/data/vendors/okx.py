@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from leadline.data.market import BookKey
 from leadline.data.vendors.messages import NO_IDS, Feed, Message, Stream
 
 _DIFFS = "books", "books-l2-tbt", "books50-l2-tbt"
@@ -11,6 +12,7 @@ _WHOLE_BOOKS = {"books5": 5, "bbo-tbt": 1}  # with their depths
 class Okx(Feed):
     venue = "OKX"
     signature = r'"arg"\s*:\s*\{[^{}]*"channel"|(?m:^(?=.*"instId")(?=.*"action").*"(asks|bids)")'
+    quote_mark = "bbo-tbt"
 
     def parse(self, line: Any) -> list[Message]:
         if "arg" not in line:  # a download's line is the book alone
@@ -21,6 +23,9 @@ class Okx(Feed):
         if channel in ("trades", "trades-all"):
             # A source of 1 is a trade with an order that these books do not show.
             return [_trade(channel, trade) for trade in items if trade.get("source", "0") != "1"]
+        for item in filter(None, items) if channel == "funding-rate" else ():
+            book, due = BookKey(item["instId"], publisher="okx"), item["fundingTime"]
+            self.note_funding(book, item.get("ts", due), due, item["fundingRate"])
         return []
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,13 +49,31 @@ def last_of_run(column: Ints) -> Mask:
     return np.asarray(lead(column, -1) != column)
 
 
+class FundingRate(NamedTuple):
+    """What was said at `ts` of the funding that is paid at `due_ts`."""
+
+    ts: int
+    due_ts: int
+    rate: float
+    mark_nanos: int  # or 0
+
+    def add_to(self, by_due_ts: dict[int, "FundingRate"]) -> None:
+        """Keeps for each payment the last word before it. Just after one, a feed may show its time with a new rate."""
+        known = by_due_ts.setdefault(self.due_ts, self)
+        if (self.ts > self.due_ts, abs(self.ts - self.due_ts)) <= (known.ts > self.due_ts, abs(known.ts - self.due_ts)):
+            by_due_ts[self.due_ts] = self
+
+
+FundingByBook = dict[BookKey, dict[int, FundingRate]]
+
+
 class Reader(ABC):
     """Reads one file or table, or the few files that only make sense together.
 
     `scan` and `decode` keep no book, so files can be read in parallel. `updates` holds the vendor's rules.
     """
 
-    kind: Literal["book", "bars", "trades", "definitions", "status", "unused"] = "book"
+    kind: Literal["book", "bars", "trades", "quotes", "funding", "definitions", "status", "unused"] = "book"
     schema: str  # readers join into one market only if this is the same; final after `scan`, as `kind` is
     has_trades = False  # if so, a separate file of trades would count them twice
     is_sortable = False  # if so, each row stands alone
@@ -66,6 +84,9 @@ class Reader(ABC):
     cache_key = ""  # what else decides how the files are read, besides their names, contents and the settings
     has_sizes = True  # if not, every quoted level is given a size of 1
     is_incremental = False  # if so, the book at any time depends on all earlier files
+    has_receive_times = False  # rather than the exchange's, or times that do not say which they are
+    order_key = ""  # what its records' `exchange_order` counts, if they can have one
+    gives_exchange_order = False  # set where two streams that share an `order_key` are merged
 
     def __init__(self, inputs: tuple[InputFile, ...], name: str) -> None:
         self.inputs, self.name = inputs, name
@@ -75,6 +96,7 @@ class Reader(ABC):
         self.warnings: list[str] = []
         self.books: list[BookKey] = []
         self.daily_ids: set[BookKey] = set()  # books known only by an id that may mean another the next day
+        self.funding: FundingByBook = {}  # found by `scan`
         self._index_of_book: dict[BookKey, int] = {}
 
     @property
@@ -99,6 +121,10 @@ class Reader(ABC):
     def updates(self, chunks: Iterable[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
         """Turn the rows of all files of this schema, merged by time, into book updates. Only books need this."""
         raise NotImplementedError
+
+    def best_quotes(self) -> "Reader | None":
+        """Returns a reader of the best quotes that lie among a scanned file's depth, if there are any."""
+        return None
 
     def count_delays(self, delays_ns: Ints) -> None:
         self.delays = delay_histogram(delays_ns) + (0 if self.delays is None else self.delays)

@@ -49,11 +49,12 @@ class RecordingReader(Reader):
     def __init__(self, source: InputFile, feed: type[Feed]) -> None:
         super().__init__((source,), str(source))
         self._source, self._feed = source, feed
-        self.schema = f"{feed.venue} stream"
+        self.schema = self.order_key = f"{feed.venue} stream"
         self.streams: dict[BookKey, Stream] = {}  # by the book that `scan` gives for each
         self.with_snapshot: set[Stream] = set()
         self.with_time: set[Stream] = set()
         self._chosen: Mapping[Stream, BookKey] = {}
+        self._quotes: Mapping[Stream, BookKey] = {}
         self._notes_by_book: Mapping[BookKey, str] = {}
 
     @property
@@ -61,22 +62,34 @@ class RecordingReader(Reader):
         is_futures = {book.publisher.endswith(("futures", "delivery")) for book in self._chosen.values()}
         return f"{self._feed.venue} futures stream" if is_futures == {True} else self.schema
 
-    def read_streams(self, chosen: Mapping[Stream, BookKey], notes: Mapping[BookKey, str]) -> None:
-        """Read these streams alone, each as part of its book. A book's note is shown if that book is read."""
-        self._chosen, self._notes_by_book = chosen, notes
+    def read_streams(
+        self, chosen: Mapping[Stream, BookKey], quotes: Mapping[Stream, BookKey], notes: Mapping[BookKey, str]
+    ) -> None:
+        """Reads these streams alone, each as part of its book. A book's note is shown if that book is read."""
+        self._chosen, self._quotes, self._notes_by_book = chosen, quotes, notes
         for book in chosen.values():
             self.book_index(book)
         self.has_trades = any(stream.is_trades for stream in chosen)
         if not chosen:
             channels = ", ".join(sorted({stream.channel for stream in self.streams.values()}))
-            self.kind = "unused"
+            self.kind = "quotes" if quotes else "funding" if self.funding else "unused"
             self.schema = f"a second view of one market ({channels})" if channels else "tickers or the like"
         elif all(stream.is_trades for stream in chosen):
             self.kind = "trades"
 
+    def best_quotes(self) -> Reader | None:
+        if not self._quotes:
+            return None
+        quotes = RecordingReader(self._source, self._feed)
+        quotes.read_streams(self._quotes, {}, {})
+        quotes.kind, quotes.has_receive_times = "quotes", self.has_receive_times
+        return quotes
+
     def scan(self) -> Iterator[Rows]:
         index: dict[Stream, int] = {}
-        for lines in self._lines():
+        feed = self._feed()
+        self.funding = feed.funding
+        for lines in self._lines(feed):
             books = []
             for _, _, message in lines:
                 if (stream := message.stream) not in index:
@@ -90,10 +103,15 @@ class RecordingReader(Reader):
     def decode(self, keep: RowFilter, size_decimals: int) -> Iterator[Rows]:
         index = {stream: self.book_index(book) for stream, book in self._chosen.items()}
         unused, books_read = 0, set[BookKey]()
-        for lines in self._lines():
+        feed, skipped_mark = self._feed(), None
+        if all(stream.depth > 1 for stream in self._chosen):
+            skipped_mark = feed.quote_mark
+        elif self.kind == "quotes" and self.has_receive_times:  # else a quote may take its time from the next line
+            skipped_mark = feed.depth_mark
+        for lines in self._lines(feed, skipped_mark):
             books = np.array([index.get(message.stream, -1) for _, _, message in lines])
             rows = {"ts": np.array([ts for _, ts, _ in lines]), "book": np.maximum(books, 0)}
-            unused += int(np.count_nonzero(books < 0))
+            unused += sum(lines[index][2].stream not in self._quotes for index in np.flatnonzero(books < 0))
             if (kept := keep(rows) & (books >= 0)).any():
                 lines, rows = list(compress(lines, kept)), take(rows, kept)
                 books_read.update(self.books[book] for book in np.unique(rows["book"]))
@@ -136,25 +154,28 @@ class RecordingReader(Reader):
         kinds = np.array([msg.kind for msg in messages])
         rows["first_id"], rows["last_id"], rows["previous_id"] = np.array([msg.ids for msg in messages]).T
         rows |= {"traded": kinds == "trade", "restarts": kinds == "restart"}
+        if self.gives_exchange_order:
+            rows["exchange_order"] = np.array([msg.order or msg.exchange_ns or ts for _, ts, msg in lines])
         rows["snapshot"] = rows["restarts"] | (kinds == "snapshot")
         return take(rows, owner) | {"side": side, "price": price, "size": size, "ends": last_of_run(owner)}
 
-    def _lines(self) -> Iterator[list[_Line]]:
-        """Yield blocks of messages.
+    def _lines(self, feed: Feed, skipped_mark: str | None = None) -> Iterator[list[_Line]]:
+        """Yield blocks of messages. Lines with the mark near their start are not even parsed.
 
         One with no time takes that of the next, by when it was known. A fetched snapshot takes the previous one's, as
         the diffs that it starts are held back for it.
         """
-        feed, number, skipped, now = self._feed(), 0, 0, NO_TIME
+        number, skipped, now = 0, 0, NO_TIME
         untimed: list[_Line] = []
         for text in line_blocks(self._source, _looks_truncated):
             lines: list[_Line] = []
             for line in text.decode().split("\n")[:-1]:
                 number += 1
-                if feed.skips(line):
-                    skipped += 1
+                if skipped_mark and skipped_mark in line[:120]:
+                    skipped += not self._quotes
                     continue
                 received_ns, messages = self._parse(feed, line, number)
+                self.has_receive_times |= bool(received_ns)
                 skipped += not messages and bool(line.strip())
                 for message in messages:
                     if ts := received_ns or message.exchange_ns:

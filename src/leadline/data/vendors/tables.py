@@ -1,5 +1,6 @@
 """What the readers of all tables share, whether in CSV, Parquet, Feather or memory, and the reader of trades."""
 
+import re
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -46,6 +47,8 @@ class TableReader(Reader):
         )
         self._parse_exchange_time = TimeParser(config.model_copy(update={"columns": ColumnsConfig()}), "exchange_time")
         self.is_in_receive_order = layout.time_name == "localtimestamp"
+        self.has_receive_times = bool(re.match("tsrecv|localt(imestamp|s)|rec[ev]", layout.time_name))
+        self.order_key = "the exchange's time" if "exchange_time" in layout.columns else ""
         self.cache_key = repr(layout.vendor)  # which may come from the names of folders
         self.fixed_point = bool(config.data.fixed_point)
 
@@ -64,6 +67,8 @@ class TableReader(Reader):
                 if "exchange_time" in block and self.kind != "bars":
                     with suppress(LeadlineError):  # nothing else needs that column, so it may be blank or malformed
                         self.count_delays((rows["ts"] - self._parse_exchange_time(block))[self.is_live(block)])
+                if self.gives_exchange_order:
+                    rows["exchange_order"] = self._parse_exchange_time(block)
                 yield rows | self.decode_block(block, size_decimals)
 
     def is_live(self, block: RowBlock) -> Mask:

@@ -33,7 +33,7 @@ class VendorTable:
 _NUMBER, _COUNT, _FLAG = r"-?[.\d]+(?:[eE][-+]?\d+)?", r"\d{13}(?:\d{3})?", r"(?i:true|false)"
 _GROUPING = re.compile(rf"(?<=\d){THOUSANDS_MARK}(?=\d{{3}}(\D|$))")
 _OHLC = ",".join([_NUMBER] * 4)
-_BINANCE_FILE = r"-(?:\d+(?:[smhdw]|mo)|trades|aggTrades|bookTicker)-\d{4}-\d\d[^/]*(?:(?<=\.zip)/[^/]*)?$"
+_BINANCE_FILE = r"-(?:\d+(?:[smhdw]|mo)|trades|aggTrades|bookTicker|fundingRate)-\d{4}-\d\d[^/]*(?:(?<=\.zip)/[^/]*)?$"
 _KLINES = "open_time,open,high,low,close,volume,close_time,quote_volume,count,taker_volume,taker_quote_volume,ignore"
 _AGG_TRADES = "agg_trade_id,price,quantity,first_trade_id,last_trade_id,transact_time,is_buyer_maker,is_best_match"
 _CTP = ",".join(
@@ -69,7 +69,8 @@ VENDOR_TABLES = (
     VendorTable(has="sumopeninterest", holds="open interest"),
     VendorTable(has="accumulatedfillquantity", holds="liquidations"),
     VendorTable(has="calctime indexvalue", holds="an index"),
-    VendorTable(path=r"-\d+[mhd]-funding_rate\.\w+$", holds="funding rates"),  # Freqtrade lays these out as bars
+    # Freqtrade lays these out as bars.
+    VendorTable(path=r"-\d+[mhd]-funding_rate\.\w+$", columns={"funding_rate": "open", "open": ""}),
     VendorTable(path=r"-\d+[mhd]-(?:mark|index|premiumIndex)\.\w+$", holds="mark or index prices"),
     VendorTable(
         "CTP",

@@ -3,10 +3,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "arrays.hpp"
-#include "data/books.hpp"
+#include "data/best_quotes.hpp"
 #include "data/events.hpp"
 #include "data/features.hpp"
 #include "data/fixed_point.hpp"
+#include "data/order_book.hpp"
 #include "data/synthetic.hpp"
 
 using namespace leadline;
@@ -33,16 +34,65 @@ Levels* emitted_books(const In<bool, 1>& emit, Out<int64_t, 3>& out) {
   return reinterpret_cast<Levels*>(out.data());
 }
 
-void replay_orders(OrderBook& book, In<uint8_t, 1> action, In<uint8_t, 1> side, In<int64_t, 1> price,
-                   In<int64_t, 1> size, In<int64_t, 1> order_id, In<uint8_t, 1> flags, In<bool, 1> wipe,
-                   In<bool, 1> emit, Out<int64_t, 3> out) {
-  require_length(emit.size(), action, side, price, size, order_id, flags, wipe);
+template <size_t Width>
+nb::object copy_of(std::vector<std::array<int64_t, Width>>& rows) {
+  return nb::ndarray<nb::numpy, int64_t>(rows.data(), {rows.size(), Width}).cast(nb::rv_policy::copy);
+}
+
+// Returns the trades' matches, and writes how many each record has.
+nb::object replay_orders(OrderBook& book, In<int64_t, 1> ts, In<uint8_t, 1> action, In<uint8_t, 1> side,
+                         In<int64_t, 1> price, In<int64_t, 1> size, In<int64_t, 1> order_id, In<uint8_t, 1> flags,
+                         In<bool, 1> wipe, In<bool, 1> emit, Out<int64_t, 3> out, Out<int64_t, 1> match_counts) {
+  require_length(emit.size(), ts, action, side, price, size, order_id, flags, wipe, match_counts);
   Levels* next = emitted_books(emit, out);
+  book.matches.clear();
+  {
+    nb::gil_scoped_release release;
+    for (size_t i = 0; i < emit.size(); ++i) {
+      const size_t before = book.matches.size();
+      if (wipe(i)) book.clear();
+      book.apply({ts(i), action(i), side(i), price(i), size(i), order_id(i), flags(i)});
+      match_counts(i) = book.matches.size() - before;
+      if (emit(i)) book.finish_update(*next++);
+    }
+  }
+  return copy_of(book.matches);
+}
+
+// `change` is the size that each message adds to its order, or takes from it.
+void replay_times(OrderTimes& orders, In<int64_t, 1> ts, In<int64_t, 1> order_id, In<int64_t, 1> change,
+                  Out<int64_t, 1> priority_ts) {
+  require_length(ts.size(), order_id, change, priority_ts);
   nb::gil_scoped_release release;
-  for (size_t i = 0; i < emit.size(); ++i) {
-    if (wipe(i)) book.clear();
-    book.apply(action(i), side(i), price(i), size(i), order_id(i), flags(i));
-    if (emit(i)) book.write(*next++);
+  for (size_t i = 0; i < ts.size(); ++i) {
+    if (change(i) > 0) orders.add(order_id(i), ts(i), change(i));
+    priority_ts(i) = change(i) < 0 ? orders.reduce(order_id(i), -change(i)) : kAheadOfAll;
+  }
+}
+
+void merge_quotes(BestQuotes& quotes, In<int64_t, 1> sequence, In<bool, 1> is_quote, In<bool, 1> breaks,
+                  Out<int64_t, 3> levels, Out<bool, 1> is_fresh) {
+  require_shape("levels", levels, {sequence.size(), 4, kLevels});
+  require_length(sequence.size(), is_quote, breaks, is_fresh);
+  Levels* books = reinterpret_cast<Levels*>(levels.data());
+  nb::gil_scoped_release release;
+  for (size_t i = 0; i < sequence.size(); ++i) {
+    if (!is_quote(i)) quotes.add_depth(sequence(i), breaks(i), books[i]);
+    is_fresh(i) = !is_quote(i) || quotes.add_quote(sequence(i), books[i]);
+  }
+}
+
+void place_trades(In<int64_t, 1> ts, In<int64_t, 3> levels, In<int64_t, 1> event, In<int64_t, 1> price,
+                  In<int64_t, 1> size, In<int8_t, 1> side, Out<int64_t, 1> lead_ns) {
+  require_shape("levels", levels, {ts.size(), 4, kLevels});
+  require_length(event.size(), price, size, side, lead_ns);
+  nb::gil_scoped_release release;
+  TradePlacer placer(ts.data(), reinterpret_cast<const Levels*>(levels.data()), ts.size());
+  for (size_t i = 0; i < event.size(); ++i) {
+    if (size_t(event(i)) >= ts.size()) throw std::invalid_argument("event: out of range");
+    const int64_t now = ts(event(i)),
+                  shown = placer.showing_event(event(i), now - lead_ns(i), side(i), price(i), size(i));
+    if (shown < event(i)) lead_ns(i) = now - ts(shown) + 1;
   }
 }
 
@@ -101,21 +151,22 @@ nb::object add_books(Builder& builder, In<int64_t, 1> ts, Out<int64_t, 3> levels
   require_shape("levels", levels, {ts.size(), 4, kLevels});
   Levels* books = reinterpret_cast<Levels*>(levels.data());
   require_length(ts.size(), valid, breaks, status, outage_ts);
-  require_shape("trades", trades, {trades.shape(0), 5});
+  require_shape("trades", trades, {trades.shape(0), 7});
   TradeQueue::Trades none, printed;
-  std::vector<std::array<int64_t, 5>> assigned;
+  std::vector<std::array<int64_t, 7>> assigned;
   {
     nb::gil_scoped_release release;
     for (size_t i = 0, next = 0; i < ts.size(); ++i) {
       for (printed.clear(); next < trades.shape(0) && trades(next, 0) == int64_t(i); ++next) {
-        printed.push_back({ts(i) - trades(next, 4), trades(next, 1), trades(next, 2), trades(next, 3)});
+        printed.push_back({ts(i) - trades(next, 4), trades(next, 1), trades(next, 2), trades(next, 3), trades(next, 5),
+                           trades(next, 6)});
       }
       if (breaks(i)) builder.mark_break();
       const auto outcome =
           builder.add_book(ts(i), valid(i) ? books + i : nullptr, book_precedes_trade ? none : printed);
       if (book_precedes_trade) builder.waiting.push(ts(i), printed);  // the next book is the first to show them
       for (const auto& trade : outcome.trades) {
-        assigned.push_back({int64_t(i), trade[1], trade[2], trade[3], ts(i) - trade[0]});
+        assigned.push_back({int64_t(i), trade[1], trade[2], trade[3], ts(i) - trade[0], trade[4], trade[5]});
       }
       status(i) = outcome.status;
       outage_ts(i) = outcome.outage_ts;
@@ -123,7 +174,7 @@ nb::object add_books(Builder& builder, In<int64_t, 1> ts, Out<int64_t, 3> levels
       if (i + 1 == ts.size() && outcome.status != kTimeBackwards) builder.expire_trades(ts(i));
     }
   }
-  return nb::ndarray<nb::numpy, int64_t>(assigned.data(), {assigned.size(), 5}).cast(nb::rv_policy::copy);
+  return copy_of(assigned);
 }
 
 void add_bars(Builder& builder, In<int64_t, 1> ts, In<int64_t, 2> values, In<bool, 1> valid, In<bool, 1> breaks,
@@ -188,8 +239,17 @@ void bind_data(nb::module_& module) {
   nb::class_<OrderBook>(module, "OrderBook")
       .def(nb::init<>())
       .def_ro("unknown_orders", &OrderBook::unknown_orders)
-      .def("replay", &replay_orders, "action"_a, "side"_a, "price"_a, "size"_a, "order_id"_a, "flags"_a, "wipe"_a,
-           "emit"_a, "out"_a.noconvert());
+      .def("replay", &replay_orders, "ts"_a, "action"_a, "side"_a, "price"_a, "size"_a, "order_id"_a, "flags"_a,
+           "wipe"_a, "emit"_a, "out"_a.noconvert(), "match_counts"_a.noconvert());
+  module.def("place_trades", &place_trades, "ts"_a, "levels"_a, "event"_a, "price"_a, "size"_a, "side"_a,
+             "lead_ns"_a.noconvert());
+  nb::class_<OrderTimes>(module, "OrderTimes")
+      .def(nb::init<>())
+      .def("replay", &replay_times, "ts"_a, "order_id"_a, "change"_a, "priority_ts"_a.noconvert());
+  nb::class_<BestQuotes>(module, "BestQuotes")
+      .def(nb::init<>())
+      .def("merge", &merge_quotes, "sequence"_a, "is_quote"_a, "breaks"_a, "levels"_a.noconvert(),
+           "is_fresh"_a.noconvert());
   nb::class_<LevelBook>(module, "LevelBook")
       .def(nb::init<>())
       .def_ro("evicted", &LevelBook::evicted)

@@ -25,17 +25,15 @@ Struct* structs_of(const char* name, const Array& array, Sizes... shape) {
 
 // Fills in what the simulator and the environment both take: the market, and the accounts' parameters.
 template <typename Number>
-SimBatch new_batch(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_price_nanos, In<int64_t, 1> trade_size,
-                   In<int64_t, 1> trade_lead_ns, In<int8_t, 1> trade_side, In<int64_t, 1> outage_ts,
-                   In<int64_t, 2> params, int64_t tick_nanos, int64_t sample_ns) {
+SimBatch new_batch(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, In<int64_t, 2> matched,
+                   In<int64_t, 1> outage_ts, In<int64_t, 2> params, int64_t tick_nanos, int64_t sample_ns) {
   SimBatch batch = {};
-  batch.rows = ts.size(), batch.trades = trade_size.size(), batch.count = params.shape(0);
-  batch.ts = ts.data(), batch.trade_size = trade_size.data(), batch.tick_nanos = tick_nanos;
+  batch.rows = ts.size(), batch.print_count = prints.shape(0), batch.count = params.shape(0);
+  batch.ts = ts.data(), batch.tick_nanos = tick_nanos, batch.sample_ns = sample_ns;
   const bool is_bars = values.shape(1) == Bar<Number>::kWidth;
   batch.values = data_of("values", values, batch.rows, is_bars ? Bar<Number>::kWidth : Book<Number>::kWidth);
-  batch.trade_price_nanos = data_of("trade_price_nanos", trade_price_nanos, batch.trades);
-  batch.trade_lead_ns = data_of("trade_lead_ns", trade_lead_ns, batch.trades), batch.sample_ns = sample_ns;
-  batch.trade_side = data_of("trade_side", trade_side, batch.trades);
+  batch.prints = structs_of<const Print>("prints", prints, batch.print_count);
+  batch.matched = structs_of<const MatchedOrder>("matched", matched, matched.shape(0));
   if (outage_ts.size()) batch.outage_ts = data_of("outage_ts", outage_ts, batch.rows);
   batch.params = structs_of<const AccountParams>("params", params, batch.count);
   require(batch.rows > 0 && tick_nanos > 0, "no events, or no tick");
@@ -46,12 +44,14 @@ SimBatch new_batch(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade
 void check_account(const SimBatch& batch, int64_t index) {
   const AccountParams& params = batch.params[index / (1 + batch.members)];
   const Account& account = batch.accounts[index];
-  const Order* orders = batch.orders + index * batch.slots;
+  const Order* orders = batch.orders + index * (batch.slots + 2 * batch.parked_slots);
   const ConsumedLiquidity* consumed = batch.consumed + index * kConsumedSlots;
   require(params.signal_column >= 0 && params.signal_column < max<int64_t>(batch.columns, 1),
           "no such column of moves");
   require(params.lookback > 0 && params.sample_ns > 0 && params.decide_every > 0, "a length is not positive");
   require(account.working >= 0 && account.working <= batch.slots, "more orders than slots");
+  for (const int64_t parked : {account.parked_bids, account.parked_asks})
+    require(parked >= 0 && parked <= batch.parked_slots, "more parked orders than slots");
   require(account.consumed_levels >= 0 && account.consumed_levels <= kConsumedSlots, "too many consumed levels");
   require(account.next_table_row >= 0 && account.next_table_row <= batch.table_rows, "no such order");
   for (int64_t i = 0; i < account.working; ++i) require(absolute(orders[i].side) == 1, "an order has no side");
@@ -63,37 +63,41 @@ __attribute__((flatten)) void run_one(const SimBatch batch, int64_t index) {
   const int64_t slot = index * (1 + batch.members);
   const AccountParams params = batch.params[index];
   Account account = batch.accounts[slot];
-  run_account<View, Number>(batch, index, params, account, batch.orders + slot * batch.slots);
+  run_account<View, Number>(batch, index, params, account,
+                            batch.orders + slot * (batch.slots + 2 * batch.parked_slots));
   batch.accounts[slot] = account;
 }
 
 template <typename Number>
-void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_event, In<int64_t, 1> trade_price_nanos,
-              In<int64_t, 1> trade_size, In<int64_t, 1> trade_lead_ns, In<int8_t, 1> trade_side, In<float, 2> moves,
-              In<int64_t, 1> targets, In<int64_t, 1> outage_ts, In<int64_t, 2> order_table, In<int64_t, 2> params,
-              Out<int64_t, 3> accounts, Out<int64_t, 4> orders, Out<int64_t, 4> consumed, Out<int64_t, 3> journal,
-              Out<int64_t, 1> journal_counts, int64_t overlap, bool records_orders, int64_t first_event,
-              int64_t tick_nanos, int64_t sample_ns, int64_t next_segment_ts, bool end_is_foreseen, int64_t threads) {
-  SimBatch batch = new_batch(ts, values, trade_price_nanos, trade_size, trade_lead_ns, trade_side, outage_ts, params,
-                             tick_nanos, sample_ns);
+void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, In<int64_t, 2> matched,
+              In<float, 2> moves, In<int64_t, 1> targets, In<int64_t, 1> outage_ts, In<int64_t, 2> order_table,
+              In<int64_t, 2> params, Out<int64_t, 3> accounts, Out<int64_t, 4> orders, Out<int64_t, 4> consumed,
+              Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts, int64_t overlap, bool records_orders,
+              int64_t first_event, int64_t tick_nanos, int64_t sample_ns, int64_t next_segment_ts, bool end_is_foreseen,
+              int64_t parked_slots, int64_t threads) {
+  SimBatch batch = new_batch(ts, values, prints, matched, outage_ts, params, tick_nanos, sample_ns);
   const int64_t group = accounts.shape(1);
   batch.overlap = overlap, batch.first_event = first_event, batch.next_segment_ts = next_segment_ts;
   batch.end_is_foreseen = end_is_foreseen;
-  batch.members = group - 1, batch.slots = orders.shape(2);
+  batch.members = group - 1, batch.parked_slots = parked_slots, batch.slots = orders.shape(2) - 2 * parked_slots;
   batch.columns = moves.shape(1), batch.table_rows = order_table.shape(0);
   batch.journal_capacity = journal.shape(1), batch.records_orders = records_orders;
-  batch.trade_event = data_of("trade_event", trade_event, batch.trades);
   batch.moves = data_of("moves", moves, batch.rows);
   if (targets.size()) batch.targets = data_of("targets", targets, batch.rows);
   batch.order_table = structs_of<const TableOrder>("order_table", order_table, batch.table_rows);
   batch.accounts = structs_of<Account>("accounts", accounts, batch.count, group);
-  batch.orders = structs_of<Order>("orders", orders, batch.count, group, batch.slots);
+  batch.orders = structs_of<Order>("orders", orders, batch.count, group, orders.shape(2));
   batch.consumed = structs_of<ConsumedLiquidity>("consumed", consumed, batch.count, group, kConsumedSlots);
   batch.journal = structs_of<JournalRow>("journal", journal, batch.count, batch.journal_capacity);
   batch.journal_counts = data_of("journal_counts", journal_counts, batch.count);
 
   require(batch.overlap == 0 || batch.overlap == 1, "`overlap` is neither 0 nor 1");
   require(group > 0 && batch.members <= batch.columns, "each member needs a column of moves");
+  require(!parked_slots || (parked_slots > 0 && !batch.members), "an ensemble parks no orders");
+  for (int64_t i = 0; i < batch.print_count; ++i) {
+    require(batch.prints[i].match_start >= 0 && batch.prints[i].match_stop <= int64_t(matched.shape(0)),
+            "no such match");
+  }
   for (int64_t i = 0; i < batch.count * group; ++i) {
     require(!batch.accounts[i].in_segment || batch.overlap == 1, "the last event is missing");
     check_account(batch, i);
@@ -112,15 +116,13 @@ __attribute__((flatten)) void step_all(const SimBatch batch, const EnvBatch envs
 }
 
 template <typename Number>
-void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_price_nanos, In<int64_t, 1> trade_size,
-               In<int64_t, 1> trade_lead_ns, In<int8_t, 1> trade_side, In<int64_t, 1> outage_ts, In<int64_t, 2> params,
-               Out<int64_t, 2> accounts, Out<int64_t, 3> orders, Out<int64_t, 3> consumed, In<int64_t, 1> trade_start,
-               In<int8_t, 1> segment_start, In<float, 2> features, In<float, 1> signs, In<float, 1> volatility,
-               In<int64_t, 1> config, Out<int64_t, 2> states, In<int64_t, 2> actions, Out<float, 2> observation,
-               Out<float, 2> last_observation, Out<float, 2> outcome, Out<int64_t, 1> scripted, int64_t tick_nanos,
-               int64_t sample_ns) {
-  SimBatch batch = new_batch(ts, values, trade_price_nanos, trade_size, trade_lead_ns, trade_side, outage_ts, params,
-                             tick_nanos, sample_ns);
+void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, In<int64_t, 2> matched,
+               In<int64_t, 1> outage_ts, In<int64_t, 2> params, Out<int64_t, 2> accounts, Out<int64_t, 3> orders,
+               Out<int64_t, 3> consumed, In<int64_t, 1> print_start, In<int8_t, 1> segment_start, In<float, 2> features,
+               In<float, 1> signs, In<float, 1> volatility, In<int64_t, 1> config, Out<int64_t, 2> states,
+               In<int64_t, 2> actions, Out<float, 2> observation, Out<float, 2> last_observation, Out<float, 2> outcome,
+               Out<int64_t, 1> scripted, int64_t tick_nanos, int64_t sample_ns) {
+  SimBatch batch = new_batch(ts, values, prints, matched, outage_ts, params, tick_nanos, sample_ns);
   batch.slots = kStrategySlots;
   batch.accounts = structs_of<Account>("accounts", accounts, batch.count);
   batch.orders = structs_of<Order>("orders", orders, batch.count, batch.slots);
@@ -129,7 +131,7 @@ void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_pri
   EnvBatch envs = {};
   envs.config = structs_of<const EnvConfig>("config", config);
   const int64_t width = envs.config->width;
-  envs.trade_start = data_of("trade_start", trade_start, batch.rows + 1);
+  envs.print_start = data_of("print_start", print_start, batch.rows + 1);
   envs.segment_start = data_of("segment_start", segment_start, batch.rows + 1);
   envs.features = data_of("features", features, batch.rows, width);
   envs.signs = data_of("signs", signs, width);
@@ -141,7 +143,8 @@ void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_pri
   envs.outcome = data_of("outcome", outcome, batch.count, kStepOutputs);
   envs.scripted = data_of("scripted", scripted, batch.count);
 
-  require(envs.trade_start[0] == 0 && envs.trade_start[batch.rows] == batch.trades, "the trades' starts do not fit");
+  require(envs.print_start[0] == 0 && envs.print_start[batch.rows] == batch.print_count,
+          "the prints' starts do not fit");
   for (int64_t i = 0; i < batch.count; ++i) {
     const EnvState& env = envs.states[i];
     require(0 <= env.start && env.start < env.stop && 0 <= env.row && env.row < env.stop && env.stop <= batch.rows,
@@ -158,17 +161,16 @@ void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 1> trade_pri
 
 template <typename Number>
 void bind_for(nb::module_& module) {
-  module.def("simulate", &simulate<Number>, "ts"_a, "values"_a.noconvert(), "trade_event"_a, "trade_price_nanos"_a,
-             "trade_size"_a, "trade_lead_ns"_a, "trade_side"_a, "moves"_a, "targets"_a, "outage_ts"_a, "order_table"_a,
-             "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(), "consumed"_a.noconvert(),
-             "journal"_a.noconvert(), "journal_counts"_a.noconvert(), "overlap"_a, "records_orders"_a, "first_event"_a,
-             "tick_nanos"_a, "sample_ns"_a, "next_segment_ts"_a, "end_is_foreseen"_a, "threads"_a);
-  module.def("step_envs", &step_envs<Number>, "ts"_a, "values"_a.noconvert(), "trade_price_nanos"_a, "trade_size"_a,
-             "trade_lead_ns"_a, "trade_side"_a, "outage_ts"_a, "params"_a, "accounts"_a.noconvert(),
-             "orders"_a.noconvert(), "consumed"_a.noconvert(), "trade_start"_a, "segment_start"_a, "features"_a,
-             "signs"_a, "volatility"_a, "config"_a, "states"_a.noconvert(), "actions"_a, "observation"_a.noconvert(),
-             "last_observation"_a.noconvert(), "outcome"_a.noconvert(), "scripted"_a.noconvert(), "tick_nanos"_a,
-             "sample_ns"_a);
+  module.def("simulate", &simulate<Number>, "ts"_a, "values"_a.noconvert(), "prints"_a, "matched"_a, "moves"_a,
+             "targets"_a, "outage_ts"_a, "order_table"_a, "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(),
+             "consumed"_a.noconvert(), "journal"_a.noconvert(), "journal_counts"_a.noconvert(), "overlap"_a,
+             "records_orders"_a, "first_event"_a, "tick_nanos"_a, "sample_ns"_a, "next_segment_ts"_a,
+             "end_is_foreseen"_a, "parked_slots"_a, "threads"_a);
+  module.def("step_envs", &step_envs<Number>, "ts"_a, "values"_a.noconvert(), "prints"_a, "matched"_a, "outage_ts"_a,
+             "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(), "consumed"_a.noconvert(), "print_start"_a,
+             "segment_start"_a, "features"_a, "signs"_a, "volatility"_a, "config"_a, "states"_a.noconvert(),
+             "actions"_a, "observation"_a.noconvert(), "last_observation"_a.noconvert(), "outcome"_a.noconvert(),
+             "scripted"_a.noconvert(), "tick_nanos"_a, "sample_ns"_a);
 }
 
 }  // namespace
@@ -179,6 +181,6 @@ void bind_sim(nb::module_& module) {
   module.attr("STRATEGY_SLOTS") = kStrategySlots;
   module.attr("CONSUMED_SLOTS") = kConsumedSlots;
   module.def("simulator_types",
-             types_of<AccountParams, Account, Order, ConsumedLiquidity, TableOrder, JournalRow, SimBatch>);
+             types_of<AccountParams, Account, Order, ConsumedLiquidity, TableOrder, JournalRow, Print, SimBatch>);
   module.def("environment_types", types_of<EnvState, EnvConfig, EnvBatch>);
 }

@@ -53,20 +53,22 @@ class FieldList {
     return list.checked(sizeof(Self));  \
   }
 
-LEADLINE_FIELDS(AccountParams, F(latency_ns), F(response_ns), F(probabilistic), F(queue_half_powers), F(fee_per_lot),
-                F(fee_rate), F(half_spread), F(slippage), F(volume_share), F(strategy), F(signal_column), F(size),
-                F(seed), F(lookback), F(sample_ns), F(decide_every), F(threshold), F(exit_threshold), F(pull), F(skew),
-                F(inventory_skew), F(inverse_size), F(band), F(equity), F(margin), F(breaker), F(trailing_stop),
-                F(position_limit), F(kelly), F(atr_ns), F(hold_ns), F(flat_at_end))
-LEADLINE_FIELDS(ExecutionReport, F(ts), F(lots), F(value), F(fee))
+LEADLINE_FIELDS(AccountParams, F(latency_ns), F(response_ns), F(probabilistic), F(order_level), F(inverse),
+                F(queue_half_powers), F(fee_per_lot), F(fee_rate), F(half_spread), F(slippage), F(volume_share),
+                F(strategy), F(signal_column), F(size), F(seed), F(lookback), F(sample_ns), F(decide_every),
+                F(threshold), F(exit_threshold), F(pull), F(skew), F(inventory_skew), F(inverse_size), F(band),
+                F(equity), F(margin), F(breaker), F(trailing_stop), F(position_limit), F(kelly), F(atr_ns), F(hold_ns),
+                F(flat_at_end))
+LEADLINE_FIELDS(ExecutionReport, F(ts), F(lots), F(value), F(paid))
 LEADLINE_FIELDS(Order, F(id), F(side), F(type), F(price), F(reason), F(status), F(leaves_qty), F(local_leaves_qty),
                 F(arrival_ts), F(cancel_ts), F(end_known_ts), F(queue_ahead), F(displayed), F(traded), F(first_report),
                 F(later_report))
 LEADLINE_FIELDS(ConsumedLiquidity, F(side), F(price), F(displayed), F(lots), F(beyond_depth))
-LEADLINE_FIELDS(ExchangeState, F(position), F(cash), F(fills), F(lots), F(value), F(sum_bound))
+LEADLINE_FIELDS(ExchangeState, F(position), F(cash), F(fills), F(lots), F(value), F(sum_bound), F(funding),
+                F(coin_cash), F(coin_value))
 LEADLINE_FIELDS(Counts, F(orders), F(ordered_lots), F(rejected), F(outside_segments), F(waited_for_book), F(capped),
                 F(blocked), F(lots_beyond_book), F(cut_by_volume))
-LEADLINE_FIELDS(LocalState, F(position), F(cash), F(entered_ts), F(best_mid), F(has_stop), F(stop), F(fees),
+LEADLINE_FIELDS(LocalState, F(position), F(cash), F(entered_ts), F(best_mid), F(has_stop), F(stop), F(paid),
                 F(profit_at_entry), F(wins), F(losses), F(won), F(lost), F(kelly))
 LEADLINE_FIELDS(RiskState, F(peak_profit), F(stopped_ts), F(exiting), F(blocked_side))
 LEADLINE_FIELDS(AverageTrueRange, F(mean), F(periods), F(until_ts), F(high), F(low))
@@ -77,19 +79,21 @@ LEADLINE_FIELDS(ActionState, F(live), F(target), F(style), F(urgency), F(cross_a
 LEADLINE_FIELDS(ReturnStats, F(until_ts), F(last_profit), F(count), F(sum), F(squares), F(sharpe))
 LEADLINE_FIELDS(Account, F(in_segment), F(overflowed), F(last_ts), F(last_mid), F(working), F(next_message_ts),
                 F(next_report_ts), F(next_table_row), F(consumed_levels), F(exchange), F(counts), F(local), F(risk),
-                F(atr), F(strategy_state), F(quotes), F(intent), F(returns))
+                F(atr), F(strategy_state), F(quotes), F(intent), F(returns), F(parked_bids), F(parked_asks))
 LEADLINE_FIELDS(TableOrder, F(ts), F(side), F(lots), F(type), F(price), F(cancel_ts))
 LEADLINE_FIELDS(JournalRow, F(ts), F(kind), F(order), F(side), F(lots), F(price), F(subtype), F(reason), F(mid),
-                F(event))
-LEADLINE_FIELDS(SimBatch, F(ts), F(values), F(trade_event), F(trade_price_nanos), F(trade_size), F(trade_lead_ns),
-                F(trade_side), F(moves), F(targets), F(outage_ts), F(order_table), F(params), F(accounts), F(orders),
-                F(consumed), F(journal), F(journal_counts), F(overlap), F(rows), F(trades), F(columns), F(table_rows),
-                F(count), F(members), F(slots), F(journal_capacity), F(records_orders), F(first_event), F(tick_nanos),
-                F(sample_ns), F(next_segment_ts), F(end_is_foreseen))
+                F(event), F(funding))
+LEADLINE_FIELDS(Print, F(event), F(lead_ns), F(side), F(price_nanos), F(size), F(match_start), F(match_stop),
+                F(funding_rate))
+LEADLINE_FIELDS(SimBatch, F(ts), F(values), F(prints), F(matched), F(moves), F(targets), F(outage_ts), F(order_table),
+                F(params), F(accounts), F(orders), F(consumed), F(journal), F(journal_counts), F(overlap), F(rows),
+                F(print_count), F(columns), F(table_rows), F(count), F(members), F(slots), F(parked_slots),
+                F(journal_capacity), F(records_orders), F(first_event), F(tick_nanos), F(sample_ns), F(next_segment_ts),
+                F(end_is_foreseen))
 LEADLINE_FIELDS(EnvState, F(row), F(start), F(stop), F(script), F(mirrored), F(episodes), F(decisions), F(held), F(cap),
                 F(finished), F(profit), F(peak), F(value_at_risk), F(unit))
 LEADLINE_FIELDS(EnvConfig, F(width), F(episode), F(restarts), F(seed), F(mirrors), F(drawdown), F(inventory), F(tail))
-LEADLINE_FIELDS(EnvBatch, F(trade_start), F(segment_start), F(features), F(signs), F(volatility), F(config), F(states),
+LEADLINE_FIELDS(EnvBatch, F(print_start), F(segment_start), F(features), F(signs), F(volatility), F(config), F(states),
                 F(actions), F(observation), F(last_observation), F(outcome), F(scripted))
 
 #undef F

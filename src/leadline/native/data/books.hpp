@@ -1,4 +1,4 @@
-// From a vendor's records to the ten visible levels: by price level, order by order, or from packed snapshots.
+// From a vendor's records to the ten visible levels: by price level, or from packed snapshots.
 #pragma once
 
 #include <algorithm>
@@ -6,7 +6,6 @@
 #include <cstring>
 #include <map>
 #include <stdexcept>
-#include <unordered_map>
 
 #include "levels.hpp"
 
@@ -15,11 +14,8 @@ namespace leadline {
 constexpr size_t kMaxLevels = 2'000'000;  // a side; the deepest real books hold some tens of thousands
 
 // The size at every price of both sides.
+template <typename Level>
 struct Depth {
-  struct Level {
-    int64_t size;
-    int64_t update;  // when it last changed
-  };
   std::map<int64_t, Level> sides[2];  // by price: bids, then asks
 
   Level& at(bool is_ask, int64_t price) {
@@ -90,75 +86,14 @@ class LevelBook {
   }
 
  private:
-  Depth depth_;
-  int64_t update_ = 0;
-  size_t max_depth_ = SIZE_MAX;
-};
-
-// A book that is kept from order-by-order records (L3), with Databento's actions.
-class OrderBook {
- public:
-  static constexpr uint8_t kTopOfBook = 64;
-  int64_t unknown_orders = 0;
-
-  void clear() {
-    orders_.clear();
-    depth_.clear();
-  }
-
-  // Trades (T), fills (F) and N change nothing: the cancel or modify that follows a fill does.
-  void apply(uint8_t action, uint8_t side, int64_t price, int64_t size, int64_t order_id, uint8_t flags) {
-    if (action == 'R') return clear();
-    if (action != 'A' && action != 'M' && action != 'C') return;
-    if (size < 0) throw std::invalid_argument("an order has a negative size");
-    const bool has_side = side == 'B' || side == 'A';
-    const Order order{side == 'A', price, size};
-    if (flags & kTopOfBook) {
-      if (has_side) replace_side(order, action != 'C');
-      return;
-    }
-
-    const auto resting = orders_.find(order_id);
-    if (resting != orders_.end()) {
-      Order& old = resting->second;
-      const int64_t removed = action == 'C' ? std::min(size, old.size) : old.size;
-      change_level(old, -removed);
-      if ((old.size -= removed) == 0) orders_.erase(resting);
-    } else if (action != 'A') {
-      ++unknown_orders;  // it rested before the file began; a modify still tells us where it is now
-    }
-    if (action != 'C' && has_side && price != kUndefined && size > 0) {
-      orders_[order_id] = order;
-      change_level(order, size);
-    }
-  }
-
-  void write(Levels& out) const { depth_.write(out); }
-
- private:
-  struct Order {
-    bool is_ask;
-    int64_t price;
+  struct Level {
     int64_t size;
+    int64_t update;  // when it last changed
   };
 
-  void change_level(const Order& order, int64_t change) {
-    int64_t& size = depth_.at(order.is_ask, order.price).size;
-    if (__builtin_add_overflow(size, change, &size)) throw std::overflow_error("the size at one price is too large");
-    if (size <= 0) depth_.sides[order.is_ask].erase(order.price);
-  }
-
-  // A top-of-book feed sends the best quote, not orders.
-  void replace_side(const Order& quote, bool present) {
-    for (auto it = orders_.begin(); it != orders_.end();) {
-      it = it->second.is_ask == quote.is_ask ? orders_.erase(it) : std::next(it);
-    }
-    depth_.sides[quote.is_ask].clear();
-    if (present && quote.price != kUndefined) change_level(quote, quote.size);
-  }
-
-  std::unordered_map<int64_t, Order> orders_;
-  Depth depth_;
+  Depth<Level> depth_;
+  int64_t update_ = 0;
+  size_t max_depth_ = SIZE_MAX;
 };
 
 // Unpacks Databento's levels: two int64 prices, two uint32 sizes and eight more bytes each, at any alignment.

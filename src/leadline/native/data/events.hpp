@@ -64,7 +64,7 @@ void widen(SideOf<Number>& side, Number step) {
 
 // The waiting trades of files and paper accounts, each kept whole. feed.hpp has a queue that never allocates.
 struct TradeQueue {
-  using Trades = std::vector<std::array<int64_t, 4>>;  // time, price, size, side
+  using Trades = std::vector<std::array<int64_t, 6>>;  // time, price, size, side, and the range of its matches
   Trades trades;
 
   void push(int64_t, const Trades& more) { trades.insert(trades.end(), more.begin(), more.end()); }

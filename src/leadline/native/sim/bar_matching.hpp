@@ -46,7 +46,7 @@ void trade_through(StrategyContext& ctx, int64_t now, const Bar<Number>& bar, in
   for (int i = 0; i < int(ctx.account.working); ++i) {
     Order& order = ctx.orders[i];
     const int64_t price = 2 * order.price;
-    if (order.status != kResting || order.side != side || side * (price - bar.worst(side)) <= 0) continue;
+    if (order.status != kResting || order.side != side || !bar.reaches(order)) continue;
     if (has_stop(ctx) && sign(ctx.account.local.position) == side && side * (price - stop_price(ctx)) <= 0) return;
     if (const int64_t lots = take_volume(ctx, order)) {
       fill(ctx, order, now, lots, price, kMakerFill, price + side * ctx.params.half_spread);

@@ -88,16 +88,18 @@ inline void wait_for_book(StrategyContext& ctx, Order& order, int64_t next_ts) {
 }
 
 // A trade at our price must first clear the queue, and one beyond it need not. Our orders share its size.
-inline void match_trade(StrategyContext& ctx, int64_t now, int64_t aggressor, int64_t price_nanos, int64_t size,
-                        int64_t tick_nanos) {
+inline void match_trade(StrategyContext& ctx, int64_t now, int64_t aggressor, const Print& trade,
+                        const Prints& prints) {
+  const int64_t price_nanos = trade.price_nanos, size = trade.size;
   int64_t left = size;
   for (int i = 0; i < int(ctx.account.working); ++i) {
     Order& order = ctx.orders[i];
     if ((int(order.status) != kResting) | (int(order.side) != -int(aggressor))) continue;
-    const int64_t order_nanos = order.price * tick_nanos;
+    const int64_t order_nanos = order.price * prints.tick_nanos;
     if (order.side > 0 ? price_nanos > order_nanos : price_nanos < order_nanos) return;
     if (price_nanos == order_nanos) {
       order.traded = min(order.traded + size, max<int64_t>(order.displayed, 0));
+      if (ctx.params.order_level) find_place_in_queue(order, trade, prints.matched);
     } else {
       order.queue_ahead = 0;
     }
@@ -108,10 +110,10 @@ inline void match_trade(StrategyContext& ctx, int64_t now, int64_t aggressor, in
 }
 
 // A trade that names no aggressor was a buy if it printed above the last mid, and a sale if below.
-inline int64_t aggressor_of(const Trades& trades, int64_t i, int64_t last_mid) {
-  if (trades.side[i]) return trades.side[i];
-  const int64_t half = last_mid / 2, above = trades.price_nanos[i] - half * trades.tick_nanos;
-  return sign(2 * double(above) - double((last_mid - 2 * half) * trades.tick_nanos));
+inline int64_t aggressor_of(const Print& trade, int64_t tick_nanos, int64_t last_mid) {
+  if (trade.side) return trade.side;
+  const int64_t half = last_mid / 2, above = trade.price_nanos - half * tick_nanos;
+  return sign(2 * double(above) - double((last_mid - 2 * half) * tick_nanos));
 }
 
 // Matches resting orders against an event's book.

@@ -40,7 +40,7 @@ struct EnvConfig {
 
 // The envs' arrays. A SimBatch beside it holds the market and the accounts.
 struct EnvBatch {
-  const int64_t* trade_start;   // [rows + 1]
+  const int64_t* print_start;   // [rows + 1]
   const int8_t* segment_start;  // [rows + 1]: a SegmentStart
   const float *features, *signs, *volatility;
   const EnvConfig* config;
@@ -60,24 +60,24 @@ struct EnvStepper {
 
   View view() const { return {static_cast<const Number*>(batch.values) + env.row * View::kWidth}; }
   double scale() const { return env.unit * double(envs.volatility[env.row]); }
-  Trades trades() const {
-    const int64_t* start = envs.trade_start + env.row;
-    return {batch.trade_price_nanos, batch.trade_size, batch.trade_lead_ns, batch.trade_side, start[0], start[1],
-            batch.tick_nanos};
+  double money_scale() const { return scale() * half_tick_worth(ctx.params, view().mid()); }
+  Prints prints() const {
+    const int64_t* start = envs.print_start + env.row;
+    return {batch.prints + start[0], batch.prints + start[1], batch.matched, batch.tick_nanos};
   }
 
   void enter_event() {
     const int64_t now = batch.ts[env.row], outage_ts = batch.outage_ts ? batch.outage_ts[env.row] : kNever;
-    env.cap = process_event(ctx, batch, now, view(), trades(), {kAgent, 0, kNoAction, outage_ts});
+    env.cap = process_event(ctx, batch, now, view(), prints(), {kAgent, 0, kNoAction, outage_ts});
     if (env.script) {
       ctx.account.strategy_state.target =
-          choose_target(ctx, now, view(), trades(), {Strategy(env.script), 0, 0, kNever});
+          choose_target(ctx, now, view(), prints(), {Strategy(env.script), 0, 0, kNever});
     }
   }
 
   // Acts at the env's event, and moves to the next. Returns false at the env's stop.
   bool act_and_advance(int64_t action) {
-    decide(ctx, batch.ts[env.row], view(), trades(), {kAgent, 0, action, kNever}, env.cap);
+    decide(ctx, batch.ts[env.row], view(), prints(), {kAgent, 0, action, kNever}, env.cap);
     const bool stops = env.row + 1 >= env.stop;
     const int8_t ahead = envs.segment_start[env.row + 1];
     if (stops || ahead) close_segment(ctx, batch, view(), stops || ahead == kAfterForeseenEnd);
@@ -100,7 +100,7 @@ struct EnvStepper {
     const float* features = envs.features + env.row * config.width;
     for (int64_t i = 0; i < config.width; ++i) out[i] = env.mirrored ? features[i] * envs.signs[i] : features[i];
     const LocalState& local = ctx.account.local;
-    const double side = env.mirrored ? -1 : 1, profit = profit_at(local, view().mid());
+    const double side = env.mirrored ? -1 : 1, profit = known_profit(ctx, view().mid());
     const auto softsign = [](double value, double scale) { return value / (absolute(value) + scale); };
     double resting = 0, ahead = 0;
     for (int64_t i = 0; i < ctx.account.working; ++i) {
@@ -113,9 +113,9 @@ struct EnvStepper {
     const double account_inputs[kAccountInputs] = {
         2 * softsign(side * double(local.position), env.unit),
         2 * softsign(side * double(open_lots(ctx, +1) - open_lots(ctx, -1)), env.unit),
-        local.position ? softsign(profit - local.profit_at_entry, 2 * scale()) : 0,
+        local.position ? softsign(profit - local.profit_at_entry, 2 * money_scale()) : 0,
         softsign(double(env.held), 8),
-        softsign(ctx.account.risk.peak_profit - profit, 4 * scale()),
+        softsign(ctx.account.risk.peak_profit - profit, 4 * money_scale()),
         resting,
         ahead,
         softsign(double(max<int64_t>(env.cap, 0)), env.unit),
@@ -126,11 +126,7 @@ struct EnvStepper {
   // The change in true equity, in units of the volatility that was known at the decision.
   void write_reward(float* out, double scale) {
     const ExchangeState& exchange = ctx.account.exchange;
-    double profit = double(exchange.cash) + double(exchange.position) * double(view().mid());
-    for (int liquidity = 0; liquidity < 2; ++liquidity) {
-      profit -= ctx.params.fee_per_lot[liquidity] * double(exchange.lots[liquidity]) +
-                ctx.params.fee_rate[liquidity] * double(exchange.value[liquidity]);
-    }
+    const double profit = true_profit(ctx, view().mid());
     const double gain = (profit - env.profit) / scale, held = double(exchange.position) / env.unit;
     const double deeper = max(env.peak - profit, 0.0) - (env.peak - env.profit);
     env.profit = profit, env.peak = max(env.peak, profit);
@@ -170,7 +166,7 @@ void step_env(const SimBatch& batch, const EnvBatch& envs, int64_t index, Accoun
     const int64_t* chosen = envs.actions + 4 * index;
     int64_t action = action_code(mirrored_direction(chosen[0], env.mirrored), chosen[1], chosen[2], chosen[3]);
     const int64_t side = sign(account.local.position);
-    const double scale = stepper.scale();
+    const double scale = stepper.scale(), money_scale = stepper.money_scale();
     const int64_t mid = stepper.view().mid();
     bool running;
     while ((running = stepper.act_and_advance(action))) {
@@ -179,7 +175,7 @@ void step_env(const SimBatch& batch, const EnvBatch& envs, int64_t index, Accoun
       action = kNoAction;
     }
     env.held = side && side == sign(account.local.position) ? env.held + 1 : 0;
-    stepper.write_reward(outcome, scale);
+    stepper.write_reward(outcome, money_scale);
     outcome[kMove] = float(double((stepper.view().mid() - mid) * (env.mirrored ? -1 : 1)) * env.unit / scale);
     stepper.write_observation(envs.last_observation + index * width);
     const bool stopped = account.risk.exiting == kBreaker && !account.local.position && !account.working;

@@ -1,4 +1,4 @@
-// Views of a book, a bar and an event's trades, and the batch of events and accounts that one call simulates.
+// Views of a book, a bar and an event's prints, and the batch of events and accounts that one call simulates.
 #pragma once
 
 #include "state.hpp"
@@ -39,6 +39,8 @@ struct Book {
     if (found_size && level == kDepth - 1 && side * (found - wanted) > 0) return kBeyondDepth;
     return displayed_at(side, wanted);
   }
+
+  bool reaches(const Order& order) const { return displayed_far_from_touch(order.side, order.price) != kBeyondDepth; }
 };
 
 // A bar's prices are returned in half ticks.
@@ -59,32 +61,47 @@ struct Bar {
     return row[3] - side * ((params.half_spread + 1) / 2);
   }
   int64_t cost_to_cross(const AccountParams& params) const { return params.half_spread + params.slippage; }
+  bool reaches(const Order& order) const { return order.side * (2 * order.price - worst(order.side)) > 0; }
 };
 
-struct Trades {
-  const int64_t *price_nanos, *size, *lead_ns;
-  const int8_t* side;
-  int64_t begin, end, tick_nanos;
+// What happened `lead_ns` before an event: a trade, or else a payment of funding at a mark price, which has no size.
+struct Print {
+  int64_t event, lead_ns, side, price_nanos, size;
+  int64_t match_start, match_stop;  // the resting orders that it filled, where the feed shows them
+  double funding_rate;
+};
+
+// A resting order's part in a trade, and when that order took its place in the queue.
+struct MatchedOrder {
+  int64_t size, priority_ts;
+};
+
+// One event's prints.
+struct Prints {
+  const Print *begin, *end;
+  const MatchedOrder* matched;
+  int64_t tick_nanos;
 };
 
 // A chunk of one segment, for many accounts. If `overlap` is 1, row 0 is the event that they saw last.
 struct SimBatch {
   const int64_t* ts;
   const void* values;
-  const int64_t *trade_event, *trade_price_nanos, *trade_size, *trade_lead_ns;
-  const int8_t* trade_side;
+  const Print* prints;
+  const MatchedOrder* matched;
   const float* moves;                  // [rows, columns]: expected moves, in ticks
   const int64_t *targets, *outage_ts;  // [rows], or null
   const TableOrder* order_table;
 
   const AccountParams* params;
   Account* accounts;            // [count, 1 + members]
-  Order* orders;                // [count, 1 + members, slots]
+  Order* orders;                // [count, 1 + members, slots + 2 * parked_slots]
   ConsumedLiquidity* consumed;  // [count, 1 + members, kConsumedSlots]
   JournalRow* journal;
   int64_t* journal_counts;
 
-  int64_t overlap, rows, trades, columns, table_rows, count, members, slots, journal_capacity, records_orders;
+  int64_t overlap, rows, print_count, columns, table_rows, count, members, slots, parked_slots;
+  int64_t journal_capacity, records_orders;
   int64_t first_event;  // the index of row 0 in the market
   int64_t tick_nanos;
   int64_t sample_ns;        // as in `Market`

@@ -1,7 +1,7 @@
 // An order's life on any market: sent, delivered, filled or ended, and reported back into the strategy's LocalState.
 #pragma once
 
-#include "state.hpp"
+#include "money.hpp"
 
 namespace leadline::sim {
 
@@ -9,7 +9,7 @@ constexpr double kMaxSum = 0x1p61;
 
 inline void record(StrategyContext& ctx, const JournalRow& row) {
   Journal& journal = ctx.journal;
-  if (!journal.capacity || (row.kind != kFill && !journal.records_orders)) return;
+  if (!journal.capacity || ((row.kind == kOrderSent || row.kind == kCancelSent) && !journal.records_orders)) return;
   if (journal.count < journal.capacity) journal.rows[journal.count] = row;
   ++journal.count;
 }
@@ -83,23 +83,48 @@ inline void fill(StrategyContext& ctx, Order& order, int64_t now, int64_t lots, 
   const int64_t due = now + params.response_ns;
   ExecutionReport& report =
       !order.first_report.lots || order.first_report.ts == due ? order.first_report : order.later_report;
-  report.ts = due, report.lots += lots, report.value += value;
-  report.fee += params.fee_per_lot[liquidity] * double(lots) + params.fee_rate[liquidity] * double(absolute(value));
+  report.ts = due, report.lots += lots;
+  double worth = double(value);
+  if (params.inverse) {
+    worth = double(lots) * lot_worth(params, double(price));
+    exchange.coin_cash -= double(order.side) * worth, exchange.coin_value[liquidity] -= worth;
+    report.paid += double(order.side) * worth;
+  } else {
+    report.value += value;
+  }
+  report.paid += params.fee_per_lot[liquidity] * double(lots) + params.fee_rate[liquidity] * absolute(worth);
   ctx.account.next_report_ts = min(ctx.account.next_report_ts, due);
   if ((order.leaves_qty -= lots) == 0) end_order(ctx, order, now);
 }
 
-// Moves a newly resting order before those of its side that have a worse price.
+// A long pays a positive rate on its notional value. `mark` is in half ticks.
+inline void pay_funding(StrategyContext& ctx, int64_t now, double rate, double mark) {
+  Account& account = ctx.account;
+  const double paid = double(account.exchange.position) * rate * absolute(lot_worth(ctx.params, mark));
+  account.exchange.funding += paid, account.local.paid += paid;
+  if (paid != 0) record(ctx, {now, kFunding, 0, 0, 0, 0, 0, 0, 0, ctx.event, paid});
+}
+
+// Whether the first of two orders on one side fills first: by price, and then by time.
+inline bool has_priority(const Order& first, const Order& second) {
+  if (first.price != second.price) return first.side * (first.price - second.price) > 0;
+  return first.arrival_ts != second.arrival_ts ? first.arrival_ts < second.arrival_ts : first.id < second.id;
+}
+
+// Moves a newly resting order to its place among those of its side. A limit order may have waited for a later one.
 inline void insert_by_priority(StrategyContext& ctx, int index) {
   Order* orders = ctx.orders;
-  const int64_t side = orders[index].side, price = orders[index].price;
-  for (int i = 0; i < index; ++i) {
-    if (orders[i].status != kResting || orders[i].side != side || side * (price - orders[i].price) <= 0) continue;
-    const Order moved = orders[index];
-    for (int j = index; j > i; --j) orders[j] = orders[j - 1];
-    orders[i] = moved;
-    return;
+  const auto is_rival = [&](int i) { return orders[i].status == kResting && orders[i].side == orders[index].side; };
+  int place = 0;
+  while (place < index && !(is_rival(place) && has_priority(orders[index], orders[place]))) ++place;
+  if (place == index && orders[index].type == kLimit) {
+    place = int(ctx.account.working) - 1;
+    while (place > index && !(is_rival(place) && has_priority(orders[place], orders[index]))) --place;
   }
+  if (place == index) return;
+  const Order moved = orders[index];
+  for (const int step = place < index ? -1 : 1; index != place; index += step) orders[index] = orders[index + step];
+  orders[place] = moved;
 }
 
 // Hands the exchange every order and cancel that arrives before `before_ts`, oldest first.
@@ -142,10 +167,6 @@ inline void reject(StrategyContext& ctx, Order& order, int64_t now) {
   end_order(ctx, order, now);
 }
 
-inline double profit_at(const LocalState& local, int64_t mid) {
-  return (double(local.cash) + double(local.position) * double(mid)) - local.fees;
-}
-
 // Updates the Kelly fraction p - (1 - p) / b, from a prior of two wins and two losses, each pair worth a hundredth of
 // the first equity.
 inline void close_round_trip(LocalState& local, double profit, double equity) {
@@ -165,14 +186,14 @@ inline void apply_report(StrategyContext& ctx, Order& order, int64_t now, int64_
   order.local_leaves_qty -= report.lots, ctx.account.quotes.up_to_date = false;
 
   const int64_t before = local.position;
-  local.position += order.side * report.lots, local.cash -= order.side * report.value, local.fees += report.fee;
+  local.position += order.side * report.lots, local.cash -= order.side * report.value, local.paid += report.paid;
   if (sign(local.position) == sign(before)) return;
   local.entered_ts = now, local.best_mid = mid, local.has_stop = false;
   if (!before) return;
   // The lots that went past flat, and their share of the fee, belong to the next round trip.
   const double share = double(absolute(local.position)) / double(report.lots);
-  const double reopened = double(order.side) * share * double(report.value) + share * report.fee;
-  close_round_trip(local, (double(local.cash) + reopened) - local.fees, ctx.params.equity);
+  const double reopened = double(order.side) * share * double(report.value) + share * report.paid;
+  close_round_trip(local, (double(local.cash) + reopened) - local.paid, ctx.params.equity);
 }
 
 // Applies the reports that have arrived by `now`, and frees the slots of orders that are known to have ended.

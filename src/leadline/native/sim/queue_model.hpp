@@ -13,6 +13,15 @@ inline void join_queue(Order& order, int64_t displayed) {
   order.queue_ahead = displayed == kBeyondDepth ? kUnknownQueue : double(displayed);
 }
 
+// Where a trade filled orders that came after ours, all that was ahead of ours is the rest of that trade.
+inline void find_place_in_queue(Order& order, const Print& trade, const MatchedOrder* matched) {
+  int64_t behind = 0;
+  for (int64_t i = trade.match_start; i < trade.match_stop; ++i) {
+    if (matched[i].priority_ts > order.arrival_ts) behind += matched[i].size;
+  }
+  if (behind) order.queue_ahead = min(order.queue_ahead, double(max<int64_t>(trade.size - behind, 0)));
+}
+
 // A trade at the price depletes the queue. Returns its excess, in whole lots.
 inline int64_t deplete_queue(Order& order, int64_t lots) {
   const double excess = double(lots) - order.queue_ahead;

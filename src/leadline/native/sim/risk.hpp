@@ -34,7 +34,7 @@ inline int64_t stop_price(StrategyContext& ctx) {
 }
 
 inline int64_t margin_cap(const AccountParams& params, double equity, int64_t mid) {
-  const double margin_per_lot = params.margin * double(absolute(mid));
+  const double margin_per_lot = params.margin * absolute(lot_worth(params, double(mid)));
   if (margin_per_lot <= 0 || (params.position_limit && equity >= margin_per_lot * double(params.position_limit)))
     return kNoCap;
   return floor_count(equity / margin_per_lot);
@@ -68,7 +68,7 @@ inline int64_t apply_risk_rules(StrategyContext& ctx, int64_t now, int64_t mid) 
   LocalState& local = account.local;
   RiskState& risk = account.risk;
 
-  const double profit = profit_at(local, mid), equity = params.equity + profit;
+  const double profit = known_profit(ctx, mid), equity = params.equity + profit;
   risk.peak_profit = max(risk.peak_profit, profit);
   if (params.breaker > 0 && risk.exiting != kBreaker &&
       risk.peak_profit - profit >= params.breaker * (params.equity + risk.peak_profit)) {

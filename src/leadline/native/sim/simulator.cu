@@ -13,14 +13,14 @@ using namespace leadline::sim;
 // The bound allows 255 registers, which on an H100 is a fifth faster than twice the threads with 128.
 extern "C" __global__ void __launch_bounds__(64, 4) simulate(const SimBatch* shared) {
   SimBatch batch = *shared;
-  if (!HAS_TABLE) batch.table_rows = 0, batch.slots = kStrategySlots;
+  if (!HAS_TABLE) batch.table_rows = 0, batch.slots = kStrategySlots, batch.parked_slots = 0;
   if (!HAS_MEMBERS) batch.members = 0;
   const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, slot = index * (1 + batch.members);
   if (index >= batch.count) return;
   AccountParams params = batch.params[index];
   if (ONLY_STRATEGY >= 0) params.strategy = ONLY_STRATEGY, batch.journal_capacity = 0, batch.records_orders = 0;
   Account account = batch.accounts[slot];
-  Order* const stored = batch.orders + slot * batch.slots;
+  Order* const stored = batch.orders + slot * (batch.slots + 2 * batch.parked_slots);
 #if HAS_TABLE
   run_account<VIEW, NUMBER>(batch, index, params, account, stored);
 #else

@@ -7,6 +7,7 @@
 #include "agent_actions.hpp"
 #include "bar_matching.hpp"
 #include "book_matching.hpp"
+#include "parked_orders.hpp"
 #include "strategies.hpp"
 
 namespace leadline::sim {
@@ -25,18 +26,22 @@ template <typename View>
 void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, StaleBook stale) {
   Account& account = ctx.account;
   const int64_t before_ts = View::kIsBar ? account.last_ts + 1 : now;
-  for (bool more = true; more;) {  // a table's orders go one by one, so that few are ever in flight
+  for (bool more = true; more;) {  // a table's orders go one by one, and wait there, so that few are ever in flight
     const TableOrder* next = batch.order_table + account.next_table_row;
-    more = account.next_table_row < batch.table_rows && next->ts + ctx.params.latency_ns < before_ts;
+    more = account.next_table_row < batch.table_rows;
+    const int64_t arrival_ts =
+        more ? max(next->ts + ctx.params.latency_ns, View::kIsBar ? 0 : account.last_ts) : kNever;
+    more = more && arrival_ts < min(before_ts, stale.outage_ts);
     if (more) {
       ++account.next_table_row;
       const int64_t price = next->type == kMarket ? 0 : next->price;
       if (Order* order = send_order(ctx, next->ts, next->side, next->lots, next->type, price)) {
         order->id = account.next_table_row;
         if (next->cancel_ts != kNever) cancel_order(ctx, *order, next->cancel_ts);
+        if (order->arrival_ts < arrival_ts) count_wait(ctx, *order), wait_for_book(ctx, *order, arrival_ts);
       }
     }
-    deliver_messages(ctx, more ? next->ts + ctx.params.latency_ns + 1 : before_ts, [&](Order& order) {
+    deliver_messages(ctx, more ? arrival_ts + 1 : before_ts, [&](Order& order) {
       if constexpr (View::kIsBar) {
         arrive(ctx, order, now, view);
       } else if (order.arrival_ts >= stale.outage_ts) {
@@ -48,24 +53,37 @@ void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_t now, 
       }
     });
     if (more) process_reports(ctx, now, View::kIsBar ? view.mid() : account.last_mid);
+    if (more && ctx.parked_slots) park_orders(ctx, arrival_ts, view);
   }
 }
 
-// Takes the messages and the trades since the last book in the order of their times.
+inline void pay_funding(StrategyContext& ctx, int64_t now, const Print& print, int64_t tick_nanos) {
+  pay_funding(ctx, now - print.lead_ns, print.funding_rate, 2 * double(print.price_nanos) / double(tick_nanos));
+}
+
+// Takes the messages and the prints since the last book in the order of their times.
 template <typename View>
-void process_arrivals_and_trades(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& last,
-                                 const Trades& trades, int64_t outage_ts) {
+void process_arrivals_and_prints(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& last,
+                                 const Prints& prints, int64_t outage_ts) {
   const Account& account = ctx.account;
-  if (trades.begin == trades.end && account.next_message_ts >= now && !batch.table_rows) return;  // as most often
+  if (prints.begin == prints.end && account.next_message_ts >= now && !batch.table_rows) return;  // as most often
   // Had a sample been due sooner, it would have shown the last book again.
   const int64_t taker_ts = batch.sample_ns ? max(account.last_ts + 1, now - batch.sample_ns) : kNever;
-  for (int64_t i = trades.begin;; ++i) {
-    const int64_t ts = i < trades.end ? max(now - trades.lead_ns[i], account.last_ts) : now;
+  for (const Print* print = prints.begin;; ++print) {
+    const int64_t ts = print != prints.end ? max(now - print->lead_ns, account.last_ts) : now;
     process_arrivals(ctx, batch, ts, last, {outage_ts, taker_ts, now});
-    if (i >= trades.end) return;
-    if (!account.working) continue;
-    const int64_t aggressor = aggressor_of(trades, i, account.last_mid);
-    match_trade(ctx, ts, aggressor, trades.price_nanos[i], trades.size[i], trades.tick_nanos);
+    if (print == prints.end) return;
+    if (!print->size) {
+      pay_funding(ctx, now, *print, prints.tick_nanos);
+    } else if (const int64_t aggressor = aggressor_of(*print, prints.tick_nanos, account.last_mid)) {
+      if (ctx.parked_slots) {
+        unpark_orders(ctx, -aggressor, ts, [&](const Order& order) {
+          return order.side > 0 ? print->price_nanos <= order.price * prints.tick_nanos
+                                : print->price_nanos >= order.price * prints.tick_nanos;
+        });
+      }
+      match_trade(ctx, ts, aggressor, *print, prints);
+    }
   }
 }
 
@@ -99,6 +117,7 @@ void close_segment(StrategyContext& ctx, const SimBatch& batch, const View& last
     exit_at_once(ctx, now, last.mid(), kSegmentEnd, [&](Order& order) { fill_at_once(ctx, order, now, last); });
   }
   account.in_segment = account.consumed_levels = account.risk.blocked_side = 0;
+  account.parked_bids = account.parked_asks = 0;
 }
 
 template <typename View>
@@ -115,22 +134,32 @@ void update_atr(StrategyContext& ctx, int64_t now, const View& view) {
 
 // Processes an event up to the strategy's decision. Returns what `apply_risk_rules` does.
 template <typename View>
-int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, const Trades& trades,
+int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, const Prints& prints,
                       const StrategyInput& input) {
   const int64_t mid = view.mid();
   if constexpr (View::kIsBar) ctx.bar_lots = fillable_lots(ctx.params, view);
-  if (ctx.account.in_segment) {
+  const bool continues = ctx.account.in_segment;
+  if (continues) {
     if constexpr (View::kIsBar) {
-      process_arrivals(ctx, batch, now, view, {});
+      process_arrivals(ctx, batch, now, view, {kNever, kNever, kNever});
     } else {
-      process_arrivals_and_trades(ctx, batch, now, View{view.row - View::kWidth}, trades, input.outage_ts);
+      process_arrivals_and_prints(ctx, batch, now, View{view.row - View::kWidth}, prints, input.outage_ts);
+    }
+    const int64_t before_ts = View::kIsBar ? ctx.account.last_ts + 1 : now;
+    for (int side = -1; ctx.parked_slots && side <= 1; side += 2) {
+      unpark_orders(ctx, side, before_ts, [&](const Order& order) { return view.reaches(order); });
     }
     match_event(ctx, now, view);
     process_reports(ctx, now, mid);
+    if (ctx.parked_slots) park_orders(ctx, before_ts, view);
   } else if constexpr (View::kIsBar) {
     open_segment(ctx, batch, now, mid, view.open());
   } else {
     open_segment(ctx, batch, now, mid, mid);
+  }
+  // Funding within a bar falls on the position at its close, and within a break on the one that was carried.
+  for (const Print* print = prints.begin; (View::kIsBar || !continues) && print != prints.end; ++print) {
+    if (!print->size) pay_funding(ctx, now, *print, prints.tick_nanos);
   }
   if (input.strategy == kOrderTable) return kRiskOverride;
   update_atr(ctx, now, view);
@@ -138,7 +167,7 @@ int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_t now, 
 }
 
 template <typename View>
-void decide(StrategyContext& ctx, int64_t now, const View& view, const Trades& trades, const StrategyInput& input,
+void decide(StrategyContext& ctx, int64_t now, const View& view, const Prints& prints, const StrategyInput& input,
             int64_t cap) {
   Account& account = ctx.account;
   if (input.strategy == kMaker) {
@@ -147,7 +176,7 @@ void decide(StrategyContext& ctx, int64_t now, const View& view, const Trades& t
     execute_action(ctx, now, view, input.target, cap);
   } else if (input.strategy != kOrderTable) {
     int64_t& target = account.strategy_state.target;
-    target = choose_target(ctx, now, view, trades, input);
+    target = choose_target(ctx, now, view, prints, input);
     if (sign(target) != account.risk.blocked_side) account.risk.blocked_side = 0;
     if (cap != kRiskOverride) trade_to_target(ctx, now, view, target, cap, input.strategy == kTaker);
   }
@@ -155,9 +184,9 @@ void decide(StrategyContext& ctx, int64_t now, const View& view, const Trades& t
 }
 
 template <typename View>
-void step(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, const Trades& trades,
+void step(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, const Prints& prints,
           const StrategyInput& input) {
-  decide(ctx, now, view, trades, input, process_event(ctx, batch, now, view, trades, input));
+  decide(ctx, now, view, prints, input, process_event(ctx, batch, now, view, prints, input));
 }
 
 // Runs one of the batch's accounts. The caller may hold its state and its orders in faster memory than the batch's.
@@ -168,7 +197,8 @@ void run_account(const SimBatch& batch, int64_t index, const AccountParams& para
                      batch.records_orders != 0};
   Journal no_journal = {};
   const int64_t slot = index * (1 + batch.members), first_member = slot + 1;
-  StrategyContext ctx = {params, account, orders, batch.slots, batch.consumed + slot * kConsumedSlots, journal, 0};
+  StrategyContext ctx = {
+      params, account, orders, batch.slots, batch.consumed + slot * kConsumedSlots, journal, 0, batch.parked_slots};
   const auto member_context = [&](int64_t member) -> StrategyContext {
     const int64_t at = first_member + member;
     ConsumedLiquidity* consumed = batch.consumed + at * kConsumedSlots;
@@ -176,26 +206,27 @@ void run_account(const SimBatch& batch, int64_t index, const AccountParams& para
   };
   const auto view_at = [&](int64_t row) { return View{static_cast<const Number*>(batch.values) + row * View::kWidth}; };
 
-  Trades trades = {batch.trade_price_nanos, batch.trade_size, batch.trade_lead_ns, batch.trade_side, 0, 0,
-                   batch.tick_nanos};
-  const auto event_of = [&](int64_t trade) { return trade < batch.trades ? batch.trade_event[trade] : kNever; };
-  int64_t next_trade_event = event_of(0);
+  Prints prints = {batch.prints, batch.prints, batch.matched, batch.tick_nanos};
+  const auto event_of = [&](const Print* print) {
+    return print != batch.prints + batch.print_count ? print->event : kNever;
+  };
+  int64_t next_print_event = event_of(batch.prints);
   for (int row = int(batch.overlap); row < int(batch.rows); ++row) {
     ctx.event = batch.first_event + row;
-    for (trades.begin = trades.end; next_trade_event <= ctx.event;) next_trade_event = event_of(++trades.end);
+    for (prints.begin = prints.end; next_print_event <= ctx.event;) next_print_event = event_of(++prints.end);
     const int64_t now = batch.ts[row];
     const float* moves = batch.moves + row * batch.columns;
     StrategyInput input = {Strategy(params.strategy), batch.columns ? moves[params.signal_column] : 0,
                            batch.targets ? batch.targets[row] : 0, batch.outage_ts ? batch.outage_ts[row] : kNever};
     for (int64_t member = 0; member < batch.members; ++member) {
       StrategyContext shadow = member_context(member);
-      step(shadow, batch, now, view_at(row), trades, {kTaker, moves[member], 0, input.outage_ts});
-      const double profit = profit_at(shadow.account.local, shadow.account.last_mid);
+      step(shadow, batch, now, view_at(row), prints, {kTaker, moves[member], 0, input.outage_ts});
+      const double profit = known_profit(shadow, shadow.account.last_mid);
       sample_return(shadow.account.returns, now, params.sample_ns, profit);
       account.overflowed |= shadow.account.overflowed;
     }
     if (batch.members) input.target = ensemble_target(batch.accounts + first_member, batch.members);
-    step(ctx, batch, now, view_at(row), trades, input);
+    step(ctx, batch, now, view_at(row), prints, input);
   }
 
   if (batch.next_segment_ts >= 0 && account.in_segment) {

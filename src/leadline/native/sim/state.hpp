@@ -1,7 +1,7 @@
 // An account's parameters and state. Every field has eight bytes, and all zeros is a new account.
 //
 // A side is +1 to buy and -1 to sell. Sizes count lots, and an order's price ticks. Mids and fill prices count half
-// ticks, and cash half ticks times lots. bindings/sim_layout.hpp names each field for Python, and
+// ticks, and money.hpp defines cash. bindings/sim_layout.hpp names each field for Python, and
 // trading/simulator/structs.py each enum.
 #pragma once
 
@@ -26,11 +26,11 @@ enum Strategy : int64_t {
   kAgent
 };
 enum OrderStatus : int64_t { kInFlight, kResting, kEnded };
-enum JournalKind : int64_t { kFill, kOrderSent, kCancelSent };
+enum JournalKind : int64_t { kFill, kOrderSent, kCancelSent, kFunding };
 
 // A risk rule is off at 0. Each number follows from one setting alone, which a sweep relies on.
 struct AccountParams {
-  int64_t latency_ns, response_ns, probabilistic;
+  int64_t latency_ns, response_ns, probabilistic, order_level, inverse;
   int64_t queue_half_powers;           // or 0 for log(1 + x)
   double fee_per_lot[2], fee_rate[2];  // by Liquidity
   int64_t half_spread, slippage;       // on bars, in half ticks
@@ -46,7 +46,7 @@ struct AccountParams {
 // Fills that are on their way back to the strategy, which learns of them at `ts`.
 struct ExecutionReport {
   int64_t ts, lots, value;
-  double fee;
+  double paid;  // fees. An inverse contract's cost is no whole number, so it counts here and not as `value`.
 };
 
 struct Order {
@@ -68,7 +68,9 @@ constexpr int64_t kConsumedSlots = 2 * kDepth;
 // The account at the exchange. Fees follow exactly from the lots and the value, for any rate.
 struct ExchangeState {
   int64_t position, cash, fills, lots[2], value[2];
-  double sum_bound;  // an upper bound on every sum above, to detect overflow
+  double sum_bound;                 // an upper bound on every sum above, to detect overflow
+  double funding;                   // paid
+  double coin_cash, coin_value[2];  // in place of `cash` and `value`, for an inverse contract
 };
 
 struct Counts {
@@ -79,7 +81,8 @@ struct Counts {
 // The account as the strategy knows it, after the response latency. No decision may read the ExchangeState.
 struct LocalState {
   int64_t position, cash, entered_ts, best_mid, has_stop, stop;
-  double fees, profit_at_entry, wins, losses, won, lost, kelly;
+  double paid;  // funding, and what the reports call so
+  double profit_at_entry, wins, losses, won, lost, kelly;
 };
 
 struct RiskState {
@@ -126,6 +129,7 @@ struct Account {
   LastQuotes quotes;
   ActionState intent;
   ReturnStats returns;
+  int64_t parked_bids, parked_asks;
 };
 
 struct TableOrder {
@@ -135,9 +139,11 @@ struct TableOrder {
 // `subtype` is a fill's Liquidity, or an order's OrderType. `mid` is what a fill's price is judged against.
 struct JournalRow {
   int64_t ts, kind, order, side, lots, price, subtype, reason, mid, event;
+  double funding = 0;
 };
 
-// A log of fills and orders. It counts on past its capacity, so that the caller can repeat the work with more room.
+// A log of fills, funding and orders. It counts on past its capacity, so that the caller can repeat the work with more
+// room.
 struct Journal {
   JournalRow* rows;
   int64_t capacity, count;
@@ -153,7 +159,8 @@ struct StrategyContext {
   ConsumedLiquidity* consumed;  // the first `account.consumed_levels` are in use
   Journal& journal;
   int64_t event;
-  int64_t bar_lots = 0;  // how many more may fill in this bar
+  int64_t parked_slots = 0;  // for each side
+  int64_t bar_lots = 0;      // how many more may fill in this bar
 };
 
 }  // namespace leadline::sim

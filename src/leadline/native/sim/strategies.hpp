@@ -23,33 +23,33 @@ inline int64_t hold_or_switch(int64_t held, double signal, double entry, double 
 // The spread and two taker fees, in ticks. One way in half ticks equals a round trip in ticks.
 template <typename View>
 double round_trip_cost(const AccountParams& params, const View& view) {
-  return double(view.cost_to_cross(params)) + params.fee_per_lot[kTakerFill] +
+  return double(view.cost_to_cross(params)) + params.fee_per_lot[kTakerFill] / half_tick_worth(params, view.mid()) +
          params.fee_rate[kTakerFill] * double(absolute(view.mid()));
 }
 
 // Returns the mid less the segment's volume-weighted price so far. Prices count from its first mid, to keep their
 // digits.
 template <typename View>
-double above_vwap(StrategyState& state, const View& view, const Trades& trades) {
+double above_vwap(StrategyState& state, const View& view, const Prints& prints) {
   const auto add = [&](double lots, double price) { state.volume += lots, state.turnover += lots * price; };
   if constexpr (View::kIsBar) {
     add(double(max<int64_t>(view.volume(), 0)),
         double(view.low() + view.high() + view.mid() - 3 * state.first_mid) / 3);
   }
-  for (int64_t i = trades.begin; i < trades.end; ++i) {
-    const int64_t ticks = trades.price_nanos[i] / trades.tick_nanos, rest = trades.price_nanos[i] % trades.tick_nanos;
-    add(double(trades.size[i]), double(2 * ticks - state.first_mid) + 2 * double(rest) / double(trades.tick_nanos));
+  for (const Print* trade = prints.begin; trade != prints.end; ++trade) {
+    const int64_t ticks = trade->price_nanos / prints.tick_nanos, rest = trade->price_nanos % prints.tick_nanos;
+    add(double(trade->size), double(2 * ticks - state.first_mid) + 2 * double(rest) / double(prints.tick_nanos));
   }
   return state.volume > 0 ? double(view.mid() - state.first_mid) - state.turnover / state.volume : 0;
 }
 
 // The scripted rules act when the mid is `band` times as far from its reference as it usually is.
 template <typename View>
-int64_t scripted_target(StrategyContext& ctx, Strategy strategy, const View& view, const Trades& trades) {
+int64_t scripted_target(StrategyContext& ctx, Strategy strategy, const View& view, const Prints& prints) {
   const AccountParams& params = ctx.params;
   StrategyState& state = ctx.account.strategy_state;
   const double rate = 1 / double(min(state.events + 1, params.lookback));
-  state.deviation = strategy == kVwap ? above_vwap(state, view, trades)
+  state.deviation = strategy == kVwap ? above_vwap(state, view, prints)
                                       : (state.deviation + double(view.mid() - ctx.account.last_mid)) * (1 - rate);
   state.mean_deviation += rate * (absolute(state.deviation) - state.mean_deviation);
   if (state.events < params.lookback) return 0;
@@ -58,7 +58,7 @@ int64_t scripted_target(StrategyContext& ctx, Strategy strategy, const View& vie
 }
 
 template <typename View>
-int64_t choose_target(StrategyContext& ctx, int64_t now, const View& view, const Trades& trades,
+int64_t choose_target(StrategyContext& ctx, int64_t now, const View& view, const Prints& prints,
                       const StrategyInput& input) {
   const AccountParams& params = ctx.params;
   const StrategyState& state = ctx.account.strategy_state;
@@ -73,7 +73,7 @@ int64_t choose_target(StrategyContext& ctx, int64_t now, const View& view, const
     case kMomentum:
     case kMeanReversion:
     case kVwap:
-      return scripted_target(ctx, input.strategy, view, trades);
+      return scripted_target(ctx, input.strategy, view, prints);
     case kBuyAndHold:
       return params.size;
     default:

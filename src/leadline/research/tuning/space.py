@@ -12,6 +12,7 @@ from leadline.runs.schemas import Choice, Range, SearchSpace
 from leadline.runs.settings import Settings, as_mapping, full_name
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import unused_settings
+from leadline.trading.quantities import QUANTITY_SETTINGS, lots_in
 
 _NETWORK_PREFIXES = "model.", "train.", "controllers."
 _STRATEGY_PREFIXES = "strategy.", "risk."
@@ -109,6 +110,12 @@ def make_space(experiment: Experiment, user_space: Settings, kind: MarketKind) -
     return dict(sorted(space.items()))
 
 
+def searched_in_lots(experiment: Experiment, user_space: Settings, kind: MarketKind) -> frozenset[str]:
+    """Returns the quantities whose values are written in lots. The space holds only their counts."""
+    domains = _group_by_setting(experiment, user_space, kind)
+    return frozenset(name for name in QUANTITY_SETTINGS if "lot" in str(domains.get(name)).lower())
+
+
 def _default_space(experiment: Experiment, kind: MarketKind) -> SearchSpace:
     config = experiment.config
     if isinstance(config, AgentConfig):
@@ -168,6 +175,12 @@ def _checked_domain(experiment: Experiment, name: str, domain: object) -> Range 
     if reason := _rejection(experiment, name, written):
         raise LeadlineError(f"{where}: {reason}")
     values = [as_mapping(experiment.with_settings({name: value}).config)[name] for value in written]
+    if name in QUANTITY_SETTINGS:
+        if len({type(value) is str for value in values if value}) > 1:
+            raise LeadlineError(f"{where}: give all its values in lots, or none.")
+        if isinstance(domain, dict) and float in map(type, values):
+            raise LeadlineError(f'{where}: a range of quantities takes whole steps. Give it in lots, as in "10 lots".')
+        values = [lots_in(value) or value for value in values]
     if not isinstance(domain, dict):
         return list(dict.fromkeys(map(_as_choice, values)))
     (low, high), log = values, str(domain.get("log", False)).lower()
@@ -193,7 +206,7 @@ def starting_point(experiment: Experiment, space: SearchSpace) -> dict[str, Choi
     """Returns the current settings, clipped to their ranges. One that is not among its choices takes the first."""
     point = {}
     for name, domain in space.items():
-        value = _as_choice(experiment.settings[name])
+        value = _as_choice(lots_in(experiment.settings[name]) or experiment.settings[name])
         if isinstance(domain, list):
             point[name] = value if value in domain else domain[0]
         else:

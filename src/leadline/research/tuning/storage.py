@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import optuna
 import sqlalchemy
@@ -119,7 +120,7 @@ class StudySession:
         study = optuna.load_study(study_name=self.name, storage=self.backend)
         header: Document | None = study.user_attrs.get(_HEADER_ATTRIBUTE)
         if header:
-            versions.STUDY.require_known(header["format_version"], self.location)
+            header = versions.STUDY.upgrade(header, Path(self.location))
         elif study.trials:
             raise LeadlineError(f"{self.location}: the study {self.name!r} is not Leadline's. Choose another --name.")
         return header

@@ -8,7 +8,7 @@ import uuid
 import warnings
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import optuna
@@ -26,7 +26,7 @@ from leadline.research.experiment import Experiment
 from leadline.research.request import ResearchRequest, fingerprint
 from leadline.research.statistics import diluted_correlation
 from leadline.research.tuning import samplers
-from leadline.research.tuning.space import make_space, starting_point
+from leadline.research.tuning.space import make_space, searched_in_lots, starting_point
 from leadline.research.tuning.storage import StudySession, StudyStorage, linked_study, open_session
 from leadline.research.walk_forward.folds import default_test_start, make_folds
 from leadline.research.walk_forward.jobs import Candidate, FoldJob, FoldResult, FoldRunner, JobCache
@@ -59,6 +59,7 @@ def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -
     experiment, folder = request.experiment.with_read_settings(market), request.folder
     market, config, learns = request.prepare_market(market), experiment.config, experiment.learns
     space = make_space(experiment, request.space, market.kind)
+    experiment = replace(experiment, searched_in_lots=searched_in_lots(experiment, request.space, market.kind))
     request.warn_of_unused("walk.folds", "walk.seeds", "walk.tried")
     holdout = split_by_time(market.ts, config.split).test
     seen = market.window(0, holdout.start)  # all that any job gets

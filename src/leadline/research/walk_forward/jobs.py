@@ -87,9 +87,9 @@ class FoldJob:
         """Names the job's result in the cache, so the same job must keep the same key in every release."""
         ignored = *READ_PREFIXES, "tune.", "tuned.passages", "risk.enabled"  # the rules' values say what that does
         settings = {name: value for name, value in self.experiment.settings.items() if not name.startswith(ignored)}
-        if not settings["costs.volume_share"]:  # as before there was such a setting
-            del settings["costs.volume_share"]
-        return hashlib.sha256(json.dumps([settings, asdict(self.fold)], sort_keys=True).encode()).hexdigest()[:24]
+        return hashlib.sha256(
+            json.dumps([versions.as_in_job_keys(settings), asdict(self.fold)], sort_keys=True).encode()
+        ).hexdigest()[:24]
 
     def run(self, market: Market, device: str) -> FoldResult | FoldFailure:
         try:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import NANO, SIZES, VOLUME, BookOutages, Ints, Market
+from leadline.data.market import NANO, SIZES, VOLUME, BookOutages, Ints, Market, Trades
+from leadline.trading.simulator.structs import PRINT, Records
 
 UNKNOWN_VOLUME = -1  # of a bar, which then limits no fill
 _UNKNOWN_DEPTH_LOTS = 2**30
+_MAX_TRADE_DELAY_EVENTS = 1000
 _MIN_CLOSURE_NS = 270 * NANO  # a US stock's volatility pause lasts five minutes
 _MAX_CLOSURE_NS = 6 * 3600 * NANO  # earlier than that, the trades may only be missing
 _MIN_CLOSURE_WAITS = 100  # times the usual wait for a trade
@@ -26,9 +28,48 @@ def simulated_values(market: Market, events: slice | Ints) -> NDArray[np.signedi
     return values.reshape(len(values), -1)
 
 
-def simulated_trade_prices(price_nanos: Ints, side: NDArray[np.signedinteger], *, widens_locked: bool) -> Ints:
+def trade_prints(trades: Trades, *, widens_locked: bool) -> Records:
     """Widening hides the queue at a locked price, so trades then stop just short of theirs, and fill nothing at it."""
-    return price_nanos - side if widens_locked else price_nanos
+    prints = np.zeros(len(trades.event), PRINT)
+    for name, column in vars(trades).items():
+        prints[name] = column
+    prints["price_nanos"] -= trades.side * widens_locked
+    return prints
+
+
+def simulated_prints(market: Market, start: int, stop: int) -> tuple[Records, Ints]:
+    """Returns the trades and the funding that come before each of these events, in order, and the trades' matches."""
+    ts, trades = market.ts, market.trades
+    trades = trades.where(slice(*np.searchsorted(trades.event, [start, stop + _MAX_TRADE_DELAY_EVENTS])))
+    prints = trade_prints(trades, widens_locked=market.instrument.widens_locked)
+    trade_ts = ts[trades.event] - trades.lead_ns
+    # A trade that was received after the book that shows it meets the orders of its own time.
+    if (is_late := trade_ts < ts[np.maximum(trades.event - 1, 0)]).any():
+        earliest = trades.event[is_late] - _MAX_TRADE_DELAY_EVENTS
+        prints["event"][is_late] = np.searchsorted(ts, trade_ts[is_late], "right").clip(earliest, trades.event[is_late])
+        prints["lead_ns"] = ts[prints["event"]] - trade_ts
+    if len(market.funding.ts) or is_late.any():
+        prints = np.append(prints, _funding_prints(market, start, stop))
+        prints = prints[np.lexsort([-prints["lead_ns"], prints["event"]])]
+    prints = prints[slice(*np.searchsorted(prints["event"], [start, stop]))]
+    has_matches = prints["match_start"] < prints["match_stop"]
+    last = prints["match_stop"].max(initial=0, where=has_matches)
+    first = prints["match_start"].min(initial=last, where=has_matches)
+    for name in "match_start", "match_stop":
+        prints[name] = (prints[name] - first) * has_matches
+    return prints, market.matches[first:last]
+
+
+def _funding_prints(market: Market, start: int, stop: int) -> Records:
+    """Without a mark price, the last mid serves."""
+    ts, funding = market.ts, market.funding
+    due = slice(*np.searchsorted(funding.ts, [ts[max(start - 1, 0)], ts[stop - 1]], "right"))
+    prints = np.zeros(len(due_ts := funding.ts[due]), PRINT)
+    prints["event"], prints["funding_rate"] = np.searchsorted(ts, due_ts), funding.rate[due]
+    prints["lead_ns"] = ts[prints["event"]] - due_ts
+    mid_nanos = market.mid_half_ticks(np.searchsorted(ts, due_ts, "right") - 1) * market.instrument.tick_nanos // 2
+    prints["price_nanos"] = np.where(funding.mark_nanos[due], funding.mark_nanos[due], mid_nanos)
+    return prints
 
 
 def simulated_outages(market: Market) -> BookOutages:

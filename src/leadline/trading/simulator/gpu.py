@@ -70,9 +70,9 @@ class GpuEngine:
 
     def simulate(self, only_strategy: int | None, **batch: Any) -> None:
         (count, group, slots, _), values = batch["orders"].shape, batch["values"]
-        batch |= {"rows": len(values), "trades": len(batch["trade_event"]), "columns": batch["moves"].shape[1]}
-        batch |= {"table_rows": len(batch["order_table"]), "count": count, "members": group - 1, "slots": slots}
-        batch["journal_capacity"] = batch["journal"].shape[1]
+        batch |= {"rows": len(values), "print_count": len(batch["prints"]), "columns": batch["moves"].shape[1]}
+        batch |= {"table_rows": len(batch["order_table"]), "count": count, "members": group - 1}
+        batch |= {"slots": slots - 2 * batch["parked_slots"], "journal_capacity": batch["journal"].shape[1]}
         only_strategy = only_strategy if count >= _MIN_ACCOUNTS_TO_SPECIALISE else None
         spec = kernel_for(values, has_table=batch["table_rows"] > 0, members=group > 1, only_strategy=only_strategy)
         kernel = load_kernel(self.device, spec, "simulate")

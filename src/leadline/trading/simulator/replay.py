@@ -17,7 +17,7 @@ from leadline.trading.simulator import structs
 from leadline.trading.simulator.exchange_view import (
     foreseen_ends,
     simulated_outages,
-    simulated_trade_prices,
+    simulated_prints,
     simulated_values,
 )
 from leadline.trading.simulator.structs import ACCOUNT, CONSUMED_LIQUIDITY, JOURNAL_ROW, NEVER, ORDER, Records
@@ -35,11 +35,8 @@ class Chunk:
 
     ts: NDArray[np.int64]
     values: NDArray[np.signedinteger]  # [rows, 40 or 5]
-    trade_event: NDArray[np.int64]
-    trade_price_nanos: NDArray[np.int64]
-    trade_size: NDArray[np.int64]
-    trade_lead_ns: NDArray[np.int64]
-    trade_side: NDArray[np.int8]
+    prints: Ints  # the words of `PRINT` records
+    matched: Ints
     moves: Array
     targets: NDArray[np.int64]
     outage_ts: NDArray[np.int64]
@@ -90,20 +87,28 @@ class SimOptions:
 
     members: int = 0  # an ensemble's shadow accounts, one for each signal
     order_table: Records = field(default_factory=lambda: np.zeros(0, structs.TABLE_ORDER))  # a table of orders to send
-    journal: bool = False  # record the fills
+    journal: bool = False  # record the fills and the funding
     records_orders: bool = False  # record orders and cancels too
-    orders_may_wait: bool = False  # between samples and in outages, any number of orders may wait for a book
+    orders_may_wait: bool = False  # between samples, any number of orders may wait for a book
+
+    @cached_property
+    def _most_standing(self) -> int:
+        """The most orders of the table that may rest at once."""
+        rests = np.isin(self.order_table["type"], [structs.ORDER_TYPES.index(name) for name in ("limit", "post_only")])
+        cancels = np.sort(np.where(rests, self.order_table["cancel_ts"], NEVER))
+        return int((np.cumsum(rests) - np.searchsorted(cancels, self.order_table["ts"])).max(initial=0))
+
+    @property
+    def parked_slots(self) -> int:
+        """The room on each side for orders far from the touch. Cancelled ones linger there, so it is twice the need."""
+        return min(2 * self._most_standing, len(self.order_table)) * (self._most_standing > _core.STRATEGY_SLOTS)
 
     @property
     def slots(self) -> int:
-        """The most orders that an account can have at once."""
+        """The most orders that an account can have at once, and the room for parked ones."""
         if not len(self.order_table):
             return _core.STRATEGY_SLOTS
-        if self.orders_may_wait:
-            return len(self.order_table)
-        rests = np.isin(self.order_table["type"], [structs.ORDER_TYPES.index(name) for name in ("limit", "post_only")])
-        cancels = np.sort(np.where(rests, self.order_table["cancel_ts"], NEVER))
-        return int((np.cumsum(rests) - np.searchsorted(cancels, self.order_table["ts"])).max()) + 1
+        return (len(self.order_table) if self.orders_may_wait else self._most_standing + 1) + 2 * self.parked_slots
 
     @property
     def account_bytes(self) -> int:
@@ -134,26 +139,21 @@ class ReplayInputs:
         return simulated_outages(self.market)
 
     def chunks(self, segments: Sequence[range], length: int) -> Iterator[Chunk]:
-        market, trades = self.market, self.market.trades
+        market = self.market
         next_starts_ts = [*(int(market.ts[segment.start]) for segment in segments[1:]), NEVER]
         for segment, next_ts, is_foreseen in zip(
             segments, next_starts_ts, foreseen_ends(market, segments), strict=True
         ):
             for start in segment[::length]:
                 overlap, stop = int(start > segment.start), min(start + length, segment.stop)
-                rows, prints = slice(start - overlap, stop), slice(*np.searchsorted(trades.event, [start, stop]))
+                rows, (prints, matched) = slice(start - overlap, stop), simulated_prints(market, start, stop)
                 count = stop - rows.start
                 moves = self.moves[rows.start - self.moves_from :][:count] if self.moves is not None else None
                 yield Chunk(
                     ts=market.ts[rows],
                     values=simulated_values(market, rows),
-                    trade_event=trades.event[prints],
-                    trade_price_nanos=simulated_trade_prices(
-                        trades.price_nanos[prints], trades.side[prints], widens_locked=market.instrument.widens_locked
-                    ),
-                    trade_size=trades.size[prints],
-                    trade_lead_ns=trades.lead_ns[prints],
-                    trade_side=trades.side[prints],
+                    prints=structs.as_words(prints),
+                    matched=matched,
                     moves=np.zeros((count, 0), np.float32) if moves is None else moves,
                     targets=self.targets[rows],
                     outage_ts=self._outage_ts(rows),
@@ -191,6 +191,7 @@ class Accounts:
             "order_table": engine.to_device(structs.as_words(options.order_table)),
         }
         self._fixed |= {"journal_counts": self._counts, "records_orders": options.records_orders}
+        self._fixed["parked_slots"] = options.parked_slots
         self._only_strategy = None if np.ptp(params["strategy"]) else int(params["strategy"][0])
         group = len(params), 1 + options.members
         self.state = {
@@ -252,7 +253,7 @@ def replay(
     engine: Engine, inputs: ReplayInputs, segments: Sequence[range], params: Records, options: SimOptions
 ) -> ReplayResult:
     """Runs an account for each row of `params` over the segments."""
-    options = replace(options, orders_may_wait=bool(len(inputs.outages.ts) or inputs.market.sample_ns))
+    options = replace(options, orders_may_wait=bool(inputs.market.sample_ns))
     events = sum(map(len, segments))
     quiet = events * len(params) * (1 + options.members) < _QUIET_WORK * (1 if isinstance(engine, CpuEngine) else 1000)
     with progress("Simulating", max(events, 1), quiet=quiet) as show:

@@ -13,11 +13,12 @@ from leadline.runs.settings import duration_ns
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import BacktestConfig, risk_rules
 from leadline.trading.contract import Contract, Float64Array
+from leadline.trading.quantities import to_lots
 
 Records = NDArray[np.void]
 
 _DTYPES = [np.dtype(fields) for fields in _core.simulator_types()]
-ACCOUNT_PARAMS, ACCOUNT, ORDER, CONSUMED_LIQUIDITY, TABLE_ORDER, JOURNAL_ROW, SIM_BATCH = _DTYPES
+ACCOUNT_PARAMS, ACCOUNT, ORDER, CONSUMED_LIQUIDITY, TABLE_ORDER, JOURNAL_ROW, PRINT, SIM_BATCH = _DTYPES
 NEVER = np.iinfo(np.int64).max
 
 # The enums of native/sim/state.hpp, in their order.
@@ -28,7 +29,7 @@ STRATEGIES = (
     *("taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"),
     *("positions", "orders", "buy-and-hold", "agent"),
 )
-FILL, SENT, CANCEL_SENT = range(3)
+FILL, SENT, CANCEL_SENT, FUNDING = range(4)
 
 
 def as_words(records: Records) -> NDArray[Any]:
@@ -55,11 +56,14 @@ class ParamsBuilder:
         risk = risk_rules(self.strategy, config)
         has_latency = contract.kind == "book"
         gets_reports = has_latency and self.strategy != "orders"  # a table of orders never reacts to a fill
+        size = to_lots(strategy.size, contract.lot_nanos, "strategy.size")
         fees = costs.maker_fee, costs.taker_fee
         return {
             "latency_ns": duration_ns(costs.latency) if has_latency else 0,
             "response_ns": duration_ns(costs.response_latency or costs.latency) if gets_reports else 0,
             "probabilistic": costs.queue == "probabilistic",
+            "order_level": costs.queue == "order-level",
+            "inverse": contract.is_inverse,
             "queue_half_powers": 0 if costs.queue_weight == "log" else round(2 * costs.queue_weight),
             "fee_per_lot": tuple(fee * contract.lot_nanos / NANO / contract.cash_unit for fee in fees),
             "fee_rate": (costs.maker_rate, costs.taker_rate),
@@ -71,38 +75,46 @@ class ParamsBuilder:
             "sample_ns": duration_ns(config.backtest.sample),
             **{name: value for name, value in vars(strategy).items() if name not in ("name", "horizon")},
             "decide_every": self.decide_every,
-            "inverse_size": 1 / strategy.size,
+            "size": size,
+            "inverse_size": 1 / size,
             "equity": config.risk.equity / contract.cash_unit,
-            **{name: getattr(risk, name) for name in ("margin", "breaker", "trailing_stop", "position_limit", "kelly")},
+            **{name: getattr(risk, name) for name in ("margin", "breaker", "trailing_stop", "kelly")},
+            "position_limit": to_lots(risk.position_limit, contract.lot_nanos, "risk.position_limit"),
             "atr_ns": duration_ns(risk.atr_interval),
             "hold_ns": duration_ns(risk.max_hold) if risk.max_hold else 0,
             "flat_at_end": risk.flat_at_end,
         }
 
 
-def fees_paid(params: Records, accounts: Records) -> Float64Array:
+def traded_value(accounts: Records, contract: Contract) -> NDArray[Any]:
+    """Returns each account's turnover by liquidity, in the cash unit."""
+    return np.asarray(accounts["exchange"]["coin_value" if contract.is_inverse else "value"])
+
+
+def fees_paid(params: Records, accounts: Records, contract: Contract) -> Float64Array:
     """Returns each account's total fees, in the cash unit."""
-    totals = accounts["exchange"]
-    fees: Float64Array = (params["fee_per_lot"] * totals["lots"] + params["fee_rate"] * totals["value"]).sum(-1)
+    per_lot = params["fee_per_lot"] * accounts["exchange"]["lots"]
+    fees: Float64Array = (per_lot + params["fee_rate"] * traded_value(accounts, contract)).sum(-1)
     return fees
 
 
-def gross_profit(accounts: Records) -> Float64Array:
-    """Returns each account's P&L before fees, in the cash unit, with its position marked at the last mid."""
+def gross_profit(accounts: Records, contract: Contract) -> Float64Array:
+    """Returns each account's P&L before fees and funding, in the cash unit, with its position marked at the mid."""
     totals = accounts["exchange"]
-    exact = totals["position"].astype(np.longdouble) * accounts["last_mid"] + totals["cash"]
-    return np.asarray(exact, np.float64)
+    held = totals["position"].astype(np.longdouble) * contract.lot_worth(accounts["last_mid"])
+    return np.asarray(held + totals["coin_cash" if contract.is_inverse else "cash"], np.float64)
 
 
 def net_pnl(params: Records, accounts: Records, contract: Contract) -> Float64Array:
-    net: Float64Array = contract.money(gross_profit(accounts) - fees_paid(params, accounts))
+    costs = fees_paid(params, accounts, contract) + accounts["exchange"]["funding"]
+    net: Float64Array = contract.money(gross_profit(accounts, contract) - costs)
     return net
 
 
-def fill_fees(params: Records, fills: Records) -> Float64Array:
+def fill_fees(params: Records, fills: Records, contract: Contract) -> Float64Array:
     """Returns the fee of each of one account's fills, in the cash unit."""
     per_lot, rate = params["fee_per_lot"][0, fills["subtype"]], params["fee_rate"][0, fills["subtype"]]
-    fees: Float64Array = fills["lots"] * (per_lot + rate * np.abs(fills["price"]))
+    fees: Float64Array = fills["lots"] * (per_lot + rate * np.abs(contract.lot_worth(fills["price"])))
     return fees
 
 
