@@ -108,9 +108,7 @@ def tardis_ticker():
         (2, DUE + 8 * HOUR, 0.007, 1),
     ]
     rows = [((DUE + seconds * NANO) // 1000, due and due // 1000, *rest) for seconds, due, *rest in rows]
-    return header + "".join(
-        f"binance-futures,BTCUSDT,{us},{us},{due},{rate},5,{mark}\n" for us, due, rate, mark in rows
-    )
+    return header + "".join(f"binance-futures,BTCUSDT,{us},{us},{due},{r},5,{mark}\n" for us, due, r, mark in rows)
 
 
 def lines(*messages):

@@ -10,12 +10,22 @@ namespace leadline::sim {
 template <typename Number>
 void restore_liquidity(StrategyContext& ctx, const Book<Number>& book) {
   Account& account = ctx.account;
-  int64_t kept = 0;
-  for (int i = 0; i < int(account.consumed_levels); ++i) {
+  HiddenLevels& hidden = ctx.hidden;
+  if (hidden.count && ((book.displayed_far_from_touch(+1, hidden.best_bid) != kBeyondDepth) |
+                       (book.displayed_far_from_touch(-1, hidden.best_ask) != kBeyondDepth))) {
+    hidden = {};
+  }
+  int kept = hidden.count;
+  for (int i = kept; i < int(account.consumed_levels); ++i) {
     ConsumedLiquidity& consumed = ctx.consumed[i];
     const int64_t displayed = book.displayed_far_from_touch(consumed.side, consumed.price);
     consumed.beyond_depth = displayed == kBeyondDepth;
     if (!consumed.beyond_depth) consumed.displayed = displayed, consumed.lots = min(consumed.lots, displayed);
+    if (consumed.lots && consumed.beyond_depth && kept == hidden.count) {
+      ++hidden.count;
+      if (consumed.side > 0) hidden.best_bid = max(hidden.best_bid, consumed.price);
+      if (consumed.side < 0) hidden.best_ask = min(hidden.best_ask, consumed.price);
+    }
     if (consumed.lots && kept++ != i) ctx.consumed[kept - 1] = consumed;
   }
   account.consumed_levels = kept;
@@ -29,7 +39,9 @@ inline ConsumedLiquidity& consumed_at(StrategyContext& ctx, int64_t side, int64_
     if (ctx.consumed[i].side == side && ctx.consumed[i].price == price) return ctx.consumed[i];
     if (ctx.consumed[i].beyond_depth) spare = i;
   }
-  return ctx.consumed[count < kConsumedSlots ? count++ : spare] = {side, price, displayed, 0, false};
+  const int64_t slot = count < kConsumedSlots ? count++ : spare;
+  if (slot < ctx.hidden.count) ctx.hidden = {};
+  return ctx.consumed[slot] = {side, price, displayed, 0, false};
 }
 
 // Calls `visit` on each opposite level within the order's limit that has size left, for as long as it returns true.

@@ -64,6 +64,7 @@ struct ConsumedLiquidity {
 };
 
 constexpr int64_t kConsumedSlots = 2 * kDepth;
+constexpr int64_t kFarPrice = int64_t(1) << 60;
 
 // The account at the exchange. Fees follow exactly from the lots and the value, for any rate.
 struct ExchangeState {
@@ -150,6 +151,12 @@ struct Journal {
   bool records_orders;
 };
 
+// The first `count` consumed levels are out of view, and need no look until the best of them on a side comes back.
+struct HiddenLevels {
+  int count = 0;
+  int64_t best_bid = -kFarPrice, best_ask = kFarPrice;
+};
+
 // All that the rules need to run one account at one event.
 struct StrategyContext {
   const AccountParams& params;
@@ -161,6 +168,7 @@ struct StrategyContext {
   int64_t event;
   int64_t parked_slots = 0;  // for each side
   int64_t bar_lots = 0;      // how many more may fill in this bar
+  HiddenLevels hidden = {};  // only saves time, so it need not last from call to call
 };
 
 }  // namespace leadline::sim
