@@ -76,6 +76,7 @@ nav:
       - formats.md
       - features.md
       - simulator.md
+      - hftbacktest.md
       - runs.md
       - performance.md
   - Contributing:

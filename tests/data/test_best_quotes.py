@@ -131,3 +131,11 @@ def test_real_takers_get_no_better_than_the_files_own_best_quotes(real):
         len(fills) > 90
         and (fills["price"] >= asks[np.searchsorted(rows["ts"], fills["ts"], "right") - 1]).mean() > 0.97
     )
+
+
+def test_run_on_depth_alone_says_so_when_it_gets_merged_quotes():
+    walk = 100 + np.cumsum(np.random.default_rng(0).integers(-1, 2, 3000)) % 50
+    deep, quotes = (table([(10 * i + lag, 10 * i + lag, bid) for i, bid in enumerate(walk)], 2 - lag) for lag in (0, 1))
+    model = leadline.train(leadline.read(deep), model="logistic", horizons=[5], device="cpu")
+    with pytest.warns(leadline.LeadlineWarning, match="merge_quotes=false"):
+        model.predict(leadline.read([deep, quotes]))

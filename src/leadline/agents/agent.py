@@ -106,7 +106,7 @@ class PolicyStrategy:
                 f"The agent learned on the kind of market {self.observer.kind!r}, and this one is of the kind "
                 f"{market.kind!r}. Each kind has its own features, so train an agent on this one."
             )
-        self.provenance[0].require_same_sizes(market)
+        self.provenance[0].check_quotes_alike(market)
 
     def _grid_notices(self, market: Market) -> list[str]:
         (run,), instrument = self.provenance, market.instrument

@@ -234,7 +234,7 @@ class Forecaster:
 
     def require_kind(self, market: Market) -> None:
         self.run.model.require_kind(market)
-        self.provenance.require_same_sizes(market)
+        self.provenance.check_quotes_alike(market)
 
     def compute_features(self, market: Market) -> Float32Array:
         self.require_kind(market)

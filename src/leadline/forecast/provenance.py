@@ -60,6 +60,7 @@ class Provenance:
     widens_locked: bool = False
     sample_ns: int = field(default=0, compare=False)
     is_inverse: bool = False
+    has_merged_quotes: bool = False
 
     @classmethod
     def of(cls, market: Market, split: Split, tick_nanos: int, parent: "Provenance | None" = None) -> Self:
@@ -92,6 +93,7 @@ class Provenance:
             widens_locked=instrument.widens_locked,
             sample_ns=market.sample_ns,
             is_inverse=instrument.is_inverse,
+            has_merged_quotes="best_quotes_merged" in market.counts,
         )
 
     @classmethod
@@ -162,7 +164,12 @@ class Provenance:
         if events_digest(market) != self.events_sha256:
             raise LeadlineError(f"{run}: cannot resume, since the run began on other data. Give it the same files.")
 
-    def require_same_sizes(self, market: Market) -> None:
+    def check_quotes_alike(self, market: Market) -> None:
+        if "best_quotes_merged" in market.counts and not self.has_merged_quotes:
+            warn(
+                "The run learned from data with no best quotes merged in, and these have them, so its horizons in "
+                "events are shorter here. Read them with data.merge_quotes=false, or train again."
+            )
         if market.instrument.has_sizes != self.has_sizes:
             learned, given = ("with", "none") if self.has_sizes else ("without", "them")
             raise LeadlineError(

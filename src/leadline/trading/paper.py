@@ -370,7 +370,7 @@ class Paper:
                 f"multiplier={market.instrument.multiplier:g}."
             )
         for run in self._runs:
-            run.require_same_sizes(market)
+            run.check_quotes_alike(market)
         instrument, contract = market.instrument, self._contract
         needed = instrument.spread_ticks * instrument.tick_nanos // (contract.spread_ticks * contract.tick_nanos)
         if instrument.spread_ticks > 1 and self._config.costs.spread < needed:

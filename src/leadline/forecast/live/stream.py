@@ -70,7 +70,7 @@ class StreamSpec:
 
     def require_compatible(self, market: Market) -> None:
         self.model.require_kind(market)
-        self.provenance.require_same_sizes(market)
+        self.provenance.check_quotes_alike(market)
         tick = (self.provenance.tick_nanos_for(market) or market.instrument.tick_nanos) / NANO
         if self.tick_size is None and market.kind == "book" and tick != self.units[0]:
             raise LeadlineError(
