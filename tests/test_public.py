@@ -18,7 +18,8 @@ MEMBERS = {
     "Forecaster": "horizons metrics predict evaluate stream stream_batch",
     "Agent": "metrics observation_names act reset gym_env",
     "Backtest": "metrics fills equity sweep",
-    "Paper": "settle_funding funding step step_bar replay warm_up end_segment save_state restore_state position net_pnl fees status ts",
+    "Paper": "step step_bar replay warm_up end_segment settle_funding save_state restore_state position net_pnl fees "
+    "funding status ts",
     "Step": "orders fills",
     "Order": "ts action order side qty type price reason",
     "Fill": "ts side price qty fee liquidity order reason",
