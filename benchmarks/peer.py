@@ -1,8 +1,8 @@
 """hftbacktest's half of fills.py and simulate.py. It runs in an environment of its own, since it needs an older NumPy.
 
-    python benchmarks/peer.py orders|maker INPUT.npz OUTPUT.npz
+    python benchmarks/peer.py whole|partial|maker INPUT.npz OUTPUT.npz
 
-Prices count ticks, and sizes lots. It uses the vector book, which is the faster of hftbacktest's two.
+Prices count ticks, and sizes lots. A fill is an order's row, a time, a price and a size.
 """
 
 import sys
@@ -10,44 +10,102 @@ import time
 
 import hftbacktest as hft
 import numpy as np
+from hftbacktest.order import FILLED, GTC, GTX, IOC, LIMIT, MARKET, NEW, PARTIALLY_FILLED
 from numba import njit
 
-GTC, GTX, IOC, LIMIT, MARKET, FILLED = hft.GTC, hft.GTX, hft.order.IOC, hft.LIMIT, hft.MARKET, hft.FILLED
+END_OF_DATA = 1
+EVENTS = {
+    "D": hft.DEPTH_EVENT,
+    "T": hft.TRADE_EVENT,
+    "R": hft.DEPTH_CLEAR_EVENT,
+    "A": hft.ADD_ORDER_EVENT,
+    "C": hft.CANCEL_ORDER_EVENT,
+    "M": hft.MODIFY_ORDER_EVENT,
+    "F": hft.FILL_EVENT,
+}
 
 
-def open_backtest(inputs):
-    events = np.zeros(len(inputs["ts"]), hft.event_dtype)
-    kind = np.where(inputs["traded"], hft.TRADE_EVENT, hft.DEPTH_EVENT)
-    events["ev"] = kind | np.where(inputs["side"] > 0, hft.BUY_EVENT, hft.SELL_EVENT) | hft.EXCH_EVENT | hft.LOCAL_EVENT
-    events["exch_ts"] = events["local_ts"] = inputs["ts"]
-    events["px"], events["qty"] = inputs["price"], inputs["size"]
-    latency = int(inputs["latency_ns"])
-    asset = hft.BacktestAsset().data([events]).linear_asset(1.0).constant_order_latency(latency, latency)
+def as_events(records):
+    events = np.zeros(len(records["ts"]), hft.event_dtype)
+    kind = np.select([records["action"] == action for action in EVENTS], list(EVENTS.values()))
+    side = np.array([0, hft.BUY_EVENT, hft.SELL_EVENT])[records["side"]]
+    events["ev"] = kind | side | hft.EXCH_EVENT | hft.LOCAL_EVENT
+    events["exch_ts"] = events["local_ts"] = records["ts"]
+    events["px"], events["qty"], events["order_id"] = records["price"], records["size"], records["order_id"]
+    return events
+
+
+def new_asset(events, latency_ns, response_ns):
+    """The asset borrows the events, so the caller must keep them."""
+    asset = hft.BacktestAsset().data([events]).linear_asset(1.0).constant_order_latency(latency_ns, response_ns)
     asset = asset.risk_adverse_queue_model().no_partial_fill_exchange().trading_value_fee_model(0.0, 0.0)
-    asset = asset.tick_size(1.0).lot_size(1.0).roi_lb(events["px"].min() - 50).roi_ub(events["px"].max() + 50)
-    return hft.ROIVectorMarketDepthBacktest([asset]), events  # it borrows the events
+    return asset.tick_size(1.0).lot_size(1.0).roi_lb(events["px"].min() - 50).roi_ub(events["px"].max() + 50)
 
 
 @njit
-def replay_orders(backtest, orders, actions, fills):
-    """An action is a time, an order's row, and whether it cancels. An order is a side, a type and a price."""
+def advance(backtest, ts):
+    if backtest.elapse(ts - backtest.current_timestamp) > END_OF_DATA:
+        raise RuntimeError("hftbacktest refused a record")
+
+
+@njit
+def submit(backtest, row, order):
+    time_in_force, order_type = (GTC, GTC, IOC, GTX)[order.type], MARKET if order.type == 0 else LIMIT
+    if order.side > 0:
+        backtest.submit_buy_order(0, row, order.price, order.lots, time_in_force, order_type, False)
+    else:
+        backtest.submit_sell_order(0, row, order.price, order.lots, time_in_force, order_type, False)
+
+
+@njit
+def replay_orders(backtest, orders, times):
+    """`times` holds when each order is sent, and then when each is cancelled."""
     backtest.wait_next_feed(False, 10**15)
-    for ts, row, cancels in actions:
-        backtest.elapse(ts - backtest.current_timestamp)
-        side, kind, price = orders[row]
-        time_in_force, order_type = (GTC, GTC, IOC, GTX)[kind], MARKET if kind == 0 else LIMIT
-        if cancels:
-            if backtest.orders(0).get(row).cancellable:
-                backtest.cancel(0, row, False)
-        elif side > 0:
-            backtest.submit_buy_order(0, row, price, 1.0, time_in_force, order_type, False)
-        else:
-            backtest.submit_sell_order(0, row, price, 1.0, time_in_force, order_type, False)
-    backtest.elapse(10**10)
+    for action in np.argsort(times, kind="mergesort"):
+        advance(backtest, times[action])
+        row = action % len(orders)
+        if action == row:
+            submit(backtest, row, orders[row])
+        elif backtest.orders(0).get(row).cancellable:
+            backtest.cancel(0, row, False)
+    advance(backtest, times.max() + 10**15)
+    fills = []
     for row in range(len(orders)):
         order = backtest.orders(0).get(row)
         if order.status == FILLED:
-            fills[row] = order.exch_timestamp, order.exec_price_tick
+            fills.append((row, order.exch_timestamp, order.exec_price_tick, int(order.exec_qty)))
+    return fills
+
+
+@njit
+def follow_order(backtest, row, order, latency_ns):
+    """Returns one order's fills, from its reports, which must come with no delay."""
+    backtest.wait_next_feed(False, 10**15)
+    advance(backtest, order.ts)
+    submit(backtest, row, order)
+    advance(backtest, order.ts + latency_ns)
+    fills = []
+    report, depth, leaves_qty = backtest.orders(0).get(row), backtest.depth(0), order.lots
+    if report.exec_qty:  # a taker's report names only its last price, so the levels before that come from the book
+        touch = depth.best_ask_tick if order.side > 0 else depth.best_bid_tick
+        for price in range(touch, report.exec_price_tick, order.side):
+            lots = int(depth.ask_qty_at_tick(price) if order.side > 0 else depth.bid_qty_at_tick(price))
+            if lots:
+                fills.append((row, report.exch_timestamp, price, lots))
+                leaves_qty -= lots
+        assert leaves_qty >= report.leaves_qty + report.exec_qty
+    status = 0
+    while True:
+        report, now = backtest.orders(0).get(row), backtest.current_timestamp
+        if report.leaves_qty < leaves_qty:
+            fills.append((row, report.exch_timestamp, report.exec_price_tick, leaves_qty - int(report.leaves_qty)))
+            leaves_qty = int(report.leaves_qty)
+        if report.status != NEW and report.status != PARTIALLY_FILLED:
+            return fills
+        assert status == 0
+        if now == order.cancel_ts:
+            backtest.cancel(0, row, False)
+        status = backtest.wait_order_response(0, row, order.cancel_ts - now if now < order.cancel_ts else latency_ns)
 
 
 @njit
@@ -74,21 +132,50 @@ def make_market(backtest):
     return sent, backtest.state_values(0).num_trades
 
 
-def main():
-    job, source, target = sys.argv[1:]
-    inputs = dict(np.load(source))
-    if job == "orders":
-        (backtest, _events), fills = open_backtest(inputs), np.zeros((len(inputs["orders"]), 2), np.int64)
-        replay_orders(backtest, inputs["orders"], inputs["actions"], fills)
-        return np.savez(target, fills=fills)
-    seconds = []
+def whole_fills(events, inputs):
+    """All orders in one run, in which each fills as if it were the only one. With `contract` it is inverse."""
+    orders, asset = inputs["orders"], new_asset(events, int(inputs["latency_ns"]), 0)
+    if (inputs["action"] == "A").any():
+        asset = asset.l3_fifo_queue_model()
+    contract_size, *fee_rates = inputs.get("contract", (0, 0, 0))
+    if contract_size:
+        asset = asset.inverse_asset(contract_size).trading_value_fee_model(*fee_rates)
+    backtest = hft.HashMapMarketDepthBacktest([asset])
+    answer = {"fills": replay_orders(backtest, orders, np.append(orders["ts"], orders["cancel_ts"]))}
+    if contract_size:
+        state, depth = backtest.state_values(0), backtest.depth(0)
+        equity = -state.balance - contract_size * state.position / ((depth.best_bid + depth.best_ask) / 2) - state.fee
+        answer["account"] = state.position, state.fee, equity
+    return answer
+
+
+def partial_fills(events, inputs):
+    """Each order gets a run of its own: one that a trade fills exactly stays in the book, and the next trade fails."""
+    fills, latency_ns = [], int(inputs["latency_ns"])
+    for row, order in enumerate(inputs["orders"]):
+        backtest = hft.ROIVectorMarketDepthBacktest([new_asset(events, latency_ns, 0).partial_fill_exchange()])
+        fills += follow_order(backtest, row, order, latency_ns)
+        backtest.close()
+    return {"fills": fills}
+
+
+def time_maker(events, inputs):
+    """Uses the vector book, which is the faster of hftbacktest's two."""
+    seconds, latency_ns = [], int(inputs["latency_ns"])
     for _ in range(6):  # the first compiles
-        backtest, _events = open_backtest(inputs)
+        backtest = hft.ROIVectorMarketDepthBacktest([new_asset(events, latency_ns, latency_ns)])
         start = time.perf_counter()
         counts = make_market(backtest)
         seconds.append(time.perf_counter() - start)
         backtest.close()
-    np.savez(target, seconds=np.median(seconds[1:]), counts=counts)
+    return {"seconds": np.median(seconds[1:]), "counts": counts}
+
+
+def main():
+    job, source, target = sys.argv[1:]
+    inputs = dict(np.load(source))
+    run = {"whole": whole_fills, "partial": partial_fills, "maker": time_maker}[job]
+    np.savez(target, **run(as_events(inputs), inputs))
 
 
 if __name__ == "__main__":
