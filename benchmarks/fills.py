@@ -114,11 +114,11 @@ class Difference:
         if self.our_lots > self.their_lots:
             if self.traded_through:
                 return "more here: a trade beyond an order that is alone at the best price"
-            if any(fill["size"] > self._last_shown(fill["order_id"])["size"] for fill in at_price):
-                return "more here: a trade with an iceberg's hidden size"
+            if any(map(self._is_iceberg, at_price["order_id"])):
+                return "more here: an iceberg's hidden size trades, which is behind it"
             return "more here: a trade with no side" if (self.trades["side"] == 0).any() else None
         aggressors = np.intersect1d(fills["order_id"], self.trades["order_id"])
-        if any(self._last_shown(order_id)["price"] == price for order_id in aggressors):
+        if any(self._resting_price(order_id) == price for order_id in aggressors):
             return "less here: an order behind it is modified to cross, and its fill is the aggressor's"
         update_ts = self.market.ts[np.searchsorted(self.market.ts, self.ts)]
         update = self.feed[slice(*np.searchsorted(self.feed["ts"], [self.ts, update_ts + 1]))]
@@ -159,9 +159,24 @@ class Difference:
         prices, sizes = self._opposite(event)
         return sizes[self.order["side"] * (self.order["price"] - prices) >= 0].sum()
 
-    def _last_shown(self, order_id):
-        shown = self.feed[(self.feed["order_id"] == order_id) & np.isin(self.feed["action"], ["A", "M"])]
-        return shown[max(np.searchsorted(shown["ts"], self.ts) - 1, 0)]
+    def _history(self, order_id):
+        return self.feed[(self.feed["order_id"] == order_id) & (self.feed["ts"] <= self.ts)]
+
+    def _resting_price(self, order_id):
+        """Returns the order's price before it last took."""
+        history = self._history(order_id)
+        before = history[: np.flatnonzero(history["action"] == "T")[-1]]
+        prices = before["price"][np.isin(before["action"], ["A", "M"])]
+        return prices[-1] if len(prices) else None
+
+    def _is_iceberg(self, order_id):
+        """Whether the order has filled for more than it showed, or shown more straight after a fill."""
+        shown, last_action = 0, None
+        for action, size in self._history(order_id)[["action", "size"]].tolist():
+            if size > shown and "F" in (action, last_action):
+                return True
+            shown, last_action = shown - size if action == "F" else size, action
+        return False
 
 
 def report(title, market, feed, orders, ours, theirs, find_cause):
