@@ -120,11 +120,6 @@ class Difference:
         aggressors = np.intersect1d(fills["order_id"], self.trades["order_id"])
         if any(self._resting_price(order_id) == price for order_id in aggressors):
             return "less here: an order behind it is modified to cross, and its fill is the aggressor's"
-        update_ts = self.market.ts[np.searchsorted(self.market.ts, self.ts)]
-        update = self.feed[slice(*np.searchsorted(self.feed["ts"], [self.ts, update_ts + 1]))]
-        cancelled = update["order_id"][(update["action"] == "C") & (update["price"] == price)]
-        if len(at_price) and len(np.setdiff1d(cancelled, at_price["order_id"])):
-            return "less here: a trade cancels orders ahead of it, and does not fill them"
 
     def cause_in_company(self):
         """For an order that fills otherwise when it is alone."""

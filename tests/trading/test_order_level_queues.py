@@ -74,6 +74,12 @@ def test_next_tranche_of_an_iceberg_goes_behind(filled):
     assert filled(*refill, *sale(400, (2, 6), (1, 2))) == [(400, 2)]
 
 
+def test_later_orders_fill_counts_only_if_none_is_left_ahead(filled):
+    *passed_over, end = sale(400, (3, 2))
+    assert filled(BEHIND, *passed_over, mbo(400, "C", 1, 4, flags=0), mbo(400, "C", 2, 6, flags=0), end) == [(400, 2)]
+    assert filled(BEHIND, *sale(400, (1, 1), (2, 1), (3, 4))) == []  # pro rata
+
+
 def test_trades_of_one_update_go_down_the_queue_in_turn(filled):
     trades = [mbo(400, "T", 0, size, "A", flags=0) for size in (3, 3)]
     assert filled(BEHIND, mbo(300, "C", 2, 6), *trades, mbo(400, "C", 1, 4, flags=0), mbo(400, "C", 3, 2)) == [(400, 2)]
@@ -161,6 +167,5 @@ def test_real_fills_come_when_the_exchange_fills_a_later_order(real):
         outcomes.append([time or 2**62 for time in (exact, reported, by_level)])
     exact, reported, by_level = np.array(outcomes).T
     earliest = np.minimum(reported, by_level)  # levels also show trades with hidden size
-    # An order that the exchange passes over, to prevent a trade with oneself, still takes its turn here.
-    assert (exact >= earliest).all() and (exact > earliest).sum() <= 1
+    assert (exact == earliest).all()
     assert (exact < by_level).sum() > 5

@@ -101,7 +101,9 @@ class InputFile:
 
 def find_files(source: object, skipped: list[str] | None = None) -> list[InputFile]:
     """Returns the files that `source` names. The names of hidden files, checksums and the like go into `skipped`."""
-    names = [source] if isinstance(source, str | os.PathLike) or not isinstance(source, Iterable) else list(source)
+    names = (
+        [source] if isinstance(source, str | os.PathLike | dict) or not isinstance(source, Iterable) else list(source)
+    )
     skipped = [] if skipped is None else skipped
     files: dict[object, InputFile] = {}
     for name in names:

@@ -48,11 +48,12 @@ nb::object replay_orders(OrderBook& book, In<int64_t, 1> ts, In<uint8_t, 1> acti
   book.matches.clear();
   {
     nb::gil_scoped_release release;
-    for (size_t i = 0; i < emit.size(); ++i) {
+    for (size_t i = 0, trade = 0; i < emit.size(); ++i) {
       const size_t before = book.matches.size();
       if (wipe(i)) book.clear();
       book.apply({ts(i), action(i), side(i), price(i), size(i), order_id(i), flags(i)});
-      match_counts(i) = book.matches.size() - before;
+      if (action(i) == 'T') trade = i;
+      match_counts(i) = 0, match_counts(trade) += int64_t(book.matches.size()) - int64_t(before);
       if (emit(i)) book.finish_update(*next++);
     }
   }

@@ -73,6 +73,13 @@ class OrderBook {
 
   void finish_update(Levels& out) {
     depth_.write(out);
+    // Where an older order still rests, as under pro rata, a later one's fill would not have been ours.
+    for (const auto& [index, is_ask, price] : fills_) {
+      const auto level = depth_.sides[is_ask].find(price);
+      if (index >= matches.size() || level == depth_.sides[is_ask].end() || !level->second.front) continue;
+      matches[index][1] = std::min(matches[index][1], level->second.front->priority_ts);
+    }
+    fills_.clear();
     ++update_, last_match_count_ = 0;
   }
 
@@ -88,6 +95,12 @@ class OrderBook {
     int64_t size;
     Order *front, *back;
     int64_t traded, traded_in;  // by the trades of that update that its size does not show yet
+  };
+
+  struct Fill {
+    size_t match;
+    bool is_ask;
+    int64_t price;
   };
 
   Level& grow(const Order& order) {
@@ -136,17 +149,28 @@ class OrderBook {
       }
     }
     if (left) matches.push_back({left, kBehindAll});
-    last_match_count_ = matches.size() - first;
+    last_match_count_ = matches.size() - first, last_trade_ = trade, has_fills_ = false;
   }
 
-  // A fill of an order that we never saw shows that the queue is longer than we know.
+  // Fills say which orders a trade met, and replace the guess: the exchange may have passed over some, to keep a
+  // firm from trading with itself. A fill of an order that we never saw shows a longer queue than we know.
   void note_fill(const Record& fill) {
-    if (const auto resting = orders_.find(fill.order_id); resting != orders_.end()) {
-      Order& order = resting->second;
-      order.filled += std::clamp<int64_t>(fill.size, 0, order.size - std::min(order.filled, order.size));
+    const size_t first = matches.size() - std::min(last_match_count_, matches.size());
+    const auto resting = orders_.find(fill.order_id);
+    if (resting == orders_.end()) {
+      for (size_t i = first; i < matches.size(); ++i) matches[i][1] = kAheadOfAll;
       return;
     }
-    for (size_t i = std::min(last_match_count_, matches.size()); i; --i) matches.end()[-i][1] = kAheadOfAll;
+    Order& order = resting->second;
+    const int64_t shown = std::clamp<int64_t>(fill.size, 0, order.size - order.filled);
+    order.filled += shown;
+    if (first == matches.size() || last_trade_.side != (order.is_ask ? 'B' : 'A') || last_trade_.price != order.price)
+      return;
+    if (!std::exchange(has_fills_, true)) matches.resize(first);
+    fills_.push_back({matches.size(), order.is_ask, order.price});
+    matches.push_back({shown, order.priority_ts});
+    if (fill.size > shown) matches.push_back({fill.size - shown, kBehindAll});
+    last_match_count_ = matches.size() - first;
   }
 
   // A top-of-book feed sends the best quote, not orders.
@@ -163,7 +187,9 @@ class OrderBook {
   Depth<Level> depth_;
   int64_t update_ = 0;
   size_t last_match_count_ = 0;
-  bool is_top_of_book_ = false;
+  std::vector<Fill> fills_;  // of this update
+  Record last_trade_ = {};
+  bool is_top_of_book_ = false, has_fills_ = false;
 };
 
 // For LOBSTER, whose executions name their order, but whose files leave out all that happens beyond their depth.
