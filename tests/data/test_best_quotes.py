@@ -93,6 +93,22 @@ def test_merged_book_is_sampled_only_if_its_quotes_are():
         assert leadline.read([deep, quotes]).summary()["sampled"] == sampled
 
 
+def test_book_counts_as_sampled_if_the_depth_moves_in_a_hole_of_the_quotes():
+    deep = table([(ms, ms, 100 + ms % 7) for ms in range(0, 60_000, 1000)], 2)
+    bursts = np.cumsum(np.random.default_rng(0).exponential(100, 600)).astype(int)
+    quotes = table([(ms, ms, 100 + i % 3) for i, ms in enumerate(bursts)], 1)
+    with_hole = quotes[(bursts < 20_000) | (bursts > 25_000)]
+    always_older = quotes.assign(timestamp=quotes["timestamp"] - 5 * NANO)
+    for source, sample_ns in (quotes, 0), (with_hole, 1.5 * NANO), (always_older, 1.5 * NANO):
+        assert leadline.read([deep, source]).sample_ns == sample_ns
+
+
+def test_quote_from_the_future_does_not_freeze_the_book():
+    quotes = table([(10, 9, 101), (20, 10**6, 102), (30, 29, 103), (40, 39, 104), (110, 109, 106)], 1)
+    market = leadline.read([table([(5, 0, 100), (105, 90, 105)], 2), quotes])
+    assert market.values[:, 0, 0].tolist() == [100, 101, 102, 104, 105, 106]
+
+
 def resting_bid(tmp_path, rows, cancel_ms=900):
     recording = [depth(0, 10, LADDER), *rows, depth(1000, 99, LADDER)]
     market = leadline.read(write(tmp_path / "a.gz", "".join(recording)))

@@ -46,6 +46,13 @@ LONG = orders((-20, 2), (20, -2))
         ("BTCUSD", "bybit", 1),
         ("BTCUSD", "bitstamp", None),
         ("BTCUSDT", "bybit", None),
+        ("bitmex_XBTUSD", "", 1),
+        ("deribit_BTC-PERPETUAL", "", 1),
+        ("bybit_BTCUSD", "", 1),
+        ("BTC/USD:BTC", "", 1),
+        ("BNBUSD_PERP", "", 10),
+        ("BTCBUSD_210129", "", None),
+        ("XBTEUR", "", None),
     ],
 )
 def test_inverse_contract_is_known_by_its_symbol_and_venue(symbol, venue, size):
@@ -84,9 +91,9 @@ def test_definition_that_settles_in_the_coin_is_inverse():
 
 def test_paper_account_on_an_inverse_contract_equals_the_backtest():
     bids = 40_000 + np.cumsum(np.random.default_rng(0).integers(-50, 51, 300))
-    market = leadline.read(
-        [quotes(bids, symbol="XBTUSD"), pd.DataFrame({"ts": DUE + 95 * NANO * np.arange(30), "funding_rate": 0.01})]
-    )
+    due = DUE + 95 * NANO * np.arange(30)
+    rates = pd.DataFrame({"ts": due, "next_funding_time": due, "funding_rate": 0.01})
+    market = leadline.read([quotes(bids, symbol="XBTUSD"), rates])
     options = {"taker_rate": 1e-4, "settings": {"strategy.lookback": 7, "risk.enabled": True}, "multiplier": 1}
     with pytest.raises(LeadlineError, match='contract="inverse"'):
         leadline.paper(None, "momentum", tick_size=1, lot_size=1, **options).replay(market)
@@ -135,6 +142,14 @@ OKX = {"arg": {"channel": "funding-rate", "instId": "BTCUSDT"}}
             f"symbol,fundingTime,fundingRate,markPrice\nBTCUSDT,{MS},0.001,110\nETHUSDT,{MS},0.02,9\n",
             110,
         ),
+        ("funding.csv", "time,Funding Rate (%)\n2024-03-01T16:00:02Z,0.1\n2024-03-01T16:00:03Z,0.1\n", 100.5),
+        (
+            "a.csv",
+            "Time,Contracts,Funding Rate\n2024-03-01 16:00,BTCUSDT Perpetual,0.1%\n2024-03-01 16:00,X,1%\n",
+            100.5,
+        ),
+        ("rates.csv", "timestamp,fundingRate,relativeFundingRate\n2024-03-01 16:00,0.05,0.001\n", 100.5),
+        ("rates.csv", f"ts,next_funding_time,funding_rate,mark_price\n{MS - 600_000},{MS},0.001,7\n", 100.5),
         ("funding.csv", "time,rate\n2024-03-01T16:00:00Z,0.001\n", 100.5),
         ("BTCUSDT-8h-funding_rate.csv", "date,open,high,low,close,volume\n2024-03-01 16:00,0.001,0,0,0,0\n", 100.5),
         ("a.jsonl", lines(MARK | {"E": MS - 3000, "r": "0.005"}, [MARK | {"E": MS - 1000, "r": "0.001"}]), 110),
@@ -199,7 +214,11 @@ def test_spot_pays_no_funding_and_a_perpetual_without_rates_says_so():
     funding = pd.DataFrame({"ts": [DUE], "funding_rate": [0.01], "symbol": "BTCUSDT"})
     spot, perpetual = (quotes([100] * 6, symbol="BTCUSDT", exchange=venue) for venue in ("binance", "binance-futures"))
     for source, funded, warned in (
-        ([spot, funding], False, False),
+        (spot, False, False),
+        ([spot, funding], False, True),
+        ([spot, funding.assign(exchange="binance")], True, False),
+        ([perpetual, funding.assign(symbol="btc/usdt:usdt", exchange="binance")], True, False),
+        (quotes([100] * 6, funding_rate=0.01), False, True),
         (perpetual, False, True),
         ([perpetual, funding], True, False),
     ):
@@ -215,6 +234,61 @@ def test_rates_in_percent_or_by_the_second_are_not_taken_for_payments():
             [quotes([100] * 6), pd.DataFrame({"ts": DUE + NANO * np.arange(99), "funding_rate": 0.01})]
         )
     assert not market.summary()["funding_payments"]
+
+
+@pytest.mark.parametrize("columns", [{"funding_rate": np.arange(48) // 8 * 1e-4}, {"funding_interval_hours": 8}])
+def test_resampled_rates_are_not_paid_each_hour(columns):
+    rates = pd.DataFrame({"ts": DUE + HOUR * np.arange(-3, 45), "funding_rate": 0.01} | columns)
+    with pytest.warns(LeadlineWarning, match="more rows than there are payments"):
+        market = leadline.read([quotes([100] * 6), rates])
+    assert "no funding was paid" in " ".join(backtest(market, orders=LONG).metrics["notices"])
+
+
+@pytest.mark.parametrize(("columns", "cause"), [({}, "two rates"), ({"exchange": ["okx", "bybit"]}, "several venues")])
+def test_rates_that_disagree_are_refused(columns, cause):
+    with pytest.raises(LeadlineError, match=cause):
+        leadline.read([quotes([100] * 6), pd.DataFrame({"ts": DUE, "funding_rate": [0.01, 0.02], **columns})])
+
+
+def test_rates_may_be_a_series_beside_mapped_prices_and_an_accounts_payments_are_no_rates():
+    book = quotes([99.5] * 6).rename(columns={"ts": "when"})
+    rates = pd.Series([0.01], pd.to_datetime([DUE]), name="funding_rate")
+    market = leadline.read([book, rates], settings={"columns.time": "when"})
+    assert backtest(market, orders=LONG).metrics["funding"] == pytest.approx(2)
+    own = pd.DataFrame({"ts": [DUE], "funding": [-0.05], "fee": 0})
+    assert not leadline.read([quotes([100] * 6), own]).summary()["funding_payments"]
+
+
+@pytest.mark.parametrize(("symbol", "venue"), [("BTC-USDT-SWAP", ""), ("ETHUSD", "bitmex"), ("ETH/USD:ETH", "")])
+def test_crypto_contract_of_unknown_size_is_refused_a_fee_in_money(symbol, venue):
+    with pytest.raises(LeadlineError, match="--multiplier"):
+        backtest(leadline.read(quotes([100] * 6, symbol=symbol, exchange=venue)), orders=LONG, taker_fee=0.01)
+
+
+def test_validation_of_an_inverse_contract_gives_its_break_even_rate_and_funding():
+    bids = 40_000 + np.arange(3000) // 4
+    rates = pd.DataFrame({"ts": DUE + HOUR * np.arange(9), "funding_rate": 1e-4})
+    market = leadline.read([quotes(bids, symbol="BTCUSD_PERP"), rates])
+    with pytest.warns(LeadlineWarning):
+        metrics = leadline.validate(market, strategy="momentum", folds=2, settings={"strategy.lookback": 10})
+    assert metrics["funding"] > 0
+    assert metrics["break_even"]["rate"] == pytest.approx(metrics["break_even"]["fee"] / (100 / 40_400), rel=0.02)
+
+
+def test_hours_close_a_position_on_bars_each_day():
+    ts = DUE + HOUR * np.arange(1, 72)
+    price = 100 + np.arange(71)
+    bars = pd.DataFrame({"close_time": ts, "open": price, "high": price + 1, "low": price - 1, "close": price + 1})
+    market = leadline.read(bars, hours="09:30-16:30")
+    fills = backtest(market, positions=[1] * len(market)).fills.to_pandas()
+    assert (len(market.segment_starts), (fills["ts"][fills["side"] == "sell"] - DUE).tolist()) == (
+        1,
+        [DAY_NS, 2 * DAY_NS, 3 * DAY_NS - HOUR],
+    )
+    options = {"taker_fee": 0, "multiplier": 1, "settings": {"strategy.lookback": 2}}
+    account = leadline.paper(None, "momentum", tick_size=1, lot_size=1, bars=True, **options)
+    account.replay(market), account.end_segment()
+    assert account.net_pnl == backtest(market, strategy="momentum", **options).metrics["net_pnl"] != 0
 
 
 def test_paper_account_settles_funding_on_its_position():
@@ -253,3 +327,13 @@ def test_sizes_that_a_release_stored_still_count_lots(tmp_path):
     config = write(tmp_path / "config.toml", f"format_version = 1\n{stored}[costs]\nlinear = true\n")
     result = backtest(market, config=config)
     assert (result.fills["qty"][0].as_py(), result.metrics["contract"]) == (0.003, "linear")
+
+
+def test_study_keeps_the_unit_that_it_searched(tmp_path):
+    market = leadline.read(quotes(1000 + np.cumsum(np.random.default_rng(0).integers(-3, 4, 600)), size=9.001))
+    stored = write(tmp_path / "old.toml", "format_version = 1\n[space]\nstrategy.size = {low = 2, high = 9}\n")
+    options = {"strategy": "momentum", "trials": 2, "out": tmp_path / "study"}
+    with pytest.warns(LeadlineWarning):
+        assert "lots" in leadline.tune(market, config=stored, **options)["best_settings"]["strategy.size"]
+    with pytest.raises(LeadlineError, match=r"searched strategy\.size in lots"):
+        leadline.tune(market, resume=True, settings={"space.strategy.size": {"low": 2, "high": 9}}, **options)

@@ -57,6 +57,12 @@ def test_cancel_ahead_moves_an_order_up_and_one_behind_does_not(filled):
     assert filled(BEHIND, mbo(300, "C", 3, 6), *sale(400, (1, 4), (2, 3))) == []
 
 
+@pytest.mark.parametrize("side", "AN")
+def test_print_that_leaves_the_orders_ahead_resting_shows_nothing_of_the_queue(filled, side):
+    cancel = mbo(300, "C", 2, 6)  # which leaves 4 ahead, where the levels alone show 10
+    assert filled(BEHIND, cancel, mbo(400, "T", 0, 7, side)) == []
+
+
 @pytest.mark.parametrize(
     ("modify", "fills", "expected"),
     [

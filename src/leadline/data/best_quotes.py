@@ -23,7 +23,7 @@ def merge_quotes(
     def quotes_until(until_ts: int) -> Rows:
         nonlocal pending
         while not (row_count(pending) and pending["ts"][-1] > until_ts) and (batch := next(quotes, None)):
-            stats.quote_ts += batch.ts[: max(_SAMPLED_TIMES - len(stats.quote_ts), 0)].tolist()
+            _keep_first(stats.quote_ts, batch.ts)
             is_two_sided = batch.levels[:, SIZES, 0].min(axis=1) > 0
             pending = concat(pending, take(_rows(batch, is_quote=True), is_two_sided))
         due = np.searchsorted(pending["ts"], until_ts, "right") if pending else 0
@@ -35,12 +35,14 @@ def merge_quotes(
         rows = take(rows, np.argsort(rows["ts"], kind="stable"))
         is_fresh = np.empty(row_count(rows), bool)
         book.merge(rows["order"], rows["is_quote"], rows["breaks"], rows["levels"], is_fresh)
+        stats.counts["holes_in_best_quotes"] = book.holes
         is_hidden = (lead(rows["ts"], -1) == rows["ts"]) & ~lead(rows["is_quote"], True)  # by the depth of its time
         rows = take(rows, is_fresh & ~(rows["is_quote"] & is_hidden))
         stats.count("best_quotes_merged", rows["is_quote"])
         return Updates(rows["ts"], rows["levels"], rows["breaks"]), np.flatnonzero(~rows["is_quote"])
 
     for depth in depths:
+        _keep_first(stats.depth_ts, depth.ts)
         rows = _rows(depth, is_quote=False)
         if row_count(due := quotes_until(depth.ts[-1])):
             follows_hole = depth.breaks | (depth.ts - lag(depth.ts, last_ts) > gap_ns)
@@ -52,6 +54,10 @@ def merge_quotes(
         yield replace(updates, trades=replace(trades, event=event, lead_ns=updates.ts[event] - trade_ts))
     if row_count(due := quotes_until(last_ts + _FRESH_NS)) and len((updates := merged(due)[0]).ts):
         yield updates
+
+
+def _keep_first(kept: list[int], ts: Ints) -> None:
+    kept += ts[: max(_SAMPLED_TIMES - len(kept), 0)].tolist()
 
 
 def _rows(updates: Updates, *, is_quote: bool) -> Rows:

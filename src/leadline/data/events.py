@@ -29,6 +29,7 @@ class ReadStats:
     bar_shift_ns: int = 0
     roll_ts: list[int] = field(default_factory=list)
     quote_ts: list[int] = field(default_factory=list)  # the first times of any best quotes that are merged in
+    depth_ts: list[int] = field(default_factory=list)  # and of the depth that they are merged into
     blank_bars: int = 0  # the empty bars that have no price at all, and so lose nothing
 
     def drop(self, reason: str, mask: Mask) -> None:

@@ -10,7 +10,7 @@ from leadline.data.cme import (
     shares_trades_by_size,
 )
 from leadline.data.config import DataConfig
-from leadline.data.crypto import inverse_contract_size
+from leadline.data.crypto import crypto_contract
 from leadline.data.events import ReadStats
 from leadline.data.futures import contract_of
 from leadline.data.grid import DEFAULT, FROM_CME, FROM_DEFINITION, FROM_SETTINGS, FROM_VENUE, INFERRED
@@ -35,10 +35,10 @@ def known_instrument(readers: list[Reader], selection: Selection, config: DataCo
 
     defined_tick = math.gcd(*(row.tick_nanos for row in rows if 0 < row.tick_nanos < MISSING))
     formats = (reader.format for reader in selection.books)
-    inverse_size = inverse_contract_size(selection.symbol, " ".join([selection.publisher, *formats]))
+    crypto = crypto_contract(selection.symbol, " ".join([selection.publisher, *formats]))
     multiplier, origin = _multiplier(rows, books, selection, config)
-    if inverse_size and origin in (DEFAULT, UNKNOWN_MULTIPLIER):
-        multiplier, origin = inverse_size, FROM_VENUE
+    if crypto and origin in (DEFAULT, UNKNOWN_MULTIPLIER):
+        multiplier, origin = (crypto.size, FROM_VENUE) if crypto.size else (1.0, UNKNOWN_MULTIPLIER)
     tick = to_nanos(config.tick_size) if config.tick_size else defined_tick
     lot = to_nanos(config.lot_size) if config.lot_size else 0
     origins = {
@@ -55,7 +55,7 @@ def known_instrument(readers: list[Reader], selection: Selection, config: DataCo
         multiplier,
         origins,
         selection.publisher,
-        is_inverse=bool(inverse_size) or any(row.is_inverse for row in rows),
+        is_inverse=bool(crypto and crypto.is_inverse) or any(row.is_inverse for row in rows),
         is_pro_rata=bool(algorithms & PRO_RATA_ALGORITHMS) if algorithms else is_pro_rata,
     )
 

@@ -138,11 +138,16 @@ def convert(
         if writer.events != config.max_events:
             require_mostly_usable(selection.reader, writer.events, stats, config.max_dropped)
         stats.notes += repair_notes(instrument, stats)
-        top = next(iter(selection.quotes), selection.reader)
+        quotes = next(iter(selection.quotes), None)
+        top = quotes or selection.reader
         if top.has_receive_times and not shows_every_change(top) and (selection.quotes or writer.has_one_level):
             writer.place_late_trades()
         writer.add_funding(funding_of(selection))
-        writer.finish(instrument, tuple(sources.values()), stats, timing_of(writer.timeline(), top, stats, config))
+        stats.counts["funding_files_unused"] = selection.unused_funding
+        timing = timing_of(writer.timeline(), selection.reader, quotes, stats, config)
+        if timing.sample_ns and (holes := stats.counts["holes_in_best_quotes"]):
+            stats.notes.append(f"The best quotes stop {holes:,} times while the depth moves, so it counts as sampled.")
+        writer.finish(instrument, tuple(sources.values()), stats, timing)
 
     # Sizes get all nine decimals, unless some are so large that they then overflow.
     for size_decimals in (DECIMALS, 6, 3, 0):

@@ -30,6 +30,7 @@ class Selection:
     trades: dict[Reader, Survey] = field(default_factory=dict)
     quotes: dict[Reader, Survey] = field(default_factory=dict)  # best quotes, to merge into the books
     funding: dict[Reader, list[FundingRate]] = field(default_factory=dict)
+    unused_funding: int = 0  # how many files have rates, of which none is paid
     shallow: dict[Reader, Survey] = field(default_factory=dict)  # the same book with fewer levels
     other_symbols: set[str] = field(default_factory=set)  # of the books that were not chosen
     statuses: list[Reader] = field(default_factory=list)

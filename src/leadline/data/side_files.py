@@ -1,12 +1,12 @@
 """Choosing what goes with the selected books: their trades, their best quotes and their funding."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
 
 from leadline.data.config import DataConfig
+from leadline.data.crypto import pays_funding_of, perpetual_name, venue_name
 from leadline.data.futures import root_of
 from leadline.data.io.file_names import distinctive_words
 from leadline.data.market import NANO, BookKey, Funding
@@ -14,10 +14,12 @@ from leadline.data.selection import Selection, depth_of, file_names, filter_surv
 from leadline.data.survey import Coverage, Survey
 from leadline.data.timing import shows_every_change
 from leadline.data.vendors.reader import FundingRate, Reader
+from leadline.data.vendors.tables import TableReader
 from leadline.runtime.messages import LeadlineError
 
 _MIN_QUOTE_COVERAGE = 0.9  # of the depth's time. Where quotes are missing, orders would meet stale books.
 _COVERAGE_SLACK_NS = 10 * NANO
+_MAX_MARK_AGE_NS = 60 * NANO
 
 
 def select_side_files(selection: Selection, surveys: Mapping[Reader, Survey], config: DataConfig) -> None:
@@ -80,7 +82,7 @@ def _select_quotes(selection: Selection, within_files: Mapping[Reader, Survey], 
     if found and merges and not shows_every_change(depth):
         if any(reader.has_receive_times != depth.has_receive_times for reader in found):
             selection.notes.append("The best quotes are not merged into the depth: only one of them has receive times.")
-        elif _time_covered_ns(found) + _COVERAGE_SLACK_NS < _MIN_QUOTE_COVERAGE * _time_covered_ns(selection.books):
+        elif not _cover(found, selection.books):
             selection.notes.append("The best quotes are not merged into the depth: they cover only part of its time.")
         else:
             selection.quotes, readers = found, [*selection.books, *found]
@@ -91,37 +93,57 @@ def _select_quotes(selection: Selection, within_files: Mapping[Reader, Survey], 
         selection.notes.append(f"Passed over as the same book with fewer levels: {file_names(unused)}.")
 
 
-def _time_covered_ns(surveys: Mapping[Reader, Survey]) -> int:
+def _cover(quotes: Mapping[Reader, Survey], depth: Mapping[Reader, Survey]) -> bool:
+    quoted, days = _by_day(quotes), _by_day(depth)
+    shared_ns = (
+        min(day.last_ts, quoted[key].last_ts) - max(day.first_ts, quoted[key].first_ts) for key, day in days.items()
+    )
+    total_ns = sum(day.last_ts - day.first_ts for day in days.values())
+    return sum(max(length, 0) for length in shared_ns) + _COVERAGE_SLACK_NS >= _MIN_QUOTE_COVERAGE * total_ns
+
+
+def _by_day(surveys: Mapping[Reader, Survey]) -> dict[int, Coverage]:
     by_day: dict[int, Coverage] = defaultdict(Coverage)
     for survey in surveys.values():
         for (_, day), coverage in survey.items():
             by_day[day] += coverage
-    return sum(coverage.last_ts - coverage.first_ts for coverage in by_day.values())
+    return by_day
 
 
 def _select_funding(selection: Selection, readers: list[Reader], default_symbol: str | None) -> None:
-    is_spot = re.search("^binance$|-spot$", selection.publisher)  # whose symbols are those of perpetuals too
+    venues = set()
     for reader in readers:
         if reader.kind == "funding" and reader.warnings:  # so that they are shown
             selection.funding[reader] = []
         for book, rates in reader.funding.items():
-            is_of_venue = not is_spot and (
-                book.publisher == selection.publisher or not (book.publisher and selection.publisher)
-            )
-            if is_of_venue and _is_of_instrument(book, selection, default_symbol):
+            is_same = perpetual_name(book.symbol) == perpetual_name(selection.symbol)
+            if pays_funding_of(selection.publisher, book.publisher) and (
+                is_same or _is_of_instrument(book, selection, default_symbol)
+            ):
                 selection.funding.setdefault(reader, []).extend(rates.values())
+                venues.add(venue_name(book.publisher))
+    if len(venues := venues - {""}) > 1:
+        raise LeadlineError(
+            f"The funding rates of {selection.symbol} are of several venues ({', '.join(sorted(venues))}), and its "
+            "prices name none. Give the rates of one."
+        )
     if unused := [reader for reader in readers if reader.kind == "funding" and reader not in selection.funding]:
         selection.notes.append(
             f"Passed over as funding rates, but not of {selection.symbol} here: {file_names(unused)}."
         )
+    beside_prices = [r for r in selection.books if isinstance(r, TableReader) and "funding_rate" in r.layout.columns]
+    if beside_prices and not selection.funding:
+        selection.notes.append("A column of funding rates beside prices is not paid. Give a table of the payments.")
+    given = [reader for reader in readers if reader.kind == "funding" or reader.schema == "funding rates"]
+    selection.unused_funding = sum(not selection.funding.get(reader) for reader in given + beside_prices)
 
 
 def funding_of(selection: Selection) -> Funding:
     """Returns one payment for each funding time, however many files tell of it."""
     by_due_ts: dict[int, FundingRate] = {}
-    for rates in selection.funding.values():
+    for reader, rates in selection.funding.items():
         for rate in rates:
-            rate.add_to(by_due_ts)
+            rate.add_to(by_due_ts, reader.name)
     rates = [by_due_ts[due_ts] for due_ts in sorted(by_due_ts)]
-    marks = np.array([rate.mark_nanos for rate in rates], np.int64)
+    marks = np.array([rate.mark_nanos * (abs(rate.due_ts - rate.ts) <= _MAX_MARK_AGE_NS) for rate in rates], np.int64)
     return Funding(np.array(sorted(by_due_ts), np.int64), np.array([rate.rate for rate in rates], np.float64), marks)

@@ -8,7 +8,7 @@ import numpy as np
 from leadline.data.clock import Hours
 from leadline.data.config import DataConfig
 from leadline.data.events import ReadStats
-from leadline.data.market import DAY_NS, NANO, Ints
+from leadline.data.market import DAY_NS, NANO, Ints, Mask
 from leadline.data.vendors.reader import Reader
 
 _SOON_NS = np.arange(30, 301, 30) * NANO  # a book that stops longer before the hours do was halted
@@ -34,12 +34,16 @@ def shows_every_change(reader: Reader) -> bool:
     return bool(re.fullmatch(_EVERY_CHANGE, reader.schema))
 
 
-def timing_of(timeline: Timeline, reader: Reader, stats: ReadStats, config: DataConfig) -> Timing:
-    """`reader` is that of the best quotes where those are merged in, and then their times tell of sampling."""
-    breaks, nothing = _planned_breaks(timeline, stats.roll_ts, config), np.zeros(0, np.int64)
-    if stats.quote_ts:
-        timeline = Timeline(np.array(stats.quote_ts), nothing, nothing)
-    return Timing(0 if reader.kind == "bars" or shows_every_change(reader) else _sample_ns(timeline, reader), breaks)
+def timing_of(timeline: Timeline, depth: Reader, quotes: Reader | None, stats: ReadStats, config: DataConfig) -> Timing:
+    """Where best quotes are merged in, their times tell of sampling, unless they leave the depth alone for a while."""
+    breaks, reader = _planned_breaks(timeline, stats.roll_ts, config), depth
+    if depth.kind == "bars":
+        return Timing(0, sorted({*breaks, *_first_bars_of_days(timeline.ts, config)}))
+    if quotes:
+        has_holes, nothing = stats.counts["holes_in_best_quotes"], np.zeros(0, np.int64)
+        reader, ts = (depth, stats.depth_ts) if has_holes else (quotes, stats.quote_ts)
+        timeline = Timeline(np.array(ts), nothing, nothing)
+    return Timing(0 if shows_every_change(reader) else _sample_ns(timeline, reader), breaks)
 
 
 def _sample_ns(timeline: Timeline, reader: Reader) -> int:
@@ -63,6 +67,19 @@ def _planned_breaks(timeline: Timeline, roll_ts: list[int], config: DataConfig) 
     # A bar's event comes at its close, and its roll at its stamp, which may be the close of the bar before.
     is_planned = np.searchsorted(roll_ts, before_ts) < np.searchsorted(roll_ts, after_ts, "right")
     if config.hours:
-        soon_ts = np.minimum(before_ts[:, None] + _SOON_NS, after_ts[:, None] - 1)
-        is_planned |= ~Hours.parse(config.hours).contain(soon_ts.ravel()).reshape(soon_ts.shape).all(axis=1)
+        is_planned |= _hours_end(config.hours, before_ts, after_ts, _SOON_NS)
     return list(after_ts[is_planned].tolist())
+
+
+def _first_bars_of_days(ts: Ints, config: DataConfig) -> list[int]:
+    """A night ends no segment of bars, since a model needs the days before. But it ends the trading."""
+    steps = np.diff(ts)
+    if not (config.hours and len(steps) and (bar_ns := steps.min()) < DAY_NS // 2):
+        return []
+    before_ts, after_ts = ts[:-1][steps > bar_ns], ts[1:][steps > bar_ns]
+    return list(after_ts[_hours_end(config.hours, before_ts, after_ts, np.append(_SOON_NS, bar_ns - 1))].tolist())
+
+
+def _hours_end(hours: str, before_ts: Ints, after_ts: Ints, soon_ns: Ints) -> Mask:
+    soon_ts = np.minimum(before_ts[:, None] + soon_ns, after_ts[:, None] - 1)
+    return np.asarray(~Hours.parse(hours).contain(soon_ts.ravel()).reshape(soon_ts.shape).all(axis=1))

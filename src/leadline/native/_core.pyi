@@ -38,6 +38,7 @@ class OrderTimes:
         """`change` is the size that each message adds to its order, or takes from it."""
 
 class BestQuotes:
+    holes: int
     def merge(self, sequence: _Array, is_quote: _Array, breaks: _Array, levels: _Array, is_fresh: _Array) -> None:
         """Replaces each book by the merged one, and marks the quotes that were older than what was known."""
 

@@ -50,6 +50,7 @@ def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
         *pnl_rows,
         ("baselines", baseline_line(m)),
         ("fees paid, round trips", f"{money(m['fees'])}, {m['round_trips']:,.0f}"),
+        *([("funding paid", money(funding))] if (funding := m.get("funding")) else []),
         ("max drawdown", money(m["max_drawdown"])),
         ("Sharpe", f"{sharpe}, over {m['samples']:,} samples, which count as {m['independent_samples']:,}"),
         ("t-statistic", t_statistic),

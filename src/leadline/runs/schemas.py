@@ -330,6 +330,7 @@ class Totals(NetPnl):
     """Sums over folds, as means over seeds."""
 
     fees: float
+    funding: NotRequired[float]
     fills: float
     round_trips: float
     baselines: dict[str, NetPnl]

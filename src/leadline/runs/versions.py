@@ -77,11 +77,16 @@ def _respelled(settings: Document) -> Document:
     """Version 1 counted quantities in lots, and had a switch for linear contracts. Keys are bare or `section.key`."""
 
     def in_lots(value: object) -> object:
+        if isinstance(value, dict):
+            return {end: in_lots(count) if end in ("low", "high") else count for end, count in value.items()}
         if isinstance(value, list):
             return list(map(in_lots, value))
         return f"{value} lot{'s' * (str(value) != '1')}" if re.fullmatch(r"[1-9]\d*", str(value)) else value
 
-    settings = {key: in_lots(value) if _QUANTITY.fullmatch(key) else value for key, value in settings.items()}
+    settings = {
+        key: in_lots(value) if _QUANTITY.fullmatch(key) else _respelled(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+    }
     for key in settings.keys() & {"linear", "costs.linear"}:
         if settings.pop(key):
             settings[key.replace("linear", "contract")] = "linear"

@@ -32,7 +32,8 @@ def about_models(market: Market, runs: Sequence[Provenance]) -> list[str]:
 
 def about_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
     is_rule = re.compile(r"risk\.|costs\.volume_share").match  # one that is off needs no effect
-    names = [name for name, value in config.stated().items() if name in unused and (value or not is_rule(name))]
+    stated = {name: value for name, value in config.stated().items() if value != "conservative"}  # as bars' queues are
+    names = [name for name, value in stated.items() if name in unused and (value or not is_rule(name))]
     return [f"These settings have no effect on this strategy and kind of data: {', '.join(names)}."] if names else []
 
 
@@ -83,16 +84,18 @@ def about_venue(account: AccountBacktest, result: AccountResult) -> list[str]:
             f"The exchange matches {market.symbol} partly pro rata, and the simulator first in, first out. Real "
             "resting orders would fill at other times and in other sizes."
         )
-    if len(market.funding.ts) or is_perpetual(market.symbol, market.venue):
-        last_ts, known = market.ts[account.segments[-1].stop - 1], np.append(-DAY_NS, market.funding.ts)
+    were_given = "funding_files_unused" in market.counts
+    if len(market.funding.ts) or were_given or is_perpetual(market.symbol, market.venue):
+        last_ts, known = market.ts[account.segments[-1].stop - 1], market.funding.ts
         usual = np.arange(account.first_ts // _FUNDING_NS + 1, last_ts // _FUNDING_NS + 1) * _FUNDING_NS
         positions = np.append(0, np.cumsum(result.fills["side"] * result.fills["lots"]))
         held = usual[positions[np.searchsorted(result.fills["ts"], usual)] != 0]
-        is_unknown = held - known[np.searchsorted(known, held, "right") - 1] >= _FUNDING_NS
-        if is_unknown.any() and not (len(known) > 1 and last_ts - account.first_ts < _FUNDING_NS):
+        is_unknown = np.searchsorted(known, held - _FUNDING_NS, "right") == np.searchsorted(known, held + _FUNDING_NS)
+        if is_unknown.any():
+            advice = "Reading says why the rates given were not used" if were_given else "Give its rates with the data"
             notices.append(
-                f"A position in this perpetual was held over {np.count_nonzero(is_unknown):,} of the usual funding "
-                "times that have no rate, so those were left out. Give a file of funding rates with the data."
+                f"A position was held over {np.count_nonzero(is_unknown):,} of a perpetual's usual funding times that "
+                f"have no rate, so no funding was paid there. {advice}."
             )
     return notices
 

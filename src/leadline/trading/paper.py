@@ -253,6 +253,8 @@ class Paper:
         for index, ts in enumerate(market.ts):
             if index and breaks[index]:
                 steps.append(self.end_segment(halted=int(ts) not in planned))
+            elif index and self._is_bars and int(ts) in planned:
+                steps.append(step_of(self._close_segment(NEVER, is_foreseen=True), self._params, self._contract))
             if index in outages:
                 self.step(outages[index], [], [], [], [])
             events = self._events.copy()
@@ -331,7 +333,13 @@ class Paper:
         for name in *rules, *filter(is_open.get, is_open):
             expected[name] = params[name]
         if identity != self._identity or params != expected:
-            raise LeadlineError("The state is from an account with another strategy, instrument or setting.")
+            counts = {"strategy.size": "size", "risk.position_limit": "position_limit"}
+            advice = "".join(
+                f' It had {setting} = "{lots_text(count)}".'
+                for setting, name in counts.items()
+                if (count := params[name].item()) and count != expected[name]
+            )
+            raise LeadlineError(f"The state is from an account with another strategy, instrument or setting.{advice}")
         streams = [signal.stream for signal in self._signals]
         backups = [stream.save_state() for stream in streams]
         try:

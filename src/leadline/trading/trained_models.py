@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
 from leadline.data.cme import cme_multiplier, looks_like_future
 from leadline.data.config import SplitConfig, with_latest_tuning
-from leadline.data.crypto import inverse_contract_size
+from leadline.data.crypto import crypto_contract
 from leadline.data.grid import FROM_VENUE
 from leadline.data.market import (
     BOOK_GAP_NS,
@@ -92,13 +92,14 @@ def live_contract_of(
     spread_ticks = max((run.spread_nanos or 0) // tick_nanos, 1) if run and tick_nanos == run.tick_nanos else 1
     # With a tick size of its own, it may be another instrument than the run's.
     symbol = run.symbol if run and is_tick_of_run(tick_nanos, run) else "The instrument"
-    inverse_size = inverse_contract_size(symbol, run.venue) if run else None
-    is_inverse = _is_inverse(config, by_data=bool(inverse_size or (run and run.is_inverse and symbol == run.symbol)))
+    crypto = crypto_contract(symbol, run.venue) if run and symbol == run.symbol else None
+    by_data = bool(crypto and crypto.is_inverse) or bool(run and run.is_inverse and symbol == run.symbol)
+    is_inverse = _is_inverse(config, by_data=by_data)
     listed = cme_multiplier(symbol, run.publisher) if run else None
     if run and is_inverse and not run.multiplier:
-        listed = inverse_size
+        listed = crypto.size if crypto else None
     multiplier, notices = _choose_multiplier(config, models, symbol, data.multiplier or listed, is_inverse=is_inverse)
-    if notices and (is_inverse or (run and looks_like_future(symbol, run.first_ts))):
+    if notices and (is_inverse or crypto or (run and looks_like_future(symbol, run.first_ts))):
         _require_no_money(config, symbol)
     contract = Contract(kinds.pop() if kinds else "book", tick_nanos, lot_nanos, multiplier, spread_ticks, is_inverse)
     return contract, [] if symbol == SYNTHETIC_SYMBOL else notices

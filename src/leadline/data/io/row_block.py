@@ -162,7 +162,7 @@ def _parse(cells: pa.Array, decimals: int, decimal_mark: str) -> tuple[Ints, int
 
 
 def is_table(source: object) -> bool:
-    return hasattr(source, "__arrow_c_stream__") or type(source).__name__ in ("DataFrame", "LazyFrame")
+    return hasattr(source, "__arrow_c_stream__") or type(source).__name__ in ("DataFrame", "LazyFrame", "Series")
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class ArrowTable:
     def in_memory(cls, source: Any) -> Self:
         with _arrow_errors("The table"):
             if type(source).__module__.startswith("pandas"):
-                table = _from_pandas(source)
+                table = _from_pandas(source.to_frame() if source.ndim == 1 else source)
             else:
                 table = pa.table(source.collect() if hasattr(source, "collect") else source)
 

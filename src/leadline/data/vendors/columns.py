@@ -30,6 +30,7 @@ _FUNDING_TIME = "(next)?funding(rate)?(time|timestamp|ts|date|datetime)(utc|[mun
 _TIME_PATTERNS = *(f"{name}(utc|gmt|[mun]?s)?" for name in _TIME_NAMES), ""
 _EXCHANGE_TIME = {"tsrecv": "tsevent", "localtimestamp": "timestamp"}  # by the receive time beside it
 _SIZE = "size|siz|sz|amount|qty|quantity|volume|vol"
+_RATE_UNIT = "(pct|percent(age)?|bps)?"
 _NAMES = {
     "symbol": (
         *("rawsymbol", "symbol", "ticker", "instrument(name)?", "sym", "pair", "contract", "asset"),
@@ -54,7 +55,7 @@ _NAMES = {
     "buyer_is_maker": ("isbuyermaker", "buyerismaker"),
     "off_book": ("(is)?block(trade)?(id)?", "(is)?rpi(trade)?", "trfid"),
     "update_id": ("updateid",),
-    "funding_rate": ("reali[sz]edrate", "(last)?fundingrate", "funding"),
+    "funding_rate": ("(relativefunding|reali[sz]ed)rate", f"(last)?fundingrate{_RATE_UNIT}", "funding"),
     **{name: (name.replace("_", ""),) for name in ("instrument_id", "publisher_id", "order_id", "is_snapshot")},
     **{name: (name.replace("_", ""),) for name in ("min_price_increment", "unit_of_measure_qty", "mark_price")},
     **{name: (name,) for name in ("action", "side", "flags", "sequence", "rtype")},
@@ -68,6 +69,8 @@ _ZONE_IN_NAME = re.compile(
     rf"(?i)(?:^|[ _(\[]+)((?:Africa|America|Asia|Australia|Europe|Pacific|US)/[\w/]+)[)\]]?$"
     rf"|[ _(\[]+(CST|IST|{'|'.join(sorted({*ZONE_NAMES, *SEASONAL_ZONE_NAMES} - {'Z', 'GMT'}))})[)\]]?$"
 )
+_OF_ACCOUNT = "income.*|payment|amount|.*balance|position.*|fee.*|.*pnl|change|qty|quantity|size|side"
+_RATES_AS_BARS = "(?i)(?<!with.)(?<!and.)funding.?rate"
 _OWN_ORDERS = "a trader's own orders or fills"
 # Tables that look like trades, or like nothing that is read: a word in the file's name, or a column, gives them away.
 _NOT_TRADES = {
@@ -105,6 +108,8 @@ def find_layout(header: list[str], mapping: ColumnsConfig, vendor: VendorTable, 
     if len(header) > MAX_COLUMNS:
         raise LeadlineError(f"{where}: {len(header):,} columns are more than the limit of {MAX_COLUMNS:,}.")
     names = list(map(normalise_name, header))
+    if "funding" in f"{file_name} {names}".lower() and len(names) < 8 and _lacks_mapped(names, mapping):
+        mapping = ColumnsConfig()  # which describes the prices that come with these rates
     chosen = _chosen_columns(header, mapping, vendor, where)
     # Of two columns with one name the first is taken: pandas writes its index, the receive time, there.
     columns = find_columns(header, _NAMES | {"time": _TIME_PATTERNS, "date": _DATE_NAMES})
@@ -125,6 +130,8 @@ def find_layout(header: list[str], mapping: ColumnsConfig, vendor: VendorTable, 
         columns.setdefault("close", columns["last"])
 
     content = _classify(set(columns), bool(levels), file_name, vendor)
+    if content == "bars" and "funding_rate" not in columns and re.search(_RATES_AS_BARS, file_name):
+        content, columns = None, columns | {"funding_rate": columns["open"]}  # laid out as bars, as Freqtrade does
     if content is None and not vendor.holds and (funding := _funding_columns(columns, names, file_name)):
         content, columns = "funding", funding
     time_name = names[columns["time"]] if "time" in columns else ""
@@ -146,8 +153,15 @@ def find_layout(header: list[str], mapping: ColumnsConfig, vendor: VendorTable, 
 
 def _funding_columns(columns: Mapping[str, int], names: Sequence[str], file_name: str) -> dict[str, int]:
     """Returns the columns of a table of funding rates, or none. A ticker's rate needs the time that it is due."""
-    found = find_columns(names, {"funding_rate": ["rate"]}) if "funding" in file_name.lower() else {}
+    found = find_columns(names, {"funding_rate": [f"rate{_RATE_UNIT}"]}) if "funding" in file_name.lower() else {}
+    found |= find_columns(names, {"symbol": ["contracts"], "funding_hours": ["fundingintervalhours"]})
     found |= {**columns, **find_columns(names, {"funding_time": _FUNDING_TIME})}
+    if (
+        "funding" in names
+        and find_columns(names, {"own": [_OF_ACCOUNT]})
+        and found["funding_rate"] == names.index("funding")
+    ):
+        return {}  # what an account paid, in money
     is_ticker = bool({"openinterest", "lastprice", "indexprice"} & set(names))
     if "time" not in found and "funding_time" in found:
         found["time"] = found.pop("funding_time")
@@ -184,6 +198,10 @@ def _chosen_columns(
     if "time" in mapped and mapped["time"] != chosen.get("time"):
         chosen = {role: chosen[role] for role in chosen if role not in ("date", "time_offset", "trading_day")}
     return chosen | mapped
+
+
+def _lacks_mapped(names: Sequence[str], mapping: ColumnsConfig) -> bool:
+    return any(normalise_name(column) not in names for _, column in mapping.mapped())
 
 
 def _resolve(header: Sequence[str], role: str, mapped_to: str, where: str) -> int:

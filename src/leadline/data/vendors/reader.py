@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from leadline.data.config import ReadConfig
 from leadline.data.events import ReadStats, Updates, delay_histogram
 from leadline.data.io.files import InputFile
-from leadline.data.market import BookKey, Ints, Mask
+from leadline.data.market import BookKey, Ints, Mask, iso
 from leadline.runtime.messages import LeadlineError
 
 Rows = dict[str, NDArray[Any]]  # columns of one length
 MAX_BOOKS = 2_000_000
 MAX_UPDATE_RECORDS = 2_000_000
+_RATE_ROUNDING = 1e-6  # some venues' pages show no more digits
 RowFilter = Callable[[Rows], Mask]  # marks the rows to keep, by their `ts` and `book`
 
 
@@ -56,10 +57,16 @@ class FundingRate(NamedTuple):
     due_ts: int
     rate: float
     mark_nanos: int  # or 0
+    was_paid: bool = False  # rather than announced
 
-    def add_to(self, by_due_ts: dict[int, "FundingRate"]) -> None:
+    def add_to(self, by_due_ts: dict[int, "FundingRate"], where: str = "") -> None:
         """Keeps for each payment the last word before it. Just after one, a feed may show its time with a new rate."""
         known = by_due_ts.setdefault(self.due_ts, self)
+        if self.was_paid and known.was_paid and abs(self.rate - known.rate) > _RATE_ROUNDING:
+            raise LeadlineError(
+                f"{where}: the funding at {iso(self.due_ts)} has two rates, {known.rate:g} and {self.rate:g}. Give "
+                "those of one instrument and venue."
+            )
         if (self.ts > self.due_ts, abs(self.ts - self.due_ts)) <= (known.ts > self.due_ts, abs(known.ts - self.due_ts)):
             by_due_ts[self.due_ts] = self
 

@@ -70,7 +70,6 @@ VENDOR_TABLES = (
     VendorTable(has="accumulatedfillquantity", holds="liquidations"),
     VendorTable(has="calctime indexvalue", holds="an index"),
     # Freqtrade lays these out as bars.
-    VendorTable(path=r"-\d+[mhd]-funding_rate\.\w+$", columns={"funding_rate": "open", "open": ""}),
     VendorTable(path=r"-\d+[mhd]-(?:mark|index|premiumIndex)\.\w+$", holds="mark or index prices"),
     VendorTable(
         "CTP",

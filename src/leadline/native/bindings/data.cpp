@@ -249,6 +249,7 @@ void bind_data(nb::module_& module) {
       .def("replay", &replay_times, "ts"_a, "order_id"_a, "change"_a, "priority_ts"_a.noconvert());
   nb::class_<BestQuotes>(module, "BestQuotes")
       .def(nb::init<>())
+      .def_ro("holes", &BestQuotes::holes)
       .def("merge", &merge_quotes, "sequence"_a, "is_quote"_a, "breaks"_a, "levels"_a.noconvert(),
            "is_fresh"_a.noconvert());
   nb::class_<LevelBook>(module, "LevelBook")

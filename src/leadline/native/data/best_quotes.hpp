@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
+#include <utility>
 
 #include "levels.hpp"
 
@@ -12,10 +14,16 @@ namespace leadline {
 // `sequence` is the order in which the exchange made the two streams' messages. They may arrive in another.
 class BestQuotes {
  public:
+  int64_t holes = 0;  // how often the depth's best prices moved on and on, with no quote to show it
+
   // Replaces `book` with the merged one.
   void add_depth(int64_t sequence, bool follows_break, Levels& book) {
     if (follows_break || sequence < depth_sequence_) newer_.clear();
-    while (!newer_.empty() && newer_.front().sequence <= sequence) newer_.pop_front();
+    for (; !newer_.empty() && newer_.front().sequence <= sequence; newer_.pop_front()) unquoted_moves_ = 0;
+    const std::array<int64_t, 2> best = {book.bid.price[0], book.ask.price[0]};
+    if (std::exchange(depth_best_, best) != best && !follows_break && ++unquoted_moves_ == kHoleMoves) {
+      ++holes, newer_.clear();
+    }
     depth_sequence_ = sequence, book_ = book;
     for (const Quote& quote : newer_) apply(quote);
     book = book_;
@@ -23,16 +31,21 @@ class BestQuotes {
 
   // Likewise. Returns false if the quote is older than what is known.
   bool add_quote(int64_t sequence, Levels& book) {
-    if (sequence < (newer_.empty() ? depth_sequence_ : newer_.back().sequence)) return false;
+    if (sequence < depth_sequence_) return false;
+    // One quote may come late. If the next seems to as well, the fault lies in the number of the one before them.
+    const auto is_late = [&] { return !newer_.empty() && sequence < newer_.back().sequence; };
+    if (is_late() && !std::exchange(last_was_late_, true)) return false;
+    while (is_late()) newer_.pop_back();
     if (newer_.size() == kMaxNewer) newer_.pop_front();
     newer_.push_back({sequence, book.bid.price[0], book.bid.size[0], book.ask.price[0], book.ask.size[0]});
     apply(newer_.back());
-    book = book_;
+    book = book_, last_was_late_ = false;
     return true;
   }
 
  private:
   static constexpr size_t kMaxNewer = 1 << 12;
+  static constexpr int64_t kHoleMoves = 3;  // a depth message may well overtake its quotes once or twice
   struct Quote {
     int64_t sequence, bid_price, bid_size, ask_price, ask_size;
   };
@@ -55,6 +68,9 @@ class BestQuotes {
   Levels book_ = {};
   int64_t depth_sequence_ = kUndefined;  // no quote counts before the first depth
   std::deque<Quote> newer_;              // than the depth
+  std::array<int64_t, 2> depth_best_ = {};
+  int64_t unquoted_moves_ = -1;  // the first depth is no move
+  bool last_was_late_ = false;
 };
 
 // A quote often arrives before the trade that it shows. Left there, the trade would count twice against a queue, and a

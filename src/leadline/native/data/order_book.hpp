@@ -136,6 +136,7 @@ class OrderBook {
     if (is_top_of_book_ || trade.size <= 0) return;
     const size_t first = matches.size();
     int64_t left = trade.size;
+    first_fill_ = fills_.size();
     for (const bool is_ask : {false, true}) {
       const auto found = depth_.sides[is_ask].find(trade.price);
       if (trade.side == (is_ask ? 'A' : 'B') || found == depth_.sides[is_ask].end()) continue;
@@ -144,11 +145,11 @@ class OrderBook {
       int64_t skip = level.traded;
       for (const Order* order = level.front; order && left; order = order->behind) {
         const int64_t gone = std::min(skip, order->size), size = std::min(order->size - gone, left);
-        if (size) matches.push_back({size, order->priority_ts});
+        if (size) add_match(size, order->priority_ts, is_ask, trade.price);
         skip -= gone, left -= size, level.traded += size;
       }
     }
-    if (left) matches.push_back({left, kBehindAll});
+    if (left) add_match(left, kBehindAll, depth_.sides[true].count(trade.price), trade.price);
     last_match_count_ = matches.size() - first, last_trade_ = trade, has_fills_ = false;
   }
 
@@ -166,11 +167,15 @@ class OrderBook {
     order.filled += shown;
     if (first == matches.size() || last_trade_.side != (order.is_ask ? 'B' : 'A') || last_trade_.price != order.price)
       return;
-    if (!std::exchange(has_fills_, true)) matches.resize(first);
-    fills_.push_back({matches.size(), order.is_ask, order.price});
-    matches.push_back({shown, order.priority_ts});
-    if (fill.size > shown) matches.push_back({fill.size - shown, kBehindAll});
+    if (!std::exchange(has_fills_, true)) matches.resize(first), fills_.resize(first_fill_);
+    add_match(shown, order.priority_ts, order.is_ask, order.price);
+    if (fill.size > shown) add_match(fill.size - shown, kBehindAll, order.is_ask, order.price);
     last_match_count_ = matches.size() - first;
+  }
+
+  void add_match(int64_t size, int64_t priority_ts, bool is_ask, int64_t price) {
+    fills_.push_back({matches.size(), is_ask, price});
+    matches.push_back({size, priority_ts});
   }
 
   // A top-of-book feed sends the best quote, not orders.
@@ -186,8 +191,8 @@ class OrderBook {
   std::unordered_map<int64_t, Order> orders_, before_clear_;  // their nodes never move
   Depth<Level> depth_;
   int64_t update_ = 0;
-  size_t last_match_count_ = 0;
-  std::vector<Fill> fills_;  // of this update
+  size_t last_match_count_ = 0, first_fill_ = 0;  // of the last trade
+  std::vector<Fill> fills_;                       // of this update
   Record last_trade_ = {};
   bool is_top_of_book_ = false, has_fills_ = false;
 };

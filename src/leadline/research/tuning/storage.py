@@ -9,6 +9,7 @@ import optuna
 import sqlalchemy
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 
+from leadline.data.market import NANO
 from leadline.research.database import Database
 from leadline.research.request import ResearchRequest, require_same_fingerprint
 from leadline.runs import versions
@@ -16,6 +17,7 @@ from leadline.runs.folder import RunFolder
 from leadline.runs.versions import Document
 from leadline.runtime.files import parsing
 from leadline.runtime.messages import LeadlineError, note
+from leadline.trading.quantities import QUANTITY_SETTINGS
 
 _SCHEMA = "leadline_studies"  # Optuna and MLflow each have a table alembic_version, so they cannot share a schema
 _HEADER_ATTRIBUTE = "leadline"
@@ -86,6 +88,10 @@ class StudyStorage:
             require_same_fingerprint(where, header, current, ("walk.folds", "walk.seeds", "walk.tried"))
             if changed := [name for name in {*old, *new} if old.get(name) != new.get(name)]:
                 raise LeadlineError(f"{where}: cannot resume with another search space, at {min(changed)}.")
+            in_lots = header.get("in_lots", [name for name in QUANTITY_SETTINGS if name in old])  # as all were at first
+            if header["data"]["terms"][1] != NANO and (changed := sorted({*in_lots} ^ {*current["in_lots"]})):
+                unit = 'lots, as in "10 lots"' if changed[0] in in_lots else "the instrument's units"
+                raise LeadlineError(f"{where}: it searched {changed[0]} in {unit}. Give its values so.")
         elif self.working_database:
             note(f"{session.location} has no study named {self.name!r} to resume, so a new one begins.")
         return header

@@ -65,7 +65,7 @@ def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -
     seen = market.window(0, holdout.start)  # all that any job gets
     test_start = default_test_start(seen.ts, learns=learns)
     folds = make_folds(seen.ts, test_start, config.tune.folds, config.walk, learns=learns)
-    current = fingerprint(market, experiment) | {"space": space}
+    current = fingerprint(market, experiment) | {"space": space, "in_lots": sorted(experiment.searched_in_lots)}
 
     is_resumable = False
     with request.output.locked(market.sources), request.advising_resume(lambda: is_resumable), ExitStack() as stack:

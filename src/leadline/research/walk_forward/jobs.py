@@ -13,7 +13,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +51,7 @@ class _Extras(TypedDict, total=False):
 class JobMetrics(_Extras):
     net_pnl: float
     fees: float
+    funding: NotRequired[float]  # not in format 1
     fills: int
     round_trips: int
     costs: dict[str, float | str | None]
@@ -120,6 +121,7 @@ def _train_and_trade(market: Market, job: FoldJob, device: str) -> FoldResult:
         **extras,
         "net_pnl": traded["net_pnl"],
         "fees": traded["fees"],
+        "funding": traded["funding"],
         "fills": traded["fills"],
         "round_trips": traded["round_trips"],
         "costs": traded["costs"],

@@ -196,8 +196,9 @@ def _break_even(results: Sequence[FoldResult]) -> schemas.BreakEven | None:
     fills = pa.concat_tables(result.fills for result in results if result.fills is not None)
     qty, price = (fills[name].to_numpy() for name in ("qty", "price"))
     gross_pnl = sum(result.metrics["net_pnl"] + result.metrics["fees"] for result in results)
-    multiplier = cast(float, results[0].metrics["costs"]["multiplier"])
-    return break_even(gross_pnl, float(qty.sum()), float(qty @ np.abs(price)) * multiplier)
+    costs = results[0].metrics["costs"]
+    worth = 1 / price if costs.get("contract") == "inverse" else np.abs(price)
+    return break_even(gross_pnl, float(qty.sum()), float(qty @ worth) * cast(float, costs["multiplier"]))
 
 
 def _totals(results: Sequence[FoldResult], num_seeds: int) -> schemas.Totals:
@@ -209,6 +210,7 @@ def _totals(results: Sequence[FoldResult], num_seeds: int) -> schemas.Totals:
     return {
         "net_pnl": per_seed(job["net_pnl"] for job in jobs),
         "fees": per_seed(job["fees"] for job in jobs),
+        "funding": per_seed(job.get("funding", 0) for job in jobs),
         "fills": per_seed(job["fills"] for job in jobs),
         "round_trips": per_seed(job["round_trips"] for job in jobs),
         "baselines": {name: {"net_pnl": per_seed(job["baselines"][name]["net_pnl"] for job in jobs)} for name in names},

@@ -102,3 +102,9 @@ def foreseen_ends(market: Market, segments: Sequence[range]) -> list[bool]:
     """Returns whether each segment's end could be known ahead: that of the hours, a contract or the period traded."""
     planned, starts = set(market.planned_breaks), {segment.start for segment in segments}
     return [segment.stop not in starts or int(market.ts[segment.stop]) in planned for segment in segments]
+
+
+def day_starts(market: Market) -> Ints:
+    """Returns the bars that follow a planned break. Trading starts afresh there, even where the segment goes on."""
+    planned = market.planned_breaks if market.kind == "bars" else ()
+    return np.flatnonzero(np.isin(market.ts, planned)) if len(planned) else np.zeros(0, np.int64)

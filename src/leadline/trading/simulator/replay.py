@@ -15,6 +15,7 @@ from leadline.native import _core
 from leadline.runtime.messages import progress
 from leadline.trading.simulator import structs
 from leadline.trading.simulator.exchange_view import (
+    day_starts,
     foreseen_ends,
     simulated_outages,
     simulated_prints,
@@ -118,7 +119,7 @@ class SimOptions:
 
 def split_into_segments(market: Market, periods: Sequence[slice]) -> list[range]:
     """Cuts the periods at each of the market's breaks. Each range is then traded as a segment."""
-    starts, segments = market.segment_starts, []
+    starts, segments = np.union1d(market.segment_starts, day_starts(market)), []
     for period in periods:
         edges = [period.start, *starts[(starts > period.start) & (starts < period.stop)].tolist(), period.stop]
         segments += [range(start, stop) for start, stop in pairwise(edges) if start < stop]
