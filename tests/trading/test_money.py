@@ -286,9 +286,9 @@ def test_hours_close_a_position_on_bars_each_day():
         [DAY_NS, 2 * DAY_NS, 3 * DAY_NS - HOUR],
     )
     options = {"taker_fee": 0, "multiplier": 1, "settings": {"strategy.lookback": 2}}
-    account = leadline.paper(None, "momentum", tick_size=1, lot_size=1, bars=True, **options)
+    account = leadline.paper(None, "random", tick_size=1, lot_size=1, bars=True, **options)
     account.replay(market), account.end_segment()
-    assert account.net_pnl == backtest(market, strategy="momentum", **options).metrics["net_pnl"] != 0
+    assert account.net_pnl == backtest(market, strategy="random", **options).metrics["net_pnl"] != 0
 
 
 def test_paper_account_settles_funding_on_its_position():

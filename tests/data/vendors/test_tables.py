@@ -193,5 +193,5 @@ def test_pandas_time_index_wins_over_a_date_and_a_series_is_refused(clean):
     frame = arrow_table().to_pandas()
     frame.index = pandas.to_datetime(frame.pop("timestamp").to_numpy())
     assert_same_events(leadline.read(frame.assign(date=frame.index.date)), clean)
-    with pytest.raises(LeadlineError, match="not a plain table"):
+    with pytest.raises(LeadlineError, match="ask price of level 1 is missing"):
         leadline.read(frame["bid_price_1"])
