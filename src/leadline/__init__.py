@@ -15,17 +15,18 @@ if TYPE_CHECKING:
     from leadline.agents.agent import Agent
     from leadline.agents.component_registry import register_component
     from leadline.agents.components.base import Encoder, ExtraLoss, ReplayTransform
-    from leadline.api.forecast import blend, load, read, train
+    from leadline.api.forecast import blend, evaluate, load, read, train
+    from leadline.api.market import Market, check_causal
     from leadline.api.research import tune, validate
     from leadline.api.trading import backtest, gym_env, log_actions, paper, train_agent
-    from leadline.data.market import Market
     from leadline.forecast.forecaster import Forecaster
+    from leadline.forecast.own_models import register_model
     from leadline.runtime.messages import LeadlineError, LeadlineWarning
     from leadline.trading.backtest import Backtest
     from leadline.trading.paper import Paper
 
-__all__ = ["LeadlineError", "LeadlineWarning", "Market", "read"]
-__all__ += ["Forecaster", "blend", "load", "train"]
+__all__ = ["LeadlineError", "LeadlineWarning", "Market", "check_causal", "read"]
+__all__ += ["Forecaster", "blend", "evaluate", "load", "register_model", "train"]
 __all__ += ["Backtest", "Paper", "backtest", "paper", "tune", "validate"]
 __all__ += ["Agent", "gym_env", "log_actions", "train_agent"]
 __all__ += ["Encoder", "ExtraLoss", "ReplayTransform", "register_component"]
@@ -35,10 +36,11 @@ _NAMES_BY_MODULE = {
     "leadline.agents.agent": ["Agent"],
     "leadline.agents.components.base": ["Encoder", "ExtraLoss", "ReplayTransform"],
     "leadline.agents.component_registry": ["register_component"],
-    "leadline.api.forecast": ["blend", "load", "read", "train"],
+    "leadline.api.forecast": ["blend", "evaluate", "load", "read", "train"],
     "leadline.api.research": ["tune", "validate"],
     "leadline.api.trading": ["backtest", "gym_env", "log_actions", "paper", "train_agent"],
-    "leadline.data.market": ["Market"],
+    "leadline.api.market": ["Market", "check_causal"],
+    "leadline.forecast.own_models": ["register_model"],
     "leadline.forecast.forecaster": ["Forecaster"],
     "leadline.runtime.messages": ["LeadlineError", "LeadlineWarning"],
     "leadline.trading.paper": ["Paper"],

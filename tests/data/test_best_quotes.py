@@ -125,7 +125,7 @@ def resting_bid(tmp_path, rows, cancel_ms=900):
 
 def test_trade_that_arrives_after_its_quote_counts_once_against_the_queue(tmp_path):
     market, fills = resting_bid(tmp_path, [quote(100, 11, 100, 3), sale(102, 100, 6)])
-    assert (fills, (market.ts[market.trades.event] >= T0 + 102 * MS).all()) == ([], True)  # features learn of it late
+    assert (fills, (market.ts[market.tape.event] >= T0 + 102 * MS).all()) == ([], True)  # features learn of it late
 
 
 def test_cancel_cannot_escape_a_trade_that_the_quote_has_shown(tmp_path):

@@ -38,7 +38,7 @@ def test_hours_follow_the_local_clock_and_each_session_is_a_segment(read):
         "03-10T14:30",
         "03-11T13:30",
     ]
-    assert (market.segment_starts.tolist(), len(market.trades.event)) == ([0, 2, 4], 5)
+    assert (market.segment_starts.tolist(), len(market.tape.event)) == ([0, 2, 4], 5)
     assert {iso(ts)[11:16] for ts in read(records, hours="23:00-01:00").ts} == {"23:30", "00:30"}
 
 

@@ -142,14 +142,14 @@ def test_what_is_not_the_markets_trades_is_passed_over_by_name(folder, capsys, n
 def test_block_trades_among_the_trades_are_dropped(folder):
     trades = f"ts,side,qty,price,is_block_trade\n{T0 + NANO},buy,5,11,false\n{T0 + NANO},buy,900,9,true\n"
     market = leadline.read(folder({"ES.csv": quotes(), "trades.csv": trades}))
-    assert (market.trades.size.tolist(), market.dropped) == ([5], {"off_book_trade": 1})
+    assert (market.tape.size.tolist(), market.dropped) == ([5], {"off_book_trade": 1})
 
 
 def test_ccxt_trades_are_the_markets_unless_they_name_an_order(folder):
     rows = [f"{T0 + NANO},{n},{order},,buy,taker,11,{n},55,\n" for n, order in ((5, ""), (7, "A17"))]
     trades = "timestamp,id,order,type,side,takerOrMaker,price,amount,cost,fee\n" + "".join(rows)
     market = leadline.read(folder({"ES.csv": quotes(), "ES_trades.csv": trades}))
-    assert (market.trades.size.tolist(), market.dropped) == ([5], {"off_book_trade": 1})
+    assert (market.tape.size.tolist(), market.dropped) == ([5], {"off_book_trade": 1})
 
 
 def test_trades_that_name_no_instrument_go_by_their_files_name(folder):
@@ -161,11 +161,11 @@ def test_trades_that_name_no_instrument_go_by_their_files_name(folder):
         "BB_trades.csv": other_trades,
     }
     path = folder(files | {"trades.csv": TRADES})
-    assert leadline.read(path, symbol="BB").trades.size.tolist() == [7]
+    assert leadline.read(path, symbol="BB").tape.size.tolist() == [7]
     mismatched = [path / "AA_quotes.csv", path / "BB_trades.csv"]
     with pytest.raises(LeadlineError, match=r"no trades of AA.*--default-symbol"):
         leadline.read(mismatched)
-    assert leadline.read(mismatched, settings={"data.default_symbol": "X"}).trades.size.tolist() == [7]
+    assert leadline.read(mismatched, settings={"data.default_symbol": "X"}).tape.size.tolist() == [7]
 
 
 def test_of_one_book_at_two_depths_the_deeper_is_read(folder):

@@ -25,7 +25,7 @@ def test_moves_drift_by_the_edge_that_was_set(edge):
     from scipy.signal import lfilter
 
     market = synthetic_market(400_000, edge=edge)
-    moves, trades = np.diff(market.mid_half_ticks(), prepend=market.mid_half_ticks()[0]), market.trades
+    moves, trades = np.diff(market.mid_half_ticks(), prepend=market.mid_half_ticks()[0]), market.tape
     prints, sides = (np.bincount(trades.event, weights, len(market)) for weights in (None, trades.side))
     pushes = np.sign(sides) * np.where(prints > 1, 1, -0.6) * (moves == 0)
     drift = np.tanh(lfilter([1], [1, -0.99], pushes) / 2)[moves != 0]

@@ -127,21 +127,21 @@ def assert_same_events(first, second):
     assert (first.tick_size, first.lot_size) == (second.tick_size, second.lot_size)
     for name in ("ts", "values", "segment_starts"):
         np.testing.assert_array_equal(getattr(first, name), getattr(second, name))
-    for name, column in vars(first.trades).items():
-        np.testing.assert_array_equal(column, getattr(second.trades, name))
+    for name, column in vars(first.tape).items():
+        np.testing.assert_array_equal(column, getattr(second.tape, name))
 
 
 def cut(market, start, stop):
     """Return the events from `start` up to `stop` as a market."""
-    inside = (market.trades.event >= start) & (market.trades.event < stop)
-    trades = Trades(*(column[inside] for column in vars(market.trades).values()))
+    inside = (market.tape.event >= start) & (market.tape.event < stop)
+    trades = Trades(*(column[inside] for column in vars(market.tape).values()))
     outages = (market.outages.event > start) & (market.outages.event < stop)
     starts = market.segment_starts[(market.segment_starts > start) & (market.segment_starts < stop)]
     return replace(
         market,
         ts=market.ts[start:stop],
         values=market.values[start:stop],
-        trades=replace(trades, event=trades.event - start),
+        tape=replace(trades, event=trades.event - start),
         segment_starts=np.r_[0, starts - start],
         outages=BookOutages(market.outages.event[outages] - start, market.outages.ts[outages]),
     )
@@ -149,13 +149,13 @@ def cut(market, start, stop):
 
 def with_other_future(market, other, first):
     """Return `market` up to the event `first`, and `other` from there on."""
-    early, late = market.trades.event < first, other.trades.event >= first
-    pairs = zip(vars(market.trades).values(), vars(other.trades).values(), strict=True)
+    early, late = market.tape.event < first, other.tape.event >= first
+    pairs = zip(vars(market.tape).values(), vars(other.tape).values(), strict=True)
     return replace(
         market,
         ts=np.r_[market.ts[:first], other.ts[first:] - other.ts[first] + market.ts[first]],
         values=np.r_[market.values[:first], other.values[first:]],
-        trades=Trades(*(np.r_[before[early], after[late]] for before, after in pairs)),
+        tape=Trades(*(np.r_[before[early], after[late]] for before, after in pairs)),
     )
 
 
@@ -163,7 +163,7 @@ def mirrored(market):
     """Return the market with bids and asks swapped, and prices reflected."""
     levels = market.values[:, [2, 3, 0, 1]].copy()
     levels[:, ::2] = np.where(levels[:, 1::2] > 0, 10**6 - levels[:, ::2], 0)
-    return replace(market, values=levels, trades=replace(market.trades, side=-market.trades.side))
+    return replace(market, values=levels, trades=replace(market.tape, side=-market.tape.side))
 
 
 def read_in_small_blocks(monkeypatch, size=977):

@@ -124,12 +124,12 @@ def with_rough_funding(market, random):
 
 def with_rough_matches(market, random):
     """Each trade filled an old order and a recent one."""
-    trades, count = market.trades, len(market.trades.event)
+    trades, count = market.tape, len(market.tape.event)
     old = random.integers(0, trades.size + 1)
     recent_ts = market.ts[trades.event] - random.choice([1, 5 * MS, 900 * MS], count)
     matches = np.column_stack([old, 0 * old, trades.size - old, recent_ts]).reshape(-1, 2)
     trades = replace(trades, match_start=2 * np.arange(count), match_stop=2 * np.arange(count) + 2)
-    return replace(market, trades=trades, matches=matches)
+    return replace(market, tape=trades, matches=matches)
 
 
 def rough_market(seed, kind="book", events=400):
@@ -161,10 +161,10 @@ def rough_market(seed, kind="book", events=400):
         unchanged = rows and list(rows[-1][1:3]) == sides  # which no reader gives without a trade
         rows.append((ms, *sides, *trades, *([(0, bid, 1)] if unchanged else [])))
     market = with_a_planned_break(book_market(*rows, breaks=breaks))
-    lead_ns = random.choice([0, 0, MS // 2, 400 * MS], len(market.trades.event))
-    lead_ns = np.minimum(lead_ns, np.diff(market.ts, prepend=market.ts[0])[market.trades.event])
-    lead_ns = lead_ns[np.lexsort([-lead_ns, market.trades.event])]
-    market = replace(market, trades=replace(market.trades, lead_ns=lead_ns), sample_ns=5 * MS * (seed % 3 == 1))
+    lead_ns = random.choice([0, 0, MS // 2, 400 * MS], len(market.tape.event))
+    lead_ns = np.minimum(lead_ns, np.diff(market.ts, prepend=market.ts[0])[market.tape.event])
+    lead_ns = lead_ns[np.lexsort([-lead_ns, market.tape.event])]
+    market = replace(market, tape=replace(market.tape, lead_ns=lead_ns), sample_ns=5 * MS * (seed % 3 == 1))
     interrupted = (
         np.flatnonzero((np.diff(market.ts) > 0) & (random.random(events - 1) < 0.05) & ~market.resets()[1:]) + 1
     )

@@ -15,7 +15,7 @@ def trade(account, market, events):
     """How many orders each event sent."""
     units, sent = [[market.tick_size], [market.lot_size]] * 2, []
     for event in events:
-        trades = market.trades.where(market.trades.event == event)
+        trades = market.tape.where(market.tape.event == event)
         prints = list(zip(trades.price_nanos / 1e9, trades.size, np.where(trades.side > 0, "buy", "sell"), strict=True))
         sent.append(len(account.step(market.ts[event], *market.values[event] * units, trades=prints)[0]))
     return sent

@@ -18,8 +18,8 @@ def test_trades_between_updates_follow_the_gap_and_keep_their_times(tmp_path):
     trades.write_text("time,side,price,size\n" + "".join(f"{ts - 500},sell,99,50\n" for ts in seconds[1:]))
     assert leadline.read([book, trades]).dropped["trade_without_book"] == 49
     market = leadline.read([book, trades], settings={"data.max_gap": "1d"})
-    assert market.counts["trades_between_updates"] == len(market.trades.event) == 49
-    assert set(market.trades.lead_ns) == {500 * 10**9}
+    assert market.counts["trades_between_updates"] == len(market.tape.event) == 49
+    assert set(market.tape.lead_ns) == {500 * 10**9}
 
 
 @pytest.mark.parametrize(("shift", "count"), [(0, 25), (4 * 3600, 100), (0, 100)], ids=["short", "zone", "whole"])

@@ -80,7 +80,7 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
         raise LeadlineError(NEEDS_A_LIMIT)
     config = override(request.config, {"backtest.include_seen": True})
     prepared = prepare_backtest(market, replace(request, config=config))
-    account, notices = prepared.account, list(prepared.notices)
+    account, notices, market = prepared.account, list(prepared.notices), prepared.account.market
     simulation, params = account.simulation, account.simulation.params.build(account.config)
     if isinstance(simulation, PolicySimulation):
         accounts, codes = simulation.roll_out(account.segments, params)

@@ -16,9 +16,12 @@ from leadline.agents.env.gym_env import GymEnv
 from leadline.agents.env.trading_env import PLACE_VALUES, EpisodeData, ObservationBuilder, Observations, TradingEnv
 from leadline.agents.networks.policy import Policy, make_policy
 from leadline.data.market import Ints, Market, from_nanos, require_market
-from leadline.features.sets import FEATURE_SETS, feature_spec, stored_feature_set
+from leadline.features.extra import feature_manifest, stored_extra
+from leadline.features.sets import stored_feature_set
 from leadline.forecast.forecaster import load_forecaster
 from leadline.forecast.provenance import Provenance
+from leadline.report.backtest import backtest_rows
+from leadline.report.notebook import table_html
 from leadline.runs import versions
 from leadline.runs.folder import RunFolder
 from leadline.runs.schemas import AgentMetrics
@@ -174,6 +177,9 @@ class Agent(TrainedPolicy):
     def __repr__(self) -> str:
         return f"<Agent ({self.config.agent.algo}) of {printable(self.provenance.symbol)}>"
 
+    def _repr_html_(self) -> str:
+        return table_html(self._metrics["summary"], backtest_rows(self._metrics), notices=self._metrics["notices"])
+
     @property
     def metrics(self) -> AgentMetrics:
         """A copy of the run's `metrics.json`, as a dict: its backtest on the test part."""
@@ -248,7 +254,7 @@ def model_tensors(policy: Policy, observer: ObservationBuilder) -> dict[str, tor
 
 def make_manifest(observer: ObservationBuilder, provenance: Provenance) -> dict[str, object]:
     return {
-        "features": feature_spec(FEATURE_SETS[observer.kind]),
+        **feature_manifest(observer.features),
         "observation": observer.names,
         "decide_every": observer.decide_every,
         "forecaster": bool(observer.forecaster),
@@ -262,7 +268,7 @@ def load_observer(folder: RunFolder, device: torch.device) -> ObservationBuilder
     with parsing(folder.manifest):
         forecaster = load_forecaster(RunFolder(folder.forecaster), device, {}) if manifest["forecaster"] else None
         features = stored_feature_set(manifest["features"], folder.path)
-        observer = ObservationBuilder(features.kind, manifest["decide_every"], forecaster)
+        observer = ObservationBuilder(features.kind, manifest["decide_every"], forecaster, stored_extra(manifest))
         if tuple(manifest["observation"]) != observer.names:
             raise LeadlineError(
                 f"{folder.path}: the agent observed other features than this Leadline computes. Upgrade Leadline, or "

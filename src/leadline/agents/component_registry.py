@@ -15,6 +15,7 @@ from leadline.agents.controllers import acting, optimization, returns
 from leadline.agents.experience.replay import Batch
 from leadline.runs import settings
 from leadline.runtime.messages import LeadlineError
+from leadline.runtime.plugins import REGISTERED
 
 # Those of equal `run_order` run in this order, however they were asked for.
 BUILT_IN: dict[str, type[Component]] = {
@@ -44,7 +45,7 @@ _CONTROLLERS: dict[str, type[Component]] = {  # of `adaptive`, in the order that
     "bounds": optimization.OutlierClipping,
     "shares": optimization.LossWeighting,
 }
-_REGISTERED: dict[str, type[Component]] = {}
+_REGISTERED: dict[str, type[Component]] = REGISTERED["component"]
 _ADAPTIVE = "adaptive"
 _DEFAULT_HISTORY = 8
 
@@ -111,7 +112,7 @@ def _look_up(name: str) -> dict[str, type[Component]]:
     if name not in (known := BUILT_IN | _REGISTERED):
         raise LeadlineError(
             f"Unknown component {name!r}. The known ones are {', '.join([*known, _ADAPTIVE])}. One of your own "
-            "needs leadline.register_component in each process that trains or loads its run."
+            "needs leadline.register_component, or --plugin with its file, to train or load its run."
         )
     return {name: known[name]}
 

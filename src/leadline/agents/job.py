@@ -16,8 +16,10 @@ from leadline.agents.trainer import HEALTH_RANGES, AgentTrainer, AgentTrainerSta
 from leadline.data.config import DEFAULT_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
+from leadline.features.extra import extra_digest, extra_of, require_same_extra
 from leadline.forecast.forecaster import checked_manifest, load_forecaster, tuning_of
 from leadline.forecast.provenance import Provenance, WarmStart
+from leadline.forecast.tables import with_forecasts
 from leadline.report.backtest import learning_curves
 from leadline.report.formatting import money
 from leadline.runs import versions
@@ -56,6 +58,14 @@ def agent_config(settings: Settings, output: RunOutput, forecaster: RunFolder | 
     return config
 
 
+def observing(market: Market, forecasts: object) -> Market:
+    """Returns the events that a table of forecasts covers, with those as features; or the market, with no table."""
+    if forecasts is not None:
+        market, notices = with_forecasts(market, forecasts, None)
+        warn_all(notices)
+    return market
+
+
 @default_precision()
 def train_agent(
     market: Market, config: AgentConfig, forecaster: RunFolder | None, device: torch.device, output: RunOutput
@@ -66,6 +76,7 @@ def train_agent(
     if resume_from:
         model = load_observer(resume_from, device).forecaster
         Provenance.read(resume_from).require_same_events(market, resume_from.path)
+        require_same_extra(resume_from.read_manifest(), market, resume_from.path)
         if forecaster:
             _require_same_forecaster(resume_from, forecaster)
         if output.finished_run():
@@ -96,7 +107,8 @@ def train_agent(
         copied = forecaster.files_to_load if forecaster else []
         copies = {folder.forecaster / file.name: file.read_bytes() for file in copied} if folder else {}
         toml = as_toml(factory.config, without=["cache", *stored_config.trading.not_given])
-        with output.writing(market.sources, make_manifest(factory.observer, factory.provenance), toml, copies):
+        manifest = make_manifest(factory.observer, factory.provenance) | {"extra_sha256": extra_digest(market)}
+        with output.writing(market.sources, manifest, toml, copies):
             if resume_from:
                 trainer.resume(load_tensors(resume_from.checkpoint, versions.CHECKPOINT))
             trainer.run()
@@ -110,7 +122,7 @@ def train_fold(
     """Returns the policy, and what the next fold may start from. Warm weights keep the scaling that they know."""
     previous = warm_start or WarmStart({})
     scaling = {name: torch.tensor(array) for name, array in previous.under(_OBSERVER_PREFIX).items()}
-    factory = make_env_factory(market, config, None, scaling)
+    factory = make_env_factory(market, config, None, scaling, previous.extra)
     require_memory(factory, device)
     with seeded(config.agent.seed, device), matmul_precision(tf32=True):
         learner = _make_learner(factory, device, use_logs=True)
@@ -119,7 +131,9 @@ def train_fold(
         AgentTrainer(factory, learner, None).run()
     tensors = learner.warm_start_state() | factory.observer.state_dict(prefix=_OBSERVER_PREFIX)
     arrays = {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
-    return TrainedPolicy(learner.policy, factory.observer, config, factory.provenance), WarmStart(arrays)
+    return TrainedPolicy(learner.policy, factory.observer, config, factory.provenance), WarmStart(
+        arrays, extra=extra_of(factory.observer.features)
+    )
 
 
 def _make_learner(factory: EnvFactory, device: torch.device, *, use_logs: bool) -> Learner[Any]:

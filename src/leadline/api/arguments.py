@@ -3,11 +3,12 @@
 import datetime
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from leadline.data.config import ReadConfig
+from leadline.data.io.row_block import is_table
 from leadline.data.market import Market, require_market
 from leadline.research.registry import fetching
 from leadline.runs.folder import RunFolder
@@ -60,6 +61,14 @@ def folder_of(argument: str, path: PathLike | None) -> RunFolder | None:
     return None if path is None else RunFolder(Path(path).expanduser())
 
 
+def is_table_of_forecasts(source: object) -> bool:
+    """Tells a table, or its file, from a run."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        return path.is_file() or (not path.exists() and path.suffix.lower() in (".parquet", ".pq", ".csv"))
+    return is_table(source) or isinstance(source, Mapping)
+
+
 def files_of_runs(runs: object) -> list[Path]:
     """Returns the files of the folders in a `Models` argument."""
     listed = runs if isinstance(runs, list | tuple) else [runs]
@@ -77,7 +86,10 @@ def load_models(runs: object, device: str) -> list["Forecaster | Agent"]:
 
     listed = runs if isinstance(runs, list | tuple) else [runs]
     if wrong := [run for run in listed if not isinstance(run, Forecaster | Agent | str | os.PathLike)]:
-        raise LeadlineError(f"A forecaster, an agent or a run's folder is needed, not a {type(wrong[0]).__name__}.")
+        advice = " Give a table of forecasts as forecasts=." if is_table(wrong[0]) else ""
+        raise LeadlineError(
+            f"A forecaster, an agent or a run's folder is needed, not a {type(wrong[0]).__name__}.{advice}"
+        )
     target = functools.cache(lambda: choose_device(device))  # `auto` prints its choice, so choose at most once
 
     def load(path: PathLike) -> Forecaster | Agent:

@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from leadline.api import arguments
 from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
-from leadline.data.market import Market
+from leadline.api.market import Market
 from leadline.features.reading import read_with_features
+from leadline.forecast.config import FIXED_BY_TRAINING, ForecastConfig
+from leadline.forecast.own_models import naming
 from leadline.research.registry import fetching, is_address
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.settings import Settings
+from leadline.runs.schemas import Evaluation
+from leadline.runs.settings import Settings, build_config, override
 from leadline.runtime.messages import LeadlineError
 
 if TYPE_CHECKING:
@@ -61,14 +65,14 @@ def read(
     instrument = {"symbol": symbol, "default_symbol": default_symbol, "tick_size": tick_size, "lot_size": lot_size}
     period = {"start": start, "end": end, "hours": hours, "max_events": max_events}
     settings = user_settings(config, settings, {"data": {"format": format, **instrument, **period}})
-    return read_with_features(source, arguments.reading_config(settings))
+    return Market.of(read_with_features(source, arguments.reading_config(settings)))
 
 
 def train(
     market: Market,
     out: PathLike | None = None,
     *,
-    model: str | None = None,
+    model: object = None,
     init: PathLike | None = None,
     horizons: Sequence[int | str] | None = None,
     test_from: Timestamp | None = None,
@@ -85,7 +89,8 @@ def train(
     Args:
         market: What `read` returned. By default its first 60% trains, the next 15% validates and the last 25% tests.
         out: The folder to save the run in. Without one, nothing is saved.
-        model: `ssm-cfc` (the default), `ssm`, `cfc`, `logistic`, `gru`, `tft`, `deeplob` or `tlob`.
+        model: `ssm-cfc` (the default), `ssm`, `cfc`, `logistic`, `lightgbm`, `gru`, `tft`, `deeplob` or `tlob`; a name
+            from `register_model`; or a scikit-learn regressor or classifier, which is cloned for each horizon.
         init: The folder of a run to start from, with its weights and settings.
         horizons: Counts of events, or durations such as `500ms`. By default, those of 30, 100, 300, 1,000 and 6,000
             events that fit the data.
@@ -112,11 +117,59 @@ def train(
     if not isinstance(init, str | os.PathLike | None):
         raise LeadlineError(f"`init` is the folder of a run, not a {type(init).__name__}.")
     named = {"horizons": horizons, "steps": steps, "seed": seed, "init": init and os.fspath(init)}
-    settings = user_settings(config, settings, {"train": named, "model.name": model, "split.test_from": test_from})
-    output = RunOutput("forecaster", folder, resume, force, [config])
-    checked = forecast_config(settings, output)
+    with naming(model) as name:
+        settings = user_settings(config, settings, {"train": named, "model.name": name, "split.test_from": test_from})
+        output = RunOutput("forecaster", folder, resume, force, [config])
+        checked = forecast_config(settings, output)
+        warn_of_unused_read_settings(market, settings)
+        return train_forecaster(market, checked, choose_device(device), output)
+
+
+def evaluate(
+    market: Market,
+    forecasts: object,
+    *,
+    test_from: Timestamp | None = None,
+    latency: str | None = None,
+    device: str = "auto",
+    config: PathLike | None = None,
+    settings: Settings | None = None,
+) -> Evaluation:
+    """Scores a table of forecasts beside baselines that learn from the events before it.
+
+    Args:
+        market: What `read` returned.
+        forecasts: A table or a file of `ts` (or a row for each event), and for each horizon `expected_move_<h>` in
+            ticks, `p_up_<h>` or both. A forecaster or a run's folder may stand here too.
+        test_from: Score from this time on. By default that is the first forecast, or the last quarter of the events
+            if the forecasts leave the baselines too few to learn from.
+        latency: The delay of the late scores, `1ms` by default.
+        device: `auto`, `cpu` or `cuda`.
+        config: The path of a TOML file of settings.
+        settings: Values by `section.key`, which win over `config`. Named arguments win over both.
+
+    Returns:
+        The scores, as from `Forecaster.evaluate`.
+
+    Examples:
+        >>> scores = leadline.evaluate(market, model.predict(market))
+        >>> print(scores["ic"], scores["baselines"]["lightgbm"]["ic"])
+    """
+    from leadline.forecast.forecaster import Forecaster
+    from leadline.forecast.table_scores import evaluate_table
+    from leadline.runtime.device import choose_device
+
+    settings = user_settings(config, settings, {"split.test_from": test_from, "score.latency": latency})
     warn_of_unused_read_settings(market, settings)
-    return train_forecaster(market, checked, choose_device(device), output)
+    if arguments.is_table_of_forecasts(forecasts):
+        return evaluate_table(market, forecasts, build_config(ForecastConfig, settings), choose_device(device))
+    models = arguments.load_models(forecasts, device)
+    if len(models) != 1 or not isinstance(model := models[0], Forecaster):
+        raise LeadlineError("`forecasts` is a table of forecasts, or one forecaster.")
+    if fixed := [name for name in settings if name.startswith(FIXED_BY_TRAINING)]:
+        raise LeadlineError(f"The setting {fixed[0]} was fixed when the run was trained. Leave it out here.")
+    scoring = override(model.run.config, {name: value for name, value in settings.items() if name == "score.latency"})
+    return Forecaster(replace(model.run, config=scoring)).evaluate(market)
 
 
 def load(run: PathLike, *, device: str = "auto", registry: PathLike | None = None) -> "Forecaster | Agent":

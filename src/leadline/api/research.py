@@ -2,6 +2,7 @@
 
 from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
 from leadline.data.market import Market
+from leadline.forecast.own_models import naming
 from leadline.research.request import ResearchRequest
 from leadline.research.walk_forward.validate import run_validation
 from leadline.runs.schemas import StudyMetrics, ValidationMetrics
@@ -13,13 +14,22 @@ def validate(
     out: PathLike | None = None,
     *,
     strategy: str | None = None,
-    model: str | None = None,
+    model: object = None,
+    forecasts: object = None,
     algo: str | None = None,
     folds: int | None = None,
     seeds: int | None = None,
     steps: int | None = None,
     seed: int | None = None,
     test_from: Timestamp | None = None,
+    latency: str | None = None,
+    queue: str | None = None,
+    maker_fee: float | None = None,
+    taker_fee: float | None = None,
+    maker_rate: float | None = None,
+    taker_rate: float | None = None,
+    multiplier: float | None = None,
+    contract: str | None = None,
     workers: int | None = None,
     ray: str | None = None,
     device: str = "auto",
@@ -35,12 +45,21 @@ def validate(
         out: The folder to save the validation in. Without one, nothing is saved.
         strategy: `taker` (the default) or `maker`, on a forecaster; or one that learns nothing, such as `momentum`.
         model: The forecaster's model, as for `train`.
+        forecasts: A table of forecasts, as for `evaluate`, in place of a model or for an agent to observe.
         algo: An agent's algorithm, to validate that instead: `dqn`, `ppo`, `iql` or `transformer`.
         folds: How many consecutive test parts there are, 5 by default.
-        seeds: How many seeds each figure is the mean of. By default 3, or 1 if nothing is random.
+        seeds: How many seeds each figure is the mean of. By default 3 for a network, and otherwise 1.
         steps: Optimiser updates in each fold.
         seed: The first seed, 0 by default.
         test_from: When the first test part starts. By default halfway, or at once if nothing is learned.
+        latency: As for `backtest`.
+        queue: As for `backtest`.
+        maker_fee: As for `backtest`.
+        taker_fee: As for `backtest`.
+        maker_rate: As for `backtest`.
+        taker_rate: As for `backtest`.
+        multiplier: As for `backtest`.
+        contract: As for `backtest`.
         workers: How many processes run the jobs, shared out over the GPUs. By default this process runs them.
         ray: A running Ray cluster to run the jobs on: `HOST:PORT` or `ray://HOST:PORT`.
         device: `auto`, `cpu` or `cuda`.
@@ -53,17 +72,20 @@ def validate(
         The content of `metrics.json`, with `verdict`, `net_pnl`, `deflated_sharpe` and `folds`.
 
     Examples:
-        >>> metrics = leadline.validate(market, strategy="momentum", folds=3, settings={"costs.taker_fee": 1.25})
+        >>> metrics = leadline.validate(market, strategy="momentum", folds=3, taker_fee=1.25)
         >>> print(metrics["verdict"], metrics["deflated_sharpe"])
     """
-    named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
-    settings = user_settings(config, settings, named, {"walk.folds": folds, "walk.seeds": seeds})
-    folder = folder_of("out", out)
-    request = ResearchRequest(
-        "validation", folder, settings, steps, seed, device, workers, ray, resume, force, [config]
-    )
-    warn_of_unused_read_settings(market, settings, trading=True)
-    return run_validation(market, request)
+    fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
+    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, "contract": contract, **fees}
+    with naming(model) as model_name:
+        named = {"strategy.name": strategy, "model.name": model_name, "agent.algo": algo, "split.test_from": test_from}
+        settings = user_settings(config, settings, named, {"costs": costs}, {"walk.folds": folds, "walk.seeds": seeds})
+        folder = folder_of("out", out)
+        request = ResearchRequest(
+            "validation", folder, settings, steps, seed, device, workers, ray, resume, force, [config], forecasts
+        )
+        warn_of_unused_read_settings(market, settings, trading=True)
+        return run_validation(market, request)
 
 
 def tune(
@@ -75,13 +97,22 @@ def tune(
     storage: PathLike | None = None,
     name: str | None = None,
     strategy: str | None = None,
-    model: str | None = None,
+    model: object = None,
+    forecasts: object = None,
     algo: str | None = None,
     folds: int | None = None,
     seeds: int | None = None,
     steps: int | None = None,
     seed: int | None = None,
     test_from: Timestamp | None = None,
+    latency: str | None = None,
+    queue: str | None = None,
+    maker_fee: float | None = None,
+    taker_fee: float | None = None,
+    maker_rate: float | None = None,
+    taker_rate: float | None = None,
+    multiplier: float | None = None,
+    contract: str | None = None,
     workers: int | None = None,
     ray: str | None = None,
     device: str = "auto",
@@ -101,12 +132,21 @@ def tune(
         name: The study's name in `storage`. By default that of the folder.
         strategy: `taker` (the default) or `maker`, on a forecaster; or one that learns nothing, such as `momentum`.
         model: The forecaster's model, as for `train`.
+        forecasts: A table of forecasts, as for `evaluate`, in place of a model or for an agent to observe.
         algo: An agent's algorithm, to tune that instead: `dqn`, `ppo`, `iql` or `transformer`.
         folds: How many folds each trial walks through, 3 by default.
         seeds: How many seeds each trial runs with, 1 by default.
         steps: Optimiser updates in each fold.
         seed: The seed of the sampler, and each trial's first. It is 0 by default.
         test_from: When the final test part starts. By default it is the last quarter of the events.
+        latency: As for `backtest`.
+        queue: As for `backtest`.
+        maker_fee: As for `backtest`.
+        taker_fee: As for `backtest`.
+        maker_rate: As for `backtest`.
+        taker_rate: As for `backtest`.
+        multiplier: As for `backtest`.
+        contract: As for `backtest`.
         workers: How many processes run the jobs, shared out over the GPUs. By default this process runs them.
         ray: A running Ray cluster to run the jobs on: `HOST:PORT` or `ray://HOST:PORT`.
         device: `auto`, `cpu` or `cuda`.
@@ -122,12 +162,17 @@ def tune(
         >>> study = leadline.tune(market, strategy="momentum", trials=8)
         >>> metrics = leadline.validate(market, settings=study["best_settings"])
     """
-    named = {"strategy.name": strategy, "model.name": model, "agent.algo": algo, "split.test_from": test_from}
-    tuning = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
-    settings = user_settings(config, settings, named, {"tune": tuning})
-    folder = folder_of("out", out)
-    request = ResearchRequest("study", folder, settings, steps, seed, device, workers, ray, resume, force, [config])
-    from leadline.research.tuning.tune import check_study, run_study
+    fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
+    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, "contract": contract, **fees}
+    with naming(model) as model_name:
+        named = {"strategy.name": strategy, "model.name": model_name, "agent.algo": algo, "split.test_from": test_from}
+        tuning = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
+        settings = user_settings(config, settings, named, {"costs": costs}, {"tune": tuning})
+        folder = folder_of("out", out)
+        request = ResearchRequest(
+            "study", folder, settings, steps, seed, device, workers, ray, resume, force, [config], forecasts
+        )
+        from leadline.research.tuning.tune import check_study, run_study
 
-    warn_of_unused_read_settings(market, settings, trading=True)
-    return run_study(market, request, check_study(request, storage, name))
+        warn_of_unused_read_settings(market, settings, trading=True)
+        return run_study(market, request, check_study(request, storage, name))

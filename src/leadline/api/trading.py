@@ -31,6 +31,7 @@ def backtest(
     strategy: str | None = None,
     orders: object = None,
     positions: object = None,
+    forecasts: object = None,
     sweep: Mapping[str, object] | Sequence[str] | None = None,
     latency: str | None = None,
     queue: str | None = None,
@@ -58,6 +59,8 @@ def backtest(
         orders: Your own orders: a file or a data frame of `ts`, `side`, `qty`, `type`, `price` and `cancel_ts`.
         positions: Your own target positions, in the instrument's units: one for each event, a table of `ts` and
             `position`, or a pandas series over time.
+        forecasts: A table of forecasts, as for `evaluate`, in place of a run or for an agent that learned from one.
+            Only the events that it covers are traded.
         sweep: Settings to choose among on the validation part, as in `{"threshold": "0:1:11", "horizon": [30, 100]}`.
             `A:B:N` means N evenly spaced values.
         latency: From an event's receipt until an order reaches the exchange. By default the run's, or `1ms`.
@@ -84,13 +87,15 @@ def backtest(
         >>> result = leadline.backtest(market, model, taker_fee=1.25, multiplier=50, sweep={"threshold": "0:1:11"})
         >>> print(result.metrics["summary"])
     """
-    output = RunOutput("backtest", folder_of("out", out), force=force, inputs=[config, orders, positions])
+    output = RunOutput("backtest", folder_of("out", out), force=force, inputs=[config, orders, positions, forecasts])
     fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
     costs = {"latency": latency, "queue": queue, "multiplier": multiplier, "contract": contract, **fees}
     named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
     models = arguments.load_models(run, device)
     settings = user_settings(config, settings, named)
-    request = BacktestRequest.checked(settings, models, orders=orders, positions=positions, sweep=sweep, device=device)
+    request = BacktestRequest.checked(
+        settings, models, orders=orders, positions=positions, forecasts=forecasts, sweep=sweep, device=device
+    )
     if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
         warn_of_unused_read_settings(market, settings, trading=True)
     return run_backtest(market, request, output)
@@ -159,6 +164,7 @@ def train_agent(
     components: str | Sequence[str] | None = None,
     logs: PathLike | Sequence[PathLike] | None = None,
     run: PathLike | None = None,
+    forecasts: object = None,
     steps: int | None = None,
     seed: int | None = None,
     test_from: Timestamp | None = None,
@@ -177,6 +183,7 @@ def train_agent(
         components: The names of built-in or registered components, as a list or as `iqn,aux`. None by default.
         logs: The files of `log_actions` that an offline learner learns from. Without any, it gets scripted actions.
         run: The folder or registry address of a forecaster whose outputs the agent observes.
+        forecasts: A table of forecasts for the agent to observe, as for `evaluate`.
         steps: The number of optimiser updates, 3,000 by default.
         seed: The random seed, 0 by default.
         test_from: Start the test part at this time, written as for `read`. By default it is the last 25%.
@@ -206,7 +213,9 @@ def train_agent(
         forecaster = folder_of("run", fetched)
         agent_config = job.agent_config(settings, output, forecaster)
         warn_of_unused_read_settings(market, settings)
-        return job.train_agent(market, agent_config, forecaster, choose_device(device), output)
+        return job.train_agent(
+            job.observing(market, forecasts), agent_config, forecaster, choose_device(device), output
+        )
 
 
 def log_actions(
@@ -217,6 +226,7 @@ def log_actions(
     strategy: str | None = None,
     orders: object = None,
     positions: object = None,
+    forecasts: object = None,
     device: str = "auto",
     force: bool = False,
     config: PathLike | None = None,
@@ -231,6 +241,7 @@ def log_actions(
         strategy: A built-in strategy's name, as for `backtest`.
         orders: Your own orders, as for `backtest`.
         positions: Your own target positions, as for `backtest`.
+        forecasts: A table of forecasts, as for `backtest`.
         device: `auto`, `cpu` or `cuda`.
         force: Replace the file `out` if it exists.
         config: The path of a TOML file of settings.
@@ -246,10 +257,12 @@ def log_actions(
     from leadline.agents.action_logs import make_log, require_writable_log
 
     if path := None if out is None else Path(out).expanduser():
-        require_writable_log(path, force=force, inputs=[orders, positions, *arguments.files_of_runs(run)])
+        require_writable_log(path, force=force, inputs=[orders, positions, forecasts, *arguments.files_of_runs(run)])
     models = arguments.load_models(run, device)
     settings = user_settings(config, settings, {"strategy.name": strategy})
-    request = BacktestRequest.checked(settings, models, orders=orders, positions=positions, device=device)
+    request = BacktestRequest.checked(
+        settings, models, orders=orders, positions=positions, forecasts=forecasts, device=device
+    )
     if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
         warn_of_unused_read_settings(market, settings, trading=True)
     return make_log(market, request, path)
@@ -260,6 +273,7 @@ def gym_env(
     part: str = "training",
     *,
     run: PathLike | None = None,
+    forecasts: object = None,
     config: PathLike | None = None,
     settings: Settings | None = None,
 ) -> "GymEnv":
@@ -269,6 +283,7 @@ def gym_env(
         market: What `read` returned.
         part: `training` gives random episodes. `validation` and `test` are one episode each.
         run: The folder or registry address of a forecaster whose outputs join the observations.
+        forecasts: A table of forecasts to observe, as for `evaluate`.
         config: The path of a TOML file of settings.
         settings: Values by `section.key`, costs included, which win over `config`.
 
@@ -291,4 +306,4 @@ def gym_env(
         agent_config = job.agent_config(settings, RunOutput("agent"), folder)
         warn_of_unused_read_settings(market, settings, trading=True)
         forecaster = load_forecaster(folder, choose_device("cpu"), {}) if folder else None
-        return make_env_factory(market, agent_config, forecaster).gym_env(part)
+        return make_env_factory(job.observing(market, forecasts), agent_config, forecaster).gym_env(part)

@@ -31,6 +31,7 @@ for command in (
     forecast.demo,
     data.inspect,
     data.prepare,
+    data.table,
     data.cache,
     forecast.train,
     forecast.evaluate,

@@ -7,7 +7,9 @@ from typer import Argument, Context, Option
 
 from leadline.cli import options
 from leadline.cli.options import CommandSettings, Device, Files, Force, Json, Resume, Run, out_option
+from leadline.cli.own_inputs import OwnInputs, with_own_inputs
 from leadline.cli.printing import print_backtest, print_json, print_run, print_scores
+from leadline.cli.runs import require_report_file, write_report
 from leadline.runs.ownership import require_replaceable
 from leadline.runtime.files import atomic_write
 from leadline.runtime.messages import LeadlineError, print_lines
@@ -15,6 +17,7 @@ from leadline.runtime.messages import LeadlineError, print_lines
 _DEMO_EVENTS = 200_000
 _DEMO_COSTS = {"costs": {"multiplier": 50, "maker_fee": 0.5, "taker_fee": 1.25}}  # a tick is then worth 12.50
 _DEMO_FILE = "synthetic.mbp-10.dbn.zst"
+_EVALUATE_HELP = "A run, models:/NAME@ALIAS or a table of forecasts, and then data files."
 _BLEND_HELP = "The runs, and the files that they were trained on."
 
 
@@ -49,8 +52,10 @@ def demo(
 
 
 @options.with_settings(options.READING, options.FORECASTER)
+@with_own_inputs
 def train(
     settings: CommandSettings,
+    own: OwnInputs,
     context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="RUN", help="The run's folder.")],
@@ -74,24 +79,57 @@ def train(
     book = None
     if config.train.init:
         book = book_key_of(output.resume_from or RunFolder(Path(config.train.init).expanduser()))
-    model = train_forecaster(read_with_features(files, config, book), config, torch_device, output)
+    model = train_forecaster(own.add_to(read_with_features(files, config, book)), config, torch_device, output)
     print_run(model.metrics, folder.report)
 
 
-@options.with_settings(options.READING)
-def evaluate(settings: CommandSettings, run: Run, files: Files, as_json: Json = False, device: Device = "auto") -> None:
-    """Score a run on files. Events that it learned from are left out."""
+@options.with_settings({"split.test_from": ("TIME", "Score a table from this date or time on.")}, options.READING)
+@with_own_inputs
+def evaluate(
+    settings: CommandSettings,
+    own: OwnInputs,
+    paths: Annotated[list[Path], options.positional(metavar="RUN FILE...", help=_EVALUATE_HELP)],
+    forecasts: options.Forecasts = None,
+    out: Annotated[Path | None, out_option(metavar="FILE.html", help="Also write a report.")] = None,
+    as_json: Json = False,
+    device: Device = "auto",
+) -> None:
+    """Score a run, or a table of forecasts, on files. Events that a run learned from are left out."""
+    from leadline.api.arguments import is_table_of_forecasts
+    from leadline.features.reading import read_with_features
+    from leadline.forecast.config import ForecastConfig
     from leadline.forecast.forecaster import load_and_read
+    from leadline.forecast.table_scores import evaluate_table
+    from leadline.report.forecast import scores_report
     from leadline.runs.folder import RunFolder
+    from leadline.runs.settings import build_config
     from leadline.runtime.device import choose_device
 
-    model, market = load_and_read(RunFolder(run), files, choose_device(device), settings)
-    (print_json if as_json else print_scores)(model.evaluate(market))
+    require_report_file(out)
+    source, *files = [forecasts, *paths] if forecasts else paths
+    if not files:
+        raise LeadlineError("After the run or the table of forecasts, give the files to score it on.")
+    if is_table := bool(forecasts) or is_table_of_forecasts(source):
+        config = build_config(ForecastConfig, settings)
+        scores = evaluate_table(own.add_to(read_with_features(files, config)), source, config, choose_device(device))
+    else:
+        model, market = load_and_read(
+            RunFolder(options.resolve_addresses(source)), files, choose_device(device), settings
+        )
+        scores = model.evaluate(own.add_to(market))
+    if out:
+        write_report(out, scores_report(scores))
+    if as_json:
+        print_json(scores)
+    else:
+        print_scores(scores, is_table=is_table)
 
 
 @options.with_settings(options.READING)
+@with_own_inputs
 def predict(
     settings: CommandSettings,
+    own: OwnInputs,
     run: Run,
     files: Files,
     out: Annotated[Path, out_option(metavar="OUT.parquet", help="The file to write.")],
@@ -101,7 +139,7 @@ def predict(
     """Write a run's forecasts for every event, as Parquet."""
     if out.suffix.lower() not in (".parquet", ".pq"):
         raise LeadlineError(f"{out}: forecasts are written as Parquet. Give a name that ends in .parquet.")
-    require_replaceable(out, force=force, inputs=files)
+    require_replaceable(out, force=force, inputs=[*files, *own.files])
     import pyarrow.parquet
 
     from leadline.forecast.forecaster import load_and_read
@@ -109,7 +147,7 @@ def predict(
     from leadline.runtime.device import choose_device
 
     model, market = load_and_read(RunFolder(run), files, choose_device(device), settings)
-    table = model.predict(market)
+    table = model.predict(own.add_to(market))
     require_replaceable(out, force=force, sources=market.sources)
     with atomic_write(out) as file:
         pyarrow.parquet.write_table(table, file)
@@ -118,8 +156,10 @@ def predict(
 
 
 @options.with_settings(options.READING)
+@with_own_inputs
 def blend(
     settings: CommandSettings,
+    own: OwnInputs,
     context: Context,
     paths: Annotated[list[Path], Argument(metavar="RUN... FILE...", help=_BLEND_HELP)],
     out: Annotated[Path, out_option(metavar="RUN", help="The blend's folder.")],
@@ -150,5 +190,5 @@ def blend(
         raise LeadlineError("After the runs, give the files that they were trained on.")
     torch_device = choose_device(device)
     config = build_config(ForecastConfig, data_settings(runs[0]), for_reading)
-    market = read_with_features(files, config, book_key_of(runs[0]))
+    market = own.add_to(read_with_features(files, config, book_key_of(runs[0])))
     print_run(blend_runs(runs, members, market, torch_device, output).metrics, folder.report)

@@ -26,6 +26,8 @@ run_option = functools.partial(Option, "--run", metavar="RUN", callback=resolve_
 Files = Annotated[list[Path], positional(metavar="FILE...", help="Data files, folders or globs.")]
 _RUN_HELP = "A run's folder, or models:/NAME@ALIAS."
 Run = Annotated[Path, positional(metavar="RUN", help=_RUN_HELP, callback=resolve_addresses)]
+_FORECASTS_HELP = "A table of forecasts: ts, and expected_move_<h> or p_up_<h>."
+Forecasts = Annotated[Path | None, Option(metavar="FILE", help=_FORECASTS_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Force = Annotated[bool, Option("--force", help="Replace a run that is already in the folder.")]
 Resume = Annotated[bool, Option("--resume", help="Continue from the folder's checkpoint.")]
@@ -45,7 +47,10 @@ READING = {
     "data.hours": ("HOURS", "Keep these hours of each day, as in 09:30-16:00@America/New_York."),
 }
 FORECASTER = {
-    "model.name": ("NAME", "ssm-cfc (the default), ssm, cfc, logistic, gru, tft, deeplob or tlob."),
+    "model.name": (
+        "NAME",
+        "ssm-cfc (the default), ssm, cfc, logistic, lightgbm, gru, tft, deeplob, tlob, or a --plugin's.",
+    ),
     "train.horizons": ("30,500ms", "How far ahead to forecast, in events or as durations."),
     "train.steps": ("N", "The maximum number of optimiser updates. By default it follows the data's size."),
     "train.seed": ("N", "The random seed, 0 by default."),
@@ -80,7 +85,7 @@ EXPERIMENT = {
 }
 WALK_FORWARD = {
     "walk.folds": ("N", "How many test folds, 5 by default."),
-    "walk.seeds": ("N", "How many seeds, 3 by default where anything is random."),
+    "walk.seeds": ("N", "How many seeds, by default 3 for a network."),
     "walk.tried": ("N", "How many other settings you have tried on this data, besides a study's trials."),
     "split.test_from": ("TIME", "Start the first test fold here. By default half of the events are tested."),
 }

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from leadline.report.formatting import duration, money, number, period, score_cells, timestamp
+from leadline.report.formatting import money, number, period, timestamp
+from leadline.report.tables import importance_line, market_rows, score_table, tick_tables
 from leadline.runs import schemas
 from leadline.runtime.files import as_json
 from leadline.runtime.messages import format_bytes, print_lines, printable
@@ -26,45 +27,17 @@ def print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
 
 
 def print_market(summary: "MarketSummary") -> None:
-    def counts_text(counts: Mapping[str, int]) -> str:
-        return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()) or "nothing"
-
-    rows = [("file", f"{file['name']} ({file['format']})") for file in summary["files"]]
-    rows.append(("symbol", summary["symbol"] + (" (synthetic data)" if summary["synthetic"] else "")))
-    rows += [("kind", summary["kind"]), ("time", period(summary))]
-    by_name: Mapping[str, object] = summary
-    for name in "events", "mid_changes", "trades", "segments", "levels":
-        if summary["kind"] == "book" or name not in ("trades", "levels"):
-            rows.append((name.replace("_", " "), f"{by_name[name]:,}"))
-    if summary["sampled"]:
-        rows.append(("book", "sampled: an order that takes meets the next sample"))
-    if summary["order_level"]:
-        rows.append(("queues", "order-level: an order's place is known exactly"))
-    if summary["contract"] == "inverse":
-        rows.append(("contract", "inverse: the multiplier is its size in the quote currency, and money is in the coin"))
-    if summary["funding_payments"]:
-        rows.append(("funding payments", f"{summary['funding_payments']:,}"))
-    if not summary["has_sizes"]:
-        rows.append(("sizes", "none: the quotes have prices only"))
-    for name, origin in summary["origins"].items():
-        unknown = name == "tick_size" and not summary["spread_ticks"]
-        rows.append((name.replace("_", " "), origin if unknown else f"{by_name[name]:.10g} ({origin})"))
-    if summary["feed_delay_ns"] is not None:
-        rows.append(("feed delay", f"{duration(summary['feed_delay_ns'] / 1e9)} (median; a latency must include it)"))
-    print_pairs([*rows, ("read", counts_text(summary["counts"])), ("dropped", counts_text(summary["dropped"]))])
+    print_pairs(market_rows(summary))
 
 
-def print_scores(metrics: schemas.ForecastScores) -> None:
+def print_scores(metrics: schemas.ForecastScores, *, is_table: bool = False) -> None:
     print_lines("", metrics["summary"], "")
-    unseen = "" if metrics["tuned_until"] else "unseen "
+    unseen = "" if metrics["tuned_until"] or is_table else "unseen "
     print_lines(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {period(metrics)}")
-    rows = [["horizon", "forecast", "AUC", "95% interval", f"{metrics['latency']} late", "log loss", "calib. error"]]
-    for key in map(str, metrics["horizons"]):
-        horizon = f"{key} ({duration(metrics['median_seconds'][key])})" if key.isdecimal() else key
-        for name, scores in {"model": metrics, **metrics["baselines"]}.items():
-            calibration_error = number(scores["calibration_error"][key])
-            rows.append([horizon if name == "model" else "", name, *score_cells(scores, key), calibration_error])
-    _print_table(rows)
+    _print_table(score_table(metrics))
+    for title, rows in tick_tables(metrics).items():
+        print_lines("", f"{title}:")
+        _print_table(rows)
     print_lines("")
 
 
@@ -75,6 +48,8 @@ def print_run(metrics: schemas.ForecastMetrics, report: Path) -> None:
         print_lines(
             f"At {', '.join(off)}, p_up is the logistic baseline's: validation found no gain from a network.", ""
         )
+    if importance := metrics.get("importance"):
+        print_lines(f"The forecasts rest most on: {importance_line(importance, metrics['extra_features'])}", "")
     if metrics["members"]:
         keys = list(map(str, metrics["horizons"]))
         weights = [(run["run"], *(number(run["weights"]["up"][key], 2) for key in keys)) for run in metrics["members"]]
@@ -86,23 +61,12 @@ def print_run(metrics: schemas.ForecastMetrics, report: Path) -> None:
 
 
 def print_backtest(metrics: schemas.BacktestMetrics, report: Path) -> None:
-    from leadline.report.backtest import baseline_line, cost_line, is_agent_run, metric_rows, pnl_parts
+    from leadline.report.backtest import backtest_rows
 
     horizon = f", forecasts at horizon {metrics['horizon']}" if metrics["horizon"] else ""
     print_lines("", metrics["summary"], "")
     print_lines(f"{metrics['symbol']}: {metrics['events']:,} events, {period(metrics)}{horizon}")
-    net, *others = metric_rows(metrics)
-    parts = ", ".join(f"{name} {money(value)}" for name, value in pnl_parts(metrics).items())
-    baselines = f"baselines, size {metrics['baselines']['random']['size']:,.10g}", baseline_line(metrics)
-    rows = [("costs", cost_line(metrics)), net, baselines, ("made of", parts), *others]
-    if sweep := metrics["sweep"]:
-        chosen = ", ".join(f"{name} = {value}" for name, value in sweep["chosen"].items())
-        rows.insert(0, ("sweep", f"{chosen}: best of {sweep['tried']:,} on validation, at {money(sweep['net_pnl'])}"))
-    if is_agent_run(metrics):
-        training = metrics["training"]
-        kept = f"kept update {training['best_update']:,} of {training['updates']:,}"
-        rows.insert(0, (training["algo"], f"{kept}, which made {money(training['validation_net_pnl'])} on validation"))
-    print_pairs(rows)
+    print_pairs(backtest_rows(metrics))
     print_lines("", f"Report: {report}")
 
 

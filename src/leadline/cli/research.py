@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Context, Option
 
 from leadline.cli import options
-from leadline.cli.options import CommandSettings, Device, Files, Force, Json, out_option
+from leadline.cli.options import CommandSettings, Device, Files, Force, Forecasts, Json, out_option
+from leadline.cli.own_inputs import OwnInputs, with_own_inputs
 from leadline.cli.printing import print_json, print_study, print_validation
 
 Components = Annotated[list[str] | None, Option("--with", metavar="NAME,...", help="An agent's components.")]
@@ -22,11 +23,14 @@ Resume = Annotated[bool, Option("--resume", help="Go on from the work that is fi
 
 
 @options.with_settings(options.WALK_FORWARD, options.EXPERIMENT, options.COSTS, options.READING)
+@with_own_inputs
 def validate(
     settings: CommandSettings,
+    own: OwnInputs,
     context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="DIR", help="The validation's folder.")],
+    forecasts: Forecasts = None,
     components: Components = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -44,10 +48,12 @@ def validate(
     from leadline.research.walk_forward.validate import run_validation
     from leadline.runs.folder import RunFolder
 
-    folder, inputs = RunFolder(out), [context.params["config"]]
+    folder, inputs = RunFolder(out), [context.params["config"], *own.files]
     settings = options.with_flags(settings, {"agent.components": ",".join(components or ()), "walk.warm": warm})
-    request = ResearchRequest("validation", folder, settings, steps, seed, device, workers, ray, resume, force, inputs)
-    metrics = run_validation(read_with_features(files, request.experiment.config), request)
+    request = ResearchRequest(
+        "validation", folder, settings, steps, seed, device, workers, ray, resume, force, inputs, forecasts
+    )
+    metrics = run_validation(own.add_to(read_with_features(files, request.experiment.config)), request)
     if as_json:
         print_json(metrics)
     else:
@@ -55,11 +61,14 @@ def validate(
 
 
 @options.with_settings(options.TUNING, options.EXPERIMENT, options.COSTS, options.READING)
+@with_own_inputs
 def tune(
     settings: CommandSettings,
+    own: OwnInputs,
     context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="DIR", help="The study's folder.")],
+    forecasts: Forecasts = None,
     components: Components = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -78,13 +87,15 @@ def tune(
     from leadline.research.request import ResearchRequest
     from leadline.runs.folder import RunFolder
 
-    folder, inputs = RunFolder(out), [context.params["config"]]
+    folder, inputs = RunFolder(out), [context.params["config"], *own.files]
     settings = options.with_flags(settings, {"agent.components": ",".join(components or ()), "walk.warm": warm})
-    request = ResearchRequest("study", folder, settings, steps, seed, device, workers, ray, resume, force, inputs)
+    request = ResearchRequest(
+        "study", folder, settings, steps, seed, device, workers, ray, resume, force, inputs, forecasts
+    )
     from leadline.research.tuning.tune import check_study, run_study
 
     study_storage = check_study(request, storage, name)
-    metrics = run_study(read_with_features(files, request.experiment.config), request, study_storage)
+    metrics = run_study(own.add_to(read_with_features(files, request.experiment.config)), request, study_storage)
     if as_json:
         print_json(metrics)
     else:

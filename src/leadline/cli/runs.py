@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, Typer
 
@@ -12,9 +12,14 @@ from leadline.runs.ownership import require_replaceable
 from leadline.runtime.files import parsing, write_text
 from leadline.runtime.messages import LeadlineError, print_lines
 
+if TYPE_CHECKING:
+    from leadline.runs.folder import RunFolder
+    from leadline.runs.schemas import ForecastScores
+
 models_app = Typer(no_args_is_help=True, help="Versions and aliases of trained models, in MLflow's registry.")
 
 _CHARTS_HELP = "By default compare.html, or none with --json."
+_DATA_HELP = "The files to score any tables on. May be repeated."
 _LOCATION_HELP = "A SQLite file or a PostgreSQL URL. By default LEADLINE_REGISTRY, or your own file."
 Location = Annotated[str | None, Option("--registry", metavar="URL", help=_LOCATION_HELP)]
 
@@ -27,7 +32,7 @@ def report(
     from leadline.report import backtest, forecast, research
     from leadline.runs.folder import RunFolder
 
-    _require_html(out)
+    require_report_file(out)
     folder = RunFolder(run)
     folder.require_finished()
     metrics: Any = folder.read_metrics()  # its layout depends on the kind of run
@@ -45,12 +50,13 @@ def report(
             case _:
                 page = forecast.forecast_report(metrics, folder.read_telemetry())
         summary = metrics["summary"]
-    _write_report(out or folder.report, page)
+    write_report(out or folder.report, page)
     print_lines(summary, f"Report: {out or folder.report}")
 
 
 def compare(
-    runs: Annotated[list[Path], positional(metavar="RUN...", help="Finished runs.")],
+    runs: Annotated[list[Path], positional(metavar="RUN...", help="Finished runs, and tables of forecasts.")],
+    data: Annotated[list[Path] | None, Option(metavar="FILE", help=_DATA_HELP)] = None,
     out: Annotated[Path | None, out_option(metavar="FILE.html", help=_CHARTS_HELP)] = None,
     as_json: Json = False,
 ) -> None:
@@ -59,11 +65,14 @@ def compare(
     from leadline.report.forecast import comparison_report
     from leadline.runs.folder import RunFolder
 
-    _require_html(out)
-    comparison = compare_runs([RunFolder(run) for run in runs])
+    require_report_file(out)
+    folders, tables = [RunFolder(run) for run in runs if not run.is_file()], [run for run in runs if run.is_file()]
+    if bool(tables) != bool(data):
+        raise LeadlineError("A table of forecasts is scored on the files of --data, and runs alone need none.")
+    comparison = compare_runs(folders, _table_scores(tables, data, folders[:1]) if data else None)
     if out or not as_json:
         out = out or Path("compare.html")
-        _write_report(out, comparison_report(comparison))
+        write_report(out, comparison_report(comparison))
     if as_json:
         print_json(comparison)
     else:
@@ -71,12 +80,32 @@ def compare(
         print_lines(f"Charts: {out}")
 
 
-def _write_report(path: Path, page: str) -> None:
+def _table_scores(tables: list[Path], files: list[Path], runs: list["RunFolder"]) -> dict[str, "ForecastScores"]:
+    """Beside a run, the files are read as it read its own, and the tables are scored on its test part."""
+    from leadline.data.market import iso
+    from leadline.features.reading import read_with_features
+    from leadline.forecast.blend import data_settings
+    from leadline.forecast.config import ForecastConfig
+    from leadline.forecast.forecaster import book_key_of, checked_manifest
+    from leadline.forecast.table_scores import evaluate_table
+    from leadline.runs.settings import build_config
+    from leadline.runtime.device import choose_device
+
+    config, book = ForecastConfig(), None
+    for run in runs:
+        run.require_finished()
+        test_from = {"split.test_from": iso(checked_manifest(run)["data"]["test_from_ts"])}
+        config, book = build_config(ForecastConfig, data_settings(run), test_from), book_key_of(run)
+    market = read_with_features(files, config, book)
+    return {str(table): evaluate_table(market, table, config, choose_device("cpu")) for table in tables}
+
+
+def write_report(path: Path, page: str) -> None:
     require_replaceable(path, force=True)
     write_text(path, page)
 
 
-def _require_html(out: Path | None) -> None:
+def require_report_file(out: Path | None) -> None:
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise LeadlineError(f"{out}: give the report a name that ends in .html.")
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option, Typer
 
 from leadline.cli import options
-from leadline.cli.options import CommandSettings, Device, Files, Force, Json, Resume, out_option, run_option
+from leadline.cli.options import CommandSettings, Device, Files, Force, Forecasts, Json, Resume, out_option, run_option
+from leadline.cli.own_inputs import OwnInputs, with_own_inputs
 from leadline.cli.printing import print_backtest, print_json
 from leadline.runtime.messages import print_lines
 
@@ -33,6 +34,7 @@ def _market_and_request(
     runs: Runs,
     orders: Orders,
     positions: Positions,
+    forecasts: Forecasts,
     device: str,
     sweep: list[str] | None = None,
 ) -> tuple["Market", "BacktestRequest"]:
@@ -49,19 +51,24 @@ def _market_and_request(
 
         settings = inherited_read_settings(RunFolder(runs[0]), settings) | settings
         book = book_key_of(RunFolder(runs[0]))
-    request = BacktestRequest.checked(settings, models, orders=orders, positions=positions, sweep=sweep, device=device)
+    request = BacktestRequest.checked(
+        settings, models, orders=orders, positions=positions, forecasts=forecasts, sweep=sweep, device=device
+    )
     return read_with_features(files, request.config, book), request
 
 
 @options.with_settings(options.STRATEGY, options.COSTS, options.READING)
+@with_own_inputs
 def backtest(
     settings: CommandSettings,
+    own: OwnInputs,
     context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="DIR", help="The backtest's folder.")],
     runs: Runs = None,
     orders: Orders = None,
     positions: Positions = None,
+    forecasts: Forecasts = None,
     sweep: Annotated[list[str] | None, Option(metavar="KEY=A:B:N", help=_SWEEP_HELP)] = None,
     include_seen: Annotated[bool, Option("--include-seen", help="Also trade the run's in-sample events.")] = False,
     as_json: Json = False,
@@ -73,10 +80,15 @@ def backtest(
     from leadline.trading.backtest import run_backtest
 
     folder = RunFolder(out)
-    output = RunOutput("backtest", folder, force=force, inputs=[context.params["config"], orders, positions, *files])
+    output = RunOutput(
+        "backtest",
+        folder,
+        force=force,
+        inputs=[context.params["config"], orders, positions, forecasts, *own.files, *files],
+    )
     settings = options.with_flags(settings, {"backtest.include_seen": include_seen})
-    market, request = _market_and_request(settings, files, runs, orders, positions, device, sweep)
-    metrics = run_backtest(market, request, output).metrics
+    market, request = _market_and_request(settings, files, runs, orders, positions, forecasts, device, sweep)
+    metrics = run_backtest(own.add_to(market), request, output).metrics
     if as_json:
         print_json(metrics)
     else:
@@ -85,12 +97,15 @@ def backtest(
 
 @agent_app.command()
 @options.with_settings(options.AGENT, options.COSTS, options.READING)
+@with_own_inputs
 def train(
     settings: CommandSettings,
+    own: OwnInputs,
     context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="RUN", help="The run's folder.")],
     run: Annotated[Path | None, run_option(help="A forecaster whose outputs the agent sees.")] = None,
+    forecasts: Forecasts = None,
     components: Annotated[list[str] | None, Option("--with", metavar="NAME,...", help=_COMPONENTS_HELP)] = None,
     logs: Annotated[list[Path] | None, Option("--log", metavar="FILE", help=_LOGS_HELP)] = None,
     resume: Resume = False,
@@ -98,7 +113,7 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Train an agent, and backtest it beside simple strategies on data that it never saw."""
-    from leadline.agents.job import agent_config, train_agent
+    from leadline.agents.job import agent_config, observing, train_agent
     from leadline.features.reading import read_with_features
     from leadline.forecast.forecaster import book_key_of, inherited_read_settings
     from leadline.runs.folder import RunFolder, RunOutput
@@ -116,18 +131,22 @@ def train(
     config, torch_device = agent_config(settings, output, forecaster), choose_device(device)
     earlier_run = output.folder if resume and folder.manifest.exists() else forecaster
     market = read_with_features(files, config, book_key_of(earlier_run) if earlier_run else None)
+    market = observing(own.add_to(market), forecasts)
     print_backtest(train_agent(market, config, forecaster, torch_device, output).metrics, folder.report)
 
 
 @agent_app.command()
 @options.with_settings(options.STRATEGY, options.COSTS, options.READING)
+@with_own_inputs
 def log(
     settings: CommandSettings,
+    own: OwnInputs,
     files: Files,
     out: Annotated[Path, out_option(metavar="LOG.parquet", help="Where to write it.")],
     runs: Runs = None,
     orders: Orders = None,
     positions: Positions = None,
+    forecasts: Forecasts = None,
     force: Annotated[bool, Option("--force", help="Replace the file.")] = False,
     device: Device = "auto",
 ) -> None:
@@ -135,7 +154,9 @@ def log(
     from leadline.agents.action_logs import make_log, require_writable_log
     from leadline.api.arguments import files_of_runs
 
-    require_writable_log(out, force=force, inputs=[orders, positions, *files, *files_of_runs(runs)])
-    market, request = _market_and_request(settings, files, runs, orders, positions, device)
-    table = make_log(market, request, out)
+    require_writable_log(
+        out, force=force, inputs=[orders, positions, forecasts, *own.files, *files, *files_of_runs(runs)]
+    )
+    market, request = _market_and_request(settings, files, runs, orders, positions, forecasts, device)
+    table = make_log(own.add_to(market), request, out)
     print_lines(f"Wrote {out} (rows: {len(table):,}). Learn from it with: agent train --algo iql --log {out}")

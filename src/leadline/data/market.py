@@ -30,6 +30,8 @@ BOOK_GAP_NS = 30 * 60 * NANO
 LATEST_NS = 84_000 * DAY_NS  # about the year 2200, which leaves room to add a horizon
 UNKNOWN_MULTIPLIER = "unknown, and this seems to be a future"
 SYNTHETIC_SYMBOL = "SYNTHETIC"
+# In a market's mirror image bids are asks and up is down. There a signed feature is negated, and an unsigned one kept.
+SIGNED, UNSIGNED, UNDECLARED = -1, 1, 0
 _ALL = slice(None)
 _CHUNK_EVENTS = 1 << 18
 
@@ -116,6 +118,11 @@ class Funding:
     mark_nanos: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # or 0 if unknown
 
 
+class ExtraFeature(NamedTuple):
+    values: NDArray[np.floating]  # one for each event, or NaN where none is known
+    sign: int  # SIGNED, UNSIGNED or UNDECLARED
+
+
 def no_matches() -> Ints:
     return np.zeros((0, 2), np.int64)
 
@@ -163,21 +170,14 @@ class MarketSummary(TypedDict):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Market:
-    """The events of one instrument, as `leadline.read` returns them. `len(market)` counts them.
-
-    Attributes:
-        ts: When each event could first be known, in UTC nanoseconds. It never decreases.
-
-    Examples:
-        >>> len(market), market.symbol, market.tick_size, market.ts[0], market.mid[0]
-    """
+    """The events of one instrument. `ts` is when each could first be known. Users get the subclass in api/market.py."""
 
     instrument: Instrument
     ts: Ints
     # Ticks and lots, as int32 where all fit. A book's are [events, 4, LEVELS], where an absent level has price and
     # size 0. Bars' are [events, 5].
     values: NDArray[np.signedinteger]
-    trades: Trades
+    tape: Trades
     segment_starts: Ints  # the index of each segment's first event, starting with 0
     dropped: Mapping[str, int] = field(default_factory=dict)
     counts: Mapping[str, int] = field(default_factory=dict)  # what was read, and what was repaired
@@ -192,6 +192,7 @@ class Market:
     # From order-level data: each resting order's lots in a trade, and since when it had its place, as [matches, 2].
     matches: Ints = field(default_factory=no_matches)
     funding: Funding = field(default_factory=Funding)
+    extra: Mapping[str, ExtraFeature] = field(default_factory=dict)  # a user's own features, by name
     # Only `with_cached` sets these two, so that `dataclasses.replace` cannot pair new events with stale features.
     cached_features: Float32Array | None = field(default=None, init=False)
     read_with: ReadConfig | None = field(default=None, init=False)  # a run stores this, to read files alike
@@ -250,28 +251,33 @@ class Market:
         thread_map(lambda rows: np.add(bid[rows], ask[rows], mids[rows], dtype=np.int64), slices)
         return mids
 
-    def window(self, start: int, stop: int) -> "Market":
+    def window(self, start: int, stop: int) -> Self:
         """Returns a range of events as a market. Its cached features still reflect the events before them."""
         starts = self.segment_starts[(self.segment_starts > start) & (self.segment_starts < stop)] - start
         part = replace(
             self,
             ts=self.ts[start:stop],
             values=self.values[start:stop],
-            trades=self.trades.window(start, stop),
+            tape=self.tape.window(start, stop),
             segment_starts=np.append(0, starts),
             outages=self.outages.window(start, stop),
+            extra={name: ExtraFeature(values[start:stop], sign) for name, (values, sign) in self.extra.items()},
         )
-        return part if self.cached_features is None else part.with_cached(self.cached_features[start:stop])
+        cached = self.cached_features
+        return part.with_cached(None if cached is None else cached[start:stop], self.read_with)
 
-    def with_cached(self, values: Float32Array, read_with: ReadConfig | None = None) -> "Market":
+    def with_cached(self, values: Float32Array | None, read_with: ReadConfig | None = None) -> Self:
         """Returns a copy that holds the values of its standard features, and the settings that it was read with."""
         market = replace(self)
         vars(market).update(cached_features=values, read_with=read_with)
         return market
 
+    def with_extra(self, extra: Mapping[str, ExtraFeature]) -> Self:
+        return replace(self, extra={**self.extra, **extra}).with_cached(self.cached_features, self.read_with)
+
     @cached_property
     def has_volume(self) -> bool:
-        return bool(self.values[:, VOLUME].any() if self.kind == "bars" else len(self.trades.event))
+        return bool(self.values[:, VOLUME].any() if self.kind == "bars" else len(self.tape.event))
 
     def resets(self) -> Mask:
         """Returns a mask that is true at each segment's first event."""
@@ -305,7 +311,7 @@ class Market:
             "synthetic": self.synthetic,
             "events": len(self),
             "mid_changes": int(np.count_nonzero(moved & ~self.resets()[1:])),
-            "trades": len(self.trades.event),
+            "trades": len(self.tape.event),
             "start": iso(self.ts[0]),
             "end": iso(self.ts[-1]),
             "levels": self.depth(len(self)),

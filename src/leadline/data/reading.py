@@ -34,7 +34,7 @@ from leadline.data.stream_selection import select_streams
 from leadline.data.survey import FileSpan, spans_by_time, survey_files, total_coverage
 from leadline.data.timing import shows_every_change, timing_of
 from leadline.data.vendors.bars import bar_events, printed_tick_nanos
-from leadline.data.vendors.reader import Reader, Rows
+from leadline.data.vendors.reader import Reader, Rows, lag
 from leadline.runs.settings import Config, duration_ns
 from leadline.runtime.messages import LeadlineError, progress
 from leadline.runtime.threads import core_count, thread_map
@@ -170,9 +170,14 @@ def _spans_in_period(selection: Selection, period: Period, stats: ReadStats) -> 
 
 
 def _counted(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[Rows]:
+    """A table's own segments then break the market as rolls do, but are not foreseen."""
+    segment = 0
     for rows in chunks:
         stats.counts["records"] += len(rows["ts"])
         stats.roll_ts += rows["ts"][rows["roll"]].tolist()
+        if "segment" in rows:
+            rows = rows | {"roll": rows["roll"] | (rows["segment"] != lag(rows["segment"], segment))}
+            segment = rows["segment"][-1]
         yield rows
 
 
@@ -200,6 +205,7 @@ def _events(
     if rounding:
         updates = (rounding.book(batch, stats) for batch in updates)
     builder = event_builder(gap_ns, instrument)
+    builder.keeps_all = selection.reader.rows_are_events
     return book_events(apply_halts(updates, selection, stats), Period(config), builder, stats, config.max_events)
 
 

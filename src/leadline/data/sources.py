@@ -14,6 +14,7 @@ from leadline.data.vendors import FEEDS, bars, columns, databento, databento_tab
 from leadline.data.vendors.databento_json import json_table
 from leadline.data.vendors.funding import FundingTableReader
 from leadline.data.vendors.reader import Reader, UnusedFile
+from leadline.data.vendors.unread import unread_note
 from leadline.data.vendors.vendor_tables import describe, is_known_record
 from leadline.runtime.messages import LeadlineError, note
 
@@ -180,7 +181,9 @@ def _open_table(table: tables.Table, config: ReadConfig) -> Iterator[Reader]:
             yield UnusedFile(table.inputs, layout.holds)
         else:
             export = databento_tables.open_export(table, layout, config)
-            yield export or _TABLE_READERS[layout.content](table, layout, config)
+            reader = export or _TABLE_READERS[layout.content](table, layout, config)
+            reader.notes += unread_note(layout) if reader.kind in ("book", "bars") and not is_headless else []
+            yield reader
 
 
 def _name_files(readers: Sequence[Reader]) -> None:

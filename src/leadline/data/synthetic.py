@@ -34,7 +34,7 @@ def synthetic_market(events: int, *, edge: float = 1.0, seed: int = 0) -> Market
 
 def write_dbn(market: Market, path: Path) -> None:
     """Saves a market of one segment and whole lots as Databento MBP-10 records, compressed with zstd."""
-    trades = market.trades
+    trades = market.tape
     event = np.sort(np.concatenate([trades.event, np.arange(len(market))]))
     is_trade = np.diff(event, append=len(market)) == 0  # an event's last record carries its book
 

@@ -1,5 +1,6 @@
 """What is to be forecast: where the mid stands at a later point, against where it stands now."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,14 @@ Horizon = int | str  # a count of events, or a duration
 
 _CHUNK_EVENTS = 1 << 17
 _SAMPLED_EVENTS = 100_000  # for a horizon's typical length
+
+
+def as_horizon(value: object) -> Horizon:
+    text = str(value).replace(" ", "")
+    horizon = int(text) if re.fullmatch(r"-?\d+", text) else text
+    if not (0 < horizon < 2**40 if isinstance(horizon, int) else duration_ns(horizon) > 0):
+        raise ValueError("a horizon is a positive count of events, or a duration such as 500ms")
+    return horizon
 
 
 class Labeller:
@@ -45,7 +54,7 @@ class Labeller:
         thread_map(fill, chunks(len(events), _CHUNK_EVENTS))
         return out
 
-    def moves(self, events: range, horizon: Horizon, latency_ns: int) -> tuple[NDArray[np.float64], Mask]:
+    def moves(self, events: Ints | range, horizon: Horizon, latency_ns: int) -> tuple[NDArray[np.float64], Mask]:
         """Returns the known moves of the mid in ticks, and a mask of the events that they belong to."""
         begin, end, known = self._pairs(_as_array(events), horizon, latency_ns)
         return (self._mid[end[known]] - self._mid[begin[known]]) / 2, known

@@ -9,13 +9,11 @@ from typing import NotRequired, Protocol, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import LEVELS, Market, MarketKind
+from leadline.data.market import LEVELS, SIGNED, UNSIGNED, Market, MarketKind
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import chunks
 
-# In a market's mirror image bids are asks and up is down. There a signed feature is negated, and an unsigned one kept.
-SIGNED, UNSIGNED = -1, 1
 CHUNK_EVENTS = 8192
 
 
@@ -145,7 +143,7 @@ def compute_features(market: Market, tick_nanos: int | None = None) -> NDArray[n
 
 def precompute_features(market: Market) -> Market:
     """Returns a copy of the market that holds its features, so that its windows remember the events before them."""
-    return market.with_cached(compute_features(market))
+    return market.with_cached(compute_features(market), market.read_with)
 
 
 def feature_chunks(market: Market, tick_nanos: int | None = None) -> Iterator[NDArray[np.float32]]:
@@ -168,7 +166,7 @@ def _ticks_per_unit(market: Market, tick_nanos: int | None) -> float:
 
 def trade_volumes(market: Market, rows: slice) -> NDArray[np.float64]:
     """Returns [events, 3]: each event's buy volume, sell volume and number of trades."""
-    trades = market.trades.window(rows.start, rows.stop)
+    trades = market.tape.window(rows.start, rows.stop)
     weights = trades.size * (trades.side > 0), trades.size * (trades.side < 0), None
     sums = [np.bincount(trades.event, weight, rows.stop - rows.start) for weight in weights]
     return np.stack(sums, axis=1, dtype=np.float64)

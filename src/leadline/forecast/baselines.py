@@ -1,7 +1,7 @@
 """Feature scaling and the two baselines. The built-in models add their residual logits to the logistic one's."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from leadline.data.market import Mask
+from leadline.data.market import Float32Array, Mask
 from leadline.features.labels import DOWN, FLAT, UNKNOWN, UP, Labels
 from leadline.features.sets import FeatureSet
 from leadline.forecast.dataset import Dataset
@@ -25,6 +25,7 @@ _MAX_PARALLEL_FITS = 5  # each holds about 150 MB
 _ROWS_PER_THREAD = 8192
 
 Matrix = NDArray[np.float64]
+Probabilities = TypeVar("Probabilities", Float32Array, Tensor)
 
 
 class Scaler(nn.Module):
@@ -126,6 +127,17 @@ class Baselines(nn.Module):
         jobs = [(output, h) for output in (UP_OUTPUT, MOVE_OUTPUT) for h in range(len(data.horizons))]
         with threadpool_limits(1, "blas"):
             thread_map(fit_output, jobs, _MAX_PARALLEL_FITS)
+
+
+def signed_probability(p_up: Probabilities, p_move: Probabilities) -> Probabilities:
+    """Returns the probability of a rise less that of a fall. The expected move is a multiple of it."""
+    signed: Probabilities = p_move * (2 * p_up - 1)
+    return signed
+
+
+def signed_probability_of(probabilities: Probabilities) -> Probabilities:
+    """Returns `signed_probability` from [..., 2], the layout of the logits."""
+    return signed_probability(probabilities[..., UP_OUTPUT], probabilities[..., MOVE_OUTPUT])
 
 
 def subsample(part: slice, max_events: int) -> slice:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from leadline.data.config import with_latest_tuning
 from leadline.data.market import Float32Array, Market, MarketKind, Mask, require_market
+from leadline.features.extra import extra_of
 from leadline.features.labels import Horizon
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, Baselines, outcome_masks, subsample, total_log_loss
 from leadline.forecast.builtin_predictors import NetworkSum
@@ -25,6 +26,7 @@ from leadline.forecast.holdout import by_output, score_holdout
 from leadline.forecast.inference import predict_logits
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import events_digest
+from leadline.forecast.trees import BASELINE, fit_trees
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.schemas import BlendMember, FitDetails
 from leadline.runs.settings import Settings, as_toml, build_config, read_toml
@@ -38,11 +40,11 @@ class Blend(NetworkSum):
     """The networks of finished runs, whose shares `fit` chooses. `members` is keyed by the runs' folders."""
 
     def __init__(self, members: Mapping[str, ForecastRun], kind: MarketKind, spans: Mapping[Horizon, int]) -> None:
-        super().__init__([], kind, spans)
+        super().__init__([], kind, spans, extra_of(next(iter(members.values())).model.predictor.feature_set))
         self._members = members
         networks, self._member_shares = [], []
         for member in members.values():
-            assert isinstance(member.model.predictor, NetworkSum)  # as every stored run's is
+            assert isinstance(member.model.predictor, NetworkSum)  # as `read_members` has checked
             networks += copy.deepcopy(member.model.predictor.networks)
             self._member_shares.append(member.model.predictor.shares * member.model.factors)
         self.set_networks(networks, torch.cat(self._member_shares), kind)
@@ -74,6 +76,9 @@ def read_members(runs: Sequence[RunFolder], out: RunFolder | None) -> list[Forec
         raise LeadlineError(f"{out.path}: a blend needs a folder of its own, so that this run is kept.")
     members = [read_run(run) for run in runs]
     for run, member in zip(runs, members, strict=True):
+        if not isinstance(member.model.predictor, NetworkSum):
+            advice = "To mix it with others, average their tables from predict, which go wherever a run does."
+            raise LeadlineError(f"{run.path}: a blend takes networks, and this is {member.metrics['model']}. {advice}")
         for what, value in _must_match(member).items():
             if value != _must_match(members[0])[what]:
                 raise LeadlineError(f"{run.path} and {runs[0].path} differ in their {what}, so they cannot be blended.")
@@ -85,6 +90,7 @@ def _must_match(run: ForecastRun) -> dict[str, object]:
         "data": run.provenance.events_sha256,
         "split": run.metrics["parts"],
         "horizons": run.model.horizons,
+        "extra features": extra_of(run.model.predictor.feature_set),
         "tick size": run.provenance.tick_nanos,
     }
 
@@ -109,12 +115,13 @@ def blend_runs(
 
     model = ForecastModel(blend, first.model.spans).to(device)
     model.baselines.load_state_dict(first.model.baselines.state_dict())
+    model.trees = (first.model.trees or fit_trees(data.without_test(), BASELINE, 0)).to(device)
     fit = blend.fit(data.without_test(), model.baselines, None)
     run = score_holdout(model, fit, market, data, config, provenance)
     if output.folder:
         manifest = make_manifest(model, provenance)
         manifest["blended"] = [network.config.model_dump() for network in blend.networks]
-        toml = as_toml(config, without=["cache", "model", "train", "controllers"])
+        toml = as_toml(config, without=["cache", "model", "train", "lightgbm", "controllers"])
         with output.writing(market.sources, manifest, toml):
             save_run(output.folder, run)
     return Forecaster(run)

@@ -1,25 +1,32 @@
-"""The predictors that `--model` names. Each adds the outputs of some networks to the logistic baseline's logits."""
+"""The predictors that `--model` names: networks, whose outputs add to the logistic baseline's logits, and LightGBM."""
 
+import json
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from leadline.data.market import MarketKind
+from leadline.features.extra import Extra, extra_of, stored_extra
 from leadline.features.labels import Horizon
+from leadline.features.sets import FeatureSet
 from leadline.forecast.baselines import Baselines
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import Dataset
+from leadline.forecast.estimators import Estimators
 from leadline.forecast.live.chains import network_stage
-from leadline.forecast.models import TRUNKS, Network, input_set
-from leadline.forecast.predictor import FitResult, Predictor, PythonStage, State
+from leadline.forecast.models import Network, input_set
+from leadline.forecast.models.own import OwnTrunk
+from leadline.forecast.own_models import estimator_named
+from leadline.forecast.predictor import FitResult, ForecastModel, Predictor, PythonStage, State
 from leadline.forecast.provenance import TELEMETRY_PREFIX, WarmStart
 from leadline.forecast.training.batches import TrainingPlan, make_plan
 from leadline.forecast.training.trainer import ForecastTrainer, TrainStep
+from leadline.forecast.trees import Trees, fit_trees
 from leadline.native import _core
 from leadline.nn.layers import ForwardOptions
 from leadline.runs import versions
-from leadline.runs.folder import RunFolder
+from leadline.runs.folder import ESTIMATORS_FILE, TREES_FILE, RunFolder
 from leadline.runs.tensors import load_tensors
 from leadline.runtime.device import matmul_precision
 from leadline.runtime.files import parsing
@@ -28,22 +35,26 @@ from leadline.runtime.messages import note
 StartPoint = RunFolder | WarmStart | None  # a run to resume, an earlier model, or None for random weights
 
 
-class NetworkSum(nn.Module):
-    """A weighted sum of trained networks. Every built-in run loads as one, and `logistic` has no networks."""
+class NetworkSum(nn.Module, Predictor):
+    """A weighted sum of trained networks. Any run of networks loads as one, and `logistic` has no networks."""
 
     is_residual = True
     shares: Tensor  # [networks, horizons, 2]: each network's weight, which is 1 except in a blend
 
-    def __init__(self, configs: Sequence[ModelConfig], kind: MarketKind, spans: Mapping[Horizon, int]) -> None:
+    def __init__(
+        self, configs: Sequence[ModelConfig], kind: MarketKind, spans: Mapping[Horizon, int], extra: Extra = ()
+    ) -> None:
         super().__init__()
-        networks = [Network(config, kind, spans) for config in configs if config.name in TRUNKS]
+        self._extra = extra
+        networks = [Network(config, kind, spans, extra) for config in configs if config.name != "logistic"]
         self.set_networks(networks, torch.ones(len(networks), len(spans), 2), kind)
 
     def set_networks(self, networks: Sequence[Network], shares: Tensor, kind: MarketKind) -> None:
         self.networks = list(networks)
         self._registered = nn.ModuleList(networks)  # so that they move with this module
         self.register_buffer("shares", shares)
-        self.feature_set = input_set(kind, *(network.config for network in networks))
+        self.feature_set = input_set(kind, *(network.config for network in networks), extra=self._extra)
+        self.is_capturable = all(network.trunk.is_capturable for network in networks)
         self.floats_per_event = max((network.trunk.floats_per_event for network in networks), default=0)
 
     def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
@@ -85,7 +96,9 @@ class NetworkPredictor(NetworkSum):
                 plan = TrainingPlan(**checkpoint.metadata["plan"])
         else:
             plan = make_plan(data, config, device)  # first, since it refuses a network that would not fit in memory
-        super().__init__([config.model], data.feature_set.kind, data.spans)
+        super().__init__([config.model], data.feature_set.kind, data.spans, extra_of(data.feature_set))
+        if isinstance(trunk := self.networks[0].trunk, OwnTrunk):
+            trunk.check()
         self._config, self._plan = config, plan
         self._checkpoint, self._start = checkpoint, start
         if isinstance(start, WarmStart):  # its network keeps the scaling that it learned with
@@ -111,17 +124,61 @@ class NetworkPredictor(NetworkSum):
         return FitResult(config.model.name, self.parameter_count(), trainer.describe(), trainer.best_telemetry)
 
 
+class LightGbm(nn.Module, Predictor):
+    is_residual = False
+    trees: Trees
+
+    def __init__(self, features: FeatureSet, config: ForecastConfig) -> None:
+        super().__init__()
+        self.feature_set, self._config = features, config
+
+    def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
+        note(f"Fitting up to {self._config.lightgbm.trees:,} trees for each horizon and output.")
+        self.trees = fit_trees(data, self._config.lightgbm, self._config.train.seed).to(baselines.device)
+        return FitResult("lightgbm", self.trees.leaves)
+
+    def predict(self, features: Tensor, resets: Tensor, state: State, *, bulk: bool = False) -> tuple[Tensor, State]:
+        return self.trees(features), state
+
+    def stream(self, factors: Tensor) -> list[_core.Chain | PythonStage]:
+        return [_core.Chain([self.trees.native(len(self.feature_set)).stage()], factors.flatten().numpy())]
+
+    def save(self) -> dict[str, Tensor]:
+        return {}
+
+    def files(self) -> dict[str, bytes]:
+        return self.trees.files()
+
+
 def new_predictor(config: ForecastConfig, data: Dataset, device: torch.device, start: StartPoint) -> Predictor:
     """Returns the predictor that the settings name, not yet fitted. Raises if it cannot train on this data."""
-    if config.model.name == "logistic":
-        return NetworkSum([], data.feature_set.kind, data.spans)
+    name, features = config.model.name, data.feature_set
+    if name == "logistic":
+        return NetworkSum([], features.kind, data.spans, extra_of(features))
+    if name == "lightgbm":
+        return LightGbm(features, config)
+    if (estimator := estimator_named(name)) is not None:
+        return Estimators(name, features, data.horizons, estimator, config.train.seed)
     return NetworkPredictor(config, data, device, start)
 
 
-def stored_predictor(config: ForecastConfig, manifest: versions.Document, spans: Mapping[Horizon, int]) -> Predictor:
-    """Returns a predictor of a stored run's shape, whose `save` gives the tensors to load the weights into."""
+def stored_model(config: ForecastConfig, manifest: versions.Document, files: Mapping[str, bytes]) -> ForecastModel:
+    """Returns a model of a stored run's shape, with what its files hold. Its tensors are still to be loaded."""
+    spans, kind = dict(zip(manifest["horizons"], manifest["spans"], strict=True)), manifest["features"]["kind"]
+    extra, trees = stored_extra(manifest), Trees(json.loads(files[TREES_FILE])) if TREES_FILE in files else None
     configs = [ModelConfig(**fields) for fields in manifest["blended"]] if "blended" in manifest else [config.model]
-    return NetworkSum(configs, manifest["features"]["kind"], spans)
+    predictor: Predictor
+    if ESTIMATORS_FILE in files:
+        predictor = Estimators(config.model.name, input_set(kind, extra=extra), tuple(spans), None, 0)
+        predictor.restore(files)
+    elif trees and config.model.name == "lightgbm":
+        predictor = LightGbm(input_set(kind, extra=extra), config)
+        predictor.trees = trees
+    else:
+        predictor = NetworkSum(configs, kind, spans, extra)
+    model = ForecastModel(predictor, spans)
+    model.trees = trees
+    return model
 
 
 def _tensors(warm_start: WarmStart, prefix: str) -> dict[str, Tensor]:

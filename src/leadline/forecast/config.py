@@ -1,47 +1,40 @@
 """Settings of the forecaster. docs/settings.md explains each."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from leadline.data.config import DEFAULT_LATENCY, ReadConfig, SplitConfig, TunedConfig
-from leadline.features.labels import Horizon
-from leadline.runs.settings import Duration, Section, Size, as_list, duration_ns
+from leadline.features.labels import Horizon, as_horizon
+from leadline.runs.settings import Duration, Section, Size, as_list
 
 DEFAULT_HORIZONS: tuple[Horizon, ...] = (30, 100, 300, 1000, 6000)
+NETWORKS = "ssm-cfc", "ssm", "cfc", "gru", "tft", "deeplob", "tlob"
+BUILT_IN_MODELS = *NETWORKS, "logistic", "lightgbm"
 _ENOUGH_OUTCOMES = 4000
 
 # These keys suit one run's data or one machine, so a run that starts from another does not inherit them.
 PER_RUN_SETTINGS = "steps", "lanes", "window", "validate_every", "data_memory", "init", "tensorboard", "route_at"
-FIXED_BY_TRAINING = "model.", "train.", "controllers.", "split."
+FIXED_BY_TRAINING = "model.", "train.", "controllers.", "lightgbm.", "split."
 # These say how a run's files are written, so a command that is given the run reads its own files by them.
 _NUMBERS = "fixed_point", "decimal", "max_dropped"
 _TIMES = "max_gap", "hours", "day_first", "year_first", "clock", "time_unit", "timezone", "bar_stamp", "bar_interval"
 FILE_FORMAT_SETTINGS = "columns.", *(f"data.{name}" for name in (*_NUMBERS, *_TIMES, "merge_quotes"))
 
 
-def _as_horizon(value: Any) -> Horizon:
-    text = str(value).replace(" ", "")
-    horizon = int(text) if re.fullmatch(r"-?\d+", text) else text
-    if not (0 < horizon < 2**40 if isinstance(horizon, int) else duration_ns(horizon) > 0):
-        raise ValueError("a horizon is a positive count of events, or a duration such as 500ms")
-    return horizon
-
-
 Count = Annotated[int, Field(ge=1, lt=2**40)]
 Rate = Annotated[float, Field(gt=0, le=1e30)]
 Strength = Annotated[float, Field(ge=0, le=1e30)]
 Horizons = Annotated[
-    tuple[Annotated[Horizon, BeforeValidator(_as_horizon)], ...], BeforeValidator(as_list), Field(min_length=1)
+    tuple[Annotated[Horizon, BeforeValidator(as_horizon)], ...], BeforeValidator(as_list), Field(min_length=1)
 ]
 Weights = Annotated[tuple[Rate, ...], BeforeValidator(as_list)]
 _DEFAULT_SIZES = {"tft": {"width": 32}, "deeplob": {"width": 16, "cell": 64}, "tlob": {"width": 8}}
 
 
 class ModelConfig(Section):
-    name: Literal["ssm-cfc", "ssm", "cfc", "logistic", "gru", "tft", "deeplob", "tlob"] = "ssm-cfc"
+    name: str = "ssm-cfc"
     width: Count = 128
     state: Count = 16
     cell: Count = 128
@@ -52,6 +45,16 @@ class ModelConfig(Section):
     @classmethod
     def _default_sizes(cls, fields: Any) -> Any:
         return _DEFAULT_SIZES.get(str(fields.get("name")), {}) | fields if isinstance(fields, dict) else fields
+
+
+class LightGbmConfig(Section):
+    trees: int = Field(default=500, ge=1, le=10_000)
+    leaves: int = Field(default=15, ge=2, le=1024)
+    depth: int = Field(default=6, ge=1, le=10)
+    learning_rate: Rate = 0.08
+    feature_share: float = Field(default=0.5, gt=0, le=1)
+    min_leaf: Count | None = None
+    max_events: Count = 2_000_000
 
 
 class ControllerConfig(Section):
@@ -120,5 +123,6 @@ class ForecastConfig(ReadConfig):
     tuned: TunedConfig = TunedConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
+    lightgbm: LightGbmConfig = LightGbmConfig()
     controllers: ControllerConfig = ControllerConfig()
     score: ScoreConfig = ScoreConfig()

@@ -29,6 +29,7 @@ class Dataset:
     features: NDArray[np.float32]
     resets: Mask
     labels: Labels  # [events, horizons]
+    market: Market
 
     @property
     def horizons(self) -> tuple[Horizon, ...]:
@@ -38,10 +39,17 @@ class Dataset:
     def event_bytes(self) -> int:
         return 4 * len(self.feature_set) + len(self.spans) + 1
 
+    def moves(self, rows: slice, horizon: Horizon) -> tuple[NDArray[np.float64], Mask]:
+        """Returns the known moves at these events, in the features' ticks, and which events they are."""
+        moves, known = Labeller(self.market, self.split.cuts).moves(range(len(self.market))[rows], horizon, 0)
+        return moves * (self.market.instrument.tick_nanos / self.tick_nanos), known
+
     def without_test(self) -> "Dataset":
         """Returns a view whose features and resets also stop where the test part starts."""
         events = self.split.test.start
-        return replace(self, features=self.features[:events], resets=self.resets[:events])
+        return replace(
+            self, features=self.features[:events], resets=self.resets[:events], market=self.market.window(0, events)
+        )
 
 
 def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nanos: int | None = None) -> Dataset:
@@ -67,7 +75,7 @@ def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nan
     if problems:
         labels = labels.compress([horizon in kept for horizon in spans], axis=1)
     tick = tick_nanos or infer_tick_nanos(market, split.train.stop)
-    return Dataset(split, kept, inputs, tick, inputs.compute(market, tick), market.resets(), labels)
+    return Dataset(split, kept, inputs, tick, inputs.compute(market, tick), market.resets(), labels, market)
 
 
 def _spans_that_fit(market: Market, labeller: Labeller, split: Split, config: ForecastConfig) -> dict[Horizon, int]:

@@ -1,6 +1,7 @@
 """A trained forecaster: its run on disk, the public `Forecaster`, and reading files as the run read its own."""
 
 import copy
+import hashlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
@@ -13,27 +14,32 @@ from torch import Tensor
 
 from leadline.data.config import TunedConfig
 from leadline.data.market import BookKey, Float32Array, Market
+from leadline.features.extra import extra_of, feature_manifest, require_extra_features
 from leadline.features.labels import Horizon
+from leadline.features.leaks import likely_leaks
 from leadline.features.reading import read_with_features
-from leadline.features.sets import FeatureSet, feature_spec, stored_feature_set
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
-from leadline.forecast.builtin_predictors import stored_predictor
-from leadline.forecast.config import FILE_FORMAT_SETTINGS, FIXED_BY_TRAINING, ForecastConfig
-from leadline.forecast.inference import predict_logits, predict_probabilities
+from leadline.features.sets import FeatureSet, stored_feature_set
+from leadline.forecast.builtin_predictors import NetworkSum, stored_model
+from leadline.forecast.config import FILE_FORMAT_SETTINGS, FIXED_BY_TRAINING, NETWORKS, ForecastConfig
+from leadline.forecast.inference import predict_forecasts, predict_logits
 from leadline.forecast.live.batch import BatchStream, per_instrument
 from leadline.forecast.live.stream import Stream, StreamSpec
+from leadline.forecast.own_models import is_network
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import TELEMETRY_PREFIX, Provenance, WarmStart
-from leadline.forecast.scoring.scores import score
+from leadline.forecast.scoring.scores import add_leaks, score
+from leadline.forecast.tables import SEEN_UNTIL
 from leadline.report.forecast import forecast_report
+from leadline.report.notebook import scores_html
 from leadline.runs import versions
 from leadline.runs.folder import RunFolder
 from leadline.runs.schemas import Evaluation, ForecastMetrics
 from leadline.runs.settings import Settings, as_mapping, build_config, read_toml
 from leadline.runs.tensors import load_tensors, save_tensors
 from leadline.runtime.device import default_precision, seeded
-from leadline.runtime.files import parsing, write_text
+from leadline.runtime.files import atomic_write, parsing, write_text
 from leadline.runtime.messages import LeadlineError, note, printable, warn
+from leadline.runtime.plugins import REGISTERED, file_of
 
 
 @dataclass(frozen=True)
@@ -59,10 +65,13 @@ class ForecastRun:
 
 
 def make_manifest(model: ForecastModel, provenance: Provenance) -> dict[str, object]:
+    networks = model.predictor.networks if isinstance(model.predictor, NetworkSum) else []
+    own = [network.config.name for network in networks if network.config.name not in NETWORKS]
     return {
         "horizons": model.horizons,
         "spans": list(model.spans.values()),
-        "features": feature_spec(model.predictor.feature_set),
+        **feature_manifest(model.predictor.feature_set),
+        "plugins": {name: file_of(REGISTERED["model"][name]) for name in own},
         "data": provenance.to_json(),
     }
 
@@ -70,7 +79,13 @@ def make_manifest(model: ForecastModel, provenance: Provenance) -> dict[str, obj
 def save_run(folder: RunFolder, run: ForecastRun) -> None:
     if not folder.telemetry.exists():
         write_text(folder.telemetry, "")
-    save_tensors(folder.model, versions.MODEL, run.tensors(), {"expected_move": asdict(run.expected_move)})
+    digests = {}
+    for name, content in run.model.files().items():
+        with atomic_write(folder.path / name) as file:
+            file.write(content)
+        digests[name] = hashlib.sha256(content).hexdigest()
+    metadata = {"expected_move": asdict(run.expected_move), "files": digests}
+    save_tensors(folder.model, versions.MODEL, run.tensors(), metadata)
     folder.finish(forecast_report(run.metrics, folder.read_telemetry()), run.metrics)
 
 
@@ -89,18 +104,33 @@ def read_run(folder: RunFolder, overrides: Settings | None = None) -> ForecastRu
     folder.require_finished()
     manifest = checked_manifest(folder)
     config = build_config(ForecastConfig, read_toml(folder.config), overrides or {})
-    with parsing(folder.manifest), seeded(0, torch.device("cpu")):
-        spans = dict(zip(manifest["horizons"], manifest["spans"], strict=True))
-        model = ForecastModel(stored_predictor(config, manifest, spans), spans)
-        provenance = Provenance.from_json(manifest["data"])
+    for name, file in manifest.get("plugins", {}).items():
+        if not is_network(name):
+            raise LeadlineError(
+                f"{folder.path}: the run needs the model {name!r}, and opening a run imports no code. Call "
+                f"leadline.register_model first, or give --plugin {file or 'FILE.py'}."
+            )
     metrics = cast(ForecastMetrics, folder.read_metrics())
     stored = load_tensors(folder.model, versions.MODEL)
+    files = {
+        name: _checked_bytes(folder.path / Path(name).name, digest)
+        for name, digest in stored.metadata.get("files", {}).items()
+    }
+    with parsing(folder.manifest), seeded(0, torch.device("cpu")):
+        model, provenance = stored_model(config, manifest, files), Provenance.from_json(manifest["data"])
     stored.load_weights(model.tensors())
     with parsing(folder.model):
         expected_move = ExpectedMoveFit(**stored.metadata["expected_move"])
     names = [name for name in stored.tensors if name.startswith(TELEMETRY_PREFIX)]
     telemetry = {name.removeprefix(TELEMETRY_PREFIX): stored.tensors[name] for name in names}
     return ForecastRun(model, config, provenance, expected_move, metrics, telemetry)
+
+
+def _checked_bytes(path: Path, sha256: str) -> bytes:
+    with parsing(path):
+        if hashlib.sha256(content := path.read_bytes()).hexdigest() != sha256:
+            raise ValueError("its checksum differs")
+    return content
 
 
 def tuning_of(folder: RunFolder) -> TunedConfig:
@@ -122,6 +152,9 @@ class Forecaster:
     def __repr__(self) -> str:
         return f"<Forecaster of {printable(self.provenance.symbol)} at horizons {list(self.horizons)}>"
 
+    def _repr_html_(self) -> str:
+        return scores_html(self.run.metrics)
+
     @property
     def feature_set(self) -> FeatureSet:
         """The features that the model reads."""
@@ -138,6 +171,11 @@ class Forecaster:
         return self.run.model.horizons
 
     @property
+    def extra_features(self) -> tuple[str, ...]:
+        """The names of your own features that the run learned from. Any market that it is given must have them."""
+        return tuple(column.name for column in extra_of(self.feature_set))
+
+    @property
     def metrics(self) -> ForecastMetrics:
         """The run's `metrics.json`, with its scores on the test part."""
         return copy.deepcopy(self.run.metrics)
@@ -151,20 +189,26 @@ class Forecaster:
 
         Returns:
             One row per event: `ts`, `mid`, and for each horizon `p_move_<h>`, the probability that the mid moves,
-            and `p_up_<h>`, the probability that it rises given that it moves.
+            `p_up_<h>`, the probability that it rises given that it moves, and `expected_move_<h>`, the ticks that
+            are left to gain after the latency.
 
         Examples:
             >>> table = model.predict(market)
             >>> p_up = table[f"p_up_{model.horizons[0]}"].to_numpy()
         """
-        with ThreadPoolExecutor(1) as thread:
-            mid = thread.submit(lambda: market.mid)
-            probabilities = predict_probabilities(self.run.model, self.compute_features(market), market.resets())
+        features, keys = self.compute_features(market), list(map(str, self.horizons))
+        ticks = (self.provenance.tick_nanos_for(market) or market.instrument.tick_nanos) / market.instrument.tick_nanos
+        slopes = [self.run.expected_move.ticks_per_lean[key] * ticks for key in keys]
+        with ThreadPoolExecutor(2) as threads:
+            mid, seen = threads.submit(lambda: market.mid), threads.submit(self.provenance.seen_events, market)
+            forecasts = predict_forecasts(self.run.model, features, market.resets(), slopes)
         columns = {"ts": pa.array(market.ts), "mid": pa.array(mid.result())}
-        for name, output in ("p_up", UP_OUTPUT), ("p_move", MOVE_OUTPUT):
-            for h, horizon in enumerate(self.horizons):
-                columns[f"{name}_{horizon}"] = pa.array(probabilities[h, output])
-        return pa.table(columns, metadata={"symbol": market.symbol, "synthetic": str(market.synthetic).lower()})
+        for name, by_horizon in zip(("p_up", "p_move", "expected_move"), forecasts, strict=True):
+            columns |= {f"{name}_{key}": pa.array(column) for key, column in zip(keys, by_horizon, strict=True)}
+        metadata = {"symbol": market.symbol, "synthetic": str(market.synthetic).lower()}
+        if last_seen := seen.result().stop:  # so that the table, too, is scored and traded only after that
+            metadata[SEEN_UNTIL] = str(market.ts[last_seen - 1])
+        return pa.table(columns, metadata=metadata)
 
     @default_precision()
     def evaluate(self, market: Market) -> Evaluation:
@@ -186,7 +230,9 @@ class Forecaster:
             warn(notice)
         first = seen.stop if seen.start == 0 else 0
         logits = predict_logits(self.run.model, features, market.resets(), first)
-        return {**score(logits, market, first, seen, self.run.config), "seen_events": seen.stop - seen.start}
+        scores = score(logits, market, first, seen, self.run.config)
+        add_leaks(scores, likely_leaks(market, slice(first, len(market)), self.horizons, self.extra_features))
+        return {**scores, "seen_events": seen.stop - seen.start}
 
     def stream(self, *, tick_size: float | None = None, lot_size: float | None = None) -> Stream:
         """Opens a live forecaster on the CPU, which gives `predict`'s probabilities one update at a time.
@@ -230,11 +276,12 @@ class Forecaster:
 
     def warm_start(self) -> WarmStart:
         arrays = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.run.tensors().items()}
-        return WarmStart(arrays, self.horizons, self.provenance)
+        return WarmStart(arrays, self.horizons, self.provenance, extra_of(self.feature_set))
 
     def require_kind(self, market: Market) -> None:
         self.run.model.require_kind(market)
         self.provenance.check_quotes_alike(market)
+        require_extra_features(market, extra_of(self.feature_set))
 
     def compute_features(self, market: Market) -> Float32Array:
         self.require_kind(market)

@@ -8,16 +8,26 @@ import torch
 from torch import Tensor
 
 from leadline.data.market import Market
+from leadline.features.extra import extra_of
 from leadline.features.labels import Labeller
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, subsample
+from leadline.features.leaks import likely_leaks
+from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, signed_probability_of, subsample
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.forecaster import ExpectedMoveFit, ForecastRun
 from leadline.forecast.inference import Logits, predict_logits
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import Provenance
-from leadline.forecast.scoring.scores import Outcomes, auc, block_of_event, score, standard_error, validation_scores
-from leadline.forecast.signal import signed_probability_of
+from leadline.forecast.scoring.importance import feature_importance
+from leadline.forecast.scoring.scores import (
+    Outcomes,
+    add_leaks,
+    auc,
+    score,
+    shrunk_slope,
+    standard_error,
+    validation_scores,
+)
 from leadline.runs.schemas import ByOutput, ForecastMetrics
 from leadline.runs.settings import duration_ns
 from leadline.runtime.transfers import to_device
@@ -27,9 +37,16 @@ _MAX_FITTED_EVENTS = 500_000
 
 
 def score_holdout(
-    model: ForecastModel, fit: FitResult, market: Market, data: Dataset, config: ForecastConfig, provenance: Provenance
+    model: ForecastModel,
+    fit: FitResult,
+    market: Market,
+    data: Dataset,
+    config: ForecastConfig,
+    provenance: Provenance,
+    *,
+    is_fold: bool = False,
 ) -> ForecastRun:
-    """Returns the finished run. One pass of the model serves both the validation and the test part."""
+    """Returns the finished run. One pass of the model serves both parts. A fold's run needs fewer scores."""
     validation = data.split.validation
     logits = predict_logits(model, data.features, data.resets, validation.start)
     validation_events = validation.stop - validation.start
@@ -42,10 +59,12 @@ def score_holdout(
     expected_move = fit_expected_moves(market, data, on_validation, duration_ns(config.score.latency))
 
     metrics: ForecastMetrics = {
-        **score(on_test, market, data.split.test.start, slice(0, 0), config),
+        **score(on_test, market, data.split.test.start, slice(0, 0), config, with_ic=not is_fold),
         "validation": {
             **validation_scores(on_validation, "model", labels),
-            "baselines": {"logistic": validation_scores(on_validation, "logistic", labels)},
+            "baselines": {
+                name: validation_scores(on_validation, name, labels) for name in logits.baselines if name != "imbalance"
+            },
             "seen": provenance.training_events(market).stop > validation.start,
         },
         "expected_move": asdict(expected_move),
@@ -60,7 +79,10 @@ def score_holdout(
         "members": fit.details.get("members"),
         "degraded": fit.details.get("degraded", []),
         "model": fit.name,
+        "extra_features": [column.name for column in extra_of(data.feature_set)],
+        "importance": {} if is_fold else feature_importance(model, data),
     }
+    add_leaks(metrics, likely_leaks(market, slice(0, data.split.test.start), data.horizons, metrics["extra_features"]))
     return ForecastRun(model, config, provenance, expected_move, metrics, fit.telemetry)
 
 
@@ -99,10 +121,7 @@ def _best_factor(baseline: Tensor, residual: Tensor, outcomes: Outcomes) -> floa
 
 
 def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns: int) -> ExpectedMoveFit:
-    """Fits the move that is left once an order has arrived, by least squares on the validation part's logits.
-
-    The slope is shrunk by 1 - 1 / t², so one that is within its standard error of 0 becomes 0.
-    """
+    """Fits the move that is left once an order has arrived, by least squares on the validation part's logits."""
     market = market.window(*data.split.cuts)
     rows, labeller = subsample(slice(0, len(market)), _MAX_FITTED_EVENTS), Labeller(market)
     events, logits = range(len(market))[rows], logits[rows]
@@ -112,13 +131,7 @@ def fit_expected_moves(market: Market, data: Dataset, logits: Logits, latency_ns
         moves, known = labeller.moves(events, horizon, latency_ns)
         moves = moves * (market.instrument.tick_nanos / data.tick_nanos)
         signed = signed_probability_of(probabilities).cpu().numpy()[known].astype(np.float64)
-        mean_square = float(np.mean(signed * signed)) if len(signed) else 0.0
-        raw_slope = float(np.mean(signed * moves)) / mean_square if mean_square else 0.0
-        slope = 0.0
-        if raw_slope > 0:
-            block = block_of_event(torch.from_numpy(np.flatnonzero(known)), len(known), -(-span // rows.step))
-            error = standard_error(torch.from_numpy(signed * (moves - raw_slope * signed)), block) / mean_square
-            slope = raw_slope * max(1 - (error / raw_slope) ** 2, 0)
+        slope = shrunk_slope(signed, moves, known, -(-span // rows.step))
         fit.ticks_per_lean[str(horizon)] = slope
-        fit.typical_ticks[str(horizon)] = slope * mean_square**0.5
+        fit.typical_ticks[str(horizon)] = slope * float(np.mean(signed * signed)) ** 0.5 if slope else 0.0
     return fit

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from leadline.data.market import Float32Array, Ints, Mask
+from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, signed_probability
 from leadline.forecast.predictor import ForecastModel
 from leadline.runtime.device import gpu_memory_bytes, matmul_precision, usable_bytes
 from leadline.runtime.messages import TrainingError, note
@@ -39,46 +40,66 @@ class Logits:
     outputs: Tensor  # [horizons, 2, events]: the predictor's, before the factors
     logistic: Tensor  # [horizons, 2, events]
     imbalance: Tensor  # [events]: the feature that the imbalance baseline reads
+    lightgbm: Tensor | None  # [horizons, 2, events]
+    # A table's own forecasts stand in for the model's: its two logits and its expected move, as [horizons, 3, events].
+    table: Tensor | None = None
 
     def __getitem__(self, events: slice | Ints) -> "Logits":
-        return Logits(self.model, self.outputs[..., events], self.logistic[..., events], self.imbalance[events])
+        parts = self.outputs, self.logistic, self.imbalance, self.lightgbm, self.table
+        return Logits(self.model, *(None if part is None else part[..., events] for part in parts))  # type: ignore[arg-type]
+
+    @property
+    def baselines(self) -> tuple[str, ...]:
+        return "logistic", "imbalance", *(() if self.lightgbm is None else ("lightgbm",))
 
     def of(self, name: str, h: int, output: int) -> Tensor:
-        """Returns one logit for each event, from "model" or from the baseline "logistic" or "imbalance"."""
+        """Returns one logit for each event, from "model" or from a baseline."""
         if name == "imbalance":
             return self.model.baselines.imbalance_logit(self.imbalance, h, output)
-        if name == "logistic":
-            return self.logistic[h, output]
+        if (own := {"logistic": self.logistic, "lightgbm": self.lightgbm, "model": self.table}[name]) is not None:
+            return own[h, output]
         if not self.model.predictor.is_residual:
             return self.outputs[h, output]
         return self.logistic[h, output] + float(self.model.factors[h, output]) * self.outputs[h, output]
 
+    def signal(self, name: str, h: int) -> Tensor:
+        """Returns what ranks the events as their expected moves do."""
+        if name == "model" and self.table is not None:
+            return self.table[h, -1]
+        return self.of(name, h, MOVE_OUTPUT).sigmoid() * (self.of(name, h, UP_OUTPUT) / 2).tanh()
+
 
 def predict_logits(model: ForecastModel, features: Float32Array, resets: Mask, first: int) -> Logits:
     """Returns the logits of each event from `first` on. They stay on the model's device if it has room to score."""
+    trees = None if model.is_own_baseline else model.trees
 
     def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
-        imbalance = model.baselines.imbalance_feature(inputs)
-        return torch.cat([outputs.flatten(2), model.baselines(inputs).flatten(2), imbalance[..., None]], 2)
+        logits = [outputs, model.baselines(inputs), *([trees(inputs)] if trees else [])]
+        return torch.cat(
+            [*(part.flatten(2) for part in logits), model.baselines.imbalance_feature(inputs)[..., None]], 2
+        )
 
-    on_gpu, width = model.device.type == "cuda", 2 * model.factors.numel() + 1
+    on_gpu, width = model.device.type == "cuda", (3 if trees else 2) * model.factors.numel() + 1
     needed_bytes = (len(features) - first) * (8 * width + _SCORING_BYTES_PER_EVENT)
     if on_gpu and needed_bytes > usable_bytes(model.device):
         note("The forecasts do not fit on the GPU, so they are scored on the CPU.")
         on_gpu = False
     table = predict_columns(model, features, resets, first, columns, width, on_gpu)
-    outputs, logistic = table[:-1].view(2, *model.factors.shape, -1)
-    return Logits(model, outputs, logistic, table[-1])
+    outputs, logistic, *boosted = table[:-1].view(-1, *model.factors.shape, table.shape[1])
+    return Logits(model, outputs, logistic, table[-1], outputs if model.is_own_baseline else next(iter(boosted), None))
 
 
-def predict_probabilities(model: ForecastModel, features: Float32Array, resets: Mask) -> Float32Array:
-    """Returns [horizons, 2, events]."""
+def predict_forecasts(model: ForecastModel, features: Float32Array, resets: Mask, slopes: list[float]) -> Float32Array:
+    """Returns `p_up`, `p_move` and the expected move, as [3, horizons, events]."""
+    ticks = model.factors.new_tensor(slopes)
 
     def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
-        return model.logits(inputs, outputs).sigmoid().flatten(2)
+        probabilities = model.logits(inputs, outputs).sigmoid()
+        up, move = probabilities[..., UP_OUTPUT], probabilities[..., MOVE_OUTPUT]
+        return torch.cat([up, move, signed_probability(up, move) * ticks], 2)
 
-    table = predict_columns(model, features, resets, 0, columns, model.factors.numel(), on_gpu=False)
-    return table.numpy().reshape(*model.factors.shape, -1)
+    table = predict_columns(model, features, resets, 0, columns, 3 * len(slopes), on_gpu=False)
+    return table.numpy().reshape(3, len(slopes), -1)
 
 
 @torch.no_grad()

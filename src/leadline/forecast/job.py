@@ -1,24 +1,37 @@
 """Training a forecaster: choosing its settings, then going from a market to a finished run."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
+from leadline.data.io.file_names import listed
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
-from leadline.forecast.builtin_predictors import StartPoint, new_predictor
-from leadline.forecast.config import FILE_FORMAT_SETTINGS, PER_RUN_SETTINGS, ControllerConfig, ForecastConfig
+from leadline.features.extra import extra_digest, fit_columns, require_same_extra, stored_extra
+from leadline.features.splits import split_by_time
+from leadline.forecast.builtin_predictors import LightGbm, StartPoint, new_predictor
+from leadline.forecast.config import (
+    FILE_FORMAT_SETTINGS,
+    PER_RUN_SETTINGS,
+    ControllerConfig,
+    ForecastConfig,
+    LightGbmConfig,
+)
 from leadline.forecast.dataset import Dataset, prepare
+from leadline.forecast.estimators import Estimators
 from leadline.forecast.forecaster import Forecaster, checked_manifest, load_forecaster, make_manifest, save_run
 from leadline.forecast.holdout import score_holdout
-from leadline.forecast.models import TRUNKS, input_set
+from leadline.forecast.models import input_set
+from leadline.forecast.own_models import is_network, require_known_model
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance, WarmStart
+from leadline.forecast.trees import fitting_baseline
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.settings import Settings, as_toml, build_config, read_toml
 from leadline.runs.versions import Document
 from leadline.runtime.device import default_precision, seeded
-from leadline.runtime.messages import LeadlineError, note
+from leadline.runtime.messages import LeadlineError, note, warn
 from leadline.training.telemetry import require_tensorboard
 
 
@@ -28,8 +41,11 @@ def forecast_config(settings: Settings, output: RunOutput) -> ForecastConfig:
         settings = {**_kept_settings(output.stored_settings(), settings), **settings}
         warm_starts = settings.get("train.init")
         config = _warm_start_config(settings, output) if warm_starts else build_config(ForecastConfig, settings)
-    if config.model.name not in TRUNKS and (config.controllers != ControllerConfig() or config.train.tensorboard):
-        raise LeadlineError("The model logistic trains no network, so it takes no controllers and no --tensorboard.")
+    require_known_model(name := config.model.name)
+    if not is_network(name) and (config.controllers != ControllerConfig() or config.train.tensorboard):
+        raise LeadlineError(f"The model {name} trains no network, so it takes no controllers and no --tensorboard.")
+    if name != "lightgbm" and config.lightgbm != LightGbmConfig():
+        raise LeadlineError(f"The lightgbm settings are for --model lightgbm, not {name}. The baseline's are fixed.")
     if config.train.tensorboard:
         require_tensorboard(output.folder)
     return config
@@ -40,7 +56,7 @@ def _kept_settings(stored: Settings, settings: Settings) -> Settings:
     if settings.get("train.init", stored.get("train.init")) != stored.get("train.init"):
         return {name: value for name, value in stored.items() if name.startswith(("data.", "columns.", "split."))}
     if settings.get("model.name", stored.get("model.name")) != stored.get("model.name"):
-        return {name: value for name, value in stored.items() if not name.startswith("model.")}
+        return {name: value for name, value in stored.items() if not name.startswith(("model.", "lightgbm."))}
     return stored
 
 
@@ -90,11 +106,17 @@ def _parent_folder(init: str, out: RunFolder | None) -> RunFolder:
 
 @default_precision()
 def train_forecaster(
-    market: Market, config: ForecastConfig, device: torch.device, output: RunOutput, warm_start: WarmStart | None = None
+    market: Market,
+    config: ForecastConfig,
+    device: torch.device,
+    output: RunOutput,
+    warm_start: WarmStart | None = None,
+    *,
+    is_fold: bool = False,
 ) -> Forecaster:
     """Trains, scores the test part and saves the run. Nothing is written until every check has passed.
 
-    Training starts from `warm_start`, or from the run that `train.init` names.
+    Training starts from `warm_start`, or from the run that `train.init` names. A fold gets no LightGBM baseline.
     """
     require_market(market)
     config = with_read_settings(config, market)
@@ -107,15 +129,22 @@ def train_forecaster(
     if finished := output.finished_run():
         return load_forecaster(finished, device, {})
 
-    with seeded(config.train.seed, device):
-        model = ForecastModel(new_predictor(config, data, device, start), data.spans)
+    with seeded(config.train.seed, device), ExitStack() as stack:
+        model = ForecastModel(predictor := new_predictor(config, data, device, start), data.spans)
+        if output.folder and isinstance(predictor, Estimators):
+            predictor.require_storable()
         name = f"{market.symbol} (synthetic data)" if market.synthetic else market.symbol
         note(f"{name}: {len(market):,} events, horizons {', '.join(map(str, data.horizons))}.")
         model.baselines.fit(data)
-        with output.writing(market.sources, make_manifest(model, provenance), as_toml(config, without=["cache"])):
+        manifest = make_manifest(model, provenance) | {"extra_sha256": extra_digest(market) if output.folder else None}
+        with output.writing(market.sources, manifest, as_toml(config, without=["cache"])):
             model.to(device)
-            fit = model.predictor.fit(data.without_test(), model.baselines, output.folder)
-            run = score_holdout(model, fit, market, data, config, provenance)
+            baseline = None
+            if not (is_fold or isinstance(predictor, LightGbm)):
+                baseline = stack.enter_context(fitting_baseline(data.without_test(), config.train.seed))
+            fit = predictor.fit(data.without_test(), model.baselines, output.folder)
+            model.trees = baseline.result().to(device) if baseline else getattr(predictor, "trees", None)
+            run = score_holdout(model, fit, market, data, config, provenance, is_fold=is_fold)
             if output.folder:
                 save_run(output.folder, run)
     return Forecaster(run)
@@ -123,9 +152,15 @@ def train_forecaster(
 
 def _prepare_data(market: Market, config: ForecastConfig, start: StartPoint) -> tuple[Dataset, Provenance]:
     """Returns the features and labels, in the tick of the run that training goes on from, if there is one."""
-    inputs = input_set(market.kind, config.model)
     if isinstance(start, RunFolder):
-        checked_manifest(start)
+        extra = stored_extra(manifest := checked_manifest(start))
+        require_same_extra(manifest, market, start.path)
+    else:
+        extra = start.extra if start else fit_columns(market, split_by_time(market.ts, config.split).train)
+        if unused := [name for name in market.extra if name not in {column.name for column in extra}]:
+            warn(f"The run to start from has no inputs for these features, so they are not used: {listed(unused)}.")
+    inputs = input_set(market.kind, config.model, extra=extra)
+    if isinstance(start, RunFolder):
         provenance = Provenance.read(start)
         provenance.require_same_events(market, start.path)
         return prepare(market, config, inputs, provenance.tick_nanos), provenance

@@ -1,4 +1,4 @@
-"""Triton kernels for a step's batch, its scaling and its loss. Each caller has the plain form, for the CPU."""
+"""Triton kernels for a step's batch, scaling and loss, and for trees. Each caller has the plain form, for the CPU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from leadline.features import labels as codes
 
 _UP, _FLAT, _UNKNOWN = map(tl.constexpr, (codes.UP, codes.FLAT, codes.UNKNOWN))
 _ROWS = 32  # events per program, in gathering and scaling
+_TREE_ROWS = 128
 _LOSS_BLOCK = 2048  # elements per program
 
 
@@ -105,3 +106,31 @@ class _Loss(torch.autograd.Function):
 def loss_sums(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     sums, counts = _Loss.apply(logits.contiguous(), labels.contiguous())
     return sums, counts
+
+
+@triton.jit
+def trees_kernel(
+    rows: tl.tensor, features: tl.tensor, values: tl.tensor, starts: tl.tensor, logits: tl.tensor, events: int,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    event, output = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    row, total = rows + tl.minimum(event, events - 1) * INPUTS, tl.zeros([ROWS], tl.float32)
+    tree, end = tl.load(starts + output), tl.load(starts + output + 1)
+    while tree < end:
+        node, first = tl.full([ROWS], 1, tl.int32), tree << DEPTH
+        for _ in tl.static_range(DEPTH):
+            x = tl.load(row + tl.load(features + first + node))
+            node = 2 * node + (x > tl.load(values + 2 * first + node)).to(tl.int32)
+        total += tl.load(values + 2 * first + node)
+        tree += 1
+    tl.store(logits + event * OUTPUTS + output, total, event < events)
+
+
+def tree_logits(rows: Tensor, features: Tensor, values: Tensor, starts: Tensor) -> Tensor:
+    """Returns what `Trees` does."""
+    logits = rows.new_empty(len(rows), len(starts) - 1)
+    sizes = rows.shape[1], logits.shape[1], features.shape[1].bit_length() - 1, _TREE_ROWS
+    trees_kernel[triton.cdiv(len(rows), _TREE_ROWS), logits.shape[1]](
+        rows, features, values, starts, logits, len(rows), *sizes
+    )
+    return logits

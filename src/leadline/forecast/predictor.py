@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from leadline.data.market import Market, require_market
+from leadline.features.extra import without_levels
 from leadline.features.labels import Horizon
-from leadline.features.sets import FEATURE_SETS, FeatureSet
+from leadline.features.sets import FeatureSet
 from leadline.forecast.baselines import Baselines
 from leadline.forecast.dataset import Dataset
+from leadline.forecast.trees import Trees
 from leadline.native import _core
 from leadline.runs.folder import RunFolder
 from leadline.runs.schemas import FitDetails
@@ -46,6 +48,7 @@ class Predictor(Protocol):
     feature_set: FeatureSet
     # If true, its outputs are residual logits: validation chooses how much of them to add to the logistic baseline's.
     is_residual: bool
+    is_capturable: bool = True  # if so, `predict` never waits for the host, and so runs in a CUDA graph
     floats_per_event: int = 0  # of working memory; a predictor that needs many gets shorter chunks
 
     def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
@@ -68,10 +71,15 @@ class Predictor(Protocol):
     def save(self) -> Mapping[str, Tensor]:
         """Returns the tensors for the run's model.safetensors. Loading copies the stored values back into them."""
 
+    def files(self) -> Mapping[str, bytes]:
+        """Returns what is no tensor, by the name of its file in the run's folder."""
+        return {}
+
 
 class ForecastModel(nn.Module):
     """A predictor with its baselines. Calling it gives the final logits, and the predictor's next state."""
 
+    trees: Trees | None  # the LightGBM baseline, which a fold and a run of format 1 lack
     factors: Tensor  # [horizons, 2]: what the predictor's outputs are multiplied by
 
     def __init__(self, predictor: Predictor, spans: Mapping[Horizon, int]) -> None:
@@ -79,12 +87,17 @@ class ForecastModel(nn.Module):
         super().__init__()
         self.predictor, self.spans = predictor, dict(spans)
         self.horizons = tuple(spans)
-        self.baselines = Baselines(FEATURE_SETS[predictor.feature_set.kind], len(spans))
+        self.baselines = Baselines(without_levels(predictor.feature_set), len(spans))
+        self.trees = None
         self.register_buffer("factors", torch.ones(len(spans), 2))
 
     @property
     def device(self) -> torch.device:
         return self.factors.device
+
+    @property
+    def is_own_baseline(self) -> bool:
+        return self.trees is not None and self.trees is getattr(self.predictor, "trees", None)
 
     def forward(self, features: Tensor, resets: Tensor, state: State) -> tuple[Tensor, State]:
         outputs, state = self.predictor.predict(features, resets, state)
@@ -99,6 +112,9 @@ class ForecastModel(nn.Module):
     def tensors(self) -> dict[str, Tensor]:
         """Returns the weights by their stored names."""
         return {"factors": self.factors, **self.baselines.state_dict(prefix="linear."), **self.predictor.save()}
+
+    def files(self) -> dict[str, bytes]:
+        return {**(self.trees.files() if self.trees else {}), **self.predictor.files()}
 
     def require_kind(self, market: Market) -> None:
         require_market(market)

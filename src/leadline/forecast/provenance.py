@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from leadline.data.grid import is_tick_uncertain
 from leadline.data.market import SYNTHETIC_SYMBOL, Market, SourceFile, iso
+from leadline.features.extra import Extra
 from leadline.features.labels import Horizon
 from leadline.features.splits import Split
 from leadline.forecast.passages import Passages, choose_passages, common_shift_ns, find_copies, top_units
@@ -75,7 +76,7 @@ class Provenance:
             multiplier=instrument.multiplier if instrument.has_multiplier else None,
             venue=market.venue,
             depth=market.depth(test_start),
-            trading=int(np.searchsorted(market.trades.event, test_start)) / test_start,
+            trading=int(np.searchsorted(market.tape.event, test_start)) / test_start,
             gap_ns=market.gap_ns,
             files=market.sources,
             events=len(market),
@@ -232,7 +233,7 @@ def span_of(ranges: Sequence[slice]) -> slice:
 
 def events_digest(market: Market) -> str:
     """Returns the SHA-256 of the SHA-256s of each column's chunks, which lets all cores share the work."""
-    trades = market.trades
+    trades = market.tape
     columns = (
         market.ts,
         market.values,
@@ -263,6 +264,7 @@ class WarmStart:
     tensors: Mapping[str, NDArray[Any]]  # weights and telemetry, by the names under which the model stores them
     horizons: tuple[Horizon, ...] = ()  # a forecaster's
     provenance: Provenance | None = None  # a forecaster's
+    extra: Extra = ()
 
     def under(self, prefix: str) -> dict[str, NDArray[Any]]:
         """Returns the tensors whose names start with the prefix, without it."""

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from leadline.data.market import NANO, Float32Array, Market
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
+from leadline.forecast.baselines import signed_probability, signed_probability_of
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import predict_columns, require_finite
 from leadline.forecast.live.stream import streams_natively
@@ -19,7 +18,6 @@ from leadline.runtime.device import default_precision
 from leadline.runtime.messages import progress
 
 _QUIET_EVENTS = 500_000  # fewer show no progress bar
-Probabilities = TypeVar("Probabilities", Float32Array, Tensor)
 
 
 @dataclass(frozen=True)
@@ -109,14 +107,3 @@ def _signed_by_chunks(signal: Signal, market: Market, first: int) -> Tensor:
 
     features, on_gpu = signal.model.compute_features(market), model.device.type == "cuda"
     return predict_columns(model, features, market.resets(), first, columns, len(signal.keys), on_gpu).T.contiguous()
-
-
-def signed_probability(p_up: Probabilities, p_move: Probabilities) -> Probabilities:
-    """Returns the probability of a rise less that of a fall. The expected move is a multiple of it."""
-    signed: Probabilities = p_move * (2 * p_up - 1)
-    return signed
-
-
-def signed_probability_of(probabilities: Probabilities) -> Probabilities:
-    """Returns `signed_probability` from [..., 2], the layout of the logits."""
-    return signed_probability(probabilities[..., UP_OUTPUT], probabilities[..., MOVE_OUTPUT])

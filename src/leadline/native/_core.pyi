@@ -67,6 +67,7 @@ class EventBuilder:
     outage_ts: int
     widen_locked_by: int  # `add_books` widens locked books in place
     keeps_repeats: bool
+    keeps_all: bool
     waiting: list[list[int]]
     num_waiting: Final[int]
     def __init__(self, gap_ns: int) -> None: ...
@@ -134,6 +135,11 @@ class Dense:
 
 class Stage: ...
 
+class Trees:
+    def __init__(self, inputs: int, features: _Array, values: _Array, starts: Sequence[int]) -> None: ...
+    def stage(self) -> Stage: ...
+    def run(self, rows: _Array, logits: _Array) -> None: ...
+
 class Chain:
     def __init__(self, stages: Sequence[Stage], weights: _Array, /) -> None: ...
 
@@ -147,10 +153,27 @@ def cfc_stage(drive: Dense, recurrent: Dense, rate: _Array, /) -> Stage: ...
 def gru_stage(drive: Dense, recurrent: Dense, /) -> Stage: ...
 def heads_stage(hidden: Dense, readouts: Sequence[Dense], skip: Dense, /) -> Stage: ...
 
+class ExtraInputs:
+    def __init__(
+        self,
+        names: Sequence[str],
+        first: int,
+        sources: Sequence[int],
+        centres: Sequence[float],
+        inverse_scales: Sequence[float],
+        limit: float,
+        /,
+    ) -> None: ...
+
 class Stream:
     _feed: Feed
     def __init__(
-        self, feed: Feed, chains: Sequence[Chain], python_logits: _Logits | None, warn: Callable[[int], None]
+        self,
+        feed: Feed,
+        extra: ExtraInputs,
+        chains: Sequence[Chain],
+        python_logits: _Logits | None,
+        warn: Callable[[int], None],
     ) -> None: ...
     def step(
         self,
@@ -163,6 +186,7 @@ class Stream:
         sell_volume: float = 0,
         trade_count: float = 0,
         out: _Array | None = None,
+        features: ArrayLike | None = None,
     ) -> _Array:
         """Takes one update of the book, and returns the forecast.
 
@@ -176,6 +200,7 @@ class Stream:
             sell_volume: What aggressive sellers took since the previous call.
             trade_count: How many trades printed since the previous call.
             out: A float32 or float64 vector of [horizons] to write into, so that the call allocates nothing.
+            features: The latest value of each of `extra_features`, in that order, with NaN where none is known.
 
         Returns:
             `p_up` for each horizon, shortest first. A book that cannot be used gives NaN, and `status` says why.
@@ -185,7 +210,15 @@ class Stream:
         """
 
     def step_bar(
-        self, ts: int, open: float, high: float, low: float, close: float, volume: float = 0, out: _Array | None = None
+        self,
+        ts: int,
+        open: float,
+        high: float,
+        low: float,
+        close: float,
+        volume: float = 0,
+        out: _Array | None = None,
+        features: ArrayLike | None = None,
     ) -> _Array:
         """Takes one finished bar, and returns the forecast.
 
@@ -197,6 +230,7 @@ class Stream:
             close: Its last price.
             volume: The quantity traded in it.
             out: A float32 or float64 vector of [horizons] to write into.
+            features: The latest value of each of `extra_features`, in that order, with NaN where none is known.
 
         Returns:
             `p_up` for each horizon, as from `step`.

@@ -223,3 +223,19 @@ def _training_charts(curves: Mapping[str, LearningCurve], training: schemas.Agen
             figure.update_yaxes(rangemode="tozero")
         charts[kind] = figure.update_layout(showlegend=False).update_xaxes(title={"text": "update", "standoff": 4})
     return charts
+
+
+def backtest_rows(metrics: schemas.BacktestMetrics) -> list[tuple[str, str]]:
+    """Returns all that the terminal and a notebook show."""
+    net, *others = metric_rows(metrics)
+    parts = ", ".join(f"{name} {money(value)}" for name, value in pnl_parts(metrics).items())
+    baselines = f"baselines, size {metrics['baselines']['random']['size']:,.10g}", baseline_line(metrics)
+    rows = [("costs", cost_line(metrics)), net, baselines, ("made of", parts), *others]
+    if sweep := metrics["sweep"]:
+        chosen = ", ".join(f"{name} = {value}" for name, value in sweep["chosen"].items())
+        rows.insert(0, ("sweep", f"{chosen}: best of {sweep['tried']:,} on validation, at {money(sweep['net_pnl'])}"))
+    if is_agent_run(metrics):
+        training = metrics["training"]
+        kept = f"kept update {training['best_update']:,} of {training['updates']:,}"
+        rows.insert(0, (training["algo"], f"{kept}, which made {money(training['validation_net_pnl'])} on validation"))
+    return rows

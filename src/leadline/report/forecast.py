@@ -1,19 +1,24 @@
 """A forecaster's report, from its `metrics.json` and its telemetry; and the comparison of several forecasters."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from html import escape
+from typing import Any, Literal
 
 import numpy as np
 import plotly.graph_objects as go
 
-from leadline.report.formatting import duration, horizon_label, number, score_cells
-from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, colours, panels, render
+from leadline.report.formatting import duration, horizon_label, ic_cells, number, score_cells
+from leadline.report.page import BLUE, BROWN, GREEN, GREY, GUIDE, ORANGE, colours, panels, render
+from leadline.report.tables import score_table
+from leadline.report.tick_charts import decay_chart, decile_chart
 from leadline.runs import schemas
 from leadline.runs.schemas import RoutingMetrics
 from leadline.runs.versions import Document
 
-_COLOURS = {"model": BLUE, "logistic": ORANGE, "imbalance": GREY}
-_MAX_POINTS = 400
-_SCORE_COLUMNS = "test AUC", "95% interval", "late", "log loss"
+_COLOURS = {"model": BLUE, "logistic": ORANGE, "imbalance": GREY, "lightgbm": BROWN}
+_MAX_POINTS, _MAX_FEATURES = 400, 20
+_SCORE_COLUMNS = "rank IC", "test AUC", "95% interval", "late", "log loss"
 COMPARISON_COLUMNS = "horizon", "run", "model", "validation AUC", *_SCORE_COLUMNS, "over logistic", "verdict"
 _LOG_AXIS, _AXIS_FROM_ZERO = {"type": "log", "dtick": 1, "exponentformat": "power"}, {"rangemode": "tozero"}
 _CONTROLLER_PANELS: dict[str, tuple[str, Mapping[str, object]]] = {  # by gauge: the title and the y axis
@@ -29,50 +34,76 @@ _CONTROLLER_PANELS: dict[str, tuple[str, Mapping[str, object]]] = {  # by gauge:
 
 
 def forecast_report(metrics: schemas.ForecastMetrics, telemetry: Sequence[Document]) -> str:
-    predictors = {"model": metrics, **metrics["baselines"]}
-    horizons = [str(horizon) for horizon in metrics["horizons"]]
-    charts = {
-        "auc": _auc_chart(predictors, _COLOURS, horizons, metrics["median_seconds"]),
-        "days": _auc_by_day_chart(predictors, horizons),
-        "calibration": _calibration_chart(predictors, horizons),
-    }
+    horizons, charts = list(map(str, metrics["horizons"])), _score_charts(metrics)
+    if importance := metrics.get("importance"):
+        charts["importance"] = _importance_chart(importance, metrics["extra_features"])
     if training := metrics["training"]:
         routing, taus = metrics["routing"], metrics["time_constants"]
         charts["learning"] = _loss_chart(telemetry, training["best_update"], routing)
-        charts["controllers"] = _controller_chart([row for row in telemetry if row["step"]], horizons, routing)
+        if training["controllers"]:
+            charts["controllers"] = _controller_chart([row for row in telemetry if row["step"]], horizons, routing)
         charts["taus"] = _time_constant_chart(taus, routing) if taus else None
-        charts["gate"] = _gate_chart(metrics["gate"]) if metrics["gate"] else None
-    return render("forecast.html", charts, m=metrics, predictors=predictors, keys=horizons)
+        charts["gate"] = _gate_chart(metrics["gate"]) if metrics["gate"] and not importance else None
+    return _render("forecast.html", charts, metrics)
 
 
-def _auc_chart(
-    predictors: Mapping[str, schemas.HeadlineScores],
+def scores_report(metrics: schemas.ForecastScores) -> str:
+    return _render("scores.html", _score_charts(metrics), metrics)
+
+
+def _render(template: str, charts: Mapping[str, go.Figure | None], metrics: schemas.ForecastScores) -> str:
+    predictors, keys = {"model": metrics, **metrics["baselines"]}, list(map(str, metrics["horizons"]))
+    return render(template, charts, m=metrics, predictors=predictors, keys=keys, scores=score_table(metrics))
+
+
+def _score_charts(metrics: schemas.ForecastScores) -> dict[str, go.Figure | None]:
+    predictors, horizons = {"model": metrics, **metrics["baselines"]}, list(map(str, metrics["horizons"]))
+    by_horizon = partial(_score_chart, predictors, _COLOURS, horizons, metrics["median_seconds"])
+    return {
+        "ic": by_horizon("ic") if "ic" in metrics else None,
+        "deciles": decile_chart(metrics),
+        "by_latency": decay_chart(metrics.get("by_latency", {}), "latency"),
+        "by_day": decay_chart(metrics.get("by_day", {}), "day"),
+        "auc": by_horizon("auc"),
+        "days": _auc_by_day_chart(predictors, horizons),
+        "calibration": _calibration_chart(predictors, horizons) if any(metrics["calibration"].values()) else None,
+    }
+
+
+def _score_chart(
+    predictors: Mapping[str, Mapping[str, Any]],
     palette: Mapping[str, str],
     horizons: list[str],
     median_seconds: Mapping[str, float | None],
+    score: Literal["ic", "auc"],
 ) -> go.Figure:
-    """Draws each predictor's AUC by horizon, with its interval."""
+    """Draws each predictor's score by horizon, with its interval."""
     figure = go.Figure()
     spacing = min(0.12, 0.7 / len(predictors))
     for rank, (name, scores) in enumerate(predictors.items()):
-        points = [(scores["auc"].get(key), scores["auc_interval"].get(key)) for key in horizons]
+        points = [(scores.get(score, {}).get(key), scores.get(f"{score}_interval", {}).get(key)) for key in horizons]
         below, above = (
-            [abs(bounds[end] - auc) if bounds and auc is not None else None for auc, bounds in points] for end in (0, 1)
+            [abs(bounds[end] - value) if bounds and value is not None else None for value, bounds in points]
+            for end in (0, 1)
         )
         figure.add_scatter(
             x=[index + spacing * (rank - (len(predictors) - 1) / 2) for index in range(len(horizons))],
-            y=[auc for auc, _ in points],
+            y=[value for value, _ in points],
             error_y={"arrayminus": below, "array": above, "thickness": 1.5},
             name=name,
             mode="markers",
             marker={"color": palette[name], "size": 10},
             hovertemplate="%{y:.3f}",
         )
-    figure.add_hline(0.5, line=GUIDE, annotation_text="chance", annotation_position="bottom left")
+    figure.add_hline(
+        0.5 if score == "auc" else 0, line=GUIDE, annotation_text="chance", annotation_position="bottom left"
+    )
     durations = {key: duration(seconds) for key, seconds in median_seconds.items() if key.isdecimal()}
     labels = [f"{horizon_label(key)}<br>{durations.get(key, '')}" for key in horizons]
     figure.update_xaxes(tickvals=list(range(len(labels))), ticktext=labels, range=[-0.5, len(labels) - 0.5])
-    return figure.update_xaxes(showgrid=False, zeroline=False).update_yaxes(title="AUC")
+    return figure.update_xaxes(showgrid=False, zeroline=False).update_yaxes(
+        title="AUC" if score == "auc" else "rank IC"
+    )
 
 
 def _series_options(name: str, rank: int, colour: str, cell: Mapping[str, int]) -> dict[str, object]:
@@ -98,7 +129,7 @@ def _calibration_chart(predictors: Mapping[str, schemas.ModelScores], horizons: 
 
 def _auc_by_day_chart(predictors: Mapping[str, schemas.ModelScores], horizons: list[str]) -> go.Figure | None:
     days = list(predictors["model"]["auc_by_day"][horizons[0]])
-    if not days:
+    if len(days) < 2:
         return None
     figure, cells = panels([horizon_label(key) for key in horizons])
     mode = "lines+markers" if len(days) < 40 else "lines"
@@ -164,6 +195,21 @@ def _time_constant_chart(taus: Sequence[float], routing: RoutingMetrics | None) 
     return figure.update_xaxes(title="channel, in order", zeroline=False)
 
 
+def _importance_chart(shares: Mapping[str, float], own: Sequence[str]) -> go.Figure:
+    names = list(
+        dict.fromkeys([*list(shares)[:_MAX_FEATURES], *[name for name in shares if name in own][:_MAX_FEATURES]])
+    )[::-1]
+    figure = go.Figure().add_bar(
+        x=[shares[name] for name in names],
+        y=list(map(escape, names)),
+        orientation="h",
+        marker_color=[GREEN if name in own else BLUE for name in names],
+        hovertemplate="%{y}: %{x:.1%}<extra></extra>",
+    )
+    figure.update_xaxes(title="share", tickformat=".0%").update_yaxes(dtick=1, type="category")
+    return figure.update_layout(height=100 + 18 * len(names))
+
+
 def _gate_chart(weights: Mapping[str, float]) -> go.Figure:
     names = sorted(weights, key=weights.__getitem__)
     excess = [weights[name] - 1 for name in names]  # over a uniform share
@@ -185,23 +231,41 @@ def comparison_rows(comparison: schemas.RunComparison) -> Iterator[tuple[str, ..
             if key in run["degraded"]:
                 verdict += " (degraded)"
             validation = run["validation"]
-            validation_auc = number(validation["auc"][key]) + (" (seen)" if validation["seen"] else "")
+            validation_auc = number(validation["auc"][key]) + " (seen)" * validation["seen"] if validation else ""
             gain = "n/a" if run["auc_gain"][key] is None else f"{run['auc_gain'][key]:+.3f}"
-            yield "" if index else key, name, run["model"], validation_auc, *score_cells(run, key), gain, verdict
+            yield (
+                "" if index else key,
+                name,
+                run["model"],
+                validation_auc,
+                ic_cells(run, key)[0],
+                *score_cells(run, key),
+                gain,
+                verdict,
+            )
             if index == len(runs) - 1 or not comparison["same_data"]:
                 for baseline, scores in run["baselines"].items():
-                    validated = validation["baselines"].get(baseline)
+                    validated = validation["baselines"].get(baseline) if validation else None
                     validation_auc = number(validated["auc"][key]) if validated else ""
-                    yield "", "(baseline)", baseline, validation_auc, *score_cells(scores, key), "", ""
+                    yield (
+                        "",
+                        "(baseline)",
+                        baseline,
+                        validation_auc,
+                        ic_cells(scores, key)[0],
+                        *score_cells(scores, key),
+                        "",
+                        "",
+                    )
 
 
 def comparison_report(comparison: schemas.RunComparison) -> str:
     runs = comparison["runs"]
     first = next(iter(runs.values()))
-    palette = colours(runs) | {"logistic baseline": ORANGE, "imbalance baseline": GREY}
+    palette = colours(runs) | {"logistic baseline": ORANGE, "imbalance baseline": GREY, "lightgbm baseline": BROWN}
     baselines = {f"{name} baseline": scores for name, scores in first["baselines"].items() if comparison["same_data"]}
     seconds = first["median_seconds"] if comparison["same_data"] else {}
-    auc = _auc_chart({**runs, **baselines}, palette, comparison["horizons"], seconds)
+    auc = _score_chart({**runs, **baselines}, palette, comparison["horizons"], seconds, "auc")
     charts = {"auc": auc, "losses": _validation_loss_chart(runs, palette)}
     return render("comparison.html", charts, c=comparison, columns=COMPARISON_COLUMNS, rows=comparison_rows(comparison))
 

@@ -51,3 +51,9 @@ def score_cells(scores: HeadlineScores, horizon: str) -> tuple[str, ...]:
     """Returns the AUC, its interval, the late AUC and the log loss."""
     auc = number(scores["auc"][horizon]), interval(scores["auc_interval"][horizon])
     return *auc, number(scores["auc_late"][horizon]), number(scores["log_loss"][horizon])
+
+
+def ic_cells(scores: HeadlineScores, horizon: str) -> tuple[str, ...]:
+    """Returns the rank IC, its interval and the late one."""
+    ic, late = (number(by_horizon.get(horizon)) for by_horizon in (scores.get("ic", {}), scores.get("ic_late", {})))
+    return ic, interval(scores.get("ic_interval", {}).get(horizon)), late

@@ -1,6 +1,7 @@
 """What every report shares: the templates and the look of the charts."""
 
 import html
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
 
@@ -13,14 +14,14 @@ from plotly.subplots import make_subplots
 from leadline.report.formatting import interval, money, number, timestamp
 
 # These stay distinct under any common colour blindness.
-BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#7a8590"
+BLUE, ORANGE, GREEN, GREY, BROWN = "#0072b2", "#d55e00", "#009e73", "#7a8590", "#5c4400"
 _SERIES_COLOURS = BLUE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255", "#000000"
 GUIDE = {"color": GREY, "width": 1, "dash": "dot"}
 _PANELS_PER_ROW = 3
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:
-    """Assigns each series a colour, and never the baselines' orange or grey."""
+    """Assigns each series a colour, and never the baselines' orange, grey or brown."""
     return dict(zip(names, cycle(_SERIES_COLOURS)))
 
 
@@ -61,5 +62,7 @@ def render(template: str, charts: Mapping[str, go.Figure | None], **values: obje
         loader=jinja2.PackageLoader("leadline.report"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(number=number, interval=interval, timestamp=timestamp, money=money, count="{:,}".format)
-    drawn = {name: None if figure is None else _chart_html(name, figure) for name, figure in charts.items()}
-    return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), charts=drawn, **values)
+    drawn = {name: _chart_html(name, figure) for name, figure in charts.items() if figure is not None}
+    return environment.get_template(template).render(
+        plotly=Markup(get_plotlyjs()), charts=defaultdict(str, drawn), **values
+    )

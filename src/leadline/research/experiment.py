@@ -10,9 +10,11 @@ from leadline.agents.config import AgentConfig
 from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
 from leadline.data.market import Market
 from leadline.forecast.config import ForecastConfig
+from leadline.forecast.own_models import is_network
 from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Section, Settings, as_mapping, build_config, duration_ns
 from leadline.runtime.messages import LeadlineError
+from leadline.runtime.plugins import REGISTERED
 from leadline.trading.config import FORECASTING, BacktestConfig
 from leadline.trading.quantities import lots_text
 
@@ -93,11 +95,15 @@ class Experiment:
     kind: Kind
     user_settings: Settings
     searched_in_lots: frozenset[str] = frozenset()  # the quantities that a study's samplers give as counts of lots
+    has_table: bool = False  # of forecasts, which a rule trades on or an agent observes
 
     @classmethod
-    def of(cls, settings: Settings, steps: object = None, seed: object = None) -> Self:
+    def of(cls, settings: Settings, steps: object = None, seed: object = None, *, has_table: bool = False) -> Self:
         """Infers the kind from the settings, and checks them. `steps` and `seed` go to that kind's own settings."""
-        kind = _infer_kind(settings)
+        if (kind := _infer_kind(settings)) == "forecaster" and has_table:
+            if "model.name" in settings:
+                raise LeadlineError("A table of forecasts stands in for a model. Give only one of them.")
+            kind = "script"
         user_settings = {str(name): value for name, value in settings.items()}
         if steps is not None:
             if kind == "script":
@@ -105,7 +111,7 @@ class Experiment:
             user_settings[_STEPS_SETTINGS[kind]] = steps
         if seed is not None:
             user_settings[SEED_SETTINGS[kind]] = seed
-        experiment = cls(kind, user_settings)
+        experiment = cls(kind, user_settings, has_table=has_table)
         experiment.check()
         return experiment
 
@@ -137,7 +143,7 @@ class Experiment:
         if isinstance(self.config, _Agent):
             return f"the {self.config.agent.algo.upper()} agent"
         forecasts = f" on {self.config.model.name} forecasts" if isinstance(self.config, _Forecaster) else ""
-        return f"the {self.strategy} strategy{forecasts}"
+        return f"the {self.strategy} strategy{' on a table of forecasts' if self.has_table else forecasts}"
 
     @property
     def is_stochastic(self) -> bool:
@@ -146,13 +152,29 @@ class Experiment:
         return self.strategy in ("agent", "random")
 
     @property
+    def has_network(self) -> bool:
+        return is_network(self.config.model.name) if isinstance(self.config, _Forecaster) else self.kind == "agent"
+
+    @property
+    def plugins(self) -> list[tuple[str, str, object]]:
+        """The kind, name and object of each thing that it needs from what the user has registered."""
+        needed = {"model": [self.settings.get("model.name")], "component": self.settings.get("agent.components") or ()}
+        return [
+            (kind, *item)
+            for kind in needed
+            for item in REGISTERED[kind].items()
+            if item[0] in cast(list[str], needed[kind])
+        ]
+
+    @property
     def first_seed(self) -> int:
         return cast(int, self.settings[SEED_SETTINGS[self.kind]])
 
     def seeds(self, count: int | None) -> range:
         if (count or 1) > 1 and not self.is_stochastic:
             raise LeadlineError(f"Nothing is random in {self.name}, so more seeds would repeat one result.")
-        return range(self.first_seed, self.first_seed + (count or (_DEFAULT_NUM_SEEDS if self.is_stochastic else 1)))
+        default = _DEFAULT_NUM_SEEDS if self.has_network or self.strategy == "random" else 1
+        return range(self.first_seed, self.first_seed + (count or default))
 
     def with_settings(self, settings: Settings) -> "Experiment":
         counts = {name: settings.get(name) for name in self.searched_in_lots}
@@ -192,7 +214,7 @@ class Experiment:
                 raise LeadlineError(f"Leave out {name}: {reason}.")
         if not self.config.risk.flat_at_end:
             raise LeadlineError("Leave out risk.flat_at_end: a fold must pay for closing its position.")
-        if self.config.walk.warm and not (self.learns and self.is_stochastic):
+        if self.config.walk.warm and not self.has_network:
             raise LeadlineError(f"--warm carries a network's weights from fold to fold, and {self.name} has none.")
         if self.kind == "agent":
             from leadline.agents import job as agent_job

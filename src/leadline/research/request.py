@@ -4,15 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from leadline.data.market import Market, require_market
+from leadline.features.extra import extra_digest
 from leadline.features.sets import precompute_features
+from leadline.forecast.own_models import estimator_named
 from leadline.forecast.provenance import events_digest
+from leadline.forecast.tables import with_forecasts
 from leadline.research.executors import ExecutorConfig
 from leadline.research.experiment import SPACE_PREFIX, Experiment
 from leadline.runs.folder import RunFolder, RunKind, RunOutput
-from leadline.runs.settings import READ_PREFIXES, Settings
+from leadline.runs.settings import READ_PREFIXES, Settings, duration_ns
 from leadline.runs.versions import Document
 from leadline.runtime.installation import require_extra
 from leadline.runtime.messages import LeadlineError, note, warn
+from leadline.trading.config import FORECASTING
 from leadline.trading.trained_models import contract_of
 
 
@@ -32,24 +36,31 @@ class ResearchRequest:
         resume: bool,
         force: bool,
         inputs: Sequence[object] = (),
+        forecasts: object = None,
     ) -> None:
+        self._forecasts, self.notices = forecasts, list[str]()
         self.kind = kind
         self.resume = resume  # a study in a database can resume without a folder
         self.force = force
         if kind == "study":
             require_extra("tune", "Tuning", "optuna", "cmaes", "sqlalchemy", "psycopg")
-        self.output = RunOutput(kind, folder, resume and bool(folder or kind == "validation"), force, inputs)
+        self.output = RunOutput(
+            kind, folder, resume and bool(folder or kind == "validation"), force, [*inputs, forecasts]
+        )
         self.folder = self.output.folder
         settings = {**self.output.stored_settings(), **settings}
         self.space = {name: value for name, value in settings.items() if name.startswith(SPACE_PREFIX)}
         fixed = {name: value for name, value in settings.items() if not name.startswith(SPACE_PREFIX)}
-        self.experiment = Experiment.of(fixed, steps, seed)
+        self.experiment = Experiment.of(fixed, steps, seed, has_table=forecasts is not None)
         self.executor = ExecutorConfig.checked(device, workers, ray, learns=self.experiment.learns)
 
     def prepare_market(self, market: Market) -> Market:
         """Returns the market with its features, so that every fold gets the same ones, cached or not."""
         require_market(market)
-        contract_of(market, self.experiment.backtest_config(), [])
+        contract_of(market, config := self.experiment.backtest_config(), [])
+        if self._forecasts is not None:
+            latency_ns = duration_ns(config.costs.latency) if self.experiment.strategy in FORECASTING else None
+            market, self.notices = with_forecasts(market, self._forecasts, latency_ns)
         return precompute_features(market) if self.experiment.learns else market.window(0, len(market))
 
     def warn_of_unused(self, *prefixes: str) -> None:
@@ -84,6 +95,8 @@ def fingerprint(market: Market, experiment: Experiment) -> Document:
     ignored = *READ_PREFIXES, "tune.trials"
     return {
         "data": {"symbol": market.symbol, "files": files, "events_sha256": events_digest(market), "terms": terms},
+        "extra_sha256": extra_digest(market),
+        "estimator": repr(estimator_named(str(experiment.settings.get("model.name")))),
         "settings": {name: value for name, value in experiment.settings.items() if not name.startswith(ignored)},
     }
 
@@ -92,6 +105,9 @@ def require_same_fingerprint(where: str, stored: Document, current: Document, ma
     """Raises if the data or a setting has changed, except for settings with a prefix in `may_differ`."""
     if any(stored["data"][name] != current["data"][name] for name in ("events_sha256", "terms")):
         raise LeadlineError(f"{where}: cannot resume, since it began on other data. Give it the same files.")
+    for key, what, absent in ("extra_sha256", "extra features or forecasts", None), ("estimator", "parameters", "None"):
+        if stored.get(key, absent) != current[key]:
+            raise LeadlineError(f"{where}: cannot resume, since it began with other {what}.")
     for name, began in stored["settings"].items():
         if (value := current["settings"].get(name)) != began and not name.startswith(may_differ):
             raise LeadlineError(

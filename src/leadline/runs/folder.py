@@ -28,6 +28,7 @@ from leadline.runtime.termination import unwinding_on_sigterm
 RunKind = Literal["forecaster", "agent", "backtest", "validation", "study"]
 Copies = Mapping[Path, bytes] | None  # further files to write as a run starts
 TENSORBOARD_SUFFIX = ".leadline"  # the folder may be shared with other programs
+TREES_FILE, ESTIMATORS_FILE = "lightgbm.json", "estimators.skops"
 _JOB_NAME = r"[0-9a-f]{24}\.safetensors"
 
 
@@ -40,6 +41,7 @@ class RunFolder:
         self.manifest = path / "manifest.json"
         self.config = path / "config.toml"
         self.model = path / "model.safetensors"
+        self._model_files = [path / TREES_FILE, path / ESTIMATORS_FILE]  # whose checksums the model holds
         self.checkpoint = path / "checkpoint.safetensors"
         self.telemetry = path / "signals.jsonl"
         self.report = path / "report.html"
@@ -60,11 +62,11 @@ class RunFolder:
 
     def files(self, kind: RunKind) -> list[Path]:
         """Returns every file that a run of this kind may write, with the metrics first and the manifest last."""
-        training = [self.model, self.checkpoint, self.telemetry, *self._tensorboard_files]
+        training = [self.model, *self._model_files, self.checkpoint, self.telemetry, *self._tensorboard_files]
         trading = [self.fills, self.equity, self.sweep, self.charts]
         by_kind = {
             "forecaster": training,
-            "agent": [*training, *trading, *RunFolder(self.forecaster).files_to_load],
+            "agent": [*training, *trading, *RunFolder(self.forecaster)._loadable],
             "backtest": trading,
             "validation": [*trading, *self._job_files],
             "study": [self.best, self.study, *self._job_files],
@@ -86,7 +88,11 @@ class RunFolder:
     @property
     def files_to_load(self) -> list[Path]:
         """The files that loading a finished model reads."""
-        return [self.manifest, self.config, self.model, self.metrics]
+        return [path for path in self._loadable if path not in self._model_files or path.exists()]
+
+    @property
+    def _loadable(self) -> list[Path]:
+        return [self.manifest, self.config, self.model, *self._model_files, self.metrics]
 
     @property
     def kind(self) -> str | None:
@@ -106,7 +112,7 @@ class RunFolder:
     def _foreign_files(self, kind: RunKind) -> Iterator[Path]:
         """Yields the files of others that have the names of a run's. A run's manifest vouches for some."""
         has_run = is_leadlines(self.manifest) and self.manifest.stat().st_size
-        vouched = [".json", ".jsonl", TENSORBOARD_SUFFIX]
+        vouched = [".json", ".jsonl", ".skops", TENSORBOARD_SUFFIX]
         if has_run and b'"storage": null' in self.manifest.read_bytes():  # a study that is kept in its folder
             vouched.append(".db")
         for path in filter(os.path.lexists, self.files(kind)):

@@ -15,9 +15,9 @@ _HEAD_BYTES = 4096
 _PARQUET = ".parquet", ".pq"
 _MANIFEST = re.compile(rb'\{\s*"format_version": \d+,\s*"kind": "(forecaster|agent|backtest|validation|study)"')
 _REPORT = re.compile(rb"(?s)<!doctype html>.*<link rel=\"icon\" href=\"data:,\">.*<style>\s+body \{[^}]*#1c2630;")
-# The columns of forecasts, a log of actions, fills, an equity curve and a sweep
+# The columns of forecasts, a market's table, a log of actions, fills, an equity curve and a sweep
 _TABLES = re.compile(
-    r"ts mid( p_(up|move)_\S+)+"
+    r"ts mid( (p_up|p_move|expected_move)_\S+)+|ts segment mid .*"
     r"|ts direction size type urgency"
     r"|ts side price qty fee liquidity order reason( fold seed)?"
     r"|ts equity position|ts fold equity( equity_seed_\d+)+"
@@ -86,8 +86,10 @@ def _is_table(path: Path, head: bytes) -> bool:
     schema = pyarrow.parquet.read_schema(path)
     metadata, names = set(schema.metadata or ()), " ".join(schema.names)
     # Users write logs of their own too, and only Leadline's have its metadata.
-    expected = {b"leadline"} if "urgency" in names else {b"symbol", b"synthetic"} if "p_up" in names else set()
-    return metadata == expected and bool(_TABLES.fullmatch(names))
+    expected = {b"symbol", b"synthetic"} if "p_up" in names else set()
+    if "urgency" in names or names.startswith("ts segment"):
+        expected = {b"leadline"}
+    return metadata - {b"seen_until"} == expected and bool(_TABLES.fullmatch(names))
 
 
 def _is_plasticity_result(path: Path, head: bytes) -> bool:

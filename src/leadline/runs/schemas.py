@@ -164,7 +164,36 @@ class CalibrationBin(TypedDict):
     observed: float
 
 
-class HeadlineScores(TypedDict):
+class Decile(TypedDict):
+    """A tenth of the events, by their forecast: the mean later move, at once and late, and the spread, in ticks."""
+
+    events: int
+    move: float
+    move_late: float | None
+    spread: float
+
+
+class Decay(TypedDict):
+    ic: float | None
+    outer_move: float | None  # half of the highest decile's mean move less the lowest's
+
+
+class Leak(TypedDict):
+    feature: str
+    horizon: str
+    auc: float
+    best_built_in_auc: float
+
+
+class RankScores(TypedDict, total=False):
+    """Runs of format version 1 lack these."""
+
+    ic: ByHorizon[float | None]
+    ic_interval: ByHorizon[list[float] | None]
+    ic_late: ByHorizon[float | None]
+
+
+class HeadlineScores(RankScores):
     auc: ByHorizon[float | None]
     auc_interval: ByHorizon[list[float] | None]
     auc_late: ByHorizon[float | None]
@@ -211,6 +240,10 @@ class ForecastScores(Span, ScoringSetup, ModelScores):
     moves: ByHorizon[int]
     baselines: dict[str, ModelScores]
     comparison: ByHorizon[BaselineComparison]
+    deciles: NotRequired[ByHorizon[list[Decile]]]
+    by_latency: NotRequired[ByHorizon[dict[str, Decay]]]
+    by_day: NotRequired[ByHorizon[dict[str, Decay]]]
+    leaks: NotRequired[list[Leak]]
 
 
 class Evaluation(ForecastScores):
@@ -289,13 +322,15 @@ class ForecastMetrics(ForecastScores):
     routing: RoutingMetrics | None
     degraded: list[str]
     members: list[BlendMember] | None
+    extra_features: NotRequired[list[str]]
+    importance: NotRequired[dict[str, float]]
 
 
 class ComparedRun(ScoringSetup, HeadlineScores):
     model: str
     parameters: int
     degraded: list[str]
-    validation: ValidationPartMetrics
+    validation: ValidationPartMetrics | None  # a table of forecasts has none
     result: ByHorizon[Verdict]
     result_late: ByHorizon[Verdict]
     auc_gain: ByHorizon[float | None]  # over the logistic baseline

@@ -101,6 +101,8 @@ def as_in_job_keys(settings: Document) -> Document:
     }
     if spelled["costs.contract"] != "inverse":
         spelled["costs.linear"] = bool(spelled.pop("costs.contract"))
+    if spelled.get("model.name") != "lightgbm":
+        spelled = {name: value for name, value in spelled.items() if not name.startswith("lightgbm.")}
     return {name: value for name, value in spelled.items() if value or name != "costs.volume_share"}
 
 

@@ -6,7 +6,17 @@ from importlib import metadata
 
 from leadline.runtime.messages import LeadlineError
 
-_LIBRARIES = "torch", "triton", "cuda-core", "numpy", "pyarrow", "scikit-learn", "databento-dbn", "safetensors"
+_LIBRARIES = (
+    "torch",
+    "triton",
+    "cuda-core",
+    "numpy",
+    "pyarrow",
+    "scikit-learn",
+    "lightgbm",
+    "databento-dbn",
+    "safetensors",
+)
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:

@@ -19,17 +19,19 @@ from leadline.data.reading import with_read_settings
 from leadline.features.splits import describe_span, tuned_notice
 from leadline.forecast.passages import tuning_in
 from leadline.forecast.provenance import span_of
-from leadline.report.backtest import backtest_report
+from leadline.forecast.tables import has_forecasts, with_forecasts
+from leadline.report.backtest import backtest_report, backtest_rows
+from leadline.report.notebook import table_html
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.schemas import BacktestCharts, BacktestMetrics, TradingMetrics
-from leadline.runs.settings import Settings, as_toml, override
+from leadline.runs.settings import Settings, as_toml, duration_ns, override
 from leadline.runtime.files import atomic_write, write_text
 from leadline.runtime.messages import LeadlineError, note, printable, warn_all
 from leadline.runtime.threads import core_count
 from leadline.trading import notices, trained_models
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
 from leadline.trading.builtin_strategies import choose_strategy
-from leadline.trading.config import BacktestConfig, risk_rules, unused_settings, with_default_equity
+from leadline.trading.config import FORECASTING, BacktestConfig, risk_rules, unused_settings, with_default_equity
 from leadline.trading.simulator.replay import CpuEngine, Engine, split_into_segments
 from leadline.trading.strategy import Strategy, StrategySetup
 from leadline.trading.sweep import SweepAxes, SweepGrid, SweepResult, SweepSpec, parse_axes
@@ -49,6 +51,7 @@ class BacktestRequest:
     axes: SweepAxes = field(default_factory=dict)
     device: str = "cpu"
     events: slice | None = None  # trade just these of the unseen events
+    forecasts: object = None  # a table, which is still to be laid on the market
 
     @classmethod
     def checked(
@@ -58,12 +61,14 @@ class BacktestRequest:
         *,
         orders: object = None,
         positions: object = None,
+        forecasts: object = None,
         sweep: SweepSpec | None = None,
         device: str = "cpu",
     ) -> Self:
         config = trained_models.backtest_config(models, settings)
         axes = parse_axes(sweep, config) if sweep else {}
-        return cls(config, choose_strategy(config, models, orders, positions), models, axes, device)
+        strategy = choose_strategy(config, models, orders, positions, has_table=forecasts is not None)
+        return cls(config, strategy, models, axes, device, forecasts=forecasts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,6 +93,9 @@ class Backtest:
 
     def __repr__(self) -> str:
         return f"<Backtest: {printable(self._metrics['summary'])}>"
+
+    def _repr_html_(self) -> str:
+        return table_html(self._metrics["summary"], backtest_rows(self._metrics), notices=self._metrics["notices"])
 
     @property
     def metrics(self) -> BacktestMetrics:
@@ -120,7 +128,7 @@ def run_backtest(market: Market, request: BacktestRequest, output: RunOutput) ->
 def compute_backtest(market: Market, request: BacktestRequest) -> tuple[Backtest, BacktestConfig]:
     """Returns the result beside its baselines and cost sensitivities, and the settings that it was traded with."""
     prepared = prepare_backtest(market, request)
-    account, sweep = prepared.account, prepared.sweep
+    account, sweep, market = prepared.account, prepared.sweep, prepared.account.market
     result, run_metrics = run_prepared(prepared, request)
     tuned_until_ns = tuning_in(market, account.config.tuned).until_ns
     verdict, summary = verdict_of(
@@ -157,7 +165,11 @@ def prepare_backtest(market: Market, request: BacktestRequest) -> PreparedBackte
     """Checks the request against the market, lets the strategy compute its inputs, and runs any sweep."""
     config, strategy, axes = request.config, request.strategy, request.axes
     contract, contract_notices = contract_of(market, config, request.models)
-    unused = unused_settings(strategy.name, market.kind, forecasts=bool(strategy.provenance))
+    if request.forecasts is not None:
+        latency_ns = duration_ns(config.costs.latency) if strategy.name in FORECASTING else None
+        market, table_notices = with_forecasts(market, request.forecasts, latency_ns)
+        contract_notices += table_notices
+    unused = unused_settings(strategy.name, market.kind, forecasts=bool(strategy.provenance) or has_forecasts(market))
     if ineffective := [name for name in axes if name in unused]:
         raise LeadlineError(f"--sweep: {ineffective[0]} has no effect on the {strategy.name} strategy here.")
     periods = choose_periods(market, request.models, config, sweeps=bool(axes))

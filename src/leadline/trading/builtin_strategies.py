@@ -1,10 +1,14 @@
 """The simulator's own rules as strategies, with or without forecasts, and choosing the strategy that was asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from leadline.features.leaks import leak_notices
 from leadline.forecast.provenance import Provenance
+from leadline.forecast.tables import expected_moves_of
 from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import core_count
 from leadline.trading.config import FORECASTING, BacktestConfig
@@ -25,6 +29,7 @@ class RuleStrategy:
 
     name: str
     forecasters: Sequence["Forecaster"] = ()  # whose forecasts it trades on
+    reads_table: bool = False  # of forecasts, which the market then holds
 
     @property
     def provenance(self) -> list[Provenance]:
@@ -34,6 +39,8 @@ class RuleStrategy:
         market = setup.market
         if self.name == "vwap" and not market.has_volume:
             raise LeadlineError(f"The vwap strategy needs trades or volume, and this data of {market.symbol} has none.")
+        if self.reads_table:
+            return self._on_table(setup)
         if not self.forecasters:
             return Simulation(ReplayInputs(market), ParamsBuilder(self.name, setup.contract))
         from leadline.forecast.signal import expected_moves
@@ -42,8 +49,21 @@ class RuleStrategy:
         moves = expected_moves(signals, market, setup.first_event, core_count())
         params = ParamsBuilder(self.name, setup.contract, columns)
         options = SimOptions(members=moves.shape[1] if self.name == "ensemble" else 0)
+        leaks = [leak for model in self.forecasters for leak in model.run.metrics.get("leaks", ())]
         horizons = [key for signal in signals for key in signal.keys]
-        return Simulation(ReplayInputs(market, moves, setup.first_event), params, options, horizons)
+        return Simulation(
+            ReplayInputs(market, moves, setup.first_event), params, options, horizons, notices=leak_notices(leaks)
+        )
+
+    def _on_table(self, setup: StrategySetup) -> Simulation:
+        by_horizon = {key: np.nan_to_num(moves) for key, moves in expected_moves_of(setup.market).items()}
+        keys, columns = list(by_horizon), dict[str | None, int]({None: 0})
+        if self.name != "ensemble":
+            typical = {key: float(np.sqrt(np.square(moves).mean())) for key, moves in by_horizon.items()}
+            keys, columns = _choose_horizons(setup.horizons, typical, "table")
+        inputs = ReplayInputs(setup.market, np.stack([by_horizon[key] for key in keys], 1, dtype=np.float32))
+        options = SimOptions(members=len(keys) if self.name == "ensemble" else 0)
+        return Simulation(inputs, ParamsBuilder(self.name, setup.contract, columns), options, keys)
 
     def signals(self, horizons: Sequence[str | None]) -> tuple[list["Signal"], dict[str | None, int]]:
         """Returns the signals, and the column for each value of `strategy.horizon`. An ensemble takes every horizon."""
@@ -57,17 +77,28 @@ class RuleStrategy:
         if others:
             advice = "`leadline blend` makes them one."
             raise LeadlineError(f"Only the ensemble takes several runs, not {self.name}. {advice}")
-        typical = model.run.expected_move.typical_ticks
-        # A longer horizon has the noisier slope, so it must promise clearly more.
-        default = next(key for key, ticks in typical.items() if ticks >= max(typical.values()) / 2)
-        keys = {horizon: horizon or default for horizon in horizons}
-        if unknown := [key for key in keys.values() if key not in typical]:
-            raise LeadlineError(f"strategy.horizon = {unknown[0]}: the run's horizons are {', '.join(typical)}.")
-        return [Signal(model, list(keys.values()))], {horizon: column for column, horizon in enumerate(keys)}
+        keys, columns = _choose_horizons(horizons, model.run.expected_move.typical_ticks, "run")
+        return [Signal(model, keys)], columns
+
+
+def _choose_horizons(
+    horizons: Sequence[str | None], typical_ticks: Mapping[str, float], owner: str
+) -> tuple[list[str], dict[str | None, int]]:
+    # A longer horizon has the noisier slope, so it must promise clearly more.
+    default = next(key for key, ticks in typical_ticks.items() if ticks >= max(typical_ticks.values()) / 2)
+    keys = {horizon: horizon or default for horizon in horizons}
+    if unknown := [key for key in keys.values() if key not in typical_ticks]:
+        raise LeadlineError(f"strategy.horizon = {unknown[0]}: the {owner}'s horizons are {', '.join(typical_ticks)}.")
+    return list(keys.values()), {horizon: column for column, horizon in enumerate(keys)}
 
 
 def choose_strategy(
-    config: BacktestConfig, models: Sequence[TrainedModel], orders: object = None, positions: object = None
+    config: BacktestConfig,
+    models: Sequence[TrainedModel],
+    orders: object = None,
+    positions: object = None,
+    *,
+    has_table: bool = False,
 ) -> Strategy:
     """Returns the one strategy that the settings, the runs and the tables ask for."""
     choices = sum(choice is not None for choice in (orders, positions, config.strategy.name))
@@ -77,6 +108,13 @@ def choose_strategy(
         if choices or len(models) > 1:
             raise LeadlineError("An agent is a strategy by itself. Give no other run, strategy, orders or positions.")
         return agents[0].strategy
+    if has_table:
+        if models or orders is not None or positions is not None:
+            raise LeadlineError(
+                "A table of forecasts stands in for a run. Give no forecaster, orders or positions too."
+            )
+        name = config.strategy.name or "taker"
+        return RuleStrategy(name, reads_table=name in FORECASTING)
     if orders is not None:
         return TableStrategy("orders", orders)
     if positions is not None:
@@ -87,10 +125,10 @@ def choose_strategy(
 def choose_rule(config: BacktestConfig, forecasters: Sequence["Forecaster"]) -> RuleStrategy:
     if not config.strategy.name and not forecasters:
         raise LeadlineError(
-            "Say what to trade: --run RUN, --orders FILE, --positions FILE, or --strategy with one of maker, random, "
-            "momentum, mean-reversion and vwap."
+            "Say what to trade: --run RUN, --forecasts FILE, --orders FILE, --positions FILE, or --strategy with one "
+            "of maker, random, momentum, mean-reversion and vwap."
         )
     name = config.strategy.name or "taker"
     if name in ("taker", "ensemble") and not forecasters:
-        raise LeadlineError(f"The {name} strategy trades on forecasts. Give it a run with --run.")
+        raise LeadlineError(f"The {name} strategy trades on forecasts. Give it a run with --run, or --forecasts.")
     return RuleStrategy(name, forecasters if name in FORECASTING else ())

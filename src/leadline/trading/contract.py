@@ -100,5 +100,5 @@ def require_in_range(contract: Contract, market: Market) -> None:
                 f"{market.symbol}: its prices or sizes count so many ticks or lots that they would overflow the "
                 "integer accounts. Give a larger --tick-size or --lot-size."
             )
-    if market.trades.size.max(initial=0) > _MAX_COUNT:
+    if market.tape.size.max(initial=0) > _MAX_COUNT:
         raise LeadlineError(f"{market.symbol}: a trade's size would overflow the integer accounts. Check --lot-size.")

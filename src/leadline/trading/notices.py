@@ -166,7 +166,7 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
         )
     if metrics["stopped_at"]:
         notices.append(f"The circuit breaker stopped the account at {metrics['stopped_at']}.")
-    if market.kind == "book" and not len(market.trades.event) and metrics["volume"]["maker"]:
+    if market.kind == "book" and not len(market.tape.event) and metrics["volume"]["maker"]:
         notices.append("The data has no trades, so resting orders fill only when the other side's quote reaches them.")
     return notices + _about_carried_positions(account, result)
 

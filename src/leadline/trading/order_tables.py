@@ -9,15 +9,12 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow.compute as pc
 
-from leadline.data.clock import MIN_EPOCH_COUNT
-from leadline.data.config import DataConfig, ReadConfig
-from leadline.data.futures import root_of
+from leadline.data.config import DataConfig
 from leadline.data.grid import are_noisy, nearest
-from leadline.data.io.files import InputFile, find_files
-from leadline.data.io.row_block import ArrowTable, RowBlock, is_table
-from leadline.data.io.text import CellTest, CsvFile, find_columns, normalise_name
-from leadline.data.io.times import TimeParser
-from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, Mask, from_nanos, iso
+from leadline.data.io.row_block import RowBlock
+from leadline.data.io.text import find_columns, normalise_name
+from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, from_nanos, iso
+from leadline.data.user_tables import blocks_of, carry_bar_opens, is_bar_open, open_table, time_parser
 from leadline.forecast.provenance import Provenance
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.contract import MAX_LOTS, Contract
@@ -36,7 +33,6 @@ _ORDER_COLUMNS = {
 }
 _POSITION_COLUMNS = {"ts": _TIME, "position": ("position", "target", "targetposition")}
 _OPTIONAL = "price", "cancel_ts"
-_SYMBOL = {"symbol": ("symbol", "rawsymbol", "ticker", "instrument")}
 _UNSUPPORTED = r"cancel|expir|timeinforce|^tif$|goodt|validuntil|stop|trigger"  # would change an order's meaning
 _TYPES = {name.upper(): code for code, name in enumerate(ORDER_TYPES)}
 _MOVED_TO_CLOSES = (
@@ -63,11 +59,9 @@ class TableStrategy:
             return Simulation(ReplayInputs(market, targets=targets), params, notices=notices)
 
         orders = _read_orders(self.source, market, setup.contract, config)
-        is_early = _carry_bar_opens(orders["ts"], market)
+        is_early = carry_bar_opens(orders["ts"], market)
         orders["ts"] += is_early  # a nanosecond into the bar, it waits for the close
-        orders["cancel_ts"] += (
-            (orders["cancel_ts"] < NEVER) & is_early.any() & _is_bar_open(orders["cancel_ts"], market)
-        )
+        orders["cancel_ts"] += (orders["cancel_ts"] < NEVER) & is_early.any() & is_bar_open(orders["cancel_ts"], market)
         by_time = np.argsort(orders["ts"], kind="stable")
         options = SimOptions(order_table=orders[by_time])
         notices = [_MOVED_TO_CLOSES.format("orders")] if is_early.any() else []
@@ -77,7 +71,7 @@ class TableStrategy:
 def _read_orders(source: object, market: Market, contract: Contract, config: DataConfig) -> Records:
     """Returns the orders in a file or a table, with prices in ticks and sizes in lots."""
     parts = [np.zeros(0, TABLE_ORDER)]
-    parse_ts, parse_cancel_ts = (_time_parser(market, config, name) for name in ("ts", "cancel_ts"))
+    parse_ts, parse_cancel_ts = (time_parser(market, config, name) for name in ("ts", "cancel_ts"))
     for block in _read_blocks(source, "orders", _ORDER_COLUMNS, market, config):
         orders = np.zeros(len(block), TABLE_ORDER)
         orders["ts"] = parse_ts(block)
@@ -105,7 +99,7 @@ def _read_positions(source: Any, market: Market, contract: Contract, config: Dat
         source = source.rename("position").rename_axis("ts").to_frame()
     if not isinstance(source, str | os.PathLike) and not hasattr(source, "columns"):
         return _lots_per_event(source, market, contract), []
-    parse_ts = _time_parser(market, config, "ts")
+    parse_ts = time_parser(market, config, "ts")
     parts = [np.zeros((2, 0), np.int64)]
     for block in _read_blocks(source, "positions", _POSITION_COLUMNS, market, config):
         parts.append(np.stack([parse_ts(block), _lots(block, "position", contract)]))
@@ -113,7 +107,7 @@ def _read_positions(source: Any, market: Market, contract: Contract, config: Dat
     order = np.argsort(ts, kind="stable")
     if np.array_equal(ts[order], market.ts):
         return lots[order], []
-    is_early = _carry_bar_opens(ts, market)
+    is_early = carry_bar_opens(ts, market)
     ts, notices = ts + is_early * market.bar_shift_ns, [_MOVED_TO_CLOSES.format("positions")] if is_early.any() else []
     if outside := np.count_nonzero((ts < market.ts[0] - market.bar_shift_ns) | (ts > market.ts[-1])):
         notices.append(
@@ -125,25 +119,6 @@ def _read_positions(source: Any, market: Market, contract: Contract, config: Dat
     if conflicts := np.count_nonzero((np.diff(ts) == 0) & (np.diff(lots) != 0)):
         notices.append(f"{conflicts:,} positions share their time with a different one. The later row counts.")
     return np.append(0, lots)[np.searchsorted(ts, market.ts, "right")], notices
-
-
-def _is_bar_open(ts: Ints, market: Market) -> Mask:
-    if not market.bar_shift_ns:
-        return np.zeros(len(ts), bool)
-    return np.isin(ts, market.ts - market.bar_shift_ns)
-
-
-def _carry_bar_opens(ts: Ints, market: Market) -> Mask:
-    """Marks the times that may be the files' own stamps of bars, whose prices are known only at their closes.
-
-    One bar's open is another's close. Only a close before a gap shows that a table's times are closes.
-    """
-    at_open = _is_bar_open(ts, market)
-    if not at_open.any():
-        return at_open
-    at_close = np.isin(ts, market.ts)
-    only_close = at_close & ~at_open & (ts < market.ts[-1])  # the data may have been cut shorter than the table
-    return at_open & (not only_close.any() or bool((at_open & ~at_close).any()))
 
 
 def _lots_per_event(source: Any, market: Market, contract: Contract) -> Ints:
@@ -169,16 +144,9 @@ def _read_blocks(
     source: object, what: str, columns: Mapping[str, Sequence[str]], market: Market, config: DataConfig
 ) -> Iterator[RowBlock]:
     expected = f"A table of {what} has the columns {', '.join(columns)}"
-    table: CsvFile | ArrowTable | None
-    if is_table(source):
-        table = ArrowTable.in_memory(source)
-    else:
-        file, *others = find_files(source)
-        if others:
-            raise LeadlineError(f"{source}: give one file of {what}, not {len(others) + 1}.")
-        table = _open_file(file, config, lambda cells: len(cells) > 1 and bool(find_columns(cells, columns)))
-        if table is None:
-            raise LeadlineError(f"{file}: no header was found. {expected}.")
+    table = open_table(
+        source, what, expected, config, lambda cells: len(cells) > 1 and bool(find_columns(cells, columns))
+    )
     indices = find_columns(table.header, columns)
     if missing := [role for role in columns if role not in indices and role not in _OPTIONAL]:
         raise LeadlineError(f"{table}: the column {missing[0]} is missing. {expected}.")
@@ -189,35 +157,7 @@ def _read_blocks(
             f"{table}: the column {unsupported[0]!r} would be ignored. If it holds cancel times, name it cancel_ts; "
             f"otherwise remove it. The types are {', '.join(ORDER_TYPES)}."
         )
-    for block in table.blocks(indices | find_columns(table.header, _SYMBOL)):
-        if "symbol" in block:
-            names, index = block.categories("symbol")
-            is_other = [market.symbol.upper() not in (name, root_of(name)) for name in map(str.upper, names)]
-            other = np.array(is_other)[index]
-            block.reject("symbol", other, f"is not {market.symbol}. Keep only its rows, or remove the column")
-        yield block
-    if any(file.truncated for file in table.inputs):
-        raise LeadlineError(f"{table}: the file is cut off, so some {what} are missing. Save it again.")
-
-
-def _open_file(file: InputFile, config: DataConfig, is_header: CellTest) -> CsvFile | ArrowTable | None:
-    head = file.head()
-    if head.startswith(b"PAR1"):
-        return ArrowTable.parquet(file)
-    try:
-        table = CsvFile.open(file, head, None, is_header)
-    except LeadlineError as error:
-        # The file's decimal mark need not be the market's, so the setting only settles an ambiguity.
-        if not config.decimal:
-            raise LeadlineError(f"{error} If the market's files differ, write a fourth decimal.") from error
-        table = CsvFile.open(file, head, config.decimal, is_header)
-    # A market order's line ends in empty cells, as if it were cut off. A line that really is short is still rejected.
-    return replace(table, trust_last_line=True) if table else None
-
-
-def _time_parser(market: Market, config: DataConfig, column: str) -> TimeParser:
-    unit = "ns" if market.ts[0] < MIN_EPOCH_COUNT["ns"] else None  # before 1973, a count does not show its unit
-    return TimeParser(ReadConfig(data=config.model_copy(update={"time_unit": unit})), column)
+    return blocks_of(table, indices, what, market)
 
 
 def _lots(block: RowBlock, name: str, contract: Contract) -> Ints:

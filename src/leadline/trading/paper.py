@@ -1,7 +1,8 @@
 """Paper trading: the backtest's account, fed one live update at a time."""
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from leadline.data.market import (
     no_matches,
     require_market,
 )
+from leadline.features.extra import checked_values, extra_of, require_extra_features
 from leadline.runs.settings import override
 from leadline.runtime.messages import LeadlineError, warn, warn_all
 from leadline.trading import notices
@@ -85,6 +87,7 @@ class Paper:
         self._runs, tick_nanos = [signal.model.provenance for signal in signals], self._contract.tick_nanos
         model_ticks = [run.tick_nanos if is_tick_of_run(tick_nanos, run) else tick_nanos for run in self._runs]
         self._signals = [signal.live(nanos / NANO, lot) for signal, nanos in zip(signals, model_ticks, strict=True)]
+        self._extra = tuple(column for signal in signals for column in extra_of(signal.model.feature_set))
         self._ticks_per_model_tick = [nanos / tick_nanos for nanos in model_ticks]
         self._columns = sum(len(signal.keys) for signal in signals)
         members = self._columns if self._strategy == "ensemble" else 0
@@ -104,6 +107,11 @@ class Paper:
 
     def __repr__(self) -> str:
         return f"<Paper {self._strategy}: position {self.position:g}, net P&L {self.net_pnl:g}>"
+
+    @cached_property
+    def extra_features(self) -> tuple[str, ...]:
+        """The names of your own features, in the order that `step` takes them as `features`."""
+        return tuple(dict.fromkeys(column.name for column in self._extra))
 
     @property
     def status(self) -> str:
@@ -144,6 +152,7 @@ class Paper:
         ask_sz: ArrayLike,
         trades: Iterable[tuple[float, float, str | int | None] | tuple[float, float, str | int | None, int]]
         | None = (),
+        features: ArrayLike | None = None,
     ) -> Step:
         """Trades one update of the book.
 
@@ -155,6 +164,7 @@ class Paper:
             ask_sz: The size at each ask.
             trades: The trades that led to this book, each as (price, size, aggressor): "buy", "sell" or None.
                 One that was received before the book ends with that time, and fills no order that came after it.
+            features: The latest value of each of `extra_features`, in that order, with NaN where none is known.
 
         Returns:
             The orders sent and the fills, both empty if the update was no event. `status` then says why.
@@ -165,9 +175,18 @@ class Paper:
         if self._is_bars:
             raise LeadlineError("This account trades bars. Call step_bar.")
         events, sides = self._events.copy(), dict(zip(_SIDES, (bid_px, bid_sz, ask_px, ask_sz), strict=True))
-        return self._trade(events, events.book(ts, sides, trades))
+        return self._trade(events, events.book(ts, sides, trades), features)
 
-    def step_bar(self, ts: int, open: float, high: float, low: float, close: float, volume: float = 0) -> Step:
+    def step_bar(
+        self,
+        ts: int,
+        open: float,
+        high: float,
+        low: float,
+        close: float,
+        volume: float = 0,
+        features: ArrayLike | None = None,
+    ) -> Step:
         """Trades one finished bar.
 
         Args:
@@ -177,6 +196,7 @@ class Paper:
             low: Its lowest price.
             close: Its last price.
             volume: The quantity traded in it.
+            features: The latest value of each of `extra_features`, in that order, with NaN where none is known.
 
         Returns:
             The orders sent and the fills, as from `step`.
@@ -188,7 +208,7 @@ class Paper:
         if not self._is_bars:
             raise LeadlineError("This account trades a book. Call step.")
         events = self._events.copy()
-        return self._trade(events, events.bar(ts, [open, high, low, close, volume]))
+        return self._trade(events, events.bar(ts, [open, high, low, close, volume]), features)
 
     def settle_funding(self, rate: float, mark_price: float | None = None) -> None:
         """Pays a perpetual's funding on the present position. Call it at each funding time.
@@ -239,7 +259,7 @@ class Paper:
         """
         self._require_tradable(market)
         self._read_like(market.instrument)
-        steps, tick, lot, trades = [], market.tick_size, market.lot_size, market.trades
+        steps, tick, lot, trades = [], market.tick_size, market.lot_size, market.tape
         closed, planned = simulated_outages(market), set(market.planned_breaks)
         outages = dict(zip(closed.event.tolist(), closed.ts.tolist(), strict=True))
         self._sample_ns = market.sample_ns
@@ -256,7 +276,9 @@ class Paper:
             elif index and self._is_bars and int(ts) in planned:
                 steps.append(step_of(self._close_segment(NEVER, is_foreseen=True), self._params, self._contract))
             if index in outages:
-                self.step(outages[index], [], [], [], [])
+                self._trade(
+                    events := self._events.copy(), events.book(outages[index], dict.fromkeys(_SIDES, ()), ()), None
+                )
             events = self._events.copy()
             if market.kind == "bars":
                 event = events.bar(ts, list(market.values[index] * np.array([tick] * 4 + [lot])))
@@ -266,7 +288,10 @@ class Paper:
                 book = simulated_values(market, slice(index, index + 1)).reshape(4, LEVELS) * ([[tick], [lot]] * 2)
                 traded = zip(prices, sizes, trades.side[rows], ts - trades.lead_ns[rows], strict=True)
                 event = events.book(ts, dict(zip(_SIDES, book, strict=True)), traded)
-            steps.append(self._trade(events, event, (prints[print_starts[index] : print_starts[index + 1]], matched)))
+            features = [market.extra[name].values[index] for name in self.extra_features]
+            steps.append(
+                self._trade(events, event, features, (prints[print_starts[index] : print_starts[index + 1]], matched))
+            )
         return Step([order for step in steps for order in step.orders], [fill for step in steps for fill in step.fills])
 
     def warm_up(self, market: Market) -> None:
@@ -379,6 +404,7 @@ class Paper:
             )
         for run in self._runs:
             run.check_quotes_alike(market)
+        require_extra_features(market, self._extra)
         instrument, contract = market.instrument, self._contract
         needed = instrument.spread_ticks * instrument.tick_nanos // (contract.spread_ticks * contract.tick_nanos)
         if instrument.spread_ticks > 1 and self._config.costs.spread < needed:
@@ -386,7 +412,9 @@ class Paper:
                 f"{market.symbol} is held on a finer grid than it trades on. Set costs.spread={needed}."
             )
 
-    def _trade(self, events: PaperEventBuilder, event: Event | None, prints: _Prints | None = None) -> Step:
+    def _trade(
+        self, events: PaperEventBuilder, event: Event | None, features: ArrayLike | None, prints: _Prints | None = None
+    ) -> Step:
         """`events` is a copy that has seen the update. It replaces the account's once nothing can refuse the update.
 
         A market's `prints` know more than an update's trades: funding, and which orders each trade filled.
@@ -394,6 +422,7 @@ class Paper:
         if event is None:
             self._events = events
             return Step([], [])
+        extra = dict(zip(self.extra_features, checked_values(features, self.extra_features), strict=True))
         if event.first and not self._accounts.read()["last_ts"][0]:
             values = event.values
             mid = 2 * values[CLOSE] if self._is_bars else values[BID_PX * LEVELS] + values[ASK_PX * LEVELS]
@@ -408,7 +437,7 @@ class Paper:
         closing = self._close_segment(event.ts, is_foreseen=False) if event.first else _NO_ROWS
         self._has_volume |= self._is_bars and bool(event.values[VOLUME])
         prints = prints or (trade_prints(event.trades, widens_locked=bool(self._events.widen_locked_by)), no_matches())
-        rows = self._simulate(event, self._expected_moves(event), prints)
+        rows = self._simulate(event, self._expected_moves(event, extra), prints)
         silent_since, self._events, self._warmed_up = self._events.last_ts, events, False
         if is_after_gap and self.position:
             warn(f"The position was held over the silence since {iso(silent_since)}. end_segment() closes one.")
@@ -420,18 +449,20 @@ class Paper:
             warn(f"The paper account gets times in {iso(event.ts)[:4]}. `ts` counts nanoseconds.")
         return step_of(np.concatenate([closing, rows]), self._params, self._contract)
 
-    def _expected_moves(self, event: Event) -> NDArray[np.float32]:
+    def _expected_moves(self, event: Event, extra: Mapping[str, float]) -> NDArray[np.float32]:
         moves, values = [np.zeros(0, np.float32)], event.values * self._units
         size, side = event.trades.size * self._units[-1], event.trades.side
         for signal, scale in zip(self._signals, self._ticks_per_model_tick, strict=True):
             if event.first and not self._warmed_up:
                 signal.stream.reset()
+            features = [extra[name] for name in signal.stream.extra_features] or None
             if self._is_bars:
-                p_up = signal.stream.step_bar(event.ts, *values)
+                first, high, low, close, volume = values
+                p_up = signal.stream.step_bar(event.ts, first, high, low, close, volume, features=features)
             else:
                 bid_px, bid_sz, ask_px, ask_sz = values.reshape(4, LEVELS)
                 volumes = size[side > 0].sum(), size[side < 0].sum(), len(size)
-                p_up = signal.stream.step(event.ts, bid_px, bid_sz, ask_px, ask_sz, *volumes)
+                p_up = signal.stream.step(event.ts, bid_px, bid_sz, ask_px, ask_sz, *volumes, features=features)
             moves.append(signal.expected_moves(p_up) * np.float32(scale))
         return np.concatenate(moves)
 

@@ -47,7 +47,7 @@ def test_trades_join_the_next_message_once_and_files_continue_each_other(read):
     trades = [binance_line(2, kind, asks=[(100, 0.5)]) for kind in ("trade", "aggTrade")]
     lines = [binance_line(0, "snapshot", 10, **BOOK), change(1, 10, 15, 2, True), *trades, change(3, 16, 20, 3, True)]
     market = read(lines)
-    assert (market.trades.event.tolist(), market.trades.side.tolist(), market.lot_size) == ([2], [-1], 0.1)
+    assert (market.tape.event.tolist(), market.tape.side.tolist(), market.lot_size) == ([2], [-1], 0.1)
     assert_same_events(read(lines[2:], lines[:2]), market)
     assert_same_events(read(trades, lines[:2] + lines[4:]), market)
     assert_same_events(read(lines[1:], lines[:4]), market)
@@ -64,7 +64,7 @@ def test_trade_never_crosses_a_break(read, after):
     before = [binance_line(0, "snapshot", 10, **BOOK), change(1, 10, 15, 2, True)]
     market = read([*before, binance_line(2, "trade", asks=[(100, 1)]), *after], settings={"data.max_gap": "10s"})
     assert market.segment_starts.tolist() == [0, 2]
-    assert (len(market.trades.event), market.dropped["trade_without_book"]) == (0, 1)
+    assert (len(market.tape.event), market.dropped["trade_without_book"]) == (0, 1)
 
 
 def test_receive_times_are_optional_and_cut_or_corrupt_lines_are_reported(read):

@@ -33,14 +33,14 @@ def test_exchange_feed_reports_the_makers_side(read):
     ]
     market = read([json.dumps({"product_id": "BTC-USD"} | message) + "\n" for message in messages])
     assert market.values[:, [BID_SZ, ASK_SZ], 0].tolist() == [[5, 6], [3, 7]]
-    assert ((market.ts - T0).tolist(), market.trades.side.tolist()) == ([10**9 + 1000, 2 * 10**9 + 1000], [-1])
+    assert ((market.ts - T0).tolist(), market.tape.side.tolist()) == ([10**9 + 1000, 2 * 10**9 + 1000], [-1])
 
 
 def test_advanced_trade_reports_the_makers_side_and_old_trades_in_its_snapshot(read):
     old, new = ({"type": kind, "trades": [TRADE | {"side": "SELL"}]} for kind in ("snapshot", "update"))
     trades = advanced(1, "market_trades", old), advanced(2, "market_trades", new)
     market = read([levels(0, "snapshot"), *trades, levels(3)])
-    assert (market.values[:, ASK_SZ, 0].tolist(), market.trades.side.tolist()) == ([1, 4], [1])
+    assert (market.values[:, ASK_SZ, 0].tolist(), market.tape.side.tolist()) == ([1, 4], [1])
 
 
 def test_gap_loses_the_book_if_the_recorder_kept_every_channel(read):

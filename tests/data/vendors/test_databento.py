@@ -72,14 +72,14 @@ def test_update_ends_at_last_or_when_time_moves_on(read):
 def test_trade_and_the_change_it_causes_are_one_event(read, fields):
     market = read([bid(0, 5), trade(1, 2, **fields), bid(2, 3, action="C")])
     assert best_bid_sizes(market) == [5, 3]
-    assert (market.trades.event.tolist(), market.trades.side.tolist()) == ([1], [-1])
+    assert (market.tape.event.tolist(), market.tape.side.tolist()) == ([1], [-1])
 
 
 def test_finished_trade_is_an_event_even_off_the_grid_and_with_no_side(read):
     market = read([bid(0, 5), record(1, action="T", price=100.1, size=2), bid(2, 3)])
     assert best_bid_sizes(market) == [5, 5, 3]
     assert market.tick_size == 0.25
-    assert (market.trades.price_nanos.tolist(), market.trades.side.tolist()) == ([100_100_000_000], [0])
+    assert (market.tape.price_nanos.tolist(), market.tape.side.tolist()) == ([100_100_000_000], [0])
 
 
 def test_dropped_updates_are_counted_by_reason(read):
@@ -93,13 +93,13 @@ def test_dropped_updates_are_counted_by_reason(read):
 
 def test_trade_that_empties_a_side_goes_to_the_next_event(read):
     market = read([bid(0, 5), trade(1, 5, flags=0), record(1, bids=()), bid(2, 9)])
-    assert (market.trades.event.tolist(), market.trades.size.tolist()) == ([1], [5])
+    assert (market.tape.event.tolist(), market.tape.size.tolist()) == ([1], [5])
 
 
 def test_tbbo_trade_goes_with_the_first_book_after_it(read):
     market = read([trade(0, 1, flags=0), trade(0, 2, flags=0), trade(5, 3)], schema="tbbo")
     assert len(market) == 3
-    assert (market.trades.event.tolist(), market.trades.size.tolist()) == ([1, 2], [1, 2])
+    assert (market.tape.event.tolist(), market.tape.size.tolist()) == ([1, 2], [1, 2])
     assert market.dropped == {"trade_without_book": 1}
 
 
@@ -126,7 +126,7 @@ def test_long_gap_breaks_a_segment(read):
 
 def test_trade_stays_before_a_gap_of_the_chosen_length(read):
     market = read([bid(0, 5), trade(1, 2, flags=0), bid(60 * NANO, 3)], settings={"data.max_gap": "10s"})
-    assert (market.segment_starts.tolist(), market.trades.event.tolist()) == ([0, 2], [1])
+    assert (market.segment_starts.tolist(), market.tape.event.tolist()) == ([0, 2], [1])
 
 
 def test_time_never_falls(read):
@@ -149,7 +149,7 @@ def test_mbo_orders_build_the_book(read):
     ]
     market = read(records, schema="mbo")
     assert market.values[:, BID_SZ, :2].tolist() == [[5, 0], [8, 0], [6, 0], [3, 4]]
-    assert market.trades.event.tolist() == [2]
+    assert market.tape.event.tolist() == [2]
     assert market.dropped["unknown_order"] == 1
 
 
@@ -204,7 +204,7 @@ def test_given_tick_and_lot_win_and_are_checked(read):
 
 def test_max_events_keeps_the_first(read):
     market = read([bid(0, 1), bid(1, 1), bid(2, 2), trade(3, 1)], max_events=2)
-    assert (best_bid_sizes(market), len(market.trades.event)) == ([1, 2], 0)
+    assert (best_bid_sizes(market), len(market.tape.event)) == ([1, 2], 0)
 
 
 def test_block_size_changes_nothing(read, monkeypatch):
@@ -254,4 +254,4 @@ def test_update_may_run_on_into_the_next_file(read):
 
 def test_unfinished_trade_never_crosses_a_gap(read):
     market = read([bid(0, 5), trade(1, 2, flags=0), bid(7200 * NANO, 3)])
-    assert market.trades.event.max() < market.segment_starts[1]
+    assert market.tape.event.max() < market.segment_starts[1]

@@ -154,16 +154,16 @@ def test_consolidated_book_keeps_the_trades_of_every_venue(read, encoding):
         return exported(dbn_file(records, schema), encoding)
 
     trades = [("T", 22), ("T", 35), ("T", 26), ("T", 29)]
-    assert len(read(consolidated("cmbp-1", [("A", 30)] * 6 + trades)).trades.event) == 4
+    assert len(read(consolidated("cmbp-1", [("A", 30)] * 6 + trades)).tape.event) == 4
     assert read(consolidated("tcbbo", trades)).counts["records"] == 4
     separate = exported(dbn_file([trade(1, 22), trade(2, 35)], "trades"), encoding)
     market = read(consolidated("cbbo-1s", trades), separate)
-    assert (len(market), len(market.trades.event)) == (4, 2)
+    assert (len(market), len(market.tape.event)) == (4, 2)
 
 
 def test_trades_keep_their_times_where_every_sequence_is_zero(read):
     market = read(dbn_file([quote(second, action=action, sequence=0) for second, action in enumerate("ATTAT")]))
-    assert (market.ts[market.trades.event] - T0).tolist() == [NANO, 2 * NANO, 4 * NANO]
+    assert (market.ts[market.tape.event] - T0).tolist() == [NANO, 2 * NANO, 4 * NANO]
 
 
 SYMBOLOGIES = {

@@ -42,7 +42,7 @@ def test_each_event_is_read_once_at_its_local_time(read):
     market = read([event(-1, DEPTH | BUY, 7, 1), *BOOK, split[0], event(3, DEPTH | BUY, 100, 2), split[1], *others])
     assert (market.symbol.lower(), ((market.ts - T0) // 10**6).tolist()) == ("abcusdt", [0, 3, 7])
     assert bids(market) == [[100, 99, 98], [100, 99, 98], [99, 98]]
-    assert (market.trades.event.tolist(), market.trades.size.tolist(), market.trades.side.tolist()) == ([2], [2], [-1])
+    assert (market.tape.event.tolist(), market.tape.size.tolist(), market.tape.side.tolist()) == ([2], [2], [-1])
     assert market.dropped == {"awaiting_snapshot": 1, "other_record_type": 1}
 
 
@@ -65,7 +65,7 @@ def test_orders_build_the_book(read):
     adds = [event(0, ADD | BUY, 100, 5, 1), event(0, ADD | BUY, 100, 3, 2), event(0, ADD | SELL, 101, 1, 3)]
     filled = [event(1, TRADE | SELL, 100, 2), event(1, FILL | BUY, 100, 2, 1), event(1, MODIFY | BUY, 100, 3, 1)]
     market = read([event(0, CLEAR, np.nan, 0), *adds, *filled, event(2, CANCEL | BUY, np.nan, 0, 2)])
-    assert (market.values[:, BID_SZ, 0].tolist(), market.trades.event.tolist()) == ([8, 6, 3], [1])
+    assert (market.values[:, BID_SZ, 0].tolist(), market.tape.event.tolist()) == ([8, 6, 3], [1])
 
 
 def test_end_of_day_snapshot_starts_the_next_file(read, tmp_path):

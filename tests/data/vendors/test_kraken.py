@@ -48,7 +48,7 @@ def version_1():
 def test_book_is_cut_to_the_subscribed_depth(read, recording):
     market = read(recording)
     assert (market.values[:, BID_PX, 9].tolist(), market.ts[0]) == ([91, 92, 90], T0)
-    assert (market.trades.event.tolist(), market.trades.side.tolist()) == ([1], [-1])
+    assert (market.tape.event.tolist(), market.tape.side.tolist()) == ([1], [-1])
 
 
 def test_depth_carries_over_files_and_an_acknowledgement_overrides_the_snapshots(read):
@@ -66,5 +66,5 @@ def test_futures_follow_their_ids_and_only_fills_are_trades(read):
             *(common | {"feed": "book", "seq": sequence, "qty": float(sequence)} for sequence in (8, 10)),
         )
     )
-    assert (market.values[:, BID_SZ, 0].tolist(), market.trades.side.tolist()) == ([1, 8], [1])
+    assert (market.values[:, BID_SZ, 0].tolist(), market.tape.side.tolist()) == ([1, 8], [1])
     assert market.counts["sequence_gaps"] == 1

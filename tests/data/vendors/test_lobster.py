@@ -29,7 +29,7 @@ def test_rows_of_one_time_are_one_event_and_the_aggressor_opposes_the_direction(
     rows = [row(1), row(2, 4, 3, bid_size=7), row(2, 4, 2, bid_size=5), row(3, 5, 1, 1000050, bid_size=5)]
     market = leadline.read(write_pair(tmp_path, rows))
     assert market.values[:, BID_SZ, 0].tolist() == [10, 5, 5]
-    assert (market.trades.event.tolist(), market.trades.side.tolist()) == ([1, 1, 2], [-1, -1, 0])
+    assert (market.tape.event.tolist(), market.tape.side.tolist()) == ([1, 1, 2], [-1, -1, 0])
     assert market.tick_size == 0.01
 
 

@@ -46,5 +46,5 @@ def test_deepest_channel_is_read_with_each_trade_once(read):
     first, second = ([line("bbo-tbt", book(i, i + 1, 1)), line("books5", book(i, i + 1, 5))] for i in (0, 2))
     market = read(first + trades + second)
     assert market.values[:, BID_SZ, 4].tolist() == [1, 3]
-    assert (market.trades.event.tolist(), market.trades.side.tolist()) == ([1], [1])
+    assert (market.tape.event.tolist(), market.tape.side.tolist()) == ([1], [1])
     assert read([first[0], second[0]]).values[:, BID_SZ, :2].tolist() == [[1, 0], [3, 0]]

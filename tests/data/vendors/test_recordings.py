@@ -73,7 +73,7 @@ def depths(market):
 def test_bybit_depths_in_one_file_keep_one_book_and_every_trade(read):
     trades = [bybit_trade(100 * i + 10) for i in range(1, 600)]
     market = read(text(bybit(1, 600) + bybit(50, 600) + bybit(500, 600) + trades))
-    assert (len(market.segment_starts), len(market.trades.event), depths(market)) == (1, 599, {10})
+    assert (len(market.segment_starts), len(market.tape.event), depths(market)) == (1, 599, {10})
     assert_same_events(market, read(text(bybit(1, 600) + bybit(500, 600) + trades)))
 
 
@@ -139,21 +139,21 @@ def test_spot_and_futures_of_one_symbol_are_two_books(read):
         for publisher, bid, trades in ("binance", 199, 1), ("binance-futures", 99, 2):
             market = read(*files, settings={"data.publisher": publisher})
             assert set(market.values[:, BID_PX, 0] * market.tick_size) == {bid}
-            assert len(market.trades.event) == trades
+            assert len(market.tape.event) == trades
 
 
 def test_another_markets_trades_are_not_joined(read):
     market = read(text([*fetched(), *binance("depth"), *(binance_trade(ms, M=True) for ms in range(20))]))
-    assert (len(market), len(market.trades.event)) == (9, 0)
+    assert (len(market), len(market.tape.event)) == (9, 0)
 
 
 def test_trades_off_the_book_are_not_trades(read):
     liquidation = {"topic": "allLiquidation.BTCUSDT", "ts": MS, "data": [{"s": "BTCUSDT", "v": "1", "p": "9"}]}
     market = read(text([*bybit(50), bybit_trade(110, BT=True), bybit_trade(210, RPI=True), (310, liquidation)]))
-    assert len(market.trades.event) == 0
+    assert len(market.tape.event) == 0
     forced = {"e": "forceOrder", "E": MS, "o": {"s": "BTCUSDT", "p": "9", "q": "1"}}
     aggregated = [binance_trade(110, "aggTrade", nq="0"), binance_trade(210, "aggTrade", nq="2")]
-    assert read(text([*fetched(), *binance("depth"), (50, forced), *aggregated])).trades.size.tolist() == [2]
+    assert read(text([*fetched(), *binance("depth"), (50, forced), *aggregated])).tape.size.tolist() == [2]
 
 
 @pytest.mark.parametrize(
@@ -175,8 +175,8 @@ def test_recording_of_neither_depth_nor_trades_is_passed_over(read, capsys, mess
 
 
 def test_trades_that_end_the_data_make_an_event_only_while_the_book_is_fresh(read):
-    assert len(read(text([*bybit(50), bybit_trade(900)])).trades.event) == 1
-    assert len(read(text([*bybit(50), bybit_trade(9000)])).trades.event) == 0
+    assert len(read(text([*bybit(50), bybit_trade(900)])).tape.event) == 1
+    assert len(read(text([*bybit(50), bybit_trade(9000)])).tape.event) == 0
 
 
 def test_times_in_microseconds_equal_those_in_milliseconds(read):

@@ -61,7 +61,7 @@ def test_trades_join_the_first_update_at_or_after_them(read, book):
     ]
     market = read(tardis_text(TRADES, trades), book)
     assert best(market) == [1, 2, 3]
-    assert [column.tolist() for column in (market.trades.event, market.trades.side, market.trades.size)] == [
+    assert [column.tolist() for column in (market.tape.event, market.tape.side, market.tape.size)] == [
         [1, 2, 2],
         [-1, 1, 0],
         [2, 3, 4],

@@ -102,7 +102,7 @@ def test_rows_under_an_unknown_header_are_not_taken_for_a_vendors(read):
 def test_binances_trades_need_no_header_and_the_taker_is_the_aggressor(read, kind, lines):
     market = read("BTCUSD_PERP-bookTicker-2024-03-01.zip", QUOTES, f"BTCUSD_PERP-{kind}-2024-03-01.zip", lines)
     assert (market.symbol, times(market)[0]) == ("BTCUSD_PERP", "2024-03-01T14:30:00.004")
-    trades = market.trades
+    trades = market.tape
     assert (trades.event.tolist(), trades.size.tolist(), trades.side.tolist()) == ([1, 2], [2, 3], [1, -1])
 
 
@@ -110,7 +110,7 @@ def test_aggregated_trades_do_not_repeat_single_ones_and_another_symbols_are_ref
     quotes = "BTCUSDT-bookTicker-2024-03-01.zip", QUOTES
     single = "BTCUSDT-trades-2024-03-01.zip", [f"{n},10.5,1.0,10.5,{MS + 50},false" for n in (1, 2)]
     aggregated = [f"1,10.5,2.0,1,2,{MS + 50},false"]
-    assert read(*quotes, *single, "BTCUSDT-aggTrades-2024-03-01.zip", aggregated).trades.size.tolist() == [1, 1]
+    assert read(*quotes, *single, "BTCUSDT-aggTrades-2024-03-01.zip", aggregated).tape.size.tolist() == [1, 1]
     with pytest.raises(LeadlineError, match="no trades of BTCUSDT"):
         read(*quotes, "ETHUSDT-aggTrades-2024-03-01.zip", aggregated)
 
@@ -279,7 +279,7 @@ def test_okxs_trades_join_their_book(tmp_path, lines):
         tmp_path / "book.csv",
         f"time,symbol,bid,bid_size,ask,ask_size\n{MS},BTC-USDT,10,1,11,1\n{MS + 99},BTC-USDT,10,2,11,1\n",
     )
-    trades = leadline.read(tmp_path).trades
+    trades = leadline.read(tmp_path).tape
     assert (trades.size.tolist(), trades.side.tolist()) == ([3], [-1])
 
 
@@ -290,7 +290,7 @@ def test_polygons_trades_have_no_side_and_those_reported_off_the_exchanges_are_d
     quotes += [f"A,{venue},11,{venue},8,10,1,{T0},{T0 + venue}" for venue in (4, 12)]
     trades = ["ticker,exchange,price,sip_timestamp,size,trf_id", f"A,12,11,{T0 + 5},3,0", f"A,4,10,{T0 + 6},900,202"]
     market = read("quotes_v1/2024-03-01.csv", quotes, "trades_v1/2024-03-01.csv", trades)
-    assert ((market.ts - T0).tolist(), market.trades.size.tolist(), market.trades.side.tolist()) == ([4, 12], [3], [0])
+    assert ((market.ts - T0).tolist(), market.tape.size.tolist(), market.tape.side.tolist()) == ([4, 12], [3], [0])
 
 
 @pytest.mark.parametrize(
@@ -352,7 +352,7 @@ def test_sizes_are_found_under_other_names(read, names):
 def test_ticks_with_a_quote_and_a_trade_keep_both(read, name, lines):
     market = read(name, lines)
     assert market.mid.tolist() == [10.375] * 3
-    assert (market.trades.event.tolist(), market.trades.size.tolist()) == ([1, 2], [2, 3])
+    assert (market.tape.event.tolist(), market.tape.size.tolist()) == ([1, 2], [2, 3])
 
 
 @pytest.mark.parametrize(
@@ -379,7 +379,7 @@ def test_trades_reported_off_any_exchange_are_dropped(read):
     quotes = ["DATE,TIME_M,SYM_ROOT,BID,BIDSIZ,ASK,ASKSIZ", *(f"20240301,9:30:0{n},A,10,{n},11,1" for n in (1, 5))]
     trades = ["DATE,TIME_M,EX,SYM_ROOT,SIZE,PRICE", "20240301,9:30:02,N,A,3,11", "20240301,9:30:03,D,A,4,11"]
     market = read("q.csv", quotes, "t.csv", trades)
-    assert (market.trades.size.tolist(), market.dropped["off_book_trade"]) == ([3], 1)
+    assert (market.tape.size.tolist(), market.dropped["off_book_trade"]) == ([3], 1)
 
 
 def test_history_from_before_1970_is_read_from_then_on(read):

@@ -99,14 +99,14 @@ def test_mirroring_the_market_mirrors_the_result(seed, kind, strategy):
     values = market.values[:, [2, 3, 0, 1]] if kind == "book" else market.values[:, [0, 2, 1, 3, 4]]
     values[:, PRICES if kind == "book" else slice(4)] *= -1
     trades, order_table = (
-        replace(market.trades, price_nanos=-market.trades.price_nanos, side=-market.trades.side),
+        replace(market.tape, price_nanos=-market.tape.price_nanos, side=-market.tape.side),
         inputs["order_table"].copy(),
     )
     order_table["side"], order_table["price"] = -order_table["side"], -order_table["price"]
     flipped = {"moves": -inputs["moves"], "targets": -inputs["targets"], "order_table": order_table}
     plain = simulate(market, strategy, *chosen, **inputs)
     funding = replace(market.funding, rate=-market.funding.rate)
-    mirror = simulate(replace(market, values=values, trades=trades, funding=funding), strategy, *chosen, **flipped)
+    mirror = simulate(replace(market, values=values, tape=trades, funding=funding), strategy, *chosen, **flipped)
     for journal, other in zip(plain.journals, mirror.journals, strict=True):
         seen = [
             sorted(zip(a["ts"], s * a["side"], s * a["price"], a["lots"], a["reason"], strict=True))

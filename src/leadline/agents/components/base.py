@@ -13,7 +13,8 @@ from leadline.agents.config import AgentConfig
 from leadline.agents.env.trading_env import BRANCHES
 from leadline.agents.env.vector import VectorEnv
 from leadline.agents.experience.replay import Batch, NStepBuffer, ReplayBuffer
-from leadline.features.sets import FEATURE_SETS, UNSIGNED
+from leadline.data.market import UNSIGNED
+from leadline.features.sets import FEATURE_SETS
 from leadline.training.optimizer import AdamW
 from leadline.training.telemetry import Gauge, Telemetry
 

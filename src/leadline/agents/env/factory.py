@@ -12,6 +12,7 @@ from leadline.agents.env.gym_env import GymEnv
 from leadline.agents.env.trading_env import EpisodeData, ObservationBuilder, Observations, RandomEpisodes, TradingEnv
 from leadline.data.grid import infer_tick_nanos
 from leadline.data.market import Market, iso
+from leadline.features.extra import Extra, fit_columns
 from leadline.features.splits import Split, split_by_time
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.provenance import Provenance
@@ -78,9 +79,13 @@ class EnvFactory:
 
 
 def make_env_factory(
-    market: Market, config: AgentConfig, forecaster: Forecaster | None, scaling: Mapping[str, Tensor] | None = None
+    market: Market,
+    config: AgentConfig,
+    forecaster: Forecaster | None,
+    scaling: Mapping[str, Tensor] | None = None,
+    extra: Extra = (),
 ) -> EnvFactory:
-    """Checks and splits the market, and computes its observations. `scaling` is an earlier observer's, to reuse."""
+    """Checks and splits the market, and computes its observations. `scaling` and `extra` are an earlier observer's."""
     contract, _ = contract_of(market, config.trading, [forecaster] if forecaster else [])
     if not config.risk.position_limit:
         raise LeadlineError(NEEDS_A_LIMIT)
@@ -102,7 +107,7 @@ def make_env_factory(
     config = with_default_equity(config, contract, first_mid)
     contract.require_margin(config.risk.equity, config.risk.margin, first_mid)
 
-    observer = ObservationBuilder(market.kind, decide_every, forecaster)
+    observer = ObservationBuilder(market.kind, decide_every, forecaster, extra or fit_columns(market, split.train))
     tick_nanos = infer_tick_nanos(market, split.train.stop)
     if scaling:
         observer.load_state_dict(scaling)

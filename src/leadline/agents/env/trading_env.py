@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from leadline.agents.config import RewardConfig
 from leadline.agents.env.vector import Transition
-from leadline.data.market import Market, MarketKind
-from leadline.features.sets import FEATURE_SETS, SIGNED, UNSIGNED, compute_features
-from leadline.forecast.baselines import Scaler
+from leadline.data.market import SIGNED, UNSIGNED, Market, MarketKind
+from leadline.features.extra import Extra, with_extra
+from leadline.features.sets import FEATURE_SETS
+from leadline.forecast.baselines import Scaler, signed_probability
 from leadline.forecast.forecaster import Forecaster
-from leadline.forecast.signal import signed_probability
 from leadline.native import _core
 from leadline.native.cuda_kernels import ENVIRONMENT
 from leadline.runtime.kernels.launching import load_kernel
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.simulator import structs
 from leadline.trading.simulator.exchange_view import (
     foreseen_ends,
@@ -76,12 +77,16 @@ def volatility(market: Market, decide_every: int, floor: float) -> NDArray[np.fl
 class ObservationBuilder(nn.Module):
     """Computes and scales the observations. Its scaling is stored with the run."""
 
-    def __init__(self, kind: MarketKind, decide_every: int, forecaster: Forecaster | None) -> None:
+    def __init__(self, kind: MarketKind, decide_every: int, forecaster: Forecaster | None, extra: Extra = ()) -> None:
         super().__init__()
         self.kind, self.decide_every, self.forecaster = kind, decide_every, forecaster
-        mirror = {**FEATURE_SETS[kind].sign_by_name, "log_volatility": UNSIGNED}
+        self.features = with_extra(FEATURE_SETS[kind], extra)
+        mirror = {"log_volatility": UNSIGNED}
         for horizon in forecaster.horizons if forecaster else ():
             mirror |= {f"lean_{horizon}": SIGNED, f"p_move_{horizon}": UNSIGNED}
+        if taken := [column.name for column in extra if column.name in (*mirror, *ACCOUNT_INPUTS)]:
+            raise LeadlineError(f"An agent observes {taken[0]!r} already. Give your feature another name.")
+        mirror = {**self.features.sign_by_name, **mirror}
         self.names = *mirror, *ACCOUNT_INPUTS
         self.signs = np.array(list(mirror.values()), np.float32)
         self.scaler = Scaler(slice(0, len(mirror)))
@@ -90,7 +95,7 @@ class ObservationBuilder(nn.Module):
         """Distances count in ticks of `tick_nanos`, and the volatility is at least half of one."""
         tick = (tick_nanos or market.instrument.tick_nanos) / market.instrument.tick_nanos
         sigma = volatility(market, self.decide_every, tick)
-        columns = [compute_features(market, tick_nanos), np.log(sigma / np.float32(tick))]
+        columns = [self.features.compute(market, tick_nanos), np.log(sigma / np.float32(tick))]
         if self.forecaster:
             table = self.forecaster.predict(market)
             for horizon in self.forecaster.horizons:
@@ -139,7 +144,7 @@ class EpisodeData:
 
     @staticmethod
     def event_bytes(market: Market, inputs: int) -> int:
-        print_bytes = structs.PRINT.itemsize * len(market.trades.event) + market.matches.nbytes
+        print_bytes = structs.PRINT.itemsize * len(market.tape.event) + market.matches.nbytes
         return int(market.values[0].nbytes + 4 * inputs + 29 + print_bytes // len(market))
 
 

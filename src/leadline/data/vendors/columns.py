@@ -179,7 +179,7 @@ def looks_like_header(cells: Sequence[str], file_name: str) -> bool:
     if len(cells) < 3:
         return False
     columns, vendor = find_columns(names, _NAMES), describe("", names, ())
-    has_levels = len({match["side"][0] for name in names if (match := _match_level(name))}) > 1
+    has_levels = len({match["side"][0] for name in names if (match := match_level(name))}) > 1
     if vendor.holds or vendor.columns or _has_bars(columns, names):
         return True
     is_other = bool(_other_content(names, file_name) and find_columns(names, {"time": [".*time(stamp)?|ts|date"]}))
@@ -251,7 +251,7 @@ def _other_content(names: Sequence[str], file_name: str) -> str:
     return _OWN_ORDERS if {"type", "ordertype"} & set(names) and "side" in names and not is_traded else ""
 
 
-def _match_level(name: str) -> re.Match[str] | None:
+def match_level(name: str) -> re.Match[str] | None:
     return _LEVEL.fullmatch(_SIDE_LAST.sub(r"\2\1", name))
 
 
@@ -261,7 +261,7 @@ def _find_levels(
     """Returns the indices of each part's columns, best level first. A table may have no levels, or no sizes."""
     matched: dict[str, dict[int, int]] = {part: {} for part in LEVEL_PARTS}
     for index, name in enumerate(map(normalise_name, header)):
-        if match := _match_level(name):
+        if match := match_level(name):
             part = f"{'bid' if match['side'][0] == 'b' else 'ask'}_{'size' if match['size'] else 'price'}"
             level = int((match[1] or match[3] or match[5] or "-1")[:9])
             if matched[part].setdefault(level, index) != index and part not in chosen:

@@ -72,7 +72,7 @@ class LevelTableReader(TableReader):
 
     def updates(self, chunks: Iterable[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
         def mark_ends(rows: Rows) -> Rows:
-            return {"ends": last_of_run(rows["ts"]) | lead(rows["roll"], False)}
+            return {"ends": last_of_run(rows["ts"]) | lead(rows["roll"], False) | self.rows_are_events}
 
         if self.layout.vendor.blank_is_unchanged:
             chunks = _with_unchanged_sides(chunks, gap_ns)

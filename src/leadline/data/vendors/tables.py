@@ -50,6 +50,7 @@ class TableReader(Reader):
         self.has_receive_times = bool(re.match("tsrecv|localt(imestamp|s)|rec[ev]", layout.time_name))
         self.order_key = "the exchange's time" if "exchange_time" in layout.columns else ""
         self.cache_key = repr(layout.vendor)  # which may come from the names of folders
+        self.rows_are_events = "segment" in layout.columns
         self.fixed_point = bool(config.data.fixed_point)
 
     @property
@@ -67,6 +68,8 @@ class TableReader(Reader):
                 if "exchange_time" in block and self.kind != "bars":
                     with suppress(LeadlineError):  # nothing else needs that column, so it may be blank or malformed
                         self.count_delays((rows["ts"] - self._parse_exchange_time(block))[self.is_live(block)])
+                if "segment" in block:
+                    rows["segment"] = block.numbers("segment")
                 if self.gives_exchange_order:
                     rows["exchange_order"] = self._parse_exchange_time(block)
                 yield rows | self.decode_block(block, size_decimals)

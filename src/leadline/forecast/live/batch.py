@@ -11,6 +11,7 @@ from torch import Tensor
 
 from leadline.data.events import FIRST, NEW, UNCHANGED, WAITING
 from leadline.data.market import LEVELS, Market
+from leadline.features.extra import checked_values
 from leadline.features.labels import Horizon
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.inference import require_finite
@@ -61,7 +62,7 @@ class BatchStream:
     def __init__(self, specs: Sequence[StreamSpec]) -> None:
         self._specs, self._model = specs, specs[0].model
         self._feeds = [spec.new_feed() for spec in specs]
-        self._features = self._model.predictor.feature_set
+        self._features = specs[0].features
         count, on_gpu = len(specs), self._model.device.type == "cuda"
         self._staged_inputs = torch.zeros(count, len(self._features), dtype=torch.float32, pin_memory=on_gpu)
         self._staged_statuses = torch.zeros(count, dtype=torch.uint8, pin_memory=on_gpu)
@@ -70,7 +71,8 @@ class BatchStream:
         self._warning_flags, self._warned = np.zeros(count, np.uint8), 0
         self._device_step = step = _DeviceStep(self._model, count)
         with matmul_precision(tf32=False):
-            self._advance = capture(step, [*step.state, step.probabilities, step.results, step.fault])
+            state = [*step.state, step.probabilities, step.results, step.fault]
+            self._advance = capture(step, state) if self._model.predictor.is_capturable else step
 
     __reduce__ = refuse_pickling
 
@@ -81,6 +83,11 @@ class BatchStream:
     def horizons(self) -> tuple[Horizon, ...]:
         """The horizons of each result, shortest first."""
         return self._model.horizons
+
+    @property
+    def extra_features(self) -> tuple[str, ...]:
+        """The names of your own features, in the order that `step` takes them as `features`."""
+        return tuple(column.name for column in self._features.extra)
 
     @property
     def status(self) -> list[str]:
@@ -104,6 +111,7 @@ class BatchStream:
         trade_count: ArrayLike = 0,
         *,
         active: ArrayLike = True,
+        features: ArrayLike | None = None,
     ) -> Tensor:
         """Takes one book for each instrument, without waiting for the GPU.
 
@@ -119,6 +127,7 @@ class BatchStream:
             sell_volume: What sellers took since the last call.
             trade_count: The number of trades since the last call.
             active: False for an instrument that has no update, and keeps its last result.
+            features: The latest values of `extra_features`, as [instruments, features].
 
         Returns:
             `p_up` as [instruments, horizons] on the model's device, with NaN where a book could not be used.
@@ -136,7 +145,7 @@ class BatchStream:
         for index, side in enumerate(levels):
             rows[:, index * LEVELS :][:, : min(side.shape[1], LEVELS)] = side[:, :LEVELS]
         rows[:, -3:] = self._columns(buy_volume=buy_volume, sell_volume=sell_volume, trade_count=trade_count)
-        return self._step(ts, rows, active)
+        return self._step(ts, rows, active, features)
 
     def step_bar(
         self,
@@ -148,6 +157,7 @@ class BatchStream:
         volume: ArrayLike = 0,
         *,
         active: ArrayLike = True,
+        features: ArrayLike | None = None,
     ) -> Tensor:
         """Takes one finished bar for each instrument. Each argument holds a value for each, or one for all.
 
@@ -159,6 +169,7 @@ class BatchStream:
             close: Its last price.
             volume: The quantity traded in it.
             active: False for an instrument that has no new bar, and keeps its last result.
+            features: The latest values of `extra_features`, as [instruments, features].
 
         Returns:
             `p_up` as [instruments, horizons], as from `step`.
@@ -169,7 +180,9 @@ class BatchStream:
         """
         if self._features.kind != "bars":
             raise LeadlineError("This model learned from books. Call step.")
-        return self._step(ts, self._columns(open=open, high=high, low=low, close=close, volume=volume), active)
+        return self._step(
+            ts, self._columns(open=open, high=high, low=low, close=close, volume=volume), active, features
+        )
 
     def reset(self, instrument: int | None = None) -> None:
         """Forgets an instrument's past. Call it at a halt, at a roll, or when updates were lost.
@@ -198,7 +211,7 @@ class BatchStream:
         model, step = self._model, self._device_step
         state = model.predictor.initial_state(1)
         with default_precision(), torch.no_grad(), matmul_precision(tf32=False):
-            for *chunk, is_event in replay_feed(self._feeds[instrument], market):
+            for *chunk, is_event in replay_feed(self._feeds[instrument], self._features, market):
                 if not is_event.any():
                     continue
                 inputs, resets = (torch.from_numpy(array[None]).to(model.device) for array in chunk)
@@ -207,12 +220,16 @@ class BatchStream:
             for of_all, of_one in zip(step.state, state, strict=True):
                 of_all[instrument] = of_one[0]
 
-    def _step(self, ts: ArrayLike, rows: NDArray[np.float64], active: ArrayLike) -> Tensor:
+    def _step(self, ts: ArrayLike, rows: NDArray[np.float64], active: ArrayLike, features: ArrayLike | None) -> Tensor:
+        values = checked_values(features, self.extra_features, len(self._feeds))
         times, is_active = self._broadcast("ts", ts, "iu", np.int64), self._broadcast("active", active, "b", np.bool_)
         if self._sent:
             self._sent.synchronize()  # the staging memory may still be on its way
         inputs, statuses = self._staged_inputs, self._staged_statuses
-        _core.step_feeds(self._feeds, times, rows, is_active, inputs.numpy(), statuses.numpy(), self._warning_flags)
+        built_in = np.zeros((len(rows), len(self._features.built_in)), np.float32) if values.size else inputs.numpy()
+        _core.step_feeds(self._feeds, times, rows, is_active, built_in, statuses.numpy(), self._warning_flags)
+        if values.size:
+            inputs.numpy()[:] = self._features.merged(built_in, values)
         self._device_step.inputs.copy_(inputs, non_blocking=True)
         self._device_step.statuses.copy_(statuses, non_blocking=True)
         self._sent = record_event(self._device_step.inputs.device)

@@ -11,6 +11,7 @@ import struct
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
@@ -19,6 +20,7 @@ import torch
 
 from leadline.data.events import FIRST, NEW
 from leadline.data.market import DAY_NS, NANO, Float32Array, Market, Mask
+from leadline.features.extra import LIMIT, WithExtra, require_extra_features
 from leadline.features.labels import Horizon
 from leadline.features.sets import trade_volumes
 from leadline.forecast.inference import require_finite
@@ -63,14 +65,20 @@ class StreamSpec:
         lot = self.lot_size or self.provenance.lot_nanos / NANO
         return float(tick), float(lot), self.provenance.gap_ns
 
+    @cached_property
+    def features(self) -> WithExtra:
+        features = self.model.predictor.feature_set
+        return features if isinstance(features, WithExtra) else WithExtra(features, ())
+
     def new_feed(self) -> _core.Feed:
-        run, inputs = self.provenance, len(self.model.predictor.feature_set)
+        run, inputs = self.provenance, len(self.features.built_in)
         dated = run.first_ts > 365 * DAY_NS
         return _core.Feed(inputs, *self.units, run.depth, run.trading, dated, run.has_sizes, run.widens_locked)
 
     def require_compatible(self, market: Market) -> None:
         self.model.require_kind(market)
         self.provenance.check_quotes_alike(market)
+        require_extra_features(market, self.features.extra)
         tick = (self.provenance.tick_nanos_for(market) or market.instrument.tick_nanos) / NANO
         if self.tick_size is None and market.kind == "book" and tick != self.units[0]:
             raise LeadlineError(
@@ -80,7 +88,7 @@ class StreamSpec:
 
 
 def replay_feed(
-    feed: _core.Feed, market: Market, events: range | None = None
+    feed: _core.Feed, features: WithExtra, market: Market, events: range | None = None
 ) -> Iterator[tuple[Float32Array, Mask, Mask]]:
     """Resets the feed and passes it a segment, by default the last.
 
@@ -98,6 +106,7 @@ def replay_feed(
             rows = market.values[part] * np.array([tick] * 4 + [lot])
         inputs, status = np.empty((len(rows), feed.width), np.float32), np.empty(len(rows), np.uint8)
         feed.replay(market.ts[part], rows, inputs, status)
+        inputs = features.merged(inputs, features.values_of(market, part)) if features.extra else inputs
         is_event = (status == FIRST) | (status == NEW)
         yield inputs[is_event], status[is_event] == FIRST, is_event
 
@@ -126,9 +135,17 @@ class Stream(_core.Stream):
         stages = model.predictor.stream(model.factors)
         chains = [baseline_chain(model), *(stage for stage in stages if isinstance(stage, _core.Chain))]
         self._python = _PythonStages([stage for stage in stages if isinstance(stage, PythonStage)], len(model.horizons))
-        super().__init__(spec.new_feed(), chains, self._python.step if self._python.stages else None, warn_of_feed)
+        own, names = spec.features, self.extra_features
+        extra = _core.ExtraInputs(names, own.place.start, own.sources, own.centres, own.inverse_scales, LIMIT)
+        super().__init__(
+            spec.new_feed(), extra, chains, self._python.step if self._python.stages else None, warn_of_feed
+        )
         # By value alone, so that renaming a layer does not strand saved states.
-        digests = sorted(hashlib.sha256(tensor.numpy().tobytes()).digest() for tensor in model.tensors().values())
+        weights = [
+            *(tensor.numpy().tobytes() for tensor in model.tensors().values()),
+            *model.predictor.files().values(),
+        ]
+        digests = sorted(hashlib.sha256(content).digest() for content in weights)
         self._identity = hashlib.sha256(json.dumps(spec.units).encode() + b"".join(digests)).digest()
 
     __reduce__ = refuse_pickling
@@ -140,6 +157,11 @@ class Stream(_core.Stream):
     def horizons(self) -> tuple[Horizon, ...]:
         """The horizons of each result, shortest first."""
         return self._spec.model.horizons
+
+    @property
+    def extra_features(self) -> tuple[str, ...]:
+        """The names of your own features, in the order that `step` takes them as `features`."""
+        return tuple(column.name for column in self._spec.features.extra)
 
     @property
     def status(self) -> str:
@@ -169,7 +191,7 @@ class Stream(_core.Stream):
     def replay_segment(self, market: Market, events: range | None = None) -> Iterator[Float32Array]:
         """Resets, then yields the probabilities after each event of a segment, in chunks of [events, horizons, 2]."""
         last = np.full((1, 2 * len(self.horizons)), 0.5, np.float32)
-        for inputs, resets, is_event in replay_feed(self._feed, market, events):
+        for inputs, resets, is_event in replay_feed(self._feed, self._spec.features, market, events):
             probabilities = self._python.run(inputs, resets)  # logits, until the native call adds the rest in place
             self._catch_up(inputs, resets, probabilities)
             require_finite(torch.from_numpy(probabilities))

@@ -15,6 +15,7 @@ class Trunk(nn.Module):
     """`(x, reset, state) -> (hidden, state)`. `x` is [batch, steps, inputs], scaled, and a fresh state is all zeros."""
 
     reads_levels: ClassVar[bool] = False  # the book's levels, in place of the features
+    is_capturable: ClassVar[bool] = True  # in a CUDA graph, which needs a pass that never waits for the host
     width: int  # of `hidden`
     state_shapes: list[tuple[int, ...]]  # of one sequence's state
     floats_per_event: int  # activations and their gradients, at the peak of a training step

@@ -1,20 +1,20 @@
 """Finished runs side by side, from their stored scores. It needs neither their data nor PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from leadline.runs.folder import RunFolder
-from leadline.runs.schemas import ComparedRun, ForecastMetrics, HeadlineScores, RunComparison
+from leadline.runs.schemas import ComparedRun, ForecastMetrics, ForecastScores, HeadlineScores, RunComparison
 from leadline.runtime.files import parsing
 from leadline.runtime.messages import LeadlineError, warn
 
 FORMAT_VERSION = 1
 
 
-def compare_runs(folders: Sequence[RunFolder]) -> RunComparison:
-    """Returns each run's main scores, and warns of those that cannot be fairly compared."""
+def compare_runs(folders: Sequence[RunFolder], tables: Mapping[str, ForecastScores] | None = None) -> RunComparison:
+    """Returns the main scores of each run and table, and warns of those that cannot be fairly compared."""
     runs: dict[str, ComparedRun] = {}
-    datasets = []
+    datasets, spans = [], set()
     for folder in folders:
         folder.require_finished()
         manifest, metrics = folder.read_manifest(), cast(ForecastMetrics, folder.read_metrics())
@@ -25,10 +25,14 @@ def compare_runs(folders: Sequence[RunFolder]) -> RunComparison:
         with parsing(folder.metrics):
             datasets.append((manifest["data"]["events_sha256"], metrics["parts"]))
             runs[str(folder.path)] = _compared_run(folder, metrics)
-    same_data = all(dataset == datasets[0] for dataset in datasets)
+            spans.add((metrics["events"], metrics["start"], metrics["end"]))
+    for name, scores in (tables or {}).items():
+        runs[name] = _compared(scores)
+        spans.add((scores["events"], scores["start"], scores["end"]))
+    same_data = len(spans) == 1 and all(dataset == datasets[0] for dataset in datasets)
     if not same_data:
         warn("These runs differ in their data or its split, so compare each with its own baselines only.")
-    for name in [name for name, run in runs.items() if run["validation"]["seen"]]:
+    for name in [name for name, run in runs.items() if run["validation"] and run["validation"]["seen"]]:
         warn(f"{name} started from a run that was trained on some of its validation part, so that score is too high.")
     for name in [name for name, run in runs.items() if run["tuned_until"]]:
         warn(f"{name} has settings that were tuned on some of its test part, so its test scores are too high.")
@@ -41,26 +45,44 @@ def compare_runs(folders: Sequence[RunFolder]) -> RunComparison:
 def _compared_run(folder: RunFolder, metrics: ForecastMetrics) -> ComparedRun:
     log = [row for row in folder.read_telemetry() if "validation_loss" in row]
     return {
+        **_compared(metrics),
         "model": metrics["model"],
+        "parameters": metrics["parameters"],
+        "degraded": metrics["degraded"],
+        "validation": metrics["validation"],
+        "validation_losses": [[row["step"], row["validation_loss"] - row["logistic_validation_loss"]] for row in log],
+    }
+
+
+def _compared(metrics: ForecastScores) -> ComparedRun:
+    """Returns the entry of a table of forecasts, to which a run's adds."""
+    return {
+        "model": "table",
         "symbol": metrics["symbol"],
         "synthetic": metrics["synthetic"],
-        "parameters": metrics["parameters"],
+        "parameters": 0,
         "horizons": metrics["horizons"],
         "latency": metrics["latency"],
         "median_seconds": metrics["median_seconds"],
-        "degraded": metrics["degraded"],
-        "validation": metrics["validation"],
+        "degraded": [],
+        "validation": None,
         "tuned_until": metrics["tuned_until"],
         **_headline(metrics),
         "result": {key: row["result"] for key, row in metrics["comparison"].items()},
         "result_late": {key: row["result_late"] for key, row in metrics["comparison"].items()},
         "auc_gain": {key: row["auc_gain"].get("logistic") for key, row in metrics["comparison"].items()},
         "baselines": {name: _headline(scores) for name, scores in metrics["baselines"].items()},
-        "validation_losses": [[row["step"], row["validation_loss"] - row["logistic_validation_loss"]] for row in log],
+        "validation_losses": [],
     }
 
 
 def _headline(scores: HeadlineScores) -> HeadlineScores:
     return HeadlineScores(
-        auc=scores["auc"], auc_interval=scores["auc_interval"], auc_late=scores["auc_late"], log_loss=scores["log_loss"]
+        auc=scores["auc"],
+        auc_interval=scores["auc_interval"],
+        auc_late=scores["auc_late"],
+        log_loss=scores["log_loss"],
+        ic=scores.get("ic", {}),
+        ic_interval=scores.get("ic_interval", {}),
+        ic_late=scores.get("ic_late", {}),
     )

@@ -16,22 +16,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from leadline.data.clock import parse_time_ns
-from leadline.data.market import DAY_NS, NANO, Ints, Market, iso
+from leadline.data.market import DAY_NS, NANO, Ints, Market, Mask, iso
 from leadline.features.labels import Labeller
+from leadline.features.leaks import leak_notices
 from leadline.features.splits import tuned_notice
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, outcome_masks
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Logits
 from leadline.forecast.passages import tuning_in
+from leadline.forecast.scoring import ic
 from leadline.runs import schemas
 from leadline.runs.schemas import BaselineComparison, ByHorizon, CalibrationBin, ForecastScores, ValidationScores
 from leadline.runs.settings import duration_ns
 from leadline.runtime.messages import warn
+from leadline.runtime.threads import thread_map
 from leadline.runtime.transfers import to_device
 
 FORMAT_VERSION = 1
-BASELINES = "logistic", "imbalance"
-_SCORED = "model", *BASELINES
 _CALIBRATION_BINS = 10
 _MIN_EVENTS_PER_DAY = 100
 _HORIZONS_PER_BLOCK = 3
@@ -73,6 +74,17 @@ def standard_error(values: Tensor, block: Tensor) -> float:
     sums = _group_sums(values, sizes)
     variance = (sums - sizes * sums.sum() / len(values)).square().sum() * len(sizes) / (len(sizes) - 1)
     return float(variance.sqrt()) / len(values)
+
+
+def shrunk_slope(signed: NDArray[np.float64], moves: NDArray[np.float64], known: Mask, span: int) -> float:
+    """Returns the moves' slope on the forecasts, times 1 - 1 / t², so that one within its standard error is 0."""
+    mean_square = float(np.mean(signed * signed)) if len(signed) else 0.0
+    slope = float(np.mean(signed * moves)) / mean_square if mean_square else 0.0
+    if slope <= 0:
+        return 0.0
+    block = block_of_event(torch.from_numpy(np.flatnonzero(known)), len(known), span)
+    error = standard_error(torch.from_numpy(signed * (moves - slope * signed)), block) / mean_square
+    return slope * max(1 - (error / slope) ** 2, 0)
 
 
 def _group_sums(values: Tensor, sizes: Tensor) -> Tensor:
@@ -158,7 +170,9 @@ Aucs = Mapping[str, Estimate | None]  # of "model" and of each baseline
 _ScoreTable = ByHorizon[dict[str, _OutputScores]]  # by horizon, then by "model" or a baseline's name
 
 
-def score(logits: Logits, market: Market, first: int, skipped: slice, config: ForecastConfig) -> ForecastScores:
+def score(
+    logits: Logits, market: Market, first: int, skipped: slice, config: ForecastConfig, *, with_ic: bool = True
+) -> ForecastScores:
     """Scores the events from `first` on, which `logits` covers, except for the range `skipped`."""
     market, horizons, latency = market.window(first, len(market)), logits.model.horizons, config.score.latency
     start, stop = max(skipped.start - first, 0), max(skipped.stop - first, 0)
@@ -176,7 +190,9 @@ def score(logits: Logits, market: Market, first: int, skipped: slice, config: Fo
         up[key] = _score_output(logits, h, Outcomes(labels[:, h], UP_OUTPUT, span), days)
         late[key] = _auc_estimates(logits, h, Outcomes(late_labels[:, h], UP_OUTPUT, span))
         move[key] = _score_output(logits, h, Outcomes(labels[:, h], MOVE_OUTPUT, span), {})
-        comparison[key] = compare({name: scores.auc for name, scores in up[key].items()}, late[key], len(horizons))
+        rivals = [name for name in up[key] if not (name == "lightgbm" and logits.model.is_own_baseline)]
+        aucs, late_aucs = {name: up[key][name].auc for name in rivals}, {name: late[key][name] for name in rivals}
+        comparison[key] = compare(aucs, late_aucs, len(horizons))
         median_ns = labeller.median_duration_ns(events, horizon)
         seconds[key] = None if median_ns is None else median_ns / NANO
 
@@ -194,10 +210,16 @@ def score(logits: Logits, market: Market, first: int, skipped: slice, config: Fo
         "median_seconds": seconds,
         "moves": {key: up[key]["model"].events for key in up},
         **_tabulate("model", up, late, move),
-        "baselines": {name: _tabulate(name, up, late, move) for name in BASELINES},
+        "baselines": {name: _tabulate(name, up, late, move) for name in logits.baselines},
         "comparison": comparison,
         "tuned_until": None,
+        "deciles": {},
+        "by_latency": {},
+        "by_day": {},
+        "leaks": [],
     }
+    if with_ic:
+        _add_rank_scores(scores, logits, market, labeller, events)
     if not market.instrument.has_sizes:
         scores["summary"] += " The quotes have no sizes, so size features and the imbalance baseline are constant."
     if notice := tuned_notice(tuned := tuning_in(market, config.tuned), parse_time_ns(scores["start"])):
@@ -207,6 +229,36 @@ def score(logits: Logits, market: Market, first: int, skipped: slice, config: Fo
             " These scores are in-sample: they include events from before the end of the study that tuned the settings."
         )
     return scores
+
+
+def _add_rank_scores(
+    scores: ForecastScores, logits: Logits, market: Market, labeller: Labeller, events: Ints | range
+) -> None:
+    rows = slice(None, None, -(-len(events) // ic.MAX_EVENTS))
+    events, logits = np.array(events[rows]), logits[rows]
+    days, by_name = _day_bounds(market.ts[events]), {"model": scores, **scores["baselines"]}
+    keys = list(map(str, scores["horizons"]))
+    for own in by_name.values():
+        own["ic"], own["ic_interval"], own["ic_late"] = (dict.fromkeys(keys) for _ in range(3))
+
+    def score_horizon(h: int) -> tuple[list[schemas.Decile], dict[str, schemas.Decay], dict[str, schemas.Decay]]:
+        later, key = (
+            ic.LaterMoves(market, labeller, events, scores["horizons"][h], duration_ns(scores["latency"])),
+            keys[h],
+        )
+        signals = {name: logits.signal(name, h).cpu().double().numpy() for name in by_name}
+        for name, own in by_name.items():
+            own["ic"][key], own["ic_interval"][key] = later.ic_with_interval(signals[name])
+            own["ic_late"][key] = later.late_ic(signals[name])
+        return later.deciles(signals["model"]), later.by_latency(signals["model"]), later.by_day(signals["model"], days)
+
+    for key, tables in zip(keys, thread_map(score_horizon, range(len(keys))), strict=True):
+        scores["deciles"][key], scores["by_latency"][key], scores["by_day"][key] = tables
+
+
+def add_leaks(scores: ForecastScores, leaks: list[schemas.Leak]) -> None:
+    scores["leaks"] = leaks
+    scores["summary"] = " ".join([scores["summary"], *leak_notices(leaks)])
 
 
 def validation_scores(logits: Logits, name: str, labels: Tensor) -> ValidationScores:
@@ -247,14 +299,14 @@ def _value(estimate: Estimate | None) -> float | None:
 def _auc_estimates(logits: Logits, h: int, outcomes: Outcomes) -> Aucs:
     return {
         name: auc_estimate(logits.of(name, h, outcomes.output)[outcomes.events], outcomes.happened, outcomes.block)
-        for name in _SCORED
+        for name in ("model", *logits.baselines)
     }
 
 
 def _score_output(logits: Logits, h: int, outcomes: Outcomes, days: dict[str, list[int]]) -> dict[str, _OutputScores]:
     day_bounds = torch.searchsorted(outcomes.events, outcomes.events.new_tensor(list(days.values()))).tolist()
     scores = {}
-    for name in _SCORED:
+    for name in ("model", *logits.baselines):
         known, happened = logits.of(name, h, outcomes.output)[outcomes.events], outcomes.happened
         estimate = auc_estimate(known, happened, outcomes.block)
         interval = estimate.interval() if estimate else None
@@ -335,9 +387,9 @@ def sentence(comparison: ByHorizon[BaselineComparison], synthetic: bool) -> str:
         if not better:
             text = "the model does not clearly beat the baselines at any horizon"
         elif len(better) == len(comparison) > 1:
-            text = "the model beats both baselines at every horizon"
+            text = "the model beats the baselines at every horizon"
         else:
-            text = f"the model beats both baselines at {_listed(better)}"
+            text = f"the model beats the baselines at {_listed(better)}"
             text += f", but not clearly at {_listed(same)}" if same else ""
         text += f"; a baseline beats it at {_listed(worse)}" if worse else ""
         text += f"; there is too little data to tell at {_listed(unknown)}" if unknown else ""

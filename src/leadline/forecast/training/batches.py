@@ -17,8 +17,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from leadline.features.extra import extra_of
 from leadline.features.labels import UNKNOWN
-from leadline.forecast.config import ForecastConfig
+from leadline.forecast.config import NETWORKS, ForecastConfig
 from leadline.forecast.controllers import check_controllers
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.models import Network
@@ -57,8 +58,8 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Tr
     train, events = config.train, data.split.train.stop
     # A large network may not fit, so it is made of shapes alone. PyTorch takes seconds to load the code for that.
     is_large = max(size for _, size in config.model if isinstance(size, int)) > _MAX_SMALL_SIZE
-    with torch.device("meta") if is_large else seeded(0, torch.device("cpu")):
-        network = Network(config.model, data.feature_set.kind, data.spans)
+    with torch.device("meta") if is_large and config.model.name in NETWORKS else seeded(0, torch.device("cpu")):
+        network = Network(config.model, data.feature_set.kind, data.spans, extra_of(data.feature_set))
     if train.precision == "bf16" and not network.supports_fused:
         raise LeadlineError(
             "train.precision = bf16 serves ssm-cfc, ssm and cfc, at up to 128 channels, 16 states and 16 horizons. "

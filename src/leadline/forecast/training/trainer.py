@@ -194,7 +194,8 @@ class ForecastTrainer(Trainer[ForecastTrainerState]):
         self.validate_start()
 
     def captured_step(self) -> AbstractContextManager[Callable[[], None]]:
-        return self._step.sampler.feeding(capture(self._step, self._step.state().values()))
+        step = self._step
+        return step.sampler.feeding(capture(step, step.state().values()) if step.network.trunk.is_capturable else step)
 
     def validate(self) -> dict[str, float]:
         state, step = self.state, self._step

@@ -266,6 +266,7 @@ void bind_data(nb::module_& module) {
       .def_rw("outage_ts", &Builder::outage_ts)
       .def_rw("widen_locked_by", &Builder::widen_locked_by)
       .def_rw("keeps_repeats", &Builder::keeps_repeats)
+      .def_rw("keeps_all", &Builder::keeps_all)
       .def_prop_ro("num_waiting", [](const Builder& self) { return self.waiting.trades.size(); })
       .def_prop_rw(
           "waiting", [](const Builder& self) { return self.waiting.trades; },

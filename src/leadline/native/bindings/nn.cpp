@@ -4,6 +4,7 @@
 
 #include "arrays.hpp"
 #include "nn/stages.hpp"
+#include "nn/trees.hpp"
 
 namespace {
 
@@ -105,6 +106,26 @@ void bind_stages(nb::module_& module) {
   });
   nb::class_<Stage>(module, "Stage");
   nb::class_<Chain>(module, "Chain").def(nb::init<std::vector<StagePtr>, Floats>());
+  nb::class_<Trees>(module, "Trees")
+      .def(
+          "__init__",
+          [](Trees* self, int64_t inputs, In<int32_t, 2> features, In<float, 2> values, std::vector<int64_t> starts) {
+            require_shape("values", values, {features.shape(0), 2 * features.shape(1)});
+            require_fit(!starts.empty() && starts.back() == int64_t(features.shape(0)));
+            new (self) Trees(inputs, features.data(), values.data(), features.shape(1), starts);
+          },
+          "inputs"_a, "features"_a.noconvert(), "values"_a.noconvert(), "starts"_a, nb::keep_alive<1, 3>(),
+          nb::keep_alive<1, 4>())
+      .def("stage", &Trees::stage)
+      .def(
+          "run",
+          [](const Trees& trees, In<float, 2> rows, Out<float, 2> logits) {
+            require_shape("rows", rows, {logits.shape(0), size_t(trees.inputs)});
+            require_shape("logits", logits, {rows.shape(0), size_t(trees.outputs())});
+            nb::gil_scoped_release release;
+            for (size_t i = 0; i < rows.shape(0); ++i) trees(&rows(i, 0), &logits(i, 0));
+          },
+          "rows"_a, "logits"_a.noconvert());
   module.def("scale_stage", &scale_stage);
   module.def("linear_stage", &linear_stage);
   module.def("gate_stage", &gate_stage);

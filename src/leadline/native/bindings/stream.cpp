@@ -1,6 +1,7 @@
 // Bindings for live forecasts. A `Stream` takes a raw book and gives every horizon's probability in one call. A `Feed`
 // stops at the model's inputs: it replays many updates, or steps beside other instruments' feeds.
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -188,22 +189,73 @@ struct SavedState {
   }
 };
 
+// A user's own features, which become inputs as in `WithExtra` of features/extra.py.
+class ExtraInputs {
+ public:
+  ExtraInputs(std::vector<std::string> names, int64_t first, std::vector<int64_t> sources, std::vector<double> centres,
+              std::vector<double> inverse_scales, double limit)
+      : first_(first), sources_(sources), centres_(centres), inverse_scales_(inverse_scales), limit_(limit) {
+    values_.resize(names.size());
+    require_fit(first >= 0 && centres.size() == sources.size() && inverse_scales.size() == sources.size());
+    for (const int64_t source : sources) require_fit(size_t(source) < names.size());
+    expected_ = names.empty() ? "None, since the run learned from no extra features" : "a number or NaN for each of";
+    for (const std::string& name : names) expected_ += (&name == &names[0] ? " " : ", ") + name;
+  }
+
+  int64_t first() const { return first_; }
+  int64_t width() const { return sources_.size(); }
+
+  void read(nb::handle features) {
+    if (features.is_none() && values_.empty()) return;
+    const nb::object converted = nb::steal(PyArray_FROMANY(features.ptr(), NPY_DOUBLE, 1, 1, NPY_ARRAY_FORCECAST));
+    PyArrayObject* array = converted ? as_vector(converted) : nullptr;
+    if (!array || size_t(PyArray_DIM(array, 0)) != values_.size()) reject("features", expected_.c_str(), features);
+    for (size_t i = 0; i < values_.size(); ++i) {
+      std::memcpy(&values_[i], PyArray_GETPTR1(array, i), sizeof(double));
+      if (std::isinf(values_[i])) reject("features", expected_.c_str(), features);
+    }
+  }
+
+  const float* merged(const Feed& feed) {
+    if (sources_.empty()) return feed.inputs();
+    inputs_.resize(feed.width() + width());
+    float* out = std::copy_n(feed.inputs(), first_, inputs_.data());
+    for (int64_t i = 0; i < width(); ++i) {
+      const double scaled = (values_[sources_[i]] - centres_[i]) * inverse_scales_[i];
+      *out++ = std::isnan(scaled) ? 0 : std::clamp(scaled, -limit_, limit_);
+    }
+    std::copy(feed.inputs() + first_, feed.inputs() + feed.width(), out);
+    return inputs_.data();
+  }
+
+ private:
+  int64_t first_;
+  std::vector<int64_t> sources_;
+  std::vector<double> centres_, inverse_scales_, values_;
+  double limit_;
+  std::string expected_;
+  Floats inputs_;
+};
+
 class Stream {
  public:
   // `python_logits(inputs, reset)` gives the residual logits of the networks that have no chain. It may be None.
-  Stream(const Feed& feed, std::vector<Chain> chains, nb::object python_logits, nb::object warn)
-      : feed(feed), chains_(chains), python_logits_(python_logits), warn_(warn) {
+  Stream(const Feed& feed, const ExtraInputs& extra, std::vector<Chain> chains, nb::object python_logits,
+         nb::object warn)
+      : feed(feed), extra_(extra), chains_(chains), python_logits_(python_logits), warn_(warn) {
+    require_fit(extra.first() <= feed.width());
     probabilities_.resize(chains.at(0).outputs());
     nans_.resize(probabilities_.size(), NAN);
     for (const Chain& chain : chains) {
-      if (chain.inputs() != feed.width() || chain.outputs() != 2 * horizons()) {
+      if (chain.inputs() != width() || chain.outputs() != 2 * horizons()) {
         throw std::invalid_argument("a chain does not fit the feed or the other chains");
       }
     }
   }
 
   nb::object step(nb::handle ts, nb::handle bid_px, nb::handle bid_sz, nb::handle ask_px, nb::handle ask_sz,
-                  nb::handle buy_volume, nb::handle sell_volume, nb::handle trade_count, nb::handle out) {
+                  nb::handle buy_volume, nb::handle sell_volume, nb::handle trade_count, nb::handle out,
+                  nb::handle features) {
     if (feed.takes_bars()) raise_error("This model learned from bars. Call step_bar.");
     LevelsOf<double> book = {};
     read_side("bid_px", bid_px, "bid_sz", bid_sz, book.bid);
@@ -211,15 +263,17 @@ class Stream {
     const TradeTotals traded = {read_number("buy_volume", buy_volume), read_number("sell_volume", sell_volume),
                                 read_number("trade_count", trade_count)};
     const nb::object result = result_vector(out, horizons());
+    extra_.read(features);
     return finish(feed.step(read_time(ts), book, traded), result);
   }
 
   nb::object step_bar(nb::handle ts, nb::handle open, nb::handle high, nb::handle low, nb::handle close,
-                      nb::handle volume, nb::handle out) {
+                      nb::handle volume, nb::handle out, nb::handle features) {
     if (!feed.takes_bars()) raise_error("This model learned from books. Call step.");
     const BarOf<double> bar = {read_number("open", open), read_number("high", high), read_number("low", low),
                                read_number("close", close), read_number("volume", volume)};
     const nb::object result = result_vector(out, horizons());
+    extra_.read(features);
     return finish(feed.step(read_time(ts), bar), result);
   }
 
@@ -232,7 +286,7 @@ class Stream {
   // Runs events that the feed has already turned into inputs. Each row of `logits` holds what `python_logits` gave for
   // its event, and is overwritten with the probabilities.
   void catch_up(In<float, 2> inputs, In<bool, 1> reset, Out<float, 2> logits) {
-    require_shape("inputs", inputs, {reset.size(), size_t(feed.width())});
+    require_shape("inputs", inputs, {reset.size(), size_t(width())});
     require_shape("logits", logits, {reset.size(), probabilities_.size()});
     nb::gil_scoped_release release;
     for (size_t i = 0; i < reset.size(); ++i) {
@@ -260,6 +314,7 @@ class Stream {
   Feed feed;
 
  private:
+  int64_t width() const { return feed.width() + extra_.width(); }
   int64_t horizons() const { return probabilities_.size() / 2; }
 
   const float* last_result() const {
@@ -268,13 +323,14 @@ class Stream {
 
   nb::object finish(Status status, const nb::object& result) {
     if (is_event(status)) {
+      const float* inputs = extra_.merged(feed);
       try {
-        start_logits(status == kFirst);
+        start_logits(inputs, status == kFirst);
       } catch (...) {
         feed.reset();  // an interrupt left the feed an event ahead of the networks
         throw;
       }
-      forecast(feed.inputs(), status == kFirst);
+      forecast(inputs, status == kFirst);
       if (std::any_of(probabilities_.begin(), probabilities_.end(), [](float p) { return std::isnan(p); })) {
         feed.reset();
         raise_error("The model's forecast is not finite, so its weights are damaged. Load the run again.");
@@ -288,11 +344,11 @@ class Stream {
     return result;
   }
 
-  void start_logits(bool reset) {
+  void start_logits(const float* values, bool reset) {
     std::fill(probabilities_.begin(), probabilities_.end(), 0.f);
     if (python_logits_.is_none()) return;
-    const nb::object inputs = result_vector(nb::none(), feed.width());
-    write_vector(inputs, feed.inputs(), 1);
+    const nb::object inputs = result_vector(nb::none(), width());
+    write_vector(inputs, values, 1);
     const auto logits = nb::cast<In<float, 1>>(python_logits_(inputs, reset));
     require_length(probabilities_.size(), logits);
     std::copy_n(logits.data(), probabilities_.size(), probabilities_.data());
@@ -314,6 +370,7 @@ class Stream {
     }
   }
 
+  ExtraInputs extra_;
   std::vector<Chain> chains_;
   nb::object python_logits_, warn_;
   Floats probabilities_, nans_;  // [horizons, 2]
@@ -333,6 +390,7 @@ Args:
     sell_volume: What aggressive sellers took since the previous call.
     trade_count: How many trades printed since the previous call.
     out: A float32 or float64 vector of [horizons] to write into, so that the call allocates nothing.
+    features: The latest value of each of `extra_features`, in that order, with NaN where none is known.
 
 Returns:
     `p_up` for each horizon, shortest first. A book that cannot be used gives NaN, and `status` says why.
@@ -349,6 +407,7 @@ Args:
     close: Its last price.
     volume: The quantity traded in it.
     out: A float32 or float64 vector of [horizons] to write into.
+    features: The latest value of each of `extra_features`, in that order, with NaN where none is known.
 
 Returns:
     `p_up` for each horizon, as from `step`.
@@ -369,14 +428,17 @@ void bind_stream(nb::module_& module) {
       .def("replay", &replay, "ts"_a, "rows"_a, "inputs"_a.noconvert(), "status"_a.noconvert());
   module.def("step_feeds", &step_feeds, "feeds"_a, "ts"_a, "rows"_a, "active"_a, "inputs"_a.noconvert(),
              "status"_a.noconvert(), "warnings"_a.noconvert());
+  nb::class_<ExtraInputs>(module, "ExtraInputs")
+      .def(nb::init<std::vector<std::string>, int64_t, std::vector<int64_t>, std::vector<double>, std::vector<double>,
+                    double>());
   nb::class_<Stream>(module, "Stream")
-      .def(nb::init<const Feed&, std::vector<Chain>, nb::object, nb::object>(), "feed"_a, "chains"_a,
-           "python_logits"_a.none(), "warn"_a)
+      .def(nb::init<const Feed&, const ExtraInputs&, std::vector<Chain>, nb::object, nb::object>(), "feed"_a, "extra"_a,
+           "chains"_a, "python_logits"_a.none(), "warn"_a)
       .def("step", &Stream::step, "ts"_a.none(), "bid_px"_a.none(), "bid_sz"_a.none(), "ask_px"_a.none(),
            "ask_sz"_a.none(), "buy_volume"_a.none() = 0, "sell_volume"_a.none() = 0, "trade_count"_a.none() = 0,
-           "out"_a = nb::none(), kStepDoc)
+           "out"_a = nb::none(), "features"_a = nb::none(), kStepDoc)
       .def("step_bar", &Stream::step_bar, "ts"_a.none(), "open"_a.none(), "high"_a.none(), "low"_a.none(),
-           "close"_a.none(), "volume"_a.none() = 0, "out"_a = nb::none(), kStepBarDoc)
+           "close"_a.none(), "volume"_a.none() = 0, "out"_a = nb::none(), "features"_a = nb::none(), kStepBarDoc)
       .def_prop_ro("p_move", &Stream::p_move,
                    "The probability that the mid moves, at each horizon, from the last call. It is a new array.")
       .def_ro("_feed", &Stream::feed)

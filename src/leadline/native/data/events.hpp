@@ -94,6 +94,7 @@ struct EventBuilder {
   // Where rounding locks books, the tick; else 0. The true quotes lie within it, so a tick outward flatters no taker.
   Number widen_locked_by = 0;
   bool keeps_repeats = false;  // for quotes with no sizes, where a repeat at a new time stands for a change of size
+  bool keeps_all = false;      // for updates that were events before
 
   // `book` is null if the caller already knows it to be unusable. It may be widened.
   Outcome add_book(int64_t ts, LevelsOf<Number>* book, const typename Queue::Trades& trades) {
@@ -109,7 +110,7 @@ struct EventBuilder {
     expire_trades(ts);
     const bool continues = last_event_ts >= 0 && ts - last_ts <= gap_ns;
     const int64_t outage_start = std::exchange(outage_ts, kUndefined);
-    const bool may_repeat = keeps_repeats && ts > last_ts;
+    const bool may_repeat = keeps_all || (keeps_repeats && ts > last_ts);
     last_ts = ts;
     if (continues && !may_repeat && waiting.empty() && std::memcmp(book, &last_book, sizeof last_book) == 0) {
       return {kUnchanged};

@@ -79,6 +79,11 @@ _DEFAULTS: dict[str, SearchSpace] = {
         "train.average_steps": _log(1, 200),
         "model.head": [64, 32],
     },
+    "lightgbm": {
+        "lightgbm.leaves": _log(4, 64),
+        "lightgbm.learning_rate": _log(0.02, 0.2),
+        "lightgbm.feature_share": _linear(0.2, 1.0),
+    },
     **dict.fromkeys(("taker", "ensemble"), _TAKER),
     "maker": {
         "strategy.pull": _log(0.02, 5.0),
@@ -126,7 +131,9 @@ def _default_space(experiment: Experiment, kind: MarketKind) -> SearchSpace:
     if isinstance(config, ForecastConfig):
         if trades and experiment.strategy in ("taker", "maker") and len(horizons := config.train.horizons or ()) > 1:
             space["strategy.horizon"] = [str(horizon) for horizon in horizons]
-        if experiment.is_stochastic:
+        if config.model.name == "lightgbm":
+            space |= _DEFAULTS["lightgbm"]
+        if experiment.has_network:
             space |= {**_DEFAULTS["network"], "model.width": [config.model.width, max(config.model.width // 2, 1)]}
     return space
 
@@ -140,11 +147,17 @@ def _searchable_settings(experiment: Experiment, kind: MarketKind) -> list[str]:
         from leadline.agents.preflight import unread_by
 
         prefixes += unread_by({config.agent.algo, *BUILT_IN})
-    elif is_forecaster and not experiment.is_stochastic:
+    elif is_forecaster and not experiment.has_network:
         prefixes += _NETWORK_PREFIXES
+    if experiment.settings.get("model.name") != "lightgbm":
+        prefixes += ("lightgbm.",)
     unread = {name for name in experiment.settings if name.startswith(prefixes)} - {"model.name", "train.horizons"}
-    excluded = {*_FIXED, *unread, *unused_settings(experiment.strategy, kind, forecasts=is_forecaster)}
-    searchable = _NETWORK_PREFIXES + _STRATEGY_PREFIXES + _AGENT_PREFIXES
+    excluded = {
+        *_FIXED,
+        *unread,
+        *unused_settings(experiment.strategy, kind, forecasts=is_forecaster or experiment.has_table),
+    }
+    searchable = *_NETWORK_PREFIXES, *_STRATEGY_PREFIXES, *_AGENT_PREFIXES, "lightgbm."
     return [name for name in experiment.settings if name.startswith(searchable) and name not in excluded]
 
 

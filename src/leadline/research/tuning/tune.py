@@ -81,6 +81,7 @@ def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -
         _Search(session, study, experiment, space, runner).run()
         is_resumable = False
         search = _search_metrics(study, experiment, synthetic=market.synthetic)
+        search["notices"] += request.notices
         metrics: StudyMetrics = {
             **search,
             "symbol": market.symbol,

@@ -9,7 +9,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from leadline.agents.config import AgentConfig
 from leadline.data.market import Ints, Market
+from leadline.features.extra import ExtraColumn
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.provenance import Provenance, WarmStart
 from leadline.research.executors import Executor
@@ -34,6 +35,7 @@ from leadline.runs.schemas import AucByHorizon, Baseline
 from leadline.runs.settings import READ_PREFIXES
 from leadline.runtime.kernels.receipts import KernelUsage, Receipt, record_used
 from leadline.runtime.messages import LeadlineError, LeadlineWarning, TrainingError, note, silenced, warn_all
+from leadline.runtime.plugins import registered
 from leadline.trading.backtest import BacktestRequest, prepare_backtest, run_prepared
 from leadline.trading.builtin_strategies import choose_strategy
 from leadline.trading.contract import Float64Array
@@ -82,6 +84,7 @@ class FoldJob:
     fold: Fold
     detailed: bool  # whether to run the baselines and keep the fills, which a study does without
     warm_start: WarmStart | None = field(default=None, repr=False)
+    plugins: Sequence[tuple[str, str, object]] = ()  # which a worker has not registered
 
     @property
     def key(self) -> str:
@@ -94,7 +97,10 @@ class FoldJob:
 
     def run(self, market: Market, device: str) -> FoldResult | FoldFailure:
         try:
-            return _train_and_trade(self.fold.events_of(market), self, device)
+            with ExitStack() as stack:
+                for plugin in self.plugins:
+                    stack.enter_context(registered(*plugin))
+                return _train_and_trade(self.fold.events_of(market), self, device)
         except LeadlineError as error:
             return FoldFailure(str(error), is_input_error=not isinstance(error, TrainingError))
         except (MemoryError, RuntimeError) as error:
@@ -112,7 +118,8 @@ def _train_and_trade(market: Market, job: FoldJob, device: str) -> FoldResult:
         warnings.simplefilter("always", LeadlineWarning)
         models, extras, warm_start = _train(market, job, device) if learns else ([], _Extras(), None)
         config = job.experiment.backtest_config()
-        request = BacktestRequest(config, choose_strategy(config, models), models, events=job.fold.traded)
+        strategy = choose_strategy(config, models, has_table=job.experiment.has_table)
+        request = BacktestRequest(config, strategy, models, events=job.fold.traded)
         prepared = prepare_backtest(market, request)
         result, traded = run_prepared(prepared, request)
         if job.detailed:
@@ -168,7 +175,7 @@ def _train(market: Market, job: FoldJob, device: str) -> tuple[list[TrainedModel
     if job.warm_start:  # of the default horizons, it keeps only those that fitted the first fold
         settings.setdefault("train.horizons", job.warm_start.horizons)
     config = forecast_job.forecast_config(settings, output)
-    model = forecast_job.train_forecaster(market, config, choose_device(device), output, job.warm_start)
+    model = forecast_job.train_forecaster(market, config, choose_device(device), output, job.warm_start, is_fold=True)
     auc, logistic_auc = model.metrics["auc"], model.metrics["baselines"]["logistic"]["auc"]
     return [model], {"auc": auc, "logistic_auc": logistic_auc}, model.warm_start() if warm else None
 
@@ -186,7 +193,7 @@ class Candidate:
         experiment, previous = self.experiment, self.results.get((fold.number - 1, seed))
         if experiment.is_stochastic:
             experiment = experiment.with_settings({SEED_SETTINGS[experiment.kind]: seed})
-        return FoldJob(experiment, fold, detailed, previous.warm_start if previous else None)
+        return FoldJob(experiment, fold, detailed, previous.warm_start if previous else None, experiment.plugins)
 
     @property
     def ordered_results(self) -> list[FoldResult]:
@@ -312,7 +319,7 @@ def _save_result(path: Path, result: FoldResult) -> None:
     if start := result.warm_start:
         arrays |= {f"warm_start.{name}": array for name, array in start.tensors.items()}
         provenance = start.provenance and start.provenance.to_json()
-        header["warm_start"] = {"horizons": start.horizons, "provenance": provenance}
+        header["warm_start"] = {"horizons": start.horizons, "provenance": provenance, "extra": start.extra}
     write_checked(path, versions.FOLD_RESULT, header, partial(safetensors.numpy.save, arrays))
 
 
@@ -324,6 +331,8 @@ def _load_result(path: Path) -> FoldResult:
     if start := stored["warm_start"]:
         tensors = {name.removeprefix("warm_start."): array for name, array in stored["arrays"].items()}
         provenance = start["provenance"] and Provenance.from_json(start["provenance"])
-        warm_start = WarmStart(tensors, tuple(start["horizons"]), provenance)
+        warm_start = WarmStart(
+            tensors, tuple(start["horizons"]), provenance, tuple(map(ExtraColumn._make, start.get("extra", ())))
+        )
     fills_table = pa.ipc.open_stream(fills.tobytes()).read_all() if len(fills) else None
     return FoldResult(ts, pnl, stored["facts"], fills_table, warm_start)

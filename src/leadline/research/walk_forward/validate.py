@@ -60,6 +60,7 @@ def run_validation(market: Market, request: ResearchRequest) -> schemas.Validati
             folder.start(request.kind, fingerprint(market, experiment), toml_text(experiment.settings_to_store))
         _run_folds(market, candidate, folds, request)
         metrics = _validation_metrics(market, candidate, folds)
+        metrics["notices"] += request.notices
         if folder:
             _save(folder, candidate, metrics)
     warn_all(metrics["notices"])

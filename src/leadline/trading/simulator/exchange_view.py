@@ -39,7 +39,7 @@ def trade_prints(trades: Trades, *, widens_locked: bool) -> Records:
 
 def simulated_prints(market: Market, start: int, stop: int) -> tuple[Records, Ints]:
     """Returns the trades and the funding that come before each of these events, in order, and the trades' matches."""
-    ts, trades = market.ts, market.trades
+    ts, trades = market.ts, market.tape
     trades = trades.where(slice(*np.searchsorted(trades.event, [start, stop + _MAX_TRADE_DELAY_EVENTS])))
     prints = trade_prints(trades, widens_locked=market.instrument.widens_locked)
     trade_ts = ts[trades.event] - trades.lead_ns
@@ -84,7 +84,7 @@ def simulated_outages(market: Market) -> BookOutages:
 
 def _closures(market: Market) -> list[tuple[int, int]]:
     """Returns the ranges of events in which quotes went on for long with no trade, as before an open or in a halt."""
-    ends, starts = market.trades.event, market.segment_starts
+    ends, starts = market.tape.event, market.segment_starts
     # Each wait for a trade runs from the last one or, if a break came between, from the first event after that.
     begins = np.append(-1, ends[:-1])[: len(ends)]
     next_starts = np.append(starts, len(market))[np.searchsorted(starts, begins, "right")]

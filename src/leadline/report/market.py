@@ -1,0 +1,97 @@
+"""A chart of a market: the book's depth over time with its trades, or its bars."""
+
+from html import escape
+
+import numpy as np
+import plotly.graph_objects as go
+
+from leadline.data.market import ASK_PX, BID_PX, CLOSE, HIGH, LOW, NANO, OPEN, PRICES, SIZES, Ints, Market
+from leadline.report.page import BLUE, GREEN, ORANGE
+
+_COLUMNS, _ROWS, _MAX_TRADES = 800, 300, 2000
+
+
+def market_chart(market: Market) -> go.Figure:
+    figure = _bars(market) if market.kind == "bars" else _book(market)
+    title = escape(market.symbol) + (" (synthetic data)" if market.synthetic else "")
+    figure.update_layout(template="plotly_white", title=title, height=560, legend={"orientation": "h"})
+    breaks = market.segment_starts[1:]
+    if market.kind == "book" and 0 < len(breaks) <= 60:  # nights would take most of the width
+        ends = zip(_times(market.ts[breaks - 1]).astype(str), _times(market.ts[breaks]).astype(str), strict=True)
+        figure.update_xaxes(rangebreaks=[{"bounds": bounds} for bounds in ends])
+    return figure.update_xaxes(title="UTC", rangeslider_visible=False).update_yaxes(title="price", tickformat="~f")
+
+
+def _times(ts: Ints) -> np.typing.NDArray[np.datetime64]:
+    return ts.astype("datetime64[ns]").astype("datetime64[us]")
+
+
+def _book(market: Market) -> go.Figure:
+    """Samples the book at even steps of its open time. A row holds one tick, or several if the price ranges far."""
+    stops = np.append(market.segment_starts[1:], len(market))
+    opens, open_ns = (
+        market.ts[market.segment_starts],
+        np.cumsum(market.ts[stops - 1] - market.ts[market.segment_starts]),
+    )
+    elapsed = np.linspace(0, open_ns[-1], min(_COLUMNS, 4 * len(market))).astype(np.int64).clip(max=open_ns[-1])
+    segment = np.searchsorted(open_ns, elapsed)
+    ts = opens[segment] + elapsed - np.append(0, open_ns)[segment]
+    books, tick = market.values[np.searchsorted(market.ts, ts, "right") - 1].astype(np.int64), market.tick_size
+    prices, sizes = books[:, PRICES].reshape(len(ts), -1), books[:, SIZES].reshape(len(ts), -1)
+    low, high = books[:, BID_PX, 0].min(), books[:, ASK_PX, 0].max()
+    margin = max(high - low, 20)  # a stray far level must not squeeze the rest
+    shown = (sizes > 0) & (prices >= low - margin) & (prices <= high + margin)
+    lowest, step = prices[shown].min(), np.ptp(prices[shown]) // _ROWS + 1
+    depth = np.zeros((np.ptp(prices[shown]) // step + 1, len(ts)), np.float32)
+    np.add.at(depth, ((prices[shown] - lowest) // step, shown.nonzero()[0]), sizes[shown] * market.lot_size)
+    figure = go.Figure().add_heatmap(
+        x=_times(ts),
+        y=(lowest + step * np.arange(len(depth)) + (step - 1) / 2) * tick,
+        z=np.where(depth > 0, depth, np.nan),
+        zmin=0,
+        zmax=float(np.quantile(depth[depth > 0], 0.98)),
+        colorscale=[[0, "#dbe9f3"], [1, BLUE]],
+        colorbar={"title": "size"},
+        hoverongaps=False,
+        name="depth",
+    )
+    mid = (books[:, BID_PX, 0] + books[:, ASK_PX, 0]) * tick / 2
+    figure.add_scatter(x=_times(ts), y=mid, name="mid", line={"color": "black", "width": 1, "shape": "hv"})
+    tape = market.tape
+    largest = (
+        np.sort(np.argpartition(-tape.size, _MAX_TRADES)[:_MAX_TRADES])
+        if len(tape.size) > _MAX_TRADES
+        else np.arange(len(tape.size))
+    )
+    for side, name, colour in (1, "buys", GREEN), (-1, "sales", ORANGE), (0, "trades with no side", "grey"):
+        if len(rows := largest[tape.side[largest] == side]):
+            figure.add_scatter(
+                x=_times(market.ts[tape.event[rows]] - tape.lead_ns[rows]),
+                y=tape.price_nanos[rows] / NANO,
+                customdata=tape.size[rows] * market.lot_size,
+                hovertemplate="%{customdata} at %{y}",
+                name=f"largest {name}" if len(largest) < len(tape.size) else name,
+                mode="markers",
+                marker={
+                    "color": colour,
+                    "opacity": 0.6,
+                    "size": 3 + 15 * np.sqrt(tape.size[rows] / max(tape.size.max(), 1)),
+                },
+            )
+    return figure
+
+
+def _bars(market: Market) -> go.Figure:
+    """Joins neighbouring bars where there are too many to see."""
+    firsts = np.arange(0, len(market), -(-len(market) // _COLUMNS))
+    lasts, values, tick = np.append(firsts[1:], len(market)) - 1, market.values, market.tick_size
+    return go.Figure().add_candlestick(
+        x=_times(market.ts[lasts]),
+        open=values[firsts, OPEN] * tick,
+        high=np.maximum.reduceat(values[:, HIGH], firsts) * tick,
+        low=np.minimum.reduceat(values[:, LOW], firsts) * tick,
+        close=values[lasts, CLOSE] * tick,
+        increasing_line_color=BLUE,
+        decreasing_line_color=ORANGE,
+        name="",
+    )
