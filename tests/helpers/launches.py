@@ -67,6 +67,7 @@ def other_kernels():
     agents.epsilon_greedy(actions, actions[0], floats[0, 0], actions, floats[0, 0], floats[0, 0])
     forecast.gathered([floats[0], flags[0], labels[0]], flags.long(), flags, floats[0, 0])
     forecast.scaled(floats, 0, floats[0, 0], floats[0, 0], 8.0)
+    forecast.tree_logits(floats[0], torch.zeros(3, 64).int(), torch.zeros(3, 128), torch.zeros(3).int())
     forecast.loss_sums(torch.zeros(16, 16, 5, 2), labels)
     optimizer = AdamW([ParamGroup([torch.nn.Parameter(floats)], 1)], steps=9, warm_up_steps=2)
     optimizer.fused_step(floats.flatten(), torch.zeros(()))

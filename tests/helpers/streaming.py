@@ -26,9 +26,9 @@ def untrained(market, *names, device="cpu", sizes=SMALL):
     model.baselines.fit(data)
     for network in predictor.networks:
         network.scaler.fit(data)
-    provenance = Provenance.of(market, data.split, data.tick_nanos)
+    provenance, slopes = Provenance.of(market, data.split, data.tick_nanos), dict.fromkeys(map(str, SPANS), 1.0)
     return Forecaster(
-        ForecastRun(with_noisy_weights(model).to(device), config, provenance, ExpectedMoveFit({}, {}), {}, {})
+        ForecastRun(with_noisy_weights(model).to(device), config, provenance, ExpectedMoveFit(slopes, slopes), {}, {})
     )
 
 
@@ -51,13 +51,16 @@ def streamed(live, market, resets=()):
     for event, update in enumerate(updates(market)):
         if event in resets:
             live.reset()
-        step(*update, out=out[event, 0])
+        features = [market.extra[name].values[event] for name in live.extra_features] or None
+        step(*update, out=out[event, 0], features=features)
         out[event, 1] = live.p_move
     return out.reshape(len(market), -1)
 
 
 def predicted(model, market):
-    return np.column_stack([column.to_numpy() for column in model.predict(market).columns[2:]])
+    return np.column_stack(
+        [column.to_numpy() for column in model.predict(market).columns[2 : 2 + 2 * len(model.horizons)]]
+    )
 
 
 def assert_agree(got, want):

@@ -27,7 +27,7 @@ def likely_leaks(market: Market, part: slice, horizons: Sequence[Horizon], names
     leaks: dict[str, Leak] = {}
     for horizon, labels in zip(horizons, labeller.labels(events, horizons).T, strict=True):
         moved = np.abs(labels) == UP
-        outcomes = min(int(moved.sum()), (part.stop - part.start) / labeller.span(events, horizon))
+        outcomes = min(float(moved.sum()), float(part.stop - part.start) / labeller.span(events, horizon))
         best = max(_auc_alone(column[moved], labels[moved] == UP) for column in built_in.T)
         for name, column in zip(names, own.T, strict=True):
             known = moved & ~np.isnan(column)

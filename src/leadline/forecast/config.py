@@ -54,7 +54,7 @@ class LightGbmConfig(Section):
     learning_rate: Rate = 0.08
     feature_share: float = Field(default=0.5, gt=0, le=1)
     min_leaf: Count | None = None
-    max_events: Count = 2_000_000
+    max_events: Count = 1_000_000
 
 
 class ControllerConfig(Section):

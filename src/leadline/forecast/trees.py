@@ -22,8 +22,8 @@ from leadline.native import _core
 from leadline.runs.folder import TREES_FILE
 from leadline.runtime.threads import core_count, thread_map
 
-BASELINE = LightGbmConfig(trees=200, max_events=100_000)
-_PATIENCE = 15  # trees
+BASELINE = LightGbmConfig(trees=200, learning_rate=0.15, max_events=100_000)
+_PATIENCE = 12  # trees
 _HORIZONS_PER_LEAF, _MIN_LEAF = 5, 100
 _OUTPUT_NAMES = {UP_OUTPUT: "p_up", MOVE_OUTPUT: "p_move"}
 
@@ -139,7 +139,12 @@ def fit_trees(data: Dataset, config: LightGbmConfig, seed: int, stop: threading.
         sets: list[lightgbm.Dataset] = []
         for x, labels in parts:
             known, happened = outcome_masks(labels[:, h], output)
-            sets.append(lightgbm.Dataset(x[known], happened[known], reference=sets[0] if sets else None, params=params))
+            rows = np.r_[0, 0, np.flatnonzero(known)]  # one row with both outcomes, in case the sample has none
+            sets.append(
+                lightgbm.Dataset(
+                    x[rows], np.r_[0, 1, happened[known]], reference=sets[0] if sets else None, params=params
+                )
+            )
         callbacks: list[Any] = [lightgbm.early_stopping(_PATIENCE, verbose=False), stop_if_told]
         return lightgbm.train(params, sets[0], config.trees, sets[1:], callbacks=callbacks).model_to_string()
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from leadline.data.market import MarketSummary
 
 Rows = list[Sequence[str]]
-_MAX_DAYS_SHOWN = 10
+_MAX_DAYS_SHOWN = 7
 
 
 def market_rows(summary: "MarketSummary") -> list[tuple[str, str]]:

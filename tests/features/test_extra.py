@@ -1,0 +1,191 @@
+"""A user's own features: joined with no look-ahead, learned in full, and at home everywhere."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from own_features import hinted, later_move, random_walk
+from sample_data import T0, write
+from streaming import assert_agree, predicted, streamed, updates
+
+import leadline
+from leadline import LeadlineError
+from leadline.data.market import NANO
+from leadline.data.synthetic import write_dbn
+
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
+SMALL = {"model.width": 16, "model.cell": 16, "model.head": 16, "model.context": 8}
+
+
+def quotes(seconds, bids=None):
+    bids = 100 + np.arange(len(seconds)) if bids is None else np.array(bids)
+    table = {"ts": T0 + NANO * np.array(seconds), "segment": 0, "mid": 0, "bid": bids, "ask": bids + 1}
+    return leadline.read(pd.DataFrame(table | {"bid_size": 1, "ask_size": 2}))
+
+
+def joined(market, table, **options):
+    return market.with_features(table, **options).features()["x"].to_pylist()
+
+
+def test_row_is_known_from_its_time_on(tmp_path):
+    market, table = (
+        quotes([0, 1, 2, 2, 3, 9]),
+        pd.DataFrame({"ts": T0 + np.array([1, 2 * NANO, 3 * NANO + 1]), "x": [5, 6.5, 7]}),
+    )
+    dated = table.set_index(pd.to_datetime(table["ts"]).rename(None))["x"]
+    dated.to_csv(tmp_path / "a.csv"), table.to_parquet(tmp_path / "a.parquet")
+    table.to_csv(tmp_path / "b.csv", sep=";", decimal=",", encoding="utf-8-sig")
+    for source in table, dated, *tmp_path.iterdir():
+        assert joined(market, source) == [None, 5, 6.5, 6.5, 6.5, 7]
+    assert joined(market, write(tmp_path / "c.csv", "x\ntrue\nFalse\nNA\n1e-12\n2\n3\n")) == [1, 0, None, 1e-12, 2, 3]
+
+
+def test_rows_of_events_that_share_a_time_go_to_their_own_events():
+    market = quotes([0, 1, 1, 1, 2, 2])
+    table = pd.DataFrame({"ts": market.ts, "x": np.arange(6)})
+    assert (joined(market, table), joined(market, table[2:])) == ([0, 1, 2, 3, 4, 5], [None, None, 2, 3, 4, 5])
+
+
+def test_row_that_carries_a_bars_open_waits_for_its_close():
+    bars = pd.DataFrame(
+        {
+            "time": pd.date_range("2024-03-01", periods=4, freq="h"),
+            "open": 1,
+            "high": 9,
+            "low": 1,
+            "close": [2, 3, 4, 5],
+        }
+    )
+    assert joined(leadline.read(bars), bars.rename(columns={"close": "x"}), columns="x") == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "cause"),
+    [
+        ({"ts": [T0 + 1, T0], "x": [1, 2]}, {}, "not in order: row 2"),
+        ({"ts": [T0, T0], "x": [1, 2]}, {}, "more than one row at"),
+        ({"ts": [T0 + 9 * NANO], "x": [1]}, {}, "after the market's last event"),
+        ({"x": [1, 2]}, {}, "2 rows, and the market 3 events"),
+        ({"x": [1, np.inf, 2]}, {}, "infinite"),
+        ({"x": ["1", "high", "2"]}, {}, "'high' is not a number"),
+        ({"spread": [1, 2, 3]}, {}, "one of Leadline's features"),
+        ({"x": [1, 2, 3]}, {"signed": "y"}, "'y' is none of"),
+        ({"x": [1, 2, 3]}, {"signed": "x", "unsigned": ["x"]}, "both"),
+        ({"x": [1, 2, 3], "symbol": ["other"] * 3}, {}, "Keep only its rows"),
+        (np.zeros(3), {}, "not as a ndarray"),
+    ],
+)
+def test_bad_table_is_refused_with_its_cause(table, options, cause):
+    with pytest.raises(LeadlineError, match=cause):
+        quotes([0, 1, 2]).with_features(table, **options)
+
+
+def test_other_market_is_known_after_its_delay_and_not_after_its_end():
+    market, other = quotes([0, 1, 2, 3, 4000], [100] * 5), quotes([1, 2], [110, 120])
+    features = market.with_market(other, name="spot", delay="1s").features()
+    assert features["spot.basis"].to_pylist() == [None, None, 10, 20, None]
+    assert features["spot.mid_change"][3] == other.features()["mid_change"][1]
+    with pytest.raises(LeadlineError, match="another name"):
+        market.with_market(other, "spot").with_market(other, "spot")
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        lambda mid: mid.diff().shift(-1).fillna(0),
+        lambda mid: mid.rolling(9, center=True, min_periods=1).mean(),
+        lambda mid: (mid - mid.mean()).to_numpy(),
+        lambda mid: mid.set_axis(pd.to_datetime(mid.index)).resample("1s").last(),
+    ],
+)
+def test_check_causal_finds_a_glimpse_of_the_future(leak):
+    market = random_walk(2000)
+    leadline.check_causal(lambda market: market.to_pandas()["mid"].ewm(span=9).mean(), market)
+    with pytest.raises(LeadlineError, match="looks ahead"):
+        leadline.check_causal(lambda market: leak(market.to_pandas().set_index("ts")["mid"]), market)
+
+
+@pytest.mark.parametrize("model", ["ssm-cfc", "lightgbm"])
+def test_oracle_is_learned_and_named_and_is_no_use_once_stamped_when_known(model):
+    market = random_walk(20_000)
+    oracle, options = later_move(market), {"model": model, "horizons": [30], "steps": 20, "device": "cpu"}
+    metrics = leadline.train(market.with_features({"oracle": oracle}), **options).metrics
+    assert metrics["auc"]["30"] > 0.95 and next(iter(metrics["importance"])) == "oracle"
+    assert "oracle is a likely leak" in metrics["summary"]
+    metrics = leadline.train(market.with_features({"ts": market.ts[30:], "oracle": oracle[:-30]}), **options).metrics
+    assert metrics["auc_interval"]["30"][0] < 0.5 < metrics["auc_interval"]["30"][1] and not metrics["leaks"]
+
+
+@pytest.mark.parametrize("model", ["ssm-cfc", "lightgbm"])
+def test_undeclared_column_is_learned_even_where_only_its_size_tells_the_direction(model):
+    market = random_walk(12_000)
+    column = np.where(later_move(market) > 0, 3, 1) * np.random.default_rng(0).choice([-1, 1], len(market))
+    run = leadline.train(
+        market.with_features({"x": column}), model=model, horizons=[30], steps=250, settings=SMALL, device="cpu"
+    )
+    assert run.metrics["auc"]["30"] > 0.95
+
+
+@pytest.mark.parametrize("model", ["logistic", "lightgbm", "ssm-cfc", "gru", "tft", "deeplob"])
+def test_stored_run_streams_as_it_predicts_and_names_a_missing_feature(model, tmp_path, device):
+    market = hinted()
+    trained = leadline.train(market, tmp_path, model=model, horizons=[10, 30], steps=30, settings=SMALL, device=device)
+    run, end = leadline.load(tmp_path, device=device), market[:200]
+    assert run.metrics["auc"]["30"] > 0.7 and run.predict(end).equals(trained.predict(end))
+    assert run.extra_features == run.stream().extra_features == ("hint", "weather")
+    assert_agree(streamed(run.stream(), end), predicted(run, end))
+    batch, values = run.stream_batch(1), [[column.values[199] for column in end.extra.values()]]
+    batch.warm_up(0, end[:199])
+    p_up = batch.step(*([part] for part in list(updates(end))[-1]), features=values)
+    assert_agree(p_up.cpu()[0], predicted(run, end)[-1, :2])
+    with pytest.raises(LeadlineError, match="lacks here: hint, weather"):
+        run.predict(random_walk(100))
+    with pytest.raises(LeadlineError, match="each of hint, weather"):
+        run.stream().step(*next(updates(end)), features=[1])
+
+
+def test_paper_account_with_features_equals_the_backtest():
+    market = hinted(noise=0.3)
+    run, costs = leadline.train(market, model="logistic", horizons=[30], device="cpu"), {"taker_fee": 0}
+    later = market[4500:]
+    account, result = leadline.paper(run, **costs), leadline.backtest(later, run, **costs)
+    account.replay(later), account.end_segment()
+    assert account.net_pnl == result.metrics["net_pnl"] != 0
+    assert "hint is a likely leak" in " ".join(result.metrics["notices"])
+    with pytest.raises(LeadlineError, match="each of hint, weather"):
+        leadline.paper(run, **costs).step(T0, [1], [1], [2], [1])
+
+
+def test_agent_observes_the_features_and_its_run_needs_them(tmp_path):
+    market = hinted()
+    leadline.train_agent(market, tmp_path, steps=4, device="cpu")
+    agent = leadline.load(tmp_path)
+    assert "hint" in agent.observation_names and leadline.backtest(market, agent).metrics["events"] == 1500
+    with pytest.raises(LeadlineError, match="lacks here: hint"):
+        leadline.backtest(random_walk(), agent)
+
+
+def test_walk_forward_carries_features_to_workers_and_resumes_only_with_the_same(tmp_path):
+    market, options = hinted(noise=0.3), {"folds": 2, "seeds": 1, "steps": 3, "taker_fee": 0, "device": "cpu"}
+    options["settings"] = SMALL | {"train.horizons": [30], "walk.warm": True}
+    metrics = leadline.validate(market, tmp_path, workers=1, **options)
+    assert min(fold["auc"]["30"] for fold in metrics["folds"]) > 0.9 and "likely leak" in " ".join(metrics["notices"])
+    with pytest.raises(LeadlineError, match="other extra features"):
+        leadline.validate(hinted(), tmp_path, resume=True, **options)
+
+
+def test_commands_take_features_and_other_markets(tmp_path, cli):
+    market = hinted()
+    write_dbn(market, data := tmp_path / "a.dbn.zst"), write_dbn(random_walk(seed=1), tmp_path / "b.dbn.zst")
+    market.features().to_pandas().to_csv(tmp_path / "own.csv")
+    own = (
+        "--features",
+        tmp_path / "own.csv",
+        "--feature-columns",
+        "hint",
+        "--with-market",
+        f"b={tmp_path / 'b.dbn.zst'}",
+    )
+    status, out, _ = cli("train", data, "-o", run := tmp_path / "run", "--model", "logistic", "--horizons", "30", *own)
+    assert status == 0 and "rest most on: hint" in out
+    assert cli("backtest", data, "--run", run, "-o", tmp_path / "test", *own)[0] == 0
+    assert "--with-market b=FILE" in cli("evaluate", run, data, *own[:4])[2]
