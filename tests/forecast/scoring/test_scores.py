@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 from forecasting import fixed_factors
+from overlapping_labels import SCORES, coverage
 from sample_data import TINY
-from scipy.signal import lfilter
 from sklearn.metrics import log_loss, roc_auc_score
 
 import leadline
@@ -66,15 +66,20 @@ def test_scores_can_be_recomputed_from_the_forecasts(market):
     assert metrics["move_log_loss"]["30"] == pytest.approx(log_loss(change != 0, move), abs=1e-5)
 
 
-def test_interval_covers_chance_although_labels_overlap():
-    rng, covered = np.random.default_rng(0), 0
-    for _ in range(100):
-        walk = rng.normal(size=6050).cumsum()
-        scores = lfilter([1], [1, -0.98], rng.normal(size=6000)).astype(np.float32)
-        outcomes = torch.from_numpy(scores), torch.from_numpy(walk[50:] > walk[:-50])
-        low, high = auc_estimate(*outcomes, block_of_event(torch.arange(6000), 6000, 50)).interval()
-        covered += low <= 0.5 <= high
-    assert 88 <= covered < 100
+@pytest.mark.parametrize("kind", SCORES)
+def test_intervals_of_an_auc_and_of_a_gain_cover_the_truth_although_labels_overlap(kind):
+    assert coverage(kind, events=1000, horizon=10, runs=1000) == pytest.approx([0.95, 0.95], abs=0.02)
+
+
+def test_resamples_leave_out_each_block_and_each_pair_of_neighbours(device):
+    rng, block = np.random.default_rng(0), np.arange(600) // 100
+    scores, happened = rng.integers(50, size=600).astype(np.float32), rng.random(600) < 0.4
+    estimate = auc_estimate(*(torch.tensor(column, device=device) for column in (scores, happened, block)))
+    for left_out, resamples in zip((1, 2), estimate.resamples, strict=True):
+        kept = [(block - first) % 6 >= left_out for first in range(6)]
+        shifts = np.array([roc_auc_score(happened[rows], scores[rows]) for rows in kept]) - estimate.value
+        assert resamples - estimate.value == pytest.approx(shifts * (6 / left_out - 1) ** 0.5)
+    assert estimate.bias == pytest.approx(2 * shifts.mean())
 
 
 def test_too_few_blocks_give_no_interval():

@@ -1,10 +1,9 @@
 """Scores per horizon, for the model and in the same way for each baseline, and the verdict on whether it wins.
 
-Standard errors and intervals come from a bootstrap over blocks of time. Neighbouring labels share most of their
+Standard errors and intervals come from blocks of time. Neighbouring labels share most of their
 future, so events are far from independent. Blocks several horizons long nearly are.
 """
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,7 +35,6 @@ _CALIBRATION_BINS = 10
 _MIN_EVENTS_PER_DAY = 100
 _HORIZONS_PER_BLOCK = 3
 _MAX_BLOCKS, _MIN_BLOCKS = 100, 5
-_RESAMPLES = 1000
 _SCORE_BINS = 2048
 
 
@@ -92,24 +90,28 @@ def _bin_edges(ordered: Tensor, bins: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Estimate:
-    """An AUC with its block-bootstrap resamples. Estimates over the same events can be subtracted."""
+    """An AUC with its block-jackknife resamples. Estimates over the same events can be subtracted."""
 
     value: float
-    resamples: NDArray[np.float64]
+    resamples: NDArray[np.float64]  # a row for each jackknife, scaled to lie one standard error from `value`
     blocks: int
+    bias: float = 0
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.value - other.value, self.resamples - other.resamples, self.blocks)
+        return Estimate(self.value - other.value, self.resamples - other.resamples, self.blocks, self.bias - other.bias)
 
     def interval(self, level: float = 0.95) -> tuple[float, float] | None:
-        """Returns Student's t interval on the resamples' spread: with few blocks, their percentiles are too narrow."""
+        """Returns Student's t interval on the larger standard error, stretched to hold the bias-corrected one too.
+
+        Scores that follow past returns bias the AUC of a short sample, as a lagged regressor biases a slope.
+        """
         from scipy import stats
 
         if self.blocks < _MIN_BLOCKS:
             return None
-        error = np.nanstd(self.resamples) * np.sqrt(self.blocks / (self.blocks - 1))
+        error = np.sqrt(np.nanmean(np.square(self.resamples - self.value), -1).max())
         half_width = float(stats.t.ppf((1 + level) / 2, self.blocks - 1) * error)
-        return self.value - half_width, self.value + half_width
+        return self.value - half_width - max(self.bias, 0), self.value + half_width - min(self.bias, 0)
 
 
 def auc(scores: Tensor, happened: Tensor) -> float | None:
@@ -131,15 +133,14 @@ def auc_estimate(scores: Tensor, happened: Tensor, block: Tensor) -> Estimate | 
     cell = torch.searchsorted(edges, scores).add_(block, alpha=_SCORE_BINS).add_(happened, alpha=count * _SCORE_BINS)
     negatives, positives = torch.bincount(cell, minlength=2 * count * _SCORE_BINS).view(2, count, -1).double()
     wins = positives @ (negatives.cumsum(1) - negatives / 2).T
-    draws = _resample_counts(count).to(scores.device)
-    pairs = (draws @ positives.sum(1)) * (draws @ negatives.sum(1))
-    return Estimate(value, (((draws @ wins) * draws).sum(1) / pairs).cpu().numpy(), count)  # NaN with no pair
-
-
-@functools.lru_cache(16)
-def _resample_counts(blocks: int) -> Tensor:
-    """Returns how often each resample holds each block."""
-    return torch.from_numpy(np.random.default_rng(0).multinomial(blocks, [1 / blocks] * blocks, _RESAMPLES)).double()
+    # Leave out each block, and each with the next: labels reach over a block's end, so neighbours are correlated.
+    whole, one = wins.new_ones(count, count), torch.eye(count, dtype=wins.dtype, device=wins.device)
+    kept = torch.stack([whole, whole - one, whole - one - one.roll(1, 1)])
+    aucs = ((kept @ wins) * kept).sum(-1) / ((kept @ positives.sum(1)) * (kept @ negatives.sum(1)))  # NaN with no pair
+    shifts = (aucs[1:] - aucs[0]).cpu()
+    inflation = np.maximum(count / np.array([[1], [2]]) - 1, 0)  # the blocks kept, over those left out
+    bias = float(shifts[1].nanmean()) * inflation[1].item()
+    return Estimate(value, value + np.sqrt(inflation) * shifts.numpy(), count, bias)
 
 
 class _OutputScores(NamedTuple):
