@@ -3,6 +3,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 from planted import drifting_bars
+from return_families import EDGE, NO_EDGE, edge_rate, profitable_rate
 
 from leadline.research.statistics import (
     block_sums,
@@ -57,6 +58,35 @@ def test_runs_of_gains_and_losses_do_not_pass_for_an_edge():
     assert np.mean([deflate(pnl, 1)["deflated_sharpe"] >= 0.95 for pnl in noise]) < 0.08
 
 
+@pytest.mark.parametrize("family", NO_EDGE)
+def test_returns_with_no_mean_pass_at_most_six_times_in_a_hundred(family):
+    """The sizes are pooled, since the rate at one is too noisy for a quick test. The benchmark has each."""
+    runs = [NO_EDGE[family](np.random.default_rng(samples), (200, samples)) for samples in (100, 250, 1000)]
+    assert np.mean(list(map(edge_rate, runs))) <= 0.06
+    assert np.mean(list(map(profitable_rate, runs))) <= 0.06
+
+
+@pytest.mark.parametrize(
+    ("family", "samples"),
+    [
+        ("normal, t of 5", 100),
+        ("Student's t(3), t of 5", 300),
+        ("normal, Sharpe ratio 1 a sample", 300),
+        ("gains 1, 2% lose 15", 1000),
+        ("loses 1, 10% gain 20", 1000),
+    ],
+)
+def test_steady_profit_passes_with_enough_samples(family, samples):
+    runs = EDGE[family](np.random.default_rng(0), (200, samples))
+    assert min(edge_rate(runs), profitable_rate(runs)) >= 0.9
+
+
+@pytest.mark.parametrize("samples", [100, 100_000])
+def test_gains_without_a_loss_are_no_evidence_at_any_size_and_in_any_unit(samples):
+    gains = np.random.default_rng(0).normal(1, 0.1, samples)
+    assert {deflate(unit * gains, 1)["deflated_sharpe"] for unit in (1e-6, 1, 1e6)} == {0.5}
+
+
 def test_one_lucky_sample_is_no_edge():
     assert deflate(np.append(np.zeros(5000), 100), 1)["deflated_sharpe"] < 0.85
     assert deflate(np.zeros(5000), 1)["deflated_sharpe"] is None
@@ -101,6 +131,13 @@ def test_verdict_needs_samples_a_profit_and_confidence(samples, net, probability
     assert judged["verdict"] == verdict
     assert "on synthetic data" in judged["summary"]
     assert ("0.950" in judged["summary"]) == (verdict == "edge")
+
+
+def test_profit_with_too_few_losses_gets_no_verdict_and_says_why():
+    metrics = {"samples": 500, "deflated_sharpe": 0.5, "trials": 1, "fills": 9, "synthetic": False, "subject": "it"}
+    won, lost = (with_verdict(metrics | {"net_pnl": net}, states_a_fee=True, too_few_losses=True) for net in (1, -1))
+    assert (won["verdict"], lost["verdict"]) == ("too little data", "no edge")
+    assert "too few losses to estimate the left tail" in won["summary"]
 
 
 def test_regimes_add_up_and_depend_only_on_earlier_samples():

@@ -8,6 +8,7 @@ from simulating import NO_RULES, SELL, backtest, bar_market, bids_market, book_m
 
 from leadline.data.market import DAY_NS
 from leadline.trading import metrics as trading_metrics
+from leadline.trading.verdict import total_interval
 
 EACH_SECOND = NO_RULES | {"backtest.sample": "1s", "risk.equity": 1000}
 
@@ -66,7 +67,9 @@ def test_what_ifs_run_the_backtest_again():
 @pytest.mark.parametrize(
     ("gains", "fee", "verdict"),
     [
-        ([3] * 40, 0, "profitable"),
+        ([4, 4, 4, -2] * 15, 0, "profitable"),
+        ([3] * 200, 0, "too little data"),  # no round trip has lost yet
+        ([20] * 200 + [-300], 0, "too little data"),  # one loss says little of the next
         ([3] * 40, 2, "loses after costs"),
         ([3] * 9, 0, "too little data"),
         ([50] * 21 + [-48] * 20, 0, "within noise"),
@@ -76,3 +79,12 @@ def test_verdict(gains, fee, verdict):
     bids = np.column_stack([np.full(len(gains), 100), 100 + np.array(gains)]).ravel().tolist()
     metrics = backtest(bids_market(bids), positions=[1, 0] * len(gains), settings=EACH_SECOND, taker_fee=fee).metrics
     assert metrics["verdict"] == verdict and ("before fees" in metrics["summary"]) == bool(fee)
+    assert ("too few losses" in metrics["summary"]) == (len(gains) >= 200)
+
+
+def test_interval_covers_the_true_total_and_reaches_further_on_the_side_of_the_losses():
+    runs = np.where(np.random.default_rng(0).random((300, 1000)) < 0.02, -15.0, 1)
+    low, high = np.array([total_interval(changes) for changes in runs]).T
+    assert 0.95 <= np.mean((low < 680) & (high > 680)) < 1
+    assert (runs.sum(1) - low > high - runs.sum(1)).all()
+    assert total_interval(np.ones(1000)) is None and total_interval(np.zeros(1000)) == [0, 0]

@@ -15,9 +15,11 @@ from scipy import special
 from leadline.data.market import Mask
 from leadline.runs.schemas import Deflation
 from leadline.trading.contract import Float64Array
+from leadline.trading.verdict import MIN_LOSSES, independent_samples, loss_count, unseen_loss
 
 _BLOCKS = 16
 _SPLITS_PER_BATCH = 1000
+_SAMPLES_PER_DEGREE = 4  # of freedom, in Student's t: a long-run variance is known far less well than a plain one
 
 
 def mean_net_pnl(by_seed: Float64Array) -> float:
@@ -28,15 +30,6 @@ def _sharpe(pnl: Float64Array) -> float | None:
     """Returns the Sharpe ratio per sample, or None if the P&L never varies."""
     std = pnl.std(ddof=1) if len(pnl) > 1 else 0
     return float(pnl.mean() / std) if std else None
-
-
-def independent_samples(pnl: Float64Array) -> float:
-    """Returns the effective sample size: n over the variance ratio of sums of √n samples in a row, and at most n."""
-    count, span = len(pnl), math.isqrt(len(pnl))
-    if not (variance := pnl.var()):
-        return count
-    running = np.cumsum(np.append(0, pnl - pnl.mean()))
-    return count / max(float(np.mean(np.square(running[span:] - running[:-span])) / (span * variance)), 1)
 
 
 def t_statistic(by_seed: Float64Array) -> float:
@@ -66,10 +59,15 @@ def deflated_sharpe(
     return float(special.ndtr((sharpe - benchmark) * math.sqrt((samples - 1) / widening)))
 
 
+def has_too_few_losses(by_seed: Float64Array) -> bool:
+    return fmean(map(loss_count, np.atleast_2d(by_seed))) < MIN_LOSSES
+
+
 def deflate(by_seed: Float64Array, trials: int, correlation: float = 0) -> Deflation:
     """Deflates with the variance that luck alone gives trials of this mean correlation.
 
     Their measured variance would also count true differences, such as the fees of a setting that trades too much.
+    Each seed is first charged its unseen loss. With too few losses to show the left tail, the result is at most a half.
     """
     seeds = np.atleast_2d(by_seed)
     z_scores = np.array([(pnl - pnl.mean()) / pnl.std() for pnl in seeds if _sharpe(pnl) is not None])
@@ -77,8 +75,12 @@ def deflate(by_seed: Float64Array, trials: int, correlation: float = 0) -> Defla
         return {"deflated_sharpe": None, "skewness": None, "kurtosis": None}
     skewness, kurtosis = float(np.mean(z_scores**3)), float(np.mean(z_scores**4))
     samples = max(fmean(map(independent_samples, seeds)), 2)
-    sharpe = t_statistic(seeds) / math.sqrt(samples)
+    charged = np.array([pnl - unseen_loss(pnl) / len(pnl) for pnl in seeds])
+    sharpe = t_statistic(charged) / math.sqrt(samples)
     probability = deflated_sharpe(sharpe, samples, skewness, kurtosis, trials, (1 - correlation) / (samples - 1))
+    probability = float(special.stdtr(samples / _SAMPLES_PER_DEGREE, special.ndtri(probability)))
+    if has_too_few_losses(seeds):
+        probability = min(probability, 0.5)
     return {"deflated_sharpe": probability, "skewness": skewness, "kurtosis": kurtosis}
 
 

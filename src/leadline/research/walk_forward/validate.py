@@ -28,7 +28,14 @@ from leadline.runtime.files import atomic_write, parsing, write_text
 from leadline.runtime.messages import LeadlineError, note, progress, warn_all
 from leadline.trading.contract import Float64Array
 from leadline.trading.metrics import EquityCurve, return_metrics
-from leadline.trading.verdict import MIN_ROUND_TRIPS, NO_COSTS, break_even, without_fees
+from leadline.trading.verdict import (
+    MIN_ROUND_TRIPS,
+    NO_COSTS,
+    TOO_FEW_LOSSES,
+    break_even,
+    independent_samples,
+    without_fees,
+)
 
 MIN_SAMPLES = 100
 CONFIDENCE = 0.95
@@ -106,7 +113,7 @@ def _validation_metrics(market: Market, candidate: Candidate, folds: Sequence[Fo
         **_sample_metrics(ts, by_seed, first["equity"], market.ts[folds[0].test_start]),
         "max_drawdown": fmean(map(_max_drawdown, by_seed)),
         "t_statistic": t_statistic(by_seed),
-        "independent_samples": round(fmean(map(statistics.independent_samples, by_seed))),
+        "independent_samples": round(fmean(map(independent_samples, by_seed))),
         "trials": trials,
         "trial_correlation": correlation,
         "luckiest_t_statistic": statistics.expected_max_sharpe(trials, correlation),
@@ -122,10 +129,13 @@ def _validation_metrics(market: Market, candidate: Candidate, folds: Sequence[Fo
     }
     if metrics["net_pnl"] > 0 and (round_trips := metrics["round_trips"]) < MIN_ROUND_TRIPS:
         metrics["notices"].append(f"The profit rests on {round_trips:.0f} round trips, which is few to judge by.")
-    return with_verdict(metrics, states_a_fee=experiment.config.costs.states_a_fee)
+    too_few_losses = statistics.has_too_few_losses(by_seed)
+    return with_verdict(metrics, states_a_fee=experiment.config.costs.states_a_fee, too_few_losses=too_few_losses)
 
 
-def with_verdict(metrics: schemas.OutOfSampleMetrics, *, states_a_fee: bool) -> schemas.ValidationMetrics:
+def with_verdict(
+    metrics: schemas.OutOfSampleMetrics, *, states_a_fee: bool, too_few_losses: bool = False
+) -> schemas.ValidationMetrics:
     net_pnl, probability = metrics["net_pnl"], metrics["deflated_sharpe"] or 0
     result = f"{'made' if net_pnl >= 0 else 'lost'} {money(abs(net_pnl))} out of sample"
     if not metrics["fills"]:
@@ -140,6 +150,8 @@ def with_verdict(metrics: schemas.OutOfSampleMetrics, *, states_a_fee: bool) -> 
         verdict, why = NO_COSTS, f" before fees, with {deflated}. {without_fees(metrics['break_even'])}"
     elif net_pnl <= 0:
         verdict, why = "no edge", ""
+    elif too_few_losses:
+        verdict, why = "too little data", f", with {TOO_FEW_LOSSES}"
     elif probability < CONFIDENCE:
         verdict, why = "no edge", f", which may well be luck: it has {deflated}, and an edge needs {CONFIDENCE}"
     else:
