@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from resting_orders import ticks_a_lot
 from sample_data import assert_same_events
 
 import leadline
@@ -29,5 +30,13 @@ def test_moves_drift_by_the_edge_that_was_set(edge):
     prints, sides = (np.bincount(trades.event, weights, len(market)) for weights in (None, trades.side))
     pushes = np.sign(sides) * np.where(prints > 1, 1, -0.6) * (moves == 0)
     drift = np.tanh(lfilter([1], [1, -0.99], pushes) / 2)[moves != 0]
-    assert set(np.abs(moves)) == {0, 1}
-    assert moves[moves != 0] @ drift / (drift @ drift) == pytest.approx(edge, abs=0.04)
+    assert set(np.abs(moves)) == {0, 1, 2}
+    assert np.sign(moves[moves != 0]) @ drift / (drift @ drift) == pytest.approx(edge, abs=0.04)
+
+
+@pytest.mark.parametrize("behind", [None, 0, 1, 2], ids=["the maker", "at the touch", "a tick back", "two back"])
+@pytest.mark.parametrize(("queue", "latency", "size"), [("conservative", "1ms", 5), ("probabilistic", "0ms", 1)])
+def test_resting_orders_earn_nothing_without_an_edge(behind, queue, latency, size):
+    net_pnl, markouts = ticks_a_lot(range(4), 200_000, behind=behind, size=size, queue=queue, latency=latency)
+    assert -0.25 < markouts.mean() < 0
+    assert behind is not None or net_pnl.mean() < 0  # an order table holds a position, whose P&L is mostly noise

@@ -17,7 +17,10 @@ _TICK_NANOS = NANO // 4
 
 
 def synthetic_market(events: int, *, edge: float = 1.0, seed: int = 0) -> Market:
-    """Generates a market. With `edge` 0 the mid is a fair random walk, and with 1 it is as predictable as it gets."""
+    """Generates a market. With `edge` 0 the mid is a fair random walk, and with 1 it is as predictable as it gets.
+
+    Resting orders are picked off, so without an edge a maker earns nothing either.
+    """
     if not 0 <= edge <= 1:
         raise LeadlineError(f"The synthetic market's edge must be from 0 to 1, not {edge}.")
     wait_ns, levels = np.empty(events, np.int64), np.empty((events, 4, LEVELS), np.int64)

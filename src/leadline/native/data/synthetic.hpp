@@ -33,7 +33,9 @@ class SyntheticMarket {
     if (kind < kMoveShare) {
       // The only place where the mid changes. With no edge this is a fair coin, whatever the queues hold.
       const double drift = std::tanh(pressure_ / 2);
-      move_mid(bernoulli(0.5 + 0.5 * edge_ * drift) ? +1 : -1, traded);
+      const int sign = bernoulli(0.5 + 0.5 * edge_ * drift) ? +1 : -1;
+      move_mid(sign, traded);
+      if (bernoulli(kJumpShare)) move_mid(sign, traded);  // a whole tick, which runs over the orders at the touch
     } else if (kind < kMoveShare + kTradeShare) {
       trade(bernoulli(0.5) ? +1 : -1, traded);
     } else {
@@ -46,9 +48,12 @@ class SyntheticMarket {
   }
 
  private:
-  static constexpr double kMoveShare = 0.04, kTradeShare = 0.3;
+  static constexpr double kMoveShare = 0.04, kTradeShare = 0.24;
   static constexpr double kMemoryEvents = 100, kMeanWaitNs = 2e7;
-  static constexpr int64_t kMeanQueue = 40;
+  // A resting order gains only from a trade that leaves the price alone, and loses to a jump. Queues are so deep that
+  // such trades seldom reach it, and a tenth of the moves are jumps, which takes back all that they give.
+  static constexpr int64_t kMeanQueue = 600;
+  static constexpr double kJumpShare = 0.1;
 
   // SplitMix64: the standard library's distributions differ between platforms.
   double uniform() {
