@@ -52,7 +52,7 @@ class SyntheticMarket {
   static constexpr double kMemoryEvents = 100, kMeanWaitNs = 2e7;
   // A resting order gains only from a trade that leaves the price alone, and loses to a jump. Queues are so deep that
   // such trades seldom reach it, and a tenth of the moves are jumps, which takes back all that they give.
-  static constexpr int64_t kMeanQueue = 600;
+  static constexpr int64_t kMeanQueue = 500;
   static constexpr double kJumpShare = 0.1;
 
   // SplitMix64: the standard library's distributions differ between platforms.
@@ -64,7 +64,7 @@ class SyntheticMarket {
   }
   bool bernoulli(double p) { return uniform() < p; }
   int64_t uniform_int(int64_t low, int64_t high) { return low + int64_t(uniform() * (high - low + 1)); }
-  int64_t new_queue() { return uniform_int(kMeanQueue / 2, kMeanQueue * 3 / 2); }
+  int64_t new_queue() { return uniform_int(kMeanQueue * 9 / 10, kMeanQueue * 11 / 10); }
 
   void add_or_cancel(int64_t& queue) {
     const int64_t size = uniform_int(1, 8);
@@ -88,7 +88,8 @@ class SyntheticMarket {
     Side& near = sign > 0 ? book_.bid : book_.ask;
     Side& far = sign > 0 ? book_.ask : book_.bid;
     if (book_.ask.price[0] - book_.bid.price[0] == 1) {
-      if (bernoulli(0.3)) traded = {1, sign, far.price[0], far.size[0]};
+      // Most of it is cancelled. Prints of whole queues would drown the trades that carry the edge.
+      if (bernoulli(0.3)) traded = {1, sign, far.price[0], std::min(far.size[0], uniform_int(3, 9))};
       std::rotate(far.size, far.size + 1, far.size + kLevels);
       far.size[kLevels - 1] = new_queue();
       for (int64_t& price : far.price) price += sign;
