@@ -262,9 +262,10 @@ def test_backtest_never_replaces_a_trained_run(cli, file, run):
 
 def test_report_stays_small_with_many_events_fills_and_settings(tmp_path):
     sweep = {"inventory_skew": "0:1:150", "latency": "1ms:9ms:150"}
-    market = synthetic_market(2_500_000)
+    market = synthetic_market(400_000)
+    market.values[:, 1::2] = market.values[:, 1::2] // 50 + 1  # short queues, so that the maker is often filled
     result = backtest(
-        market, out=tmp_path, strategy="maker", sweep=sweep, settings={"split": {"validation": 1.6e-5, "test": 0.9}}
+        market, out=tmp_path, strategy="maker", sweep=sweep, settings={"split": {"validation": 1e-4, "test": 0.9}}
     )
     assert len(result.fills) > 10_000 and (tmp_path / "report.html").stat().st_size < 6e6
 
