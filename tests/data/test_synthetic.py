@@ -38,5 +38,6 @@ def test_moves_drift_by_the_edge_that_was_set(edge):
 @pytest.mark.parametrize(("queue", "latency", "size"), [("conservative", "1ms", 5), ("probabilistic", "0ms", 1)])
 def test_resting_orders_earn_nothing_without_an_edge(behind, queue, latency, size):
     net_pnl, markouts = ticks_a_lot(range(4), 200_000, behind=behind, size=size, queue=queue, latency=latency)
-    assert -0.25 < markouts.mean() < 0
+    # The maker moves with the touch, so it is filled almost only by jumps, each of which costs it half a tick.
+    assert (-0.55 if behind is None else -0.25) < markouts.mean() < 0
     assert behind is not None or net_pnl.mean() < 0  # an order table holds a position, whose P&L is mostly noise

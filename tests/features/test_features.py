@@ -12,10 +12,11 @@ from leadline.features.sets import BOOK, BOOK_AND_LEVELS, compute_features
 
 @pytest.fixture(scope="module")
 def market():
-    """With uneven gaps and missing levels, which the synthetic market lacks."""
+    """With uneven gaps, uneven queues and missing levels, which the synthetic market lacks."""
     market, rng = synthetic_market(3000), np.random.default_rng(0)
     levels = market.values.copy()
     levels[:, ::2, 1:] += rng.integers(3, size=(3000, 2, 9)).cumsum(axis=2) * [[-1], [1]]
+    levels[:, 1::2] = rng.integers(1, 80, (3000, 2, 10))
     return replace(market, values=levels * np.repeat(np.arange(10) < rng.integers(1, 11, (3000, 2, 1)), 2, axis=1))
 
 

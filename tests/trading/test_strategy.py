@@ -16,7 +16,7 @@ from leadline.trading.strategy import Simulation
 from leadline.trading.sweep import parse_axes
 
 SETTINGS = {"costs.taker_fee": 0.01, "risk.kelly": False}
-MARKET = synthetic_market(5000)
+MARKET = synthetic_market(10_000)
 
 
 def imbalance_targets(market):
@@ -50,6 +50,6 @@ def test_outside_strategy_trades_like_a_table_of_its_positions(sweep):
     assert "It follows the imbalance." in result.metrics["notices"]
 
     (setup,) = strategy.setups  # one preparation serves the sweep, the run and the cost sensitivities
-    assert setup.market is MARKET and setup.first_event == (3000 if sweep else 0)
+    assert setup.market is MARKET and setup.first_event == (6000 if sweep else 0)
     if sweep:
         assert len(set(result.sweep["net_pnl"].to_pylist())) == 6
