@@ -14,10 +14,11 @@ from leadline.forecast import forecaster, job
 from leadline.forecast.predictor import FitResult, Predictor
 
 FEES = {"costs.maker_fee": 0.01, "costs.taker_fee": 0.01}
+FLOW = BOOK.names.index("order_flow_mean_30")  # which predicts the synthetic market
 
 
 class LeastSquares(Predictor):
-    """Regresses each horizon's direction on the first feature. It gives every move even odds."""
+    """Regresses each horizon's direction on the order flow. It gives every move even odds."""
 
     feature_set, is_residual = BOOK, False
 
@@ -26,12 +27,12 @@ class LeastSquares(Predictor):
 
     def fit(self, data, baselines, folder):
         assert len(data.labels) == len(data.features) == data.split.test.start
-        x, labels = data.features[data.split.train, 0], data.labels[data.split.train]
+        x, labels = data.features[data.split.train, FLOW], data.labels[data.split.train]
         self.slopes[:, 0] = torch.from_numpy(2 * x @ (1.0 * (labels == UP) - (labels == DOWN)) / (x @ x))
         return FitResult("least-squares", len(self.slopes))
 
     def predict(self, features, resets, state, *, bulk=False):
-        return features[..., 0, None, None] * self.slopes, state
+        return features[..., FLOW, None, None] * self.slopes, state
 
     def save(self):
         return {"slopes": self.slopes}
@@ -47,7 +48,7 @@ def test_other_predictor_is_trained_scored_stored_streamed_and_traded(market, ru
     metrics = model.metrics
     assert (metrics["model"], metrics["parameters"], metrics.keys()) == ("least-squares", 2, built_in.keys())
     assert (metrics["parts"], metrics["baselines"]) == (built_in["parts"], built_in["baselines"])
-    feature, change = BOOK.compute(market)[:, 0], market.mid[15_030:] - market.mid[15_000:-30]
+    feature, change = BOOK.compute(market)[:, FLOW], market.mid[15_030:] - market.mid[15_000:-30]
     auc = roc_auc_score(change[change != 0] > 0, feature[15_000:-30][change != 0])
     assert metrics["auc"]["30"] == model.evaluate(market)["auc"]["30"] == pytest.approx(auc, abs=1e-4)
 
@@ -61,5 +62,5 @@ def test_other_predictor_is_trained_scored_stored_streamed_and_traded(market, ru
     settings = FEES | {"strategy.horizon": "30", "strategy.threshold": -3.0}
     traded = leadline.backtest(market, model, strategy="taker", device="cpu", settings=settings).metrics
     assert traded["events"] == 5000 and traded["fills"] > 0
-    walked = leadline.validate(market, strategy="maker", folds=2, seeds=1, workers=1, device="cpu", settings=FEES)
+    walked = leadline.validate(market, strategy="maker", folds=2, seeds=1, device="cpu", settings=FEES)
     assert all(fold["auc"]["30"] != fold["logistic_auc"]["30"] for fold in walked["folds"])

@@ -25,8 +25,9 @@ def parent(days, tmp_path_factory):
     return folder
 
 
-def test_refresh_starts_from_what_the_parent_learned_and_keeps_its_buckets(days, parent, tmp_path, device):
-    new, before = cut(days, 90_000, 120_000), leadline.load(parent, device="cpu")
+def test_refresh_starts_from_what_the_parent_learned_and_keeps_its_buckets(parent, tmp_path, device):
+    longer = synthetic_market(200_000, seed=4)  # `days` leaves too few validation events to show the gain
+    new, before = cut(longer, 90_000, 200_000), leadline.load(parent, device="cpu")
     like = TINY | {"train.lanes": 64}  # which also sets the order of the validation's sums
     afresh = leadline.train(new, horizons=[30, 100], steps=20, device=device, settings=like).metrics["training"]
     model = leadline.train(new, tmp_path, init=parent, steps=20, device=device)

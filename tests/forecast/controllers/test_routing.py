@@ -8,6 +8,7 @@ from sample_data import TINY
 
 import leadline
 from leadline import LeadlineError
+from leadline.features.sets import BOOK
 from leadline.forecast.controllers.routing import bucket_masks, dead_bucket_gauges, treat_dead_bucket
 from leadline.training import loop
 from leadline.training.capture import capture
@@ -74,7 +75,7 @@ def test_damping_scales_the_update_of_the_skip_weights_alone(three_horizons, dev
 
 def test_forecast_that_jumps_more_than_its_labels_is_damped(three_horizons):
     step, run, _ = routed_step(three_horizons, "cpu")
-    step.baselines.weight[2] = 1
+    step.baselines.weight[2, :, BOOK.names.index("signed_volume")] = 300  # which jumps with every trade
     for _ in range(3):
         run()
     jitter, target = step.telemetry["jitter"], step.telemetry["label_jitter"]
