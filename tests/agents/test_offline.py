@@ -117,12 +117,12 @@ def test_agents_log_holds_its_own_actions(tmp_path):
 
 @pytest.mark.parametrize("strategy", ["maker", "momentum", "random"])
 def test_later_events_never_change_a_logs_earlier_rows(strategy):
-    market = synthetic_market(4000)
+    market = synthetic_market(16_000)
     logs = [
         leadline.log_actions(version, strategy=strategy, device="cpu").to_pylist()
-        for version in (market, with_other_future(market, synthetic_market(4000, seed=5), 2000))
+        for version in (market, with_other_future(market, synthetic_market(16_000, seed=5), 8000))
     ]
-    first, second = ([row for row in log if row["ts"] < market.ts[2000]] for log in logs)
+    first, second = ([row for row in log if row["ts"] < market.ts[8000]] for log in logs)
     assert first == second and len(first) > 3 and logs[0] != logs[1]
     assert first[-1]["type"] == ("passive" if strategy == "maker" else "market")
 
