@@ -51,12 +51,12 @@ def loss_count(pnl: Float64Array) -> float:
     """Counts the losing samples. One that is small beside the typical gain counts by the square of its size.
 
     No statistic can tell steady gains from a short option that has not yet been exercised, so a verdict needs losses.
-    The typical gain is the net P&L over the effective number of winning samples, which idle samples do not dilute.
+    The typical gain is the net P&L over the effective number of samples, which nearly idle ones do not dilute.
     """
-    gains, losses = pnl[pnl > 0], -pnl[pnl < 0]
+    losses = -pnl[pnl < 0]
     if pnl.sum() <= 0:
         return len(losses)
-    typical_gain = pnl.sum() * np.square(gains / gains.sum()).sum()
+    typical_gain = pnl.sum() * np.square(pnl / np.abs(pnl).sum()).sum()
     return float(np.square(np.minimum(losses / (_FULL_LOSS * typical_gain), 1)).sum())
 
 
