@@ -50,6 +50,8 @@ nav:
       - cache.md
       - forecaster.md
       - models.md
+      - own-features.md
+      - own-models.md
       - controllers.md
       - live.md
       - backtest.md

@@ -47,6 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--days", default="2,20")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--commands", default="prepare,train", help="of prepare, table and train")
     parser.add_argument("--whole", action="store_true", help="train for as long as the default settings do")
     args = parser.parse_args()
     sizes = [int(days) for days in args.days.split(",")]
@@ -60,7 +61,8 @@ def main():
             shared = [*files[:days], "--set", f"cache.dir={scratch}/cache"]
             training = ["-o", f"{scratch}/run", "--force", "--device", args.device]
             training += [] if args.whole else ["--steps", 50 * days]
-            for command, flags in ("prepare", []), ("train", training):
+            commands = {"prepare": [], "table": ["-o", f"{scratch}/table.parquet", "--force"], "train": training}
+            for command, flags in ((name, commands[name]) for name in args.commands.split(",")):
                 seconds, peak = measure(command, *shared, *flags)
                 print(f"{days:8}  {command:7}  {seconds:7.1f}  {seconds / days:13.2f}  {peak:10.2f}", flush=True)
             if args.whole:

@@ -12,11 +12,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import torch
 from table import record
 
+from leadline import Market
 from leadline.data.synthetic import synthetic_market
-from leadline.features.sets import BOOK
+from leadline.features.extra import fit_columns, without_levels
 from leadline.forecast.baselines import Baselines
 from leadline.forecast.config import ControllerConfig, ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
@@ -121,10 +123,11 @@ def print_profile(step):
 
 
 def fitted_model(market, config):
-    data = prepare(market, config, input_set("book", config.model))
+    extra = fit_columns(market, slice(0, len(market) // 2))
+    data = prepare(market, config, input_set("book", config.model, extra=extra))
     with seeded(0, torch.device("cpu")):
-        network = Network(config.model, "book", data.spans)
-    baselines = Baselines(BOOK, len(data.spans))
+        network = Network(config.model, "book", data.spans, extra)
+    baselines = Baselines(without_levels(data.feature_set), len(data.spans))
     baselines.fit(data)
     network.scaler.fit(data)
     return network, baselines, data
@@ -153,6 +156,7 @@ def main():
     parser.add_argument("--window", type=int, default=256)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rivals", nargs="?", const=",".join(TRUNKS), metavar="NAME,...")
+    parser.add_argument("--extra", type=int, metavar="N", help="time the step with so many extra features")
     parser.add_argument("--only", default="", help="the variants whose names start so")
     parser.add_argument("--profile", action="store_true", help="list the step's longest GPU kernels")
     args = parser.parse_args()
@@ -161,6 +165,16 @@ def main():
     plan = TrainingPlan(args.lanes, args.window, steps=10_000, validate_every=10_000)
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{hardware}, torch {torch.__version__}, {args.lanes} x {args.window}, synthetic data")
+    if args.extra:
+        noise = np.random.default_rng(0).normal(size=(args.extra, len(market)))
+        columns = {f"own_{index}": column for index, column in enumerate(noise)}
+        for name, signed in ("none", None), ("declared", list(columns)), ("undeclared", ()):
+            extended = market if signed is None else Market.of(market).with_features(columns, signed=signed)
+            with matmul_precision(tf32=True):
+                measure(
+                    f"extra features: {name}", *fitted_model(extended, ForecastConfig()), plan, ForecastConfig(), device
+                )
+        return
     if args.rivals:
         for name in args.rivals.split(","):
             config = ForecastConfig(model=ModelConfig(name=name))

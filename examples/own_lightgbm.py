@@ -4,7 +4,6 @@ import sys
 from itertools import pairwise
 
 import numpy as np
-import pandas as pd
 from lightgbm import LGBMRegressor
 
 import leadline
@@ -14,8 +13,8 @@ HORIZON = 20
 
 def main(file, out="runs"):
     market = leadline.read(file)
-    x = market.features().to_pandas().set_index("ts")
-    y = market.labels([HORIZON]).to_pandas().set_index("ts")[f"move_{HORIZON}"]
+    x = market.features().to_pandas().drop(columns="ts")
+    y = market.labels([HORIZON]).to_pandas()[f"move_{HORIZON}"]
 
     # Each of the last three sixths is forecast from what came before it. The last labels reach into it, so they go.
     forecasts, edges = [], np.linspace(len(x) / 2, len(x), 4).astype(int)
@@ -23,10 +22,8 @@ def main(file, out="runs"):
         known = y[: start - HORIZON].dropna()
         model = LGBMRegressor(n_estimators=60, num_leaves=15, min_child_samples=200, max_bin=63, verbose=-1)
         model.fit(x.loc[known.index], known)
-        forecasts.append(
-            pd.DataFrame({"ts": x.index[start:stop], f"expected_move_{HORIZON}": model.predict(x[start:stop])})
-        )
-    table = pd.concat(forecasts)
+        forecasts.append(model.predict(x[start:stop]))
+    table = {"ts": market.ts[edges[0] :], f"expected_move_{HORIZON}": np.concatenate(forecasts)}
 
     scores = leadline.evaluate(market, table)
     print(scores["summary"], "Rank IC:", scores["ic"], "Logistic:", scores["baselines"]["logistic"]["ic"])

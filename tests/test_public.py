@@ -14,12 +14,13 @@ from leadline.runs.settings import as_mapping
 PINNED = Path(__file__).with_name("public.json")
 # The public members of each class, which the pages under docs/reference list.
 MEMBERS = {
-    "Market": "symbol kind tick_size lot_size synthetic ts mid summary",
-    "Forecaster": "horizons metrics predict evaluate stream stream_batch",
+    "Market": "symbol kind tick_size lot_size synthetic ts mid summary extra_features between to_arrow to_pandas "
+    "to_polars trades features labels plot with_features with_market",
+    "Forecaster": "horizons extra_features metrics predict evaluate stream stream_batch",
     "Agent": "metrics observation_names act reset gym_env",
     "Backtest": "metrics fills equity sweep",
     "Paper": "step step_bar replay warm_up end_segment settle_funding save_state restore_state position net_pnl fees "
-    "funding status ts",
+    "funding status ts extra_features",
     "Step": "orders fills",
     "Order": "ts action order side qty type price reason",
     "Fill": "ts side price qty fee liquidity order reason",
@@ -30,8 +31,8 @@ MEMBERS = {
     "ExtraLoss": "loss",
     "ReplayTransform": "transform",
     "Result": "snapshots sampled_trace final_trace delta_after timing audit",
-    "Stream": "step step_bar reset warm_up save_state restore_state horizons p_move status",
-    "BatchStream": "step step_bar reset warm_up p_move status",
+    "Stream": "step step_bar reset warm_up save_state restore_state horizons extra_features p_move status",
+    "BatchStream": "step step_bar reset warm_up extra_features p_move status",
 }
 
 

@@ -159,7 +159,7 @@ def test_mirrored_env_is_the_mirrored_market():
     flipped = mirrored(market)
     flipped = replace(
         flipped,
-        trades=replace(flipped.tape, price_nanos=10**6 * market.instrument.tick_nanos - market.tape.price_nanos),
+        tape=replace(flipped.tape, price_nanos=10**6 * market.instrument.tick_nanos - market.tape.price_nanos),
     )
     plain, other = (World(version, NO_RULES | {"risk.position_limit": 4}, every=5) for version in (market, flipped))
     plain.env.env_field("mirrored").fill_(1)

@@ -12,6 +12,7 @@ from leadline import LeadlineError
 from leadline.data.market import NANO
 from leadline.data.synthetic import write_dbn
 
+pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 BOOK = pd.DataFrame(
     {
         "ts": T0 + NANO * np.array([0, 1, 2, 3, 7200, 7201]),

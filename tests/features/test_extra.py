@@ -117,10 +117,14 @@ def test_oracle_is_learned_and_named_and_is_no_use_once_stamped_when_known(model
 
 @pytest.mark.parametrize("model", ["ssm-cfc", "lightgbm"])
 def test_undeclared_column_is_learned_even_where_only_its_size_tells_the_direction(model):
-    market = random_walk(12_000)
+    market = random_walk(20_000)
     column = np.where(later_move(market) > 0, 3, 1) * np.random.default_rng(0).choice([-1, 1], len(market))
     run = leadline.train(
-        market.with_features({"x": column}), model=model, horizons=[30], steps=250, settings=SMALL, device="cpu"
+        market.with_features({"x": column}),
+        model=model,
+        horizons=[30],
+        settings={"model.width": 32, "model.cell": 32},
+        device="cpu",
     )
     assert run.metrics["auc"]["30"] > 0.95
 
@@ -144,9 +148,9 @@ def test_stored_run_streams_as_it_predicts_and_names_a_missing_feature(model, tm
 
 
 def test_paper_account_with_features_equals_the_backtest():
-    market = hinted(noise=0.3)
-    run, costs = leadline.train(market, model="logistic", horizons=[30], device="cpu"), {"taker_fee": 0}
-    later = market[4500:]
+    market, costs = hinted(20_000, noise=0.3), {"strategy": "maker", "maker_fee": 0, "taker_fee": 0}
+    run = leadline.train(market, model="logistic", horizons=[30], device="cpu")
+    later = market[15_000:]
     account, result = leadline.paper(run, **costs), leadline.backtest(later, run, **costs)
     account.replay(later), account.end_segment()
     assert account.net_pnl == result.metrics["net_pnl"] != 0

@@ -65,7 +65,7 @@ def test_mirroring_the_market_is_a_sign_flip(market):
 
 def test_price_level_and_unit_of_size_do_not_matter(market):
     levels = market.values * [[1], [100], [1], [100]] + np.array([[500], [0], [500], [0]]) * (market.values != 0)
-    scaled = replace(market, values=levels, trades=replace(market.tape, size=market.tape.size * 100))
+    scaled = replace(market, values=levels, tape=replace(market.tape, size=market.tape.size * 100))
     np.testing.assert_allclose(compute_features(scaled), compute_features(market), atol=1e-6)
 
 

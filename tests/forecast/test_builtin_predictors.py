@@ -75,7 +75,7 @@ def test_logistic_model_is_the_logistic_baseline(runs):
 
 
 def test_unknown_model_and_levels_of_bars_are_refused(market, tmp_path):
-    with pytest.raises(LeadlineError, match="'deeplob' or 'tlob'"):
+    with pytest.raises(LeadlineError, match="deeplob, tlob, logistic"):
         leadline.train(market, model="lstm")
     with pytest.raises(LeadlineError, match="no controllers"):
         leadline.train(market, model="logistic", settings={"controllers.balance": True})

@@ -22,7 +22,7 @@ def model(run):
 
 def test_run_folder_holds_what_is_documented(run):
     names = "config.toml model.safetensors metrics.json signals.jsonl report.html checkpoint.safetensors manifest.json"
-    assert {path.name for path in run.glob("[!.]*")} == set(names.split())
+    assert {path.name for path in run.glob("[!.]*")} == {*names.split(), "lightgbm.json"}
     manifest = json.loads((run / "manifest.json").read_text())
     assert manifest["format_version"] == 2
     assert manifest["features"]["fingerprint"] and manifest["data"]["events_sha256"] and manifest["libraries"]["torch"]
@@ -32,7 +32,16 @@ def test_run_folder_holds_what_is_documented(run):
 def test_loaded_model_predicts_as_the_trained_one_on_any_device(market, tmp_path, device):
     trained = leadline.train(market, tmp_path, steps=30, device=device)
     table = trained.predict(market)
-    assert table.column_names == ["ts", "mid", "p_up_30", "p_up_100", "p_move_30", "p_move_100"]
+    assert table.column_names == [
+        "ts",
+        "mid",
+        "p_up_30",
+        "p_up_100",
+        "p_move_30",
+        "p_move_100",
+        "expected_move_30",
+        "expected_move_100",
+    ]
     assert np.array_equal(table["ts"], market.ts)
     assert leadline.load(tmp_path, device=device).predict(market).equals(table)
     on_cpu = leadline.load(tmp_path, device="cpu")
@@ -75,7 +84,9 @@ def test_run_keeps_its_tick_when_a_file_shows_a_coarser_one(model, market):
     instrument = replace(
         market.instrument, tick_nanos=2 * market.instrument.tick_nanos, origins={"tick_size": INFERRED}
     )
-    assert model.predict(replace(cut(market, 0, 500), instrument=instrument)).equals(model.predict(fine))
+    coarse, expected = model.predict(replace(cut(market, 0, 500), instrument=instrument)), model.predict(fine)
+    assert coarse.select(range(6)).equals(expected.select(range(6)))
+    assert 2 * coarse["expected_move_30"].to_numpy() == pytest.approx(expected["expected_move_30"].to_numpy())
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_causality_and_chance_on_a_random_walk(random_walk, device, leaky, monke
     if leaky:
         monkeypatch.setattr(ssm_cfc, "AttentionPool", LeakyPool)
     model = leadline.train(random_walk, steps=250, device=device, settings=SMALL if leaky else {})
-    assert ("beats both" in model.metrics["summary"]) == leaky
+    assert ("model beats the" in model.metrics["summary"]) == leaky
     assert finds_nothing(model, random_walk) != leaky
     assert is_causal(model, synthetic_market(4000, seed=2)) != leaky
 
@@ -60,7 +60,7 @@ def test_causality_and_chance_on_a_random_walk(random_walk, device, leaky, monke
 def test_network_beats_the_logistic_baseline_on_a_planted_signal(device):
     metrics = leadline.train(synthetic_market(200_000, seed=7), device=device).metrics
     assert metrics["auc"]["30"] >= metrics["baselines"]["logistic"]["auc"]["30"] + 0.05
-    assert metrics["summary"].startswith("On synthetic data, the model beats both baselines")
+    assert metrics["summary"].startswith("On synthetic data, the model beats the baselines")
 
 
 def test_test_part_has_no_say_in_the_model(market, tmp_path):

@@ -10,7 +10,7 @@ from streaming import assert_agree, predicted, streamed, updates
 import leadline
 from leadline.features.labels import DOWN, UP
 from leadline.features.sets import BOOK
-from leadline.forecast import forecaster, job
+from leadline.forecast import builtin_predictors, job
 from leadline.forecast.predictor import FitResult, Predictor
 
 FEES = {"costs.maker_fee": 0.01, "costs.taker_fee": 0.01}
@@ -41,7 +41,7 @@ class LeastSquares(Predictor):
 def test_other_predictor_is_trained_scored_stored_streamed_and_traded(market, run, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "new_predictor", lambda config, data, *_: LeastSquares(len(data.spans)))
     built_in = leadline.load(run, device="cpu").metrics
-    monkeypatch.setattr(forecaster, "stored_predictor", lambda config, manifest, spans: LeastSquares(len(spans)))
+    monkeypatch.setattr(builtin_predictors, "NetworkSum", lambda configs, kind, spans, extra: LeastSquares(len(spans)))
     slope = float(leadline.train(market, tmp_path, device="cpu").run.model.predictor.slopes[0, 0])
     model = leadline.load(tmp_path, device="cpu")
 

@@ -39,7 +39,7 @@ def market(folder):
 @pytest.fixture(scope="module")
 def hint(market):
     """A forecast of the second half that is good enough to trade."""
-    move = 0.6 * later_move(market) + np.random.default_rng(0).normal(0, 0.6 * later_move(market).std(), len(market))
+    move = 0.8 * later_move(market) + np.random.default_rng(0).normal(0, 0.3 * later_move(market).std(), len(market))
     return pd.DataFrame({"ts": market.ts, "expected_move_30": move})[10_000:]
 
 

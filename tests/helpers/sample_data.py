@@ -163,7 +163,7 @@ def mirrored(market):
     """Return the market with bids and asks swapped, and prices reflected."""
     levels = market.values[:, [2, 3, 0, 1]].copy()
     levels[:, ::2] = np.where(levels[:, 1::2] > 0, 10**6 - levels[:, ::2], 0)
-    return replace(market, values=levels, trades=replace(market.tape, side=-market.tape.side))
+    return replace(market, values=levels, tape=replace(market.tape, side=-market.tape.side))
 
 
 def read_in_small_blocks(monkeypatch, size=977):

@@ -5,6 +5,11 @@ import numpy as np
 import leadline
 
 BOOK, BARS = "synthetic.dbn.zst", "synthetic-bars.csv.gz"
+WITH_OWN_FEATURE = "lightgbm", "estimator"  # from format 3 on
+
+
+def with_own_feature(book):
+    return book.with_features({"drift": book.mid - book.mid[0]})
 
 
 def paper_account(folder):
@@ -23,9 +28,9 @@ def trade(account, market, events):
 
 def outputs(folder):
     book, found = leadline.read(folder / BOOK), {}
-    for name in "forecaster", "gru", "blend":
-        table = leadline.load(folder / name, device="cpu").predict(book)
-        found[name] = [value.as_py() for column in table.columns[2:] for value in column[::500]]
+    for name in "forecaster", "gru", "blend", *(name for name in WITH_OWN_FEATURE if (folder / name).exists()):
+        table = leadline.load(folder / name, device="cpu").predict(with_own_feature(book))
+        found[name] = [value.as_py() for column in table.columns[2:6] for value in column[::500]]
     agent = leadline.load(folder / "agent", device="cpu")
     observations = 5 * np.sin(np.arange(20 * len(agent.observation_names), dtype=np.float32) ** 1.5).reshape(20, -1)
     found["agent"] = [int(choice) for obs in observations for choice in agent.act(obs)]

@@ -51,8 +51,8 @@ def about_forecasts(account: AccountBacktest, result: AccountResult, seen_events
     elif not result.metrics["orders"] and account.strategy_name != "maker":
         cause = "no member made money" if account.strategy_name == "ensemble" else "that never paid for crossing"
         notices.append(
-            f"The expected move reached {float(f'{largest:.2g}'):,g} ticks, and {cause}. A taker needs the spread, two fees and "
-            f"strategy.threshold ({account.config.strategy.threshold:g}). The maker strategy can use a smaller edge."
+            f"The expected move reached {largest:,.{2 * (largest < 10)}f} ticks, and {cause}. A taker needs the "
+            f"spread, two fees and strategy.threshold ({account.config.strategy.threshold:g}). A maker needs less."
         )
     return notices
 

@@ -115,7 +115,7 @@ def test_verdict_needs_a_clear_lead_over_both_baselines_and_over_chance(model, l
 def test_sentence_gives_losses_like_wins():
     results = {"30": "better", "100": "no clear difference", "300": "worse", "1000": "worse"}
     assert sentence({key: {"result": result} for key, result in results.items()}, synthetic=False) == (
-        "The model beats both baselines at horizon 30, but not clearly at horizon 100; "
+        "The model beats the baselines at horizon 30, but not clearly at horizon 100; "
         "a baseline beats it at horizons 300 and 1000."
     )
 

@@ -139,7 +139,12 @@ VENDOR_TABLES = (
         has="timem bestbid bestask bestbidsiz bestasksiz",  # the national best, whichever venue's quote changed it
         columns=_BEST_QUOTE | {"bid_size": "bestbidsiz", "ask_size": "bestasksiz", "exchange": ""},
     ),
-    VendorTable("Leadline", has="ts segment mid", columns={"segment": "segment"}, settings={"bar_stamp": "close"}),
+    VendorTable(
+        "Leadline",
+        has="ts segment mid",
+        columns={"segment": "segment"},
+        settings={"bar_stamp": "close", "time_unit": "ns"},
+    ),
     VendorTable("Tardis", has="exchange symbol localtimestamp"),
 )
 

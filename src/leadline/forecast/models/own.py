@@ -1,6 +1,7 @@
 """A user's torch module as a trunk. It knows nothing of resets, and lays out its state as it likes."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Sequence
 from itertools import pairwise
@@ -31,12 +32,16 @@ class OwnTrunk(Trunk):
         self.module = REGISTERED["model"][config.name](inputs)
         if not isinstance(self.module, nn.Module):
             raise self._error(f"its factory must give a torch.nn.Module, not a {type(self.module).__name__}")
+        try:
+            inspect.signature(self.module.forward).bind("inputs", "state")
+        except TypeError:
+            raise self._error("its module must take (inputs, state)") from None
         with torch.no_grad():
             (hidden, state), (_, wider) = (self._call(torch.zeros(batch, 5, inputs), None) for batch in (2, 3))
-        self._leaves, self._structure = pytree.tree_flatten(state)
+        self._first_state = state  # as a pattern of its layout
         self._batch_axes: dict[int, int] = {}  # by the index of each tensor among the leaves
         self.state_shapes = [(1,)]
-        for index, (part, other) in enumerate(zip(self._leaves, pytree.tree_leaves(wider), strict=True)):
+        for index, (part, other) in enumerate(zip(pytree.tree_leaves(state), pytree.tree_leaves(wider), strict=True)):
             if part is None:
                 continue
             axes = [at for at, size in enumerate(getattr(part, "shape", ())) if size != other.shape[at]]
@@ -100,11 +105,11 @@ class OwnTrunk(Trunk):
 
     def _run(self, x: Tensor, parts: Sequence[Tensor] | None) -> list[Tensor]:
         """Returns the hidden values, and then the parts of the next state."""
-        state, leaves = None, list(self._leaves)
+        state, (leaves, structure) = None, pytree.tree_flatten(self._first_state)
         if parts is not None:
             for (index, axis), part in zip(self._batch_axes.items(), parts, strict=True):
                 leaves[index] = part.movedim(0, axis).to(leaves[index].dtype).contiguous()
-            state = pytree.tree_unflatten(leaves, self._structure)
+            state = pytree.tree_unflatten(leaves, structure)
         hidden, state = self._call(x, state)
         leaves = pytree.tree_leaves(state)
         return [hidden, *(leaves[index].movedim(axis, 0).float() for index, axis in self._batch_axes.items())]
