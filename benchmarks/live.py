@@ -44,7 +44,9 @@ def build(name, market):
     for module in model.baselines, *model.predictor.networks:
         module.scaler.fit(data)
     provenance = Provenance.of(market, data.split, data.tick_nanos)
-    forecaster = Forecaster(ForecastRun(model, config, provenance, ExpectedMoveFit({}, {}), {}, {}))
+    forecaster = Forecaster(
+        ForecastRun(model, config, provenance, ExpectedMoveFit(dict.fromkeys(map(str, data.spans), 1.0), {}), {}, {})
+    )
     return model, forecaster, data.features[:SLOW_EVENTS].copy()
 
 

@@ -34,8 +34,16 @@ def test_row_is_known_from_its_time_on(tmp_path):
     dated = table.set_index(pd.to_datetime(table["ts"]).rename(None))["x"]
     dated.to_csv(tmp_path / "a.csv"), table.to_parquet(tmp_path / "a.parquet")
     table.to_csv(tmp_path / "b.csv", sep=";", decimal=",", encoding="utf-8-sig")
-    for source in table, dated, *tmp_path.iterdir():
-        assert joined(market, source) == [None, 5, 6.5, 6.5, 6.5, 7]
+    with_open = table.rename(columns={"ts": "close_time"}).assign(open_time=T0)
+    for source in table, dated, {"x": dated}, dated.rename_axis("known_at"), with_open, *tmp_path.iterdir():
+        assert joined(market, source) == [
+            None,
+            5,
+            5,
+            6.5,
+            6.5,
+            7,
+        ]  # of two events at a row's time, the first may be earlier
     assert joined(market, write(tmp_path / "c.csv", "x\ntrue\nFalse\nNA\n1e-12\n2\n3\n")) == [1, 0, None, 1e-12, 2, 3]
 
 
@@ -63,7 +71,9 @@ def test_row_that_carries_a_bars_open_waits_for_its_close():
     [
         ({"ts": [T0 + 1, T0], "x": [1, 2]}, {}, "not in order: row 2"),
         ({"ts": [T0, T0], "x": [1, 2]}, {}, "more than one row at"),
-        ({"ts": [T0 + 9 * NANO], "x": [1]}, {}, "after the market's last event"),
+        ({"ts": [T0 + 9 * NANO], "x": [1]}, {}, "and the market from"),
+        ({"ts": [T0 - 99 * NANO, T0 - 98 * NANO], "x": [1, 2]}, {}, "and the market from"),
+        (pd.DataFrame({"x": [1, 2, 3]}, index=[2, 0, 1]), {}, "index is out of order"),
         ({"x": [1, 2]}, {}, "2 rows, and the market 3 events"),
         ({"x": [1, np.inf, 2]}, {}, "infinite"),
         ({"x": ["1", "high", "2"]}, {}, "'high' is not a number"),
@@ -77,6 +87,34 @@ def test_row_that_carries_a_bars_open_waits_for_its_close():
 def test_bad_table_is_refused_with_its_cause(table, options, cause):
     with pytest.raises(LeadlineError, match=cause):
         quotes([0, 1, 2]).with_features(table, **options)
+
+
+def test_bins_that_are_stamped_with_their_start_are_refused():
+    market = random_walk(20_000)
+    mid = pd.Series(market.mid, pd.to_datetime(market.ts), name="last")
+    with pytest.raises(LeadlineError, match="start of their interval"):
+        market.with_features(mid.resample("5s").last())
+    assert market.with_features(mid.resample("5s", label="right").last()).extra_features == ("last",)
+
+
+def test_markets_own_times_with_no_zone_are_not_moved_by_the_files_zone():
+    table = quotes([0, 1, 2]).to_pandas().drop(columns="segment")
+    market = leadline.read(table, settings={"data.timezone": "Asia/Shanghai"})
+    with pytest.raises(LeadlineError, match="if they are UTC"):
+        market.with_features(pd.Series([1, 2, 3], pd.to_datetime(market.ts), name="x"))
+
+
+def test_events_of_one_time_do_not_see_each_other_through_a_second_market():
+    market = quotes([0, 1, 1, 1])
+    assert market.with_market(market, "same").features()["same.basis"].to_pylist() == [0, -1, -2, 0]
+
+
+def test_leak_that_needs_two_columns_is_named():
+    market = random_walk(20_000)
+    level = market.mid + np.random.default_rng(0).normal(0, 1, len(market))
+    market = market.with_features({"now": level, "later": level + later_move(market) * market.tick_size})
+    metrics = leadline.train(market, model="logistic", horizons=[30], device="cpu").metrics
+    assert "A combination of the extra features is a likely leak" in metrics["summary"]
 
 
 def test_other_market_is_known_after_its_delay_and_not_after_its_end():
@@ -148,9 +186,9 @@ def test_stored_run_streams_as_it_predicts_and_names_a_missing_feature(model, tm
 
 
 def test_paper_account_with_features_equals_the_backtest():
-    market, costs = hinted(20_000, noise=0.3), {"strategy": "maker", "maker_fee": 0, "taker_fee": 0}
+    market, costs = hinted(noise=0.3), {"taker_fee": 0, "settings": {"strategy.threshold": -0.8}}
     run = leadline.train(market, model="logistic", horizons=[30], device="cpu")
-    later = market[15_000:]
+    later = market[4500:]
     account, result = leadline.paper(run, **costs), leadline.backtest(later, run, **costs)
     account.replay(later), account.end_segment()
     assert account.net_pnl == result.metrics["net_pnl"] != 0

@@ -82,6 +82,18 @@ def test_runs_own_table_scores_and_trades_as_the_run_and_never_in_sample(folder,
     assert "in-sample" in " ".join(whole.metrics["notices"])
 
 
+def test_tables_of_parts_still_leave_out_what_their_run_learned_from(folder, market):
+    run = leadline.load(folder / "run", device="cpu")
+    table = pyarrow.concat_tables([run.predict(market[:5000]), run.predict(market[5000:])])
+    assert leadline.backtest(market, forecasts=table, **FREE).metrics["events"] == 5000
+
+
+def test_forecast_is_not_held_over_a_hole(market, hint):
+    with_hole = pd.concat([hint[:100].assign(expected_move_30=9.0), hint[-100:].assign(expected_move_30=0.0)])
+    fills = leadline.backtest(market, forecasts=with_hole, settings={"strategy.exit_threshold": 0.1}, **FREE).fills
+    assert len(fills) == 2 and fills["ts"][1].as_py() < market.ts[10_120]
+
+
 def test_table_is_scored_where_it_has_forecasts_and_on_what_it_gives(market, hint):
     scores = leadline.evaluate(market, hint[:8000])
     assert (scores["events"], scores["log_loss"], scores["move_auc"]) == (8000, {"30": None}, {"30": None})
@@ -90,7 +102,8 @@ def test_table_is_scored_where_it_has_forecasts_and_on_what_it_gives(market, hin
         "imbalance",
         "lightgbm",
     }
-    assert "likely leak" in leadline.evaluate(market, {"expected_move_30": later_move(market)})["summary"]
+    summary = leadline.evaluate(market, {"expected_move_30": later_move(market)})["summary"]
+    assert "likely leak" in summary and "in-sample" in summary
 
 
 def test_table_is_traded_swept_walked_forward_and_tuned(market, hint):

@@ -16,7 +16,8 @@ from leadline.agents.env.gym_env import GymEnv
 from leadline.agents.env.trading_env import PLACE_VALUES, EpisodeData, ObservationBuilder, Observations, TradingEnv
 from leadline.agents.networks.policy import Policy, make_policy
 from leadline.data.market import Ints, Market, from_nanos, require_market
-from leadline.features.extra import feature_manifest, stored_extra
+from leadline.features.extra import extra_of, feature_manifest, stored_extra
+from leadline.features.leaks import agent_leak_notices
 from leadline.features.sets import stored_feature_set
 from leadline.forecast.forecaster import load_forecaster
 from leadline.forecast.provenance import Provenance
@@ -101,6 +102,7 @@ class PolicyStrategy:
         params = ParamsBuilder(self.name, setup.contract, decide_every=self.observer.decide_every)
         notices = self._grid_notices(market)
         observations = self.observer.build(market, self.provenance[0].tick_nanos_for(market))
+        notices += agent_leak_notices(market, [column.name for column in extra_of(self.observer.features)])
         return PolicySimulation(ReplayInputs(market), params, notices=notices, strategy=self, observations=observations)
 
     def require_kind(self, market: Market) -> None:

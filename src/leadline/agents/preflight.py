@@ -8,8 +8,7 @@ from leadline.agents.env.factory import EnvFactory
 from leadline.agents.env.trading_env import EpisodeData, bytes_per_env
 from leadline.agents.experience.replay import row_width
 from leadline.data.market import Market
-from leadline.features.extra import FORECAST_PREFIX
-from leadline.features.leaks import leak_notices, likely_leaks
+from leadline.features.leaks import agent_leak_notices
 from leadline.forecast.forecaster import Forecaster
 from leadline.runs.settings import as_mapping
 from leadline.runtime.device import usable_bytes
@@ -18,7 +17,6 @@ from leadline.trading.config import unused_settings
 from leadline.trading.notices import NO_FEES, about_settings
 from leadline.trading.trained_models import contract_of
 
-_LEAK_HORIZONS = 1, 10, 100
 _HEAD_OUTPUTS = 17  # of the dueling heads: 13 choices and 4 values
 _WORK_SPACE = 400 << 20  # mostly cuBLAS's, for each stream. With this, the plan covers each case of the benchmark.
 # By a setting's prefix: the algorithms and components that read it.
@@ -107,8 +105,7 @@ def before_training(market: Market, config: AgentConfig, forecaster: Forecaster 
     trading = config.trading
     notices = contract_of(market, trading, [forecaster] if forecaster else [])[1]
     notices += about_settings(trading, unused_settings("agent", market.kind, forecasts=False))
-    own = [name for name in market.extra if not name.startswith(FORECAST_PREFIX)]
-    notices += leak_notices(likely_leaks(market, slice(0, len(market)), _LEAK_HORIZONS, own))
+    notices += agent_leak_notices(market, list(market.extra))
     if unused := _unused_settings(config):
         notices.append(f"These settings have no effect with this --algo and --with: {', '.join(unused)}.")
     return notices if trading.costs.states_a_fee else [*notices, NO_FEES]

@@ -141,8 +141,8 @@ def evaluate(
         market: What `read` returned.
         forecasts: A table or a file of `ts` (or a row for each event), and for each horizon `expected_move_<h>` in
             ticks, `p_up_<h>` or both. A forecaster or a run's folder may stand here too.
-        test_from: Score from this time on. By default that is the first forecast, or the last quarter of the events
-            if the forecasts leave the baselines too few to learn from.
+        test_from: Score a table from this time on. By default that is the first forecast, or the last quarter of the
+            events if the forecasts leave the baselines too few to learn from.
         latency: The delay of the late scores, `1ms` by default.
         device: `auto`, `cpu` or `cuda`.
         config: The path of a TOML file of settings.

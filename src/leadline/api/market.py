@@ -10,10 +10,9 @@ import pyarrow as pa
 from leadline.data import market as events
 from leadline.data.config import Period, ReadConfig
 from leadline.data.export import event_columns, trade_table
-from leadline.data.joining import join
 from leadline.features.causality import require_causal
 from leadline.features.export import feature_columns, label_columns
-from leadline.features.extra import declared, features_of_other
+from leadline.features.extra import declared, features_of_other, join_features
 from leadline.features.labels import Horizon, Labeller, as_horizon
 from leadline.features.sets import compute_features
 from leadline.report.notebook import table_html
@@ -204,7 +203,7 @@ class Market(events.Market):
             [names] if isinstance(names, str) else list(names)
             for names in (signed, unsigned, () if columns is None else columns)
         )
-        joined = join(table, self, "features", lambda name: name in wanted or not wanted).columns
+        joined = join_features(table, self, wanted)
         if missing := [name for name in wanted if name not in joined]:
             raise LeadlineError(f"The table of features has no column {missing[0]!r}.")
         return self.with_extra(declared(self, joined, signed, unsigned))

@@ -47,9 +47,8 @@ class OwnInputs:
         """Other markets are read with this one's settings, except for those that describe an instrument."""
         from leadline.api.market import length_ns
         from leadline.data.config import ReadConfig
-        from leadline.data.joining import join
         from leadline.data.market import BookKey
-        from leadline.features.extra import declared, features_of_other
+        from leadline.features.extra import declared, features_of_other, join_features
         from leadline.features.reading import read_with_features
 
         config, files = market.read_with or ReadConfig(), dict[str, list[Path]]()
@@ -61,7 +60,7 @@ class OwnInputs:
             market = market.with_extra(features_of_other(market, other, name, length_ns("--delay", self.delay)))
         wanted, signed, unsigned = (_names(text) for text in (self.feature_columns, self.signed, self.unsigned))
         for path in self.features or ():
-            columns = join(path, market, "features", lambda name: name in wanted or not wanted).columns
+            columns = join_features(path, market, wanted)
             market = market.with_extra(declared(market, columns, signed & columns.keys(), unsigned & columns.keys()))
         if missing := sorted((wanted | signed | unsigned) - market.extra.keys()):
             raise LeadlineError(f"No table of --features has the column {missing[0]!r}.")

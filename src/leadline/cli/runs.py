@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, Typer
 
-from leadline.cli.options import Force, Json, out_option, positional
+from leadline.cli.options import CommandSettings, Force, Json, out_option, positional, with_settings
+from leadline.cli.own_inputs import OwnInputs, with_own_inputs
 from leadline.cli.printing import print_comparison, print_json, print_models
 from leadline.runs.ownership import require_replaceable
 from leadline.runtime.files import parsing, write_text
@@ -54,7 +55,11 @@ def report(
     print_lines(summary, f"Report: {out or folder.report}")
 
 
+@with_settings()
+@with_own_inputs
 def compare(
+    settings: CommandSettings,
+    own: OwnInputs,
     runs: Annotated[list[Path], positional(metavar="RUN...", help="Finished runs, and tables of forecasts.")],
     data: Annotated[list[Path] | None, Option(metavar="FILE", help=_DATA_HELP)] = None,
     out: Annotated[Path | None, out_option(metavar="FILE.html", help=_CHARTS_HELP)] = None,
@@ -69,7 +74,7 @@ def compare(
     folders, tables = [RunFolder(run) for run in runs if not run.is_file()], [run for run in runs if run.is_file()]
     if bool(tables) != bool(data):
         raise LeadlineError("A table of forecasts is scored on the files of --data, and runs alone need none.")
-    comparison = compare_runs(folders, _table_scores(tables, data, folders[:1]) if data else None)
+    comparison = compare_runs(folders, _table_scores(tables, data, folders[:1], settings, own) if data else None)
     if out or not as_json:
         out = out or Path("compare.html")
         write_report(out, comparison_report(comparison))
@@ -80,7 +85,9 @@ def compare(
         print_lines(f"Charts: {out}")
 
 
-def _table_scores(tables: list[Path], files: list[Path], runs: list["RunFolder"]) -> dict[str, "ForecastScores"]:
+def _table_scores(
+    tables: list[Path], files: list[Path], runs: list["RunFolder"], settings: CommandSettings, own: OwnInputs
+) -> dict[str, "ForecastScores"]:
     """Beside a run, the files are read as it read its own, and the tables are scored on its test part."""
     from leadline.data.market import iso
     from leadline.features.reading import read_with_features
@@ -91,12 +98,12 @@ def _table_scores(tables: list[Path], files: list[Path], runs: list["RunFolder"]
     from leadline.runs.settings import build_config
     from leadline.runtime.device import choose_device
 
-    config, book = ForecastConfig(), None
+    config, book = build_config(ForecastConfig, settings), None
     for run in runs:
         run.require_finished()
         test_from = {"split.test_from": iso(checked_manifest(run)["data"]["test_from_ts"])}
-        config, book = build_config(ForecastConfig, data_settings(run), test_from), book_key_of(run)
-    market = read_with_features(files, config, book)
+        config, book = build_config(ForecastConfig, data_settings(run), test_from, settings), book_key_of(run)
+    market = own.add_to(read_with_features(files, config, book))
     return {str(table): evaluate_table(market, table, config, choose_device("cpu")) for table in tables}
 
 

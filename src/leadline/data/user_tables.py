@@ -49,6 +49,8 @@ def _open_file(file: InputFile, config: DataConfig, is_header: CellTest) -> CsvF
     head = file.head()
     if head.startswith(b"PAR1"):
         return ArrowTable.parquet(file)
+    if head.startswith(b"ARROW1"):
+        return ArrowTable.feather(file)
     try:
         table = CsvFile.open(file, head, None, is_header)
     except LeadlineError as error:

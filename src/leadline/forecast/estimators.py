@@ -21,7 +21,16 @@ from leadline.runtime.messages import LeadlineError, note
 
 _MAX_FITTED_EVENTS = 1_000_000
 _MIN_SLOPE = 1e-2  # in logits for each standard deviation, so that a forecast that is no use still keeps its order
-_TRUSTED = "sklearn.", "lightgbm.basic.", "lightgbm.sklearn.", "collections.", "numpy.dtype", "numpy.random."
+_TRUSTED = (
+    "sklearn.",
+    "lightgbm.basic.",
+    "lightgbm.sklearn.",
+    "collections.",
+    "numpy.dtype",
+    "numpy.random.",
+    "scipy.interpolate.",
+)
+_SCORE_FUNCTIONS = "sklearn.feature_selection."
 
 
 class Estimators(nn.Module, Predictor):
@@ -122,7 +131,7 @@ def _dump(estimators: Sequence[Any], name: str) -> bytes:
 
 
 def _trusted_types(content: bytes, name: str) -> list[str]:
-    """Returns the types that skops does not trust by itself. Each must be a class of scikit-learn or LightGBM."""
+    """Returns the types that skops does not trust by itself. Nothing is imported that is not listed here."""
     import skops.io
 
     types: list[str] = skops.io.get_untrusted_types(data=content)
@@ -130,13 +139,14 @@ def _trusted_types(content: bytes, name: str) -> list[str]:
         module, _, member = path.rpartition(".")
         is_trusted = path.startswith(_TRUSTED)
         kind = getattr(importlib.import_module(module), member, None) if is_trusted else None
-        if not (isinstance(kind, type) and f"{kind.__module__}.{member}".startswith(_TRUSTED)):
+        own_path = f"{getattr(kind, '__module__', '')}.{member}"
+        if not own_path.startswith(_TRUSTED if isinstance(kind, type) else _SCORE_FUNCTIONS):
             raise _unstorable(name, f"it holds {path}")
     return types
 
 
 def _unstorable(name: str, reason: str) -> LeadlineError:
     return LeadlineError(
-        f"{name} cannot be stored, since opening its run would have to run code from outside scikit-learn and LightGBM "
+        f"{name} cannot be stored, since opening its run would need more than scikit-learn's and LightGBM's code "
         f"({reason}). Train it without a folder, and save the table from predict()."
     )

@@ -207,7 +207,8 @@ class Forecaster:
             columns |= {f"{name}_{key}": pa.array(column) for key, column in zip(keys, by_horizon, strict=True)}
         metadata = {"symbol": market.symbol, "synthetic": str(market.synthetic).lower()}
         if last_seen := seen.result().stop:  # so that the table, too, is scored and traded only after that
-            metadata[SEEN_UNTIL] = str(market.ts[last_seen - 1])
+            goes_on = last_seen == len(market)  # and may be joined to the tables of later parts
+            metadata[SEEN_UNTIL] = str(max(market.ts[last_seen - 1], goes_on * (self.provenance.learned_until_ts - 1)))
         return pa.table(columns, metadata=metadata)
 
     @default_precision()

@@ -10,7 +10,7 @@ from torch import Tensor
 from leadline.data.market import Market
 from leadline.features.extra import extra_of
 from leadline.features.labels import Labeller
-from leadline.features.leaks import likely_leaks
+from leadline.features.leaks import joint_leak, likely_leaks
 from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, signed_probability_of, subsample
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
@@ -82,7 +82,9 @@ def score_holdout(
         "extra_features": [column.name for column in extra_of(data.feature_set)],
         "importance": {} if is_fold else feature_importance(model, data),
     }
-    add_leaks(metrics, likely_leaks(market, slice(0, data.split.test.start), data.horizons, metrics["extra_features"]))
+    own, parts = metrics["extra_features"], (data.split.test, slice(0, data.split.test.start))
+    leaks = {leak["feature"]: leak for part in parts for leak in likely_leaks(market, part, data.horizons, own)}
+    add_leaks(metrics, list(leaks.values()) or joint_leak(market, data.split.test, metrics["auc"] if own else {}))
     return ForecastRun(model, config, provenance, expected_move, metrics, fit.telemetry)
 
 

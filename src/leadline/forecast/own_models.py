@@ -1,5 +1,6 @@
 """A user's models by name: scikit-learn estimators, and factories of torch modules."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +32,7 @@ def register_model(name: str, factory: Any) -> None:
     if name in (*BUILT_IN_MODELS, "blend", "table"):
         raise LeadlineError(f"The name {name!r} is Leadline's own. Choose another.")
     is_module = hasattr(factory, "named_parameters") and not isinstance(factory, type)
-    if is_module or not (_is_estimator(factory) or (callable(factory) and not hasattr(factory, "fit"))):
+    if is_module or not (_is_estimator(factory) or _takes_one_argument(factory)):
         raise LeadlineError(
             "Register a function of the number of features that makes a torch module, or an estimator such as Ridge()."
         )
@@ -48,7 +49,7 @@ def naming(model: object) -> Iterator[str | None]:
             yield type(model).__name__
     else:
         raise LeadlineError(
-            f"`model` is a name, or a scikit-learn estimator such as Ridge(), not a {type(model).__name__}. "
+            f"`model` is a name, or a scikit-learn regressor or classifier such as Ridge(), not {model!r:.60}. "
             "A torch module gets its name from leadline.register_model."
         )
 
@@ -66,9 +67,17 @@ def require_known_model(name: str) -> None:
     if name not in (known := [*BUILT_IN_MODELS, *_MODELS]):
         raise LeadlineError(
             f"Setting model.name = {name!r}: the models are {', '.join(known)}. One of your own needs "
-            "leadline.register_model, or --plugin with its file."
+            "leadline.register_model, or --plugin with its file. Give an estimator as `model` again."
         )
 
 
 def _is_estimator(thing: object) -> bool:
-    return hasattr(thing, "fit") and hasattr(thing, "get_params") and not isinstance(thing, type)
+    return all(hasattr(thing, name) for name in ("fit", "predict", "get_params")) and not isinstance(thing, type)
+
+
+def _takes_one_argument(factory: Any) -> bool:
+    try:
+        inspect.signature(factory).bind(1)
+    except (TypeError, ValueError):
+        return False
+    return not hasattr(factory, "fit")

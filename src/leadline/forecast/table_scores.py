@@ -62,6 +62,7 @@ def evaluate_table(market: Market, source: object, config: ForecastConfig, devic
         f"{FORECAST_PREFIX}{horizon}": ExtraFeature(own[h, 0], UNDECLARED) for h, horizon in enumerate(data.horizons)
     }
     add_leaks(scores, likely_leaks(tested.with_extra(ranked), slice(0, len(tested)), data.horizons, list(ranked)))
+    scores["summary"] = " ".join([scores["summary"], *table.notices])
     return {**scores, "seen_events": table.seen_events}
 
 

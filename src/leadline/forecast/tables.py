@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.joining import Floats, join
-from leadline.data.market import SIGNED, UNSIGNED, ExtraFeature, Market, iso, require_market
+from leadline.data.market import SIGNED, UNSIGNED, ExtraFeature, Ints, Market, Mask, iso, require_market
 from leadline.features.extra import FORECAST_PREFIX
 from leadline.features.labels import Horizon, Labeller, as_horizon
 from leadline.features.leaks import leak_notices, likely_leaks
@@ -17,20 +17,29 @@ from leadline.runtime.messages import LeadlineError, note
 
 SEEN_UNTIL = "seen_until"  # in the metadata of `predict`'s table: the time of the last event that the run learned from
 _COLUMN = re.compile(r"(expected_move|p_up|p_move)_(.+)")
+_HOLE_STEPS = 10
 _FITTED_SHARE = 0.25  # of the forecasts, to learn what a probability is worth in ticks
 _MOVE_PREFIX = f"{FORECAST_PREFIX}expected_move_"
+_MAY_BE_IN_SAMPLE = (
+    "The forecasts cover the market from its start. Where their model learned from the events used here, this result "
+    "is in-sample. Give only the rows that came after its training."
+)
 
 
 class ForecastTable(NamedTuple):
     by_horizon: dict[Horizon, dict[str, Floats]]  # `expected_move`, `p_up` and `p_move`, as far as they are given
     usable: slice  # the events that have forecasts, and that their model is not known to have learned from
     seen_events: int
+    notices: list[str]
 
 
 def read_forecasts(source: object, market: Market) -> ForecastTable:
     require_market(market)
     what = "forecasts (expected_move_<h> or p_up_<h>)"
-    columns, end = join(source, market, what, lambda name: bool(_COLUMN.fullmatch(name)))
+    columns, _, first_events = join(source, market, what, lambda name: bool(_COLUMN.fullmatch(name)))
+    if len(first_events):
+        is_stale = _is_stale(first_events, len(market))
+        columns = {name: np.where(is_stale, np.nan, values) for name, values in columns.items()}
     by_horizon: dict[Horizon, dict[str, Floats]] = {}
     for name, values in columns.items():
         kind, written = _COLUMN.findall(name)[0]
@@ -45,7 +54,7 @@ def read_forecasts(source: object, market: Market) -> ForecastTable:
     if lacking := [horizon for horizon, given in by_horizon.items() if given.keys() == {"p_move"}]:
         raise LeadlineError(f"The forecasts need expected_move_{lacking[0]} or p_up_{lacking[0]} beside its p_move.")
     seen = int(np.searchsorted(market.ts, _seen_until(source), "right"))
-    known = seen + np.flatnonzero(np.any([~np.isnan(values[seen:end]) for values in columns.values()], axis=0))
+    known = seen + np.flatnonzero(np.any([~np.isnan(values[seen:]) for values in columns.values()], axis=0))
     if not len(known):
         cause = " that its run did not learn from" if seen else ""
         raise LeadlineError(
@@ -55,7 +64,20 @@ def read_forecasts(source: object, market: Market) -> ForecastTable:
         note(f"Leaving out {seen:,} events that the table's run learned from.")
     labeller = Labeller(market)
     ordered = sorted(by_horizon, key=lambda horizon: labeller.span(known, horizon))
-    return ForecastTable({h: by_horizon[h] for h in ordered}, slice(int(known[0]), int(known[-1]) + 1), seen)
+    return ForecastTable(
+        {h: by_horizon[h] for h in ordered},
+        slice(int(known[0]), int(known[-1]) + 1),
+        seen,
+        [_MAY_BE_IN_SAMPLE] if known[0] < len(market) / 10 and not seen else [],
+    )
+
+
+def _is_stale(first_events: Ints, events: int) -> Mask:
+    """Marks the events in a hole of the table, and those beyond its last row's usual reach."""
+    steps, index = np.diff(np.unique(first_events)), np.arange(events)
+    usual, longest = np.quantile(steps, [0.5, 0.9]) if len(steps) else (1, 1)
+    age = index - first_events[np.searchsorted(first_events, index, "right") - 1]
+    return np.asarray((age >= _HOLE_STEPS * longest) | (index >= first_events[-1] + usual))
 
 
 def _seen_until(source: object) -> int:
@@ -79,17 +101,11 @@ def with_forecasts(market: Market, source: object, latency_ns: int | None) -> tu
             extra[f"{FORECAST_PREFIX}{kind}_{horizon}"] = ExtraFeature(
                 centred, UNSIGNED if kind == "p_move" else SIGNED
             )
-    notices = []
-    if table.usable.start < len(market) / 10 and not table.seen_events:
-        notices.append(
-            "The forecasts cover the market from its start. Where their model learned from these events, this result "
-            "is in-sample. Give only the rows that came after its training."
-        )
     market = market.with_extra(extra).window(table.usable.start, table.usable.stop)
     leaks = likely_leaks(market, slice(0, len(market)), list(table.by_horizon), list(extra))
     if latency_ns is not None and not expected_moves_of(market):
         market = _with_fitted_moves(market, list(table.by_horizon), latency_ns)
-    return market, notices + leak_notices(leaks)
+    return market, table.notices + leak_notices(leaks)
 
 
 def has_forecasts(market: Market) -> bool:

@@ -230,6 +230,8 @@ def comparison_rows(comparison: schemas.RunComparison) -> Iterator[tuple[str, ..
                 verdict += ", but not when late"
             if key in run["degraded"]:
                 verdict += " (degraded)"
+            if run["leaks"]:
+                verdict += " (a likely leak)"
             validation = run["validation"]
             validation_auc = number(validation["auc"][key]) + " (seen)" * validation["seen"] if validation else ""
             gain = "n/a" if run["auc_gain"][key] is None else f"{run['auc_gain'][key]:+.3f}"
@@ -243,7 +245,7 @@ def comparison_rows(comparison: schemas.RunComparison) -> Iterator[tuple[str, ..
                 gain,
                 verdict,
             )
-            if index == len(runs) - 1 or not comparison["same_data"]:
+            if index == len(runs) - 1 or not comparison["same_data"] or not _share_baselines(runs):
                 for baseline, scores in run["baselines"].items():
                     validated = validation["baselines"].get(baseline) if validation else None
                     validation_auc = number(validated["auc"][key]) if validated else ""
@@ -259,11 +261,21 @@ def comparison_rows(comparison: schemas.RunComparison) -> Iterator[tuple[str, ..
                     )
 
 
+def _share_baselines(runs: Mapping[str, schemas.ComparedRun]) -> bool:
+    """Baselines see a run's extra features too, so they may differ on the same events."""
+    aucs = [run["baselines"]["logistic"]["auc"] for run in runs.values()]
+    return all(number(auc[key]) == number(aucs[0][key]) for auc in aucs for key in auc.keys() & aucs[0].keys())
+
+
 def comparison_report(comparison: schemas.RunComparison) -> str:
     runs = comparison["runs"]
     first = next(iter(runs.values()))
     palette = colours(runs) | {"logistic baseline": ORANGE, "imbalance baseline": GREY, "lightgbm baseline": BROWN}
-    baselines = {f"{name} baseline": scores for name, scores in first["baselines"].items() if comparison["same_data"]}
+    baselines = {
+        f"{name} baseline": scores
+        for name, scores in first["baselines"].items()
+        if comparison["same_data"] and _share_baselines(runs)
+    }
     seconds = first["median_seconds"] if comparison["same_data"] else {}
     auc = _score_chart({**runs, **baselines}, palette, comparison["horizons"], seconds, "auc")
     charts = {"auc": auc, "losses": _validation_loss_chart(runs, palette)}

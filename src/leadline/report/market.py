@@ -5,7 +5,7 @@ from html import escape
 import numpy as np
 import plotly.graph_objects as go
 
-from leadline.data.market import ASK_PX, BID_PX, CLOSE, HIGH, LOW, NANO, OPEN, PRICES, SIZES, Ints, Market
+from leadline.data.market import ASK_PX, BID_PX, CLOSE, HIGH, LOW, NANO, OPEN, PRICES, SIZES, Ints, Market, iso
 from leadline.report.page import BLUE, GREEN, ORANGE
 
 _COLUMNS, _ROWS, _MAX_TRADES = 800, 300, 2000
@@ -14,11 +14,8 @@ _COLUMNS, _ROWS, _MAX_TRADES = 800, 300, 2000
 def market_chart(market: Market) -> go.Figure:
     figure = _bars(market) if market.kind == "bars" else _book(market)
     title = escape(market.symbol) + (" (synthetic data)" if market.synthetic else "")
-    figure.update_layout(template="plotly_white", title=title, height=560, legend={"orientation": "h"})
-    breaks = market.segment_starts[1:]
-    if market.kind == "book" and 0 < len(breaks) <= 60:  # nights would take most of the width
-        ends = zip(_times(market.ts[breaks - 1]).astype(str), _times(market.ts[breaks]).astype(str), strict=True)
-        figure.update_xaxes(rangebreaks=[{"bounds": bounds} for bounds in ends])
+    legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
+    figure.update_layout(template="plotly_white", title=title, height=560, legend=legend)
     return figure.update_xaxes(title="UTC", rangeslider_visible=False).update_yaxes(title="price", tickformat="~f")
 
 
@@ -36,6 +33,12 @@ def _book(market: Market) -> go.Figure:
     elapsed = np.linspace(0, open_ns[-1], min(_COLUMNS, 4 * len(market))).astype(np.int64).clip(max=open_ns[-1])
     segment = np.searchsorted(open_ns, elapsed)
     ts = opens[segment] + elapsed - np.append(0, open_ns)[segment]
+
+    def place(times: Ints) -> np.typing.NDArray[np.generic]:
+        """With breaks, the axis counts open time, or nights would take most of it."""
+        within = np.maximum(np.searchsorted(opens, times, "right") - 1, 0)
+        return _times(times) if len(opens) == 1 else (times - opens[within] + np.append(0, open_ns)[within]) / NANO
+
     books, tick = market.values[np.searchsorted(market.ts, ts, "right") - 1].astype(np.int64), market.tick_size
     prices, sizes = books[:, PRICES].reshape(len(ts), -1), books[:, SIZES].reshape(len(ts), -1)
     low, high = books[:, BID_PX, 0].min(), books[:, ASK_PX, 0].max()
@@ -45,7 +48,7 @@ def _book(market: Market) -> go.Figure:
     depth = np.zeros((np.ptp(prices[shown]) // step + 1, len(ts)), np.float32)
     np.add.at(depth, ((prices[shown] - lowest) // step, shown.nonzero()[0]), sizes[shown] * market.lot_size)
     figure = go.Figure().add_heatmap(
-        x=_times(ts),
+        x=place(ts),
         y=(lowest + step * np.arange(len(depth)) + (step - 1) / 2) * tick,
         z=np.where(depth > 0, depth, np.nan),
         zmin=0,
@@ -56,7 +59,10 @@ def _book(market: Market) -> go.Figure:
         name="depth",
     )
     mid = (books[:, BID_PX, 0] + books[:, ASK_PX, 0]) * tick / 2
-    figure.add_scatter(x=_times(ts), y=mid, name="mid", line={"color": "black", "width": 1, "shape": "hv"})
+    figure.add_scatter(x=place(ts), y=mid, name="mid", line={"color": "black", "width": 1, "shape": "hv"})
+    if len(opens) > 1:
+        marks = ts[np.linspace(0, len(ts) - 1, 7).astype(np.int64)]
+        figure.update_xaxes(tickvals=place(marks), ticktext=[iso(mark)[:19].replace("T", "<br>") for mark in marks])
     tape = market.tape
     largest = (
         np.sort(np.argpartition(-tape.size, _MAX_TRADES)[:_MAX_TRADES])
@@ -66,7 +72,7 @@ def _book(market: Market) -> go.Figure:
     for side, name, colour in (1, "buys", GREEN), (-1, "sales", ORANGE), (0, "trades with no side", "grey"):
         if len(rows := largest[tape.side[largest] == side]):
             figure.add_scatter(
-                x=_times(market.ts[tape.event[rows]] - tape.lead_ns[rows]),
+                x=place(market.ts[tape.event[rows]] - tape.lead_ns[rows]),
                 y=tape.price_nanos[rows] / NANO,
                 customdata=tape.size[rows] * market.lot_size,
                 hovertemplate="%{customdata} at %{y}",
@@ -75,6 +81,7 @@ def _book(market: Market) -> go.Figure:
                 marker={
                     "color": colour,
                     "opacity": 0.6,
+                    "line": {"width": 0},
                     "size": 3 + 15 * np.sqrt(tape.size[rows] / max(tape.size.max(), 1)),
                 },
             )

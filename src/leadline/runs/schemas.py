@@ -335,6 +335,7 @@ class ComparedRun(ScoringSetup, HeadlineScores):
     result_late: ByHorizon[Verdict]
     auc_gain: ByHorizon[float | None]  # over the logistic baseline
     baselines: dict[str, HeadlineScores]
+    leaks: list[Leak]
     validation_losses: list[list[float]]  # pairs of the step, and the loss less the logistic baseline's
 
 

@@ -97,7 +97,7 @@ class RowBlock:
             self.reject(name, values == MISSING, "is empty, and a number is needed")
         return values
 
-    def floats(self, name: str) -> np.typing.NDArray[np.floating]:
+    def floats(self, name: str, advice: str = "") -> np.typing.NDArray[np.floating]:
         """Returns a column of any size and precision, with NaN where it is empty. True is 1, and false 0."""
         cells = self.cells(name)
         if pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type):
@@ -107,7 +107,7 @@ class RowBlock:
         for word, number in ("^true$", "1"), ("^false$", "0"), ("^(|n/?a|null|none|<na>)$", "nan"):
             text = pc.replace_substring_regex(text, word, number)
         is_number = pc.match_substring_regex(text, r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)$")
-        self.reject(name, ~is_number.to_numpy(zero_copy_only=False), "is not a number")
+        self.reject(name, ~is_number.to_numpy(zero_copy_only=False), f"is not a number{advice}")
         return np.asarray(text.cast(pa.float64()).to_numpy())
 
     def sizes(self, name: str, decimals: int, unknown: int = 0) -> Ints:

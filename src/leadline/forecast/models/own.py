@@ -17,8 +17,8 @@ from leadline.forecast.predictor import State
 from leadline.runtime.messages import LeadlineError
 from leadline.runtime.plugins import REGISTERED
 
-_PROBE_STEPS = 48
-_CUTS = 0, 1, 2, 7, 30, _PROBE_STEPS
+_PROBE_STEPS = 272  # more than a window of training
+_CUTS = 0, 1, 2, 7, 30, 200, _PROBE_STEPS
 
 
 class OwnTrunk(Trunk):

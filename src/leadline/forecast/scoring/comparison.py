@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import cast
 
+from leadline.features.leaks import leak_notices
 from leadline.runs.folder import RunFolder
 from leadline.runs.schemas import ComparedRun, ForecastMetrics, ForecastScores, HeadlineScores, RunComparison
 from leadline.runtime.files import parsing
-from leadline.runtime.messages import LeadlineError, warn
+from leadline.runtime.messages import LeadlineError, warn, warn_all
 
 FORMAT_VERSION = 1
 
@@ -36,6 +37,7 @@ def compare_runs(folders: Sequence[RunFolder], tables: Mapping[str, ForecastScor
         warn(f"{name} started from a run that was trained on some of its validation part, so that score is too high.")
     for name in [name for name, run in runs.items() if run["tuned_until"]]:
         warn(f"{name} has settings that were tuned on some of its test part, so its test scores are too high.")
+    warn_all(f"{name}: {notice}" for name, run in runs.items() for notice in leak_notices(run["leaks"]))
     seconds = {key: value or 0 for run in reversed(runs.values()) for key, value in run["median_seconds"].items()}
     keys = dict.fromkeys(str(horizon) for run in runs.values() for horizon in run["horizons"])
     horizons = sorted(keys, key=seconds.__getitem__)
@@ -72,6 +74,7 @@ def _compared(metrics: ForecastScores) -> ComparedRun:
         "result_late": {key: row["result_late"] for key, row in metrics["comparison"].items()},
         "auc_gain": {key: row["auc_gain"].get("logistic") for key, row in metrics["comparison"].items()},
         "baselines": {name: _headline(scores) for name, scores in metrics["baselines"].items()},
+        "leaks": metrics.get("leaks", []),
         "validation_losses": [],
     }
 
