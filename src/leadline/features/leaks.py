@@ -28,12 +28,13 @@ def likely_leaks(market: Market, part: slice, horizons: Sequence[Horizon], names
     leaks: dict[str, Leak] = {}
     for horizon, labels in zip(horizons, labeller.labels(events, horizons).T, strict=True):
         moved = np.abs(labels) == UP
-        outcomes: float = min(float(moved.sum()), float((part.stop - part.start) / labeller.span(events, horizon)))
+        outcomes = min(float(moved.sum()), float((part.stop - part.start) / labeller.span(events, horizon)))
         best = _best_auc(built_in, labels)
         for name, column in zip(names, own.T, strict=True):
             known = moved & ~np.isnan(column)
             auc = _auc_alone(column[known], labels[known] == UP)
-            lowest = auc - 1 / np.sqrt(max(outcomes * np.count_nonzero(known) / max(np.count_nonzero(moved), 1), 1))
+            known_share = int(known.sum()) / max(int(moved.sum()), 1)
+            lowest = auc - max(outcomes * known_share, 1.0) ** -0.5
             is_forecast = name.startswith(FORECAST_PREFIX)
             is_implausible = (
                 lowest > _MIN_AUC and auc > is_forecast * _MIN_FORECAST_AUC and 1 - auc < _ERROR_SHARE * (1 - best)
