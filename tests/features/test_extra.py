@@ -34,16 +34,11 @@ def test_row_is_known_from_its_time_on(tmp_path):
     dated = table.set_index(pd.to_datetime(table["ts"]).rename(None))["x"]
     dated.to_csv(tmp_path / "a.csv"), table.to_parquet(tmp_path / "a.parquet")
     table.to_csv(tmp_path / "b.csv", sep=";", decimal=",", encoding="utf-8-sig")
+    write(tmp_path / "titled.csv", "sep=,\nMy signals, daily\nDate,2024-03-01\n\n" + table.to_csv(index=False))
     with_open = table.rename(columns={"ts": "close_time"}).assign(open_time=T0)
     for source in table, dated, {"x": dated}, dated.rename_axis("known_at"), with_open, *tmp_path.iterdir():
-        assert joined(market, source) == [
-            None,
-            5,
-            5,
-            6.5,
-            6.5,
-            7,
-        ]  # of two events at a row's time, the first may be earlier
+        # Of two events at a row's time, the first may be earlier.
+        assert joined(market, source) == [None, 5, 5, 6.5, 6.5, 7]
     assert joined(market, write(tmp_path / "c.csv", "x\ntrue\nFalse\nNA\n1e-12\n2\n3\n")) == [1, 0, None, 1e-12, 2, 3]
 
 

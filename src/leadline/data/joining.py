@@ -36,7 +36,7 @@ def join(source: object, market: Market, what: str, is_wanted: Callable[[str], b
     """A row with a time is known from that time on. A table with no times has a row for each event."""
     config = market.read_with.data if market.read_with else DataConfig()
     expected = f"A table of {what} has a header that names its columns"
-    table = open_table(_as_table(source, what), what, expected, config, _is_header)
+    table = open_table(_as_table(source, what), what, expected, config, _is_header_with_time, _is_header)
     ts, columns = _read(table, market, config, what, is_wanted)
     count, none = len(next(iter(columns.values()))), np.zeros(0, np.int64)
     if np.array_equal(ts, market.ts) or (not len(ts) and count == len(market)):
@@ -90,6 +90,11 @@ def _is_header(cells: list[str]) -> bool:
     return any(re.search("[a-df-z]|^e", cell.lower()) or not cell.isascii() for cell in cells) and cells[0][:1] != "#"
 
 
+def _is_header_with_time(cells: list[str]) -> bool:
+    """Tells the header from a title above it, which any other words would pass for."""
+    return len(cells) > 1 and bool(_find_times(cells)) and all(_is_header([cell]) for cell in cells if cell)
+
+
 def _find_times(header: list[Any]) -> dict[str, int]:
     return find_columns(list(map(str, header)), {"ts": _TIME, "date": ("date",)})
 
@@ -101,10 +106,11 @@ def _read(
     times, numbers = _columns(table, is_wanted)
     parse_ts, stamps = time_parser(market, config, "ts"), [np.zeros(0, np.int64)]
     parts: dict[str, list[Floats]] = {name: [np.zeros(0, np.float32)] for name in numbers}
+    advice = ". Leave out columns of text" if times else ". If this column is the time, name it ts"
     for block in blocks_of(table, times | numbers, what, market):
         stamps += [parse_ts(block)] if times else []
         for name, values in parts.items():
-            values.append(block.floats(name, "" if times else ". If this column is the time, name it ts"))
+            values.append(block.floats(name, advice))
             block.reject(name, np.abs(values[-1]) > np.float32(1e30), "is infinite, or nearly. Leave such cells empty")
     ts, columns = np.concatenate(stamps), {name: np.concatenate(parts.pop(name)) for name in numbers}
     for name in columns.keys() & _ROW_NUMBERS:

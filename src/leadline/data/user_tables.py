@@ -19,17 +19,18 @@ SYMBOL_COLUMN = {"symbol": ("symbol", "rawsymbol", "ticker", "instrument")}
 
 
 def open_table(
-    source: object, what: str, expected: str, config: DataConfig, is_header: CellTest
+    source: object, what: str, expected: str, config: DataConfig, *header_tests: CellTest
 ) -> CsvFile | ArrowTable:
-    """`what` names the rows, and `expected` is a sentence on the columns."""
+    """`what` names the rows, and `expected` is a sentence on the columns. The header tests are tried in turn."""
     if is_table(source):
         return ArrowTable.in_memory(source)
     file, *others = find_files(source)
     if others:
         raise LeadlineError(f"{source}: give one file of {what}, not {len(others) + 1}.")
-    if (table := _open_file(file, config, is_header)) is None:
-        raise LeadlineError(f"{file}: no header was found. {expected}.")
-    return table
+    for is_header in header_tests:
+        if (table := _open_file(file, config, is_header)) is not None:
+            return table
+    raise LeadlineError(f"{file}: no header was found. {expected}.")
 
 
 def blocks_of(table: CsvFile | ArrowTable, columns: Mapping[str, int], what: str, market: Market) -> Iterator[RowBlock]:

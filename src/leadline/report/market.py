@@ -71,8 +71,12 @@ def _book(market: Market) -> go.Figure:
     )
     for side, name, colour in (1, "buys", GREEN), (-1, "sales", ORANGE), (0, "trades with no side", "grey"):
         if len(rows := largest[tape.side[largest] == side]):
+            events = tape.event[rows]
+            opened = opens[np.searchsorted(market.segment_starts, events, "right") - 1]
             figure.add_scatter(
-                x=place(market.ts[tape.event[rows]] - tape.lead_ns[rows]),
+                x=place(
+                    np.maximum(market.ts[events] - tape.lead_ns[rows], opened)
+                ),  # an auction's is drawn at the open
                 y=tape.price_nanos[rows] / NANO,
                 customdata=tape.size[rows] * market.lot_size,
                 hovertemplate="%{customdata} at %{y}",
