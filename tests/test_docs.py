@@ -96,7 +96,7 @@ def shortened(line):
     scripted = "momentum" in words or "checks/tuned" in words
     if {"demo", "train", "validate", "tune"} & set(words[:2]) and not scripted:
         words += ["--steps", "2"]
-    if "-o" in words and words[0] != "models":
+    if "-o" in words and words[0] not in ("models", "evaluate"):
         words += ["--force"]
     if words[0] == "demo":
         words += ["--set", "data.max_events=8000"]

@@ -66,7 +66,7 @@ def test_advantages_bootstrap_at_a_truncation_and_not_at_a_terminal():
     ]
 
 
-@pytest.mark.parametrize("algo", ["dqn", "ppo"])
+@pytest.mark.parametrize("algo", [pytest.param("dqn", marks=pytest.mark.slow), "ppo"])
 def test_cartpole_reaches_475(algo):
     """Training stops once fifty episodes all run to the time limit, and a hundred others are then scored."""
     with seeded(0, torch.device("cpu")):

@@ -57,6 +57,7 @@ def test_causality_and_chance_on_a_random_walk(random_walk, device, leaky, monke
     assert is_causal(model, synthetic_market(4000, seed=2)) != leaky
 
 
+@pytest.mark.slow
 def test_network_beats_the_logistic_baseline_on_a_planted_signal(device):
     metrics = leadline.train(synthetic_market(200_000, seed=7), device=device).metrics
     assert metrics["auc"]["30"] >= metrics["baselines"]["logistic"]["auc"]["30"] + 0.05
@@ -80,7 +81,10 @@ def test_baselines_are_mirror_symmetric(run, market):
 
 
 @pytest.mark.filterwarnings("ignore:.*no date in the name")
-@pytest.mark.parametrize(("name", "min_gain"), [*zip(REAL_BOOKS, [0.015, -0.005, -0.005], strict=True)])
+@pytest.mark.parametrize(
+    ("name", "min_gain"),
+    [(REAL_BOOKS[0], 0.015), *(pytest.param(name, -0.005, marks=pytest.mark.slow) for name in REAL_BOOKS[1:])],
+)
 def test_network_learns_from_real_books_with_no_settings(real, name, min_gain, device):
     """It leads by 0.03 on the first book. On the two short ones validation may switch it off, which gains 0."""
     market = leadline.read(real(name))

@@ -3,11 +3,13 @@
 import html
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import cycle
 
 import jinja2
 import plotly.graph_objects as go
 from markupsafe import Markup
+from plotly.io import templates, to_html
 from plotly.offline import get_plotlyjs
 from plotly.subplots import make_subplots
 
@@ -43,18 +45,24 @@ def pnl_bars(groups: Mapping[str, Sequence[tuple[str, float]]]) -> go.Figure:
     return figure.update_yaxes(title="net P&L", col=1)
 
 
+@cache
+def _theme() -> object:
+    return templates["plotly_white"].to_plotly_json()
+
+
 def _chart_html(name: str, figure: go.Figure) -> Markup:
     # Plotly interprets tags in a series' name, which may be a folder's.
     figure.for_each_trace(lambda trace: trace.update(name=trace.name and html.escape(trace.name, quote=False)))
     figure.update_layout(
-        template="plotly_white",
         height=figure.layout.height or 360,
         margin={"l": 10, "r": 10, "t": 50, "b": 10},
         font={"family": "system-ui, sans-serif", "size": 13},
         legend={"orientation": "h", "x": 0, "y": 1, "yref": "container", "yanchor": "top"},
     )
     config = {"displayModeBar": False, "responsive": True}
-    return Markup(figure.to_html(full_html=False, include_plotlyjs=False, div_id=name, config=config))
+    chart = figure.to_dict()
+    chart["layout"]["template"] = _theme()  # a figure would validate it anew, which is slow
+    return Markup(to_html(chart, config, full_html=False, include_plotlyjs=False, div_id=name, validate=False))
 
 
 def render(template: str, charts: Mapping[str, go.Figure | None], **values: object) -> str:

@@ -13,6 +13,7 @@ def test_no_edge_is_called_one_at_most_three_times_in_twenty():
     assert abs(np.mean([metrics["t_statistic"] for metrics in results])) < 0.7
 
 
+@pytest.mark.slow
 def test_planted_edge_is_found_at_least_sixteen_times_in_twenty():
     results, ideal_t_statistics = zip(*tuned_verdicts(PULL, range(20)), strict=True)
     assert np.mean(ideal_t_statistics) == pytest.approx(5, abs=0.4)
