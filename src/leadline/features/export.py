@@ -26,13 +26,8 @@ def feature_columns(market: Market, standard: Float32Array, rows: slice) -> dict
 
 
 def label_columns(labeller: Labeller, rows: slice, horizons: Sequence[Horizon], latency_ns: int) -> dict[str, pa.Array]:
-    columns = {}
-    for horizon in horizons:
-        moves, known = labeller.moves(range(rows.start, rows.stop), horizon, latency_ns)
-        column = np.zeros(len(known))
-        column[known] = moves
-        columns[f"move_{horizon}"] = pa.array(column, mask=~known)
-    return columns
+    events = range(rows.start, rows.stop)
+    return {f"move_{h}": pa.array(labeller.moves_or_nan(events, h, latency_ns), from_pandas=True) for h in horizons}
 
 
 def write_table(path: Path, market: Market, horizons: Sequence[Horizon], latency_ns: int) -> None:

@@ -54,6 +54,13 @@ class Labeller:
         thread_map(fill, chunks(len(events), _CHUNK_EVENTS))
         return out
 
+    def moves_or_nan(self, events: Ints | range, horizon: Horizon, latency_ns: int) -> NDArray[np.float64]:
+        """Returns each event's move of the mid in ticks, or NaN where it is unknown."""
+        moves, known = self.moves(events, horizon, latency_ns)
+        padded = np.full(len(known), np.nan)
+        padded[known] = moves
+        return padded
+
     def moves(self, events: Ints | range, horizon: Horizon, latency_ns: int) -> tuple[NDArray[np.float64], Mask]:
         """Returns the known moves of the mid in ticks, and a mask of the events that they belong to."""
         begin, end, known = self._pairs(_as_array(events), horizon, latency_ns)

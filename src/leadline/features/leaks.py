@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import Float32Array, Market
+from leadline.data.market import Float32Array, Ints, Market
 from leadline.features.extra import FORECAST_PREFIX
 from leadline.features.labels import UP, Horizon, Labeller, Labels, as_horizon
 from leadline.features.sets import compute_features
@@ -22,7 +22,7 @@ def likely_leaks(market: Market, part: slice, horizons: Sequence[Horizon], names
     """Returns each of these features that tells a rise from a fall far better than any built-in one, beyond chance."""
     if not names:
         return []
-    events = np.arange(part.start, part.stop, (part.stop - part.start) // _MAX_EVENTS + 1)
+    events = _sampled_events(part)
     labeller, built_in = Labeller(market, [part.stop]), compute_features(market)[events]
     own = np.stack([market.extra[name].values[events] for name in names], 1)
     leaks: dict[str, Leak] = {}
@@ -46,7 +46,7 @@ def likely_leaks(market: Market, part: slice, horizons: Sequence[Horizon], names
 
 def joint_leak(market: Market, part: slice, aucs: Mapping[str, float | None]) -> list[Leak]:
     """Returns a leak that no one column shows, if a model that read the extra features has such AUCs on this part."""
-    events = np.arange(part.start, part.stop, (part.stop - part.start) // _MAX_EVENTS + 1)
+    events = _sampled_events(part)
     for key, auc in aucs.items():
         if auc and auc > _MIN_FORECAST_AUC:
             labels = Labeller(market).labels(events, [as_horizon(key)])[:, 0]
@@ -68,6 +68,10 @@ def leak_notices(leaks: Sequence[Leak]) -> list[str]:
         f"and the best built-in feature {leak['best_built_in_auc']:.3f}. Check that it was known at each row's time."
         for leak in leaks
     ]
+
+
+def _sampled_events(part: slice) -> Ints:
+    return np.arange(part.start, part.stop, (part.stop - part.start) // _MAX_EVENTS + 1)
 
 
 def _best_auc(features: Float32Array, labels: Labels) -> float:

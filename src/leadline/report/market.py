@@ -1,5 +1,6 @@
 """A chart of a market: the book's depth over time with its trades, or its bars."""
 
+from collections.abc import Callable
 from html import escape
 
 import numpy as np
@@ -63,7 +64,13 @@ def _book(market: Market) -> go.Figure:
     if len(opens) > 1:
         marks = ts[np.linspace(0, len(ts) - 1, 7).astype(np.int64)]
         figure.update_xaxes(tickvals=place(marks), ticktext=[iso(mark)[:19].replace("T", "<br>") for mark in marks])
-    tape = market.tape
+    _add_trades(figure, market, place)
+    return figure
+
+
+def _add_trades(figure: go.Figure, market: Market, place: Callable[[Ints], object]) -> None:
+    """An auction's trade comes just before its segment, and is drawn at the open."""
+    tape, starts = market.tape, market.segment_starts
     largest = (
         np.sort(np.argpartition(-tape.size, _MAX_TRADES)[:_MAX_TRADES])
         if len(tape.size) > _MAX_TRADES
@@ -72,11 +79,9 @@ def _book(market: Market) -> go.Figure:
     for side, name, colour in (1, "buys", GREEN), (-1, "sales", ORANGE), (0, "trades with no side", "grey"):
         if len(rows := largest[tape.side[largest] == side]):
             events = tape.event[rows]
-            opened = opens[np.searchsorted(market.segment_starts, events, "right") - 1]
+            opened = market.ts[starts[np.searchsorted(starts, events, "right") - 1]]
             figure.add_scatter(
-                x=place(
-                    np.maximum(market.ts[events] - tape.lead_ns[rows], opened)
-                ),  # an auction's is drawn at the open
+                x=place(np.maximum(market.ts[events] - tape.lead_ns[rows], opened)),
                 y=tape.price_nanos[rows] / NANO,
                 customdata=tape.size[rows] * market.lot_size,
                 hovertemplate="%{customdata} at %{y}",
@@ -89,7 +94,6 @@ def _book(market: Market) -> go.Figure:
                     "size": 3 + 15 * np.sqrt(tape.size[rows] / max(tape.size.max(), 1)),
                 },
             )
-    return figure
 
 
 def _bars(market: Market) -> go.Figure:

@@ -7,7 +7,6 @@ from importlib import metadata
 from leadline.runtime.messages import LeadlineError
 
 _LIBRARIES = (
-    "lightgbm",
     "torch",
     "triton",
     "cuda-core",

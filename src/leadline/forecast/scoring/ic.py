@@ -20,16 +20,12 @@ class LaterMoves:
     """One horizon's moves after some events, at once and after each latency. An unknown move is NaN."""
 
     def __init__(self, market: Market, labeller: Labeller, events: Ints, horizon: Horizon, latency_ns: int) -> None:
-        def moves(delay_ns: int) -> Floats:
-            known_moves, known = labeller.moves(events, horizon, delay_ns)
-            padded = np.full(len(events), np.nan)
-            padded[known] = known_moves
-            return padded
-
         longer = (
             [(latency_ns or _DEFAULT_LATENCY_NS) * 10**power for power in range(4)] if market.kind == "book" else []
         )
-        self._by_latency = {delay_ns: moves(delay_ns) for delay_ns in sorted({0, latency_ns, *longer})}
+        self._by_latency = {
+            delay_ns: labeller.moves_or_nan(events, horizon, delay_ns) for delay_ns in sorted({0, latency_ns, *longer})
+        }
         self._now, self._late = self._by_latency[0], self._by_latency[latency_ns]
         length = int(events[-1] - events[0]) + 1
         self._blocks = min(length // (_HORIZONS_PER_BLOCK * labeller.span(events, horizon)), _MAX_BLOCKS)
