@@ -1,6 +1,7 @@
 """LightGBM, a user's estimators and a user's torch modules."""
 
 import json
+import time
 
 import lightgbm
 import numpy as np
@@ -18,7 +19,7 @@ from torch import nn
 import leadline
 from leadline import LeadlineError
 from leadline.data.synthetic import write_dbn
-from leadline.forecast import kernels
+from leadline.forecast import kernels, trees
 from leadline.forecast.live.stream import streams_natively
 from leadline.runtime.plugins import REGISTERED
 
@@ -180,3 +181,23 @@ def test_plugin_gives_commands_and_their_workers_a_model(tmp_path, cli):
     )
     REGISTERED["model"].clear()
     assert "--plugin mine.py" in cli("evaluate", tmp_path / "run", data)[2]
+
+
+def test_estimator_is_never_fitted_beside_the_lightgbm_baseline(monkeypatch):
+    """LightGBM crashes if two threads give it different thread counts."""
+    order, fit_trees = [], trees.fit_trees
+
+    def fit_baseline(*arguments):
+        time.sleep(0.5)
+        fitted = fit_trees(*arguments)
+        order.append("baseline")
+        return fitted
+
+    class Recorded(Ridge):
+        def fit(self, x, y):
+            order.append("estimator")
+            return super().fit(x, y)
+
+    monkeypatch.setattr(trees, "fit_trees", fit_baseline)
+    leadline.train(hinted(), model=Recorded(), horizons=[30], device="cpu")
+    assert order == ["baseline", "estimator"]

@@ -142,6 +142,9 @@ def train_forecaster(
             baseline = None
             if not (is_fold or isinstance(predictor, LightGbm)):
                 baseline = stack.enter_context(fitting_baseline(data.without_test(), config.train.seed))
+                if isinstance(predictor, Estimators):
+                    # It may hold LightGBM, whose thread count is the whole process's: two counts at once crash it.
+                    baseline.result()
             fit = predictor.fit(data.without_test(), model.baselines, output.folder)
             model.trees = baseline.result().to(device) if baseline else getattr(predictor, "trees", None)
             run = score_holdout(model, fit, market, data, config, provenance, is_fold=is_fold)
