@@ -121,24 +121,30 @@ def _search(views: Sequence[_View], digests: Sequence[str]) -> Ints:
 
 def _views(market: Market) -> list[_View]:
     """Books go by their best quotes. Bars go by their prices, and by their ups and downs, which survive adjusting."""
-    is_book = market.kind == "book"
-    states, shapes = np.zeros(len(market), np.uint64), np.zeros(0 if is_book else len(market), np.uint64)
-    units = np.array(top_units(market)[:4], np.uint64)
+    is_book, units = market.kind == "book", np.array(top_units(market)[:4], np.uint64)
+    values = market.values[:, :, 0] if is_book else market.values[:, :VOLUME]
+    is_change, shapes = np.ones(len(market), bool), np.zeros(0 if is_book else len(market), np.uint64)
 
-    def digest(rows: slice) -> None:
-        values = market.values[rows, :, 0] if is_book else market.values[rows, :VOLUME]
-        for nanos in (values.astype(np.uint64) * units).T:
-            states[rows] = _mixed(states[rows]) + nanos
+    def compare(rows: slice) -> None:
+        both = np.array(values[max(rows.start - 1, 0) : rows.stop])
+        now, before = (both[1:], both[:-1]) if rows.start else (both, np.vstack([both[:1], both[:-1]]))
+        is_change[rows] = (now != before).any(1)
         if not is_book:  # the high, the low and the close against the last bar's, and the close against the open
-            before = market.values[np.maximum(np.arange(rows.start, rows.start + len(values)) - 1, 0), 1:VOLUME]
-            signs = np.sign(np.column_stack([values[:, 1:] - before, values[:, 3] - values[:, 0]]))
+            signs = np.sign(np.column_stack([now[:, 1:] - before[:, 1:], now[:, 3] - now[:, 0]]))
             shapes[rows] = 1 + (signs + 1) @ 3 ** np.arange(4)
 
-    thread_map(digest, chunks(len(market), _CHUNK_EVENTS))
-    events = np.flatnonzero(np.append(True, states[1:] != states[:-1]))
+    def digest(rows: slice) -> None:
+        for nanos in (values[events[rows]].astype(np.uint64) * units).T:
+            states[rows] = _mixed(states[rows]) + nanos
+
+    thread_map(compare, chunks(len(market), _CHUNK_EVENTS))
+    is_change[:1] = True
+    events = np.flatnonzero(is_change)
+    states = np.zeros(len(events), np.uint64)
+    thread_map(digest, chunks(len(events), _CHUNK_EVENTS))
     if is_book:
-        return [_View(events, states[events], 32 if market.instrument.has_sizes else 64, 12)]
-    return [_View(events, states[events], 16, 14), _View(np.arange(len(market)), shapes, 32, 8)]
+        return [_View(events, states, 32 if market.instrument.has_sizes else 64, 12)]
+    return [_View(events, states, 16, 14), _View(np.arange(len(market)), shapes, 32, 8)]
 
 
 def _digests(states: Digests, length: int) -> Digests:

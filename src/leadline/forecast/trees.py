@@ -118,6 +118,8 @@ def fit_trees(data: Dataset, config: LightGbmConfig, seed: int, stop: threading.
     train = subsample(data.split.train, config.max_events)
     parts = with_mirror_image(train), with_mirror_image(subsample(data.split.validation, config.max_events // 2 + 1))
 
+    binning = threading.Lock()  # until it is binned, a sample is a copy of four times the size
+
     def stop_if_told(progress: Any) -> None:
         if stop and stop.is_set():
             raise CancelledError
@@ -140,11 +142,9 @@ def fit_trees(data: Dataset, config: LightGbmConfig, seed: int, stop: threading.
         for x, labels in parts:
             known, happened = outcome_masks(labels[:, h], output)
             rows = np.r_[0, 0, np.flatnonzero(known)]  # one row with both outcomes, in case the sample has none
-            sets.append(
-                lightgbm.Dataset(
-                    x[rows], np.r_[0, 1, happened[known]], reference=sets[0] if sets else None, params=params
-                )
-            )
+            outcomes, reference = np.r_[0, 1, happened[known]], sets[0] if sets else None
+            with binning:
+                sets.append(lightgbm.Dataset(x[rows], outcomes, reference=reference, params=params).construct())
         callbacks: list[Any] = [lightgbm.early_stopping(_PATIENCE, verbose=False), stop_if_told]
         return lightgbm.train(params, sets[0], config.trees, sets[1:], callbacks=callbacks).model_to_string()
 
