@@ -65,6 +65,7 @@ bench: $(READY)
 	PYTHONPATH=build/peers $(BIN)/python benchmarks/live.py
 	$(BIN)/python benchmarks/plasticity.py --device $(DEVICE)
 	$(BIN)/python benchmarks/simulate.py --device $(DEVICE) --peer build/hftbacktest/bin/python
+	$(BIN)/python benchmarks/strategies.py --device $(DEVICE) --peer build/hftbacktest/bin/python
 	test $(DEVICE) = cpu || { \
 		$(BIN)/python benchmarks/train_step.py && \
 		$(BIN)/python benchmarks/train_step.py --rivals deeplob,tlob && \

@@ -19,7 +19,8 @@ from leadline.data.market import NANO, SIZES
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.replay import CpuEngine, ReplayInputs, SimOptions, replay, split_into_segments
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
 from leadline.trading.simulator.structs import ORDER_TYPES, TABLE_ORDER, ParamsBuilder
 
 LATENCY_NS = 1_000_000

@@ -1,6 +1,6 @@
-"""hftbacktest's half of fills.py and simulate.py. It runs in an environment of its own, since it needs an older NumPy.
+"""hftbacktest's half of the benchmarks. It runs in an environment of its own, since it needs an older NumPy.
 
-    python benchmarks/peer.py whole|partial|maker INPUT.npz OUTPUT.npz
+    python benchmarks/peer.py whole|partial|maker|ladder INPUT.npz OUTPUT.npz
 
 Prices count ticks, and sizes lots. A fill is an order's row, a time, a price and a size.
 """
@@ -132,6 +132,61 @@ def make_market(backtest):
     return sent, backtest.state_values(0).num_trades
 
 
+@njit
+def three_levels(backtest, event_ts, latency_ns, keeps_orders):
+    """As in strategies.py. With `keeps_orders` it returns each order's time, side, price and fill time."""
+    ids, sent_ts, sent, times = np.zeros(6, np.int64), np.zeros(6, np.int64), 0, [0]
+    backtest.wait_next_feed(False, 10**15)
+    for ts in event_ts:
+        advance(backtest, ts)
+        if not keeps_orders:
+            backtest.clear_inactive_orders(0)
+        depth, orders = backtest.depth(0), backtest.orders(0)
+        for side in 1, -1:
+            touch = depth.best_bid_tick if side > 0 else depth.best_ask_tick
+            for level in range(3):
+                ticks = touch - side * level
+                slot = ticks % 3 + 3 * (side < 0)
+                if ts - sent_ts[slot] <= 2 * latency_ns:
+                    continue
+                order = orders.get(ids[slot])
+                if order is not None and order.cancellable:
+                    if order.price_tick == ticks:
+                        continue
+                    backtest.cancel(0, ids[slot], False)
+                sent += 1
+                ids[slot], sent_ts[slot] = sent, ts
+                if side > 0:
+                    backtest.submit_buy_order(0, sent, ticks, 1.0, GTX, LIMIT, False)
+                else:
+                    backtest.submit_sell_order(0, sent, ticks, 1.0, GTX, LIMIT, False)
+                if keeps_orders:
+                    times.append(ts)
+    rows = np.zeros((len(times) - 1, 4), np.int64)
+    for row in range(len(rows)):
+        order = backtest.orders(0).get(row + 1)
+        rows[row] = (
+            times[row + 1],
+            np.int64(order.side),
+            order.price_tick,
+            order.exch_timestamp * (order.status == FILLED),
+        )
+    return rows
+
+
+def time_ladder(events, inputs):
+    seconds, latency_ns = [], int(inputs["latency_ns"])
+    for turn in range(6):  # the first compiles, and keeps the orders
+        backtest = hft.ROIVectorMarketDepthBacktest([new_asset(events, latency_ns, latency_ns)])
+        start = time.perf_counter()
+        rows = three_levels(backtest, inputs["event_ts"], latency_ns, turn == 0)
+        seconds.append(time.perf_counter() - start)
+        backtest.close()
+        if turn == 0:
+            orders = rows
+    return {"seconds": np.median(seconds[1:]), "orders": orders}
+
+
 def whole_fills(events, inputs):
     """All orders in one run, in which each fills as if it were the only one. With `contract` it is inverse."""
     orders, asset = inputs["orders"], new_asset(events, int(inputs["latency_ns"]), 0)
@@ -174,7 +229,7 @@ def time_maker(events, inputs):
 def main():
     job, source, target = sys.argv[1:]
     inputs = dict(np.load(source))
-    run = {"whole": whole_fills, "partial": partial_fills, "maker": time_maker}[job]
+    run = {"whole": whole_fills, "partial": partial_fills, "maker": time_maker, "ladder": time_ladder}[job]
     np.savez(target, **run(as_events(inputs), inputs))
 
 

@@ -24,7 +24,8 @@ from leadline.runs.settings import build_config
 from leadline.runtime.threads import core_count
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.replay import CpuEngine, ReplayInputs, SimOptions, replay, split_into_segments
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
 from leadline.trading.simulator.structs import ParamsBuilder
 from leadline.trading.strategy import Simulation
 from leadline.trading.sweep import SweepGrid, parse_axes
@@ -90,13 +91,14 @@ def on_gpu(inputs, builder, accounts):
             segments = split_into_segments(inputs.market, [slice(0, length)])
             seconds, swept = timed(partial(grid.run, engine, segments), repeats=1)
             print(
-                f"{queue:13} {len(swept.fills):,} accounts, {length:9,} events  "
-                f"{len(swept.fills) * length / seconds / 1e9:6.1f} G account-events/s  "
-                f"{torch.cuda.max_memory_allocated() / 1e6:5.0f} MB  {swept.fills.mean():,.0f} fills an account",
+                f"{queue:13} {len(swept.scores):,} accounts, {length:9,} events  "
+                f"{len(swept.scores) * length / seconds / 1e9:6.1f} G account-events/s  "
+                f"{torch.cuda.max_memory_allocated() / 1e6:5.0f} MB  "
+                f"{swept.columns['fills'].mean():,.0f} fills an account",
                 flush=True,
             )
         if queue == "conservative":
-            record("sweep", len(swept.fills) * events / seconds / 1e9)
+            record("sweep", len(swept.scores) * events / seconds / 1e9)
 
 
 def main():

@@ -23,13 +23,17 @@ if TYPE_CHECKING:
     from leadline.forecast.own_models import register_model
     from leadline.runtime.messages import LeadlineError, LeadlineWarning
     from leadline.trading.backtest import Backtest
+    from leadline.trading.own_strategy.definition import strategy
     from leadline.trading.paper import Paper
 
 __all__ = ["LeadlineError", "LeadlineWarning", "Market", "check_causal", "read"]
 __all__ += ["Forecaster", "blend", "evaluate", "load", "register_model", "train"]
 __all__ += ["Backtest", "Paper", "backtest", "paper", "tune", "validate"]
+__all__ += ["BUY", "SELL", "strategy"]
 __all__ += ["Agent", "gym_env", "log_actions", "train_agent"]
 __all__ += ["Encoder", "ExtraLoss", "ReplayTransform", "register_component"]
+
+BUY, SELL = 1, -1
 
 # Each is imported on first use, so that `import leadline` and `leadline --help` stay instant.
 _NAMES_BY_MODULE = {
@@ -43,6 +47,7 @@ _NAMES_BY_MODULE = {
     "leadline.forecast.own_models": ["register_model"],
     "leadline.forecast.forecaster": ["Forecaster"],
     "leadline.runtime.messages": ["LeadlineError", "LeadlineWarning"],
+    "leadline.trading.own_strategy.definition": ["strategy"],
     "leadline.trading.paper": ["Paper"],
     "leadline.trading.backtest": ["Backtest"],
 }

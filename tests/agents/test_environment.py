@@ -18,7 +18,8 @@ from leadline.data.synthetic import synthetic_market
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.replay import CpuEngine, ReplayInputs, SimOptions, replay, split_into_segments
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
 from leadline.trading.simulator.structs import ParamsBuilder, net_pnl
 
 SHORT, HOLD, LONG, FLAT = range(4)

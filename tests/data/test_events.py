@@ -1,18 +1,18 @@
 """Files, live feeds and paper accounts make the same events of the same rough updates."""
 
+import warnings
 from collections import Counter
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
+import leadline
 from leadline.data.config import DataConfig, Period
 from leadline.data.events import FIRST, NEW, ReadStats, Updates, book_events
 from leadline.data.market import LEVELS, MISSING, NANO, Trades
 from leadline.features.sets import BOOK
 from leadline.native import _core
-from leadline.trading.contract import Contract
-from leadline.trading.live_events import PaperEventBuilder
 
 GAP_NS, UPDATES = 100, 1500
 
@@ -52,24 +52,22 @@ def file_events(ts, levels, breaks, trades, batch_size):
 
 
 def paper_events(ts, levels, breaks, trades):
-    builder, events, statuses = PaperEventBuilder(Contract("book", NANO, NANO, 1.0), GAP_NS), [], []
-    for i, time in enumerate(ts):
-        builder, printed = builder.copy(), trades.where(trades.event == i)
-        if breaks[i]:
-            builder.mark_break()
-        sides = dict(zip(["bid_px", "bid_sz", "ask_px", "ask_sz"], levels[i], strict=True))
-        if event := builder.book(time, sides, zip(printed.price_nanos / NANO, printed.size, printed.side, strict=True)):
-            outage_ts = event.outage_ts if event.outage_ts < time and not event.first else MISSING
-            events.append(
-                (
-                    event.ts,
-                    event.first,
-                    event.values.tolist(),
-                    np.column_stack([*vars(event.trades).values()])[:, 1:].tolist(),
-                    outage_ts,
-                )
-            )
-        statuses.append(builder.status)
+    """Returns each event's time, book, and buy and sell volume, as a strategy sees them."""
+    events, statuses = [], []
+
+    @leadline.strategy(compile=False)
+    def watcher(ctx, params, state):
+        book = np.nan_to_num([ctx.bid_px, ctx.bid_sz, ctx.ask_px, ctx.ask_sz]).ravel().tolist()
+        events.append((ctx.ts, book, [ctx.buy_volume, ctx.sell_volume]))
+
+    with warnings.catch_warnings(action="ignore"):
+        account = leadline.paper(None, watcher, tick_size=1, lot_size=1, settings={"data.max_gap": f"{GAP_NS}ns"})
+        for i, time in enumerate(ts):
+            printed = trades.where(trades.event == i)
+            if breaks[i]:
+                account.end_segment()
+            account.step(time, *levels[i], zip(printed.price_nanos / NANO, printed.size, printed.side, strict=True))
+            statuses.append(account.status)
     return events, statuses
 
 
@@ -95,10 +93,11 @@ def test_files_feeds_and_paper_accounts_make_the_same_events(batch_size):
     events, dropped = file_events(*updates, batch_size)
     from_paper, paper_statuses = paper_events(*updates)
     features, feed_statuses = feed_features(*updates)
-    assert events == from_paper and paper_statuses == feed_statuses
+    assert paper_statuses == feed_statuses
 
     ts, starts, books, trades, outages = zip(*events, strict=True)
     traded = np.array([totals(*np.reshape(rows, (-1, 6)).T[1:3]) for rows in trades], float)
+    assert from_paper == list(zip(ts, books, traded[:, :2].tolist(), strict=True))
     expected = np.empty_like(features)
     _core.BookFeatures(1).run(np.array(ts), np.reshape(books, (-1, 4, LEVELS)), traded, np.array(starts), expected)
     np.testing.assert_array_equal(features, expected)

@@ -11,7 +11,10 @@ from leadline.data.market import DAY_NS, LEVELS, NANO, BookOutages, Funding, Ins
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.replay import CpuEngine, ReplayInputs, SimOptions, replay, split_into_segments
+from leadline.trading.own_strategy.program import Program
+from leadline.trading.paper_steps import Fill
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.replay import ReplayInputs, replay, split_into_segments
 from leadline.trading.simulator.structs import NEVER, TABLE_ORDER, ParamsBuilder
 
 START, MS = 19_800 * DAY_NS, 1_000_000
@@ -81,13 +84,45 @@ def fills_of(market, *orders, **costs):
     return listed(backtest(market, orders=order_table(*orders), settings={"costs": costs}))
 
 
+def paper_rows(fills):
+    """A backtest's fills, with the columns that a paper account's have."""
+    return fills.select(Fill._fields).to_pylist()
+
+
+@leadline.strategy(params={"size": 1, "lookback": 3, "threshold": 0.0}, state={"events": 0, "mids": [0] * 80}, slots=3)
+def rough_strategy(ctx, params, state):
+    """Makes every call, and reads all that both books and bars have. Its state is too large for a GPU's registers."""
+    state.events += 1
+    state.mids[state.events % 80] = ctx.mid
+    move, drift = ctx.expected_move[0], ctx.mid - state.mids[(state.events - params.lookback) % 80]
+    ctx.limit(0, BUY, ctx.mid - 1 + move / 3 - 0.1 * ctx.position, params.size, post_only=True)
+    ctx.limit(1, SELL, ctx.mid + 1 + move / 3 - 0.1 * ctx.position, params.size)
+    if ctx.orders[0].queue_ahead < 3 and not ctx.orders[2].open:
+        ctx.limit(2, BUY if ctx.pnl < 0 else SELL, ctx.mid, ctx.orders[0].filled_qty + 1)
+    if abs(move) > 2 + params.threshold and not ctx.pending_qty:
+        ctx.ioc(BUY if move > 0 else SELL, ctx.mid + move, params.size)
+    elif ctx.position * (ctx.mid - ctx.entry_price) < -8:
+        ctx.market(BUY if ctx.position < 0 else SELL, abs(ctx.position))
+        ctx.cancel(2)
+    elif 2 < abs(drift) < 4:
+        ctx.cancel_all()
+
+
 def builder_for(market, strategy):
     return ParamsBuilder(
-        strategy, Contract.of(market, market.instrument.multiplier, is_inverse=market.instrument.is_inverse)
+        rough_strategy.name if strategy == "user" else strategy,
+        Contract.of(market, market.instrument.multiplier, is_inverse=market.instrument.is_inverse),
     )
 
 
 def params_for(market, strategy, *settings):
+    if strategy == "user":
+        known = {f"strategy.{name}" for name in rough_strategy.defaults}
+        settings = [
+            {name: value for name, value in values.items() if name in known or not name.startswith("strategy.")}
+            | {"strategy.name": rough_strategy.name}
+            for values in settings
+        ]
     return builder_for(market, strategy).build(*(build_config(BacktestConfig, values) for values in settings))
 
 
@@ -101,6 +136,9 @@ def simulate(
         inputs = replace(inputs, targets=np.where(np.arange(len(market)) % 3, -1, np.array(targets) * 37 % 108))
     options = SimOptions(inputs.moves.shape[1] if strategy == "ensemble" else 0, journal=journal, records_orders=orders)
     options = replace(options, order_table=order_table) if strategy == "orders" else options
+    if strategy == "user":
+        options = replace(options, program=Program(rough_strategy, builder_for(market, strategy).contract, 1))
+        inputs = replace(inputs, moves=inputs.moves[:, :2])
     params = params_for(market, strategy, *settings or [{}])
     return replay(
         engine or CpuEngine(), inputs, split_into_segments(inputs.market, [slice(0, len(market))]), params, options
@@ -221,5 +259,8 @@ def rough_settings(seed):
         "risk.max_hold": ["off", "500ms", "5min"],
         "risk.flat_at_end": [True, True, False],
         "backtest.sample": ["100ms"],
+        "strategy.levels": [1, 1, 3],
+        "strategy.half_spread": ["touch", "touch", 0, 1.25],
+        "strategy.requote": [0, 0, 1],
     }
     return {name: values[random.integers(len(values))] for name, values in choices.items()}

@@ -14,7 +14,7 @@ from leadline.research.statistics import (
     mean_correlation,
     overfitting_probability,
 )
-from leadline.research.walk_forward.validate import by_regime, with_verdict
+from leadline.research.walk_forward.verdict import by_regime, with_verdict
 
 
 def test_deflated_sharpe_reproduces_the_papers_worked_example():

@@ -92,7 +92,7 @@ def test_sweep_chooses_on_validation_and_reports_that_choice_on_the_test_part(ma
     sweep = ["threshold=-1:0.5:4", "horizon=30,100", "latency=1ms:3ms:2"]
     result = backtest(market, model, sweep=sweep)
     rows, summary = result.sweep.to_pylist(), result.metrics["sweep"]
-    best = max(rows, key=lambda row: row["net_pnl"])
+    best = max((row for row in rows if row["round_trips"] >= summary["min_round_trips"]), key=lambda row: row["sharpe"])
     assert (
         summary["tried"] == len(rows) == 16
         and summary["chosen"].items() <= best.items()
@@ -113,16 +113,18 @@ def test_each_account_of_a_sweep_equals_that_setting_run_alone(market):
         "queue": "conservative,probabilistic",
     }
     for row in backtest(market, strategy="maker", sweep=sweep).sweep.to_pylist():
-        net, fills = row.pop("net_pnl"), row.pop("fills")
-        alone = backtest(cut(market, 60_000, 75_000), strategy="maker", settings=row).metrics
-        assert (alone["net_pnl"], alone["fills"]) == (net, fills)
+        settings = {name: row.pop(name) for name in list(row) if "." in name}
+        alone = backtest(cut(market, 60_000, 75_000), strategy="maker", settings=settings)
+        signed = np.where(np.array(alone.fills["side"]) == "buy", 1, -1) * alone.fills["qty"].to_numpy()
+        totals = {"volume": sum(alone.metrics["volume"].values()), "max_position": np.abs(signed.cumsum()).max()}
+        assert row == pytest.approx({name: (alone.metrics | totals)[name] for name in row})
 
 
 def test_every_pair_of_swept_settings_gives_the_params_of_that_pair():
     config = BacktestConfig()
     values = {name: list(dict.fromkeys(rough_settings(seed)[name] for seed in range(9))) for name in rough_settings(0)}
     values |= {"strategy.inventory_skew": [0.5, 2], "strategy.skew": [0, 1], "costs.maker_rate": [0, 0.1]}
-    del values["backtest.sample"]
+    del values["backtest.sample"], values["strategy.requote"]
     for names in combinations(values, 2):
         grid = SweepGrid(
             parse_axes({name: values[name] for name in names}, config),

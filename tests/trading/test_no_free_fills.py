@@ -6,7 +6,19 @@ import numpy as np
 import pandas as pd
 import pytest
 from sample_data import T0
-from simulating import BUY, SELL, at, backtest, bar_market, bids_market, book_market, fills_of, listed, order_table
+from simulating import (
+    BUY,
+    SELL,
+    at,
+    backtest,
+    bar_market,
+    bids_market,
+    book_market,
+    fills_of,
+    listed,
+    order_table,
+    paper_rows,
+)
 
 import leadline
 from leadline import LeadlineError
@@ -74,9 +86,9 @@ def test_paper_account_holds_its_position_over_a_halt():
     settings = FREE | {"strategy.lookback": 2, "strategy.seed": 1, "risk.trailing_stop": 0}
     account = leadline.paper(None, "random", tick_size=1, lot_size=1, multiplier=1, settings=settings)
     fills = account.replay(market).fills + account.end_segment().fills
-    assert [fill._asdict() for fill in fills] == backtest(
-        market, strategy="random", settings=settings
-    ).fills.to_pylist()
+    assert [fill._asdict() for fill in fills] == paper_rows(
+        backtest(market, strategy="random", settings=settings).fills
+    )
     assert not any(fill.reason == "segment_end" and fill.ts < at(8000) for fill in fills)
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from sample_data import TINY, cut
-from simulating import END, TEST, at, backtest, rough_market
+from simulating import END, TEST, at, backtest, paper_rows, rough_market
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning
@@ -38,7 +38,7 @@ def replayed(open_account, market, restarts=(), warm=None):
 
 def assert_equal(replay, result):
     account, orders, fills = replay
-    assert len(fills) > 5 and fills == result.fills.to_pylist()
+    assert len(fills) > 5 and fills == paper_rows(result.fills)
     assert (account.net_pnl, account.fees, account.position) == (result.metrics["net_pnl"], result.metrics["fees"], 0)
     assert sum(order.action == "new" for order in orders) == result.metrics["orders"]
 
@@ -136,7 +136,7 @@ def test_state_of_another_account_or_a_damaged_one_is_refused(market, run):
     for state_bytes, message in (
         (state[:-9], "damaged"),
         (state.replace(b'"warm": false', b'"warm": true'), "damaged"),
-        (state.replace(b'"format_version": 2', b'"format_version": 9'), "Upgrade"),
+        (state.replace(b'"format_version": 3', b'"format_version": 9'), "Upgrade"),
         (leadline.paper(run, "maker", **COSTS).save_state(), "another strategy"),
         (leadline.paper(other_run, **COSTS, settings=fixed).save_state(), "another run"),
     ):
@@ -153,3 +153,49 @@ def test_cut_size_and_times_in_another_unit_get_one_warning_each():
         for step in range(3):
             account.step(at(step) // 10**6, [100], [5 + step], [101], [5], None)
     assert [str(warning.message)[:16] for warning in caught] == ["The size was cut", "The paper accoun"]
+
+
+@leadline.strategy(params={"skew": 2.0}, state={"mean": 0.0}, features=["imbalance_1", "lean"])
+def own(ctx, params, state):
+    state.mean += 0.1 * (ctx.features[0] + ctx.features[1] + 0.01 * (ctx.buy_volume - ctx.sell_volume) - state.mean)
+    shift = ctx.tick_size * (params.skew * ctx.expected_move[1] + ctx.p_up[0] - 0.5 + state.mean - 0.2 * ctx.position)
+    ctx.limit(0, leadline.BUY, ctx.bid_px[0] + min(shift + ctx.tick_size / 2, 0), 1, post_only=True)
+    ctx.limit(1, leadline.SELL, ctx.ask_px[0] + max(shift - ctx.tick_size / 2, 0), 1, post_only=True)
+
+
+def test_own_strategy_with_forecasts_features_and_state_equals_its_backtest_across_restarts(market, run, model):
+    market = market.with_features({"lean": np.sin(np.arange(END) / 50) / 4})
+    part, warm = market[TEST:], market[:TEST]
+    account, fills = leadline.paper(run, own, **COSTS), []
+    assert account.extra_features == ("lean",)
+    account.warm_up(warm)
+    for start in range(0, len(part), 1999):
+        state, account = account.save_state(), leadline.paper(run, own, **COSTS)
+        account.restore_state(state)
+        fills += account.replay(part[start : start + 1999]).fills
+    fills = [fill._asdict() for fill in fills + account.end_segment().fills]
+    assert len(fills) > 5 and fills == paper_rows(backtest(market, model, strategy=own, **COSTS).fills)
+    with pytest.raises(LeadlineError, match=r"another strategy.*'skew': 2.0"):
+        leadline.paper(run, own.with_params(skew=1), **COSTS).restore_state(state)
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_own_strategys_mistake_names_its_line_and_leaves_the_account_as_it_was(compiles):
+    @leadline.strategy(state={"events": 0}, compile=compiles)
+    def deep(ctx, params, state):
+        state.events += 1
+        ctx.limit(0, leadline.BUY, ctx.bid_px[1], 1)
+
+    account = leadline.paper(None, deep, tick_size=1, lot_size=1, **COSTS)
+    for ms in 0, 5:  # at a segment's first event, and at a later one
+        before = account.save_state()
+        with pytest.raises(LeadlineError, match=r"test_paper.py, line \d+, at `ctx.limit.*price is NaN"):
+            account.step(at(ms), [100], [5], [101], [5])
+        assert account.save_state() == before
+        assert len(account.step(at(ms + 1), [100, 99 - ms], [5, 5], [101], [5]).orders) == 1 + bool(ms)
+
+
+def test_one_update_with_more_fills_than_the_journal_holds_loses_none():
+    account = leadline.paper(None, "maker", tick_size=1, lot_size=1, **COSTS, settings={"strategy.size": 500})
+    account.step(at(0), *BOOK)
+    assert len(account.step(at(5), *BOOK, [(99, 1, "sell")] * 300).fills) == account.position == 300

@@ -83,19 +83,21 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
     account, notices, market = prepared.account, list(prepared.notices), prepared.account.market
     simulation, params = account.simulation, account.simulation.params.build(account.config)
     if isinstance(simulation, PolicySimulation):
-        accounts, codes = simulation.roll_out(account.segments, params)
+        replayed, codes = simulation.roll_out(account.segments, params)
         events = np.flatnonzero(codes >= 0)
         actions = _decode_actions(codes[events])
     else:
         replayed = simulation.run(account.engine, account.segments, params, journal=True, orders=True)
-        accounts, quotes = replayed.accounts, request.strategy.name == "maker"
+        (journal,) = replayed.journals
+        rests = _STYLES[journal["subtype"][journal["kind"] == SENT]] == _PASSIVE
+        quotes = request.strategy.name == "maker" or bool(simulation.options.program and rests.any())
         notices += about_trading(account, account.run())
-        if quotes or (_STYLES[simulation.options.order_table["type"]] == _PASSIVE).any():
+        if quotes or rests.any():
             notices.append("A log has no prices, so it shows a resting order only by its fills, and after them.")
         events = np.flatnonzero(np.append(np.diff(market.ts) > 0, True))  # the last of each time
         latency_ns, limit = int(params["latency_ns"][0]), int(params["position_limit"][0])
-        actions = actions_of(replayed.journals[0], market.ts, latency_ns, limit, quotes=quotes)[events]
-    if not accounts["exchange"]["fills"][0]:
+        actions = actions_of(journal, market.ts, latency_ns, limit, quotes=quotes)[events]
+    if not replayed.accounts["exchange"]["fills"][0]:
         notices.append("The strategy never traded, so the log has nothing to teach.")
 
     new = np.append(True, (actions[1:] != actions[:-1]).any(1))

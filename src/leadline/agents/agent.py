@@ -31,7 +31,8 @@ from leadline.runs.tensors import load_tensors
 from leadline.runtime.device import default_precision, matmul_precision, seeded
 from leadline.runtime.files import parsing
 from leadline.runtime.messages import LeadlineError, printable
-from leadline.trading.simulator.replay import Engine, ReplayInputs, ReplayResult, split_into_segments
+from leadline.trading.simulator.accounts import Engine
+from leadline.trading.simulator.replay import ReplayInputs, ReplayResult, split_into_segments
 from leadline.trading.simulator.structs import ParamsBuilder, Records, require_no_overflow
 from leadline.trading.strategy import Simulation, StrategySetup
 from leadline.trading.trained_models import choose_periods, contract_of
@@ -134,24 +135,24 @@ class PolicySimulation(Simulation):
     def run(
         self, engine: Engine, segments: Sequence[range], params: Records, *, journal: bool = False, orders: bool = False
     ) -> ReplayResult:
-        accounts, actions = self.roll_out(segments, params)
+        result, actions = self.roll_out(segments, params)
         if not journal:
-            return ReplayResult(accounts, [])
+            return result
         # The environment keeps no journal, so the fills come from replaying the same actions.
         scripted = Simulation(replace(self.inputs, targets=actions), self.params)
         return scripted.run(engine, segments, params, journal=True, orders=orders)
 
     @default_precision()
-    def roll_out(self, segments: Sequence[range], params: Records) -> tuple[Records, Ints]:
+    def roll_out(self, segments: Sequence[range], params: Records) -> tuple[ReplayResult, Ints]:
         """Returns an account for each row of `params`, and the first one's action at each event of the market."""
         if not params["position_limit"].all():
             raise LeadlineError(NEEDS_A_LIMIT)
         data = EpisodeData(self.observations, segments, self.strategy.device)
-        rollout = PolicyRollout(self.strategy.policy, TradingEnv(data, params, kelly=self.strategy.kelly))
+        rollout = PolicyRollout(self.strategy.policy, env := TradingEnv(data, params, kelly=self.strategy.kelly))
         require_no_overflow(accounts := rollout.run())
         actions = np.full(len(self.inputs.market), NO_ACTION)
         actions[data.events] = rollout.actions()
-        return accounts, actions
+        return ReplayResult(accounts, [], env.performance()), actions
 
 
 class TrainedPolicy:

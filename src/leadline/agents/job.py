@@ -30,7 +30,7 @@ from leadline.runs.settings import Settings, as_toml, build_config, override, re
 from leadline.runs.tensors import load_tensors, save_tensors
 from leadline.runtime.device import default_precision, matmul_precision, seeded
 from leadline.runtime.messages import LeadlineError, note, warn_all
-from leadline.trading.backtest import Backtest, BacktestRequest, compute_backtest
+from leadline.trading.backtest import BacktestRequest, compute_backtest
 from leadline.training.telemetry import require_tensorboard
 
 _OBSERVER_PREFIX = "observer."
@@ -189,6 +189,6 @@ def _finish(
         save_tensors(folder.model, versions.MODEL, model_tensors(learner.policy, factory.observer), {})
         bounds = {name: healthy[:2] for name, healthy in HEALTH_RANGES.items()}
         result.charts["learning"] = learning_curves(folder.read_telemetry(), bounds)
-        Backtest(metrics, result.fills, result.equity, None, result.charts).save(folder)
+        result.with_metrics(metrics).save(folder)
     warn_all(notice for notice in metrics["notices"] if notice not in warned)
     return Agent(trained, metrics)

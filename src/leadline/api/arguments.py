@@ -14,6 +14,7 @@ from leadline.research.registry import fetching
 from leadline.runs.folder import RunFolder
 from leadline.runs.settings import READ_PREFIXES, Settings, TunedName, as_mapping, build_config, merge_settings
 from leadline.runtime.messages import LeadlineError, warn
+from leadline.trading.config import FEES
 
 if TYPE_CHECKING:
     from leadline.agents.agent import Agent
@@ -33,6 +34,11 @@ def user_settings(config: PathLike | None, *layers: Settings | None) -> dict[str
     }
 
 
+def cost_settings(arguments: Mapping[str, object]) -> Settings:
+    """Returns the cost keywords, which every function that trades takes, from that function's `locals()`."""
+    return {f"costs.{name}": arguments[name] for name in ("latency", "queue", "multiplier", "contract", *FEES)}
+
+
 def reading_config(settings: Settings) -> ReadConfig:
     """Takes the settings for reading from those of any command, so that one file serves them all."""
     names = [name for name in settings if name.startswith(READ_PREFIXES) or not _is_known_section(name, "space")]
@@ -45,9 +51,16 @@ def _is_known_section(name: str, *others: str) -> bool:
     return name.split(".")[0] in {*SECTIONS, *others}
 
 
-def warn_of_unused_read_settings(market: Market, settings: Settings, *, trading: bool = False) -> None:
+def warn_of_unused_read_settings(
+    market: Market | Sequence[Market], settings: Settings, *, trading: bool = False
+) -> None:
     """Warns of settings for reading that have no effect, since the market has been read already."""
+    if trading and isinstance(market, list | tuple):
+        for each in market[:1]:
+            warn_of_unused_read_settings(each, settings, trading=True)
+        return
     require_market(market)
+    assert isinstance(market, Market)
     used, wanted = as_mapping(market.read_with or ReadConfig()), as_mapping(reading_config(settings))
     still_apply = ["data.workers", "data.multiplier"] if trading else ["data.workers"]
     names = (name for name in settings if name.startswith(("data.", "columns.")) and name not in still_apply)

@@ -1,22 +1,35 @@
 """Validation and tuning."""
 
-from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
+from collections.abc import Mapping, Sequence
+
+from leadline.api.arguments import (
+    PathLike,
+    Timestamp,
+    cost_settings,
+    folder_of,
+    user_settings,
+    warn_of_unused_read_settings,
+)
 from leadline.data.market import Market
 from leadline.forecast.own_models import naming
 from leadline.research.request import ResearchRequest
+from leadline.research.walk_forward.portfolio import validate_portfolio
 from leadline.research.walk_forward.validate import run_validation
 from leadline.runs.schemas import StudyMetrics, ValidationMetrics
 from leadline.runs.settings import Settings
+from leadline.trading.own_strategy.definition import UserStrategy, naming_strategy
 
 
 def validate(
-    market: Market,
+    market: Market | Sequence[Market],
     out: PathLike | None = None,
     *,
-    strategy: str | None = None,
+    strategy: str | UserStrategy | None = None,
     model: object = None,
     forecasts: object = None,
     algo: str | None = None,
+    sweep: Mapping[str, object] | Sequence[str] | None = None,
+    objective: str | None = None,
     folds: int | None = None,
     seeds: int | None = None,
     steps: int | None = None,
@@ -41,12 +54,15 @@ def validate(
     """Trains and trades a strategy or an agent fold by fold through a market, and says whether it has an edge.
 
     Args:
-        market: What `read` returned.
+        market: What `read` returned, or a list of those: each then walks forward, and the verdict is on their sum.
         out: The folder to save the validation in. Without one, nothing is saved.
         strategy: `taker` (the default) or `maker`, on a forecaster; or one that learns nothing, such as `momentum`.
+            Your own function gets a forecaster if it reads forecasts.
         model: The forecaster's model, as for `train`.
         forecasts: A table of forecasts, as for `evaluate`, in place of a model or for an agent to observe.
         algo: An agent's algorithm, to validate that instead: `dqn`, `ppo`, `iql` or `transformer`.
+        sweep: Settings to choose among, as for `backtest`. Each fold chooses again, from earlier events alone.
+        objective: As for `backtest`.
         folds: How many consecutive test parts there are, 5 by default.
         seeds: How many seeds each figure is the mean of. By default 3 for a network, and otherwise 1.
         steps: Optimiser updates in each fold.
@@ -75,17 +91,18 @@ def validate(
         >>> metrics = leadline.validate(market, strategy="momentum", folds=3, taker_fee=1.25)
         >>> print(metrics["verdict"], metrics["deflated_sharpe"])
     """
-    fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
-    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, "contract": contract, **fees}
-    with naming(model) as model_name:
-        named = {"strategy.name": strategy, "model.name": model_name, "agent.algo": algo, "split.test_from": test_from}
-        settings = user_settings(config, settings, named, {"costs": costs}, {"walk.folds": folds, "walk.seeds": seeds})
+    costs = cost_settings(locals())
+    with naming(model) as model_name, naming_strategy(strategy) as chosen:
+        named = {**chosen, "model.name": model_name, "agent.algo": algo, "split.test_from": test_from}
+        settings = user_settings(
+            config, settings, named, costs, {"walk.folds": folds, "walk.seeds": seeds, "backtest.objective": objective}
+        )
         folder = folder_of("out", out)
         request = ResearchRequest(
-            "validation", folder, settings, steps, seed, device, workers, ray, resume, force, [config], forecasts
+            "validation", folder, settings, steps, seed, device, workers, ray, resume, force, [config], forecasts, sweep
         )
         warn_of_unused_read_settings(market, settings, trading=True)
-        return run_validation(market, request)
+        return run_validation(market, request) if isinstance(market, Market) else validate_portfolio(market, request)
 
 
 def tune(
@@ -96,7 +113,7 @@ def tune(
     sampler: str | None = None,
     storage: PathLike | None = None,
     name: str | None = None,
-    strategy: str | None = None,
+    strategy: str | UserStrategy | None = None,
     model: object = None,
     forecasts: object = None,
     algo: str | None = None,
@@ -131,6 +148,7 @@ def tune(
         storage: A SQLite file or a PostgreSQL URL that holds the study. By default `study.db` in `out`.
         name: The study's name in `storage`. By default that of the folder.
         strategy: `taker` (the default) or `maker`, on a forecaster; or one that learns nothing, such as `momentum`.
+            Your own function gets a forecaster if it reads forecasts.
         model: The forecaster's model, as for `train`.
         forecasts: A table of forecasts, as for `evaluate`, in place of a model or for an agent to observe.
         algo: An agent's algorithm, to tune that instead: `dqn`, `ppo`, `iql` or `transformer`.
@@ -162,12 +180,11 @@ def tune(
         >>> study = leadline.tune(market, strategy="momentum", trials=8)
         >>> metrics = leadline.validate(market, settings=study["best_settings"])
     """
-    fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
-    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, "contract": contract, **fees}
-    with naming(model) as model_name:
-        named = {"strategy.name": strategy, "model.name": model_name, "agent.algo": algo, "split.test_from": test_from}
+    costs = cost_settings(locals())
+    with naming(model) as model_name, naming_strategy(strategy) as chosen:
+        named = {**chosen, "model.name": model_name, "agent.algo": algo, "split.test_from": test_from}
         tuning = {"trials": trials, "sampler": sampler, "folds": folds, "seeds": seeds}
-        settings = user_settings(config, settings, named, {"costs": costs}, {"tune": tuning})
+        settings = user_settings(config, settings, named, costs, {"tune": tuning})
         folder = folder_of("out", out)
         request = ResearchRequest(
             "study", folder, settings, steps, seed, device, workers, ray, resume, force, [config], forecasts

@@ -3,19 +3,29 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import pyarrow
 
 from leadline.api import arguments
-from leadline.api.arguments import Models, PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
+from leadline.api.arguments import (
+    Models,
+    PathLike,
+    Timestamp,
+    cost_settings,
+    folder_of,
+    user_settings,
+    warn_of_unused_read_settings,
+)
 from leadline.data.market import Market
 from leadline.research.registry import fetching
 from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Settings
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.backtest import Backtest, BacktestRequest, run_backtest
+from leadline.trading.own_strategy.definition import UserStrategy, naming_strategy
 from leadline.trading.paper import Paper, open_paper
+from leadline.trading.portfolio import run_portfolio
 from leadline.trading.trained_models import backtest_config
 
 if TYPE_CHECKING:
@@ -24,15 +34,17 @@ if TYPE_CHECKING:
 
 
 def backtest(
-    market: Market,
+    market: Market | Sequence[Market],
     run: Models = None,
     *,
     out: PathLike | None = None,
-    strategy: str | None = None,
+    strategy: str | UserStrategy | None = None,
     orders: object = None,
     positions: object = None,
     forecasts: object = None,
     sweep: Mapping[str, object] | Sequence[str] | None = None,
+    objective: str | None = None,
+    markouts: Sequence[str | int] | None = None,
     latency: str | None = None,
     queue: str | None = None,
     maker_fee: float | None = None,
@@ -50,12 +62,12 @@ def backtest(
     """Trades a strategy over a market, with queues, latency and fees.
 
     Args:
-        market: What `read` returned.
+        market: What `read` returned, or a list of those: each then gets an account, and the result is their sum.
         run: A forecaster, an agent, a run's folder or a registry address; for the ensemble, a list. Events that it
             learned from are left out.
         out: The folder to save the backtest in. Without one, nothing is saved.
         strategy: `taker` (the default with a run), `maker`, `ensemble`, `random`, `momentum`, `mean-reversion`
-            or `vwap`.
+            or `vwap`; or your own function, under `@leadline.strategy`.
         orders: Your own orders: a file or a data frame of `ts`, `side`, `qty`, `type`, `price` and `cancel_ts`.
         positions: Your own target positions, in the instrument's units: one for each event, a table of `ts` and
             `position`, or a pandas series over time.
@@ -63,6 +75,9 @@ def backtest(
             Only the events that it covers are traded.
         sweep: Settings to choose among on the validation part, as in `{"threshold": "0:1:11", "horizon": [30, 100]}`.
             `A:B:N` means N evenly spaced values.
+        objective: What a sweep maximises: `sharpe` (the default), `net_pnl`, or `calmar`, which is the net P&L over
+            the drawdown. Only settings with `backtest.min_round_trips` count, 30 by default.
+        markouts: The lags at which each fill is set against the mid: durations, or counts of events or bars.
         latency: From an event's receipt until an order reaches the exchange. By default the run's, or `1ms`.
         queue: The queue model: `order-level` (the default, and `conservative` where the data has only levels),
             `conservative` or `probabilistic`.
@@ -88,22 +103,24 @@ def backtest(
         >>> print(result.metrics["summary"])
     """
     output = RunOutput("backtest", folder_of("out", out), force=force, inputs=[config, orders, positions, forecasts])
-    fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
-    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, "contract": contract, **fees}
-    named = {"costs": costs, "strategy.name": strategy, "backtest.include_seen": include_seen or None}
-    models = arguments.load_models(run, device)
-    settings = user_settings(config, settings, named)
-    request = BacktestRequest.checked(
-        settings, models, orders=orders, positions=positions, forecasts=forecasts, sweep=sweep, device=device
-    )
-    if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
-        warn_of_unused_read_settings(market, settings, trading=True)
-    return run_backtest(market, request, output)
+    costs = cost_settings(locals())
+    scope = {"include_seen": include_seen or None, "objective": objective, "markouts": markouts}
+    with naming_strategy(strategy) as chosen:
+        models = arguments.load_models(run, device)
+        settings = user_settings(config, settings, costs, chosen, {"backtest": scope})
+        request = BacktestRequest.checked(
+            settings, models, orders=orders, positions=positions, forecasts=forecasts, sweep=sweep, device=device
+        )
+        if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
+            warn_of_unused_read_settings(market, settings, trading=True)
+        if isinstance(market, list | tuple):
+            return run_portfolio(market, request, output)
+        return run_backtest(cast(Market, market), request, output)
 
 
 def paper(
     run: Models = None,
-    strategy: str | None = None,
+    strategy: str | UserStrategy | None = None,
     *,
     tick_size: float | None = None,
     lot_size: float | None = None,
@@ -124,7 +141,7 @@ def paper(
     Args:
         run: A forecaster, its folder or a registry address; for the ensemble, a list. None for a strategy that needs
             no forecasts.
-        strategy: A built-in strategy's name, as for `backtest`.
+        strategy: A built-in strategy's name or your own function, as for `backtest`.
         tick_size: The price step. By default the run's, and needed without a run.
         lot_size: The size step. By default the run's, and needed without a run.
         bars: Whether an account without a run trades bars rather than a book.
@@ -149,11 +166,13 @@ def paper(
         >>> account = leadline.paper("runs/es", "taker", taker_fee=1.25, multiplier=50)
         >>> orders, fills = account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades=[(4800.25, 3, "buy")])
     """
-    fees = {"maker_fee": maker_fee, "taker_fee": taker_fee, "maker_rate": maker_rate, "taker_rate": taker_rate}
-    costs = {"latency": latency, "queue": queue, "multiplier": multiplier, "contract": contract, **fees}
-    named = {"costs": costs, "strategy.name": strategy, "data": {"tick_size": tick_size, "lot_size": lot_size}}
-    models = arguments.load_models(run, "cpu")
-    return open_paper(models, backtest_config(models, user_settings(config, settings, named)), bars=bars)
+    costs = cost_settings(locals())
+    with naming_strategy(strategy) as chosen:
+        models = arguments.load_models(run, "cpu")
+        settings = user_settings(
+            config, settings, costs, chosen, {"data": {"tick_size": tick_size, "lot_size": lot_size}}
+        )
+        return open_paper(models, backtest_config(models, settings), bars=bars)
 
 
 def train_agent(
@@ -223,7 +242,7 @@ def log_actions(
     run: Models = None,
     *,
     out: PathLike | None = None,
-    strategy: str | None = None,
+    strategy: str | UserStrategy | None = None,
     orders: object = None,
     positions: object = None,
     forecasts: object = None,
@@ -238,7 +257,7 @@ def log_actions(
         market: What `read` returned. All of it is traded, even events that `run` learned from.
         run: A forecaster, an agent or a run's folder, as for `backtest`.
         out: The Parquet file to write. Without one, nothing is saved.
-        strategy: A built-in strategy's name, as for `backtest`.
+        strategy: A built-in strategy's name or your own function, as for `backtest`.
         orders: Your own orders, as for `backtest`.
         positions: Your own target positions, as for `backtest`.
         forecasts: A table of forecasts, as for `backtest`.
@@ -259,13 +278,14 @@ def log_actions(
     if path := None if out is None else Path(out).expanduser():
         require_writable_log(path, force=force, inputs=[orders, positions, forecasts, *arguments.files_of_runs(run)])
     models = arguments.load_models(run, device)
-    settings = user_settings(config, settings, {"strategy.name": strategy})
-    request = BacktestRequest.checked(
-        settings, models, orders=orders, positions=positions, forecasts=forecasts, device=device
-    )
-    if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
-        warn_of_unused_read_settings(market, settings, trading=True)
-    return make_log(market, request, path)
+    with naming_strategy(strategy) as chosen:
+        settings = user_settings(config, settings, chosen)
+        request = BacktestRequest.checked(
+            settings, models, orders=orders, positions=positions, forecasts=forecasts, device=device
+        )
+        if orders is None and positions is None:  # otherwise, the settings for reading apply to those tables
+            warn_of_unused_read_settings(market, settings, trading=True)
+        return make_log(market, request, path)
 
 
 def gym_env(

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 import leadline
-from leadline.cli import data, forecast, plasticity, research, runs, system, trading
+from leadline.cli import data, forecast, paper, plasticity, research, runs, system, trading
 from leadline.runtime.messages import LeadlineError, LeadlineWarning, note, printable, without_passwords
 from leadline.runtime.termination import unwinding_on_sigterm
 
@@ -37,6 +37,7 @@ for command in (
     forecast.evaluate,
     forecast.predict,
     trading.backtest,
+    paper.paper,
     research.validate,
     research.tune,
     runs.report,

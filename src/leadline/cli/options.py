@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from leadline.runtime.plugins import import_strategy
+
 Command = Callable[..., None]
 CommandSettings = dict[str, object]  # unchecked values by `section.key`
 
@@ -28,6 +30,9 @@ _RUN_HELP = "A run's folder, or models:/NAME@ALIAS."
 Run = Annotated[Path, positional(metavar="RUN", help=_RUN_HELP, callback=resolve_addresses)]
 _FORECASTS_HELP = "A table of forecasts: ts, and expected_move_<h> or p_up_<h>."
 Forecasts = Annotated[Path | None, Option(metavar="FILE", help=_FORECASTS_HELP)]
+_SWEEP_HELP = "Choose among N values of a setting, on earlier data than is traded. May be repeated."
+Sweep = Annotated[list[str] | None, Option(metavar="KEY=A:B:N", help=_SWEEP_HELP)]
+Symbols = Annotated[str | None, Option(metavar="A,B,C|all", help="Trade each of these with an account of its own.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Force = Annotated[bool, Option("--force", help="Replace a run that is already in the folder.")]
 Resume = Annotated[bool, Option("--resume", help="Continue from the folder's checkpoint.")]
@@ -56,8 +61,12 @@ FORECASTER = {
     "train.seed": ("N", "The random seed, 0 by default."),
     "split.test_from": ("TIME", "Start the test part at this date or time."),
 }
-_STRATEGIES = "taker (the default with a run), maker, ensemble, random, momentum, mean-reversion or vwap."
+_STRATEGIES = (
+    "taker (the default with a run), maker, ensemble, random, momentum, mean-reversion, vwap, or yours: FILE.py:NAME."
+)
 STRATEGY = {"strategy.name": ("NAME", _STRATEGIES)}
+SWEEPING = {"backtest.objective": ("NAME", "What a sweep maximises: sharpe (the default), net_pnl or calmar.")}
+MARKOUTS = {"backtest.markouts": ("1s,10s", "The lags of the fills' markouts: durations, or counts of events.")}
 COSTS = {
     "costs.latency": ("1ms", "From an event's receipt until an order reaches the exchange, the feed's delay included."),
     "costs.queue": ("NAME", "order-level (the default, where the data has orders), conservative or probabilistic."),
@@ -74,7 +83,7 @@ AGENT = {
     "agent.seed": FORECASTER["train.seed"],
     "split.test_from": FORECASTER["split.test_from"],
 }
-_TESTABLE = "taker (the default), maker or ensemble, with a forecaster; or momentum, mean-reversion, vwap or random."
+_TESTABLE = "taker (the default), maker, ensemble, momentum, mean-reversion, vwap, random, or yours: FILE.py:NAME."
 EXPERIMENT = {
     "model.name": FORECASTER["model.name"],
     "train.horizons": FORECASTER["train.horizons"],
@@ -122,6 +131,8 @@ def with_settings(*groups: dict[str, tuple[str, str]]) -> Callable[[Command], Co
             from leadline.runs.settings import parse_assignments
 
             named = {name: arguments.pop(key) for key, name in setting_names.items()}
+            if "strategy.name" in named:  # only the flag imports a file, and never a stored setting
+                named["strategy.name"] = import_strategy(named["strategy.name"])
             command(user_settings(config, parse_assignments(assignments or ()), named), **arguments)
 
         _, *parameters = inspect.signature(command).parameters.values()

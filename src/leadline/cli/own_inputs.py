@@ -29,7 +29,9 @@ class OwnInputs:
     unsigned: Annotated[str | None, _Option(metavar="A,B", help="Features that then stay the same.")]
     with_market: Annotated[list[str] | None, _Option(metavar="NAME=FILE", help=_MARKET_HELP)]
     delay: Annotated[str | None, _Option(metavar="2ms", help="How much later those instruments' events are known.")]
-    plugin: Annotated[list[Path] | None, _Option(metavar="FILE.py", help="Import your models and components.")]
+    plugin: Annotated[
+        list[Path] | None, _Option(metavar="FILE.py", help="Import your models, components and strategies.")
+    ]
 
     def __post_init__(self) -> None:
         if not self.features and (self.feature_columns or self.signed or self.unsigned):
@@ -79,7 +81,7 @@ def with_own_inputs(command: Command) -> Command:
     def run(settings: CommandSettings, **arguments: Any) -> None:
         own = OwnInputs(**{name: arguments.pop(name) for name in hints})
         for path in own.plugin or ():
-            import_plugin(path)
+            import_plugin(path, settings)
         command(settings, own, **arguments)
 
     first, _, *others = inspect.signature(command).parameters.values()

@@ -67,17 +67,23 @@ def print_backtest(metrics: schemas.BacktestMetrics, report: Path) -> None:
     print_lines("", metrics["summary"], "")
     print_lines(f"{metrics['symbol']}: {metrics['events']:,} events, {period(metrics)}{horizon}")
     print_pairs(backtest_rows(metrics))
+    if metrics.get("instruments"):
+        from leadline.report.portfolio import instrument_table
+
+        print_lines("")
+        _print_table(instrument_table(metrics))
     print_lines("", f"Report: {report}")
 
 
 def print_validation(metrics: schemas.ValidationMetrics, report: Path) -> None:
+    from leadline.report.portfolio import instrument_table
     from leadline.report.research import fold_table, verdict_rows
 
     print_lines("", metrics["summary"], "")
     print_lines(f"{metrics['symbol']}: {metrics['events']:,} events out of sample, {period(metrics)}")
     print_pairs(verdict_rows(metrics))
     print_lines("")
-    _print_table(fold_table(metrics))
+    _print_table(instrument_table(metrics) if metrics.get("instruments") else fold_table(metrics))
     print_lines("", f"Report: {report}")
 
 

@@ -22,7 +22,7 @@ Name = Annotated[str | None, Option("--name", metavar="NAME", help="The study's 
 Resume = Annotated[bool, Option("--resume", help="Go on from the work that is finished.")]
 
 
-@options.with_settings(options.WALK_FORWARD, options.EXPERIMENT, options.COSTS, options.READING)
+@options.with_settings(options.WALK_FORWARD, options.EXPERIMENT, options.SWEEPING, options.COSTS, options.READING)
 @with_own_inputs
 def validate(
     settings: CommandSettings,
@@ -31,6 +31,8 @@ def validate(
     files: Files,
     out: Annotated[Path, out_option(metavar="DIR", help="The validation's folder.")],
     forecasts: Forecasts = None,
+    sweep: options.Sweep = None,
+    symbols: options.Symbols = None,
     components: Components = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -43,17 +45,23 @@ def validate(
     device: Device = "auto",
 ) -> None:
     """Walk a strategy or an agent forward through the files, and say whether its edge is real."""
-    from leadline.features.reading import read_with_features
+    from leadline.features.reading import read_symbols, read_with_features
     from leadline.research.request import ResearchRequest
+    from leadline.research.walk_forward.portfolio import validate_portfolio
     from leadline.research.walk_forward.validate import run_validation
     from leadline.runs.folder import RunFolder
 
     folder, inputs = RunFolder(out), [context.params["config"], *own.files]
     settings = options.with_flags(settings, {"agent.components": ",".join(components or ()), "walk.warm": warm})
     request = ResearchRequest(
-        "validation", folder, settings, steps, seed, device, workers, ray, resume, force, inputs, forecasts
+        "validation", folder, settings, steps, seed, device, workers, ray, resume, force, inputs, forecasts, sweep
     )
-    metrics = run_validation(own.add_to(read_with_features(files, request.experiment.config)), request)
+    if symbols is None:
+        metrics = run_validation(own.add_to(read_with_features(files, request.experiment.config)), request)
+    else:
+        metrics = validate_portfolio(
+            [*map(own.add_to, read_symbols(files, request.experiment.config, symbols))], request
+        )
     if as_json:
         print_json(metrics)
     else:

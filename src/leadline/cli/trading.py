@@ -20,7 +20,6 @@ agent_app = Typer(no_args_is_help=True, help="Trading agents, which learn inside
 Runs = Annotated[list[Path] | None, run_option(help="A forecaster or an agent. The ensemble takes several.")]
 Orders = Annotated[Path | None, Option(metavar="FILE", help="Replay your own orders.")]
 Positions = Annotated[Path | None, Option(metavar="FILE", help="Follow your own target positions.")]
-_SWEEP_HELP = "Choose among N values of a setting, on validation data. May be repeated."
 _LOGS_HELP = "Actions for iql or transformer to learn from. May be repeated."
 _COMPONENTS_HELP = (
     "Components: iqn, ensemble, cql, curiosity, her, moe, regime-gate, aux, vsn, grn, attention, ssm, adaptive; "
@@ -28,7 +27,7 @@ _COMPONENTS_HELP = (
 )
 
 
-def _market_and_request(
+def _markets_and_request(
     settings: CommandSettings,
     files: Files,
     runs: Runs,
@@ -37,10 +36,11 @@ def _market_and_request(
     forecasts: Forecasts,
     device: str,
     sweep: list[str] | None = None,
-) -> tuple["Market", "BacktestRequest"]:
+    symbols: str | None = None,
+) -> tuple[list["Market"], "BacktestRequest"]:
     """Checks what is to be traded, and only then reads the files, as the first run read its own."""
     from leadline.api.arguments import load_models
-    from leadline.features.reading import read_with_features
+    from leadline.features.reading import read_symbols, read_with_features
     from leadline.runs.folder import RunFolder
     from leadline.trading.backtest import BacktestRequest
 
@@ -54,10 +54,12 @@ def _market_and_request(
     request = BacktestRequest.checked(
         settings, models, orders=orders, positions=positions, forecasts=forecasts, sweep=sweep, device=device
     )
-    return read_with_features(files, request.config, book), request
+    if symbols is None:
+        return [read_with_features(files, request.config, book)], request
+    return read_symbols(files, request.config, symbols), request
 
 
-@options.with_settings(options.STRATEGY, options.COSTS, options.READING)
+@options.with_settings(options.STRATEGY, options.SWEEPING, options.MARKOUTS, options.COSTS, options.READING)
 @with_own_inputs
 def backtest(
     settings: CommandSettings,
@@ -69,7 +71,8 @@ def backtest(
     orders: Orders = None,
     positions: Positions = None,
     forecasts: Forecasts = None,
-    sweep: Annotated[list[str] | None, Option(metavar="KEY=A:B:N", help=_SWEEP_HELP)] = None,
+    sweep: options.Sweep = None,
+    symbols: options.Symbols = None,
     include_seen: Annotated[bool, Option("--include-seen", help="Also trade the run's in-sample events.")] = False,
     as_json: Json = False,
     force: Force = False,
@@ -78,6 +81,7 @@ def backtest(
     """Trade a strategy over the files, with queues, latency and fees."""
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.trading.backtest import run_backtest
+    from leadline.trading.portfolio import run_portfolio
 
     folder = RunFolder(out)
     output = RunOutput(
@@ -87,8 +91,11 @@ def backtest(
         inputs=[context.params["config"], orders, positions, forecasts, *own.files, *files],
     )
     settings = options.with_flags(settings, {"backtest.include_seen": include_seen})
-    market, request = _market_and_request(settings, files, runs, orders, positions, forecasts, device, sweep)
-    metrics = run_backtest(own.add_to(market), request, output).metrics
+    markets, request = _markets_and_request(settings, files, runs, orders, positions, forecasts, device, sweep, symbols)
+    markets = list(map(own.add_to, markets))
+    metrics = (
+        run_backtest(markets[0], request, output) if symbols is None else run_portfolio(markets, request, output)
+    ).metrics
     if as_json:
         print_json(metrics)
     else:
@@ -157,6 +164,6 @@ def log(
     require_writable_log(
         out, force=force, inputs=[orders, positions, forecasts, *own.files, *files, *files_of_runs(runs)]
     )
-    market, request = _market_and_request(settings, files, runs, orders, positions, forecasts, device)
+    (market,), request = _markets_and_request(settings, files, runs, orders, positions, forecasts, device)
     table = make_log(own.add_to(market), request, out)
     print_lines(f"Wrote {out} (rows: {len(table):,}). Learn from it with: agent train --algo iql --log {out}")

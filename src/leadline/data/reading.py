@@ -18,6 +18,7 @@ from leadline.data.best_quotes import merge_quotes
 from leadline.data.cache import Cache, Reserve, make_key, without_cache
 from leadline.data.config import DataConfig, Period, ReadConfig
 from leadline.data.events import Events, ReadStats, book_events, event_builder, median_delay_ns
+from leadline.data.futures import is_spread
 from leadline.data.grid import are_noisy, noisy_lot_nanos, with_tick
 from leadline.data.halts import apply_halts
 from leadline.data.instruments import known_instrument
@@ -68,6 +69,13 @@ def open_market(
     if preferred_book and cache.instrument_of(key) != (preferred_book.symbol, preferred_book.publisher):
         key = make_key(*parts, preferred_book)
     return cache.open(key, build, announce=announce)
+
+
+def symbols_in(source: object, config: ReadConfig) -> list[str]:
+    """Returns every instrument that has a book or bars in the files, without the spreads between futures."""
+    surveys = select_streams(survey_files(open_readers(source, config), _worker_count(config.data), quiet=True))
+    books = {book for reader, survey in surveys.items() if reader.kind in ("book", "bars") for book, _ in survey}
+    return sorted({book.symbol for book in books if not is_spread(book.symbol)})
 
 
 def with_read_settings(config: Config, market: Market) -> Config:

@@ -1,12 +1,15 @@
 """Reading a market together with its features, which the cache then holds too."""
 
 import hashlib
+import re
 from pathlib import Path
 
 from leadline.data.config import ReadConfig
 from leadline.data.market import BookKey, Market
-from leadline.data.reading import open_market
+from leadline.data.reading import open_market, symbols_in
 from leadline.features import sets
+from leadline.runs.settings import override
+from leadline.runtime.messages import LeadlineError
 
 _FEATURE_CODE = hashlib.sha256(Path(sets.__file__).read_bytes()).hexdigest()  # every key covers the native part
 
@@ -21,3 +24,13 @@ def read_with_features(
                 stored.append("features", chunk)
             stored.save_index()
         return stored.market().with_cached(stored.column("features"), config)
+
+
+def read_symbols(source: object, config: ReadConfig, symbols: str) -> list[Market]:
+    """Reads a market for each of `A,B,C`, or for `all` that the files hold."""
+    if config.data.symbol:
+        raise LeadlineError("Give only one of --symbol and --symbols.")
+    names = symbols_in(source, config) if symbols.strip().lower() == "all" else re.findall(r"[^,\s][^,]*", symbols)
+    if not names:
+        raise LeadlineError("--symbols names no instrument. Write it as A,B,C, or as all for files of books or bars.")
+    return [read_with_features(source, override(config, {"data.symbol": name.strip()})) for name in names]

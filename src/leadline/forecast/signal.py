@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from leadline.data.market import NANO, Float32Array, Market
-from leadline.forecast.baselines import signed_probability, signed_probability_of
+from leadline.forecast.baselines import UP_OUTPUT, signed_probability_of
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import predict_columns, require_finite
 from leadline.forecast.live.stream import streams_natively
@@ -26,30 +27,25 @@ class Signal:
 
     model: Forecaster
     keys: list[str]
+    with_p_up: bool = False  # whose columns follow those of the expected moves
+
+    @property
+    def width(self) -> int:
+        return len(self.keys) * (1 + self.with_p_up)
 
     @property
     def horizon_indices(self) -> list[int]:
         return [list(map(str, self.model.horizons)).index(key) for key in self.keys]
-
-    def live(self, tick_size: float, lot_size: float) -> "LiveSignal":
-        return LiveSignal(self, tick_size, lot_size)
 
     def slopes(self, model_ticks_per_tick: float = 1) -> Float32Array:
         """Returns each horizon's expected move per unit of signed probability, in the market's ticks."""
         fitted = self.model.run.expected_move.ticks_per_lean
         return np.array([fitted[key] / model_ticks_per_tick for key in self.keys], np.float32)
 
-
-class LiveSignal:
-    """A signal computed one update at a time, with the same bits as `expected_moves` gives on the CPU."""
-
-    def __init__(self, signal: Signal, tick_size: float, lot_size: float) -> None:
-        self.stream = signal.model.stream(tick_size=tick_size, lot_size=lot_size)
-        self._indices, self._slopes = signal.horizon_indices, signal.slopes()
-
-    def expected_moves(self, p_up: Float32Array) -> Float32Array:
-        """Returns the expected move in ticks at each of the signal's horizons, given the stream's last result."""
-        return signed_probability(p_up, self.stream.p_move)[self._indices] * self._slopes
+    def columns(self, probabilities: Any) -> list[Any]:
+        """Returns the signed probabilities and any `p_up`, from an array or a tensor of [..., horizons, 2]."""
+        chosen = probabilities[..., self.horizon_indices, :]
+        return [signed_probability_of(chosen), *[chosen[..., UP_OUTPUT]] * self.with_p_up]
 
 
 def expected_moves(signals: Sequence[Signal], market: Market, first: int, threads: int) -> Tensor:
@@ -64,13 +60,14 @@ def expected_moves(signals: Sequence[Signal], market: Market, first: int, thread
         else:
             signed = _signed_by_chunks(signal, market, first)
         slopes = torch.from_numpy(signal.slopes(market.instrument.tick_nanos / tick_nanos))
-        columns.append(require_finite(signed.mul_(slopes.to(signed.device))).to(signals[0].model.device))
+        signed[:, : len(slopes)] *= slopes.to(signed.device)
+        columns.append(require_finite(signed).to(signals[0].model.device))
     return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
 
 
 def _signed_by_streams(signal: Signal, market: Market, first: int, tick_nanos: int, threads: int) -> Float32Array:
     """Returns the signed probabilities by the live stream's arithmetic, so that paper trading meets the same bits."""
-    out, indices = np.empty((len(market) - first, len(signal.keys)), np.float32), signal.horizon_indices
+    out = np.empty((len(market) - first, signal.width), np.float32)
     bounds = pairwise([*market.segment_starts.tolist(), len(market)])
     segments = [range(start, stop) for start, stop in bounds if stop > first]
     total, done = sum(map(len, segments)), [0] * threads
@@ -81,7 +78,7 @@ def _signed_by_streams(signal: Signal, market: Market, first: int, tick_nanos: i
             stop = segment.start - first
             for probabilities in stream.replay_segment(market, segment):
                 start, stop = stop, stop + len(probabilities)
-                out[max(start, 0) : max(stop, 0)] = signed_probability_of(probabilities)[max(-start, 0) :, indices]
+                out[max(start, 0) : max(stop, 0)] = np.hstack(signal.columns(probabilities[max(-start, 0) :]))
                 done[thread] += len(probabilities)
                 if cancelled:
                     return
@@ -103,7 +100,7 @@ def _signed_by_chunks(signal: Signal, market: Market, first: int) -> Tensor:
     model = signal.model.run.model
 
     def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
-        return signed_probability_of(model.logits(inputs, outputs).sigmoid())[..., signal.horizon_indices]
+        return torch.cat(signal.columns(model.logits(inputs, outputs).sigmoid()), -1)
 
     features, on_gpu = signal.model.compute_features(market), model.device.type == "cuda"
-    return predict_columns(model, features, market.resets(), first, columns, len(signal.keys), on_gpu).T.contiguous()
+    return predict_columns(model, features, market.resets(), first, columns, signal.width, on_gpu).T.contiguous()

@@ -13,16 +13,15 @@ class KernelSpec:
 
     def variant(self, **macros: object) -> "KernelSpec":
         """Returns this kernel with these macros. It must be in `ALL_KERNELS`, which a build ahead of time covers."""
-        if (spec := _with_macros(self, **macros)) not in ALL_KERNELS:
+        if (spec := self.with_macros(**macros)) not in ALL_KERNELS:
             raise LookupError(f"{spec} is not among the declared kernels")
         return spec
 
+    def with_macros(self, **macros: object) -> "KernelSpec":
+        return replace(self, macros=tuple(sorted((name, str(value)) for name, value in macros.items())))
+
     def __str__(self) -> str:
         return " ".join([self.source, *(f"{name}={value}" for name, value in self.macros)])
-
-
-def _with_macros(spec: KernelSpec, **macros: object) -> KernelSpec:
-    return replace(spec, macros=tuple(sorted((name, str(value)) for name, value in macros.items())))
 
 
 # These three must equal the CPU to the bit.
@@ -46,10 +45,10 @@ _SIM_OPTIONS = [(1, 0, ANY_STRATEGY), (0, 1, ANY_STRATEGY)]  # HAS_TABLE, HAS_ME
 _SIM_OPTIONS += [(0, 0, strategy) for strategy in (ANY_STRATEGY, *STRATEGY_KERNELS.values())]
 ALL_KERNELS = (
     *(
-        _with_macros(SIMULATOR, VIEW=view, NUMBER=number, HAS_TABLE=file, HAS_MEMBERS=members, ONLY_STRATEGY=strategy)
+        SIMULATOR.with_macros(VIEW=view, NUMBER=number, HAS_TABLE=file, HAS_MEMBERS=members, ONLY_STRATEGY=strategy)
         for (view, number), (file, members, strategy) in product(_VIEWS, _SIM_OPTIONS)
     ),
-    *(_with_macros(ENVIRONMENT, VIEW=view, NUMBER=number) for view, number in _VIEWS),
+    *(ENVIRONMENT.with_macros(VIEW=view, NUMBER=number) for view, number in _VIEWS),
     PLASTICITY,
     CFC,
 )

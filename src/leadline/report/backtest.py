@@ -10,6 +10,8 @@ from plotly.subplots import make_subplots
 
 from leadline.report.formatting import money, money_with_interval, number, percent
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, panels, pnl_bars, render
+from leadline.report.portfolio import portfolio_report
+from leadline.report.sweep import chosen_line, sweep_chart, sweep_rule
 from leadline.runs import schemas
 from leadline.runs.schemas import LearningCurve
 from leadline.runs.versions import Document
@@ -52,6 +54,12 @@ _TITLES = {
 
 
 def backtest_report(metrics: schemas.BacktestMetrics, points: schemas.BacktestCharts) -> str:
+    if parts := metrics.get("instruments"):
+        rows, total = {symbol: backtest_rows(part) for symbol, part in parts.items()}, points["curves"]
+        charts = {"parts": _attribution_chart(metrics), "costs": _cost_sensitivity_chart(metrics)}
+        return portfolio_report(
+            metrics, backtest_rows(metrics), rows, (total["ms"], total["profit"]), points["instruments"], charts
+        )
     charts = {
         "equity": _equity_chart(metrics["equity"], points["curves"]),
         "trades": _fills_chart(points["curves"], points["fills"]),
@@ -59,11 +67,14 @@ def backtest_report(metrics: schemas.BacktestMetrics, points: schemas.BacktestCh
         "costs": _cost_sensitivity_chart(metrics),
     }
     if points["sweep"] and metrics["sweep"]:
-        charts["sweep"] = _sweep_chart(points["sweep"], metrics["sweep"]["chosen"])
+        charts["sweep"] = sweep_chart(points["sweep"], metrics["sweep"])
+    if quotes := points.get("quotes"):
+        charts["quotes"] = _quotes_chart(quotes)
     if "learning" in points and is_agent_run(metrics):
         charts |= _training_charts(points["learning"], metrics["training"])
     baselines = {key: BASELINE_NAMES[key] for key in metrics["baselines"]}
     values = {"rows": metric_rows(metrics), "baselines": baselines, "shown_fills": len(points["fills"]["ms"])}
+    values["sweep"] = metrics["sweep"] and sweep_rule(metrics["sweep"])
     return render("backtest.html", charts, m=metrics, costs=cost_line(metrics), **values)
 
 
@@ -73,20 +84,42 @@ def is_agent_run(metrics: schemas.BacktestMetrics) -> TypeGuard[schemas.AgentMet
 
 def cost_line(metrics: schemas.TradedSpan) -> str:
     costs = metrics["costs"]
-    parts = [f"latency {costs['latency']}, {costs['queue']} queue"]
+    parts = [f"latency {costs['latency']}, {costs['queue'] or 'their own'} queue"]
     if metrics["kind"] == "bars":
         parts = [f"spread {costs['spread']} and slippage {costs['slippage']:g} in ticks"]
     for side in "maker", "taker":
-        parts.append(f"{side} fee {costs[f'{side}_fee']:g}")
-        if rate := float(costs[f"{side}_rate"] or 0):
-            parts[-1] += f" {'+' if rate > 0 else '-'} {percent(abs(rate))}"
+        fee, rate = (float(costs[f"{side}_{name}"] or 0) for name in ("fee", "rate"))
+        amounts = [(fee, f"{abs(fee):g}")] * bool(fee or not rate) + [(rate, percent(abs(rate)))] * bool(rate)
+        parts.append(f"{side} " + " and ".join(f"{'rebate' if x < 0 else 'fee'} {text}" for x, text in amounts))
+    if costs["multiplier"] is None:
+        return ", ".join([*parts, "their own multipliers"])
     if costs.get("contract") == "inverse":
         return ", ".join([*parts, f"an inverse contract of {costs['multiplier']:g}, with money in the coin"])
     return ", ".join([*parts, f"multiplier {costs['multiplier']:g}"])
 
 
-def pnl_parts(metrics: schemas.BacktestMetrics) -> dict[str, float]:
-    return {name.replace("_", " "): value for name, value in metrics["pnl_parts"].items()}
+def payments(metrics: schemas.BacktestMetrics | schemas.ValidationMetrics) -> dict[str, float]:
+    """Returns what the fees and any funding took, each under the name that says which way it went."""
+    fees, funding = metrics["fees"], metrics.get("funding")
+    paid = {"net rebates earned" if fees < 0 else "fees paid": fees}
+    return paid | ({"funding earned" if funding < 0 else "funding paid": funding} if funding else {})
+
+
+def payment_rows(metrics: schemas.BacktestMetrics | schemas.ValidationMetrics) -> list[tuple[str, str]]:
+    return [(name, money(abs(paid))) for name, paid in payments(metrics).items()]
+
+
+def gross_parts(metrics: schemas.BacktestMetrics) -> dict[str, float]:
+    parts = metrics["pnl_parts"].items()
+    return {name.replace("_", " "): value for name, value in parts if name not in ("fees", "funding")}
+
+
+def markout_rows(metrics: schemas.BacktestMetrics) -> list[tuple[str, str]]:
+    return [
+        (f"{kind} markouts, ticks", ", ".join(f"{number(ticks, 2)} at {lag}" for lag, ticks in by_lag.items()))
+        for kind, by_lag in metrics["markouts"].items()
+        if any(ticks is not None for ticks in by_lag.values())
+    ]
 
 
 def baseline_line(metrics: schemas.BacktestMetrics | schemas.ValidationMetrics) -> str:
@@ -103,8 +136,8 @@ def metric_rows(m: schemas.BacktestMetrics) -> list[tuple[str, str]]:
         ratios = f"{number(m['annual_sharpe'], 2)}, {number(m['annual_sortino'], 2)} a year"
     return [
         ("net P&L", money_with_interval(m["net_pnl"], m["net_pnl_interval"])),
-        ("gross P&L, fees paid", f"{money(m['gross_pnl'])}, {money(m['fees'])}"),
-        *([("funding paid", money(m["funding"]))] if m.get("funding") else []),
+        ("gross P&L", money(m["gross_pnl"])),
+        *payment_rows(m),
         ("Sharpe, Sortino", ratios),
         ("max drawdown", f"{money(m['max_drawdown'])} ({percent(m['max_drawdown_share'])} of peak equity)"),
         ("Calmar", number(m["calmar"], 2) + ("" if m["annualised"] else " (not annualised)")),
@@ -135,13 +168,33 @@ def _equity_chart(initial_equity: float, curves: Mapping[str, list[float]]) -> g
     return figure.update_yaxes(title="equity", tickformat=",.12~g", row=1).update_yaxes(title="drawdown", row=2)
 
 
+def _add_fills(figure: go.Figure, fills: Mapping[str, list[float]]) -> None:
+    for side, name, colour, symbol in (1, "buys", GREEN, "triangle-up"), (-1, "sells", ORANGE, "triangle-down"):
+        x, y = ([v for v, s in zip(fills[key], fills["side"], strict=True) if s == side] for key in ("ms", "price"))
+        marker = {"color": colour, "symbol": symbol, "size": 9 if len(fills["ms"]) < 400 else 5}
+        figure.add_scatter(x=x, y=y, mode="markers", marker=marker, name=name)
+
+
+def _quotes_chart(quotes: schemas.QuoteChart) -> go.Figure:
+    figure, name = go.Figure(), "best bid and ask" if len(quotes["touch"]) > 1 else "close"
+    for index, prices in enumerate(quotes["touch"]):
+        style = {"line": {"color": GREY, "width": 1, "shape": "hv"}, "fillcolor": "rgba(122, 133, 144, 0.15)"}
+        style |= {"fill": "tonexty" if index else "none", "showlegend": not index}  # type: ignore[dict-item]
+        figure.add_scatter(x=quotes["ms"], y=prices, mode="lines", name=name, **style)
+    for side, name, colour in (1, "resting bids", GREEN), (-1, "resting asks", ORANGE):
+        orders = [order for order in quotes["orders"] if order[0] == side]
+        x = [time for _, _, start, end in orders for time in (start, end, None)]
+        y = [price for _, price, _, _ in orders for _ in range(3)]
+        figure.add_scatter(x=x, y=y, mode="lines", line={"color": colour, "width": 2}, opacity=0.6, name=name)
+    _add_fills(figure, quotes["fills"])
+    figure.update_xaxes(type="date", title="UTC").update_yaxes(title="price", tickformat=",.12~g")
+    return figure.update_layout(height=420)
+
+
 def _fills_chart(curves: Mapping[str, list[float]], fills: Mapping[str, list[float]]) -> go.Figure:
     figure = _time_series_figure()
     figure.add_scatter(x=curves["ms"], y=curves["mid"], mode="lines", line={"color": GREY, "width": 1}, name="price")
-    for side, name, colour, symbol in (1, "buys", GREEN, "triangle-up"), (-1, "sells", ORANGE, "triangle-down"):
-        x, y = ([v for v, s in zip(fills[key], fills["side"], strict=True) if s == side] for key in ("ms", "price"))
-        marker = {"color": colour, "symbol": symbol, "size": 8 if len(fills["ms"]) < 400 else 5}
-        figure.add_scatter(x=x, y=y, mode="markers", marker=marker, name=name)
+    _add_fills(figure, fills)
     line = {"mode": "lines", "line": {"color": BLUE, "width": 0.7, "shape": "hv"}, "showlegend": False}
     for name, fill in ("most_position", None), ("least_position", "tonexty"):
         figure.add_scatter(x=curves["ms"], y=curves[name], fill=fill, name="position", row=2, col=1, **line)
@@ -149,13 +202,15 @@ def _fills_chart(curves: Mapping[str, list[float]], fills: Mapping[str, list[flo
 
 
 def _attribution_chart(metrics: schemas.BacktestMetrics) -> go.Figure:
-    values = [*(parts := pnl_parts(metrics)).values(), metrics["net_pnl"]]
+    gross, paid = gross_parts(metrics), payments(metrics)
+    parts = gross | {name: -amount for name, amount in paid.items()}
+    values = [*parts.values(), metrics["net_pnl"]]
     colours = {"increasing": GREEN, "decreasing": ORANGE, "totals": BLUE}
     steps = go.Waterfall(
         x=[*parts, "net P&L"],
         y=values,
         measure=["relative"] * len(parts) + ["total"],
-        text=list(map(money, values)),
+        text=list(map(money, [*gross.values(), *map(abs, paid.values()), metrics["net_pnl"]])),
         textposition="outside",
         cliponaxis=False,
         connector={"line": GUIDE},
@@ -168,29 +223,11 @@ def _cost_sensitivity_chart(metrics: schemas.BacktestMetrics) -> go.Figure:
     groups, fees = {}, metrics["by_fees"]
     if metrics["by_latency"]:
         groups["latency"] = [(row["latency"], row["net_pnl"]) for row in metrics["by_latency"]]
-    if "factor" in fees[0]:
+    if "factor" in next(iter(fees), ()):
         groups["fees, as a multiple of yours"] = [(f"{row['factor']:g}", row["net_pnl"]) for row in fees]
-    else:
+    elif fees:
         groups["fee per contract"] = [(f"{row['fee']:g}", row["net_pnl"]) for row in fees]
     return pnl_bars(groups)
-
-
-def _sweep_chart(grid: schemas.HeatMap, chosen: Mapping[str, object]) -> go.Figure:
-    names = list(grid["axes"])
-    labels = [[_label(value) for value in values] for values in grid["axes"].values()]
-    x, y = labels if len(labels) == 2 else (labels[0], ["net P&L"])
-    limit = max(abs(pnl) for row in grid["net_pnl"] for pnl in row) or 1
-    scale = {"colorscale": [[0, ORANGE], [0.5, "#f5f5f5"], [1, BLUE]], "zmin": -limit, "zmax": limit}
-    figure = go.Figure(go.Heatmap(x=x, y=y, z=grid["net_pnl"], colorbar={"title": "net P&L"}, **scale))
-    best = [_label(chosen[name]) for name in names] + y[:1]
-    marker = {"symbol": "circle-open", "size": 14, "color": "#000", "line": {"width": 2}}
-    figure.add_scatter(x=best[:1], y=best[1:2], mode="markers", marker=marker, name="chosen")
-    figure.update_xaxes(title=names[0], type="category").update_yaxes(title="".join(names[1:]), type="category")
-    return figure.update_layout(height=440 if len(labels) == 2 else 240, showlegend=False)
-
-
-def _label(value: object) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def learning_curves(telemetry: Sequence[Document], ranges: Mapping[str, Sequence[float]]) -> dict[str, LearningCurve]:
@@ -227,13 +264,20 @@ def _training_charts(curves: Mapping[str, LearningCurve], training: schemas.Agen
 
 def backtest_rows(metrics: schemas.BacktestMetrics) -> list[tuple[str, str]]:
     """Returns all that the terminal and a notebook show."""
-    net, *others = metric_rows(metrics)
-    parts = ", ".join(f"{name} {money(value)}" for name, value in pnl_parts(metrics).items())
+    net, gross, *others = metric_rows(metrics)
+    parts = ", ".join(f"{name} {money(value)}" for name, value in gross_parts(metrics).items())
     baselines = f"baselines, size {metrics['baselines']['random']['size']:,.10g}", baseline_line(metrics)
-    rows = [("costs", cost_line(metrics)), net, baselines, ("made of", parts), *others]
+    rows = [
+        ("costs", cost_line(metrics)),
+        net,
+        baselines,
+        (gross[0], f"{gross[1]}: {parts}"),
+        *others,
+        *markout_rows(metrics),
+    ]
     if sweep := metrics["sweep"]:
-        chosen = ", ".join(f"{name} = {value}" for name, value in sweep["chosen"].items())
-        rows.insert(0, ("sweep", f"{chosen}: best of {sweep['tried']:,} on validation, at {money(sweep['net_pnl'])}"))
+        made = f"best of {sweep['tried']:,} by {sweep_rule(sweep)}, and made {money(sweep['net_pnl'])} on validation"
+        rows.insert(0, ("sweep", f"{chosen_line(sweep)}: {made}"))
     if is_agent_run(metrics):
         training = metrics["training"]
         kept = f"kept update {training['best_update']:,} of {training['updates']:,}"

@@ -5,9 +5,11 @@ from itertools import accumulate
 
 import plotly.graph_objects as go
 
-from leadline.report.backtest import BASELINE_NAMES, baseline_line, cost_line
+from leadline.report.backtest import BASELINE_NAMES, baseline_line, cost_line, payment_rows
 from leadline.report.formatting import money, money_with_interval, number, period, timestamp
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, pnl_bars, render
+from leadline.report.portfolio import portfolio_report
+from leadline.report.sweep import chosen_line, sweep_chart, sweep_rule
 from leadline.runs.schemas import FoldMetrics, FoldSpans, Span, StudyMetrics, ValidationCharts, ValidationMetrics
 
 _REGIMES = {"volatility": "volatility", "trend": "trend", "time_of_day": "time of day, UTC"}
@@ -15,6 +17,10 @@ _MAX_FAILURES_SHOWN = 20
 
 
 def validation_report(metrics: ValidationMetrics, points: ValidationCharts) -> str:
+    if parts := metrics.get("instruments"):
+        rows = {symbol: verdict_rows(part) for symbol, part in parts.items()}
+        total = points["ms"], [sum(by_seed) / len(by_seed) for by_seed in zip(*points["profits"], strict=True)]
+        return portfolio_report(metrics, verdict_rows(metrics), rows, total, points["instruments"], {})
     by_regime = {
         title: [(row["regime"].partition(" to")[0], row["net_pnl"]) for row in metrics["regimes"][key]]
         for key, title in _REGIMES.items()
@@ -25,7 +31,10 @@ def validation_report(metrics: ValidationMetrics, points: ValidationCharts) -> s
         "regimes": pnl_bars(by_regime),
     }
     tables = {"rows": verdict_rows(metrics), "folds": fold_table(metrics), "regimes": _REGIMES}
-    return render("validation.html", charts, m=metrics, **tables)
+    sweep = next(iter(metrics["folds"][-1].get("sweeps", ())), None)
+    if sweep and (grid := points.get("sweep")):
+        charts["sweep"] = sweep_chart(grid, sweep)
+    return render("validation.html", charts, m=metrics, sweep=sweep and sweep_rule(sweep), **tables)
 
 
 def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
@@ -49,8 +58,13 @@ def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
         ("costs", cost_line(m)),
         *pnl_rows,
         ("baselines", baseline_line(m)),
-        ("fees paid, round trips", f"{money(m['fees'])}, {m['round_trips']:,.0f}"),
-        *([("funding paid", money(funding))] if (funding := m.get("funding")) else []),
+        *payment_rows(m),
+        ("round trips", f"{m['round_trips']:,.0f}"),
+        *[
+            ("sweep", f"each fold took the best of {sweep['tried']:,}")
+            for fold in m["folds"][:1]
+            for sweep in fold.get("sweeps", [])[:1]
+        ],
         ("max drawdown", money(m["max_drawdown"])),
         ("Sharpe", f"{sharpe}, over {m['samples']:,} samples, which count as {m['independent_samples']:,}"),
         ("t-statistic", t_statistic),
@@ -76,6 +90,8 @@ def fold_table(metrics: ValidationMetrics) -> list[list[str]]:
         if horizon:
             row[f"AUC at {horizon}"] = number((fold["auc"] or {}).get(horizon))
             row["logistic"] = number((fold["logistic_auc"] or {}).get(horizon))
+        if sweeps := fold.get("sweeps"):
+            row["chosen, by the first seed" if sweeps[1:] else "chosen"] = chosen_line(sweeps[0])
         rows.append(row)
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 

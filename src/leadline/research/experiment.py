@@ -1,6 +1,7 @@
 """What is validated or tuned, and its settings: a forecaster with a strategy, an agent, or a scripted strategy."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Annotated, Literal, Self, cast
 
@@ -15,8 +16,9 @@ from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Section, Settings, as_mapping, build_config, duration_ns
 from leadline.runtime.messages import LeadlineError
 from leadline.runtime.plugins import REGISTERED
-from leadline.trading.config import FORECASTING, BacktestConfig
+from leadline.trading.config import BacktestConfig, is_own, own_strategy, reads_forecasts
 from leadline.trading.quantities import lots_text
+from leadline.trading.sweep import SweepAxes, SweepSpec, parse_axes
 
 Kind = Literal["forecaster", "agent", "script"]
 SmallCount = Annotated[int, Field(ge=1, le=1000)]
@@ -96,6 +98,13 @@ class Experiment:
     user_settings: Settings
     searched_in_lots: frozenset[str] = frozenset()  # the quantities that a study's samplers give as counts of lots
     has_table: bool = False  # of forecasts, which a rule trades on or an agent observes
+    given_seed: int = 0  # for a study's sampler, where the strategy has no setting for it
+    instrument: str | None = None  # in a portfolio, whose jobs share a folder
+    sweep: SweepAxes = field(default_factory=dict)  # each fold chooses among these settings
+
+    def __getstate__(self) -> dict[str, object]:
+        """The type of a user's parameters is made at run time, so a worker builds `config` again."""
+        return {item.name: getattr(self, item.name) for item in fields(self)}
 
     @classmethod
     def of(cls, settings: Settings, steps: object = None, seed: object = None, *, has_table: bool = False) -> Self:
@@ -109,9 +118,11 @@ class Experiment:
             if kind == "script":
                 raise LeadlineError("A scripted strategy learns nothing, so it takes no --steps.")
             user_settings[_STEPS_SETTINGS[kind]] = steps
-        if seed is not None:
+        if seed is not None and not (kind == "script" and own_strategy(settings.get("strategy.name"))):
             user_settings[SEED_SETTINGS[kind]] = seed
-        experiment = cls(kind, user_settings, has_table=has_table)
+        experiment = cls(
+            kind, user_settings, has_table=has_table, given_seed=int(str(seed)) if str(seed).isdecimal() else 0
+        )
         experiment.check()
         return experiment
 
@@ -135,6 +146,19 @@ class Experiment:
         return self.kind != "script"
 
     @property
+    def uses_earlier_data(self) -> bool:
+        """Whether a fold needs the events before its test part, to learn from or to sweep on."""
+        return self.learns or bool(self.sweep)
+
+    @property
+    def settings_swept(self) -> int:
+        return math.prod(map(len, self.sweep.values()))
+
+    @property
+    def strategy_sha256(self) -> str | None:
+        return own_strategy(self.strategy).sha256 if is_own(self.strategy) else None
+
+    @property
     def strategy(self) -> str:
         return "agent" if isinstance(self.config, _Agent) else self.config.strategy.name or "taker"
 
@@ -143,7 +167,8 @@ class Experiment:
         if isinstance(self.config, _Agent):
             return f"the {self.config.agent.algo.upper()} agent"
         forecasts = f" on {self.config.model.name} forecasts" if isinstance(self.config, _Forecaster) else ""
-        return f"the {self.strategy} strategy{' on a table of forecasts' if self.has_table else forecasts}"
+        strategy = f"the strategy {self.strategy}" if is_own(self.strategy) else f"the {self.strategy} strategy"
+        return f"{strategy}{' on a table of forecasts' if self.has_table else forecasts}"
 
     @property
     def is_stochastic(self) -> bool:
@@ -159,6 +184,7 @@ class Experiment:
     def plugins(self) -> list[tuple[str, str, object]]:
         """The kind, name and object of each thing that it needs from what the user has registered."""
         needed = {"model": [self.settings.get("model.name")], "component": self.settings.get("agent.components") or ()}
+        needed["strategy"] = [self.strategy]
         return [
             (kind, *item)
             for kind in needed
@@ -168,6 +194,8 @@ class Experiment:
 
     @property
     def first_seed(self) -> int:
+        if self.kind == "script" and is_own(self.strategy):
+            return self.given_seed
         return cast(int, self.settings[SEED_SETTINGS[self.kind]])
 
     def seeds(self, count: int | None) -> range:
@@ -180,6 +208,12 @@ class Experiment:
         counts = {name: settings.get(name) for name in self.searched_in_lots}
         in_lots = {name: lots_text(count) for name, count in counts.items() if count and isinstance(count, int)}
         return replace(self, user_settings={**self.user_settings, **settings, **in_lots})
+
+    def with_sweep(self, spec: SweepSpec | None) -> "Experiment":
+        axes = parse_axes(spec, self.backtest_config()) if spec else {}
+        if fixed := [name for name in axes if name.startswith(("costs.", "risk.equity", "risk.flat_at_end"))]:
+            raise LeadlineError(f"--sweep: a validation cannot choose {fixed[0]}, which would only pick what flatters.")
+        return replace(self, sweep=axes)
 
     def with_read_settings(self, market: Market) -> "Experiment":
         """Returns the experiment with the settings that the market was read with."""
@@ -236,6 +270,6 @@ class Experiment:
 
 def _infer_kind(settings: Settings) -> Kind:
     if strategy := build_config(BacktestConfig, {"strategy.name": settings.get("strategy.name")}).strategy.name:
-        return "forecaster" if strategy in FORECASTING else "script"
+        return "forecaster" if reads_forecasts(strategy) else "script"
     agent_sections = set(AgentConfig.model_fields) - set(_Forecaster.model_fields)
     return "agent" if any(name.split(".")[0] in agent_sections for name in settings) else "forecaster"

@@ -16,8 +16,16 @@ from leadline.runs.settings import READ_PREFIXES, Settings, duration_ns
 from leadline.runs.versions import Document
 from leadline.runtime.installation import require_extra
 from leadline.runtime.messages import LeadlineError, note, warn
-from leadline.trading.config import FORECASTING
+from leadline.trading.config import is_own, own_strategy, reads_forecasts
+from leadline.trading.sweep import SweepSpec
 from leadline.trading.trained_models import contract_of
+
+_MUST_NOT_CHANGE = {
+    "extra_sha256": "other extra features or forecasts",
+    "estimator": "other parameters",
+    "strategy_sha256": "other code in its strategy",
+    "sweep": "another --sweep",
+}
 
 
 class ResearchRequest:
@@ -37,6 +45,7 @@ class ResearchRequest:
         force: bool,
         inputs: Sequence[object] = (),
         forecasts: object = None,
+        sweep: SweepSpec | None = None,
     ) -> None:
         self._forecasts, self.notices = forecasts, list[str]()
         self.kind = kind
@@ -51,21 +60,26 @@ class ResearchRequest:
         settings = {**self.output.stored_settings(), **settings}
         self.space = {name: value for name, value in settings.items() if name.startswith(SPACE_PREFIX)}
         fixed = {name: value for name, value in settings.items() if not name.startswith(SPACE_PREFIX)}
-        self.experiment = Experiment.of(fixed, steps, seed, has_table=forecasts is not None)
-        self.executor = ExecutorConfig.checked(device, workers, ray, learns=self.experiment.learns)
+        self.experiment = Experiment.of(fixed, steps, seed, has_table=forecasts is not None).with_sweep(sweep)
+        self.executor = ExecutorConfig.checked(device, workers, ray, learns=self.experiment.uses_earlier_data)
 
     def prepare_market(self, market: Market) -> Market:
         """Returns the market with its features, so that every fold gets the same ones, cached or not."""
         require_market(market)
         contract_of(market, config := self.experiment.backtest_config(), [])
         if self._forecasts is not None:
-            latency_ns = duration_ns(config.costs.latency) if self.experiment.strategy in FORECASTING else None
+            latency_ns = duration_ns(config.costs.latency) if reads_forecasts(self.experiment.strategy) else None
             market, self.notices = with_forecasts(market, self._forecasts, latency_ns)
-        return precompute_features(market) if self.experiment.learns else market.window(0, len(market))
+        own = own_strategy(self.experiment.strategy) if is_own(self.experiment.strategy) else None
+        return (
+            precompute_features(market)
+            if self.experiment.learns or (own and own.features)
+            else market.window(0, len(market))
+        )
 
     def warn_of_unused(self, *prefixes: str) -> None:
         """Warns of the user's settings that have one of these prefixes, or that the experiment never reads."""
-        if not self.experiment.learns:
+        if not self.experiment.uses_earlier_data:
             prefixes += "walk.window", "walk.embargo"
         if unused := [name for name in (*self.experiment.user_settings, *self.space) if name.startswith(prefixes)]:
             warn(f"These settings have no effect on a {self.kind} of {self.experiment.name}: {', '.join(unused)}.")
@@ -97,6 +111,8 @@ def fingerprint(market: Market, experiment: Experiment) -> Document:
         "data": {"symbol": market.symbol, "files": files, "events_sha256": events_digest(market), "terms": terms},
         "extra_sha256": extra_digest(market),
         "estimator": repr(estimator_named(str(experiment.settings.get("model.name")))),
+        "strategy_sha256": experiment.strategy_sha256,
+        "sweep": experiment.sweep or None,
         "settings": {name: value for name, value in experiment.settings.items() if not name.startswith(ignored)},
     }
 
@@ -105,9 +121,9 @@ def require_same_fingerprint(where: str, stored: Document, current: Document, ma
     """Raises if the data or a setting has changed, except for settings with a prefix in `may_differ`."""
     if any(stored["data"][name] != current["data"][name] for name in ("events_sha256", "terms")):
         raise LeadlineError(f"{where}: cannot resume, since it began on other data. Give it the same files.")
-    for key, what, absent in ("extra_sha256", "extra features or forecasts", None), ("estimator", "parameters", "None"):
-        if stored.get(key, absent) != current[key]:
-            raise LeadlineError(f"{where}: cannot resume, since it began with other {what}.")
+    for key, what in _MUST_NOT_CHANGE.items():
+        if stored.get(key, "None" if key == "estimator" else None) != current[key]:
+            raise LeadlineError(f"{where}: cannot resume, since it began with {what}.")
     for name, began in stored["settings"].items():
         if (value := current["settings"].get(name)) != began and not name.startswith(may_differ):
             raise LeadlineError(

@@ -46,7 +46,8 @@ class RunFolder:
         self.telemetry = path / "signals.jsonl"
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
-        self.fills, self.equity, self.sweep = (path / f"{name}.parquet" for name in ("fills", "equity", "sweep"))
+        self.fills, self.orders = path / "fills.parquet", path / "orders.parquet"
+        self.equity, self.sweep = path / "equity.parquet", path / "sweep.parquet"
         self.charts = path / "charts.json"
         self.forecaster = path / "forecaster-copy"  # the run whose forecasts an agent observes
         self.jobs = path / "jobs"  # the finished folds of a validation or a study that is under way
@@ -63,7 +64,7 @@ class RunFolder:
     def files(self, kind: RunKind) -> list[Path]:
         """Returns every file that a run of this kind may write, with the metrics first and the manifest last."""
         training = [self.model, *self._model_files, self.checkpoint, self.telemetry, *self._tensorboard_files]
-        trading = [self.fills, self.equity, self.sweep, self.charts]
+        trading = [self.fills, self.orders, self.equity, self.sweep, self.charts]
         by_kind = {
             "forecaster": training,
             "agent": [*training, *trading, *RunFolder(self.forecaster)._loadable],

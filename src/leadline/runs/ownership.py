@@ -15,13 +15,15 @@ _HEAD_BYTES = 4096
 _PARQUET = ".parquet", ".pq"
 _MANIFEST = re.compile(rb'\{\s*"format_version": \d+,\s*"kind": "(forecaster|agent|backtest|validation|study)"')
 _REPORT = re.compile(rb"(?s)<!doctype html>.*<link rel=\"icon\" href=\"data:,\">.*<style>\s+body \{[^}]*#1c2630;")
-# The columns of forecasts, a market's table, a log of actions, fills, an equity curve and a sweep
+# The columns of forecasts, a market's table, a log of actions, fills, orders, an equity curve and a sweep
 _TABLES = re.compile(
     r"ts mid( (p_up|p_move|expected_move)_\S+)+|ts segment mid .*"
     r"|ts direction size type urgency"
-    r"|ts side price qty fee liquidity order reason( fold seed)?"
-    r"|ts equity position|ts fold equity( equity_seed_\d+)+"
-    r"|(\w+\.\w+ )+net_pnl fills"
+    r"|(symbol )?ts side price qty fee liquidity order reason( fold seed)?"
+    r"( slot level mid signal queue_ahead resting_ns( markout_\S+)+)?( fold seed)?"
+    r"|(symbol )?order slot side type price qty sent_ts .* reason"
+    r"|ts equity( position)?|ts( fold)? equity( equity_seed_\d+)+"
+    r"|(symbol )?(\w+\.\w+ )+net_pnl fills( sharpe max_drawdown volume round_trips max_position)?"
 )
 
 

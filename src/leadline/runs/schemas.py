@@ -23,6 +23,8 @@ class TradedSpan(Span):
     kind: str
     synthetic: bool
     strategy: str
+    strategy_sha256: str | None  # these two are for a user's strategy. Format 1 lacks them.
+    strategy_params: dict[str, float] | None
     costs: dict[str, float | str | None]
     equity: float
     sample: str
@@ -53,21 +55,30 @@ class BreakEven(TypedDict):
     rate: float
 
 
-class TradeMetrics(TypedDict):
+class RoundTripMetrics(TypedDict):
+    round_trips: int
+    win_rate: float | None
+    profit_factor: float | None
+
+
+class TradeMetrics(RoundTripMetrics):
     fills: int
     orders: int
     rejected: int
     fill_ratio: float | None
     volume: dict[str, float]
     turnover: float
-    round_trips: int
-    win_rate: float | None
-    profit_factor: float | None
     forced_exits: dict[str, int]
+
+
+class MarkoutGroup(TypedDict):
+    fills: int
+    markouts: dict[str, float | None]  # by lag
 
 
 class MarkoutMetrics(TypedDict):
     markouts: dict[str, dict[str, float | None]]
+    markouts_by: dict[str, dict[str, MarkoutGroup]]  # side, level and signal. Format 1 lacks it.
     pnl_parts: dict[str, float]
     adverse_selection_at: str
 
@@ -106,6 +117,10 @@ class CostCase(TypedDict):
 class SweepSummary(Span):
     tried: int
     chosen: dict[str, object]
+    objective: NotRequired[str]  # in format 1 it was the net P&L, with no least number of round trips
+    score: NotRequired[float]
+    min_round_trips: NotRequired[int]
+    eligible: NotRequired[int]
     net_pnl: float
     profitable: int
 
@@ -129,6 +144,7 @@ class BacktestMetrics(TradingMetrics):
     by_latency: list[CostCase]
     by_fees: list[CostCase]
     sweep: SweepSummary | None
+    instruments: dict[str, "BacktestMetrics"] | None  # a portfolio's parts. Format 1 lacks it.
 
 
 class AgentMetrics(BacktestMetrics):
@@ -139,6 +155,14 @@ class AgentMetrics(BacktestMetrics):
 class HeatMap(TypedDict):
     axes: dict[str, list[object]]
     net_pnl: list[list[float]]
+    score: NotRequired[list[list[float | None]]]
+
+
+class QuoteChart(TypedDict):
+    ms: list[float]
+    touch: list[list[float]]  # the best bids and the best asks, or the closes
+    orders: list[list[float]]  # each one's side, price, start and end
+    fills: dict[str, list[float]]
 
 
 class LearningCurve(TypedDict):
@@ -151,6 +175,8 @@ class BacktestCharts(TypedDict):
     curves: dict[str, list[float]]
     fills: dict[str, list[float]]
     sweep: HeatMap | None
+    quotes: NotRequired[QuoteChart | None]
+    instruments: NotRequired[dict[str, dict[str, list[float]]]]  # each part's `ms` and `profit`
     learning: NotRequired[dict[str, LearningCurve]]  # an agent's
 
 
@@ -379,6 +405,7 @@ class FoldMetrics(FoldSpans, Totals):
     t_statistic: float
     auc: AucByHorizon | None
     logistic_auc: AucByHorizon | None
+    sweeps: NotRequired[list[SweepSummary]]  # one for each seed
 
 
 class SeedMetrics(Totals):
@@ -404,9 +431,7 @@ class Deflation(TypedDict):
     kurtosis: float | None
 
 
-class OutOfSampleMetrics(TradedSpan, Totals, SampleMetrics, Deflation):
-    subject: str
-    walk: WalkSettings | None
+class PnlStatistics(SampleMetrics, Deflation):
     max_drawdown: float
     t_statistic: float
     independent_samples: int
@@ -415,8 +440,13 @@ class OutOfSampleMetrics(TradedSpan, Totals, SampleMetrics, Deflation):
     luckiest_t_statistic: float
     overfitting: float | None
     overfitting_among: str
-    break_even: BreakEven | None
     tuned_until: str | None
+
+
+class OutOfSampleMetrics(TradedSpan, Totals, PnlStatistics):
+    subject: str
+    walk: WalkSettings | None
+    break_even: BreakEven | None
     folds: list[FoldMetrics]
     seeds: list[SeedMetrics]
     regimes: dict[str, list[RegimeMetrics]]
@@ -425,11 +455,16 @@ class OutOfSampleMetrics(TradedSpan, Totals, SampleMetrics, Deflation):
 class ValidationMetrics(OutOfSampleMetrics):
     verdict: str
     summary: str
+    instruments: (
+        dict[str, "ValidationMetrics"] | None
+    )  # a portfolio's parts; it has no folds itself. Format 1 lacks it.
 
 
 class ValidationCharts(TypedDict):
     ms: list[int]
     profits: list[list[float]]  # [seeds, points]
+    sweep: NotRequired[HeatMap | None]  # of the last fold's first seed
+    instruments: NotRequired[dict[str, dict[str, list[float]]]]  # each part's `ms` and `profit`
 
 
 # Studies

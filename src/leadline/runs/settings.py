@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 import tomli_w
 from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, TypeAdapter, ValidationError
@@ -34,6 +34,11 @@ class Section(BaseModel):
     """A group of settings, or a command's whole configuration as a group of such groups. Unknown names are refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @classmethod
+    def for_settings(cls, settings: Settings) -> type[Self]:
+        """Returns the type that checks these settings, where one of them decides which others there are."""
+        return cls
 
 
 Config = TypeVar("Config", bound=Section)
@@ -151,6 +156,7 @@ def merge_settings(file: str | os.PathLike[str] | None, *layers: Settings | None
 
 def build_config(config_type: type[Config], *layers: Settings) -> Config:
     """Checks settings and returns them as a typed configuration. Later layers win."""
+    config_type = config_type.for_settings({name: value for layer in layers for name, value in layer.items()})
     known = _flatten(config_type().model_dump())
     sections: dict[str, dict[str, object]] = {}
     for layer in layers:

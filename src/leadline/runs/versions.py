@@ -93,6 +93,13 @@ def _respelled(settings: Document) -> Document:
     return settings
 
 
+_AS_IN_VERSION_1 = [  # the settings that came later, at the values that change nothing
+    ("costs.volume_share", 0),
+    *[("strategy.half_spread", None), ("strategy.levels", 1), ("strategy.level_spacing", 1), ("strategy.requote", 0)],
+    *[("backtest.markouts", None), ("backtest.objective", "sharpe"), ("backtest.min_round_trips", 30)],
+]
+
+
 def as_in_job_keys(settings: Document) -> Document:
     """Spells settings as version 1 did, wherever it could say the same: a finished job is found by their hash."""
     spelled = {
@@ -103,7 +110,7 @@ def as_in_job_keys(settings: Document) -> Document:
         spelled["costs.linear"] = bool(spelled.pop("costs.contract"))
     if spelled.get("model.name") != "lightgbm":
         spelled = {name: value for name, value in spelled.items() if not name.startswith("lightgbm.")}
-    return {name: value for name, value in spelled.items() if value or name != "costs.volume_share"}
+    return {name: value for name, value in spelled.items() if (name, value) not in _AS_IN_VERSION_1}
 
 
 def _respell_settings(document: Document, path: Path) -> Document:
@@ -145,6 +152,13 @@ def _add_account_fields(document: Document, path: Path) -> Document:
     return document | {"paper": state | {"has_volume": False, "sample_ns": 0}}
 
 
+def _add_ladder(document: Document, path: Path) -> Document:
+    """The maker had one level, at the touch."""
+    ladder = {"levels": [1], "level_spacing": [1], "requote": [0], "quote_half_spread": [-1.0]}
+    document["paper"]["identity"]["terms"] |= ladder
+    return document
+
+
 def _widen_accounts(checkpoint: Document, path: Path) -> Document:
     """An agent's checkpoint holds its accounts as rows of words, and version 1 had fewer."""
     import torch
@@ -170,4 +184,4 @@ STUDY = Format("study", (_respell_settings,))
 REGISTERED_MODEL = Format("registered model")
 ACTION_LOG = Format("log")
 STREAM_STATE = Format("stream's state")
-PAPER_STATE = Format("paper account's state", (_add_account_fields,))
+PAPER_STATE = Format("paper account's state", (_add_account_fields, _add_ladder))

@@ -11,6 +11,7 @@ _LIBRARIES = (
     "triton",
     "cuda-core",
     "numpy",
+    "numba",
     "pyarrow",
     "scikit-learn",
     "lightgbm",

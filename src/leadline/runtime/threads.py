@@ -1,8 +1,9 @@
 """The cores that this process may use, and sharing work among them."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -24,3 +25,17 @@ def thread_map(work: Callable[[Item], Result], items: Sequence[Item], max_thread
         return list(map(work, items))
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, items))
+
+
+def interruptibly(work: Callable[[], object]) -> None:
+    """Runs native work on a thread of its own, so that Ctrl-C is felt even if the work never ends."""
+    done = Future[object]()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    done.result()

@@ -11,16 +11,18 @@ from leadline.runs.schemas import AccountMetrics, Baseline, CostCase
 from leadline.runs.settings import duration_ns, duration_text
 from leadline.trading.config import FEES, NO_RISK, BacktestConfig, StrategyConfig
 from leadline.trading.contract import MAX_LOTS, Contract, Float64Array
+from leadline.trading.markouts import fill_markouts, markout_metrics
 from leadline.trading.metrics import (
     EquityCurve,
     compute_equity_curve,
-    markout_metrics,
     return_metrics,
     trade_metrics,
 )
+from leadline.trading.order_log import OrderLog, fill_points
 from leadline.trading.quantities import lots_text
 from leadline.trading.simulator import structs
-from leadline.trading.simulator.replay import Engine, ReplayInputs
+from leadline.trading.simulator.accounts import Engine
+from leadline.trading.simulator.replay import ReplayInputs
 from leadline.trading.strategy import Simulation
 from leadline.trading.verdict import break_even
 
@@ -34,22 +36,27 @@ _MAX_CHART_FILLS = 3000
 class AccountResult:
     contract: Contract
     account: np.void  # as it stood at the end
-    fills: structs.Records
+    log: OrderLog
     fees: Float64Array  # of each fill, in the cash unit
+    signals: Float64Array  # the expected move before each fill, or NaN
+    markouts: dict[str, Float64Array]
     curve: EquityCurve
     metrics: AccountMetrics
+    user_account: np.void | None  # of a user's strategy
+
+    @property
+    def fills(self) -> structs.Records:
+        return self.log.fills
 
     @property
     def max_position_lots(self) -> int:
         return int(np.abs(np.cumsum(self.fills["side"] * self.fills["lots"])).max(initial=0))
 
     def fills_table(self) -> pa.Table:
-        return fills_table(self.fills, self.fees, self.contract)
+        return self.log.fills_table(self.fees, self.signals, self.markouts)
 
     def fills_chart(self) -> dict[str, list[float]]:
-        fills = self.fills[:: len(self.fills) // _MAX_CHART_FILLS + 1]
-        columns = {"ms": fills["ts"] // 10**6, "side": fills["side"], "price": self.contract.prices(fills["price"])}
-        return {name: column.tolist() for name, column in columns.items()}
+        return fill_points(self.fills[:: len(self.fills) // _MAX_CHART_FILLS + 1], self.contract)
 
 
 @dataclass(frozen=True)
@@ -90,16 +97,18 @@ class AccountBacktest:
         """The column of expected moves that the account trades on; None if it has none, or uses them all."""
         if not self.simulation.horizons or self.strategy_name == "ensemble":
             return None
-        return self.simulation.params.columns[self.config.strategy.horizon]
+        return 0 if self.simulation.options.program else self.simulation.params.columns[self.config.strategy.horizon]
 
     def run(self) -> AccountResult:
         market, segments, contract, equity = self.market, self.segments, self.contract, self.config.risk.equity
         params = self.simulation.params.build(self.config)
-        replayed = self.simulation.run(self.engine, segments, params, journal=True)
+        replayed = self.simulation.run(self.engine, segments, params, journal=True, orders=True)
         (account,), (journal,) = replayed.accounts, replayed.journals
-        fills = journal[journal["kind"] == structs.FILL]
         if self.simulation.order_numbers is not None:
-            fills["order"] = self.simulation.order_numbers[fills["order"] - 1]
+            journal["order"] = self.simulation.order_numbers[journal["order"] - 1]
+        log = OrderLog(market, segments, contract, journal, int(params["latency_ns"][0]))
+        fills, journal = log.fills, journal[np.isin(journal["kind"], (structs.FILL, structs.FUNDING))]
+        signals, markouts = self._signals_before(fills), fill_markouts(log, self.config.backtest.markouts)
         fees, funding = structs.fill_fees(params, fills, contract), account["exchange"]["funding"]
         gross = structs.gross_profit(replayed.accounts, contract)[0]
         total_fees = structs.fees_paid(params, replayed.accounts, contract)[0]
@@ -116,10 +125,19 @@ class AccountBacktest:
             **return_metrics(curve, equity, self.first_ts),
             **trades,
             "break_even": break_even(before_fees, sum(trades["volume"].values()), trades["turnover"]),
-            **markout_metrics(market, segments, fills, contract, gross, {"fees": total_fees, "funding": funding}),
+            **markout_metrics(log, markouts, signals, gross, {"fees": total_fees, "funding": funding}),
             "stopped_at": iso(stopped_ts) if stopped_ts else None,
         }
-        return AccountResult(contract, account, fills, fees, curve, metrics)
+        user_account = None if replayed.user_accounts is None else replayed.user_accounts[0]
+        return AccountResult(contract, account, log, fees, signals, markouts, curve, metrics, user_account)
+
+    def _signals_before(self, fills: structs.Records) -> Float64Array:
+        """Returns the last expected move that was known before each fill."""
+        inputs = self.simulation.inputs
+        if inputs.moves is None or self.signal_column is None:
+            return np.full(len(fills), np.nan)
+        rows = fills["event"] - (fills["reason"] != structs.REASONS.index("segment_end")) - inputs.moves_from
+        return np.array(inputs.moves[rows.clip(0), self.signal_column].tolist(), np.float64)
 
     def baselines(self, result: AccountResult) -> dict[str, Baseline]:
         """Runs simple strategies on the same events and costs, at the result's largest position, with no risk rule."""
@@ -159,17 +177,3 @@ class AccountBacktest:
         params = self.simulation.params.build(*configs)
         accounts = self.simulation.run(self.engine, self.segments, params).accounts
         return [float(net) for net in structs.net_pnl(params, accounts, self.contract)]
-
-
-def fills_table(fills: structs.Records, fees: Float64Array, contract: Contract) -> pa.Table:
-    columns = {
-        "ts": np.ascontiguousarray(fills["ts"]),
-        "side": pa.array(["sell", "buy"]).take((fills["side"] > 0).astype(np.int64)),
-        "price": contract.prices(fills["price"]),
-        "qty": contract.quantities(fills["lots"]),
-        "fee": contract.money(fees),
-        "liquidity": pa.array(structs.LIQUIDITY).take(np.ascontiguousarray(fills["subtype"])),
-        "order": np.ascontiguousarray(fills["order"]),
-        "reason": pa.array(structs.REASONS).take(np.ascontiguousarray(fills["reason"])),
-    }
-    return pa.table(columns)

@@ -23,7 +23,7 @@ from leadline.forecast.tables import has_forecasts, with_forecasts
 from leadline.report.backtest import backtest_report, backtest_rows
 from leadline.report.notebook import table_html
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.schemas import BacktestCharts, BacktestMetrics, TradingMetrics
+from leadline.runs.schemas import BacktestCharts, BacktestMetrics, SweepSummary, TradingMetrics
 from leadline.runs.settings import Settings, as_toml, duration_ns, override
 from leadline.runtime.files import atomic_write, write_text
 from leadline.runtime.messages import LeadlineError, note, printable, warn_all
@@ -31,8 +31,17 @@ from leadline.runtime.threads import core_count
 from leadline.trading import notices, trained_models
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
 from leadline.trading.builtin_strategies import choose_strategy
-from leadline.trading.config import FORECASTING, BacktestConfig, risk_rules, unused_settings, with_default_equity
-from leadline.trading.simulator.replay import CpuEngine, Engine, split_into_segments
+from leadline.trading.config import (
+    BacktestConfig,
+    is_own,
+    reads_forecasts,
+    risk_rules,
+    unused_settings,
+    with_default_equity,
+)
+from leadline.trading.own_strategy.program import FunctionStrategy
+from leadline.trading.simulator.accounts import CpuEngine, Engine
+from leadline.trading.simulator.replay import split_into_segments
 from leadline.trading.strategy import Strategy, StrategySetup
 from leadline.trading.sweep import SweepAxes, SweepGrid, SweepResult, SweepSpec, parse_axes
 from leadline.trading.trained_models import Periods, TradingAgent, TrainedModel, choose_periods, contract_of
@@ -51,6 +60,7 @@ class BacktestRequest:
     axes: SweepAxes = field(default_factory=dict)
     device: str = "cpu"
     events: slice | None = None  # trade just these of the unseen events
+    sweep_events: slice | None = None  # with no run, sweep on these
     forecasts: object = None  # a table, which is still to be laid on the market
 
     @classmethod
@@ -76,9 +86,12 @@ class Backtest:
     """The result of `leadline.backtest`.
 
     Attributes:
-        fills: One row a fill: `ts`, `side`, `price`, `qty`, `fee`, `liquidity`, `order` and `reason`.
+        fills: One row a fill: its `ts`, `side`, `price`, `qty` and `fee`, how it came about, and its markouts.
+        orders: One row an order: what was sent, when it arrived and ended, and how much of it filled.
         equity: One row a sample of the account: `ts`, `equity` and `position`.
-        sweep: One row a swept setting, with its `net_pnl` and `fills` on the validation part; None without a sweep.
+        sweep: One row a swept setting, with its results on the validation part; None without a sweep.
+
+    For several instruments, `equity` is the portfolio's, and the other tables begin with a `symbol`.
 
     Examples:
         >>> result = leadline.backtest(market, model, taker_fee=1.25)
@@ -87,6 +100,7 @@ class Backtest:
 
     _metrics: BacktestMetrics
     fills: pa.Table
+    orders: pa.Table
     equity: pa.Table
     sweep: pa.Table | None
     charts: BacktestCharts
@@ -102,10 +116,14 @@ class Backtest:
         """A copy of the folder's `metrics.json`, as a dict."""
         return copy.deepcopy(self._metrics)
 
+    def with_metrics(self, metrics: BacktestMetrics) -> Self:
+        return replace(self, _metrics=metrics)
+
     def save(self, folder: RunFolder) -> None:
         """Writes the tables, the report and the metrics into a folder whose run has been started."""
         report = backtest_report(self._metrics, self.charts)
-        for path, table in (folder.fills, self.fills), (folder.equity, self.equity), (folder.sweep, self.sweep):
+        tables = self.fills, self.orders, self.equity, self.sweep
+        for path, table in zip((folder.fills, folder.orders, folder.equity, folder.sweep), tables, strict=True):
             if table is not None:
                 with atomic_write(path) as file:
                     pyarrow.parquet.write_table(table, file)
@@ -116,10 +134,14 @@ class Backtest:
 def run_backtest(market: Market, request: BacktestRequest, output: RunOutput) -> Backtest:
     """Backtests, warns of the notices, and saves the result. Nothing is written until it is complete."""
     result, config = compute_backtest(market, request)
+    return finish_backtest(result, [market], with_read_settings(config, market), output)
+
+
+def finish_backtest(result: Backtest, markets: Sequence[Market], config: BacktestConfig, output: RunOutput) -> Backtest:
     if output.folder:
-        manifest = {"data": {"symbol": market.symbol, "files": [vars(source) for source in market.sources]}}
-        toml = as_toml(with_read_settings(config, market), without=["cache", *config.not_given])
-        with output.writing(market.sources, manifest, toml):
+        sources = list(dict.fromkeys(source for market in markets for source in market.sources))
+        manifest = {"data": {"symbol": result.metrics["symbol"], "files": [vars(source) for source in sources]}}
+        with output.writing(sources, manifest, as_toml(config, without=["cache", *config.not_given])):
             result.save(output.folder)
     warn_all(result.metrics["notices"])
     return result
@@ -128,8 +150,11 @@ def run_backtest(market: Market, request: BacktestRequest, output: RunOutput) ->
 def compute_backtest(market: Market, request: BacktestRequest) -> tuple[Backtest, BacktestConfig]:
     """Returns the result beside its baselines and cost sensitivities, and the settings that it was traded with."""
     prepared = prepare_backtest(market, request)
+    return backtest_of(prepared, *run_prepared(prepared, request)), prepared.account.config
+
+
+def backtest_of(prepared: "PreparedBacktest", result: AccountResult, run_metrics: TradingMetrics) -> Backtest:
     account, sweep, market = prepared.account, prepared.sweep, prepared.account.market
-    result, run_metrics = run_prepared(prepared, request)
     tuned_until_ns = tuning_in(market, account.config.tuned).until_ns
     verdict, summary = verdict_of(
         run_metrics, tuned_on_it=tuned_until_ns > account.first_ts, states_a_fee=account.config.costs.states_a_fee
@@ -142,13 +167,16 @@ def compute_backtest(market: Market, request: BacktestRequest) -> tuple[Backtest
         "baselines": account.baselines(result),
         "by_latency": by_latency,
         "by_fees": by_fees,
-        "sweep": sweep.summary(describe_span(market.ts, [prepared.periods.validation])) if sweep else None,
+        "sweep": prepared.sweep_summary,
+        "instruments": None,
     }
     curve = result.curve
     charts = BacktestCharts(curves=curve.chart, fills=result.fills_chart(), sweep=sweep.heat_map() if sweep else None)
+    charts["quotes"] = result.log.close_up()
     position = account.contract.quantities(curve.position)
     equity = pa.table({"ts": curve.ts, "equity": account.config.risk.equity + curve.profit, "position": position})
-    return Backtest(metrics, result.fills_table(), equity, sweep.table if sweep else None, charts), account.config
+    tables = result.fills_table(), result.log.orders_table(), equity, sweep.table if sweep else None
+    return Backtest(metrics, *tables, charts)
 
 
 @dataclass(frozen=True)
@@ -160,21 +188,26 @@ class PreparedBacktest:
     sweep: SweepResult | None
     notices: list[str]
 
+    @property
+    def sweep_summary(self) -> SweepSummary | None:
+        span = describe_span(self.account.market.ts, [self.periods.validation]) if self.sweep else None
+        return self.sweep.summary(span) if self.sweep and span else None
+
 
 def prepare_backtest(market: Market, request: BacktestRequest) -> PreparedBacktest:
     """Checks the request against the market, lets the strategy compute its inputs, and runs any sweep."""
     config, strategy, axes = request.config, request.strategy, request.axes
     contract, contract_notices = contract_of(market, config, request.models)
     if request.forecasts is not None:
-        latency_ns = duration_ns(config.costs.latency) if strategy.name in FORECASTING else None
+        latency_ns = duration_ns(config.costs.latency) if reads_forecasts(strategy.name) else None
         market, table_notices = with_forecasts(market, request.forecasts, latency_ns)
         contract_notices += table_notices
     unused = unused_settings(strategy.name, market.kind, forecasts=bool(strategy.provenance) or has_forecasts(market))
     if ineffective := [name for name in axes if name in unused]:
         raise LeadlineError(f"--sweep: {ineffective[0]} has no effect on the {strategy.name} strategy here.")
-    periods = choose_periods(market, request.models, config, sweeps=bool(axes))
+    periods = choose_periods(market, request.models, config, sweeps=bool(axes) and not request.sweep_events)
     if request.events:
-        periods = replace(periods, traded=[request.events])
+        periods = replace(periods, traded=[request.events], validation=request.sweep_events or periods.validation)
     engine = _choose_engine(request)
 
     first = int(span_of([*periods.traded, periods.validation]).start)
@@ -186,7 +219,7 @@ def prepare_backtest(market: Market, request: BacktestRequest) -> PreparedBackte
         margin=max(axes.get("risk.margin", [risk.margin])),
         mid_half_ticks=first_mid,
     )
-    horizons = axes.get("strategy.horizon", [config.strategy.horizon])
+    horizons = [None] if is_own(strategy.name) else axes.get("strategy.horizon", [config.strategy.horizon])
     simulation = strategy.prepare(StrategySetup(market, contract, config, first, horizons))
 
     sweep = None
@@ -197,6 +230,7 @@ def prepare_backtest(market: Market, request: BacktestRequest) -> PreparedBackte
         engine = CpuEngine(core_count())  # one account is faster there
     account = AccountBacktest(engine, simulation, split_into_segments(market, periods.traded), config)
     early_notices = [*contract_notices, *simulation.notices, *notices.about_settings(config, unused)]
+    early_notices += sweep.notices if sweep else []
     return PreparedBacktest(account, periods, sweep, early_notices)
 
 
@@ -204,14 +238,16 @@ def run_prepared(prepared: PreparedBacktest, request: BacktestRequest) -> tuple[
     """Runs the account, and returns its result with its metrics and notices."""
     account, periods = prepared.account, prepared.periods
     market, config, simulation = account.market, account.config, account.simulation
-    result = account.run()
+    result, program = account.run(), simulation.options.program
     seen_traded = periods.seen_events if config.backtest.include_seen else 0
     metrics: TradingMetrics = {
         "symbol": market.symbol,
         "kind": market.kind,
         "synthetic": market.synthetic,
         "strategy": request.strategy.name,
-        "horizon": None if account.signal_column is None else simulation.horizons[account.signal_column],
+        "strategy_sha256": program.sha256 if program else None,
+        "strategy_params": config.strategy.model_dump(exclude={"name"}) if program else None,
+        "horizon": None if account.signal_column is None or program else simulation.horizons[account.signal_column],
         **describe_span(market.ts, periods.traded),
         "seen_events_left_out": periods.seen_events - seen_traded,
         "seen_events_traded": seen_traded,
@@ -246,5 +282,10 @@ def _choose_engine(request: BacktestRequest) -> Engine:
         from leadline.trading.simulator.gpu import GpuEngine
 
         if (device := choose_device(request.device)).type == "cuda":
-            return GpuEngine(device)
+            problem = request.strategy.gpu_problem() if isinstance(request.strategy, FunctionStrategy) else None
+            if not problem:
+                return GpuEngine(device)
+            if request.device != "auto":
+                raise LeadlineError(problem)
+            note(f"Simulating on the CPU. {problem}")
     return CpuEngine(core_count())

@@ -11,9 +11,11 @@ from leadline.forecast.provenance import Provenance
 from leadline.forecast.tables import expected_moves_of
 from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import core_count
-from leadline.trading.config import FORECASTING, BacktestConfig
+from leadline.trading.config import FORECASTING, BacktestConfig, own_strategy, reads_forecasts
 from leadline.trading.order_tables import TableStrategy
-from leadline.trading.simulator.replay import ReplayInputs, SimOptions
+from leadline.trading.own_strategy.program import FunctionStrategy
+from leadline.trading.simulator.accounts import SimOptions
+from leadline.trading.simulator.replay import ReplayInputs
 from leadline.trading.simulator.structs import ParamsBuilder
 from leadline.trading.strategy import Simulation, Strategy, StrategySetup
 from leadline.trading.trained_models import TradingAgent, TrainedModel
@@ -114,6 +116,8 @@ def choose_strategy(
                 "A table of forecasts stands in for a run. Give no forecaster, orders or positions too."
             )
         name = config.strategy.name or "taker"
+        if own := own_strategy(name):
+            return FunctionStrategy(own, reads_table=reads_forecasts(name))
         return RuleStrategy(name, reads_table=name in FORECASTING)
     if orders is not None:
         return TableStrategy("orders", orders)
@@ -122,11 +126,13 @@ def choose_strategy(
     return choose_rule(config, [model for model in models if not isinstance(model, TradingAgent)])
 
 
-def choose_rule(config: BacktestConfig, forecasters: Sequence["Forecaster"]) -> RuleStrategy:
+def choose_rule(config: BacktestConfig, forecasters: Sequence["Forecaster"]) -> RuleStrategy | FunctionStrategy:
+    if own := own_strategy(config.strategy.name):
+        return FunctionStrategy(own, forecasters if own.reads_forecasts else ())
     if not config.strategy.name and not forecasters:
         raise LeadlineError(
             "Say what to trade: --run RUN, --forecasts FILE, --orders FILE, --positions FILE, or --strategy with one "
-            "of maker, random, momentum, mean-reversion and vwap."
+            "of maker, random, momentum, mean-reversion and vwap, or your own as FILE.py:NAME."
         )
     name = config.strategy.name or "taker"
     if name in ("taker", "ensemble") and not forecasters:

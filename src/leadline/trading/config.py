@@ -1,9 +1,11 @@
 """Settings of a backtest. docs/settings.md explains each."""
 
-from typing import Annotated, Literal
+import functools
+import re
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, create_model
 
 from leadline.data.config import DEFAULT_LATENCY, Multiplier, ReadConfig, SplitConfig, TunedConfig
 from leadline.data.market import DAY_NS
@@ -12,11 +14,14 @@ from leadline.runs.settings import (
     PositiveDuration,
     Section,
     Settings,
+    as_list,
     as_mapping,
     duration_ns,
     override,
     parsed_by,
 )
+from leadline.runtime.messages import LeadlineError
+from leadline.runtime.plugins import REGISTERED
 from leadline.trading.contract import Contract
 from leadline.trading.quantities import Quantity, as_quantity
 
@@ -46,6 +51,18 @@ def _check_queue_weight(value: object) -> object:
     return value
 
 
+def events_in_lag(text: str) -> int:
+    """Returns the count of a markout's lag such as `5` or `5 bars`, or 0 for a duration."""
+    match = re.fullmatch(r"\s*([1-9]\d{0,8}) *(bars?|events?)?\s*", text)
+    return int(match[1]) if match else 0
+
+
+def _require_lag(text: str) -> None:
+    if not (events_in_lag(text) or duration_ns(text)):
+        raise ValueError("a lag must be above 0")
+
+
+RuleName = Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"]
 FORECASTING = "taker", "maker", "ensemble"  # the strategies that trade on forecasts
 FEES = "maker_fee", "taker_fee", "maker_rate", "taker_rate"
 
@@ -90,7 +107,7 @@ class CostConfig(Section):
 
 
 class StrategyConfig(Section):
-    name: Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"] | None = None
+    name: RuleName | None = None
     size: Annotated[Quantity, BeforeValidator(as_quantity)] = "1 lot"
     horizon: str | None = None
     threshold: Ticks = 0.25
@@ -98,6 +115,12 @@ class StrategyConfig(Section):
     pull: Annotated[NonNegative, BeforeValidator(lambda value: 1e9 if str(value).lower() == "off" else value)] = 0.25
     skew: NonNegative = 1.0
     inventory_skew: NonNegative = 0.5
+    half_spread: Annotated[
+        Annotated[float, Field(ge=0, le=1e5)] | None, BeforeValidator(lambda value: None if value == "touch" else value)
+    ] = None
+    levels: int = Field(default=1, ge=1, le=10)
+    level_spacing: int = Field(default=1, ge=1, le=1000)
+    requote: int = Field(default=0, ge=0, le=1000)
     lookback: int = Field(default=100, ge=2, le=10**12)
     band: NonNegative = 1.5
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -138,6 +161,9 @@ class AgentRiskConfig(RiskConfig):
 class ScopeConfig(Section):
     include_seen: bool = False
     sample: PositiveDuration = "10s"
+    markouts: Annotated[tuple[Annotated[str, parsed_by(_require_lag)], ...] | None, BeforeValidator(as_list)] = None
+    objective: Literal["sharpe", "net_pnl", "calmar"] = "sharpe"
+    min_round_trips: int = Field(default=30, ge=0)
 
 
 class BacktestConfig(ReadConfig):
@@ -148,6 +174,12 @@ class BacktestConfig(ReadConfig):
     risk: RiskConfig = RiskConfig()
     backtest: ScopeConfig = ScopeConfig()
 
+    @classmethod
+    def for_settings(cls, settings: Settings) -> type[Self]:
+        """With a user's strategy, the section `strategy` holds its parameters in place of the built-in ones'."""
+        own = own_strategy(settings.get("strategy.name"))
+        return _with_strategy_section(cls, own.section) if own else cls
+
     @property
     def not_given(self) -> set[str]:
         """The fees and risk rules that were left out. Stored settings omit them too."""
@@ -155,7 +187,7 @@ class BacktestConfig(ReadConfig):
 
     def stated(self) -> Settings:
         """Returns the settings that differ from their defaults, and the fees and risk rules that were given at all."""
-        default = BacktestConfig()
+        default = BacktestConfig.for_settings({"strategy.name": self.strategy.name})()
         default_values, optional, not_given = as_mapping(default), default.not_given, self.not_given
         return {
             name: value
@@ -164,11 +196,40 @@ class BacktestConfig(ReadConfig):
         }
 
 
+@functools.lru_cache(64)
+def _with_strategy_section(config_type: type[Config], section: type[Section]) -> type[Config]:
+    return create_model(config_type.__name__, __base__=config_type, strategy=(section, section()))
+
+
+def is_own(strategy: str) -> bool:
+    """A user's strategy is named FILE:FUNCTION."""
+    return ":" in strategy
+
+
+def own_strategy(name: object) -> Any:
+    """Returns the user's strategy of this name, which may leave out the file, or None for any other name."""
+    if not isinstance(name, str) or name in get_args(RuleName):
+        return None
+    found = [made for known, made in REGISTERED["strategy"].items() if name in (known, known.rpartition(":")[2])]
+    if len(found) > 1:
+        raise LeadlineError(f"Several strategies are called {name}. Say which: {', '.join(s.name for s in found)}.")
+    if not found and is_own(name):
+        raise LeadlineError(
+            f"The strategy {name} is not known here. Give its function as `strategy`, or its file as --strategy "
+            f"{name} or with --plugin."
+        )
+    return found[0] if found else None
+
+
+def reads_forecasts(strategy: str) -> bool:
+    return bool(own_strategy(strategy).reads_forecasts) if is_own(strategy) else strategy in FORECASTING
+
+
 NO_RISK = RiskConfig(flat_at_end=False)
 
 _READ_BY = {  # the settings in `strategy` that each strategy reads
     "taker": ("size", "horizon", "threshold", "exit_threshold"),
-    "maker": ("size", "horizon", "pull", "skew", "inventory_skew"),
+    "maker": ("size", "horizon", "pull", "skew", "inventory_skew", "half_spread", "levels", "level_spacing", "requote"),
     "ensemble": ("size", "threshold", "exit_threshold"),
     "random": ("size", "lookback", "seed"),
     **dict.fromkeys(("momentum", "mean-reversion", "vwap"), ("size", "lookback", "band")),
@@ -195,7 +256,8 @@ def risk_rules(strategy: str, config: BacktestConfig) -> RiskConfig:
 def unused_settings(strategy: str, kind: str, *, forecasts: bool) -> set[str]:
     """Returns the settings that have no effect on this strategy and kind of market."""
     read = {"name", *_READ_BY.get(strategy, ())} - (set() if forecasts else {"horizon", "pull", "skew"})
-    unused = {f"strategy.{key}" for key in StrategyConfig.model_fields if key not in read} | set(_UNUSED_ON[kind])
+    keys = () if is_own(strategy) else StrategyConfig.model_fields
+    unused = {f"strategy.{key}" for key in keys if key not in read} | set(_UNUSED_ON[kind])
     if strategy == "orders":
         unused |= {"costs.response_latency", *(f"risk.{key}" for key in RiskConfig.model_fields if key != "equity")}
     return unused

@@ -68,9 +68,11 @@ class Contract:
 
     def money(self, cash: Any) -> Any:
         """Converts from the cash unit, and rounds off the digits that only show floating-point error."""
-        return (
-            np.round(cash * self.cash_unit, 14 if self.is_inverse else max(9, 3 - int(np.log10(self.cash_unit)))) + 0.0
-        )
+        return np.round(cash * self.cash_unit, self.money_digits) + 0.0
+
+    @property
+    def money_digits(self) -> int:
+        return 14 if self.is_inverse else max(9, 3 - int(np.log10(self.cash_unit)))
 
     def require_margin(self, equity: float, margin: float, mid_half_ticks: int) -> None:
         needed = margin * abs(self.lot_worth(mid_half_ticks)) * self.cash_unit

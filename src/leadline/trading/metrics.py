@@ -1,24 +1,21 @@
 """One account's equity curve and metrics, from its fills. docs/backtest.md defines them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from leadline.data.market import DAY_NS, Ints, Market, Mask
-from leadline.runs.schemas import MarkoutMetrics, ReturnMetrics, TradeMetrics
-from leadline.runs.settings import duration_ns
+from leadline.data.market import DAY_NS, Ints, Market
+from leadline.runs.schemas import ReturnMetrics, RoundTripMetrics, TradeMetrics
 from leadline.trading.contract import Contract, Float64Array
 from leadline.trading.simulator.structs import FILL, LIQUIDITY, REASONS, Records, fill_fees, traded_value
 from leadline.trading.verdict import total_interval
 
 _MIN_DAYS = 20  # with a sample, to annualise
 _YEAR_NS = 365.25 * DAY_NS
-_MARKOUTS = {"book": ("100ms", "1s", "10s", "1min"), "bars": ("1 bar", "5 bars", "20 bars")}
-_ADVERSE_AT = {"book": "1s", "bars": "1 bar"}
 _CHUNK_EVENTS = 1 << 18
-_CHART_POINTS = 2000
+CHART_POINTS = 2000
 
 
 @dataclass(frozen=True)
@@ -30,34 +27,42 @@ class EquityCurve:
     position: Ints  # lots
     max_drawdown: float  # over every event
     max_drawdown_share: float  # of the peak equity
-    chart: dict[str, list[float]]  # at most `_CHART_POINTS` rows
+    chart: dict[str, list[float]]  # at most `CHART_POINTS` rows
 
 
-def compute_equity_curve(
-    market: Market, segments: Sequence[range], journal: Records, params: Records, contract: Contract, equity: float
-) -> EquityCurve:
-    costs, sample_ns = fill_fees(params, journal, contract) + journal["funding"], int(params["sample_ns"][0])
-    signed = journal["side"] * journal["lots"]
+def marked_chunks(
+    market: Market, segments: Sequence[range], journal: Records, params: Records, contract: Contract
+) -> Iterator[tuple[Ints, Ints, Ints, Float64Array, int | None]]:
+    """Yields each event's time, mid, position and P&L in money, and the time of the next event of the same segment."""
+    costs, signed = fill_fees(params, journal, contract) + journal["funding"], journal["side"] * journal["lots"]
     flows = signed, -signed * contract.lot_worth(journal["price"]), costs
     positions, cash, paid = (np.append(0, np.cumsum(flow)) for flow in flows)
-    fill_events, width = np.ascontiguousarray(journal["event"]), -(-sum(map(len, segments)) // _CHART_POINTS)
-    samples, points, peak, max_drawdown, max_share, done = [], [], 0.0, 0.0, 0.0, 0
+    fill_events = np.ascontiguousarray(journal["event"])
     for segment in segments:
         for start in segment[::_CHUNK_EVENTS]:
             stop = min(start + _CHUNK_EVENTS, segment.stop)
             booked = np.searchsorted(fill_events, np.arange(start, stop), "right")
             ts, mid, position = market.ts[start:stop], market.mid_half_ticks(slice(start, stop)), positions[booked]
             profit = contract.money(cash[booked] + position * contract.lot_worth(mid.astype(np.float64)) - paid[booked])
-            peaks = np.maximum(np.maximum.accumulate(profit), peak)
-            drawdown, peak = peaks - profit, peaks[-1]
-            max_drawdown = max(max_drawdown, drawdown.max())
-            max_share = max(max_share, (drawdown / (equity + peaks)).max())
+            yield ts, mid, position, profit, int(market.ts[stop]) if stop < segment.stop else None
 
-            last = np.diff(ts // sample_ns, append=market.ts[stop] // sample_ns if stop < segment.stop else -1) != 0
-            samples.append((ts[last], profit[last], position[last]))
-            point = (done + np.arange(stop - start)) // width
-            points.append(_downsample(point, ts, mid, profit, drawdown, position, position))
-            done += stop - start
+
+def compute_equity_curve(
+    market: Market, segments: Sequence[range], journal: Records, params: Records, contract: Contract, equity: float
+) -> EquityCurve:
+    sample_ns, width = int(params["sample_ns"][0]), -(-sum(map(len, segments)) // CHART_POINTS)
+    samples, points, peak, max_drawdown, max_share, done = [], [], 0.0, 0.0, 0.0, 0
+    for ts, mid, position, profit, next_ts in marked_chunks(market, segments, journal, params, contract):
+        peaks = np.maximum(np.maximum.accumulate(profit), peak)
+        drawdown, peak = peaks - profit, peaks[-1]
+        max_drawdown = max(max_drawdown, drawdown.max())
+        max_share = max(max_share, (drawdown / (equity + peaks)).max())
+
+        last = np.diff(ts // sample_ns, append=-1 if next_ts is None else next_ts // sample_ns) != 0
+        samples.append((ts[last], profit[last], position[last]))
+        point = (done + np.arange(len(ts))) // width
+        points.append(_downsample(point, ts, mid, profit, drawdown, position, position))
+        done += len(ts)
 
     _, ts, mid, profit, drawdown, highest, lowest = _downsample(*map(np.concatenate, zip(*points, strict=True)))
     chart = {"ms": ts // 10**6, "mid": contract.prices(mid), "profit": profit, "drawdown": -drawdown}
@@ -125,52 +130,25 @@ def trade_metrics(account: np.void, journal: Records, params: Records, contract:
         "fill_ratio": _ratio(totals["lots"].sum(), counts["ordered_lots"]),
         "volume": dict(zip(LIQUIDITY, contract.quantities(totals["lots"]).tolist(), strict=True)),
         "turnover": float(contract.money(traded_value(np.asarray(account), contract).sum())),
-        "round_trips": len(trips),
-        "win_rate": _ratio((trips > 0).sum(), len(trips)),
-        "profit_factor": _ratio(trips[trips > 0].sum(), -trips[trips < 0].sum()),
+        **round_trip_metrics(trips),
         "forced_exits": exits,
     }
 
 
-def markout_metrics(
-    market: Market,
-    segments: Sequence[range],
-    fills: Records,
-    contract: Contract,
-    gross: float,
-    costs: Mapping[str, float],
-) -> MarkoutMetrics:
-    """`gross` and `costs` are in the cash unit. The parts of the P&L add up to its net."""
-    stops = np.array([segment.stop for segment in segments])
-    last = stops[np.searchsorted(stops, fills["event"], "right")] - 1
-    lots = fills["lots"].astype(np.float64)
-    markouts: dict[str, dict[str, float | None]] = {name: {} for name in LIQUIDITY}
-    worth = contract.lot_worth
-    spread, adverse = (fills["side"] * lots * (worth(fills["mid"]) - worth(fills["price"]))).sum(), 0.0
-    for lag in _MARKOUTS[market.kind]:
-        later, within = _later_events(market, fills, last, lag)
-        mid = market.mid_half_ticks(later)
-        for code, name in enumerate(LIQUIDITY):
-            weights = lots * (within & (fills["subtype"] == code))
-            markouts[name][lag] = _ratio((weights * fills["side"] * (mid - fills["price"])).sum() / 2, weights.sum())
-        if lag == _ADVERSE_AT[market.kind]:
-            adverse = (fills["side"] * lots * (worth(mid) - worth(fills["mid"]))).sum()
-    parts = {"spread": spread, "adverse_selection": adverse, "holding": gross - spread - adverse}
-    parts |= {name: -paid for name, paid in costs.items() if paid or name == "fees"}
+def round_trip_metrics(profits: Float64Array) -> RoundTripMetrics:
     return {
-        "markouts": markouts,
-        "pnl_parts": {name: float(contract.money(value)) for name, value in parts.items()},
-        "adverse_selection_at": _ADVERSE_AT[market.kind],
+        "round_trips": len(profits),
+        "win_rate": _ratio((profits > 0).sum(), len(profits)),
+        "profit_factor": _ratio(profits[profits > 0].sum(), -profits[profits < 0].sum()),
     }
 
 
-def _later_events(market: Market, fills: Records, last: Ints, lag: str) -> tuple[Ints, Mask]:
-    """Returns the event `lag` after each fill, or its segment's last; and whether the segment lasts that long."""
-    if market.kind == "bars":
-        later = fills["event"] + int(lag.split()[0]) - 1
-        return np.minimum(later, last), (later <= last) & (fills["reason"] != REASONS.index("segment_end"))
-    until = fills["ts"] + duration_ns(lag)
-    return np.minimum(np.searchsorted(market.ts, until, "right") - 1, last), until <= market.ts[last]
+def on_one_clock(parts: Sequence[tuple[Ints, Float64Array]], sample_ns: int) -> tuple[Ints, Float64Array]:
+    """Adds up several accounts' samples, given as times and [..., samples] of P&L, by their interval of the clock."""
+    ts, pnl = np.concatenate([times for times, _ in parts]), np.concatenate([changes for _, changes in parts], -1)
+    order = ts.argsort(kind="stable")
+    starts = np.flatnonzero(np.diff(ts[order] // sample_ns, prepend=-1))
+    return np.maximum.reduceat(ts[order], starts), np.add.reduceat(pnl[..., order], starts, -1)
 
 
 def _ratio(numerator: float, denominator: float) -> float | None:

@@ -48,7 +48,7 @@ def about_forecasts(account: AccountBacktest, result: AccountResult, seen_events
     largest = max(float(abs(part).max()) for part in traded_moves)
     if not largest:
         notices.append("On the validation part the forecasts told nothing of the move, so the expected move is 0.")
-    elif not result.metrics["orders"] and account.strategy_name != "maker":
+    elif not result.metrics["orders"] and account.strategy_name in ("taker", "ensemble"):
         cause = "no member made money" if account.strategy_name == "ensemble" else "that never paid for crossing"
         notices.append(
             f"The expected move reached {largest:,.{2 * (largest < 10)}f} ticks, and {cause}. A taker needs the "
@@ -122,7 +122,7 @@ def about_costs(account: AccountBacktest, result: AccountResult, swept: list[str
             "meet books that were gone before anyone here saw them. Give a --latency that includes that delay."
         )
     if swept and not result.metrics["orders"]:
-        notices.append("The sweep's choice never trades here. Not trading is what wins when every other setting loses.")
+        notices.append("The sweep's choice never trades here. Look at the other settings in its table.")
     if chosen := ", ".join(name for name in swept if name.startswith("costs.")):
         notices.append(f"The sweep also chose {chosen}. It favours the lowest costs, which may not be yours.")
     return notices
@@ -138,6 +138,11 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
         )
     if waited := counts["waited_for_book"]:
         notices.append(f"{waited:,} orders arrived while the market seemed closed or had no usable book, and waited.")
+    if (user := result.user_account) is not None and (user["delayed"] or user["dropped"]):
+        notices.append(
+            f"So many orders were in flight that limit orders waited {user['delayed']:,} times for room, and "
+            f"{user['dropped']:,} market or IOC orders were not sent. More `slots=` give more room."
+        )
     if cut := counts["cut_by_volume"]:
         notices.append(
             f"{cut:,} times an order got less than it asked for, since only {account.config.costs.volume_share:.3g} of "

@@ -18,7 +18,8 @@ from leadline.data.user_tables import blocks_of, carry_bar_opens, is_bar_open, o
 from leadline.forecast.provenance import Provenance
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.contract import MAX_LOTS, Contract
-from leadline.trading.simulator.replay import ReplayInputs, SimOptions
+from leadline.trading.simulator.accounts import SimOptions
+from leadline.trading.simulator.replay import ReplayInputs
 from leadline.trading.simulator.structs import NEVER, ORDER_TYPES, TABLE_ORDER, ParamsBuilder, Records
 from leadline.trading.strategy import Simulation, StrategySetup
 

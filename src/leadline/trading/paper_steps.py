@@ -2,13 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from leadline.trading.account_backtest import fills_table
-from leadline.trading.contract import Contract
-from leadline.trading.simulator import structs
-from leadline.trading.simulator.structs import FILL, ORDER_TYPES, Records
-
 
 class Order(NamedTuple):
     """An order or a cancel that a paper account sent.
@@ -35,7 +28,7 @@ class Order(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """A fill of a paper account, with the columns of a backtest's `fills`.
+    """A fill of a paper account, with the first columns of a backtest's `fills`.
 
     Attributes:
         ts: When it happened at the exchange, in UTC nanoseconds.
@@ -68,25 +61,3 @@ class Step(NamedTuple):
 
     orders: list[Order]
     fills: list[Fill]
-
-
-def step_of(journal: Records, params: Records, contract: Contract) -> Step:
-    """Returns the orders and the fills in an account's journal."""
-    if not len(journal):
-        return Step([], [])
-    fills = journal[journal["kind"] == FILL]
-    orders = [
-        Order(
-            ts=int(row["ts"]),
-            action="cancel" if row["kind"] == structs.CANCEL_SENT else "new",
-            order=int(row["order"]),
-            side="buy" if row["side"] > 0 else "sell",
-            qty=float(contract.quantities(row["lots"])),
-            type=ORDER_TYPES[row["subtype"]],
-            price=None if ORDER_TYPES[row["subtype"]] == "market" else float(contract.prices(row["price"])),
-            reason=structs.REASONS[row["reason"]],
-        )
-        for row in journal[np.isin(journal["kind"], (structs.SENT, structs.CANCEL_SENT))]
-    ]
-    table = fills_table(fills, structs.fill_fees(params, fills, contract), contract).to_pylist() if len(fills) else []
-    return Step(orders, [Fill(**row) for row in table])

@@ -8,7 +8,8 @@ from leadline.data.market import Ints, Market
 from leadline.forecast.provenance import Provenance
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.replay import Engine, ReplayInputs, ReplayResult, SimOptions, replay
+from leadline.trading.simulator.accounts import Engine, SimOptions
+from leadline.trading.simulator.replay import ReplayInputs, ReplayResult, replay
 from leadline.trading.simulator.structs import ParamsBuilder, Records
 
 

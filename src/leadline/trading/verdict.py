@@ -105,6 +105,8 @@ def verdict_of(metrics: TradingMetrics, *, tuned_on_it: bool, states_a_fee: bool
     """Returns the verdict in a few words, and as a sentence."""
     net, interval, trips = metrics["net_pnl"], metrics["net_pnl_interval"], metrics["round_trips"]
     subject = _SUBJECTS.get(metrics["strategy"], f"The {metrics['strategy']} strategy")
+    if metrics.get("strategy_sha256"):
+        subject = f"The strategy {metrics['strategy']}"
     if metrics["synthetic"]:
         subject = f"On synthetic data, {subject[0].lower()}{subject[1:]}"
     over = f"over {trips:,} round trip{'s' * (trips != 1)}"

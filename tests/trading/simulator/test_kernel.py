@@ -1,15 +1,19 @@
 """Every backtest has a declared kernel, and the native boundary refuses what would crash it."""
 
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from simulating import bids_market, params_for
+from simulating import bids_market, builder_for, params_for, rough_strategy
 
 from leadline.native.cuda_kernels import ALL_KERNELS, SIMULATOR
-from leadline.trading.simulator.gpu import kernel_for
-from leadline.trading.simulator.replay import Accounts, CpuEngine, ReplayInputs, SimOptions
+from leadline.runtime.kernels.cache import KernelBuild, LinkedCode
+from leadline.trading.own_strategy.program import Program
+from leadline.trading.simulator.accounts import Accounts, CpuEngine, SimOptions
+from leadline.trading.simulator.gpu import kernel_for, user_kernel_for
+from leadline.trading.simulator.replay import ReplayInputs
 from leadline.trading.simulator.structs import ACCOUNT, STRATEGIES
 
 
@@ -21,6 +25,16 @@ def test_kernels_that_backtests_ask_for_are_those_built_ahead_of_time():
         for values, (has_table, members), only in product(markets, options, (None, *range(len(STRATEGIES))))
     }
     assert asked == {spec for spec in ALL_KERNELS if spec.source == SIMULATOR.source}
+
+
+def test_users_function_links_into_the_kernel(monkeypatch):
+    dispatcher = pytest.importorskip("numba.cuda.dispatcher")
+    pytest.importorskip("numba_cuda")
+    monkeypatch.setattr(dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0)))
+    program = Program(rough_strategy, builder_for(bids_market([100]), "user").contract, 1)
+    spec = user_kernel_for(torch.zeros(1, 40, dtype=torch.int32), program, keeps_journal=False)
+    cubin, log = KernelBuild(spec, "sm_90", LinkedCode(program.key, program.device_code)).compile()
+    assert cubin and log.count("Function properties for") == 1, log  # all of it is inlined
 
 
 @pytest.mark.parametrize(

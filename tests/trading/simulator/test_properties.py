@@ -21,7 +21,7 @@ from simulating import (
 
 from leadline.data.market import PRICES
 from leadline.trading.simulator import replay
-from leadline.trading.simulator.replay import CpuEngine
+from leadline.trading.simulator.accounts import CpuEngine
 from leadline.trading.simulator.structs import FILL, REASONS, SENT, STRATEGIES, fees_paid, fill_fees, net_pnl
 
 SEEDS = st.integers(0, 10**9)
@@ -90,7 +90,9 @@ def test_limits_hold(seed, kind, strategy):
             assert (fills["reason"][late] != 0).all()
 
 
-@pytest.mark.parametrize("strategy", [name for name in STRATEGIES if name not in ("random", "buy-and-hold", "agent")])
+@pytest.mark.parametrize(
+    "strategy", [name for name in STRATEGIES if name not in ("random", "buy-and-hold", "agent", "user")]
+)
 @SOME
 @given(seed=SEEDS)
 def test_mirroring_the_market_mirrors_the_result(seed, kind, strategy):
@@ -193,3 +195,4 @@ def test_gpu_equals_cpu_to_the_bit(kind, strategy, is_inverse, monkeypatch):
     assert [journal.tobytes() for journal in on_cpu.journals] == [journal.tobytes() for journal in on_gpu.journals]
     swept = simulate(market, strategy, *chosen, engine=GpuEngine(torch.device("cuda", 0)), journal=False, **inputs)
     assert swept.accounts.tobytes() == on_cpu.accounts.tobytes()  # a sweep has a kernel of its own
+    assert swept.performance.tobytes() == on_gpu.performance.tobytes() == on_cpu.performance.tobytes()

@@ -22,6 +22,7 @@ from leadline.native.cuda_kernels import ENVIRONMENT
 from leadline.runtime.kernels.launching import load_kernel
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.simulator import structs
+from leadline.trading.simulator.accounts import SimOptions
 from leadline.trading.simulator.exchange_view import (
     foreseen_ends,
     simulated_outages,
@@ -29,7 +30,6 @@ from leadline.trading.simulator.exchange_view import (
     simulated_values,
 )
 from leadline.trading.simulator.gpu import block_size, device_struct, view_macros
-from leadline.trading.simulator.replay import SimOptions
 from leadline.trading.simulator.structs import ACCOUNT, SIM_BATCH, Records, as_words
 from leadline.training.telemetry import Gauge, Telemetry
 
@@ -161,7 +161,7 @@ class RandomEpisodes:
 
 
 def bytes_per_env(inputs: int) -> int:
-    return SimOptions().account_bytes + ENV_STATE.itemsize + 8 * inputs + 400
+    return SimOptions().account_bytes() + ENV_STATE.itemsize + 8 * inputs + 400
 
 
 class TradingEnv:
@@ -203,6 +203,7 @@ class TradingEnv:
             "scripted": zeros(),
         }
         self.reward_parts = self._mutable["outcome"][:, : len(REWARD_PARTS)]  # of the last step
+        self._performance = zeros(0 if isinstance(mode, RandomEpisodes) else structs.PERFORMANCE.itemsize // 8)
         self._constant = data.columns | {
             "params": torch.tensor(as_words(params), device=device),
             "config": torch.tensor(as_words(config)[0], device=device),
@@ -259,9 +260,13 @@ class TradingEnv:
     def accounts(self) -> Records:
         return self._mutable["accounts"].cpu().numpy().copy().view(ACCOUNT)[:, 0]
 
+    def performance(self) -> Records:
+        """Returns each account's running statistics, which random episodes do not keep."""
+        return self._performance.cpu().numpy().copy().view(structs.PERFORMANCE)[:, 0]
+
     def _launcher(self, actions: Tensor) -> Callable[[], None]:
         """Returns the native step, bound to this tensor of actions. With no actions, it resets the envs."""
-        tensors = self._constant | self._mutable | {"actions": actions}
+        tensors = self._constant | self._mutable | {"actions": actions, "performance": self._performance}
         device, num_envs, scalars = actions.device, len(self._actions), self.data.scalars
         if device.type != "cuda":
             arrays = {name: tensor.numpy() for name, tensor in tensors.items()}

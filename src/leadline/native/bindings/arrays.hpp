@@ -36,6 +36,7 @@ void require_length(size_t length, const Columns&... columns) {
 
 void bind_data(nb::module_& module);
 void bind_nn(nb::module_& module);
+void bind_paper(nb::module_& module);
 void bind_plasticity(nb::module_& module);
 void bind_sim(nb::module_& module);
 void bind_stages(nb::module_& module);

@@ -46,4 +46,5 @@ NB_MODULE(_core, module) {
   bind_sim(module);
   bind_stages(module);
   bind_stream(module);
+  bind_paper(module);
 }

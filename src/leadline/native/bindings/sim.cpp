@@ -1,27 +1,11 @@
 // Bindings for the simulator and the agents' environment. Their structures cross as rows of eight-byte words.
+#include "sim_batch.hpp"
 #include "sim_layout.hpp"
 #include "simd.hpp"
 
 using namespace leadline::sim;
 
 namespace {
-
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
-
-// Returns the array's data, once it has this shape.
-template <typename Array, typename... Sizes>
-auto* data_of(const char* name, const Array& array, Sizes... shape) {
-  require_shape(name, array, {size_t(shape)...});
-  return array.data();
-}
-
-// Likewise for an array of structures, whose words are one more axis.
-template <typename Struct, typename Array, typename... Sizes>
-Struct* structs_of(const char* name, const Array& array, Sizes... shape) {
-  return reinterpret_cast<Struct*>(data_of(name, array, shape..., sizeof(Struct) / 8));
-}
 
 // Fills in what the simulator and the environment both take: the market, and the accounts' parameters.
 template <typename Number>
@@ -40,32 +24,34 @@ SimBatch new_batch(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> print
   return batch;
 }
 
-// Checks all that the rules use as an index or a divisor. `index` counts an ensemble's members too.
-void check_account(const SimBatch& batch, int64_t index) {
-  const AccountParams& params = batch.params[index / (1 + batch.members)];
-  const Account& account = batch.accounts[index];
-  const Order* orders = batch.orders + index * (batch.slots + 2 * batch.parked_slots);
-  const ConsumedLiquidity* consumed = batch.consumed + index * kConsumedSlots;
-  require(params.signal_column >= 0 && params.signal_column < max<int64_t>(batch.columns, 1),
-          "no such column of moves");
-  require(params.lookback > 0 && params.sample_ns > 0 && params.decide_every > 0, "a length is not positive");
-  require(account.working >= 0 && account.working <= batch.slots, "more orders than slots");
-  for (const int64_t parked : {account.parked_bids, account.parked_asks})
-    require(parked >= 0 && parked <= batch.parked_slots, "more parked orders than slots");
-  require(account.consumed_levels >= 0 && account.consumed_levels <= kConsumedSlots, "too many consumed levels");
-  require(account.next_table_row >= 0 && account.next_table_row <= batch.table_rows, "no such order");
-  for (int64_t i = 0; i < account.working; ++i) require(absolute(orders[i].side) == 1, "an order has no side");
-  for (int64_t i = 0; i < account.consumed_levels; ++i) require(absolute(consumed[i].side) == 1, "a level has no side");
-}
-
 template <template <typename> class View, typename Number>
 __attribute__((flatten)) void run_one(const SimBatch batch, int64_t index) {
   const int64_t slot = index * (1 + batch.members);
   const AccountParams params = batch.params[index];
   Account account = batch.accounts[slot];
-  run_account<View, Number>(batch, index, params, account,
-                            batch.orders + slot * (batch.slots + 2 * batch.parked_slots));
-  batch.accounts[slot] = account;
+  Performance performance = batch.performance[index];
+  TakerOrder takers[kMaxTakers];
+  std::vector<double> row(batch.layout ? batch.layout->row_width : 0);
+  run_account<View, Number>(batch, index, params, account, batch.orders + slot * (batch.slots + 2 * batch.parked_slots),
+                            performance, user_context(batch, index, takers, row.data()));
+  batch.accounts[slot] = account, batch.performance[index] = performance;
+}
+
+template <typename Number>
+void describe_events(In<int64_t, 1> layout_words, In<Number, 2> values, In<double, 2> inputs, Out<double, 2> rows) {
+  const UserLayout layout = *structs_of<const UserLayout>("layout", layout_words);
+  const size_t width = values.shape(1) == Bar<Number>::kWidth ? Bar<Number>::kWidth : Book<Number>::kWidth;
+  require_shape("values", values, {rows.shape(0), width});
+  require_shape("inputs", inputs, {rows.shape(0), size_t(layout.inputs)});
+  require(rows.shape(1) == 1 + width + layout.inputs, "the rows do not fit");
+  nb::gil_scoped_release release;
+  for (size_t i = 0; i < rows.shape(0); ++i) {
+    if (width == Bar<Number>::kWidth) {
+      describe_event(layout, Bar<Number>{&values(i, 0)}, &inputs(i, 0), &rows(i, 0));
+    } else {
+      describe_event(layout, Book<Number>{&values(i, 0)}, &inputs(i, 0), &rows(i, 0));
+    }
+  }
 }
 
 template <typename Number>
@@ -74,7 +60,7 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, In
               In<int64_t, 2> params, Out<int64_t, 3> accounts, Out<int64_t, 4> orders, Out<int64_t, 4> consumed,
               Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts, int64_t overlap, bool records_orders,
               int64_t first_event, int64_t tick_nanos, int64_t sample_ns, int64_t next_segment_ts, bool end_is_foreseen,
-              int64_t parked_slots, int64_t threads) {
+              int64_t parked_slots, Out<int64_t, 2> performance, nb::dict user, int64_t threads) {
   SimBatch batch = new_batch(ts, values, prints, matched, outage_ts, params, tick_nanos, sample_ns);
   const int64_t group = accounts.shape(1);
   batch.overlap = overlap, batch.first_event = first_event, batch.next_segment_ts = next_segment_ts;
@@ -90,6 +76,8 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, In
   batch.consumed = structs_of<ConsumedLiquidity>("consumed", consumed, batch.count, group, kConsumedSlots);
   batch.journal = structs_of<JournalRow>("journal", journal, batch.count, batch.journal_capacity);
   batch.journal_counts = data_of("journal_counts", journal_counts, batch.count);
+  batch.performance = structs_of<Performance>("performance", performance, batch.count);
+  if (user.size()) add_user_strategy(batch, user, values.shape(1));
 
   require(batch.overlap == 0 || batch.overlap == 1, "`overlap` is neither 0 nor 1");
   require(group > 0 && batch.members <= batch.columns, "each member needs a column of moves");
@@ -121,12 +109,13 @@ void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, I
                Out<int64_t, 3> consumed, In<int64_t, 1> print_start, In<int8_t, 1> segment_start, In<float, 2> features,
                In<float, 1> signs, In<float, 1> volatility, In<int64_t, 1> config, Out<int64_t, 2> states,
                In<int64_t, 2> actions, Out<float, 2> observation, Out<float, 2> last_observation, Out<float, 2> outcome,
-               Out<int64_t, 1> scripted, int64_t tick_nanos, int64_t sample_ns) {
+               Out<int64_t, 1> scripted, Out<int64_t, 2> performance, int64_t tick_nanos, int64_t sample_ns) {
   SimBatch batch = new_batch(ts, values, prints, matched, outage_ts, params, tick_nanos, sample_ns);
   batch.slots = kStrategySlots;
   batch.accounts = structs_of<Account>("accounts", accounts, batch.count);
   batch.orders = structs_of<Order>("orders", orders, batch.count, batch.slots);
   batch.consumed = structs_of<ConsumedLiquidity>("consumed", consumed, batch.count, kConsumedSlots);
+  if (performance.size()) batch.performance = structs_of<Performance>("performance", performance, batch.count);
 
   EnvBatch envs = {};
   envs.config = structs_of<const EnvConfig>("config", config);
@@ -165,15 +154,21 @@ void bind_for(nb::module_& module) {
              "targets"_a, "outage_ts"_a, "order_table"_a, "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(),
              "consumed"_a.noconvert(), "journal"_a.noconvert(), "journal_counts"_a.noconvert(), "overlap"_a,
              "records_orders"_a, "first_event"_a, "tick_nanos"_a, "sample_ns"_a, "next_segment_ts"_a,
-             "end_is_foreseen"_a, "parked_slots"_a, "threads"_a);
+             "end_is_foreseen"_a, "parked_slots"_a, "performance"_a.noconvert(), "user"_a, "threads"_a);
+  module.def("describe_events", &describe_events<Number>, "layout"_a, "values"_a.noconvert(), "inputs"_a,
+             "rows"_a.noconvert());
   module.def("step_envs", &step_envs<Number>, "ts"_a, "values"_a.noconvert(), "prints"_a, "matched"_a, "outage_ts"_a,
              "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(), "consumed"_a.noconvert(), "print_start"_a,
              "segment_start"_a, "features"_a, "signs"_a, "volatility"_a, "config"_a, "states"_a.noconvert(),
              "actions"_a, "observation"_a.noconvert(), "last_observation"_a.noconvert(), "outcome"_a.noconvert(),
-             "scripted"_a.noconvert(), "tick_nanos"_a, "sample_ns"_a);
+             "scripted"_a.noconvert(), "performance"_a.noconvert(), "tick_nanos"_a, "sample_ns"_a);
 }
 
 }  // namespace
+
+void leadline::sim::simulate_account(const SimBatch& batch, int64_t index, bool is_bars) {
+  (is_bars ? run_one<Bar, int64_t> : run_one<Book, int64_t>)(batch, index);
+}
 
 void bind_sim(nb::module_& module) {
   bind_for<int32_t>(module);
@@ -182,5 +177,7 @@ void bind_sim(nb::module_& module) {
   module.attr("CONSUMED_SLOTS") = kConsumedSlots;
   module.def("simulator_types",
              types_of<AccountParams, Account, Order, ConsumedLiquidity, TableOrder, JournalRow, Print, SimBatch>);
+  module.attr("MAX_TAKERS") = kMaxTakers;
+  module.def("strategy_types", types_of<Performance, UserLayout, UserAccount, OrderSlot, TakerOrder>);
   module.def("environment_types", types_of<EnvState, EnvConfig, EnvBatch>);
 }

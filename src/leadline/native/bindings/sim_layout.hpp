@@ -57,8 +57,8 @@ LEADLINE_FIELDS(AccountParams, F(latency_ns), F(response_ns), F(probabilistic), 
                 F(queue_half_powers), F(fee_per_lot), F(fee_rate), F(half_spread), F(slippage), F(volume_share),
                 F(strategy), F(signal_column), F(size), F(seed), F(lookback), F(sample_ns), F(decide_every),
                 F(threshold), F(exit_threshold), F(pull), F(skew), F(inventory_skew), F(inverse_size), F(band),
-                F(equity), F(margin), F(breaker), F(trailing_stop), F(position_limit), F(kelly), F(atr_ns), F(hold_ns),
-                F(flat_at_end))
+                F(levels), F(level_spacing), F(requote), F(quote_half_spread), F(equity), F(margin), F(breaker),
+                F(trailing_stop), F(position_limit), F(kelly), F(atr_ns), F(hold_ns), F(flat_at_end))
 LEADLINE_FIELDS(ExecutionReport, F(ts), F(lots), F(value), F(paid))
 LEADLINE_FIELDS(Order, F(id), F(side), F(type), F(price), F(reason), F(status), F(leaves_qty), F(local_leaves_qty),
                 F(arrival_ts), F(cancel_ts), F(end_known_ts), F(queue_ahead), F(displayed), F(traded), F(first_report),
@@ -82,11 +82,24 @@ LEADLINE_FIELDS(Account, F(in_segment), F(overflowed), F(last_ts), F(last_mid), 
                 F(atr), F(strategy_state), F(quotes), F(intent), F(returns), F(parked_bids), F(parked_asks))
 LEADLINE_FIELDS(TableOrder, F(ts), F(side), F(lots), F(type), F(price), F(cancel_ts))
 LEADLINE_FIELDS(JournalRow, F(ts), F(kind), F(order), F(side), F(lots), F(price), F(subtype), F(reason), F(mid),
-                F(event), F(funding))
+                F(event), F(funding), F(queue_ahead), F(slot))
+LEADLINE_FIELDS(Performance, F(round_trips), F(max_position), F(samples), F(sample_end_ts), F(is_marked), F(mid),
+                F(profit), F(peak), F(max_drawdown), F(sampled_profit), F(squares))
+LEADLINE_FIELDS(UserLayout, F(slots), F(horizons), F(features), F(param_words), F(state_words), F(reads_queue),
+                F(reads_sizes), F(inputs), F(row_width), F(tick_nanos), F(lot_nanos), F(tick_size), F(lot_size),
+                F(ticks_per_unit), F(lots_per_unit), F(cash_unit), F(max_ticks))
+LEADLINE_FIELDS(OrderSlot, F(open), F(cancelling), F(side), F(price), F(leaves_qty), F(filled_qty), F(queue_ahead),
+                F(type), F(price_ticks), F(lots), F(filled_lots), F(order), F(unsent))
+LEADLINE_FIELDS(TakerOrder, F(type), F(side), F(price_ticks), F(lots))
+LEADLINE_FIELDS(UserAccount, F(position), F(entry_price), F(pending_qty), F(entry_worth), F(pending_lots),
+                F(slots_used), F(has_requests), F(has_unsent), F(takers), F(failed), F(failed_event), F(delayed),
+                F(dropped))
 LEADLINE_FIELDS(Print, F(event), F(lead_ns), F(side), F(price_nanos), F(size), F(match_start), F(match_stop),
                 F(funding_rate))
 LEADLINE_FIELDS(SimBatch, F(ts), F(values), F(prints), F(matched), F(moves), F(targets), F(outage_ts), F(order_table),
-                F(params), F(accounts), F(orders), F(consumed), F(journal), F(journal_counts), F(overlap), F(rows),
+                F(params), F(accounts), F(orders), F(consumed), F(journal), F(journal_counts), F(performance),
+                F(layout), F(user_rows), F(user_params), F(user_accounts), F(user_slots), F(user_states),
+                F(compiled_address), F(python_address), F(python_from), F(interrupted), F(overlap), F(rows),
                 F(print_count), F(columns), F(table_rows), F(count), F(members), F(slots), F(parked_slots),
                 F(journal_capacity), F(records_orders), F(first_event), F(tick_nanos), F(sample_ns), F(next_segment_ts),
                 F(end_is_foreseen))

@@ -29,7 +29,7 @@ inline void accept_action(StrategyContext& ctx, int64_t action) {
 
 // A market order or an IOC gets one try. A passive order joins the touch, and crosses when its time is up.
 template <typename View>
-void execute_action(StrategyContext& ctx, int64_t now, const View& view, int64_t action, int64_t cap) {
+inline void execute_action(StrategyContext& ctx, int64_t now, const View& view, int64_t action, int64_t cap) {
   Account& account = ctx.account;
   ActionState& intent = account.intent;
   accept_action(ctx, action);

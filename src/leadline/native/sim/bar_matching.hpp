@@ -8,7 +8,7 @@ namespace leadline::sim {
 
 // Returns how many lots may fill in a bar. The share is rounded up, so that any bar that traded offers one.
 template <typename Number>
-int64_t fillable_lots(const AccountParams& params, const Bar<Number>& bar) {
+inline int64_t fillable_lots(const AccountParams& params, const Bar<Number>& bar) {
   if (params.volume_share <= 0 || bar.volume() < 0) return kNoCap;
   const double lots = params.volume_share * double(bar.volume());
   const int64_t whole = floor_count(lots);
@@ -23,13 +23,13 @@ inline int64_t take_volume(StrategyContext& ctx, const Order& order) {
 }
 
 template <typename Number>
-void cross_at(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& bar, int64_t price) {
+inline void cross_at(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& bar, int64_t price) {
   fill(ctx, order, now, order.leaves_qty, price + order.side * bar.cost_to_cross(ctx.params), kTakerFill, price);
 }
 
 // An order whose limit reaches the open plus half the spread takes there, and pays the slippage up to its limit.
 template <typename Number>
-void arrive(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& bar) {
+inline void arrive(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& bar) {
   if (order.cancel_ts <= ctx.account.last_ts) return end_order(ctx, order, now);
   const int64_t limit_past_open = order.type == kMarket ? kNever : order.side * (2 * order.price - bar.open());
   if (limit_past_open > 0 && limit_past_open >= ctx.params.half_spread) {
@@ -42,7 +42,7 @@ void arrive(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& 
 
 // A resting limit fills, at its price, only if the bar trades through it. A stop on the way there comes first.
 template <typename Number>
-void trade_through(StrategyContext& ctx, int64_t now, const Bar<Number>& bar, int64_t side) {
+inline void trade_through(StrategyContext& ctx, int64_t now, const Bar<Number>& bar, int64_t side) {
   for (int i = 0; i < int(ctx.account.working); ++i) {
     Order& order = ctx.orders[i];
     const int64_t price = 2 * order.price;
@@ -57,7 +57,7 @@ void trade_through(StrategyContext& ctx, int64_t now, const Bar<Number>& bar, in
 
 // The stop stands where the last close left it. A bar that opens beyond it fills it at the open.
 template <typename Number>
-void trigger_stop(StrategyContext& ctx, int64_t now, const Bar<Number>& bar) {
+inline void trigger_stop(StrategyContext& ctx, int64_t now, const Bar<Number>& bar) {
   if (!has_stop(ctx)) return;
   const int64_t side = sign(ctx.account.local.position), stop = stop_price(ctx);
   if (side * (bar.worst(side) - stop) > 0) return;
@@ -69,7 +69,7 @@ void trigger_stop(StrategyContext& ctx, int64_t now, const Bar<Number>& bar) {
 
 // The bar is taken to go against the position first, so a stop comes before a target.
 template <typename Number>
-void match_event(StrategyContext& ctx, int64_t now, const Bar<Number>& bar) {
+inline void match_event(StrategyContext& ctx, int64_t now, const Bar<Number>& bar) {
   process_reports(ctx, now, bar.open());
   int64_t side = sign(ctx.account.local.position);
   if (!side) side = sign(2 * bar.open() - bar.low() - bar.high());  // the longer way from the open
@@ -82,7 +82,7 @@ void match_event(StrategyContext& ctx, int64_t now, const Bar<Number>& bar) {
 }
 
 template <typename Number>
-void fill_at_once(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& bar) {
+inline void fill_at_once(StrategyContext& ctx, Order& order, int64_t now, const Bar<Number>& bar) {
   cross_at(ctx, order, now, bar, bar.mid());
 }
 

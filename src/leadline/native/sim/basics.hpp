@@ -19,22 +19,22 @@ constexpr int64_t kNever = 0x7fffffffffffffff;
 constexpr int kDepth = 10;
 
 template <typename T>
-T min(T a, T b) {
+inline T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <typename T>
-T max(T a, T b) {
+inline T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <typename T>
-T absolute(T value) {
+inline T absolute(T value) {
   return value < 0 ? -value : value;
 }
 
 template <typename T>
-int64_t sign(T value) {
+inline int64_t sign(T value) {
   return (value > 0) - (value < 0);
 }
 

@@ -8,7 +8,7 @@ namespace leadline::sim {
 
 // What we took stays gone. Only size that is added can be taken again, and a fall comes from what we left.
 template <typename Number>
-void restore_liquidity(StrategyContext& ctx, const Book<Number>& book) {
+inline void restore_liquidity(StrategyContext& ctx, const Book<Number>& book) {
   Account& account = ctx.account;
   HiddenLevels& hidden = ctx.hidden;
   if (hidden.count && ((book.displayed_far_from_touch(+1, hidden.best_bid) != kBeyondDepth) |
@@ -47,7 +47,7 @@ inline ConsumedLiquidity& consumed_at(StrategyContext& ctx, int64_t side, int64_
 // Calls `visit` on each opposite level within the order's limit that has size left, for as long as it returns true.
 // A market order's price is the most levels that it may take, or 0 for all.
 template <typename Number, typename Visit>
-void walk_book(StrategyContext& ctx, const Order& order, const Book<Number>& book, const Visit& visit) {
+inline void walk_book(StrategyContext& ctx, const Order& order, const Book<Number>& book, const Visit& visit) {
   const int64_t other = -order.side;
   for (int level = 0; level < kDepth && book.size(other, level); ++level) {
     const int64_t price = book.price(other, level);
@@ -59,7 +59,8 @@ void walk_book(StrategyContext& ctx, const Order& order, const Book<Number>& boo
 
 // A taker pays each level's price. A resting order that the opposite quote has reached fills at its own price.
 template <typename Number>
-void take(StrategyContext& ctx, Order& order, int64_t now, const Book<Number>& book, Liquidity liquidity, int64_t mid) {
+inline void take(StrategyContext& ctx, Order& order, int64_t now, const Book<Number>& book, Liquidity liquidity,
+                 int64_t mid) {
   walk_book(ctx, order, book, [&](ConsumedLiquidity& consumed) {
     const int64_t lots = min(order.leaves_qty, consumed.displayed - consumed.lots);
     consumed.lots += lots;
@@ -70,7 +71,7 @@ void take(StrategyContext& ctx, Order& order, int64_t now, const Book<Number>& b
 
 // An order meets the last book at or before its arrival.
 template <typename Number>
-void arrive(StrategyContext& ctx, Order& order, const Book<Number>& book) {
+inline void arrive(StrategyContext& ctx, Order& order, const Book<Number>& book) {
   const int64_t now = order.arrival_ts;
   if (order.type == kPostOnly) {
     bool crosses = false;
@@ -84,7 +85,7 @@ void arrive(StrategyContext& ctx, Order& order, const Book<Number>& book) {
 }
 
 template <typename Number>
-bool would_take(const Order& order, const Book<Number>& book) {
+inline bool would_take(const Order& order, const Book<Number>& book) {
   return order.type == kMarket ||
          (order.type != kPostOnly && order.side * (order.price - book.price(-order.side, 0)) >= 0);
 }
@@ -130,7 +131,7 @@ inline int64_t aggressor_of(const Print& trade, int64_t tick_nanos, int64_t last
 
 // Matches resting orders against an event's book.
 template <typename Number>
-void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book) {
+inline void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book) {
   Account& account = ctx.account;
   if (account.consumed_levels) restore_liquidity(ctx, book);
   if (!account.working) return;
@@ -140,14 +141,15 @@ void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book) {
     const int side = int(order.side);
     const int64_t price = order.price;
     if (int(order.status) != kResting) continue;
-    update_queue(ctx.params, order, book.displayed_at(side, price));
+    const bool is_at_touch = price == (side > 0 ? best_bid : best_ask);
+    update_queue(ctx.params, order, is_at_touch ? book.size(side, 0) : book.displayed_far_from_touch(side, price));
     if (side > 0 ? price >= best_ask : price <= best_bid) take(ctx, order, now, book, kMakerFill, account.last_mid);
   }
 }
 
 // Fills an exit that cannot wait. What the visible levels cannot take goes a tick beyond the last of them.
 template <typename Number>
-void fill_at_once(StrategyContext& ctx, Order& order, int64_t now, const Book<Number>& book) {
+inline void fill_at_once(StrategyContext& ctx, Order& order, int64_t now, const Book<Number>& book) {
   take(ctx, order, now, book, kTakerFill, book.mid());
   int last = 0;
   while (last + 1 < kDepth && book.size(-order.side, last + 1)) ++last;

@@ -82,11 +82,13 @@ struct EnvStepper {
     const int8_t ahead = envs.segment_start[env.row + 1];
     if (stops || ahead) close_segment(ctx, batch, view(), stops || ahead == kAfterForeseenEnd);
     if (stops) return false;
+    if (ctx.performance && !ahead) mark_to_market(ctx, batch.ts[env.row + 1]);
     return ++env.row, true;
   }
 
   void restart(int64_t index) {
     ctx.account = {};
+    if (ctx.performance) *ctx.performance = {};
     env.decisions = env.held = env.finished = 0, env.profit = env.peak = 0;
     env.row = env.start, env.value_at_risk *= config.restarts;
     if (!config.episode) return;
@@ -156,6 +158,7 @@ void step_env(const SimBatch& batch, const EnvBatch& envs, int64_t index, Accoun
                          batch.consumed + index * kConsumedSlots,
                          no_journal,
                          0};
+  if (batch.performance) ctx.performance = batch.performance + index;
   EnvStepper<ViewOf<Number>, Number> stepper = {batch, envs, config, ctx, env};
   const int64_t width = config.width + kAccountInputs;
   float* outcome = envs.outcome + index * kStepOutputs;

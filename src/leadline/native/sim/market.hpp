@@ -99,6 +99,17 @@ struct SimBatch {
   ConsumedLiquidity* consumed;  // [count, 1 + members, kConsumedSlots]
   JournalRow* journal;
   int64_t* journal_counts;
+  Performance* performance;  // [count]. The agents' environment may have none.
+
+  // For a user's strategy, and otherwise null. On a CPU, plain Python stands in for it from the event `python_from` on.
+  const UserLayout* layout;
+  const double* user_rows;     // [rows, inputs]. A GPU's threads share whole rows: [rows, row_width].
+  const int64_t* user_params;  // [count, param_words]
+  UserAccount* user_accounts;
+  OrderSlot* user_slots;  // [count, slots]
+  int64_t* user_states;   // [count, state_words]
+  int64_t compiled_address, python_address, python_from;
+  const volatile int64_t* interrupted;
 
   int64_t overlap, rows, print_count, columns, table_rows, count, members, slots, parked_slots;
   int64_t journal_capacity, records_orders;

@@ -28,11 +28,11 @@ inline double true_profit(const StrategyContext& ctx, int64_t mid) {
   const ExchangeState& exchange = ctx.account.exchange;
   double profit = params.inverse ? exchange.coin_cash : double(exchange.cash);
   profit += double(exchange.position) * lot_worth(params, double(mid)) - exchange.funding;
-  for (int liquidity = 0; liquidity < 2; ++liquidity) {
+  const auto fees = [&](Liquidity liquidity) {
     const double value = params.inverse ? exchange.coin_value[liquidity] : double(exchange.value[liquidity]);
-    profit -= params.fee_per_lot[liquidity] * double(exchange.lots[liquidity]) + params.fee_rate[liquidity] * value;
-  }
-  return profit;
+    return params.fee_per_lot[liquidity] * double(exchange.lots[liquidity]) + params.fee_rate[liquidity] * value;
+  };
+  return profit - fees(kMakerFill) - fees(kTakerFill);  // a loop's index would force the account out of the registers
 }
 
 }  // namespace leadline::sim

@@ -1,7 +1,8 @@
 // An order's life on any market: sent, delivered, filled or ended, and reported back into the strategy's LocalState.
 #pragma once
 
-#include "money.hpp"
+#include "order_slots.hpp"
+#include "performance.hpp"
 
 namespace leadline::sim {
 
@@ -9,16 +10,22 @@ constexpr double kMaxSum = 0x1p61;
 
 inline void record(StrategyContext& ctx, const JournalRow& row) {
   Journal& journal = ctx.journal;
-  if (!journal.capacity || ((row.kind == kOrderSent || row.kind == kCancelSent) && !journal.records_orders)) return;
+  if (!journal.capacity || (row.kind != kFill && row.kind != kFunding && !journal.records_orders)) return;
   if (journal.count < journal.capacity) journal.rows[journal.count] = row;
   ++journal.count;
 }
 
+inline void record_order(StrategyContext& ctx, JournalKind kind, const Order& order, int64_t now, int64_t slot = -1) {
+  record(ctx, {now, kind, order.id, order.side, order.local_leaves_qty, 2 * order.price, order.type, order.reason, 0,
+               ctx.event, 0, order.queue_ahead, slot});
+}
+
 inline Order new_order(StrategyContext& ctx, int64_t now, int64_t side, int64_t lots, int64_t type, int64_t price,
-                       int64_t reason) {
+                       int64_t reason, int64_t slot = -1) {
   Counts& counts = ctx.account.counts;
   Order order = {};
-  order.id = ++counts.orders;
+  ++counts.orders;
+  order.id = ctx.account.next_table_row ? ctx.account.next_table_row : counts.orders;
   order.side = side, order.type = type, order.price = price, order.reason = reason;
   order.leaves_qty = order.local_leaves_qty = lots;
   order.arrival_ts = now + ctx.params.latency_ns;
@@ -28,32 +35,31 @@ inline Order new_order(StrategyContext& ctx, int64_t now, int64_t side, int64_t 
   } else {
     counts.ordered_lots += lots;
   }
-  record(ctx, {now, kOrderSent, order.id, side, lots, 2 * price, type, reason, 0, ctx.event});
+  record_order(ctx, kOrderSent, order, now, slot);
   return order;
 }
 
 // With every slot taken, nothing is sent, and the strategy tries again at its next event.
 inline Order* send_order(StrategyContext& ctx, int64_t now, int64_t side, int64_t lots, int64_t type, int64_t price,
-                         int64_t reason = kByStrategy) {
+                         int64_t reason = kByStrategy, int64_t slot = -1) {
   Account& account = ctx.account;
   if (lots <= 0 || account.working == ctx.slots) return nullptr;
-  Order& order = ctx.orders[account.working++] = new_order(ctx, now, side, lots, type, price, reason);
+  Order& order = ctx.orders[account.working++] = new_order(ctx, now, side, lots, type, price, reason, slot);
   account.next_message_ts = min(account.next_message_ts, order.arrival_ts);
   return &order;
 }
-
-inline bool may_rest(const Order& order) { return order.type == kLimit || order.type == kPostOnly; }
 
 inline void cancel_order(StrategyContext& ctx, Order& order, int64_t now) {
   if (order.cancel_ts != kNever || !may_rest(order)) return;
   order.cancel_ts = now + ctx.params.latency_ns;
   ctx.account.next_message_ts = min(ctx.account.next_message_ts, order.cancel_ts);
-  record(ctx, {now, kCancelSent, order.id, order.side, order.local_leaves_qty, 2 * order.price, order.type, kByStrategy,
-               0, ctx.event});
+  record_order(ctx, kCancelSent, order, now);
+  if (OrderSlot* slot = ctx.user.account ? slot_of(ctx.user, order) : nullptr) slot->cancelling |= !slot->unsent;
 }
 
-inline void end_order(StrategyContext& ctx, Order& order, int64_t now) {
+inline void end_order(StrategyContext& ctx, Order& order, int64_t now, JournalKind how = kOrderEnded) {
   if (order.status == kEnded) return;
+  record_order(ctx, how, order, now);
   order.status = kEnded;
   order.end_known_ts = now + ctx.params.response_ns;
   ctx.account.next_report_ts = min(ctx.account.next_report_ts, order.end_known_ts);
@@ -75,6 +81,7 @@ inline void fill(StrategyContext& ctx, Order& order, int64_t now, int64_t lots, 
     return;
   }
   const int64_t value = lots * price;
+  if (ctx.performance) count_fill(*ctx.performance, exchange.position, exchange.position + order.side * lots);
   exchange.position += order.side * lots, exchange.cash -= order.side * value;
   exchange.lots[liquidity] += lots, exchange.value[liquidity] += absolute(value), ++exchange.fills;
   record(ctx, {now, kFill, order.id, order.side, lots, price, liquidity, order.reason, mid, ctx.event});
@@ -83,14 +90,12 @@ inline void fill(StrategyContext& ctx, Order& order, int64_t now, int64_t lots, 
   const int64_t due = now + params.response_ns;
   ExecutionReport& report =
       !order.first_report.lots || order.first_report.ts == due ? order.first_report : order.later_report;
-  report.ts = due, report.lots += lots;
+  report.ts = due, report.lots += lots, report.value += value;
   double worth = double(value);
   if (params.inverse) {
     worth = double(lots) * lot_worth(params, double(price));
     exchange.coin_cash -= double(order.side) * worth, exchange.coin_value[liquidity] -= worth;
     report.paid += double(order.side) * worth;
-  } else {
-    report.value += value;
   }
   report.paid += params.fee_per_lot[liquidity] * double(lots) + params.fee_rate[liquidity] * absolute(worth);
   ctx.account.next_report_ts = min(ctx.account.next_report_ts, due);
@@ -102,6 +107,7 @@ inline void pay_funding(StrategyContext& ctx, int64_t now, double rate, double m
   Account& account = ctx.account;
   const double paid = double(account.exchange.position) * rate * absolute(lot_worth(ctx.params, mark));
   account.exchange.funding += paid, account.local.paid += paid;
+  if (ctx.performance) ctx.performance->is_marked = false;
   if (paid != 0) record(ctx, {now, kFunding, 0, 0, 0, 0, 0, 0, 0, ctx.event, paid});
 }
 
@@ -129,7 +135,7 @@ inline void insert_by_priority(StrategyContext& ctx, int index) {
 
 // Hands the exchange every order and cancel that arrives before `before_ts`, oldest first.
 template <typename Arrive>
-void deliver_messages(StrategyContext& ctx, int64_t before_ts, const Arrive& arrive) {
+inline void deliver_messages(StrategyContext& ctx, int64_t before_ts, const Arrive& arrive) {
   Account& account = ctx.account;
   while (account.next_message_ts < before_ts) {
     int64_t due = kNever, oldest = 0;
@@ -148,6 +154,7 @@ void deliver_messages(StrategyContext& ctx, int64_t before_ts, const Arrive& arr
     if (order.status == kResting) {
       end_order(ctx, order, due);
     } else if (arrive(order), order.status == kResting) {
+      record_order(ctx, kOrderRested, order, due);
       insert_by_priority(ctx, next);
     }
   }
@@ -164,7 +171,7 @@ inline void rest_or_expire(StrategyContext& ctx, Order& order, int64_t now) {
 
 inline void reject(StrategyContext& ctx, Order& order, int64_t now) {
   ++ctx.account.counts.rejected;
-  end_order(ctx, order, now);
+  end_order(ctx, order, now, kOrderRejected);
 }
 
 // Updates the Kelly fraction p - (1 - p) / b, from a prior of two wins and two losses, each pair worth a hundredth of
@@ -185,14 +192,15 @@ inline void apply_report(StrategyContext& ctx, Order& order, int64_t now, int64_
   order.first_report = order.later_report, order.later_report = {};
   order.local_leaves_qty -= report.lots, ctx.account.quotes.up_to_date = false;
 
-  const int64_t before = local.position;
-  local.position += order.side * report.lots, local.cash -= order.side * report.value, local.paid += report.paid;
+  const int64_t before = local.position, cost = ctx.params.inverse ? 0 : report.value;
+  if (ctx.user.account) show_fill(ctx, order, report, before);
+  local.position += order.side * report.lots, local.cash -= order.side * cost, local.paid += report.paid;
   if (sign(local.position) == sign(before)) return;
   local.entered_ts = now, local.best_mid = mid, local.has_stop = false;
   if (!before) return;
   // The lots that went past flat, and their share of the fee, belong to the next round trip.
   const double share = double(absolute(local.position)) / double(report.lots);
-  const double reopened = double(order.side) * share * double(report.value) + share * report.paid;
+  const double reopened = double(order.side) * share * double(cost) + share * report.paid;
   close_round_trip(local, (double(local.cash) + reopened) - local.paid, ctx.params.equity);
 }
 
@@ -205,7 +213,10 @@ inline void process_reports(StrategyContext& ctx, int64_t now, int64_t mid) {
   for (int i = 0; i < int(account.working); ++i) {
     Order& order = ctx.orders[i];
     while (order.first_report.lots && order.first_report.ts <= now) apply_report(ctx, order, now, mid);
-    if (order.end_known_ts <= now) continue;
+    if (order.end_known_ts <= now) {
+      if (ctx.user.account) show_end(ctx.user, order);
+      continue;
+    }
     account.next_report_ts =
         min(account.next_report_ts, order.first_report.lots ? order.first_report.ts : order.end_known_ts);
     if (kept != i) ctx.orders[kept] = order;

@@ -49,7 +49,7 @@ class ParkedOrders {
 
 // Parks the resting orders that `view` does not reach. Cancels before `before_ts` have arrived.
 template <typename View>
-void park_orders(StrategyContext& ctx, int64_t before_ts, const View& view) {
+inline void park_orders(StrategyContext& ctx, int64_t before_ts, const View& view) {
   int64_t kept = 0;
   for (int64_t i = 0; i < ctx.account.working; ++i) {
     const Order& order = ctx.orders[i];
@@ -68,7 +68,7 @@ void park_orders(StrategyContext& ctx, int64_t before_ts, const View& view) {
 
 // Makes a side's orders work again, from the best on, for as long as `is_reached` holds.
 template <typename IsReached>
-void unpark_orders(StrategyContext& ctx, int64_t side, int64_t before_ts, const IsReached& is_reached) {
+inline void unpark_orders(StrategyContext& ctx, int64_t side, int64_t before_ts, const IsReached& is_reached) {
   Account& account = ctx.account;
   for (ParkedOrders parked(ctx, side); parked.size() && is_reached(parked.best()); parked.pop()) {
     if (parked.best().cancel_ts < before_ts) continue;

@@ -94,7 +94,7 @@ inline int64_t apply_risk_rules(StrategyContext& ctx, int64_t now, int64_t mid) 
 
 // Closes the position with no delay. `execute(order)` must fill all of it.
 template <typename Execute>
-void exit_at_once(StrategyContext& ctx, int64_t now, int64_t mid, Reason reason, const Execute& execute) {
+inline void exit_at_once(StrategyContext& ctx, int64_t now, int64_t mid, Reason reason, const Execute& execute) {
   const int64_t position = ctx.account.local.position;
   if (!position) return;
   Order order = new_order(ctx, now, -sign(position), absolute(position), kMarket, 0, reason);

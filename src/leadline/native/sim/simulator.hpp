@@ -7,12 +7,14 @@
 #include "agent_actions.hpp"
 #include "bar_matching.hpp"
 #include "book_matching.hpp"
+#include "maker.hpp"
 #include "parked_orders.hpp"
 #include "strategies.hpp"
+#include "user_strategy.hpp"
 
 namespace leadline::sim {
 
-constexpr int64_t kStrategySlots = 5;           // two quotes a side, and an exit
+constexpr int64_t kStrategySlots = maker_slots(1);
 constexpr int64_t kLastBookNs = 1'000'000'000;  // how long a foreseen end's last book still serves a table's orders
 
 // When the last book stopped showing what an order could get, if it did. Such an order waits for the next book.
@@ -23,7 +25,8 @@ struct StaleBook {
 // Delivers the orders and cancels that reach the exchange before `now`.
 // `view` is the book that stood until then, or the bar that has just closed.
 template <typename View>
-void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, StaleBook stale) {
+inline void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view,
+                             StaleBook stale) {
   Account& account = ctx.account;
   const int64_t before_ts = View::kIsBar ? account.last_ts + 1 : now;
   for (bool more = true; more;) {  // a table's orders go one by one, and wait there, so that few are ever in flight
@@ -36,7 +39,6 @@ void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_t now, 
       ++account.next_table_row;
       const int64_t price = next->type == kMarket ? 0 : next->price;
       if (Order* order = send_order(ctx, next->ts, next->side, next->lots, next->type, price)) {
-        order->id = account.next_table_row;
         if (next->cancel_ts != kNever) cancel_order(ctx, *order, next->cancel_ts);
         if (order->arrival_ts < arrival_ts) count_wait(ctx, *order), wait_for_book(ctx, *order, arrival_ts);
       }
@@ -63,8 +65,8 @@ inline void pay_funding(StrategyContext& ctx, int64_t now, const Print& print, i
 
 // Takes the messages and the prints since the last book in the order of their times.
 template <typename View>
-void process_arrivals_and_prints(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& last,
-                                 const Prints& prints, int64_t outage_ts) {
+inline void process_arrivals_and_prints(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& last,
+                                        const Prints& prints, int64_t outage_ts) {
   const Account& account = ctx.account;
   if (prints.begin == prints.end && account.next_message_ts >= now && !batch.table_rows) return;  // as most often
   // Had a sample been due sooner, it would have shown the last book again.
@@ -99,7 +101,7 @@ inline void open_segment(StrategyContext& ctx, const SimBatch& batch, int64_t no
 
 // Every order ends. With `flat_at_end`, an end that was foreseen also closes the position, on the last book or close.
 template <typename View>
-void close_segment(StrategyContext& ctx, const SimBatch& batch, const View& last, bool is_foreseen) {
+inline void close_segment(StrategyContext& ctx, const SimBatch& batch, const View& last, bool is_foreseen) {
   Account& account = ctx.account;
   const int64_t now = account.last_ts;
   if constexpr (!View::kIsBar) {
@@ -118,10 +120,12 @@ void close_segment(StrategyContext& ctx, const SimBatch& batch, const View& last
   }
   account.in_segment = account.consumed_levels = account.risk.blocked_side = 0;
   account.parked_bids = account.parked_asks = 0;
+  if (ctx.user.account) close_all_slots(ctx.user);
+  if (ctx.performance) mark_to_market(ctx, kNever);
 }
 
 template <typename View>
-void update_atr(StrategyContext& ctx, int64_t now, const View& view) {
+inline void update_atr(StrategyContext& ctx, int64_t now, const View& view) {
   AverageTrueRange& atr = ctx.account.atr;
   if constexpr (View::kIsBar) {
     widen_period(atr, view.high(), view.low());
@@ -134,8 +138,8 @@ void update_atr(StrategyContext& ctx, int64_t now, const View& view) {
 
 // Processes an event up to the strategy's decision. Returns what `apply_risk_rules` does.
 template <typename View>
-int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, const Prints& prints,
-                      const StrategyInput& input) {
+inline int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view,
+                             const Prints& prints, const StrategyInput& input) {
   const int64_t mid = view.mid();
   if constexpr (View::kIsBar) ctx.bar_lots = fillable_lots(ctx.params, view);
   const bool continues = ctx.account.in_segment;
@@ -167,10 +171,12 @@ int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_t now, 
 }
 
 template <typename View>
-void decide(StrategyContext& ctx, int64_t now, const View& view, const Prints& prints, const StrategyInput& input,
-            int64_t cap) {
+inline void decide(StrategyContext& ctx, int64_t now, const View& view, const Prints& prints,
+                   const StrategyInput& input, int64_t cap) {
   Account& account = ctx.account;
-  if (input.strategy == kMaker) {
+  if (ctx.user.account) {
+    run_user_strategy(ctx, now, view, cap);
+  } else if (input.strategy == kMaker) {
     if (cap != kRiskOverride) quote(ctx, now, view, input.move, cap);
   } else if (input.strategy == kAgent) {
     execute_action(ctx, now, view, input.target, cap);
@@ -184,14 +190,28 @@ void decide(StrategyContext& ctx, int64_t now, const View& view, const Prints& p
 }
 
 template <typename View>
-void step(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, const Prints& prints,
-          const StrategyInput& input) {
+inline void step(StrategyContext& ctx, const SimBatch& batch, int64_t now, const View& view, const Prints& prints,
+                 const StrategyInput& input) {
   decide(ctx, now, view, prints, input, process_event(ctx, batch, now, view, prints, input));
+}
+
+inline UserContext user_context(const SimBatch& batch, int64_t index, TakerOrder* takers, double* row) {
+  const UserLayout* layout = batch.layout;
+  if (!layout) return {};
+  return {layout,
+          batch.user_accounts + index,
+          batch.user_slots + index * layout->slots,
+          takers,
+          batch.user_params + index * layout->param_words,
+          batch.user_states + index * layout->state_words,
+          row,
+          nullptr};
 }
 
 // Runs one of the batch's accounts. The caller may hold its state and its orders in faster memory than the batch's.
 template <template <typename> class ViewOf, typename Number>
-void run_account(const SimBatch& batch, int64_t index, const AccountParams& params, Account& account, Order* orders) {
+inline void run_account(const SimBatch& batch, int64_t index, const AccountParams& params, Account& account,
+                        Order* orders, Performance& performance, const UserContext& user) {
   using View = ViewOf<Number>;
   Journal journal = {batch.journal + index * batch.journal_capacity, batch.journal_capacity, 0,
                      batch.records_orders != 0};
@@ -199,6 +219,8 @@ void run_account(const SimBatch& batch, int64_t index, const AccountParams& para
   const int64_t slot = index * (1 + batch.members), first_member = slot + 1;
   StrategyContext ctx = {
       params, account, orders, batch.slots, batch.consumed + slot * kConsumedSlots, journal, 0, batch.parked_slots};
+  ctx.performance = &performance, ctx.user = user;
+  if (params.strategy == kMaker) ctx.slots = maker_slots(params.levels);  // whatever the other accounts need
   const auto member_context = [&](int64_t member) -> StrategyContext {
     const int64_t at = first_member + member;
     ConsumedLiquidity* consumed = batch.consumed + at * kConsumedSlots;
@@ -215,6 +237,17 @@ void run_account(const SimBatch& batch, int64_t index, const AccountParams& para
     ctx.event = batch.first_event + row;
     for (prints.begin = prints.end; next_print_event <= ctx.event;) next_print_event = event_of(++prints.end);
     const int64_t now = batch.ts[row];
+    if (account.in_segment) mark_to_market(ctx, now);
+    if (user.account) {
+#ifdef __CUDACC_RTC__
+      ctx.user.row = const_cast<double*>(batch.user_rows) + row * user.layout->row_width;
+#else
+      describe_event(*user.layout, view_at(row), batch.user_rows + row * user.layout->inputs, user.row);
+      if (*batch.interrupted) return;
+      const int64_t address = ctx.event < batch.python_from ? batch.compiled_address : batch.python_address;
+      ctx.user.function = reinterpret_cast<UserFunction>(address);
+#endif
+    }
     const float* moves = batch.moves + row * batch.columns;
     StrategyInput input = {Strategy(params.strategy), batch.columns ? moves[params.signal_column] : 0,
                            batch.targets ? batch.targets[row] : 0, batch.outage_ts ? batch.outage_ts[row] : kNever};
@@ -227,6 +260,7 @@ void run_account(const SimBatch& batch, int64_t index, const AccountParams& para
     }
     if (batch.members) input.target = ensemble_target(batch.accounts + first_member, batch.members);
     step(ctx, batch, now, view_at(row), prints, input);
+    if (user.account && user.account->failed) return;
   }
 
   if (batch.next_segment_ts >= 0 && account.in_segment) {

@@ -23,10 +23,11 @@ enum Strategy : int64_t {
   kPositionTable,
   kOrderTable,
   kBuyAndHold,
-  kAgent
+  kAgent,
+  kUser
 };
 enum OrderStatus : int64_t { kInFlight, kResting, kEnded };
-enum JournalKind : int64_t { kFill, kOrderSent, kCancelSent, kFunding };
+enum JournalKind : int64_t { kFill, kOrderSent, kCancelSent, kFunding, kOrderRested, kOrderEnded, kOrderRejected };
 
 // A risk rule is off at 0. Each number follows from one setting alone, which a sweep relies on.
 struct AccountParams {
@@ -38,6 +39,8 @@ struct AccountParams {
 
   int64_t strategy, signal_column, size, seed, lookback, sample_ns, decide_every;
   double threshold, exit_threshold, pull, skew, inventory_skew, inverse_size, band;
+  int64_t levels, level_spacing, requote;  // the maker's, the last two in ticks
+  double quote_half_spread;                // in ticks, or negative to quote at the touch
 
   double equity, margin, breaker, trailing_stop;
   int64_t position_limit, kelly, atr_ns, hold_ns, flat_at_end;
@@ -46,7 +49,7 @@ struct AccountParams {
 // Fills that are on their way back to the strategy, which learns of them at `ts`.
 struct ExecutionReport {
   int64_t ts, lots, value;
-  double paid;  // fees. An inverse contract's cost is no whole number, so it counts here and not as `value`.
+  double paid;  // fees. An inverse contract's cost is no whole number, so it counts here in place of `value`.
 };
 
 struct Order {
@@ -102,7 +105,7 @@ struct StrategyState {
   double deviation, mean_deviation, volume, turnover;
 };
 
-// What the maker last wanted. Until that changes, or a report arrives, its orders need no check.
+// What a maker last wanted. Until that changes, or a report arrives, its orders need no check.
 struct LastQuotes {
   int64_t up_to_date, bid, ask, cap;
 };
@@ -140,7 +143,8 @@ struct TableOrder {
 // `subtype` is a fill's Liquidity, or an order's OrderType. `mid` is what a fill's price is judged against.
 struct JournalRow {
   int64_t ts, kind, order, side, lots, price, subtype, reason, mid, event;
-  double funding = 0;
+  double funding = 0, queue_ahead = 0;
+  int64_t slot = -1;
 };
 
 // A log of fills, funding and orders. It counts on past its capacity, so that the caller can repeat the work with more
@@ -157,6 +161,53 @@ struct HiddenLevels {
   int64_t best_bid = -kFarPrice, best_ask = kFarPrice;
 };
 
+// Money is in the cash unit. `squares` sums the squared change of the profit over each sample.
+struct Performance {
+  int64_t round_trips, max_position, samples, sample_end_ts, is_marked, mid;
+  double profit, peak, max_drawdown, sampled_profit, squares;
+};
+
+// The shapes and units of what a user's function reads.
+struct UserLayout {
+  int64_t slots, horizons, features, param_words, state_words, reads_queue, reads_sizes;
+  int64_t inputs, row_width;  // the inputs are the buy and sell volume, the forecasts and the features
+  double tick_nanos, lot_nanos, tick_size, lot_size, ticks_per_unit, lots_per_unit, cash_unit, max_ticks;
+};
+
+// The user reads the fields up to `queue_ahead`, in the instrument's units. `order` is an id, or 0 if there is none.
+struct OrderSlot {
+  int64_t open, cancelling, side;
+  double price, leaves_qty, filled_qty, queue_ahead;
+  int64_t type, price_ticks, lots, filled_lots, order, unsent;
+};
+
+struct TakerOrder {
+  int64_t type, side, price_ticks, lots;
+};
+
+constexpr int kMaxTakers = 8;  // at one event
+
+// `delayed` counts the times that a limit order waited for room, and `dropped` the takers that found none.
+struct UserAccount {
+  double position, entry_price, pending_qty, entry_worth;
+  int64_t pending_lots, slots_used, has_requests, has_unsent, takers, failed, failed_event, delayed, dropped;
+};
+
+using UserFunction = int64_t (*)(int64_t ts, double pnl, const void* row, const void* layout, void* account,
+                                 void* slots, void* takers, const void* params, void* state);
+
+// `account` is null unless the strategy is a user's.
+struct UserContext {
+  const UserLayout* layout;
+  UserAccount* account;
+  OrderSlot* slots;
+  TakerOrder* takers;
+  const int64_t* params;
+  int64_t* state;
+  double* row;
+  UserFunction function;
+};
+
 // All that the rules need to run one account at one event.
 struct StrategyContext {
   const AccountParams& params;
@@ -169,6 +220,8 @@ struct StrategyContext {
   int64_t parked_slots = 0;  // for each side
   int64_t bar_lots = 0;      // how many more may fill in this bar
   HiddenLevels hidden = {};  // only saves time, so it need not last from call to call
+  Performance* performance = nullptr;
+  UserContext user = {};
 };
 
 }  // namespace leadline::sim

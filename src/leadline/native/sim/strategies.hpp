@@ -22,7 +22,7 @@ inline int64_t hold_or_switch(int64_t held, double signal, double entry, double 
 
 // The spread and two taker fees, in ticks. One way in half ticks equals a round trip in ticks.
 template <typename View>
-double round_trip_cost(const AccountParams& params, const View& view) {
+inline double round_trip_cost(const AccountParams& params, const View& view) {
   return double(view.cost_to_cross(params)) + params.fee_per_lot[kTakerFill] / half_tick_worth(params, view.mid()) +
          params.fee_rate[kTakerFill] * double(absolute(view.mid()));
 }
@@ -30,7 +30,7 @@ double round_trip_cost(const AccountParams& params, const View& view) {
 // Returns the mid less the segment's volume-weighted price so far. Prices count from its first mid, to keep their
 // digits.
 template <typename View>
-double above_vwap(StrategyState& state, const View& view, const Prints& prints) {
+inline double above_vwap(StrategyState& state, const View& view, const Prints& prints) {
   const auto add = [&](double lots, double price) { state.volume += lots, state.turnover += lots * price; };
   if constexpr (View::kIsBar) {
     add(double(max<int64_t>(view.volume(), 0)),
@@ -45,7 +45,7 @@ double above_vwap(StrategyState& state, const View& view, const Prints& prints) 
 
 // The scripted rules act when the mid is `band` times as far from its reference as it usually is.
 template <typename View>
-int64_t scripted_target(StrategyContext& ctx, Strategy strategy, const View& view, const Prints& prints) {
+inline int64_t scripted_target(StrategyContext& ctx, Strategy strategy, const View& view, const Prints& prints) {
   const AccountParams& params = ctx.params;
   StrategyState& state = ctx.account.strategy_state;
   const double rate = 1 / double(min(state.events + 1, params.lookback));
@@ -58,8 +58,8 @@ int64_t scripted_target(StrategyContext& ctx, Strategy strategy, const View& vie
 }
 
 template <typename View>
-int64_t choose_target(StrategyContext& ctx, int64_t now, const View& view, const Prints& prints,
-                      const StrategyInput& input) {
+inline int64_t choose_target(StrategyContext& ctx, int64_t now, const View& view, const Prints& prints,
+                             const StrategyInput& input) {
   const AccountParams& params = ctx.params;
   const StrategyState& state = ctx.account.strategy_state;
   switch (input.strategy) {
@@ -83,7 +83,8 @@ int64_t choose_target(StrategyContext& ctx, int64_t now, const View& view, const
 
 // One order at a time. On a book the taker enters with an IOC at the touch that it saw; all else is a market order.
 template <typename View>
-void trade_to_target(StrategyContext& ctx, int64_t now, const View& view, int64_t target, int64_t cap, bool at_touch) {
+inline void trade_to_target(StrategyContext& ctx, int64_t now, const View& view, int64_t target, int64_t cap,
+                            bool at_touch) {
   Account& account = ctx.account;
   if (account.risk.blocked_side) target = 0, ++account.counts.blocked;
   if (absolute(target) > cap) target = sign(target) * cap, ++account.counts.capped;
@@ -94,43 +95,6 @@ void trade_to_target(StrategyContext& ctx, int64_t now, const View& view, int64_
   } else {
     send_order(ctx, now, side, absolute(target - position), kMarket, 0);
   }
-}
-
-constexpr int64_t kNoQuote = kNever;
-
-// Cancels quotes at other prices, and sends one at `price`. A side has at most two orders, one being cancelled.
-inline void update_quote(StrategyContext& ctx, int64_t now, int64_t side, int64_t price, int64_t cap) {
-  int64_t open = 0;
-  int orders = 0;
-  bool has_live_quote = false;
-  for (int i = 0; i < int(ctx.account.working); ++i) {
-    Order& order = ctx.orders[i];
-    if (int(order.side) != int(side)) continue;
-    if (order.price != price) cancel_order(ctx, order, now);
-    has_live_quote |= order.cancel_ts == kNever;
-    open += order.local_leaves_qty, ++orders;
-  }
-  if (price != kNoQuote && !has_live_quote && orders < 2) {
-    send_order(ctx, now, side, min(ctx.params.size, cap - side * ctx.account.local.position - open), kPostOnly, price);
-  }
-}
-
-// Quotes post-only at the touch on both sides. Skew backs off the adverse side; a forecast over `pull` cancels it.
-template <typename View>
-void quote(StrategyContext& ctx, int64_t now, const View& view, double move, int64_t cap) {
-  constexpr double kFarthestTicks = 1000;
-  const AccountParams& params = ctx.params;
-  const double shift =
-      params.skew * move - params.inventory_skew * (double(ctx.account.local.position) * params.inverse_size);
-  const int64_t ticks_back = floor_count(min(absolute(shift), kFarthestTicks) + 0.5);
-  const bool pulled = absolute(move) > params.pull;
-  const int64_t bid = pulled && move < 0 ? kNoQuote : view.touch(+1, params) - (shift < 0 ? ticks_back : 0);
-  const int64_t ask = pulled && move > 0 ? kNoQuote : view.touch(-1, params) + (shift > 0 ? ticks_back : 0);
-  ctx.account.counts.capped += params.size > cap;
-  LastQuotes& last = ctx.account.quotes;
-  if (!last.up_to_date || bid != last.bid || cap != last.cap) update_quote(ctx, now, +1, bid, cap);
-  if (!last.up_to_date || ask != last.ask || cap != last.cap) update_quote(ctx, now, -1, ask, cap);
-  last = {true, bid, ask, cap};
 }
 
 // Updates an ensemble member's Sharpe ratio, from the first event of each interval.

@@ -11,7 +11,7 @@ from leadline.research.experiment import SEED_SETTINGS, SPACE_PREFIX, Experiment
 from leadline.runs.schemas import Choice, Range, SearchSpace
 from leadline.runs.settings import Settings, as_mapping, full_name
 from leadline.runtime.messages import LeadlineError
-from leadline.trading.config import unused_settings
+from leadline.trading.config import is_own, unused_settings
 from leadline.trading.quantities import QUANTITY_SETTINGS, lots_in
 
 _NETWORK_PREFIXES = "model.", "train.", "controllers."
@@ -110,6 +110,11 @@ def make_space(experiment: Experiment, user_space: Settings, kind: MarketKind) -
         if isinstance(domain, dict) and isinstance(default := defaults.get(name), dict):
             domain = {**default, **domain}
         space[name] = _checked_domain(experiment, name, domain)
+    if is_own(experiment.strategy) and not space:
+        raise LeadlineError(
+            f"Say which parameters of {experiment.strategy} to search, in a [space] section, as in "
+            "skew = {low = 0.0, high = 2.0}."
+        )
     if not space:
         raise LeadlineError("Nothing is left to search. Give ranges in a [space] section, or set fewer settings.")
     return dict(sorted(space.items()))
@@ -118,7 +123,11 @@ def make_space(experiment: Experiment, user_space: Settings, kind: MarketKind) -
 def searched_in_lots(experiment: Experiment, user_space: Settings, kind: MarketKind) -> frozenset[str]:
     """Returns the quantities whose values are written in lots. The space holds only their counts."""
     domains = _group_by_setting(experiment, user_space, kind)
-    return frozenset(name for name in QUANTITY_SETTINGS if "lot" in str(domains.get(name)).lower())
+    return frozenset(name for name in _quantities(experiment) if "lot" in str(domains.get(name)).lower())
+
+
+def _quantities(experiment: Experiment) -> list[str]:
+    return [name for name in QUANTITY_SETTINGS if not (is_own(experiment.strategy) and name.startswith("strategy."))]
 
 
 def _default_space(experiment: Experiment, kind: MarketKind) -> SearchSpace:
@@ -126,7 +135,7 @@ def _default_space(experiment: Experiment, kind: MarketKind) -> SearchSpace:
     if isinstance(config, AgentConfig):
         return {**_DEFAULTS[config.agent.algo], "agent.decide_every": _DECIDE_EVERY[kind]}
     space: SearchSpace = {}
-    if trades := config.tune.objective != "auc":
+    if (trades := config.tune.objective != "auc") and not is_own(experiment.strategy):
         space = {**_DEFAULTS[experiment.strategy], "risk.trailing_stop": [2.0, 0.0, 4.0, 8.0]}
     if isinstance(config, ForecastConfig):
         if trades and experiment.strategy in ("taker", "maker") and len(horizons := config.train.horizons or ()) > 1:
@@ -188,7 +197,7 @@ def _checked_domain(experiment: Experiment, name: str, domain: object) -> Range 
     if reason := _rejection(experiment, name, written):
         raise LeadlineError(f"{where}: {reason}")
     values = [as_mapping(experiment.with_settings({name: value}).config)[name] for value in written]
-    if name in QUANTITY_SETTINGS:
+    if name in _quantities(experiment):
         if len({type(value) is str for value in values if value}) > 1:
             raise LeadlineError(f"{where}: give all its values in lots, or none.")
         if isinstance(domain, dict) and float in map(type, values):

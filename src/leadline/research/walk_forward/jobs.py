@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NotRequired, TypedDict
@@ -31,7 +31,7 @@ from leadline.research.walk_forward.folds import Fold
 from leadline.runs import versions
 from leadline.runs.checksum import read_checked, write_checked
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.schemas import AucByHorizon, Baseline
+from leadline.runs.schemas import AucByHorizon, Baseline, HeatMap, SweepSummary
 from leadline.runs.settings import READ_PREFIXES
 from leadline.runtime.kernels.receipts import KernelUsage, Receipt, record_used
 from leadline.runtime.messages import LeadlineError, LeadlineWarning, TrainingError, note, silenced, warn_all
@@ -48,6 +48,8 @@ class _Extras(TypedDict, total=False):
     auc: AucByHorizon  # these two are a forecaster's
     logistic_auc: AucByHorizon
     baselines: dict[str, Baseline]  # of a detailed job
+    sweep: SweepSummary
+    heat_map: HeatMap
 
 
 class JobMetrics(_Extras):
@@ -91,8 +93,9 @@ class FoldJob:
         """Names the job's result in the cache, so the same job must keep the same key in every release."""
         ignored = *READ_PREFIXES, "tune.", "tuned.passages", "risk.enabled"  # the rules' values say what that does
         settings = {name: value for name, value in self.experiment.settings.items() if not name.startswith(ignored)}
+        own = filter(None, [self.experiment.sweep, self.experiment.strategy_sha256, self.experiment.instrument])
         return hashlib.sha256(
-            json.dumps([versions.as_in_job_keys(settings), asdict(self.fold)], sort_keys=True).encode()
+            json.dumps([versions.as_in_job_keys(settings), asdict(self.fold), *own], sort_keys=True).encode()
         ).hexdigest()[:24]
 
     def run(self, market: Market, device: str) -> FoldResult | FoldFailure:
@@ -119,8 +122,13 @@ def _train_and_trade(market: Market, job: FoldJob, device: str) -> FoldResult:
         models, extras, warm_start = _train(market, job, device) if learns else ([], _Extras(), None)
         config = job.experiment.backtest_config()
         strategy = choose_strategy(config, models, has_table=job.experiment.has_table)
-        request = BacktestRequest(config, strategy, models, events=job.fold.traded)
+        request = BacktestRequest(config, strategy, models, job.experiment.sweep, events=job.fold.traded)
+        if request.axes:  # a model's own validation part serves, where there is one
+            earlier = None if learns else slice(0, job.fold.embargo_start - job.fold.start)
+            request = replace(request, sweep_events=earlier, device="auto" if device == "cuda" else device)
         prepared = prepare_backtest(market, request)
+        if prepared.sweep and (summary := prepared.sweep_summary):
+            extras |= {"sweep": summary, "heat_map": prepared.sweep.heat_map()}
         result, traded = run_prepared(prepared, request)
         if job.detailed:
             extras["baselines"] = prepared.account.baselines(result)

@@ -13,7 +13,8 @@ import re
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +37,14 @@ class CachedKernel(NamedTuple):
     is_new: bool = False
 
 
+@dataclass(frozen=True)
+class LinkedCode:
+    """Device functions that a kernel calls. They are compiled only if the cache lacks the kernel."""
+
+    key: str
+    compile: Callable[[tuple[int, int]], bytes] = field(compare=False)  # LTO-IR, for a compute capability
+
+
 class InvalidEntry(Exception):
     """An entry may not be loaded. The message says why."""
 
@@ -47,12 +56,13 @@ class KernelBuild:
     spelt out, and the result is machine code, which no driver compiles again.
     """
 
-    def __init__(self, spec: KernelSpec, arch: str) -> None:
+    def __init__(self, spec: KernelSpec, arch: str, linked: LinkedCode | None = None) -> None:
         compiler = identity()  # first, since it explains a missing package
         from cuda.core import ProgramOptions
 
         path = NATIVE / spec.source
-        digests: dict[str, str] = {}
+        digests = {"linked code": linked.key} if linked else {}
+        self._spec, self._linked = spec, linked
         self._source = _inline_headers(path.parent, path.name, digests)
         self._options = ProgramOptions(
             name=path.name,
@@ -65,6 +75,8 @@ class KernelBuild:
             prec_div=True,
             prec_sqrt=True,
             define_macro=list(spec.macros) or None,
+            link_time_optimization=bool(linked) or None,
+            relocatable_device_code=bool(linked) or None,
         )
         flags = [flag.decode() for flag in self._options.as_bytes("nvrtc")]
         self.inputs = BuildInputs(kernel=str(spec), arch=arch, options=flags, sources=digests, compiler=compiler)
@@ -75,12 +87,37 @@ class KernelBuild:
 
         log = io.StringIO()
         print(self._options.name, *self.inputs["options"], file=log)
+        major, minor = divmod(int(self.inputs["arch"].removeprefix("sm_")), 10) if self._linked else (0, 0)
+        linked = self._linked.compile((major, minor)) if self._linked else None
         try:
-            cubin = Program(self._source, "c++", self._options).compile("cubin", logs=log).code
+            cubin = Program(self._source, "c++", self._options).compile("ltoir" if linked else "cubin", logs=log).code
+            if linked:
+                cubin = _link([cubin, linked], self._spec, self.inputs["arch"], log)
         except Exception as error:  # cuda.core does not export its error types
             cubin = None
             log.write(str(error))
         return cubin, log.getvalue().replace("\0", "").rstrip() + "\n"
+
+
+def _link(parts: list[bytes], spec: KernelSpec, arch: str, log: io.StringIO) -> bytes:
+    """Calls nvJitLink itself, since `cuda.core`'s linker writes `-fma=false`, which NVVM refuses."""
+    from cuda.bindings import nvjitlink
+
+    options = ["-lto", f"-arch={arch}", "-prec-div=1", "-prec-sqrt=1", "-verbose"]
+    options += [f"-fma={spec.fuses_multiply_add:d}", f"-ftz={spec.flushes_subnormals:d}"]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        for part in parts:
+            nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, part, len(part), "")
+        nvjitlink.complete(linker)
+        nvjitlink.get_linked_cubin(linker, cubin := bytearray(nvjitlink.get_linked_cubin_size(linker)))
+        return bytes(cubin)
+    finally:
+        for kind in "error", "info":
+            text = bytearray(getattr(nvjitlink, f"get_{kind}_log_size")(linker))
+            getattr(nvjitlink, f"get_{kind}_log")(linker, text)
+            log.write(text.decode(errors="replace"))
+        nvjitlink.destroy(linker)
 
 
 def _inline_headers(folder: Path, name: str, digests: dict[str, str]) -> str:
@@ -133,9 +170,9 @@ class KernelCache:
     def __init__(self) -> None:
         self.folder = cache_folder() / "kernels"
 
-    def fetch(self, spec: KernelSpec, arch: str) -> CachedKernel:
+    def fetch(self, spec: KernelSpec, arch: str, linked: LinkedCode | None = None) -> CachedKernel:
         """Returns a kernel, built if need be. Reading a valid entry takes no lock, so the cache may be read-only."""
-        build = KernelBuild(spec, arch)
+        build = KernelBuild(spec, arch, linked)
         entry = self.folder / _key(build.inputs)
         try:
             return read_entry(entry)

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from leadline.native.cuda_kernels import KernelSpec
-from leadline.runtime.kernels.cache import KernelCache
+from leadline.runtime.kernels.cache import KernelCache, LinkedCode
 from leadline.runtime.kernels.receipts import record_used
 from leadline.runtime.messages import LeadlineError
 
 
 class Kernel:
-    def __init__(self, device: torch.device, spec: KernelSpec, name: str) -> None:
+    def __init__(self, device: torch.device, spec: KernelSpec, name: str, linked: LinkedCode | None) -> None:
         major, minor = torch.cuda.get_device_capability(device)
-        cached = KernelCache().fetch(spec, f"sm_{major}{minor}")
+        cached = KernelCache().fetch(spec, f"sm_{major}{minor}", linked)
         self._device = device
         self.receipt = cached.receipt
         try:
@@ -44,7 +44,7 @@ class Kernel:
 _load_once = functools.cache(Kernel)
 
 
-def load_kernel(device: torch.device, spec: KernelSpec, name: str) -> Kernel:
-    kernel = _load_once(device, spec, name)
+def load_kernel(device: torch.device, spec: KernelSpec, name: str, linked: LinkedCode | None = None) -> Kernel:
+    kernel = _load_once(device, spec, name, linked)
     record_used([kernel.receipt])
     return kernel

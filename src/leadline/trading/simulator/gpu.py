@@ -10,15 +10,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadline.data.synthetic import synthetic_market
+from leadline.native import _core
 from leadline.native.cuda_kernels import ANY_STRATEGY, SIMULATOR, STRATEGY_KERNELS, KernelSpec
+from leadline.runtime.kernels.cache import LinkedCode
 from leadline.runtime.kernels.launching import load_kernel
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.replay import CpuEngine, ReplayInputs, SimOptions, replay
+from leadline.trading.simulator.accounts import CpuEngine, SimOptions
+from leadline.trading.simulator.replay import ReplayInputs, replay
 from leadline.trading.simulator.structs import SIM_BATCH, STRATEGIES, ParamsBuilder
+from leadline.trading.simulator.user_accounts import UserProgram, order_capacity
 
 _MIN_ACCOUNTS_TO_SPECIALISE = 128  # building a kernel for one strategy takes some seconds
+_MAX_LOCAL_ORDERS = 65  # the driver reserves a thread's own memory for a full card
 _MAX_BLOCK, _WARPS_PER_SM = 64, 8  # from the kernels' launch bounds
 
 
@@ -40,6 +45,21 @@ def kernel_for(values: Tensor, *, has_table: bool, members: bool, only_strategy:
         only = STRATEGY_KERNELS.get(STRATEGIES[only_strategy], ANY_STRATEGY)
     macros = view_macros(values)
     return SIMULATOR.variant(**macros, HAS_TABLE=int(has_table), HAS_MEMBERS=int(members), ONLY_STRATEGY=only)
+
+
+def user_kernel_for(values: Tensor, program: UserProgram, *, keeps_journal: bool) -> KernelSpec:
+    layout, capacity = program.layout[0], order_capacity(program)
+    return SIMULATOR.with_macros(
+        **view_macros(values),
+        HAS_TABLE=int(capacity > _MAX_LOCAL_ORDERS),
+        HAS_MEMBERS=0,
+        ONLY_STRATEGY=ANY_STRATEGY if keeps_journal else "kUser",
+        USER_SLOTS=layout["slots"],
+        USER_ORDERS=capacity,
+        READS_QUEUE=layout["reads_queue"],
+        PARAM_WORDS=layout["param_words"],
+        STATE_WORDS=layout["state_words"],
+    )
 
 
 def device_struct(dtype: np.dtype[Any], fields: Mapping[str, Any], device: torch.device) -> Tensor:
@@ -68,15 +88,22 @@ class GpuEngine:
     def copy(self, array: Tensor) -> Tensor:
         return array.clone()
 
-    def simulate(self, only_strategy: int | None, **batch: Any) -> None:
+    def simulate(self, only_strategy: int | None, program: UserProgram | None, **batch: Any) -> None:
         (count, group, slots, _), values = batch["orders"].shape, batch["values"]
         batch |= {"rows": len(values), "print_count": len(batch["prints"]), "columns": batch["moves"].shape[1]}
         batch |= {"table_rows": len(batch["order_table"]), "count": count, "members": group - 1}
         batch |= {"slots": slots - 2 * batch["parked_slots"], "journal_capacity": batch["journal"].shape[1]}
-        only_strategy = only_strategy if count >= _MIN_ACCOUNTS_TO_SPECIALISE else None
-        spec = kernel_for(values, has_table=batch["table_rows"] > 0, members=group > 1, only_strategy=only_strategy)
-        kernel = load_kernel(self.device, spec, "simulate")
-        kernel.launch(count, block_size(count, self.device), device_struct(SIM_BATCH, batch, self.device))
+        if program:
+            spec = user_kernel_for(values, program, keeps_journal=only_strategy is None)
+            kernel = load_kernel(self.device, spec, "simulate", LinkedCode(program.key, program.device_code))
+        else:
+            only = only_strategy if count >= _MIN_ACCOUNTS_TO_SPECIALISE else None
+            is_deep = slots > _core.STRATEGY_SLOTS and only != STRATEGIES.index("maker")  # its orders stay where stored
+            has_table = batch["table_rows"] > 0 or is_deep
+            spec = kernel_for(values, has_table=has_table, members=group > 1, only_strategy=only)
+            kernel = load_kernel(self.device, spec, "simulate")
+        fields = dict.fromkeys(SIM_BATCH.names or (), 0) | batch | batch["user"]
+        kernel.launch(count, block_size(count, self.device), device_struct(SIM_BATCH, fields, self.device))
 
 
 def simulator_problem(device: torch.device) -> str | None:

@@ -11,7 +11,7 @@ from leadline.data.market import NANO
 from leadline.native import _core
 from leadline.runs.settings import duration_ns
 from leadline.runtime.messages import LeadlineError
-from leadline.trading.config import BacktestConfig, risk_rules
+from leadline.trading.config import BacktestConfig, StrategyConfig, is_own, risk_rules
 from leadline.trading.contract import Contract, Float64Array
 from leadline.trading.quantities import to_lots
 
@@ -19,6 +19,17 @@ Records = NDArray[np.void]
 
 _DTYPES = [np.dtype(fields) for fields in _core.simulator_types()]
 ACCOUNT_PARAMS, ACCOUNT, ORDER, CONSUMED_LIQUIDITY, TABLE_ORDER, JOURNAL_ROW, PRINT, SIM_BATCH = _DTYPES
+PERFORMANCE, USER_LAYOUT, USER_ACCOUNT, _SLOT_WORDS, TAKER_ORDER = (
+    np.dtype(fields, align=True) for fields in _core.strategy_types()
+)
+ORDER_SLOT = np.dtype(
+    {
+        "names": (_names := _SLOT_WORDS.names or ()),
+        "formats": ["?" if name in ("open", "cancelling") else _SLOT_WORDS[name] for name in _names],
+        "offsets": range(0, _SLOT_WORDS.itemsize, 8),
+    },
+    align=True,
+)
 NEVER = np.iinfo(np.int64).max
 
 # The enums of native/sim/state.hpp, in their order.
@@ -27,9 +38,9 @@ LIQUIDITY = "maker", "taker"
 REASONS = "strategy", "circuit_breaker", "margin", "trailing_stop", "holding_time", "segment_end"
 STRATEGIES = (
     *("taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"),
-    *("positions", "orders", "buy-and-hold", "agent"),
+    *("positions", "orders", "buy-and-hold", "agent", "user"),
 )
-FILL, SENT, CANCEL_SENT, FUNDING = range(4)
+FILL, SENT, CANCEL_SENT, FUNDING, RESTED, ENDED, REJECTED = range(7)
 
 
 def as_words(records: Records) -> NDArray[Any]:
@@ -47,13 +58,17 @@ class ParamsBuilder:
     decide_every: int = 1  # events between an agent's decisions
 
     def build(self, *configs: BacktestConfig) -> Records:
-        """Returns a row of `AccountParams` for each configuration."""
+        """Returns a row of `AccountParams` for each configuration. A user's parameters follow as `own.<name>`."""
         rows = [self._fields(config) for config in configs]
-        return np.array([tuple(row[name] for name in ACCOUNT_PARAMS.names or ()) for row in rows], ACCOUNT_PARAMS)
+        own = [(name, "f8" if isinstance(value, float) else "i8") for name, value in rows[0].items() if "." in name]
+        dtype = np.dtype([*ACCOUNT_PARAMS.descr, *own])
+        return np.array([tuple(row[name] for name in dtype.names or ()) for row in rows], dtype)
 
     def _fields(self, config: BacktestConfig) -> dict[str, object]:
         costs, strategy, contract = config.costs, config.strategy, self.contract
-        risk = risk_rules(self.strategy, config)
+        risk, own = risk_rules(self.strategy, config), {}
+        if is_own(self.strategy):
+            own, strategy = {f"own.{name}": value for name, value in strategy if name != "name"}, StrategyConfig()
         has_latency = contract.kind == "book"
         gets_reports = has_latency and self.strategy != "orders"  # a table of orders never reacts to a fill
         size = to_lots(strategy.size, contract.lot_nanos, "strategy.size")
@@ -70,10 +85,11 @@ class ParamsBuilder:
             "half_spread": costs.spread * contract.spread_ticks,
             "slippage": round(2 * costs.slippage) * contract.spread_ticks,
             "volume_share": 0 if has_latency else costs.volume_share,
-            "strategy": STRATEGIES.index(self.strategy),
+            "strategy": STRATEGIES.index("user" if is_own(self.strategy) else self.strategy),
             "signal_column": self.columns.get(strategy.horizon, 0),
             "sample_ns": duration_ns(config.backtest.sample),
-            **{name: value for name, value in vars(strategy).items() if name not in ("name", "horizon")},
+            **{name: value for name, value in vars(strategy).items() if name not in ("name", "horizon", "half_spread")},
+            "quote_half_spread": -1 if strategy.half_spread is None else strategy.half_spread,
             "decide_every": self.decide_every,
             "size": size,
             "inverse_size": 1 / size,
@@ -83,6 +99,7 @@ class ParamsBuilder:
             "atr_ns": duration_ns(risk.atr_interval),
             "hold_ns": duration_ns(risk.max_hold) if risk.max_hold else 0,
             "flat_at_end": risk.flat_at_end,
+            **own,
         }
 
 
@@ -118,9 +135,12 @@ def fill_fees(params: Records, fills: Records, contract: Contract) -> Float64Arr
     return fees
 
 
+OVERFLOW = (
+    "The traded value would overflow the integer accounts, which count lots times half ticks up to 2.3e18. "
+    "Trade smaller sizes or a shorter period, or give a larger --lot-size or --tick-size."
+)
+
+
 def require_no_overflow(accounts: Records) -> None:
     if accounts["overflowed"].any():
-        raise LeadlineError(
-            "The traded value would overflow the integer accounts, which count lots times half ticks up to 2.3e18. "
-            "Trade smaller sizes or a shorter period, or give a larger --lot-size or --tick-size."
-        )
+        raise LeadlineError(OVERFLOW)

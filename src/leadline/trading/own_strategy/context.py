@@ -1,0 +1,191 @@
+"""`ctx`, the first argument of a user's strategy: what it reads, and its calls that ask for orders.
+
+Numba compiles this same code, so it keeps to what Numba takes, and its errors have constant messages. A call only
+writes to the slots and the takers. native/sim/user_strategy.hpp then sends the orders.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from leadline.data.market import LEVELS
+from leadline.native import _core
+from leadline.trading.contract import MAX_LOTS, Float64Array
+from leadline.trading.simulator.structs import ORDER_TYPES
+
+_MARKET, _LIMIT, _IOC, _POST_ONLY = map(ORDER_TYPES.index, ("market", "limit", "ioc", "post_only"))
+_MAX_TAKERS = _core.MAX_TAKERS
+_TOO_MANY_TAKERS = f"one event can send {_MAX_TAKERS} market and IOC orders at most"
+
+
+def limit(ctx: Any, slot: int, side: int, price: float, qty: float, post_only: bool = False) -> None:
+    """Wants this order in the slot. One that already works there with this side, price and `qty` keeps its place."""
+    order, ticks, lots = _order_in(ctx, slot), _ticks(ctx, side, price), _lots(ctx, qty)
+    if lots == 0:
+        _cancel(ctx, order)
+    elif not order.open or order.cancelling or order.price_ticks != ticks or order.lots != lots or order.side != side:
+        order.open, order.cancelling, order.unsent, ctx.native_account[0].has_requests = True, False, 1, 1
+        ctx.native_account[0].slots_used = max(ctx.native_account[0].slots_used, slot + 1)
+        order.side, order.price_ticks, order.lots = int(side), ticks, lots
+        order.type = _POST_ONLY if post_only else _LIMIT
+        order.price = ticks * ctx.native_layout[0].tick_nanos / 1e9
+        order.leaves_qty = lots * ctx.native_layout[0].lot_nanos / 1e9
+        order.filled_qty, order.filled_lots, order.queue_ahead = 0.0, 0, math.inf
+
+
+def cancel(ctx: Any, slot: int) -> None:
+    """Cancels the slot's order, if it has one. That stays open, and may fill, until the exchange has answered."""
+    _cancel(ctx, _order_in(ctx, slot))
+
+
+def cancel_all(ctx: Any) -> None:
+    """Cancels the order in every slot."""
+    for slot in range(ctx.native_account[0].slots_used):
+        _cancel(ctx, ctx.orders[slot])
+
+
+def market(ctx: Any, side: int, qty: float) -> None:
+    """Sends a market order."""
+    _require_side(side)
+    _take(ctx, _MARKET, side, 0, _lots(ctx, qty))
+
+
+def ioc(ctx: Any, side: int, price: float, qty: float) -> None:
+    """Sends an order that takes what it can up to this price, and does not rest."""
+    _take(ctx, _IOC, side, _ticks(ctx, side, price), _lots(ctx, qty))
+
+
+METHODS = limit, cancel, cancel_all, market, ioc
+
+
+def _order_in(ctx: Any, slot: int) -> Any:
+    if not 0 <= slot < len(ctx.orders):
+        raise IndexError("there is no such slot. They count from 0, and `slots=` on the decorator sets their number")
+    return ctx.orders[slot]
+
+
+def _cancel(ctx: Any, order: Any) -> None:
+    if order.open and not order.cancelling:
+        order.cancelling, order.unsent, ctx.native_account[0].has_requests = True, 0, 1
+
+
+def _take(ctx: Any, order_type: int, side: int, ticks: int, lots: int) -> None:
+    account = ctx.native_account[0]
+    if lots:
+        if account.takers >= _MAX_TAKERS:
+            raise ValueError(_TOO_MANY_TAKERS)
+        taker = ctx.native_takers[account.takers]
+        taker.type, taker.side, taker.price_ticks, taker.lots = order_type, int(side), ticks, lots
+        account.takers, account.has_requests = account.takers + 1, 1
+
+
+def _require_side(side: int) -> None:
+    if side != 1 and side != -1:
+        raise ValueError("a side is leadline.BUY, which is 1, or leadline.SELL, which is -1")
+
+
+def _ticks(ctx: Any, side: int, price: float) -> int:
+    """Rounds a buy's price down and a sale's up. A price within rounding error of a tick is on it."""
+    _require_side(side)
+    ticks: float = side * price * ctx.native_layout[0].ticks_per_unit
+    if not abs(ticks) <= ctx.native_layout[0].max_ticks:
+        raise ValueError("the price is NaN, infinite or too large")
+    return int(side) * math.floor(ticks + (1e-7 + abs(ticks) * 2e-15))
+
+
+def _lots(ctx: Any, qty: float) -> int:
+    lots = qty * ctx.native_layout[0].lots_per_unit
+    if not -1e-6 <= lots <= MAX_LOTS:
+        raise ValueError("the quantity is negative, NaN or too large")
+    whole = int(lots + 0.5)
+    if abs(lots - whole) > 1e-6 + lots * 1e-13 or (whole == 0 and lots > 1e-9):
+        raise ValueError("the quantity is not a whole number of lots")
+    return whole
+
+
+class BookContext(NamedTuple):
+    ts: int
+    mid: float
+    tick_size: float
+    lot_size: float
+    expected_move: Float64Array
+    p_up: Float64Array
+    features: Float64Array
+    position: float
+    pnl: float
+    entry_price: float
+    pending_qty: float
+    orders: Any
+    native_layout: Any  # this and the account are arrays of one record, since Numba cannot return a tuple of records
+    native_account: Any
+    native_takers: Any
+    buy_volume: float
+    sell_volume: float
+    bid_px: Float64Array
+    bid_sz: Float64Array
+    ask_px: Float64Array
+    ask_sz: Float64Array
+
+
+class BarContext(NamedTuple):
+    ts: int
+    mid: float
+    tick_size: float
+    lot_size: float
+    expected_move: Float64Array
+    p_up: Float64Array
+    features: Float64Array
+    position: float
+    pnl: float
+    entry_price: float
+    pending_qty: float
+    orders: Any
+    native_layout: Any
+    native_account: Any
+    native_takers: Any
+    open: float
+    high: float
+    low: float
+    close: float
+    volume: float
+
+
+CONTEXTS: dict[str, Any] = {"book": BookContext, "bars": BarContext}
+for _context in CONTEXTS.values():
+    for _method in METHODS:
+        setattr(_context, _method.__name__, _method)
+
+
+def _shared(ts: int, pnl: float, row: Float64Array, start: int, layout: Any, account: Any) -> Any:
+    """Returns the fields from `ts` to `pending_qty`. The row has the mid, the market, two volumes, and from `start` on
+    the forecasts and the features.
+    """
+    p_up, features = start + layout.horizons, start + 2 * layout.horizons
+    return (
+        ts,
+        float(row[0]),
+        float(layout.tick_size),
+        float(layout.lot_size),
+        row[start:p_up],
+        row[p_up:features],
+        row[features:],
+        float(account.position),
+        pnl,
+        float(account.entry_price) if account.position else math.nan,
+        float(account.pending_qty),
+    )
+
+
+def book_context(ts: int, pnl: float, row: Float64Array, layout: Any, account: Any, slots: Any, takers: Any) -> Any:
+    bids, asks, end = 1, 1 + 2 * LEVELS, 1 + 4 * LEVELS
+    book = row[bids : bids + LEVELS], row[bids + LEVELS : asks], row[asks : asks + LEVELS], row[asks + LEVELS : end]
+    others = slots, layout, account, takers, float(row[end]), float(row[end + 1])
+    return BookContext(*(_shared(ts, pnl, row, end + 2, layout[0], account[0]) + others + book))
+
+
+def bar_context(ts: int, pnl: float, row: Float64Array, layout: Any, account: Any, slots: Any, takers: Any) -> Any:
+    bar = float(row[1]), float(row[2]), float(row[3]), float(row[4]), float(row[5])
+    others = slots, layout, account, takers
+    return BarContext(*(_shared(ts, pnl, row, 8, layout[0], account[0]) + others + bar))
+
+
+CONTEXT_MAKERS = {"book": book_context, "bars": bar_context}

@@ -1,0 +1,98 @@
+"""Running a strategy as plain Python under the native loop: for `compile=False`, and to find where one failed."""
+
+import ctypes
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from leadline.native import _core
+from leadline.trading.own_strategy.context import CONTEXT_MAKERS
+from leadline.trading.own_strategy.definition import UserStrategy
+from leadline.trading.simulator.structs import ORDER_SLOT, TAKER_ORDER, USER_ACCOUNT, Records
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_double, *[ctypes.c_void_p] * 7)
+
+
+class Fields:
+    """`params` or `state`, or a native record. Its numbers are Python's, and an assignment loses no digits."""
+
+    def __init__(self, record: np.void, what: str) -> None:
+        vars(self).update(_record=record, _what=what)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._record.dtype.fields:
+            raise AttributeError(f"`{self._what}` has no {name!r}")
+        value = self._record[name]
+        return value if value.ndim else value.item()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._what == "params":
+            raise AttributeError("`params` cannot change. Keep what does in `state`")
+        if isinstance(getattr(self, name), int) and isinstance(value, float):
+            raise TypeError(truncation(name))
+        self._record[name] = value
+
+    def __repr__(self) -> str:
+        return f"{self._what}({', '.join(f'{name}={getattr(self, name)}' for name in self._record.dtype.names)})"
+
+
+class Slots(tuple[Fields, ...]):
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int) and not -len(self) <= index < len(self):
+            raise IndexError(f"there is no slot {index}, of {len(self)}. `slots=` on the decorator sets their number")
+        return super().__getitem__(index)
+
+
+def truncation(name: str) -> str:
+    return f'{name} holds whole numbers, and gets a float. Declare it as "{name}": 0.0, or assign int(...)'
+
+
+class Interpreter:
+    """Is called as the compiled function is. What the strategy raises is kept in `error`, since it cannot cross C++."""
+
+    def __init__(self, strategy: UserStrategy, function: Callable[..., None], kind: str, layout: Records) -> None:
+        self._strategy, self._function, self._make_context = strategy, function, CONTEXT_MAKERS[kind]
+        self._layout, self._callback = Fields(layout[0], "layout"), _SIGNATURE(self._call)
+        self._views = functools.cache(self._views_at)
+        self.address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        self.error: BaseException | None = None
+        self.interrupted = np.zeros(1, np.int64)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """As in compiled code, dividing a number by zero raises, and other arithmetic gives NaN in silence."""
+        with warnings.catch_warnings(), np.errstate(all="warn"):
+            warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)
+            warnings.filterwarnings(
+                "error", "(divide by zero|invalid value) encountered in scalar .*(divide|remainder)"
+            )
+            yield
+
+    def _call(self, ts: int, pnl: float, row: int, layout: int, *addresses: int) -> int:
+        try:
+            account, slots, takers, params, state = self._views(*addresses)
+            values = _array_at(row, np.dtype(np.float64), self._layout.row_width).copy()
+            values.flags.writeable = False
+            self._function(self._make_context(ts, pnl, values, [self._layout], [account], slots, takers), params, state)
+            account.failed = 0
+        except BaseException as error:
+            self.error, self.interrupted[0] = error, True
+        return 0
+
+    def _views_at(self, account: int, slots: int, takers: int, params: int, state: int) -> tuple[Any, ...]:
+        strategy = self._strategy
+        return (
+            Fields(_array_at(account, USER_ACCOUNT, 1)[0], "account"),
+            Slots(Fields(slot, "order") for slot in _array_at(slots, ORDER_SLOT, strategy.slots)),
+            [Fields(taker, "taker") for taker in _array_at(takers, TAKER_ORDER, _core.MAX_TAKERS)],
+            Fields(_array_at(params, strategy.params_dtype, 1)[0], "params"),
+            Fields(_array_at(state, strategy.initial_state.dtype, 1)[0], "state"),
+        )
+
+
+def _array_at(address: int, dtype: np.dtype[Any], length: int) -> np.ndarray:
+    return np.frombuffer(memoryview((ctypes.c_char * (length * dtype.itemsize)).from_address(address)), dtype)
