@@ -55,6 +55,7 @@ nav:
       - controllers.md
       - live.md
       - backtest.md
+      - strategies.md
       - paper.md
       - agents.md
       - components.md

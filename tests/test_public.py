@@ -18,7 +18,8 @@ MEMBERS = {
     "to_polars trades features labels plot with_features with_market",
     "Forecaster": "horizons extra_features metrics predict evaluate stream stream_batch",
     "Agent": "metrics observation_names act reset gym_env",
-    "Backtest": "metrics fills equity sweep",
+    "Backtest": "metrics fills orders equity sweep",
+    "UserStrategy": "with_params",
     "Paper": "step step_bar replay warm_up end_segment settle_funding save_state restore_state position net_pnl fees "
     "funding status ts extra_features",
     "Step": "orders fills",
@@ -49,11 +50,12 @@ def python_names():
     from leadline.agents.experience.replay import Batch
     from leadline.forecast.live.batch import BatchStream
     from leadline.forecast.live.stream import Stream
+    from leadline.trading.own_strategy.definition import UserStrategy
     from leadline.trading.paper_steps import Fill, Order, Step
 
     modules = leadline, leadline.plasticity
     exported = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
-    returned = Stream, BatchStream, Step, Order, Fill, Context, Lesson, Batch
+    returned = Stream, BatchStream, Step, Order, Fill, Context, Lesson, Batch, UserStrategy
     for kind in filter(inspect.isclass, {*exported.values(), *returned}):
         for name in MEMBERS.get(kind.__name__, "").split():
             assert hasattr(kind, name) or f".{name}" in (source := inspect.getsource(kind)) or f" {name}:" in source

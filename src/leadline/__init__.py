@@ -33,7 +33,10 @@ __all__ += ["BUY", "SELL", "strategy"]
 __all__ += ["Agent", "gym_env", "log_actions", "train_agent"]
 __all__ += ["Encoder", "ExtraLoss", "ReplayTransform", "register_component"]
 
-BUY, SELL = 1, -1
+BUY = 1
+"""The side of an order that buys, in your own strategy."""
+SELL = -1
+"""The side of an order that sells."""
 
 # Each is imported on first use, so that `import leadline` and `leadline --help` stay instant.
 _NAMES_BY_MODULE = {

@@ -63,7 +63,7 @@ def test_statistics_from_the_simulator_equal_the_metrics_from_the_fills(kind, fl
             part, strategy="maker", settings=settings | {"strategy.levels": row["strategy.levels"]}
         ).metrics
         names = "net_pnl", "sharpe", "max_drawdown", "round_trips"
-        assert row["round_trips"] and [row[name] for name in names] == pytest.approx([alone[name] for name in names])
+        assert alone["fills"] and [row[name] for name in names] == pytest.approx([alone[name] for name in names])
 
 
 def test_each_fold_chooses_from_earlier_events_and_the_settings_count_as_trials(tmp_path):

@@ -48,6 +48,10 @@ ALL_KERNELS = (
         SIMULATOR.with_macros(VIEW=view, NUMBER=number, HAS_TABLE=file, HAS_MEMBERS=members, ONLY_STRATEGY=strategy)
         for (view, number), (file, members, strategy) in product(_VIEWS, _SIM_OPTIONS)
     ),
+    *(
+        SIMULATOR.with_macros(VIEW=view, NUMBER=number, HAS_TABLE=0, HAS_MEMBERS=0, ONLY_STRATEGY="kMaker", IS_PLAIN=1)
+        for view, number in _VIEWS[:2]  # books
+    ),
     *(ENVIRONMENT.with_macros(VIEW=view, NUMBER=number) for view, number in _VIEWS),
     PLASTICITY,
     CFC,

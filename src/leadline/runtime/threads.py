@@ -37,5 +37,9 @@ def interruptibly(work: Callable[[], object]) -> None:
         except BaseException as error:
             done.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    done.result()
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        done.result()
+    finally:
+        thread.join(timeout=1)  # native work that returns while Python shuts down aborts the process

@@ -162,4 +162,15 @@ def test_commands_take_a_file_and_never_import_one_that_a_config_names(bars, cli
     assert json.loads(cli(*common, "--plugin", "mine.py", "--config", stored)[1]) == metrics
     by_name = json.loads(cli(*common, "--plugin", "mine.py", "--strategy", "momentum", "--set", "strategy.size=3")[1])
     assert by_name == metrics  # and not the built-in rule of that name
-    assert cli("agent", "log", "bars.parquet", "--strategy", "mine.py:momentum", "-o", "log.parquet")[0] == 0
+    status, _, err = cli(
+        "agent",
+        "log",
+        "bars.parquet",
+        "--strategy",
+        "mine.py:momentum",
+        "-o",
+        "log.parquet",
+        "--set",
+        "risk.equity=1e7",
+    )
+    assert status == 0, err

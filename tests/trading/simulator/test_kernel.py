@@ -21,12 +21,15 @@ def test_kernels_that_backtests_ask_for_are_those_built_ahead_of_time():
     markets = [torch.zeros(1, width, dtype=kind) for width in (5, 40) for kind in (torch.int32, torch.int64)]
     options = (False, False), (True, False), (False, True)
     asked = {
-        kernel_for(values, has_table=has_table, members=members, only_strategy=only)
-        for values, (has_table, members), only in product(markets, options, (None, *range(len(STRATEGIES))))
+        kernel_for(values, has_table=has_table, members=members, only_strategy=only, is_plain=is_plain)
+        for values, (has_table, members), only, is_plain in product(
+            markets, options, (None, *range(len(STRATEGIES))), (False, True)
+        )
     }
     assert asked == {spec for spec in ALL_KERNELS if spec.source == SIMULATOR.source}
 
 
+@pytest.mark.slow
 def test_users_function_links_into_the_kernel(monkeypatch):
     dispatcher = pytest.importorskip("numba.cuda.dispatcher")
     pytest.importorskip("numba_cuda")

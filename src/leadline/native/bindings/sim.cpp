@@ -33,7 +33,8 @@ __attribute__((flatten)) void run_one(const SimBatch batch, int64_t index) {
   TakerOrder takers[kMaxTakers];
   std::vector<double> row(batch.layout ? batch.layout->row_width : 0);
   run_account<View, Number>(batch, index, params, account, batch.orders + slot * (batch.slots + 2 * batch.parked_slots),
-                            performance, user_context(batch, index, takers, row.data()));
+                            batch.consumed + slot * kConsumedSlots, performance,
+                            user_context(batch, index, takers, row.data()));
   batch.accounts[slot] = account, batch.performance[index] = performance;
 }
 

@@ -3,6 +3,7 @@
 // The caller defines VIEW (Book or Bar) and NUMBER. HAS_TABLE and HAS_MEMBERS let the compiler drop what goes unused,
 // as does ONLY_STRATEGY, for a wide sweep: it is -1, or the one strategy of accounts that keep no journal. A kernel
 // that is linked with a user's function also gets USER_SLOTS, USER_ORDERS, READS_QUEUE, PARAM_WORDS and STATE_WORDS.
+// IS_PLAIN says that no account has an inverse contract or a probabilistic queue, which gains a tenth on an H200.
 
 // Loops here run two or three times. Unrolled, they triple the code, and cost a quarter of the speed on an H100.
 #define for _Pragma("unroll 1") for
@@ -37,6 +38,9 @@ extern "C" __global__ void __launch_bounds__(64, 4) simulate(const SimBatch* sha
   if (index >= batch.count) return;
   AccountParams params = batch.params[index];
   if (ONLY_STRATEGY >= 0) params.strategy = ONLY_STRATEGY, batch.journal_capacity = 0, batch.records_orders = 0;
+#ifdef IS_PLAIN
+  params.inverse = params.probabilistic = false;
+#endif
   Account account = batch.accounts[slot];
   Performance performance = batch.performance[index];
 
@@ -59,8 +63,11 @@ extern "C" __global__ void __launch_bounds__(64, 4) simulate(const SimBatch* sha
   Order* const stored = batch.orders + slot * (batch.slots + 2 * batch.parked_slots);
   Order local[HAS_TABLE ? 1 : kLocalOrders];
   if (!HAS_TABLE) copy(local, stored, account.working);
-  run_account<VIEW, NUMBER>(batch, index, params, account, HAS_TABLE ? stored : local, performance, user);
+  ConsumedLiquidity consumed[kConsumedSlots];
+  copy(consumed, batch.consumed + slot * kConsumedSlots, account.consumed_levels);
+  run_account<VIEW, NUMBER>(batch, index, params, account, HAS_TABLE ? stored : local, consumed, performance, user);
   if (!HAS_TABLE) copy(stored, local, account.working);
+  copy(batch.consumed + slot * kConsumedSlots, consumed, account.consumed_levels);
   batch.accounts[slot] = account, batch.performance[index] = performance;
 
 #ifdef USER_SLOTS

@@ -211,20 +211,19 @@ inline UserContext user_context(const SimBatch& batch, int64_t index, TakerOrder
 // Runs one of the batch's accounts. The caller may hold its state and its orders in faster memory than the batch's.
 template <template <typename> class ViewOf, typename Number>
 inline void run_account(const SimBatch& batch, int64_t index, const AccountParams& params, Account& account,
-                        Order* orders, Performance& performance, const UserContext& user) {
+                        Order* orders, ConsumedLiquidity* consumed, Performance& performance, const UserContext& user) {
   using View = ViewOf<Number>;
   Journal journal = {batch.journal + index * batch.journal_capacity, batch.journal_capacity, 0,
                      batch.records_orders != 0};
   Journal no_journal = {};
-  const int64_t slot = index * (1 + batch.members), first_member = slot + 1;
-  StrategyContext ctx = {
-      params, account, orders, batch.slots, batch.consumed + slot * kConsumedSlots, journal, 0, batch.parked_slots};
+  const int64_t first_member = index * (1 + batch.members) + 1;
+  StrategyContext ctx = {params, account, orders, batch.slots, consumed, journal, 0, batch.parked_slots};
   ctx.performance = &performance, ctx.user = user;
   if (params.strategy == kMaker) ctx.slots = maker_slots(params.levels);  // whatever the other accounts need
   const auto member_context = [&](int64_t member) -> StrategyContext {
     const int64_t at = first_member + member;
-    ConsumedLiquidity* consumed = batch.consumed + at * kConsumedSlots;
-    return {params, batch.accounts[at], batch.orders + at * batch.slots, batch.slots, consumed, no_journal, 0};
+    ConsumedLiquidity* taken = batch.consumed + at * kConsumedSlots;
+    return {params, batch.accounts[at], batch.orders + at * batch.slots, batch.slots, taken, no_journal, 0};
   };
   const auto view_at = [&](int64_t row) { return View{static_cast<const Number*>(batch.values) + row * View::kWidth}; };
 

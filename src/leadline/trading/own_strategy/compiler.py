@@ -74,7 +74,16 @@ def code_key(strategy: UserStrategy, source: Source, kind: str) -> str:
     """Covers all that decides the compiled code."""
     dtypes = strategy.params_dtype, strategy.initial_state.dtype, USER_LAYOUT, USER_ACCOUNT, ORDER_SLOT, TAKER_ORDER
     own_code = [Path(file).read_bytes() for file in (__file__, context.__file__)]
-    parts = source.key, kind, strategy.slots, dtypes, own_code, numba.__version__, np.__version__
+    parts = (
+        source.key,
+        kind,
+        strategy.slots,
+        len(strategy.features),
+        dtypes,
+        own_code,
+        numba.__version__,
+        np.__version__,
+    )
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -164,15 +173,15 @@ def _extend(extending: ModuleType, jit: Callable[[FunctionType], Any]) -> Any:
         overload(functools.wraps(implementation)(choose))
 
     @extending.intrinsic
-    def array_at(typing_context: Any, pointer: Any, length: Any, array_type: Any) -> Any:
+    def array_at(typing_context: Any, pointer: Any, start: Any, length: Any, array_type: Any) -> Any:
         def generate(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             array = target.make_array(signature.return_type)(target, builder)
             size = target.get_constant(types.intp, target.get_abi_sizeof(array.data.type.pointee))
-            data = builder.bitcast(arguments[0], array.data.type)
-            target.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
+            data = builder.gep(builder.bitcast(arguments[0], array.data.type), [arguments[1]], inbounds=True)
+            target.populate_array(array, data=data, shape=[arguments[2]], strides=[size], itemsize=size, meminfo=None)
             return array._getvalue()
 
-        return array_type.instance_type(pointer, types.intp, array_type), generate
+        return array_type.instance_type(pointer, types.intp, types.intp, array_type), generate
 
     return array_at
 
@@ -190,14 +199,21 @@ def _caller(
         types.Array(record, 1, "C") for record in (*records, params_record)
     )
     numbers, slot_count = types.Array(types.float64, 1, "C", readonly=True), strategy.slots
+    start, feature_count = context.SIGNALS_START[kind], len(strategy.features)
 
     def call(
         ts: int, pnl: float, row: Any, layout: Any, account: Any, slots: Any, takers: Any, params: Any, state: Any
     ) -> None:
-        shapes, known = array_at(layout, 1, layouts), array_at(account, 1, accounts)
-        orders, requests = array_at(slots, slot_count, slot_array), array_at(takers, _MAX_TAKERS, taker_array)
-        ctx = make_context(ts, pnl, array_at(row, shapes[0].row_width, numbers), shapes, known, orders, requests)
-        function(ctx, array_at(params, 1, params_array)[0], array_at(state, 1, states)[0])
+        shapes, known = array_at(layout, 0, 1, layouts), array_at(account, 0, 1, accounts)
+        orders, requests = array_at(slots, 0, slot_count, slot_array), array_at(takers, 0, _MAX_TAKERS, taker_array)
+        horizons = shapes[0].horizons
+        signals = (
+            array_at(row, start, horizons, numbers),
+            array_at(row, start + horizons, horizons, numbers),
+            array_at(row, start + 2 * horizons, feature_count, numbers),
+        )
+        ctx = make_context(ts, pnl, array_at(row, 0, start, numbers), signals, shapes, known, orders, requests)
+        function(ctx, array_at(params, 0, 1, params_array)[0], array_at(state, 0, 1, states)[0])
         known[0].failed = 0
 
     return jit(call)  # type: ignore[arg-type]

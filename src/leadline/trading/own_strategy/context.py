@@ -89,16 +89,17 @@ def _ticks(ctx: Any, side: int, price: float) -> int:
     ticks: float = side * price * ctx.native_layout[0].ticks_per_unit
     if not abs(ticks) <= ctx.native_layout[0].max_ticks:
         raise ValueError("the price is NaN, infinite or too large")
-    return int(side) * math.floor(ticks + (1e-7 + abs(ticks) * 2e-15))
+    return int(side) * int(math.floor(ticks + (1e-7 + abs(ticks) * 2e-15)))  # noqa: RUF046  # on a GPU, floor gives a float
 
 
 def _lots(ctx: Any, qty: float) -> int:
     lots = qty * ctx.native_layout[0].lots_per_unit
-    if not -1e-6 <= lots <= MAX_LOTS:
-        raise ValueError("the quantity is negative, NaN or too large")
-    whole = int(lots + 0.5)
-    if abs(lots - whole) > 1e-6 + lots * 1e-13 or (whole == 0 and lots > 1e-9):
-        raise ValueError("the quantity is not a whole number of lots")
+    whole = int(lots + 0.5) if 0 <= lots <= MAX_LOTS else 0
+    if lots != whole:
+        if not -1e-6 <= lots <= MAX_LOTS:
+            raise ValueError("the quantity is negative, NaN or too large")
+        if abs(lots - whole) > 1e-6 + lots * 1e-13 or (whole == 0 and lots > 1e-9):
+            raise ValueError("the quantity is not a whole number of lots")
     return whole
 
 
@@ -155,37 +156,31 @@ for _context in CONTEXTS.values():
         setattr(_context, _method.__name__, _method)
 
 
-def _shared(ts: int, pnl: float, row: Float64Array, start: int, layout: Any, account: Any) -> Any:
-    """Returns the fields from `ts` to `pending_qty`. The row has the mid, the market, two volumes, and from `start` on
-    the forecasts and the features.
-    """
-    p_up, features = start + layout.horizons, start + 2 * layout.horizons
-    return (
-        ts,
-        float(row[0]),
-        float(layout.tick_size),
-        float(layout.lot_size),
-        row[start:p_up],
-        row[p_up:features],
-        row[features:],
-        float(account.position),
-        pnl,
-        float(account.entry_price) if account.position else math.nan,
-        float(account.pending_qty),
-    )
+def _shared(ts: int, pnl: float, row: Float64Array, signals: Any, layout: Any, account: Any) -> Any:
+    """Returns the fields from `ts` to `pending_qty`."""
+    entry_price = float(account.entry_price) if account.position else math.nan
+    known = float(account.position), pnl, entry_price, float(account.pending_qty)
+    return (ts, float(row[0]), float(layout.tick_size), float(layout.lot_size)) + signals + known  # noqa: RUF005
 
 
-def book_context(ts: int, pnl: float, row: Float64Array, layout: Any, account: Any, slots: Any, takers: Any) -> Any:
+def book_context(
+    ts: int, pnl: float, row: Float64Array, signals: Any, layout: Any, account: Any, slots: Any, takers: Any
+) -> Any:
     bids, asks, end = 1, 1 + 2 * LEVELS, 1 + 4 * LEVELS
     book = row[bids : bids + LEVELS], row[bids + LEVELS : asks], row[asks : asks + LEVELS], row[asks + LEVELS : end]
     others = slots, layout, account, takers, float(row[end]), float(row[end + 1])
-    return BookContext(*(_shared(ts, pnl, row, end + 2, layout[0], account[0]) + others + book))
+    return BookContext(*(_shared(ts, pnl, row, signals, layout[0], account[0]) + others + book))
 
 
-def bar_context(ts: int, pnl: float, row: Float64Array, layout: Any, account: Any, slots: Any, takers: Any) -> Any:
+def bar_context(
+    ts: int, pnl: float, row: Float64Array, signals: Any, layout: Any, account: Any, slots: Any, takers: Any
+) -> Any:
     bar = float(row[1]), float(row[2]), float(row[3]), float(row[4]), float(row[5])
     others = slots, layout, account, takers
-    return BarContext(*(_shared(ts, pnl, row, 8, layout[0], account[0]) + others + bar))
+    return BarContext(*(_shared(ts, pnl, row, signals, layout[0], account[0]) + others + bar))
 
 
+# A row has the mid, the market and two volumes, and then the signals: expected moves, `p_up` and features. With a fixed
+# length for the first part, the compiler sees that making a context cannot fail, and keeps none of it in memory.
+SIGNALS_START = {"book": 3 + 4 * LEVELS, "bars": 3 + 5}
 CONTEXT_MAKERS = {"book": book_context, "bars": bar_context}

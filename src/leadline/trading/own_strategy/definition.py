@@ -60,13 +60,16 @@ class UserStrategy:
         """Returns the strategy with other values for some of its parameters.
 
         Args:
-            **params: The new values, by name. They win over `settings` and `config`.
+            params: The new values, by name. They win over `settings` and `config`.
 
         Returns:
             A copy. This one keeps its values.
 
         Examples:
-            >>> result = leadline.backtest(market, strategy=bidder.with_params(size=2))
+            >>> @leadline.strategy(params={"size": 1.0})
+            ... def bidder(ctx, params, state):
+            ...     ctx.limit(0, leadline.BUY, ctx.bid_px[0], params.size)
+            >>> twice_the_size = bidder.with_params(size=2)
         """
         if unknown := [name for name in params if name not in self.defaults]:
             known = ", ".join(self.defaults) or "none"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from leadline.native import _core
-from leadline.trading.own_strategy.context import CONTEXT_MAKERS
+from leadline.trading.own_strategy.context import CONTEXT_MAKERS, SIGNALS_START
 from leadline.trading.own_strategy.definition import UserStrategy
 from leadline.trading.simulator.structs import ORDER_SLOT, TAKER_ORDER, USER_ACCOUNT, Records
 
@@ -57,6 +57,12 @@ class Interpreter:
     def __init__(self, strategy: UserStrategy, function: Callable[..., None], kind: str, layout: Records) -> None:
         self._strategy, self._function, self._make_context = strategy, function, CONTEXT_MAKERS[kind]
         self._layout, self._callback = Fields(layout[0], "layout"), _SIGNATURE(self._call)
+        start, horizons = SIGNALS_START[kind], self._layout.horizons
+        self._signals = (
+            slice(start, start + horizons),
+            slice(start + horizons, end := start + 2 * horizons),
+            slice(end, None),
+        )
         self._views = functools.cache(self._views_at)
         self.address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
         self.error: BaseException | None = None
@@ -77,7 +83,20 @@ class Interpreter:
             account, slots, takers, params, state = self._views(*addresses)
             values = _array_at(row, np.dtype(np.float64), self._layout.row_width).copy()
             values.flags.writeable = False
-            self._function(self._make_context(ts, pnl, values, [self._layout], [account], slots, takers), params, state)
+            self._function(
+                self._make_context(
+                    ts,
+                    pnl,
+                    values,
+                    tuple(values[part] for part in self._signals),
+                    [self._layout],
+                    [account],
+                    slots,
+                    takers,
+                ),
+                params,
+                state,
+            )
             account.failed = 0
         except BaseException as error:
             self.error, self.interrupted[0] = error, True

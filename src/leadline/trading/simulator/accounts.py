@@ -59,8 +59,8 @@ class Engine(Protocol):
     def to_host(self, array: Array) -> NDArray[Any]: ...
     def zeros(self, *shape: int) -> Array: ...
     def copy(self, array: Array) -> Array: ...
-    def simulate(self, only_strategy: int | None, program: UserProgram | None, **batch: Any) -> None:
-        """`only_strategy` is given if all accounts have it, and keep no journal."""
+    def simulate(self, only_strategy: int | None, is_plain: bool, program: UserProgram | None, **batch: Any) -> None:
+        """`only_strategy` is given if all accounts have it, and keep no journal. `is_plain` is as in simulator.cu."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class CpuEngine:
     def copy(self, array: Array) -> Array:
         return array.copy()
 
-    def simulate(self, only_strategy: int | None, program: UserProgram | None, **batch: Any) -> None:
+    def simulate(self, only_strategy: int | None, is_plain: bool, program: UserProgram | None, **batch: Any) -> None:
         if not program:
             return _core.simulate(**batch, threads=self.threads)
         if not program.compiles:
@@ -155,10 +155,12 @@ class Accounts:
         self._fixed = {"params": engine.to_device(words[:, :shared_words]), "journal_counts": engine.zeros(count)}
         self._order_table = engine.to_device(structs.as_words(options.order_table))
         self._only_strategy = None if np.ptp(params["strategy"]) else int(params["strategy"][0])
+        self._is_plain = not (params["inverse"] | params["probabilistic"]).any()
         group = count, 1 + options.members
+        levels = int(params["levels"].max(initial=1, where=params["strategy"] == structs.STRATEGIES.index("maker")))
         self.state = {
             "accounts": engine.zeros(*group, ACCOUNT.itemsize // 8),
-            "orders": engine.zeros(*group, options.slots(int(params["levels"].max())), ORDER.itemsize // 8),
+            "orders": engine.zeros(*group, options.slots(levels), ORDER.itemsize // 8),
             "consumed": engine.zeros(*group, _core.CONSUMED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
             "performance": engine.zeros(count, PERFORMANCE.itemsize // 8),
         }
@@ -183,7 +185,7 @@ class Accounts:
             state = {name: engine.copy(array) if may_repeat else array for name, array in self.state.items()}
             batch = self._batch(engine, chunk, user_inputs, {**self._fixed, **state, "journal": self._journal})
             try:
-                engine.simulate(None if options.journal else self._only_strategy, program, **batch)
+                engine.simulate(None if options.journal else self._only_strategy, self._is_plain, program, **batch)
                 if program and (user_accounts := self._records(state, "user_accounts"))["failed"].any():
                     self._repeat_in_python(program, chunk, user_inputs, _Failure(None, user_accounts))
             except _Failure as failure:

@@ -39,18 +39,23 @@ def view_macros(values: Tensor) -> dict[str, str]:
     return {"VIEW": "Bar" if values.shape[1] == 5 else "Book", "NUMBER": number}
 
 
-def kernel_for(values: Tensor, *, has_table: bool, members: bool, only_strategy: int | None) -> KernelSpec:
+def kernel_for(
+    values: Tensor, *, has_table: bool, members: bool, only_strategy: int | None, is_plain: bool = False
+) -> KernelSpec:
     only = ANY_STRATEGY
     if only_strategy is not None and not (has_table or members):
         only = STRATEGY_KERNELS.get(STRATEGIES[only_strategy], ANY_STRATEGY)
     macros = view_macros(values)
+    if is_plain and only == "kMaker" and macros["VIEW"] == "Book":
+        macros["IS_PLAIN"] = "1"
     return SIMULATOR.variant(**macros, HAS_TABLE=int(has_table), HAS_MEMBERS=int(members), ONLY_STRATEGY=only)
 
 
-def user_kernel_for(values: Tensor, program: UserProgram, *, keeps_journal: bool) -> KernelSpec:
+def user_kernel_for(values: Tensor, program: UserProgram, *, keeps_journal: bool, is_plain: bool = False) -> KernelSpec:
     layout, capacity = program.layout[0], order_capacity(program)
     return SIMULATOR.with_macros(
         **view_macros(values),
+        **({"IS_PLAIN": 1} if is_plain else {}),
         HAS_TABLE=int(capacity > _MAX_LOCAL_ORDERS),
         HAS_MEMBERS=0,
         ONLY_STRATEGY=ANY_STRATEGY if keeps_journal else "kUser",
@@ -88,19 +93,19 @@ class GpuEngine:
     def copy(self, array: Tensor) -> Tensor:
         return array.clone()
 
-    def simulate(self, only_strategy: int | None, program: UserProgram | None, **batch: Any) -> None:
+    def simulate(self, only_strategy: int | None, is_plain: bool, program: UserProgram | None, **batch: Any) -> None:
         (count, group, slots, _), values = batch["orders"].shape, batch["values"]
         batch |= {"rows": len(values), "print_count": len(batch["prints"]), "columns": batch["moves"].shape[1]}
         batch |= {"table_rows": len(batch["order_table"]), "count": count, "members": group - 1}
         batch |= {"slots": slots - 2 * batch["parked_slots"], "journal_capacity": batch["journal"].shape[1]}
         if program:
-            spec = user_kernel_for(values, program, keeps_journal=only_strategy is None)
+            spec = user_kernel_for(values, program, keeps_journal=only_strategy is None, is_plain=is_plain)
             kernel = load_kernel(self.device, spec, "simulate", LinkedCode(program.key, program.device_code))
         else:
             only = only_strategy if count >= _MIN_ACCOUNTS_TO_SPECIALISE else None
             is_deep = slots > _core.STRATEGY_SLOTS and only != STRATEGIES.index("maker")  # its orders stay where stored
             has_table = batch["table_rows"] > 0 or is_deep
-            spec = kernel_for(values, has_table=has_table, members=group > 1, only_strategy=only)
+            spec = kernel_for(values, has_table=has_table, members=group > 1, only_strategy=only, is_plain=is_plain)
             kernel = load_kernel(self.device, spec, "simulate")
         fields = dict.fromkeys(SIM_BATCH.names or (), 0) | batch | batch["user"]
         kernel.launch(count, block_size(count, self.device), device_struct(SIM_BATCH, fields, self.device))
