@@ -61,6 +61,8 @@ def test_restart_takes_each_line_once(cli, tmp_path, cut):
         (json.dumps({"ts": at(1), "b": "100"}), "line 2: it holds no book"),
         (json.dumps({"ts": at(1), **BOOK, "bid_px": [100.5, 99]}), "line 2: The price 100.5 is no multiple of 1"),
         (json.dumps({"ts": at(1), **BOOK, "symbol": "B"}), "line 2: this is B, and the account trades A"),
+        (json.dumps({"ts": at(1), "bid_px": 100, "bid_sz": 1, "ask_px": 101}), "line 2: the book lacks `ask_sz`"),
+        (json.dumps({"ts": "1,5", **BOOK}), "line 2: '1,5' is no time"),
         ("100,101", "line 2: this is neither"),
     ],
 )
@@ -73,6 +75,18 @@ def test_bad_line_is_named_and_what_came_before_is_saved(cli, tmp_path, line, me
     status, printed, err = paper(cli, file, f"{good}{line}\n", *state)
     assert (status, len(printed)) == (2, 2) and message in err
     assert paper(cli, file, good, *state)[:2] == (0, [])
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r", "\n,,,,\n"])
+def test_line_ends_and_empty_rows_change_nothing(cli, tmp_path, line_end):
+    rows = ["ts,bid_px,bid_sz,ask_px,ask_sz", f"{at(0)},100,5,101,5", f"{at(9)},102,5,103,5", ""]
+    clean = paper(cli, tmp_path / "feed.csv", "\n".join(rows))
+    assert clean[1] and paper(cli, tmp_path / "feed.csv", line_end.join(rows))[:2] == clean[:2]
+
+
+def test_input_with_no_usable_book_is_told(cli, tmp_path):
+    _, printed, err = paper(cli, tmp_path / "feed.csv", f"ts,bid_px,bid_sz,ask_px,ask_sz\n{at(0)},,5,101,5\n")
+    assert not printed and "was usable" in err
 
 
 def test_file_that_is_no_state_is_left_as_it_is(cli, tmp_path):

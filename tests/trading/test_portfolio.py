@@ -36,6 +36,12 @@ def test_each_part_equals_its_own_backtest_and_the_portfolio_their_sum(markets, 
     assert "<h2>&lt;B&gt;</h2>" in page and backtest(markets, out=tmp_path, force=True, **RULE).metrics == metrics
 
 
+def test_notice_is_told_once_for_all_the_instruments_that_have_it(markets):
+    real = [replace(market, synthetic=False) for market in markets]
+    told = [text for text in backtest(real, **RULE).metrics["notices"] if "multiplier" in text]
+    assert len(told) == 1 and told[0].startswith("The instrument has no known multiplier")
+
+
 def test_drawdown_is_over_every_event_and_opposite_moves_offset():
     held = {"strategy": "random", "settings": {"strategy.seed": 1, "backtest.sample": "1h"}}
     up, down = named(bids_market([100, 100, 130, 100, 100]), "UP"), named(bids_market([100, 100, 80, 100, 100]), "DOWN")

@@ -26,6 +26,7 @@ _LEVEL_KEYS = {side: [f"{side}_{level:02}" for level in range(LEVELS)] for side 
 _TRADE = "trade_price", "trade_size", "trade_side"
 _KNOWN = re.compile(r"(bid|ask)_(px|sz)(_\d\d)?|ts|mid|trades|trade_(price|size|side)|open|high|low|close|volume")
 _COMMANDS = "end_segment", "halted", "funding_rate", "mark_price", "segment", "symbol"
+_LINE_END = re.compile(rb"\r?\n|\r(?=[^\n])")
 _IDLE_S, _SAVE_EVERY_S, _MAX_LINE_BYTES = 0.002, 1.0, 1 << 20
 
 
@@ -71,6 +72,8 @@ class PaperFeed:
                         raise LeadlineError(f"{name}, line {number:,}: {str(error).rstrip('.')}.") from error
                 if time.monotonic() - self._saved_at >= _SAVE_EVERY_S:
                     self.save()
+            if self._seen.ts >= 0 and self._account.ts is None:
+                warn(f"No update of {name} was usable. The last one's status is `{self._account.status}`.")
         finally:
             self.save()
 
@@ -115,9 +118,9 @@ class PaperFeed:
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
         if "ts" in (names := [cell.lower() if _KNOWN.fullmatch(cell.lower()) else cell for cell in cells]):
             self._header = names
-        elif cells and not self._header:
+        elif any(cells) and not self._header:
             raise ValueError("this is neither a JSON object, nor a CSV header with `ts`. docs/paper.md has the format")
-        elif cells:
+        elif any(cells):
             if len(cells) != len(self._header):
                 raise ValueError(f"it has {len(cells)} cells, and the header {len(self._header)}")
             return {name: cell or None for name, cell in zip(self._header, cells, strict=True)}
@@ -158,7 +161,10 @@ class PaperFeed:
 def _time_ns(value: object) -> int:
     with suppress(ArithmeticError):
         return epoch_ns(str(value))
-    return parse_time_ns(str(value))
+    try:
+        return parse_time_ns(str(value))
+    except ValueError as error:
+        raise ValueError(f"{value!r} is no time. Give a count since 1970, or {error}") from error
 
 
 def _is_true(value: object) -> bool:
@@ -173,6 +179,8 @@ def _levels(update: Mapping[str, Any], side: str) -> list[float]:
     """A side is a list, one number, or a key for each level."""
     if (given := update.get(side)) is not None:
         return list(map(_number, given if isinstance(given, list) else [given]))
+    if side not in update and _LEVEL_KEYS[side][0] not in update:
+        raise ValueError(f"the book lacks `{side}`, or `{_LEVEL_KEYS[side][0]}`")
     return [_number(update.get(key)) for key in _LEVEL_KEYS[side]]
 
 
@@ -183,7 +191,7 @@ def _lines(descriptor: int, name: str, *, waits_at_end: bool) -> Iterator[bytes 
         if not select.select([descriptor], [], [], 0.1)[0]:
             yield None
         elif block := os.read(descriptor, 1 << 16):
-            *lines, pending = (pending + block).split(b"\n")
+            *lines, pending = _LINE_END.split(pending + block)
             offset += len(block)
             yield from lines
             if len(pending) > _MAX_LINE_BYTES:

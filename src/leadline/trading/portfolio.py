@@ -1,7 +1,7 @@
 """One strategy on several instruments: an account for each, and the portfolio that is their sum."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,12 +64,12 @@ def require_portfolio(markets: Sequence[Market], config: BacktestConfig, *, has_
 
 
 def combined_span(parts: Sequence[TradedSpan]) -> TradedSpan:
-    """A notice that every part has is told once, and any other with its symbol."""
-    first, notices = parts[0], dict[str, None]()
+    """A notice that every part has is told once, and any other once for the symbols that have it."""
+    first, symbols_of = parts[0], defaultdict[str, list[str]](list)
     for part in parts:
         for text in part["notices"]:
-            is_shared = all(text in other["notices"] for other in parts)
-            notices[text if is_shared or part["symbol"] in text else f"{part['symbol']}: {text}"] = None
+            symbols_of[text].append(part["symbol"])
+    notices = [text if len(its) == len(parts) else f"{', '.join(its)}: {text}" for text, its in symbols_of.items()]
     costs = {
         name: value if all(part["costs"][name] == value for part in parts) else None
         for name, value in first["costs"].items()
@@ -89,7 +89,7 @@ def combined_span(parts: Sequence[TradedSpan]) -> TradedSpan:
         "costs": costs,
         "equity": sum(part["equity"] for part in parts),
         "sample": first["sample"],
-        "notices": list(notices),
+        "notices": notices,
     }
 
 

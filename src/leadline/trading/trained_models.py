@@ -135,7 +135,7 @@ def _choose_multiplier(
     advice = "That suits shares and coins; for a future, give --multiplier."
     if is_inverse:
         advice = "Give the contract's size in the quote currency with --multiplier."
-    return 1.0, [f"{symbol} has no known multiplier, so 1 is used. {advice}"]
+    return 1.0, [f"The instrument has no known multiplier, so 1 is used. {advice}"]
 
 
 def _require_no_money(config: BacktestConfig, symbol: str) -> None:
