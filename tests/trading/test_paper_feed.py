@@ -85,7 +85,7 @@ def test_line_ends_and_empty_rows_change_nothing(cli, tmp_path, line_end):
 
 
 def test_input_with_no_usable_book_is_told(cli, tmp_path):
-    _, printed, err = paper(cli, tmp_path / "feed.csv", f"ts,bid_px,bid_sz,ask_px,ask_sz\n{at(0)},,5,101,5\n")
+    _, printed, err = paper(cli, tmp_path / "feed.csv", f"ts,bid_px,bid_sz,ask_px,ask_sz\n{at(0)},102,5,101,5\n")
     assert not printed and "was usable" in err
 
 

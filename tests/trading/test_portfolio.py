@@ -37,8 +37,7 @@ def test_each_part_equals_its_own_backtest_and_the_portfolio_their_sum(markets, 
 
 
 def test_notice_is_told_once_for_all_the_instruments_that_have_it(markets):
-    real = [replace(market, synthetic=False) for market in markets]
-    told = [text for text in backtest(real, **RULE).metrics["notices"] if "multiplier" in text]
+    told = [text for text in backtest(markets, **RULE).metrics["notices"] if "multiplier" in text]
     assert len(told) == 1 and told[0].startswith("The instrument has no known multiplier")
 
 
