@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from fills import alone
 from peer_feed import ask_peer, records
 from scipy.signal import lfilter
 from simulate import CONFIG, timed
@@ -28,7 +29,7 @@ from leadline.trading.contract import Contract
 from leadline.trading.own_strategy.program import Program
 from leadline.trading.simulator.accounts import CpuEngine, SimOptions
 from leadline.trading.simulator.replay import ReplayInputs, split_into_segments
-from leadline.trading.simulator.structs import FILL, SENT, ParamsBuilder
+from leadline.trading.simulator.structs import FILL, ORDER_TYPES, SENT, TABLE_ORDER, ParamsBuilder
 from leadline.trading.strategy import Simulation
 from leadline.trading.sweep import SweepGrid, parse_axes
 
@@ -94,6 +95,13 @@ def one_core(market, peer):
         compare(market, np.column_stack([sent["ts"], sent["side"], sent["price"] // 2, fill_ts]), answer["orders"])
 
 
+def fills_alone(market, ts, side, price, fill_ts):
+    order = np.zeros(1, TABLE_ORDER)
+    order["ts"], order["side"], order["price"], order["lots"] = ts, side, price, 1
+    order["type"], order["cancel_ts"] = ORDER_TYPES.index("post_only"), fill_ts
+    return list(alone(market, order, "conservative")[0]) == [(fill_ts, price)]
+
+
 def compare(market, ours, theirs):
     """Each order is its time, side and price, and when it filled or 0. Differences are counted by their cause."""
     ours, theirs = ({tuple(order): fill_ts for *order, fill_ts in orders.tolist()} for orders in (ours, theirs))
@@ -119,6 +127,8 @@ def compare(market, ours, theirs):
             cause = "sent where events share a time, of which hftbacktest shows the last alone"
         elif first_fill_ts == fills[1] and (is_through.any() or is_reached):
             cause = "less here: a trade or a quote beyond its price has too little size left for it"
+        elif first_fill_ts == fills[1] and fills_alone(market, *order, first_fill_ts):
+            cause = "less here: another order of the ladder took that size, and alone it fills alike"
         else:
             cause = "unexplained"
             print("  ", order, fills)
