@@ -1,4 +1,4 @@
-"""A maker that leans with the book. Run: leadline backtest FILE -o OUT --strategy imbalance_maker.py:maker"""
+"""A maker skewed by the book. Run: leadline backtest FILE -o OUT --strategy imbalance_maker.py:maker"""
 
 import leadline
 from leadline import BUY, SELL
@@ -13,10 +13,10 @@ def imbalance(ctx, depth):
     return (bids - asks) / (bids + asks)
 
 
-@leadline.strategy(params={"depth": 3, "lean": 1.0, "inventory_skew": 0.3, "half_spread": 0.3, "max_lots": 5})
+@leadline.strategy(params={"depth": 3, "signal_skew": 1.0, "inventory_skew": 0.3, "half_spread": 0.3, "max_lots": 5})
 def maker(ctx, params, state):
     lots = ctx.position / ctx.lot_size
-    fair = ctx.mid + (params.lean * imbalance(ctx, params.depth) - params.inventory_skew * lots) * ctx.tick_size
+    fair = ctx.mid + (params.signal_skew * imbalance(ctx, params.depth) - params.inventory_skew * lots) * ctx.tick_size
     bid = min(fair - params.half_spread * ctx.tick_size, ctx.bid_px[0])
     ask = max(fair + params.half_spread * ctx.tick_size, ctx.ask_px[0])
     for slot, side, price in (0, BUY, bid), (1, SELL, ask):

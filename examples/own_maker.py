@@ -7,12 +7,12 @@ import leadline
 from leadline import BUY, SELL
 
 COSTS = {"maker_fee": -0.002, "taker_fee": 0.003, "multiplier": 1}  # a US stock, with a rebate
-SWEEP = {"lean": "0:2:9", "skew": "0:1:6"}
+SWEEP = {"signal_skew": "0:2:9", "inventory_skew": "0:1:6"}
 
 
-@leadline.strategy(params={"lean": 1.0, "skew": 0.2}, features=["imbalance_1"])
+@leadline.strategy(params={"signal_skew": 1.0, "inventory_skew": 0.2}, features=["imbalance_1"])
 def maker(ctx, params, state):
-    fair = ctx.mid + ctx.tick_size * (params.lean * ctx.features[0] - params.skew * ctx.position)
+    fair = ctx.mid + ctx.tick_size * (params.signal_skew * ctx.features[0] - params.inventory_skew * ctx.position)
     ctx.limit(0, BUY, min(fair, ctx.bid_px[0]), 1.0, post_only=True)
     ctx.limit(1, SELL, max(fair, ctx.ask_px[0]), 1.0, post_only=True)
 

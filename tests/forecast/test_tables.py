@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from own_features import later_move, random_walk
@@ -66,6 +67,13 @@ def test_ic_interval_covers_zero_for_momentum_on_random_walks():
         low, high = later.ic_with_interval(lfilter([1], [1, -0.97], np.diff(market.mid, prepend=market.mid[0])))[1]
         covered.append(low < 0 < high)
     assert 0.93 <= np.mean(covered) < 1
+
+
+@pytest.mark.parametrize("name", ["RUN.PARQUET", "forecasts", "run.feather"])
+def test_table_remembers_what_its_run_learned_from_under_any_name(folder, market, tmp_path, name):
+    write = pyarrow.feather.write_feather if name.endswith("feather") else pyarrow.parquet.write_table
+    write(pyarrow.parquet.read_table(folder / "run.parquet"), tmp_path / name)
+    assert leadline.backtest(market, forecasts=tmp_path / name, **FREE).metrics["events"] == 5000
 
 
 def test_runs_own_table_scores_and_trades_as_the_run_and_never_in_sample(folder, market):

@@ -64,6 +64,12 @@ def test_what_ifs_run_the_backtest_again():
     assert [row["net_pnl"] for row in metrics["by_fees"]] == [9, 8, 7, 6, 5, 3]
 
 
+def test_higher_fees_take_a_rebate_away():
+    market, orders = bids_market([100, 105, 105], step_ms=50), order_table((1, "buy", 2, "market"))
+    metrics = backtest(market, orders=orders, taker_fee=-1).metrics
+    assert [row["net_pnl"] for row in metrics["by_fees"]] == [11, 11, 11, 10, 9, 9]
+
+
 @pytest.mark.parametrize(
     ("gains", "fee", "verdict"),
     [

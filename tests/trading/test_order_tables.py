@@ -42,13 +42,13 @@ def test_forms_of_an_order_file_give_the_same_fills(tmp_path, content):
     assert listed(backtest(MARKET, orders=path)) == FILLS
 
 
-def test_orders_may_be_a_frame_or_parquet_and_fills_name_their_row(tmp_path):
+def test_orders_may_be_a_frame_a_dict_or_parquet_and_fills_name_their_row(tmp_path):
     times = {"ts": pd.to_datetime([at(3500), at(5)]), "cancel_ts": pd.to_datetime([None, at(2500)])}
     frame = pd.DataFrame(
         times | {"side": ["buy", "sell"], "qty": [1, 2.0], "type": ["market", "limit"], "price": [None, 102]}
     )
     frame.to_parquet(tmp_path / "orders.parquet")
-    for source in frame, tmp_path / "orders.parquet":
+    for source in frame, frame.to_dict("series"), tmp_path / "orders.parquet":
         assert listed(backtest(MARKET, orders=source), "order") == [(*FILLS[0], 2), (*FILLS[1], 1)]
 
 

@@ -68,7 +68,7 @@ def backtest(
         out: The folder to save the backtest in. Without one, nothing is saved.
         strategy: `taker` (the default with a run), `maker`, `ensemble`, `random`, `momentum`, `mean-reversion`
             or `vwap`; or your own function, under `@leadline.strategy`.
-        orders: Your own orders: a file or a data frame of `ts`, `side`, `qty`, `type`, `price` and `cancel_ts`.
+        orders: Your own orders: a file, a data frame or a dict of `ts`, `side`, `qty`, `type`, `price` and `cancel_ts`.
         positions: Your own target positions, in the instrument's units: one for each event, a table of `ts` and
             `position`, or a pandas series over time.
         forecasts: A table of forecasts, as for `evaluate`, in place of a run or for an agent that learned from one.

@@ -7,14 +7,20 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from leadline.data.config import DataConfig
 from leadline.data.io.row_block import ArrowTable, is_table
 from leadline.data.io.text import CsvFile, find_columns, normalise_name
 from leadline.data.market import Ints, Market, iso
-from leadline.data.user_tables import SYMBOL_COLUMN, blocks_of, carry_bar_opens, open_table, time_parser
+from leadline.data.user_tables import (
+    SYMBOL_COLUMN,
+    blocks_of,
+    carry_bar_opens,
+    open_table,
+    table_of_columns,
+    time_parser,
+)
 from leadline.runtime.messages import LeadlineError, note
 
 Floats = NDArray[np.floating]
@@ -30,6 +36,7 @@ class Joined(NamedTuple):
     columns: dict[str, Floats]  # a value for each event, or NaN
     ts: Ints  # of the rows, unless there is one for each event
     first_events: Ints  # that know each of those rows
+    metadata: Mapping[bytes, bytes]  # of an Arrow table, or of a Parquet or Feather file
 
 
 def join(source: object, market: Market, what: str, is_wanted: Callable[[str], bool] = lambda name: True) -> Joined:
@@ -39,8 +46,9 @@ def join(source: object, market: Market, what: str, is_wanted: Callable[[str], b
     table = open_table(_as_table(source, what), what, expected, config, _is_header_with_time, _is_header)
     ts, columns = _read(table, market, config, what, is_wanted)
     count, none = len(next(iter(columns.values()))), np.zeros(0, np.int64)
+    metadata = (table.metadata if isinstance(table, ArrowTable) else None) or {}
     if np.array_equal(ts, market.ts) or (not len(ts) and count == len(market)):
-        return Joined(columns, none, none)
+        return Joined(columns, none, none, metadata)
     if not len(ts):
         blank = " Empty lines are no rows." if isinstance(table, CsvFile) and len(table.header) == 1 else ""
         raise LeadlineError(
@@ -49,7 +57,7 @@ def join(source: object, market: Market, what: str, is_wanted: Callable[[str], b
         )
     first_events = _first_events(ts, market, str(table), what)
     rows = np.searchsorted(first_events, np.arange(len(market)), "right") - 1
-    return Joined({name: as_of(values, rows) for name, values in columns.items()}, ts, first_events)
+    return Joined({name: as_of(values, rows) for name, values in columns.items()}, ts, first_events, metadata)
 
 
 def as_of(values: Floats, rows: Ints) -> Floats:
@@ -61,13 +69,7 @@ def as_of(values: Floats, rows: Ints) -> Floats:
 
 def _as_table(source: Any, what: str) -> object:
     if isinstance(source, Mapping):
-        dated = [
-            column for column in source.values() if hasattr(column, "to_period") and column.index.dtype.kind == "M"
-        ]
-        try:
-            return type(dated[0].to_frame())(dict(source)) if dated else pa.table(dict(source))
-        except (pa.ArrowException, TypeError, ValueError) as error:
-            raise LeadlineError(f"These {what} make no table: {error}.") from error
+        source = table_of_columns(source, what)
     if not (is_table(source) or isinstance(source, str | os.PathLike)):
         raise LeadlineError(
             f"Give {what} as a pandas, Polars or Arrow table, a dict of columns, or the path of a CSV or Parquet file, "

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.config import DataConfig, ReadConfig
@@ -22,6 +24,8 @@ def open_table(
     source: object, what: str, expected: str, config: DataConfig, *header_tests: CellTest
 ) -> CsvFile | ArrowTable:
     """`what` names the rows, and `expected` is a sentence on the columns. The header tests are tried in turn."""
+    if isinstance(source, Mapping):
+        source = table_of_columns(source, what)
     if is_table(source):
         return ArrowTable.in_memory(source)
     file, *others = find_files(source)
@@ -31,6 +35,15 @@ def open_table(
         if (table := _open_file(file, config, is_header)) is not None:
             return table
     raise LeadlineError(f"{file}: no header was found. {expected}.")
+
+
+def table_of_columns(columns: Mapping[str, Any], what: str) -> object:
+    """Returns a dict of columns as a table. Series of pandas over time keep their times."""
+    dated = [column for column in columns.values() if hasattr(column, "to_period") and column.index.dtype.kind == "M"]
+    try:
+        return type(dated[0].to_frame())(dict(columns)) if dated else pa.table(dict(columns))
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise LeadlineError(f"These {what} make no table: {error}.") from error
 
 
 def blocks_of(table: CsvFile | ArrowTable, columns: Mapping[str, int], what: str, market: Market) -> Iterator[RowBlock]:

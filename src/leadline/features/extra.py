@@ -29,7 +29,7 @@ _TAIL = 0.001  # the share at each end that does not sway a column's centre and 
 
 def join_features(source: object, market: Market, wanted: Collection[str]) -> dict[str, Floats]:
     """Returns these columns of a table, or all, with a value for each event."""
-    columns, ts, first_events = join(source, market, "features", lambda name: name in wanted or not wanted)
+    columns, ts, first_events, _ = join(source, market, "features", lambda name: name in wanted or not wanted)
     if len(steps := np.diff(ts)):
         held = int(np.count_nonzero(market.ts > ts[-1] + 10 * steps.max()))
         if held > len(market) / 10:

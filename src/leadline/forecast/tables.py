@@ -1,12 +1,9 @@
 """A user's table of forecasts: reading it, and laying it on a market, where strategies and agents find it."""
 
-import os
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from leadline.data.joining import Floats, join
 from leadline.data.market import SIGNED, UNSIGNED, ExtraFeature, Ints, Market, Mask, iso, require_market
@@ -36,7 +33,7 @@ class ForecastTable(NamedTuple):
 def read_forecasts(source: object, market: Market) -> ForecastTable:
     require_market(market)
     what = "forecasts (expected_move_<h> or p_up_<h>)"
-    columns, _, first_events = join(source, market, what, lambda name: bool(_COLUMN.fullmatch(name)))
+    columns, _, first_events, metadata = join(source, market, what, lambda name: bool(_COLUMN.fullmatch(name)))
     if len(first_events):
         is_stale = _is_stale(first_events, len(market))
         columns = {name: np.where(is_stale, np.nan, values) for name, values in columns.items()}
@@ -53,7 +50,7 @@ def read_forecasts(source: object, market: Market) -> ForecastTable:
             raise LeadlineError(f"The forecasts' column {name!r} holds {outside[0]:g}, which is no probability.")
     if lacking := [horizon for horizon, given in by_horizon.items() if given.keys() == {"p_move"}]:
         raise LeadlineError(f"The forecasts need expected_move_{lacking[0]} or p_up_{lacking[0]} beside its p_move.")
-    seen = int(np.searchsorted(market.ts, _seen_until(source), "right"))
+    seen = int(np.searchsorted(market.ts, int(metadata.get(SEEN_UNTIL.encode(), -1)), "right"))
     known = seen + np.flatnonzero(np.any([~np.isnan(values[seen:]) for values in columns.values()], axis=0))
     if not len(known):
         cause = " that its run did not learn from" if seen else ""
@@ -78,15 +75,6 @@ def _is_stale(first_events: Ints, events: int) -> Mask:
     usual, longest = np.quantile(steps, [0.5, 0.9]) if len(steps) else (1, 1)
     age = index - first_events[np.searchsorted(first_events, index, "right") - 1]
     return np.asarray((age >= _HOLE_STEPS * longest) | (index >= first_events[-1] + usual))
-
-
-def _seen_until(source: object) -> int:
-    schema = source.schema if isinstance(source, pa.Table) else None
-    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).suffix in (".parquet", ".pq"):
-        import pyarrow.parquet
-
-        schema = pyarrow.parquet.read_schema(path) if path.is_file() else None
-    return int((schema.metadata or {}).get(SEEN_UNTIL.encode(), -1)) if schema else -1
 
 
 def with_forecasts(market: Market, source: object, latency_ns: int | None) -> tuple[Market, list[str]]:

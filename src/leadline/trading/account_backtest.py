@@ -162,7 +162,7 @@ class AccountBacktest:
         changes: list[dict[str, object]] = [{"latency": case["latency"]} for case in cases]
         if costs.has_fees:
             cases += [CostCase(factor=factor, net_pnl=0) for factor in _FEE_FACTORS]
-            changes += [{name: factor * getattr(costs, name) for name in FEES} for factor in _FEE_FACTORS]
+            changes += [{name: _scaled_fee(getattr(costs, name), factor) for name in FEES} for factor in _FEE_FACTORS]
         else:  # with no fees to scale, some are tried per contract
             fees = [float(f"{ticks * tick_value:.3g}") for ticks in _FEE_TICKS]
             cases += [CostCase(fee=fee, net_pnl=0) for fee in fees]
@@ -177,3 +177,8 @@ class AccountBacktest:
         params = self.simulation.params.build(*configs)
         accounts = self.simulation.run(self.engine, self.segments, params).accounts
         return [float(net) for net in structs.net_pnl(params, accounts, self.contract)]
+
+
+def _scaled_fee(fee: float, factor: float) -> float:
+    """Multiplies a fee. A rebate never grows: it shrinks as a fee grows, and is gone at twice the fees."""
+    return fee * (factor if fee > 0 else min(max(2 - factor, 0), 1))

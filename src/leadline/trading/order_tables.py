@@ -98,7 +98,7 @@ def _read_positions(source: Any, market: Market, contract: Contract, config: Dat
     """Returns each event's target in lots, and notices. A row holds from the first event at or after its time."""
     if hasattr(source, "rename_axis") and source.ndim == 1 and source.index.dtype.kind == "M":  # a pandas time series
         source = source.rename("position").rename_axis("ts").to_frame()
-    if not isinstance(source, str | os.PathLike) and not hasattr(source, "columns"):
+    if not isinstance(source, str | os.PathLike | Mapping) and not hasattr(source, "columns"):
         return _lots_per_event(source, market, contract), []
     parse_ts = time_parser(market, config, "ts")
     parts = [np.zeros((2, 0), np.int64)]

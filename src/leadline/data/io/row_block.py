@@ -188,6 +188,7 @@ class ArrowTable:
     batches: Callable[[list[int]], Iterable[pa.RecordBatch]]  # reads the columns at the given positions
     header: list[str]
     tickers: tuple[str, ...] = ()  # each column's, where the header has two levels
+    metadata: Mapping[bytes, bytes] | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -274,8 +275,8 @@ def _from_pandas(frame: Any) -> pa.Table:
     return pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "string")) if mixed else frame)
 
 
-def _header(schema: pa.Schema) -> tuple[list[str], tuple[str, ...]]:
-    """Returns the columns' names, and their tickers if pandas had two levels of names, as yfinance gives them."""
+def _header(schema: pa.Schema) -> tuple[list[str], tuple[str, ...], Mapping[bytes, bytes] | None]:
+    """Returns the columns' names, their tickers where pandas had two levels of names (yfinance), and the metadata."""
     # An unnamed pandas index is renamed unless it holds times, so as not to pass for them.
     header = [
         "row" if field.name.startswith("__index_level") and not pa.types.is_temporal(field.type) else field.name
@@ -284,7 +285,7 @@ def _header(schema: pa.Schema) -> tuple[list[str], tuple[str, ...]]:
     pairs = [match.groups() if (match := re.fullmatch(r"\('(.*)', '(.*)'\)", name)) else (name, "") for name in header]
     if any(second.lower() == "close" for _, second in pairs):
         pairs = [(second, first) if second else (first, "") for first, second in pairs]
-    return [name for name, _ in pairs], tuple(ticker for _, ticker in pairs)
+    return [name for name, _ in pairs], tuple(ticker for _, ticker in pairs), schema.metadata
 
 
 @contextmanager
