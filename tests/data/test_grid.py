@@ -105,7 +105,7 @@ def test_quotes_with_no_sizes_say_so_in_scores_and_fills_and_stream_as_they_pred
     assert any("no sizes" in notice for notice in result.metrics["notices"])
     account = leadline.paper(strategy="maker", tick_size=0.01, lot_size=1, **COSTS)
     fills = account.replay(market).fills + account.end_segment().fills
-    assert [fill._asdict() for fill in fills] == result.fills.to_pylist() != []
+    assert [fill._asdict() for fill in fills] == result.fills.select(fills[0]._fields).to_pylist()
 
 
 def test_real_books_that_rounding_locked_are_kept(real):

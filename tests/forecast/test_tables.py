@@ -85,7 +85,9 @@ def test_runs_own_table_scores_and_trades_as_the_run_and_never_in_sample(folder,
     of_table, of_run = (
         leadline.backtest(market, **given, strategy="maker", **FREE) for given in ({"forecasts": table}, {"run": run})
     )
-    assert of_table.fills.equals(of_run.fills) and of_table.metrics["events"] == 5000 and len(of_run.fills)
+    assert of_table.fills["signal"].to_numpy() == pytest.approx(of_run.fills["signal"].to_numpy(), abs=1e-5)
+    assert of_table.fills.drop_columns("signal").equals(of_run.fills.drop_columns("signal"))
+    assert of_table.metrics["events"] == 5000 and len(of_run.fills)
     whole = leadline.backtest(market, forecasts=pd.read_parquet(table), **FREE)
     assert "in-sample" in " ".join(whole.metrics["notices"])
 

@@ -212,7 +212,7 @@ def test_zero_fees_an_unknown_multiplier_and_a_latency_under_the_feeds_delay_get
     market = replace(market, instrument=replace(market.instrument, origins={}), feed_delay_ns=5_000_000)
     with pytest.warns(LeadlineWarning) as caught:
         leadline.backtest(market, positions=[1, 1])
-    assert [str(warning.message)[:14] for warning in caught] == ["TEST has no kn", "No fee was giv", "The latency, 1"]
+    assert [str(warning.message)[:14] for warning in caught] == ["The instrument", "No fee was giv", "The latency, 1"]
     with pytest.warns(LeadlineWarning, match="taker's, and that fee was left at zero"):
         leadline.backtest(market, positions=[1, 1], maker_fee=1, multiplier=1, latency="5ms")
     assert not leadline.backtest(market, positions=[1, 1], taker_fee=1, multiplier=1, latency="5ms").metrics["notices"]

@@ -89,6 +89,28 @@ def test_input_with_no_usable_book_is_told(cli, tmp_path):
     assert not printed and "was usable" in err
 
 
+def test_account_goes_on_after_its_strategy_is_mended_only_when_asked_to(cli, tmp_path):
+    def run(level, *flags, slots=8):
+        (tmp_path / "my.py").write_text(
+            f"import leadline\n@leadline.strategy(compile=False, slots={slots})\ndef bid(ctx, params, state):\n"
+            f"    ctx.limit(0, 1, ctx.bid_px[0] + 0 * ctx.bid_px[{level}], 1)\n"
+        )
+        strategy = "--strategy", f"{tmp_path}/my.py:bid", "--state", tmp_path / "state"
+        return paper(cli, tmp_path / "feed.jsonl", lines([*UPDATES[:3], thin]), *strategy, *flags)
+
+    thin = {"ts": at(9), **BOOK, "bid_px": [100], "bid_sz": [5]}
+    assert "the price is NaN" in run(1)[2] and "--edited" in run(0)[2]
+    assert "`slots` was declared otherwise" in run(0, "--edited", slots=2)[2]
+    status, _, err = run(0, "--edited")
+    assert status == 0 and "Position 1" in err and run(0)[0] == 0
+
+
+def test_long_feed_with_no_trades_is_told(cli, tmp_path):
+    books = [{"ts": at(ms), **BOOK} for ms in range(2000)]
+    assert "has no trades" in paper(cli, tmp_path / "feed.jsonl", lines(books))[2]
+    assert "has no trades" not in paper(cli, tmp_path / "feed.jsonl", lines([*UPDATES[:2], *books[6:], *books]))[2]
+
+
 def test_file_that_is_no_state_is_left_as_it_is(cli, tmp_path):
     (notes := tmp_path / "notes.txt").write_text("mine")
     status, _, err = paper(cli, tmp_path / "feed.jsonl", lines(UPDATES), "--state", notes)

@@ -100,6 +100,8 @@ def load_models(runs: object, device: str) -> list["Forecaster | Agent"]:
     listed = runs if isinstance(runs, list | tuple) else [runs]
     if wrong := [run for run in listed if not isinstance(run, Forecaster | Agent | str | os.PathLike)]:
         advice = " A backtest takes a table as forecasts=." if is_table(wrong[0]) else ""
+        if callable(wrong[0]):
+            advice = " Give a strategy as strategy=."
         raise LeadlineError(
             f"A forecaster, an agent or a run's folder is needed, not a {type(wrong[0]).__name__}.{advice}"
         )

@@ -20,6 +20,7 @@ _GRID = {
 }
 _FEED_HELP = "JSON lines or CSV, which may still be growing. By default, or as -, standard input."
 _STATE_HELP = "Keep the account in this file, and go on from it if it is there."
+_EDITED_HELP = "Go on from --state though your strategy's code or parameters have changed."
 _END_HELP = "Stop at the file's end, and do not wait for more."
 
 
@@ -29,6 +30,7 @@ def paper(
     feed: Annotated[Path, positional(metavar="FEED", help=_FEED_HELP)] = Path("-"),
     runs: Annotated[list[Path] | None, run_option(help="A forecaster. The ensemble takes several.")] = None,
     state: Annotated[Path | None, Option(metavar="FILE", help=_STATE_HELP)] = None,
+    edited: Annotated[bool, Option("--edited", help=_EDITED_HELP)] = False,
     warm_up: Annotated[list[Path] | None, Option(metavar="FILE", help="Data for a new account's model to see.")] = None,
     bars: Annotated[bool, Option("--bars", help="Without a run, trade bars rather than a book.")] = False,
     to_end: Annotated[bool, Option("--to-end", help=_END_HELP)] = False,
@@ -58,7 +60,7 @@ def paper(
             raise LeadlineError(f"{state}: another paper account is running on this state.") from error
         if warm_up and not (state and state.exists()):
             account.warm_up(read_with_features(warm_up, config))
-        following = PaperFeed(account, state, lambda lines: print(lines, flush=True))
+        following = PaperFeed(account, state, lambda lines: print(lines, flush=True), edited=edited)
         name, waits = "standard input" if is_pipe else str(feed), not (is_pipe or to_end) and feed.is_file()
         with _stopping_between_updates() as stops:
             following.follow(file.fileno(), name, waits_at_end=waits, stops=stops)

@@ -219,7 +219,7 @@ def _attribution_chart(metrics: schemas.BacktestMetrics) -> go.Figure:
     return go.Figure(steps).update_layout(height=340)
 
 
-def _cost_sensitivity_chart(metrics: schemas.BacktestMetrics) -> go.Figure:
+def _cost_sensitivity_chart(metrics: schemas.BacktestMetrics) -> go.Figure | None:
     groups, fees = {}, metrics["by_fees"]
     if metrics["by_latency"]:
         groups["latency"] = [(row["latency"], row["net_pnl"]) for row in metrics["by_latency"]]
@@ -227,7 +227,7 @@ def _cost_sensitivity_chart(metrics: schemas.BacktestMetrics) -> go.Figure:
         groups["fees, as a multiple of yours"] = [(f"{row['factor']:g}", row["net_pnl"]) for row in fees]
     elif fees:
         groups["fee per contract"] = [(f"{row['fee']:g}", row["net_pnl"]) for row in fees]
-    return pnl_bars(groups)
+    return pnl_bars(groups) if groups else None
 
 
 def learning_curves(telemetry: Sequence[Document], ranges: Mapping[str, Sequence[float]]) -> dict[str, LearningCurve]:

@@ -186,9 +186,12 @@ def as_mapping(config: Section) -> dict[str, Any]:
 
 
 def full_name(key: str, known: list[str], problem: str) -> str:
-    """Returns `section.key`, given that or the key alone. `problem` says what is wrong with any other."""
+    """Returns `section.key`, given that or the key alone. `problem` says what is wrong with any other.
+
+    A user may name a strategy's parameter as any other setting, such as `spread`, and then means that parameter.
+    """
     if matches := [name for name in known if key in (name, name.split(".")[1])]:
-        return matches[0]
+        return min(matches, key=lambda name: not name.startswith("strategy."))
     raise LeadlineError(f"The setting {key!r} {problem}. {_suggestion(key, known)}")
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_STOP_WAIT_S = 5
 _MAX_THREADS = 16  # each holds temporary arrays
 
 
@@ -27,8 +28,8 @@ def thread_map(work: Callable[[Item], Result], items: Sequence[Item], max_thread
         return list(pool.map(work, items))
 
 
-def interruptibly(work: Callable[[], object]) -> None:
-    """Runs native work on a thread of its own, so that Ctrl-C is felt even if the work never ends."""
+def interruptibly(work: Callable[[], object], stop: Callable[[], object]) -> None:
+    """Runs native work on a thread of its own, so that Ctrl-C is felt even if the work does not heed `stop`."""
     done = Future[object]()
 
     def run() -> None:
@@ -42,4 +43,5 @@ def interruptibly(work: Callable[[], object]) -> None:
     try:
         done.result()
     finally:
-        thread.join(timeout=1)  # native work that returns while Python shuts down aborts the process
+        stop()
+        thread.join(timeout=_STOP_WAIT_S)  # native work that returns while Python shuts down aborts the process

@@ -160,6 +160,10 @@ def backtest_of(prepared: "PreparedBacktest", result: AccountResult, run_metrics
         run_metrics, tuned_on_it=tuned_until_ns > account.first_ts, states_a_fee=account.config.costs.states_a_fee
     )
     by_latency, by_fees = account.cost_sensitivity()
+    repeated = next(case["net_pnl"] for case in by_fees if case.get("factor") == 1 or case.get("fee") == 0)
+    if account.simulation.options.program and not math.isclose(repeated, run_metrics["net_pnl"], abs_tol=1e-9):
+        by_latency, by_fees = [], []
+        run_metrics["notices"].append(notices.NOT_REPEATABLE)
     metrics: BacktestMetrics = {
         "verdict": verdict,
         "summary": summary,

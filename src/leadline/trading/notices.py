@@ -19,6 +19,11 @@ NO_FEES = (
     "No fee was given, which flatters every strategy. Give --maker-fee and --taker-fee, in money per contract, or "
     "--maker-rate and --taker-rate, as shares of the value."
 )
+NOT_REPEATABLE = (
+    "The strategy gave another result when it ran again on the same events, so other latencies and fees are left out. "
+    "It draws random numbers, or remembers events outside `state`, where later passes and other settings see them."
+)
+NO_TRADES = "The data has no trades, so resting orders fill only when the other side's quote reaches them."
 _FUNDING_NS = DAY_NS // 3  # most venues settle at 00:00, 08:00 and 16:00 UTC
 _MIN_PLAUSIBLE_FEE = 1e-7  # as a share of the value. Index futures pay about fifty times that.
 
@@ -172,7 +177,7 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
     if metrics["stopped_at"]:
         notices.append(f"The circuit breaker stopped the account at {metrics['stopped_at']}.")
     if market.kind == "book" and not len(market.tape.event) and metrics["volume"]["maker"]:
-        notices.append("The data has no trades, so resting orders fill only when the other side's quote reaches them.")
+        notices.append(NO_TRADES)
     return notices + _about_carried_positions(account, result)
 
 

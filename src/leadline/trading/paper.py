@@ -208,16 +208,18 @@ class Paper:
         """
         return paper_state.save_state(self._engine)
 
-    def restore_state(self, state: bytes) -> None:
+    def restore_state(self, state: bytes, *, edited: bool = False) -> None:
         """Goes on from a saved state. If it is refused, the account stays as it was.
 
         Args:
             state: What `save_state` gave on an account with the same run, strategy, instrument and settings.
+            edited: Lets your own strategy go on with other code or parameters. Its `state`, `slots` and `features`
+                must be declared as before.
 
         Examples:
             >>> account.restore_state(account.save_state())
         """
-        paper_state.restore_state(self._engine, state)
+        paper_state.restore_state(self._engine, state, edited=edited)
 
 
 def open_paper(models: Sequence[TrainedModel], config: BacktestConfig, *, bars: bool) -> Paper:

@@ -18,6 +18,7 @@ from leadline.data.io.file_names import listed
 from leadline.data.market import LEVELS
 from leadline.runtime.files import atomic_write
 from leadline.runtime.messages import LeadlineError, note, warn
+from leadline.trading.notices import NO_TRADES
 from leadline.trading.paper import Paper
 from leadline.trading.paper_steps import Step
 
@@ -27,6 +28,7 @@ _TRADE = "trade_price", "trade_size", "trade_side"
 _KNOWN = re.compile(r"(bid|ask)_(px|sz)(_\d\d)?|ts|mid|trades|trade_(price|size|side)|open|high|low|close|volume")
 _COMMANDS = "end_segment", "halted", "funding_rate", "mark_price", "segment", "symbol"
 _LINE_END = re.compile(rb"\r?\n|\r(?=[^\n])")
+_BOOKS_WITHOUT_TRADES = 2000  # at the start, before a warning
 _IDLE_S, _SAVE_EVERY_S, _MAX_LINE_BYTES = 0.002, 1.0, 1 << 20
 
 
@@ -43,14 +45,16 @@ class FeedPosition:
 class PaperFeed:
     """Gives each line of the input to the account once, and saves the state every second."""
 
-    def __init__(self, account: Paper, state_path: Path | None, emit: Callable[[str], None]) -> None:
+    def __init__(
+        self, account: Paper, state_path: Path | None, emit: Callable[[str], None], *, edited: bool = False
+    ) -> None:
         self._account, self._state_path, self._emit = account, state_path, emit
         self._position, self._header = FeedPosition(), list[str]()
         self._seen, self._saved_at, self._is_saved, self._unused = FeedPosition(), time.monotonic(), True, set[str]()
-        self._is_catching_up = False
+        self._is_catching_up, self._has_trades, self._books = False, False, 0
         if state_path and state_path.exists():
             try:
-                account.restore_state(content := state_path.read_bytes())
+                account.restore_state(content := state_path.read_bytes(), edited=edited)
             except LeadlineError as error:
                 raise LeadlineError(f"{state_path}: {error}") from error
             stored = json.loads(content).get("input") or {"ts": account.ts or -1, "lines_at_ts": 2**62}
@@ -142,6 +146,9 @@ class PaperFeed:
             trades, (price, size, side) = update.get("trades") or [], map(update.get, _TRADE)
             if price is not None:
                 trades = [*trades, (price, size, side.lower() if isinstance(side, str) else side)]
+            self._has_trades, self._books = self._has_trades or bool(trades), self._books + 1
+            if self._books == _BOOKS_WITHOUT_TRADES and not self._has_trades:
+                warn(NO_TRADES)
             self._print(account.step(ts, bid_px, bid_sz, ask_px, ask_sz, trades, self._features(update)))
         else:
             raise ValueError("it holds no book, bar, funding or end of a segment. docs/paper.md has the format")

@@ -102,10 +102,10 @@ def save_state(engine: PaperEngine) -> bytes:
     return json.dumps(document).encode()
 
 
-def restore_state(engine: PaperEngine, content: bytes) -> None:
+def restore_state(engine: PaperEngine, content: bytes, *, edited: bool) -> None:
     """If the state is refused, the account stays as it was."""
     saved, native, events = _decoded(content), engine.native, engine.native.events
-    params, rules = _saved_params(engine, saved)
+    params, rules = _saved_params(engine, saved, edited=edited)
     backups = [stream.save_state() for stream in engine.streams]
     try:
         for stream, encoded in zip(engine.streams, saved["streams"], strict=True):
@@ -137,13 +137,16 @@ def restore_state(engine: PaperEngine, content: bytes) -> None:
     engine.config = override(engine.config, settings)
 
 
-def _saved_params(engine: PaperEngine, saved: PaperState) -> tuple[Records, set[str]]:
+def _saved_params(engine: PaperEngine, saved: PaperState, *, edited: bool) -> tuple[Records, set[str]]:
     """Checks that the state is this account's. Returns its parameters, and the risk rules that are taken from them.
 
     Where nothing else is asked for, the account goes on under the rules that it was saved under.
     """
     params, expected, identity = engine.params.copy(), engine.params.copy(), dict(saved["identity"])
     fill_records(params, identity.pop("terms"))
+    own, now = identity.get("strategy"), engine.identity.get("strategy")
+    if edited and isinstance(own, dict) and isinstance(now, dict):
+        identity["strategy"] = own = own | {name: now[name] for name in ("sha256", "params")}
     risk, costs = engine.config.risk, engine.config.costs
     rules = set() if "enabled" in risk.model_fields_set else risk.rules_not_given
     is_open = {
@@ -160,11 +163,17 @@ def _saved_params(engine: PaperEngine, saved: PaperState) -> tuple[Records, set[
             for setting, name in counts.items()
             if (count := params[name].item()) and count != expected[name]
         )
-        if engine.program and isinstance(own := identity.get("strategy"), dict):
-            is_edited = own["sha256"] != engine.program.sha256
-            advice += " Its code was different." if is_edited else f" Its parameters were {own['params']}."
+        if isinstance(own, dict) and isinstance(now, dict):
+            advice += _strategy_change(own, now)
         raise LeadlineError(f"The state is from an account with another strategy, instrument or setting.{advice}")
     return params, rules
+
+
+def _strategy_change(saved: dict[str, object], now: dict[str, object]) -> str:
+    if declared := [name for name in ("state", "slots", "features") if saved[name] != now[name]]:
+        return f" Its `{declared[0]}` was declared otherwise."
+    change = "Its code was different" if saved["sha256"] != now["sha256"] else f"Its parameters were {saved['params']}"
+    return f" {change}. To go on with the change, give edited=True, or --edited." if saved != now else ""
 
 
 def _user_records(engine: PaperEngine) -> dict[str, Records]:

@@ -1,11 +1,14 @@
 """A mistake in a strategy is an error that points to its line, on either device and in plain Python."""
 
+import enum
 import inspect
 import math
 import re
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from simulating import BUY, SELL, backtest, bar_market, bids_market
 
 import leadline
 from leadline import LeadlineError
+from leadline.runtime.threads import interruptibly
 
 MARKET, WEIGHTS = bids_market([100] * 40), np.ones(3)
 
@@ -39,6 +43,12 @@ def careless(ctx, params, state):
         state.window[3] = ctx.expected_move[0]  # 12
     for _ in range(9 * (fault == 13)):
         ctx.market(BUY, 1)  # 13
+    if fault != 14:
+        price = 99.0
+    ctx.limit(1, BUY, price, 1)  # 14
+    state.window[0] = math.log(abs(fault - 15))  # 15
+    state.window[0] = math.sqrt(1.0 - 2 * (fault == 16))  # 16
+    state.events += 0 * int(ctx.entry_price if fault == 17 else 0.0)  # 17
 
 
 CAUSES = {
@@ -55,6 +65,10 @@ CAUSES = {
     11: "RuntimeError: my own words",
     12: "reads forecasts, and has none",
     13: "8 market and IOC orders at most",
+    14: "UnboundLocalError",
+    15: "ValueError",
+    16: "ValueError",
+    17: "NaN to integer",
 }
 
 
@@ -107,27 +121,103 @@ def forgets_the_side(ctx, params, state):
     ctx.market(1.0)
 
 
+def misspells_a_field(ctx, params, state):
+    ctx.market(BUY, ctx.orders[0].qty)
+
+
+def truncates_an_element(ctx, params, state):
+    state.counts[0] = ctx.mid
+
+
+def changes_a_parameter_by_key(ctx, params, state):
+    params["skew"] += 1
+
+
+def gives_a_flag_a_side(ctx, params, state):
+    state.flag = SELL
+
+
+def changes_an_order(ctx, params, state):
+    ctx.orders[0].price = ctx.mid
+
+
+def changes_the_position(ctx, params, state):
+    ctx.position = 1.0
+
+
+def counts_to_a_fraction(ctx, params, state):
+    for _ in range(params.skew):
+        ctx.market(BUY, 1)
+
+
+def replaces_an_array(ctx, params, state):
+    state.mids = ctx.bid_px
+
+
+def with_fields(function, compiles=True):
+    state = {"mean": 0, "counts": np.zeros(2, int), "flag": False, "mids": np.zeros(3)}
+    return leadline.strategy(params={"skew": 1.0}, state=state, compile=compiles)(function)
+
+
 @pytest.mark.parametrize(
-    ("function", "cause"),
+    ("function", "cause", "cause_in_python"),
     [
-        (opens_a_file, "'open'"),
-        (misspells, "ctx has no 'best_bid'. It has: ts, mid"),
-        (truncates, 'Declare it as "mean": 0.0'),
-        (changes_a_parameter, "`params` cannot change"),
-        (writes_to_the_book, "read.?only"),
-        (forgets_the_side, "market"),
+        (opens_a_file, "'open'.*compile=False", "FileNotFoundError"),
+        (misspells, "ctx has no 'best_bid'. It has: ts, mid", None),
+        (misspells_a_field, "'qty'.*leaves_qty, filled_qty, queue_ahead\\.", None),
+        (truncates, 'Declare it as "mean": 0.0', None),
+        (truncates_an_element, "holds whole numbers", None),
+        (gives_a_flag_a_side, "holds True or False", None),
+        (changes_a_parameter, "`params` cannot change", None),
+        (changes_a_parameter_by_key, "`params` cannot change", None),
+        (writes_to_the_book, "read.?only", None),
+        (changes_an_order, "only to be read", None),
+        (changes_the_position, "only to be read", None),
+        (forgets_the_side, r"ctx.market wrongly. That takes \(side: int, qty: float\)", "missing 1 required"),
+        (counts_to_a_fraction, "`range` takes whole numbers", "TypeError"),
+        (replaces_an_array, r"assign to state.mids\[:\]", "could not broadcast"),
     ],
 )
-def test_code_that_does_not_compile_names_the_line_and_offers_plain_python(function, cause):
-    def declare(compiles):
-        return leadline.strategy(params={"skew": 1.0}, state={"mean": 0}, compile=compiles)(function)
-
+def test_code_that_does_not_compile_names_the_line_and_the_cause(function, cause, cause_in_python):
     place = f"^test_mistakes.py, line {function.__code__.co_firstlineno + 1}, at `.*`: "
-    with pytest.raises(LeadlineError, match=f"{place}.*{cause}.*compile=False") as caught:
-        backtest(MARKET, strategy=declare(True))
+    with pytest.raises(LeadlineError, match=f"{place}.*{cause}") as caught:
+        backtest(MARKET, strategy=with_fields(function))
     assert len(str(caught.value)) < 600
-    with pytest.raises(LeadlineError, match=place + (f".*{cause}" if function is not opens_a_file else "")):
-        backtest(MARKET, strategy=declare(False))
+    with pytest.raises(LeadlineError, match=f"{place}.*{cause_in_python or cause}"):
+        backtest(MARKET, strategy=with_fields(function, compiles=False))
+
+
+class Side(enum.IntEnum):
+    BID = 1
+
+
+def ordinary(ctx, params, state):
+    state.mids *= 0.5
+    state.mids[:] += ctx.bid_sz[:3][::-1]
+    state["mean"] += 1
+    for level in range(2):
+        last = level
+    deep = [size > 0 for size in ctx.bid_sz]
+    ctx.limit(0, Side.BID, 90 - int(state.mids[2]), (ctx.bid_sz[0] > 0) + (ctx.ask_sz[0] > 0) + last + deep[0])
+
+
+def test_ordinary_python_passes_the_checks_and_means_the_same_when_compiled():
+    compiled, plain = (backtest(MARKET, strategy=with_fields(ordinary, c)).orders for c in (True, False))
+    assert compiled.equals(plain) and set(compiled["qty"].to_pylist()) == {4}
+
+
+@pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
+def test_strategy_that_remembers_outside_its_state_gets_no_second_passes(tmp_path):
+    mids = []
+
+    @leadline.strategy(compile=False)
+    def buys_once_ever(ctx, params, state):
+        ctx.market(BUY, not mids)
+        mids.append(ctx.mid)
+
+    metrics = backtest(MARKET, strategy=buys_once_ever, out=tmp_path / "out").metrics
+    assert metrics["by_latency"] == metrics["by_fees"] == [] and "ran again" in metrics["notices"][-1]
+    assert backtest(MARKET, strategy=declared()).metrics["by_latency"]
 
 
 def test_bars_have_no_book():
@@ -159,7 +249,8 @@ def test_what_is_no_strategy_or_no_parameter_is_refused():
         (lambda: backtest(MARKET, strategy=careless), "under @leadline.strategy"),
         (lambda: backtest(MARKET, strategy="other.py:maker"), "is not known here"),
         (lambda: declared().with_params(falt=1), "Its parameters are: fault"),
-        (lambda: declared().with_params(fault=0.5), "strategy.fault = 0.5"),
+        (lambda: declared().with_params(fault=0.5), "fault = 0.5: its default makes it a whole number"),
+        (lambda: backtest(MARKET, declared()), "as strategy="),
         (lambda: backtest(MARKET, strategy=declared(), settings={"strategy.skew": 1}), "Unknown setting"),
         (lambda: backtest(MARKET, strategy=leadline.strategy(features="x")(careless)), "lacks here: x"),
     ):
@@ -192,3 +283,16 @@ def test_ctrl_c_ends_an_endless_loop():
             assert (process.communicate(timeout=60)[0], process.returncode) == ("interrupted\n", 0)
         finally:
             process.kill()
+
+
+def test_interrupted_sweep_is_told_to_stop_before_it_is_waited_for():
+    stopped, seen = threading.Event(), []
+
+    def work():
+        time.sleep(0.2)  # until the main thread waits
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        seen.append(stopped.wait(60))
+
+    with pytest.raises(KeyboardInterrupt):
+        interruptibly(work, stopped.set)
+    assert seen == [True]

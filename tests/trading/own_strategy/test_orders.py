@@ -182,3 +182,22 @@ def test_trade_that_was_received_late_is_not_seen_early():
     market = book_market((0, BIDS, ASKS), (10, {100: 2}, ASKS), (20, {100: 3}, ASKS, (SELL, 100, 3)))
     market = replace(market, tape=replace(market.tape, lead_ns=np.array([15 * MS])))
     assert seen_by(market, {}, lambda ctx: (ctx.ts, ctx.sell_volume)) == [(at(0), 0), (at(10), 0), (at(20), 3)]
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+@pytest.mark.parametrize(("cancels", "orders"), [(0, 1), (1, 5)])
+def test_last_call_for_a_slot_counts_and_keeps_a_partly_filled_order_unless_it_was_cancelled(compiles, cancels, orders):
+    @leadline.strategy(params={"cancels": cancels}, compile=compiles)
+    def overrides_a_default(ctx, params, state):
+        if not params.cancels and ctx.orders[0].filled_qty != ctx.position:
+            raise AssertionError
+        if params.cancels:
+            ctx.cancel(0)
+        ctx.limit(0, BUY, 99.0, 1)
+        ctx.limit(0, BUY, 100.0, 3)
+
+    books = [(ms, {100: 5 + ms}, ASKS) for ms in range(0, 50, 10)]
+    books[2] += ((SELL, 100, 6),)
+    result = backtest(book_market(*books), strategy=overrides_a_default)
+    assert lives(result, "price", "qty")[:orders] == [(100, 3)] * orders
+    assert result.orders["type"].to_pylist().count("limit") == orders and bool(result.metrics["fills"]) != cancels

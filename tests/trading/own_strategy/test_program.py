@@ -13,12 +13,14 @@ from simulating import BUY, SELL, TEST, backtest, bids_market, rough_market
 
 import leadline
 from leadline import LeadlineError
+from leadline.data.synthetic import synthetic_market
 from leadline.trading.own_strategy import compiler
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 FEES = {"maker_fee": 0, "taker_fee": 0}
 FILE = """
 import leadline
+from leadline.data.synthetic import synthetic_market
 from helpers_of_the_trend import side_of
 
 @leadline.strategy(params={"sign": 1.0, "size": 1}, state={"last": 0.0})
@@ -174,3 +176,32 @@ def test_commands_take_a_file_and_never_import_one_that_a_config_names(bars, cli
         "risk.equity=1e7",
     )
     assert status == 0, err
+
+
+def test_hash_covers_a_dict_of_settings_and_a_growing_log_does_not_upset_a_walk_forward():
+    config, log = {"edge": 1.0}, []
+
+    @leadline.strategy(compile=False)
+    def bidder(ctx, params, state):
+        ctx.limit(0, BUY, ctx.bid_px[0] - config["edge"] * ctx.tick_size, ctx.lot_size)
+        log[:] = [ctx.ts]
+
+    def digest():
+        log.clear()
+        return backtest(bids_market([100] * 3), strategy=bidder).metrics["strategy_sha256"]
+
+    first, again = digest(), digest()
+    config["edge"] = 2.0
+    assert first == again != (edited := digest())
+    log.clear()
+    walked = leadline.validate(synthetic_market(3000), strategy=bidder, folds=2, seeds=1, maker_fee=0, taker_fee=0)
+    assert walked["strategy_sha256"] == edited
+
+
+def test_sweep_of_a_name_that_a_cost_has_too_varies_the_parameter():
+    @leadline.strategy(params={"spread": 1.0}, compile=False)
+    def bidder(ctx, params, state):
+        ctx.limit(0, BUY, ctx.bid_px[0] - params.spread, 1)
+
+    result = backtest(bids_market([100] * 40), strategy=bidder, sweep={"spread": [1, 2]})
+    assert result.sweep.column_names[0] == "strategy.spread"

@@ -1,5 +1,6 @@
 """Every backtest has a declared kernel, and the native boundary refuses what would crash it."""
 
+import math
 from itertools import product
 from types import SimpleNamespace
 
@@ -8,8 +9,10 @@ import pytest
 import torch
 from simulating import bids_market, builder_for, params_for, rough_strategy
 
+import leadline
 from leadline.native.cuda_kernels import ALL_KERNELS, SIMULATOR
 from leadline.runtime.kernels.cache import KernelBuild, LinkedCode
+from leadline.trading.own_strategy import compiler
 from leadline.trading.own_strategy.program import Program
 from leadline.trading.simulator.accounts import Accounts, CpuEngine, SimOptions
 from leadline.trading.simulator.gpu import kernel_for, user_kernel_for
@@ -38,6 +41,24 @@ def test_users_function_links_into_the_kernel(monkeypatch):
     spec = user_kernel_for(torch.zeros(1, 40, dtype=torch.int32), program, keeps_journal=False)
     cubin, log = KernelBuild(spec, "sm_90", LinkedCode(program.key, program.device_code)).compile()
     assert cubin and log.count("Function properties for") == 1, log  # all of it is inlined
+
+
+@pytest.mark.slow
+def test_gpu_code_gets_the_guards_too(monkeypatch):
+    dispatcher = pytest.importorskip("numba.cuda.dispatcher")
+    pytest.importorskip("numba_cuda")
+    monkeypatch.setattr(dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0)))
+
+    @leadline.strategy
+    def careless(ctx, params, state):
+        if ctx.position:
+            price = math.log(ctx.mid)
+        ctx.limit(0, 1, price, 1)
+
+    jitted, jit = [], compiler._jit_for_gpu
+    monkeypatch.setattr(compiler, "_jit_for_gpu", lambda function: jitted.append(function.__name__) or jit(function))
+    assert Program(careless, builder_for(bids_market([100]), "user").contract, 0).device_code((9, 0))
+    assert {"_require_set", "_require_positive"} <= set(jitted)
 
 
 @pytest.mark.parametrize(

@@ -174,6 +174,9 @@ struct UserLayout {
   double tick_nanos, lot_nanos, tick_size, lot_size, ticks_per_unit, lots_per_unit, cash_unit, max_ticks;
 };
 
+// A slot's `unsent`, if not 0. After a cancel, even the order that is working there is sent again.
+enum Request : int64_t { kUnsent = 1, kAfterCancel };
+
 // The user reads the fields up to `queue_ahead`, in the instrument's units. `order` is an id, or 0 if there is none.
 struct OrderSlot {
   int64_t open, cancelling, side;

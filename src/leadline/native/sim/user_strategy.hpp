@@ -73,6 +73,18 @@ inline int64_t within_cap(StrategyContext& ctx, int64_t side, int64_t lots, int6
   return min(lots, room);
 }
 
+// A function may ask for one order and then, at the same event, for the one that is working after all.
+inline bool keep_if_same(const UserContext& user, OrderSlot& slot, const Order& order) {
+  if (slot.unsent != kUnsent || order.price != slot.price_ticks || order.side != slot.side ||
+      order.local_leaves_qty + slot.filled_lots != slot.lots) {
+    return false;
+  }
+  slot.unsent = 0;
+  slot.filled_qty = quantity_of(*user.layout, double(slot.filled_lots));
+  slot.leaves_qty = quantity_of(*user.layout, double(order.local_leaves_qty));
+  return true;
+}
+
 // Cancels go first, then takers, then limit orders. One that finds no room, or that the cap rules out, waits its turn.
 inline void send_requests(StrategyContext& ctx, int64_t now, int64_t cap) {
   const UserContext& user = ctx.user;
@@ -81,9 +93,10 @@ inline void send_requests(StrategyContext& ctx, int64_t now, int64_t cap) {
   for (int i = 0; i < int(user.account->slots_used); ++i) {
     OrderSlot& slot = user.slots[i];
     for (int at = 0; slot.order && (slot.unsent | slot.cancelling) && at < int(ctx.account.working); ++at) {
-      if (ctx.orders[at].id == slot.order) cancel_order(ctx, ctx.orders[at], now);
+      Order& order = ctx.orders[at];
+      if (order.id == slot.order && !keep_if_same(user, slot, order)) cancel_order(ctx, order, now);
     }
-    if (slot.unsent) slot.order = 0;
+    if (slot.unsent) slot.order = slot.filled_lots = 0;
     if (!slot.order && (slot.cancelling || cap == kRiskOverride)) close_slot(slot);
   }
   for (int i = 0; i < int(account.takers) && cap != kRiskOverride; ++i) {
@@ -106,7 +119,7 @@ inline void send_requests(StrategyContext& ctx, int64_t now, int64_t cap) {
       slot.order = send_order(ctx, now, slot.side, lots, slot.type, slot.price_ticks, kByStrategy, i)->id;
       slot.unsent = false, slot.leaves_qty = quantity_of(*user.layout, double(lots));
     }
-    account.has_unsent |= slot.unsent;
+    account.has_unsent |= slot.unsent != 0;
   }
   ctx.account.quotes.up_to_date = true, ctx.account.quotes.cap = cap;
 }

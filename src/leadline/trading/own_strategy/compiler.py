@@ -15,14 +15,13 @@ from unittest import mock
 import numba
 import numpy as np
 from numba import types
-from numba.core import compiler, compiler_machinery, errors, ir, typed_passes
+from numba.core import compiler, compiler_machinery, errors, typed_passes, untyped_passes
 
 from leadline.native import _core
 from leadline.runtime.files import cache_folder, write_text
 from leadline.runtime.messages import LeadlineError
-from leadline.trading.own_strategy import context
+from leadline.trading.own_strategy import checks, context
 from leadline.trading.own_strategy.definition import UserStrategy
-from leadline.trading.own_strategy.interpreter import truncation
 from leadline.trading.own_strategy.mistakes import compile_mistake
 from leadline.trading.own_strategy.source import Source
 from leadline.trading.simulator.structs import ORDER_SLOT, TAKER_ORDER, USER_ACCOUNT, USER_LAYOUT
@@ -41,39 +40,51 @@ _ENTRY = """def entry_{key}(ts, pnl, row, layout, account, slots, takers, params
 """
 
 
-@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=True)
-class _CheckAssignments(compiler_machinery.AnalysisPass):
-    """Refuses what Numba would do in silence: cutting a float to a whole number, and changing `params`."""
-
-    _name = "leadline_check_assignments"
+@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=False)
+class _BeforeTyping(compiler_machinery.FunctionPass):
+    _name = "leadline_before_typing"
 
     def __init__(self) -> None:
         super().__init__()
 
     def run_pass(self, state: Any) -> bool:
-        for block in state.func_ir.blocks.values():
-            for statement in block.find_insts(ir.SetAttr):
-                record, value = state.typemap[statement.target.name], state.typemap[statement.value.name]
-                if isinstance(record, types.Record):
-                    if "is params" in record.fields:
-                        raise errors.TypingError("`params` cannot change. Keep what does in `state`", statement.loc)
-                    if isinstance(value, types.Float) and not isinstance(record.typeof(statement.attr), types.Float):
-                        raise errors.TypingError(truncation(statement.attr), statement.loc)
+        checks.refuse_replaced_arrays(state.func_ir, state.pipeline.array_fields)
+        checks.add_guards(state.func_ir, numba.core, _jit_plainly)
+        return True
+
+
+@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=True)
+class _AfterTyping(compiler_machinery.AnalysisPass):
+    _name = "leadline_after_typing"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        checks.refuse_by_types(state.func_ir, state.typemap)
         return False
 
 
-class _CheckingCompiler(compiler.CompilerBase):
-    def define_pipelines(self) -> list[Any]:
-        passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
-        passes.add_pass_after(_CheckAssignments, typed_passes.NopythonTypeInference)
-        passes.finalize()
-        return [passes]
+def _checking_compiler(strategy: UserStrategy) -> type:
+    fields = strategy.initial_state.dtype
+
+    class CheckingCompiler(compiler.CompilerBase):
+        array_fields = frozenset(name for name in fields.names or () if fields[name].shape)
+
+        def define_pipelines(self) -> list[Any]:
+            passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+            passes.add_pass_after(_BeforeTyping, untyped_passes.LiteralUnroll)  # the last pass before SSA
+            passes.add_pass_after(_AfterTyping, typed_passes.NopythonTypeInference)
+            passes.finalize()
+            return [passes]
+
+    return CheckingCompiler
 
 
 def code_key(strategy: UserStrategy, source: Source, kind: str) -> str:
     """Covers all that decides the compiled code."""
     dtypes = strategy.params_dtype, strategy.initial_state.dtype, USER_LAYOUT, USER_ACCOUNT, ORDER_SLOT, TAKER_ORDER
-    own_code = [Path(file).read_bytes() for file in (__file__, context.__file__)]
+    own_code = [Path(file).read_bytes() for file in (__file__, checks.__file__, context.__file__)]
     parts = (
         source.key,
         kind,
@@ -93,7 +104,7 @@ def compile_for_cpu(strategy: UserStrategy, source: Source, kind: str) -> int:
 
         def jit(function: FunctionType) -> Any:
             function.__qualname__ += f"_{key}"  # cached code from several processes meets under these names
-            return numba.njit(function, boundscheck=True, **_INLINED, pipeline_class=_CheckingCompiler)
+            return numba.njit(function, boundscheck=True, **_INLINED, pipeline_class=_checking_compiler(strategy))
 
         path, text = cache_folder() / "strategies" / f"{key}.py", _ENTRY.format(key=key)
         namespace = {"__name__": __name__, "call": _caller(strategy, source, kind, jit, _cpu_extensions())}
@@ -116,6 +127,7 @@ def compile_for_gpu(strategy: UserStrategy, source: Source, kind: str, capabilit
     """Returns the LTO-IR of the device function `user_strategy`."""
     from numba import cuda
     from numba.cuda.core import callconv
+    from numba.cuda.core.untyped_passes import ReconstructSSA
     from numba.cuda.target import CUDATargetContext
 
     call = _caller(strategy, source, kind, _jit_for_gpu, _gpu_extensions())
@@ -126,8 +138,17 @@ def compile_for_gpu(strategy: UserStrategy, source: Source, kind: str, capabilit
         call(ts, pnl, row, layout, account, slots, takers, params, state)  # the C ABI drops an exception
         return 0
 
-    # numba-cuda has no option for checked indices, and checks divisions only in a debug build.
+    own_code, reconstruct_ssa = {function.__code__ for function in source.functions}, ReconstructSSA.run_pass
+    jit_guard = functools.cache(_jit_for_gpu)
+
+    def guard_first(self: Any, state: Any) -> Any:
+        if state.func_ir.func_id.code in own_code:
+            checks.add_guards(state.func_ir, cuda.core, jit_guard)
+        return reconstruct_ssa(self, state)
+
+    # numba-cuda has no option for checked indices or for a pass of ours, and checks divisions only in a debug build.
     with (
+        mock.patch.object(ReconstructSSA, "run_pass", guard_first),
         mock.patch.object(CUDATargetContext, "enable_boundscheck", True),
         mock.patch.dict(callconv.error_models, numpy=callconv.error_models["python"]),
         warnings.catch_warnings(action="ignore"),
@@ -136,11 +157,16 @@ def compile_for_gpu(strategy: UserStrategy, source: Source, kind: str, capabilit
             options = {"device": True, "abi": "c", "output": "ltoir", "forceinline": True}
             return bytes(cuda.compile(user_strategy, _SIGNATURE, cc=capability, **options)[0])
         except Exception as error:
-            mistake = compile_mistake(error, source.functions, kind).partition(". Numba compiles")[0]
+            mistake = compile_mistake(error, source.functions, kind).partition(". Numba compiles")[0].rstrip(".")
             raise LeadlineError(
                 f"{mistake.replace('does not compile', 'compiles for the CPU but not for the GPU')}. There it can make "
                 "no array and call few NumPy functions. Use loops and `math`, or --device cpu."
             ) from error
+
+
+@functools.cache
+def _jit_plainly(function: FunctionType) -> Any:
+    return numba.njit(function, **_INLINED)
 
 
 def _jit_for_gpu(function: FunctionType) -> Any:
@@ -151,7 +177,7 @@ def _jit_for_gpu(function: FunctionType) -> Any:
 
 @functools.cache
 def _cpu_extensions() -> Any:
-    return _extend(numba.extending, numba.njit(**_INLINED))
+    return _extend(numba.extending, _jit_plainly)
 
 
 @functools.cache
@@ -193,7 +219,9 @@ def _caller(
     function, make_context = (Source(code, jit).function for code in (source.function, context.CONTEXT_MAKERS[kind]))
     params_record = numba.from_dtype(strategy.params_dtype)
     fields = [(name, field._asdict()) for name, field in params_record.fields.items()]
-    params_record = types.Record([*fields, ("is params", {"type": types.int8, "offset": 0})], params_record.size, True)
+    params_record = types.Record(
+        [*fields, (checks.IS_PARAMS, {"type": types.int8, "offset": 0})], params_record.size, True
+    )
     records = map(numba.from_dtype, (USER_LAYOUT, USER_ACCOUNT, ORDER_SLOT, TAKER_ORDER, strategy.initial_state.dtype))
     layouts, accounts, slot_array, taker_array, states, params_array = (
         types.Array(record, 1, "C") for record in (*records, params_record)

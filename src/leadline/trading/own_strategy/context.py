@@ -13,6 +13,7 @@ from leadline.trading.contract import MAX_LOTS, Float64Array
 from leadline.trading.simulator.structs import ORDER_TYPES
 
 _MARKET, _LIMIT, _IOC, _POST_ONLY = map(ORDER_TYPES.index, ("market", "limit", "ioc", "post_only"))
+_UNSENT, _AFTER_CANCEL = 1, 2  # as `Request` in native/sim/state.hpp
 _MAX_TAKERS = _core.MAX_TAKERS
 _TOO_MANY_TAKERS = f"one event can send {_MAX_TAKERS} market and IOC orders at most"
 
@@ -23,13 +24,14 @@ def limit(ctx: Any, slot: int, side: int, price: float, qty: float, post_only: b
     if lots == 0:
         _cancel(ctx, order)
     elif not order.open or order.cancelling or order.price_ticks != ticks or order.lots != lots or order.side != side:
-        order.open, order.cancelling, order.unsent, ctx.native_account[0].has_requests = True, False, 1, 1
+        order.unsent = _AFTER_CANCEL if order.cancelling else max(order.unsent, _UNSENT)
+        order.open, order.cancelling, ctx.native_account[0].has_requests = True, False, 1
         ctx.native_account[0].slots_used = max(ctx.native_account[0].slots_used, slot + 1)
-        order.side, order.price_ticks, order.lots = int(side), ticks, lots
+        order.side, order.price_ticks, order.lots = _sign(side), ticks, lots
         order.type = _POST_ONLY if post_only else _LIMIT
         order.price = ticks * ctx.native_layout[0].tick_nanos / 1e9
         order.leaves_qty = lots * ctx.native_layout[0].lot_nanos / 1e9
-        order.filled_qty, order.filled_lots, order.queue_ahead = 0.0, 0, math.inf
+        order.filled_qty, order.queue_ahead = 0.0, math.inf
 
 
 def cancel(ctx: Any, slot: int) -> None:
@@ -40,13 +42,12 @@ def cancel(ctx: Any, slot: int) -> None:
 def cancel_all(ctx: Any) -> None:
     """Cancels the order in every slot."""
     for slot in range(ctx.native_account[0].slots_used):
-        _cancel(ctx, ctx.orders[slot])
+        _cancel(ctx, ctx.native_slots[slot])
 
 
 def market(ctx: Any, side: int, qty: float) -> None:
     """Sends a market order."""
-    _require_side(side)
-    _take(ctx, _MARKET, side, 0, _lots(ctx, qty))
+    _take(ctx, _MARKET, _sign(side), 0, _lots(ctx, qty))
 
 
 def ioc(ctx: Any, side: int, price: float, qty: float) -> None:
@@ -58,9 +59,9 @@ METHODS = limit, cancel, cancel_all, market, ioc
 
 
 def _order_in(ctx: Any, slot: int) -> Any:
-    if not 0 <= slot < len(ctx.orders):
+    if not 0 <= slot < len(ctx.native_slots):
         raise IndexError("there is no such slot. They count from 0, and `slots=` on the decorator sets their number")
-    return ctx.orders[slot]
+    return ctx.native_slots[slot]
 
 
 def _cancel(ctx: Any, order: Any) -> None:
@@ -74,22 +75,23 @@ def _take(ctx: Any, order_type: int, side: int, ticks: int, lots: int) -> None:
         if account.takers >= _MAX_TAKERS:
             raise ValueError(_TOO_MANY_TAKERS)
         taker = ctx.native_takers[account.takers]
-        taker.type, taker.side, taker.price_ticks, taker.lots = order_type, int(side), ticks, lots
+        taker.type, taker.side, taker.price_ticks, taker.lots = order_type, _sign(side), ticks, lots
         account.takers, account.has_requests = account.takers + 1, 1
 
 
-def _require_side(side: int) -> None:
+def _sign(side: int) -> int:
     if side != 1 and side != -1:
         raise ValueError("a side is leadline.BUY, which is 1, or leadline.SELL, which is -1")
+    return 1 if side == 1 else -1
 
 
 def _ticks(ctx: Any, side: int, price: float) -> int:
     """Rounds a buy's price down and a sale's up. A price within rounding error of a tick is on it."""
-    _require_side(side)
-    ticks: float = side * price * ctx.native_layout[0].ticks_per_unit
+    sign = _sign(side)
+    ticks: float = sign * price * ctx.native_layout[0].ticks_per_unit
     if not abs(ticks) <= ctx.native_layout[0].max_ticks:
         raise ValueError("the price is NaN, infinite or too large")
-    return int(side) * int(math.floor(ticks + (1e-7 + abs(ticks) * 2e-15)))  # noqa: RUF046  # on a GPU, floor gives a float
+    return sign * int(math.floor(ticks + (1e-7 + abs(ticks) * 2e-15)))  # noqa: RUF046  # on a GPU, floor gives a float
 
 
 def _lots(ctx: Any, qty: float) -> int:
@@ -116,6 +118,7 @@ class BookContext(NamedTuple):
     entry_price: float
     pending_qty: float
     orders: Any
+    native_slots: Any  # the same, which plain Python too may write to
     native_layout: Any  # this and the account are arrays of one record, since Numba cannot return a tuple of records
     native_account: Any
     native_takers: Any
@@ -140,6 +143,7 @@ class BarContext(NamedTuple):
     entry_price: float
     pending_qty: float
     orders: Any
+    native_slots: Any
     native_layout: Any
     native_account: Any
     native_takers: Any
@@ -168,7 +172,7 @@ def book_context(
 ) -> Any:
     bids, asks, end = 1, 1 + 2 * LEVELS, 1 + 4 * LEVELS
     book = row[bids : bids + LEVELS], row[bids + LEVELS : asks], row[asks : asks + LEVELS], row[asks + LEVELS : end]
-    others = slots, layout, account, takers, float(row[end]), float(row[end + 1])
+    others = slots, slots, layout, account, takers, float(row[end]), float(row[end + 1])
     return BookContext(*(_shared(ts, pnl, row, signals, layout[0], account[0]) + others + book))
 
 
@@ -176,7 +180,7 @@ def bar_context(
     ts: int, pnl: float, row: Float64Array, signals: Any, layout: Any, account: Any, slots: Any, takers: Any
 ) -> Any:
     bar = float(row[1]), float(row[2]), float(row[3]), float(row[4]), float(row[5])
-    others = slots, layout, account, takers
+    others = slots, slots, layout, account, takers
     return BarContext(*(_shared(ts, pnl, row, signals, layout[0], account[0]) + others + bar))
 
 

@@ -3,8 +3,10 @@
 import copy
 import inspect
 import keyword
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from types import FunctionType
 from typing import Annotated, Any, Self
 
@@ -89,8 +91,9 @@ class UserStrategy:
     def reads_forecasts(self) -> bool:
         return Source(self).reads_forecasts
 
-    @property
+    @cached_property
     def sha256(self) -> str:
+        """Stays as it is within one call of the API, though plain Python may change a list or a dict that it covers."""
         return self._sha256 or Source(self).sha256
 
     @property
@@ -100,7 +103,11 @@ class UserStrategy:
 
     def _section(self) -> type[Section]:
         """Returns the type of the settings `strategy.*`, which are this strategy's parameters."""
-        types = {bool: bool, int: Annotated[int, Field(ge=-(2**63), lt=2**63)], float: float}
+        types = {
+            bool: bool,
+            int: Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_no_fraction)],
+            float: float,
+        }
         fields: dict[str, Any] = {name: (types[type(value)], value) for name, value in self.defaults.items()}
         name = Annotated[str, BeforeValidator(lambda _: self.name)]
         return create_model("StrategyParams", __base__=Section, name=(name, self.name), **fields)
@@ -173,6 +180,9 @@ def strategy(
 @contextmanager
 def naming_strategy(strategy: object) -> Iterator[Settings]:
     """Yields the settings that a `strategy` argument stands for. A user's function goes by its name, for the block."""
+    for known in strategy, *REGISTERED["strategy"].values():
+        if isinstance(known, UserStrategy):
+            vars(known).pop("sha256", None)
     if isinstance(strategy, str | None):
         yield {"strategy.name": strategy}
     elif isinstance(strategy, UserStrategy):
@@ -180,6 +190,12 @@ def naming_strategy(strategy: object) -> Iterator[Settings]:
             yield {"strategy.name": strategy.name, **strategy.given}
     else:
         raise LeadlineError(f"`strategy` is a name, or a function under @leadline.strategy, not {strategy!r:.60}.")
+
+
+def _no_fraction(value: object) -> object:
+    if re.fullmatch(r"\s*[-+]?\d*\.\d*[1-9]\d*\s*", str(value)):
+        raise ValueError("its default makes it a whole number. For fractions, declare it as a float, such as 1.0")
+    return value
 
 
 def _takes_three_arguments(function: FunctionType) -> bool:

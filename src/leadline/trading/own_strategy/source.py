@@ -1,5 +1,6 @@
 """A strategy's code: its function, with all the helpers and constants that it reaches by name."""
 
+import dataclasses
 import hashlib
 import inspect
 import sys
@@ -7,11 +8,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+_MAX_DEPTH = 6
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "numba", "scipy", "pandas", "torch"}  # Numba has its own, or none
 
 
@@ -35,7 +37,7 @@ class Source:
     @cached_property
     def sha256(self) -> str:
         """Covers the text of each function, or its bytecode if the text is gone, and the values of the constants."""
-        constants = [(name, _described(value) or type(value).__name__) for name, value in self._constants]
+        constants = [(name, _contents(value)) for name, value in self._constants]
         return _digest([*map(_text_of, self.functions), constants])
 
     @cached_property
@@ -120,6 +122,17 @@ def _described(value: Any) -> object:
     module = getattr(value, "__module__", None)
     is_known = isinstance(value, BuiltinFunctionType) or (_is_library(module) and "numba" not in str(type(value)))
     return (module, value.__qualname__) if is_known and hasattr(value, "__qualname__") else None
+
+
+def _contents(value: Any, depth: int = 0) -> object:
+    """Returns what can be told of a constant that plain Python alone can use, such as a dict of settings."""
+    if described := _described(value):
+        return described
+    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
+        value = getattr(value, "__dict__", None)
+    if depth < _MAX_DEPTH and isinstance(value, dict | list | tuple):
+        return [_contents(item, depth + 1) for item in (value.items() if isinstance(value, dict) else value)]
+    return type(value).__name__
 
 
 def _digest(parts: object) -> str:

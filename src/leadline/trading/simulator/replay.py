@@ -147,10 +147,10 @@ def _run(
             done += len(chunk.ts) - chunk.overlap
             show(done, "")
 
-    try:
-        interruptibly(advance) if program and program.compiles else advance()
-    finally:
-        accounts.interrupted[0] = True
+    if program and program.compiles:
+        interruptibly(advance, stop=lambda: accounts.interrupted.fill(True))
+    else:
+        advance()
     records = accounts.read("performance"), accounts.read("user_accounts") if program else None
     return ReplayResult(accounts.read(), [np.frombuffer(journal, JOURNAL_ROW) for journal in journals], *records)
 
