@@ -119,12 +119,15 @@ def compare(market, ours, theirs):
         event = np.searchsorted(market.ts, first_fill_ts, "right") - 1
         is_through = (trade_ts == first_fill_ts) & (side * (price - trade_ticks) > 0)
         is_reached = side * (price - market.values[event, 2 if side > 0 else 0, 0]) >= 0
+        has_met = (ts < trade_ts) & (trade_ts <= first_fill_ts) & (side * (price - trade_ticks) >= 0)
         if ts in segment_ts or np.ptp(np.searchsorted(segment_ts, [ts, first_fill_ts], "right")):
             cause = "a break in the data ends every order here"
         elif slot in has_diverged:
             cause = "follows another difference in its slot"
         elif ts in shared_ts:
             cause = "sent where events share a time, of which hftbacktest shows the last alone"
+        elif first_fill_ts == fills[0] and (trades.side[has_met] == 0).any():
+            cause = "more here: a trade with no side, which hftbacktest ignores"
         elif first_fill_ts == fills[1] and (is_through.any() or is_reached):
             cause = "less here: a trade or a quote beyond its price has too little size left for it"
         elif first_fill_ts == fills[1] and fills_alone(market, *order, first_fill_ts):

@@ -127,7 +127,16 @@ def params_for(market, strategy, *settings):
 
 
 def simulate(
-    market, strategy, *settings, engine=None, moves=None, targets=None, order_table=None, orders=False, journal=True
+    market,
+    strategy,
+    *settings,
+    engine=None,
+    moves=None,
+    targets=None,
+    order_table=None,
+    orders=False,
+    journal=True,
+    ranks=False,
 ):
     """An account for each mapping of settings, with made-up expected moves in place of a model's."""
     inputs = ReplayInputs(market, None if moves is None else np.array(moves, np.float32).reshape(len(market), -1))
@@ -135,6 +144,7 @@ def simulate(
     if strategy == "agent":
         inputs = replace(inputs, targets=np.where(np.arange(len(market)) % 3, -1, np.array(targets) * 37 % 108))
     options = SimOptions(inputs.moves.shape[1] if strategy == "ensemble" else 0, journal=journal, records_orders=orders)
+    options = replace(options, ranks_accounts=ranks)
     options = replace(options, order_table=order_table) if strategy == "orders" else options
     if strategy == "user":
         options = replace(options, program=Program(rough_strategy, builder_for(market, strategy).contract, 1))

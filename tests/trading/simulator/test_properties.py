@@ -186,7 +186,7 @@ def test_gpu_equals_cpu_to_the_bit(kind, strategy, is_inverse, monkeypatch):
     market = as_inverse(market) if is_inverse else market
     if strategy == "vwap":
         market = replace(market, values=market.values.astype(np.int64))
-    inputs, chosen = rough_inputs(market, 5), [rough_settings(i) for i in range(150)]
+    inputs, chosen = rough_inputs(market, 5) | {"ranks": True}, [rough_settings(i) for i in range(150)]
     on_cpu, on_gpu = (
         simulate(market, strategy, *chosen, engine=engine, orders=True, **inputs)
         for engine in (CpuEngine(), GpuEngine(torch.device("cuda", 0)))

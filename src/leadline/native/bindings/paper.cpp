@@ -92,8 +92,6 @@ class PaperEngine {
         structs_of<sim::Account>("accounts", nb::cast<Out<int64_t, 3>>(account["accounts"], false), 1, group);
     batch_.consumed = structs_of<sim::ConsumedLiquidity>(
         "consumed", nb::cast<Out<int64_t, 4>>(account["consumed"], false), 1, group, sim::kConsumedSlots);
-    batch_.performance =
-        structs_of<sim::Performance>("performance", nb::cast<Out<int64_t, 2>>(account["performance"], false), 1);
     require(batch_.members <= columns_, "each member needs a column of moves");
     if (account.contains("layout")) {
       batch_.rows = 2;

@@ -24,18 +24,20 @@ SimBatch new_batch(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> print
   return batch;
 }
 
-template <template <typename> class View, typename Number>
-__attribute__((flatten)) void run_one(const SimBatch batch, int64_t index) {
+// With `kIsBuiltIn`, the loop has no code for a table of orders, an ensemble or a user's function, and gains a tenth.
+template <template <typename> class View, typename Number, bool kIsBuiltIn = false>
+__attribute__((flatten)) void run_one(SimBatch batch, int64_t index) {
+  if (kIsBuiltIn) batch.members = batch.table_rows = batch.parked_slots = 0, batch.layout = nullptr;
   const int64_t slot = index * (1 + batch.members);
   const AccountParams params = batch.params[index];
   Account account = batch.accounts[slot];
-  Performance performance = batch.performance[index];
+  Performance* const performance = batch.performance ? batch.performance + index : nullptr;
   TakerOrder takers[kMaxTakers];
   std::vector<double> row(batch.layout ? batch.layout->row_width : 0);
   run_account<View, Number>(batch, index, params, account, batch.orders + slot * (batch.slots + 2 * batch.parked_slots),
                             batch.consumed + slot * kConsumedSlots, performance,
                             user_context(batch, index, takers, row.data()));
-  batch.accounts[slot] = account, batch.performance[index] = performance;
+  batch.accounts[slot] = account;
 }
 
 template <typename Number>
@@ -77,7 +79,7 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, In
   batch.consumed = structs_of<ConsumedLiquidity>("consumed", consumed, batch.count, group, kConsumedSlots);
   batch.journal = structs_of<JournalRow>("journal", journal, batch.count, batch.journal_capacity);
   batch.journal_counts = data_of("journal_counts", journal_counts, batch.count);
-  batch.performance = structs_of<Performance>("performance", performance, batch.count);
+  if (performance.size()) batch.performance = structs_of<Performance>("performance", performance, batch.count);
   if (user.size()) add_user_strategy(batch, user, values.shape(1));
 
   require(batch.overlap == 0 || batch.overlap == 1, "`overlap` is neither 0 nor 1");
@@ -94,7 +96,11 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, In
   for (int64_t i = 0; i < batch.table_rows; ++i)
     require(absolute(batch.order_table[i].side) == 1, "an order has no side");
 
-  const auto run = values.shape(1) == Bar<Number>::kWidth ? run_one<Bar, Number> : run_one<Book, Number>;
+  constexpr bool kIsCached = std::is_same_v<Number, int32_t>;  // a loop for each type would take long to compile
+  const bool is_built_in = !(batch.members || batch.table_rows || batch.parked_slots || batch.layout);
+  const auto run = values.shape(1) == Bar<Number>::kWidth ? run_one<Bar, Number>
+                   : is_built_in                          ? run_one<Book, Number, kIsCached>
+                                                          : run_one<Book, Number>;
   nb::gil_scoped_release release;
   leadline::parallel_for(batch.count, threads, [&](int64_t index) { run(batch, index); });
 }

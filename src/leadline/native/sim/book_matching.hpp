@@ -141,8 +141,11 @@ inline void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& b
     const int side = int(order.side);
     const int64_t price = order.price;
     if (int(order.status) != kResting) continue;
-    const bool is_at_touch = price == (side > 0 ? best_bid : best_ask);
-    update_queue(ctx.params, order, is_at_touch ? book.size(side, 0) : book.displayed_far_from_touch(side, price));
+    const uint64_t ticks_back = side > 0 ? best_bid - price : price - best_ask;  // in most books, its level
+    const int level = ticks_back < kDepth ? int(ticks_back) : 0;
+    const int64_t size = book.size(side, level);
+    const bool is_found = (book.price(side, level) == price) & (size != 0);
+    update_queue(ctx.params, order, is_found ? size : book.displayed_far_from_touch(side, price));
     if (side > 0 ? price >= best_ask : price <= best_bid) take(ctx, order, now, book, kMakerFill, account.last_mid);
   }
 }

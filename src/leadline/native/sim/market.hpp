@@ -99,7 +99,7 @@ struct SimBatch {
   ConsumedLiquidity* consumed;  // [count, 1 + members, kConsumedSlots]
   JournalRow* journal;
   int64_t* journal_counts;
-  Performance* performance;  // [count]. The agents' environment may have none.
+  Performance* performance;  // [count]. A CPU and the agents' environment may have none.
 
   // For a user's strategy, and otherwise null. On a CPU, plain Python stands in for it from the event `python_from` on.
   const UserLayout* layout;

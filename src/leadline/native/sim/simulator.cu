@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(64, 4) simulate(const SimBatch* sha
   if (!HAS_TABLE) copy(local, stored, account.working);
   ConsumedLiquidity consumed[kConsumedSlots];
   copy(consumed, batch.consumed + slot * kConsumedSlots, account.consumed_levels);
-  run_account<VIEW, NUMBER>(batch, index, params, account, HAS_TABLE ? stored : local, consumed, performance, user);
+  run_account<VIEW, NUMBER>(batch, index, params, account, HAS_TABLE ? stored : local, consumed, &performance, user);
   if (!HAS_TABLE) copy(stored, local, account.working);
   copy(batch.consumed + slot * kConsumedSlots, consumed, account.consumed_levels);
   batch.accounts[slot] = account, batch.performance[index] = performance;

@@ -211,14 +211,14 @@ inline UserContext user_context(const SimBatch& batch, int64_t index, TakerOrder
 // Runs one of the batch's accounts. The caller may hold its state and its orders in faster memory than the batch's.
 template <template <typename> class ViewOf, typename Number>
 inline void run_account(const SimBatch& batch, int64_t index, const AccountParams& params, Account& account,
-                        Order* orders, ConsumedLiquidity* consumed, Performance& performance, const UserContext& user) {
+                        Order* orders, ConsumedLiquidity* consumed, Performance* performance, const UserContext& user) {
   using View = ViewOf<Number>;
   Journal journal = {batch.journal + index * batch.journal_capacity, batch.journal_capacity, 0,
                      batch.records_orders != 0};
   Journal no_journal = {};
   const int64_t first_member = index * (1 + batch.members) + 1;
   StrategyContext ctx = {params, account, orders, batch.slots, consumed, journal, 0, batch.parked_slots};
-  ctx.performance = &performance, ctx.user = user;
+  ctx.performance = performance, ctx.user = user;
   if (params.strategy == kMaker) ctx.slots = maker_slots(params.levels);  // whatever the other accounts need
   const auto member_context = [&](int64_t member) -> StrategyContext {
     const int64_t at = first_member + member;
@@ -236,7 +236,7 @@ inline void run_account(const SimBatch& batch, int64_t index, const AccountParam
     ctx.event = batch.first_event + row;
     for (prints.begin = prints.end; next_print_event <= ctx.event;) next_print_event = event_of(++prints.end);
     const int64_t now = batch.ts[row];
-    if (account.in_segment) mark_to_market(ctx, now);
+    if (performance && account.in_segment) mark_to_market(ctx, now);
     if (user.account) {
 #ifdef __CUDACC_RTC__
       ctx.user.row = const_cast<double*>(batch.user_rows) + row * user.layout->row_width;

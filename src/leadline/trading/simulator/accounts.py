@@ -158,11 +158,12 @@ class Accounts:
         self._is_plain = not (params["inverse"] | params["probabilistic"]).any()
         group = count, 1 + options.members
         levels = int(params["levels"].max(initial=1, where=params["strategy"] == structs.STRATEGIES.index("maker")))
+        is_measured = options.ranks_accounts or not isinstance(engine, CpuEngine)  # a CPU saves time without
         self.state = {
             "accounts": engine.zeros(*group, ACCOUNT.itemsize // 8),
             "orders": engine.zeros(*group, options.slots(levels), ORDER.itemsize // 8),
             "consumed": engine.zeros(*group, _core.CONSUMED_SLOTS, CONSUMED_LIQUIDITY.itemsize // 8),
-            "performance": engine.zeros(count, PERFORMANCE.itemsize // 8),
+            "performance": engine.zeros(count * is_measured, PERFORMANCE.itemsize // 8),
         }
         if program := options.program:
             own = words[:, shared_words:]

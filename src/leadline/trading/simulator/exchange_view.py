@@ -33,7 +33,8 @@ def trade_prints(trades: Trades, *, widens_locked: bool) -> Records:
     prints = np.zeros(len(trades.event), PRINT)
     for name, column in vars(trades).items():
         prints[name] = column
-    prints["price_nanos"] -= trades.side * widens_locked
+    if widens_locked:
+        prints["price_nanos"] -= trades.side
     return prints
 
 
@@ -52,6 +53,8 @@ def simulated_prints(market: Market, start: int, stop: int) -> tuple[Records, In
         prints = np.append(prints, _funding_prints(market, start, stop))
         prints = prints[np.lexsort([-prints["lead_ns"], prints["event"]])]
     prints = prints[slice(*np.searchsorted(prints["event"], [start, stop]))]
+    if not len(market.matches):
+        return prints, market.matches
     has_matches = prints["match_start"] < prints["match_stop"]
     last = prints["match_stop"].max(initial=0, where=has_matches)
     first = prints["match_start"].min(initial=last, where=has_matches)

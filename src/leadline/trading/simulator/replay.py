@@ -118,7 +118,7 @@ class ReplayInputs:
 class ReplayResult:
     accounts: Records
     journals: list[Records]  # one an account, if `SimOptions.journal` is on
-    performance: Records | None = None  # of each account, unless one was shared among threads
+    performance: Records | None = None  # with `SimOptions.ranks_accounts`
     user_accounts: Records | None = None
 
 
@@ -151,7 +151,8 @@ def _run(
         interruptibly(advance, stop=lambda: accounts.interrupted.fill(True))
     else:
         advance()
-    records = accounts.read("performance"), accounts.read("user_accounts") if program else None
+    performance = accounts.read("performance") if options.ranks_accounts else None
+    records = performance, accounts.read("user_accounts") if program else None
     return ReplayResult(accounts.read(), [np.frombuffer(journal, JOURNAL_ROW) for journal in journals], *records)
 
 
