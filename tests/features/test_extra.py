@@ -69,6 +69,7 @@ def test_row_that_carries_a_bars_open_waits_for_its_close():
         ({"ts": [T0 + 9 * NANO], "x": [1]}, {}, "and the market from"),
         ({"ts": [T0 - 99 * NANO, T0 - 98 * NANO], "x": [1, 2]}, {}, "and the market from"),
         (pd.DataFrame({"x": [1, 2, 3]}, index=[2, 0, 1]), {}, "index is out of order"),
+        (pd.DataFrame({"x": [1, 2, 3]})[::-1], {}, "index is out of order"),
         ({"x": [1, 2]}, {}, "2 rows, and the market 3 events"),
         ({"x": [1, np.inf, 2]}, {}, "infinite"),
         ({"x": ["1", "high", "2"]}, {}, "'high' is not a number"),
@@ -90,6 +91,55 @@ def test_bins_that_are_stamped_with_their_start_are_refused():
     with pytest.raises(LeadlineError, match="start of their interval"):
         market.with_features(mid.resample("5s").last())
     assert market.with_features(mid.resample("5s", label="right").last()).extra_features == ("last",)
+    with pytest.raises(LeadlineError, match="start of their interval"):
+        leadline.backtest(market, forecasts=mid.resample("5s").last().diff().rename("expected_move_30"))
+
+
+@pytest.mark.parametrize("minutes", [2, 5])
+def test_means_over_minutes_are_refused_only_if_stamped_with_their_start(minutes):
+    seconds = np.arange(20_000) * 6
+    market = quotes(seconds, 5000 + np.random.default_rng(0).integers(-1, 2, len(seconds)).cumsum())
+    mid = pd.Series(market.mid, pd.to_datetime(market.ts), name="x")
+    with pytest.raises(LeadlineError, match="start of their interval"):
+        market.with_features(mid.resample(f"{minutes}min").mean().diff())
+    assert market.with_features(mid.resample(f"{minutes}min", label="right").mean().diff()).extra_features
+
+
+def test_table_of_a_longer_market_serves_any_part_of_it_though_times_repeat():
+    market = quotes([0, 0, 1, 1, 1, 2, 3, 3, 3, 4, 4])
+    table = {"ts": market.ts, "x": np.arange(len(market))}
+    for start, stop in (2, 9), (3, 7), (5, 8), (4, 11), (0, 4):
+        assert joined(market[start:stop], table) == list(range(start, stop))
+
+
+def test_csv_with_a_row_for_each_event_keeps_its_empty_rows_and_checks_its_index(tmp_path):
+    market, path = quotes(range(4)), tmp_path / "x.csv"
+    frame = pd.DataFrame({"x": [np.nan, 1, np.nan, 3], "y": [np.nan, 1, np.nan, np.nan]})
+    for table, index in (frame, False), (frame, True), (frame["x"], True):
+        table.to_csv(path, index=index)
+        assert joined(market, path) == [None, 1, None, 3]
+    frame.fillna(0)[::-1].to_csv(path)
+    with pytest.raises(LeadlineError, match="index is out of order"):
+        market.with_features(path)
+
+
+def test_other_market_is_missing_once_its_data_has_ended():
+    with pytest.warns(leadline.LeadlineWarning, match="missing for the last 6 events"):
+        extended = quotes(range(10)).with_market(quotes(range(3)), "spot", delay=pd.Timedelta(0))
+    assert extended.features()["spot.basis"].to_pylist() == [0, 0, 0, -1, *[None] * 6]
+
+
+def test_live_features_may_be_given_by_name():
+    market = random_walk(3000)
+    noise = np.random.default_rng(0).normal(size=(2, len(market)))
+    run = leadline.train(market.with_features({"a": noise[0], "b": noise[1]}), model="logistic", horizons=[10])
+    update = int(market.ts[0]), [100.0], [5.0], [101.0], [3.0]
+    by_place, by_name, swapped = (
+        run.stream().step(*update, features=values).tolist()
+        for values in ([3, -3], pd.Series({"b": -3, "a": 3}), [-3, 3])
+    )
+    assert by_place == by_name != swapped
+    assert leadline.paper(run, "maker", maker_fee=0, taker_fee=0).step(*update, features={"b": -3, "a": 3}).orders
 
 
 def test_markets_own_times_with_no_zone_are_not_moved_by_the_files_zone():

@@ -41,6 +41,7 @@ def test_loaded_model_predicts_as_the_trained_one_on_any_device(market, tmp_path
         "p_move_100",
         "expected_move_30",
         "expected_move_100",
+        "in_sample",
     ]
     assert np.array_equal(table["ts"], market.ts)
     assert leadline.load(tmp_path, device=device).predict(market).equals(table)

@@ -9,8 +9,9 @@ import pytest
 import torch
 from forecasting import fixed_factors
 from own_features import hinted, random_walk
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, StackingRegressor
 from sklearn.linear_model import Ridge, RidgeClassifier
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from streaming import assert_agree, predicted, streamed, updates
@@ -201,3 +202,21 @@ def test_estimator_is_never_fitted_beside_the_lightgbm_baseline(monkeypatch):
     monkeypatch.setattr(trees, "fit_trees", fit_baseline)
     leadline.train(hinted(), model=Recorded(), horizons=[30], device="cpu")
     assert order == ["baseline", "estimator"]
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        StackingRegressor([("ridge", Ridge())], cv=2),
+        GridSearchCV(Ridge(), {"alpha": [1, 10]}, scoring="neg_mean_squared_error", cv=2),
+    ],
+)
+def test_stacks_and_searches_are_stored(estimator, tmp_path):
+    market = random_walk(3000)
+    run = leadline.train(market, tmp_path, model=estimator, horizons=[10], device="cpu")
+    assert leadline.load(tmp_path, device="cpu").predict(market).equals(run.predict(market))
+
+
+def test_estimator_that_cannot_be_fitted_is_told_what_it_gets():
+    with pytest.raises(LeadlineError, match=r"LGBMRegressor could not be fitted: .*fit\(X, y\)"):
+        leadline.train(random_walk(3000), model=lightgbm.LGBMRegressor(early_stopping_round=5), horizons=[10])

@@ -72,8 +72,13 @@ def test_ic_interval_covers_zero_for_momentum_on_random_walks():
 @pytest.mark.parametrize("name", ["RUN.PARQUET", "forecasts", "run.feather"])
 def test_table_remembers_what_its_run_learned_from_under_any_name(folder, market, tmp_path, name):
     write = pyarrow.feather.write_feather if name.endswith("feather") else pyarrow.parquet.write_table
-    write(pyarrow.parquet.read_table(folder / "run.parquet"), tmp_path / name)
+    write(pyarrow.parquet.read_table(folder / "run.parquet").drop_columns("in_sample"), tmp_path / name)
     assert leadline.backtest(market, forecasts=tmp_path / name, **FREE).metrics["events"] == 5000
+
+
+def test_forecasts_of_another_instrument_are_said_to_be(folder, market):
+    table = pyarrow.parquet.read_table(folder / "run.parquet").replace_schema_metadata({"symbol": "OTHER"})
+    assert "are of OTHER" in " ".join(leadline.backtest(market, forecasts=table, **FREE).metrics["notices"])
 
 
 def test_runs_own_table_scores_and_trades_as_the_run_and_never_in_sample(folder, market):
@@ -88,7 +93,9 @@ def test_runs_own_table_scores_and_trades_as_the_run_and_never_in_sample(folder,
     assert of_table.fills["signal"].to_numpy() == pytest.approx(of_run.fills["signal"].to_numpy(), abs=1e-5)
     assert of_table.fills.drop_columns("signal").equals(of_run.fills.drop_columns("signal"))
     assert of_table.metrics["events"] == 5000 and len(of_run.fills)
-    whole = leadline.backtest(market, forecasts=pd.read_parquet(table), **FREE)
+    frame = pd.read_parquet(table)
+    assert leadline.backtest(market, forecasts=frame[4000:], **FREE).metrics["events"] == 5000
+    whole = leadline.backtest(market, forecasts=frame.drop(columns="in_sample"), **FREE)
     assert "in-sample" in " ".join(whole.metrics["notices"])
 
 

@@ -14,7 +14,10 @@ SM86_SHARED_BYTES = 99 * 1024  # what sm_86 gives a block
 SM90_SHARED_BYTES = 227 * 1024
 
 
-@pytest.mark.parametrize(("architecture", "max_bytes"), [("80", SM86_SHARED_BYTES), ("90", SM90_SHARED_BYTES)])
+@pytest.mark.parametrize(
+    ("architecture", "max_bytes"),
+    [("80", SM86_SHARED_BYTES), pytest.param("90", SM90_SHARED_BYTES, marks=pytest.mark.slow)],
+)
 def test_kernels_compile_fit_and_have_no_forbidden_instruction(architecture, max_bytes):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

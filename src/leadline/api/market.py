@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -208,7 +209,7 @@ class Market(events.Market):
             raise LeadlineError(f"The table of features has no column {missing[0]!r}.")
         return self.with_extra(declared(self, joined, signed, unsigned))
 
-    def with_market(self, other: events.Market, name: str | None = None, delay: str | None = None) -> Self:
+    def with_market(self, other: events.Market, name: str | None = None, delay: str | timedelta | None = None) -> Self:
         """Adds another instrument's features, as they were last known at each event.
 
         Args:
@@ -251,7 +252,9 @@ def checked_horizons(horizons: object) -> list[Horizon]:
         raise LeadlineError(f"The horizons {horizons!r}: {error}.") from error
 
 
-def length_ns(argument: str, duration: str | None) -> int:
+def length_ns(argument: str, duration: str | timedelta | None) -> int:
+    if isinstance(duration, timedelta):
+        duration = f"{getattr(duration, 'value', duration // timedelta(microseconds=1) * 1000)}ns"
     try:
         return duration_ns(str(duration)) if duration else 0
     except ValueError as error:

@@ -187,6 +187,14 @@ def train_agent(
     steps: int | None = None,
     seed: int | None = None,
     test_from: Timestamp | None = None,
+    latency: str | None = None,
+    queue: str | None = None,
+    maker_fee: float | None = None,
+    taker_fee: float | None = None,
+    maker_rate: float | None = None,
+    taker_rate: float | None = None,
+    multiplier: float | None = None,
+    contract: str | None = None,
     device: str = "auto",
     resume: bool = False,
     force: bool = False,
@@ -206,17 +214,25 @@ def train_agent(
         steps: The number of optimiser updates, 3,000 by default.
         seed: The random seed, 0 by default.
         test_from: Start the test part at this time, written as for `read`. By default it is the last 25%.
+        latency: As for `backtest`.
+        queue: As for `backtest`.
+        maker_fee: As for `backtest`.
+        taker_fee: As for `backtest`.
+        maker_rate: As for `backtest`.
+        taker_rate: As for `backtest`.
+        multiplier: As for `backtest`.
+        contract: As for `backtest`.
         device: `auto`, `cpu` or `cuda`.
         resume: Continue from the checkpoint in `out`.
         force: Replace a run that is already in `out`.
         config: The path of a TOML file of settings.
-        settings: Values by `section.key`, costs included, which win over `config`. Named arguments win over both.
+        settings: Values by `section.key`, which win over `config`. Named arguments win over both.
 
     Returns:
         The agent, with its backtest in `metrics`.
 
     Examples:
-        >>> agent = leadline.train_agent(market, "runs/agent", algo="ppo", settings={"costs.taker_fee": 1.25})
+        >>> agent = leadline.train_agent(market, "runs/agent", algo="ppo", taker_fee=1.25)
     """
     from leadline.agents import job
     from leadline.runtime.device import choose_device
@@ -226,7 +242,7 @@ def train_agent(
         raise LeadlineError("`logs` is the path of a log, or a list of them.")
     agent = {"algo": algo, "components": components, "steps": steps, "seed": seed}
     named = {"agent": agent, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))}
-    settings = user_settings(config, settings, named)
+    settings = user_settings(config, settings, named, cost_settings(locals()))
     output = RunOutput("agent", folder_of("out", out), resume, force, [config])
     with fetching(run) as fetched:
         forecaster = folder_of("run", fetched)
@@ -294,6 +310,14 @@ def gym_env(
     *,
     run: PathLike | None = None,
     forecasts: object = None,
+    latency: str | None = None,
+    queue: str | None = None,
+    maker_fee: float | None = None,
+    taker_fee: float | None = None,
+    maker_rate: float | None = None,
+    taker_rate: float | None = None,
+    multiplier: float | None = None,
+    contract: str | None = None,
     config: PathLike | None = None,
     settings: Settings | None = None,
 ) -> "GymEnv":
@@ -304,14 +328,22 @@ def gym_env(
         part: `training` gives random episodes. `validation` and `test` are one episode each.
         run: The folder or registry address of a forecaster whose outputs join the observations.
         forecasts: A table of forecasts to observe, as for `evaluate`.
+        latency: As for `backtest`.
+        queue: As for `backtest`.
+        maker_fee: As for `backtest`.
+        taker_fee: As for `backtest`.
+        maker_rate: As for `backtest`.
+        taker_rate: As for `backtest`.
+        multiplier: As for `backtest`.
+        contract: As for `backtest`.
         config: The path of a TOML file of settings.
-        settings: Values by `section.key`, costs included, which win over `config`.
+        settings: Values by `section.key`, which win over `config`. Named arguments win over both.
 
     Returns:
         The environment. An action is four choices, each counted from 0: direction, size, order type and urgency.
 
     Examples:
-        >>> env = leadline.gym_env(market, settings={"costs.taker_fee": 1.25})
+        >>> env = leadline.gym_env(market, taker_fee=1.25)
         >>> observation, info = env.reset(seed=0)
         >>> observation, reward, terminated, truncated, info = env.step(env.action_space.sample())
     """
@@ -320,7 +352,7 @@ def gym_env(
     from leadline.forecast.forecaster import load_forecaster
     from leadline.runtime.device import choose_device, default_precision
 
-    settings = user_settings(config, settings)
+    settings = user_settings(config, settings, cost_settings(locals()))
     with fetching(run) as fetched, default_precision():
         folder = folder_of("run", fetched)
         agent_config = job.agent_config(settings, RunOutput("agent"), folder)

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +46,10 @@ def join(source: object, market: Market, what: str, is_wanted: Callable[[str], b
     expected = f"A table of {what} has a header that names its columns"
     table = open_table(_as_table(source, what), what, expected, config, _is_header_with_time, _is_header)
     ts, columns = _read(table, market, config, what, is_wanted)
+    if not len(ts) and isinstance(table, CsvFile) and len(next(iter(columns.values()))) < len(market):
+        # Rows of missing values look like a spreadsheet's padding. They count where that gives a row for each event.
+        _, padded = _read(replace(table, keeps_blank_rows=True), market, config, what, is_wanted)
+        columns = padded if len(next(iter(padded.values()))) == len(market) else columns
     count, none = len(next(iter(columns.values()))), np.zeros(0, np.int64)
     metadata = (table.metadata if isinstance(table, ArrowTable) else None) or {}
     if np.array_equal(ts, market.ts) or (not len(ts) and count == len(market)):
@@ -79,6 +84,8 @@ def _as_table(source: Any, what: str) -> object:
         if source.name in (None, ""):
             raise LeadlineError(f"A series of {what} needs a name.")
         source = source.to_frame()
+    if hasattr(source, "rename_axis") and type(source.index).__name__ == "RangeIndex" and source.index.step < 0:
+        source = source.set_axis(list(source.index))  # Arrow drops a range, and its order with it
     if (
         hasattr(source, "rename_axis")
         and source.index.dtype.kind == "M"
@@ -106,6 +113,15 @@ def _read(
 ) -> tuple[Ints, dict[str, Floats]]:
     """Returns the rows' times, if they have any, and the columns of numbers."""
     times, numbers = _columns(table, is_wanted)
+    if (
+        numbers
+        and not times
+        and isinstance(table, CsvFile)
+        and not table.header[0]
+        and table.first_row[:1]
+        and table.first_row[0].isdecimal()
+    ):
+        numbers.setdefault("row", 0)  # pandas' index
     parse_ts, stamps = time_parser(market, config, "ts"), [np.zeros(0, np.int64)]
     parts: dict[str, list[Floats]] = {name: [np.zeros(0, np.float32)] for name in numbers}
     advice = ". Leave out columns of text" if times else ". If this column is the time, name it ts"
@@ -164,7 +180,14 @@ def _first_events(ts: Ints, market: Market, where: str, what: str) -> Ints:
     # Rows may share a time as the market's events do. They are then those events' rows, counted from the last.
     rows_left = np.searchsorted(ts, ts, "right") - np.arange(len(ts))
     first, own = np.searchsorted(market.ts, ts), np.searchsorted(market.ts, ts, "right") - rows_left
-    if (is_repeated := (own < first) & (rows_left > 1)).any():
+    is_repeated = (own < first) & (rows_left > 1)
+    if ts[0] < market.ts[0]:  # the market was cut shorter than the table, maybe among the events of one time
+        is_repeated &= ts > market.ts[0]
+    if ts[-1] > market.ts[-1]:
+        if is_repeated[at_end := ts == market.ts[-1]].any():
+            own[at_end] = np.minimum(first[at_end] + np.arange(at_end.sum()), len(market))
+        is_repeated &= ts < market.ts[-1]
+    if is_repeated.any():
         raise LeadlineError(
             f"{where}: it has more than one row at {iso(ts[is_repeated.argmax()])}. Keep one for each time, or give "
             "one for each event."

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from leadline.data.io.file_names import listed
 from leadline.data.joining import Floats, as_of, join
-from leadline.data.market import NANO, SIGNED, UNDECLARED, UNSIGNED, ExtraFeature, Float32Array, Ints, Market, iso
+from leadline.data.market import SIGNED, UNDECLARED, UNSIGNED, ExtraFeature, Float32Array, Market, iso
+from leadline.features.resampled import require_bins_stamped_at_ends
 from leadline.features.sets import CHUNK_EVENTS, FEATURE_SETS, FeatureSet, compute_features, feature_spec
 from leadline.runs.versions import Document
 from leadline.runtime.messages import LeadlineError, note, warn
@@ -23,43 +24,18 @@ from leadline.runtime.threads import chunks, thread_map
 FORECAST_PREFIX = "forecast."  # of the extra features that hold a table of forecasts
 LIMIT = 50.0  # in units of a column's scale
 _MAX_FITTED_EVENTS = 200_000
-_MIN_BIN_NS, _MIN_BINS = 1_000_000, 15
 _TAIL = 0.001  # the share at each end that does not sway a column's centre and scale
 
 
 def join_features(source: object, market: Market, wanted: Collection[str]) -> dict[str, Floats]:
     """Returns these columns of a table, or all, with a value for each event."""
-    columns, ts, first_events, _ = join(source, market, "features", lambda name: name in wanted or not wanted)
-    if len(steps := np.diff(ts)):
+    joined = join(source, market, "features", lambda name: name in wanted or not wanted)
+    if len(steps := np.diff(ts := joined.ts)):
         held = int(np.count_nonzero(market.ts > ts[-1] + 10 * steps.max()))
         if held > len(market) / 10:
             warn(f"The table of features ends at {iso(ts[-1])}, so its last row holds for the last {held:,} events.")
-        if steps.min() >= _MIN_BIN_NS and not (steps % steps.min()).any():
-            _require_bins_stamped_at_ends(columns, np.unique(first_events[first_events < len(market)]), market)
-    return columns
-
-
-def _require_bins_stamped_at_ends(columns: Mapping[str, Floats], firsts: Ints, market: Market) -> None:
-    """Resampling stamps a bin with its start. Its return, or its last price, then gives away the move within it."""
-    from scipy.stats import spearmanr
-
-    if len(firsts) < _MIN_BINS or np.median(np.diff(firsts)) < 2:
-        return
-    moves = np.diff(market.mid_half_ticks(firsts))[1:]
-    plausible = 0.85 if np.median(np.diff(market.ts[firsts])) < 60 * NANO else 0.5  # seconds are easier to foretell
-    for name, column in columns.items():
-        values = column[firsts[:-1]]
-        for series in values[1:], np.diff(values):
-            known = ~np.isnan(series) & (moves != 0)
-            if known.sum() < _MIN_BINS or not (np.ptp(series[known]) and np.ptp(moves[known])):
-                continue
-            correlation = spearmanr(series[known], moves[known])[0]
-            if abs(correlation) > plausible + (1 - plausible) * 3 / np.sqrt(known.sum()):
-                raise LeadlineError(
-                    f"{name!r} foretells the move until its next row, with a rank correlation of {correlation:.2f}, "
-                    "so its rows seem to be stamped with the start of their interval. Stamp each with its end, as "
-                    'resample(..., label="right") does.'
-                )
+    require_bins_stamped_at_ends(joined, market)
+    return joined.columns
 
 
 def declared(
@@ -85,11 +61,15 @@ def features_of_other(market: Market, other: Market, name: str, delay_ns: int) -
     has_later_twin = np.append(np.diff(market.ts) == 0, False)  # of events at one time, only the last surely knows
     rows = np.searchsorted(other.ts, market.ts - delay_ns - has_later_twin, "right") - 1
     rows[market.ts - delay_ns - other.ts[rows] > other.gap_ns] = -1
+    waits_ns = np.diff(other.ts)[~other.resets()[1:]]
+    rows[is_over := market.ts - delay_ns > other.ts[-1] + waits_ns.max(initial=0)] = -1
     if rows.max() < 0:
         raise LeadlineError(
             f"{other.symbol} runs from {iso(other.ts[0])} to {iso(other.ts[-1])}, and {market.symbol} from "
             f"{iso(market.ts[0])} to {iso(market.ts[-1])}, so one says nothing of the other."
         )
+    if (count := np.count_nonzero(is_over)) > len(market) / 10:
+        warn(f"{other.symbol} ends at {iso(other.ts[-1])}, so its features are missing for the last {count:,} events.")
     standard, signs = compute_features(other), FEATURE_SETS[other.kind].sign_by_name
     own = {feature: ExtraFeature(standard[:, at], sign) for at, (feature, sign) in enumerate(signs.items())}
     known = {
@@ -236,6 +216,8 @@ def require_extra_features(market: Market, extra: Extra) -> None:
 
 def checked_values(features: ArrayLike | None, names: Sequence[str], *rows: int) -> NDArray[np.float64]:
     """Returns the `features` of a live call, as [*rows, features]."""
+    if names and {*names} <= {*getattr(features, "columns", ())}:
+        features = features[list(names)]  # type: ignore[index, call-overload]
     with suppress(TypeError, ValueError):
         values = np.zeros((*rows, 0)) if features is None else np.asarray(features, np.float64)
         if values.shape == (*rows, len(names)) and not np.isinf(values).any():

@@ -30,7 +30,10 @@ _TRUSTED = (
     "numpy.random.",
     "scipy.interpolate.",
 )
-_SCORE_FUNCTIONS = "sklearn.feature_selection."
+_SCORE_FUNCTIONS = (
+    "sklearn.feature_selection.",
+    *(f"sklearn.metrics._{kind}." for kind in ("regression", "classification", "ranking")),
+)
 
 
 class Estimators(nn.Module, Predictor):
@@ -64,10 +67,16 @@ class Estimators(nn.Module, Predictor):
             estimator.set_params(**dict.fromkeys(unseeded, self._seed % 2**31))
             if is_classifier(estimator):
                 known, rose = outcome_masks(data.labels[train, h], UP_OUTPUT)
-                estimator.fit(x[known], rose[known].astype(np.int64))
+                targets = rose[known].astype(np.int64)
             else:
-                moves, known = data.moves(train, horizon)
-                estimator.fit(x[known], moves)
+                targets, known = data.moves(train, horizon)
+            try:
+                estimator.fit(x[known], targets)
+            except ValueError as error:
+                raise LeadlineError(
+                    f"{self._name} could not be fitted: {str(error).strip().rstrip('.')}. It gets `fit(X, y)` alone, "
+                    "with X an array in the order of market.features(), less `ts`."
+                ) from error
             self._fitted.append(estimator)
             known, rose = outcome_masks(data.labels[validation, h], UP_OUTPUT)
             self.slopes[h] = _calibrated_slope(_score(estimator, valid_x[known]), rose[known])

@@ -28,7 +28,7 @@ from leadline.forecast.own_models import is_network
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import TELEMETRY_PREFIX, Provenance, WarmStart
 from leadline.forecast.scoring.scores import add_leaks, score
-from leadline.forecast.tables import SEEN_UNTIL
+from leadline.forecast.tables import IN_SAMPLE, SEEN_UNTIL
 from leadline.report.forecast import forecast_report
 from leadline.report.notebook import scores_html
 from leadline.runs import versions
@@ -190,7 +190,7 @@ class Forecaster:
         Returns:
             One row per event: `ts`, `mid`, and for each horizon `p_move_<h>`, the probability that the mid moves,
             `p_up_<h>`, the probability that it rises given that it moves, and `expected_move_<h>`, the ticks that
-            are left to gain after the latency.
+            are left to gain after the latency. `in_sample` marks the rows up to the last that the run learned from.
 
         Examples:
             >>> table = model.predict(market)
@@ -209,6 +209,7 @@ class Forecaster:
         if last_seen := seen.result().stop:  # so that the table, too, is scored and traded only after that
             goes_on = last_seen == len(market)  # and may be joined to the tables of later parts
             metadata[SEEN_UNTIL] = str(max(market.ts[last_seen - 1], goes_on * (self.provenance.learned_until_ts - 1)))
+        columns[IN_SAMPLE] = pa.array(market.ts <= int(metadata.get(SEEN_UNTIL, -1)))
         return pa.table(columns, metadata=metadata)
 
     @default_precision()

@@ -72,7 +72,8 @@ def require_known_model(name: str) -> None:
 
 
 def _is_estimator(thing: object) -> bool:
-    return all(hasattr(thing, name) for name in ("fit", "predict", "get_params")) and not isinstance(thing, type)
+    predicts = hasattr(thing, "predict") or hasattr(thing, "final_estimator")  # a stack does only once it is fitted
+    return predicts and hasattr(thing, "fit") and hasattr(thing, "get_params") and not isinstance(thing, type)
 
 
 def _takes_one_argument(factory: Any) -> bool:

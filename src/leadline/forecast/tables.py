@@ -10,9 +10,11 @@ from leadline.data.market import SIGNED, UNSIGNED, ExtraFeature, Ints, Market, M
 from leadline.features.extra import FORECAST_PREFIX
 from leadline.features.labels import Horizon, Labeller, as_horizon
 from leadline.features.leaks import leak_notices, likely_leaks
+from leadline.features.resampled import require_bins_stamped_at_ends
 from leadline.runtime.messages import LeadlineError, note
 
 SEEN_UNTIL = "seen_until"  # in the metadata of `predict`'s table: the time of the last event that the run learned from
+IN_SAMPLE = "in_sample"  # a column that says the same, and outlasts pandas and CSV
 _COLUMN = re.compile(r"(expected_move|p_up|p_move)_(.+)")
 _HOLE_STEPS = 10
 _FITTED_SHARE = 0.25  # of the forecasts, to learn what a probability is worth in ticks
@@ -33,7 +35,12 @@ class ForecastTable(NamedTuple):
 def read_forecasts(source: object, market: Market) -> ForecastTable:
     require_market(market)
     what = "forecasts (expected_move_<h> or p_up_<h>)"
-    columns, _, first_events, metadata = join(source, market, what, lambda name: bool(_COLUMN.fullmatch(name)))
+    joined = join(source, market, what, lambda name: bool(_COLUMN.fullmatch(name)) or name == IN_SAMPLE)
+    columns, _, first_events, metadata = joined
+    in_sample = np.flatnonzero(columns.pop(IN_SAMPLE, np.zeros(0)) > 0)
+    if not columns:
+        raise LeadlineError(f"The table has no column of {what}.")
+    require_bins_stamped_at_ends(joined, market)
     if len(first_events):
         is_stale = _is_stale(first_events, len(market))
         columns = {name: np.where(is_stale, np.nan, values) for name, values in columns.items()}
@@ -51,6 +58,7 @@ def read_forecasts(source: object, market: Market) -> ForecastTable:
     if lacking := [horizon for horizon, given in by_horizon.items() if given.keys() == {"p_move"}]:
         raise LeadlineError(f"The forecasts need expected_move_{lacking[0]} or p_up_{lacking[0]} beside its p_move.")
     seen = int(np.searchsorted(market.ts, int(metadata.get(SEEN_UNTIL.encode(), -1)), "right"))
+    seen = max(seen, int(in_sample.max(initial=-1)) + 1)
     known = seen + np.flatnonzero(np.any([~np.isnan(values[seen:]) for values in columns.values()], axis=0))
     if not len(known):
         cause = " that its run did not learn from" if seen else ""
@@ -61,12 +69,10 @@ def read_forecasts(source: object, market: Market) -> ForecastTable:
         note(f"Leaving out {seen:,} events that the table's run learned from.")
     labeller = Labeller(market)
     ordered = sorted(by_horizon, key=lambda horizon: labeller.span(known, horizon))
-    return ForecastTable(
-        {h: by_horizon[h] for h in ordered},
-        slice(int(known[0]), int(known[-1]) + 1),
-        seen,
-        [_MAY_BE_IN_SAMPLE] if known[0] < len(market) / 10 and not seen else [],
-    )
+    notices = [_MAY_BE_IN_SAMPLE] if known[0] < len(market) / 10 and not seen else []
+    if (symbol := metadata.get(b"symbol", b"").decode(errors="replace")) not in ("", market.symbol):
+        notices.append(f"The forecasts are of {symbol}, and are used on {market.symbol} here.")
+    return ForecastTable({h: by_horizon[h] for h in ordered}, slice(int(known[0]), int(known[-1]) + 1), seen, notices)
 
 
 def _is_stale(first_events: Ints, events: int) -> Mask:

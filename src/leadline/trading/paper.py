@@ -96,7 +96,7 @@ class Paper:
             ask_sz: The size at each ask.
             trades: The trades that led to this book, each as (price, size, aggressor): "buy", "sell" or None.
                 One that was received before the book ends with that time, and fills no order that came after it.
-            features: The latest value of each of `extra_features`, in that order, with NaN where none is known.
+            features: The latest value of each of `extra_features`, in that order or by name. NaN is unknown.
 
         Returns:
             The orders sent and the fills, both empty if the update was no event. `status` then says why.
@@ -125,7 +125,7 @@ class Paper:
             low: Its lowest price.
             close: Its last price.
             volume: The quantity traded in it.
-            features: The latest value of each of `extra_features`, in that order, with NaN where none is known.
+            features: The latest value of each of `extra_features`, in that order or by name. NaN is unknown.
 
         Returns:
             The orders sent and the fills, as from `step`.

@@ -114,7 +114,7 @@ class PaperEngine:
                 "earliest_ts": MIN_EPOCH_COUNT["ns"],
                 "latest_ns": LATEST_NS,
             },
-            **{"columns": columns, "features": len(self.extra_features), "Step": Step, "Order": Order, "Fill": Fill},
+            **{"columns": columns, "features": self.extra_features, "Step": Step, "Order": Order, "Fill": Fill},
             **{"order_types": structs.ORDER_TYPES, "liquidities": structs.LIQUIDITY, "reasons": structs.REASONS},
         }
         engine = weakref.proxy(self)  # Python's collector cannot see a circle that passes through the native object

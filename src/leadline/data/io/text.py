@@ -89,6 +89,7 @@ class CsvFile:
     tickers: tuple[str, ...] = ()  # each column's, where the header has two levels
     first_row: tuple[str, ...] = ()
     trust_last_line: bool = False  # parse a last line with no line feed even if it looks cut off
+    keeps_blank_rows: bool = False
     container = "CSV"
 
     @property
@@ -134,7 +135,7 @@ class CsvFile:
             table = self._parse(text, indices, line)
             lines = line + np.arange(len(table))
             line += len(table)
-            if (blank := _blank_rows(table)).any():
+            if not self.keeps_blank_rows and (blank := _blank_rows(table)).any():
                 table, lines = table.filter(~blank), lines[~blank]
             if len(table):
                 cells = {name: table[str(index)] for name, index in columns.items()}

@@ -46,7 +46,9 @@ class OwnTrunk(Trunk):
                 continue
             axes = [at for at, size in enumerate(getattr(part, "shape", ())) if size != other.shape[at]]
             if len(axes) != 1:
-                raise self._error("each part of its state must be a tensor with one axis for the batch")
+                raise self._error(
+                    "each part of its state must be a tensor with one axis for the batch. Try batch_first=True"
+                )
             self._batch_axes[index] = axes[0]
             self.state_shapes.append(tuple(part.movedim(axes[0], 0).shape[1:]))
         self.width = hidden.shape[-1]

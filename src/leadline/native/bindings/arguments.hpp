@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string>
+#include <vector>
 
 #define PY_ARRAY_UNIQUE_SYMBOL leadline_numpy_api  // stream.cpp imports it for every file
 #ifndef LEADLINE_IMPORTS_NUMPY
@@ -21,6 +23,18 @@ namespace leadline {
 [[noreturn]] inline void raise_error(const std::string& message) {
   PyErr_SetString(nb::module_::import_("leadline").attr("LeadlineError").ptr(), message.c_str());
   throw nb::python_error();
+}
+
+// Returns a dict's or a series' values in the order of the names, if it has them all, and anything else as it is.
+inline nb::object in_order_of(const std::vector<std::string>& names, nb::handle values) {
+  PyObject* given = values.ptr();
+  if (PyList_Check(given) || PyArray_Check(given) || !nb::hasattr(values, "keys")) return nb::borrow(values);
+  nb::list ordered;
+  for (const std::string& name : names) {
+    if (!PyMapping_HasKeyString(given, name.c_str())) return nb::borrow(values);
+    ordered.append(values[name.c_str()]);
+  }
+  return std::move(ordered);
 }
 
 [[noreturn]] inline void reject(const char* name, const char* expected, nb::handle value) {

@@ -78,7 +78,8 @@ class PaperEngine {
                real("cash_unit"),
                real("money_scale")};
     earliest_ts_ = whole("earliest_ts"), columns_ = whole("columns");
-    features_.resize(whole("features")), moves_.resize(2 * columns_), journal_.resize(64);
+    for (const nb::handle name : nb::tuple(terms["features"])) feature_names_.push_back(nb::str(name).c_str());
+    features_.resize(feature_names_.size()), moves_.resize(2 * columns_), journal_.resize(64);
 
     batch_.count = 1, batch_.records_orders = true, batch_.columns = columns_, batch_.tick_nanos = reader_.tick_nanos;
     batch_.ts = ts_, batch_.outage_ts = outage_ts_, batch_.values = values_, batch_.moves = moves_.data();
@@ -217,7 +218,8 @@ class PaperEngine {
 
   void read_features(nb::handle features) {
     if (features.is_none() && features_.empty()) return;
-    const nb::object converted = nb::steal(PyArray_FROMANY(features.ptr(), NPY_DOUBLE, 1, 1, NPY_ARRAY_FORCECAST));
+    const nb::object converted =
+        nb::steal(PyArray_FROMANY(in_order_of(feature_names_, features).ptr(), NPY_DOUBLE, 1, 1, NPY_ARRAY_FORCECAST));
     PyArrayObject* array = converted ? as_vector(converted) : nullptr;
     bool is_valid = array && size_t(PyArray_DIM(array, 0)) == features_.size();
     for (size_t i = 0; is_valid && i < features_.size(); ++i) {
@@ -347,6 +349,7 @@ class PaperEngine {
   int64_t earliest_ts_, columns_, journal_count_ = 0, journal_rows_ = 0;
   int64_t ts_[2] = {}, outage_ts_[2] = {}, values_[2 * 4 * kLevels] = {};
   double* user_row_ = nullptr;
+  std::vector<std::string> feature_names_;
   std::vector<double> features_;
   std::vector<float> moves_;
   TradeQueue::Trades trades_;

@@ -46,7 +46,12 @@ class ExtraInputs {
  public:
   ExtraInputs(std::vector<std::string> names, int64_t first, std::vector<int64_t> sources, std::vector<double> centres,
               std::vector<double> inverse_scales, double limit)
-      : first_(first), sources_(sources), centres_(centres), inverse_scales_(inverse_scales), limit_(limit) {
+      : first_(first),
+        names_(names),
+        sources_(sources),
+        centres_(centres),
+        inverse_scales_(inverse_scales),
+        limit_(limit) {
     values_.resize(names.size());
     require_fit(first >= 0 && centres.size() == sources.size() && inverse_scales.size() == sources.size());
     for (const int64_t source : sources) require_fit(size_t(source) < names.size());
@@ -59,7 +64,8 @@ class ExtraInputs {
 
   void read(nb::handle features) {
     if (features.is_none() && values_.empty()) return;
-    const nb::object converted = nb::steal(PyArray_FROMANY(features.ptr(), NPY_DOUBLE, 1, 1, NPY_ARRAY_FORCECAST));
+    const nb::object converted =
+        nb::steal(PyArray_FROMANY(in_order_of(names_, features).ptr(), NPY_DOUBLE, 1, 1, NPY_ARRAY_FORCECAST));
     PyArrayObject* array = converted ? as_vector(converted) : nullptr;
     if (!array || size_t(PyArray_DIM(array, 0)) != values_.size()) reject("features", expected_.c_str(), features);
     for (size_t i = 0; i < values_.size(); ++i) {
@@ -87,6 +93,7 @@ class ExtraInputs {
 
  private:
   int64_t first_;
+  std::vector<std::string> names_;
   std::vector<int64_t> sources_;
   std::vector<double> centres_, inverse_scales_, values_;
   double limit_;

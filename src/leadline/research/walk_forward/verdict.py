@@ -119,7 +119,10 @@ def judged(
     if metrics["net_pnl"] > 0 and (round_trips := metrics["round_trips"]) < MIN_ROUND_TRIPS:
         metrics["notices"].append(f"The profit rests on {round_trips:.0f} round trips, which is few to judge by.")
     too_few_losses = statistics.has_too_few_losses(by_seed)
-    return with_verdict(metrics, states_a_fee=experiment.config.costs.states_a_fee, too_few_losses=too_few_losses)
+    result = with_verdict(metrics, states_a_fee=experiment.config.costs.states_a_fee, too_few_losses=too_few_losses)
+    if experiment.has_table and result["net_pnl"] > 0:
+        result["summary"] += " That holds only if the forecasts' model learned from none of these events."
+    return result
 
 
 def with_verdict(
