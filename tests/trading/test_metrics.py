@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from simulating import NO_RULES, SELL, backtest, bar_market, bids_market, book_market, order_table
 
+import leadline
 from leadline.data.market import DAY_NS
 from leadline.trading import metrics as trading_metrics
 from leadline.trading.verdict import total_interval
@@ -86,6 +87,15 @@ def test_verdict(gains, fee, verdict):
     metrics = backtest(bids_market(bids), positions=[1, 0] * len(gains), settings=EACH_SECOND, taker_fee=fee).metrics
     assert metrics["verdict"] == verdict and ("before fees" in metrics["summary"]) == bool(fee)
     assert ("too few losses" in metrics["summary"]) == (len(gains) >= 200)
+
+
+@pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
+@pytest.mark.parametrize(("kind", "verdict"), [("maker", "costs not given"), ("taker", "profitable")])
+def test_profit_needs_the_fee_of_the_fills_that_made_it(kind, verdict):
+    market = bids_market([bid for gain in [4, 4, 4, -2] * 15 for bid in (100, 100 + gain)])
+    settings = {"backtest.sample": "1s", f"costs.{kind}_fee": 0, "costs.multiplier": 1}
+    metrics = leadline.backtest(market, positions=[1, 0] * 60, settings=settings).metrics
+    assert metrics["verdict"] == verdict and ("--taker-fee" in metrics["summary"]) == (kind == "maker")
 
 
 def test_interval_covers_the_true_total_and_reaches_further_on_the_side_of_the_losses():

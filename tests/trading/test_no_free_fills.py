@@ -54,6 +54,45 @@ def test_order_waits_while_quotes_go_on_with_no_trade():
     assert fills_of(book_market(*before, *after), (MINUTE, "buy", 1, "market")) == [(10 * MINUTE, 1, 105)]
 
 
+def traded_at(minute):
+    return [(minute * MINUTE + 1000 * i, {100: 5}, {101: 5 + i}, (BUY, 101, 1)) for i in range(20)]
+
+
+def test_resting_order_is_not_filled_by_quotes_that_come_while_the_market_is_closed():
+    closed = [(minute * MINUTE, {90: minute}, {91: 5}) for minute in range(1, 10)]
+    market = book_market(*traded_at(0), *closed, *traded_at(10))
+    assert fills_of(market, (1000, "buy", 1, "limit", 95)) == []
+
+
+def test_order_is_not_filled_by_quotes_that_go_on_after_the_close():
+    events = [*traded_at(0), *((minute * MINUTE, {90: minute}, {91: 5}) for minute in range(1, 10))]
+    market = replace(book_market(*events, *traded_at(1000)), segment_starts=np.array([0, len(events)]))
+    assert fills_of(market, (1000, "buy", 1, "market"), (2 * MINUTE, "buy", 1, "market")) == [(1001, 1, 101)]
+
+
+def test_order_in_a_hole_between_snapshots_meets_the_next_one():
+    market = leadline.read(quotes([*range(20), *range(1200, 1220)], [100] * 20 + [105] * 20))
+    order = {"ts": [T0 + 1190 * NANO], "side": ["buy"], "qty": [1], "type": ["market"]}
+    assert backtest(market, orders=order).fills["price"].to_pylist() == [106]
+
+
+def test_order_in_a_long_silence_of_quotes_with_no_trades_meets_the_next_one():
+    ms = np.cumsum([1, 2, 40, 300] * 50)
+    market = book_market(
+        *(
+            (at_ms + 1_200_000 * (i >= 100), {100 + 5 * (i >= 100): 1 + i}, {107: 1 + i // 100})
+            for i, at_ms in enumerate(ms.tolist())
+        )
+    )
+    assert fills_of(market, (1_000_000, "sell", 1, "market")) == [(1_200_000 + ms[100], -1, 105)]
+
+
+def test_snapshots_with_some_rows_between_them_are_still_sampled():
+    ms = np.sort(np.append(3000 * np.arange(100), 3000 * np.arange(0, 100, 8) + 500))
+    frame = quotes(np.zeros(len(ms), int), [100] * len(ms)).assign(ts=T0 + ms * 10**6)
+    assert leadline.read(frame).sample_ns == 4.5 * NANO
+
+
 def test_nothing_fills_before_the_open_of_a_real_future(real):
     market = leadline.read(real("databento-dbn/esh4-glbx-mdp3-20231225.mbo.dbn.zst"))
     times = ["2023-12-25T22:05:00Z", "2023-12-25T23:00:05Z"]
@@ -79,6 +118,19 @@ def test_position_is_closed_at_the_end_of_the_hours(last_second, net_pnl):
 def test_position_is_closed_at_a_roll():
     frame = quotes(range(6), [100] * 3 + [150] * 3, symbol="X", expiry=["202403"] * 3 + ["202406"] * 3)
     assert backtest(leadline.read(frame), positions=[1] * 6, settings=FREE).metrics["net_pnl"] == -2
+
+
+def test_orders_that_would_book_the_gap_of_a_roll_are_refused():
+    frame = quotes(range(6), [100] * 3 + [150] * 3, symbol="X", expiry=["202403"] * 3 + ["202406"] * 3)
+    market, orders = leadline.read(frame), {"side": ["buy", "sell"], "qty": [1, 1], "type": ["market"] * 2}
+    with pytest.raises(LeadlineError, match=r"over the roll at .* would book 50\.00"):
+        backtest(market, orders=orders | {"ts": market.ts[[0, 4]]})
+    assert backtest(market, orders=orders | {"ts": market.ts[[0, 1]]}).metrics["net_pnl"] == -1
+
+
+@pytest.mark.parametrize("symbol", ["ESH4", "ESH4.XCME", "/ESH4", "/ES", "ES=F", "ES1!", "CME_MINI:ES1!", "ESH4:XCME"])
+def test_future_has_its_multiplier_however_a_platform_writes_it(symbol):
+    assert leadline.read(quotes(range(3), [100] * 3, symbol=symbol)).instrument.multiplier == 50
 
 
 def test_paper_account_holds_its_position_over_a_halt():

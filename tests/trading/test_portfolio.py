@@ -10,6 +10,7 @@ from planted import planted_bars
 from simulating import as_inverse, backtest, bids_market
 
 import leadline
+from leadline.data.market import UNKNOWN_MULTIPLIER
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
 RULE = {"strategy": "momentum", "taker_fee": 0.01, "settings": {"strategy.lookback": 2, "strategy.band": 0}}
@@ -63,11 +64,13 @@ def test_validation_judges_the_sum_and_counts_the_instruments_against_each_part(
 
 def test_markets_that_cannot_be_added_up_are_refused(markets):
     first, second = markets
+    future = replace(second.instrument, origins={"multiplier": UNKNOWN_MULTIPLIER})
     for given, named_arguments, message in (
         ([], RULE, "empty"),
         ([first, first], RULE, "2 of the markets are A"),
         ([first, bids_market([1, 2])], RULE, "books or bars"),
-        ([first, as_inverse(second)], RULE | {"multiplier": 1}, "in a coin"),
+        ([first, as_inverse(second)], RULE | {"multiplier": 1}, "own coin"),
+        ([first, replace(second, instrument=future)], {"strategy": "momentum"}, "cannot be added to the others'"),
         (markets, {"positions": np.zeros(1500)}, "one instrument"),
     ):
         with pytest.raises(leadline.LeadlineError, match=message):

@@ -36,7 +36,8 @@ _ROOTS_BY_MULTIPLIER = {
     12_500_000: "6J",
 }
 _MULTIPLIERS = {root: float(value) for value, roots in _ROOTS_BY_MULTIPLIER.items() for root in roots.split()}
-_VENUES = r"|1|x?(cme|cbo?t|nym|cec)|glbx|globex|nymex|comex"  # 1 is Databento's id, and many files name none
+_VENUE_NAMES = r"x?(cme|cbo?t|nym|cec)|glbx|globex|nymex|comex"
+_VENUES = f"|1|{_VENUE_NAMES}"  # 1 is Databento's id, and many files name none
 # A contract of so many of these may be quoted in cents or in percent, which its definition does not say.
 UNITS_OF_UNCLEAR_SCALE = "BU", "LBS", "USD"
 # CME's codes for matching that shares some of each trade by size, and the common products that have it.
@@ -49,9 +50,14 @@ def shares_trades_by_size(symbol: str, publisher: str) -> bool:
 
 
 def _root(symbol: str) -> str | None:
-    """Returns ES for ESH4, ES.c.0 or ES 03-24. A bare ES may be a share."""
-    match = re.fullmatch(r"([A-Z0-9]{1,5})(\.[cnv]\.\d+| \d\d-\d\d)", symbol)
-    return match[1] if match else root_of(symbol)
+    """Returns ES for ESH4, ES.c.0, ES 03-24, ES=F, ES1! or /ES. A bare ES may be a share."""
+    match = re.fullmatch(r"([A-Z0-9]{1,5}?)(\.[cnv]\.\d+| \d\d-\d\d|=F|\d!)", contract := _without_venue(symbol))
+    return match[1] if match else root_of(contract) or (contract if re.fullmatch(r"[/@]\w{1,4}", symbol) else None)
+
+
+def _without_venue(symbol: str) -> str:
+    """Returns ESH4 for /ESH4, @ESH4, ESH4.XCME or CME_MINI:ESH4."""
+    return re.sub(rf"(?i)^([/@]|({_VENUE_NAMES})(_MINI)?:)|[.:]({_VENUE_NAMES})$", "", symbol)
 
 
 def cme_multiplier(symbol: str, publisher: str) -> float | None:
@@ -60,9 +66,9 @@ def cme_multiplier(symbol: str, publisher: str) -> float | None:
 
 def looks_like_future(symbol: str, ts: int) -> bool:
     """Returns whether a symbol names a contract that could be trading at this time. KLBN3 and SYM2 are shares."""
-    if not (root := root_of(symbol)):
+    if not (root := root_of(contract := _without_venue(symbol))):
         return _root(symbol) is not None
-    month, year = "FGHJKMNQUVXZ".index(symbol[len(root)]), symbol[len(root) + 1 :]
+    month, year = "FGHJKMNQUVXZ".index(contract[len(root)]), contract[len(root) + 1 :]
     now = int(np.datetime64(ts, "ns").astype("datetime64[M]").astype(np.int64)) + 12 * 1970
     months_ahead = (12 * int(year) + month - now + 1) % (12 * 10 ** len(year))
     return bool(months_ahead <= (14 if len(year) == 1 else 120))

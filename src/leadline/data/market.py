@@ -189,6 +189,7 @@ class Market:
     # Where the book is only sampled, a new sample follows within this time, unless nothing has changed. Else it is 0.
     sample_ns: int = 0
     planned_breaks: Sequence[int] = ()  # the times of the events that follow a roll or the end of `data.hours`
+    rolls: Sequence[int] = ()  # those that follow a roll
     # From order-level data: each resting order's lots in a trade, and since when it had its place, as [matches, 2].
     matches: Ints = field(default_factory=no_matches)
     funding: Funding = field(default_factory=Funding)

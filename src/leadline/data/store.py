@@ -125,6 +125,7 @@ class StoredMarket:
             funding=Funding(*map(self.column, _FUNDING_COLUMNS)),
             sources=tuple(SourceFile(**source) for source in self.index["sources"]),
             planned_breaks=self.index["planned_breaks"],
+            rolls=self.index["rolls"],
             sample_ns=self.index["sample_ns"],
             **{name: self.index[name] for name in ("dropped", "counts", "gap_ns", "feed_delay_ns", "bar_shift_ns")},
         )

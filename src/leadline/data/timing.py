@@ -28,6 +28,7 @@ class Timing(NamedTuple):
 
     sample_ns: int
     planned_breaks: list[int]
+    rolls: list[int]
 
 
 def shows_every_change(reader: Reader) -> bool:
@@ -36,14 +37,14 @@ def shows_every_change(reader: Reader) -> bool:
 
 def timing_of(timeline: Timeline, depth: Reader, quotes: Reader | None, stats: ReadStats, config: DataConfig) -> Timing:
     """Where best quotes are merged in, their times tell of sampling, unless they leave the depth alone for a while."""
-    breaks, reader = _planned_breaks(timeline, stats.roll_ts, config), depth
+    (breaks, rolls), reader = _planned_breaks(timeline, stats.roll_ts, config), depth
     if depth.kind == "bars":
-        return Timing(0, sorted({*breaks, *_first_bars_of_days(timeline.ts, config)}))
+        return Timing(0, sorted({*breaks, *_first_bars_of_days(timeline.ts, config)}), rolls)
     if quotes:
         has_holes, nothing = stats.counts["holes_in_best_quotes"], np.zeros(0, np.int64)
         reader, ts = (depth, stats.depth_ts) if has_holes else (quotes, stats.quote_ts)
         timeline = Timeline(np.array(ts), nothing, nothing)
-    return Timing(0 if shows_every_change(reader) else _sample_ns(timeline, reader), breaks)
+    return Timing(0 if shows_every_change(reader) else _sample_ns(timeline, reader), breaks, rolls)
 
 
 def _sample_ns(timeline: Timeline, reader: Reader) -> int:
@@ -54,21 +55,28 @@ def _sample_ns(timeline: Timeline, reader: Reader) -> int:
         return DAY_NS
     rows = np.arange(1, len(timeline.ts), len(timeline.ts) // _MAX_STEPS + 1)
     steps = timeline.ts[rows] - timeline.ts[rows - 1]
-    if len(steps := steps[steps > 0]) >= _MIN_STEPS and (low := np.quantile(steps, [0.05, 0.25]))[0] >= low[1] / 2:
-        usual = np.median(steps[steps <= 1.5 * low[1]])
-        if usual >= min(_MAX_BURST_STEP_NS, steps.mean() / 10):
-            return int(np.clip(np.quantile(steps, 0.95), 1.5 * usual, 4 * usual))  # some samples come late
+    usual = _usual_step(steps) if len(steps := steps[steps > 0]) >= _MIN_STEPS else 0
+    if usual and usual >= min(_MAX_BURST_STEP_NS, steps.mean() / 10):
+        return int(np.clip(np.quantile(steps, 0.95), 1.5 * usual, 4 * usual))  # some samples come late
     traded = np.count_nonzero(np.diff(timeline.trade_event, prepend=-1))
     return DAY_NS if traded >= max(0.9 * len(timeline.ts), _MIN_STEPS) else 0
 
 
-def _planned_breaks(timeline: Timeline, roll_ts: list[int], config: DataConfig) -> list[int]:
+def _usual_step(steps: Ints) -> float:
+    """Returns the interval of times that have no bursts, or that keep one pace for all their extra rows; or else 0."""
+    low, quartile, median = np.quantile(steps, [0.05, 0.25, 0.5])
+    if low >= quartile / 2:
+        return float(np.median(steps[steps <= 1.5 * quartile]))
+    return float(median) if np.mean(np.abs(steps - median) <= median / 10) > 0.5 else 0
+
+
+def _planned_breaks(timeline: Timeline, roll_ts: list[int], config: DataConfig) -> tuple[list[int], list[int]]:
+    """Returns the times that follow each planned break, and each roll among them."""
     before_ts, after_ts = timeline.ts[timeline.segment_starts[1:] - 1], timeline.ts[timeline.segment_starts[1:]]
     # A bar's event comes at its close, and its roll at its stamp, which may be the close of the bar before.
-    is_planned = np.searchsorted(roll_ts, before_ts) < np.searchsorted(roll_ts, after_ts, "right")
-    if config.hours:
-        is_planned |= _hours_end(config.hours, before_ts, after_ts, _SOON_NS)
-    return list(after_ts[is_planned].tolist())
+    is_roll = np.searchsorted(roll_ts, before_ts) < np.searchsorted(roll_ts, after_ts, "right")
+    is_planned = is_roll | _hours_end(config.hours, before_ts, after_ts, _SOON_NS) if config.hours else is_roll
+    return after_ts[is_planned].tolist(), after_ts[is_roll].tolist()
 
 
 def _first_bars_of_days(ts: Ints, config: DataConfig) -> list[int]:

@@ -37,6 +37,7 @@ def read_forecasts(source: object, market: Market) -> ForecastTable:
     what = "forecasts (expected_move_<h> or p_up_<h>)"
     joined = join(source, market, what, lambda name: bool(_COLUMN.fullmatch(name)) or name == IN_SAMPLE)
     columns, _, first_events, metadata = joined
+    is_marked = IN_SAMPLE in columns or SEEN_UNTIL.encode() in metadata
     in_sample = np.flatnonzero(columns.pop(IN_SAMPLE, np.zeros(0)) > 0)
     if not columns:
         raise LeadlineError(f"The table has no column of {what}.")
@@ -69,7 +70,7 @@ def read_forecasts(source: object, market: Market) -> ForecastTable:
         note(f"Leaving out {seen:,} events that the table's run learned from.")
     labeller = Labeller(market)
     ordered = sorted(by_horizon, key=lambda horizon: labeller.span(known, horizon))
-    notices = [_MAY_BE_IN_SAMPLE] if known[0] < len(market) / 10 and not seen else []
+    notices = [_MAY_BE_IN_SAMPLE] if known[0] < len(market) / 10 and not is_marked else []
     if (symbol := metadata.get(b"symbol", b"").decode(errors="replace")) not in ("", market.symbol):
         notices.append(f"The forecasts are of {symbol}, and are used on {market.symbol} here.")
     return ForecastTable({h: by_horizon[h] for h in ordered}, slice(int(known[0]), int(known[-1]) + 1), seen, notices)

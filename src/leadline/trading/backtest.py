@@ -156,9 +156,7 @@ def compute_backtest(market: Market, request: BacktestRequest) -> tuple[Backtest
 def backtest_of(prepared: "PreparedBacktest", result: AccountResult, run_metrics: TradingMetrics) -> Backtest:
     account, sweep, market = prepared.account, prepared.sweep, prepared.account.market
     tuned_until_ns = tuning_in(market, account.config.tuned).until_ns
-    verdict, summary = verdict_of(
-        run_metrics, tuned_on_it=tuned_until_ns > account.first_ts, states_a_fee=account.config.costs.states_a_fee
-    )
+    verdict, summary = verdict_of(run_metrics, account.config.costs, tuned_on_it=tuned_until_ns > account.first_ts)
     by_latency, by_fees = account.cost_sensitivity()
     repeated = next(case["net_pnl"] for case in by_fees if case.get("factor") == 1 or case.get("fee") == 0)
     if account.simulation.options.program and not math.isclose(repeated, run_metrics["net_pnl"], abs_tol=1e-9):

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
@@ -99,6 +100,14 @@ class CostConfig(Section):
     def states_a_fee(self) -> bool:
         """Whether any fee was given, even as zero."""
         return bool(self.model_fields_set & set(FEES))
+
+    def states_fee_of(self, liquidity: str) -> bool:
+        return bool(self.model_fields_set & {f"{liquidity}_fee", f"{liquidity}_rate"})
+
+    def unpriced(self, volume: Mapping[str, float]) -> str | None:
+        """Returns `maker` or `taker`, if such fills have no stated fee and are more than a tenth of the volume."""
+        large = (kind for kind, qty in volume.items() if qty > sum(volume.values()) / 10)
+        return next((kind for kind in large if not self.states_fee_of(kind)), None)
 
     @property
     def fees_not_given(self) -> set[str]:

@@ -10,6 +10,7 @@ from leadline.data.market import DAY_NS, Market, from_nanos, iso
 from leadline.forecast.provenance import Provenance
 from leadline.report.formatting import duration, money
 from leadline.runs.settings import duration_ns
+from leadline.runtime.messages import LeadlineError
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
 from leadline.trading.config import BacktestConfig, RiskConfig, risk_rules
 from leadline.trading.contract import Contract
@@ -112,7 +113,7 @@ def about_costs(account: AccountBacktest, result: AccountResult, swept: list[str
         notices = [
             f"Some fills are a {kind}'s, and that fee was left at zero. Give --{kind}-fee or --{kind}-rate."
             for kind in LIQUIDITY
-            if result.metrics["volume"][kind] and {f"costs.{kind}_fee", f"costs.{kind}_rate"} <= costs.fees_not_given
+            if result.metrics["volume"][kind] and not costs.states_fee_of(kind)
         ]
     notional = abs(contract.lot_worth(market.mid_half_ticks(slice(1))[0])) * contract.cash_unit / market.lot_size
     for kind, fee in zip(LIQUIDITY, (costs.maker_fee, costs.taker_fee), strict=True):
@@ -162,7 +163,8 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
     exits = {name: metrics["forced_exits"][name] for name in ("trailing_stop", "holding_time", "margin")}
     if any(exits.values()):
         listed = ", ".join(f"{count:,} by {name.replace('_', ' ')}" for name, count in exits.items() if count)
-        notices.append(f"Risk rules closed positions ({listed}), and kept them closed at {counts['blocked']:,} events.")
+        kept = f", and kept them closed at {counts['blocked']:,} events" if counts["blocked"] else ""
+        notices.append(f"Risk rules closed {'or cut ' * bool(exits['margin'])}positions ({listed}){kept}.")
     if held := metrics["final_position"]:
         notices.append(f"A position of {held:,.10g} is still open. It is marked at the mid, with no cost to close it.")
     if account.strategy_name in ("momentum", "mean-reversion", "vwap"):
@@ -208,4 +210,13 @@ def _about_carried_positions(account: AccountBacktest, result: AccountResult) ->
     held = f"A position was carried over {np.count_nonzero(carried):,} of the data's breaks, which made {money(gain)}."
     if risk_rules(account.strategy_name, account.config).flat_at_end:
         return [f"{held} No one could foresee those. To close before each day's end, give --hours."]
-    return [f"{held} Where a break is a contract roll, that is not real."]
+    if not (is_rolled := (carried != 0) & np.isin(market.ts[after_break], market.rolls)).any():
+        return [held]
+    gap = money(float(account.contract.money((carried * jumps.astype(np.float64))[is_rolled].sum())))
+    if account.strategy_name == "orders":
+        raise LeadlineError(
+            f"The orders hold a position over the roll at {iso(market.ts[after_break[is_rolled][0]])}, and would book "
+            f"{gap} from the gap between two contracts. Add orders that close it before each roll and open it again "
+            "after, or give the positions, which are rolled at the usual costs."
+        )
+    return [f"{held} Of that, {gap} is the gap between two contracts at a roll, and is not real."]

@@ -113,7 +113,7 @@ def _read_positions(source: Any, market: Market, contract: Contract, config: Dat
     if outside := np.count_nonzero((ts < market.ts[0] - market.bar_shift_ns) | (ts > market.ts[-1])):
         notices.append(
             f"{outside:,} of {len(ts):,} positions lie outside the data, {iso(market.ts[0])} to {iso(market.ts[-1])}. "
-            "Times with no zone are UTC, unless data.timezone says otherwise."
+            "The last earlier one holds at its start. Times with no zone are UTC, unless data.timezone says otherwise."
         )
     order = np.argsort(ts, kind="stable")
     ts, lots = ts[order], lots[order]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.io.file_names import listed
-from leadline.data.market import Ints, Market, require_market
+from leadline.data.market import UNKNOWN_MULTIPLIER, Ints, Market, require_market
 from leadline.forecast.passages import tuning_in
 from leadline.runs.folder import RunOutput
 from leadline.runs.schemas import BacktestCharts, BacktestMetrics, CostCase, TradedSpan, TradingMetrics
@@ -24,7 +24,7 @@ from leadline.trading.backtest import (
     prepare_backtest,
     run_prepared,
 )
-from leadline.trading.config import BacktestConfig
+from leadline.trading.config import BacktestConfig, CostConfig
 from leadline.trading.contract import Float64Array
 from leadline.trading.metrics import (
     CHART_POINTS,
@@ -57,10 +57,16 @@ def require_portfolio(markets: Sequence[Market], config: BacktestConfig, *, has_
         )
     if len({market.kind for market in markets}) > 1:
         raise LeadlineError("A portfolio trades books or bars, and these markets have both.")
+    unknown = [market.symbol for market in markets if market.instrument.origins.get("multiplier") == UNKNOWN_MULTIPLIER]
+    if unknown and len(markets) > 1 and not (config.costs.multiplier or config.data.multiplier):
+        raise LeadlineError(
+            f"The multiplier of {listed(unknown)} is unknown, so its points cannot be added to the others' money. "
+            "Read it with the setting data.multiplier, or with its definitions."
+        )
     is_inverse = {market.symbol: contract_of(market, config, [])[0].is_inverse for market in markets}
     if len({inverse and re.split("USD|[-_/]", symbol)[0] for symbol, inverse in is_inverse.items()}) > 1:
         inverse = listed([symbol for symbol in is_inverse if is_inverse[symbol]])
-        raise LeadlineError(f"The P&L of {inverse} is in a coin, and cannot be added to P&L in another currency.")
+        raise LeadlineError(f"The P&L of {inverse} is in each one's own coin, and cannot be added to P&L in another.")
 
 
 def combined_span(parts: Sequence[TradedSpan]) -> TradedSpan:
@@ -117,7 +123,7 @@ def run_portfolio(markets: Sequence[Market], request: BacktestRequest, output: R
     parts = {market.symbol: _trade(market, request) for market in markets}
     equity = sum(part.result.metrics["equity"] for part in parts.values())
     curve = _curve(list(parts.values()), equity, duration_ns(request.config.backtest.sample))
-    metrics = _metrics(parts, curve, states_a_fee=request.config.costs.states_a_fee)
+    metrics = _metrics(parts, curve, request.config.costs)
     lines = {symbol: {name: part.curve.chart[name] for name in ("ms", "profit")} for symbol, part in parts.items()}
     charts = BacktestCharts(curves=curve.chart, fills={}, sweep=None, instruments=lines)
     fills, orders = (
@@ -164,7 +170,7 @@ def _curve(parts: Sequence[_Part], equity: float, sample_ns: int) -> EquityCurve
     return EquityCurve(ts, np.cumsum(pnl).round(14), np.zeros(0, np.int64), deepest, share, lists)
 
 
-def _metrics(parts: Mapping[str, _Part], curve: EquityCurve, *, states_a_fee: bool) -> BacktestMetrics:
+def _metrics(parts: Mapping[str, _Part], curve: EquityCurve, costs: CostConfig) -> BacktestMetrics:
     """Markouts count ticks, and positions their own units, so only the parts have those."""
     by_symbol = {symbol: part.result.metrics for symbol, part in parts.items()}
     each: list[Any] = list(by_symbol.values())
@@ -205,7 +211,7 @@ def _metrics(parts: Mapping[str, _Part], curve: EquityCurve, *, states_a_fee: bo
         "stopped_at": min(filter(None, (part["stopped_at"] for part in each)), default=None),
     }
     tuned_on_it = any(part.was_tuned_on for part in parts.values())
-    verdict, summary = verdict_of(traded, tuned_on_it=tuned_on_it, states_a_fee=states_a_fee)
+    verdict, summary = verdict_of(traded, costs, tuned_on_it=tuned_on_it)
     names = [name for name in each[0]["baselines"] if all(name in part["baselines"] for part in each)]
     return {
         "verdict": verdict,

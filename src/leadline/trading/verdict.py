@@ -7,6 +7,7 @@ from scipy import special
 
 from leadline.report.formatting import money
 from leadline.runs.schemas import BreakEven, TradingMetrics
+from leadline.trading.config import CostConfig
 from leadline.trading.contract import Float64Array
 
 NO_COSTS = "costs not given"
@@ -101,7 +102,11 @@ def without_fees(fees: BreakEven | None) -> str:
     return f"Costs were not given, and a fee of {each}, would break even"
 
 
-def verdict_of(metrics: TradingMetrics, *, tuned_on_it: bool, states_a_fee: bool) -> tuple[str, str]:
+def without_fee_of(kind: str) -> str:
+    return f"but no fee was given for its fills as a {kind}. Give --{kind}-fee or --{kind}-rate, even as 0"
+
+
+def verdict_of(metrics: TradingMetrics, costs: CostConfig, *, tuned_on_it: bool) -> tuple[str, str]:
     """Returns the verdict in a few words, and as a sentence."""
     net, interval, trips = metrics["net_pnl"], metrics["net_pnl_interval"], metrics["round_trips"]
     subject = _SUBJECTS.get(metrics["strategy"], f"The {metrics['strategy']} strategy")
@@ -110,7 +115,7 @@ def verdict_of(metrics: TradingMetrics, *, tuned_on_it: bool, states_a_fee: bool
     if metrics["synthetic"]:
         subject = f"On synthetic data, {subject[0].lower()}{subject[1:]}"
     over = f"over {trips:,} round trip{'s' * (trips != 1)}"
-    is_in_sample = metrics["seen_events_traded"] or tuned_on_it
+    is_in_sample, states_a_fee = metrics["seen_events_traded"] or tuned_on_it, costs.states_a_fee
     if not metrics["fills"]:
         verdict, text = "no trades", "never got a fill" if metrics["orders"] else "never traded"
     elif not (states_a_fee or (net > 0 and is_in_sample)):
@@ -122,9 +127,9 @@ def verdict_of(metrics: TradingMetrics, *, tuned_on_it: bool, states_a_fee: bool
         if metrics["gross_pnl"] > 0:
             text += f", though it makes {money(metrics['gross_pnl'])} before fees"
     elif is_in_sample:
-        learned, costs = metrics["seen_events_traded"], "after costs" if states_a_fee else "before fees"
+        learned, after = metrics["seen_events_traded"], "after costs" if states_a_fee else "before fees"
         seen = "that the model learned from" if learned else "from before the end of the study that tuned it"
-        verdict, text = "in-sample", f"makes {money(net)} {costs}, but on data {seen}"
+        verdict, text = "in-sample", f"makes {money(net)} {after}, but on data {seen}"
     elif metrics["samples"] < _MIN_SAMPLES or trips < MIN_ROUND_TRIPS:
         verdict = "too little data"
         text = f"makes {money(net)} after costs {over}, which is too little to tell from luck"
@@ -132,6 +137,8 @@ def verdict_of(metrics: TradingMetrics, *, tuned_on_it: bool, states_a_fee: bool
         verdict, text = "too little data", f"makes {money(net)} after costs {over}, with {TOO_FEW_LOSSES}"
     elif interval[0] <= 0:
         verdict, text = "within noise", f"makes {money(net)} after costs {over}, which may well be luck"
+    elif kind := costs.unpriced(metrics["volume"]):
+        verdict, text = NO_COSTS, f"makes {money(net)} {over}, {without_fee_of(kind)}"
     else:
         verdict, text = "profitable", f"makes {money(net)} after costs {over}, which is more than noise"
     return verdict, f"{subject} {text}."

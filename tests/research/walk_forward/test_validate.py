@@ -162,3 +162,9 @@ def test_mistake_exits_with_2_and_writes_nothing(cli, bars_file, tmp_path, argum
     status, _, error = cli("validate", bars_file, "-o", tmp_path, *arguments.split())
     assert (status, message in error) == (2, True), error
     assert {file.name for file in tmp_path.iterdir()} <= {".lock"}
+
+
+def test_edge_needs_the_fee_of_the_fills_that_made_it(bars):
+    settings = {name: value for name, value in FEES.items() if "taker" not in name} | {"costs.maker_fee": 1}
+    metrics = leadline.validate(bars, model="logistic", folds=3, settings=settings | {"train.horizons": 3})
+    assert metrics["verdict"] == "costs not given" and "--taker-fee" in metrics["summary"]

@@ -129,9 +129,9 @@ inline int64_t aggressor_of(const Print& trade, int64_t tick_nanos, int64_t last
   return sign(2 * double(above) - double((last_mid - 2 * half) * tick_nanos));
 }
 
-// Matches resting orders against an event's book.
+// Matches resting orders against an event's book. While the market is closed, quotes that reach them trade nothing.
 template <typename Number>
-inline void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book) {
+inline void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book, bool is_closed) {
   Account& account = ctx.account;
   if (account.consumed_levels) restore_liquidity(ctx, book);
   if (!account.working) return;
@@ -146,7 +146,9 @@ inline void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& b
     const int64_t size = book.size(side, level);
     const bool is_found = (book.price(side, level) == price) & (size != 0);
     update_queue(ctx.params, order, is_found ? size : book.displayed_far_from_touch(side, price));
-    if (side > 0 ? price >= best_ask : price <= best_bid) take(ctx, order, now, book, kMakerFill, account.last_mid);
+    if ((side > 0 ? price >= best_ask : price <= best_bid) && !is_closed) {
+      take(ctx, order, now, book, kMakerFill, account.last_mid);
+    }
   }
 }
 

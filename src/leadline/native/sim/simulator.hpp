@@ -153,7 +153,11 @@ inline int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_
     for (int side = -1; ctx.parked_slots && side <= 1; side += 2) {
       unpark_orders(ctx, side, before_ts, [&](const Order& order) { return view.reaches(order); });
     }
-    match_event(ctx, now, view);
+    if constexpr (View::kIsBar) {
+      match_event(ctx, now, view);
+    } else {  // a closure is an outage from one event to the next
+      match_event(ctx, now, view, input.outage_ts == ctx.account.last_ts);
+    }
     process_reports(ctx, now, mid);
     if (ctx.parked_slots) park_orders(ctx, before_ts, view);
   } else if constexpr (View::kIsBar) {

@@ -56,7 +56,7 @@ def validate_portfolio(markets: Sequence[Market], request: ResearchRequest) -> s
             ],
             "regimes": {},
         }
-        metrics = verdict.judged(combined, experiment, by_seed)
+        metrics = verdict.judged(combined, experiment, by_seed, results)
         metrics["instruments"] = parts
         if request.folder:
             charts, lines = (

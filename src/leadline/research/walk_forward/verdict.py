@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Self, cast
 
 import numpy as np
+import pyarrow.compute as pc
 from scipy.signal import lfilter
 
 from leadline.data.market import NANO, Ints, Market
@@ -21,12 +22,14 @@ from leadline.research.walk_forward.jobs import Candidate, FoldResult
 from leadline.runs import schemas
 from leadline.trading.contract import Float64Array
 from leadline.trading.metrics import EquityCurve, return_metrics
+from leadline.trading.simulator.structs import LIQUIDITY
 from leadline.trading.verdict import (
     MIN_ROUND_TRIPS,
     NO_COSTS,
     TOO_FEW_LOSSES,
     break_even,
     independent_samples,
+    without_fee_of,
     without_fees,
 )
 
@@ -110,23 +113,33 @@ def validation_metrics(part: Walk, instruments: int = 1) -> schemas.ValidationMe
         "regimes": by_regime(market, ts, by_seed),
         "notices": candidate.notices(),
     }
-    return judged(metrics, experiment, by_seed)
+    return judged(metrics, experiment, by_seed, results)
 
 
 def judged(
-    metrics: schemas.OutOfSampleMetrics, experiment: Experiment, by_seed: Float64Array
+    metrics: schemas.OutOfSampleMetrics, experiment: Experiment, by_seed: Float64Array, results: Sequence[FoldResult]
 ) -> schemas.ValidationMetrics:
     if metrics["net_pnl"] > 0 and (round_trips := metrics["round_trips"]) < MIN_ROUND_TRIPS:
         metrics["notices"].append(f"The profit rests on {round_trips:.0f} round trips, which is few to judge by.")
     too_few_losses = statistics.has_too_few_losses(by_seed)
-    result = with_verdict(metrics, states_a_fee=experiment.config.costs.states_a_fee, too_few_losses=too_few_losses)
+    costs, volume = experiment.config.costs, dict.fromkeys(LIQUIDITY, 0.0)
+    for fills in filter(None, (result.fills for result in results)):
+        for kind in volume:
+            volume[kind] += pc.sum(fills["qty"].filter(pc.equal(fills["liquidity"], kind)), min_count=0).as_py()
+    result = with_verdict(
+        metrics, states_a_fee=costs.states_a_fee, unpriced=costs.unpriced(volume), too_few_losses=too_few_losses
+    )
     if experiment.has_table and result["net_pnl"] > 0:
         result["summary"] += " That holds only if the forecasts' model learned from none of these events."
     return result
 
 
 def with_verdict(
-    metrics: schemas.OutOfSampleMetrics, *, states_a_fee: bool, too_few_losses: bool = False
+    metrics: schemas.OutOfSampleMetrics,
+    *,
+    states_a_fee: bool,
+    unpriced: str | None = None,
+    too_few_losses: bool = False,
 ) -> schemas.ValidationMetrics:
     net_pnl, probability = metrics["net_pnl"], metrics["deflated_sharpe"] or 0
     result = f"{'made' if net_pnl >= 0 else 'lost'} {money(abs(net_pnl))} out of sample"
@@ -146,6 +159,8 @@ def with_verdict(
         verdict, why = "too little data", f", with {TOO_FEW_LOSSES}"
     elif probability < CONFIDENCE:
         verdict, why = "no edge", f", which may well be luck: it has {deflated}, and an edge needs {CONFIDENCE}"
+    elif unpriced:
+        verdict, why = NO_COSTS, f", {without_fee_of(unpriced)}"
     else:
         verdict, why = "edge", f", with {deflated}"
     subject = f"on synthetic data, {metrics['subject']}" if metrics["synthetic"] else metrics["subject"]

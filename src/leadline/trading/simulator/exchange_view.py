@@ -5,14 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import NANO, SIZES, VOLUME, BookOutages, Ints, Market, Trades
-from leadline.trading.simulator.structs import PRINT, Records
+from leadline.data.market import DAY_NS, NANO, SIZES, VOLUME, BookOutages, Ints, Market, Trades
+from leadline.runtime.threads import chunks
+from leadline.trading.simulator.structs import NEVER, PRINT, Records
 
 UNKNOWN_VOLUME = -1  # of a bar, which then limits no fill
 _UNKNOWN_DEPTH_LOTS = 2**30
 _MAX_TRADE_DELAY_EVENTS = 1000
 _MIN_CLOSURE_NS = 270 * NANO  # a US stock's volatility pause lasts five minutes
-_MAX_CLOSURE_NS = 6 * 3600 * NANO  # earlier than that, the trades may only be missing
+_MAX_CLOSURE_NS = 6 * 3600 * NANO  # further from a trade than that, the trades may only be missing
+_MIN_HOLE_NS, _MIN_HOLE_SAMPLES = 60 * NANO, 20
+_SAMPLED_WAITS = 1 << 16
 _MIN_CLOSURE_WAITS = 100  # times the usual wait for a trade
 
 
@@ -76,29 +79,63 @@ def _funding_prints(market: Market, start: int, stop: int) -> Records:
 
 
 def simulated_outages(market: Market) -> BookOutages:
-    """Returns the feed's outages, and one before each event that comes while the market seems closed."""
+    """Returns the feed's outages, its holes, and one before each event that comes while the market seems closed."""
     closed = np.concatenate([np.zeros(0, np.int64), *(np.arange(*events) for events in _closures(market))])
-    if not len(closed):
+    holes = _holes(market)
+    if not len(closed) + len(holes):
         return market.outages
-    events, ts = np.append(closed, market.outages.event), np.append(market.ts[closed - 1], market.outages.ts)
+    events = np.concatenate([closed, market.outages.event, holes])
+    ts = np.concatenate(
+        [market.ts[closed - 1], market.outages.ts, market.ts[holes - 1] + max(market.sample_ns % DAY_NS, 1)]
+    )
     events, first = np.unique(events, return_index=True)
     return BookOutages(events, ts[first])
 
 
+def _holes(market: Market) -> Ints:
+    """Returns the events that follow a silence too long for a book that merely stood still."""
+    if 0 < market.sample_ns < DAY_NS:
+        min_ns = max(_MIN_HOLE_NS, _MIN_HOLE_SAMPLES * market.sample_ns)
+    elif market.kind == "book" and not len(market.tape.event):  # with trades, such a silence is a closure
+        rows = np.arange(1, len(market), len(market) // _SAMPLED_WAITS + 1)
+        min_ns = _min_closure_ns(market.ts[rows] - market.ts[rows - 1])
+    else:
+        return np.zeros(0, np.int64)
+    found = [
+        rows.start + 1 + np.flatnonzero(np.diff(market.ts[rows.start : rows.stop + 1]) > min_ns)
+        for rows in chunks(len(market), 1 << 20)
+    ]
+    return np.setdiff1d(np.concatenate(found), market.segment_starts)
+
+
 def _closures(market: Market) -> list[tuple[int, int]]:
-    """Returns the ranges of events in which quotes went on for long with no trade, as before an open or in a halt."""
+    """Returns the ranges of events in which quotes went on for long with no trade, as in a halt or after a close."""
     ends, starts = market.tape.event, market.segment_starts
     # Each wait for a trade runs from the last one or, if a break came between, from the first event after that.
     begins = np.append(-1, ends[:-1])[: len(ends)]
     next_starts = np.append(starts, len(market))[np.searchsorted(starts, begins, "right")]
     begins = np.where(next_starts <= ends, next_starts, begins)
     waits_ns = market.ts[ends] - market.ts[begins]
-    is_long = waits_ns >= _MIN_CLOSURE_NS
-    if not (is_long.any() and (waits := np.sort(waits_ns[waits_ns > 0]))[:-1].any()):
+    # After a segment's last trade, the wait runs to its last event.
+    last_events = np.append(starts[1:], len(market)) - 1
+    last_trades = np.append(-1, ends)[np.searchsorted(ends, last_events, "right")]
+    last_trades, last_events = last_trades[last_trades >= starts], last_events[last_trades >= starts]
+    tails_ns = market.ts[last_events] - market.ts[last_trades]
+    if max(waits_ns.max(initial=0), tails_ns.max(initial=0)) < _MIN_CLOSURE_NS:
         return []
-    is_long &= waits_ns >= _MIN_CLOSURE_WAITS * waits[: len(waits) * 99 // 100].mean()  # without the closures
-    firsts = np.maximum(begins[is_long], np.searchsorted(market.ts, market.ts[ends[is_long]] - _MAX_CLOSURE_NS))
-    return list(zip((firsts + 1).tolist(), (ends[is_long] + 1).tolist(), strict=True))
+    min_ns = _min_closure_ns(waits_ns)
+    is_long, is_long_tail = waits_ns >= min_ns, tails_ns >= min_ns
+    ends, last_trades, last_events = ends[is_long], last_trades[is_long_tail], last_events[is_long_tail]
+    firsts = np.maximum(begins[is_long], np.searchsorted(market.ts, market.ts[ends] - _MAX_CLOSURE_NS))
+    lasts = np.minimum(last_events, np.searchsorted(market.ts, market.ts[last_trades] + _MAX_CLOSURE_NS))
+    return list(zip((np.append(firsts, last_trades) + 1).tolist(), (np.append(ends, lasts) + 1).tolist(), strict=True))
+
+
+def _min_closure_ns(waits_ns: Ints) -> int:
+    """Returns how long a wait must be to stand out from these. Their longest hundredth may be closures themselves."""
+    waits = np.sort(waits_ns[waits_ns > 0])
+    usual = waits[: len(waits) * 99 // 100]
+    return max(_MIN_CLOSURE_NS, int(_MIN_CLOSURE_WAITS * usual.mean())) if len(usual) else NEVER
 
 
 def foreseen_ends(market: Market, segments: Sequence[range]) -> list[bool]:
