@@ -17,7 +17,7 @@ _MANIFEST = re.compile(rb'\{\s*"format_version": \d+,\s*"kind": "(forecaster|age
 _REPORT = re.compile(rb"(?s)<!doctype html>.*<link rel=\"icon\" href=\"data:,\">.*<style>\s+body \{[^}]*#1c2630;")
 # The columns of forecasts, a market's table, a log of actions, fills, orders, an equity curve and a sweep
 _TABLES = re.compile(
-    r"ts mid( (p_up|p_move|expected_move)_\S+)+|ts segment mid .*"
+    r"ts mid( (p_up|p_move|expected_move)_\S+)+( in_sample)?|ts segment mid .*"
     r"|ts direction size type urgency"
     r"|(symbol )?ts side price qty fee liquidity order reason( fold seed)?"
     r"( slot level mid signal queue_ahead resting_ns( markout_\S+)+)?( fold seed)?"

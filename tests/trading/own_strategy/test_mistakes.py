@@ -259,6 +259,7 @@ def test_what_is_no_strategy_or_no_parameter_is_refused():
 
 
 ENDLESS = """
+import signal
 import leadline
 from leadline.data.synthetic import synthetic_market
 
@@ -268,6 +269,7 @@ def endless(ctx, params, state):
     while state.turns >= 0:
         state.turns += 1
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 try:
     leadline.backtest(synthetic_market(100), strategy=endless, device="cpu")
 except KeyboardInterrupt:
@@ -293,6 +295,10 @@ def test_interrupted_sweep_is_told_to_stop_before_it_is_waited_for():
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         seen.append(stopped.wait(60))
 
-    with pytest.raises(KeyboardInterrupt):
-        interruptibly(work, stopped.set)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            interruptibly(work, stopped.set)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert seen == [True]

@@ -95,7 +95,7 @@ Args:
     sell_volume: What aggressive sellers took since the previous call.
     trade_count: How many trades printed since the previous call.
     out: A float32 or float64 vector of [horizons] to write into, so that the call allocates nothing.
-    features: The latest value of each of `extra_features`, in that order or by name, with NaN where none is known.
+    features: The latest value of each of `extra_features`, in that order or by name. NaN is unknown.
 
 Returns:
     `p_up` for each horizon, shortest first. A book that cannot be used gives NaN, and `status` says why.
@@ -112,7 +112,7 @@ Args:
     close: Its last price.
     volume: The quantity traded in it.
     out: A float32 or float64 vector of [horizons] to write into.
-    features: The latest value of each of `extra_features`, in that order or by name, with NaN where none is known.
+    features: The latest value of each of `extra_features`, in that order or by name. NaN is unknown.
 
 Returns:
     `p_up` for each horizon, as from `step`.
