@@ -46,16 +46,18 @@ def join(source: object, market: Market, what: str, is_wanted: Callable[[str], b
     expected = f"A table of {what} has a header that names its columns"
     table = open_table(_as_table(source, what), what, expected, config, _is_header_with_time, _is_header)
     ts, columns = _read(table, market, config, what, is_wanted)
-    if not len(ts) and isinstance(table, CsvFile) and len(next(iter(columns.values()))) < len(market):
+    count, none, blank = _row_count(columns), np.zeros(0, np.int64), ""
+    if not len(ts) and isinstance(table, CsvFile) and count < len(market):
         # Rows of missing values look like a spreadsheet's padding. They count where that gives a row for each event.
         _, padded = _read(replace(table, keeps_blank_rows=True), market, config, what, is_wanted)
-        columns = padded if len(next(iter(padded.values()))) == len(market) else columns
-    count, none = len(next(iter(columns.values()))), np.zeros(0, np.int64)
+        if _row_count(padded) == len(market):
+            columns, count = padded, len(market)
+        elif _row_count(padded) > count:
+            blank = f" With its empty lines it has {_row_count(padded):,}."
     metadata = (table.metadata if isinstance(table, ArrowTable) else None) or {}
     if np.array_equal(ts, market.ts) or (not len(ts) and count == len(market)):
         return Joined(columns, none, none, metadata)
     if not len(ts):
-        blank = " Empty lines are no rows." if isinstance(table, CsvFile) and len(table.header) == 1 else ""
         raise LeadlineError(
             f"{table}: it has {count:,} rows, and the market {len(market):,} events.{blank} Give a row for each event, "
             "or a column ts that says when each row became known."
@@ -70,6 +72,10 @@ def as_of(values: Floats, rows: Ints) -> Floats:
     taken = values[rows]
     taken[rows < 0] = np.nan
     return taken
+
+
+def _row_count(columns: Mapping[str, Floats]) -> int:
+    return len(next(iter(columns.values())))
 
 
 def _as_table(source: Any, what: str) -> object:
@@ -138,7 +144,7 @@ def _read(
             del columns[name]
     if not columns:
         raise LeadlineError(f"{table}: it has no column of {what} ({', '.join(table.header[:8])}).")
-    if not len(next(iter(columns.values()))):
+    if not _row_count(columns):
         raise LeadlineError(f"{table}: it has no rows.")
     if times and config.timezone and not np.isin(ts, market.ts).all():
         parse_utc = time_parser(market, config.model_copy(update={"timezone": None}), "ts")
