@@ -118,6 +118,8 @@ def test_csv_with_a_row_for_each_event_keeps_its_empty_rows_and_checks_its_index
     for table, index in (frame, False), (frame, True), (frame["x"], True):
         table.to_csv(path, index=index)
         assert joined(market, path) == [None, 1, None, 3]
+    frame.set_axis([0, 1, 0, 1]).to_csv(path)  # two days, joined
+    assert market.with_features(path).extra_features == ("x", "y")
     frame.fillna(0)[::-1].to_csv(path)
     with pytest.raises(LeadlineError, match="index is out of order"):
         market.with_features(path)

@@ -30,6 +30,7 @@ _TIME = (  # those that say when a row was known come first
     *("opentime", "indexlevel0"),
 )
 _UNNAMED = "", "Unnamed: 0"
+_CSV_INDEX = "Unnamed: 0"  # no column of numbers has this name
 _ROW_NUMBERS = "row", "index"  # what an index of pandas may be called
 
 
@@ -119,15 +120,8 @@ def _read(
 ) -> tuple[Ints, dict[str, Floats]]:
     """Returns the rows' times, if they have any, and the columns of numbers."""
     times, numbers = _columns(table, is_wanted)
-    if (
-        numbers
-        and not times
-        and isinstance(table, CsvFile)
-        and not table.header[0]
-        and table.first_row[:1]
-        and table.first_row[0].isdecimal()
-    ):
-        numbers.setdefault("row", 0)  # pandas' index
+    index = {_CSV_INDEX: 0} if numbers and not times and _has_row_numbers(table) else {}
+    numbers |= index
     parse_ts, stamps = time_parser(market, config, "ts"), [np.zeros(0, np.int64)]
     parts: dict[str, list[Floats]] = {name: [np.zeros(0, np.float32)] for name in numbers}
     advice = ". Leave out columns of text" if times else ". If this column is the time, name it ts"
@@ -137,10 +131,11 @@ def _read(
             values.append(block.floats(name, advice))
             block.reject(name, np.abs(values[-1]) > np.float32(1e30), "is infinite, or nearly. Leave such cells empty")
     ts, columns = np.concatenate(stamps), {name: np.concatenate(parts.pop(name)) for name in numbers}
-    for name in columns.keys() & _ROW_NUMBERS:
-        if not (columns[name] % 1).any() and len(np.unique(columns[name])) == len(columns[name]):
-            if not times and (np.diff(columns[name]) < 0).any():
-                raise LeadlineError(f"{table}: its index is out of order, so its rows are not the events'. Sort it.")
+    for name in columns.keys() & {*_ROW_NUMBERS, *index}:
+        is_index = not (columns[name] % 1).any() and len(np.unique(columns[name])) == len(columns[name])
+        if is_index and not times and (np.diff(columns[name]) < 0).any():
+            raise LeadlineError(f"{table}: its index is out of order, so its rows are not the events'. Sort it.")
+        if is_index or name in index:
             del columns[name]
     if not columns:
         raise LeadlineError(f"{table}: it has no column of {what} ({', '.join(table.header[:8])}).")
@@ -155,6 +150,10 @@ def _read(
                 "them a zone, or give them as nanoseconds."
             )
     return ts, columns
+
+
+def _has_row_numbers(table: CsvFile | ArrowTable) -> bool:
+    return isinstance(table, CsvFile) and not table.header[0] and "".join(table.first_row[:1]).isdecimal()
 
 
 def _columns(table: CsvFile | ArrowTable, is_wanted: Callable[[str], bool]) -> tuple[dict[str, int], dict[str, int]]:
