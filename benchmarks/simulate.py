@@ -101,8 +101,8 @@ def on_gpu(inputs, builder, accounts):
             record("sweep", len(swept.scores) * events / seconds / 1e9)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def arguments_and_market(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", nargs="?")
     parser.add_argument("--peer")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
@@ -112,8 +112,13 @@ def main():
 
     market = leadline.read(args.file) if args.file else synthetic_market(args.events)
     market = replace(market, values=market.values.astype(np.int32) if market.synthetic else market.values)  # as cached
-    builder = ParamsBuilder("maker", Contract.of(market, 1.0))
     print(market)
+    return args, market
+
+
+def main():
+    args, market = arguments_and_market(__doc__)
+    builder = ParamsBuilder("maker", Contract.of(market, 1.0))
     one_core(ReplayInputs(market), builder, args.peer)
     if args.device == "cuda":
         on_gpu(ReplayInputs(market), builder, args.accounts)

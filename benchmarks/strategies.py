@@ -5,24 +5,21 @@
 Without a file the market is synthetic. Compiling starts from an empty cache, and includes importing Numba.
 """
 
-import argparse
 import os
 import tempfile
 import time
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from fills import alone
 from peer_feed import ask_peer, records
 from scipy.signal import lfilter
-from simulate import CONFIG, timed
+from simulate import CONFIG, arguments_and_market, timed
 from table import record
 
 import leadline
 from leadline import BUY, SELL
-from leadline.data.synthetic import synthetic_market
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract
@@ -196,17 +193,7 @@ def on_paper(market, events=200_000):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("file", nargs="?")
-    parser.add_argument("--peer")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--accounts", type=int, default=65_536)
-    parser.add_argument("--events", type=int, default=1_000_000, help="of the synthetic market")
-    args = parser.parse_args()
-
-    market = leadline.read(args.file) if args.file else synthetic_market(args.events)
-    market = replace(market, values=market.values.astype(np.int32) if market.synthetic else market.values)  # as cached
-    print(market)
+    args, market = arguments_and_market(__doc__)
     with tempfile.TemporaryDirectory() as os.environ["LEADLINE_CACHE_DIR"]:
         one_core(market, args.peer)
         if args.device == "cuda":

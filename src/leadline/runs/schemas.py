@@ -455,9 +455,8 @@ class OutOfSampleMetrics(TradedSpan, Totals, PnlStatistics):
 class ValidationMetrics(OutOfSampleMetrics):
     verdict: str
     summary: str
-    instruments: (
-        dict[str, "ValidationMetrics"] | None
-    )  # a portfolio's parts; it has no folds itself. Format 1 lacks it.
+    # A portfolio's parts. It has no folds itself. Format 1 lacks this.
+    instruments: dict[str, "ValidationMetrics"] | None
 
 
 class ValidationCharts(TypedDict):

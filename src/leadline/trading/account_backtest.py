@@ -107,7 +107,7 @@ class AccountBacktest:
         if self.simulation.order_numbers is not None:
             journal["order"] = self.simulation.order_numbers[journal["order"] - 1]
         log = OrderLog(market, segments, contract, journal, int(params["latency_ns"][0]))
-        fills, journal = log.fills, journal[np.isin(journal["kind"], (structs.FILL, structs.FUNDING))]
+        fills, journal = log.fills, log.fills_and_funding
         signals, markouts = self._signals_before(fills), fill_markouts(log, self.config.backtest.markouts)
         fees, funding = structs.fill_fees(params, fills, contract), account["exchange"]["funding"]
         gross = structs.gross_profit(replayed.accounts, contract)[0]

@@ -154,9 +154,8 @@ def compute_backtest(market: Market, request: BacktestRequest) -> tuple[Backtest
 
 
 def backtest_of(prepared: "PreparedBacktest", result: AccountResult, run_metrics: TradingMetrics) -> Backtest:
-    account, sweep, market = prepared.account, prepared.sweep, prepared.account.market
-    tuned_until_ns = tuning_in(market, account.config.tuned).until_ns
-    verdict, summary = verdict_of(run_metrics, account.config.costs, tuned_on_it=tuned_until_ns > account.first_ts)
+    account, sweep = prepared.account, prepared.sweep
+    verdict, summary = verdict_of(run_metrics, account.config.costs, tuned_on_it=prepared.was_tuned_on)
     by_latency, by_fees = account.cost_sensitivity()
     repeated = next(case["net_pnl"] for case in by_fees if case.get("factor") == 1 or case.get("fee") == 0)
     if account.simulation.options.program and not math.isclose(repeated, run_metrics["net_pnl"], abs_tol=1e-9):
@@ -192,8 +191,14 @@ class PreparedBacktest:
 
     @property
     def sweep_summary(self) -> SweepSummary | None:
-        span = describe_span(self.account.market.ts, [self.periods.validation]) if self.sweep else None
-        return self.sweep.summary(span) if self.sweep and span else None
+        if not self.sweep:
+            return None
+        return self.sweep.summary(describe_span(self.account.market.ts, [self.periods.validation]))
+
+    @property
+    def was_tuned_on(self) -> bool:
+        """Whether the study that chose the settings saw events that are traded here."""
+        return tuning_in(self.account.market, self.account.config.tuned).until_ns > self.account.first_ts
 
 
 def prepare_backtest(market: Market, request: BacktestRequest) -> PreparedBacktest:

@@ -206,13 +206,14 @@ def _about_carried_positions(account: AccountBacktest, result: AccountResult) ->
         return []
     worth = account.contract.lot_worth
     jumps = worth(market.mid_half_ticks(after_break)) - worth(market.mid_half_ticks(before_break))
-    gain = float(account.contract.money((carried * jumps.astype(np.float64)).sum()))
+    gains = carried * jumps.astype(np.float64)
+    gain = float(account.contract.money(gains.sum()))
     held = f"A position was carried over {np.count_nonzero(carried):,} of the data's breaks, which made {money(gain)}."
     if risk_rules(account.strategy_name, account.config).flat_at_end:
         return [f"{held} No one could foresee those. To close before each day's end, give --hours."]
     if not (is_rolled := (carried != 0) & np.isin(market.ts[after_break], market.rolls)).any():
         return [held]
-    gap = money(float(account.contract.money((carried * jumps.astype(np.float64))[is_rolled].sum())))
+    gap = money(float(account.contract.money(gains[is_rolled].sum())))
     if account.strategy_name == "orders":
         raise LeadlineError(
             f"The orders hold a position over the roll at {iso(market.ts[after_break[is_rolled][0]])}, and would book "

@@ -13,10 +13,10 @@ from leadline.data.market import ASK_PX, BID_PX, PRICES, SIZES, Ints, Market, Ma
 from leadline.runs.schemas import QuoteChart
 from leadline.trading.contract import Contract, Float64Array
 from leadline.trading.simulator import structs
+from leadline.trading.simulator.exchange_view import UNKNOWN_DEPTH_LOTS
 from leadline.trading.simulator.structs import NEVER, ORDER_TYPES, Records
 
 _STATUSES = "filled", "rejected", "cancelled", "expired"
-_UNKNOWN_QUEUE_LOTS = 2**30  # as `simulated_values` gives a quote with no size, or more
 _CLOSE_UP_FILLS, _CLOSE_UP_EVENTS, _CLOSE_UP_ORDERS = 12, 1500, 1000
 
 
@@ -31,6 +31,10 @@ class OrderLog:
     @cached_property
     def fills(self) -> Records:
         return self.journal.compress(self.journal["kind"] == structs.FILL)
+
+    @cached_property
+    def fills_and_funding(self) -> Records:
+        return self.journal.compress(np.isin(self.journal["kind"], (structs.FILL, structs.FUNDING)))
 
     @cached_property
     def sent(self) -> Records:
@@ -50,7 +54,7 @@ class OrderLog:
     def entry_queue(self) -> Float64Array:
         """The quantity that was ahead of each order when it began to rest, or NaN if that is not known."""
         lots = self._by_order([structs.RESTED], "queue_ahead", np.nan)
-        limit = _UNKNOWN_QUEUE_LOTS if not self.market.instrument.has_sizes else 2.0**63
+        limit = UNKNOWN_DEPTH_LOTS if not self.market.instrument.has_sizes else 2.0**63
         return self.contract.quantities(np.where((lots < limit) & (self.market.kind == "book"), lots, np.nan))
 
     @cached_property
@@ -80,7 +84,7 @@ class OrderLog:
         power = -1.0 if contract.is_inverse else 1.0  # an inverse contract's mean price is harmonic
         total = np.bincount(self.order_of_fill, fills["lots"] * fills["price"] ** power, count)
         mean_price = (total / np.where(filled, filled, np.nan)) ** power
-        may_rest = np.isin(sent["subtype"], [ORDER_TYPES.index("limit"), ORDER_TYPES.index("post_only")])
+        may_rest = np.isin(sent["subtype"], structs.RESTING_TYPES)
         is_rejected = self._by_order([structs.REJECTED], "order", 0) > 0
         status = np.select([filled == sent["lots"], is_rejected, may_rest], [0, 1, 2], 3)
         arrival_ts = np.where(

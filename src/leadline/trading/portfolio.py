@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from leadline.data.io.file_names import listed
 from leadline.data.market import UNKNOWN_MULTIPLIER, Ints, Market, require_market
-from leadline.forecast.passages import tuning_in
 from leadline.runs.folder import RunOutput
 from leadline.runs.schemas import BacktestCharts, BacktestMetrics, CostCase, TradedSpan, TradingMetrics
 from leadline.runs.settings import duration_ns
@@ -36,7 +35,6 @@ from leadline.trading.metrics import (
     round_trip_profits,
 )
 from leadline.trading.order_tables import TableStrategy
-from leadline.trading.simulator.structs import FILL, FUNDING
 from leadline.trading.trained_models import contract_of
 from leadline.trading.verdict import break_even, verdict_of
 
@@ -138,8 +136,12 @@ def _trade(market: Market, request: BacktestRequest) -> _Part:
     note(f"{market.symbol}: trading.")
     prepared = prepare_backtest(market, request)
     account, (result, metrics) = prepared.account, run_prepared(prepared, request)
-    params, contract, journal = account.simulation.params.build(account.config), account.contract, result.log.journal
-    journal, times, changes, last = journal[np.isin(journal["kind"], (FILL, FUNDING))], [], [], 0.0
+    params, contract, journal = (
+        account.simulation.params.build(account.config),
+        account.contract,
+        result.log.fills_and_funding,
+    )
+    times, changes, last = [], [], 0.0
     for ts, _, _, profit, _ in marked_chunks(account.market, account.segments, journal, params, contract):
         change, last = np.diff(profit, prepend=last), profit[-1]
         times.append(ts[change != 0])
@@ -151,7 +153,7 @@ def _trade(market: Market, request: BacktestRequest) -> _Part:
         contract.money(round_trip_profits(journal, params, contract)),
         float(contract.quantities(result.account["counts"]["ordered_lots"])),
         account.first_ts,
-        tuning_in(market, account.config.tuned).until_ns > account.first_ts,
+        prepared.was_tuned_on,
     )
 
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <string>
 #include <vector>
@@ -23,18 +24,6 @@ namespace leadline {
 [[noreturn]] inline void raise_error(const std::string& message) {
   PyErr_SetString(nb::module_::import_("leadline").attr("LeadlineError").ptr(), message.c_str());
   throw nb::python_error();
-}
-
-// Returns a dict's or a series' values in the order of the names, if it has them all, and anything else as it is.
-inline nb::object in_order_of(const std::vector<std::string>& names, nb::handle values) {
-  PyObject* given = values.ptr();
-  if (PyList_Check(given) || PyArray_Check(given) || !nb::hasattr(values, "keys")) return nb::borrow(values);
-  nb::list ordered;
-  for (const std::string& name : names) {
-    if (!PyMapping_HasKeyString(given, name.c_str())) return nb::borrow(values);
-    ordered.append(values[name.c_str()]);
-  }
-  return std::move(ordered);
 }
 
 [[noreturn]] inline void reject(const char* name, const char* expected, nb::handle value) {
@@ -60,6 +49,32 @@ inline double read_number(const char* name, nb::handle number) {
 inline PyArrayObject* as_vector(nb::handle value) {
   auto* array = reinterpret_cast<PyArrayObject*>(value.ptr());
   return PyArray_Check(value.ptr()) && PyArray_NDIM(array) == 1 && PyArray_ISNOTSWAPPED(array) ? array : nullptr;
+}
+
+// Returns a dict's or a series' values in the order of the names, if it has them all, and anything else as it is.
+inline nb::object in_order_of(const std::vector<std::string>& names, nb::handle values) {
+  PyObject* given = values.ptr();
+  if (PyList_Check(given) || PyArray_Check(given) || !nb::hasattr(values, "keys")) return nb::borrow(values);
+  nb::list ordered;
+  for (const std::string& name : names) {
+    if (!PyMapping_HasKeyString(given, name.c_str())) return nb::borrow(values);
+    ordered.append(values[name.c_str()]);
+  }
+  return std::move(ordered);
+}
+
+// Reads a number or NaN for each name into `out`, which has that many. Returns false if `features` is anything else.
+inline bool read_features(const std::vector<std::string>& names, nb::handle features, std::vector<double>& out) {
+  if (features.is_none() && names.empty()) return true;
+  const nb::object converted =
+      nb::steal(PyArray_FROMANY(in_order_of(names, features).ptr(), NPY_DOUBLE, 1, 1, NPY_ARRAY_FORCECAST));
+  PyArrayObject* array = converted ? as_vector(converted) : nullptr;
+  if (!array || size_t(PyArray_DIM(array, 0)) != out.size()) return PyErr_Clear(), false;
+  for (size_t i = 0; i < out.size(); ++i) {
+    std::memcpy(&out[i], PyArray_GETPTR1(array, i), sizeof(double));
+    if (std::isinf(out[i])) return false;
+  }
+  return true;
 }
 
 template <typename Number>

@@ -190,7 +190,7 @@ class PaperEngine {
       events = std::move(next), status = outcome.status;
       return writer_(*batch_.params, nullptr, 0);
     }
-    read_features(features);
+    if (!read_features(feature_names_, features, features_)) listener_("bad features", 0);
     const int64_t now = next.last_event_ts, silent_since = events.last_ts;
     const bool is_first = outcome.status == kFirst, is_after_gap = is_first && events.last_event_ts >= 0;
     if (is_first && !batch_.accounts->last_ts)
@@ -214,19 +214,6 @@ class PaperEngine {
     if (const auto* user = batch_.user_accounts; user && user->dropped && !std::exchange(warned_of_room_, true))
       listener_("dropped", 0);
     return step;
-  }
-
-  void read_features(nb::handle features) {
-    if (features.is_none() && features_.empty()) return;
-    const nb::object converted =
-        nb::steal(PyArray_FROMANY(in_order_of(feature_names_, features).ptr(), NPY_DOUBLE, 1, 1, NPY_ARRAY_FORCECAST));
-    PyArrayObject* array = converted ? as_vector(converted) : nullptr;
-    bool is_valid = array && size_t(PyArray_DIM(array, 0)) == features_.size();
-    for (size_t i = 0; is_valid && i < features_.size(); ++i) {
-      std::memcpy(&features_[i], PyArray_GETPTR1(array, i), sizeof(double));
-      is_valid = !std::isinf(features_[i]);
-    }
-    if (!is_valid) PyErr_Clear(), listener_("bad features", 0);
   }
 
   // Widening hides the queue at a locked price, so trades then stop just short of theirs.

@@ -63,15 +63,7 @@ class ExtraInputs {
   int64_t width() const { return sources_.size(); }
 
   void read(nb::handle features) {
-    if (features.is_none() && values_.empty()) return;
-    const nb::object converted =
-        nb::steal(PyArray_FROMANY(in_order_of(names_, features).ptr(), NPY_DOUBLE, 1, 1, NPY_ARRAY_FORCECAST));
-    PyArrayObject* array = converted ? as_vector(converted) : nullptr;
-    if (!array || size_t(PyArray_DIM(array, 0)) != values_.size()) reject("features", expected_.c_str(), features);
-    for (size_t i = 0; i < values_.size(); ++i) {
-      std::memcpy(&values_[i], PyArray_GETPTR1(array, i), sizeof(double));
-      if (std::isinf(values_[i])) reject("features", expected_.c_str(), features);
-    }
+    if (!read_features(names_, features, values_)) reject("features", expected_.c_str(), features);
   }
 
   // Takes the values from among those of a paper account, which has checked them.

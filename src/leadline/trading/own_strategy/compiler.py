@@ -101,10 +101,11 @@ def code_key(strategy: UserStrategy, source: Source, kind: str) -> str:
 def compile_for_cpu(strategy: UserStrategy, source: Source, kind: str) -> int:
     """Returns the address of a `UserFunction`, as native/sim/state.hpp declares it."""
     if (key := code_key(strategy, source, kind)) not in _COMPILED:
+        pipeline = _checking_compiler(strategy)
 
         def jit(function: FunctionType) -> Any:
             function.__qualname__ += f"_{key}"  # cached code from several processes meets under these names
-            return numba.njit(function, boundscheck=True, **_INLINED, pipeline_class=_checking_compiler(strategy))
+            return numba.njit(function, boundscheck=True, **_INLINED, pipeline_class=pipeline)
 
         path, text = cache_folder() / "strategies" / f"{key}.py", _ENTRY.format(key=key)
         namespace = {"__name__": __name__, "call": _caller(strategy, source, kind, jit, _cpu_extensions())}

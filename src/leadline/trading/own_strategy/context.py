@@ -5,7 +5,8 @@ writes to the slots and the takers. native/sim/user_strategy.hpp then sends the 
 """
 
 import math
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any
 
 from leadline.data.market import LEVELS
 from leadline.native import _core
@@ -105,59 +106,26 @@ def _lots(ctx: Any, qty: float) -> int:
     return whole
 
 
-class BookContext(NamedTuple):
-    ts: int
-    mid: float
-    tick_size: float
-    lot_size: float
-    expected_move: Float64Array
-    p_up: Float64Array
-    features: Float64Array
-    position: float
-    pnl: float
-    entry_price: float
-    pending_qty: float
-    orders: Any
-    native_slots: Any  # the same, which plain Python too may write to
-    native_layout: Any  # this and the account are arrays of one record, since Numba cannot return a tuple of records
-    native_account: Any
-    native_takers: Any
-    buy_volume: float
-    sell_volume: float
-    bid_px: Float64Array
-    bid_sz: Float64Array
-    ask_px: Float64Array
-    ask_sz: Float64Array
+_SHARED_FIELDS = (
+    *("ts", "mid", "tick_size", "lot_size", "expected_move", "p_up", "features"),
+    *("position", "pnl", "entry_price", "pending_qty", "orders"),
+    "native_slots",  # the orders again, which plain Python too may write to
+    "native_layout",  # this and the account are arrays of one record, since Numba cannot return a tuple of records
+    "native_account",
+    "native_takers",
+)
 
 
-class BarContext(NamedTuple):
-    ts: int
-    mid: float
-    tick_size: float
-    lot_size: float
-    expected_move: Float64Array
-    p_up: Float64Array
-    features: Float64Array
-    position: float
-    pnl: float
-    entry_price: float
-    pending_qty: float
-    orders: Any
-    native_slots: Any
-    native_layout: Any
-    native_account: Any
-    native_takers: Any
-    open: float
-    high: float
-    low: float
-    close: float
-    volume: float
+def _context_type(name: str, *market_fields: str) -> Any:
+    context = namedtuple(name, _SHARED_FIELDS + market_fields)  # type: ignore[misc]
+    for method in METHODS:
+        setattr(context, method.__name__, method)
+    return context
 
 
-CONTEXTS: dict[str, Any] = {"book": BookContext, "bars": BarContext}
-for _context in CONTEXTS.values():
-    for _method in METHODS:
-        setattr(_context, _method.__name__, _method)
+BookContext = _context_type("BookContext", "buy_volume", "sell_volume", "bid_px", "bid_sz", "ask_px", "ask_sz")
+BarContext = _context_type("BarContext", "open", "high", "low", "close", "volume")
+CONTEXTS = {"book": BookContext, "bars": BarContext}
 
 
 def _shared(ts: int, pnl: float, row: Float64Array, signals: Any, layout: Any, account: Any) -> Any:

@@ -120,7 +120,7 @@ class SimOptions:
     @cached_property
     def _most_standing(self) -> int:
         """The most orders of the table that may rest at once."""
-        rests = np.isin(self.order_table["type"], [structs.ORDER_TYPES.index(name) for name in ("limit", "post_only")])
+        rests = np.isin(self.order_table["type"], structs.RESTING_TYPES)
         cancels = np.sort(np.where(rests, self.order_table["cancel_ts"], NEVER))
         return int((np.cumsum(rests) - np.searchsorted(cancels, self.order_table["ts"])).max(initial=0))
 

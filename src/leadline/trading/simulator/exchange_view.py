@@ -10,7 +10,7 @@ from leadline.runtime.threads import chunks
 from leadline.trading.simulator.structs import NEVER, PRINT, Records
 
 UNKNOWN_VOLUME = -1  # of a bar, which then limits no fill
-_UNKNOWN_DEPTH_LOTS = 2**30
+UNKNOWN_DEPTH_LOTS = 2**30
 _MAX_TRADE_DELAY_EVENTS = 1000
 _MIN_CLOSURE_NS = 270 * NANO  # a US stock's volatility pause lasts five minutes
 _MAX_CLOSURE_NS = 6 * 3600 * NANO  # further from a trade than that, the trades may only be missing
@@ -24,7 +24,7 @@ def simulated_values(market: Market, events: slice | Ints) -> NDArray[np.signedi
     values = market.values[events]
     if not market.instrument.has_sizes:
         values = values.copy()
-        values[:, SIZES] *= _UNKNOWN_DEPTH_LOTS
+        values[:, SIZES] *= UNKNOWN_DEPTH_LOTS
     elif market.kind == "bars" and not market.has_volume:
         values = values.copy()
         values[:, VOLUME] = UNKNOWN_VOLUME

@@ -40,6 +40,7 @@ STRATEGIES = (
     *("taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"),
     *("positions", "orders", "buy-and-hold", "agent", "user"),
 )
+RESTING_TYPES = ORDER_TYPES.index("limit"), ORDER_TYPES.index("post_only")
 FILL, SENT, CANCEL_SENT, FUNDING, RESTED, ENDED, REJECTED = range(7)
 
 
