@@ -140,7 +140,7 @@ def test_commands_log_and_train_and_the_run_outlives_its_logs(cli, tmp_path):
 
 def test_log_warns_of_cut_sizes_and_of_nothing_to_learn():
     market = planted_bars(500, 0)
-    for positions, words in (100 * best_positions(market), "size was cut"), (np.zeros(500), "never traded"):
+    for positions, words in (100 * best_positions(market), "cut the size"), (np.zeros(500), "never traded"):
         with pytest.warns(leadline.LeadlineWarning, match=words):
             leadline.log_actions(market, positions=positions, device="cpu", settings=SETTINGS)
 

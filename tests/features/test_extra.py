@@ -125,6 +125,47 @@ def test_csv_with_a_row_for_each_event_keeps_its_empty_rows_and_checks_its_index
         market.with_features(path)
 
 
+def as_file(write_to, name):
+    def saved(series, folder):
+        write_to(series.to_frame(), folder / name)
+        return folder / name
+
+    return saved
+
+
+@pytest.mark.parametrize("is_range", [True, False])
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda series, _: series,
+        lambda series, _: series.to_frame(),
+        lambda series, _: {"x": series},
+        as_file(pd.DataFrame.to_csv, "x.csv"),
+        as_file(pd.DataFrame.to_parquet, "x.parquet"),
+    ],
+)
+def test_rows_with_no_time_must_start_at_the_markets_own_row(tmp_path, given, is_range):
+    market = quotes(range(8))
+    x = pd.Series(np.arange(8.0), range(8) if is_range else np.arange(8), name="x")
+    for part, rows in (market[:-2], x[2:]), (market[1:-1], x[2:]), (quotes(range(6)), x[2:]):
+        with pytest.raises(LeadlineError, match="index starts at 2, and the market at row"):
+            part.with_features(given(rows, tmp_path))
+    with pytest.raises(LeadlineError, match="index is out of order"):
+        market.with_features(given(x[::-1], tmp_path))
+    assert joined(market[2:], given(x[2:], tmp_path)) == [2, 3, 4, 5, 6, 7]
+    for first in 0, 2, 3:  # as each of the three markets counts
+        assert joined(market[1:][2:], given(x[first:][:5], tmp_path))[0] == first
+    assert joined(leadline.read(market.to_pandas()[3:])[1:], given(x[4:], tmp_path)) == [4, 5, 6, 7]
+
+
+def test_shifted_forecasts_and_positions_are_refused_too():
+    market = random_walk(2000)
+    moves = pd.Series(market.mid).diff(5).dropna()
+    for given in {"forecasts": moves.rename("expected_move_5")}, {"positions": np.sign(moves)}:
+        with pytest.raises(LeadlineError, match="index starts at 5"):
+            leadline.backtest(market[:-5], **given)
+
+
 def test_other_market_is_missing_once_its_data_has_ended():
     with pytest.warns(leadline.LeadlineWarning, match="missing for the last 6 events"):
         extended = quotes(range(10)).with_market(quotes(range(3)), "spot", delay=pd.Timedelta(0))

@@ -35,7 +35,8 @@ def read_metrics(folder):
 def start(log, *arguments):
     """Starts the command in a new process, which writes to the file `log`."""
     with log.open("w") as file:
-        command = [sys.executable, "-m", "leadline", *map(str, arguments)]
+        # As the installed script does. Under -m, a Ctrl-C inside any library's exec() changes how Python exits.
+        command = [sys.executable, "-c", "from leadline.cli import main; main()", *map(str, arguments)]
         # A shell's background job ignores Ctrl-C, and its children would too.
         before = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:

@@ -136,7 +136,7 @@ def test_state_of_another_account_or_a_damaged_one_is_refused(market, run):
     for state_bytes, message in (
         (state[:-9], "damaged"),
         (state.replace(b'"warm": false', b'"warm": true'), "damaged"),
-        (state.replace(b'"format_version": 3', b'"format_version": 9'), "Upgrade"),
+        (state.replace(b'"format_version": ', b'"format_version": 9'), "Upgrade"),
         (leadline.paper(run, "maker", **COSTS).save_state(), "another strategy"),
         (leadline.paper(other_run, **COSTS, settings=fixed).save_state(), "another run"),
     ):
@@ -152,7 +152,7 @@ def test_cut_size_and_times_in_another_unit_get_one_warning_each():
     with pytest.warns(LeadlineWarning) as caught:
         for step in range(3):
             account.step(at(step) // 10**6, [100], [5 + step], [101], [5], None)
-    assert [str(warning.message)[:16] for warning in caught] == ["The size was cut", "The paper accoun"]
+    assert [str(warning.message)[:17] for warning in caught] == ["The Kelly cap cut", "The paper account"]
 
 
 @leadline.strategy(params={"skew": 2.0}, state={"mean": 0.0}, features=["imbalance_1", "lean"])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from leadline.api import arguments
 from leadline.api.arguments import PathLike, Timestamp, folder_of, user_settings, warn_of_unused_read_settings
 from leadline.api.market import Market
+from leadline.data.row_numbers import numbered_like
 from leadline.features.reading import read_with_features
 from leadline.forecast.config import FIXED_BY_TRAINING, ForecastConfig
 from leadline.forecast.own_models import naming
@@ -65,7 +66,7 @@ def read(
     instrument = {"symbol": symbol, "default_symbol": default_symbol, "tick_size": tick_size, "lot_size": lot_size}
     period = {"start": start, "end": end, "hours": hours, "max_events": max_events}
     settings = user_settings(config, settings, {"data": {"format": format, **instrument, **period}})
-    return Market.of(read_with_features(source, arguments.reading_config(settings)))
+    return Market.of(numbered_like(read_with_features(source, arguments.reading_config(settings)), source))
 
 
 def train(

@@ -262,6 +262,14 @@ def log_actions(
     orders: object = None,
     positions: object = None,
     forecasts: object = None,
+    latency: str | None = None,
+    queue: str | None = None,
+    maker_fee: float | None = None,
+    taker_fee: float | None = None,
+    maker_rate: float | None = None,
+    taker_rate: float | None = None,
+    multiplier: float | None = None,
+    contract: str | None = None,
     device: str = "auto",
     force: bool = False,
     config: PathLike | None = None,
@@ -277,10 +285,18 @@ def log_actions(
         orders: Your own orders, as for `backtest`.
         positions: Your own target positions, as for `backtest`.
         forecasts: A table of forecasts, as for `backtest`.
+        latency: As for `backtest`.
+        queue: As for `backtest`.
+        maker_fee: As for `backtest`.
+        taker_fee: As for `backtest`.
+        maker_rate: As for `backtest`.
+        taker_rate: As for `backtest`.
+        multiplier: As for `backtest`.
+        contract: As for `backtest`.
         device: `auto`, `cpu` or `cuda`.
         force: Replace the file `out` if it exists.
         config: The path of a TOML file of settings.
-        settings: Values by `section.key`, costs included, which win over `config`. Named arguments win over both.
+        settings: Values by `section.key`, which win over `config`. Named arguments win over both.
 
     Returns:
         A row at each change of action, with the columns `ts`, `direction`, `size`, `type` and `urgency`.
@@ -291,11 +307,12 @@ def log_actions(
     """
     from leadline.agents.action_logs import make_log, require_writable_log
 
+    costs = cost_settings(locals())
     if path := None if out is None else Path(out).expanduser():
         require_writable_log(path, force=force, inputs=[orders, positions, forecasts, *arguments.files_of_runs(run)])
     models = arguments.load_models(run, device)
     with naming_strategy(strategy) as chosen:
-        settings = user_settings(config, settings, chosen)
+        settings = user_settings(config, settings, costs, chosen)
         request = BacktestRequest.checked(
             settings, models, orders=orders, positions=positions, forecasts=forecasts, device=device
         )

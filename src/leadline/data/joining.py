@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from leadline.data import row_numbers
 from leadline.data.config import DataConfig
 from leadline.data.io.row_block import ArrowTable, is_table
 from leadline.data.io.text import CsvFile, find_columns, normalise_name
@@ -45,7 +46,7 @@ def join(source: object, market: Market, what: str, is_wanted: Callable[[str], b
     """A row with a time is known from that time on. A table with no times has a row for each event."""
     config = market.read_with.data if market.read_with else DataConfig()
     expected = f"A table of {what} has a header that names its columns"
-    table = open_table(_as_table(source, what), what, expected, config, _is_header_with_time, _is_header)
+    table = open_table(_as_table(source, market, what), what, expected, config, _is_header_with_time, _is_header)
     ts, columns = _read(table, market, config, what, is_wanted)
     count, none, blank = _row_count(columns), np.zeros(0, np.int64), ""
     if not len(ts) and isinstance(table, CsvFile) and count < len(market):
@@ -56,6 +57,8 @@ def join(source: object, market: Market, what: str, is_wanted: Callable[[str], b
         elif _row_count(padded) > count:
             blank = f" With its empty lines it has {_row_count(padded):,}."
     metadata = (table.metadata if isinstance(table, ArrowTable) else None) or {}
+    if not len(ts):
+        _require_own_rows(row_numbers.numbers_in(metadata, count), market, table)
     if np.array_equal(ts, market.ts) or (not len(ts) and count == len(market)):
         return Joined(columns, none, none, metadata)
     if not len(ts):
@@ -79,8 +82,15 @@ def _row_count(columns: Mapping[str, Floats]) -> int:
     return len(next(iter(columns.values())))
 
 
-def _as_table(source: Any, what: str) -> object:
+def _require_own_rows(numbers: row_numbers.RowNumbers, market: Market, where: object) -> None:
+    row_numbers.require_order(numbers, where)
+    row_numbers.require_same_start(numbers, market, where)
+
+
+def _as_table(source: Any, market: Market, what: str) -> object:
     if isinstance(source, Mapping):
+        for name, column in () if _find_times(list(source)) else source.items():
+            _require_own_rows(row_numbers.numbers_of(column), market, f"The column {name!r}")
         source = table_of_columns(source, what)
     if not (is_table(source) or isinstance(source, str | os.PathLike)):
         raise LeadlineError(
@@ -91,8 +101,6 @@ def _as_table(source: Any, what: str) -> object:
         if source.name in (None, ""):
             raise LeadlineError(f"A series of {what} needs a name.")
         source = source.to_frame()
-    if hasattr(source, "rename_axis") and type(source.index).__name__ == "RangeIndex" and source.index.step < 0:
-        source = source.set_axis(list(source.index))  # Arrow drops a range, and its order with it
     if (
         hasattr(source, "rename_axis")
         and source.index.dtype.kind == "M"
@@ -133,8 +141,8 @@ def _read(
     ts, columns = np.concatenate(stamps), {name: np.concatenate(parts.pop(name)) for name in numbers}
     for name in columns.keys() & {*_ROW_NUMBERS, *index}:
         is_index = not (columns[name] % 1).any() and len(np.unique(columns[name])) == len(columns[name])
-        if is_index and not times and (np.diff(columns[name]) < 0).any():
-            raise LeadlineError(f"{table}: its index is out of order, so its rows are not the events'. Sort it.")
+        if is_index and not times:
+            _require_own_rows(columns[name], market, table)
         if is_index or name in index:
             del columns[name]
     if not columns:

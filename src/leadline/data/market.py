@@ -194,6 +194,7 @@ class Market:
     matches: Ints = field(default_factory=no_matches)
     funding: Funding = field(default_factory=Funding)
     extra: Mapping[str, ExtraFeature] = field(default_factory=dict)  # a user's own features, by name
+    first_rows: Sequence[int] = ()  # its first event's row in each market that it was cut from, or frame read from
     # Only `with_cached` sets these two, so that `dataclasses.replace` cannot pair new events with stale features.
     cached_features: Float32Array | None = field(default=None, init=False)
     read_with: ReadConfig | None = field(default=None, init=False)  # a run stores this, to read files alike
@@ -262,6 +263,7 @@ class Market:
             tape=self.tape.window(start, stop),
             segment_starts=np.append(0, starts),
             outages=self.outages.window(start, stop),
+            first_rows=(start, *(row + start for row in self.first_rows)),
             extra={name: ExtraFeature(values[start:stop], sign) for name, (values, sign) in self.extra.items()},
         )
         cached = self.cached_features

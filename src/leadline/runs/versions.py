@@ -159,6 +159,14 @@ def _add_ladder(document: Document, path: Path) -> Document:
     return document
 
 
+def _count_cuts_by_rule(document: Document, path: Path) -> Document:
+    """One count stood for all the rules that cut a size. It was never shown, so the new ones start at zero."""
+    counts = document["paper"]["accounts"]["counts"]
+    zeros = [[[0] for _ in members] for members in counts.pop("capped")]
+    counts |= dict.fromkeys(("cut_by_limit", "cut_by_kelly", "cut_by_margin"), zeros)
+    return document
+
+
 def _widen_accounts(checkpoint: Document, path: Path) -> Document:
     """An agent's checkpoint holds its accounts as rows of words, and version 1 had fewer."""
     import torch
@@ -170,6 +178,14 @@ def _widen_accounts(checkpoint: Document, path: Path) -> Document:
     return checkpoint | {"tensors": checkpoint["tensors"] | {"env.accounts": torch.cat(padded, 1)}}
 
 
+def _widen_counts(checkpoint: Document, path: Path) -> Document:
+    """Version 2 had one count of cut sizes, which agents left at zero. Three now follow the other counts."""
+    if (accounts := checkpoint["tensors"].get("env.accounts")) is None:
+        return checkpoint
+    words = [*range(26), 27, 28, 29, 26, 26, 26, *range(30, accounts.shape[1])]
+    return checkpoint | {"tensors": checkpoint["tensors"] | {"env.accounts": accounts[:, words]}}
+
+
 def _with_optional_keys(document: Document, path: Path) -> Document:
     """The next version only adds keys that readers can do without: a checksum, or more of a run's provenance."""
     return document
@@ -178,10 +194,10 @@ def _with_optional_keys(document: Document, path: Path) -> Document:
 MANIFEST = Format("run", (_respell_settings,))
 SETTINGS = Format("settings file", (_keep_meaning,))
 MODEL = Format("model", (_add_expected_move, _with_optional_keys), checksum_since=3)
-CHECKPOINT = Format("checkpoint", (_widen_accounts,), checksum_since=2)
+CHECKPOINT = Format("checkpoint", (_widen_accounts, _widen_counts), checksum_since=2)
 FOLD_RESULT = Format("fold's result", (_unpack_warm_start, _with_optional_keys), checksum_since=3)
 STUDY = Format("study", (_respell_settings,))
 REGISTERED_MODEL = Format("registered model")
 ACTION_LOG = Format("log")
 STREAM_STATE = Format("stream's state")
-PAPER_STATE = Format("paper account's state", (_add_account_fields, _add_ladder))
+PAPER_STATE = Format("paper account's state", (_add_account_fields, _add_ladder, _count_cuts_by_rule))

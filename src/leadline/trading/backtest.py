@@ -31,6 +31,7 @@ from leadline.runtime.threads import core_count
 from leadline.trading import notices, trained_models
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
 from leadline.trading.builtin_strategies import choose_strategy
+from leadline.trading.carried import require_rolled_orders
 from leadline.trading.config import (
     BacktestConfig,
     is_own,
@@ -246,6 +247,7 @@ def run_prepared(prepared: PreparedBacktest, request: BacktestRequest) -> tuple[
     account, periods = prepared.account, prepared.periods
     market, config, simulation = account.market, account.config, account.simulation
     result, program = account.run(), simulation.options.program
+    require_rolled_orders(account, result)
     seen_traded = periods.seen_events if config.backtest.include_seen else 0
     metrics: TradingMetrics = {
         "symbol": market.symbol,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +11,11 @@ from leadline.data.market import DAY_NS, Market, from_nanos, iso
 from leadline.forecast.provenance import Provenance
 from leadline.report.formatting import duration, money
 from leadline.runs.settings import duration_ns
-from leadline.runtime.messages import LeadlineError
 from leadline.trading.account_backtest import AccountBacktest, AccountResult
+from leadline.trading.carried import carried_over_breaks
 from leadline.trading.config import BacktestConfig, RiskConfig, risk_rules
 from leadline.trading.contract import Contract
-from leadline.trading.simulator.structs import LIQUIDITY
+from leadline.trading.simulator.structs import LIQUIDITY, Records
 
 NO_FEES = (
     "No fee was given, which flatters every strategy. Give --maker-fee and --taker-fee, in money per contract, or "
@@ -154,12 +155,10 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
             f"{cut:,} times an order got less than it asked for, since only {account.config.costs.volume_share:.3g} of "
             "a bar's volume can fill (costs.volume_share). The rest of a market order expires."
         )
-    if counts["capped"]:
+    if cuts := cuts_by_rule(counts, account.config.risk, contract):
         largest = contract.quantities(np.array(result.max_position_lots))
-        notices.append(
-            f"{size_was_capped(account.config.risk, contract)} That held at {counts['capped']:,} events, and "
-            f"the largest position was {largest:,.10g}."
-        )
+        notices += [f"{cut.rule} cut the size {cut.times:,} times. {cut.advice}" for cut in cuts]
+        notices[-1] += f" The largest position was {largest:,.10g}."
     exits = {name: metrics["forced_exits"][name] for name in ("trailing_stop", "holding_time", "margin")}
     if any(exits.values()):
         listed = ", ".join(f"{count:,} by {name.replace('_', ' ')}" for name, count in exits.items() if count)
@@ -183,41 +182,30 @@ def about_trading(account: AccountBacktest, result: AccountResult) -> list[str]:
     return notices + _about_carried_positions(account, result)
 
 
-def size_was_capped(risk: RiskConfig, contract: Contract) -> str:
-    caps, advice = [], "Raise risk.equity"
-    if risk.position_limit:
-        caps.append(f"the position limit of {risk.position_limit}")
-        advice = "Set risk.position_limit=off, or raise it"
-        if risk.kelly:
-            caps.append("the Kelly cap (which starts at one lot)")
-            advice += " and set risk.kelly=off"
-    if risk.margin:
-        caps.append("the margin")
-    return f"The size was cut by {' or '.join(caps)}. A lot is {from_nanos(contract.lot_nanos)}. {advice}."
+class SizeCut(NamedTuple):
+    rule: str
+    times: int
+    advice: str
+
+
+def cuts_by_rule(counts: Records, risk: RiskConfig, contract: Contract) -> list[SizeCut]:
+    """Returns the risk rules that cut an account's size. Each cut counts under the tightest rule."""
+    limit, lot = f"The position limit of {risk.position_limit}", from_nanos(contract.lot_nanos)
+    rules = {
+        "cut_by_limit": (limit, "Raise risk.position_limit, or set it off."),
+        "cut_by_kelly": ("The Kelly cap", f"It starts at one lot, which is {lot}. Set risk.kelly=off to lift it."),
+        "cut_by_margin": ("The margin", "Raise risk.equity."),
+    }
+    return [SizeCut(rule, int(counts[name]), advice) for name, (rule, advice) in rules.items() if counts[name]]
 
 
 def _about_carried_positions(account: AccountBacktest, result: AccountResult) -> list[str]:
-    before_break = np.array([segment.stop - 1 for segment in account.segments[:-1]], np.int64)
-    after_break = np.array([segment.start for segment in account.segments[1:]], np.int64)
-    fills, market = result.fills, account.market
-    positions = np.append(0, np.cumsum(fills["side"] * fills["lots"]))
-    carried = positions[np.searchsorted(fills["event"], before_break, "right")]
-    if not carried.any():
+    carried = carried_over_breaks(account, result)
+    if not carried.breaks:
         return []
-    worth = account.contract.lot_worth
-    jumps = worth(market.mid_half_ticks(after_break)) - worth(market.mid_half_ticks(before_break))
-    gains = carried * jumps.astype(np.float64)
-    gain = float(account.contract.money(gains.sum()))
-    held = f"A position was carried over {np.count_nonzero(carried):,} of the data's breaks, which made {money(gain)}."
+    held = f"A position was carried over {carried.breaks:,} of the data's breaks, which made {money(carried.gain)}."
     if risk_rules(account.strategy_name, account.config).flat_at_end:
         return [f"{held} No one could foresee those. To close before each day's end, give --hours."]
-    if not (is_rolled := (carried != 0) & np.isin(market.ts[after_break], market.rolls)).any():
+    if not len(carried.rolls):
         return [held]
-    gap = money(float(account.contract.money(gains[is_rolled].sum())))
-    if account.strategy_name == "orders":
-        raise LeadlineError(
-            f"The orders hold a position over the roll at {iso(market.ts[after_break[is_rolled][0]])}, and would book "
-            f"{gap} from the gap between two contracts. Add orders that close it before each roll and open it again "
-            "after, or give the positions, which are rolled at the usual costs."
-        )
-    return [f"{held} Of that, {gap} is the gap between two contracts at a roll, and is not real."]
+    return [f"{held} Of that, {money(carried.roll_gain)} is the gap between two contracts at a roll, and is not real."]

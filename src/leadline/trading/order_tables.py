@@ -14,6 +14,7 @@ from leadline.data.grid import are_noisy, nearest
 from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import find_columns, normalise_name
 from leadline.data.market import DECIMALS, MISSING, NANO, Ints, Market, from_nanos, iso
+from leadline.data.row_numbers import numbers_of, require_same_start
 from leadline.data.user_tables import blocks_of, carry_bar_opens, is_bar_open, open_table, time_parser
 from leadline.forecast.provenance import Provenance
 from leadline.runtime.messages import LeadlineError
@@ -130,6 +131,7 @@ def _lots_per_event(source: Any, market: Market, contract: Contract) -> Ints:
     if values.shape != (len(market),):
         expected = f"It needs one for each of {len(market):,} events."
         raise LeadlineError(f"`positions` has the shape {values.shape}. {expected}")
+    require_same_start(numbers_of(source), market, "`positions`")
     exact = values * (NANO / contract.lot_nanos)
     lots = np.rint(np.nan_to_num(exact))
     for invalid, cause in (

@@ -41,6 +41,7 @@ class PaperEngine:
     ) -> None:
         self.contract, self.strategy, self.config, self.program = builder.contract, builder.strategy, config, program
         self.runs, self._builder = [signal.model.provenance for signal in signals], builder
+        self._rules_named: set[str] = set()
         self.extra = tuple(column for signal in signals for column in extra_of(signal.model.feature_set))
         contract, built_in = self.contract, FEATURE_SETS[self.contract.kind].names
         own = program.features if program else ()
@@ -162,8 +163,12 @@ class PaperEngine:
                 raise LeadlineError(structs.OVERFLOW)
             case "held":
                 warn(f"The position was held over the silence since {iso(value)}. end_segment() closes one.")
-            case "capped":
-                warn(notices.size_was_capped(self.config.risk, self.contract))
+            case "cut":
+                counts = self.accounts.records()[0]["counts"].flat[0]
+                for cut in notices.cuts_by_rule(counts, self.config.risk, self.contract):
+                    if cut.rule not in self._rules_named:
+                        self._rules_named.add(cut.rule)
+                        warn(f"{cut.rule} cut the size. {cut.advice}")
             case "early":
                 warn(f"The paper account gets times in {iso(value)[:4]}. `ts` counts nanoseconds.")
             case "dropped":

@@ -115,7 +115,7 @@ def test_own_orders_never_trade_with_each_other(run):
 def test_position_limit_counts_open_orders_and_a_cut_order_is_not_sent_again(run):
     calls = {0: (LIMIT, 0, BUY, 99, 2), 1: (LIMIT, 1, BUY, 98, 5), 2: (LIMIT, 1, BUY, 98, 5), 3: (MARKET, 0, BUY, 0, 1)}
     result = run(bids_market([100] * 5), calls, settings={"risk.position_limit": 3})
-    assert result.orders["qty"].to_pylist() == [2, 1] and "size was cut" in " ".join(result.metrics["notices"])
+    assert result.orders["qty"].to_pylist() == [2, 1] and "cut the size" in " ".join(result.metrics["notices"])
 
 
 def test_order_that_finds_no_room_is_sent_once_there_is_some(run):

@@ -26,10 +26,31 @@ def follow(bids, targets, breaks=(), multiplier=1, **rules):
     )
 
 
+def cuts(result):
+    return [notice.split(".")[0] for notice in result.metrics["notices"] if "cut the size" in notice]
+
+
 def test_position_limit_cuts_the_target_and_says_so():
     result = follow([100] * 3, [9, -9, 0], position_limit=4)
     assert [fill[1] for fill in listed(result)] == [4, -8, 4]
-    assert "cut by the position limit of 4." in " ".join(result.metrics["notices"])
+    assert cuts(result) == ["The position limit of 4 cut the size 2 times"]
+
+
+def test_each_cut_is_counted_under_the_tightest_rule():
+    assert cuts(follow([100] * 3, [9] * 3, position_limit=4, kelly=True)) == ["The Kelly cap cut the size 3 times"]
+    # The margin allows 9 lots at first, and then 7: 100 / 10.05, and 72 / 9.75.
+    result = follow([100, 100, 97, 97, 97], [50] * 5, position_limit=8, margin=0.1, equity=100)
+    assert cuts(result) == ["The position limit of 8 cut the size 2 times", "The margin cut the size 2 times"]
+
+
+def test_maker_that_fills_up_to_its_limit_is_told_so():
+    sales = [(ms, {100: 9}, {101: 9}, (SELL, 99, 1)) for ms in (10, 20, 30, 40, 50, 60)]
+    market = book_market((0, {100: 9}, {101: 9}), *sales)
+    limited, free = (
+        backtest(market, strategy="maker", settings={"risk.position_limit": lots, "strategy.inventory_skew": 0})
+        for lots in (2, 9)
+    )
+    assert (cuts(limited), cuts(free)) == (["The position limit of 2 cut the size 3 times"], [])
 
 
 def test_margin_caps_the_position_by_current_equity_and_forces_it_down():
@@ -123,5 +144,5 @@ def test_holding_time_on_bars_counts_from_the_open():
 def test_maker_is_warned_of_a_capped_size_and_baselines_take_the_size_that_was_held():
     market = book_market((0, {100: 1}, {101: 9}), (10, {100: 9}, {101: 9}, (SELL, 99, 50)))
     metrics = backtest(market, strategy="maker", settings={"strategy.size": 50, "risk.enabled": True}).metrics
-    assert "the largest position was 1." in " ".join(metrics["notices"]) and metrics["baselines"]["random"]["size"] == 1
+    assert "The largest position was 1." in " ".join(metrics["notices"]) and metrics["baselines"]["random"]["size"] == 1
     assert follow([100] * 2, [70] * 2).metrics["baselines"]["buy_and_hold"] == {"net_pnl": -70, "size": 70}

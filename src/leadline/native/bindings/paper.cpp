@@ -209,7 +209,9 @@ class PaperEngine {
     events = std::move(next), status = outcome.status, is_warm = false;
     last_values.assign(values, values + width());
     if (is_after_gap && batch_.accounts->exchange.position) listener_("held", silent_since);
-    if (batch_.accounts->counts.capped && !std::exchange(warned_of_cap_, true)) listener_("capped", 0);
+    const auto& counts = batch_.accounts->counts;
+    const int rules_that_cut = !!counts.cut_by_limit + !!counts.cut_by_kelly + !!counts.cut_by_margin;
+    if (std::exchange(rules_that_cut_, rules_that_cut) < rules_that_cut) listener_("cut", 0);
     if (now < earliest_ts_ && !std::exchange(warned_of_time_, true)) listener_("early", now);
     if (const auto* user = batch_.user_accounts; user && user->dropped && !std::exchange(warned_of_room_, true))
       listener_("dropped", 0);
@@ -324,7 +326,8 @@ class PaperEngine {
 
   nb::dict account_;
   nb::object listener_, feed_owner_;
-  bool is_bars_, warned_of_cap_ = false, warned_of_time_ = false, warned_of_room_ = false;
+  int rules_that_cut_ = 0;
+  bool is_bars_, warned_of_time_ = false, warned_of_room_ = false;
   UpdateReader reader_;
   StepWriter writer_;
   std::vector<LiveSignal> signals_;

@@ -66,8 +66,8 @@ LEADLINE_FIELDS(Order, F(id), F(side), F(type), F(price), F(reason), F(status), 
 LEADLINE_FIELDS(ConsumedLiquidity, F(side), F(price), F(displayed), F(lots), F(beyond_depth))
 LEADLINE_FIELDS(ExchangeState, F(position), F(cash), F(fills), F(lots), F(value), F(sum_bound), F(funding),
                 F(coin_cash), F(coin_value))
-LEADLINE_FIELDS(Counts, F(orders), F(ordered_lots), F(rejected), F(outside_segments), F(waited_for_book), F(capped),
-                F(blocked), F(lots_beyond_book), F(cut_by_volume))
+LEADLINE_FIELDS(Counts, F(orders), F(ordered_lots), F(rejected), F(outside_segments), F(waited_for_book), F(blocked),
+                F(lots_beyond_book), F(cut_by_volume), F(cut_by_limit), F(cut_by_kelly), F(cut_by_margin))
 LEADLINE_FIELDS(LocalState, F(position), F(cash), F(entered_ts), F(best_mid), F(has_stop), F(stop), F(paid),
                 F(profit_at_entry), F(wins), F(losses), F(won), F(lost), F(kelly))
 LEADLINE_FIELDS(RiskState, F(peak_profit), F(stopped_ts), F(exiting), F(blocked_side))

@@ -38,6 +38,7 @@ inline void execute_action(StrategyContext& ctx, int64_t now, const View& view, 
   const bool crosses = intent.style == kPassive && account.strategy_state.events >= intent.cross_at_event;
   const bool rests = intent.style == kPassive && !crosses;
 
+  if (absolute(intent.target) > cap) count_cut(ctx, cap);
   const int64_t need = sign(intent.target) * min(absolute(intent.target), cap) - account.local.position;
   const int64_t side = sign(need), lots = absolute(need);
   bool busy = false;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "market.hpp"
-#include "orders.hpp"
+#include "risk.hpp"
 
 namespace leadline::sim {
 
@@ -67,7 +67,7 @@ inline void quote(StrategyContext& ctx, int64_t now, const View& view, double mo
     ask = max(best_bid + int64_t(ceil(fair + params.quote_half_spread)), max(best_bid, bid) + 1);
   }
   if (absolute(move) > params.pull) bid = move < 0 ? kNoQuote : bid, ask = move > 0 ? kNoQuote : ask;
-  ctx.account.counts.capped += params.size * params.levels > cap;
+  if (absolute(ctx.account.local.position) + params.size * params.levels > cap) count_cut(ctx, cap);
   LastQuotes& last = ctx.account.quotes;
   if (params.requote) bid = kept_or_moved(ctx, +1, last.bid, bid), ask = kept_or_moved(ctx, -1, last.ask, ask);
   if (!last.up_to_date || bid != last.bid || cap != last.cap) update_ladder(ctx, now, +1, bid, cap);

@@ -46,6 +46,15 @@ inline int64_t limit_and_kelly_cap(const StrategyContext& ctx) {
   return ctx.params.kelly ? max<int64_t>(1, floor_count(ctx.account.local.kelly * double(limit))) : limit;
 }
 
+// Counts a size that `cap` has cut, under the tightest rule.
+inline void count_cut(StrategyContext& ctx, int64_t cap) {
+  Counts& counts = ctx.account.counts;
+  const int64_t allowed = limit_and_kelly_cap(ctx);
+  counts.cut_by_margin += cap < allowed;
+  counts.cut_by_kelly += cap == allowed && cap != ctx.params.position_limit;
+  counts.cut_by_limit += cap == allowed && cap == ctx.params.position_limit;
+}
+
 inline void reduce_to(StrategyContext& ctx, int64_t now, int64_t lots, int64_t reason) {
   ctx.account.quotes.up_to_date = false;
   for (int i = 0; i < int(ctx.account.working); ++i) cancel_order(ctx, ctx.orders[i], now);

@@ -78,8 +78,8 @@ struct ExchangeState {
 };
 
 struct Counts {
-  int64_t orders, ordered_lots, rejected, outside_segments, waited_for_book, capped, blocked, lots_beyond_book;
-  int64_t cut_by_volume;
+  int64_t orders, ordered_lots, rejected, outside_segments, waited_for_book, blocked, lots_beyond_book;
+  int64_t cut_by_volume, cut_by_limit, cut_by_kelly, cut_by_margin;
 };
 
 // The account as the strategy knows it, after the response latency. No decision may read the ExchangeState.

@@ -87,7 +87,7 @@ inline void trade_to_target(StrategyContext& ctx, int64_t now, const View& view,
                             bool at_touch) {
   Account& account = ctx.account;
   if (account.risk.blocked_side) target = 0, ++account.counts.blocked;
-  if (absolute(target) > cap) target = sign(target) * cap, ++account.counts.capped;
+  if (absolute(target) > cap) target = sign(target) * cap, count_cut(ctx, cap);
   const int64_t position = account.local.position, side = sign(target - position);
   if (!side || account.working) return;
   if (!View::kIsBar && at_touch && side * position >= 0) {

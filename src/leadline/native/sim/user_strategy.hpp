@@ -69,7 +69,7 @@ inline void show_queues(StrategyContext& ctx, const View& view) {
 inline int64_t within_cap(StrategyContext& ctx, int64_t side, int64_t lots, int64_t cap) {
   if (cap == kNoCap) return lots;
   const int64_t room = cap - side * ctx.account.local.position - open_lots(ctx, side);
-  ctx.account.counts.capped += room < lots;
+  if (room < lots) count_cut(ctx, cap);
   return min(lots, room);
 }
 
