@@ -145,6 +145,15 @@ def test_log_warns_of_cut_sizes_and_of_nothing_to_learn():
             leadline.log_actions(market, positions=positions, device="cpu", settings=SETTINGS)
 
 
+def test_log_takes_costs_by_name():
+    market = synthetic_market(6000)
+    by_name, by_setting, default = (
+        leadline.log_actions(market, strategy="maker", device="cpu", **costs)
+        for costs in ({"latency": "2s"}, {"settings": {"costs.latency": "2s"}}, {})
+    )
+    assert by_name.equals(by_setting) and not by_name.equals(default)
+
+
 ROW = {"ts": [0], "direction": ["long"], "size": ["full"], "type": ["market"], "urgency": ["high"]}
 
 

@@ -59,6 +59,24 @@ def test_table_reads_back_as_the_same_book(name, real):
         assert leadline.read([market.to_arrow(), market.trades()]).features().equals(market.features())
 
 
+def test_book_that_was_sampled_at_trades_reads_back_as_sampled(tmp_path):
+    rng = np.random.default_rng(0)
+    ts, bid = T0 + rng.choice([10**3, 10**6, 10**9], 300).cumsum(), 100 + rng.integers(-1, 2, 300).cumsum()
+    quotes = {"ts": ts, "bid": bid, "ask": bid + 1, "bid_size": np.arange(1, 301), "ask_size": 5}
+    market = leadline.read([pd.DataFrame(quotes), pd.DataFrame({"ts": ts, "price": bid, "size": 1, "side": "sell"})])
+    market.to_pandas().to_csv(tmp_path / "book.csv")
+    assert market.summary()["sampled"] and not leadline.read(pd.DataFrame(quotes)).summary()["sampled"]
+    for table in market.to_pandas(), market.to_polars(), tmp_path / "book.csv":
+        assert leadline.read(table).sample_ns == market.sample_ns
+
+
+def test_trades_of_a_market_with_no_date_ask_for_their_unit():
+    book, trades = (table.assign(ts=table["ts"] - T0 + 52_200 * NANO) for table in (BOOK, TRADES))
+    market = leadline.read([book, trades], settings={"data.time_unit": "ns"})
+    with pytest.raises(LeadlineError, match=r"give its unit with data\.time_unit"):
+        leadline.read([market.to_arrow(), market.trades()])
+
+
 def test_bars_read_back_at_their_own_times():
     bars = pd.DataFrame(
         {

@@ -94,7 +94,8 @@ class Market(events.Market):
 
         Returns:
             `ts`, `segment` and `mid`; then `bid_px_00`, `bid_sz_00`, `ask_px_00`, `ask_sz_00` and so on, with null for
-            an absent level, or a bar's `open`, `high`, `low`, `close` and `volume`.
+            an absent level, or a bar's `open`, `high`, `low`, `close` and `volume`. A book that is only sampled at
+            trades, as TBBO is, also has `at_trade`, so that it is read back as such.
 
         Examples:
             >>> spread = market.to_arrow()["ask_px_00"].to_numpy() - market.to_arrow()["bid_px_00"].to_numpy()

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from leadline.data.market import NANO, VOLUME, Market
+from leadline.data.market import DAY_NS, NANO, VOLUME, Market
 
 _LEVEL_COLUMNS = "bid_px", "bid_sz", "ask_px", "ask_sz"
 _BAR_COLUMNS = "open", "high", "low", "close", "volume"
@@ -28,6 +28,8 @@ def event_columns(market: Market, rows: slice, depth: int) -> dict[str, pa.Array
             if market.instrument.has_sizes or not is_size:
                 numbers = _in_units(parts[at], lot if is_size else tick)
                 columns[f"{name}_{level:02}"] = pa.array(numbers, mask=is_absent if is_absent.any() else None)
+    if market.sample_ns == DAY_NS:  # which the times do not show, once the trades are left out
+        columns["at_trade"] = pa.repeat(True, len(values))
     return columns
 
 

@@ -51,7 +51,7 @@ def _sample_ns(timeline: Timeline, reader: Reader) -> int:
     """Events come in bursts. Samples come no sooner than their interval after each other, or else only at trades."""
     if interval := re.fullmatch(r"c?bbo-1([sm])", reader.schema):
         return {"s": 1, "m": 60}[interval[1]] * NANO * 3 // 2
-    if reader.schema in ("tbbo", "tcbbo"):
+    if reader.schema in ("tbbo", "tcbbo") or reader.samples_at_trades:
         return DAY_NS
     rows = np.arange(1, len(timeline.ts), len(timeline.ts) // _MAX_STEPS + 1)
     steps = timeline.ts[rows] - timeline.ts[rows - 1]

@@ -121,6 +121,9 @@ class TimeParser:
             raise block.error(self._column, 0, cause)
         if self._config.time_unit is None:
             block.reject(self._column, counts < MIN_EPOCH_COUNT[self._unit], _INCONSISTENT)
+            if counts[0] > LATEST_NS // 10 ** UNIT_DECIMALS[self._unit]:
+                cause = "is no time from 1973 to 2200 in any unit. If it is earlier, give its unit with data.time_unit"
+                raise block.error(self._column, 0, cause)
         return block.numbers(self._column, UNIT_DECIMALS[self._unit])
 
     def _from_text(self, block: RowBlock, column: str) -> tuple[Ints, pa.Array | None]:

@@ -90,6 +90,7 @@ class Reader(ABC):
     side_files: tuple[InputFile, ...] = ()  # these hold no records, but decide what the records mean
     cache_key = ""  # what else decides how the files are read, besides their names, contents and the settings
     has_sizes = True  # if not, every quoted level is given a size of 1
+    samples_at_trades = False  # the table says that its books were only recorded with trades
     rows_are_events = False  # as in Leadline's own tables, so that a repeated book or time is kept
     is_incremental = False  # if so, the book at any time depends on all earlier files
     has_receive_times = False  # rather than the exchange's, or times that do not say which they are

@@ -51,6 +51,7 @@ class TableReader(Reader):
         self.order_key = "the exchange's time" if "exchange_time" in layout.columns else ""
         self.cache_key = repr(layout.vendor)  # which may come from the names of folders
         self.rows_are_events = "segment" in layout.columns
+        self.samples_at_trades = "at_trade" in layout.columns
         self.fixed_point = bool(config.data.fixed_point)
 
     @property

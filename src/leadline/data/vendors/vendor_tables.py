@@ -145,6 +145,7 @@ VENDOR_TABLES = (
         columns={"segment": "segment"},
         settings={"bar_stamp": "close", "time_unit": "ns"},
     ),
+    VendorTable(has="ts segment mid attrade", columns={"at_trade": "attrade"}),
     VendorTable("Tardis", has="exchange symbol localtimestamp"),
 )
 
