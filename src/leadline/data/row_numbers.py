@@ -15,7 +15,7 @@ from leadline.data.market import Market
 from leadline.runtime.messages import LeadlineError
 
 RowNumbers = NDArray[Any] | range
-_ADVICE = "Give each row its time in a column ts. If the rows are the events', in order, use reset_index(drop=True)."
+_ADVICE = "or give each row its time in a column ts. Only if the rows are the events', use reset_index(drop=True)."
 
 
 def numbers_of(source: Any) -> RowNumbers:
@@ -43,7 +43,7 @@ def numbered_like(market: Market, source: object) -> Market:
 
 def require_order(numbers: RowNumbers, where: object) -> None:
     if not _rise(numbers):
-        raise LeadlineError(f"{where}: its index is out of order, so its rows may not be the events'. {_ADVICE}")
+        raise LeadlineError(f"{where}: its index is out of order, so its rows may be too. Sort it, {_ADVICE}")
 
 
 def require_same_start(numbers: RowNumbers, market: Market, where: object) -> None:
@@ -52,7 +52,7 @@ def require_same_start(numbers: RowNumbers, market: Market, where: object) -> No
     if known and len(numbers) == len(market) and numbers[0] not in (0, *known) and _rise(numbers):
         raise LeadlineError(
             f"{where}: its index starts at {int(numbers[0]):,}, and the market at row {known[0]:,}, so each event "
-            f"would get another's row. {_ADVICE}"
+            f"would get another's row. Cut both to the same rows, {_ADVICE}"
         )
 
 
