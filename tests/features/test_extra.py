@@ -166,6 +166,19 @@ def test_shifted_forecasts_and_positions_are_refused_too():
             leadline.backtest(market[:-5], **given)
 
 
+@pytest.mark.parametrize("unit", [1, 10**3, 10**6, NANO])
+def test_index_that_counts_time_must_start_at_the_markets_own_time(unit):
+    market = quotes(range(8))
+    x = pd.Series(np.arange(8.0), market.ts // unit)
+    assert joined(market[2:], {"x": x.iloc[2:]}) == [2, 3, 4, 5, 6, 7]
+    by_time, by_place = (leadline.backtest(market[2:], positions=p).fills for p in (x.iloc[2:], x.to_numpy()[2:]))
+    assert len(by_time) and by_time == by_place
+    with pytest.raises(LeadlineError, match="index starts at"):
+        market[:-2].with_features({"x": x.iloc[2:]})
+    with pytest.raises(LeadlineError, match="index starts at"):
+        leadline.backtest(market[:-2], positions=x.iloc[2:])
+
+
 def test_other_market_is_missing_once_its_data_has_ended():
     with pytest.warns(leadline.LeadlineWarning, match="missing for the last 6 events"):
         extended = quotes(range(10)).with_market(quotes(range(3)), "spot", delay=pd.Timedelta(0))

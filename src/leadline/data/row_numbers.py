@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from leadline.data.clock import UNIT_DECIMALS
 from leadline.data.market import Market
 from leadline.runtime.messages import LeadlineError
 
@@ -48,8 +49,10 @@ def require_order(numbers: RowNumbers, where: object) -> None:
 
 def require_same_start(numbers: RowNumbers, market: Market, where: object) -> None:
     """A whole market that was read from files has no numbers to compare, and there the count of rows must do."""
-    known = market.first_rows
-    if known and len(numbers) == len(market) and numbers[0] not in (0, *known) and _rise(numbers):
+    if not (known := market.first_rows) or len(numbers) != len(market) or not len(market):
+        return
+    own_time = (int(market.ts[0]) // 10**decimals for decimals in UNIT_DECIMALS.values())  # an index may count time
+    if int(numbers[0]) not in (0, *known, *own_time) and _rise(numbers):
         raise LeadlineError(
             f"{where}: its index starts at {int(numbers[0]):,}, and the market at row {known[0]:,}, so each event "
             f"would get another's row. Cut both to the same rows, {_ADVICE}"
