@@ -219,7 +219,7 @@ def test_positions_are_traded_as_given_unless_the_risk_rules_are_asked_for():
     assert listed(backtest(market, positions=[100] * 4))[0] == (1, 100, 101)
     ruled = backtest(market, positions=[100] * 4, settings={"risk.enabled": True})
     assert listed(ruled)[0] == (1, 1, 101)
-    assert any("the Kelly cap" in notice and "at 4 events" in notice for notice in ruled.metrics["notices"])
+    assert any("The Kelly cap cut the size 4 times" in notice for notice in ruled.metrics["notices"])
     assert (
         listed(backtest(market, positions=[100] * 4, settings={"risk.enabled": True, "risk.kelly": False}))[0][1] == 4
     )
