@@ -125,6 +125,24 @@ def test_csv_with_a_row_for_each_event_keeps_its_empty_rows_and_checks_its_index
         market.with_features(path)
 
 
+@pytest.mark.parametrize(
+    "above", ["Signals,,\n,,\n", "Signals of the day\n\n", "sep=,\n", "Signals,,\nSaved,2024-03-01,\n"]
+)
+@pytest.mark.parametrize(("index", "mark"), [(True, ","), (False, ","), (True, ";")])
+def test_title_above_a_table_with_no_time_is_not_its_header(tmp_path, above, index, mark):
+    frame = pd.DataFrame({"x": [np.nan, 0.5, 2], "5m": [1, np.nan, 3], "y": [np.nan, 1, 2]})
+    text = above.replace(",", mark) + frame.to_csv(index=index, sep=mark, na_rep="nan")
+    market = quotes(range(3)).with_features(write(tmp_path / "x.csv", text))
+    assert market.features().select(market.extra_features).to_pandas().astype(float).equals(frame)
+
+
+def test_row_of_words_under_the_header_never_takes_its_place(tmp_path):
+    market = quotes(range(2))
+    assert joined(market, write(tmp_path / "missing.csv", "x,y\nnan,nan\n1,2\n")) == [None, 1]
+    with pytest.raises(LeadlineError, match="column x: 'ticks' is not a number"):
+        market.with_features(write(tmp_path / "units.csv", "x,y\nticks,lots\n1,2\n3,4\n"))
+
+
 def as_file(write_to, name):
     def saved(series, folder):
         write_to(series.to_frame(), folder / name)

@@ -12,7 +12,7 @@ from leadline.data.config import DataConfig, ReadConfig
 from leadline.data.futures import root_of
 from leadline.data.io.files import InputFile, find_files
 from leadline.data.io.row_block import ArrowTable, RowBlock, is_table
-from leadline.data.io.text import CellTest, CsvFile, find_columns
+from leadline.data.io.text import CellTest, CsvFile, find_columns, widest_line
 from leadline.data.io.times import TimeParser
 from leadline.data.market import Ints, Market, Mask
 from leadline.runtime.messages import LeadlineError
@@ -21,9 +21,12 @@ SYMBOL_COLUMN = {"symbol": ("symbol", "rawsymbol", "ticker", "instrument")}
 
 
 def open_table(
-    source: object, what: str, expected: str, config: DataConfig, *header_tests: CellTest
+    source: object, what: str, expected: str, config: DataConfig, is_header: CellTest, has_name: CellTest | None = None
 ) -> CsvFile | ArrowTable:
-    """`what` names the rows, and `expected` is a sentence on the columns. The header tests are tried in turn."""
+    """`what` names the rows, and `expected` is a sentence on the columns.
+
+    Where the columns may have any names, `has_name` finds the header if `is_header` does not.
+    """
     if isinstance(source, Mapping):
         source = table_of_columns(source, what)
     if is_table(source):
@@ -31,8 +34,8 @@ def open_table(
     file, *others = find_files(source)
     if others:
         raise LeadlineError(f"{source}: give one file of {what}, not {len(others) + 1}.")
-    for is_header in header_tests:
-        if (table := _open_file(file, config, is_header)) is not None:
+    for test in is_header, *(_tests_for_any_names(file, has_name) if has_name else ()):
+        if (table := _open_file(file, config, test)) is not None:
             return table
     raise LeadlineError(f"{file}: no header was found. {expected}.")
 
@@ -57,6 +60,14 @@ def blocks_of(table: CsvFile | ArrowTable, columns: Mapping[str, int], what: str
         yield block
     if any(file.truncated for file in table.inputs):
         raise LeadlineError(f"{table}: the file is cut off, so some {what} are missing. Save it again.")
+
+
+def _tests_for_any_names(file: InputFile, has_name: CellTest) -> Iterator[CellTest]:
+    """Any words pass for names, a title's too. So the widest line comes first, if it is all names."""
+    widest = widest_line(file.head())
+    if any(widest[1:]) and all(has_name([cell]) for cell in widest if cell):
+        yield lambda cells: cells == widest
+    yield has_name
 
 
 def _open_file(file: InputFile, config: DataConfig, is_header: CellTest) -> CsvFile | ArrowTable | None:
