@@ -49,7 +49,7 @@ def require_order(numbers: RowNumbers, where: object) -> None:
 
 def require_same_start(numbers: RowNumbers, market: Market, where: object) -> None:
     """A whole market that was read from files has no numbers to compare, and there the count of rows must do."""
-    if not (known := market.first_rows) or len(numbers) != len(market) or not len(market):
+    if not (known := market.first_rows) or len(numbers) != len(market):
         return
     own_time = (int(market.ts[0]) // 10**decimals for decimals in UNIT_DECIMALS.values())  # an index may count time
     if int(numbers[0]) not in (0, *known, *own_time) and _rise(numbers):

@@ -9,7 +9,7 @@ from leadline.data.config import ReadConfig
 from leadline.data.io.file_names import distinctive_names, distinctive_words, listed
 from leadline.data.io.files import InputFile, find_files
 from leadline.data.io.row_block import ArrowTable, is_table
-from leadline.data.io.text import CsvFile, first_lines, line_blocks, normalise_name
+from leadline.data.io.text import DELIMITERS, CsvFile, first_lines, line_blocks, normalise_name
 from leadline.data.vendors import FEEDS, bars, columns, databento, databento_tables, levels, lobster, tables, tardis
 from leadline.data.vendors.databento_json import json_table
 from leadline.data.vendors.funding import FundingTableReader
@@ -155,7 +155,7 @@ def _any_csv(source: InputFile, head: bytes, config: ReadConfig) -> CsvFile | No
         return len(cells) > 2 and " ".join(cells).replace("\0", "").isprintable() and "\ufffd" not in "".join(cells)
 
     top = first_lines(head, 1)[0]
-    is_text_table = re.search("[,;\t|]", top) and not re.match(r"\s*[\[{]", top)
+    is_text_table = any(mark in top for mark in DELIMITERS) and not re.match(r"\s*[\[{]", top)
     return CsvFile.open(source, head, config.data.decimal, has_cells) if is_text_table else None
 
 

@@ -34,8 +34,13 @@ def open_table(
     file, *others = find_files(source)
     if others:
         raise LeadlineError(f"{source}: give one file of {what}, not {len(others) + 1}.")
-    for test in is_header, *(_tests_for_any_names(file, has_name) if has_name else ()):
-        if (table := _open_file(file, config, test)) is not None:
+    head = file.head()
+    if head.startswith(b"PAR1"):
+        return ArrowTable.parquet(file)
+    if head.startswith(b"ARROW1"):
+        return ArrowTable.feather(file)
+    for test in _header_tests(head, is_header, has_name):
+        if (table := _open_csv(file, head, config, test)) is not None:
             return table
     raise LeadlineError(f"{file}: no header was found. {expected}.")
 
@@ -62,20 +67,18 @@ def blocks_of(table: CsvFile | ArrowTable, columns: Mapping[str, int], what: str
         raise LeadlineError(f"{table}: the file is cut off, so some {what} are missing. Save it again.")
 
 
-def _tests_for_any_names(file: InputFile, has_name: CellTest) -> Iterator[CellTest]:
-    """Any words pass for names, a title's too. So the widest line comes first, if it is all names."""
-    widest = widest_line(file.head())
+def _header_tests(head: bytes, is_header: CellTest, has_name: CellTest | None) -> Iterator[CellTest]:
+    yield is_header
+    if has_name is None:
+        return
+    # Any words pass for names, a title's too. So the widest line comes first, if it is all names.
+    widest = widest_line(head)
     if any(widest[1:]) and all(has_name([cell]) for cell in widest if cell):
         yield lambda cells: cells == widest
     yield has_name
 
 
-def _open_file(file: InputFile, config: DataConfig, is_header: CellTest) -> CsvFile | ArrowTable | None:
-    head = file.head()
-    if head.startswith(b"PAR1"):
-        return ArrowTable.parquet(file)
-    if head.startswith(b"ARROW1"):
-        return ArrowTable.feather(file)
+def _open_csv(file: InputFile, head: bytes, config: DataConfig, is_header: CellTest) -> CsvFile | None:
     try:
         table = CsvFile.open(file, head, None, is_header)
     except LeadlineError as error:

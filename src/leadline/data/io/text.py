@@ -22,9 +22,9 @@ from leadline.runtime.messages import LeadlineError
 
 CellTest = Callable[[list[str]], bool]  # takes the cells of one line
 
+DELIMITERS = ",;\t|"
 MAX_LINE_CHARS = 16 << 20
 _BLOCK_CHARS, _READ_BYTES = 4 << 20, 128 << 10
-_DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
 _SAMPLE_LINES = 500  # these show the decimal mark
 _NOT_OF_A_NUMBER = re.compile(f"{CURRENCY_SIGN}|{SPACE}|['\u2019\ufffd]")
@@ -112,7 +112,7 @@ class CsvFile:
         """Look near the top for the header, or else for the first record. Return None if there is neither."""
         lines = first_lines(head, _SAMPLE_LINES)
         for number, line in enumerate(lines[:_HEADER_SEARCH_LINES]):
-            for delimiter in [mark for mark in _DELIMITERS if mark in line] or " ":
+            for delimiter in [mark for mark in DELIMITERS if mark in line] or " ":
                 cells = _split(line, delimiter)
                 has_header = is_header(cells)
                 if has_header or is_record(cells):
@@ -188,7 +188,7 @@ class CsvFile:
 
 def widest_line(head: bytes) -> list[str]:
     """Return the cells of the first line near the top that is filled furthest to the right, as a title is not."""
-    rows = [_split(line, mark) for line in first_lines(head, _HEADER_SEARCH_LINES) for mark in _DELIMITERS]
+    rows = [_split(line, mark) for line in first_lines(head, _HEADER_SEARCH_LINES) for mark in DELIMITERS]
     return max(rows, key=lambda cells: max((at for at, cell in enumerate(cells) if cell), default=-1))
 
 
