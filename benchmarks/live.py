@@ -22,7 +22,8 @@ from leadline.features.sets import trade_volumes
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.forecaster import ExpectedMoveFit, Forecaster, ForecastRun
+from leadline.forecast.expected_move import ExpectedMoveFit
+from leadline.forecast.forecaster import Forecaster, ForecastRun
 from leadline.forecast.live.stream import streams_natively
 from leadline.forecast.models import TRUNKS, input_set
 from leadline.forecast.predictor import ForecastModel
@@ -44,9 +45,9 @@ def build(name, market):
     for module in model.baselines, *model.predictor.networks:
         module.scaler.fit(data)
     provenance = Provenance.of(market, data.split, data.tick_nanos)
-    forecaster = Forecaster(
-        ForecastRun(model, config, provenance, ExpectedMoveFit(dict.fromkeys(map(str, data.spans), 1.0), {}), {}, {})
-    )
+    ones = dict.fromkeys(map(str, data.spans), 1.0)
+    model.expected_move = ExpectedMoveFit(ones, ones, ones)
+    forecaster = Forecaster(ForecastRun(model, config, provenance, {}, {}))
     return model, forecaster, data.features[:SLOW_EVENTS].copy()
 
 

@@ -16,7 +16,7 @@ PINNED = Path(__file__).with_name("public.json")
 MEMBERS = {
     "Market": "symbol kind tick_size lot_size synthetic ts mid summary extra_features between to_arrow to_pandas "
     "to_polars trades features labels plot with_features with_market",
-    "Forecaster": "horizons extra_features metrics predict evaluate stream stream_batch",
+    "Forecaster": "horizons symbols extra_features metrics predict evaluate stream stream_batch",
     "Agent": "metrics observation_names act reset gym_env",
     "Backtest": "metrics fills orders equity sweep",
     "UserStrategy": "with_params",
@@ -32,8 +32,9 @@ MEMBERS = {
     "ExtraLoss": "loss",
     "ReplayTransform": "transform",
     "Result": "snapshots sampled_trace final_trace delta_after timing audit",
-    "Stream": "step step_bar reset warm_up save_state restore_state horizons extra_features p_move status",
-    "BatchStream": "step step_bar reset warm_up extra_features p_move status",
+    "Stream": "step step_bar reset warm_up save_state restore_state horizons extra_features p_move expected_move "
+    "status",
+    "BatchStream": "step step_bar reset warm_up extra_features p_move expected_move status",
 }
 
 

@@ -7,7 +7,7 @@ from sample_data import csv_text, cut, dbn_bytes, mirrored, record, with_other_f
 import leadline
 from leadline.data.synthetic import synthetic_market
 from leadline.features import sets as features
-from leadline.features.sets import BOOK, BOOK_AND_LEVELS, compute_features
+from leadline.features.sets import BOOK, book_and_levels, compute_features
 
 
 @pytest.fixture(scope="module")
@@ -20,9 +20,9 @@ def market():
     return replace(market, values=levels * np.repeat(np.arange(10) < rng.integers(1, 11, (3000, 2, 1)), 2, axis=1))
 
 
-def test_there_are_forty_book_features_and_each_is_finite_and_varies(market):
+def test_there_are_46_book_features_and_each_is_finite_and_varies(market):
     values = compute_features(market)
-    assert values.shape == (3000, 40) == (3000, len(BOOK.names))
+    assert values.shape == (3000, 46) == (3000, len(BOOK.names))
     assert np.isfinite(values).all()
     assert (values.std(axis=0) > 1e-3).all()
 
@@ -55,8 +55,23 @@ def test_book_features_match_a_worked_example(tmp_path):
         "mid_change_mean_5": np.log1p(1.5) / 5,
         "time_since_event": np.log1p(2),
         "relative_spread": np.log(4 / 2.5),
+        "mid_change_over_20": np.log1p(1.5),
+        "log_tick_volatility": np.log((1.5**2 + 0.25) / 2) / 2,
     }
     assert {name: second[name] for name in expected} == pytest.approx(expected, abs=1e-6)
+
+
+def test_short_returns_reach_back_their_number_of_events(market):
+    mids, values = market.mid / market.tick_size, compute_features(market)
+    for lag in 2, 3, 5, 10, 20:
+        change = mids - mids[np.maximum(np.arange(len(mids)) - lag, 0)]
+        column = values[:, BOOK.names.index(f"mid_change_over_{lag}")]
+        np.testing.assert_allclose(column, np.sign(change) * np.log1p(np.abs(change)), atol=1e-6)
+
+
+def test_first_version_is_the_same_from_the_cache(market):
+    first = features.standard_set("book", 1)
+    np.testing.assert_array_equal(first.compute(features.precompute_features(market)), first.compute(market))
 
 
 def test_mirroring_the_market_is_a_sign_flip(market):
@@ -94,13 +109,13 @@ def test_level_features_match_a_worked_example(tmp_path):
         record(0, bids=((100.0, 2),), asks=((100.5, 6),)),
         record(1, bids=((100.25, 4), (99.5, 8)), asks=((101.0, 4),)),
     ]
-    inputs = BOOK_AND_LEVELS.compute(leadline.read(write(tmp_path / "data", dbn_bytes(books))))
+    inputs = book_and_levels().compute(leadline.read(write(tmp_path / "data", dbn_bytes(books))))
     # The previous mid is 100.25, the tick 0.25, and the mean best queue 4.
     top, second = [np.log(4), 0, np.log(4), 2 * np.log(2)], [-np.log(4), -np.log(3), np.log(4), np.log(3)]
-    np.testing.assert_allclose(inputs[1, 40:], [*top, *second, *[0] * 32], atol=1e-6)
+    np.testing.assert_allclose(inputs[1, len(BOOK) :], [*top, *second, *[0] * 32], atol=1e-6)
 
 
 def test_mirroring_flips_only_the_signed_level_features():
     market = synthetic_market(9000)
-    plain, mirror = (BOOK_AND_LEVELS.compute(image) for image in (market, mirrored(market)))
-    np.testing.assert_allclose(mirror, plain * BOOK_AND_LEVELS.signs, atol=1e-5)
+    plain, mirror = (book_and_levels().compute(image) for image in (market, mirrored(market)))
+    np.testing.assert_allclose(mirror, plain * book_and_levels().signs, atol=1e-5)

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from leadline.data.market import NANO, Instrument, Market, Trades
-from leadline.features.sets import BOOK_AND_LEVELS, FEATURE_SETS
+from leadline.features.sets import book_and_levels, standard_set
 
 EVENTS, KEPT_ROWS = 1500, [0, 1, 7, 300, 1199, 1200, 1499]
-SETS = FEATURE_SETS | {"levels": BOOK_AND_LEVELS}
+SETS = {f"{kind}-{version}": standard_set(kind, version) for kind in ("book", "bars") for version in (1, 2)}
+SETS |= {f"levels-{version}": book_and_levels(version) for version in (1, 2)}
 
 
 def fixed_market(kind):
@@ -46,12 +47,12 @@ def digest(name):
     values = inputs.compute(fixed_market(inputs.kind)).astype(float)
     rows = np.vstack([values[KEPT_ROWS], values.mean(axis=0), values.std(axis=0)])
     columns = list(zip(inputs.names, rows.T.round(6).tolist(), strict=True))
-    return dict(columns[len(SETS["book"]) :] if name == "levels" else columns)
+    return dict(columns[-40:] if name.startswith("levels") else columns)
 
 
 @pytest.mark.parametrize("name", SETS)
 def test_values_of_this_version_have_not_changed(name):
-    golden = json.loads((Path(__file__).parent / "golden" / f"{name}-{SETS[name].version}.json").read_text())
+    golden = json.loads((Path(__file__).parent / "golden" / f"{name}.json").read_text())
     assert golden.pop("fingerprint") == SETS[name].fingerprint
     assert list(golden) == list(digest(name))
     np.testing.assert_allclose(list(digest(name).values()), list(golden.values()), atol=5e-6)

@@ -15,7 +15,7 @@ from streaming import assert_agree, predicted, streamed
 import leadline
 from leadline import LeadlineError
 from leadline.data.synthetic import synthetic_market, write_dbn
-from leadline.features.sets import BOOK_AND_LEVELS
+from leadline.features.sets import book_and_levels
 from leadline.forecast.blend import simplex_weights
 from leadline.forecast.models import TRUNKS
 from leadline.training.capture import capture
@@ -57,11 +57,16 @@ def test_model_trains_on_the_same_split_and_baselines_loads_again_and_is_causal(
 
 @pytest.mark.parametrize("name", TRUNKS)
 def test_network_learns_a_signal_in_the_previous_event(three_horizons, device, name):
-    features = np.random.default_rng(0).normal(size=(len(three_horizons.features), 80)).astype(np.float32)
-    features[:, 41] = features[:, 0]  # both among the features and among the levels
+    features = np.random.default_rng(0).normal(size=(len(three_horizons.features), 86)).astype(np.float32)
+    features[:, 47] = features[:, 0]  # both among the features and among the levels
     labels = np.sign(np.roll(features[:, :1], 1, axis=0)).repeat(3, axis=1).astype(np.int8)
-    data = replace(three_horizons, feature_set=BOOK_AND_LEVELS, features=features, labels=labels)
-    step, model = make_step(data, device, settings={"model.name": name, "model.cell": 32, "model.head": 8}, steps=300)
+    data = replace(three_horizons, feature_set=book_and_levels(), features=features, labels=labels)
+    step, model = make_step(
+        data,
+        device,
+        settings={"model.name": name, "model.cell": 32, "model.head": 8, "model.size_head": False},
+        steps=300,
+    )
     model.baselines.bias[:, 1] = 10  # every label is a move
     run = capture(step, step.state().values())
     for _ in range(300):
@@ -106,8 +111,8 @@ def test_blend_is_the_weighted_mean_of_its_runs_logits_and_outlives_them(runs, m
 
     shutil.rmtree(tmp_path / "runs")
     blend = leadline.load(tmp_path / "blend", device=device)
-    mean = (np.array([logit(predicted(member, short)) for member in alone]) * weights[:, None]).sum(axis=0)
-    np.testing.assert_allclose(predicted(blend, short), expit(mean), atol=1e-3)
+    mean = (np.array([logit(predicted(member, short)[:, :4]) for member in alone]) * weights[:, None]).sum(axis=0)
+    np.testing.assert_allclose(predicted(blend, short)[:, :4], expit(mean), atol=1e-3)
     assert_agree(streamed(blend.stream(), short), predicted(blend, short))
     assert blend.evaluate(market)["auc"] == pytest.approx(metrics["auc"], abs=1e-4)
 

@@ -24,7 +24,7 @@ def test_run_folder_holds_what_is_documented(run):
     names = "config.toml model.safetensors metrics.json signals.jsonl report.html checkpoint.safetensors manifest.json"
     assert {path.name for path in run.glob("[!.]*")} == {*names.split(), "lightgbm.json"}
     manifest = json.loads((run / "manifest.json").read_text())
-    assert manifest["format_version"] == 2
+    assert manifest["format_version"] == 3
     assert manifest["features"]["fingerprint"] and manifest["data"]["events_sha256"] and manifest["libraries"]["torch"]
     assert max(path.stat().st_mtime_ns for path in run.iterdir()) == (run / "metrics.json").stat().st_mtime_ns
 
@@ -96,7 +96,7 @@ def test_run_keeps_its_tick_when_a_file_shows_a_coarser_one(model, market):
         ("model.safetensors", lambda data: data[:500], "model.safetensors: missing or damaged"),
         ("metrics.json", lambda data: b"{", "metrics.json: missing or damaged"),
         ("manifest.json", lambda data: b"[]", "manifest.json: missing or damaged"),
-        ("manifest.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 9'), "Upgrade"),
+        ("manifest.json", lambda data: data.replace(b'"format_version": 3', b'"format_version": 9'), "Upgrade"),
         ("manifest.json", lambda data: data.replace(b'"fingerprint": "', b'"fingerprint": "x'), "other features"),
         ("config.toml", lambda data: data.replace(b"width = 16", b"width = 17"), "does not have the size"),
     ],

@@ -26,7 +26,8 @@ from leadline.runtime import transfers
 
 kernels = pytest.importorskip("leadline.forecast.kernels")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-AWKWARD = {"width": 21, "state": 5, "cell": 19, "head": 23}
+AWKWARD = {"width": 21, "state": 5, "cell": 19, "head": 23, "embedding": 27, "pool": True}
+WIDE = {"width": 128, "cell": 128, "embedding": 0, "pool": True}
 POOL_DECAY = "trunk.pool.decay_logit"
 
 
@@ -41,7 +42,7 @@ def errors(sizes, batch_size, steps, fused_dtype, horizons=3, steered=True, grad
         _, state = network(*earlier, network.initial_state(batch_size))
     x = torch.randn(batch_size, steps, len(BOOK))
     reset = torch.rand(batch_size, steps) < 0.02
-    d_logits = torch.randn(batch_size, steps, horizons, 2)
+    d_logits = torch.randn(batch_size, steps, horizons, 3)
     reset[0, 0] = reset[1, -1] = True
     steering = [torch.rand(horizons), (torch.rand(horizons, network.trunk.width) < 0.5).float()] if steered else []
 
@@ -71,7 +72,7 @@ def errors(sizes, batch_size, steps, fused_dtype, horizons=3, steered=True, grad
         plain = results("cpu", None)
     fused = results(DEVICE, fused_dtype)
     distances = {name: (fused[name] - value).norm() for name, value in plain.items()}
-    if scan_logits:
+    if scan_logits and network.trunk.pool:
         # The pool divides one scan by another of the same decay, so the decay's gradient is the difference of their
         # two, such as 1.678 - 1.674. Float32 holds each only to its epsilon, and that much is not the kernel's error.
         distances[POOL_DECAY] -= torch.finfo(torch.float32).eps * sum(z.grad.sum().abs() for z in scan_logits[-2:])
@@ -88,8 +89,14 @@ def test_network_equals_the_plain_one_in_the_interpreter(name, batch_size, steps
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("sizes", "batch_size", "steps", "horizons"),
-    [({}, 200, 256, 5), (AWKWARD, 37, 75, 3), ({"name": "ssm"}, 5, 33, 16), ({"name": "cfc"}, 17, 1, 1)],
-    ids=["default", "awkward", "many horizons", "one step"],
+    [
+        ({}, 200, 256, 5),
+        (AWKWARD, 37, 75, 3),
+        ({"name": "ssm"}, 5, 33, 16),
+        ({"name": "cfc"}, 17, 1, 1),
+        (WIDE, 20, 40, 2),
+    ],
+    ids=["default", "awkward", "many horizons", "one step", "wide"],
 )
 def test_network_in_bf16_is_near_the_plain_one(sizes, batch_size, steps, horizons):
     """bf16 rounds by up to 0.4%, and a gradient passes some twenty roundings. The decay's is a difference of sums."""
@@ -129,7 +136,7 @@ def test_long_prediction_equals_the_cpus_and_ignores_the_future(run, market, mon
     assert np.array_equal(transfers.to_device(market.values, torch.device("cuda")).cpu(), market.values)
 
 
-@pytest.mark.parametrize("sizes", [{"width": 129}, {"cell": 129}, {"state": 17}, {"name": "gru"}])
+@pytest.mark.parametrize("sizes", [{"width": 129}, {"cell": 129}, {"state": 17}, {"embedding": 129}, {"name": "gru"}])
 def test_network_beyond_the_kernels_takes_the_plain_layers(sizes):
     assert Network(ModelConfig(), "book", {30: 30}).supports_fused
     assert not Network(ModelConfig(**sizes), "book", {30: 30}).supports_fused
@@ -143,9 +150,9 @@ def test_batch_scaling_and_loss_equal_the_plain_ones(market):
     )  # where labels are unknown
     positions = (sampler.starts[:, None] + torch.arange(31)) % (2 * data.split.train.stop)
     arguments = positions % data.split.train.stop, positions >= data.split.train.stop, torch.from_numpy(BOOK.signs)
-    features, _, labels = batch = sampler.next()
+    features, _, labels = batch = sampler.next()[:3]
     gathered = kernels.gathered(
-        [tensor.to(DEVICE) for tensor in sampler.resident], *(tensor.to(DEVICE) for tensor in arguments)
+        [tensor.to(DEVICE) for tensor in sampler.resident[:3]], *(tensor.to(DEVICE) for tensor in arguments)
     )
     assert all(map(torch.equal, batch, (tensor.cpu() for tensor in gathered)))
 

@@ -51,7 +51,9 @@ def finds_nothing(model, market):
 def test_causality_and_chance_on_a_random_walk(random_walk, device, leaky, monkeypatch):
     if leaky:
         monkeypatch.setattr(ssm_cfc, "AttentionPool", LeakyPool)
-    model = leadline.train(random_walk, steps=250, device=device, settings=SMALL if leaky else {})
+    model = leadline.train(
+        random_walk, steps=250, device=device, settings=SMALL | {"model.pool": True} if leaky else {}
+    )
     assert ("model beats the" in model.metrics["summary"]) == leaky
     assert finds_nothing(model, random_walk) != leaky
     assert is_causal(model, synthetic_market(4000, seed=2)) != leaky

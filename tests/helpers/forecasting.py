@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from leadline.forecast import holdout
+from leadline.forecast import calibration
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.predictor import ForecastModel
@@ -37,7 +37,7 @@ def make_step(data, device, batch_size=8, window=32, shard_steps=0, settings=Non
 
 def fixed_factors(value):
     """Within this, runs use so much of their network, where validation might have switched it off."""
-    return mock.patch.object(holdout, "choose_factors", lambda baseline, *_: torch.full(baseline.shape[:2], value))
+    return mock.patch.object(calibration, "choose_factors", lambda baseline, *_: torch.full(baseline.shape[:2], value))
 
 
 def assert_replay_equals_eager(data, batch_size, window, tf32, settings=None):

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from leadline.agents.env.vector import Transition
 from leadline.agents.experience import kernels as replay
 from leadline.agents.networks import kernels as agents
+from leadline.features.sets import BOOK
 from leadline.forecast import kernels as forecast
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.models import Network
@@ -42,7 +43,7 @@ def compiling(architecture, show):
 
 def fused_network(horizons=5, **sizes):
     network = Network(ModelConfig(**sizes), "book", dict(enumerate(range(1, horizons + 1))))
-    x, reset = torch.zeros(16, 16, 40), torch.zeros(16, 16, dtype=torch.bool)
+    x, reset = torch.zeros(16, 16, len(BOOK)), torch.zeros(16, 16, dtype=torch.bool)
     network(x, reset, network.initial_state(16), ForwardOptions(fused_dtype=torch.bfloat16))[0].sum().backward()
     with torch.no_grad():
         network(x, reset, network.initial_state(16), ForwardOptions(fused_dtype=torch.float32))
@@ -85,5 +86,5 @@ def show(name, built):
 
 if __name__ == "__main__":
     with compiling(int(sys.argv[1]), show):
-        fused_network()
+        fused_network(pool=True)
         other_kernels()

@@ -25,6 +25,7 @@ from leadline.data.vendors import databento
 T0 = 1_709_303_400 * NANO  # 2024-03-01 14:30:00 UTC
 LAST, TOB, SNAPSHOT, BAD_BOOK = 128, 64, 32, 4
 TINY = {"model.width": 16, "model.state": 4, "model.cell": 16, "model.head": 8, "train.lanes": 8, "train.window": 32}
+TINY["model.embedding"] = 16
 TINY_FLAGS = [flag for name, value in TINY.items() for flag in ("--set", f"{name}={value}")]
 
 

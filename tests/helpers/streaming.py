@@ -8,12 +8,13 @@ from leadline.features.sets import trade_volumes
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.forecaster import ExpectedMoveFit, Forecaster, ForecastRun
+from leadline.forecast.expected_move import ExpectedMoveFit
+from leadline.forecast.forecaster import Forecaster, ForecastRun
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
 from leadline.runtime.device import seeded
 
-SMALL = {"width": 6, "state": 3, "cell": 70, "head": 5, "context": 11}
+SMALL = {"width": 6, "state": 3, "cell": 70, "head": 5, "context": 11, "embedding": 9}
 SPANS = {3: 3, 10: 10}
 
 
@@ -27,9 +28,8 @@ def untrained(market, *names, device="cpu", sizes=SMALL):
     for network in predictor.networks:
         network.scaler.fit(data)
     provenance, slopes = Provenance.of(market, data.split, data.tick_nanos), dict.fromkeys(map(str, SPANS), 1.0)
-    return Forecaster(
-        ForecastRun(with_noisy_weights(model).to(device), config, provenance, ExpectedMoveFit(slopes, slopes), {}, {})
-    )
+    model.expected_move = ExpectedMoveFit(slopes, slopes, dict.fromkeys(slopes, 0.5))
+    return Forecaster(ForecastRun(with_noisy_weights(model).to(device), config, provenance, {}, {}))
 
 
 def updates(market):
@@ -45,21 +45,21 @@ def updates(market):
 
 
 def streamed(live, market, resets=()):
-    """Returns the stream's probabilities as [events, 2 * horizons], as `predicted` does."""
+    """Returns the stream's forecasts as [events, 3 * horizons], as `predicted` does."""
     step, resets = live.step if market.kind == "book" else live.step_bar, set(resets)
-    out = np.empty((len(market), 2, len(live.horizons)), np.float32)
+    out = np.empty((len(market), 3, len(live.horizons)), np.float32)
     for event, update in enumerate(updates(market)):
         if event in resets:
             live.reset()
         features = [market.extra[name].values[event] for name in live.extra_features] or None
         step(*update, out=out[event, 0], features=features)
-        out[event, 1] = live.p_move
+        out[event, 1:] = live.p_move, live.expected_move
     return out.reshape(len(market), -1)
 
 
 def predicted(model, market):
     return np.column_stack(
-        [column.to_numpy() for column in model.predict(market).columns[2 : 2 + 2 * len(model.horizons)]]
+        [column.to_numpy() for column in model.predict(market).columns[2 : 2 + 3 * len(model.horizons)]]
     )
 
 

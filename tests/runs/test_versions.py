@@ -60,7 +60,7 @@ def test_migrations_run_in_order_from_the_stored_version():
 
 
 def test_version_1_model_gets_its_coefficients_from_its_metrics_and_is_not_rewritten(old_run):
-    assert asdict(leadline.load(old_run, device="cpu").run.expected_move) == EXPECTED_MOVE
+    assert asdict(leadline.load(old_run, device="cpu").run.expected_move) == EXPECTED_MOVE | {"size_weight": {}}
     assert stored_metadata(old_run) == {"format_version": 1}
 
 

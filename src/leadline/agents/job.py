@@ -75,8 +75,8 @@ def train_agent(
     folder, resume_from = output.folder, output.resume_from
     if resume_from:
         model = load_observer(resume_from, device).forecaster
-        Provenance.read(resume_from).require_same_events(market, resume_from.path)
-        require_same_extra(resume_from.read_manifest(), market, resume_from.path)
+        Provenance.read(resume_from).require_same_events([market], resume_from.path)
+        require_same_extra(resume_from.read_manifest(), resume_from.path, market)
         if forecaster:
             _require_same_forecaster(resume_from, forecaster)
         if output.finished_run():

@@ -52,12 +52,12 @@ def _is_known_section(name: str, *others: str) -> bool:
 
 
 def warn_of_unused_read_settings(
-    market: Market | Sequence[Market], settings: Settings, *, trading: bool = False
+    market: Market | Sequence[Market], settings: Settings, *, trading: bool = False, several: bool = False
 ) -> None:
     """Warns of settings for reading that have no effect, since the market has been read already."""
-    if trading and isinstance(market, list | tuple):
+    if (trading or several) and isinstance(market, list | tuple):
         for each in market[:1]:
-            warn_of_unused_read_settings(each, settings, trading=True)
+            warn_of_unused_read_settings(each, settings, trading=trading)
         return
     require_market(market)
     assert isinstance(market, Market)

@@ -70,7 +70,7 @@ def read(
 
 
 def train(
-    market: Market,
+    market: Market | Sequence[Market],
     out: PathLike | None = None,
     *,
     model: object = None,
@@ -89,14 +89,14 @@ def train(
 
     Args:
         market: What `read` returned. By default its first 60% trains, the next 15% validates and the last 25% tests.
+            A list of markets trains one model for them all, split at the same times.
         out: The folder to save the run in. Without one, nothing is saved.
         model: `ssm-cfc` (the default), `ssm`, `cfc`, `logistic`, `lightgbm`, `gru`, `tft`, `deeplob` or `tlob`; a name
             from `register_model`; or a scikit-learn regressor or classifier, which is cloned for each horizon.
         init: The folder of a run to start from, with its weights and settings.
-        horizons: Counts of events, or durations such as `500ms`. By default, those of 30, 100, 300, 1,000 and 6,000
-            events that fit the data.
+        horizons: Counts of events, or durations such as `500ms`. By default up to five, which suit the market's pace.
         test_from: Start the test part at this time, written as for `read`.
-        steps: The maximum number of optimiser updates. By default 24 passes over the training part, and at least 400.
+        steps: The maximum number of optimiser updates. By default 48 passes over the training part, and at least 400.
         seed: The random seed, 0 by default.
         device: `auto`, `cpu` or `cuda`.
         resume: Continue from the checkpoint in `out`.
@@ -105,10 +105,10 @@ def train(
         settings: Values by `section.key`, which win over `config`. Named arguments win over both.
 
     Returns:
-        The forecaster, with its test scores in `metrics`.
+        The forecaster, with its test scores in `metrics`. For a list, `metrics["instruments"]` has each one's.
 
     Examples:
-        >>> model = leadline.train(market, out="runs/es", horizons=[30, 100], settings={"model.width": 64})
+        >>> model = leadline.train(market, out="runs/es", horizons=[30, 100], settings={"model.width": 32})
         >>> print(model.metrics["summary"])
     """
     from leadline.forecast.job import forecast_config, train_forecaster
@@ -122,7 +122,7 @@ def train(
         settings = user_settings(config, settings, {"train": named, "model.name": name, "split.test_from": test_from})
         output = RunOutput("forecaster", folder, resume, force, [config])
         checked = forecast_config(settings, output)
-        warn_of_unused_read_settings(market, settings)
+        warn_of_unused_read_settings(market, settings, several=True)
         return train_forecaster(market, checked, choose_device(device), output)
 
 

@@ -28,6 +28,7 @@ def validate(
     model: object = None,
     forecasts: object = None,
     algo: str | None = None,
+    pooled: bool | None = None,
     sweep: Mapping[str, object] | Sequence[str] | None = None,
     objective: str | None = None,
     folds: int | None = None,
@@ -61,6 +62,7 @@ def validate(
         model: The forecaster's model, as for `train`.
         forecasts: A table of forecasts, as for `evaluate`, in place of a model or for an agent to observe.
         algo: An agent's algorithm, to validate that instead: `dqn`, `ppo`, `iql` or `transformer`.
+        pooled: For a list of markets, train one forecaster on them all in each fold, and not one for each.
         sweep: Settings to choose among, as for `backtest`. Each fold chooses again, from earlier events alone.
         objective: As for `backtest`.
         folds: How many consecutive test parts there are, 5 by default.
@@ -95,7 +97,11 @@ def validate(
     with naming(model) as model_name, naming_strategy(strategy) as chosen:
         named = {**chosen, "model.name": model_name, "agent.algo": algo, "split.test_from": test_from}
         settings = user_settings(
-            config, settings, named, costs, {"walk.folds": folds, "walk.seeds": seeds, "backtest.objective": objective}
+            config,
+            settings,
+            named,
+            costs,
+            {"walk": {"folds": folds, "seeds": seeds, "pooled": pooled}, "backtest.objective": objective},
         )
         folder = folder_of("out", out)
         request = ResearchRequest(

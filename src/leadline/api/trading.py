@@ -122,6 +122,7 @@ def paper(
     run: Models = None,
     strategy: str | UserStrategy | None = None,
     *,
+    symbol: str | None = None,
     tick_size: float | None = None,
     lot_size: float | None = None,
     bars: bool = False,
@@ -142,6 +143,7 @@ def paper(
         run: A forecaster, its folder or a registry address; for the ensemble, a list. None for a strategy that needs
             no forecasts.
         strategy: A built-in strategy's name or your own function, as for `backtest`.
+        symbol: Which instrument it is, for a run that learned from several.
         tick_size: The price step. By default the run's, and needed without a run.
         lot_size: The size step. By default the run's, and needed without a run.
         bars: Whether an account without a run trades bars rather than a book.
@@ -170,7 +172,7 @@ def paper(
     with naming_strategy(strategy) as chosen:
         models = arguments.load_models(run, "cpu")
         settings = user_settings(
-            config, settings, costs, chosen, {"data": {"tick_size": tick_size, "lot_size": lot_size}}
+            config, settings, costs, chosen, {"data": {"symbol": symbol, "tick_size": tick_size, "lot_size": lot_size}}
         )
         return open_paper(models, backtest_config(models, settings), bars=bars)
 

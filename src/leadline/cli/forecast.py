@@ -59,6 +59,7 @@ def train(
     context: Context,
     files: Files,
     out: Annotated[Path, out_option(metavar="RUN", help="The run's folder.")],
+    symbols: Annotated[str | None, Option(metavar="A,B,C|all", help="Train one model on all of these.")] = None,
     resume: Resume = False,
     init: Annotated[Path | None, Option(metavar="RUN", help="Start from this run's weights and settings.")] = None,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also write the telemetry for TensorBoard.")] = False,
@@ -66,7 +67,7 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Train a forecaster, and score it beside the baselines on data that it never saw."""
-    from leadline.features.reading import read_with_features
+    from leadline.features.reading import read_symbols, read_with_features
     from leadline.forecast.forecaster import book_key_of
     from leadline.forecast.job import forecast_config, train_forecaster
     from leadline.runs.folder import RunFolder, RunOutput
@@ -79,7 +80,10 @@ def train(
     book = None
     if config.train.init:
         book = book_key_of(output.resume_from or RunFolder(Path(config.train.init).expanduser()))
-    model = train_forecaster(own.add_to(read_with_features(files, config, book)), config, torch_device, output)
+    if symbols is None:
+        model = train_forecaster(own.add_to(read_with_features(files, config, book)), config, torch_device, output)
+    else:
+        model = train_forecaster([*map(own.add_to, read_symbols(files, config, symbols))], config, torch_device, output)
     print_run(model.metrics, folder.report)
 
 

@@ -15,6 +15,7 @@ from leadline.runtime.messages import LeadlineError, note
 from leadline.runtime.plugins import import_plugin
 
 _GRID = {
+    "data.symbol": ("NAME", "Which instrument it is, for a run that learned from several."),
     "data.tick_size": ("NUMBER", "The price step. By default the run's."),
     "data.lot_size": ("NUMBER", "The size step. By default the run's."),
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from leadline.report.formatting import money, number, period, timestamp
-from leadline.report.tables import importance_line, market_rows, score_table, tick_tables
+from leadline.report.tables import importance_line, instrument_scores, market_rows, score_table, tick_tables
 from leadline.runs import schemas
 from leadline.runtime.files import as_json
 from leadline.runtime.messages import format_bytes, print_lines, printable
@@ -43,6 +43,9 @@ def print_scores(metrics: schemas.ForecastScores, *, is_table: bool = False) -> 
 
 def print_run(metrics: schemas.ForecastMetrics, report: Path) -> None:
     print_scores(metrics)
+    if instruments := metrics.get("instruments"):
+        _print_table(instrument_scores(instruments))
+        print_lines("")
     off = [key for key, factor in metrics["factors"]["up"].items() if not factor]
     if off and metrics["model"] != "logistic":
         print_lines(

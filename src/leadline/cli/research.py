@@ -33,6 +33,7 @@ def validate(
     forecasts: Forecasts = None,
     sweep: options.Sweep = None,
     symbols: options.Symbols = None,
+    pooled: Annotated[bool, Option("--pooled", help="With --symbols, train one forecaster on them all.")] = False,
     components: Components = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -52,7 +53,9 @@ def validate(
     from leadline.runs.folder import RunFolder
 
     folder, inputs = RunFolder(out), [context.params["config"], *own.files]
-    settings = options.with_flags(settings, {"agent.components": ",".join(components or ()), "walk.warm": warm})
+    settings = options.with_flags(
+        settings, {"agent.components": ",".join(components or ()), "walk.warm": warm, "walk.pooled": pooled}
+    )
     request = ResearchRequest(
         "validation", folder, settings, steps, seed, device, workers, ray, resume, force, inputs, forecasts, sweep
     )

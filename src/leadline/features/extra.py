@@ -16,7 +16,7 @@ from leadline.data.io.file_names import listed
 from leadline.data.joining import Floats, as_of, join
 from leadline.data.market import SIGNED, UNDECLARED, UNSIGNED, ExtraFeature, Float32Array, Market, iso
 from leadline.features.resampled import require_bins_stamped_at_ends
-from leadline.features.sets import CHUNK_EVENTS, FEATURE_SETS, FeatureSet, compute_features, feature_spec
+from leadline.features.sets import CHUNK_EVENTS, FEATURE_SETS, FeatureSet, compute_features, feature_spec, standard_set
 from leadline.runs.versions import Document
 from leadline.runtime.messages import LeadlineError, note, warn
 from leadline.runtime.threads import chunks, thread_map
@@ -85,16 +85,17 @@ def features_of_other(market: Market, other: Market, name: str, delay_ns: int) -
     return {f"{name}.{feature}": column for feature, column in known.items()}
 
 
-def extra_digest(market: Market) -> str | None:
+def extra_digest(*markets: Market) -> str | None:
     digest = hashlib.sha256()
-    for name, (values, sign) in market.extra.items():
-        digest.update(repr((name, sign)).encode())
-        digest.update(np.ascontiguousarray(values).data)
-    return digest.hexdigest() if market.extra else None
+    for market in markets:
+        for name, (values, sign) in market.extra.items():
+            digest.update(repr((name, sign)).encode())
+            digest.update(np.ascontiguousarray(values).data)
+    return digest.hexdigest() if markets[0].extra else None
 
 
-def require_same_extra(manifest: Document, market: Market, run: object) -> None:
-    if manifest.get("extra_sha256") != extra_digest(market):
+def require_same_extra(manifest: Document, run: object, *markets: Market) -> None:
+    if manifest.get("extra_sha256") != extra_digest(*markets):
         raise LeadlineError(f"{run}: cannot resume, since it began with other extra features or forecasts.")
 
 
@@ -140,7 +141,7 @@ class WithExtra(FeatureSet):
         inputs = []
         for index, (name, sign, _, _) in enumerate(extra):
             inputs += [(index, name, sign)] if sign else [(index, name, UNSIGNED), (index, f"{name} (signed)", SIGNED)]
-        start, own = len(FEATURE_SETS[self.kind]), list(built_in.sign_by_name.items())
+        start, own = len(standard_set(self.kind, self.version)), list(built_in.sign_by_name.items())
         self.place = slice(start, start + len(inputs))  # of these inputs among the columns
         self.sign_by_name = dict(own[:start] + [(name, sign) for _, name, sign in inputs] + own[start:])
         if len(self) < len(own) + len(inputs):
@@ -179,9 +180,14 @@ def extra_of(features: FeatureSet) -> Extra:
     return features.extra if isinstance(features, WithExtra) else ()
 
 
+def scaled_as(features: FeatureSet, extra: Extra) -> FeatureSet:
+    """Returns the set with one instrument's own centres and scales for its extra features, if there are any."""
+    return WithExtra(features.built_in, extra) if extra and isinstance(features, WithExtra) else features
+
+
 def without_levels(features: FeatureSet) -> FeatureSet:
     """Returns the leading columns, which the baselines read."""
-    return with_extra(FEATURE_SETS[features.kind], extra_of(features))
+    return with_extra(standard_set(features.kind, features.version), extra_of(features))
 
 
 def feature_manifest(features: FeatureSet) -> Document:

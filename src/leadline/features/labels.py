@@ -27,6 +27,10 @@ def as_horizon(value: object) -> Horizon:
     return horizon
 
 
+def labels_of(moves: NDArray[np.float64]) -> Labels:
+    return np.nan_to_num(np.sign(moves), nan=UNKNOWN).astype(np.int8)
+
+
 class Labeller:
     """Labels events. No label reaches across a boundary: a segment's start, or an event index in `cuts`."""
 
@@ -54,12 +58,19 @@ class Labeller:
         thread_map(fill, chunks(len(events), _CHUNK_EVENTS))
         return out
 
+    def move_table(self, events: Ints | range, horizons: Sequence[Horizon], latency_ns: int) -> NDArray[np.float64]:
+        """Returns `moves_or_nan` at each horizon, as [events, horizons]."""
+        indices, out = _as_array(events), np.empty((len(events), len(horizons)))
+        begin, boundary = self._begins(indices, latency_ns)
+        before = self._mid[begin]
+        for h, horizon in enumerate(horizons):
+            end, known = self._ends(indices, begin, boundary, horizon, latency_ns)
+            out[:, h] = np.where(known, (self._mid.take(end, mode="clip") - before) / 2, np.nan)
+        return out
+
     def moves_or_nan(self, events: Ints | range, horizon: Horizon, latency_ns: int) -> NDArray[np.float64]:
         """Returns each event's move of the mid in ticks, or NaN where it is unknown."""
-        moves, known = self.moves(events, horizon, latency_ns)
-        padded = np.full(len(known), np.nan)
-        padded[known] = moves
-        return padded
+        return self.move_table(events, [horizon], latency_ns)[:, 0]
 
     def moves(self, events: Ints | range, horizon: Horizon, latency_ns: int) -> tuple[NDArray[np.float64], Mask]:
         """Returns the known moves of the mid in ticks, and a mask of the events that they belong to."""

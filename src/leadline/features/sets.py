@@ -15,6 +15,7 @@ from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import chunks
 
 CHUNK_EVENTS = 8192
+VOLATILITY = "log_tick_volatility"
 
 
 class FeatureSet(Protocol):
@@ -40,6 +41,16 @@ class FeatureSet(Protocol):
         return np.array(list(self.sign_by_name.values()), dtype=np.float32)
 
     @property
+    def volatility_column(self) -> int | None:
+        """The column that scales a forecast of a move's size. Version 1 has none."""
+        return self.names.index(VOLATILITY) if self.version > 1 else None
+
+    @property
+    def unread_columns(self) -> list[int]:
+        """The columns that no model learns from: a bar's volatility in ticks would tie it to one instrument's tick."""
+        return [self.volatility_column] if self.kind == "bars" and self.volatility_column is not None else []
+
+    @property
     def fingerprint(self) -> str:
         """A hash of the definitions and not of the code, so a refactor leaves it alone."""
         return hashlib.sha256(repr((self.version, self.sign_by_name)).encode()).hexdigest()[:16]
@@ -56,7 +67,7 @@ class FeatureSpec(TypedDict):
 
 @dataclass
 class StandardFeatures(FeatureSet):
-    """The features of a book or of bars, which the cache also holds."""
+    """The features of a book or of bars. The cache holds the latest version, whose first columns are the earlier."""
 
     kind: MarketKind
     version: int
@@ -64,12 +75,13 @@ class StandardFeatures(FeatureSet):
     sign_by_name: Mapping[str, int]
 
     def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
-        same_tick = market.kind == "bars" or tick_nanos in (None, market.instrument.tick_nanos)
-        if market.cached_features is not None and same_tick:
-            return market.cached_features
+        is_tick_free = market.kind == "bars" and self.version == 1
+        if market.cached_features is not None and (is_tick_free or tick_nanos in (None, market.instrument.tick_nanos)):
+            is_latest = len(self) == market.cached_features.shape[1]
+            return market.cached_features if is_latest else market.cached_features[:, : len(self)]
         out = np.empty((len(market), len(self)), np.float32)
         for rows, chunk in zip(chunks(len(market), CHUNK_EVENTS), feature_chunks(market, tick_nanos), strict=True):
-            out[rows] = chunk
+            out[rows] = chunk[:, : len(self)]
         return out
 
 
@@ -77,11 +89,11 @@ class LevelFeatures(StandardFeatures):
     """The book's features and then its ten levels, for models that learn features of their own."""
 
     def compute(self, market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:
-        standard, resets = BOOK.compute(market, tick_nanos), market.resets()
+        standard, resets = standard_set("book", self.version).compute(market, tick_nanos), market.resets()
         native = _core.LevelFeatures(_ticks_per_unit(market, tick_nanos))
         out = np.empty((len(market), len(self)), np.float32)
         for rows in chunks(len(market), CHUNK_EVENTS):
-            levels = np.empty((rows.stop - rows.start, len(self) - len(BOOK)), np.float32)
+            levels = np.empty((rows.stop - rows.start, len(_LEVEL_FEATURES)), np.float32)
             native.run(market.values[rows].astype(np.int64, copy=False), resets[rows], levels)
             np.concatenate([standard[rows], levels], axis=1, out=out[rows])
         return out
@@ -114,24 +126,39 @@ _BAR_FEATURES = {
 }
 _PER_LEVEL = {"price_skew": SIGNED, "size_skew": SIGNED, "price_sum": UNSIGNED, "size_sum": UNSIGNED}
 _LEVEL_FEATURES = {f"{name}_{level + 1}": sign for level in range(LEVELS) for name, sign in _PER_LEVEL.items()}
-BOOK = StandardFeatures("book", version=1, baseline_feature="imbalance_1", sign_by_name=_BOOK_FEATURES)
-BARS = StandardFeatures("bars", version=1, baseline_feature="bar_imbalance", sign_by_name=_BAR_FEATURES)
-BOOK_AND_LEVELS = LevelFeatures("book", BOOK.version, BOOK.baseline_feature, _BOOK_FEATURES | _LEVEL_FEATURES)
+_SHORT_RETURNS = {f"mid_change_over_{lag}": SIGNED for lag in (2, 3, 5, 10, 20)}
+_STANDARD_SETS = (
+    StandardFeatures("book", 1, "imbalance_1", _BOOK_FEATURES),
+    StandardFeatures("bars", 1, "bar_imbalance", _BAR_FEATURES),
+    BOOK := StandardFeatures("book", 2, "imbalance_1", _BOOK_FEATURES | _SHORT_RETURNS | {VOLATILITY: UNSIGNED}),
+    BARS := StandardFeatures("bars", 2, "bar_imbalance", _BAR_FEATURES | {VOLATILITY: UNSIGNED}),
+)
+LATEST_VERSION = BOOK.version
 FEATURE_SETS: dict[MarketKind, FeatureSet] = {"book": BOOK, "bars": BARS}
 
 
+def standard_set(kind: MarketKind, version: int) -> FeatureSet:
+    return next(features for features in _STANDARD_SETS if (features.kind, features.version) == (kind, version))
+
+
+def book_and_levels(version: int = LATEST_VERSION) -> FeatureSet:
+    book = standard_set("book", version)
+    return LevelFeatures("book", version, book.baseline_feature, {**book.sign_by_name, **_LEVEL_FEATURES})
+
+
 def feature_spec(features: FeatureSet) -> FeatureSpec:
-    levels = features == BOOK_AND_LEVELS
+    levels = isinstance(features, LevelFeatures)
     return FeatureSpec(kind=features.kind, version=features.version, fingerprint=features.fingerprint, levels=levels)
 
 
 def stored_feature_set(spec: FeatureSpec, run: Path) -> FeatureSet:
-    """Returns the feature set that a run learned from, or raises if this Leadline no longer computes it."""
-    features = BOOK_AND_LEVELS if spec.get("levels") else FEATURE_SETS[spec["kind"]]
+    """Returns the feature set that a run learned from, or raises if this Leadline does not compute it."""
+    version = min(max(spec["version"], 1), LATEST_VERSION)
+    features = book_and_levels(version) if spec.get("levels") else standard_set(spec["kind"], version)
     if spec["fingerprint"] != features.fingerprint:
         raise LeadlineError(
             f"{run}: the run learned from other features (version {spec['version']}) "
-            f"than this Leadline computes (version {features.version}). Upgrade Leadline, or train again."
+            f"than this Leadline computes (up to version {LATEST_VERSION}). Upgrade Leadline, or train again."
         )
     return features
 
@@ -148,16 +175,19 @@ def precompute_features(market: Market) -> Market:
 
 def feature_chunks(market: Market, tick_nanos: int | None = None) -> Iterator[NDArray[np.float32]]:
     """Yields the standard features a chunk at a time, so that memory stays bounded."""
-    resets = market.resets()
-    book, bars = _core.BookFeatures(_ticks_per_unit(market, tick_nanos)), _core.BarFeatures()
+    resets, ticks_per_unit = market.resets(), _ticks_per_unit(market, tick_nanos)
+    book, bars = _core.BookFeatures(ticks_per_unit), _core.BarFeatures()
+    mids, first_width = _core.MidFeatures(market.kind == "book", ticks_per_unit), len(standard_set(market.kind, 1))
     for rows in chunks(len(market), CHUNK_EVENTS):
         values = market.values[rows].astype(np.int64, copy=False)
-        out = np.empty((len(values), len(FEATURE_SETS[market.kind])), np.float32)
+        first = np.empty((len(values), first_width), np.float32)
+        added = np.empty((len(values), len(FEATURE_SETS[market.kind]) - first_width), np.float32)
         if market.kind == "book":
-            book.run(market.ts[rows], values, trade_volumes(market, rows), resets[rows], out)
+            book.run(market.ts[rows], values, trade_volumes(market, rows), resets[rows], first)
         else:
-            bars.run(market.ts[rows], values, resets[rows], out)
-        yield out
+            bars.run(market.ts[rows], values, resets[rows], first)
+        mids.run(market.mid_half_ticks(rows) / 2, resets[rows], added)
+        yield np.hstack([first, added])
 
 
 def _ticks_per_unit(market: Market, tick_nanos: int | None) -> float:

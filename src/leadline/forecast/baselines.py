@@ -17,7 +17,9 @@ from leadline.nn.layers import padded_linear
 from leadline.runtime.threads import chunks, thread_map
 
 # Logits are [..., horizons, 2]. The last axis holds that of `p_up`, a rise given a move, and that of `p_move`.
-UP_OUTPUT, MOVE_OUTPUT = 0, 1
+# A network with a size head has a third output, and among finished forecasts the expected move stands there.
+UP_OUTPUT, MOVE_OUTPUT, SIZE_OUTPUT = 0, 1, 2
+EXPECTED_MOVE = SIZE_OUTPUT
 CLIP = 8.0  # standard deviations
 _MAX_FITTED_EVENTS = 200_000  # evenly spread; more would not move 20 coefficients
 _PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, against the mean loss; validation picks one
@@ -49,6 +51,7 @@ class Scaler(nn.Module):
 
     def fit(self, data: Dataset) -> None:
         self.fit_rows(data.features, data.split.train, data.feature_set.signs)
+        self.inverse_scale[[column - self.columns.start for column in data.feature_set.unread_columns]] = 0
 
     def fit_rows(self, features: NDArray[np.float32], part: slice, signs: NDArray[np.float32]) -> None:
         raw = _to_float64(features[subsample(part, _MAX_FITTED_EVENTS), self.columns])
@@ -130,7 +133,7 @@ class Baselines(nn.Module):
 
 
 def signed_probability(p_up: Probabilities, p_move: Probabilities) -> Probabilities:
-    """Returns the probability of a rise less that of a fall. The expected move is a multiple of it."""
+    """Returns the probability of a rise less that of a fall."""
     signed: Probabilities = p_move * (2 * p_up - 1)
     return signed
 

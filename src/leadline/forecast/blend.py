@@ -12,13 +12,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from leadline.data.config import with_latest_tuning
 from leadline.data.market import Float32Array, Market, MarketKind, Mask, require_market
 from leadline.features.extra import extra_of
 from leadline.features.labels import Horizon
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, Baselines, outcome_masks, subsample, total_log_loss
-from leadline.forecast.builtin_predictors import NetworkSum
+from leadline.forecast.baselines import (
+    MOVE_OUTPUT,
+    SIZE_OUTPUT,
+    UP_OUTPUT,
+    Baselines,
+    outcome_masks,
+    subsample,
+    total_log_loss,
+)
+from leadline.forecast.builtin_predictors import NetworkSum, logistic_config
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.forecaster import Forecaster, ForecastRun, make_manifest, read_run, save_run
@@ -40,19 +49,22 @@ class Blend(NetworkSum):
     """The networks of finished runs, whose shares `fit` chooses. `members` is keyed by the runs' folders."""
 
     def __init__(self, members: Mapping[str, ForecastRun], kind: MarketKind, spans: Mapping[Horizon, int]) -> None:
-        super().__init__([], kind, spans, extra_of(next(iter(members.values())).model.predictor.feature_set))
+        features = next(iter(members.values())).model.predictor.feature_set
+        super().__init__([logistic_config(features.version)], kind, spans, extra_of(features))
         self._members = members
         networks, self._member_shares = [], []
         for member in members.values():
             assert isinstance(member.model.predictor, NetworkSum)  # as `read_members` has checked
             networks += copy.deepcopy(member.model.predictor.networks)
-            self._member_shares.append(member.model.predictor.shares * member.model.factors)
+            shares = member.model.predictor.shares * member.model.output_factors()
+            self._member_shares.append(functional.pad(shares, (0, 3 - shares.shape[-1])))
         self.set_networks(networks, torch.cat(self._member_shares), kind)
 
     def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
         runs, keys = list(self._members.values()), list(map(str, data.horizons))
         weights = _member_weights(runs, data, baselines.device)
-        shares = torch.cat([share * weight for share, weight in zip(self._member_shares, weights, strict=True)])
+        by_output_weights = weights[..., [UP_OUTPUT, MOVE_OUTPUT, UP_OUTPUT]]  # a size counts as its direction does
+        shares = torch.cat([own * weight for own, weight in zip(self._member_shares, by_output_weights, strict=True)])
         used = shares.flatten(1).any(1)  # the others would only cost time
         networks = list(compress(self.networks, used.tolist()))
         self.set_networks(networks, shares[used].to(baselines.device), self.feature_set.kind)
@@ -64,7 +76,7 @@ class Blend(NetworkSum):
         self._members = {}  # or every stream would copy them
         details = FitDetails(members=members, degraded=degraded)
         # The members' own factors are in the shares.
-        return FitResult("blend", self.parameter_count(), details, factors=self.shares.sum(0) > 0)
+        return FitResult("blend", self.parameter_count(), details, factors=self.shares.sum(0)[:, :SIZE_OUTPUT] > 0)
 
 
 def read_members(runs: Sequence[RunFolder], out: RunFolder | None) -> list[ForecastRun]:
@@ -79,6 +91,9 @@ def read_members(runs: Sequence[RunFolder], out: RunFolder | None) -> list[Forec
         if not isinstance(member.model.predictor, NetworkSum):
             advice = "To mix it with others, average their tables from predict, which go wherever a run does."
             raise LeadlineError(f"{run.path}: a blend takes networks, and this is {member.metrics['model']}. {advice}")
+        if member.provenance.peers:
+            advice = "Average their tables from predict, which go wherever a run does."
+            raise LeadlineError(f"{run.path}: a blend takes runs on one instrument, and this has several. {advice}")
         for what, value in _must_match(member).items():
             if value != _must_match(members[0])[what]:
                 raise LeadlineError(f"{run.path} and {runs[0].path} differ in their {what}, so they cannot be blended.")
@@ -91,6 +106,7 @@ def _must_match(run: ForecastRun) -> dict[str, object]:
         "split": run.metrics["parts"],
         "horizons": run.model.horizons,
         "extra features": extra_of(run.model.predictor.feature_set),
+        "version of the features": run.model.predictor.feature_set.version,
         "tick size": run.provenance.tick_nanos,
     }
 
@@ -117,7 +133,7 @@ def blend_runs(
     model.baselines.load_state_dict(first.model.baselines.state_dict())
     model.trees = (first.model.trees or fit_trees(data.without_test(), BASELINE, 0)).to(device)
     fit = blend.fit(data.without_test(), model.baselines, None)
-    run = score_holdout(model, fit, market, data, config, provenance)
+    run = score_holdout(model, fit, data, config, provenance)
     if output.folder:
         manifest = make_manifest(model, provenance)
         manifest["blended"] = [network.config.model_dump() for network in blend.networks]
@@ -140,7 +156,7 @@ def _member_weights(members: Sequence[ForecastRun], data: Dataset, device: torch
     residuals = []
     for member in members:
         logits = predict_logits(copy.deepcopy(member.model).to(device), data.features, data.resets, part.start)[rows]
-        residuals.append(logits.outputs.cpu().numpy() * member.model.factors.numpy()[..., None])
+        residuals.append(logits.outputs[:, :SIZE_OUTPUT].cpu().numpy() * member.model.factors.numpy()[..., None])
     baseline, labels = logits.logistic.cpu().numpy(), data.labels[part][rows]
 
     weights = np.zeros((len(members), *baseline.shape[:2]), np.float32)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from leadline.data.market import MarketKind
 from leadline.features.extra import Extra, extra_of, stored_extra
@@ -14,7 +15,7 @@ from leadline.forecast.baselines import Baselines
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.estimators import Estimators
-from leadline.forecast.live.chains import network_stage
+from leadline.forecast.live.chains import network_stages
 from leadline.forecast.models import Network, input_set
 from leadline.forecast.models.own import OwnTrunk
 from leadline.forecast.own_models import estimator_named
@@ -39,29 +40,32 @@ class NetworkSum(nn.Module, Predictor):
     """A weighted sum of trained networks. Any run of networks loads as one, and `logistic` has no networks."""
 
     is_residual = True
-    shares: Tensor  # [networks, horizons, 2]: each network's weight, which is 1 except in a blend
+    shares: Tensor  # [networks, horizons, outputs]: each network's weight, which is 1 except in a blend
 
     def __init__(
         self, configs: Sequence[ModelConfig], kind: MarketKind, spans: Mapping[Horizon, int], extra: Extra = ()
     ) -> None:
         super().__init__()
-        self._extra = extra
+        self._extra, self._standard = extra, [logistic_config(config.feature_version) for config in configs[:1]]
         networks = [Network(config, kind, spans, extra) for config in configs if config.name != "logistic"]
-        self.set_networks(networks, torch.ones(len(networks), len(spans), 2), kind)
+        self.set_networks(networks, torch.ones(len(networks), len(spans), 3), kind)
 
     def set_networks(self, networks: Sequence[Network], shares: Tensor, kind: MarketKind) -> None:
         self.networks = list(networks)
         self._registered = nn.ModuleList(networks)  # so that they move with this module
-        self.register_buffer("shares", shares)
-        self.feature_set = input_set(kind, *(network.config for network in networks), extra=self._extra)
+        self.outputs = max((network.outputs for network in networks), default=2)
+        self.register_buffer("shares", shares[..., : self.outputs].contiguous())
+        configs = *self._standard, *(network.config for network in networks)  # the first tells the features' version
+        self.feature_set = input_set(kind, *configs, extra=self._extra)
         self.is_capturable = all(network.trunk.is_capturable for network in networks)
-        self.floats_per_event = max((network.trunk.floats_per_event for network in networks), default=0)
+        floats = [network.trunk.floats_per_event * (1 + network.config.mirror) for network in networks]
+        self.floats_per_event = max(floats, default=0)
 
     def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
         return FitResult("logistic", self.parameter_count())
 
     def initial_state(self, batch_size: int) -> State:
-        return tuple(part for network in self.networks for part in network.initial_state(batch_size))
+        return tuple(part for network in self.networks for part in network.initial_forecast_state(batch_size))
 
     def predict(self, features: Tensor, resets: Tensor, state: State, *, bulk: bool = False) -> tuple[Tensor, State]:
         fused = bulk and all(network.supports_fused for network in self.networks)
@@ -70,14 +74,18 @@ class NetworkSum(nn.Module, Predictor):
         next_state: State = ()
         for network, share in zip(self.networks, self.shares, strict=True):
             network_state = state[len(next_state) :][: len(network.trunk.state_shapes)]
-            residual_logits, network_state = network(features, resets, network_state, options)
-            total = torch.addcmul(total, share, residual_logits)
+            outputs, network_state = network.forecast(features, resets, network_state, options)
+            total = torch.addcmul(total, share, functional.pad(outputs, (0, self.outputs - network.outputs)))
             next_state += network_state
         return total, next_state
 
     def stream(self, factors: Tensor) -> list[_core.Chain | PythonStage]:
-        pairs = zip(self.networks, self.shares * factors, strict=True)
-        return [network_stage(network, len(self.feature_set), weights) for network, weights in pairs if weights.any()]
+        return [
+            stage
+            for network, weights in zip(self.networks, self.shares * factors, strict=True)
+            if weights.any()
+            for stage in network_stages(network, len(self.feature_set), weights[:, : network.outputs])
+        ]
 
     def save(self) -> dict[str, Tensor]:
         return {"shares": self.shares, **self._registered.state_dict(prefix="networks.")}
@@ -154,7 +162,7 @@ def new_predictor(config: ForecastConfig, data: Dataset, device: torch.device, s
     """Returns the predictor that the settings name, not yet fitted. Raises if it cannot train on this data."""
     name, features = config.model.name, data.feature_set
     if name == "logistic":
-        return NetworkSum([], features.kind, data.spans, extra_of(features))
+        return NetworkSum([config.model], features.kind, data.spans, extra_of(features))
     if name == "lightgbm":
         return LightGbm(features, config)
     if (estimator := estimator_named(name)) is not None:
@@ -162,17 +170,24 @@ def new_predictor(config: ForecastConfig, data: Dataset, device: torch.device, s
     return NetworkPredictor(config, data, device, start)
 
 
+def logistic_config(feature_version: int) -> ModelConfig:
+    return ModelConfig(name="logistic", size_head=False, feature_version=feature_version)
+
+
 def stored_model(config: ForecastConfig, manifest: versions.Document, files: Mapping[str, bytes]) -> ForecastModel:
     """Returns a model of a stored run's shape, with what its files hold. Its tensors are still to be loaded."""
     spans, kind = dict(zip(manifest["horizons"], manifest["spans"], strict=True)), manifest["features"]["kind"]
     extra, trees = stored_extra(manifest), Trees(json.loads(files[TREES_FILE])) if TREES_FILE in files else None
-    configs = [ModelConfig(**fields) for fields in manifest["blended"]] if "blended" in manifest else [config.model]
+    configs = [config.model]
+    if "blended" in manifest:
+        logistic = logistic_config(manifest["features"]["version"])
+        configs = [logistic, *(ModelConfig(**fields) for fields in manifest["blended"])]
     predictor: Predictor
     if ESTIMATORS_FILE in files:
-        predictor = Estimators(config.model.name, input_set(kind, extra=extra), tuple(spans), None, 0)
+        predictor = Estimators(config.model.name, input_set(kind, config.model, extra=extra), tuple(spans), None, 0)
         predictor.restore(files)
     elif trees and config.model.name == "lightgbm":
-        predictor = LightGbm(input_set(kind, extra=extra), config)
+        predictor = LightGbm(input_set(kind, config.model, extra=extra), config)
         predictor.trees = trees
     else:
         predictor = NetworkSum(configs, kind, spans, extra)

@@ -1,6 +1,7 @@
 """A market made ready for training, or refused with the reason."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +11,13 @@ from leadline.data.market import Market, Mask
 from leadline.features.labels import UP, Horizon, Labeller, Labels
 from leadline.features.sets import FeatureSet
 from leadline.features.splits import Split, split_by_time
-from leadline.forecast.config import DEFAULT_HORIZONS, ForecastConfig
+from leadline.forecast.config import ForecastConfig
+from leadline.forecast.horizons import MIN_SPANS_CHOSEN, MIN_SPANS_DEFAULT, wanted_horizons
+from leadline.runs.settings import duration_ns
 from leadline.runtime.messages import LeadlineError, note
-from leadline.runtime.threads import chunks
+from leadline.runtime.threads import chunks, thread_map
 
-_MIN_SPANS_DEFAULT, _MIN_SPANS_CHOSEN = 20, 3  # how often a horizon must fit into the validation part
+SIZE_STEPS, UNKNOWN_SIZE = 16, -128  # `sizes` are bytes, which count sixteenths
 _MIN_VALIDATION_EVENTS = 100
 
 
@@ -30,6 +33,8 @@ class Dataset:
     resets: Mask
     labels: Labels  # [events, horizons]
     market: Market
+    wanted: tuple[Horizon, ...]  # the horizons, with those that did not fit
+    latency_ns: int
 
     @property
     def horizons(self) -> tuple[Horizon, ...]:
@@ -37,7 +42,22 @@ class Dataset:
 
     @property
     def event_bytes(self) -> int:
-        return 4 * len(self.feature_set) + len(self.spans) + 1
+        return 4 * len(self.feature_set) + 2 * len(self.spans) + 1
+
+    @cached_property
+    def sizes(self) -> NDArray[np.int8]:
+        """The size head's targets, [events, horizons]: the move after the latency, over the volatility times √span."""
+        labeller, sizes = Labeller(self.market, self.split.cuts), np.empty_like(self.labels)
+        ticks = self.market.instrument.tick_nanos / self.tick_nanos
+        scales = SIZE_STEPS * ticks / np.sqrt(list(self.spans.values()))
+
+        def fill(rows: slice) -> None:
+            moves = labeller.move_table(range(rows.start, rows.stop), self.horizons, self.latency_ns)
+            steps = moves * scales * np.exp(-self.features[rows, self.feature_set.volatility_column, None])
+            sizes[rows] = np.nan_to_num(steps.round().clip(-127, 127), nan=UNKNOWN_SIZE)
+
+        thread_map(fill, chunks(len(sizes), 1 << 16))
+        return sizes
 
     def moves(self, rows: slice, horizon: Horizon) -> tuple[NDArray[np.float64], Mask]:
         """Returns the known moves at these events, in the features' ticks, and which events they are."""
@@ -56,7 +76,8 @@ def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nan
     """Splits and labels the market. Distances count in `tick_nanos`, by default the training part's tick."""
     split = split_by_time(market.ts, config.split)
     labeller = Labeller(market, split.cuts)
-    spans = _spans_that_fit(market, labeller, split, config)
+    wanted = wanted_horizons(config, [(market, split.train.stop)])
+    spans = spans_that_fit(market, labeller, split, config, wanted)
 
     labels = labeller.labels(range(split.test.start), list(spans))
     problems: dict[Horizon, str] = {}
@@ -75,15 +96,18 @@ def prepare(market: Market, config: ForecastConfig, inputs: FeatureSet, tick_nan
     if problems:
         labels = labels.compress([horizon in kept for horizon in spans], axis=1)
     tick = tick_nanos or infer_tick_nanos(market, split.train.stop)
-    return Dataset(split, kept, inputs, tick, inputs.compute(market, tick), market.resets(), labels, market)
+    features, latency_ns = inputs.compute(market, tick), duration_ns(config.score.latency)
+    return Dataset(split, kept, inputs, tick, features, market.resets(), labels, market, wanted, latency_ns)
 
 
-def _spans_that_fit(market: Market, labeller: Labeller, split: Split, config: ForecastConfig) -> dict[Horizon, int]:
+def spans_that_fit(
+    market: Market, labeller: Labeller, split: Split, config: ForecastConfig, wanted: tuple[Horizon, ...]
+) -> dict[Horizon, int]:
     chosen = config.train.horizons
-    min_spans = _MIN_SPANS_CHOSEN if chosen else _MIN_SPANS_DEFAULT
+    min_spans = MIN_SPANS_CHOSEN if chosen else MIN_SPANS_DEFAULT
     available = split.validation.stop - split.validation.start
     training = range(max(split.train.stop, 1))
-    spans = {horizon: labeller.span(training, horizon) for horizon in chosen or DEFAULT_HORIZONS}
+    spans = {horizon: labeller.span(training, horizon) for horizon in wanted}
     ordered = sorted(spans, key=lambda horizon: (spans[horizon], labeller.median_duration_ns(training, horizon) or 0))
     deciding = ordered[-1] if chosen else ordered[0]
     if available < (needed := max(min_spans * spans[deciding], _MIN_VALIDATION_EVENTS)) or not split.train.stop:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import cast
 
@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from leadline.data.config import TunedConfig
+from leadline.data.io.file_names import listed
 from leadline.data.market import BookKey, Float32Array, Market
-from leadline.features.extra import extra_of, feature_manifest, require_extra_features
+from leadline.features.extra import extra_of, feature_manifest, require_extra_features, scaled_as
 from leadline.features.labels import Horizon
 from leadline.features.leaks import likely_leaks
 from leadline.features.reading import read_with_features
 from leadline.features.sets import FeatureSet, stored_feature_set
 from leadline.forecast.builtin_predictors import NetworkSum, stored_model
 from leadline.forecast.config import FILE_FORMAT_SETTINGS, FIXED_BY_TRAINING, NETWORKS, ForecastConfig
+from leadline.forecast.expected_move import ExpectedMoveFit
 from leadline.forecast.inference import predict_forecasts, predict_logits
 from leadline.forecast.live.batch import BatchStream, per_instrument
 from leadline.forecast.live.stream import Stream, StreamSpec
@@ -43,21 +45,16 @@ from leadline.runtime.plugins import REGISTERED, file_of
 
 
 @dataclass(frozen=True)
-class ExpectedMoveFit:
-    """The coefficients that strategies trade by, keyed by horizon. They are stored with the model, by these names."""
-
-    ticks_per_lean: dict[str, float]  # the expected move per unit of signed probability
-    typical_ticks: dict[str, float]  # the root mean square of the expected move on the validation part
-
-
-@dataclass(frozen=True)
 class ForecastRun:
     model: ForecastModel
     config: ForecastConfig
     provenance: Provenance
-    expected_move: ExpectedMoveFit
     metrics: ForecastMetrics
     telemetry: Mapping[str, Tensor]  # as it stood with the kept weights
+
+    @property
+    def expected_move(self) -> ExpectedMoveFit:
+        return self.model.expected_move
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns what model.safetensors holds."""
@@ -120,10 +117,10 @@ def read_run(folder: RunFolder, overrides: Settings | None = None) -> ForecastRu
         model, provenance = stored_model(config, manifest, files), Provenance.from_json(manifest["data"])
     stored.load_weights(model.tensors())
     with parsing(folder.model):
-        expected_move = ExpectedMoveFit(**stored.metadata["expected_move"])
+        model.expected_move = ExpectedMoveFit(**stored.metadata["expected_move"])
     names = [name for name in stored.tensors if name.startswith(TELEMETRY_PREFIX)]
     telemetry = {name.removeprefix(TELEMETRY_PREFIX): stored.tensors[name] for name in names}
-    return ForecastRun(model, config, provenance, expected_move, metrics, telemetry)
+    return ForecastRun(model, config, provenance, metrics, telemetry)
 
 
 def _checked_bytes(path: Path, sha256: str) -> bytes:
@@ -150,7 +147,7 @@ class Forecaster:
         self.provenance = run.provenance
 
     def __repr__(self) -> str:
-        return f"<Forecaster of {printable(self.provenance.symbol)} at horizons {list(self.horizons)}>"
+        return f"<Forecaster of {printable(listed(self.symbols))} at horizons {list(self.horizons)}>"
 
     def _repr_html_(self) -> str:
         return scores_html(self.run.metrics)
@@ -169,6 +166,11 @@ class Forecaster:
     def horizons(self) -> tuple[Horizon, ...]:
         """The horizons, shortest first: counts of events, or durations such as "500ms"."""
         return self.run.model.horizons
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        """The instruments that the run learned from."""
+        return tuple(self.provenance.symbols)
 
     @property
     def extra_features(self) -> tuple[str, ...]:
@@ -198,10 +200,9 @@ class Forecaster:
         """
         features, keys = self.compute_features(market), list(map(str, self.horizons))
         ticks = (self.provenance.tick_nanos_for(market) or market.instrument.tick_nanos) / market.instrument.tick_nanos
-        slopes = [self.run.expected_move.ticks_per_lean[key] * ticks for key in keys]
         with ThreadPoolExecutor(2) as threads:
             mid, seen = threads.submit(lambda: market.mid), threads.submit(self.provenance.seen_events, market)
-            forecasts = predict_forecasts(self.run.model, features, market.resets(), slopes)
+            forecasts = predict_forecasts(self.run.model, features, market.resets(), ticks)
         columns = {"ts": pa.array(market.ts), "mid": pa.array(mid.result())}
         for name, by_horizon in zip(("p_up", "p_move", "expected_move"), forecasts, strict=True):
             columns |= {f"{name}_{key}": pa.array(column) for key, column in zip(keys, by_horizon, strict=True)}
@@ -236,10 +237,13 @@ class Forecaster:
         add_leaks(scores, likely_leaks(market, slice(first, len(market)), self.horizons, self.extra_features))
         return {**scores, "seen_events": seen.stop - seen.start}
 
-    def stream(self, *, tick_size: float | None = None, lot_size: float | None = None) -> Stream:
-        """Opens a live forecaster on the CPU, which gives `predict`'s probabilities one update at a time.
+    def stream(
+        self, *, symbol: str | None = None, tick_size: float | None = None, lot_size: float | None = None
+    ) -> Stream:
+        """Opens a live forecaster on the CPU, which gives `predict`'s forecasts one update at a time.
 
         Args:
+            symbol: Which instrument it is, for a run that learned from several.
             tick_size: The instrument's price step, if it is not the run's.
             lot_size: The instrument's size step, if it is not the run's.
 
@@ -249,12 +253,13 @@ class Forecaster:
         Examples:
             >>> p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz)
         """
-        return Stream(StreamSpec(self.run.model, self.provenance, tick_size, lot_size))
+        return Stream(self._stream_spec(symbol, tick_size, lot_size))
 
     def stream_batch(
         self,
         instruments: int,
         *,
+        symbol: str | Sequence[str] | None = None,
         tick_size: float | Sequence[float] | None = None,
         lot_size: float | Sequence[float] | None = None,
     ) -> BatchStream:
@@ -262,6 +267,7 @@ class Forecaster:
 
         Args:
             instruments: How many there are.
+            symbol: For a run that learned from several instruments, which each one is.
             tick_size: One price step for all, or one for each. By default the run's.
             lot_size: One size step for all, or one for each. By default the run's.
 
@@ -271,10 +277,16 @@ class Forecaster:
         Examples:
             >>> batch = model.stream_batch(2, tick_size=[0.25, 0.01])
         """
-        ticks = per_instrument("tick_size", tick_size, instruments)
-        lots = per_instrument("lot_size", lot_size, instruments)
-        specs = [StreamSpec(self.run.model, self.provenance, tick, lot) for tick, lot in zip(ticks, lots, strict=True)]
-        return BatchStream(specs)
+        given = {"symbol": symbol, "tick_size": tick_size, "lot_size": lot_size}
+        columns = [per_instrument(name, value, instruments) for name, value in given.items()]
+        return BatchStream(list(map(self._stream_spec, *columns)))
+
+    def _stream_spec(self, symbol: str | None, tick_size: float | None, lot_size: float | None) -> StreamSpec:
+        # No feature depends on the lot, so a stream can do without it.
+        return StreamSpec(self.run.model, self.provenance.for_live(symbol, tick_size, True), tick_size, lot_size)
+
+    def for_live(self, symbol: str | None, tick_size: object, lot_size: object) -> "Forecaster":
+        return Forecaster(replace(self.run, provenance=self.provenance.for_live(symbol, tick_size, lot_size)))
 
     def warm_start(self) -> WarmStart:
         arrays = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.run.tensors().items()}
@@ -287,7 +299,8 @@ class Forecaster:
 
     def compute_features(self, market: Market) -> Float32Array:
         self.require_kind(market)
-        return self.feature_set.compute(market, self.provenance.tick_nanos_for(market))
+        own = self.provenance.of_symbol(market.symbol).extra if market.symbol in self.symbols else ()
+        return scaled_as(self.feature_set, own).compute(market, self.provenance.tick_nanos_for(market))
 
 
 @default_precision()
@@ -325,7 +338,7 @@ def inherited_read_settings(folder: RunFolder, overrides: Settings) -> dict[str,
     return {name: stored[name] for name in names}
 
 
-def book_key_of(folder: RunFolder) -> BookKey:
-    """Returns the run's instrument and venue, to take from files that hold several."""
+def book_key_of(folder: RunFolder) -> BookKey | None:
+    """Returns the run's instrument and venue, to take from files that hold several, if it has only one."""
     provenance = Provenance.read(folder)
-    return BookKey(provenance.symbol, publisher=provenance.publisher)
+    return None if provenance.peers else BookKey(provenance.symbol, publisher=provenance.publisher)

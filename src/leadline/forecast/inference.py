@@ -4,7 +4,7 @@ Whole segments are shared among sequences that run side by side as a batch, a ch
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from leadline.data.market import Float32Array, Ints, Mask
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, signed_probability
+from leadline.forecast.baselines import MOVE_OUTPUT, SIZE_OUTPUT, UP_OUTPUT
+from leadline.forecast.expected_move import sized_move
 from leadline.forecast.predictor import ForecastModel
 from leadline.runtime.device import gpu_memory_bytes, matmul_precision, usable_bytes
 from leadline.runtime.messages import TrainingError, note
@@ -37,16 +38,28 @@ class Logits:
     """What the logits of a model and of its baselines are made from, held on the device where they are scored."""
 
     model: ForecastModel
-    outputs: Tensor  # [horizons, 2, events]: the predictor's, before the factors
+    outputs: Tensor  # [horizons, outputs, events]: the predictor's, before the factors
     logistic: Tensor  # [horizons, 2, events]
     imbalance: Tensor  # [events]: the feature that the imbalance baseline reads
     lightgbm: Tensor | None  # [horizons, 2, events]
+    log_volatility: Tensor | None = None  # [events], if the features have it
     # A table's own forecasts stand in for the model's: its two logits and its expected move, as [horizons, 3, events].
     table: Tensor | None = None
 
+    @property
+    def _parts(self) -> tuple[Tensor | None, ...]:
+        return self.outputs, self.logistic, self.imbalance, self.lightgbm, self.log_volatility, self.table
+
     def __getitem__(self, events: slice | Ints) -> "Logits":
-        parts = self.outputs, self.logistic, self.imbalance, self.lightgbm, self.table
-        return Logits(self.model, *(None if part is None else part[..., events] for part in parts))  # type: ignore[arg-type]
+        return Logits(self.model, *(None if part is None else part[..., events] for part in self._parts))  # type: ignore[arg-type]
+
+    @staticmethod
+    def joined(pieces: Sequence["Logits"]) -> "Logits":
+        """Returns one model's logits of several sets of events, end to end, on the CPU."""
+        parts = [
+            [part.cpu() for part in own if part is not None] for own in zip(*(p._parts for p in pieces), strict=True)
+        ]
+        return Logits(pieces[0].model, *(torch.cat(own, -1) if own else None for own in parts))  # type: ignore[arg-type]
 
     @property
     def baselines(self) -> tuple[str, ...]:
@@ -62,44 +75,53 @@ class Logits:
             return self.outputs[h, output]
         return self.logistic[h, output] + float(self.model.factors[h, output]) * self.outputs[h, output]
 
+    def signed_probability(self, name: str, h: int) -> Tensor:
+        return self.of(name, h, MOVE_OUTPUT).sigmoid() * (self.of(name, h, UP_OUTPUT) / 2).tanh()
+
+    def sized_move(self, h: int) -> Tensor:
+        assert self.log_volatility is not None
+        size = self.outputs[h, SIZE_OUTPUT] if self.outputs.shape[1] > SIZE_OUTPUT else None
+        return sized_move(self.signed_probability("model", h), size, self.log_volatility)
+
     def signal(self, name: str, h: int) -> Tensor:
         """Returns what ranks the events as their expected moves do."""
         if name == "model" and self.table is not None:
             return self.table[h, -1]
-        return self.of(name, h, MOVE_OUTPUT).sigmoid() * (self.of(name, h, UP_OUTPUT) / 2).tanh()
+        slope, size_weight = self.model.expected_move.coefficients(self.model.horizons)[:, h].tolist()
+        signed = self.signed_probability(name, h)
+        return signed * slope + self.sized_move(h) * size_weight if name == "model" and size_weight else signed
 
 
 def predict_logits(model: ForecastModel, features: Float32Array, resets: Mask, first: int) -> Logits:
     """Returns the logits of each event from `first` on. They stay on the model's device if it has room to score."""
-    trees = None if model.is_own_baseline else model.trees
+    trees, horizons = None if model.is_own_baseline else model.trees, len(model.horizons)
 
     def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
         logits = [outputs, model.baselines(inputs), *([trees(inputs)] if trees else [])]
-        return torch.cat(
-            [*(part.flatten(2) for part in logits), model.baselines.imbalance_feature(inputs)[..., None]], 2
-        )
+        singles = model.baselines.imbalance_feature(inputs), inputs[..., model.volatility_column or 0]
+        return torch.cat([*(part.flatten(2) for part in logits), torch.stack(singles, 2)], 2)
 
-    on_gpu, width = model.device.type == "cuda", (3 if trees else 2) * model.factors.numel() + 1
+    widths = [horizons * outputs for outputs in (model.predictor.outputs, 2, *([2] if trees else []))]
+    on_gpu, width = model.device.type == "cuda", sum(widths) + 2
     needed_bytes = (len(features) - first) * (8 * width + _SCORING_BYTES_PER_EVENT)
     if on_gpu and needed_bytes > usable_bytes(model.device):
         note("The forecasts do not fit on the GPU, so they are scored on the CPU.")
         on_gpu = False
     table = predict_columns(model, features, resets, first, columns, width, on_gpu)
-    outputs, logistic, *boosted = table[:-1].view(-1, *model.factors.shape, table.shape[1])
-    return Logits(model, outputs, logistic, table[-1], outputs if model.is_own_baseline else next(iter(boosted), None))
+    outputs, logistic, *boosted = (part.unflatten(0, (horizons, -1)) for part in table[:-2].split_with_sizes(widths))
+    lightgbm = outputs if model.is_own_baseline else next(iter(boosted), None)
+    return Logits(model, outputs, logistic, table[-2], lightgbm, None if model.volatility_column is None else table[-1])
 
 
-def predict_forecasts(model: ForecastModel, features: Float32Array, resets: Mask, slopes: list[float]) -> Float32Array:
-    """Returns `p_up`, `p_move` and the expected move, as [3, horizons, events]."""
-    ticks = model.factors.new_tensor(slopes)
+def predict_forecasts(model: ForecastModel, features: Float32Array, resets: Mask, ticks: float) -> Float32Array:
+    """Returns `p_up`, `p_move` and the expected move, as [3, horizons, events]. The features' tick is `ticks` long."""
+    coefficients, horizons = model.coefficients() * ticks, len(model.horizons)
 
     def columns(inputs: Tensor, outputs: Tensor) -> Tensor:
-        probabilities = model.logits(inputs, outputs).sigmoid()
-        up, move = probabilities[..., UP_OUTPUT], probabilities[..., MOVE_OUTPUT]
-        return torch.cat([up, move, signed_probability(up, move) * ticks], 2)
+        return model.forecasts(inputs, outputs, coefficients).mT.flatten(2)
 
-    table = predict_columns(model, features, resets, 0, columns, 3 * len(slopes), on_gpu=False)
-    return table.numpy().reshape(3, len(slopes), -1)
+    table = predict_columns(model, features, resets, 0, columns, 3 * horizons, on_gpu=False)
+    return table.numpy().reshape(3, horizons, -1)
 
 
 @torch.no_grad()
@@ -161,7 +183,6 @@ def require_finite(forecasts: Tensor) -> Tensor:
 def _predict_chunks(model: ForecastModel, features: Float32Array, resets: Mask, first: int) -> Iterator[Chunk]:
     """Yields each chunk, from the segment that holds `first` on. Steps past a sequence's end are padding."""
     device, predictor = model.device, model.predictor
-    arrays = [np.ascontiguousarray(array) for array in (features, resets)]
     batch = _share_segments(resets, first, _MAX_BATCH_SIZE[device.type])
     floats = max(_DEFAULT_FLOATS_PER_EVENT, predictor.floats_per_event)
     steps = max(_chunk_events(device) * _DEFAULT_FLOATS_PER_EVENT // floats // len(batch), 1)
@@ -172,7 +193,7 @@ def _predict_chunks(model: ForecastModel, features: Float32Array, resets: Mask, 
     def upload(span: slice) -> tuple[list[range], PendingUpload]:
         sequences = [events[span] for events in batch if span.start < len(events)]
         length = min(-(-len(sequences[0]) // 16) * 16, steps) if bulk else len(sequences[0])
-        return sequences, upload_batch(arrays, sequences, length, device)
+        return sequences, upload_batch([features, resets], sequences, length, device)
 
     first_steps = steps // 64 * 32 if bulk else 0  # the device waits for the first chunk, so that is half as long
     cuts = sorted({0, *range(first_steps, len(batch[0]), steps), len(batch[0])})

@@ -11,8 +11,9 @@ from leadline.data.market import Market, require_market
 from leadline.features.extra import without_levels
 from leadline.features.labels import Horizon
 from leadline.features.sets import FeatureSet
-from leadline.forecast.baselines import Baselines
+from leadline.forecast.baselines import SIZE_OUTPUT, Baselines
 from leadline.forecast.dataset import Dataset
+from leadline.forecast.expected_move import ExpectedMoveFit, forecasts
 from leadline.forecast.trees import Trees
 from leadline.native import _core
 from leadline.runs.folder import RunFolder
@@ -32,11 +33,11 @@ class FitResult:
 
 
 class PythonStage(NamedTuple):
-    """A part of a live stream that has no native code. Its outputs times `weights` are added to the logits."""
+    """A part of a live stream that has no native code. Its outputs times `weights` are added to the others'."""
 
     predict: Callable[[Tensor, Tensor, State], tuple[Tensor, State]]
     initial_state: State
-    weights: Tensor  # [horizons, 2]
+    weights: Tensor  # [horizons, outputs]
 
 
 class Predictor(Protocol):
@@ -48,6 +49,7 @@ class Predictor(Protocol):
     feature_set: FeatureSet
     # If true, its outputs are residual logits: validation chooses how much of them to add to the logistic baseline's.
     is_residual: bool
+    outputs: int = 2  # for each horizon. A third is the size of the move, as `Dataset.sizes` defines it.
     is_capturable: bool = True  # if so, `predict` never waits for the host, and so runs in a CUDA graph
     floats_per_event: int = 0  # of working memory; a predictor that needs many gets shorter chunks
 
@@ -58,7 +60,7 @@ class Predictor(Protocol):
         return ()
 
     def predict(self, features: Tensor, resets: Tensor, state: State, *, bulk: bool = False) -> tuple[Tensor, State]:
-        """Returns the outputs [batch, steps, horizons, 2] for unscaled features [batch, steps, features].
+        """Returns the outputs [batch, steps, horizons, outputs] for unscaled features [batch, steps, features].
 
         `resets` marks each segment's first event. Where a sequence is cut into calls must not change its outputs.
         `bulk` says that enough events will follow to repay compiling kernels.
@@ -80,7 +82,7 @@ class ForecastModel(nn.Module):
     """A predictor with its baselines. Calling it gives the final logits, and the predictor's next state."""
 
     trees: Trees | None  # the LightGBM baseline, which a fold and a run of format 1 lack
-    factors: Tensor  # [horizons, 2]: what the predictor's outputs are multiplied by
+    factors: Tensor  # [horizons, 2]: what the predictor's logits are multiplied by
 
     def __init__(self, predictor: Predictor, spans: Mapping[Horizon, int]) -> None:
         """`spans` gives each horizon's length in events."""
@@ -88,7 +90,8 @@ class ForecastModel(nn.Module):
         self.predictor, self.spans = predictor, dict(spans)
         self.horizons = tuple(spans)
         self.baselines = Baselines(without_levels(predictor.feature_set), len(spans))
-        self.trees = None
+        self.trees, self.expected_move = None, ExpectedMoveFit()
+        self.volatility_column = predictor.feature_set.volatility_column
         self.register_buffer("factors", torch.ones(len(spans), 2))
 
     @property
@@ -106,8 +109,20 @@ class ForecastModel(nn.Module):
     def logits(self, features: Tensor, outputs: Tensor) -> Tensor:
         """Returns the final logits, given the predictor's outputs for these features."""
         if not self.predictor.is_residual:
-            return outputs
-        return torch.addcmul(self.baselines(features), self.factors, outputs)
+            return outputs[..., :SIZE_OUTPUT]
+        return torch.addcmul(self.baselines(features), self.factors, outputs[..., :SIZE_OUTPUT])
+
+    def coefficients(self) -> Tensor:
+        return self.expected_move.coefficients(self.horizons).to(self.device)
+
+    def forecasts(self, features: Tensor, outputs: Tensor, coefficients: Tensor) -> Tensor:
+        """Returns `p_up`, `p_move` and the expected move in the features' ticks, as [..., horizons, 3]."""
+        log_volatility = None if self.volatility_column is None else features[..., self.volatility_column]
+        return forecasts(self.logits(features, outputs).sigmoid(), outputs, log_volatility, coefficients)
+
+    def output_factors(self) -> Tensor:
+        """Returns `factors`, and for a size head whether the expected move uses it, as [horizons, outputs]."""
+        return torch.cat([self.factors, self.coefficients()[1, :, None] != 0], 1)[:, : self.predictor.outputs]
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the weights by their stored names."""

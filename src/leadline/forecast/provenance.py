@@ -6,7 +6,7 @@ hold no times, and so find a copy with other dates.
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadline.data.grid import is_tick_uncertain
+from leadline.data.io.file_names import listed
 from leadline.data.market import SYNTHETIC_SYMBOL, Market, SourceFile, iso
-from leadline.features.extra import Extra
+from leadline.features.extra import Extra, ExtraColumn
 from leadline.features.labels import Horizon
 from leadline.features.splits import Split
 from leadline.forecast.passages import Passages, choose_passages, common_shift_ns, find_copies, top_units
@@ -62,6 +63,9 @@ class Provenance:
     sample_ns: int = field(default=0, compare=False)
     is_inverse: bool = False
     has_merged_quotes: bool = False
+    # Of a run on several instruments: the others, and how this one's extra features are scaled.
+    peers: tuple["Provenance", ...] = ()
+    extra: Extra = ()
 
     @classmethod
     def of(cls, market: Market, split: Split, tick_nanos: int, parent: "Provenance | None" = None) -> Self:
@@ -102,6 +106,8 @@ class Provenance:
         fields = dict(stored)
         fields["files"] = tuple(SourceFile(**file) for file in stored["files"])
         fields["earlier"] = tuple(map(cls.from_json, stored["earlier"]))
+        fields["peers"] = tuple(map(cls.from_json, stored.get("peers", ())))
+        fields["extra"] = tuple(map(ExtraColumn._make, stored.get("extra", ())))
         return cls(**fields)
 
     @classmethod
@@ -118,34 +124,69 @@ class Provenance:
         return *self.earlier, replace(self, earlier=())
 
     @property
+    def instruments(self) -> tuple["Provenance", ...]:
+        return replace(self, peers=()), *self.peers
+
+    @property
+    def symbols(self) -> list[str]:
+        return [run.symbol for run in self.instruments]
+
+    @property
     def learned_until_ts(self) -> int:
-        return max(run.test_from_ts for run in self.lineage)
+        return max(min(member.test_from_ts for member in run.instruments) for run in self.lineage)
+
+    def of_symbol(self, symbol: str) -> "Provenance":
+        """Returns the record of this instrument, or the first's if the run did not learn from it."""
+        return next((peer for peer in self.peers if peer.symbol == symbol), self)
+
+    def for_live(self, symbol: str | None, tick_size: object, lot_size: object) -> "Provenance":
+        """Returns the record of the one instrument that a stream or a paper account is for."""
+        if not self.peers or symbol in self.symbols:
+            return replace(self.of_symbol(symbol or ""), peers=())
+        known = f"The run learned from {listed(self.symbols)}"
+        if symbol is None and self.extra:
+            raise LeadlineError(f"{known}, each with its own scale for your features. Name the instrument: symbol=.")
+        for name, given in ("tick", tick_size), ("lot", lot_size):
+            if not given and (symbol or len({getattr(run, f"{name}_nanos") for run in self.instruments}) > 1):
+                raise LeadlineError(f"{known}. Name one of them as symbol=, or give the instrument's {name}_size=.")
+        return replace(self, symbol=symbol or "The instrument", multiplier=None, is_inverse=False, peers=(), extra=())
 
     def tick_nanos_for(self, market: Market) -> int | None:
         """Returns the run's tick where it overrules the market's: a short file can show too coarse a tick."""
-        inherits = market.symbol == self.symbol and (is_tick_uncertain(market) or self.spread_nanos == 0)
-        return self.tick_nanos if inherits else None
+        run = self.of_symbol(market.symbol)
+        inherits = market.symbol == run.symbol and (is_tick_uncertain(market) or run.spread_nanos == 0)
+        return run.tick_nanos if inherits else None
 
     def seen_events(self, market: Market) -> slice:
         """Returns the range of the market that spans the lineage's training and validation parts."""
-        return span_of([run._locate(market, run.test_from_ts, run.test_from) for run in self.lineage])
+        return span_of(
+            [run._learned_from(market, lambda own: (own.test_from_ts, own.test_from)) for run in self.lineage]
+        )
 
     def training_events(self, market: Market) -> slice:
         """Returns the range of the market that spans the lineage's training parts alone."""
-        return span_of([run._locate(market, run.validation_from_ts, run.validation_from) for run in self.lineage])
+        return span_of(
+            [
+                run._learned_from(market, lambda own: (own.validation_from_ts, own.validation_from))
+                for run in self.lineage
+            ]
+        )
 
     def leave_out_seen(self, market: Market) -> slice:
         """Returns `seen_events`, and tells the user how many those are. Raises if no other event is left."""
         seen = self.seen_events(market)
         count = seen.stop - seen.start
+        by_others = (
+            ", or from other instruments at the time" if self.peers and market.symbol not in self.symbols else ""
+        )
         if count == len(market):
             raise LeadlineError(
-                f"The run learned from all of these events, so their scores would mean nothing. "
+                f"The run learned from all of these events{by_others}, so their scores would mean nothing. "
                 f"Give data from {iso(self.learned_until_ts)} on."
             )
         if count:
             others = ", or its earlier runs did, or that lie between those" if self.earlier else ""
-            note(f"Leaving out {count:,} events that the run learned from{others}.")
+            note(f"Leaving out {count:,} events that the run learned from{by_others or others}.")
         return seen
 
     def look_ahead_notice(self, market: Market) -> str | None:
@@ -161,12 +202,12 @@ class Provenance:
             "not have had its weights then, so the scores may flatter it."
         )
 
-    def require_same_events(self, market: Market, run: Path) -> None:
-        if events_digest(market) != self.events_sha256:
+    def require_same_events(self, markets: Sequence[Market], run: Path) -> None:
+        if list(map(events_digest, markets)) != [member.events_sha256 for member in self.instruments]:
             raise LeadlineError(f"{run}: cannot resume, since the run began on other data. Give it the same files.")
 
     def check_quotes_alike(self, market: Market) -> None:
-        if "best_quotes_merged" in market.counts and not self.has_merged_quotes:
+        if "best_quotes_merged" in market.counts and not self.of_symbol(market.symbol).has_merged_quotes:
             warn(
                 "The run learned from data with no best quotes merged in, and these have them, so its horizons in "
                 "events are shorter here. Read them with data.merge_quotes=false, or train again."
@@ -190,6 +231,18 @@ class Provenance:
             warn("The run to start from was trained on some of this validation part, which will favour its weights.")
         if self.learned_until_ts > test_ts and not market.synthetic:
             warn(f"The run to start from learned up to {iso(self.learned_until_ts)}, later than this test part starts.")
+
+    def _learned_from(self, market: Market, end_of: Callable[["Provenance"], tuple[int, int]]) -> slice:
+        """Returns the events up to a cut, given as its time and its event. A run on several instruments has learned
+        what moved them all in its period, so that is left out of any market.
+        """
+        if not self.peers:
+            return self._locate(market, *end_of(self))
+        runs = self.instruments
+        times = min(run.first_ts for run in runs), min(end_of(run)[0] for run in runs)
+        located = [run for run in runs if run.symbol == market.symbol] or runs
+        period = slice(*np.searchsorted(market.ts, times).tolist())
+        return span_of([period, *(run._locate(market, *end_of(run)) for run in located)])
 
     def _locate(self, market: Market, until_ts: int, until: int) -> slice:
         """Returns where this run's own events before a time, which is that of the event `until`, lie in the market."""

@@ -111,6 +111,7 @@ def fit_trees(data: Dataset, config: LightGbmConfig, seed: int, stop: threading.
 
     def with_mirror_image(rows: slice) -> tuple[Float32Array, NDArray[np.int8]]:
         x, labels = np.array(data.features[rows, : len(features)]), np.array(data.labels[rows])
+        x[:, features.unread_columns] = 0
         mirrored = x * features.signs
         mirrored[:, undeclared] = np.nan  # so that a split on such a column tells of the real events alone
         return np.vstack([x, mirrored]), np.vstack([labels, np.where(np.abs(labels) == 1, -labels, labels)])

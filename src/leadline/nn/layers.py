@@ -49,6 +49,13 @@ class FeatureGate(nn.Module):
         return x * self.weights(x)
 
 
+class Embedding(nn.Linear):
+    """A nonlinear layer on each event's inputs, so that what follows sees how they interact."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.gelu(super().forward(input))
+
+
 class AddAndNorm(nn.Module):
     """Computes `LayerNorm(residual + GLU(x))`."""
 

@@ -62,6 +62,15 @@ def tanh(x: tl.tensor) -> tl.tensor:
     return 2 * tl.sigmoid(2 * x) - 1
 
 
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    """Returns GELU and its slope. The normal CDF is Abramowitz and Stegun's 26.2.17, which errs by under 1e-7."""
+    t, pdf = 1 / (1 + 0.2316419 * tl.abs(x)), 0.3989422804 * tl.exp2(x * x * -0.7213475204)
+    tail = pdf * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    cdf = tl.where(x < 0, tail, 1 - tail)
+    return x * cdf, cdf + x * pdf
+
+
 def dims(**sizes: int) -> dict[str, int]:
     """Returns a kernel's constants: each size, and as `<name>_PAD` the side of the tile that holds it."""
     return sizes | {f"{name}_PAD": max(int(triton.next_power_of_2(size)), 16) for name, size in sizes.items()}

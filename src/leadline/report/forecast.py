@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from leadline.report.formatting import duration, horizon_label, ic_cells, number, score_cells
 from leadline.report.page import BLUE, BROWN, GREEN, GREY, GUIDE, ORANGE, colours, panels, render
-from leadline.report.tables import score_table
+from leadline.report.tables import instrument_scores, score_table
 from leadline.report.tick_charts import decay_chart, decile_chart
 from leadline.runs import schemas
 from leadline.runs.schemas import RoutingMetrics
@@ -44,16 +44,18 @@ def forecast_report(metrics: schemas.ForecastMetrics, telemetry: Sequence[Docume
             charts["controllers"] = _controller_chart([row for row in telemetry if row["step"]], horizons, routing)
         charts["taus"] = _time_constant_chart(taus, routing) if taus else None
         charts["gate"] = _gate_chart(metrics["gate"]) if metrics["gate"] and not importance else None
-    return _render("forecast.html", charts, metrics)
+    return _render("forecast.html", charts, metrics, instruments=instrument_scores(metrics.get("instruments", {})))
 
 
 def scores_report(metrics: schemas.ForecastScores) -> str:
     return _render("scores.html", _score_charts(metrics), metrics)
 
 
-def _render(template: str, charts: Mapping[str, go.Figure | None], metrics: schemas.ForecastScores) -> str:
+def _render(
+    template: str, charts: Mapping[str, go.Figure | None], metrics: schemas.ForecastScores, **more: object
+) -> str:
     predictors, keys = {"model": metrics, **metrics["baselines"]}, list(map(str, metrics["horizons"]))
-    return render(template, charts, m=metrics, predictors=predictors, keys=keys, scores=score_table(metrics))
+    return render(template, charts, m=metrics, predictors=predictors, keys=keys, scores=score_table(metrics), **more)
 
 
 def _score_charts(metrics: schemas.ForecastScores) -> dict[str, go.Figure | None]:

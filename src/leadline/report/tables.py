@@ -52,6 +52,24 @@ def score_table(metrics: schemas.ForecastScores) -> Rows:
     return rows
 
 
+def instrument_scores(instruments: Mapping[str, schemas.ForecastScores]) -> Rows:
+    """Returns each instrument's scores beside those of its best baseline."""
+    rows: Rows = [("instrument", "horizon", "rank IC", "late", "AUC", "late", "best baseline", "its AUC", "result")]
+    for symbol, scores in instruments.items():
+        for index, key in enumerate(map(str, scores["horizons"])):
+            aucs = {name: baseline["auc"][key] or 0 for name, baseline in scores["baselines"].items()}
+            best, (ic, _, late_ic), (auc, _, late_auc, _) = (
+                max(aucs, key=aucs.__getitem__),
+                ic_cells(scores, key),
+                score_cells(scores, key),
+            )
+            rival = best, number(scores["baselines"][best]["auc"][key])
+            rows.append(
+                ("" if index else symbol, key, ic, late_ic, auc, late_auc, *rival, scores["comparison"][key]["result"])
+            )
+    return rows
+
+
 def tick_tables(metrics: schemas.ForecastScores) -> dict[str, Rows]:
     """Returns the tables that have something to show, by their titles."""
     deciles: Rows = [("horizon", "acting", "lowest", *map(str, range(2, 10)), "highest", "spread")]

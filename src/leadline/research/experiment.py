@@ -1,6 +1,7 @@
 """What is validated or tuned, and its settings: a forecaster with a strategy, an agent, or a scripted strategy."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Annotated, Literal, Self, cast
@@ -10,7 +11,9 @@ from pydantic import BeforeValidator, Field
 from leadline.agents.config import AgentConfig
 from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
 from leadline.data.market import Market
+from leadline.features.splits import split_by_time
 from leadline.forecast.config import ForecastConfig
+from leadline.forecast.horizons import shortest_horizon
 from leadline.forecast.own_models import is_network
 from leadline.runs.folder import RunOutput
 from leadline.runs.settings import Section, Settings, as_mapping, build_config, duration_ns
@@ -51,6 +54,7 @@ class WalkConfig(Section):
     window: Literal["expanding", "rolling"] = "expanding"
     embargo: Annotated[int | str, BeforeValidator(_parse_embargo)] | None = None
     warm: bool = False
+    pooled: bool = False
     tried: int = Field(default=0, ge=0, le=10**12)
 
 
@@ -221,6 +225,14 @@ class Experiment:
         names = [name for name in read if name.startswith(("data.", "columns.")) and read[name] is not None]
         return self.with_settings({name: read[name] for name in names})
 
+    def with_horizons_for(self, markets: Sequence[tuple[Market, int]]) -> "Experiment":
+        """Chooses the default horizons once, from the events that the first fold learns from, so that all agree."""
+        if self.kind != "forecaster" or self.settings["train.horizons"] or self.settings["train.shortest_horizon"]:
+            return self
+        config = build_config(ForecastConfig, self.fold_settings(ForecastConfig))
+        training = [(market, split_by_time(market.ts[:events], SplitConfig()).train.stop) for market, events in markets]
+        return self.with_settings({"train.shortest_horizon": shortest_horizon(config, training)})
+
     def with_shared_latency(self) -> "Experiment":
         """Fits forecasts for the latency that they are traded at, unless the user set both latencies."""
         names = ("costs.latency", "score.latency") if self.kind == "forecaster" else ()
@@ -248,6 +260,8 @@ class Experiment:
                 raise LeadlineError(f"Leave out {name}: {reason}.")
         if not self.config.risk.flat_at_end:
             raise LeadlineError("Leave out risk.flat_at_end: a fold must pay for closing its position.")
+        if self.config.walk.pooled and self.kind != "forecaster":
+            raise LeadlineError(f"--pooled trains one forecaster for all instruments, and {self.name} has none.")
         if self.config.walk.warm and not self.has_network:
             raise LeadlineError(f"--warm carries a network's weights from fold to fold, and {self.name} has none.")
         if self.kind == "agent":

@@ -350,6 +350,7 @@ class ForecastMetrics(ForecastScores):
     members: list[BlendMember] | None
     extra_features: NotRequired[list[str]]
     importance: NotRequired[dict[str, float]]
+    instruments: NotRequired[dict[str, ForecastScores]]  # by symbol; empty unless it was given a list
 
 
 class ComparedRun(ScoringSetup, HeadlineScores):

@@ -93,10 +93,27 @@ def _respelled(settings: Document) -> Document:
     return settings
 
 
+_FIRST_NETWORK = {
+    "embedding": 0,
+    "pool": True,
+    "skip": False,
+    "mirror": False,
+    "size_head": False,
+    "feature_version": 1,
+}
+_FIRST_TRAINING = {"shortest_horizon": 30, "epochs": 24}
+_FIRST_SIZES = {"tft": {"width": 32}, "deeplob": {"width": 16, "cell": 64}, "tlob": {"width": 8}}
 _AS_IN_VERSION_1 = [  # the settings that came later, at the values that change nothing
     ("costs.volume_share", 0),
     *[("strategy.half_spread", None), ("strategy.levels", 1), ("strategy.level_spacing", 1), ("strategy.requote", 0)],
-    *[("backtest.markouts", None), ("backtest.objective", "sharpe"), ("backtest.min_round_trips", 30)],
+    *[
+        ("walk.pooled", False),
+        ("backtest.markouts", None),
+        ("backtest.objective", "sharpe"),
+        ("backtest.min_round_trips", 30),
+    ],
+    *((f"model.{name}", value) for name, value in _FIRST_NETWORK.items()),
+    *((f"train.{name}", value) for name, value in _FIRST_TRAINING.items()),
 ]
 
 
@@ -136,6 +153,21 @@ def _keep_meaning(settings: Document, path: Path) -> Document:
         if isinstance(section := settings.get(name, {}), dict) and (section := defaults.get(name, {}) | section):
             settings = settings | {name: section if name == "data" else _respelled(section)}
     return settings
+
+
+def _keep_forecaster(settings: Document, path: Path) -> Document:
+    """Writes out the network, the features, the horizons and the length of training that were the defaults."""
+    model, train = settings.get("model"), settings.get("train", {})
+    if not (isinstance(model, dict) and isinstance(train, dict)):
+        return settings
+    sizes = {"width": 128, "cell": 128, "head": 64} | _FIRST_SIZES.get(str(model.get("name")), {})
+    return settings | {"model": sizes | _FIRST_NETWORK | model, "train": _FIRST_TRAINING | train}
+
+
+def _keep_blended_networks(manifest: Document, path: Path) -> Document:
+    if "blended" not in manifest:
+        return manifest
+    return manifest | {"blended": [_FIRST_NETWORK | network for network in manifest["blended"]]}
 
 
 def _add_account_fields(document: Document, path: Path) -> Document:
@@ -187,13 +219,13 @@ def _widen_counts(checkpoint: Document, path: Path) -> Document:
 
 
 def _with_optional_keys(document: Document, path: Path) -> Document:
-    """The next version only adds keys that readers can do without: a checksum, or more of a run's provenance."""
+    """The next version only adds keys that readers can do without: a checksum, provenance or coefficients."""
     return document
 
 
-MANIFEST = Format("run", (_respell_settings,))
-SETTINGS = Format("settings file", (_keep_meaning,))
-MODEL = Format("model", (_add_expected_move, _with_optional_keys), checksum_since=3)
+MANIFEST = Format("run", (_respell_settings, _keep_blended_networks))
+SETTINGS = Format("settings file", (_keep_meaning, _keep_forecaster))
+MODEL = Format("model", (_add_expected_move, _with_optional_keys, _with_optional_keys), checksum_since=3)
 CHECKPOINT = Format("checkpoint", (_widen_accounts, _widen_counts), checksum_since=2)
 FOLD_RESULT = Format("fold's result", (_unpack_warm_start, _with_optional_keys), checksum_since=3)
 STUDY = Format("study", (_respell_settings,))

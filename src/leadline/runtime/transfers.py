@@ -32,7 +32,11 @@ def empty_host_tensor(shape: Sequence[int], dtype: DTypeLike, *, pinned: bool) -
 
 
 def copy_ranges(source: NDArray[Any], target: NDArray[Any], ranges: ArrayLike) -> None:
-    """Copies rows between two contiguous arrays. Each range is (first source row, first target row, rows)."""
+    """Copies rows into a contiguous array. Each range is (first source row, first target row, rows)."""
+    if not source.flags.c_contiguous:
+        for start, place, count in np.reshape(ranges, (-1, 3)):
+            target[place : place + count] = source[start : start + count]
+        return
     in_bytes = np.asarray(ranges, np.int64).reshape(-1, 3) * (source.itemsize * math.prod(source.shape[1:]))
     source_bytes, target_bytes = (np.frombuffer(array.data, np.uint8) for array in (source, target))
     _core.copy_ranges(source_bytes, target_bytes, in_bytes, min(core_count(), _COPY_THREADS))
@@ -86,7 +90,7 @@ class PendingUpload:
 def upload_batch(
     columns: Sequence[NDArray[Any]], sequences: Sequence[range], seq_len: int, device: torch.device
 ) -> PendingUpload:
-    """Uploads these rows of each contiguous column as [batch, seq_len, ...], zero-padded. Any thread may call it."""
+    """Uploads these rows of each column as [batch, seq_len, ...], zero-padded. Any thread may call it."""
     on_gpu = device.type == "cuda"
     ranges = [(rows.start, index * seq_len, len(rows)) for index, rows in enumerate(sequences)]
     tensors = []

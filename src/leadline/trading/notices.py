@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leadline.data.crypto import is_perpetual
+from leadline.data.io.file_names import listed
 from leadline.data.market import DAY_NS, Market, from_nanos, iso
 from leadline.forecast.provenance import Provenance
 from leadline.report.formatting import duration, money
@@ -32,7 +33,7 @@ _MIN_PLAUSIBLE_FEE = 1e-7  # as a share of the value. Index futures pay about fi
 
 def about_models(market: Market, runs: Sequence[Provenance]) -> list[str]:
     notices = [run.look_ahead_notice(market) for run in runs]
-    others = [run.symbol for run in runs if run.symbol != market.symbol]
+    others = [listed(run.symbols) for run in runs if market.symbol not in run.symbols]
     notices += [f"The model learned from {symbol}, and trades {market.symbol} here." for symbol in others]
     return list(dict.fromkeys(filter(None, notices)))
 

@@ -227,6 +227,8 @@ def open_paper(models: Sequence[TrainedModel], config: BacktestConfig, *, bars: 
     forecasters = [model for model in models if not isinstance(model, TradingAgent)]
     if len(forecasters) < len(models):
         raise LeadlineError("A paper account takes a forecaster's run, not an agent's.")
+    data = config.data
+    forecasters = [model.for_live(data.symbol, data.tick_size, data.lot_size) for model in forecasters]
     strategy = choose_rule(config, forecasters)
     contract, contract_notices = live_contract_of(config, forecasters, bars=bars)
     gap_ns = live_gap_ns(config, forecasters, contract.kind)

@@ -11,7 +11,7 @@ from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.grid import is_plausible_tick
 from leadline.data.market import LATEST_NS, LEVELS, NANO, Instrument, Market, iso
 from leadline.features.extra import WithExtra, checked_values, extra_of
-from leadline.features.sets import FEATURE_SETS
+from leadline.features.sets import FEATURE_SETS, standard_set
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError, warn
 from leadline.trading import notices
@@ -51,6 +51,9 @@ class PaperEngine:
         self._own_places = [
             self.extra_features.index(n) if n in self.extra_features else ~built_in.index(n) for n in own
         ]
+        # The earliest version that has them all, so that a saved state of its feed keeps its size.
+        first = standard_set(contract.kind, 1)
+        self._feed_features = first if ~min(self._own_places, default=0) < len(first) else FEATURE_SETS[contract.kind]
         columns = sum(signal.width for signal in signals)
         members = columns if self.strategy == "ensemble" else 0
         self.built_params = builder.build(config)
@@ -89,7 +92,7 @@ class PaperEngine:
             from leadline.forecast.live.stream import replay_feed
 
             self.read_like(market.instrument)
-            deque(replay_feed(self.feed, WithExtra(FEATURE_SETS[self.contract.kind], ()), market), maxlen=0)
+            deque(replay_feed(self.feed, WithExtra(self._feed_features, ()), market), maxlen=0)
         self.native.is_warm = True
         self.native.events.last_ts = max(self.native.events.last_ts, int(market.ts[-1]))
 
@@ -136,17 +139,15 @@ class PaperEngine:
         tick_nanos, run = self.contract.tick_nanos, signal.model.provenance
         model_nanos = run.tick_nanos if is_tick_of_run(tick_nanos, run) else tick_nanos
         stream = signal.model.stream(tick_size=model_nanos / NANO, lot_size=self.contract.lot_nanos / NANO)
-        places, slopes = list(map(self.extra_features.index, stream.extra_features)), signal.slopes().tolist()
-        self.native.add_signal(
-            stream, signal.horizon_indices, places, slopes, model_nanos / tick_nanos, signal.with_p_up
-        )
+        places = list(map(self.extra_features.index, stream.extra_features))
+        self.native.add_signal(stream, signal.horizon_indices, places, model_nanos / tick_nanos, signal.with_p_up)
         return stream
 
     def _connect_feed(self) -> None:
         if min(self._own_places, default=0) < 0:
             contract, events = self.contract, self.native.events
             units = contract.tick_nanos / NANO, contract.lot_nanos / NANO, events.gap_ns
-            self.feed = _core.Feed(len(FEATURE_SETS[contract.kind]), *units, LEVELS, 0, False, not events.keeps_repeats)
+            self.feed = _core.Feed(len(self._feed_features), *units, LEVELS, 0, False, not events.keeps_repeats)
         if self.program:
             self.native.set_user_features(self._own_places, self.feed)
 

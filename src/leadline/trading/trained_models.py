@@ -127,9 +127,10 @@ def _choose_multiplier(
     config: BacktestConfig, models: Sequence[TrainedModel], symbol: str, from_data: float | None, *, is_inverse: bool
 ) -> tuple[float, list[str]]:
     """A setting wins, then one that an agent trained under, then the data's own, then what a run's data had."""
-    same_symbol = [model for model in models if model.provenance.symbol == symbol]
+    same_symbol = [model for model in models if symbol in model.provenance.symbols]
     of_agents = [model.trading_config.costs.multiplier for model in same_symbol if isinstance(model, TradingAgent)]
-    of_runs = [model.provenance.multiplier for model in same_symbol if is_inverse or not model.provenance.is_inverse]
+    runs = [model.provenance.of_symbol(symbol) for model in same_symbol]
+    of_runs = [run.multiplier for run in runs if is_inverse or not run.is_inverse]
     if multiplier := next(filter(None, (config.costs.multiplier, *of_agents, from_data, *of_runs)), None):
         return multiplier, []
     advice = "That suits shares and coins; for a future, give --multiplier."

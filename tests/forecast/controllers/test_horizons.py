@@ -77,7 +77,7 @@ def second_gradient(data, device, **controllers):
     (network,), part = second[1].predictor.networks, second[0].optimizer.part
     gradient = (means[1] - 0.9 * means[0]) * 10
     return (
-        part(gradient, network.heads.skip.bias).view(3, 2),
+        part(gradient, network.heads.skip.bias).view(3, -1),
         part(gradient, network.trunk.cfc.w.weight),
         first[0].telemetry,
     )

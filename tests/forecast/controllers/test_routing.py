@@ -48,7 +48,8 @@ def test_weights_keep_learning_after_routing_and_only_within_their_buckets(three
     for _ in range(60):
         run()
     assert all(not torch.equal(*pair) for pair in zip(before, network.parameters(), strict=True))
-    inside, optimizer = bucket_masks(step.telemetry).repeat_interleave(2, 0), step.optimizer
+    inside, optimizer = bucket_masks(step.telemetry).repeat_interleave(3, 0), step.optimizer
+    inside = torch.cat([inside, torch.ones_like(inside)], 1)  # all heads read the cell's input
     for flat in optimizer.weights, step.averaged_weights, optimizer.state()["mean"], optimizer.state()["square"]:
         assert torch.equal(optimizer.part(flat, network.heads.skip.weight) != 0, inside)
     bucket, log_tau = step.telemetry["bucket"].long(), network.trunk.cfc.log_tau
@@ -68,7 +69,7 @@ def test_damping_scales_the_update_of_the_skip_weights_alone(three_horizons, dev
         return [step.optimizer.part(update, weight) for weight in (network.heads.skip.weight, network.heads.w1.weight)]
 
     full, damped = next_update([1, 1, 1]), next_update([1, 0.5, 0.25])
-    shares = full[0].new_tensor([1, 1, 0.5, 0.5, 0.25, 0.25])[:, None]
+    shares = full[0].new_tensor([1, 0.5, 0.25]).repeat_interleave(3)[:, None]
     torch.testing.assert_close(damped, [full[0] * shares, full[1]], rtol=1e-3, atol=1e-9)
     assert full[0].abs().max() > 1e-5
 
@@ -76,7 +77,7 @@ def test_damping_scales_the_update_of_the_skip_weights_alone(three_horizons, dev
 def test_forecast_that_jumps_more_than_its_labels_is_damped(three_horizons):
     step, run, _ = routed_step(three_horizons, "cpu")
     step.baselines.weight[2, :, BOOK.names.index("signed_volume")] = 300  # which jumps with every trade
-    for _ in range(3):
+    for _ in range(12):
         run()
     jitter, target = step.telemetry["jitter"], step.telemetry["label_jitter"]
     assert jitter[2] > 2 * target[2] and jitter[0] < target[0]
@@ -175,7 +176,7 @@ def test_killed_bucket_walks_through_all_three_remedies_in_the_captured_step(thr
     assert list(stages) == [0, 1, 2, 3] and telemetry["remedies"].tolist() == [3, 0, 0]
     assert float(stages[1]["log_tau_ceiling"][0] - stages[0]["log_tau_ceiling"][0]) == pytest.approx(math.log(2))
     assert (stages[1]["bucket_size"].tolist(), stages[2]["bucket_size"].tolist()) == ([6, 5, 5], [10, 1, 5])
-    assert not network.heads.skip.weight[::2][~bucket_masks(telemetry)].any()
+    assert not network.heads.skip.weight[::3, :16][~bucket_masks(telemetry)].any()
     taus = cell.log_tau.detach()
     torch.testing.assert_close(
         taus[telemetry["bucket"] == 0], taus[telemetry["bucket"] == 1].expand(10), atol=0.01, rtol=0
@@ -194,7 +195,7 @@ def test_controllers_and_routing_survive_a_checkpoint(market, tmp_path, monkeypa
     routing = leadline.train(market, tmp_path / "alone", **arguments).metrics["routing"]
     assert_same_run(tmp_path / "stopped", tmp_path / "alone")
     skip = leadline.load(tmp_path / "stopped", device="cpu").run.model.predictor.networks[0].heads.skip.weight
-    assert [row.nonzero().flatten().tolist() for row in skip[::2]] == [
+    assert [row.nonzero().flatten().tolist() for row in skip[::3, :16]] == [
         bucket["channels"] for bucket in routing["buckets"].values()
     ]
 

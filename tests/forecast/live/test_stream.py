@@ -40,7 +40,7 @@ def test_every_model_streams_what_it_predicts_and_goes_on_from_a_warm_up_or_a_sa
     assert_agree(streamed(live, short), want)
 
     live.warm_up(replace(cut(short, 0, 300), segment_starts=np.array([0, 150])))
-    assert_agree(live.p_move, want[299, 2:])
+    assert_agree([*live.p_move, *live.expected_move], want[299, 2:])
     restored = model.stream()
     restored.restore_state(live.save_state())
     rest = streamed(live, cut(short, 300, 400))
@@ -61,7 +61,9 @@ def test_million_synthetic_events_stream_as_they_are_predicted():
 def test_real_files_stream_as_they_are_predicted(real, name):
     market = leadline.read(real(name))
     model = untrained(market, "ssm-cfc", sizes={})
-    assert_agree(streamed(model.stream(), market, market.segment_starts), predicted(model, market))
+    got, want = streamed(model.stream(), market, market.segment_starts), predicted(model, market)
+    scales = np.abs(want).max(0).clip(1)  # expected moves may reach hundreds of ticks
+    assert_agree(got / scales, want / scales)
 
 
 def test_stream_follows_a_routed_run(market, tmp_path):
@@ -229,7 +231,10 @@ def test_wrong_argument_is_an_error_that_changes_nothing(model, books, change, m
 def test_interrupt_within_a_pytorch_network_resets_the_stream(market, books):
     model = untrained(market, "tft")
     live = after(model, books[:5])
-    with live._python.stages[0].predict.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+    with (
+        live._python.stages[0].predict.__self__.heads.register_forward_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
         live.step(*books[5])
     np.testing.assert_array_equal(live.step(*books[5]), model.stream().step(*books[5]))
 
@@ -280,7 +285,7 @@ def test_bars_stream_and_unusable_ones_leave_no_trace(tmp_path, model):
     restored.restore_state(live.save_state())
     assert_agree(streamed(restored, cut(market, 2000, 3000)), predicted(bar_model, market)[2000:])
     cheap = replace(market, instrument=replace(market.instrument, tick_nanos=market.instrument.tick_nanos // 10**5))
-    assert_agree(streamed(bar_model.stream(), cheap), predicted(bar_model, market))
+    assert_agree(streamed(bar_model.stream(), cheap)[:, :4], predicted(bar_model, market)[:, :4])
     with pytest.raises(LeadlineError, match="Call step_bar"):
         live.step(ts, [1], [1], [2], [1])
     with pytest.raises(LeadlineError, match=r"Call step\."):

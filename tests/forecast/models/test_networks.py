@@ -17,10 +17,10 @@ from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
 from leadline.nn.scan.reference import gated_scan
 
-AWKWARD = {"width": 6, "state": 3, "cell": 150, "head": 5, "context": 11}
+AWKWARD = {"width": 6, "state": 3, "cell": 150, "head": 5, "context": 11, "embedding": 9}
 SIZES = {
     "default": ModelConfig(),
-    "awkward": ModelConfig(width=21, state=3, cell=150, head=5),
+    "awkward": ModelConfig(width=21, state=3, cell=150, head=5, embedding=0, pool=True, skip=False, mirror=False),
     **{name: ModelConfig(name=name, **AWKWARD) for name in ("ssm", "cfc", "gru", "tft", "deeplob", "tlob")},
     "long context": ModelConfig(name="tft", width=8, context=100),
     # Not narrower: a layer norm over two values magnifies one rounding of the input to 0.004 in the output.
@@ -38,12 +38,12 @@ def model(request, device):
 @pytest.fixture
 def inputs(device):
     torch.manual_seed(1)
-    return torch.randn(5, 150, 80).to(device), (torch.rand(5, 150) < 0.01).to(device)
+    return torch.randn(5, 150, 86).to(device), (torch.rand(5, 150) < 0.01).to(device)
 
 
-def test_default_network_has_about_133_000_parameters():
+def test_default_network_has_about_64_000_parameters():
     model = NetworkSum([ModelConfig()], "book", {h: h for h in (30, 100, 300, 1000, 6000)})
-    assert 130_000 < sum(parameter.numel() for parameter in model.parameters()) < 136_000
+    assert 63_000 < sum(parameter.numel() for parameter in model.parameters()) < 65_000
 
 
 def test_later_events_never_change_an_earlier_forecast_and_earlier_ones_change_a_later(model, inputs):
@@ -64,8 +64,16 @@ def test_chunked_equals_whole(model, inputs, cuts):
     for features, reset in zip(*(x.split(cuts, 1) for x in inputs), strict=True):
         logits, state = model(features, reset, state)
         chunks.append(logits)
-    assert whole.std() > 0.1
+    assert whole.std() > 0.04
     torch.testing.assert_close((torch.cat(chunks, 1), state), (whole, last), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("model", ["default", "gru", "tlob"], indirect=True)
+def test_mirror_image_gets_the_opposite_direction_and_size_and_the_same_chance_of_a_move(model, inputs):
+    predictor, (features, reset) = model.predictor, inputs
+    features, signs = features[..., : len(predictor.feature_set)], features.new_tensor(predictor.feature_set.signs)
+    plain, mirrored = (predictor.predict(x, reset, predictor.initial_state(5))[0] for x in (features, features * signs))
+    torch.testing.assert_close(mirrored, plain * plain.new_tensor([-1, 1, -1]), atol=1e-5, rtol=1e-4)
 
 
 def test_sequence_in_a_batch_equals_that_sequence_alone(model, inputs):

@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import leadline
 from leadline.forecast import inference
-from leadline.forecast.holdout import choose_factors
+from leadline.forecast.calibration import choose_factors
 from leadline.forecast.scoring.scores import (
     Estimate,
     auc,
@@ -92,8 +92,19 @@ def test_factor_is_zero_for_noise_and_undoes_overconfidence():
     truth, noise = rng.normal(size=(2, 20_000)).astype(np.float32)
     labels = np.where(rng.random(20_000) < 1 / (1 + np.exp(-truth)), 1, -1).astype(np.int8)
     residuals = torch.tensor(np.stack([truth, 2 * truth, noise]))[:, None] * torch.tensor([[1], [0]])
-    factors = choose_factors(torch.zeros_like(residuals), residuals, torch.tensor(np.stack([labels] * 3, 1)), (1, 2, 3))
+    labels = torch.tensor(np.stack([labels] * 3, 1))
+    factors = choose_factors(torch.zeros_like(residuals), residuals, labels, labels, (1, 2, 3))
     assert factors[:, 0].tolist() == [1, 0.5, 0]
+
+
+@pytest.mark.parametrize(("span", "survives", "is_kept"), [(10, True, True), (10, False, False), (20, True, False)])
+def test_gain_of_under_two_standard_errors_needs_many_outcomes_and_must_survive_the_latency(span, survives, is_kept):
+    wins = 27 + 6 * (np.arange(100) % 2) + (np.arange(100) < 90)  # of 60 in each block, so t is about 1.5
+    labels = torch.tensor(np.where(np.arange(60) < wins[:, None], 1, -1).reshape(-1, 1)[:5999], dtype=torch.int8)
+    direction = torch.tensor([1, -1], dtype=torch.int8).repeat(3000)[:5999, None]
+    residuals = 0.06 * direction.T * torch.tensor([[[1], [0]]])
+    now, late = labels * direction, labels * direction * (1 if survives else -1)
+    assert bool(choose_factors(torch.zeros_like(residuals), residuals, now, late, [span])[0, 0]) == is_kept
 
 
 @pytest.mark.parametrize(

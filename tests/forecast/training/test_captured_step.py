@@ -7,7 +7,7 @@ from sample_data import TINY
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from leadline.features.sets import BOOK_AND_LEVELS
+from leadline.features.sets import book_and_levels
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.models import TRUNKS, tlob
@@ -19,7 +19,7 @@ from leadline.training.capture import capture
 
 @pytest.fixture(scope="module")
 def data(market):
-    return prepare(market, ForecastConfig(train={"horizons": (5, 30, 100)}), BOOK_AND_LEVELS)
+    return prepare(market, ForecastConfig(train={"horizons": (5, 30, 100)}), book_and_levels())
 
 
 def settings_of(name):

@@ -25,7 +25,7 @@ CONFIG, CPU = ForecastConfig(), torch.device("cpu")
 
 @pytest.mark.parametrize("shard_steps", [0, 2])
 def test_batches_run_through_the_training_part_and_its_mirror_image(data, shard_steps):
-    features = np.arange(1, 8, dtype=np.float32)[:, None].repeat(40, 1)
+    features = np.arange(1, 8, dtype=np.float32)[:, None].repeat(len(BOOK), 1)
     labels = np.int8([1, -1, 0, UNKNOWN, 1, 1, 1])[:, None]
     numbered = replace(data, split=replace(data.split, train=slice(0, 5)), features=features, labels=labels)
     sampler, windows = BatchSampler(numbered, TrainingPlan(2, 4, 1, 1, shard_steps), CPU), []
@@ -68,19 +68,22 @@ def test_loss_counts_a_rise_only_where_the_mid_moved():
 
 
 def test_horizons_weigh_the_same_once_each_has_enough_outcomes():
-    assert TrainConfig().weights({30: 30, 90: 90}, 10**9) == [0.5, 0.5]
-    assert TrainConfig().weights({30: 30, 90: 90}, 9000) == [0.75, 0.25]
-    assert TrainConfig(horizons=(90, 30), horizon_weights=(4, 1)).weights({30: 30, 90: 90}, 9000) == [0.2, 0.8]
+    assert TrainConfig().weights({30: 30, 90: 90}, (), 10**9) == [0.5, 0.5]
+    assert TrainConfig().weights({30: 30, 90: 90}, (), 9000) == [0.75, 0.25]
+    assert TrainConfig(horizons=(90, 30), horizon_weights=(4, 1)).weights({30: 30, 90: 90}, (90, 30), 9000) == [
+        0.2,
+        0.8,
+    ]
 
 
 def test_state_is_carried_from_step_to_step(data):
-    step, model = make_step(data, "cpu")
+    step, _ = make_step(data, "cpu")
     step.optimizer.rates.zero_()
     twin = BatchSampler(data, TrainingPlan(8, 64, 1, 1), CPU)
     twin.starts.copy_(step.sampler.starts)
     step(), step()
-    expected = model(*twin.next()[:2], model.predictor.initial_state(8))[1]
-    torch.testing.assert_close(step.state()["lanes.state.3"], expected[3], atol=1e-5, rtol=1e-4)
+    expected = step.network(*twin.next()[:2], step.network.initial_state(8))[1]
+    torch.testing.assert_close(step.state()["lanes.state.2"], expected[2], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from leadline.agents.config import RewardConfig
 from leadline.agents.env.vector import Transition
 from leadline.data.market import SIGNED, UNSIGNED, Market, MarketKind
 from leadline.features.extra import Extra, with_extra
-from leadline.features.sets import FEATURE_SETS
+from leadline.features.sets import standard_set
 from leadline.forecast.baselines import Scaler, signed_probability
 from leadline.forecast.forecaster import Forecaster
 from leadline.native import _core
@@ -80,7 +80,7 @@ class ObservationBuilder(nn.Module):
     def __init__(self, kind: MarketKind, decide_every: int, forecaster: Forecaster | None, extra: Extra = ()) -> None:
         super().__init__()
         self.kind, self.decide_every, self.forecaster = kind, decide_every, forecaster
-        self.features = with_extra(FEATURE_SETS[kind], extra)
+        self.features = with_extra(standard_set(kind, 1), extra)  # an agent measures the volatility at its own pace
         mirror = {"log_volatility": UNSIGNED}
         for horizon in forecaster.horizons if forecaster else ():
             mirror |= {f"lean_{horizon}": SIGNED, f"p_move_{horizon}": UNSIGNED}

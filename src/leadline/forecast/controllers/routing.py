@@ -31,7 +31,7 @@ class Routing(Controller):
     def __init__(self, network: Network, optimizer: AdamW, averaged_weights: Tensor, route_at: int | None) -> None:
         """The running average of the weights must keep to the buckets too."""
         assert network.trunk.cfc is not None
-        self._optimizer, self._route_at = optimizer, route_at
+        self._optimizer, self._route_at, self._outputs = optimizer, route_at, network.outputs
         self._log_tau, self._skip = network.trunk.cfc.log_tau, network.heads.skip.weight
         horizons, channels, device = len(network.heads.main), len(self._log_tau), averaged_weights.device
         self._log_taus = [optimizer.part(flat, self._log_tau) for flat in (optimizer.weights, averaged_weights)]
@@ -64,7 +64,7 @@ class Routing(Controller):
         ]
 
     def adjust_forward(self, options: ForwardOptions, gauges: Snapshot) -> ForwardOptions:
-        return options._replace(skip_mask=_skip_mask(gauges))
+        return options._replace(skip_mask=self._skip_mask(gauges))
 
     def before_optimizer_step(self, telemetry: Telemetry) -> None:
         torch.mul(self._full_skip_rates, telemetry["damping"][:, None], out=self._skip_rates)
@@ -85,7 +85,7 @@ class Routing(Controller):
         for log_tau in self._log_taus:
             bounded = log_tau.clamp(telemetry["log_tau_floor"][bucket], telemetry["log_tau_ceiling"][bucket])
             torch.where(routed, bounded, log_tau, out=log_tau)
-        outside = ~_skip_mask(telemetry)[:, None].expand(-1, 2, -1).flatten(0, 1)
+        outside = ~self._skip_mask(telemetry)[:, None].expand(-1, self._outputs, -1).flatten(0, 1)
         for skip in self._skips:
             skip.masked_fill_(outside, 0)
         self._optimizer.forget(self._skip, outside)
@@ -109,6 +109,11 @@ class Routing(Controller):
         }
         degraded = [key for key, bucket in buckets.items() if bucket["remedies"] == COPY]
         return FitDetails(routing={"update": int(gauges["routed_at"]), "buckets": buckets}, degraded=degraded)
+
+    def _skip_mask(self, gauges: Telemetry | Snapshot) -> Tensor:
+        """Returns [horizons, inputs]: what each head's skip weights may read. All share the inputs after the cell's."""
+        masks = bucket_masks(gauges) | (gauges["routed"] == 0)
+        return torch.cat([masks, masks.new_ones(len(masks), self._skip.shape[1] - masks.shape[1])], 1)
 
     def _measure_labels(self, telemetry: Telemetry, batch: Batch) -> None:
         # No move counts as a half. A rise hardly ever neighbours a fall, so without it there would be no jitter.
@@ -147,11 +152,6 @@ class Routing(Controller):
 def bucket_masks(gauges: Telemetry | Snapshot) -> Tensor:
     """Returns [horizons, channels]: whether each channel is in each horizon's bucket."""
     return gauges["bucket"] == torch.arange(len(gauges["remedies"]), device=gauges["bucket"].device)[:, None]
-
-
-def _skip_mask(gauges: Telemetry | Snapshot) -> Tensor:
-    """Returns [horizons, channels]: the channels that each head's skip weights may read."""
-    return bucket_masks(gauges) | (gauges["routed"] == 0)
 
 
 def _median(values: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A live forecaster for many instruments. Books become inputs on the host, and the model is one graph on the device."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +14,10 @@ from leadline.data.events import FIRST, NEW, UNCHANGED, WAITING
 from leadline.data.market import LEVELS, Market
 from leadline.features.extra import checked_values
 from leadline.features.labels import Horizon
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
+from leadline.forecast.baselines import EXPECTED_MOVE, MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.inference import require_finite
 from leadline.forecast.live.stream import StreamSpec, refuse_pickling, replay_feed, warn_of_feed
-from leadline.forecast.predictor import ForecastModel
+from leadline.forecast.predictor import ForecastModel, State
 from leadline.native import _core
 from leadline.runtime.device import default_precision, matmul_precision
 from leadline.runtime.messages import LeadlineError
@@ -28,27 +29,31 @@ class _DeviceStep:
     """The part that is captured. It stands apart so that no cycle keeps a dropped stream's graph alive."""
 
     def __init__(self, model: ForecastModel, streams: int) -> None:
-        self._model = model
+        self._model, self._coefficients = model, model.coefficients()
         with default_precision(), torch.no_grad():
             trial = model.factors.new_ones(1, 2, len(model.predictor.feature_set))
-            require_finite(model(trial, trial[..., 0] == 0, model.predictor.initial_state(1))[0])
+            require_finite(self.forecast(trial, trial[..., 0] == 0, model.predictor.initial_state(1))[0])
         self.state = model.predictor.initial_state(streams)
         self.inputs = model.factors.new_zeros(streams, len(model.predictor.feature_set))
         self.statuses = model.factors.new_zeros(streams, dtype=torch.uint8)
-        self.probabilities = model.factors.new_full((streams, *model.factors.shape), torch.nan)  # of the last events
-        self.results = self.probabilities.clone()  # NaN where the last update could not be used
+        self.forecasts = model.factors.new_full((streams, len(model.horizons), 3), torch.nan)  # of the last events
+        self.results = self.forecasts.clone()  # NaN where the last update could not be used
         self.fault = model.factors.new_zeros(())  # NaN once any event's forecast was not finite
+
+    def forecast(self, inputs: Tensor, resets: Tensor, state: State) -> tuple[Tensor, State]:
+        outputs, state = self._model.predictor.predict(inputs, resets, state)
+        return self._model.forecasts(inputs, outputs, self._coefficients), state
 
     def __call__(self) -> None:
         with default_precision(), torch.no_grad():
             statuses = self.statuses[:, None, None]
-            logits, state = self._model(self.inputs[:, None], statuses[:, 0] == FIRST, self.state)
+            forecasts, state = self.forecast(self.inputs[:, None], statuses[:, 0] == FIRST, self.state)
             is_event = (statuses == FIRST) | (statuses == NEW)
-            for old, new in zip((*self.state, self.probabilities), (*state, logits[:, 0].sigmoid()), strict=True):
+            for old, new in zip((*self.state, self.forecasts), (*state, forecasts[:, 0]), strict=True):
                 torch.where(is_event.view(-1, *[1] * (old.dim() - 1)), new, old, out=old)
-            fresh = self.probabilities.masked_fill(statuses > UNCHANGED, torch.nan)
+            fresh = self.forecasts.masked_fill(statuses > UNCHANGED, torch.nan)
             torch.where(statuses == WAITING, self.results, fresh, out=self.results)
-            self.fault += 0 * torch.where(is_event, self.probabilities, 0).sum()
+            self.fault += 0 * torch.where(is_event, self.forecasts, 0).sum()
 
 
 class BatchStream:
@@ -62,7 +67,9 @@ class BatchStream:
     def __init__(self, specs: Sequence[StreamSpec]) -> None:
         self._specs, self._model = specs, specs[0].model
         self._feeds = [spec.new_feed() for spec in specs]
-        self._features = specs[0].features
+        self._features = copy.copy(specs[0].features)  # with a row of centres and of scales for each instrument
+        for name in "centres", "inverse_scales":
+            setattr(self._features, name, np.array([getattr(spec.features, name) for spec in specs]))
         count, on_gpu = len(specs), self._model.device.type == "cuda"
         self._staged_inputs = torch.zeros(count, len(self._features), dtype=torch.float32, pin_memory=on_gpu)
         self._staged_statuses = torch.zeros(count, dtype=torch.uint8, pin_memory=on_gpu)
@@ -71,7 +78,7 @@ class BatchStream:
         self._warning_flags, self._warned = np.zeros(count, np.uint8), 0
         self._device_step = step = _DeviceStep(self._model, count)
         with matmul_precision(tf32=False):
-            state = [*step.state, step.probabilities, step.results, step.fault]
+            state = [*step.state, step.forecasts, step.results, step.fault]
             self._advance = capture(step, state) if self._model.predictor.is_capturable else step
 
     __reduce__ = refuse_pickling
@@ -98,6 +105,11 @@ class BatchStream:
     def p_move(self) -> Tensor:
         """The probability of a move from the last call, as a new tensor of [instruments, horizons]."""
         return self._device_step.results[..., MOVE_OUTPUT].clone(memory_format=torch.contiguous_format)
+
+    @property
+    def expected_move(self) -> Tensor:
+        """The ticks that are left to gain after the latency, from the last call, as [instruments, horizons]."""
+        return self._device_step.results[..., EXPECTED_MOVE].clone(memory_format=torch.contiguous_format)
 
     def step(
         self,
@@ -211,12 +223,12 @@ class BatchStream:
         model, step = self._model, self._device_step
         state = model.predictor.initial_state(1)
         with default_precision(), torch.no_grad(), matmul_precision(tf32=False):
-            for *chunk, is_event in replay_feed(self._feeds[instrument], self._features, market):
+            for *chunk, is_event in replay_feed(self._feeds[instrument], self._specs[instrument].features, market):
                 if not is_event.any():
                     continue
                 inputs, resets = (torch.from_numpy(array[None]).to(model.device) for array in chunk)
-                logits, state = model(inputs, resets, state)
-                step.probabilities[instrument] = step.results[instrument] = logits[0, -1].sigmoid()
+                forecasts, state = step.forecast(inputs, resets, state)
+                step.forecasts[instrument] = step.results[instrument] = forecasts[0, -1]
             for of_all, of_one in zip(step.state, state, strict=True):
                 of_all[instrument] = of_one[0]
 
@@ -274,10 +286,10 @@ def _on_host(name: str, values: ArrayLike) -> NDArray[Any]:
         raise LeadlineError(f"`{name}` must be an array on the host: {error}") from error
 
 
-def per_instrument(name: str, size: float | Sequence[float] | None, instruments: int) -> list[Any]:
+def per_instrument(name: str, size: object, instruments: int) -> list[Any]:
     if not (isinstance(instruments, int | np.integer) and instruments > 0):
         raise LeadlineError(f"`instruments` is how many there are, not {instruments!r}.")
     sizes = np.asarray(size, dtype=object)
     if sizes.shape not in ((), (instruments,)):
-        raise LeadlineError(f"`{name}` must be one number, or one for each of the {instruments:,} instruments.")
+        raise LeadlineError(f"`{name}` must be one value, or one for each of the {instruments:,} instruments.")
     return list(np.broadcast_to(sizes, instruments))

@@ -1,5 +1,6 @@
 """Copying a model's weights into the native stages of `native/nn/stages.hpp`, which a stream runs as chains."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,11 +24,17 @@ def baseline_chain(model: ForecastModel) -> _core.Chain:
     return _core.Chain([_scale(logistic.scaler, len(predictor.feature_set)), linear], _flat(weights))
 
 
-def network_stage(network: Network, inputs: int, weights: Tensor) -> _core.Chain | PythonStage:
-    """Returns the network, in native code if its trunk has any. Its residual logits are multiplied by `weights`."""
-    if not isinstance(network.trunk, SsmCfc | Gru):
-        return PythonStage(network, network.initial_state(1), weights)
-    return _core.Chain([_scale(network.scaler, inputs), *_trunk(network.trunk), _heads(network.heads)], _flat(weights))
+def network_stages(network: Network, inputs: int, weights: Tensor) -> list[_core.Chain | PythonStage]:
+    """Returns the network, in native code if its trunk has any. Its outputs are multiplied by `weights`."""
+    if not isinstance(trunk := network.trunk, SsmCfc | Gru):
+        return [PythonStage(network.forecast, network.initial_forecast_state(1), weights)]
+    images: list[tuple[Tensor | float, Tensor]] = [(1.0, weights)]
+    if network.config.mirror:  # a signed feature is not centred, so its sign can change with its scale
+        images = [(1.0, weights / 2), (network.input_signs, weights * network.output_signs / 2)]
+    return [
+        _core.Chain([_scale(network.scaler, inputs, signs), *_trunk(trunk), _heads(network.heads)], _flat(shares))
+        for signs, shares in images
+    ]
 
 
 def _flat(tensor: Tensor) -> NDArray[Any]:
@@ -43,23 +50,30 @@ def _linear(layer: nn.Linear) -> _core.Dense:
     return _dense(layer.weight, layer.bias)
 
 
-def _scale(scaler: Scaler, width: int) -> _core.Stage:
-    return _core.scale_stage(width, scaler.columns.start, _flat(scaler.centre), _flat(scaler.inverse_scale), CLIP)
+def _scale(scaler: Scaler, width: int, signs: Tensor | float = 1.0) -> _core.Stage:
+    centre, inverse_scale = _flat(scaler.centre), _flat(scaler.inverse_scale * signs)
+    return _core.scale_stage(width, scaler.columns.start, centre, inverse_scale, CLIP)
 
 
 def _trunk(trunk: SsmCfc | Gru) -> list[_core.Stage]:
+    stages = [_core.embedding_stage(_linear(trunk.embedding))] if trunk.embedding else []
     if isinstance(trunk, Gru):
         cell = trunk.recurrent.cell
-        return [_core.gru_stage(_dense(cell.weight_ih, cell.bias_ih), _dense(cell.weight_hh, cell.bias_hh))]
-    stages = [_core.gate_stage(_linear(trunk.gate.score))]
+        stages.append(_core.gru_stage(_dense(cell.weight_ih, cell.bias_ih), _dense(cell.weight_hh, cell.bias_hh)))
+    else:
+        stages = [_core.gate_stage(_linear(trunk.gate.score)), *stages, *_state_space_and_cfc(trunk)]
+    return [*stages[:-1], _core.skip_stage(stages[-1])] if trunk.has_skip else stages
+
+
+def _state_space_and_cfc(trunk: SsmCfc) -> Iterator[_core.Stage]:
     if trunk.has_ssm:
         for layer, norm in (trunk.first, trunk.first_norm), (trunk.second, trunk.second_norm):
-            stages.append(_core.state_space_stage(_linear(layer.w_in), _dense(*layer.gates()), _linear(layer.w_c)))
-            stages.append(_core.norm_stage(_flat(norm.weight), _flat(norm.bias), norm.eps))
-        stages.append(_core.pool_stage(_flat(trunk.pool.query), trunk.pool.decay_logit.item()))
+            yield _core.state_space_stage(_linear(layer.w_in), _dense(*layer.gates()), _linear(layer.w_c))
+            yield _core.norm_stage(_flat(norm.weight), _flat(norm.bias), norm.eps)
+    if trunk.pool:
+        yield _core.pool_stage(_flat(trunk.pool.query), trunk.pool.decay_logit.item())
     if cfc := trunk.cfc:
-        stages.append(_core.cfc_stage(_linear(cfc.w), _dense(cfc.r), _flat(cfc.rate())))
-    return stages
+        yield _core.cfc_stage(_linear(cfc.w), _dense(cfc.r), _flat(cfc.rate()))
 
 
 def _heads(heads: GatedHeads) -> _core.Stage:

@@ -20,9 +20,10 @@ import torch
 
 from leadline.data.events import FIRST, NEW
 from leadline.data.market import DAY_NS, NANO, Float32Array, Market, Mask
-from leadline.features.extra import LIMIT, WithExtra, require_extra_features
+from leadline.features.extra import LIMIT, WithExtra, require_extra_features, scaled_as
 from leadline.features.labels import Horizon
 from leadline.features.sets import trade_volumes
+from leadline.forecast.baselines import SIZE_OUTPUT
 from leadline.forecast.inference import require_finite
 from leadline.forecast.live.chains import baseline_chain
 from leadline.forecast.predictor import ForecastModel, PythonStage
@@ -67,7 +68,7 @@ class StreamSpec:
 
     @cached_property
     def features(self) -> WithExtra:
-        features = self.model.predictor.feature_set
+        features = scaled_as(self.model.predictor.feature_set, self.provenance.extra)
         return features if isinstance(features, WithExtra) else WithExtra(features, ())
 
     def new_feed(self) -> _core.Feed:
@@ -132,14 +133,16 @@ class Stream(_core.Stream):
     def __init__(self, spec: StreamSpec) -> None:
         model = copy.deepcopy(spec.model).cpu()
         self._spec = replace(spec, model=model)
-        stages = model.predictor.stream(model.factors)
+        stages = model.predictor.stream(model.output_factors())
         chains = [baseline_chain(model), *(stage for stage in stages if isinstance(stage, _core.Chain))]
         self._python = _PythonStages([stage for stage in stages if isinstance(stage, PythonStage)], len(model.horizons))
         own, names = spec.features, self.extra_features
         extra = _core.ExtraInputs(names, own.place.start, own.sources, own.centres, own.inverse_scales, LIMIT)
-        super().__init__(
-            spec.new_feed(), extra, chains, self._python.step if self._python.stages else None, warn_of_feed
-        )
+        column, has_size_head = model.volatility_column, model.predictor.outputs > SIZE_OUTPUT
+        slopes, size_weights = model.coefficients().numpy()
+        expected_move = _core.ExpectedMove(slopes, size_weights, -1 if column is None else column, has_size_head)
+        python_outputs = self._python.step if self._python.stages else None
+        super().__init__(spec.new_feed(), extra, chains, expected_move, python_outputs, warn_of_feed)
         # By value alone, so that renaming a layer does not strand saved states.
         weights = [
             *(tensor.numpy().tobytes() for tensor in model.tensors().values()),
@@ -189,15 +192,15 @@ class Stream(_core.Stream):
         deque(self.replay_segment(market), maxlen=0)
 
     def replay_segment(self, market: Market, events: range | None = None) -> Iterator[Float32Array]:
-        """Resets, then yields the probabilities after each event of a segment, in chunks of [events, horizons, 2]."""
-        last = np.full((1, 2 * len(self.horizons)), 0.5, np.float32)
+        """Resets, then yields the forecasts after each event of a segment, in chunks of [events, horizons, 3]."""
+        last = np.tile(np.array([0.5, 0.5, 0], np.float32), (1, len(self.horizons)))
         for inputs, resets, is_event in replay_feed(self._feed, self._spec.features, market, events):
-            probabilities = self._python.run(inputs, resets)  # logits, until the native call adds the rest in place
-            self._catch_up(inputs, resets, probabilities)
-            require_finite(torch.from_numpy(probabilities))
-            results = np.concatenate([last, probabilities])[np.cumsum(is_event)]
+            forecasts = self._python.run(inputs, resets)  # outputs, until the native call adds the rest in place
+            self._catch_up(inputs, resets, forecasts)
+            require_finite(torch.from_numpy(forecasts))
+            results = np.concatenate([last, forecasts])[np.cumsum(is_event)]
             last = results[-1:]
-            yield results.reshape(len(results), -1, 2)
+            yield results.reshape(len(results), -1, 3)
 
     def save_state(self) -> bytes:
         """Saves all that the stream remembers.
@@ -240,7 +243,8 @@ class Stream(_core.Stream):
 
 def streams_natively(model: ForecastModel) -> bool:
     """Returns whether every stage of a model on the CPU is native, even those that its factors switch off."""
-    return all(isinstance(stage, _core.Chain) for stage in model.predictor.stream(torch.ones_like(model.factors)))
+    stages = model.predictor.stream(torch.ones_like(model.output_factors()))
+    return all(isinstance(stage, _core.Chain) for stage in stages)
 
 
 class _PythonStages:
@@ -254,11 +258,11 @@ class _PythonStages:
         return self.run(inputs[None], np.array([reset])).ravel()
 
     def run(self, inputs: Float32Array, resets: Mask) -> Float32Array:
-        """Returns their part of the logits, as [events, horizons * 2]."""
-        total = torch.zeros(len(inputs), self._horizons, 2, dtype=torch.float32, device="cpu")
+        """Returns their part of the outputs, as [events, horizons * 3]."""
+        total = torch.zeros(len(inputs), self._horizons, 3, dtype=torch.float32, device="cpu")
         batch = torch.from_numpy(inputs[None]), torch.from_numpy(resets[None])
         with default_precision(), torch.no_grad():
             for index, stage in enumerate(self.stages if len(inputs) else ()):
                 outputs, self.states[index] = stage.predict(*batch, self.states[index])
-                total = total + stage.weights * outputs[0]
+                total[..., : outputs.shape[-1]] += stage.weights * outputs[0]
         return total.flatten(1).numpy()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from leadline.data.market import MarketKind
 from leadline.features.extra import Extra, with_extra
 from leadline.features.labels import Horizon
-from leadline.features.sets import BOOK, BOOK_AND_LEVELS, FEATURE_SETS, FeatureSet
+from leadline.features.sets import LATEST_VERSION, FeatureSet, book_and_levels, standard_set
 from leadline.forecast.baselines import Scaler
 from leadline.forecast.config import ModelConfig, TrainConfig
 from leadline.forecast.models.base import Gru, Trunk
@@ -18,7 +18,7 @@ from leadline.forecast.models.ssm_cfc import SsmCfc
 from leadline.forecast.models.tft import TemporalFusion
 from leadline.forecast.models.tlob import Tlob
 from leadline.forecast.predictor import State
-from leadline.nn.fused import MAX_OUTPUTS
+from leadline.nn.fused import MAX_OUTPUTS, MAX_WIDTH
 from leadline.nn.layers import DEFAULT_OPTIONS, ForwardOptions, GatedHeads
 from leadline.runtime.messages import LeadlineError
 from leadline.training.optimizer import ParamGroup
@@ -39,27 +39,55 @@ def input_set(kind: MarketKind, *configs: ModelConfig, extra: Extra = ()) -> Fea
     readers = [config.name for config in configs if config.name in TRUNKS and TRUNKS[config.name].reads_levels]
     if readers and kind != "book":
         raise LeadlineError(f"The model {readers[0]} reads the levels of a book, and bars have none. Choose another.")
-    return with_extra(BOOK_AND_LEVELS if readers else FEATURE_SETS[kind], extra)
+    version = configs[0].feature_version if configs else LATEST_VERSION
+    return with_extra(book_and_levels(version) if readers else standard_set(kind, version), extra)
 
 
 class Network(nn.Module):
-    """A scaler, a trunk and the heads. `(inputs, reset, state)` gives residual logits and the next state."""
+    """A scaler, a trunk and the heads. `(inputs, reset, state)` gives its outputs and the next state.
+
+    For each horizon they are two residual logits, and with a size head the move's size. Training calls the module, on
+    the market and on its mirror image in turn. Everything else calls `forecast`.
+    """
+
+    input_signs: Tensor  # what the mirror image multiplies each input by
+    output_signs: Tensor
 
     def __init__(self, config: ModelConfig, kind: MarketKind, spans: Mapping[Horizon, int], extra: Extra = ()) -> None:
         super().__init__()
         self.config = config
-        trunk, inputs = TRUNKS.get(config.name, OwnTrunk), len(input_set(kind, config, extra=extra))
-        self.scaler = Scaler(slice(len(BOOK) if trunk.reads_levels else 0, inputs))
+        trunk, inputs = TRUNKS.get(config.name, OwnTrunk), input_set(kind, config, extra=extra)
+        standard = len(standard_set(kind, config.feature_version))
+        self.scaler = Scaler(slice(standard if trunk.reads_levels else 0, len(inputs)))
         # A trunk that reads levels has no place for extra features, so those go straight to the heads.
-        self._bypass = inputs - len(BOOK_AND_LEVELS) if trunk.reads_levels else 0
+        self._bypass = len(inputs) - len(input_set(kind, config)) if trunk.reads_levels else 0
         self.trunk = trunk(config, len(self.scaler.centre) - self._bypass, max(spans.values()))
-        self.heads = GatedHeads(self.trunk.width + self._bypass, config.head, len(spans), outputs=2)
+        self.outputs = 2 + config.size_head
+        self.heads = GatedHeads(self.trunk.width + self._bypass, config.head, len(spans), self.outputs)
+        self.register_buffer("input_signs", torch.tensor(inputs.signs), persistent=False)
+        self.register_buffer("output_signs", torch.tensor([-1.0, 1.0, -1.0][: self.outputs]), persistent=False)
 
     @property
     def supports_fused(self) -> bool:
-        """Whether the kernels of `nn.fused` can run this network."""
-        outputs = self.heads.skip.out_features
-        return isinstance(self.trunk, SsmCfc) and self.trunk.supports_fused and outputs <= MAX_OUTPUTS
+        """Whether the kernels of `nn.fused` can run this network's trunk."""
+        return isinstance(self.trunk, SsmCfc) and self.trunk.supports_fused
+
+    def initial_forecast_state(self, batch_size: int) -> State:
+        images = (2,) * self.config.mirror
+        return tuple(self.scaler.centre.new_zeros(batch_size, *images, *shape) for shape in self.trunk.state_shapes)
+
+    def forecast(
+        self, inputs: Tensor, reset: Tensor, state: State, options: ForwardOptions = DEFAULT_OPTIONS
+    ) -> tuple[Tensor, State]:
+        """Returns the mean of the outputs for the market and, mirrored back, of those for its mirror image."""
+        if not self.config.mirror:
+            return self.forward(inputs, reset, state, options)
+        inputs = inputs[..., : self.scaler.columns.stop]  # a blend's may go on with levels
+        both = torch.stack([inputs, inputs * self.input_signs], 1).flatten(0, 1)
+        resets, state = torch.stack([reset, reset], 1).flatten(0, 1), tuple(part.flatten(0, 1) for part in state)
+        outputs, state = self.forward(both, resets, state, options)
+        mean = torch.addcmul(outputs[::2], outputs[1::2], self.output_signs) / 2
+        return mean, tuple(part.unflatten(0, (-1, 2)) for part in state)
 
     def initial_state(self, batch_size: int) -> State:
         return tuple(self.scaler.centre.new_zeros(batch_size, *shape) for shape in self.trunk.state_shapes)
@@ -72,7 +100,9 @@ class Network(nn.Module):
 
             assert isinstance(self.trunk, SsmCfc)
             hidden, state = self.trunk.fused(self.scaler(inputs), reset.contiguous(), state, options.fused_dtype)
-            return head_logits(self.heads, hidden, options).unflatten(0, reset.shape), state
+            fits = hidden.shape[1] <= MAX_WIDTH and self.heads.skip.out_features <= MAX_OUTPUTS
+            outputs = head_logits(self.heads, hidden, options) if fits else self.heads(hidden.float(), options)
+            return outputs.unflatten(0, reset.shape), state
         scaled = self.scaler(inputs)
         hidden, state = self.trunk(scaled[..., self._bypass :], reset, state)
         if self._bypass:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.predictor import State
-from leadline.nn.layers import CfC, Recurrent
+from leadline.nn.layers import CfC, Embedding, Recurrent
 
 
 class Trunk(nn.Module):
@@ -25,7 +25,7 @@ class Trunk(nn.Module):
 
     @property
     def cfc(self) -> CfC | None:
-        """The cell that gives `hidden`, if it is a CfC. Its state is then the last part."""
+        """The cell that gives `hidden`, or its first channels, if it is a CfC. Its state is then the last part."""
         return None
 
     def cell_parameters(self) -> list[nn.Parameter]:
@@ -38,17 +38,20 @@ class Trunk(nn.Module):
 
 
 class Gru(Trunk):
-    """The simplest trunk: one layer of gated recurrent units (Cho and others, 2014)."""
+    """The simplest trunk: the embedding, and one layer of gated recurrent units (Cho and others, 2014)."""
 
     def __init__(self, config: ModelConfig, inputs: int, longest_span: int) -> None:
         super().__init__(config, inputs, longest_span)
+        self.embedding = Embedding(inputs, config.embedding) if config.embedding else None
+        inputs, self.has_skip = config.embedding or inputs, config.skip
         self.recurrent = Recurrent(nn.GRUCell, inputs, config.cell)
-        self.width, self.floats_per_event = config.cell, 20 * config.cell
+        self.width, self.floats_per_event = config.cell + config.skip * inputs, 20 * config.cell + 6 * config.embedding
         self.state_shapes = [*self.recurrent.state_shapes]
 
     def forward(self, x: Tensor, reset: Tensor, state: State) -> tuple[Tensor, State]:
+        x = self.embedding(x) if self.embedding else x
         hidden, state = self.recurrent(x, reset, state)
-        return hidden, state
+        return torch.cat([hidden, x], -1) if self.has_skip else hidden, state
 
 
 def level_sides(x: Tensor) -> Tensor:

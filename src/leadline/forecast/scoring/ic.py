@@ -1,6 +1,8 @@
 """Scores in ticks: the rank IC, and the later move by decile of forecast, with their decay by latency and by day."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,31 +18,51 @@ _HORIZONS_PER_BLOCK, _MAX_BLOCKS, _MIN_BLOCKS = 3, 100, 5
 _DEFAULT_LATENCY_NS = 1_000_000
 
 
+@dataclass(frozen=True)
 class LaterMoves:
     """One horizon's moves after some events, at once and after each latency. An unknown move is NaN."""
 
-    def __init__(self, market: Market, labeller: Labeller, events: Ints, horizon: Horizon, latency_ns: int) -> None:
+    by_delay: Mapping[int, Floats]  # by nanoseconds
+    latency_ns: int
+    spreads: Floats
+    blocks: int
+
+    @classmethod
+    def of(cls, market: Market, labeller: Labeller, events: Ints, horizon: Horizon, latency_ns: int) -> Self:
         longer = (
             [(latency_ns or _DEFAULT_LATENCY_NS) * 10**power for power in range(4)] if market.kind == "book" else []
         )
-        self._by_latency = {
-            delay_ns: labeller.moves_or_nan(events, horizon, delay_ns) for delay_ns in sorted({0, latency_ns, *longer})
-        }
-        self._now, self._late = self._by_latency[0], self._by_latency[latency_ns]
+        by_delay = {delay: labeller.moves_or_nan(events, horizon, delay) for delay in sorted({0, latency_ns, *longer})}
         length = int(events[-1] - events[0]) + 1
-        self._blocks = min(length // (_HORIZONS_PER_BLOCK * labeller.span(events, horizon)), _MAX_BLOCKS)
-        self._spreads = np.full(len(events), float(market.instrument.spread_ticks))
+        blocks = min(length // (_HORIZONS_PER_BLOCK * labeller.span(events, horizon)), _MAX_BLOCKS)
+        spreads = np.full(len(events), float(market.instrument.spread_ticks))
         if market.kind == "book":
-            self._spreads[:] = market.values[events, ASK_PX, 0] - market.values[events, BID_PX, 0]
+            spreads[:] = market.values[events, ASK_PX, 0] - market.values[events, BID_PX, 0]
+        return cls(by_delay, latency_ns, spreads, blocks)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self], order: Ints) -> Self:
+        """Returns the moves of several instruments over one period, in this order of all their events."""
+        by_delay = {ns: np.concatenate([part.by_delay[ns] for part in parts])[order] for ns in parts[0].by_delay}
+        spreads = np.concatenate([part.spreads for part in parts])[order]
+        return cls(by_delay, parts[0].latency_ns, spreads, int(np.median([part.blocks for part in parts])))
+
+    @property
+    def now(self) -> Floats:
+        return self.by_delay[0]
+
+    @property
+    def late(self) -> Floats:
+        return self.by_delay[self.latency_ns]
 
     def late_ic(self, forecasts: Floats) -> float | None:
-        return _correlation(_rank_moments(forecasts, self._late).sum(1))
+        return _correlation(_rank_moments(forecasts, self.late).sum(1))
 
     def ic_with_interval(self, forecasts: Floats) -> tuple[float | None, list[float] | None]:
         """The 95% interval is the jackknife's over blocks of time, alone or in pairs, whichever is wider."""
         from scipy import stats
 
-        moments, count = _rank_moments(forecasts, self._now), self._blocks
+        moments, count = _rank_moments(forecasts, self.now), self.blocks
         if (ic := _correlation(total := moments.sum(1))) is None or not _MIN_BLOCKS <= count <= moments.shape[1]:
             return ic, None
         blocks = np.add.reduceat(moments, np.arange(count) * moments.shape[1] // count, axis=1)
@@ -56,18 +78,18 @@ class LaterMoves:
         return [
             {
                 "events": len(rows),
-                "move": float(self._now[rows].mean()),
-                "move_late": _mean(self._late[rows]),
-                "spread": float(self._spreads[rows].mean()),
+                "move": float(self.now[rows].mean()),
+                "move_late": _mean(self.late[rows]),
+                "spread": float(self.spreads[rows].mean()),
             }
-            for rows in _decile_rows(forecasts, self._now)
+            for rows in _decile_rows(forecasts, self.now)
         ]
 
     def by_latency(self, forecasts: Floats) -> dict[str, Decay]:
-        return {duration_text(delay_ns): _decay(forecasts, moves) for delay_ns, moves in self._by_latency.items()}
+        return {duration_text(delay_ns): _decay(forecasts, moves) for delay_ns, moves in self.by_delay.items()}
 
     def by_day(self, forecasts: Floats, days: Mapping[str, list[int]]) -> dict[str, Decay]:
-        return {day: _decay(forecasts[start:stop], self._now[start:stop]) for day, (start, stop) in days.items()}
+        return {day: _decay(forecasts[start:stop], self.now[start:stop]) for day, (start, stop) in days.items()}
 
 
 def _decay(forecasts: Floats, moves: Floats) -> Decay:

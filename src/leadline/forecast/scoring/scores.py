@@ -4,7 +4,7 @@ Standard errors and intervals come from blocks of time. Neighbouring labels shar
 future, so events are far from independent. Blocks several horizons long nearly are.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -182,45 +182,20 @@ def score(
     logits, labeller = logits[scored], Labeller(market, (start, stop))
     labels = to_device(labeller.labels(events, horizons), logits.outputs.device)
     late_labels = to_device(labeller.labels(events, horizons, duration_ns(latency)), logits.outputs.device)
-    days = _day_bounds(market.ts[scored])
-
-    up, late, move, comparison, seconds = {}, {}, {}, {}, {}
-    for h, horizon in enumerate(horizons):
-        # One set of outcomes at a time, since each is as large as four logits.
-        key, span = str(horizon), labeller.span(events, horizon)
-        up[key] = _score_output(logits, h, Outcomes(labels[:, h], UP_OUTPUT, span), days)
-        late[key] = _auc_estimates(logits, h, Outcomes(late_labels[:, h], UP_OUTPUT, span))
-        move[key] = _score_output(logits, h, Outcomes(labels[:, h], MOVE_OUTPUT, span), {})
-        rivals = [name for name in up[key] if not (name == "lightgbm" and logits.model.is_own_baseline)]
-        aucs, late_aucs = {name: up[key][name].auc for name in rivals}, {name: late[key][name] for name in rivals}
-        comparison[key] = compare(aucs, late_aucs, len(horizons))
+    spans = [labeller.span(events, horizon) for horizon in horizons]
+    scores = probability_scores(logits, market.ts[scored], labels, late_labels, spans, latency, market.synthetic)
+    scores["symbol"], scores["kind"] = market.symbol, market.kind
+    for horizon in horizons:
         median_ns = labeller.median_duration_ns(events, horizon)
-        seconds[key] = None if median_ns is None else median_ns / NANO
-
-    scores: ForecastScores = {
-        "format_version": FORMAT_VERSION,
-        "symbol": market.symbol,
-        "kind": market.kind,
-        "synthetic": market.synthetic,
-        "summary": sentence(comparison, market.synthetic) + late_caveat(comparison, latency),
-        "events": len(events),
-        "start": iso(market.ts[events[0]]),
-        "end": iso(market.ts[events[-1]]),
-        "horizons": list(horizons),
-        "latency": latency,
-        "median_seconds": seconds,
-        "moves": {key: up[key]["model"].events for key in up},
-        **_tabulate("model", up, late, move),
-        "baselines": {name: _tabulate(name, up, late, move) for name in logits.baselines},
-        "comparison": comparison,
-        "tuned_until": None,
-        "deciles": {},
-        "by_latency": {},
-        "by_day": {},
-        "leaks": [],
-    }
+        scores["median_seconds"][str(horizon)] = None if median_ns is None else median_ns / NANO
     if with_ic:
-        _add_rank_scores(scores, logits, market, labeller, events)
+        rows = slice(None, None, -(-len(events) // ic.MAX_EVENTS))
+        ranked = np.array(events[rows])
+
+        def later(h: int) -> ic.LaterMoves:
+            return ic.LaterMoves.of(market, labeller, ranked, horizons[h], duration_ns(latency))
+
+        add_rank_scores(scores, logits[rows], market.ts[ranked], later)
     if not market.instrument.has_sizes:
         scores["summary"] += " The quotes have no sizes, so size features and the imbalance baseline are constant."
     if notice := tuned_notice(tuned := tuning_in(market, config.tuned), parse_time_ns(scores["start"])):
@@ -232,21 +207,53 @@ def score(
     return scores
 
 
-def _add_rank_scores(
-    scores: ForecastScores, logits: Logits, market: Market, labeller: Labeller, events: Ints | range
-) -> None:
-    rows = slice(None, None, -(-len(events) // ic.MAX_EVENTS))
-    events, logits = np.array(events[rows]), logits[rows]
-    days, by_name = _day_bounds(market.ts[events]), {"model": scores, **scores["baselines"]}
+def probability_scores(
+    logits: Logits, ts: Ints, labels: Tensor, late_labels: Tensor, spans: Sequence[int], latency: str, synthetic: bool
+) -> ForecastScores:
+    """Returns the scores of the probabilities. The caller fills in `symbol`, `kind` and `median_seconds`."""
+    horizons, days = logits.model.horizons, _day_bounds(ts)
+    up, late, move, comparison = {}, {}, {}, {}
+    for h, (key, span) in enumerate(zip(map(str, horizons), spans, strict=True)):
+        # One set of outcomes at a time, since each is as large as four logits.
+        up[key] = _score_output(logits, h, Outcomes(labels[:, h], UP_OUTPUT, span), days)
+        late[key] = _auc_estimates(logits, h, Outcomes(late_labels[:, h], UP_OUTPUT, span))
+        move[key] = _score_output(logits, h, Outcomes(labels[:, h], MOVE_OUTPUT, span), {})
+        rivals = [name for name in up[key] if not (name == "lightgbm" and logits.model.is_own_baseline)]
+        aucs, late_aucs = {name: up[key][name].auc for name in rivals}, {name: late[key][name] for name in rivals}
+        comparison[key] = compare(aucs, late_aucs, len(horizons))
+    return {
+        "format_version": FORMAT_VERSION,
+        "symbol": "",
+        "kind": "",
+        "synthetic": synthetic,
+        "summary": sentence(comparison, synthetic) + late_caveat(comparison, latency),
+        "events": len(ts),
+        "start": iso(ts[0]),
+        "end": iso(ts[-1]),
+        "horizons": list(horizons),
+        "latency": latency,
+        "median_seconds": {},
+        "moves": {key: up[key]["model"].events for key in up},
+        **_tabulate("model", up, late, move),
+        "baselines": {name: _tabulate(name, up, late, move) for name in logits.baselines},
+        "comparison": comparison,
+        "tuned_until": None,
+        "deciles": {},
+        "by_latency": {},
+        "by_day": {},
+        "leaks": [],
+    }
+
+
+def add_rank_scores(scores: ForecastScores, logits: Logits, ts: Ints, later_at: Callable[[int], ic.LaterMoves]) -> None:
+    """Adds the scores in ticks. `later_at` gives the moves after these events, by the index of a horizon."""
+    days, by_name = _day_bounds(ts), {"model": scores, **scores["baselines"]}
     keys = list(map(str, scores["horizons"]))
     for own in by_name.values():
         own["ic"], own["ic_interval"], own["ic_late"] = (dict.fromkeys(keys) for _ in range(3))
 
     def score_horizon(h: int) -> tuple[list[schemas.Decile], dict[str, schemas.Decay], dict[str, schemas.Decay]]:
-        later, key = (
-            ic.LaterMoves(market, labeller, events, scores["horizons"][h], duration_ns(scores["latency"])),
-            keys[h],
-        )
+        later, key = later_at(h), keys[h]
         signals = {name: logits.signal(name, h).cpu().double().numpy() for name in by_name}
         for name, own in by_name.items():
             own["ic"][key], own["ic_interval"][key] = later.ic_with_interval(signals[name])

@@ -21,7 +21,7 @@ from leadline.features.extra import extra_of
 from leadline.features.labels import UNKNOWN
 from leadline.forecast.config import NETWORKS, ForecastConfig
 from leadline.forecast.controllers import check_controllers
-from leadline.forecast.dataset import Dataset
+from leadline.forecast.dataset import UNKNOWN_SIZE, Dataset
 from leadline.forecast.models import Network
 from leadline.runs.settings import size_bytes
 from leadline.runtime.device import seeded, usable_bytes
@@ -29,7 +29,7 @@ from leadline.runtime.messages import LeadlineError, TrainingError, format_bytes
 from leadline.runtime.threads import chunks, thread_map
 from leadline.runtime.transfers import as_tensor, record_event, to_device
 
-_EPOCHS = 24
+_VALIDATIONS = 48  # in a run that does not stop early
 _MIN_STEPS = 400
 _STEPS_PER_EPOCH = 32  # the batch grows with the data to keep about this many
 _MIN_BATCH_SIZE = 64  # a window holds about one independent outcome, so fewer make a noisy gradient
@@ -62,8 +62,7 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Tr
         network = Network(config.model, data.feature_set.kind, data.spans, extra_of(data.feature_set))
     if train.precision == "bf16" and not network.supports_fused:
         raise LeadlineError(
-            "train.precision = bf16 serves ssm-cfc, ssm and cfc, at up to 128 channels, 16 states and 16 horizons. "
-            "Leave it out."
+            "train.precision = bf16 serves ssm-cfc, ssm and cfc, at up to 128 channels and 16 states. Leave it out."
         )
 
     # The data may take half of the GPU. On a CPU it stays in the cache's files, and takes nothing.
@@ -79,9 +78,10 @@ def make_plan(data: Dataset, config: ForecastConfig, device: torch.device) -> Tr
     batch_size = _fit_batch(network, batch_size, window, free, may_shrink=not train.lanes)
 
     steps_per_epoch = events / (batch_size * window)
-    steps = train.steps or max(round(_EPOCHS * steps_per_epoch), _MIN_STEPS)
+    steps = train.steps or max(round(train.epochs * steps_per_epoch), _MIN_STEPS)
     check_controllers(config.controllers, network, len(data.horizons), steps)
-    validate_every = train.validate_every or max(min(round(steps_per_epoch / 2), 1000), 20)
+    interval = max(min(steps, train.epochs * steps_per_epoch) / _VALIDATIONS, steps_per_epoch / 2)
+    validate_every = train.validate_every or max(min(round(interval), 1000), 20)
     if not sharded:
         return TrainingPlan(batch_size, window, steps, validate_every)
     note(f"The training data takes {format_bytes(data_bytes)}, so it is brought to the device in shards.")
@@ -122,9 +122,10 @@ def _free_bytes(data: Dataset, network: Network, device: torch.device) -> int:
 
 
 class BatchSampler:
-    def __init__(self, data: Dataset, plan: TrainingPlan, device: torch.device) -> None:
+    def __init__(self, data: Dataset, plan: TrainingPlan, device: torch.device, *, with_sizes: bool = False) -> None:
         self._events, self._plan = data.split.train.stop, plan
-        self._host: list[NDArray[Any]] = [array[: self._events] for array in (data.features, data.resets, data.labels)]
+        columns = data.features, data.resets, data.labels, *([data.sizes] if with_sizes else [])
+        self._host: list[NDArray[Any]] = [array[: self._events] for array in columns]
         self._signs = torch.from_numpy(data.feature_set.signs).to(device)
         self._offsets = torch.arange(plan.window, device=device)
 
@@ -144,8 +145,8 @@ class BatchSampler:
         else:
             self.resident = [to_device(column, device) for column in self._host]
 
-    def next(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the features, resets and labels of each row's next window."""
+    def next(self) -> tuple[Tensor, ...]:
+        """Returns the features, resets, labels and any sizes of each row's next window."""
         window, shard_steps = self._plan.window, self._plan.shard_steps
         positions = (self.starts[:, None] + (self.batches_taken * window + self._offsets)) % (2 * self._events)
         if shard_steps:
@@ -155,15 +156,18 @@ class BatchSampler:
             rows = positions % self._events
         self.batches_taken += 1
         mirrored = (positions >= self._events)[..., None]
+        # In a byte, the negative of an unknown size is itself.
+        sizes = [torch.where(mirrored, -(taken := column[rows]), taken) for column in self.resident[3:]]
         if rows.is_cuda:
             from leadline.forecast import kernels
 
-            return kernels.gathered(self.resident, rows, mirrored, self._signs)
-        features, resets, labels = (column[rows] for column in self.resident)
+            return *kernels.gathered(self.resident[:3], rows, mirrored, self._signs), *sizes
+        features, resets, labels = (column[rows] for column in self.resident[:3])
         return (
             torch.where(mirrored, features * self._signs, features),
             resets,  # event 0 starts a segment, so state never passes into or out of the mirror image
             torch.where(mirrored & (labels != UNKNOWN), -labels, labels),
+            *sizes,
         )
 
     @contextmanager
@@ -227,8 +231,10 @@ def _validation_batch_size(data: Dataset, device: torch.device) -> int:
     return min(-(-events // _VALIDATION_EVENTS), _MAX_VALIDATION_BATCH_SIZE[device.type])
 
 
-def validation_chunks(data: Dataset, plan: TrainingPlan, device: torch.device) -> list[tuple[Tensor, ...]]:
-    """Returns the features, resets and labels that training validates on, in chunks of steps.
+def validation_chunks(
+    data: Dataset, plan: TrainingPlan, device: torch.device, *, with_sizes: bool = False
+) -> list[tuple[Tensor, ...]]:
+    """Returns the features, resets, labels and any sizes that training validates on, in chunks of steps.
 
     For speed, many sequences run side by side, each after a burn-in that warms its state. The scores in a run's
     metrics do not come from here: they run every segment from its start.
@@ -238,6 +244,8 @@ def validation_chunks(data: Dataset, plan: TrainingPlan, device: torch.device) -
     offsets = np.arange(-min(_BURN_IN_EVENTS, part.start), min(length // batch_size, _VALIDATION_EVENTS))
     events = part.start + np.arange(batch_size)[:, None] * length // batch_size + offsets
     labels = np.where(offsets[:, None] < 0, np.int8(UNKNOWN), data.labels[events])
-    columns = [torch.from_numpy(array).to(device) for array in (data.features[events], data.resets[events], labels)]
+    sizes = [np.where(offsets[:, None] < 0, np.int8(UNKNOWN_SIZE), data.sizes[events])] if with_sizes else []
+    arrays = data.features[events], data.resets[events], labels, *sizes
+    columns = [torch.from_numpy(array).to(device) for array in arrays]
     steps = max(plan.lanes * plan.window // batch_size, 1)  # no larger than a training step, which is known to fit
     return list(zip(*(torch.split(column, steps, 1) for column in columns), strict=True))

@@ -1,7 +1,7 @@
 """A network's part in the training loop: its step, its validation loss, early stopping, and what it reports."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import ClassVar
@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from leadline.features.labels import FLAT, UNKNOWN, UP
-from leadline.forecast.baselines import UP_OUTPUT, Baselines, subsample
+from leadline.forecast.baselines import SIZE_OUTPUT, UP_OUTPUT, Baselines, subsample
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.controllers import Balance, Batch, Controller, Smoothness, Uncertainty, jitter
 from leadline.forecast.controllers.routing import Routing
-from leadline.forecast.dataset import Dataset
+from leadline.forecast.dataset import SIZE_STEPS, UNKNOWN_SIZE, Dataset
 from leadline.forecast.models import Network
 from leadline.forecast.predictor import State
 from leadline.forecast.training.batches import BatchSampler, TrainingPlan, validation_chunks
@@ -31,6 +31,8 @@ from leadline.training.telemetry import FAST_SMOOTHING, SLOW_SMOOTHING, Gauge, T
 _LR_WARMUP_STEPS = 100
 _MIN_FUSED_EVENTS = 1 << 15  # per step; smaller runs are over before the kernels would be compiled
 _GATE_SAMPLE_EVENTS = 20_000
+_SIZE_LOSS_WEIGHT = 0.3
+_HUBER_DELTA = 3.0  # nearly the squared error, whose minimum is the mean. At 1 the correlation with the move is lower.
 
 
 def loss_sums(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,12 +48,25 @@ def loss_sums(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return losses.sum(1).sum(0), known.sum(1).sum(0)
 
 
+def output_loss_sums(logits: Tensor, outputs: Tensor, labels: Tensor, sizes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Returns `loss_sums`, and as a third column the size head's Huber loss, if `sizes` holds its targets."""
+    sums, counts = loss_sums(logits, labels)
+    for steps in sizes:
+        known = steps != UNKNOWN_SIZE
+        errors = functional.huber_loss(outputs[..., SIZE_OUTPUT], steps / SIZE_STEPS, "none", _HUBER_DELTA) * known
+        sums = torch.cat([sums, errors.sum(1).sum(0)[:, None]], 1)
+        counts = torch.cat([counts, known.sum(1, dtype=counts.dtype).sum(0)[:, None]], 1)
+    return sums, counts
+
+
 def horizon_losses(sums: Tensor, counts: Tensor) -> Tensor:
-    return (sums / counts.clamp(min=1)).mean(1)
+    means = sums / counts.clamp(min=1)
+    losses = means[:, :SIZE_OUTPUT].mean(1)
+    return losses + _SIZE_LOSS_WEIGHT * means[:, SIZE_OUTPUT] if means.shape[1] > SIZE_OUTPUT else losses
 
 
 class TrainStep:
-    """Trains the residual logits on one batch per call. It never waits for the host, as a CUDA graph needs."""
+    """Trains the network on one batch per call. It never waits for the host, as a CUDA graph needs."""
 
     def __init__(
         self, network: Network, baselines: Baselines, data: Dataset, plan: TrainingPlan, config: ForecastConfig
@@ -62,9 +77,9 @@ class TrainStep:
         precision = train.precision or ("bf16" if plan.lanes * plan.window >= _MIN_FUSED_EVENTS else "tf32")
         fused = device.type == "cuda" and precision == "bf16" and network.supports_fused
         self.fused_dtype = torch.bfloat16 if fused else None  # the type that the fused kernels multiply in
-        self.sampler = BatchSampler(data, plan, device)
+        self.sampler = BatchSampler(data, plan, device, with_sizes=network.config.size_head)
         self._recurrent_state = network.initial_state(plan.lanes)
-        self._horizon_weights = baselines.bias.new_tensor(train.weights(data.spans, data.split.train.stop))
+        self._horizon_weights = baselines.bias.new_tensor(train.weights(data.spans, data.wanted, data.split.train.stop))
         warm_up = min(_LR_WARMUP_STEPS, plan.steps // 10)
         self.optimizer = AdamW(network.parameter_groups(train), steps=plan.steps, warm_up_steps=warm_up, clip_norm=1.0)
         self.averaged_weights = self.optimizer.weights.clone()  # these are validated and kept
@@ -112,14 +127,14 @@ class TrainStep:
         telemetry, optimizer, train = self.telemetry, self.optimizer, self.config.train
         values_before = telemetry.values.clone()
         snapshot = telemetry.named(values_before)  # the loss is made from this copy, since the gauges will change
-        features, resets, labels = self.sampler.next()
+        features, resets, labels, *sizes = self.sampler.next()
         options = ForwardOptions(fused_dtype=self.fused_dtype)
         for controller in self.controllers:
             options = controller.adjust_forward(options, snapshot)
-        residual_logits, state = self.network(features, resets, self._recurrent_state, options)
-        logits = self.baselines(features) + residual_logits
+        outputs, state = self.network(features, resets, self._recurrent_state, options)
+        logits = self.baselines(features) + outputs[..., :SIZE_OUTPUT]
 
-        sums, counts = loss_sums(logits, labels)
+        sums, counts = output_loss_sums(logits, outputs, labels, sizes)
         adjusted = losses = horizon_losses(sums, counts)
         batch = Batch(labels, resets, state, counts.amin(1) > 0)
         if self._measures_jitter:
@@ -171,7 +186,8 @@ class ForecastTrainerState(TrainerState):
 class ForecastTrainer(Trainer[ForecastTrainerState]):
     def __init__(self, step: TrainStep, folder: RunFolder | None) -> None:
         self._step = step
-        self._validation_chunks = validation_chunks(step.data, step.plan, step.baselines.device)
+        with_sizes = step.network.config.size_head
+        self._validation_chunks = validation_chunks(step.data, step.plan, step.baselines.device, with_sizes=with_sizes)
         self._best_weights = step.optimizer.weights.clone()
         self._best_telemetry = step.telemetry.values.clone()
         options = LoopOptions(
@@ -221,15 +237,17 @@ class ForecastTrainer(Trainer[ForecastTrainerState]):
 
     @torch.no_grad()
     def _validation_losses(self) -> tuple[float, float]:
-        """Returns the loss with the network, and that of the logistic baseline alone."""
+        """Returns the loss with the network, and that of the logistic baseline alone, which expects no size."""
         step = self._step
-        state = step.network.initial_state(batch_size=len(self._validation_chunks[0][0]))
-        totals = torch.zeros(3, len(step.data.horizons), 2, device=self.device)
-        for features, resets, labels in self._validation_chunks:
+        state = step.network.initial_forecast_state(batch_size=len(self._validation_chunks[0][0]))
+        totals = torch.zeros(3, len(step.data.horizons), step.network.outputs, device=self.device)
+        options = ForwardOptions(fused_dtype=step.fused_dtype)
+        for features, resets, labels, *sizes in self._validation_chunks:
             features = features.contiguous()
-            residual_logits, state = step.network(features, resets, state, ForwardOptions(fused_dtype=step.fused_dtype))
+            outputs, state = step.network.forecast(features, resets, state, options)
             logistic = step.baselines(features)
-            totals += torch.stack([loss_sums(logistic + residual_logits, labels)[0], *loss_sums(logistic, labels)])
+            sums, _ = output_loss_sums(logistic + outputs[..., :SIZE_OUTPUT], outputs, labels, sizes)
+            totals += torch.stack([sums, *output_loss_sums(logistic, torch.zeros_like(outputs), labels, sizes)])
         loss, logistic_loss = (float(step.weighted(horizon_losses(sums, totals[2]))) for sums in totals[:2])
         return loss, logistic_loss
 
@@ -249,7 +267,8 @@ class ForecastTrainer(Trainer[ForecastTrainerState]):
             "model.shares": ones[None],
             "model.factors": ones,
             **dict(step.baselines.named_buffers("model.linear")),
-            **dict(step.network.named_buffers("model.networks.0")),
+            **dict(step.network.scaler.named_buffers("model.networks.0.scaler")),
+            **dict(step.network.trunk.named_buffers("model.networks.0.trunk")),
             **{f"best_signals.{name}": value for name, value in step.telemetry.named(self._best_telemetry).items()},
             "best_weights": self._best_weights,
         }

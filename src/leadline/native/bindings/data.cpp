@@ -214,6 +214,11 @@ void run_bars(BarFeatures& features, In<int64_t, 1> ts, In<int64_t, 2> values, I
   run(features, reset, out, kBarFeatures, [&](size_t i, float* row) { features.step(ts(i), bars[i], row); });
 }
 
+void run_mids(MidFeatures& features, In<double, 1> mids, In<bool, 1> reset, Out<float, 2> out) {
+  require_length(mids.size(), reset);
+  run(features, reset, out, features.width(), [&](size_t i, float* row) { features.step(mids(i), row); });
+}
+
 void run_levels(LevelFeatures& features, In<int64_t, 3> levels, In<bool, 1> reset, Out<float, 2> out) {
   const Levels* books = as_books(levels, reset.size());
   run(features, reset, out, kLevelFeatures, [&](size_t i, float* row) { features.step(books[i], row); });
@@ -279,6 +284,9 @@ void bind_data(nb::module_& module) {
   nb::class_<BookFeatures<int64_t>>(module, "BookFeatures")
       .def(nb::init<double>(), "ticks_per_unit"_a)
       .def("run", &run_books, "ts"_a, "levels"_a, "traded"_a, "reset"_a, "out"_a.noconvert());
+  nb::class_<MidFeatures>(module, "MidFeatures")
+      .def(nb::init<bool, double>(), "is_book"_a, "ticks_per_unit"_a)
+      .def("run", &run_mids, "mids"_a, "reset"_a, "out"_a.noconvert());
   nb::class_<LevelFeatures>(module, "LevelFeatures")
       .def(nb::init<double>(), "ticks_per_unit"_a)
       .def("run", &run_levels, "levels"_a, "reset"_a, "out"_a.noconvert());

@@ -128,6 +128,8 @@ void bind_stages(nb::module_& module) {
           "rows"_a, "logits"_a.noconvert());
   module.def("scale_stage", &scale_stage);
   module.def("linear_stage", &linear_stage);
+  module.def("embedding_stage", &embedding_stage);
+  module.def("skip_stage", &skip_stage);
   module.def("gate_stage", &gate_stage);
   module.def("state_space_stage", &state_space_stage);
   module.def("norm_stage", &norm_stage);

@@ -22,7 +22,6 @@ struct LiveSignal {
   nb::object owner;
   Stream* stream;
   std::vector<int64_t> horizons, places;
-  std::vector<float> slopes;
   float ticks_per_model_tick;
   bool with_p_up;
 };
@@ -109,11 +108,11 @@ class PaperEngine {
   }
 
   void add_signal(nb::object stream, std::vector<int64_t> horizons, std::vector<int64_t> places,
-                  std::vector<float> slopes, float ticks_per_model_tick, bool with_p_up) {
-    signals_.push_back({stream, nb::cast<Stream*>(stream), horizons, places, slopes, ticks_per_model_tick, with_p_up});
+                  float ticks_per_model_tick, bool with_p_up) {
+    signals_.push_back({stream, nb::cast<Stream*>(stream), horizons, places, ticks_per_model_tick, with_p_up});
     int64_t columns = 0;
     for (const LiveSignal& signal : signals_) columns += signal.horizons.size() * (1 + signal.with_p_up);
-    require(columns <= columns_ && slopes.size() == horizons.size(), "too many columns");
+    require(columns <= columns_, "too many columns");
     for (const int64_t horizon : horizons)
       require(horizon >= 0 && horizon < signals_.back().stream->horizons(), "no such horizon");
   }
@@ -255,9 +254,9 @@ class PaperEngine {
       const float* p = is_bars_ ? signal.stream->advance(features_, signal.places, now, bar)
                                 : signal.stream->advance(features_, signal.places, now, book, traded);
       for (size_t i = 0; i < signal.horizons.size(); ++i) {
-        const float *up = p + 2 * signal.horizons[i], signed_probability = up[1] * (2 * up[0] - 1);
-        move[i] = signed_probability * signal.slopes[i] * signal.ticks_per_model_tick;
-        if (signal.with_p_up) move[signal.horizons.size() + i] = up[0];
+        const float* forecast = p + kForecasts * signal.horizons[i];
+        move[i] = forecast[kExpectedMove] * signal.ticks_per_model_tick;
+        if (signal.with_p_up) move[signal.horizons.size() + i] = forecast[kUp];
       }
       move += signal.horizons.size() * (1 + signal.with_p_up);
     }

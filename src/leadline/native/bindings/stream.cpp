@@ -19,10 +19,8 @@ constexpr size_t kBookRow = 4 * kLevels + 3, kBarRow = 5;
 
 void init_feed(Feed* self, int width, double tick, double lot, int64_t gap_ns, int depth, double trade_rate, bool dated,
                bool has_sizes, bool widens_locked) {
-  if (width != kBarFeatures && width != kBookFeatures && width != kBookFeatures + kLevelFeatures) {
-    throw std::invalid_argument("no set of inputs has that width");
-  }
   new (self) Feed(width, tick, lot, gap_ns, {depth, trade_rate, dated}, has_sizes, widens_locked);
+  if (!self->has_known_width()) throw std::invalid_argument("no set of inputs has that width");
 }
 
 void require_rows(const Feed& feed, size_t count, const In<double, 2>& rows, const Out<float, 2>& inputs) {
@@ -138,9 +136,10 @@ void bind_stream(nb::module_& module) {
   nb::class_<ExtraInputs>(module, "ExtraInputs")
       .def(nb::init<std::vector<std::string>, int64_t, std::vector<int64_t>, std::vector<double>, std::vector<double>,
                     double>());
+  nb::class_<ExpectedMove>(module, "ExpectedMove").def(nb::init<Floats, Floats, int64_t, bool>());
   nb::class_<Stream>(module, "Stream")
-      .def(nb::init<const Feed&, const ExtraInputs&, std::vector<Chain>, nb::object, nb::object>(), "feed"_a, "extra"_a,
-           "chains"_a, "python_logits"_a.none(), "warn"_a)
+      .def(nb::init<const Feed&, const ExtraInputs&, std::vector<Chain>, ExpectedMove, nb::object, nb::object>(),
+           "feed"_a, "extra"_a, "chains"_a, "expected_move"_a, "python_outputs"_a.none(), "warn"_a)
       .def("step", &Stream::step, "ts"_a.none(), "bid_px"_a.none(), "bid_sz"_a.none(), "ask_px"_a.none(),
            "ask_sz"_a.none(), "buy_volume"_a.none() = 0, "sell_volume"_a.none() = 0, "trade_count"_a.none() = 0,
            "out"_a = nb::none(), "features"_a = nb::none(), kStepDoc)
@@ -148,8 +147,10 @@ void bind_stream(nb::module_& module) {
            "close"_a.none(), "volume"_a.none() = 0, "out"_a = nb::none(), "features"_a = nb::none(), kStepBarDoc)
       .def_prop_ro("p_move", &Stream::p_move,
                    "The probability that the mid moves, at each horizon, from the last call. It is a new array.")
+      .def_prop_ro("expected_move", &Stream::expected_move,
+                   "The ticks that are left to gain after the latency, at each horizon, from the last call.")
       .def_ro("_feed", &Stream::feed)
-      .def("_catch_up", &Stream::catch_up, "inputs"_a, "reset"_a, "logits"_a.noconvert())
+      .def("_catch_up", &Stream::catch_up, "inputs"_a, "reset"_a, "outputs"_a.noconvert())
       .def("_export_state", &export_state<Stream>)
       .def("_import_state", &import_state<Stream>);
 }

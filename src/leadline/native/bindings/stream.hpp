@@ -93,17 +93,39 @@ class ExtraInputs {
   Floats inputs_;
 };
 
+// What a stream holds for each horizon. Until the forecast is made, these are two logits and the size head's output.
+enum Forecast : int { kUp, kMove, kExpectedMove, kForecasts };
+
+// The twin of `forecasts` in forecast/expected_move.py.
+struct ExpectedMove {
+  Floats slopes, size_weights;
+  int64_t volatility_column;  // or -1 if the features have none
+  bool has_size_head;
+
+  float operator()(int64_t horizon, const float* forecast, float volatility) const {
+    const float signed_probability = forecast[kMove] * (2 * forecast[kUp] - 1);
+    const float size = has_size_head ? forecast[kExpectedMove] : signed_probability;
+    return signed_probability * slopes[horizon] + size * volatility * size_weights[horizon];
+  }
+};
+
 class Stream {
  public:
-  // `python_logits(inputs, reset)` gives the residual logits of the networks that have no chain. It may be None.
-  Stream(const Feed& feed, const ExtraInputs& extra, std::vector<Chain> chains, nb::object python_logits,
-         nb::object warn)
-      : feed(feed), extra_(extra), chains_(chains), python_logits_(python_logits), warn_(warn) {
-    require_fit(extra.first() <= feed.width());
-    probabilities_.resize(chains.at(0).outputs());
-    nans_.resize(probabilities_.size(), NAN);
+  // `python_outputs(inputs, reset)` gives the outputs of the models that have no chain. It may be None.
+  Stream(const Feed& feed, const ExtraInputs& extra, std::vector<Chain> chains, ExpectedMove expected_move,
+         nb::object python_outputs, nb::object warn)
+      : feed(feed),
+        extra_(extra),
+        chains_(chains),
+        expected_move_(expected_move),
+        python_outputs_(python_outputs),
+        warn_(warn) {
+    require_fit(extra.first() <= feed.width() && expected_move.volatility_column < width());
+    require_fit(horizons() && int64_t(expected_move.size_weights.size()) == horizons());
+    forecasts_.resize(kForecasts * horizons());
+    nans_.resize(forecasts_.size(), NAN);
     for (const Chain& chain : chains) {
-      if (chain.inputs() != width() || chain.outputs() != 2 * horizons()) {
+      if (chain.inputs() != width() || (chain.outputs() != 2 * horizons() && chain.outputs() != 3 * horizons())) {
         throw std::invalid_argument("a chain does not fit the feed or the other chains");
       }
     }
@@ -133,7 +155,7 @@ class Stream {
     return finish(feed.step(read_time(ts), bar), result);
   }
 
-  // Takes an update that is already checked: a bar, or a book and its trades. Returns [horizons, 2].
+  // Takes an update that is already checked: a bar, or a book and its trades. Returns [horizons, kForecasts].
   template <typename... Update>
   const float* advance(const std::vector<double>& features, const std::vector<int64_t>& places, int64_t ts,
                        const Update&... update) {
@@ -141,30 +163,35 @@ class Stream {
     return forecast_update(feed.step(ts, update...));
   }
 
-  int64_t horizons() const { return probabilities_.size() / 2; }
+  int64_t horizons() const { return expected_move_.slopes.size(); }
 
-  nb::object p_move() const {
-    const nb::object result = result_vector(nb::none(), horizons());
-    write_vector(result, last_result() + 1, 2);
-    return result;
-  }
+  nb::object p_move() const { return last(kMove); }
+  nb::object expected_move() const { return last(kExpectedMove); }
 
-  // Runs events that the feed has already turned into inputs. Each row of `logits` holds what `python_logits` gave for
-  // its event, and is overwritten with the probabilities.
-  void catch_up(In<float, 2> inputs, In<bool, 1> reset, Out<float, 2> logits) {
+  // Runs events that the feed has already turned into inputs. Each row of `outputs` holds what `python_outputs` gave
+  // for its event, and is overwritten with the forecasts.
+  void catch_up(In<float, 2> inputs, In<bool, 1> reset, Out<float, 2> outputs) {
     require_shape("inputs", inputs, {reset.size(), size_t(width())});
-    require_shape("logits", logits, {reset.size(), probabilities_.size()});
+    require_shape("outputs", outputs, {reset.size(), forecasts_.size()});
     nb::gil_scoped_release release;
     for (size_t i = 0; i < reset.size(); ++i) {
-      std::copy_n(&logits(i, 0), probabilities_.size(), probabilities_.data());
+      std::copy_n(&outputs(i, 0), forecasts_.size(), forecasts_.data());
       forecast(&inputs(i, 0), reset(i));
-      std::copy_n(probabilities_.data(), probabilities_.size(), &logits(i, 0));
+      std::copy_n(forecasts_.data(), forecasts_.size(), &outputs(i, 0));
     }
   }
 
   void visit(SavedState& state) {
     feed.visit(state);
-    for (float& value : probabilities_) state(value);
+    for (int64_t h = 0; h < horizons(); ++h) {
+      float* forecast = &forecasts_[kForecasts * h];
+      state(forecast[kUp], forecast[kMove]);
+      if (expected_move_.volatility_column >= 0) {
+        state(forecast[kExpectedMove]);
+      } else {  // it follows from the probabilities
+        forecast[kExpectedMove] = expected_move_(h, forecast, 0);
+      }
+    }
     for (Chain& chain : chains_) {
       for (const auto& stage : chain.stages) {
         for (float& value : stage->state) state(value);
@@ -178,11 +205,17 @@ class Stream {
   int64_t width() const { return feed.width() + extra_.width(); }
 
   const float* last_result() const {
-    return is_event(feed.status()) || feed.status() == kUnchanged ? probabilities_.data() : nans_.data();
+    return is_event(feed.status()) || feed.status() == kUnchanged ? forecasts_.data() : nans_.data();
+  }
+
+  nb::object last(Forecast which) const {
+    const nb::object result = result_vector(nb::none(), horizons());
+    write_vector(result, last_result() + which, kForecasts);
+    return result;
   }
 
   nb::object finish(Status status, const nb::object& result) {
-    write_vector(result, forecast_update(status), 2);
+    write_vector(result, forecast_update(status), kForecasts);
     return result;
   }
 
@@ -190,13 +223,13 @@ class Stream {
     if (is_event(status)) {
       const float* inputs = extra_.merged(feed);
       try {
-        start_logits(inputs, status == kFirst);
+        start_outputs(inputs, status == kFirst);
       } catch (...) {
         feed.reset();  // an interrupt left the feed an event ahead of the networks
         throw;
       }
       forecast(inputs, status == kFirst);
-      if (std::any_of(probabilities_.begin(), probabilities_.end(), [](float p) { return std::isnan(p); })) {
+      if (std::any_of(forecasts_.begin(), forecasts_.end(), [](float p) { return std::isnan(p); })) {
         feed.reset();
         raise_error("The model's forecast is not finite, so its weights are damaged. Load the run again.");
       }
@@ -208,27 +241,34 @@ class Stream {
     return last_result();
   }
 
-  void start_logits(const float* values, bool reset) {
-    std::fill(probabilities_.begin(), probabilities_.end(), 0.f);
-    if (python_logits_.is_none()) return;
+  void start_outputs(const float* values, bool reset) {
+    std::fill(forecasts_.begin(), forecasts_.end(), 0.f);
+    if (python_outputs_.is_none()) return;
     const nb::object inputs = result_vector(nb::none(), width());
     write_vector(inputs, values, 1);
-    const auto logits = nb::cast<In<float, 1>>(python_logits_(inputs, reset));
-    require_length(probabilities_.size(), logits);
-    std::copy_n(logits.data(), probabilities_.size(), probabilities_.data());
+    const auto outputs = nb::cast<In<float, 1>>(python_outputs_(inputs, reset));
+    require_length(forecasts_.size(), outputs);
+    std::copy_n(outputs.data(), forecasts_.size(), forecasts_.data());
   }
 
-  // Adds the chains' logits to those that `probabilities_` holds, and turns them into probabilities.
+  // Adds the chains' outputs to those that `forecasts_` holds, and turns them into forecasts.
   void forecast(const float* inputs, bool reset) {
-    for (Chain& chain : chains_) chain.add_logits(inputs, reset, probabilities_.data());
-    for (float& value : probabilities_) value = sigmoid(value);
+    for (Chain& chain : chains_) chain.add_outputs(inputs, reset, horizons(), kForecasts, forecasts_.data());
+    const int64_t column = expected_move_.volatility_column;
+    const float volatility = column < 0 ? 0 : std::exp(inputs[column]);
+    for (int64_t h = 0; h < horizons(); ++h) {
+      float* forecast = &forecasts_[kForecasts * h];
+      forecast[kUp] = sigmoid(forecast[kUp]), forecast[kMove] = sigmoid(forecast[kMove]);
+      forecast[kExpectedMove] = expected_move_(h, forecast, volatility);
+    }
   }
 
   ExtraInputs extra_;
   std::vector<Chain> chains_;
-  nb::object python_logits_, warn_;
-  Floats probabilities_, nans_;  // [horizons, 2]
-  int warned_ = 0;               // SanityCheck::Warning bits
+  ExpectedMove expected_move_;
+  nb::object python_outputs_, warn_;
+  Floats forecasts_, nans_;  // [horizons, kForecasts]
+  int warned_ = 0;           // SanityCheck::Warning bits
 };
 
 }  // namespace leadline

@@ -12,6 +12,7 @@
 namespace leadline {
 
 constexpr int kBookFeatures = 40, kLevelFeatures = 4 * kLevels, kBarFeatures = 24;
+constexpr int kBookMidFeatures = 6, kBarMidFeatures = 1;  // which version 2 appends to each
 
 // Features are float32, so their logarithms need no more digits than that. These are the bulk of their cost.
 inline double log32(double x) { return x == 1 ? 0 : std::log(float(x)); }
@@ -168,6 +169,42 @@ class BookFeatures : RunningMeans {
   double top_depth_ = 0, full_depth_ = 0, mean_spread_ = 0, mean_volume_ = 0;
   double fast_variance_ = 0, slow_variance_ = 0, fast_wait_us_ = 0, slow_wait_us_ = 0;
   double flow_means_[3][3] = {};
+};
+
+// A book's returns over a few events, and the volatility of a book's mid or a bar's close.
+class MidFeatures : RunningMeans {
+ public:
+  MidFeatures(bool is_book, double ticks_per_unit) : is_book_(is_book), ticks_per_unit_(ticks_per_unit) {}
+
+  int width() const { return is_book_ ? kBookMidFeatures : kBarMidFeatures; }
+
+  void reset() { *this = MidFeatures(is_book_, ticks_per_unit_); }
+
+  void step(double mid, float* out) {
+    if (++events_ == 1) std::fill_n(mids_, kKept, mid);
+    const auto change_over = [&](int lag) { return (mid - mids_[uint8_t(next_ - lag) % kKept]) * ticks_per_unit_; };
+    if (is_book_) {
+      for (const int lag : {2, 3, 5, 10, 20}) *out++ = symlog(change_over(lag));
+    }
+    const double change = change_over(1);
+    update_mean(fast_variance_, change * change, 50);
+    update_mean(slow_variance_, change * change, 1000);
+    // One more move of half a tick keeps it finite while the mid stands still.
+    *out = log32((fast_variance_ + slow_variance_) / 2 + 0.25 / std::min(events_, 1000.0)) / 2;
+    mids_[next_++ % kKept] = mid;
+  }
+
+  template <typename Visitor>
+  void visit(Visitor& visitor) {
+    visitor(events_, mids_, next_, fast_variance_, slow_variance_);
+  }
+
+ private:
+  static constexpr int kKept = 32;
+
+  bool is_book_;
+  double ticks_per_unit_, mids_[kKept] = {}, fast_variance_ = 0, slow_variance_ = 0;
+  uint8_t next_ = 0;
 };
 
 // Each level gives the difference and the sum of its two sides, so that swapping bids and asks only changes signs.

@@ -84,17 +84,24 @@ class TradeTotalsQueue {
 
 class Feed {
  public:
-  // `width` is the number of inputs, and tells bars, books, and books with their levels apart.
+  // `width` is the number of inputs. It tells bars, books and books with their levels apart, in either version.
   // `has_sizes` and `widens_locked` say how the run's own data was read.
   Feed(int width, double tick, double lot, int64_t gap_ns, const SanityCheck& check, bool has_sizes, bool widens_locked)
-      : check(check), width_(width), tick_(tick), lot_(lot), has_sizes_(has_sizes), events_{gap_ns} {
+      : check(check),
+        width_(width),
+        tick_(tick),
+        lot_(lot),
+        has_sizes_(has_sizes),
+        events_{gap_ns},
+        mid_features_(!takes_bars(), 1) {
     events_.keeps_repeats = !has_sizes, events_.widen_locked_by = widens_locked;
   }
 
   SanityCheck check;
 
   int width() const { return width_; }
-  bool takes_bars() const { return width_ == kBarFeatures; }
+  bool takes_bars() const { return width_ < kBookFeatures; }
+  bool has_known_width() const { return width_beyond_version_1() == 0 || has_mid_features(); }
   Status status() const { return status_; }
   const float* inputs() const { return inputs_; }  // of the last event
 
@@ -111,10 +118,11 @@ class Feed {
     const auto outcome = events_.add_book(ts, valid ? &book : nullptr, traded);
     status_ = outcome.status;
     if (off_grid && status_ <= kUnchanged) check.warnings |= SanityCheck::kOffGridPrice;
-    if (status_ == kFirst) book_features_.reset(), level_features_.reset();
+    if (status_ == kFirst) book_features_.reset(), mid_features_.reset(), level_features_.reset();
     if (is_event(status_)) {
       book_features_.step(ts, book, outcome.trades, inputs_);
-      if (width_ > kBookFeatures) level_features_.step(book, inputs_ + kBookFeatures);
+      if (has_mid_features()) mid_features_.step((book.bid.price[0] + book.ask.price[0]) / 2, inputs_ + kBookFeatures);
+      if (has_levels()) level_features_.step(book, inputs_ + width_ - kLevelFeatures);
       check.observe(ts, book, outcome.trades);
     }
     return status_;
@@ -125,8 +133,9 @@ class Feed {
                                snap(raw.close / tick_), lots(raw.volume)};
     const bool priced = is_price(bar.open) && is_price(bar.high) && is_price(bar.low) && is_price(bar.close);
     status_ = ts >= 0 && priced && is_size(bar.volume) ? events_.add_bar(ts, bar) : kBadNumber;
-    if (status_ == kFirst) bar_features_.reset();
+    if (status_ == kFirst) bar_features_.reset(), mid_features_.reset();
     if (is_event(status_)) bar_features_.step(ts, bar, inputs_);
+    if (is_event(status_) && has_mid_features()) mid_features_.step(bar.close, inputs_ + kBarFeatures);
     return status_;
   }
 
@@ -134,6 +143,7 @@ class Feed {
   template <typename Visitor>
   void visit(Visitor& visitor) {
     visitor(status_, events_.last_ts, events_.last_event_ts);
+    if (has_mid_features()) mid_features_.visit(visitor);
     if (takes_bars()) return bar_features_.visit(visitor);
     events_.last_book.visit(visitor);
     events_.waiting.visit(visitor);
@@ -144,6 +154,12 @@ class Feed {
  private:
   static constexpr double kMaxValue = 1e18, kMinSize = 1e-12;  // in ticks and lots; within these no feature overflows
   static constexpr double kStepsPerTick = 1 << 20;             // the resolution of a price between ticks
+
+  bool has_levels() const { return width_ >= kBookFeatures + kLevelFeatures; }
+  bool has_mid_features() const { return width_beyond_version_1() == mid_features_.width(); }
+  int width_beyond_version_1() const {
+    return width_ - (takes_bars() ? kBarFeatures : kBookFeatures + has_levels() * kLevelFeatures);
+  }
 
   // Converts to ticks and lots. Returns false if a number is out of range.
   bool convert(const SideOf<double>& raw, SideOf<double>& side, bool& off_grid) const {
@@ -184,9 +200,10 @@ class Feed {
   Status status_ = kWaiting;
   EventBuilder<double, TradeTotalsQueue> events_;
   BookFeatures<double> book_features_;
+  MidFeatures mid_features_;
   LevelFeatures level_features_;
   BarFeatures bar_features_;
-  float inputs_[kBookFeatures + kLevelFeatures] = {};
+  float inputs_[kBookFeatures + kBookMidFeatures + kLevelFeatures] = {};
 };
 
 }  // namespace leadline

@@ -84,6 +84,27 @@ inline StagePtr linear_stage(Dense dense) {
   return make_stage(dense.inputs, dense.outputs, 0, [=](const float* x, Floats&) mutable { return dense(x); });
 }
 
+inline StagePtr embedding_stage(Dense dense) {
+  const int64_t n = dense.outputs;
+  return make_stage(dense.inputs, n, 0, [=](const float* x, Floats&) mutable {
+    float* y = dense(x);
+    LEADLINE_LOOP({
+      for (int64_t i = 0; i < n; ++i) y[i] = gelu(y[i]);
+    });
+    return y;
+  });
+}
+
+// Gives what the cell gives, and then the cell's input.
+inline StagePtr skip_stage(StagePtr cell) {
+  require_fit(cell != nullptr);
+  const int64_t n = cell->outputs + cell->inputs;
+  return make_stage(cell->inputs, n, cell->state.size(), [=, y = Floats(n)](const float* x, Floats& state) mutable {
+    std::copy_n(x, cell->inputs, std::copy_n(cell->step(x, state), cell->outputs, y.data()));
+    return y.data();
+  });
+}
+
 inline StagePtr gate_stage(Dense score) {
   const int64_t n = score.inputs;
   require_fit(score.outputs == n);
@@ -170,25 +191,25 @@ inline StagePtr gru_stage(Dense w_drive, Dense w_recurrent) {
   });
 }
 
-// Each head's readout gives its two gates, then its two main values.
+// Each head's readout gives the gate of each of its outputs, and then their main values.
 inline StagePtr heads_stage(Dense w_hidden, std::vector<Dense> readouts, Dense skip) {
-  const int64_t n = w_hidden.outputs, heads = readouts.size();
-  require_fit(skip.inputs == w_hidden.inputs && skip.outputs == 2 * heads);
-  for (const Dense& readout : readouts) require_fit(readout.outputs == 4 && readout.inputs * heads == n);
+  const int64_t n = w_hidden.outputs, heads = readouts.size(), each = readouts.at(0).outputs / 2;
+  require_fit(skip.inputs == w_hidden.inputs && skip.outputs == each * heads);
+  for (const Dense& readout : readouts) require_fit(readout.outputs == 2 * each && readout.inputs * heads == n);
   return make_stage(skip.inputs, skip.outputs, 0, [=](const float* x, Floats&) mutable {
-    float *hidden = w_hidden(x), *logits = skip(x);
+    float *hidden = w_hidden(x), *outputs = skip(x);
     LEADLINE_LOOP({
       for (int64_t i = 0; i < n; ++i) hidden[i] = gelu(hidden[i]);
     });
     for (int64_t head = 0; head < heads; ++head) {
       const float* readout = readouts[head](hidden + head * readouts[head].inputs);
-      for (int i = 0; i < 2; ++i) logits[2 * head + i] += sigmoid(readout[i]) * readout[2 + i];
+      for (int64_t i = 0; i < each; ++i) outputs[each * head + i] += sigmoid(readout[i]) * readout[each + i];
     }
-    return logits;
+    return outputs;
   });
 }
 
-// A sequence of stages. Its output, weighted, is added to the logits.
+// A sequence of stages. Its outputs, weighted, are added to the other chains'.
 class Chain {
  public:
   Chain(std::vector<StagePtr> stages, Floats weights) : stages(stages), weights_(weights) {
@@ -204,12 +225,15 @@ class Chain {
   int64_t inputs() const { return stages[0]->inputs; }
   int64_t outputs() const { return weights_.size(); }
 
-  void add_logits(const float* x, bool reset, float* logits) {
+  // `sums` is [horizons, stride]. The chain gives the first few of each row.
+  void add_outputs(const float* x, bool reset, int64_t horizons, int64_t stride, float* sums) {
     for (const auto& stage : stages) {
       if (reset) std::fill(stage->state.begin(), stage->state.end(), 0.f);
       x = stage->step(x, stage->state);
     }
-    for (int64_t i = 0; i < outputs(); ++i) logits[i] += weights_[i] * x[i];
+    for (int64_t h = 0, each = outputs() / horizons; h < horizons; ++h) {
+      for (int64_t i = 0; i < each; ++i) sums[h * stride + i] += weights_[h * each + i] * x[h * each + i];
+    }
   }
 
   std::vector<StagePtr> stages;

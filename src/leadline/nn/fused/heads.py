@@ -12,20 +12,11 @@ from torch import Tensor
 
 from leadline.nn import tiles
 from leadline.nn.layers import ForwardOptions, GatedHeads
-from leadline.nn.tiles import Launcher, dims, dot, load, load_row, store, store_row
+from leadline.nn.tiles import Launcher, dims, dot, gelu, load, load_row, store, store_row
 
 FORWARD, FORWARD_FP32 = Launcher(64, 4, 2, 3), Launcher(64, 4, 2, 2)
 BACKWARD, WEIGHT_GRAD = Launcher(128, 8, 2), Launcher(64, 2, 2, 4)
 CHUNK = 32  # hidden units at a time
-
-
-@triton.jit
-def _gelu(x: tl.tensor) -> tl.tensor:
-    """Returns GELU and its slope. The normal CDF is Abramowitz and Stegun's 26.2.17, which errs by under 1e-7."""
-    t, pdf = 1 / (1 + 0.2316419 * tl.abs(x)), 0.3989422804 * tl.exp2(x * x * -0.7213475204)
-    tail = pdf * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
-    cdf = tl.where(x < 0, tail, 1 - tail)
-    return x * cdf, cdf + x * pdf
 
 
 @triton.jit
@@ -52,7 +43,7 @@ def forward_kernel(
         pair = tl.zeros([ROWS, 2 * OUT_PAD], tl.float32)
         for start in tl.range(0, hidden, CHUNK, num_stages=STAGES):
             w1, b1, readout = _load_chunk(w1_ptr, b1_ptr, readout_ptr, start, hidden, IN, IN_PAD, OUT, OUT_PAD, CHUNK)
-            units, _ = _gelu(dot(h, tl.trans(w1)) + b1)
+            units, _ = gelu(dot(h, tl.trans(w1)) + b1)
             pair = dot(units.to(h.dtype), tl.trans(readout), pair)
         pair += load_row(readout_bias_ptr, 2 * OUT, 2 * OUT_PAD)
         store(pairs_ptr, row, rows, 2 * OUT_PAD, pair)
@@ -88,7 +79,7 @@ def backward_kernel(
         d_h = tl.dot((d_logit * gain).to(h.dtype), skip)
         for start in tl.range(0, hidden, CHUNK, num_stages=STAGES):
             w1, b1, readout = _load_chunk(w1_ptr, b1_ptr, readout_ptr, start, hidden, IN, IN_PAD, OUT, OUT_PAD, CHUNK)
-            _, slope = _gelu(tl.dot(h, tl.trans(w1)) + b1)
+            _, slope = gelu(tl.dot(h, tl.trans(w1)) + b1)
             d_h = tl.dot((tl.dot(d_pair_scaled, readout) * slope).to(h.dtype), w1, d_h)
         store(d_h_ptr, row, rows, IN, d_h)
     partials_ptr += tl.program_id(0) * (OUT * (IN + 3))
@@ -111,7 +102,7 @@ def weight_grad_kernel(
     for row in tl.range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS, num_stages=STAGES):
         h = load(h_ptr, row, rows, IN, ROWS, IN_PAD)
         d_pair = load(d_pairs_ptr, row, rows, 2 * OUT_PAD, ROWS, 2 * OUT_PAD)
-        units, slope = _gelu(tl.dot(w1, tl.trans(h)) + tl.trans(b1))
+        units, slope = gelu(tl.dot(w1, tl.trans(h)) + tl.trans(b1))
         d_readout = tl.dot(units.to(h.dtype), d_pair, d_readout)
         d_units = tl.dot(tl.trans(readout), tl.trans(d_pair)) * slope
         d_w1 = tl.dot(d_units.to(h.dtype), h, d_w1)

@@ -5,9 +5,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from leadline.data.market import Market
 from leadline.research.executors.cluster import RayAddress, RayExecutor
-from leadline.research.executors.local import InProcessExecutor, Job, Outcome, ProcessExecutor, share_market
+from leadline.research.executors.local import InProcessExecutor, Job, Markets, Outcome, ProcessExecutor, share_market
 from leadline.runtime.messages import LeadlineError
 
 
@@ -46,7 +45,7 @@ class ExecutorConfig:
         return cls(choose_device(device).type, workers, None)
 
     @contextmanager
-    def open(self, market: Market) -> Iterator[Executor]:
+    def open(self, market: Markets) -> Iterator[Executor]:
         if self.cluster:
             with share_market(market) as shared, closing(RayExecutor(shared, self.cluster)) as cluster:
                 cluster.join(self.device)

@@ -18,8 +18,7 @@ from importlib.metadata import version
 from itertools import islice
 from typing import Any, Self
 
-from leadline.data.market import Market
-from leadline.research.executors.local import Job, Outcome, SharedMarket, Worker, worker_market
+from leadline.research.executors.local import Job, Markets, Outcome, SharedMarket, Worker, worker_market
 from leadline.runtime.installation import require_extra
 from leadline.runtime.messages import LeadlineError, note
 
@@ -147,7 +146,7 @@ def _remote_runner(device: str) -> Callable[[Job[Outcome]], Any]:
 
     driver_version = version("leadline")
 
-    def run(job: Job[Outcome], market: Market) -> Outcome:
+    def run(job: Job[Outcome], market: Markets) -> Outcome:
         if (node_version := version("leadline")) != driver_version:
             raise ImportError(f"A node has Leadline {node_version}")
         return job.run(market, device)

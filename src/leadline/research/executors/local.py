@@ -12,13 +12,13 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import ExitStack, contextmanager
 from multiprocessing import Pipe, reduction, resource_tracker
 from multiprocessing.connection import Connection
 from operator import methodcaller
-from typing import IO, NamedTuple, Protocol, TypeVar
+from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
 import loky
 
@@ -28,11 +28,12 @@ from leadline.runtime.messages import LeadlineError, note
 Outcome = TypeVar("Outcome", covariant=True)
 _ALIGNMENT_BYTES = 64
 _GPU_MEMORY_SHARE = 0.9  # that the workers on a GPU divide; the rest is for their CUDA contexts
-_market: Market  # set in a worker as it starts
+Markets = Market | Sequence[Market]  # what every job of an executor runs on
+_market: Markets  # set in a worker as it starts
 
 
 class Job(Protocol[Outcome]):
-    def run(self, market: Market, device: str) -> Outcome: ...
+    def run(self, market: Any, /, device: str) -> Outcome: ...
 
 
 class _InheritedFd(int):
@@ -49,7 +50,7 @@ class SharedMarket(NamedTuple):
 
 
 @contextmanager
-def share_market(market: Market) -> Iterator[SharedMarket]:
+def share_market(market: Markets) -> Iterator[SharedMarket]:
     """Writes the market's arrays to a file that has no name, so that no kill can leave it behind."""
     buffers: list[pickle.PickleBuffer] = []
     pickled, spans = pickle.dumps(market, protocol=5, buffer_callback=buffers.append), []
@@ -113,14 +114,14 @@ def _initialize(shared: SharedMarket, lifeline: "Connection[None, None]", stderr
     _market = pickle.loads(shared.pickled, buffers=[memory[span] for span in shared.spans])
 
 
-def worker_market() -> Market:
+def worker_market() -> Markets:
     return _market
 
 
 class InProcessExecutor:
     num_workers = 1
 
-    def __init__(self, market: Market, device: str) -> None:
+    def __init__(self, market: Markets, device: str) -> None:
         self._market, self._device = market, device
 
     def run(self, jobs: Iterator[tuple[int, Job[Outcome]]]) -> Iterator[tuple[int, Outcome]]:

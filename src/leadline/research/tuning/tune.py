@@ -60,11 +60,12 @@ def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -
     market, config, learns = request.prepare_market(market), experiment.config, experiment.learns
     space = make_space(experiment, request.space, market.kind)
     experiment = replace(experiment, searched_in_lots=searched_in_lots(experiment, request.space, market.kind))
-    request.warn_of_unused("walk.folds", "walk.seeds", "walk.tried")
+    request.warn_of_unused("walk.folds", "walk.seeds", "walk.tried", "walk.pooled")
     holdout = split_by_time(market.ts, config.split).test
     seen = market.window(0, holdout.start)  # all that any job gets
     test_start = default_test_start(seen.ts, learns=learns)
     folds = make_folds(seen.ts, test_start, config.tune.folds, config.walk, learns=learns)
+    experiment = experiment.with_horizons_for([(seen, folds[0].embargo_start)])
     current = fingerprint(market, experiment) | {"space": space, "in_lots": sorted(experiment.searched_in_lots)}
 
     is_resumable = False

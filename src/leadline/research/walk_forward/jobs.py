@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -26,13 +26,14 @@ from leadline.features.extra import ExtraColumn
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.provenance import Provenance, WarmStart
 from leadline.research.executors import Executor
+from leadline.research.executors.local import Outcome
 from leadline.research.experiment import SEED_SETTINGS, Experiment
 from leadline.research.walk_forward.folds import Fold
 from leadline.runs import versions
 from leadline.runs.checksum import read_checked, write_checked
 from leadline.runs.folder import RunFolder, RunOutput
-from leadline.runs.schemas import AucByHorizon, Baseline, HeatMap, SweepSummary
-from leadline.runs.settings import READ_PREFIXES
+from leadline.runs.schemas import AucByHorizon, Baseline, ForecastScores, HeatMap, SweepSummary
+from leadline.runs.settings import READ_PREFIXES, Settings
 from leadline.runtime.kernels.receipts import KernelUsage, Receipt, record_used
 from leadline.runtime.messages import LeadlineError, LeadlineWarning, TrainingError, note, silenced, warn_all
 from leadline.runtime.plugins import registered
@@ -40,6 +41,9 @@ from leadline.trading.backtest import BacktestRequest, prepare_backtest, run_pre
 from leadline.trading.builtin_strategies import choose_strategy
 from leadline.trading.contract import Float64Array
 from leadline.trading.trained_models import TrainedModel
+
+if TYPE_CHECKING:
+    from leadline.forecast.forecaster import Forecaster
 
 _OUT_OF_MEMORY = "out of memory", "can't allocate memory", "ALLOC_FAILED"  # PyTorch has no one type of error for it
 
@@ -50,6 +54,9 @@ class _Extras(TypedDict, total=False):
     baselines: dict[str, Baseline]  # of a detailed job
     sweep: SweepSummary
     heat_map: HeatMap
+
+
+Trained = tuple[list[TrainedModel], _Extras, WarmStart | None]  # what trades, its scores, and where a warm walk goes on
 
 
 class JobMetrics(_Extras):
@@ -80,6 +87,9 @@ class FoldFailure:
     is_input_error: bool = False  # rather than training that went wrong
 
 
+KILLED = FoldFailure("Its worker was killed twice, most likely for lack of memory.")
+
+
 @dataclass(frozen=True)
 class FoldJob:
     experiment: Experiment  # with its seed
@@ -99,27 +109,37 @@ class FoldJob:
         ).hexdigest()[:24]
 
     def run(self, market: Market, device: str) -> FoldResult | FoldFailure:
-        try:
-            with ExitStack() as stack:
-                for plugin in self.plugins:
-                    stack.enter_context(registered(*plugin))
-                return _train_and_trade(self.fold.events_of(market), self, device)
-        except LeadlineError as error:
-            return FoldFailure(str(error), is_input_error=not isinstance(error, TrainingError))
-        except (MemoryError, RuntimeError) as error:
-            if not (isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)):
-                raise
-            return FoldFailure(f"It ran out of memory ({str(error).partition('. ')[0] or type(error).__name__}).")
-        finally:
-            if device == "cuda":
-                gc.collect()  # a captured graph and its learner refer to each other, and hold the GPU's memory
+        return attempt(self, device, lambda: _train_and_trade(self.fold.events_of(market), self, device))
+
+
+def attempt(job: FoldJob, device: str, work: Callable[[], Outcome]) -> Outcome | FoldFailure:
+    """Does a job's work with its plug-ins registered, and turns what may go wrong in a fold into a failure."""
+    try:
+        with ExitStack() as stack:
+            for plugin in job.plugins:
+                stack.enter_context(registered(*plugin))
+            return work()
+    except LeadlineError as error:
+        return FoldFailure(str(error), is_input_error=not isinstance(error, TrainingError))
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)):
+            raise
+        return FoldFailure(f"It ran out of memory ({str(error).partition('. ')[0] or type(error).__name__}).")
+    finally:
+        if device == "cuda":
+            gc.collect()  # a captured graph and its learner refer to each other, and hold the GPU's memory
 
 
 def _train_and_trade(market: Market, job: FoldJob, device: str) -> FoldResult:
+    return trade(market, job, device, lambda: _train(market, job, device) if job.experiment.learns else ([], {}, None))
+
+
+def trade(market: Market, job: FoldJob, device: str, train: Callable[[], Trained]) -> FoldResult:
+    """Trades a fold's events with the models that `train` gives. Its warnings become the result's notices."""
     kernels, learns = KernelUsage(), job.experiment.learns
     with silenced(), warnings.catch_warnings(record=True) as caught, _one_thread() if learns else nullcontext():
         warnings.simplefilter("always", LeadlineWarning)
-        models, extras, warm_start = _train(market, job, device) if learns else ([], _Extras(), None)
+        models, extras, warm_start = train()
         config = job.experiment.backtest_config()
         strategy = choose_strategy(config, models, has_table=job.experiment.has_table)
         request = BacktestRequest(config, strategy, models, job.experiment.sweep, events=job.fold.traded)
@@ -164,11 +184,9 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _train(market: Market, job: FoldJob, device: str) -> tuple[list[TrainedModel], _Extras, WarmStart | None]:
-    """Returns the model to trade, its scores, and what the next fold of a warm walk starts from."""
+def _train(market: Market, job: FoldJob, device: str) -> Trained:
     from leadline.agents import job as agent_job
     from leadline.agents.preflight import before_training
-    from leadline.forecast import job as forecast_job
     from leadline.runtime.device import choose_device
 
     experiment, warm = job.experiment, job.experiment.config.walk.warm
@@ -179,13 +197,25 @@ def _train(market: Market, job: FoldJob, device: str) -> tuple[list[TrainedModel
         policy, next_start = agent_job.train_fold(market, agent_config, choose_device(device), job.warm_start)
         return [policy], {}, next_start if warm else None
 
-    settings, output = experiment.fold_settings(ForecastConfig) | split, RunOutput("forecaster")
+    model = train_fold_forecaster(market, job, split, device)
+    return [model], auc_of(model.run.metrics), model.warm_start() if warm else None
+
+
+def train_fold_forecaster(
+    market: Market | Sequence[Market], job: FoldJob, split: Settings, device: str
+) -> "Forecaster":
+    from leadline.forecast.job import forecast_config, train_forecaster
+    from leadline.runtime.device import choose_device
+
+    settings, output = {**job.experiment.fold_settings(ForecastConfig), **split}, RunOutput("forecaster")
     if job.warm_start:  # of the default horizons, it keeps only those that fitted the first fold
         settings.setdefault("train.horizons", job.warm_start.horizons)
-    config = forecast_job.forecast_config(settings, output)
-    model = forecast_job.train_forecaster(market, config, choose_device(device), output, job.warm_start, is_fold=True)
-    auc, logistic_auc = model.metrics["auc"], model.metrics["baselines"]["logistic"]["auc"]
-    return [model], {"auc": auc, "logistic_auc": logistic_auc}, model.warm_start() if warm else None
+    config = forecast_config(settings, output)
+    return train_forecaster(market, config, choose_device(device), output, job.warm_start, is_fold=True)
+
+
+def auc_of(scores: ForecastScores) -> _Extras:
+    return {"auc": scores["auc"], "logistic_auc": scores["baselines"]["logistic"]["auc"]}
 
 
 @dataclass(eq=False)
@@ -313,7 +343,7 @@ class FoldRunner:
         for index, outcome in self.executor.run((index, jobs[index]) for index in missing if is_needed(index)):
             if isinstance(outcome, FoldResult):
                 self.cache.put(jobs[index], outcome)
-            yield index, outcome or FoldFailure("Its worker was killed twice, most likely for lack of memory.")
+            yield index, outcome or KILLED
 
 
 def _save_result(path: Path, result: FoldResult) -> None:

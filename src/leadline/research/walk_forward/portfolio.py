@@ -1,4 +1,4 @@
-"""Validating one strategy on several instruments: each walks forward by itself, and the verdict is on their sum."""
+"""Validating one strategy on several instruments: each has its own account, and the verdict is on their sum."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 from leadline.data.market import Market
 from leadline.research.experiment import SPACE_PREFIX
 from leadline.research.request import ResearchRequest
-from leadline.research.walk_forward import validate, verdict
+from leadline.research.walk_forward import pooled, validate, verdict
 from leadline.research.walk_forward.verdict import Walk
 from leadline.runs import schemas
 from leadline.runs.settings import duration_ns
@@ -20,12 +20,20 @@ from leadline.trading.portfolio import combined_span, require_portfolio, with_sy
 def validate_portfolio(markets: Sequence[Market], request: ResearchRequest) -> schemas.ValidationMetrics:
     experiment = request.experiment
     require_portfolio(markets, experiment.backtest_config(), has_table=experiment.has_table)
-    walks = {m.symbol: Walk.planned(m, replace(experiment, instrument=m.symbol), request) for m in markets}
+    is_pooled = experiment.config.walk.pooled
+    plan = (
+        pooled.planned(markets, request)
+        if is_pooled
+        else [Walk.planned(m, replace(experiment, instrument=m.symbol), request) for m in markets]
+    )
+    walks = {walk.market.symbol: walk for walk in plan}
     request.warn_of_unused("tune.", SPACE_PREFIX)
     with request.output.locked([source for market in markets for source in market.sources]):
         if finished := validate.start_or_resume(request, list(walks.values()), experiment):
             return finished
-        for walk in walks.values():
+        if is_pooled:
+            pooled.run_folds(plan, request)
+        for walk in () if is_pooled else plan:
             validate.run_folds(walk, request)
         samples = {
             symbol: (walk.candidate.sample_times(), walk.candidate.pnl_by_seed()) for symbol, walk in walks.items()

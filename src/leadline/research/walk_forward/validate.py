@@ -27,6 +27,10 @@ _CHART_POINTS = 2000
 def run_validation(market: Market, request: ResearchRequest) -> schemas.ValidationMetrics:
     """Validates, warns of the notices, and saves the result. Nothing is written until a job has finished."""
     walk, folder = Walk.planned(market, request.experiment, request), request.folder
+    if request.experiment.config.walk.pooled:
+        raise LeadlineError(
+            "--pooled trains one forecaster for several instruments. Give a list of them, or --symbols."
+        )
     request.warn_of_unused("tune.", SPACE_PREFIX)
     with request.output.locked(walk.market.sources):
         if finished := start_or_resume(request, [walk], walk.candidate.experiment):

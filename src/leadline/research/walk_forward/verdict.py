@@ -55,6 +55,7 @@ class Walk:
         config, learns = experiment.config, experiment.uses_earlier_data
         test_start = first_test_event(market.ts, config.split, tuning_in(market, config.tuned), learns=learns)
         folds = make_folds(market.ts, test_start, config.walk.folds, config.walk, learns=learns)
+        experiment = experiment.with_horizons_for([(market, folds[0].embargo_start)])
         return cls(market, Candidate(experiment, experiment.seeds(config.walk.seeds)), folds)
 
 
