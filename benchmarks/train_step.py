@@ -76,9 +76,9 @@ def layers_for(name):
 
 def cudnn_gru(plan, device):
     """Times two layers of the same width under a linear head, in bf16, on one resident batch and with no resets."""
-    gru, head = torch.nn.GRU(40, 128, 2, batch_first=True).to(device), torch.nn.Linear(128, 16).to(device)
+    gru, head = torch.nn.GRU(46, 128, 2, batch_first=True).to(device), torch.nn.Linear(128, 16).to(device)
     optimizer = torch.optim.AdamW([*gru.parameters(), *head.parameters()], fused=True)
-    x, y = (torch.rand(plan.lanes, plan.window, width, device=device) for width in (40, 16))
+    x, y = (torch.rand(plan.lanes, plan.window, width, device=device) for width in (46, 16))
 
     def step():
         optimizer.zero_grad()
