@@ -50,6 +50,7 @@ nav:
       - cache.md
       - forecaster.md
       - models.md
+      - instruments.md
       - own-features.md
       - own-models.md
       - controllers.md

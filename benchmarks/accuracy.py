@@ -29,11 +29,12 @@ ABLATION = {
     "no skip": {"model.skip": False},
     "no size head": {"model.size_head": False},
     "no size head, features of version 1": FIRST_FEATURES,
+    "no auxiliary heads": {"model.auxiliary": False},
     "with the attention pool": {"model.pool": True},
     "24 passes": {"train.epochs": 24},
     "all of these, and twice as wide": {
         **{"model.mirror": False, "model.embedding": 0, "model.skip": False, "model.pool": True, "train.epochs": 24},
-        **{"model.width": 128, "model.cell": 128, "model.head": 64, **FIRST_FEATURES},
+        **{"model.width": 128, "model.cell": 128, "model.head": 64, "model.auxiliary": False, **FIRST_FEATURES},
     },
     **{f"`{name}`": {f"controllers.{name}": True} for name in ("uncertainty", "balance", "smoothness", "routing")},
 }

@@ -61,7 +61,7 @@ def layers_for(name):
         @torch.compile
         def plain(network, x, reset, state):
             hidden, state = network.trunk(x, reset, state)
-            return network.heads(hidden).float(), state
+            return torch.cat([network.heads(hidden), network.auxiliary(hidden)], -2).float(), state
 
         def forward(network, x, reset, state, options):
             with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):

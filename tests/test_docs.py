@@ -55,6 +55,10 @@ def files(tmp_path_factory):
     for day, name in enumerate((FIRST_DAY, "next-day.dbn.zst", "es-march/1.dbn.zst")):
         one_day = synthetic_market(8000, seed=day)
         write_dbn(replace(one_day, ts=one_day.ts + day * DAY_NS), folder / name)
+    (folder / "stocks").mkdir()
+    for seed, symbol in enumerate(("AAA", "BBB")):
+        stock = leadline.Market.of(synthetic_market(8000, seed=10 + seed)).to_pandas()
+        stock.assign(symbol=symbol).to_parquet(folder / f"stocks/{symbol}.parquet")
     bars = drifting_bars(4000, 0.08)[0]
     write_bars(replace(bars, values=bars.values - np.int32([980_000] * 4 + [0])), folder / "NQ-2024.csv.gz")
     (folder / "orders.csv").write_text(f"ts,side,qty,type\n{market.ts[7000]},buy,1,market\n")

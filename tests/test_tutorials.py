@@ -27,7 +27,8 @@ def test_second_market_and_own_feature_go_from_files_to_a_verdict(real, tmp_path
 
 def test_own_lightgbm_is_scored_and_walked_forward(real, tmp_path):
     scores, result = tutorial("own_lightgbm.py")(real("ashare/SYM2.parquet"), tmp_path)
-    assert scores["ic"]["20"] == pytest.approx(scores["baselines"]["lightgbm"]["ic"]["20"], abs=0.02)
+    best_baseline = max(baseline["ic"]["20"] for baseline in scores["baselines"].values())
+    assert scores["ic"]["20"] == pytest.approx(best_baseline, abs=0.02)
     assert (scores["events"], len(result["folds"])) == (result["events"], 5) and result["round_trips"] > 30
 
 

@@ -64,7 +64,13 @@ def test_network_learns_a_signal_in_the_previous_event(three_horizons, device, n
     step, model = make_step(
         data,
         device,
-        settings={"model.name": name, "model.cell": 32, "model.head": 8, "model.size_head": False},
+        settings={
+            "model.name": name,
+            "model.cell": 32,
+            "model.head": 8,
+            "model.size_head": False,
+            "model.auxiliary": False,
+        },
         steps=300,
     )
     model.baselines.bias[:, 1] = 10  # every label is a move

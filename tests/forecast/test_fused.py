@@ -42,14 +42,16 @@ def errors(sizes, batch_size, steps, fused_dtype, horizons=3, steered=True, grad
         _, state = network(*earlier, network.initial_state(batch_size))
     x = torch.randn(batch_size, steps, len(BOOK))
     reset = torch.rand(batch_size, steps) < 0.02
-    d_logits = torch.randn(batch_size, steps, horizons, 3)
+    d_logits = torch.randn(batch_size, steps, horizons + 2, 3)
     reset[0, 0] = reset[1, -1] = True
     steering = [torch.rand(horizons), (torch.rand(horizons, network.trunk.width) < 0.5).float()] if steered else []
 
     @torch.set_grad_enabled(gradients)
     def results(device, fused_dtype, dtype=torch.float32):
         model = copy.deepcopy(network).to(device, dtype)
-        options = ForwardOptions(*(tensor.to(device, dtype) for tensor in steering), fused_dtype=fused_dtype)
+        options = ForwardOptions(
+            *(tensor.to(device, dtype) for tensor in steering), fused_dtype=fused_dtype, with_auxiliary=True
+        )
         start = tuple(part.to(device, dtype) for part in state)
         logits, end = model(x.to(device, dtype), reset.to(device), start, options)
         values = {"logits": logits, **dict(enumerate(end))}

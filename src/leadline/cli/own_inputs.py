@@ -54,7 +54,9 @@ class OwnInputs:
         from leadline.features.reading import read_with_features
 
         config, files = market.read_with or ReadConfig(), dict[str, list[Path]]()
-        config = config.model_copy(update={"data": config.data.model_copy(update=dict.fromkeys(_OF_ONE_INSTRUMENT))})
+        config = config.model_copy(
+            update={"data": config.data.model_copy(update=dict.fromkeys(_OF_ONE_INSTRUMENT) | {"order_counts": False})}
+        )
         for name, _, file in (text.partition("=") for text in self.with_market or ()):
             files.setdefault(name, []).append(Path(file))
         for name, paths in files.items():

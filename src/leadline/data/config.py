@@ -77,6 +77,7 @@ class DataConfig(Section):
     bar_stamp: Literal["open", "close"] | None = None
     bar_interval: Duration | None = None
     merge_quotes: bool = True
+    order_counts: bool = False
     max_dropped: float = Field(default=0.25, ge=0, le=1)
     workers: int | None = Field(default=None, ge=1, le=256)
 

@@ -72,6 +72,7 @@ class Updates:
     book_precedes_trade: bool = False
     matches: Ints = field(default_factory=no_matches)  # the trades' ranges count from the first of these
     exchange_order: Ints | None = None  # the exchange's own number or time for each, to merge two streams by
+    order_counts: Ints | None = None  # [updates, LEVELS, 2]: of the bids and the asks, if they were asked for
 
 
 def with_matches(trades: Trades, counts: Ints, traded: Mask) -> Trades:

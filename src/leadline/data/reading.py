@@ -25,6 +25,7 @@ from leadline.data.instruments import known_instrument
 from leadline.data.io.row_block import SizeOverflowError
 from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Instrument, Market, SourceFile, iso
 from leadline.data.merge import join_trades, merged_rows
+from leadline.data.order_counts import OrderCounts, no_order_counts
 from leadline.data.quality import is_locked_by_rounding, likely_cause, require_mostly_usable
 from leadline.data.repairs import Rounding, repair_notes
 from leadline.data.selection import Selection, select_instrument
@@ -40,7 +41,7 @@ from leadline.runs.settings import Config, duration_ns
 from leadline.runtime.messages import LeadlineError, progress
 from leadline.runtime.threads import core_count, thread_map
 
-_PEAK_EVENT_BYTES = {"book": 340, "bars": 150}
+_PEAK_EVENT_BYTES = {"book": 365, "bars": 150}
 _QUIET_BYTES = 20 << 20  # inputs smaller than this convert in a moment, and need no progress bar
 
 
@@ -112,6 +113,7 @@ def convert(
         reserve(max_events * _PEAK_EVENT_BYTES[selection.kind] + 10_000)
         writer = MarketWriter(folder, selection.kind, size_decimals, has_sizes=instrument.has_sizes)
         total = max(sum(span.coverage.records for span in spans), 1)
+        counts = OrderCounts(selection.reader.name) if config.order_counts else None
         merge = partial(merged_rows, size_decimals=size_decimals, workers=workers, scratch=folder, stats=stats)
         with (
             progress("Rounding" if rounding else "Converting", total, quiet=quiet) as show_progress,
@@ -120,7 +122,7 @@ def convert(
             closing(merge(quote_spans)) as quotes,
         ):
             for events in _events(
-                selection, _counted(rows, stats), trades, quotes, instrument, rounding, config, stats
+                selection, _counted(rows, stats), trades, quotes, instrument, rounding, counts, config, stats
             ):
                 writer.add(events.first(config.max_events - writer.events) if config.max_events else events)
                 show_progress(min(stats.counts["records"], total), f"{writer.events:,} events")
@@ -130,6 +132,8 @@ def convert(
         _warn_of_missing_trades(selection, Period(config), stats)
         if not writer.events:
             raise _no_events_error(selection, stats)
+        if counts:
+            writer.add_order_counts(counts)
         return writer
 
     def write_market(size_decimals: int) -> None:
@@ -196,15 +200,20 @@ def _events(
     quotes: Iterator[Rows],
     instrument: Instrument,
     rounding: Rounding | None,
+    counts: OrderCounts | None,
     config: DataConfig,
     stats: ReadStats,
 ) -> Iterator[Events]:
     gap_ns = duration_ns(config.max_gap) if config.max_gap else None
     if selection.kind == "bars":
+        if counts:
+            raise no_order_counts(selection.reader.name)
         bars = (rounding.bars(chunk, stats) for chunk in rows) if rounding else rows
         return bar_events(bars, Period(config), gap_ns, stats)
     gap_ns = gap_ns or BOOK_GAP_NS
     updates = selection.reader.updates(rows, gap_ns, stats)
+    if counts:
+        updates = counts.noting(updates)
     if selection.trades:
         updates = join_trades(updates, trades, gap_ns, stats)
     if selection.quotes:

@@ -26,6 +26,7 @@ from leadline.data.market import (
     Trades,
     from_nanos,
 )
+from leadline.data.order_counts import OrderCounts, as_features
 from leadline.data.timing import Timeline, Timing
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
@@ -127,6 +128,7 @@ class StoredMarket:
             planned_breaks=self.index["planned_breaks"],
             rolls=self.index["rolls"],
             sample_ns=self.index["sample_ns"],
+            extra=as_features(self.column("order_counts")) if "order_counts" in self.index["columns"] else {},
             **{name: self.index[name] for name in ("dropped", "counts", "gap_ns", "feed_delay_ns", "bar_shift_ns")},
         )
 
@@ -207,6 +209,9 @@ class MarketWriter:
                 f"divisor is {from_nanos(divisor)}. Correct --lot-size or leave it out."
             )
         return known_nanos or lot_of(divisor)
+
+    def add_order_counts(self, counts: OrderCounts) -> None:
+        self._stored.append("order_counts", counts.at(self._stored.column("ts")))
 
     def finish(self, instrument: Instrument, sources: tuple[SourceFile, ...], stats: ReadStats, timing: Timing) -> None:
         """Converts to ticks and lots, and writes the index. A lot of 0 is inferred."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from leadline.data import order_counts
 from leadline.data.io.file_names import listed
 from leadline.data.joining import Floats, as_of, join
 from leadline.data.market import SIGNED, UNDECLARED, UNSIGNED, ExtraFeature, Float32Array, Market, iso
@@ -212,6 +213,8 @@ def require_extra_features(market: Market, extra: Extra) -> None:
         advice = "market.with_features(...) or --features"
         if missing[0].startswith(FORECAST_PREFIX):
             advice = "forecasts= or --forecasts"
+        elif missing == list(order_counts.SIGN_BY_NAME):
+            advice = "the setting data.order_counts=true"
         elif (other := missing[0].partition(".")[0]) and f"{other}.basis" in missing:
             advice = f'market.with_market(..., name="{other}") or --with-market {other}=FILE'
         raise LeadlineError(

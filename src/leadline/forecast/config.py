@@ -22,7 +22,7 @@ FIXED_BY_TRAINING = "model.", "train.", "controllers.", "lightgbm.", "split."
 # These say how a run's files are written, so a command that is given the run reads its own files by them.
 _NUMBERS = "fixed_point", "decimal", "max_dropped"
 _TIMES = "max_gap", "hours", "day_first", "year_first", "clock", "time_unit", "timezone", "bar_stamp", "bar_interval"
-FILE_FORMAT_SETTINGS = "columns.", *(f"data.{name}" for name in (*_NUMBERS, *_TIMES, "merge_quotes"))
+FILE_FORMAT_SETTINGS = "columns.", *(f"data.{name}" for name in (*_NUMBERS, *_TIMES, "merge_quotes", "order_counts"))
 
 
 Count = Annotated[int, Field(ge=1, lt=2**40)]
@@ -53,6 +53,7 @@ class ModelConfig(Section):
     skip: bool = True
     mirror: bool = True
     size_head: bool = True
+    auxiliary: bool = True
     feature_version: int = Field(default=LATEST_VERSION, ge=1, le=LATEST_VERSION)
 
     @model_validator(mode="before")

@@ -27,6 +27,7 @@ class OrderBook:
         emit: _Array,
         out: _Array,
         match_counts: _Array,
+        order_counts: _Array | None = None,
     ) -> _Array:
         """Empties the book before each `wipe` record, and writes its levels after each `emit` record.
 

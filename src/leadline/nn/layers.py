@@ -257,6 +257,7 @@ class ForwardOptions(NamedTuple):
     trunk_gain: Tensor | None = None  # [heads]: scales the gradient that each head sends to the trunk
     skip_mask: Tensor | None = None  # [heads, d_model]: the inputs that each head's skip weights may read
     fused_dtype: torch.dtype | None = None  # if set, the fused kernels run, and their matmuls take this dtype
+    with_auxiliary: bool = False  # if set, a network's auxiliary heads follow its others
 
 
 DEFAULT_OPTIONS = ForwardOptions()

@@ -94,6 +94,7 @@ def _respelled(settings: Document) -> Document:
 
 
 _FIRST_NETWORK = {
+    "auxiliary": False,
     "embedding": 0,
     "pool": True,
     "skip": False,

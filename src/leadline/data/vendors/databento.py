@@ -77,7 +77,7 @@ def open_dbn(source: InputFile, head: bytes, config: ReadConfig) -> Reader | Non
         return DefinitionReader((source,), partial(_read_definitions, source))
     if schema not in SCHEMAS:
         return UnusedFile((source,), f"Databento {schema}")
-    return DbnReader(source, metadata, start, schema)
+    return DbnReader(source, metadata, start, schema, config.data.order_counts)
 
 
 def _infer_schema(source: InputFile, start: int) -> str:
@@ -95,8 +95,11 @@ def _infer_schema(source: InputFile, start: int) -> str:
 
 
 class DbnReader(Reader):
-    def __init__(self, source: InputFile, metadata: databento_dbn.Metadata, start: int, schema: str) -> None:
+    def __init__(
+        self, source: InputFile, metadata: databento_dbn.Metadata, start: int, schema: str, counts_orders: bool
+    ) -> None:
         super().__init__((source,), str(source))
+        self._counts_orders = counts_orders and schema not in CONSOLIDATED  # which has the venues in their place
         self._source, self._start, self._dbn_schema = source, start, schema
         if schema.startswith("ohlcv"):
             self.kind = "bars"
@@ -144,7 +147,7 @@ class DbnReader(Reader):
                 yield rows | decode(records, 10**size_decimals)
 
     def updates(self, chunks: Iterable[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
-        return book_updates(chunks, self, gap_ns, stats)
+        return book_updates(chunks, self, gap_ns, stats, counts_orders=self._counts_orders)
 
     def _decode_records(self, records: NDArray[Any], size_unit: int) -> Rows:
         count = len(records)
@@ -167,6 +170,9 @@ class DbnReader(Reader):
             rows["levels"] = np.empty((count, 4, LEVELS), np.int64)
             packed, depth = records.view(np.uint8).reshape(count, -1), records["levels"].shape[1]
             _core.unpack_levels(packed, _LEVELS_OFFSET, depth, size_unit, rows["levels"])
+            if self._counts_orders:
+                rows["order_counts"] = np.zeros((count, LEVELS, 2), np.int64)
+                rows["order_counts"][:, :depth] = records["levels"]["counts"]
         return rows
 
     def _decode_bars(self, records: NDArray[Any], size_unit: int) -> Rows:
@@ -291,19 +297,23 @@ def _read_definitions(source: InputFile) -> Iterator[Definition]:
         yield from definitions
 
 
-def book_updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
+def book_updates(
+    chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: ReadStats, *, counts_orders: bool
+) -> Iterator[Updates]:
     """Apply Databento's rules to rows from DBN or from a table. One MBO book carries on from file to file.
 
     The rows have `action`, `side`, `price`, `size`, `flags` and `sequence` (-1 if unknown); `standalone` where each
-    record is a whole update; and `levels`, or `order_id` for MBO.
+    record is a whole update; and `levels` with any `order_counts`, or `order_id` for MBO.
     """
     orders = _core.OrderBook()
     for rows in whole_updates(_with_wipes(chunks), lambda rows: _mark_ends(rows, gap_ns), stats):
         ends, matches, match_counts = rows["ends"], no_matches(), None
         if "levels" in rows:
             levels = rows["levels"] if ends.all() else rows["levels"].compress(ends, axis=0)
+            order_counts = rows["order_counts"][ends] if counts_orders else None
         else:
-            levels, matches, match_counts = replay_orders(orders, rows, ends, reader.name)
+            order_counts = np.empty((np.count_nonzero(ends), LEVELS, 2), np.int64) if counts_orders else None
+            levels, matches, match_counts = replay_orders(orders, rows, ends, reader.name, order_counts)
             stats.dropped["unknown_order"] = orders.unknown_orders
             stats.drop("empty_order", (rows["action"] == ord("A")) & (rows["price"] == MISSING) & (rows["size"] > 0))
 
@@ -318,7 +328,9 @@ def book_updates(chunks: Iterable[Rows], reader: Reader, gap_ns: int, stats: Rea
         breaks = any_in_update(rows["cleared"] | rows["roll"], ends) | maybe_bad
         book_precedes_trade = reader.schema in ("tbbo", "tcbbo")
         unusable = {"maybe_bad_book": maybe_bad}
-        yield Updates(rows["ts"][ends], levels, breaks, trades, unusable, book_precedes_trade, matches)
+        yield Updates(
+            rows["ts"][ends], levels, breaks, trades, unusable, book_precedes_trade, matches, None, order_counts
+        )
 
 
 def is_live(flags: NDArray[np.uint8]) -> Mask:
@@ -340,12 +352,17 @@ def _with_wipes(chunks: Iterable[Rows]) -> Iterator[Rows]:
         yield rows | {"wipe": rows["roll"] | (snapshot & ~continues)}
 
 
-def replay_orders(orders: _core.OrderBook, rows: Rows, emit: Mask, where: str) -> tuple[Ints, Ints, Ints]:
-    """Applies MBO records. Returns the levels after each that `emit` marks, the matches, and each one's count."""
+def replay_orders(
+    orders: _core.OrderBook, rows: Rows, emit: Mask, where: str, order_counts: Ints | None = None
+) -> tuple[Ints, Ints, Ints]:
+    """Applies MBO records. Returns the levels after each that `emit` marks, the matches, and each one's count.
+
+    `order_counts` is filled with the number of orders at each of those levels.
+    """
     levels, counts = np.empty((np.count_nonzero(emit), 4, LEVELS), np.int64), np.empty(len(emit), np.int64)
     columns = {name: rows[name] for name in ("ts", "action", "side", "price", "size", "order_id", "flags", "wipe")}
     try:
-        matches = orders.replay(**columns, emit=emit, out=levels, match_counts=counts)
+        matches = orders.replay(**columns, emit=emit, out=levels, match_counts=counts, order_counts=order_counts)
     except OverflowError as error:
         raise SizeOverflowError(f"{where}: {error}.") from error
     except ValueError as error:

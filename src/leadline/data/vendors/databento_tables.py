@@ -9,7 +9,8 @@ from leadline.data.config import ReadConfig
 from leadline.data.events import ReadStats, Updates
 from leadline.data.io.row_block import RowBlock
 from leadline.data.io.text import find_columns
-from leadline.data.market import DECIMALS, MISSING, BookKey, Ints, Mask
+from leadline.data.market import DECIMALS, LEVELS, MISSING, BookKey, Ints, Mask
+from leadline.data.order_counts import no_order_counts
 from leadline.data.vendors.bars import BarTableReader
 from leadline.data.vendors.columns import Layout
 from leadline.data.vendors.databento import (
@@ -137,7 +138,10 @@ class BookExport(Export):
     def __init__(self, table: Table, layout: Layout, config: ReadConfig) -> None:
         super().__init__(table, layout, config)
         self.has_trades = "action" in layout.columns
-        self.is_incremental = not layout.depth
+        self.is_incremental, self._counts_orders = not layout.depth, config.data.order_counts
+        levels = range(min(layout.depth, LEVELS) * self._counts_orders)
+        self._count_names = [f"{side}ct{level:02}" for level in levels for side in ("bid", "ask")]
+        layout.columns.update(find_columns(layout.header, {name: [name] for name in self._count_names}))
         self._set_schema(f"mbp-{layout.depth}" if layout.depth else "mbo")
 
     def use_rtype(self, rtype: int) -> None:
@@ -153,7 +157,7 @@ class BookExport(Export):
             self.schema = "tbbo"  # which has the same record type, until `scan` meets a record that is not a trade
 
     def updates(self, chunks: Iterable[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
-        return book_updates(chunks, self, gap_ns, stats)
+        return book_updates(chunks, self, gap_ns, stats, counts_orders=self._counts_orders)
 
     def _times_and_books(self, block: RowBlock) -> Rows:
         rows = super()._times_and_books(block)
@@ -189,10 +193,19 @@ class BookExport(Export):
         }
         if depth:
             rows["levels"] = pad_levels(parse_levels(block, depth, self.prices, size_decimals))
+            if self._counts_orders:
+                rows["order_counts"] = self._parse_counts(block)
         else:
             rows["order_id"] = block.identifiers("order_id")
         rows["price"] = self.prices(block, "price") if "price" in block else np.full(count, MISSING)
         return rows
+
+    def _parse_counts(self, block: RowBlock) -> Ints:
+        if not all(name in block for name in self._count_names):
+            raise no_order_counts(self.name)
+        counts = np.zeros((len(block), 2 * LEVELS), np.int64)
+        counts[:, : len(self._count_names)] = np.stack([block.sizes(name, 0) for name in self._count_names], 1)
+        return counts.reshape(-1, LEVELS, 2)
 
 
 def _parse_flags(block: RowBlock) -> np.typing.NDArray[np.uint8]:

@@ -64,6 +64,8 @@ class Network(nn.Module):
         self.trunk = trunk(config, len(self.scaler.centre) - self._bypass, max(spans.values()))
         self.outputs = 2 + config.size_head
         self.heads = GatedHeads(self.trunk.width + self._bypass, config.head, len(spans), self.outputs)
+        has_auxiliary = config.auxiliary and kind == "book" and min(spans.values()) > 2
+        self.auxiliary = GatedHeads(self.heads.w1.in_features, config.head, 2, self.outputs) if has_auxiliary else None
         self.register_buffer("input_signs", torch.tensor(inputs.signs), persistent=False)
         self.register_buffer("output_signs", torch.tensor([-1.0, 1.0, -1.0][: self.outputs]), persistent=False)
 
@@ -95,23 +97,25 @@ class Network(nn.Module):
     def forward(
         self, inputs: Tensor, reset: Tensor, state: State, options: ForwardOptions = DEFAULT_OPTIONS
     ) -> tuple[Tensor, State]:
-        if options.fused_dtype:
-            from leadline.nn.fused.heads import head_logits
-
-            assert isinstance(self.trunk, SsmCfc)
-            hidden, state = self.trunk.fused(self.scaler(inputs), reset.contiguous(), state, options.fused_dtype)
-            fits = hidden.shape[1] <= MAX_WIDTH and self.heads.skip.out_features <= MAX_OUTPUTS
-            outputs = head_logits(self.heads, hidden, options) if fits else self.heads(hidden.float(), options)
-            return outputs.unflatten(0, reset.shape), state
         scaled = self.scaler(inputs)
-        hidden, state = self.trunk(scaled[..., self._bypass :], reset, state)
+        if options.fused_dtype:
+            assert isinstance(self.trunk, SsmCfc)
+            hidden, state = self.trunk.fused(scaled, reset.contiguous(), state, options.fused_dtype)
+            hidden = hidden.unflatten(0, reset.shape)
+        else:
+            hidden, state = self.trunk(scaled[..., self._bypass :], reset, state)
         if self._bypass:
             hidden = torch.cat([scaled[..., : self._bypass], hidden], -1)
-        return self.heads(hidden, options), state
+        outputs = _apply_heads(self.heads, hidden, options)
+        if options.with_auxiliary and self.auxiliary:
+            auxiliary = _apply_heads(self.auxiliary, hidden, ForwardOptions(fused_dtype=options.fused_dtype))
+            outputs = torch.cat([outputs, auxiliary], -2)
+        return outputs, state
 
     def parameter_groups(self, config: TrainConfig) -> list[ParamGroup]:
         taus = [self.trunk.cfc.log_tau] if self.trunk.cfc else []
         cell_and_heads = [*self.trunk.cell_parameters(), *self.heads.parameters()]
+        cell_and_heads += self.auxiliary.parameters() if self.auxiliary else ()
         grouped = {id(parameter) for parameter in cell_and_heads + taus}
         others = [weight for weight in self.parameters() if id(weight) not in grouped and weight.requires_grad]
         return [
@@ -119,3 +123,13 @@ class Network(nn.Module):
             ParamGroup(cell_and_heads, config.learning_rate, config.weight_decay),
             ParamGroup(taus, config.learning_rate / 10),
         ]
+
+
+def _apply_heads(heads: GatedHeads, hidden: Tensor, options: ForwardOptions) -> Tensor:
+    if not options.fused_dtype:
+        return heads.forward(hidden, options)
+    if hidden.shape[-1] > MAX_WIDTH or heads.skip.out_features > MAX_OUTPUTS:
+        return heads.forward(hidden.float(), options)
+    from leadline.nn.fused.heads import head_logits
+
+    return head_logits(heads, hidden.flatten(0, 1), options).unflatten(0, hidden.shape[:2])

@@ -19,6 +19,7 @@ from leadline.forecast.controllers.routing import Routing
 from leadline.forecast.dataset import SIZE_STEPS, UNKNOWN_SIZE, Dataset
 from leadline.forecast.models import Network
 from leadline.forecast.predictor import State
+from leadline.forecast.training.auxiliary import auxiliary_labels, auxiliary_lags
 from leadline.forecast.training.batches import BatchSampler, TrainingPlan, validation_chunks
 from leadline.nn.layers import ForwardOptions
 from leadline.runs.folder import RunFolder
@@ -128,11 +129,13 @@ class TrainStep:
         values_before = telemetry.values.clone()
         snapshot = telemetry.named(values_before)  # the loss is made from this copy, since the gauges will change
         features, resets, labels, *sizes = self.sampler.next()
-        options = ForwardOptions(fused_dtype=self.fused_dtype)
+        options = ForwardOptions(fused_dtype=self.fused_dtype, with_auxiliary=True)
         for controller in self.controllers:
             options = controller.adjust_forward(options, snapshot)
         outputs, state = self.network(features, resets, self._recurrent_state, options)
-        logits = self.baselines(features) + outputs[..., :SIZE_OUTPUT]
+        outputs, auxiliary = outputs.tensor_split([len(self.data.spans)], -2)
+        logistic = self.baselines(features)
+        logits = logistic + outputs[..., :SIZE_OUTPUT]
 
         sums, counts = output_loss_sums(logits, outputs, labels, sizes)
         adjusted = losses = horizon_losses(sums, counts)
@@ -142,6 +145,10 @@ class TrainStep:
         for controller in self.controllers:
             adjusted = controller.adjust_losses(adjusted, snapshot, batch)
         objective = self.weighted(adjusted)
+        if self.network.auxiliary:  # they add to the shortest horizon's logistic logits, and each has its weight
+            objective = objective + self._horizon_weights[0] * self._auxiliary_loss(
+                logistic[..., :1, :] + auxiliary[..., :SIZE_OUTPUT], features, resets
+            )
         if self.network.trunk.cfc:
             # Noisy labels can push every channel of the CfC to ±1, from where no gradient brings it back.
             objective = objective + train.saturation_penalty * state[-1].mul(0.99).atanh().square().mean()
@@ -163,6 +170,11 @@ class TrainStep:
                 controller.update(telemetry, batch, finite)
             torch.where(finite, telemetry.values, values_before, out=telemetry.values)
             self.telemetry_buffer.record()
+
+    def _auxiliary_loss(self, logits: Tensor, features: Tensor, resets: Tensor) -> Tensor:
+        mid_changes = features[..., self.data.feature_set.names.index("mid_change")]
+        lags = auxiliary_lags(min(self.data.spans.values()), self.plan.window)
+        return horizon_losses(*loss_sums(logits, auxiliary_labels(mid_changes, resets, lags))).sum()
 
     def _update_state_and_average(self, state: State, finite: Tensor) -> None:
         # The average spans the last quarter of the updates, until that is `average_steps` of them.

@@ -42,9 +42,12 @@ nb::object copy_of(std::vector<std::array<int64_t, Width>>& rows) {
 // Returns the trades' matches, and writes how many each record has.
 nb::object replay_orders(OrderBook& book, In<int64_t, 1> ts, In<uint8_t, 1> action, In<uint8_t, 1> side,
                          In<int64_t, 1> price, In<int64_t, 1> size, In<int64_t, 1> order_id, In<uint8_t, 1> flags,
-                         In<bool, 1> wipe, In<bool, 1> emit, Out<int64_t, 3> out, Out<int64_t, 1> match_counts) {
+                         In<bool, 1> wipe, In<bool, 1> emit, Out<int64_t, 3> out, Out<int64_t, 1> match_counts,
+                         Out<int64_t, 3> order_counts) {
   require_length(emit.size(), ts, action, side, price, size, order_id, flags, wipe, match_counts);
   Levels* next = emitted_books(emit, out);
+  int64_t* counts = order_counts.is_valid() ? order_counts.data() : nullptr;
+  if (counts) require_shape("order_counts", order_counts, {out.shape(0), kLevels, 2});
   book.matches.clear();
   {
     nb::gil_scoped_release release;
@@ -55,6 +58,7 @@ nb::object replay_orders(OrderBook& book, In<int64_t, 1> ts, In<uint8_t, 1> acti
       if (action(i) == 'T') trade = i;
       match_counts(i) = 0, match_counts(trade) += int64_t(book.matches.size()) - int64_t(before);
       if (emit(i)) book.finish_update(*next++);
+      if (emit(i) && counts) book.write_order_counts(std::exchange(counts, counts + 2 * kLevels));
     }
   }
   return copy_of(book.matches);
@@ -246,7 +250,8 @@ void bind_data(nb::module_& module) {
       .def(nb::init<>())
       .def_ro("unknown_orders", &OrderBook::unknown_orders)
       .def("replay", &replay_orders, "ts"_a, "action"_a, "side"_a, "price"_a, "size"_a, "order_id"_a, "flags"_a,
-           "wipe"_a, "emit"_a, "out"_a.noconvert(), "match_counts"_a.noconvert());
+           "wipe"_a, "emit"_a, "out"_a.noconvert(), "match_counts"_a.noconvert(),
+           "order_counts"_a.noconvert().none() = nb::none());
   module.def("place_trades", &place_trades, "ts"_a, "levels"_a, "event"_a, "price"_a, "size"_a, "side"_a,
              "lead_ns"_a.noconvert());
   nb::class_<OrderTimes>(module, "OrderTimes")

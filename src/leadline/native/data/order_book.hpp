@@ -83,6 +83,16 @@ class OrderBook {
     ++update_, last_match_count_ = 0;
   }
 
+  // Writes the number of orders at each of the best levels, as [kLevels, 2]: the bid's, and then the ask's.
+  void write_order_counts(int64_t* out) const {
+    auto bid = depth_.sides[0].rbegin();
+    auto ask = depth_.sides[1].begin();
+    for (int level = 0; level < kLevels; ++level) {
+      *out++ = bid != depth_.sides[0].rend() ? (bid++)->second.orders : 0;
+      *out++ = ask != depth_.sides[1].end() ? (ask++)->second.orders : 0;
+    }
+  }
+
  private:
   struct Order {
     bool is_ask;
@@ -92,7 +102,7 @@ class OrderBook {
   };
 
   struct Level {
-    int64_t size;
+    int64_t size, orders;
     Order *front, *back;
     int64_t traded, traded_in;  // by the trades of that update that its size does not show yet
   };
@@ -113,6 +123,7 @@ class OrderBook {
 
   void enqueue(Order& order, bool at_front) {
     Level& level = grow(order);
+    ++level.orders;
     order.ahead = at_front ? nullptr : level.back, order.behind = at_front ? level.front : nullptr;
     (order.ahead ? order.ahead->behind : level.front) = &order;
     (order.behind ? order.behind->ahead : level.back) = &order;
@@ -124,6 +135,7 @@ class OrderBook {
     Level& level = found->second;
     level.traded = std::max<int64_t>(level.traded - size, 0), order.filled = 0;
     if ((order.size -= size) == 0) {
+      --level.orders;
       (order.ahead ? order.ahead->behind : level.front) = order.behind;
       (order.behind ? order.behind->ahead : level.back) = order.ahead;
     }
