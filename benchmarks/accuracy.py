@@ -21,6 +21,8 @@ import leadline
 from leadline.runtime.messages import silenced
 
 MODELS = "ssm-cfc", "ssm", "cfc", "gru", "tft", "deeplob", "tlob", "lightgbm", "logistic"
+CONTROLLERS = "uncertainty", "balance", "smoothness", "routing"
+PLAIN = {"model.auxiliary": False}
 FIRST_FEATURES = {"model.feature_version": 1, "model.size_head": False}
 ABLATION = {
     "the default": {},
@@ -29,14 +31,14 @@ ABLATION = {
     "no skip": {"model.skip": False},
     "no size head": {"model.size_head": False},
     "no size head, features of version 1": FIRST_FEATURES,
-    "no auxiliary heads": {"model.auxiliary": False},
+    "no auxiliary heads": PLAIN,
     "with the attention pool": {"model.pool": True},
-    "24 passes": {"train.epochs": 24},
-    "all of these, and twice as wide": {
+    "no auxiliary heads, and 24 passes": {**PLAIN, "train.epochs": 24},
+    **{f"no auxiliary heads, with `{name}`": {**PLAIN, f"controllers.{name}": True} for name in CONTROLLERS},
+    "the wide network": {
         **{"model.mirror": False, "model.embedding": 0, "model.skip": False, "model.pool": True, "train.epochs": 24},
-        **{"model.width": 128, "model.cell": 128, "model.head": 64, "model.auxiliary": False, **FIRST_FEATURES},
+        **{"model.width": 128, "model.cell": 128, "model.head": 64, **FIRST_FEATURES, **PLAIN},
     },
-    **{f"`{name}`": {f"controllers.{name}": True} for name in ("uncertainty", "balance", "smoothness", "routing")},
 }
 SCORES = {"AUC": "auc", "late AUC": "auc_late", "rank IC": "ic", "late IC": "ic_late"}
 
@@ -61,8 +63,8 @@ def run(path, specs, settings, seed, device, left_out=None):
 def results(args, jobs):
     """Returns each job's metrics for each seed. A job is (markets, settings, a market that is left out)."""
     paths = {}
-    threads = {"OMP_NUM_THREADS": str(max(os.cpu_count() // args.workers, 1))}
-    with loky.ProcessPoolExecutor(args.workers, env=threads) as pool:
+    env = {"OMP_NUM_THREADS": str(max(os.cpu_count() // args.workers, 1)), "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+    with loky.ProcessPoolExecutor(args.workers, env=env) as pool:
         running = []
         for key, (specs, settings, left_out) in jobs.items():
             changes = [f"{name}={value}" for name, value in settings.items() if value != MODELS[0]]
@@ -121,8 +123,12 @@ def pooled_table(args):
     left_out = [spec for spec in args.markets if name_of(spec) in args.left_out]
     jobs = {"all": (args.markets, {}, None)}
     jobs |= {("without", spec): ([other for other in args.markets if other != spec], {}, spec) for spec in left_out}
-    jobs |= {(m, spec): ([spec], {"model.name": m}, None) for spec in args.markets for m in (MODELS[0], "logistic")}
     runs, rows = results(args, jobs), []
+    cut = {"split.test_from": runs["all"][0]["start"]}  # so that each is scored on the same events
+    runs |= results(
+        args,
+        {(m, spec): ([spec], {"model.name": m, **cut}, None) for spec in args.markets for m in (MODELS[0], "logistic")},
+    )
     for spec in args.markets:
         together = [own["instruments"][name_of(spec)] for own in runs["all"]]
         unseen = by_horizon([own["left_out"] for own in runs["without", spec]]) if spec in left_out else ""

@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
-from sample_data import assert_same_events, dbn_bytes, ticking, write
+from sample_data import assert_same_events, dbn_bytes, record, ticking, write
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning
@@ -162,3 +163,13 @@ def test_prepare_says_what_it_needs_and_cache_lists_and_clears_only_its_entries(
     assert "SYNTHETIC" in cli("cache", "list")[1]
     assert cli("cache", "clear")[0] == 0
     assert [path.name for path in entries(folder)] == ["market-notes"]
+
+
+def test_market_from_the_cache_keeps_no_file_open(tmp_path):
+    path = write(
+        tmp_path / "book.dbn", dbn_bytes([*ticking(50), record(10**6, action="T", side="B", price=100.25, size=1)])
+    )
+    leadline.read(path)
+    before = psutil.Process().num_fds()
+    markets = [leadline.read(path) for _ in range(20)]
+    assert psutil.Process().num_fds() <= before and markets[-1].mid[0] == 100.125

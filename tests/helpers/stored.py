@@ -28,9 +28,15 @@ def trade(account, market, events):
 
 def outputs(folder):
     book, found = leadline.read(folder / BOOK), {}
-    for name in "forecaster", "gru", "blend", *(name for name in WITH_OWN_FEATURE if (folder / name).exists()):
+    for name in (
+        "forecaster",
+        "gru",
+        "blend",
+        *(name for name in (*WITH_OWN_FEATURE, "pooled") if (folder / name).exists()),
+    ):
         table = leadline.load(folder / name, device="cpu").predict(with_own_feature(book))
         found[name] = [value.as_py() for column in table.columns[2:6] for value in column[::500]]
+        found[f"{name}'s expected move"] = table["expected_move_5"][::500].to_pylist()
     agent = leadline.load(folder / "agent", device="cpu")
     observations = 5 * np.sin(np.arange(20 * len(agent.observation_names), dtype=np.float32) ** 1.5).reshape(20, -1)
     found["agent"] = [int(choice) for obs in observations for choice in agent.act(obs)]

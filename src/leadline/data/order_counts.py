@@ -40,7 +40,7 @@ class OrderCounts:
         if not values[1:].any():
             raise no_order_counts(self._where)
         has_later_twin = np.append(np.diff(ts) == 0, False)
-        return values[np.searchsorted(np.concatenate(self._ts), ts - has_later_twin, "right")]
+        return np.asarray(values[np.searchsorted(np.concatenate(self._ts), ts - has_later_twin, "right")])
 
 
 def as_features(values: Float32Array) -> dict[str, ExtraFeature]:

@@ -2,12 +2,14 @@
 
 import json
 import math
+import os
 import zlib
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from leadline.data.events import Events, ReadStats
@@ -112,7 +114,11 @@ class StoredMarket:
         column = self.index["columns"][name]
         if not column["shape"][0]:
             return np.zeros(column["shape"], column["dtype"])
-        return np.asarray(np.memmap(self.folder / name, column["dtype"], "r", shape=tuple(column["shape"])))
+        # Unlike NumPy's, this mapping keeps no file open. A hundred markets would pass the usual limit of 1,024.
+        with pa.memory_map(os.fsencode(self.folder / name)) as file:
+            return np.frombuffer(file.read_buffer(), column["dtype"], math.prod(column["shape"])).reshape(
+                column["shape"]
+            )
 
     def market(self) -> Market:
         return Market(

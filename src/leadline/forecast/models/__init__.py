@@ -132,4 +132,5 @@ def _apply_heads(heads: GatedHeads, hidden: Tensor, options: ForwardOptions) -> 
         return heads.forward(hidden.float(), options)
     from leadline.nn.fused.heads import head_logits
 
-    return head_logits(heads, hidden.flatten(0, 1), options).unflatten(0, hidden.shape[:2])
+    outputs: Tensor = head_logits(heads, hidden.flatten(0, 1), options).unflatten(0, hidden.shape[:2])
+    return outputs
