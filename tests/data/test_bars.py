@@ -63,12 +63,14 @@ def test_only_a_gap_over_96_hours_breaks_bars_and_bad_ones_are_counted(read):
 def test_features_are_finite_causal_mirrored_and_free_of_scale(read):
     market = read(bars_text(random_bars(1500)))
     values = compute_features(market)
-    assert values.shape == (1500, 24) and np.isfinite(values).all()
+    assert values.shape == (1500, 25) and np.isfinite(values).all()
     np.testing.assert_array_equal(compute_features(cut(market, 0, 700)), values[:700])
     upside_down = market.values[:, [0, 2, 1, 3, 4]] * [-1, -1, -1, -1, 1]
     np.testing.assert_allclose(compute_features(replace(market, values=upside_down)), values * BARS.signs, atol=1e-6)
     scaled = market.values * 8 + [7, 7, 7, 7, 0]
-    np.testing.assert_allclose(compute_features(replace(market, values=scaled)), values, atol=1e-6)
+    read_by_models = np.delete(np.arange(len(BARS)), BARS.unread_columns)  # the other is the volatility in ticks
+    rescaled = compute_features(replace(market, values=scaled))
+    np.testing.assert_allclose(rescaled[:, read_by_models], values[:, read_by_models], atol=1e-6)
     still = replace(market, values=np.tile([5, 5, 5, 5, 0], (1500, 1)))
     assert np.isfinite(compute_features(still)).all()
 

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -42,7 +43,8 @@ def test_second_read_maps_the_first_ones_events_and_features(data, conversions):
     first, second = leadline.read(data), leadline.read(data)
     assert len(conversions) == 1
     assert_same_events(first, second)
-    assert isinstance(second.cached_features.base, np.memmap)
+    address, maps = second.cached_features.ctypes.data, psutil.Process().memory_maps(grouped=False)
+    assert any(int(own.addr.split("-")[0], 16) == address and Path(own.path).is_file() for own in maps)
     np.testing.assert_array_equal(second.cached_features, sets.compute_features(synthetic_market(500)))
 
 
@@ -151,7 +153,7 @@ def test_unwritable_default_folder_gives_a_warning_and_the_market(data, monkeypa
     monkeypatch.delenv("LEADLINE_CACHE_DIR", raising=False)
     monkeypatch.setattr(cache, "cache_folder", lambda: data / "inside a file")
     with pytest.warns(LeadlineWarning, match="converted anew each time"):
-        assert leadline.read(data).cached_features.shape == (500, 40)
+        assert leadline.read(data).cached_features.shape == (500, 46)
 
 
 def test_prepare_says_what_it_needs_and_cache_lists_and_clears_only_its_entries(cli, data, folder, conversions):

@@ -10,8 +10,8 @@ import pytest
 import leadline
 from leadline.data.config import DataConfig, Period
 from leadline.data.events import FIRST, NEW, ReadStats, Updates, book_events
-from leadline.data.market import LEVELS, MISSING, NANO, Trades
-from leadline.features.sets import BOOK
+from leadline.data.market import ASK_PX, BID_PX, LEVELS, MISSING, NANO, Trades
+from leadline.features.sets import BOOK, standard_set
 from leadline.native import _core
 
 GAP_NS, UPDATES = 100, 1500
@@ -98,9 +98,11 @@ def test_files_feeds_and_paper_accounts_make_the_same_events(batch_size):
     ts, starts, books, trades, outages = zip(*events, strict=True)
     traded = np.array([totals(*np.reshape(rows, (-1, 6)).T[1:3]) for rows in trades], float)
     assert from_paper == list(zip(ts, books, traded[:, :2].tolist(), strict=True))
-    expected = np.empty_like(features)
-    _core.BookFeatures(1).run(np.array(ts), np.reshape(books, (-1, 4, LEVELS)), traded, np.array(starts), expected)
-    np.testing.assert_array_equal(features, expected)
+    books, starts = np.reshape(books, (-1, 4, LEVELS)), np.array(starts)
+    of_books, of_mids = (part.copy() for part in np.hsplit(np.empty_like(features), [len(standard_set("book", 1))]))
+    _core.BookFeatures(1).run(np.array(ts), books, traded, starts, of_books)
+    _core.MidFeatures(True, 1).run((books[:, BID_PX, 0] + books[:, ASK_PX, 0]) / 2, starts, of_mids)
+    np.testing.assert_array_equal(features, np.hstack([of_books, of_mids]))
 
     lost_trades = len(updates[3].event) - sum(map(len, trades))
     skipped = Counter(status for status in paper_statuses if status not in ("first", "new"))

@@ -63,7 +63,7 @@ def test_ic_interval_covers_zero_for_momentum_on_random_walks():
     covered = []
     for seed in range(200):
         market = random_walk(3000, seed)
-        later = LaterMoves(market, Labeller(market), np.arange(3000), 30, 0)
+        later = LaterMoves.of(market, Labeller(market), np.arange(3000), 30, 0)
         low, high = later.ic_with_interval(lfilter([1], [1, -0.97], np.diff(market.mid, prepend=market.mid[0])))[1]
         covered.append(low < 0 < high)
     assert 0.93 <= np.mean(covered) < 1

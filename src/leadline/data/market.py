@@ -1,5 +1,6 @@
 """One instrument's events, in columns."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -341,6 +342,20 @@ class Market:
 def require_market(market: object) -> None:
     if not isinstance(market, Market):
         raise LeadlineError(f"A market is needed, not a {type(market).__name__}. Get one from leadline.read(...).")
+
+
+def require_distinct(markets: Sequence[Market]) -> None:
+    """Raises unless these are one or more markets, each with a symbol of its own."""
+    if not markets:
+        raise LeadlineError("The list of markets is empty.")
+    for market in markets:
+        require_market(market)
+    symbol, count = Counter(market.symbol for market in markets).most_common(1)[0]
+    if count > 1:
+        raise LeadlineError(
+            f"{count} of the markets are {symbol}. Read one instrument's files together, or give each market a name of "
+            "its own with default_symbol=."
+        )
 
 
 def iso(ts: int | np.int64) -> str:

@@ -299,7 +299,7 @@ class Forecaster:
 
     def compute_features(self, market: Market) -> Float32Array:
         self.require_kind(market)
-        own = self.provenance.of_symbol(market.symbol).extra if market.symbol in self.symbols else ()
+        own = self.provenance.extra_of(market.symbol)
         return scaled_as(self.feature_set, own).compute(market, self.provenance.tick_nanos_for(market))
 
 

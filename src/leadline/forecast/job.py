@@ -2,20 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 import torch
 
 from leadline.data.config import DataConfig
-from leadline.data.grid import infer_tick_nanos
 from leadline.data.io.file_names import listed
 from leadline.data.market import Market
 from leadline.data.reading import with_read_settings
-from leadline.features.extra import Extra, extra_digest, fit_columns, require_same_extra, scaled_as, stored_extra
-from leadline.features.splits import Split, split_by_time
-from leadline.forecast.builtin_predictors import LightGbm, StartPoint, new_predictor
+from leadline.features.extra import extra_digest
+from leadline.forecast.builtin_predictors import LightGbm, new_predictor
 from leadline.forecast.config import (
     FILE_FORMAT_SETTINGS,
     PER_RUN_SETTINGS,
@@ -23,21 +20,20 @@ from leadline.forecast.config import (
     ForecastConfig,
     LightGbmConfig,
 )
-from leadline.forecast.dataset import Dataset, prepare
 from leadline.forecast.estimators import Estimators
 from leadline.forecast.forecaster import Forecaster, checked_manifest, load_forecaster, make_manifest, save_run
 from leadline.forecast.holdout import score_holdout, score_pool
-from leadline.forecast.models import input_set
 from leadline.forecast.own_models import is_network, require_known_model
-from leadline.forecast.pooling import Member, Pool, common_splits, prepare_pool, require_poolable, typical_extra
+from leadline.forecast.pooling import Pool, require_poolable
 from leadline.forecast.predictor import ForecastModel
-from leadline.forecast.provenance import Provenance, WarmStart
+from leadline.forecast.preparation import prepare_one, prepare_several
+from leadline.forecast.provenance import WarmStart
 from leadline.forecast.trees import fitting_baseline
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.settings import Settings, as_toml, build_config, read_toml
 from leadline.runs.versions import Document
 from leadline.runtime.device import default_precision, seeded
-from leadline.runtime.messages import LeadlineError, note, warn
+from leadline.runtime.messages import LeadlineError, note
 from leadline.training.telemetry import require_tensorboard
 
 
@@ -133,9 +129,10 @@ def train_forecaster(
         parent = load_forecaster(RunFolder(Path(config.train.init).expanduser()), torch.device("cpu"), {})
         parent.require_kind(markets[0])
         start = parent.warm_start()
-    data, provenance = (
-        _prepare_data(market, config, start) if isinstance(market, Market) else _prepare_pool(markets, config, start)
-    )
+    if isinstance(market, Market):
+        data, provenance = prepare_one(market, config, start)
+    else:
+        data, provenance = prepare_several(markets, config, start)
     if finished := output.finished_run():
         return load_forecaster(finished, device, {})
 
@@ -146,12 +143,9 @@ def train_forecaster(
         name = listed(provenance.symbols) + " (synthetic data)" * any(own.synthetic for own in markets)
         note(f"{name}: {sum(map(len, markets)):,} events, horizons {', '.join(map(str, data.horizons))}.")
         model.baselines.fit(data)
-        manifest = make_manifest(model, provenance) | {
-            "extra_sha256": extra_digest(*markets) if output.folder else None
-        }
-        with output.writing(
-            [file for own in markets for file in own.sources], manifest, as_toml(config, without=["cache"])
-        ):
+        digest, sources = extra_digest(*markets) if output.folder else None, [f for m in markets for f in m.sources]
+        manifest = make_manifest(model, provenance) | {"extra_sha256": digest}
+        with output.writing(sources, manifest, as_toml(config, without=["cache"])):
             model.to(device)
             baseline = None
             if not (is_fold or isinstance(predictor, LightGbm)):
@@ -177,82 +171,3 @@ def _with_shared_read_settings(config: ForecastConfig, markets: Sequence[Market]
     differing = [name for name, value in first.data if any(getattr(other.data, name) != value for other in others)]
     data = first.data.model_copy(update={name: getattr(defaults, name) for name in differing})
     return first.model_copy(update={"data": data})
-
-
-def _prepare_data(market: Market, config: ForecastConfig, start: StartPoint) -> tuple[Dataset, Provenance]:
-    """Returns the features and labels, in the tick of the run that training goes on from, if there is one."""
-    if isinstance(start, RunFolder):
-        extra, provenance = _resumed(start, [market])
-        return prepare(
-            market, config, input_set(market.kind, config.model, extra=extra), provenance.tick_nanos
-        ), provenance
-    parent, extra = (
-        start.provenance if start else None,
-        _extra_for(market, split_by_time(market.ts, config.split), start),
-    )
-    inputs = input_set(market.kind, config.model, extra=extra)
-    data = prepare(market, config, inputs, parent.tick_nanos_for(market) if parent else None)
-    _check_warm_start(start, config, data, [(market, data.split)])
-    return data, Provenance.of(market, data.split, data.tick_nanos, parent)
-
-
-def _prepare_pool(markets: Sequence[Market], config: ForecastConfig, start: StartPoint) -> tuple[Pool, Provenance]:
-    """Like `_prepare_data`, for several instruments."""
-    parts = list(zip(markets, common_splits(markets, config.split), strict=True))
-    if isinstance(start, RunFolder):
-        extra, provenance = _resumed(start, markets)
-    else:
-        parent, runs = start.provenance if start else None, []
-        for market, split in parts:
-            tick_nanos = (parent and parent.tick_nanos_for(market)) or infer_tick_nanos(market, split.train.stop)
-            runs.append(replace(Provenance.of(market, split, tick_nanos), extra=_extra_for(market, split, start)))
-        extra = typical_extra([run.extra for run in runs])
-        runs = [
-            replace(run, extra=tuple(sorted(run.extra, key=lambda own: _names(extra).index(own.name)))) for run in runs
-        ]
-        provenance = replace(runs[0], peers=tuple(runs[1:]), earlier=parent.lineage if parent else ())
-    inputs = input_set(markets[0].kind, config.model, extra=extra)
-    members = [
-        Member(market, split, scaled_as(inputs, run.extra), run.tick_nanos)
-        for (market, split), run in zip(parts, provenance.instruments, strict=True)
-    ]
-    pool = prepare_pool(members, config, inputs)
-    _check_warm_start(None if isinstance(start, RunFolder) else start, config, pool, parts)
-    return pool, provenance
-
-
-def _names(extra: Extra) -> list[str]:
-    return [column.name for column in extra]
-
-
-def _resumed(run: RunFolder, markets: Sequence[Market]) -> tuple[Extra, Provenance]:
-    manifest, provenance = checked_manifest(run), Provenance.read(run)
-    require_same_extra(manifest, run.path, *markets)
-    provenance.require_same_events(markets, run.path)
-    return stored_extra(manifest), provenance
-
-
-def _extra_for(market: Market, split: Split, start: WarmStart | None) -> Extra:
-    """Scales the market's extra features on its training part, or as the run to start from did."""
-    if not start:
-        return fit_columns(market, split.train)
-    if unused := [name for name in market.extra if name not in _names(start.extra)]:
-        warn(f"The run to start from has no inputs for these features, so they are not used: {listed(unused)}.")
-    is_known = start.provenance and market.symbol in start.provenance.symbols
-    return (is_known and start.provenance and start.provenance.of_symbol(market.symbol).extra) or start.extra
-
-
-def _check_warm_start(
-    start: WarmStart | None, config: ForecastConfig, data: Dataset, parts: Sequence[tuple[Market, Split]]
-) -> None:
-    if not (start and start.provenance):
-        return
-    source = config.train.init or "the fold before"
-    if data.horizons != start.horizons:
-        raise LeadlineError(
-            f"From short to long, the horizons are {list(start.horizons)} in {source} and "
-            f"{list(data.horizons)} on this data, so its heads do not fit. Train without --init."
-        )
-    note(f"Starting from the run {source}.")
-    for market, split in parts:
-        start.provenance.require_unseen_test(market, split)

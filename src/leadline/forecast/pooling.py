@@ -5,7 +5,6 @@ written an instrument at a time, so that memory does not grow with the number of
 """
 
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from leadline.data.clock import parse_time_ns
 from leadline.data.config import SplitConfig
 from leadline.data.io.file_names import listed
-from leadline.data.market import DAY_NS, Market, Mask, iso, require_market
+from leadline.data.market import DAY_NS, Market, Mask, iso, require_distinct
 from leadline.features.extra import Extra
 from leadline.features.labels import Horizon, Labeller
 from leadline.features.sets import FeatureSet
@@ -89,16 +88,7 @@ def root_mean_square(moves: NDArray[np.float64]) -> float:
 
 
 def require_poolable(markets: Sequence[Market]) -> None:
-    if not markets:
-        raise LeadlineError("The list of markets is empty.")
-    for market in markets:
-        require_market(market)
-    symbol, count = Counter(market.symbol for market in markets).most_common(1)[0]
-    if count > 1:
-        raise LeadlineError(
-            f"{count} of the markets are {symbol}. Read one instrument's files together, or give each market a name of "
-            "its own with default_symbol=."
-        )
+    require_distinct(markets)
 
     def traits(market: Market) -> dict[str, object]:
         return {
@@ -136,13 +126,12 @@ def common_splits(markets: Sequence[Market], config: SplitConfig) -> list[Split]
 
 def typical_extra(extras: Sequence[Extra]) -> Extra:
     """Returns the median centre and scale of each extra feature, for an instrument that the run never saw."""
-    by_name = [{column.name: column for column in extra} for extra in extras]
     return tuple(
-        column._replace(
-            centre=float(np.median([own[column.name].centre for own in by_name])),
-            scale=float(np.median([own[column.name].scale for own in by_name])),
+        columns[0]._replace(
+            centre=float(np.median([column.centre for column in columns])),
+            scale=float(np.median([column.scale for column in columns])),
         )
-        for column in extras[0]
+        for columns in zip(*extras, strict=True)
     )
 
 

@@ -139,6 +139,10 @@ class Provenance:
         """Returns the record of this instrument, or the first's if the run did not learn from it."""
         return next((peer for peer in self.peers if peer.symbol == symbol), self)
 
+    def extra_of(self, symbol: str) -> Extra:
+        """Returns how a run on several instruments scaled this one's extra features, if it learned from it."""
+        return self.of_symbol(symbol).extra if symbol in self.symbols else ()
+
     def for_live(self, symbol: str | None, tick_size: object, lot_size: object) -> "Provenance":
         """Returns the record of the one instrument that a stream or a paper account is for."""
         if not self.peers or symbol in self.symbols:

@@ -1,7 +1,7 @@
 """One strategy on several instruments: an account for each, and the portfolio that is their sum."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from leadline.data.io.file_names import listed
-from leadline.data.market import UNKNOWN_MULTIPLIER, Ints, Market, require_market
+from leadline.data.market import UNKNOWN_MULTIPLIER, Ints, Market, require_distinct
 from leadline.runs.folder import RunOutput
 from leadline.runs.schemas import BacktestCharts, BacktestMetrics, CostCase, TradedSpan, TradingMetrics
 from leadline.runs.settings import duration_ns
@@ -41,18 +41,9 @@ from leadline.trading.verdict import break_even, verdict_of
 
 def require_portfolio(markets: Sequence[Market], config: BacktestConfig, *, has_table: bool) -> None:
     """The parts' money is added up as it is, so it must be of one kind."""
-    if not markets:
-        raise LeadlineError("The list of markets is empty.")
-    for market in markets:
-        require_market(market)
+    require_distinct(markets)
     if has_table:
         raise LeadlineError("A table of orders, positions or forecasts is of one instrument. Give it one market.")
-    symbol, count = Counter(market.symbol for market in markets).most_common(1)[0]
-    if count > 1:
-        raise LeadlineError(
-            f"{count} of the markets are {symbol}. Read one instrument's files together, or give each market a name of "
-            "its own with default_symbol=."
-        )
     if len({market.kind for market in markets}) > 1:
         raise LeadlineError("A portfolio trades books or bars, and these markets have both.")
     unknown = [market.symbol for market in markets if market.instrument.origins.get("multiplier") == UNKNOWN_MULTIPLIER]
