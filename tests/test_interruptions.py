@@ -38,6 +38,7 @@ def result(folder):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.slow
 def test_run_resumes_after_the_disk_fills_at_any_write(cli, file, tmp_path, monkeypatch, name):
     command = [*COMMANDS[name][0], file, "-o"]
     assert cli(*command, tmp_path / "whole")[0] == 0

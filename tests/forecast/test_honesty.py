@@ -85,8 +85,9 @@ def test_baselines_are_mirror_symmetric(run, market):
 @pytest.mark.filterwarnings("ignore:.*no date in the name")
 @pytest.mark.parametrize(
     ("name", "min_gain"),
-    [(REAL_BOOKS[0], 0.015), *(pytest.param(name, -0.005, marks=pytest.mark.slow) for name in REAL_BOOKS[1:])],
+    [(REAL_BOOKS[0], 0.015), *((name, -0.005) for name in REAL_BOOKS[1:])],
 )
+@pytest.mark.slow
 def test_network_learns_from_real_books_with_no_settings(real, name, min_gain, device):
     """It leads by 0.03 on the first book. On the two short ones validation may switch it off, which gains 0."""
     market = leadline.read(real(name))

@@ -17,7 +17,7 @@ from leadline import LeadlineError
 from leadline.data.grid import INFERRED
 from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.features.sets import BOOK
-from leadline.forecast import job
+from leadline.forecast import preparation
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import prepare
 from leadline.training import loop
@@ -110,7 +110,7 @@ def test_run_that_another_process_finished_meanwhile_is_not_replaced(market, run
         shutil.copytree(run, tmp_path / "run")
         return prepare(*arguments)
 
-    monkeypatch.setattr(job, "prepare", slow_prepare)
+    monkeypatch.setattr(preparation, "prepare", slow_prepare)
     with pytest.raises(LeadlineError, match="already holds a run"):
         leadline.train(market, tmp_path / "run", steps=2, seed=1, device="cpu", settings=TINY)
     assert_same_run(tmp_path / "run", run)

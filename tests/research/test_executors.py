@@ -200,6 +200,7 @@ def is_running(pid):
         return False
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_results_outlives_a_killed_worker_and_its_loss_keeps_the_work(
     cli, bars, bars_file, cluster, tmp_path
 ):

@@ -125,6 +125,7 @@ REFUSALS = {
 
 
 @pytest.mark.filterwarnings("ignore:.*no date in the name")
+@pytest.mark.slow
 def test_every_file_reads_or_is_refused_with_the_reason(real):
     paths = [path for path in sorted(real("").rglob("*")) if path.is_file()]
     assert paths

@@ -107,6 +107,7 @@ def test_study_that_is_stopped_again_and_again_equals_one_that_never_was(bars, t
     assert whole["pruned"]
 
 
+@pytest.mark.slow
 def test_study_resumes_after_a_kill_and_grows_on_request(bars_file, tmp_path, cli):
     out, log, arguments = tmp_path / "study", tmp_path / "log", ["--trials", 32, *flags(MOMENTUM)]
     process = start(log, "tune", bars_file, "-o", out, *arguments)
