@@ -25,7 +25,7 @@ CONTROLLERS = "uncertainty", "balance", "smoothness", "routing"
 PLAIN = {"model.auxiliary": False}
 FIRST_FEATURES = {"model.feature_version": 1, "model.size_head": False}
 ABLATION = {
-    "the default": {},
+    "every part": {},
     "no mean with the mirror image": {"model.mirror": False},
     "no embedding": {"model.embedding": 0},
     "no skip": {"model.skip": False},
@@ -111,7 +111,8 @@ def models_table(args):
 
 
 def ablation_table(args):
-    jobs = {(label, spec): ([spec], ABLATION[label], None) for label in ABLATION for spec in args.markets}
+    settings = {label: {"model.auxiliary": True} | changes for label, changes in ABLATION.items()}
+    jobs = {(label, spec): ([spec], settings[label], None) for label in ABLATION for spec in args.markets}
     runs, rows = results(args, jobs), []
     for label in ABLATION:
         aucs = [mean([own["validation"] for own in runs[label, spec]], "auc") for spec in args.markets]

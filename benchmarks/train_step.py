@@ -61,7 +61,7 @@ def layers_for(name):
         @torch.compile
         def plain(network, x, reset, state):
             hidden, state = network.trunk(x, reset, state)
-            return torch.cat([network.heads(hidden), network.auxiliary(hidden)], -2).float(), state
+            return network.heads(hidden).float(), state
 
         def forward(network, x, reset, state, options):
             with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
@@ -146,8 +146,8 @@ def measure(name, network, baselines, data, plan, config, device, *, graph=True,
     if on_gpu and name in ("Leadline", *TRUNKS):
         used, planned = torch.cuda.memory_reserved() - before, step_bytes_per_event(network)
         print(f"  memory: {used / events:,.0f} bytes per event, {planned:,} planned")
-        if profile:
-            print_profile(run)
+    if on_gpu and profile and (name in ("Leadline", *TRUNKS) or name.startswith("extra")):
+        print_profile(run)
 
 
 def main():
@@ -171,9 +171,8 @@ def main():
         for name, signed in ("none", None), ("declared", list(columns)), ("undeclared", ()):
             extended = market if signed is None else Market.of(market).with_features(columns, signed=signed)
             with matmul_precision(tf32=True):
-                measure(
-                    f"extra features: {name}", *fitted_model(extended, ForecastConfig()), plan, ForecastConfig(), device
-                )
+                model = fitted_model(extended, config := ForecastConfig())
+                measure(f"extra features: {name}", *model, plan, config, device, profile=args.profile)
         return
     if args.rivals:
         for name in args.rivals.split(","):

@@ -53,7 +53,7 @@ class ModelConfig(Section):
     skip: bool = True
     mirror: bool = True
     size_head: bool = True
-    auxiliary: bool = True
+    auxiliary: bool | None = None
     feature_version: int = Field(default=LATEST_VERSION, ge=1, le=LATEST_VERSION)
 
     @model_validator(mode="before")

@@ -41,9 +41,9 @@ def inputs(device):
     return torch.randn(5, 150, 86).to(device), (torch.rand(5, 150) < 0.01).to(device)
 
 
-def test_default_network_has_about_75_000_parameters():
+def test_default_network_has_about_64_000_parameters():
     model = NetworkSum([ModelConfig()], "book", {h: h for h in (30, 100, 300, 1000, 6000)})
-    assert 74_000 < sum(parameter.numel() for parameter in model.parameters()) < 76_000
+    assert 63_000 < sum(parameter.numel() for parameter in model.parameters()) < 65_000
 
 
 def test_later_events_never_change_an_earlier_forecast_and_earlier_ones_change_a_later(model, inputs):

@@ -32,6 +32,7 @@ TRUNKS: dict[str, type[Trunk]] = {
     "deeplob": DeepLob,
     "tlob": Tlob,
 }
+_AUXILIARY_UP_TO = 10  # events. At longer horizons, the auxiliary heads cost a sixth of a step and gain nothing.
 
 
 def input_set(kind: MarketKind, *configs: ModelConfig, extra: Extra = ()) -> FeatureSet:
@@ -64,7 +65,10 @@ class Network(nn.Module):
         self.trunk = trunk(config, len(self.scaler.centre) - self._bypass, max(spans.values()))
         self.outputs = 2 + config.size_head
         self.heads = GatedHeads(self.trunk.width + self._bypass, config.head, len(spans), self.outputs)
-        has_auxiliary = config.auxiliary and kind == "book" and min(spans.values()) > 2
+        # By default they go by the horizons in events alone, so that a run and its refresh have the same layers.
+        is_short = any(isinstance(horizon, int) and horizon <= _AUXILIARY_UP_TO for horizon in spans)
+        wants_auxiliary = is_short if config.auxiliary is None else config.auxiliary
+        has_auxiliary = wants_auxiliary and kind == "book" and min(spans.values()) > 2
         self.auxiliary = GatedHeads(self.heads.w1.in_features, config.head, 2, self.outputs) if has_auxiliary else None
         self.register_buffer("input_signs", torch.tensor(inputs.signs), persistent=False)
         self.register_buffer("output_signs", torch.tensor([-1.0, 1.0, -1.0][: self.outputs]), persistent=False)

@@ -8,23 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from leadline.nn import tiles
+from leadline.nn.fused.linear import forward_kernel
 from leadline.nn.layers import Embedding
-from leadline.nn.tiles import Launcher, dims, dot, gelu, load, load_row, store, store_row
+from leadline.nn.tiles import Launcher, dims, gelu, load, load_row, store, store_row
 
 FORWARD, BACKWARD = Launcher(32, 4, 2, 4), Launcher(32, 4, 2, 2)
-
-
-@triton.jit
-def forward_kernel(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor, rows: int,
-    IN: tl.constexpr, IN_PAD: tl.constexpr, OUT: tl.constexpr, OUT_PAD: tl.constexpr,
-    ROWS: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    weight = load(weight_ptr, 0, OUT, IN, OUT_PAD, IN_PAD).to(x_ptr.dtype.element_ty)
-    bias = load_row(bias_ptr, OUT, OUT_PAD)
-    for row in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
-        out, _ = gelu(dot(load(x_ptr, row, rows, IN, ROWS, IN_PAD), tl.trans(weight)) + bias)
-        store(out_ptr, row, rows, OUT, out)
 
 
 @triton.jit
@@ -53,7 +41,7 @@ class _FusedEmbedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         out, ctx.sizes = x.new_empty(len(x), len(bias)), dims(IN=x.shape[1], OUT=len(bias))
-        FORWARD(forward_kernel, (FORWARD.programs(x),), x, weight, bias, out, len(x), **ctx.sizes)
+        FORWARD(forward_kernel, (FORWARD.programs(x),), x, weight, bias, out, len(x), GELU=True, **ctx.sizes)
         ctx.save_for_backward(x, weight, bias)
         return out
 

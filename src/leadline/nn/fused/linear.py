@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from leadline.nn import tiles
-from leadline.nn.tiles import Launcher, dims, dot, load, load_row, store, store_row
+from leadline.nn.tiles import Launcher, dims, dot, gelu, load, load_row, store, store_row
 
 FORWARD, FORWARD_FP32, BACKWARD = Launcher(64, 4, 3, 4), Launcher(32, 4, 2, 2), Launcher(64, 8, 3)
 
@@ -15,12 +15,15 @@ FORWARD, FORWARD_FP32, BACKWARD = Launcher(64, 4, 3, 4), Launcher(32, 4, 2, 2), 
 def forward_kernel(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor, rows: int,
     IN: tl.constexpr, IN_PAD: tl.constexpr, OUT: tl.constexpr, OUT_PAD: tl.constexpr,
-    ROWS: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, STAGES: tl.constexpr, GELU: tl.constexpr,
 ) -> None:  # fmt: skip
     weight = load(weight_ptr, 0, OUT, IN, OUT_PAD, IN_PAD).to(x_ptr.dtype.element_ty)
     bias = load_row(bias_ptr, OUT, OUT_PAD)
     for row in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
-        store(out_ptr, row, rows, OUT, dot(load(x_ptr, row, rows, IN, ROWS, IN_PAD), tl.trans(weight)) + bias)
+        out = dot(load(x_ptr, row, rows, IN, ROWS, IN_PAD), tl.trans(weight)) + bias
+        if GELU:
+            out, _ = gelu(out)
+        store(out_ptr, row, rows, OUT, out)
 
 
 @triton.jit
@@ -57,7 +60,8 @@ def backward_kernel(
 def forward(x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> Tensor:
     out = x.new_empty(len(x), len(bias), dtype=dtype)
     launch = FORWARD_FP32 if x.dtype == torch.float32 else FORWARD
-    launch(forward_kernel, (launch.programs(x),), x, weight, bias, out, len(x), **dims(IN=x.shape[1], OUT=len(bias)))
+    sizes = dims(IN=x.shape[1], OUT=len(bias))
+    launch(forward_kernel, (launch.programs(x),), x, weight, bias, out, len(x), GELU=False, **sizes)
     return out
 
 
