@@ -28,7 +28,7 @@ from leadline.runs.settings import override
 from leadline.runtime.device import choose_device, matmul_precision
 from leadline.training.capture import capture
 
-EVERYTHING = "iqn,ensemble,cql,curiosity,her,moe,regime-gate,aux,vsn,grn,attention,ssm,adaptive"
+EVERYTHING = "iqn,ensemble,cql,iql,curiosity,her,moe,regime-gate,aux,vsn,grn,attention,ssm,adaptive"
 
 
 def learner_of(factory, device, settings):

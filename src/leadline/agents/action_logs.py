@@ -15,9 +15,10 @@ import pyarrow.parquet as pq
 import torch
 
 from leadline.agents.agent import PolicySimulation
-from leadline.agents.config import NEEDS_A_LIMIT
+from leadline.agents.env.actions import LONG, POSITIONS, QUOTES, SHORT, ActionSpace
+from leadline.agents.env.demonstration import Demonstration, prepare_on_all_events
 from leadline.agents.env.factory import MIN_DECISIONS, EnvFactory
-from leadline.agents.env.trading_env import BRANCHES, FLAT, LONG, PLACE_VALUES, SHORT, TradingEnv
+from leadline.agents.env.trading_env import TradingEnv
 from leadline.agents.env.vector import Wrapper
 from leadline.data.market import Ints, Market, iso
 from leadline.forecast.passages import tuning_in
@@ -26,44 +27,15 @@ from leadline.runs.settings import override
 from leadline.runs.versions import ACTION_LOG
 from leadline.runtime.files import atomic_write, parsing
 from leadline.runtime.messages import LeadlineError, note, warn_all
-from leadline.trading.backtest import BacktestRequest, prepare_backtest
+from leadline.trading.backtest import BacktestRequest
+from leadline.trading.config import NEEDS_A_LIMIT
 from leadline.trading.notices import about_trading
-from leadline.trading.simulator.structs import FILL, ORDER_TYPES, SENT, Records
-
-_PASSIVE, _URGENT = BRANCHES["type"].index("passive"), BRANCHES["urgency"].index("high")
-_STYLES = np.array([{"market": 0, "ioc": 1}.get(name, _PASSIVE) for name in ORDER_TYPES])
-
-
-def _decode_actions(codes: Ints) -> Ints:
-    """Returns each code's choice on every branch, along a new last axis."""
-    actions: Ints = codes[..., None] // PLACE_VALUES % np.array(TradingEnv.branches)
-    return actions
+from leadline.trading.simulator.structs import FILL
 
 
 def _metadata(symbol: str, last_ts: int, tuned_until_ts: int) -> dict[str, int | str]:
     version = ACTION_LOG.version
     return {"format_version": version, "symbol": symbol, "last_ts": last_ts, "tuned_until_ts": tuned_until_ts}
-
-
-def actions_of(journal: Records, ts: Ints, latency_ns: int, limit: int, *, quotes: bool) -> Ints:
-    """Returns the action at each event that is nearest to the strategy's target then, as [events, branches].
-
-    That is its position, plus its last order while that is in flight. A maker's quotes have no side, so there it is the
-    position alone. Nothing later than the event counts.
-    """
-    fills, orders, events = journal[journal["kind"] == FILL], journal[journal["kind"] == SENT], np.arange(len(ts))
-    target = np.cumsum(np.bincount(fills["event"], fills["side"] * fills["lots"], len(ts))).astype(np.int64)
-    style = np.zeros(len(ts), np.int64)
-    if len(orders):
-        sent_at = np.searchsorted(ts, orders["ts"], "right") - 1
-        last = np.searchsorted(sent_at, events, "right") - 1
-        order, before = orders[last], target[sent_at[last]]
-        in_flight = (last >= 0) & (ts <= order["ts"] + latency_ns) & (not quotes)
-        target = np.where(in_flight, before + order["side"] * order["lots"], target)
-        style = _STYLES[order["subtype"]] * (last >= 0)
-    sizes = np.maximum(limit >> np.array([2, 1, 0]), 1)
-    size = np.abs(np.abs(target)[:, None] - sizes).argmin(1)
-    return np.column_stack([np.array([SHORT, FLAT, LONG])[np.sign(target) + 1], size, style, np.full(len(ts), _URGENT)])
 
 
 def require_writable_log(out: Path, *, force: bool, inputs: Sequence[object]) -> None:
@@ -78,30 +50,25 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
         request = replace(request, config=override(request.config, {"risk.enabled": True}))
     if not request.config.risk.position_limit:
         raise LeadlineError(NEEDS_A_LIMIT)
-    config = override(request.config, {"backtest.include_seen": True})
-    prepared = prepare_backtest(market, replace(request, config=config))
+    prepared = prepare_on_all_events(market, request)
     account, notices, market = prepared.account, list(prepared.notices), prepared.account.market
-    simulation, params = account.simulation, account.simulation.params.build(account.config)
+    simulation, config = account.simulation, account.config
     if isinstance(simulation, PolicySimulation):
-        replayed, codes = simulation.roll_out(account.segments, params)
-        events = np.flatnonzero(codes >= 0)
-        actions = _decode_actions(codes[events])
+        replayed, codes = simulation.roll_out(account.segments, simulation.params.build(config))
+        space, events = simulation.observations.actions, np.flatnonzero(codes >= 0)
+        actions, has_traded = space.decode(codes[events]), replayed.accounts["exchange"]["fills"][0]
     else:
-        replayed = simulation.run(account.engine, account.segments, params, journal=True, orders=True)
-        (journal,) = replayed.journals
-        rests = _STYLES[journal["subtype"][journal["kind"] == SENT]] == _PASSIVE
-        quotes = request.strategy.name == "maker" or bool(simulation.options.program and rests.any())
+        space, shown = POSITIONS, Demonstration.of(account)
         notices += about_trading(account, account.run())
-        if quotes or rests.any():
+        if shown.quotes or shown.has_resting_orders:
             notices.append("A log has no prices, so it shows a resting order only by its fills, and after them.")
         events = np.flatnonzero(np.append(np.diff(market.ts) > 0, True))  # the last of each time
-        latency_ns, limit = int(params["latency_ns"][0]), int(params["position_limit"][0])
-        actions = actions_of(journal, market.ts, latency_ns, limit, quotes=quotes)[events]
-    if not replayed.accounts["exchange"]["fills"][0]:
+        actions, has_traded = shown.actions(space)[events], (shown.journal["kind"] == FILL).any()
+    if not has_traded:
         notices.append("The strategy never traded, so the log has nothing to teach.")
 
     new = np.append(True, (actions[1:] != actions[:-1]).any(1))
-    columns = {name: pa.array(choices).take(actions[new, i]) for i, (name, choices) in enumerate(BRANCHES.items())}
+    columns = {name: pa.array(choices).take(actions[new, i]) for i, (name, choices) in enumerate(space.choices.items())}
     learned_until = [model.provenance.learned_until_ts for model in request.models]
     tuned_until_ns = tuning_in(market, config.tuned).until_ns
     metadata = _metadata(market.symbol, int(market.ts[-1]), max(tuned_until_ns - 1, 0, *learned_until))
@@ -114,7 +81,7 @@ def make_log(market: Market, request: BacktestRequest, out: Path | None) -> pa.T
     return table
 
 
-def read_log(path: Path, market: Market, test_start: int) -> Ints:
+def read_log(path: Path, market: Market, test_start: int, space: ActionSpace = POSITIONS) -> Ints:
     """Returns each event's action code, or -1 outside the log's span. A row holds from the last event of its time."""
     if not path.is_file():
         raise LeadlineError(f"{path}: no such log. `leadline agent log` writes one.")
@@ -122,10 +89,12 @@ def read_log(path: Path, market: Market, test_start: int) -> Ints:
         table = pq.read_table(path)
     except pa.ArrowException as error:
         raise LeadlineError(f"{path}: a log is a Parquet file, and this is none ({error}).") from error
-    if missing := [name for name in ("ts", *BRANCHES) if name not in table.column_names]:
-        raise LeadlineError(f"{path}: a log needs the column {missing[0]}. `leadline agent log` writes one.")
-    ts, codes = _timestamps_ns(path, table["ts"]), np.zeros(len(table), np.int64)
-    for (name, choices), place_value in zip(BRANCHES.items(), PLACE_VALUES, strict=True):
+    if missing := [name for name in ("ts", *space.choices) if name not in table.column_names]:
+        raise LeadlineError(
+            f"{path}: a log needs the column {missing[0]}, for these agent.actions. `leadline agent log` writes one."
+        )
+    ts, codes = _timestamps_ns(path, table["ts"]), np.full(len(table), space.first_code)
+    for (name, choices), place_value in zip(space.choices.items(), space.place_values, strict=True):
         column = table[name]
         try:
             choice = pc.index_in(column.cast(pa.string()), pa.array(choices)).fill_null(-1).to_numpy()
@@ -170,12 +139,15 @@ class LoggedActions(Wrapper):
         super().__init__(env, env.observation, state_key="following")
         device = env.observation.device
         codes = np.stack([log[env.data.events] for log in logs])
-        self._actions = torch.from_numpy(_decode_actions(codes).astype(np.int8)).to(device)
+        self._quotes = env.data.actions == QUOTES
+        self._actions = torch.from_numpy(env.data.actions.decode(codes).astype(np.int8)).to(device)
         self._log = torch.arange(len(env.observation), device=device) % len(logs)
         self._row, self._mirrored = env.env_field("row"), env.env_field("mirrored")
 
     def scripted_actions(self) -> torch.Tensor:
         actions = self._actions[self._log, self._row].long()
+        if self._quotes:
+            return torch.where(self._mirrored[:, None] > 0, actions.unflatten(1, (2, 2)).flip(2).flatten(1), actions)
         flips = (self._mirrored > 0) & ((actions[:, 0] == SHORT) | (actions[:, 0] == LONG))
         actions[:, 0] = torch.where(flips, SHORT + LONG - actions[:, 0], actions[:, 0])
         return actions
@@ -184,7 +156,9 @@ class LoggedActions(Wrapper):
 def logged_env(factory: EnvFactory, num_envs: int, device: torch.device) -> LoggedActions:
     """Returns an environment that follows the configured logs, on the training events that all of them cover."""
     market, paths, train = factory.market, factory.config.offline.logs, factory.split.train
-    logs = [read_log(Path(path).expanduser(), market, factory.split.test.start) for path in paths]
+    logs = [
+        read_log(Path(path).expanduser(), market, factory.split.test.start, factory.observer.actions) for path in paths
+    ]
     covered = train.start + np.flatnonzero(np.all([codes[train] >= 0 for codes in logs], 0))
     if len(covered) < MIN_DECISIONS * factory.observer.decide_every:
         raise LeadlineError(

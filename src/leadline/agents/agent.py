@@ -11,9 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from leadline.agents.algorithms import ALGORITHMS
 from leadline.agents.component_registry import build_components
-from leadline.agents.config import NEEDS_A_LIMIT, AgentConfig
+from leadline.agents.config import AgentConfig
+from leadline.agents.env.actions import POSITIONS, QUOTES
 from leadline.agents.env.gym_env import GymEnv
-from leadline.agents.env.trading_env import PLACE_VALUES, EpisodeData, ObservationBuilder, Observations, TradingEnv
+from leadline.agents.env.trading_env import EpisodeData, ObservationBuilder, Observations, TradingEnv
+from leadline.agents.live import LivePolicy
 from leadline.agents.networks.policy import Policy, make_policy
 from leadline.data.market import Ints, Market, from_nanos, require_market
 from leadline.features.extra import extra_of, feature_manifest, stored_extra
@@ -31,6 +33,7 @@ from leadline.runs.tensors import load_tensors
 from leadline.runtime.device import default_precision, matmul_precision, seeded
 from leadline.runtime.files import parsing
 from leadline.runtime.messages import LeadlineError, printable
+from leadline.trading.config import NEEDS_A_LIMIT
 from leadline.trading.simulator.accounts import Engine
 from leadline.trading.simulator.replay import ReplayInputs, ReplayResult, split_into_segments
 from leadline.trading.simulator.structs import ParamsBuilder, Records, require_no_overflow
@@ -49,20 +52,22 @@ _GRID_EFFECTS = {
 class PolicyRollout:
     """Lets a policy trade each env's span of the data once, with no exploration. It can run again with new weights."""
 
-    def __init__(self, policy: Policy, env: TradingEnv) -> None:
-        self._policy, self._env = policy, env
+    def __init__(self, policy: Policy, env: TradingEnv, *, measures: bool = False) -> None:
+        self._policy, self._env, self._measures = policy, env, measures
         self._state = policy.initial_state(len(env.params))
         # An action for each row of the data, and a spare one that is written once the env has finished.
         self._codes = torch.full((len(env.data) + 1,), NO_ACTION, device=env.data.device)
-        self._place_values = self._codes.new_tensor(PLACE_VALUES)
+        self._place_values = self._codes.new_tensor(env.data.actions.place_values)
+        self._sums = env.observation.new_zeros(3, len(env.names))  # of the observations' powers 0, 1 and 2
+        self._powers = self._sums.new_tensor([0, 1, 2])[:, None, None]
         with matmul_precision(tf32=False):
-            self._advance = capture(self._step, [*self._env.state().values(), *self._state, self._codes])
+            self._advance = capture(self._step, [*self._env.state().values(), *self._state, self._codes, self._sums])
 
     def run(self) -> Records:
         """Returns the accounts at the end."""
         self._env.reset()
         self._codes.fill_(NO_ACTION)
-        for tensor in self._state:
+        for tensor in *self._state, self._sums:
             tensor.zero_()
         while not self._env.env_field("finished").all():
             for _ in range(_STEPS_PER_SYNC):
@@ -73,14 +78,20 @@ class PolicyRollout:
         """Returns the first env's action at each row of the data in the last run, as the simulator's codes."""
         return np.array(self._codes[:-1].cpu().numpy())
 
+    def moments(self) -> torch.Tensor:
+        """Returns the mean and the mean square of each input over the last run, as [2, inputs]. It needs `measures`."""
+        return self._sums[1:] / self._sums[0]
+
     @torch.no_grad()
     def _step(self) -> None:
         actions, state = self._policy.greedy_actions(self._env.observation, self._state)
         for old, new in zip(self._state, state, strict=True):
             old.copy_(new)
-        finished = self._env.env_field("finished")[:1] > 0
-        row = self._env.env_field("row")[:1].masked_fill(finished, len(self._codes) - 1)
-        self._codes.index_copy_(0, row, (actions[:1] * self._place_values).sum(1))
+        finished = self._env.env_field("finished") > 0
+        if self._measures:
+            self._sums += (self._env.observation**self._powers * ~finished[:, None]).sum(1)
+        row = self._env.env_field("row")[:1].masked_fill(finished[:1], len(self._codes) - 1)
+        self._codes.index_copy_(0, row, self._env.data.actions.first_code + (actions[:1] * self._place_values).sum(1))
         self._env.step(actions)
 
 
@@ -162,7 +173,10 @@ class TrainedPolicy:
         self, policy: Policy, observer: ObservationBuilder, config: AgentConfig, provenance: Provenance
     ) -> None:
         self.config, self.trading_config, self.provenance = config, config.trading, provenance
-        self.strategy = PolicyStrategy(policy, observer, (provenance,), config.risk.kelly)
+        self.strategy, self.kind = PolicyStrategy(policy, observer, (provenance,), config.risk.kelly), observer.kind
+
+    def live(self) -> LivePolicy:
+        return LivePolicy(self.strategy.policy, self.strategy.observer, self.provenance, kelly=self.strategy.kelly)
 
 
 class Agent(TrainedPolicy):
@@ -200,7 +214,8 @@ class Agent(TrainedPolicy):
             observation: One observation from `gym_env`, in the order of `observation_names`.
 
         Returns:
-            The choice on each of the four branches: direction, size, order type and urgency.
+            The choice on each of the four branches: direction, size, order type and urgency. An agent that quotes
+            gives the distances of its bid and its ask, and then their sizes.
 
         Examples:
             >>> observation, info = agent.gym_env(market).reset()
@@ -271,8 +286,11 @@ def load_observer(folder: RunFolder, device: torch.device) -> ObservationBuilder
     with parsing(folder.manifest):
         forecaster = load_forecaster(RunFolder(folder.forecaster), device, {}) if manifest["forecaster"] else None
         features = stored_feature_set(manifest["features"], folder.path)
-        observer = ObservationBuilder(features.kind, manifest["decide_every"], forecaster, stored_extra(manifest))
-        if tuple(manifest["observation"]) != observer.names:
+        names = tuple(manifest["observation"])
+        actions = QUOTES if names[-1] == QUOTES.account_inputs[-1] else POSITIONS
+        decide_every, extra = manifest["decide_every"], stored_extra(manifest)
+        observer = ObservationBuilder(features.kind, decide_every, forecaster, extra, actions, names)
+        if names != observer.names:
             raise LeadlineError(
                 f"{folder.path}: the agent observed other features than this Leadline computes. Upgrade Leadline, or "
                 "train again."
@@ -283,9 +301,11 @@ def load_observer(folder: RunFolder, device: torch.device) -> ObservationBuilder
 @default_precision()
 def load_agent(folder: RunFolder, device: torch.device) -> Agent:
     folder.require_finished()
-    observer, config = load_observer(folder, device), build_config(AgentConfig, read_toml(folder.config))
+    # The strategy that it started from lives on in its weights, so a user's function is not needed.
+    settings = {name: value for name, value in read_toml(folder.config).items() if not name.startswith("strategy.")}
+    observer, config = load_observer(folder, device), build_config(AgentConfig, settings)
     with seeded(0, torch.device("cpu")):
-        context, components = build_components(observer.names, TradingEnv.branches, config)
+        context, components = build_components(observer.names, observer.actions.branches, config)
         network = ALGORITHMS[config.agent.algo].network_class(context, components)
     policy = make_policy(network, context, len(observer.names))
     load_tensors(folder.model, versions.MODEL).load_weights(model_tensors(policy, observer))

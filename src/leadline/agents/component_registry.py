@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from leadline.agents.components import encoders, extra_losses, replay_transforms
+from leadline.agents.components import encoders, extra_losses, imitation, replay_transforms
 from leadline.agents.components.base import Component, Context, Encoder, ExtraLoss, Lesson, ReplayTransform
 from leadline.agents.config import AgentConfig
-from leadline.agents.controllers import acting, optimization, returns
+from leadline.agents.controllers import acting, losses, optimization, returns, rewards
 from leadline.agents.experience.replay import Batch
 from leadline.runs import settings
 from leadline.runtime.messages import LeadlineError
@@ -27,15 +27,20 @@ BUILT_IN: dict[str, type[Component]] = {
     "iqn": extra_losses.ImplicitQuantiles,
     "ensemble": extra_losses.BootstrappedEnsemble,
     "cql": extra_losses.ConservativeQ,
+    "iql": extra_losses.ExpectileValues,
     "curiosity": replay_transforms.Curiosity,
     "her": replay_transforms.HindsightReplay,
     "regime-gate": extra_losses.RegimeGate,
     "aux": extra_losses.AuxiliaryHeads,
+    "imitation": imitation.Imitation,
 }
 _CONTROLLERS: dict[str, type[Component]] = {  # of `adaptive`, in the order that they run; checkpoints store the keys
-    "scale": returns.RewardNormalization,
+    "scale": rewards.RewardNormalization,
     "polyak": returns.AdaptiveTau,
+    "readiness": losses.Readiness,
+    "divergence": rewards.DivergenceRewards,
     "trading": acting.TradingActivity,
+    "spacing": returns.AtomSpacing,
     "support": returns.AdaptiveSupport,
     "noise": acting.ExplorationNoise,
     "levels": acting.QuantileLevels,
@@ -43,10 +48,13 @@ _CONTROLLERS: dict[str, type[Component]] = {  # of `adaptive`, in the order that
     "steps": optimization.AdaptiveAdam,
     "risk": acting.PooledRiskStatistics,
     "bounds": optimization.OutlierClipping,
-    "shares": optimization.LossWeighting,
+    "shares": losses.LossShares,
+    "balance": losses.GradientBalance,
+    "homeostasis": losses.Homeostasis,
 }
 _REGISTERED: dict[str, type[Component]] = REGISTERED["component"]
 _ADAPTIVE = "adaptive"
+_ALWAYS_ON = "readiness", "support", "warm_up"  # other controllers read them
 _DEFAULT_HISTORY = 8
 
 
@@ -105,10 +113,13 @@ def _with_shape_checks(name: str, cls: Any) -> type[Component]:
     return type(cls.__name__, (cls,), {"encode": encode, "loss": loss, "transform": transform})
 
 
-def _look_up(name: str) -> dict[str, type[Component]]:
+def _look_up(name: str, config: AgentConfig) -> dict[str, type[Component]]:
     """Returns the classes that a name stands for: one, or all the controllers for `adaptive`."""
     if name == _ADAPTIVE:
-        return {f"{name}_{controller}": cls for controller, cls in _CONTROLLERS.items()}
+        optional = [controller for controller in _CONTROLLERS if controller not in _ALWAYS_ON]
+        if unknown := set(without := config.components.without) - {*optional}:
+            raise LeadlineError(f"components.without takes {', '.join(optional)}, and not {min(unknown)!r}.")
+        return {f"{name}_{controller}": cls for controller, cls in _CONTROLLERS.items() if controller not in without}
     if name not in (known := BUILT_IN | _REGISTERED):
         raise LeadlineError(
             f"Unknown component {name!r}. The known ones are {', '.join([*known, _ADAPTIVE])}. One of your own "
@@ -121,14 +132,17 @@ def resolve_config(config: AgentConfig) -> AgentConfig:
     """Adds the settings that follow from the algorithm and the components, and refuses those that conflict."""
     algo = config.agent.algo
     need_history = ["the transformer"] if algo == "transformer" else []
-    for name in config.agent.components:
-        for cls in _look_up(name).values():
+    if config.strategy.name and config.is_offline:
+        raise LeadlineError("An offline learner starts from a strategy's log: see `leadline agent log`, and --log.")
+    for name in config.enabled:
+        for cls in _look_up(name, config).values():
             if algo == "transformer":
                 raise LeadlineError(f"The transformer is a network of its own, and takes no component such as {name}.")
-            if algo != "dqn" and (not issubclass(cls, Encoder) or issubclass(cls, ExtraLoss | ReplayTransform)):
+            only_encodes = issubclass(cls, Encoder) and not issubclass(cls, ExtraLoss | ReplayTransform)
+            if not (algo == "dqn" or only_encodes or (algo == "ppo" and cls.on_policy)):
                 raise LeadlineError(
-                    f"{name} works on the DQN's loss or replay. {algo.upper()} takes only components that are just "
-                    "encoders: vsn, grn, attention and ssm."
+                    f"{name} works on the DQN's loss or replay. {algo.upper()} takes components that are just "
+                    f"encoders: vsn, grn, attention and ssm{'; and aux and curiosity' * (algo == 'ppo')}."
                 )
             if issubclass(cls, Encoder) and cls.stage == "time":
                 need_history.append(name)
@@ -140,16 +154,16 @@ def resolve_config(config: AgentConfig) -> AgentConfig:
     history = config.agent.history or (_DEFAULT_HISTORY if need_history else 1)
     if need_history and history == 1:
         raise LeadlineError(f"With agent.history = 1, {need_history[0]} has nothing to look back on.")
-    return settings.override(config, {"agent.history": history})
+    return settings.override(config, {"agent.history": history, "agent.components": config.enabled})
 
 
 def build_components(
-    names: Sequence[str], branches: tuple[int, ...], config: AgentConfig, divergence: float = 0.0
+    names: Sequence[str], branches: tuple[int, ...], config: AgentConfig
 ) -> tuple[Context, dict[str, Component]]:
     """Builds the context, with any inputs that the components add, and the components in the order that they run."""
-    context = Context(tuple(names), branches, resolve_config(config), divergence)
+    context = Context(tuple(names), branches, resolve_config(config))
     order = [*BUILT_IN, *sorted(_REGISTERED), _ADAPTIVE]
-    requested = [item for name in sorted(config.agent.components, key=order.index) for item in _look_up(name).items()]
+    requested = [item for name in sorted(config.enabled, key=order.index) for item in _look_up(name, config).items()]
     requested.sort(key=lambda item: item[1].run_order)
     classes = {name: cls for name, cls in requested if cls.is_applicable(context)}
     extra_names = [name for cls in classes.values() for name in cls.extra_input_names(context)]

@@ -4,12 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
+from leadline.data.market import MarketKind
 from leadline.forecast.config import Count, Rate, Strength
 from leadline.runs.settings import Section, as_list
-from leadline.trading.config import AgentRiskConfig, BacktestConfig, CostConfig, ScopeConfig
+from leadline.trading.config import AgentRiskConfig, BacktestConfig
 
-NEEDS_A_LIMIT = "An agent's sizes are shares of risk.position_limit, so that rule cannot be off."
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -24,9 +23,13 @@ def _component_names(raw: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list), AfterValidator(_component_names)]
+
+
 class LearnerConfig(Section):
     algo: Literal["dqn", "ppo", "iql", "transformer"] = "dqn"
-    components: Annotated[tuple[str, ...], BeforeValidator(as_list), AfterValidator(_component_names)] = ()
+    components: Names = ()
+    actions: Literal["positions", "quotes"] | None = None
     history: Count | None = None
     seed: int = Field(default=0, ge=0, lt=2**62)
     steps: Count = 3000
@@ -54,11 +57,12 @@ class DqnConfig(Section):
     high: float = 10.0
     explore: Literal["noisy", "epsilon", "thompson"] = "epsilon"
     epsilon: Fraction = 0.05
-    n_step: Count = 2
+    n_step: Count = 1
     batch: Count | None = None
     updates_per_step: Count = 1
     capacity: Count | None = None
-    priority: Fraction = 0.5  # prioritised replay's alpha
+    max_age: int = Field(default=256, ge=0, lt=2**40)
+    priority: Fraction = 0.0  # prioritised replay's alpha
     importance: Fraction = 0.4  # its beta at the start
     tau: Fraction = 0.05
     final_tau: Fraction = 0.01
@@ -85,7 +89,7 @@ class PpoConfig(Section):
 
 
 class ComponentConfig(Section):
-    cvar: float = Field(default=0.9, ge=0.01, le=1)
+    cvar: float = Field(default=0.99, ge=0.01, le=1)
     heads: int = Field(default=5, ge=2, lt=2**10)
     optimism: Strength = 1.0
     shrink: Strength = 0.5
@@ -94,6 +98,9 @@ class ComponentConfig(Section):
     goal: Literal["inventory", "return"] = "inventory"
     experts: int = Field(default=4, ge=2, lt=2**10)
     aux: Strength = 0.1
+    hidden: int = Field(default=32, ge=0, lt=2**20)
+    expectile: float = Field(default=0.8, gt=0.5, lt=1)
+    without: Names = ()
 
 
 class OfflineConfig(Section):
@@ -107,12 +114,10 @@ class OfflineConfig(Section):
     target_return: float | None = None
 
 
-class AgentConfig(ReadConfig):
-    split: SplitConfig = SplitConfig()
-    tuned: TunedConfig = TunedConfig()
-    costs: CostConfig = CostConfig()
+class AgentConfig(BacktestConfig):
+    """Its `strategy` is the one that the agent starts from, if that has a name."""
+
     risk: AgentRiskConfig = AgentRiskConfig()
-    backtest: ScopeConfig = ScopeConfig()
     agent: LearnerConfig = LearnerConfig()
     reward: RewardConfig = RewardConfig()
     dqn: DqnConfig = DqnConfig()
@@ -121,14 +126,32 @@ class AgentConfig(ReadConfig):
     offline: OfflineConfig = OfflineConfig()
 
     @property
+    def enabled(self) -> tuple[str, ...]:
+        """The components that were given, and `imitation` if there is a strategy to start from."""
+        return tuple(sorted({*self.agent.components, *["imitation"] * bool(self.strategy.name)}))
+
+    @property
     def is_offline(self) -> bool:
         return self.agent.algo in ("iql", "transformer")
 
-    @property
-    def capacity(self) -> int:
-        """The transitions in the replay buffer or offline dataset. A history widens each, so the default is smaller."""
-        explicit = self.offline.decisions if self.is_offline else self.dqn.capacity
-        return explicit or (1 << 19) // max(self.agent.history or 1, 2)
+    def capacity(self, num_envs: int) -> int:
+        """The transitions in the replay buffer or offline dataset. A history widens each, so the default is smaller.
+
+        A branch's values depend on what the other branches chose, so old transitions mislead the DQN.
+        """
+        most = (1 << 19) // max(self.agent.history or 1, 2)
+        if self.is_offline:
+            return self.offline.decisions or most
+        return self.dqn.capacity or min(num_envs * self.dqn.max_age or most, most)
+
+    def defaults_on(self, kind: MarketKind) -> dict[str, object]:
+        """Returns the defaults that differ on this kind of market. On a book, an edge takes longer to pay its costs."""
+        defaults: dict[str, object] = {}
+        if kind == "book" and not self.is_offline and "discount" not in self.agent.model_fields_set:
+            defaults["agent.discount"] = 0.95
+        if kind == "book" and self.agent.algo == "dqn" and "n_step" not in self.dqn.model_fields_set:
+            defaults |= {} if "her" in self.enabled else {"dqn.n_step": 3}
+        return defaults
 
     @property
     def trading(self) -> BacktestConfig:

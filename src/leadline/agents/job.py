@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from leadline.agents.action_logs import logged_env
@@ -9,15 +10,16 @@ from leadline.agents.agent import Agent, TrainedPolicy, load_agent, load_observe
 from leadline.agents.algorithms import make_learner
 from leadline.agents.algorithms.learner import Learner
 from leadline.agents.component_registry import resolve_config
+from leadline.agents.components.imitation import Imitation
 from leadline.agents.config import AgentConfig
-from leadline.agents.env.factory import EnvFactory, make_env_factory
+from leadline.agents.env.factory import EnvFactory, imitated_request, make_env_factory
 from leadline.agents.preflight import before_training, require_memory
 from leadline.agents.trainer import HEALTH_RANGES, AgentTrainer, AgentTrainerState, out_of_range
 from leadline.data.config import DEFAULT_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
 from leadline.features.extra import extra_digest, extra_of, require_same_extra
-from leadline.forecast.forecaster import checked_manifest, load_forecaster, tuning_of
+from leadline.forecast.forecaster import Forecaster, checked_manifest, load_forecaster, tuning_of
 from leadline.forecast.provenance import Provenance, WarmStart
 from leadline.forecast.tables import with_forecasts
 from leadline.report.backtest import learning_curves
@@ -25,12 +27,12 @@ from leadline.report.formatting import money
 from leadline.runs import versions
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.ownership import require_unread
-from leadline.runs.schemas import AgentMetrics, AgentTraining
+from leadline.runs.schemas import AgentMetrics, AgentTraining, Baseline
 from leadline.runs.settings import Settings, as_toml, build_config, override, read_toml
 from leadline.runs.tensors import load_tensors, save_tensors
 from leadline.runtime.device import default_precision, matmul_precision, seeded
 from leadline.runtime.messages import LeadlineError, note, warn_all
-from leadline.trading.backtest import BacktestRequest, compute_backtest
+from leadline.trading.backtest import BacktestRequest, compute_backtest, prepare_backtest
 from leadline.training.telemetry import require_tensorboard
 
 _OBSERVER_PREFIX = "observer."
@@ -48,6 +50,8 @@ def agent_config(settings: Settings, output: RunOutput, forecaster: RunFolder | 
     config = resolve_config(build_config(AgentConfig, inherited, output.stored_settings(), settings))
     if forecaster:
         config = with_latest_tuning(config, tuning_of(forecaster))
+    if "imitation" in config.enabled and not config.strategy.name:
+        raise LeadlineError("The component imitation comes with a strategy to start from. Give one with --strategy.")
     if config.offline.logs and not config.is_offline:
         raise LeadlineError(f"Logs are for --algo iql and transformer. {config.agent.algo.upper()} learns by acting.")
     if output.destination:
@@ -72,9 +76,9 @@ def train_agent(
 ) -> Agent:
     """Trains, backtests the test part and saves the run. Nothing is written until every check has passed."""
     require_market(market)
-    folder, resume_from = output.folder, output.resume_from
+    folder, resume_from, resumed = output.folder, output.resume_from, None
     if resume_from:
-        model = load_observer(resume_from, device).forecaster
+        model = (resumed := load_observer(resume_from, device)).forecaster
         Provenance.read(resume_from).require_same_events([market], resume_from.path)
         require_same_extra(resume_from.read_manifest(), resume_from.path, market)
         if forecaster:
@@ -90,14 +94,15 @@ def train_agent(
     num_envs, batch_setting = config.num_envs(device.type), "offline.batch" if config.is_offline else "dqn.batch"
     sizes = {"agent.lanes": num_envs, batch_setting: config.batch_size(device.type)}
     stored_config = override(with_read_settings(config, market), sizes)
-    factory = make_env_factory(market, stored_config, model)
+    factory = make_env_factory(market, stored_config, model, resumed=resumed)
     if resume_from:
         _require_same_contract(resume_from, factory.provenance)
     require_memory(factory, device)
 
     with seeded(config.agent.seed, device), matmul_precision(tf32=True):
-        # A resumed offline learner has its data in the checkpoint.
-        learner = _make_learner(factory, device, use_logs=not resume_from)
+        learner = _make_learner(factory, device, use_logs=not resume_from)  # a checkpoint holds what they taught
+        if not resume_from:
+            _imitate(factory, learner)
         warn_all(warned := before_training(market, stored_config if resume_from else config, model))
         trainer = AgentTrainer(factory, learner, folder)
         note(
@@ -106,7 +111,7 @@ def train_agent(
         )
         copied = forecaster.files_to_load if forecaster else []
         copies = {folder.forecaster / file.name: file.read_bytes() for file in copied} if folder else {}
-        toml = as_toml(factory.config, without=["cache", *stored_config.trading.not_given])
+        toml = as_toml(factory.config, without=["cache", *config.not_given, *["strategy"] * (not config.strategy.name)])
         manifest = make_manifest(factory.observer, factory.provenance) | {"extra_sha256": extra_digest(market)}
         with output.writing(market.sources, manifest, toml, copies):
             if resume_from:
@@ -117,29 +122,47 @@ def train_agent(
 
 @default_precision()
 def train_fold(
-    market: Market, config: AgentConfig, device: torch.device, warm_start: WarmStart | None
+    market: Market,
+    config: AgentConfig,
+    forecaster: Forecaster | None,
+    device: torch.device,
+    warm_start: WarmStart | None,
 ) -> tuple[TrainedPolicy, WarmStart]:
     """Returns the policy, and what the next fold may start from. Warm weights keep the scaling that they know."""
     previous = warm_start or WarmStart({})
     scaling = {name: torch.tensor(array) for name, array in previous.under(_OBSERVER_PREFIX).items()}
-    factory = make_env_factory(market, config, None, scaling, previous.extra)
+    factory = make_env_factory(market, config, forecaster, scaling, previous.extra)
     require_memory(factory, device)
     with seeded(config.agent.seed, device), matmul_precision(tf32=True):
         learner = _make_learner(factory, device, use_logs=True)
         if previous.tensors:
             learner.start_fold({name: torch.tensor(array, device=device) for name, array in previous.tensors.items()})
+        _imitate(factory, learner)
         AgentTrainer(factory, learner, None).run()
     tensors = learner.warm_start_state() | factory.observer.state_dict(prefix=_OBSERVER_PREFIX)
     arrays = {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
     return TrainedPolicy(learner.policy, factory.observer, config, factory.provenance), WarmStart(
-        arrays, extra=extra_of(factory.observer.features)
+        arrays, forecaster.horizons if forecaster else (), extra=extra_of(factory.observer.features)
     )
 
 
 def _make_learner(factory: EnvFactory, device: torch.device, *, use_logs: bool) -> Learner[Any]:
     config = factory.config
     make_env = logged_env if use_logs and config.offline.logs else EnvFactory.training_env
-    return make_learner(make_env(factory, config.num_envs(device.type), device), config, factory.divergence)
+    return make_learner(make_env(factory, config.num_envs(device.type), device), config)
+
+
+def _imitate(factory: EnvFactory, learner: Learner[Any]) -> None:
+    if isinstance(imitation := learner.components.get("imitation"), Imitation):
+        imitation.fit(*(tensor.to(learner.device) for tensor in factory.imitated_actions()))
+
+
+def _imitated_baseline(factory: EnvFactory) -> Baseline:
+    request = imitated_request(factory.market, factory.config, factory.observer.forecaster, factory.split.test)
+    account = prepare_backtest(factory.market, request).account
+    result = account.run()
+    size = account.contract.quantities(np.array(result.max_position_lots))
+    return Baseline(net_pnl=result.metrics["net_pnl"], size=float(size))
 
 
 def _require_same_forecaster(folder: RunFolder, forecaster: RunFolder) -> None:
@@ -171,7 +194,7 @@ def _finish(
         "algo": config.agent.algo,
         "device": learner.device.type,
         "updates": state.steps * learner.updates_per_round,
-        "components": list(config.agent.components),
+        "components": list(config.enabled),
         "decisions": learner.num_transitions,
         "skipped_steps": state.skipped,
         "best_update": state.best_round * learner.updates_per_round,
@@ -179,6 +202,8 @@ def _finish(
         "health": {name: float(f"{value:.4g}") for name, value in state.health.items() if name in HEALTH_RANGES},
     }
     metrics: AgentMetrics = {**result.metrics, "training": training, "parts": factory.split.described(market.ts)}
+    if factory.demonstration:
+        metrics["baselines"]["imitated"] = _imitated_baseline(factory)
     unhealthy = [name for name in out_of_range(state.health) if name != "flat_share" or not metrics["fills"]]
     metrics["notices"] += [notice for notice in warned if notice not in metrics["notices"]]
     metrics["notices"] += [HEALTH_RANGES[name].warning for name in unhealthy]

@@ -17,7 +17,6 @@ from leadline.trading.config import unused_settings
 from leadline.trading.notices import NO_FEES, about_settings
 from leadline.trading.trained_models import contract_of
 
-_HEAD_OUTPUTS = 17  # of the dueling heads: 13 choices and 4 values
 _WORK_SPACE = 400 << 20  # mostly cuBLAS's, for each stream. With this, the plan covers each case of the benchmark.
 # By a setting's prefix: the algorithms and components that read it.
 _READ_BY = {
@@ -29,6 +28,9 @@ _READ_BY = {
     "components.cvar": ("iqn",),
     **dict.fromkeys(("components.heads", "components.optimism", "components.shrink"), ("ensemble",)),
     **{f"components.{name}": (name,) for name in ("cql", "curiosity", "aux")},
+    "components.expectile": ("iql",),
+    "components.hidden": ("aux", "vsn", "iql"),
+    "components.without": ("adaptive",),
     "components.goal": ("her",),
     "components.experts": ("moe",),
 }
@@ -37,13 +39,13 @@ _READ_BY = {
 def needed_bytes(factory: EnvFactory, device: torch.device) -> dict[str, int]:
     """Returns each part's bytes, by the settings that decide it. State counts twice: capturing a graph copies it."""
     config, observed = factory.config, len(factory.observer.names)
-    history, enabled, sizes = config.agent.history or 1, set(config.agent.components), config.components
+    history, enabled, sizes = config.agent.history or 1, set(config.enabled), config.components
     inputs, num_envs, width = observed * history, config.num_envs(device.type), config.agent.width
     experts = sizes.experts if "moe" in enabled else 0
     # Floats that a sample holds on its way through the trunk, and the trunk's parameters.
     trunk = width * (history * (2 + 4 * len(enabled & {"ssm", "attention"})) + 2 * experts + 2 * len(enabled))
     weights = width * (inputs + width * (9 + 2 * len(enabled) + experts))
-    weight_copies = 32 if "adaptive" in enabled else 16
+    weight_copies = 64 if "adaptive" in enabled else 16
     events = factory.split.test.start - factory.split.train.start
     needs = {
         "the data": events * EpisodeData.event_bytes(factory.market, observed),
@@ -58,15 +60,18 @@ def needed_bytes(factory: EnvFactory, device: torch.device) -> dict[str, int]:
         return needs | {"agent.lanes and ppo.rollout": 4 * num_envs * ppo.rollout * (3 * inputs + 100 + learned)}
     if config.is_offline:
         return needs | {
-            "offline.decisions and agent.history": 2 * max(config.capacity, num_envs) * (row + 4),
+            "offline.decisions and agent.history": 2 * max(config.capacity(num_envs), num_envs) * (row + 4),
             "agent.lanes and offline.horizon": 4 * num_envs * config.offline.horizon * row,
             "offline.batch and agent.history": 4 * batch * (4 * trunk + history * (40 * width + 50 * history)),
         }
     atoms = config.dqn.atoms if config.dqn.head == "c51" else 1
-    outputs = _HEAD_OUTPUTS * (atoms + sizes.heads * ("ensemble" in enabled)) + 8 * width * ("iqn" in enabled)
-    projected = 3 * atoms**2 * (4 if "adaptive" in enabled else 1)
+    branches = factory.observer.actions.branches
+    outputs = (sum(branches) + len(branches)) * (atoms + sizes.heads * ("ensemble" in enabled)) + 8 * width * (
+        "iqn" in enabled
+    )
+    projected = 24 * atoms * (4 if "adaptive" in enabled else 1)
     return needs | {
-        "dqn.capacity" + " and agent.history" * (history > 1): 2 * max(config.capacity, num_envs) * (row + 4),
+        "dqn.capacity" + " and agent.history" * (history > 1): 2 * max(config.capacity(num_envs), num_envs) * (row + 4),
         "agent.lanes and dqn.n_step": num_envs * (4 * config.dqn.n_step * row + 4 * (6 * outputs + 3 * trunk)),
         "dqn.batch and dqn.atoms": 4 * batch * (projected + 12 * outputs + 6 * trunk) + 4 * 32 * width * outputs,
     }
@@ -88,11 +93,19 @@ def unread_by(enabled: set[str]) -> tuple[str, ...]:
 
 
 def _unused_settings(config: AgentConfig) -> list[str]:
-    enabled, defaults = {config.agent.algo, *config.agent.components}, as_mapping(AgentConfig())
-    changed = [name for name, value in as_mapping(config).items() if value != defaults[name]]
+    enabled, defaults = {config.agent.algo, *config.enabled}, as_mapping(AgentConfig())
+    changed = [name for name, value in as_mapping(config).items() if value != defaults.get(name)]
     unread = unread_by(enabled)
     if "adaptive" in enabled:
         unread += "dqn.low", "dqn.high"
+    if config.strategy.name:
+        unread += tuple(
+            name
+            for name in unused_settings(config.strategy.name, "book", forecasts=True)
+            if name.startswith("strategy.")
+        )
+    else:
+        unread += ("strategy.",)
     if config.offline.logs:
         unread += ("offline.noise",)
     users_components = enabled - {config.agent.algo, *BUILT_IN, "adaptive"}

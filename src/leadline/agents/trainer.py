@@ -81,10 +81,13 @@ class ValidationRollout:
         edges = np.linspace(0, len(data), count + 1).astype(np.int64).tolist()
         windows = [window[: _MAX_DECISIONS * decide_every] for window in map(range, edges[:-1], edges[1:])]
         self._env = TradingEnv(data, factory.params.repeat(count), windows, kelly=factory.config.risk.kelly)
-        self._rollout, self._contract = PolicyRollout(policy, self._env), factory.contract
+        self.rollout, self._contract = (
+            PolicyRollout(policy, self._env, measures="adaptive" in factory.config.enabled),
+            factory.contract,
+        )
 
     def __call__(self) -> ValidationScore:
-        accounts = self._rollout.run()
+        accounts = self.rollout.run()
         nets = net_pnl(self._env.params, accounts, self._contract)
         lower_bound = nets.sum() - 2 * nets.std(ddof=1) * np.sqrt(len(nets))
         flat_share = (accounts["exchange"]["fills"] == 0).mean()
@@ -125,13 +128,17 @@ class AgentTrainer(loop.Trainer[AgentTrainerState]):
     def captured_step(self) -> Iterator[Callable[[], None]]:
         if not self.state.steps:
             self._learner.prepare()
+            if "imitation" in self._learner.components:
+                self.validate_start()
         yield capture(self._learner, self._learner.state().values())
 
     def validate(self) -> dict[str, float]:
         state = self.state
         net_pnl, score, flat_share = self._validation()
         logged = {**self._check_health({"flat_share": flat_share}), "validation_net_pnl": net_pnl}
-        if state.steps >= self._first_eligible_round and (state.best_score is None or score >= state.best_score):
+        self._learner.on_validation(self._validation.rollout.moments())
+        is_unbiased = state.steps == 0 or state.steps >= self._first_eligible_round
+        if is_unbiased and (state.best_score is None or score >= state.best_score):
             state.best_round, state.best_score, state.best_net_pnl = state.steps, score, net_pnl
             for name, tensor in self._learner.policy_tensors().items():
                 self._best[name].copy_(tensor)

@@ -61,7 +61,8 @@ def validate(
             Your own function gets a forecaster if it reads forecasts.
         model: The forecaster's model, as for `train`.
         forecasts: A table of forecasts, as for `evaluate`, in place of a model or for an agent to observe.
-        algo: An agent's algorithm, to validate that instead: `dqn`, `ppo`, `iql` or `transformer`.
+        algo: An agent's algorithm, to validate that instead: `dqn`, `ppo`, `iql` or `transformer`. With `model`, each
+            fold trains a forecaster for it to observe. With `strategy`, it starts by imitating that.
         pooled: For a list of markets, train one forecaster on them all in each fold, and not one for each.
         sweep: Settings to choose among, as for `backtest`. Each fold chooses again, from earlier events alone.
         objective: As for `backtest`.

@@ -140,8 +140,8 @@ def paper(
     """Opens a paper account, which trades live updates by the backtest's rules and sends no order anywhere.
 
     Args:
-        run: A forecaster, its folder or a registry address; for the ensemble, a list. None for a strategy that needs
-            no forecasts.
+        run: A forecaster, an agent, a run's folder or a registry address; for the ensemble, a list. None for a
+            strategy that needs no forecasts.
         strategy: A built-in strategy's name or your own function, as for `backtest`.
         symbol: Which instrument it is, for a run that learned from several.
         tick_size: The price step. By default the run's, and needed without a run.
@@ -183,6 +183,8 @@ def train_agent(
     *,
     algo: str | None = None,
     components: str | Sequence[str] | None = None,
+    actions: str | None = None,
+    strategy: str | UserStrategy | None = None,
     logs: PathLike | Sequence[PathLike] | None = None,
     run: PathLike | None = None,
     forecasts: object = None,
@@ -210,6 +212,8 @@ def train_agent(
         out: The folder to save the run in. Without one, nothing is saved.
         algo: `dqn` (the default) or `ppo`, or offline `iql` or `transformer`.
         components: The names of built-in or registered components, as a list or as `iqn,aux`. None by default.
+        actions: `positions`, or `quotes` to make a market. By default the first, unless `strategy` rests orders.
+        strategy: A built-in strategy's name or your own function, which the agent imitates and then tries to improve.
         logs: The files of `log_actions` that an offline learner learns from. Without any, it gets scripted actions.
         run: The folder or registry address of a forecaster whose outputs the agent observes.
         forecasts: A table of forecasts for the agent to observe, as for `evaluate`.
@@ -242,11 +246,12 @@ def train_agent(
     paths = [logs] if isinstance(logs, str | os.PathLike) else logs
     if not isinstance(paths, list | tuple | None) or not all(isinstance(p, str | os.PathLike) for p in paths or ()):
         raise LeadlineError("`logs` is the path of a log, or a list of them.")
-    agent = {"algo": algo, "components": components, "steps": steps, "seed": seed}
+    agent = {"algo": algo, "components": components, "actions": actions, "steps": steps, "seed": seed}
     named = {"agent": agent, "split.test_from": test_from, "offline.logs": paths and list(map(os.fspath, paths))}
-    settings = user_settings(config, settings, named, cost_settings(locals()))
+    costs = cost_settings(locals())
     output = RunOutput("agent", folder_of("out", out), resume, force, [config])
-    with fetching(run) as fetched:
+    with fetching(run) as fetched, naming_strategy(strategy) as chosen:
+        settings = user_settings(config, settings, named, costs, chosen)
         forecaster = folder_of("run", fetched)
         agent_config = job.agent_config(settings, output, forecaster)
         warn_of_unused_read_settings(market, settings)
@@ -327,6 +332,7 @@ def gym_env(
     market: Market,
     part: str = "training",
     *,
+    actions: str | None = None,
     run: PathLike | None = None,
     forecasts: object = None,
     latency: str | None = None,
@@ -345,6 +351,7 @@ def gym_env(
     Args:
         market: What `read` returned.
         part: `training` gives random episodes. `validation` and `test` are one episode each.
+        actions: `positions` (the default), or `quotes` to make a market.
         run: The folder or registry address of a forecaster whose outputs join the observations.
         forecasts: A table of forecasts to observe, as for `evaluate`.
         latency: As for `backtest`.
@@ -359,7 +366,8 @@ def gym_env(
         settings: Values by `section.key`, which win over `config`. Named arguments win over both.
 
     Returns:
-        The environment. An action is four choices, each counted from 0: direction, size, order type and urgency.
+        The environment. An action is four choices, each counted from 0: direction, size, order type and urgency;
+        or for quotes, the distances of the bid and the ask, and then their sizes.
 
     Examples:
         >>> env = leadline.gym_env(market, taker_fee=1.25)
@@ -371,7 +379,7 @@ def gym_env(
     from leadline.forecast.forecaster import load_forecaster
     from leadline.runtime.device import choose_device, default_precision
 
-    settings = user_settings(config, settings, cost_settings(locals()))
+    settings = user_settings(config, settings, cost_settings(locals()), {"agent.actions": actions})
     with fetching(run) as fetched, default_precision():
         folder = folder_of("run", fetched)
         agent_config = job.agent_config(settings, RunOutput("agent"), folder)

@@ -79,6 +79,8 @@ COSTS = {
 }
 AGENT = {
     "agent.algo": ("NAME", "dqn (the default), ppo, or offline: iql or transformer."),
+    "agent.actions": ("NAME", "positions, or quotes to make a market. By default as --strategy trades, or positions."),
+    "strategy.name": ("NAME", "Start by imitating this strategy: a built-in one, or yours as FILE.py:NAME."),
     "agent.steps": ("N", "How many optimiser updates to make, 3,000 by default."),
     "agent.seed": FORECASTER["train.seed"],
     "split.test_from": FORECASTER["split.test_from"],
@@ -88,7 +90,11 @@ EXPERIMENT = {
     "model.name": FORECASTER["model.name"],
     "train.horizons": FORECASTER["train.horizons"],
     "strategy.name": ("NAME", _TESTABLE),
-    "agent.algo": ("NAME", "An agent instead: dqn, ppo, iql or transformer."),
+    "agent.algo": (
+        "NAME",
+        "An agent: dqn, ppo, iql or transformer. It sees any --model, and starts from any --strategy.",
+    ),
+    "agent.actions": AGENT["agent.actions"],
     "walk.window": ("NAME", "expanding (the default), or rolling, which keeps the first fold's length."),
     "walk.embargo": ("N|30min", "Left out before each test fold. By default 1% of the events before the first."),
 }

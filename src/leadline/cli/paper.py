@@ -29,7 +29,7 @@ _END_HELP = "Stop at the file's end, and do not wait for more."
 def paper(
     settings: CommandSettings,
     feed: Annotated[Path, positional(metavar="FEED", help=_FEED_HELP)] = Path("-"),
-    runs: Annotated[list[Path] | None, run_option(help="A forecaster. The ensemble takes several.")] = None,
+    runs: Annotated[list[Path] | None, run_option(help="A forecaster or an agent. The ensemble takes several.")] = None,
     state: Annotated[Path | None, Option(metavar="FILE", help=_STATE_HELP)] = None,
     edited: Annotated[bool, Option("--edited", help=_EDITED_HELP)] = False,
     warm_up: Annotated[list[Path] | None, Option(metavar="FILE", help="Data for a new account's model to see.")] = None,

@@ -127,6 +127,13 @@ def print_comparison(comparison: schemas.RunComparison) -> None:
     print_lines("", f"{caveat}Choose by validation: the best of several test scores is biased upward.")
 
 
+def print_trading_comparison(comparison: schemas.TradingComparison) -> None:
+    from leadline.report.trading_comparison import caveats, trading_rows
+
+    _print_table(trading_rows(comparison))
+    print_lines("", *caveats(comparison))
+
+
 def print_cache(summary: "CacheSummary") -> None:
     print_lines(f"{summary['dir']}: {format_bytes(summary['bytes'])} of {format_bytes(summary['max_bytes'])}")
     rows = []

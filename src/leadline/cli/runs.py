@@ -8,7 +8,7 @@ from typer import Option, Typer
 
 from leadline.cli.options import CommandSettings, Force, Json, out_option, positional, with_settings
 from leadline.cli.own_inputs import OwnInputs, with_own_inputs
-from leadline.cli.printing import print_comparison, print_json, print_models
+from leadline.cli.printing import print_comparison, print_json, print_models, print_trading_comparison
 from leadline.runs.ownership import require_replaceable
 from leadline.runtime.files import parsing, write_text
 from leadline.runtime.messages import LeadlineError, print_lines
@@ -60,7 +60,9 @@ def report(
 def compare(
     settings: CommandSettings,
     own: OwnInputs,
-    runs: Annotated[list[Path], positional(metavar="RUN...", help="Finished runs, and tables of forecasts.")],
+    runs: Annotated[
+        list[Path], positional(metavar="RUN...", help="Forecasters and tables of forecasts, or agents and backtests.")
+    ],
     data: Annotated[list[Path] | None, Option(metavar="FILE", help=_DATA_HELP)] = None,
     out: Annotated[Path | None, out_option(metavar="FILE.html", help=_CHARTS_HELP)] = None,
     as_json: Json = False,
@@ -74,14 +76,30 @@ def compare(
     folders, tables = [RunFolder(run) for run in runs if not run.is_file()], [run for run in runs if run.is_file()]
     if bool(tables) != bool(data):
         raise LeadlineError("A table of forecasts is scored on the files of --data, and runs alone need none.")
+    out = out or (None if as_json else Path("compare.html"))
+    if not tables and all(folder.manifest.exists() and folder.kind in ("agent", "backtest") for folder in folders):
+        return _compare_trading(folders, out, as_json=as_json)
     comparison = compare_runs(folders, _table_scores(tables, data, folders[:1], settings, own) if data else None)
-    if out or not as_json:
-        out = out or Path("compare.html")
+    if out:
         write_report(out, comparison_report(comparison))
     if as_json:
         print_json(comparison)
     else:
         print_comparison(comparison)
+        print_lines(f"Charts: {out}")
+
+
+def _compare_trading(folders: list["RunFolder"], out: Path | None, *, as_json: bool) -> None:
+    from leadline.report.trading_comparison import trading_comparison_report
+    from leadline.trading.comparison import compare_trading
+
+    comparison, charts = compare_trading(folders)
+    if out:
+        write_report(out, trading_comparison_report(comparison, charts))
+    if as_json:
+        print_json(comparison)
+    else:
+        print_trading_comparison(comparison)
         print_lines(f"Charts: {out}")
 
 

@@ -22,8 +22,8 @@ Orders = Annotated[Path | None, Option(metavar="FILE", help="Replay your own ord
 Positions = Annotated[Path | None, Option(metavar="FILE", help="Follow your own target positions.")]
 _LOGS_HELP = "Actions for iql or transformer to learn from. May be repeated."
 _COMPONENTS_HELP = (
-    "Components: iqn, ensemble, cql, curiosity, her, moe, regime-gate, aux, vsn, grn, attention, ssm, adaptive; "
-    "or none."
+    "Components: iqn, ensemble, cql, iql, curiosity, her, moe, regime-gate, aux, vsn, grn, "
+    "attention, ssm, adaptive; or none."
 )
 
 

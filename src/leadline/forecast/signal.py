@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leadline.data.market import NANO, Float32Array, Market
-from leadline.forecast.baselines import EXPECTED_MOVE, UP_OUTPUT
+from leadline.forecast.baselines import EXPECTED_MOVE, MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.inference import predict_columns, require_finite
 from leadline.forecast.live.stream import streams_natively
@@ -27,20 +27,20 @@ class Signal:
 
     model: Forecaster
     keys: list[str]
-    with_p_up: bool = False  # whose columns follow those of the expected moves
+    outputs: int = 1  # the columns of the expected moves come first, then any of `p_up`, and then of `p_move`
 
     @property
     def width(self) -> int:
-        return len(self.keys) * (1 + self.with_p_up)
+        return len(self.keys) * self.outputs
 
     @property
     def horizon_indices(self) -> list[int]:
         return [list(map(str, self.model.horizons)).index(key) for key in self.keys]
 
     def columns(self, forecasts: Any) -> list[Any]:
-        """Returns the expected moves and any `p_up`, from an array or a tensor of [..., horizons, 3]."""
+        """Returns each output, from an array or a tensor of [..., horizons, 3]."""
         chosen = forecasts[..., self.horizon_indices, :]
-        return [chosen[..., EXPECTED_MOVE], *[chosen[..., UP_OUTPUT]] * self.with_p_up]
+        return [chosen[..., output] for output in (EXPECTED_MOVE, UP_OUTPUT, MOVE_OUTPUT)[: self.outputs]]
 
 
 def expected_moves(signals: Sequence[Signal], market: Market, first: int, threads: int) -> Tensor:

@@ -23,6 +23,7 @@ BASELINE_NAMES = {
     "momentum": "momentum",
     "mean_reversion": "mean reversion",
     "vwap": "VWAP",
+    "imitated": "the strategy that it started from",
 }
 _MAX_POINTS = 200
 _TITLES = {

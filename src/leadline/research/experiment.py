@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Annotated, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field
 
 from leadline.agents.config import AgentConfig
 from leadline.data.config import ReadConfig, SplitConfig, TunedConfig
-from leadline.data.market import Market
+from leadline.data.market import Market, MarketKind
 from leadline.features.splits import split_by_time
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.horizons import shortest_horizon
@@ -92,6 +92,10 @@ class _Agent(ResearchConfig, AgentConfig):
     pass
 
 
+class _ForecastingAgent(_Agent, ForecastConfig):
+    pass
+
+
 CONFIG_TYPES: dict[Kind, type[_Script | _Agent]] = {"forecaster": _Forecaster, "agent": _Agent, "script": _Script}
 SECTIONS = {name for config in CONFIG_TYPES.values() for name in config.model_fields}  # of all commands
 
@@ -113,9 +117,9 @@ class Experiment:
     @classmethod
     def of(cls, settings: Settings, steps: object = None, seed: object = None, *, has_table: bool = False) -> Self:
         """Infers the kind from the settings, and checks them. `steps` and `seed` go to that kind's own settings."""
+        if has_table and "model.name" in settings:
+            raise LeadlineError("A table of forecasts stands in for a model. Give only one of them.")
         if (kind := _infer_kind(settings)) == "forecaster" and has_table:
-            if "model.name" in settings:
-                raise LeadlineError("A table of forecasts stands in for a model. Give only one of them.")
             kind = "script"
         user_settings = {str(name): value for name, value in settings.items()}
         if steps is not None:
@@ -132,7 +136,21 @@ class Experiment:
 
     @cached_property
     def config(self) -> _Script | _Agent:
-        return build_config(CONFIG_TYPES[self.kind], self.user_settings)
+        return build_config(self._config_type, self.user_settings)
+
+    @property
+    def _config_type(self) -> type[_Script | _Agent]:
+        return _ForecastingAgent if self.kind == "agent" and self.has_forecaster else CONFIG_TYPES[self.kind]
+
+    @property
+    def has_forecaster(self) -> bool:
+        """Whether each fold trains one. An agent gets one if a model is named, or the strategy to imitate needs one."""
+        if self.kind != "agent":
+            return self.kind == "forecaster"
+        imitated = build_config(
+            BacktestConfig, {"strategy.name": self.user_settings.get("strategy.name")}
+        ).strategy.name
+        return "model.name" in self.user_settings or bool(imitated and reads_forecasts(imitated) and not self.has_table)
 
     @cached_property
     def settings(self) -> Settings:
@@ -160,7 +178,12 @@ class Experiment:
 
     @property
     def strategy_sha256(self) -> str | None:
-        return own_strategy(self.strategy).sha256 if is_own(self.strategy) else None
+        return self.own_strategy.sha256 if self.own_strategy else None
+
+    @property
+    def own_strategy(self) -> Any:
+        """The user's function that trades, or that an agent starts from, or None."""
+        return own_strategy(self.config.strategy.name)
 
     @property
     def strategy(self) -> str:
@@ -168,9 +191,9 @@ class Experiment:
 
     @property
     def name(self) -> str:
+        forecasts = f" on {self.config.model.name} forecasts" if isinstance(self.config, ForecastConfig) else ""
         if isinstance(self.config, _Agent):
-            return f"the {self.config.agent.algo.upper()} agent"
-        forecasts = f" on {self.config.model.name} forecasts" if isinstance(self.config, _Forecaster) else ""
+            return f"the {self.config.agent.algo.upper()} agent{forecasts}"
         strategy = f"the strategy {self.strategy}" if is_own(self.strategy) else f"the {self.strategy} strategy"
         return f"{strategy}{' on a table of forecasts' if self.has_table else forecasts}"
 
@@ -188,7 +211,7 @@ class Experiment:
     def plugins(self) -> list[tuple[str, str, object]]:
         """The kind, name and object of each thing that it needs from what the user has registered."""
         needed = {"model": [self.settings.get("model.name")], "component": self.settings.get("agent.components") or ()}
-        needed["strategy"] = [self.strategy]
+        needed["strategy"] = [self.config.strategy.name]
         return [
             (kind, *item)
             for kind in needed
@@ -227,15 +250,18 @@ class Experiment:
 
     def with_horizons_for(self, markets: Sequence[tuple[Market, int]]) -> "Experiment":
         """Chooses the default horizons once, from the events that the first fold learns from, so that all agree."""
-        if self.kind != "forecaster" or self.settings["train.horizons"] or self.settings["train.shortest_horizon"]:
+        if not self.has_forecaster or self.settings["train.horizons"] or self.settings["train.shortest_horizon"]:
             return self
         config = build_config(ForecastConfig, self.fold_settings(ForecastConfig))
         training = [(market, split_by_time(market.ts[:events], SplitConfig()).train.stop) for market, events in markets]
         return self.with_settings({"train.shortest_horizon": shortest_horizon(config, training)})
 
+    def with_defaults_on(self, kind: MarketKind) -> "Experiment":
+        return self.with_settings(self.config.defaults_on(kind)) if isinstance(self.config, _Agent) else self
+
     def with_shared_latency(self) -> "Experiment":
         """Fits forecasts for the latency that they are traded at, unless the user set both latencies."""
-        names = ("costs.latency", "score.latency") if self.kind == "forecaster" else ()
+        names = ("costs.latency", "score.latency") if self.has_forecaster else ()
         latency = next(filter(None, map(self.user_settings.get, names)), None)
         return self.with_settings({name: latency for name in names if latency and name not in self.user_settings})
 
@@ -246,13 +272,14 @@ class Experiment:
         return {name: value for name, value in settings.items() if name.split(".")[0] in sections}
 
     def backtest_config(self) -> BacktestConfig:
-        return build_config(
-            BacktestConfig, {"risk.enabled": self.config.risk.enabled}, self.fold_settings(BacktestConfig)
-        )
+        settings = self.fold_settings(BacktestConfig)
+        if self.kind == "agent":  # its strategy is only imitated
+            settings = {name: value for name, value in settings.items() if not name.startswith("strategy.")}
+        return build_config(BacktestConfig, {"risk.enabled": self.config.risk.enabled}, settings)
 
     def check(self) -> None:
         """Raises for settings that no fold could run with, whatever the data."""
-        other_sections = SECTIONS - set(CONFIG_TYPES[self.kind].model_fields)
+        other_sections = SECTIONS - set(self._config_type.model_fields)
         if foreign := [name for name in self.user_settings if name.split(".")[0] in other_sections]:
             raise LeadlineError(f"{foreign[0]} is no setting of {_KIND_NAMES[self.kind]}. Leave it out.")
         for name, reason in _REFUSED_SETTINGS.items():
@@ -268,7 +295,7 @@ class Experiment:
             from leadline.agents import job as agent_job
 
             agent_job.agent_config(self.fold_settings(AgentConfig), RunOutput("agent"))
-        elif self.kind == "forecaster":
+        if self.has_forecaster:
             from leadline.forecast import job as forecast_job
 
             forecast_job.forecast_config(self.fold_settings(ForecastConfig), RunOutput("forecaster"))
@@ -283,7 +310,8 @@ class Experiment:
 
 
 def _infer_kind(settings: Settings) -> Kind:
-    if strategy := build_config(BacktestConfig, {"strategy.name": settings.get("strategy.name")}).strategy.name:
-        return "forecaster" if reads_forecasts(strategy) else "script"
+    strategy = build_config(BacktestConfig, {"strategy.name": settings.get("strategy.name")}).strategy.name
     agent_sections = set(AgentConfig.model_fields) - set(_Forecaster.model_fields)
-    return "agent" if any(name.split(".")[0] in agent_sections for name in settings) else "forecaster"
+    if "agent.algo" in settings or (not strategy and any(name.split(".")[0] in agent_sections for name in settings)):
+        return "agent"
+    return "script" if strategy and not reads_forecasts(strategy) else "forecaster"

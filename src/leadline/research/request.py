@@ -16,7 +16,7 @@ from leadline.runs.settings import READ_PREFIXES, Settings, duration_ns
 from leadline.runs.versions import Document
 from leadline.runtime.installation import require_extra
 from leadline.runtime.messages import LeadlineError, note, warn
-from leadline.trading.config import is_own, own_strategy, reads_forecasts
+from leadline.trading.config import reads_forecasts
 from leadline.trading.sweep import SweepSpec
 from leadline.trading.trained_models import contract_of
 
@@ -70,7 +70,7 @@ class ResearchRequest:
         if self._forecasts is not None:
             latency_ns = duration_ns(config.costs.latency) if reads_forecasts(self.experiment.strategy) else None
             market, self.notices = with_forecasts(market, self._forecasts, latency_ns)
-        own = own_strategy(self.experiment.strategy) if is_own(self.experiment.strategy) else None
+        own = self.experiment.own_strategy
         return (
             precompute_features(market)
             if self.experiment.learns or (own and own.features)

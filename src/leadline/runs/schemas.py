@@ -366,6 +366,15 @@ class ComparedRun(ScoringSetup, HeadlineScores):
     validation_losses: list[list[float]]  # pairs of the step, and the loss less the logistic baseline's
 
 
+class TradingComparison(TypedDict):
+    """What `leadline compare --json` prints for agents and backtests: their metrics, keyed by their folders."""
+
+    format_version: int
+    same_data: bool
+    same_costs: bool
+    runs: dict[str, BacktestMetrics]
+
+
 class RunComparison(TypedDict):
     """What `leadline compare --json` prints. The runs are keyed by their folders."""
 

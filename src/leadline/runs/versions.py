@@ -104,6 +104,7 @@ _FIRST_NETWORK = {
 }
 _FIRST_TRAINING = {"shortest_horizon": 30, "epochs": 24}
 _FIRST_SIZES = {"tft": {"width": 32}, "deeplob": {"width": 16, "cell": 64}, "tlob": {"width": 8}}
+_LATER_CONTROLLERS = ["balance", "divergence", "homeostasis", "levels", "noise", "spacing"]
 _AS_IN_VERSION_1 = [  # the settings that came later, at the values that change nothing
     ("costs.volume_share", 0),
     *[("strategy.half_spread", None), ("strategy.levels", 1), ("strategy.level_spacing", 1), ("strategy.requote", 0)],
@@ -115,6 +116,8 @@ _AS_IN_VERSION_1 = [  # the settings that came later, at the values that change 
     ],
     *((f"model.{name}", value) for name, value in _FIRST_NETWORK.items()),
     *((f"train.{name}", value) for name, value in _FIRST_TRAINING.items()),
+    *[("agent.actions", None), ("dqn.max_age", 0), ("components.hidden", 0), ("components.expectile", 0.8)],
+    *[("components.without", []), ("components.without", _LATER_CONTROLLERS)],
 ]
 
 
@@ -128,6 +131,8 @@ def as_in_job_keys(settings: Document) -> Document:
         spelled["costs.linear"] = bool(spelled.pop("costs.contract"))
     if spelled.get("model.name") != "lightgbm":
         spelled = {name: value for name, value in spelled.items() if not name.startswith("lightgbm.")}
+    if "agent.algo" in spelled and not spelled["strategy.name"]:
+        spelled = {name: value for name, value in spelled.items() if not name.startswith("strategy.")}
     return {name: value for name, value in spelled.items() if (name, value) not in _AS_IN_VERSION_1}
 
 
@@ -163,6 +168,20 @@ def _keep_forecaster(settings: Document, path: Path) -> Document:
         return settings
     sizes = {"width": 128, "cell": 128, "head": 64} | _FIRST_SIZES.get(str(model.get("name")), {})
     return settings | {"model": sizes | _FIRST_NETWORK | model, "train": _FIRST_TRAINING | train}
+
+
+def _keep_agent(settings: Document, path: Path) -> Document:
+    """Writes out the defaults that an agent had, and leaves out the controllers that would change its network."""
+    if not isinstance(agent := settings.get("agent"), dict):
+        return settings
+    components = str(agent.get("components"))
+    defaults: dict[str, Document] = {
+        "agent": {"discount": 0.8},
+        "dqn": {"n_step": 1 if re.search(r"(?<![\w-])her(?![\w-])", components) else 2, "priority": 0.5, "max_age": 0},
+        "components": {"cvar": 0.9, "hidden": 0, "without": _LATER_CONTROLLERS if "adaptive" in components else []},
+    }
+    sections = {name: settings.get(name, {}) for name in defaults}
+    return settings | {name: defaults[name] | own for name, own in sections.items() if isinstance(own, dict)}
 
 
 def _keep_blended_networks(manifest: Document, path: Path) -> Document:
@@ -219,15 +238,23 @@ def _widen_counts(checkpoint: Document, path: Path) -> Document:
     return checkpoint | {"tensors": checkpoint["tensors"] | {"env.accounts": accounts[:, words]}}
 
 
+def _restart_gauges(checkpoint: Document, path: Path) -> Document:
+    """Agents have gauges that version 3 lacked, or had in other shapes. Those start anew."""
+    regrouped = "beta1", "beta2", "adam_epsilon", "weight_decay", "weight_bound", "moment_bound"
+    dropped = {f"signals.{name}" for name in regrouped}
+    tensors = {name: tensor for name, tensor in checkpoint["tensors"].items() if name not in dropped}
+    return checkpoint | {"tensors": tensors, "lacks_gauges": True}
+
+
 def _with_optional_keys(document: Document, path: Path) -> Document:
     """The next version only adds keys that readers can do without: a checksum, provenance or coefficients."""
     return document
 
 
 MANIFEST = Format("run", (_respell_settings, _keep_blended_networks))
-SETTINGS = Format("settings file", (_keep_meaning, _keep_forecaster))
+SETTINGS = Format("settings file", (_keep_meaning, _keep_forecaster, _keep_agent))
 MODEL = Format("model", (_add_expected_move, _with_optional_keys, _with_optional_keys), checksum_since=3)
-CHECKPOINT = Format("checkpoint", (_widen_accounts, _widen_counts), checksum_since=2)
+CHECKPOINT = Format("checkpoint", (_widen_accounts, _widen_counts, _restart_gauges), checksum_since=2)
 FOLD_RESULT = Format("fold's result", (_unpack_warm_start, _with_optional_keys), checksum_since=3)
 STUDY = Format("study", (_respell_settings,))
 REGISTERED_MODEL = Format("registered model")

@@ -65,6 +65,7 @@ def _require_lag(text: str) -> None:
 
 RuleName = Literal["taker", "maker", "ensemble", "random", "momentum", "mean-reversion", "vwap"]
 FORECASTING = "taker", "maker", "ensemble"  # the strategies that trade on forecasts
+NEEDS_A_LIMIT = "An agent's sizes are shares of risk.position_limit, so that rule cannot be off."
 FEES = "maker_fee", "taker_fee", "maker_rate", "taker_rate"
 
 Latency = Annotated[str, parsed_by(_require_latency)]

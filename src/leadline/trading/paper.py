@@ -1,7 +1,9 @@
 """Paper trading: the backtest's account, fed one live update at a time."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from numbers import Real
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,8 +12,8 @@ from leadline.data.market import NANO, Market, require_market
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError, warn, warn_all
 from leadline.trading import notices, paper_state
-from leadline.trading.builtin_strategies import choose_rule
-from leadline.trading.config import BacktestConfig, unused_settings
+from leadline.trading.builtin_strategies import RuleStrategy, choose_strategy
+from leadline.trading.config import NEEDS_A_LIMIT, BacktestConfig, unused_settings
 from leadline.trading.own_strategy.program import FunctionStrategy, Program
 from leadline.trading.paper_engine import PaperEngine
 from leadline.trading.paper_replay import replay_steps
@@ -184,7 +186,7 @@ class Paper:
         return Step([order for step in steps for order in step.orders], [fill for step in steps for fill in step.fills])
 
     def warm_up(self, market: Market) -> None:
-        """Lets the forecaster see what came just before, without trading it.
+        """Lets the forecaster or the agent see what came just before, without trading it.
 
         Args:
             market: The events up to now. Only its last segment is used.
@@ -224,21 +226,26 @@ class Paper:
 
 def open_paper(models: Sequence[TrainedModel], config: BacktestConfig, *, bars: bool) -> Paper:
     """Opens an account for the first run's instrument, or for the one that the settings describe."""
-    forecasters = [model for model in models if not isinstance(model, TradingAgent)]
-    if len(forecasters) < len(models):
-        raise LeadlineError("A paper account takes a forecaster's run, not an agent's.")
-    data = config.data
-    forecasters = [model.for_live(data.symbol, data.tick_size, data.lot_size) for model in forecasters]
-    strategy = choose_rule(config, forecasters)
-    contract, contract_notices = live_contract_of(config, forecasters, bars=bars)
-    gap_ns = live_gap_ns(config, forecasters, contract.kind)
+    data, program, agent = config.data, None, None
+    grid = data.symbol, data.tick_size, data.lot_size
+    models = [model if isinstance(model, TradingAgent) else model.for_live(*grid) for model in models]
+    strategy = choose_strategy(config, models)
+    contract, contract_notices = live_contract_of(config, models, bars=bars)
     if isinstance(strategy, FunctionStrategy):
         signals, builder = strategy.signals(), ParamsBuilder(strategy.name, contract)
         program = Program(strategy.definition, contract, sum(len(signal.keys) for signal in signals))
-    else:
+    elif isinstance(strategy, RuleStrategy):
         signals, columns = strategy.signals([config.strategy.horizon])
-        builder, program = ParamsBuilder(strategy.name, contract, columns), None
-    account = Paper(PaperEngine(builder, config, signals, gap_ns, program))
+        builder = ParamsBuilder(strategy.name, contract, columns)
+    else:
+        if not config.risk.position_limit:
+            raise LeadlineError(NEEDS_A_LIMIT)
+        agent = cast(TradingAgent, models[0]).live()
+        signals = [
+            replace(signal, model=signal.model.for_live(agent.provenance.symbol, *grid[1:])) for signal in agent.signals
+        ]
+        builder = ParamsBuilder(strategy.name, contract, decide_every=agent.decide_every)
+    account = Paper(PaperEngine(builder, config, signals, live_gap_ns(config, models, contract.kind), program, agent))
     if not config.costs.states_a_fee:
         warn(notices.NO_FEES)
     warn_all(notices.about_settings(config, unused_settings(strategy.name, contract.kind, forecasts=bool(signals))))

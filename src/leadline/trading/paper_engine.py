@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from leadline.data.clock import MIN_EPOCH_COUNT
 from leadline.data.grid import is_plausible_tick
@@ -17,6 +18,7 @@ from leadline.runtime.messages import LeadlineError, warn
 from leadline.trading import notices
 from leadline.trading.config import BacktestConfig, with_default_equity
 from leadline.trading.own_strategy.program import Program
+from leadline.trading.paper_agent import AGENT_STATE, LiveAgent, weights_digest
 from leadline.trading.paper_steps import Fill, Order, Step
 from leadline.trading.simulator import structs
 from leadline.trading.simulator.accounts import Accounts, CpuEngine, SimOptions
@@ -38,13 +40,16 @@ class PaperEngine:
         signals: Sequence["Signal"],
         gap_ns: int,
         program: Program | None,
+        agent: LiveAgent | None = None,
     ) -> None:
         self.contract, self.strategy, self.config, self.program = builder.contract, builder.strategy, config, program
-        self.runs, self._builder = [signal.model.provenance for signal in signals], builder
+        self.runs = [agent.provenance] if agent else [signal.model.provenance for signal in signals]
+        self.agent, self.agent_state, self._builder = agent, np.zeros(1, AGENT_STATE), builder
         self._rules_named: set[str] = set()
         self.extra = tuple(column for signal in signals for column in extra_of(signal.model.feature_set))
+        self.extra += agent.extra if agent else ()
         contract, built_in = self.contract, FEATURE_SETS[self.contract.kind].names
-        own = program.features if program else ()
+        own = program.features if program else agent.features if agent else ()
         self.extra_features = tuple(
             dict.fromkeys([*(column.name for column in self.extra), *(name for name in own if name not in built_in)])
         )
@@ -62,10 +67,12 @@ class PaperEngine:
             :, 0
         ]  # as the native code has them
         self.native = self._new_native(gap_ns, columns)
+        if agent:
+            self._connect_agent(agent, np.zeros(columns + len(own)))
         self.native.sample_ns = max((run.sample_ns for run in self.runs), default=0)
         self.step, self.step_bar = self._guarded(self.native.step), self._guarded(self.native.step_bar)
         self.streams = [self._open_stream(signal) for signal in signals]
-        self.feed: _core.Feed | None = None  # of the built-in features that a user's function reads
+        self.feed: _core.Feed | None = None  # of the built-in features that a user's function or an agent reads
         self._connect_feed()
         for run in self.runs:
             self.read_like(run)
@@ -76,6 +83,8 @@ class PaperEngine:
         }
         if program:
             self.identity["strategy"] = program.identity(self.built_params)
+        if agent:
+            self.identity["agent"] = weights_digest(agent)
 
     def read_like(self, source: "Instrument | Provenance") -> None:
         """Forms events by the rules that a market, or a run's data, was read with."""
@@ -93,6 +102,8 @@ class PaperEngine:
 
             self.read_like(market.instrument)
             deque(replay_feed(self.feed, WithExtra(self._feed_features, ()), market), maxlen=0)
+        if self.agent:
+            self.agent.warm_up(self.agent_state[0], market)
         self.native.is_warm = True
         self.native.events.last_ts = max(self.native.events.last_ts, int(market.ts[-1]))
 
@@ -135,20 +146,29 @@ class PaperEngine:
 
         return in_plain_python
 
+    def _tick_nanos_of(self, run: "Provenance") -> int:
+        """Returns the tick that a run's features count in."""
+        return run.tick_nanos if is_tick_of_run(self.contract.tick_nanos, run) else self.contract.tick_nanos
+
+    def _connect_agent(self, agent: LiveAgent, inputs: NDArray[np.float64]) -> None:
+        state = self.agent_state[0]
+        agent.start(state, self.params, self._tick_nanos_of(agent.provenance) / self.contract.tick_nanos)
+        self.native.set_agent(self.agent_state.view(np.float64), inputs, lambda: agent.act(state, inputs))
+
     def _open_stream(self, signal: "Signal") -> Any:
-        tick_nanos, run = self.contract.tick_nanos, signal.model.provenance
-        model_nanos = run.tick_nanos if is_tick_of_run(tick_nanos, run) else tick_nanos
+        tick_nanos, model_nanos = self.contract.tick_nanos, self._tick_nanos_of(signal.model.provenance)
         stream = signal.model.stream(tick_size=model_nanos / NANO, lot_size=self.contract.lot_nanos / NANO)
         places = list(map(self.extra_features.index, stream.extra_features))
-        self.native.add_signal(stream, signal.horizon_indices, places, model_nanos / tick_nanos, signal.with_p_up)
+        self.native.add_signal(stream, signal.horizon_indices, places, model_nanos / tick_nanos, signal.outputs)
         return stream
 
     def _connect_feed(self) -> None:
         if min(self._own_places, default=0) < 0:
             contract, events = self.contract, self.native.events
-            units = contract.tick_nanos / NANO, contract.lot_nanos / NANO, events.gap_ns
+            tick_nanos = self._tick_nanos_of(self.agent.provenance) if self.agent else contract.tick_nanos
+            units = tick_nanos / NANO, contract.lot_nanos / NANO, events.gap_ns
             self.feed = _core.Feed(len(self._feed_features), *units, LEVELS, 0, False, not events.keeps_repeats)
-        if self.program:
+        if self.program or self.agent:
             self.native.set_user_features(self._own_places, self.feed)
 
     def _answer(self, what: str, value: int) -> None:

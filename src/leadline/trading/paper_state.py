@@ -70,6 +70,7 @@ class PaperState(TypedDict):
     sample_ns: int
     streams: list[str]  # each forecaster's state, in base64
     strategy: NotRequired[dict[str, object]]  # a user's: its account, slots and state
+    agent: NotRequired[tuple[object, list[object]]]  # its state, and its policy's memory
     feed: NotRequired[tuple[list[float], list[int]]]
 
 
@@ -96,6 +97,8 @@ def save_state(engine: PaperEngine) -> bytes:
     )
     if engine.program:
         state["strategy"] = {name: records_to_json(records, {}) for name, records in _user_records(engine).items()}
+    if engine.agent:
+        state["agent"] = records_to_json(engine.agent_state, {}), [tensor.tolist() for tensor in engine.agent.memory]
     if engine.feed:
         state["feed"] = engine.feed.export_state()
     document = {"format_version": versions.PAPER_STATE.version, "sha256": _digest(state), "paper": state}
@@ -120,6 +123,9 @@ def restore_state(engine: PaperEngine, content: bytes, *, edited: bool) -> None:
         fill_records(records, stored)
     for name, records in _user_records(engine).items():
         fill_records(records, saved["strategy"][name], {})
+    if agent := engine.agent:
+        fill_records(engine.agent_state, saved["agent"][0], {})
+        agent.memory = tuple(old.new_tensor(new) for old, new in zip(agent.memory, saved["agent"][1], strict=True))
     if engine.feed:
         engine.feed.import_state(*saved["feed"])
     gate = saved["gate"]
@@ -165,7 +171,8 @@ def _saved_params(engine: PaperEngine, saved: PaperState, *, edited: bool) -> tu
         )
         if isinstance(own, dict) and isinstance(now, dict):
             advice += _strategy_change(own, now)
-        raise LeadlineError(f"The state is from an account with another strategy, instrument or setting.{advice}")
+        trader = "agent" if engine.agent else "strategy"
+        raise LeadlineError(f"The state is from an account with another {trader}, instrument or setting.{advice}")
     return params, rules
 
 

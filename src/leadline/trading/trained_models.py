@@ -24,6 +24,7 @@ from leadline.runs.settings import Settings, build_config, duration_ns
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.config import BacktestConfig
 from leadline.trading.contract import Contract, require_in_range
+from leadline.trading.paper_agent import LiveAgent
 from leadline.trading.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -35,10 +36,13 @@ class TradingAgent(Protocol):
     """A trained model that is a strategy by itself."""
 
     provenance: Provenance
+    kind: MarketKind
     trading_config: BacktestConfig  # the costs and risk rules that it trained under
 
     @property
     def strategy(self) -> Strategy: ...
+
+    def live(self) -> LiveAgent: ...
 
 
 TrainedModel: TypeAlias = "Forecaster | TradingAgent"
@@ -76,10 +80,12 @@ def contract_of(market: Market, config: BacktestConfig, models: Sequence[Trained
 
 
 def live_contract_of(
-    config: BacktestConfig, models: Sequence["Forecaster"], *, bars: bool
+    config: BacktestConfig, models: Sequence[TrainedModel], *, bars: bool
 ) -> tuple[Contract, list[str]]:
     """Like `contract_of`, with no market: the instrument is the first run's, or the one that the settings describe."""
-    kinds: set[MarketKind] = {model.feature_set.kind for model in models} | ({"bars"} if bars else set())
+    kinds: set[MarketKind] = {
+        model.kind if isinstance(model, TradingAgent) else model.feature_set.kind for model in models
+    } | ({"bars"} if bars else set())
     if len(kinds) > 1:
         raise LeadlineError("A run that learned from books cannot trade bars, or beside one that learned from bars.")
     data, run = config.data, models[0].provenance if models else None
@@ -111,7 +117,7 @@ def is_tick_of_run(tick_nanos: int, run: Provenance) -> bool:
     return had_no_grid or tick_nanos in (run.tick_nanos, run.spread_nanos)
 
 
-def live_gap_ns(config: BacktestConfig, models: Sequence["Forecaster"], kind: MarketKind) -> int:
+def live_gap_ns(config: BacktestConfig, models: Sequence[TrainedModel], kind: MarketKind) -> int:
     """Returns the silence that ends a paper account's segment: as set, as the first run's data had, or the default."""
     if config.data.max_gap:
         return duration_ns(config.data.max_gap)

@@ -102,7 +102,11 @@ class Trainer(ABC, Generic[State]):
         return self.state.steps * self.options.updates_per_step
 
     def resume(self, checkpoint: TensorFile) -> None:
-        checkpoint.copy_into(self.checkpoint_tensors())
+        targets = self.checkpoint_tensors()
+        if checkpoint.metadata.get("lacks_gauges"):
+            new = {name for name in targets.keys() - checkpoint.tensors.keys() if name.startswith("signals.")}
+            targets = {name: tensor for name, tensor in targets.items() if name not in new}
+        checkpoint.copy_into(targets)
         with parsing(checkpoint.path):
             history = dict(checkpoint.metadata["history"])
             self.state = type(self.state)(steps=history.pop(self.state.steps_key), **history)

@@ -12,5 +12,5 @@ from leadline.agents.env.vector import VectorEnv
 ALGORITHMS: dict[str, type[Learner[Any]]] = {"dqn": DQN, "ppo": PPO, "iql": IQL, "transformer": DecisionTransformer}
 
 
-def make_learner(env: VectorEnv, config: AgentConfig, divergence: float = 0.0) -> Learner[Any]:
-    return ALGORITHMS[config.agent.algo](env, config, divergence)
+def make_learner(env: VectorEnv, config: AgentConfig) -> Learner[Any]:
+    return ALGORITHMS[config.agent.algo](env, config)

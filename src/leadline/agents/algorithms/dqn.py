@@ -10,6 +10,7 @@ from torch.nn import functional
 from leadline.agents.algorithms.learner import Learner
 from leadline.agents.components import base
 from leadline.agents.components.base import Component, Context, Lesson, gather_actions
+from leadline.agents.components.extra_losses import ImplicitQuantiles
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv
 from leadline.agents.experience.replay import NStepBuffer, ReplayBuffer
@@ -36,7 +37,7 @@ class QNetwork(Network):
         blocks = [torch.cat([torch.ones(n, 1), torch.eye(n) - 1 / n], 1) for n in branches]
         padded = [functional.pad(block, (0, 0, 0, max(branches) - len(block))) for block in blocks]
         self.dueling = nn.Buffer(torch.block_diag(*padded), persistent=False)  # type: ignore[no-untyped-call]
-        layer = NoisyLinear if config.explore == "noisy" else Linear
+        layer = NoisyLinear if config.explore == "noisy" or context.has_controller("noise") else Linear
         self.head = layer(context.width, self.dueling.shape[1] * self.returns.num_atoms)
 
     def forward(self, obs: Tensor, noise: Noise = "none") -> tuple[Tensor, Tensor]:
@@ -65,15 +66,15 @@ class DQN(Learner[QNetwork]):
     max_grad_norm = 10.0
     network_class = QNetwork
 
-    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float) -> None:
-        super().__init__(env, config, divergence, config.dqn.updates_per_step)
+    def __init__(self, env: VectorEnv, config: AgentConfig) -> None:
+        super().__init__(env, config, config.dqn.updates_per_step)
         config, device, branches = self.config, self.device, len(env.branches)
         self._target_network, self._target_weights = self._make_target_network()
         self._target_copies = dict(zip(self.network.parts.values(), self._target_network.parts.values(), strict=True))
         self._losses = {name: loss for name, loss in self.components.items() if isinstance(loss, base.ExtraLoss)}
         self._transforms = [item for item in self.components.values() if isinstance(item, base.ReplayTransform)]
         self.n_step_buffer = NStepBuffer(self.env.observation, branches, config.dqn.n_step, config.agent.discount)
-        self.replay = ReplayBuffer(self.env.observation, branches, config.capacity, config.dqn.priority)
+        self.replay = ReplayBuffer(self.env.observation, branches, config.capacity(self.num_envs), config.dqn.priority)
         self._algorithm_state |= {f"replay.{name}": tensor for name, tensor in self.replay.state().items()}
         self._algorithm_state |= {"window": self.n_step_buffer.rows, "growing": self.n_step_buffer.accumulating}
 
@@ -134,10 +135,8 @@ class DQN(Learner[QNetwork]):
         outputs, features = network(obs, "per_row")
         scores = network.returns.expected_value(outputs)
         if self.config.dqn.explore == "thompson":
-            assert isinstance(network.returns, CategoricalHead)
             # A return's spread is mostly the market's noise, which never fades. So the samples anneal to the mean.
-            support = network.returns.support[:, None].expand_as(outputs)
-            scores = scores.lerp(support.gather(-1, sample_categorical(outputs)[..., None])[..., 0], epsilon)
+            scores = scores.lerp(self._sample_returns(outputs, features), epsilon)
         actions = network.argmax(scores, features, obs, exploring=True)
         scripted, scripted_share = self.env.scripted_actions(), self.telemetry["scripted_share"]
         if self.config.dqn.explore == "epsilon":
@@ -150,6 +149,13 @@ class DQN(Learner[QNetwork]):
         if scripted is not None:
             actions = torch.where((self._env_ranks < scripted_share) & (scripted >= 0), scripted, actions)
         return actions
+
+    def _sample_returns(self, outputs: Tensor, features: Tensor) -> Tensor:
+        """Draws a return for each choice from C51, and with `iqn` takes the mean of that and a draw from it."""
+        head, iqn = self.network.returns, self.components.get("iqn")
+        assert isinstance(head, CategoricalHead)
+        draws = head.support[:, None].expand_as(outputs).gather(-1, sample_categorical(outputs)[..., None])[..., 0]
+        return (draws + iqn.sample(features)) / 2 if isinstance(iqn, ImplicitQuantiles) else draws
 
     def _step_envs(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the n-step rows that the step completes, and its mean reward."""
@@ -176,7 +182,7 @@ class DQN(Learner[QNetwork]):
             td_target = value_head.td_target(gather_actions(next_outputs, next_actions), batch.returns, batch.discounts)
         td_errors = value_head.td_errors(taken_outputs, td_target)
         return Lesson(
-            batch, importance_weights, features, outputs, taken_outputs, td_target, td_errors, next_features,
+            batch, features, importance_weights, outputs, taken_outputs, td_target, td_errors, next_features,
             next_actions, value_head.expected_value, self._target_copies,
         )  # fmt: skip
 

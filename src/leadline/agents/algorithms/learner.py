@@ -36,9 +36,9 @@ class Learner(ABC, Generic[NetworkT]):
     max_grad_norm: ClassVar[float] = 1.0
     is_online: ClassVar[bool] = True
 
-    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float, updates_per_round: int = 1) -> None:
+    def __init__(self, env: VectorEnv, config: AgentConfig, updates_per_round: int = 1) -> None:
         self.device, self.num_envs = env.observation.device, len(env.observation)
-        self.context, self.components = build_components(env.names, env.branches, config, divergence)
+        self.context, self.components = build_components(env.names, env.branches, config)
         self.config = self.context.config
         self.network = self.network_class(self.context, self.components).to(self.device).eval()
         self.policy = make_policy(self.network, self.context, len(env.names))
@@ -61,6 +61,8 @@ class Learner(ABC, Generic[NetworkT]):
         gauges += env.gauges if self.is_online else []
         gauges += [gauge for component in self.components.values() for gauge in component.gauges]
         self.telemetry = Telemetry(gauges, self.device)
+        for component in self.components.values():
+            component.telemetry = self.telemetry
         counters = [self.optimizer.skipped, self.optimizer.longest_streak]
         self.telemetry_buffer = TelemetryBuffer(self.telemetry, self.rounds, counters)
 
@@ -83,6 +85,10 @@ class Learner(ABC, Generic[NetworkT]):
                 self.env.record_gauges(self.telemetry)
             self.rounds += 1
             self.telemetry_buffer.record()
+
+    def on_validation(self, moments: Tensor) -> None:
+        for component in self.components.values():
+            component.on_validation(moments)
 
     def health(self) -> dict[str, Tensor]:
         """Measures the health metrics. It runs between rounds, outside the graph."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from leadline.agents.algorithms.learner import Learner, NetworkT
 from leadline.agents.components.base import Component, Context
+from leadline.agents.components.extra_losses import expectile_losses
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv
 from leadline.agents.experience.replay import Batch, NStepBuffer, ReplayBuffer
@@ -25,11 +26,11 @@ class OfflineLearner(Learner[NetworkT]):
 
     is_online = False
 
-    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float) -> None:
-        super().__init__(env, config, divergence)
+    def __init__(self, env: VectorEnv, config: AgentConfig) -> None:
+        super().__init__(env, config)
         n_step = config.offline.horizon if config.agent.algo == "transformer" else 1
         self._n_step_buffer = NStepBuffer(self.env.observation, len(env.branches), n_step, config.agent.discount)
-        self.dataset = ReplayBuffer(self.env.observation, len(env.branches), self.config.capacity, alpha=0)
+        self.dataset = ReplayBuffer(self.env.observation, len(env.branches), config.capacity(self.num_envs), alpha=0)
         self._batch_size = config.batch_size(self.device.type)
         self.num_transitions = self.dataset.capacity
         self._algorithm_state["data"] = self.dataset.rows
@@ -50,10 +51,6 @@ class OfflineLearner(Learner[NetworkT]):
 
     def _sample(self) -> Batch:
         return self.dataset.gather(torch.randint(self.dataset.capacity, (self._batch_size,), device=self.device))
-
-
-def expectile_losses(errors: Tensor, expectiles: Tensor) -> Tensor:
-    return (expectiles - (errors < 0).float()).abs() * errors.square()
 
 
 class IQLNetwork(Network):
@@ -86,8 +83,8 @@ class IQL(OfflineLearner[IQLNetwork]):
     max_grad_norm = 10.0
     network_class = IQLNetwork
 
-    def __init__(self, env: VectorEnv, config: AgentConfig, divergence: float) -> None:
-        super().__init__(env, config, divergence)
+    def __init__(self, env: VectorEnv, config: AgentConfig) -> None:
+        super().__init__(env, config)
         self._target_network, self._target_weights = self._make_target_network()
         self._expectiles = env.observation.new_tensor([config.offline.expectile, 1 - config.offline.expectile])
 

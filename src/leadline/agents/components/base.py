@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.config import AgentConfig
-from leadline.agents.env.trading_env import BRANCHES
+from leadline.agents.env.actions import POSITIONS, QUOTES
 from leadline.agents.env.vector import VectorEnv
 from leadline.agents.experience.replay import Batch, NStepBuffer, ReplayBuffer
 from leadline.data.market import UNSIGNED
@@ -30,7 +30,8 @@ class Context:
 
     Attributes:
         names: The name of each input of an observation, in order.
-        branches: The number of choices in each branch of an action: direction, size, order type and urgency.
+        branches: The number of choices in each branch of an action: direction, size, order type and urgency,
+            or for quotes each side's distance and size.
 
     Examples:
         >>> class Gain(leadline.Encoder):
@@ -45,7 +46,6 @@ class Context:
     names: tuple[str, ...]
     branches: tuple[int, ...]
     config: AgentConfig
-    divergence: float = 0.0  # symmetric KL divergence between the training and the validation features
 
     @property
     def inputs(self) -> int:
@@ -64,7 +64,14 @@ class Context:
 
     @property
     def is_trading(self) -> bool:
-        return self.branches == tuple(map(len, BRANCHES.values())) and "position" in self.names
+        return self.branches in (POSITIONS.branches, QUOTES.branches) and "position" in self.names
+
+    @property
+    def targets_positions(self) -> bool:
+        return self.is_trading and self.branches == POSITIONS.branches
+
+    def has_controller(self, name: str) -> bool:
+        return "adaptive" in self.config.enabled and name not in self.config.components.without
 
     def latest_obs(self, stacked_obs: Tensor) -> Tensor:
         return stacked_obs[..., -self.inputs :]
@@ -83,7 +90,17 @@ class Context:
 
 
 @dataclass
-class Lesson:
+class Samples:
+    """Holds what an update of either online learner has: its transitions, and the trunk's features of them."""
+
+    batch: Batch
+    features: Tensor
+    losses: dict[str, Tensor] = field(default_factory=dict, kw_only=True)  # so far, by component; "Q" is the TD loss
+    intermediates: dict[str, Tensor] = field(default_factory=dict, kw_only=True)  # what `loss` leaves for `on_update`
+
+
+@dataclass
+class Lesson(Samples):
     """Holds what the DQN has computed for one update. `ExtraLoss.loss` receives one.
 
     Attributes:
@@ -96,9 +113,7 @@ class Lesson:
         ...         return 1e-3 * lesson.values.square().mean()
     """
 
-    batch: Batch
     importance_weights: Tensor  # [batch]
-    features: Tensor
     outputs: Tensor  # [batch, branches, choices, atoms]
     taken_outputs: Tensor  # [batch, branches, atoms], at the batch's actions
     td_target: Tensor  # [batch, 1 or branches, atoms]
@@ -107,8 +122,7 @@ class Lesson:
     next_actions: Tensor  # the online network's greedy ones
     expected_value: Callable[[Tensor], Tensor]  # turns outputs into Q-values
     target_copies: Mapping[nn.Module, nn.Module]  # each component's copy in the target network
-    losses: dict[str, Tensor] = field(default_factory=dict)  # those computed so far, by component; "Q" is the TD loss
-    intermediates: dict[str, Tensor] = field(default_factory=dict)  # what a `loss` leaves for `on_update`
+    branch_losses: dict[str, Tensor] = field(default_factory=dict)  # [branches], whose means are in `losses`
 
     @cached_property
     def values(self) -> Tensor:
@@ -127,6 +141,13 @@ class Lesson:
         target = self.target_copies[component]
         assert isinstance(target, type(component))
         return target
+
+
+def small_mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    """Returns a network with one hidden layer, or a linear one if `hidden` is 0."""
+    if not hidden:
+        return nn.Linear(inputs, outputs)
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
 
 def gather_actions(outputs: Tensor, actions: Tensor) -> Tensor:
@@ -150,16 +171,19 @@ class LearnerView:
 
 
 class Component(nn.Module):
-    """The base of the three interfaces. Its hooks are not public, and only the DQN calls those after `wrap_env`.
+    """The base of the three interfaces. Its hooks are not public. The DQN calls them all, and PPO those of a component
+    that is `on_policy`, but for `on_round_start` and `health`.
 
     On a GPU, `adjust_scores` runs concurrently with `transform` and `loss`, and `on_update` with the optimiser. So only
     `on_round_start` may change a buffer or what `adjust_scores` reads, and `on_update` may not read a parameter.
     """
 
     run_order: ClassVar[int] = 0  # lower ones run first
+    on_policy: ClassVar[bool] = False  # it needs only `Samples` and the gauge `progress`, so PPO takes it too
     biased_until: ClassVar[float] = 0.0  # it biases Q-values for this fraction of the run, whose weights are not kept
     required_settings: ClassVar[Mapping[str, tuple[object, str]]] = {}  # key: (value, reason)
     gauges: Sequence[Gauge] = ()  # that it adds to the telemetry
+    telemetry: Telemetry  # the learner's
 
     def __init__(self, context: Context) -> None:
         super().__init__()
@@ -178,8 +202,7 @@ class Component(nn.Module):
         return env
 
     def attach(self, learner: LearnerView) -> None:
-        """Takes what its other hooks need of the learner, before the first round."""
-        self.telemetry = learner.telemetry
+        """Takes what its other hooks need of the DQN, before the first round."""
 
     def on_round_start(self, learner: LearnerView) -> None:
         """Runs before acting and learning, once the round's scheduled values are in the telemetry."""
@@ -190,6 +213,9 @@ class Component(nn.Module):
 
     def on_update(self, lesson: Lesson) -> None:
         """Records an update's measurements in the telemetry."""
+
+    def on_validation(self, moments: Tensor) -> None:
+        """Takes the mean and the mean square of each input over a validation, between two rounds."""
 
     def health(self, lesson: Lesson) -> Mapping[str, Tensor]:
         return {}

@@ -6,14 +6,14 @@ import re
 import torch
 from torch import Tensor, nn
 
-from leadline.agents.components.base import Context, Encoder, ExtraLoss, Lesson
-from leadline.agents.env.trading_env import ACCOUNT_INPUTS
+from leadline.agents.components.base import Context, Encoder, ExtraLoss, Lesson, small_mlp
+from leadline.agents.env.actions import POSITIONS, QUOTES
 from leadline.nn.layers import FeatureGate, GatedResidual, SlidingAttention, StateSpace
 from leadline.training.telemetry import Gauge
 
 _INPUT_GROUPS = {
-    "account": f"({'|'.join(ACCOUNT_INPUTS)}|goal_.*)$",
-    "forecasts": "lean_|p_move_",
+    "account": f"({'|'.join(POSITIONS.account_inputs + QUOTES.account_inputs)}|goal_.*)$",
+    "forecasts": "lean_|p_move_|expected_move_",
     "volatility": ".*volatility|range|atr_",
     "time": "time_|event",
     "trades": ".*volume|trade_",
@@ -35,13 +35,15 @@ def input_group(name: str) -> str:
 
 
 class VariableSelection(Encoder):
-    """`vsn` reweights the inputs with the forecaster's feature gate, whose scores it averages within each group."""
+    """`vsn` reweights the inputs by the scores of the forecaster's gate and a small MLP, averaged within each group."""
 
     stage = "inputs"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.gate = FeatureGate(context.inputs)
+        hidden = context.config.components.hidden
+        self.mlp = small_mlp(context.inputs, hidden, context.inputs) if hidden else None
         groups = [input_group(name) for name in context.names]
         same_group = torch.tensor([[group == other for other in groups] for group in groups]).float()
         self.group_mean = nn.Buffer(same_group / same_group.sum(0), persistent=False)
@@ -49,8 +51,10 @@ class VariableSelection(Encoder):
     def input_weights(self, window: Tensor) -> Tensor:
         """Returns weights with a mean of 1."""
         # Under noisy rewards, the part of a score that depends on the inputs must learn more slowly than its bias.
-        scores = self.gate.score(window / window.shape[-1]) @ self.group_mean
-        return torch.softmax(_SELECTION_GAIN * scores, -1) * window.shape[-1]
+        scores = self.gate.score(window / window.shape[-1])
+        if self.mlp:
+            scores = scores + self.mlp(window) / window.shape[-1]
+        return torch.softmax(_SELECTION_GAIN * (scores @ self.group_mean), -1) * window.shape[-1]
 
     def encode(self, features: Tensor, window: Tensor) -> Tensor:
         return features * self.input_weights(window)

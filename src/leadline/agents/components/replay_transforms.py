@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from leadline.agents.components.base import Context, ExtraLoss, LearnerView, Lesson, ReplayTransform
+from leadline.agents.components.base import Context, ExtraLoss, LearnerView, ReplayTransform, Samples
 from leadline.agents.env.vector import Transition, VectorEnv, Wrapper
 from leadline.agents.experience.replay import Batch
 from leadline.runtime.messages import LeadlineError
@@ -27,7 +27,7 @@ class Curiosity(ReplayTransform, ExtraLoss):
     The reward is computed each time that a transition is sampled, so it fades as the model learns the transition.
     """
 
-    biased_until = 0.7
+    on_policy, biased_until = True, 0.7
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -48,10 +48,10 @@ class Curiosity(ReplayTransform, ExtraLoss):
         surprise = (errors / (errors.mean() + 1e-12)).clamp_(max=_MAX_SURPRISE)
         return batch._replace(returns=torch.addcmul(batch.returns, surprise, weight))
 
-    def loss(self, lesson: Lesson) -> Tensor:
+    def loss(self, lesson: Samples) -> Tensor:
         return self.prediction_errors(lesson.batch).mean()
 
-    def on_update(self, lesson: Lesson) -> None:
+    def on_update(self, lesson: Samples) -> None:
         self.telemetry["surprise"].copy_(lesson.losses["curiosity"])
 
 
@@ -110,7 +110,6 @@ class HindsightReplay(ReplayTransform):
         return GoalEnv(env, *_GOALS[self.context.config.components.goal]) if HAS_GOAL in self.context.names else env
 
     def attach(self, learner: LearnerView) -> None:
-        super().attach(learner)
         self._replay = learner.replay
 
     def transform(self, batch: Batch) -> Batch:

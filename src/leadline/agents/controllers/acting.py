@@ -4,36 +4,50 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.components.base import Component, Context, LearnerView, Lesson
-from leadline.agents.components.extra_losses import REPORTED_QUANTILES, ImplicitQuantiles
+from leadline.agents.components.extra_losses import QUANTILE_LEVELS, ImplicitQuantiles
 from leadline.agents.components.replay_transforms import HAS_GOAL
-from leadline.agents.env.trading_env import HOLD, TradingEnv
-from leadline.training.telemetry import SLOW_SMOOTHING, Gauge, Telemetry
+from leadline.agents.env.actions import HOLD
+from leadline.agents.env.trading_env import TradingEnv
+from leadline.agents.networks.policy import NoisyLinear
+from leadline.training.telemetry import SLOW_SMOOTHING, Gauge
 
-_TARGET_ENTROPY = 0.7  # of the maximum
-_NOISE_GAIN, _NOISE_LEVEL_RANGE = 0.005, (1e-3, 1.0)
+_TARGET_ENTROPY = 0.7  # of the maximum, at the start
+_NOISE_GAIN, _NOISE_LEVEL_RANGE, _FIRST_NOISE_LEVEL = 0.005, (1e-3, 1.0), 0.1
 _ENTROPY_SAMPLE_SIZE = 128  # actions; with fewer envs than this, it spans several steps
-_READY_LOSS_DROP = 0.1  # a loss is mostly the market's noise, so it never falls far
+_FULL_READINESS = 1 - 0.5**0.5  # what a normal return's true quantiles save, since the rest of the loss is its noise
 _DIRECTION_SIGNS = -1.0, 0.0, 1.0, 0.0  # of short, hold, long and flat
-_ACTIVITY_GAUGES = "trade_rate", "holding_time", "entry_threshold", "push_from_flat"
+_ACTIVITY_GAUGES = "trade_rate", "holding_time", "entry_threshold"
 _TRADE_EMA_RATE = 0.01  # per closed trade
 
 
-def next_noise_level(level: Tensor, entropy: Tensor, num_choices: Tensor) -> Tensor:
-    return (level + _NOISE_GAIN * (_TARGET_ENTROPY * num_choices.log() - entropy)).clamp(*_NOISE_LEVEL_RANGE)
+def next_noise_level(level: Tensor, entropy: Tensor, num_choices: Tensor, progress: Tensor) -> Tensor:
+    target = _TARGET_ENTROPY * (1 - progress) * num_choices.log()
+    return (level + _NOISE_GAIN * (target - entropy)).clamp(*_NOISE_LEVEL_RANGE)
 
 
 class ExplorationNoise(Component):
-    """Adds Gaussian noise to the scores while exploring, scaled to hold each branch's action entropy at a target."""
+    """Makes the head a noisy layer, and sets its sigma to hold each branch's action entropy at a target.
+
+    The target falls to 0 over the run: a branch learns the value of its choices under what the others choose, so they
+    must end by choosing as the trained agent will.
+    """
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.num_choices = nn.Buffer(torch.tensor(context.branches).float(), persistent=False)
         self.choices = nn.Buffer(torch.arange(max(context.branches)), persistent=False)
+        streams = torch.tensor(context.branches) + 1  # a branch has a value, and an advantage for each choice
+        self.branch_of_row = nn.Buffer(torch.repeat_interleave(streams * context.config.dqn.atoms), persistent=False)
         self.gauges = [
             Gauge("action_shares", "noise", context.action_mask().shape, logged=False),
-            Gauge("noise_level", "noise", self.num_choices.shape, logged=False),
+            Gauge("noise_level", "noise", self.num_choices.shape, initial=_FIRST_NOISE_LEVEL),
             Gauge("noise_scale", "noise", self.num_choices.shape),
         ]
+
+    def attach(self, learner: LearnerView) -> None:
+        head = learner.network.head
+        assert isinstance(head, NoisyLinear)
+        head.learns_sigma, self._sigma = False, head.spread.data
 
     def on_round_start(self, learner: LearnerView) -> None:
         telemetry, actions = self.telemetry, learner.n_step_buffer.latest_actions
@@ -41,37 +55,15 @@ class ExplorationNoise(Component):
         smoothed = telemetry["action_shares"].lerp_(frequencies, min(len(actions) / _ENTROPY_SAMPLE_SIZE, 1))
         probs = smoothed / smoothed.sum(1, keepdim=True)
         entropy = -probs.xlogy(probs).sum(1)
-        level = telemetry["noise_level"].copy_(next_noise_level(telemetry["noise_level"], entropy, self.num_choices))
-        telemetry["noise_scale"].copy_(level * telemetry["atom_half_width"].clamp(min=1))
-
-    def adjust_scores(self, scores: Tensor, features: Tensor, stacked_obs: Tensor, *, exploring: bool) -> Tensor:
-        if not exploring:
-            return scores
-        return torch.addcmul(scores, torch.randn_like(scores), self.telemetry["noise_scale"][:, None])
+        level = telemetry["noise_level"].copy_(
+            next_noise_level(telemetry["noise_level"], entropy, self.num_choices, telemetry["progress"])
+        )
+        sigma = telemetry["noise_scale"].copy_(level * telemetry["atom_half_width"].clamp(min=1))
+        self._sigma.copy_(sigma[self.branch_of_row, None] / self.context.width**0.5)
 
 
-def loss_readiness(loss: Tensor, peak: Tensor) -> Tensor:
-    """Rises from 0 to 1 as the loss falls by a tenth from its peak."""
-    return ((peak - loss) / (_READY_LOSS_DROP * peak + 1e-12)).clamp(0, 1)
-
-
-def _readiness_gauges(name: str, producer: str) -> list[Gauge]:
-    loss = Gauge(f"{name}_loss", producer, smoothing=SLOW_SMOOTHING, logged=False)
-    return [Gauge(name, producer), loss, Gauge(f"{name}_peak", producer, logged=False)]
-
-
-def _update_readiness(telemetry: Telemetry, name: str, loss: Tensor, finite: Tensor) -> None:
-    telemetry.observe(f"{name}_loss", loss, finite)
-    smoothed = telemetry[f"{name}_loss"]
-    telemetry[name].copy_(loss_readiness(smoothed, telemetry[f"{name}_peak"].clamp_(min=smoothed)))
-
-
-def _distribution_shift(divergence: float) -> float:
-    return min(max(divergence - 0.5, 0), 1)
-
-
-def extra_epsilon(trade_rate: Tensor, divergence: float) -> Tensor:
-    return 0.1 * (1 - trade_rate / 0.01).clamp(min=0) + 0.1 * _distribution_shift(divergence)
+def extra_epsilon(trade_rate: Tensor) -> Tensor:
+    return 0.1 * (1 - trade_rate / 0.01).clamp(min=0)
 
 
 def holding_discount(discount: float, holding_time: Tensor) -> Tensor:
@@ -79,20 +71,16 @@ def holding_discount(discount: float, holding_time: Tensor) -> Tensor:
     return (1 - 1 / holding_time.clamp(min=1)).clamp(discount, (1 + discount) / 2 if discount else 0)
 
 
-def entry_threshold(trade_rate: Tensor, readiness: Tensor, divergence: float) -> Tensor:
-    return 0.02 * (1 - readiness) + 0.1 * (trade_rate - 0.7).clamp(min=0) + 0.05 * _distribution_shift(divergence)
-
-
-def entry_bonus(time_in_market: Tensor, readiness: Tensor) -> Tensor:
-    return 0.1 * (1 - time_in_market / 0.05).clamp(min=0) * (2 - readiness)
+def entry_threshold(trade_rate: Tensor, readiness: Tensor) -> Tensor:
+    return 0.02 * (1 - readiness) + 0.1 * (trade_rate - 0.7).clamp(min=0)
 
 
 class TradingActivity(Component):
-    """Sets epsilon, the discounts, and a threshold and a training-only bonus for entries, from the greedy actions."""
+    """Sets epsilon, the discounts and a threshold for entries, from the greedy actions."""
 
     @classmethod
     def is_applicable(cls, context: Context) -> bool:
-        return context.is_trading
+        return context.targets_positions
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -104,18 +92,15 @@ class TradingActivity(Component):
             Gauge("conduct", "trading", (4,), smoothing=SLOW_SMOOTHING, logged=False),
             *(Gauge(name, "trading") for name in _ACTIVITY_GAUGES),
             Gauge("discount", "trading", (len(context.branches),), initial=context.config.agent.discount),
-            Gauge("divergence", "trading", initial=context.divergence),
-            *_readiness_gauges("readiness", "trading"),
         ]
 
     def on_round_start(self, learner: LearnerView) -> None:
         telemetry, context = self.telemetry, self.context
-        trade_rate, ends_in_position, exit_rate, begins_in_position = telemetry["conduct"]
+        trade_rate, _, exit_rate, begins_in_position = telemetry["conduct"]
         holding_time = begins_in_position / exit_rate.clamp(min=1e-3)
-        threshold = entry_threshold(trade_rate, telemetry["readiness"], context.divergence)
-        bonus = entry_bonus(ends_in_position, telemetry["readiness"])
-        telemetry.span(_ACTIVITY_GAUGES).copy_(torch.stack([trade_rate, holding_time, threshold, bonus]))
-        telemetry["epsilon"].add_(extra_epsilon(trade_rate, context.divergence)).clamp_(max=1)
+        threshold = entry_threshold(trade_rate, telemetry["readiness"])
+        telemetry.span(_ACTIVITY_GAUGES).copy_(torch.stack([trade_rate, holding_time, threshold]))
+        telemetry["epsilon"].add_(extra_epsilon(trade_rate)).clamp_(max=1)
         # An order's type and urgency stop mattering once it is filled, so only direction and size look further.
         telemetry["discount"][:2] = holding_discount(context.config.agent.discount, holding_time)
         self.threshold.copy_(threshold)
@@ -123,8 +108,7 @@ class TradingActivity(Component):
     def adjust_scores(self, scores: Tensor, features: Tensor, stacked_obs: Tensor, *, exploring: bool) -> Tensor:
         side = self.context.latest_input(stacked_obs, "position").sign()
         is_entry = self.signs.abs() * (self.signs != side[:, None, None])
-        bonus = self.telemetry["push_from_flat"] - self.threshold if exploring else -self.threshold
-        return torch.addcmul(scores, is_entry, bonus)
+        return torch.addcmul(scores, is_entry, self.threshold, value=-1)
 
     def on_update(self, lesson: Lesson) -> None:
         side = self.context.latest_input(lesson.batch.later, "position").sign()
@@ -136,47 +120,43 @@ class TradingActivity(Component):
             no_goal = 1 - self.context.latest_input(lesson.batch.later, HAS_GOAL)
             activity = activity * (no_goal / no_goal.mean().clamp(min=1e-9))
         self.telemetry.observe("conduct", activity.mean(1), lesson.is_finite)
-        _update_readiness(self.telemetry, "readiness", lesson.losses["Q"], lesson.is_finite)
 
 
 def skewed_levels(levels: Tensor, skew: Tensor) -> Tensor:
-    return (levels + 0.05 * skew).clamp(0.01, 0.99)
+    return (levels + 0.05 * skew.clamp(-3, 3)).clamp(0.01, 0.99)
 
 
 def cvar_level(final_level: float, readiness: Tensor) -> Tensor:
-    """Starts at twice the final level, since an untrained tail is noise."""
-    return final_level + (min(2 * final_level, 1) - final_level) * (1 - readiness)
+    """Starts at the plain mean, since an untrained tail is noise."""
+    return 1 + (final_level - 1) * (readiness / _FULL_READINESS).clamp(max=1)
 
 
 class QuantileLevels(Component):
-    """Sets the quantiles that IQN reports, and the level of its CVaR."""
+    """Sets the five levels that each branch of IQN learns and acts on, and the level of its CVaR."""
 
     @classmethod
     def is_applicable(cls, context: Context) -> bool:
-        return "iqn" in context.config.agent.components
+        return "iqn" in context.config.enabled
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.default_levels = nn.Buffer(torch.tensor(REPORTED_QUANTILES), persistent=False)
+        self.default_levels = nn.Buffer(torch.tensor(QUANTILE_LEVELS), persistent=False)
         self.gauges = [
-            Gauge("skew", "levels", smoothing=SLOW_SMOOTHING),
-            Gauge("quantile_levels", "levels", self.default_levels.shape),
+            Gauge("skew", "levels", (len(context.branches),), smoothing=SLOW_SMOOTHING),
             Gauge("cvar_level", "levels"),
-            *_readiness_gauges("iqn_readiness", "levels"),
         ]
 
     def on_round_start(self, learner: LearnerView) -> None:
         telemetry, final_level = self.telemetry, self.context.config.components.cvar
         iqn = learner.components["iqn"]
         assert isinstance(iqn, ImplicitQuantiles)
-        iqn.reported.copy_(telemetry["quantile_levels"].copy_(skewed_levels(self.default_levels, telemetry["skew"])))
-        iqn.cvar_level.copy_(telemetry["cvar_level"].copy_(cvar_level(final_level, telemetry["iqn_readiness"])))
+        iqn.levels.copy_(skewed_levels(self.default_levels, telemetry["skew"][:, None]))
+        iqn.cvar_level.copy_(telemetry["cvar_level"].copy_(cvar_level(final_level, telemetry["readiness"])))
 
     def on_update(self, lesson: Lesson) -> None:
-        td_target = lesson.intermediates["iqn_td_target"]
-        std, mean = torch.std_mean(td_target)
-        self.telemetry.observe("skew", ((td_target - mean) / (std + 1e-9)).pow(3).mean(), lesson.is_finite)
-        _update_readiness(self.telemetry, "iqn_readiness", lesson.losses["iqn"], lesson.is_finite)
+        centred = lesson.taken_values - lesson.taken_values.mean(0)
+        skew = centred.pow(3).mean(0) / (centred.square().mean(0) + 1e-12) ** 1.5
+        self.telemetry.observe("skew", skew, lesson.is_finite)
 
 
 def pool_trades(per_trade: Tensor, num_pooled: Tensor, closed: Tensor) -> Tensor:
@@ -209,7 +189,6 @@ class PooledRiskStatistics(Component):
         return context.is_trading and "cap" in context.names
 
     def attach(self, learner: LearnerView) -> None:
-        super().attach(learner)
         env = learner.unwrapped_env
         assert isinstance(env, TradingEnv)
         self._trades, self._kelly = env.account_fields("local", "wins", 4), env.account_fields("local", "kelly")

@@ -1,20 +1,32 @@
-"""Controllers of the update: warm-up, Adam's hyperparameters, the clipping of outliers and the losses' weights."""
+"""Controllers of the update: warm-up, Adam's hyperparameters by group of weights, and clipping outliers."""
+
+import re
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from leadline.agents.components.base import Component, Context, Encoder, ExtraLoss, LearnerView, Lesson, ReplayTransform
+from leadline.agents.components.base import Component, Context, Encoder, LearnerView, Lesson, ReplayTransform
 from leadline.agents.experience.replay import Batch
 from leadline.training.telemetry import SLOW_SMOOTHING, Gauge
 
 _FAST_EMA_RATE, _SLOW_EMA_RATE = 0.1, 0.001
-_GROUPS = "parts", "trunk", "head"  # of parameters, by the network's attribute that holds them
-_HYPERPARAMETERS = "beta1", "beta2", "adam_epsilon", "weight_decay", "l1"  # each has a value per group
-_LIMITS = "gradient_clip", "weight_bound", "moment_bound"
-_PERCENTILE_SAMPLE_SIZE = 1024  # of the matrices' entries
+GROUPS = {  # of parameters, by a pattern of their names
+    "trunk": r"trunk\.",
+    "value": "$",
+    "branches": r"head\.",
+    "iqn": r"parts\.with_iqn\.",
+    "iql_high": r"parts\.with_iql\.high",
+    "iql_low": r"parts\.with_iql\.low",
+    "attention": r"parts\.with_attention\.",
+    "curiosity": r"parts\.with_curiosity\.",
+    "others": "",
+}
+_HYPERPARAMETERS = "beta1", "beta2", "adam_epsilon", "weight_decay", "weight_bound", "moment_bound"  # by group
+_MAX_DECAY, _DECAY_EMA_RATE = 0.3, 0.01
+_PERCENTILE_SAMPLE_SIZE = 512  # of each group's matrices' entries
 _CLIP_FACTOR, _WEIGHT_BOUND_FACTOR, _MOMENT_BOUND_FACTOR = 3, 20, 100
 _MIN_BOUNDS = 100.0, 10.0  # on returns and on features. A rare loss must stay large enough to be avoided.
-_WEIGHTED_LOSSES = "Q", "iqn", "ensemble"
 
 
 def warm_up_factors(fast_norm: Tensor, slow_norm: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,15 +61,18 @@ def abs_percentile_99(values: Tensor) -> Tensor:
 
 def adam_hyperparameters(cosine: Tensor, norm: Tensor, size: Tensor) -> Tensor:
     """Returns β1, β2 and ε. Successive gradients that agree get longer averages, and those that oscillate shorter."""
-    agreement, oscillation = (cosine - 0.2).clamp(0, 0.5), (-cosine - 0.2).clamp(0, 0.5)
-    epsilon = (1e-5 * norm * size.rsqrt()).clamp(1e-12, 1e-6)
-    return torch.stack([0.9 + 0.1 * agreement - 0.2 * oscillation, 0.99 - 0.04 * oscillation, epsilon])
+    beta1, beta2 = (0.9 + 0.1 * cosine).clamp(0.8, 0.95), (0.99 + 0.02 * cosine).clamp(0.97, 0.995)
+    return torch.stack([beta1, beta2, (1e-5 * norm * size.rsqrt()).clamp(1e-12, 1e-6)])
 
 
-def decay_and_l1(alignment: Tensor) -> Tensor:
-    """Returns the weight decay and the L1 penalty, which are 0 until the steps keep pushing the weights outward."""
-    decay = (alignment - 0.05).clamp(0, 0.1)
-    return torch.stack([decay, 0.1 * decay])
+def weight_decay(alignment: Tensor) -> Tensor:
+    """`alignment` is Σw·g / Σw², with Adam's step as g. A decay of that size cancels a steady growth of the weights."""
+    return alignment.abs().clamp(max=_MAX_DECAY)
+
+
+def parameter_group(name: str) -> int:
+    """Returns the index of a parameter's group. The head's rows for the values get theirs afterwards."""
+    return next(index for index, pattern in enumerate(GROUPS.values()) if re.match(pattern, name))
 
 
 def winsorize(norm: Tensor, mean_norm: Tensor) -> Tensor:
@@ -68,68 +83,73 @@ class AdaptiveAdam(Component):
     """Replaces the optimiser's rule with Adam under tuned hyperparameters. Non-finite steps are still skipped."""
 
     gauges = (
-        *(Gauge(name, "steps", (len(_GROUPS),)) for name in _HYPERPARAMETERS),
-        *(Gauge(name, "steps") for name in _LIMITS),
-        # The cosine of successive gradients, that of the step and the weights, and the gradient's norm.
-        Gauge("group_signals", "steps", (3, len(_GROUPS)), smoothing=SLOW_SMOOTHING, logged=False),
-        # The winsorised norm, and the 99th percentiles of weights and gradients.
-        Gauge("usual_sizes", "steps", (3,), smoothing=SLOW_SMOOTHING, logged=False),
-        Gauge("beta_products", "steps", (2, len(_GROUPS)), initial=1, logged=False),
+        *(Gauge(name, "steps", (len(GROUPS),)) for name in _HYPERPARAMETERS),
+        Gauge("gradient_clip", "steps"),
+        # The cosine of successive gradients, the gradient's norm, and the 99th percentiles of weights and gradients.
+        Gauge("group_sizes", "steps", (4, len(GROUPS)), smoothing=SLOW_SMOOTHING, logged=False),
+        Gauge("alignment", "steps", (len(GROUPS),), logged=False),
+        Gauge("usual_norm", "steps", smoothing=SLOW_SMOOTHING, logged=False),
+        Gauge("beta_powers", "steps", (2, len(GROUPS)), initial=1, logged=False),
     )
 
     def attach(self, learner: LearnerView) -> None:
-        super().attach(learner)
         optimizer = self._optimizer = learner.optimizer
-        group, self._is_matrix = torch.zeros_like(optimizer.weights), torch.zeros_like(optimizer.weights)
+        self._group, self._is_matrix = torch.zeros_like(optimizer.weights).long(), torch.zeros_like(optimizer.weights)
+        is_learned = torch.zeros_like(optimizer.weights)  # unlike padding
+        value_rows = torch.tensor([row == 0 for choices in self.context.branches for row in range(choices + 1)])
         for name, parameter in learner.network.named_parameters():
-            optimizer.part(group, parameter).fill_(_GROUPS.index(name.split(".")[0]))
-            optimizer.part(self._is_matrix, parameter).fill_(parameter.dim() > 1)
-        self._group = group.cummax(0).values.long()  # padding joins the parameter before it
-        sizes = self._group.bincount(minlength=len(_GROUPS))
-        self._group_sizes, self._split_sizes = sizes.clamp(min=1).float(), sizes.tolist()
-        entries = self._is_matrix.nonzero()[:, 0]
-        self._sample = entries[:: max(len(entries) // _PERCENTILE_SAMPLE_SIZE, 1) | 1]
+            group = optimizer.part(self._group, parameter).fill_(parameter_group(name))
+            if name.startswith("head."):
+                group[value_rows.repeat_interleave(len(group) // len(value_rows))] = list(GROUPS).index("value")
+            if not name.endswith((".spread", "_spacing.logits")):
+                optimizer.part(is_learned, parameter).fill_(1)
+                optimizer.part(self._is_matrix, parameter).fill_(parameter.dim() > 1)
+        self._members = (functional.one_hot(self._group, len(GROUPS)).T * is_learned).contiguous()
+        self._group_sizes = self._members.sum(1).clamp(min=1)
+        matrices = [entries.nonzero()[:, 0] for entries in self._members * self._is_matrix]
+        spread = torch.linspace(0, 1, _PERCENTILE_SAMPLE_SIZE, device=optimizer.weights.device)
+        self._sample = torch.stack(
+            [at[(spread * (len(at) - 1)).long()] if len(at) else 0 * spread.long() for at in matrices]
+        )
         self._last_gradient = learner.extra_state["last_gradient"] = torch.zeros_like(optimizer.weights)
         optimizer.rule = self._step
 
     def _tune(self, gradient: Tensor, finite: Tensor) -> Tensor:
         """Sets the hyperparameters from this gradient's statistics, and returns the factor that clips it."""
-        telemetry = self.telemetry
-        vectors = torch.stack([gradient, self._last_gradient, self._optimizer.weights])
-        products = torch.cat([vectors.square(), vectors[1:] * gradient])
-        sums = torch.stack([group.sum(1) for group in torch.split(products, self._split_sizes, 1)], 1)
-        norms, total_norm = sums[:3].sqrt(), sums[0].sum().sqrt()
-        cosine_with_last, cosine_with_weights = sums[3:] / (norms[0] * norms[1:] + 1e-30)
-        telemetry.observe("group_signals", torch.stack([cosine_with_last, -cosine_with_weights, norms[0]]), finite)
-        torch.where(finite, gradient, self._last_gradient, out=self._last_gradient)
+        telemetry, last, weights = self.telemetry, self._last_gradient, self._optimizer.weights
+        squares, last_squares, products = (
+            torch.stack([gradient.square(), last.square(), gradient * last]) @ self._members.T
+        )
+        percentiles = abs_percentile_99(torch.stack([weights, gradient])[:, self._sample])
+        sizes = torch.stack([products / (squares.sqrt() * last_squares.sqrt() + 1e-30), squares.sqrt(), *percentiles])
+        telemetry.observe("group_sizes", sizes, finite)
+        torch.where(finite, gradient, last, out=last)
+        norm = squares.sum().sqrt()
+        telemetry.observe("usual_norm", winsorize(norm, telemetry["usual_norm"]), finite)
 
-        gradient_p99, weight_p99 = abs_percentile_99(vectors[::2, self._sample])
-        winsorized_norm = winsorize(total_norm, telemetry["usual_sizes"][0])
-        telemetry.observe("usual_sizes", torch.stack([winsorized_norm, weight_p99, gradient_p99]), finite)
-        mean_norm, weight_p99, gradient_p99 = telemetry["usual_sizes"]
-        clip = _CLIP_FACTOR * mean_norm * telemetry["clip_share"]
-        weight_bound = _WEIGHT_BOUND_FACTOR * weight_p99
-        moment_bound = (_MOMENT_BOUND_FACTOR * gradient_p99).maximum(mean_norm / 3)
-        telemetry.span(_LIMITS).copy_(torch.stack([clip, weight_bound, moment_bound]))
-        cosine, alignment, norms = telemetry["group_signals"]
-        hyperparameters = torch.cat([adam_hyperparameters(cosine, norms, self._group_sizes), decay_and_l1(alignment)])
-        telemetry.span(_HYPERPARAMETERS).copy_(hyperparameters.flatten())
-        return (telemetry["gradient_clip"] / (total_norm + 1e-30)).clamp(max=1)
+        cosine, norms, weight_p99, gradient_p99 = telemetry["group_sizes"]
+        bounds = _WEIGHT_BOUND_FACTOR * weight_p99, (_MOMENT_BOUND_FACTOR * gradient_p99).maximum(norms / 3)
+        tuned = *adam_hyperparameters(cosine, norms, self._group_sizes), weight_decay(telemetry["alignment"]), *bounds
+        telemetry.span(_HYPERPARAMETERS).copy_(torch.cat(tuned))
+        clip = telemetry["gradient_clip"].copy_(_CLIP_FACTOR * telemetry["usual_norm"] * telemetry["clip_share"])
+        return torch.clamp(clip / (norm + 1e-30), max=1)
 
     def _step(self, gradient: Tensor, finite: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the next weights, first moments and second moments."""
         telemetry, optimizer, state = self.telemetry, self._optimizer, self._optimizer.state()
         gradient = gradient * self._tune(gradient, finite)
-        by_group = telemetry.span(_HYPERPARAMETERS).view(-1, len(_GROUPS))
-        telemetry.put("beta_products", telemetry["beta_products"] * by_group[:2], finite)
-        by_weight = torch.cat([by_group, 1 - telemetry["beta_products"]])[:, self._group]
-        beta1, beta2, epsilon, decay, l1, bias_correction1, bias_correction2 = by_weight
+        by_group = telemetry.span(_HYPERPARAMETERS).view(-1, len(GROUPS))
+        telemetry.put("beta_powers", telemetry["beta_powers"] * by_group[:2], finite)
+        by_weight = torch.cat([by_group, 1 - telemetry["beta_powers"]]).index_select(1, self._group)
+        beta1, beta2, epsilon, decay, weight_bound, moment_bound, bias_correction1, bias_correction2 = by_weight
 
-        moment_bound, weight_bound, weights = telemetry["moment_bound"], telemetry["weight_bound"], state["weights"]
+        weights, matrices = state["weights"], state["weights"] * self._is_matrix
         mean = gradient.lerp(state["mean"], beta1).clamp_(-moment_bound, moment_bound)
         square = gradient.square().lerp_(state["square"], beta2).clamp_(max=moment_bound.square())
         direction = mean / bias_correction1 / ((square / bias_correction2).sqrt() + epsilon)
-        direction.addcmul_(self._is_matrix, decay * weights + l1 * weights.sign())
+        products, squares = torch.stack([matrices * direction, matrices.square()]) @ self._members.T
+        telemetry.put("alignment", telemetry["alignment"].lerp(products / (squares + 1e-30), _DECAY_EMA_RATE), finite)
+        direction.addcmul_(decay, matrices)
         weights = weights - (optimizer.schedule() * telemetry["rate_share"]) * optimizer.rates * direction
         return weights.lerp(weights.clamp(-weight_bound, weight_bound), self._is_matrix), mean, square
 
@@ -166,43 +186,3 @@ class OutlierClipping(Encoder, ReplayTransform):
     def on_update(self, lesson: Lesson) -> None:
         sizes = torch.stack([lesson.batch.returns, lesson.features.abs().amax(1)])
         self.telemetry.observe("percentiles", abs_percentile_99(sizes), lesson.is_finite)
-
-
-def variance_ratio(q_variance: Tensor, noise_scale: Tensor) -> Tensor:
-    return (q_variance / noise_scale.square().clamp(min=1e-12)).clamp(0, 1)
-
-
-def loss_weights(ratio: Tensor) -> Tensor:
-    """Returns all 1 once the Q-values stand out of the noise. Until then, the ensemble counts for more than IQN."""
-    weights = torch.stack([torch.ones_like(ratio), (1 + ratio) / 2, 2 - ratio])
-    return weights / weights.mean()
-
-
-class LossWeighting(ExtraLoss):
-    """Reweights the losses of C51, IQN and the ensemble, by adding each again with its weight less 1."""
-
-    run_order = 1
-
-    @classmethod
-    def is_applicable(cls, context: Context) -> bool:
-        return bool(set(_WEIGHTED_LOSSES) & set(context.config.agent.components))
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        mask = context.action_mask()
-        self.uniform_policy = nn.Buffer(mask / mask.sum(1, keepdim=True), persistent=False)
-        self.gauges = [
-            Gauge("flatness", "shares", smoothing=SLOW_SMOOTHING),
-            Gauge("loss_shares", "shares", (3,), initial=1),
-        ]
-
-    def loss(self, lesson: Lesson) -> Tensor:
-        extras = zip(_WEIGHTED_LOSSES, self.telemetry["loss_shares"] - 1, strict=True)
-        return torch.stack([extra * lesson.losses[name] for name, extra in extras if name in lesson.losses]).sum()
-
-    def on_update(self, lesson: Lesson) -> None:
-        telemetry = self.telemetry
-        advantages = lesson.values - (lesson.values * self.uniform_policy).sum(-1, keepdim=True)
-        q_variance = (advantages.square() * self.uniform_policy).sum(-1).mean(0)
-        telemetry.observe("flatness", variance_ratio(q_variance, telemetry["noise_scale"]).mean(), lesson.is_finite)
-        telemetry["loss_shares"].copy_(loss_weights(telemetry["flatness"]))

@@ -1,44 +1,23 @@
-"""Controllers of how returns are represented: the reward scale, the target network's rate and C51's support."""
+"""Controllers of how returns are represented: the target network's rate, and C51's atoms."""
 
 import math
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from leadline.agents.components.base import Component, Context, LearnerView, Lesson, ReplayTransform
-from leadline.agents.experience.replay import Batch
+from leadline.agents.components.base import Component, Context, ExtraLoss, LearnerView, Lesson
 from leadline.agents.networks.value_heads import CategoricalHead, project
 from leadline.training.telemetry import SLOW_SMOOTHING, Gauge
 
-_REWARD_EMA_RATE = 0.002  # slow, since every Q-value that was learned is in units of the reward scale
-_Q_EMA_RATE = 0.01
+_Q_EMA_RATE = _ATOMS_EMA_RATE = 0.01
+_MAX_LOG_GAP, _SPACING_WEIGHT = 1.5, 0.01
 _MAX_ATOMS = 64
 _TARGET_CLIP_RATE, _HEADROOM_GAIN = 0.01, 0.01
 _INITIAL_HEADROOM, _HEADROOM_RANGE = 4.0, (2.0, 30.0)  # in standard deviations of the TD targets
 _MIN_HALF_WIDTH = 0.01
 _FARTHEST_DECAY = 0.999
-
-
-class RewardNormalization(ReplayTransform):
-    """Divides the returns by their running root mean square, which starts at the first return that is not 0."""
-
-    run_order = -1
-    gauges = (
-        Gauge("reward_scale", "scale", resets="run", initial=1),
-        *(Gauge(name, "scale", resets="run", logged=False) for name in ("reward_square", "reward_count")),
-    )
-
-    def on_round_start(self, learner: LearnerView) -> None:
-        telemetry = self.telemetry
-        mean_square = learner.n_step_buffer.completed_returns.square().mean()
-        valid = mean_square.isfinite() & (mean_square + telemetry["reward_square"] > 0)
-        rate = (1 / telemetry["reward_count"].add_(valid)).clamp(min=_REWARD_EMA_RATE)
-        telemetry.put("reward_square", telemetry["reward_square"].lerp(mean_square, rate), valid)
-        telemetry.put("reward_scale", telemetry["reward_square"].sqrt().clamp(min=1e-12), valid)
-
-    def transform(self, batch: Batch) -> Batch:
-        return batch._replace(returns=batch.returns / self.telemetry["reward_scale"])
 
 
 def relative_drift(value: Tensor, running_mean: Tensor) -> Tensor:
@@ -73,12 +52,45 @@ def support_half_width(headroom: Tensor, variance: Tensor, farthest: Tensor) -> 
     return (headroom * variance.sqrt()).maximum(farthest).clamp(min=_MIN_HALF_WIDTH)
 
 
-def atom_count(half_width: Tensor) -> Tensor:
-    return 64 - 32 * (half_width >= 0.1) - 16 * (half_width >= 1)
+def wanted_atoms(q_range: Tensor) -> Tensor:
+    """The closer a branch's Q-values lie, in units of the reward scale, the finer its atoms must be."""
+    return 64.0 - 32 * (q_range >= 0.1) - 16 * (q_range >= 1)
+
+
+def rounded_atoms(smoothed: Tensor) -> Tensor:
+    return smoothed.log2().round().exp2()
+
+
+class AtomSpacing(ExtraLoss):
+    """Learns each branch's gaps between atoms, as a softmax, so that projecting the targets blurs them least."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.logits = nn.Parameter(torch.zeros(len(context.branches), _MAX_ATOMS - 1))
+        self.gauges = [Gauge("gap_ratio", "spacing", (len(context.branches),))]
+
+    def places(self) -> Tensor:
+        """Returns where each atom lies, from 0 to 1."""
+        return functional.pad((_MAX_LOG_GAP * self.logits.tanh()).softmax(1).cumsum(1), (1, 0))
+
+    def attach(self, learner: LearnerView) -> None:
+        self._atoms = [learner.components["adaptive_support"]]  # in a list, or it would become a submodule
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        """A gap adds a variance that grows as its square, and at a given density it takes in mass as it widens."""
+        head = self._atoms[0]
+        assert isinstance(head, AdaptiveSupport)
+        gaps, mass = self.places().diff(), lesson.td_target.mean(0)
+        mass = (mass.gather(1, head.first_of_group) + mass.gather(1, head.next_active))[:, :-1]
+        lesson.intermediates["gap_ratio"] = gaps.amax(1) / gaps.amin(1)
+        return _SPACING_WEIGHT * ((mass * gaps**3 / gaps.detach()).sum(1) * _MAX_ATOMS**2 + 1e-9).log().mean()
+
+    def on_update(self, lesson: Lesson) -> None:
+        self.telemetry["gap_ratio"].copy_(lesson.intermediates["gap_ratio"])
 
 
 class AdaptiveSupport(Component, CategoricalHead):
-    """A C51 head whose support follows each branch's TD targets, in its centre, its width and its number of atoms.
+    """A C51 head whose support follows each branch's TD targets, and whose number of atoms follows its Q-values.
 
     With fewer atoms, every second or fourth stays active, so each keeps about its value. The masked ones coincide with
     those. The target network's support trails as its weights do, and its distribution is projected onto the current
@@ -93,21 +105,24 @@ class AdaptiveSupport(Component, CategoricalHead):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        branches = len(context.branches)
+        branches, indices = len(context.branches), torch.arange(_MAX_ATOMS)
         support = torch.linspace(-_INITIAL_HEADROOM, _INITIAL_HEADROOM, _MAX_ATOMS).repeat(branches, 1)
         self.support = nn.Buffer(support)
         self.trailing = nn.Buffer(support.clone())  # the target network's support
         self.active = nn.Buffer(torch.ones_like(support))
-        self.gap = nn.Buffer(support[:, 1:2] - support[:, :1])  # between active atoms
         self.patience = nn.Buffer(torch.ones(branches, 1))  # each branch raises the discounts to this power
-        self.atom_indices = nn.Buffer(torch.arange(_MAX_ATOMS), persistent=False)
+        self.atom_indices = nn.Buffer(indices, persistent=False)
+        self.first_of_group = nn.Buffer(indices.repeat(branches, 1), persistent=False)
+        self.next_active = nn.Buffer((self.first_of_group + 1).clamp(max=_MAX_ATOMS - 1), persistent=False)
+        self.log_action_mask = nn.Buffer(context.action_mask().log(), persistent=False)
         self.gauges = [
             Gauge("target_moments", "support", (2, branches), "run", smoothing=SLOW_SMOOTHING, logged=False),
             Gauge("headroom", "support", (branches,), "run", _INITIAL_HEADROOM),
             Gauge("atom_half_width", "support", (branches,), "run", _INITIAL_HEADROOM),
             Gauge("farthest_target", "support", (branches,), "run", logged=False),
             Gauge("atom_centre", "support", (branches,), "run"),
-            *(Gauge(name, "support", (branches,)) for name in ("atom_count", "clip_rate")),
+            Gauge("smoothed_atoms", "support", (branches,), "run", _MAX_ATOMS, logged=False),
+            *(Gauge(name, "support", (branches,)) for name in ("atom_count", "q_range", "clip_rate")),
         ]
 
     def mask_atoms(self, outputs: Tensor) -> Tensor:
@@ -116,16 +131,24 @@ class AdaptiveSupport(Component, CategoricalHead):
     def td_target(self, next_outputs: Tensor, returns: Tensor, discounts: Tensor) -> Tensor:
         target_atoms = torch.addcmul(returns[:, None, None], discounts[:, None, None] ** self.patience, self.trailing)
         self._unprojected = next_outputs.softmax(-1), target_atoms
-        return project(*self._unprojected, self.support, self.gap) * self.active
+        return project(*self._unprojected, self.support, self.support.gather(1, self.next_active)) * self.active
 
     def on_round_start(self, learner: LearnerView) -> None:
         telemetry, config = self.telemetry, self.context.config
-        count = telemetry["atom_count"].copy_(atom_count(telemetry["atom_half_width"]))[:, None]
+        stride = (
+            (_MAX_ATOMS / telemetry["atom_count"].copy_(rounded_atoms(telemetry["smoothed_atoms"])))
+            .round()
+            .long()[:, None]
+        )
+        self.first_of_group.copy_(self.atom_indices // stride * stride)
+        self.next_active.copy_((self.first_of_group + stride).minimum(_MAX_ATOMS - stride))
+        self.active.copy_(self.atom_indices == self.first_of_group)
+        spacing = learner.components.get("adaptive_spacing")
+        places = (
+            spacing.places().gather(1, self.first_of_group) if isinstance(spacing, AtomSpacing) else self.first_of_group
+        )
         centre, half_width = telemetry["atom_centre"][:, None], telemetry["atom_half_width"][:, None]
-        stride = _MAX_ATOMS // count
-        self.gap.copy_(2 * half_width / (count - 1))
-        self.support.copy_(torch.addcmul(centre - half_width, self.atom_indices // stride, self.gap))
-        self.active.copy_(self.atom_indices % stride == 0)
+        self.support.copy_(torch.addcmul(centre, half_width, 2 * places / places[:, -1:] - 1))
         self.trailing.lerp_(self.support, 1 - (1 - telemetry["tau"]) ** config.dqn.updates_per_step)
         if "discount" in telemetry and config.agent.discount:
             self.patience.copy_(telemetry["discount"][:, None].log() / math.log(config.agent.discount))
@@ -143,3 +166,7 @@ class AdaptiveSupport(Component, CategoricalHead):
         centre, variance = telemetry["target_moments"]
         telemetry["atom_centre"].copy_(centre)
         telemetry["atom_half_width"].copy_(support_half_width(telemetry["headroom"], variance, farthest))
+
+        q, mask = lesson.values, self.log_action_mask
+        telemetry.put("q_range", ((q + mask).amax(-1) - (q - mask).amin(-1)).mean(0), lesson.is_finite)
+        telemetry["smoothed_atoms"].lerp_(wanted_atoms(telemetry["q_range"]), _ATOMS_EMA_RATE)

@@ -20,6 +20,8 @@ Info = dict[str, Any]
 class GymEnv(gymnasium.Env[Observation, NDArray[np.integer]]):
     """The agents' environment, with Gymnasium's interface. `leadline.gym_env` makes one.
 
+    A deep copy or an unpickled one goes on from the same state, by itself.
+
     Examples:
         >>> env = leadline.gym_env(market)
         >>> observation, info = env.reset(seed=0)

@@ -1,8 +1,9 @@
 """The vectorised environment over the simulator, and what an agent observes in it. All of it stays on one device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from scipy.signal import lfilter
 from torch import Tensor, nn
 
 from leadline.agents.config import RewardConfig
+from leadline.agents.env.actions import POSITIONS, QUOTES, ActionSpace
 from leadline.agents.env.vector import Transition
-from leadline.data.market import SIGNED, UNSIGNED, Market, MarketKind
+from leadline.data.market import SIGNED, UNSIGNED, Float32Array, Ints, Market, MarketKind
 from leadline.features.extra import Extra, with_extra
 from leadline.features.sets import standard_set
 from leadline.forecast.baselines import Scaler, signed_probability
@@ -34,22 +36,11 @@ from leadline.trading.simulator.structs import ACCOUNT, SIM_BATCH, Records, as_w
 from leadline.training.telemetry import Gauge, Telemetry
 
 ENV_STATE, ENV_CONFIG, ENV_BATCH = map(np.dtype, _core.environment_types())
-BRANCHES = {
-    "direction": ("short", "hold", "long", "flat"),
-    "size": ("small", "half", "full"),
-    "type": ("market", "ioc", "passive"),
-    "urgency": ("low", "medium", "high"),
-}
-SHORT, HOLD, LONG, FLAT = range(len(BRANCHES["direction"]))
-PLACE_VALUES = 27, 9, 3, 1  # of the branches in an action's code: `action_code` in native/sim/agent_actions.hpp
 REWARD_PARTS = "profit_reward", "drawdown_penalty", "inventory_penalty", "tail_penalty"
 # The columns after the reward's parts: `StepOutput` in native/sim/environment.hpp.
 _TERMINAL, _TRUNCATED, _EXPOSURE, _MOVE = range(len(REWARD_PARTS), len(REWARD_PARTS) + 4)
 _SCRIPTS = "random", "momentum", "random", "mean-reversion", "vwap"
 _CHECKPOINT_KEYS = {"consumed": "used", "states": "lanes"}
-ACCOUNT_INPUTS = (  # `write_observation` in native/sim/environment.hpp
-    *("position", "open_orders", "open_profit", "time_held", "drawdown", "resting", "queue_ahead", "cap", "barred"),
-)
 _VOLATILITY_DECISIONS = 200
 
 
@@ -62,52 +53,89 @@ class Observations:
     features: NDArray[np.float32]
     signs: NDArray[np.float32]  # of the features in the mirror image
     volatility: NDArray[np.float32]  # of the mid from one decision to the next, in half ticks
+    actions: ActionSpace = POSITIONS
 
 
-def volatility(market: Market, decide_every: int, floor: float) -> NDArray[np.float32]:
+def volatility_decay(decide_every: int) -> float:
+    return 1 - 1 / (_VOLATILITY_DECISIONS * decide_every)
+
+
+def mean_square_sums(market: Market, decide_every: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Returns the decayed sums of the mid's squared changes and of their weights, at each event."""
+    moves, denominator = (
+        np.diff(market.mid_half_ticks(), prepend=0) * ~market.resets(),
+        [1, -volatility_decay(decide_every)],
+    )
+    return lfilter([1], denominator, np.square(moves, dtype=np.float64)), lfilter([1], denominator, np.ones(len(moves)))
+
+
+def volatility(market: Market, decide_every: int, floor: float) -> Float32Array:
     """Returns the mid's volatility per decision, from a running mean of squares over past events alone."""
-    moves = np.diff(market.mid_half_ticks(), prepend=0) * ~market.resets()
-    decay = 1 - 1 / (_VOLATILITY_DECISIONS * decide_every)
-    sums = lfilter([1], [1, -decay], np.square(moves, dtype=np.float64))
-    weights = lfilter([1], [1, -decay], np.ones(len(moves)))
-    sigma: NDArray[np.float32] = np.sqrt(decide_every * sums / weights).clip(floor).astype(np.float32)
-    return sigma
+    squares, weights = mean_square_sums(market, decide_every)
+    return np.array(np.sqrt(decide_every * squares / weights).clip(floor), np.float32)
+
+
+def reward_unit(params: Records, *, kelly: bool) -> Ints:
+    """Returns the lots that each account can typically hold. The Kelly cap keeps that near its floor."""
+    return np.array(params["position_limit"] // (4 if kelly else 1)).clip(1)
 
 
 class ObservationBuilder(nn.Module):
     """Computes and scales the observations. Its scaling is stored with the run."""
 
-    def __init__(self, kind: MarketKind, decide_every: int, forecaster: Forecaster | None, extra: Extra = ()) -> None:
+    def __init__(
+        self,
+        kind: MarketKind,
+        decide_every: int,
+        forecaster: Forecaster | None,
+        extra: Extra = (),
+        actions: ActionSpace = POSITIONS,
+        only: Collection[str] | None = None,
+    ) -> None:
+        """`only` names a stored agent's inputs, which may leave out some of the forecaster's."""
         super().__init__()
-        self.kind, self.decide_every, self.forecaster = kind, decide_every, forecaster
+        self.kind, self.decide_every, self.forecaster, self.actions = kind, decide_every, forecaster, actions
         self.features = with_extra(standard_set(kind, 1), extra)  # an agent measures the volatility at its own pace
-        mirror = {"log_volatility": UNSIGNED}
+        forecasts: dict[str, int] = {}
         for horizon in forecaster.horizons if forecaster else ():
-            mirror |= {f"lean_{horizon}": SIGNED, f"p_move_{horizon}": UNSIGNED}
-        if taken := [column.name for column in extra if column.name in (*mirror, *ACCOUNT_INPUTS)]:
+            forecasts |= {f"lean_{horizon}": SIGNED, f"p_move_{horizon}": UNSIGNED, f"expected_move_{horizon}": SIGNED}
+        self._is_observed = [only is None or name in only for name in forecasts]
+        mirror = {"log_volatility": UNSIGNED, **dict(compress(forecasts.items(), self._is_observed))}
+        if taken := [column.name for column in extra if column.name in (*mirror, *actions.account_inputs)]:
             raise LeadlineError(f"An agent observes {taken[0]!r} already. Give your feature another name.")
         mirror = {**self.features.sign_by_name, **mirror}
-        self.names = *mirror, *ACCOUNT_INPUTS
+        self.names = *mirror, *actions.account_inputs
         self.signs = np.array(list(mirror.values()), np.float32)
         self.scaler = Scaler(slice(0, len(mirror)))
+
+    def columns(
+        self, features: Float32Array, sigma: Float32Array, tick: float, forecasts: Sequence[Sequence[Float32Array]]
+    ) -> Float32Array:
+        """Returns the unscaled inputs. `forecasts` has each horizon's `p_up`, `p_move` and expected move."""
+        columns = [
+            column
+            for up, p_move, move in forecasts
+            for column in (signed_probability(up, p_move), p_move, move / np.float32(tick))
+        ]
+        return np.column_stack([features, np.log(sigma / np.float32(tick)), *compress(columns, self._is_observed)])
 
     def build(self, market: Market, tick_nanos: int | None, fit_on: slice | None = None) -> Observations:
         """Distances count in ticks of `tick_nanos`, and the volatility is at least half of one."""
         tick = (tick_nanos or market.instrument.tick_nanos) / market.instrument.tick_nanos
-        sigma = volatility(market, self.decide_every, tick)
-        columns = [self.features.compute(market, tick_nanos), np.log(sigma / np.float32(tick))]
+        sigma, forecasts = volatility(market, self.decide_every, tick), []
         if self.forecaster:
             table = self.forecaster.predict(market)
             for horizon in self.forecaster.horizons:
-                up, move = (table[f"p_{name}_{horizon}"].to_numpy() for name in ("up", "move"))
-                columns += [signed_probability(up, move), move]
-        raw = np.column_stack(columns)
+                forecasts.append(
+                    [table[f"{name}_{horizon}"].to_numpy() for name in ("p_up", "p_move", "expected_move")]
+                )
+        raw = self.columns(self.features.compute(market, tick_nanos), sigma, tick, forecasts)
         if fit_on:
             self.scaler.fit_rows(raw, fit_on, self.signs)
         rows: Tensor
         for rows in torch.from_numpy(raw).split(1 << 16):  # type: ignore[no-untyped-call]
             rows.copy_(self.scaler(rows))
-        return Observations(market, self.names, raw, self.signs, sigma)
+        return Observations(market, self.names, raw, self.signs, sigma, self.actions)
 
 
 class EpisodeData:
@@ -115,7 +143,7 @@ class EpisodeData:
 
     def __init__(self, observations: Observations, segments: Sequence[range], device: torch.device) -> None:
         market = observations.market
-        self.names, self.device = observations.names, device
+        self.names, self.actions, self.device = observations.names, observations.actions, device
         self.scalars = {"tick_nanos": market.instrument.tick_nanos, "sample_ns": market.sample_ns}
         self.events = events = np.concatenate([np.arange(segment.start, segment.stop) for segment in segments])
         segment_start = np.zeros(len(events) + 1, np.int8)
@@ -142,6 +170,10 @@ class EpisodeData:
     def __len__(self) -> int:
         return len(self.events)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """Nothing changes it, so the copies of an environment share it."""
+        return self
+
     @staticmethod
     def event_bytes(market: Market, inputs: int) -> int:
         print_bytes = structs.PRINT.itemsize * len(market.tape.event) + market.matches.nbytes
@@ -167,17 +199,14 @@ def bytes_per_env(inputs: int) -> int:
 class TradingEnv:
     """An env for each row of `params`. Without random episodes, each runs once: over its span, or all of the data."""
 
-    branches = tuple(map(len, BRANCHES.values()))
-
     def __init__(
         self, data: EpisodeData, params: Records, mode: RandomEpisodes | Sequence[range] = (), *, kelly: bool
     ) -> None:
         num_envs, width, device = len(params), data.columns["features"].shape[1], data.device
-        self.data, self.names, self.params = data, data.names, params
+        self.data, self.names, self.params, self.branches = data, data.names, params, data.actions.branches
         states, config = np.zeros(num_envs, ENV_STATE), np.zeros(1, ENV_CONFIG)
-        config["width"], states["stop"] = width, len(data)
-        # The reward's unit is the lots that an account can typically hold. The Kelly cap keeps that near its floor.
-        states["unit"] = (params["position_limit"] // (4 if kelly else 1)).clip(1)
+        config["width"], config["quotes"] = width, data.actions == QUOTES
+        states["stop"], states["unit"] = len(data), reward_unit(params, kelly=kelly)
         if isinstance(mode, RandomEpisodes):
             config["episode"], config["seed"] = mode.length, mode.seed
             config["restarts"], config["mirrors"] = mode.auto_reset, mode.mirror
@@ -191,7 +220,7 @@ class TradingEnv:
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(num_envs, *shape, dtype=dtype, device=device)
 
-        self.observation = zeros(width + len(ACCOUNT_INPUTS), dtype=torch.float32)
+        self.observation = zeros(len(self.names), dtype=torch.float32)
         self._mutable = {
             "accounts": zeros(ACCOUNT.itemsize // 8),
             "orders": zeros(_core.STRATEGY_SLOTS, structs.ORDER.itemsize // 8),
@@ -202,17 +231,29 @@ class TradingEnv:
             "outcome": zeros(_MOVE + 1, dtype=torch.float32),
             "scripted": zeros(),
         }
-        self.reward_parts = self._mutable["outcome"][:, : len(REWARD_PARTS)]  # of the last step
         self._performance = zeros(0 if isinstance(mode, RandomEpisodes) else structs.PERFORMANCE.itemsize // 8)
-        self._constant = data.columns | {
+        self._constant = {
             "params": torch.tensor(as_words(params), device=device),
             "config": torch.tensor(as_words(config)[0], device=device),
         }
-        self._actions = zeros(len(BRANCHES))
+        self._actions = zeros(len(self.branches))
         self._advance = self._launcher(self._actions)
-        self._unscripted_branches = torch.full((num_envs, len(BRANCHES) - 1), -1, device=device)
+        self._unscripted_branches = torch.full((num_envs, len(self.branches) - 1), -1, device=device)
         self.gauges = [Gauge(name, "environment") for name in (*REWARD_PARTS, "exposure")]
         self.reset()
+
+    def __getstate__(self) -> dict[str, object]:
+        """The native step is bound to this env's memory, so a copy binds its own."""
+        return {name: value for name, value in vars(self).items() if name != "_advance"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._advance = self._launcher(self._actions)
+
+    @property
+    def reward_parts(self) -> Tensor:
+        """Those of the last step."""
+        return self._mutable["outcome"][:, : len(REWARD_PARTS)]
 
     def reset(self, draw: int = 0) -> None:
         """Opens a new account in every env. With random episodes, `draw` and the seed decide where each starts."""
@@ -229,7 +270,7 @@ class TradingEnv:
     def scripted_actions(self) -> Tensor:
         """Two envs in five follow the random strategy, and one each momentum, mean reversion and VWAP.
 
-        They give only the direction. A fixed size or type would take the blame for their losses.
+        They give only the direction. A fixed size or type would take the blame for their losses. Quotes are left open.
         """
         return torch.cat([self._mutable["scripted"][:, None], self._unscripted_branches], 1)
 
@@ -266,7 +307,9 @@ class TradingEnv:
 
     def _launcher(self, actions: Tensor) -> Callable[[], None]:
         """Returns the native step, bound to this tensor of actions. With no actions, it resets the envs."""
-        tensors = self._constant | self._mutable | {"actions": actions, "performance": self._performance}
+        tensors = (
+            self.data.columns | self._constant | self._mutable | {"actions": actions, "performance": self._performance}
+        )
         device, num_envs, scalars = actions.device, len(self._actions), self.data.scalars
         if device.type != "cuda":
             arrays = {name: tensor.numpy() for name, tensor in tensors.items()}

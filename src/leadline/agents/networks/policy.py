@@ -121,9 +121,10 @@ class NoisyLinear(nn.Linear):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
         self.spread = nn.Parameter(torch.full((outputs, inputs), _INITIAL_SIGMA / inputs**0.5))
+        self.learns_sigma = True  # or else a controller sets it, and only acting needs the noise
 
     def forward(self, x: Tensor, noise: Noise = "none") -> Tensor:
-        if noise == "none":
+        if noise == "none" or (noise == "per_batch" and not self.learns_sigma):
             return super().forward(x)
         eps = torch.randn(len(x) if noise == "per_row" else 1, self.in_features + self.out_features, device=x.device)
         eps = eps.abs().sqrt_().copysign_(eps)

@@ -2,18 +2,27 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from leadline.agents.config import DqnConfig
 
 _MAX_FUSED_ATOMS = 128  # the projection's tile of atoms by atoms must stay in registers
 
 
-def project(probs: Tensor, target_atoms: Tensor, support: Tensor, delta_z: Tensor | float) -> Tensor:
-    """Splits the mass at each target atom between its neighbours in the support. It is dense, so sums keep an order."""
-    positions = target_atoms.clamp(support[..., :1], support[..., -1:]) / delta_z
-    distances = (positions[..., None, :] - (support / delta_z)[..., None]).abs_().clamp_(max=1)
-    mass = probs[..., None, :]
-    return torch.addcmul(mass, distances, mass, value=-1).sum(-1)
+def project(probs: Tensor, target_atoms: Tensor, support: Tensor, next_atoms: Tensor) -> Tensor:
+    """Splits the mass at each target atom between its neighbours in a support that may be unevenly spaced.
+
+    The atoms of both ascend, as [batch, branches, atoms] and [branches, atoms]. `next_atoms` holds the next higher atom
+    of the support. Of several that coincide, the first gets all. It works on cumulative sums, which keep an order.
+    """
+    target_atoms = target_atoms.clamp(support[:, :1], support[:, -1:])
+    sums = functional.pad(torch.stack([probs, probs * target_atoms]).cumsum(-1), (1, 0))
+    edges = torch.cat([support, next_atoms], 1).expand(len(probs), -1, -1).contiguous()
+    places = torch.searchsorted(target_atoms, edges, right=True)
+    lower, upper = sums.gather(-1, places.expand(2, -1, -1, -1)).chunk(2, -1)
+    mass, moment = upper - lower
+    cdf = lower[0] + (next_atoms * mass - moment) / (next_atoms - support).clamp(min=1e-12)
+    return functional.pad(cdf, (1, 0)).diff().clamp(min=0) + 0 * sums[1, ..., -1:]  # a NaN must show
 
 
 class ValueHead(nn.Module):
@@ -90,4 +99,5 @@ class C51Head(CategoricalHead):
 
             return kernels.td_target(next_outputs, returns, discounts, self.support, self._delta_z)
         target_atoms = torch.addcmul(returns[:, None, None], discounts[:, None, None], self.support)
-        return project(next_outputs.softmax(-1).mean(1, keepdim=True), target_atoms, self.support, self._delta_z)
+        next_atoms = torch.cat([self.support[:, 1:], self.support[:, -1:]], 1)
+        return project(next_outputs.softmax(-1).mean(1, keepdim=True), target_atoms, self.support, next_atoms)

@@ -20,7 +20,10 @@ def compare_runs(folders: Sequence[RunFolder], tables: Mapping[str, ForecastScor
         folder.require_finished()
         manifest, metrics = folder.read_manifest(), cast(ForecastMetrics, folder.read_metrics())
         if folder.kind != "forecaster":
-            raise LeadlineError(f"{folder.path} is a run of the kind {folder.kind!r}, and compare takes forecasters.")
+            raise LeadlineError(
+                f"{folder.path} is a run of the kind {folder.kind!r}. compare takes forecasters and tables of "
+                "forecasts, or else agents and backtests."
+            )
         if str(folder.path) in runs:
             raise LeadlineError(f"{folder.path} is named twice.")
         with parsing(folder.metrics):

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "live_update.hpp"
+#include "sim/environment.hpp"
 #include "sim_batch.hpp"
 #include "stream.hpp"
 
@@ -23,7 +24,16 @@ struct LiveSignal {
   Stream* stream;
   std::vector<int64_t> horizons, places;
   float ticks_per_model_tick;
-  bool with_p_up;
+  int outputs;  // of each horizon, from the start of kSignalOutputs
+};
+
+constexpr Forecast kSignalOutputs[] = {kExpectedMove, kUp, kMove};
+
+// An agent's part of the account, as doubles that trading/paper_agent.py owns and names.
+struct LiveAgent {
+  double quotes, unit, decay, min_volatility;
+  double squares, weights, held, side;  // the first two give the mid's volatility
+  double volatility, account_inputs[sim::kAccountInputs];
 };
 
 // Turns a journal into named tuples, with the arithmetic of trading/contract.py.
@@ -98,6 +108,7 @@ class PaperEngine {
       add_user_strategy(batch_, account, width());
       require(2 * batch_.layout->horizons == columns_, "the layout does not fit the forecasts");
       user_row_ = nb::cast<Out<double, 2>>(account["user_rows"], false).data();
+      user_features_ = batch_.layout->features;
     }
     for (const char* name : {"accounts", "orders", "consumed", "user_accounts", "user_slots", "user_states"}) {
       if (!account.contains(name)) continue;
@@ -108,19 +119,26 @@ class PaperEngine {
   }
 
   void add_signal(nb::object stream, std::vector<int64_t> horizons, std::vector<int64_t> places,
-                  float ticks_per_model_tick, bool with_p_up) {
-    signals_.push_back({stream, nb::cast<Stream*>(stream), horizons, places, ticks_per_model_tick, with_p_up});
+                  float ticks_per_model_tick, int outputs) {
+    require(outputs > 0 && outputs <= kForecasts, "no such outputs");
+    signals_.push_back({stream, nb::cast<Stream*>(stream), horizons, places, ticks_per_model_tick, outputs});
     int64_t columns = 0;
-    for (const LiveSignal& signal : signals_) columns += signal.horizons.size() * (1 + signal.with_p_up);
+    for (const LiveSignal& signal : signals_) columns += signal.horizons.size() * signal.outputs;
     require(columns <= columns_, "too many columns");
     for (const int64_t horizon : horizons)
       require(horizon >= 0 && horizon < signals_.back().stream->horizons(), "no such horizon");
   }
 
+  // At each decision, `policy()` reads `agent`, and the forecasts and features in `inputs`, and returns an action.
+  void set_agent(Out<double, 1> agent, Out<double, 1> inputs, nb::object policy) {
+    agent_ = structs_of<LiveAgent>("agent", agent), agent_inputs_ = inputs.data(), policy_ = policy;
+    user_features_ = int64_t(inputs.size()) - columns_, batch_.targets = actions_;
+  }
+
   // A place counts the account's features, or from -1 down those of `feed`, which may be None.
   void set_user_features(std::vector<int64_t> places, nb::object feed) {
     feed_ = feed.is_none() ? nullptr : nb::cast<Feed*>(feed), feed_owner_ = feed;
-    require(batch_.layout && int64_t(places.size()) == batch_.layout->features, "the features do not fit");
+    require(int64_t(places.size()) == user_features_, "the features do not fit");
     for (const int64_t place : places)
       require(place < int64_t(features_.size()) && -place <= (feed_ ? feed_->width() : 0), "no such feature");
     user_places_ = places;
@@ -192,19 +210,20 @@ class PaperEngine {
     if (!read_features(feature_names_, features, features_)) listener_("bad features", 0);
     const int64_t now = next.last_event_ts, silent_since = events.last_ts;
     const bool is_first = outcome.status == kFirst, is_after_gap = is_first && events.last_event_ts >= 0;
-    if (is_first && !batch_.accounts->last_ts)
-      listener_("first", is_bars_ ? 2 * values[3] : values[0] + values[2 * kLevels]);
+    if (is_first && !batch_.accounts->last_ts) listener_("first", mid_of(values));
     has_volume |= is_bars_ && values[4];
     read_prints(now, outcome.trades, prints, matched);
     forecast(now, is_first, values, outcome.trades);
-    const nb::object step = transact([&] {
+    const auto run_event = [&] {
       if (is_first) close(now, /*is_foreseen=*/false);
       load_rows(!is_first);
       ts_[batch_.rows] = now, outage_ts_[batch_.rows] = outcome.outage_ts;
       put_values(batch_.rows++, values);
       batch_.next_segment_ts = -1, batch_.prints = prints_.data(), batch_.print_count = prints_.size();
       simulate();
-    });
+    };
+    if (agent_) choose_action(now, is_first, values, run_event);
+    const nb::object step = transact(run_event);
     events = std::move(next), status = outcome.status, is_warm = false;
     last_values.assign(values, values + width());
     if (is_after_gap && batch_.accounts->exchange.position) listener_("held", silent_since);
@@ -215,6 +234,40 @@ class PaperEngine {
     if (const auto* user = batch_.user_accounts; user && user->dropped && !std::exchange(warned_of_room_, true))
       listener_("dropped", 0);
     return step;
+  }
+
+  int64_t mid_of(const int64_t* values) const { return is_bars_ ? 2 * values[3] : values[0] + values[2 * kLevels]; }
+
+  // An agent observes its account after the event's fills, so the event is first run with no action, and undone.
+  template <typename Work>
+  void choose_action(int64_t now, bool is_first, const int64_t* values, const Work& run_event) {
+    LiveAgent& agent = *agent_;
+    const sim::AccountParams& params = *batch_.params;
+    sim::Account& account = *batch_.accounts;
+    const double move = is_first ? 0 : double(mid_of(values) - mid_of(last_values.data()));
+    agent.squares = agent.decay * agent.squares + move * move, agent.weights = agent.decay * agent.weights + 1;
+    actions_[0] = actions_[1] = sim::kNoAction;
+    if (!is_first && account.in_segment && account.strategy_state.events % params.decide_every) return;
+
+    actions_[0] = actions_[1] = sim::kReportCap;
+    transact(run_event);
+    const double side = double(sim::sign(account.local.position));
+    agent.held = side && side == agent.side ? agent.held + 1 : 0, agent.side = side;
+    agent.volatility =
+        float(std::max(std::sqrt(params.decide_every * agent.squares / agent.weights), agent.min_volatility));
+    sim::EnvState env = {};
+    env.held = int64_t(agent.held), env.cap = account.intent.target, env.unit = agent.unit;
+    sim::Journal no_journal = {};
+    const sim::StrategyContext ctx = {params, account, batch_.orders, batch_.slots, batch_.consumed, no_journal, 0};
+    float inputs[sim::kAccountInputs];
+    if (is_bars_) {
+      write_account_inputs(ctx, env, now, sim::Bar<int64_t>{values}, agent.volatility, agent.quotes, inputs);
+    } else {
+      write_account_inputs(ctx, env, now, sim::Book<int64_t>{values}, agent.volatility, agent.quotes, inputs);
+    }
+    std::copy_n(inputs, sim::kAccountInputs, agent.account_inputs);
+    restore();
+    actions_[0] = actions_[1] = nb::cast<int64_t>(policy_());
   }
 
   // Widening hides the queue at a locked price, so trades then stop just short of theirs.
@@ -236,7 +289,7 @@ class PaperEngine {
     }
   }
 
-  // Fills both rows of the moves, and of what a user's function reads.
+  // Fills both rows of the moves, and what a user's function or an agent reads.
   void forecast(int64_t now, bool is_first, const int64_t* values, const TradeQueue::Trades& trades) {
     const double tick = double(reader_.tick_nanos) / 1e9, lot = double(reader_.lot_nanos) / 1e9;
     double real[4 * kLevels], traded_lots[2] = {};
@@ -255,20 +308,21 @@ class PaperEngine {
                                 : signal.stream->advance(features_, signal.places, now, book, traded);
       for (size_t i = 0; i < signal.horizons.size(); ++i) {
         const float* forecast = p + kForecasts * signal.horizons[i];
-        move[i] = forecast[kExpectedMove] * signal.ticks_per_model_tick;
-        if (signal.with_p_up) move[signal.horizons.size() + i] = forecast[kUp];
+        for (int k = 0; k < signal.outputs; ++k) move[k * signal.horizons.size() + i] = forecast[kSignalOutputs[k]];
+        move[i] *= signal.ticks_per_model_tick;
       }
-      move += signal.horizons.size() * (1 + signal.with_p_up);
+      move += signal.horizons.size() * signal.outputs;
     }
     std::copy_n(moves_.data(), columns_, moves_.data() + columns_);
-    if (!user_row_) return;
+    if (!user_row_ && !agent_) return;
 
     if (feed_ && is_first && !is_warm) feed_->reset();
     if (feed_) is_bars_ ? feed_->step(now, bar) : feed_->step(now, book, traded);
+    double* out = std::copy_n(moves_.data(), columns_, agent_ ? agent_inputs_ : user_row_ + 2);
+    for (const int64_t place : user_places_) *out++ = place < 0 ? feed_->inputs()[-1 - place] : features_[place];
+    if (agent_) return;
     const sim::UserLayout& layout = *batch_.layout;
     user_row_[0] = quantity_of(layout, traded_lots[0]), user_row_[1] = quantity_of(layout, traded_lots[1]);
-    double* out = std::copy_n(moves_.data(), columns_, user_row_ + 2);
-    for (const int64_t place : user_places_) *out++ = place < 0 ? feed_->inputs()[-1 - place] : features_[place];
     std::copy_n(user_row_, layout.inputs, user_row_ + layout.inputs);
   }
 
@@ -324,20 +378,22 @@ class PaperEngine {
   }
 
   nb::dict account_;
-  nb::object listener_, feed_owner_;
+  nb::object listener_, feed_owner_, policy_;
   int rules_that_cut_ = 0;
   bool is_bars_, warned_of_time_ = false, warned_of_room_ = false;
   UpdateReader reader_;
   StepWriter writer_;
   std::vector<LiveSignal> signals_;
-  Feed* feed_ = nullptr;  // of the built-in features that a user's function reads
+  Feed* feed_ = nullptr;  // of the built-in features that a user's function or an agent reads
   std::vector<int64_t> user_places_;
+  int64_t user_features_ = 0, actions_[2] = {};
+  LiveAgent* agent_ = nullptr;
   std::vector<std::pair<int64_t*, std::vector<int64_t>>> backups_;
 
   sim::SimBatch batch_ = {};
   int64_t earliest_ts_, columns_, journal_count_ = 0, journal_rows_ = 0;
   int64_t ts_[2] = {}, outage_ts_[2] = {}, values_[2 * 4 * kLevels] = {};
-  double* user_row_ = nullptr;
+  double *user_row_ = nullptr, *agent_inputs_ = nullptr;
   std::vector<std::string> feature_names_;
   std::vector<double> features_;
   std::vector<float> moves_;
@@ -353,6 +409,7 @@ void bind_paper(nb::module_& module) {
       .def(nb::init<nb::dict, nb::dict, nb::object>())
       .def("add_signal", &PaperEngine::add_signal)
       .def("set_user_features", &PaperEngine::set_user_features, "places"_a, "feed"_a.none())
+      .def("set_agent", &PaperEngine::set_agent, "agent"_a.noconvert(), "inputs"_a.noconvert(), "policy"_a)
       .def("check", &PaperEngine::check)
       .def("step", &PaperEngine::step, "ts"_a.none(), "bid_px"_a.none(), "bid_sz"_a.none(), "ask_px"_a.none(),
            "ask_sz"_a.none(), "trades"_a.none(), "features"_a.none(), "prints"_a = nb::none(), "matched"_a = nb::none())

@@ -148,7 +148,8 @@ void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, I
     check_account(batch, i);
   }
   for (int64_t i = 0; envs.actions && i < 4 * batch.count; ++i) {
-    require(0 <= envs.actions[i] && envs.actions[i] < (i % 4 ? 3 : 4), "no such action");
+    const int64_t choices = envs.config->quotes ? (i % 4 < 2 ? int64_t(kQuoteChoices) : 3) : (i % 4 ? 3 : 4);
+    require(0 <= envs.actions[i] && envs.actions[i] < choices, "no such action");
   }
 
   nb::gil_scoped_release release;

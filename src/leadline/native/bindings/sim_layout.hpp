@@ -105,7 +105,8 @@ LEADLINE_FIELDS(SimBatch, F(ts), F(values), F(prints), F(matched), F(moves), F(t
                 F(end_is_foreseen))
 LEADLINE_FIELDS(EnvState, F(row), F(start), F(stop), F(script), F(mirrored), F(episodes), F(decisions), F(held), F(cap),
                 F(finished), F(profit), F(peak), F(value_at_risk), F(unit))
-LEADLINE_FIELDS(EnvConfig, F(width), F(episode), F(restarts), F(seed), F(mirrors), F(drawdown), F(inventory), F(tail))
+LEADLINE_FIELDS(EnvConfig, F(width), F(episode), F(restarts), F(seed), F(mirrors), F(quotes), F(drawdown), F(inventory),
+                F(tail))
 LEADLINE_FIELDS(EnvBatch, F(print_start), F(segment_start), F(features), F(signs), F(volatility), F(config), F(states),
                 F(actions), F(observation), F(last_observation), F(outcome), F(scripted))
 

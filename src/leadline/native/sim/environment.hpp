@@ -7,7 +7,7 @@
 
 namespace leadline::sim {
 
-constexpr int64_t kAccountInputs = 9;  // agents/env/trading_env.py names them
+constexpr int64_t kAccountInputs = 9;  // agents/env/actions.py names them
 enum StepOutput : int64_t {
   kProfitPart,
   kDrawdownPart,
@@ -34,7 +34,7 @@ struct EnvState {
 struct EnvConfig {
   int64_t width;    // of the market's features
   int64_t episode;  // in decisions. With 0, each env runs once, from its start to its stop.
-  int64_t restarts, seed, mirrors;
+  int64_t restarts, seed, mirrors, quotes;
   double drawdown, inventory, tail;
 };
 
@@ -49,6 +49,37 @@ struct EnvBatch {
   float *observation, *last_observation, *outcome;
   int64_t* scripted;
 };
+
+// Writes what an agent sees of its account, which is only what its strategy knows. A mirrored env sees bids as asks,
+// and longs as shorts. `volatility` is the mid's over one decision, in half ticks.
+template <typename View>
+inline void write_account_inputs(const StrategyContext& ctx, const EnvState& env, int64_t now, const View& view,
+                                 double volatility, bool quotes, float* out) {
+  const LocalState& local = ctx.account.local;
+  const double side = env.mirrored ? -1 : 1, profit = known_profit(ctx, view.mid());
+  const double money_scale = env.unit * volatility * half_tick_worth(ctx.params, view.mid());
+  const auto softsign = [](double value, double scale) { return value / (absolute(value) + scale); };
+  out[0] = float(2 * softsign(side * double(local.position), env.unit));
+  out[1] = quotes ? 0 : float(2 * softsign(side * double(open_lots(ctx, +1) - open_lots(ctx, -1)), env.unit));
+  out[2] = float(local.position ? softsign(profit - local.profit_at_entry, 2 * money_scale) : 0);
+  out[3] = float(softsign(double(env.held), 8));
+  out[4] = float(softsign(ctx.account.risk.peak_profit - profit, 4 * money_scale));
+  out[5] = out[6] = 0;
+  out[7] = float(softsign(double(max<int64_t>(env.cap, 0)), env.unit));
+  out[8] = quotes ? 0 : float(side * double(ctx.account.risk.blocked_side));
+  for (int64_t i = 0; i < ctx.account.working; ++i) {
+    const Order& order = ctx.orders[i];
+    if (order.type != kPostOnly || order.cancel_ts != kNever) continue;
+    const bool in_flight = order.arrival_ts >= now, is_bid = (order.side > 0) != bool(env.mirrored);
+    const double ahead = in_flight ? 1 : min(order.queue_ahead / double(max<int64_t>(order.displayed, 1)), 1.0);
+    if (quotes) {
+      const int64_t behind = order.side * (view.touch(order.side, ctx.params) - order.price);
+      out[is_bid ? 1 : 8] = float(2 * softsign(double(behind), 2)), out[is_bid ? 5 : 6] = float(2 - ahead);
+    } else {
+      out[5] = 1, out[6] = float(ahead);
+    }
+  }
+}
 
 template <typename View, typename Number>
 struct EnvStepper {
@@ -97,32 +128,11 @@ struct EnvStepper {
     env.mirrored = config.mirrors && (draw & 1);
   }
 
-  // Shows only what the strategy knows. A mirrored env sees bids as asks, and longs as shorts.
   void write_observation(float* out) const {
     const float* features = envs.features + env.row * config.width;
     for (int64_t i = 0; i < config.width; ++i) out[i] = env.mirrored ? features[i] * envs.signs[i] : features[i];
-    const LocalState& local = ctx.account.local;
-    const double side = env.mirrored ? -1 : 1, profit = known_profit(ctx, view().mid());
-    const auto softsign = [](double value, double scale) { return value / (absolute(value) + scale); };
-    double resting = 0, ahead = 0;
-    for (int64_t i = 0; i < ctx.account.working; ++i) {
-      const Order& order = ctx.orders[i];
-      if (order.type != kPostOnly || order.cancel_ts != kNever) continue;
-      resting = 1;
-      const bool in_flight = order.arrival_ts >= batch.ts[env.row];
-      ahead = in_flight ? 1 : min(order.queue_ahead / double(max<int64_t>(order.displayed, 1)), 1.0);
-    }
-    const double account_inputs[kAccountInputs] = {
-        2 * softsign(side * double(local.position), env.unit),
-        2 * softsign(side * double(open_lots(ctx, +1) - open_lots(ctx, -1)), env.unit),
-        local.position ? softsign(profit - local.profit_at_entry, 2 * money_scale()) : 0,
-        softsign(double(env.held), 8),
-        softsign(ctx.account.risk.peak_profit - profit, 4 * money_scale()),
-        resting,
-        ahead,
-        softsign(double(max<int64_t>(env.cap, 0)), env.unit),
-        side * double(ctx.account.risk.blocked_side)};
-    for (int64_t i = 0; i < kAccountInputs; ++i) out[config.width + i] = float(account_inputs[i]);
+    write_account_inputs(ctx, env, batch.ts[env.row], view(), envs.volatility[env.row], config.quotes,
+                         out + config.width);
   }
 
   // The change in true equity, in units of the volatility that was known at the decision.
@@ -167,7 +177,10 @@ void step_env(const SimBatch& batch, const EnvBatch& envs, int64_t index, Accoun
   bool begins = !envs.actions;
   if (!begins && !env.finished) {
     const int64_t* chosen = envs.actions + 4 * index;
-    int64_t action = action_code(mirrored_direction(chosen[0], env.mirrored), chosen[1], chosen[2], chosen[3]);
+    const int64_t bid = env.mirrored, ask = 1 - bid;
+    int64_t action = config.quotes
+                         ? quote_code(chosen[bid], chosen[ask], chosen[2 + bid], chosen[2 + ask])
+                         : action_code(mirrored_direction(chosen[0], env.mirrored), chosen[1], chosen[2], chosen[3]);
     const int64_t side = sign(account.local.position);
     const double scale = stepper.scale(), money_scale = stepper.money_scale();
     const int64_t mid = stepper.view().mid();
@@ -190,7 +203,8 @@ void step_env(const SimBatch& batch, const EnvBatch& envs, int64_t index, Accoun
   if (begins) stepper.restart(index), stepper.enter_event();
   stepper.write_observation(envs.observation + index * width);
   const int64_t scripted_side = sign(account.strategy_state.target);
-  envs.scripted[index] = mirrored_direction(scripted_side ? kKeep + scripted_side : kFlat, env.mirrored);
+  envs.scripted[index] =
+      config.quotes ? -1 : mirrored_direction(scripted_side ? kKeep + scripted_side : kFlat, env.mirrored);
 }
 
 }  // namespace leadline::sim

@@ -12,8 +12,13 @@ constexpr int64_t kMaxLevels = 10;
 // Each level has a quote and one that is being cancelled, on each side. The last is for an exit.
 constexpr int64_t maker_slots(int64_t levels) { return 4 * levels + 1; }
 
+// Each side's best price, or kNoQuote, and the lots of each of its levels.
+struct Quotes {
+  int64_t bid, ask, bid_lots, ask_lots;
+};
+
 // Cancels the quotes that are off the ladder from `best`, and sends those that it lacks. The others keep their places.
-inline void update_ladder(StrategyContext& ctx, int64_t now, int64_t side, int64_t best, int64_t cap) {
+inline void update_ladder(StrategyContext& ctx, int64_t now, int64_t side, int64_t best, int64_t size, int64_t cap) {
   const int levels = best == kNoQuote ? 0 : int(ctx.params.levels);
   const int64_t step = side * ctx.params.level_spacing;
   int64_t room = cap - side * ctx.account.local.position;
@@ -29,7 +34,7 @@ inline void update_ladder(StrategyContext& ctx, int64_t now, int64_t side, int64
   }
   for (int level = 0; level < levels && orders < 2 * levels; ++level) {
     if (quoted >> level & 1) continue;
-    const int64_t lots = min(ctx.params.size, room);
+    const int64_t lots = min(size, room);
     send_order(ctx, now, side, lots, kPostOnly, best - level * step, kByStrategy, 2 * level + (side < 0));
     room -= lots, ++orders;
   }
@@ -50,7 +55,7 @@ inline int64_t kept_or_moved(const StrategyContext& ctx, int64_t side, int64_t l
 // At the touch, skew only backs off the adverse side. With a half-spread it moves both, short of crossing.
 // A forecast over `pull` cancels the side that it goes against.
 template <typename View>
-inline void quote(StrategyContext& ctx, int64_t now, const View& view, double move, int64_t cap) {
+inline Quotes maker_quotes(StrategyContext& ctx, const View& view, double move, int64_t cap) {
   constexpr double kFarthestTicks = 1000;
   const AccountParams& params = ctx.params;
   const double skew =
@@ -68,11 +73,19 @@ inline void quote(StrategyContext& ctx, int64_t now, const View& view, double mo
   }
   if (absolute(move) > params.pull) bid = move < 0 ? kNoQuote : bid, ask = move > 0 ? kNoQuote : ask;
   if (absolute(ctx.account.local.position) + params.size * params.levels > cap) count_cut(ctx, cap);
-  LastQuotes& last = ctx.account.quotes;
+  const LastQuotes& last = ctx.account.quotes;
   if (params.requote) bid = kept_or_moved(ctx, +1, last.bid, bid), ask = kept_or_moved(ctx, -1, last.ask, ask);
-  if (!last.up_to_date || bid != last.bid || cap != last.cap) update_ladder(ctx, now, +1, bid, cap);
-  if (!last.up_to_date || ask != last.ask || cap != last.cap) update_ladder(ctx, now, -1, ask, cap);
-  last = {true, bid, ask, cap};
+  return {bid, ask, params.size, params.size};
+}
+
+inline void set_quotes(StrategyContext& ctx, int64_t now, const Quotes& wanted, int64_t cap) {
+  LastQuotes& last = ctx.account.quotes;
+  const auto is_stale = [&](int64_t price, int64_t before) {
+    return !last.up_to_date || price != before || cap != last.cap;
+  };
+  if (is_stale(wanted.bid, last.bid)) update_ladder(ctx, now, +1, wanted.bid, wanted.bid_lots, cap);
+  if (is_stale(wanted.ask, last.ask)) update_ladder(ctx, now, -1, wanted.ask, wanted.ask_lots, cap);
+  last = {true, wanted.bid, wanted.ask, cap};
 }
 
 }  // namespace leadline::sim

@@ -180,8 +180,11 @@ inline void decide(StrategyContext& ctx, int64_t now, const View& view, const Pr
   Account& account = ctx.account;
   if (ctx.user.account) {
     run_user_strategy(ctx, now, view, cap);
-  } else if (input.strategy == kMaker) {
-    if (cap != kRiskOverride) quote(ctx, now, view, input.move, cap);
+  } else if (input.strategy == kMaker || (input.strategy == kAgent && accept_quotes(account.intent, input.target))) {
+    if (cap != kRiskOverride) {
+      const bool is_maker = input.strategy == kMaker;
+      set_quotes(ctx, now, is_maker ? maker_quotes(ctx, view, input.move, cap) : agent_quotes(ctx, view), cap);
+    }
   } else if (input.strategy == kAgent) {
     execute_action(ctx, now, view, input.target, cap);
   } else if (input.strategy != kOrderTable) {

@@ -111,6 +111,7 @@ struct LastQuotes {
 };
 
 // What an agent's last action asked for. It is `live` until it has been carried out or overridden.
+// An agent that quotes keeps its action in `target`.
 struct ActionState {
   int64_t live, target, style, urgency, cross_at_event;
 };

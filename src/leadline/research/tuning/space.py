@@ -49,7 +49,7 @@ _DEFAULTS: dict[str, SearchSpace] = {
         "dqn.n_step": _linear(1, 5),
         "dqn.batch": [256, 128, 512],
         "dqn.updates_per_step": _linear(1, 4),
-        "dqn.capacity": [1 << 18, 1 << 16],
+        "dqn.max_age": [256, 128, 1024],
         "dqn.priority": _linear(0.0, 0.9),
         "dqn.importance": _linear(0.2, 1.0),
         "dqn.tau": _log(0.01, 0.2),
@@ -93,11 +93,16 @@ _DEFAULTS: dict[str, SearchSpace] = {
     **dict.fromkeys(("momentum", "mean-reversion", "vwap"), _SCRIPTED),
     "random": {"strategy.lookback": _SCRIPTED["strategy.lookback"]},
 }
-_DECIDE_EVERY: dict[MarketKind, list[Choice]] = {"book": [10, 3, 30, 100], "bars": [1, 2, 5, 15]}
+_DECIDE_EVERY: dict[MarketKind, list[Choice]] = {"book": [10, 1, 3, 30, 100], "bars": [1, 2, 5, 15]}
 
 
-def make_space(experiment: Experiment, user_space: Settings, kind: MarketKind) -> SearchSpace:
-    """Returns the space to search. It leaves out a default range whose setting the user fixed, or that is ruled out."""
+def make_space(
+    experiment: Experiment, user_space: Settings, kind: MarketKind, resumed: SearchSpace | None = None
+) -> SearchSpace:
+    """Returns the space to search. It leaves out a default range whose setting the user fixed, or that is ruled out.
+
+    A study that is resumed keeps the space that it began with in place of the defaults, which a release may change.
+    """
     defaults = _default_space(experiment, kind)
     space = {
         name: domain
@@ -106,6 +111,8 @@ def make_space(experiment: Experiment, user_space: Settings, kind: MarketKind) -
         and name not in experiment.user_settings
         and not _rejection(experiment, name, [domain["low"], domain["high"]] if isinstance(domain, dict) else domain)
     }
+    if resumed is not None:
+        space, defaults = dict(resumed), defaults | resumed
     for name, domain in _group_by_setting(experiment, user_space, kind).items():
         if isinstance(domain, dict) and isinstance(default := defaults.get(name), dict):
             domain = {**default, **domain}
@@ -155,7 +162,7 @@ def _searchable_settings(experiment: Experiment, kind: MarketKind) -> list[str]:
         from leadline.agents.component_registry import BUILT_IN
         from leadline.agents.preflight import unread_by
 
-        prefixes += unread_by({config.agent.algo, *BUILT_IN})
+        prefixes += "strategy.", "agent.actions", *unread_by({config.agent.algo, *BUILT_IN})
     elif is_forecaster and not experiment.has_network:
         prefixes += _NETWORK_PREFIXES
     if experiment.settings.get("model.name") != "lightgbm":

@@ -58,7 +58,9 @@ def check_study(request: ResearchRequest, storage: object, name: object) -> Stud
 def run_study(market: Market, request: ResearchRequest, storage: StudyStorage) -> StudyMetrics:
     experiment, folder = request.experiment.with_read_settings(market), request.folder
     market, config, learns = request.prepare_market(market), experiment.config, experiment.learns
-    space = make_space(experiment, request.space, market.kind)
+    began = folder.read_manifest() if folder and request.resume and folder.manifest.exists() else {}
+    space = make_space(experiment, request.space, market.kind, began.get("space"))
+    experiment = experiment.with_defaults_on(market.kind)
     experiment = replace(experiment, searched_in_lots=searched_in_lots(experiment, request.space, market.kind))
     request.warn_of_unused("walk.folds", "walk.seeds", "walk.tried", "walk.pooled")
     holdout = split_by_time(market.ts, config.split).test

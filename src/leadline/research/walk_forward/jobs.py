@@ -21,6 +21,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from leadline.agents.config import AgentConfig
+from leadline.data.config import SplitConfig
 from leadline.data.market import Ints, Market
 from leadline.features.extra import ExtraColumn
 from leadline.forecast.config import ForecastConfig
@@ -193,12 +194,22 @@ def _train(market: Market, job: FoldJob, device: str) -> Trained:
     split = job.fold.split_settings(market, experiment.config.split)
     if experiment.kind == "agent":
         agent_config = agent_job.agent_config(experiment.fold_settings(AgentConfig) | split, RunOutput("agent"))
-        warn_all(before_training(market, agent_config, None))
-        policy, next_start = agent_job.train_fold(market, agent_config, choose_device(device), job.warm_start)
-        return [policy], {}, next_start if warm else None
+        seen = _train_agents_forecaster(market, job, split, device) if experiment.has_forecaster else None
+        warn_all(before_training(market, agent_config, seen))
+        policy, next_start = agent_job.train_fold(market, agent_config, seen, choose_device(device), job.warm_start)
+        return [policy], auc_of(seen.run.metrics) if seen else {}, next_start if warm else None
 
     model = train_fold_forecaster(market, job, split, device)
     return [model], auc_of(model.run.metrics), model.warm_start() if warm else None
+
+
+def _train_agents_forecaster(market: Market, job: FoldJob, split: Settings, device: str) -> "Forecaster":
+    """It starts anew on the first half of what the fold learns from, since the agent learns only from later events."""
+    settings = {"train.seed": job.experiment.first_seed, **job.experiment.user_settings}
+    if job.warm_start:  # the agent's weights need the same inputs
+        settings["train.horizons"] = job.warm_start.horizons
+    job = replace(job, experiment=job.experiment.with_settings(settings), warm_start=None)
+    return train_fold_forecaster(market, job, {**split, "split.validation": (1 - SplitConfig().test) / 2}, device)
 
 
 def train_fold_forecaster(

@@ -138,7 +138,7 @@ class FunctionStrategy:
             return []
         from leadline.forecast.signal import Signal
 
-        return [Signal(model, list(map(str, model.horizons)), with_p_up=True) for model in self.forecasters]
+        return [Signal(model, list(map(str, model.horizons)), outputs=2) for model in self.forecasters]
 
     def prepare(self, setup: StrategySetup) -> Simulation:
         market, names, first = setup.market, self.definition.features, 0

@@ -70,6 +70,8 @@ class ParamsBuilder:
         risk, own = risk_rules(self.strategy, config), {}
         if is_own(self.strategy):
             own, strategy = {f"own.{name}": value for name, value in strategy if name != "name"}, StrategyConfig()
+        elif self.strategy == "agent":
+            strategy = StrategyConfig()
         has_latency = contract.kind == "book"
         gets_reports = has_latency and self.strategy != "orders"  # a table of orders never reacts to a fill
         size = to_lots(strategy.size, contract.lot_nanos, "strategy.size")
