@@ -1,65 +1,120 @@
-"""The agents' test results over five seeds, with the default settings.
+"""The agents' test results over five seeds, with the default settings, beside the best policy or a swept rule.
 
-    python benchmarks/agent_results.py planted no-edge FILE=MULTIPLIER... [--device cuda] [--workers 4]
+    python benchmarks/agent_results.py planted --edges 1.5,0
+    python benchmarks/agent_results.py taker SYM2.parquet --set costs.taker_rate=0.0001
+    python benchmarks/agent_results.py maker FILE... --set costs.maker_fee=0.25
 
-`planted` and `no-edge` are the bars of tests/helpers/planted.py. Files are traded at a fee of 1.25 a contract.
+`planted` takes the bars of tests/helpers/planted.py. The others train a forecaster first, which the rule and the agents
+then share, as they do the costs, the position limit and the test part. No other risk rule is on.
 """
 
 import argparse
-import contextlib
-import io
-import itertools
 import multiprocessing
+import statistics
 import sys
+import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import leadline
+from leadline.runs.settings import parse_assignments
+from leadline.runtime.messages import silenced
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "helpers"))
 import planted
 
-EDGES = {"planted": 3, "no-edge": 0}
+SEEDS = range(5)
+LEARNERS = {"DQN, adaptive": {"components": "adaptive"}, "DQN": {}, "PPO": {"algo": "ppo"}}
+SWEEPS = {
+    "taker": {"threshold": "0:1:11", "exit_threshold": "-0.5:0.5:5"},
+    "maker": {"pull": [0.05, 0.1, 0.25, 0.5, "off"], "skew": [0, 1, 2, 4], "inventory_skew": [0, 0.5, 1, 2]},
+}
 
 
-def result(name, algo, seed, device):
+def quietly(function, *arguments):
     torch.set_num_threads(1)
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-        if name not in EDGES:
-            file, multiplier = name.rsplit("=", 1)
-            costs = {"multiplier": multiplier, "maker_fee": 1.25, "taker_fee": 1.25}
-            agent = leadline.train_agent(
-                leadline.read(file), algo=algo, seed=seed, device=device, settings={"costs": costs}
-            )
-            return (
-                f"{agent.metrics['net_pnl']:,.0f} ({agent.metrics['round_trips']:,} trips, {agent.metrics['verdict']})"
-            )
-        market = planted.planted_bars(100_000, EDGES[name], seed)
-        agent = leadline.train_agent(market, algo=algo, seed=seed, device=device, settings=planted.SETTINGS)
-        if not EDGES[name]:
-            return f"{np.abs(leadline.backtest(market, agent, device='cpu').equity['position']).mean():.3f} lots held"
-        targets = planted.best_positions(market)
-        targets[: -agent.metrics["events"]] = 0
-        best = leadline.backtest(market, positions=targets, device="cpu", settings=planted.SETTINGS).metrics["net_pnl"]
-        return f"{agent.metrics['net_pnl'] / best:.1%} of the best"
+    with warnings.catch_warnings(action="ignore"), silenced():
+        return function(*arguments)
+
+
+def on_planted_edge(edge, options, seed, device):
+    """Returns the percentage of the best policy's P&L, or with no edge the number of round trips."""
+    market = planted.planted_bars(100_000, edge, seed)
+    metrics = leadline.train_agent(market, seed=seed, device=device, settings=planted.SETTINGS, **options).metrics
+    if not edge:
+        return metrics["round_trips"]
+    targets = planted.best_positions(market)
+    targets[: -metrics["events"]] = 0
+    best = leadline.backtest(market, positions=targets, device="cpu", settings=planted.SETTINGS).metrics["net_pnl"]
+    return 100 * metrics["net_pnl"] / best
+
+
+def on_files(files, run, options, settings, seed, device):
+    return leadline.train_agent(
+        leadline.read(files), run=run, seed=seed, device=device, settings=settings, **options
+    ).metrics
+
+
+def print_row(label, values):
+    print(f"| {label} | {' | '.join(f'{value:.4g}' for value in [*values, statistics.mean(values)])} |", flush=True)
+
+
+def planted_table(args, pool):
+    jobs = {
+        f"edge {edge:g} | {name}": [
+            pool.submit(quietly, on_planted_edge, edge, options, seed, args.device) for seed in SEEDS
+        ]
+        for name, options in LEARNERS.items()
+        for edge in map(float, args.edges.split(","))
+    }
+    for label, seeds in jobs.items():
+        print_row(label, [job.result() for job in seeds])
+
+
+def rule_table(args, pool, run):
+    rule, market = args.table, leadline.read(args.files)
+    settings = {"risk.kelly": "off", "risk.trailing_stop": "off", "risk.margin": "off", "risk.breaker": "off"}
+    settings |= {"risk.position_limit": "1 lot"} | parse_assignments(args.set)
+    model = leadline.train(market, run, device=args.device)
+    sweep = SWEEPS[rule] | {"horizon": list(model.horizons)}
+    swept = leadline.backtest(market, model, strategy=rule, sweep=sweep, device="cpu", settings=settings).metrics[
+        "sweep"
+    ]
+    print(f"The sweep chose {swept['chosen']}.")
+    own = {name: value for name, value in settings.items() if not name.startswith("strategy.")}
+    learners = {
+        "DQN": ({"actions": "quotes" if rule == "maker" else "positions"}, own),
+        "PPO, from the swept rule": ({"algo": "ppo", "strategy": rule}, settings | swept["chosen"]),
+    }
+    jobs = {
+        name: [pool.submit(quietly, on_files, args.files, run, *given, seed, args.device) for seed in SEEDS]
+        for name, given in learners.items()
+    }
+    for name, seeds in jobs.items():
+        results = [job.result() for job in seeds]
+        print_row(name, [metrics["net_pnl"] for metrics in results])
+        print([(metrics["round_trips"], metrics["verdict"]) for metrics in results])
+    print(f"The swept {rule}, on the same {results[0]['events']:,} events: {results[0]['baselines']['imitated']}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("markets", nargs="+")
+    parser.add_argument("table", choices=["planted", *SWEEPS])
+    parser.add_argument("files", nargs="*")
+    parser.add_argument("--edges", default="1.5,0")
+    parser.add_argument("--set", action="append", default=[], metavar="SECTION.KEY=VALUE")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
 
     with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
-        cases = itertools.product(args.markets, ("dqn", "ppo"))
-        jobs = {case: [pool.submit(result, *case, seed, args.device) for seed in range(5)] for case in cases}
-        for (name, algo), seeds in jobs.items():
-            print(f"{Path(name).name} {algo}: {'; '.join(own.result() for own in seeds)}", flush=True)
+        if args.table == "planted":
+            return planted_table(args, pool)
+        with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"), silenced():
+            rule_table(args, pool, Path(scratch, "forecaster"))
 
 
 if __name__ == "__main__":

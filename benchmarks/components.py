@@ -1,6 +1,6 @@
 """What each of the agents' components earns and costs.
 
-python benchmarks/components.py ablation [--workers 2]    P&L on two planted edges, over three seeds
+python benchmarks/components.py ablation [--workers 2]    P&L on a weak planted edge, over three seeds
 python benchmarks/components.py costs [--device cuda]     the time of an update, on a synthetic book
 python benchmarks/components.py soak [--device cuda]      50,000 updates with all of them, as a whole run
 """
@@ -40,10 +40,13 @@ import planted
 CASES = {
     "plain": {},
     **{name: {"agent.components": name} for name in EVERYTHING.split(",")},
+    "an old replay": {"dqn.max_age": 0},
+    "two rewards in a return": {"dqn.n_step": 2},
+    "priorities": {"dqn.priority": 0.5},
     "all": {"agent.components": EVERYTHING},
-    **{name: {"agent.algo": name} for name in ("iql", "transformer")},
+    **{f"--algo {name}": {"agent.algo": name} for name in ("iql", "transformer")},
 }
-EDGES, BARS, SEEDS = (3, 1.5), 60_000, range(3)
+EDGES, BARS, SEEDS = (1.5,), 60_000, range(3)
 SMALL = {"agent.steps": 2000, "agent.width": 64, "agent.validations": 5, "dqn.batch": 128, "offline.batch": 128}
 
 
@@ -54,7 +57,7 @@ def percent_of_best_pnl(case, edge, seed):
     config = resolve_config(build_config(AgentConfig, planted.SETTINGS, SMALL, CASES[case], {"agent.seed": seed}))
     factory = make_env_factory(market, config, None)
     with seeded(seed, device), contextlib.redirect_stderr(io.StringIO()):
-        learner = make_learner(factory.training_env(128, device), factory.config, factory.divergence)
+        learner = make_learner(factory.training_env(128, device), factory.config)
         AgentTrainer(factory, learner, None).run()
     percentages = []
     for part in factory.split.validation, factory.split.test:

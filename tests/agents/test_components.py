@@ -194,6 +194,30 @@ def test_cql_eases_in_as_the_scripts_leave_the_replay():
     assert learner.telemetry["cql_weight"] == pytest.approx(0.01 * 2 * 0.25)
 
 
+def test_iql_heads_bracket_the_values_and_favour_the_errors_of_good_actions():
+    learner = trained(Gap, "iql", 300, {"dqn.head": "mse", "dqn.epsilon": 1, "agent.learning_rate": 0.01})
+    iql, lesson = learner.components["iql"], learner._sample_lesson()
+    assert -9 < iql.low(lesson.features).mean() < -5 < -3 < iql.high(lesson.features).mean() < -1
+    (extra,) = torch.autograd.grad(iql.loss(lesson), lesson.td_errors)
+    assert extra[lesson.batch.actions == 0].min() > 0 > extra[lesson.batch.actions == 2].max()
+
+
+class Novelty(Bandit):
+    """Nothing pays. The second choice leads where no model can foresee."""
+
+    branches = (2,)
+
+    def dynamics(self, actions):
+        return torch.zeros(self.num_envs), 1 + actions * torch.randn(self.num_envs, 1), False
+
+
+def test_ppo_with_curiosity_seeks_surprise_and_with_aux_learns_the_move():
+    ppo = {"agent.algo": "ppo", "ppo.rollout": 8}
+    learner = trained(Novelty, "curiosity", 80, ppo)
+    assert learner.network(torch.ones(1, 1, 1), None, ())[0].exp().flatten()[1] > 0.8
+    assert trained(Haystack, "aux", 160, ppo | {"components.aux": 1}).telemetry["aux_losses"][0] < 2  # of 4
+
+
 class Prize(Bandit):
     """Of eight choices, all pay 1 but one, which pays 2."""
 

@@ -13,7 +13,8 @@ from simulating import NO_RULES, SELL, bids_market, book_market, rough_market, r
 import leadline
 from leadline import LeadlineError
 from leadline.agents.config import RewardConfig
-from leadline.agents.env.trading_env import ACCOUNT_INPUTS, EpisodeData, ObservationBuilder, RandomEpisodes, TradingEnv
+from leadline.agents.env.actions import POSITIONS
+from leadline.agents.env.trading_env import EpisodeData, ObservationBuilder, RandomEpisodes, TradingEnv
 from leadline.data.synthetic import synthetic_market
 from leadline.runs.settings import build_config
 from leadline.trading.config import BacktestConfig
@@ -24,6 +25,7 @@ from leadline.trading.simulator.structs import ParamsBuilder, net_pnl
 
 SHORT, HOLD, LONG, FLAT = range(4)
 MARKET, IOC, PASSIVE = range(3)
+ACCOUNT_INPUTS = POSITIONS.account_inputs
 
 
 class World:

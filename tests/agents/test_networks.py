@@ -10,6 +10,18 @@ from leadline.agents.networks.policy import NoisyLinear, sample_categorical
 from leadline.agents.networks.value_heads import project
 
 
+def project_evenly(mass, target_atoms, support):
+    return project(mass[:, None], target_atoms[:, None], support[None], torch.cat([support[1:], support[-1:]])[None])[
+        :, 0
+    ]
+
+
+def test_projection_onto_uneven_atoms_gives_the_first_of_those_that_coincide_all():
+    support, next_atoms = torch.tensor([[0.0, 0, 1, 1, 5, 5]]), torch.tensor([[1.0, 1, 5, 5, 5, 5]])
+    projected = project(torch.tensor([[[0.1, 0.4, 0.4, 0.1]]]), torch.tensor([[[-1, 0.25, 4, 9]]]), support, next_atoms)
+    assert projected.flatten().tolist() == pytest.approx([0.4, 0, 0.2, 0, 0.4, 0], abs=1e-6)
+
+
 @pytest.mark.parametrize(
     ("atoms", "reward", "discount", "expected"),
     [  # all the mass is at 4, on a support from -10 to 10
@@ -26,14 +38,14 @@ def test_projection_shares_each_atoms_mass_between_its_neighbours(atoms, reward,
     support, target = torch.linspace(-10, 10, atoms, device=device), torch.zeros(1, atoms)
     target[0, list(expected)] = torch.tensor(list(expected.values()), dtype=torch.float32)
     mass = ((support - 4).abs() < 1e-4).float()[None]
-    projected = project(mass, reward + discount * support[None], support, 20 / (atoms - 1))
+    projected = project_evenly(mass, reward + discount * support[None], support)
     torch.testing.assert_close(projected.cpu(), target, atol=1e-5, rtol=0)
 
 
 def test_projection_keeps_the_mass_and_the_mean():
     torch.manual_seed(0)
     support, mass, returns = torch.linspace(-10, 10, 37), torch.randn(9, 37).softmax(1), torch.randn(9)
-    projected = project(mass, returns[:, None] + 0.6 * support, support, 20 / 36)
+    projected = project_evenly(mass, returns[:, None] + 0.6 * support, support)
     torch.testing.assert_close(
         (projected.sum(1), projected @ support), (torch.ones(9), returns + 0.6 * mass @ support), atol=1e-5, rtol=0
     )

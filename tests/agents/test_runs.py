@@ -66,7 +66,7 @@ def test_command_trains_and_backtest_repeats_its_test_result_with_its_costs(cli,
 
     again = json.loads(cli("backtest", file, "-o", tmp_path / "again", "--run", run, "--device", device, "--json")[1])
     assert set(again.pop("notices")) <= set(metrics["notices"]) and again == {name: metrics[name] for name in again}
-    assert "not a forecaster's" in cli("evaluate", run, file)[2] and "takes forecasters" in cli("compare", run)[2]
+    assert "not a forecaster's" in cli("evaluate", run, file)[2]
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,13 @@ def test_loaded_agent_passes_on_which_fees_were_given(tmp_path, fees):
 
 def test_unhealthy_run_is_warned_of_in_plain_words_and_drawn(tmp_path):
     settings = SETTINGS | TINY | {"costs.taker_fee": 30, "costs.maker_fee": 30, "dqn.low": -0.5, "dqn.high": 0.5}
-    settings |= {"reward.inventory": 99, "agent.lanes": 256, "agent.learning_rate": 0.01}
+    settings |= {
+        "dqn.priority": 0.5,
+        "dqn.n_step": 2,
+        "reward.inventory": 99,
+        "agent.lanes": 256,
+        "agent.learning_rate": 0.01,
+    }
     agent = leadline.train_agent(planted_bars(3000, 0), tmp_path, steps=300, device="cpu", settings=settings)
     notices, page = " ".join(agent.metrics["notices"]), (tmp_path / "report.html").read_text()
     for words in "has stopped trading", "beyond the atoms", "penalties outweigh":

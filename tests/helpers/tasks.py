@@ -10,11 +10,11 @@ from leadline.data.synthetic import synthetic_market
 from leadline.runs.settings import build_config
 from leadline.runtime.device import seeded
 
-EVERYTHING = "iqn,ensemble,cql,curiosity,her,moe,regime-gate,aux,vsn,grn,attention,ssm,adaptive"
+EVERYTHING = "iqn,ensemble,cql,iql,curiosity,her,moe,regime-gate,aux,vsn,grn,attention,ssm,adaptive"
 SMALL = {"agent.lanes": 8, "agent.width": 16, "agent.steps": 40, "dqn.batch": 16, "dqn.capacity": 100, "ppo.rollout": 4}
 SMALL |= {"offline.decisions": 100, "offline.batch": 16}
 QUICK = {"agent.width": 32, "agent.learning_rate": 3e-3, "dqn.batch": 64, "dqn.capacity": 8000, "dqn.warm_start": 0}
-QUICK |= {"dqn.n_step": 1, "offline.decisions": 8000, "offline.batch": 128}
+QUICK |= {"dqn.priority": 0.5, "offline.decisions": 8000, "offline.batch": 128}
 
 
 def prepared_learner(env, config):

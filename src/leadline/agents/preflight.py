@@ -45,7 +45,7 @@ def needed_bytes(factory: EnvFactory, device: torch.device) -> dict[str, int]:
     # Floats that a sample holds on its way through the trunk, and the trunk's parameters.
     trunk = width * (history * (2 + 4 * len(enabled & {"ssm", "attention"})) + 2 * experts + 2 * len(enabled))
     weights = width * (inputs + width * (9 + 2 * len(enabled) + experts))
-    weight_copies = 64 if "adaptive" in enabled else 16
+    weight_copies = 48 if "adaptive" in enabled else 16
     events = factory.split.test.start - factory.split.train.start
     needs = {
         "the data": events * EpisodeData.event_bytes(factory.market, observed),

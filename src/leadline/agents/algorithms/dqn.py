@@ -37,8 +37,12 @@ class QNetwork(Network):
         blocks = [torch.cat([torch.ones(n, 1), torch.eye(n) - 1 / n], 1) for n in branches]
         padded = [functional.pad(block, (0, 0, 0, max(branches) - len(block))) for block in blocks]
         self.dueling = nn.Buffer(torch.block_diag(*padded), persistent=False)  # type: ignore[no-untyped-call]
-        layer = NoisyLinear if config.explore == "noisy" or context.has_controller("noise") else Linear
-        self.head = layer(context.width, self.dueling.shape[1] * self.returns.num_atoms)
+        sizes, is_steered = (
+            (context.width, self.dueling.shape[1] * self.returns.num_atoms),
+            context.has_controller("noise"),
+        )
+        is_noisy = is_steered or config.explore == "noisy"
+        self.head = NoisyLinear(*sizes, learns_sigma=not is_steered) if is_noisy else Linear(*sizes)
 
     def forward(self, obs: Tensor, noise: Noise = "none") -> tuple[Tensor, Tensor]:
         """Returns the outputs, as [batch, branches, choices, atoms], and the trunk's features."""

@@ -12,7 +12,7 @@ from leadline.agents.networks.policy import NoisyLinear
 from leadline.training.telemetry import SLOW_SMOOTHING, Gauge
 
 _TARGET_ENTROPY = 0.7  # of the maximum, at the start
-_NOISE_GAIN, _NOISE_LEVEL_RANGE, _FIRST_NOISE_LEVEL = 0.005, (1e-3, 1.0), 0.1
+_NOISE_GAIN, _NOISE_LEVEL_RANGE, _FIRST_NOISE_LEVEL = 0.005, (1e-3, 1.0), 0.05
 _ENTROPY_SAMPLE_SIZE = 128  # actions; with fewer envs than this, it spans several steps
 _FULL_READINESS = 1 - 0.5**0.5  # what a normal return's true quantiles save, since the rest of the loss is its noise
 _DIRECTION_SIGNS = -1.0, 0.0, 1.0, 0.0  # of short, hold, long and flat
@@ -47,7 +47,7 @@ class ExplorationNoise(Component):
     def attach(self, learner: LearnerView) -> None:
         head = learner.network.head
         assert isinstance(head, NoisyLinear)
-        head.learns_sigma, self._sigma = False, head.spread.data
+        self._sigma = head.spread
 
     def on_round_start(self, learner: LearnerView) -> None:
         telemetry, actions = self.telemetry, learner.n_step_buffer.latest_actions
@@ -59,7 +59,7 @@ class ExplorationNoise(Component):
             next_noise_level(telemetry["noise_level"], entropy, self.num_choices, telemetry["progress"])
         )
         sigma = telemetry["noise_scale"].copy_(level * telemetry["atom_half_width"].clamp(min=1))
-        self._sigma.copy_(sigma[self.branch_of_row, None] / self.context.width**0.5)
+        self._sigma.copy_(sigma[self.branch_of_row, None])
 
 
 def extra_epsilon(trade_rate: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ GROUPS = {  # of parameters, by a pattern of their names
     "others": "",
 }
 _HYPERPARAMETERS = "beta1", "beta2", "adam_epsilon", "weight_decay", "weight_bound", "moment_bound"  # by group
-_MAX_DECAY, _DECAY_EMA_RATE = 0.3, 0.01
+_MAX_DECAY, _DECAY_EMA_RATE = 1.0, 0.01
 _PERCENTILE_SAMPLE_SIZE = 512  # of each group's matrices' entries
 _CLIP_FACTOR, _WEIGHT_BOUND_FACTOR, _MOMENT_BOUND_FACTOR = 3, 20, 100
 _MIN_BOUNDS = 100.0, 10.0  # on returns and on features. A rare loss must stay large enough to be avoided.
@@ -61,8 +61,7 @@ def abs_percentile_99(values: Tensor) -> Tensor:
 
 def adam_hyperparameters(cosine: Tensor, norm: Tensor, size: Tensor) -> Tensor:
     """Returns β1, β2 and ε. Successive gradients that agree get longer averages, and those that oscillate shorter."""
-    beta1, beta2 = (0.9 + 0.1 * cosine).clamp(0.8, 0.95), (0.99 + 0.02 * cosine).clamp(0.97, 0.995)
-    return torch.stack([beta1, beta2, (1e-5 * norm * size.rsqrt()).clamp(1e-12, 1e-6)])
+    return torch.stack([0.9 + 0.06 * cosine, 0.99 + 0.006 * cosine, (1e-5 * norm * size.rsqrt()).clamp(1e-12, 1e-6)])
 
 
 def weight_decay(alignment: Tensor) -> Tensor:
@@ -101,9 +100,8 @@ class AdaptiveAdam(Component):
             group = optimizer.part(self._group, parameter).fill_(parameter_group(name))
             if name.startswith("head."):
                 group[value_rows.repeat_interleave(len(group) // len(value_rows))] = list(GROUPS).index("value")
-            if not name.endswith((".spread", "_spacing.logits")):
-                optimizer.part(is_learned, parameter).fill_(1)
-                optimizer.part(self._is_matrix, parameter).fill_(parameter.dim() > 1)
+            optimizer.part(is_learned, parameter).fill_(1)
+            optimizer.part(self._is_matrix, parameter).fill_(parameter.dim() > 1 and "spacing" not in name)
         self._members = (functional.one_hot(self._group, len(GROUPS)).T * is_learned).contiguous()
         self._group_sizes = self._members.sum(1).clamp(min=1)
         matrices = [entries.nonzero()[:, 0] for entries in self._members * self._is_matrix]

@@ -12,7 +12,7 @@ from leadline.agents.networks.value_heads import CategoricalHead, project
 from leadline.training.telemetry import SLOW_SMOOTHING, Gauge
 
 _Q_EMA_RATE = _ATOMS_EMA_RATE = 0.01
-_MAX_LOG_GAP, _SPACING_WEIGHT = 1.5, 0.01
+_MAX_LOG_GAP, _SPACING_WEIGHT = 1.0, 0.01
 _MAX_ATOMS = 64
 _TARGET_CLIP_RATE, _HEADROOM_GAIN = 0.01, 0.01
 _INITIAL_HEADROOM, _HEADROOM_RANGE = 4.0, (2.0, 30.0)  # in standard deviations of the TD targets
@@ -66,12 +66,13 @@ class AtomSpacing(ExtraLoss):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.logits = nn.Parameter(torch.zeros(len(context.branches), _MAX_ATOMS - 1))
+        self.logits = nn.Parameter(torch.zeros(len(context.branches), _MAX_ATOMS // 2))  # from the centre outward
         self.gauges = [Gauge("gap_ratio", "spacing", (len(context.branches),))]
 
     def places(self) -> Tensor:
-        """Returns where each atom lies, from 0 to 1."""
-        return functional.pad((_MAX_LOG_GAP * self.logits.tanh()).softmax(1).cumsum(1), (1, 0))
+        """Returns where each atom lies, from 0 to 1. They are symmetric, or moving them would move the Q-values."""
+        logits = torch.cat([self.logits[:, 1:].flip(1), self.logits], 1)
+        return functional.pad((_MAX_LOG_GAP * logits.tanh()).softmax(1).cumsum(1), (1, 0))
 
     def attach(self, learner: LearnerView) -> None:
         self._atoms = [learner.components["adaptive_support"]]  # in a list, or it would become a submodule
@@ -94,7 +95,7 @@ class AdaptiveSupport(Component, CategoricalHead):
 
     With fewer atoms, every second or fourth stays active, so each keeps about its value. The masked ones coincide with
     those. The target network's support trails as its weights do, and its distribution is projected onto the current
-    one. Since the branches' supports differ, each branch bootstraps from itself alone.
+    one. Since the branches' supports differ, each bootstraps from its own distribution, moved to their mean value.
     """
 
     num_atoms = _MAX_ATOMS
@@ -129,8 +130,11 @@ class AdaptiveSupport(Component, CategoricalHead):
         return outputs + (1e4 * (self.active - 1))[:, None]
 
     def td_target(self, next_outputs: Tensor, returns: Tensor, discounts: Tensor) -> Tensor:
-        target_atoms = torch.addcmul(returns[:, None, None], discounts[:, None, None] ** self.patience, self.trailing)
-        self._unprojected = next_outputs.softmax(-1), target_atoms
+        probs = next_outputs.softmax(-1)
+        values = (probs * self.trailing).sum(-1, keepdim=True)
+        next_returns = self.trailing + (values.mean(1, keepdim=True) - values)
+        target_atoms = torch.addcmul(returns[:, None, None], discounts[:, None, None] ** self.patience, next_returns)
+        self._unprojected = probs, target_atoms
         return project(*self._unprojected, self.support, self.support.gather(1, self.next_active)) * self.active
 
     def on_round_start(self, learner: LearnerView) -> None:

@@ -52,7 +52,7 @@ class DivergenceRewards(ReplayTransform):
     Both rewards fade, or holding a position would be worth something in a market with no edge.
     """
 
-    biased_until = 0.4
+    biased_until = 0.3
 
     @classmethod
     def is_applicable(cls, context: Context) -> bool:

@@ -124,10 +124,10 @@ def make_env_factory(
     if config.strategy.name:
         request = imitated_request(market, config, forecaster, split.train)
         demonstration = Demonstration.of(prepare_on_all_events(market.window(0, split.train.stop), request).account)
-        if not held_lots(demonstration.journal, split.train.stop).any():
+        if not len(demonstration.journal):
             raise LeadlineError(
-                f"The strategy {config.strategy.name} never trades in the training part, so there is nothing to start "
-                "from. Change its settings, or leave it out."
+                f"The strategy {config.strategy.name} sends no order in the training part, so there is nothing to "
+                "start from. Change its settings, or leave it out."
             )
     actions = config.agent.actions or ("quotes" if demonstration and demonstration.quotes else "positions")
     config = override(config, {"agent.actions": actions, **config.defaults_on(market.kind)})

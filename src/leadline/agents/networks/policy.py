@@ -116,19 +116,26 @@ class Linear(nn.Linear):
 
 
 class NoisyLinear(nn.Linear):
-    """A linear layer with factorised Gaussian noise (Fortunato and others, 2018), whose sigma is `spread`."""
+    """A linear layer with factorised Gaussian noise (Fortunato and others, 2018), whose sigma is `spread`.
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    Unless it learns that, a controller sets one for each output, and only acting needs the noise.
+    """
+
+    def __init__(self, inputs: int, outputs: int, *, learns_sigma: bool = True) -> None:
         super().__init__(inputs, outputs)
-        self.spread = nn.Parameter(torch.full((outputs, inputs), _INITIAL_SIGMA / inputs**0.5))
-        self.learns_sigma = True  # or else a controller sets it, and only acting needs the noise
+        sigma = torch.full((outputs, inputs if learns_sigma else 1), _INITIAL_SIGMA / inputs**0.5)
+        self.spread = nn.Parameter(sigma) if learns_sigma else nn.Buffer(sigma, persistent=False)
+        self._learns_sigma = learns_sigma
 
     def forward(self, x: Tensor, noise: Noise = "none") -> Tensor:
-        if noise == "none" or (noise == "per_batch" and not self.learns_sigma):
+        if noise == "none" or (noise == "per_batch" and not self._learns_sigma):
             return super().forward(x)
         eps = torch.randn(len(x) if noise == "per_row" else 1, self.in_features + self.out_features, device=x.device)
         eps = eps.abs().sqrt_().copysign_(eps)
         eps_in, eps_out = eps[:, : self.in_features], eps[:, self.in_features :]
         if noise == "per_batch":
             return functional.linear(x, torch.addcmul(self.weight, self.spread, eps_out.T * eps_in), self.bias)
-        return torch.addcmul(super().forward(x), functional.linear(x * eps_in, self.spread), eps_out)
+        noisy = x * eps_in
+        if not self._learns_sigma:  # then sigma is in the outputs' units, whatever the size of the inputs
+            noisy = noisy.sum(1, keepdim=True) / (x.norm(dim=1, keepdim=True) + 1e-9)
+        return torch.addcmul(super().forward(x), functional.linear(noisy, self.spread), eps_out)
