@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "helpers"))
 import planted
 
 SEEDS = range(5)
-LEARNERS = {"DQN, adaptive": {"components": "adaptive"}, "DQN": {}, "PPO": {"algo": "ppo"}}
+LEARNERS = {"adaptive": {"components": "adaptive"}, "DQN": {}, "PPO": {"algo": "ppo"}}
 SWEEPS = {
     "taker": {"threshold": "0:1:11", "exit_threshold": "-0.5:0.5:5"},
     "maker": {"pull": [0.05, 0.1, 0.25, 0.5, "off"], "skew": [0, 1, 2, 4], "inventory_skew": [0, 0.5, 1, 2]},
@@ -68,6 +68,7 @@ def planted_table(args, pool):
             pool.submit(quietly, on_planted_edge, edge, options, seed, args.device) for seed in SEEDS
         ]
         for name, options in LEARNERS.items()
+        if name in args.learners.split(",")
         for edge in map(float, args.edges.split(","))
     }
     for label, seeds in jobs.items():
@@ -105,6 +106,7 @@ def main():
     parser.add_argument("table", choices=["planted", *SWEEPS])
     parser.add_argument("files", nargs="*")
     parser.add_argument("--edges", default="1.5,0")
+    parser.add_argument("--learners", default=",".join(LEARNERS), help="for the planted edges")
     parser.add_argument("--set", action="append", default=[], metavar="SECTION.KEY=VALUE")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=2)

@@ -61,6 +61,16 @@ def test_checkpoint_resumes_and_a_study_grows(cli, folder):
     assert leadline.tune(leadline.read(folder / BARS), folder / "study", resume=True, trials=5)["history"][:4] == before
 
 
+def test_adaptive_agent_on_a_forecaster_resumes_and_repeats_its_result(cli, folder):
+    if not (run := folder / "adaptive").exists():
+        pytest.skip("this format's fixtures have no such agent")
+    before = read_metrics(run)
+    (run / "metrics.json").unlink()
+    status, _, notes = cli("agent", "train", folder / BOOK, "-o", run, "--resume", "--device", "cpu")
+    assert (status, "Resuming" in notes) == (0, True)
+    assert [read_metrics(run)[key] for key in ("net_pnl", "orders")] == [before["net_pnl"], before["orders"]]
+
+
 def test_agents_checkpoint_resumes_with_its_accounts(cli, folder):
     words = load_tensors(folder / "agent/checkpoint.safetensors", versions.CHECKPOINT).tensors["env.accounts"]
     accounts = words.numpy().view(ACCOUNT)[:, 0]

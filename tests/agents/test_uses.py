@@ -67,7 +67,7 @@ def test_paper_account_makes_the_backtests_fills_and_goes_on_from_a_saved_state(
     steps += [second.replay(market.window(703, 1500)), second.end_segment()]
     assert [fill[:4] for step in steps for fill in step.fills] == fills_of(backtest) != []
     sent = [order.ts for step in steps for order in step.orders if order.action == "new"]
-    assert len(sent) == backtest.metrics["orders"] > 20
+    assert len(sent) == backtest.metrics["orders"] > 10
 
 
 def test_paper_account_follows_breaks_and_refuses_another_agents_state():

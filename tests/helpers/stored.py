@@ -37,9 +37,10 @@ def outputs(folder):
         table = leadline.load(folder / name, device="cpu").predict(with_own_feature(book))
         found[name] = [value.as_py() for column in table.columns[2:6] for value in column[::500]]
         found[f"{name}'s expected move"] = table["expected_move_5"][::500].to_pylist()
-    agent = leadline.load(folder / "agent", device="cpu")
-    observations = 5 * np.sin(np.arange(20 * len(agent.observation_names), dtype=np.float32) ** 1.5).reshape(20, -1)
-    found["agent"] = [int(choice) for obs in observations for choice in agent.act(obs)]
+    for name in filter(lambda name: (folder / name).exists(), ("agent", "adaptive", "quoting")):
+        agent = leadline.load(folder / name, device="cpu")
+        observations = 5 * np.sin(np.arange(20 * len(agent.observation_names), dtype=np.float32) ** 1.5).reshape(20, -1)
+        found[name] = [int(choice) for obs in observations for choice in agent.act(obs)]
     (account := paper_account(folder)).restore_state((folder / "paper.state").read_bytes())
     found["paper"] = [sum(trade(account, book, range(200, 1000))), account.position, account.net_pnl]
     return found
