@@ -32,7 +32,8 @@ EVERYTHING = "iqn,ensemble,cql,iql,curiosity,her,moe,regime-gate,aux,vsn,grn,att
 
 
 def learner_of(factory, device, settings):
-    factory = replace(factory, config=resolve_config(override(factory.config, {"agent.steps": 10**6, **settings})))
+    config = resolve_config(override(AgentConfig(), {"agent.steps": 10**6, **settings}))
+    factory = replace(factory, config=override(config, config.defaults_on(factory.market.kind)))
     env = factory.training_env(factory.config.agent.lanes, device)
     learner = make_learner(env, factory.config)
     learner.prepare()
