@@ -1,5 +1,7 @@
 """The checks before training: whether the run fits in memory, and which of its settings deserve a notice."""
 
+from collections.abc import Collection
+
 import torch
 
 from leadline.agents.component_registry import BUILT_IN
@@ -65,10 +67,8 @@ def needed_bytes(factory: EnvFactory, device: torch.device) -> dict[str, int]:
             "offline.batch and agent.history": 4 * batch * (4 * trunk + history * (40 * width + 50 * history)),
         }
     atoms = config.dqn.atoms if config.dqn.head == "c51" else 1
-    branches = factory.observer.actions.branches
-    outputs = (sum(branches) + len(branches)) * (atoms + sizes.heads * ("ensemble" in enabled)) + 8 * width * (
-        "iqn" in enabled
-    )
+    streams = sum(choices + 1 for choices in factory.observer.actions.branches)  # the advantages and the value
+    outputs = streams * (atoms + sizes.heads * ("ensemble" in enabled)) + 8 * width * ("iqn" in enabled)
     projected = 24 * atoms * (4 if "adaptive" in enabled else 1)
     return needs | {
         "dqn.capacity" + " and agent.history" * (history > 1): 2 * max(config.capacity(num_envs), num_envs) * (row + 4),
@@ -87,25 +87,23 @@ def require_memory(factory: EnvFactory, device: torch.device) -> None:
         )
 
 
-def unread_by(enabled: set[str]) -> tuple[str, ...]:
-    """Returns the prefixes of the settings that none of these algorithms and components reads."""
-    return tuple(prefix for prefix, readers in _READ_BY.items() if enabled.isdisjoint(readers))
+def unread_by(algo: str, components: Collection[str]) -> tuple[str, ...]:
+    """Returns the prefixes of the settings that neither reads. `iql` names both an algorithm and a component."""
+    return tuple(
+        prefix
+        for prefix, readers in _READ_BY.items()
+        if {*readers}.isdisjoint(components if prefix.startswith("components.") else [algo])
+    )
 
 
 def _unused_settings(config: AgentConfig) -> list[str]:
     enabled, defaults = {config.agent.algo, *config.enabled}, as_mapping(AgentConfig())
     changed = [name for name, value in as_mapping(config).items() if value != defaults.get(name)]
-    unread = unread_by(enabled)
+    unread = unread_by(config.agent.algo, config.enabled)
     if "adaptive" in enabled:
         unread += "dqn.low", "dqn.high"
-    if config.strategy.name:
-        unread += tuple(
-            name
-            for name in unused_settings(config.strategy.name, "book", forecasts=True)
-            if name.startswith("strategy.")
-        )
-    else:
-        unread += ("strategy.",)
+    idle = unused_settings(config.strategy.name or "agent", "book", forecasts=True)
+    unread += tuple(name for name in idle if name.startswith("strategy."))
     if config.offline.logs:
         unread += ("offline.noise",)
     users_components = enabled - {config.agent.algo, *BUILT_IN, "adaptive"}

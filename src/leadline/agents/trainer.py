@@ -81,10 +81,8 @@ class ValidationRollout:
         edges = np.linspace(0, len(data), count + 1).astype(np.int64).tolist()
         windows = [window[: _MAX_DECISIONS * decide_every] for window in map(range, edges[:-1], edges[1:])]
         self._env = TradingEnv(data, factory.params.repeat(count), windows, kelly=factory.config.risk.kelly)
-        self.rollout, self._contract = (
-            PolicyRollout(policy, self._env, measures="adaptive" in factory.config.enabled),
-            factory.contract,
-        )
+        self.rollout = PolicyRollout(policy, self._env, measures="adaptive" in factory.config.enabled)
+        self._contract = factory.contract
 
     def __call__(self) -> ValidationScore:
         accounts = self.rollout.run()

@@ -162,7 +162,7 @@ def _searchable_settings(experiment: Experiment, kind: MarketKind) -> list[str]:
         from leadline.agents.component_registry import BUILT_IN
         from leadline.agents.preflight import unread_by
 
-        prefixes += "strategy.", "agent.actions", *unread_by({config.agent.algo, *BUILT_IN})
+        prefixes += "strategy.", "agent.actions", *unread_by(config.agent.algo, BUILT_IN)
     elif is_forecaster and not experiment.has_network:
         prefixes += _NETWORK_PREFIXES
     if experiment.settings.get("model.name") != "lightgbm":
