@@ -37,10 +37,8 @@ class QNetwork(Network):
         blocks = [torch.cat([torch.ones(n, 1), torch.eye(n) - 1 / n], 1) for n in branches]
         padded = [functional.pad(block, (0, 0, 0, max(branches) - len(block))) for block in blocks]
         self.dueling = nn.Buffer(torch.block_diag(*padded), persistent=False)  # type: ignore[no-untyped-call]
-        sizes, is_steered = (
-            (context.width, self.dueling.shape[1] * self.returns.num_atoms),
-            context.has_controller("noise"),
-        )
+        sizes = context.width, self.dueling.shape[1] * self.returns.num_atoms
+        is_steered = context.has_controller("noise")
         is_noisy = is_steered or config.explore == "noisy"
         self.head = NoisyLinear(*sizes, learns_sigma=not is_steered) if is_noisy else Linear(*sizes)
 
@@ -75,8 +73,6 @@ class DQN(Learner[QNetwork]):
         config, device, branches = self.config, self.device, len(env.branches)
         self._target_network, self._target_weights = self._make_target_network()
         self._target_copies = dict(zip(self.network.parts.values(), self._target_network.parts.values(), strict=True))
-        self._losses = {name: loss for name, loss in self.components.items() if isinstance(loss, base.ExtraLoss)}
-        self._transforms = [item for item in self.components.values() if isinstance(item, base.ReplayTransform)]
         self.n_step_buffer = NStepBuffer(self.env.observation, branches, config.dqn.n_step, config.agent.discount)
         self.replay = ReplayBuffer(self.env.observation, branches, config.capacity(self.num_envs), config.dqn.priority)
         self._algorithm_state |= {f"replay.{name}": tensor for name, tensor in self.replay.state().items()}

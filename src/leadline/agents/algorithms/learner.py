@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from leadline.agents.component_registry import build_components
+from leadline.agents.components.base import ExtraLoss, ReplayTransform
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import FrameStack, VectorEnv
 from leadline.agents.networks.policy import Network, make_policy
@@ -40,6 +41,8 @@ class Learner(ABC, Generic[NetworkT]):
         self.device, self.num_envs = env.observation.device, len(env.observation)
         self.context, self.components = build_components(env.names, env.branches, config)
         self.config = self.context.config
+        self._losses = {name: loss for name, loss in self.components.items() if isinstance(loss, ExtraLoss)}
+        self._transforms = [item for item in self.components.values() if isinstance(item, ReplayTransform)]
         self.network = self.network_class(self.context, self.components).to(self.device).eval()
         self.policy = make_policy(self.network, self.context, len(env.names))
         self.unwrapped_env = env

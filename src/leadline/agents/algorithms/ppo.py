@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leadline.agents.algorithms.learner import Learner
-from leadline.agents.components.base import Component, Context, ExtraLoss, Lesson, ReplayTransform, Samples
+from leadline.agents.components.base import Component, Context, Lesson, Samples
 from leadline.agents.config import AgentConfig
 from leadline.agents.env.vector import VectorEnv
 from leadline.agents.experience.replay import Batch
@@ -70,10 +70,10 @@ class Rollout(NamedTuple):
     moves: Tensor  # of the market, and their squares
 
     def as_batch(self) -> Batch:
-        """Returns the steps as transitions of their own, for the components."""
-        fields = self.obs, self.next_obs, self.actions, self.rewards, self.rewards[..., None][..., :0], self.moves
-        obs, next_obs, actions, rewards, unused, moves = (tensor.flatten(0, 1) for tensor in fields)
-        return Batch(obs, next_obs, actions, rewards, unused, moves, unused)
+        """Returns the steps as transitions of their own, for the components, which need no discounts or indices."""
+        fields = self.obs, self.next_obs, self.actions, self.rewards, self.moves
+        obs, next_obs, actions, rewards, moves = (tensor.flatten(0, 1) for tensor in fields)
+        return Batch(obs, next_obs, actions, rewards, discounts=rewards[:0], moves=moves, indices=rewards[:0])
 
 
 def gae(
@@ -104,8 +104,6 @@ class PPO(Learner[ActorCritic]):
         # These two carry over from one rollout to the next.
         self._lstm_state = self.network.initial_state(num_envs)
         self._done = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
-        self._losses = {name: loss for name, loss in self.components.items() if isinstance(loss, ExtraLoss)}
-        self._transforms = [item for item in self.components.values() if isinstance(item, ReplayTransform)]
         self._algorithm_state["ended"] = self._done
         self._algorithm_state |= {f"memory.{index}": tensor for index, tensor in enumerate(self._lstm_state)}
 

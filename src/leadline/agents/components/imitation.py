@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from leadline.agents.components.base import Component, Context, LearnerView
-from leadline.agents.env.actions import ACTION_SPACES
 from leadline.training.telemetry import Gauge
 
 _UPDATES, _BATCH_SIZE, _LEARNING_RATE, _WEIGHT_DECAY = 1500, 256, 5e-3, 0.3
@@ -25,8 +24,7 @@ class Imitation(Component):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        account = ACTION_SPACES[context.config.agent.actions or "positions"].account_inputs
-        self._inputs, width = context.names.index(account[0]) + 1, context.width
+        self._inputs, width = context.names.index("position") + 1, context.width
         shapes = (width, self._inputs + 1), (width, width + 1), (context.action_mask().numel(), width + 1)
         self.first, self.second, self.head = (nn.Buffer(torch.zeros(shape)) for shape in shapes)  # the bias is last
         self.weight = nn.Buffer(torch.ones(()))

@@ -33,7 +33,8 @@ class Readiness(Component):
         self.telemetry["readiness"].copy_(loss_readiness(*self.telemetry["readiness_losses"]))
 
     def on_update(self, lesson: Lesson) -> None:
-        if (name := "iqn" if "iqn" in lesson.losses else "Q") == "iqn":
+        name = "iqn" if "iqn" in lesson.losses else "Q"
+        if name == "iqn":
             untrained = lesson.intermediates["iqn_td_target"].abs().mean(1) / 2
         else:
             untrained = (lesson.td_target.xlogy(lesson.td_target).sum(2) + self.telemetry["atom_count"].log()).mean(1)

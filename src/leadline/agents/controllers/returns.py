@@ -139,11 +139,8 @@ class AdaptiveSupport(Component, CategoricalHead):
 
     def on_round_start(self, learner: LearnerView) -> None:
         telemetry, config = self.telemetry, self.context.config
-        stride = (
-            (_MAX_ATOMS / telemetry["atom_count"].copy_(rounded_atoms(telemetry["smoothed_atoms"])))
-            .round()
-            .long()[:, None]
-        )
+        count = telemetry["atom_count"].copy_(rounded_atoms(telemetry["smoothed_atoms"]))
+        stride = (_MAX_ATOMS / count).round().long()[:, None]
         self.first_of_group.copy_(self.atom_indices // stride * stride)
         self.next_active.copy_((self.first_of_group + stride).minimum(_MAX_ATOMS - stride))
         self.active.copy_(self.atom_indices == self.first_of_group)

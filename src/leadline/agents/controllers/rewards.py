@@ -88,9 +88,7 @@ class DivergenceRewards(ReplayTransform):
         return batch._replace(returns=batch.returns + extra)
 
     def on_update(self, lesson: Lesson) -> None:
-        obs, states = (
-            self.context.latest_obs(lesson.batch.observation)[:, : self._inputs],
-            self.telemetry["training_states"],
-        )
+        obs = self.context.latest_obs(lesson.batch.observation)[:, : self._inputs]
+        states = self.telemetry["training_states"]
         moments = torch.stack([obs, obs.square()]).mean(1)
         self.telemetry.put("training_states", states.lerp(moments, _STATE_EMA_RATE), lesson.is_finite)

@@ -11,7 +11,16 @@ from leadline.runs.settings import override
 from leadline.trading.account_backtest import AccountBacktest
 from leadline.trading.backtest import BacktestRequest, PreparedBacktest, prepare_backtest
 from leadline.trading.simulator.exchange_view import simulated_values
-from leadline.trading.simulator.structs import CANCEL_SENT, ENDED, FILL, ORDER_TYPES, REJECTED, SENT, Records
+from leadline.trading.simulator.structs import (
+    CANCEL_SENT,
+    ENDED,
+    FILL,
+    ORDER_TYPES,
+    REJECTED,
+    RESTING_TYPES,
+    SENT,
+    Records,
+)
 
 _PASSIVE, _URGENT = POSITIONS.choices["type"].index("passive"), POSITIONS.choices["urgency"].index("high")
 _STYLES = np.array([{"market": 0, "ioc": 1}.get(name, _PASSIVE) for name in ORDER_TYPES])
@@ -26,6 +35,11 @@ def prepare_on_all_events(market: Market, request: BacktestRequest) -> PreparedB
 def held_lots(journal: Records, events: int) -> Ints:
     fills = journal[journal["kind"] == FILL]
     return np.cumsum(np.bincount(fills["event"], fills["side"] * fills["lots"], events)).astype(np.int64)
+
+
+def _resting_orders(journal: Records) -> Records:
+    orders: Records = journal[(journal["kind"] == SENT) & np.isin(journal["subtype"], RESTING_TYPES)]
+    return orders
 
 
 def _ending_events(journal: Records, orders: Records, events: int) -> Ints:
@@ -58,7 +72,7 @@ def position_actions(journal: Records, ts: Ints, latency_ns: int, limit: int, *,
 
 def quote_actions(journal: Records, touch: Ints, limit: int) -> Ints:
     """Returns the action nearest to each side's best working quote. `touch` is [events, 2]: bid and ask, in ticks."""
-    resting, distances, sizes = journal[(journal["kind"] == SENT) & (_STYLES[journal["subtype"]] == _PASSIVE)], [], []
+    resting, distances, sizes = _resting_orders(journal), [], []
     for side, best in zip((1, -1), touch.T, strict=True):
         orders = resting[resting["side"] == side]
         orders = orders[np.argsort(side * orders["price"], kind="stable")]  # so that a better quote overwrites
@@ -87,7 +101,7 @@ class Demonstration:
 
     @property
     def has_resting_orders(self) -> bool:
-        return bool((_STYLES[self.journal["subtype"][self.journal["kind"] == SENT]] == _PASSIVE).any())
+        return len(_resting_orders(self.journal)) > 0
 
     @property
     def quotes(self) -> bool:

@@ -62,10 +62,8 @@ def volatility_decay(decide_every: int) -> float:
 
 def mean_square_sums(market: Market, decide_every: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Returns the decayed sums of the mid's squared changes and of their weights, at each event."""
-    moves, denominator = (
-        np.diff(market.mid_half_ticks(), prepend=0) * ~market.resets(),
-        [1, -volatility_decay(decide_every)],
-    )
+    moves = np.diff(market.mid_half_ticks(), prepend=0) * ~market.resets()
+    denominator = [1, -volatility_decay(decide_every)]
     return lfilter([1], denominator, np.square(moves, dtype=np.float64)), lfilter([1], denominator, np.ones(len(moves)))
 
 
