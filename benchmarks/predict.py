@@ -1,8 +1,10 @@
 """`predict` in float32, from features in the host's memory to an Arrow table, on synthetic events in equal segments."""
 
 import argparse
+import time
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 from live import build
@@ -11,6 +13,7 @@ from train_step import print_profile, seconds_per_step
 
 from leadline.data.synthetic import synthetic_market
 from leadline.features.sets import compute_features
+from leadline.forecast import chunking
 from leadline.runtime.device import choose_device
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -27,7 +30,6 @@ for segments in 64, 256, 1:
     segmented = replace(
         market, values=market.values.astype(np.int32), segment_starts=np.arange(segments) * (len(market) // segments)
     ).with_cached(features)
-    segmented = segmented if segments > 1 else segmented.window(0, len(segmented) // 32)
     predict = partial(forecaster.predict, segmented)
     rate = len(segmented) / seconds_per_step(predict, lambda: None, 0) / 1e6
     print(f"{segments:3} segments {rate:7.2f} M events/s", flush=True)
@@ -35,3 +37,12 @@ for segments in 64, 256, 1:
         record("predict", rate)
         if args.profile:
             print_profile(predict)
+
+record("one segment", rate)
+start = predict().slice(0, length := len(market) // 8)
+with mock.patch.object(chunking, "_MIN_CUT_EVENTS", length):
+    begun = time.perf_counter()
+    in_turn = forecaster.predict(segmented.window(0, length))
+print(f"  one segment, its events in turn {length / (time.perf_counter() - begun) / 1e6:7.2f} M events/s")
+differences = [np.abs(np.subtract(start[name], in_turn[name])).max() for name in start.column_names]
+print(f"  largest difference {max(differences):.1e}")

@@ -7,9 +7,13 @@ from pathlib import Path
 # By name: the description and the unit
 BENCHMARKS = {
     "read": ("DBN to cached features, one core", "M records/s"),
+    "files": ("one of many small DBN files", "ms"),
+    "binance": ("Binance recording to cached features", "MB/s"),
+    "bybit": ("Bybit recording to cached features", "MB/s"),
     "train": ("forecaster training, 1024 x 256", "M events/s"),
     "whole": ("leadline train from the cache", "M events/s"),
     "predict": ("batch prediction, 64 segments", "M events/s"),
+    "one segment": ("batch prediction, one segment", "M events/s"),
     "live": ("live step from Python, one core", "µs"),
     "simulate": ("backtest, one core", "M events/s"),
     "sweep": ("sweep with queues and latency", "G account-events/s"),

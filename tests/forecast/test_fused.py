@@ -12,7 +12,7 @@ from streaming import predicted
 
 import leadline
 from leadline.features.sets import BOOK
-from leadline.forecast import inference
+from leadline.forecast import chunking
 from leadline.forecast.baselines import CLIP, Scaler
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
@@ -123,9 +123,11 @@ def test_fused_forecast_has_the_accuracy_of_float32(sizes, batch_size, steps, ho
 
 
 @pytest.mark.gpu
-def test_long_prediction_equals_the_cpus_and_ignores_the_future(run, market, monkeypatch):
-    monkeypatch.setattr(inference, "_MIN_BULK_EVENTS", 0)
-    monkeypatch.setattr(inference, "_chunk_events", lambda device: 3000)
+@pytest.mark.parametrize("min_cut", [10**6, 1000], ids=["whole segments", "cut segments"])
+def test_long_prediction_equals_the_cpus_and_ignores_the_future(run, market, monkeypatch, min_cut):
+    monkeypatch.setattr(chunking, "_MIN_CUT_EVENTS", min_cut)
+    monkeypatch.setattr(chunking, "_MIN_BULK_EVENTS", 0)
+    monkeypatch.setattr(chunking, "_chunk_events", lambda device: 3000)
     monkeypatch.setattr(transfers, "_STAGED_BYTES", 1000)
     broken = replace(market, segment_starts=np.array([0, 1, 777, 5000, 9001]))
     changed = replace(broken, values=np.concatenate([market.values[:7003], market.values[:-7003]]))
@@ -133,7 +135,7 @@ def test_long_prediction_equals_the_cpus_and_ignores_the_future(run, market, mon
     for model in on_gpu, on_cpu:
         model.run.model.factors.fill_(1)  # or a network that validation switched off would pass unseen
     there, other, here = predicted(on_gpu, broken), predicted(on_gpu, changed), predicted(on_cpu, broken)
-    np.testing.assert_allclose(there, here, atol=1e-5)
+    np.testing.assert_allclose(there, here, atol=1e-5 if min_cut > len(market) else 1e-4)
     assert np.array_equal(there[:7003], other[:7003]) and not np.array_equal(there[7003], other[7003])
     assert np.array_equal(transfers.to_device(market.values, torch.device("cuda")).cpu(), market.values)
 

@@ -1,13 +1,9 @@
-"""Running a model over a market as live use would: every segment from its first event, in float32.
-
-Whole segments are shared among sequences that run side by side as a batch, a chunk of steps at a time.
-"""
+"""Running a model over a market as live use would: every segment from its first event, in float32."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -15,21 +11,15 @@ from torch import Tensor
 
 from leadline.data.market import Float32Array, Ints, Mask
 from leadline.forecast.baselines import MOVE_OUTPUT, SIZE_OUTPUT, UP_OUTPUT
+from leadline.forecast.chunking import PREFETCH_CHUNKS, predict_chunks
 from leadline.forecast.expected_move import sized_move
 from leadline.forecast.predictor import ForecastModel
-from leadline.runtime.device import gpu_memory_bytes, matmul_precision, usable_bytes
+from leadline.runtime.device import matmul_precision, usable_bytes
 from leadline.runtime.messages import TrainingError, note
-from leadline.runtime.transfers import PendingUpload, copy_ranges, record_event, upload_batch
+from leadline.runtime.transfers import copy_ranges, record_event
 
-Chunk = tuple[list[range], Tensor, Tensor]  # each sequence's events, features and outputs
 Columns = Callable[[Tensor, Tensor], Tensor]  # from features and outputs to [batch, steps, columns]
 
-_CHUNK_EVENTS = {"cpu": 2048, "cuda": 65_536}  # what stays in cache; what fits a small card
-_CARD_BYTES_PER_CHUNK, _FREE_BYTES_PER_CHUNK, _MAX_MERGED_CHUNKS = 4 << 30, 1 << 30, 16
-_DEFAULT_FLOATS_PER_EVENT = 4096  # a predictor that needs more gets shorter chunks
-_MAX_BATCH_SIZE = {"cpu": 1, "cuda": 128}
-_PREFETCH_CHUNKS = 2  # threads copy while the device works
-_MIN_BULK_EVENTS = 1 << 22  # fewer are over before the fused kernels would be compiled
 _SCORING_BYTES_PER_EVENT = 120  # for the sorts and outcomes of one horizon
 
 
@@ -155,7 +145,7 @@ def predict_columns(
 
     copies = deque[Future[None]]()
     with matmul_precision(tf32=False), ThreadPoolExecutor(1) as thread:
-        for sequences, inputs, outputs in _predict_chunks(model, features, resets, first):
+        for sequences, inputs, outputs in predict_chunks(model.predictor, model.device, features, resets, first):
             results = columns(inputs, outputs).transpose(1, 2)
             if on_gpu:
                 for row, step, index, length in placements(sequences):
@@ -163,7 +153,7 @@ def predict_columns(
                 continue
             arriving = results.contiguous().to("cpu", non_blocking=True).numpy()
             copies.append(thread.submit(scatter, sequences, arriving, record_event(model.device)))
-            if len(copies) > _PREFETCH_CHUNKS:
+            if len(copies) > PREFETCH_CHUNKS:
                 copies.popleft().result()
     for copy in copies:
         copy.result()
@@ -178,57 +168,3 @@ def require_finite(forecasts: Tensor) -> Tensor:
             "run's model.safetensors, or train again."
         )
     return forecasts
-
-
-def _predict_chunks(model: ForecastModel, features: Float32Array, resets: Mask, first: int) -> Iterator[Chunk]:
-    """Yields each chunk, from the segment that holds `first` on. Steps past a sequence's end are padding."""
-    device, predictor = model.device, model.predictor
-    batch = _share_segments(resets, first, _MAX_BATCH_SIZE[device.type])
-    floats = max(_DEFAULT_FLOATS_PER_EVENT, predictor.floats_per_event)
-    steps = max(_chunk_events(device) * _DEFAULT_FLOATS_PER_EVENT // floats // len(batch), 1)
-    if steps > 16:
-        steps -= steps % 16  # Triton builds each kernel again for lengths that 16 does not divide
-    bulk = device.type == "cuda" and sum(map(len, batch)) >= _MIN_BULK_EVENTS
-
-    def upload(span: slice) -> tuple[list[range], PendingUpload]:
-        sequences = [events[span] for events in batch if span.start < len(events)]
-        length = min(-(-len(sequences[0]) // 16) * 16, steps) if bulk else len(sequences[0])
-        return sequences, upload_batch([features, resets], sequences, length, device)
-
-    first_steps = steps // 64 * 32 if bulk else 0  # the device waits for the first chunk, so that is half as long
-    cuts = sorted({0, *range(first_steps, len(batch[0]), steps), len(batch[0])})
-    spans = [slice(start, stop) for start, stop in pairwise(cuts)]
-    state = predictor.initial_state(len(batch))
-    queued = deque[torch.cuda.Event | None]()
-    with ThreadPoolExecutor(1) as thread:
-        uploads = deque(thread.submit(upload, span) for span in spans[:_PREFETCH_CHUNKS])
-        for index in range(len(spans)):
-            sequences, pending = uploads.popleft().result()
-            inputs, chunk_resets = pending.received()
-            if index + _PREFETCH_CHUNKS < len(spans):
-                uploads.append(thread.submit(upload, spans[index + _PREFETCH_CHUNKS]))
-            state = tuple(part[: len(sequences)] for part in state)
-            outputs, state = predictor.predict(inputs, chunk_resets, state, bulk=bulk)
-            yield sequences, inputs, outputs
-            queued.append(record_event(device))
-            if len(queued) > _PREFETCH_CHUNKS and (oldest := queued.popleft()):
-                oldest.synchronize()  # or uploads would pile up on the device
-
-
-def _chunk_events(device: torch.device) -> int:
-    """Returns a chunk's size. A large card takes more, or it would wait for Python, unless its memory is short."""
-    if device.type != "cuda":
-        return _CHUNK_EVENTS[device.type]
-    share, free = gpu_memory_bytes(device)
-    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # emptying that cache is slow
-    merged = min(share // _CARD_BYTES_PER_CHUNK, free // _FREE_BYTES_PER_CHUNK, _MAX_MERGED_CHUNKS)
-    return _CHUNK_EVENTS["cuda"] * max(merged, 1)
-
-
-def _share_segments(resets: Mask, first: int, max_sequences: int) -> list[range]:
-    """Returns sequences of whole segments and of about equal lengths, longest first."""
-    segments = np.flatnonzero(resets)
-    segments = segments[np.searchsorted(segments, first, "right") - 1 :]
-    even = np.linspace(segments[0], len(resets), max_sequences, endpoint=False)
-    starts = np.unique(segments[np.searchsorted(segments, even, "right") - 1])
-    return sorted(map(range, starts, [*starts[1:], len(resets)]), key=len, reverse=True)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from sample_data import cut, with_noisy_weights
 
-from leadline.forecast import inference
+from leadline.forecast import chunking, inference
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ModelConfig
 from leadline.forecast.models import tlob
@@ -98,8 +98,8 @@ def test_outputs_and_gradients_match_plain_pytorch(model, inputs, monkeypatch):
 
 
 def test_each_segment_is_forecast_as_if_it_stood_alone(model, market, monkeypatch):
-    monkeypatch.setattr(inference, "_CHUNK_EVENTS", {"cpu": 100, "cuda": 100})
-    monkeypatch.setattr(inference, "_MAX_BATCH_SIZE", {"cpu": 3, "cuda": 3})
+    monkeypatch.setattr(chunking, "_CHUNK_EVENTS", {"cpu": 100, "cuda": 100})
+    monkeypatch.setattr(chunking, "_MAX_BATCH_SIZE", {"cpu": 3, "cuda": 3})
     bounds = [0, 1, 130, 700, 760, 1000]
     broken = replace(cut(market, 0, 1000), segment_starts=np.array(bounds[:-1]))
 
@@ -112,9 +112,25 @@ def test_each_segment_is_forecast_as_if_it_stood_alone(model, market, monkeypatc
     np.testing.assert_allclose(residuals(broken, 400), alone[400:], atol=1e-4)
 
 
+def test_long_segment_is_cut_and_forecast_as_if_whole_whatever_follows(model, market, monkeypatch):
+    part = cut(market, 0, 700)
+    features = model.predictor.feature_set.compute(part)
+    other_end = np.concatenate([features[:450], features[:250]])
+
+    def residuals(inputs):
+        return inference.predict_logits(model, inputs, part.resets(), 30).outputs.cpu()
+
+    whole = residuals(features)
+    monkeypatch.setattr(chunking, "_chunk_events", lambda device: 200)
+    monkeypatch.setattr(chunking, "_MAX_BATCH_SIZE", {"cpu": 10, "cuda": 10})
+    monkeypatch.setattr(chunking, "_MIN_CUT_EVENTS", 1)
+    np.testing.assert_allclose(residuals(features), whole, atol=1e-4)
+    np.testing.assert_allclose(residuals(other_end)[..., :420], whole[..., :420], atol=1e-4)
+
+
 @pytest.mark.parametrize(("free", "fraction", "chunks"), [(78, 1, 16), (3, 1, 4), (78, 0.25, 5), (0, 0.04, 1)])
 def test_chunks_grow_with_the_card_unless_others_have_taken_it(monkeypatch, free, fraction, chunks):
     answers = {"mem_get_info": (free << 30, 80 << 30), "memory_reserved": 2 << 30, "memory_allocated": 1 << 30}
     for name, value in (answers | {"get_per_process_memory_fraction": fraction}).items():
         monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
-    assert inference._chunk_events(torch.device("cuda", 0)) == chunks * 65_536
+    assert chunking._chunk_events(torch.device("cuda", 0)) == chunks * 65_536
