@@ -11,7 +11,7 @@ from sample_data import assert_same_events, dbn_bytes, record, ticking, write
 
 import leadline
 from leadline import LeadlineError, LeadlineWarning
-from leadline.data import cache, reading, store
+from leadline.data import cache, reading, store, writer
 from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.features import sets
 
@@ -127,7 +127,7 @@ def test_processes_fill_one_cache_at_once(tmp_path, folder):
 
 
 @pytest.mark.parametrize(
-    "stage", [(store.MarketWriter, "finish"), (sets, "feature_chunks")], ids=["events", "features"]
+    "stage", [(writer.MarketWriter, "finish"), (sets, "feature_chunks")], ids=["events", "features"]
 )
 def test_failed_build_leaves_nothing_and_a_killed_ones_remains_are_swept(data, folder, monkeypatch, stage):
     def no_space(*_):

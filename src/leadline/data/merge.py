@@ -1,5 +1,6 @@
 """Decoding many files in parallel, and merging their records by time into one stream that has each record once."""
 
+import pickle
 import tempfile
 import threading
 from collections import deque
@@ -7,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,8 @@ from leadline.data.survey import FileSpan
 from leadline.data.vendors.reader import Rows, concat, lag, row_count, take
 from leadline.runtime.threads import thread_map
 
+_MANY_FILES, _SMALL_RECORDS = 8, 8192
+
 
 def merged_rows(
     spans: Sequence[FileSpan], size_decimals: int, workers: int, scratch: Path, stats: ReadStats
@@ -32,15 +36,30 @@ def merged_rows(
         return (rows | {"book": by_book[rows["book"]]} for rows in ordered_rows(span, size_decimals, scratch))
 
     groups = thread_map(plan_overlaps, overlapping_groups(spans), workers)
+    are_small = len(spans) >= _MANY_FILES and sum(span.coverage.records for span in spans) < _SMALL_RECORDS * len(spans)
     last_contract = None
-    with closing(read_ahead(list(map(decode, spans)), workers, scratch)) as streams:
-        for plans in groups:
-            for rows in merged(plans, streams, stats) if len(plans) > 1 else next(streams):
-                contract = rows.pop("book")
-                rows["roll"] = contract != lag(contract, contract[0] if last_contract is None else last_contract)
-                last_contract = contract[-1]
-                stats.count("times_moved_forward", rows.pop("late"))
-                yield rows
+    # Small files are decoded sooner than they are spooled.
+    with closing(read_ahead(list(map(decode, spans)), 1 if are_small else workers, scratch)) as streams:
+        in_order = chain.from_iterable(
+            merged(plans, streams, stats) if plans[1:] else next(streams) for plans in groups
+        )
+        for rows in _coalesced(in_order) if are_small else in_order:
+            contract = rows.pop("book")
+            rows["roll"] = contract != lag(contract, contract[0] if last_contract is None else last_contract)
+            last_contract = contract[-1]
+            stats.count("times_moved_forward", rows.pop("late"))
+            yield rows
+
+
+def _coalesced(chunks: Iterable[Rows]) -> Iterator[Rows]:
+    """Joins small chunks that have the same columns. Each costs the later steps as much as a thousand records."""
+    for names, alike in groupby(chunks, tuple):
+        small = list[Rows]()
+        for rows in chain(alike, [{}]):
+            if small and (not rows or sum(map(row_count, small)) + row_count(rows) > 2 * _SMALL_RECORDS):
+                yield {name: np.concatenate([part[name] for part in small]) for name in names}
+                small = []
+            small.append(rows)
 
 
 def join_trades(batches: Iterable[Updates], chunks: Iterator[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
@@ -90,8 +109,7 @@ class _Spool:
 
     def __init__(self, chunks: Iterator[Rows], pool: ThreadPoolExecutor, stop: threading.Event, scratch: Path) -> None:
         self._chunks, self._stop = chunks, stop
-        self._is_due = False
-        self._names: list[list[str]] = []
+        self._is_due, self._count = False, 0
         self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         self._filling = pool.submit(self._fill)
 
@@ -100,15 +118,14 @@ class _Spool:
 
     def _fill(self) -> None:
         while not (self._is_due or self._stop.is_set()) and (rows := next(self._chunks, None)):
-            for column in rows.values():
-                np.save(self._file, column)
-            self._names.append(list(rows))
+            pickle.dump(rows, self._file, pickle.HIGHEST_PROTOCOL)
+            self._count += 1
 
     def chunks(self) -> Iterator[Rows]:
         self._is_due = True
         self._filling.result()
         self._file.seek(0)
-        for names in self._names:
-            yield {name: np.load(self._file) for name in names}
+        for _ in range(self._count):
+            yield pickle.load(self._file)
         self._file.close()
         yield from self._chunks

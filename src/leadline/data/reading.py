@@ -5,7 +5,7 @@ Converting surveys the files, selects an instrument, decodes in parallel, and fo
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial, reduce
@@ -31,15 +31,16 @@ from leadline.data.repairs import Rounding, repair_notes
 from leadline.data.selection import Selection, select_instrument
 from leadline.data.side_files import funding_of, select_side_files
 from leadline.data.sources import open_readers
-from leadline.data.store import MarketWriter, StoredMarket
+from leadline.data.store import StoredMarket
 from leadline.data.stream_selection import select_streams
 from leadline.data.survey import FileSpan, spans_by_time, survey_files, total_coverage
 from leadline.data.timing import shows_every_change, timing_of
 from leadline.data.vendors.bars import bar_events, printed_tick_nanos
 from leadline.data.vendors.reader import Reader, Rows, lag
+from leadline.data.writer import MarketWriter
 from leadline.runs.settings import Config, duration_ns
 from leadline.runtime.messages import LeadlineError, progress
-from leadline.runtime.threads import core_count, thread_map
+from leadline.runtime.threads import core_count, one_ahead, thread_map
 
 _PEAK_EVENT_BYTES = {"book": 365, "bars": 150}
 _QUIET_BYTES = 20 << 20  # inputs smaller than this convert in a moment, and need no progress bar
@@ -57,7 +58,7 @@ def open_market(
     inputs = [file for reader in readers for file in reader.inputs]
     # Names count too: they can give a symbol or a date.
     files = list({*inputs, *(file for reader in readers for file in reader.side_files)})
-    contents = sorted(thread_map(lambda file: (file.name, file.symbol, file.sha256), files, _worker_count(config.data)))
+    contents = sorted(thread_map(lambda file: (file.name, file.symbol, file.sha256), files, worker_count(config.data)))
     contexts = sorted({(reader.inputs[0].sha256, reader.cache_key) for reader in readers if reader.inputs})
 
     build = partial(convert, readers, config.data, preferred_book)
@@ -74,7 +75,7 @@ def open_market(
 
 def symbols_in(source: object, config: ReadConfig) -> list[str]:
     """Returns every instrument that has a book or bars in the files, without the spreads between futures."""
-    surveys = select_streams(survey_files(open_readers(source, config), _worker_count(config.data), quiet=True))
+    surveys = select_streams(survey_files(open_readers(source, config), worker_count(config.data), quiet=True))
     books = {book for reader, survey in surveys.items() if reader.kind in ("book", "bars") for book, _ in survey}
     return sorted({book.symbol for book in books if not is_spread(book.symbol)})
 
@@ -85,7 +86,7 @@ def with_read_settings(config: Config, market: Market) -> Config:
     return config.model_copy(update={"data": read.data, "columns": read.columns}) if read else config
 
 
-def _worker_count(config: DataConfig) -> int:
+def worker_count(config: DataConfig) -> int:
     return config.workers or min(core_count(), 8)
 
 
@@ -94,7 +95,7 @@ def convert(
 ) -> None:
     """Write the market into `folder`."""
     quiet = sum(file.size for reader in readers for file in reader.inputs) < _QUIET_BYTES
-    workers = _worker_count(config)
+    workers = worker_count(config)
     surveys = select_streams(survey_files(readers, workers, quiet=quiet))
     selection = select_instrument(surveys, config, preferred_book)
     select_side_files(selection, surveys, config)
@@ -111,19 +112,22 @@ def convert(
         quote_spans = spans_by_time(selection.quotes)
         max_events = min(sum(span.coverage.updates for span in spans + quote_spans), config.max_events or 2**63)
         reserve(max_events * _PEAK_EVENT_BYTES[selection.kind] + 10_000)
-        writer = MarketWriter(folder, selection.kind, size_decimals, has_sizes=instrument.has_sizes)
+        writer = MarketWriter(folder, selection.kind, size_decimals, instrument)
         total = max(sum(span.coverage.records for span in spans), 1)
         counts = OrderCounts(selection.reader.name) if config.order_counts else None
         merge = partial(merged_rows, size_decimals=size_decimals, workers=workers, scratch=folder, stats=stats)
+        is_pipelined = workers > 1 and not (quiet or config.max_events)  # what lies past a limit must not be counted
         with (
             progress("Rounding" if rounding else "Converting", total, quiet=quiet) as show_progress,
             closing(merge(spans)) as rows,
             closing(merge(spans_by_time(selection.trades))) as trades,
             closing(merge(quote_spans)) as quotes,
+            ExitStack() as stack,
         ):
-            for events in _events(
+            batches = _events(
                 selection, _counted(rows, stats), trades, quotes, instrument, rounding, counts, config, stats
-            ):
+            )
+            for events in stack.enter_context(closing(one_ahead(batches))) if is_pipelined else batches:
                 writer.add(events.first(config.max_events - writer.events) if config.max_events else events)
                 show_progress(min(stats.counts["records"], total), f"{writer.events:,} events")
                 if writer.events == config.max_events:

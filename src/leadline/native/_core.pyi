@@ -48,6 +48,20 @@ def place_trades(
 ) -> None:
     """Moves each trade that an earlier book shows to just before that book, by lengthening its lead."""
 
+NO_SHAPE: int
+SKIPPED_LINE: int
+
+def split_json_lines(text: bytes, mark: bytes) -> tuple[list[bytes], _Array, _Array, _Array, bytes]:
+    """Returns the shapes, lines, values, offsets and numbers of `JsonLines` in data/json_lines.hpp."""
+
+class Sequencer:
+    @property
+    def num_buffered(self) -> int: ...
+    def process(self, headers: _Array) -> _Array: ...
+    def take_counts(self) -> tuple[int, int, int, int]: ...
+    def forget_rows(self, rows: int) -> int:
+        """Returns how many of the rows no buffered message needs. The others then count from 0."""
+
 class LevelBook:
     evicted: Final[int]
     def replay(self, side: _Array, price: _Array, size: _Array, wipe: _Array, emit: _Array, out: _Array) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -26,6 +26,15 @@ def thread_map(work: Callable[[Item], Result], items: Sequence[Item], max_thread
         return list(map(work, items))
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, items))
+
+
+def one_ahead(items: Iterator[Item]) -> Generator[Item]:
+    """Yields each item while a thread makes the next. None may be None."""
+    with ThreadPoolExecutor(1) as thread:
+        upcoming = thread.submit(next, items, None)
+        while (item := upcoming.result()) is not None:
+            upcoming = thread.submit(next, items, None)
+            yield item
 
 
 def interruptibly(work: Callable[[], object], stop: Callable[[], object]) -> None:

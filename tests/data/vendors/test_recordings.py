@@ -1,6 +1,8 @@
 """What all recorded streams share: the choice among depths and markets, times, and text as people save it."""
 
 import json
+import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from sample_data import T0, assert_same_events, write
 import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.market import BID_PX, BID_SZ
+from leadline.data.vendors.message_blocks import BlockParser
 
 MS = T0 // 10**6
 
@@ -209,3 +212,56 @@ def test_cut_off_last_line_is_left_out(read):
 def test_receive_time_may_be_iso_text(read):
     market = read([f"2024-03-01T14:30:0{i}.1234567Z {json.dumps(pair[1])}\n" for i, pair in enumerate(bybit(50, 2))])
     assert (market.ts - T0).tolist() == [123_456_700, 1_123_456_700]
+
+
+def read_outcome(path):
+    try:
+        market = leadline.read(path, settings={"cache.enabled": False})
+    except LeadlineError as error:
+        return str(error)
+    return market.to_arrow(), market.trades(), market.dropped, market.counts, market.feed_delay_ns
+
+
+def binance_with_trades():
+    def trade(ms, size):
+        data = {"e": "trade", "E": MS + ms, "s": "BTCUSDT", "t": 7 + ms, "p": "99", "q": size, "X": "MARKET", "m": True}
+        return ms, {"stream": "btcusdt@trade", "data": data}
+
+    trades = [trade(150 + 100 * index, size) for index, size in enumerate(["1", "0.5", "0.000", "0.000", "2"])]
+    return [*fetched(), *binance("depth@0ms"), *binance("bookTicker"), *trades]
+
+
+EDITS = {
+    "none": ("", ""),
+    "compact": (r"(?<=[,:]) ", ""),
+    "receive times in seconds": (r'(?m)^(?=.*?"(?:E|ts)": (\d{10})(\d{3}))', r"\1.\g<2>5001239 "),
+    "receive times among the keys": (r'(?m)^\{(?=.*?"(?:E|ts)": (\d{13}))', r'{"recv_ts": \g<1>700, '),
+    "bare numbers": (r'"([\d.]+)"', r"\1"),
+    "exponents": (r'"99"', '"9.9e1"'),
+    "leading zeros": (r'"99"', '"099"'),
+    "negative sizes": (r'"3"', '"-3"'),
+    "levels of three": (r'"99", "(\d)"', r'"99", "\1", "4"'),
+    "ids with a point": (r'("u": [45])', r"\1.5"),
+    "ids too large": (r'("u": \d+)', r"\g<1>00000000000000000000"),
+    "times too small": (r'("(E|ts)": \d{5})\d+', r"\1"),
+    "times too large": (r'("(E|ts)": )\d', r"\g<1>8"),
+    "constants": (r'"s": ', '"x": NaN, "y": -Infinity, "s": '),
+    "escapes": (r'"s": ', r'"x": "a\\"1", "s": '),
+    "unused values": (r'"s": ', '"x": [-7, "20f43950-d8dd-5b31-9112-a178eb6023af", [[1, 2]]], "s": '),
+    "digits for a symbol": ("BTCUSDT", "1234"),
+    "a lost bracket": (r'\]\], "a"', '], "a"'),
+}
+
+
+@pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("venue", ["Binance", "Bybit"])
+def test_lines_parsed_by_their_shape_read_as_they_do_one_by_one(tmp_path, monkeypatch, venue, edit):
+    messages = binance_with_trades() if venue == "Binance" else [*bybit(50), bybit_trade(150), bybit_trade(250)]
+    path = write(tmp_path / "feed.gz", re.sub(*EDITS[edit], text(messages)))
+    with mock.patch.object(BlockParser, "_parse_line", autospec=True, side_effect=BlockParser._parse_line) as parse:
+        by_shape, lines_by_shape = read_outcome(path), parse.call_count
+        monkeypatch.setattr(BlockParser, "_trace", lambda self, shape: None)
+        assert by_shape == read_outcome(path)
+    if edit in list(EDITS)[:5]:
+        assert not isinstance(by_shape, str) and 6 * lines_by_shape < parse.call_count

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from leadline.data.market import LEVELS, BookKey
-from leadline.data.vendors.messages import Feed, Message, Stream
+from leadline.data.vendors.messages import Feed, Message, Stream, is_positive
 
 _PARTIAL_CHANNEL = re.compile(r"depth(\d+)")
 _EVENTS = r"depthUpdate|trade|aggTrade|bookTicker|forceOrder|\w*(kline|Ticker|PriceUpdate)"
@@ -31,7 +31,7 @@ class Binance(Feed):
         if event == "depthUpdate" and not channel.startswith("rpi"):  # that one adds orders that few may trade with
             symbol, is_futures = data["s"], "pu" in data
             stream = _depth_stream(symbol, is_futures, channel)
-            ids = int(data["U"]), int(data["u"]), int(data.get("pu", -1))
+            ids = data["U"], data["u"], data.get("pu", -1)
             is_whole = stream.content == "books"
             return [Message.depth(stream, time, "snapshot" if is_whole else "diff", data["b"], data["a"], ids, ids[1])]
         if "lastUpdateId" in data:
@@ -39,7 +39,7 @@ class Binance(Feed):
         if event == "bookTicker" or (event is None and data.keys() >= {"u", "s", "b", "B", "a", "A"}):
             stream = Stream(data["s"], _publisher(data["s"], event is not None), "bookTicker", "books", 1)
             bid, ask = [data["b"], data["B"]], [data["a"], data["A"]]
-            return [Message.depth(stream, time, "snapshot", [bid], [ask], (0, int(data["u"]), -1), int(data["u"]))]
+            return [Message.depth(stream, time, "snapshot", [bid], [ask], (0, data["u"], -1), data["u"])]
         return []
 
 
@@ -62,14 +62,14 @@ def _snapshot(data: dict[str, Any], symbol: str, channel: str) -> Message:
     else:
         depth = 5 if len(bids) == len(asks) == 5 else LEVELS
         stream = Stream(symbol, publisher, "snapshot", "snapshots", depth, publisher_is_sure=False)
-    last_id = int(data["lastUpdateId"])
+    last_id = data["lastUpdateId"]
     return Message.depth(stream, data.get("E"), "snapshot", bids, asks, (0, last_id, -1), last_id)
 
 
 def _trade(data: dict[str, Any]) -> list[Message]:
     size = data.get("nq", data["q"])  # nq leaves out what traded with RPI orders, which the book does not show
     # Other values of X are the insurance fund's trades and the like, which never met the book.
-    if data.get("X", "MARKET") != "MARKET" or not float(size) > 0:
+    if data.get("X", "MARKET") != "MARKET" or not is_positive(size):
         return []
     symbol, event = data["s"], data["e"]
     is_sure = "M" in data or "X" in data or "nq" in data

@@ -19,10 +19,10 @@ class Bybit(Feed):
         channel = line.get("topic", "").rpartition(".")[0]
         name, _, depth = channel.partition(".")
         if name == "orderbook" and depth.isdigit():  # orderbook.rpi adds orders that few may trade with
-            book, update_id = line["data"], int(line["data"]["u"])
+            book, update_id = line["data"], line["data"]["u"]
             stream = Stream(book["s"], "bybit", channel, "diffs", int(depth))
             is_snapshot, ids = line["type"] == "snapshot", (update_id, update_id, -1)
-            sides, order = (book["b"], book["a"]), int(book["seq"]) if "seq" in book else None
+            sides, order = (book["b"], book["a"]), book.get("seq")
             return [Message.depth(stream, line["ts"], "restart" if is_snapshot else "diff", *sides, ids, order)]
         if name == "tickers" and isinstance(changes := line.get("data"), dict) and "symbol" in changes:
             (ticker := self._tickers.setdefault(changes["symbol"], {})).update(changes)

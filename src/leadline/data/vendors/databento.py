@@ -113,8 +113,10 @@ class DbnReader(Reader):
         layout, rtypes = SCHEMAS[schema]
         self._rtypes = rtypes if metadata.schema else rtypes[:1] + (0xC5,) * (schema == "tbbo")
         # A live capture may follow each record with the time that it was sent.
-        ts_out = [("ts_out", "<i8")] if metadata.ts_out else []
-        self._layout, self._status_layout = np.dtype([*layout.descr, *ts_out]), np.dtype([*_STATUS_FIELDS, *ts_out])
+        self._layout, self._status_layout = (
+            np.dtype([*own.descr, ("ts_out", "<i8")]) if metadata.ts_out else own
+            for own in (layout, SCHEMAS["status"][0])
+        )
         with decoder_errors(source):
             self._symbols, is_mapped = header_symbols(metadata), bool(metadata.mappings)
         is_single = str(metadata.stype_in) == "raw_symbol" and len(metadata.symbols) == 1 and not is_mapped

@@ -1,34 +1,20 @@
 """Books that come as diffs: following their update ids, keeping their levels, and joining their trades."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from leadline.data.events import ReadStats, Updates, any_in_update, forward_fill, update_of_row, with_matches
 from leadline.data.market import LEVELS, NANO, Ints, Mask, Trades, no_matches
-from leadline.data.vendors.reader import Rows, concat, row_count, take, whole_updates
+from leadline.data.vendors.reader import Rows, concat, places_in_runs, row_count, take, whole_updates
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
 
 CLEAR_THROUGH, LIMIT_DEPTH = -1, -2  # in place of a size, the commands of `LevelBook` in native/data/books.hpp
-_MAX_BUFFERED = 20_000  # messages; a snapshot takes a second or so to arrive
+# After the range of its rows, the fields of `MessageHeader` in native/data/sequencer.hpp.
+_HEADER = "ts", "traded", "snapshot", "restarts", "roll", "first_id", "last_id", "previous_id"
 _FRESH_NS = NANO  # the slowest depth streams send an update a second
-
-
-class _Header(NamedTuple):
-    start: int  # the range of its rows
-    stop: int
-    ts: int
-    traded: bool
-    snapshot: bool
-    restarts: bool  # a snapshot that counts whatever its id
-    roll: bool
-    first_id: int
-    last_id: int
-    previous_id: int  # -1 where the ids count one by one instead, as on spot markets
 
 
 def synchronise(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[Rows]:
@@ -38,87 +24,28 @@ def synchronise(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[Rows]:
     those that it already contains are dropped, and the rest take its time. A gap in the ids loses the book until the
     next snapshot.
     """
-    sequencer = _Sequencer(stats)
+    sequencer = _core.Sequencer()
     pending: Rows = {}
     for chunk in whole_updates(chunks, lambda rows: {"ends": rows["ends"]}, stats):
         rows = concat(pending, chunk)
         stops = row_count(pending) + np.flatnonzero(chunk["ends"]) + 1
         starts = np.r_[row_count(pending), stops[:-1]]
-        columns = (starts, stops, *(rows[name][starts] for name in _Header._fields[2:]))
-        for fields in zip(*(column.tolist() for column in columns), strict=True):
-            sequencer.process(_Header(*fields))
-
-        if applied := sequencer.applied:
-            start, stop, ts, wipe, breaks = (np.array(column) for column in zip(*applied, strict=True))
-            message = np.repeat(np.arange(len(start)), stop - start)
-            within = np.arange(len(message)) - np.searchsorted(message, message)
-            flags = {"wipe": wipe[message] & (within == 0), "breaks": breaks[message]}
-            yield take(rows, start[message] + within) | flags | {"ts": ts[message]}
-            applied.clear()
-        first = sequencer.buffered[0].start if sequencer.buffered else row_count(rows)
-        pending = take(rows, slice(first, None))
-        sequencer.buffered = deque(
-            diff._replace(start=diff.start - first, stop=diff.stop - first) for diff in sequencer.buffered
+        applied = sequencer.process(np.column_stack([starts, stops, *(rows[name][starts] for name in _HEADER)]))
+        *dropped, gaps = sequencer.take_counts()
+        stats.dropped.update(
+            dict(zip(("trade_without_book", "stale_message", "awaiting_snapshot"), dropped, strict=True))
         )
-    stats.dropped["awaiting_snapshot"] += len(sequencer.buffered)
-
-
-class _Sequencer:
-    def __init__(self, stats: ReadStats) -> None:
-        self._stats = stats
-        self.buffered: deque[_Header] = deque()
-        self.applied: list[tuple[int, int, int, bool, bool]] = []  # start, stop, ts, wipe, breaks
-        self._last_id: int | None = None  # None while there is no book
-        self._after_snapshot = False
-
-    def process(self, message: _Header) -> None:
-        if message.roll:
-            self._last_id = None
-        if message.traded and self._last_id is None:
-            self._stats.dropped["trade_without_book"] += 1
-        elif message.traded:
-            self._apply(message)
-        elif message.snapshot:
-            self._on_snapshot(message)
-        else:
-            self._on_diff(message)
-
-    def _on_snapshot(self, message: _Header) -> None:
-        if self._last_id is not None and message.last_id <= self._last_id and not message.restarts:
-            self._stats.dropped["stale_message"] += 1
-            return
-        self.applied.append((message.start, message.stop, message.ts, True, self._last_id is None))
-        self._last_id, self._after_snapshot = message.last_id, True
-        pending, self.buffered = self.buffered, deque()
-        if message.restarts:
-            self._stats.dropped["awaiting_snapshot"] += len(pending)
-        else:
-            for diff in pending:
-                self._on_diff(diff._replace(ts=message.ts))
-
-    def _on_diff(self, message: _Header) -> None:
-        last = self._last_id
-        is_chained = message.previous_id >= 0
-        if last is not None:
-            # On Binance's futures, the diff that ends at the snapshot's id is the one that must come first.
-            is_old = message.last_id < last or (message.last_id == last and not (is_chained and self._after_snapshot))
-            if is_old and message.previous_id != last:  # OKX may repeat or reset its id, and keeps the chain
-                self._stats.dropped["stale_message"] += 1
-                return
-            linked = message.previous_id <= last or (self._after_snapshot and message.first_id <= last)
-            if linked if is_chained else message.first_id <= last + 1:
-                self._apply(message)
-                self._last_id, self._after_snapshot = message.last_id, False
-                return
-            self._stats.counts["sequence_gaps"] += 1
-            self._last_id = None
-        self.buffered.append(message)
-        if len(self.buffered) > _MAX_BUFFERED:
-            self.buffered.popleft()
-            self._stats.dropped["awaiting_snapshot"] += 1
-
-    def _apply(self, message: _Header) -> None:
-        self.applied.append((message.start, message.stop, message.ts, False, False))
+        stats.counts["sequence_gaps"] += gaps
+        if len(applied):
+            start, stop, ts, wipe, breaks = applied.T
+            message = np.repeat(np.arange(len(start)), stop - start)
+            within = places_in_runs(message)
+            flags = {"wipe": (wipe != 0)[message] & (within == 0), "breaks": (breaks != 0)[message], "ts": ts[message]}
+            columns = {name: column for name, column in rows.items() if name not in _HEADER or name == "traded"}
+            is_unbroken = (start[1:] == stop[:-1]).all()
+            yield take(columns, slice(start[0], stop[-1]) if is_unbroken else start[message] + within) | flags
+        pending = take(rows, slice(sequencer.forget_rows(row_count(rows)), None))
+    stats.dropped["awaiting_snapshot"] += sequencer.num_buffered
 
 
 def book_updates(chunks: Iterable[Rows], find_ends: Callable[[Rows], Mask], stats: ReadStats) -> Iterator[Rows]:

@@ -3,13 +3,39 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, NoReturn, Self
 
 from leadline.data.clock import epoch_ns, parse_time_ns
 from leadline.data.market import LATEST_NS, LEVELS, NANO, BookKey
 from leadline.data.vendors.reader import FundingByBook, FundingRate
 
 NO_IDS = 0, 0, 0  # each such message follows the one before it
+
+
+Kind = Literal["diff", "snapshot", "restart", "trade"]  # a restart is a snapshot whose id may be lower
+
+
+class Placeholder:
+    """Stands for a value that differs among lines of one shape. A `Feed` may pass it on, but reading it raises."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index  # among the line's values
+
+    def _unknown(self, *others: object) -> NoReturn:
+        raise TypeError("a placeholder has no value")
+
+    __bool__ = __eq__ = __hash__ = __repr__ = _unknown
+
+
+class Number(Placeholder):
+    """A number over 0."""
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return True
+
+
+class Levels(Placeholder):
+    """One or more levels, each a price and a size."""
 
 
 class Stream(NamedTuple):
@@ -34,7 +60,7 @@ class Stream(NamedTuple):
 class Message(NamedTuple):
     stream: Stream
     exchange_ns: int | None
-    kind: Literal["diff", "snapshot", "restart", "trade"]  # a restart is a snapshot whose id may be lower
+    kind: Kind
     bids: tuple[Any, ...]  # price, size, price, size. A buyer's trade is its one bid, and a seller's its one ask.
     asks: tuple[Any, ...]
     ids: tuple[int, int, int] = NO_IDS  # the first and last that it covers, and the previous message's last, or -1
@@ -49,12 +75,11 @@ class Message(NamedTuple):
         kind: Literal["diff", "snapshot", "restart"],
         bids: Sequence[list[Any]],
         asks: Sequence[list[Any]],
-        ids: tuple[int, int, int] = NO_IDS,
-        order: int | None = None,
+        ids: tuple[Any, Any, Any] = NO_IDS,
+        order: Any = None,
     ) -> Self:
         """Return a message of levels, each a price and a size."""
-        if not (-1 <= min(ids) <= max(ids) < 2**63 and 0 <= (order or 0) < 2**63):
-            raise ValueError("an id is out of range")
+        ids, order = (_id(ids[0], -1), _id(ids[1], -1), _id(ids[2], -1)), order and _id(order, 0)
         return cls(stream, time_ns(time), kind, _flatten(bids), _flatten(asks), ids, 0, order)
 
     @classmethod
@@ -64,7 +89,11 @@ class Message(NamedTuple):
 
 
 class Feed(ABC):
-    """Translates a venue's messages. Each pass over a file has its own, so it may remember earlier lines."""
+    """Translates a venue's messages. Each pass over a file has its own, so it may remember earlier lines.
+
+    `parse` also gets lines whose numbers are a `Placeholder`. It is many times faster on those whose numbers it only
+    passes on to a `Message`. What it returns for them must not depend on what it remembers.
+    """
 
     venue: str
     signature: str  # a pattern that only this venue's messages match
@@ -88,10 +117,20 @@ class Feed(ABC):
             )
 
 
-def time_ns(time: int | str | None) -> int | None:
+def is_positive(number: Any) -> bool:
+    return isinstance(number, Number) or float(number) > 0
+
+
+def _id(value: Any, least: int) -> Any:
+    if not isinstance(value, Number) and not least <= (value := int(value)) < 2**63:
+        raise ValueError("an id is out of range")
+    return value
+
+
+def time_ns(time: Any) -> Any:
     """Parse ISO text, or a count since 1970 in any unit. Venues write 0 or the year 1 for a time that they lack."""
-    if not time:
-        return None
+    if not time or isinstance(time, Number):
+        return time or None
     text = str(time)
     if len(text) in (13, 16, 19) and text.isdigit():  # the usual counts, several times faster than by a Decimal
         return int(text.ljust(19, "0"))
@@ -100,8 +139,10 @@ def time_ns(time: int | str | None) -> int | None:
     return epoch_ns(text)
 
 
-def _flatten(levels: Sequence[list[Any]]) -> tuple[Any, ...]:
+def _flatten(levels: Sequence[list[Any]] | Levels) -> tuple[Any, ...]:
     """Return a side as one tuple: a block's million small lists would keep the garbage collector busy."""
+    if isinstance(levels, Levels):
+        return (levels,)
     if not levels:
         return ()
     cells = tuple(chain.from_iterable(levels))

@@ -50,6 +50,12 @@ def last_of_run(column: Ints) -> Mask:
     return np.asarray(lead(column, -1) != column)
 
 
+def places_in_runs(column: Ints) -> Ints:
+    """Returns each row's place in its run of equal values, which must not be negative."""
+    indices = np.arange(len(column))
+    return np.asarray(indices - np.maximum.accumulate(indices * (lag(column, -1) != column)))
+
+
 class FundingRate(NamedTuple):
     """What was said at `ts` of the funding that is paid at `due_ts`."""
 

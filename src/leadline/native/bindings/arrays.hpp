@@ -4,9 +4,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <array>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -34,7 +36,13 @@ void require_length(size_t length, const Columns&... columns) {
   (require_shape("column", columns, {length}), ...);
 }
 
+template <size_t Width>
+nb::object copy_of(std::vector<std::array<int64_t, Width>>& rows) {
+  return nb::ndarray<nb::numpy, int64_t>(rows.data(), {rows.size(), Width}).cast(nb::rv_policy::copy);
+}
+
 void bind_data(nb::module_& module);
+void bind_feeds(nb::module_& module);
 void bind_nn(nb::module_& module);
 void bind_paper(nb::module_& module);
 void bind_plasticity(nb::module_& module);

@@ -34,11 +34,6 @@ Levels* emitted_books(const In<bool, 1>& emit, Out<int64_t, 3>& out) {
   return reinterpret_cast<Levels*>(out.data());
 }
 
-template <size_t Width>
-nb::object copy_of(std::vector<std::array<int64_t, Width>>& rows) {
-  return nb::ndarray<nb::numpy, int64_t>(rows.data(), {rows.size(), Width}).cast(nb::rv_policy::copy);
-}
-
 // Returns the trades' matches, and writes how many each record has.
 nb::object replay_orders(OrderBook& book, In<int64_t, 1> ts, In<uint8_t, 1> action, In<uint8_t, 1> side,
                          In<int64_t, 1> price, In<int64_t, 1> size, In<int64_t, 1> order_id, In<uint8_t, 1> flags,
@@ -130,7 +125,8 @@ void measure(In<int64_t, 2> values, Out<uint64_t, 1> divisor, Out<uint64_t, 1> l
   measure_columns(values.data(), values.shape(0), values.shape(1), divisor.data(), largest.data());
 }
 
-void divide(In<int64_t, 2> values, In<uint64_t, 1> unit, Out<int64_t, 2> out) {
+template <typename Number>
+void divide(In<int64_t, 2> values, In<uint64_t, 1> unit, Out<Number, 2> out) {
   require_length(values.shape(1), unit);
   require_shape("out", out, {values.shape(0), values.shape(1)});
   if (std::count(unit.data(), unit.data() + unit.size(), 0u)) throw std::invalid_argument("unit: holds a zero");
@@ -245,7 +241,8 @@ void bind_data(nb::module_& module) {
   module.def("parse_decimals", &parse_decimals, "offsets"_a, "text"_a, "decimals"_a, "point"_a, "out"_a.noconvert());
   module.def("unpack_levels", &unpack, "records"_a, "offset"_a, "depth"_a, "size_unit"_a, "out"_a.noconvert());
   module.def("measure_columns", &measure, "values"_a, "divisor"_a.noconvert(), "largest"_a.noconvert());
-  module.def("divide_columns", &divide, "values"_a, "unit"_a, "out"_a.noconvert());
+  module.def("divide_columns", &divide<int32_t>, "values"_a, "unit"_a, "out"_a.noconvert());
+  module.def("divide_columns", &divide<int64_t>, "values"_a, "unit"_a, "out"_a.noconvert());
   nb::class_<OrderBook>(module, "OrderBook")
       .def(nb::init<>())
       .def_ro("unknown_orders", &OrderBook::unknown_orders)

@@ -41,6 +41,7 @@ NB_MODULE(_core, module) {
   module.def("instruction_set", &leadline::instruction_set);
   module.def("copy_ranges", &copy_ranges, "source"_a, "target"_a.noconvert(), "ranges"_a, "threads"_a);
   bind_data(module);
+  bind_feeds(module);
   bind_nn(module);
   bind_plasticity(module);
   bind_sim(module);

@@ -92,14 +92,15 @@ inline void measure_columns(const int64_t* values, size_t rows, size_t width, ui
 }
 
 // Divides each cell by its column's unit, and rounds to the nearest whole number.
-inline void divide_columns(const int64_t* values, size_t rows, size_t width, const uint64_t* unit, int64_t* out) {
+template <typename Number>
+void divide_columns(const int64_t* values, size_t rows, size_t width, const uint64_t* unit, Number* out) {
   for (size_t row = 0; row < rows; ++row, values += width, out += width) {
     for (size_t i = 0; i < width; ++i) {
       if (row && values[i] == (values - width)[i]) {
         out[i] = (out - width)[i];
       } else {
         const uint64_t count = (magnitude(values[i]) + unit[i] / 2) / unit[i];
-        out[i] = int64_t(values[i] < 0 ? 0 - count : count);
+        out[i] = Number(values[i] < 0 ? 0 - count : count);
       }
     }
   }
