@@ -62,6 +62,7 @@ bench: $(READY)
 		stable-baselines3 onnxruntime onnx onnxscript onnx-ir ml_dtypes flatbuffers
 	$(PYTHON) -m venv build/hftbacktest && build/hftbacktest/bin/python -m pip install --quiet hftbacktest==2.4.4
 	PYTHONPATH=build/vendor $(BIN)/python benchmarks/read_dbn.py
+	$(BIN)/python benchmarks/read_feeds.py
 	PYTHONPATH=build/peers $(BIN)/python benchmarks/live.py
 	$(BIN)/python benchmarks/plasticity.py --device $(DEVICE)
 	$(BIN)/python benchmarks/simulate.py --device $(DEVICE) --peer build/hftbacktest/bin/python

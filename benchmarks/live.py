@@ -22,12 +22,12 @@ from leadline.features.sets import trade_volumes
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.expected_move import ExpectedMoveFit
-from leadline.forecast.forecaster import Forecaster, ForecastRun
-from leadline.forecast.live.stream import streams_natively
+from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.models import TRUNKS, input_set
+from leadline.forecast.outputs import ExpectedMoveFit
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
+from leadline.forecast.run import ForecastRun
 from leadline.native import _core
 from leadline.nn import layers
 from leadline.nn.cfc.reference import cfc_scan
@@ -155,7 +155,7 @@ def main():
     for _ in range(ROUNDS):
         onnx_times += time_onnx(peer, built[names[0]][2]) if peer else []
         for name, (model, forecaster, features) in built.items():
-            events = EVENTS if streams_natively(model) else SLOW_EVENTS
+            events = EVENTS if model.streams_natively else SLOW_EVENTS
             live_times[name] += time_live(forecaster.stream(), [column[:events] for column in updates])
             plain_times[name] += time_pytorch(model, features)
     for name, (model, _, _) in built.items():

@@ -8,8 +8,8 @@ from pathlib import Path
 BENCHMARKS = {
     "read": ("DBN to cached features, one core", "M records/s"),
     "files": ("one of many small DBN files", "ms"),
-    "binance": ("Binance recording to cached features", "MB/s"),
-    "bybit": ("Bybit recording to cached features", "MB/s"),
+    "binance": ("parsing a Binance recording, one core", "MB/s"),
+    "bybit": ("parsing a Bybit recording, one core", "MB/s"),
     "train": ("forecaster training, 1024 x 256", "M events/s"),
     "whole": ("leadline train from the cache", "M events/s"),
     "predict": ("batch prediction, 64 segments", "M events/s"),

@@ -11,6 +11,7 @@ from sample_data import TINY_FLAGS, dbn_bytes, record, ticking, write
 
 from leadline.cli import main
 from leadline.data.synthetic import synthetic_market
+from leadline.runtime.device import choose_device
 
 QUICK = ["--steps", "10", *TINY_FLAGS]
 
@@ -132,6 +133,17 @@ def test_doctor_checks_the_kernels(cli, device):
     status, output, _ = cli("doctor", "--json")
     assert (status, json.loads(output)[f"{device}_kernels"]) == (0, "ok")
     assert "torch" in cli("doctor")[1]
+
+
+def test_card_older_than_ampere_is_refused_by_name_or_left_for_the_cpu(cli, demo, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    for name, value in {"is_available": True, "get_device_capability": (7, 5), "get_device_name": "Tesla T4"}.items():
+        monkeypatch.setattr(f"torch.cuda.{name}", lambda value=value: value)
+    cause = "the Tesla T4 has compute capability 7.5, and the kernels need 8.0"
+    status, _, error = cli("evaluate", *demo, "--device", "cuda")
+    assert status and cause in error
+    assert cause in json.loads(cli("doctor", "--json")[1])["gpu"]
+    assert choose_device("auto").type == "cpu"
 
 
 def test_help_and_reading_import_no_heavy_library(demo):

@@ -13,10 +13,11 @@ from streaming import predicted
 import leadline
 from leadline.features.sets import BOOK
 from leadline.forecast import chunking
-from leadline.forecast.baselines import CLIP, Scaler
+from leadline.forecast.baselines import Scaler
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
 from leadline.forecast.models import Network
+from leadline.forecast.outputs import CLIP
 from leadline.forecast.training.trainer import loss_sums
 from leadline.nn import cfc, layers
 from leadline.nn.cfc import reference

@@ -21,7 +21,6 @@ import leadline
 from leadline import LeadlineError
 from leadline.data.synthetic import write_dbn
 from leadline.forecast import kernels, trees
-from leadline.forecast.live.stream import streams_natively
 from leadline.runtime.plugins import REGISTERED
 
 pytestmark = pytest.mark.filterwarnings("ignore::leadline.LeadlineWarning")
@@ -45,7 +44,7 @@ def test_lightgbm_is_stored_as_its_own_text_and_runs_as_that_library_does(market
         np.testing.assert_allclose(table[name], lightgbm.Booster(model_str=text).predict(inputs), atol=1e-6)
     trees, rows = run.run.model.trees, torch.from_numpy(inputs[:130])
     on_device = kernels.tree_logits(*(part.to(device) for part in (rows, trees.features, trees.values, trees.starts)))
-    assert torch.equal(on_device.cpu(), trees(rows).flatten(1)) and streams_natively(run.run.model)
+    assert torch.equal(on_device.cpu(), trees(rows).flatten(1)) and run.run.model.streams_natively
     (tmp_path / "lightgbm.json").write_text("{}")
     with pytest.raises(LeadlineError, match=r"lightgbm\.json: missing or damaged"):
         leadline.load(tmp_path)

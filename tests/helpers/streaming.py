@@ -8,10 +8,11 @@ from leadline.features.sets import trade_volumes
 from leadline.forecast.builtin_predictors import NetworkSum
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import prepare
-from leadline.forecast.expected_move import ExpectedMoveFit
-from leadline.forecast.forecaster import Forecaster, ForecastRun
+from leadline.forecast.forecaster import Forecaster
+from leadline.forecast.outputs import ExpectedMoveFit
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.provenance import Provenance
+from leadline.forecast.run import ForecastRun
 from leadline.runtime.device import seeded
 
 SMALL = {"width": 6, "state": 3, "cell": 70, "head": 5, "context": 11, "embedding": 9}

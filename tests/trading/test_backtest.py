@@ -16,7 +16,8 @@ from simulating import END, SPLIT, TEST, VALIDATION, backtest, bids_market, buil
 import leadline
 from leadline import LeadlineError, LeadlineWarning
 from leadline.data.synthetic import synthetic_market
-from leadline.forecast.signal import Signal, expected_moves
+from leadline.forecast.signal import Signal
+from leadline.forecast.signal_columns import expected_moves
 from leadline.runs.settings import override
 from leadline.trading.config import BacktestConfig
 from leadline.trading.simulator.replay import ReplayInputs

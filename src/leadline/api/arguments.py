@@ -1,8 +1,8 @@
 """Turns the arguments that the public functions and the commands share into settings, run folders and models."""
 
 import datetime
-import functools
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -17,6 +17,8 @@ from leadline.runtime.messages import LeadlineError, warn
 from leadline.trading.config import FEES
 
 if TYPE_CHECKING:
+    import torch
+
     from leadline.agents.agent import Agent
     from leadline.forecast.forecaster import Forecaster
 
@@ -90,26 +92,46 @@ def files_of_runs(runs: object) -> list[Path]:
 
 
 def load_models(runs: object, device: str) -> list["Forecaster | Agent"]:
-    """Returns the models of a `Models` argument, loading stored runs. Without models, PyTorch is not imported."""
+    """Returns the models of a `Models` argument, loading stored runs.
+
+    In a process that has no PyTorch yet, a forecaster that streams natively imports it only once it needs to.
+    """
     if runs is None:
         return []
-    from leadline.agents.agent import Agent, load_agent
-    from leadline.forecast.forecaster import Forecaster, load_forecaster
-    from leadline.runtime.device import choose_device
+    from leadline.forecast.forecaster import Forecaster
+    from leadline.forecast.run import read_run
+    from leadline.trading.trained_models import TradingAgent
 
     listed = runs if isinstance(runs, list | tuple) else [runs]
-    if wrong := [run for run in listed if not isinstance(run, Forecaster | Agent | str | os.PathLike)]:
+    if wrong := [run for run in listed if not isinstance(run, Forecaster | TradingAgent | str | os.PathLike)]:
         advice = " A backtest takes a table as forecasts=." if is_table(wrong[0]) else ""
         if callable(wrong[0]):
             advice = " Give a strategy as strategy=."
         raise LeadlineError(
             f"A forecaster, an agent or a run's folder is needed, not a {type(wrong[0]).__name__}.{advice}"
         )
-    target = functools.cache(lambda: choose_device(device))  # `auto` prints its choice, so choose at most once
+    target, may_defer = _DeviceChoice(device), device in ("auto", "cpu") and "torch" not in sys.modules
 
-    def load(path: PathLike) -> Forecaster | Agent:
-        folder = RunFolder(Path(path).expanduser())
-        return load_agent(folder, target()) if folder.kind == "agent" else load_forecaster(folder, target(), {})
+    def load(path: PathLike) -> "Forecaster | Agent":
+        if (folder := RunFolder(Path(path).expanduser())).kind != "agent":
+            return Forecaster(read_run(folder, target, may_defer=may_defer))
+        from leadline.agents.agent import load_agent
+
+        return load_agent(folder, target())
 
     with fetching(listed) as fetched:
-        return [run if isinstance(run, Forecaster | Agent) else load(run) for run in fetched]
+        return [load(run) if isinstance(run, str | os.PathLike) else run for run in fetched]
+
+
+class _DeviceChoice:
+    """Chooses when it is first called, and only once, since `auto` prints its choice."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._device: torch.device | None = None
+
+    def __call__(self) -> "torch.device":
+        from leadline.runtime.device import choose_device
+
+        self._device = self._device or choose_device(self._name)
+        return self._device

@@ -36,6 +36,7 @@ for command in (
     forecast.train,
     forecast.evaluate,
     forecast.predict,
+    forecast.export,
     trading.backtest,
     paper.paper,
     research.validate,

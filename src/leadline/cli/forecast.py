@@ -68,8 +68,8 @@ def train(
 ) -> None:
     """Train a forecaster, and score it beside the baselines on data that it never saw."""
     from leadline.features.reading import read_symbols, read_with_features
-    from leadline.forecast.forecaster import book_key_of
     from leadline.forecast.job import forecast_config, train_forecaster
+    from leadline.forecast.run import book_key_of
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runtime.device import choose_device
 
@@ -159,6 +159,26 @@ def predict(
     print_lines(f"Wrote {len(table):,} forecasts for {subject} to {out}")
 
 
+def export(
+    run: Run,
+    out: Annotated[Path, out_option(metavar="DIR", help="The folder to write the sources into.")],
+    name: Annotated[str, Option(help="The library's name, which starts each of its C names.")] = "leadline",
+    symbol: Annotated[str | None, Option(metavar="NAME", help="The instrument, for a run on several.")] = None,
+    tick_size: Annotated[float | None, Option(metavar="NUMBER", help="The price step. By default the run's.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace the files of an earlier export.")] = False,
+) -> None:
+    """Write a run as a C library that goes from a raw book to forecasts, with no Python."""
+    from leadline.api.arguments import load_models
+    from leadline.forecast.forecaster import Forecaster
+    from leadline.forecast.live.export import export_library
+
+    (model,) = load_models(run, "cpu")
+    if not isinstance(model, Forecaster):
+        raise LeadlineError(f"{run}: this run is an agent's, and only a forecaster can be exported.")
+    export_library(model.stream_spec(symbol, tick_size, None), out, name, force=force)
+    print_lines(f"Wrote the library to {out}. Its interface is include/{name}.h, and CMakeLists.txt builds it.")
+
+
 @options.with_settings(options.READING)
 @with_own_inputs
 def blend(
@@ -174,7 +194,7 @@ def blend(
     from leadline.features.reading import read_with_features
     from leadline.forecast.blend import blend_runs, data_settings, read_members
     from leadline.forecast.config import ForecastConfig
-    from leadline.forecast.forecaster import book_key_of
+    from leadline.forecast.run import book_key_of
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runs.settings import READ_PREFIXES, TunedName, build_config
     from leadline.runtime.device import choose_device

@@ -111,7 +111,7 @@ def _table_scores(
     from leadline.features.reading import read_with_features
     from leadline.forecast.blend import data_settings
     from leadline.forecast.config import ForecastConfig
-    from leadline.forecast.forecaster import book_key_of, checked_manifest
+    from leadline.forecast.run import book_key_of, checked_manifest
     from leadline.forecast.table_scores import evaluate_table
     from leadline.runs.settings import build_config
     from leadline.runtime.device import choose_device

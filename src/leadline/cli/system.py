@@ -20,6 +20,7 @@ def doctor(as_json: Json = False) -> None:
     """Show the hardware and libraries, and check the fast kernels against their references."""
     import torch
 
+    from leadline.forecast.self_test import fused_problem
     from leadline.native import _core
     from leadline.nn.self_test import kernel_problem
     from leadline.runtime.device import gpu_problem
@@ -30,7 +31,8 @@ def doctor(as_json: Json = False) -> None:
     gpus = [] if no_gpu else [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     problems = {name: kernel_problem(torch.device(name)) for name in (["cpu"] if no_gpu else ["cpu", "cuda"])}
     if not no_gpu:
-        problems["cuda"] = problems["cuda"] or simulator_problem(torch.device("cuda", torch.cuda.current_device()))
+        gpu = torch.device("cuda", torch.cuda.current_device())
+        problems["cuda"] = problems["cuda"] or fused_problem(gpu) or simulator_problem(gpu)
     report: dict[str, str | None] = {
         "system": platform.platform(),
         "cpu": f"{core_count()} cores, {torch.get_num_threads()} threads in use, {_core.instruction_set()}",

@@ -47,7 +47,7 @@ def _markets_and_request(
     models = load_models(runs or None, device)
     book = None
     if runs:
-        from leadline.forecast.forecaster import book_key_of, inherited_read_settings
+        from leadline.forecast.run import book_key_of, inherited_read_settings
 
         settings = inherited_read_settings(RunFolder(runs[0]), settings) | settings
         book = book_key_of(RunFolder(runs[0]))
@@ -122,7 +122,7 @@ def train(
     """Train an agent, and backtest it beside simple strategies on data that it never saw."""
     from leadline.agents.job import agent_config, observing, train_agent
     from leadline.features.reading import read_with_features
-    from leadline.forecast.forecaster import book_key_of, inherited_read_settings
+    from leadline.forecast.run import book_key_of, inherited_read_settings
     from leadline.runs.folder import RunFolder, RunOutput
     from leadline.runtime.device import choose_device
 

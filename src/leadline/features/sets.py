@@ -9,7 +9,7 @@ from typing import NotRequired, Protocol, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from leadline.data.market import LEVELS, SIGNED, UNSIGNED, Market, MarketKind
+from leadline.data.market import LEVELS, SIGNED, UNSIGNED, Market, MarketKind, require_market
 from leadline.native import _core
 from leadline.runtime.messages import LeadlineError
 from leadline.runtime.threads import chunks
@@ -161,6 +161,16 @@ def stored_feature_set(spec: FeatureSpec, run: Path) -> FeatureSet:
             f"than this Leadline computes (up to version {LATEST_VERSION}). Upgrade Leadline, or train again."
         )
     return features
+
+
+def require_kind(features: FeatureSet, market: Market) -> None:
+    """Raises unless the market is of the kind that a run with these features learned from."""
+    require_market(market)
+    if market.kind != features.kind:
+        raise LeadlineError(
+            f"The run learned from the kind of market {features.kind!r}, and {market.symbol} is of the kind "
+            f"{market.kind!r}. Each kind has its own features, so train a run on this one."
+        )
 
 
 def compute_features(market: Market, tick_nanos: int | None = None) -> NDArray[np.float32]:

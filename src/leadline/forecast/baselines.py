@@ -13,14 +13,10 @@ from leadline.data.market import Float32Array, Mask
 from leadline.features.labels import DOWN, FLAT, UNKNOWN, UP, Labels
 from leadline.features.sets import FeatureSet
 from leadline.forecast.dataset import Dataset
+from leadline.forecast.outputs import CLIP, MOVE_OUTPUT, UP_OUTPUT
 from leadline.nn.layers import padded_linear
 from leadline.runtime.threads import chunks, thread_map
 
-# Logits are [..., horizons, 2]. The last axis holds that of `p_up`, a rise given a move, and that of `p_move`.
-# A network with a size head has a third output, and among finished forecasts the expected move stands there.
-UP_OUTPUT, MOVE_OUTPUT, SIZE_OUTPUT = 0, 1, 2
-EXPECTED_MOVE = SIZE_OUTPUT
-CLIP = 8.0  # standard deviations
 _MAX_FITTED_EVENTS = 200_000  # evenly spread; more would not move 20 coefficients
 _PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, against the mean loss; validation picks one
 _MAX_PARALLEL_FITS = 5  # each holds about 150 MB

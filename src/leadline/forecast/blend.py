@@ -18,23 +18,17 @@ from leadline.data.config import with_latest_tuning
 from leadline.data.market import Float32Array, Market, MarketKind, Mask, require_market
 from leadline.features.extra import extra_of
 from leadline.features.labels import Horizon
-from leadline.forecast.baselines import (
-    MOVE_OUTPUT,
-    SIZE_OUTPUT,
-    UP_OUTPUT,
-    Baselines,
-    outcome_masks,
-    subsample,
-    total_log_loss,
-)
+from leadline.forecast.baselines import Baselines, outcome_masks, subsample, total_log_loss
 from leadline.forecast.builtin_predictors import NetworkSum, logistic_config
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
-from leadline.forecast.forecaster import Forecaster, ForecastRun, make_manifest, read_run, save_run
+from leadline.forecast.forecaster import Forecaster
 from leadline.forecast.holdout import by_output, score_holdout
 from leadline.forecast.inference import predict_logits
+from leadline.forecast.outputs import MOVE_OUTPUT, SIZE_OUTPUT, UP_OUTPUT
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import events_digest
+from leadline.forecast.run import ForecastRun, make_manifest, read_run, save_run
 from leadline.forecast.trees import BASELINE, fit_trees
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.schemas import BlendMember, FitDetails
@@ -56,7 +50,7 @@ class Blend(NetworkSum):
         for member in members.values():
             assert isinstance(member.model.predictor, NetworkSum)  # as `read_members` has checked
             networks += copy.deepcopy(member.model.predictor.networks)
-            shares = member.model.predictor.shares * member.model.output_factors()
+            shares = member.model.predictor.shares * torch.from_numpy(member.model.output_factors())
             self._member_shares.append(functional.pad(shares, (0, 3 - shares.shape[-1])))
         self.set_networks(networks, torch.cat(self._member_shares), kind)
 
@@ -86,7 +80,7 @@ def read_members(runs: Sequence[RunFolder], out: RunFolder | None) -> list[Forec
         raise LeadlineError("A blend needs two runs or more, each named once.")
     if out and out.path.resolve() in paths:
         raise LeadlineError(f"{out.path}: a blend needs a folder of its own, so that this run is kept.")
-    members = [read_run(run) for run in runs]
+    members = [read_run(run, lambda: torch.device("cpu")) for run in runs]
     for run, member in zip(runs, members, strict=True):
         if not isinstance(member.model.predictor, NetworkSum):
             advice = "To mix it with others, average their tables from predict, which go wherever a run does."

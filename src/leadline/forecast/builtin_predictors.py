@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from leadline.data.market import MarketKind
+from leadline.data.market import Float32Array, MarketKind
 from leadline.features.extra import Extra, extra_of, stored_extra
 from leadline.features.labels import Horizon
 from leadline.features.sets import FeatureSet
@@ -15,16 +15,16 @@ from leadline.forecast.baselines import Baselines
 from leadline.forecast.config import ForecastConfig, ModelConfig
 from leadline.forecast.dataset import Dataset
 from leadline.forecast.estimators import Estimators
-from leadline.forecast.live.chains import network_stages
 from leadline.forecast.models import Network, input_set
 from leadline.forecast.models.own import OwnTrunk
 from leadline.forecast.own_models import estimator_named
-from leadline.forecast.predictor import FitResult, ForecastModel, Predictor, PythonStage, State
+from leadline.forecast.predictor import FitResult, ForecastModel, Predictor, State, as_arrays
 from leadline.forecast.provenance import TELEMETRY_PREFIX, WarmStart
+from leadline.forecast.stages.chains import NATIVE_NETWORKS, Call, network_chains, trees_chain
+from leadline.forecast.stages.python_stages import PythonStage
 from leadline.forecast.training.batches import TrainingPlan, make_plan
 from leadline.forecast.training.trainer import ForecastTrainer, TrainStep
 from leadline.forecast.trees import Trees, fit_trees
-from leadline.native import _core
 from leadline.nn.layers import ForwardOptions
 from leadline.runs import versions
 from leadline.runs.folder import ESTIMATORS_FILE, TREES_FILE, RunFolder
@@ -79,13 +79,15 @@ class NetworkSum(nn.Module, Predictor):
             next_state += network_state
         return total, next_state
 
-    def stream(self, factors: Tensor) -> list[_core.Chain | PythonStage]:
-        return [
-            stage
-            for network, weights in zip(self.networks, self.shares * factors, strict=True)
-            if weights.any()
-            for stage in network_stages(network, len(self.feature_set), weights[:, : network.outputs])
-        ]
+    def stream(self, factors: Float32Array) -> list[Call | PythonStage]:
+        stages: list[Call | PythonStage] = []
+        for network, shares in zip(self.networks, self.shares.cpu().numpy() * factors, strict=True):
+            if shares.any() and network.config.name in NATIVE_NETWORKS:
+                stages += network_chains(as_arrays(network.state_dict()), network.config, self.feature_set, shares)
+            elif shares.any():
+                state = network.initial_forecast_state(1)
+                stages.append(PythonStage(network.forecast, state, shares[:, : network.outputs]))
+        return stages
 
     def save(self) -> dict[str, Tensor]:
         return {"shares": self.shares, **self._registered.state_dict(prefix="networks.")}
@@ -143,13 +145,13 @@ class LightGbm(nn.Module, Predictor):
     def fit(self, data: Dataset, baselines: Baselines, folder: RunFolder | None) -> FitResult:
         note(f"Fitting up to {self._config.lightgbm.trees:,} trees for each horizon and output.")
         self.trees = fit_trees(data, self._config.lightgbm, self._config.train.seed).to(baselines.device)
-        return FitResult("lightgbm", self.trees.leaves)
+        return FitResult("lightgbm", self.trees.heaps.leaves)
 
     def predict(self, features: Tensor, resets: Tensor, state: State, *, bulk: bool = False) -> tuple[Tensor, State]:
         return self.trees(features), state
 
-    def stream(self, factors: Tensor) -> list[_core.Chain | PythonStage]:
-        return [_core.Chain([self.trees.native(len(self.feature_set)).stage()], factors.flatten().numpy())]
+    def stream(self, factors: Float32Array) -> list[Call | PythonStage]:
+        return [trees_chain(self.trees.heaps, self.feature_set, factors)]
 
     def save(self) -> dict[str, Tensor]:
         return {}

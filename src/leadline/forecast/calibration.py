@@ -12,10 +12,10 @@ from torch import Tensor
 
 from leadline.data.market import Ints
 from leadline.features.labels import Labeller, labels_of
-from leadline.forecast.baselines import MOVE_OUTPUT, SIZE_OUTPUT, UP_OUTPUT, subsample
+from leadline.forecast.baselines import subsample
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.expected_move import ExpectedMoveFit
 from leadline.forecast.inference import Logits
+from leadline.forecast.outputs import MOVE_OUTPUT, SIZE_OUTPUT, UP_OUTPUT, ExpectedMoveFit
 from leadline.forecast.pooling import root_mean_square
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.scoring.scores import Outcomes, auc, block_of_event, shrunk_slope, standard_error

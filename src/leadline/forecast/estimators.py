@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from leadline.features.extra import columns_by_feature
 from leadline.features.labels import Horizon
 from leadline.features.sets import FeatureSet
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, Baselines, outcome_masks, subsample
+from leadline.forecast.baselines import Baselines, outcome_masks, subsample
 from leadline.forecast.dataset import Dataset
+from leadline.forecast.outputs import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.predictor import FitResult, Predictor, State
 from leadline.runs.folder import ESTIMATORS_FILE, RunFolder
 from leadline.runtime.messages import LeadlineError, note

@@ -1,27 +1,10 @@
-"""The ticks that are left to gain after the latency: how a model's outputs give them, and the stored coefficients."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+"""The ticks that are left to gain after the latency: how a model's outputs give them."""
 
 import torch
 from torch import Tensor
 
-from leadline.features.labels import Horizon
-from leadline.forecast.baselines import SIZE_OUTPUT, signed_probability_of
-
-
-@dataclass(frozen=True)
-class ExpectedMoveFit:
-    """The coefficients that strategies trade by, keyed by horizon. They are stored with the model, by these names."""
-
-    ticks_per_lean: dict[str, float] = field(default_factory=dict)  # per unit of signed probability
-    typical_ticks: dict[str, float] = field(default_factory=dict)  # the root mean square on the validation part
-    size_weight: dict[str, float] = field(default_factory=dict)  # per unit of `sized_move`
-
-    def coefficients(self, horizons: Sequence[Horizon]) -> Tensor:
-        """Returns [2, horizons]: those of the signed probability, and those of `sized_move`."""
-        fitted = self.ticks_per_lean, self.size_weight
-        return torch.tensor([[values.get(str(h), 0.0) for h in horizons] for values in fitted], dtype=torch.float32)
+from leadline.forecast.baselines import signed_probability_of
+from leadline.forecast.outputs import SIZE_OUTPUT
 
 
 def sized_move(signed: Tensor, size: Tensor | None, log_volatility: Tensor) -> Tensor:

@@ -1,137 +1,36 @@
-"""A trained forecaster: its run on disk, the public `Forecaster`, and reading files as the run read its own."""
+"""The public `Forecaster`, and loading one. Only the methods that need PyTorch import it."""
 
 import copy
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
-import torch
-from torch import Tensor
 
-from leadline.data.config import TunedConfig
 from leadline.data.io.file_names import listed
-from leadline.data.market import BookKey, Float32Array, Market
-from leadline.features.extra import extra_of, feature_manifest, require_extra_features, scaled_as
+from leadline.data.market import Float32Array, Market
+from leadline.features.extra import extra_of, require_extra_features, scaled_as
 from leadline.features.labels import Horizon
 from leadline.features.leaks import likely_leaks
 from leadline.features.reading import read_with_features
-from leadline.features.sets import FeatureSet, stored_feature_set
-from leadline.forecast.builtin_predictors import NetworkSum, stored_model
-from leadline.forecast.config import FILE_FORMAT_SETTINGS, FIXED_BY_TRAINING, NETWORKS, ForecastConfig
-from leadline.forecast.expected_move import ExpectedMoveFit
-from leadline.forecast.inference import predict_forecasts, predict_logits
-from leadline.forecast.live.batch import BatchStream, per_instrument
+from leadline.features.sets import FeatureSet, require_kind
+from leadline.forecast.config import FIXED_BY_TRAINING, ForecastConfig
 from leadline.forecast.live.stream import Stream, StreamSpec
-from leadline.forecast.own_models import is_network
-from leadline.forecast.predictor import ForecastModel
-from leadline.forecast.provenance import TELEMETRY_PREFIX, Provenance, WarmStart
-from leadline.forecast.scoring.scores import add_leaks, score
+from leadline.forecast.provenance import WarmStart
+from leadline.forecast.run import ForecastRun, book_key_of, checked_manifest, inherited_read_settings, read_run
 from leadline.forecast.tables import IN_SAMPLE, SEEN_UNTIL
-from leadline.report.forecast import forecast_report
 from leadline.report.notebook import scores_html
-from leadline.runs import versions
 from leadline.runs.folder import RunFolder
 from leadline.runs.schemas import Evaluation, ForecastMetrics
 from leadline.runs.settings import Settings, as_mapping, build_config, read_toml
-from leadline.runs.tensors import load_tensors, save_tensors
-from leadline.runtime.device import default_precision, seeded
-from leadline.runtime.files import atomic_write, parsing, write_text
-from leadline.runtime.messages import LeadlineError, note, printable, warn
-from leadline.runtime.plugins import REGISTERED, file_of
+from leadline.runtime.messages import LeadlineError, printable, warn
 
+if TYPE_CHECKING:
+    import torch
 
-@dataclass(frozen=True)
-class ForecastRun:
-    model: ForecastModel
-    config: ForecastConfig
-    provenance: Provenance
-    metrics: ForecastMetrics
-    telemetry: Mapping[str, Tensor]  # as it stood with the kept weights
-
-    @property
-    def expected_move(self) -> ExpectedMoveFit:
-        return self.model.expected_move
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Returns what model.safetensors holds."""
-        return self.model.tensors() | {TELEMETRY_PREFIX + name: value for name, value in self.telemetry.items()}
-
-
-def make_manifest(model: ForecastModel, provenance: Provenance) -> dict[str, object]:
-    networks = model.predictor.networks if isinstance(model.predictor, NetworkSum) else []
-    own = [network.config.name for network in networks if network.config.name not in NETWORKS]
-    return {
-        "horizons": model.horizons,
-        "spans": list(model.spans.values()),
-        **feature_manifest(model.predictor.feature_set),
-        "plugins": {name: file_of(REGISTERED["model"][name]) for name in own},
-        "data": provenance.to_json(),
-    }
-
-
-def save_run(folder: RunFolder, run: ForecastRun) -> None:
-    if not folder.telemetry.exists():
-        write_text(folder.telemetry, "")
-    digests = {}
-    for name, content in run.model.files().items():
-        with atomic_write(folder.path / name) as file:
-            file.write(content)
-        digests[name] = hashlib.sha256(content).hexdigest()
-    metadata = {"expected_move": asdict(run.expected_move), "files": digests}
-    save_tensors(folder.model, versions.MODEL, run.tensors(), metadata)
-    folder.finish(forecast_report(run.metrics, folder.read_telemetry()), run.metrics)
-
-
-def checked_manifest(folder: RunFolder) -> versions.Document:
-    """Returns the manifest, or raises unless it is a forecaster's whose features this Leadline computes."""
-    manifest = folder.read_manifest()
-    with parsing(folder.manifest):
-        if manifest["kind"] != "forecaster":
-            raise LeadlineError(f"{folder.path}: this is a run of the kind {manifest['kind']!r}, not a forecaster's.")
-        stored_feature_set(manifest["features"], folder.path)
-    return manifest
-
-
-def read_run(folder: RunFolder, overrides: Settings | None = None) -> ForecastRun:
-    """Returns a finished run, with its model on the CPU."""
-    folder.require_finished()
-    manifest = checked_manifest(folder)
-    config = build_config(ForecastConfig, read_toml(folder.config), overrides or {})
-    for name, file in manifest.get("plugins", {}).items():
-        if not is_network(name):
-            raise LeadlineError(
-                f"{folder.path}: the run needs the model {name!r}, and opening a run imports no code. Call "
-                f"leadline.register_model first, or give --plugin {file or 'FILE.py'}."
-            )
-    metrics = cast(ForecastMetrics, folder.read_metrics())
-    stored = load_tensors(folder.model, versions.MODEL)
-    files = {
-        name: _checked_bytes(folder.path / Path(name).name, digest)
-        for name, digest in stored.metadata.get("files", {}).items()
-    }
-    with parsing(folder.manifest), seeded(0, torch.device("cpu")):
-        model, provenance = stored_model(config, manifest, files), Provenance.from_json(manifest["data"])
-    stored.load_weights(model.tensors())
-    with parsing(folder.model):
-        model.expected_move = ExpectedMoveFit(**stored.metadata["expected_move"])
-    names = [name for name in stored.tensors if name.startswith(TELEMETRY_PREFIX)]
-    telemetry = {name.removeprefix(TELEMETRY_PREFIX): stored.tensors[name] for name in names}
-    return ForecastRun(model, config, provenance, metrics, telemetry)
-
-
-def _checked_bytes(path: Path, sha256: str) -> bytes:
-    with parsing(path):
-        if hashlib.sha256(content := path.read_bytes()).hexdigest() != sha256:
-            raise ValueError("its checksum differs")
-    return content
-
-
-def tuning_of(folder: RunFolder) -> TunedConfig:
-    return build_config(ForecastConfig, read_toml(folder.config)).tuned
+    from leadline.forecast.live.batch import BatchStream
 
 
 class Forecaster:
@@ -155,17 +54,17 @@ class Forecaster:
     @property
     def feature_set(self) -> FeatureSet:
         """The features that the model reads."""
-        return self.run.model.predictor.feature_set
+        return self.run.source.feature_set
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> "torch.device":
         """Where `predict`, `evaluate` and `stream_batch` run."""
         return self.run.model.device
 
     @property
     def horizons(self) -> tuple[Horizon, ...]:
         """The horizons, shortest first: counts of events, or durations such as "500ms"."""
-        return self.run.model.horizons
+        return self.run.source.horizons
 
     @property
     def symbols(self) -> tuple[str, ...]:
@@ -182,7 +81,6 @@ class Forecaster:
         """The run's `metrics.json`, with its scores on the test part."""
         return copy.deepcopy(self.run.metrics)
 
-    @default_precision()
     def predict(self, market: Market) -> pa.Table:
         """Forecasts every event, each from the events up to it.
 
@@ -198,6 +96,8 @@ class Forecaster:
             >>> table = model.predict(market)
             >>> p_up = table[f"p_up_{model.horizons[0]}"].to_numpy()
         """
+        from leadline.forecast.inference import predict_forecasts
+
         features, keys = self.compute_features(market), list(map(str, self.horizons))
         ticks = (self.provenance.tick_nanos_for(market) or market.instrument.tick_nanos) / market.instrument.tick_nanos
         with ThreadPoolExecutor(2) as threads:
@@ -213,7 +113,6 @@ class Forecaster:
         columns[IN_SAMPLE] = pa.array(market.ts <= int(metadata.get(SEEN_UNTIL, -1)))
         return pa.table(columns, metadata=metadata)
 
-    @default_precision()
     def evaluate(self, market: Market) -> Evaluation:
         """Scores the model beside the baselines, on every event that the run did not learn from.
 
@@ -227,13 +126,18 @@ class Forecaster:
             >>> scores = model.evaluate(market)
             >>> print(scores["auc"], scores["baselines"]["logistic"]["auc"])
         """
+        from leadline.forecast.inference import predict_logits
+        from leadline.forecast.scoring.scores import add_leaks, score
+        from leadline.runtime.device import default_precision
+
         features = self.compute_features(market)
         seen = self.provenance.leave_out_seen(market)
         if notice := self.provenance.look_ahead_notice(market):
             warn(notice)
         first = seen.stop if seen.start == 0 else 0
-        logits = predict_logits(self.run.model, features, market.resets(), first)
-        scores = score(logits, market, first, seen, self.run.config)
+        with default_precision():
+            logits = predict_logits(self.run.model, features, market.resets(), first)
+            scores = score(logits, market, first, seen, self.run.config)
         add_leaks(scores, likely_leaks(market, slice(first, len(market)), self.horizons, self.extra_features))
         return {**scores, "seen_events": seen.stop - seen.start}
 
@@ -253,7 +157,7 @@ class Forecaster:
         Examples:
             >>> p_up = model.stream().step(ts, bid_px, bid_sz, ask_px, ask_sz)
         """
-        return Stream(self._stream_spec(symbol, tick_size, lot_size))
+        return Stream(self.stream_spec(symbol, tick_size, lot_size))
 
     def stream_batch(
         self,
@@ -262,7 +166,7 @@ class Forecaster:
         symbol: str | Sequence[str] | None = None,
         tick_size: float | Sequence[float] | None = None,
         lot_size: float | Sequence[float] | None = None,
-    ) -> BatchStream:
+    ) -> "BatchStream":
         """Opens a live forecaster for many instruments at once, whose results stay on the model's device.
 
         Args:
@@ -277,13 +181,15 @@ class Forecaster:
         Examples:
             >>> batch = model.stream_batch(2, tick_size=[0.25, 0.01])
         """
+        from leadline.forecast.live.batch import BatchStream, per_instrument
+
         given = {"symbol": symbol, "tick_size": tick_size, "lot_size": lot_size}
         columns = [per_instrument(name, value, instruments) for name, value in given.items()]
-        return BatchStream(list(map(self._stream_spec, *columns)))
+        return BatchStream(self.run.model, list(map(self.stream_spec, *columns)))
 
-    def _stream_spec(self, symbol: str | None, tick_size: float | None, lot_size: float | None) -> StreamSpec:
+    def stream_spec(self, symbol: str | None, tick_size: float | None, lot_size: float | None) -> StreamSpec:
         # No feature depends on the lot, so a stream can do without it.
-        return StreamSpec(self.run.model, self.provenance.for_live(symbol, tick_size, True), tick_size, lot_size)
+        return StreamSpec(self.run.source, self.provenance.for_live(symbol, tick_size, True), tick_size, lot_size)
 
     def for_live(self, symbol: str | None, tick_size: object, lot_size: object) -> "Forecaster":
         return Forecaster(replace(self.run, provenance=self.provenance.for_live(symbol, tick_size, lot_size)))
@@ -293,7 +199,7 @@ class Forecaster:
         return WarmStart(arrays, self.horizons, self.provenance, extra_of(self.feature_set))
 
     def require_kind(self, market: Market) -> None:
-        self.run.model.require_kind(market)
+        require_kind(self.feature_set, market)
         self.provenance.check_quotes_alike(market)
         require_extra_features(market, extra_of(self.feature_set))
 
@@ -303,15 +209,12 @@ class Forecaster:
         return scaled_as(self.feature_set, own).compute(market, self.provenance.tick_nanos_for(market))
 
 
-@default_precision()
-def load_forecaster(folder: RunFolder, device: torch.device, overrides: Settings) -> Forecaster:
-    run = read_run(folder, overrides)
-    run.model.to(device)
-    return Forecaster(run)
+def load_forecaster(folder: RunFolder, device: "torch.device", overrides: Settings) -> Forecaster:
+    return Forecaster(read_run(folder, lambda: device, overrides))
 
 
 def load_and_read(
-    folder: RunFolder, files: Sequence[Path], device: torch.device, overrides: Settings
+    folder: RunFolder, files: Sequence[Path], device: "torch.device", overrides: Settings
 ) -> tuple[Forecaster, Market]:
     """Returns a run, and the files read as its own were. From files of several instruments it takes the run's."""
     folder.require_finished()
@@ -324,21 +227,3 @@ def load_and_read(
     model = load_forecaster(folder, device, overrides)
     config = build_config(ForecastConfig, inherited_read_settings(folder, overrides), overrides)
     return model, read_with_features(files, config, book_key_of(folder))
-
-
-def inherited_read_settings(folder: RunFolder, overrides: Settings) -> dict[str, object]:
-    """Returns the run's settings for the format of its files, less those that are overridden."""
-    stored, defaults = read_toml(folder.config), as_mapping(ForecastConfig())
-    names = [name for name in stored if name.startswith(FILE_FORMAT_SETTINGS) and name not in overrides]
-    names = [name for name in names if stored[name] != defaults.get(name)]
-    if any(name.startswith("columns.") for name in overrides):
-        names = [name for name in names if not name.startswith("columns.")]
-    if names:
-        note(f"Reading as the run did, with its {', '.join(names)}.")
-    return {name: stored[name] for name in names}
-
-
-def book_key_of(folder: RunFolder) -> BookKey | None:
-    """Returns the run's instrument and venue, to take from files that hold several, if it has only one."""
-    provenance = Provenance.read(folder)
-    return None if provenance.peers else BookKey(provenance.symbol, publisher=provenance.publisher)

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from leadline.features.extra import extra_of
 from leadline.features.leaks import joint_leak, likely_leaks
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.calibration import MAX_FITTED_EVENTS, ValidationSample, calibrate
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.forecaster import ForecastRun
 from leadline.forecast.inference import Logits, predict_logits
+from leadline.forecast.outputs import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.pooling import Pool
 from leadline.forecast.predictor import FitResult, ForecastModel
 from leadline.forecast.provenance import Provenance
+from leadline.forecast.run import ForecastRun
 from leadline.forecast.scoring import pooled
 from leadline.forecast.scoring.importance import feature_importance
 from leadline.forecast.scoring.scores import add_leaks, score, validation_scores

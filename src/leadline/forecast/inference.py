@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from leadline.data.market import Float32Array, Ints, Mask
-from leadline.forecast.baselines import MOVE_OUTPUT, SIZE_OUTPUT, UP_OUTPUT
 from leadline.forecast.chunking import PREFETCH_CHUNKS, predict_chunks
 from leadline.forecast.expected_move import sized_move
+from leadline.forecast.outputs import MOVE_OUTPUT, SIZE_OUTPUT, UP_OUTPUT, require_finite
 from leadline.forecast.predictor import ForecastModel
-from leadline.runtime.device import matmul_precision, usable_bytes
-from leadline.runtime.messages import TrainingError, note
+from leadline.runtime.device import default_precision, matmul_precision, usable_bytes
+from leadline.runtime.messages import note
 from leadline.runtime.transfers import copy_ranges, record_event
 
 Columns = Callable[[Tensor, Tensor], Tensor]  # from features and outputs to [batch, steps, columns]
@@ -103,6 +103,7 @@ def predict_logits(model: ForecastModel, features: Float32Array, resets: Mask, f
     return Logits(model, outputs, logistic, table[-2], lightgbm, None if model.volatility_column is None else table[-1])
 
 
+@default_precision()
 def predict_forecasts(model: ForecastModel, features: Float32Array, resets: Mask, ticks: float) -> Float32Array:
     """Returns `p_up`, `p_move` and the expected move, as [3, horizons, events]. The features' tick is `ticks` long."""
     coefficients, horizons = model.coefficients() * ticks, len(model.horizons)
@@ -158,13 +159,3 @@ def predict_columns(
     for copy in copies:
         copy.result()
     return require_finite(out)
-
-
-def require_finite(forecasts: Tensor) -> Tensor:
-    """Returns the forecasts, or raises if one is NaN or infinite: scores and strategies would take it for a number."""
-    if not forecasts.sum().isfinite():
-        raise TrainingError(
-            "The model's forecasts are not finite, so its weights are damaged or its training diverged. Restore the "
-            "run's model.safetensors, or train again."
-        )
-    return forecasts

@@ -21,13 +21,14 @@ from leadline.forecast.config import (
     LightGbmConfig,
 )
 from leadline.forecast.estimators import Estimators
-from leadline.forecast.forecaster import Forecaster, checked_manifest, load_forecaster, make_manifest, save_run
+from leadline.forecast.forecaster import Forecaster, load_forecaster
 from leadline.forecast.holdout import score_holdout, score_pool
 from leadline.forecast.own_models import is_network, require_known_model
 from leadline.forecast.pooling import Pool, require_poolable
 from leadline.forecast.predictor import ForecastModel
 from leadline.forecast.preparation import prepare_one, prepare_several
 from leadline.forecast.provenance import WarmStart
+from leadline.forecast.run import checked_manifest, make_manifest, save_run
 from leadline.forecast.trees import fitting_baseline
 from leadline.runs.folder import RunFolder, RunOutput
 from leadline.runs.settings import Settings, as_toml, build_config, read_toml

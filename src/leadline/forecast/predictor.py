@@ -1,24 +1,28 @@
 """The `Predictor` protocol that every model implements, and the `ForecastModel` that joins one to its baselines."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leadline.data.market import Market, require_market
+from leadline.data.market import Float32Array
 from leadline.features.extra import without_levels
 from leadline.features.labels import Horizon
 from leadline.features.sets import FeatureSet
-from leadline.forecast.baselines import SIZE_OUTPUT, Baselines
+from leadline.forecast.baselines import Baselines
 from leadline.forecast.dataset import Dataset
-from leadline.forecast.expected_move import ExpectedMoveFit, forecasts
+from leadline.forecast.expected_move import forecasts
+from leadline.forecast.outputs import SIZE_OUTPUT, ExpectedMoveFit
+from leadline.forecast.stages import chains
+from leadline.forecast.stages.chains import Call, LiveModel
+from leadline.forecast.stages.python_stages import PythonStage, PythonStages
 from leadline.forecast.trees import Trees
-from leadline.native import _core
 from leadline.runs.folder import RunFolder
 from leadline.runs.schemas import FitDetails
-from leadline.runtime.messages import LeadlineError
 
 State = tuple[Tensor, ...]  # all that a model remembers of earlier events; each part is [batch, ...]
 
@@ -30,14 +34,6 @@ class FitResult:
     details: FitDetails = field(default_factory=FitDetails)
     telemetry: Mapping[str, Tensor] = field(default_factory=dict)  # stored with the weights, for a warm start
     factors: Tensor | None = None  # [horizons, 2], if the predictor chose the `ForecastModel`'s factors itself
-
-
-class PythonStage(NamedTuple):
-    """A part of a live stream that has no native code. Its outputs times `weights` are added to the others'."""
-
-    predict: Callable[[Tensor, Tensor, State], tuple[Tensor, State]]
-    initial_state: State
-    weights: Tensor  # [horizons, outputs]
 
 
 class Predictor(Protocol):
@@ -66,7 +62,7 @@ class Predictor(Protocol):
         `bulk` says that enough events will follow to repay compiling kernels.
         """
 
-    def stream(self, factors: Tensor) -> Sequence[_core.Chain | PythonStage]:
+    def stream(self, factors: Float32Array) -> Sequence[Call | PythonStage]:
         """Returns the stages whose sum is the outputs times `factors`, computed on the CPU an event at a time."""
         return [PythonStage(self.predict, self.initial_state(1), factors)]
 
@@ -99,6 +95,10 @@ class ForecastModel(nn.Module):
         return self.factors.device
 
     @property
+    def feature_set(self) -> FeatureSet:
+        return self.predictor.feature_set
+
+    @property
     def is_own_baseline(self) -> bool:
         return self.trees is not None and self.trees is getattr(self.predictor, "trees", None)
 
@@ -113,16 +113,17 @@ class ForecastModel(nn.Module):
         return torch.addcmul(self.baselines(features), self.factors, outputs[..., :SIZE_OUTPUT])
 
     def coefficients(self) -> Tensor:
-        return self.expected_move.coefficients(self.horizons).to(self.device)
+        return torch.tensor(self.expected_move.coefficients(self.horizons), device=self.device)
 
     def forecasts(self, features: Tensor, outputs: Tensor, coefficients: Tensor) -> Tensor:
         """Returns `p_up`, `p_move` and the expected move in the features' ticks, as [..., horizons, 3]."""
         log_volatility = None if self.volatility_column is None else features[..., self.volatility_column]
         return forecasts(self.logits(features, outputs).sigmoid(), outputs, log_volatility, coefficients)
 
-    def output_factors(self) -> Tensor:
-        """Returns `factors`, and for a size head whether the expected move uses it, as [horizons, outputs]."""
-        return torch.cat([self.factors, self.coefficients()[1, :, None] != 0], 1)[:, : self.predictor.outputs]
+    def output_factors(self) -> Float32Array:
+        return chains.output_factors(
+            self.factors.cpu().numpy(), self.expected_move, self.horizons, self.predictor.outputs
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the weights by their stored names."""
@@ -131,10 +132,27 @@ class ForecastModel(nn.Module):
     def files(self) -> dict[str, bytes]:
         return {**(self.trees.files() if self.trees else {}), **self.predictor.files()}
 
-    def require_kind(self, market: Market) -> None:
-        require_market(market)
-        if market.kind != self.predictor.feature_set.kind:
-            raise LeadlineError(
-                f"The run learned from the kind of market {self.predictor.feature_set.kind!r}, and {market.symbol} is "
-                f"of the kind {market.kind!r}. Each kind has its own features, so train a run on this one."
-            )
+    @property
+    def streams_natively(self) -> bool:
+        """Whether every stage is native, even those that the factors switch off."""
+        stages = self.predictor.stream(np.ones((len(self.horizons), self.predictor.outputs), np.float32))
+        return all(isinstance(stage, Call) for stage in stages)
+
+    def live_model(self) -> LiveModel:
+        """Returns what a stream runs, which later changes to this model leave alone."""
+        model = copy.deepcopy(self).cpu()
+        predictor, weights = model.predictor, as_arrays(model.tensors())
+        stages = predictor.stream(self.output_factors())
+        baseline = chains.baseline_chain(weights, self.feature_set, is_added=predictor.is_residual)
+        in_python = [stage for stage in stages if isinstance(stage, PythonStage)]
+        return LiveModel(
+            [baseline, *(stage for stage in stages if isinstance(stage, Call))],
+            PythonStages(in_python) if in_python else None,
+            self.expected_move.coefficients(self.horizons),
+            predictor.outputs > SIZE_OUTPUT,
+            chains.digest_of(weights, predictor.files().values()),
+        )
+
+
+def as_arrays(tensors: Mapping[str, Tensor]) -> chains.Weights:
+    return {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}

@@ -11,10 +11,10 @@ from leadline.features.splits import Split, split_by_time
 from leadline.forecast.builtin_predictors import StartPoint
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.dataset import Dataset, prepare
-from leadline.forecast.forecaster import checked_manifest
 from leadline.forecast.models import input_set
 from leadline.forecast.pooling import Member, Pool, common_splits, prepare_pool, typical_extra
 from leadline.forecast.provenance import Provenance, WarmStart
+from leadline.forecast.run import checked_manifest
 from leadline.runs.folder import RunFolder
 from leadline.runtime.messages import LeadlineError, note, warn
 

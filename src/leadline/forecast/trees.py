@@ -1,9 +1,8 @@
 """LightGBM's boosted trees: fitting them, and running them from their text with no need of that library."""
 
 import json
-import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -15,9 +14,11 @@ from torch import Tensor, nn
 
 from leadline.data.market import Float32Array
 from leadline.features.extra import columns_by_feature, without_levels
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, outcome_masks, subsample
+from leadline.forecast.baselines import outcome_masks, subsample
 from leadline.forecast.config import LightGbmConfig
 from leadline.forecast.dataset import Dataset
+from leadline.forecast.outputs import MOVE_OUTPUT, UP_OUTPUT
+from leadline.forecast.tree_heaps import read_heaps
 from leadline.native import _core
 from leadline.runs.folder import TREES_FILE
 from leadline.runtime.threads import core_count, thread_map
@@ -29,27 +30,17 @@ _OUTPUT_NAMES = {UP_OUTPUT: "p_up", MOVE_OUTPUT: "p_move"}
 
 
 class Trees(nn.Module):
-    """A booster for each logit. Its trees are padded to one depth and held as heaps, so that a walk needs no branch.
+    """A booster for each logit, with the arrays of `TreeHeaps` on a device."""
 
-    Node 1 is the root, and node i has the children 2i and 2i + 1. `values` holds the thresholds, and then the leaves.
-    """
-
-    features: Tensor  # [trees, 2^depth]
-    values: Tensor  # [trees, 2^(depth + 1)]
-    starts: Tensor  # each booster's first tree, and the end
+    features: Tensor
+    values: Tensor
+    starts: Tensor
 
     def __init__(self, texts: Mapping[str, str]) -> None:
-        """`texts` are LightGBM's models, in the order of the logits."""
         super().__init__()
-        self.texts = dict(texts)
-        boosters = [
-            [_fields(tree) for tree in text.split("end of trees")[0].split("\nTree=")[1:]] for text in texts.values()
-        ]
-        trees = [tree for booster in boosters for tree in booster]
-        self.leaves = sum(len(tree["leaf_value"]) for tree in trees)
-        starts = np.cumsum([0, *map(len, boosters)], dtype=np.int32)
-        for name, array in zip(("features", "values", "starts"), (*_heaps(trees), starts), strict=True):
-            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+        self.texts, self.heaps = dict(texts), read_heaps(texts)
+        for name in "features", "values", "starts":
+            self.register_buffer(name, torch.from_numpy(getattr(self.heaps, name)), persistent=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Returns the logits [..., horizons, 2] of unscaled features."""
@@ -60,46 +51,12 @@ class Trees(nn.Module):
             logits = kernels.tree_logits(rows, self.features, self.values, self.starts)
         else:
             logits = torch.empty(len(rows), len(self.texts))
-            self.native(rows.shape[1]).run(rows.numpy(), logits.numpy())
+            trees = _core.Trees(rows.shape[1], self.heaps.features, self.heaps.values, self.heaps.starts.tolist())
+            trees.run(rows.numpy(), logits.numpy())
         return logits.view(*inputs.shape[:-1], -1, 2)
-
-    def native(self, inputs: int) -> _core.Trees:
-        return _core.Trees(inputs, self.features.numpy(), self.values.numpy(), self.starts.tolist())
 
     def files(self) -> dict[str, bytes]:
         return {TREES_FILE: json.dumps(self.texts, indent=0).encode()}
-
-
-def _fields(tree: str) -> dict[str, NDArray[np.float64]]:
-    lines = re.findall(r"(?m)^(split_feature|threshold|left_child|right_child|leaf_value)=(.*)$", tree)
-    return {name: np.array(numbers.split(), np.float64) for name, numbers in lines}
-
-
-def _heaps(trees: Sequence[Mapping[str, NDArray[np.float64]]]) -> tuple[NDArray[np.int32], Float32Array]:
-    """LightGBM numbers a tree's splits from 0, and writes a child that is the leaf i as ~i."""
-
-    def padded(name: str) -> NDArray[np.float64]:
-        table = np.zeros((len(trees), max(len(tree["leaf_value"]) for tree in trees)))
-        for row, tree in zip(table, trees, strict=True):
-            row[: len(tree[name])] = tree[name]
-        return table
-
-    feature, threshold, left, right, leaf = map(
-        padded, ("split_feature", "threshold", "left_child", "right_child", "leaf_value")
-    )
-    row = np.arange(len(trees))[:, None]
-    nodes = np.array([[-(len(tree["leaf_value"]) == 1)] for tree in trees])
-    features, limits = [np.zeros(nodes.shape)], [np.zeros(nodes.shape)]
-    while (is_split := nodes >= 0).any():
-        at = row, nodes * is_split
-        features.append(feature[at])
-        limits.append(threshold[at])
-        children = [np.where(is_split, side[at], nodes) for side in (left, right)]  # a leaf goes on as both
-        nodes = np.stack(children, 2).reshape(len(trees), -1).astype(np.int64)
-    exact = np.hstack(limits).clip(-1e38, 1e38)
-    rounded = exact.astype(np.float32)  # and then down, so that a float32 compares as it does with the exact one
-    rounded = np.where(rounded > exact, np.nextafter(rounded, np.float32(-np.inf)), rounded)
-    return np.hstack(features).astype(np.int32), np.hstack([rounded, leaf[row, ~nodes].astype(np.float32)])
 
 
 def fit_trees(data: Dataset, config: LightGbmConfig, seed: int, stop: threading.Event | None = None) -> Trees:

@@ -26,6 +26,15 @@ def store(ptr: tl.tensor, row: int, rows: int, COLS: tl.constexpr, tile: tl.tens
 
 
 @triton.jit
+def last_columns(
+    ptr: tl.tensor, row: int, rows: int, COLS: tl.constexpr, WIDTH: tl.constexpr, tile: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the addresses and the mask of a tile like this one, in the last `COLS` of a [rows, WIDTH] matrix."""
+    r, c = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
+    return ptr + tl.cast(row, tl.int64) * WIDTH + (r * WIDTH + c + (WIDTH - COLS)), (row + r < rows) & (c < COLS)
+
+
+@triton.jit
 def load_row(ptr: tl.tensor, COLS: tl.constexpr, PAD: tl.constexpr) -> tl.tensor:
     return tl.load(ptr + tl.arange(0, PAD), tl.arange(0, PAD) < COLS, 0.0)[None, :]
 

@@ -10,6 +10,7 @@ import torch
 
 from leadline.runtime.messages import LeadlineError, note
 
+_MIN_CAPABILITY = 8, 0  # older cards have neither bf16 nor TF32, and Triton does not support them
 _GPU_RESERVE_BYTES = 400 << 20  # library workspaces, and the allocator's rounding
 
 
@@ -19,6 +20,11 @@ def gpu_problem() -> str | None:
         return f"PyTorch {torch.__version__} was built without CUDA"
     if not torch.cuda.is_available():
         return "PyTorch finds no CUDA device or driver"
+    if (capability := torch.cuda.get_device_capability()) < _MIN_CAPABILITY:
+        found, needed = ("{}.{}".format(*own) for own in (capability, _MIN_CAPABILITY))
+        return (
+            f"the {torch.cuda.get_device_name()} has compute capability {found}, and the kernels need {needed} (Ampere)"
+        )
     if importlib.util.find_spec("triton") is None:
         return "Triton, which builds the GPU kernels, is not installed"
     return None

@@ -10,6 +10,7 @@ _LIBRARIES = (
     "torch",
     "triton",
     "cuda-core",
+    "cuda-bindings",
     "numpy",
     "numba",
     "pyarrow",

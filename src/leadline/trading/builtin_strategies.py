@@ -45,7 +45,7 @@ class RuleStrategy:
             return self._on_table(setup)
         if not self.forecasters:
             return Simulation(ReplayInputs(market), ParamsBuilder(self.name, setup.contract))
-        from leadline.forecast.signal import expected_moves
+        from leadline.forecast.signal_columns import expected_moves
 
         signals, columns = self.signals(setup.horizons)
         moves = expected_moves(signals, market, setup.first_event, core_count())

@@ -232,7 +232,7 @@ def test_interrupt_within_a_pytorch_network_resets_the_stream(market, books):
     model = untrained(market, "tft")
     live = after(model, books[:5])
     with (
-        live._python.stages[0].predict.__self__.trunk.register_forward_hook(lambda *_: 1 / 0),
+        live._python._stages[0].predict.__self__.trunk.register_forward_hook(lambda *_: 1 / 0),
         pytest.raises(ZeroDivisionError),
     ):
         live.step(*books[5])

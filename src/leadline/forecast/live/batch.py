@@ -14,9 +14,8 @@ from leadline.data.events import FIRST, NEW, UNCHANGED, WAITING
 from leadline.data.market import LEVELS, Market
 from leadline.features.extra import checked_values
 from leadline.features.labels import Horizon
-from leadline.forecast.baselines import EXPECTED_MOVE, MOVE_OUTPUT, UP_OUTPUT
-from leadline.forecast.inference import require_finite
 from leadline.forecast.live.stream import StreamSpec, refuse_pickling, replay_feed, warn_of_feed
+from leadline.forecast.outputs import EXPECTED_MOVE, MOVE_OUTPUT, UP_OUTPUT, require_finite
 from leadline.forecast.predictor import ForecastModel, State
 from leadline.native import _core
 from leadline.runtime.device import default_precision, matmul_precision
@@ -64,8 +63,8 @@ class BatchStream:
     """
 
     @torch.inference_mode(False)  # or these tensors could only ever be changed in that mode
-    def __init__(self, specs: Sequence[StreamSpec]) -> None:
-        self._specs, self._model = specs, specs[0].model
+    def __init__(self, model: ForecastModel, specs: Sequence[StreamSpec]) -> None:
+        self._specs, self._model = specs, model
         self._feeds = [spec.new_feed() for spec in specs]
         self._features = copy.copy(specs[0].features)  # with a row of centres and of scales for each instrument
         for name in "centres", "inverse_scales":

@@ -3,53 +3,62 @@
 `Stream.step` is native, with no Python between the caller and the arithmetic.
 """
 
-import copy
 import hashlib
 import json
 import math
 import struct
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import numpy as np
 import safetensors.numpy
-import torch
 
 from leadline.data.events import FIRST, NEW
 from leadline.data.market import DAY_NS, NANO, Float32Array, Market, Mask
 from leadline.features.extra import LIMIT, WithExtra, require_extra_features, scaled_as
 from leadline.features.labels import Horizon
-from leadline.features.sets import trade_volumes
-from leadline.forecast.baselines import SIZE_OUTPUT
-from leadline.forecast.inference import require_finite
-from leadline.forecast.live.chains import baseline_chain
-from leadline.forecast.predictor import ForecastModel, PythonStage
+from leadline.features.sets import FeatureSet, require_kind, trade_volumes
+from leadline.forecast.outputs import require_finite
 from leadline.forecast.provenance import Provenance
+from leadline.forecast.stages.chains import LiveModel
 from leadline.native import _core
 from leadline.runs import versions
-from leadline.runtime.device import default_precision
 from leadline.runtime.messages import LeadlineError, warn
 
-_WARNINGS = (  # by the bits of `SanityCheck::Warning` in native/data/feed.hpp
-    "got a price between its ticks, and uses it as it is. For another instrument, make it with that one's tick_size=.",
-    "has had only prices on a coarser grid than its tick. Check their unit, or make it with the right tick_size=.",
-    "gets books of another depth than the run learned from, which distorts its forecasts.",
-    "has had no trade, and the run learned from trades. Give buy_volume, sell_volume and trade_count.",
-    "gets times in the first months of 1970. `ts` counts nanoseconds.",
-)
+WARNINGS = {  # by the bits of `SanityCheck::Warning` in native/data/feed.hpp
+    "off_grid_price": "got a price between its ticks, and uses it as it is. For another instrument, make it with that "
+    "one's tick_size=.",
+    "coarser_tick": "has had only prices on a coarser grid than its tick. Check their unit, or make it with the right "
+    "tick_size=.",
+    "other_depth": "gets books of another depth than the run learned from, which distorts its forecasts.",
+    "no_trades": "has had no trade, and the run learned from trades. Give buy_volume, sell_volume and trade_count.",
+    "time_unit": "gets times in the first months of 1970. `ts` counts nanoseconds.",
+}
 _CHUNK_EVENTS = 2048
 _MAGIC = b"leadline"
 _HEADER = struct.Struct("<8sI32s32s")  # the magic, the version, and digests of the stream's identity and of the body
+
+
+class Streamable(Protocol):
+    """A model in PyTorch, or a stored one that has not been loaded into it."""
+
+    @property
+    def horizons(self) -> tuple[Horizon, ...]: ...
+    @property
+    def feature_set(self) -> FeatureSet: ...
+    @property
+    def streams_natively(self) -> bool: ...
+    def live_model(self) -> LiveModel: ...
 
 
 @dataclass(frozen=True)
 class StreamSpec:
     """A model, and the units of the instrument that it is to forecast."""
 
-    model: ForecastModel
+    model: Streamable
     provenance: Provenance
     tick_size: float | None  # None for the run's
     lot_size: float | None
@@ -68,16 +77,24 @@ class StreamSpec:
 
     @cached_property
     def features(self) -> WithExtra:
-        features = scaled_as(self.model.predictor.feature_set, self.provenance.extra)
+        features = scaled_as(self.model.feature_set, self.provenance.extra)
         return features if isinstance(features, WithExtra) else WithExtra(features, ())
 
-    def new_feed(self) -> _core.Feed:
+    @property
+    def feed_arguments(self) -> tuple[int, float, float, int, int, float, bool, bool, bool]:
         run, inputs = self.provenance, len(self.features.built_in)
         dated = run.first_ts > 365 * DAY_NS
-        return _core.Feed(inputs, *self.units, run.depth, run.trading, dated, run.has_sizes, run.widens_locked)
+        return inputs, *self.units, run.depth, float(run.trading), dated, run.has_sizes, run.widens_locked
+
+    def new_feed(self) -> _core.Feed:
+        return _core.Feed(*self.feed_arguments)
+
+    def expected_move_arguments(self, model: LiveModel) -> tuple[Float32Array, Float32Array, int, bool]:
+        column = self.model.feature_set.volatility_column
+        return model.coefficients[0], model.coefficients[1], -1 if column is None else column, model.has_size_head
 
     def require_compatible(self, market: Market) -> None:
-        self.model.require_kind(market)
+        require_kind(self.model.feature_set, market)
         self.provenance.check_quotes_alike(market)
         require_extra_features(market, self.features.extra)
         tick = (self.provenance.tick_nanos_for(market) or market.instrument.tick_nanos) / NANO
@@ -113,7 +130,7 @@ def replay_feed(
 
 
 def warn_of_feed(flags: int, subject: str = "The stream") -> None:
-    for bit, text in enumerate(_WARNINGS):
+    for bit, text in enumerate(WARNINGS.values()):
         if flags >> bit & 1:
             warn(f"{subject} {text}")
 
@@ -131,25 +148,17 @@ class Stream(_core.Stream):
     """
 
     def __init__(self, spec: StreamSpec) -> None:
-        model = copy.deepcopy(spec.model).cpu()
-        self._spec = replace(spec, model=model)
-        stages = model.predictor.stream(model.output_factors())
-        chains = [baseline_chain(model), *(stage for stage in stages if isinstance(stage, _core.Chain))]
-        self._python = _PythonStages([stage for stage in stages if isinstance(stage, PythonStage)], len(model.horizons))
-        own, names = spec.features, self.extra_features
-        extra = _core.ExtraInputs(names, own.place.start, own.sources, own.centres, own.inverse_scales, LIMIT)
-        column, has_size_head = model.volatility_column, model.predictor.outputs > SIZE_OUTPUT
-        slopes, size_weights = model.coefficients().numpy()
-        expected_move = _core.ExpectedMove(slopes, size_weights, -1 if column is None else column, has_size_head)
-        python_outputs = self._python.step if self._python.stages else None
-        super().__init__(spec.new_feed(), extra, chains, expected_move, python_outputs, warn_of_feed)
-        # By value alone, so that renaming a layer does not strand saved states.
-        weights = [
-            *(tensor.numpy().tobytes() for tensor in model.tensors().values()),
-            *model.predictor.files().values(),
-        ]
-        digests = sorted(hashlib.sha256(content).digest() for content in weights)
-        self._identity = hashlib.sha256(json.dumps(spec.units).encode() + b"".join(digests)).digest()
+        model, own = spec.model.live_model(), spec.features
+        self._spec, self._python = spec, model.python
+        extra = _core.ExtraInputs(
+            self.extra_features, own.place.start, own.sources, own.centres, own.inverse_scales, LIMIT
+        )
+        chains, expected_move = [chain.make() for chain in model.chains], spec.expected_move_arguments(model)
+        python_outputs = model.python.step if model.python else None
+        super().__init__(
+            spec.new_feed(), extra, chains, _core.ExpectedMove(*expected_move), python_outputs, warn_of_feed
+        )
+        self._identity = hashlib.sha256(json.dumps(spec.units).encode() + model.digest).digest()
 
     __reduce__ = refuse_pickling
 
@@ -195,9 +204,10 @@ class Stream(_core.Stream):
         """Resets, then yields the forecasts after each event of a segment, in chunks of [events, horizons, 3]."""
         last = np.tile(np.array([0.5, 0.5, 0], np.float32), (1, len(self.horizons)))
         for inputs, resets, is_event in replay_feed(self._feed, self._spec.features, market, events):
-            forecasts = self._python.run(inputs, resets)  # outputs, until the native call adds the rest in place
+            # These are outputs, until the native call adds the rest in place.
+            forecasts = self._python.run(inputs, resets) if self._python else np.zeros((len(inputs), last.size), "f")
             self._catch_up(inputs, resets, forecasts)
-            require_finite(torch.from_numpy(forecasts))
+            require_finite(forecasts)
             results = np.concatenate([last, forecasts])[np.cumsum(is_event)]
             last = results[-1:]
             yield results.reshape(len(results), -1, 3)
@@ -213,7 +223,7 @@ class Stream(_core.Stream):
         """
         floats, ints = self._export_state()
         parts = [np.array(floats), np.array(ints, np.int64)]
-        parts += [part.numpy() for state in self._python.states for part in state]
+        parts += self._python.saved() if self._python else []
         body = safetensors.numpy.save({str(index): np.ascontiguousarray(part) for index, part in enumerate(parts)})
         return _HEADER.pack(_MAGIC, versions.STREAM_STATE.version, self._identity, hashlib.sha256(body).digest()) + body
 
@@ -237,32 +247,5 @@ class Stream(_core.Stream):
             raise LeadlineError("The state is from another run, tick size or lot size. Use warm_up() instead.")
         parts = safetensors.numpy.load(body)
         self._import_state(parts["0"].tolist(), parts["1"].tolist())
-        tensors = (torch.tensor(parts[str(index)]) for index in range(2, len(parts)))
-        self._python.states = [tuple(next(tensors) for _ in old) for old in self._python.states]
-
-
-def streams_natively(model: ForecastModel) -> bool:
-    """Returns whether every stage of a model on the CPU is native, even those that its factors switch off."""
-    stages = model.predictor.stream(torch.ones_like(model.output_factors()))
-    return all(isinstance(stage, _core.Chain) for stage in stages)
-
-
-class _PythonStages:
-    """Runs the stages that have no native code, and holds their states."""
-
-    def __init__(self, stages: list[PythonStage], horizons: int) -> None:
-        self.stages, self._horizons = stages, horizons
-        self.states = [stage.initial_state for stage in stages]
-
-    def step(self, inputs: Float32Array, reset: bool) -> Float32Array:
-        return self.run(inputs[None], np.array([reset])).ravel()
-
-    def run(self, inputs: Float32Array, resets: Mask) -> Float32Array:
-        """Returns their part of the outputs, as [events, horizons * 3]."""
-        total = torch.zeros(len(inputs), self._horizons, 3, dtype=torch.float32, device="cpu")
-        batch = torch.from_numpy(inputs[None]), torch.from_numpy(resets[None])
-        with default_precision(), torch.no_grad():
-            for index, stage in enumerate(self.stages if len(inputs) else ()):
-                outputs, self.states[index] = stage.predict(*batch, self.states[index])
-                total[..., : outputs.shape[-1]] += stage.weights * outputs[0]
-        return total.flatten(1).numpy()
+        if self._python:
+            self._python.restore(parts[str(index)] for index in range(2, len(parts)))

@@ -17,6 +17,7 @@ from leadline.forecast.models.own import OwnTrunk
 from leadline.forecast.models.ssm_cfc import SsmCfc
 from leadline.forecast.models.tft import TemporalFusion
 from leadline.forecast.models.tlob import Tlob
+from leadline.forecast.outputs import OUTPUT_SIGNS
 from leadline.forecast.predictor import State
 from leadline.nn.fused import MAX_OUTPUTS, MAX_WIDTH
 from leadline.nn.layers import DEFAULT_OPTIONS, ForwardOptions, GatedHeads
@@ -71,7 +72,7 @@ class Network(nn.Module):
         has_auxiliary = wants_auxiliary and kind == "book" and min(spans.values()) > 2
         self.auxiliary = GatedHeads(self.heads.w1.in_features, config.head, 2, self.outputs) if has_auxiliary else None
         self.register_buffer("input_signs", torch.tensor(inputs.signs), persistent=False)
-        self.register_buffer("output_signs", torch.tensor([-1.0, 1.0, -1.0][: self.outputs]), persistent=False)
+        self.register_buffer("output_signs", torch.tensor(OUTPUT_SIGNS[: self.outputs]), persistent=False)
 
     @property
     def supports_fused(self) -> bool:

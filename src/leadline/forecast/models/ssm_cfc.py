@@ -74,6 +74,5 @@ class SsmCfc(Trunk):
         if self.pool:
             x, next_state[2] = pool.add_attention_pool(self.pool, x, reset, state[2])
         if self._has_cfc:
-            hidden, next_state[-1] = cell.cfc_layer(self.cell, x, reset, state[-1])
-            x = torch.cat([hidden, x], -1) if self.has_skip else hidden
+            x, next_state[-1] = cell.cfc_layer(self.cell, x, reset, state[-1], skips=self.has_skip)
         return x, tuple(next_state)

@@ -19,9 +19,10 @@ from leadline.data.market import DAY_NS, NANO, Ints, Market, Mask, iso
 from leadline.features.labels import Labeller
 from leadline.features.leaks import leak_notices
 from leadline.features.splits import tuned_notice
-from leadline.forecast.baselines import MOVE_OUTPUT, UP_OUTPUT, outcome_masks
+from leadline.forecast.baselines import outcome_masks
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.inference import Logits
+from leadline.forecast.outputs import MOVE_OUTPUT, UP_OUTPUT
 from leadline.forecast.passages import tuning_in
 from leadline.forecast.scoring import ic
 from leadline.runs import schemas

@@ -12,19 +12,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from leadline.features.labels import FLAT, UNKNOWN, UP
-from leadline.forecast.baselines import SIZE_OUTPUT, UP_OUTPUT, Baselines, subsample
+from leadline.forecast.baselines import Baselines, subsample
 from leadline.forecast.config import ForecastConfig
 from leadline.forecast.controllers import Balance, Batch, Controller, Smoothness, Uncertainty, jitter
 from leadline.forecast.controllers.routing import Routing
 from leadline.forecast.dataset import SIZE_STEPS, UNKNOWN_SIZE, Dataset
 from leadline.forecast.models import Network
+from leadline.forecast.outputs import SIZE_OUTPUT, UP_OUTPUT
 from leadline.forecast.predictor import State
 from leadline.forecast.training.auxiliary import auxiliary_labels, auxiliary_lags
 from leadline.forecast.training.batches import BatchSampler, TrainingPlan, validation_chunks
 from leadline.nn.layers import ForwardOptions
 from leadline.runs.folder import RunFolder
 from leadline.runs.schemas import FitDetails, ForecastTraining
-from leadline.training.capture import capture
+from leadline.training.capture import SideBranch, capture
 from leadline.training.loop import LoopOptions, Trainer, TrainerState
 from leadline.training.optimizer import AdamW
 from leadline.training.telemetry import FAST_SMOOTHING, SLOW_SMOOTHING, Gauge, Telemetry, TelemetryBuffer
@@ -80,6 +81,7 @@ class TrainStep:
         self.fused_dtype = torch.bfloat16 if fused else None  # the type that the fused kernels multiply in
         self.sampler = BatchSampler(data, plan, device, with_sizes=network.config.size_head)
         self._recurrent_state = network.initial_state(plan.lanes)
+        self._side_stream = SideBranch(device)
         self._horizon_weights = baselines.bias.new_tensor(train.weights(data.spans, data.wanted, data.split.train.stop))
         warm_up = min(_LR_WARMUP_STEPS, plan.steps // 10)
         self.optimizer = AdamW(network.parameter_groups(train), steps=plan.steps, warm_up_steps=warm_up, clip_norm=1.0)
@@ -132,9 +134,11 @@ class TrainStep:
         options = ForwardOptions(fused_dtype=self.fused_dtype, with_auxiliary=True)
         for controller in self.controllers:
             options = controller.adjust_forward(options, snapshot)
+        with self._side_stream.fork():
+            logistic = self.baselines(features)
         outputs, state = self.network(features, resets, self._recurrent_state, options)
         outputs, auxiliary = outputs.tensor_split([len(self.data.spans)], -2)
-        logistic = self.baselines(features)
+        self._side_stream.join()
         logits = logistic + outputs[..., :SIZE_OUTPUT]
 
         sums, counts = output_loss_sums(logits, outputs, labels, sizes)

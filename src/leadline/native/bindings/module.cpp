@@ -38,6 +38,7 @@ void copy_ranges(In<uint8_t, 1> source, Out<uint8_t, 1> target, In<int64_t, 2> r
 }  // namespace
 
 NB_MODULE(_core, module) {
+  nb::set_leak_warnings(false);  // a host program may still hold a stream when Python exits
   module.def("instruction_set", &leadline::instruction_set);
   module.def("copy_ranges", &copy_ranges, "source"_a, "target"_a.noconvert(), "ranges"_a, "threads"_a);
   bind_data(module);

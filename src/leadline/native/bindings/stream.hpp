@@ -6,7 +6,7 @@
 
 #include "arguments.hpp"
 #include "data/feed.hpp"
-#include "nn/stages.hpp"
+#include "nn/forecast.hpp"
 
 namespace leadline {
 
@@ -41,72 +41,28 @@ struct SavedState {
   }
 };
 
-// A user's own features, which become inputs as in `WithExtra` of features/extra.py.
-class ExtraInputs {
+// Reads a user's own features from Python, by name.
+class ExtraInputs : public ExtraScaling {
  public:
   ExtraInputs(std::vector<std::string> names, int64_t first, std::vector<int64_t> sources, std::vector<double> centres,
               std::vector<double> inverse_scales, double limit)
-      : first_(first),
-        names_(names),
-        sources_(sources),
-        centres_(centres),
-        inverse_scales_(inverse_scales),
-        limit_(limit) {
-    values_.resize(names.size());
-    require_fit(first >= 0 && centres.size() == sources.size() && inverse_scales.size() == sources.size());
-    for (const int64_t source : sources) require_fit(size_t(source) < names.size());
+      : ExtraScaling(names.size(), first, sources, centres, inverse_scales, limit), names_(names) {
     expected_ = names.empty() ? "None, since the run learned from no extra features" : "a number or NaN for each of";
     for (const std::string& name : names) expected_ += (&name == &names[0] ? " " : ", ") + name;
   }
 
-  int64_t first() const { return first_; }
-  int64_t width() const { return sources_.size(); }
-
   void read(nb::handle features) {
-    if (!read_features(names_, features, values_)) reject("features", expected_.c_str(), features);
+    if (!read_features(names_, features, values)) reject("features", expected_.c_str(), features);
   }
 
   // Takes the values from among those of a paper account, which has checked them.
-  void gather(const std::vector<double>& values, const std::vector<int64_t>& places) {
-    for (size_t i = 0; i < values_.size(); ++i) values_[i] = values.at(places.at(i));
-  }
-
-  const float* merged(const Feed& feed) {
-    if (sources_.empty()) return feed.inputs();
-    inputs_.resize(feed.width() + width());
-    float* out = std::copy_n(feed.inputs(), first_, inputs_.data());
-    for (int64_t i = 0; i < width(); ++i) {
-      const double scaled = (values_[sources_[i]] - centres_[i]) * inverse_scales_[i];
-      *out++ = std::isnan(scaled) ? 0 : std::clamp(scaled, -limit_, limit_);
-    }
-    std::copy(feed.inputs() + first_, feed.inputs() + feed.width(), out);
-    return inputs_.data();
+  void gather(const std::vector<double>& all, const std::vector<int64_t>& places) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = all.at(places.at(i));
   }
 
  private:
-  int64_t first_;
   std::vector<std::string> names_;
-  std::vector<int64_t> sources_;
-  std::vector<double> centres_, inverse_scales_, values_;
-  double limit_;
   std::string expected_;
-  Floats inputs_;
-};
-
-// What a stream holds for each horizon. Until the forecast is made, these are two logits and the size head's output.
-enum Forecast : int { kUp, kMove, kExpectedMove, kForecasts };
-
-// The twin of `forecasts` in forecast/expected_move.py.
-struct ExpectedMove {
-  Floats slopes, size_weights;
-  int64_t volatility_column;  // or -1 if the features have none
-  bool has_size_head;
-
-  float operator()(int64_t horizon, const float* forecast, float volatility) const {
-    const float signed_probability = forecast[kMove] * (2 * forecast[kUp] - 1);
-    const float size = has_size_head ? forecast[kExpectedMove] : signed_probability;
-    return signed_probability * slopes[horizon] + size * volatility * size_weights[horizon];
-  }
 };
 
 class Stream {
@@ -221,7 +177,7 @@ class Stream {
 
   const float* forecast_update(Status status) {
     if (is_event(status)) {
-      const float* inputs = extra_.merged(feed);
+      const float* inputs = extra_.merged(feed.inputs(), feed.width());
       try {
         start_outputs(inputs, status == kFirst);
       } catch (...) {
@@ -251,16 +207,8 @@ class Stream {
     std::copy_n(outputs.data(), forecasts_.size(), forecasts_.data());
   }
 
-  // Adds the chains' outputs to those that `forecasts_` holds, and turns them into forecasts.
   void forecast(const float* inputs, bool reset) {
-    for (Chain& chain : chains_) chain.add_outputs(inputs, reset, horizons(), kForecasts, forecasts_.data());
-    const int64_t column = expected_move_.volatility_column;
-    const float volatility = column < 0 ? 0 : std::exp(inputs[column]);
-    for (int64_t h = 0; h < horizons(); ++h) {
-      float* forecast = &forecasts_[kForecasts * h];
-      forecast[kUp] = sigmoid(forecast[kUp]), forecast[kMove] = sigmoid(forecast[kMove]);
-      forecast[kExpectedMove] = expected_move_(h, forecast, volatility);
-    }
+    finish_forecasts(chains_, expected_move_, inputs, reset, forecasts_.data());
   }
 
   ExtraInputs extra_;

@@ -27,7 +27,7 @@ class JsonLines {
   // For each placeholder: its first number, how many it has, that number's whole part or -1 if that is too large, and
   // its fraction in units of 1e-9 or -1 if it has no point.
   std::vector<std::array<int64_t, 4>> values;
-  std::string numbers;                // their text, end to end
+  std::string numbers;                 // their text, end to end
   std::vector<int32_t> offsets = {0};  // as in an Arrow array
 
   // The text must end with a line feed, which stops every scan. Lines with `mark` near their start are skipped.

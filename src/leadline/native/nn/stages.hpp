@@ -67,13 +67,13 @@ inline void scan_step(const float* z, const float* v, Floats& state, Floats& scr
   state.swap(scratch);
 }
 
-// Standardises and clips the inputs from `first` on.
-inline StagePtr scale_stage(int64_t inputs, int64_t first, Floats centre, Floats inverse_scale, float clip) {
+// Standardises and clips the first inputs.
+inline StagePtr scale_stage(int64_t inputs, Floats centre, Floats inverse_scale, float clip) {
   const int64_t n = centre.size();
-  require_fit(centre.size() == inverse_scale.size() && first >= 0 && first + n <= inputs && clip > 0);
+  require_fit(centre.size() == inverse_scale.size() && n <= inputs && clip > 0);
   return make_stage(inputs, n, 0, [=, y = Floats(n)](const float* x, Floats&) mutable {
     for (int64_t i = 0; i < n; ++i) {
-      const float scaled = std::clamp((x[first + i] - centre[i]) * inverse_scale[i], -clip, clip);
+      const float scaled = std::clamp((x[i] - centre[i]) * inverse_scale[i], -clip, clip);
       y[i] = std::abs(scaled) < 1e-15f ? 0 : scaled;  // decaying means become subnormal, which multiply slowly
     }
     return y.data();

@@ -1,4 +1,4 @@
-// Boosted trees of one depth, held as heaps. forecast/trees.py describes the layout.
+// Boosted trees of one depth, held as heaps. forecast/tree_heaps.py describes the layout.
 #pragma once
 
 #include "stages.hpp"

@@ -41,7 +41,9 @@ class _FusedEmbedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         out, ctx.sizes = x.new_empty(len(x), len(bias)), dims(IN=x.shape[1], OUT=len(bias))
-        FORWARD(forward_kernel, (FORWARD.programs(x),), x, weight, bias, out, len(x), GELU=True, **ctx.sizes)
+        FORWARD(
+            forward_kernel, (FORWARD.programs(x),), x, weight, bias, out, None, len(x), GELU=True, SKIP=0, **ctx.sizes
+        )
         ctx.save_for_backward(x, weight, bias)
         return out
 

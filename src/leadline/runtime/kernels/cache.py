@@ -146,8 +146,8 @@ def _nvrtc() -> Any:
         nvrtc.nvrtcVersion()
     except Exception as error:  # the CUDA packages share no error type
         raise LeadlineError(
-            f"Cannot find NVRTC, which builds the GPU kernels ({type(error).__name__}). A CUDA build of PyTorch brings "
-            "it. Or run: pip install cuda-core cuda-bindings nvidia-cuda-nvrtc"
+            f"Cannot load NVRTC, which builds the GPU kernels ({type(error).__name__}: {error}). A CUDA build of "
+            "PyTorch brings it. Or run: pip install 'cuda-core<1.3' cuda-bindings nvidia-cuda-nvrtc"
         ) from error
     return nvrtc
 

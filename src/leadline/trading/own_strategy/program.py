@@ -151,7 +151,7 @@ class FunctionStrategy:
         if program.compiles:
             _ = program.address  # before the forecasts, so that a typing error shows at once
         if signals:
-            from leadline.forecast.signal import expected_moves
+            from leadline.forecast.signal_columns import expected_moves
 
             forecasts = expected_moves(signals, market, first := setup.first_event, core_count()).cpu().numpy()
             notices += leak_notices(self.forecasters[0].run.metrics.get("leaks", ()))

@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.16...3.31)
+project(program LANGUAGES C)
+set(CMAKE_C_STANDARD 99)
+add_subdirectory(${EXPORT} export)
+add_executable(program main.c)
+target_compile_options(program PRIVATE -Wall -Wextra -Wpedantic -Werror)
+target_link_libraries(program PRIVATE mine)
