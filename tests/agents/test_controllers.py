@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ def t(*values):
 WORKED = {
     "headroom": (lambda: returns.next_headroom(t(4, 4, 4, 2), t(0, 0.01, 0.5, 0)), [3.96, 4, 4.04, 2]),
     "half-width": (lambda: returns.support_half_width(t(4, 4, 4), t(4, 4, 0), t(5, 30, 0)), [8, 30, 0.01]),
-    "atom count": (lambda: returns.wanted_atoms(t(0.09, 0.1, 0.99, 1)), [64, 32, 32, 16]),
+    "atom count": (lambda: returns.wanted_atoms(t(0.49, 0.5, 4.99, 5)), [64, 32, 32, 16]),
     "rounded atoms": (lambda: returns.rounded_atoms(t(22, 23, 45, 46)), [16, 32, 32, 64]),
     "drift": (lambda: returns.relative_drift(t(0.5, 6), t(0, 4)), [0.5, 0.5]),
     "tau": (lambda: returns.damped_tau(t(0.1, 0.1, 0.1), t(0, 1, 9)), [0.1, 0.05, 0.02]),
@@ -53,7 +54,7 @@ WORKED = {
     "its smoothing": (lambda: losses.smoothing_rate(t(0, -0.0025, 1)), [0.01, 0.2, 0.3]),
     "epsilon": (lambda: acting.extra_epsilon(t(0, 0.005, 0.3)), [0.1, 0.05, 0]),
     "discount": (lambda: acting.holding_discount(0.8, t(2, 8, 99)), [0.8, 0.875, 0.9]),
-    "threshold": (lambda: acting.entry_threshold(t(0.3, 0.3, 0.9), t(1, 0, 1)), [0, 0.02, 0.02]),
+    "threshold": (lambda: acting.entry_threshold(t(0.3, 0.3, 0.9), t(0.14645, 0, 0.3)), [0.01, 0.02, 0.02]),
     "first trades": (lambda: acting.pool_trades(t(0, 0, 0, 0), t(0), t(3, 1, 6, 4)), [0.75, 0.25, 1.5, 1]),
     "later trade": (lambda: acting.pool_trades(t(0.5, 0.5, 1, 1), t(999), t(1, 0, 3, 0)), [0.505, 0.495, 1.02, 0.99]),
     "no trade": (lambda: acting.pool_trades(t(0.5, 0.5, 1, 1), t(9), t(0, 0, 0, 0)), [0.5, 0.5, 1, 1]),
@@ -148,11 +149,27 @@ def test_divergence_charges_for_staying_flat_and_pays_for_entering_until_it_fade
     assert learner.telemetry["entry_bonus"] == 0 < learner.telemetry["divergence"]
 
 
-def test_atoms_learn_to_lie_closer_where_the_targets_fall(running):
-    learner = trained(Patience, "adaptive", 100, {"agent.learning_rate": 0.02})
-    support, active = learner.network.returns.support[0], learner.network.returns.active[0]
-    gaps = support[active > 0].diff()
-    assert 1.5 * gaps[len(gaps) // 2] < min(gaps[0], gaps[-1])
+def test_atoms_learn_to_lie_closest_where_they_carry_most_of_the_q_value(running):
+    spacing, head = returns.AtomSpacing(running[0].context), returns.AdaptiveSupport(running[0].context)
+    spacing.attach(SimpleNamespace(components={"adaptive_support": head}))
+    optimizer = torch.optim.Adam(spacing.parameters(), 0.05)
+    for _ in range(100):
+        atoms = 8 * spacing.places().detach() - 4
+        normal = (-atoms.square() / 2).exp() * torch.gradient(atoms, dim=1)[0]
+        optimizer.zero_grad()
+        spacing.loss(SimpleNamespace(td_target=normal[None], intermediates={})).backward()
+        optimizer.step()
+    gaps = atoms[0].diff()
+    assert 2 * gaps[(atoms[0] - 1).abs().argmin()] < min(gaps[0], gaps[31])  # than in the tail and at the centre
+
+
+def test_pull_on_the_mean_q_moves_a_risky_choice_as_far_as_a_safe_one():
+    support = torch.linspace(-6, 6, 61)[None]
+    logits = (-support.square() / t(1, 4)[:, None, None]).requires_grad_()
+    losses.even_mean(logits.softmax(-1), support).backward()
+    natural_step = 1e-3 * logits.grad / logits.softmax(-1)  # what the cross-entropy lets such a gradient do
+    safe, risky = ((logits + natural_step).softmax(-1) * support).sum(-1).flatten().tolist()
+    assert risky == pytest.approx(safe, rel=0.01) and safe > 1e-4
 
 
 def test_each_group_of_weights_has_its_own_hyperparameters():

@@ -19,8 +19,9 @@ from leadline.data.config import DEFAULT_LATENCY, with_latest_tuning
 from leadline.data.market import Market, require_market
 from leadline.data.reading import with_read_settings
 from leadline.features.extra import extra_digest, extra_of, require_same_extra
-from leadline.forecast.forecaster import Forecaster, checked_manifest, load_forecaster, tuning_of
+from leadline.forecast.forecaster import Forecaster, load_forecaster
 from leadline.forecast.provenance import Provenance, WarmStart
+from leadline.forecast.run import checked_manifest, tuning_of
 from leadline.forecast.tables import with_forecasts
 from leadline.report.backtest import learning_curves
 from leadline.report.formatting import money

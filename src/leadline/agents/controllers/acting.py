@@ -71,8 +71,13 @@ def holding_discount(discount: float, holding_time: Tensor) -> Tensor:
     return (1 - 1 / holding_time.clamp(min=1)).clamp(discount, (1 + discount) / 2 if discount else 0)
 
 
+def competence(readiness: Tensor) -> Tensor:
+    """Returns the readiness as a share of what a noisy market allows, from 0 to 1."""
+    return (readiness / _FULL_READINESS).clamp(max=1)
+
+
 def entry_threshold(trade_rate: Tensor, readiness: Tensor) -> Tensor:
-    return 0.02 * (1 - readiness) + 0.1 * (trade_rate - 0.7).clamp(min=0)
+    return 0.02 * (1 - competence(readiness)) + 0.1 * (trade_rate - 0.7).clamp(min=0)
 
 
 class TradingActivity(Component):
@@ -128,7 +133,7 @@ def skewed_levels(levels: Tensor, skew: Tensor) -> Tensor:
 
 def cvar_level(final_level: float, readiness: Tensor) -> Tensor:
     """Starts at the plain mean, since an untrained tail is noise."""
-    return 1 + (final_level - 1) * (readiness / _FULL_READINESS).clamp(max=1)
+    return 1 + (final_level - 1) * competence(readiness)
 
 
 class QuantileLevels(Component):

@@ -9,6 +9,7 @@ from leadline.training.telemetry import SLOW_SMOOTHING, Gauge
 _SHARED_LOSSES = "Q", "iqn", "ensemble"
 _MAX_BALANCE = 4.0
 _HEALTH = "mean_q", "atom_use", "q_spread", "feature_size"
+_MIN_RELATIVE_VARIANCE = 0.1
 _FIRST_ATOM_USE, _HOMEOSTASIS_WEIGHT = 0.85, 0.01
 
 
@@ -130,6 +131,17 @@ def target_rate(readiness: Tensor) -> Tensor:
     return 0.3 * (1 - readiness) + 0.01 * readiness
 
 
+def even_mean(probs: Tensor, support: Tensor) -> Tensor:
+    """Returns the mean Q-value, with a gradient that moves every Q-value equally far.
+
+    A push on the logits moves a Q-value in proportion to its return's variance, which would act as risk aversion.
+    """
+    q = (probs * support).sum(-1)
+    variance = ((probs * support.square()).sum(-1) - q.square()).detach()
+    weights = 1 / variance.clamp(min=_MIN_RELATIVE_VARIANCE * variance.mean() + 1e-12)
+    return q.detach().mean() + ((q - q.detach()) * weights).sum() / weights.sum()
+
+
 class Homeostasis(ExtraLoss):
     """Penalises four measures of health for leaving their targets. Mean Q's is 0, and the others follow their measure.
 
@@ -151,12 +163,16 @@ class Homeostasis(ExtraLoss):
         ]
         self._targets = [gauge.name for gauge in self.gauges[1:]]
 
+    def attach(self, learner: LearnerView) -> None:
+        self._support = learner.network.get_buffer("parts.with_adaptive_support.support")
+
     def loss(self, lesson: Lesson) -> Tensor:
-        mass = lesson.taken_outputs.softmax(-1).mean(0)
+        probs = lesson.taken_outputs.softmax(-1)
+        mass = probs.mean(0)
         atom_use = (-(mass * (mass + 1e-9).log()).sum(1) / self.telemetry["atom_count"].log()).mean()
         q_spread = (choice_variance(lesson, self.uniform_policy).mean() + 1e-9).sqrt()
         feature_size = (lesson.features.square().mean() + 1e-9).sqrt()
-        measures = torch.stack([lesson.taken_values.mean(), atom_use, q_spread, feature_size])
+        measures = torch.stack([even_mean(probs, self._support), atom_use, q_spread, feature_size])
         lesson.intermediates["health"] = measures
         return _HOMEOSTASIS_WEIGHT * (measures - self.telemetry.span(self._targets)).square().sum()
 

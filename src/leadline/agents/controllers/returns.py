@@ -54,7 +54,7 @@ def support_half_width(headroom: Tensor, variance: Tensor, farthest: Tensor) -> 
 
 def wanted_atoms(q_range: Tensor) -> Tensor:
     """The closer a branch's Q-values lie, in units of the reward scale, the finer its atoms must be."""
-    return 64.0 - 32 * (q_range >= 0.1) - 16 * (q_range >= 1)
+    return 64.0 - 32 * (q_range >= 0.5) - 16 * (q_range >= 5)
 
 
 def rounded_atoms(smoothed: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def rounded_atoms(smoothed: Tensor) -> Tensor:
 
 
 class AtomSpacing(ExtraLoss):
-    """Learns each branch's gaps between atoms, as a softmax, so that projecting the targets blurs them least."""
+    """Learns each branch's gaps between atoms, as a softmax, so that noise in the logits moves the Q-values least."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -78,13 +78,14 @@ class AtomSpacing(ExtraLoss):
         self._atoms = [learner.components["adaptive_support"]]  # in a list, or it would become a submodule
 
     def loss(self, lesson: Lesson) -> Tensor:
-        """A gap adds a variance that grows as its square, and at a given density it takes in mass as it widens."""
+        """A logit moves Q by its atom's mass times its distance from the centre. A gap takes in mass as it widens."""
         head = self._atoms[0]
         assert isinstance(head, AdaptiveSupport)
-        gaps, mass = self.places().diff(), lesson.td_target.mean(0)
+        places, mass = self.places(), lesson.td_target.mean(0)
+        gaps, distances = places.diff(), (places[:, 1:] + places[:, :-1] - 1).detach()
         mass = (mass.gather(1, head.first_of_group) + mass.gather(1, head.next_active))[:, :-1]
         lesson.intermediates["gap_ratio"] = gaps.amax(1) / gaps.amin(1)
-        return _SPACING_WEIGHT * ((mass * gaps**3 / gaps.detach()).sum(1) * _MAX_ATOMS**2 + 1e-9).log().mean()
+        return _SPACING_WEIGHT * ((mass * distances * gaps / gaps.detach()).square().sum(1) + 1e-12).log().mean()
 
     def on_update(self, lesson: Lesson) -> None:
         self.telemetry["gap_ratio"].copy_(lesson.intermediates["gap_ratio"])

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from leadline.agents.env.trading_env import REWARD_PARTS, TradingEnv
-from leadline.forecast.baselines import CLIP
+from leadline.forecast.outputs import CLIP
 from leadline.runtime.messages import LeadlineError
 from leadline.trading.contract import Contract
 from leadline.trading.simulator.structs import net_pnl
