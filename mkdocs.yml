@@ -43,6 +43,7 @@ nav:
   - index.md
   - Tutorials:
       - getting-started.md
+      - own-idea.md
       - nq-study.md
       - examples.md
   - Guides:
@@ -55,6 +56,7 @@ nav:
       - own-models.md
       - controllers.md
       - live.md
+      - production.md
       - backtest.md
       - strategies.md
       - paper.md

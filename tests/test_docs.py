@@ -114,7 +114,7 @@ def shortened(line):
 
 
 def run_python(code, names):
-    code = code.replace("today-so-far.dbn.zst", FIRST_DAY)
+    code = re.sub(r"today-so-far.dbn.zst|runs/demo/synthetic.mbp-10.dbn.zst", FIRST_DAY, code)
     if "stream_batch(500" in code:
         code = code if torch.cuda.is_available() else code.replace('"cuda"', '"cpu"')
         many = {name: np.repeat([names[name]], 500, 0) for name in ("ts", "bid_px", "bid_sz", "ask_px", "ask_sz")}

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 import leadline
-from leadline.cli import data, forecast, paper, plasticity, research, runs, system, trading
+from leadline.cli import data, demo, forecast, paper, plasticity, research, runs, system, trading
 from leadline.runtime.messages import LeadlineError, LeadlineWarning, note, printable, without_passwords
 from leadline.runtime.termination import unwinding_on_sigterm
 
@@ -28,7 +28,7 @@ class _RedactingGroup(TyperGroup):
 
 app = typer.Typer(cls=_RedactingGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
-    forecast.demo,
+    demo.demo,
     data.inspect,
     data.prepare,
     data.table,

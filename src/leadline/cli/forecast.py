@@ -8,47 +8,14 @@ from typer import Argument, Context, Option
 from leadline.cli import options
 from leadline.cli.options import CommandSettings, Device, Files, Force, Json, Resume, Run, out_option
 from leadline.cli.own_inputs import OwnInputs, with_own_inputs
-from leadline.cli.printing import print_backtest, print_json, print_run, print_scores
+from leadline.cli.printing import print_json, print_run, print_scores
 from leadline.cli.runs import require_report_file, write_report
 from leadline.runs.ownership import require_replaceable
 from leadline.runtime.files import atomic_write
 from leadline.runtime.messages import LeadlineError, print_lines
 
-_DEMO_EVENTS = 200_000
-_DEMO_COSTS = {"costs": {"multiplier": 50, "maker_fee": 0.5, "taker_fee": 1.25}}  # a tick is then worth 12.50
-_DEMO_FILE = "synthetic.mbp-10.dbn.zst"
 _EVALUATE_HELP = "A run, models:/NAME@ALIAS or a table of forecasts, and then data files."
 _BLEND_HELP = "The runs, and the files that they were trained on."
-
-
-@options.with_settings(options.FORECASTER)
-def demo(
-    settings: CommandSettings,
-    context: Context,
-    out: Annotated[Path, out_option(metavar="DIR", help="The run's folder.")] = Path("runs/demo"),
-    edge: Annotated[float, Option(help="The planted edge, from 0 (a random walk) to 1.")] = 1.0,
-    force: Force = False,
-    device: Device = "auto",
-) -> None:
-    """Train and backtest on a built-in synthetic market."""
-    from leadline.api.trading import backtest
-    from leadline.data.synthetic import synthetic_market, write_dbn
-    from leadline.forecast.job import forecast_config, train_forecaster
-    from leadline.runs.folder import RunFolder, RunOutput
-    from leadline.runtime.device import choose_device
-
-    folder, backtest_folder = RunFolder(out), RunFolder(out / "backtest")
-    output = RunOutput("forecaster", folder, force=force, inputs=[context.params["config"]])
-    config = forecast_config(settings, output)
-    RunOutput("backtest", backtest_folder, force=force)  # which checks it
-    require_replaceable(out / _DEMO_FILE, force=True)
-    market = synthetic_market(config.data.max_events or _DEMO_EVENTS, edge=edge, seed=config.train.seed)
-    model = train_forecaster(market, config, choose_device(device), output)
-    write_dbn(market, out / _DEMO_FILE)
-    print_run(model.metrics, folder.report)
-    result = backtest(market, model, out=backtest_folder.path, device=device, force=force, settings=_DEMO_COSTS)
-    print_backtest(result.metrics, backtest_folder.report)
-    print_lines(f"Synthetic data, to try the other commands on: {out / _DEMO_FILE}")
 
 
 @options.with_settings(options.READING, options.FORECASTER)

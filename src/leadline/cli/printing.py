@@ -35,6 +35,9 @@ def print_scores(metrics: schemas.ForecastScores, *, is_table: bool = False) -> 
     unseen = "" if metrics["tuned_until"] or is_table else "unseen "
     print_lines(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {period(metrics)}")
     _print_table(score_table(metrics))
+    print_lines(
+        f"With {metrics['latency']} latency, the move is measured from the price that an order would meet by then."
+    )
     for title, rows in tick_tables(metrics).items():
         print_lines("", f"{title}:")
         _print_table(rows)

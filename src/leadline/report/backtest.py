@@ -130,7 +130,7 @@ def baseline_line(metrics: schemas.BacktestMetrics | schemas.ValidationMetrics) 
 def metric_rows(m: schemas.BacktestMetrics) -> list[tuple[str, str]]:
     """Returns the labelled metrics that both the report and the terminal show."""
     exits = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in m["forced_exits"].items() if count)
-    ratios = f"{number(m['sharpe'])}, {number(m['sortino'])} a sample; the period is too short to annualise"
+    ratios = f"{number(m['sharpe'])}, {number(m['sortino'])} per {m['sample']}; the test is too short to annualise"
     if m["sharpe"] is None:
         ratios = "n/a"
     elif m["annualised"]:
@@ -142,7 +142,7 @@ def metric_rows(m: schemas.BacktestMetrics) -> list[tuple[str, str]]:
         ("Sharpe, Sortino", ratios),
         ("max drawdown", f"{money(m['max_drawdown'])} ({percent(m['max_drawdown_share'])} of peak equity)"),
         ("Calmar", number(m["calmar"], 2) + ("" if m["annualised"] else " (not annualised)")),
-        ("5% CVaR", f"{money(m['cvar'])} a sample, over {m['samples']:,} samples"),
+        ("5% CVaR", f"{money(m['cvar'])} per {m['sample']}, over {m['samples']:,} periods"),
         ("round trips", f"{m['round_trips']:,}"),
         ("win rate, profit factor", f"{percent(m['win_rate'])}, {number(m['profit_factor'], 2)}"),
         ("orders", f"{m['orders']:,}, of which {m['rejected']:,} rejected; fill ratio {percent(m['fill_ratio'])}"),

@@ -18,7 +18,7 @@ from leadline.runs.versions import Document
 
 _COLOURS = {"model": BLUE, "logistic": ORANGE, "imbalance": GREY, "lightgbm": BROWN}
 _MAX_POINTS, _MAX_FEATURES = 400, 20
-_SCORE_COLUMNS = "rank IC", "test AUC", "95% interval", "late", "log loss"
+_SCORE_COLUMNS = "rank IC", "test AUC", "95% interval", "with latency", "log loss"
 COMPARISON_COLUMNS = "horizon", "run", "model", "validation AUC", *_SCORE_COLUMNS, "over logistic", "verdict"
 _LOG_AXIS, _AXIS_FROM_ZERO = {"type": "log", "dtick": 1, "exponentformat": "power"}, {"rangemode": "tozero"}
 _CONTROLLER_PANELS: dict[str, tuple[str, Mapping[str, object]]] = {  # by gauge: the title and the y axis
@@ -229,7 +229,7 @@ def comparison_rows(comparison: schemas.RunComparison) -> Iterator[tuple[str, ..
         for index, (name, run) in enumerate(runs.items()):
             verdict: str = run["result"][key]
             if verdict == "better" and run["result_late"][key] != "better":
-                verdict += ", but not when late"
+                verdict += ", but not with latency"
             if key in run["degraded"]:
                 verdict += " (degraded)"
             if run["leaks"]:

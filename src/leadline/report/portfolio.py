@@ -19,7 +19,7 @@ def instrument_table(metrics: BacktestMetrics | ValidationMetrics) -> list[list[
     parts: Mapping[str, Any] = metrics["instruments"] or {}
     for symbol, part in parts.items():
         row = {"symbol": symbol, "net P&L": money(part["net_pnl"]), "max drawdown": money(part["max_drawdown"])}
-        row |= {"Sharpe a sample": number(part["sharpe"]), "trips": f"{part['round_trips']:,.0f}"}
+        row |= {"Sharpe per period": number(part["sharpe"]), "trips": f"{part['round_trips']:,.0f}"}
         row |= {
             name.replace("_", " "): money(part["baselines"][name]["net_pnl"]) for name in ("buy_and_hold", "random")
         }

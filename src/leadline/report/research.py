@@ -44,14 +44,14 @@ def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
     if len(seeds) > 1:
         by_seed = ", ".join(money(seed["net_pnl"]) for seed in seeds)
         pnl_rows = [(f"net P&L, mean of {len(seeds)} seeds", net_pnl), ("by seed", by_seed)]
-    sharpe = "n/a" if m["sharpe"] is None else f"{m['sharpe']:.4f} a sample"
+    sharpe = "n/a" if m["sharpe"] is None else f"{m['sharpe']:.4f} per {m['sample']}"
     if m["annual_sharpe"] is not None:
         sharpe = f"{m['annual_sharpe']:.2f} a year"
     t_statistic, trials = f"{m['t_statistic']:.2f}", f"{m['trials']:,} trial"
     if m["trials"] > 1:
         trials += "s"
         t_statistic += f"; the expected maximum of {trials} with no edge is {m['luckiest_t_statistic']:.2f}"
-    overfitting = "n/a: nothing was chosen among differing results"
+    overfitting = "n/a: it needs a study's trials, or seeds whose results differ"
     if m["overfitting"] is not None:
         overfitting = f"{m['overfitting']:.2f}, for choosing the best of the {m['overfitting_among']}"
     return [
@@ -66,7 +66,7 @@ def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
             for sweep in fold.get("sweeps", [])[:1]
         ],
         ("max drawdown", money(m["max_drawdown"])),
-        ("Sharpe", f"{sharpe}, over {m['samples']:,} samples, which count as {m['independent_samples']:,}"),
+        ("Sharpe", f"{sharpe}, over {m['samples']:,} periods; effective sample size {m['independent_samples']:,}"),
         ("t-statistic", t_statistic),
         ("deflated Sharpe probability", f"{number(m['deflated_sharpe'], 4)}, from {trials}"),
         ("probability of overfitting", overfitting),

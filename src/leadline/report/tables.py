@@ -43,7 +43,7 @@ def market_rows(summary: "MarketSummary") -> list[tuple[str, str]]:
 
 
 def score_table(metrics: schemas.ForecastScores) -> Rows:
-    late = f"{metrics['latency']} late"
+    late = f"{metrics['latency']} latency"
     rows: Rows = [("horizon", "forecast", "rank IC", "95% interval", late, "AUC", "95% interval", late, "log loss")]
     for key in map(str, metrics["horizons"]):
         horizon = f"{key} ({duration(metrics['median_seconds'][key])})" if key.isdecimal() else key
@@ -54,7 +54,19 @@ def score_table(metrics: schemas.ForecastScores) -> Rows:
 
 def instrument_scores(instruments: Mapping[str, schemas.ForecastScores]) -> Rows:
     """Returns each instrument's scores beside those of its best baseline."""
-    rows: Rows = [("instrument", "horizon", "rank IC", "late", "AUC", "late", "best baseline", "its AUC", "result")]
+    rows: Rows = [
+        (
+            "instrument",
+            "horizon",
+            "rank IC",
+            "with latency",
+            "AUC",
+            "with latency",
+            "best baseline",
+            "its AUC",
+            "result",
+        )
+    ]
     for symbol, scores in instruments.items():
         for index, key in enumerate(map(str, scores["horizons"])):
             aucs = {name: baseline["auc"][key] or 0 for name, baseline in scores["baselines"].items()}
@@ -72,14 +84,14 @@ def instrument_scores(instruments: Mapping[str, schemas.ForecastScores]) -> Rows
 
 def tick_tables(metrics: schemas.ForecastScores) -> dict[str, Rows]:
     """Returns the tables that have something to show, by their titles."""
-    deciles: Rows = [("horizon", "acting", "lowest", *map(str, range(2, 10)), "highest", "spread")]
+    deciles: Rows = [("horizon", "entry", "lowest", *map(str, range(2, 10)), "highest", "spread")]
     for key, rows in metrics.get("deciles", {}).items():
         if rows:
             spread = number((rows[0]["spread"] + rows[-1]["spread"]) / 2, 2)
-            deciles.append((key, "at once", *(_ticks(row["move"]) for row in rows), spread))
+            deciles.append((key, "no latency", *(_ticks(row["move"]) for row in rows), spread))
             if metrics["kind"] == "book":
-                deciles.append(("", f"{metrics['latency']} late", *(_ticks(row["move_late"]) for row in rows), ""))
-    tables = {"Mean later move by decile of forecast, and the spread that a round trip pays, in ticks": deciles}
+                deciles.append(("", f"{metrics['latency']} latency", *(_ticks(row["move_late"]) for row in rows), ""))
+    tables = {"Mean move by decile of forecast, and the spread that a round trip pays, in ticks": deciles}
     for what, by_horizon in ("latency", metrics.get("by_latency", {})), ("day", metrics.get("by_day", {})):
         labels = list(next(iter(by_horizon.values()), ()))
         labels = labels[:: len(labels) // (_MAX_DAYS_SHOWN + 1) + 1]

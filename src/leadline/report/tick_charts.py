@@ -15,10 +15,10 @@ def decile_chart(metrics: schemas.ForecastScores) -> go.Figure | None:
     figure, cells = panels([horizon_label(key) for key in by_horizon])
     for rows, cell in zip(by_horizon.values(), cells, strict=True):
         common = {"x": list(range(1, len(rows) + 1)), "showlegend": cell is cells[0], **cell}
-        figure.add_bar(y=[row["move"] for row in rows], name="at once", marker_color="#a6cbe3", **common)
+        figure.add_bar(y=[row["move"] for row in rows], name="no latency", marker_color="#a6cbe3", **common)
         if metrics["kind"] == "book":
             late = [row["move_late"] for row in rows]
-            figure.add_bar(y=late, name=f"{metrics['latency']} late", marker_color=BLUE, **common)
+            figure.add_bar(y=late, name=f"{metrics['latency']} latency", marker_color=BLUE, **common)
         for sign in 1, -1:
             spreads, line = [sign * row["spread"] for row in rows], {"color": ORANGE, "width": 1.5, "dash": "dash"}
             figure.add_scatter(y=spreads, name="spread", mode="lines", line=line, **common)

@@ -23,7 +23,7 @@ def _column(metrics: BacktestMetrics) -> dict[str, str]:
         "buy and hold": money(metrics["baselines"]["buy_and_hold"]["net_pnl"]),
         "random trades": money(metrics["baselines"]["random"]["net_pnl"]),
         "largest position": f"{metrics['baselines']['random']['size']:,.10g}" if metrics["fills"] else "0",
-        "Sharpe a sample": number(metrics["sharpe"]),
+        "Sharpe per period": number(metrics["sharpe"]),
         "max drawdown": money(metrics["max_drawdown"]),
         "round trips": f"{metrics['round_trips']:,}",
         "net P&L on validation": "n/a" if validation_pnl is None else money(validation_pnl),

@@ -136,4 +136,4 @@ def test_lead_that_latency_removes_is_flagged():
         "30": {"result": "better", "result_late": "no clear difference"},
         "100": {"result": "better", "result_late": "better"},
     }
-    assert late_caveat(wins, "1ms") == " Acting 1ms late, it has no clear lead at horizon 30."
+    assert late_caveat(wins, "1ms") == " With 1ms of latency, it has no clear lead at horizon 30."

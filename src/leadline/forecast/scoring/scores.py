@@ -408,7 +408,7 @@ def sentence(comparison: ByHorizon[BaselineComparison], synthetic: bool) -> str:
 def late_caveat(comparison: ByHorizon[BaselineComparison], latency: str) -> str:
     """Returns a second sentence if a win may lie wholly in moves that are over before an order could arrive."""
     lost = [key for key, row in comparison.items() if row["result"] == "better" and row["result_late"] != "better"]
-    return f" Acting {latency} late, it has no clear lead at {_listed(lost)}." if lost else ""
+    return f" With {latency} of latency, it has no clear lead at {_listed(lost)}." if lost else ""
 
 
 def _listed(keys: list[str]) -> str:

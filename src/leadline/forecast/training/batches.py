@@ -105,7 +105,7 @@ def _fit_batch(network: Network, batch_size: int, window: int, free: int, *, may
         raise TrainingError(
             f"A batch of {batch_size:,} windows of {window:,} events needs about "
             f"{batch_size * window_bytes / 1e9:,.1f} GB, and {max(free, 0) / 1e9:,.1f} GB are free beside the data and "
-            "the model. Lower train.lanes, train.window, or the model's sizes."
+            "the model. Lower the batch size (train.lanes), train.window, or the model's sizes."
         )
     batch_size = 1 << int(math.log2(free / window_bytes))
     note(f"Using a batch size (train.lanes) of {batch_size}, to fit the {free / 1e9:.1f} GB that are free.")

@@ -151,7 +151,7 @@ def with_verdict(
     if metrics["trials"] > 1:
         deflated += f" after {metrics['trials']:,} trials"
     if metrics["samples"] < MIN_SAMPLES:
-        verdict, why = "too little data", f", over {metrics['samples']} return samples. A verdict needs {MIN_SAMPLES}"
+        verdict, why = "too little data", f", over {metrics['samples']} periods of P&L. A verdict needs {MIN_SAMPLES}"
     elif metrics["fills"] and not states_a_fee:
         verdict, why = NO_COSTS, f" before fees, with {deflated}. {without_fees(metrics['break_even'])}"
     elif net_pnl <= 0:
