@@ -14,6 +14,7 @@ from leadline.native import _core
 
 WAITING, FIRST, NEW, UNCHANGED = range(4)  # the first of `_core.STATUSES`; the rest are faults
 _DROPPED_BITS = 16  # of a delay as a float32, which leaves bins under 1% wide
+_ZERO_BIN, _BINS = (127 << 7) - 1, (63 << 7) + 2  # it lies just under that of 1 ns, and the last holds 2^63
 
 
 @dataclass
@@ -49,14 +50,14 @@ class ReadStats:
 def delay_histogram(delays_ns: Ints) -> Ints:
     """Counts delays in logarithmic bins. Two clocks may disagree, so a delay under 0 counts as 0."""
     bins = np.maximum(delays_ns, 0).astype(np.float32).view(np.int32) >> _DROPPED_BITS
-    return np.bincount(bins, minlength=1 << (31 - _DROPPED_BITS))
+    return np.bincount(np.maximum(bins - _ZERO_BIN, 0), minlength=_BINS)
 
 
 def median_delay_ns(counts: Ints) -> int | None:
     """Returns a histogram's median to two digits, or None if it is 0, as when one time merely copies the other."""
     if not (middle := np.searchsorted(np.cumsum(counts), counts.sum() / 2)):
         return None
-    centre = np.int32((2 * middle + 1) << (_DROPPED_BITS - 1)).view(np.float32)
+    centre = np.int32((2 * (middle + _ZERO_BIN) + 1) << (_DROPPED_BITS - 1)).view(np.float32)
     return round(float(f"{centre:.2g}"))
 
 

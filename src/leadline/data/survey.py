@@ -59,7 +59,8 @@ class FileSpan:
         wanted = np.array([self.reader.book_index(book) * _MAX_DAYS + day for book, day in self.survey])
 
         def is_wanted(rows: Rows) -> Mask:
-            return np.isin(_book_day_keys(rows), wanted)
+            keys = _book_day_keys(rows)
+            return np.isin(keys, wanted) if len(wanted) > 1 else np.asarray(keys == wanted[0])
 
         return is_wanted
 

@@ -187,17 +187,15 @@ def feature_chunks(market: Market, tick_nanos: int | None = None) -> Iterator[ND
     """Yields the standard features a chunk at a time, so that memory stays bounded."""
     resets, ticks_per_unit = market.resets(), _ticks_per_unit(market, tick_nanos)
     book, bars = _core.BookFeatures(ticks_per_unit), _core.BarFeatures()
-    mids, first_width = _core.MidFeatures(market.kind == "book", ticks_per_unit), len(standard_set(market.kind, 1))
+    mids = _core.MidFeatures(market.kind == "book", ticks_per_unit)
     for rows in chunks(len(market), CHUNK_EVENTS):
-        values = market.values[rows].astype(np.int64, copy=False)
-        first = np.empty((len(values), first_width), np.float32)
-        added = np.empty((len(values), len(FEATURE_SETS[market.kind]) - first_width), np.float32)
+        out = np.empty((rows.stop - rows.start, len(FEATURE_SETS[market.kind])), np.float32)
         if market.kind == "book":
-            book.run(market.ts[rows], values, trade_volumes(market, rows), resets[rows], first)
+            book.run(market.ts[rows], market.values[rows], trade_volumes(market, rows), resets[rows], out)
         else:
-            bars.run(market.ts[rows], values, resets[rows], first)
-        mids.run(market.mid_half_ticks(rows) / 2, resets[rows], added)
-        yield np.hstack([first, added])
+            bars.run(market.ts[rows], market.values[rows].astype(np.int64, copy=False), resets[rows], out)
+        mids.run(market.mid_half_ticks(rows) / 2, resets[rows], out)
+        yield out
 
 
 def _ticks_per_unit(market: Market, tick_nanos: int | None) -> float:

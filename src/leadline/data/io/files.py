@@ -36,7 +36,7 @@ class InputFile:
     def __str__(self) -> str:
         return str(self.path) if self.member is None else f"{self.path}/{self.member}"
 
-    @property
+    @cached_property
     def identity(self) -> tuple[Path, str | None]:
         return self.path.resolve(), self.member
 

@@ -71,7 +71,7 @@ SCHEMA_OF_RTYPE = {rtypes[0]: name for name, (_, rtypes) in SCHEMAS.items() if n
 def open_dbn(source: InputFile, head: bytes, config: ReadConfig) -> Reader | None:
     if not (head.startswith(b"DBN") and head[3:4] < b" "):  # the fourth byte is the version
         return None
-    metadata, start = read_metadata(source)
+    metadata, start = read_metadata(source, head)
     schema = _infer_schema(source, start) if metadata.schema is None else str(metadata.schema)
     if schema == "definition":
         return DefinitionReader((source,), partial(_read_definitions, source))
@@ -130,31 +130,32 @@ class DbnReader(Reader):
 
     def scan(self) -> Iterator[Rows]:
         self.statuses = []
-        for records, rows in self._chunks(self.statuses):
+        for _, fields, rows in self._chunks(self.statuses):
             if self.kind == "bars":
-                rows["volume"] = records["volume"].copy()
+                rows["volume"] = fields["volume"].copy()
             elif self.has_trades:
-                rows["volume"] = records["size"] * (records["action"] == ord("T"))
+                rows["volume"] = fields["size"] * (fields["action"] == ord("T"))
             yield rows
 
     def decode(self, keep: RowFilter, size_decimals: int) -> Iterator[Rows]:
-        for records, rows in self._chunks([]):
+        for records, fields, rows in self._chunks([]):
             kept = keep(rows)
             if not kept.all():
-                records, rows = records[kept], take(rows, kept)
+                records, fields, rows = records.compress(kept), fields.compress(kept), take(rows, kept)
             if len(records) and self.kind == "status":
                 yield rows | _decode_statuses(records)
+            elif len(records) and self.kind == "bars":
+                yield rows | self._decode_bars(records, 10**size_decimals)
             elif len(records):
-                decode = self._decode_bars if self.kind == "bars" else self._decode_records
-                yield rows | decode(records, 10**size_decimals)
+                yield rows | self._decode_records(records, fields, 10**size_decimals)
 
     def updates(self, chunks: Iterable[Rows], gap_ns: int, stats: ReadStats) -> Iterator[Updates]:
         return book_updates(chunks, self, gap_ns, stats, counts_orders=self._counts_orders)
 
-    def _decode_records(self, records: NDArray[Any], size_unit: int) -> Rows:
+    def _decode_records(self, records: NDArray[Any], fields: NDArray[Any], size_unit: int) -> Rows:
         count = len(records)
-        rows: Rows = {name: records[name].copy() for name in ("action", "side", "price", "flags")}
-        rows["size"] = records["size"] * np.int64(size_unit)
+        rows: Rows = {name: fields[name].copy() for name in ("action", "side", "price", "flags")}
+        rows["size"] = fields["size"] * np.int64(size_unit)
         if not self.has_trades:
             rows["action"][:] = rows["side"][:] = ord("N")
         if not (_IS_ACTION[rows["action"]] & _IS_SIDE[rows["side"]]).all():
@@ -162,9 +163,9 @@ class DbnReader(Reader):
         if self.kind == "trades":
             return {"side": _aggressor_sign(rows["side"]), "price": rows["price"], "size": rows["size"]}
         if self.has_trades:  # a sampled quote carries its last trade's time
-            self.count_delays((records["ts_recv"] - records["ts_event"])[is_live(rows["flags"])])
+            self.count_delays((fields["ts_recv"] - fields["ts_event"])[is_live(rows["flags"])])
         has_sequence = self.schema not in CONSOLIDATED
-        rows["sequence"] = records["sequence"].astype(np.int64) if has_sequence else np.full(count, -1)
+        rows["sequence"] = fields["sequence"].astype(np.int64) if has_sequence else np.full(count, -1)
         rows["standalone"] = np.full(count, "bbo" in self.schema)
         if self.schema == "mbo":
             rows["order_id"] = records["order_id"].copy()
@@ -186,8 +187,11 @@ class DbnReader(Reader):
             "stamps_close": np.zeros(len(records), dtype=bool),
         }
 
-    def _chunks(self, statuses: list[Rows]) -> Iterator[tuple[NDArray[Any], Rows]]:
-        """Yields the schema's records, valid until the next chunk, and their times and books. Fills `statuses` too."""
+    def _chunks(self, statuses: list[Rows]) -> Iterator[tuple[NDArray[Any], NDArray[Any], Rows]]:
+        """Yields the schema's records, the same without their levels, and their times and books. Fills `statuses` too.
+
+        The records are valid until the next chunk.
+        """
         live_symbols, others = SymbolMap(), 0
         sizes = {_STATUS: self._status_layout.itemsize} | dict.fromkeys(self._rtypes, self._layout.itemsize)
         for block in record_runs(self._source, self._start, sizes, _BLOCK_BYTES):
@@ -208,7 +212,8 @@ class DbnReader(Reader):
                     statuses.append(self._times_and_books(records, live_symbols) | _decode_statuses(records))
                 if own:
                     records = _as_records(own, self._layout)
-                    yield records, self._times_and_books(records, live_symbols)
+                    fields = _without_levels(records)
+                    yield records, fields, self._times_and_books(fields, live_symbols)
 
     def _times_and_books(self, records: NDArray[Any], live_symbols: SymbolMap) -> Rows:
         ts = records["ts_recv" if "ts_recv" in (records.dtype.names or ()) else "ts_event"].copy()
@@ -216,9 +221,9 @@ class DbnReader(Reader):
             raise LeadlineError(f"{self.name}: a record is corrupt: it has no valid time. Download it again.")
         day = ts // DAY_NS  # instrument ids change meaning from day to day
         keys = (day - day.min()) << 47 ^ records["publisher_id"].astype(np.int64) << 32 ^ records["instrument_id"]
-        if (keys == keys[0]).all():
-            keys = keys[:1]
-        _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        firsts, inverse = np.zeros(1, np.int64), np.zeros(len(keys), np.int64)
+        if (keys != keys[0]).any():
+            _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
         # Each venue has a status of its own, also in a consolidated feed.
         is_consolidated, indices = self.schema in CONSOLIDATED and records["rtype"][0] != _STATUS, []
         ids, publishers = (map(str, records[name][firsts].tolist()) for name in ("instrument_id", "publisher_id"))
@@ -226,7 +231,7 @@ class DbnReader(Reader):
             symbol = self._symbol(instrument_id, its_day, live_symbols)
             book = book_of(self, symbol, instrument_id, publisher, is_consolidated=is_consolidated)
             indices.append(self.book_index(book))
-        return {"ts": ts, "book": np.array(indices)[inverse] if len(keys) > 1 else np.full(len(records), indices[0])}
+        return {"ts": ts, "book": np.array(indices)[inverse]}
 
     def _symbol(self, instrument_id: str, day: int, live_symbols: SymbolMap) -> str:
         """Returns "" if nothing names the id. The file's own mappings hold for all its records, whatever their day."""
@@ -238,6 +243,13 @@ class DbnReader(Reader):
 
 def _as_records(runs: list[Run], layout: np.dtype[Any]) -> NDArray[Any]:
     return (runs[0] if len(runs) == 1 else np.concatenate(runs)).reshape(-1).view(layout)
+
+
+def _without_levels(records: NDArray[Any]) -> NDArray[Any]:
+    """Returns a compact copy of the fields before any levels. Reading one from the records would pull in all."""
+    if "levels" not in (records.dtype.names or ()):
+        return records
+    return records.view(np.uint8).reshape(len(records), -1)[:, :_LEVELS_OFFSET].copy().view(SCHEMAS["trades"][0])[:, 0]
 
 
 def _decode_statuses(records: NDArray[Any]) -> Rows:

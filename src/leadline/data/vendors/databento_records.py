@@ -18,10 +18,10 @@ _READ_BYTES = 128 << 10
 _MAX_METADATA_BYTES = 1 << 30
 
 
-def read_metadata(source: InputFile) -> tuple[databento_dbn.Metadata, int]:
+def read_metadata(source: InputFile, head: bytes) -> tuple[databento_dbn.Metadata, int]:
     """Returns the metadata, and the position of the first record."""
-    data, end = bytearray(), 8
-    for block in source.blocks(1 << 16):
+    data, end = bytearray(), 8 + int.from_bytes(head[4:8], "little")
+    for block in [head] if end <= len(head) else source.blocks(1 << 16):
         data += block
         end = 8 + int.from_bytes(data[4:8], "little")
         if len(data) >= end or end > _MAX_METADATA_BYTES:

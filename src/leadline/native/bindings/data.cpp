@@ -188,24 +188,33 @@ void add_bars(Builder& builder, In<int64_t, 1> ts, In<int64_t, 2> values, In<boo
   }
 }
 
-// Calls `step` for each event, and resets the features at each segment's start.
+// Calls `step` for each event, and resets the features at each segment's start. They take `width` of `out`'s columns,
+// the first or the last.
 template <typename Features, typename Step>
-void run(Features& features, const In<bool, 1>& reset, const Out<float, 2>& out, size_t width, Step step) {
-  require_shape("out", out, {reset.size(), width});
+void run(Features& features, const In<bool, 1>& reset, const Out<float, 2>& out, size_t width, Step step,
+         bool go_last = false) {
+  require_shape("out", out, {reset.size(), std::max(width, out.shape(1))});
   nb::gil_scoped_release release;
   for (size_t i = 0; i < reset.size(); ++i) {
     if (reset(i)) features.reset();
-    step(i, &out(i, 0));
+    step(i, &out(i, go_last ? out.shape(1) - width : 0));
   }
 }
 
-void run_books(BookFeatures<int64_t>& features, In<int64_t, 1> ts, In<int64_t, 3> levels, In<double, 2> traded,
+template <typename Number>
+void run_books(BookFeatures<int64_t>& features, In<int64_t, 1> ts, In<Number, 3> levels, In<double, 2> traded,
                In<bool, 1> reset, Out<float, 2> out) {
-  const Levels* books = as_books(levels, ts.size());
+  require_shape("levels", levels, {ts.size(), 4, kLevels});
   require_shape("traded", traded, {ts.size(), 3});
   require_length(ts.size(), reset);
-  run(features, reset, out, kBookFeatures,
-      [&](size_t i, float* row) { features.step(ts(i), books[i], {traded(i, 0), traded(i, 1), traded(i, 2)}, row); });
+  run(features, reset, out, kBookFeatures, [&](size_t i, float* row) {
+    Levels book;
+    const Number* cells = &levels(i, 0, 0);
+    for (int64_t* column : {book.bid.price, book.bid.size, book.ask.price, book.ask.size}) {
+      std::copy_n(std::exchange(cells, cells + kLevels), kLevels, column);
+    }
+    features.step(ts(i), book, {traded(i, 0), traded(i, 1), traded(i, 2)}, row);
+  });
 }
 
 void run_bars(BarFeatures& features, In<int64_t, 1> ts, In<int64_t, 2> values, In<bool, 1> reset, Out<float, 2> out) {
@@ -216,7 +225,7 @@ void run_bars(BarFeatures& features, In<int64_t, 1> ts, In<int64_t, 2> values, I
 
 void run_mids(MidFeatures& features, In<double, 1> mids, In<bool, 1> reset, Out<float, 2> out) {
   require_length(mids.size(), reset);
-  run(features, reset, out, features.width(), [&](size_t i, float* row) { features.step(mids(i), row); });
+  run(features, reset, out, features.width(), [&](size_t i, float* row) { features.step(mids(i), row); }, true);
 }
 
 void run_levels(LevelFeatures& features, In<int64_t, 3> levels, In<bool, 1> reset, Out<float, 2> out) {
@@ -285,7 +294,8 @@ void bind_data(nb::module_& module) {
       .def("add_bars", &add_bars, "ts"_a, "bars"_a, "valid"_a, "breaks"_a, "status"_a.noconvert());
   nb::class_<BookFeatures<int64_t>>(module, "BookFeatures")
       .def(nb::init<double>(), "ticks_per_unit"_a)
-      .def("run", &run_books, "ts"_a, "levels"_a, "traded"_a, "reset"_a, "out"_a.noconvert());
+      .def("run", &run_books<int64_t>, "ts"_a, "levels"_a, "traded"_a, "reset"_a, "out"_a.noconvert())
+      .def("run", &run_books<int32_t>, "ts"_a, "levels"_a, "traded"_a, "reset"_a, "out"_a.noconvert());
   nb::class_<MidFeatures>(module, "MidFeatures")
       .def(nb::init<bool, double>(), "is_book"_a, "ticks_per_unit"_a)
       .def("run", &run_mids, "mids"_a, "reset"_a, "out"_a.noconvert());
