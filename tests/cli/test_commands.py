@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -127,6 +128,17 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_what_it_chose(cli, demo):
     status, _, errors = cli("evaluate", *demo, "--device", "cuda")
     assert (status, "Cannot use the device cuda" in errors) == (2, True)
     assert "Device: cpu" in cli("evaluate", *demo)[2]
+
+
+def test_demo_ends_in_a_verdict_and_its_strategy_runs_as_its_text_says(cli, demo, tmp_path, monkeypatch):
+    sweep, validation = (json.loads((demo[0] / name / "metrics.json").read_text()) for name in ("sweep", "validation"))
+    assert (sweep["sweep"]["tried"], validation["trials"], validation["verdict"]) == (15, 15, "too little data")
+    monkeypatch.chdir(demo[0])
+    command = re.search(r"(?m)^leadline (.*)", Path("strategy.py").read_text())[1].split()
+    status, _, said = cli(*command, "-o", tmp_path / "own", "--set", "strategy.entry_ticks=99")
+    assert status == 0 and "sent no order. The largest forecasts, in ticks, were: expected_move[0] (horizon 30)" in said
+    said = cli("backtest", demo[1], "-o", tmp_path / "taker", "--run", ".", "--taker-fee", 1.25)[2]
+    assert "At a multiplier of 1, the taker's fee is 5.00 ticks." in said
 
 
 def test_doctor_checks_the_kernels(cli, device):

@@ -347,6 +347,6 @@ def test_commands_take_features_and_other_markets(tmp_path, cli):
         f"b={tmp_path / 'b.dbn.zst'}",
     )
     status, out, _ = cli("train", data, "-o", run := tmp_path / "run", "--model", "logistic", "--horizons", "30", *own)
-    assert status == 0 and "rest most on: hint" in out
+    assert status == 0 and "important features: hint" in out
     assert cli("backtest", data, "--run", run, "-o", tmp_path / "test", *own)[0] == 0
     assert "--with-market b=FILE" in cli("evaluate", run, data, *own[:4])[2]

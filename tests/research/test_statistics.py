@@ -137,7 +137,7 @@ def test_profit_with_too_few_losses_gets_no_verdict_and_says_why():
     metrics = {"samples": 500, "deflated_sharpe": 0.5, "trials": 1, "fills": 9, "synthetic": False, "subject": "it"}
     won, lost = (with_verdict(metrics | {"net_pnl": net}, states_a_fee=True, too_few_losses=True) for net in (1, -1))
     assert (won["verdict"], lost["verdict"]) == ("too little data", "no edge")
-    assert "too few losses to estimate the left tail" in won["summary"]
+    assert "too few losses to judge the risk" in won["summary"]
 
 
 def test_regimes_add_up_and_depend_only_on_earlier_samples():

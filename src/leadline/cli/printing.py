@@ -36,7 +36,7 @@ def print_scores(metrics: schemas.ForecastScores, *, is_table: bool = False) -> 
     print_lines(f"{metrics['symbol']}: {metrics['events']:,} {unseen}events, {period(metrics)}")
     _print_table(score_table(metrics))
     print_lines(
-        f"With {metrics['latency']} latency, the move is measured from the price that an order would meet by then."
+        f"The columns for {metrics['latency']} latency give the IC and the AUC from the price that an order would meet."
     )
     for title, rows in tick_tables(metrics).items():
         print_lines("", f"{title}:")
@@ -52,10 +52,10 @@ def print_run(metrics: schemas.ForecastMetrics, report: Path) -> None:
     off = [key for key, factor in metrics["factors"]["up"].items() if not factor]
     if off and metrics["model"] != "logistic":
         print_lines(
-            f"At {', '.join(off)}, p_up is the logistic baseline's: validation found no gain from a network.", ""
+            f"At horizon {', '.join(off)} the neural network did not help on validation, so the regression is used.", ""
         )
     if importance := metrics.get("importance"):
-        print_lines(f"The forecasts rest most on: {importance_line(importance, metrics['extra_features'])}", "")
+        print_lines(f"Most important features: {importance_line(importance, metrics['extra_features'])}", "")
     if metrics["members"]:
         keys = list(map(str, metrics["horizons"]))
         weights = [(run["run"], *(number(run["weights"]["up"][key], 2) for key in keys)) for run in metrics["members"]]

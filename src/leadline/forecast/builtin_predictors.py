@@ -128,7 +128,7 @@ class NetworkPredictor(NetworkSum):
             self._checkpoint = self._start = None  # the fitted model is kept and copied, and needs neither
             trainer.run()
         if trainer.state.steps < plan.steps:
-            note(f"Stopped early at update {trainer.state.steps:,}; the best was {trainer.state.best_update:,}.")
+            note(f"Stopped early at step {trainer.state.steps:,}, and kept step {trainer.state.best_update:,}.")
         if not trainer.state.best_update:
             note("No update beat the starting weights on validation, so those are kept.")
         return FitResult(config.model.name, self.parameter_count(), trainer.describe(), trainer.best_telemetry)

@@ -119,7 +119,7 @@ def spans_that_fit(
         raise LeadlineError(f"{market.symbol}: the mid never moves, so there is nothing to learn. Give more data.")
     if too_long := [horizon for horizon in ordered if min_spans * spans[horizon] > available]:
         note(
-            f"Horizons left out: {', '.join(map(str, too_long))}. Each must fit {min_spans} times into the "
-            f"{available:,} validation events."
+            f"Horizons left out: {', '.join(map(str, too_long))}. The validation part has {available:,} events, and "
+            f"must be {min_spans} times as long as a horizon."
         )
     return {horizon: spans[horizon] for horizon in ordered if horizon not in too_long}

@@ -51,7 +51,8 @@ def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
     if m["trials"] > 1:
         trials += "s"
         t_statistic += f"; the expected maximum of {trials} with no edge is {m['luckiest_t_statistic']:.2f}"
-    overfitting = "n/a: it needs a study's trials, or seeds whose results differ"
+    deflated = m["deflated_sharpe"]  # rounded down, as in the summary
+    overfitting = "not computed: it needs `leadline tune`, or seeds whose results differ"
     if m["overfitting"] is not None:
         overfitting = f"{m['overfitting']:.2f}, for choosing the best of the {m['overfitting_among']}"
     return [
@@ -68,7 +69,7 @@ def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
         ("max drawdown", money(m["max_drawdown"])),
         ("Sharpe", f"{sharpe}, over {m['samples']:,} periods; effective sample size {m['independent_samples']:,}"),
         ("t-statistic", t_statistic),
-        ("deflated Sharpe probability", f"{number(m['deflated_sharpe'], 4)}, from {trials}"),
+        ("deflated Sharpe probability", f"{number(deflated and int(1000 * deflated) / 1000)}, from {trials}"),
         ("probability of overfitting", overfitting),
     ]
 
@@ -83,13 +84,13 @@ def fold_table(metrics: ValidationMetrics) -> list[list[str]]:
         if len(metrics["seeds"]) > 1:
             row["worst seed"] = money(min(fold["net_pnl_by_seed"]))
             row["best seed"] = money(max(fold["net_pnl_by_seed"]))
-        row["t"] = f"{fold['t_statistic']:.2f}"
+        row["t-stat"] = f"{fold['t_statistic']:.2f}"
         row["trips"] = f"{fold['round_trips']:,.0f}"
         row["buy and hold"] = money(fold["baselines"]["buy_and_hold"]["net_pnl"])
-        row["random"] = money(fold["baselines"]["random"]["net_pnl"])
+        row["random trades"] = money(fold["baselines"]["random"]["net_pnl"])
         if horizon:
             row[f"AUC at {horizon}"] = number((fold["auc"] or {}).get(horizon))
-            row["logistic"] = number((fold["logistic_auc"] or {}).get(horizon))
+            row["logistic AUC"] = number((fold["logistic_auc"] or {}).get(horizon))
         if sweeps := fold.get("sweeps"):
             row["chosen, by the first seed" if sweeps[1:] else "chosen"] = chosen_line(sweeps[0])
         rows.append(row)

@@ -10,7 +10,9 @@ _OBJECTIVES = {"sharpe": "Sharpe ratio", "net_pnl": "net P&L", "calmar": "net P&
 
 def sweep_rule(sweep: SweepSummary) -> str:
     least = sweep.get("min_round_trips")
-    return _objective(sweep) + (f", of the {sweep['eligible']:,} with {least:,} or more round trips" if least else "")
+    return _objective(sweep) + (
+        f", among the {sweep['eligible']:,} with {least:,} or more round trips" if least else ""
+    )
 
 
 def chosen_line(sweep: SweepSummary) -> str:

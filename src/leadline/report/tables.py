@@ -97,7 +97,10 @@ def tick_tables(metrics: schemas.ForecastScores) -> dict[str, Rows]:
         labels = labels[:: len(labels) // (_MAX_DAYS_SHOWN + 1) + 1]
         if len(labels) > 1:
             cells = ([key, *(_decay(row[label]) for label in labels)] for key, row in by_horizon.items())
-            tables[f"Rank IC, and the outer deciles' mean move, by {what}"] = [["horizon", *labels], *cells]
+            tables[f"Rank IC, and the top and bottom deciles' mean move in ticks, by {what}"] = [
+                ["horizon", *labels],
+                *cells,
+            ]
     return {title: rows for title, rows in tables.items() if rows[1:]}
 
 

@@ -41,7 +41,7 @@ def import_strategy(name: str | None) -> str | None:
     """Imports the file of `FILE.py:FUNCTION`, and returns the strategy's name. Any other name stays as it is."""
     file, _, function = (name or "").rpartition(":")
     if not file and function.endswith(".py"):
-        raise LeadlineError(f"--strategy {name}: name the function too, as in {name}:maker.")
+        raise LeadlineError(f"--strategy {name}: name the function too, as in {name}:FUNCTION.")
     if not file:
         return name
     found = vars(_run_file(Path(file).expanduser(), "--strategy")).get(function)

@@ -8,7 +8,7 @@ import numpy as np
 
 from leadline.data.crypto import is_perpetual
 from leadline.data.io.file_names import listed
-from leadline.data.market import DAY_NS, Market, from_nanos, iso
+from leadline.data.market import DAY_NS, NANO, Market, from_nanos, iso
 from leadline.forecast.provenance import Provenance
 from leadline.report.formatting import duration, money
 from leadline.runs.settings import duration_ns
@@ -45,6 +45,14 @@ def about_settings(config: BacktestConfig, unused: set[str]) -> list[str]:
     return [f"These settings have no effect on this strategy and kind of data: {', '.join(names)}."] if names else []
 
 
+def _fee_in_ticks(account: AccountBacktest) -> str:
+    contract, fee = account.contract, account.config.costs.taker_fee
+    if not fee or contract.is_inverse:
+        return ""
+    ticks = fee / (contract.multiplier * contract.tick_nanos / NANO)
+    return f" At a multiplier of {contract.multiplier:g}, the taker's fee is {ticks:,.2f} ticks."
+
+
 def about_forecasts(account: AccountBacktest, result: AccountResult, seen_events: int) -> list[str]:
     notices, inputs = [], account.simulation.inputs
     if seen_events:
@@ -53,15 +61,20 @@ def about_forecasts(account: AccountBacktest, result: AccountResult, seen_events
         return notices
     moves = inputs.moves if account.signal_column is None else inputs.moves[:, account.signal_column]
     traded_moves = (moves[segment.start - inputs.moves_from :][: len(segment)] for segment in account.segments)
-    largest = max(float(abs(part).max()) for part in traded_moves)
-    if not largest:
+    by_part = [abs(part).amax(0).cpu() if hasattr(part, "amax") else abs(part).max(0) for part in traded_moves]
+    by_column = np.max([np.atleast_1d(own) for own in by_part], 0)
+    if not (largest := float(by_column.max())):
         notices.append("On the validation part the forecasts told nothing of the move, so the expected move is 0.")
     elif not result.metrics["orders"] and account.strategy_name in ("taker", "ensemble"):
         cause = "no member made money" if account.strategy_name == "ensemble" else "that never paid for crossing"
         notices.append(
             f"The expected move reached {largest:,.{2 * (largest < 10)}f} ticks, and {cause}. A taker needs the "
-            f"spread, two fees and strategy.threshold ({account.config.strategy.threshold:g}). A maker needs less."
+            f"spread, two fees and strategy.threshold ({account.config.strategy.threshold:g}).{_fee_in_ticks(account)}"
         )
+    elif not result.metrics["orders"] and account.simulation.options.program:
+        reached = zip(account.simulation.horizons, by_column.tolist(), strict=False)  # `p_up` follows
+        listed = (f"expected_move[{index}] (horizon {key}) {ticks:.2f}" for index, (key, ticks) in enumerate(reached))
+        notices.append(f"The strategy sent no order. The largest forecasts, in ticks, were: {', '.join(listed)}.")
     return notices
 
 

@@ -16,7 +16,7 @@ MIN_LOSSES = 5  # by `loss_count`, for a profit to be judged at all
 # A loss of this share of the typical gain counts in full. Gains of 1 ± 0.5 then need 2,400 samples, which show nine in
 # ten of the losses that come once in 1,000, and a normal Sharpe ratio of 0.5 a sample needs under 100.
 _FULL_LOSS = 0.7
-TOO_FEW_LOSSES = "too few losses to estimate the left tail: one rare loss that the sample lacks could take it all"
+TOO_FEW_LOSSES = "too few losses to judge the risk: one rare large loss could take the whole profit"
 _CLEAR_MEMORY = 1.3  # a variance ratio. Below it, a fit to sums would only add its noise, and cost power.
 _BLOCKS, _MIN_SAMPLES = 30, 10  # for the interval of the net P&L
 _SUBJECTS = {"orders": "The order file", "positions": "The position table", "agent": "The agent"}

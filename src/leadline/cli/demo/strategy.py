@@ -1,4 +1,7 @@
-"""The demo's strategy. Copy it, change it, and give it to a command as --strategy strategy.py:taker."""
+"""The demo's strategy. Change it, and run it from the demo's folder:
+
+leadline backtest synthetic.mbp-10.dbn.zst -o mine --run . --strategy strategy.py:taker --multiplier 50 --taker-fee 1.25
+"""
 
 from typing import Any
 
@@ -6,10 +9,11 @@ import leadline
 from leadline import BUY, SELL
 
 
-@leadline.strategy(params={"entry_ticks": 1.0, "exit_ticks": 0.0})
+@leadline.strategy(params={"entry_ticks": 1.5, "exit_ticks": -0.5})
 def taker(ctx: Any, params: Any, state: Any) -> None:
     """Takes one lot when the expected move passes `entry_ticks`, and leaves when it falls under `exit_ticks`."""
-    move = ctx.expected_move[0]  # in ticks, at the shortest horizon
+    # In ticks, at the second shortest horizon if there is one. Within the shortest, no move pays for the spread.
+    move = ctx.expected_move[min(1, len(ctx.expected_move) - 1)]
     if ctx.pending_qty:  # an order is on its way, so the position is not yet known
         return
     if ctx.position == 0 and abs(move) > params.entry_ticks:

@@ -67,19 +67,16 @@ def demo(
 def _try_own_strategy(market: "Market", model: "Forecaster", out: Path, *, force: bool) -> None:
     from leadline.api.research import validate
     from leadline.api.trading import backtest
-    from leadline.cli import demo_strategy
+    from leadline.cli.demo import strategy
     from leadline.runs.folder import RunFolder
 
     if not (path := out / _STRATEGY_FILE).exists():  # one that is there may hold the user's changes
-        write_text(path, Path(demo_strategy.__file__).read_text())
+        write_text(path, Path(strategy.__file__).read_text())
     note(f"Step 3 of 4: sweep a strategy written in Python, on a later day. {path} is yours to start from.")
-    forecasts = model.predict(market)
-    # The strategy reads the shortest horizon that it is given, and a move needs some time to pay the spread.
-    columns = ["ts", f"expected_move_{model.horizons[:2][-1]}", "in_sample"]
-    trial = {"strategy": demo_strategy.taker, "forecasts": forecasts.select(columns), "sweep": _SWEEP}
+    trial = {"strategy": strategy.taker, "forecasts": model.predict(market), "sweep": _SWEEP}
     shared: dict[str, Any] = trial | {"device": "cpu", "force": force, "settings": _COSTS}
     swept = backtest(market, out=out / "sweep", **shared)
     print_lines("", swept.metrics["summary"], "", f"Report: {RunFolder(out / 'sweep').report}")
 
-    note("Step 4 of 4: walk it forward, for a verdict that allows for every setting that was tried.")
+    note("Step 4 of 4: walk it forward, for a verdict that allows for every setting. The model never saw this day.")
     print_validation(validate(market, out / "validation", **shared), RunFolder(out / "validation").report)
