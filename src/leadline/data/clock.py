@@ -24,7 +24,8 @@ def epoch_unit(count: int) -> str | None:
 
 
 def epoch_ns(text: str) -> int:
-    count = Decimal(text)
+    if (count := Decimal(text)).adjusted() > 19:  # an exponent could ask for a number with billions of digits
+        raise ValueError(f"{text} is too large for a time since 1970")
     if (unit := epoch_unit(int(count))) is None:
         raise ValueError(f"{text} is too small for a time since 1970")
     return int(count.scaleb(UNIT_DECIMALS[unit]))

@@ -245,6 +245,7 @@ EDITS = {
     "ids too large": (r'("u": \d+)', r"\g<1>00000000000000000000"),
     "times too small": (r'("(E|ts)": \d{5})\d+', r"\1"),
     "times too large": (r'("(E|ts)": )\d', r"\g<1>8"),
+    "times with a vast exponent": (r'("(E|ts)": \d)', r"\1e"),
     "constants": (r'"s": ', '"x": NaN, "y": -Infinity, "s": '),
     "escapes": (r'"s": ', r'"x": "a\\"1", "s": '),
     "unused values": (r'"s": ', '"x": [-7, "20f43950-d8dd-5b31-9112-a178eb6023af", [[1, 2]]], "s": '),

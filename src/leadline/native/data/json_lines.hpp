@@ -7,7 +7,9 @@
 // Nothing else is checked here. If a shape is valid JSON, then so is each line that has it.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -45,7 +47,7 @@ class JsonLines {
   }
 
  private:
-  static constexpr ptrdiff_t kMaxShape = 1 << 16, kCopyBytes = 32;
+  static constexpr std::ptrdiff_t kMaxShape = 1 << 16, kCopyBytes = 32;
 
   static bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
