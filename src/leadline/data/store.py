@@ -25,7 +25,7 @@ from leadline.data.market import (
 from leadline.data.order_counts import as_features
 from leadline.runtime.threads import chunks, thread_map
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 1
 _INDEX_FILE = "market.json"
 _TRADE_COLUMNS = "trade_event", "trade_price", "trade_size", "trade_side", "trade_lead", "match_start", "match_stop"
 FUNDING_COLUMNS = "funding_ts", "funding_rate", "funding_mark"
