@@ -3,7 +3,7 @@
     pip install databento
     python benchmarks/read_dbn.py [FILE --symbol NAME]
 
-With no file it makes one of synthetic events, and then 300 small ones.
+With no file it makes one of synthetic events, and then 300 small ones. Last come daily files, on one core and on all.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,12 +24,18 @@ from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.runtime.messages import silenced
 
 _SMALL_FILES, _SMALL_EVENTS = 300, 500
+_DAY_EVENTS = 250_000
+_CORES = os.sched_getaffinity(0)
+
+
+def keep_to(cores):
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
 
 
 def keep_to_one_core():
-    core = {min(os.sched_getaffinity(0))}
-    for thread in Path("/proc/self/task").iterdir():
-        os.sched_setaffinity(int(thread.name), core)
+    keep_to({min(_CORES)})
 
 
 def median_seconds(*works):
@@ -45,6 +52,30 @@ def median_seconds(*works):
 def read_afresh(source, scratch, symbol=None):
     with tempfile.TemporaryDirectory(dir=scratch) as empty_cache, silenced():
         return leadline.read(source, symbol=symbol, settings={"cache.dir": empty_cache})
+
+
+def write_days(folder, days, events):
+    paths = [Path(folder, f"{day}.dbn.zst") for day in range(days)]
+    for day, path in enumerate(paths):
+        market = synthetic_market(events, seed=day)
+        write_dbn(replace(market, ts=market.ts + day * DAY_NS), path)
+    return paths
+
+
+def compare_cores(scratch):
+    paths = write_days(scratch, 4 * min(len(_CORES), 8), _DAY_EVENTS)
+    records = read_afresh(paths, scratch).counts["records"]
+
+    def read_on(cores):
+        keep_to(cores)
+        read_afresh(paths, scratch)
+
+    one, every = (
+        records / own / 1e6 for own in median_seconds(lambda: read_on({min(_CORES)}), lambda: read_on(_CORES))
+    )
+    print(f"{len(paths)} daily files: {one:.2f} M records/s on one core, and {every:.2f} on {len(_CORES)}")
+    record("cores", every)
+    record("cores", one, "on one core")
 
 
 def main():
@@ -76,15 +107,13 @@ def main():
         if args.file:
             return
 
-        paths = [Path(scratch, f"{day}.dbn.zst") for day in range(_SMALL_FILES)]
-        for day, path in enumerate(paths):
-            market = synthetic_market(_SMALL_EVENTS, seed=day)
-            write_dbn(replace(market, ts=market.ts + day * DAY_NS), path)
+        paths = write_days(scratch, _SMALL_FILES, _SMALL_EVENTS)
         seconds = median_seconds(lambda: read_afresh(paths, scratch), lambda: decode(*paths))
         ours, theirs = (1e3 * own / _SMALL_FILES for own in seconds)
         print(f"{_SMALL_FILES} files of {_SMALL_EVENTS} events: {ours:.1f} ms each, and {theirs:.1f} for to_df()")
         record("files", ours)
         record("files", theirs, "databento, decoding alone")
+        compare_cores(scratch)
 
 
 if __name__ == "__main__":

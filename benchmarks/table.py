@@ -7,6 +7,7 @@ from pathlib import Path
 # By name: the description and the unit
 BENCHMARKS = {
     "read": ("DBN to cached features, one core", "M records/s"),
+    "cores": ("daily DBN files to cached features, every core", "M records/s"),
     "files": ("one of many small DBN files", "ms"),
     "binance": ("parsing a Binance recording, one core", "MB/s"),
     "bybit": ("parsing a Bybit recording, one core", "MB/s"),

@@ -8,7 +8,7 @@ import pytest
 from sample_data import T0, assert_same_events, read_in_small_blocks
 
 import leadline
-from leadline.data import merge, reading
+from leadline.data import merge, replay
 from leadline.data.market import DAY_NS
 from leadline.data.synthetic import synthetic_market, write_dbn
 from leadline.features import reading as feature_reading
@@ -35,7 +35,7 @@ def test_threads_and_joined_chunks_change_no_event_or_feature(tmp_path, monkeypa
     for day in range(9):
         market = synthetic_market(300, seed=day)
         write_dbn(replace(market, ts=market.ts + day * DAY_NS), tmp_path / f"{day}.dbn.zst")
-    monkeypatch.setattr(reading, "_QUIET_BYTES", 0)
+    monkeypatch.setattr(replay, "_MIN_THREAD_RECORDS", 0)
     monkeypatch.setattr(feature_reading, "_PART_EVENTS", 500)
     monkeypatch.setattr(merge, "_SMALL_RECORDS", 600)
     joined = leadline.read(tmp_path, settings={"data.workers": 3, "cache.enabled": False})

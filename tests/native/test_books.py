@@ -99,10 +99,12 @@ def test_divisors_and_division_are_exact_over_the_whole_range(rows, unit):
     values, (divisor, largest) = np.array(rows * 2, np.int64), np.zeros((2, 2), np.uint64)
     _core.measure_columns(values, divisor, largest)
     assert (divisor.tolist(), largest.tolist()) == (np.gcd.reduce(values).tolist(), np.abs(values).max(axis=0).tolist())
-    _core.divide_columns(values, np.full(2, unit, np.uint64), out := np.empty_like(values))
-    assert all(
-        abs(int(count) * unit - int(value)) <= unit / 2 for count, value in zip(out.flat, values.flat, strict=True)
-    )
+    multiples, units = values - np.fmod(values, unit), np.full(2, unit, np.uint64)
+    _core.divide_columns(multiples, units, out := np.empty_like(values))
+    assert np.array_equal(out, multiples // unit)
+    if (values % unit).any():
+        with pytest.raises(ValueError, match="not multiples"):
+            _core.divide_columns(values, units, out)
 
 
 def test_level_that_would_overflow_is_refused():

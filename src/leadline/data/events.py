@@ -33,6 +33,12 @@ class ReadStats:
     depth_ts: list[int] = field(default_factory=list)  # and of the depth that they are merged into
     blank_bars: int = 0  # the empty bars that have no price at all, and so lose nothing
 
+    def add(self, later: "ReadStats") -> None:
+        """Adds what was counted while later events were formed."""
+        self.dropped.update(later.dropped)
+        self.counts.update(later.counts)
+        self.roll_ts += later.roll_ts
+
     def drop(self, reason: str, mask: Mask) -> None:
         self.dropped[reason] += int(np.count_nonzero(mask))
 
@@ -87,6 +93,8 @@ def update_of_row(ends: Mask) -> Ints:
 
 
 def any_in_update(flag: Mask, ends: Mask) -> Mask:
+    if not flag.any():
+        return np.zeros(np.count_nonzero(ends), bool)
     return np.diff(np.cumsum(flag)[ends], prepend=0) > 0
 
 
@@ -137,7 +145,8 @@ def book_events(
         stats.counts["updates"] += len(ts)
         in_period = stats.drop_faulty(np.ones(len(ts), dtype=bool), period.outside(ts))
         valid = stats.drop_faulty(in_period, updates.unusable)
-        trades = np.stack([*vars(updates.trades).values()], axis=1, dtype=np.int64)[in_period[updates.trades.event]]
+        trades = np.stack([*vars(updates.trades).values()], axis=1, dtype=np.int64)
+        trades = trades if in_period.all() else trades[in_period[updates.trades.event]]
         if len(updates.matches) and len(trades):
             trades[:, -2:] += match_count
             matches.append(updates.matches)

@@ -26,9 +26,8 @@ class Status(NamedTuple):
     is_halt: bool  # as opposed to the schedule's closures
 
 
-def apply_halts(batches: Iterator[Updates], selection: Selection, stats: ReadStats) -> Iterator[Updates]:
+def apply_halts(batches: Iterator[Updates], changes: list[int]) -> Iterator[Updates]:
     """Marks the updates as halted from when a stop of trading was received, and breaks the segment at each change."""
-    changes = _changes(selection, stats)
     if not changes:
         yield from batches
         return
@@ -40,7 +39,7 @@ def apply_halts(batches: Iterator[Updates], selection: Selection, stats: ReadSta
         yield replace(updates, breaks=breaks, unusable={**updates.unusable, "halted": halted})
 
 
-def _changes(selection: Selection, stats: ReadStats) -> list[int]:
+def trading_changes(selection: Selection, stats: ReadStats) -> list[int]:
     """Returns the times at which trading stops and resumes, in turn. Each day follows the contract that is read."""
     statuses = _statuses(selection, stats)
     if not statuses:

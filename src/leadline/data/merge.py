@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
+from typing import Generic
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from leadline.data.ordering import ordered_rows
 from leadline.data.overlaps import merged, overlapping_groups, plan_overlaps
 from leadline.data.survey import FileSpan
 from leadline.data.vendors.reader import Rows, concat, lag, row_count, take
-from leadline.runtime.threads import thread_map
+from leadline.runtime.threads import Item, thread_map
 
 _MANY_FILES, _SMALL_RECORDS = 8, 8192
 
@@ -86,7 +87,7 @@ def join_trades(batches: Iterable[Updates], chunks: Iterator[Rows], gap_ns: int,
     stats.dropped["trade_without_book"] += row_count(pending) + sum(map(row_count, chunks))
 
 
-def read_ahead(streams: Sequence[Iterator[Rows]], workers: int, scratch: Path) -> Generator[Iterator[Rows]]:
+def read_ahead(streams: Sequence[Iterator[Item]], workers: int, scratch: Path) -> Generator[Iterator[Item]]:
     """Yield the streams in order while threads run the next few. Those wait on disk, which bounds the memory."""
     if workers == 1 or len(streams) < 2:
         yield from streams
@@ -104,10 +105,10 @@ def read_ahead(streams: Sequence[Iterator[Rows]], workers: int, scratch: Path) -
             stop.set()
 
 
-class _Spool:
+class _Spool(Generic[Item]):
     """Writes a stream to a temporary file until its turn comes, and from then on passes it through."""
 
-    def __init__(self, chunks: Iterator[Rows], pool: ThreadPoolExecutor, stop: threading.Event, scratch: Path) -> None:
+    def __init__(self, chunks: Iterator[Item], pool: ThreadPoolExecutor, stop: threading.Event, scratch: Path) -> None:
         self._chunks, self._stop = chunks, stop
         self._is_due, self._count = False, 0
         self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
@@ -121,7 +122,7 @@ class _Spool:
             pickle.dump(rows, self._file, pickle.HIGHEST_PROTOCOL)
             self._count += 1
 
-    def chunks(self) -> Iterator[Rows]:
+    def chunks(self) -> Iterator[Item]:
         self._is_due = True
         self._filling.result()
         self._file.seek(0)

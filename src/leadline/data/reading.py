@@ -4,8 +4,7 @@ Converting surveys the files, selects an instrument, decodes in parallel, and fo
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, closing
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial, reduce
@@ -14,20 +13,19 @@ from pathlib import Path
 
 import numpy as np
 
-from leadline.data.best_quotes import merge_quotes
 from leadline.data.cache import Cache, Reserve, make_key, without_cache
 from leadline.data.config import DataConfig, Period, ReadConfig
-from leadline.data.events import Events, ReadStats, book_events, event_builder, median_delay_ns
+from leadline.data.events import ReadStats, median_delay_ns
 from leadline.data.futures import is_spread
 from leadline.data.grid import are_noisy, noisy_lot_nanos, with_tick
-from leadline.data.halts import apply_halts
+from leadline.data.halts import trading_changes
 from leadline.data.instruments import known_instrument
 from leadline.data.io.row_block import SizeOverflowError
-from leadline.data.market import BOOK_GAP_NS, DAY_NS, DECIMALS, NANO, BookKey, Instrument, Market, SourceFile, iso
-from leadline.data.merge import join_trades, merged_rows
-from leadline.data.order_counts import OrderCounts, no_order_counts
+from leadline.data.market import DAY_NS, DECIMALS, NANO, BookKey, Instrument, Market, SourceFile, iso
+from leadline.data.order_counts import OrderCounts
 from leadline.data.quality import is_locked_by_rounding, likely_cause, require_mostly_usable
 from leadline.data.repairs import Rounding, repair_notes
+from leadline.data.replay import Replay
 from leadline.data.selection import Selection, select_instrument
 from leadline.data.side_files import funding_of, select_side_files
 from leadline.data.sources import open_readers
@@ -35,12 +33,12 @@ from leadline.data.store import StoredMarket
 from leadline.data.stream_selection import select_streams
 from leadline.data.survey import FileSpan, spans_by_time, survey_files, total_coverage
 from leadline.data.timing import shows_every_change, timing_of
-from leadline.data.vendors.bars import bar_events, printed_tick_nanos
-from leadline.data.vendors.reader import Reader, Rows, lag
+from leadline.data.vendors.bars import printed_tick_nanos
+from leadline.data.vendors.reader import Reader
 from leadline.data.writer import MarketWriter
-from leadline.runs.settings import Config, duration_ns
+from leadline.runs.settings import Config
 from leadline.runtime.messages import LeadlineError, progress
-from leadline.runtime.threads import core_count, one_ahead, thread_map
+from leadline.runtime.threads import core_count, thread_map
 
 _PEAK_EVENT_BYTES = {"book": 365, "bars": 150}
 _QUIET_BYTES = 20 << 20  # inputs smaller than this convert in a moment, and need no progress bar
@@ -109,29 +107,22 @@ def convert(
         instrument: Instrument, rounding: Rounding | None, size_decimals: int, stats: ReadStats
     ) -> MarketWriter:
         spans = _spans_in_period(selection, Period(config), stats)
-        quote_spans = spans_by_time(selection.quotes)
-        max_events = min(sum(span.coverage.updates for span in spans + quote_spans), config.max_events or 2**63)
+        max_events = min(
+            sum(span.coverage.updates for span in spans + spans_by_time(selection.quotes)), config.max_events or 2**63
+        )
         reserve(max_events * _PEAK_EVENT_BYTES[selection.kind] + 10_000)
         writer = MarketWriter(folder, selection.kind, size_decimals, instrument)
         total = max(sum(span.coverage.records for span in spans), 1)
         counts = OrderCounts(selection.reader.name) if config.order_counts else None
-        merge = partial(merged_rows, size_decimals=size_decimals, workers=workers, scratch=folder, stats=stats)
-        is_pipelined = workers > 1 and not (quiet or config.max_events)  # what lies past a limit must not be counted
+        halts = trading_changes(selection, stats) if selection.kind == "book" else []
+        replay = Replay(selection, config, instrument, size_decimals, rounding, counts, halts, folder)
         with (
             progress("Rounding" if rounding else "Converting", total, quiet=quiet) as show_progress,
-            closing(merge(spans)) as rows,
-            closing(merge(spans_by_time(selection.trades))) as trades,
-            closing(merge(quote_spans)) as quotes,
-            ExitStack() as stack,
+            closing(replay.packed_events(spans, writer, workers, stats)) as batches,
         ):
-            batches = _events(
-                selection, _counted(rows, stats), trades, quotes, instrument, rounding, counts, config, stats
-            )
-            for events in stack.enter_context(closing(one_ahead(batches))) if is_pipelined else batches:
-                writer.add(events.first(config.max_events - writer.events) if config.max_events else events)
+            for events in batches:
+                writer.add(events)
                 show_progress(min(stats.counts["records"], total), f"{writer.events:,} events")
-                if writer.events == config.max_events:
-                    break
         _collect_diagnostics(selection, stats)
         _warn_of_missing_trades(selection, Period(config), stats)
         if not writer.events:
@@ -183,51 +174,6 @@ def _spans_in_period(selection: Selection, period: Period, stats: ReadStats) -> 
     needed = [span.coverage.first_ts <= period.end_ns and span.coverage.last_ts >= first_needed for span in spans]
     stats.dropped["outside_dates"] += sum(span.coverage.updates for span in compress(spans, np.logical_not(needed)))
     return list(compress(spans, needed))
-
-
-def _counted(chunks: Iterable[Rows], stats: ReadStats) -> Iterator[Rows]:
-    """A table's own segments then break the market as rolls do, but are not foreseen."""
-    segment = 0
-    for rows in chunks:
-        stats.counts["records"] += len(rows["ts"])
-        stats.roll_ts += rows["ts"][rows["roll"]].tolist()
-        if "segment" in rows:
-            rows = rows | {"roll": rows["roll"] | (rows["segment"] != lag(rows["segment"], segment))}
-            segment = rows["segment"][-1]
-        yield rows
-
-
-def _events(
-    selection: Selection,
-    rows: Iterator[Rows],
-    trades: Iterator[Rows],
-    quotes: Iterator[Rows],
-    instrument: Instrument,
-    rounding: Rounding | None,
-    counts: OrderCounts | None,
-    config: DataConfig,
-    stats: ReadStats,
-) -> Iterator[Events]:
-    gap_ns = duration_ns(config.max_gap) if config.max_gap else None
-    if selection.kind == "bars":
-        if counts:
-            raise no_order_counts(selection.reader.name)
-        bars = (rounding.bars(chunk, stats) for chunk in rows) if rounding else rows
-        return bar_events(bars, Period(config), gap_ns, stats)
-    gap_ns = gap_ns or BOOK_GAP_NS
-    updates = selection.reader.updates(rows, gap_ns, stats)
-    if counts:
-        updates = counts.noting(updates)
-    if selection.trades:
-        updates = join_trades(updates, trades, gap_ns, stats)
-    if selection.quotes:
-        quote_updates = next(iter(selection.quotes)).updates(quotes, gap_ns, ReadStats())
-        updates = merge_quotes(updates, quote_updates, gap_ns, stats)
-    if rounding:
-        updates = (rounding.book(batch, stats) for batch in updates)
-    builder = event_builder(gap_ns, instrument)
-    builder.keeps_all = selection.reader.rows_are_events
-    return book_events(apply_halts(updates, selection, stats), Period(config), builder, stats, config.max_events)
 
 
 def _plan_repairs(

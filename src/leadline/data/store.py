@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import IO, Any, Self
 
 import numpy as np
 import pyarrow as pa
+from isal.isal_zlib import crc32  # ten times as fast as zlib's
 from numpy.typing import NDArray
 
 from leadline.data.market import (
@@ -45,7 +45,7 @@ class StoredMarket:
         try:
             saved = json.loads((folder / _INDEX_FILE).read_bytes())
             index = saved["index"]
-            valid = zlib.crc32(json.dumps(index).encode()) == saved["crc32"]
+            valid = crc32(json.dumps(index).encode()) == saved["crc32"]
             return cls(folder, index) if valid and index["format_version"] == _FORMAT_VERSION else None
         except (OSError, ValueError, LookupError, TypeError):
             return None
@@ -53,7 +53,7 @@ class StoredMarket:
     def save_index(self) -> None:
         for name, column in self.index["columns"].items():
             column["modified_ns"] = (self.folder / name).stat().st_mtime_ns
-        checksum = zlib.crc32(json.dumps(self.index).encode())
+        checksum = crc32(json.dumps(self.index).encode())
         (self.folder / _INDEX_FILE).write_text(json.dumps({"crc32": checksum, "index": self.index}))
 
     def append(self, name: str, rows: NDArray[Any]) -> None:
@@ -137,7 +137,7 @@ def _new_column(dtype: np.dtype[Any], shape: list[int], parts: list[tuple[int, i
 
 def _write_part(file: IO[bytes], chunks: Iterable[NDArray[Any]], size: int = 0, crc: int = 0) -> tuple[int, int]:
     for rows in chunks:
-        size, crc = size + file.write(rows.data), zlib.crc32(rows.data, crc)
+        size, crc = size + file.write(rows.data), crc32(rows.data, crc)
     return size, crc
 
 
@@ -146,7 +146,7 @@ def _has_checksums(path: Path, parts: Iterable[tuple[int, int]]) -> bool:
         for size, expected in parts:
             crc = 0
             for span in chunks(size, 1 << 20):
-                crc = zlib.crc32(file.read(span.stop - span.start), crc)
+                crc = crc32(file.read(span.stop - span.start), crc)
             if crc != expected:
                 return False
     return True

@@ -1,7 +1,7 @@
 """Writing a market's events into its columns, while its tick and its lot are still being found."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,17 @@ _CHUNK_EVENTS = 8192
 _SAMPLE_CELLS = 1 << 16  # from which the tick is found
 
 
+@dataclass(frozen=True)
+class PackedEvents:
+    """Events whose values count in the tick and the lot that they alone show."""
+
+    events: Events
+    units: Units
+    divisor: Units  # the greatest common one of each column, in the readers' units
+    largest: Units
+    trade_size_divisor: int
+
+
 class MarketWriter:
     """Takes events in the readers' units, and tracks the greatest common divisors of their prices and sizes.
 
@@ -48,13 +59,25 @@ class MarketWriter:
         self._trade_size_divisor = self.events = 0
         self._known, self._units, self._dtype = known, np.ones_like(self._divisor), "int32"
 
-    def add(self, events: Events) -> None:
-        stored, trades = self._stored, events.trades
-        _core.measure_columns(events.values.reshape(len(events.ts), -1), self._divisor, self._largest)
-        self._trade_size_divisor = math.gcd(self._trade_size_divisor, int(np.gcd.reduce(trades.size)))
-        self._store_in(self._units_so_far())
+    def pack(self, events: Events) -> PackedEvents:
+        """Readies events for `add`. It changes nothing, so any thread may call it, in any order."""
+        divisor, largest = np.zeros((2, len(self._is_price)), np.uint64)
+        _core.measure_columns(events.values.reshape(len(events.ts), -1), divisor, largest)
+        trade_size_divisor = int(np.gcd.reduce(events.trades.size))
+        units = self._likely_units(divisor, trade_size_divisor)
+        values = _divided(events.values, units, _dtype_for(largest, units))
+        return PackedEvents(replace(events, values=values), units, divisor, largest, trade_size_divisor)
+
+    def add(self, packed: PackedEvents) -> None:
+        stored, events, trades = self._stored, packed.events, packed.events.trades
+        self._divisor, self._largest = np.gcd(self._divisor, packed.divisor), np.maximum(self._largest, packed.largest)
+        self._trade_size_divisor = math.gcd(self._trade_size_divisor, packed.trade_size_divisor)
+        self._store_in(self._likely_units(self._divisor, self._trade_size_divisor))
+        values = events.values
+        if values.dtype != self._dtype or (packed.units != self._units).any():
+            values = _divided(_multiplied(values, packed.units), self._units, self._dtype)
         stored.append("ts", events.ts)
-        stored.append("values", _divided(events.values, self._units, self._dtype))
+        stored.append("values", values)
         stored.append("segment_starts", self.events + np.flatnonzero(events.starts))
         stored.append("trade_event", self.events + trades.event)
         stored.append("trade_price", trades.price_nanos)
@@ -111,21 +134,21 @@ class MarketWriter:
     def _sample_values(self) -> Ints:
         return _multiplied(self._sample("values"), self._units)
 
-    def _units_of(self, tick_nanos: int, lot: int) -> Units:
+    def _units_of(self, tick_nanos: int, lot: int, divisor: Units) -> Units:
         """Returns each column's unit. A size that only stands in for a missing one becomes one lot."""
-        units = np.where(self._is_size, np.uint64(lot), np.maximum(self._divisor, 1))
+        units = np.where(self._is_size, np.uint64(lot), np.maximum(divisor, 1))
         units[self._is_price] = tick_nanos
         return units
 
-    def _units_so_far(self) -> Units:
-        """Returns units that divide every value so far, and that are most likely the last."""
+    def _likely_units(self, divisor: Units, trade_size_divisor: int) -> Units:
+        """Returns units that divide these divisors, and that are most likely the last."""
         known_lot = self._known.lot_nanos // self._size_nanos
-        sizes = math.gcd(self._trade_size_divisor, *self._divisor[self._is_size].tolist())
+        sizes = math.gcd(trade_size_divisor, *divisor[self._is_size].tolist())
         lot = math.gcd(sizes, known_lot) if known_lot else lot_of(sizes * self._size_nanos) // self._size_nanos
-        return self._units_of(math.gcd(self._known.tick_nanos, *self._divisor[self._is_price].tolist()) or 1, lot)
+        return self._units_of(math.gcd(self._known.tick_nanos, *divisor[self._is_price].tolist()) or 1, lot, divisor)
 
     def _store_in(self, units: Units, dtype: str = "") -> None:
-        dtype = dtype or ("int32" if (self._largest // units).max() < 2**30 else "int64")
+        dtype = dtype or _dtype_for(self._largest, units)
         if self.events and (dtype != self._dtype or (units != self._units).any()):
             old = self._stored.column("values")
             parts = (_multiplied(old[rows], self._units) for rows in chunks(len(old), _CHUNK_EVENTS))
@@ -148,7 +171,7 @@ class MarketWriter:
         """Converts to ticks and lots, and writes the index. A lot of 0 is inferred."""
         instrument = replace(instrument, lot_nanos=self._lot_nanos(instrument.lot_nanos))
         lot = instrument.lot_nanos // self._size_nanos
-        self._store_in(self._units_of(instrument.tick_nanos, lot))
+        self._store_in(self._units_of(instrument.tick_nanos, lot, self._divisor))
         if len(sizes := self._stored.column("trade_size")):
             parts = (sizes[rows] for rows in chunks(len(sizes), 32 * _CHUNK_EVENTS))
             self._stored.rewrite("trade_size", (_divided(part, np.array([lot], np.uint64), "int64") for part in parts))
@@ -167,6 +190,10 @@ class MarketWriter:
             "warnings": list(dict.fromkeys(stats.warnings)),
         }
         self._stored.save_index()
+
+
+def _dtype_for(largest: Units, units: Units) -> str:
+    return "int32" if (largest // units).max() < 2**30 else "int64"
 
 
 def _divided(values: Ints, units: Units, dtype: str) -> NDArray[Any]:

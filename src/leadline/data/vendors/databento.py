@@ -13,7 +13,7 @@ from leadline.data.config import ReadConfig
 from leadline.data.events import ReadStats, Updates, any_in_update, update_of_row, with_matches
 from leadline.data.io.files import InputFile
 from leadline.data.io.row_block import SizeOverflowError
-from leadline.data.market import DAY_NS, LATEST_NS, LEVELS, MISSING, NANO, Ints, Mask, Trades, no_matches
+from leadline.data.market import BOOK_GAP_NS, DAY_NS, LATEST_NS, LEVELS, MISSING, NANO, Ints, Mask, Trades, no_matches
 from leadline.data.vendors.databento_records import Run, decoder_errors, read_metadata, record_runs
 from leadline.data.vendors.databento_symbols import SymbolMap, book_of, find_symbology, header_symbols
 from leadline.data.vendors.reader import Reader, RowFilter, Rows, UnusedFile, lag, lead, take, whole_updates
@@ -23,7 +23,8 @@ from leadline.runtime.messages import LeadlineError
 MBP_10, _STATUS, _DEFINITION, _SYMBOL_MAPPING = 0x0A, 0x12, 0x13, 0x16
 BAR_INTERVAL_NS = {0x20: NANO, 0x21: 60 * NANO, 0x22: 3600 * NANO, 0x23: DAY_NS, 0x24: DAY_NS}  # by record type
 CONSOLIDATED = "cmbp-1", "tcbbo", "cbbo-1s", "cbbo-1m"
-_BLOCK_BYTES = _SAMPLE_BYTES = 4 << 20
+_SAMPLE_BYTES = 4 << 20
+_BLOCK_BYTES = 16 << 20  # with 4 MB, two threads pass the interpreter's lock back and forth four times as often
 F_LAST, F_SNAPSHOT, F_MAYBE_BAD_BOOK = 128, 32, 4
 ACTIONS, SIDES = b"ACMRTFN", b"ABN"
 _IS_ACTION, _IS_SIDE = (np.isin(np.arange(256), list(codes)) for codes in (ACTIONS, SIDES))
@@ -107,6 +108,7 @@ class DbnReader(Reader):
             self.kind = "trades" if schema == "trades" else "status"
         self.schema = "bars" if self.kind == "bars" else schema
         self.is_incremental = schema == "mbo"
+        self.forgets_at_gaps = self.kind == "book" and not self.is_incremental
         # A sampled quote repeats the latest trade, which says nothing of the others.
         self.has_trades = self.kind in ("book", "trades") and schema not in _SAMPLED
         self.statuses: list[Rows] = []  # those among a live capture's other records, once it is scanned
@@ -333,18 +335,16 @@ def book_updates(
 
         is_empty = (rows["price"] == MISSING) | (rows["size"] == 0)
         traded = stats.drop_faulty(rows["action"] == _TRADE, {"empty_trade": is_empty})
-        sides = _aggressor_sign(rows["side"][traded])
-        update = update_of_row(ends)[traded]
-        lead_ns = rows["ts"][ends][update] - rows["ts"][traded]
-        trades = Trades(update, rows["price"][traded], rows["size"][traded], sides, lead_ns)
+        last_rows, trade_rows = np.flatnonzero(ends), np.flatnonzero(traded)  # indices select faster than masks
+        ts, update = rows["ts"][last_rows], update_of_row(ends)[trade_rows]
+        price, size, side, trade_ts = (rows[name][trade_rows] for name in ("price", "size", "side", "ts"))
+        trades = Trades(update, price, size, _aggressor_sign(side), ts[update] - trade_ts)
         trades = trades if match_counts is None else with_matches(trades, match_counts, traded)
         maybe_bad = any_in_update(rows["flags"] & F_MAYBE_BAD_BOOK != 0, ends)
         breaks = any_in_update(rows["cleared"] | rows["roll"], ends) | maybe_bad
         book_precedes_trade = reader.schema in ("tbbo", "tcbbo")
         unusable = {"maybe_bad_book": maybe_bad}
-        yield Updates(
-            rows["ts"][ends], levels, breaks, trades, unusable, book_precedes_trade, matches, None, order_counts
-        )
+        yield Updates(ts, levels, breaks, trades, unusable, book_precedes_trade, matches, None, order_counts)
 
 
 def is_live(flags: NDArray[np.uint8]) -> Mask:
@@ -388,7 +388,7 @@ def _mark_ends(rows: Rows, gap_ns: int) -> Rows:
     """Mark where updates end, and which clears are breaks."""
     action, ts, last = rows["action"], rows["ts"], rows["flags"] & F_LAST != 0
     snapshot, wait_ns = ~is_live(rows["flags"]), lead(ts, -1) - ts
-    snapshot_next = lead(snapshot, False)
+    snapshot_next = lead(snapshot, False) & (wait_ns <= BOOK_GAP_NS)
     ends = last | ((wait_ns != 0) & ~(snapshot & snapshot_next))
     # A trade belongs with the change that it causes, which may come in a later packet.
     # Some datasets, such as EQUS.MINI, number every record 0.

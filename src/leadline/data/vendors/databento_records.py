@@ -14,7 +14,7 @@ from leadline.runtime.messages import LeadlineError
 Run = NDArray[np.uint8]  # [records, bytes]; a record starts with its length in words, and its type
 
 _KNOWN_TYPES = {int(rtype) for rtype in databento_dbn.RType.variants()}
-_READ_BYTES = 128 << 10
+_READ_BYTES = 512 << 10
 _MAX_METADATA_BYTES = 1 << 30
 
 

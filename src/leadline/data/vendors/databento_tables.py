@@ -139,6 +139,7 @@ class BookExport(Export):
         super().__init__(table, layout, config)
         self.has_trades = "action" in layout.columns
         self.is_incremental, self._counts_orders = not layout.depth, config.data.order_counts
+        self.forgets_at_gaps = not self.is_incremental
         levels = range(min(layout.depth, LEVELS) * self._counts_orders)
         self._count_names = [f"{side}ct{level:02}" for level in levels for side in ("bid", "ask")]
         layout.columns.update(find_columns(layout.header, {name: [name] for name in self._count_names}))

@@ -99,6 +99,8 @@ class Reader(ABC):
     samples_at_trades = False  # the table says that its books were only recorded with trades
     rows_are_events = False  # as in Leadline's own tables, so that a repeated book or time is kept
     is_incremental = False  # if so, the book at any time depends on all earlier files
+    # If so, no update depends on the rows across a long gap, and `standalone` can mark a row as the end of one.
+    forgets_at_gaps = False
     has_receive_times = False  # rather than the exchange's, or times that do not say which they are
     order_key = ""  # what its records' `exchange_order` counts, if they can have one
     gives_exchange_order = False  # set where two streams that share an `order_key` are merged

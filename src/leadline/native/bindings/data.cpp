@@ -129,9 +129,10 @@ template <typename Number>
 void divide(In<int64_t, 2> values, In<uint64_t, 1> unit, Out<Number, 2> out) {
   require_length(values.shape(1), unit);
   require_shape("out", out, {values.shape(0), values.shape(1)});
-  if (std::count(unit.data(), unit.data() + unit.size(), 0u)) throw std::invalid_argument("unit: holds a zero");
   nb::gil_scoped_release release;
-  divide_columns(values.data(), values.shape(0), values.shape(1), unit.data(), out.data());
+  if (!divide_columns(values.data(), values.shape(0), values.shape(1), unit.data(), out.data())) {
+    throw std::invalid_argument("values: not multiples of the units");
+  }
 }
 
 using Builder = EventBuilder<int64_t, TradeQueue>;

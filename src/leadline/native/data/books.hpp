@@ -98,17 +98,17 @@ class LevelBook {
 
 // Unpacks Databento's levels: two int64 prices, two uint32 sizes and eight more bytes each, at any alignment.
 inline void unpack_levels(const uint8_t* packed, int depth, int64_t size_unit, Levels& out) {
-  out = {};
+  if (depth < kLevels) out = {};
   for (int i = 0; i < depth; ++i, packed += 32) {
-    int64_t prices[2];
-    uint32_t sizes[2];
-    std::memcpy(prices, packed, sizeof prices);
-    std::memcpy(sizes, packed + sizeof prices, sizeof sizes);
     for (const int is_ask : {0, 1}) {
-      if (prices[is_ask] == kUndefined || sizes[is_ask] == 0) continue;
+      int64_t price;
+      uint32_t size;
+      std::memcpy(&price, packed + is_ask * sizeof price, sizeof price);
+      std::memcpy(&size, packed + 2 * sizeof price + is_ask * sizeof size, sizeof size);
+      const bool is_present = price != kUndefined && size != 0;
       Side& side = is_ask ? out.ask : out.bid;
-      side.price[i] = prices[is_ask];
-      side.size[i] = sizes[is_ask] * size_unit;
+      side.price[i] = is_present ? price : 0;
+      side.size[i] = is_present ? size * size_unit : 0;
     }
   }
 }

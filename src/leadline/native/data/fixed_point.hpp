@@ -6,8 +6,10 @@
 #include <charconv>
 #include <numeric>
 #include <string_view>
+#include <vector>
 
 #include "levels.hpp"
+#include "simd.hpp"
 
 namespace leadline {
 
@@ -79,31 +81,62 @@ inline bool parse_decimal(std::string_view text, int decimals, char point, int64
 
 inline uint64_t magnitude(int64_t value) { return value < 0 ? 0 - uint64_t(value) : uint64_t(value); }
 
-// Updates each column's greatest common divisor and largest magnitude. Most cells repeat the one above them.
-inline void measure_columns(const int64_t* values, size_t rows, size_t width, uint64_t* divisor, uint64_t* largest) {
-  for (size_t row = 0; row < rows; ++row, values += width) {
-    for (size_t i = 0; i < width; ++i) {
-      if (row && values[i] == (values - width)[i]) continue;
-      const uint64_t value = magnitude(values[i]);
-      largest[i] = std::max(largest[i], value);
-      if (divisor[i] == 0 || value % divisor[i]) divisor[i] = std::gcd(divisor[i], value);
+// Exact division by a unit for each column, without dividing: a multiple of an odd number, times that number's inverse
+// modulo 2^64, is the quotient, and any other value gives more than a quotient can be. So whole rows vectorise.
+class ColumnUnits {
+ public:
+  ColumnUnits(const uint64_t* units, size_t width) : twos_(width), inverse_(width), max_quotient_(width) {
+    for (size_t i = 0; i < width; ++i) set(i, units[i]);
+  }
+
+  // A unit of 0 divides only 0.
+  void set(size_t column, uint64_t unit) {
+    twos_[column] = unit ? __builtin_ctzll(unit) : 0;
+    const uint64_t odd = unit ? unit >> twos_[column] : 1;
+    uint64_t inverse = odd;  // right in its last three bits, and each of Newton's steps doubles that
+    for (int step = 0; step < 5; ++step) inverse *= 2 - odd * inverse;
+    inverse_[column] = inverse;
+    max_quotient_[column] = unit ? UINT64_MAX / unit : 0;
+  }
+
+  LEADLINE_INLINE bool divides(const int64_t* row) const {
+    uint64_t has_rest = 0;
+    for (size_t i = 0; i < twos_.size(); ++i) {
+      const uint64_t value = magnitude(row[i]), shifted = value >> twos_[i];
+      has_rest |= ((shifted << twos_[i]) ^ value) | (shifted * inverse_[i] > max_quotient_[i]);
     }
+    return !has_rest;
+  }
+
+  LEADLINE_INLINE int64_t quotient(int64_t multiple, size_t column) const {
+    return uint64_t(multiple >> twos_[column]) * inverse_[column];
+  }
+
+ private:
+  std::vector<uint64_t> twos_, inverse_, max_quotient_;
+};
+
+// Updates each column's greatest common divisor and largest magnitude.
+LEADLINE_CLONES inline void measure_columns(const int64_t* values, size_t rows, size_t width, uint64_t* divisor,
+                                            uint64_t* __restrict largest) {
+  ColumnUnits units(divisor, width);
+  for (size_t row = 0; row < rows; ++row, values += width) {
+    for (size_t i = 0; i < width; ++i) largest[i] = std::max(largest[i], magnitude(values[i]));
+    if (units.divides(values)) continue;
+    for (size_t i = 0; i < width; ++i) units.set(i, divisor[i] = std::gcd(divisor[i], magnitude(values[i])));
   }
 }
 
-// Divides each cell by its column's unit, and rounds to the nearest whole number.
+// Divides each cell by its column's unit. Returns whether all were multiples.
 template <typename Number>
-void divide_columns(const int64_t* values, size_t rows, size_t width, const uint64_t* unit, Number* out) {
+LEADLINE_CLONES bool divide_columns(const int64_t* values, size_t rows, size_t width, const uint64_t* unit,
+                                    Number* __restrict out) {
+  const ColumnUnits units(unit, width);
   for (size_t row = 0; row < rows; ++row, values += width, out += width) {
-    for (size_t i = 0; i < width; ++i) {
-      if (row && values[i] == (values - width)[i]) {
-        out[i] = (out - width)[i];
-      } else {
-        const uint64_t count = (magnitude(values[i]) + unit[i] / 2) / unit[i];
-        out[i] = Number(values[i] < 0 ? 0 - count : count);
-      }
-    }
+    if (!units.divides(values)) return false;
+    for (size_t i = 0; i < width; ++i) out[i] = units.quotient(values[i], i);
   }
+  return true;
 }
 
 }  // namespace leadline
