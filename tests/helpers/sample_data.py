@@ -177,7 +177,7 @@ def read_in_small_blocks(monkeypatch, size=977):
         return (data[i : i + step] for i in range(0, len(data), step))
 
     monkeypatch.setattr(InputFile, "blocks", small)
-    monkeypatch.setattr(databento, "_BLOCK_BYTES", size)
+    monkeypatch.setattr(databento, "_BLOCK_RECORDS", 1)  # which grows to hold a block
     monkeypatch.setattr(text, "_BLOCK_CHARS", size)
     monkeypatch.setattr(cache, "code_fingerprint", lambda: f"blocks of {size}")
 

@@ -24,7 +24,7 @@ MBP_10, _STATUS, _DEFINITION, _SYMBOL_MAPPING = 0x0A, 0x12, 0x13, 0x16
 BAR_INTERVAL_NS = {0x20: NANO, 0x21: 60 * NANO, 0x22: 3600 * NANO, 0x23: DAY_NS, 0x24: DAY_NS}  # by record type
 CONSOLIDATED = "cmbp-1", "tcbbo", "cbbo-1s", "cbbo-1m"
 _SAMPLE_BYTES = 4 << 20
-_BLOCK_BYTES = 16 << 20  # with 4 MB, two threads pass the interpreter's lock back and forth four times as often
+_BLOCK_RECORDS = 1 << 15  # with a third as many, threads wait for one another four times as often
 F_LAST, F_SNAPSHOT, F_MAYBE_BAD_BOOK = 128, 32, 4
 ACTIONS, SIDES = b"ACMRTFN", b"ABN"
 _IS_ACTION, _IS_SIDE = (np.isin(np.arange(256), list(codes)) for codes in (ACTIONS, SIDES))
@@ -196,7 +196,7 @@ class DbnReader(Reader):
         """
         live_symbols, others = SymbolMap(), 0
         sizes = {_STATUS: self._status_layout.itemsize} | dict.fromkeys(self._rtypes, self._layout.itemsize)
-        for block in record_runs(self._source, self._start, sizes, _BLOCK_BYTES):
+        for block in record_runs(self._source, self._start, sizes, _BLOCK_RECORDS * self._layout.itemsize):
             for is_mapping, group in groupby(block, lambda run: run[0, 1] == _SYMBOL_MAPPING):
                 if is_mapping:  # it holds for the records after it
                     for record in (record for run in group for record in run):
