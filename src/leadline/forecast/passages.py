@@ -51,7 +51,10 @@ def choose_passages(market: Market, stop: int, count: int = _COUNT) -> Passages:
                 passages[f"{_digests(passage, length)[0]:016x}"] = [*span, int(market.ts[span[0]])]
     occurrences = np.bincount(_search(views, tuple(passages))[0], minlength=len(passages))
     unique = [item for item, times in zip(passages.items(), occurrences, strict=True) if times == 1]
-    return dict(sorted(unique, key=lambda item: item[1]))
+    chosen = dict(sorted(unique, key=lambda item: item[1]))
+    places = [(index, first, last) for index, (first, last, _) in enumerate(chosen.values())]
+    _FOUND.setdefault(market, {})[tuple(chosen)] = np.array(places, np.int64).reshape(-1, 3).T
+    return chosen
 
 
 def find_copies(passages: Passages, stop: int, market: Market, known: slice) -> slice:
