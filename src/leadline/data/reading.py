@@ -107,10 +107,8 @@ def convert(
         instrument: Instrument, rounding: Rounding | None, size_decimals: int, stats: ReadStats
     ) -> MarketWriter:
         spans = _spans_in_period(selection, Period(config), stats)
-        max_events = min(
-            sum(span.coverage.updates for span in spans + spans_by_time(selection.quotes)), config.max_events or 2**63
-        )
-        reserve(max_events * _PEAK_EVENT_BYTES[selection.kind] + 10_000)
+        updates = sum(span.coverage.updates for span in spans + spans_by_time(selection.quotes))
+        reserve(min(updates, config.max_events or updates) * _PEAK_EVENT_BYTES[selection.kind] + 10_000)
         writer = MarketWriter(folder, selection.kind, size_decimals, instrument)
         total = max(sum(span.coverage.records for span in spans), 1)
         counts = OrderCounts(selection.reader.name) if config.order_counts else None

@@ -266,7 +266,10 @@ def _training_charts(curves: Mapping[str, LearningCurve], training: schemas.Agen
 def backtest_rows(metrics: schemas.BacktestMetrics) -> list[tuple[str, str]]:
     """Returns all that the terminal and a notebook show."""
     net, gross, *others = metric_rows(metrics)
-    parts = ", ".join(f"{name} {money(value)}" for name, value in gross_parts(metrics).items())
+    parts = ", ".join(
+        f"{name} {money(value)}" + " (in your favour)" * (name == "adverse selection" and value > 0)
+        for name, value in gross_parts(metrics).items()
+    )
     baselines = f"baselines, size {metrics['baselines']['random']['size']:,.10g}", baseline_line(metrics)
     rows = [
         ("costs", cost_line(metrics)),

@@ -36,6 +36,11 @@ def test_truncated_zstd_gives_every_byte_before_the_cut(tmp_path, block_bytes):
     assert read(tmp_path, packed, block_bytes) == (CONTENT[:100_001], True)
 
 
+def test_truncated_gzip_gives_every_byte_before_the_cut(tmp_path):
+    packed = PACKERS[".gz"](CONTENT[:100_001]) + PACKERS[".gz"](CONTENT)[:10]
+    assert read(tmp_path, packed, 1 << 22) == (CONTENT[:100_001], True)
+
+
 def test_zstd_with_a_long_window_is_read(tmp_path):
     parameters = zstandard.ZstdCompressionParameters(window_log=28)
     compressor = zstandard.ZstdCompressor(compression_params=parameters).compressobj()

@@ -31,7 +31,7 @@ inline void process_arrivals(StrategyContext& ctx, const SimBatch& batch, int64_
   const int64_t before_ts = View::kIsBar ? account.last_ts + 1 : now;
   for (bool more = true; more;) {  // a table's orders go one by one, and wait there, so that few are ever in flight
     const TableOrder* next = batch.order_table + account.next_table_row;
-    more = account.next_table_row < batch.table_rows;
+    more = batch.table_rows && account.next_table_row < batch.table_rows;  // the first lets a kernel drop all this
     const int64_t arrival_ts =
         more ? max(next->ts + ctx.params.latency_ns, View::kIsBar ? 0 : account.last_ts) : kNever;
     more = more && arrival_ts < min(before_ts, stale.outage_ts);
