@@ -1,10 +1,13 @@
 """Daily files are replayed side by side, and give the market and the counts that one worker finds."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
-from sample_data import BAD_BOOK, LAST, SNAPSHOT, assert_same_events, csv_text, dbn_bytes, record
+from sample_data import BAD_BOOK, LAST, SNAPSHOT, assert_same_events, csv_text, dbn_bytes, record, ticking
 
-from leadline.data import replay
+from leadline.data import replay, writer
 from leadline.data.market import DAY_NS
 
 TRADE = {"action": "T", "side": "A", "price": 100.0, "size": 2}
@@ -74,3 +77,28 @@ def test_orders_carry_on_from_day_to_day_so_their_files_are_replayed_in_turn(rea
     files = [dbn_bytes([order(day, *quote)], "mbo") for day, quote in enumerate([("B", 99), ("A", 101), ("B", 100)])]
     assert assert_same_whatever_the_workers(read, files).mid.tolist() == [100, 100.5]
     assert not parts
+
+
+@pytest.mark.parametrize("days_apart", [0, 1], ids=["in turn", "side by side"])
+def test_interrupt_ends_a_thread_that_finds_no_events(read, parts, monkeypatch, days_apart):
+    merged_rows, is_reading_on, chunks_read = replay.merged_rows, threading.Event(), []
+
+    def with_endless_repeats(spans, *arguments):
+        for rows in merged_rows(spans, *arguments):
+            yield rows
+        if spans and spans[-1].reader.inputs[0].name == "1":
+            while len(chunks_read) < 2000:
+                chunks_read.append(is_reading_on.set())
+                time.sleep(0.005)
+                yield {name: column[-1:].copy() for name, column in rows.items()}
+
+    def interrupt(*_):
+        assert is_reading_on.wait(30)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(replay, "merged_rows", with_endless_repeats)
+    monkeypatch.setattr(writer.MarketWriter, "add", interrupt)
+    second = [record(days_apart * DAY_NS + 10**6, asks=())] * 2
+    with pytest.raises(KeyboardInterrupt):
+        read([*ticking(5), record(10**5, asks=())], second, settings={"data.workers": 2})
+    assert 0 < len(chunks_read) < 2000 and len(parts) == days_apart

@@ -136,12 +136,15 @@ def export(
 ) -> None:
     """Write a run as a C library that goes from a raw book to forecasts, with no Python."""
     from leadline.api.arguments import load_models
+    from leadline.data.io.file_names import listed
     from leadline.forecast.forecaster import Forecaster
     from leadline.forecast.live.export import export_library
 
     (model,) = load_models(run, "cpu")
     if not isinstance(model, Forecaster):
         raise LeadlineError(f"{run}: this run is an agent's, and only a forecaster can be exported.")
+    if symbol and symbol not in (known := model.provenance.symbols) and not tick_size:
+        raise LeadlineError(f"The run learned from {listed(known)}, not {symbol}. Give that one's --tick-size too.")
     export_library(model.stream_spec(symbol, tick_size, None), out, name, force=force)
     print_lines(f"Wrote the library to {out}. Its interface is include/{name}.h, and CMakeLists.txt builds it.")
 

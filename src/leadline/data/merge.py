@@ -87,12 +87,17 @@ def join_trades(batches: Iterable[Updates], chunks: Iterator[Rows], gap_ns: int,
     stats.dropped["trade_without_book"] += row_count(pending) + sum(map(row_count, chunks))
 
 
-def read_ahead(streams: Sequence[Iterator[Item]], workers: int, scratch: Path) -> Generator[Iterator[Item]]:
-    """Yield the streams in order while threads run the next few. Those wait on disk, which bounds the memory."""
+def read_ahead(
+    streams: Sequence[Iterator[Item]], workers: int, scratch: Path, stop: threading.Event | None = None
+) -> Generator[Iterator[Item]]:
+    """Yield the streams in order while threads run the next few. Those wait on disk, which bounds the memory.
+
+    `stop` is set before the threads are awaited.
+    """
     if workers == 1 or len(streams) < 2:
         yield from streams
         return
-    stop = threading.Event()
+    stop = stop or threading.Event()
     with ThreadPoolExecutor(workers) as pool:
         try:
             ahead = deque(_Spool(stream, pool, stop, scratch) for stream in streams[1:workers])

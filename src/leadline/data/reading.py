@@ -110,17 +110,17 @@ def convert(
         updates = sum(span.coverage.updates for span in spans + spans_by_time(selection.quotes))
         reserve(min(updates, config.max_events or updates) * _PEAK_EVENT_BYTES[selection.kind] + 10_000)
         writer = MarketWriter(folder, selection.kind, size_decimals, instrument)
-        total = max(sum(span.coverage.records for span in spans), 1)
+        total = total_coverage(*(span.survey for span in spans), *selection.trades.values(), *selection.quotes.values())
         counts = OrderCounts(selection.reader.name) if config.order_counts else None
         halts = trading_changes(selection, stats) if selection.kind == "book" else []
         replay = Replay(selection, config, instrument, size_decimals, rounding, counts, halts, folder)
         with (
-            progress("Rounding" if rounding else "Converting", total, quiet=quiet) as show_progress,
+            progress("Rounding" if rounding else "Converting", max(total.records, 1), quiet=quiet) as show_progress,
             closing(replay.packed_events(spans, writer, workers, stats)) as batches,
         ):
             for events in batches:
                 writer.add(events)
-                show_progress(min(stats.counts["records"], total), f"{writer.events:,} events")
+                show_progress(min(replay.records_read, total.records), f"{writer.events:,} events")
         _collect_diagnostics(selection, stats)
         _warn_of_missing_trades(selection, Period(config), stats)
         if not writer.events:

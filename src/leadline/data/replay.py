@@ -1,8 +1,10 @@
 """Replaying the selected records into events. Files that a long gap separates are replayed side by side."""
 
+import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
@@ -27,8 +29,10 @@ from leadline.runtime.threads import one_ahead
 _MIN_THREAD_RECORDS = 1 << 16  # fewer are not worth a thread
 
 
-@dataclass(frozen=True)
+@dataclass
 class Replay:
+    """One pass over the selected records."""
+
     selection: Selection
     config: DataConfig
     instrument: Instrument
@@ -37,11 +41,13 @@ class Replay:
     counts: OrderCounts | None
     halt_ts: list[int]  # when trading stops and resumes, in turn
     scratch: Path
+    records_read: int = 0  # by all threads, for a progress bar
+    _stop: threading.Event = field(default_factory=threading.Event)
 
     def packed_events(
         self, spans: Sequence[FileSpan], writer: MarketWriter, workers: int, stats: ReadStats
     ) -> Generator[PackedEvents]:
-        """Yields the events in order. Neither they nor what is counted depend on the number of workers."""
+        """Yields the events in order. They do not depend on the number of workers."""
         if workers > 1 and len(parts := self._independent_parts(spans)) > 1:
             yield from self._side_by_side(parts, writer, workers, stats)
             return
@@ -49,7 +55,7 @@ class Replay:
         with ExitStack() as stack:
             batches = stack.enter_context(closing(self._events(spans, workers, stats)))
             if workers > 1 and not room and _records(spans) >= _MIN_THREAD_RECORDS:  # nothing past a limit is counted
-                batches = stack.enter_context(closing(one_ahead(batches)))
+                batches = stack.enter_context(closing(one_ahead(batches, self._stop)))
             for events in batches:
                 yield writer.pack(events.first(room) if room else events)
                 if room and (room := room - len(events.ts)) <= 0:
@@ -84,7 +90,7 @@ class Replay:
             for spans, counted in zip(parts, part_stats, strict=True):
                 events = self._events(spans, workers_each, counted, precedes_gap=spans is not parts[-1])
                 streams.append(map(writer.pack, stack.enter_context(closing(events))))
-            in_order = stack.enter_context(closing(read_ahead(streams, workers, self.scratch)))
+            in_order = stack.enter_context(closing(read_ahead(streams, workers, self.scratch, self._stop)))
             for stream, counted in zip(in_order, part_stats, strict=True):
                 yield from stream
                 stats.add(counted)
@@ -98,11 +104,20 @@ class Replay:
                 stack.enter_context(closing(merged_rows(files, self.size_decimals, workers, self.scratch, stats)))
                 for files in (spans, spans_by_time(selection.trades), spans_by_time(selection.quotes))
             )
+            books, trades, quotes = (self._until_stopped(chunks) for chunks in (books, trades, quotes))
             rows = _counted(_ending_an_update(books) if precedes_gap else books, stats)
             if selection.kind == "bars":
                 yield from self._bar_events(rows, stats)
             else:
                 yield from self._book_events(rows, trades, quotes, stats)
+
+    def _until_stopped(self, chunks: Iterable[Rows]) -> Generator[Rows]:
+        """Lets Ctrl-C end a thread that would read on for long with no event to show, as before the start."""
+        for rows in chunks:
+            if self._stop.is_set():
+                raise CancelledError
+            self.records_read += len(rows["ts"])
+            yield rows
 
     def _bar_events(self, rows: Iterator[Rows], stats: ReadStats) -> Iterator[Events]:
         if self.counts:

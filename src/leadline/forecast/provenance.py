@@ -149,10 +149,13 @@ class Provenance:
             return replace(self.of_symbol(symbol or ""), peers=())
         known = f"The run learned from {listed(self.symbols)}"
         if symbol is None and self.extra:
-            raise LeadlineError(f"{known}, each with its own scale for your features. Name the instrument: symbol=.")
+            raise LeadlineError(f"{known}, each with its own scale for your features. Name one: --symbol or symbol=.")
         for name, given in ("tick", tick_size), ("lot", lot_size):
             if not given and (symbol or len({getattr(run, f"{name}_nanos") for run in self.instruments}) > 1):
-                raise LeadlineError(f"{known}. Name one of them as symbol=, or give the instrument's {name}_size=.")
+                raise LeadlineError(
+                    f"{known}. Name one of them (--symbol or symbol=), or give the "
+                    f"instrument's {name} size (--{name}-size or {name}_size=)."
+                )
         return replace(self, symbol=symbol or "The instrument", multiplier=None, is_inverse=False, peers=(), extra=())
 
     def tick_nanos_for(self, market: Market) -> int | None:

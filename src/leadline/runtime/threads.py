@@ -28,13 +28,16 @@ def thread_map(work: Callable[[Item], Result], items: Sequence[Item], max_thread
         return list(pool.map(work, items))
 
 
-def one_ahead(items: Iterator[Item]) -> Generator[Item]:
-    """Yields each item while a thread makes the next. None may be None."""
+def one_ahead(items: Iterator[Item], stop: threading.Event) -> Generator[Item]:
+    """Yields each item while a thread makes the next. None may be None. `stop` is set before the thread is awaited."""
     with ThreadPoolExecutor(1) as thread:
-        upcoming = thread.submit(next, items, None)
-        while (item := upcoming.result()) is not None:
+        try:
             upcoming = thread.submit(next, items, None)
-            yield item
+            while (item := upcoming.result()) is not None:
+                upcoming = thread.submit(next, items, None)
+                yield item
+        finally:
+            stop.set()
 
 
 def interruptibly(work: Callable[[], object], stop: Callable[[], object]) -> None:

@@ -69,6 +69,8 @@ def test_command_exports_trees_on_bars_with_features_of_any_name(cli, tmp_path):
         ("agent", [], "only a forecaster"),
         ("pooled", [], "symbol"),
         ("gru", ["--name", "My model"], "lower-case"),
+        ("gru", ["--name", "features"], "would hide"),
+        ("gru", ["--symbol", "OTHER"], "not OTHER"),
         ("gru", ["--tick-size", "-1"], "positive"),
         ("gru", [], "CMakeLists.txt already exists"),
     ],

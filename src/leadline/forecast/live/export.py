@@ -17,6 +17,11 @@ from leadline.runtime.messages import LeadlineError
 
 _NATIVE = Path(leadline.native.__file__).parent
 _HEADERS = "data/feed.hpp", "nn/forecast.hpp", "nn/trees.hpp"  # and those that they include
+# C's headers, and those that they and the C++ library include. The library's own would hide one of its name.
+_SYSTEM_HEADER = (
+    r"std[a-z]+|alloca|assert|complex|ctype|endian|errno|features|fenv|float|inttypes|iso646|libintl|limits|locale|math"
+    r"|pthread|sched|semaphore|setjmp|signal|strings?|syscall|tgmath|threads|time|uchar|unistd|wchar|wctype"
+)
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
     undefined=jinja2.StrictUndefined,
@@ -30,6 +35,10 @@ def export_library(spec: StreamSpec, folder: Path, name: str, *, force: bool) ->
     """Writes the library's sources. `name` starts each of its C names."""
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise LeadlineError(f"--name starts C names, so it is lower-case letters, digits and _, unlike {name!r}.")
+    if re.fullmatch(_SYSTEM_HEADER, name):
+        raise LeadlineError(
+            f"--name {name} would hide the system's header {name}.h. Choose another, such as my_{name}."
+        )
     if not spec.model.streams_natively:
         raise LeadlineError(
             f"Only {', '.join(NATIVE_NETWORKS)}, logistic, lightgbm and their blends can be exported. This run's "
