@@ -109,7 +109,7 @@ class Program:
         if error:
             cause = run_mistake(error, self._source.functions, self._kind)
         if isinstance(error, IndexError) and self._source.reads_forecasts and not self.layout["horizons"][0]:
-            cause = f"{self._strategy.name} reads forecasts, and has none: give it a run with --run, or --forecasts."
+            cause += " It reads forecasts, and has none: give it a run with --run, or --forecasts."
         values = ", ".join(f"{name}={params[f'own.{name}'].item():g}" for name in self._strategy.defaults)
         return f"{cause} That was at {iso(ts)}{f', with {values}' if values else ''}."
 
