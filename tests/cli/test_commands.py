@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pyarrow.parquet
 import pytest
 import torch
 import zstandard
-from sample_data import TINY_FLAGS, dbn_bytes, record, ticking, write
+from sample_data import TINY_FLAGS, csv_text, dbn_bytes, record, ticking, write
 
 from leadline.cli import main
 from leadline.data.synthetic import synthetic_market
@@ -139,6 +140,13 @@ def test_demo_ends_in_a_verdict_and_its_strategy_runs_as_its_text_says(cli, demo
     assert status == 0 and "sent no order. The largest forecasts, in ticks, were: expected_move[0] (horizon 30)" in said
     said = cli("backtest", demo[1], "-o", tmp_path / "taker", "--run", ".", "--taker-fee", 1.25)[2]
     assert "At a multiplier of 1, the taker's fee is 5.00 ticks." in said
+
+
+def test_symbol_that_the_locale_cannot_spell_is_printed_with_escapes(tmp_path):
+    file = write(tmp_path / "book.csv", csv_text(ticking(5, symbol="Zoë"), "mbp-1"))
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "leadline", "inspect", file]
+    assert b"Zo\\xeb" in subprocess.run(command, env=environment, capture_output=True, check=True).stdout
 
 
 def test_doctor_checks_the_kernels(cli, device):

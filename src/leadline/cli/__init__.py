@@ -1,5 +1,6 @@
 """The `leadline` command. Commands import what they need when they run, so that `--help` is instant."""
 
+import io
 import signal
 import sys
 import warnings
@@ -68,6 +69,8 @@ def _options(version: Version = False) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is, for a name that the locale cannot spell
     with unwinding_on_sigterm(lambda: sys.exit(128 + signal.SIGTERM)), warnings.catch_warnings():
         warnings.simplefilter("always", LeadlineWarning)
         warnings.showwarning = lambda message, *_, **__: print(printable(f"Warning: {message}"), file=sys.stderr)
