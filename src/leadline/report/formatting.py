@@ -32,6 +32,11 @@ def horizon_label(horizon: str) -> str:
     return f"{horizon} events" if horizon.isdecimal() else horizon
 
 
+def rounded_down(probability: float | None) -> str:
+    """Returns three decimals, such that a near miss never reads as 0.950."""
+    return number(probability and int(1000 * probability) / 1000)
+
+
 def money(value: float | None) -> str:
     """Formats an amount with two decimals, or with three significant digits if it is under 0.1."""
     if value is None:

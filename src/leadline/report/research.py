@@ -6,7 +6,7 @@ from itertools import accumulate
 import plotly.graph_objects as go
 
 from leadline.report.backtest import BASELINE_NAMES, baseline_line, cost_line, payment_rows
-from leadline.report.formatting import money, money_with_interval, number, period, timestamp
+from leadline.report.formatting import money, money_with_interval, number, period, rounded_down, timestamp
 from leadline.report.page import BLUE, GREEN, GREY, GUIDE, ORANGE, pnl_bars, render
 from leadline.report.portfolio import portfolio_report
 from leadline.report.sweep import chosen_line, sweep_chart, sweep_rule
@@ -51,7 +51,6 @@ def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
     if m["trials"] > 1:
         trials += "s"
         t_statistic += f"; the expected maximum of {trials} with no edge is {m['luckiest_t_statistic']:.2f}"
-    deflated = m["deflated_sharpe"]  # rounded down, as in the summary
     overfitting = "not computed: it needs `leadline tune`, or seeds whose results differ"
     if m["overfitting"] is not None:
         overfitting = f"{m['overfitting']:.2f}, for choosing the best of the {m['overfitting_among']}"
@@ -69,7 +68,7 @@ def verdict_rows(m: ValidationMetrics) -> list[tuple[str, str]]:
         ("max drawdown", money(m["max_drawdown"])),
         ("Sharpe", f"{sharpe}, over {m['samples']:,} periods; effective sample size {m['independent_samples']:,}"),
         ("t-statistic", t_statistic),
-        ("deflated Sharpe probability", f"{number(deflated and int(1000 * deflated) / 1000)}, from {trials}"),
+        ("deflated Sharpe probability", f"{rounded_down(m['deflated_sharpe'])}, from {trials}"),
         ("probability of overfitting", overfitting),
     ]
 

@@ -73,8 +73,8 @@ def about_forecasts(account: AccountBacktest, result: AccountResult, seen_events
         )
     elif not result.metrics["orders"] and account.simulation.options.program:
         reached = zip(account.simulation.horizons, by_column.tolist(), strict=False)  # `p_up` follows
-        listed = (f"expected_move[{index}] (horizon {key}) {ticks:.2f}" for index, (key, ticks) in enumerate(reached))
-        notices.append(f"The strategy sent no order. The largest forecasts, in ticks, were: {', '.join(listed)}.")
+        moved = (f"expected_move[{index}] (horizon {key}) {ticks:.2f}" for index, (key, ticks) in enumerate(reached))
+        notices.append(f"The strategy sent no order. The largest forecasts, in ticks, were: {', '.join(moved)}.")
     return notices
 
 

@@ -12,7 +12,7 @@ from scipy.signal import lfilter
 from leadline.data.market import NANO, Ints, Market
 from leadline.features.splits import describe_span
 from leadline.forecast.passages import tuning_in
-from leadline.report.formatting import money
+from leadline.report.formatting import money, rounded_down
 from leadline.research import statistics
 from leadline.research.experiment import Experiment
 from leadline.research.request import ResearchRequest
@@ -146,8 +146,7 @@ def with_verdict(
     result = f"{'made' if net_pnl >= 0 else 'lost'} {money(abs(net_pnl))} out of sample"
     if not metrics["fills"]:
         result = "never traded"
-    # Rounded down, so that a near miss never reads as 0.950.
-    deflated = f"a deflated Sharpe probability of {int(1000 * probability) / 1000:.3f}"
+    deflated = f"a deflated Sharpe probability of {rounded_down(probability)}"
     if metrics["trials"] > 1:
         deflated += f" after {metrics['trials']:,} trials"
     if metrics["samples"] < MIN_SAMPLES:
