@@ -180,6 +180,16 @@ def with_rough_matches(market, random):
     return replace(market, tape=trades, matches=matches)
 
 
+def with_calm_spells(market, random):
+    """Most books are the one before with one size changed, or none."""
+    values = np.array(market.values)
+    for event in np.flatnonzero(random.random(len(market) - 1) < 0.8) + 1:
+        values[event] = values[event - 1]
+        sizes, level = values[event, random.choice([1, 3])], random.choice([0, 0, 1, 2, 7])
+        sizes[level] = random.integers(1, 7) * (sizes[level] > 0)
+    return replace(market, values=values)
+
+
 def rough_market(seed, kind="book", events=400):
     """Jumps, holes, short books, shared times, stray and sideless trades, and breaks."""
     random = np.random.default_rng(seed)

@@ -292,6 +292,9 @@ def simulate(**arrays: Any) -> None:
     """
 
 def strategy_types() -> tuple[list[Any], ...]: ...
+def book_changes(values: Any, changes: Any) -> None:
+    """Writes `SimBatch.changes`: how each book differs from the one before."""
+
 def describe_events(layout: Any, values: Any, inputs: Any, rows: Any) -> None:
     """Writes each event's mid, its book or bar, and its inputs into the rows that a user's strategy reads."""
 

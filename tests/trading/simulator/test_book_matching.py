@@ -193,6 +193,13 @@ def test_what_we_took_stays_gone_while_its_level_is_beyond_the_visible_depth():
     assert fills_of(market, (5, "buy", 2, "market"), (25, "buy", 1, "market")) == [(6, 2, 101), (26, 1, 102)]
 
 
+def test_added_size_can_be_taken_after_many_emptied_levels_have_gone_out_of_view():
+    falling = [(10 * i, {50: 1}, {200 - i: 1}) for i in range(25)]
+    market = book_market(*falling, (250, {50: 1}, {176: 2}), (260, {50: 2}, {176: 2}))
+    fills = fills_of(market, *[(10 * i + 5, "buy", 5, "market") for i in range(26)])
+    assert [fill[1:] for fill in fills] == [(1, max(200 - i, 176)) for i in range(26)]
+
+
 @pytest.mark.parametrize("block", [None, 300])
 def test_order_waits_while_the_feed_shows_no_usable_book(tmp_path, monkeypatch, block):
     asks = [(0, 101, 5), (1000, "", 0), (2000, "", 0), (60_000, 120, 5), (70_000, 120, 6)]

@@ -17,11 +17,12 @@ from simulating import (
     rough_market,
     rough_settings,
     simulate,
+    with_calm_spells,
 )
 
 from leadline.data.market import PRICES
 from leadline.trading.simulator import replay
-from leadline.trading.simulator.accounts import CpuEngine
+from leadline.trading.simulator.accounts import Accounts, CpuEngine
 from leadline.trading.simulator.structs import FILL, REASONS, SENT, STRATEGIES, fees_paid, fill_fees, net_pnl
 
 SEEDS = st.integers(0, 10**9)
@@ -144,6 +145,19 @@ def test_chunks_threads_and_neighbours_change_nothing(kind, strategy, monkeypatc
         assert all(alone.accounts[0][part] == account[part] for part in ("exchange", "counts", "last_mid"))
 
 
+def test_skipping_what_an_event_cannot_affect_changes_nothing(kind, strategy, monkeypatch):
+    market = rough_market(4, kind, events=600)
+    market = with_calm_spells(market, np.random.default_rng(4)) if kind == "book" else market
+    inputs = rough_inputs(market, 4) | {"orders": True}
+    chosen = [rough_settings(i) | {"risk.atr_interval": "1h" if i % 2 else "200ms"} for i in range(40)]
+    skipping = simulate(market, strategy, *chosen, **inputs)
+    monkeypatch.setattr(replay, "_CACHED_CHUNK_EVENTS", 1)  # so that no shortcut lasts to the next event
+    monkeypatch.setattr(Accounts, "_book_changes", lambda *_: np.zeros(0, np.int32))
+    plain = simulate(market, strategy, *chosen, **inputs)
+    assert plain.accounts["exchange"]["fills"].any() and skipping.accounts.tobytes() == plain.accounts.tobytes()
+    assert [journal.tobytes() for journal in skipping.journals] == [journal.tobytes() for journal in plain.journals]
+
+
 @pytest.mark.parametrize("strategy", ["orders"])
 @pytest.mark.parametrize("room", [0, 2])
 @SOME
@@ -184,6 +198,8 @@ def test_gpu_equals_cpu_to_the_bit(kind, strategy, is_inverse, monkeypatch):
     monkeypatch.setattr(replay, "_MAX_CHUNK_EVENTS", 1111)
     market = rough_market(5, kind, events=3000)
     market = as_inverse(market) if is_inverse else market
+    if kind == "book" and not is_inverse:
+        market = with_calm_spells(market, np.random.default_rng(5))
     if strategy == "vwap":
         market = replace(market, values=market.values.astype(np.int64))
     inputs, chosen = rough_inputs(market, 5) | {"ranks": True}, [rough_settings(i) for i in range(150)]

@@ -58,12 +58,20 @@ void describe_events(In<int64_t, 1> layout_words, In<Number, 2> values, In<doubl
 }
 
 template <typename Number>
+void book_changes(In<Number, 2> values, Out<int32_t, 1> changes) {
+  require_shape("values", values, {changes.size(), Book<Number>::kWidth});
+  nb::gil_scoped_release release;
+  for (size_t i = 0; i < changes.size(); ++i)
+    changes(i) = i ? Book<Number>{&values(i, 0)}.changes_from({&values(i - 1, 0)}) : kAnyChange;
+}
+
+template <typename Number>
 void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, In<int64_t, 2> matched,
-              In<float, 2> moves, In<int64_t, 1> targets, In<int64_t, 1> outage_ts, In<int64_t, 2> order_table,
-              In<int64_t, 2> params, Out<int64_t, 3> accounts, Out<int64_t, 4> orders, Out<int64_t, 4> consumed,
-              Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts, int64_t overlap, bool records_orders,
-              int64_t first_event, int64_t tick_nanos, int64_t sample_ns, int64_t next_segment_ts, bool end_is_foreseen,
-              int64_t parked_slots, Out<int64_t, 2> performance, nb::dict user, int64_t threads) {
+              In<float, 2> moves, In<int64_t, 1> targets, In<int64_t, 1> outage_ts, In<int32_t, 1> changes,
+              In<int64_t, 2> order_table, In<int64_t, 2> params, Out<int64_t, 3> accounts, Out<int64_t, 4> orders,
+              Out<int64_t, 4> consumed, Out<int64_t, 3> journal, Out<int64_t, 1> journal_counts, int64_t overlap,
+              bool records_orders, int64_t first_event, int64_t tick_nanos, int64_t sample_ns, int64_t next_segment_ts,
+              bool end_is_foreseen, int64_t parked_slots, Out<int64_t, 2> performance, nb::dict user, int64_t threads) {
   SimBatch batch = new_batch(ts, values, prints, matched, outage_ts, params, tick_nanos, sample_ns);
   const int64_t group = accounts.shape(1);
   batch.overlap = overlap, batch.first_event = first_event, batch.next_segment_ts = next_segment_ts;
@@ -73,6 +81,7 @@ void simulate(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, In
   batch.journal_capacity = journal.shape(1), batch.records_orders = records_orders;
   batch.moves = data_of("moves", moves, batch.rows);
   if (targets.size()) batch.targets = data_of("targets", targets, batch.rows);
+  if (changes.size()) batch.changes = data_of("changes", changes, batch.rows);
   batch.order_table = structs_of<const TableOrder>("order_table", order_table, batch.table_rows);
   batch.accounts = structs_of<Account>("accounts", accounts, batch.count, group);
   batch.orders = structs_of<Order>("orders", orders, batch.count, group, orders.shape(2));
@@ -159,10 +168,11 @@ void step_envs(In<int64_t, 1> ts, In<Number, 2> values, In<int64_t, 2> prints, I
 template <typename Number>
 void bind_for(nb::module_& module) {
   module.def("simulate", &simulate<Number>, "ts"_a, "values"_a.noconvert(), "prints"_a, "matched"_a, "moves"_a,
-             "targets"_a, "outage_ts"_a, "order_table"_a, "params"_a, "accounts"_a.noconvert(), "orders"_a.noconvert(),
-             "consumed"_a.noconvert(), "journal"_a.noconvert(), "journal_counts"_a.noconvert(), "overlap"_a,
-             "records_orders"_a, "first_event"_a, "tick_nanos"_a, "sample_ns"_a, "next_segment_ts"_a,
+             "targets"_a, "outage_ts"_a, "changes"_a, "order_table"_a, "params"_a, "accounts"_a.noconvert(),
+             "orders"_a.noconvert(), "consumed"_a.noconvert(), "journal"_a.noconvert(), "journal_counts"_a.noconvert(),
+             "overlap"_a, "records_orders"_a, "first_event"_a, "tick_nanos"_a, "sample_ns"_a, "next_segment_ts"_a,
              "end_is_foreseen"_a, "parked_slots"_a, "performance"_a.noconvert(), "user"_a, "threads"_a);
+  module.def("book_changes", &book_changes<Number>, "values"_a.noconvert(), "changes"_a.noconvert());
   module.def("describe_events", &describe_events<Number>, "layout"_a, "values"_a.noconvert(), "inputs"_a,
              "rows"_a.noconvert());
   module.def("step_envs", &step_envs<Number>, "ts"_a, "values"_a.noconvert(), "prints"_a, "matched"_a, "outage_ts"_a,

@@ -96,11 +96,11 @@ LEADLINE_FIELDS(UserAccount, F(position), F(entry_price), F(pending_qty), F(entr
                 F(dropped))
 LEADLINE_FIELDS(Print, F(event), F(lead_ns), F(side), F(price_nanos), F(size), F(match_start), F(match_stop),
                 F(funding_rate))
-LEADLINE_FIELDS(SimBatch, F(ts), F(values), F(prints), F(matched), F(moves), F(targets), F(outage_ts), F(order_table),
-                F(params), F(accounts), F(orders), F(consumed), F(journal), F(journal_counts), F(performance),
-                F(layout), F(user_rows), F(user_params), F(user_accounts), F(user_slots), F(user_states),
-                F(compiled_address), F(python_address), F(python_from), F(interrupted), F(overlap), F(rows),
-                F(print_count), F(columns), F(table_rows), F(count), F(members), F(slots), F(parked_slots),
+LEADLINE_FIELDS(SimBatch, F(ts), F(values), F(prints), F(matched), F(moves), F(targets), F(outage_ts), F(changes),
+                F(order_table), F(params), F(accounts), F(orders), F(consumed), F(journal), F(journal_counts),
+                F(performance), F(layout), F(user_rows), F(user_params), F(user_accounts), F(user_slots),
+                F(user_states), F(compiled_address), F(python_address), F(python_from), F(interrupted), F(overlap),
+                F(rows), F(print_count), F(columns), F(table_rows), F(count), F(members), F(slots), F(parked_slots),
                 F(journal_capacity), F(records_orders), F(first_event), F(tick_nanos), F(sample_ns), F(next_segment_ts),
                 F(end_is_foreseen))
 LEADLINE_FIELDS(EnvState, F(row), F(start), F(stop), F(script), F(mirrored), F(episodes), F(decisions), F(held), F(cap),

@@ -38,6 +38,15 @@ inline int64_t sign(T value) {
   return (value > 0) - (value < 0);
 }
 
+// The index of the highest bit that is set. There must be one.
+inline int highest_bit(int bits) {
+#ifdef __CUDACC_RTC__
+  return 31 - __clz(bits);
+#else
+  return 31 - __builtin_clz(bits);
+#endif
+}
+
 // Rounds down, into the range from 0 to 2^53. NaN gives 0.
 inline int64_t floor_count(double value) { return value > 0 ? int64_t(min(value, 0x1p53)) : 0; }
 

@@ -8,27 +8,37 @@ namespace leadline::sim {
 
 // What we took stays gone. Only size that is added can be taken again, and a fall comes from what we left.
 template <typename Number>
-inline void restore_liquidity(StrategyContext& ctx, const Book<Number>& book) {
-  Account& account = ctx.account;
-  HiddenLevels& hidden = ctx.hidden;
-  if (hidden.count && ((book.displayed_far_from_touch(+1, hidden.best_bid) != kBeyondDepth) |
-                       (book.displayed_far_from_touch(-1, hidden.best_ask) != kBeyondDepth))) {
+inline void restore_liquidity(StrategyContext& ctx, const Book<Number>& book, int changes) {
+  int64_t& count = ctx.account.consumed_levels;
+  HiddenLevels& hidden = ctx.shortcuts.hidden;
+  if (hidden.indices && changes & kPricesMoved &&
+      ((book.displayed_far_from_touch(+1, hidden.best_bid) != kBeyondDepth) |
+       (book.displayed_far_from_touch(-1, hidden.best_ask) != kBeyondDepth))) {
     hidden = {};
   }
-  int kept = hidden.count;
-  for (int i = kept; i < int(account.consumed_levels); ++i) {
+  int watch = kPricesMoved;
+  for (int left = ((1 << int(count)) - 1) & ~hidden.indices; left;) {
+    const int i = highest_bit(left), earlier = (1 << i) - 1;
+    left &= earlier;
     ConsumedLiquidity& consumed = ctx.consumed[i];
-    const int64_t displayed = book.displayed_far_from_touch(consumed.side, consumed.price);
-    consumed.beyond_depth = displayed == kBeyondDepth;
-    if (!consumed.beyond_depth) consumed.displayed = displayed, consumed.lots = min(consumed.lots, displayed);
-    if (consumed.lots && consumed.beyond_depth && kept == hidden.count) {
-      ++hidden.count;
+    if (changes & size_bit(consumed.price)) {
+      const int64_t displayed = book.displayed_far_from_touch(consumed.side, consumed.price);
+      consumed.beyond_depth = displayed == kBeyondDepth;
+      if (!consumed.beyond_depth) consumed.displayed = displayed, consumed.lots = min(consumed.lots, displayed);
+    }
+    if (!consumed.lots) {
+      --count;
+      for (int later = i; later < int(count); ++later) ctx.consumed[later] = ctx.consumed[later + 1];
+      hidden.indices = (hidden.indices & earlier) | (hidden.indices >> 1 & ~earlier);
+    } else if (consumed.beyond_depth) {
+      hidden.indices |= 1 << i;
       if (consumed.side > 0) hidden.best_bid = max(hidden.best_bid, consumed.price);
       if (consumed.side < 0) hidden.best_ask = min(hidden.best_ask, consumed.price);
+    } else {
+      watch |= size_bit(consumed.price);
     }
-    if (consumed.lots && kept++ != i) ctx.consumed[kept - 1] = consumed;
   }
-  account.consumed_levels = kept;
+  ctx.shortcuts.consumed_watch = watch;
 }
 
 // Finds or adds the record of a visible level. Each has a slot, so if all are taken, one holds a level that has gone.
@@ -40,7 +50,7 @@ inline ConsumedLiquidity& consumed_at(StrategyContext& ctx, int64_t side, int64_
     if (ctx.consumed[i].beyond_depth) spare = i;
   }
   const int64_t slot = count < kConsumedSlots ? count++ : spare;
-  if (slot < ctx.hidden.count) ctx.hidden = {};
+  ctx.shortcuts.hidden.indices &= ~(1 << int(slot)), ctx.shortcuts.consumed_watch = kAnyChange;
   return ctx.consumed[slot] = {side, price, displayed, 0, false};
 }
 
@@ -131,10 +141,12 @@ inline int64_t aggressor_of(const Print& trade, int64_t tick_nanos, int64_t last
 
 // Matches resting orders against an event's book. While the market is closed, quotes that reach them trade nothing.
 template <typename Number>
-inline void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book, bool is_closed) {
+inline void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& book, int changes, bool is_closed) {
   Account& account = ctx.account;
-  if (account.consumed_levels) restore_liquidity(ctx, book);
-  if (!account.working) return;
+  int& watch = ctx.shortcuts.orders_watch;
+  if (changes & ctx.shortcuts.consumed_watch) restore_liquidity(ctx, book, changes);
+  if (!(changes & watch)) return;
+  watch = kPricesMoved;
   const int64_t best_bid = book.price(+1, 0), best_ask = book.price(-1, 0);
   for (int i = 0; i < int(account.working); ++i) {
     Order& order = ctx.orders[i];
@@ -146,9 +158,10 @@ inline void match_event(StrategyContext& ctx, int64_t now, const Book<Number>& b
     const int64_t size = book.size(side, level);
     const bool is_found = (book.price(side, level) == price) & (size != 0);
     update_queue(ctx.params, order, is_found ? size : book.displayed_far_from_touch(side, price));
-    if ((side > 0 ? price >= best_ask : price <= best_bid) && !is_closed) {
-      take(ctx, order, now, book, kMakerFill, account.last_mid);
-    }
+    watch |= size_bit(price);
+    if (side > 0 ? price < best_ask : price > best_bid) continue;
+    watch = kAnyChange;
+    if (!is_closed) take(ctx, order, now, book, kMakerFill, account.last_mid);
   }
 }
 

@@ -41,6 +41,18 @@ struct Book {
   }
 
   bool reaches(const Order& order) const { return displayed_far_from_touch(order.side, order.price) != kBeyondDepth; }
+
+  int changes_from(const Book& last) const {
+    int changes = kEveryEvent;
+    for (int side = -1; side <= 1; side += 2) {
+      for (int level = 0; level < kDepth; ++level) {
+        const int64_t now = size(side, level), before = last.size(side, level);
+        if (price(side, level) != last.price(side, level) || !now != !before) return kAnyChange;
+        if (now != before) changes |= size_bit(price(side, level));
+      }
+    }
+    return changes;
+  }
 };
 
 // A bar's prices are returned in half ticks.
@@ -91,6 +103,7 @@ struct SimBatch {
   const MatchedOrder* matched;
   const float* moves;                  // [rows, columns]: expected moves, in ticks
   const int64_t *targets, *outage_ts;  // [rows], or null
+  const int32_t* changes;              // [rows]: each book's from the one before. With null, any may have happened.
   const TableOrder* order_table;
 
   const AccountParams* params;

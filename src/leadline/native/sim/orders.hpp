@@ -107,6 +107,7 @@ inline void pay_funding(StrategyContext& ctx, int64_t now, double rate, double m
   Account& account = ctx.account;
   const double paid = double(account.exchange.position) * rate * absolute(lot_worth(ctx.params, mark));
   account.exchange.funding += paid, account.local.paid += paid;
+  ctx.shortcuts.forget_cap();
   if (ctx.performance) ctx.performance->is_marked = false;
   if (paid != 0) record(ctx, {now, kFunding, 0, 0, 0, 0, 0, 0, 0, ctx.event, paid});
 }
@@ -120,6 +121,7 @@ inline bool has_priority(const Order& first, const Order& second) {
 // Moves a newly resting order to its place among those of its side. A limit order may have waited for a later one.
 inline void insert_by_priority(StrategyContext& ctx, int index) {
   Order* orders = ctx.orders;
+  ctx.shortcuts.orders_watch = kAnyChange;
   const auto is_rival = [&](int i) { return orders[i].status == kResting && orders[i].side == orders[index].side; };
   int place = 0;
   while (place < index && !(is_rival(place) && has_priority(orders[index], orders[place]))) ++place;
@@ -191,6 +193,7 @@ inline void apply_report(StrategyContext& ctx, Order& order, int64_t now, int64_
   const ExecutionReport report = order.first_report;
   order.first_report = order.later_report, order.later_report = {};
   order.local_leaves_qty -= report.lots, ctx.account.quotes.up_to_date = false;
+  ctx.shortcuts.forget_cap();
 
   const int64_t before = local.position, cost = ctx.params.inverse ? 0 : report.value;
   if (ctx.user.account) show_fill(ctx, order, report, before);

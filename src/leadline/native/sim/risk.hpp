@@ -101,6 +101,14 @@ inline int64_t apply_risk_rules(StrategyContext& ctx, int64_t now, int64_t mid) 
   return min(affordable, limit_and_kelly_cap(ctx));
 }
 
+// Returns until when the rules' answer `cap` holds, if the mid stays and no fill or funding comes.
+inline int64_t cap_holds_until(const StrategyContext& ctx, int64_t cap) {
+  const Account& account = ctx.account;
+  if (cap == kRiskOverride) return -kNever;
+  const bool is_timed = ctx.params.hold_ns && account.local.position;
+  return min(account.atr.until_ts, is_timed ? account.local.entered_ts + ctx.params.hold_ns : kNever);
+}
+
 // Closes the position with no delay. `execute(order)` must fill all of it.
 template <typename Execute>
 inline void exit_at_once(StrategyContext& ctx, int64_t now, int64_t mid, Reason reason, const Execute& execute) {

@@ -97,6 +97,7 @@ inline void open_segment(StrategyContext& ctx, const SimBatch& batch, int64_t no
   account.in_segment = true, account.last_ts = now, account.last_mid = mid;
   account.intent = {}, account.strategy_state = {}, account.strategy_state.first_mid = mid;
   account.atr = {0, 0, now + ctx.params.atr_ns, first_price, first_price};
+  ctx.shortcuts = {};
 }
 
 // Every order ends. With `flat_at_end`, an end that was foreseen also closes the position, on the last book or close.
@@ -156,7 +157,7 @@ inline int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_
     if constexpr (View::kIsBar) {
       match_event(ctx, now, view);
     } else {  // a closure is an outage from one event to the next
-      match_event(ctx, now, view, input.outage_ts == ctx.account.last_ts);
+      match_event(ctx, now, view, input.changes, input.outage_ts == ctx.account.last_ts);
     }
     process_reports(ctx, now, mid);
     if (ctx.parked_slots) park_orders(ctx, before_ts, view);
@@ -170,8 +171,12 @@ inline int64_t process_event(StrategyContext& ctx, const SimBatch& batch, int64_
     if (!print->size) pay_funding(ctx, now, *print, prints.tick_nanos);
   }
   if (input.strategy == kOrderTable) return kRiskOverride;
-  update_atr(ctx, now, view);
-  return apply_risk_rules(ctx, now, mid);
+  Shortcuts& known = ctx.shortcuts;
+  if (View::kIsBar || mid != ctx.account.last_mid || now >= known.cap_until_ts) {
+    update_atr(ctx, now, view);
+    known.cap = apply_risk_rules(ctx, now, mid), known.cap_until_ts = cap_holds_until(ctx, known.cap);
+  }
+  return known.cap;
 }
 
 template <typename View>
@@ -256,7 +261,8 @@ inline void run_account(const SimBatch& batch, int64_t index, const AccountParam
     }
     const float* moves = batch.moves + row * batch.columns;
     StrategyInput input = {Strategy(params.strategy), batch.columns ? moves[params.signal_column] : 0,
-                           batch.targets ? batch.targets[row] : 0, batch.outage_ts ? batch.outage_ts[row] : kNever};
+                           batch.targets ? batch.targets[row] : 0, batch.outage_ts ? batch.outage_ts[row] : kNever,
+                           batch.changes ? batch.changes[row] : kAnyChange};
     for (int64_t member = 0; member < batch.members; ++member) {
       StrategyContext shadow = member_context(member);
       step(shadow, batch, now, view_at(row), prints, {kTaker, moves[member], 0, input.outage_ts});

@@ -156,10 +156,25 @@ struct Journal {
   bool records_orders;
 };
 
-// The first `count` consumed levels are out of view, and need no look until the best of them on a side comes back.
+// How a book differs from the one before, as bits. `kPricesMoved` includes a level that came or went. A size that
+// changed sets its price's `size_bit`, which other prices share.
+constexpr int kEveryEvent = 1, kPricesMoved = 2, kAnyChange = -1;
+inline int size_bit(int64_t price) { return 4 << (int(price) & 15); }
+
+// Consumed levels that are out of view. They need no look until the best of them on a side comes back.
 struct HiddenLevels {
-  int count = 0;
+  int indices = 0;  // a bit for each
   int64_t best_bid = -kFarPrice, best_ask = kFarPrice;
+};
+
+// What lets an account skip the work that an event cannot affect. It changes no result, and need not last between
+// calls.
+struct Shortcuts {
+  int orders_watch = kAnyChange, consumed_watch = kAnyChange;  // the changes that can affect them
+  HiddenLevels hidden = {};
+  int64_t cap = 0, cap_until_ts = -kNever;  // the risk rules' last answer, and until when it holds at the same mid
+
+  void forget_cap() { cap_until_ts = -kNever; }
 };
 
 // Money is in the cash unit. `squares` sums the squared change of the profit over each sample.
@@ -223,7 +238,7 @@ struct StrategyContext {
   int64_t event;
   int64_t parked_slots = 0;  // for each side
   int64_t bar_lots = 0;      // how many more may fill in this bar
-  HiddenLevels hidden = {};  // only saves time, so it need not last from call to call
+  Shortcuts shortcuts = {};
   Performance* performance = nullptr;
   UserContext user = {};
 };

@@ -9,9 +9,10 @@ namespace leadline::sim {
 // What a strategy is told at an event, besides the market.
 struct StrategyInput {
   Strategy strategy;
-  double move;        // expected, in ticks
-  int64_t target;     // a position in lots, or an agent's action
-  int64_t outage_ts;  // when the previous book stopped being usable, or kNever
+  double move;               // expected, in ticks
+  int64_t target;            // a position in lots, or an agent's action
+  int64_t outage_ts;         // when the previous book stopped being usable, or kNever
+  int changes = kAnyChange;  // from that book
 };
 
 // Takes a side once the signal passes `entry`, and keeps it until the signal falls under `exit`.

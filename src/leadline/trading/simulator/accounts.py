@@ -227,6 +227,7 @@ class Accounts:
         fields = {
             name: value if isinstance(value, int) else engine.to_device(value) for name, value in vars(chunk).items()
         }
+        fields["changes"] = engine.to_device(self._book_changes(chunk))
         fields |= {"records_orders": options.records_orders, "parked_slots": options.parked_slots}
         user = {name: arrays.pop(name) for name in list(arrays) if name.startswith("user_")}
         if options.program:
@@ -236,6 +237,13 @@ class Accounts:
                 user_inputs = whole_rows(options.program.layout, chunk.values, user_inputs)
             user["user_rows"] = engine.to_device(user_inputs)
         return fields | arrays | {"order_table": engine.to_device(self._order_table), "user": user}
+
+    def _book_changes(self, chunk: Chunk) -> NDArray[np.int32]:
+        """Returns `SimBatch.changes`. For one account, finding them would take longer than they save."""
+        if len(self._params) == 1 or chunk.values.shape[1] == 5:
+            return np.zeros(0, np.int32)
+        _core.book_changes(np.ascontiguousarray(chunk.values), changes := np.empty(len(chunk.ts), np.int32))
+        return changes
 
     def _repeat_in_python(
         self, program: UserProgram, chunk: Chunk, user_inputs: Float64Array | None, failure: _Failure
