@@ -77,7 +77,7 @@ class _EventTable:
 
     def window(self, start: int, stop: int) -> Self:
         rows = self.where(slice(*np.searchsorted(self.event, [start, stop])))
-        return replace(rows, event=rows.event - start)
+        return replace(rows, event=rows.event - start) if start else rows
 
 
 @dataclass(frozen=True)

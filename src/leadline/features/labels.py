@@ -15,7 +15,7 @@ UNKNOWN = 2  # the horizon reaches past a break, a split or the end
 Labels = NDArray[np.int8]
 Horizon = int | str  # a count of events, or a duration
 
-_CHUNK_EVENTS = 1 << 17
+_CHUNK_EVENTS = 1 << 19  # with fewer, many threads mostly wait for the GIL
 _SAMPLED_EVENTS = 100_000  # for a horizon's typical length
 
 
@@ -60,13 +60,14 @@ class Labeller:
 
     def move_table(self, events: Ints | range, horizons: Sequence[Horizon], latency_ns: int) -> NDArray[np.float64]:
         """Returns `moves_or_nan` at each horizon, as [events, horizons]."""
-        indices, out = _as_array(events), np.empty((len(events), len(horizons)))
+        indices, out = _as_array(events), np.empty((len(horizons), len(events)))
         begin, boundary = self._begins(indices, latency_ns)
         before = self._mid[begin]
         for h, horizon in enumerate(horizons):
             end, known = self._ends(indices, begin, boundary, horizon, latency_ns)
-            out[:, h] = np.where(known, (self._mid.take(end, mode="clip") - before) / 2, np.nan)
-        return out
+            np.divide(self._mid.take(end, mode="clip") - before, 2, out[h])
+            out[h, ~known] = np.nan
+        return out.T
 
     def moves_or_nan(self, events: Ints | range, horizon: Horizon, latency_ns: int) -> NDArray[np.float64]:
         """Returns each event's move of the mid in ticks, or NaN where it is unknown."""
@@ -116,7 +117,8 @@ class Labeller:
         return end, (end < boundary) & (self._ts[boundary - 1] >= until)
 
     def _last_event_at(self, ts: Ints) -> Ints:
-        return np.searchsorted(self._ts, ts, "right") - 1
+        first, stop = np.searchsorted(self._ts, [ts.min(), ts.max()], "right") if len(ts) else (0, 0)
+        return np.searchsorted(self._ts[first:stop], ts, "right") + (first - 1)
 
 
 def _as_array(events: Ints | range) -> Ints:

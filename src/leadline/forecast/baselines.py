@@ -19,7 +19,7 @@ from leadline.runtime.threads import chunks, thread_map
 
 _MAX_FITTED_EVENTS = 200_000  # evenly spread; more would not move 20 coefficients
 _PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, against the mean loss; validation picks one
-_MAX_PARALLEL_FITS = 5  # each holds about 150 MB
+_MAX_PARALLEL_FITS = 10  # each holds about 150 MB
 _ROWS_PER_THREAD = 8192
 
 Matrix = NDArray[np.float64]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import nnls
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from leadline.data.market import Ints
@@ -75,7 +76,8 @@ def calibrate(model: ForecastModel, fit: FitResult, sample: ValidationSample) ->
     elif model.predictor.is_residual:
         logits, late = sample.logits, sample.labels.new_tensor(labels_of(sample.late_moves))
         model.factors.copy_(choose_factors(logits.logistic, logits.outputs, sample.labels, late, sample.whole_spans))
-    model.expected_move = fit_expected_moves(sample)
+    with threadpool_limits(1, "blas"):  # its idle threads would spin beside PyTorch's
+        model.expected_move = fit_expected_moves(sample)
 
 
 def choose_factors(

@@ -53,10 +53,13 @@ class Dataset:
 
         def fill(rows: slice) -> None:
             moves = labeller.move_table(range(rows.start, rows.stop), self.horizons, self.latency_ns)
-            steps = moves * scales * np.exp(-self.features[rows, self.feature_set.volatility_column, None])
-            sizes[rows] = np.nan_to_num(steps.round().clip(-127, 127), nan=UNKNOWN_SIZE)
+            calm = np.exp(-self.features[rows, self.feature_set.volatility_column])
+            for h, steps in enumerate(moves.T):  # in place and a horizon at a time, for speed
+                steps *= scales[h]
+                steps *= calm
+                sizes[rows, h] = np.fmax(steps.round(out=steps).clip(-127, 127, steps), UNKNOWN_SIZE, steps)  # for NaN
 
-        thread_map(fill, chunks(len(sizes), 1 << 16))
+        thread_map(fill, chunks(len(sizes), 1 << 19))
         return sizes
 
     def moves(self, rows: slice, horizon: Horizon) -> tuple[NDArray[np.float64], Mask]:

@@ -19,7 +19,7 @@ Passages = Mapping[str, Sequence[int]]
 Digests = NDArray[np.uint64]
 
 _COUNT, _STUDY_COUNT = 512, 16  # for each view
-_CHUNK_EVENTS = 1 << 16
+_CHUNK_EVENTS = 1 << 19  # with fewer, many threads mostly wait for the GIL
 _FILTER_BITS = 20
 _FOUND = WeakKeyDictionary[Market, dict[tuple[str, ...], Ints]]()  # a command asks several times
 
