@@ -61,7 +61,7 @@ def about_forecasts(account: AccountBacktest, result: AccountResult, seen_events
         return notices
     moves = inputs.moves if account.signal_column is None else inputs.moves[:, account.signal_column]
     traded_moves = (moves[segment.start - inputs.moves_from :][: len(segment)] for segment in account.segments)
-    by_part = [abs(part).amax(0).cpu() if hasattr(part, "amax") else abs(part).max(0) for part in traded_moves]
+    by_part = [abs(part).amax(0).tolist() if hasattr(part, "amax") else abs(part).max(0) for part in traded_moves]
     by_column = np.max([np.atleast_1d(own) for own in by_part], 0)
     if not (largest := float(by_column.max())):
         notices.append("On the validation part the forecasts told nothing of the move, so the expected move is 0.")
