@@ -49,8 +49,7 @@ class Replay:
     ) -> Generator[PackedEvents]:
         """Yields the events in order. They do not depend on the number of workers."""
         if workers > 1 and len(parts := self._independent_parts(spans)) > 1:
-            with closing(self._side_by_side(parts, writer, workers, stats)) as in_order:
-                yield from one_ahead(in_order, self._stop)
+            yield from self._side_by_side(parts, writer, workers, stats)
             return
         room = self.config.max_events
         with ExitStack() as stack:
@@ -84,7 +83,7 @@ class Replay:
 
     def _side_by_side(
         self, parts: list[list[FileSpan]], writer: MarketWriter, workers: int, stats: ReadStats
-    ) -> Generator[PackedEvents]:
+    ) -> Iterator[PackedEvents]:
         part_stats, workers_each = [ReadStats() for _ in parts], max(workers // len(parts), 1)
         with ExitStack() as stack:
             streams = []
