@@ -7,8 +7,10 @@ from leadline import LeadlineError
 from leadline.data.config import SplitConfig
 from leadline.data.market import DAY_NS
 from leadline.data.synthetic import synthetic_market
+from leadline.features import labels as labelling
 from leadline.features.labels import DOWN, FLAT, UNKNOWN, UP, Labeller
 from leadline.features.splits import split_by_time
+from leadline.forecast import passages
 
 
 def market_of(bids, starts=(0,)):
@@ -67,3 +69,16 @@ def test_test_part_starts_where_asked():
 )
 def test_splits_follow_time(ts, cuts):
     assert split_by_time(ts, SplitConfig()).cuts == cuts
+
+
+def test_labels_and_passages_do_not_depend_on_the_chunks(monkeypatch):
+    market = synthetic_market(5000)
+
+    def both():
+        late = Labeller(market, [3000]).labels(range(5000), [30, "200ms"], 50_000_000)
+        return late.tolist(), passages.choose_passages(market, 4000)
+
+    whole = both()
+    for module in labelling, passages:
+        monkeypatch.setattr(module, "_CHUNK_EVENTS", 77)
+    assert whole[1] and both() == whole
