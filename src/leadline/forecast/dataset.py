@@ -53,11 +53,12 @@ class Dataset:
 
         def fill(rows: slice) -> None:
             moves = labeller.move_table(range(rows.start, rows.stop), self.horizons, self.latency_ns)
-            calm = np.exp(-self.features[rows, self.feature_set.volatility_column])
+            inverse_volatility = np.exp(-self.features[rows, self.feature_set.volatility_column])
             for h, steps in enumerate(moves.T):  # in place and a horizon at a time, for speed
                 steps *= scales[h]
-                steps *= calm
-                sizes[rows, h] = np.fmax(steps.round(out=steps).clip(-127, 127, steps), UNKNOWN_SIZE, steps)  # for NaN
+                steps *= inverse_volatility
+                steps.round(out=steps).clip(-127, 127, out=steps)
+                sizes[rows, h] = np.fmax(steps, UNKNOWN_SIZE, out=steps)  # which replaces only NaN
 
         thread_map(fill, chunks(len(sizes), 1 << 19))
         return sizes
